@@ -1,0 +1,3 @@
+;; A valid module that has no `_start` to run.
+(module
+  (memory (export "memory") 1))
