@@ -1,0 +1,194 @@
+//! What a provider says of one host, and offers on it.
+
+use std::{collections::BTreeSet, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Address, Invalid, Label, Message, MessageError, OfferId, Tariff, Usdc, require,
+    signed::{check_life, limit_life},
+};
+
+const MAX_OFFERS: usize = 64;
+const MAX_SCORES: usize = 16;
+
+/// A host and all that can start on it now. One with no offers withdraws the earlier ones.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Announcement {
+    /// Of two announcements for one host, the higher number stands.
+    pub sequence: u64,
+    /// In Unix seconds.
+    pub issued_at: u64,
+    /// In Unix seconds.
+    pub expires_at: u64,
+    /// The host.
+    pub host: Host,
+    /// One for each shape that fits now. They share the host's cards.
+    pub offers: Vec<Offer>,
+}
+
+/// A provider's machine. Nothing here is checked: it is the provider's signed claim.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// Tells this host from the provider's others.
+    pub name: Label,
+    /// The libp2p multiaddresses of its lease API.
+    pub addresses: Vec<Label>,
+    /// Whether it is reached through a relay.
+    pub relayed: bool,
+    /// Its CPU architecture, such as `x86_64`.
+    pub arch: Label,
+    /// Its GPU driver's version.
+    pub driver: Option<Label>,
+    /// The newest CUDA version that the driver supports.
+    pub cuda: Option<Label>,
+    /// An ISO 3166 code of two capitals.
+    pub country: Option<Label>,
+    /// Its network's speed.
+    pub network_mbps: Option<u32>,
+    /// Whether jobs reach the internet.
+    pub internet: bool,
+    /// The kinds of job that it runs, such as `wasm`.
+    pub runtimes: Vec<Label>,
+    /// When it leaves the market, in Unix seconds.
+    pub available_until: Option<u64>,
+    /// How long it keeps an ended lease's logs and files.
+    pub keep_files_s: u64,
+    /// The least that a lease costs.
+    pub min_charge: Usdc,
+    /// Who is paid.
+    pub pay_to: Address,
+}
+
+/// Whole cards of one model, or MIG slices of one profile. Sizes and price are for one of them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    /// The same in each announcement.
+    pub id: OfferId,
+    /// Such as `nvidia`.
+    pub vendor: Label,
+    /// The model with its variant, such as `H100 SXM`.
+    pub gpu: Label,
+    /// The MIG profile, such as `1g.10gb`, or none for whole cards.
+    pub slice: Option<Label>,
+    /// GPU memory.
+    pub vram_mib: u64,
+    /// How many are free.
+    pub available: u32,
+    /// Its share of the host's processors, in thousandths of one.
+    pub cpu_millis: u32,
+    /// Its share of the host's memory.
+    pub ram_mib: u64,
+    /// Its share of the host's disk.
+    pub disk_mib: u64,
+    /// What links the cards, such as `nvlink`.
+    pub interconnect: Option<Label>,
+    /// Benchmark results.
+    pub scores: Vec<Score>,
+    /// What an hour costs.
+    pub price_per_hour: Usdc,
+    /// Why to believe that the hardware exists.
+    pub evidence: Evidence,
+}
+
+/// A benchmark result. An hour of a card that scores 200 is 200 units.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Score {
+    /// Such as `tflops`.
+    pub name: Label,
+    /// The result in thousandths, above zero.
+    pub millis: u64,
+    /// Where the figure comes from.
+    pub basis: ScoreBasis,
+}
+
+/// Where a provider says that a score comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ScoreBasis {
+    /// The provider's own word.
+    Declared,
+    /// The maker's published figure.
+    DataSheet,
+}
+
+/// What an offer itself can say of its hardware. Higher levels need another party's verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    /// There is no such card.
+    Simulated,
+    /// NVML's word, signed by the provider.
+    Reported,
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Simulated => "simulated",
+            Self::Reported => "reported",
+        })
+    }
+}
+
+impl Announcement {
+    /// The longest life, and so the longest that a dead host stays in a book.
+    pub const MAX_LIFE_S: u64 = 600;
+
+    /// Checks that the announcement holds at `now`.
+    pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
+        check_life(self.issued_at, self.expires_at, now)
+    }
+}
+
+impl Host {
+    /// The most addresses that a host may list, and so that a buyer dials.
+    pub const MAX_ADDRESSES: usize = 16;
+}
+
+impl Offer {
+    /// The most that one lease can take. Slices cannot talk to each other, so a lease gets one.
+    pub fn max_count(&self) -> u32 {
+        if self.slice.is_some() { self.available.min(1) } else { self.available }
+    }
+
+    /// The score of this name, in any letter case.
+    pub fn score(&self, name: &str) -> Option<&Score> {
+        self.scores.iter().find(|score| score.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The price of `count` of these on `host`.
+    pub fn tariff(&self, host: &Host, count: u32) -> Tariff {
+        Tariff { price_per_hour: self.price_per_hour, count, min_charge: host.min_charge }
+    }
+}
+
+impl Message for Announcement {
+    const KIND: u8 = 1;
+
+    fn validate(&self) -> Result<(), Invalid> {
+        let Self { host, offers, .. } = self;
+        limit_life(self.issued_at, self.expires_at, Self::MAX_LIFE_S)?;
+        require(host.addresses.len() <= Host::MAX_ADDRESSES, || {
+            format!("it has more than {} addresses", Host::MAX_ADDRESSES)
+        })?;
+        require(host.min_charge <= Tariff::MAX_MIN_CHARGE, || {
+            format!("its minimum charge of {} is over {}", host.min_charge, Tariff::MAX_MIN_CHARGE)
+        })?;
+        let is_code = |code: &str| code.len() == 2 && code.bytes().all(|c| c.is_ascii_uppercase());
+        require(host.country.as_deref().is_none_or(is_code), || {
+            "its country is not two capitals".to_owned()
+        })?;
+        require(offers.len() <= MAX_OFFERS, || format!("it has more than {MAX_OFFERS} offers"))?;
+        let mut ids = BTreeSet::new();
+        for Offer { id, available, scores, .. } in offers {
+            require(ids.insert(id), || format!("it lists offer {id} twice"))?;
+            require(*available > 0, || format!("offer {id} has nothing available"))?;
+            let scored = scores.iter().all(|score| score.millis > 0);
+            require(scored && scores.len() <= MAX_SCORES, || {
+                format!("offer {id} has a score of zero, or more than {MAX_SCORES} scores")
+            })?;
+        }
+        Ok(())
+    }
+}

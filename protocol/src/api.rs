@@ -1,0 +1,118 @@
+//! The JSON bodies of the lease API.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Document, Job, LeaseId, OfferId, WorkPath};
+
+/// The most standard input that one job can be sent.
+pub const MAX_STDIN_BYTES: u64 = 256 << 20;
+/// The most standard input in one request.
+pub const MAX_STDIN_CHUNK_BYTES: usize = 1 << 20;
+
+/// Asks for a lease.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateLease {
+    /// The offer to take.
+    pub offer: OfferId,
+    /// How much time the first payment buys.
+    pub seconds: u64,
+    /// What to run.
+    pub job: Job,
+    /// How many cards.
+    #[serde(default = "one")]
+    pub count: u32,
+    /// Whether to wait for uploads before the job starts.
+    #[serde(default)]
+    pub hold: bool,
+}
+
+fn one() -> u32 {
+    1
+}
+
+/// Buys more time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ExtendLease {
+    /// How much.
+    pub seconds: u64,
+}
+
+/// Where a lease is in its life. It only moves forward.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LeaseState {
+    /// Waiting for uploads.
+    Held,
+    /// Compiling the program.
+    Starting,
+    /// The meter runs.
+    Running,
+    /// The hardware is free again. A receipt follows.
+    Ended,
+}
+
+impl fmt::Display for LeaseState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Held => "held",
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Ended => "ended",
+        })
+    }
+}
+
+/// A lease, as its provider reports it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeaseStatus {
+    /// The lease.
+    pub id: LeaseId,
+    /// The bearer token for all later calls. Only the answer to the creation has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    /// Where it is in its life.
+    pub state: LeaseState,
+    /// The metered time.
+    pub seconds: u64,
+    /// The time that has been paid for.
+    pub paid_seconds: u64,
+    /// The signed [`Terms`](crate::Terms).
+    pub terms: Document,
+    /// The signed [`Receipt`](crate::Receipt), once the lease is settled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<Document>,
+}
+
+/// A file in a work folder. An entry that is equal to an earlier one has not been written since.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileEntry {
+    /// Where it is.
+    pub path: WorkPath,
+    /// Its length.
+    pub bytes: u64,
+    /// When it was last written, in Unix microseconds.
+    pub modified_us: u64,
+}
+
+/// A work folder's files.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileList {
+    /// The files, all on one page.
+    #[serde(flatten)]
+    pub page: Page<FileEntry>,
+    /// How many links, and files whose names no [`WorkPath`] can hold, are left out.
+    pub omitted: usize,
+}
+
+/// One page of a list.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page<T> {
+    /// This page's items.
+    pub items: Vec<T>,
+    /// What to pass as `cursor` for the next page, if there is one.
+    pub next: Option<String>,
+}

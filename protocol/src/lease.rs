@@ -1,0 +1,161 @@
+//! What a provider signs at a lease's start and at its end.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, B256, Evidence, Label, LeaseId, Limits, Message, OfferId, Tariff, Usdc};
+
+/// What the provider promises, once the deposit is mined.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// The lease.
+    pub lease: LeaseId,
+    /// In Unix seconds.
+    pub issued_at: u64,
+    /// The offer that was taken.
+    pub offer: OfferId,
+    /// The model supplied.
+    pub gpu: Label,
+    /// The MIG profile, or none for whole cards.
+    pub slice: Option<Label>,
+    /// Each card's UUID; for a slice, followed by `@` and its place on the card.
+    pub devices: Vec<Label>,
+    /// Why to believe that they exist.
+    pub evidence: Evidence,
+    /// How many cards.
+    pub count: u32,
+    /// For one card or one slice.
+    pub price_per_hour: Usdc,
+    /// The least that the lease costs.
+    pub min_charge: Usdc,
+    /// Who is paid.
+    pub pay_to: Address,
+    /// The escrow channel that pays for this lease alone.
+    pub channel: B256,
+    /// The SHA-256 of the request's body, which holds the job.
+    pub request_sha256: B256,
+    /// The limits that the job runs under.
+    pub limits: Limits,
+    /// How long the lease may be held or starting before the meter starts.
+    pub startup_allowance_s: u64,
+    /// How long logs and files stay after the end.
+    pub keep_files_s: u64,
+}
+
+impl Terms {
+    /// The lease's price.
+    pub fn tariff(&self) -> Tariff {
+        let Self { price_per_hour, count, min_charge, .. } = *self;
+        Tariff { price_per_hour, count, min_charge }
+    }
+}
+
+impl Message for Terms {
+    const KIND: u8 = 3;
+}
+
+/// What a lease came to, signed once the chain has settled it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    /// The lease.
+    pub lease: LeaseId,
+    /// The model supplied.
+    pub gpu: Label,
+    /// The MIG profile, or none for whole cards.
+    pub slice: Option<Label>,
+    /// Why to believe that the hardware exists.
+    pub evidence: Evidence,
+    /// How many cards.
+    pub count: u32,
+    /// For one card or one slice.
+    pub price_per_hour: Usdc,
+    /// The least that the lease could cost.
+    pub min_charge: Usdc,
+    /// The metered time, rounded up.
+    pub seconds: u64,
+    /// All that went into the channel.
+    pub deposited: Usdc,
+    /// What the provider claimed.
+    pub charged: Usdc,
+    /// What went back to the payer.
+    pub refunded: Usdc,
+    /// The job's exit code, if it exited or trapped.
+    pub exit_code: Option<i32>,
+    /// Why the lease ended.
+    pub end_reason: EndReason,
+    /// More on the reason, for people.
+    pub detail: Option<String>,
+    /// In Unix seconds.
+    pub ended_at: u64,
+    /// The escrow channel, by which the chain confirms the amounts.
+    pub channel: B256,
+    /// The transaction that settled it, if the provider saw it mined.
+    pub transaction: Option<B256>,
+}
+
+impl Message for Receipt {
+    const KIND: u8 = 4;
+}
+
+macro_rules! end_reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a lease ended. It travels as a name, so that newer providers can give new reasons.
+        #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(from = "Label", into = "String")]
+        pub enum EndReason {
+            $($(#[$doc])* $variant,)*
+            /// A reason that this gpumart does not know.
+            Other(Label),
+        }
+
+        impl From<Label> for EndReason {
+            fn from(name: Label) -> Self {
+                match &*name {
+                    $($name => Self::$variant,)*
+                    _ => Self::Other(name),
+                }
+            }
+        }
+
+        impl fmt::Display for EndReason {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)*
+                    Self::Other(name) => name,
+                })
+            }
+        }
+    };
+}
+
+end_reasons! {
+    /// The job exited by itself, with any code.
+    Exited = "exited",
+    /// The job hit a wasm trap.
+    Trapped = "trapped",
+    /// The buyer ended the lease.
+    Stopped = "stopped",
+    /// The job reached its time limit.
+    TimeLimit = "time_limit",
+    /// The job asked for more memory than its limit.
+    MemoryLimit = "memory_limit",
+    /// The work folder grew past its limit.
+    DiskLimit = "disk_limit",
+    /// The job printed more than its limit.
+    OutputLimit = "output_limit",
+    /// Payments stopped.
+    Unpaid = "unpaid",
+    /// The buyer never started the job.
+    Abandoned = "abandoned",
+    /// The program is missing, or cannot be run.
+    BadProgram = "bad_program",
+    /// The provider failed. Before the job's start, this costs nothing.
+    ProviderFailed = "provider_failed",
+}
+
+impl From<EndReason> for String {
+    fn from(reason: EndReason) -> Self {
+        reason.to_string()
+    }
+}

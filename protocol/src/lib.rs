@@ -1,0 +1,75 @@
+//! What gpumart's peers sign and send. This crate has no I/O and reads no clock.
+//!
+//! An [`Announcement`], a [`Bid`], [`Terms`] and a [`Receipt`] each travel as a [`Signed`]
+//! message, in the one binary format of the `codec` module. A `Signed<T>` can only be had by
+//! signing or by checking, so an unchecked message cannot reach code that asks for one.
+//!
+//! A [`Job`] travels as JSON in the lease API ([`api`]), so that any HTTP client can write it. The
+//! provider signs its digest in the terms. Money is [`Usdc`], and a [`Tariff`] turns time into it.
+
+mod announcement;
+pub mod api;
+mod bid;
+mod codec;
+mod id;
+mod job;
+mod lease;
+pub mod log;
+mod money;
+pub mod program;
+#[cfg(any(test, feature = "sample"))]
+#[doc(hidden)]
+pub mod sample;
+mod signed;
+mod size;
+mod tariff;
+mod text;
+
+pub use alloy_primitives::{Address, B256};
+
+pub use announcement::{Announcement, Evidence, Host, Offer, Score, ScoreBasis};
+pub use bid::Bid;
+pub use id::{Identity, LeaseId, OfferId, PeerKey};
+pub use job::{Job, Limits, RequestedLimits, Wasm, WorkPath};
+pub use lease::{EndReason, Receipt, Terms};
+pub use money::{AmountError, Usdc};
+pub use signed::{Document, Extension, MAX_MESSAGE_BYTES, Message, MessageError, Signed};
+pub use size::{MIB, parse_mib};
+pub use tariff::Tariff;
+pub use text::{Label, printable};
+
+/// How far ahead of ours a signer's clock may run.
+pub const MAX_CLOCK_SKEW_S: u64 = 60;
+
+/// A value that breaks a rule of the protocol, with the rule in words.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+fn require(holds: bool, rule: impl FnOnce() -> String) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(rule())) }
+}
+
+/// Gives a type with `Display` and `FromStr` that text as its JSON form, and the inner value as
+/// its binary form.
+macro_rules! text_in_json {
+    ($name:ident($inner:ty), $from_inner:expr) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                if to.is_human_readable() { to.collect_str(self) } else { self.0.serialize(to) }
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                if from.is_human_readable() {
+                    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+                } else {
+                    let checked: Option<Self> = $from_inner(<$inner>::deserialize(from)?);
+                    checked.ok_or_else(|| serde::de::Error::custom("a value is out of range"))
+                }
+            }
+        }
+    };
+}
+use text_in_json;

@@ -1,0 +1,192 @@
+//! The envelope of every signed message.
+//!
+//! ```text
+//! version (1) | kind (1) | signer (32) | signature (64) | body: network, message, extensions
+//! ```
+
+use std::{ops::Deref, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Identity, Invalid, Label, MAX_CLOCK_SKEW_S, PeerKey, codec, require};
+
+/// The largest signed message. A host with 64 offers fits.
+pub const MAX_MESSAGE_BYTES: usize = 16 * 1024;
+const MAX_EXTENSIONS: usize = 16;
+const VERSION: u8 = 1;
+
+/// Something that peers sign.
+pub trait Message: Serialize + DeserializeOwned {
+    /// Tells this kind of message from the others, on the wire and under the signature.
+    const KIND: u8;
+
+    /// Checks the rules that the type cannot express.
+    fn validate(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
+}
+
+/// A tagged addition to a message, by which a newer peer says more than an older one reads.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extension {
+    /// What the value means.
+    pub tag: u16,
+    /// Whether a peer that does not know the tag must refuse the message.
+    pub critical: bool,
+    /// The value.
+    pub value: Vec<u8>,
+}
+
+/// Why a message was refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
+pub enum MessageError {
+    #[error("the message is oversized: {0} bytes, and the limit is {MAX_MESSAGE_BYTES}")]
+    Oversized(usize),
+    #[error("the message is malformed: {0}")]
+    Malformed(String),
+    #[error("the message has format version {0}, and this gpumart reads {VERSION}")]
+    UnknownVersion(u8),
+    #[error("the message is of kind {found}, not {expected}")]
+    OtherKind { found: u8, expected: u8 },
+    #[error("the message is forged: its signature is not its signer's, or is for another network")]
+    Forged,
+    #[error("the message needs extension {0}, which this gpumart does not know")]
+    UnknownExtension(u16),
+    #[error("the message is invalid: {0}")]
+    Invalid(#[from] Invalid),
+    #[error("the message expired {0} s ago")]
+    Expired(u64),
+    #[error("the message is dated {0} s in the future: its signer's clock or ours is wrong")]
+    Premature(u64),
+}
+
+/// Checks that `now` lies within a message's life.
+pub(crate) fn check_life(issued_at: u64, expires_at: u64, now: u64) -> Result<(), MessageError> {
+    if expires_at <= now {
+        Err(MessageError::Expired(now - expires_at))
+    } else if issued_at.saturating_sub(now) > MAX_CLOCK_SKEW_S {
+        Err(MessageError::Premature(issued_at - now))
+    } else {
+        Ok(())
+    }
+}
+
+/// Checks that a message lives for a while, and no longer than `max_s`.
+pub(crate) fn limit_life(issued_at: u64, expires_at: u64, max_s: u64) -> Result<(), Invalid> {
+    let life_s = expires_at.saturating_sub(issued_at);
+    require((1..=max_s).contains(&life_s), || format!("it lives {life_s} s, not 1 to {max_s}"))
+}
+
+/// A message whose signature and rules have been checked, with the exact bytes that were signed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Signed<T> {
+    message: T,
+    signer: PeerKey,
+    bytes: Arc<[u8]>,
+}
+
+impl<T: Message> Signed<T> {
+    /// Signs `message` for one network. Fails where a peer would refuse the result.
+    pub fn sign(message: &T, network: &Label, by: &Identity) -> Result<Self, MessageError> {
+        Self::open(&seal(message, &[], network, by), network)
+    }
+
+    /// Checks bytes from a peer.
+    pub fn open(bytes: &[u8], network: &Label) -> Result<Self, MessageError> {
+        if bytes.len() > MAX_MESSAGE_BYTES {
+            return Err(MessageError::Oversized(bytes.len()));
+        }
+        let short = || MessageError::Malformed("it ends inside its header".to_owned());
+        let (&[version, kind], rest) = bytes.split_first_chunk().ok_or_else(short)?;
+        if version != VERSION {
+            return Err(MessageError::UnknownVersion(version));
+        }
+        if kind != T::KIND {
+            return Err(MessageError::OtherKind { found: kind, expected: T::KIND });
+        }
+        let (&signer, rest) = rest.split_first_chunk().ok_or_else(short)?;
+        let (signature, body) = rest.split_first_chunk().ok_or_else(short)?;
+        let signer = PeerKey(signer);
+        if !signer.has_signed(&preimage(kind, network, body), signature) {
+            return Err(MessageError::Forged);
+        }
+
+        let (named, message, extensions): (Label, T, Vec<Extension>) = codec::decode(body)?;
+        require(named == *network, || format!("it names network {named}, not {network}"))?;
+        require(extensions.len() <= MAX_EXTENSIONS, || {
+            format!("it has more than {MAX_EXTENSIONS} extensions")
+        })?;
+        if let Some(unknown) = extensions.iter().find(|extension| extension.critical) {
+            return Err(MessageError::UnknownExtension(unknown.tag));
+        }
+        message.validate()?;
+        Ok(Self { message, signer, bytes: bytes.into() })
+    }
+
+    /// Checks bytes that came in base64, as they do inside JSON.
+    pub fn open_base64(text: &str, network: &Label) -> Result<Self, MessageError> {
+        let malformed = |error| MessageError::Malformed(format!("it is not base64: {error}"));
+        Self::open(&BASE64_STANDARD.decode(text).map_err(malformed)?, network)
+    }
+
+    /// Who signed it.
+    pub fn signer(&self) -> PeerKey {
+        self.signer
+    }
+
+    /// The bytes to store and forward, extensions included.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The bytes in base64.
+    pub fn base64(&self) -> String {
+        BASE64_STANDARD.encode(&self.bytes)
+    }
+
+    /// The message as the lease API shows it.
+    pub fn document(&self) -> Document {
+        let fields = serde_json::to_value(&self.message).expect("our types have a JSON form");
+        Document { fields, provider: self.signer, signed: self.base64() }
+    }
+}
+
+impl<T> Deref for Signed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.message
+    }
+}
+
+fn seal<T: Message>(message: &T, more: &[Extension], network: &Label, by: &Identity) -> Vec<u8> {
+    let body = codec::encode(&(network, message, more));
+    let signature = by.sign(&preimage(T::KIND, network, &body));
+    [&[VERSION, T::KIND][..], &by.key().0, &signature, &body].concat()
+}
+
+/// The prefix keeps a signature from passing for another kind, network, version or protocol.
+fn preimage(kind: u8, network: &str, body: &[u8]) -> Vec<u8> {
+    [b"gpumart\0", &[VERSION, kind][..], network.as_bytes(), b"\0", body].concat()
+}
+
+/// A provider's signed message in JSON: its fields for reading, and its bytes for checking.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    #[serde(flatten)]
+    fields: serde_json::Value,
+    provider: PeerKey,
+    signed: String,
+}
+
+impl Document {
+    /// Checks the signed bytes. The readable fields play no part.
+    pub fn open<T: Message>(&self, network: &Label) -> Result<Signed<T>, MessageError> {
+        Signed::open_base64(&self.signed, network)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,156 @@
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::{sample, *};
+
+fn signed_bytes<T: Message>(message: &T, extensions: &[Extension]) -> Vec<u8> {
+    seal(message, extensions, &sample::network(), &sample::identity(1))
+}
+
+fn open(bytes: &[u8]) -> Result<Signed<Announcement>, MessageError> {
+    Signed::open(bytes, &sample::network())
+}
+
+fn announcement() -> Announcement {
+    let score =
+        Score { name: Label::lossy("tflops"), millis: 141_286, basis: ScoreBasis::DataSheet };
+    let mut offer = sample::offer("H100 SXM", Some("1g.10gb"), "0.30");
+    offer.scores.push(score);
+    sample::announcement(5, vec![offer])
+}
+
+fn bid() -> Bid {
+    Bid {
+        issued_at: sample::NOW,
+        expires_at: sample::NOW + 60,
+        query: "gpu=H100".to_owned(),
+        count: 2,
+        seconds: 3600,
+        per: Some(Label::lossy("tflops")),
+        limit: Some(Usdc::from_micros(2500)),
+    }
+}
+
+fn terms() -> Terms {
+    let Announcement { host, offers, .. } = announcement();
+    Terms {
+        lease: LeaseId::of_channel(B256::repeat_byte(0xc4)),
+        issued_at: sample::NOW,
+        offer: offers[0].id,
+        gpu: offers[0].gpu.clone(),
+        slice: offers[0].slice.clone(),
+        devices: vec![Label::lossy("GPU-1@6")],
+        evidence: Evidence::Reported,
+        count: 1,
+        price_per_hour: offers[0].price_per_hour,
+        min_charge: host.min_charge,
+        pay_to: host.pay_to,
+        channel: B256::repeat_byte(0xc4),
+        request_sha256: B256::repeat_byte(0x5a),
+        limits: RequestedLimits::default().grant(&offers[0], 1).unwrap(),
+        startup_allowance_s: 600,
+        keep_files_s: 86_400,
+    }
+}
+
+/// Released peers send these bytes. If this fails, the change needs an extension instead.
+#[test]
+fn the_wire_format_is_frozen() {
+    let messages = [
+        signed_bytes(&announcement(), &[]),
+        signed_bytes(&bid(), &[]),
+        signed_bytes(&terms(), &[]),
+        signed_bytes(&sample::receipt(), &[]),
+    ];
+    let written = messages.map(|bytes| hex::encode(bytes) + "\n").concat();
+    assert_eq!(written, include_str!("golden.hex"));
+}
+
+#[test]
+fn a_change_to_any_byte_is_refused() {
+    let bytes = signed_bytes(&announcement(), &[]);
+    assert_eq!(*open(&bytes).unwrap(), announcement());
+    for index in 0..bytes.len() {
+        let mut forged = bytes.clone();
+        forged[index] ^= 1;
+        let error = open(&forged).unwrap_err();
+        assert!(index < 2 || error == MessageError::Forged, "byte {index}: {error}");
+        assert!(open(&bytes[..index]).is_err());
+    }
+}
+
+#[test]
+fn a_signature_holds_for_one_network_and_one_kind() {
+    let bytes = signed_bytes(&announcement(), &[]);
+    let elsewhere = Signed::<Announcement>::open(&bytes, &Label::lossy("other"));
+    assert_eq!(elsewhere, Err(MessageError::Forged));
+
+    let mut relabelled = signed_bytes(&bid(), &[]);
+    assert_eq!(open(&relabelled), Err(MessageError::OtherKind { found: 2, expected: 1 }));
+    relabelled[1] = Announcement::KIND;
+    assert_eq!(open(&relabelled), Err(MessageError::Forged));
+}
+
+#[test]
+fn an_unknown_extension_is_carried_unless_it_is_critical() {
+    let extension = |critical, bytes| Extension { tag: 900, critical, value: vec![9; bytes] };
+    let with = |extensions: &[Extension]| signed_bytes(&announcement(), extensions);
+
+    let bytes = with(&[extension(false, 3)]);
+    assert_eq!(open(&bytes).unwrap().bytes(), bytes);
+    assert_eq!(open(&with(&[extension(true, 3)])), Err(MessageError::UnknownExtension(900)));
+    assert!(matches!(open(&with(&vec![extension(false, 0); 17])), Err(MessageError::Invalid(_))));
+    let oversized = with(&[extension(false, MAX_MESSAGE_BYTES)]);
+    assert_eq!(open(&oversized), Err(MessageError::Oversized(oversized.len())));
+}
+
+#[test]
+fn a_signed_message_must_still_keep_the_rules() {
+    let refusal = |spoil: fn(&mut Announcement)| {
+        let mut message = announcement();
+        spoil(&mut message);
+        open(&signed_bytes(&message, &[])).unwrap_err().to_string()
+    };
+    assert!(refusal(|a| a.expires_at = a.issued_at + 601).contains("lives 601 s"));
+    assert!(refusal(|a| a.host.min_charge = Usdc::from_micros(100_001)).contains("minimum charge"));
+    assert!(refusal(|a| a.host.country = Some(Label::lossy("de"))).contains("country"));
+    assert!(refusal(|a| a.offers.push(a.offers[0].clone())).contains("twice"));
+    assert!(refusal(|a| a.offers[0].scores[0].millis = 0).contains("score of zero"));
+}
+
+#[test]
+fn a_message_holds_only_within_its_life() {
+    let message = announcement();
+    assert_eq!(message.check_life(message.issued_at - 60), Ok(()));
+    assert_eq!(message.check_life(message.issued_at - 61), Err(MessageError::Premature(61)));
+    assert_eq!(message.check_life(message.expires_at), Err(MessageError::Expired(0)));
+}
+
+#[test]
+fn a_receipt_with_a_newer_reason_opens_from_its_document() {
+    let message = Receipt { end_reason: Label::lossy("preempted").into(), ..sample::receipt() };
+    let signed = Signed::sign(&message, &sample::network(), &sample::identity(1)).unwrap();
+    let mut json = serde_json::to_value(signed.document()).unwrap();
+    assert_eq!((&json["charged"], &json["end_reason"]), (&"0.025".into(), &"preempted".into()));
+
+    json["charged"] = "0.00".into();
+    let document: Document = serde_json::from_value(json).unwrap();
+    assert_eq!(*document.open::<Receipt>(&sample::network()).unwrap(), message);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..Default::default() })]
+
+    #[test]
+    fn a_damaged_body_decodes_to_itself_or_not_at_all(
+        damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+    ) {
+        let mut body = codec::encode(&announcement());
+        for (index, byte) in damage {
+            *index.get_mut(&mut body) = byte;
+        }
+        if let Ok(message) = codec::decode::<Announcement>(&body) {
+            prop_assert_eq!(codec::encode(&message), body);
+        }
+    }
+}
