@@ -1,0 +1,214 @@
+//! Blocks, the pool of waiting transactions, and the chain's clock.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
+
+use alloy::{
+    consensus::{Header, Sealable, Sealed, Transaction, TxEnvelope, transaction::Recovered},
+    eips::{Decodable2718, Encodable2718},
+    primitives::{Address, B256, Log, keccak256, logs_bloom},
+};
+use anyhow::{Context, anyhow, bail, ensure};
+
+use crate::{
+    evm::World,
+    journal::{Journal, Record},
+};
+
+const MAX_POOLED: usize = 4096;
+/// As in geth, a replacement must pay a tenth more.
+const REPLACEMENT_PERCENT: u128 = 110;
+
+/// A transaction in a block, and what came of it.
+pub(crate) struct Mined {
+    pub(crate) transaction: Recovered<TxEnvelope>,
+    pub(crate) success: bool,
+    pub(crate) gas_used: u64,
+    pub(crate) logs: Vec<Log>,
+}
+
+pub(crate) struct Block {
+    pub(crate) header: Sealed<Header>,
+    pub(crate) transactions: Vec<Mined>,
+}
+
+pub(crate) struct Chain {
+    pub(crate) world: World,
+    /// Never empty: block 0 is the genesis.
+    pub(crate) blocks: Vec<Block>,
+    /// Each mined transaction's block number and index.
+    places: HashMap<B256, (usize, usize)>,
+    pool: BTreeMap<(Address, u64), Recovered<TxEnvelope>>,
+    mine_at_once: bool,
+    ahead_s: u64,
+    next_timestamp: Option<u64>,
+    /// `None` once a write has failed: memory is then ahead of the disk.
+    journal: Option<Journal>,
+}
+
+impl Chain {
+    pub(crate) fn open(folder: &Path, mine_at_once: bool) -> anyhow::Result<Self> {
+        let context = || format!("cannot open the chain in {}", folder.display());
+        let (journal, genesis, records) = Journal::open(folder).with_context(context)?;
+        let (world, header) = World::from_genesis(&genesis).with_context(context)?;
+        let mut chain = Self {
+            world,
+            blocks: vec![Block { header: header.seal_slow(), transactions: Vec::new() }],
+            places: HashMap::new(),
+            pool: BTreeMap::new(),
+            mine_at_once,
+            ahead_s: 0,
+            next_timestamp: None,
+            journal: Some(journal),
+        };
+        for record in records {
+            chain.replay(record).with_context(context)?;
+        }
+        Ok(chain)
+    }
+
+    pub(crate) fn check_durable(&self) -> anyhow::Result<()> {
+        ensure!(self.journal.is_some(), "a block could not be written: free the disk and restart");
+        Ok(())
+    }
+
+    pub(crate) fn latest(&self) -> &Block {
+        &self.blocks[self.blocks.len() - 1]
+    }
+
+    pub(crate) fn find(&self, hash: B256) -> Option<(&Block, usize)> {
+        self.places.get(&hash).map(|&(number, index)| (&self.blocks[number], index))
+    }
+
+    pub(crate) fn pooled(&self, hash: B256) -> Option<&Recovered<TxEnvelope>> {
+        self.pool.values().find(|transaction| *transaction.tx_hash() == hash)
+    }
+
+    /// The nonce that follows `sender`'s mined and waiting transactions.
+    pub(crate) fn pending_nonce(&self, sender: Address) -> u64 {
+        let mut nonce = self.world.account(sender).nonce;
+        while self.pool.contains_key(&(sender, nonce)) {
+            nonce += 1;
+        }
+        nonce
+    }
+
+    /// The header of the block that would be made now. Blocks may share a second, or the clock
+    /// of a busy chain would run ahead of its clients'.
+    pub(crate) fn next_header(&self, now: u64) -> Header {
+        let clock = now.saturating_add(self.ahead_s).max(self.latest().header.timestamp);
+        self.header_at(self.next_timestamp.unwrap_or(clock))
+    }
+
+    fn header_at(&self, timestamp: u64) -> Header {
+        let parent = &self.latest().header;
+        Header {
+            parent_hash: parent.hash(),
+            number: parent.number + 1,
+            timestamp,
+            gas_limit: parent.gas_limit,
+            base_fee_per_gas: parent.base_fee_per_gas,
+            ..Header::default()
+        }
+    }
+
+    pub(crate) fn set_next_timestamp(&mut self, timestamp: u64) -> anyhow::Result<()> {
+        ensure!(timestamp >= self.latest().header.timestamp, "the clock cannot go back");
+        self.next_timestamp = Some(timestamp);
+        Ok(())
+    }
+
+    pub(crate) fn submit(&mut self, new: Recovered<TxEnvelope>, now: u64) -> anyhow::Result<()> {
+        let key = (new.signer(), new.nonce());
+        ensure!(key.1 >= self.world.account(key.0).nonce, "nonce too low");
+        match self.pool.get(&key) {
+            Some(old) if old.tx_hash() == new.tx_hash() => bail!("already known"),
+            Some(old) => {
+                let least = old.max_fee_per_gas().saturating_mul(REPLACEMENT_PERCENT) / 100;
+                ensure!(new.max_fee_per_gas() >= least, "replacement transaction underpriced");
+            }
+            None => ensure!(self.pool.len() < MAX_POOLED, "txpool is full"),
+        }
+        let most_gas = new.max_fee_per_gas().saturating_mul(new.gas_limit().into());
+        let cost = new.value().saturating_add(most_gas.try_into()?);
+        ensure!(self.world.account(key.0).balance >= cost, "insufficient funds for gas and value");
+        self.world.trial(&self.next_header(now), &new).map_err(|error| anyhow!(error))?;
+
+        self.pool.insert(key, new);
+        while self.mine_at_once && self.pool.contains_key(&(key.0, self.world.account(key.0).nonce))
+        {
+            self.mine(now)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a block of the waiting transactions whose turn has come, and writes it to disk.
+    pub(crate) fn mine(&mut self, now: u64) -> anyhow::Result<()> {
+        let mut header = self.next_header(now);
+        if let Some(timestamp) = self.next_timestamp.take() {
+            self.ahead_s = timestamp.saturating_sub(now);
+        }
+        let mut mined = Vec::new();
+        for (key, transaction) in std::mem::take(&mut self.pool) {
+            let fits = transaction.gas_limit() <= header.gas_limit - header.gas_used;
+            if fits && key.1 == self.world.account(key.0).nonce {
+                match self.execute(&mut header, transaction) {
+                    Ok(done) => mined.push(done),
+                    Err(error) => tracing::warn!("dropped a transaction of {}: {error}", key.0),
+                }
+            } else {
+                self.pool.insert(key, transaction);
+            }
+        }
+
+        let stored = |m: &Mined| (m.transaction.signer(), m.transaction.encoded_2718().into());
+        let transactions = mined.iter().map(stored).collect();
+        let mut journal = self.journal.take().context("the journal has failed")?;
+        let record = Record { timestamp: header.timestamp, ahead_s: self.ahead_s, transactions };
+        journal.append(&record).context("cannot write a block")?;
+        self.journal = Some(journal);
+        self.seal(header, mined);
+        Ok(())
+    }
+
+    fn replay(&mut self, record: Record) -> anyhow::Result<()> {
+        let mut header = self.header_at(record.timestamp);
+        let mut mined = Vec::new();
+        for (sender, raw) in record.transactions {
+            let transaction =
+                Recovered::new_unchecked(TxEnvelope::decode_2718_exact(&raw)?, sender);
+            mined.push(self.execute(&mut header, transaction)?);
+        }
+        self.ahead_s = record.ahead_s;
+        self.seal(header, mined);
+        Ok(())
+    }
+
+    fn execute(
+        &mut self,
+        header: &mut Header,
+        transaction: Recovered<TxEnvelope>,
+    ) -> anyhow::Result<Mined> {
+        let trial = self.world.trial(header, &transaction).map_err(|error| anyhow!(error))?;
+        let result = self.world.commit(trial);
+        let (success, gas_used) = (result.is_success(), result.tx_gas_used());
+        header.gas_used += gas_used;
+        let logs = if success { result.into_logs() } else { Vec::new() };
+        Ok(Mined { transaction, success, gas_used, logs })
+    }
+
+    /// No trie is kept, so the roots prove nothing. They only make a block's hash its own.
+    fn seal(&mut self, mut header: Header, transactions: Vec<Mined>) {
+        let hashes = transactions.iter().map(|mined| *mined.transaction.tx_hash());
+        let number = self.blocks.len();
+        self.places.extend(hashes.clone().zip((0..).map(|index| (number, index))));
+        header.transactions_root = keccak256(hashes.flatten().collect::<Vec<u8>>());
+        header.logs_bloom = logs_bloom(transactions.iter().flat_map(|mined| &mined.logs));
+        self.blocks.push(Block { header: header.seal_slow(), transactions });
+    }
+}
+
+#[cfg(test)]
+mod tests;
