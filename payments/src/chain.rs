@@ -1,0 +1,256 @@
+//! Reading the token and the escrow over Ethereum's JSON-RPC, the same way on every chain.
+
+pub(crate) mod abi;
+mod escrow;
+mod sender;
+
+use std::time::Duration;
+
+use alloy::{
+    primitives::{Address, B256, Bytes, U256},
+    providers::{Provider, RootProvider},
+    rpc::{client::RpcClient, types::TransactionRequest},
+    sol_types::{Eip712Domain, SolCall, eip712_domain},
+    transports::{RpcError, TransportError, http::Http},
+};
+use gpumart_protocol::{Usdc, printable};
+use serde::{Deserialize, Serialize};
+use url::{Host, Url};
+
+use self::abi::{Escrow, Multicall, Token};
+pub use self::sender::Sender;
+use crate::{Channel, Settlement};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A chain and the token that is paid on it, as a network file names them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChainSpec {
+    /// The EIP-155 chain id.
+    pub id: u64,
+    /// A JSON-RPC server.
+    pub rpc: Url,
+    /// USDC's address.
+    pub token: Address,
+    /// The name in the token's EIP-712 domain.
+    pub token_name: String,
+    /// The version in the token's EIP-712 domain.
+    pub token_version: String,
+}
+
+impl ChainSpec {
+    pub(crate) fn caip2(&self) -> String {
+        format!("eip155:{}", self.id)
+    }
+
+    pub(crate) fn escrow_domain(&self) -> Eip712Domain {
+        eip712_domain! {
+            name: "x402 Batch Settlement",
+            version: "1",
+            chain_id: self.id,
+            verifying_contract: abi::ESCROW,
+        }
+    }
+
+    pub(crate) fn token_domain(&self) -> Eip712Domain {
+        eip712_domain! {
+            name: self.token_name.clone(),
+            version: self.token_version.clone(),
+            chain_id: self.id,
+            verifying_contract: self.token,
+        }
+    }
+}
+
+/// Why the chain did not do what was asked.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message documents it")]
+pub enum ChainError {
+    #[error("cannot reach the chain at {server}: {why}")]
+    Unreachable { server: String, why: String },
+    #[error("the chain refused: {0}")]
+    Refused(String),
+    #[error("the call reverts: {0}")]
+    Reverts(String),
+    #[error("transaction {0} was not mined in time")]
+    NotMined(B256),
+    #[error("the chain is not the network's: {0}")]
+    Unexpected(String),
+}
+
+/// A channel's state in the escrow, all read at one block.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Holdings {
+    pub(crate) balance: Usdc,
+    pub(crate) claimed: Usdc,
+    pub(crate) refund_nonce: U256,
+    /// The sum of the deposits whose authorizations are used.
+    pub(crate) used: Usdc,
+    /// Whether a deposit could still be mined.
+    pub deposit_pending: bool,
+    /// Whether the payer has begun to take its money out alone.
+    pub withdrawing: bool,
+}
+
+impl Holdings {
+    /// What is neither claimed nor back with the payer.
+    pub fn locked(&self) -> Usdc {
+        self.balance.saturating_sub(self.claimed)
+    }
+
+    /// The flows so far, as a payer sees them: it cancels no authorization, so a used one was a
+    /// deposit. Nothing in this rests on the provider's word.
+    pub fn payers_view(&self) -> Settlement {
+        let refunded = self.used.saturating_sub(self.balance);
+        Settlement { deposited: self.used, charged: self.claimed, refunded }
+    }
+}
+
+/// An HTTP client for a server that a network file names.
+pub fn http_client(url: &Url) -> reqwest::Result<reqwest::Client> {
+    let mut builder = reqwest::Client::builder().timeout(REQUEST_TIMEOUT);
+    let is_local = match url.host() {
+        Some(Host::Ipv4(ip)) => ip.is_loopback(),
+        Some(Host::Ipv6(ip)) => ip.is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    };
+    if is_local {
+        builder = builder.no_proxy();
+    }
+    if url.scheme() == "http" {
+        // A machine with no certificate store can still use a devnet.
+        builder = builder.tls_certs_only([]);
+    }
+    builder.build()
+}
+
+/// A client of one chain.
+#[derive(Clone)]
+pub struct Chain {
+    spec: ChainSpec,
+    rpc: RootProvider,
+}
+
+impl Chain {
+    /// Connects, and checks the chain's id and that the contracts are there.
+    pub async fn connect(spec: ChainSpec) -> Result<Self, ChainError> {
+        let client = http_client(&spec.rpc).map_err(|error| unreachable(&spec, &error))?;
+        let transport = Http::with_client(client, spec.rpc.clone());
+        let chain = Self { rpc: RootProvider::new(RpcClient::new(transport, false)), spec };
+
+        let id = chain.ask(chain.rpc.get_chain_id()).await?;
+        if id != chain.spec.id {
+            return Err(ChainError::Unexpected(format!("its id is {id}, not {}", chain.spec.id)));
+        }
+        let needed = [
+            ("token", chain.spec.token),
+            ("escrow", abi::ESCROW),
+            ("collector", abi::COLLECTOR),
+            ("Multicall3", abi::MULTICALL),
+        ];
+        for (name, address) in needed {
+            if chain.ask(chain.rpc.get_code_at(address)).await?.is_empty() {
+                return Err(ChainError::Unexpected(format!("it has no {name} at {address}")));
+            }
+        }
+        Ok(chain)
+    }
+
+    /// What it is a client of.
+    pub fn spec(&self) -> &ChainSpec {
+        &self.spec
+    }
+
+    /// The USDC that `owner` can spend.
+    pub async fn balance(&self, owner: Address) -> Result<Usdc, ChainError> {
+        let balance = self.read(self.spec.token, &Token::balanceOfCall { owner }).await?;
+        Ok(Usdc::from_micros(balance.saturating_to()))
+    }
+
+    /// The wei that `owner` has for gas.
+    pub async fn gas_balance(&self, owner: Address) -> Result<U256, ChainError> {
+        self.ask(self.rpc.get_balance(owner)).await
+    }
+
+    /// The time by which authorizations expire: the chain's, or ours if the chain has been idle.
+    pub async fn time(&self, our_time: u64) -> Result<u64, ChainError> {
+        let time = self.read(abi::MULTICALL, &Multicall::getCurrentBlockTimestampCall {}).await?;
+        Ok(our_time.max(time.saturating_to()))
+    }
+
+    /// Reads a channel and its deposits in one call, so that the figures agree with each other.
+    pub async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+        let (id, owner) = (channel.id, channel.payer());
+        let mut calls = vec![
+            (abi::MULTICALL, Multicall::getCurrentBlockTimestampCall {}.abi_encode()),
+            (abi::ESCROW, Escrow::channelsCall { id }.abi_encode()),
+            (abi::ESCROW, Escrow::pendingWithdrawalsCall { id }.abi_encode()),
+            (abi::ESCROW, Escrow::refundNonceCall { id }.abi_encode()),
+        ];
+        calls.extend(channel.deposits.iter().map(|deposit| {
+            let state = Token::authorizationStateCall { owner, nonce: deposit.nonce(id) };
+            (self.spec.token, state.abi_encode())
+        }));
+        let call = |(target, data): (_, Vec<u8>)| Multicall::Call { target, data: data.into() };
+        let calls = calls.into_iter().map(call).collect();
+        let results = self.read(abi::MULTICALL, &Multicall::aggregateCall { calls }).await?.results;
+        let [time, totals, withdrawal, nonce, states @ ..] = &results[..] else {
+            return Err(ChainError::Unexpected("Multicall3 left out results".to_owned()));
+        };
+
+        let time = decode::<Multicall::getCurrentBlockTimestampCall>(time)?;
+        let totals = decode::<Escrow::channelsCall>(totals)?;
+        let amount = |micros| Usdc::checked(micros).unwrap_or(Usdc::MAX);
+        let mut holdings = Holdings {
+            balance: amount(totals.balance),
+            claimed: amount(totals.totalClaimed),
+            refund_nonce: decode::<Escrow::refundNonceCall>(nonce)?,
+            withdrawing: decode::<Escrow::pendingWithdrawalsCall>(withdrawal)?.amount > 0,
+            ..Holdings::default()
+        };
+        for (deposit, state) in channel.deposits.iter().zip(states) {
+            if decode::<Token::authorizationStateCall>(state)? {
+                holdings.used = holdings.used.saturating_add(deposit.amount);
+            } else if time < U256::from(deposit.authorization.erc3009.valid_before) {
+                holdings.deposit_pending = true;
+            }
+        }
+        Ok(holdings)
+    }
+
+    async fn read<C: SolCall>(&self, to: Address, call: &C) -> Result<C::Return, ChainError> {
+        // alloy's default is the pending block, and an unmined deposit must never count.
+        decode::<C>(&self.ask(self.rpc.call(request(to, call.abi_encode().into())).latest()).await?)
+    }
+
+    async fn ask<T>(
+        &self,
+        request: impl IntoFuture<Output = Result<T, TransportError>>,
+    ) -> Result<T, ChainError> {
+        request.await.map_err(|error| match error {
+            RpcError::ErrorResp(reply) if reply.message.contains("revert") => {
+                ChainError::Reverts(printable(&reply.to_string()))
+            }
+            RpcError::ErrorResp(reply) => ChainError::Refused(printable(&reply.message)),
+            other => unreachable(&self.spec, &other),
+        })
+    }
+}
+
+fn request(to: Address, data: Bytes) -> TransactionRequest {
+    TransactionRequest::default().to(to).input(data.into())
+}
+
+fn decode<C: SolCall>(result: &[u8]) -> Result<C::Return, ChainError> {
+    C::abi_decode_returns(result)
+        .map_err(|error| ChainError::Unexpected(format!("{} gave {error}", C::SIGNATURE)))
+}
+
+/// Names the server by its origin and the fault by its root: an RPC address often holds a key.
+fn unreachable(spec: &ChainSpec, error: &(dyn std::error::Error + 'static)) -> ChainError {
+    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let server = spec.rpc.origin().ascii_serialization();
+    let why = printable(&root.to_string().replace(spec.rpc.as_str(), &server));
+    ChainError::Unreachable { server, why }
+}

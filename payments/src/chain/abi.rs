@@ -1,0 +1,74 @@
+//! The contracts' addresses, calls and signed structures.
+
+use alloy::primitives::{Address, address, aliases::U40};
+
+use crate::x402;
+
+/// x402 deploys these two at the same addresses on every chain.
+pub(crate) const ESCROW: Address = address!("0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003");
+pub(crate) const COLLECTOR: Address = address!("0x4020806089470a89826cB9fB1f4059150b550004");
+pub(crate) const MULTICALL: Address = address!("0xcA11bde05977b3631167028862bE2a173976CA11");
+
+alloy::sol! {
+    struct ChannelConfig {
+        address payer;
+        address payerAuthorizer;
+        address receiver;
+        address receiverAuthorizer;
+        address token;
+        uint40 withdrawDelay;
+        bytes32 salt;
+    }
+    struct Voucher { bytes32 channelId; uint128 maxClaimableAmount; }
+    struct Refund { bytes32 channelId; uint256 nonce; uint128 amount; }
+    struct ClaimEntry { bytes32 channelId; uint128 maxClaimableAmount; uint128 totalClaimed; }
+    struct ClaimBatch { ClaimEntry[] claims; }
+    struct ChannelVoucher { ChannelConfig channel; uint128 maxClaimableAmount; }
+    struct VoucherClaim { ChannelVoucher voucher; bytes signature; uint128 totalClaimed; }
+    struct ReceiveWithAuthorization {
+        address from;
+        address to;
+        uint256 value;
+        uint256 validAfter;
+        uint256 validBefore;
+        bytes32 nonce;
+    }
+
+    interface Escrow {
+        function deposit(ChannelConfig config, uint128 amount, address collector, bytes data);
+        function claimWithSignature(VoucherClaim[] claims, bytes signature);
+        function refundWithSignature(
+            ChannelConfig config, uint128 amount, uint256 nonce, bytes signature
+        );
+        function settle(address receiver, address token);
+        function multicall(bytes[] calls) returns (bytes[] results);
+        function channels(bytes32 id) view returns (uint128 balance, uint128 totalClaimed);
+        function pendingWithdrawals(bytes32 id) view returns (uint128 amount, uint40 initiatedAt);
+        function refundNonce(bytes32 id) view returns (uint256);
+    }
+
+    interface Token {
+        function balanceOf(address owner) view returns (uint256);
+        function authorizationState(address owner, bytes32 nonce) view returns (bool);
+    }
+
+    interface Multicall {
+        struct Call { address target; bytes data; }
+        function aggregate(Call[] calls) returns (uint256 blockNumber, bytes[] results);
+        function getCurrentBlockTimestamp() view returns (uint256);
+    }
+}
+
+impl From<&x402::ChannelConfig> for ChannelConfig {
+    fn from(config: &x402::ChannelConfig) -> Self {
+        Self {
+            payer: config.payer,
+            payerAuthorizer: config.payer_authorizer,
+            receiver: config.receiver,
+            receiverAuthorizer: config.receiver_authorizer,
+            token: config.token,
+            withdrawDelay: U40::from(config.withdraw_delay),
+            salt: config.salt,
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The messages of x402 v2, which travel as base64 JSON in HTTP headers.
+
+use alloy::primitives::{Address, B256, Bytes};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use gpumart_protocol::{Usdc, printable};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The header of a 402: what to pay.
+pub const PAYMENT_REQUIRED: &str = "payment-required";
+/// The header of a paid request.
+pub const PAYMENT_SIGNATURE: &str = "payment-signature";
+/// The header of the answer to a paid request.
+pub const PAYMENT_RESPONSE: &str = "payment-response";
+
+pub(crate) const VERSION: u32 = 2;
+pub(crate) const SCHEME: &str = "batch-settlement";
+/// Stock clients' payments take about 2 KiB.
+const MAX_HEADER_BYTES: usize = 16 * 1024;
+
+/// A message's form in a header.
+pub trait Header: Serialize + DeserializeOwned {
+    /// The header's value.
+    #[expect(clippy::expect_used, reason = "these types have only string keys")]
+    fn encode(&self) -> String {
+        BASE64_STANDARD.encode(serde_json::to_vec(self).expect("the message has a JSON form"))
+    }
+
+    /// Reads a header's value, or says what is wrong with it.
+    fn decode(value: &[u8]) -> Result<Self, String> {
+        if value.len() > MAX_HEADER_BYTES {
+            return Err(format!("the header is oversized: the limit is {MAX_HEADER_BYTES} bytes"));
+        }
+        let json = BASE64_STANDARD.decode(value).map_err(|_| "the header is not base64")?;
+        serde_json::from_slice(&json).map_err(|error| printable(&error.to_string()))
+    }
+}
+
+impl Header for PaymentRequired {}
+impl Header for Payment {}
+impl Header for PaymentResponse {}
+
+/// A quote, or the refusal of a payment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PaymentRequired {
+    pub(crate) x402_version: u32,
+    /// The protocol's name for what was wrong with a payment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    pub(crate) resource: Resource,
+    pub(crate) accepts: Vec<Requirements>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Resource {
+    pub(crate) url: String,
+}
+
+/// One way to pay. Its fields are text, because other schemes and chains write them otherwise.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Requirements {
+    pub(crate) scheme: String,
+    pub(crate) network: String,
+    pub(crate) amount: String,
+    pub(crate) asset: String,
+    pub(crate) pay_to: String,
+    pub(crate) max_timeout_seconds: u64,
+    #[serde(default)]
+    pub(crate) extra: serde_json::Value,
+}
+
+/// What `batch-settlement` needs in [`Requirements::extra`].
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Extra {
+    pub(crate) receiver_authorizer: Address,
+    pub(crate) withdraw_delay: u32,
+    /// Ours: what the provider derives the channel's authorizer key from.
+    #[serde(default)]
+    pub(crate) quote_nonce: B256,
+}
+
+/// A payment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Payment {
+    pub(crate) x402_version: u32,
+    /// The client's unsigned echo of the quote.
+    pub(crate) accepted: Requirements,
+    pub(crate) payload: Payload,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Payload {
+    #[serde(rename = "type")]
+    pub(crate) kind: String,
+    pub(crate) channel_config: ChannelConfig,
+    pub(crate) voucher: Voucher,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) deposit: Option<Deposit>,
+}
+
+/// Who pays whom. Its EIP-712 digest is the channel's id.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ChannelConfig {
+    pub(crate) payer: Address,
+    pub(crate) payer_authorizer: Address,
+    pub(crate) receiver: Address,
+    pub(crate) receiver_authorizer: Address,
+    pub(crate) token: Address,
+    pub(crate) withdraw_delay: u32,
+    pub(crate) salt: B256,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Voucher {
+    pub(crate) channel_id: B256,
+    #[serde(with = "atomic")]
+    pub(crate) max_claimable_amount: Usdc,
+    pub(crate) signature: Bytes,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Deposit {
+    #[serde(with = "atomic")]
+    pub(crate) amount: Usdc,
+    pub(crate) authorization: Authorization,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Authorization {
+    #[serde(rename = "erc3009Authorization")]
+    pub(crate) erc3009: Erc3009,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Erc3009 {
+    #[serde(with = "alloy::serde::displayfromstr")]
+    pub(crate) valid_after: u64,
+    #[serde(with = "alloy::serde::displayfromstr")]
+    pub(crate) valid_before: u64,
+    pub(crate) salt: B256,
+    pub(crate) signature: Bytes,
+}
+
+/// A provider's acknowledgement of a payment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PaymentResponse {
+    pub(crate) success: bool,
+    /// The deposit's hash, or empty.
+    pub(crate) transaction: String,
+    pub(crate) network: String,
+    pub(crate) payer: Address,
+    pub(crate) extra: serde_json::Value,
+}
+
+/// Amounts on this wire are strings of millionths.
+mod atomic {
+    use serde::{Deserializer, Serializer, de::Error};
+
+    use super::Usdc;
+
+    pub(super) fn serialize<S: Serializer>(amount: &Usdc, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&amount.micros())
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Usdc, D::Error> {
+        let micros = alloy::serde::displayfromstr::deserialize(from)?;
+        Usdc::checked(micros).ok_or_else(|| D::Error::custom("an amount is too large"))
+    }
+}
