@@ -1,0 +1,141 @@
+//! Asking nodes. Nothing that they send is believed until its signature has been checked.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use axum::{body::Body, extract::Request, http::Method};
+use futures::{StreamExt, stream::FuturesUnordered};
+use gpumart_market::{Book, Demand, Miss};
+use gpumart_protocol::{
+    Announcement, Identity, MAX_MESSAGE_BYTES, PeerKey, Signed, api::Page, printable,
+};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout, timeout_at};
+use url::form_urlencoded::byte_serialize;
+
+use crate::{
+    Contact, Peer,
+    api::{Hosts, MAX_PAGE, Matches, Sealed},
+    clock::now,
+    http,
+};
+
+/// The most offers that one question can ask for.
+pub const MAX_OFFERS: usize = MAX_PAGE;
+const MAX_NODES_ASKED: usize = 4;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the other nodes are waited for, once one has answered.
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(500);
+/// A full page of the largest announcements, in base64, with their fields beside them.
+const MAX_ANSWER_BYTES: usize = 2 * MAX_PAGE * MAX_MESSAGE_BYTES;
+const BID_LIFE_S: u64 = 120;
+
+/// What the nodes had for a demand.
+pub struct Found {
+    /// The announcements that passed our own checks. Match the demand against them again.
+    pub book: Book,
+    /// A node's word on why nothing matched.
+    pub miss: Option<Miss>,
+}
+
+/// Signs a bid for `demand`, and gathers the best `most` matches of each first node.
+pub async fn bid(
+    peer: &Peer,
+    by: &Identity,
+    demand: &Demand,
+    most: usize,
+) -> anyhow::Result<Found> {
+    let network = peer.network();
+    let bid = Signed::sign(&demand.bid(now(), now() + BID_LIFE_S), &network.id, by)?;
+    let route = format!("/v1/bids?limit={most}");
+    let answers: Vec<Matches<Sealed>> =
+        first_nodes(peer, Method::POST, &route, bid.bytes()).await?;
+
+    let mut found = Found { book: Book::new(network.allow_simulated), miss: None };
+    for answer in answers {
+        fill(&mut found.book, peer, &answer.page.items);
+        found.miss = found.miss.or(answer.miss);
+    }
+    Ok(found)
+}
+
+/// The newest announcement of each of a provider's hosts.
+pub async fn hosts(peer: &Peer, provider: PeerKey) -> anyhow::Result<Vec<Signed<Announcement>>> {
+    let route = format!("/v1/providers/{provider}");
+    let mut book = Book::new(peer.network().allow_simulated);
+    for answer in first_nodes::<Hosts>(peer, Method::GET, &route, &[]).await? {
+        fill(&mut book, peer, &answer.hosts);
+    }
+    Ok(book.hosts_of(provider, now()).cloned().collect())
+}
+
+/// One page of a node's whole book, unchecked.
+pub(crate) async fn snapshot_page(
+    peer: &Peer,
+    node: &Contact,
+    cursor: Option<&str>,
+) -> anyhow::Result<Page<Sealed>> {
+    let mut route = format!("/v1/announcements?limit={MAX_PAGE}");
+    if let Some(cursor) = cursor {
+        route.push_str("&cursor=");
+        route.extend(byte_serialize(cursor.as_bytes()));
+    }
+    one_node(peer, node, Method::GET, &route, &[]).await
+}
+
+fn fill(book: &mut Book, peer: &Peer, items: &[Sealed]) {
+    for item in items {
+        let checked = Signed::<Announcement>::open_base64(&item.signed, &peer.network().id)
+            .and_then(|announcement| announcement.check_life(now()).map(|()| announcement));
+        match checked {
+            // Each offer of a host, from each node, brings the same announcement again.
+            Ok(announcement) => drop(book.insert(announcement, now())),
+            Err(error) => tracing::warn!("a node sent an offer that is left out: {error}"),
+        }
+    }
+}
+
+/// The answers of the first nodes, asked at once. Fails only if all of them do.
+async fn first_nodes<T: DeserializeOwned>(
+    peer: &Peer,
+    method: Method,
+    route: &str,
+    body: &[u8],
+) -> anyhow::Result<Vec<T>> {
+    let nodes = peer.network().first_nodes();
+    let mut asking = FuturesUnordered::new();
+    for node in nodes.iter().take(MAX_NODES_ASKED) {
+        asking.push(one_node(peer, node, method.clone(), route, body));
+    }
+    let (mut answers, mut faults) = (Vec::new(), Vec::new());
+    while answers.is_empty() {
+        match asking.next().await {
+            Some(Ok(answer)) => answers.push(answer),
+            Some(Err(fault)) => faults.push(printable(&format!("{fault:#}"))),
+            None if faults.is_empty() => bail!("the network file lists no peers"),
+            None => bail!(
+                "no node of network {} gave an answer\n  {}\n  is the node or devnet running?",
+                peer.network().id,
+                faults.join("\n  ")
+            ),
+        }
+    }
+    let deadline = Instant::now() + STRAGGLER_TIMEOUT;
+    while let Ok(Some(answer)) = timeout_at(deadline, asking.next()).await {
+        answers.extend(answer.ok());
+    }
+    Ok(answers)
+}
+
+async fn one_node<T: DeserializeOwned>(
+    peer: &Peer,
+    node: &Contact,
+    method: Method,
+    route: &str,
+    body: &[u8],
+) -> anyhow::Result<T> {
+    let request = Request::builder().method(method).uri(route).body(Body::from(body.to_vec()))?;
+    let ask = async { http::read_json(peer.request(node, request).await?, MAX_ANSWER_BYTES).await };
+    let answer = timeout(ANSWER_TIMEOUT, ask).await.unwrap_or(Err(anyhow!("it does not answer")));
+    answer.with_context(|| format!("node {}", node.peer))
+}

@@ -1,0 +1,33 @@
+//! Asking a devnet for test money.
+
+use anyhow::{Context, bail};
+use gpumart_protocol::{Address, Usdc, printable};
+use serde::{Deserialize, Serialize};
+
+use crate::Network;
+
+/// What a faucet is asked for. It also gives ETH to an address that has little.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drip {
+    /// Who gets it.
+    pub to: Address,
+    /// How much USDC.
+    pub amount: Usdc,
+}
+
+/// Asks the network's faucet, and returns once the money is mined.
+pub async fn ask(network: &Network, drip: Drip) -> anyhow::Result<()> {
+    let Some(url) = &network.faucet else {
+        bail!("network {} has no faucet: send the money to {} yourself", network.id, drip.to);
+    };
+    let asking = gpumart_payments::http_client(url)?.post(url.clone()).json(&drip).send();
+    let answer = asking.await.ok();
+    let answer = answer.with_context(|| format!("the faucet at {url} does not answer"))?;
+    if !answer.status().is_success() {
+        let refusal: serde_json::Value = answer.json().await.unwrap_or_default();
+        let why = refusal["error"]["message"].as_str().unwrap_or("it gave no reason");
+        bail!("the faucet refused: {}", printable(why));
+    }
+    Ok(())
+}

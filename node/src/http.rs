@@ -1,0 +1,169 @@
+//! HTTP/1.1 on libp2p streams and on TCP: one request for each, with `Connection: close`.
+
+mod error;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use axum::{
+    Router,
+    body::{Body, Bytes},
+    extract::{FromRequestParts, Query, Request},
+    http::{HeaderValue, StatusCode, header, request::Parts},
+    response::Response,
+};
+use futures::{Stream, StreamExt, stream};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    sync::{Semaphore, mpsc},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::compat::FuturesAsyncReadCompatExt;
+use url::Url;
+
+pub use self::error::ApiError;
+use crate::Network;
+
+/// Requests that one listener serves at once. More wait their turn.
+const MAX_OPEN_REQUESTS: usize = 1024;
+/// The bound on a request's line and headers.
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// The time that a request's head, or a body that is read whole, may take to arrive.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// A failed `accept` means no file descriptors, which only time gives back.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves `router` on a peer's inbound streams.
+pub async fn serve_streams(mut streams: mpsc::Receiver<libp2p::Stream>, router: Router) {
+    let streams = stream::poll_fn(move |context| streams.poll_recv(context));
+    serve(streams.map(FuturesAsyncReadCompatExt::compat), router).await;
+}
+
+/// A TCP port to serve HTTP on.
+pub struct Listener {
+    socket: TcpListener,
+    /// Its address.
+    pub url: Url,
+}
+
+impl Listener {
+    /// Binds `HOST:PORT`, or a bare port on loopback.
+    pub async fn bind(address: &str, network: &Network) -> anyhow::Result<Self> {
+        let full = match address.trim_start_matches(':').parse::<u16>() {
+            Ok(port) => format!("127.0.0.1:{port}"),
+            Err(_) => address.trim_start_matches("http://").trim_end_matches('/').to_owned(),
+        };
+        let bind = async {
+            let at = tokio::net::lookup_host(full).await?.next().context("it has no address")?;
+            anyhow::ensure!(
+                at.ip().is_loopback() || !network.loopback_only,
+                "network {} is loopback_only",
+                network.id
+            );
+            let socket = TcpListener::bind(at).await?;
+            Ok(Self { url: format!("http://{}", socket.local_addr()?).parse()?, socket })
+        };
+        bind.await.with_context(|| format!("cannot serve HTTP on {address}"))
+    }
+
+    /// Its address with no `/` at the end, to which a route can be added.
+    pub fn origin(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
+    /// Serves `router` until this future is dropped.
+    pub async fn serve(self, router: Router) {
+        let connections = stream::unfold(self.socket, |socket| async {
+            loop {
+                match socket.accept().await {
+                    Ok((connection, _)) => {
+                        let _ = connection.set_nodelay(true);
+                        return Some((connection, socket));
+                    }
+                    Err(_) => sleep(ACCEPT_PAUSE).await,
+                }
+            }
+        });
+        serve(Box::pin(connections), router).await;
+    }
+}
+
+async fn serve<T>(mut connections: impl Stream<Item = T> + Unpin, router: Router)
+where
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
+    let service = TowerToHyperService::new(router.fallback(no_route));
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).max_buf_size(MAX_HEAD_BYTES);
+    server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
+
+    let (slots, mut requests) = (Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)), JoinSet::new());
+    while let (Ok(slot), Some(io)) = (slots.clone().acquire_owned().await, connections.next().await)
+    {
+        while requests.try_join_next().is_some() {}
+        let serving = server.serve_connection(TokioIo::new(io), service.clone());
+        requests.spawn(async move {
+            if let Err(error) = serving.await {
+                tracing::debug!("a request ended early: {error}");
+            }
+            drop(slot);
+        });
+    }
+}
+
+pub(crate) async fn exchange<T>(io: T, mut request: Request<Body>) -> anyhow::Result<Response>
+where
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
+    tokio::spawn(connection);
+    request.headers_mut().insert(header::HOST, HeaderValue::from_static("gpumart"));
+    request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    Ok(sender.send_request(request).await?.map(Body::new))
+}
+
+/// Reads a whole body of at most `limit` bytes.
+pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
+    let broken = |why: &dyn ToString| ApiError::bad_request("bad_body", why.to_string());
+    match timeout(READ_TIMEOUT, axum::body::to_bytes(body, limit)).await {
+        Ok(Ok(bytes)) => Ok(bytes),
+        Ok(Err(error)) => Err(match error.into_inner() {
+            error if error.is::<http_body_util::LengthLimitError>() => {
+                ApiError::oversized(format!("the body is oversized: the limit is {limit} bytes"))
+            }
+            error => broken(&error),
+        }),
+        Err(_) => Err(broken(&"the body did not arrive in time")),
+    }
+}
+
+/// Reads the JSON of a successful answer, of at most `limit` bytes. Any other answer becomes an
+/// error that holds its [`ApiError`].
+pub async fn read_json<T: DeserializeOwned>(answer: Response, limit: usize) -> anyhow::Result<T> {
+    let body = ApiError::check(answer).await?.into_body();
+    let bytes = read_body(body, limit).await.map_err(|error| anyhow!(error.to_string()))?;
+    serde_json::from_slice(&bytes).map_err(|error| {
+        anyhow!("its answer is malformed: {}", gpumart_protocol::printable(&error.to_string()))
+    })
+}
+
+/// A query string, whose faults are answered in the API's own error format.
+pub struct Params<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|e| ApiError::bad_request("bad_parameter", e))
+    }
+}

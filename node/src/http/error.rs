@@ -1,0 +1,78 @@
+//! The one error format of the node's API and the lease API.
+
+use std::fmt;
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use gpumart_protocol::printable;
+use serde_json::{Value, json};
+
+const MAX_ERROR_BYTES: usize = 64 * 1024;
+
+/// A refusal. Its body is `{"error": {"code": …, "message": …}}`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ApiError {
+    /// The HTTP status.
+    pub status: StatusCode,
+    /// For programs.
+    pub code: String,
+    message: String,
+}
+
+impl ApiError {
+    /// A refusal with any status.
+    pub fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {
+        Self { status, code: printable(code), message: printable(&message.to_string()) }
+    }
+
+    /// A 400.
+    pub fn bad_request(code: &str, message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, message)
+    }
+
+    /// A 409: the request is sound, but not now.
+    pub fn conflict(code: &str, message: impl ToString) -> Self {
+        Self::new(StatusCode::CONFLICT, code, message)
+    }
+
+    /// A 413.
+    pub fn oversized(message: impl ToString) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "oversized", message)
+    }
+
+    /// A 500. The cause can name this machine's files, so it goes to the log alone.
+    pub fn internal(cause: impl fmt::Display) -> Self {
+        tracing::error!("a request failed: {cause:#}");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "it failed; its log has the cause")
+    }
+
+    /// Passes a successful answer, and reads the refusal in any other.
+    pub async fn check(answer: Response) -> Result<Response, Self> {
+        let status = answer.status();
+        if status.is_success() {
+            return Ok(answer);
+        }
+        let body = super::read_body(answer.into_body(), MAX_ERROR_BYTES).await.unwrap_or_default();
+        let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];
+        let message = error["message"].as_str().map_or(format!("HTTP {status}"), str::to_owned);
+        Err(Self::new(status, error["code"].as_str().unwrap_or("unknown"), message))
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let body = json!({ "error": { "code": self.code, "message": self.message } });
+        (self.status, Json(body)).into_response()
+    }
+}

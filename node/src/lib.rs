@@ -1,0 +1,23 @@
+//! Being on the network: what every peer needs, and the node that carries the book.
+//!
+//! Every role reads a [`Network`] file, keeps its keys in a [`Home`], and runs a [`Peer`]: a libp2p
+//! swarm that gossips announcements and carries [`http`] on streams. A [`Node`] also keeps the book
+//! and serves it, and [`ask`] is the client of that API.
+
+mod api;
+pub mod ask;
+pub mod clock;
+mod daemon;
+pub mod faucet;
+mod home;
+pub mod http;
+mod network;
+mod peer;
+mod store;
+
+pub use api::OfferView;
+pub use daemon::Node;
+pub use home::{Home, RoleLock};
+pub use libp2p::Multiaddr;
+pub use network::Network;
+pub use peer::{Contact, Event, Inbox, Peer, Role};

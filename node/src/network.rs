@@ -1,0 +1,200 @@
+//! The network file: which market to join, and how.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    net::{IpAddr, Ipv4Addr},
+    path::Path,
+};
+
+use anyhow::{Context, bail, ensure};
+use gpumart_payments::ChainSpec;
+use gpumart_protocol::Label;
+use libp2p::{Multiaddr, multiaddr::Protocol};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::Contact;
+
+const VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 64 * 1024;
+const BASE_CHAIN_ID: u64 = 8453;
+
+/// One market.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    version: i64,
+    /// Every signature covers it, so a message holds on one network only.
+    pub id: Label,
+    /// The first nodes. Each address ends in `/p2p/` and the node's peer id.
+    pub peers: Vec<Multiaddr>,
+    /// Whether simulated cards may be offered.
+    #[serde(default)]
+    pub allow_simulated: bool,
+    /// Whether peers listen on loopback, and dial nothing else.
+    #[serde(default)]
+    pub loopback_only: bool,
+    /// Where to ask for test money.
+    pub faucet: Option<Url>,
+    /// Where leases are paid.
+    pub chain: Option<ChainSpec>,
+}
+
+impl Network {
+    /// A local network, with no peers and no chain yet.
+    pub fn devnet(id: Label) -> Self {
+        let (peers, faucet, chain) = Default::default();
+        Self {
+            version: VERSION,
+            id,
+            peers,
+            allow_simulated: true,
+            loopback_only: true,
+            faucet,
+            chain,
+        }
+    }
+
+    /// Reads a network file.
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {MAX_FILE_BYTES} bytes");
+            Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+        };
+        read().with_context(|| format!("cannot read the network file {}", path.display()))
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let version = text.parse::<toml::Table>()?.get("version").and_then(|v| v.as_integer());
+        if let Some(version) = version.filter(|version| *version != VERSION) {
+            bail!("it has version {version}, and this gpumart reads version {VERSION}");
+        }
+        let network: Self = toml::from_str(text)?;
+        for address in &network.peers {
+            let named = matches!(address.iter().last(), Some(Protocol::P2p(_)));
+            ensure!(named, "the peer {address} does not end in /p2p/ and its peer id");
+            network.check_address(address)?;
+        }
+        let on_base = network.chain.as_ref().is_some_and(|chain| chain.id == BASE_CHAIN_ID);
+        ensure!(
+            !(on_base && network.allow_simulated),
+            "a network on Base allows no simulated GPUs"
+        );
+        Ok(network)
+    }
+
+    /// Writes a network file, so that a reader sees all of it or none.
+    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
+        let (text, draft) = (toml::to_string_pretty(self)?, path.with_extension("draft"));
+        let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
+        written.with_context(|| format!("cannot write the network file {}", path.display()))
+    }
+
+    /// The chain, for what cannot work without one.
+    pub fn require_chain(&self) -> anyhow::Result<ChainSpec> {
+        let chain = self.chain.clone();
+        chain.with_context(|| format!("network {} names no [chain] to pay on", self.id))
+    }
+
+    /// The first nodes, each with all of its addresses.
+    pub fn first_nodes(&self) -> Vec<Contact> {
+        let mut nodes: Vec<Contact> = Vec::new();
+        for mut address in self.peers.iter().cloned() {
+            let Some(Protocol::P2p(peer)) = address.pop() else { continue };
+            match nodes.iter_mut().find(|node| node.peer == peer) {
+                Some(node) => node.addresses.push(address),
+                None => nodes.push(Contact { peer, addresses: vec![address] }),
+            }
+        }
+        nodes
+    }
+
+    /// Where a daemon listens unless told: TCP and QUIC on `port`, or on any port on a devnet.
+    pub fn default_listen(&self, port: u16) -> Vec<Multiaddr> {
+        let (ip, port) = if self.loopback_only {
+            (Ipv4Addr::LOCALHOST, 0)
+        } else {
+            (Ipv4Addr::UNSPECIFIED, port)
+        };
+        let on = |transport| Multiaddr::from(ip).with(transport);
+        vec![on(Protocol::Tcp(port)), on(Protocol::Udp(port)).with(Protocol::QuicV1)]
+    }
+
+    /// Checks that a peer of this network may dial `address`, or listen on it.
+    pub fn check_address(&self, address: &Multiaddr) -> anyhow::Result<()> {
+        // libp2p's transports read an address from its end, so every part must be looked at.
+        let mut parts: Vec<_> = address.iter().collect();
+        parts.pop_if(|last| matches!(last, Protocol::P2p(_)));
+        let ip: IpAddr = match parts.split_first() {
+            Some((ip, [Protocol::Tcp(_)] | [Protocol::Udp(_), Protocol::QuicV1])) => match ip {
+                Protocol::Ip4(ip) => (*ip).into(),
+                Protocol::Ip6(ip) => (*ip).into(),
+                _ => bail!("{address} does not begin with an IP address"),
+            },
+            _ => bail!("{address} is not like /ip4/IP/tcp/PORT or /ip4/IP/udp/PORT/quic-v1"),
+        };
+        ensure!(
+            ip.is_loopback() || !self.loopback_only,
+            "{address} is not on loopback, and network {} is loopback_only",
+            self.id
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = r#"version = 1
+id = "lab"
+peers = [
+    "/ip4/127.0.0.1/tcp/7420/p2p/12D3KooWK99VoVxNE7XzyBwXEzW7xhK7Gpv85r9F3V3fyKSUKPH5",
+    "/ip6/::1/udp/7420/quic-v1/p2p/12D3KooWK99VoVxNE7XzyBwXEzW7xhK7Gpv85r9F3V3fyKSUKPH5",
+]
+allow_simulated = true
+loopback_only = true
+
+[chain]
+id = 31337
+rpc = "http://127.0.0.1:8545"
+token = "0xf580c99f28035690ed5c5091f4b89c2968f684b4"
+token_name = "USDC"
+token_version = "2"
+"#;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let clean = Network::parse(FILE).unwrap();
+        assert_eq!(clean.first_nodes().len(), 1);
+        let text = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
+        let utf16 = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("network.toml");
+        for bytes in [text.into_bytes(), utf16] {
+            fs::write(&path, bytes).unwrap();
+            assert_eq!(Network::load(&path).unwrap(), clean);
+        }
+        clean.save(&path).unwrap();
+        assert_eq!(Network::load(&path).unwrap(), clean);
+    }
+
+    #[test]
+    fn a_wrong_file_is_refused_with_the_cause() {
+        for (from, to, why) in [
+            ("version = 1", "version = 2\nnovel = 1", "it has version 2"),
+            ("loopback_only", "loopback-only", "unknown field `loopback-only`"),
+            ("id = 31337", "id = 8453", "Base allows no simulated"),
+            ("/ip4/127.0.0.1", "/ip4/192.0.2.1", "loopback_only"),
+            ("/ip4/127.0.0.1", "/ip4/127.0.0.1/ip4/192.0.2.1", "is not like"),
+            ("/ip4/127.0.0.1", "/dns4/example.org", "IP address"),
+            ("peers = [", "peers = [\"/ip4/127.0.0.1/tcp/1\",", "does not end in /p2p/"),
+        ] {
+            let error = Network::parse(&FILE.replace(from, to)).unwrap_err().to_string();
+            assert!(error.contains(why), "{error}");
+        }
+    }
+}

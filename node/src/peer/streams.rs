@@ -1,0 +1,163 @@
+//! Plain streams of the protocol `/http/1.1`, as a libp2p behaviour.
+//!
+//! libp2p-stream drops an inbound stream whenever another is waiting to be accepted, which a crowd
+//! of buyers causes at once. Here, inbound streams go to a queue of the caller's size.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    convert::Infallible,
+    task::{Context, Poll},
+};
+
+use anyhow::anyhow;
+use libp2p::{
+    Multiaddr, PeerId, Stream, StreamProtocol,
+    core::{Endpoint, transport::PortUse, upgrade::ReadyUpgrade},
+    swarm::{
+        ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, DialError,
+        FromSwarm, NetworkBehaviour, NotifyHandler, SubstreamProtocol, ToSwarm,
+        handler::ConnectionEvent,
+    },
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Contact;
+
+const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
+
+pub(super) type Reply = oneshot::Sender<anyhow::Result<Stream>>;
+
+pub(super) struct Streams {
+    inbound: mpsc::Sender<Stream>,
+    /// Requests for streams to peers that are being dialed.
+    waiting: HashMap<PeerId, Vec<Reply>>,
+    actions: VecDeque<ToSwarm<Infallible, Reply>>,
+}
+
+impl Streams {
+    pub(super) fn new(inbound: mpsc::Sender<Stream>) -> Self {
+        Self { inbound, waiting: HashMap::new(), actions: VecDeque::new() }
+    }
+
+    /// Opens a stream to a peer that is connected.
+    pub(super) fn open(&mut self, peer_id: PeerId, event: Reply) {
+        let handler = NotifyHandler::Any;
+        self.actions.push_back(ToSwarm::NotifyHandler { peer_id, handler, event });
+    }
+
+    /// Dials a peer, and then opens a stream to it.
+    pub(super) fn dial_and_open(&mut self, contact: Contact, reply: Reply) {
+        self.waiting.entry(contact.peer).or_default().push(reply);
+        self.actions.push_back(ToSwarm::Dial { opts: contact.dial() });
+    }
+
+    fn handler(&mut self, peer: PeerId) -> Handler {
+        let wanted = self.waiting.remove(&peer).unwrap_or_default();
+        Handler { inbound: self.inbound.clone(), wanted }
+    }
+}
+
+impl NetworkBehaviour for Streams {
+    type ConnectionHandler = Handler;
+    type ToSwarm = Infallible;
+
+    fn handle_established_inbound_connection(
+        &mut self,
+        _: ConnectionId,
+        peer: PeerId,
+        _: &Multiaddr,
+        _: &Multiaddr,
+    ) -> Result<Handler, ConnectionDenied> {
+        Ok(self.handler(peer))
+    }
+
+    fn handle_established_outbound_connection(
+        &mut self,
+        _: ConnectionId,
+        peer: PeerId,
+        _: &Multiaddr,
+        _: Endpoint,
+        _: PortUse,
+    ) -> Result<Handler, ConnectionDenied> {
+        Ok(self.handler(peer))
+    }
+
+    fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
+        let FromSwarm::DialFailure(failure) = event else { return };
+        let why = match failure.error {
+            // An earlier dial is under way, and will decide.
+            DialError::DialPeerConditionFalse(_) => return,
+            DialError::Transport(tries) => {
+                let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
+                format!("nothing answers at {}", addresses.join(" or "))
+            }
+            DialError::WrongPeerId { .. } => "another peer answers at its address".to_owned(),
+            other => other.to_string(),
+        };
+        let waiting = failure.peer_id.and_then(|peer| self.waiting.remove(&peer));
+        for reply in waiting.unwrap_or_default() {
+            let _ = reply.send(Err(anyhow!(why.clone())));
+        }
+    }
+
+    fn on_connection_handler_event(&mut self, _: PeerId, _: ConnectionId, event: Infallible) {
+        match event {}
+    }
+
+    /// Actions are added only by the task that polls the swarm, so there is nobody to wake.
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Infallible, Reply>> {
+        self.actions.pop_front().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+fn without_peer(address: &Multiaddr) -> String {
+    address.to_string().split("/p2p/").next().unwrap_or_default().to_owned()
+}
+
+pub(super) struct Handler {
+    inbound: mpsc::Sender<Stream>,
+    wanted: Vec<Reply>,
+}
+
+type Upgrade = ReadyUpgrade<StreamProtocol>;
+
+impl ConnectionHandler for Handler {
+    type FromBehaviour = Reply;
+    type ToBehaviour = Infallible;
+    type InboundProtocol = Upgrade;
+    type OutboundProtocol = Upgrade;
+    type InboundOpenInfo = ();
+    type OutboundOpenInfo = Reply;
+
+    fn listen_protocol(&self) -> SubstreamProtocol<Upgrade> {
+        SubstreamProtocol::new(Upgrade::new(PROTOCOL), ())
+    }
+
+    fn poll(
+        &mut self,
+        _: &mut Context<'_>,
+    ) -> Poll<ConnectionHandlerEvent<Upgrade, Reply, Infallible>> {
+        self.wanted.pop().map_or(Poll::Pending, |reply| {
+            let protocol = SubstreamProtocol::new(Upgrade::new(PROTOCOL), reply);
+            Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol })
+        })
+    }
+
+    fn on_behaviour_event(&mut self, reply: Reply) {
+        self.wanted.push(reply);
+    }
+
+    fn on_connection_event(&mut self, event: ConnectionEvent<'_, Upgrade, Upgrade, (), Reply>) {
+        // A send fails if the queue is full or the asker has gone, and the stream is then reset.
+        match event {
+            ConnectionEvent::FullyNegotiatedInbound(new) => {
+                drop(self.inbound.try_send(new.protocol))
+            }
+            ConnectionEvent::FullyNegotiatedOutbound(new) => drop(new.info.send(Ok(new.protocol))),
+            ConnectionEvent::DialUpgradeError(failed) => {
+                drop(failed.info.send(Err(anyhow!("it opens no stream: {}", failed.error))));
+            }
+            _ => {}
+        }
+    }
+}

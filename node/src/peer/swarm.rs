@@ -1,0 +1,211 @@
+//! The task that owns the libp2p swarm.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use futures::StreamExt;
+use gpumart_payments::Secret;
+use gpumart_protocol::MAX_MESSAGE_BYTES;
+use libp2p::{
+    Multiaddr, PeerId, Stream, Swarm, SwarmBuilder, connection_limits,
+    gossipsub::{self, IdentTopic, MessageAcceptance, MessageId},
+    identify,
+    identity::Keypair,
+    noise, ping,
+    swarm::{NetworkBehaviour, SwarmEvent},
+    tcp, yamux,
+};
+use sha2::{Digest, Sha256};
+use tokio::sync::{mpsc, watch};
+
+use super::{
+    Contact, Event, Role,
+    streams::{Reply, Streams},
+};
+use crate::Network;
+
+const MAX_INBOUND_CONNECTIONS: u32 = 1024;
+const MAX_PENDING_CONNECTIONS: u32 = 256;
+const MAX_CONNECTIONS_PER_PEER: u32 = 8;
+/// Longer than the pause between a buyer's payments, so that a lease keeps its connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const REDIAL_EVERY: Duration = Duration::from_secs(2);
+/// gossipsub's own first heartbeat, which builds the mesh, would come after 5 s.
+const FIRST_HEARTBEAT: Duration = Duration::from_millis(100);
+/// Room for gossipsub's framing, and for a somewhat oversized message to be refused by name.
+const MAX_GOSSIP_FRAME_BYTES: usize = 4 * MAX_MESSAGE_BYTES;
+
+pub(super) enum Command {
+    Open(Contact, Reply),
+    Publish(Vec<u8>),
+    Judge(MessageId, PeerId, MessageAcceptance),
+}
+
+#[derive(NetworkBehaviour)]
+struct Behaviour {
+    limits: connection_limits::Behaviour,
+    gossip: gossipsub::Behaviour,
+    identify: identify::Behaviour,
+    ping: ping::Behaviour,
+    streams: Streams,
+}
+
+pub(super) struct Driver {
+    swarm: Swarm<Behaviour>,
+    topic: IdentTopic,
+    /// The nodes to stay connected to.
+    keep: Vec<Contact>,
+    events: mpsc::Sender<Event>,
+    pub(super) addresses: watch::Sender<Vec<Multiaddr>>,
+}
+
+impl Driver {
+    pub(super) fn new(
+        network: &Network,
+        key: &Secret,
+        role: Role,
+        events: mpsc::Sender<Event>,
+        inbound: mpsc::Sender<Stream>,
+    ) -> anyhow::Result<Self> {
+        let key = Keypair::ed25519_from_bytes(*key.bytes())?;
+        let limits = connection_limits::ConnectionLimits::default()
+            .with_max_established_incoming(Some(MAX_INBOUND_CONNECTIONS))
+            .with_max_pending_incoming(Some(MAX_PENDING_CONNECTIONS))
+            .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
+        let identify = identify::Config::new("/gpumart/1".to_owned(), key.public())
+            .with_agent_version(concat!("gpumart/", env!("CARGO_PKG_VERSION")).to_owned())
+            // Its cache would have us dial whatever addresses a peer names.
+            .with_cache_size(0);
+        let mut behaviour = Behaviour {
+            limits: connection_limits::Behaviour::new(limits),
+            gossip: gossip()?,
+            identify: identify::Behaviour::new(identify),
+            ping: ping::Behaviour::default(),
+            streams: Streams::new(inbound),
+        };
+        let topic = IdentTopic::new(format!("/gpumart/{}/announcements", network.id));
+        if role == Role::Node {
+            behaviour.gossip.subscribe(&topic)?;
+        }
+        let swarm = SwarmBuilder::with_existing_identity(key)
+            .with_tokio()
+            .with_tcp(tcp::Config::default(), noise::Config::new, yamux::Config::default)?
+            .with_quic()
+            .with_behaviour(|_| behaviour)?
+            .with_swarm_config(|config| config.with_idle_connection_timeout(IDLE_TIMEOUT))
+            .with_connection_timeout(DIAL_TIMEOUT)
+            .build();
+
+        let mut keep = if role == Role::Buyer { Vec::new() } else { network.first_nodes() };
+        keep.retain(|node| node.peer != *swarm.local_peer_id());
+        Ok(Self { swarm, topic, keep, events, addresses: watch::Sender::default() })
+    }
+
+    pub(super) fn peer_id(&self) -> PeerId {
+        *self.swarm.local_peer_id()
+    }
+
+    /// Listens on `address`, and waits until its port is known.
+    pub(super) async fn listen(&mut self, address: &Multiaddr) -> anyhow::Result<()> {
+        let context = || format!("cannot listen on {address}");
+        let id = self.swarm.listen_on(address.clone()).with_context(context)?;
+        loop {
+            match self.swarm.select_next_some().await {
+                SwarmEvent::ListenerClosed { reason, .. } => bail!("{}: {reason:?}", context()),
+                event @ SwarmEvent::NewListenAddr { listener_id, .. } if listener_id == id => {
+                    self.on_event(event);
+                    return Ok(());
+                }
+                event => self.on_event(event),
+            }
+        }
+    }
+
+    /// Runs until every handle is dropped.
+    pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
+        let mut redial = tokio::time::interval(REDIAL_EVERY);
+        loop {
+            tokio::select! {
+                biased;
+                command = commands.recv() => match command {
+                    Some(command) => self.on_command(command),
+                    None => return,
+                },
+                _ = redial.tick() => {
+                    for node in self.keep.clone() {
+                        // This fails for a node that is connected, or being dialed.
+                        let _ = self.swarm.dial(node.dial());
+                    }
+                }
+                event = self.swarm.select_next_some() => self.on_event(event),
+            }
+        }
+    }
+
+    fn on_command(&mut self, command: Command) {
+        match command {
+            Command::Open(contact, reply) if self.swarm.is_connected(&contact.peer) => {
+                self.swarm.behaviour_mut().streams.open(contact.peer, reply);
+            }
+            Command::Open(contact, reply) => {
+                self.swarm.behaviour_mut().streams.dial_and_open(contact, reply);
+            }
+            Command::Publish(bytes) => {
+                let sent = self.swarm.behaviour_mut().gossip.publish(self.topic.clone(), bytes);
+                if let Err(error) = sent {
+                    tracing::debug!("an announcement was not sent: {error}");
+                }
+            }
+            Command::Judge(id, source, verdict) => {
+                let gossip = &mut self.swarm.behaviour_mut().gossip;
+                gossip.report_message_validation_result(&id, &source, verdict);
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: SwarmEvent<BehaviourEvent>) {
+        let event = match event {
+            SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
+                self.addresses.send_replace(self.swarm.listeners().cloned().collect());
+                return;
+            }
+            // A machine that vanishes leaves its TCP connections open, and they block a redial.
+            SwarmEvent::Behaviour(BehaviourEvent::Ping(ping::Event {
+                connection,
+                result: Err(ping::Failure::Timeout),
+                ..
+            })) => {
+                self.swarm.close_connection(connection);
+                return;
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Gossip(event)) => match event {
+                gossipsub::Event::Message {
+                    propagation_source: source,
+                    message_id: id,
+                    message,
+                } => Event::Gossip { id, source, bytes: message.data },
+                gossipsub::Event::Subscribed { peer_id, topic } if topic == self.topic.hash() => {
+                    Event::NodeConnected(peer_id)
+                }
+                _ => return,
+            },
+            _ => return,
+        };
+        // Past the queue's bound a message is never judged, so it is not forwarded either.
+        let _ = self.events.try_send(event);
+    }
+}
+
+/// Our messages carry their own signatures, so envelopes are anonymous and ids are content hashes.
+fn gossip() -> anyhow::Result<gossipsub::Behaviour> {
+    let config = gossipsub::ConfigBuilder::default()
+        .validation_mode(gossipsub::ValidationMode::Anonymous)
+        .validate_messages()
+        .message_id_fn(|message| MessageId::new(&Sha256::digest(&message.data)))
+        .max_transmit_size(MAX_GOSSIP_FRAME_BYTES)
+        .heartbeat_initial_delay(FIRST_HEARTBEAT)
+        .build()?;
+    gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config)
+        .map_err(|error| anyhow!(error))
+}

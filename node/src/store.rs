@@ -1,0 +1,91 @@
+//! A node's book, with a copy in sled so that a restart begins with it.
+//!
+//! Everything here can be fetched from peers again, so a write that fails is only logged.
+
+use std::{
+    fs,
+    path::Path,
+    sync::{PoisonError, RwLock, RwLockReadGuard},
+};
+
+use anyhow::Context;
+use gpumart_market::{Book, HostKey, Refusal};
+use gpumart_protocol::{Announcement, Label, Signed};
+
+use crate::Network;
+
+/// sled's default is 1 GiB, and the book is in memory anyway.
+const CACHE_BYTES: u64 = 16 << 20;
+
+pub(crate) struct Store {
+    network: Label,
+    book: RwLock<Book>,
+    tree: sled::Tree,
+}
+
+impl Store {
+    pub(crate) fn open(path: &Path, network: &Network) -> anyhow::Result<Self> {
+        Self::load(path, network)
+            .or_else(|error| {
+                tracing::warn!("the stored book is damaged, and is set aside: {error}");
+                let aside = path.with_extension("damaged");
+                let _ = fs::remove_dir_all(&aside);
+                fs::rename(path, aside)?;
+                Self::load(path, network)
+            })
+            .with_context(|| format!("cannot open the book in {}", path.display()))
+    }
+
+    fn load(path: &Path, network: &Network) -> sled::Result<Self> {
+        let db = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?;
+        let tree = db.open_tree(format!("announcements/1/{}", network.id))?;
+        let mut book = Book::new(network.allow_simulated);
+        for row in &tree {
+            let (key, bytes) = row?;
+            let stored = Signed::open(&bytes, &network.id).map_err(Refusal::from);
+            if stored.and_then(|announcement| book.restore(announcement)).is_err() {
+                tree.remove(key)?;
+            }
+        }
+        Ok(Self { network: network.id.clone(), book: RwLock::new(book), tree })
+    }
+
+    pub(crate) fn network(&self) -> &Label {
+        &self.network
+    }
+
+    pub(crate) fn book(&self) -> RwLockReadGuard<'_, Book> {
+        self.book.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn insert(&self, new: Signed<Announcement>, now: u64) -> Result<(), Refusal> {
+        let mut book = self.book.write().unwrap_or_else(PoisonError::into_inner);
+        book.insert(new.clone(), now)?;
+        log_failure(
+            self.tree.insert(key_text(&(new.signer(), new.host.name.clone())), new.bytes()),
+        );
+        Ok(())
+    }
+
+    pub(crate) fn forget_expired(&self, now: u64) {
+        let mut book = self.book.write().unwrap_or_else(PoisonError::into_inner);
+        for key in book.forget_expired(now) {
+            log_failure(self.tree.remove(key_text(&key)));
+        }
+    }
+
+    pub(crate) fn flush(&self) {
+        log_failure(self.tree.flush());
+    }
+}
+
+/// A host's key as text, in sled and in cursors.
+pub(crate) fn key_text((provider, host): &HostKey) -> String {
+    format!("{provider}/{host}")
+}
+
+fn log_failure<T>(result: sled::Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!("cannot write the book to disk: {error}");
+    }
+}
