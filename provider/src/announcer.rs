@@ -1,0 +1,94 @@
+//! Telling the market what this host can start.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use gpumart_node::{Event, Multiaddr, Peer, ask, clock};
+use gpumart_protocol::{Announcement, Host, Identity, Label, Offer, Signed};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
+
+use crate::stock::Stock;
+
+const LIFE_S: u64 = 90;
+/// Two announcements in a row can be lost before the offers expire.
+const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
+/// A burst of leases makes a few announcements, not one for each.
+const LEAST_PAUSE: Duration = Duration::from_millis(50);
+const CONFIRM_POLL: Duration = Duration::from_millis(20);
+
+pub(crate) struct Announcer {
+    pub(crate) peer: Peer,
+    pub(crate) identity: Identity,
+    pub(crate) host: Host,
+    pub(crate) sequence: u64,
+}
+
+impl Announcer {
+    /// Announces at each change of stock, for each node that connects, and before an expiry.
+    pub(crate) async fn run(
+        &mut self,
+        mut stock: watch::Receiver<Stock>,
+        mut events: mpsc::Receiver<Event>,
+    ) {
+        loop {
+            tokio::select! {
+                Ok(()) = stock.changed() => {}
+                Some(event) = events.recv() => if !matches!(event, Event::NodeConnected(_)) {
+                    continue;
+                },
+                () = sleep(REPEAT_EVERY) => {}
+            }
+            let offers = stock.borrow_and_update().offers();
+            if let Err(error) = self.announce(offers).await {
+                tracing::error!("cannot announce this host: {error}");
+            }
+            sleep(LEAST_PAUSE).await;
+        }
+    }
+
+    /// Signs and gossips. With no offers, this withdraws the earlier ones.
+    pub(crate) async fn announce(&mut self, offers: Vec<Offer>) -> anyhow::Result<()> {
+        // The clock carries the sequence across restarts.
+        self.sequence = clock::now_ms().max(self.sequence + 1);
+        let announcement = Announcement {
+            sequence: self.sequence,
+            issued_at: clock::now(),
+            expires_at: clock::now() + LIFE_S,
+            host: Host { addresses: public(self.peer.addresses()), ..self.host.clone() },
+            offers,
+        };
+        let signed = Signed::sign(&announcement, &self.peer.network().id, &self.identity)?;
+        self.peer.publish(signed.bytes()).await;
+        Ok(())
+    }
+}
+
+/// Waits until a node has an announcement of ours with at least this sequence number.
+pub(crate) async fn confirm(
+    peer: &Peer,
+    identity: &Identity,
+    sequence: u64,
+    patience: Duration,
+) -> anyhow::Result<()> {
+    let listed = async {
+        while !ask::hosts(peer, identity.key()).await?.iter().any(|h| h.sequence >= sequence) {
+            sleep(CONFIRM_POLL).await;
+        }
+        anyhow::Ok(())
+    };
+    let listed = timeout(patience, listed).await;
+    ensure!(listed.is_ok(), "no node has taken its announcement; is this machine's clock right?");
+    listed?
+}
+
+/// Loopback addresses are of use to a buyer only where there is no other.
+fn public(addresses: Vec<Multiaddr>) -> Vec<Label> {
+    let texts = addresses.iter().map(|address| Label::lossy(&address.to_string()));
+    let (local, outer): (Vec<_>, Vec<_>) =
+        texts.partition(|text| text.starts_with("/ip4/127.") || text.starts_with("/ip6/::1/"));
+    let chosen = if outer.is_empty() { local } else { outer };
+    chosen.into_iter().take(Host::MAX_ADDRESSES).collect()
+}

@@ -1,0 +1,183 @@
+//! Starting and stopping a provider.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use gpumart_node::{
+    Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
+    faucet::{self, Drip},
+    http::{self, Listener},
+};
+use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
+use gpumart_protocol::{Address, Evidence, Host, Identity, Label, Offer, PeerKey, Score, Usdc};
+use tokio::{
+    sync::{oneshot, watch},
+    task::{JoinHandle, JoinSet},
+};
+
+use crate::{
+    Inventory,
+    announcer::{Announcer, confirm},
+    api,
+    inventory::Resources,
+    lease::{KEEP_FILES_S, Leases},
+    stock::{HOST_NAME, Pricing, Stock},
+};
+
+const LISTING_PATIENCE: Duration = Duration::from_secs(10);
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What an operator decides.
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// The cards to sell.
+    pub inventory: Inventory,
+    /// For a whole card.
+    pub price_per_hour: Usdc,
+    /// The least that a lease costs.
+    pub min_charge: Usdc,
+    /// A whole card's scores, on the operator's word.
+    pub scores: Vec<Score>,
+    /// Two capitals.
+    pub country: Option<Label>,
+    /// Who is paid, if not the key that pays the gas.
+    pub pay_to: Option<Address>,
+    /// Where to listen for libp2p.
+    pub listen: Vec<Multiaddr>,
+    /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER`.
+    pub worker: PathBuf,
+}
+
+/// A running provider.
+pub struct Provider {
+    leases: Arc<Leases>,
+    tasks: JoinSet<()>,
+    announcing: JoinHandle<()>,
+    withdraw: oneshot::Sender<()>,
+    _lock: RoleLock,
+}
+
+impl Provider {
+    /// Adopts the leases that were open, lists the host, and serves the lease API on libp2p, and
+    /// on `http` too if there is one.
+    pub async fn start(
+        home: &Home,
+        network: &Network,
+        config: Config,
+        http: Option<Listener>,
+    ) -> anyhow::Result<Self> {
+        let simulated = config.inventory.evidence == Evidence::Simulated;
+        ensure!(
+            !simulated || network.allow_simulated,
+            "network {} allows no simulated GPUs",
+            network.id
+        );
+        let (folder, lock) = home.claim("provider")?;
+        let peer_key = Secret::load_or_create(&folder.join("identity.key"))?;
+        let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
+        let identity = Identity::from_seed(peer_key.bytes());
+
+        let chain = Chain::connect(network.require_chain()?).await?;
+        let sender = Sender::new(chain.clone(), &secret);
+        if chain.gas_balance(sender.address()).await?.is_zero() {
+            let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
+            faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
+        }
+        let host = describe(&config, config.pay_to.unwrap_or(sender.address()));
+        let pricing = Pricing {
+            provider: identity.key(),
+            price_per_hour: config.price_per_hour,
+            declared: &config.scores,
+            resources: Resources::measure(&folder)?,
+        };
+        let leases = Arc::new(Leases {
+            network: network.id.clone(),
+            identity: identity.clone(),
+            payee: Payee::new(secret.clone(), host.pay_to, chain.spec().clone()),
+            ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
+            stock: watch::Sender::new(Stock::new(&config.inventory, &pricing)),
+            folder: home.folder("provider/leases")?,
+            worker: config.worker,
+            live: Default::default(),
+            host: host.clone(),
+            secret,
+            chain,
+            sender,
+        });
+        leases.adopt().await?;
+
+        let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
+        let (router, mut tasks) = (api::router(leases.clone()), JoinSet::new());
+        tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
+        tasks.spawn(leases.clone().sweep_files());
+        if let Some(listener) = http {
+            tasks.spawn(listener.serve(router));
+        }
+
+        let mut announcer =
+            Announcer { peer: peer.clone(), identity: identity.clone(), host, sequence: 0 };
+        let (first, offers) = (clock::now_ms(), leases.stock.borrow().offers());
+        announcer.announce(offers).await.context("cannot announce this host")?;
+        let (stock, (withdraw, withdrawn)) = (leases.stock.subscribe(), oneshot::channel());
+        let announcing = tokio::spawn(async move {
+            tokio::select! {
+                () = announcer.run(stock, inbox.events) => {}
+                _ = withdrawn => {}
+            }
+            let _ = announcer.announce(Vec::new()).await;
+            let Announcer { peer, identity, sequence, .. } = announcer;
+            if confirm(&peer, &identity, sequence, WITHDRAWAL_PATIENCE).await.is_err() {
+                tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
+            }
+        });
+        if let Err(error) = confirm(&peer, &identity, first, LISTING_PATIENCE).await {
+            tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
+        }
+        Ok(Self { leases, tasks, announcing, withdraw, _lock: lock })
+    }
+
+    /// Its peer id.
+    pub fn key(&self) -> PeerKey {
+        self.leases.identity.key()
+    }
+
+    /// Who is paid.
+    pub fn pay_to(&self) -> Address {
+        self.leases.host.pay_to
+    }
+
+    /// What it offers now.
+    pub fn offers(&self) -> Vec<Offer> {
+        self.leases.stock.borrow().offers()
+    }
+
+    /// Withdraws the offers and stops serving. Jobs go on, for the next start to adopt.
+    pub async fn stop(mut self) {
+        let _ = self.withdraw.send(());
+        let _ = self.announcing.await;
+        self.tasks.shutdown().await;
+        match self.leases.live().len() {
+            0 => {}
+            open => tracing::warn!("{open} leases are open: start again soon, to bill and settle"),
+        }
+    }
+}
+
+fn describe(config: &Config, pay_to: Address) -> Host {
+    Host {
+        name: Label::lossy(HOST_NAME),
+        addresses: Vec::new(),
+        relayed: false,
+        arch: Label::lossy(std::env::consts::ARCH),
+        driver: config.inventory.driver.clone(),
+        cuda: config.inventory.cuda.clone(),
+        country: config.country.clone(),
+        network_mbps: None,
+        internet: false,
+        runtimes: vec![Label::lossy("wasm")],
+        available_until: None,
+        keep_files_s: KEEP_FILES_S,
+        min_charge: config.min_charge,
+        pay_to,
+    }
+}

@@ -1,0 +1,171 @@
+//! Compiling and running a job's program in wasmtime.
+
+use std::{io::Read, sync::Arc};
+
+use gpumart_protocol::{
+    EndReason, Job, MIB, Wasm,
+    log::Stream,
+    program::{self, Program},
+};
+use wasmtime::{
+    Config, Engine, Linker, Module, ResourceLimiter, Store, Trap, component, error::Context,
+};
+use wasmtime_wasi::{
+    FsPerms, I32Exit, WasiCtx, WasiCtxView, WasiView,
+    p1::{self, WasiP1Ctx},
+    p2::{self, bindings::sync::CommandPre},
+};
+
+use super::{Worker, stdio};
+use crate::job::Outcome;
+
+/// What a shell shows for an abort, and wasmtime's own CLI for a trap.
+const TRAP_EXIT_CODE: i32 = 134;
+
+/// A program that is compiled and linked. Calling it runs the job, and gives its exit code.
+type Ready = Box<dyn FnOnce(&mut Store<Guest>) -> wasmtime::Result<i32>>;
+
+struct Guest {
+    wasi: WasiP1Ctx,
+    memory: MemoryBudget,
+}
+
+impl WasiView for Guest {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        self.wasi.ctx()
+    }
+}
+
+pub(super) fn run(worker: &Arc<Worker>, job: &Job) -> Outcome {
+    let mut store = match sandbox(worker, job) {
+        Ok(store) => store,
+        Err(error) => {
+            eprintln!("cannot make the sandbox: {error:#}");
+            return Outcome::because(EndReason::ProviderFailed, "the sandbox could not be made");
+        }
+    };
+    let compiled = load(worker, job).and_then(|program| link(store.engine(), &program));
+    let ready = match compiled {
+        Ok(ready) => ready,
+        Err(error) => return Outcome::because(EndReason::BadProgram, &format!("{error:#}")),
+    };
+
+    worker.start();
+    let exited = |code| Outcome { exit_code: Some(code), ..EndReason::Exited.into() };
+    ready(&mut store).map_or_else(
+        |error| match (error.downcast_ref::<I32Exit>(), error.downcast_ref::<Trap>()) {
+            (Some(exit), _) => exited(exit.0),
+            (None, trap) => {
+                let cause = trap.map_or_else(|| error.root_cause().to_string(), Trap::to_string);
+                let trapped = Outcome::because(EndReason::Trapped, &cause);
+                Outcome { exit_code: Some(TRAP_EXIT_CODE), ..trapped }
+            }
+        },
+        exited,
+    )
+}
+
+/// The job gets its streams, its arguments and its work folder as `/`. It gets no network.
+fn sandbox(worker: &Arc<Worker>, job: &Job) -> wasmtime::Result<Store<Guest>> {
+    let mut wasi = WasiCtx::builder();
+    wasi.stdin(stdio::input(&worker.folder)?)
+        .stdout(stdio::Output(worker.clone(), Stream::Stdout))
+        .stderr(stdio::Output(worker.clone(), Stream::Stderr))
+        .arg("job")
+        .args(&job.args)
+        .envs(&job.env.iter().collect::<Vec<_>>())
+        .allow_tcp(false)
+        .allow_udp(false)
+        .allow_ip_name_lookup(false)
+        .allow_blocking_current_thread(true)
+        .initial_cwd("/")
+        .preopened_dir(worker.folder.work(), "/", FsPerms::ReadWrite)?;
+
+    // A memory image is a deleted file, which would count against the job's disk.
+    let engine = Engine::new(Config::new().memory_init_cow(false))?;
+    let memory = MemoryBudget { worker: worker.clone(), used_bytes: 0 };
+    let mut store = Store::new(&engine, Guest { wasi: wasi.build_p1(), memory });
+    store.limiter(|guest| &mut guest.memory);
+    Ok(store)
+}
+
+fn load(worker: &Worker, job: &Job) -> wasmtime::Result<Program> {
+    let mut file = job.wasm.inline_bytes()?.unwrap_or_default();
+    if let Wasm::Path(path) = &job.wasm {
+        let (upload, _) = worker.work.read(path).with_context(|| format!("cannot read {path}"))?;
+        upload.take(program::MAX_BYTES + 1).read_to_end(&mut file)?;
+    }
+    Ok(Program::read(&file)?)
+}
+
+fn link(engine: &Engine, program: &Program) -> wasmtime::Result<Ready> {
+    match program {
+        Program::Module(binary) => {
+            let mut linker = Linker::new(engine);
+            p1::add_to_linker_sync(&mut linker, |guest: &mut Guest| &mut guest.wasi)?;
+            // wasmtime's own turns a code of 126 or more into a trap.
+            let exit = |code: i32| wasmtime::Result::<()>::Err(I32Exit(code).into());
+            linker.allow_shadowing(true).func_wrap("wasi_snapshot_preview1", "proc_exit", exit)?;
+            let linked = linker.instantiate_pre(&Module::from_binary(engine, binary)?)?;
+            Ok(Box::new(move |store| {
+                let instance = linked.instantiate(&mut *store)?;
+                instance.get_typed_func::<(), ()>(&mut *store, "_start")?.call(store, ())?;
+                Ok(0)
+            }))
+        }
+        Program::Component(binary) => {
+            let mut linker = component::Linker::new(engine);
+            p2::add_to_linker_sync(&mut linker)?;
+            let component = component::Component::from_binary(engine, binary)?;
+            let linked = CommandPre::new(linker.instantiate_pre(&component)?)?;
+            Ok(Box::new(move |store| {
+                let result = linked.instantiate(&mut *store)?.wasi_cli_run().call_run(store)?;
+                Ok(result.is_err().into())
+            }))
+        }
+    }
+}
+
+/// Counts all of a job's memories and tables together.
+struct MemoryBudget {
+    worker: Arc<Worker>,
+    used_bytes: u64,
+}
+
+impl MemoryBudget {
+    /// A job that goes past the limit is ended. Told only "no", it might ask for ever.
+    fn grow(&mut self, current: usize, desired: usize, most: Option<usize>, width: usize) -> bool {
+        let limit_mib = self.worker.limits.memory_mib;
+        let more = (desired.saturating_sub(current) as u64).saturating_mul(width as u64);
+        let used_bytes = self.used_bytes.saturating_add(more);
+        if used_bytes > limit_mib * MIB {
+            let detail = format!("the job's memory is limited to {limit_mib} MiB");
+            self.worker.finish(Outcome::because(EndReason::MemoryLimit, &detail));
+        }
+        let allowed = most.is_none_or(|most| desired <= most);
+        if allowed {
+            self.used_bytes = used_bytes;
+        }
+        allowed
+    }
+}
+
+impl ResourceLimiter for MemoryBudget {
+    fn memory_growing(
+        &mut self,
+        now: usize,
+        to: usize,
+        most: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        Ok(self.grow(now, to, most, 1))
+    }
+
+    fn table_growing(
+        &mut self,
+        now: usize,
+        to: usize,
+        most: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        Ok(self.grow(now, to, most, size_of::<usize>()))
+    }
+}
