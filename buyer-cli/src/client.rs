@@ -1,0 +1,158 @@
+//! The lease API, from the buyer's side.
+
+use std::{
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use axum::{
+    body::{Body, Bytes},
+    extract::Request,
+    http::{Method, header, request::Builder},
+    response::Response,
+};
+use gpumart_node::{
+    Contact, Peer, ask,
+    http::{ApiError, read_json},
+};
+use gpumart_payments::x402::{self, Header, Payment};
+use gpumart_protocol::{
+    PeerKey,
+    api::{LeaseState, LeaseStatus},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::buyer::Lease;
+
+/// How long an answer may take to begin, beyond what the call itself waits for.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
+/// A paid call may wait for a deposit to be mined.
+const PAYMENT_TIMEOUT: Duration = Duration::from_secs(150);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const MAX_STATUS_BYTES: usize = 256 * 1024;
+
+/// A connection to one provider, and to one lease there once it has a token.
+pub(crate) struct Client {
+    peer: Peer,
+    provider: PeerKey,
+    contact: Mutex<Contact>,
+    base: String,
+    token: Option<String>,
+}
+
+impl Client {
+    pub(crate) fn of_provider(peer: &Peer, provider: PeerKey, contact: Contact) -> Self {
+        let (peer, base) = (peer.clone(), "/v1/leases".to_owned());
+        Self { peer, provider, contact: Mutex::new(contact), base, token: None }
+    }
+
+    pub(crate) fn of_lease(peer: &Peer, lease: &Lease) -> Self {
+        let record = &lease.record;
+        let contact =
+            Contact { peer: record.provider.peer_id(), addresses: record.addresses.clone() };
+        Self {
+            base: format!("/v1/leases/{}", lease.channel.lease()),
+            token: record.token.clone(),
+            ..Self::of_provider(peer, record.provider, contact)
+        }
+    }
+
+    pub(crate) fn request(&self, method: Method, route: &str) -> Builder {
+        let request = Request::builder().method(method).uri(format!("{}{route}", self.base));
+        match &self.token {
+            Some(token) => request.header(header::AUTHORIZATION, format!("Bearer {token}")),
+            None => request,
+        }
+    }
+
+    /// Sends a request, and gives the answer whatever its status.
+    pub(crate) async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
+        let contact = || self.contact.lock().unwrap_or_else(PoisonError::into_inner);
+        let to = contact().clone();
+        let answer = self.peer.request(&to, request.body(body)?).await;
+        // A provider that has restarted may listen elsewhere, which the next try will know.
+        if answer.is_err()
+            && let Ok(hosts) = ask::hosts(&self.peer, self.provider).await
+            && let Some(host) = hosts.first()
+        {
+            *contact() = Contact::of(host);
+        }
+        answer.with_context(|| format!("cannot reach provider {}", self.provider))
+    }
+
+    /// Makes a call that succeeds, or fails with the provider's [`ApiError`].
+    pub(crate) async fn call(
+        &self,
+        method: Method,
+        route: &str,
+        body: Bytes,
+    ) -> anyhow::Result<Response> {
+        let answer = within(ANSWER_TIMEOUT, self.send(self.request(method, route), body.into()));
+        Ok(ApiError::check(answer.await?).await?)
+    }
+
+    /// The lease's status, as soon as it is settled or past a state, or else after `wait_s`.
+    pub(crate) async fn status(
+        &self,
+        wait_s: u64,
+        past: Option<LeaseState>,
+    ) -> anyhow::Result<LeaseStatus> {
+        let past = past.map(|state| format!("&past={state}")).unwrap_or_default();
+        self.status_call(Method::GET, &format!("?wait={wait_s}{past}")).await
+    }
+
+    pub(crate) async fn start(&self) -> anyhow::Result<LeaseStatus> {
+        self.status_call(Method::POST, "/start").await
+    }
+
+    pub(crate) async fn end(&self) -> anyhow::Result<LeaseStatus> {
+        self.status_call(Method::DELETE, "").await
+    }
+
+    async fn status_call(&self, method: Method, route: &str) -> anyhow::Result<LeaseStatus> {
+        read_json(self.call(method, route, Bytes::new()).await?, MAX_STATUS_BYTES).await
+    }
+
+    /// Makes a paid call. Making the same one again costs nothing more.
+    pub(crate) async fn pay(
+        &self,
+        route: &str,
+        body: &[u8],
+        payment: &Payment,
+    ) -> anyhow::Result<LeaseStatus> {
+        let request =
+            self.request(Method::POST, route).header(x402::PAYMENT_SIGNATURE, payment.encode());
+        let answer = within(PAYMENT_TIMEOUT, self.send(request, body.to_vec().into())).await?;
+        read_json(answer, MAX_STATUS_BYTES).await
+    }
+}
+
+/// Bounds a wait for a provider.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    timeout(limit, call).await.unwrap_or_else(|_| Err(anyhow!("the provider does not answer")))
+}
+
+/// Repeats a call that is safe to repeat, until the provider gives any answer or `patience` ends.
+pub(crate) async fn retry<T, F>(patience: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
+where
+    F: Future<Output = anyhow::Result<T>>,
+{
+    let deadline = Instant::now() + patience;
+    loop {
+        match call().await {
+            Err(error) if !error.is::<ApiError>() && Instant::now() < deadline => {
+                sleep(RETRY_PAUSE).await;
+            }
+            answer => return answer,
+        }
+    }
+}
+
+/// How long a lease's provider may be away: its job goes on for ten minutes past its paid time.
+pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(660);
+/// For a call that a person is waiting on. It is long enough to learn a provider's new address.
+pub(crate) const SHORT_PATIENCE: Duration = Duration::from_secs(6);

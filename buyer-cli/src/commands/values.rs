@@ -1,0 +1,52 @@
+//! Flag values that several commands read alike.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{Address, AmountError, Usdc};
+
+/// Reads an hourly price, with or without `/h` after it.
+pub fn parse_price(text: &str) -> Result<Usdc, AmountError> {
+    let per_hour = ["/h", "/hr", "/hour"].iter().find_map(|unit| text.trim().strip_suffix(unit));
+    per_hour.unwrap_or(text).parse()
+}
+
+/// Reads an address that money will go to. Mixed case is a checksum, which catches a typo.
+pub fn parse_address(text: &str) -> anyhow::Result<Address> {
+    let digits = text.trim().trim_start_matches("0x");
+    let address: Address = digits.parse().ok().context("an address is 0x and 40 hex digits")?;
+    let one_case = digits == digits.to_lowercase() || digits == digits.to_uppercase();
+    ensure!(one_case || address.to_string().ends_with(digits), "its checksum shows a typo");
+    ensure!(!address.is_zero(), "money that is sent to the zero address is lost");
+    Ok(address)
+}
+
+/// Reads `90s`, `1.5h` or `1h 30m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
+    let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
+    let duration = humantime::parse_duration(&format!("{}{unit}", text.trim())).ok();
+    duration.filter(|time| !time.is_zero()).context("write a time above zero, such as 90s or 2h")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_with_a_typo_is_refused() {
+        let good = "0x765fD6723ef5BE5cb794bd2DD84470BC26D401B7";
+        assert_eq!(parse_address(good).unwrap(), parse_address(&good.to_lowercase()).unwrap());
+        for bad in [&good.replace("765", "756"), &good[..41], &Address::ZERO.to_string()] {
+            assert!(parse_address(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn prices_and_times_read_as_they_are_typed() {
+        assert_eq!(parse_price("$1.50/h"), "1.5".parse());
+        for text in ["5400", "90m", "1.5h", "1h 30m"] {
+            assert_eq!(parse_duration(text).unwrap().as_secs(), 5400, "{text}");
+        }
+        assert!(["0", "-1", "soon"].iter().all(|text| parse_duration(text).is_err()));
+    }
+}

@@ -1,0 +1,46 @@
+//! Ctrl-C and its kin, while there is money to settle.
+
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    task::JoinSet,
+};
+
+use crate::terminal::note;
+
+/// The first signal is reported here. A second ends the process.
+pub(crate) struct Interrupts {
+    exit_code: watch::Receiver<Option<u8>>,
+    _listening: JoinSet<()>,
+}
+
+impl Interrupts {
+    pub(crate) fn catch() -> std::io::Result<Self> {
+        let (caught, exit_code) = watch::channel(None);
+        let mut listening = JoinSet::new();
+        for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+            let (mut signals, caught) = (signal(kind)?, caught.clone());
+            // As a shell shows a process that the signal ended.
+            let code = 128 + kind.as_raw_value() as u8;
+            listening.spawn(async move {
+                while signals.recv().await.is_some() {
+                    if caught.send_replace(Some(code)).is_some() {
+                        note("\nleft before the receipt; `gpumart ps` shows how the lease ends");
+                        std::process::exit(code.into());
+                    }
+                    note("\nstopping the lease and settling it; Ctrl-C again leaves at once");
+                }
+            });
+        }
+        Ok(Self { exit_code, _listening: listening })
+    }
+
+    /// What to exit with, if a signal has come.
+    pub(crate) fn exit_code(&self) -> Option<u8> {
+        *self.exit_code.borrow()
+    }
+
+    pub(crate) async fn first(&mut self) {
+        let _ = self.exit_code.wait_for(Option::is_some).await;
+    }
+}

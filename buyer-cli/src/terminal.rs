@@ -1,0 +1,111 @@
+//! What people see: stages, tables and receipts. Results go to standard output, all else to
+//! standard error.
+
+use std::{
+    cell::RefCell,
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use comfy_table::{Table, presets};
+use gpumart_protocol::{Evidence, Label, Receipt, printable};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+/// Prints a result. A reader that has gone, as `head` does, is no fault.
+pub fn print(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+/// Prints a result as one line of JSON.
+pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(&serde_json::to_string(value)?);
+    Ok(())
+}
+
+/// Prints what is not the result. Unlike `eprintln!`, it survives a terminal that has closed.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Aligned columns with no rules.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// Lines of a name and its value, indented.
+pub fn facts(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
+    let lines: Vec<_> =
+        rows.into_iter().map(|(name, value)| format!("  {name:<10} {value}")).collect();
+    lines.join("\n")
+}
+
+/// Hardware in words, such as `2 × H100 PCIe` or `1g.10gb slice of H200`.
+pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
+    match slice {
+        Some(slice) => format!("{slice} slice of {gpu}"),
+        None => format!("{count} × {gpu}"),
+    }
+}
+
+pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+pub(crate) fn show_receipt(receipt: &Receipt) -> String {
+    let simulated = if receipt.evidence == Evidence::Simulated { " (simulated)" } else { "" };
+    let hardware = describe(receipt.count, &receipt.gpu, receipt.slice.as_ref());
+    let mut ended = receipt.end_reason.to_string().replace('_', " ");
+    ended.extend(receipt.exit_code.map(|code| format!(" with code {code}")));
+    ended.extend(receipt.detail.as_deref().map(|detail| format!(": {}", printable(detail))));
+    let minimum = if receipt.charged == receipt.min_charge { " (the minimum charge)" } else { "" };
+    let rows = [
+        ("hardware", format!("{hardware}{simulated}")),
+        ("ended", ended),
+        ("metered", format!("{} s at {} USDC an hour", receipt.seconds, receipt.price_per_hour)),
+        ("deposited", format!("{} USDC", receipt.deposited)),
+        ("charged", format!("{} USDC{minimum}", receipt.charged)),
+        ("refunded", format!("{} USDC", receipt.refunded)),
+    ];
+    format!("Receipt for lease {}, checked against the chain\n{}", receipt.lease, facts(rows))
+}
+
+/// A run's stages, a line for each. On a terminal, the one under way has a spinner.
+#[derive(Default)]
+pub(crate) struct Stages {
+    under_way: RefCell<Option<ProgressBar>>,
+}
+
+impl Stages {
+    pub(crate) fn begin(&self, stage: &str, detail: &str) {
+        self.end();
+        let line = format!("{stage:<10} {detail}");
+        let spinner = ProgressBar::new_spinner().with_message(line.clone());
+        if spinner.is_hidden() || !io::stderr().is_terminal() {
+            return note(&format!("  {line}"));
+        }
+        if let Ok(style) = ProgressStyle::with_template("{spinner:.cyan} {wide_msg} {elapsed:.dim}")
+        {
+            spinner.set_style(style);
+        }
+        spinner.enable_steady_tick(Duration::from_millis(80));
+        self.under_way.replace(Some(spinner));
+    }
+
+    /// Leaves the current stage as a plain line, so that other output can follow it.
+    pub(crate) fn end(&self) {
+        if let Some(spinner) = self.under_way.take() {
+            spinner.finish_and_clear();
+            note(&format!("  {}", spinner.message()));
+        }
+    }
+}
+
+impl Drop for Stages {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

@@ -1,0 +1,32 @@
+//! What the daemons do alike: say that they are ready, and wait to be told to stop.
+
+use gpumart_buyer::terminal::{note, print_json};
+use serde_json::Value;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Prints the ready line, and words for people unless only JSON is wanted. The future that it
+/// gives ends at Ctrl-C or `SIGTERM`, even if that comes right after the line.
+pub(crate) fn ready(
+    line: &Value,
+    words: &str,
+    json: bool,
+) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    print_json(line)?;
+    if !json {
+        note(&format!("\n{words}\n"));
+    }
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// A path as one word of a shell command.
+pub(crate) fn shell_word(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).map_or_else(|_| text.to_string(), Into::into)
+}

@@ -1,0 +1,112 @@
+//! `gpumart demo`: a whole market on loopback, and one lease on it.
+//!
+//! Each step is the command that it prints, run in this process, so the demo is also a tour.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::ensure;
+use clap::{Args, Command};
+use gpumart_buyer::{
+    commands::{Context, Offers, Run, WalletCommand},
+    terminal::{facts, note, print_json},
+};
+use gpumart_node::Home;
+use gpumart_payments::Chain;
+use serde_json::json;
+
+use crate::{
+    daemon::{self, shell_word},
+    devnet::Devnet,
+    provide::Provide,
+};
+
+const PROGRAM: &[u8] = include_bytes!("../examples/mandelbrot/mandelbrot.wasm");
+const PROVIDERS: [&str; 3] = [
+    "--simulate H100 --mig --price 2.10 --country DE",
+    "--simulate A100-80GB:2 --mig --price 1.26 --country US",
+    "--simulate RTX4090:4 --price 0.34 --country SE",
+];
+const WANTED: &str = "--vram 9GB";
+
+/// Start a market on this machine, and rent from it
+#[derive(Debug, Args)]
+pub(crate) struct Demo {
+    /// Leave the market up until Ctrl-C, to try the other commands on
+    #[arg(long)]
+    keep: bool,
+    /// Where to save the picture
+    #[arg(long, value_name = "DIR", default_value = "gpumart-out")]
+    out: PathBuf,
+}
+
+impl Demo {
+    pub(crate) async fn run(self, json: bool) -> anyhow::Result<()> {
+        let scratch = tempfile::Builder::new().prefix("gpumart-demo-").tempdir()?;
+        let home = |name: &str| Home::new(Some(scratch.path().join(name)));
+        note("A GPU market on this machine. The cards are simulated, and the money is not real.\n");
+        note("$ gpumart devnet");
+        let devnet = Devnet::start(home("devnet")?.path(), None, None).await?;
+        let mut providers = Vec::new();
+        for (number, flags) in PROVIDERS.iter().enumerate() {
+            let provide: Provide = typed("provide", flags)?;
+            providers
+                .push(provide.start(&home(&format!("host-{number}"))?, &devnet.network).await?.0);
+        }
+        let buyer = Context { home: home("buyer")?, network: devnet.network.clone(), json };
+        let before = typed::<WalletCommand>("wallet", "fund 5")?.apply(&buyer).await?;
+
+        note("");
+        let offers: Offers = typed("offers", &format!("{WANTED} --limit 6"))?;
+        note(&(offers.table(&offers.find(&buyer).await?) + "\n"));
+
+        let program = scratch.path().join("mandelbrot.wasm");
+        fs::write(&program, PROGRAM)?;
+        note(&format!("$ gpumart run {WANTED} mandelbrot.wasm"));
+        let paths = ["--out".into(), self.out, program];
+        let finished = parse::<Run>(WANTED, &paths)?.finish(&buyer).await?;
+
+        let after = parse::<WalletCommand>("", &[])?.apply(&buyer).await?;
+        let chain = Chain::connect(devnet.network.require_chain()?).await?;
+        let seller = providers.iter().find(|provider| provider.key() == finished.receipt.signer());
+        let earned =
+            chain.balance(seller.map(|seller| seller.pay_to()).unwrap_or_default()).await?;
+        note("\nBalances, read back from the chain");
+        note(&facts([
+            ("buyer", format!("{} USDC before, and {} now", before.free, after.free)),
+            ("provider", format!("{earned} USDC")),
+            ("in escrow", format!("{} USDC", after.escrowed)),
+        ]));
+        ensure!(finished.exit_code == 0, "the demo's job failed");
+
+        if self.keep {
+            let mut line = serde_json::to_value(&finished)?;
+            line["network"] = json!(devnet.file);
+            line["home"] = json!(buyer.home.path());
+            line["http"] = json!(devnet.http);
+            let words = format!(
+                "The market stays up until Ctrl-C. To buy from it, run in another terminal:\n  \
+                 export GPUMART_NETWORK={} GPUMART_HOME={}",
+                shell_word(&devnet.file),
+                shell_word(buyer.home.path())
+            );
+            daemon::ready(&line, &words, json)?.await;
+        } else if json {
+            print_json(&finished)?;
+        }
+        futures::future::join_all(providers.into_iter().map(|provider| provider.stop())).await;
+        devnet.node.stop().await;
+        Ok(())
+    }
+}
+
+/// Prints a command, and reads its flags.
+fn typed<T: Args>(command: &str, flags: &str) -> anyhow::Result<T> {
+    note(&format!("$ gpumart {command} {flags}"));
+    parse(flags, &[])
+}
+
+fn parse<T: Args>(flags: &str, paths: &[PathBuf]) -> anyhow::Result<T> {
+    let words = flags.split_whitespace().map(PathBuf::from).chain(paths.iter().cloned());
+    let command = T::augment_args(Command::new("gpumart").no_binary_name(true));
+    Ok(T::from_arg_matches(&command.try_get_matches_from(words)?)?)
+}

@@ -1,0 +1,142 @@
+//! `gpumart devnet`: a chain, a faucet and a first node, on loopback.
+
+mod faucet;
+
+use std::{
+    net::{Ipv4Addr, TcpListener, UdpSocket},
+    path::{self, Path, PathBuf},
+    time::Duration,
+};
+
+use clap::Args;
+use gpumart_buyer::commands::parse_duration;
+use gpumart_contracts_sim::{CHAIN_ID, DevChain, TOKEN, TOKEN_NAME, TOKEN_VERSION};
+use gpumart_node::{Home, Multiaddr, Network, Node, http::Listener};
+use gpumart_payments::{Chain, ChainSpec};
+use gpumart_protocol::Label;
+use libp2p::multiaddr::Protocol;
+use serde_json::json;
+use tokio::task::JoinSet;
+use url::Url;
+
+use crate::daemon::{self, shell_word};
+
+/// Run a local network: a chain, a faucet and a first node
+#[derive(Debug, Args)]
+pub(crate) struct DevnetCommand {
+    /// The folder for its state and its network file. Use it again to carry on
+    #[arg(long)]
+    dir: PathBuf,
+    /// Make a block this often [default: one for each transaction]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "rpc")]
+    block_time: Option<Duration>,
+    /// Use a chain of yours, loaded from contracts-sim/genesis.json
+    #[arg(long, value_name = "URL")]
+    rpc: Option<Url>,
+}
+
+impl DevnetCommand {
+    pub(crate) async fn run(self, json: bool) -> anyhow::Result<()> {
+        let mut devnet = Devnet::start(&self.dir, self.block_time, self.rpc).await?;
+        let Devnet { file, rpc, http, .. } = &devnet;
+        let line = json!({ "network": file, "rpc": rpc, "token": TOKEN.to_string(), "http": http });
+        let words = format!(
+            "The devnet is up. Its money is not real. In each other terminal, run:\n  export \
+             GPUMART_NETWORK={}",
+            shell_word(file)
+        );
+        let stopped = daemon::ready(&line, &words, json)?;
+        let outcome = tokio::select! {
+            () = stopped => Ok(()),
+            Some(failed) = devnet.chain.join_next() => failed?,
+        };
+        devnet.node.stop().await;
+        outcome
+    }
+}
+
+/// A running devnet.
+pub(crate) struct Devnet {
+    pub(crate) network: Network,
+    pub(crate) file: PathBuf,
+    pub(crate) rpc: String,
+    pub(crate) http: String,
+    pub(crate) node: Node,
+    /// Empty if the chain is somebody else's.
+    chain: JoinSet<anyhow::Result<()>>,
+}
+
+impl Devnet {
+    /// Starts the devnet in `dir`. One that has run there before keeps its id and, where they are
+    /// free, its ports, so that the daemons that joined it find it again.
+    pub(crate) async fn start(
+        dir: &Path,
+        block_time: Option<Duration>,
+        rpc: Option<Url>,
+    ) -> anyhow::Result<Self> {
+        let home = Home::new(Some(dir.to_owned()))?;
+        let file = path::absolute(dir)?.join("network.toml");
+        let mut network = if file.exists() {
+            Network::load(&file)?
+        } else {
+            Network::devnet(Label::lossy(&format!("devnet-{:08x}", rand::random::<u32>())))
+        };
+        anyhow::ensure!(
+            network.loopback_only && network.allow_simulated,
+            "{} is not a devnet's network file, and would be overwritten",
+            file.display()
+        );
+
+        let mut tasks = JoinSet::new();
+        let rpc = match rpc {
+            Some(url) => url,
+            None => {
+                let chain = DevChain::open(&home.folder("chain")?, block_time)?;
+                let listener = rebind(network.chain.as_ref().map(|old| &old.rpc), &network).await?;
+                let (url, serving) = (listener.url.clone(), listener.serve(chain.router()));
+                tasks.spawn(async move {
+                    tokio::select! {
+                        failed = chain.mine() => failed,
+                        () = serving => Ok(()),
+                    }
+                });
+                url
+            }
+        };
+        let (token_name, token_version) = (TOKEN_NAME.to_owned(), TOKEN_VERSION.to_owned());
+        let spec =
+            ChainSpec { id: CHAIN_ID, rpc: rpc.clone(), token: TOKEN, token_name, token_version };
+        let faucet = faucet::router(Chain::connect(spec.clone()).await?);
+        network.chain = Some(spec);
+
+        let old = network.first_nodes().into_iter().next().map(|node| node.addresses);
+        let listen = old.filter(|old| old.iter().all(is_free)).unwrap_or(network.default_listen(0));
+        network.peers.clear();
+        let mut node = Node::start(&home, &network, &listen).await?;
+        let listener = rebind(network.faucet.as_ref(), &network).await?;
+        let http = listener.origin();
+        network.faucet = Some(listener.url.join(faucet::ROUTE)?);
+        network.peers = node.addresses();
+        node.serve(listener, faucet);
+        network.save(&file)?;
+
+        let rpc = rpc.as_str().trim_end_matches('/').to_owned();
+        Ok(Self { network, file, rpc, http, node, chain: tasks })
+    }
+}
+
+/// Listens on the port of `old`, or on any if that is taken.
+async fn rebind(old: Option<&Url>, network: &Network) -> anyhow::Result<Listener> {
+    match Listener::bind(&old.and_then(Url::port).unwrap_or(0).to_string(), network).await {
+        Ok(listener) => Ok(listener),
+        Err(_) => Listener::bind("0", network).await,
+    }
+}
+
+fn is_free(address: &Multiaddr) -> bool {
+    match address.iter().nth(1) {
+        Some(Protocol::Tcp(port)) => TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok(),
+        Some(Protocol::Udp(port)) => UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok(),
+        _ => false,
+    }
+}

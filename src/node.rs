@@ -1,0 +1,40 @@
+//! `gpumart node`.
+
+use axum::Router;
+use clap::Args;
+use gpumart_buyer::commands::Context;
+use gpumart_node::{Multiaddr, Node, http::Listener};
+use serde_json::json;
+
+use crate::daemon;
+
+const DEFAULT_PORT: u16 = 7420;
+
+/// Carry the book of offers, and answer bids
+#[derive(Debug, Args)]
+pub(crate) struct NodeCommand {
+    /// Where to serve the HTTP API
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
+    http: String,
+    /// A libp2p address to listen on [default: TCP and QUIC on port 7420, or any on a devnet]
+    #[arg(long, value_name = "MULTIADDR")]
+    listen: Vec<Multiaddr>,
+}
+
+impl NodeCommand {
+    pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let Context { home, network, json } = context;
+        let listener = Listener::bind(&self.http, network).await?;
+        let listen =
+            if self.listen.is_empty() { network.default_listen(DEFAULT_PORT) } else { self.listen };
+        let (mut node, http) = (Node::start(home, network, &listen).await?, listener.origin());
+        node.serve(listener, Router::new());
+
+        let line =
+            json!({ "peer_id": node.peer_id(), "http": http, "addresses": node.addresses() });
+        let words = format!("This node of {} lists offers at {http}/v1/offers", network.id);
+        daemon::ready(&line, &words, *json)?.await;
+        node.stop().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! `gpumart provide`.
+
+use anyhow::{Context as _, ensure};
+use clap::Args;
+use gpumart_buyer::{
+    commands::{Context, parse_address, parse_price},
+    terminal::describe,
+};
+use gpumart_node::{Home, Multiaddr, Network, http::Listener};
+use gpumart_protocol::{Address, Label, Score, ScoreBasis, Tariff, Usdc};
+use gpumart_provider::{Config, Inventory, Provider, SimulatedCards};
+use serde_json::json;
+
+use crate::daemon;
+
+const DEFAULT_PORT: u16 = 7421;
+
+/// List this host's GPUs, and run the leases that buyers pay for
+#[derive(Debug, Args)]
+pub(crate) struct Provide {
+    /// USDC for an hour of one card. A slice costs its share of the compute
+    #[arg(long, value_parser = asking_price, allow_negative_numbers = true)]
+    price: Usdc,
+    /// Offer cards that do not exist, such as H100:8, on a network that allows it
+    #[arg(long, value_name = "MODEL[:N]", value_delimiter = ',')]
+    simulate: Vec<SimulatedCards>,
+    /// Put the simulated cards in MIG mode. A real card's mode is never changed
+    #[arg(long, requires = "simulate")]
+    mig: bool,
+    /// Where the host is, such as DE
+    #[arg(long, value_name = "CODE", value_parser = country)]
+    country: Option<Label>,
+    /// The address to be paid at [default: this provider's own key]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pay_to: Option<Address>,
+    /// The least that a lease costs, which covers your gas
+    #[arg(long, value_name = "USDC", default_value_t = Tariff::DEFAULT_MIN_CHARGE)]
+    #[arg(value_parser = min_charge, allow_negative_numbers = true)]
+    min_charge: Usdc,
+    /// Declare one card's benchmark result, such as octanebench=1300
+    #[arg(long, value_name = "NAME=VALUE", value_parser = score)]
+    score: Vec<Score>,
+    /// Serve the lease API on this TCP address too
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
+    /// A libp2p address to listen on [default: TCP and QUIC on port 7421, or any on a devnet]
+    #[arg(long, value_name = "MULTIADDR")]
+    listen: Vec<Multiaddr>,
+}
+
+impl Provide {
+    pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let (provider, http) = self.start(&context.home, &context.network).await?;
+        let pay_to = provider.pay_to().to_string();
+        let mut words = format!("On offer, for USDC to {pay_to}:");
+        for offer in provider.offers() {
+            let what = describe(1, &offer.gpu, offer.slice.as_ref());
+            let (price, free, evidence) = (offer.price_per_hour, offer.available, offer.evidence);
+            words += &format!("\n  {what} at {price} an hour, {free} free, {evidence}");
+        }
+        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http });
+        daemon::ready(&line, &words, context.json)?.await;
+        provider.stop().await;
+        Ok(())
+    }
+
+    /// Starts the provider, and gives the address of its HTTP port if it has one.
+    pub(crate) async fn start(
+        self,
+        home: &Home,
+        network: &Network,
+    ) -> anyhow::Result<(Provider, Option<String>)> {
+        let inventory = if self.simulate.is_empty() {
+            let inventory = Inventory::from_nvml()?;
+            tracing::warn!("a lease books its card or slice, but a WASI job cannot call the GPU");
+            inventory
+        } else {
+            Inventory::simulated(&self.simulate, self.mig)?
+        };
+        let listener = match &self.http {
+            Some(address) => Some(Listener::bind(address, network).await?),
+            None => None,
+        };
+        let config = Config {
+            inventory,
+            price_per_hour: self.price,
+            min_charge: self.min_charge,
+            scores: self.score,
+            country: self.country,
+            pay_to: self.pay_to,
+            listen: if self.listen.is_empty() {
+                network.default_listen(DEFAULT_PORT)
+            } else {
+                self.listen
+            },
+            worker: std::env::current_exe().context("cannot find the gpumart executable")?,
+        };
+        let http = listener.as_ref().map(Listener::origin);
+        Ok((Provider::start(home, network, config, listener).await?, http))
+    }
+}
+
+fn asking_price(text: &str) -> anyhow::Result<Usdc> {
+    let price = parse_price(text)?;
+    ensure!(price > Usdc::ZERO, "a price is above zero");
+    Ok(price)
+}
+
+fn min_charge(text: &str) -> anyhow::Result<Usdc> {
+    let amount = text.parse()?;
+    ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it is at most {}", Tariff::MAX_MIN_CHARGE);
+    Ok(amount)
+}
+
+fn country(text: &str) -> anyhow::Result<Label> {
+    let is_code = text.len() == 2 && text.bytes().all(|letter| letter.is_ascii_alphabetic());
+    ensure!(is_code, "a country is its two-letter ISO code, such as DE");
+    Ok(text.to_ascii_uppercase().parse()?)
+}
+
+fn score(text: &str) -> anyhow::Result<Score> {
+    let (name, value) = text.split_once('=').context("a score is NAME=VALUE")?;
+    let value = value.trim().parse::<f64>().ok().filter(|value| (0.001..1e12).contains(value));
+    let millis = (value.context("its value is a number from 0.001")? * 1000.0).round() as u64;
+    Ok(Score { name: name.trim().to_lowercase().parse()?, millis, basis: ScoreBasis::Declared })
+}
