@@ -1,0 +1,238 @@
+//! Starting processes, and waiting for them with a deadline.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU32, Ordering},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use gpumart_node::Network;
+use gpumart_protocol::Usdc;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Only a hang takes this long. No test measures time by it.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+pub(crate) const ONE_SLICED_H100: &str = "--simulate H100 --mig --price 2.10";
+
+#[track_caller]
+pub(crate) fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        sleep(Duration::from_millis(30));
+    }
+}
+
+pub(crate) fn program(name: &str) -> String {
+    format!("{}/tests/programs/{name}.wat", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[track_caller]
+pub(crate) fn usdc(amount: &Value) -> u64 {
+    amount.as_str().unwrap().parse::<Usdc>().unwrap().micros()
+}
+
+#[track_caller]
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
+
+/// A process whose output goes to files. It is killed when this is dropped.
+pub(crate) struct Process {
+    child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+#[derive(Debug)]
+pub(crate) struct Exit {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Process {
+    pub(crate) fn spawn(mut command: Command, scratch: &Path) -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let [stdout, stderr] = ["out", "err"].map(|end| scratch.join(format!("{number}.{end}")));
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        let child = command.stdin(Stdio::piped()).current_dir(scratch).spawn().unwrap();
+        Self { child, stdout, stderr }
+    }
+
+    pub(crate) fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into_owned()
+    }
+
+    pub(crate) fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into_owned()
+    }
+
+    pub(crate) fn send(&mut self, input: &str) {
+        // A process that has already failed is found out by what it printed.
+        let _ = self.child.stdin.as_mut().unwrap().write_all(input.as_bytes());
+    }
+
+    pub(crate) fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Waits until it has printed `words` on either stream.
+    #[track_caller]
+    pub(crate) fn expect(&mut self, words: &str) {
+        until(words, || {
+            let (exited, printed) = (self.has_exited(), self.stdout() + &self.stderr());
+            assert!(printed.contains(words) || !exited, "it exited with no `{words}`:\n{printed}");
+            printed.contains(words).then_some(())
+        });
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Closes its standard input, and waits for it.
+    pub(crate) fn finish(mut self) -> Exit {
+        drop(self.child.stdin.take());
+        let status = until("an exit", || self.child.try_wait().unwrap());
+        Exit { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            let stderr = fs::read_to_string(&self.stderr).unwrap_or_default();
+            eprintln!("--- {}\n{stderr:.2000}", self.stderr.display());
+        }
+    }
+}
+
+impl Exit {
+    /// Its standard output, which must be one JSON value.
+    #[track_caller]
+    pub(crate) fn json(&self, code: i32) -> Value {
+        assert_eq!(self.code, Some(code), "{:.4000}", self.stderr);
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_refused(&self, code: i32, cause: &str) {
+        assert!(self.stderr.contains(cause), "no `{cause}` in {self:?}");
+        assert_eq!((self.code, &*self.stdout), (Some(code), ""), "{}", self.stderr);
+    }
+}
+
+pub(crate) struct Daemon {
+    pub(crate) process: Process,
+    pub(crate) ready: Value,
+}
+
+impl Daemon {
+    pub(crate) fn start(mut process: Process) -> Self {
+        process.expect("}\n");
+        Self { ready: serde_json::from_str(&process.stdout()).unwrap(), process }
+    }
+
+    pub(crate) fn stop(self) {
+        self.process.signal(Signal::TERM);
+        assert_eq!(self.process.finish().code, Some(0));
+    }
+}
+
+pub(crate) fn gpumart(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_gpumart"));
+    command.env_remove("GPUMART_HOME").env_remove("GPUMART_NETWORK").env_remove("GPUMART_LOG");
+    command.args(shlex::split(line).unwrap());
+    command
+}
+
+/// A devnet, and a folder for the homes of all who join it. A job that is still running when the
+/// folder is deleted stops by itself.
+pub(crate) struct Market {
+    pub(crate) devnet: Option<Daemon>,
+    pub(crate) ready: Value,
+    pub(crate) scratch: TempDir,
+}
+
+impl Market {
+    pub(crate) fn start() -> Self {
+        Self::with("")
+    }
+
+    pub(crate) fn with(flags: &str) -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut market = Self { devnet: None, ready: Value::Null, scratch };
+        market.start_devnet(flags);
+        market
+    }
+
+    pub(crate) fn start_devnet(&mut self, flags: &str) {
+        let command = gpumart(&format!("devnet --json --dir net {flags}"));
+        let devnet = Daemon::start(Process::spawn(command, self.scratch.path()));
+        self.ready = devnet.ready.clone();
+        self.devnet = Some(devnet);
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    pub(crate) fn network(&self) -> Network {
+        Network::load(Path::new(text(&self.ready["network"]))).unwrap()
+    }
+
+    pub(crate) fn command(&self, home: &str, line: &str) -> Command {
+        let mut command = gpumart(line);
+        command.env("GPUMART_HOME", self.path(home));
+        command.env("GPUMART_NETWORK", text(&self.ready["network"]));
+        command
+    }
+
+    pub(crate) fn spawn(&self, home: &str, line: &str) -> Process {
+        Process::spawn(self.command(home, line), self.scratch.path())
+    }
+
+    pub(crate) fn call(&self, home: &str, line: &str) -> Exit {
+        self.spawn(home, line).finish()
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, home: &str, line: &str) -> Value {
+        self.call(home, &format!("--json {line}")).json(0)
+    }
+
+    pub(crate) fn provide(&self, home: &str, flags: &str) -> Daemon {
+        Daemon::start(self.spawn(home, &format!("provide --json {flags}")))
+    }
+
+    /// A market with one provider, `host`, and a `buyer` that has 100 USDC.
+    pub(crate) fn selling(flags: &str) -> (Self, Daemon) {
+        let market = Self::start();
+        let provider = market.provide("host", flags);
+        market.json("buyer", "wallet fund 100");
+        (market, provider)
+    }
+
+    /// Starts `buyer`'s run of a test program on the smallest slice.
+    pub(crate) fn run(&self, name: &str, flags: &str) -> Process {
+        self.spawn("buyer", &format!("run '{}' --json --vram 1GB {flags}", program(name)))
+    }
+
+    pub(crate) fn offers(&self, flags: &str) -> Vec<Value> {
+        serde_json::from_value(self.json("anyone", &format!("offers {flags}"))).unwrap()
+    }
+}

@@ -1,0 +1,267 @@
+//! The lease API on its TCP port, as a program that pays by itself would use it.
+
+use alloy::{
+    primitives::{B256, U256},
+    sol_types::SolCall,
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use gpumart_contracts_sim::{TOKEN, admin_key};
+use gpumart_node::clock;
+use gpumart_payments::{
+    Chain, Channel, Secret, Sender, Wallet,
+    x402::{Header, PaymentRequired},
+};
+use gpumart_protocol::Usdc;
+use reqwest::{Method, header::HeaderMap};
+use serde_json::{Value, json};
+
+use crate::{
+    chain::{ESCROW, block_on, http},
+    harness::{Daemon, Market, program, text, until},
+};
+
+const DEPOSIT: Usdc = Usdc::from_micros(500_000);
+
+/// A client of one provider, whose slices cost a hundredth of a USDC a second.
+struct Agent {
+    host: Daemon,
+    market: Market,
+    wallet: Wallet,
+    offer: Value,
+}
+
+#[derive(Debug)]
+struct Answer {
+    status: u16,
+    headers: HeaderMap,
+    body: String,
+}
+
+impl Answer {
+    #[track_caller]
+    fn json(&self, status: u16) -> Value {
+        assert_eq!(self.status, status, "{}", self.body);
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    #[track_caller]
+    fn refusal(&self, status: u16) -> String {
+        text(&self.json(status)["error"]["code"]).replace("invalid_batch_settlement_evm_", "")
+    }
+}
+
+impl Agent {
+    fn start() -> Self {
+        let market = Market::start();
+        let host = market.provide("host", "--simulate H100 --mig --price 252 --http 0");
+        let wallet = Wallet::new(Secret::random(), market.network().chain.unwrap());
+        market.json("faucet", &format!("wallet fund 2 --to {}", wallet.address()));
+        Self { offer: market.offers("--slice 1g.10gb")[0]["id"].clone(), host, market, wallet }
+    }
+
+    fn send(&self, method: Method, route: &str, headers: &[(&str, &str)], body: &str) -> Answer {
+        let url = format!("{}/v1/leases{route}", text(&self.host.ready["http"]));
+        let mut request = http().request(method, url).body(body.to_owned());
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        block_on(async {
+            let answer = request.send().await.unwrap();
+            let (status, headers) = (answer.status().as_u16(), answer.headers().clone());
+            Answer { status, headers, body: answer.text().await.unwrap() }
+        })
+    }
+
+    fn call(
+        &self,
+        lease: &Value,
+        method: Method,
+        route: &str,
+        payment: Option<&str>,
+        body: &str,
+    ) -> Answer {
+        let bearer = format!("Bearer {}", text(&lease["token"]));
+        let mut headers = vec![("authorization", &*bearer)];
+        headers.extend(payment.map(|payment| ("payment-signature", payment)));
+        self.send(method, &format!("/{}{route}", text(&lease["id"])), &headers, body)
+    }
+
+    fn order(&self, name: &str, seconds: u64) -> Value {
+        let wasm =
+            json!({ "base64": BASE64_STANDARD.encode(std::fs::read(program(name)).unwrap()) });
+        json!({ "offer": self.offer, "seconds": seconds, "job": { "wasm": wasm } })
+    }
+
+    /// Asks for a quote, and signs its first payment.
+    fn sign(&self, order: &Value, deposit: Usdc, now: u64) -> (Channel, String) {
+        let quote = self.send(Method::POST, "", &[], &order.to_string());
+        assert_eq!(quote.refusal(402), "payment_required");
+        let quote = PaymentRequired::decode(quote.headers["payment-required"].as_bytes()).unwrap();
+        let amount = Usdc::from_micros(order["seconds"].as_u64().unwrap() * 10_000);
+        let pay_to = text(&self.host.ready["pay_to"]).parse().unwrap();
+        let mut channel = self.wallet.open(&quote, pay_to, amount, B256::ZERO).unwrap();
+        let payment = self.wallet.pay(&mut channel, amount, deposit, now).encode();
+        (channel, payment)
+    }
+
+    fn create(&self, order: &Value, payment: &str) -> Answer {
+        self.send(Method::POST, "", &[("payment-signature", payment)], &order.to_string())
+    }
+
+    fn lease(&self, order: &Value) -> Value {
+        self.create(order, &self.sign(order, DEPOSIT, clock::now()).1).json(201)
+    }
+
+    fn receipt(&self, lease: &Value) -> Value {
+        until("the receipt", || {
+            self.call(lease, Method::GET, "?wait=10", None, "").json(200).get("receipt").cloned()
+        })
+    }
+
+    fn as_admin(&self, call: Vec<u8>) {
+        block_on(async {
+            let chain = Chain::connect(self.market.network().chain.unwrap()).await.unwrap();
+            Sender::new(chain, &admin_key().into())
+                .send(TOKEN, U256::ZERO, call.into())
+                .await
+                .unwrap()
+        });
+    }
+}
+
+#[test]
+fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
+    let agent = Agent::start();
+    let mut order = agent.order("hello", 10);
+    order["hold"] = true.into();
+    let (mut channel, payment) = agent.sign(&order, DEPOSIT, clock::now());
+    let twins = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| agent.create(&order, &payment))).map(|t| t.join().unwrap())
+    });
+    let lease = twins[0].json(201);
+    assert_eq!(twins[1].json(201), lease);
+    let other = agent.order("spin", 10);
+    assert_eq!(agent.create(&other, &payment).refusal(402), "cumulative_amount_mismatch");
+
+    let more = agent.wallet.pay(&mut channel, Usdc::from_micros(50_000), Usdc::ZERO, 0).encode();
+    let extend = |body| agent.call(&lease, Method::POST, "/extend", Some(&more), body);
+    assert_eq!(extend(r#"{"seconds":6}"#).refusal(402), "cumulative_amount_mismatch");
+    for _ in 0..2 {
+        assert_eq!(extend(r#"{"seconds":5}"#).json(200)["paid_seconds"], 15);
+    }
+    let replay = extend(r#"{"seconds": 5}"#);
+    assert_eq!(replay.refusal(402), "cumulative_amount_mismatch");
+    let quote = BASE64_STANDARD.decode(&replay.headers["payment-required"]).unwrap();
+    let extra = &serde_json::from_slice::<Value>(&quote).unwrap()["accepts"][0]["extra"];
+    assert_eq!(extra["channelState"]["chargedCumulativeAmount"], "150000");
+    assert_eq!(extra["voucherState"]["signedMaxClaimable"], "150000");
+
+    agent.call(&lease, Method::POST, "/start", None, "").json(200);
+    let receipt = agent.receipt(&lease);
+    agent.market.assert_billed(&receipt);
+    assert_eq!(agent.market.deposits(&receipt["channel"]).len(), 1);
+    assert_eq!(agent.create(&order, &payment).json(201), lease);
+    assert_eq!(agent.create(&other, &payment).refusal(402), "cumulative_amount_mismatch");
+    assert_eq!(agent.call(&lease, Method::GET, "/logs", None, "").body, "hello\nto stderr\n");
+    assert_eq!(agent.call(&lease, Method::GET, "/logs?stream=stdout", None, "").body, "hello\n");
+}
+
+#[test]
+fn a_bad_order_or_payment_changes_nothing() {
+    let agent = Agent::start();
+    let (order, height) =
+        (agent.order("hello", 10), agent.market.rpc("eth_blockNumber", json!([])));
+    for (pointer, value, status, code) in [
+        ("/offer", json!("0000000000000000"), 404, "no_such_offer"),
+        ("/seconds", json!(0), 400, "bad_request"),
+        ("/job", json!({ "image": "ubuntu" }), 400, "bad_request"),
+        ("/job/wasm", json!({ "path": "../a" }), 400, "bad_request"),
+        ("/job/wasm/base64", json!("aGVsbG8="), 400, "bad_program"),
+        ("/job/wasm/base64", json!("A".repeat(1 << 20)), 413, "oversized"),
+    ] {
+        let mut bad = order.clone();
+        *bad.pointer_mut(pointer).unwrap() = value;
+        assert_eq!(agent.send(Method::POST, "", &[], &bad.to_string()).refusal(status), code);
+    }
+
+    let now = clock::now();
+    for (payment, code) in [
+        ("bm8=".to_owned(), "payload_type"),
+        (agent.sign(&order, DEPOSIT, now - 200).1, "payload_authorization_valid_before"),
+        (agent.sign(&agent.order("hello", 9), DEPOSIT, now).1, "cumulative_amount_mismatch"),
+        (agent.sign(&order, Usdc::ZERO, now).1, "cumulative_exceeds_balance"),
+        (agent.sign(&order, Usdc::from_micros(2_000_001), now).1, "insufficient_balance"),
+    ] {
+        assert_eq!(agent.create(&order, &payment).refusal(402), code);
+    }
+    assert_eq!(agent.market.rpc("eth_blockNumber", json!([])), height);
+    assert_eq!(agent.market.path("host/provider/leases").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_held_lease_takes_files_from_its_own_buyer_within_its_limits() {
+    let agent = Agent::start();
+    let mut order = agent.order("hello", 10);
+    order["hold"] = true.into();
+    order["job"] = json!({ "wasm": { "path": "job.wasm" }, "limits": { "disk_mib": 1 } });
+    let (lease, neighbour) = (agent.lease(&order), agent.lease(&order));
+    let put = |lease, path, body: &str| agent.call(lease, Method::PUT, path, None, body);
+
+    let borrowed = json!({ "id": lease["id"], "token": neighbour["token"] });
+    assert_eq!(put(&borrowed, "/files/job.wasm", "x").refusal(401), "unauthorized");
+    assert_eq!(put(&lease, "/files/..%2Fspec.json", "x").refusal(400), "bad_path");
+    assert_eq!(put(&lease, "/files/%2Ftmp%2Fx", "x").refusal(400), "bad_path");
+    for _ in 0..2 {
+        assert_eq!(
+            put(&lease, "/files/job.wasm", &"x".repeat(1 << 20)).json(200)["bytes"],
+            1 << 20
+        );
+    }
+    assert_eq!(put(&lease, "/files/more", "x").refusal(413), "oversized");
+
+    agent.call(&lease, Method::POST, "/start", None, "").json(200);
+    assert_eq!(put(&lease, "/files/late", "x").refusal(409), "not_held");
+    let receipt = agent.receipt(&lease);
+    assert_eq!(json!([receipt["end_reason"], receipt["seconds"]]), json!(["bad_program", 0]));
+    agent.market.assert_billed(&receipt);
+}
+
+#[test]
+fn a_job_that_is_not_paid_for_stops_and_costs_what_was_signed() {
+    let agent = Agent::start();
+    let receipt = agent.receipt(&agent.lease(&agent.order("spin", 2)));
+    assert_eq!(json!([receipt["end_reason"], receipt["charged"]]), json!(["unpaid", "0.02"]));
+    agent.market.assert_on_chain(&receipt);
+}
+
+#[test]
+fn output_is_cut_at_its_limit() {
+    let agent = Agent::start();
+    let mut order = agent.order("flood", 40);
+    order["job"]["limits"] = json!({ "output_mib": 1 });
+    let lease = agent.lease(&order);
+    assert_eq!(agent.receipt(&lease)["end_reason"], "output_limit");
+    assert_eq!(agent.call(&lease, Method::GET, "/logs", None, "").body.len(), 1 << 20);
+}
+
+#[test]
+fn a_refund_that_the_token_refuses_does_not_block_the_claim() {
+    alloy::sol! {
+        function blacklist(address account);
+        function unBlacklist(address account);
+    }
+    let mut agent = Agent::start();
+    let mut order = agent.order("hello", 10);
+    order["hold"] = true.into();
+    let (lease, account) = (agent.lease(&order), agent.wallet.address());
+    agent.as_admin(blacklistCall { account }.abi_encode());
+    agent.call(&lease, Method::POST, "/start", None, "").json(200);
+    agent.host.process.expect("the token refuses the refund");
+    let claims =
+        agent.market.events("Claimed(bytes32,address,uint128,uint128)", &lease["terms"]["channel"]);
+    assert_eq!(claims.len(), 1);
+
+    agent.as_admin(unBlacklistCall { account }.abi_encode());
+    agent.market.assert_billed(&agent.receipt(&lease));
+    assert_eq!(agent.market.balance(ESCROW), 0);
+}

@@ -1,0 +1,55 @@
+//! gpumart against programs that others wrote. `scripts/wider-tests` installs them and runs these.
+
+use std::{env, path::PathBuf, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Market, ONE_SLICED_H100, Process, text};
+
+fn installed(path: &str) -> String {
+    let tools =
+        env::var("GPUMART_TEST_TOOLS").expect("scripts/wider-tests sets GPUMART_TEST_TOOLS");
+    let path = PathBuf::from(tools).join(path);
+    assert!(path.exists(), "{} is not installed", path.display());
+    path.display().to_string()
+}
+
+#[test]
+#[ignore = "needs esbuild: run scripts/wider-tests"]
+fn esbuild_minifies_typescript_on_the_cheaper_of_two_providers() {
+    let (market, _dear) = Market::selling(ONE_SLICED_H100);
+    let cheap = market.provide("cheap", "--simulate A100 --mig --price 1.26");
+    let esbuild = installed("node_modules/@esbuild/wasi-preview1/esbuild.wasm");
+    let line = format!("run '{esbuild}' --slice 1g.10gb -- --loader=ts --minify");
+    let mut run = market.spawn("buyer", &line);
+    run.send(
+        "export function add(left: number, right: number): number {\n  return left + right;\n}\n",
+    );
+    let exit = run.finish();
+    assert_eq!(exit.stdout, "export function add(n,r){return n+r}\n", "{}", exit.stderr);
+
+    let lease = &market.json("buyer", "ps")[0];
+    assert_eq!(lease["provider"], cheap.ready["peer_id"]);
+    market.assert_billed(&market.json("buyer", &format!("down {}", text(&lease["lease"]))));
+}
+
+/// Each script mints, waits for the receipt, reads the result back in several ways, and provokes a
+/// revert.
+#[test]
+#[ignore = "needs viem and web3.py: run scripts/wider-tests"]
+fn viem_and_web3_py_can_use_the_devnet() {
+    for (runner, script) in
+        [("node".to_owned(), "viem.mjs"), (installed("venv/bin/python"), "web3_py.py")]
+    {
+        let market = Market::with("--block-time 200ms");
+        let mut client = Command::new(runner);
+        client
+            .arg(installed(script))
+            .args([&market.ready["rpc"], &market.ready["token"]].map(text));
+        let seen: Value = Process::spawn(client, market.scratch.path()).finish().json(0);
+        assert_eq!(
+            seen,
+            json!({ "balance": 42, "logged": [42], "in_block": true, "reverted": true })
+        );
+    }
+}
