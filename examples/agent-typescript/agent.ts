@@ -29,7 +29,7 @@ const headers = new Headers({ "Content-Type": "application/json" });
 const post = (url: string, body: object) => pay(url, { method: "POST", headers, body: JSON.stringify(body) });
 
 async function ok(answer: Response): Promise<Response> {
-  if (!answer.ok) throw new Error(`${answer.url}: ${answer.status} ${await answer.text()}`);
+  if (!answer.ok) throw new Error(`HTTP ${answer.status}: ${await answer.text()}`);
   return answer;
 }
 const json = async <T>(answer: Response) => (await (await ok(answer)).json()) as T;
