@@ -30,3 +30,16 @@ pub(crate) fn shell_word(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
     shlex::try_quote(&text).map_or_else(|_| text.to_string(), Into::into)
 }
+
+/// Reads the address of a proxy. Tokens travel to it, so it must have TLS unless it is local.
+pub(crate) fn public_url(text: &str) -> anyhow::Result<url::Url> {
+    let url: url::Url = text.parse()?;
+    let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+    let is_safe = url.scheme() == "https" || (url.scheme() == "http" && is_local);
+    anyhow::ensure!(is_safe, "leases' tokens would travel in the clear: use https");
+    anyhow::ensure!(
+        url.query().is_none() && url.fragment().is_none(),
+        "routes are added to its end"
+    );
+    Ok(url)
+}

@@ -4,7 +4,7 @@
 
 use std::{fs, path::PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context as _, ensure};
 use clap::{Args, Command};
 use gpumart_buyer::{
     commands::{Context, Offers, Run, WalletCommand},
@@ -52,7 +52,12 @@ impl Demo {
             providers
                 .push(provide.start(&home(&format!("host-{number}"))?, &devnet.network).await?.0);
         }
-        let buyer = Context { home: home("buyer")?, network: devnet.network.clone(), json };
+        let buyer = Context {
+            home: home("buyer")?,
+            network: devnet.network.clone(),
+            network_file: devnet.file.clone(),
+            json,
+        };
         let before = typed::<WalletCommand>("wallet", "fund 5")?.apply(&buyer).await?;
 
         note("");
@@ -63,7 +68,8 @@ impl Demo {
         fs::write(&program, PROGRAM)?;
         note(&format!("$ gpumart run {WANTED} mandelbrot.wasm"));
         let paths = ["--out".into(), self.out, program];
-        let finished = parse::<Run>(WANTED, &paths)?.finish(&buyer).await?;
+        let finished =
+            parse::<Run>(WANTED, &paths)?.finish(&buyer).await?.context("the run was detached")?;
 
         let after = parse::<WalletCommand>("", &[])?.apply(&buyer).await?;
         let chain = Chain::connect(devnet.network.require_chain()?).await?;

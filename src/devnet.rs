@@ -21,23 +21,24 @@ use url::Url;
 
 use crate::daemon::{self, shell_word};
 
-/// Run a local network: a chain, a faucet and a first node
+/// Run a local network: a chain (or yours, with --rpc), a faucet and a first node
 #[derive(Debug, Args)]
 pub(crate) struct DevnetCommand {
     /// The folder for its state and its network file. Use it again to carry on
     #[arg(long)]
     dir: PathBuf,
     /// Make a block this often [default: one for each transaction]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "rpc")]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     block_time: Option<Duration>,
-    /// Use a chain of yours, loaded from contracts-sim/genesis.json
-    #[arg(long, value_name = "URL")]
-    rpc: Option<Url>,
 }
 
 impl DevnetCommand {
-    pub(crate) async fn run(self, json: bool) -> anyhow::Result<()> {
-        let mut devnet = Devnet::start(&self.dir, self.block_time, self.rpc).await?;
+    pub(crate) async fn run(self, rpc: Option<Url>, json: bool) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            rpc.is_none() || self.block_time.is_none(),
+            "your own chain has its own block time"
+        );
+        let mut devnet = Devnet::start(&self.dir, self.block_time, rpc).await?;
         let Devnet { file, rpc, http, .. } = &devnet;
         let line = json!({ "network": file, "rpc": rpc, "token": TOKEN.to_string(), "http": http });
         let words = format!(
@@ -79,7 +80,7 @@ impl Devnet {
         let mut network = if file.exists() {
             Network::load(&file)?
         } else {
-            Network::devnet(Label::lossy(&format!("devnet-{:08x}", rand::random::<u32>())))
+            Network::new(Label::lossy(&format!("devnet-{:08x}", rand::random::<u32>())), true)
         };
         anyhow::ensure!(
             network.loopback_only && network.allow_simulated,

@@ -3,8 +3,10 @@
 mod daemon;
 mod demo;
 mod devnet;
+mod network;
 mod node;
 mod provide;
+mod report;
 
 use std::{
     io::{self, IsTerminal},
@@ -15,11 +17,17 @@ use std::{
 use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer::{
-    commands::{Context, Down, FAILURE_EXIT_CODE, Logs, Offers, Ps, Run, WalletCommand},
+    commands::{
+        self, Attach, Context, Down, FAILURE_EXIT_CODE, Logs, Mcp, Offers, Pay, Ps, Run,
+        WalletCommand,
+    },
     terminal::note,
 };
 use gpumart_node::{Home, Network};
 use tracing_subscriber::EnvFilter;
+use url::Url;
+
+use crate::report::{Report, Side};
 
 /// A GPU marketplace with no operator
 #[derive(Parser)]
@@ -38,6 +46,9 @@ struct Cli {
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "DIR")]
     #[arg(env = "GPUMART_HOME")]
     home: Option<PathBuf>,
+    /// Your own RPC server, in place of the network's or a devnet's own [env: GPUMART_RPC]
+    #[arg(long, global = true, help_heading = "Everywhere", value_name = "URL")]
+    rpc: Option<Url>,
 }
 
 #[derive(Subcommand)]
@@ -45,13 +56,24 @@ enum Command {
     Demo(demo::Demo),
     Offers(Offers),
     Run(Box<Run>),
+    Attach(Attach),
     Ps(Ps),
     Logs(Logs),
     Down(Down),
     Wallet(WalletCommand),
-    Provide(provide::Provide),
+    /// Sum what your leases have cost
+    Costs(Report),
+    Mcp(Mcp),
+    Provide(Box<provide::Provide>),
+    /// Sum what this home's provider has earned, and its gas
+    Earnings(Report),
     Node(node::NodeCommand),
+    /// Start a network of your own
+    #[command(subcommand)]
+    Network(network::NetworkCommand),
     Devnet(devnet::DevnetCommand),
+    #[command(hide = true)]
+    Pay(Pay),
     /// Run one lease's job. Only a provider starts this
     #[command(hide = true)]
     Worker {
@@ -64,7 +86,8 @@ fn main() {
         let _ = error.print();
         // A script must be able to tell a bad flag of `run` from a job that exits with 2.
         let named = Cli::command().ignore_errors(true).try_get_matches();
-        let is_run = named.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
+        let is_run =
+            named.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
         let failed = is_run && error.use_stderr();
         process::exit(if failed { FAILURE_EXIT_CODE.into() } else { error.exit_code() })
     });
@@ -73,7 +96,11 @@ fn main() {
     }
     start_logging(&cli.command);
 
-    let failure = if matches!(cli.command, Command::Run(_)) { FAILURE_EXIT_CODE } else { 1 };
+    let failure = if matches!(cli.command, Command::Run(_) | Command::Attach(_)) {
+        FAILURE_EXIT_CODE
+    } else {
+        1
+    };
     let finished = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let finished = runtime.block_on(cli.run());
         // A read of standard input may never return, and must not hold up the exit.
@@ -89,16 +116,25 @@ fn main() {
 
 impl Cli {
     async fn run(self) -> anyhow::Result<u8> {
-        let Self { command, json, network, home } = self;
-        let context = || {
-            let path = network.context(
-                "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet \
-                 --dir DIR` starts a local one",
-            )?;
-            anyhow::Ok(Context { network: Network::load(&path)?, home: Home::new(home)?, json })
-        };
+        let Self { command, json, network, home, rpc } = self;
+        let context = || context(network.clone(), home.clone(), rpc.clone(), json);
         match command {
             Command::Run(run) => return run.run(&context()?).await,
+            Command::Attach(attach) => return attach.run(&context()?).await,
+            Command::Pay(pay) => pay.run(&context()?).await,
+            Command::Mcp(mcp) => mcp.run(&context()?).await,
+            Command::Costs(report) => {
+                report.print(&commands::costs(&context()?).await?, Side::Buyer, json)
+            }
+            Command::Earnings(report) => {
+                let Context { home, network, .. } = context()?;
+                report.print(
+                    &gpumart_provider::earnings(&home, &network).await?,
+                    Side::Provider,
+                    json,
+                )
+            }
+            Command::Network(command) => command.run(&Home::new(home)?, json),
             Command::Demo(demo) => demo.run(json).await,
             Command::Offers(offers) => offers.run(&context()?).await,
             Command::Ps(ps) => ps.run(&context()?).await,
@@ -107,11 +143,31 @@ impl Cli {
             Command::Wallet(wallet) => wallet.run(&context()?).await,
             Command::Provide(provide) => provide.run(&context()?).await,
             Command::Node(node) => node.run(&context()?).await,
-            Command::Devnet(devnet) => devnet.run(json).await,
+            Command::Devnet(devnet) => devnet.run(rpc, json).await,
             Command::Worker { .. } => unreachable!("a worker never starts the runtime"),
         }
         .map(|()| 0)
     }
+}
+
+fn context(
+    file: Option<PathBuf>,
+    home: Option<PathBuf>,
+    rpc: Option<Url>,
+    json: bool,
+) -> anyhow::Result<Context> {
+    let file = file.context(
+        "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet --dir \
+         DIR` starts a local one",
+    )?;
+    let mut network = Network::load(&file)?;
+    let from_env = std::env::var("GPUMART_RPC").ok().filter(|url| !url.is_empty());
+    let from_env =
+        from_env.map(|url| url.parse().context("GPUMART_RPC is not a URL")).transpose()?;
+    if let (Some(chain), Some(own)) = (&mut network.chain, rpc.or(from_env)) {
+        chain.rpc = own;
+    }
+    Ok(Context { network, network_file: std::path::absolute(file)?, home: Home::new(home)?, json })
 }
 
 /// Daemons log what they do, with times. Other commands only warn.

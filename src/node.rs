@@ -5,10 +5,11 @@ use clap::Args;
 use gpumart_buyer::commands::Context;
 use gpumart_node::{Multiaddr, Node, http::Listener};
 use serde_json::json;
+use url::Url;
 
 use crate::daemon;
 
-const DEFAULT_PORT: u16 = 7420;
+pub(crate) const DEFAULT_PORT: u16 = 7420;
 
 /// Carry the book of offers, and answer bids
 #[derive(Debug, Args)]
@@ -16,6 +17,9 @@ pub(crate) struct NodeCommand {
     /// Where to serve the HTTP API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     http: String,
+    /// Where clients reach that API, if it is behind a TLS proxy
+    #[arg(long, value_name = "URL", value_parser = daemon::public_url)]
+    public_url: Option<Url>,
     /// A libp2p address to listen on [default: TCP and QUIC on port 7420, or any on a devnet]
     #[arg(long, value_name = "MULTIADDR")]
     listen: Vec<Multiaddr>,
@@ -23,8 +27,9 @@ pub(crate) struct NodeCommand {
 
 impl NodeCommand {
     pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let Context { home, network, json } = context;
-        let listener = Listener::bind(&self.http, network).await?;
+        let Context { home, network, json, .. } = context;
+        let mut listener = Listener::bind(&self.http, network).await?;
+        listener.public_url = self.public_url;
         let listen =
             if self.listen.is_empty() { network.default_listen(DEFAULT_PORT) } else { self.listen };
         let (mut node, http) = (Node::start(home, network, &listen).await?, listener.origin());

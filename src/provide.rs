@@ -1,19 +1,25 @@
 //! `gpumart provide`.
 
+use std::time::Duration;
+
 use anyhow::{Context as _, ensure};
 use clap::Args;
 use gpumart_buyer::{
-    commands::{Context, parse_address, parse_price},
+    commands::{Context, parse_address, parse_duration, parse_price},
     terminal::describe,
 };
 use gpumart_node::{Home, Multiaddr, Network, http::Listener};
+use gpumart_payments::ChainSpec;
 use gpumart_protocol::{Address, Label, Score, ScoreBasis, Tariff, Usdc};
 use gpumart_provider::{Config, Inventory, Provider, SimulatedCards};
 use serde_json::json;
+use url::Url;
 
 use crate::daemon;
 
 const DEFAULT_PORT: u16 = 7421;
+/// A guess, which an operator corrects with `--eth-price`.
+const ASSUMED_ETH_PRICE: Usdc = Usdc::from_micros(3_000_000_000);
 
 /// List this host's GPUs, and run the leases that buyers pay for
 #[derive(Debug, Args)]
@@ -43,6 +49,18 @@ pub(crate) struct Provide {
     /// Serve the lease API on this TCP address too
     #[arg(long, value_name = "ADDR")]
     http: Option<String>,
+    /// Where clients reach that address, if it is behind a TLS proxy
+    #[arg(long, value_name = "URL", requires = "http", value_parser = daemon::public_url)]
+    public_url: Option<Url>,
+    /// The most to pay for a unit of gas
+    #[arg(long, value_name = "GWEI", default_value = "10", value_parser = gwei)]
+    max_fee: u128,
+    /// USDC for one ETH, to weigh gas against the minimum charge [default: 3000 on Base, else 0]
+    #[arg(long, value_name = "USDC")]
+    eth_price: Option<Usdc>,
+    /// How often to claim what running leases have been metered
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
+    claim_every: Duration,
     /// A libp2p address to listen on [default: TCP and QUIC on port 7421, or any on a devnet]
     #[arg(long, value_name = "MULTIADDR")]
     listen: Vec<Multiaddr>,
@@ -52,7 +70,8 @@ impl Provide {
     pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
         let (provider, http) = self.start(&context.home, &context.network).await?;
         let pay_to = provider.pay_to().to_string();
-        let mut words = format!("On offer, for USDC to {pay_to}:");
+        let mut words =
+            format!("Payments go to {pay_to}. {} offers are listed.", provider.offers().len());
         for offer in provider.offers() {
             let what = describe(1, &offer.gpu, offer.slice.as_ref());
             let (price, free, evidence) = (offer.price_per_hour, offer.available, offer.evidence);
@@ -77,11 +96,22 @@ impl Provide {
         } else {
             Inventory::simulated(&self.simulate, self.mig)?
         };
-        let listener = match &self.http {
+        let mut listener = match &self.http {
             Some(address) => Some(Listener::bind(address, network).await?),
             None => None,
         };
+        if let Some(listener) = &mut listener {
+            listener.public_url = self.public_url;
+        }
+        let on_base = network.require_chain()?.id == ChainSpec::BASE_ID;
         let config = Config {
+            max_fee_wei: self.max_fee,
+            eth_price: self.eth_price.unwrap_or(if on_base {
+                ASSUMED_ETH_PRICE
+            } else {
+                Usdc::ZERO
+            }),
+            claim_every: self.claim_every,
             inventory,
             price_per_hour: self.price,
             min_charge: self.min_charge,
@@ -110,6 +140,11 @@ fn min_charge(text: &str) -> anyhow::Result<Usdc> {
     let amount = text.parse()?;
     ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it is at most {}", Tariff::MAX_MIN_CHARGE);
     Ok(amount)
+}
+
+fn gwei(text: &str) -> anyhow::Result<u128> {
+    let gwei = text.trim().parse::<f64>().ok().filter(|gwei| (1e-9..1e9).contains(gwei));
+    Ok((gwei.context("write a number of gwei above zero")? * 1e9).round() as u128)
 }
 
 fn country(text: &str) -> anyhow::Result<Label> {

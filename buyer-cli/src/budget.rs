@@ -2,6 +2,7 @@
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]
 
 use gpumart_protocol::{Limits, Tariff, Usdc};
+use serde::{Deserialize, Serialize};
 
 /// How far vouchers run ahead of the meter, and so what a dishonest provider can take.
 const AHEAD_S: u64 = 60;
@@ -39,52 +40,74 @@ impl Budget {
 }
 
 /// The payments of one lease.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Plan {
-    pub(crate) tariff: Tariff,
-    budget: Usdc,
+///
+/// Each asks for all the seconds that its voucher covers. So the provider has always taken exactly
+/// the charge of its paid time, and the next voucher follows from that time alone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The price.
+    pub tariff: Tariff,
+    /// The most to sign.
+    pub budget: Usdc,
     /// The job's time limit: what was asked for, or what the budget buys.
-    pub(crate) job_seconds: u64,
+    pub job_seconds: u64,
+    /// What the first payment buys.
+    pub first_seconds: u64,
 }
 
 impl Plan {
-    /// `None` if the budget buys no time at all.
-    pub(crate) fn new(tariff: Tariff, budget: Usdc, wanted_s: Option<u64>) -> Option<Self> {
+    /// `None` if the budget buys no time, or less than is to be prepaid.
+    pub fn new(tariff: Tariff, budget: Usdc, wanted_s: Option<u64>, prepay_s: u64) -> Option<Self> {
         let affordable_s = tariff.seconds_for(budget).min(Limits::MAX_SECONDS);
         let job_seconds = wanted_s.unwrap_or(u64::MAX).min(affordable_s);
-        (job_seconds > 0).then_some(Self { tariff, budget, job_seconds })
+        let first_seconds = covered(&tariff, AHEAD_S.max(prepay_s).min(job_seconds));
+        (affordable_s >= prepay_s.max(1)).then_some(Self {
+            tariff,
+            budget,
+            job_seconds,
+            first_seconds,
+        })
     }
 
-    /// The first payment asks for all the time that the minimum charge pays for anyway.
-    pub(crate) fn first_seconds(&self) -> u64 {
-        AHEAD_S.max(self.tariff.seconds_for(self.tariff.min_charge)).min(self.job_seconds)
+    /// The first voucher.
+    pub fn first_payment(&self) -> Usdc {
+        self.tariff.charge(self.first_seconds)
     }
 
-    /// The seconds to buy now, and their price. `waited_s` were metered before the job began.
-    pub(crate) fn renewal(&self, signed: Usdc, meter: Meter) -> Option<(u64, Usdc)> {
-        let last_s = self.job_seconds.saturating_add(meter.waited_s).min(Limits::MAX_SECONDS);
+    /// All that the job could cost.
+    pub(crate) fn most(&self) -> Usdc {
+        self.tariff.charge(self.job_seconds)
+    }
+
+    /// The time to be paid up to, if a payment is due.
+    pub(crate) fn renewal(&self, meter: Meter) -> Option<u64> {
+        let last_s = self.job_seconds.saturating_add(meter.waited_s);
         let last_s = last_s.min(self.tariff.seconds_for(self.budget));
-        let target_s = meter.metered_s.saturating_add(AHEAD_S).min(last_s);
+        let target_s = covered(&self.tariff, meter.metered_s.saturating_add(AHEAD_S).min(last_s));
         let seconds = target_s.saturating_sub(meter.paid_s);
-        let amount = self.tariff.payment(signed, target_s);
-        let is_due = seconds >= STEP_S || (seconds > 0 && target_s == last_s);
-        (is_due && signed.saturating_add(amount) <= self.budget).then_some((seconds, amount))
+        (seconds >= STEP_S || (seconds > 0 && target_s >= last_s)).then_some(target_s)
     }
 
     /// What to add to `deposited` so that it covers `signed`, or `None` if `free` is too little.
     /// Deposits double, so a long lease needs few.
-    pub(crate) fn deposit(&self, deposited: Usdc, signed: Usdc, free: Usdc) -> Option<Usdc> {
+    pub fn deposit(&self, deposited: Usdc, signed: Usdc, free: Usdc) -> Option<Usdc> {
         let needed = signed.saturating_sub(deposited);
         let wanted = deposited.max(self.tariff.charge(FIRST_DEPOSIT_S));
-        let usable = self.tariff.charge(self.job_seconds).saturating_sub(deposited);
+        let usable = self.most().saturating_sub(deposited);
         (needed <= free).then(|| wanted.min(usable).min(free).max(needed))
     }
+}
+
+/// All the seconds that the charge for `seconds` pays for.
+fn covered(tariff: &Tariff, seconds: u64) -> u64 {
+    tariff.seconds_for(tariff.charge(seconds)).min(Limits::MAX_SECONDS)
 }
 
 /// Where a lease's time stands.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Meter {
     pub(crate) metered_s: u64,
+    /// What was metered before the job began.
     pub(crate) waited_s: u64,
     pub(crate) paid_s: u64,
 }
@@ -99,7 +122,7 @@ mod tests {
 
     fn plan(price: &str, budget: &str, wanted_s: Option<u64>) -> Option<Plan> {
         let tariff = Tariff { price_per_hour: usdc(price), count: 1, min_charge: usdc("0.01") };
-        Plan::new(tariff, usdc(budget), wanted_s)
+        Plan::new(tariff, usdc(budget), wanted_s, 0)
     }
 
     #[test]
@@ -108,18 +131,21 @@ mod tests {
             ("2.10", "10", None, 17_142),
             ("2.10", "10", Some(95), 95),
             ("0.30", "0.01", None, 120),
+            ("0.000777", "0.010013", None, 46_392),
             ("98.37", "0.777777", None, 28),
         ] {
             let plan = plan(price, budget, wanted_s).unwrap();
             assert_eq!(plan.job_seconds, job_seconds);
-            let mut paid_s = plan.first_seconds();
+            let mut paid_s = plan.first_seconds;
             let mut signed = plan.tariff.payment(Usdc::ZERO, paid_s);
             let (mut deposited, mut deposits) = (Usdc::ZERO, 0);
             for metered_s in 0..=job_seconds {
                 let meter = Meter { metered_s, waited_s: 0, paid_s };
-                if let Some((seconds, amount)) = plan.renewal(signed, meter) {
-                    (paid_s, signed) = (paid_s + seconds, signed.saturating_add(amount));
+                if let Some(target_s) = plan.renewal(meter) {
+                    (paid_s, signed) =
+                        (target_s, signed.saturating_add(plan.tariff.payment(signed, target_s)));
                 }
+                assert_eq!(signed, plan.tariff.charge(paid_s));
                 if signed > deposited {
                     let more = plan.deposit(deposited, signed, Usdc::MAX).unwrap();
                     (deposited, deposits) = (deposited.saturating_add(more), deposits + 1);

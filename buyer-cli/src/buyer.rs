@@ -1,28 +1,45 @@
 //! A buyer's wallet, ledger and place on the network.
 
+use std::{collections::BTreeMap, path::PathBuf};
+
 use anyhow::{Context, bail};
 use gpumart_node::{Home, Multiaddr, Network, Peer, Role};
 use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
-use gpumart_protocol::{Document, Identity, Label, LeaseId, PeerKey, Tariff, printable};
+use gpumart_protocol::{Document, Identity, Label, LeaseId, PeerKey, printable};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-/// What the ledger keeps of a lease, beside its channel.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub(crate) name: Option<Label>,
-    pub(crate) provider: PeerKey,
-    pub(crate) addresses: Vec<Multiaddr>,
-    pub(crate) gpu: Label,
-    pub(crate) slice: Option<Label>,
-    pub(crate) tariff: Tariff,
+use crate::budget::Plan;
+
+/// What the ledger keeps of a lease, beside its channel. It holds secrets, so it has no `Debug`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// What the buyer calls it.
+    pub name: Option<Label>,
+    /// What the buyer files its cost under.
+    pub labels: BTreeMap<Label, Label>,
+    /// Whose it is.
+    pub provider: PeerKey,
+    /// Where that was, at first.
+    pub addresses: Vec<Multiaddr>,
+    /// The model.
+    pub gpu: Label,
+    /// The MIG profile.
+    pub slice: Option<Label>,
+    /// How it is paid.
+    pub plan: Plan,
+    /// In hex, for a lease that another wallet opened and handed over.
+    pub voucher_key: Option<String>,
     /// `None` for a payment that was refused, or whose answer never came.
-    pub(crate) token: Option<String>,
-    pub(crate) terms: Option<Document>,
-    pub(crate) receipt: Option<Document>,
+    pub token: Option<String>,
+    /// The signed terms.
+    pub terms: Option<Document>,
+    /// The signed receipt, once it has been checked.
+    pub receipt: Option<Document>,
 }
 
-pub(crate) type Lease = Entry<Record>;
+/// A lease in the buyer's ledger.
+pub type Lease = Entry<Record>;
 
 /// A buyer's end of the network. Its key is new each time, so its bids cannot be linked by it.
 pub(crate) struct Visitor {
@@ -40,8 +57,10 @@ impl Visitor {
 
 pub(crate) struct Buyer {
     pub(crate) visitor: Visitor,
+    pub(crate) secret: Secret,
     pub(crate) wallet: Wallet,
     pub(crate) ledger: Ledger,
+    home: Home,
     chain: OnceCell<Chain>,
 }
 
@@ -50,10 +69,12 @@ impl Buyer {
         let folder = home.folder("buyer")?;
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
         Ok(Self {
-            wallet: Wallet::new(secret, network.require_chain()?),
+            wallet: Wallet::new(secret.clone(), network.require_chain()?),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             visitor: Visitor::join(network).await?,
+            home: home.clone(),
             chain: OnceCell::new(),
+            secret,
         })
     }
 
@@ -67,6 +88,16 @@ impl Buyer {
         Ok(self.chain.get_or_try_init(|| Chain::connect(spec)).await?)
     }
 
+    /// One of the few files that a lease has beside its row.
+    pub(crate) fn file(&self, id: LeaseId, kind: &str) -> anyhow::Result<PathBuf> {
+        Ok(self.home.folder("buyer/leases")?.join(format!("{id}.{kind}")))
+    }
+
+    /// The leases that are not final.
+    pub(crate) async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
+        Ok(self.ledger.list(u64::MAX).await?)
+    }
+
     /// The lease as the ledger has it now. Another command may have written it since.
     pub(crate) async fn reload(&self, id: LeaseId) -> anyhow::Result<Lease> {
         self.ledger.get(id).await?.with_context(|| format!("lease {id} has left the ledger"))
@@ -75,15 +106,17 @@ impl Buyer {
     /// The newest lease of this name, or the one whose id begins so.
     pub(crate) async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
         let mut leases: Vec<Lease> = self.ledger.list(0).await?;
-        leases.retain(|lease| lease.record.token.is_some());
+        leases.retain(|lease| lease.record.token.is_some() || lease.settled.is_none());
         if let Some(named) = leases.iter().rfind(|l| l.record.name.as_deref() == Some(wanted)) {
             return Ok(named.clone());
         }
         let prefix = wanted.to_ascii_lowercase();
-        leases.retain(|lease| lease.channel.lease().to_string().starts_with(&prefix));
+        leases.retain(|lease| {
+            !prefix.is_empty() && lease.channel.lease().to_string().starts_with(&prefix)
+        });
         match (leases.pop(), leases.len()) {
-            (Some(lease), 0) if !wanted.is_empty() => Ok(lease),
-            (Some(_), 1..) => bail!("`{wanted}` begins more than one lease's id: type more of it"),
+            (Some(lease), 0) => Ok(lease),
+            (Some(_), _) => bail!("`{wanted}` begins more than one lease's id: type more of it"),
             _ => {
                 bail!("you have no lease `{}`\n  `gpumart ps --all` lists them", printable(wanted))
             }

@@ -29,6 +29,7 @@ use crate::buyer::Lease;
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 /// A paid call may wait for a deposit to be mined.
 const PAYMENT_TIMEOUT: Duration = Duration::from_secs(150);
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const MAX_STATUS_BYTES: usize = 256 * 1024;
 
@@ -47,15 +48,17 @@ impl Client {
         Self { peer, provider, contact: Mutex::new(contact), base, token: None }
     }
 
+    /// Until the lease has a token, the only call is its creation.
     pub(crate) fn of_lease(peer: &Peer, lease: &Lease) -> Self {
         let record = &lease.record;
         let contact =
             Contact { peer: record.provider.peer_id(), addresses: record.addresses.clone() };
-        Self {
-            base: format!("/v1/leases/{}", lease.channel.lease()),
-            token: record.token.clone(),
-            ..Self::of_provider(peer, record.provider, contact)
+        let mut client = Self::of_provider(peer, record.provider, contact);
+        if record.token.is_some() {
+            client.base += &format!("/{}", lease.channel.lease());
+            client.token.clone_from(&record.token);
         }
+        client
     }
 
     pub(crate) fn request(&self, method: Method, route: &str) -> Builder {
@@ -66,17 +69,21 @@ impl Client {
         }
     }
 
-    /// Sends a request, and gives the answer whatever its status.
-    pub(crate) async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
-        let contact = || self.contact.lock().unwrap_or_else(PoisonError::into_inner);
-        let to = contact().clone();
-        let answer = self.peer.request(&to, request.body(body)?).await;
-        // A provider that has restarted may listen elsewhere, which the next try will know.
-        if answer.is_err()
-            && let Ok(hosts) = ask::hosts(&self.peer, self.provider).await
+    /// Asks the nodes where the provider is now. One that has restarted may listen elsewhere.
+    pub(crate) async fn locate(&self) {
+        if let Ok(Ok(hosts)) = timeout(LOCATE_TIMEOUT, ask::hosts(&self.peer, self.provider)).await
             && let Some(host) = hosts.first()
         {
-            *contact() = Contact::of(host);
+            *self.contact.lock().unwrap_or_else(PoisonError::into_inner) = Contact::of(host);
+        }
+    }
+
+    /// Sends a request, and gives the answer whatever its status.
+    pub(crate) async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
+        let to = self.contact.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let answer = self.peer.request(&to, request.body(body)?).await;
+        if answer.is_err() {
+            self.locate().await;
         }
         answer.with_context(|| format!("cannot reach provider {}", self.provider))
     }
@@ -152,7 +159,7 @@ where
     }
 }
 
-/// How long a lease's provider may be away: its job goes on for ten minutes past its paid time.
-pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(660);
-/// For a call that a person is waiting on. It is long enough to learn a provider's new address.
+/// For a call that must outlast a provider's restart.
+pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(crate::payer::RESTART_PATIENCE_S);
+/// For a call that a person is waiting on.
 pub(crate) const SHORT_PATIENCE: Duration = Duration::from_secs(6);

@@ -1,17 +1,27 @@
 //! The buyer's commands: their flags, and what they print.
 
+mod attach;
+mod conclude;
+mod handoff;
 mod leases;
+mod mcp;
 mod offers;
+mod reclaim;
 mod run;
 mod selection;
 mod values;
 mod wallet;
 
+use std::path::PathBuf;
+
+pub use attach::{Attach, Pay};
+pub use conclude::{FAILURE_EXIT_CODE, Finished};
 use gpumart_node::{Home, Network};
-pub use leases::{Down, Logs, Ps};
+pub use leases::{Down, Logs, Ps, costs};
+pub use mcp::Mcp;
 pub use offers::Offers;
-pub use run::{FAILURE_EXIT_CODE, Finished, Run};
-pub use values::{parse_address, parse_duration, parse_price};
+pub use run::Run;
+pub use values::{parse_address, parse_duration, parse_label, parse_price};
 pub use wallet::{Balances, WalletCommand};
 
 /// What every command is run in.
@@ -19,8 +29,21 @@ pub use wallet::{Balances, WalletCommand};
 pub struct Context {
     /// Where keys and stores are.
     pub home: Home,
-    /// Which market.
+    /// Which market, with the user's own RPC address in it.
     pub network: Network,
+    /// The absolute path that it was read from.
+    pub network_file: PathBuf,
     /// Whether the result is to be JSON.
     pub json: bool,
+}
+
+impl Context {
+    /// This executable, set to run in the same context. An RPC address can hold a key, so it goes
+    /// in the environment, where other users cannot see it.
+    pub(crate) fn command(&self) -> anyhow::Result<tokio::process::Command> {
+        let mut command = tokio::process::Command::new(std::env::current_exe()?);
+        command.env("GPUMART_HOME", self.home.path()).env("GPUMART_NETWORK", &self.network_file);
+        command.env("GPUMART_RPC", self.network.require_chain()?.rpc.as_str());
+        Ok(command)
+    }
 }

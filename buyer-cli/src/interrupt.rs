@@ -18,13 +18,15 @@ impl Interrupts {
     pub(crate) fn catch() -> std::io::Result<Self> {
         let (caught, exit_code) = watch::channel(None);
         let mut listening = JoinSet::new();
-        for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
+        for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
             let (mut signals, caught) = (signal(kind)?, caught.clone());
             // As a shell shows a process that the signal ended.
             let code = 128 + kind.as_raw_value() as u8;
             listening.spawn(async move {
                 while signals.recv().await.is_some() {
-                    if caught.send_replace(Some(code)).is_some() {
+                    // A closing terminal may hang up more than once.
+                    if caught.send_replace(Some(code)).is_some() && Some(kind) != hangup {
                         note("\nleft before the receipt; `gpumart ps` shows how the lease ends");
                         std::process::exit(code.into());
                     }
@@ -42,5 +44,16 @@ impl Interrupts {
 
     pub(crate) async fn first(&mut self) {
         let _ = self.exit_code.wait_for(Option::is_some).await;
+    }
+}
+
+/// As it is under `nohup`, whose user wants the job to go on.
+#[allow(unsafe_code)]
+fn is_hangup_ignored() -> bool {
+    // SAFETY: all zeroes is a `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -1,18 +1,34 @@
 //! The buyer, and its [`commands`].
 //!
 //! A `Buyer` holds the wallet and the ledger. `rent` goes down the matches until a provider takes
-//! its payment, `renew` keeps paying within the `budget`, and `settle` checks the receipt against
-//! the chain. `client` is the lease API from this side, under `files` and `stdio`. Nothing that a
-//! node or a provider says is believed without a check.
+//! its payment, `payer` keeps paying within the `budget`, and `settle` checks the receipt against
+//! the chain. A `session` is one lease's real surroundings, with the lease API as its `client`,
+//! under `files` and `stdio`. Nothing that a node or a provider says is believed without a check.
+#![cfg_attr(
+    not(feature = "simulation"),
+    allow(unreachable_pub, reason = "the simulation uses them")
+)]
 
+mod background;
 mod budget;
 mod buyer;
 mod client;
 pub mod commands;
 mod files;
 mod interrupt;
-mod renew;
+mod payer;
 mod rent;
+mod session;
 mod settle;
 mod stdio;
 pub mod terminal;
+
+/// What the simulation needs to run this crate's own payer in surroundings of its making.
+#[cfg(feature = "simulation")]
+pub mod simulation {
+    pub use crate::{
+        budget::Plan,
+        buyer::{Lease, Record},
+        payer::{Surroundings, open, reconcile, reopen, until_ended},
+    };
+}

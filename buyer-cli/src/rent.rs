@@ -1,6 +1,6 @@
 //! Getting a lease: a quote, a payment, and the next match if that fails.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use axum::http::Method;
@@ -11,21 +11,23 @@ use gpumart_payments::{
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
-    B256, Job, Label, MIB, RequestedLimits, Signed, Terms, Usdc,
-    api::{CreateLease, LeaseStatus},
+    B256, Job, Label, MIB, RequestedLimits, Signed, Terms, Usdc, api::CreateLease,
 };
 use sha2::{Digest, Sha256};
-use tokio::time::Instant;
 
 use crate::{
+    background::Turn,
     budget::{Budget, Plan},
     buyer::{Buyer, Lease, Record},
-    client::{Client, SHORT_PATIENCE, retry, within},
+    client::{Client, within},
+    payer::{self, Surroundings},
+    session::Session,
     terminal::{Stages, describe},
 };
 
 /// Payments that may be refused or lost before a buyer gives up.
-pub(crate) const MAX_PAID_FAILURES: usize = 3;
+const MAX_PAID_FAILURES: usize = 3;
+const FAULTS_SHOWN: usize = 4;
 const QUOTE_TIMEOUT: Duration = Duration::from_secs(25);
 
 /// What to rent any match for.
@@ -33,6 +35,10 @@ pub(crate) struct Wish {
     pub(crate) job: Job,
     pub(crate) count: u32,
     pub(crate) name: Option<Label>,
+    pub(crate) labels: BTreeMap<Label, Label>,
+    pub(crate) prepay_s: u64,
+    /// Whether to deposit all that the job could cost, for a payer that cannot top up.
+    pub(crate) deposits_all: bool,
     /// What will be uploaded, if the lease is to be held for that.
     pub(crate) upload_bytes: Option<u64>,
 }
@@ -41,19 +47,14 @@ pub(crate) struct Wish {
 pub(crate) struct Rented {
     pub(crate) lease: Lease,
     pub(crate) terms: Signed<Terms>,
-    pub(crate) plan: Plan,
-    pub(crate) status: LeaseStatus,
-    /// From before the payment left. The provider's meter cannot show more than has passed since.
-    pub(crate) paid_at: Instant,
+    _turn: Turn,
 }
 
 /// A match whose provider has quoted what its offer says. Nothing is signed yet.
 struct Quoted<'a> {
     listing: Listing<'a>,
-    client: Client,
     plan: Plan,
     body: Vec<u8>,
-    amount: Usdc,
     channel: Channel,
 }
 
@@ -67,36 +68,38 @@ pub(crate) async fn rent(
     cancelled: impl Fn() -> bool,
 ) -> anyhow::Result<Rented> {
     let (chain, address) = (buyer.chain().await?, buyer.wallet.address());
-    let (mut budget, mut faults) = (Budget::new(budget), Vec::new());
+    let (mut budget, mut faults) = (Budget::new(budget), Vec::<(String, String)>::new());
     for &listing in matches {
         let what = describe(wish.count, &listing.offer.gpu, listing.offer.slice.as_ref());
+        let what = format!("{what} at {} an hour", listing.offer.price_per_hour);
         let attempt = async {
-            let quoted = quote(buyer, listing, wish, budget.left(clock::now())).await?;
-            let free = chain.balance(address).await?;
-            let deposit =
-                quoted.plan.deposit(Usdc::ZERO, quoted.amount, free).with_context(|| {
-                    format!(
-                        "the wallet has {free} USDC, and the first payment is {}",
-                        quoted.amount
-                    )
-                })?;
+            let quoted = quote(buyer, listing, wish, budget.left(clock::now()));
+            let (quoted, free) =
+                tokio::try_join!(quoted, async { Ok(chain.balance(address).await?) })?;
+            let plan = quoted.plan;
+            let needed = if wish.deposits_all { plan.most() } else { plan.first_payment() };
+            let deposit = plan.deposit(Usdc::ZERO, needed, free);
+            let deposit = deposit.with_context(|| {
+                format!("the wallet has {free} USDC, and {needed} must be deposited")
+            })?;
             ensure!(!cancelled(), "interrupted before any payment");
-            let price = listing.offer.price_per_hour;
-            stages.begin("paying", &format!("{what} at {price} an hour, with {deposit} in escrow"));
+            stages.begin("paying", &format!("{what}, with {deposit} in escrow"));
             pay(buyer, quoted, wish, deposit, &mut budget).await
         };
         match attempt.await {
             Ok(rented) => return Ok(rented),
             Err(error) if cancelled() => return Err(error),
-            Err(error) => {
-                faults.push(format!("{what} at {}: {error:#}", listing.offer.price_per_hour))
-            }
+            Err(error) => faults.push((what, format!("{error:#}"))),
         }
         if budget.refusals() >= MAX_PAID_FAILURES {
             break;
         }
     }
-    bail!("no matching offer could be rented\n  {}", faults.join("\n  "))
+    let tried = faults.len();
+    faults.dedup_by(|(_, later), (_, earlier)| later == earlier);
+    let lines: String =
+        faults.iter().take(FAULTS_SHOWN).map(|(what, why)| format!("\n  {what}: {why}")).collect();
+    bail!("no matching offer could be rented, of {tried} that were tried{lines}")
 }
 
 async fn quote<'a>(
@@ -107,9 +110,13 @@ async fn quote<'a>(
 ) -> anyhow::Result<Quoted<'a>> {
     let (offer, host) = (listing.offer, listing.host());
     let tariff = offer.tariff(host, wish.count);
-    let plan = Plan::new(tariff, budget, wish.job.limits.seconds).with_context(|| {
-        format!("the budget has {budget} USDC, and the least charge is {}", tariff.charge(1))
-    })?;
+    let plan =
+        Plan::new(tariff, budget, wish.job.limits.seconds, wish.prepay_s).with_context(|| {
+            format!(
+                "the budget has {budget} USDC, and the least charge is {}",
+                tariff.charge(wish.prepay_s.max(1))
+            )
+        })?;
     let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
     let disk_mib = limits.grant(offer, wish.count)?.disk_mib;
     let upload_mib = wish.upload_bytes.unwrap_or(0).div_ceil(MIB);
@@ -120,7 +127,7 @@ async fn quote<'a>(
 
     let request = CreateLease {
         offer: offer.id,
-        seconds: plan.first_seconds(),
+        seconds: plan.first_seconds,
         job: Job { limits, ..wish.job.clone() },
         count: wish.count,
         hold: wish.upload_bytes.is_some(),
@@ -137,58 +144,59 @@ async fn quote<'a>(
     let quote =
         PaymentRequired::decode(header.as_bytes()).map_err(|why| anyhow!("bad quote: {why}"))?;
 
-    let amount = tariff.payment(Usdc::ZERO, request.seconds);
-    let channel = buyer.wallet.open(&quote, host.pay_to, amount, B256::new(rand::random()))?;
-    Ok(Quoted { listing, client, plan, body, amount, channel })
+    let channel =
+        buyer.wallet.open(&quote, host.pay_to, plan.first_payment(), B256::new(rand::random()))?;
+    Ok(Quoted { listing, plan, body, channel })
 }
 
 async fn pay(
     buyer: &Buyer,
-    mut quoted: Quoted<'_>,
+    quoted: Quoted<'_>,
     wish: &Wish,
     deposit: Usdc,
     budget: &mut Budget,
 ) -> anyhow::Result<Rented> {
     let (announcement, offer) = (quoted.listing.announcement, quoted.listing.offer);
-    let (chain_time, now) = (buyer.chain().await?.time(clock::now()).await?, clock::now());
-    let payment = buyer.wallet.pay(&mut quoted.channel, quoted.amount, deposit, chain_time);
     let record = Record {
         name: wish.name.clone(),
+        labels: wish.labels.clone(),
         provider: announcement.signer(),
         addresses: Contact::of(announcement).addresses,
         gpu: offer.gpu.clone(),
         slice: offer.slice.clone(),
-        tariff: quoted.plan.tariff,
+        plan: quoted.plan,
+        voucher_key: None,
         token: None,
         terms: None,
         receipt: None,
     };
     let mut lease =
-        Entry { opened_at: now, channel: quoted.channel.clone(), record, settled: None };
-    buyer.ledger.write(&lease, None).await?;
+        Entry { opened_at: clock::now(), channel: quoted.channel.clone(), record, settled: None };
+    let session = Session::new(buyer, &lease)?;
+    let turn = Turn::take(buyer, session.id)?.context("another command has this lease")?;
+    session.keep_request(&quoted.body)?;
 
-    let paid_at = Instant::now();
     let opened = async {
-        let status =
-            retry(SHORT_PATIENCE, || quoted.client.pay("", &quoted.body, &payment)).await?;
-        lease.record.token = Some(status.token.clone().context("the provider gave no token")?);
-        lease.record.terms = Some(status.terms.clone());
-        buyer.ledger.write(&lease, None).await?;
+        let status = payer::open(&session, &mut lease, deposit).await?;
+        session.forget_request();
         let terms = status.terms.open(&buyer.network().id)?;
-        check_terms(&terms, &quoted)?;
-        anyhow::Ok((terms, status))
+        check_terms(&terms, &quoted).map(|()| terms)
     };
     match opened.await {
-        Ok((terms, status)) => Ok(Rented { lease, terms, plan: quoted.plan, status, paid_at }),
+        Ok(terms) => Ok(Rented { lease, terms, _turn: turn }),
         Err(error) => {
             if lease.record.token.is_some() {
-                let _ = Client::of_lease(&buyer.visitor.peer, &lease).end().await;
+                let _ = Session::new(buyer, &lease)?.client.end().await;
             }
             // Unless the chain shows the deposit unused, the payment is spent for good.
-            let holdings = buyer.chain().await?.holdings(&lease.channel).await;
-            let unused = holdings.is_ok_and(|held| held.payers_view().deposited == Usdc::ZERO);
-            let life_s = lease.channel.authorized_until().saturating_sub(chain_time);
-            budget.count_refused(quoted.amount, if unused { now + life_s } else { u64::MAX });
+            let until = match session.holdings(&lease.channel).await {
+                Ok(held) if held.used == Usdc::ZERO => {
+                    let ends = held.pending.iter().map(|deposit| deposit.valid_before).max();
+                    clock::now() + ends.unwrap_or(0).saturating_sub(held.time)
+                }
+                _ => u64::MAX,
+            };
+            budget.count_refused(lease.channel.signed(), until);
             Err(error)
         }
     }

@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use gpumart_node::clock;
-use gpumart_payments::Settlement;
-use gpumart_protocol::{Document, LeaseId, Receipt, Signed, Tariff, Usdc};
+use gpumart_payments::{FINALITY_S, Holdings, Settlement};
+use gpumart_protocol::{Document, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    background::Turn,
     buyer::{Buyer, Lease},
-    client::{Client, retry},
+    client::{SHORT_PATIENCE, retry, within},
+    payer::{self, Surroundings},
+    session::Session,
 };
 
 /// A deposit's authorization must have expired, and the close must be mined.
@@ -19,63 +22,113 @@ const RECEIPT_PATIENCE: Duration = Duration::from_secs(300);
 const CHAIN_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 const WAIT_S: u64 = 30;
+const STATUS_TIMEOUT: Duration = Duration::from_secs(8);
 /// Seconds are rounded up, on two clocks that may differ a little in rate.
 const CLOCK_SLACK_S: u64 = 2;
 
-/// Waits for an ended lease's receipt, checks it, and closes the lease in the ledger.
-pub(crate) async fn finish(
-    buyer: &Buyer,
-    client: &Client,
-    id: LeaseId,
-) -> anyhow::Result<Signed<Receipt>> {
-    let deadline = Instant::now() + RECEIPT_PATIENCE;
-    loop {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        if let Some(receipt) = retry(patience, || client.status(WAIT_S, None)).await?.receipt {
-            return accept(buyer, id, receipt).await;
+impl Session<'_> {
+    /// Waits for an ended lease's receipt, checks it, and closes the lease in the ledger.
+    pub(crate) async fn finish(&self) -> anyhow::Result<Signed<Receipt>> {
+        if let Some(checked) = self.buyer.reload(self.id).await?.record.receipt {
+            return Ok(checked.open(&self.buyer.network().id)?);
         }
-        ensure!(!patience.is_zero(), "the provider has not settled; `gpumart ps` will check again");
-        sleep(POLL).await;
+        let deadline = Instant::now() + RECEIPT_PATIENCE;
+        loop {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            if let Some(receipt) =
+                retry(patience, || self.client.status(WAIT_S, None)).await?.receipt
+            {
+                return self.accept(&receipt).await;
+            }
+            ensure!(
+                !patience.is_zero(),
+                "the provider has not settled: see `gpumart wallet reclaim`"
+            );
+            sleep(POLL).await;
+        }
+    }
+
+    /// Checks a receipt, and keeps it. The ledger's amounts are the chain's in any case.
+    async fn accept(&self, document: &Document) -> anyhow::Result<Signed<Receipt>> {
+        let mut lease = self.buyer.reload(self.id).await?;
+        let receipt: Signed<Receipt> =
+            document.open(&self.buyer.network().id).context("bad receipt")?;
+        let ours = (lease.record.provider, self.id, lease.channel.id());
+        ensure!(
+            (receipt.signer(), receipt.lease, receipt.channel) == ours,
+            "the receipt is another lease's"
+        );
+
+        let (tariff, passed_s) =
+            (lease.record.plan.tariff, clock::now().saturating_sub(lease.opened_at));
+        let deadline = Instant::now() + CHAIN_PATIENCE;
+        loop {
+            let checked = payer::reconcile(self, &mut lease).await.and_then(|holdings| {
+                let locked = holdings.locked();
+                ensure!(locked == Usdc::ZERO, "there is a receipt, but {locked} USDC is in escrow");
+                check(&receipt, &tariff, holdings.flows(), passed_s)
+            });
+            match checked {
+                Err(_) if Instant::now() < deadline => sleep(POLL).await,
+                checked => break checked?,
+            }
+        }
+        lease.record.receipt = Some(receipt.document());
+        if !lease.is_final() {
+            self.write(&lease).await?;
+        }
+        Ok(receipt)
     }
 }
 
-/// Checks a receipt, and closes its lease in the ledger with the chain's own figures.
-pub(crate) async fn accept(
-    buyer: &Buyer,
-    id: LeaseId,
-    document: Document,
-) -> anyhow::Result<Signed<Receipt>> {
-    let mut lease = buyer.reload(id).await?;
-    let receipt: Signed<Receipt> = document.open(&buyer.network().id).context("bad receipt")?;
-    let ours = (lease.record.provider, id, lease.channel.id());
-    ensure!(
-        (receipt.signer(), receipt.lease, receipt.channel) == ours,
-        "the receipt is another lease's"
-    );
-
-    lease.record.receipt = Some(receipt.document());
-    let deadline = Instant::now() + CHAIN_PATIENCE;
-    while !close_if_settled(buyer, &mut lease).await? && Instant::now() < deadline {
-        sleep(POLL).await;
-    }
-    let Some((at, chain)) = lease.settled else {
-        bail!("the provider sent a receipt, but the escrow still holds money of lease {id}");
-    };
-    check(&receipt, &lease.record.tariff, chain, at.saturating_sub(lease.opened_at))?;
-    Ok(receipt)
+/// What is known of a lease after [`Buyer::recover`].
+#[derive(Default)]
+pub(crate) struct Recovered {
+    pub(crate) status: Option<LeaseStatus>,
+    pub(crate) holdings: Option<Holdings>,
 }
 
-/// Closes a lease in the ledger if the chain shows that nothing of it is or can come in escrow.
-/// Says whether it is closed.
-pub(crate) async fn close_if_settled(buyer: &Buyer, lease: &mut Lease) -> anyhow::Result<bool> {
-    if lease.settled.is_none() {
-        let holdings = buyer.chain().await?.holdings(&lease.channel).await?;
-        if holdings.locked() == Usdc::ZERO && !holdings.deposit_pending {
-            lease.settled = Some((clock::now(), holdings.payers_view()));
-            buyer.ledger.write(lease, None).await?;
+impl Buyer {
+    /// Finishes what a crash or an absence left undone of a lease: it gets the answer to a first
+    /// payment, fetches the receipt, and brings the ledger up to the chain. What fails is logged.
+    pub(crate) async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {
+        let (id, mut found) = (lease.channel.lease(), Recovered::default());
+        let is_checked = lease.record.receipt.is_some();
+        if lease.is_final()
+            || lease.settled.is_some_and(|s| is_checked && clock::now() < s.at + FINALITY_S)
+        {
+            return Ok(found);
         }
+        let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
+        if lease.record.token.is_none()
+            && let Some(_turn) = Turn::take(self, id)?
+        {
+            *lease = self.reload(id).await?;
+            let session = Session::find(self, lease).await?;
+            // Only once the deposit is mined: a job must not start for a run that has gone.
+            let is_paid =
+                session.holdings(&lease.channel).await.is_ok_and(|h| h.locked() > Usdc::ZERO);
+            if is_paid && lease.record.token.is_none() {
+                let _ = within(STATUS_TIMEOUT, payer::reopen(&session, lease)).await.map_err(warn);
+            }
+        }
+
+        let session = Session::new(self, lease)?;
+        if lease.record.token.is_some() && !is_checked {
+            session.client.locate().await;
+            let asking = retry(SHORT_PATIENCE, || session.client.status(0, None));
+            found.status = within(STATUS_TIMEOUT, asking).await.map_err(warn).ok();
+        }
+        if let Some(receipt) = found.status.as_ref().and_then(|status| status.receipt.as_ref()) {
+            let _ = session.accept(receipt).await.map_err(warn);
+        }
+        *lease = self.reload(id).await?;
+        found.holdings = payer::reconcile(&session, lease).await.map_err(warn).ok();
+        if lease.record.token.is_some() || lease.is_final() {
+            session.forget_request();
+        }
+        Ok(found)
     }
-    Ok(lease.settled.is_some())
 }
 
 fn check(

@@ -1,6 +1,6 @@
 //! A remote job's standard streams, joined to ours.
 
-use std::{io::IsTerminal, time::Duration};
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::{body::Bytes, http::Method};
@@ -11,13 +11,16 @@ use gpumart_protocol::{
     log::{Frame, Stream},
 };
 use tokio::{
-    io::{self, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{self, AsyncRead, AsyncWrite, AsyncWriteExt},
+    sync::mpsc,
     time::{sleep, timeout},
 };
+use tokio_util::io::ReaderStream;
 
 use crate::client::{ANSWER_TIMEOUT, Client, RESTART_PATIENCE, retry};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+const PIECES_IN_CHUNK: usize = 16;
 
 /// Hands each frame of a job's log to `each`, once and in order, across lost connections.
 pub(crate) async fn read_log(
@@ -64,28 +67,38 @@ pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// A pipe or a file is the job's input. A terminal is not, so that a run can go to the background.
-pub(crate) fn has_input() -> bool {
-    !std::io::stdin().is_terminal()
-}
-
-/// Sends our standard input as it arrives, until it ends or the job does.
-pub(crate) async fn send_input(client: &Client) -> anyhow::Result<()> {
-    if !has_input() {
-        return Ok(());
-    }
-    let (mut input, mut offset) = (io::stdin(), 0);
-    let mut buffer = vec![0; MAX_STDIN_CHUNK_BYTES];
-    loop {
-        let length = input.read(&mut buffer).await.context("cannot read standard input")?;
-        let chunk = Bytes::copy_from_slice(&buffer[..length]);
-        let route = format!("/stdin?offset={offset}&end={}", length == 0);
-        match retry(RESTART_PATIENCE, || client.call(Method::POST, &route, chunk.clone())).await {
-            Ok(_) if length > 0 => offset += length,
-            Err(error) if error.downcast_ref().is_none_or(|e: &ApiError| e.code != "ended") => {
-                return Err(error.context("cannot send standard input"));
-            }
-            _ => return Ok(()),
+/// Sends a job's input as it arrives, until it ends or the job does.
+pub(crate) async fn send_input(
+    client: &Client,
+    input: impl AsyncRead + Unpin,
+) -> anyhow::Result<()> {
+    // Reading goes on while a request is under way, so a pipe's small reads travel together.
+    let (pieces, mut arrived) = mpsc::channel(PIECES_IN_CHUNK);
+    let read = async move {
+        let mut input = ReaderStream::with_capacity(input, MAX_STDIN_CHUNK_BYTES / PIECES_IN_CHUNK);
+        while let Some(piece) = input.next().await {
+            let _ = pieces.send(piece.context("cannot read the job's input")?).await;
         }
+        anyhow::Ok(())
+    };
+    let send = async {
+        let (mut offset, mut pieces) = (0, Vec::new());
+        loop {
+            let end = arrived.recv_many(&mut pieces, PIECES_IN_CHUNK).await == 0;
+            let chunk = Bytes::from(std::mem::take(&mut pieces).concat());
+            let route = format!("/stdin?offset={offset}&end={end}");
+            match retry(RESTART_PATIENCE, || client.call(Method::POST, &route, chunk.clone())).await
+            {
+                Ok(_) if !end => offset += chunk.len(),
+                Err(error) if error.downcast_ref().is_none_or(|e: &ApiError| e.code != "ended") => {
+                    return Err(error.context("cannot send the job's input"));
+                }
+                _ => return Ok(()),
+            }
+        }
+    };
+    tokio::select! {
+        Err(error) = read => Err(error),
+        sent = send => sent,
     }
 }

@@ -7,20 +7,24 @@ use std::{
     time::Duration,
 };
 
-use comfy_table::{Table, presets};
-use gpumart_protocol::{Evidence, Label, Receipt, printable};
+use comfy_table::{Row, Table, presets};
+use gpumart_protocol::{Evidence, Label, Receipt, Tariff, printable};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 /// Prints a result. A reader that has gone, as `head` does, is no fault.
-pub fn print(text: &str) {
-    let _ = writeln!(io::stdout(), "{text}");
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write the result"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Prints a result as one line of JSON.
 pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
-    print(&serde_json::to_string(value)?);
-    Ok(())
+    print(&serde_json::to_string(value)?)
 }
 
 /// Prints what is not the result. Unlike `eprintln!`, it survives a terminal that has closed.
@@ -29,7 +33,7 @@ pub fn note(text: &str) {
 }
 
 /// Aligned columns with no rules.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
@@ -51,6 +55,12 @@ pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
     }
 }
 
+/// Wei as a decimal amount of ETH.
+pub fn eth(wei: u128) -> String {
+    let fraction = format!("{:018}", wei % 10u128.pow(18));
+    format!("{}.{:0<2}", wei / 10u128.pow(18), fraction.trim_end_matches('0'))
+}
+
 pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
@@ -61,13 +71,18 @@ pub(crate) fn show_receipt(receipt: &Receipt) -> String {
     let mut ended = receipt.end_reason.to_string().replace('_', " ");
     ended.extend(receipt.exit_code.map(|code| format!(" with code {code}")));
     ended.extend(receipt.detail.as_deref().map(|detail| format!(": {}", printable(detail))));
-    let minimum = if receipt.charged == receipt.min_charge { " (the minimum charge)" } else { "" };
+    let Receipt { price_per_hour, count, min_charge, seconds, charged, .. } = *receipt;
+    let why = match (Tariff { price_per_hour, count, min_charge }).charge(seconds) {
+        _ if charged == min_charge => " (the minimum charge)",
+        due if charged < due && seconds > 0 => " (all that was signed)",
+        _ => "",
+    };
     let rows = [
         ("hardware", format!("{hardware}{simulated}")),
         ("ended", ended),
         ("metered", format!("{} s at {} USDC an hour", receipt.seconds, receipt.price_per_hour)),
         ("deposited", format!("{} USDC", receipt.deposited)),
-        ("charged", format!("{} USDC{minimum}", receipt.charged)),
+        ("charged", format!("{} USDC{why}", receipt.charged)),
         ("refunded", format!("{} USDC", receipt.refunded)),
     ];
     format!("Receipt for lease {}, checked against the chain\n{}", receipt.lease, facts(rows))

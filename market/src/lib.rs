@@ -7,10 +7,12 @@
 
 mod book;
 mod field;
+mod hardware;
 mod matching;
 mod query;
 
 pub use book::{Book, HostKey, Listing, Refusal};
 pub use field::is_model;
+pub use hardware::{Hardware, WHOLE_CARDS};
 pub use matching::{Demand, Miss};
 pub use query::{Query, QueryError};

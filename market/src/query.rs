@@ -44,6 +44,12 @@ pub struct QueryError {
     why: String,
 }
 
+impl QueryError {
+    pub(crate) fn new(at: &str, why: impl Into<String>) -> Self {
+        Self { at: at.to_owned(), why: why.into() }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Condition {
     pub(crate) field: Field,
@@ -72,7 +78,7 @@ impl Condition {
 
     /// Reads one condition from the front of `text`, and returns the rest too.
     fn parse(text: &str) -> Result<(Self, &str), QueryError> {
-        let refuse = |why: String| QueryError { at: text.to_owned(), why };
+        let refuse = |why: String| QueryError::new(text, why);
         let (name, rest) = split_where(text, |c| !c.is_alphanumeric() && c != '_');
         let field = Field::named(name).ok_or_else(|| {
             let known = FIELDS.map(|(_, names)| names[0]).join(", ");
@@ -132,7 +138,7 @@ pub struct Query {
 impl Query {
     /// Whether the query says which MIG profile or how much GPU memory it wants. Only then may a
     /// buyer be given a slice.
-    pub fn admits_slices(&self) -> bool {
+    pub(crate) fn admits_slices(&self) -> bool {
         self.conditions
             .iter()
             .any(|condition| matches!(condition.field, Field::Slice | Field::Vram))
@@ -150,7 +156,7 @@ impl FromStr for Query {
     fn from_str(text: &str) -> Result<Self, QueryError> {
         if text.len() > MAX_QUERY_BYTES {
             let why = format!("a query has at most {MAX_QUERY_BYTES} bytes");
-            return Err(QueryError { at: text.to_owned(), why });
+            return Err(QueryError::new(text, why));
         }
         let (mut conditions, mut rest) = (Vec::new(), text.trim());
         while !rest.is_empty() {

@@ -138,7 +138,10 @@ async fn offers(
 ) -> Answer<Matches<OfferView>> {
     let query = search.q.parse().map_err(|error| ApiError::bad_request("bad_query", error))?;
     let demand = Demand { query, count: 1, seconds: 0, per: search.per, limit: None };
-    ranked(&store, &demand, search.cursor.unwrap_or(0), search.limit)
+    ranked(&store, &demand, search.cursor.unwrap_or(0), search.limit, |found| {
+        OfferView::new(found, &demand)
+    })
+    .map(Json)
 }
 
 async fn bid(
@@ -152,21 +155,22 @@ async fn bid(
         .map_err(|error| ApiError::bad_request("bad_message", error))?;
     let demand = Demand::try_from(&*bid).map_err(|e| ApiError::bad_request("bad_query", e))?;
     let skip = paging.cursor.map_or(Ok(0), |cursor| cursor.parse()).map_err(|_| bad_cursor())?;
-    ranked(&store, &demand, skip, paging.limit)
+    ranked(&store, &demand, skip, paging.limit, |found| OfferView::new(found, &demand)).map(Json)
 }
 
-fn ranked(
+pub(crate) fn ranked<T>(
     store: &Store,
     demand: &Demand,
     skip: usize,
     limit: Option<usize>,
-) -> Answer<Matches<OfferView>> {
+    show: impl Fn(Listing<'_>) -> T,
+) -> Result<Matches<T>, ApiError> {
     let (book, now, end) = (store.book(), now(), skip.saturating_add(page_size(limit)?));
     let found = book.matches(demand, end.saturating_add(1), now);
-    let items = found.iter().take(end).skip(skip).map(|found| OfferView::new(*found, demand));
+    let items = found.iter().take(end).skip(skip).copied().map(show);
     let page = Page { items: items.collect(), next: (found.len() > end).then(|| end.to_string()) };
     let miss = if found.is_empty() { book.explain(demand, now) } else { None };
-    Ok(Json(Matches { page, miss }))
+    Ok(Matches { page, miss })
 }
 
 async fn announcements(
@@ -193,7 +197,7 @@ async fn provider(State(store): State<Arc<Store>>, Path(key): Path<String>) -> A
     Ok(Json(Hosts { hosts: hosts.map(|host| Sealed { signed: host.base64() }).collect() }))
 }
 
-fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
+pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
     let size = Some(limit.unwrap_or(DEFAULT_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
     size.ok_or_else(|| ApiError::bad_request("bad_parameter", format!("limit is 1 to {MAX_PAGE}")))
 }

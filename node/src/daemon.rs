@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use axum::Router;
 use gpumart_market::Refusal;
 use gpumart_payments::Secret;
-use gpumart_protocol::{MessageError, Signed};
+use gpumart_protocol::{Identity, MessageError, Signed};
 use libp2p::{Multiaddr, PeerId, gossipsub::MessageAcceptance, multiaddr::Protocol};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
-    Contact, Event, Home, Network, Peer, Role, RoleLock, api, ask, clock::now, http, store::Store,
+    Contact, Event, Home, Network, Peer, Role, RoleLock, api, ask, clock::now, gateway, http,
+    store::Store,
 };
 
 const FORGET_EVERY: Duration = Duration::from_secs(10);
@@ -59,6 +60,12 @@ impl Node {
         Ok(Self { peer, store, tasks, _lock: lock })
     }
 
+    /// The id that the node of this home has, or will have.
+    pub fn id_of(home: &Home) -> anyhow::Result<PeerId> {
+        let key = Secret::load_or_create(&home.folder("node")?.join("identity.key"))?;
+        Ok(Identity::from_seed(key.bytes()).key().peer_id())
+    }
+
     /// Its id.
     pub fn peer_id(&self) -> PeerId {
         self.peer.id()
@@ -70,9 +77,11 @@ impl Node {
         self.peer.addresses().into_iter().map(named).collect()
     }
 
-    /// Serves its API on TCP too, with `more` routes beside it.
+    /// Serves its API on TCP too, with the gateway and `more` routes beside it.
     pub fn serve(&mut self, listener: http::Listener, more: Router) {
-        self.tasks.spawn(listener.serve(api::router(self.store.clone()).merge(more)));
+        let gateway = gateway::router(self.peer.clone(), self.store.clone());
+        self.tasks
+            .spawn(listener.serve(api::router(self.store.clone()).merge(gateway).merge(more)));
     }
 
     /// Stops, and writes the book to disk.

@@ -1,4 +1,4 @@
-//! HTTP/1.1 on libp2p streams and on TCP: one request for each, with `Connection: close`.
+//! HTTP/1.1 on libp2p streams and on TCP. A stream carries one request, with `Connection: close`.
 
 mod error;
 
@@ -9,7 +9,8 @@ use axum::{
     Router,
     body::{Body, Bytes},
     extract::{FromRequestParts, Query, Request},
-    http::{HeaderValue, StatusCode, header, request::Parts},
+    http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, request::Parts},
+    middleware::map_request,
     response::Response,
 };
 use futures::{Stream, StreamExt, stream};
@@ -32,7 +33,7 @@ use url::Url;
 pub use self::error::ApiError;
 use crate::Network;
 
-/// Requests that one listener serves at once. More wait their turn.
+/// Streams or connections that one listener serves at once. More wait their turn.
 const MAX_OPEN_REQUESTS: usize = 1024;
 /// The bound on a request's line and headers.
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -41,10 +42,20 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// A failed `accept` means no file descriptors, which only time gives back.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// Set by a listener with a public address, or by a gateway: what a client puts before a route.
+pub(crate) const BASE_URL: HeaderName = HeaderName::from_static("gpumart-base-url");
+
+/// What the client of a request puts before a route. It goes back to that client alone.
+pub fn base_url(headers: &HeaderMap) -> String {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let by_host = || format!("http://{}", text(header::HOST).unwrap_or("localhost"));
+    text(BASE_URL).map_or_else(by_host, str::to_owned)
+}
+
 /// Serves `router` on a peer's inbound streams.
 pub async fn serve_streams(mut streams: mpsc::Receiver<libp2p::Stream>, router: Router) {
     let streams = stream::poll_fn(move |context| streams.poll_recv(context));
-    serve(streams.map(FuturesAsyncReadCompatExt::compat), router).await;
+    serve(streams.map(FuturesAsyncReadCompatExt::compat), router, false).await;
 }
 
 /// A TCP port to serve HTTP on.
@@ -52,6 +63,8 @@ pub struct Listener {
     socket: TcpListener,
     /// Its address.
     pub url: Url,
+    /// Where clients reach it, if that is through a proxy.
+    pub public_url: Option<Url>,
 }
 
 impl Listener {
@@ -69,7 +82,11 @@ impl Listener {
                 network.id
             );
             let socket = TcpListener::bind(at).await?;
-            Ok(Self { url: format!("http://{}", socket.local_addr()?).parse()?, socket })
+            Ok(Self {
+                url: format!("http://{}", socket.local_addr()?).parse()?,
+                socket,
+                public_url: None,
+            })
         };
         bind.await.with_context(|| format!("cannot serve HTTP on {address}"))
     }
@@ -92,18 +109,25 @@ impl Listener {
                 }
             }
         });
-        serve(Box::pin(connections), router).await;
+        let public = self.public_url.map(|url| url.as_str().trim_end_matches('/').to_owned());
+        let public = public.and_then(|url| HeaderValue::try_from(url).ok());
+        let router = router.layer(map_request(move |mut request: Request| {
+            request.headers_mut().remove(BASE_URL);
+            request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
+            std::future::ready(request)
+        }));
+        serve(Box::pin(connections), router, true).await;
     }
 }
 
-async fn serve<T>(mut connections: impl Stream<Item = T> + Unpin, router: Router)
+async fn serve<T>(mut connections: impl Stream<Item = T> + Unpin, router: Router, keep_alive: bool)
 where
     T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
     let service = TowerToHyperService::new(router.fallback(no_route));
     let mut server = http1::Builder::new();
-    server.keep_alive(false).max_buf_size(MAX_HEAD_BYTES);
+    server.keep_alive(keep_alive).max_buf_size(MAX_HEAD_BYTES);
     server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
 
     let (slots, mut requests) = (Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)), JoinSet::new());

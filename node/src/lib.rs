@@ -2,13 +2,15 @@
 //!
 //! Every role reads a [`Network`] file, keeps its keys in a [`Home`], and runs a [`Peer`]: a libp2p
 //! swarm that gossips announcements and carries [`http`] on streams. A [`Node`] also keeps the book
-//! and serves it, and [`ask`] is the client of that API.
+//! and serves it, with a `gateway` for programs that speak only HTTP. [`ask`] is the
+//! client of its API.
 
 mod api;
 pub mod ask;
 pub mod clock;
 mod daemon;
 pub mod faucet;
+mod gateway;
 mod home;
 pub mod http;
 mod network;

@@ -18,7 +18,6 @@ use crate::Contact;
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;
-const BASE_CHAIN_ID: u64 = 8453;
 
 /// One market.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,18 +41,11 @@ pub struct Network {
 }
 
 impl Network {
-    /// A local network, with no peers and no chain yet.
-    pub fn devnet(id: Label) -> Self {
+    /// A network with no peers and no chain yet. A `devnet` has both switches on.
+    pub fn new(id: Label, devnet: bool) -> Self {
         let (peers, faucet, chain) = Default::default();
-        Self {
-            version: VERSION,
-            id,
-            peers,
-            allow_simulated: true,
-            loopback_only: true,
-            faucet,
-            chain,
-        }
+        let (allow_simulated, loopback_only) = (devnet, devnet);
+        Self { version: VERSION, id, peers, allow_simulated, loopback_only, faucet, chain }
     }
 
     /// Reads a network file.
@@ -78,7 +70,7 @@ impl Network {
             ensure!(named, "the peer {address} does not end in /p2p/ and its peer id");
             network.check_address(address)?;
         }
-        let on_base = network.chain.as_ref().is_some_and(|chain| chain.id == BASE_CHAIN_ID);
+        let on_base = network.chain.as_ref().is_some_and(|chain| chain.id == ChainSpec::BASE_ID);
         ensure!(
             !(on_base && network.allow_simulated),
             "a network on Base allows no simulated GPUs"

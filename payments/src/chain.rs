@@ -1,7 +1,8 @@
 //! Reading the token and the escrow over Ethereum's JSON-RPC, the same way on every chain.
 
 pub(crate) mod abi;
-mod escrow;
+mod calls;
+mod holdings;
 mod sender;
 
 use std::time::Duration;
@@ -11,17 +12,19 @@ use alloy::{
     providers::{Provider, RootProvider},
     rpc::{client::RpcClient, types::TransactionRequest},
     sol_types::{Eip712Domain, SolCall, eip712_domain},
-    transports::{RpcError, TransportError, http::Http},
+    transports::{RpcError, TransportError, http::Http, layers::RetryBackoffLayer},
 };
 use gpumart_protocol::{Usdc, printable};
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
-use self::abi::{Escrow, Multicall, Token};
-pub use self::sender::Sender;
-use crate::{Channel, Settlement};
+use self::abi::{Multicall, Token};
+pub use self::sender::{Mined, Sender};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often a request that a server turned away for its rate is made again.
+const RATE_LIMIT_RETRIES: u32 = 5;
+const RATE_LIMIT_PAUSE_MS: u64 = 500;
 
 /// A chain and the token that is paid on it, as a network file names them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +43,11 @@ pub struct ChainSpec {
 }
 
 impl ChainSpec {
-    pub(crate) fn caip2(&self) -> String {
+    /// Base's chain id.
+    pub const BASE_ID: u64 = 8453;
+
+    /// The chain as x402 names it.
+    pub fn caip2(&self) -> String {
         format!("eip155:{}", self.id)
     }
 
@@ -73,38 +80,12 @@ pub enum ChainError {
     Refused(String),
     #[error("the call reverts: {0}")]
     Reverts(String),
+    #[error("{0} has too little ETH to pay for gas")]
+    NoGas(Address),
     #[error("transaction {0} was not mined in time")]
     NotMined(B256),
     #[error("the chain is not the network's: {0}")]
     Unexpected(String),
-}
-
-/// A channel's state in the escrow, all read at one block.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Holdings {
-    pub(crate) balance: Usdc,
-    pub(crate) claimed: Usdc,
-    pub(crate) refund_nonce: U256,
-    /// The sum of the deposits whose authorizations are used.
-    pub(crate) used: Usdc,
-    /// Whether a deposit could still be mined.
-    pub deposit_pending: bool,
-    /// Whether the payer has begun to take its money out alone.
-    pub withdrawing: bool,
-}
-
-impl Holdings {
-    /// What is neither claimed nor back with the payer.
-    pub fn locked(&self) -> Usdc {
-        self.balance.saturating_sub(self.claimed)
-    }
-
-    /// The flows so far, as a payer sees them: it cancels no authorization, so a used one was a
-    /// deposit. Nothing in this rests on the provider's word.
-    pub fn payers_view(&self) -> Settlement {
-        let refunded = self.used.saturating_sub(self.balance);
-        Settlement { deposited: self.used, charged: self.claimed, refunded }
-    }
 }
 
 /// An HTTP client for a server that a network file names.
@@ -137,7 +118,9 @@ impl Chain {
     pub async fn connect(spec: ChainSpec) -> Result<Self, ChainError> {
         let client = http_client(&spec.rpc).map_err(|error| unreachable(&spec, &error))?;
         let transport = Http::with_client(client, spec.rpc.clone());
-        let chain = Self { rpc: RootProvider::new(RpcClient::new(transport, false)), spec };
+        let back_off = RetryBackoffLayer::new(RATE_LIMIT_RETRIES, RATE_LIMIT_PAUSE_MS, u64::MAX);
+        let client = RpcClient::builder().layer(back_off).transport(transport, false);
+        let chain = Self { rpc: RootProvider::new(client), spec };
 
         let id = chain.ask(chain.rpc.get_chain_id()).await?;
         if id != chain.spec.id {
@@ -179,44 +162,14 @@ impl Chain {
         Ok(our_time.max(time.saturating_to()))
     }
 
-    /// Reads a channel and its deposits in one call, so that the figures agree with each other.
-    pub async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
-        let (id, owner) = (channel.id, channel.payer());
-        let mut calls = vec![
-            (abi::MULTICALL, Multicall::getCurrentBlockTimestampCall {}.abi_encode()),
-            (abi::ESCROW, Escrow::channelsCall { id }.abi_encode()),
-            (abi::ESCROW, Escrow::pendingWithdrawalsCall { id }.abi_encode()),
-            (abi::ESCROW, Escrow::refundNonceCall { id }.abi_encode()),
-        ];
-        calls.extend(channel.deposits.iter().map(|deposit| {
-            let state = Token::authorizationStateCall { owner, nonce: deposit.nonce(id) };
-            (self.spec.token, state.abi_encode())
-        }));
-        let call = |(target, data): (_, Vec<u8>)| Multicall::Call { target, data: data.into() };
-        let calls = calls.into_iter().map(call).collect();
-        let results = self.read(abi::MULTICALL, &Multicall::aggregateCall { calls }).await?.results;
-        let [time, totals, withdrawal, nonce, states @ ..] = &results[..] else {
-            return Err(ChainError::Unexpected("Multicall3 left out results".to_owned()));
-        };
+    /// The latest block's number.
+    pub async fn height(&self) -> Result<u64, ChainError> {
+        self.ask(self.rpc.get_block_number()).await
+    }
 
-        let time = decode::<Multicall::getCurrentBlockTimestampCall>(time)?;
-        let totals = decode::<Escrow::channelsCall>(totals)?;
-        let amount = |micros| Usdc::checked(micros).unwrap_or(Usdc::MAX);
-        let mut holdings = Holdings {
-            balance: amount(totals.balance),
-            claimed: amount(totals.totalClaimed),
-            refund_nonce: decode::<Escrow::refundNonceCall>(nonce)?,
-            withdrawing: decode::<Escrow::pendingWithdrawalsCall>(withdrawal)?.amount > 0,
-            ..Holdings::default()
-        };
-        for (deposit, state) in channel.deposits.iter().zip(states) {
-            if decode::<Token::authorizationStateCall>(state)? {
-                holdings.used = holdings.used.saturating_add(deposit.amount);
-            } else if time < U256::from(deposit.authorization.erc3009.valid_before) {
-                holdings.deposit_pending = true;
-            }
-        }
-        Ok(holdings)
+    /// What a unit of gas costs now, in wei.
+    pub async fn gas_price(&self) -> Result<u128, ChainError> {
+        self.ask(self.rpc.get_gas_price()).await
     }
 
     async fn read<C: SolCall>(&self, to: Address, call: &C) -> Result<C::Return, ChainError> {

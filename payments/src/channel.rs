@@ -1,62 +1,144 @@
-//! One lease's escrow channel, and the signatures that move money in it.
+//! One lease's money, as one side knows it. No I/O, no clock and no keys.
 
-use alloy::{
-    primitives::{Address, B256, Bytes, Signature, U256, keccak256},
-    signers::SignerSync,
-    sol_types::{SolStruct, SolValue},
-};
+use alloy::primitives::{Address, B256, Bytes, U256};
 use gpumart_protocol::{LeaseId, Usdc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ChainSpec, Holdings, Secret,
-    chain::abi,
-    x402::{ChannelConfig, Deposit, Requirements},
+    ChainSpec,
+    x402::{ChannelConfig, Requirements, Scheme},
 };
 
 /// What one side knows of a channel.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Channel {
     pub(crate) id: B256,
+    pub(crate) scheme: Scheme,
     pub(crate) config: ChannelConfig,
     /// The quote that opened it. Later quotes differ only in their amount.
     pub(crate) quote: Requirements,
-    /// The newest voucher's cumulative amount.
+    /// The highest cumulative amount that has been signed, or taken.
     pub(crate) signed: Usdc,
+    /// The provider's copy. A buyer can sign it again.
     pub(crate) voucher_signature: Bytes,
     /// Every authorization that may have been mined.
-    pub(crate) deposits: Vec<Deposit>,
-    /// What is known to have been mined.
+    pub(crate) transfers: Vec<Transfer>,
+    /// The most that has been seen mined.
     pub(crate) deposited: Usdc,
+    pub(crate) claimed: Usdc,
+}
+
+/// An ERC-3009 authorization: a deposit into the escrow, or an `exact` payment to the provider.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transfer {
+    /// How much.
+    pub amount: Usdc,
+    pub(crate) valid_after: u64,
+    /// When it expires, in Unix seconds.
+    pub valid_before: u64,
+    /// Tells it from the channel's others. In `exact`, it is the token's nonce itself.
+    pub salt: B256,
+    pub(crate) signature: Bytes,
+    /// In `exact`, a block at which it was still unused, so that its log can be found.
+    pub(crate) unused_at: u64,
+}
+
+/// A channel's state on the chain, all read at one block.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Holdings {
+    /// Deposits, less what went back to the payer. A claim does not lower it.
+    pub balance: Usdc,
+    /// What the provider has claimed.
+    pub claimed: Usdc,
+    /// What the next refund must name.
+    pub refund_nonce: U256,
+    /// The sum of the transfers whose authorizations are used.
+    pub used: Usdc,
+    /// The transfers that are not mined, and still could be.
+    pub pending: Vec<Transfer>,
+    /// When the payer began to take its money out alone, if it has.
+    pub withdrawal_begun_at: Option<u64>,
+    /// The chain's time.
+    pub time: u64,
 }
 
 /// Where a channel's money went, as the chain has it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Settlement {
     /// All that went in.
     pub deposited: Usdc,
-    /// What the provider claimed.
+    /// What the provider got.
     pub charged: Usdc,
     /// What went back to the payer.
     pub refunded: Usdc,
 }
 
-impl Channel {
-    pub(crate) fn new(spec: &ChainSpec, config: ChannelConfig, quote: Requirements) -> Self {
-        Self {
-            id: config.id(spec),
-            config,
-            quote,
-            signed: Usdc::ZERO,
-            voucher_signature: Bytes::new(),
-            deposits: Vec::new(),
-            deposited: Usdc::ZERO,
+/// What a provider must still do to close a channel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Close {
+    /// The total to raise its claim to.
+    pub claim: Option<Usdc>,
+    /// What to return.
+    pub refund: Option<Usdc>,
+}
+
+/// What a payer must do next to get its deposit back without the provider.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Withdrawal {
+    /// Ask the escrow for this much.
+    Begin(Usdc),
+    /// Wait until this time, in Unix seconds.
+    WaitUntil(u64),
+    /// Take it.
+    Finish,
+}
+
+impl Holdings {
+    /// What is neither claimed nor back with the payer.
+    pub fn locked(&self) -> Usdc {
+        self.balance.saturating_sub(self.claimed)
+    }
+
+    /// The flows so far. An authorization that its payer cancelled counts as a deposit that came
+    /// back.
+    pub fn flows(&self) -> Settlement {
+        let deposited = self.used.max(self.balance);
+        Settlement {
+            deposited,
+            charged: self.claimed,
+            refunded: deposited.saturating_sub(self.balance),
         }
     }
 
-    /// Its id in the escrow.
+    /// The outcome, if nothing is in escrow and nothing can still arrive.
+    pub fn settlement(&self) -> Option<Settlement> {
+        (self.locked() == Usdc::ZERO && self.pending.is_empty()).then(|| self.flows())
+    }
+}
+
+impl Channel {
+    pub(crate) fn escrowed(spec: &ChainSpec, config: ChannelConfig, quote: Requirements) -> Self {
+        Self::empty(config.id(spec), Scheme::BatchSettlement, config, quote)
+    }
+
+    pub(crate) fn empty(
+        id: B256,
+        scheme: Scheme,
+        config: ChannelConfig,
+        quote: Requirements,
+    ) -> Self {
+        let (signed, voucher_signature, transfers, deposited, claimed) = Default::default();
+        Self { id, scheme, config, quote, signed, voucher_signature, transfers, deposited, claimed }
+    }
+
+    /// Its id in the escrow. An `exact` lease's is made up from its first payment.
     pub fn id(&self) -> B256 {
         self.id
+    }
+
+    /// How it is paid.
+    pub fn scheme(&self) -> Scheme {
+        self.scheme
     }
 
     /// The lease that it pays for.
@@ -74,80 +156,49 @@ impl Channel {
         self.signed
     }
 
-    /// What is known to have been deposited.
+    /// The most that has been seen mined.
     pub fn deposited(&self) -> Usdc {
         self.deposited
     }
 
-    /// Goes back to the amount that the provider has taken, after it refused a voucher. Vouchers
-    /// are cumulative, so the next one replaces the refused one and does not add to it.
-    pub fn rewind(&mut self, taken: Usdc) {
-        self.signed = taken;
-    }
-
-    /// When its last deposit authorization expires, in Unix seconds.
-    pub fn authorized_until(&self) -> u64 {
-        let ends = self.deposits.iter().map(|deposit| deposit.authorization.erc3009.valid_before);
-        ends.max().unwrap_or_default()
+    /// Every authorization that may have been mined.
+    pub fn transfers(&self) -> &[Transfer] {
+        &self.transfers
     }
 
     /// Credits what the chain has mined. A refund lowers the chain's balance, but not this.
     pub fn observe(&mut self, holdings: &Holdings) {
         self.deposited = self.deposited.max(holdings.balance);
+        self.claimed = holdings.claimed;
     }
 
-    /// The outcome, from holdings that were read after the channel was closed.
-    pub fn settlement(&self, holdings: &Holdings) -> Settlement {
-        let deposited = self.deposited.max(holdings.balance);
-        let refunded = deposited.saturating_sub(holdings.balance);
-        Settlement { deposited, charged: holdings.claimed, refunded }
-    }
-}
-
-impl ChannelConfig {
-    pub(crate) fn id(&self, spec: &ChainSpec) -> B256 {
-        abi::ChannelConfig::from(self).eip712_signing_hash(&spec.escrow_domain())
+    /// How much of what was credited the chain has lost, as a reorganisation can.
+    pub fn lost(&self, holdings: &Holdings) -> Usdc {
+        self.deposited.saturating_sub(holdings.used.max(holdings.balance))
     }
 
-    pub(crate) fn voucher_signer(&self) -> Address {
-        if self.payer_authorizer.is_zero() { self.payer } else { self.payer_authorizer }
-    }
-}
-
-pub(crate) fn voucher_digest(spec: &ChainSpec, channel: B256, amount: Usdc) -> B256 {
-    abi::Voucher { channelId: channel, maxClaimableAmount: amount.into() }
-        .eip712_signing_hash(&spec.escrow_domain())
-}
-
-impl Deposit {
-    /// The token's nonce, which binds the authorization to one channel.
-    pub(crate) fn nonce(&self, channel: B256) -> B256 {
-        keccak256((channel, self.authorization.erc3009.salt).abi_encode())
+    /// The total to claim for a `charge`, if that is more than has been claimed.
+    pub fn claim(&self, charge: Usdc, holdings: &Holdings) -> Option<Usdc> {
+        Some(charge.min(self.signed).min(holdings.balance))
+            .filter(|total| *total > holdings.claimed)
     }
 
-    pub(crate) fn digest(&self, spec: &ChainSpec, channel: &Channel) -> B256 {
-        let authorization = &self.authorization.erc3009;
-        abi::ReceiveWithAuthorization {
-            from: channel.config.payer,
-            to: abi::COLLECTOR,
-            value: U256::from(self.amount.micros()),
-            validAfter: U256::from(authorization.valid_after),
-            validBefore: U256::from(authorization.valid_before),
-            nonce: self.nonce(channel.id),
+    /// What is left to do to close the channel at `charge`.
+    pub fn close(&self, charge: Usdc, holdings: &Holdings) -> Option<Close> {
+        let claim = self.claim(charge, holdings);
+        let rest = holdings.balance.saturating_sub(claim.unwrap_or(holdings.claimed));
+        let refund = Some(rest).filter(|rest| *rest > Usdc::ZERO);
+        claim.or(refund).map(|_| Close { claim, refund })
+    }
+
+    /// The payer's next step out of the escrow, if it has anything there.
+    pub fn withdrawal(&self, holdings: &Holdings) -> Option<Withdrawal> {
+        let delay_s = self.config.withdraw_delay.into();
+        match holdings.withdrawal_begun_at.map(|at| at.saturating_add(delay_s)) {
+            _ if holdings.locked() == Usdc::ZERO => None,
+            None => Some(Withdrawal::Begin(holdings.locked())),
+            Some(ready_at) if holdings.time < ready_at => Some(Withdrawal::WaitUntil(ready_at)),
+            Some(_) => Some(Withdrawal::Finish),
         }
-        .eip712_signing_hash(&spec.token_domain())
     }
-}
-
-#[expect(clippy::expect_used, reason = "a local key signs any digest")]
-pub(crate) fn sign(key: &Secret, digest: B256) -> Bytes {
-    key.signer().sign_hash_sync(&digest).expect("signing is infallible").as_bytes().into()
-}
-
-/// Recovers only what the contracts accept from a key: 65 bytes, a low `s`, and a `v` of 27 or 28.
-/// That also refuses ERC-6492 signatures, which ask their verifier to make a call.
-pub(crate) fn signer_of(signature: &[u8], digest: B256) -> Option<Address> {
-    let parsed = Signature::from_raw(signature).ok()?;
-    let canonical = parsed.normalize_s().is_none() && parsed.as_bytes() == signature;
-    parsed.recover_address_from_prehash(&digest).ok().filter(|_| canonical)
 }

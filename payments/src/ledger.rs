@@ -1,6 +1,7 @@
 //! Each side's durable record of its leases and their money, in SQLite.
 
 use std::{
+    collections::BTreeMap,
     fs::OpenOptions,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
@@ -10,10 +11,10 @@ use std::{
 
 use alloy::primitives::B256;
 use gpumart_protocol::{LeaseId, Usdc};
-use rusqlite::{Connection, OptionalExtension, Row, params, types::Value};
+use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params, types::Value};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Channel, Settlement};
+use crate::{Entry, Settled, Settlement, x402::Scheme};
 
 const VERSION: u32 = 1;
 /// How long one process waits for another's write.
@@ -29,19 +30,6 @@ type Fault = Box<dyn std::error::Error + Send + Sync>;
 pub struct LedgerError {
     path: PathBuf,
     why: Fault,
-}
-
-/// One lease. `R` is what its side keeps beside the money.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Entry<R> {
-    /// In Unix seconds.
-    pub opened_at: u64,
-    /// Its channel.
-    pub channel: Channel,
-    /// The rest.
-    pub record: R,
-    /// When it was settled, and how.
-    pub settled: Option<(u64, Settlement)>,
 }
 
 /// The answer to a paid request.
@@ -72,24 +60,37 @@ impl Ledger {
     }
 
     /// Writes a lease, and the answer that acknowledges its newest payment, to disk together.
-    /// A settled lease stays as it is.
+    ///
+    /// It is an error to reopen a lease that is final, or to give one `exact` payment to two.
     pub async fn write<R: Serialize>(
         &self,
         entry: &Entry<R>,
         answer: Option<Answer>,
     ) -> Result<(), LedgerError> {
-        let id = entry.channel.lease().to_string();
-        let columns = columns(entry);
-        self.with(move |connection, network| {
+        let (channel, is_open) = (&entry.channel, entry.settled.is_none());
+        let (id, payer, columns) = (channel.lease().to_string(), channel.payer(), columns(entry));
+        let nonce =
+            channel.transfers.last().filter(|_| channel.scheme == Scheme::Exact).map(|t| t.salt);
+        self.write_with(move |transaction, network| {
             let keys = [Value::from(id.clone()), Value::from(network.to_owned())];
-            let transaction = connection.transaction()?;
-            transaction.execute(
-                "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
+            let changed = transaction
+                .prepare_cached(
+                    "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
                  ON CONFLICT DO UPDATE SET channel = ?4, record = ?5, settled_at = ?6,
-                     deposited = ?7, charged = ?8, refunded = ?9
-                 WHERE settled_at IS NULL",
-                rusqlite::params_from_iter(keys.into_iter().chain(columns?)),
-            )?;
+                     deposited = ?7, charged = ?8, refunded = ?9, is_final = ?10
+                 WHERE NOT is_final",
+                )?
+                .execute(rusqlite::params_from_iter(keys.into_iter().chain(columns?)))?;
+            if changed == 0 && is_open {
+                return Err(format!("lease {id} is closed").into());
+            }
+            if let Some(nonce) = nonce {
+                let sql = "INSERT INTO transfers VALUES (?1, ?2, ?3)
+                           ON CONFLICT DO UPDATE SET lease = ?3 WHERE lease = ?3";
+                if transaction.execute(sql, params![payer.as_slice(), nonce.0, id])? == 0 {
+                    return Err("another lease has this payment".into());
+                }
+            }
             if let Some(Answer { request, header, body }) = answer {
                 let row = params![id, request.0, header, body];
                 transaction.execute("INSERT INTO answers VALUES (?1, ?2, ?3, ?4)", row)?;
@@ -101,7 +102,7 @@ impl Ledger {
                     params![id, RECENT_ANSWERS],
                 )?;
             }
-            Ok(transaction.commit()?)
+            Ok(())
         })
         .await
     }
@@ -114,12 +115,33 @@ impl Ledger {
         Ok(self.select("id = ?2", id.to_string().into()).await?.pop())
     }
 
-    /// The unsettled leases and those settled at `since` or later, oldest first.
+    /// The leases that are not final, and those settled at `since` or later, oldest first.
     pub async fn list<R>(&self, since: u64) -> Result<Vec<Entry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
     {
-        self.select("(settled_at IS NULL OR settled_at >= ?2)", integer(since)).await
+        self.select("(NOT is_final OR settled_at >= ?2)", integer(since)).await
+    }
+
+    /// Notes gas that was spent on a lease.
+    pub async fn add_gas(&self, id: LeaseId, wei: u64) -> Result<(), LedgerError> {
+        let row = (id.to_string(), integer(wei));
+        self.write_with(|transaction, _| {
+            Ok(transaction.execute("INSERT INTO gas VALUES (?1, ?2)", row).map(drop)?)
+        })
+        .await
+    }
+
+    /// The wei that were spent on each lease.
+    pub async fn gas(&self) -> Result<BTreeMap<LeaseId, u128>, LedgerError> {
+        self.with(|connection, _| {
+            let read = |row: &Row<'_>| {
+                Ok((row.get::<_, String>(0)?.parse()?, row.get::<_, i64>(1)?.try_into()?))
+            };
+            let mut sums = connection.prepare("SELECT lease, sum(wei) FROM gas GROUP BY lease")?;
+            sums.query_and_then([], read)?.collect()
+        })
+        .await
     }
 
     /// What a request with this digest was answered.
@@ -139,7 +161,24 @@ impl Ledger {
     {
         let sql = format!("SELECT * FROM leases WHERE network = ?1 AND {test} ORDER BY rowid");
         self.with(move |connection, network| {
-            connection.prepare(&sql)?.query_and_then(params![network, value], entry)?.collect()
+            connection
+                .prepare_cached(&sql)?
+                .query_and_then(params![network, value], entry)?
+                .collect()
+        })
+        .await
+    }
+
+    /// Runs `work` as one transaction.
+    async fn write_with(
+        &self,
+        work: impl FnOnce(&Connection, &str) -> Result<(), Fault> + Send + 'static,
+    ) -> Result<(), LedgerError> {
+        self.with(|connection, network| {
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            work(&transaction, network)?;
+            Ok(transaction.commit()?)
         })
         .await
     }
@@ -178,7 +217,7 @@ fn connect(path: &Path) -> Result<Connection, Fault> {
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
     if version == 0 {
-        let schema = include_str!("schema.sql");
+        let schema = include_str!("ledger/schema.sql");
         connection.execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = 1; COMMIT"))?;
     }
     Ok(connection)
@@ -190,14 +229,17 @@ fn integer(value: u64) -> Value {
 
 /// The columns of `leases` that follow its keys.
 fn columns<R: Serialize>(entry: &Entry<R>) -> Result<Vec<Value>, serde_json::Error> {
-    let settled = entry.settled.map_or([const { Value::Null }; 4], |(at, money)| {
-        [at, money.deposited.micros(), money.charged.micros(), money.refunded.micros()].map(integer)
-    });
+    let settled =
+        entry.settled.map_or([const { Value::Null }; 4], |Settled { at, money, .. }| {
+            [at, money.deposited.micros(), money.charged.micros(), money.refunded.micros()]
+                .map(integer)
+        });
     let (channel, record) =
         (serde_json::to_string(&entry.channel)?, serde_json::to_string(&entry.record)?);
     Ok([integer(entry.opened_at), channel.into(), record.into()]
         .into_iter()
         .chain(settled)
+        .chain([entry.is_final().into()])
         .collect())
 }
 
@@ -208,7 +250,8 @@ fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<Entry<R>, Fault> {
         None => None,
         Some(at) => {
             let (deposited, charged) = (amount("deposited")?, amount("charged")?);
-            Some((at.try_into()?, Settlement { deposited, charged, refunded: amount("refunded")? }))
+            let money = Settlement { deposited, charged, refunded: amount("refunded")? };
+            Some(Settled { at: at.try_into()?, money, is_final: row.get("is_final")? })
         }
     };
     Ok(Entry {
@@ -220,50 +263,4 @@ fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<Entry<R>, Fault> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::payee::tests::first_payment;
-
-    fn open_entry(salt: u8) -> Entry<String> {
-        Entry { opened_at: 1, channel: first_payment(salt).0, record: "open".into(), settled: None }
-    }
-
-    #[tokio::test]
-    async fn a_lease_survives_a_reopening_and_is_final_once_settled() {
-        let folder = tempfile::tempdir().unwrap();
-        let reopen = |network| Ledger::open(&folder.path().join("ledger.sqlite"), network).unwrap();
-        let [deposited, charged, refunded] = [3, 1, 2].map(Usdc::from_micros);
-        let money = Settlement { deposited, charged, refunded };
-        let settled = Entry { settled: Some((50, money)), ..open_entry(1) };
-        for entry in [open_entry(1), open_entry(2), settled.clone(), open_entry(1)] {
-            reopen("a").write(&entry, None).await.unwrap();
-        }
-        assert_eq!(reopen("a").list(50).await.unwrap(), [settled, open_entry(2)]);
-        assert_eq!(reopen("a").list(51).await.unwrap(), [open_entry(2)]);
-        assert_eq!(reopen("b").list::<String>(0).await.unwrap(), []);
-    }
-
-    #[tokio::test]
-    async fn keeps_the_first_answer_and_the_recent_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
-        let entry = open_entry(1);
-        for request in (0..20).map(B256::repeat_byte) {
-            let answer = Answer { request, header: "h".into(), body: "b".into() };
-            ledger.write(&entry, Some(answer)).await.unwrap();
-        }
-        for (request, kept) in [(0, true), (3, false), (4, true), (19, true)] {
-            let answer = ledger.answer(entry.channel.lease(), B256::repeat_byte(request)).await;
-            assert_eq!(answer.unwrap().is_some(), kept, "answer {request}");
-        }
-    }
-
-    #[test]
-    fn a_newer_ledger_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("ledger.sqlite");
-        Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
-        let error = Ledger::open(&path, "a").err().unwrap().to_string();
-        assert!(error.contains("needs a newer gpumart"), "{error}");
-    }
-}
+mod tests;

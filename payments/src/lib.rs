@@ -1,23 +1,33 @@
-//! Paying for leases: x402 v2's `batch-settlement` scheme, on both sides.
+//! Paying for leases with x402 v2, on both sides.
 //!
-//! One lease is one escrow [`Channel`]. A buyer's [`Wallet`] answers a 402 with a deposit and a
-//! cumulative voucher, and a provider's [`Payee`] checks them; both are pure, and [`x402`] holds
-//! the messages between them. The [`Chain`] client reads the escrow, a [`Sender`] funds and closes
-//! channels, and each side writes to its [`Ledger`] before it sends or acknowledges a payment.
+//! One lease is one [`Channel`], whose accounting is pure. In the `batch-settlement` scheme that is
+//! an escrow channel; in `exact` it is a run of plain transfers. A buyer's [`Wallet`] answers a 402,
+//! a provider's [`Payee`] checks the answer, and [`x402`] holds the messages between them. The
+//! [`Chain`] client reads the contracts, a [`Sender`] calls them, and each side writes to its
+//! [`Ledger`] before it sends or acknowledges a payment.
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]
 
+mod authentic;
 mod chain;
 mod channel;
+mod entry;
+mod keystore;
 mod ledger;
 mod payee;
+#[cfg(feature = "sample")]
+#[doc(hidden)]
+pub mod sample;
 mod secret;
+mod signature;
 mod wallet;
 pub mod x402;
 
-pub use chain::{Chain, ChainError, ChainSpec, Holdings, Sender, http_client};
-pub use channel::{Channel, Settlement};
-pub use ledger::{Answer, Entry, Ledger, LedgerError};
-pub use payee::{Authentic, Payee, Rejection};
-pub use secret::{KeyFileError, Secret};
-pub use wallet::{BadQuote, Wallet};
+pub use authentic::{Authentic, Rejection};
+pub use chain::{Chain, ChainError, ChainSpec, Mined, Sender, http_client};
+pub use channel::{Channel, Close, Holdings, Settlement, Transfer, Withdrawal};
+pub use entry::{Entry, FINALITY_S, Settled, Statement};
+pub use ledger::{Answer, Ledger, LedgerError};
+pub use payee::Payee;
+pub use secret::{KeyFileError, Secret, write_private};
+pub use wallet::{BadQuote, Promise, Wallet};

@@ -1,116 +1,25 @@
-//! The paid side: quoting, checking payments, and signing a channel's close.
+//! The paid side: quoting, checking signatures, and signing claims and refunds.
 
 use alloy::{
-    primitives::{Address, B256, U256},
-    sol_types::{SolCall, SolStruct},
+    primitives::{Address, B256, U256, keccak256},
+    sol_types::{SolCall, SolStruct, SolValue},
 };
-use gpumart_protocol::Usdc;
+use gpumart_protocol::{Usdc, printable};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    ChainSpec, Channel, Holdings, Secret,
+    Authentic, ChainSpec, Channel, Rejection, Secret,
     chain::abi::{self, Escrow},
-    channel::{sign, signer_of, voucher_digest},
+    signature::{sign, signer_of, voucher_digest},
     x402::{
-        self, Deposit, Extra, Header, Payment, PaymentRequired, PaymentResponse, Requirements,
-        Resource, Voucher,
+        self, ChannelConfig, EscrowPayload, ExactPayload, Extra, Header, Payment, PaymentRequired,
+        PaymentResponse, Requirements, Resource, Scheme,
     },
 };
 
 /// How long a payer's withdrawal waits, and so how long a provider may be away and still claim.
 const WITHDRAW_DELAY_S: u32 = 6 * 3600;
-/// How long a deposit's authorization is asked to last.
-const AUTHORIZATION_S: u64 = 120;
-/// A deposit must outlive the few blocks that it takes to mine.
-const MIN_AUTHORIZATION_S: u64 = 6;
-/// A channel cannot close while a deposit might still arrive. This allows for a fast clock.
-const MAX_AUTHORIZATION_S: u64 = 600;
-/// Each deposit costs the provider gas. Deposits that double cover any lease in fewer.
-const MAX_DEPOSITS: usize = 64;
-
-/// Why a payment was not taken.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct Rejection {
-    /// The protocol's name for the fault.
-    pub code: String,
-    message: String,
-}
-
-impl Rejection {
-    pub(crate) fn new(code: &str, message: impl ToString) -> Self {
-        Self { code: format!("invalid_batch_settlement_evm_{code}"), message: message.to_string() }
-    }
-
-    /// The channel already pays for another lease, or its lease has ended.
-    pub fn spent() -> Self {
-        Self::new("cumulative_amount_mismatch", "this payment is replayed: its channel is spent")
-    }
-}
-
-fn check(holds: bool, code: &str, message: &str) -> Result<(), Rejection> {
-    if holds { Ok(()) } else { Err(Rejection::new(code, message)) }
-}
-
-/// A payment that is for this provider, and is signed by its payer. Its amount is not yet checked.
-#[derive(Debug, Clone)]
-pub struct Authentic {
-    /// The channel that it names, empty.
-    pub channel: Channel,
-    voucher: Voucher,
-    pub(crate) deposit: Option<Deposit>,
-}
-
-impl Authentic {
-    /// Checks that this payment adds exactly `amount` to `channel`, and can be covered.
-    pub fn check(&self, channel: &Channel, amount: Usdc, now: u64) -> Result<(), Rejection> {
-        check(channel.id == self.channel.id, "channel_id_mismatch", "it is for another lease")?;
-        let (due, signed) = (channel.signed.saturating_add(amount), self.signed());
-        if signed != due {
-            let message =
-                format!("the voucher is replayed or wrong: it is for {signed}, not {due}");
-            return Err(Rejection::new("cumulative_amount_mismatch", message));
-        }
-        let mut covered = channel.deposited;
-        if let Some(deposit) = &self.deposit {
-            covered = covered.saturating_add(deposit.amount);
-            let (authorization, late) = (&deposit.authorization.erc3009, "payload_authorization");
-            let left_s = authorization.valid_before.saturating_sub(now);
-            let (after, before) = (format!("{late}_valid_after"), format!("{late}_valid_before"));
-            check(authorization.valid_after < now, &after, "the deposit is not valid yet")?;
-            check(left_s >= MIN_AUTHORIZATION_S, &before, "the deposit has expired")?;
-            check(left_s <= MAX_AUTHORIZATION_S, &before, "the deposit is valid for too long")?;
-            let room = channel.deposits.len() < MAX_DEPOSITS;
-            check(room, "deposit_payload", "this channel has had its most deposits")?;
-        }
-        check(signed <= covered, "cumulative_exceeds_balance", "the voucher is above the deposit")
-    }
-
-    /// Whether it brings a deposit, which must be mined before it counts.
-    pub fn has_deposit(&self) -> bool {
-        self.deposit.is_some()
-    }
-
-    /// Notes its deposit as one that may be mined. Write `channel` down before sending it.
-    pub fn expect_deposit(&self, channel: &mut Channel) {
-        let new = self.deposit.clone().filter(|deposit| !channel.deposits.contains(deposit));
-        channel.deposits.extend(new);
-    }
-
-    /// Takes the voucher, if mined deposits cover it.
-    pub fn credit(&self, channel: &mut Channel) -> Result<(), Rejection> {
-        let covered = self.signed() <= channel.deposited;
-        check(covered, "cumulative_exceeds_balance", "the escrow does not cover the voucher")?;
-        channel.signed = self.signed();
-        channel.voucher_signature = self.voucher.signature.clone();
-        Ok(())
-    }
-
-    pub(crate) fn signed(&self) -> Usdc {
-        self.voucher.max_claimable_amount
-    }
-}
 
 /// A provider's side of its channels.
 ///
@@ -130,15 +39,17 @@ impl Payee {
         Self { secret, pay_to, spec }
     }
 
-    /// The 402 for a new lease. `nonce` must be random.
-    pub fn quote(&self, url: String, amount: Usdc, nonce: B256) -> PaymentRequired {
-        required(url, self.requirements(nonce), amount)
+    /// The 402 for a new lease of `seconds`, in each scheme that can pay it. `nonce` must be random.
+    pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
+        let schemes = Scheme::ALL.into_iter().filter(|scheme| scheme.can_buy(seconds));
+        required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
     }
 
     /// The 402 for more on an open channel, with what a client needs to find its place again.
     pub fn quote_more(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
         let mut way = channel.quote.clone();
-        if let Some(extra) = way.extra.as_object_mut() {
+        if let (Scheme::BatchSettlement, Some(extra)) = (channel.scheme, way.extra.as_object_mut())
+        {
             let voucher = json!({
                 "signedMaxClaimable": channel.signed.micros().to_string(),
                 "signature": channel.voucher_signature,
@@ -146,25 +57,22 @@ impl Payee {
             extra.insert("channelState".to_owned(), channel_state(channel));
             extra.insert("voucherState".to_owned(), voucher);
         }
-        required(url, way, amount)
+        required(url, [way], amount)
     }
 
-    fn requirements(&self, nonce: B256) -> Requirements {
-        Requirements {
-            scheme: x402::SCHEME.to_owned(),
-            network: self.spec.caip2(),
-            amount: String::new(),
-            asset: self.spec.token.to_string(),
-            pay_to: self.pay_to.to_string(),
-            max_timeout_seconds: AUTHORIZATION_S,
-            extra: json!({
-                "receiverAuthorizer": self.authorizer(nonce).signer().address().to_string(),
-                "withdrawDelay": WITHDRAW_DELAY_S,
-                "name": self.spec.token_name,
-                "version": self.spec.token_version,
-                "quoteNonce": nonce,
-            }),
+    fn requirements(&self, scheme: Scheme, nonce: B256) -> Requirements {
+        let mut way = Requirements::new(scheme, &self.spec, self.pay_to, Usdc::ZERO);
+        if let Some(extra) = way.extra.as_object_mut() {
+            // A payment becomes public on the chain, but this does not, so nobody who watches
+            // the chain can repeat the request and be given its token.
+            extra.insert("quoteNonce".to_owned(), json!(nonce));
+            if scheme == Scheme::BatchSettlement {
+                let authorizer = self.authorizer(nonce).address().to_string();
+                extra.insert("receiverAuthorizer".to_owned(), json!(authorizer));
+                extra.insert("withdrawDelay".to_owned(), json!(WITHDRAW_DELAY_S));
+            }
         }
+        way
     }
 
     fn authorizer(&self, nonce: B256) -> Secret {
@@ -172,105 +80,187 @@ impl Payee {
     }
 
     /// Checks all of a `PAYMENT-SIGNATURE` header that does not depend on the channel's state.
-    /// An `open` channel keeps the payee that it was opened with.
+    /// An `open` channel keeps the scheme and the payee that it was opened with.
     pub fn authenticate(
         &self,
         header: &[u8],
         open: Option<&Channel>,
     ) -> Result<Authentic, Rejection> {
-        let malformed = |why| Rejection::new("payload_type", format!("malformed payment: {why}"));
         let Payment { x402_version, accepted, payload } =
             Payment::decode(header).map_err(malformed)?;
-        let scheme = x402_version == x402::VERSION && accepted.scheme == x402::SCHEME;
-        check(scheme, "scheme", "only x402 v2's batch-settlement is taken")?;
-        check(
-            accepted.network == self.spec.caip2(),
-            "network_mismatch",
-            "it is for another chain",
+        let known = |scheme: &Scheme| {
+            accepted.scheme == scheme.name() && open.is_none_or(|open| open.scheme == *scheme)
+        };
+        let scheme = Scheme::ALL.into_iter().find(known).filter(|_| x402_version == x402::VERSION);
+        let scheme = scheme.ok_or_else(|| {
+            Rejection::new(Scheme::Exact, "unsupported_scheme", "the quote offers no such scheme")
+        })?;
+        let on_chain = accepted.network == self.spec.caip2();
+        scheme.require(on_chain, "network_mismatch", "it is for another chain")?;
+        let in_token = accepted.asset.parse() == Ok(self.spec.token);
+        scheme.require(in_token, "token_mismatch", "it is in another token")?;
+
+        let pay_to = open.map_or(self.pay_to, |channel| channel.config.receiver);
+        let nonce = B256::deserialize(accepted.extra.get("quoteNonce").unwrap_or(&Value::Null));
+        let nonce = nonce.map_err(|_| malformed("`accepted` does not echo the quote's `extra`"))?;
+        let payment = match scheme {
+            Scheme::BatchSettlement => self.escrowed(
+                EscrowPayload::deserialize(&payload).map_err(malformed)?,
+                nonce,
+                open,
+            )?,
+            Scheme::Exact => {
+                self.exact(ExactPayload::deserialize(&payload).map_err(malformed)?, nonce, open)?
+            }
+        };
+        let Authentic { channel, transfer, .. } = &payment;
+        scheme.require(
+            channel.config.receiver == pay_to,
+            "receiver_mismatch",
+            "it is for another payee",
         )?;
-        let kind = if payload.deposit.is_some() { "deposit" } else { "voucher" };
-        check(payload.kind == kind, "payload_type", "it is no deposit and no voucher")?;
+        if let Some(transfer) = transfer {
+            let signer = signer_of(&transfer.signature, transfer.digest(&self.spec, channel));
+            let forged = "the authorization is forged: its payer did not sign it";
+            scheme.require(
+                signer == Some(channel.payer()),
+                "receive_authorization_signature",
+                forged,
+            )?;
+        }
+        Ok(payment)
+    }
 
-        let extra = Extra::deserialize(&accepted.extra);
-        let nonce = extra.map_err(|error| malformed(error.to_string()))?.quote_nonce;
-        let config = payload.channel_config;
-        let receiver = open.map_or(self.pay_to, |channel| channel.config.receiver);
-        let ours = config.receiver_authorizer == self.authorizer(nonce).signer().address();
-        check(config.token == self.spec.token, "token_mismatch", "it is in another token")?;
-        check(config.receiver == receiver, "receiver_mismatch", "it is for another payee")?;
-        check(ours, "receiver_authorizer_mismatch", "it answers no quote of this provider")?;
-        let delay = config.withdraw_delay == WITHDRAW_DELAY_S;
-        check(delay, "withdraw_delay_mismatch", "its withdrawal delay is not the quoted one")?;
+    fn escrowed(
+        &self,
+        payload: EscrowPayload,
+        nonce: B256,
+        open: Option<&Channel>,
+    ) -> Result<Authentic, Rejection> {
+        let scheme = Scheme::BatchSettlement;
+        let EscrowPayload { kind, channel_config: config, voucher, deposit } = payload;
+        let expected = if deposit.is_some() { "deposit" } else { "voucher" };
+        scheme.require(kind == expected, "payload_type", "it is no deposit and no voucher")?;
 
-        let channel = Channel::new(&self.spec, config, self.requirements(nonce));
-        let voucher = payload.voucher;
+        // A renewal names the channel that it renews, so its key need not be derived again.
+        let channel = match open.filter(|open| open.config == config) {
+            Some(open) => Channel::empty(open.id, scheme, config, open.quote.clone()),
+            None => {
+                let pay_to = open.map_or(self.pay_to, |channel| channel.config.receiver);
+                let ours = config.receiver_authorizer == self.authorizer(nonce).address();
+                let delay = config.withdraw_delay == WITHDRAW_DELAY_S;
+                scheme.require(
+                    config.token == self.spec.token,
+                    "token_mismatch",
+                    "it is in another token",
+                )?;
+                scheme.require(
+                    config.receiver == pay_to,
+                    "receiver_mismatch",
+                    "it is for another payee",
+                )?;
+                scheme.require(
+                    ours,
+                    "receiver_authorizer_mismatch",
+                    "it answers no quote of ours",
+                )?;
+                scheme.require(
+                    delay,
+                    "withdraw_delay_mismatch",
+                    "its delay is not the quoted one",
+                )?;
+                Channel::escrowed(&self.spec, config, self.requirements(scheme, nonce))
+            }
+        };
         let named = voucher.channel_id == channel.id;
-        check(named, "channel_id_mismatch", "its channel id is not its configuration's")?;
+        scheme.require(
+            named,
+            "channel_id_mismatch",
+            "its channel id is not its configuration's",
+        )?;
         let digest = voucher_digest(&self.spec, channel.id, voucher.max_claimable_amount);
         let signed = signer_of(&voucher.signature, digest) == Some(channel.config.voucher_signer());
-        check(signed, "voucher_signature", "the voucher is forged: its payer did not sign it")?;
-        if let Some(deposit) = &payload.deposit {
-            let signature = &deposit.authorization.erc3009.signature;
-            let signer = signer_of(signature, deposit.digest(&self.spec, &channel));
-            let forged = "the deposit is forged: its payer did not sign it";
-            check(signer == Some(channel.payer()), "receive_authorization_signature", forged)?;
-        }
-        Ok(Authentic { channel, voucher, deposit: payload.deposit })
+        scheme.require(
+            signed,
+            "voucher_signature",
+            "the voucher is forged: its payer did not sign it",
+        )?;
+        let voucher = Some((voucher.max_claimable_amount, voucher.signature));
+        Ok(Authentic { channel, voucher, transfer: deposit.map(Into::into) })
+    }
+
+    fn exact(
+        &self,
+        payload: ExactPayload,
+        nonce: B256,
+        open: Option<&Channel>,
+    ) -> Result<Authentic, Rejection> {
+        let (scheme, paid) = (Scheme::Exact, &payload.authorization);
+        let same_payer = open.is_none_or(|open| open.payer() == paid.from);
+        scheme.require(same_payer, "invalid_payload", "a lease has one payer")?;
+        let config = ChannelConfig {
+            payer: paid.from,
+            receiver: paid.to,
+            token: self.spec.token,
+            ..ChannelConfig::default()
+        };
+        let id = open.map_or_else(|| keccak256((paid.from, paid.nonce).abi_encode()), Channel::id);
+        let channel = Channel::empty(id, scheme, config, self.requirements(scheme, nonce));
+        Ok(Authentic { channel, voucher: None, transfer: Some(payload.into()) })
     }
 
     /// The answer to a payment of `amount` that `channel` has taken.
     pub fn acknowledge(&self, channel: &Channel, amount: Usdc, mined: Option<B256>) -> String {
         let charged = amount.micros().to_string();
-        PaymentResponse {
-            success: true,
-            transaction: mined.map(|hash| hash.to_string()).unwrap_or_default(),
-            network: self.spec.caip2(),
-            payer: channel.payer(),
-            extra: json!({ "chargedAmount": charged, "channelState": channel_state(channel) }),
-        }
-        .encode()
+        let extra = match channel.scheme {
+            Scheme::BatchSettlement => {
+                json!({ "chargedAmount": charged, "channelState": channel_state(channel) })
+            }
+            Scheme::Exact => json!({}),
+        };
+        let transaction = mined.map(|hash| hash.to_string()).unwrap_or_default();
+        let (network, payer) = (self.spec.caip2(), channel.payer());
+        PaymentResponse { success: true, transaction, network, payer, extra }.encode()
     }
 
-    /// Signs the claim of `charge`, and the refund of the rest.
+    /// The escrow call that raises `channel`'s claim to `total`.
     #[expect(non_snake_case, reason = "the fields are named by the contract")]
-    pub(crate) fn closing(&self, channel: &Channel, charge: Usdc, held: &Holdings) -> Closing {
-        let nonce = Extra::deserialize(&channel.quote.extra).map(|extra| extra.quote_nonce);
-        let key = self.authorizer(nonce.unwrap_or_default());
-        let (domain, config) = (self.spec.escrow_domain(), &channel.config);
-        let charge = charge.min(channel.signed).min(held.balance).max(held.claimed);
+    pub(crate) fn claim_call(&self, channel: &Channel, total: Usdc) -> Vec<u8> {
+        let (maxClaimableAmount, totalClaimed) = (channel.signed.into(), total.into());
+        let entry = abi::ClaimEntry { channelId: channel.id, maxClaimableAmount, totalClaimed };
+        let approval = self.approve(channel, &abi::ClaimBatch { claims: vec![entry] });
+        let voucher = abi::ChannelVoucher { channel: (&channel.config).into(), maxClaimableAmount };
+        let signature = channel.voucher_signature.clone();
+        let claims = vec![abi::VoucherClaim { voucher, signature, totalClaimed }];
+        Escrow::claimWithSignatureCall::new((claims, approval)).abi_encode()
+    }
 
-        let claim = (charge > held.claimed).then(|| {
-            let (maxClaimableAmount, totalClaimed) = (channel.signed.into(), charge.into());
-            let entry = abi::ClaimEntry { channelId: channel.id, maxClaimableAmount, totalClaimed };
-            let digest = abi::ClaimBatch { claims: vec![entry] }.eip712_signing_hash(&domain);
-            let voucher = abi::ChannelVoucher { channel: config.into(), maxClaimableAmount };
-            let signature = channel.voucher_signature.clone();
-            let claims = vec![abi::VoucherClaim { voucher, signature, totalClaimed }];
-            Escrow::claimWithSignatureCall::new((claims, sign(&key, digest))).abi_encode()
-        });
-        let refund = (held.balance > charge).then(|| {
-            let amount = held.balance.saturating_sub(charge).into();
-            let nonce: U256 = held.refund_nonce;
-            let refund = abi::Refund { channelId: channel.id, nonce, amount };
-            let signature = sign(&key, refund.eip712_signing_hash(&domain));
-            Escrow::refundWithSignatureCall::new((config.into(), amount, nonce, signature))
-                .abi_encode()
-        });
-        let pay_out = (charge > Usdc::ZERO)
-            .then(|| Escrow::settleCall::new((config.receiver, config.token)).abi_encode());
-        Closing { claim, refund, pay_out }
+    /// The escrow call that returns `amount` to `channel`'s payer.
+    pub(crate) fn refund_call(&self, channel: &Channel, amount: Usdc, nonce: U256) -> Vec<u8> {
+        let (config, amount) = ((&channel.config).into(), amount.into());
+        let approval = self.approve(channel, &abi::Refund { channelId: channel.id, nonce, amount });
+        Escrow::refundWithSignatureCall::new((config, amount, nonce, approval)).abi_encode()
+    }
+
+    fn approve(&self, channel: &Channel, what: &impl SolStruct) -> alloy::primitives::Bytes {
+        let nonce = Extra::deserialize(&channel.quote.extra).map(|extra| extra.quote_nonce);
+        let digest = what.eip712_signing_hash(&self.spec.escrow_domain());
+        sign(&self.authorizer(nonce.unwrap_or_default()), digest)
     }
 }
 
-/// The escrow calls that a channel's close still needs, in the order to make them.
-pub(crate) struct Closing {
-    pub(crate) claim: Option<Vec<u8>>,
-    pub(crate) refund: Option<Vec<u8>>,
-    pub(crate) pay_out: Option<Vec<u8>>,
+fn malformed(why: impl ToString) -> Rejection {
+    let message = format!("malformed payment: {}", printable(&why.to_string()));
+    Rejection::new(Scheme::Exact, "invalid_payload", message)
 }
 
-fn required(url: String, way: Requirements, amount: Usdc) -> PaymentRequired {
-    let accepts = vec![Requirements { amount: amount.micros().to_string(), ..way }];
+fn required(
+    url: String,
+    ways: impl IntoIterator<Item = Requirements>,
+    amount: Usdc,
+) -> PaymentRequired {
+    let priced = |way| Requirements { amount: amount.micros().to_string(), ..way };
+    let accepts = ways.into_iter().map(priced).collect();
     PaymentRequired {
         x402_version: x402::VERSION,
         error: None,
@@ -279,12 +269,12 @@ fn required(url: String, way: Requirements, amount: Usdc) -> PaymentRequired {
     }
 }
 
-/// Nothing is claimed or refunded before a lease ends, and a withdrawal ends it.
+/// Nothing is refunded before a lease ends, and a withdrawal ends it.
 fn channel_state(channel: &Channel) -> Value {
     json!({
         "channelId": channel.id,
         "balance": channel.deposited.micros().to_string(),
-        "totalClaimed": "0",
+        "totalClaimed": channel.claimed.micros().to_string(),
         "withdrawRequestedAt": 0,
         "refundNonce": "0",
         "chargedCumulativeAmount": channel.signed.micros().to_string(),

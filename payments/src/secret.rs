@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use alloy::signers::local::PrivateKeySigner;
+use alloy::{primitives::Address, signers::local::PrivateKeySigner};
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
@@ -24,6 +24,24 @@ pub struct Secret(Zeroizing<[u8; 32]>);
 pub struct KeyFileError {
     path: PathBuf,
     why: io::Error,
+}
+
+impl KeyFileError {
+    pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        |why| Self { path: path.to_owned(), why }
+    }
+}
+
+/// Makes a file that only its owner can read. It appears whole and on disk, or not at all, and
+/// never in place of another.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist_noclobber(&path)?;
+    fs::File::open(folder)?.sync_all()
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,26 +66,21 @@ impl Secret {
     /// Reads the key at `path`, or makes one there that only its owner can read. Of processes
     /// that race to make it, all get the same key.
     pub fn load_or_create(path: &Path) -> Result<Self, KeyFileError> {
-        let load = || {
-            if !path.try_exists()? {
-                Self::random().store(path)?;
+        if !path.try_exists().map_err(KeyFileError::at(path))? {
+            match Self::random().store(path) {
+                Err(lost) if lost.why.kind() != io::ErrorKind::AlreadyExists => return Err(lost),
+                _ => {}
             }
-            Self::parse(&Zeroizing::new(fs::read_to_string(path)?))
-        };
-        load().map_err(|why| KeyFileError { path: path.to_owned(), why })
+        }
+        let text = fs::read_to_string(path).map(Zeroizing::new);
+        text.and_then(|text| Self::parse(&text)).map_err(KeyFileError::at(path))
     }
 
-    fn store(&self, path: &Path) -> io::Result<()> {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let secret = Zeroizing::new(hex::encode(self.bytes()));
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        serde_json::to_writer(&mut file, &KeyFile { version: KEY_FILE_VERSION, secret: &secret })?;
-        file.write_all(b"\n")?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(path) {
-            Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
-            _ => fs::File::open(folder)?.sync_all(),
-        }
+    /// Writes the key to a new file that only its owner can read.
+    pub fn store(&self, path: &Path) -> Result<(), KeyFileError> {
+        let file = KeyFile { version: KEY_FILE_VERSION, secret: &self.to_hex() };
+        let text = serde_json::to_string(&file).map(Zeroizing::new).map_err(io::Error::from);
+        text.and_then(|text| write_private(path, text.as_bytes())).map_err(KeyFileError::at(path))
     }
 
     fn parse(text: &str) -> io::Result<Self> {
@@ -78,8 +91,22 @@ impl Secret {
             let version = file.version;
             return Err(io::Error::other(format!("its version, {version}, needs a newer gpumart")));
         }
-        let bytes: [u8; 32] = hex::FromHex::from_hex(file.secret).map_err(|_| damaged())?;
-        Ok(bytes.into())
+        Self::from_hex(file.secret).ok_or_else(damaged)
+    }
+
+    /// The secret in hex.
+    pub fn to_hex(&self) -> Zeroizing<String> {
+        Zeroizing::new(hex::encode(self.bytes()))
+    }
+
+    /// Reads what [`Self::to_hex`] gives.
+    pub fn from_hex(text: &str) -> Option<Self> {
+        <[u8; 32] as hex::FromHex>::from_hex(text).ok().map(Self::from)
+    }
+
+    /// Its address, as an Ethereum key.
+    pub fn address(&self) -> Address {
+        self.signer().address()
     }
 
     /// The bytes themselves.
@@ -138,10 +165,7 @@ mod tests {
     fn version_1_keys_are_frozen() {
         let text = format!(r#"{{"version":1,"secret":"{}"}}"#, "01".repeat(32));
         let secret = Secret::parse(&text).unwrap();
-        assert_eq!(
-            secret.signer().address().to_string(),
-            "0x1a642f0E3c3aF545E7AcBD38b07251B3990914F1"
-        );
+        assert_eq!(secret.address().to_string(), "0x1a642f0E3c3aF545E7AcBD38b07251B3990914F1");
         assert_eq!(
             hex::encode(secret.derive("voucher", b"salt").bytes()),
             "8db0104b1a00452e7f1332f9066baec24b3b14a199891bd75fadcec8a9a884f6"

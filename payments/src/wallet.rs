@@ -5,11 +5,11 @@ use gpumart_protocol::{Usdc, printable};
 use serde::Deserialize;
 
 use crate::{
-    ChainSpec, Channel, Secret,
-    channel::{sign, voucher_digest},
+    ChainSpec, Channel, Secret, Transfer,
+    signature::{sign, voucher_digest},
     x402::{
-        self, Authorization, ChannelConfig, Deposit, Erc3009, Extra, Payload, Payment,
-        PaymentRequired, Requirements, Voucher,
+        self, ChannelConfig, EscrowPayload, Extra, Payment, PaymentRequired, Requirements, Scheme,
+        Voucher,
     },
 };
 
@@ -17,6 +17,8 @@ use crate::{
 const MAX_WITHDRAW_DELAY_S: u32 = 24 * 3600;
 /// The longest that a provider may sit on an unsent deposit.
 const MAX_AUTHORIZATION_S: u64 = 120;
+
+const VOUCHER_KEY: &str = "voucher";
 
 /// A quote that a buyer must not pay.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -38,7 +40,7 @@ impl Wallet {
 
     /// Its address.
     pub fn address(&self) -> Address {
-        self.secret.signer().address()
+        self.secret.address()
     }
 
     /// An empty channel for a quote, if that asks for `amount` to `pay_to` in our token, on fair
@@ -50,13 +52,13 @@ impl Wallet {
         amount: Usdc,
         salt: B256,
     ) -> Result<Channel, BadQuote> {
-        let network = self.spec.caip2();
-        let ours = |way: &&Requirements| way.scheme == x402::SCHEME && way.network == network;
+        let (scheme, network) = (Scheme::BatchSettlement.name(), self.spec.caip2());
+        let ours = |way: &&Requirements| way.scheme == scheme && way.network == network;
         let way = quote
             .accepts
             .iter()
             .find(ours)
-            .ok_or_else(|| BadQuote(format!("has no {} payment on {network}", x402::SCHEME)))?;
+            .ok_or_else(|| BadQuote(format!("has no {scheme} payment on {network}")))?;
         let extra = Extra::deserialize(&way.extra)
             .map_err(|error| BadQuote(format!("is malformed: {error}")))?;
 
@@ -73,59 +75,79 @@ impl Wallet {
         } else {
             let config = ChannelConfig {
                 payer: self.address(),
-                payer_authorizer: self.voucher_key(salt).signer().address(),
+                payer_authorizer: self.secret.derive(VOUCHER_KEY, salt.as_slice()).address(),
                 receiver: pay_to,
                 receiver_authorizer: extra.receiver_authorizer,
                 token: self.spec.token,
                 withdraw_delay: extra.withdraw_delay,
                 salt,
             };
-            return Ok(Channel::new(&self.spec, config, way.clone()));
+            return Ok(Channel::escrowed(&self.spec, config, way.clone()));
         };
         Err(BadQuote(fault))
     }
 
-    /// Signs `amount` more to the provider, and a `deposit` unless that is zero. Write `channel`
-    /// to the ledger before the payment leaves.
-    pub fn pay(&self, channel: &mut Channel, amount: Usdc, deposit: Usdc, now: u64) -> Payment {
-        channel.signed = channel.signed.saturating_add(amount);
-        let digest = voucher_digest(&self.spec, channel.id, channel.signed);
-        channel.voucher_signature = sign(&self.voucher_key(channel.config.salt), digest);
+    /// The key that signs a channel's vouchers. It can spend that channel, and nothing else.
+    pub fn voucher_key(&self, channel: &Channel) -> Secret {
+        self.secret.derive(VOUCHER_KEY, channel.config.salt.as_slice())
+    }
 
-        let deposit = (deposit > Usdc::ZERO).then(|| self.authorize(channel, deposit, now));
-        channel.deposits.extend(deposit.clone());
-        Payment {
-            x402_version: x402::VERSION,
-            accepted: Requirements { amount: amount.micros().to_string(), ..channel.quote.clone() },
-            payload: Payload {
-                kind: if deposit.is_some() { "deposit" } else { "voucher" }.to_owned(),
-                channel_config: channel.config.clone(),
-                voucher: Voucher {
-                    channel_id: channel.id,
-                    max_claimable_amount: channel.signed,
-                    signature: channel.voucher_signature.clone(),
-                },
-                deposit,
+    /// Signs a promise: its voucher with `voucher_key`, and its deposit with the wallet's own.
+    pub fn sign(&self, channel: &Channel, promise: &Promise, voucher_key: &Secret) -> Payment {
+        let deposit = promise.deposit.clone().map(|deposit| {
+            let signature = sign(&self.secret, deposit.digest(&self.spec, channel));
+            Transfer { signature, ..deposit }.into()
+        });
+        let signature = sign(voucher_key, voucher_digest(&self.spec, channel.id, promise.total));
+        let payload = EscrowPayload {
+            kind: if deposit.is_some() { "deposit" } else { "voucher" }.to_owned(),
+            channel_config: channel.config.clone(),
+            voucher: Voucher {
+                channel_id: channel.id,
+                max_claimable_amount: promise.total,
+                signature,
             },
+            deposit,
+        };
+        let amount = promise.amount.micros().to_string();
+        let accepted = Requirements { amount, ..channel.quote.clone() };
+        Payment { x402_version: x402::VERSION, accepted, payload: serde_json::json!(payload) }
+    }
+}
+
+/// A payment that is noted in its channel, and not yet signed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Promise {
+    /// The voucher's cumulative amount.
+    pub total: Usdc,
+    /// What that adds to what the provider has taken.
+    pub amount: Usdc,
+    /// The deposit that must come with it.
+    pub deposit: Option<Transfer>,
+}
+
+impl Channel {
+    /// A deposit of `amount`, which lasts as long as the provider asked.
+    pub fn authorize(&self, amount: Usdc, now: u64) -> Transfer {
+        Transfer {
+            amount,
+            valid_after: 0,
+            valid_before: now.saturating_add(self.quote.max_timeout_seconds),
+            // The token's nonce also covers the channel's id, so a counter is unique.
+            salt: B256::left_padding_from(&self.transfers.len().to_be_bytes()),
+            signature: Bytes::new(),
+            unused_at: 0,
         }
     }
 
-    fn authorize(&self, channel: &Channel, amount: Usdc, now: u64) -> Deposit {
-        let erc3009 = Erc3009 {
-            valid_after: 0,
-            valid_before: now.saturating_add(channel.quote.max_timeout_seconds),
-            // The token's nonce also covers the channel's id, so a counter is unique.
-            salt: B256::left_padding_from(&channel.deposits.len().to_be_bytes()),
-            signature: Bytes::new(),
-        };
-        let mut deposit = Deposit { amount, authorization: Authorization { erc3009 } };
-        let digest = deposit.digest(&self.spec, channel);
-        deposit.authorization.erc3009.signature = sign(&self.secret, digest);
-        deposit
-    }
-
-    /// Vouchers are signed by a key that can spend one channel and nothing else.
-    fn voucher_key(&self, salt: B256) -> Secret {
-        self.secret.derive("voucher", salt.as_slice())
+    /// Notes a payment that raises what the provider has `taken` to `total`. Write the channel to
+    /// the ledger before the promise is signed.
+    ///
+    /// Vouchers are cumulative, so one that was lost or refused is simply replaced by the next.
+    pub fn promise(&mut self, taken: Usdc, total: Usdc, deposit: Option<Transfer>) -> Promise {
+        self.signed = self.signed.max(total);
+        let new = deposit.clone().filter(|deposit| !self.transfers.contains(deposit));
+        self.transfers.extend(new);
+        Promise { total, amount: total.saturating_sub(taken), deposit }
     }
 }

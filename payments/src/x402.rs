@@ -1,9 +1,11 @@
 //! The messages of x402 v2, which travel as base64 JSON in HTTP headers.
 
+use crate::{ChainSpec, Transfer};
 use alloy::primitives::{Address, B256, Bytes};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_protocol::{Usdc, printable};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
 
 /// The header of a 402: what to pay.
 pub const PAYMENT_REQUIRED: &str = "payment-required";
@@ -13,9 +15,45 @@ pub const PAYMENT_SIGNATURE: &str = "payment-signature";
 pub const PAYMENT_RESPONSE: &str = "payment-response";
 
 pub(crate) const VERSION: u32 = 2;
-pub(crate) const SCHEME: &str = "batch-settlement";
+/// How long an authorization is asked to last.
+const AUTHORIZATION_S: u64 = 120;
+/// The most time that one `exact` payment buys, since none of it can be refunded.
+const MAX_EXACT_S: u64 = 600;
 /// Stock clients' payments take about 2 KiB.
 const MAX_HEADER_BYTES: usize = 16 * 1024;
+
+/// A way to pay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scheme {
+    /// Vouchers on an escrow channel. What is not used comes back.
+    BatchSettlement,
+    /// Plain transfers. Nothing comes back.
+    Exact,
+}
+
+impl Scheme {
+    /// In the order that a quote offers them.
+    pub const ALL: [Self; 2] = [Self::BatchSettlement, Self::Exact];
+
+    /// Its name on the wire.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BatchSettlement => "batch-settlement",
+            Self::Exact => "exact",
+        }
+    }
+
+    /// Whether one payment may buy this much time.
+    pub fn can_buy(self, seconds: u64) -> bool {
+        self != Self::Exact || seconds <= MAX_EXACT_S
+    }
+}
+
+/// The ways to pay `amount`, as a catalogue shows them. Only a provider's own 402 can be paid.
+pub fn advertise(spec: &ChainSpec, pay_to: Address, amount: Usdc) -> Value {
+    json!(Scheme::ALL.map(|scheme| Requirements::new(scheme, spec, pay_to, amount)))
+}
 
 /// A message's form in a header.
 pub trait Header: Serialize + DeserializeOwned {
@@ -57,7 +95,7 @@ pub(crate) struct Resource {
 }
 
 /// One way to pay. Its fields are text, because other schemes and chains write them otherwise.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Requirements {
     pub(crate) scheme: String,
@@ -67,7 +105,29 @@ pub(crate) struct Requirements {
     pub(crate) pay_to: String,
     pub(crate) max_timeout_seconds: u64,
     #[serde(default)]
-    pub(crate) extra: serde_json::Value,
+    pub(crate) extra: Value,
+}
+
+impl Requirements {
+    pub(crate) fn new(scheme: Scheme, spec: &ChainSpec, pay_to: Address, amount: Usdc) -> Self {
+        let note = match scheme {
+            Scheme::BatchSettlement => {
+                "Escrowed: only metered time is charged, and the rest is refunded."
+            }
+            Scheme::Exact => {
+                "No escrow and no refund: unused time is lost. A payment buys at most 600 s."
+            }
+        };
+        Self {
+            scheme: scheme.name().to_owned(),
+            network: spec.caip2(),
+            amount: amount.micros().to_string(),
+            asset: spec.token.to_string(),
+            pay_to: pay_to.to_string(),
+            max_timeout_seconds: AUTHORIZATION_S,
+            extra: json!({ "name": spec.token_name, "version": spec.token_version, "note": note }),
+        }
+    }
 }
 
 /// What `batch-settlement` needs in [`Requirements::extra`].
@@ -88,12 +148,12 @@ pub struct Payment {
     pub(crate) x402_version: u32,
     /// The client's unsigned echo of the quote.
     pub(crate) accepted: Requirements,
-    pub(crate) payload: Payload,
+    pub(crate) payload: Value,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Payload {
+pub(crate) struct EscrowPayload {
     #[serde(rename = "type")]
     pub(crate) kind: String,
     pub(crate) channel_config: ChannelConfig,
@@ -103,7 +163,7 @@ pub(crate) struct Payload {
 }
 
 /// Who pays whom. Its EIP-712 digest is the channel's id.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct ChannelConfig {
     pub(crate) payer: Address,
@@ -148,6 +208,47 @@ pub(crate) struct Erc3009 {
     pub(crate) signature: Bytes,
 }
 
+impl From<Deposit> for Transfer {
+    fn from(Deposit { amount, authorization }: Deposit) -> Self {
+        let Erc3009 { valid_after, valid_before, salt, signature } = authorization.erc3009;
+        Self { amount, valid_after, valid_before, salt, signature, unused_at: 0 }
+    }
+}
+
+impl From<Transfer> for Deposit {
+    fn from(Transfer { amount, valid_after, valid_before, salt, signature, .. }: Transfer) -> Self {
+        let erc3009 = Erc3009 { valid_after, valid_before, salt, signature };
+        Self { amount, authorization: Authorization { erc3009 } }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub(crate) struct ExactPayload {
+    pub(crate) authorization: ExactAuthorization,
+    signature: Bytes,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ExactAuthorization {
+    pub(crate) from: Address,
+    pub(crate) to: Address,
+    #[serde(with = "atomic")]
+    value: Usdc,
+    #[serde(with = "alloy::serde::displayfromstr")]
+    valid_after: u64,
+    #[serde(with = "alloy::serde::displayfromstr")]
+    valid_before: u64,
+    pub(crate) nonce: B256,
+}
+
+impl From<ExactPayload> for Transfer {
+    fn from(ExactPayload { authorization, signature }: ExactPayload) -> Self {
+        let ExactAuthorization { value, valid_after, valid_before, nonce, .. } = authorization;
+        Self { amount: value, valid_after, valid_before, salt: nonce, signature, unused_at: 0 }
+    }
+}
+
 /// A provider's acknowledgement of a payment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PaymentResponse {
@@ -156,7 +257,7 @@ pub struct PaymentResponse {
     pub(crate) transaction: String,
     pub(crate) network: String,
     pub(crate) payer: Address,
-    pub(crate) extra: serde_json::Value,
+    pub(crate) extra: Value,
 }
 
 /// Amounts on this wire are strings of millionths.

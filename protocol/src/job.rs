@@ -121,7 +121,7 @@ impl RequestedLimits {
         let grant = |name: &str, asked: Option<u64>, default: u64, most: u64| {
             let limit = asked.unwrap_or(default.min(most));
             require((1..=most).contains(&limit), || {
-                format!("a limit of {limit} for {name} is outside this offer's 1 to {most}")
+                format!("a limit of {limit} {name} is outside this offer's 1 to {most}")
             })?;
             Ok(limit)
         };
@@ -129,9 +129,9 @@ impl RequestedLimits {
         let (time, output) = (Limits::MAX_SECONDS, Limits::MAX_OUTPUT_MIB);
         Ok(Limits {
             seconds: grant("seconds", self.seconds, time, time)?,
-            memory_mib: grant("memory_mib", self.memory_mib, Limits::DEFAULT_MEMORY_MIB, ram)?,
-            disk_mib: grant("disk_mib", self.disk_mib, Limits::DEFAULT_DISK_MIB, disk)?,
-            output_mib: grant("output_mib", self.output_mib, output, output)?,
+            memory_mib: grant("MiB of memory", self.memory_mib, Limits::DEFAULT_MEMORY_MIB, ram)?,
+            disk_mib: grant("MiB of disk", self.disk_mib, Limits::DEFAULT_DISK_MIB, disk)?,
+            output_mib: grant("MiB of output", self.output_mib, output, output)?,
         })
     }
 }

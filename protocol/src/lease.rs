@@ -31,6 +31,8 @@ pub struct Terms {
     pub min_charge: Usdc,
     /// Who is paid.
     pub pay_to: Address,
+    /// The x402 scheme that pays for it. Only `batch-settlement` has an escrow and a refund.
+    pub scheme: Label,
     /// The escrow channel that pays for this lease alone.
     pub channel: B256,
     /// The SHA-256 of the request's body, which holds the job.
@@ -88,6 +90,8 @@ pub struct Receipt {
     pub detail: Option<String>,
     /// In Unix seconds.
     pub ended_at: u64,
+    /// The x402 scheme that pays for it. Only `batch-settlement` has an escrow and a refund.
+    pub scheme: Label,
     /// The escrow channel, by which the chain confirms the amounts.
     pub channel: B256,
     /// The transaction that settled it, if the provider saw it mined.

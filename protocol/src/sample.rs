@@ -71,6 +71,7 @@ pub fn receipt() -> Receipt {
         end_reason: EndReason::Trapped,
         detail: Some("unreachable".to_owned()),
         ended_at: NOW + 301,
+        scheme: Label::lossy("batch-settlement"),
         channel,
         transaction: Some(B256::repeat_byte(0x77)),
     }

@@ -14,13 +14,20 @@ use axum::{
 };
 use gpumart_node::http::{ApiError, Params};
 use gpumart_protocol::{
-    EndReason, LeaseId,
+    LeaseId,
     api::{LeaseState, LeaseStatus},
 };
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
 
-use crate::lease::{Command, Event, Lease, Leases};
+use crate::{
+    job::WorkerJob,
+    lease::{self, Command, Event},
+    machine::Machine,
+};
+
+type Lease = lease::Lease<WorkerJob>;
+type Leases = lease::Leases<Machine>;
 
 /// The longest that a call waits for a lease to change.
 const MAX_WAIT_S: u64 = 60;
@@ -57,7 +64,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
         let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
-        let genuine: bool = token.trim().as_bytes().ct_eq(leases.token(id).as_bytes()).into();
+        let genuine: bool = token.trim().as_bytes().ct_eq(leases.world.token(id).as_bytes()).into();
         if !(genuine && scheme.eq_ignore_ascii_case("bearer")) {
             let message = "this call needs the lease's token, as `Authorization: Bearer …`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
@@ -91,7 +98,7 @@ async fn start(lease: Lease) -> Json<LeaseStatus> {
 }
 
 async fn end(lease: Lease) -> Json<LeaseStatus> {
-    let _ = lease.commands.send(Command::Apply(Event::End(EndReason::Stopped.into()))).await;
+    lease.stop().await;
     await_status(lease, COMMAND_WAIT_S, None).await
 }
 

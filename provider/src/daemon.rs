@@ -19,8 +19,10 @@ use crate::{
     Inventory,
     announcer::{Announcer, confirm},
     api,
+    gas::GasPolicy,
     inventory::Resources,
     lease::{KEEP_FILES_S, Leases},
+    machine::Machine,
     stock::{HOST_NAME, Pricing, Stock},
 };
 
@@ -42,6 +44,12 @@ pub struct Config {
     pub country: Option<Label>,
     /// Who is paid, if not the key that pays the gas.
     pub pay_to: Option<Address>,
+    /// The most to pay for a unit of gas.
+    pub max_fee_wei: u128,
+    /// USDC for one ETH, by which gas is weighed against the minimum charge. Zero for test money.
+    pub eth_price: Usdc,
+    /// How often to claim what running leases have been metered.
+    pub claim_every: Duration,
     /// Where to listen for libp2p.
     pub listen: Vec<Multiaddr>,
     /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER`.
@@ -50,7 +58,7 @@ pub struct Config {
 
 /// A running provider.
 pub struct Provider {
-    leases: Arc<Leases>,
+    leases: Arc<Leases<Machine>>,
     tasks: JoinSet<()>,
     announcing: JoinHandle<()>,
     withdraw: oneshot::Sender<()>,
@@ -78,7 +86,7 @@ impl Provider {
         let identity = Identity::from_seed(peer_key.bytes());
 
         let chain = Chain::connect(network.require_chain()?).await?;
-        let sender = Sender::new(chain.clone(), &secret);
+        let sender = Sender::new(chain.clone(), &secret).with_max_fee(config.max_fee_wei);
         if chain.gas_balance(sender.address()).await?.is_zero() {
             let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
             faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
@@ -90,33 +98,41 @@ impl Provider {
             declared: &config.scores,
             resources: Resources::measure(&folder)?,
         };
-        let leases = Arc::new(Leases {
-            network: network.id.clone(),
-            identity: identity.clone(),
+        let world = Machine {
             payee: Payee::new(secret.clone(), host.pay_to, chain.spec().clone()),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
-            stock: watch::Sender::new(Stock::new(&config.inventory, &pricing)),
             folder: home.folder("provider/leases")?,
-            worker: config.worker,
-            live: Default::default(),
-            host: host.clone(),
+            worker: Arc::new(config.worker),
+            started: tokio::time::Instant::now(),
             secret,
             chain,
             sender,
+        };
+        let leases = Arc::new(Leases {
+            world,
+            network: network.id.clone(),
+            host: host.clone(),
+            identity: identity.clone(),
+            stock: watch::Sender::new(Stock::new(&config.inventory, &pricing)),
+            live: Default::default(),
         });
+        let Config { max_fee_wei, eth_price, min_charge, .. } = config;
+        let gas = GasPolicy { max_fee_wei, eth_price, min_charge };
+        gas.check(&leases).await;
         leases.adopt().await?;
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
         let (router, mut tasks) = (api::router(leases.clone()), JoinSet::new());
         tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
-        tasks.spawn(leases.clone().sweep_files());
+        tasks.spawn(gas.watch(leases.clone()));
+        tasks.spawn(keep_house(leases.clone(), config.claim_every));
         if let Some(listener) = http {
             tasks.spawn(listener.serve(router));
         }
 
         let mut announcer =
             Announcer { peer: peer.clone(), identity: identity.clone(), host, sequence: 0 };
-        let (first, offers) = (clock::now_ms(), leases.stock.borrow().offers());
+        let (first, offers) = (clock::now_ms(), leases.offers());
         announcer.announce(offers).await.context("cannot announce this host")?;
         let (stock, (withdraw, withdrawn)) = (leases.stock.subscribe(), oneshot::channel());
         let announcing = tokio::spawn(async move {
@@ -148,7 +164,7 @@ impl Provider {
 
     /// What it offers now.
     pub fn offers(&self) -> Vec<Offer> {
-        self.leases.stock.borrow().offers()
+        self.leases.offers()
     }
 
     /// Withdraws the offers and stops serving. Jobs go on, for the next start to adopt.
@@ -156,11 +172,23 @@ impl Provider {
         let _ = self.withdraw.send(());
         let _ = self.announcing.await;
         self.tasks.shutdown().await;
-        match self.leases.live().len() {
+        match self.leases.unsettled() {
             0 => {}
             open => tracing::warn!("{open} leases are open: start again soon, to bill and settle"),
         }
     }
+}
+
+async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
+    let claim = async {
+        loop {
+            tokio::time::sleep(claim_every).await;
+            if let Err(error) = leases.claim_metered().await {
+                tracing::warn!("cannot claim for the running leases: {error:#}");
+            }
+        }
+    };
+    tokio::join!(claim, leases.world.sweep_files());
 }
 
 fn describe(config: &Config, pay_to: Address) -> Host {

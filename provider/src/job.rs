@@ -18,6 +18,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
 };
 
 use anyhow::ensure;
@@ -25,14 +26,18 @@ use gpumart_protocol::{EndReason, Job, LeaseId, Limits, printable};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
+use crate::lease;
+
 /// The format of the whole folder.
 const VERSION: u32 = 1;
 
+/// A job and its limits.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Spec {
+pub struct Spec {
     version: u32,
     pub(crate) job: Job,
-    pub(crate) limits: Limits,
+    /// What it is held to.
+    pub limits: Limits,
 }
 
 impl Spec {
@@ -43,7 +48,7 @@ impl Spec {
 
 /// How a job or a lease ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Outcome {
+pub struct Outcome {
     pub(crate) reason: EndReason,
     pub(crate) exit_code: Option<i32>,
     pub(crate) detail: Option<String>,
@@ -93,20 +98,6 @@ impl JobFolder {
         self.0.join("stdin.end")
     }
 
-    pub(crate) async fn create(&self, spec: Spec) -> io::Result<()> {
-        let folder = self.clone();
-        let create = move || {
-            fs::create_dir_all(folder.work())?;
-            File::create(folder.log())?;
-            File::create(folder.stdin())?;
-            if !spec.job.stdin {
-                File::create(folder.stdin_end())?;
-            }
-            folder.replace("spec.json", &spec)
-        };
-        tokio::task::spawn_blocking(create).await?
-    }
-
     pub(crate) async fn remove(&self) {
         if let Err(error) = tokio::fs::remove_dir_all(&self.0).await {
             tracing::warn!("cannot delete {}: {error}", self.0.display());
@@ -117,25 +108,6 @@ impl JobFolder {
         let spec: Spec = serde_json::from_slice(&fs::read(self.0.join("spec.json"))?)?;
         ensure!(spec.version == VERSION, "the job has version {}, not {VERSION}", spec.version);
         Ok(spec)
-    }
-
-    /// Starts the worker in a process group of its own, out of reach of the daemon's Ctrl-C.
-    pub(crate) fn launch(&self, worker: &Path) -> io::Result<()> {
-        // The worker inherits the lock as its standard input, so it is held with no gap.
-        let lock = File::create(self.0.join("worker.lock"))?;
-        lock.try_lock()?;
-        let mut command = tokio::process::Command::new(worker);
-        command.arg("worker").arg(&self.0).env_clear().current_dir("/").process_group(0);
-        command.stdin(lock).stdout(Stdio::null()).stderr(File::create(self.0.join("worker.log"))?);
-        command.spawn().map(drop)
-    }
-
-    /// The job's running time if it has started, and its outcome once the worker is gone.
-    pub(crate) fn observe(&self) -> (Option<u64>, Option<Outcome>) {
-        // The lock is looked at first: a worker's last status is written before it lets go.
-        let (alive, status) = (self.worker_lives(), self.status());
-        let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
-        (status.ran_ms, (!alive).then(|| status.outcome.unwrap_or_else(lost)))
     }
 
     /// If we cannot tell, as when we are out of file descriptors, it counts as alive.
@@ -154,23 +126,8 @@ impl JobFolder {
         self.replace("status.json", status)
     }
 
-    pub(crate) fn request_stop(&self) -> io::Result<()> {
-        File::create(self.0.join("stop")).map(drop)
-    }
-
     pub(crate) fn stop_requested(&self) -> bool {
         self.0.join("stop").exists()
-    }
-
-    /// While the lock is held, the id in the status is still the worker's.
-    pub(crate) fn kill(&self) {
-        if let Some(pid) = Pid::from_raw(self.status().pid).filter(|_| self.worker_lives()) {
-            let _ = kill_process(pid, Signal::KILL);
-        }
-    }
-
-    pub(crate) fn note_paid(&self, seconds: u64) -> io::Result<()> {
-        self.replace("paid", &seconds)
     }
 
     pub(crate) fn paid_seconds(&self) -> Option<u64> {
@@ -186,5 +143,66 @@ impl JobFolder {
         let draft = self.0.join(format!("{name}.draft"));
         fs::write(&draft, serde_json::to_vec(value)?)?;
         fs::rename(draft, self.0.join(name))
+    }
+}
+
+/// A job as the daemon runs it.
+#[derive(Debug, Clone)]
+pub(crate) struct WorkerJob {
+    pub(crate) folder: JobFolder,
+    pub(crate) worker: Arc<PathBuf>,
+}
+
+impl lease::Job for WorkerJob {
+    async fn create(&self, spec: Spec) -> io::Result<()> {
+        let folder = self.folder.clone();
+        let create = move || {
+            fs::create_dir_all(folder.work())?;
+            File::create(folder.log())?;
+            File::create(folder.stdin())?;
+            if !spec.job.stdin {
+                File::create(folder.stdin_end())?;
+            }
+            folder.replace("spec.json", &spec)
+        };
+        tokio::task::spawn_blocking(create).await?
+    }
+
+    /// Starts the worker in a process group of its own, out of reach of the daemon's Ctrl-C.
+    fn launch(&self) -> io::Result<()> {
+        // The worker inherits the lock as its standard input, so it is held with no gap.
+        let lock = File::create(self.folder.0.join("worker.lock"))?;
+        lock.try_lock()?;
+        let mut command = tokio::process::Command::new(&*self.worker);
+        command.arg("worker").arg(&self.folder.0).env_clear().current_dir("/").process_group(0);
+        command
+            .stdin(lock)
+            .stdout(Stdio::null())
+            .stderr(File::create(self.folder.0.join("worker.log"))?);
+        command.spawn().map(drop)
+    }
+
+    fn observe(&self) -> (Option<u64>, Option<Outcome>) {
+        // The lock is looked at first: a worker's last status is written before it lets go.
+        let (alive, status) = (self.folder.worker_lives(), self.folder.status());
+        let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
+        (status.ran_ms, (!alive).then(|| status.outcome.unwrap_or_else(lost)))
+    }
+
+    fn request_stop(&self) -> io::Result<()> {
+        File::create(self.folder.0.join("stop")).map(drop)
+    }
+
+    /// While the lock is held, the id in the status is still the worker's.
+    fn kill(&self) {
+        if let Some(pid) =
+            Pid::from_raw(self.folder.status().pid).filter(|_| self.folder.worker_lives())
+        {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    }
+
+    fn note_paid(&self, seconds: u64) -> io::Result<()> {
+        self.folder.replace("paid", &seconds)
     }
 }

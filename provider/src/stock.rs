@@ -45,6 +45,8 @@ struct Shape {
 pub(crate) struct Stock {
     shapes: Vec<Shape>,
     leased: BTreeMap<LeaseId, Vec<Place>>,
+    /// Why nothing is sold for now.
+    pub(crate) paused: Option<&'static str>,
 }
 
 impl Stock {
@@ -62,13 +64,13 @@ impl Stock {
                 }
             }
         }
-        Self { shapes, leased: BTreeMap::new() }
+        Self { shapes, leased: BTreeMap::new(), paused: None }
     }
 
     /// What can start now.
     pub(crate) fn offers(&self) -> Vec<Offer> {
         let offers = self.shapes.iter().filter_map(|shape| self.offer(shape.offer.id));
-        offers.filter(|offer| offer.available > 0).collect()
+        offers.filter(|offer| offer.available > 0 && self.paused.is_none()).collect()
     }
 
     /// One of the host's offers, even if none of it is free.
@@ -95,9 +97,9 @@ impl Stock {
         self.leased.insert(lease, places);
     }
 
-    /// Frees a lease's places. Doing it twice is harmless.
-    pub(crate) fn release(&mut self, lease: LeaseId) {
-        self.leased.remove(&lease);
+    /// Frees a lease's places, and says whether it had any.
+    pub(crate) fn release(&mut self, lease: LeaseId) -> bool {
+        self.leased.remove(&lease).is_some()
     }
 
     /// One profile's placements never overlap each other, so all of these can be taken together.

@@ -15,7 +15,7 @@ fn a_run_that_cannot_work_says_why_and_sends_no_transaction() {
 
     let [hello, no_start, bad_import] = ["hello", "no_start", "bad_import"].map(program);
     for (home, file, flags, cause) in [
-        ("buyer", &*hello, "--gpu B200", "fail on gpu=B200; on offer: H100 SXM 80GB"),
+        ("buyer", &*hello, "--gpu B200", "fail on gpu=B200; they have: H100 SXM 80GB"),
         ("buyer", &hello, "--gpu H100", "ask for one with --slice or --vram"),
         ("buyer", &hello, "--vram 9GB --max-price 0.29", "try --max-price 0.30"),
         ("buyer", &hello, "--max-price abc", "`abc` is not an amount of USDC"),
@@ -24,7 +24,7 @@ fn a_run_that_cannot_work_says_why_and_sends_no_transaction() {
         ("buyer", &hello, "--gpu H100:0", "the count after `:`"),
         ("buyer", &hello, "--where colour=red", "there is no field `colour`"),
         ("buyer", &hello, "--vram 9GB --budget 0.001", "the least charge is 0.01"),
-        ("buyer", &hello, "--vram 9GB --memory 900TB", "for memory_mib is outside this offer's"),
+        ("buyer", &hello, "--vram 9GB --memory 900TB", "MiB of memory is outside this offer's"),
         ("buyer", &hello, "--vram 9GB --workdir nowhere", "cannot upload nowhere"),
         ("buyer", &hello, "--vram 9GB --out notes.txt/x", "notes.txt is not a folder"),
         ("buyer", "notes.txt", "--vram 9GB", "cannot run notes.txt: it is not WebAssembly"),

@@ -100,8 +100,15 @@ impl Agent {
         let amount = Usdc::from_micros(order["seconds"].as_u64().unwrap() * 10_000);
         let pay_to = text(&self.host.ready["pay_to"]).parse().unwrap();
         let mut channel = self.wallet.open(&quote, pay_to, amount, B256::ZERO).unwrap();
-        let payment = self.wallet.pay(&mut channel, amount, deposit, now).encode();
+        let payment = self.pay(&mut channel, amount, deposit, now);
         (channel, payment)
+    }
+
+    fn pay(&self, channel: &mut Channel, amount: Usdc, deposit: Usdc, now: u64) -> String {
+        let deposit = (deposit > Usdc::ZERO).then(|| channel.authorize(deposit, now));
+        let promise =
+            channel.promise(channel.signed(), channel.signed().saturating_add(amount), deposit);
+        self.wallet.sign(channel, &promise, &self.wallet.voucher_key(channel)).encode()
     }
 
     fn create(&self, order: &Value, payment: &str) -> Answer {
@@ -143,7 +150,7 @@ fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
     let other = agent.order("spin", 10);
     assert_eq!(agent.create(&other, &payment).refusal(402), "cumulative_amount_mismatch");
 
-    let more = agent.wallet.pay(&mut channel, Usdc::from_micros(50_000), Usdc::ZERO, 0).encode();
+    let more = agent.pay(&mut channel, Usdc::from_micros(50_000), Usdc::ZERO, 0);
     let extend = |body| agent.call(&lease, Method::POST, "/extend", Some(&more), body);
     assert_eq!(extend(r#"{"seconds":6}"#).refusal(402), "cumulative_amount_mismatch");
     for _ in 0..2 {
@@ -186,7 +193,7 @@ fn a_bad_order_or_payment_changes_nothing() {
 
     let now = clock::now();
     for (payment, code) in [
-        ("bm8=".to_owned(), "payload_type"),
+        ("bm8=".to_owned(), "invalid_payload"),
         (agent.sign(&order, DEPOSIT, now - 200).1, "payload_authorization_valid_before"),
         (agent.sign(&agent.order("hello", 9), DEPOSIT, now).1, "cumulative_amount_mismatch"),
         (agent.sign(&order, Usdc::ZERO, now).1, "cumulative_exceeds_balance"),

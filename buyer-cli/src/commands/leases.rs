@@ -1,13 +1,14 @@
 //! `gpumart ps`, `logs` and `down`.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::clock;
+use gpumart_payments::{Holdings, Statement};
 use gpumart_protocol::{
     EndReason, Label, LeaseId, PeerKey, Receipt, Signed, Usdc,
-    api::{LeaseState, LeaseStatus},
+    api::LeaseState,
     log::{Frame, Stream},
 };
 use serde::Serialize;
@@ -16,15 +17,15 @@ use serde_json::json;
 use super::Context;
 use crate::{
     buyer::{Buyer, Lease},
-    client::{Client, RESTART_PATIENCE, SHORT_PATIENCE, retry, within},
-    settle, stdio,
+    client::{RESTART_PATIENCE, SHORT_PATIENCE, retry},
+    settle::Recovered,
+    stdio,
     terminal::{describe, or_dash, print, print_json, show_receipt, table},
 };
 
 /// As long as providers keep an ended lease's logs.
 const RECENT_S: u64 = 24 * 3600;
 const PROVIDERS_AT_ONCE: usize = 16;
-const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// List your open leases, and those that ended in the last day
 #[derive(Debug, Args)]
@@ -38,6 +39,7 @@ pub struct Ps {
 struct Row {
     lease: LeaseId,
     name: Option<Label>,
+    labels: BTreeMap<Label, Label>,
     /// A lease's state, or `unknown` if its provider does not say.
     state: String,
     provider: PeerKey,
@@ -56,9 +58,8 @@ impl Ps {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = Buyer::open(&context.home, &context.network).await?;
         let since = if self.all { 0 } else { clock::now().saturating_sub(RECENT_S) };
-        let rows = stream::iter(buyer.ledger.list(since).await?).map(|lease| row(&buyer, lease));
-        let rows: Vec<Option<Row>> = rows.buffered(PROVIDERS_AT_ONCE).try_collect().await?;
-        let rows: Vec<Row> = rows.into_iter().flatten().collect();
+        let leases = recover_all(&buyer, since).await?.into_iter();
+        let rows: Vec<Row> = leases.map(|(lease, found)| row(&buyer, lease, found)).collect();
         if context.json {
             return print_json(&rows);
         }
@@ -76,58 +77,66 @@ impl Ps {
                 or_dash(row.end_reason) + &code,
             ]
         });
-        print(&table([head.map(str::to_owned)].into_iter().chain(lines)));
-        Ok(())
+        print(&table([head.map(str::to_owned)].into_iter().chain(lines)))
     }
 }
 
-/// A lease as it is now, or `None` for a payment that never became one.
-async fn row(buyer: &Buyer, mut lease: Lease) -> anyhow::Result<Option<Row>> {
-    let (id, mut status) = (lease.channel.lease(), None);
-    if lease.settled.is_none() {
-        status = refresh(buyer, &mut lease).await;
-        lease = buyer.reload(id).await?;
-    }
-    let money = lease.settled.map(|(_, money)| money);
-    let deposited = money.map_or(lease.channel.deposited(), |money| money.deposited);
-    if lease.record.token.is_none() && deposited == Usdc::ZERO {
-        return Ok(None);
-    }
-    let record = lease.record;
-    let receipt: Option<Signed<Receipt>> =
-        record.receipt.and_then(|document| document.open(&buyer.network().id).ok());
-    let state = money.map(|_| LeaseState::Ended).or(status.as_ref().map(|status| status.state));
-    Ok(Some(Row {
-        lease: id,
+/// The leases that are open or were settled at `since` or later, each brought up to date. A
+/// payment that never became a lease is left out.
+async fn recover_all(buyer: &Buyer, since: u64) -> anyhow::Result<Vec<(Lease, Recovered)>> {
+    let recovering = stream::iter(buyer.ledger.list(since).await?).map(|mut lease: Lease| async {
+        let found = buyer.recover(&mut lease).await?;
+        let money = found.holdings.as_ref().map(Holdings::flows).or(lease.settled.map(|s| s.money));
+        let is_lease =
+            lease.record.token.is_some() || money.is_some_and(|m| m.deposited > Usdc::ZERO);
+        anyhow::Ok(is_lease.then_some((lease, found)))
+    });
+    let all: Vec<_> = recovering.buffered(PROVIDERS_AT_ONCE).try_collect().await?;
+    Ok(all.into_iter().flatten().collect())
+}
+
+fn receipt_of(buyer: &Buyer, lease: &Lease) -> Option<Signed<Receipt>> {
+    lease.record.receipt.as_ref()?.open(&buyer.network().id).ok()
+}
+
+fn row(buyer: &Buyer, lease: Lease, Recovered { status, .. }: Recovered) -> Row {
+    let (receipt, record) = (receipt_of(buyer, &lease), lease.record);
+    let charged = lease.settled.map(|s| s.money.charged).or(receipt.as_ref().map(|r| r.charged));
+    let state = charged.map(|_| LeaseState::Ended).or(status.as_ref().map(|status| status.state));
+    Row {
+        lease: lease.channel.lease(),
         name: record.name,
+        labels: record.labels,
         state: state.map_or("unknown".to_owned(), |state| state.to_string()),
         provider: record.provider,
         gpu: record.gpu,
         slice: record.slice,
-        count: record.tariff.count,
-        price_per_hour: record.tariff.price_per_hour,
+        count: record.plan.tariff.count,
+        price_per_hour: record.plan.tariff.price_per_hour,
         seconds: receipt.as_ref().map(|r| r.seconds).or(status.map(|status| status.seconds)),
-        charged: money.map(|money| money.charged),
+        charged,
         end_reason: receipt.as_ref().map(|receipt| receipt.end_reason.clone()),
         exit_code: receipt.and_then(|receipt| receipt.exit_code),
-    }))
+    }
 }
 
-/// Asks an open lease's provider, or failing that the chain, and closes the lease if it is over.
-async fn refresh(buyer: &Buyer, lease: &mut Lease) -> Option<LeaseStatus> {
-    let (id, client) = (lease.channel.lease(), Client::of_lease(&buyer.visitor.peer, lease));
-    let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
-    let mut status = None;
-    if lease.record.token.is_some() {
-        let asking = retry(SHORT_PATIENCE, || client.status(0, None));
-        status = within(STATUS_TIMEOUT, asking).await.map_err(warn).ok();
-    }
-    match status.as_ref().map(|status| status.receipt.clone()) {
-        Some(Some(receipt)) => drop(settle::accept(buyer, id, receipt).await.map_err(warn)),
-        Some(None) => {}
-        None => drop(settle::close_if_settled(buyer, lease).await.map_err(warn)),
-    }
-    status
+/// A statement for each settled lease that this wallet paid for.
+pub async fn costs(context: &Context) -> anyhow::Result<Vec<Statement>> {
+    let buyer = Buyer::open(&context.home, &context.network).await?;
+    let statement = |(lease, _): (Lease, _)| {
+        let settled = lease.settled.filter(|_| lease.record.voucher_key.is_none())?;
+        Some(Statement {
+            opened_at: lease.opened_at,
+            seconds: receipt_of(&buyer, &lease).map_or(0, |receipt| receipt.seconds),
+            party: lease.record.provider.to_string(),
+            gpu: lease.record.gpu,
+            slice: lease.record.slice,
+            labels: lease.record.labels,
+            charged: settled.money.charged,
+            gas_wei: 0,
+        })
+    };
+    Ok(recover_all(&buyer, 0).await?.into_iter().filter_map(statement).collect())
 }
 
 /// Print what a job has printed
@@ -144,8 +153,7 @@ impl Logs {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = Buyer::open(&context.home, &context.network).await?;
-        let lease = buyer.find(&self.lease).await?;
-        let client = Client::of_lease(&buyer.visitor.peer, &lease);
+        let (lease, session) = buyer.reach(&self.lease).await?;
         let waits = self.follow && lease.settled.is_none();
         let patience = if waits { RESTART_PATIENCE } else { SHORT_PATIENCE };
 
@@ -158,7 +166,7 @@ impl Logs {
             }
             Ok(())
         };
-        match stdio::read_log(&client, self.follow, patience, each).await {
+        match stdio::read_log(&session.client, self.follow, patience, each).await {
             Err(error) if stdio::is_closed_pipe(&error) => return Ok(()),
             read => read?,
         }
@@ -182,19 +190,14 @@ impl Down {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = Buyer::open(&context.home, &context.network).await?;
-        let lease = buyer.find(&self.lease).await?;
-        let (id, client) = (lease.channel.lease(), Client::of_lease(&buyer.visitor.peer, &lease));
-        let receipt = match lease.record.receipt {
-            Some(receipt) => settle::accept(&buyer, id, receipt).await?,
-            None => {
-                retry(SHORT_PATIENCE, || client.end()).await?;
-                settle::finish(&buyer, &client, id).await?
-            }
-        };
+        let (lease, session) = buyer.reach(&self.lease).await?;
+        if lease.record.receipt.is_none() {
+            retry(SHORT_PATIENCE, || session.client.end()).await?;
+        }
+        let receipt = session.finish().await?;
         if context.json {
             return print_json(&receipt.document());
         }
-        print(&show_receipt(&receipt));
-        Ok(())
+        print(&show_receipt(&receipt))
     }
 }

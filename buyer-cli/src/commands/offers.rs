@@ -33,14 +33,14 @@ impl Offers {
             return print_json(&offers);
         }
         if !offers.is_empty() {
-            print(&self.table(&offers));
+            print(&self.table(&offers))?;
         }
         Ok(())
     }
 
     /// The offers, checked and ranked here. If there are none, says why on standard error.
     pub async fn find(&self, context: &Context) -> anyhow::Result<Vec<OfferView>> {
-        let demand = self.selection.demand(Some(&self.query.join(" ")), false)?;
+        let demand = self.selection.demand(&self.query.join(" "), false)?;
         let Visitor { peer, identity } = Visitor::join(&context.network).await?;
         let found = ask::bid(&peer, &identity, &demand, self.limit.into()).await?;
         let matches = found.book.matches(&demand, self.limit.into(), clock::now());

@@ -3,42 +3,35 @@
 mod attend;
 mod prepare;
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use gpumart_market::Demand;
 use gpumart_node::{ask, clock};
-use gpumart_protocol::{Document, EndReason, Label, Limits, Receipt, Signed, Usdc, parse_mib};
-use serde::Serialize;
+use gpumart_protocol::{Label, Limits, Usdc, parse_mib};
 
-use self::attend::Attended;
 use super::{
-    Context, parse_duration,
+    Context,
+    conclude::{Finished, announce_detached, conclude},
+    handoff, parse_duration, parse_label,
     selection::{Selection, explain},
 };
 use crate::{
-    buyer::{Buyer, Record},
-    client::Client,
-    files,
+    background,
+    buyer::Buyer,
     interrupt::Interrupts,
     rent::{Rented, Wish, rent},
-    settle,
-    terminal::{Stages, facts, note, print_json, show_receipt},
+    session::Session,
+    terminal::{Stages, note},
 };
 
-/// What `run` exits with when gpumart, and not the job, has failed.
-pub const FAILURE_EXIT_CODE: u8 = 125;
-/// As `timeout` exits.
-const TIME_LIMIT_EXIT_CODE: u8 = 124;
-/// As a shell shows a process that was killed.
-const KILLED_EXIT_CODE: u8 = 137;
-/// As a shell shows one that was told to end.
-const STOPPED_EXIT_CODE: u8 = 143;
 /// The match and its fallbacks.
 const MATCHES: usize = 16;
-const FILES_SHOWN: usize = 5;
-const DEFAULT_OUT: &str = "gpumart-out";
 
 /// Rent hardware, run a WASI program on it, and settle
 #[derive(Debug, Args)]
@@ -61,6 +54,21 @@ pub struct Run {
     /// A name for ps, logs and down
     #[arg(long)]
     name: Option<Label>,
+    /// File the cost under this, for `gpumart costs`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Label, Label)>,
+    /// The job's standard input [default: yours, if it is a pipe or a file]
+    #[arg(long, value_name = "FILE")]
+    stdin: Option<PathBuf>,
+    /// Return once the job has started, and keep paying in the background
+    #[arg(short, long, conflicts_with = "out")]
+    detach: bool,
+    /// Like -d, and write a file with which another machine can pay: see attach
+    #[arg(long, value_name = "FILE", conflicts_with = "out")]
+    handoff: Option<PathBuf>,
+    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    prepay: Option<Duration>,
     /// The most USDC to spend
     #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
     budget: Usdc,
@@ -81,72 +89,58 @@ pub struct Run {
     query: Option<String>,
 }
 
-/// A run that was settled. Its JSON is the receipt, with the files that were saved.
-#[derive(Debug, Serialize)]
-pub struct Finished {
-    #[serde(flatten)]
-    document: Document,
-    /// Where the job's files were saved.
-    pub files: Vec<PathBuf>,
-    /// The receipt.
-    #[serde(skip)]
-    pub receipt: Signed<Receipt>,
-    /// What the command exits with.
-    #[serde(skip)]
-    pub exit_code: u8,
-}
-
 impl Run {
     /// Runs the command, and gives its exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
-        let finished = self.finish(context).await?;
-        if context.json {
-            print_json(&finished)?;
+        match self.finish(context).await? {
+            Some(finished) => finished.print(context),
+            None => Ok(0),
         }
-        Ok(finished.exit_code)
     }
 
-    /// Runs the job, with its stages and its receipt on standard error.
-    pub async fn finish(&self, context: &Context) -> anyhow::Result<Finished> {
-        let mut demand = self.selection.demand(self.query.as_deref(), true)?;
+    fn is_detached(&self) -> bool {
+        self.detach || self.handoff.is_some()
+    }
+
+    /// A pipe or a file is the job's input. A terminal is not, so that a run can go to the background.
+    fn has_input(&self) -> bool {
+        self.stdin.is_some() || !(self.is_detached() || io::stdin().is_terminal())
+    }
+
+    /// Runs the job, with its stages and its receipt on standard error. A detached run has no
+    /// receipt yet.
+    pub async fn finish(&self, context: &Context) -> anyhow::Result<Option<Finished>> {
+        let mut demand = self.selection.demand(self.query.as_deref().unwrap_or_default(), true)?;
         let (wish, uploads) = self.prepare(demand.count)?;
         demand.seconds = wish.job.limits.seconds.unwrap_or(0);
         ensure!(demand.seconds <= Limits::MAX_SECONDS, "--for is limited to 30 days");
         let buyer = Buyer::open(&context.home, &context.network).await?;
         let stages = Stages::default();
         let (rented, mut interrupts) = self.acquire(&buyer, demand, &wish, &stages).await?;
-        let (id, client) =
-            (rented.terms.lease, Client::of_lease(&buyer.visitor.peer, &rented.lease));
+        self.state_risks(&rented, &stages);
 
-        let job = attend::Job { buyer: &buyer, client: &client, rented: &rented, stages: &stages };
-        let settled = async {
-            let attended = job.attend(&uploads, context.json, &mut interrupts).await?;
-            stages.begin("settling", "the charge is claimed, and the rest refunded");
-            anyhow::Ok((attended, settle::finish(&buyer, &client, id).await))
-        };
-        let unsettled =
-            || format!("lease {id} is not settled; see `gpumart ps` and `gpumart down`");
-        let (Attended { uploaded, mut fault }, receipt) = settled.await.with_context(unsettled)?;
-
-        // The files are paid for, whatever is wrong with the receipt.
-        let out = self.out.clone().unwrap_or_else(|| format!("{DEFAULT_OUT}/{id}").into());
-        let mut saved = Vec::new();
-        if let Some(uploaded) = uploaded {
-            match files::download(&client, &uploaded, &rented.terms.limits, &out).await {
-                Ok(files) => saved = files,
-                Err(error) => fault = fault.or(Some(error.context("cannot save the job's files"))),
-            }
+        let session = Session::new(&buyer, &rented.lease)?;
+        let job = attend::Job { run: self, session: &session, rented: &rented, stages: &stages };
+        let attended =
+            job.attend(&uploads, context.json, &mut interrupts).await.with_context(|| {
+                format!(
+                    "lease {0} may still run and cost money; end it with `gpumart down {0}`",
+                    session.id
+                )
+            })?;
+        if let attend::Attended::Ended(fault) = attended {
+            let ending = conclude(&session, &rented.terms, self.out.as_deref(), &stages).await?;
+            return Ok(Some(ending.with(fault, interrupts.exit_code())));
         }
+
         stages.end();
-        let receipt = receipt?;
-        self.report(&receipt, &saved);
-
-        let mut exit_code = exit_code(&receipt, interrupts.exit_code());
-        if let Some(fault) = fault {
-            note(&format!("error: {fault:#}"));
-            exit_code = FAILURE_EXIT_CODE;
+        let lease = buyer.reload(session.id).await?;
+        drop(rented);
+        background::keep_paying(context, &buyer, session.id)?;
+        if let Some(file) = &self.handoff {
+            handoff::export(&session, &lease, file)?;
         }
-        Ok(Finished { document: receipt.document(), files: saved, receipt, exit_code })
+        announce_detached(context, &lease).map(|()| None)
     }
 
     /// Matches and pays. Until a payment is near, Ctrl-C simply ends the process.
@@ -157,24 +151,36 @@ impl Run {
         wish: &Wish,
         stages: &Stages,
     ) -> anyhow::Result<(Rented, Interrupts)> {
-        if let Some(name) = &self.name {
-            let open = buyer.ledger.list::<Record>(u64::MAX).await?;
-            let same = |record: &Record| record.token.is_some() && record.name == self.name;
-            let taken = open.iter().any(|lease| same(&lease.record));
-            ensure!(!taken, "an open lease is named `{name}`\n  end it with `gpumart down {name}`");
+        for mut lease in buyer.open_leases().await? {
+            let Some(name) =
+                self.name.as_ref().filter(|name| lease.record.name.as_ref() == Some(name))
+            else {
+                continue;
+            };
+            buyer.recover(&mut lease).await?;
+            let is_open = lease.record.token.is_some()
+                && lease.record.receipt.is_none()
+                && lease.settled.is_none();
+            ensure!(
+                !is_open,
+                "an open lease is named `{name}`\n  end it with `gpumart down {name}`"
+            );
         }
 
         stages.begin("matching", &demand.query.to_string());
         let shown = demand.clone();
         demand.query.and("runtime=wasm".parse()?);
-        let found =
-            ask::bid(&buyer.visitor.peer, &buyer.visitor.identity, &demand, MATCHES).await?;
+        let address = buyer.wallet.address();
+        let (found, free) = tokio::join!(
+            ask::bid(&buyer.visitor.peer, &buyer.visitor.identity, &demand, MATCHES),
+            async { anyhow::Ok(buyer.chain().await?.balance(address).await?) }
+        );
+        let found = found?;
         let matches = found.book.matches(&demand, MATCHES, clock::now());
         if matches.is_empty() {
             bail!(explain(&shown, found.miss));
         }
-        let address = buyer.wallet.address();
-        if buyer.chain().await?.balance(address).await? == Usdc::ZERO {
+        if free? == Usdc::ZERO {
             let faucet = buyer.network().faucet.as_ref();
             let how =
                 faucet.map_or("send it some", |_| "get test money with `gpumart wallet fund 10`");
@@ -186,31 +192,15 @@ impl Run {
         Ok((rent(buyer, &matches, wish, self.budget, stages, cancelled).await?, interrupts))
     }
 
-    fn report(&self, receipt: &Receipt, saved: &[PathBuf]) {
-        note(&format!("\n{}", show_receipt(receipt)));
-        let shown =
-            saved.iter().take(FILES_SHOWN).map(|path| ("saved", path.display().to_string()));
-        let more =
-            saved.len().checked_sub(FILES_SHOWN + 1).map(|n| ("", format!("and {} more", n + 1)));
-        if !saved.is_empty() {
-            note(&facts(shown.chain(more)));
+    fn state_risks(&self, rented: &Rented, stages: &Stages) {
+        let plan = rented.lease.record.plan;
+        if self.prepay.is_some() {
+            stages.end();
+            note(&format!(
+                "  {:<10} {} USDC is signed in advance. An honest host refunds what is not used; a dishonest one can keep all of it",
+                "prepaid",
+                plan.first_payment()
+            ));
         }
-        let short = self.time.is_none_or(|time| receipt.seconds < time.as_secs());
-        if receipt.end_reason == EndReason::TimeLimit && short {
-            note(&format!("The budget of {} USDC bought no more time: see --budget.", self.budget));
-        }
-    }
-}
-
-fn exit_code(receipt: &Receipt, interrupted: Option<u8>) -> u8 {
-    match (receipt.exit_code, &receipt.end_reason) {
-        // A shell keeps a code's low byte, and 256 must not pass for success.
-        (Some(code), _) => (code as u8).max((code != 0).into()),
-        (None, EndReason::Stopped) => interrupted.unwrap_or(STOPPED_EXIT_CODE),
-        (None, EndReason::TimeLimit) => TIME_LIMIT_EXIT_CODE,
-        (None, EndReason::MemoryLimit | EndReason::DiskLimit | EndReason::OutputLimit) => {
-            KILLED_EXIT_CODE
-        }
-        (None, _) => FAILURE_EXIT_CODE,
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gpumart_protocol::{Address, AmountError, Usdc};
+use gpumart_protocol::{Address, AmountError, Label, Usdc};
 
 /// Reads an hourly price, with or without `/h` after it.
 pub fn parse_price(text: &str) -> Result<Usdc, AmountError> {
@@ -26,6 +26,12 @@ pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
     let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
     let duration = humantime::parse_duration(&format!("{}{unit}", text.trim())).ok();
     duration.filter(|time| !time.is_zero()).context("write a time above zero, such as 90s or 2h")
+}
+
+/// Reads `KEY=VALUE`.
+pub fn parse_label(text: &str) -> anyhow::Result<(Label, Label)> {
+    let (key, value) = text.split_once('=').context("a label is KEY=VALUE, such as team=vision")?;
+    Ok((key.trim().parse()?, value.trim().parse()?))
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! The contracts' addresses, calls and signed structures.
 
+#![allow(clippy::too_many_arguments, reason = "the contracts fix their calls")]
+
 use alloy::primitives::{Address, address, aliases::U40};
 
 use crate::x402;
@@ -33,8 +35,19 @@ alloy::sol! {
         uint256 validBefore;
         bytes32 nonce;
     }
+    struct TransferWithAuthorization {
+        address from;
+        address to;
+        uint256 value;
+        uint256 validAfter;
+        uint256 validBefore;
+        bytes32 nonce;
+    }
 
     interface Escrow {
+        event ChannelCreated(bytes32 indexed id, ChannelConfig config);
+        function initiateWithdraw(ChannelConfig config, uint128 amount);
+        function finalizeWithdraw(ChannelConfig config);
         function deposit(ChannelConfig config, uint128 amount, address collector, bytes data);
         function claimWithSignature(VoucherClaim[] claims, bytes signature);
         function refundWithSignature(
@@ -48,6 +61,13 @@ alloy::sol! {
     }
 
     interface Token {
+        event Transfer(address indexed from, address indexed to, uint256 value);
+        event AuthorizationUsed(address indexed owner, bytes32 indexed nonce);
+        function transfer(address to, uint256 value) returns (bool);
+        function transferWithAuthorization(
+            address from, address to, uint256 value, uint256 validAfter, uint256 validBefore,
+            bytes32 nonce, bytes signature
+        );
         function balanceOf(address owner) view returns (uint256);
         function authorizationState(address owner, bytes32 nonce) view returns (bool);
     }
@@ -68,6 +88,20 @@ impl From<&x402::ChannelConfig> for ChannelConfig {
             receiverAuthorizer: config.receiver_authorizer,
             token: config.token,
             withdrawDelay: U40::from(config.withdraw_delay),
+            salt: config.salt,
+        }
+    }
+}
+
+impl From<ChannelConfig> for x402::ChannelConfig {
+    fn from(config: ChannelConfig) -> Self {
+        Self {
+            payer: config.payer,
+            payer_authorizer: config.payerAuthorizer,
+            receiver: config.receiver,
+            receiver_authorizer: config.receiverAuthorizer,
+            token: config.token,
+            withdraw_delay: config.withdrawDelay.saturating_to(),
             salt: config.salt,
         }
     }

@@ -45,6 +45,7 @@ fn terms() -> Terms {
         price_per_hour: offers[0].price_per_hour,
         min_charge: host.min_charge,
         pay_to: host.pay_to,
+        scheme: Label::lossy("batch-settlement"),
         channel: B256::repeat_byte(0xc4),
         request_sha256: B256::repeat_byte(0x5a),
         limits: RequestedLimits::default().grant(&offers[0], 1).unwrap(),

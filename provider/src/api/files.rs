@@ -22,18 +22,15 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
-use super::{blocking, folder_error, path_part};
-use crate::{
-    lease::Lease,
-    workdir::{Usage, WorkDir},
-};
+use super::{Lease, blocking, folder_error, path_part};
+use crate::workdir::{Usage, WorkDir};
 
 /// An upload that sends nothing for this long is dropped.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK_BYTES: usize = 256 * 1024;
 
 fn work_dir(lease: &Lease) -> Result<WorkDir, ApiError> {
-    WorkDir::open(&lease.folder.work()).map_err(folder_error)
+    WorkDir::open(&lease.job.folder.work()).map_err(folder_error)
 }
 
 fn work_path(text: &str) -> Result<WorkPath, ApiError> {

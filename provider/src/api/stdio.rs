@@ -23,8 +23,8 @@ use tokio::{
     io::{AsyncReadExt, AsyncSeekExt},
 };
 
-use super::{blocking, folder_error};
-use crate::lease::{Lease, has_ended};
+use super::{Lease, blocking, folder_error};
+use crate::lease::has_ended;
 
 const FOLLOW_POLL: Duration = Duration::from_millis(20);
 const READ_BYTES: usize = 256 * 1024;
@@ -46,7 +46,7 @@ pub(super) async fn logs(
     lease: Lease,
     Params(view): Params<LogView>,
 ) -> Result<Response, ApiError> {
-    let mut file = File::open(lease.folder.log()).await.map_err(folder_error)?;
+    let mut file = File::open(lease.job.folder.log()).await.map_err(folder_error)?;
     let bad_offset = |_| ApiError::bad_request("bad_parameter", "the offset is too large");
     file.seek(SeekFrom::Start(view.offset)).await.map_err(bad_offset)?;
     let tail = Tail { lease, view, file, unframed: Vec::new() };
@@ -113,7 +113,7 @@ pub(super) async fn stdin(
     if lease.state() == LeaseState::Ended {
         return Err(has_ended());
     }
-    let (folder, _turn) = (lease.folder.clone(), lease.uploads.lock().await);
+    let (folder, _turn) = (lease.job.folder.clone(), lease.uploads.lock().await);
     blocking(move || {
         let file = fs::File::options().write(true).open(folder.stdin()).map_err(folder_error)?;
         let length = file.metadata().map_err(folder_error)?.len();

@@ -35,7 +35,7 @@ pub(crate) enum Event {
     Heard,
     /// The job has run for this long in all.
     Ran { ms: u64 },
-    /// The worker is gone.
+    /// The worker is gone. This is said again until the lease ends.
     JobEnded(Outcome),
     /// The lease must end.
     End(Outcome),
@@ -79,7 +79,7 @@ impl Life {
             ran_ms: None,
             stopping: None,
             silent_ms: 0,
-            catch_up_ms: 0,
+            catch_up_ms: GRACE_MS,
         }
     }
 
@@ -88,7 +88,7 @@ impl Life {
             (Phase::Ended(_), _) => None,
 
             (&Phase::Funding { hold }, Event::Paid { seconds }) => {
-                (self.paid_seconds, self.phase) = (seconds, Phase::Held);
+                (self.paid_seconds, self.phase, self.catch_up_ms) = (seconds, Phase::Held, 0);
                 if hold { None } else { self.handle(Event::Start) }
             }
             (_, Event::Paid { seconds }) => {
@@ -105,7 +105,7 @@ impl Life {
             }
 
             (Phase::Starting | Phase::Running, Event::Ran { ms }) => {
-                (self.phase, self.ran_ms) = (Phase::Running, Some(ms));
+                (self.phase, self.ran_ms) = (Phase::Running, self.ran_ms.max(Some(ms)));
                 None
             }
             (Phase::Starting | Phase::Running, Event::End(why)) => {
@@ -113,6 +113,14 @@ impl Life {
                 Some(Effect::Stop)
             }
             (Phase::Funding { .. } | Phase::Held, Event::End(why)) => self.end(why),
+            // It ran on while we were away, and its buyer has had no chance to pay for that.
+            (_, Event::JobEnded(_))
+                if self.catch_up_ms > 0
+                    && self.stopping.is_none()
+                    && self.seconds() > self.paid_seconds =>
+            {
+                None
+            }
             (_, Event::JobEnded(outcome)) => {
                 let as_told =
                     matches!(outcome.reason, EndReason::Stopped | EndReason::ProviderFailed);
@@ -120,21 +128,23 @@ impl Life {
                 self.end(told.unwrap_or(outcome))
             }
 
-            (Phase::Funding { .. }, Event::Restarted) => {
-                self.end(Outcome::because(EndReason::ProviderFailed, "the provider restarted"))
-            }
             (_, Event::Restarted) => {
                 self.catch_up_ms = GRACE_MS;
                 self.stopping.is_some().then_some(Effect::Stop)
             }
-            (Phase::Held | Phase::Starting | Phase::Running, Event::Tick { ms }) => self.tick(ms),
-            (_, Event::Start | Event::Ran { .. } | Event::Tick { .. }) => None,
+            (_, Event::Tick { ms }) => self.tick(ms),
+            (_, Event::Start | Event::Ran { .. }) => None,
         }
     }
 
     fn tick(&mut self, ms: u64) -> Option<Effect> {
         self.silent_ms += ms;
         self.catch_up_ms = self.catch_up_ms.saturating_sub(ms);
+        if self.is_funding() {
+            // A buyer whose first request we lost, in a crash, may yet repeat it.
+            let lost = Outcome::because(EndReason::ProviderFailed, "the first payment was cut off");
+            return if self.catch_up_ms > 0 { None } else { self.end(lost) };
+        }
         let out_of_allowance = self.waited_ms + ms > STARTUP_ALLOWANCE_S * 1000;
         if self.phase == Phase::Held && out_of_allowance && self.silent_ms >= SILENCE_MS {
             return self.end(EndReason::Abandoned.into());
@@ -197,101 +207,4 @@ impl Life {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::{Effect::*, Event::*, *};
-
-    /// A thousand millionths a second, so the minimum buys ten seconds.
-    const TARIFF: Tariff = Tariff {
-        price_per_hour: Usdc::from_micros(3_600_000),
-        count: 1,
-        min_charge: Tariff::DEFAULT_MIN_CHARGE,
-    };
-
-    fn feed(life: &mut Life, events: impl IntoIterator<Item = Event>) -> Vec<Effect> {
-        events.into_iter().filter_map(|event| life.handle(event)).collect()
-    }
-
-    fn paid(hold: bool, seconds: u64) -> Life {
-        let mut life = Life::new(hold);
-        assert_eq!(life.handle(Paid { seconds }), (!hold).then_some(Launch));
-        life
-    }
-
-    fn bill(life: &Life) -> (String, u64, u64) {
-        (life.outcome().unwrap().reason.to_string(), life.seconds(), life.charge(&TARIFF).micros())
-    }
-
-    fn ended(reason: EndReason) -> Event {
-        JobEnded(reason.into())
-    }
-
-    #[test]
-    fn only_the_job_is_metered_within_the_allowance() {
-        let mut life = paid(true, 60);
-        let events = [Tick { ms: 500_000 }, Start, Start, Tick { ms: 99_000 }, Ran { ms: 20_001 }];
-        assert_eq!(feed(&mut life, events), [Launch]);
-        assert_eq!(feed(&mut life, [ended(EndReason::Exited), ended(EndReason::Trapped)]), [Close]);
-        assert_eq!(bill(&life), ("exited".into(), 21, 21_000));
-    }
-
-    #[test]
-    fn the_meter_starts_when_the_allowance_runs_out() {
-        let mut life = paid(true, 60);
-        feed(&mut life, [Tick { ms: 590_000 }, Heard, Tick { ms: 40_000 }, Start]);
-        feed(&mut life, [Ran { ms: 5000 }, ended(EndReason::Exited)]);
-        assert_eq!(bill(&life), ("exited".into(), 35, 35_000));
-    }
-
-    #[test]
-    fn an_abandoned_hold_costs_the_minimum_however_much_was_prepaid() {
-        let mut life = paid(true, 3600);
-        assert_eq!(feed(&mut life, [Tick { ms: 600_000 }]), []);
-        assert_eq!(feed(&mut life, [Tick { ms: 50 }]), [Close]);
-        assert_eq!(bill(&life), ("abandoned".into(), 0, 10_000));
-    }
-
-    #[test]
-    fn an_unpaid_job_runs_on_for_a_tenth_and_a_minute_at_most() {
-        for (seconds, last_ms) in [(100, 110_000), (10_000, 10_060_000)] {
-            let mut life = paid(false, seconds / 2);
-            let events = [Paid { seconds: seconds / 2 }, Ran { ms: last_ms }, Tick { ms: 1 }];
-            assert_eq!(feed(&mut life, events), []);
-            assert_eq!(feed(&mut life, [Ran { ms: last_ms + 1 }, Tick { ms: 1 }]), [Stop]);
-            assert_eq!(life.state(), LeaseState::Running);
-            assert_eq!(feed(&mut life, [ended(EndReason::Stopped)]), [Close]);
-            assert_eq!(bill(&life).0, "unpaid");
-        }
-    }
-
-    #[test]
-    fn a_restart_gives_a_minute_to_catch_up() {
-        let mut life = paid(false, 60);
-        assert_eq!(feed(&mut life, [Restarted, Ran { ms: 300_000 }, Tick { ms: 59_999 }]), []);
-        assert_eq!(feed(&mut life, [Tick { ms: 1 }]), [Stop]);
-    }
-
-    #[test]
-    fn the_providers_failure_is_free_only_before_the_start() {
-        let mut funding = Life::new(false);
-        assert_eq!(feed(&mut funding, [Restarted]), [Close]);
-        assert_eq!(bill(&funding), ("provider_failed".into(), 0, 0));
-
-        let mut starting = paid(false, 60);
-        feed(&mut starting, [Tick { ms: 620_000 }, ended(EndReason::ProviderFailed)]);
-        assert_eq!(bill(&starting), ("provider_failed".into(), 0, 0));
-
-        let mut running = paid(false, 60);
-        feed(
-            &mut running,
-            [Ran { ms: 15_000 }, Tick { ms: 9000 }, ended(EndReason::ProviderFailed)],
-        );
-        assert_eq!(bill(&running), ("provider_failed".into(), 15, 15_000));
-    }
-
-    #[test]
-    fn a_job_that_exits_while_it_is_being_stopped_keeps_its_own_end() {
-        let mut life = paid(false, 60);
-        feed(&mut life, [Ran { ms: 1 }, End(EndReason::Stopped.into()), ended(EndReason::Exited)]);
-        assert_eq!(bill(&life), ("exited".into(), 1, 10_000));
-    }
-}
+mod tests;

@@ -1,26 +1,41 @@
-//! Taking one payment for a lease. The lease's task does this, so a channel takes one at a time.
+//! Taking a payment. The lease's task does it, so a channel takes one at a time.
 
-use gpumart_node::{clock, http::ApiError};
-use gpumart_payments::{Answer, Authentic, Channel, Entry, Rejection};
+use std::{sync::Arc, time::Duration};
+
+use axum::http::StatusCode;
+use gpumart_node::http::ApiError;
+use gpumart_payments::{
+    Answer, Authentic, ChainError, Channel, Entry, Holdings, Rejection, Transfer, x402::Scheme,
+};
 use gpumart_protocol::{B256, EndReason, Limits, Tariff, Usdc};
+use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
-use super::{Leases, Record, life::Event, status_of, task::Task};
+use super::{
+    Command, Event, Job, Lease, Leases, Order, Record, Surroundings, has_ended, status_of,
+    task::Task,
+};
 use crate::job::Outcome;
+
+/// How long the chain is asked what became of a transfer that has been sent.
+const FATE_PATIENCE: Duration = Duration::from_secs(120);
+const FATE_POLL: Duration = Duration::from_secs(1);
 
 /// A paid request.
 pub(crate) struct Purchase {
     /// A digest of its route, body and payment.
-    pub(crate) request: B256,
-    pub(crate) payment: Authentic,
-    pub(crate) seconds: u64,
-    /// Whether it asks for a new lease, and not for more of this one.
-    pub(crate) opens: bool,
+    request: B256,
+    payment: Authentic,
+    seconds: u64,
+    /// For a new lease, a block before its transfer. `None` asks for more of this one.
+    opens_after: Option<u64>,
 }
 
 /// Why a paid request failed.
-pub(crate) enum Refusal {
+#[derive(Debug)]
+pub enum Refusal {
     /// The payment is at fault, which calls for a 402.
     Payment(Rejection),
+    /// Something else is.
     Other(ApiError),
 }
 
@@ -36,43 +51,160 @@ impl From<ApiError> for Refusal {
     }
 }
 
+/// What `seconds` more cost on a lease that has `signed` for `paid_seconds`.
+pub(super) fn price(
+    tariff: &Tariff,
+    signed: Usdc,
+    paid_seconds: u64,
+    seconds: u64,
+) -> Result<Usdc, ApiError> {
+    let total = paid_seconds.saturating_add(seconds);
+    if seconds == 0 || total > Limits::MAX_SECONDS {
+        let message = format!("a lease is paid for 1 to {} seconds", Limits::MAX_SECONDS);
+        return Err(ApiError::bad_request("bad_request", message));
+    }
+    Ok(tariff.payment(signed, total))
+}
+
+fn check_length(scheme: Scheme, seconds: u64) -> Result<(), ApiError> {
+    let message = "an `exact` payment has no refund, and so buys 600 seconds at most";
+    scheme
+        .can_buy(seconds)
+        .then_some(())
+        .ok_or_else(|| ApiError::bad_request("bad_request", message))
+}
+
+fn not_recorded(error: anyhow::Error) -> ApiError {
+    tracing::error!("a payment is refused: {error:#}");
+    let message = "the provider cannot record the payment, and has not taken it";
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_recorded", message)
+}
+
 impl Record {
-    /// What `seconds` more would cost on a lease that has `signed` so far.
-    pub(crate) fn price_of(
+    /// What `seconds` more would cost.
+    pub(crate) fn price(
         &self,
         seconds: u64,
         tariff: &Tariff,
-        signed: Usdc,
+        channel: &Channel,
     ) -> Result<Usdc, ApiError> {
-        let total = self.life.paid_seconds().saturating_add(seconds);
-        if seconds == 0 || total > Limits::MAX_SECONDS {
-            let message = format!("a lease is paid for 1 to {} seconds", Limits::MAX_SECONDS);
-            return Err(ApiError::bad_request("bad_request", message));
-        }
-        Ok(tariff.payment(signed, total))
+        check_length(channel.scheme(), seconds)?;
+        price(tariff, channel.signed(), self.life.paid_seconds(), seconds)
     }
 }
 
-impl Leases {
-    /// Checks a payment's amounts, and its deposit's deadline by the clock that will judge it.
-    pub(crate) async fn check(
+impl<S: Surroundings> Leases<S> {
+    /// Opens a lease with its first payment. `request` is a digest of the route, body and payment.
+    pub async fn open(
+        self: &Arc<Self>,
+        order: Order,
+        payment: Authentic,
+        request: B256,
+    ) -> Result<Answer, Refusal> {
+        let (channel, seconds) = (&payment.channel, order.request.seconds);
+        let scheme = channel.scheme();
+        let (lease, block) = match self.find(channel.lease()).await? {
+            Some(lease) => (lease, 0),
+            None => {
+                check_length(scheme, seconds)?;
+                self.check_room(&order)?;
+                let block = self.vet(&payment, channel, order.amount).await?;
+                (self.admit(order, channel.clone(), request)?, block)
+            }
+        };
+        let purchase = Purchase { request, payment, seconds, opens_after: Some(block) };
+        self.buy(&lease, purchase).await?.ok_or_else(|| Rejection::spent(scheme).into())
+    }
+
+    /// Adds paid time to a lease.
+    pub async fn extend(
+        &self,
+        lease: &Lease<S::Job>,
+        seconds: u64,
+        payment: Authentic,
+        request: B256,
+    ) -> Result<Answer, Refusal> {
+        let purchase = Purchase { request, payment, seconds, opens_after: None };
+        self.buy(lease, purchase).await?.ok_or_else(|| has_ended().into())
+    }
+
+    /// Hands a payment to the lease's task, which finishes with it even if the caller hangs up.
+    /// Once the lease has ended, only a request that was answered before has an answer.
+    async fn buy(
+        &self,
+        lease: &Lease<S::Job>,
+        purchase: Purchase,
+    ) -> Result<Option<Answer>, Refusal> {
+        let ((reply, answer), request) = (oneshot::channel(), purchase.request);
+        if let Err(TrySendError::Full(_)) =
+            lease.commands.try_send(Command::Pay(purchase.into(), reply))
+        {
+            return Err(
+                ApiError::conflict("busy", "too many calls are waiting for this lease").into()
+            );
+        }
+        match answer.await {
+            Ok(answer) => answer.map(Some),
+            Err(_) => Ok(self
+                .world
+                .answer(lease.terms.lease, request)
+                .await
+                .map_err(ApiError::internal)?),
+        }
+    }
+
+    /// Checks a payment's amounts and, at no cost, that a new transfer in it would be mined.
+    /// Gives a block before that.
+    async fn vet(
         &self,
         payment: &Authentic,
         channel: &Channel,
         amount: Usdc,
-    ) -> Result<(), Rejection> {
-        let mut now = clock::now();
-        if payment.has_deposit() {
-            now = self.chain.time(now).await?;
+    ) -> Result<u64, Rejection> {
+        if payment.new_transfer(channel).is_none() {
+            return payment.check(channel, amount, self.world.now()).map(|()| 0);
         }
-        payment.check(channel, amount, now)
+        let now = self.world.chain_time().await;
+        payment.check(
+            channel,
+            amount,
+            now.map_err(|e| Rejection::no_chain(channel.scheme(), &e))?,
+        )?;
+        self.world.rehearse(payment).await
+    }
+
+    /// Sends a transfer, and reads what came of it. Anyone may send it, and it can land after a
+    /// time-out, so the chain's state decides, and not the fate of our own transaction.
+    async fn mine(
+        &self,
+        channel: Channel,
+        transfer: &Transfer,
+    ) -> Result<(Holdings, Option<B256>), ChainError> {
+        let sent = self.world.relay(&channel, transfer).await;
+        // A late deposit is refunded. A late `exact` payment could not be, so it is waited for.
+        let may_land =
+            channel.scheme() == Scheme::Exact && matches!(sent, Err(ChainError::NotMined(_)));
+        let mut deadline = self.world.uptime() + FATE_PATIENCE;
+        loop {
+            match self.world.holdings(&channel).await {
+                Ok(holdings) if may_land && !holdings.pending.is_empty() => {
+                    deadline = self.world.uptime() + FATE_PATIENCE;
+                }
+                Err(_) if self.world.uptime() < deadline => {}
+                read => return read.map(|holdings| (holdings, sent.ok().map(|mined| mined.hash))),
+            }
+            self.world.sleep(FATE_POLL).await;
+        }
     }
 }
 
-impl Task {
+impl<S: Surroundings> Task<S> {
     pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<Answer, Refusal> {
         let taken = self.take(purchase).await;
-        if self.entry.record.life.is_funding() {
+        // If only the ledger failed, the money has moved, and the same request may come again.
+        let may_repeat =
+            self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(Refusal::Other(_)));
+        if self.entry.record.life.is_funding() && !may_repeat {
             let why = Outcome::because(EndReason::ProviderFailed, "the first payment failed");
             self.apply(Event::End(why)).await;
         }
@@ -80,47 +212,97 @@ impl Task {
     }
 
     async fn take(&mut self, purchase: &Purchase) -> Result<Answer, Refusal> {
-        let Purchase { request, ref payment, seconds, opens } = *purchase;
+        let Purchase { request, ref payment, seconds, opens_after } = *purchase;
         let (leases, id) = (self.leases.clone(), self.terms.lease);
-        if let Some(answer) = leases.ledger.answer(id, request).await.map_err(ApiError::internal)? {
+        if let Some(answer) = leases.world.answer(id, request).await.map_err(ApiError::internal)? {
             return Ok(answer);
         }
-        if opens && leases.entry(id).await?.is_some() {
-            return Err(Rejection::spent().into());
-        }
         let Entry { channel, record, .. } = &self.entry;
-        let amount = record.price_of(seconds, &self.terms.tariff(), channel.signed())?;
-        leases.check(payment, channel, amount).await?;
-
-        let mut mined = None;
-        if payment.has_deposit() {
-            // On disk first, so that after a crash we look for the deposit and return it.
-            payment.expect_deposit(&mut self.entry.channel);
-            leases.ledger.write(&self.entry, None).await.map_err(ApiError::internal)?;
-            if let Some(spec) = self.new.take() {
-                self.folder.create(spec).await.map_err(ApiError::internal)?;
+        if opens_after.is_some() {
+            // An earlier lease on this channel may have come and gone since it was looked for.
+            let is_second = self.new.is_some() && leases.entry(id).await?.is_some();
+            if is_second || !record.life.is_funding() || record.opened_by != request {
+                return Err(Rejection::spent(channel.scheme()).into());
             }
-            mined = leases.sender.fund(payment, &mut self.entry.channel).await?;
+        }
+        let amount = record.price(seconds, &self.terms.tariff(), channel)?;
+        let block = match opens_after {
+            Some(block) => block,
+            None => {
+                let mut channel = channel.clone();
+                // A deposit may have been mined after we gave up on it.
+                if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
+                    let holdings = self.meanwhile(leases.world.holdings(&channel)).await;
+                    channel
+                        .observe(&holdings.map_err(|e| Rejection::no_chain(channel.scheme(), &e))?);
+                    self.entry.channel = channel.clone();
+                }
+                self.meanwhile(leases.vet(payment, &channel, amount)).await?
+            }
+        };
+        let mined = match payment.transfer() {
+            Some(transfer) => self.fund(payment, transfer, block).await?,
+            None => None,
+        };
+        if self.entry.record.life.outcome().is_some() {
+            return Err(has_ended().into());
         }
 
         // The payment counts only once it is on disk.
         let mut paid = self.entry.clone();
         payment.credit(&mut paid.channel)?;
         let effect = paid.record.life.handle(Event::Paid { seconds });
-        let header = leases.payee.acknowledge(&paid.channel, amount, mined);
+        let header = leases.world.acknowledge(&paid.channel, amount, mined);
         let body = serde_json::to_string(&status_of(&paid)).map_err(ApiError::internal)?;
         let answer = Answer { request, header, body };
-        leases.ledger.write(&paid, Some(answer.clone())).await.map_err(ApiError::internal)?;
+        leases.world.write(&paid, Some(answer.clone())).await.map_err(not_recorded)?;
         self.entry = paid;
 
-        if let Err(error) = self.folder.note_paid(self.entry.record.life.paid_seconds()) {
+        if let Err(error) = self.job.note_paid(self.entry.record.life.paid_seconds()) {
             tracing::error!(lease = %id, "cannot tell the worker of a payment: {error}");
         }
-        if opens {
+        if opens_after.is_some() {
             let what = self.terms.slice.as_ref().unwrap_or(&self.terms.gpu);
             tracing::info!(lease = %id, "leased {} × {what} to {}", self.terms.count, payment.channel.payer());
         }
         self.carry_out(effect);
         Ok(answer)
+    }
+
+    /// Has a payment's transfer mined, and credits the channel with what the chain then holds.
+    async fn fund(
+        &mut self,
+        payment: &Authentic,
+        transfer: &Transfer,
+        block: u64,
+    ) -> Result<Option<B256>, Refusal> {
+        let (leases, scheme) = (self.leases.clone(), self.entry.channel.scheme());
+        // On disk first, so that after a crash we look for the transfer and account for it.
+        let mut expecting = self.entry.clone();
+        payment.expect_transfer(&mut expecting.channel, block);
+        leases.world.write(&expecting, None).await.map_err(not_recorded)?;
+        self.entry = expecting;
+        if let Some(spec) = self.new.take() {
+            self.job.create(spec).await.map_err(|error| not_recorded(error.into()))?;
+        }
+
+        let fate = self.meanwhile(leases.mine(self.entry.channel.clone(), transfer)).await;
+        let (holdings, mined) = fate.map_err(|error| Rejection::no_chain(scheme, &error))?;
+        let is_reused = self.entry.record.life.is_funding()
+            && scheme == Scheme::BatchSettlement
+            && holdings.claimed > Usdc::ZERO;
+        if is_reused {
+            return Err(Rejection::spent(scheme).into());
+        }
+        if holdings.withdrawal_begun_at.is_some() {
+            return Err(Rejection::new(scheme, "channel_busy", "the payer is withdrawing").into());
+        }
+        if holdings.pending.iter().any(|pending| pending.salt == transfer.salt) {
+            return Err(
+                Rejection::new(scheme, "deposit_transaction_failed", "it was not mined").into()
+            );
+        }
+        self.entry.channel.observe(&holdings);
+        Ok(mined)
     }
 }

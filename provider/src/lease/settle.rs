@@ -1,73 +1,119 @@
-//! Closing an ended lease's channel, and signing its receipt.
+//! Watching a lease's money on the chain, closing its channel, and signing its receipt.
 //!
-//! Each attempt begins by reading the escrow, so one that a crash or a time-out cut short is
-//! finished by the next, and nothing is claimed or refunded twice.
+//! Each attempt begins by reading the escrow, so one that a crash, a time-out or a reorganisation
+//! cut short is finished by the next, and nothing is claimed or refunded twice.
 
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gpumart_node::clock;
-use gpumart_payments::Settlement;
-use gpumart_protocol::{B256, Receipt, Signed, Terms, Usdc};
+use gpumart_payments::{ChainError, Channel, FINALITY_S, Holdings, Settlement};
+use gpumart_protocol::{B256, Document, EndReason, Receipt, Signed, Terms, Usdc};
 
-use super::task::Task;
+use super::{Leases, Surroundings, task::Task};
+use crate::job::Outcome;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
-const SLOWEST_RETRY: Duration = Duration::from_secs(15);
+const SLOWEST_RETRY: Duration = Duration::from_secs(5);
+/// Well inside a deposit's authorization, and the escrow's withdrawal delay.
+const AUDIT_EVERY: Duration = Duration::from_secs(15);
 
-impl Task {
-    /// Tries until the lease is settled.
-    pub(super) async fn settle(&mut self) {
-        let (ended_at, mut transaction, mut pause) = (clock::now(), None, FIRST_RETRY);
-        while let Err(error) = self.try_settle(ended_at, &mut transaction).await {
-            tracing::warn!(lease = %self.terms.lease, "not settled yet: {error:#}");
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(SLOWEST_RETRY);
+impl<S: Surroundings> Leases<S> {
+    /// Returns, with the reason, once a channel can no longer pay for its lease.
+    pub(super) async fn audit(&self, channel: Channel) -> Outcome {
+        let mut was_short = false;
+        loop {
+            self.world.sleep(AUDIT_EVERY).await;
+            let Ok(holdings) = self.world.holdings(&channel).await else { continue };
+            if holdings.withdrawal_begun_at.is_some() {
+                return Outcome::because(EndReason::Unpaid, "the payer began a withdrawal");
+            }
+            // One short reading may be a server that lags.
+            let is_short = channel.lost(&holdings) > Usdc::ZERO;
+            if is_short && was_short {
+                return Outcome::because(EndReason::Unpaid, "the chain lost a deposit");
+            }
+            was_short = is_short;
+            tokio::select! {
+                biased;
+                _ = self.restore(&channel, holdings) => {}
+                () = self.world.sleep(AUDIT_EVERY) => {}
+            }
         }
-        self.publish();
     }
 
-    async fn try_settle(&mut self, ended_at: u64, mined: &mut Option<B256>) -> anyhow::Result<()> {
+    /// Sends again the deposits that were credited and that the chain has lost, if they last.
+    async fn restore(&self, channel: &Channel, holdings: Holdings) -> Result<Holdings, ChainError> {
+        let mut lost = channel.lost(&holdings);
+        if lost == Usdc::ZERO {
+            return Ok(holdings);
+        }
+        for transfer in &holdings.pending {
+            if lost > Usdc::ZERO && self.world.relay(channel, transfer).await.is_ok() {
+                lost = lost.saturating_sub(transfer.amount);
+            }
+        }
+        self.world.holdings(channel).await
+    }
+}
+
+impl<S: Surroundings> Task<S> {
+    /// Tries until the lease is settled, and has stayed so.
+    pub(super) async fn settle(&mut self) {
+        let (mut transaction, mut retry, mut last_fault) = (None, FIRST_RETRY, String::new());
+        loop {
+            let pause = match self.try_settle(&mut transaction).await {
+                Ok(()) if self.entry.is_final() => return,
+                Ok(()) => Duration::from_secs(FINALITY_S),
+                Err(error) => {
+                    let fault = format!("{error:#}");
+                    if fault != last_fault {
+                        tracing::warn!(lease = %self.terms.lease, "not settled yet: {fault}");
+                    }
+                    (last_fault, retry) = (fault, (retry * 2).min(SLOWEST_RETRY));
+                    retry
+                }
+            };
+            self.leases.world.sleep(pause).await;
+        }
+    }
+
+    async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {
         let leases = self.leases.clone();
-        let before = leases.chain.holdings(&self.entry.channel).await?;
-        // After the refund, the chain no longer shows what was deposited.
-        self.entry.channel.observe(&before);
-        leases.ledger.write(&self.entry, None).await?;
+        let (world, channel) = (&leases.world, &self.entry.channel);
+        let charge = self.entry.record.life.charge(&self.terms.tariff());
+        let mut holdings = leases.restore(channel, world.holdings(channel).await?).await?;
+        if let Some(close) = channel.close(charge, &holdings) {
+            self.entry.settled = None;
+            // A restart must find the same end, and so the same charge, as the one that is claimed.
+            world.write(&self.entry, None).await?;
+            *mined = Some(world.close(channel, close, &holdings).await?.hash);
+            holdings = world.holdings(channel).await?;
+        }
+        ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
+        let money = holdings.settlement();
+        let money = money
+            .with_context(|| format!("the token refuses the refund of {}", holdings.locked()))?;
 
-        let (channel, life) = (&self.entry.channel, &self.entry.record.life);
-        let charge = life.charge(&self.terms.tariff());
-        let sent = leases.sender.close(&leases.payee, channel, charge, &before).await?;
-        *mined = sent.or(*mined);
-        let after = leases.chain.holdings(channel).await?;
-        ensure!(!before.deposit_pending, "a deposit may still be mined, and would be returned");
-        ensure!(after.locked() == Usdc::ZERO, "the token refuses the refund of {}", after.locked());
-
-        let money = channel.settlement(&after);
-        let receipt = self.receipt(money, ended_at, *mined)?;
         let mut settled = self.entry.clone();
-        settled.record.receipt =
-            Some(Signed::sign(&receipt, &leases.network, &leases.identity)?.document());
-        settled.settled = Some((clock::now(), money));
-        leases.ledger.write(&settled, None).await?;
+        settled.observe(Some(money), world.now());
+        let is_news = self.entry.settled.is_none_or(|old| old.money != money);
+        if is_news {
+            settled.record.receipt = Some(self.receipt(money, *mined)?);
+        }
+        world.write(&settled, None).await?;
         self.entry = settled;
-
-        let Receipt { lease, end_reason, seconds, charged, .. } = receipt;
-        tracing::info!(%lease, "{end_reason} after {seconds} s, and earned {charged} USDC");
+        self.publish();
+        if is_news {
+            let (lease, seconds) = (self.terms.lease, self.entry.record.life.seconds());
+            tracing::info!(%lease, "settled after {seconds} s, for {} USDC", money.charged);
+        }
         Ok(())
     }
 
-    fn receipt(
-        &self,
-        money: Settlement,
-        ended_at: u64,
-        transaction: Option<B256>,
-    ) -> anyhow::Result<Receipt> {
-        let life = &self.entry.record.life;
-        let outcome = life.outcome().context("the lease has not ended")?.clone();
+    fn receipt(&self, money: Settlement, transaction: Option<B256>) -> anyhow::Result<Document> {
+        let record = &self.entry.record;
+        let outcome = record.life.outcome().context("the lease has not ended")?.clone();
         let Terms {
-            lease, gpu, slice, evidence, count, price_per_hour, min_charge, channel, ..
-        } = Terms::clone(&self.terms);
-        Ok(Receipt {
             lease,
             gpu,
             slice,
@@ -75,16 +121,30 @@ impl Task {
             count,
             price_per_hour,
             min_charge,
-            seconds: life.seconds(),
+            scheme,
+            channel,
+            ..
+        } = Terms::clone(&self.terms);
+        let receipt = Receipt {
+            lease,
+            gpu,
+            slice,
+            evidence,
+            count,
+            price_per_hour,
+            min_charge,
+            seconds: record.life.seconds(),
             deposited: money.deposited,
             charged: money.charged,
             refunded: money.refunded,
             exit_code: outcome.exit_code,
             end_reason: outcome.reason,
             detail: outcome.detail,
-            ended_at,
+            ended_at: record.ended_at.unwrap_or_default(),
+            scheme,
             channel,
             transaction,
-        })
+        };
+        Ok(Signed::sign(&receipt, &self.leases.network, &self.leases.identity)?.document())
     }
 }

@@ -1,125 +1,150 @@
 //! The task that owns one lease: it feeds the state machine, and carries out its effects.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use gpumart_payments::{Answer, Entry};
 use gpumart_protocol::{
-    EndReason, Signed, Terms,
+    Signed, Terms,
     api::{LeaseState, LeaseStatus},
 };
-use tokio::{
-    sync::{mpsc, oneshot, watch},
-    task::JoinSet,
-    time::{Instant, MissedTickBehavior, interval, sleep},
-};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Leases, Purchase, Record, Refusal,
+    Job, Leases, Record, Refusal, Surroundings,
     life::{Effect, Event},
+    payment::Purchase,
     status_of,
 };
-use crate::job::{JobFolder, Outcome, Spec};
+use crate::job::Spec;
 
 /// Commands that may wait for one lease.
 pub(super) const QUEUE: usize = 16;
-/// How often the worker's files are read.
-const TICK: Duration = Duration::from_millis(50);
 /// A longer gap between ticks means that this daemon was not serving, and is not billed.
 const LONGEST_TICK: Duration = Duration::from_secs(5);
 /// How long a worker gets to stop by itself.
 const KILL_AFTER: Duration = Duration::from_secs(5);
-/// Well inside the escrow's withdrawal delay.
-const WITHDRAWAL_CHECK_EVERY: Duration = Duration::from_secs(60);
+/// The most metered time that a power cut can lose.
+const WRITE_EVERY_S: u64 = 10;
 
 pub(crate) enum Command {
     Pay(Box<Purchase>, oneshot::Sender<Result<Answer, Refusal>>),
     Apply(Event),
 }
 
-pub(super) struct Task {
-    pub(super) leases: Arc<Leases>,
+pub(super) struct Task<S: Surroundings> {
+    pub(super) leases: Arc<Leases<S>>,
     pub(super) entry: Entry<Record>,
-    pub(super) terms: Signed<Terms>,
-    pub(super) folder: JobFolder,
+    pub(super) terms: Arc<Signed<Terms>>,
+    pub(super) job: S::Job,
     pub(super) status: watch::Sender<LeaseStatus>,
-    /// The job, for as long as nothing of this lease is on disk.
+    /// The job, for as long as nothing of this lease is in the ledger.
     pub(super) new: Option<Spec>,
-    pub(super) stop_sent: Option<Instant>,
+    pub(super) written_seconds: u64,
+    pub(super) last_tick: Duration,
+    pub(super) stop_sent: Option<Duration>,
 }
 
-impl Task {
+impl<S: Surroundings> Task<S> {
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
+        let leases = self.leases.clone();
         if self.new.is_none() {
             self.apply(Event::Restarted).await;
         }
-        let mut withdrawal = JoinSet::new();
-        withdrawal.spawn(withdrawal_begun(self.leases.clone(), self.entry.channel.clone()));
-        let (mut ticks, mut last_tick) = (interval(TICK), Instant::now());
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-
+        let mut audit = Box::pin(leases.audit(self.entry.channel.clone()));
         while self.entry.record.life.outcome().is_none() {
+            let Some(pause) = self.until_tick() else {
+                self.tick().await;
+                continue;
+            };
             tokio::select! {
-                command = commands.recv() => match command {
-                    Some(Command::Pay(purchase, reply)) => drop(reply.send(self.pay(&purchase).await)),
-                    Some(Command::Apply(event)) => self.apply(event).await,
-                    None => break,
+                biased;
+                Some(command) = commands.recv() => match command {
+                    Command::Pay(purchase, reply) => {
+                        let deposited = self.entry.channel.deposited();
+                        let _ = reply.send(self.pay(&purchase).await);
+                        if self.entry.channel.deposited() != deposited {
+                            audit.set(leases.audit(self.entry.channel.clone()));
+                        }
+                    }
+                    Command::Apply(event) => self.apply(event).await,
                 },
-                Some(_) = withdrawal.join_next() => {
-                    let why = Outcome::because(EndReason::Unpaid, "the payer began a withdrawal");
+                why = &mut audit => {
                     self.apply(Event::End(why)).await;
+                    audit.set(leases.audit(self.entry.channel.clone()));
                 }
-                _ = ticks.tick() => {
-                    let ms = last_tick.elapsed().min(LONGEST_TICK).as_millis() as u64;
-                    last_tick = Instant::now();
-                    self.watch_job().await;
-                    self.apply(Event::Tick { ms }).await;
-                }
+                () = leases.world.sleep(pause) => {}
             }
         }
-        drop((commands, withdrawal));
+        drop((commands, audit));
 
-        self.leases.release(self.terms.lease);
         if self.new.is_none() {
             self.settle().await;
         }
-        self.leases.live().remove(&self.terms.lease);
+        leases.live().remove(&self.terms.lease);
     }
 
-    async fn watch_job(&mut self) {
-        if !matches!(self.entry.record.life.state(), LeaseState::Starting | LeaseState::Running) {
-            return;
-        }
-        let (ran_ms, outcome) = self.folder.observe();
-        if let Some(ms) = ran_ms {
-            self.apply(Event::Ran { ms }).await;
-        }
-        match outcome {
-            Some(outcome) => self.apply(Event::JobEnded(outcome)).await,
-            None if self.stop_sent.is_some_and(|at| at.elapsed() > KILL_AFTER) => {
-                self.folder.kill()
+    /// Waits for something slow, and meanwhile holds the job to what is paid.
+    pub(super) async fn meanwhile<T>(&mut self, slow: impl Future<Output = T>) -> T {
+        let (leases, mut slow) = (self.leases.clone(), pin!(slow));
+        while !self.entry.record.life.is_funding() {
+            tokio::select! {
+                biased;
+                done = &mut slow => return done,
+                () = leases.world.sleep(self.until_tick().unwrap_or_default()) => self.tick().await,
             }
-            None => {}
         }
+        let done = slow.await;
+        self.last_tick = leases.world.uptime();
+        done
+    }
+
+    fn until_tick(&self) -> Option<Duration> {
+        let due = self.last_tick + S::TICK;
+        due.checked_sub(self.leases.world.uptime()).filter(|pause| !pause.is_zero())
+    }
+
+    async fn tick(&mut self) {
+        let now = self.leases.world.uptime();
+        let ms = (now - self.last_tick).min(LONGEST_TICK).as_millis() as u64;
+        self.last_tick = now;
+        if matches!(self.entry.record.life.state(), LeaseState::Starting | LeaseState::Running) {
+            let (ran_ms, outcome) = self.job.observe();
+            if let Some(ms) = ran_ms {
+                self.apply(Event::Ran { ms }).await;
+            }
+            match outcome {
+                Some(outcome) => self.apply(Event::JobEnded(outcome)).await,
+                None if self.stop_sent.is_some_and(|at| now > at + KILL_AFTER) => self.job.kill(),
+                None => {}
+            }
+        }
+        self.apply(Event::Tick { ms }).await;
     }
 
     pub(super) async fn apply(&mut self, event: Event) {
-        let effect = self.entry.record.life.handle(event);
+        let record = &mut self.entry.record;
+        let (effect, seconds) = (record.life.handle(event), record.life.seconds());
+        if effect == Some(Effect::Close) {
+            record.ended_at = Some(self.leases.world.now());
+        }
         // Without this write a restart would only repeat the effect, so a failure stops nothing.
-        if effect.is_some()
-            && self.new.is_none()
-            && let Err(error) = self.leases.ledger.write(&self.entry, None).await
+        if self.new.is_none()
+            && (effect.is_some() || seconds >= self.written_seconds + WRITE_EVERY_S)
         {
-            tracing::error!(lease = %self.terms.lease, "{error}");
+            self.written_seconds = seconds;
+            if let Err(error) = self.leases.world.write(&self.entry, None).await {
+                tracing::error!(lease = %self.terms.lease, "{error}");
+            }
         }
         self.carry_out(effect);
     }
 
     pub(super) fn carry_out(&mut self, effect: Option<Effect>) {
         let done = match effect {
-            Some(Effect::Launch) => self.folder.launch(&self.leases.worker),
+            Some(Effect::Launch) => self.job.launch(),
             Some(Effect::Stop) => {
-                self.stop_sent.get_or_insert_with(Instant::now);
-                self.folder.request_stop()
+                self.stop_sent.get_or_insert(self.leases.world.uptime());
+                self.job.request_stop()
             }
             // Before the end is shown, so that whoever sees it can rent the hardware again.
             Some(Effect::Close) => {
@@ -136,22 +161,14 @@ impl Task {
     }
 
     pub(super) fn publish(&self) {
-        let life = &self.entry.record.life;
-        let now = (life.state(), life.seconds(), life.paid_seconds(), self.entry.settled.is_some());
+        let Record { life, receipt, .. } = &self.entry.record;
+        let now = (life.state(), life.seconds(), life.paid_seconds(), receipt);
         self.status.send_if_modified(|shown| {
-            let changed =
-                now != (shown.state, shown.seconds, shown.paid_seconds, shown.receipt.is_some());
+            let changed = now != (shown.state, shown.seconds, shown.paid_seconds, &shown.receipt);
             if changed {
                 *shown = status_of(&self.entry);
             }
             changed
         });
-    }
-}
-
-/// Returns once the payer has begun to withdraw, which would in time beat our unclaimed vouchers.
-async fn withdrawal_begun(leases: Arc<Leases>, channel: gpumart_payments::Channel) {
-    while !leases.chain.holdings(&channel).await.is_ok_and(|holdings| holdings.withdrawing) {
-        sleep(WITHDRAWAL_CHECK_EVERY).await;
     }
 }

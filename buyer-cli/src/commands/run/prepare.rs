@@ -14,14 +14,15 @@ use gpumart_protocol::{
 };
 
 use super::Run;
+use crate::commands::conclude::DEFAULT_OUT;
 use crate::{
     files::{self, Source, Upload},
     rent::Wish,
-    stdio,
 };
 
 /// Where a program that is too large for the request goes in the work folder.
 const PROGRAM_PATH: &str = ".gpumart-program.wasm";
+const MAX_LABELS: usize = 16;
 
 impl Run {
     pub(super) fn prepare(&self, count: u32) -> anyhow::Result<(Wish, Vec<Upload>)> {
@@ -32,8 +33,18 @@ impl Run {
                 .with_context(|| format!("cannot upload {}", folder.display()))?,
             None => Vec::new(),
         };
-        let out = self.out.as_deref().unwrap_or(Path::new(super::DEFAULT_OUT));
+        let out = self.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT));
         check_writable(out).with_context(|| format!("cannot save files in {}", out.display()))?;
+
+        if let Some(file) = &self.handoff {
+            ensure!(!file.exists(), "{} exists already", file.display());
+            let folder = std::path::absolute(file)?.with_file_name("");
+            ensure!(folder.is_dir(), "there is no folder {}", folder.display());
+            check_writable(&folder).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        if let Some(file) = &self.stdin {
+            File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+        }
 
         let binary = program.bytes();
         let wasm = if binary.len() <= Wasm::MAX_INLINE_BYTES {
@@ -49,7 +60,7 @@ impl Run {
             wasm,
             args: self.args.clone(),
             env: self.env.iter().map(|text| variable(text)).collect::<Result<_, _>>()?,
-            stdin: stdio::has_input(),
+            stdin: self.has_input(),
             limits: RequestedLimits {
                 seconds: self.time.map(|time| time.as_millis().div_ceil(1000) as u64),
                 memory_mib: self.memory,
@@ -58,9 +69,23 @@ impl Run {
             },
         };
         job.validate()?;
+        ensure!(self.label.len() <= MAX_LABELS, "a lease has at most {MAX_LABELS} labels");
+        let (labels, deposits_all) = (self.label.iter().cloned().collect(), self.handoff.is_some());
+        let prepay_s = self.prepay.map_or(0, |time| time.as_secs());
         let sizes = uploads.iter().filter_map(|upload| Some(upload.file.as_ref()?.1));
         let upload_bytes = (!uploads.is_empty()).then(|| sizes.sum());
-        Ok((Wish { job, count, name: self.name.clone(), upload_bytes }, uploads))
+        Ok((
+            Wish {
+                job,
+                count,
+                name: self.name.clone(),
+                labels,
+                prepay_s,
+                deposits_all,
+                upload_bytes,
+            },
+            uploads,
+        ))
     }
 }
 

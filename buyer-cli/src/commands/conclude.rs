@@ -1,0 +1,136 @@
+//! How `run` and `attach` end: the job's files, the receipt, and the exit code.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context as _;
+use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
+use serde::Serialize;
+use serde_json::json;
+
+use super::Context;
+use crate::{
+    buyer::Lease,
+    files,
+    session::Session,
+    terminal::{Stages, facts, note, print, print_json, show_receipt},
+};
+
+/// What `run` exits with when gpumart, and not the job, has failed.
+pub const FAILURE_EXIT_CODE: u8 = 125;
+/// As `timeout` exits.
+const TIME_LIMIT_EXIT_CODE: u8 = 124;
+/// As a shell shows a process that was killed.
+const KILLED_EXIT_CODE: u8 = 137;
+/// As a shell shows one that was told to end.
+const STOPPED_EXIT_CODE: u8 = 143;
+const FILES_SHOWN: usize = 5;
+pub(super) const DEFAULT_OUT: &str = "gpumart-out";
+
+/// A lease that was settled. Its JSON is the receipt, with the files that were saved.
+#[derive(Debug, Serialize)]
+pub struct Finished {
+    #[serde(flatten)]
+    document: Document,
+    files: Vec<PathBuf>,
+    /// The receipt.
+    #[serde(skip)]
+    pub receipt: Signed<Receipt>,
+    /// What the command exits with.
+    #[serde(skip)]
+    pub exit_code: u8,
+}
+
+impl Finished {
+    /// Allows for what went wrong on our side, and for a signal that stopped the job.
+    pub(super) fn with(mut self, fault: Option<anyhow::Error>, interrupted: Option<u8>) -> Self {
+        if self.exit_code == STOPPED_EXIT_CODE && self.receipt.end_reason == EndReason::Stopped {
+            self.exit_code = interrupted.unwrap_or(STOPPED_EXIT_CODE);
+        }
+        if let Some(fault) = fault {
+            note(&format!("error: {fault:#}"));
+            self.exit_code = FAILURE_EXIT_CODE;
+        }
+        self
+    }
+
+    pub(super) fn print(&self, context: &Context) -> anyhow::Result<u8> {
+        if context.json {
+            print_json(self)?;
+        }
+        Ok(self.exit_code)
+    }
+}
+
+/// Saves an ended lease's files while it is being settled, and shows its receipt.
+pub(super) async fn conclude(
+    session: &Session<'_>,
+    terms: &Terms,
+    out: Option<&Path>,
+    stages: &Stages,
+) -> anyhow::Result<Finished> {
+    stages.begin("settling", "the charge is claimed, and the rest refunded");
+    let out = out.map_or_else(|| format!("{DEFAULT_OUT}/{}", session.id).into(), Path::to_owned);
+    let download = async {
+        let Some(uploaded) = session.uploaded() else { return Ok(Vec::new()) };
+        files::download(&session.client, &uploaded, &terms.limits, &out).await
+    };
+    let (receipt, saved) = tokio::join!(session.finish(), download);
+    stages.end();
+    let (files, fault) = match saved.context("cannot save the job's files") {
+        Ok(files) => (files, None),
+        Err(fault) => (Vec::new(), Some(fault)),
+    };
+    if let Ok(receipt) = &receipt {
+        note(&format!("\n{}", show_receipt(receipt)));
+    }
+    if !files.is_empty() {
+        let shown =
+            files.iter().take(FILES_SHOWN).map(|path| ("saved", path.display().to_string()));
+        let more = Some(files.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
+        note(&facts(shown.chain(more.map(|more| ("", format!("and {more} more"))))));
+    }
+
+    let (receipt, plan) = (receipt?, session.buyer.reload(session.id).await?.record.plan);
+    if receipt.end_reason == EndReason::TimeLimit
+        && plan.job_seconds == plan.tariff.seconds_for(plan.budget)
+    {
+        note(&format!("The budget of {} USDC bought no more time: see --budget.", plan.budget));
+    }
+    let exit_code = exit_code(&receipt);
+    Ok(Finished { document: receipt.document(), files, receipt, exit_code }.with(fault, None))
+}
+
+fn exit_code(receipt: &Receipt) -> u8 {
+    match (receipt.exit_code, &receipt.end_reason) {
+        // A shell keeps a code's low byte, and 256 must not pass for success.
+        (Some(code), _) => (code as u8).max((code != 0).into()),
+        (None, EndReason::Stopped) => STOPPED_EXIT_CODE,
+        (None, EndReason::TimeLimit) => TIME_LIMIT_EXIT_CODE,
+        (None, EndReason::MemoryLimit | EndReason::DiskLimit | EndReason::OutputLimit) => {
+            KILLED_EXIT_CODE
+        }
+        (None, _) => FAILURE_EXIT_CODE,
+    }
+}
+
+/// The result of a command that leaves its lease to the background.
+pub(super) fn announce_detached(context: &Context, lease: &Lease) -> anyhow::Result<()> {
+    let (id, record) = (lease.channel.lease(), &lease.record);
+    let name = record.name.as_ref().map_or(id.to_string(), ToString::to_string);
+    note(&format!(
+        "Paying in the background, up to {} USDC. See `gpumart attach {name}`.",
+        record.plan.most()
+    ));
+    if !context.json {
+        return print(&id.to_string());
+    }
+    print_json(&json!({
+        "lease": id,
+        "name": record.name,
+        "provider": record.provider,
+        "gpu": record.gpu,
+        "slice": record.slice,
+        "count": record.plan.tariff.count,
+        "price_per_hour": record.plan.tariff.price_per_hour,
+    }))
+}

@@ -1,0 +1,69 @@
+//! The file that lets another machine pay for one lease.
+//!
+//! It holds the lease's token and voucher key, and not the wallet's. Whoever has it can use the
+//! lease, and spend on it what is deposited, which is its budget. Nothing else.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use anyhow::{Context, anyhow, ensure};
+use gpumart_payments::{Channel, Entry, write_private};
+use gpumart_protocol::{Label, LeaseId, api::FileEntry};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    buyer::{Buyer, Lease, Record},
+    session::Session,
+};
+
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Handoff {
+    version: u64,
+    network: Label,
+    opened_at: u64,
+    channel: Channel,
+    record: Record,
+    uploaded: BTreeSet<FileEntry>,
+}
+
+pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyhow::Result<()> {
+    let voucher_key = Some(session.voucher_key.to_hex().to_string());
+    let handoff = Handoff {
+        version: VERSION,
+        network: session.buyer.network().id.clone(),
+        opened_at: lease.opened_at,
+        channel: lease.channel.clone(),
+        record: Record { voucher_key, ..lease.record.clone() },
+        uploaded: session.uploaded().unwrap_or_default(),
+    };
+    let written = write_private(path, &serde_json::to_vec(&handoff)?);
+    written.with_context(|| {
+        format!("lease {} runs, but {} was not written", session.id, path.display())
+    })
+}
+
+/// Puts the file's lease in this home's ledger, unless it is there.
+pub(super) async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
+    let Handoff { network, opened_at, channel, record, uploaded, .. } =
+        read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(network == buyer.network().id, "that lease is on network {network}");
+    let id = channel.lease();
+    if buyer.ledger.get::<Record>(id).await?.is_none() {
+        let lease = Entry { opened_at, channel, record, settled: None };
+        Session::new(buyer, &lease)?.keep_uploaded(&uploaded)?;
+        buyer.ledger.write(&lease, None).await?;
+    }
+    Ok(id)
+}
+
+fn read(path: &Path) -> anyhow::Result<Handoff> {
+    // A parser's own message could quote a secret.
+    let other = || anyhow!("it is not a file that `run --handoff` wrote");
+    let bytes = fs::read(path)?;
+    let json: serde_json::Value =
+        serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|_| other())?;
+    let version = json["version"].as_u64().ok_or_else(other)?;
+    ensure!(version == VERSION, "its version, {version}, needs a newer gpumart");
+    Handoff::deserialize(json).map_err(|_| other())
+}

@@ -1,0 +1,88 @@
+//! `gpumart wallet reclaim`: taking deposits back through the escrow, with no provider.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use futures::future::try_join_all;
+use gpumart_payments::{Channel, Sender, Withdrawal};
+use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
+use serde::Serialize;
+
+use crate::{background::Turn, buyer::Buyer, payer, session::Session};
+
+/// A stranded deposit.
+#[derive(Debug, Serialize)]
+pub(super) struct Reclaim {
+    lease: LeaseId,
+    amount: Usdc,
+    /// When it can be taken, in Unix seconds, or none now that it is back.
+    ready_at: Option<u64>,
+}
+
+impl Reclaim {
+    pub(super) fn describe(&self) -> String {
+        let Self { lease, amount, ready_at } = self;
+        let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
+        let at =
+            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(*at));
+        format!("{amount} USDC of lease {lease} is being withdrawn: run this again after {at}")
+    }
+}
+
+/// Takes the next step for each deposit whose lease is not being served. With `since_block`, that
+/// includes the channels which the chain knows of and the ledger does not.
+pub(super) async fn reclaim(
+    buyer: &Buyer,
+    since_block: Option<u64>,
+) -> anyhow::Result<Vec<Reclaim>> {
+    let (chain, address) = (buyer.chain().await?, buyer.wallet.address());
+    let sender = &Sender::new(chain.clone(), &buyer.secret);
+    let mut leases = buyer.open_leases().await?;
+    leases.retain(|lease| lease.channel.payer() == address);
+    let mut unknown = match since_block {
+        Some(block) => chain.channels_of(address, block).await?,
+        None => Vec::new(),
+    };
+    unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
+
+    let known = leases.into_iter().map(|mut lease| async move {
+        let status = buyer.recover(&mut lease).await?.status;
+        let is_opening =
+            lease.record.token.is_none() && Turn::take(buyer, lease.channel.lease())?.is_none();
+        if lease.settled.is_some()
+            || is_opening
+            || status.is_some_and(|s| s.state != LeaseState::Ended)
+        {
+            return Ok(None);
+        }
+        let reclaim = step(buyer, sender, &lease.channel).await?;
+        payer::reconcile(&Session::new(buyer, &lease)?, &mut lease).await?;
+        anyhow::Ok(reclaim)
+    });
+    let found = unknown.iter().map(|channel| step(buyer, sender, channel));
+    let (known, found) = tokio::try_join!(try_join_all(known), try_join_all(found))?;
+    Ok(known.into_iter().chain(found).flatten().collect())
+}
+
+async fn step(
+    buyer: &Buyer,
+    sender: &Sender,
+    channel: &Channel,
+) -> anyhow::Result<Option<Reclaim>> {
+    let (chain, lease) = (buyer.chain().await?, channel.lease());
+    let before = chain.holdings(channel).await?;
+    let Some(next) = channel.withdrawal(&before) else { return Ok(None) };
+    let sent = sender.withdraw(channel, next).await;
+    let after = chain.holdings(channel).await?;
+    let ready_at = match channel.withdrawal(&after) {
+        // If the provider settled meanwhile, our step failed, and that is as good.
+        None => None,
+        Some(Withdrawal::WaitUntil(at)) => Some(at),
+        // A deposit came late, and needs a withdrawal of its own.
+        Some(_) => sent
+            .map(|()| Some(after.time))
+            .with_context(|| format!("cannot reclaim lease {lease}"))?,
+    };
+    let back = before.balance.saturating_sub(after.balance);
+    Ok(Some(Reclaim { lease, amount: ready_at.map_or(back, |_| after.locked()), ready_at }))
+}

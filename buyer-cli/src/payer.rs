@@ -1,0 +1,206 @@
+//! Paying for one lease, from its first payment to its settlement.
+//!
+//! Each payment is on disk before it is signed. Beyond that nothing is remembered: a renewal
+//! follows from the provider's status and our own clock, so a payer that crashed, or a second one
+//! on another machine, simply carries on.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use gpumart_node::http::ApiError;
+use gpumart_payments::{Channel, Holdings, Promise, Transfer};
+use gpumart_protocol::{
+    Usdc,
+    api::{LeaseState, LeaseStatus},
+};
+
+use crate::{budget::Meter, buyer::Lease};
+
+/// How long one look at the status waits for a change.
+const WAIT_S: u64 = 5;
+/// The least time between two looks, and between two tries.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long a first payment is repeated while no answer comes.
+const OPENING_PATIENCE_S: u64 = 10;
+/// How long a provider may be away: its job goes on for ten minutes past its paid time.
+pub(crate) const RESTART_PATIENCE_S: u64 = 660;
+/// The start-up time that is free, whatever the terms say.
+const STARTUP_ALLOWANCE_S: u64 = 600;
+
+/// A payer's world, for one lease. The commands give it the real one, and the simulation one that
+/// crashes, lags and loses things. A provider's refusal is an [`ApiError`].
+#[allow(async_fn_in_trait, reason = "a payer stays on one task")]
+pub trait Surroundings {
+    /// Unix seconds.
+    fn now(&self) -> u64;
+    /// Waits.
+    async fn sleep(&self, time: Duration);
+    /// Puts the lease on disk.
+    async fn write(&self, lease: &Lease) -> anyhow::Result<()>;
+    /// The time by which authorizations expire.
+    async fn chain_time(&self) -> anyhow::Result<u64>;
+    /// What the chain holds for the channel.
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings>;
+    /// What could be deposited.
+    async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc>;
+    /// Signs a promise, and sends it with the request for the lease.
+    async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus>;
+    /// Signs a promise, and sends it for more time.
+    async fn extend(
+        &self,
+        channel: &Channel,
+        promise: &Promise,
+        seconds: u64,
+    ) -> anyhow::Result<()>;
+    /// The lease's status, as soon as it is past a state, or else after `wait_s`.
+    async fn status(&self, wait_s: u64, past: LeaseState) -> anyhow::Result<LeaseStatus>;
+}
+
+/// Makes a lease's first payment.
+pub async fn open(
+    world: &impl Surroundings,
+    lease: &mut Lease,
+    deposit: Usdc,
+) -> anyhow::Result<LeaseStatus> {
+    let deposit = lease.channel.authorize(deposit, world.chain_time().await?);
+    lease.channel.promise(Usdc::ZERO, lease.record.plan.first_payment(), Some(deposit));
+    world.write(lease).await?;
+    reopen(world, lease).await
+}
+
+/// Sends the first payment, which is already on disk, until it is answered. Sent again, it costs
+/// nothing more and gets the same answer.
+pub async fn reopen(world: &impl Surroundings, lease: &mut Lease) -> anyhow::Result<LeaseStatus> {
+    let (total, deposit) = (lease.record.plan.first_payment(), lease.channel.transfers().first());
+    let promise = Promise { total, amount: total, deposit: deposit.cloned() };
+    let mut deadline = None;
+    let status = loop {
+        match world.create(&lease.channel, &promise).await {
+            Err(error)
+                if !is_final_answer(&error)
+                    && world.now() < *deadline.get_or_insert(world.now() + OPENING_PATIENCE_S) => {}
+            answer => break answer?,
+        }
+        world.sleep(PAUSE).await;
+    };
+    lease.record.token = Some(status.token.clone().context("the provider gave no token")?);
+    lease.record.terms = Some(status.terms.clone());
+    world.write(lease).await?;
+    Ok(status)
+}
+
+fn is_final_answer(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|refusal: &ApiError| {
+        refusal.status.is_client_error() || refusal.code == "paused"
+    })
+}
+
+/// Pays for a lease while it is being served, until it has ended. `report` is told its state.
+pub async fn until_ended(
+    world: &impl Surroundings,
+    lease: &mut Lease,
+    report: impl Fn(LeaseState),
+) -> anyhow::Result<()> {
+    let (mut seen, mut wait_s, mut heard_at) = (LeaseState::Held, 0, world.now());
+    let (mut meter, mut last_warning) = (Meter::default(), String::new());
+    let mut warn = |warning: String| {
+        if warning != last_warning {
+            tracing::warn!("{warning}");
+        }
+        last_warning = warning;
+    };
+    loop {
+        let status = match world.status(wait_s, seen).await {
+            Ok(status) => status,
+            Err(error) => {
+                let paid_ahead_s = meter.paid_s.saturating_sub(meter.metered_s);
+                if is_final_answer(&error)
+                    || world.now() > heard_at + paid_ahead_s + RESTART_PATIENCE_S
+                {
+                    return Err(error);
+                }
+                warn(
+                    "the provider does not answer; its job may still run, so this keeps trying"
+                        .into(),
+                );
+                wait_s = 0;
+                world.sleep(PAUSE).await;
+                continue;
+            }
+        };
+        let is_news = status.state > seen || wait_s == 0;
+        (seen, wait_s, heard_at) = (seen.max(status.state), WAIT_S, world.now());
+        report(seen);
+        if seen == LeaseState::Ended {
+            return Ok(());
+        }
+
+        // The provider's meter is believed only as far as our own clock bears it out.
+        let passed_s = world.now().saturating_sub(lease.opened_at) + 1;
+        let overtime_s = passed_s.saturating_sub(STARTUP_ALLOWANCE_S);
+        (meter.metered_s, meter.paid_s) = (status.seconds.min(passed_s), status.paid_seconds);
+        if seen < LeaseState::Running {
+            meter.metered_s = meter.metered_s.min(overtime_s);
+            meter.waited_s = meter.metered_s;
+        }
+        match renew(world, lease, meter).await {
+            Err(error) if error.downcast_ref().is_none_or(|e: &ApiError| e.code != "ended") => {
+                warn(format!("cannot pay past {} s: {error:#}", meter.paid_s));
+            }
+            _ => {}
+        }
+        if !is_news {
+            world.sleep(PAUSE).await;
+        }
+    }
+}
+
+async fn renew(world: &impl Surroundings, lease: &mut Lease, meter: Meter) -> anyhow::Result<()> {
+    let plan = lease.record.plan;
+    let Some(target_s) = plan.renewal(meter) else { return Ok(()) };
+    let (taken, total) = (plan.tariff.charge(meter.paid_s), plan.tariff.charge(target_s));
+    let deposit = top_up(world, lease, total).await?;
+    // In memory too it counts only once it is on disk, or the next try would skip the write.
+    let mut paying = lease.clone();
+    let promise = paying.channel.promise(taken, total, deposit);
+    world.write(&paying).await?;
+    *lease = paying;
+    world.extend(&lease.channel, &promise, target_s - meter.paid_s).await
+}
+
+/// The deposit that must go with a voucher for `total`.
+async fn top_up(
+    world: &impl Surroundings,
+    lease: &Lease,
+    total: Usdc,
+) -> anyhow::Result<Option<Transfer>> {
+    let transfers = lease.channel.transfers();
+    if transfers.first().is_some_and(|first| total <= first.amount) {
+        return Ok(None);
+    }
+    let holdings = world.holdings(&lease.channel).await?;
+    ensure!(holdings.withdrawal_begun_at.is_none(), "its deposit is being withdrawn");
+    if total <= holdings.balance {
+        return Ok(None);
+    }
+    // One that was lost or refused is sent again, since a second could be mined beside it.
+    if let Some(pending) = holdings.pending.last() {
+        return Ok(Some(pending.clone()));
+    }
+    let free = world.free(&lease.channel).await?;
+    let amount = lease.record.plan.deposit(holdings.balance, total, free);
+    let amount = amount.with_context(|| format!("the wallet has only {free} USDC"))?;
+    Ok(Some(lease.channel.authorize(amount, world.chain_time().await?)))
+}
+
+/// Brings a lease's outcome in the ledger up to the chain's, with no help from the provider.
+pub async fn reconcile(world: &impl Surroundings, lease: &mut Lease) -> anyhow::Result<Holdings> {
+    let (holdings, before) = (world.holdings(&lease.channel).await?, lease.settled);
+    if !lease.is_final() {
+        lease.observe(holdings.settlement(), world.now());
+    }
+    if lease.settled != before {
+        world.write(lease).await?;
+    }
+    Ok(holdings)
+}

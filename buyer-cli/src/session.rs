@@ -1,0 +1,140 @@
+//! One lease's real surroundings: the ledger, the chain, the keys, and its provider.
+
+use std::{collections::BTreeSet, fs, time::Duration};
+
+use anyhow::{Context, ensure};
+use gpumart_node::clock;
+use gpumart_payments::{Channel, Holdings, Promise, Secret, write_private};
+use gpumart_protocol::{
+    LeaseId, Usdc,
+    api::{ExtendLease, FileEntry, LeaseState, LeaseStatus},
+};
+
+use crate::{
+    buyer::{Buyer, Lease},
+    client::Client,
+    payer::Surroundings,
+};
+
+/// The body of the lease's creation, kept until its answer is.
+const REQUEST: &str = "request.json";
+/// The work folder as the job found it.
+const UPLOADED: &str = "uploaded.json";
+
+pub(crate) struct Session<'a> {
+    pub(crate) buyer: &'a Buyer,
+    pub(crate) id: LeaseId,
+    pub(crate) client: Client,
+    pub(crate) voucher_key: Secret,
+}
+
+impl Buyer {
+    /// A lease by its name or id, ready to be called.
+    pub(crate) async fn reach(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
+        let mut lease = self.find(wanted).await?;
+        if lease.record.token.is_none() {
+            self.recover(&mut lease).await?;
+        }
+        let id = lease.channel.lease();
+        ensure!(lease.record.token.is_some(), "the provider has not opened lease {id}");
+        let session = Session::find(self, &lease).await?;
+        Ok((lease, session))
+    }
+}
+
+impl<'a> Session<'a> {
+    pub(crate) fn new(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
+        let voucher_key = match &lease.record.voucher_key {
+            Some(handed) => Secret::from_hex(handed).context("the lease's key is damaged")?,
+            None => buyer.wallet.voucher_key(&lease.channel),
+        };
+        let client = Client::of_lease(&buyer.visitor.peer, lease);
+        Ok(Self { buyer, id: lease.channel.lease(), client, voucher_key })
+    }
+
+    /// For a lease of an earlier command, whose provider may have moved.
+    pub(crate) async fn find(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
+        let session = Self::new(buyer, lease)?;
+        session.client.locate().await;
+        Ok(session)
+    }
+
+    pub(crate) fn keep_request(&self, body: &[u8]) -> anyhow::Result<()> {
+        let path = self.buyer.file(self.id, REQUEST)?;
+        write_private(&path, body).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub(crate) fn forget_request(&self) {
+        let _ = self.buyer.file(self.id, REQUEST).map(fs::remove_file);
+    }
+
+    pub(crate) fn keep_uploaded(&self, files: &BTreeSet<FileEntry>) -> anyhow::Result<()> {
+        Ok(fs::write(self.buyer.file(self.id, UPLOADED)?, serde_json::to_vec(files)?)?)
+    }
+
+    /// `None` if the work folder was never filled.
+    pub(crate) fn uploaded(&self) -> Option<BTreeSet<FileEntry>> {
+        serde_json::from_slice(&fs::read(self.buyer.file(self.id, UPLOADED).ok()?).ok()?).ok()
+    }
+
+    async fn pay(
+        &self,
+        route: &str,
+        body: &[u8],
+        channel: &Channel,
+        promise: &Promise,
+    ) -> anyhow::Result<LeaseStatus> {
+        self.client
+            .pay(route, body, &self.buyer.wallet.sign(channel, promise, &self.voucher_key))
+            .await
+    }
+}
+
+impl Surroundings for Session<'_> {
+    fn now(&self) -> u64 {
+        clock::now()
+    }
+
+    async fn sleep(&self, time: Duration) {
+        tokio::time::sleep(time).await;
+    }
+
+    async fn write(&self, lease: &Lease) -> anyhow::Result<()> {
+        Ok(self.buyer.ledger.write(lease, None).await?)
+    }
+
+    async fn chain_time(&self) -> anyhow::Result<u64> {
+        Ok(self.buyer.chain().await?.time(clock::now()).await?)
+    }
+
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings> {
+        Ok(self.buyer.chain().await?.holdings(channel).await?)
+    }
+
+    async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc> {
+        ensure!(
+            channel.payer() == self.buyer.wallet.address(),
+            "only the wallet that opened it can top it up"
+        );
+        Ok(self.buyer.chain().await?.balance(channel.payer()).await?)
+    }
+
+    async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus> {
+        self.pay("", &fs::read(self.buyer.file(self.id, REQUEST)?)?, channel, promise).await
+    }
+
+    async fn extend(
+        &self,
+        channel: &Channel,
+        promise: &Promise,
+        seconds: u64,
+    ) -> anyhow::Result<()> {
+        self.pay("/extend", &serde_json::to_vec(&ExtendLease { seconds })?, channel, promise)
+            .await
+            .map(drop)
+    }
+
+    async fn status(&self, wait_s: u64, past: LeaseState) -> anyhow::Result<LeaseStatus> {
+        self.client.status(wait_s, Some(past)).await
+    }
+}

@@ -1,0 +1,212 @@
+//! The way in for programs that speak only HTTP: quotes, x402's catalogue, and lease calls that
+//! are forwarded to providers. Nothing else is forwarded.
+
+use std::time::{Duration, SystemTime};
+
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::{Request, State},
+    http::{HeaderMap, HeaderValue, StatusCode, header},
+    response::Response,
+    routing::{any, get, post},
+};
+use gpumart_market::{Demand, Hardware, Listing};
+use gpumart_payments::x402;
+use gpumart_protocol::{Label, PeerKey, Usdc};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    Contact, OfferView, Peer,
+    api::{Matches, page_size, ranked},
+    clock::now,
+    http::{ApiError, BASE_URL, Params, base_url, read_body},
+    store::Store,
+};
+
+const MAX_QUOTE_BYTES: usize = 8 * 1024;
+const DEFAULT_QUOTES: usize = 10;
+/// Each resource in the catalogue is priced for a first payment of this long.
+const ADVERTISED_S: u64 = 60;
+/// A paid call may wait for a slow block. An upload that takes longer must go straight.
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(600);
+const REQUEST_HEADERS: [&str; 4] =
+    ["authorization", "content-length", "content-type", x402::PAYMENT_SIGNATURE];
+const ANSWER_HEADERS: [&str; 4] =
+    ["content-length", "content-type", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
+
+#[derive(Clone)]
+struct Gateway {
+    peer: Peer,
+    store: std::sync::Arc<Store>,
+}
+
+pub(crate) fn router(peer: Peer, store: std::sync::Arc<Store>) -> Router {
+    Router::new()
+        .route("/v1/quotes", post(quotes))
+        .route("/discovery/resources", get(catalogue))
+        .route("/v1/providers/{provider}/v1/leases", any(forward))
+        .route("/v1/providers/{provider}/v1/leases/{*rest}", any(forward))
+        .with_state(Gateway { peer, store })
+}
+
+fn provider_url(headers: &HeaderMap, provider: PeerKey) -> String {
+    format!("{}/v1/providers/{provider}", base_url(headers))
+}
+
+fn lease_url(headers: &HeaderMap, provider: PeerKey) -> String {
+    provider_url(headers, provider) + "/v1/leases"
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Wanted {
+    #[serde(alias = "q")]
+    query: String,
+    gpu: Option<String>,
+    slice: Option<String>,
+    vram: Option<String>,
+    count: Option<u32>,
+    seconds: u64,
+    per: Option<Label>,
+    max_price: Option<Usdc>,
+    limit: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Quote {
+    #[serde(flatten)]
+    offer: OfferView,
+    lease_url: String,
+}
+
+async fn quotes(
+    State(gateway): State<Gateway>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Matches<Quote>>, ApiError> {
+    let body = read_body(body, MAX_QUOTE_BYTES).await?;
+    let wanted: Wanted = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
+        .map_err(|error| ApiError::bad_request("bad_request", error))?;
+    let Wanted { query, gpu, slice, vram, count, seconds, per, max_price: limit, .. } = wanted;
+    let hardware = Hardware {
+        gpu: gpu.as_deref(),
+        slice: slice.as_deref(),
+        vram: vram.as_deref(),
+        query: &query,
+    };
+    let (query, named) = hardware.read(false).map_err(|e| ApiError::bad_request("bad_query", e))?;
+    let demand = Demand { query, count: count.unwrap_or(named).max(1), seconds, per, limit };
+    let quote = |listing: Listing<'_>| Quote {
+        offer: OfferView::new(listing, &demand),
+        lease_url: lease_url(&headers, listing.announcement.signer()),
+    };
+    let mut found =
+        ranked(&gateway.store, &demand, 0, wanted.limit.or(Some(DEFAULT_QUOTES)), quote)?;
+    found.page.next = None;
+    Ok(Json(found))
+}
+
+/// The filters of x402's discovery API.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct Browse {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    scheme: Option<String>,
+    network: Option<String>,
+    pay_to: Option<gpumart_protocol::Address>,
+    limit: Option<usize>,
+    offset: usize,
+}
+
+async fn catalogue(
+    State(gateway): State<Gateway>,
+    headers: HeaderMap,
+    Params(browse): Params<Browse>,
+) -> Result<Json<Value>, ApiError> {
+    let (limit, offset, book) = (page_size(browse.limit)?, browse.offset, gateway.store.book());
+    let chain = gateway.peer.network().chain.as_ref().filter(|chain| {
+        let is = |filter: &Option<String>, ours: &[&str]| {
+            filter.as_deref().is_none_or(|f| ours.contains(&f))
+        };
+        is(&browse.kind, &["http"])
+            && is(&browse.scheme, &x402::Scheme::ALL.map(x402::Scheme::name))
+            && is(&browse.network, &[&chain.caip2()])
+    });
+    let demand = Demand { query: Default::default(), count: 1, seconds: 0, per: None, limit: None };
+    let mut found = chain.map_or(Vec::new(), |_| book.matches(&demand, usize::MAX, now()));
+    found.retain(|listing| browse.pay_to.is_none_or(|pay_to| listing.host().pay_to == pay_to));
+
+    let item = |listing: &Listing<'_>| {
+        let (offer, host) = (listing.offer, listing.host());
+        let amount = offer.tariff(host, 1).charge(ADVERTISED_S);
+        let updated = SystemTime::UNIX_EPOCH + Duration::from_secs(listing.announcement.issued_at);
+        json!({
+            "x402Version": 2,
+            "type": "http",
+            "resource": lease_url(&headers, listing.announcement.signer()),
+            "accepts": chain.map(|chain| x402::advertise(chain, host.pay_to, amount)),
+            "lastUpdated": humantime::format_rfc3339_seconds(updated).to_string(),
+            "description": format!(
+                "{} {} ({}), at {} USDC an hour. POST {{\"offer\": \"{}\", \"seconds\": {ADVERTISED_S}, \"job\": …}}",
+                offer.gpu, offer.slice.as_deref().unwrap_or("card"), offer.evidence, offer.price_per_hour, offer.id
+            ),
+            "mimeType": "application/json",
+            "metadata": OfferView::new(*listing, &demand),
+        })
+    };
+    let items: Vec<Value> = found.iter().skip(offset).take(limit).map(item).collect();
+    let pagination = json!({ "limit": limit, "offset": offset, "total": found.len() });
+    Ok(Json(json!({ "x402Version": 2, "items": items, "pagination": pagination })))
+}
+
+async fn forward(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
+    let (parts, body) = request.into_parts();
+    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
+    let rest = target.trim_start_matches("/v1/providers/");
+    let (provider, route) = rest.split_at(rest.find('/').unwrap_or(0));
+    let provider = provider.parse().map_err(|error| ApiError::bad_request("bad_path", error))?;
+    let climbs = |name: &str| name.to_ascii_lowercase().replace("%2e", ".") == "..";
+    if parts.uri.path().split('/').any(climbs) {
+        return Err(ApiError::bad_request("bad_path", "only lease calls are forwarded"));
+    }
+    let contact = gateway.store.book().hosts_of(provider, now()).next().map(Contact::of);
+    let unknown =
+        || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
+    let contact = contact.ok_or_else(unknown)?;
+
+    let onward = Request::builder().method(parts.method).uri(route);
+    let mut onward = onward
+        .header(BASE_URL, provider_url(&parts.headers, provider))
+        .body(body)
+        .map_err(ApiError::internal)?;
+    onward.headers_mut().extend(only(&parts.headers, &REQUEST_HEADERS));
+    let answer =
+        tokio::time::timeout(FORWARD_TIMEOUT, gateway.peer.request(&contact, onward)).await;
+    let failed = |why: &dyn std::fmt::Display| {
+        ApiError::new(
+            StatusCode::BAD_GATEWAY,
+            "unreachable",
+            format!("cannot reach the provider: {why}"),
+        )
+    };
+    let mut answer = answer.map_err(|late| failed(&late))?.map_err(|error| failed(&error))?;
+
+    // What a provider sends is served from this node's origin, and must not act as a page of it.
+    let mut headers = only(answer.headers(), &ANSWER_HEADERS);
+    headers.insert(
+        header::CONTENT_SECURITY_POLICY,
+        HeaderValue::from_static("sandbox; default-src 'none'"),
+    );
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    *answer.headers_mut() = headers;
+    Ok(answer)
+}
+
+fn only(headers: &HeaderMap, names: &[&str]) -> HeaderMap {
+    let kept = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
+    kept.map(|(name, value)| (name.clone(), value.clone())).collect()
+}

@@ -1,0 +1,39 @@
+//! Ethereum's encrypted keystore, version 3, which other wallets read and write.
+
+use std::{io, path::Path};
+
+use alloy::signers::k256::elliptic_curve::rand_core::OsRng;
+use eth_keystore::KeystoreError;
+use zeroize::Zeroizing;
+
+use crate::{KeyFileError, Secret, write_private};
+
+impl Secret {
+    /// Writes the key, encrypted, to a new file that only its owner can read.
+    pub fn export(&self, path: &Path, password: &str) -> Result<(), KeyFileError> {
+        let export = || {
+            let folder = tempfile::tempdir()?;
+            eth_keystore::encrypt_key(&folder, &mut OsRng, self.bytes(), password, Some("key"))
+                .map_err(io::Error::other)?;
+            let mut keystore: serde_json::Map<_, _> =
+                serde_json::from_slice(&std::fs::read(folder.path().join("key"))?)?;
+            keystore.insert("address".to_owned(), hex::encode(self.address()).into());
+            write_private(path, &serde_json::to_vec(&keystore)?)
+        };
+        export().map_err(KeyFileError::at(path))
+    }
+
+    /// Reads the key in a keystore file.
+    pub fn import(path: &Path, password: &str) -> Result<Self, KeyFileError> {
+        let refuse = |why: &str| KeyFileError::at(path)(io::Error::other(why.to_owned()));
+        // The library indexes into fields whose lengths it has not checked.
+        let key = match std::panic::catch_unwind(|| eth_keystore::decrypt_key(path, password)) {
+            Ok(Ok(key)) => Zeroizing::new(key),
+            Ok(Err(KeystoreError::MacMismatch)) => return Err(refuse("the password is wrong")),
+            Ok(Err(KeystoreError::StdIo(why))) => return Err(refuse(&why)),
+            _ => return Err(refuse("it is not a version 3 keystore")),
+        };
+        let key = <[u8; 32]>::try_from(key.as_slice());
+        key.map(Self::from).map_err(|_| refuse("it holds no 32-byte key"))
+    }
+}

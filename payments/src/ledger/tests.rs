@@ -1,0 +1,60 @@
+
+use super::*;
+use crate::payee::tests::first_payment;
+
+fn open_entry(salt: u8) -> Entry<String> {
+    Entry { opened_at: 1, channel: first_payment(salt).0, record: "open".into(), settled: None }
+}
+
+#[tokio::test]
+async fn a_lease_survives_a_reopening_and_cannot_change_once_final() {
+    let folder = tempfile::tempdir().unwrap();
+    let reopen = |network| Ledger::open(&folder.path().join("ledger.sqlite"), network).unwrap();
+    let [deposited, charged, refunded] = [3, 1, 2].map(Usdc::from_micros);
+    let money = Settlement { deposited, charged, refunded };
+    let settled =
+        Entry { settled: Some(Settled { at: 50, money, is_final: true }), ..open_entry(1) };
+    for entry in [open_entry(1), open_entry(2), settled.clone()] {
+        reopen("a").write(&entry, None).await.unwrap();
+    }
+    assert!(reopen("a").write(&open_entry(1), None).await.is_err());
+    assert_eq!(reopen("a").list(50).await.unwrap(), [settled, open_entry(2)]);
+    assert_eq!(reopen("a").list(51).await.unwrap(), [open_entry(2)]);
+    assert_eq!(reopen("b").list::<String>(0).await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn keeps_the_first_answer_and_the_recent_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
+    let entry = open_entry(1);
+    for request in (0..20).map(B256::repeat_byte) {
+        let answer = Answer { request, header: "h".into(), body: "b".into() };
+        ledger.write(&entry, Some(answer)).await.unwrap();
+    }
+    for (request, kept) in [(0, true), (3, false), (4, true), (19, true)] {
+        let answer = ledger.answer(entry.channel.lease(), B256::repeat_byte(request)).await;
+        assert_eq!(answer.unwrap().is_some(), kept, "answer {request}");
+    }
+}
+
+#[tokio::test]
+async fn one_exact_payment_cannot_pay_two_leases() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
+    let [mut first, mut second] = [1, 2].map(open_entry);
+    (first.channel.scheme, second.channel.scheme) = (Scheme::Exact, Scheme::Exact);
+    ledger.write(&first, None).await.unwrap();
+    ledger.write(&first, None).await.unwrap();
+    assert!(ledger.write(&second, None).await.is_err());
+    assert_eq!(ledger.list(0).await.unwrap(), [first]);
+}
+
+#[test]
+fn a_newer_ledger_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ledger.sqlite");
+    Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    let error = Ledger::open(&path, "a").err().unwrap().to_string();
+    assert!(error.contains("needs a newer gpumart"), "{error}");
+}

@@ -1,0 +1,28 @@
+//! Channels and payments with no signatures, for a simulation that has no time to make them.
+#![allow(missing_docs)]
+
+use alloy::primitives::{Address, B256};
+
+use crate::{
+    Authentic, Channel,
+    wallet::Promise,
+    x402::{ChannelConfig, Requirements, Scheme},
+};
+
+pub const WITHDRAW_DELAY_S: u32 = 900;
+
+pub fn channel(number: u8) -> Channel {
+    let payer = Address::repeat_byte(number);
+    let config = ChannelConfig { payer, withdraw_delay: WITHDRAW_DELAY_S, ..Default::default() };
+    let quote = Requirements { max_timeout_seconds: 120, ..Default::default() };
+    Channel::empty(B256::repeat_byte(number), Scheme::BatchSettlement, config, quote)
+}
+
+/// What a provider would make of the payment that `promise` becomes.
+pub fn authentic(of: &Channel, promise: &Promise) -> Authentic {
+    Authentic {
+        channel: Channel::empty(of.id, of.scheme, of.config.clone(), of.quote.clone()),
+        voucher: Some((promise.total, Default::default())),
+        transfer: promise.deposit.clone(),
+    }
+}

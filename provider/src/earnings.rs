@@ -1,0 +1,33 @@
+//! What a provider's ledger says that it earned. The daemon need not be running.
+
+use anyhow::ensure;
+use gpumart_node::{Home, Network};
+use gpumart_payments::{Ledger, Statement};
+use gpumart_protocol::Receipt;
+
+use crate::lease::Record;
+
+/// A statement for each settled lease.
+pub async fn earnings(home: &Home, network: &Network) -> anyhow::Result<Vec<Statement>> {
+    let path = home.path().join("provider/ledger.sqlite");
+    ensure!(path.exists(), "no provider has run in {}", home.path().display());
+    let ledger = Ledger::open(&path, &network.id)?;
+    let (gas, mut statements) = (ledger.gas().await?, Vec::new());
+    for entry in ledger.list::<Record>(0).await? {
+        let (Some(settled), Some(receipt)) = (entry.settled, entry.record.receipt) else {
+            continue;
+        };
+        let receipt = receipt.open::<Receipt>(&network.id)?;
+        statements.push(Statement {
+            opened_at: entry.opened_at,
+            party: entry.channel.payer().to_string(),
+            gpu: receipt.gpu.clone(),
+            slice: receipt.slice.clone(),
+            labels: Default::default(),
+            seconds: receipt.seconds,
+            charged: settled.money.charged,
+            gas_wei: gas.get(&receipt.lease).copied().unwrap_or_default(),
+        });
+    }
+    Ok(statements)
+}

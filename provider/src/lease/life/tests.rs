@@ -1,0 +1,103 @@
+
+use super::{Effect::*, Event::*, *};
+
+/// A thousand millionths a second, so the minimum buys ten seconds.
+const TARIFF: Tariff = Tariff {
+    price_per_hour: Usdc::from_micros(3_600_000),
+    count: 1,
+    min_charge: Tariff::DEFAULT_MIN_CHARGE,
+};
+
+fn feed(life: &mut Life, events: impl IntoIterator<Item = Event>) -> Vec<Effect> {
+    events.into_iter().filter_map(|event| life.handle(event)).collect()
+}
+
+fn paid(hold: bool, seconds: u64) -> Life {
+    let mut life = Life::new(hold);
+    assert_eq!(life.handle(Paid { seconds }), (!hold).then_some(Launch));
+    life
+}
+
+fn bill(life: &Life) -> (String, u64, u64) {
+    (life.outcome().unwrap().reason.to_string(), life.seconds(), life.charge(&TARIFF).micros())
+}
+
+fn ended(reason: EndReason) -> Event {
+    JobEnded(reason.into())
+}
+
+#[test]
+fn only_the_job_is_metered_within_the_allowance() {
+    let mut life = paid(true, 60);
+    let events = [Tick { ms: 500_000 }, Start, Start, Tick { ms: 99_000 }, Ran { ms: 20_001 }];
+    assert_eq!(feed(&mut life, events), [Launch]);
+    assert_eq!(feed(&mut life, [ended(EndReason::Exited), ended(EndReason::Trapped)]), [Close]);
+    assert_eq!(bill(&life), ("exited".into(), 21, 21_000));
+}
+
+#[test]
+fn the_meter_starts_when_the_allowance_runs_out() {
+    let mut life = paid(true, 60);
+    feed(&mut life, [Tick { ms: 590_000 }, Heard, Tick { ms: 40_000 }, Start]);
+    feed(&mut life, [Ran { ms: 5000 }, ended(EndReason::Exited)]);
+    assert_eq!(bill(&life), ("exited".into(), 35, 35_000));
+}
+
+#[test]
+fn an_abandoned_hold_costs_the_minimum_however_much_was_prepaid() {
+    let mut life = paid(true, 3600);
+    assert_eq!(feed(&mut life, [Tick { ms: 600_000 }]), []);
+    assert_eq!(feed(&mut life, [Tick { ms: 50 }]), [Close]);
+    assert_eq!(bill(&life), ("abandoned".into(), 0, 10_000));
+}
+
+#[test]
+fn an_unpaid_job_runs_on_for_a_tenth_and_a_minute_at_most() {
+    for (seconds, last_ms) in [(100, 110_000), (10_000, 10_060_000)] {
+        let mut life = paid(false, seconds / 2);
+        let events = [Paid { seconds: seconds / 2 }, Ran { ms: last_ms }, Tick { ms: 1 }];
+        assert_eq!(feed(&mut life, events), []);
+        assert_eq!(feed(&mut life, [Ran { ms: last_ms + 1 }, Tick { ms: 1 }]), [Stop]);
+        assert_eq!(life.state(), LeaseState::Running);
+        assert_eq!(feed(&mut life, [ended(EndReason::Stopped)]), [Close]);
+        assert_eq!(bill(&life).0, "unpaid");
+    }
+}
+
+#[test]
+fn a_restart_gives_a_minute_to_catch_up() {
+    let mut life = paid(false, 60);
+    assert_eq!(feed(&mut life, [Restarted, Ran { ms: 300_000 }, Tick { ms: 59_999 }]), []);
+    assert_eq!(feed(&mut life, [Tick { ms: 1 }]), [Stop]);
+}
+
+#[test]
+fn the_providers_failure_is_free_only_before_the_start() {
+    let mut funding = Life::new(false);
+    assert_eq!(feed(&mut funding, [Restarted, Tick { ms: 59_999 }]), []);
+    assert_eq!(feed(&mut funding, [Tick { ms: 1 }]), [Close]);
+    assert_eq!(bill(&funding), ("provider_failed".into(), 0, 0));
+
+    let mut starting = paid(false, 60);
+    feed(&mut starting, [Tick { ms: 620_000 }, ended(EndReason::ProviderFailed)]);
+    assert_eq!(bill(&starting), ("provider_failed".into(), 0, 0));
+
+    let mut running = paid(false, 60);
+    feed(&mut running, [Ran { ms: 15_000 }, Tick { ms: 9000 }, ended(EndReason::ProviderFailed)]);
+    assert_eq!(bill(&running), ("provider_failed".into(), 15, 15_000));
+}
+
+#[test]
+fn a_job_that_exits_while_it_is_being_stopped_keeps_its_own_end() {
+    let mut life = paid(false, 60);
+    feed(&mut life, [Ran { ms: 1 }, End(EndReason::Stopped.into()), ended(EndReason::Exited)]);
+    assert_eq!(bill(&life), ("exited".into(), 1, 10_000));
+}
+
+#[test]
+fn a_job_that_ended_unpaid_while_we_were_away_waits_for_its_buyer() {
+    let mut life = paid(false, 60);
+    assert_eq!(feed(&mut life, [Restarted, Ran { ms: 72_000 }, ended(EndReason::Exited)]), []);
+    assert_eq!(feed(&mut life, [Paid { seconds: 72 }, ended(EndReason::Exited)]), [Close]);
+    assert_eq!(bill(&life), ("exited".into(), 72, 72_000));
+}

@@ -1,0 +1,93 @@
+//! All that a lease needs from outside itself: a clock, a ledger, a chain and a place to run.
+//!
+//! The daemon gives it the real ones. The simulation gives it ones that crash, lag and lose things.
+
+use std::{io, time::Duration};
+
+use gpumart_payments::{
+    Answer, Authentic, ChainError, Channel, Close, Entry, Holdings, Mined, Rejection, Transfer,
+};
+use gpumart_protocol::{B256, LeaseId, Usdc};
+
+use super::Record;
+use crate::job::{Outcome, Spec};
+
+/// A future that a task can hold.
+pub trait Later<T>: Future<Output = T> + Send {}
+
+impl<T, F: Future<Output = T> + Send> Later<T> for F {}
+
+/// A provider's world.
+pub trait Surroundings: Send + Sync + 'static {
+    /// Where a job runs.
+    type Job: Job;
+    /// How often a lease looks at its job.
+    const TICK: Duration;
+
+    /// Unix seconds.
+    fn now(&self) -> u64;
+    /// A clock that never jumps.
+    fn uptime(&self) -> Duration;
+    /// Waits.
+    fn sleep(&self, time: Duration) -> impl Later<()>;
+    /// Runs a task for as long as the daemon lives.
+    fn spawn(&self, task: impl Later<()> + 'static);
+
+    /// A lease's job, which need not exist yet.
+    fn job(&self, id: LeaseId) -> Self::Job;
+    /// Whether a job could fill a work folder of this size.
+    fn has_disk(&self, mib: u64) -> bool;
+
+    /// Puts a lease on disk, with the answer to its newest payment.
+    fn write(
+        &self,
+        entry: &Entry<Record>,
+        answer: Option<Answer>,
+    ) -> impl Later<anyhow::Result<()>>;
+    /// One lease.
+    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<Entry<Record>>>>;
+    /// The leases that are not final.
+    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<Entry<Record>>>>;
+    /// What a paid request was answered.
+    fn answer(&self, id: LeaseId, request: B256) -> impl Later<anyhow::Result<Option<Answer>>>;
+
+    /// The time by which authorizations expire.
+    fn chain_time(&self) -> impl Later<Result<u64, ChainError>>;
+    /// What the chain holds for a channel.
+    fn holdings(&self, channel: &Channel) -> impl Later<Result<Holdings, ChainError>>;
+    /// Checks that a payment's transfer would be mined, and gives a block before that.
+    fn rehearse(&self, payment: &Authentic) -> impl Later<Result<u64, Rejection>>;
+    /// Has a transfer mined. After an error it may still be.
+    fn relay(
+        &self,
+        channel: &Channel,
+        transfer: &Transfer,
+    ) -> impl Later<Result<Mined, ChainError>>;
+    /// Has a channel's close mined.
+    fn close(
+        &self,
+        channel: &Channel,
+        close: Close,
+        seen: &Holdings,
+    ) -> impl Later<Result<Mined, ChainError>>;
+    /// Raises each channel's claim to its total.
+    fn claim(&self, claims: &[(Channel, Usdc)]) -> impl Later<()>;
+    /// The header that acknowledges a payment.
+    fn acknowledge(&self, channel: &Channel, amount: Usdc, mined: Option<B256>) -> String;
+}
+
+/// One lease's job. It runs on whether or not the daemon does.
+pub trait Job: Clone + Send + Sync + 'static {
+    /// Prepares it.
+    fn create(&self, spec: Spec) -> impl Later<io::Result<()>>;
+    /// Starts it.
+    fn launch(&self) -> io::Result<()>;
+    /// Its running time if it has started, and its outcome once it is gone.
+    fn observe(&self) -> (Option<u64>, Option<Outcome>);
+    /// Tells it how much time is paid for.
+    fn note_paid(&self, seconds: u64) -> io::Result<()>;
+    /// Asks it to stop.
+    fn request_stop(&self) -> io::Result<()>;
+    /// Makes it stop.
+    fn kill(&self);
+}

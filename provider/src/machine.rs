@@ -1,0 +1,153 @@
+//! A lease's real surroundings: this machine's clock and disk, SQLite, the chain, and workers.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use gpumart_node::clock;
+use gpumart_payments::{
+    Answer, Authentic, Chain, ChainError, Channel, Close, Entry, Holdings, Ledger, Mined, Payee,
+    Rejection, Secret, Sender, Transfer,
+};
+use gpumart_protocol::{B256, LeaseId, Usdc};
+use tokio::time::Instant;
+
+use crate::{
+    inventory::free_disk_mib,
+    job::{JobFolder, WorkerJob},
+    lease::{KEEP_FILES_S, Later, Record, Surroundings},
+};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
+
+pub(crate) struct Machine {
+    pub(crate) secret: Secret,
+    pub(crate) payee: Payee,
+    pub(crate) chain: Chain,
+    pub(crate) sender: Sender,
+    pub(crate) ledger: Ledger,
+    /// Holds a folder for each lease.
+    pub(crate) folder: PathBuf,
+    pub(crate) worker: Arc<PathBuf>,
+    pub(crate) started: Instant,
+}
+
+impl Machine {
+    /// A lease's bearer token. It is derived, so it is never stored.
+    pub(crate) fn token(&self, id: LeaseId) -> String {
+        self.secret.derive("lease token", id.to_string().as_bytes()).to_hex().to_string()
+    }
+
+    /// Deletes the folders of leases that were settled long enough ago.
+    pub(crate) async fn sweep_files(&self) {
+        loop {
+            let folders = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
+            let ids: Vec<LeaseId> =
+                folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect();
+            for id in ids {
+                let settled = self.entry(id).await.ok().flatten().and_then(|entry| entry.settled);
+                if settled.is_some_and(|settled| settled.at + KEEP_FILES_S < clock::now()) {
+                    JobFolder::of(&self.folder, id).remove().await;
+                }
+            }
+            tokio::time::sleep(SWEEP_EVERY).await;
+        }
+    }
+
+    /// Books a transaction's gas to a lease, and logs its failure.
+    async fn book(&self, channel: &Channel, sent: &Result<Mined, ChainError>, shared_by: usize) {
+        let booked = match sent {
+            Ok(mined) => {
+                self.ledger.add_gas(channel.lease(), mined.fee_wei / shared_by as u64).await
+            }
+            Err(error) => return tracing::warn!(lease = %channel.lease(), "{error}"),
+        };
+        if let Err(error) = booked {
+            tracing::warn!(lease = %channel.lease(), "its gas is not recorded: {error}");
+        }
+    }
+}
+
+impl Surroundings for Machine {
+    type Job = WorkerJob;
+    const TICK: Duration = Duration::from_millis(25);
+
+    fn now(&self) -> u64 {
+        clock::now()
+    }
+
+    fn uptime(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    async fn sleep(&self, time: Duration) {
+        tokio::time::sleep(time).await;
+    }
+
+    fn spawn(&self, task: impl Later<()> + 'static) {
+        tokio::spawn(task);
+    }
+
+    fn job(&self, id: LeaseId) -> WorkerJob {
+        WorkerJob { folder: JobFolder::of(&self.folder, id), worker: self.worker.clone() }
+    }
+
+    fn has_disk(&self, mib: u64) -> bool {
+        free_disk_mib(&self.folder).is_ok_and(|free| free >= mib)
+    }
+
+    async fn write(&self, entry: &Entry<Record>, answer: Option<Answer>) -> anyhow::Result<()> {
+        Ok(self.ledger.write(entry, answer).await?)
+    }
+
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<Entry<Record>>> {
+        Ok(self.ledger.get(id).await?)
+    }
+
+    async fn open_entries(&self) -> anyhow::Result<Vec<Entry<Record>>> {
+        Ok(self.ledger.list(u64::MAX).await?)
+    }
+
+    async fn answer(&self, id: LeaseId, request: B256) -> anyhow::Result<Option<Answer>> {
+        Ok(self.ledger.answer(id, request).await?)
+    }
+
+    async fn chain_time(&self) -> Result<u64, ChainError> {
+        self.chain.time(clock::now()).await
+    }
+
+    async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+        self.chain.holdings(channel).await
+    }
+
+    async fn rehearse(&self, payment: &Authentic) -> Result<u64, Rejection> {
+        self.sender.rehearse(payment).await
+    }
+
+    async fn relay(&self, channel: &Channel, transfer: &Transfer) -> Result<Mined, ChainError> {
+        let sent = self.sender.relay(channel, transfer).await;
+        self.book(channel, &sent, 1).await;
+        sent
+    }
+
+    async fn close(
+        &self,
+        channel: &Channel,
+        close: Close,
+        seen: &Holdings,
+    ) -> Result<Mined, ChainError> {
+        let mined = self.sender.close(&self.payee, channel, close, seen.refund_nonce).await?;
+        self.book(channel, &Ok(mined), 1).await;
+        Ok(mined)
+    }
+
+    async fn claim(&self, claims: &[(Channel, Usdc)]) {
+        for (batch, sent) in self.sender.claim(&self.payee, claims).await {
+            for (channel, _) in batch {
+                self.book(channel, &sent, batch.len()).await;
+            }
+        }
+    }
+
+    fn acknowledge(&self, channel: &Channel, amount: Usdc, mined: Option<B256>) -> String {
+        self.payee.acknowledge(channel, amount, mined)
+    }
+}

@@ -1,0 +1,187 @@
+//! `gpumart costs` and `earnings`: settled leases, summed.
+
+use std::{
+    collections::BTreeMap,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context as _, bail};
+use clap::Args;
+use gpumart_buyer::{
+    commands::parse_label,
+    terminal::{eth, print, print_json, table},
+};
+use gpumart_payments::Statement;
+use gpumart_protocol::{Label, Usdc};
+use serde_json::{Map, Value, json};
+
+#[derive(Debug, Args)]
+pub(crate) struct Report {
+    /// What to sum by: day, gpu, provider (in earnings: payer), label or label:KEY
+    #[arg(long, value_name = "KEY,…", value_delimiter = ',', default_value = "day")]
+    by: Vec<Key>,
+    /// Only leases with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Label, Label)>,
+    /// Only leases that began on this day or later, in UTC
+    #[arg(long, value_name = "YYYY-MM-DD", value_parser = day_start)]
+    since: Option<u64>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+/// Whose report it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Buyer,
+    Provider,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Key {
+    Day,
+    Gpu,
+    Party,
+    Labels,
+    Label(Label),
+}
+
+impl FromStr for Key {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        Ok(match (text.trim().to_ascii_lowercase().as_str(), text.trim().split_once(':')) {
+            ("day", _) => Self::Day,
+            ("gpu", _) => Self::Gpu,
+            ("provider" | "payer", _) => Self::Party,
+            ("label", _) => Self::Labels,
+            (_, Some(("label", key))) => Self::Label(key.parse()?),
+            _ => bail!("the keys are day, gpu, provider, payer, label and label:KEY"),
+        })
+    }
+}
+
+impl Key {
+    fn heading(&self, side: Side) -> String {
+        match (self, side) {
+            (Self::Day, _) => "day".to_owned(),
+            (Self::Gpu, _) => "gpu".to_owned(),
+            (Self::Party, Side::Buyer) => "provider".to_owned(),
+            (Self::Party, Side::Provider) => "payer".to_owned(),
+            (Self::Labels, _) => "label".to_owned(),
+            (Self::Label(key), _) => format!("label:{key}"),
+        }
+    }
+
+    fn of(&self, lease: &Statement) -> String {
+        match self {
+            Self::Day => {
+                let time = SystemTime::UNIX_EPOCH + Duration::from_secs(lease.opened_at);
+                humantime::format_rfc3339(time).to_string()[..10].to_owned()
+            }
+            Self::Gpu => lease
+                .slice
+                .iter()
+                .fold(lease.gpu.to_string(), |gpu, slice| format!("{gpu} {slice}")),
+            Self::Party => lease.party.clone(),
+            Self::Labels => lease
+                .labels
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect::<Vec<_>>()
+                .join(" "),
+            Self::Label(key) => lease.labels.get(key).map(ToString::to_string).unwrap_or_default(),
+        }
+    }
+}
+
+fn day_start(text: &str) -> anyhow::Result<u64> {
+    let time = humantime::parse_rfc3339(&format!("{}T00:00:00Z", text.trim())).ok();
+    Ok(time
+        .context("write a day such as 2026-12-01")?
+        .duration_since(SystemTime::UNIX_EPOCH)?
+        .as_secs())
+}
+
+/// The sums of some leases, under their headings.
+fn sums(leases: &[&Statement], side: Side) -> Vec<(String, Value)> {
+    let mut sums = vec![
+        ("leases".to_owned(), json!(leases.len())),
+        ("seconds".to_owned(), json!(leases.iter().map(|lease| lease.seconds).sum::<u64>())),
+        ("charged".to_owned(), json!(leases.iter().map(|lease| lease.charged).sum::<Usdc>())),
+    ];
+    if side == Side::Provider {
+        sums.push((
+            "gas_eth".to_owned(),
+            json!(eth(leases.iter().map(|lease| lease.gas_wei).sum())),
+        ));
+    }
+    sums
+}
+
+fn text((_, value): &(String, Value)) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// A spreadsheet runs a cell that begins like a formula, unless a quote comes first.
+fn defuse(cell: String) -> String {
+    if cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) {
+        format!("'{cell}")
+    } else {
+        cell
+    }
+}
+
+impl Report {
+    pub(crate) fn print(&self, leases: &[Statement], side: Side, json: bool) -> anyhow::Result<()> {
+        if side == Side::Provider
+            && (!self.label.is_empty()
+                || self.by.iter().any(|key| matches!(key, Key::Labels | Key::Label(_))))
+        {
+            bail!("labels stay with the buyer, so earnings have none");
+        }
+        let is_wanted = |lease: &&Statement| {
+            self.since.is_none_or(|since| lease.opened_at >= since)
+                && self.label.iter().all(|(key, value)| lease.labels.get(key) == Some(value))
+        };
+        let leases: Vec<&Statement> = leases.iter().filter(is_wanted).collect();
+        let mut groups: BTreeMap<Vec<String>, Vec<&Statement>> = BTreeMap::new();
+        for lease in &leases {
+            groups
+                .entry(self.by.iter().map(|key| key.of(lease)).collect())
+                .or_default()
+                .push(lease);
+        }
+        let row = |keys: Vec<String>, leases: &[&Statement]| -> Vec<(String, Value)> {
+            let keys =
+                self.by.iter().zip(keys).map(|(key, value)| (key.heading(side), value.into()));
+            keys.chain(sums(leases, side)).collect()
+        };
+        let rows: Vec<_> = groups.into_iter().map(|(keys, leases)| row(keys, &leases)).collect();
+        if json {
+            return print_json(&rows.into_iter().map(Map::from_iter).collect::<Vec<_>>());
+        }
+
+        let mut blank = vec![String::new(); self.by.len()];
+        blank[0].push_str("total");
+        let total = row(blank, &leases);
+        let head = total.iter().map(|(heading, _)| heading.clone());
+        let lines = rows.iter().map(|row| row.iter().map(text).collect::<Vec<_>>());
+        if !self.csv {
+            let head = head.map(|heading| heading.to_uppercase()).collect();
+            return print(&table(
+                [head].into_iter().chain(lines).chain([total.iter().map(text).collect()]),
+            ));
+        }
+        // Where a spreadsheet splits at `;`, only quotes keep a label's text in one cell.
+        let mut csv = csv::WriterBuilder::new()
+            .quote_style(csv::QuoteStyle::NonNumeric)
+            .from_writer(Vec::new());
+        for line in [head.collect()].into_iter().chain(lines) {
+            csv.write_record(line.into_iter().map(defuse))?;
+        }
+        print(String::from_utf8(csv.into_inner()?)?.trim_end())
+    }
+}
