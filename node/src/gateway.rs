@@ -117,6 +117,8 @@ struct Browse {
     scheme: Option<String>,
     network: Option<String>,
     pay_to: Option<gpumart_protocol::Address>,
+    /// We have none, so asking for one finds nothing.
+    extensions: Option<String>,
     limit: Option<usize>,
     offset: usize,
 }
@@ -132,6 +134,7 @@ async fn catalogue(
             filter.as_deref().is_none_or(|f| ours.contains(&f))
         };
         is(&browse.kind, &["http"])
+            && is(&browse.extensions, &[])
             && is(&browse.scheme, &x402::Scheme::ALL.map(x402::Scheme::name))
             && is(&browse.network, &[&chain.caip2()])
     });

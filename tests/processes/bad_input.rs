@@ -8,10 +8,9 @@ use crate::harness::{Market, ONE_SLICED_H100, Process, gpumart, program};
 
 #[test]
 fn a_run_that_cannot_work_says_why_and_sends_no_transaction() {
-    let (market, _host) = Market::selling(ONE_SLICED_H100);
+    let (market, host) = Market::selling(ONE_SLICED_H100);
     fs::write(market.path("notes.txt"), "not a program").unwrap();
     market.json("poor", "wallet fund 0.009");
-    let height = market.rpc("eth_blockNumber", json!([]));
 
     let [hello, no_start, bad_import] = ["hello", "no_start", "bad_import"].map(program);
     for (home, file, flags, cause) in [
@@ -36,7 +35,7 @@ fn a_run_that_cannot_work_says_why_and_sends_no_transaction() {
     ] {
         market.call(home, &format!("run '{file}' --json {flags}")).assert_refused(125, cause);
     }
-    assert_eq!(market.rpc("eth_blockNumber", json!([])), height);
+    assert_eq!(market.transactions_of(&host), 0);
     assert_eq!(market.json("buyer", "ps --all"), json!([]));
 }
 

@@ -3,7 +3,7 @@
 use alloy::primitives::{B256, U256, keccak256};
 use serde_json::{Value, json};
 
-use crate::harness::{Market, text, usdc};
+use crate::harness::{Daemon, Market, text, usdc};
 
 pub(crate) const ESCROW: &str = "0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003";
 
@@ -22,6 +22,18 @@ impl Market {
         let answer: Value = block_on(async { request.send().await?.json().await }).unwrap();
         assert_eq!(answer.get("error"), None, "{method}");
         answer["result"].clone()
+    }
+
+    /// Moves the chain's clock on.
+    pub(crate) fn advance(&self, seconds: u64) {
+        self.rpc("evm_increaseTime", json!([seconds]));
+        self.rpc("evm_mine", json!([]));
+    }
+
+    /// How many transactions a provider that is paid at its own key has sent.
+    pub(crate) fn transactions_of(&self, host: &Daemon) -> u64 {
+        let count = self.rpc("eth_getTransactionCount", json!([host.ready["pay_to"], "pending"]));
+        text(&count).parse::<U256>().unwrap().to()
     }
 
     /// An address's USDC, in millionths.

@@ -1,6 +1,7 @@
 //! Starting processes, and waiting for them with a deadline.
 
 use std::{
+    env,
     fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
@@ -31,6 +32,15 @@ pub(crate) fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         sleep(Duration::from_millis(30));
     }
+}
+
+/// A path among the programs that `scripts/wider-tests` installs.
+pub(crate) fn installed(path: &str) -> String {
+    let tools =
+        env::var("GPUMART_TEST_TOOLS").expect("scripts/wider-tests sets GPUMART_TEST_TOOLS");
+    let path = PathBuf::from(tools).join(path);
+    assert!(path.exists(), "{} is not installed", path.display());
+    path.display().to_string()
 }
 
 pub(crate) fn program(name: &str) -> String {
@@ -82,6 +92,10 @@ impl Process {
     pub(crate) fn send(&mut self, input: &str) {
         // A process that has already failed is found out by what it printed.
         let _ = self.child.stdin.as_mut().unwrap().write_all(input.as_bytes());
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub(crate) fn has_exited(&mut self) -> bool {
@@ -156,6 +170,7 @@ impl Daemon {
 pub(crate) fn gpumart(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpumart"));
     command.env_remove("GPUMART_HOME").env_remove("GPUMART_NETWORK").env_remove("GPUMART_LOG");
+    command.env_remove("GPUMART_RPC").env_remove("GPUMART_PASSWORD");
     command.args(shlex::split(line).unwrap());
     command
 }
@@ -165,18 +180,52 @@ pub(crate) fn gpumart(line: &str) -> Command {
 pub(crate) struct Market {
     pub(crate) devnet: Option<Daemon>,
     pub(crate) ready: Value,
+    anvil: Option<Process>,
     pub(crate) scratch: TempDir,
 }
 
 impl Market {
+    /// A market on the chain that `GPUMART_TEST_CHAIN` names: by default the embedded one.
     pub(crate) fn start() -> Self {
-        Self::with("")
+        match env::var("GPUMART_TEST_CHAIN").as_deref().unwrap_or("embedded") {
+            "embedded" => Self::with(""),
+            "embedded-2s" => Self::with("--block-time 2s"),
+            "anvil" => Self::on_anvil(&[]),
+            "anvil-2s" => Self::on_anvil(&["--block-time", "2"]),
+            other => panic!("there is no test chain `{other}`"),
+        }
     }
 
+    /// A market on the embedded chain.
     pub(crate) fn with(flags: &str) -> Self {
-        let scratch = tempfile::tempdir().unwrap();
-        let mut market = Self { devnet: None, ready: Value::Null, scratch };
+        let mut market = Self::empty();
         market.start_devnet(flags);
+        market
+    }
+
+    fn empty() -> Self {
+        Self {
+            devnet: None,
+            ready: Value::Null,
+            anvil: None,
+            scratch: tempfile::tempdir().unwrap(),
+        }
+    }
+
+    fn on_anvil(flags: &[&str]) -> Self {
+        let mut market = Self::empty();
+        let cpu = if env::consts::ARCH == "aarch64" { "arm64" } else { "amd64" };
+        let mut anvil = Command::new(installed(&format!(
+            "node_modules/@foundry-rs/anvil-linux-{cpu}/bin/anvil"
+        )));
+        let genesis = concat!(env!("CARGO_MANIFEST_DIR"), "/contracts-sim/genesis.json");
+        anvil.args(["--host", "127.0.0.1", "--port", "0", "--init", genesis]).args(flags);
+        anvil.arg("--timestamp").arg(gpumart_node::clock::now().to_string());
+        let anvil = market.anvil.insert(Process::spawn(anvil, market.scratch.path()));
+        let address = until("anvil", || {
+            Some(anvil.stdout().split_once("Listening on ")?.1.split_once('\n')?.0.to_owned())
+        });
+        market.start_devnet(&format!("--rpc http://{address}"));
         market
     }
 

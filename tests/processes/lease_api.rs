@@ -1,140 +1,15 @@
 //! The lease API on its TCP port, as a program that pays by itself would use it.
 
-use alloy::{
-    primitives::{B256, U256},
-    sol_types::SolCall,
-};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use gpumart_contracts_sim::{TOKEN, admin_key};
+use alloy::sol_types::SolCall;
 use gpumart_node::clock;
-use gpumart_payments::{
-    Chain, Channel, Secret, Sender, Wallet,
-    x402::{Header, PaymentRequired},
-};
 use gpumart_protocol::Usdc;
-use reqwest::{Method, header::HeaderMap};
-use serde_json::{Value, json};
+use reqwest::Method;
+use serde_json::json;
 
 use crate::{
-    chain::{ESCROW, block_on, http},
-    harness::{Daemon, Market, program, text, until},
+    agent::{Agent, DEPOSIT},
+    chain::ESCROW,
 };
-
-const DEPOSIT: Usdc = Usdc::from_micros(500_000);
-
-/// A client of one provider, whose slices cost a hundredth of a USDC a second.
-struct Agent {
-    host: Daemon,
-    market: Market,
-    wallet: Wallet,
-    offer: Value,
-}
-
-#[derive(Debug)]
-struct Answer {
-    status: u16,
-    headers: HeaderMap,
-    body: String,
-}
-
-impl Answer {
-    #[track_caller]
-    fn json(&self, status: u16) -> Value {
-        assert_eq!(self.status, status, "{}", self.body);
-        serde_json::from_str(&self.body).unwrap()
-    }
-
-    #[track_caller]
-    fn refusal(&self, status: u16) -> String {
-        text(&self.json(status)["error"]["code"]).replace("invalid_batch_settlement_evm_", "")
-    }
-}
-
-impl Agent {
-    fn start() -> Self {
-        let market = Market::start();
-        let host = market.provide("host", "--simulate H100 --mig --price 252 --http 0");
-        let wallet = Wallet::new(Secret::random(), market.network().chain.unwrap());
-        market.json("faucet", &format!("wallet fund 2 --to {}", wallet.address()));
-        Self { offer: market.offers("--slice 1g.10gb")[0]["id"].clone(), host, market, wallet }
-    }
-
-    fn send(&self, method: Method, route: &str, headers: &[(&str, &str)], body: &str) -> Answer {
-        let url = format!("{}/v1/leases{route}", text(&self.host.ready["http"]));
-        let mut request = http().request(method, url).body(body.to_owned());
-        for (name, value) in headers {
-            request = request.header(*name, *value);
-        }
-        block_on(async {
-            let answer = request.send().await.unwrap();
-            let (status, headers) = (answer.status().as_u16(), answer.headers().clone());
-            Answer { status, headers, body: answer.text().await.unwrap() }
-        })
-    }
-
-    fn call(
-        &self,
-        lease: &Value,
-        method: Method,
-        route: &str,
-        payment: Option<&str>,
-        body: &str,
-    ) -> Answer {
-        let bearer = format!("Bearer {}", text(&lease["token"]));
-        let mut headers = vec![("authorization", &*bearer)];
-        headers.extend(payment.map(|payment| ("payment-signature", payment)));
-        self.send(method, &format!("/{}{route}", text(&lease["id"])), &headers, body)
-    }
-
-    fn order(&self, name: &str, seconds: u64) -> Value {
-        let wasm =
-            json!({ "base64": BASE64_STANDARD.encode(std::fs::read(program(name)).unwrap()) });
-        json!({ "offer": self.offer, "seconds": seconds, "job": { "wasm": wasm } })
-    }
-
-    /// Asks for a quote, and signs its first payment.
-    fn sign(&self, order: &Value, deposit: Usdc, now: u64) -> (Channel, String) {
-        let quote = self.send(Method::POST, "", &[], &order.to_string());
-        assert_eq!(quote.refusal(402), "payment_required");
-        let quote = PaymentRequired::decode(quote.headers["payment-required"].as_bytes()).unwrap();
-        let amount = Usdc::from_micros(order["seconds"].as_u64().unwrap() * 10_000);
-        let pay_to = text(&self.host.ready["pay_to"]).parse().unwrap();
-        let mut channel = self.wallet.open(&quote, pay_to, amount, B256::ZERO).unwrap();
-        let payment = self.pay(&mut channel, amount, deposit, now);
-        (channel, payment)
-    }
-
-    fn pay(&self, channel: &mut Channel, amount: Usdc, deposit: Usdc, now: u64) -> String {
-        let deposit = (deposit > Usdc::ZERO).then(|| channel.authorize(deposit, now));
-        let promise =
-            channel.promise(channel.signed(), channel.signed().saturating_add(amount), deposit);
-        self.wallet.sign(channel, &promise, &self.wallet.voucher_key(channel)).encode()
-    }
-
-    fn create(&self, order: &Value, payment: &str) -> Answer {
-        self.send(Method::POST, "", &[("payment-signature", payment)], &order.to_string())
-    }
-
-    fn lease(&self, order: &Value) -> Value {
-        self.create(order, &self.sign(order, DEPOSIT, clock::now()).1).json(201)
-    }
-
-    fn receipt(&self, lease: &Value) -> Value {
-        until("the receipt", || {
-            self.call(lease, Method::GET, "?wait=10", None, "").json(200).get("receipt").cloned()
-        })
-    }
-
-    fn as_admin(&self, call: Vec<u8>) {
-        block_on(async {
-            let chain = Chain::connect(self.market.network().chain.unwrap()).await.unwrap();
-            Sender::new(chain, &admin_key().into())
-                .send(TOKEN, U256::ZERO, call.into())
-                .await
-                .unwrap()
-        });
-    }
-}
 
 #[test]
 fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
@@ -158,8 +33,7 @@ fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
     }
     let replay = extend(r#"{"seconds": 5}"#);
     assert_eq!(replay.refusal(402), "cumulative_amount_mismatch");
-    let quote = BASE64_STANDARD.decode(&replay.headers["payment-required"]).unwrap();
-    let extra = &serde_json::from_slice::<Value>(&quote).unwrap()["accepts"][0]["extra"];
+    let extra = &replay.quote()["accepts"][0]["extra"];
     assert_eq!(extra["channelState"]["chargedCumulativeAmount"], "150000");
     assert_eq!(extra["voucherState"]["signedMaxClaimable"], "150000");
 
@@ -176,8 +50,7 @@ fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
 #[test]
 fn a_bad_order_or_payment_changes_nothing() {
     let agent = Agent::start();
-    let (order, height) =
-        (agent.order("hello", 10), agent.market.rpc("eth_blockNumber", json!([])));
+    let order = agent.order("hello", 10);
     for (pointer, value, status, code) in [
         ("/offer", json!("0000000000000000"), 404, "no_such_offer"),
         ("/seconds", json!(0), 400, "bad_request"),
@@ -201,8 +74,7 @@ fn a_bad_order_or_payment_changes_nothing() {
     ] {
         assert_eq!(agent.create(&order, &payment).refusal(402), code);
     }
-    assert_eq!(agent.market.rpc("eth_blockNumber", json!([])), height);
-    assert_eq!(agent.market.path("host/provider/leases").read_dir().unwrap().count(), 0);
+    agent.assert_untouched();
 }
 
 #[test]

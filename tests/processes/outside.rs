@@ -1,18 +1,10 @@
 //! gpumart against programs that others wrote. `scripts/wider-tests` installs them and runs these.
 
-use std::{env, path::PathBuf, process::Command};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Market, ONE_SLICED_H100, Process, text};
-
-fn installed(path: &str) -> String {
-    let tools =
-        env::var("GPUMART_TEST_TOOLS").expect("scripts/wider-tests sets GPUMART_TEST_TOOLS");
-    let path = PathBuf::from(tools).join(path);
-    assert!(path.exists(), "{} is not installed", path.display());
-    path.display().to_string()
-}
+use crate::harness::{Market, ONE_SLICED_H100, Process, installed, text};
 
 #[test]
 #[ignore = "needs esbuild: run scripts/wider-tests"]

@@ -60,11 +60,13 @@ fn a_worker_that_dies_ends_its_lease_as_the_providers_failure() {
 
 #[test]
 fn the_devnet_comes_back_with_its_money_and_a_lease_settles_on_it() {
-    let (mut market, mut host) = Market::selling(ONE_SLICED_H100);
+    let mut market = Market::with("");
+    let mut host = market.provide("host", ONE_SLICED_H100);
+    market.json("buyer", "wallet fund 100");
     let mut run = market.run("cat", "");
     run.send("one\n");
     run.expect("one\n");
-    market.rpc("evm_increaseTime", json!([3600]));
+    market.advance(3600);
     let before = market.ready.clone();
     drop(market.devnet.take());
 

@@ -19,7 +19,7 @@ use crate::{
     payer,
     session::Session,
     stdio,
-    terminal::Stages,
+    terminal::{Stages, note},
 };
 
 /// Follow a lease to its end, and save its files. Ctrl-C leaves it running and paid for
@@ -74,6 +74,7 @@ impl Pay {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         // It outlives the terminal that started it.
         let _hangups = signal(SignalKind::hangup())?;
+        note(&format!("paying, as process {}", std::process::id()));
         let buyer = Buyer::open(&context.home, &context.network).await?;
         let mut lease = buyer.reload(self.lease).await?;
         let session = Session::find(&buyer, &lease).await?;

@@ -1,4 +1,3 @@
-
 use super::{Effect::*, Event::*, *};
 
 /// A thousand millionths a second, so the minimum buys ten seconds.

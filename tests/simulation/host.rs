@@ -1,0 +1,321 @@
+//! The provider's surroundings: a disk, jobs that outlive it, and restarts.
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+
+use futures::channel::oneshot;
+use gpumart_payments::{
+    Answer, Authentic, ChainError, Channel, Close, Entry, Holdings, Mined, Rejection, Transfer,
+    x402::Scheme,
+};
+use gpumart_protocol::{B256, EndReason, Label, LeaseId, Terms, Usdc, sample};
+use gpumart_provider::{
+    Inventory,
+    simulation::{self, Later, Leases, Outcome, Record, Spec, Surroundings},
+};
+
+use crate::{
+    chain::Call,
+    rules,
+    world::{Bug, EPOCH, Process, Sim},
+};
+
+/// As the real worker does with no daemon.
+const ORPHAN_GRACE_S: u64 = 600;
+const CLAIM_EVERY_MS: u64 = 100_000;
+
+#[derive(Default)]
+pub(crate) struct Host {
+    pub(crate) price: Usdc,
+    pub(crate) ledger: BTreeMap<LeaseId, Entry<Record>>,
+    answers: BTreeMap<B256, Answer>,
+    pub(crate) jobs: BTreeMap<LeaseId, Run>,
+    /// The daemon, while it is up, and since when.
+    pub(crate) daemon: Option<(Arc<Leases<Daemon>>, Process, u64)>,
+    pub(crate) has_vanished: bool,
+}
+
+/// What really happened to a job.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Run {
+    pub(crate) devices: Vec<Label>,
+    pub(crate) paid_s: u64,
+    limit_ms: u64,
+    /// When its first instruction runs, once it is launched.
+    pub(crate) starts_ms: Option<u64>,
+    /// When it exits by itself or is stopped, and how.
+    end: Option<(u64, EndReason)>,
+}
+
+impl Run {
+    /// When and how it ends, unless something is done about it.
+    pub(crate) fn fate(&self) -> Option<(u64, EndReason)> {
+        let start = self.starts_ms?;
+        let orphaned = (start + (self.paid_s + ORPHAN_GRACE_S) * 1000, EndReason::Unpaid);
+        let ends = [self.end.clone()?, (start + self.limit_ms, EndReason::TimeLimit), orphaned];
+        ends.into_iter().min_by_key(|(at, _)| *at)
+    }
+
+    pub(crate) fn is_alive(&self, now_ms: u64) -> bool {
+        self.fate().is_some_and(|(at, _)| now_ms < at)
+    }
+
+    pub(crate) fn ran_ms(&self, now_ms: u64) -> Option<u64> {
+        now_ms.min(self.fate()?.0).checked_sub(self.starts_ms?)
+    }
+}
+
+/// Starts the provider, and starts it again after each crash, unless it has gone for good.
+pub(crate) async fn live(sim: Sim) {
+    let price = Usdc::from_micros([360_000, 2_100_000, 98_765_432][sim.between(0, 2) as usize]);
+    sim.state().host.price = price;
+    let inventory = Inventory::simulated(&["H100:2".parse().unwrap()], false).unwrap();
+    let skew_s = sim.between(0, 60);
+    loop {
+        let (process, (crashed, on_crash)) = (Process::default(), oneshot::channel());
+        let daemon = Daemon {
+            sim: sim.clone(),
+            process: process.clone(),
+            crashed: Some(crashed).into(),
+            skew_s,
+        };
+        let leases = simulation::host(daemon, &inventory, price);
+        if !sim.has(Bug::RestartForgetsLeases) {
+            leases.adopt().await.unwrap();
+        }
+        let up = (leases.clone(), process.clone(), sim.now_ms());
+        sim.state().host.daemon = Some(up);
+        let claimer = sim.clone();
+        drop(process.spawn(&sim, async move {
+            for _ in 0..8 {
+                claimer.sleep_ms(CLAIM_EVERY_MS).await;
+                let _ = leases.claim_metered().await;
+            }
+        }));
+
+        if sim.mishap(4) {
+            futures::future::select(on_crash, Box::pin(sim.sleep_ms(sim.between(0, 200_000))))
+                .await;
+        } else {
+            let _ = on_crash.await;
+        }
+        process.crash();
+        let daemon = sim.state().host.daemon.take();
+        drop(daemon);
+        sim.note("provider down");
+        if sim.one_in(20) {
+            sim.state().host.has_vanished = true;
+            return;
+        }
+        sim.sleep_ms(sim.between(0, if sim.one_in(4) { 200_000 } else { 5000 })).await;
+        sim.tell(|| "provider up".to_owned());
+    }
+}
+
+pub(crate) struct Daemon {
+    sim: Sim,
+    process: Process,
+    crashed: std::sync::Mutex<Option<oneshot::Sender<()>>>,
+    skew_s: u64,
+}
+
+impl Surroundings for Daemon {
+    type Job = Job;
+    const TICK: Duration = Duration::from_secs(2);
+
+    fn now(&self) -> u64 {
+        EPOCH + self.sim.now_ms() / 1000 + self.skew_s - 30
+    }
+
+    fn uptime(&self) -> Duration {
+        Duration::from_millis(self.sim.now_ms())
+    }
+
+    async fn sleep(&self, time: Duration) {
+        self.sim.sleep(time).await;
+    }
+
+    fn spawn(&self, task: impl Later<()> + 'static) {
+        drop(self.process.spawn(&self.sim, task));
+    }
+
+    fn job(&self, id: LeaseId) -> Job {
+        Job(self.sim.clone(), id)
+    }
+
+    fn has_disk(&self, _: u64) -> bool {
+        true
+    }
+
+    async fn write(&self, entry: &Entry<Record>, answer: Option<Answer>) -> anyhow::Result<()> {
+        if answer.is_some() && self.sim.has(Bug::ProviderAcknowledgesBeforeWriting) {
+            return Ok(());
+        }
+        // As from a real disk, what is not stored does not come back.
+        let record = serde_json::from_value(serde_json::to_value(&entry.record)?)?;
+        let (id, entry) = (entry.channel.lease(), Entry { record, ..entry.clone() });
+        let crash = || {
+            self.process.crash();
+            self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
+        };
+        self.sim
+            .write("provider", crash, |state| {
+                state.host.ledger.insert(id, entry);
+                state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
+            })
+            .await
+    }
+
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<Entry<Record>>> {
+        Ok(self.sim.state().host.ledger.get(&id).cloned())
+    }
+
+    async fn open_entries(&self) -> anyhow::Result<Vec<Entry<Record>>> {
+        Ok(self
+            .sim
+            .state()
+            .host
+            .ledger
+            .values()
+            .filter(|entry| !entry.is_final())
+            .cloned()
+            .collect())
+    }
+
+    async fn answer(&self, _: LeaseId, request: B256) -> anyhow::Result<Option<Answer>> {
+        Ok(self.sim.state().host.answers.get(&request).cloned())
+    }
+
+    async fn chain_time(&self) -> Result<u64, ChainError> {
+        self.sim.rpc().await.map(|()| self.sim.chain_now().max(self.now()))
+    }
+
+    async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+        let mut holdings = self.sim.holdings(channel).await?;
+        if self.sim.has(Bug::UnminedDepositCounts) {
+            let unmined = holdings.pending.drain(..).map(|deposit| deposit.amount).sum();
+            holdings.balance = holdings.balance.saturating_add(unmined);
+        }
+        Ok(holdings)
+    }
+
+    async fn rehearse(&self, payment: &Authentic) -> Result<u64, Rejection> {
+        let (scheme, channel) = (Scheme::BatchSettlement, payment.channel.id());
+        self.sim.rpc().await.map_err(|error| Rejection::no_chain(scheme, &error))?;
+        let call = Call::Deposit(payment.transfer().unwrap().clone());
+        let is_sound =
+            self.sim.would_succeed(channel, &call) || self.sim.account(channel).balance > 0;
+        is_sound.then_some(0).ok_or_else(|| Rejection::new(scheme, "deposit_simulation_failed", ""))
+    }
+
+    async fn relay(&self, channel: &Channel, transfer: &Transfer) -> Result<Mined, ChainError> {
+        let mined = self.sim.send(channel.id(), Call::Deposit(transfer.clone())).await?;
+        if channel.deposited() >= channel.transfers().iter().map(|transfer| transfer.amount).sum() {
+            self.sim.note("lost deposit sent again");
+        } else if channel.transfers().len() > 1 {
+            self.sim.note("top-up");
+        }
+        Ok(mined)
+    }
+
+    async fn close(
+        &self,
+        channel: &Channel,
+        mut close: Close,
+        seen: &Holdings,
+    ) -> Result<Mined, ChainError> {
+        let one = Usdc::from_micros(1);
+        if self.sim.has(Bug::ClaimsAllThatWasSigned) {
+            close.claim = Some(channel.signed());
+        } else if self.sim.has(Bug::ClaimsOneMillionthLess) {
+            close = Close {
+                claim: close.claim.map(|total| total.saturating_sub(one)),
+                refund: Some(Usdc::MAX),
+            };
+        } else if self.sim.has(Bug::RefundIsForgotten) {
+            close.refund = None;
+        }
+        self.sim.send(channel.id(), Call::Close(close, channel.signed(), seen.refund_nonce)).await
+    }
+
+    async fn claim(&self, claims: &[(Channel, Usdc)]) {
+        for (channel, total) in claims {
+            self.sim.note("claim while running");
+            let claim = Close { claim: Some(*total), refund: None };
+            let _ = self
+                .sim
+                .send(channel.id(), Call::Close(claim, channel.signed(), Default::default()))
+                .await;
+        }
+    }
+
+    fn acknowledge(&self, _: &Channel, _: Usdc, _: Option<B256>) -> String {
+        String::new()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Job(Sim, LeaseId);
+
+impl Job {
+    /// Changes the job if it exists, and has not ended.
+    fn change(&self, change: impl FnOnce(&mut Run, u64)) -> io::Result<()> {
+        let state = &mut *self.0.state();
+        let run = state.host.jobs.get_mut(&self.1).ok_or(io::ErrorKind::NotFound)?;
+        if run.starts_ms.is_none() || run.is_alive(state.now_ms) {
+            change(run, state.now_ms);
+        }
+        Ok(())
+    }
+}
+
+impl simulation::Job for Job {
+    async fn create(&self, spec: Spec) -> io::Result<()> {
+        let host = &mut self.0.state().host;
+        let terms = host.ledger[&self.1].record.terms.open::<Terms>(&sample::network()).unwrap();
+        let run = Run {
+            devices: terms.devices.clone(),
+            limit_ms: spec.limits.seconds * 1000,
+            ..Run::default()
+        };
+        host.jobs.insert(self.1, run);
+        Ok(())
+    }
+
+    fn launch(&self) -> io::Result<()> {
+        let Self(sim, id) = self;
+        rules::at_a_launch(sim, *id);
+        let (compile_ms, length_ms) =
+            (sim.between(0, 3000), sim.between(1, if sim.one_in(8) { 900_000 } else { 90_000 }));
+        sim.tell(|| format!("{id} is launched, for {compile_ms} and {length_ms} ms"));
+        self.change(|run, now_ms| {
+            run.starts_ms = Some(now_ms + compile_ms);
+            run.end = Some((now_ms + compile_ms + length_ms, EndReason::Exited));
+        })
+    }
+
+    fn observe(&self) -> (Option<u64>, Option<Outcome>) {
+        let (Self(sim, id), now_ms) = (self, self.0.now_ms());
+        let run = sim.state().host.jobs.get(id).cloned().unwrap_or_default();
+        rules::while_a_job_runs(sim, *id, &run);
+        let reason = run.fate().map_or(EndReason::ProviderFailed, |(_, reason)| reason);
+        let overrun = now_ms.checked_sub(run.starts_ms.unwrap_or(u64::MAX));
+        let ran_ms =
+            if sim.has(Bug::MeterRunsOnAfterTheJob) { overrun } else { run.ran_ms(now_ms) };
+        (ran_ms, (!run.is_alive(now_ms)).then(|| reason.into()))
+    }
+
+    fn note_paid(&self, seconds: u64) -> io::Result<()> {
+        self.change(|run, _| run.paid_s = seconds)
+    }
+
+    fn request_stop(&self) -> io::Result<()> {
+        self.kill();
+        Ok(())
+    }
+
+    fn kill(&self) {
+        if !self.0.has(Bug::StopIsIgnored) {
+            let _ = self.change(|run, now_ms| run.end = Some((now_ms, EndReason::Stopped)));
+        }
+    }
+}

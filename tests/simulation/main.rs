@@ -1,0 +1,116 @@
+//! A seeded simulation of buyers, a provider and a chain.
+//!
+//! The provider's leases and the buyer's payer are the product's own code, run on virtual time.
+//! What is around them is made up, and fails: both sides crash at writes, messages are lost and
+//! doubled, clocks are skewed, blocks are slow, and the chain undoes its last seconds. Signatures
+//! are left out, and so are HTTP, SQLite and the contracts, which the other tests run.
+//!
+//! `GPUMART_SEEDS=100000` runs more seeds, and `GPUMART_SEED=17` runs one and tells its story.
+
+mod buyer;
+mod chain;
+mod host;
+mod rules;
+mod world;
+
+use std::{env, thread};
+
+use world::{Bug, Sim, Tally};
+
+fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|value| value.parse().expect("a whole number"))
+}
+
+fn run(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+    let sim = Sim::new(seed, bug, setting("GPUMART_SEED").is_some());
+    sim.spawn(host::live(sim.clone()));
+    for number in 0..sim.between(1, 3) {
+        sim.spawn(buyer::live(sim.clone(), number as u8 + 1));
+    }
+    sim.run();
+    rules::at_the_end(&sim);
+    sim.verdict()
+}
+
+#[test]
+fn every_rule_holds() {
+    let seeds = match setting("GPUMART_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..setting("GPUMART_SEEDS").unwrap_or(2000),
+    };
+    let threads = thread::available_parallelism().map_or(1, Into::into);
+    let mut total = Tally::new();
+    thread::scope(|scope| {
+        let share = |first| {
+            let seeds = seeds.clone().skip(first).step_by(threads);
+            scope.spawn(|| {
+                let mut sum = Tally::new();
+                for seed in seeds {
+                    let tally =
+                        run(seed, None).unwrap_or_else(|why| panic!("GPUMART_SEED={seed}: {why}"));
+                    add(&mut sum, tally);
+                }
+                sum
+            })
+        };
+        for share in (0..threads).map(share).collect::<Vec<_>>() {
+            add(&mut total, share.join().unwrap());
+        }
+    });
+    println!("{} seeds: {total:#?}", seeds.end - seeds.start);
+
+    // Rules that were never put to the test would hold too.
+    let trials = [
+        "provider crashed at a write",
+        "buyer crashed at a write",
+        "write failed",
+        "message lost",
+        "message doubled",
+        "mined after a time-out",
+        "deposit undone",
+        "close undone",
+        "lost deposit sent again",
+        "top-up",
+        "claim while running",
+        "sold out",
+        "reclaimed",
+        "ended: exited",
+        "ended: unpaid",
+        "ended: stopped",
+        "ended: provider_failed",
+    ];
+    let untried: Vec<_> = trials.iter().filter(|trial| !total.contains_key(**trial)).collect();
+    assert!(seeds.count() < 1000 || untried.is_empty(), "never happened: {untried:?}");
+}
+
+fn add(sum: &mut Tally, more: Tally) {
+    for (what, count) in more {
+        *sum.entry(what).or_default() += count;
+    }
+}
+
+#[test]
+fn each_planted_bug_breaks_its_rule() {
+    for (bug, rule) in [
+        (Bug::ProviderAcknowledgesBeforeWriting, "acknowledged before it was on disk"),
+        (Bug::BuyerSignsBeforeWriting, "left before it was on disk"),
+        (Bug::UnminedDepositCounts, "acknowledged with no deposit mined"),
+        (Bug::ClaimsAllThatWasSigned, "overcharged"),
+        (Bug::ClaimsOneMillionthLess, "undercharged"),
+        (Bug::MeterRunsOnAfterTheJob, "overcharged"),
+        (Bug::RefundIsForgotten, "left in escrow"),
+        (Bug::RestartForgetsLeases, "in two leases"),
+        (Bug::StopIsIgnored, "ran on unpaid"),
+    ] {
+        let caught =
+            (0..1000).any(|seed| run(seed, Some(bug)).is_err_and(|why| why.contains(rule)));
+        assert!(caught, "{bug:?} was not caught as `{rule}`");
+    }
+}
+
+#[test]
+fn a_seed_replays() {
+    for seed in 0..20 {
+        assert_eq!(run(seed, None), run(seed, None));
+    }
+}
