@@ -174,8 +174,10 @@ fn context(
 fn start_logging(command: &Command) {
     let is_daemon = matches!(command, Command::Provide(_) | Command::Node(_) | Command::Devnet(_));
     let default = if is_daemon { "gpumart=info" } else { "gpumart=warn" };
+    let asked = std::env::var("GPUMART_LOG").unwrap_or(default.to_owned());
     let logger = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("GPUMART_LOG").unwrap_or_else(|_| default.into()))
+        // alloy logs the RPC server's whole address, which can hold a key.
+        .with_env_filter(EnvFilter::new(format!("{asked},alloy=off")))
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .log_internal_errors(false)

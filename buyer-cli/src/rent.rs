@@ -112,10 +112,11 @@ async fn quote<'a>(
     let tariff = offer.tariff(host, wish.count);
     let plan =
         Plan::new(tariff, budget, wish.job.limits.seconds, wish.prepay_s).with_context(|| {
-            format!(
-                "the budget has {budget} USDC, and the least charge is {}",
-                tariff.charge(wish.prepay_s.max(1))
-            )
+            let (least, what) = match wish.prepay_s {
+                0 => (tariff.charge(1), "the least charge is"),
+                seconds => (tariff.charge(seconds), "--prepay comes to"),
+            };
+            format!("--budget has {budget} USDC, and {what} {least}")
         })?;
     let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
     let disk_mib = limits.grant(offer, wish.count)?.disk_mib;

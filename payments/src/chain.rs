@@ -51,6 +51,11 @@ impl ChainSpec {
         format!("eip155:{}", self.id)
     }
 
+    /// Whether `address` is one of the contracts, from which a plain transfer never comes back.
+    pub fn is_contract(&self, address: Address) -> bool {
+        [self.token, abi::ESCROW, abi::COLLECTOR, abi::MULTICALL].contains(&address)
+    }
+
     pub(crate) fn escrow_domain(&self) -> Eip712Domain {
         eip712_domain! {
             name: "x402 Batch Settlement",
@@ -82,7 +87,7 @@ pub enum ChainError {
     Reverts(String),
     #[error("{0} has too little ETH to pay for gas")]
     NoGas(Address),
-    #[error("transaction {0} was not mined in time")]
+    #[error("transaction {0} was not mined in time, and may still be")]
     NotMined(B256),
     #[error("the chain is not the network's: {0}")]
     Unexpected(String),

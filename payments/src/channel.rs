@@ -14,6 +14,7 @@ use crate::{
 pub struct Channel {
     pub(crate) id: B256,
     pub(crate) scheme: Scheme,
+    /// In `exact`, the receiver's authorizer is who must send the transfers, or zero for anyone.
     pub(crate) config: ChannelConfig,
     /// The quote that opened it. Later quotes differ only in their amount.
     pub(crate) quote: Requirements,

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::OpenOptions,
+    mem::take,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
@@ -13,6 +14,7 @@ use alloy::primitives::B256;
 use gpumart_protocol::{LeaseId, Usdc};
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params, types::Value};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::oneshot;
 
 use crate::{Entry, Settled, Settlement, x402::Scheme};
 
@@ -23,6 +25,8 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const RECENT_ANSWERS: u32 = 16;
 
 type Fault = Box<dyn std::error::Error + Send + Sync>;
+type Work = Box<dyn FnOnce(&Connection, &str) -> Result<(), Fault> + Send>;
+type Write = (Work, oneshot::Sender<Result<(), Fault>>);
 
 /// A ledger that could not be read or written. A failed write has changed nothing.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +53,7 @@ pub struct Ledger {
     path: PathBuf,
     network: String,
     connection: Arc<Mutex<Connection>>,
+    waiting: Arc<Mutex<Vec<Write>>>,
 }
 
 impl Ledger {
@@ -56,7 +61,12 @@ impl Ledger {
     pub fn open(path: &Path, network: &str) -> Result<Self, LedgerError> {
         let connection = connect(path).map_err(|why| LedgerError { path: path.into(), why })?;
         let connection = Arc::new(Mutex::new(connection));
-        Ok(Self { path: path.into(), network: network.to_owned(), connection })
+        Ok(Self {
+            path: path.into(),
+            network: network.to_owned(),
+            connection,
+            waiting: Arc::default(),
+        })
     }
 
     /// Writes a lease, and the answer that acknowledges its newest payment, to disk together.
@@ -93,14 +103,16 @@ impl Ledger {
             }
             if let Some(Answer { request, header, body }) = answer {
                 let row = params![id, request.0, header, body];
-                transaction.execute("INSERT INTO answers VALUES (?1, ?2, ?3, ?4)", row)?;
-                transaction.execute(
+                transaction
+                    .prepare_cached("INSERT INTO answers VALUES (?1, ?2, ?3, ?4)")?
+                    .execute(row)?;
+                let mut prune = transaction.prepare_cached(
                     "DELETE FROM answers WHERE rowid IN (
                          SELECT rowid FROM answers WHERE lease = ?1
                              AND rowid > (SELECT min(rowid) FROM answers WHERE lease = ?1)
                          ORDER BY rowid DESC LIMIT -1 OFFSET ?2)",
-                    params![id, RECENT_ANSWERS],
                 )?;
+                prune.execute(params![id, RECENT_ANSWERS])?;
             }
             Ok(())
         })
@@ -150,7 +162,10 @@ impl Ledger {
             let sql = "SELECT header, body FROM answers WHERE lease = ?1 AND request = ?2";
             let read =
                 |row: &Row<'_>| Ok(Answer { request, header: row.get(0)?, body: row.get(1)? });
-            Ok(connection.query_row(sql, params![id.to_string(), request.0], read).optional()?)
+            Ok(connection
+                .prepare_cached(sql)?
+                .query_row(params![id.to_string(), request.0], read)
+                .optional()?)
         })
         .await
     }
@@ -169,18 +184,28 @@ impl Ledger {
         .await
     }
 
-    /// Runs `work` as one transaction.
+    /// Runs `work` all or not at all, and returns once it is on disk. Writes that come while the
+    /// disk is busy share the next commit, so a busy provider waits for it once for many leases.
     async fn write_with(
         &self,
         work: impl FnOnce(&Connection, &str) -> Result<(), Fault> + Send + 'static,
     ) -> Result<(), LedgerError> {
-        self.with(|connection, network| {
-            let transaction =
-                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            work(&transaction, network)?;
-            Ok(transaction.commit()?)
-        })
-        .await
+        let (report, written) = oneshot::channel();
+        let is_first = {
+            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            waiting.push((Box::new(work), report));
+            waiting.len() == 1
+        };
+        if is_first {
+            let Self { connection, network, waiting, .. } = self.clone();
+            tokio::task::spawn_blocking(move || {
+                let mut connection = connection.lock().unwrap_or_else(PoisonError::into_inner);
+                let writes = take(&mut *waiting.lock().unwrap_or_else(PoisonError::into_inner));
+                commit(&mut connection, &network, writes);
+            });
+        }
+        let written = written.await.unwrap_or_else(|lost| Err(lost.into()));
+        written.map_err(|why| LedgerError { path: self.path.clone(), why })
     }
 
     /// Runs `work` off the async threads, since a write waits for the disk.
@@ -188,13 +213,39 @@ impl Ledger {
         &self,
         work: impl FnOnce(&mut Connection, &str) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, LedgerError> {
-        let Self { connection, network, path } = self.clone();
+        let Self { connection, network, path, .. } = self.clone();
         let done = tokio::task::spawn_blocking(move || {
             work(&mut connection.lock().unwrap_or_else(PoisonError::into_inner), &network)
         });
         done.await
             .unwrap_or_else(|panic| Err(panic.into()))
             .map_err(|why| LedgerError { path, why })
+    }
+}
+
+/// A write that fails takes only itself back, unless it has broken the whole transaction.
+fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
+    let (works, reports): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
+    let mut results = Vec::new();
+    let all = || {
+        let mut transaction =
+            connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for work in works {
+            let savepoint = transaction.savepoint()?;
+            match work(&savepoint, network) {
+                Ok(()) => savepoint.commit().map(|()| results.push(Ok(())))?,
+                // A full disk makes SQLite roll all of it back.
+                Err(fault) if savepoint.is_autocommit() => return Err(fault),
+                Err(fault) => results.push(Err(fault)),
+            }
+        }
+        Ok::<(), Fault>(transaction.commit()?)
+    };
+    if let Err(fault) = all() {
+        results = reports.iter().map(|_| Err(fault.to_string().into())).collect();
+    }
+    for (report, result) in reports.into_iter().zip(results) {
+        let _ = report.send(result);
     }
 }
 

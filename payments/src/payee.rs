@@ -30,13 +30,24 @@ const WITHDRAW_DELAY_S: u32 = 6 * 3600;
 pub struct Payee {
     secret: Secret,
     pay_to: Address,
+    /// Who must have sent an `exact` payment for it to count, or zero for anyone.
+    relayer: Address,
     spec: ChainSpec,
 }
 
 impl Payee {
     /// Takes payments to `pay_to`, with authorizers derived from `secret`.
     pub fn new(secret: Secret, pay_to: Address, spec: ChainSpec) -> Self {
-        Self { secret, pay_to, spec }
+        Self { secret, pay_to, relayer: Address::ZERO, spec }
+    }
+
+    /// The same, for a provider that sends its transactions from `relayer`.
+    ///
+    /// An `exact` payment names only its payee. If that is not the provider's own key, other hosts
+    /// may share it, and only the one whose transaction carried a payment may count it.
+    #[must_use]
+    pub fn relayed_by(self, relayer: Address) -> Self {
+        Self { relayer: if relayer == self.pay_to { Address::ZERO } else { relayer }, ..self }
     }
 
     /// The 402 for a new lease of `seconds`, in each scheme that can pay it. `nonce` must be random.
@@ -201,6 +212,7 @@ impl Payee {
         let config = ChannelConfig {
             payer: paid.from,
             receiver: paid.to,
+            receiver_authorizer: self.relayer,
             token: self.spec.token,
             ..ChannelConfig::default()
         };

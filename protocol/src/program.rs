@@ -48,7 +48,9 @@ fn validator() -> Validator {
 }
 
 fn not_valid(error: impl ToString) -> Invalid {
-    let words = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    // The message and its place, without the line of the file that it would quote.
+    let error = error.to_string();
+    let words = error.lines().take(2).flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
     Invalid(format!("it is not valid WebAssembly: {}", printable(&words)))
 }
 

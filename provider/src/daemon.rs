@@ -98,8 +98,11 @@ impl Provider {
             declared: &config.scores,
             resources: Resources::measure(&folder)?,
         };
+        // Hosts may share a wallet, and must not accept each other's quotes or tokens.
+        let secret = secret.derive("host", identity.key().to_string().as_bytes());
+        let payee = Payee::new(secret.clone(), host.pay_to, chain.spec().clone());
         let world = Machine {
-            payee: Payee::new(secret.clone(), host.pay_to, chain.spec().clone()),
+            payee: payee.relayed_by(sender.address()),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             folder: home.folder("provider/leases")?,
             worker: Arc::new(config.worker),

@@ -152,7 +152,9 @@ impl<S: Surroundings> Leases<S> {
             if record.life.state() == LeaseState::Running {
                 let charge =
                     record.life.charge(&record.terms.open::<Terms>(&self.network)?.tariff());
-                let total = channel.claim(charge, &self.world.holdings(&channel).await?);
+                // A channel that cannot be read now waits for the next round.
+                let holdings = self.world.holdings(&channel).await.ok();
+                let total = holdings.and_then(|holdings| channel.claim(charge, &holdings));
                 claims.extend(total.map(|total| (channel, total)));
             }
         }

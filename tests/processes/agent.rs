@@ -86,10 +86,10 @@ impl Agent {
     }
 
     /// Its provider reaches the chain through a proxy.
-    pub(crate) fn behind_proxy() -> Self {
+    pub(crate) fn behind_proxy(flags: &str) -> Self {
         let market = Market::start();
         let proxy = Proxy::to(&market);
-        let host = market.provide("host", &format!("{HOST} --http 0 --rpc {}", proxy.url));
+        let host = market.provide("host", &format!("{HOST} --http 0 --rpc {} {flags}", proxy.url));
         Self::of(market, host, Some(proxy))
     }
 

@@ -81,7 +81,7 @@ fn another_machine_pays_with_only_the_leases_key() {
 #[test]
 fn a_prepaid_lease_states_its_risk_and_refunds_what_was_not_used() {
     let (market, _host) = Market::selling(HOST);
-    market.run("hello", "--prepay 1h").finish().assert_refused(125, "the least charge is 36.00");
+    market.run("hello", "--prepay 1h").finish().assert_refused(125, "--prepay comes to 36.00");
     let mut run = market.run("sleep", "--prepay 1h --budget 40 --name laptop -- 1000");
     run.expect("36.00 USDC is signed in advance");
     run.expect("asleep");

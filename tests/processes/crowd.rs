@@ -22,7 +22,7 @@ fn stampede(market: &Market, providers: &[&Daemon]) -> Vec<Value> {
     until("each buyer to run or give up", || {
         buyers.iter_mut().all(|b| b.has_exited() || b.stderr().contains("echo\n")).then_some(())
     });
-    assert_eq!(market.offers("--slice 1g.10gb"), [Value::Null; 0]);
+    until("the offers to go", || market.offers("--slice 1g.10gb").is_empty().then_some(()));
 
     let (mut receipts, mut spent, mut slices) = (Vec::new(), [0; WALLETS], BTreeSet::new());
     for (number, buyer) in buyers.into_iter().enumerate() {

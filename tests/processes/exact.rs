@@ -1,6 +1,7 @@
 //! x402's `exact` scheme: plain transfers, with no escrow and no refund.
 
 use alloy::{
+    consensus::Transaction,
     primitives::{Address, B256, U256},
     signers::{SignerSync, local::PrivateKeySigner},
     sol_types::{SolCall, SolStruct, eip712_domain},
@@ -131,10 +132,10 @@ fn a_bad_exact_payment_gets_the_protocols_error_and_changes_nothing() {
 
 #[test]
 fn a_nonce_that_its_payer_cancels_under_the_provider_proves_nothing() {
-    let mut agent = Agent::behind_proxy();
+    let agent = Agent::behind_proxy("");
     let (order, quote) = held(&agent);
     let (authorizer, nonce) = (agent.wallet.address(), B256::repeat_byte(1));
-    let proxy = agent.proxy.take().unwrap();
+    let proxy = agent.proxy.as_ref().unwrap();
     proxy.hold_transactions(true);
     std::thread::scope(|scope| {
         let creating =
@@ -156,4 +157,23 @@ fn a_nonce_that_its_payer_cancels_under_the_provider_proves_nothing() {
             .count(),
         0
     );
+}
+
+#[test]
+fn a_payment_that_another_sends_first_counts_only_if_no_other_host_can_share_its_payee() {
+    for (flags, status) in [("", 201), ("--pay-to 0x00000000000000000000000000000000000c01d0", 402)]
+    {
+        let agent = Agent::behind_proxy(flags);
+        let ((order, quote), proxy) = (held(&agent), agent.proxy.as_ref().unwrap());
+        proxy.hold_transactions(true);
+        std::thread::scope(|scope| {
+            let creating =
+                scope.spawn(|| agent.create(&order, &header(&pay(&agent, &quote, 1, |_| {}))));
+            until("the provider's transaction", || (proxy.held() > 0).then_some(()));
+            let call = proxy.script.lock().unwrap().seen[0].input().to_vec();
+            agent.as_admin(call);
+            proxy.hold_transactions(false);
+            assert_eq!(creating.join().unwrap().status, status);
+        });
+    }
 }

@@ -157,7 +157,10 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     pub(crate) fn start(mut process: Process) -> Self {
-        process.expect("}\n");
+        until("the ready line", || {
+            assert!(!process.has_exited(), "{}", process.stderr());
+            process.stdout().ends_with('\n').then_some(())
+        });
         Self { ready: serde_json::from_str(&process.stdout()).unwrap(), process }
     }
 

@@ -42,7 +42,8 @@ fn survive(rounds: impl Iterator<Item = u64>) {
         let moment =
             Duration::from_millis(SmallRng::seed_from_u64(round).random_range(0..LATEST_KILL_MS));
         let victim = ["buyer", "provider", "chain"][(round + round / MARKETS) as usize % 3];
-        let (began, run) = (Instant::now(), market.run("sleep", &format!("-- {JOB_S}")));
+        let (began, run) =
+            (Instant::now(), market.run("sleep", &format!("--slice 1g.10gb -- {JOB_S}")));
         thread::sleep(moment);
         match victim {
             "buyer" => drop(run),

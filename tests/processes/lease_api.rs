@@ -144,3 +144,31 @@ fn a_refund_that_the_token_refuses_does_not_block_the_claim() {
     agent.market.assert_billed(&agent.receipt(&lease));
     assert_eq!(agent.market.balance(ESCROW), 0);
 }
+
+#[test]
+fn of_two_requests_with_one_payment_one_is_served_and_a_twin_host_serves_none() {
+    let agent = Agent::start();
+    let orders = ["hello", "exit7"].map(|name| agent.order(name, 10));
+    let (_, payment) = agent.sign(&orders[0], DEPOSIT, clock::now());
+    let mut statuses = std::thread::scope(|scope| {
+        let racing = orders.each_ref().map(|order| scope.spawn(|| agent.create(order, &payment)));
+        racing.map(|request| request.join().unwrap().status)
+    });
+    statuses.sort_unstable();
+    assert_eq!(statuses, [201, 402]);
+
+    let (market, key) = (&agent.market, "provider/wallet.key");
+    std::fs::create_dir_all(market.path("twin/provider")).unwrap();
+    std::fs::copy(market.path("host").join(key), market.path("twin").join(key)).unwrap();
+    let twin = market.provide("twin", "--simulate L4 --price 36 --http 0");
+    let mut order = orders[0].clone();
+    order["offer"] = market.offers("--gpu L4")[0]["id"].clone();
+    let url = format!("{}/v1/leases", crate::harness::text(&twin.ready["http"]));
+    let answer = crate::agent::request(
+        Method::POST,
+        &url,
+        &[("payment-signature", &payment)],
+        &order.to_string(),
+    );
+    assert_eq!(answer.refusal(402), "receiver_authorizer_mismatch");
+}

@@ -18,6 +18,8 @@ pub(crate) struct Script {
     pub(crate) rate_limited: u32,
     /// Transactions to pass on, and then answer as if the connection had broken.
     pub(crate) unanswered: u32,
+    /// The same, with the answer that makes a client try again.
+    pub(crate) unavailable: u32,
     /// Transactions to accept, and forget.
     pub(crate) forgotten: u32,
     pub(crate) seen: Vec<TxEnvelope>,
@@ -83,6 +85,9 @@ async fn relay(
     let answer = async { http().post(chain).json(&call).send().await?.json().await }.await;
     if is_transaction && spend(|script| &mut script.unanswered) {
         return Err(StatusCode::BAD_GATEWAY);
+    }
+    if is_transaction && spend(|script| &mut script.unavailable) {
+        return Err(StatusCode::SERVICE_UNAVAILABLE);
     }
     answer.map(Json).map_err(|_| StatusCode::BAD_GATEWAY)
 }

@@ -62,7 +62,7 @@ fn a_key_moves_between_homes_in_a_keystore_and_none_is_lost() {
 }
 
 #[test]
-fn reclaim_recovers_every_stranded_deposit_and_leaves_a_served_lease_alone() {
+fn reclaim_recovers_every_stranded_deposit_and_takes_a_served_one_only_by_name() {
     let (market, gone) = Market::selling(ONE_SLICED_H100);
     let _stays = market.provide("stays", "--simulate L4 --price 3.60");
     let mut served =
@@ -80,7 +80,18 @@ fn reclaim_recovers_every_stranded_deposit_and_leaves_a_served_lease_alone() {
         reclaims.map(|reclaim| json!([reclaim["amount"], reclaim["ready_at"].is_null()])).collect()
     };
     assert_eq!(amounts(&begun), [json!(["0.05", false]), json!(["0.05", false])]);
-    let receipt = served.finish().json(0);
+    let id = market
+        .json("buyer", "ps")
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|row| row["gpu"] == "L4")
+        .unwrap()["lease"]
+        .clone();
+    let named = market.json("buyer", &format!("wallet reclaim {}", text(&id)));
+    assert_eq!(amounts(&named), [json!(["0.60", false])]);
+    // Its provider ends it for that, unless the job is done first.
+    let receipt: Value = serde_json::from_str(&served.finish().stdout).unwrap();
     market.assert_billed(&receipt);
 
     market.advance(6 * 3600);
@@ -116,10 +127,11 @@ fn no_key_or_token_reaches_a_log() {
     let loud = |home, line: &str| {
         let mut command = market.command(home, line);
         command.env("GPUMART_LOG", "trace");
+        command.env("GPUMART_RPC", format!("{}/?key=hunter2", text(&market.ready["rpc"])));
         crate::harness::Process::spawn(command, market.scratch.path())
     };
-    let mut host = loud("host", &format!("provide {ONE_SLICED_H100}"));
-    host.expect("peer_id");
+    let host =
+        crate::harness::Daemon::start(loud("host", &format!("provide {ONE_SLICED_H100}"))).process;
     market.json("buyer", "wallet fund 1");
     let run =
         loud("buyer", &format!("run '{}' --vram 1GB", crate::harness::program("hello"))).finish();
@@ -136,7 +148,22 @@ fn no_key_or_token_reaches_a_log() {
             .clone()
     };
     let printed = run.stderr + &run.stdout + &host.stderr() + &host.stdout();
-    for secret in keys.map(key).iter().chain([&lease.record["token"]]) {
+    for secret in keys.map(key).iter().chain([&lease.record["token"], &json!("hunter2")]) {
         assert!(!printed.contains(text(secret)));
     }
+}
+
+#[test]
+fn each_send_happens_once_and_says_so() {
+    let market = Market::start();
+    let proxy = crate::proxy::Proxy::to(&market);
+    market.json("buyer", "wallet fund 10");
+    let send = format!("wallet --json send 1 --to {ELSEWHERE}");
+    proxy.script.lock().unwrap().unavailable = 1;
+    market.call("buyer", &format!("{send} --rpc {}", proxy.url)).json(0);
+    for twin in [(); 2].map(|()| market.spawn("buyer", &send)) {
+        twin.finish().json(0);
+    }
+    assert_eq!(market.balance(ELSEWHERE), 3_000_000);
+    market.call("buyer", &format!("wallet send 1 --to {ESCROW}")).assert_refused(1, "is lost");
 }

@@ -209,9 +209,10 @@ impl Server {
         };
         let stdin = job.stdin.as_deref().map(scratch_file).transpose()?;
 
-        // One run at a time, across all servers, so that two cannot spend the same money.
+        // One run at a time, across all servers, so that two cannot spend the same money. The
+        // run inherits the lock, since it outlives a server that is killed.
         let lock = File::create(&self.lock)?;
-        let _turn = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+        let turn = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         self.call(vec!["ps".into()]).await?;
         let (budget, left) = (job.budget.parse::<Usdc>()?, self.budget_left().await?);
         ensure!(
@@ -233,7 +234,7 @@ impl Server {
             ("max-price", job.max_price),
         ]));
         words.extend(["--".to_owned()].into_iter().chain(job.args));
-        self.call(words).await
+        self.call_with(words, turn.into()).await
     }
 
     async fn watch(&self, Watch { lease, wait_seconds }: Watch) -> anyhow::Result<Value> {
@@ -250,7 +251,14 @@ impl Server {
         };
         let mut seen =
             json!({ "lease": id, "state": row["state"], "seconds": row["seconds"], "files": [] });
-        let logs = self.call(vec!["logs".into(), id.clone()]).await?;
+        let logs = match self.call(vec!["logs".into(), id.clone()]).await {
+            Ok(logs) => logs,
+            Err(error) => {
+                (seen["charged"], seen["warning"]) =
+                    (row["charged"].clone(), error.to_string().into());
+                return Ok(seen);
+            }
+        };
         for stream in ["stdout", "stderr"] {
             let text = logs[stream].as_str().unwrap_or_default();
             seen[stream] =
@@ -264,10 +272,14 @@ impl Server {
         Ok(seen)
     }
 
-    /// Runs a command, and gives its JSON. One that has a result has not failed, whatever its job did.
     async fn call(&self, words: Vec<String>) -> anyhow::Result<Value> {
+        self.call_with(words, Stdio::null()).await
+    }
+
+    /// Runs a command, and gives its JSON. One that has a result has not failed, whatever its job did.
+    async fn call_with(&self, words: Vec<String>, stdin: Stdio) -> anyhow::Result<Value> {
         let output =
-            self.context.command()?.arg("--json").args(words).stdin(Stdio::null()).output().await?;
+            self.context.command()?.arg("--json").args(words).stdin(stdin).output().await?;
         serde_json::from_slice(&output.stdout).or_else(|_| {
             let said = String::from_utf8_lossy(&output.stderr);
             bail!("{}", said.rsplit("error: ").next().unwrap_or_default().trim())

@@ -3,12 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use futures::future::try_join_all;
+use futures::future::join_all;
 use gpumart_payments::{Channel, Sender, Withdrawal};
 use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
 use serde::Serialize;
 
-use crate::{background::Turn, buyer::Buyer, payer, session::Session};
+use crate::{background::Turn, buyer::Buyer, payer, session::Session, terminal::note};
 
 /// A stranded deposit.
 #[derive(Debug, Serialize)]
@@ -29,15 +29,20 @@ impl Reclaim {
     }
 }
 
-/// Takes the next step for each deposit whose lease is not being served. With `since_block`, that
-/// includes the channels which the chain knows of and the ledger does not.
+/// Takes the next step for each deposit whose provider is not serving its lease, or for the `named`
+/// one whatever its provider says. With `since_block`, that includes the channels which the chain
+/// knows of and the ledger does not.
 pub(super) async fn reclaim(
     buyer: &Buyer,
+    named: Option<&str>,
     since_block: Option<u64>,
 ) -> anyhow::Result<Vec<Reclaim>> {
     let (chain, address) = (buyer.chain().await?, buyer.wallet.address());
     let sender = &Sender::new(chain.clone(), &buyer.secret);
-    let mut leases = buyer.open_leases().await?;
+    let mut leases = match named {
+        Some(name) => vec![buyer.find(name).await?],
+        None => buyer.open_leases().await?,
+    };
     leases.retain(|lease| lease.channel.payer() == address);
     let mut unknown = match since_block {
         Some(block) => chain.channels_of(address, block).await?,
@@ -49,10 +54,11 @@ pub(super) async fn reclaim(
         let status = buyer.recover(&mut lease).await?.status;
         let is_opening =
             lease.record.token.is_none() && Turn::take(buyer, lease.channel.lease())?.is_none();
-        if lease.settled.is_some()
-            || is_opening
-            || status.is_some_and(|s| s.state != LeaseState::Ended)
-        {
+        let is_served =
+            is_opening || status.is_some_and(|status| status.state != LeaseState::Ended);
+        if is_served && named.is_none() {
+            let id = lease.channel.lease();
+            note(&format!("Lease {id} is being served, and is left alone unless you name it."));
             return Ok(None);
         }
         let reclaim = step(buyer, sender, &lease.channel).await?;
@@ -60,8 +66,9 @@ pub(super) async fn reclaim(
         anyhow::Ok(reclaim)
     });
     let found = unknown.iter().map(|channel| step(buyer, sender, channel));
-    let (known, found) = tokio::try_join!(try_join_all(known), try_join_all(found))?;
-    Ok(known.into_iter().chain(found).flatten().collect())
+    // One that fails must not cut the others short.
+    let (known, found) = tokio::join!(join_all(known), join_all(found));
+    known.into_iter().chain(found).filter_map(Result::transpose).collect()
 }
 
 async fn step(

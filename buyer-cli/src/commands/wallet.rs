@@ -54,6 +54,9 @@ enum Action {
     },
     /// Take back the deposits that providers have not refunded. This needs a little ETH
     Reclaim {
+        /// Only this lease, even if its provider says that it still runs
+        #[arg(conflicts_with = "since_block")]
+        lease: Option<String>,
         /// Also search the chain from this block, for deposits that the ledger has lost
         #[arg(long, value_name = "N")]
         since_block: Option<u64>,
@@ -129,37 +132,39 @@ impl WalletCommand {
         }
 
         let buyer = Buyer::open(&context.home, &context.network).await?;
-        let (chain, mut address) = (buyer.chain().await?, secret.address());
-        let (mut transaction, mut reclaims) = (None, None);
-        match self.action {
-            Some(Action::Fund { amount, to }) => {
-                address = to.unwrap_or(address);
-                faucet::ask(&context.network, Drip { to: address, amount }).await?;
+        let (chain, address) = (buyer.chain().await?, secret.address());
+        // Two commands that sent at once would take the same nonce.
+        let one_at_a_time = || {
+            let lock = fs::File::create(key_file.with_file_name("send.lock"))?;
+            tokio::task::block_in_place(|| lock.lock().map(|()| lock))
+        };
+        match &self.action {
+            &Some(Action::Fund { amount, to }) => {
+                faucet::ask(&context.network, Drip { to: to.unwrap_or(address), amount }).await?;
+                balances(&buyer, to.unwrap_or(address)).await
             }
-            Some(Action::Send { amount, to }) => {
-                let free = chain.balance(address).await?;
-                ensure!(amount <= free, "the wallet has {free} USDC, not {amount}");
-                ensure!(to != chain.spec().token, "USDC that is sent to the token itself is lost");
-                transaction =
-                    Some(Sender::new(chain.clone(), &secret).send_usdc(to, amount).await?.hash);
+            &Some(Action::Send { amount, to }) => {
+                let _turn = one_at_a_time()?;
+                let before = balances(&buyer, address).await?;
+                ensure!(amount <= before.free, "the wallet has {} USDC, not {amount}", before.free);
+                ensure!(
+                    !chain.spec().is_contract(to),
+                    "USDC that is sent to that contract is lost"
+                );
+                let sent = Sender::new(chain.clone(), &secret).send_usdc(to, amount).await?;
+                // The money has moved, so nothing may fail now, or it would be sent again.
+                let expected = Balances { free: before.free.saturating_sub(amount), ..before };
+                let after = balances(&buyer, address).await.unwrap_or(expected);
+                Ok(Balances { transaction: Some(sent.hash), ..after })
             }
-            Some(Action::Reclaim { since_block }) => {
+            Some(Action::Reclaim { lease, since_block }) => {
                 ensure!(!self.provider, "a provider makes no deposits");
-                reclaims = Some(reclaim(&buyer, since_block).await?);
+                let _turn = one_at_a_time()?;
+                let reclaims = Some(reclaim(&buyer, lease.as_deref(), *since_block).await?);
+                Ok(Balances { reclaims, ..balances(&buyer, address).await? })
             }
-            _ => {}
+            _ => balances(&buyer, address).await,
         }
-
-        let mut escrowed = Usdc::ZERO;
-        for lease in
-            buyer.open_leases().await?.iter().filter(|lease| lease.channel.payer() == address)
-        {
-            let holdings = chain.holdings(&lease.channel).await?;
-            escrowed = escrowed.saturating_add(holdings.locked());
-        }
-        let (free, wei) = tokio::try_join!(chain.balance(address), chain.gas_balance(address))?;
-        let eth = eth(wei.saturating_to());
-        Ok(Balances { address: address.to_string(), free, escrowed, eth, transaction, reclaims })
     }
 
     async fn import(
@@ -191,6 +196,17 @@ impl WalletCommand {
         }
         Ok(new.store(key_file)?)
     }
+}
+
+async fn balances(buyer: &Buyer, address: Address) -> anyhow::Result<Balances> {
+    let (chain, mut escrowed) = (buyer.chain().await?, Usdc::ZERO);
+    for lease in buyer.open_leases().await?.iter().filter(|lease| lease.channel.payer() == address)
+    {
+        escrowed = escrowed.saturating_add(chain.holdings(&lease.channel).await?.locked());
+    }
+    let (free, wei) = tokio::try_join!(chain.balance(address), chain.gas_balance(address))?;
+    let (address, eth) = (address.to_string(), eth(wei.saturating_to()));
+    Ok(Balances { address, free, escrowed, eth, transaction: None, reclaims: None })
 }
 
 impl Keystore {

@@ -89,7 +89,10 @@ impl Chain {
             let found = self.logs(filter.topic2(transfer.salt), transfer.unused_at..=last).await?;
             let Some(authorized) = found.first() else { continue };
 
-            let logs = self.logs_beside(authorized).await?;
+            let (sender, logs) = self.transaction_of(authorized).await?;
+            if ![Address::ZERO, sender].contains(&channel.config.receiver_authorizer) {
+                continue;
+            }
             let next = logs.iter().skip_while(|log| log.log_index != authorized.log_index).nth(1);
             let next = next.filter(|log| log.address() == self.spec.token);
             let moved = next.and_then(|log| Token::Transfer::decode_log(&log.inner).ok());
@@ -112,7 +115,7 @@ impl Chain {
         let filter = filter.event_signature(Token::Transfer::SIGNATURE_HASH);
         let mut channels: Vec<Channel> = Vec::new();
         for deposit in self.logs(filter, since..=self.height().await?).await? {
-            let logs = self.logs_beside(&deposit).await?;
+            let (_, logs) = self.transaction_of(&deposit).await?;
             let created = logs.iter().filter(|log| log.address() == ESCROW);
             for event in
                 created.filter_map(|log| Escrow::ChannelCreated::decode_log(&log.inner).ok())
@@ -141,10 +144,11 @@ impl Chain {
         Ok(logs)
     }
 
-    /// All logs of the transaction that made this one.
-    async fn logs_beside(&self, log: &Log) -> Result<Vec<Log>, ChainError> {
+    /// The sender and all logs of the transaction that made this log.
+    async fn transaction_of(&self, log: &Log) -> Result<(Address, Vec<Log>), ChainError> {
         let hash: B256 = log.transaction_hash.unwrap_or_default();
         let receipt = self.ask(self.rpc.get_transaction_receipt(hash)).await?;
-        Ok(receipt.map(|receipt| receipt.inner.logs().to_vec()).unwrap_or_default())
+        let receipt = receipt.ok_or(ChainError::NotMined(hash))?;
+        Ok((receipt.from, receipt.inner.logs().to_vec()))
     }
 }

@@ -110,7 +110,10 @@ impl Sender {
             Err(ChainError::Refused(why)) if why.to_lowercase().contains("insufficient funds") => {
                 Err(ChainError::NoGas(self.address()))
             }
-            Err(ChainError::Refused(why)) if !why.contains("already") => {
+            // If the request was made twice, these are what the second is told.
+            Err(ChainError::Refused(why))
+                if !why.contains("already") && !why.contains("nonce too low") =>
+            {
                 Err(ChainError::Refused(why))
             }
             // A server that did not answer may have taken it all the same.

@@ -45,8 +45,10 @@ async fn one_exact_payment_cannot_pay_two_leases() {
     (first.channel.scheme, second.channel.scheme) = (Scheme::Exact, Scheme::Exact);
     ledger.write(&first, None).await.unwrap();
     ledger.write(&first, None).await.unwrap();
-    assert!(ledger.write(&second, None).await.is_err());
-    assert_eq!(ledger.list(0).await.unwrap(), [first]);
+    let third = open_entry(3);
+    let (refused, beside) = tokio::join!(ledger.write(&second, None), ledger.write(&third, None));
+    assert!(refused.is_err() && beside.is_ok());
+    assert_eq!(ledger.list(0).await.unwrap(), [first, third]);
 }
 
 #[test]
