@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::anyhow;
 use gpumart_node::{Event, Multiaddr, Peer, ask, clock};
 use gpumart_protocol::{Announcement, Host, Identity, Label, Offer, Signed};
 use tokio::{
     sync::{mpsc, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout_at},
 };
 
 use crate::stock::Stock;
@@ -73,15 +73,17 @@ pub(crate) async fn confirm(
     sequence: u64,
     patience: Duration,
 ) -> anyhow::Result<()> {
-    let listed = async {
-        while !ask::hosts(peer, identity.key()).await?.iter().any(|h| h.sequence >= sequence) {
-            sleep(CONFIRM_POLL).await;
-        }
-        anyhow::Ok(())
-    };
-    let listed = timeout(patience, listed).await;
-    ensure!(listed.is_ok(), "no node has taken its announcement; is this machine's clock right?");
-    listed?
+    let deadline = Instant::now() + patience;
+    let mut fault = anyhow!("no node answers");
+    while let Ok(answer) = timeout_at(deadline, ask::hosts(peer, identity.key())).await {
+        fault = match answer {
+            Ok(hosts) if hosts.iter().any(|host| host.sequence >= sequence) => return Ok(()),
+            Ok(_) => anyhow!("no node has taken its announcement; is this machine's clock right?"),
+            Err(error) => error,
+        };
+        sleep(CONFIRM_POLL).await;
+    }
+    Err(fault)
 }
 
 /// Loopback addresses are of use to a buyer only where there is no other.

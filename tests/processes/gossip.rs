@@ -111,3 +111,15 @@ fn each_transport_carries_a_lease_alone() {
         market.assert_billed(&market.run("hello", "").finish().json(0));
     }
 }
+
+/// Over QUIC, nothing tells the node that the killed provider's connection is dead.
+#[test]
+fn a_provider_that_is_killed_and_comes_straight_back_is_heard_again() {
+    let market = Market::start();
+    let mut quic_only = market.network();
+    quic_only.peers.retain(|address| address.to_string().contains("quic"));
+    quic_only.save(&market.path("quic.toml")).unwrap();
+    drop(market.provide("host", "--simulate L4 --price 1 --network quic.toml"));
+    let _host = market.provide("host", "--simulate L4 --price 2 --network quic.toml");
+    until("the new price", || (prices(&market.ready) == ["2.00"]).then_some(()));
+}

@@ -1,6 +1,9 @@
 //! The task that owns the libp2p swarm.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, anyhow, bail};
 use futures::StreamExt;
@@ -12,7 +15,7 @@ use libp2p::{
     identify,
     identity::Keypair,
     noise, ping,
-    swarm::{NetworkBehaviour, SwarmEvent},
+    swarm::{ConnectionId, NetworkBehaviour, SwarmEvent},
     tcp, yamux,
 };
 use sha2::{Digest, Sha256};
@@ -30,7 +33,9 @@ const MAX_CONNECTIONS_PER_PEER: u32 = 8;
 /// Longer than the pause between a buyer's payments, so that a lease keeps its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
-const REDIAL_EVERY: Duration = Duration::from_secs(2);
+const UPKEEP_EVERY: Duration = Duration::from_millis(500);
+/// How long a node may be connected without saying that it subscribes.
+const SUBSCRIPTION_PATIENCE: Duration = Duration::from_secs(2);
 /// gossipsub's own first heartbeat, which builds the mesh, would come after 5 s.
 const FIRST_HEARTBEAT: Duration = Duration::from_millis(100);
 /// Room for gossipsub's framing, and for a somewhat oversized message to be refused by name.
@@ -56,6 +61,8 @@ pub(super) struct Driver {
     topic: IdentTopic,
     /// The nodes to stay connected to.
     keep: Vec<Contact>,
+    /// Each peer's connections, oldest first, and when they were made.
+    connections: HashMap<PeerId, Vec<(ConnectionId, Instant)>>,
     events: mpsc::Sender<Event>,
     pub(super) addresses: watch::Sender<Vec<Multiaddr>>,
 }
@@ -99,7 +106,8 @@ impl Driver {
 
         let mut keep = if role == Role::Buyer { Vec::new() } else { network.first_nodes() };
         keep.retain(|node| node.peer != *swarm.local_peer_id());
-        Ok(Self { swarm, topic, keep, events, addresses: watch::Sender::default() })
+        let (connections, addresses) = Default::default();
+        Ok(Self { swarm, topic, keep, connections, events, addresses })
     }
 
     pub(super) fn peer_id(&self) -> PeerId {
@@ -124,7 +132,7 @@ impl Driver {
 
     /// Runs until every handle is dropped.
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
-        let mut redial = tokio::time::interval(REDIAL_EVERY);
+        let mut upkeep = tokio::time::interval(UPKEEP_EVERY);
         loop {
             tokio::select! {
                 biased;
@@ -132,13 +140,37 @@ impl Driver {
                     Some(command) => self.on_command(command),
                     None => return,
                 },
-                _ = redial.tick() => {
-                    for node in self.keep.clone() {
-                        // This fails for a node that is connected, or being dialed.
-                        let _ = self.swarm.dial(node.dial());
-                    }
-                }
+                _ = upkeep.tick() => self.keep_up(),
                 event = self.swarm.select_next_some() => self.on_event(event),
+            }
+        }
+    }
+
+    /// Stays connected to the first nodes, and mends what a peer's restart leaves behind.
+    ///
+    /// A peer that is killed leaves a connection that looks alive, and gossipsub sends its
+    /// subscriptions only on a peer's first. The restarted peer would never be heard again. So a
+    /// newer connection replaces the older, and a node that has not subscribed is dialed afresh.
+    fn keep_up(&mut self) {
+        for connections in self.connections.values() {
+            // One that loses the race between TCP and QUIC is gone at once.
+            if let [older @ .., (_, newest)] = &connections[..]
+                && newest.elapsed() >= UPKEEP_EVERY
+            {
+                older.iter().for_each(|(id, _)| _ = self.swarm.close_connection(*id));
+            }
+        }
+        for node in self.keep.clone() {
+            let Some((_, made)) = self.connections.get(&node.peer).and_then(|all| all.last())
+            else {
+                // This fails for a node that is being dialed.
+                let _ = self.swarm.dial(node.dial());
+                continue;
+            };
+            let is_subscribed = (self.swarm.behaviour().gossip.all_peers())
+                .any(|(peer, topics)| *peer == node.peer && topics.contains(&&self.topic.hash()));
+            if !is_subscribed && made.elapsed() >= SUBSCRIPTION_PATIENCE {
+                let _ = self.swarm.disconnect_peer_id(node.peer);
             }
         }
     }
@@ -168,6 +200,17 @@ impl Driver {
         let event = match event {
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.addresses.send_replace(self.swarm.listeners().cloned().collect());
+                return;
+            }
+            SwarmEvent::ConnectionEstablished { peer_id, connection_id, .. } => {
+                self.connections.entry(peer_id).or_default().push((connection_id, Instant::now()));
+                return;
+            }
+            SwarmEvent::ConnectionClosed { peer_id, connection_id, num_established, .. } => {
+                match self.connections.get_mut(&peer_id).filter(|_| num_established > 0) {
+                    Some(connections) => connections.retain(|(id, _)| *id != connection_id),
+                    None => drop(self.connections.remove(&peer_id)),
+                }
                 return;
             }
             // A machine that vanishes leaves its TCP connections open, and they block a redial.
