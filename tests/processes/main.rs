@@ -22,4 +22,5 @@ mod real_chains;
 mod reports;
 mod restarts;
 mod stock;
+mod stored;
 mod wallet;

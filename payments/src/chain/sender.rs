@@ -27,6 +27,8 @@ const FIRST_POLL: Duration = Duration::from_millis(10);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 /// Transactions that are mined first can turn a cheap write into a dear one.
 const SPARE_GAS: u64 = 100_000;
+/// The most that is paid for a unit of gas, unless another cap is set: 10 gwei.
+const DEFAULT_MAX_FEE_WEI: u128 = 10_000_000_000;
 const PLAIN_TRANSFER_GAS: u64 = 21_000;
 
 /// A transaction that succeeded.
@@ -57,13 +59,10 @@ impl Drop for Flight<'_> {
 }
 
 impl Sender {
-    /// The most that is paid for a unit of gas, unless another cap is set: 10 gwei.
-    pub const DEFAULT_MAX_FEE_WEI: u128 = 10_000_000_000;
-
     /// Sends with `key` on `chain`.
     pub fn new(chain: Chain, key: &Secret) -> Self {
         let (turn, in_flight) = Default::default();
-        Self { chain, key: key.signer(), max_fee_wei: Self::DEFAULT_MAX_FEE_WEI, turn, in_flight }
+        Self { chain, key: key.signer(), max_fee_wei: DEFAULT_MAX_FEE_WEI, turn, in_flight }
     }
 
     /// The same, with another cap on the price of gas.
