@@ -108,6 +108,14 @@ fn each_planted_bug_breaks_its_rule() {
     }
 }
 
+/// In these, the provider crashes after writing a payment and before telling the worker of it.
+#[test]
+fn seeds_that_once_failed_pass() {
+    for seed in [31_802, 44_043] {
+        assert_eq!(run(seed, None).err(), None);
+    }
+}
+
 #[test]
 fn a_seed_replays() {
     for seed in 0..20 {

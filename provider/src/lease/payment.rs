@@ -258,9 +258,7 @@ impl<S: Surroundings> Task<S> {
         leases.world.write(&paid, Some(answer.clone())).await.map_err(not_recorded)?;
         self.entry = paid;
 
-        if let Err(error) = self.job.note_paid(self.entry.record.life.paid_seconds()) {
-            tracing::error!(lease = %id, "cannot tell the worker of a payment: {error}");
-        }
+        self.note_paid();
         if opens_after.is_some() {
             let what = self.terms.slice.as_ref().unwrap_or(&self.terms.gpu);
             tracing::info!(lease = %id, "leased {} × {what} to {}", self.terms.count, payment.channel.payer());

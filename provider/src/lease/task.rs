@@ -48,6 +48,10 @@ impl<S: Surroundings> Task<S> {
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         let leases = self.leases.clone();
         if self.new.is_none() {
+            // A crash may have come between a payment's write and telling the worker of it.
+            if self.entry.record.life.state() != LeaseState::Ended {
+                self.note_paid();
+            }
             self.apply(Event::Restarted).await;
         }
         let mut audit = Box::pin(leases.audit(self.entry.channel.clone()));
@@ -158,6 +162,12 @@ impl<S: Surroundings> Task<S> {
             tracing::error!(lease = %self.terms.lease, "cannot {effect:?} the worker: {error}");
         }
         self.publish();
+    }
+
+    pub(super) fn note_paid(&self) {
+        if let Err(error) = self.job.note_paid(self.entry.record.life.paid_seconds()) {
+            tracing::error!(lease = %self.terms.lease, "cannot tell the worker what is paid: {error}");
+        }
     }
 
     pub(super) fn publish(&self) {
