@@ -50,7 +50,7 @@ fn a_detached_run_is_paid_for_and_attach_brings_its_results() {
     until("a renewal in the background", || (signed(&market, "other") > 600_000).then_some(()));
     let mut watcher = market.spawn("other", "attach nap");
     watcher.expect("asleep");
-    watcher.signal(Signal::INT);
+    watcher.signal(Signal::TERM);
     watcher.finish();
     assert_eq!(market.json("other", "ps")[0]["state"], "running");
     market.assert_billed(&market.json("other", "down nap"));

@@ -1,11 +1,14 @@
 //! `gpumart attach`, and the hidden `pay` that it leaves running.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, bail};
 use clap::Args;
 use gpumart_protocol::{LeaseId, Terms, api::LeaseState};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
 
 use super::{
     Context,
@@ -21,6 +24,8 @@ use crate::{
     stdio,
     terminal::{Stages, note},
 };
+
+const HOME_CHECK_EVERY: Duration = Duration::from_secs(2);
 
 /// Follow a lease to its end, and save its files. Ctrl-C leaves it running and paid for
 #[derive(Debug, Args)]
@@ -72,8 +77,20 @@ pub struct Pay {
 impl Pay {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        // It outlives the terminal that started it.
+        // It outlives the terminal that started it, but not its ledger.
         let _hangups = signal(SignalKind::hangup())?;
+        let deleted = async {
+            while !matches!(context.home.path().try_exists(), Ok(false)) {
+                sleep(HOME_CHECK_EVERY).await;
+            }
+        };
+        tokio::select! {
+            paid = self.pay(context) => paid,
+            () = deleted => bail!("{} has been deleted", context.home.path().display()),
+        }
+    }
+
+    async fn pay(&self, context: &Context) -> anyhow::Result<()> {
         note(&format!("paying, as process {}", std::process::id()));
         let buyer = Buyer::open(&context.home, &context.network).await?;
         let mut lease = buyer.reload(self.lease).await?;
