@@ -204,7 +204,9 @@ impl<S: Surroundings> Task<S> {
         // If only the ledger failed, the money has moved, and the same request may come again.
         let may_repeat =
             self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(Refusal::Other(_)));
-        if self.entry.record.life.is_funding() && !may_repeat {
+        // Another request with the same payment may overtake the one that opened the lease.
+        let Record { life, opened_by, .. } = &self.entry.record;
+        if life.is_funding() && *opened_by == purchase.request && !may_repeat {
             let why = Outcome::because(EndReason::ProviderFailed, "the first payment failed");
             self.apply(Event::End(why)).await;
         }
