@@ -1,0 +1,128 @@
+# shellcheck shell=bash
+# Starts a session's servers. They end with it.
+: "${rig_engines:?}" "${rig_state:?}" "${rig_kind:?}"
+
+# serve NAME COMMAND…
+serve() {
+  "${@:2}" >"$GPUMART_TEST_ENGINE_LOGS/$1.log" 2>&1 &
+  disown
+}
+
+# await NAME CURL_ARGS…: until the server answers.
+await() {
+  local deadline=$((SECONDS + 60))
+  until curl --silent --fail --max-time 5 --output /dev/null "${@:2}"; do
+    if [ $SECONDS -ge $deadline ]; then
+      echo "with-engine: $1 did not start. The logs end:" >&2
+      tail -n 20 "$GPUMART_TEST_ENGINE_LOGS"/*.log >&2
+      exit 2
+    fi
+    sleep 0.1
+  done
+}
+
+start_far_site() {
+  mkdir "$rig_state/site"
+  printf hello >"$rig_state/site/hello"
+  truncate --size 32M "$rig_state/site/big"
+  serve site in_far "$rig_engines/tools/bin/busybox" httpd -f -p 8080 -h "$rig_state/site"
+}
+
+# start_registry NAME ADDRESS [SETTING]: read-only, since every session shares the storage.
+start_registry() {
+  cat >"$rig_state/$1.yml" <<END
+version: 0.1
+log: {level: warn}
+http: {addr: "$2", secret: unused}
+storage:
+  filesystem: {rootdirectory: "$rig_engines/registries/$1"}
+  maintenance: {readonly: {enabled: true}, uploadpurging: {enabled: false}}
+${3:-}
+END
+  serve "$1-registry" docker-registry serve "$rig_state/$1.yml"
+}
+
+start_docker() {
+  # Left to dockerd, containerd would make /opt/containerd on the machine.
+  cat >"$rig_state/containerd.toml" <<END
+version = 2
+root = "$rig_state/containerd"
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+END
+  cat >"$rig_state/daemon.json" <<END
+{
+  "hosts": ["$DOCKER_HOST"],
+  "containerd": "/run/containerd/containerd.sock",
+  "data-root": "$rig_state/docker",
+  "exec-opts": ["native.cgroupdriver=cgroupfs"],
+  "init-path": "$rig_engines/docker/usr/bin/tini-static",
+  "features": {"cdi": true},
+  "cdi-spec-dirs": ["$GPUMART_TEST_CDI"],
+  "runtimes": {
+    "other-runc": {"path": "$rig_engines/tools/usr/sbin/runc"},
+    "runsc": {"path": "$rig_engines/tools/usr/bin/runsc"}
+  }
+}
+END
+  serve containerd containerd --config "$rig_state/containerd.toml"
+  serve engine dockerd --config-file "$rig_state/daemon.json"
+}
+
+# start_podman PREFIX RUNC
+start_podman() {
+  local prefix=$1 runc=$2
+  mkdir /etc/containers
+  echo '{"default": [{"type": "insecureAcceptAnything"}]}' >/etc/containers/policy.json
+  # Docker allows plain HTTP on loopback by itself.
+  printf '[[registry]]\nlocation = "%s"\ninsecure = true\n' \
+    "$GPUMART_TEST_REGISTRY" "$GPUMART_TEST_PRIVATE_REGISTRY" >/etc/containers/registries.conf
+  cat >/etc/containers/storage.conf <<END
+[storage]
+driver = "overlay"
+graphroot = "$rig_state/podman"
+runroot = "/run/containers/storage"
+END
+  cat >/etc/containers/containers.conf <<END
+[containers]
+log_driver = "k8s-file"
+init_path = "$rig_engines/podman-4/usr/bin/catatonit"
+# Podman's defaults are above the hard limits of a sandboxed machine.
+default_ulimits = ["nofile=$(ulimit -Hn):$(ulimit -Hn)", "nproc=$(ulimit -Hu):$(ulimit -Hu)"]
+
+[network]
+network_backend = "netavark"
+
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+image_copy_tmp_dir = "$rig_state"
+conmon_path = ["$prefix/bin/conmon"]
+# conda-forge has no aardvark-dns, so Podman 5 borrows Debian's.
+helper_binaries_dir = ["$prefix/lib/podman", "$rig_engines/podman-4/usr/lib/podman"]
+runtime = "runc"
+
+[engine.runtimes]
+runc = ["$runc"]
+other-runc = ["$runc"]
+END
+  serve engine "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"
+}
+
+start_servers() {
+  case $rig_kind in
+    docker) start_docker ;;
+    podman) start_podman "$rig_engines/podman" "$rig_engines/podman/bin/runc" ;;
+    podman-4) start_podman "$rig_engines/podman-4/usr" "$rig_engines/tools/usr/sbin/runc" ;;
+  esac
+  start_far_site
+  start_registry open "$GPUMART_TEST_REGISTRY"
+  # shellcheck disable=SC2016 # This is the bcrypt hash of open-sesame.
+  echo 'tester:$2b$04$ETx5Ss5TI0btbUG7bJqj3.F/.mcfIoBJx3cmcHeE9r5vsXuUaELB6' >"$rig_state/htpasswd"
+  start_registry private "$GPUMART_TEST_PRIVATE_REGISTRY" \
+    "auth: {htpasswd: {realm: test, path: \"$rig_state/htpasswd\"}}"
+
+  await "the far site" http://198.51.100.7:8080/hello
+  await "the registry" "http://$GPUMART_TEST_REGISTRY/v2/"
+  await "the private registry" --user tester:open-sesame "http://$GPUMART_TEST_PRIVATE_REGISTRY/v2/"
+  await "$rig_kind" --unix-socket "$GPUMART_TEST_ENGINE" http://localhost/_ping
+}

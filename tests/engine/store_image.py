@@ -1,0 +1,96 @@
+"""Writes an image into a registry's storage, so that making one needs no engine.
+
+Usage: store_image.py STORAGE NAME CONFIG_JSON LAYER_FOLDER…
+"""
+
+import gzip
+import hashlib
+import io
+import json
+import platform
+import sys
+import tarfile
+from pathlib import Path
+
+OCI = "application/vnd.oci.image"
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def archive(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    # GNU format keeps whole seconds, which is what Python's bytecode is checked against.
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for entry in sorted(folder.iterdir()):
+            tar.add(entry, arcname=entry.name)
+    return buffer.getvalue()
+
+
+class Repository:
+    """One repository, in the layout of docker-registry's filesystem driver."""
+
+    def __init__(self, storage: Path, name: str) -> None:
+        self.blobs = storage / "docker/registry/v2/blobs/sha256"
+        self.links = storage / "docker/registry/v2/repositories" / name
+
+    def add_blob(self, kind: str, content: bytes) -> dict[str, object]:
+        """Returns the descriptor by which a manifest names the blob."""
+        digest = self._store(content)
+        self._link(f"_layers/sha256/{digest}", digest)
+        return {
+            "mediaType": f"{OCI}.{kind}",
+            "digest": f"sha256:{digest}",
+            "size": len(content),
+        }
+
+    def tag_latest(self, manifest: bytes) -> None:
+        digest = self._store(manifest)
+        self._link(f"_manifests/revisions/sha256/{digest}", digest)
+        self._link("_manifests/tags/latest/current", digest)
+
+    def _store(self, content: bytes) -> str:
+        digest = sha256(content)
+        write(self.blobs / digest[:2] / digest / "data", content)
+        return digest
+
+    def _link(self, folder: str, digest: str) -> None:
+        write(self.links / folder / "link", f"sha256:{digest}".encode())
+
+
+def main() -> None:
+    storage, name, settings, *folders = sys.argv[1:]
+    repository = Repository(Path(storage), name)
+    layers = [archive(Path(folder)) for folder in folders]
+    config = {
+        "created": "2026-01-01T00:00:00Z",
+        "architecture": ARCHITECTURES[platform.machine()],
+        "os": "linux",
+        "config": json.loads(settings),
+        "rootfs": {
+            "type": "layers",
+            "diff_ids": [f"sha256:{sha256(layer)}" for layer in layers],
+        },
+        "history": [{"created_by": Path(folder).name} for folder in folders],
+    }
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{OCI}.manifest.v1+json",
+        "config": repository.add_blob("config.v1+json", json.dumps(config).encode()),
+        "layers": [
+            repository.add_blob("layer.v1.tar+gzip", gzip.compress(layer, 6, mtime=0))
+            for layer in layers
+        ],
+    }
+    repository.tag_latest(json.dumps(manifest).encode())
+
+
+if __name__ == "__main__":
+    main()
