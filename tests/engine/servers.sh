@@ -1,19 +1,28 @@
 # shellcheck shell=bash
 # Starts a session's servers. They end with it.
 : "${rig_engines:?}" "${rig_state:?}" "${rig_kind:?}"
+rig_servers=()
 
 # serve NAME COMMAND…
 serve() {
   "${@:2}" >"$GPUMART_TEST_ENGINE_LOGS/$1.log" 2>&1 &
+  rig_servers+=($!)
   disown
+}
+
+all_running() {
+  local server
+  for server in "${rig_servers[@]}"; do
+    [ -d "/proc/$server" ] || return 1
+  done
 }
 
 # await NAME CURL_ARGS…: until the server answers.
 await() {
   local deadline=$((SECONDS + 60))
   until curl --silent --fail --max-time 5 --output /dev/null "${@:2}"; do
-    if [ $SECONDS -ge $deadline ]; then
-      echo "with-engine: $1 did not start. The logs end:" >&2
+    if ! all_running || [ $SECONDS -ge $deadline ]; then
+      echo "with-engine: gave up waiting for $1. The logs end:" >&2
       tail -n 20 "$GPUMART_TEST_ENGINE_LOGS"/*.log >&2
       exit 2
     fi
@@ -95,6 +104,8 @@ network_backend = "netavark"
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "file"
+# Podman 4 reads it from this table.
+init_path = "$rig_engines/podman-4/usr/bin/catatonit"
 image_copy_tmp_dir = "$rig_state"
 conmon_path = ["$prefix/bin/conmon"]
 # conda-forge has no aardvark-dns, so Podman 5 borrows Debian's.
@@ -105,7 +116,11 @@ runtime = "runc"
 runc = ["$runc"]
 other-runc = ["$runc"]
 END
-  serve engine "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"
+  # conda-forge's build would look under its own prefix.
+  serve engine env CONTAINERS_CONF=/etc/containers/containers.conf \
+    CONTAINERS_STORAGE_CONF=/etc/containers/storage.conf \
+    CONTAINERS_REGISTRIES_CONF=/etc/containers/registries.conf \
+    "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"
 }
 
 start_servers() {
