@@ -67,10 +67,7 @@ END
   "init-path": "$rig_engines/docker/usr/bin/tini-static",
   "features": {"cdi": true},
   "cdi-spec-dirs": ["$GPUMART_TEST_CDI"],
-  "runtimes": {
-    "other-runc": {"path": "$rig_engines/tools/usr/sbin/runc"},
-    "runsc": {"path": "$rig_engines/tools/usr/bin/runsc"}
-  }
+  "runtimes": {"other-runc": {"path": "$rig_engines/tools/usr/sbin/runc"}}
 }
 END
   serve containerd containerd --config "$rig_state/containerd.toml"
