@@ -18,16 +18,20 @@ use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer::{
     commands::{
-        self, Attach, Context, Down, FAILURE_EXIT_CODE, Logs, Mcp, Offers, Pay, Ps, Run,
-        WalletCommand,
+        self, Attach, Context, Cp, Down, Exec, FAILURE_EXIT_CODE, Forward, Logs, Mcp, Offers, Pay,
+        Ps, Rent, Run, Share, Ssh, WalletCommand,
     },
     terminal::note,
 };
 use gpumart_node::{Home, Network};
+use gpumart_provider::{inside, worker};
 use tracing_subscriber::EnvFilter;
 use url::Url;
 
-use crate::report::{Report, Side};
+use crate::{
+    provide::ProvideCommand,
+    report::{Report, Side},
+};
 
 /// A GPU marketplace with no operator
 #[derive(Parser)]
@@ -56,15 +60,21 @@ enum Command {
     Demo(demo::Demo),
     Offers(Offers),
     Run(Box<Run>),
+    Rent(Box<Rent>),
     Attach(Attach),
     Ps(Ps),
     Logs(Logs),
+    Exec(Exec),
+    Ssh(Ssh),
+    Cp(Cp),
+    Forward(Forward),
+    Share(Share),
     Down(Down),
     Wallet(WalletCommand),
     /// Sum what your leases have cost
     Costs(Report),
     Mcp(Mcp),
-    Provide(Box<provide::Provide>),
+    Provide(Box<ProvideCommand>),
     /// Sum what this home's provider has earned, and its gas
     Earnings(Report),
     Node(node::NodeCommand),
@@ -78,6 +88,13 @@ enum Command {
     #[command(hide = true)]
     Worker {
         folder: PathBuf,
+        task: Option<worker::Task>,
+    },
+    /// Be a container's first process. Only a worker starts this
+    #[command(hide = true)]
+    Inside {
+        #[arg(long)]
+        sftp: bool,
     },
 }
 
@@ -86,17 +103,22 @@ fn main() {
         let _ = error.print();
         // A script must be able to tell a bad flag of `run` from a job that exits with 2.
         let named = Cli::command().ignore_errors(true).try_get_matches();
-        let is_run =
-            named.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
+        let is_run = named.is_ok_and(|matches| {
+            matches!(matches.subcommand_name(), Some("run" | "rent" | "attach" | "exec"))
+        });
         let failed = is_run && error.use_stderr();
         process::exit(if failed { FAILURE_EXIT_CODE.into() } else { error.exit_code() })
     });
-    if let Command::Worker { folder } = &cli.command {
-        gpumart_provider::worker::run(folder);
+    match &cli.command {
+        Command::Worker { folder, task } => worker::run(folder, *task),
+        Command::Inside { sftp } => inside::run(*sftp),
+        command => start_logging(command),
     }
-    start_logging(&cli.command);
 
-    let failure = if matches!(cli.command, Command::Run(_) | Command::Attach(_)) {
+    let failure = if matches!(
+        cli.command,
+        Command::Run(_) | Command::Rent(_) | Command::Attach(_) | Command::Exec(_)
+    ) {
         FAILURE_EXIT_CODE
     } else {
         1
@@ -118,8 +140,18 @@ impl Cli {
     async fn run(self) -> anyhow::Result<u8> {
         let Self { command, json, network, home, rpc } = self;
         let context = || context(network.clone(), home.clone(), rpc.clone(), json);
+        let run = async |run: Run| match run.is_dry() {
+            true => run.show(&Home::new(home.clone())?, json).map(|()| 0),
+            false => run.run(&context()?).await,
+        };
         match command {
-            Command::Run(run) => return run.run(&context()?).await,
+            Command::Run(job) => return run(*job).await,
+            Command::Rent(rent) => return run((*rent).into()).await,
+            Command::Exec(exec) => return exec.run(&context()?).await,
+            Command::Ssh(ssh) => ssh.run(&context()?).await,
+            Command::Cp(cp) => cp.run(&context()?).await,
+            Command::Forward(forward) => forward.run(&context()?).await,
+            Command::Share(share) => share.run(&context()?).await,
             Command::Attach(attach) => return attach.run(&context()?).await,
             Command::Pay(pay) => pay.run(&context()?).await,
             Command::Mcp(mcp) => mcp.run(&context()?).await,
@@ -141,10 +173,17 @@ impl Cli {
             Command::Logs(logs) => logs.run(&context()?).await,
             Command::Down(down) => down.run(&context()?).await,
             Command::Wallet(wallet) => wallet.run(&context()?).await,
-            Command::Provide(provide) => provide.run(&context()?).await,
+            Command::Provide(provide) => match *provide {
+                ProvideCommand { action: Some(action), .. } => {
+                    action.run(&Home::new(home)?, json).await
+                }
+                ProvideCommand { daemon, .. } => daemon.run(&context()?).await,
+            },
             Command::Node(node) => node.run(&context()?).await,
             Command::Devnet(devnet) => devnet.run(rpc, json).await,
-            Command::Worker { .. } => unreachable!("a worker never starts the runtime"),
+            Command::Worker { .. } | Command::Inside { .. } => {
+                unreachable!("they start no runtime")
+            }
         }
         .map(|()| 0)
     }

@@ -1,5 +1,8 @@
 //! `gpumart provide`.
 
+mod actions;
+mod containers;
+
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
@@ -8,9 +11,9 @@ use gpumart_buyer::{
     commands::{Context, parse_address, parse_duration, parse_price},
     terminal::describe,
 };
-use gpumart_node::{Home, Multiaddr, Network, http::Listener};
+use gpumart_node::{Home, Multiaddr, Network, clock, http::Listener};
 use gpumart_payments::ChainSpec;
-use gpumart_protocol::{Address, Label, Score, ScoreBasis, Tariff, Usdc};
+use gpumart_protocol::{Address, Host, Label, Score, ScoreBasis, Tariff, Usdc};
 use gpumart_provider::{Config, Inventory, Provider, SimulatedCards};
 use serde_json::json;
 use url::Url;
@@ -23,10 +26,19 @@ const ASSUMED_ETH_PRICE: Usdc = Usdc::from_micros(3_000_000_000);
 
 /// List this host's GPUs, and run the leases that buyers pay for
 #[derive(Debug, Args)]
+#[command(subcommand_negates_reqs = true)]
+pub(crate) struct ProvideCommand {
+    #[command(subcommand)]
+    pub(crate) action: Option<actions::Action>,
+    #[command(flatten)]
+    pub(crate) daemon: Provide,
+}
+
+#[derive(Debug, Args)]
 pub(crate) struct Provide {
     /// USDC for an hour of one card. A slice costs its share of the compute
-    #[arg(long, value_parser = asking_price, allow_negative_numbers = true)]
-    price: Usdc,
+    #[arg(long, value_parser = asking_price, allow_negative_numbers = true, required = true)]
+    price: Option<Usdc>,
     /// Offer cards that do not exist, such as H100:8, on a network that allows it
     #[arg(long, value_name = "MODEL[:N]", value_delimiter = ',')]
     simulate: Vec<SimulatedCards>,
@@ -64,6 +76,14 @@ pub(crate) struct Provide {
     /// A libp2p address to listen on [default: TCP and QUIC on port 7421, or any on a devnet]
     #[arg(long, value_name = "MULTIADDR")]
     listen: Vec<Multiaddr>,
+    /// When this host leaves the market, and its leases end: 12h, or 2027-01-31T18:00Z
+    #[arg(long, value_name = "TIME", value_parser = until)]
+    until: Option<u64>,
+    /// Give this wallet no lease
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
+    refuse_payer: Vec<Address>,
+    #[command(flatten)]
+    containers: containers::ContainerFlags,
 }
 
 impl Provide {
@@ -77,7 +97,11 @@ impl Provide {
             let (price, free, evidence) = (offer.price_per_hour, offer.available, offer.evidence);
             words += &format!("\n  {what} at {price} an hour, {free} free, {evidence}");
         }
-        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http });
+        let Host { runtimes, internet, .. } = provider.host();
+        let names: Vec<&str> = runtimes.iter().map(|runtime| &**runtime).collect();
+        let reach = if *internet { "Containers reach" } else { "No job reaches" };
+        words += &format!("\nRuntimes: {}. {reach} the internet.", names.join(", "));
+        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http, "runtimes": runtimes });
         daemon::ready(&line, &words, context.json)?.await;
         provider.stop().await;
         Ok(())
@@ -90,9 +114,7 @@ impl Provide {
         network: &Network,
     ) -> anyhow::Result<(Provider, Option<String>)> {
         let inventory = if self.simulate.is_empty() {
-            let inventory = Inventory::from_nvml()?;
-            tracing::warn!("a lease books its card or slice, but a WASI job cannot call the GPU");
-            inventory
+            Inventory::from_nvml()?
         } else {
             Inventory::simulated(&self.simulate, self.mig)?
         };
@@ -113,7 +135,10 @@ impl Provide {
             }),
             claim_every: self.claim_every,
             inventory,
-            price_per_hour: self.price,
+            price_per_hour: self.price.context("--price is missing")?,
+            containers: self.containers.choose(!self.simulate.is_empty(), network)?,
+            refused_payers: self.refuse_payer,
+            until: self.until,
             min_charge: self.min_charge,
             scores: self.score,
             country: self.country,
@@ -140,6 +165,25 @@ fn min_charge(text: &str) -> anyhow::Result<Usdc> {
     let amount = text.parse()?;
     ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it is at most {}", Tariff::MAX_MIN_CHARGE);
     Ok(amount)
+}
+
+/// A length of time from now, or a time in UTC. Gives Unix seconds.
+fn until(text: &str) -> anyhow::Result<u64> {
+    let bare = text.trim().trim_end_matches(['Z', 'z']);
+    let as_time = ["", ":00", "T00:00:00"]
+        .iter()
+        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{bare}{rest}")).ok());
+    let until = match as_time {
+        Some(time) => time.duration_since(std::time::UNIX_EPOCH)?.as_secs(),
+        None => {
+            let stay = parse_duration(text).ok().context(
+                "write a length such as 12h, or a time in UTC such as 2027-01-31T18:00Z",
+            )?;
+            clock::now().saturating_add(stay.as_secs())
+        }
+    };
+    ensure!(until > clock::now(), "that time has passed");
+    Ok(until)
 }
 
 fn gwei(text: &str) -> anyhow::Result<u128> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, bail};
 use gpumart_node::{Home, Multiaddr, Network, Peer, Role};
 use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
-use gpumart_protocol::{Document, Identity, Label, LeaseId, PeerKey, printable};
+use gpumart_protocol::{Document, Identity, Image, Label, LeaseId, PeerKey, printable};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -26,6 +26,9 @@ pub struct Record {
     pub gpu: Label,
     /// The MIG profile.
     pub slice: Option<Label>,
+    /// The job's image, if it is a container.
+    #[serde(default)]
+    pub image: Option<Image>,
     /// How it is paid.
     pub plan: Plan,
     /// In hex, for a lease that another wallet opened and handed over.

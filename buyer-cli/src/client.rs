@@ -14,7 +14,10 @@ use axum::{
 };
 use gpumart_node::{
     Contact, Peer, ask,
-    http::{ApiError, read_json},
+    http::{
+        ApiError, read_json,
+        tunnel::{self, Duplex},
+    },
 };
 use gpumart_payments::x402::{self, Header, Payment};
 use gpumart_protocol::{
@@ -97,6 +100,17 @@ impl Client {
     ) -> anyhow::Result<Response> {
         let answer = within(ANSWER_TIMEOUT, self.send(self.request(method, route), body.into()));
         Ok(ApiError::check(answer.await?).await?)
+    }
+
+    /// Makes a call that becomes a stream in both directions.
+    pub(crate) async fn tunnel(
+        &self,
+        method: Method,
+        route: &str,
+        body: Body,
+    ) -> anyhow::Result<impl Duplex + use<>> {
+        let request = self.request(method, route).header(header::UPGRADE, tunnel::PROTOCOL);
+        tunnel::open(within(ANSWER_TIMEOUT, self.send(request, body)).await?).await
     }
 
     /// The lease's status, as soon as it is settled or past a state, or else after `wait_s`.

@@ -2,6 +2,9 @@
 
 mod attach;
 mod conclude;
+mod cp;
+mod exec;
+mod forward;
 mod handoff;
 mod leases;
 mod mcp;
@@ -9,6 +12,7 @@ mod offers;
 mod reclaim;
 mod run;
 mod selection;
+mod ssh;
 mod values;
 mod wallet;
 
@@ -16,11 +20,15 @@ use std::path::PathBuf;
 
 pub use attach::{Attach, Pay};
 pub use conclude::{FAILURE_EXIT_CODE, Finished};
+pub use cp::Cp;
+pub use exec::Exec;
+pub use forward::{Forward, Share};
 use gpumart_node::{Home, Network};
 pub use leases::{Down, Logs, Ps, costs};
 pub use mcp::Mcp;
 pub use offers::Offers;
-pub use run::Run;
+pub use run::{Rent, Run};
+pub use ssh::Ssh;
 pub use values::{parse_address, parse_duration, parse_label, parse_price};
 pub use wallet::{Balances, WalletCommand};
 

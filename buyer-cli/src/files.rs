@@ -1,169 +1,205 @@
-//! Filling a job's work folder, and bringing back what the job wrote there.
+//! Files between this machine and a lease's work folder. Each is sent on its own, can be resumed,
+//! and is checked. No archive is unpacked, and no link is made on either side.
+
+mod download;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod upload;
 
 use std::{
-    collections::BTreeSet,
-    fs,
-    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
-use axum::{
-    body::{Body, Bytes},
-    http::{Method, header},
-};
-use cap_std::{ambient_authority, fs::Dir};
-use futures::{StreamExt, TryStreamExt, stream};
-use gpumart_node::http::read_json;
+use anyhow::{anyhow, bail, ensure};
+use axum::{body::Bytes, http::Method};
+use gpumart_node::http::{ApiError, read_body};
 use gpumart_protocol::{
-    Limits, MIB, WorkPath,
+    Limits, WorkPath,
     api::{FileEntry, FileList},
+    printable,
 };
+use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::{
-    fs::File,
-    io::{AsyncReadExt, AsyncWriteExt},
-};
-use tokio_util::io::ReaderStream;
-use walkdir::WalkDir;
 
-use crate::client::{ANSWER_TIMEOUT, Client, retry, within};
+pub(crate) use self::{
+    download::Download,
+    scan::{Content, Scan, Upload},
+};
+use crate::client::{Client, retry};
 
 const TRANSFERS_AT_ONCE: usize = 8;
+/// How long a transfer is tried again while it makes no headway.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
-const CHUNK_BYTES: usize = 256 * 1024;
-/// The most files, each with the longest path.
+/// A page of files, each with the longest path.
 const MAX_LIST_BYTES: usize = 16 << 20;
+/// Of all the paths in a list.
+const MAX_PATHS_BYTES: usize = 256 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
-/// Something to put in the work folder.
-pub(crate) struct Upload {
-    pub(crate) path: WorkPath,
-    /// `None` for a folder.
-    pub(crate) file: Option<(Source, u64)>,
+/// A lease's work folder.
+pub(crate) struct Remote<'a> {
+    client: &'a Client,
+    /// Providers from before there were transfers have only plain uploads and downloads.
+    checks: bool,
+    /// Bytes that did not have to be sent again.
+    resumed: AtomicU64,
 }
 
-pub(crate) enum Source {
-    Disk(PathBuf),
-    Memory(Bytes),
+/// Files of a work folder.
+pub(crate) struct Listing {
+    pub(crate) files: Vec<FileEntry>,
+    /// Links, special files and odd names.
+    pub(crate) omitted: usize,
 }
 
-/// Lists a local folder, and checks that all of it can be sent, before anything is paid.
-pub(crate) fn scan(root: &Path) -> anyhow::Result<Vec<Upload>> {
-    ensure!(fs::metadata(root)?.is_dir(), "it is not a folder");
-    let mut uploads = Vec::new();
-    for entry in WalkDir::new(root).min_depth(1).sort_by_file_name() {
-        let entry = entry?;
-        let (local, kind) = (entry.path(), entry.file_type());
-        if !kind.is_file() && !kind.is_dir() {
-            tracing::warn!("{local:?} is a link or a special file, and is not uploaded");
-            continue;
+fn escaped(path: &WorkPath) -> impl std::fmt::Display {
+    utf8_percent_encode(path.as_str(), ESCAPED)
+}
+
+fn has_code(error: &anyhow::Error, code: &str) -> bool {
+    error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
+}
+
+impl<'a> Remote<'a> {
+    pub(crate) async fn of(client: &'a Client) -> anyhow::Result<Self> {
+        let mut remote = Self { client, checks: true, resumed: AtomicU64::new(0) };
+        match remote.page("/transfers").await {
+            Err(error) if has_code(&error, "not_found") => remote.checks = false,
+            answer => drop(answer?),
         }
-        let name = local.strip_prefix(root)?.to_str();
-        let path = name.with_context(|| format!("{local:?} is not UTF-8"))?.parse()?;
-        let opened = fs::File::open(local).with_context(|| format!("cannot read {local:?}"))?;
-        let bytes = opened.metadata()?.len();
-        uploads.push(Upload {
-            path,
-            file: kind.is_file().then(|| (Source::Disk(local.into()), bytes)),
-        });
-        ensure!(uploads.len() < Limits::MAX_FILES, "it has {} files or more", Limits::MAX_FILES);
+        Ok(remote)
     }
-    Ok(uploads)
-}
 
-fn route(path: &WorkPath) -> String {
-    format!("/files/{}", utf8_percent_encode(path.as_str(), ESCAPED))
-}
+    pub(crate) fn resumed_bytes(&self) -> u64 {
+        self.resumed.load(Ordering::Relaxed)
+    }
 
-/// Uploads everything, and returns the files as the provider then has them.
-pub(crate) async fn upload(
-    client: &Client,
-    uploads: &[Upload],
-) -> anyhow::Result<BTreeSet<FileEntry>> {
-    let sending = stream::iter(uploads).map(|upload| async move {
-        let sent = retry(TRANSFER_PATIENCE, || send(client, upload)).await;
-        sent.with_context(|| format!("cannot upload {}", upload.path))
-    });
-    let entries: Vec<_> = sending.buffer_unordered(TRANSFERS_AT_ONCE).try_collect().await?;
-    Ok(entries.into_iter().flatten().collect())
-}
+    /// Fails unless the folder is still there, for another lease to take up.
+    pub(crate) async fn is_kept(&self) -> anyhow::Result<()> {
+        ensure!(self.checks, "its provider's gpumart is too old to hand on a work folder");
+        self.page("/files").await.map(drop)
+    }
 
-async fn send(client: &Client, upload: &Upload) -> anyhow::Result<Option<FileEntry>> {
-    let Some((source, bytes)) = &upload.file else {
-        client.call(Method::PUT, &(route(&upload.path) + "/"), Bytes::new()).await?;
-        return Ok(None);
-    };
-    let body = match source {
-        Source::Memory(content) => Body::from(content.clone()),
-        Source::Disk(path) => {
-            let file = File::open(path).await?.take(*bytes);
-            Body::from_stream(ReaderStream::with_capacity(file, CHUNK_BYTES))
-        }
-    };
-    let request = client.request(Method::PUT, &route(&upload.path));
-    let answer = client.send(request.header(header::CONTENT_LENGTH, *bytes), body).await?;
-    read_json(answer, MAX_LIST_BYTES).await.map(Some)
-}
+    fn route(&self, path: &WorkPath) -> String {
+        format!("/{}/{}", if self.checks { "transfers" } else { "files" }, escaped(path))
+    }
 
-/// Saves under `out` the files that differ from what was `uploaded`, up to the lease's disk limit.
-pub(crate) async fn download(
-    client: &Client,
-    uploaded: &BTreeSet<FileEntry>,
-    limits: &Limits,
-    out: &Path,
-) -> anyhow::Result<Vec<PathBuf>> {
-    let list = || async {
-        read_json(client.call(Method::GET, "/files", Bytes::new()).await?, MAX_LIST_BYTES).await
-    };
-    let FileList { page, mut omitted } = retry(TRANSFER_PATIENCE, list).await?;
-    let (mut wanted, mut room) = (Vec::new(), limits.disk_mib.saturating_mul(MIB));
-    for entry in page.items.into_iter().filter(|entry| !uploaded.contains(entry)) {
-        match room.checked_sub(entry.bytes).filter(|_| wanted.len() < Limits::MAX_FILES) {
-            Some(left) => {
-                room = left;
-                wanted.push(entry);
+    async fn page(&self, route: &str) -> anyhow::Result<FileList> {
+        // A body that is cut off is worth another try, and one that is malformed is not.
+        let get = || async {
+            let body = self.client.call(Method::GET, route, Bytes::new()).await?.into_body();
+            read_body(body, MAX_LIST_BYTES).await.map_err(|error| anyhow!(error.to_string()))
+        };
+        serde_json::from_slice(&retry(TRANSFER_PATIENCE, get).await?).map_err(|error| {
+            anyhow!("the provider's list of files is refused: {}", printable(&error.to_string()))
+        })
+    }
+
+    /// The files at or below a path, or `None` if there is nothing there.
+    pub(crate) async fn list(&self, under: Option<&WorkPath>) -> anyhow::Result<Option<Listing>> {
+        let asked = under.map(|under| format!("under={}&", escaped(under))).unwrap_or_default();
+        let (mut listing, mut cursor) = (Listing { files: Vec::new(), omitted: 0 }, String::new());
+        let mut path_bytes = 0;
+        loop {
+            let FileList { page, omitted } = match self
+                .page(&format!("/files?{asked}{cursor}"))
+                .await
+            {
+                Err(error) if under.is_some() && has_code(&error, "not_found") => return Ok(None),
+                page => page?,
+            };
+            // A provider could answer with other files than were asked for, or with no end of them.
+            let is_whole_page = page.items.len() >= Limits::MAX_FILES;
+            let is_asked =
+                |file: &FileEntry| under.is_none_or(|under| file.path.below(under).is_some());
+            path_bytes += page.items.iter().map(|file| file.path.as_str().len()).sum::<usize>();
+            listing.files.extend(page.items.into_iter().filter(is_asked));
+            listing.omitted = listing.omitted.saturating_add(omitted);
+            let fits =
+                listing.files.len() <= Limits::MAX_CONTAINER_FILES && path_bytes <= MAX_PATHS_BYTES;
+            ensure!(fits, "the provider lists more files than a work folder can have");
+            match page.next {
+                Some(next) if is_whole_page => {
+                    cursor = format!("cursor={}", escaped(&next.parse()?))
+                }
+                Some(_) => bail!("the provider's list of files is cut short"),
+                None => return Ok(Some(listing)),
             }
-            None => omitted = omitted.saturating_add(1),
         }
     }
-    if omitted > 0 {
-        tracing::warn!("not brought back: {omitted} links, odd names or files past the disk limit");
-    }
-    if wanted.is_empty() {
-        return Ok(Vec::new());
-    }
-
-    fs::create_dir_all(out)?;
-    let folder = &Dir::open_ambient_dir(out, ambient_authority())?;
-    let fetching = stream::iter(&wanted).map(|entry| async move {
-        let fetched = fetch(client, entry, folder).await;
-        fetched.with_context(|| format!("cannot fetch {}", entry.path))?;
-        Ok(out.join(entry.path.as_str()))
-    });
-    fetching.buffered(TRANSFERS_AT_ONCE).try_collect().await
 }
 
-/// A file takes its name only once it is whole, so a failure spoils no file that was there.
-async fn fetch(client: &Client, entry: &FileEntry, folder: &Dir) -> anyhow::Result<()> {
-    let path = Path::new(entry.path.as_str());
-    folder.create_dir_all(path.parent().unwrap_or(path))?;
-    let draft = path.with_file_name(format!(".gpumart-{:016x}", rand::random::<u64>()));
-    let file = folder.create(&draft)?.into_std();
-    let received = retry(TRANSFER_PATIENCE, || receive(client, entry, &file)).await;
-    let saved = received.and_then(|()| Ok(folder.rename(&draft, folder, path)?));
-    saved.inspect_err(|_| drop(folder.remove_file(&draft)))
+/// One file's part of a bar, and how far the file has come.
+#[derive(Clone)]
+struct Progress {
+    bar: ProgressBar,
+    reached: Arc<AtomicU64>,
+    /// Grows whenever the file moves, even over ground that an earlier try covered.
+    steps: Arc<AtomicU64>,
 }
 
-async fn receive(client: &Client, entry: &FileEntry, file: &fs::File) -> anyhow::Result<()> {
-    let mut file = File::from_std(file.try_clone()?);
-    tokio::io::AsyncSeekExt::rewind(&mut file).await?;
-    let answer = client.call(Method::GET, &route(&entry.path), Bytes::new()).await?;
-    let (mut chunks, mut left) = (answer.into_body().into_data_stream(), entry.bytes);
-    while let Some(chunk) = within(ANSWER_TIMEOUT, async { Ok(chunks.try_next().await?) }).await? {
-        left = left.checked_sub(chunk.len() as u64).context("it is longer than it was listed")?;
-        file.write_all(&chunk).await?;
+impl Progress {
+    fn of(bar: &ProgressBar) -> Self {
+        Self { bar: bar.clone(), reached: Arc::default(), steps: Arc::default() }
     }
-    ensure!(left == 0, "it is shorter than it was listed");
-    Ok(file.flush().await?)
+
+    fn reach(&self, position: u64) {
+        self.steps.fetch_add(1, Ordering::Relaxed);
+        self.bar.inc(position.saturating_sub(self.reached.fetch_max(position, Ordering::Relaxed)));
+    }
+
+    /// Repeats a transfer that was cut off, for as long as it gets further. A draft that proves
+    /// not to be the start of the file is gone by then, and is worth one new beginning.
+    async fn persist<T, F>(
+        &self,
+        is_mismatch: impl Fn(&anyhow::Error) -> bool,
+        attempt: impl Fn(bool) -> F,
+    ) -> anyhow::Result<T>
+    where
+        F: Future<Output = anyhow::Result<T>>,
+    {
+        let (mut mismatches, mut best, mut is_first) = (0, 0, true);
+        let mut deadline = tokio::time::Instant::now() + TRANSFER_PATIENCE;
+        loop {
+            let error = match attempt(std::mem::take(&mut is_first)).await {
+                Ok(done) => return Ok(done),
+                Err(error) => error,
+            };
+            let (now, reached) =
+                (tokio::time::Instant::now(), self.reached.load(Ordering::Relaxed));
+            if reached > best {
+                (best, deadline) = (reached, now + TRANSFER_PATIENCE);
+            }
+            if is_mismatch(&error) {
+                mismatches += 1;
+            } else if error.is::<ApiError>() || error.is::<Final>() {
+                return Err(error);
+            }
+            if mismatches > 1 || now > deadline {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+}
+
+/// Marks an error that another try would only repeat.
+#[derive(Debug)]
+struct Final(String);
+
+impl std::fmt::Display for Final {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Final {}
+
+fn local(error: std::io::Error) -> Final {
+    Final(error.to_string())
 }

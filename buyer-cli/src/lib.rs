@@ -3,7 +3,8 @@
 //! A `Buyer` holds the wallet and the ledger. `rent` goes down the matches until a provider takes
 //! its payment, `payer` keeps paying within the `budget`, and `settle` checks the receipt against
 //! the chain. A `session` is one lease's real surroundings, with the lease API as its `client`,
-//! under `files` and `stdio`. Nothing that a node or a provider says is believed without a check.
+//! under `files`, `ports` and `stdio`. `jobfile` reads what people have written for other services.
+//! Nothing that a node or a provider says is believed without a check.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -16,7 +17,9 @@ mod client;
 pub mod commands;
 mod files;
 mod interrupt;
+mod jobfile;
 mod payer;
+mod ports;
 mod rent;
 mod session;
 mod settle;

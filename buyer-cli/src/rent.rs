@@ -11,7 +11,7 @@ use gpumart_payments::{
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
-    B256, Job, Label, MIB, RequestedLimits, Signed, Terms, Usdc, api::CreateLease,
+    B256, Host, Job, Label, Limits, MIB, RequestedLimits, Signed, Terms, Usdc, api::CreateLease,
 };
 use sha2::{Digest, Sha256};
 
@@ -33,7 +33,6 @@ const QUOTE_TIMEOUT: Duration = Duration::from_secs(25);
 /// What to rent any match for.
 pub(crate) struct Wish {
     pub(crate) job: Job,
-    pub(crate) count: u32,
     pub(crate) name: Option<Label>,
     pub(crate) labels: BTreeMap<Label, Label>,
     pub(crate) prepay_s: u64,
@@ -47,6 +46,7 @@ pub(crate) struct Wish {
 pub(crate) struct Rented {
     pub(crate) lease: Lease,
     pub(crate) terms: Signed<Terms>,
+    pub(crate) host: Host,
     _turn: Turn,
 }
 
@@ -54,14 +54,15 @@ pub(crate) struct Rented {
 struct Quoted<'a> {
     listing: Listing<'a>,
     plan: Plan,
+    limits: Limits,
     body: Vec<u8>,
     channel: Channel,
 }
 
-/// Rents the first of `matches` that works out. `cancelled` is asked before each payment.
+/// Rents the first of `matches`, each an offer and a count, that works out. `cancelled` is asked before each payment.
 pub(crate) async fn rent(
     buyer: &Buyer,
-    matches: &[Listing<'_>],
+    matches: &[(Listing<'_>, u32)],
     wish: &Wish,
     budget: Usdc,
     stages: &Stages,
@@ -69,11 +70,11 @@ pub(crate) async fn rent(
 ) -> anyhow::Result<Rented> {
     let (chain, address) = (buyer.chain().await?, buyer.wallet.address());
     let (mut budget, mut faults) = (Budget::new(budget), Vec::<(String, String)>::new());
-    for &listing in matches {
-        let what = describe(wish.count, &listing.offer.gpu, listing.offer.slice.as_ref());
+    for &(listing, count) in matches {
+        let what = describe(count, &listing.offer.gpu, listing.offer.slice.as_ref());
         let what = format!("{what} at {} an hour", listing.offer.price_per_hour);
         let attempt = async {
-            let quoted = quote(buyer, listing, wish, budget.left(clock::now()));
+            let quoted = quote(buyer, listing, count, wish, budget.left(clock::now()));
             let (quoted, free) =
                 tokio::try_join!(quoted, async { Ok(chain.balance(address).await?) })?;
             let plan = quoted.plan;
@@ -105,11 +106,12 @@ pub(crate) async fn rent(
 async fn quote<'a>(
     buyer: &Buyer,
     listing: Listing<'a>,
+    count: u32,
     wish: &Wish,
     budget: Usdc,
 ) -> anyhow::Result<Quoted<'a>> {
     let (offer, host) = (listing.offer, listing.host());
-    let tariff = offer.tariff(host, wish.count);
+    let tariff = offer.tariff(host, count);
     let plan =
         Plan::new(tariff, budget, wish.job.limits.seconds, wish.prepay_s).with_context(|| {
             let (least, what) = match wish.prepay_s {
@@ -119,8 +121,9 @@ async fn quote<'a>(
             format!("--budget has {budget} USDC, and {what} {least}")
         })?;
     let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
-    let disk_mib = limits.grant(offer, wish.count)?.disk_mib;
-    let upload_mib = wish.upload_bytes.unwrap_or(0).div_ceil(MIB);
+    let job = Job { limits, ..wish.job.clone() };
+    let limits = job.grant(offer, count)?;
+    let (upload_mib, disk_mib) = (wish.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
     ensure!(
         upload_mib <= disk_mib,
         "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
@@ -129,8 +132,8 @@ async fn quote<'a>(
     let request = CreateLease {
         offer: offer.id,
         seconds: plan.first_seconds,
-        job: Job { limits, ..wish.job.clone() },
-        count: wish.count,
+        job,
+        count,
         hold: wish.upload_bytes.is_some(),
     };
     let body = serde_json::to_vec(&request)?;
@@ -147,7 +150,7 @@ async fn quote<'a>(
 
     let channel =
         buyer.wallet.open(&quote, host.pay_to, plan.first_payment(), B256::new(rand::random()))?;
-    Ok(Quoted { listing, plan, body, channel })
+    Ok(Quoted { listing, plan, limits, body, channel })
 }
 
 async fn pay(
@@ -165,6 +168,7 @@ async fn pay(
         addresses: Contact::of(announcement).addresses,
         gpu: offer.gpu.clone(),
         slice: offer.slice.clone(),
+        image: wish.job.image.clone(),
         plan: quoted.plan,
         voucher_key: None,
         token: None,
@@ -184,7 +188,7 @@ async fn pay(
         check_terms(&terms, &quoted).map(|()| terms)
     };
     match opened.await {
-        Ok(terms) => Ok(Rented { lease, terms, _turn: turn }),
+        Ok(terms) => Ok(Rented { lease, terms, host: announcement.host.clone(), _turn: turn }),
         Err(error) => {
             if lease.record.token.is_some() {
                 let _ = Session::new(buyer, &lease)?.client.end().await;
@@ -213,6 +217,7 @@ fn check_terms(terms: &Signed<Terms>, quoted: &Quoted<'_>) -> anyhow::Result<()>
         ("channel", (terms.channel, terms.lease) == (quoted.channel.id(), quoted.channel.lease())),
         ("hardware", hardware == (&offer.gpu, &offer.slice, offer.evidence, count)),
         ("price", terms.tariff() == quoted.plan.tariff),
+        ("size", terms.limits == quoted.limits),
         ("job", terms.request_sha256[..] == Sha256::digest(&quoted.body)[..]),
     ];
     match checks.iter().find(|(_, holds)| !holds) {

@@ -12,7 +12,7 @@ use gpumart_protocol::{
 
 use crate::{
     buyer::{Buyer, Lease},
-    client::Client,
+    client::{Client, SHORT_PATIENCE, retry},
     payer::Surroundings,
 };
 
@@ -20,6 +20,7 @@ use crate::{
 const REQUEST: &str = "request.json";
 /// The work folder as the job found it.
 const UPLOADED: &str = "uploaded.json";
+const START_WAIT_S: u64 = 30;
 
 pub(crate) struct Session<'a> {
     pub(crate) buyer: &'a Buyer,
@@ -39,6 +40,18 @@ impl Buyer {
         ensure!(lease.record.token.is_some(), "the provider has not opened lease {id}");
         let session = Session::find(self, &lease).await?;
         Ok((lease, session))
+    }
+
+    /// A lease whose job is running. One that is starting is waited for.
+    pub(crate) async fn reach_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
+        let (lease, session) = self.reach(wanted).await?;
+        let mut state = if lease.settled.is_some() { LeaseState::Ended } else { LeaseState::Held };
+        while state < LeaseState::Running {
+            let status = || session.client.status(START_WAIT_S, Some(LeaseState::Starting));
+            state = retry(SHORT_PATIENCE, status).await?.state;
+        }
+        ensure!(state == LeaseState::Running, "lease {} has ended", session.id);
+        Ok(session)
     }
 }
 

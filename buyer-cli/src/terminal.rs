@@ -9,7 +9,7 @@ use std::{
 
 use comfy_table::{Row, Table, presets};
 use gpumart_protocol::{Evidence, Label, Receipt, Tariff, printable};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 /// Prints a result. A reader that has gone, as `head` does, is no fault.
@@ -61,6 +61,11 @@ pub fn eth(wei: u128) -> String {
     format!("{}.{:0<2}", wei / 10u128.pow(18), fraction.trim_end_matches('0'))
 }
 
+/// Such as `3 files, 1.20 MiB`.
+pub(crate) fn amount(files: usize, bytes: u64) -> String {
+    format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, HumanBytes(bytes))
+}
+
 pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
@@ -108,6 +113,25 @@ impl Stages {
         }
         spinner.enable_steady_tick(Duration::from_millis(80));
         self.under_way.replace(Some(spinner));
+    }
+
+    /// Begins a stage that moves bytes, and gives its bar.
+    pub(crate) fn begin_bar(&self, stage: &str, detail: &str, total_bytes: u64) -> ProgressBar {
+        self.begin(stage, detail);
+        self.advance(0, total_bytes);
+        self.under_way.borrow().clone().unwrap_or_else(ProgressBar::hidden)
+    }
+
+    /// Turns the spinner into a bar.
+    pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
+        const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
+        if let (Some(bar), Ok(style)) =
+            (&*self.under_way.borrow(), ProgressStyle::with_template(BAR))
+        {
+            bar.set_style(style.progress_chars("━╸─"));
+            bar.set_length(total_bytes);
+            bar.set_position(bytes);
+        }
     }
 
     /// Leaves the current stage as a plain line, so that other output can follow it.

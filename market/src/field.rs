@@ -12,26 +12,30 @@ pub(crate) enum Field {
     Vram,
     Available,
     Price,
+    Cpus,
     Ram,
     Disk,
     Country,
     Evidence,
     Runtime,
+    Internet,
     Provider,
 }
 
 /// Each field under our name, then under Vast.ai's where that means the same.
-pub(crate) const FIELDS: [(Field, &[&str]); 11] = [
+pub(crate) const FIELDS: [(Field, &[&str]); 13] = [
     (Field::Gpu, &["gpu", "gpu_name"]),
     (Field::Slice, &["slice"]),
     (Field::Vram, &["vram", "gpu_ram"]),
     (Field::Available, &["available"]),
     (Field::Price, &["price"]),
+    (Field::Cpus, &["cpus"]),
     (Field::Ram, &["ram"]),
     (Field::Disk, &["disk"]),
     (Field::Country, &["country", "geolocation"]),
     (Field::Evidence, &["evidence"]),
     (Field::Runtime, &["runtime"]),
+    (Field::Internet, &["internet"]),
     (Field::Provider, &["provider"]),
 ];
 
@@ -52,7 +56,10 @@ impl Field {
     }
 
     pub(crate) fn is_ordered(self) -> bool {
-        matches!(self, Self::Vram | Self::Available | Self::Price | Self::Ram | Self::Disk)
+        matches!(
+            self,
+            Self::Vram | Self::Available | Self::Price | Self::Cpus | Self::Ram | Self::Disk
+        )
     }
 
     /// Reads a value from a query.
@@ -61,6 +68,17 @@ impl Field {
             Self::Vram | Self::Ram | Self::Disk => parse_mib(text).map_err(|e| e.to_string())?,
             Self::Price => text.parse::<Usdc>().map_err(|error| error.to_string())?.micros(),
             Self::Available => text.parse().map_err(|_| "write a whole number".to_owned())?,
+            Self::Cpus => {
+                let cpus = text.parse::<f64>().ok().filter(|cpus| (0.0..1e6).contains(cpus));
+                (cpus.ok_or("write a number of processors")? * 1000.0).round() as u64
+            }
+            Self::Internet => {
+                return match &*text.to_ascii_lowercase() {
+                    "true" | "yes" => Ok(Value::Text(true.to_string())),
+                    "false" | "no" => Ok(Value::Text(false.to_string())),
+                    _ => Err("write true or false".to_owned()),
+                };
+            }
             _ => return Ok(Value::Text(text.to_owned())),
         };
         Ok(Value::Number(number))
@@ -76,6 +94,8 @@ impl Field {
             Self::Vram => Value::Number(offer.vram_mib),
             Self::Available => Value::Number(offer.available.into()),
             Self::Price => Value::Number(offer.price_per_hour.micros()),
+            Self::Cpus => Value::Number(offer.cpu_millis.into()),
+            Self::Internet => Value::Text(host.internet.to_string()),
             Self::Ram => Value::Number(offer.ram_mib),
             Self::Disk => Value::Number(offer.disk_mib),
             Self::Country => text(host.country.as_deref().unwrap_or(NONE)),
@@ -100,6 +120,7 @@ impl Field {
             (_, Value::Text(text)) => text.clone(),
             (Self::Price, Value::Number(micros)) => Usdc::from_micros(*micros).to_string(),
             (Self::Available, Value::Number(count)) => count.to_string(),
+            (Self::Cpus, Value::Number(millis)) => (*millis as f64 / 1000.0).to_string(),
             (_, Value::Number(mib)) => format!("{}MB", mib.saturating_mul(MIB) / 1_000_000),
         }
     }

@@ -42,7 +42,10 @@ pub struct OfferView {
     pub evidence: Evidence,
     pub ram_mib: u64,
     pub disk_mib: u64,
+    pub cpu_millis: u32,
     pub runtimes: Vec<Label>,
+    pub internet: bool,
+    pub available_until: Option<u64>,
     scores: Vec<ScoreView>,
     /// The announcement that holds the offer, in base64.
     signed: String,
@@ -78,7 +81,10 @@ impl OfferView {
             evidence: offer.evidence,
             ram_mib: offer.ram_mib,
             disk_mib: offer.disk_mib,
+            cpu_millis: offer.cpu_millis,
             runtimes: host.runtimes.clone(),
+            internet: host.internet,
+            available_until: host.available_until,
             scores: offer.scores.into_iter().map(score).collect(),
             signed: listing.announcement.base64(),
         }

@@ -17,6 +17,7 @@ use crate::{
     Contact, Peer,
     api::{Hosts, MAX_PAGE, Matches, Sealed},
     clock::now,
+    gateway::Location,
     http,
 };
 
@@ -67,6 +68,12 @@ pub async fn hosts(peer: &Peer, provider: PeerKey) -> anyhow::Result<Vec<Signed<
         fill(&mut book, peer, &answer.hosts);
     }
     Ok(book.hosts_of(provider, now()).cloned().collect())
+}
+
+/// The addresses that the first nodes give for their own gateways.
+pub async fn gateways(peer: &Peer) -> anyhow::Result<Vec<url::Url>> {
+    let answers = first_nodes::<Location>(peer, Method::GET, "/v1/gateway", &[]).await?;
+    Ok(answers.into_iter().filter_map(|answer| answer.url).collect())
 }
 
 /// One page of a node's whole book, unchecked.

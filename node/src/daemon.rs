@@ -1,6 +1,9 @@
 //! A node: it checks and forwards gossip, keeps the book, and serves it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use axum::Router;
 use gpumart_market::Refusal;
@@ -26,6 +29,7 @@ const MAX_LOGGED_REFUSALS: u32 = 20;
 pub struct Node {
     peer: Peer,
     store: Arc<Store>,
+    gateway: Arc<OnceLock<url::Url>>,
     tasks: JoinSet<()>,
     _lock: RoleLock,
 }
@@ -42,8 +46,9 @@ impl Node {
         let store = Arc::new(Store::open(&folder.join("book"), network)?);
         let (peer, inbox) = Peer::start(network, &key, Role::Node, listen).await?;
 
-        let mut tasks = JoinSet::new();
-        tasks.spawn(http::serve_streams(inbox.streams, api::router(store.clone())));
+        let (mut tasks, gateway) = (JoinSet::new(), Arc::<OnceLock<_>>::default());
+        let router = api::router(store.clone()).merge(gateway::signpost(gateway.clone()));
+        tasks.spawn(http::serve_streams(inbox.streams, router));
         tasks.spawn(keep_book(peer.clone(), store.clone(), inbox.events));
 
         let mut others = network.first_nodes();
@@ -57,7 +62,7 @@ impl Node {
                 );
             }
         }
-        Ok(Self { peer, store, tasks, _lock: lock })
+        Ok(Self { peer, store, gateway, tasks, _lock: lock })
     }
 
     /// The id that the node of this home has, or will have.
@@ -79,6 +84,7 @@ impl Node {
 
     /// Serves its API on TCP too, with the gateway and `more` routes beside it.
     pub fn serve(&mut self, listener: http::Listener, more: Router) {
+        self.gateway.get_or_init(|| listener.public_url.as_ref().unwrap_or(&listener.url).clone());
         let gateway = gateway::router(self.peer.clone(), self.store.clone());
         self.tasks
             .spawn(listener.serve(api::router(self.store.clone()).merge(gateway).merge(more)));

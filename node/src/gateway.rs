@@ -1,14 +1,18 @@
-//! The way in for programs that speak only HTTP: quotes, x402's catalogue, and lease calls that
-//! are forwarded to providers. Nothing else is forwarded.
+//! The way in for programs that speak only HTTP: quotes, x402's catalogue, and the calls that
+//! are [`forward`]ed to providers.
 
-use std::time::{Duration, SystemTime};
+mod forward;
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, SystemTime},
+};
 
 use axum::{
     Json, Router,
     body::Body,
-    extract::{Request, State},
-    http::{HeaderMap, HeaderValue, StatusCode, header},
-    response::Response,
+    extract::State,
+    http::HeaderMap,
     routing::{any, get, post},
 };
 use gpumart_market::{Demand, Hardware, Listing};
@@ -18,10 +22,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    Contact, OfferView, Peer,
+    OfferView, Peer,
     api::{Matches, page_size, ranked},
     clock::now,
-    http::{ApiError, BASE_URL, Params, base_url, read_body},
+    http::{ApiError, Params, base_url, read_body},
     store::Store,
 };
 
@@ -29,26 +33,32 @@ const MAX_QUOTE_BYTES: usize = 8 * 1024;
 const DEFAULT_QUOTES: usize = 10;
 /// Each resource in the catalogue is priced for a first payment of this long.
 const ADVERTISED_S: u64 = 60;
-/// A paid call may wait for a slow block. An upload that takes longer must go straight.
-const FORWARD_TIMEOUT: Duration = Duration::from_secs(600);
-const REQUEST_HEADERS: [&str; 4] =
-    ["authorization", "content-length", "content-type", x402::PAYMENT_SIGNATURE];
-const ANSWER_HEADERS: [&str; 4] =
-    ["content-length", "content-type", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
 
 #[derive(Clone)]
 struct Gateway {
     peer: Peer,
-    store: std::sync::Arc<Store>,
+    store: Arc<Store>,
 }
 
-pub(crate) fn router(peer: Peer, store: std::sync::Arc<Store>) -> Router {
+pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
     Router::new()
         .route("/v1/quotes", post(quotes))
         .route("/discovery/resources", get(catalogue))
-        .route("/v1/providers/{provider}/v1/leases", any(forward))
-        .route("/v1/providers/{provider}/v1/leases/{*rest}", any(forward))
+        .route("/v1/providers/{provider}/v1/leases", any(forward::lease_call))
+        .route("/v1/providers/{provider}/v1/leases/{*rest}", any(forward::lease_call))
+        .route("/v1/providers/{provider}/v1/shares/{*rest}", any(forward::share_call))
         .with_state(Gateway { peer, store })
+}
+
+/// Where a node's gateway is. It tells its peers, who know only its libp2p address.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Location {
+    pub(crate) url: Option<url::Url>,
+}
+
+pub(crate) fn signpost(url: Arc<OnceLock<url::Url>>) -> Router {
+    let tell = async move || Json(Location { url: url.get().cloned() });
+    Router::new().route("/v1/gateway", get(tell))
 }
 
 fn provider_url(headers: &HeaderMap, provider: PeerKey) -> String {
@@ -163,53 +173,4 @@ async fn catalogue(
     let items: Vec<Value> = found.iter().skip(offset).take(limit).map(item).collect();
     let pagination = json!({ "limit": limit, "offset": offset, "total": found.len() });
     Ok(Json(json!({ "x402Version": 2, "items": items, "pagination": pagination })))
-}
-
-async fn forward(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let (parts, body) = request.into_parts();
-    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
-    let rest = target.trim_start_matches("/v1/providers/");
-    let (provider, route) = rest.split_at(rest.find('/').unwrap_or(0));
-    let provider = provider.parse().map_err(|error| ApiError::bad_request("bad_path", error))?;
-    let climbs = |name: &str| name.to_ascii_lowercase().replace("%2e", ".") == "..";
-    if parts.uri.path().split('/').any(climbs) {
-        return Err(ApiError::bad_request("bad_path", "only lease calls are forwarded"));
-    }
-    let contact = gateway.store.book().hosts_of(provider, now()).next().map(Contact::of);
-    let unknown =
-        || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
-    let contact = contact.ok_or_else(unknown)?;
-
-    let onward = Request::builder().method(parts.method).uri(route);
-    let mut onward = onward
-        .header(BASE_URL, provider_url(&parts.headers, provider))
-        .body(body)
-        .map_err(ApiError::internal)?;
-    onward.headers_mut().extend(only(&parts.headers, &REQUEST_HEADERS));
-    let answer =
-        tokio::time::timeout(FORWARD_TIMEOUT, gateway.peer.request(&contact, onward)).await;
-    let failed = |why: &dyn std::fmt::Display| {
-        ApiError::new(
-            StatusCode::BAD_GATEWAY,
-            "unreachable",
-            format!("cannot reach the provider: {why}"),
-        )
-    };
-    let mut answer = answer.map_err(|late| failed(&late))?.map_err(|error| failed(&error))?;
-
-    // What a provider sends is served from this node's origin, and must not act as a page of it.
-    let mut headers = only(answer.headers(), &ANSWER_HEADERS);
-    headers.insert(
-        header::CONTENT_SECURITY_POLICY,
-        HeaderValue::from_static("sandbox; default-src 'none'"),
-    );
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    *answer.headers_mut() = headers;
-    Ok(answer)
-}
-
-fn only(headers: &HeaderMap, names: &[&str]) -> HeaderMap {
-    let kept = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
-    kept.map(|(name, value)| (name.clone(), value.clone())).collect()
 }

@@ -1,6 +1,9 @@
-//! HTTP/1.1 on libp2p streams and on TCP. A stream carries one request, with `Connection: close`.
+//! HTTP/1.1 on libp2p streams and on TCP. A stream carries one request, which may turn it into a
+//! [`tunnel`].
 
 mod error;
+pub mod transfer;
+pub mod tunnel;
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,7 +25,7 @@ use hyper_util::{
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
+    net::{TcpListener, UnixListener},
     sync::{Semaphore, mpsc},
     task::JoinSet,
     time::{sleep, timeout},
@@ -56,6 +59,19 @@ pub fn base_url(headers: &HeaderMap) -> String {
 pub async fn serve_streams(mut streams: mpsc::Receiver<libp2p::Stream>, router: Router) {
     let streams = stream::poll_fn(move |context| streams.poll_recv(context));
     serve(streams.map(FuturesAsyncReadCompatExt::compat), router, false).await;
+}
+
+/// Serves `router` on a Unix socket.
+pub async fn serve_socket(socket: UnixListener, router: Router) {
+    let connections = stream::unfold(socket, |socket| async {
+        loop {
+            match socket.accept().await {
+                Ok((connection, _)) => return Some((connection, socket)),
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    });
+    serve(Box::pin(connections), router, false).await;
 }
 
 /// A TCP port to serve HTTP on.
@@ -134,7 +150,7 @@ where
     while let (Ok(slot), Some(io)) = (slots.clone().acquire_owned().await, connections.next().await)
     {
         while requests.try_join_next().is_some() {}
-        let serving = server.serve_connection(TokioIo::new(io), service.clone());
+        let serving = server.serve_connection(TokioIo::new(io), service.clone()).with_upgrades();
         requests.spawn(async move {
             if let Err(error) = serving.await {
                 tracing::debug!("a request ended early: {error}");
@@ -144,14 +160,17 @@ where
     }
 }
 
-pub(crate) async fn exchange<T>(io: T, mut request: Request<Body>) -> anyhow::Result<Response>
+/// Sends one request on a connection of its own.
+pub async fn exchange<T>(io: T, mut request: Request<Body>) -> anyhow::Result<Response>
 where
     T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
-    tokio::spawn(connection);
-    request.headers_mut().insert(header::HOST, HeaderValue::from_static("gpumart"));
-    request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    tokio::spawn(connection.with_upgrades());
+    let headers = request.headers_mut();
+    let then = if headers.contains_key(header::UPGRADE) { "upgrade" } else { "close" };
+    headers.insert(header::CONNECTION, HeaderValue::from_static(then));
+    headers.entry(header::HOST).or_insert(HeaderValue::from_static("gpumart"));
     Ok(sender.send_request(request).await?.map(Body::new))
 }
 

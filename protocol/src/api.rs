@@ -47,7 +47,7 @@ pub struct ExtendLease {
 pub enum LeaseState {
     /// Waiting for uploads.
     Held,
-    /// Compiling the program.
+    /// Compiling the program, or pulling the image.
     Starting,
     /// The meter runs.
     Running,
@@ -80,11 +80,50 @@ pub struct LeaseStatus {
     pub seconds: u64,
     /// The time that has been paid for.
     pub paid_seconds: u64,
+    /// How far its image has come, while that is being pulled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pull: Option<Pull>,
     /// The signed [`Terms`](crate::Terms).
     pub terms: Document,
     /// The signed [`Receipt`](crate::Receipt), once the lease is settled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub receipt: Option<Document>,
+}
+
+/// A pull's progress, over the layers whose sizes are known so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pull {
+    /// What has arrived.
+    pub bytes: u64,
+    /// What there is.
+    pub total_bytes: u64,
+}
+
+/// Asks for the work folder of a lease that has ended on the same host.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TakeWork {
+    /// The lease.
+    pub lease: LeaseId,
+    /// Its token.
+    pub token: String,
+}
+
+/// Asks for a share.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateShare {
+    /// The container's port.
+    pub port: u16,
+}
+
+/// A route to one port of a container, which needs no token.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Share {
+    /// The container's port.
+    pub port: u16,
+    /// The secret in its route, `/v1/shares/{key}/`.
+    pub key: String,
 }
 
 /// A file in a work folder. An entry that is equal to an earlier one has not been written since.
@@ -96,12 +135,15 @@ pub struct FileEntry {
     pub bytes: u64,
     /// When it was last written, in Unix microseconds.
     pub modified_us: u64,
+    /// Whether it may be run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub executable: bool,
 }
 
 /// A work folder's files.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileList {
-    /// The files, all on one page.
+    /// The files. A WASI job's fit on one page.
     #[serde(flatten)]
     pub page: Page<FileEntry>,
     /// How many links, and files whose names no [`WorkPath`] can hold, are left out.

@@ -1,33 +1,82 @@
 //! The work that a lease runs.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+mod limits;
+
+use std::{collections::BTreeMap, fmt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 
-use crate::{Invalid, Offer, printable, require, text::is_control};
+pub use self::limits::{Limits, RequestedLimits};
+use crate::{Image, Invalid, WorkPath, printable, require};
 
-/// Arguments and environment together, as on a small Unix.
+/// Arguments, environment and secrets together, as on a small Unix.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 
-/// A WASI program, and what it starts with.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// A WASI program or a container, and what it starts with.
+///
+/// What only some jobs have is left out of the JSON, so that an older provider reads the rest.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Job {
-    /// The program.
-    pub wasm: Wasm,
-    /// Its arguments, after its own name.
-    #[serde(default)]
+    /// The program, unless there is an image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wasm: Option<Wasm>,
+    /// The container's image, unless there is a program.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: Option<Image>,
+    /// What to run in place of the image's entry point and its default arguments.
+    #[serde(skip_serializing_if = "is_default")]
+    pub command: Vec<String>,
+    /// The arguments of the program, the command or the image's entry point.
     pub args: Vec<String>,
-    /// Its whole environment.
-    #[serde(default)]
+    /// A program's whole environment, or what is added to an image's.
     pub env: BTreeMap<String, String>,
+    /// More variables, which are neither stored nor shown.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, Hidden>,
+    /// For a private image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub registry: Option<Login>,
+    /// Where a container starts, from its image's own folder. By default that is the work folder,
+    /// if there is a command or an argument.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd: Option<String>,
+    /// Whether the container is a box to work in: it stays when its command has succeeded, and
+    /// runs nothing if it has none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keep_alive: bool,
+    /// Ends a container that has had no connection and done no work for this long.
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle_seconds: Option<u64>,
     /// Whether standard input stays open for the buyer to write to. Otherwise it is empty.
-    #[serde(default)]
     pub stdin: bool,
     /// Limits other than the defaults.
-    #[serde(default)]
     pub limits: RequestedLimits,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Text that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hidden(pub String);
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("***")
+    }
+}
+
+/// An account at the image's registry.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Login {
+    /// Who.
+    pub username: String,
+    /// A password or a token.
+    pub password: Hidden,
 }
 
 /// Where a job's program is.
@@ -63,9 +112,39 @@ impl Wasm {
 }
 
 impl Job {
-    /// Checks the arguments and the environment.
+    /// Where a container has its work folder.
+    pub const WORK_FOLDER: &str = "/work";
+    /// The runtime of a WASI program.
+    pub const WASM: &str = "wasm";
+    /// The runtime of one that imports the CUDA interface.
+    pub const WASM_CUDA: &str = "wasm-cuda";
+    /// The runtime of an image.
+    pub const CONTAINER: &str = "container";
+
+    /// Checks that it is one kind of job, and its arguments and environment.
     pub fn validate(&self) -> Result<(), Invalid> {
-        let texts = || self.args.iter().chain(self.env.keys()).chain(self.env.values());
+        require(self.wasm.is_some() != self.image.is_some(), || {
+            "a job has either `wasm` or `image`".to_owned()
+        })?;
+        let of_containers = [
+            ("command", !self.command.is_empty()),
+            ("registry", self.registry.is_some()),
+            ("cwd", self.cwd.is_some()),
+            ("keep_alive", self.keep_alive),
+            ("idle_seconds", self.idle_seconds.is_some()),
+        ];
+        for (key, is_set) in of_containers {
+            require(!is_set || self.image.is_some(), || format!("`{key}` needs an `image`"))?;
+        }
+        require(self.idle_seconds != Some(0), || "`idle_seconds` is 1 or more".to_owned())?;
+
+        let names = || self.env.keys().chain(self.secrets.keys());
+        let texts = || {
+            let login = self.registry.iter().flat_map(|it| [&it.username, &it.password.0]);
+            let values = self.env.values().chain(self.secrets.values().map(|secret| &secret.0));
+            let words = self.command.iter().chain(&self.args).chain(&self.cwd);
+            words.chain(names()).chain(values).chain(login)
+        };
         let bytes: usize = texts().map(|text| text.len() + 1).sum();
         require(bytes <= MAX_ARGUMENT_BYTES, || {
             format!("arguments and environment take {bytes} bytes, over {MAX_ARGUMENT_BYTES}")
@@ -73,113 +152,10 @@ impl Job {
         require(!texts().any(|text| text.contains('\0')), || {
             "an argument or variable holds a NUL byte".to_owned()
         })?;
-        match self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+        match names().find(|name| name.is_empty() || name.contains('=')) {
             Some(name) => Err(Invalid(format!("`{}` cannot name a variable", printable(name)))),
             None => Ok(()),
         }
-    }
-}
-
-/// The limits that a buyer asks for. What it leaves out takes the default.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the fields are those of `Limits`")]
-pub struct RequestedLimits {
-    pub seconds: Option<u64>,
-    pub memory_mib: Option<u64>,
-    pub disk_mib: Option<u64>,
-    pub output_mib: Option<u64>,
-}
-
-/// The limits that a job runs under. Past any of them, it ends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limits {
-    /// Running time.
-    pub seconds: u64,
-    /// All of its wasm memories and tables.
-    pub memory_mib: u64,
-    /// Its work folder.
-    pub disk_mib: u64,
-    /// Standard output and standard error together.
-    pub output_mib: u64,
-}
-
-impl Limits {
-    /// The longest lease: 30 days.
-    pub const MAX_SECONDS: u64 = 30 * 24 * 3600;
-    /// The most files and folders in a work folder.
-    pub const MAX_FILES: usize = 10_000;
-    /// All that a 32-bit program can address.
-    const DEFAULT_MEMORY_MIB: u64 = 4096;
-    const DEFAULT_DISK_MIB: u64 = 1024;
-    const MAX_OUTPUT_MIB: u64 = 64;
-}
-
-impl RequestedLimits {
-    /// The limits of a job on `count` of an offer's cards, whose share of the host caps them.
-    pub fn grant(&self, offer: &Offer, count: u32) -> Result<Limits, Invalid> {
-        let grant = |name: &str, asked: Option<u64>, default: u64, most: u64| {
-            let limit = asked.unwrap_or(default.min(most));
-            require((1..=most).contains(&limit), || {
-                format!("a limit of {limit} {name} is outside this offer's 1 to {most}")
-            })?;
-            Ok(limit)
-        };
-        let [ram, disk] = [offer.ram_mib, offer.disk_mib].map(|n| n.saturating_mul(count.into()));
-        let (time, output) = (Limits::MAX_SECONDS, Limits::MAX_OUTPUT_MIB);
-        Ok(Limits {
-            seconds: grant("seconds", self.seconds, time, time)?,
-            memory_mib: grant("MiB of memory", self.memory_mib, Limits::DEFAULT_MEMORY_MIB, ram)?,
-            disk_mib: grant("MiB of disk", self.disk_mib, Limits::DEFAULT_DISK_MIB, disk)?,
-            output_mib: grant("MiB of output", self.output_mib, output, output)?,
-        })
-    }
-}
-
-/// A path that stays inside the folder that it is joined to: plain names with `/` between them.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct WorkPath(String);
-
-impl WorkPath {
-    /// The most names in a path.
-    pub const MAX_DEPTH: usize = 32;
-    const MAX_BYTES: usize = 1024;
-
-    /// The path as text.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl TryFrom<String> for WorkPath {
-    type Error = Invalid;
-
-    fn try_from(path: String) -> Result<Self, Invalid> {
-        let why = if path.len() > Self::MAX_BYTES || path.split('/').count() > Self::MAX_DEPTH {
-            "is too long or too deep"
-        } else if path.split('/').any(|name| matches!(name, "" | "." | "..")) {
-            "is not a plain path inside the work folder"
-        } else if path.contains(|c| c == '\\' || is_control(c)) {
-            "holds a backslash or a control character"
-        } else {
-            return Ok(Self(path));
-        };
-        Err(Invalid(format!("`{}` {why}", printable(&path))))
-    }
-}
-
-impl FromStr for WorkPath {
-    type Err = Invalid;
-
-    fn from_str(path: &str) -> Result<Self, Invalid> {
-        path.to_owned().try_into()
-    }
-}
-
-impl fmt::Display for WorkPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 
@@ -187,17 +163,36 @@ impl fmt::Display for WorkPath {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_work_path_cannot_leave_its_folder() {
-        for path in ["", "/etc/passwd", "..", "a/../../b", "a//b", "./a", "a\\b", "a\x1b", "a/"] {
-            assert!(path.parse::<WorkPath>().is_err(), "{path:?}");
-        }
-        assert!("out/frame 1..2 é.png".parse::<WorkPath>().is_ok());
+    fn read(json: &str) -> Result<Job, String> {
+        let job: Job = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        job.validate().map(|()| job).map_err(|error| error.to_string())
     }
 
     #[test]
     fn a_job_names_the_key_that_it_cannot_honour() {
-        let error = serde_json::from_str::<Job>(r#"{"image": "ubuntu"}"#).unwrap_err();
-        assert!(error.to_string().contains("`image`"), "{error}");
+        for (json, why) in [
+            (r#"{"image": "ubuntu", "privileged": true}"#, "`privileged`"),
+            (r#"{"image": "ubuntu", "wasm": {"path": "a"}}"#, "either"),
+            (r#"{}"#, "either"),
+            (r#"{"wasm": {"path": "a"}, "command": ["ls"]}"#, "`command` needs an `image`"),
+            (r#"{"image": "ubuntu", "secrets": {"A=": "b"}}"#, "cannot name a variable"),
+        ] {
+            assert!(read(json).unwrap_err().contains(why), "{json}");
+        }
+    }
+
+    #[test]
+    fn a_plain_wasi_job_has_only_the_keys_that_every_provider_reads() {
+        let json = serde_json::to_value(read(r#"{"wasm": {"path": "a"}}"#).unwrap()).unwrap();
+        let mut keys: Vec<_> = json.as_object().unwrap().keys().collect();
+        keys.sort();
+        assert_eq!(keys, ["args", "env", "limits", "stdin", "wasm"]);
+    }
+
+    #[test]
+    fn debug_shows_no_secret() {
+        let json = r#"{"image": "a", "secrets": {"K": "hunter2"},
+            "registry": {"username": "u", "password": "hunter2"}}"#;
+        assert!(!format!("{:?}", read(json).unwrap()).contains("hunter2"));
     }
 }

@@ -142,7 +142,7 @@ end_reasons! {
     Stopped = "stopped",
     /// The job reached its time limit.
     TimeLimit = "time_limit",
-    /// The job asked for more memory than its limit.
+    /// The job asked for more memory than its limit, or was killed for using it.
     MemoryLimit = "memory_limit",
     /// The work folder grew past its limit.
     DiskLimit = "disk_limit",
@@ -154,6 +154,12 @@ end_reasons! {
     Abandoned = "abandoned",
     /// The program is missing, or cannot be run.
     BadProgram = "bad_program",
+    /// The image does not exist, is not the buyer's to pull, or cannot run on this host.
+    BadImage = "bad_image",
+    /// The container had no connection and did no work for as long as its buyer allowed.
+    Idle = "idle",
+    /// The provider ended the lease. Before the job's start, this costs nothing.
+    Evicted = "evicted",
     /// The provider failed. Before the job's start, this costs nothing.
     ProviderFailed = "provider_failed",
 }

@@ -11,11 +11,14 @@ mod announcement;
 pub mod api;
 mod bid;
 mod codec;
+pub mod exec;
 mod id;
+mod image;
 mod job;
 mod lease;
 pub mod log;
 mod money;
+mod path;
 pub mod program;
 #[cfg(any(test, feature = "sample"))]
 #[doc(hidden)]
@@ -30,9 +33,11 @@ pub use alloy_primitives::{Address, B256};
 pub use announcement::{Announcement, Evidence, Host, Offer, Score, ScoreBasis};
 pub use bid::Bid;
 pub use id::{Identity, LeaseId, OfferId, PeerKey};
-pub use job::{Job, Limits, RequestedLimits, Wasm, WorkPath};
+pub use image::Image;
+pub use job::{Hidden, Job, Limits, Login, RequestedLimits, Wasm};
 pub use lease::{EndReason, Receipt, Terms};
 pub use money::{AmountError, Usdc};
+pub use path::WorkPath;
 pub use signed::{Document, Extension, MAX_MESSAGE_BYTES, Message, MessageError, Signed};
 pub use size::{MIB, parse_mib};
 pub use tariff::Tariff;

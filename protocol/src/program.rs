@@ -7,6 +7,10 @@ use crate::{Invalid, printable, require};
 /// The largest program, as a file.
 pub const MAX_BYTES: u64 = 256 << 20;
 
+/// The module from which a preview 1 program imports the CUDA interface.
+pub const CUDA: &str = "gpumart_cuda";
+const CUDA_CALLS: [&str; 9] =
+    ["device_count", "alloc", "free", "write", "read", "load", "launch", "wait", "error"];
 const PREVIEW_1: &str = "wasi_snapshot_preview1";
 
 /// A valid WASI command, in binary form.
@@ -34,6 +38,16 @@ impl Program {
         }
     }
 
+    /// Whether it imports the CUDA interface.
+    pub fn calls_cuda(&self) -> bool {
+        Parser::new(0).parse_all(self.bytes()).flatten().any(|payload| match payload {
+            Payload::ImportSection(imports) => {
+                imports.into_imports().flatten().any(|import| import.module == CUDA)
+            }
+            _ => false,
+        })
+    }
+
     /// The binary form.
     pub fn bytes(&self) -> &[u8] {
         let (Self::Module(bytes) | Self::Component(bytes)) = self;
@@ -55,7 +69,10 @@ fn not_valid(error: impl ToString) -> Invalid {
 }
 
 fn foreign_import(name: &str) -> String {
-    format!("it imports `{}`, and a job can import only WASI", printable(name))
+    format!(
+        "it imports `{}`, and a job can import only WASI and the calls of gpumart_cuda.h",
+        printable(name)
+    )
 }
 
 fn check_module(binary: &[u8]) -> Result<(), Invalid> {
@@ -65,7 +82,8 @@ fn check_module(binary: &[u8]) -> Result<(), Invalid> {
             Payload::ImportSection(imports) => {
                 for import in imports.into_imports() {
                     let import = import.map_err(not_valid)?;
-                    require(import.module == PREVIEW_1, || {
+                    let is_cuda = import.module == CUDA && CUDA_CALLS.contains(&import.name);
+                    require(import.module == PREVIEW_1 || is_cuda, || {
                         foreign_import(&format!("{}.{}", import.module, import.name))
                     })?;
                 }

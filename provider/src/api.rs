@@ -2,22 +2,26 @@
 
 mod files;
 mod paid;
+mod shares;
 mod stdio;
+mod transfers;
+mod tunnels;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
+    body::Body,
     extract::{FromRequestParts, Path},
     http::{StatusCode, header::AUTHORIZATION, request::Parts},
-    routing::{get, post},
+    routing::{any, delete, get, post},
 };
-use gpumart_node::http::{ApiError, Params};
+use gpumart_node::http::{ApiError, Params, read_body};
 use gpumart_protocol::{
     LeaseId,
     api::{LeaseState, LeaseStatus},
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
 
 use crate::{
@@ -33,6 +37,8 @@ type Leases = lease::Leases<Machine>;
 const MAX_WAIT_S: u64 = 60;
 /// How long a start waits to be seen, and an end for its receipt.
 const COMMAND_WAIT_S: u64 = 30;
+/// A command with the longest arguments.
+const MAX_JSON_BYTES: usize = 256 * 1024;
 
 pub(crate) fn router(leases: Arc<Leases>) -> Router {
     Router::new()
@@ -44,6 +50,15 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/stdin", post(stdio::stdin))
         .route("/v1/leases/{id}/files", get(files::list))
         .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
+        .route("/v1/leases/{id}/take", post(files::take))
+        .route("/v1/leases/{id}/transfers", get(transfers::drafts))
+        .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
+        .route("/v1/leases/{id}/exec", post(tunnels::exec))
+        .route("/v1/leases/{id}/ssh", get(tunnels::ssh))
+        .route("/v1/leases/{id}/ports/{port}", get(tunnels::port))
+        .route("/v1/leases/{id}/shares", get(shares::list).post(shares::create))
+        .route("/v1/leases/{id}/shares/{port}", delete(shares::revoke))
+        .route("/v1/shares/{*rest}", any(shares::visit))
         .with_state(leases)
 }
 
@@ -52,6 +67,15 @@ async fn path_part(parts: &mut Parts, name: &str) -> Result<String, ApiError> {
     let all = Path::<HashMap<String, String>>::from_request_parts(parts, &()).await;
     let mut all = all.map_err(|error| ApiError::bad_request("bad_path", error))?;
     Ok(all.remove(name).unwrap_or_default())
+}
+
+fn is_same_secret(shown: &str, kept: &str) -> bool {
+    shown.as_bytes().ct_eq(kept.as_bytes()).into()
+}
+
+async fn json_body<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
+    let bytes = read_body(body, MAX_JSON_BYTES).await?;
+    serde_json::from_slice(&bytes).map_err(|error| ApiError::bad_request("bad_request", error))
 }
 
 /// A handler that takes a [`Lease`] is called only with that lease's token.
@@ -64,8 +88,9 @@ impl FromRequestParts<Arc<Leases>> for Lease {
         let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
-        let genuine: bool = token.trim().as_bytes().ct_eq(leases.world.token(id).as_bytes()).into();
-        if !(genuine && scheme.eq_ignore_ascii_case("bearer")) {
+        if !(is_same_secret(token.trim(), &leases.world.token(id))
+            && scheme.eq_ignore_ascii_case("bearer"))
+        {
             let message = "this call needs the lease's token, as `Authorization: Bearer …`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
         }
@@ -112,7 +137,11 @@ async fn await_status(
     };
     let _ =
         tokio::time::timeout(Duration::from_secs(seconds), lease.status.wait_for(arrived)).await;
-    Json(lease.status.borrow().clone())
+    let mut status = lease.status.borrow().clone();
+    if status.state == LeaseState::Starting {
+        status.pull = lease.job.folder.status().pull;
+    }
+    Json(status)
 }
 
 /// Runs file work off the async threads.

@@ -1,6 +1,10 @@
 //! Starting and stopping a provider.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use gpumart_node::{
@@ -9,7 +13,9 @@ use gpumart_node::{
     http::{self, Listener},
 };
 use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
-use gpumart_protocol::{Address, Evidence, Host, Identity, Label, Offer, PeerKey, Score, Usdc};
+use gpumart_protocol::{
+    Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Score, Usdc,
+};
 use tokio::{
     sync::{oneshot, watch},
     task::{JoinHandle, JoinSet},
@@ -19,10 +25,14 @@ use crate::{
     Inventory,
     announcer::{Announcer, confirm},
     api,
+    container::{self, Containers},
+    control::Control,
     gas::GasPolicy,
     inventory::Resources,
+    job::Site,
     lease::{KEEP_FILES_S, Leases},
     machine::Machine,
+    policy::Policy,
     stock::{HOST_NAME, Pricing, Stock},
 };
 
@@ -50,9 +60,16 @@ pub struct Config {
     pub eth_price: Usdc,
     /// How often to claim what running leases have been metered.
     pub claim_every: Duration,
+    /// How to run containers, if they are to be offered.
+    pub containers: Option<Containers>,
+    /// Wallets that get no lease.
+    pub refused_payers: Vec<Address>,
+    /// When the host leaves the market, in Unix seconds.
+    pub until: Option<u64>,
     /// Where to listen for libp2p.
     pub listen: Vec<Multiaddr>,
-    /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER`.
+    /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER
+    /// [TASK]`, and [`inside::run`](crate::inside::run) when given `inside [--sftp]`.
     pub worker: PathBuf,
 }
 
@@ -91,7 +108,8 @@ impl Provider {
             let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
             faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
         }
-        let host = describe(&config, config.pay_to.unwrap_or(sender.address()));
+        let site = survey(&config, &folder).await;
+        let host = describe(&config, &site, config.pay_to.unwrap_or(sender.address()));
         let pricing = Pricing {
             provider: identity.key(),
             price_per_hour: config.price_per_hour,
@@ -105,7 +123,7 @@ impl Provider {
             payee: payee.relayed_by(sender.address()),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             folder: home.folder("provider/leases")?,
-            worker: Arc::new(config.worker),
+            site: Arc::new(site),
             started: tokio::time::Instant::now(),
             secret,
             chain,
@@ -115,6 +133,10 @@ impl Provider {
             world,
             network: network.id.clone(),
             host: host.clone(),
+            policy: Policy {
+                images: config.containers.map(|chosen| chosen.images).unwrap_or_default(),
+                refused_payers: config.refused_payers,
+            },
             identity: identity.clone(),
             stock: watch::Sender::new(Stock::new(&config.inventory, &pricing)),
             live: Default::default(),
@@ -127,6 +149,7 @@ impl Provider {
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
         let (router, mut tasks) = (api::router(leases.clone()), JoinSet::new());
         tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
+        tasks.spawn(Control { leases: leases.clone(), folder }.start()?);
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(keep_house(leases.clone(), config.claim_every));
         if let Some(listener) = http {
@@ -165,6 +188,11 @@ impl Provider {
         self.leases.host.pay_to
     }
 
+    /// What it says of its host.
+    pub fn host(&self) -> &Host {
+        &self.leases.host
+    }
+
     /// What it offers now.
     pub fn offers(&self) -> Vec<Offer> {
         self.leases.offers()
@@ -194,7 +222,31 @@ async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
     tokio::join!(claim, leases.world.sweep_files());
 }
 
-fn describe(config: &Config, pay_to: Address) -> Host {
+/// What this host can give its workers. An engine that fails its trial is named, and left out.
+async fn survey(config: &Config, folder: &Path) -> Site {
+    let Config { inventory, worker, .. } = config;
+    let mut containers = None;
+    if let Some(chosen) = config.containers.clone() {
+        match container::prepare(chosen, inventory, folder).await {
+            Ok(setup) => containers = Some(setup),
+            Err(error) => tracing::warn!("containers are not offered: {error:#}"),
+        }
+    }
+    let is_real = inventory.evidence != Evidence::Simulated;
+    let whole = inventory.cards.iter().filter(|card| is_real && card.profiles.is_empty());
+    Site {
+        worker: worker.clone(),
+        modules: folder.join("modules"),
+        cards: whole.map(|card| (card.uuid.clone(), card.minor)).collect(),
+        containers,
+    }
+}
+
+fn describe(config: &Config, site: &Site, pay_to: Address) -> Host {
+    let containers = site.containers.as_ref().map(|setup| &setup.chosen);
+    let internet = containers.and_then(|chosen| chosen.internet.as_ref());
+    let runtimes =
+        [Job::WASM, Job::WASM_CUDA].into_iter().chain(containers.map(|_| Job::CONTAINER));
     Host {
         name: Label::lossy(HOST_NAME),
         addresses: Vec::new(),
@@ -203,10 +255,10 @@ fn describe(config: &Config, pay_to: Address) -> Host {
         driver: config.inventory.driver.clone(),
         cuda: config.inventory.cuda.clone(),
         country: config.country.clone(),
-        network_mbps: None,
-        internet: false,
-        runtimes: vec![Label::lossy("wasm")],
-        available_until: None,
+        network_mbps: internet.and_then(|internet| internet.mbps),
+        internet: internet.is_some(),
+        runtimes: runtimes.map(Label::lossy).collect(),
+        available_until: config.until,
         keep_files_s: KEEP_FILES_S,
         min_charge: config.min_charge,
         pay_to,

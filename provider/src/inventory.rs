@@ -17,6 +17,8 @@ const MAX_CARDS: u32 = 64;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Card {
     pub(crate) uuid: Label,
+    /// The N of its `/dev/nvidiaN`.
+    pub(crate) minor: Option<u32>,
     pub(crate) model: Label,
     pub(crate) vram_mib: u64,
     /// Dense FP16 tensor throughput from its data sheet, if we know the model.
@@ -88,6 +90,7 @@ impl Inventory {
             for _ in 0..*count {
                 cards.push(Card {
                     uuid: Label::lossy(&format!("GPU-simulated-{}", cards.len())),
+                    minor: None,
                     model: Label::lossy(model.name),
                     vram_mib: model.vram_mib,
                     gflops: Some(model.gflops),

@@ -4,29 +4,40 @@
 //!
 //! | file | writer | |
 //! |---|---|---|
-//! | `spec.json` | daemon | the job and its limits |
+//! | `spec.json` | daemon | the job without its secrets, its limits and its hardware |
+//! | `secrets.json` | daemon | deleted once the worker has read it |
+//! | `site.json` | daemon | the host's settings when the job was launched |
 //! | `paid` | daemon | the seconds that are paid for |
 //! | `stdin`, `stdin.end` | daemon | standard input so far, and that there is no more |
 //! | `stop` | daemon | the job must stop |
 //! | `worker.lock` | | locked for as long as the worker lives |
 //! | `status.json` | worker | the running time, and how the job ended |
 //! | `log` | worker | the output, in frames |
-//! | `work/` | uploads, then the job | the only folder that the job sees |
+//! | `container` | worker | the engine may have something of this job |
+//! | `door.sock` | worker | each connection becomes a stream into the container |
+//! | `kit/` | worker | what the container's first process needs |
+//! | `work/` | uploads and the job | the only folder that the job sees |
+//! | `drafts/`, `shares/` | daemon | unfinished uploads, and the key of each shared port |
+//! | `taken` | daemon | the lease that `work/` came from |
+//! | `active` | daemon | dated by the last transfer |
+
+mod launch;
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
-    process::Stdio,
-    sync::Arc,
 };
 
 use anyhow::ensure;
-use gpumart_protocol::{EndReason, Job, LeaseId, Limits, printable};
-use rustix::process::{Pid, Signal, kill_process};
+use gpumart_protocol::{
+    EndReason, Hidden, Job, Label, LeaseId, Limits, Login, api::Pull, printable,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::lease;
+pub(crate) use self::launch::WorkerJob;
+use crate::{container::Setup, workdir::Bounds};
 
 /// The format of the whole folder.
 const VERSION: u32 = 1;
@@ -38,11 +49,44 @@ pub struct Spec {
     pub(crate) job: Job,
     /// What it is held to.
     pub limits: Limits,
+    #[serde(default)]
+    pub(crate) hardware: Hardware,
+}
+
+/// What a lease has of its host.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Hardware {
+    /// As the terms name them.
+    pub(crate) devices: Vec<Label>,
+    /// Of each.
+    pub(crate) vram_mib: u64,
+    pub(crate) cpu_millis: u32,
+}
+
+/// What a worker needs to know of its host.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub(crate) worker: PathBuf,
+    /// The cache of compiled programs.
+    pub(crate) modules: PathBuf,
+    /// The real, whole cards by UUID, each with the number of its device node.
+    pub(crate) cards: BTreeMap<Label, Option<u32>>,
+    pub(crate) containers: Option<Setup>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Secrets {
+    variables: BTreeMap<String, Hidden>,
+    registry: Option<Login>,
 }
 
 impl Spec {
-    pub(crate) fn new(job: Job, limits: Limits) -> Self {
-        Self { version: VERSION, job, limits }
+    pub(crate) fn new(job: Job, limits: Limits, hardware: Hardware) -> Self {
+        Self { version: VERSION, job, limits, hardware }
+    }
+
+    pub(crate) fn bounds(&self) -> Bounds {
+        if self.job.image.is_some() { Bounds::CONTAINER } else { Bounds::WASI }
     }
 }
 
@@ -72,6 +116,8 @@ pub(crate) struct Status {
     /// By the worker's monotonic clock, from the job's first instruction.
     pub(crate) ran_ms: Option<u64>,
     pub(crate) outcome: Option<Outcome>,
+    #[serde(default)]
+    pub(crate) pull: Option<Pull>,
 }
 
 #[derive(Debug, Clone)]
@@ -98,6 +144,39 @@ impl JobFolder {
         self.0.join("stdin.end")
     }
 
+    pub(crate) fn container(&self) -> PathBuf {
+        self.0.join("container")
+    }
+
+    pub(crate) fn door(&self) -> PathBuf {
+        self.0.join("door.sock")
+    }
+
+    pub(crate) fn drafts(&self) -> PathBuf {
+        self.0.join("drafts")
+    }
+
+    pub(crate) fn shares(&self) -> PathBuf {
+        self.0.join("shares")
+    }
+
+    pub(crate) fn taken(&self) -> PathBuf {
+        self.0.join("taken")
+    }
+
+    pub(crate) fn active(&self) -> PathBuf {
+        self.0.join("active")
+    }
+
+    fn secrets(&self) -> PathBuf {
+        self.0.join("secrets.json")
+    }
+
+    /// The lease's id.
+    pub(crate) fn name(&self) -> String {
+        self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub(crate) async fn remove(&self) {
         if let Err(error) = tokio::fs::remove_dir_all(&self.0).await {
             tracing::warn!("cannot delete {}: {error}", self.0.display());
@@ -110,6 +189,20 @@ impl JobFolder {
         Ok(spec)
     }
 
+    /// Puts a job's secrets back into it, and takes them off the disk.
+    pub(crate) fn take_secrets(&self, job: &mut Job) -> io::Result<()> {
+        let Some(Secrets { variables, registry }) = self.read("secrets.json") else {
+            return Ok(());
+        };
+        (job.secrets, job.registry) = (variables, registry);
+        fs::remove_file(self.secrets())
+    }
+
+    /// A daemon from before there were sites writes none.
+    pub(crate) fn site(&self) -> Site {
+        self.read("site.json").unwrap_or_default()
+    }
+
     /// If we cannot tell, as when we are out of file descriptors, it counts as alive.
     fn worker_lives(&self) -> bool {
         match File::open(self.0.join("worker.lock")) {
@@ -118,7 +211,7 @@ impl JobFolder {
         }
     }
 
-    fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Status {
         self.read("status.json").unwrap_or_default()
     }
 
@@ -143,66 +236,5 @@ impl JobFolder {
         let draft = self.0.join(format!("{name}.draft"));
         fs::write(&draft, serde_json::to_vec(value)?)?;
         fs::rename(draft, self.0.join(name))
-    }
-}
-
-/// A job as the daemon runs it.
-#[derive(Debug, Clone)]
-pub(crate) struct WorkerJob {
-    pub(crate) folder: JobFolder,
-    pub(crate) worker: Arc<PathBuf>,
-}
-
-impl lease::Job for WorkerJob {
-    async fn create(&self, spec: Spec) -> io::Result<()> {
-        let folder = self.folder.clone();
-        let create = move || {
-            fs::create_dir_all(folder.work())?;
-            File::create(folder.log())?;
-            File::create(folder.stdin())?;
-            if !spec.job.stdin {
-                File::create(folder.stdin_end())?;
-            }
-            folder.replace("spec.json", &spec)
-        };
-        tokio::task::spawn_blocking(create).await?
-    }
-
-    /// Starts the worker in a process group of its own, out of reach of the daemon's Ctrl-C.
-    fn launch(&self) -> io::Result<()> {
-        // The worker inherits the lock as its standard input, so it is held with no gap.
-        let lock = File::create(self.folder.0.join("worker.lock"))?;
-        lock.try_lock()?;
-        let mut command = tokio::process::Command::new(&*self.worker);
-        command.arg("worker").arg(&self.folder.0).env_clear().current_dir("/").process_group(0);
-        command
-            .stdin(lock)
-            .stdout(Stdio::null())
-            .stderr(File::create(self.folder.0.join("worker.log"))?);
-        command.spawn().map(drop)
-    }
-
-    fn observe(&self) -> (Option<u64>, Option<Outcome>) {
-        // The lock is looked at first: a worker's last status is written before it lets go.
-        let (alive, status) = (self.folder.worker_lives(), self.folder.status());
-        let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
-        (status.ran_ms, (!alive).then(|| status.outcome.unwrap_or_else(lost)))
-    }
-
-    fn request_stop(&self) -> io::Result<()> {
-        File::create(self.folder.0.join("stop")).map(drop)
-    }
-
-    /// While the lock is held, the id in the status is still the worker's.
-    fn kill(&self) {
-        if let Some(pid) =
-            Pid::from_raw(self.folder.status().pid).filter(|_| self.folder.worker_lives())
-        {
-            let _ = kill_process(pid, Signal::KILL);
-        }
-    }
-
-    fn note_paid(&self, seconds: u64) -> io::Result<()> {
-        self.folder.replace("paid", &seconds)
     }
 }

@@ -19,7 +19,7 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 pub use self::{
     admission::Order,
@@ -30,12 +30,16 @@ pub(crate) use self::{life::Event, task::Command};
 use self::{life::Life, task::Task};
 use crate::{
     job::Spec,
+    link,
+    policy::Policy,
     stock::{Place, Stock},
-    workdir::Usage,
+    workdir::Uploads,
 };
 
 /// How long an ended lease's logs and files stay.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
+/// Whoever has a share's address leaves the buyer some of the container's streams.
+const MAX_VISITORS: usize = link::MAX_STREAMS - 32;
 
 /// What the ledger keeps of a lease, beside its channel.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -59,6 +63,7 @@ fn status_of(entry: &Entry<Record>) -> LeaseStatus {
         state: life.state(),
         seconds: life.seconds(),
         paid_seconds: life.paid_seconds(),
+        pull: None,
         terms: terms.clone(),
         receipt: receipt.clone(),
     }
@@ -73,7 +78,9 @@ pub struct Lease<J> {
     pub(crate) commands: mpsc::Sender<Command>,
     pub(crate) job: J,
     /// What uploads have put in the work folder. Its lock also orders writes to standard input.
-    pub(crate) uploads: Arc<tokio::sync::Mutex<Option<Usage>>>,
+    pub(crate) uploads: Arc<tokio::sync::Mutex<Uploads>>,
+    /// A permit for each connection through a share.
+    pub(crate) visitors: Arc<Semaphore>,
     /// For who pays whom. Its amounts are not kept up.
     pub(crate) channel: Arc<Channel>,
 }
@@ -94,6 +101,7 @@ pub struct Leases<S: Surroundings> {
     pub(crate) world: S,
     pub(crate) network: Label,
     pub(crate) host: Host,
+    pub(crate) policy: Policy,
     pub(crate) identity: Identity,
     pub(crate) stock: watch::Sender<Stock>,
     /// The leases that have a task: all that are not final.
@@ -197,6 +205,7 @@ impl<S: Surroundings> Leases<S> {
             commands,
             job: self.world.job(entry.channel.lease()),
             uploads: Arc::default(),
+            visitors: Arc::new(Semaphore::new(MAX_VISITORS)),
             channel: Arc::new(entry.channel.clone()),
         };
         Ok((lease, status_sender, command_receiver))

@@ -3,8 +3,11 @@
 //! `inventory` finds the cards, and `stock` decides which card or MIG slice a lease gets and what
 //! is left to offer; `announcer` gossips that. `api` is the lease API. Each lease has a task in
 //! `lease`, which drives a pure state machine, takes the payments and settles, in the
-//! surroundings that `machine` gives it. Its job runs in a
-//! [`worker`] process, which outlives the daemon: the two speak only through the files of `job`.
+//! surroundings that `machine` gives it. `policy` and `control` are the operator's say in that.
+//!
+//! A lease's job runs under a [`worker`] process, which outlives the daemon: the two speak only
+//! through the folder of `job`. A worker runs a WASI program itself, or starts a `container` whose
+//! first process is [`inside`], and speaks to that over a `link`.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -12,19 +15,28 @@
 
 mod announcer;
 mod api;
+mod container;
+mod control;
 mod daemon;
 mod earnings;
 mod gas;
+pub mod inside;
 mod inventory;
 mod job;
 mod lease;
+mod link;
 mod machine;
+mod policy;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+mod socket;
 mod stock;
 mod workdir;
 pub mod worker;
 
+pub use container::{Containers, Internet};
+pub use control::{Instruction, OpenLease, Report};
 pub use daemon::{Config, Provider};
 pub use earnings::earnings;
 pub use inventory::{Inventory, SimulatedCards};
+pub use policy::ImagePattern;

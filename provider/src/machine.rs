@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::{
     inventory::free_disk_mib,
-    job::{JobFolder, WorkerJob},
+    job::{JobFolder, Site, WorkerJob},
     lease::{KEEP_FILES_S, Later, Record, Surroundings},
 };
 
@@ -26,7 +26,7 @@ pub(crate) struct Machine {
     pub(crate) ledger: Ledger,
     /// Holds a folder for each lease.
     pub(crate) folder: PathBuf,
-    pub(crate) worker: Arc<PathBuf>,
+    pub(crate) site: Arc<Site>,
     pub(crate) started: Instant,
 }
 
@@ -87,7 +87,7 @@ impl Surroundings for Machine {
     }
 
     fn job(&self, id: LeaseId) -> WorkerJob {
-        WorkerJob { folder: JobFolder::of(&self.folder, id), worker: self.worker.clone() }
+        WorkerJob { folder: JobFolder::of(&self.folder, id), site: self.site.clone() }
     }
 
     fn has_disk(&self, mib: u64) -> bool {

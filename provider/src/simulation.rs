@@ -30,6 +30,7 @@ pub fn host<S: Surroundings>(
         world,
         network: sample::network(),
         host,
+        policy: Default::default(),
         identity,
         stock,
         live: Default::default(),

@@ -45,8 +45,10 @@ struct Shape {
 pub(crate) struct Stock {
     shapes: Vec<Shape>,
     leased: BTreeMap<LeaseId, Vec<Place>>,
-    /// Why nothing is sold for now.
+    /// Why gas keeps the host from selling for now.
     pub(crate) paused: Option<&'static str>,
+    /// Why its operator does.
+    pub(crate) closed: Option<&'static str>,
 }
 
 impl Stock {
@@ -64,13 +66,18 @@ impl Stock {
                 }
             }
         }
-        Self { shapes, leased: BTreeMap::new(), paused: None }
+        Self { shapes, leased: BTreeMap::new(), paused: None, closed: None }
+    }
+
+    /// Why nothing is sold.
+    pub(crate) fn objection(&self) -> Option<&'static str> {
+        self.closed.or(self.paused)
     }
 
     /// What can start now.
     pub(crate) fn offers(&self) -> Vec<Offer> {
         let offers = self.shapes.iter().filter_map(|shape| self.offer(shape.offer.id));
-        offers.filter(|offer| offer.available > 0 && self.paused.is_none()).collect()
+        offers.filter(|offer| offer.available > 0 && self.objection().is_none()).collect()
     }
 
     /// One of the host's offers, even if none of it is free.

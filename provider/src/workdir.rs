@@ -1,45 +1,28 @@
 //! A job's work folder, as the host touches it.
 //!
 //! A job can make links that point anywhere, and swap them while we look. So every path is opened
-//! through `cap-std`, which cannot be led out of the folder.
+//! through `cap-std`, which cannot be led out of the folder, and without waiting, which a named
+//! pipe would have us do for ever.
+
+mod usage;
 
 use std::{
     fs::File,
     io,
+    os::unix::fs::{fchown, lchown},
     path::{Path, PathBuf},
 };
 
 use cap_std::{
     ambient_authority,
-    fs::{Dir, Metadata},
+    fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use gpumart_protocol::{
-    Limits, MIB, WorkPath,
+    Limits, WorkPath,
     api::{FileEntry, FileList, Page},
 };
 
-/// What a folder holds.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Usage {
-    pub(crate) bytes: u64,
-    pub(crate) entries: usize,
-    pub(crate) depth: usize,
-}
-
-impl Usage {
-    /// Which limit this is past, if any.
-    pub(crate) fn excess(&self, limits: &Limits) -> Option<String> {
-        if self.bytes > limits.disk_mib.saturating_mul(MIB) {
-            Some(format!("the work folder is limited to {} MiB", limits.disk_mib))
-        } else if self.entries > Limits::MAX_FILES {
-            Some(format!("the work folder is limited to {} files", Limits::MAX_FILES))
-        } else if self.depth > WorkPath::MAX_DEPTH {
-            Some(format!("the work folder is limited to {} levels", WorkPath::MAX_DEPTH))
-        } else {
-            None
-        }
-    }
-}
+pub(crate) use self::usage::{Bounds, Uploads, Usage, deleted_but_open_bytes};
 
 pub(crate) struct WorkDir(Dir);
 
@@ -48,73 +31,119 @@ impl WorkDir {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
     }
 
-    /// A sparse file counts at its full length, which is what a download of it would take.
-    pub(crate) fn usage(&self) -> Usage {
-        let mut bytes = 0u64;
-        let usage = self.walk(|_, metadata| bytes = bytes.saturating_add(metadata.len()));
-        Usage { bytes, ..usage }
+    /// A page of the files at or below `under`, from the one after `cursor`.
+    pub(crate) fn list(
+        &self,
+        under: Option<&WorkPath>,
+        cursor: Option<&WorkPath>,
+    ) -> io::Result<FileList> {
+        self.page(under, cursor, Limits::MAX_FILES)
     }
 
-    pub(crate) fn list(&self) -> FileList {
-        let (mut items, mut omitted) = (Vec::new(), 0);
-        self.walk(|path, metadata| {
-            match path.to_str().and_then(|path| path.parse().ok()).filter(|_| metadata.is_file()) {
-                Some(path) => items.push(entry(path, metadata)),
-                None => omitted += 1,
-            }
-        });
-        items.sort();
-        FileList { page: Page { items, next: None }, omitted }
-    }
-
-    /// Visits all but folders, following no link, and stops just past the limits on count and
-    /// depth. What vanishes meanwhile is passed over.
-    fn walk(&self, mut visit: impl FnMut(&Path, &Metadata)) -> Usage {
-        let (mut usage, mut folders) = (Usage::default(), Vec::new());
-        folders.extend(self.0.entries().ok().map(|entries| (PathBuf::new(), entries)));
-        while let Some((folder, entries)) = folders.last_mut() {
-            let Some(Ok(entry)) = entries.next() else {
-                folders.pop();
+    fn page(
+        &self,
+        under: Option<&WorkPath>,
+        cursor: Option<&WorkPath>,
+        most: usize,
+    ) -> io::Result<FileList> {
+        let after = Path::new(cursor.map_or("", WorkPath::as_str));
+        let (mut items, mut omitted, mut next) = (Vec::<FileEntry>::new(), 0, None);
+        let mut waiting = match under.map(WorkPath::as_str) {
+            Some(path) => self.0.symlink_metadata(path).map(|_| vec![PathBuf::from(path)])?,
+            None => self.children(Path::new("")),
+        };
+        // Paths compare name by name, which is the order of this walk.
+        while let Some(path) = waiting.pop() {
+            if path <= after && !after.starts_with(&path) {
                 continue;
-            };
-            let path = folder.join(entry.file_name());
-            usage.entries += 1;
-            usage.depth = usage.depth.max(folders.len());
-            match entry.metadata() {
-                _ if usage.entries > Limits::MAX_FILES => break,
-                Ok(metadata) if !metadata.is_dir() => visit(&path, &metadata),
-                Ok(_) if folders.len() <= WorkPath::MAX_DEPTH => {
-                    let entries = entry.open_dir().and_then(|folder| folder.entries());
-                    folders.extend(entries.ok().map(|entries| (path, entries)));
+            }
+            let Ok(metadata) = self.0.symlink_metadata(&path) else { continue };
+            match path.to_str().and_then(|path| path.parse().ok()) {
+                Some(_) if metadata.is_dir() => waiting.extend(self.children(&path)),
+                _ if path <= after => {}
+                Some(_) if metadata.is_file() && items.len() == most => {
+                    next = items.last().map(|last| last.path.to_string());
+                    break;
                 }
-                _ => {}
+                Some(path) if metadata.is_file() => items.push(entry(path, &metadata)),
+                _ => omitted += 1,
             }
         }
-        usage
+        items.sort();
+        Ok(FileList { page: Page { items, next }, omitted })
+    }
+
+    /// Last first.
+    fn children(&self, folder: &Path) -> Vec<PathBuf> {
+        let entries = self.0.read_dir(Path::new(".").join(folder)).into_iter().flatten().flatten();
+        let entries = entries.take(Limits::MAX_CONTAINER_FILES);
+        let mut paths: Vec<_> = entries.map(|entry| folder.join(entry.file_name())).collect();
+        paths.sort_by(|a, b| b.cmp(a));
+        paths
+    }
+
+    fn open_file(
+        &self,
+        path: &WorkPath,
+        options: &mut OpenOptions,
+    ) -> io::Result<(File, Metadata)> {
+        let file = self.0.open_with(path.as_str(), options.custom_flags(libc::O_NONBLOCK))?;
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok((file.into_std(), metadata))
     }
 
     /// Opens a regular file, and gives its length.
     pub(crate) fn read(&self, path: &WorkPath) -> io::Result<(File, u64)> {
-        let file = self.0.open(path.as_str())?;
-        let metadata = file.metadata()?;
-        if !metadata.is_file() {
-            return Err(io::ErrorKind::IsADirectory.into());
-        }
-        Ok((file.into_std(), metadata.len()))
+        let (file, metadata) = self.open_file(path, OpenOptions::new().read(true))?;
+        Ok((file, metadata.len()))
+    }
+
+    /// Opens a file to go on writing it, or makes it.
+    pub(crate) fn reopen(&self, path: &WorkPath) -> io::Result<File> {
+        self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
+        Ok(self.open_file(path, OpenOptions::new().read(true).write(true).create(true))?.0)
     }
 
     /// Makes a file at its final length, so that it counts in full while it is being written.
     pub(crate) fn create(&self, path: &WorkPath, bytes: u64) -> io::Result<File> {
-        if let Some((parent, _)) = path.as_str().rsplit_once('/') {
-            self.0.create_dir_all(parent)?;
-        }
-        let file = self.0.create(path.as_str())?;
-        file.set_len(bytes)?;
-        Ok(file.into_std())
+        let file = self.reopen(path)?;
+        file.set_len(0).and_then(|()| file.set_len(bytes)).map(|()| file)
     }
 
-    pub(crate) fn create_folder(&self, path: &WorkPath) -> io::Result<()> {
-        self.0.create_dir_all(path.as_str())
+    /// Makes a folder and those above it.
+    pub(crate) fn create_folders(&self, path: &str) -> io::Result<()> {
+        let ends = path.match_indices('/').map(|(at, _)| at).chain([path.len()]);
+        for folder in ends.map(|end| &path[..end]).filter(|folder| !folder.is_empty()) {
+            match self.0.create_dir(folder) {
+                Err(_) if self.0.is_dir(folder) => {}
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    let mut options = OpenOptions::new();
+                    options.read(true).custom_flags(libc::O_DIRECTORY);
+                    self.give(&self.0.open_with(folder, &options)?.into_std())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves a finished upload here from `drafts`.
+    pub(crate) fn commit(&self, drafts: &Self, path: &WorkPath) -> io::Result<()> {
+        self.give(&drafts.read(path)?.0)?;
+        self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
+        drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
+        let mut folders = Path::new(path.as_str()).ancestors().skip(1);
+        let _ = folders.try_for_each(|folder| drafts.0.remove_dir(folder));
+        Ok(())
+    }
+
+    /// What we add belongs to the folder's owner, who is the job's user.
+    fn give(&self, file: &File) -> io::Result<()> {
+        let folder = self.0.dir_metadata()?;
+        fchown(file, Some(folder.uid()), Some(folder.gid()))
     }
 
     pub(crate) fn remove(&self, path: &WorkPath) -> io::Result<()> {
@@ -126,12 +155,22 @@ impl WorkDir {
     }
 }
 
+/// Gives a whole folder to a user, following no link. No job may be running in it.
+pub(crate) fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+    let owner = std::fs::metadata(folder).map(|it| std::os::unix::fs::MetadataExt::uid(&it))?;
+    if owner == uid {
+        return Ok(());
+    }
+    let mut entries = walkdir::WalkDir::new(folder).into_iter();
+    entries.try_for_each(|entry| lchown(entry?.path(), Some(uid), Some(gid)))
+}
+
 fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
     let modified = metadata.modified().map(|time| time.into_std());
     let since_epoch =
         modified.ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
     let modified_us = since_epoch.unwrap_or_default().as_micros() as u64;
-    FileEntry { path, bytes: metadata.len(), modified_us }
+    FileEntry { path, bytes: metadata.len(), modified_us, executable: metadata.mode() & 0o100 != 0 }
 }
 
 #[cfg(test)]
@@ -156,16 +195,51 @@ mod tests {
             assert!(folder.read(&path).is_err() && folder.create(&path, 0).is_err(), "{path}");
         }
         assert_eq!(fs::read(outer.path().join("wallet.key")).unwrap(), b"secret");
-        let list = folder.list();
+        let list = folder.list(None, None).unwrap();
         let listed: Vec<_> = list.page.items.iter().map(|f| (f.path.as_str(), f.bytes)).collect();
         assert_eq!((listed, list.omitted), (vec![("a/kept", 5)], 3));
+    }
+
+    #[test]
+    fn a_pipe_is_refused_and_not_waited_for() {
+        let work = tempfile::tempdir().unwrap();
+        let (kind, mode) = (rustix::fs::FileType::Fifo, 0o666.into());
+        rustix::fs::mknodat(rustix::fs::CWD, work.path().join("pipe"), kind, mode, 0).unwrap();
+        let (folder, path) = (WorkDir::open(work.path()).unwrap(), "pipe".parse().unwrap());
+        assert!(folder.read(&path).is_err() && folder.create(&path, 0).is_err());
+    }
+
+    #[test]
+    fn pages_list_each_file_once() {
+        let work = tempfile::tempdir().unwrap();
+        let paths = ["a/b/1", "a/b/2", "a/c", "a.txt", "a0/d", "z"];
+        for path in paths.map(|path| work.path().join(path)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        let folder = WorkDir::open(work.path()).unwrap();
+        let all = |under: Option<&str>, most| {
+            let (under, mut cursor, mut listed) =
+                (under.map(|it| it.parse().unwrap()), None, vec![]);
+            loop {
+                let page = folder.page(under.as_ref(), cursor.as_ref(), most).unwrap().page;
+                listed.extend(page.items.iter().map(|file| file.path.to_string()));
+                let Some(next) = page.next else { return listed };
+                cursor = next.parse().ok();
+            }
+        };
+        assert_eq!(all(None, 1), paths);
+        assert_eq!(all(Some("a"), 2), paths[..3]);
+        assert_eq!(all(Some("a/c"), 2), ["a/c"]);
     }
 
     #[test]
     fn a_folder_too_deep_to_measure_is_past_the_limit() {
         let work = tempfile::tempdir().unwrap();
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        let excess = || WorkDir::open(work.path()).unwrap().usage().excess(&limits);
+        let excess = || {
+            WorkDir::open(work.path()).unwrap().usage(Bounds::WASI).excess(&limits, Bounds::WASI)
+        };
         fs::create_dir_all(work.path().join("d/".repeat(32))).unwrap();
         assert_eq!(excess(), None);
         fs::create_dir_all(work.path().join("d/".repeat(40))).unwrap();

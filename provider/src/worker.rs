@@ -1,31 +1,42 @@
 //! The process that runs one lease's job, and holds it to its limits.
 //!
-//! The job has a thread of its own. Whichever thread sees a reason to end records it and exits the
-//! process, which stops a job that loops and one that sleeps in a WASI call alike.
+//! The job has a thread of its own. Whichever thread sees a reason to end records it and leaves the
+//! process, which stops a job that loops, one that sleeps in a WASI call and one that waits for a
+//! kernel alike.
 
+mod confine;
+mod container;
+mod cuda;
+mod mask;
+mod modules;
 mod stdio;
 mod wasi;
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
-    os::unix::fs::MetadataExt,
+    os::unix::process::CommandExt,
     path::Path,
-    process,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    process::{self, Command},
+    str::FromStr,
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
 
 use gpumart_protocol::{
-    EndReason, Limits, MIB,
+    EndReason, Job, Limits, MIB,
+    api::Pull,
     log::{Frame, MAX_FRAME_BYTES, Stream},
 };
-use rustix::process::{Resource, Rlimit, setrlimit};
 
+use self::{cuda::Cuda, mask::Mask, modules::Code};
 use crate::{
     job::{JobFolder, Outcome, Spec, Status},
-    workdir::WorkDir,
+    workdir::{Bounds, WorkDir, deleted_but_open_bytes},
 };
 
 const WATCH_EVERY: Duration = Duration::from_millis(20);
@@ -33,51 +44,145 @@ const WATCH_EVERY: Duration = Duration::from_millis(20);
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 /// How far past its paid time a job goes on while no daemon is there to be paid.
 const ORPHAN_GRACE_S: u64 = 600;
-/// The worker's own memory, mostly the compiler's, on top of the job's limit.
-const OVERHEAD_BYTES: u64 = 4 << 30;
-const MAX_OPEN_FILES: u64 = 1024;
-/// Jobs yield the processor to the daemon, so that they cannot starve its payments.
-const NICENESS: i32 = 10;
+/// How long a container has between `SIGTERM` and `SIGKILL`. The daemon waits a little longer.
+const STOP_GRACE: Duration = Duration::from_secs(3);
 const JOB_STACK_BYTES: usize = 16 << 20;
 
-/// Runs the job in a lease's folder to its end, and exits. Call it outside any async runtime.
-pub fn run(folder: &Path) -> ! {
+/// Runs a job to its end.
+type Runner = Box<dyn FnOnce(&Arc<Worker>) -> Outcome + Send>;
+
+/// What a worker can be started for, beside its job.
+#[derive(Debug, Clone, Copy)]
+pub enum Task {
+    /// Compile the job's program, for the worker that asks.
+    Compile,
+    /// Remove the job's container.
+    Clear,
+}
+
+impl Task {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Compile => "compile",
+            Self::Clear => "clear",
+        }
+    }
+
+    /// This very executable, even if an upgrade has replaced its file.
+    fn command(self, folder: &JobFolder) -> Command {
+        let running = Path::new("/proc/self/exe");
+        let own = std::env::current_exe().ok().filter(|_| !running.exists());
+        let mut command = Command::new(own.as_deref().unwrap_or(running));
+        command.arg0("gpumart").arg("worker").arg(&folder.0).arg(self.name());
+        command
+    }
+}
+
+impl FromStr for Task {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        [Self::Compile, Self::Clear]
+            .into_iter()
+            .find(|task| task.name() == name)
+            .ok_or("no such task")
+    }
+}
+
+/// Runs the job in a lease's folder to its end, or a task, and exits. Call it outside any async
+/// runtime, while the process has one thread.
+pub fn run(folder: &Path, task: Option<Task>) -> ! {
     let folder = JobFolder(folder.to_owned());
-    let (worker, spec) = Worker::open(folder).unwrap_or_else(|error| {
-        eprintln!("cannot start the worker: {error:#}");
-        process::exit(1)
-    });
+    let done = match task {
+        None => supervise(folder),
+        Some(Task::Compile) => modules::compile(&folder),
+        Some(Task::Clear) => container::clear(&folder),
+    };
+    process::exit(
+        done.inspect_err(|error| eprintln!("the worker failed: {error:#}")).is_err().into(),
+    )
+}
+
+fn supervise(folder: JobFolder) -> anyhow::Result<()> {
+    let (mut spec, site) = (folder.spec()?, folder.site());
+    folder.take_secrets(&mut spec.job)?;
+    let worker = Arc::new(Worker::open(folder, &spec)?);
+    confine::yield_to_daemon();
+    let job: Runner = if spec.job.image.is_some() {
+        Box::new(move |worker| container::run(worker, &spec, site))
+    } else {
+        confine::limit_memory(&spec.limits);
+        let code = Code::fetch(&worker, &spec.job, &site);
+        let is_confined = confine::enclose(&worker.folder, &spec.hardware, &site)?;
+        let cuda = Cuda::new(&spec.hardware, &site, is_confined);
+        Box::new(move |worker| wasi::run(worker, &spec.job, code, cuda))
+    };
     let disk = worker.clone();
     thread::spawn(move || disk.watch_disk());
-    let job = worker.clone();
+    let own = worker.clone();
     let job = thread::Builder::new().stack_size(JOB_STACK_BYTES).spawn(move || {
-        let outcome = wasi::run(&job, &spec.job);
-        job.finish(job.disk_excess().unwrap_or(outcome))
+        let outcome = job(&own);
+        own.finish(own.disk_excess().unwrap_or(outcome))
     });
     worker.watch(|| job.as_ref().is_ok_and(|job| !job.is_finished()))
+}
+
+/// A job's variables, with its secrets.
+fn environment(job: &Job) -> impl Iterator<Item = (&String, &String)> {
+    let plain = job.env.iter().filter(|(name, _)| !job.secrets.contains_key(*name));
+    plain.chain(job.secrets.iter().map(|(name, secret)| (name, &secret.0)))
 }
 
 struct Worker {
     folder: JobFolder,
     work: WorkDir,
     limits: Limits,
+    bounds: Bounds,
+    is_container: bool,
+    /// What a container has on disk outside its work folder.
+    other_disk_bytes: AtomicU64,
+    /// Why and since when a container is being given time to end.
+    stopping: OnceLock<(Outcome, Instant)>,
     progress: Mutex<Progress>,
 }
 
 struct Progress {
     started: Option<Instant>,
+    pull: Option<Pull>,
     log: File,
+    mask: Mask,
     printed_bytes: u64,
 }
 
+impl Progress {
+    fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        let mut frames = bytes.chunks(MAX_FRAME_BYTES);
+        frames.try_for_each(|chunk| {
+            self.log.write_all(&Frame { stream, bytes: chunk.into() }.encode())
+        })
+    }
+}
+
 impl Worker {
-    fn open(folder: JobFolder) -> anyhow::Result<(Arc<Self>, Spec)> {
-        let spec = folder.spec()?;
-        confine(&spec.limits);
+    fn open(folder: JobFolder, spec: &Spec) -> io::Result<Self> {
         let log = File::options().append(true).open(folder.log())?;
-        let progress = Mutex::new(Progress { started: None, log, printed_bytes: 0 });
-        let work = WorkDir::open(&folder.work())?;
-        Ok((Arc::new(Self { folder, work, limits: spec.limits, progress }), spec))
+        let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
+        Ok(Self {
+            work: WorkDir::open(&folder.work())?,
+            folder,
+            limits: spec.limits,
+            bounds: spec.bounds(),
+            is_container: spec.job.image.is_some(),
+            other_disk_bytes: AtomicU64::new(0),
+            stopping: OnceLock::new(),
+            progress: Mutex::new(Progress {
+                started: None,
+                pull: None,
+                log,
+                mask,
+                printed_bytes: 0,
+            }),
+        })
     }
 
     fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -91,17 +196,44 @@ impl Worker {
         let _ = self.report(&progress, None);
     }
 
-    /// Records how the job ended, and exits. The lock is kept, so no frame is left half written.
+    /// Ends the job, after a moment in which a container can save its work.
+    fn stop(&self, outcome: Outcome) {
+        let (_, since) = self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
+        if !self.is_container || self.progress().started.is_none() || since.elapsed() > STOP_GRACE {
+            self.finish(outcome);
+        }
+    }
+
+    /// Records how the job ended, and leaves. The lock is kept, so no frame is left half written.
     fn finish(&self, outcome: Outcome) -> ! {
-        let progress = self.progress();
-        process::exit(self.report(&progress, Some(outcome)).is_err().into())
+        let mut progress = self.progress();
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            let held = progress.mask.release(stream);
+            let _ = progress.write(stream, &held);
+        }
+        let outcome = self.stopping.get().map_or(outcome, |(why, _)| why.clone());
+        self.leave(self.report(&progress, Some(outcome)).is_err())
+    }
+
+    /// A container's worker turns into the one that removes it, and so keeps its lock.
+    fn leave(&self, failed: bool) -> ! {
+        if self.is_container {
+            eprintln!("cannot remove the container: {}", Task::Clear.command(&self.folder).exec());
+        }
+        // The driver's own exit handlers could wait for a kernel that never ends.
+        #[allow(unsafe_code)]
+        // SAFETY: it takes a number, and all that had to be written has been.
+        unsafe {
+            libc::_exit(failed.into())
+        }
     }
 
     fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
         // The moment that it takes us to notice the time limit is not the buyer's to pay for.
         let ran_ms = progress.started.map(|at| at.elapsed().as_millis() as u64);
         let ran_ms = ran_ms.map(|ms| ms.clamp(1, self.limits.seconds * 1000));
-        self.folder.write_status(&Status { pid: process::id() as i32, ran_ms, outcome })
+        let (pid, pull) = (process::id() as i32, progress.pull);
+        self.folder.write_status(&Status { pid, ran_ms, outcome, pull })
     }
 
     /// Logs what the job printed, up to its limit.
@@ -110,9 +242,8 @@ impl Worker {
         let room = (self.limits.output_mib * MIB - progress.printed_bytes) as usize;
         let kept = &bytes[..bytes.len().min(room)];
         progress.printed_bytes += kept.len() as u64;
-        let logged = kept.chunks(MAX_FRAME_BYTES).try_for_each(|chunk| {
-            progress.log.write_all(&Frame { stream, bytes: chunk.to_vec() }.encode())
-        });
+        let masked = progress.mask.apply(stream, kept);
+        let logged = progress.write(stream, &masked);
         drop(progress);
         if let Err(error) = logged {
             self.finish(Outcome::because(EndReason::ProviderFailed, &format!("no log: {error}")));
@@ -129,7 +260,7 @@ impl Worker {
             if reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
                 // A job whose time cannot be recorded, or whose folder is gone, must not run on.
                 if self.report(&self.progress(), None).is_err() {
-                    process::exit(1);
+                    self.leave(true);
                 }
                 reported = Some(Instant::now());
                 paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
@@ -137,11 +268,13 @@ impl Worker {
             let ran_s = self.progress().started.map_or(0, |at| at.elapsed().as_secs());
             if ran_s >= self.limits.seconds {
                 let detail = format!("the job is limited to {} s", self.limits.seconds);
-                self.finish(Outcome::because(EndReason::TimeLimit, &detail));
+                self.stop(Outcome::because(EndReason::TimeLimit, &detail));
             } else if ran_s > paid_seconds + ORPHAN_GRACE_S {
-                self.finish(Outcome::because(EndReason::Unpaid, "the provider's daemon was away"));
+                self.stop(Outcome::because(EndReason::Unpaid, "the provider's daemon was away"));
             } else if self.folder.stop_requested() {
-                self.finish(EndReason::Stopped.into());
+                self.stop(EndReason::Stopped.into());
+            } else if let Some((why, _)) = self.stopping.get() {
+                self.stop(why.clone());
             } else if !job_lives() {
                 self.finish(Outcome::because(EndReason::ProviderFailed, "the runtime crashed"));
             }
@@ -161,28 +294,11 @@ impl Worker {
     }
 
     fn disk_excess(&self) -> Option<Outcome> {
-        let mut usage = self.work.usage();
-        usage.bytes = usage.bytes.saturating_add(deleted_but_open_bytes());
-        usage.excess(&self.limits).map(|why| Outcome::because(EndReason::DiskLimit, &why))
+        let other = match self.is_container {
+            true => self.other_disk_bytes.load(Ordering::Relaxed),
+            false => deleted_but_open_bytes(["/dev/fd".into()].into_iter()),
+        };
+        let excess = self.work.usage(self.bounds).plus(other, 0).excess(&self.limits, self.bounds);
+        excess.map(|why| Outcome::because(EndReason::DiskLimit, &why))
     }
-}
-
-/// A file that a job deletes and keeps open takes disk, and is in no folder.
-fn deleted_but_open_bytes() -> u64 {
-    let open = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
-    let open = open.filter_map(|fd| fs::metadata(fd.path()).ok());
-    let deleted = open.filter(|metadata| metadata.is_file() && metadata.nlink() == 0);
-    deleted.fold(0, |bytes, metadata| bytes.saturating_add(metadata.len()))
-}
-
-/// Bounds what wasmtime's own limits do not see, such as the compiler. A limit that the daemon
-/// already has lower stays as it is.
-fn confine(limits: &Limits) {
-    let memory = (limits.memory_mib * MIB).saturating_add(OVERHEAD_BYTES);
-    for (resource, most) in
-        [(Resource::Data, memory), (Resource::Nofile, MAX_OPEN_FILES), (Resource::Core, 0)]
-    {
-        let _ = setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) });
-    }
-    let _ = rustix::process::nice(NICENESS);
 }

@@ -47,6 +47,13 @@ pub(crate) fn program(name: &str) -> String {
     format!("{}/tests/programs/{name}.wat", env!("CARGO_MANIFEST_DIR"))
 }
 
+/// Bytes in which a misplaced piece would show.
+pub(crate) fn noise(bytes: usize) -> Vec<u8> {
+    let mut content = vec![0; bytes];
+    blake3::Hasher::new().finalize_xof().fill(&mut content);
+    content
+}
+
 #[track_caller]
 pub(crate) fn usdc(amount: &Value) -> u64 {
     amount.as_str().unwrap().parse::<Usdc>().unwrap().micros()
@@ -92,6 +99,15 @@ impl Process {
     pub(crate) fn send(&mut self, input: &str) {
         // A process that has already failed is found out by what it printed.
         let _ = self.child.stdin.as_mut().unwrap().write_all(input.as_bytes());
+    }
+
+    /// Waits for its first line of standard output.
+    pub(crate) fn first_line(&mut self) -> String {
+        until("a line", || {
+            let (exited, printed) = (self.has_exited(), self.stdout());
+            assert!(printed.contains('\n') || !exited, "{}", self.stderr());
+            Some(printed.split_once('\n')?.0.to_owned())
+        })
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -277,6 +293,22 @@ impl Market {
         let provider = market.provide("host", flags);
         market.json("buyer", "wallet fund 100");
         (market, provider)
+    }
+
+    /// Writes a file, and the folders above it.
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    /// A path in the provider's folder of a lease.
+    pub(crate) fn at_host(&self, lease: &Value, name: &str) -> String {
+        format!("host/provider/leases/{}/{name}", text(&lease["lease"]))
     }
 
     /// Starts `buyer`'s run of a test program on the smallest slice.

@@ -12,18 +12,24 @@ use crate::harness::{Daemon, Market, Process};
 #[path = "fixtures/nvml.rs"]
 mod stand_in;
 
-#[test]
-fn real_cards_are_listed_as_the_driver_reports_them() {
-    let market = Market::start();
-    let library = market.path("libnvidia-ml.so.1");
+/// A provider whose libraries are those in the market's `driver` folder.
+pub(crate) fn provide_real_cards(market: &Market) -> Daemon {
+    std::fs::create_dir_all(market.path("driver")).unwrap();
+    let library = market.path("driver/libnvidia-ml.so.1");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/fixtures/nvml.rs");
     let mut rustc = Command::new("rustc");
     rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(&library);
     assert!(rustc.status().unwrap().success());
 
-    let mut provide = market.command("host", "provide --json --price 2.10");
-    provide.env("LD_LIBRARY_PATH", market.scratch.path());
-    let mut host = Daemon::start(Process::spawn(provide, market.scratch.path()));
+    let mut provide = market.command("host", "provide --json --price 2.10 --engine none");
+    provide.env("LD_LIBRARY_PATH", market.path("driver"));
+    Daemon::start(Process::spawn(provide, market.scratch.path()))
+}
+
+#[test]
+fn real_cards_are_listed_as_the_driver_reports_them() {
+    let market = Market::start();
+    let mut host = provide_real_cards(&market);
     host.process.expect("card 2 is not listed");
 
     let fields = ["gpu", "slice", "vram_mib", "available", "price_per_hour", "evidence"];

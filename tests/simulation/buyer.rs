@@ -111,6 +111,7 @@ impl Buyer {
             gpu: Label::lossy("H100"),
             slice: None,
             plan: self.plan,
+            image: None,
             voucher_key: None,
             token: None,
             terms: None,
@@ -211,13 +212,7 @@ impl Buyer {
             keccak256(format!("{}{promise:?}{seconds:?}", self.number)),
         );
         let limits = RequestedLimits { seconds: Some(self.plan.job_seconds), ..Default::default() };
-        let job = Job {
-            wasm: Wasm::inline(&[]),
-            args: Vec::new(),
-            env: Default::default(),
-            stdin: false,
-            limits,
-        };
+        let job = Job { wasm: Some(Wasm::inline(&[])), limits, ..Job::default() };
         let order = CreateLease {
             offer: self.offer,
             seconds: self.plan.first_seconds,

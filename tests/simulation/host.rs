@@ -313,6 +313,8 @@ impl simulation::Job for Job {
         Ok(())
     }
 
+    fn close(&self) {}
+
     fn kill(&self) {
         if !self.0.has(Bug::StopIsIgnored) {
             let _ = self.change(|run, now_ms| run.end = Some((now_ms, EndReason::Stopped)));

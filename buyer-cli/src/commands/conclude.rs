@@ -1,18 +1,21 @@
 //! How `run` and `attach` end: the job's files, the receipt, and the exit code.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context as _;
-use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
+use gpumart_protocol::{Document, EndReason, MIB, Receipt, Signed, Terms};
 use serde::Serialize;
 use serde_json::json;
 
 use super::Context;
 use crate::{
     buyer::Lease,
-    files,
+    files::{Download, Listing, Remote},
     session::Session,
-    terminal::{Stages, facts, note, print, print_json, show_receipt},
+    terminal::{Stages, amount, facts, note, print, print_json, show_receipt},
 };
 
 /// What `run` exits with when gpumart, and not the job, has failed.
@@ -23,6 +26,8 @@ const TIME_LIMIT_EXIT_CODE: u8 = 124;
 const KILLED_EXIT_CODE: u8 = 137;
 /// As a shell shows one that was told to end.
 const STOPPED_EXIT_CODE: u8 = 143;
+/// Folders that tools fill, and that hold code which this machine would run unasked.
+const NOT_OUTPUTS: [&str; 4] = [".git", ".venv", "__pycache__", "node_modules"];
 const FILES_SHOWN: usize = 5;
 pub(super) const DEFAULT_OUT: &str = "gpumart-out";
 
@@ -70,11 +75,8 @@ pub(super) async fn conclude(
 ) -> anyhow::Result<Finished> {
     stages.begin("settling", "the charge is claimed, and the rest refunded");
     let out = out.map_or_else(|| format!("{DEFAULT_OUT}/{}", session.id).into(), Path::to_owned);
-    let download = async {
-        let Some(uploaded) = session.uploaded() else { return Ok(Vec::new()) };
-        files::download(&session.client, &uploaded, &terms.limits, &out).await
-    };
-    let (receipt, saved) = tokio::join!(session.finish(), download);
+    let (receipt, saved) =
+        tokio::join!(session.finish(), save_outputs(session, terms, &out, stages));
     stages.end();
     let (files, fault) = match saved.context("cannot save the job's files") {
         Ok(files) => (files, None),
@@ -100,11 +102,54 @@ pub(super) async fn conclude(
     Ok(Finished { document: receipt.document(), files, receipt, exit_code }.with(fault, None))
 }
 
+/// Saves the files that differ from what was uploaded, up to the lease's disk limit.
+async fn save_outputs(
+    session: &Session<'_>,
+    terms: &Terms,
+    out: &Path,
+    stages: &Stages,
+) -> anyhow::Result<Vec<PathBuf>> {
+    let Some(uploaded) = session.uploaded() else { return Ok(Vec::new()) };
+    let remote = Remote::of(&session.client).await?;
+    let Some(Listing { files, mut omitted }) = remote.list(None).await? else {
+        return Ok(Vec::new());
+    };
+    let (mut wanted, mut room) = (Vec::new(), terms.limits.disk_mib.saturating_mul(MIB));
+    let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
+    let mut caches = BTreeSet::new();
+    for file in files.into_iter().filter(|file| !uploaded.contains(file)) {
+        let is_in = |folder: &&str| file.path.as_str().rsplit('/').skip(1).any(|it| it == *folder);
+        if let Some(folder) = NOT_OUTPUTS.into_iter().find(is_in).filter(|_| is_container) {
+            caches.insert(folder);
+        } else if let Some(left) = room.checked_sub(file.bytes) {
+            room = left;
+            wanted.push(Download { to: file.path.as_str().into(), file });
+        } else {
+            omitted = omitted.saturating_add(1);
+        }
+    }
+    let remarks = [
+        (omitted > 0).then(|| format!("{omitted} links, odd names or files past the disk limit")),
+        (!caches.is_empty())
+            .then(|| format!("{}: see `gpumart cp`", Vec::from_iter(caches).join(", "))),
+    ];
+    for remark in remarks.into_iter().flatten() {
+        stages.end();
+        note(&facts([("left", format!("not brought back: {remark}"))]));
+    }
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let bytes = Download::total_bytes(&wanted);
+    let bar = stages.begin_bar("fetching", &amount(wanted.len(), bytes), bytes);
+    remote.download(&wanted, &terms.limits, out, &bar).await
+}
+
 fn exit_code(receipt: &Receipt) -> u8 {
     match (receipt.exit_code, &receipt.end_reason) {
         // A shell keeps a code's low byte, and 256 must not pass for success.
         (Some(code), _) => (code as u8).max((code != 0).into()),
-        (None, EndReason::Stopped) => STOPPED_EXIT_CODE,
+        (None, EndReason::Stopped | EndReason::Idle) => STOPPED_EXIT_CODE,
         (None, EndReason::TimeLimit) => TIME_LIMIT_EXIT_CODE,
         (None, EndReason::MemoryLimit | EndReason::DiskLimit | EndReason::OutputLimit) => {
             KILLED_EXIT_CODE

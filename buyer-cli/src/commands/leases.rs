@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::clock;
 use gpumart_payments::{Holdings, Statement};
 use gpumart_protocol::{
-    EndReason, Label, LeaseId, PeerKey, Receipt, Signed, Usdc,
+    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Usdc,
     api::LeaseState,
     log::{Frame, Stream},
 };
@@ -45,6 +45,7 @@ struct Row {
     provider: PeerKey,
     gpu: Label,
     slice: Option<Label>,
+    image: Option<Image>,
     count: u32,
     price_per_hour: Usdc,
     seconds: Option<u64>,
@@ -111,6 +112,7 @@ fn row(buyer: &Buyer, lease: Lease, Recovered { status, .. }: Recovered) -> Row 
         provider: record.provider,
         gpu: record.gpu,
         slice: record.slice,
+        image: record.image,
         count: record.plan.tariff.count,
         price_per_hour: record.plan.tariff.price_per_hour,
         seconds: receipt.as_ref().map(|r| r.seconds).or(status.map(|status| status.seconds)),

@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Context, conclude::DEFAULT_OUT};
 use crate::buyer::Lease;
+use crate::jobfile::JobFile;
 
 /// The label that files a lease under a server's budget.
 const LABEL: &str = "mcp";
@@ -79,7 +80,9 @@ struct RunJob {
     program_path: Option<PathBuf>,
     /// Or the program itself, in WebAssembly's text format
     program_text: Option<String>,
-    /// The program's arguments
+    /// Or a container image, such as `pytorch/pytorch`. No local file is uploaded to it
+    image: Option<String>,
+    /// The program's arguments, or a container's command
     #[serde(default)]
     args: Vec<String>,
     /// Its standard input
@@ -138,7 +141,7 @@ impl Server {
     }
 
     #[tool(
-        description = "Rent the cheapest matching hardware and start a WASI job on it. This spends money, and returns at once."
+        description = "Rent the cheapest matching hardware and start a container or a WASI job on it. This spends money, and returns once the job has started."
     )]
     async fn run_job(&self, Parameters(job): Parameters<RunJob>) -> CallToolResult {
         self.answer(self.start(job).await).await
@@ -202,10 +205,13 @@ impl Server {
 
     async fn start(&self, job: RunJob) -> anyhow::Result<Value> {
         let text = job.program_text.as_deref().map(scratch_file).transpose()?;
-        let program = match (job.program_path, &text) {
-            (Some(path), None) => std::path::absolute(path)?,
-            (None, Some(file)) => file.path().to_owned(),
-            _ => bail!("give one of program_path and program_text"),
+        let program = match (job.program_path, &text, &job.image) {
+            // It could name any folder of this machine for upload.
+            (Some(path), ..) if JobFile::is_named_so(&path) => bail!("job files are not run here"),
+            (Some(path), None, None) => std::path::absolute(path)?.display().to_string(),
+            (None, Some(file), None) => file.path().display().to_string(),
+            (None, None, Some(_)) => "--no-upload".to_owned(),
+            _ => bail!("give one of program_path, program_text and image"),
         };
         let stdin = job.stdin.as_deref().map(scratch_file).transpose()?;
 
@@ -220,13 +226,13 @@ impl Server {
             "a budget of {budget} USDC is over the {left} that is left, which only its owner can raise"
         );
 
-        let mut words =
-            vec!["run".to_owned(), "--detach".to_owned(), program.display().to_string()];
+        let mut words = vec!["run".to_owned(), "--detach".to_owned(), program];
         words.extend(flags([
             ("budget", Some(budget.to_string())),
             ("label", Some(format!("{LABEL}={}", self.flags.name))),
             ("stdin", stdin.as_ref().map(|file| file.path().display().to_string())),
             ("for", job.seconds.map(|seconds| seconds.to_string())),
+            ("image", job.image),
             ("gpu", job.gpu),
             ("slice", job.slice),
             ("vram", job.vram),

@@ -1,95 +1,88 @@
-//! `gpumart run`: its flags, and a run's stages from the match to the receipt.
+//! `gpumart run` and `gpumart rent`: a lease's stages from the match to the receipt.
 
 mod attend;
+mod dry;
+mod flags;
 mod prepare;
+mod search;
 
 use std::{
     io::{self, IsTerminal},
     path::PathBuf,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
-use gpumart_market::Demand;
-use gpumart_node::{ask, clock};
-use gpumart_protocol::{Label, Limits, Usdc, parse_mib};
+use gpumart_node::clock;
+use gpumart_protocol::{
+    Usdc,
+    api::{LeaseState, TakeWork},
+};
 
+use self::{flags::Flags, prepare::Reading, search::Search};
 use super::{
     Context,
     conclude::{Finished, announce_detached, conclude},
-    handoff, parse_duration, parse_label,
-    selection::{Selection, explain},
+    handoff,
 };
 use crate::{
     background,
     buyer::Buyer,
+    client::{SHORT_PATIENCE, retry},
+    files::Remote,
     interrupt::Interrupts,
+    jobfile::Note,
+    ports::{Mapping, Ports},
     rent::{Rented, Wish, rent},
     session::Session,
-    terminal::{Stages, note},
+    terminal::{Stages, facts, note},
 };
 
-/// The match and its fallbacks.
-const MATCHES: usize = 16;
-
-/// Rent hardware, run a WASI program on it, and settle
+/// Rent hardware, run a container or a WASI program on it, and settle
 #[derive(Debug, Args)]
+#[command(
+    after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch -- python train.py\n  gpumart run task.yaml --budget 50 -d"
+)]
 pub struct Run {
-    /// A preview 1 module or a preview 2 component, binary or text
-    #[arg(value_name = "PROGRAM.wasm")]
-    program: PathBuf,
-    /// The program's arguments
-    #[arg(last = true)]
-    args: Vec<String>,
-    /// Set a variable for the job. With no value, yours is passed on
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<String>,
-    /// Upload this folder as the job's work folder [default: an empty one]
-    #[arg(long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
     /// Save the files that the job writes here [default: gpumart-out/LEASE]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
     out: Option<PathBuf>,
-    /// A name for ps, logs and down
-    #[arg(long)]
-    name: Option<Label>,
-    /// File the cost under this, for `gpumart costs`
-    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
-    label: Vec<(Label, Label)>,
     /// The job's standard input [default: yours, if it is a pipe or a file]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
     /// Return once the job has started, and keep paying in the background
     #[arg(short, long, conflicts_with = "out")]
     detach: bool,
-    /// Like -d, and write a file with which another machine can pay: see attach
-    #[arg(long, value_name = "FILE", conflicts_with = "out")]
-    handoff: Option<PathBuf>,
-    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    prepay: Option<Duration>,
-    /// The most USDC to spend
-    #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
-    budget: Usdc,
-    /// The job's time limit, such as 90s or 10h [default: what the budget buys]
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
-    #[arg(allow_hyphen_values = true)]
-    time: Option<Duration>,
-    /// The job's memory limit [default: 4GiB, or the lease's share of its host]
-    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
-    memory: Option<u64>,
-    /// The work folder's limit [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
-    disk: Option<u64>,
+    /// Make a port of the container yours while it runs
+    #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
+    port: Vec<Mapping>,
     #[command(flatten)]
-    selection: Selection,
-    /// More conditions, such as 'country in [DE,SE]'
-    #[arg(long = "where", value_name = "QUERY")]
-    query: Option<String>,
+    flags: Flags,
+    #[arg(skip)]
+    is_box: bool,
+}
+
+/// Rent a container to work in, with exec, ssh, cp and forward, until `down`
+#[derive(Debug, Args)]
+#[command(after_help = "Example:\n  gpumart rent --gpu H100 --name box --idle 30m")]
+pub struct Rent {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl From<Rent> for Run {
+    fn from(Rent { flags }: Rent) -> Self {
+        Self { out: None, stdin: None, detach: true, port: Vec::new(), flags, is_box: true }
+    }
 }
 
 impl Run {
+    /// Whether it is to be [shown](Self::show), and not run.
+    pub fn is_dry(&self) -> bool {
+        self.flags.dry_run
+    }
+
     /// Runs the command, and gives its exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         match self.finish(context).await? {
@@ -99,7 +92,7 @@ impl Run {
     }
 
     fn is_detached(&self) -> bool {
-        self.detach || self.handoff.is_some()
+        self.detach || self.flags.handoff.is_some()
     }
 
     /// A pipe or a file is the job's input. A terminal is not, so that a run can go to the background.
@@ -110,24 +103,35 @@ impl Run {
     /// Runs the job, with its stages and its receipt on standard error. A detached run has no
     /// receipt yet.
     pub async fn finish(&self, context: &Context) -> anyhow::Result<Option<Finished>> {
-        let mut demand = self.selection.demand(self.query.as_deref().unwrap_or_default(), true)?;
-        let (wish, uploads) = self.prepare(demand.count)?;
-        demand.seconds = wish.job.limits.seconds.unwrap_or(0);
-        ensure!(demand.seconds <= Limits::MAX_SECONDS, "--for is limited to 30 days");
-        let buyer = Buyer::open(&context.home, &context.network).await?;
-        let stages = Stages::default();
-        let (rented, mut interrupts) = self.acquire(&buyer, demand, &wish, &stages).await?;
-        self.state_risks(&rented, &stages);
+        let reading = self.read()?;
+        let (search, scan) = (self.search(&reading)?, self.scan(&reading, &context.home)?);
+        let (wish, ports) = (self.wish(&reading, &scan)?, self.listen(&reading).await?);
+        let remarks = reading.file.notes.iter().map(Note::row).chain(scan.remarks());
+        remarks.for_each(|remark| note(&facts([remark])));
+
+        let (buyer, stages) =
+            (Buyer::open(&context.home, &context.network).await?, Stages::default());
+        let (rented, earlier, mut interrupts) =
+            self.acquire(&buyer, search, reading.runtime, &wish, &stages).await?;
+        self.state_risks(&rented, &wish, &stages);
 
         let session = Session::new(&buyer, &rented.lease)?;
-        let job = attend::Job { run: self, session: &session, rented: &rented, stages: &stages };
-        let attended =
-            job.attend(&uploads, context.json, &mut interrupts).await.with_context(|| {
-                format!(
-                    "lease {0} may still run and cost money; end it with `gpumart down {0}`",
-                    session.id
-                )
-            })?;
+        let job = attend::Job {
+            run: self,
+            wish: &wish,
+            session: &session,
+            rented: &rented,
+            stages: &stages,
+            scan,
+            ports,
+            earlier,
+        };
+        let attended = job.attend(context.json, &mut interrupts).await.with_context(|| {
+            format!(
+                "lease {0} may still run and cost money; end it with `gpumart down {0}`",
+                session.id
+            )
+        })?;
         if let attend::Attended::Ended(fault) = attended {
             let ending = conclude(&session, &rented.terms, self.out.as_deref(), &stages).await?;
             return Ok(Some(ending.with(fault, interrupts.exit_code())));
@@ -137,49 +141,78 @@ impl Run {
         let lease = buyer.reload(session.id).await?;
         drop(rented);
         background::keep_paying(context, &buyer, session.id)?;
-        if let Some(file) = &self.handoff {
+        if let Some(file) = &self.flags.handoff {
             handoff::export(&session, &lease, file)?;
         }
+        let name = wish.name.map_or(session.id.to_string(), |name| {
+            shlex::try_quote(&name).unwrap_or_default().into()
+        });
+        let mut hints = Vec::from_iter(
+            reading
+                .file
+                .ports
+                .iter()
+                .map(|port| ("port", format!("gpumart forward {name} {port}"))),
+        );
+        if self.is_box {
+            hints.extend([
+                ("shell", format!("gpumart ssh {name}")),
+                ("files", format!("gpumart cp FILE {name}:")),
+                ("end it", format!("gpumart down {name}")),
+            ]);
+        }
+        hints.into_iter().for_each(|hint| note(&facts([hint])));
         announce_detached(context, &lease).map(|()| None)
+    }
+
+    /// A job file's ports take their own numbers here, or else any that are free.
+    async fn listen(&self, reading: &Reading) -> anyhow::Result<Ports> {
+        let mut ports = Ports::default();
+        for mapping in &self.port {
+            ports.listen(*mapping).await?;
+        }
+        let is_left =
+            |port: &&u16| !self.is_detached() && self.port.iter().all(|it| it.port != **port);
+        for &port in reading.file.ports.iter().filter(is_left) {
+            if ports.listen(Mapping::on_loopback(port, port)).await.is_err() {
+                ports.listen(Mapping::on_loopback(0, port)).await?;
+            }
+        }
+        Ok(ports)
     }
 
     /// Matches and pays. Until a payment is near, Ctrl-C simply ends the process.
     async fn acquire(
         &self,
         buyer: &Buyer,
-        mut demand: Demand,
+        search: Search,
+        runtime: &str,
         wish: &Wish,
         stages: &Stages,
-    ) -> anyhow::Result<(Rented, Interrupts)> {
-        for mut lease in buyer.open_leases().await? {
-            let Some(name) =
-                self.name.as_ref().filter(|name| lease.record.name.as_ref() == Some(name))
-            else {
-                continue;
-            };
-            buyer.recover(&mut lease).await?;
-            let is_open = lease.record.token.is_some()
-                && lease.record.receipt.is_none()
-                && lease.settled.is_none();
+    ) -> anyhow::Result<(Rented, Option<TakeWork>, Interrupts)> {
+        check_name_is_free(buyer, wish).await?;
+        let (mut earlier, mut provider) = (None, None);
+        if let Some(wanted) = &self.flags.files.resume {
+            let (lease, session) = buyer.reach(wanted).await?;
+            let status = retry(SHORT_PATIENCE, || session.client.status(0, None)).await?;
             ensure!(
-                !is_open,
-                "an open lease is named `{name}`\n  end it with `gpumart down {name}`"
+                status.state == LeaseState::Ended,
+                "lease {0} has not ended\n  end it with `gpumart down {0}`",
+                session.id
             );
+            let kept = Remote::of(&session.client).await?.is_kept().await;
+            kept.with_context(|| format!("cannot resume lease {}", session.id))?;
+            provider = Some(lease.record.provider);
+            earlier = lease.record.token.map(|token| TakeWork { lease: session.id, token });
         }
 
-        stages.begin("matching", &demand.query.to_string());
-        let shown = demand.clone();
-        demand.query.and("runtime=wasm".parse()?);
+        stages.begin("matching", &search.describe());
         let address = buyer.wallet.address();
-        let (found, free) = tokio::join!(
-            ask::bid(&buyer.visitor.peer, &buyer.visitor.identity, &demand, MATCHES),
-            async { anyhow::Ok(buyer.chain().await?.balance(address).await?) }
-        );
-        let found = found?;
-        let matches = found.book.matches(&demand, MATCHES, clock::now());
-        if matches.is_empty() {
-            bail!(explain(&shown, found.miss));
-        }
+        let (answers, free) = tokio::join!(search.ask(buyer, runtime, provider), async {
+            anyhow::Ok(buyer.chain().await?.balance(address).await?)
+        });
+        let answers = answers?;
+        let matches = answers.matches()?;
         if free? == Usdc::ZERO {
             let faucet = buyer.network().faucet.as_ref();
             let how =
@@ -189,18 +222,47 @@ impl Run {
 
         let interrupts = Interrupts::catch()?;
         let cancelled = || interrupts.exit_code().is_some();
-        Ok((rent(buyer, &matches, wish, self.budget, stages, cancelled).await?, interrupts))
+        Ok((
+            rent(buyer, &matches, wish, self.flags.budget, stages, cancelled).await?,
+            earlier,
+            interrupts,
+        ))
     }
 
-    fn state_risks(&self, rented: &Rented, stages: &Stages) {
-        let plan = rented.lease.record.plan;
-        if self.prepay.is_some() {
+    fn state_risks(&self, rented: &Rented, wish: &Wish, stages: &Stages) {
+        let (plan, host) = (rented.lease.record.plan, &rented.host);
+        let prepaid = self.flags.prepay.map(|_| {
+            ("prepaid", format!("{} USDC is signed in advance. An honest host refunds what is not used; a dishonest one can keep all of it", plan.first_payment()))
+        });
+        let leaves = host.available_until.filter(|until| *until < clock::now() + plan.job_seconds);
+        let leaves = leaves.map(|until| {
+            let time = humantime::format_rfc3339_seconds(
+                SystemTime::UNIX_EPOCH + Duration::from_secs(until),
+            );
+            ("note", format!("the host leaves at {time}, which ends the lease; see --for"))
+        });
+        let offline = (wish.job.image.is_some() && !host.internet && !self.flags.container.offline)
+            .then(|| ("note", "this host gives its jobs no internet; see --internet".to_owned()));
+        for risk in [prepaid, leaves, offline].into_iter().flatten() {
             stages.end();
-            note(&format!(
-                "  {:<10} {} USDC is signed in advance. An honest host refunds what is not used; a dishonest one can keep all of it",
-                "prepaid",
-                plan.first_payment()
-            ));
+            note(&facts([risk]));
         }
     }
+}
+
+async fn check_name_is_free(buyer: &Buyer, wish: &Wish) -> anyhow::Result<()> {
+    let Some(name) = &wish.name else { return Ok(()) };
+    for mut lease in buyer.open_leases().await? {
+        if lease.record.name.as_ref() == Some(name) {
+            buyer.recover(&mut lease).await?;
+            let is_open = lease.record.token.is_some()
+                && lease.record.receipt.is_none()
+                && lease.settled.is_none();
+            ensure!(
+                !is_open,
+                "an open lease is named `{name}`\n  end it with `gpumart down {name}`"
+            );
+        }
+    }
+    Ok(())
 }

@@ -29,6 +29,15 @@ pub(super) struct Selection {
 }
 
 impl Selection {
+    pub(super) fn names_hardware(&self) -> bool {
+        self.gpu.is_some() || self.slice.is_some() || self.vram.is_some()
+    }
+
+    /// In capitals.
+    pub(super) fn model(&self) -> Option<String> {
+        Some(self.gpu.as_ref()?.split(':').next()?.trim().to_ascii_uppercase())
+    }
+
     /// The demand that these flags and a query make.
     pub(super) fn demand(&self, query: &str, to_rent: bool) -> anyhow::Result<Demand> {
         let [gpu, slice, vram] = [&self.gpu, &self.slice, &self.vram].map(Option::as_deref);

@@ -34,6 +34,15 @@ pub fn parse_label(text: &str) -> anyhow::Result<(Label, Label)> {
     Ok((key.trim().parse()?, value.trim().parse()?))
 }
 
+/// Reads `NAME=VALUE`, or a `NAME` that has a value in our own environment.
+pub(super) fn parse_variable(text: &str) -> anyhow::Result<(String, String)> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        // The library's own error would quote a value that is not UTF-8.
+        None => Ok((text.to_owned(), std::env::var(text).ok().context("it is not set here")?)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -52,7 +52,7 @@ impl ApiError {
     /// Passes a successful answer, and reads the refusal in any other.
     pub async fn check(answer: Response) -> Result<Response, Self> {
         let status = answer.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(answer);
         }
         let body = super::read_body(answer.into_body(), MAX_ERROR_BYTES).await.unwrap_or_default();

@@ -48,7 +48,7 @@ fn terms() -> Terms {
         scheme: Label::lossy("batch-settlement"),
         channel: B256::repeat_byte(0xc4),
         request_sha256: B256::repeat_byte(0x5a),
-        limits: RequestedLimits::default().grant(&offers[0], 1).unwrap(),
+        limits: Job::default().grant(&offers[0], 1).unwrap(),
         startup_allowance_s: 600,
         keep_files_s: 86_400,
     }

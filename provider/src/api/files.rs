@@ -1,122 +1,205 @@
-//! A lease's work folder: uploads while it is held, and downloads for as long as it is kept.
+//! A lease's work folder, for any HTTP client: plain uploads while it is held, and lists and
+//! downloads for as long as it is kept.
 
-use std::{io, time::Duration};
+use std::{fs, io, sync::Arc};
 
 use axum::{
     Json,
     body::{Body, HttpBody},
-    extract::Request,
+    extract::{Request, State},
     http::{StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures::StreamExt;
-use gpumart_node::http::ApiError;
+use gpumart_node::http::{
+    ApiError, Params,
+    transfer::{self, Part},
+};
 use gpumart_protocol::{
     WorkPath,
-    api::{FileList, LeaseState},
+    api::{FileList, LeaseState, TakeWork},
 };
-use tokio::{
-    fs::File,
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::timeout,
-};
-use tokio_util::io::ReaderStream;
+use serde::Deserialize;
 
-use super::{Lease, blocking, folder_error, path_part};
-use crate::workdir::{Usage, WorkDir};
+use super::{Lease, Leases, blocking, folder_error, is_same_secret, json_body, path_part};
+use crate::workdir::{Bounds, Uploads, Usage, WorkDir};
 
-/// An upload that sends nothing for this long is dropped.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-const CHUNK_BYTES: usize = 256 * 1024;
+/// Before an upload of this size, the folder is measured even if it seems to have room: the job may
+/// have filled it since.
+const LARGE_BYTES: u64 = 16 << 20;
 
-fn work_dir(lease: &Lease) -> Result<WorkDir, ApiError> {
+pub(super) fn work_dir(lease: &Lease) -> Result<WorkDir, ApiError> {
     WorkDir::open(&lease.job.folder.work()).map_err(folder_error)
 }
 
-fn work_path(text: &str) -> Result<WorkPath, ApiError> {
+fn bounds(lease: &Lease) -> Result<Bounds, ApiError> {
+    Ok(lease.job.folder.spec().map_err(ApiError::internal)?.bounds())
+}
+
+pub(super) fn work_path(text: &str) -> Result<WorkPath, ApiError> {
     text.parse().map_err(|error| ApiError::bad_request("bad_path", error))
 }
 
-pub(super) async fn list(lease: Lease) -> Result<Json<FileList>, ApiError> {
-    blocking(move || Ok(Json(work_dir(&lease)?.list()))).await
+pub(super) fn no_file(path: &WorkPath) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "not_found", format!("no file {path}"))
+}
+
+pub(super) fn bad_upload(path: &WorkPath, error: &io::Error) -> ApiError {
+    ApiError::bad_request("bad_upload", format!("{path}: {error}"))
+}
+
+pub(super) fn length_of(body: &Body) -> Result<u64, ApiError> {
+    body.size_hint().exact().ok_or_else(|| {
+        ApiError::new(StatusCode::LENGTH_REQUIRED, "no_length", "an upload needs Content-Length")
+    })
+}
+
+pub(super) fn file_answer(part: Part, body: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, part.body_bytes().to_string()),
+    ];
+    (headers, body).into_response()
+}
+
+#[derive(Deserialize)]
+pub(super) struct Listing {
+    /// Only this file, or the files in this folder.
+    under: Option<WorkPath>,
+    cursor: Option<WorkPath>,
+}
+
+pub(super) async fn list(
+    lease: Lease,
+    Params(Listing { under, cursor }): Params<Listing>,
+) -> Result<Json<FileList>, ApiError> {
+    blocking(move || {
+        let page = work_dir(&lease)?.list(under.as_ref(), cursor.as_ref());
+        page.map(Json).map_err(|error| under.as_ref().map_or_else(|| folder_error(error), no_file))
+    })
+    .await
 }
 
 pub(super) async fn download(lease: Lease, mut parts: Parts) -> Result<Response, ApiError> {
     let path = work_path(&path_part(&mut parts, "path").await?)?;
-    let missing = |_| ApiError::new(StatusCode::NOT_FOUND, "not_found", format!("no file {path}"));
-    let (file, bytes) = work_dir(&lease)?.read(&path).map_err(missing)?;
-    let body = ReaderStream::with_capacity(File::from_std(file).take(bytes), CHUNK_BYTES);
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-        (header::CONTENT_LENGTH, bytes.to_string()),
-    ];
-    Ok((headers, Body::from_stream(body)).into_response())
+    let (file, end) = work_dir(&lease)?.read(&path).map_err(|_| no_file(&path))?;
+    let part = Part { offset: 0, end, checked: false };
+    Ok(file_answer(part, transfer::send(file, part, drop)))
 }
 
 /// Writes a file, or makes a folder if the path ends in `/`.
 pub(super) async fn upload(lease: Lease, request: Request) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     let text = path_part(&mut parts, "path").await?;
-    let folder = text.strip_suffix('/');
-    let path = work_path(folder.unwrap_or(&text))?;
     if lease.state() != LeaseState::Held {
-        return Err(ApiError::conflict("not_held", "files are uploaded while the lease is held"));
+        work_path(text.trim_end_matches('/'))?;
+        return Err(not_held());
     }
-    let bytes = body.size_hint().exact().ok_or_else(|| {
-        ApiError::new(StatusCode::LENGTH_REQUIRED, "no_length", "an upload needs Content-Length")
-    })?;
-    let cannot = |error: io::Error| ApiError::bad_request("bad_upload", format!("{path}: {error}"));
-
-    let work = work_dir(&lease)?;
+    let end = length_of(&body)?;
+    if let Some(folder) = text.strip_suffix('/') {
+        return create_folder(&lease, &work_path(folder)?).await;
+    }
+    let (path, work) = (work_path(&text)?, work_dir(&lease)?);
     let mut uploads = lease.uploads.lock().await;
-    *uploads = Some(reserve(&lease, *uploads, &path, bytes).await?);
-    if folder.is_some() {
-        work.create_folder(&path).map_err(cannot)?;
-        return Ok(StatusCode::NO_CONTENT.into_response());
-    }
-    let file = File::from_std(work.create(&path, bytes).map_err(cannot)?);
+    reserve(&lease, &mut uploads, &path, end).await?;
+    let file = work.create(&path, end).map_err(|error| bad_upload(&path, &error))?;
     drop(uploads);
 
-    if let Err(error) = receive(body, file).await {
-        let _ = work.remove(&path);
-        return Err(cannot(error));
-    }
-    Ok(Json(work.entry(&path).map_err(cannot)?).into_response())
+    let received =
+        transfer::receive(body, file, Part { offset: 0, end, checked: false }, drop).await;
+    let entry = received.and_then(|()| work.entry(&path)).inspect_err(|_| drop(work.remove(&path)));
+    Ok(Json(entry.map_err(|error| bad_upload(&path, &error))?).into_response())
 }
 
-/// The folder's usage with one more upload in it, if that is within the limits.
+fn not_held() -> ApiError {
+    ApiError::conflict("not_held", "files are uploaded while the lease is held")
+}
+
+pub(super) async fn create_folder(lease: &Lease, path: &WorkPath) -> Result<Response, ApiError> {
+    reserve(lease, &mut *lease.uploads.lock().await, path, 0).await?;
+    work_dir(lease)?.create_folders(path.as_str()).map_err(|error| bad_upload(path, &error))?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+/// Counts one more upload, if that is within the limits.
 ///
-/// `counted` is too high after a file was replaced or a folder shared, so before a refusal the
+/// The count is too high after a file was replaced or a folder shared, so before a refusal the
 /// folder is measured.
-async fn reserve(
+pub(super) async fn reserve(
     lease: &Lease,
-    counted: Option<Usage>,
+    uploads: &mut Uploads,
     path: &WorkPath,
     bytes: u64,
-) -> Result<Usage, ApiError> {
-    let add = move |usage: Usage, entries| Usage {
-        bytes: usage.bytes.saturating_add(bytes),
-        entries: usage.entries + entries,
-        ..usage
-    };
-    let (limits, most_entries) = (lease.terms.limits, path.as_str().split('/').count());
-    let quick = counted.map(|usage| add(usage, most_entries));
-    if let Some(usage) = quick.filter(|usage| usage.excess(&limits).is_none()) {
-        return Ok(usage);
+) -> Result<(), ApiError> {
+    let (limits, bounds) = (lease.terms.limits, bounds(lease)?);
+    uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
+    let quick = uploads.counted.map(|usage| usage.plus(bytes, path.as_str().split('/').count()));
+    let is_current = bytes < LARGE_BYTES || lease.state() == LeaseState::Held;
+    if quick.is_some_and(|usage| is_current && usage.excess(&limits, bounds).is_none()) {
+        uploads.counted = quick;
+        return Ok(());
     }
-    let (work, path) = (work_dir(lease)?, path.clone());
-    blocking(move || {
-        let mut usage = add(work.usage(), 1);
-        usage.bytes -= work.entry(&path).map_or(0, |replaced| replaced.bytes).min(usage.bytes);
-        usage.excess(&limits).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
-    })
-    .await
+    let (work, path, drafts) = (work_dir(lease)?, path.clone(), lease.job.folder.drafts());
+    let promised: Vec<_> =
+        uploads.under_way.iter().map(|(path, it)| (path.clone(), it.0)).collect();
+    let measure = move || {
+        let drafts = WorkDir::open(&drafts).ok();
+        let length = |folder: Option<&WorkDir>, path| {
+            folder.and_then(|folder| folder.entry(path).ok()).map_or(0, |entry| entry.bytes)
+        };
+        let drafted = drafts.as_ref().map_or(Usage::default(), |drafts| drafts.usage(bounds));
+        let mut usage = work.usage(bounds).plus(drafted.bytes, drafted.entries);
+        for (path, bytes) in &promised {
+            usage = usage.plus(bytes.saturating_sub(length(drafts.as_ref(), path)), 0);
+        }
+        let replaced = length(Some(&work), &path).saturating_add(length(drafts.as_ref(), &path));
+        usage.bytes = usage.bytes.saturating_sub(replaced);
+        let usage = usage.plus(bytes, 1);
+        usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
+    };
+    uploads.counted = Some(blocking(measure).await?);
+    Ok(())
 }
 
-async fn receive(body: Body, mut file: File) -> io::Result<()> {
-    let mut chunks = body.into_data_stream();
-    while let Some(chunk) = timeout(STALL_TIMEOUT, chunks.next()).await? {
-        file.write_all(&chunk.map_err(io::Error::other)?).await?;
+/// Moves an ended lease's work folder to a held one that has no files yet.
+pub(super) async fn take(
+    State(leases): State<Arc<Leases>>,
+    lease: Lease,
+    body: Body,
+) -> Result<StatusCode, ApiError> {
+    let TakeWork { lease: id, token } = json_body(body).await?;
+    let earlier = match is_same_secret(&token, &leases.world.token(id)) {
+        true => leases.find(id).await?,
+        false => None,
+    };
+    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no lease has that token");
+    let (earlier, mut uploads) = (earlier.ok_or_else(unknown)?, lease.uploads.lock().await);
+    let (taker, note) = (lease.clone(), lease.job.folder.taken());
+    if fs::read_to_string(&note).is_ok_and(|taken| taken == id.to_string()) {
+        return Ok(StatusCode::NO_CONTENT);
     }
-    file.flush().await
+    if earlier.state() != LeaseState::Ended {
+        return Err(ApiError::conflict("not_ended", format!("lease {id} has not ended")));
+    }
+    uploads.counted = None;
+    blocking(move || {
+        let bounds = bounds(&taker)?;
+        if let Some(why) = work_dir(&earlier)?.usage(bounds).excess(&taker.terms.limits, bounds) {
+            return Err(ApiError::oversized(why));
+        }
+        if taker.state() != LeaseState::Held {
+            return Err(not_held());
+        }
+        // A rename replaces a folder only if that is empty.
+        fs::rename(earlier.job.folder.work(), taker.job.folder.work()).map_err(
+            |error| match error.kind() {
+                io::ErrorKind::DirectoryNotEmpty => {
+                    ApiError::conflict("not_empty", "this lease has files already")
+                }
+                _ => folder_error(error),
+            },
+        )?;
+        fs::write(note, id.to_string()).map_err(folder_error)?;
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
 }

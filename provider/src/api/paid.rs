@@ -69,7 +69,9 @@ pub(super) async fn create(
 ) -> Result<Response, ApiError> {
     let call = Call::read(uri, headers, body, MAX_CREATE_BYTES).await?;
     let order = leases.order(call.json()?, sha256(&call.body))?;
-    check_program(&order.request.job.wasm).await?;
+    if let Some(wasm) = &order.request.job.wasm {
+        check_program(wasm).await?;
+    }
     let (payee, amount, seconds) = (&leases.world.payee, order.amount, order.request.seconds);
     let quote = || payee.quote(call.url.clone(), amount, seconds, B256::new(rand::random()));
 

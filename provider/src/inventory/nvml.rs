@@ -62,6 +62,7 @@ fn card(device: &Device<'_>) -> anyhow::Result<Card> {
     }
     Ok(Card {
         uuid: Label::lossy(&device.uuid()?),
+        minor: device.minor_number().ok(),
         model: Label::lossy(known.map_or(name.trim_start_matches("NVIDIA "), |model| model.name)),
         vram_mib: device.memory_info()?.total / MIB,
         gflops: known.map(|model| model.gflops),

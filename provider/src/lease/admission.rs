@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Entry};
 use gpumart_protocol::{
-    B256, Document, Label, Limits, Offer, Signed, Terms, Usdc, Wasm,
+    B256, Document, Job, Label, Limits, Offer, Signed, Terms, Usdc, Wasm,
     api::{CreateLease, LeaseState},
 };
 
@@ -14,7 +14,10 @@ use super::{
     KEEP_FILES_S, Lease, Leases, Record, Surroundings,
     life::{Life, STARTUP_ALLOWANCE_S},
 };
-use crate::{job::Spec, stock::Place};
+use crate::{
+    job::{Hardware, Spec},
+    stock::Place,
+};
 
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.
 const MAX_UNSTARTED: usize = 64;
@@ -43,12 +46,17 @@ impl<S: Surroundings> Leases<S> {
         if request.count == 0 || (offer.slice.is_some() && request.count > 1) {
             return Err(bad(&"a lease has one slice, or one or more whole cards"));
         }
-        if matches!(request.job.wasm, Wasm::Path(_)) && !request.hold {
+        if matches!(request.job.wasm, Some(Wasm::Path(_))) && !request.hold {
             return Err(bad(&"a program can be uploaded only to a lease with `hold`"));
         }
         request.job.validate().map_err(|error| bad(&error))?;
-        let limits =
-            request.job.limits.grant(&offer, request.count).map_err(|error| bad(&error))?;
+        if let Some(image) = &request.job.image {
+            if !self.host.runtimes.iter().any(|runtime| **runtime == *Job::CONTAINER) {
+                return Err(bad(&"this host runs no `image`: it offers no containers"));
+            }
+            self.policy.check_image(image)?;
+        }
+        let limits = request.job.grant(&offer, request.count).map_err(|error| bad(&error))?;
         let tariff = offer.tariff(&self.host, request.count);
         let amount = super::payment::price(&tariff, Usdc::ZERO, 0, request.seconds)?;
         Ok(Order { request, amount, request_sha256, offer, limits })
@@ -56,7 +64,7 @@ impl<S: Surroundings> Leases<S> {
 
     /// Checks that an order could start now. That holds nothing.
     pub(crate) fn check_room(&self, order: &Order) -> Result<(), ApiError> {
-        if let Some(why) = self.stock.borrow().paused {
+        if let Some(why) = self.stock.borrow().objection() {
             let message = format!("this host is not selling now: {why}");
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
         }
@@ -101,10 +109,16 @@ impl<S: Surroundings> Leases<S> {
         });
         let places = taken.ok_or_else(|| sold_out(&order.offer))?;
         let started = self.terms(&order, &channel, &places).and_then(|terms| {
-            let life = Life::new(order.request.hold);
+            let (life, Order { request, offer, limits, .. }) =
+                (Life::new(order.request.hold), order);
+            let hardware = Hardware {
+                devices: places.iter().map(|place| place.device(offer.slice.is_some())).collect(),
+                vram_mib: offer.vram_mib,
+                cpu_millis: offer.cpu_millis.saturating_mul(request.count),
+            };
             let record = Record { life, places, opened_by, ended_at: None, terms, receipt: None };
             let entry = Entry { opened_at: self.world.now(), channel, record, settled: None };
-            self.start(entry, Some(Spec::new(order.request.job, order.limits)))
+            self.start(entry, Some(Spec::new(request.job, limits, hardware)))
         });
         let lease = started.inspect_err(|_| self.release(id)).map_err(ApiError::internal)?;
         live.insert(id, lease.clone());

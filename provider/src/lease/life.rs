@@ -170,8 +170,9 @@ impl Life {
     }
 
     fn is_free(&self) -> bool {
-        let failed = self.outcome().is_some_and(|end| end.reason == EndReason::ProviderFailed);
-        failed && self.ran_ms.is_none()
+        let is_ours =
+            |end: &Outcome| matches!(end.reason, EndReason::ProviderFailed | EndReason::Evicted);
+        self.outcome().is_some_and(is_ours) && self.ran_ms.is_none()
     }
 
     /// The metered time, rounded up.

@@ -106,6 +106,7 @@ impl<S: Surroundings> Leases<S> {
         let (lease, block) = match self.find(channel.lease()).await? {
             Some(lease) => (lease, 0),
             None => {
+                self.policy.check_payer(channel.payer())?;
                 check_length(scheme, seconds)?;
                 self.check_room(&order)?;
                 let block = self.vet(&payment, channel, order.amount).await?;

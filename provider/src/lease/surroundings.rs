@@ -90,4 +90,6 @@ pub trait Job: Clone + Send + Sync + 'static {
     fn request_stop(&self) -> io::Result<()>;
     /// Makes it stop.
     fn kill(&self);
+    /// Deletes what only a job that might still run has a use for.
+    fn close(&self);
 }

@@ -153,6 +153,7 @@ impl<S: Surroundings> Task<S> {
             // Before the end is shown, so that whoever sees it can rent the hardware again.
             Some(Effect::Close) => {
                 self.leases.release(self.terms.lease);
+                self.job.close();
                 Ok(())
             }
             None => Ok(()),

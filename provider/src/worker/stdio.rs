@@ -15,7 +15,7 @@ use bytes::Bytes;
 use gpumart_protocol::log::{MAX_FRAME_BYTES, Stream};
 use tokio::io::AsyncWrite;
 use wasmtime_wasi::{
-    cli::{InputFile, IsTerminal, StdoutStream},
+    cli::{IsTerminal, StdoutStream},
     p2::{OutputStream, Pollable, StreamResult},
 };
 
@@ -25,7 +25,7 @@ use crate::job::JobFolder;
 const INPUT_POLL: Duration = Duration::from_millis(10);
 
 /// Standard input, which waits at the end of what has arrived until the buyer says that is all.
-pub(super) fn input(folder: &JobFolder) -> io::Result<InputFile> {
+pub(super) fn input(folder: &JobFolder) -> io::Result<OwnedFd> {
     let (mut arrived, end) = (File::open(folder.stdin())?, folder.stdin_end());
     let (reader, mut writer) = io::pipe()?;
     thread::spawn(move || {
@@ -37,7 +37,7 @@ pub(super) fn input(folder: &JobFolder) -> io::Result<InputFile> {
             thread::sleep(INPUT_POLL);
         }
     });
-    Ok(InputFile::new(OwnedFd::from(reader).into()))
+    Ok(reader.into())
 }
 
 /// Standard output or error. It has no buffer, so a job that is cut off loses none of it.

@@ -1,22 +1,22 @@
-//! Compiling and running a job's program in wasmtime.
+//! Running a job's program in wasmtime.
 
-use std::{io::Read, sync::Arc};
+use std::sync::Arc;
 
-use gpumart_protocol::{
-    EndReason, Job, MIB, Wasm,
-    log::Stream,
-    program::{self, Program},
-};
-use wasmtime::{
-    Config, Engine, Linker, Module, ResourceLimiter, Store, Trap, component, error::Context,
-};
+use gpumart_protocol::{EndReason, Job, MIB, log::Stream};
+use wasmtime::{Engine, Linker, ResourceLimiter, Store, Trap, component};
 use wasmtime_wasi::{
     FsPerms, I32Exit, WasiCtx, WasiCtxView, WasiView,
+    cli::InputFile,
     p1::{self, WasiP1Ctx},
     p2::{self, bindings::sync::CommandPre},
 };
 
-use super::{Worker, stdio};
+use super::{
+    Worker,
+    cuda::{self, Cuda},
+    modules::{Code, Compiled},
+    stdio,
+};
 use crate::job::Outcome;
 
 /// What a shell shows for an abort, and wasmtime's own CLI for a trap.
@@ -28,6 +28,7 @@ type Ready = Box<dyn FnOnce(&mut Store<Guest>) -> wasmtime::Result<i32>>;
 struct Guest {
     wasi: WasiP1Ctx,
     memory: MemoryBudget,
+    cuda: Cuda,
 }
 
 impl WasiView for Guest {
@@ -36,16 +37,19 @@ impl WasiView for Guest {
     }
 }
 
-pub(super) fn run(worker: &Arc<Worker>, job: &Job) -> Outcome {
-    let mut store = match sandbox(worker, job) {
+pub(super) fn run(worker: &Arc<Worker>, job: &Job, code: Code, cuda: Cuda) -> Outcome {
+    let (engine, compiled) = match code.wait() {
+        Ok(ready) => ready,
+        Err(outcome) => return outcome,
+    };
+    let mut store = match sandbox(worker, job, &engine, cuda) {
         Ok(store) => store,
         Err(error) => {
             eprintln!("cannot make the sandbox: {error:#}");
             return Outcome::because(EndReason::ProviderFailed, "the sandbox could not be made");
         }
     };
-    let compiled = load(worker, job).and_then(|program| link(store.engine(), &program));
-    let ready = match compiled {
+    let ready = match link(compiled) {
         Ok(ready) => ready,
         Err(error) => return Outcome::because(EndReason::BadProgram, &format!("{error:#}")),
     };
@@ -66,14 +70,19 @@ pub(super) fn run(worker: &Arc<Worker>, job: &Job) -> Outcome {
 }
 
 /// The job gets its streams, its arguments and its work folder as `/`. It gets no network.
-fn sandbox(worker: &Arc<Worker>, job: &Job) -> wasmtime::Result<Store<Guest>> {
+fn sandbox(
+    worker: &Arc<Worker>,
+    job: &Job,
+    engine: &Engine,
+    cuda: Cuda,
+) -> wasmtime::Result<Store<Guest>> {
     let mut wasi = WasiCtx::builder();
-    wasi.stdin(stdio::input(&worker.folder)?)
+    wasi.stdin(InputFile::new(stdio::input(&worker.folder)?.into()))
         .stdout(stdio::Output(worker.clone(), Stream::Stdout))
         .stderr(stdio::Output(worker.clone(), Stream::Stderr))
         .arg("job")
         .args(&job.args)
-        .envs(&job.env.iter().collect::<Vec<_>>())
+        .envs(&super::environment(job).collect::<Vec<_>>())
         .allow_tcp(false)
         .allow_udp(false)
         .allow_ip_name_lookup(false)
@@ -81,42 +90,31 @@ fn sandbox(worker: &Arc<Worker>, job: &Job) -> wasmtime::Result<Store<Guest>> {
         .initial_cwd("/")
         .preopened_dir(worker.folder.work(), "/", FsPerms::ReadWrite)?;
 
-    // A memory image is a deleted file, which would count against the job's disk.
-    let engine = Engine::new(Config::new().memory_init_cow(false))?;
     let memory = MemoryBudget { worker: worker.clone(), used_bytes: 0 };
-    let mut store = Store::new(&engine, Guest { wasi: wasi.build_p1(), memory });
+    let mut store = Store::new(engine, Guest { wasi: wasi.build_p1(), memory, cuda });
     store.limiter(|guest| &mut guest.memory);
     Ok(store)
 }
 
-fn load(worker: &Worker, job: &Job) -> wasmtime::Result<Program> {
-    let mut file = job.wasm.inline_bytes()?.unwrap_or_default();
-    if let Wasm::Path(path) = &job.wasm {
-        let (upload, _) = worker.work.read(path).with_context(|| format!("cannot read {path}"))?;
-        upload.take(program::MAX_BYTES + 1).read_to_end(&mut file)?;
-    }
-    Ok(Program::read(&file)?)
-}
-
-fn link(engine: &Engine, program: &Program) -> wasmtime::Result<Ready> {
-    match program {
-        Program::Module(binary) => {
-            let mut linker = Linker::new(engine);
+fn link(compiled: Compiled) -> wasmtime::Result<Ready> {
+    match compiled {
+        Compiled::Module(module) => {
+            let mut linker = Linker::new(module.engine());
+            cuda::add_to_linker(&mut linker, |guest: &mut Guest| &mut guest.cuda)?;
             p1::add_to_linker_sync(&mut linker, |guest: &mut Guest| &mut guest.wasi)?;
             // wasmtime's own turns a code of 126 or more into a trap.
             let exit = |code: i32| wasmtime::Result::<()>::Err(I32Exit(code).into());
             linker.allow_shadowing(true).func_wrap("wasi_snapshot_preview1", "proc_exit", exit)?;
-            let linked = linker.instantiate_pre(&Module::from_binary(engine, binary)?)?;
+            let linked = linker.instantiate_pre(&module)?;
             Ok(Box::new(move |store| {
                 let instance = linked.instantiate(&mut *store)?;
                 instance.get_typed_func::<(), ()>(&mut *store, "_start")?.call(store, ())?;
                 Ok(0)
             }))
         }
-        Program::Component(binary) => {
-            let mut linker = component::Linker::new(engine);
+        Compiled::Component(component) => {
+            let mut linker = component::Linker::new(component.engine());
             p2::add_to_linker_sync(&mut linker)?;
-            let component = component::Component::from_binary(engine, binary)?;
             let linked = CommandPre::new(linker.instantiate_pre(&component)?)?;
             Ok(Box::new(move |store| {
                 let result = linked.instantiate(&mut *store)?.wasi_cli_run().call_run(store)?;

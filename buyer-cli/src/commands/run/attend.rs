@@ -1,30 +1,39 @@
 //! Seeing a paid lease through: uploads, input, output, payments and Ctrl-C.
 
-use std::{future::pending, pin::pin, time::Duration};
+use std::{collections::BTreeSet, future::pending, pin::pin, time::Duration};
 
-use gpumart_protocol::api::LeaseState;
+use axum::{body::Bytes, http::Method};
+use gpumart_protocol::api::{FileEntry, LeaseState, LeaseStatus, TakeWork};
 use tokio::{fs::File, sync::watch, time::sleep};
 
 use super::Run;
 use crate::{
     client::{RESTART_PATIENCE, SHORT_PATIENCE, retry},
-    files::{self, Upload},
+    files::{Remote, Scan},
     interrupt::Interrupts,
     payer,
-    rent::Rented,
+    ports::{Mapping, Ports},
+    rent::{Rented, Wish},
     session::Session,
     stdio,
-    terminal::Stages,
+    terminal::{Stages, amount, facts, note},
 };
 
 /// After Ctrl-C, how long the rest of the output may hold up the receipt.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
+/// Against a provider that does not wait when it is asked to.
+const PULL_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Job<'a> {
     pub(super) run: &'a Run,
     pub(super) session: &'a Session<'a>,
     pub(super) rented: &'a Rented,
+    pub(super) wish: &'a Wish,
     pub(super) stages: &'a Stages,
+    pub(super) scan: Scan,
+    pub(super) ports: Ports,
+    /// The lease whose work folder this one takes up.
+    pub(super) earlier: Option<TakeWork>,
 }
 
 pub(super) enum Attended {
@@ -38,7 +47,6 @@ impl Job<'_> {
     /// An error means that the lease may not have ended.
     pub(super) async fn attend(
         &self,
-        uploads: &[Upload],
         json: bool,
         interrupts: &mut Interrupts,
     ) -> anyhow::Result<Attended> {
@@ -52,7 +60,7 @@ impl Job<'_> {
             }
         };
         let feeding = async {
-            self.feed(uploads).await?;
+            self.feed().await?;
             if is_detached { Ok(()) } else { pending().await }
         };
         let (mut ended, mut fault) = (false, None);
@@ -65,12 +73,13 @@ impl Job<'_> {
             },
             paid = payer::until_ended(self.session, &mut lease, |now| _ = state.send_replace(now)) => {
                 paid?;
-                if is_detached {
+                if is_detached && !self.never_served().await? {
                     return Ok(Attended::Detached);
                 }
                 ended = true;
             }
             () = printing => {}
+            () = self.ports.serve(&self.session.client) => {}
             () = interrupts.first() => {}
         }
         if !ended {
@@ -87,18 +96,35 @@ impl Job<'_> {
         Ok(Attended::Ended(fault.or(printed.err().filter(|error| !stdio::is_closed_pipe(error)))))
     }
 
+    /// Whether a container has ended with nothing to leave to the background.
+    async fn never_served(&self) -> anyhow::Result<bool> {
+        if self.wish.job.image.is_none() {
+            return Ok(false);
+        }
+        Ok(self.run.is_box || self.status(0, None).await?.seconds == 0)
+    }
+
+    async fn status(&self, wait_s: u64, past: Option<LeaseState>) -> anyhow::Result<LeaseStatus> {
+        retry(RESTART_PATIENCE, || self.session.client.status(wait_s, past)).await
+    }
+
     /// Fills the work folder, starts the job, and sends it its input.
-    async fn feed(&self, uploads: &[Upload]) -> anyhow::Result<()> {
-        let client = &self.session.client;
-        let work = match uploads.iter().filter(|upload| upload.file.is_some()).count() {
-            0 => "compiling".to_owned(),
-            1 => "uploading 1 file, and compiling".to_owned(),
-            files => format!("uploading {files} files, and compiling"),
-        };
-        self.stages.begin("starting", &format!("lease {}: {work}", self.session.id));
-        self.session.keep_uploaded(&files::upload(client, uploads).await?)?;
-        if !uploads.is_empty() {
+    async fn feed(&self) -> anyhow::Result<()> {
+        let (client, id) = (&self.session.client, self.session.id);
+        let is_held = self.wish.upload_bytes.is_some();
+        self.session.keep_uploaded(&if is_held { self.fill().await? } else { BTreeSet::new() })?;
+        let work = self
+            .wish
+            .job
+            .image
+            .as_ref()
+            .map_or("compiling".to_owned(), |it| format!("pulling {it}"));
+        self.stages.begin("starting", &format!("lease {id}: {work}"));
+        if is_held {
             retry(RESTART_PATIENCE, || client.start()).await?;
+        }
+        if self.wish.job.image.is_some() && self.follow_pull().await? == LeaseState::Ended {
+            pending::<()>().await;
         }
         match &self.run.stdin {
             Some(file) => stdio::send_input(client, File::open(file).await?).await,
@@ -107,15 +133,60 @@ impl Job<'_> {
         }
     }
 
+    /// Gives the files that the job will find.
+    async fn fill(&self) -> anyhow::Result<BTreeSet<FileEntry>> {
+        let (client, scan) = (&self.session.client, &self.scan);
+        let (remote, mut present) = (Remote::of(client).await?, Vec::new());
+        if let Some(earlier) = &self.earlier {
+            self.stages.begin("resuming", &format!("the work folder of lease {}", earlier.lease));
+            let body = Bytes::from(serde_json::to_vec(earlier)?);
+            retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
+            present = remote.list(None).await?.map(|listing| listing.files).unwrap_or_default();
+        }
+        let mut files = BTreeSet::new();
+        if !scan.uploads.is_empty() {
+            let bar = self.stages.begin_bar(
+                "uploading",
+                &amount(scan.files(), scan.bytes()),
+                scan.bytes(),
+            );
+            files = remote.upload(&scan.uploads, &present, &bar).await?;
+        }
+        files.extend(present);
+        Ok(files)
+    }
+
+    /// Shows the pull until the container has started, or has failed to.
+    async fn follow_pull(&self) -> anyhow::Result<LeaseState> {
+        loop {
+            let LeaseStatus { state, pull, .. } =
+                self.status(1, Some(LeaseState::Starting)).await?;
+            if state > LeaseState::Starting {
+                return Ok(state);
+            }
+            if let Some(pull) = pull.filter(|pull| pull.total_bytes > 0) {
+                self.stages.advance(pull.bytes, pull.total_bytes);
+            }
+            sleep(PULL_PAUSE).await;
+        }
+    }
+
     async fn print_output(
         &self,
         mut state: watch::Receiver<LeaseState>,
         json: bool,
     ) -> anyhow::Result<()> {
-        state.wait_for(|state| *state >= LeaseState::Running).await?;
-        let devices: Vec<&str> = self.rented.terms.devices.iter().map(|device| &**device).collect();
-        self.stages.begin("running", &format!("on {}; Ctrl-C stops it", devices.join(", ")));
-        self.stages.end();
+        let has_ended =
+            *state.wait_for(|state| *state >= LeaseState::Running).await? == LeaseState::Ended;
+        if !(has_ended && self.never_served().await?) {
+            let devices: Vec<&str> =
+                self.rented.terms.devices.iter().map(|device| &**device).collect();
+            self.stages.begin("running", &format!("on {}; Ctrl-C stops it", devices.join(", ")));
+            self.stages.end();
+            for Mapping { local, port } in self.ports.mappings() {
+                note(&facts([("port", format!("{local} leads to port {port}"))]));
+            }
+        }
         let print = async |frame| stdio::print(frame, json).await;
         stdio::read_log(&self.session.client, true, RESTART_PATIENCE, print).await
     }

@@ -1,0 +1,219 @@
+//! A container's start beside `docker run`, a WASI job beside plain wasmtime, and `cp` beside scp.
+//!
+//! See docs/development.md for the command. The two sides take turns. The last line is JSON.
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/processes/harness.rs"]
+mod harness;
+
+use std::{
+    env, fs,
+    io::{self, BufRead, BufReader, Read},
+    net::{TcpListener, TcpStream},
+    process::{Command, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use harness::{Daemon, Market, Process, until};
+use serde_json::{Value, json};
+use wasmtime::{Engine, Linker, Module, Store};
+use wasmtime_wasi::{FsPerms, WasiCtx, p1};
+
+const STARTS: usize = 15;
+const ROUNDS: usize = 5;
+const MANDELBROT: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mandelbrot/mandelbrot.wasm");
+const PICTURE: [&str; 2] = ["4000", "2500"];
+const FILE_MIB: u64 = 1024;
+/// Given this, the benchmark's own executable is the plain wasmtime.
+const PLAIN: &str = "plain-wasmtime";
+
+fn main() {
+    if env::args().nth(1).as_deref() == Some(PLAIN) {
+        return plain_wasmtime();
+    }
+    let figures = json!({
+        "start_ms_offline": starts("", "--network=none"),
+        "start_ms_with_internet": starts("--internet", "--network=bridge"),
+        "wasi_ms": wasi(),
+        "copy": copies(),
+    });
+    println!("{figures}");
+}
+
+fn rig(name: &str) -> String {
+    env::var(format!("GPUMART_TEST_{name}")).expect("run this under scripts/with-engine")
+}
+
+fn host(flags: &str) -> (Market, Daemon) {
+    Market::selling(&format!(
+        "--simulate H100 --price 2 --engine {} --cdi-dir {} {flags}",
+        rig("ENGINE"),
+        rig("CDI")
+    ))
+}
+
+/// Runs a command to its end. Gives the milliseconds from its start to a line with each of `marks`.
+fn time_lines<const N: usize>(mut command: Command, market: &Market, marks: [&str; N]) -> [f64; N] {
+    let (reader, writer) = io::pipe().unwrap();
+    command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
+    let began = Instant::now();
+    let mut child = command.current_dir(market.scratch.path()).spawn().unwrap();
+    drop(command);
+    let lines: Vec<_> =
+        BufReader::new(reader).lines().map(|line| (line.unwrap(), began.elapsed())).collect();
+    assert!(child.wait().unwrap().success(), "{lines:?}");
+    marks.map(|mark| {
+        lines.iter().find(|(line, _)| line.contains(mark)).unwrap().1.as_secs_f64() * 1000.0
+    })
+}
+
+/// The median of each figure, after one round to warm up.
+fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let all: Vec<_> = (0..=rounds).map(|_| round()).skip(1).collect();
+    std::array::from_fn(|figure| {
+        let mut column: Vec<f64> = all.iter().map(|round| round[figure]).collect();
+        column.sort_by(f64::total_cmp);
+        column[column.len() / 2].round()
+    })
+}
+
+fn starts(flags: &str, network: &str) -> Value {
+    let ((market, _host), image) = (host(flags), format!("{}/busybox", rig("REGISTRY")));
+    let [whole, once_paid, docker] = medians(STARTS, || {
+        let ours =
+            market.command("buyer", &format!("run --no-upload --image {image} -- echo marker"));
+        let [paid, printed] = time_lines(ours, &market, ["starting", "marker"]);
+        let mut docker = Command::new("docker");
+        docker.args(["run", "--rm", network, &image, "echo", "marker"]);
+        [printed, printed - paid, time_lines(docker, &market, ["marker"])[0]]
+    });
+    json!({ "gpumart_run": whole, "once_paid": once_paid, "docker_run": docker, "more": whole - docker })
+}
+
+fn plain_wasmtime() {
+    let (engine, mut wasi) = (Engine::default(), WasiCtx::builder());
+    wasi.inherit_stdio().arg("job").args(&PICTURE).allow_blocking_current_thread(true);
+    wasi.preopened_dir(".", "/", FsPerms::ReadWrite).unwrap();
+    let (mut store, mut linker) = (Store::new(&engine, wasi.build_p1()), Linker::new(&engine));
+    p1::add_to_linker_sync(&mut linker, |wasi| wasi).unwrap();
+    let instance = linker.instantiate(&mut store, &Module::from_file(&engine, MANDELBROT).unwrap());
+    instance
+        .unwrap()
+        .get_typed_func::<(), ()>(&mut store, "_start")
+        .unwrap()
+        .call(&mut store, ())
+        .unwrap();
+}
+
+fn wasi() -> Value {
+    let (market, _host) = host("");
+    let [ours, plain] = medians(ROUNDS, || {
+        let mut plain = Command::new(env::current_exe().unwrap());
+        plain.arg(PLAIN);
+        let ours = market.command("buyer", &format!("run {MANDELBROT} -- {}", PICTURE.join(" ")));
+        [ours, plain].map(|command| time_lines(command, &market, ["wrote"])[0])
+    });
+    json!({ "gpumart_run": ours, "wasmtime": plain, "ratio": ours / plain })
+}
+
+/// The most memory that a process has had.
+fn peak_mib(pid: u32) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some((kib.parse::<f64>().ok()? / 1024.0).round())
+}
+
+/// A copy's MiB a second, and its peak memory. The copy is checked, and then deleted.
+fn time_copy(command: Command, market: &Market, copy: &str) -> [f64; 2] {
+    let (began, mut peak) = (Instant::now(), 0.0);
+    let mut process = Process::spawn(command, market.scratch.path());
+    while !process.has_exited() {
+        peak = peak_mib(process.id()).unwrap_or(peak);
+        sleep(Duration::from_millis(10));
+    }
+    let rate = FILE_MIB as f64 / began.elapsed().as_secs_f64();
+    assert_eq!(process.finish().code, Some(0));
+    assert!(
+        Command::new("cmp")
+            .args([market.path("source"), market.path(copy)])
+            .status()
+            .unwrap()
+            .success()
+    );
+    fs::remove_file(market.path(copy)).unwrap();
+    [rate, peak]
+}
+
+/// OpenSSH's own server, and the port that it has.
+fn sshd(market: &Market) -> (Process, u16) {
+    let key = market.path("key");
+    assert!(
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+            .arg(&key)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let (port, key) =
+        (TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(), key.display());
+    let config = format!(
+        "ListenAddress 127.0.0.1:{port}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\nSubsystem sftp internal-sftp\n"
+    );
+    market.write("sshd_config", config);
+    let mut sshd = Command::new("sh");
+    sshd.args(["-c", "exec \"$(command -v sshd)\" -De -f \"$PWD/sshd_config\""]);
+    let sshd = Process::spawn(sshd, market.scratch.path());
+    until("sshd", || TcpStream::connect(("127.0.0.1", port)).ok());
+    (sshd, port)
+}
+
+fn copies() -> Value {
+    let (market, host) = host("");
+    let lease =
+        market.json("buyer", &format!("rent --name box --image {}/busybox", rig("REGISTRY")));
+    let mut random = blake3::Hasher::new().finalize_xof().take(FILE_MIB << 20);
+    io::copy(
+        &mut random,
+        &mut io::BufWriter::new(fs::File::create(market.path("source")).unwrap()),
+    )
+    .unwrap();
+    market.json("buyer", "cp source box:source");
+    let (_sshd, port) = sshd(&market);
+    let scp = |from: &str, to: &str| {
+        let mut scp = Command::new("scp");
+        scp.args(["-F", "none", "-i", "key", "-P", &port.to_string()]);
+        scp.args([
+            "-o",
+            "StrictHostKeyChecking no",
+            "-o",
+            "UserKnownHostsFile /dev/null",
+            from,
+            to,
+        ]);
+        time_copy(scp, &market, "copy")[0]
+    };
+    let there = |name: &str| format!("127.0.0.1:{}", market.path(name).display());
+    let mut buyer_mib = 0f64;
+    let [up, scp_up, down, scp_down] = medians(ROUNDS, || {
+        let mut cp = |line: &str, copy: &str| {
+            let [rate, peak] = time_copy(market.command("buyer", line), &market, copy);
+            buyer_mib = buyer_mib.max(peak);
+            rate
+        };
+        [
+            cp("cp source box:copy", &market.at_host(&lease, "work/copy")),
+            scp("source", &there("copy")),
+            cp("cp box:source copy", "copy"),
+            scp(&there("source"), "copy"),
+        ]
+    });
+    market.json("buyer", "down box");
+    json!({
+        "up_mib_per_s": { "cp": up, "scp": scp_up, "ratio": up / scp_up },
+        "down_mib_per_s": { "cp": down, "scp": scp_down, "ratio": down / scp_down },
+        "peak_mib": { "buyer": buyer_mib, "provider": peak_mib(host.process.id()) },
+    })
+}

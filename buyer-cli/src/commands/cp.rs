@@ -1,0 +1,219 @@
+//! `gpumart cp`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, bail, ensure};
+use clap::Args;
+use gpumart_protocol::{Job, MIB, Terms, WorkPath, printable};
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::Context;
+use crate::{
+    buyer::Buyer,
+    files::{Download, Remote, Scan},
+    terminal::{Stages, amount, facts, note, print_json},
+};
+
+/// Copy files or folders to or from a lease's work folder. Run again, it resumes
+#[derive(Debug, Args)]
+#[command(
+    after_help = "Examples:\n  gpumart cp data/ model.py box:\n  gpumart cp box:checkpoints ."
+)]
+pub struct Cp {
+    /// The sources, then the destination. A lease's side is LEASE:PATH, from its work folder
+    #[arg(required = true, num_args = 2.., value_name = "PATH")]
+    paths: Vec<String>,
+}
+
+/// A place in a lease's work folder.
+#[derive(Debug, PartialEq, Eq)]
+struct There<'a> {
+    lease: &'a str,
+    /// `None` for the folder itself.
+    path: Option<WorkPath>,
+    is_folder: bool,
+}
+
+impl<'a> There<'a> {
+    /// As for scp, a local name with a colon in it is written `./NAME`.
+    fn parse(text: &'a str) -> anyhow::Result<Option<Self>> {
+        let parts =
+            text.split_once(':').filter(|(lease, _)| !lease.is_empty() && !lease.contains('/'));
+        let Some((lease, typed)) = parts else { return Ok(None) };
+        ensure!(
+            !typed.starts_with(['/', '~']),
+            "`{}` is absolute: paths start in the work folder, {}\n  scp reaches the rest: see `gpumart ssh --config`",
+            printable(typed),
+            Job::WORK_FOLDER
+        );
+        let names: Vec<_> = typed.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+        let path = (!names.is_empty()).then(|| names.join("/").parse()).transpose()?;
+        Ok(Some(Self { lease, is_folder: path.is_none() || typed.ends_with('/'), path }))
+    }
+}
+
+/// What was copied, and how many things were not.
+struct Copied {
+    files: usize,
+    bytes: u64,
+    refused: usize,
+}
+
+impl Cp {
+    /// Runs the command.
+    pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let (target, sources) = self.paths.split_last().context("there is no destination")?;
+        let parsed = sources.iter().map(|source| There::parse(source));
+        let from: Vec<There<'_>> =
+            parsed.filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        let to = There::parse(target)?;
+        let wanted = match (&to, &from[..]) {
+            (Some(to), []) => to.lease,
+            (None, [first, ..])
+                if from.len() == sources.len() && from.iter().all(|it| it.lease == first.lease) =>
+            {
+                first.lease
+            }
+            _ => bail!(
+                "copy from here to one lease, or from one lease to here: its side is LEASE:PATH"
+            ),
+        };
+        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let (lease, session) = buyer.reach(wanted).await?;
+        let terms = lease
+            .record
+            .terms
+            .context("the lease has no terms")?
+            .open::<Terms>(&context.network.id)?;
+        let copy = Copy {
+            remote: Remote::of(&session.client).await?,
+            terms: &terms,
+            stages: Stages::default(),
+        };
+        let Copied { files, bytes, refused } = match &to {
+            Some(to) => copy.up(sources, to).await?,
+            None => copy.down(&from, target.as_ref()).await?,
+        };
+        copy.stages.end();
+
+        let resumed = copy.remote.resumed_bytes();
+        let earlier =
+            (resumed > 0).then(|| format!(", of which {} was there already", HumanBytes(resumed)));
+        note(&facts([(
+            "copied",
+            format!("{}{}", amount(files, bytes), earlier.unwrap_or_default()),
+        )]));
+        ensure!(refused == 0, "not copied: {refused} links, special files or odd names");
+        if context.json {
+            print_json(
+                &json!({ "lease": session.id, "files": files, "bytes": bytes, "resumed_bytes": resumed }),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+struct Copy<'a> {
+    remote: Remote<'a>,
+    terms: &'a Terms,
+    stages: Stages,
+}
+
+/// Whether a source goes into a folder that is there. One of its own name is taken to be its copy,
+/// so that the same command again resumes, and does not nest.
+fn goes_into(folder_name: Option<&str>, source_name: &str, source_is_folder: bool) -> bool {
+    !(source_is_folder && folder_name == Some(source_name))
+}
+
+impl Copy<'_> {
+    async fn up(&self, sources: &[String], to: &There<'_>) -> anyhow::Result<Copied> {
+        let (mut scan, mut present) = (Scan::default(), Vec::new());
+        let exists_as_folder = !to.is_folder
+            && self.remote.list(to.path.as_ref()).await?.is_some_and(|there| {
+                there.files.first().is_none_or(|file| Some(&file.path) != to.path.as_ref())
+            });
+        for source in sources.iter().map(Path::new) {
+            // `.` has no name, and stands for what is in it.
+            let name = source.file_name().map(|name| name.to_string_lossy());
+            let is_into = |name: &&str| {
+                let folder = to.path.as_ref().map(WorkPath::name);
+                to.is_folder
+                    || sources.len() > 1
+                    || (exists_as_folder && goes_into(folder, name, source.is_dir()))
+            };
+            let path = match (name.as_deref().filter(is_into), &to.path) {
+                (Some(name), Some(folder)) => Some(format!("{folder}/{name}").parse()?),
+                (Some(name), None) => Some(name.parse()?),
+                (None, path) => path.clone(),
+            };
+            scan.add(source, path.as_ref(), false, &[])?;
+            present
+                .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
+        }
+        let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
+        ensure!(
+            bytes <= disk_mib.saturating_mul(MIB),
+            "{} is over the lease's disk of {disk_mib} MiB",
+            HumanBytes(bytes)
+        );
+        scan.remarks().into_iter().for_each(|remark| note(&facts([remark])));
+        let bar = self.stages.begin_bar("uploading", &amount(files, bytes), bytes);
+        self.remote.upload(&scan.uploads, &present, &bar).await?;
+        Ok(Copied { files, bytes, refused: scan.refused.len() })
+    }
+
+    async fn down(&self, sources: &[There<'_>], target: &Path) -> anyhow::Result<Copied> {
+        let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
+        let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
+        for There { path, .. } in sources {
+            let listing = self.remote.list(path.as_ref()).await?;
+            let listing = listing.with_context(|| {
+                format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
+            })?;
+            let is_file =
+                listing.files.first().is_some_and(|file| Some(&file.path) == path.as_ref());
+            let name = path.as_ref().map_or("", WorkPath::name);
+            let folder = target.file_name().and_then(|name| name.to_str());
+            let mut base = PathBuf::new();
+            if is_folder || (target.is_dir() && goes_into(folder, name, !is_file)) {
+                base.push(name);
+            } else if is_file {
+                base.push(target.file_name().context("the destination has no name")?);
+                out = Path::new(".").join(target.parent().unwrap_or(target));
+            }
+            refused = listing.omitted.saturating_add(refused);
+            // Whatever else is listed beside a file is not that file.
+            for file in listing.files.into_iter().take(if is_file { 1 } else { usize::MAX }) {
+                let rest =
+                    path.as_ref().map_or(Some(file.path.as_str()), |path| file.path.below(path));
+                let to = rest
+                    .filter(|rest| !rest.is_empty())
+                    .map_or(base.clone(), |rest| base.join(rest));
+                wanted.push(Download { file, to });
+            }
+        }
+        let (files, bytes) = (wanted.len(), Download::total_bytes(&wanted));
+        let bar = self.stages.begin_bar("fetching", &amount(files, bytes), bytes);
+        self.remote.download(&wanted, &self.terms.limits, &out, &bar).await?;
+        Ok(Copied { files, bytes, refused })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leases_side_stays_in_its_work_folder() {
+        let read = |text| {
+            There::parse(text).unwrap().map(|it| (it.path.map(|p| p.to_string()), it.is_folder))
+        };
+        assert_eq!(read("box:"), Some((None, true)));
+        assert_eq!(read("box:./a//b/"), Some((Some("a/b".into()), true)));
+        assert_eq!([read("./a:b"), read("plain")], [None, None]);
+        for text in ["box:/etc/passwd", "box:~/x", "box:../x", "box:a/../../x"] {
+            assert!(There::parse(text).is_err(), "{text}");
+        }
+    }
+}

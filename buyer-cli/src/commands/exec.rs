@@ -1,0 +1,171 @@
+//! `gpumart exec`.
+
+use std::{
+    future::pending,
+    io::{self, IsTerminal},
+};
+
+use anyhow::Context as _;
+use axum::http::Method;
+use clap::Args;
+use gpumart_node::http::{
+    ApiError,
+    tunnel::{read_packet, write_packet},
+};
+use gpumart_protocol::{
+    exec::{self, MAX_PACKET_BYTES, Packet, Window},
+    log::{Frame, Stream},
+};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWrite},
+    signal::unix::{SignalKind, signal},
+};
+
+use super::{Context, values::parse_variable};
+use crate::{
+    buyer::Buyer,
+    stdio,
+    terminal::{note, print_json},
+};
+
+/// As a shell exits for a command that it cannot find.
+const NOT_FOUND_EXIT_CODE: u8 = 127;
+/// As a shell shows a process that wrote to a closed pipe, and one that was told to end.
+const CLOSED_PIPE_EXIT_CODE: u8 = 141;
+const TERMINATED_EXIT_CODE: u8 = 143;
+/// Of each stream, in a JSON result.
+const MAX_KEPT_BYTES: usize = 64 << 20;
+
+/// Run a command in a lease's container, or a shell
+#[derive(Debug, Args)]
+pub struct Exec {
+    /// The lease's name, or the start of its id
+    lease: String,
+    /// The program and its arguments [default: a shell]
+    #[arg(trailing_var_arg = true)]
+    command: Vec<String>,
+    /// Set a variable. With no value, yours is passed on
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Give it a terminal [default: if your input and output are one]
+    #[arg(short, long)]
+    tty: bool,
+    /// Give it no terminal
+    #[arg(short = 'T', long, conflicts_with = "tty")]
+    no_tty: bool,
+    /// Changes nothing, since input is always passed on. It is there for `-it`
+    #[arg(short, long, hide = true)]
+    interactive: bool,
+}
+
+impl Exec {
+    /// Runs the command, and gives its exit code.
+    pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
+        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let session = buyer.reach_running(&self.lease).await?;
+        let at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal() && !context.json;
+        let terminal = (self.tty || (at_terminal && !self.no_tty)).then(window);
+        let term =
+            terminal.map(|_| ("TERM".into(), std::env::var("TERM").unwrap_or("xterm".into())));
+        let env = term.into_iter().chain(self.env).collect();
+        let request = serde_json::to_vec(&exec::Exec { command: self.command, env, terminal })?;
+        let (mut from, to) =
+            match session.client.tunnel(Method::POST, "/exec", request.into()).await {
+                Err(error)
+                    if error.downcast_ref().is_some_and(|it: &ApiError| it.code == "refused") =>
+                {
+                    note(&format!("error: {error}"));
+                    return Ok(NOT_FOUND_EXIT_CODE);
+                }
+                opened => tokio::io::split(opened?),
+            };
+
+        let mut terminate = signal(SignalKind::terminate())?;
+        let raw = terminal.and_then(|_| RawMode::enter());
+        let mut kept = [Vec::new(), Vec::new()];
+        let listen = async {
+            loop {
+                match read_packet(&mut from)
+                    .await
+                    .context("the connection to the container was lost")?
+                {
+                    Packet::Output(stream, bytes) if context.json => {
+                        let kept = &mut kept[usize::from(stream == Stream::Stderr)];
+                        kept.extend(bytes);
+                        anyhow::ensure!(
+                            kept.len() <= MAX_KEPT_BYTES,
+                            "its output is too large for --json"
+                        );
+                    }
+                    Packet::Output(stream, bytes) => {
+                        stdio::print(Frame { stream, bytes }, false).await?
+                    }
+                    Packet::Exit(code) => return anyhow::Ok(code),
+                    _ => {}
+                }
+            }
+        };
+        let exit_code = tokio::select! {
+            ended = listen => match ended {
+                Err(error) if error.chain().count() == 1 && stdio::is_closed_pipe(&error) => CLOSED_PIPE_EXIT_CODE,
+                ended => ended?,
+            },
+            // A command need not read its input.
+            never = async { drop(feed(to).await); pending().await } => never,
+            _ = terminate.recv() => TERMINATED_EXIT_CODE,
+        };
+        drop(raw);
+        if context.json {
+            let [stdout, stderr] = kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes));
+            print_json(
+                &json!({ "lease": session.id, "exit_code": exit_code, "stdout": stdout, "stderr": stderr }),
+            )?;
+        }
+        Ok(exit_code)
+    }
+}
+
+/// Sends our input, and our window's size when that changes.
+async fn feed(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    let (mut resized, mut input) = (signal(SignalKind::window_change())?, tokio::io::stdin());
+    let (mut bytes, mut is_open) = (vec![0; MAX_PACKET_BYTES], true);
+    loop {
+        let packet = tokio::select! {
+            read = input.read(&mut bytes), if is_open => {
+                let read = read.unwrap_or(0);
+                is_open = read > 0;
+                Packet::Input(bytes[..read].to_vec())
+            }
+            _ = resized.recv() => Packet::Resize(window()),
+        };
+        write_packet(&mut to, &packet).await?;
+    }
+}
+
+fn window() -> Window {
+    let size = tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_col > 0);
+    size.map_or(Window { columns: 80, rows: 24 }, |size| Window {
+        columns: size.ws_col,
+        rows: size.ws_row,
+    })
+}
+
+/// Our terminal passes on every key, Ctrl-C too, until this is dropped.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Option<Self> {
+        let before = tcgetattr(io::stdin()).ok()?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}

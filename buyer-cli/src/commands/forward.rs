@@ -1,0 +1,150 @@
+//! `gpumart forward` and `gpumart share`: two ways to a container's ports.
+
+use anyhow::{Context as _, bail, ensure};
+use axum::{body::Bytes, http::Method};
+use clap::Args;
+use gpumart_node::{ask, http::read_json};
+use gpumart_protocol::api::{CreateShare, LeaseState, Page, Share as Shared};
+use serde_json::json;
+use url::{Host, Url};
+
+use super::Context;
+use crate::{
+    buyer::Buyer,
+    client::{RESTART_PATIENCE, retry},
+    ports::{Mapping, Ports},
+    terminal::{note, print, print_json, table},
+};
+
+const WAIT_S: u64 = 30;
+const MAX_ANSWER_BYTES: usize = 64 * 1024;
+
+/// Make a container's ports yours, until Ctrl-C
+#[derive(Debug, Args)]
+pub struct Forward {
+    /// The lease's name, or the start of its id
+    lease: String,
+    /// Such as 8888, or 9000:8888 for another local port, or 0:8888 for any
+    #[arg(required = true, value_name = "[LOCAL:]PORT")]
+    ports: Vec<Mapping>,
+}
+
+impl Forward {
+    /// Runs the command.
+    pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let (session, mut ports) = (buyer.reach_running(&self.lease).await?, Ports::default());
+        for mapping in self.ports {
+            ports.listen(mapping).await?;
+        }
+        if context.json {
+            let one = |Mapping { local, port }| json!({ "port": port, "local": local, "url": format!("http://{local}") });
+            print_json(
+                &json!({ "lease": session.id, "ports": ports.mappings().map(one).collect::<Vec<_>>() }),
+            )?;
+        } else {
+            ports
+                .mappings()
+                .try_for_each(|it| print(&format!("{} leads to port {}", it.local, it.port)))?;
+            note("Ctrl-C stops forwarding, and leaves the lease running.");
+        }
+        let ended = async {
+            let status = || session.client.status(WAIT_S, Some(LeaseState::Running));
+            while retry(RESTART_PATIENCE, status).await?.state != LeaseState::Ended {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+            note("The lease has ended.");
+            Ok(())
+        };
+        tokio::select! {
+            ended = ended => ended,
+            () = ports.serve(&session.client) => Ok(()),
+        }
+    }
+}
+
+/// Give one HTTP port of a container an address that others can use, or list those that have one
+#[derive(Debug, Args)]
+pub struct Share {
+    /// The lease's name, or the start of its id
+    lease: String,
+    /// The container's port
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// Take the port's address back, and cut its connections
+    #[arg(long, requires = "port")]
+    revoke: bool,
+    /// The node to go through, which can read all that passes [default: a first node's own]
+    #[arg(long, value_name = "URL")]
+    gateway: Option<Url>,
+}
+
+impl Share {
+    /// Runs the command.
+    pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let (lease, session) = buyer.reach(&self.lease).await?;
+        let call =
+            async |method, route: &str, body: Bytes| session.client.call(method, route, body).await;
+        if let Some(port) = self.port.filter(|_| self.revoke) {
+            call(Method::DELETE, &format!("/shares/{port}"), Bytes::new()).await?;
+            return match context.json {
+                true => print_json(&json!({ "lease": session.id, "port": port, "revoked": true })),
+                false => print(&format!("Port {port} is no longer shared.")),
+            };
+        }
+
+        let gateway = self.gateway(&buyer).await?;
+        let show = |Shared { port, key }| {
+            ensure!(
+                key.len() <= 128 && key.bytes().all(|c| c.is_ascii_alphanumeric()),
+                "the provider's key is malformed"
+            );
+            let base = gateway.as_str().trim_end_matches('/');
+            Ok((port, format!("{base}/v1/providers/{}/v1/shares/{key}/", lease.record.provider)))
+        };
+        let as_json =
+            |(port, url): &(u16, String)| json!({ "lease": session.id, "port": port, "url": url });
+        let Some(port) = self.port else {
+            let page: Page<Shared> =
+                read_json(call(Method::GET, "/shares", Bytes::new()).await?, MAX_ANSWER_BYTES)
+                    .await?;
+            let shares: Vec<_> = page.items.into_iter().map(show).collect::<anyhow::Result<_>>()?;
+            if context.json {
+                return print_json(&shares.iter().map(as_json).collect::<Vec<_>>());
+            }
+            let rows = shares.into_iter().map(|(port, url)| [port.to_string(), url]);
+            return print(&table([["PORT", "URL"].map(str::to_owned)].into_iter().chain(rows)));
+        };
+        let answer =
+            call(Method::POST, "/shares", serde_json::to_vec(&CreateShare { port })?.into())
+                .await?;
+        let share = show(read_json(answer, MAX_ANSWER_BYTES).await?)?;
+        if context.json { print_json(&as_json(&share)) } else { print(&share.1) }?;
+        note(&format!(
+            "Whoever has this address reaches port {port}, until `gpumart share {} {port} --revoke`.",
+            session.id
+        ));
+        Ok(())
+    }
+
+    async fn gateway(&self, buyer: &Buyer) -> anyhow::Result<Url> {
+        let mut known = match &self.gateway {
+            Some(url) => vec![url.clone()],
+            None => {
+                ask::gateways(&buyer.visitor.peer).await.context("name a gateway with --gateway")?
+            }
+        };
+        // The address is a secret, so it travels with TLS or not at all.
+        known.retain(|url| match (url.scheme(), url.host()) {
+            ("https", _) => true,
+            ("http", Some(Host::Ipv4(address))) => address.is_loopback(),
+            ("http", Some(Host::Ipv6(address))) => address.is_loopback(),
+            (scheme, host) => scheme == "http" && host == Some(Host::Domain("localhost")),
+        });
+        match known.into_iter().next() {
+            Some(url) => Ok(url),
+            None => bail!("no gateway has an https or loopback address: name one with --gateway"),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The flags that `run` and `rent` share.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::Args;
+use gpumart_protocol::{Image, Label, Usdc, parse_mib};
+
+use crate::commands::{parse_duration, parse_label, selection::Selection};
+
+#[derive(Debug, Args)]
+pub(super) struct Flags {
+    /// A SkyPilot task or an Akash SDL, or a WASI module or component
+    #[arg(value_name = "JOB.yaml | PROGRAM.wasm")]
+    pub(super) file: Option<PathBuf>,
+    /// The program's arguments, or as for `docker run`, the image's
+    #[arg(last = true)]
+    pub(super) args: Vec<String>,
+    /// Set a variable for the job. With no value, yours is passed on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub(super) env: Vec<String>,
+    /// Like --env, but it is stored nowhere, and is masked in the job's log
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    pub(super) secret: Vec<String>,
+    /// A name for ps, logs and down
+    #[arg(long)]
+    pub(super) name: Option<Label>,
+    /// File the cost under this, for `gpumart costs`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    pub(super) label: Vec<(Label, Label)>,
+    /// Like -d, and write a file with which another machine can pay: see attach
+    #[arg(long, value_name = "FILE")]
+    pub(super) handoff: Option<PathBuf>,
+    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(super) prepay: Option<Duration>,
+    /// The most USDC to spend
+    #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
+    pub(super) budget: Usdc,
+    /// The job's time limit, such as 90s or 10h, for which the host must stay [default: what the
+    /// budget buys]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    #[arg(allow_hyphen_values = true)]
+    pub(super) time: Option<Duration>,
+    /// Show what was understood, and stop. It needs no network
+    #[arg(long)]
+    pub(super) dry_run: bool,
+    #[command(flatten)]
+    pub(super) container: ContainerFlags,
+    #[command(flatten)]
+    pub(super) files: FileFlags,
+    #[command(flatten)]
+    pub(super) selection: Selection,
+    /// The job's memory limit [default: the lease's share of its host; 4GiB for a WASI program]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    pub(super) memory: Option<u64>,
+    /// The limit of all that the job writes [default: its share, up to 256GiB; 1GiB for WASI]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    pub(super) disk: Option<u64>,
+    /// More conditions, such as 'country in [DE,SE]'
+    #[arg(long = "where", value_name = "QUERY")]
+    pub(super) query: Option<String>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Container")]
+pub(super) struct ContainerFlags {
+    /// Such as pytorch/pytorch
+    #[arg(long, value_name = "REF")]
+    pub(super) image: Option<Image>,
+    /// Run this in place of the image's entry point
+    #[arg(long, value_name = "PROGRAM")]
+    pub(super) entrypoint: Option<String>,
+    /// Where to start; `.` is the image's own folder [default: /work, if you give a command]
+    #[arg(long, value_name = "DIR")]
+    pub(super) cwd: Option<String>,
+    /// Pull a private image as this user, with GPUMART_REGISTRY_PASSWORD. The host sees both
+    #[arg(long, value_name = "NAME")]
+    pub(super) registry_user: Option<String>,
+    /// End the lease after this long with no connection and no work
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(super) idle: Option<Duration>,
+    /// Rent only a host whose jobs reach the internet [default for a job file]
+    #[arg(long)]
+    pub(super) internet: bool,
+    /// Let a job file run on a host without the internet
+    #[arg(long, conflicts_with = "internet")]
+    pub(super) offline: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Files")]
+pub(super) struct FileFlags {
+    /// Upload this folder as the work folder [default: the current one, for `run --image`]
+    #[arg(long, value_name = "DIR")]
+    pub(super) workdir: Option<PathBuf>,
+    /// Upload no folder
+    #[arg(long, conflicts_with = "workdir")]
+    pub(super) no_upload: bool,
+    /// Upload what .gitignore names too
+    #[arg(long)]
+    pub(super) no_ignore: bool,
+    /// Rent the host of this ended lease, and take up its work folder
+    #[arg(long, value_name = "LEASE")]
+    pub(super) resume: Option<String>,
+}

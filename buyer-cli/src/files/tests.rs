@@ -1,0 +1,91 @@
+//! A buyer against a provider that lies about its files.
+
+use std::{fs, os::unix::fs::symlink, path::Path};
+
+use axum::{Json, Router, extract::Request, routing::get};
+use gpumart_node::{Contact, Network, Peer, Role, http};
+use gpumart_payments::Secret;
+use gpumart_protocol::Identity;
+use serde_json::{Value, json};
+
+use super::*;
+
+/// Fetches into `out` what a provider lists under `a`, which answers any download with `body`.
+async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "version = 1\nid = 'test'\nloopback_only = true\npeers = []").unwrap();
+    let (network, key) = (Network::load(file.path()).unwrap(), Secret::random());
+    let listen = ["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
+    let (provider, inbox) = Peer::start(&network, &key, Role::Provider, &listen).await.unwrap();
+    let list = json!({ "items": listed, "next": null, "omitted": 0 });
+    let router = Router::new()
+        .route("/v1/leases/files", get(async move || Json(list)))
+        .route("/v1/leases/transfers/{*path}", get(async move |_: Request| body));
+    tokio::spawn(http::serve_streams(inbox.streams, router));
+
+    let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
+    let contact = Contact { peer: provider.id(), addresses: provider.addresses() };
+    let client = Client::of_provider(&peer, Identity::from_seed(key.bytes()).key(), contact);
+    let remote = Remote { client: &client, checks: true, resumed: AtomicU64::new(0) };
+    let fetch = async {
+        let files = remote.list(Some(&"a".parse()?)).await?.unwrap().files;
+        let wanted: Vec<_> = files
+            .into_iter()
+            .map(|file| Download { to: file.path.as_str().into(), file })
+            .collect();
+        let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
+        remote.download(&wanted, &limits, out, &ProgressBar::hidden()).await?;
+        anyhow::Ok(wanted.iter().map(|it| it.file.path.to_string()).collect())
+    };
+    fetch.await.map_err(|error| format!("{error:#}"))
+}
+
+fn listing(files: &[(&str, u64)]) -> Value {
+    files
+        .iter()
+        .map(|(path, bytes)| json!({ "path": path, "bytes": bytes, "modified_us": 0 }))
+        .collect()
+}
+
+async fn checked(content: &[u8]) -> Vec<u8> {
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, content).unwrap();
+    let part = http::transfer::Part { offset: 0, end: content.len() as u64, checked: true };
+    axum::body::to_bytes(http::transfer::send(file, part, drop), usize::MAX).await.unwrap().into()
+}
+
+fn files_in(folder: &Path) -> Vec<String> {
+    let all =
+        walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_file());
+    all.map(|it| it.path().strip_prefix(folder).unwrap().display().to_string()).collect()
+}
+
+#[tokio::test]
+async fn nothing_is_written_that_a_provider_should_not_have_sent() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (out, outside) = (scratch.path().join("out"), scratch.path().join("outside"));
+    fs::create_dir_all(out.join("a")).and(fs::create_dir(&outside)).unwrap();
+    symlink(&outside, out.join("a/link")).unwrap();
+    let (hello, absolute) = (checked(b"hello").await, outside.join("x").display().to_string());
+    let forged = [b"jello", &hello[5..]].concat();
+    for (files, body, why) in [
+        (&[("a/../../outside/x", 5)][..], &hello, "not a plain path"),
+        (&[(&*absolute, 5)], &hello, "not a plain path"),
+        (&[("a/\x1b]0;owned\x07", 5)], &hello, "control character"),
+        (&[("a/link/x", 5)], &hello, "cannot fetch a/link/x"),
+        (&[("a/1", 600_000), ("a/2", 600_000)], &hello, "over the lease's 1 MiB"),
+        (&[("a/1", u64::MAX), ("a/2", 2)], &hello, "over the lease's 1 MiB"),
+        (&[("a/x", 5)], &checked(&vec![0; 2 << 20]).await, "longer than it was listed"),
+        (&[("a/x", 5)], &forged, "checksum is wrong"),
+    ] {
+        let error = fetch(listing(files), body.clone(), &out).await.unwrap_err();
+        assert!(error.contains(why) && !error.contains(char::is_control), "{error:?}");
+        assert_eq!(files_in(scratch.path()), [""; 0], "{why}");
+    }
+
+    let fetched = fetch(listing(&[("a/x", 5), (".bashrc", 5), ("ab", 5)]), hello, &out).await;
+    assert_eq!(
+        (fetched.unwrap(), files_in(scratch.path())),
+        (vec!["a/x".into()], vec!["out/a/x".into()])
+    );
+}

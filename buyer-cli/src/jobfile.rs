@@ -1,0 +1,180 @@
+//! Job files. Ours is SkyPilot's task YAML, and Akash's SDL is read too.
+//!
+//! Each key is honoured, or has a [`Note`] that names it, or is unknown and so an error.
+
+mod akash;
+mod skypilot;
+#[cfg(test)]
+mod tests;
+mod yaml;
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
+use serde::Serialize;
+
+use self::yaml::Node;
+
+const MAX_BYTES: u64 = 1 << 20;
+/// Each is a question to the nodes.
+const MAX_CHOICES: usize = 32;
+const MAX_PORTS: usize = 64;
+/// It has CUDA, Python, pip and conda, which SkyPilot's files take for granted.
+pub(crate) const DEFAULT_IMAGE: &str = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel";
+
+/// Variables by name. One with no value must be given one on the command line.
+pub(crate) type Variables = BTreeMap<String, Option<String>>;
+
+/// A job file, as it was understood.
+#[derive(Debug, Default)]
+pub(crate) struct JobFile {
+    pub(crate) name: Option<Label>,
+    /// Any of these will do. With none, any one card will.
+    pub(crate) gpus: Vec<Gpu>,
+    /// Whether the first that is on offer is wanted, and not the cheapest.
+    pub(crate) ordered: bool,
+    pub(crate) image: Option<Image>,
+    pub(crate) command: Vec<String>,
+    pub(crate) args: Vec<String>,
+    /// SkyPilot's `setup` and `run`, which the command wraps.
+    pub(crate) scripts: Option<[String; 2]>,
+    pub(crate) cwd: Option<String>,
+    pub(crate) env: Variables,
+    pub(crate) secrets: Variables,
+    pub(crate) login: Option<Login>,
+    pub(crate) workdir: Option<PathBuf>,
+    /// More to upload, and where in the work folder.
+    pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
+    /// The least for the whole lease.
+    pub(crate) cpu_millis: Option<u64>,
+    pub(crate) memory_mib: Option<u64>,
+    pub(crate) disk_mib: Option<u64>,
+    /// The most for an hour of the whole lease.
+    pub(crate) max_hourly: Option<Usdc>,
+    pub(crate) ports: Vec<u16>,
+    pub(crate) labels: BTreeMap<Label, Label>,
+    pub(crate) notes: Vec<Note>,
+}
+
+/// Some whole cards.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Gpu {
+    /// In capitals, or none for any.
+    pub(crate) model: Option<String>,
+    /// `SXM` or `PCIE`.
+    pub(crate) form: Option<String>,
+    pub(crate) vram_mib: Option<u64>,
+    pub(crate) count: u32,
+}
+
+/// A key that cannot be honoured.
+#[derive(Debug, Serialize)]
+pub(crate) struct Note {
+    pub(crate) key: String,
+    pub(crate) line: usize,
+    pub(crate) why: &'static str,
+    /// Whether the job would do something else without it, and so is not run.
+    pub(crate) refused: bool,
+}
+
+impl Note {
+    /// As a line for people, with its heading.
+    pub(crate) fn row(&self) -> (&'static str, String) {
+        let head = if self.refused { "refused" } else { "ignored" };
+        (head, format!("`{}` on line {}: {}", self.key, self.line, self.why))
+    }
+}
+
+impl JobFile {
+    pub(crate) fn is_named_so(path: &Path) -> bool {
+        let ending = path.extension().unwrap_or_default();
+        ["yaml", "yml", "sdl"].iter().any(|ours| ending.eq_ignore_ascii_case(ours))
+    }
+
+    pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
+        let load = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over {MAX_BYTES} bytes");
+            Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let (root, mut file) = (yaml::parse(text)?, Self::default());
+        let is_akash =
+            |(key, _): &(String, Node)| matches!(&**key, "services" | "profiles" | "deployment");
+        match root.entries()?.iter().any(is_akash) {
+            true => akash::read(&root, &mut file)?,
+            false => skypilot::read(&root, &mut file)?,
+        }
+        ensure!(file.gpus.len() <= MAX_CHOICES, "it names over {MAX_CHOICES} kinds of GPU");
+        file.notes.sort_by_key(|note| note.line);
+        Ok(file)
+    }
+
+    fn warn(&mut self, node: Option<&Node>, why: &'static str) {
+        self.note(node, why, false);
+    }
+
+    fn refuse(&mut self, node: Option<&Node>, why: &'static str) {
+        self.note(node, why, true);
+    }
+
+    fn note(&mut self, node: Option<&Node>, why: &'static str, refused: bool) {
+        self.notes.extend(node.map(|node| Note {
+            key: node.key.clone(),
+            line: node.line,
+            why,
+            refused,
+        }));
+    }
+
+    fn add_gpu(&mut self, gpu: Gpu) {
+        if !self.gpus.contains(&gpu) {
+            self.gpus.push(gpu);
+        }
+    }
+
+    fn add_port(&mut self, port: u16, node: &Node) -> anyhow::Result<()> {
+        if !self.ports.contains(&port) {
+            self.ports.push(port);
+        }
+        let fits = port > 0 && self.ports.len() <= MAX_PORTS;
+        ensure!(fits, node.fault(format!("a job has up to {MAX_PORTS} ports, each above 0")));
+        Ok(())
+    }
+}
+
+/// A card is sold by a round figure, a little above what it reports. So here, a `24Gi` card is a
+/// `24GB` one.
+fn nominal_mib(text: &str) -> anyhow::Result<u64> {
+    Ok(parse_mib(&text.to_ascii_uppercase().replace("GI", "G").replace("MI", "M"))?)
+}
+
+fn model_name(text: &str) -> anyhow::Result<String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || " _-.".contains(c);
+    let is_name = !text.is_empty() && text.chars().all(is_plain);
+    ensure!(is_name, "`{}` is not a GPU's name", gpumart_protocol::printable(text));
+    Ok(text.to_ascii_uppercase())
+}
+
+/// Reads `4`, `0.5` or Kubernetes' `500m`.
+fn cpu_millis(text: &str) -> anyhow::Result<u64> {
+    let (number, scale) = text.strip_suffix('m').map_or((text, 1000.0), |millis| (millis, 1.0));
+    let millis = number.trim().parse::<f64>().ok().map(|number| number * scale);
+    let millis = millis.filter(|millis| (0.0..1e9).contains(millis));
+    Ok(millis.context("write a number of processors, such as 4")?.ceil() as u64)
+}
+
+fn count(text: &str) -> anyhow::Result<u32> {
+    let count = text.trim().trim_end_matches(".0").parse().ok();
+    count.with_context(|| format!("`{}` is not a whole number", gpumart_protocol::printable(text)))
+}

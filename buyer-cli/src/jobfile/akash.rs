@@ -1,0 +1,159 @@
+//! Akash's SDL, with one service.
+
+use anyhow::{Context, bail};
+use gpumart_protocol::{Hidden, Login, parse_mib};
+
+use super::{
+    Gpu, JobFile, count, cpu_millis, model_name, nominal_mib,
+    yaml::{Fields, Node},
+};
+
+const SDL: [&str; 6] = ["version", "services", "profiles", "deployment", "endpoints", "include"];
+const SERVICE: [&str; 9] = [
+    "image",
+    "command",
+    "args",
+    "env",
+    "expose",
+    "params",
+    "credentials",
+    "dependencies",
+    "depends-on",
+];
+const EXPOSE: [&str; 6] = ["port", "as", "proto", "to", "accept", "http_options"];
+/// Models that come both as SXM modules and as PCIe cards. Others' names do not say which.
+const IN_TWO_FORMS: [&str; 3] = ["V100", "A100", "H100"];
+
+pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+    let sdl = root.fields(&SDL)?;
+    file.refuse(sdl.get("endpoints"), "no public address is leased; see `gpumart share`");
+    file.refuse(sdl.get("include"), "other files are not read");
+    let (name, node) = match sdl.entries("services")? {
+        [only] => only,
+        [] => bail!("it has no `services`"),
+        [_, (_, second), ..] => {
+            return Err(second.fault("a lease runs one service, and this is a second"));
+        }
+    };
+    service(node, file)?;
+
+    let placements = sdl.entries("deployment")?.iter().find(|(deployed, _)| deployed == name);
+    let (_, placements) = placements.ok_or_else(|| node.fault("it is not under `deployment`"))?;
+    let (_, placed) =
+        placements.entries()?.first().ok_or_else(|| placements.fault("it is empty"))?;
+    let deployed = placed.fields(&["profile", "count"])?;
+    if deployed.read("count", count)?.is_some_and(|copies| copies != 1) {
+        file.refuse(deployed.get("count"), "a lease runs one copy");
+    }
+    file.refuse(placements.entries()?.get(1).map(|(_, second)| second), "a lease runs one copy");
+
+    let profiles = sdl.fields("profiles", &["compute", "placement"])?;
+    for (_, placement) in profiles.entries("placement")? {
+        let placement = placement.fields(&["pricing", "attributes", "signedBy"])?;
+        file.warn(placement.get("pricing"), "its prices are in Akash's tokens; see --max-price");
+        file.warn(placement.get("attributes"), "hosts have no such attributes; see --where");
+        file.warn(placement.get("signedBy"), "Akash's auditors have not seen these hosts");
+    }
+    let wanted = deployed.get("profile").ok_or_else(|| placed.fault("it needs a `profile`"))?;
+    let profile = profiles
+        .entries("compute")?
+        .iter()
+        .find(|(name, _)| wanted.text().is_ok_and(|it| it == name));
+    let (_, profile) = profile.ok_or_else(|| wanted.fault("it is not under `profiles.compute`"))?;
+    let profile = profile.fields(&["resources"])?;
+    resources(&profile.fields("resources", &["cpu", "memory", "storage", "gpu"])?, file)
+}
+
+fn service(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+    let service = node.fields(&SERVICE)?;
+    file.image =
+        Some(service.read("image", str::parse)?.ok_or_else(|| node.fault("it needs an `image`"))?);
+    let words = |key| {
+        service
+            .items(key)
+            .iter()
+            .map(|word| Ok(word.text()?.to_owned()))
+            .collect::<anyhow::Result<_>>()
+    };
+    (file.command, file.args, file.cwd) = (words("command")?, words("args")?, Some(".".to_owned()));
+    for pair in service.items("env") {
+        let (name, value) = pair.text()?.split_once('=').unwrap_or((pair.text()?, ""));
+        file.env.insert(name.to_owned(), Some(value.to_owned()));
+    }
+    for key in ["dependencies", "depends-on"] {
+        file.refuse(service.get(key), "a lease runs one service");
+    }
+    for node in service.items("expose") {
+        let expose = node.fields(&EXPOSE)?;
+        if expose.read("proto", |proto| anyhow::Ok(proto.eq_ignore_ascii_case("udp")))?
+            == Some(true)
+        {
+            file.refuse(expose.get("proto"), "only TCP reaches a job");
+        }
+        let port =
+            expose.read("port", str::parse)?.ok_or_else(|| node.fault("it needs a `port`"))?;
+        file.add_port(port, node)?;
+        file.warn(expose.get("accept"), "a job has no host name; see `gpumart share`");
+        file.warn(expose.get("http_options"), "no proxy limits or repeats requests");
+    }
+    let params = service.fields("params", &["storage", "permissions"])?;
+    file.refuse(params.get("permissions"), "there is no cluster to have rights in");
+    for (_, volume) in params.entries("storage")? {
+        volume.fields(&["mount", "readOnly"])?;
+    }
+    let login = service.fields("credentials", &["host", "username", "password", "email"])?;
+    if let (Some(username), Some(password)) = (login.get("username"), login.get("password")) {
+        let (username, password) =
+            (username.text()?.to_owned(), Hidden(password.text()?.to_owned()));
+        file.login = Some(Login { username, password });
+    }
+    Ok(())
+}
+
+fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
+    let cpu = resources.fields("cpu", &["units", "attributes"])?;
+    file.cpu_millis = cpu.read("units", cpu_millis)?;
+    file.warn(cpu.get("attributes"), "a host's processor cannot be chosen");
+    file.memory_mib =
+        resources.fields("memory", &["size", "attributes"])?.read("size", parse_mib)?;
+    for volume in resources.items("storage") {
+        let volume = volume.fields(&["name", "size", "attributes"])?;
+        let attributes = volume.fields("attributes", &["persistent", "class"])?;
+        if attributes.get("persistent").map_or(Ok(false), Node::is_true)? {
+            file.warn(attributes.get("persistent"), "only /work outlasts the lease; see --resume");
+        }
+        // Shared memory comes out of the lease's memory.
+        if attributes.get("class").is_none_or(|class| class.text().is_ok_and(|it| it != "ram")) {
+            let mib = volume.read("size", parse_mib)?.unwrap_or(0);
+            file.disk_mib = Some(file.disk_mib.unwrap_or(0).saturating_add(mib));
+        }
+    }
+
+    let gpu = resources.fields("gpu", &["units", "attributes"])?;
+    let Some(count) = gpu.read("units", count)?.filter(|count| *count > 0) else { return Ok(()) };
+    let vendors =
+        gpu.fields("attributes", &["vendor"])?.fields("vendor", &["nvidia", "amd", "intel"])?;
+    let has_nvidia = vendors.get("nvidia").is_some();
+    for other in ["amd", "intel"] {
+        file.note(vendors.get(other), "only NVIDIA's cards are sold", !has_nvidia);
+    }
+    for node in vendors.items("nvidia") {
+        let card = node.fields(&["model", "ram", "interface"])?;
+        let model = card
+            .read("model", |name| (name != "*").then(|| model_name(name)).transpose())?
+            .flatten();
+        let form = card.read("interface", |form| {
+            let form =
+                ["SXM", "PCIE"].into_iter().find(|it| form.to_ascii_uppercase().starts_with(it));
+            form.map(str::to_owned).context("write sxm or pcie")
+        })?;
+        let form = form.filter(|_| {
+            model.as_ref().is_some_and(|it| IN_TWO_FORMS.iter().any(|two| it.starts_with(two)))
+        });
+        file.add_gpu(Gpu { model, form, vram_mib: card.read("ram", nominal_mib)?, count });
+    }
+    if file.gpus.is_empty() {
+        file.add_gpu(Gpu { count, ..Gpu::default() });
+    }
+    Ok(())
+}

@@ -1,0 +1,228 @@
+//! SkyPilot's task YAML.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{Job, parse_mib};
+
+use super::{
+    DEFAULT_IMAGE, Gpu, JobFile, Variables, count, cpu_millis, model_name, nominal_mib,
+    yaml::{Fields, Node},
+};
+use crate::commands::parse_price;
+
+const HONOURED: [&str; 9] =
+    ["name", "workdir", "num_nodes", "resources", "envs", "secrets", "file_mounts", "setup", "run"];
+const REFUSED: [(&str, &str); 5] = [
+    ("service", "there are no replicas or load balancers"),
+    ("pool", "there are no pools of workers"),
+    ("volumes", "there are no volumes; see --resume"),
+    ("inputs", "there are no buckets"),
+    ("outputs", "there are no buckets"),
+];
+const HARMLESS: [(&str, &str); 3] = [
+    ("config", "it configures SkyPilot itself"),
+    ("experimental", "it configures SkyPilot itself"),
+    ("event_callback", "no callback is run"),
+];
+
+const HONOURED_RESOURCES: [&str; 12] = [
+    "accelerators",
+    "gpus",
+    "cpus",
+    "memory",
+    "disk_size",
+    "image_id",
+    "ports",
+    "labels",
+    "max_hourly_cost",
+    "any_of",
+    "ordered",
+    "use_spot",
+];
+const NO_CLOUDS: &str = "any host may be chosen; see --where 'country=…'";
+const HARMLESS_RESOURCES: [(&str, &str); 12] = [
+    ("infra", NO_CLOUDS),
+    ("cloud", NO_CLOUDS),
+    ("region", NO_CLOUDS),
+    ("zone", NO_CLOUDS),
+    ("instance_type", "hosts have no types; `accelerators` chooses"),
+    ("network_tier", "hosts have no network tiers"),
+    ("disk_tier", "hosts have no disk tiers"),
+    ("local_disk", "every disk is local"),
+    ("autostop", "the lease ends with `run`; see --idle"),
+    ("job_recovery", "a job that fails is not started again"),
+    ("priority", "there is no queue"),
+    ("accelerator_args", "it is for TPUs"),
+];
+
+/// Where `file_mounts` are uploaded, in the work folder.
+const MOUNTS: &str = ".gpumart-mounts";
+/// Runs `$1` and then `$2`, each in a shell of its own as SkyPilot does, with what its files expect.
+const SCRIPT: &str = r#"export SKYPILOT_NUM_NODES=1 SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=127.0.0.1
+export SKYPILOT_SETUP_NODE_RANK=0 SKYPILOT_SETUP_NODE_IPS=127.0.0.1 SKYPILOT_TASK_ID="$HOSTNAME"
+export SKYPILOT_NUM_GPUS_PER_NODE="$(IFS=,; set -- $GPUMART_DEVICES; echo $#)"
+ln -sn "$PWD" ~/sky_workdir 2>/dev/null
+shell=$(command -v bash || echo /bin/sh) setup=$1 run=$2
+command -v sudo >/dev/null ||
+  sudo='sudo() { while [ "${1#-}" != "$1" ]; do shift; done; env "$@"; }; '
+shift 2
+while [ $# -gt 0 ]; do
+  case $2 in "~/"*) to=~/${2#??} ;; *) to=$2 ;; esac
+  mkdir -p "$(dirname "$to")" || exit
+  if [ -d "$to" ]; then cp -R "$1/." "$to"; else ln -sf "$1" "$to"; fi || exit
+  shift 2
+done
+"$shell" -c "$sudo$setup" && exec "$shell" -c "$sudo$run""#;
+
+fn fields<'a>(
+    node: &'a Node,
+    honoured: &[&str],
+    noted: &[&[(&str, &str)]],
+) -> anyhow::Result<Fields<'a>> {
+    let noted = noted.iter().copied().flatten().map(|(key, _)| *key);
+    node.fields(&honoured.iter().copied().chain(noted).collect::<Vec<_>>())
+}
+
+pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+    let task = fields(root, &HONOURED, &[&REFUSED, &HARMLESS])?;
+    REFUSED.iter().for_each(|(key, why)| file.refuse(task.get(key), why));
+    HARMLESS.iter().for_each(|(key, why)| file.warn(task.get(key), why));
+    if task.read("num_nodes", count)?.is_some_and(|nodes| nodes != 1) {
+        file.refuse(task.get("num_nodes"), "a lease is on one host");
+    }
+    file.name = task.read("name", str::parse)?;
+    match task.get("workdir") {
+        Some(git) if git.is_map() => file.refuse(Some(git), "clone it, and name the folder"),
+        _ => file.workdir = task.read("workdir", local_path)?,
+    }
+    (file.env, file.secrets) = (variables(&task, "envs")?, variables(&task, "secrets")?);
+    if let Some(node) = task.get("resources") {
+        resources(node, file)?;
+    }
+    file.image.get_or_insert(DEFAULT_IMAGE.parse()?);
+
+    file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
+    let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Node::text));
+    file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());
+    for (target, source) in task.entries("file_mounts")? {
+        if source.is_map() || source.text()?.contains("://") {
+            file.refuse(Some(source), "there are no buckets; fetch the data in `setup`");
+            continue;
+        }
+        let place = format!("{MOUNTS}/{}", file.mounts.len());
+        file.command
+            .extend([format!("{}/{place}", Job::WORK_FOLDER), target.trim_end_matches('/').into()]);
+        file.mounts.push((source.read(local_path)?, place.parse()?));
+    }
+    Ok(())
+}
+
+/// From the current folder, as SkyPilot reads it.
+fn local_path(text: &str) -> anyhow::Result<PathBuf> {
+    ensure!(!text.is_empty(), "it needs a path");
+    match text.strip_prefix("~/").or((text == "~").then_some("")) {
+        Some(rest) => Ok(dirs::home_dir().context("there is no home folder")?.join(rest)),
+        None => Ok(text.into()),
+    }
+}
+
+fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {
+    let variable = |(name, node): &(String, Node)| {
+        Ok((name.clone(), (!node.is_null()).then_some(node.text()?.to_owned())))
+    };
+    task.entries(key)?.iter().map(variable).collect()
+}
+
+fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+    let all = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
+    choice(&all, file)?;
+    file.cpu_millis = all.read("cpus", |text| cpu_millis(text.trim_end_matches('+')))?;
+    match all.get("memory") {
+        Some(node) if node.text()?.trim_end_matches('+').ends_with(['x', 'X']) => {
+            let ratio = node.read(|text| cpu_millis(text.trim_end_matches(['x', 'X', '+'])))?;
+            file.memory_mib = file.cpu_millis.map(|millis| millis * ratio / 1000 * 1024 / 1000);
+            file.warn(file.memory_mib.is_none().then_some(node), "a ratio needs `cpus`");
+        }
+        _ => file.memory_mib = all.read("memory", |text| parse_mib(text.trim_end_matches('+')))?,
+    }
+    file.disk_mib = all.read("disk_size", |text| parse_mib(text.trim_end_matches('+')))?;
+    file.max_hourly = all.read("max_hourly_cost", parse_price)?;
+    if let Some(node) = all.get("image_id") {
+        match node.text().ok().and_then(|text| text.trim().strip_prefix("docker:")) {
+            Some(image) => file.image = Some(image.parse().map_err(|why| node.fault(why))?),
+            None => file.refuse(Some(node), "only `docker:` images run, and no machine image"),
+        }
+    }
+    for node in all.items("ports") {
+        let (first, last): (u16, u16) = node.read(|text| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            let ports = first.trim().parse().ok().zip(last.trim().parse().ok());
+            ports.filter(|(first, last)| first <= last).ok_or("write a port, or FIRST-LAST")
+        })?;
+        (first..=last).try_for_each(|port| file.add_port(port, node))?;
+    }
+    for (key, node) in all.entries("labels")? {
+        file.labels.insert(key.parse().map_err(|why| node.fault(why))?, node.read(str::parse)?);
+    }
+
+    let (any_of, ordered) = (all.items("any_of"), all.items("ordered"));
+    if any_of.is_empty() && ordered.is_empty() {
+        return Ok(());
+    }
+    let shared = std::mem::take(&mut file.gpus);
+    for node in any_of.iter().chain(ordered) {
+        let alternative = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
+        if !choice(&alternative, file)? {
+            shared.iter().for_each(|gpu| file.add_gpu(gpu.clone()));
+        }
+        let may_differ = |key: &&str| matches!(*key, "accelerators" | "gpus" | "use_spot");
+        for key in HONOURED_RESOURCES.into_iter().filter(|key| !may_differ(key)) {
+            file.refuse(alternative.get(key), "alternatives can differ only in `accelerators`");
+        }
+    }
+    file.ordered = !ordered.is_empty();
+    Ok(())
+}
+
+/// Reads what alternatives can differ in, and says whether that has accelerators.
+fn choice(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<bool> {
+    HARMLESS_RESOURCES.iter().for_each(|(key, why)| file.warn(resources.get(key), why));
+    if resources.get("use_spot").map_or(Ok(false), Node::is_true)? {
+        file.warn(resources.get("use_spot"), "leases are on demand, and are not pre-empted");
+    }
+    let Some(node) = resources.get("accelerators").or(resources.get("gpus")) else {
+        return Ok(false);
+    };
+    file.ordered = node.is_list();
+    for item in node.items() {
+        if !item.is_map() {
+            file.add_gpu(item.read(accelerator)?);
+            continue;
+        }
+        // `{L4:1, H100:1}` is a set of texts to YAML, and `{H100: 8}` a map.
+        for (name, number) in item.entries()? {
+            let text =
+                if number.is_null() { name.clone() } else { format!("{name}:{}", number.text()?) };
+            file.add_gpu(accelerator(&text).map_err(|why| item.fault(why))?);
+        }
+    }
+    Ok(true)
+}
+
+/// `H100`, `H100:8`, `80GB+`, or either of those after `nvidia:`.
+fn accelerator(text: &str) -> anyhow::Result<Gpu> {
+    let mut parts = text.split(':').map(str::trim).peekable();
+    parts.next_if(|vendor| vendor.eq_ignore_ascii_case("nvidia"));
+    let (name, number) = (parts.next().unwrap_or_default(), parts.next().unwrap_or("1"));
+    let count = count(number).ok().filter(|count| *count > 0 && parts.next().is_none());
+    let count = count
+        .context("write MODEL or MODEL:COUNT, with a whole count; a part of a card is --slice")?;
+    let size = name.trim_end_matches('+');
+    let is_size = size.starts_with(|c: char| c.is_ascii_digit())
+        && !size.ends_with(|c: char| c.is_ascii_digit());
+    match nominal_mib(size).ok().filter(|_| is_size) {
+        Some(mib) => Ok(Gpu { vram_mib: Some(mib), count, ..Gpu::default() }),
+        None => Ok(Gpu { model: Some(model_name(name)?), count, ..Gpu::default() }),
+    }
+}

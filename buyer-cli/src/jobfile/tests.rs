@@ -1,0 +1,147 @@
+use super::*;
+
+const SDL: &str = "\
+services:
+  app:
+    image: vllm/vllm-openai:v1
+    command: [bash, -c]
+    args: [serve]
+    env: [A=b=c, EMPTY=]
+    expose: [{port: 8000, as: 80, to: [{global: true}]}]
+profiles:
+  compute:
+    big:
+      resources:
+        cpu: {units: 500m}
+        memory: {size: 16Gi}
+        storage: [{size: 1Gi}, {size: 2Gi, attributes: {persistent: true}}, {size: 9Gi, attributes: {class: ram}}]
+        gpu:
+          units: 2
+          attributes:
+            vendor:
+              nvidia: [{model: rtx4090, ram: 24Gi, interface: pcie}, {model: h100, interface: sxm}]
+  placement:
+    anywhere:
+      pricing: {big: {denom: uakt, amount: 1}}
+deployment:
+  app:
+    anywhere: {profile: big, count: 1}
+";
+
+fn gpus(resources: &str) -> (String, bool) {
+    let file = JobFile::parse(&format!("resources:\n  {resources}")).unwrap();
+    let show = |gpu: &Gpu| {
+        let what = gpu.model.clone().or(gpu.vram_mib.map(|mib| mib.to_string()));
+        format!("{}:{}", what.unwrap_or_default(), gpu.count)
+    };
+    (file.gpus.iter().map(show).collect::<Vec<_>>().join(" "), file.ordered)
+}
+
+fn notes(text: &str) -> Vec<(String, usize, bool)> {
+    JobFile::parse(text)
+        .unwrap()
+        .notes
+        .into_iter()
+        .map(|it| (it.key, it.line, it.refused))
+        .collect()
+}
+
+#[test]
+fn accelerators_read_in_each_spelling() {
+    for (typed, read, ordered) in [
+        ("accelerators: h100", "H100:1", false),
+        ("accelerators: A100-80gb:8", "A100-80GB:8", false),
+        ("accelerators: {H100: 4}", "H100:4", false),
+        ("accelerators: [L4:1, H100:2]", "L4:1 H100:2", true),
+        ("accelerators: {L4:1, H100:2}", "L4:1 H100:2", false),
+        ("accelerators: 24GB+", "22889:1", false),
+        ("accelerators: 24 GiB", "22889:1", false),
+        ("accelerators: nvidia:24Gi:2", "22889:2", false),
+        ("accelerators: 4090", "4090:1", false),
+        ("ordered: [{accelerators: L4}, {accelerators: T4}]", "L4:1 T4:1", true),
+        ("accelerators: L4\n  any_of: [{infra: a}, {accelerators: T4}]", "L4:1 T4:1", false),
+        ("accelerators: L4\n  any_of: [{accelerators: T4}]", "T4:1", false),
+    ] {
+        assert_eq!(gpus(typed), (read.to_owned(), ordered), "{typed}");
+    }
+}
+
+#[test]
+fn values_stay_as_they_were_typed() {
+    let text = "envs: &base\r\n  V: 1.10\r\n  NO: no\r\n  ASK:\r\nsecrets:\r\n  <<: *base\r\n  V: 007\r\nrun: |\r\n  a\r\n  b\r\n";
+    let file = JobFile::parse(text).unwrap();
+    let values = |all: &Variables| all.values().cloned().collect::<Vec<_>>();
+    assert_eq!(values(&file.env), [None, Some("no".into()), Some("1.10".into())]);
+    assert_eq!(values(&file.secrets), [None, Some("no".into()), Some("007".into())]);
+    assert_eq!(file.command.last().unwrap(), "a\nb\n");
+    assert_eq!(file.image.unwrap().to_string(), DEFAULT_IMAGE);
+}
+
+#[test]
+fn what_cannot_be_honoured_is_named_with_its_line() {
+    let text = "num_nodes: 2\nresources:\n  infra: aws\n  use_spot: false\n  image_id: ami-1\nfile_mounts:\n  /d: s3://b\n";
+    let expected = [
+        ("num_nodes", 1, true),
+        ("resources.infra", 3, false),
+        ("resources.image_id", 5, true),
+        ("file_mounts./d", 7, true),
+    ];
+    assert_eq!(notes(text), expected.map(|(key, line, refused)| (key.to_owned(), line, refused)));
+    assert_eq!(notes("num_nodes: 1"), []);
+    assert!(notes(&SDL.replace("count: 1", "count: 3")).contains(&(
+        "deployment.app.anywhere.count".into(),
+        25,
+        true
+    )));
+}
+
+#[test]
+fn an_sdl_gives_its_service_and_its_profile() {
+    let file = JobFile::parse(SDL).unwrap();
+    let card = |model: &str, form: Option<&str>, vram_mib| Gpu {
+        model: Some(model.into()),
+        form: form.map(Into::into),
+        vram_mib,
+        count: 2,
+    };
+    assert_eq!(file.gpus, [card("RTX4090", None, Some(22_889)), card("H100", Some("SXM"), None)]);
+    assert_eq!([file.cpu_millis, file.memory_mib, file.disk_mib], [500, 16_384, 3072].map(Some));
+    assert_eq!((file.command.join(" "), file.args.join(" ")), ("bash -c".into(), "serve".into()));
+    assert_eq!((file.env["A"].as_deref(), &file.ports[..]), (Some("b=c"), &[8000][..]));
+    assert!(file.notes.len() == 2 && file.notes.iter().all(|note| !note.refused));
+}
+
+#[test]
+fn a_fault_has_its_line_and_its_cause() {
+    let bomb = (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| {
+        text + &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)
+    });
+    for (text, fault) in [
+        (
+            "name: a\nresources:\n  acelerators: L4",
+            "line 3: there is no key `resources.acelerators`; did you mean `accelerators`?",
+        ),
+        ("Run: x", "did you mean `run`?"),
+        ("zzz: x", "the keys here are name,"),
+        ("run: a\nrun: b", "line 2: `run`: it is given twice"),
+        ("resources:\n  accelerators: H100:0.5", "line 2: `resources.accelerators`: write MODEL"),
+        ("resources:\n  disk_size: lots", "line 2: `resources.disk_size`: `lots` is not a size"),
+        ("resources:\n  ports: 1-9999", "up to 64 ports"),
+        ("run: [a", "it is not YAML"),
+        ("run: a\n---\nrun: b", "line 3: a second document"),
+        ("# nothing", "it is empty"),
+        ("just words", "KEY: VALUE"),
+        ("run: caf\u{fffd}", "not UTF-8"),
+        ("a: &a [*a]", "refers to itself"),
+        (&bomb, "too large"),
+        (&"[".repeat(99), "line 1"),
+        (
+            &SDL.replace("  app:\n    image", "  db: {image: a}\n  app:\n    image"),
+            "line 3: `services.app`: a lease runs one",
+        ),
+        (&SDL.replace("units: 2", "unit: 2"), "did you mean `units`?"),
+    ] {
+        let error = JobFile::parse(text).unwrap_err().to_string();
+        assert!(error.contains(fault), "{error}");
+    }
+}

@@ -1,0 +1,120 @@
+//! Local ports that lead to a container's.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::Context;
+use axum::{body::Body, http::Method};
+use futures::{StreamExt, stream};
+use gpumart_node::http::tunnel;
+use serde::Serialize;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::{client::Client, terminal::note};
+
+/// A QUIC connection carries 256 streams, and payments need one of them.
+const MAX_CONNECTIONS: usize = 224;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// `[[ADDRESS:]LOCAL:]PORT`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub(crate) struct Mapping {
+    pub(crate) local: SocketAddr,
+    pub(crate) port: u16,
+}
+
+impl Mapping {
+    pub(crate) fn on_loopback(local: u16, port: u16) -> Self {
+        Self { local: (Ipv4Addr::LOCALHOST, local).into(), port }
+    }
+}
+
+impl FromStr for Mapping {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let read = || {
+            let mut parts = text.trim().rsplitn(3, ':');
+            let port = parts.next()?.parse().ok().filter(|port| *port > 0)?;
+            let local = parts.next().map_or(Some(port), |local| local.parse().ok())?;
+            let mut mapping = Self::on_loopback(local, port);
+            if let Some(address) = parts.next().filter(|address| *address != "localhost") {
+                mapping.local.set_ip(address.trim_matches(['[', ']']).parse::<IpAddr>().ok()?);
+            }
+            Some(mapping)
+        };
+        read()
+            .context("write a port such as 8000, or LOCAL:PORT, where a LOCAL of 0 is any free one")
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Ports(Vec<(TcpListener, Mapping)>);
+
+impl Ports {
+    pub(crate) async fn listen(&mut self, wanted: Mapping) -> anyhow::Result<()> {
+        let listener = TcpListener::bind(wanted.local).await.with_context(|| {
+            format!("cannot listen on {} (0:{} takes any free port)", wanted.local, wanted.port)
+        })?;
+        let local = listener.local_addr()?;
+        self.0.push((listener, Mapping { local, ..wanted }));
+        Ok(())
+    }
+
+    pub(crate) fn mappings(&self) -> impl Iterator<Item = Mapping> {
+        self.0.iter().map(|(_, mapping)| *mapping)
+    }
+
+    /// Each connection gets a stream of its own, so one that fails spoils no other.
+    pub(crate) async fn serve(&self, client: &Client) {
+        let accepting = self.0.iter().map(|(listener, mapping)| {
+            stream::poll_fn(move |context| {
+                listener.poll_accept(context).map(|it| Some((it, mapping.port)))
+            })
+        });
+        let connections = stream::select_all(accepting).chain(stream::pending());
+        let carry = async |connection: TcpStream, port| {
+            connection.set_nodelay(true)?;
+            let far = client.tunnel(Method::GET, &format!("/ports/{port}"), Body::empty()).await?;
+            // Either end may cut a connection short.
+            let _ = tunnel::join(connection, far).await;
+            anyhow::Ok(())
+        };
+        let serve = async |(accepted, port): (std::io::Result<(TcpStream, _)>, u16)| match accepted
+        {
+            Ok((connection, _)) => {
+                if let Err(error) = carry(connection, port).await {
+                    note(&format!("port {port}: {error:#}"));
+                }
+            }
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        };
+        connections.for_each_concurrent(MAX_CONNECTIONS, serve).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mapping_is_on_loopback_unless_it_says_otherwise() {
+        for (typed, local, port) in [
+            ("8000", "127.0.0.1:8000", 8000),
+            ("0:80", "127.0.0.1:0", 80),
+            ("0.0.0.0:9:80", "0.0.0.0:9", 80),
+            ("[::1]:9:80", "[::1]:9", 80),
+        ] {
+            assert_eq!(
+                typed.parse::<Mapping>().unwrap(),
+                Mapping { local: local.parse().unwrap(), port }
+            );
+        }
+        assert!(
+            ["", "0", "x", "70000", "a:1:2"].iter().all(|typed| typed.parse::<Mapping>().is_err())
+        );
+    }
+}

@@ -1,0 +1,130 @@
+//! Shares: addresses that lead to one port of a container, over HTTP, and to nothing else.
+//!
+//! The key is in the path, so `Authorization` is the job's own to use.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Request, State},
+    http::{HeaderValue, StatusCode, header, request::Parts},
+    response::Response,
+};
+use gpumart_node::http::{self, ApiError, base_url, tunnel};
+use gpumart_protocol::{
+    LeaseId,
+    api::{CreateShare, Page, Share},
+};
+
+use super::{
+    Lease, Leases, folder_error, is_same_secret, json_body,
+    tunnels::{check_is_container, enter, port_in},
+};
+use crate::link;
+
+const MAX_SHARES: usize = 32;
+const LEASE_DIGITS: usize = 16;
+/// How long a connection can outlive its share.
+const REVOCATION_POLL: Duration = Duration::from_millis(500);
+const BUFFER_BYTES: usize = 64 * 1024;
+
+fn shares_of(lease: &Lease) -> Vec<Share> {
+    let read = |file: fs::DirEntry| {
+        let port = file.file_name().to_str()?.parse().ok()?;
+        Some(Share { port, key: fs::read_to_string(file.path()).ok()? })
+    };
+    let files = fs::read_dir(lease.job.folder.shares()).into_iter().flatten().flatten();
+    let mut shares: Vec<Share> = files.filter_map(read).collect();
+    shares.sort_by_key(|share| share.port);
+    shares
+}
+
+pub(super) async fn list(lease: Lease) -> Json<Page<Share>> {
+    Json(Page { items: shares_of(&lease), next: None })
+}
+
+/// A port has one share, so asking again gives the same.
+pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiError> {
+    let CreateShare { port } = json_body(body).await?;
+    check_is_container(&lease)?;
+    let (_turn, shares) = (lease.uploads.lock().await, shares_of(&lease));
+    if let Some(share) = shares.iter().find(|share| share.port == port) {
+        return Ok(Json(share.clone()));
+    }
+    if port == 0 || shares.len() >= MAX_SHARES {
+        let message = format!("a lease shares up to {MAX_SHARES} ports, each from 1 to 65535");
+        return Err(ApiError::bad_request("bad_request", message));
+    }
+    let key = format!("{}{:032x}", lease.terms.lease, rand::random::<u128>());
+    let folder = lease.job.folder.shares();
+    fs::create_dir_all(&folder).map_err(folder_error)?;
+    gpumart_payments::write_private(&folder.join(port.to_string()), key.as_bytes())
+        .map_err(folder_error)?;
+    Ok(Json(Share { port, key }))
+}
+
+pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> Result<StatusCode, ApiError> {
+    let port = port_in(&mut parts).await?;
+    fs::remove_file(lease.job.folder.shares().join(port.to_string())).map_err(|_| {
+        ApiError::new(StatusCode::NOT_FOUND, "not_found", format!("port {port} is not shared"))
+    })?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn visit(
+    State(leases): State<Arc<Leases>>,
+    mut request: Request,
+) -> Result<Response, ApiError> {
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str()).to_owned();
+    let rest = target.strip_prefix("/v1/shares/").unwrap_or_default();
+    let (key, route) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let id = key.get(..LEASE_DIGITS).and_then(|digits| digits.parse::<LeaseId>().ok());
+    let found = id.and_then(|id| leases.live().get(&id).cloned()).and_then(|lease| {
+        let share = shares_of(&lease).into_iter().find(|share| is_same_secret(key, &share.key))?;
+        Some((lease, share))
+    });
+    let (lease, share) = found.ok_or_else(|| {
+        ApiError::new(StatusCode::NOT_FOUND, "not_found", "this share was revoked, or never was")
+    })?;
+    let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
+    let permit = lease.visitors.clone().try_acquire_owned().map_err(busy)?;
+
+    let base = format!("{}/v1/shares/{key}", base_url(request.headers()));
+    let prefix = base.splitn(4, '/').last().map(|path| format!("/{path}")).unwrap_or_default();
+    let text = |text: String| HeaderValue::try_from(text).map_err(ApiError::internal);
+    let bad_route = |error| ApiError::bad_request("bad_path", error);
+    *request.uri_mut() =
+        format!("/{}", route.strip_prefix('/').unwrap_or(route)).parse().map_err(bad_route)?;
+    request.headers_mut().insert(header::HOST, text(format!("localhost:{}", share.port))?);
+    request.headers_mut().insert("x-forwarded-prefix", text(prefix)?);
+
+    // The connection has a task of its own, whose end cuts off whatever is under way on it.
+    let server = enter(&lease, &link::Request::Port(share.port)).await?;
+    let (near, far) = tokio::io::duplex(BUFFER_BYTES);
+    let file = lease.job.folder.shares().join(share.port.to_string());
+    tokio::spawn(async move {
+        let revoked = async {
+            while fs::read_to_string(&file).is_ok_and(|key| key == share.key) {
+                tokio::time::sleep(REVOCATION_POLL).await;
+            }
+        };
+        tokio::select! {
+            _ = tunnel::join(far, server) => {}
+            () = revoked => {}
+        }
+        drop(permit);
+    });
+    let caller = tunnel::Caller::of(&mut request);
+    let mut answer = http::exchange(near, request).await.map_err(|error| {
+        ApiError::new(StatusCode::BAD_GATEWAY, "no_answer", format!("the job's server: {error}"))
+    })?;
+    // The job takes itself to be at the root.
+    let location = answer.headers().get(header::LOCATION).and_then(|it| it.to_str().ok());
+    if let Some(path) = location.filter(|path| path.starts_with('/') && !path.starts_with("//")) {
+        let location = text(format!("{base}{path}"))?;
+        answer.headers_mut().insert(header::LOCATION, location);
+    }
+    *answer.version_mut() = Default::default();
+    tunnel::relay(caller, answer)
+}

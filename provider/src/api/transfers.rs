@@ -1,0 +1,145 @@
+//! Files in both directions that can be resumed, and are checked: see [`transfer`].
+//!
+//! An upload grows in a folder of drafts, out of the job's sight, and takes its name once it is whole.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use axum::{
+    Json,
+    extract::Request,
+    http::request::Parts,
+    response::{IntoResponse, Response},
+};
+use gpumart_node::http::{
+    ApiError, Params,
+    transfer::{self, HASH_BYTES, Part},
+};
+use gpumart_protocol::api::{FileList, LeaseState, Page};
+use serde::Deserialize;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Lease, blocking,
+    files::{
+        bad_upload, create_folder, file_answer, length_of, no_file, reserve, work_dir, work_path,
+    },
+    folder_error, path_part,
+};
+use crate::{lease::has_ended, workdir::WorkDir};
+
+const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Resume {
+    offset: u64,
+    /// Of an upload.
+    executable: bool,
+}
+
+/// Tells the worker, now and then, that its box is not idle.
+fn activity(lease: &Lease) -> impl Fn(u64) + Clone + Send + 'static {
+    let (marker, last) = (lease.job.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
+    move |_| {
+        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        if last.is_none_or(|at| at.elapsed() > NOTE_ACTIVITY_EVERY) {
+            *last = Some(Instant::now());
+            let _ = fs::write(&marker, ".");
+        }
+    }
+}
+
+fn bad_offset(bytes: u64) -> ApiError {
+    ApiError::conflict("bad_offset", format!("there are only {bytes} bytes"))
+}
+
+/// The uploads that were cut off, with what has arrived of each.
+pub(super) async fn drafts(lease: Lease) -> Result<Json<FileList>, ApiError> {
+    blocking(move || {
+        let list = WorkDir::open(&lease.job.folder.drafts()).and_then(|it| it.list(None, None));
+        Ok(Json(
+            list.unwrap_or(FileList { page: Page { items: Vec::new(), next: None }, omitted: 0 }),
+        ))
+    })
+    .await
+}
+
+pub(super) async fn send(
+    lease: Lease,
+    Params(Resume { offset, .. }): Params<Resume>,
+    mut parts: Parts,
+) -> Result<Response, ApiError> {
+    let path = work_path(&path_part(&mut parts, "path").await?)?;
+    let (file, end) = work_dir(&lease)?.read(&path).map_err(|_| no_file(&path))?;
+    if offset > end {
+        return Err(bad_offset(end));
+    }
+    let part = Part { offset, end, checked: true };
+    Ok(file_answer(part, transfer::send(file, part, activity(&lease))))
+}
+
+pub(super) async fn receive(
+    lease: Lease,
+    Params(Resume { offset, executable }): Params<Resume>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (mut parts, body) = request.into_parts();
+    let text = path_part(&mut parts, "path").await?;
+    let path = work_path(text.strip_suffix('/').unwrap_or(&text))?;
+    if lease.state() == LeaseState::Ended {
+        return Err(has_ended());
+    }
+    if text.ends_with('/') {
+        return create_folder(&lease, &path).await;
+    }
+    let end = length_of(&body)?.checked_sub(HASH_BYTES).and_then(|rest| rest.checked_add(offset));
+    let end = end.ok_or_else(|| ApiError::bad_request("bad_upload", "the body has no checksum"))?;
+    let cannot = |error: io::Error| bad_upload(&path, &error);
+
+    // A client that was killed may seem to be sending still, and its successor takes over.
+    let (ended, folder) = (CancellationToken::new(), lease.job.folder.drafts());
+    let _ending = ended.clone().drop_guard();
+    let mut uploads = lease.uploads.lock().await;
+    uploads.under_way.remove(&path).inspect(|(_, earlier)| earlier.cancel());
+    reserve(&lease, &mut uploads, &path, end).await?;
+    uploads.under_way.insert(path.clone(), (end, ended.clone()));
+    let drafts = fs::create_dir_all(&folder).and_then(|()| WorkDir::open(&folder));
+    let drafts = drafts.map_err(folder_error)?;
+    let draft = drafts.reopen(&path).map_err(cannot)?;
+    drop(uploads);
+
+    let draft = blocking(move || rewind(draft, offset, executable)).await?;
+    let receiving =
+        transfer::receive(body, draft, Part { offset, end, checked: true }, activity(&lease));
+    let received = ended.run_until_cancelled(receiving).await;
+    let _turn = lease.uploads.lock().await;
+    let replaced = || ApiError::conflict("replaced", "another upload of this file has begun");
+    match received.filter(|_| !ended.is_cancelled()).ok_or_else(replaced)? {
+        Err(error) if transfer::is_mismatch(&error) => {
+            let _ = drafts.remove(&path);
+            Err(ApiError::conflict("mismatch", format!("{path}: {error}")))
+        }
+        received => {
+            let work = work_dir(&lease)?;
+            received.and_then(|()| work.commit(&drafts, &path)).map_err(cannot)?;
+            Ok(Json(work.entry(&path).map_err(cannot)?).into_response())
+        }
+    }
+}
+
+/// Waits for an earlier upload's last write, and cuts the draft at `offset`.
+fn rewind(draft: File, offset: u64, executable: bool) -> Result<File, ApiError> {
+    let bytes = draft.lock().and_then(|()| draft.metadata()).map_err(ApiError::internal)?.len();
+    if offset > bytes {
+        return Err(bad_offset(bytes));
+    }
+    let mode = Permissions::from_mode(if executable { 0o755 } else { 0o644 });
+    draft.set_len(offset).and_then(|()| draft.set_permissions(mode)).map_err(ApiError::internal)?;
+    Ok(draft)
+}

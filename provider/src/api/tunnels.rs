@@ -1,0 +1,116 @@
+//! Reaching into a running container: a command, a port, or ssh.
+
+use axum::{
+    Json,
+    extract::Request,
+    http::{StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use gpumart_node::http::{
+    ApiError,
+    tunnel::{self, Caller},
+};
+use gpumart_protocol::{
+    api::LeaseState,
+    exec::{Exec, Packet},
+};
+use serde_json::json;
+use tokio::{net::UnixStream, time::timeout};
+
+use super::{Lease, json_body, path_part};
+use crate::{lease::has_ended, link, socket};
+
+/// A container with no processor to spare is slow to answer.
+const ANSWER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
+/// Of each stream, in an answer that is not a tunnel.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
+pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
+    if lease.state() == LeaseState::Ended {
+        return Err(has_ended());
+    }
+    if lease.job.folder.spec().map_err(ApiError::internal)?.job.image.is_none() {
+        return Err(ApiError::conflict("no_container", "a WASI job has no commands and no ports"));
+    }
+    Ok(())
+}
+
+/// A stream into the container, on which the request has been granted.
+pub(super) async fn enter(lease: &Lease, request: &link::Request) -> Result<UnixStream, ApiError> {
+    if lease.state() != LeaseState::Running {
+        check_is_container(lease)?;
+        return Err(ApiError::conflict("not_running", "the container has not started yet"));
+    }
+    let ask = async {
+        let mut stream = socket::connect(&lease.job.folder.door()).await?;
+        std::io::Result::Ok(link::ask::<()>(&mut stream, request).await?.map(|()| stream))
+    };
+    let failed = |code, why: &str| ApiError::new(StatusCode::BAD_GATEWAY, code, why);
+    match timeout(ANSWER_TIMEOUT, ask).await {
+        Ok(Ok(reply)) => reply.map_err(|why| failed("refused", &why)),
+        _ => {
+            check_is_container(lease).and(Err(failed("no_answer", "the container does not answer")))
+        }
+    }
+}
+
+async fn open(
+    lease: &Lease,
+    mut request: Request,
+    to: link::Request,
+) -> Result<Response, ApiError> {
+    let caller = Caller::of(&mut request).ok_or_else(|| {
+        let message = format!("this route is a tunnel: send `Upgrade: {}`", tunnel::PROTOCOL);
+        ApiError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message)
+    })?;
+    caller.accept(enter(lease, &to).await?)
+}
+
+pub(super) async fn port_in(parts: &mut Parts) -> Result<u16, ApiError> {
+    let port = path_part(parts, "port").await?.parse().ok().filter(|port| *port > 0);
+    port.ok_or_else(|| ApiError::bad_request("bad_path", "a port is 1 to 65535"))
+}
+
+pub(super) async fn port(
+    lease: Lease,
+    mut parts: Parts,
+    request: Request,
+) -> Result<Response, ApiError> {
+    open(&lease, request, link::Request::Port(port_in(&mut parts).await?)).await
+}
+
+pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiError> {
+    open(&lease, request, link::Request::Ssh).await
+}
+
+/// A tunnel of packets if that is asked for, or else the whole output once the command has ended.
+pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response, ApiError> {
+    let caller = Caller::of(&mut request);
+    let exec: Exec = json_body(request.into_body()).await?;
+    let mut stream = enter(&lease, &link::Request::Exec(exec)).await?;
+    if let Some(caller) = caller {
+        return caller.accept(stream);
+    }
+    let lost = |_| ApiError::new(StatusCode::BAD_GATEWAY, "no_answer", "the container has stopped");
+    // A command that has exited already takes no input.
+    let _ = tunnel::write_packet(&mut stream, &Packet::Input(Vec::new())).await;
+    let (mut printed, mut truncated) = ([Vec::new(), Vec::new()], false);
+    loop {
+        match tunnel::read_packet(&mut stream).await.map_err(lost)? {
+            Packet::Output(stream, bytes) => {
+                let kept = &mut printed[stream as usize - 1];
+                kept.extend(bytes);
+                truncated |= kept.len() > MAX_OUTPUT_BYTES;
+                kept.truncate(MAX_OUTPUT_BYTES);
+            }
+            Packet::Exit(exit_code) => {
+                let [stdout, stderr] = printed.each_ref().map(|it| String::from_utf8_lossy(it));
+                let answer = json!({
+                    "exit_code": exit_code, "stdout": stdout, "stderr": stderr, "truncated": truncated,
+                });
+                return Ok(Json(answer).into_response());
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The CDI spec of one lease, which names its devices and no others.
+
+use std::{
+    fs, io,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::Label;
+use serde_json::{Value, json};
+
+const KIND: &str = "gpumart.local/gpu";
+/// The first with `hostPath`.
+const VERSION: &str = "0.5.0";
+/// What stands in for a simulated card or slice.
+const HARMLESS_DEVICE: &str = "/dev/zero";
+
+pub(super) struct Spec(Value);
+
+impl Spec {
+    /// A real card's entry is the toolkit's, as are the driver's libraries and control nodes.
+    pub(super) fn new(
+        name: &str,
+        devices: &[Label],
+        toolkit: Option<&Value>,
+    ) -> anyhow::Result<Self> {
+        let entry = |(index, device): (usize, &Label)| {
+            let edits = match toolkit {
+                Some(toolkit) => {
+                    let card = list(&toolkit["devices"]).find(|card| card["name"] == **device);
+                    card.with_context(|| format!("NVIDIA's toolkit does not list {device}"))?
+                        ["containerEdits"]
+                        .clone()
+                }
+                None => {
+                    let path = format!("/dev/gpumart-{}", device.trim_start_matches("GPU-"));
+                    json!({ "deviceNodes": [{ "path": path, "hostPath": HARMLESS_DEVICE }] })
+                }
+            };
+            Ok(json!({ "name": format!("lease-{name}-{index}"), "containerEdits": edits }))
+        };
+        let entries: Vec<_> =
+            devices.iter().enumerate().map(entry).collect::<anyhow::Result<_>>()?;
+        let mut spec = json!({ "cdiVersion": VERSION, "kind": KIND, "devices": entries });
+        for shared in ["cdiVersion", "containerEdits"] {
+            if let Some(theirs) = toolkit.and_then(|toolkit| toolkit.get(shared)) {
+                spec[shared] = theirs.clone();
+            }
+        }
+        Ok(Self(spec))
+    }
+
+    /// Its devices, as the engine is asked for them.
+    pub(super) fn names(&self) -> Vec<String> {
+        let names = list(&self.0["devices"]).filter_map(|device| device["name"].as_str());
+        names.map(|name| format!("{KIND}={name}")).collect()
+    }
+
+    /// The nodes that compute needs: where the job must find each, and its device number.
+    pub(super) fn nodes(&self) -> anyhow::Result<Vec<(PathBuf, u64)>> {
+        let owners = list(&self.0["devices"]).chain([&self.0]);
+        let mut nodes = Vec::new();
+        for node in owners.flat_map(|owner| list(&owner["containerEdits"]["deviceNodes"])) {
+            let path = node["path"].as_str().context("a device node has no path")?;
+            // These are for displays, and only some users may open them.
+            if path.starts_with("/dev/dri/") || path.ends_with("-modeset") {
+                continue;
+            }
+            let on_host = node["hostPath"].as_str().unwrap_or(path);
+            let metadata = fs::metadata(on_host).with_context(|| format!("no node {on_host}"))?;
+            ensure!(metadata.file_type().is_char_device(), "{on_host} is not a device");
+            nodes.push((path.into(), metadata.rdev()));
+        }
+        ensure!(!nodes.is_empty(), "the lease has no device");
+        Ok(nodes)
+    }
+
+    /// The engine watches the folder, and must never read half a spec.
+    pub(super) fn write(&self, folder: &Path, name: &str) -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let draft = file(folder, name).with_extension("draft");
+        fs::write(&draft, self.0.to_string())?;
+        fs::rename(draft, file(folder, name))
+    }
+}
+
+pub(super) fn file(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("gpumart-{name}.json"))
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn toolkit() -> Value {
+        let node = |path: &str, host: &str| json!({ "path": path, "hostPath": host });
+        let card = |name: &str, nodes: Value| json!({ "name": name, "containerEdits": { "deviceNodes": nodes } });
+        json!({
+            "cdiVersion": "0.7.0",
+            "kind": "nvidia.com/gpu",
+            "devices": [
+                card("GPU-a", json!([node("/dev/nvidia0", "/dev/zero")])),
+                card("GPU-b", json!([node("/dev/nvidia1", "/dev/full"), { "path": "/dev/dri/card9" }])),
+                card("GPU-c", json!([node("/dev/nvidia2", "/dev/gone")])),
+                card("all", json!([node("/dev/nvidia0", "/dev/zero")])),
+            ],
+            "containerEdits": {
+                "deviceNodes": [node("/dev/nvidiactl", "/dev/null")],
+                "mounts": [{ "hostPath": "/usr/lib/libcuda.so.1" }],
+            },
+        })
+    }
+
+    fn spec(device: &str) -> anyhow::Result<Spec> {
+        Spec::new("1f", &[Label::lossy(device)], Some(&toolkit()))
+    }
+
+    #[test]
+    fn a_lease_gets_its_card_and_the_driver_and_no_other_card() {
+        let spec = spec("GPU-b").unwrap();
+        assert_eq!(spec.names(), ["gpumart.local/gpu=lease-1f-0"]);
+        let number = |path| fs::metadata(path).unwrap().rdev();
+        assert_eq!(
+            spec.nodes().unwrap(),
+            [
+                ("/dev/nvidia1".into(), number("/dev/full")),
+                ("/dev/nvidiactl".into(), number("/dev/null"))
+            ]
+        );
+        let text = spec.0.to_string();
+        assert!(text.contains("libcuda.so.1") && text.contains("0.7.0"), "{text}");
+        assert!(!text.contains("nvidia0") && !text.contains("nvidia2"), "{text}");
+    }
+
+    #[test]
+    fn a_card_or_a_node_that_is_missing_is_named() {
+        assert!(spec("GPU-z").err().unwrap().to_string().contains("GPU-z"));
+        assert!(spec("GPU-c").unwrap().nodes().unwrap_err().to_string().contains("/dev/gone"));
+    }
+}

@@ -1,0 +1,177 @@
+//! A lease's way to the internet: a bridge of its own, and a firewall on the host's side of it.
+//!
+//! The rules are in a table of their own. nftables drops what any table drops, so they hold beside
+//! the engine's rules and the operator's, and under a runtime with its own network stack.
+
+use std::{
+    fmt::Write,
+    net::{IpAddr, Ipv4Addr},
+    process::Stdio,
+};
+
+use anyhow::{Context, ensure};
+use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
+use ipnet::Ipv4Net;
+use tokio::{io::AsyncWriteExt, process::Command};
+
+use super::{Engine, Internet, gone};
+
+/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast.
+const NOT_PUBLIC: [&str; 10] = [
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.0.0.0/24",
+    "192.168.0.0/16",
+    "198.18.0.0/15",
+    "224.0.0.0/3",
+];
+/// A subnet is picked at random, and another lease may have it.
+const SUBNET_TRIES: usize = 6;
+
+pub(super) fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(address) => !closed_ranges().iter().any(|range| range.contains(&address)),
+        IpAddr::V6(address) => address.segments()[0] & 0xe000 == 0x2000,
+    }
+}
+
+/// In a data centre, the host's neighbours may have public addresses.
+fn closed_ranges() -> Vec<Ipv4Net> {
+    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
+    NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
+}
+
+fn on_link(routes: &str) -> impl Iterator<Item = Ipv4Net> {
+    routes.lines().filter_map(|line| {
+        let address = |column: usize| {
+            let number = u32::from_str_radix(line.split_whitespace().nth(column)?, 16).ok()?;
+            Some(Ipv4Addr::from(number.to_ne_bytes()))
+        };
+        let range = Ipv4Net::with_netmask(address(1)?, address(7)?).ok()?;
+        // A VPN routes halves of the whole internet to its device.
+        (address(2)?.is_unspecified() && range.prefix_len() >= 8).then_some(range)
+    })
+}
+
+/// An interface's name has 15 bytes.
+fn bridge(name: &str) -> String {
+    format!("gm{name:.13}")
+}
+
+/// Removes the table, whether or not it exists.
+fn removal(name: &str) -> String {
+    format!("table inet gpumart_{name}\ndelete table inet gpumart_{name}\n")
+}
+
+fn rules(name: &str, internet: &Internet, closed: &[Ipv4Net]) -> String {
+    let [from, to] = ["iifname", "oifname"].map(|side| format!("{side} \"{}\"", bridge(name)));
+    let mut forward = format!("{from} meta nfproto ipv6 reject\n");
+    for range in closed {
+        let _ = writeln!(forward, "{from} ip daddr {range} reject");
+    }
+    // Spam from a job would have the provider's address blocked.
+    let _ = writeln!(forward, "{from} tcp dport 25 reject");
+    let _ = writeln!(forward, "{to} ct state {{ new, invalid, untracked }} drop");
+    if let Some(bytes) = internet.mbps.map(|mbps| u64::from(mbps) * 125_000) {
+        for side in [&from, &to] {
+            let _ = writeln!(forward, "{side} limit rate over {bytes} bytes/second drop");
+        }
+    }
+    let chain = |hook: &str, rules: &str| {
+        format!("chain {hook} {{\ntype filter hook {hook} priority -10;\n{rules}}}\n")
+    };
+    let chains = chain("input", &format!("{from} reject\n")) + &chain("forward", &forward);
+    format!("{}table inet gpumart_{name} {{\n{chains}}}\n", removal(name))
+}
+
+/// Applies a script as one transaction.
+async fn nft(script: &str) -> anyhow::Result<()> {
+    let mut command = Command::new("nft");
+    command.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = command.spawn().context("cannot run `nft`, from nftables")?;
+    child.stdin.take().context("nft has no input")?.write_all(script.as_bytes()).await?;
+    let output = child.wait_with_output().await?;
+    ensure!(output.status.success(), "nft: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}
+
+impl Engine {
+    /// Puts up a lease's firewall unless it stands. Reloading the host's own can remove it.
+    pub(crate) async fn guard(&self, name: &str) -> anyhow::Result<()> {
+        match &self.setup.chosen.internet {
+            Some(internet)
+                if nft(&format!("list chain inet gpumart_{name} input")).await.is_err() =>
+            {
+                nft(&rules(name, internet, &closed_ranges())).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes a lease's network, behind its firewall, and gives its name.
+    pub(super) async fn create_network(&self, name: &str) -> anyhow::Result<String> {
+        self.guard(name).await?;
+        let mut tries = 0;
+        loop {
+            // An engine's own pools have room for about 30 networks, and a host for 56 slices.
+            let [high, low] = rand::random::<[u8; 2]>();
+            let subnet = Some(format!("198.19.{high}.{}/29", low & !7));
+            let config = Some(vec![IpamConfig { subnet, ..Default::default() }]);
+            let request = NetworkCreateRequest {
+                name: format!("gpumart-{name}"),
+                driver: Some("bridge".to_owned()),
+                enable_ipv6: Some(false),
+                ipam: Some(Ipam { config, ..Default::default() }),
+                options: Some([("com.docker.network.bridge.name".into(), bridge(name))].into()),
+                ..Default::default()
+            };
+            tries += 1;
+            match self.docker.create_network(request).await {
+                Err(_) if tries < SUBNET_TRIES => {}
+                made => return Ok(made.map(|_| format!("gpumart-{name}"))?),
+            }
+        }
+    }
+
+    /// The rules know the bridge by its name, so an engine that named it otherwise has none.
+    pub(super) async fn check_bridge(&self, name: &str) -> anyhow::Result<()> {
+        let (devices, bridge) = (tokio::fs::read_to_string("/proc/net/dev").await?, bridge(name));
+        ensure!(devices.contains(&bridge), "its bridge {bridge} is not on this host's network");
+        Ok(())
+    }
+
+    pub(super) async fn remove_network(&self, name: &str) -> anyhow::Result<()> {
+        gone(self.docker.remove_network(&format!("gpumart-{name}")).await)?;
+        // With the bridge gone, rules that stay do no harm.
+        let _ = nft(&removal(name)).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_internet_is_public() {
+        for address in ["127.0.0.1", "10.1.2.3", "169.254.1.1", "::1", "fd00::1", "::ffff:10.0.0.1"]
+        {
+            assert!(!is_public(address.parse().unwrap()), "{address}");
+        }
+        assert!(["1.1.1.1", "2606:4700::1"].iter().all(|it| is_public(it.parse().unwrap())));
+    }
+
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn the_hosts_own_links_are_read_from_its_routes() {
+        let routes = "Iface Destination Gateway Flags RefCnt Use Metric Mask\n\
+            eth0 00000000 017100CB 0003 0 0 0 00000000\n\
+            eth0 007100CB 00000000 0001 0 0 0 00FFFFFF\n\
+            tun0 00000080 00000000 0001 0 0 0 00000080";
+        assert_eq!(on_link(routes).collect::<Vec<_>>(), ["203.0.113.0/24".parse().unwrap()]);
+    }
+}

@@ -1,0 +1,303 @@
+//! One lease's container: what it may do, its start, its use of the host, and its removal.
+
+use std::{
+    fs, io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use bollard::{
+    container::LogOutput,
+    models::{
+        ContainerCreateBody, ContainerState, DeviceRequest, HealthConfig, HostConfig,
+        HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountType, ResourcesUlimits,
+    },
+    query_parameters::{
+        AttachContainerOptions, CreateContainerOptions, InspectContainerOptions,
+        RemoveContainerOptions, StatsOptions,
+    },
+};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use gpumart_protocol::{Job, Label, Limits, MIB};
+use tokio::time::{sleep, timeout};
+use tokio_util::io::StreamReader;
+
+use super::{Engine, Pulled, cdi, gone, is_withheld, kit, words_of};
+use crate::{
+    inside::SELF_VARIABLE,
+    link::{Link, Request, Survey},
+    workdir::{Bounds, WorkDir, deleted_but_open_bytes},
+};
+
+/// What a package manager needs, and a server on port 80. None reaches the kernel or the network.
+const CAPABILITIES: [&str; 7] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
+/// A lease may have a thousand processes and threads for each processor, and at least this many.
+const LEAST_PROCESSES: u32 = 512;
+/// The least share of a processor that an engine gives.
+const LEAST_CPU_MILLIS: u32 = 10;
+/// When the host runs out of memory, jobs go first.
+const OOM_SCORE: i64 = 500;
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
+/// An engine learns of a new CDI spec a moment after it is written.
+const CDI_TRIES: usize = 20;
+const CDI_PAUSE: Duration = Duration::from_millis(50);
+const MAX_COMPLAINT_BYTES: usize = 1024;
+
+/// What to start.
+pub(crate) struct Plan<'a> {
+    /// Sixteen hex digits, by which all that belongs to it is named.
+    pub(crate) name: &'a str,
+    /// Has its `work` folder, and room for its kit.
+    pub(crate) folder: &'a Path,
+    pub(crate) image: &'a Pulled,
+    pub(crate) devices: &'a [Label],
+    pub(crate) cpu_millis: u32,
+    pub(crate) limits: Limits,
+}
+
+/// A running container that has its devices, and in which nothing of its image has run yet.
+pub(crate) struct Container<'a> {
+    engine: &'a Engine,
+    id: String,
+    pub(crate) link: Link,
+    /// The user and group of its processes.
+    pub(crate) owner: (u32, u32),
+}
+
+fn container_name(name: &str) -> String {
+    format!("gpumart-{name}")
+}
+
+impl Engine {
+    /// After a failure too, [`remove`](Self::remove) is due.
+    pub(crate) async fn start(&self, plan: &Plan<'_>) -> anyhow::Result<Container<'_>> {
+        let spec = cdi::Spec::new(plan.name, plan.devices, self.setup.toolkit.as_ref())?;
+        let (paths, numbers): (Vec<PathBuf>, Vec<u64>) = spec.nodes()?.into_iter().unzip();
+        spec.write(&self.setup.chosen.cdi_folder, plan.name)
+            .context("cannot write its CDI spec")?;
+        let (body, id) = (self.describe(plan, spec.names()).await?, container_name(plan.name));
+
+        let (mut tries, complaint) = (0, Arc::default());
+        let link = loop {
+            tries += 1;
+            match self.launch(&id, body.clone(), &complaint).await {
+                Ok(link) => break link,
+                Err(error)
+                    if tries < CDI_TRIES && words_of(&error).contains("unresolvable CDI") =>
+                {
+                    self.remove_container(&id).await?;
+                    sleep(CDI_PAUSE).await;
+                }
+                Err(error) => return Err(anyhow!(words_of(&error))),
+            }
+        };
+        if self.setup.chosen.internet.is_some() {
+            self.check_bridge(plan.name).await?;
+        }
+
+        let request = Request::Survey { devices: paths.clone() };
+        let survey = timeout(SURVEY_TIMEOUT, link.call::<Survey>(&request)).await;
+        let survey = survey.ok().and_then(Result::ok).with_context(|| {
+            let complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
+            format!("its first process does not answer: {}", String::from_utf8_lossy(&complaint))
+        })?;
+        for (index, (path, number)) in paths.iter().zip(numbers).enumerate() {
+            let arrived = survey.devices.get(index) == Some(&Some(number));
+            ensure!(arrived, "the device {} did not arrive in the container", path.display());
+        }
+        Ok(Container { engine: self, id, link, owner: (survey.uid, survey.gid) })
+    }
+
+    async fn describe(
+        &self,
+        plan: &Plan<'_>,
+        device_ids: Vec<String>,
+    ) -> anyhow::Result<ContainerCreateBody> {
+        let (chosen, kit_folder) = (&self.setup.chosen, plan.folder.join("kit"));
+        let mut kit = kit::pack(&kit_folder).context("cannot copy this executable's libraries")?;
+        let mut network = "none".to_owned();
+        if let Some(internet) = &chosen.internet {
+            let lines = internet.dns.iter().map(|server| format!("nameserver {server}\n"));
+            let file = kit_folder.join("resolv.conf");
+            fs::write(&file, lines.collect::<String>())?;
+            fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
+            kit.mounts.push((file, "/etc/resolv.conf".to_owned()));
+            network = self.create_network(plan.name).await.context("cannot make its network")?;
+        }
+        let mount = |(source, target): (PathBuf, String), read_only| Mount {
+            typ: Some(MountType::BIND),
+            source: Some(source.to_string_lossy().into_owned()),
+            target: Some(target),
+            read_only: Some(read_only),
+            ..Default::default()
+        };
+        let work = mount((plan.folder.join("work"), Job::WORK_FOLDER.to_owned()), false);
+        let mounts = kit.mounts.into_iter().map(|pair| mount(pair, true)).chain([work]);
+
+        // The job's own variables go over the link, so the engine never sees a secret.
+        let names = plan.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
+        let blanked = names.filter(|name| is_withheld(name) && *name != "NVIDIA_VISIBLE_DEVICES");
+        let mut env: Vec<String> = blanked.map(|name| format!("{name}=")).collect();
+        env.push("NVIDIA_VISIBLE_DEVICES=void".to_owned());
+        env.push(format!("{SELF_VARIABLE}={}", serde_json::to_string(&kit.command)?));
+
+        let devices = DeviceRequest {
+            driver: Some("cdi".to_owned()),
+            device_ids: Some(device_ids),
+            ..Default::default()
+        };
+        let host_config = HostConfig {
+            device_requests: Some(vec![devices]),
+            mounts: Some(mounts.collect()),
+            network_mode: Some(network),
+            // Distributed training looks up its own host's name.
+            extra_hosts: Some(vec![format!("{}:127.0.0.1", plan.name)]),
+            runtime: chosen.runtime.clone(),
+            ..confinement(plan)
+        };
+        // An entry point with no arguments would be given the image's.
+        let arguments = kit.command.split_off(1);
+        Ok(ContainerCreateBody {
+            image: Some(plan.image.id.clone()),
+            hostname: Some(plan.name.to_owned()),
+            entrypoint: Some(kit.command),
+            cmd: Some(arguments),
+            env: Some(env),
+            healthcheck: Some(HealthConfig {
+                test: Some(vec!["NONE".into()]),
+                ..Default::default()
+            }),
+            labels: Some([("gpumart.lease".to_owned(), plan.name.to_owned())].into()),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            open_stdin: Some(true),
+            stdin_once: Some(true),
+            host_config: Some(host_config),
+            ..Default::default()
+        })
+    }
+
+    /// The start of what it says on standard error goes to `complaint`.
+    async fn launch(
+        &self,
+        id: &str,
+        body: ContainerCreateBody,
+        complaint: &Arc<Mutex<Vec<u8>>>,
+    ) -> Result<Link, bollard::errors::Error> {
+        let named = CreateContainerOptions { name: Some(id.to_owned()), ..Default::default() };
+        self.docker.create_container(Some(named), body).await?;
+        let all = AttachContainerOptions {
+            stream: true,
+            stdin: true,
+            stdout: true,
+            stderr: true,
+            ..Default::default()
+        };
+        let streams = self.docker.attach_container(id, Some(all)).await?;
+        self.docker.start_container(id, None).await?;
+        let complaint = complaint.clone();
+        let output = streams.output.map_err(io::Error::other).map_ok(move |output| match output {
+            LogOutput::StdOut { message } => message,
+            other => {
+                let mut complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
+                complaint.extend(other.into_bytes());
+                complaint.truncate(MAX_COMPLAINT_BYTES);
+                Bytes::new()
+            }
+        });
+        Ok(Link::over(tokio::io::join(StreamReader::new(output), streams.input)))
+    }
+
+    /// Stops and removes all that [`start`](Self::start) may have made.
+    pub(crate) async fn remove(&self, name: &str) -> anyhow::Result<()> {
+        self.remove_container(&container_name(name)).await?;
+        let _ = fs::remove_file(cdi::file(&self.setup.chosen.cdi_folder, name));
+        if self.setup.chosen.internet.is_some() {
+            self.remove_network(name).await?;
+        }
+        Ok(())
+    }
+
+    async fn remove_container(&self, id: &str) -> anyhow::Result<()> {
+        // Podman would first wait for a container to stop by itself.
+        let _ = self.docker.kill_container(id, None).await;
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        Ok(gone(self.docker.remove_container(id, Some(options)).await)?)
+    }
+}
+
+fn confinement(plan: &Plan<'_>) -> HostConfig {
+    let bytes = |mib: u64| mib.saturating_mul(MIB).min(i64::MAX as u64) as i64;
+    let ulimit = |name: &str, most| ResourcesUlimits {
+        name: Some(name.to_owned()),
+        soft: Some(most),
+        hard: Some(most),
+    };
+    let memory = bytes(plan.limits.memory_mib);
+    // One file can be made faster than the disk is measured. It can still pass the limit, so that
+    // the measure tells why the job ended.
+    let file_size = ulimit("fsize", bytes(plan.limits.disk_mib + 1));
+    HostConfig {
+        privileged: Some(false),
+        cap_drop: Some(vec!["ALL".to_owned()]),
+        cap_add: Some(CAPABILITIES.map(str::to_owned).into()),
+        security_opt: Some(vec!["no-new-privileges".to_owned()]),
+        ipc_mode: Some("private".to_owned()),
+        cgroupns_mode: Some(HostConfigCgroupnsModeEnum::PRIVATE),
+        init: Some(false),
+        nano_cpus: Some(i64::from(plan.cpu_millis.max(LEAST_CPU_MILLIS)) * 1_000_000),
+        memory: Some(memory),
+        memory_swap: Some(memory),
+        shm_size: Some(memory / 2),
+        pids_limit: Some(plan.cpu_millis.max(LEAST_PROCESSES).into()),
+        oom_score_adj: Some(OOM_SCORE),
+        ulimits: Some(vec![file_size, ulimit("core", 0)]),
+        log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
+        ..Default::default()
+    }
+}
+
+impl Container<'_> {
+    /// What it has on disk beside the files of its work folder: its changes to the image, the
+    /// volumes that the image declares, and files that it has deleted and keeps open.
+    pub(crate) async fn disk_bytes(&self) -> anyhow::Result<u64> {
+        let sized = Some(InspectContainerOptions { size: true });
+        let found = self.engine.docker.inspect_container(&self.id, sized).await?;
+        let volumes = found.mounts.into_iter().flatten();
+        let volumes = volumes.filter(|mount| mount.name.as_ref().is_some_and(|it| !it.is_empty()));
+        let pid = found.state.and_then(|state| state.pid).filter(|pid| *pid > 0);
+        let measure = move || {
+            let folders = volumes.filter_map(|mount| WorkDir::open(mount.source?.as_ref()).ok());
+            let in_volumes = folders.map(|folder| match folder.usage(Bounds::CONTAINER) {
+                usage if usage.is_whole(Bounds::CONTAINER) => usage.bytes,
+                _ => u64::MAX,
+            });
+            // Its own /proc lists just its processes.
+            let processes = pid.and_then(|pid| fs::read_dir(format!("/proc/{pid}/root/proc")).ok());
+            let processes = processes.into_iter().flatten().flatten();
+            let hidden = deleted_but_open_bytes(processes.map(|process| process.path().join("fd")));
+            in_volumes.fold(hidden, u64::saturating_add)
+        };
+        let beside = tokio::task::spawn_blocking(measure).await?;
+        Ok(beside.saturating_add(found.size_rw.unwrap_or(0).max(0) as u64))
+    }
+
+    /// The processor time that it has used.
+    pub(crate) async fn cpu_time(&self) -> Option<Duration> {
+        let once = Some(StatsOptions { stream: false, one_shot: true });
+        let stats = self.engine.docker.stats(&self.id, once).next().await?.ok()?;
+        Some(Duration::from_nanos(stats.cpu_stats?.cpu_usage?.total_usage?))
+    }
+
+    /// Its state, once it has stopped.
+    pub(crate) async fn last_state(&self) -> Option<ContainerState> {
+        self.engine.docker.wait_container(&self.id, None).next().await;
+        self.engine.docker.inspect_container(&self.id, None).await.ok()?.state
+    }
+}

@@ -1,0 +1,162 @@
+//! What an operator can tell a running daemon, over a socket in its folder.
+
+use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::{Request, State},
+    http::{StatusCode, header},
+    routing::post,
+};
+use gpumart_node::{
+    Home, clock,
+    http::{self, ApiError},
+};
+use gpumart_protocol::{Address, EndReason, Image, Label, LeaseId, api::LeaseState};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    job::Outcome,
+    lease::{Command, Event, Leases},
+    machine::Machine,
+    socket,
+};
+
+const SOCKET: &str = "control.sock";
+/// A file, so that a host that is being drained does not sell again after a crash.
+const DRAINING: &str = "draining";
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+/// An operator's command.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Instruction {
+    /// Changes nothing.
+    Report,
+    /// Stops selling, or with `false` sells again.
+    Drain(bool),
+    /// Ends a lease.
+    Evict {
+        /// Which.
+        lease: LeaseId,
+        /// For its receipt.
+        reason: String,
+    },
+}
+
+/// A daemon's answer to any instruction.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// Whether it has stopped selling.
+    pub draining: bool,
+    /// The leases that are not settled.
+    pub leases: Vec<OpenLease>,
+}
+
+/// A lease, as its provider's operator sees it.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct OpenLease {
+    pub lease: LeaseId,
+    pub state: LeaseState,
+    pub payer: Address,
+    pub devices: Vec<Label>,
+    pub image: Option<Image>,
+    pub seconds: u64,
+}
+
+impl Instruction {
+    /// Gives it to the provider of this home.
+    pub async fn give(&self, home: &Home) -> anyhow::Result<Report> {
+        let connection = socket::connect(&home.path().join("provider").join(SOCKET)).await;
+        let connection = connection
+            .with_context(|| format!("no provider is running in {}", home.path().display()))?;
+        let request = Request::post("/").header(header::CONTENT_TYPE, "application/json");
+        let request = request.body(Body::from(serde_json::to_vec(self)?))?;
+        http::read_json(http::exchange(connection, request).await?, MAX_ANSWER_BYTES).await
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Control {
+    pub(crate) leases: Arc<Leases<Machine>>,
+    pub(crate) folder: PathBuf,
+}
+
+impl Control {
+    /// Restores a drain, and gives the task that serves instructions and ends the host's stay.
+    pub(crate) fn start(self) -> anyhow::Result<impl Future<Output = ()>> {
+        let listener = socket::listen(&self.folder.join(SOCKET))?;
+        if self.update_selling() {
+            tracing::warn!("this host is drained: `gpumart provide resume` sells again");
+        }
+        let router = Router::new().route("/", post(obey)).with_state(self.clone());
+        Ok(async move { _ = tokio::join!(http::serve_socket(listener, router), self.leave()) })
+    }
+
+    /// Says whether the host is being drained.
+    fn update_selling(&self) -> bool {
+        let draining = self.folder.join(DRAINING).exists();
+        let closed = match self.leases.host.available_until {
+            Some(until) if clock::now() >= until => Some("it has left the market"),
+            _ => draining.then_some("it is being drained"),
+        };
+        self.leases
+            .stock
+            .send_if_modified(|stock| std::mem::replace(&mut stock.closed, closed) != closed);
+        draining
+    }
+
+    async fn leave(&self) {
+        let Some(until) = self.leases.host.available_until else { return };
+        // By the wall clock, which a long sleep would not follow.
+        while clock::now() < until {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        self.update_selling();
+        tracing::info!("the time of --until has come: selling stops, and open leases end");
+        let open: Vec<LeaseId> = self.leases.live().keys().copied().collect();
+        for lease in open {
+            self.evict(lease, "the host has left the market, at the time that its offer gave")
+                .await;
+        }
+    }
+
+    /// Says whether the lease was open.
+    async fn evict(&self, id: LeaseId, reason: &str) -> bool {
+        let Some(lease) = self.leases.live().get(&id).cloned() else { return false };
+        let end = Event::End(Outcome::because(EndReason::Evicted, reason));
+        lease.commands.send(Command::Apply(end)).await.is_ok()
+    }
+}
+
+async fn obey(
+    State(control): State<Control>,
+    Json(instruction): Json<Instruction>,
+) -> Result<Json<Report>, ApiError> {
+    let marker = control.folder.join(DRAINING);
+    match instruction {
+        Instruction::Drain(true) => fs::write(marker, "").map_err(ApiError::internal)?,
+        Instruction::Drain(false) if marker.exists() => {
+            fs::remove_file(marker).map_err(ApiError::internal)?;
+        }
+        Instruction::Evict { lease, reason } if !control.evict(lease, &reason).await => {
+            let message = format!("lease {lease} is not open on this host");
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
+        }
+        _ => {}
+    }
+    let live: Vec<_> = control.leases.live().values().cloned().collect();
+    let open = live.into_iter().filter(|lease| lease.status.borrow().receipt.is_none());
+    let leases = open.map(|lease| OpenLease {
+        lease: lease.terms.lease,
+        state: lease.state(),
+        payer: lease.channel.payer(),
+        devices: lease.terms.devices.clone(),
+        image: lease.job.folder.spec().ok().and_then(|spec| spec.job.image),
+        seconds: lease.status.borrow().seconds,
+    });
+    Ok(Json(Report { draining: control.update_selling(), leases: leases.collect() }))
+}

@@ -1,0 +1,194 @@
+//! The first process of every container: this same executable, mounted into it.
+//!
+//! It starts the job, and serves the lease's commands, ports and ssh over its [`link`], so an image
+//! needs no shell, sshd or network for them. It has no right that the job lacks. When the worker
+//! dies the link closes, this exits, and the container stops: none runs unmetered.
+
+mod process;
+mod sftp;
+mod ssh;
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
+
+use gpumart_node::http::tunnel;
+use gpumart_protocol::{Job, exec::Packet};
+use rustix::process::{getgid, getuid};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpStream, unix::pipe},
+};
+
+use self::process::{Children, Launch, Streams};
+use crate::link::{self, Reply, Request, Stream, Survey};
+
+/// Holds, in JSON, the words that start this executable in the container.
+pub(crate) const SELF_VARIABLE: &str = "GPUMART_INSIDE";
+/// Where cgroups of either version count the processes that were killed for memory.
+const MEMORY_EVENTS: [&str; 2] =
+    ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+
+/// Serves a container until its worker is gone, or SFTP on the standard streams.
+pub fn run(is_sftp: bool) -> ! {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let served = runtime.and_then(|runtime| {
+        runtime.block_on(async { if is_sftp { sftp::serve().await } else { serve().await } })?;
+        std::process::exit(0)
+    });
+    let Err(error): io::Result<std::convert::Infallible> = served;
+    eprintln!("gpumart cannot serve the container: {error}");
+    std::process::exit(1)
+}
+
+async fn serve() -> io::Result<()> {
+    let (input, output) = (taken(rustix::stdio::stdin())?, taken(rustix::stdio::stdout())?);
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&nothing)?;
+    rustix::stdio::dup2_stdout(&nothing)?;
+    let io = tokio::io::join(
+        pipe::Receiver::from_owned_fd_unchecked(input)?,
+        pipe::Sender::from_owned_fd_unchecked(output)?,
+    );
+    let inside = Arc::new(Inside { children: Children::adopt()?, setting: OnceLock::new() });
+    link::accept(io, |stream| _ = tokio::spawn(inside.clone().answer(stream))).await;
+    Ok(())
+}
+
+/// A copy for the async runtime, which no child inherits.
+fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
+    let copy = fd.as_fd().try_clone_to_owned()?;
+    rustix::io::ioctl_fionbio(&copy, true)?;
+    Ok(copy)
+}
+
+struct Inside {
+    children: Arc<Children>,
+    setting: OnceLock<Setting>,
+}
+
+/// What every command of the lease starts with.
+struct Setting {
+    env: BTreeMap<OsString, OsString>,
+    cwd: PathBuf,
+}
+
+impl Inside {
+    async fn answer(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
+        match link::receive(&mut stream).await? {
+            Request::Survey { devices } => reply(&mut stream, Ok(survey(&devices))).await?,
+            Request::Start { command, env, cwd } => {
+                let setting = self.setting.get_or_init(|| Setting::new(env, cwd));
+                if !command.is_empty() {
+                    let launch = Launch { is_job: true, cwd: &setting.cwd, ..self.launch(command) };
+                    return converse(stream, self.children.spawn(launch)).await;
+                }
+                reply(&mut stream, Ok(())).await?;
+            }
+            Request::Terminate => {
+                process::terminate_all();
+                reply(&mut stream, Ok(())).await?;
+            }
+            Request::MemoryKills => reply(&mut stream, Ok(memory_kills())).await?,
+            Request::Exec(exec) => {
+                let command = if exec.command.is_empty() { vec![shell()] } else { exec.command };
+                let mut launch = Launch { terminal: exec.terminal, ..self.launch(command) };
+                launch.env.extend(exec.env.into_iter().map(|(k, v)| (k.into(), v.into())));
+                return converse(stream, self.children.spawn(launch)).await;
+            }
+            Request::Port(port) => match connect(port).await {
+                Ok(connection) => {
+                    reply(&mut stream, Ok(())).await?;
+                    return tunnel::join(stream, connection).await;
+                }
+                Err(_) => {
+                    let why = format!("nothing in the container listens on port {port}");
+                    reply::<()>(&mut stream, Err(why)).await?;
+                }
+            },
+            Request::Ssh => {
+                reply(&mut stream, Ok(())).await?;
+                return ssh::serve(self, stream).await.map_err(io::Error::other);
+            }
+        }
+        stream.shutdown().await
+    }
+
+    /// A command in the work folder, with the job's environment.
+    fn launch(&self, command: Vec<String>) -> Launch<'static> {
+        let env = self.setting.get().map(|setting| setting.env.clone()).unwrap_or_default();
+        Launch { command, env, cwd: Job::WORK_FOLDER.as_ref(), terminal: None, is_job: false }
+    }
+}
+
+impl Setting {
+    fn new(added: BTreeMap<String, String>, cwd: PathBuf) -> Self {
+        let is_kept = |(name, _): &(OsString, _)| {
+            let name = name.to_string_lossy();
+            !(crate::container::is_withheld(&name) || name == SELF_VARIABLE)
+        };
+        let added = added.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Self { env: env::vars_os().filter(is_kept).chain(added).collect(), cwd }
+    }
+}
+
+async fn reply<T: serde::Serialize>(stream: &mut Stream, reply: Reply<T>) -> io::Result<()> {
+    link::send(stream, &reply).await
+}
+
+/// Carries a command's packets until it has exited, or for the job, until all its output is out.
+async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()> {
+    reply(&mut stream, started.as_ref().map(drop).map_err(String::clone)).await?;
+    let Ok(Streams { input, mut output, is_job }) = started else { return stream.shutdown().await };
+    let (mut from, mut to) = tokio::io::split(stream);
+    let listen = async {
+        loop {
+            let _ = input.send(tunnel::read_packet(&mut from).await?).await;
+        }
+    };
+    let tell = async {
+        while let Some(packet) = output.recv().await {
+            tunnel::write_packet(&mut to, &packet).await?;
+            if matches!(packet, Packet::Exit(_)) && !is_job {
+                break;
+            }
+        }
+        to.shutdown().await
+    };
+    tokio::select! {
+        hung_up = listen => hung_up,
+        told = tell => told,
+    }
+}
+
+fn survey(devices: &[PathBuf]) -> Survey {
+    let number = |path| Some(File::open(path).ok()?.metadata().ok()?.rdev());
+    let devices = devices.iter().map(number).collect();
+    Survey { uid: getuid().as_raw(), gid: getgid().as_raw(), devices }
+}
+
+fn memory_kills() -> u64 {
+    let events = MEMORY_EVENTS.iter().find_map(|path| fs::read_to_string(path).ok());
+    let count = |line: &str| line.strip_prefix("oom_kill ")?.parse().ok();
+    events.and_then(|events| events.lines().find_map(count)).unwrap_or(0)
+}
+
+async fn connect(port: u16) -> io::Result<TcpStream> {
+    let loopback: [SocketAddr; 2] =
+        [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    let connection = TcpStream::connect(&loopback[..]).await?;
+    connection.set_nodelay(true).map(|()| connection)
+}
+
+fn shell() -> String {
+    let has = |path: &&str| fs::exists(path).unwrap_or(false);
+    ["/bin/bash", "/usr/bin/bash"].into_iter().find(has).unwrap_or("/bin/sh").to_owned()
+}

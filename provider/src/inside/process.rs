@@ -1,0 +1,238 @@
+//! The container's processes: starting them on pipes or a terminal, and reaping them.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    path::Path,
+    process::Command,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use gpumart_protocol::{
+    exec::{MAX_PACKET_BYTES, Packet, Window},
+    log::Stream,
+};
+use rustix::{
+    process::{Pid, Signal, WaitOptions, kill_process_group, wait},
+    pty::{self, OpenptFlags},
+    termios::{Winsize, tcsetwinsize},
+};
+use tokio::{
+    io::AsyncWriteExt,
+    net::unix::pipe,
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+};
+
+use super::taken;
+use crate::link::Reply;
+
+const PACKETS_QUEUED: usize = 4;
+/// The most that a pipe can hold, and so that a process can have left in it.
+const PIPE_BYTES: usize = 1 << 20;
+
+pub(super) struct Launch<'a> {
+    pub(super) command: Vec<String>,
+    pub(super) env: BTreeMap<OsString, OsString>,
+    pub(super) cwd: &'a Path,
+    pub(super) terminal: Option<Window>,
+    /// Whether its output is the container's log.
+    pub(super) is_job: bool,
+}
+
+/// A running process, as packets. Dropping `output` hangs up on it.
+pub(super) struct Streams {
+    pub(super) input: mpsc::Sender<Packet>,
+    pub(super) output: mpsc::Receiver<Packet>,
+    pub(super) is_job: bool,
+}
+
+/// The first process inherits every orphan, so it waits for all, and hands out the exit codes.
+pub(super) struct Children(Mutex<HashMap<Pid, watch::Sender<Option<u8>>>>);
+
+impl Children {
+    pub(super) fn adopt() -> io::Result<Arc<Self>> {
+        let (children, mut deaths) =
+            (Arc::new(Self(Mutex::default())), signal(SignalKind::child())?);
+        let reaper = children.clone();
+        tokio::spawn(async move {
+            while deaths.recv().await.is_some() {
+                let mut waiting = reaper.0.lock().unwrap_or_else(PoisonError::into_inner);
+                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                    let code =
+                        status.exit_status().or(status.terminating_signal().map(|n| 128 + n));
+                    if let Some(exit) = waiting.remove(&pid) {
+                        exit.send_replace(Some(code.unwrap_or(-1) as u8));
+                    }
+                }
+            }
+        });
+        Ok(children)
+    }
+
+    pub(super) fn spawn(&self, launch: Launch<'_>) -> Reply<Streams> {
+        self.try_spawn(&launch).map_err(|error| match launch.cwd.is_dir() {
+            true => format!("cannot run `{}`: {error}", launch.command[0]),
+            false => format!("there is no folder {}", launch.cwd.display()),
+        })
+    }
+
+    fn try_spawn(&self, launch: &Launch<'_>) -> io::Result<Streams> {
+        let mut command = Command::new(&launch.command[0]);
+        command.args(&launch.command[1..]).env_clear().envs(&launch.env).current_dir(launch.cwd);
+        let (keyboard, screens) = match launch.terminal {
+            Some(window) => on_terminal(&mut command, window)?,
+            None => on_pipes(&mut command, launch.is_job)?,
+        };
+        let has_terminal = launch.terminal.is_some();
+        #[allow(unsafe_code)]
+        // SAFETY: between the fork and the exec, this only makes system calls.
+        unsafe {
+            command.pre_exec(move || {
+                rustix::process::setsid()?;
+                if has_terminal {
+                    rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+                }
+                Ok(())
+            });
+        }
+        let (exit, exited) = watch::channel(None);
+        let mut waiting = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let pid = Pid::from_child(&command.spawn()?);
+        waiting.insert(pid, exit);
+        // When memory runs out, the kernel is to pick any process before this one.
+        let _ = fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_pid()), "1000");
+
+        let (input, typed) = mpsc::channel(PACKETS_QUEUED);
+        let (shown, output) = mpsc::channel(PACKETS_QUEUED);
+        let feeding = tokio::spawn(feed(typed, keyboard, has_terminal)).abort_handle();
+        let process = Process { pid, exited, shown, has_terminal };
+        tokio::spawn(async move {
+            process.attend(screens).await;
+            feeding.abort();
+        });
+        Ok(Streams { input, output, is_job: launch.is_job })
+    }
+}
+
+type Ends = (pipe::Sender, Vec<(Stream, pipe::Receiver)>);
+
+fn on_pipes(command: &mut Command, is_job: bool) -> io::Result<Ends> {
+    let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    if is_job {
+        // Images write to /proc/1/fd/1 to reach the container's log.
+        rustix::stdio::dup2_stdout(&output.1)?;
+        rustix::stdio::dup2_stderr(&errors.1)?;
+    }
+    command.stdin(input.0).stdout(output.1).stderr(errors.1);
+    let screens = vec![
+        (Stream::Stdout, pipe::Receiver::from_owned_fd(output.0.into())?),
+        (Stream::Stderr, pipe::Receiver::from_owned_fd(errors.0.into())?),
+    ];
+    Ok((pipe::Sender::from_owned_fd(input.1.into())?, screens))
+}
+
+fn on_terminal(command: &mut Command, window: Window) -> io::Result<Ends> {
+    let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    pty::unlockpt(&ours)?;
+    resize(&ours, window);
+    let flags = rustix::fs::OFlags::RDWR | rustix::fs::OFlags::NOCTTY | rustix::fs::OFlags::CLOEXEC;
+    let theirs: OwnedFd = rustix::fs::open(pty::ptsname(&ours, [])?, flags, 0.into())?;
+    let theirs = File::from(theirs);
+    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+    let screen = pipe::Receiver::from_owned_fd_unchecked(taken(&ours)?)?;
+    Ok((pipe::Sender::from_owned_fd_unchecked(ours)?, vec![(Stream::Stdout, screen)]))
+}
+
+fn resize(terminal: impl std::os::fd::AsFd, Window { columns, rows }: Window) {
+    let size = Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+    let _ = tcsetwinsize(terminal, size);
+}
+
+async fn feed(mut typed: mpsc::Receiver<Packet>, mut keyboard: pipe::Sender, has_terminal: bool) {
+    /// Ctrl-D.
+    const END_OF_INPUT: &[u8] = b"\x04";
+    while let Some(packet) = typed.recv().await {
+        let bytes = match &packet {
+            Packet::Input(bytes) if !bytes.is_empty() => bytes,
+            Packet::Input(_) if has_terminal => END_OF_INPUT,
+            Packet::Input(_) => return,
+            Packet::Resize(window) => {
+                resize(&keyboard, *window);
+                continue;
+            }
+            _ => continue,
+        };
+        if keyboard.write_all(bytes).await.is_err() {
+            return;
+        }
+    }
+}
+
+struct Process {
+    pid: Pid,
+    exited: watch::Receiver<Option<u8>>,
+    shown: mpsc::Sender<Packet>,
+    has_terminal: bool,
+}
+
+impl Process {
+    /// Passes on all that it printed, then its exit code. What it left running may hold the pipes
+    /// for ever, so their end is not waited for.
+    async fn attend(self, mut screens: Vec<(Stream, pipe::Receiver)>) {
+        let mut exited = self.exited.clone();
+        let showing = screens.iter_mut().map(|(stream, pipe)| self.show(*stream, pipe));
+        let hanging_up = async {
+            self.shown.closed().await;
+            let _ = kill_process_group(self.pid, Signal::HUP);
+            std::future::pending().await
+        };
+        let code = tokio::select! {
+            code = exited.wait_for(Option::is_some) => code.ok().and_then(|code| *code),
+            (_, never) = async { tokio::join!(futures::future::join_all(showing), hanging_up) } => never,
+        };
+        let mut bytes = vec![0; MAX_PACKET_BYTES];
+        for (stream, pipe) in &screens {
+            let mut left = PIPE_BYTES;
+            while let (1.., Ok(read @ 1..)) = (left, rustix::io::read(pipe, &mut bytes[..])) {
+                left = left.saturating_sub(read);
+                let _ = self.shown.send(Packet::Output(*stream, bytes[..read].to_vec())).await;
+            }
+        }
+        let _ = self.shown.send(Packet::Exit(code.unwrap_or(u8::MAX))).await;
+        if !self.has_terminal {
+            let showing = screens.iter_mut().map(|(stream, pipe)| self.show(*stream, pipe));
+            futures::future::join_all(showing).await;
+        }
+    }
+
+    /// Reads to the end even when nobody listens, since a closed pipe would kill its writer. It can
+    /// be cancelled with no loss.
+    async fn show(&self, stream: Stream, pipe: &mut pipe::Receiver) {
+        let mut bytes = vec![0; MAX_PACKET_BYTES];
+        // A place in the queue is taken only once there is something to put in it.
+        while pipe.readable().await.is_ok() {
+            let place = self.shown.reserve().await;
+            match (pipe.try_read(&mut bytes), place) {
+                (Ok(read @ 1..), Ok(place)) => {
+                    place.send(Packet::Output(stream, bytes[..read].to_vec()));
+                }
+                (Ok(1..), Err(_)) => tokio::task::yield_now().await,
+                (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ => return,
+            }
+        }
+    }
+}
+
+/// Asks every other process in the container to end.
+pub(super) fn terminate_all() {
+    // To the kernel, "the group of process 1" means all processes. Anywhere but in a container,
+    // those would be somebody else's.
+    if rustix::process::getpid().is_init() {
+        let _ = kill_process_group(Pid::INIT, Signal::TERM);
+    }
+}

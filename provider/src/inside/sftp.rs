@@ -1,0 +1,226 @@
+//! SFTP, which scp speaks too, on the standard streams. It runs as the job's user, in its container.
+
+use std::{
+    collections::HashMap,
+    fs::{self, DirBuilder, File, Metadata, OpenOptions, ReadDir},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use russh_sftp::{
+    protocol::{self, Attrs, Data, FileAttributes, Handle, Name, OpenFlags, Status, StatusCode},
+    server::Handler,
+};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+use tokio::{net::unix::pipe, sync::oneshot};
+
+use super::taken;
+
+const MAX_READ_BYTES: u32 = 128 * 1024;
+const NAMES_AT_ONCE: usize = 100;
+const MODE_BITS: u32 = 0o7777;
+
+pub(super) async fn serve() -> io::Result<()> {
+    let io = tokio::io::join(
+        pipe::Receiver::from_owned_fd_unchecked(taken(rustix::stdio::stdin())?)?,
+        pipe::Sender::from_owned_fd_unchecked(taken(rustix::stdio::stdout())?)?,
+    );
+    let (_serving, finished) = oneshot::channel();
+    russh_sftp::server::run(io, Files { open: HashMap::new(), opened: 0, _serving }).await;
+    let _ = finished.await;
+    Ok(())
+}
+
+struct Files {
+    open: HashMap<String, Open>,
+    opened: u64,
+    /// Dropped with the handler, when the client has gone.
+    _serving: oneshot::Sender<()>,
+}
+
+enum Open {
+    File(File),
+    Folder(ReadDir),
+}
+
+struct Failure(StatusCode);
+
+type Answer<T> = Result<T, Failure>;
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self(match error.kind() {
+            io::ErrorKind::NotFound => StatusCode::NoSuchFile,
+            io::ErrorKind::PermissionDenied => StatusCode::PermissionDenied,
+            _ => StatusCode::Failure,
+        })
+    }
+}
+
+impl From<Failure> for StatusCode {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+impl Files {
+    fn keep(&mut self, id: u32, open: Open) -> Answer<Handle> {
+        self.opened += 1;
+        self.open.insert(self.opened.to_string(), open);
+        Ok(Handle { id, handle: self.opened.to_string() })
+    }
+
+    fn file(&self, handle: &str) -> Answer<&File> {
+        match self.open.get(handle) {
+            Some(Open::File(file)) => Ok(file),
+            _ => Err(Failure(StatusCode::Failure)),
+        }
+    }
+}
+
+fn done(id: u32, result: io::Result<()>) -> Answer<Status> {
+    result?;
+    let (error_message, language_tag) = Default::default();
+    Ok(Status { id, status_code: StatusCode::Ok, error_message, language_tag })
+}
+
+/// The library's own conversion calls a link a regular file.
+fn attributes(metadata: &Metadata) -> FileAttributes {
+    FileAttributes { permissions: Some(metadata.mode()), ..metadata.into() }
+}
+
+fn one_name(id: u32, path: PathBuf) -> Answer<Name> {
+    Ok(Name { id, files: vec![protocol::File::dummy(path.to_string_lossy())] })
+}
+
+fn change(path: &Path, wanted: &FileAttributes) -> io::Result<()> {
+    if let Some(size) = wanted.size {
+        File::options().write(true).open(path)?.set_len(size)?;
+    }
+    std::os::unix::fs::chown(path, wanted.uid, wanted.gid)?;
+    if let Some(mode) = wanted.permissions {
+        fs::set_permissions(path, fs::Permissions::from_mode(mode & MODE_BITS))?;
+    }
+    if let (Some(accessed), Some(modified)) = (wanted.atime, wanted.mtime) {
+        let [last_access, last_modification] =
+            [accessed, modified].map(|seconds| Timespec { tv_sec: seconds.into(), tv_nsec: 0 });
+        utimensat(CWD, path, &Timestamps { last_access, last_modification }, AtFlags::empty())?;
+    }
+    Ok(())
+}
+
+impl Handler for Files {
+    type Error = Failure;
+
+    fn unimplemented(&self) -> Failure {
+        Failure(StatusCode::OpUnsupported)
+    }
+
+    async fn open(
+        &mut self,
+        id: u32,
+        path: String,
+        flags: OpenFlags,
+        wanted: FileAttributes,
+    ) -> Answer<Handle> {
+        let mode = wanted.permissions.unwrap_or(0o666) & MODE_BITS;
+        self.keep(id, Open::File(OpenOptions::from(flags).mode(mode).open(path)?))
+    }
+
+    async fn opendir(&mut self, id: u32, path: String) -> Answer<Handle> {
+        self.keep(id, Open::Folder(fs::read_dir(path)?))
+    }
+
+    async fn close(&mut self, id: u32, handle: String) -> Answer<Status> {
+        self.open.remove(&handle);
+        done(id, Ok(()))
+    }
+
+    async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Answer<Data> {
+        let mut data = vec![0; length.min(MAX_READ_BYTES) as usize];
+        let read = self.file(&handle)?.read_at(&mut data, offset)?;
+        data.truncate(read);
+        if read == 0 { Err(Failure(StatusCode::Eof)) } else { Ok(Data { id, data }) }
+    }
+
+    async fn write(&mut self, id: u32, handle: String, at: u64, data: Vec<u8>) -> Answer<Status> {
+        done(id, self.file(&handle)?.write_all_at(&data, at))
+    }
+
+    async fn readdir(&mut self, id: u32, handle: String) -> Answer<Name> {
+        let Some(Open::Folder(entries)) = self.open.get_mut(&handle) else {
+            return Err(Failure(StatusCode::Failure));
+        };
+        let file = |entry: fs::DirEntry| {
+            let attributes = attributes(&entry.metadata().ok()?);
+            Some(protocol::File::new(entry.file_name().to_string_lossy(), attributes))
+        };
+        let files: Vec<_> = entries.flatten().filter_map(file).take(NAMES_AT_ONCE).collect();
+        if files.is_empty() { Err(Failure(StatusCode::Eof)) } else { Ok(Name { id, files }) }
+    }
+
+    async fn stat(&mut self, id: u32, path: String) -> Answer<Attrs> {
+        Ok(Attrs { id, attrs: attributes(&fs::metadata(path)?) })
+    }
+
+    async fn lstat(&mut self, id: u32, path: String) -> Answer<Attrs> {
+        Ok(Attrs { id, attrs: attributes(&fs::symlink_metadata(path)?) })
+    }
+
+    async fn fstat(&mut self, id: u32, handle: String) -> Answer<Attrs> {
+        Ok(Attrs { id, attrs: attributes(&self.file(&handle)?.metadata()?) })
+    }
+
+    async fn setstat(&mut self, id: u32, path: String, wanted: FileAttributes) -> Answer<Status> {
+        done(id, change(path.as_ref(), &wanted))
+    }
+
+    async fn fsetstat(
+        &mut self,
+        id: u32,
+        handle: String,
+        wanted: FileAttributes,
+    ) -> Answer<Status> {
+        let file = self.file(&handle)?;
+        // By its handle, since the file's own mode may forbid opening it again.
+        wanted.size.map(|size| file.set_len(size)).transpose()?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        done(id, change(path.as_ref(), &FileAttributes { size: None, ..wanted }))
+    }
+
+    async fn mkdir(&mut self, id: u32, path: String, wanted: FileAttributes) -> Answer<Status> {
+        let mode = wanted.permissions.unwrap_or(0o777) & MODE_BITS;
+        done(id, DirBuilder::new().mode(mode).create(path))
+    }
+
+    async fn remove(&mut self, id: u32, path: String) -> Answer<Status> {
+        done(id, fs::remove_file(path))
+    }
+
+    async fn rmdir(&mut self, id: u32, path: String) -> Answer<Status> {
+        done(id, fs::remove_dir(path))
+    }
+
+    async fn rename(&mut self, id: u32, from: String, to: String) -> Answer<Status> {
+        done(id, fs::rename(from, to))
+    }
+
+    /// OpenSSH sends the target first, against the draft, and other clients follow it.
+    async fn symlink(&mut self, id: u32, target: String, link: String) -> Answer<Status> {
+        done(id, std::os::unix::fs::symlink(target, link))
+    }
+
+    async fn readlink(&mut self, id: u32, path: String) -> Answer<Name> {
+        one_name(id, fs::read_link(path)?)
+    }
+
+    /// scp asks about a folder before it makes it.
+    async fn realpath(&mut self, id: u32, path: String) -> Answer<Name> {
+        let path = Path::new(".").join(path);
+        one_name(id, fs::canonicalize(&path).or_else(|_| std::path::absolute(&path))?)
+    }
+}

@@ -1,0 +1,116 @@
+//! A job as the daemon runs it: as a worker process, which it starts and then only watches.
+
+use std::{
+    fs::{self, File},
+    io,
+    process::Stdio,
+    sync::Arc,
+};
+
+use gpumart_protocol::EndReason;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{JobFolder, Outcome, Secrets, Site, Spec, Status};
+use crate::{lease, worker::Task};
+
+/// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
+const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
+
+#[derive(Debug, Clone)]
+pub(crate) struct WorkerJob {
+    pub(crate) folder: JobFolder,
+    pub(crate) site: Arc<Site>,
+}
+
+impl WorkerJob {
+    /// Starts a worker in a process group of its own, out of reach of the daemon's Ctrl-C.
+    fn spawn(&self, task: Option<Task>, env: &[(&str, String)]) -> io::Result<()> {
+        // The worker inherits the lock as its standard input, so it is held with no gap.
+        let lock = File::create(self.folder.0.join("worker.lock"))?;
+        lock.try_lock()?;
+        let log =
+            File::options().create(true).append(true).open(self.folder.0.join("worker.log"))?;
+        let kept =
+            KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let mut command = tokio::process::Command::new(&self.site.worker);
+        command.arg("worker").arg(&self.folder.0).args(task.map(Task::name));
+        command.env_clear().envs(kept).envs(env.iter().cloned()).current_dir("/").process_group(0);
+        command.stdin(lock).stdout(Stdio::null()).stderr(log).spawn().map(drop)
+    }
+}
+
+impl lease::Job for WorkerJob {
+    async fn create(&self, mut spec: Spec) -> io::Result<()> {
+        let folder = self.folder.clone();
+        let create = move || {
+            fs::create_dir_all(folder.work())?;
+            File::create(folder.log())?;
+            File::create(folder.stdin())?;
+            if !spec.job.stdin {
+                File::create(folder.stdin_end())?;
+            }
+            let (variables, registry) =
+                (std::mem::take(&mut spec.job.secrets), spec.job.registry.take());
+            if !variables.is_empty() || registry.is_some() {
+                let secrets = serde_json::to_vec(&Secrets { variables, registry })?;
+                gpumart_payments::write_private(&folder.secrets(), &secrets)?;
+            }
+            folder.replace("spec.json", &spec)
+        };
+        tokio::task::spawn_blocking(create).await?
+    }
+
+    fn launch(&self) -> io::Result<()> {
+        self.folder.replace("site.json", &*self.site)?;
+        let devices = self.folder.spec().map_err(io::Error::other)?.hardware.devices;
+        let devices: Vec<&str> = devices.iter().map(|device| &**device).collect();
+        // The driver must not even try the other cards, which the worker cannot open.
+        self.spawn(
+            None,
+            &[("CUDA_VISIBLE_DEVICES", devices.join(",")), ("CUDA_CACHE_DISABLE", "1".into())],
+        )
+    }
+
+    fn observe(&self) -> (Option<u64>, Option<Outcome>) {
+        // The lock is looked at first: a worker's last status is written before it lets go.
+        let (alive, status) = (self.folder.worker_lives(), self.folder.status());
+        let ran_ms = status.ran_ms;
+        if alive {
+            return (ran_ms, None);
+        }
+        let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
+        let outcome = Some(status.outcome.clone().unwrap_or_else(lost));
+        if !self.folder.container().exists() {
+            return (ran_ms, outcome);
+        }
+        // The device is free only once the container is gone. Should this fail, the next look tries again.
+        let noted = self.folder.write_status(&Status { outcome, ..status });
+        let _ = noted.and_then(|()| self.spawn(Some(Task::Clear), &[]));
+        (ran_ms, None)
+    }
+
+    fn request_stop(&self) -> io::Result<()> {
+        File::create(self.folder.0.join("stop")).map(drop)
+    }
+
+    /// While the lock is held and the job has no outcome, the id in the status is still the worker's.
+    fn kill(&self) {
+        let status = self.folder.status();
+        let is_due = status.outcome.is_none() && self.folder.worker_lives();
+        if let Some(pid) = Pid::from_raw(status.pid.max(0)).filter(|_| is_due) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    }
+
+    fn note_paid(&self, seconds: u64) -> io::Result<()> {
+        self.folder.replace("paid", &seconds)
+    }
+
+    fn close(&self) {
+        let folder = self.folder.clone();
+        let _ = fs::remove_file(folder.secrets());
+        tokio::task::spawn_blocking(move || {
+            [folder.shares(), folder.drafts()].map(fs::remove_dir_all)
+        });
+    }
+}

@@ -1,0 +1,151 @@
+//! The link between a worker and the [`inside`](crate::inside) of its container.
+//!
+//! It is the container's standard input and output, so it needs no network and works under any
+//! runtime. yamux carries streams on it. Each begins with a [`Request`] and a reply, in JSON. The
+//! job can take over the far end, so nothing that it sends is trusted once the job has started.
+
+use std::{collections::BTreeMap, future::poll_fn, io, path::PathBuf, task::Poll};
+
+use gpumart_node::http::tunnel::Duplex;
+use gpumart_protocol::exec::Exec;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::{mpsc, oneshot},
+};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use yamux::{Config, Connection, Mode};
+
+/// The most commands, ssh connections and port connections of one lease, at once.
+pub(crate) const MAX_STREAMS: usize = 256;
+/// yamux ends a connection that passes its count, and counts a stream for a while after its end.
+const YAMUX_STREAMS: usize = 2 * MAX_STREAMS;
+const YAMUX_WINDOW_BYTES: usize = 192 << 20;
+/// The largest arguments and environment, escaped.
+const MAX_MESSAGE_BYTES: u32 = 1 << 20;
+
+pub(crate) type Stream = Compat<yamux::Stream>;
+
+/// What a stream is for. A worker outlives an upgrade of its daemon, so the forms of `Exec`, `Port`
+/// and `Ssh` are part of the lease folder's format.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// Before any of the image has run. The reply is a [`Survey`].
+    Survey { devices: Vec<PathBuf> },
+    /// Sets up the job's surroundings, and starts its command if it has one. Packets follow.
+    Start { command: Vec<String>, env: BTreeMap<String, String>, cwd: PathBuf },
+    /// Sends `SIGTERM` to every process.
+    Terminate,
+    /// The reply is how many processes the kernel has killed for memory.
+    MemoryKills,
+    /// Packets follow.
+    Exec(Exec),
+    /// The connection's bytes follow.
+    Port(u16),
+    /// An SSH connection follows.
+    Ssh,
+}
+
+/// What the container is like from inside.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    /// The device number of each node that was asked about, if it could be opened.
+    pub(crate) devices: Vec<Option<u64>>,
+}
+
+/// A reply. The error is in words.
+pub(crate) type Reply<T> = Result<T, String>;
+
+pub(crate) async fn send(to: &mut impl Duplex, message: &impl Serialize) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    to.write_all(&[&(json.len() as u32).to_be_bytes()[..], &json].concat()).await?;
+    to.flush().await
+}
+
+pub(crate) async fn receive<T: DeserializeOwned>(from: &mut impl Duplex) -> io::Result<T> {
+    let length = from.read_u32().await?;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(io::Error::other("a message is oversized"));
+    }
+    let mut json = vec![0; length as usize];
+    from.read_exact(&mut json).await?;
+    Ok(serde_json::from_slice(&json)?)
+}
+
+/// Sends a request on a new stream, and reads the reply.
+pub(crate) async fn ask<T: DeserializeOwned>(
+    stream: &mut impl Duplex,
+    request: &Request,
+) -> io::Result<Reply<T>> {
+    send(stream, request).await?;
+    receive(stream).await
+}
+
+fn connection<T: Duplex>(io: T, mode: Mode) -> Connection<Compat<T>> {
+    let mut config = Config::default();
+    config.set_max_num_streams(YAMUX_STREAMS).set_split_send_size(64 * 1024);
+    config.set_max_connection_receive_window(Some(YAMUX_WINDOW_BYTES));
+    Connection::new(io.compat(), config, mode)
+}
+
+/// The worker's end, which opens all the streams.
+#[derive(Clone)]
+pub(crate) struct Link(mpsc::Sender<oneshot::Sender<yamux::Stream>>);
+
+impl Link {
+    pub(crate) fn over(io: impl Duplex) -> Self {
+        let (link, mut wanted) = mpsc::channel::<oneshot::Sender<_>>(1);
+        let (mut connection, mut next) = (connection(io, Mode::Client), None);
+        tokio::spawn(poll_fn(move |context| {
+            loop {
+                if next.is_none() {
+                    match wanted.poll_recv(context) {
+                        Poll::Ready(None) => return Poll::Ready(()),
+                        Poll::Ready(reply) => next = reply,
+                        Poll::Pending => {}
+                    }
+                }
+                if next.is_some()
+                    && let Poll::Ready(opened) = connection.poll_new_outbound(context)
+                {
+                    let (Some(reply), Ok(stream)) = (next.take(), opened) else {
+                        return Poll::Ready(());
+                    };
+                    let _ = reply.send(stream);
+                } else if !matches!(
+                    std::task::ready!(connection.poll_next_inbound(context)),
+                    Some(Ok(_))
+                ) {
+                    return Poll::Ready(());
+                }
+            }
+        }));
+        Self(link)
+    }
+
+    pub(crate) async fn open(&self) -> io::Result<Stream> {
+        let (reply, stream) = oneshot::channel();
+        let _ = self.0.send(reply).await;
+        Ok(stream.await.map_err(|_| io::Error::other("the container has stopped"))?.compat())
+    }
+
+    /// Makes a request after which nothing follows.
+    pub(crate) async fn call<T: DeserializeOwned>(&self, request: &Request) -> io::Result<T> {
+        ask(&mut self.open().await?, request).await?.map_err(io::Error::other)
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.0.closed().await;
+    }
+}
+
+/// The container's end: hands each stream to `serve`, until the worker is gone.
+pub(crate) async fn accept(io: impl Duplex, serve: impl Fn(Stream)) {
+    let mut connection = connection(io, Mode::Server);
+    while let Some(Ok(stream)) = poll_fn(|context| connection.poll_next_inbound(context)).await {
+        serve(stream.compat());
+    }
+}

@@ -1,0 +1,91 @@
+//! Whom and what an operator refuses.
+
+use std::str::FromStr;
+
+use axum::http::StatusCode;
+use gpumart_node::http::ApiError;
+use gpumart_protocol::{Address, Image, Invalid};
+use serde::{Deserialize, Serialize};
+
+/// Images that may run: `nvcr.io/*`, `pytorch/*`, a repository, or one version of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ImagePattern {
+    /// How the full name of each begins.
+    start: String,
+    /// Whether that is all of it.
+    exact: bool,
+}
+
+impl FromStr for ImagePattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if let Some(folder) = text.trim().strip_suffix("/*") {
+            let repository = format!("{folder}/x/x").parse::<Image>()?.repository();
+            let start = repository.strip_suffix("x/x").unwrap_or(&repository).to_owned();
+            return Ok(Self { start, exact: false });
+        }
+        let image: Image = text.parse()?;
+        let has_version = text.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+        Ok(Self { start: if has_version { image.full() } else { image.repository() }, exact: true })
+    }
+}
+
+impl ImagePattern {
+    fn admits(&self, image: &Image) -> bool {
+        match self.exact {
+            true => [image.full(), image.repository()].contains(&self.start),
+            false => image.repository().starts_with(&self.start),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Policy {
+    /// Empty for any.
+    pub(crate) images: Vec<ImagePattern>,
+    pub(crate) refused_payers: Vec<Address>,
+}
+
+impl Policy {
+    pub(crate) fn check_image(&self, image: &Image) -> Result<(), ApiError> {
+        if self.images.is_empty() || self.images.iter().any(|pattern| pattern.admits(image)) {
+            return Ok(());
+        }
+        let message = format!("this host runs only some images, and not {image}");
+        Err(ApiError::new(StatusCode::FORBIDDEN, "image_refused", message))
+    }
+
+    pub(crate) fn check_payer(&self, payer: Address) -> Result<(), ApiError> {
+        if self.refused_payers.contains(&payer) {
+            let message = format!("this host does not lease to {payer}");
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "payer_refused", message));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_admits_what_it_names_and_no_lookalike() {
+        for (pattern, image, admitted) in [
+            ("pytorch/*", "docker.io/pytorch/pytorch:2", true),
+            ("pytorch/*", "pytorch-evil/pytorch", false),
+            ("pytorch/*", "evil.io/pytorch/pytorch", false),
+            ("nvcr.io/*", "nvcr.io/nvidia/cuda", true),
+            ("nvcr.io/*", "nvcr.io.evil.io/nvidia/cuda", false),
+            ("docker.io/*", "ubuntu", true),
+            ("ubuntu", "docker.io/library/ubuntu:24.04", true),
+            ("ubuntu", "ubuntu2", false),
+            ("ubuntu:24.04", "ubuntu:24.04", true),
+            ("ubuntu:24.04", "ubuntu:24.04.1", false),
+            ("host:5000/a", "host:5000/a:v2", true),
+        ] {
+            let pattern: ImagePattern = pattern.parse().unwrap();
+            assert_eq!(pattern.admits(&image.parse().unwrap()), admitted, "{pattern:?} {image}");
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Unix sockets in folders of any depth. A socket's own path is limited to about 100 bytes.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
+
+use tokio::net::{UnixListener, UnixStream};
+
+/// A short path to the same place, for as long as the file is open.
+fn shortened(path: &Path) -> io::Result<(PathBuf, File)> {
+    let folder = File::open(path.parent().unwrap_or(path))?;
+    let near = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+    let name = path.file_name().unwrap_or_default();
+    Ok((if near.exists() { near.join(name) } else { path.to_owned() }, folder))
+}
+
+/// Replaces a socket that an earlier process left.
+pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+    let _ = fs::remove_file(path);
+    let (path, _folder) = shortened(path)?;
+    UnixListener::bind(path)
+}
+
+pub(crate) async fn connect(path: &Path) -> io::Result<UnixStream> {
+    let (path, _folder) = shortened(path)?;
+    UnixStream::connect(path).await
+}

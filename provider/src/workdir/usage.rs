@@ -1,0 +1,110 @@
+//! Measuring what a job has on disk.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use gpumart_protocol::{Limits, MIB, WorkPath};
+use tokio_util::sync::CancellationToken;
+
+use super::WorkDir;
+
+/// The shape that a folder must keep, so that it can be measured.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Bounds {
+    entries: usize,
+    depth: usize,
+}
+
+impl Bounds {
+    pub(crate) const WASI: Self = Self { entries: Limits::MAX_FILES, depth: WorkPath::MAX_DEPTH };
+    pub(crate) const CONTAINER: Self = Self { entries: Limits::MAX_CONTAINER_FILES, depth: 128 };
+}
+
+/// What a folder holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Usage {
+    pub(crate) bytes: u64,
+    pub(crate) entries: usize,
+    depth: usize,
+}
+
+impl Usage {
+    pub(crate) fn plus(self, bytes: u64, entries: usize) -> Self {
+        Self { bytes: self.bytes.saturating_add(bytes), entries: self.entries + entries, ..self }
+    }
+
+    /// Whether all of the folder was measured.
+    pub(crate) fn is_whole(&self, bounds: Bounds) -> bool {
+        self.entries <= bounds.entries && self.depth <= bounds.depth
+    }
+
+    /// Which limit this is past, if any.
+    pub(crate) fn excess(&self, limits: &Limits, bounds: Bounds) -> Option<String> {
+        if self.bytes > limits.disk_mib.saturating_mul(MIB) {
+            Some(format!("the job's files are limited to {} MiB", limits.disk_mib))
+        } else if self.entries > bounds.entries {
+            Some(format!("the work folder is limited to {} files", bounds.entries))
+        } else if self.depth > bounds.depth {
+            Some(format!("the work folder is limited to {} levels", bounds.depth))
+        } else {
+            None
+        }
+    }
+}
+
+/// What a lease's uploads have taken of its disk.
+#[derive(Default)]
+pub(crate) struct Uploads {
+    /// The last measure, and all that was promised since.
+    pub(crate) counted: Option<Usage>,
+    /// Each transfer's full length, until its token is cancelled.
+    pub(crate) under_way: BTreeMap<WorkPath, (u64, CancellationToken)>,
+}
+
+impl WorkDir {
+    /// Follows no link, and stops just past the bounds. What vanishes meanwhile is passed over. A
+    /// sparse file counts at its full length, which is what a download of it would take.
+    pub(crate) fn usage(&self, bounds: Bounds) -> Usage {
+        let (mut usage, mut folders) = (Usage::default(), Vec::from_iter(self.0.entries()));
+        while let Some(entries) = folders.last_mut() {
+            let Some(Ok(entry)) = entries.next() else {
+                folders.pop();
+                continue;
+            };
+            usage.entries += 1;
+            usage.depth = usage.depth.max(folders.len());
+            match entry.metadata() {
+                _ if usage.entries > bounds.entries => break,
+                Ok(metadata) if !metadata.is_dir() => usage = usage.plus(metadata.len(), 0),
+                Ok(_) if folders.len() <= bounds.depth => {
+                    folders.extend(entry.open_dir().and_then(|folder| folder.entries()));
+                }
+                _ => {}
+            }
+        }
+        usage
+    }
+}
+
+/// A file that a job deletes and keeps open takes disk, and is in no folder. `tables` are the
+/// folders that list processes' open files.
+pub(crate) fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
+    let mut deleted = BTreeMap::new();
+    for open in tables.flat_map(|table| fs::read_dir(table).into_iter().flatten().flatten()) {
+        let Ok(metadata) = fs::metadata(open.path()) else { continue };
+        if metadata.is_file() && metadata.nlink() == 0 && !is_memory(&open.path()) {
+            deleted.insert((metadata.dev(), metadata.ino()), metadata.len());
+        }
+    }
+    deleted.into_values().fold(0, u64::saturating_add)
+}
+
+/// Shared memory is made of deleted files, and counts as memory.
+fn is_memory(open: &Path) -> bool {
+    let name = fs::read_link(open).unwrap_or_default();
+    ["/memfd:", "/dev/shm/"].iter().any(|start| name.to_string_lossy().starts_with(start))
+}

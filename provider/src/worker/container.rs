@@ -1,0 +1,291 @@
+//! Running a job as a container, from the pull to its exit code.
+
+mod door;
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    future::pending,
+    path::{Path, PathBuf},
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures::StreamExt;
+use gpumart_node::http::tunnel::{read_packet, write_packet};
+use gpumart_protocol::{
+    EndReason, Job,
+    exec::{MAX_PACKET_BYTES, Packet},
+};
+use tokio::{net::unix::pipe, runtime, time::sleep};
+use tokio_util::io::ReaderStream;
+
+use self::door::Door;
+use super::{WATCH_EVERY, Worker, stdio};
+use crate::{
+    container::{Container, Engine, Plan, Pulled, is_nvidias, is_withheld},
+    job::{JobFolder, Outcome, Site, Spec},
+    link::{self, Request},
+    workdir,
+};
+
+/// As a shell exits for a command that it cannot find.
+const NOT_FOUND: i32 = 127;
+/// The engine's measure is slower than ours of the work folder.
+const MEASURE_EVERY: Duration = Duration::from_secs(1);
+const GUARD_EVERY: Duration = Duration::from_secs(5);
+const CLEAR_RETRY: Duration = Duration::from_secs(2);
+const STATE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The engine's words can name this host's files, so they go to the worker's log, and the buyer
+/// gets their start.
+fn failed(error: anyhow::Error) -> Outcome {
+    eprintln!("{error:#}");
+    Outcome::because(EndReason::ProviderFailed, &format!("cannot start the container: {error}"))
+}
+
+pub(super) fn run(worker: &Worker, spec: &Spec, site: Site) -> Outcome {
+    let runtime = match runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return failed(error.into()),
+    };
+    let outcome = runtime.block_on(start(worker, spec, site)).unwrap_or_else(|outcome| outcome);
+    // A measure that is under way must not keep the meter running.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outcome> {
+    let (job, folder, name) = (&spec.job, &worker.folder, worker.folder.name());
+    let setup = site.containers.zip(job.image.as_ref()).context("this host runs none any more");
+    let (setup, image) = setup.map_err(failed)?;
+    let engine =
+        Engine::connect(setup).await.context("its engine does not answer").map_err(failed)?;
+    let progress = |pull| worker.progress().pull = Some(pull);
+    let image = engine.pull(image, job.registry.as_ref(), progress).await?;
+    worker.progress().pull = None;
+    let (command, cwd) = invocation(job, &image)?;
+
+    let plan = Plan {
+        name: &name,
+        folder: &folder.0,
+        image: &image,
+        devices: &spec.hardware.devices,
+        cpu_millis: spec.hardware.cpu_millis,
+        limits: spec.limits,
+    };
+    let started = async {
+        File::create(folder.container())?;
+        let container = engine.start(&plan).await?;
+        workdir::hand_over(&folder.work(), container.owner)?;
+        anyhow::Ok((container.link.open().await?, Door::open(folder)?, container))
+    };
+    let (mut stream, door, container) = started.await.map_err(failed)?;
+
+    worker.start();
+    let (has_command, env) = (!command.is_empty(), environment(spec, &image));
+    match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
+        Ok(Ok(())) => {}
+        Ok(Err(why)) => {
+            let outcome = Outcome::because(EndReason::BadProgram, &why);
+            return Err(Outcome { exit_code: Some(NOT_FOUND), ..outcome });
+        }
+        Err(_) => return Err(lost(worker, &container).await),
+    }
+    let running = Running { worker, job, container: &container };
+    let upkeep = async {
+        let guard = async {
+            loop {
+                sleep(GUARD_EVERY).await;
+                if let Err(error) = engine.guard(&name).await {
+                    eprintln!("{error:#}");
+                    return Outcome::because(EndReason::ProviderFailed, "its firewall is gone");
+                }
+            }
+        };
+        let rest = async {
+            let (idle, serve) =
+                (door.watch_idle(worker, job, &container), door.serve(&container.link));
+            tokio::join!(engine.trim_images(), running.measure(), idle, serve);
+        };
+        tokio::select! {
+            outcome = guard => outcome,
+            () = rest => pending().await,
+        }
+    };
+    Ok(tokio::select! {
+        outcome = running.attend(has_command.then_some(stream)) => outcome,
+        outcome = upkeep => outcome,
+    })
+}
+
+/// The words and the folder to start in, by Docker's rules for an image's entry point.
+fn invocation(job: &Job, image: &Pulled) -> Result<(Vec<String>, PathBuf), Outcome> {
+    let config = &image.config;
+    let is_buyers = !(job.command.is_empty() && job.args.is_empty());
+    let [entry, default] =
+        [&config.entrypoint, &config.cmd].map(|it| it.as_deref().unwrap_or_default());
+    let words = match (&job.command[..], &job.args[..]) {
+        ([], []) if job.keep_alive => Vec::new(),
+        ([], []) => [entry, default].concat(),
+        ([], args) => [entry, args].concat(),
+        (command, args) => [command, args].concat(),
+    };
+    if words.is_empty() && !job.keep_alive {
+        return Err(Outcome::because(
+            EndReason::BadProgram,
+            "neither the image nor the job has a command",
+        ));
+    }
+    let own = Path::new("/").join(config.working_dir.as_deref().unwrap_or_default());
+    let default = if is_buyers { Job::WORK_FOLDER } else { "." };
+    Ok((words, own.join(job.cwd.as_deref().unwrap_or(default))))
+}
+
+/// What the job has on top of its first process's environment.
+fn environment(spec: &Spec, image: &Pulled) -> BTreeMap<String, String> {
+    let of_image = image.config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+    let withheld = of_image.filter(|(name, _)| is_withheld(name));
+    let own = super::environment(&spec.job).map(|(name, value)| (&**name, &**value));
+    let devices = spec.hardware.devices.iter().map(|it| &**it).collect::<Vec<_>>().join(",");
+    let all = withheld.chain(own).chain([("GPUMART_DEVICES", &*devices)]);
+    all.filter(|(name, _)| !is_nvidias(name))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
+
+fn out_of_memory(worker: &Worker, exit_code: Option<i32>) -> Outcome {
+    let limit = worker.limits.memory_mib;
+    let detail = format!("the job was killed for using more than its {limit} MiB of memory");
+    Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
+}
+
+/// Why a container's first process is gone.
+async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
+    match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
+        Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(worker, None),
+        _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
+    }
+}
+
+struct Running<'a> {
+    worker: &'a Worker,
+    job: &'a Job,
+    container: &'a Container<'a>,
+}
+
+impl Running<'_> {
+    /// Until the command has ended, or for a box, until it is stopped.
+    async fn attend(&self, command: Option<link::Stream>) -> Outcome {
+        let (worker, link) = (self.worker, &self.container.link);
+        let is_busy = &std::cell::Cell::new(command.is_some());
+        let follow = async {
+            if let Some(stream) = command
+                && let Some(outcome) = self.follow(stream, || is_busy.set(false)).await
+            {
+                return outcome;
+            }
+            link.closed().await;
+            lost(worker, self.container).await
+        };
+        let stop = async {
+            while worker.stopping.get().is_none() {
+                sleep(WATCH_EVERY).await;
+            }
+            let _ = link.call::<()>(&Request::Terminate).await;
+            if is_busy.get() { pending().await } else { EndReason::Stopped.into() }
+        };
+        tokio::select! {
+            outcome = follow => outcome,
+            outcome = stop => outcome,
+        }
+    }
+
+    /// Feeds the command and logs it. `None` if its stream ends and the job does not.
+    async fn follow(&self, stream: link::Stream, on_exit: impl Fn()) -> Option<Outcome> {
+        let (mut from, mut to) = tokio::io::split(stream);
+        let feed = async {
+            let input = pipe::Receiver::from_owned_fd(stdio::input(&self.worker.folder)?)?;
+            let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
+            while let Some(chunk) = chunks.next().await {
+                for piece in chunk?.chunks(MAX_PACKET_BYTES) {
+                    write_packet(&mut to, &Packet::Input(piece.into())).await?;
+                }
+            }
+            write_packet(&mut to, &Packet::Input(Vec::new())).await
+        };
+        let log = async {
+            loop {
+                match read_packet(&mut from).await.ok()? {
+                    Packet::Output(stream, bytes) => self.worker.print(stream, &bytes),
+                    Packet::Exit(0)
+                        if self.job.keep_alive && self.worker.stopping.get().is_none() =>
+                    {
+                        on_exit()
+                    }
+                    Packet::Exit(code) => return Some(self.exited(code.into()).await),
+                    _ => {}
+                }
+            }
+        };
+        tokio::select! {
+            outcome = log => outcome,
+            never = async { drop(feed.await); pending().await } => never,
+        }
+    }
+
+    async fn exited(&self, code: i32) -> Outcome {
+        if code != 0 {
+            let kills = self.container.link.call::<u64>(&Request::MemoryKills);
+            if let Ok(Ok(1..)) = tokio::time::timeout(STATE_TIMEOUT, kills).await {
+                return out_of_memory(self.worker, Some(code));
+            }
+            // A write past the limit on one file's size kills its writer.
+            let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;
+        }
+        Outcome { exit_code: Some(code), ..EndReason::Exited.into() }
+    }
+
+    async fn measure_once(&self) {
+        if let Ok(bytes) = self.container.disk_bytes().await {
+            self.worker.other_disk_bytes.store(bytes, Ordering::Relaxed);
+        }
+    }
+
+    async fn measure(&self) {
+        let mut pause = MEASURE_EVERY;
+        loop {
+            sleep(pause).await;
+            let began = Instant::now();
+            self.measure_once().await;
+            pause = MEASURE_EVERY.max(began.elapsed() * 10);
+        }
+    }
+}
+
+/// Removes a job's container, however long its engine is away: until then its device is not free.
+pub(super) fn clear(folder: &JobFolder) -> anyhow::Result<()> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let (setup, mut last_fault) = (folder.site().containers, String::new());
+    while let Some(setup) = setup.clone() {
+        let cleared = runtime.block_on(async {
+            let engine = Engine::connect(setup).await?;
+            engine.remove(&folder.name()).await?;
+            engine.trim_images().await;
+            anyhow::Ok(())
+        });
+        match cleared.map_err(|error| format!("{error:#}")) {
+            Err(fault) if folder.container().exists() => {
+                if fault != std::mem::replace(&mut last_fault, fault.clone()) {
+                    eprintln!("the container is not removed yet: {fault}");
+                }
+                std::thread::sleep(CLEAR_RETRY);
+            }
+            _ => break,
+        }
+    }
+    let _ = fs::remove_dir_all(folder.0.join("kit"));
+    let _ = [folder.door(), folder.container()].map(fs::remove_file);
+    Ok(())
+}

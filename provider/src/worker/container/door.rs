@@ -1,0 +1,88 @@
+//! The socket through which the daemon reaches into a container, and noticing that nobody does.
+
+use std::{
+    cell::Cell,
+    fs, io,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use gpumart_node::http::tunnel;
+use gpumart_protocol::{EndReason, Job};
+use tokio::{net::UnixListener, time::sleep};
+
+use crate::{
+    container::Container,
+    job::{JobFolder, Outcome},
+    link::{self, Link, MAX_STREAMS, Reply},
+    socket,
+    worker::Worker,
+};
+
+/// A container that uses a smaller part of one processor than this is doing no work.
+const BUSY_SHARE: u32 = 50;
+const LONGEST_IDLE_CHECK: Duration = Duration::from_secs(15);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) struct Door {
+    listener: UnixListener,
+    open: Cell<usize>,
+    last_used: Cell<Instant>,
+}
+
+impl Door {
+    pub(super) fn open(folder: &JobFolder) -> io::Result<Self> {
+        let listener = socket::listen(&folder.door())?;
+        Ok(Self { listener, open: Cell::new(0), last_used: Cell::new(Instant::now()) })
+    }
+
+    /// Joins each connection to a stream of its own. What they say is between the two ends.
+    pub(super) async fn serve(&self, link: &Link) {
+        let connections = stream::poll_fn(|context| self.listener.poll_accept(context).map(Some));
+        // A failed `accept` holds up the next, since only time gives file descriptors back.
+        let connections = connections.filter_map(async |accepted| {
+            if accepted.is_err() {
+                sleep(ACCEPT_PAUSE).await;
+            }
+            accepted.ok()
+        });
+        let serve = async |(mut connection, _)| {
+            if self.open.get() >= MAX_STREAMS {
+                let full: Reply<()> = Err(format!("the lease has {MAX_STREAMS} connections open"));
+                let _ = link::receive::<link::Request>(&mut connection).await;
+                return drop(link::send(&mut connection, &full).await);
+            }
+            self.open.update(|open| open + 1);
+            if let Ok(stream) = link.open().await {
+                let _ = tunnel::join(connection, stream).await;
+            }
+            self.open.update(|open| open - 1);
+            self.last_used.set(Instant::now());
+        };
+        connections.for_each_concurrent(2 * MAX_STREAMS, serve).await;
+    }
+
+    /// Stops a job that has had no connection, no transfer and no work for its `idle_seconds`.
+    pub(super) async fn watch_idle(&self, worker: &Worker, job: &Job, container: &Container<'_>) {
+        let Some(allowed) = job.idle_seconds.map(Duration::from_secs) else { return };
+        let (pause, mut used) = ((allowed / 4).min(LONGEST_IDLE_CHECK), None);
+        let since_transfer =
+            || fs::metadata(worker.folder.active()).ok()?.modified().ok()?.elapsed().ok();
+        while self.last_used.get().elapsed() < allowed
+            || since_transfer().is_some_and(|it| it < allowed)
+        {
+            sleep(pause).await;
+            let (before, now) = (used, container.cpu_time().await);
+            used = now;
+            // What cannot be measured counts as work.
+            let rests = now
+                .zip(before)
+                .is_some_and(|(now, before)| now.saturating_sub(before) < pause / BUSY_SHARE);
+            if self.open.get() > 0 || !rests {
+                self.last_used.set(Instant::now());
+            }
+        }
+        let detail = format!("it had no connection and did no work for {} s", allowed.as_secs());
+        worker.stop(Outcome::because(EndReason::Idle, &detail));
+    }
+}

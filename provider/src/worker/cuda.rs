@@ -1,0 +1,190 @@
+//! The CUDA interface of WASI jobs, which `include/gpumart_cuda.h` declares: its handles, its
+//! checks and its quotas. A guest never sees or gives a pointer of the host's.
+
+mod driver;
+mod imports;
+
+use std::collections::BTreeMap;
+
+use gpumart_protocol::{Label, MIB};
+
+use self::driver::{Card, Function, Shape};
+pub(super) use self::imports::add_to_linker;
+use crate::job::{Hardware, Site};
+
+const MAX_BUFFERS: usize = 4096;
+const MAX_KERNELS: usize = 256;
+const MAX_PTX_BYTES: usize = 16 << 20;
+const MAX_ALL_PTX_BYTES: usize = 64 << 20;
+const MAX_ARGUMENTS: usize = 64;
+
+/// The statuses of the header.
+#[derive(Debug, Clone, Copy)]
+enum Status {
+    NoDevice = 1,
+    Invalid = 2,
+    Quota = 3,
+    Driver = 4,
+}
+
+#[derive(Debug, Clone)]
+struct Failure(Status, String);
+
+type Answer<T> = Result<T, Failure>;
+
+fn require(holds: bool, status: Status, why: impl FnOnce() -> String) -> Answer<()> {
+    if holds { Ok(()) } else { Err(Failure(status, why())) }
+}
+
+#[derive(Clone, Copy)]
+struct Buffer {
+    device: u32,
+    address: u64,
+    bytes: u64,
+}
+
+/// A kernel's argument: its kind and its value.
+type Argument = (u32, u64);
+
+pub(super) struct Cuda {
+    /// The lease's cards, or why it can have none.
+    leased: Answer<Vec<Label>>,
+    /// The same, once a call has needed the driver.
+    cards: Option<Answer<Vec<Card>>>,
+    vram_bytes: u64,
+    buffers: BTreeMap<u32, Buffer>,
+    kernels: BTreeMap<u32, (u32, Function)>,
+    last_handle: u32,
+    ptx_bytes: usize,
+    last_failure: String,
+}
+
+impl Cuda {
+    pub(super) fn new(hardware: &Hardware, site: &Site, is_confined: bool) -> Self {
+        let devices = &hardware.devices;
+        let obstacle = if devices.iter().any(|device| device.starts_with("GPU-simulated")) {
+            Some("this lease's card is simulated")
+        } else if devices.is_empty() || !devices.iter().all(|it| site.cards.contains_key(it)) {
+            Some("gpumart creates no MIG instance for a slice")
+        } else {
+            (!is_confined).then_some("this host's kernel cannot confine the worker")
+        };
+        let none = |why| Err(Failure(Status::NoDevice, format!("there is no CUDA device: {why}")));
+        Self {
+            leased: obstacle.map_or_else(|| Ok(devices.clone()), none),
+            cards: None,
+            vram_bytes: hardware.vram_mib * MIB,
+            buffers: BTreeMap::new(),
+            kernels: BTreeMap::new(),
+            last_handle: 0,
+            ptx_bytes: 0,
+            last_failure: String::new(),
+        }
+    }
+
+    fn cards(&mut self) -> Answer<&[Card]> {
+        let open = || driver::open(&self.leased.clone()?);
+        self.cards.get_or_insert_with(open).as_deref().map_err(Clone::clone)
+    }
+
+    fn card(&mut self, device: u32) -> Answer<Card> {
+        let cards = self.cards()?;
+        let missing = || format!("there is no device {device}: the lease has {}", cards.len());
+        cards.get(device as usize).copied().ok_or_else(|| Failure(Status::Invalid, missing()))
+    }
+
+    /// Never used twice, so that a stale one cannot name another buffer.
+    fn new_handle(&mut self) -> Answer<u32> {
+        require(self.last_handle < u32::MAX, Status::Quota, || "no handles are left".into())?;
+        self.last_handle += 1;
+        Ok(self.last_handle)
+    }
+
+    fn buffer(&mut self, handle: u64) -> Answer<Buffer> {
+        self.cards()?;
+        let buffer = u32::try_from(handle).ok().and_then(|handle| self.buffers.get(&handle));
+        buffer
+            .copied()
+            .ok_or_else(|| Failure(Status::Invalid, format!("there is no buffer {handle}")))
+    }
+
+    /// The card and the address of a range that lies within a buffer.
+    fn range(&mut self, handle: u32, offset: u64, bytes: usize) -> Answer<(Card, u64)> {
+        let buffer = self.buffer(handle.into())?;
+        let fits = offset.checked_add(bytes as u64).is_some_and(|end| end <= buffer.bytes);
+        require(fits, Status::Invalid, || {
+            format!("{bytes} bytes at {offset} pass the end of a buffer of {}", buffer.bytes)
+        })?;
+        Ok((self.card(buffer.device)?, buffer.address + offset))
+    }
+
+    fn alloc(&mut self, device: u32, bytes: u64) -> Answer<u32> {
+        let card = self.card(device)?;
+        require(bytes > 0, Status::Invalid, || "a buffer has at least one byte".into())?;
+        require(self.buffers.len() < MAX_BUFFERS, Status::Quota, || {
+            format!("a job has at most {MAX_BUFFERS} buffers")
+        })?;
+        let held = self.buffers.values().filter(|it| it.device == device).map(|it| it.bytes);
+        let left = self.vram_bytes - held.sum::<u64>();
+        require(bytes <= left, Status::Quota, || {
+            format!("{bytes} bytes are more than the {left} that the lease has left on the device")
+        })?;
+        let handle = self.new_handle()?;
+        self.buffers.insert(handle, Buffer { device, address: card.alloc(bytes)?, bytes });
+        Ok(handle)
+    }
+
+    fn free(&mut self, handle: u32) -> Answer<()> {
+        let (card, address) = self.range(handle, 0, 0)?;
+        self.buffers.remove(&handle);
+        card.free(address)
+    }
+
+    fn load(&mut self, device: u32, ptx: &[u8], name: &[u8]) -> Answer<u32> {
+        let card = self.card(device)?;
+        require(self.kernels.len() < MAX_KERNELS, Status::Quota, || {
+            format!("a job has at most {MAX_KERNELS} kernels")
+        })?;
+        let total = self.ptx_bytes + ptx.len();
+        require(ptx.len() <= MAX_PTX_BYTES && total <= MAX_ALL_PTX_BYTES, Status::Quota, || {
+            format!(
+                "PTX is limited to {MAX_PTX_BYTES} bytes at once, and {MAX_ALL_PTX_BYTES} in all"
+            )
+        })?;
+        // The driver takes no length, and would trust the one inside a binary module.
+        let text = |bytes: &[u8]| {
+            let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
+            let is_text = str::from_utf8(bytes).is_ok() && bytes.iter().all(is_text);
+            let text = std::ffi::CString::new(bytes).ok().filter(|_| is_text);
+            text.ok_or_else(|| Failure(Status::Invalid, "PTX and a kernel's name are text".into()))
+        };
+        let (function, handle) = (card.load(&text(ptx)?, &text(name)?)?, self.new_handle()?);
+        self.ptx_bytes = total;
+        self.kernels.insert(handle, (device, function));
+        Ok(handle)
+    }
+
+    fn launch(&mut self, kernel: u32, shape: Shape, arguments: &[Argument]) -> Answer<()> {
+        self.cards()?;
+        let missing = || Failure(Status::Invalid, format!("there is no kernel {kernel}"));
+        let (device, function) = *self.kernels.get(&kernel).ok_or_else(missing)?;
+        let mut packed = Vec::new();
+        for &(kind, value) in arguments {
+            let bytes = match kind {
+                1 => {
+                    let buffer = self.buffer(value)?;
+                    require(buffer.device == device, Status::Invalid, || {
+                        format!("buffer {value} is on another device than kernel {kernel}")
+                    })?;
+                    buffer.address.to_le_bytes().to_vec()
+                }
+                2 => (value as u32).to_le_bytes().to_vec(),
+                3 => value.to_le_bytes().to_vec(),
+                _ => return Err(Failure(Status::Invalid, format!("no argument has kind {kind}"))),
+            };
+            packed.resize(packed.len().next_multiple_of(bytes.len()), 0);
+            packed.extend(bytes);
+        }
+        self.card(device)?.launch(function, shape, &mut packed)
+    }
+}

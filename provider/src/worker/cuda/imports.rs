@@ -1,0 +1,113 @@
+//! The interface as a guest imports it: numbers and places in its memory.
+
+use gpumart_protocol::program::CUDA;
+use wasmtime::{Caller, Extern, Linker};
+
+use super::{Answer, Cuda, Failure, MAX_ARGUMENTS, Shape, Status, require};
+
+const SHAPE_BYTES: u32 = 28;
+const ARGUMENT_BYTES: u32 = 16;
+
+struct Memory<'a>(&'a mut [u8]);
+
+impl Memory<'_> {
+    fn at(&mut self, pointer: u32, bytes: u32) -> Answer<&mut [u8]> {
+        let outside = || format!("{bytes} bytes at {pointer} are outside the program's memory");
+        let range = self.0.get_mut(pointer as usize..pointer as usize + bytes as usize);
+        range.ok_or_else(|| Failure(Status::Invalid, outside()))
+    }
+
+    fn words(&mut self, pointer: u32, bytes: u32) -> Answer<Vec<u32>> {
+        Ok(self.at(pointer, bytes)?.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
+    }
+
+    /// The place is checked first, so that nothing is made whose handle would be lost.
+    fn put(&mut self, pointer: u32, make: impl FnOnce() -> Answer<u32>) -> Answer<()> {
+        self.at(pointer, 4)?.copy_from_slice(&make()?.to_le_bytes());
+        Ok(())
+    }
+}
+
+fn parts<'a, T: 'static>(
+    caller: &'a mut Caller<'_, T>,
+    cuda: fn(&mut T) -> &mut Cuda,
+) -> (&'a mut Cuda, Memory<'a>) {
+    let (memory, guest) = match caller.get_export("memory") {
+        Some(Extern::Memory(memory)) => memory.data_and_store_mut(caller),
+        _ => (&mut [][..], caller.data_mut()),
+    };
+    (cuda(guest), Memory(memory))
+}
+
+pub(in crate::worker) fn add_to_linker<T: 'static>(
+    linker: &mut Linker<T>,
+    get: fn(&mut T) -> &mut Cuda,
+) -> wasmtime::Result<()> {
+    /// A call that returns a status, and keeps a failure's words.
+    macro_rules! import {
+        ($name:literal, |$cuda:ident, $memory:pat_param, $($arg:ident: $type:ty),*| $body:expr) => {
+            linker.func_wrap(CUDA, $name, move |mut caller: Caller<'_, T>, $($arg: $type),*| {
+                let (cuda, memory) = parts(&mut caller, get);
+                let call = |$cuda: &mut Cuda, $memory: Memory<'_>| -> Answer<()> { $body };
+                call(cuda, memory).err().map_or(0, |Failure(status, why)| {
+                    cuda.last_failure = why;
+                    status as i32
+                })
+            })?;
+        };
+    }
+    import!("device_count", |cuda, mut memory, count: u32| {
+        memory.put(count, || Ok(0))?;
+        memory.put(count, || Ok(cuda.cards()?.len() as u32))
+    });
+    import!("alloc", |cuda, mut memory, device: u32, bytes: u64, buffer: u32| {
+        memory.put(buffer, || cuda.alloc(device, bytes))
+    });
+    import!("free", |cuda, _, buffer: u32| cuda.free(buffer));
+    import!("write", |cuda, mut memory, buffer: u32, offset: u64, from: u32, bytes: u32| {
+        let (card, address) = cuda.range(buffer, offset, bytes as usize)?;
+        card.write(address, memory.at(from, bytes)?)
+    });
+    import!("read", |cuda, mut memory, buffer: u32, offset: u64, to: u32, bytes: u32| {
+        let (card, address) = cuda.range(buffer, offset, bytes as usize)?;
+        card.read(address, memory.at(to, bytes)?)
+    });
+    import!("load", |cuda,
+                     mut memory,
+                     device: u32,
+                     ptx: u32,
+                     bytes: u32,
+                     name: u32,
+                     length: u32,
+                     kernel: u32| {
+        memory.at(kernel, 4)?;
+        require(length <= 4096, Status::Invalid, || "the kernel's name is too long".into())?;
+        let name = memory.at(name, length)?.to_vec();
+        let handle = cuda.load(device, memory.at(ptx, bytes)?, &name)?;
+        memory.put(kernel, || Ok(handle))
+    });
+    import!("launch", |cuda, mut memory, kernel: u32, shape: u32, arguments: u32, count: u32| {
+        require(count as usize <= MAX_ARGUMENTS, Status::Quota, || {
+            format!("a kernel has at most {MAX_ARGUMENTS} arguments")
+        })?;
+        let shape = memory.words(shape, SHAPE_BYTES)?;
+        let shape: Shape = std::array::from_fn(|index| shape[index]);
+        let words = memory.words(arguments, count * ARGUMENT_BYTES)?;
+        let argument =
+            |&[kind, _, low, high]: &[u32; 4]| (kind, u64::from(high) << 32 | u64::from(low));
+        cuda.launch(kernel, shape, &words.as_chunks().0.iter().map(argument).collect::<Vec<_>>())
+    });
+    import!("wait", |cuda, _, device: u32| cuda.card(device)?.wait());
+
+    linker.func_wrap(CUDA, "error", move |mut caller: Caller<'_, T>, to: u32, capacity: u32| {
+        let (cuda, mut memory) = parts(&mut caller, get);
+        let (Ok(to), Some(room)) = (memory.at(to, capacity), capacity.checked_sub(1)) else {
+            return 0;
+        };
+        let length = cuda.last_failure.floor_char_boundary(room as usize);
+        to[..length].copy_from_slice(&cuda.last_failure.as_bytes()[..length]);
+        to[length] = 0;
+        length as i32
+    })?;
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The flags by which an operator has containers run.
+
+use std::{env, net::Ipv4Addr, path::PathBuf, time::Duration};
+
+use anyhow::{bail, ensure};
+use clap::Args;
+use gpumart_buyer::commands::parse_duration;
+use gpumart_node::Network;
+use gpumart_protocol::parse_mib;
+use gpumart_provider::{Containers, ImagePattern, Internet};
+
+const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Containers")]
+pub(super) struct ContainerFlags {
+    /// Docker's or Podman's socket, or `none` [default: DOCKER_HOST or the usual ones; with
+    /// --simulate, none]
+    #[arg(long, value_name = "SOCKET")]
+    engine: Option<String>,
+    /// A folder in which the engine looks for CDI specs
+    #[arg(long, value_name = "DIR", default_value = "/var/run/cdi")]
+    cdi_dir: PathBuf,
+    /// Another OCI runtime that Docker knows, such as runsc for gVisor
+    #[arg(long, value_name = "NAME")]
+    oci_runtime: Option<String>,
+    /// Let containers reach the internet, from this host's address. Private networks stay closed
+    #[arg(long)]
+    internet: bool,
+    /// The most for each lease, to the internet and from it
+    #[arg(long, value_name = "MBIT/S", requires = "internet")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    bandwidth: Option<u32>,
+    /// The public name servers that containers use
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', default_value = "9.9.9.9,1.1.1.1")]
+    dns: Vec<Ipv4Addr>,
+    /// Run only these images, such as 'nvcr.io/*', 'pytorch/*' or ubuntu
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    allow_image: Vec<ImagePattern>,
+    /// What the images that leases pull may take between them
+    #[arg(long, value_name = "SIZE", default_value = "100GiB", value_parser = parse_mib)]
+    image_cache: u64,
+    /// How long a pull may take
+    #[arg(long, value_name = "TIME", default_value = "20m", value_parser = parse_duration)]
+    pull_deadline: Duration,
+}
+
+impl ContainerFlags {
+    /// A simulation does not take over this machine's engine unasked.
+    pub(super) fn choose(
+        self,
+        is_simulated: bool,
+        network: &Network,
+    ) -> anyhow::Result<Option<Containers>> {
+        let usual = || {
+            SOCKETS
+                .into_iter()
+                .find(|path| PathBuf::from(path).exists())
+                .unwrap_or(SOCKETS[0])
+                .to_owned()
+        };
+        let found = || {
+            env::var("DOCKER_HOST")
+                .ok()
+                .filter(|it| it.starts_with("unix://"))
+                .unwrap_or_else(usual)
+        };
+        let Some(socket) = self.engine.or((!is_simulated).then(found)).filter(|it| it != "none")
+        else {
+            ensure!(!self.internet, "--internet is for containers: name an --engine");
+            return Ok(None);
+        };
+        let socket = socket.trim_start_matches("unix://");
+        ensure!(!socket.contains("://"), "--engine is a socket on this host, where the GPUs are");
+        if let Some(server) =
+            self.dns.iter().find(|it| it.is_private() || it.is_loopback() || it.is_link_local())
+        {
+            bail!("--dns {server} is private, and so out of a container's reach");
+        }
+        Ok(Some(Containers {
+            socket: std::path::absolute(socket)?,
+            cdi_folder: std::path::absolute(self.cdi_dir)?,
+            runtime: self.oci_runtime,
+            internet: self.internet.then_some(Internet { dns: self.dns, mbps: self.bandwidth }),
+            images: self.allow_image,
+            local_registries: network.loopback_only,
+            cache_mib: self.image_cache,
+            pull_deadline_s: self.pull_deadline.as_secs().max(1),
+        }))
+    }
+}
