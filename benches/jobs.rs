@@ -24,7 +24,7 @@ const STARTS: usize = 15;
 const ROUNDS: usize = 5;
 const MANDELBROT: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mandelbrot/mandelbrot.wasm");
-const PICTURE: [&str; 2] = ["4000", "2500"];
+const PICTURE: [&str; 2] = ["1600", "1000"];
 const FILE_MIB: u64 = 1024;
 /// Given this, the benchmark's own executable is the plain wasmtime.
 const PLAIN: &str = "plain-wasmtime";

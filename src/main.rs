@@ -107,6 +107,9 @@ fn main() {
             matches!(matches.subcommand_name(), Some("run" | "rent" | "attach" | "exec"))
         });
         let failed = is_run && error.use_stderr();
+        if failed && error.kind() == clap::error::ErrorKind::UnknownArgument {
+            note("A job's own command and flags go after `--`.");
+        }
         process::exit(if failed { FAILURE_EXIT_CODE.into() } else { error.exit_code() })
     });
     match &cli.command {

@@ -51,10 +51,12 @@ pub(crate) struct Remote<'a> {
 }
 
 /// Files of a work folder.
+#[derive(Default)]
 pub(crate) struct Listing {
     pub(crate) files: Vec<FileEntry>,
     /// Links, special files and odd names.
     pub(crate) omitted: usize,
+    pub(crate) omitted_names: Vec<String>,
 }
 
 fn escaped(path: &WorkPath) -> impl std::fmt::Display {
@@ -79,10 +81,11 @@ impl<'a> Remote<'a> {
         self.resumed.load(Ordering::Relaxed)
     }
 
-    /// Fails unless the folder is still there, for another lease to take up.
-    pub(crate) async fn is_kept(&self) -> anyhow::Result<()> {
+    /// What another lease would take up. It fails unless the folder is still there.
+    pub(crate) async fn kept_bytes(&self) -> anyhow::Result<u64> {
         ensure!(self.checks, "its provider's gpumart is too old to hand on a work folder");
-        self.page("/files").await.map(drop)
+        let files = self.list(None).await?.unwrap_or_default().files;
+        Ok(files.iter().fold(0, |total, file| total.saturating_add(file.bytes)))
     }
 
     fn route(&self, path: &WorkPath) -> String {
@@ -103,10 +106,10 @@ impl<'a> Remote<'a> {
     /// The files at or below a path, or `None` if there is nothing there.
     pub(crate) async fn list(&self, under: Option<&WorkPath>) -> anyhow::Result<Option<Listing>> {
         let asked = under.map(|under| format!("under={}&", escaped(under))).unwrap_or_default();
-        let (mut listing, mut cursor) = (Listing { files: Vec::new(), omitted: 0 }, String::new());
+        let (mut listing, mut cursor) = (Listing::default(), String::new());
         let mut path_bytes = 0;
         loop {
-            let FileList { page, omitted } = match self
+            let FileList { page, omitted, omitted_names } = match self
                 .page(&format!("/files?{asked}{cursor}"))
                 .await
             {
@@ -119,6 +122,9 @@ impl<'a> Remote<'a> {
                 |file: &FileEntry| under.is_none_or(|under| file.path.below(under).is_some());
             path_bytes += page.items.iter().map(|file| file.path.as_str().len()).sum::<usize>();
             listing.files.extend(page.items.into_iter().filter(is_asked));
+            if listing.omitted == 0 {
+                listing.omitted_names = omitted_names;
+            }
             listing.omitted = listing.omitted.saturating_add(omitted);
             let fits =
                 listing.files.len() <= Limits::MAX_CONTAINER_FILES && path_bytes <= MAX_PATHS_BYTES;

@@ -120,6 +120,31 @@ impl JobFile {
         Ok(file)
     }
 
+    /// Puts the values of `$NAME` and `${NAME}` into the paths that SkyPilot allows them in.
+    pub(crate) fn fill(&mut self, env: &BTreeMap<String, String>) {
+        let fill = |text: &str| {
+            let mut parts = text.split('$');
+            let start = parts.next().unwrap_or_default().to_owned();
+            parts.fold(start, |filled, part| {
+                let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+                let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+                let (name, rest) =
+                    braced.unwrap_or(part.split_at(part.find(is_end).unwrap_or(part.len())));
+                filled + &env.get(name).map_or(format!("${part}"), |value| format!("{value}{rest}"))
+            })
+        };
+        for path in self.workdir.iter_mut().chain(self.mounts.iter_mut().map(|(source, _)| source))
+        {
+            *path = path.to_str().map_or(path.clone(), |text| fill(text).into());
+        }
+        // The command ends with a place and a target for each mount.
+        self.command
+            .iter_mut()
+            .rev()
+            .take(2 * self.mounts.len())
+            .for_each(|word| *word = fill(word));
+    }
+
     fn warn(&mut self, node: Option<&Node>, why: &'static str) {
         self.note(node, why, false);
     }

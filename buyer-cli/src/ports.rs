@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{client::Client, terminal::note};
 
-/// A QUIC connection carries 256 streams, and payments need one of them.
+/// A container takes 256, and this leaves some for `exec` and ssh.
 const MAX_CONNECTIONS: usize = 224;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 

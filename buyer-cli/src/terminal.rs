@@ -61,6 +61,17 @@ pub fn eth(wei: u128) -> String {
     format!("{}.{:0<2}", wei / 10u128.pow(18), fraction.trim_end_matches('0'))
 }
 
+/// The first few of `total` names, safe to print.
+pub(crate) fn some_of(names: &[String], total: usize) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| printable(name)).collect();
+    match total.saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        more if shown.is_empty() => format!("{more} names"),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
 /// Such as `3 files, 1.20 MiB`.
 pub(crate) fn amount(files: usize, bytes: u64) -> String {
     format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, HumanBytes(bytes))

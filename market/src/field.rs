@@ -141,7 +141,7 @@ impl Name {
                 name.variant.push("sxm".to_owned());
             } else if is_memory || word.starts_with("hbm") || matches!(word, "pcie" | "nvl") {
                 name.variant.push(word.to_owned());
-            } else if !matches!(word, "nvidia" | "geforce" | "tesla") {
+            } else if !matches!(word, "nvidia" | "geforce" | "tesla" | "quadro" | "generation") {
                 name.model.push_str(word);
             }
         }
@@ -174,6 +174,7 @@ mod tests {
             ("L40S", "L4", false),
             ("RTX 4090", "NVIDIA GeForce RTX_4090", true),
             ("RTX 4090", "rtx4090", true),
+            ("Quadro RTX 8000", "rtx8000", true),
             ("RTX 3060 Ti", "RTX 3060", false),
         ] {
             assert_eq!(is_model(held, wanted), matches, "{wanted} against {held}");

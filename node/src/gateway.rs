@@ -20,6 +20,7 @@ use gpumart_payments::x402;
 use gpumart_protocol::{Label, PeerKey, Usdc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
 use crate::{
     OfferView, Peer,
@@ -37,6 +38,8 @@ const ADVERTISED_S: u64 = 60;
 #[derive(Clone)]
 struct Gateway {
     peer: Peer,
+    /// Carries what is long or large, on connections that no payment waits behind.
+    bulk: Arc<OnceCell<Peer>>,
     store: Arc<Store>,
 }
 
@@ -47,7 +50,7 @@ pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
         .route("/v1/providers/{provider}/v1/leases", any(forward::lease_call))
         .route("/v1/providers/{provider}/v1/leases/{*rest}", any(forward::lease_call))
         .route("/v1/providers/{provider}/v1/shares/{*rest}", any(forward::share_call))
-        .with_state(Gateway { peer, store })
+        .with_state(Gateway { peer, bulk: Arc::default(), store })
 }
 
 /// Where a node's gateway is. It tells its peers, who know only its libp2p address.

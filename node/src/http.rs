@@ -1,6 +1,7 @@
 //! HTTP/1.1 on libp2p streams and on TCP. A stream carries one request, which may turn it into a
 //! [`tunnel`].
 
+pub mod contain;
 mod error;
 pub mod transfer;
 pub mod tunnel;

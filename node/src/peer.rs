@@ -3,7 +3,11 @@
 mod streams;
 mod swarm;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use axum::{body::Body, extract::Request, response::Response};
@@ -15,13 +19,15 @@ use libp2p::{
     swarm::dial_opts::DialOpts,
 };
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio_util::compat::FuturesAsyncReadCompatExt;
+use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
 use self::swarm::{Command, Driver};
 use crate::{Network, http};
 
 /// The bound on waiting commands, on gossip that waits to be checked, and on unserved streams.
 const QUEUE: usize = 1024;
+/// Our streams to one peer at once, which leaves it some of the 1,024 that it serves.
+const MAX_STREAMS: usize = 768;
 /// A dial and a stream's negotiation, at their slowest.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -88,6 +94,8 @@ pub struct Peer {
     network: Arc<Network>,
     commands: mpsc::Sender<Command>,
     addresses: watch::Receiver<Vec<Multiaddr>>,
+    /// Each open stream holds a reference to its peer's entry.
+    streams: Arc<Mutex<HashMap<PeerId, Arc<()>>>>,
 }
 
 impl Peer {
@@ -108,7 +116,13 @@ impl Peer {
         }
         let (id, addresses) = (driver.peer_id(), driver.addresses.subscribe());
         tokio::spawn(driver.run(command_receiver));
-        let peer = Self { id, network: Arc::new(network.clone()), commands, addresses };
+        let peer = Self {
+            id,
+            network: Arc::new(network.clone()),
+            commands,
+            addresses,
+            streams: Arc::default(),
+        };
         Ok((peer, Inbox { events, streams }))
     }
 
@@ -140,13 +154,26 @@ impl Peer {
 
     /// Sends one HTTP request on a stream of its own. The caller bounds the wait for the answer.
     pub async fn request(&self, to: &Contact, request: Request<Body>) -> anyhow::Result<Response> {
-        let mut to = to.clone();
+        let (slot, mut to) = (self.slot(to.peer)?, to.clone());
         to.addresses.retain(|address| self.network.check_address(address).is_ok());
         let (reply, stream) = oneshot::channel();
         self.command(Command::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
-        http::exchange(stream.context("the connection closed")??.compat(), request).await
+        let stream = stream.context("the connection closed")??.compat();
+        http::exchange(InspectReader::new(stream, move |_| _ = Arc::as_ptr(&slot)), request).await
+    }
+
+    /// A place among our streams to a peer, for as long as it is kept.
+    fn slot(&self, peer: PeerId) -> anyhow::Result<Arc<()>> {
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        streams.retain(|_, slots| Arc::strong_count(slots) > 1);
+        let slots = streams.entry(peer).or_default();
+        anyhow::ensure!(
+            Arc::strong_count(slots) <= MAX_STREAMS,
+            "{MAX_STREAMS} streams to it are open"
+        );
+        Ok(slots.clone())
     }
 
     async fn command(&self, command: Command) {

@@ -141,13 +141,22 @@ pub struct FileEntry {
 }
 
 /// A work folder's files.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileList {
     /// The files. A WASI job's fit on one page.
     #[serde(flatten)]
     pub page: Page<FileEntry>,
     /// How many links, and files whose names no [`WorkPath`] can hold, are left out.
     pub omitted: usize,
+    /// The first few of those, made printable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub omitted_names: Vec<String>,
+}
+
+impl<T> Default for Page<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), next: None }
+    }
 }
 
 /// One page of a list.

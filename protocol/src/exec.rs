@@ -4,7 +4,7 @@
 //! kind (1) | length (u32, big-endian) | bytes
 //! ```
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,9 @@ use crate::{Invalid, log::Stream};
 
 /// The most bytes in one packet.
 pub const MAX_PACKET_BYTES: usize = 64 * 1024;
+
+/// A command that is silent for this long sends output with no bytes.
+pub const HEARTBEAT: Duration = Duration::from_secs(3);
 
 /// What to run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use gpumart_node::{Event, Multiaddr, Peer, ask, clock};
-use gpumart_protocol::{Announcement, Host, Identity, Label, Offer, Signed};
+use gpumart_protocol::{Announcement, Host, Identity, Job, Label, Offer, Signed};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, timeout_at},
@@ -33,6 +33,7 @@ impl Announcer {
         mut stock: watch::Receiver<Stock>,
         mut events: mpsc::Receiver<Event>,
     ) {
+        let runtimes = self.host.runtimes.clone();
         loop {
             tokio::select! {
                 Ok(()) = stock.changed() => {}
@@ -42,6 +43,9 @@ impl Announcer {
                 () = sleep(REPEAT_EVERY) => {}
             }
             let offers = stock.borrow_and_update().offers();
+            let is_engine_away = stock.borrow().is_engine_away;
+            self.host.runtimes.clone_from(&runtimes);
+            self.host.runtimes.retain(|runtime| !(is_engine_away && **runtime == *Job::CONTAINER));
             if let Err(error) = self.announce(offers).await {
                 tracing::error!("cannot announce this host: {error}");
             }

@@ -23,6 +23,7 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
 
 use crate::{
     job::WorkerJob,
@@ -151,9 +152,22 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
 }
 
+/// Runs work that reads a whole folder. A job can make that slow and large, so it takes turns.
+async fn walking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    static TURNS: Semaphore = Semaphore::const_new(4);
+    let turn = TURNS.acquire().await;
+    blocking(move || (work(), turn).0).await
+}
+
 fn folder_error(error: std::io::Error) -> ApiError {
     if error.kind() == std::io::ErrorKind::NotFound {
-        return ApiError::new(StatusCode::GONE, "gone", "the lease's files are no longer kept");
+        return ApiError::new(
+            StatusCode::GONE,
+            "gone",
+            "the lease's files are no longer kept, or a later lease has taken them up",
+        );
     }
     ApiError::internal(error)
 }

@@ -7,11 +7,12 @@
 mod cdi;
 mod image;
 mod kit;
+mod measure;
 mod network;
 mod probe;
 mod sandbox;
 
-use std::{net::Ipv4Addr, path::PathBuf};
+use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use bollard::{API_DEFAULT_VERSION, Docker, errors::Error};
@@ -26,6 +27,8 @@ use crate::policy::ImagePattern;
 
 /// For one call. Removing a large container takes long.
 const CALL_TIMEOUT_S: u64 = 600;
+const WATCH_EVERY: Duration = Duration::from_secs(3);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How an operator has containers run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -40,6 +43,8 @@ pub struct Containers {
     pub internet: Option<Internet>,
     /// The images that may run, or none for any.
     pub images: Vec<ImagePattern>,
+    /// Whether a buyer may name a registry that is not well known.
+    pub any_registry: bool,
     /// Whether any buyer may name a registry on this host or on its private network.
     pub local_registries: bool,
     /// What pulled images may take between them.
@@ -83,6 +88,15 @@ impl Engine {
         };
         let docker = docker.await.with_context(|| format!("no engine answers at {socket}"))?;
         Ok(Self { docker, setup })
+    }
+
+    /// Tells `report`, for ever, whether the engine answers.
+    pub(crate) async fn watch(setup: Setup, report: impl Fn(bool)) {
+        loop {
+            tokio::time::sleep(WATCH_EVERY).await;
+            let connected = tokio::time::timeout(WATCH_TIMEOUT, Self::connect(setup.clone())).await;
+            report(matches!(connected, Ok(Ok(_))));
+        }
     }
 }
 

@@ -16,6 +16,7 @@ use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
 use gpumart_protocol::{
     Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Score, Usdc,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     sync::{oneshot, watch},
     task::{JoinHandle, JoinSet},
@@ -25,7 +26,7 @@ use crate::{
     Inventory,
     announcer::{Announcer, confirm},
     api,
-    container::{self, Containers},
+    container::{self, Containers, Engine},
     control::Control,
     gas::GasPolicy,
     inventory::Resources,
@@ -97,6 +98,9 @@ impl Provider {
             "network {} allows no simulated GPUs",
             network.id
         );
+        // Each connection into a container takes one, and the usual soft limit is 1,024.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let (folder, lock) = home.claim("provider")?;
         let peer_key = Secret::load_or_create(&folder.join("identity.key"))?;
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
@@ -134,6 +138,8 @@ impl Provider {
             network: network.id.clone(),
             host: host.clone(),
             policy: Policy {
+                any_registry: config.containers.as_ref().is_some_and(|it| it.any_registry),
+                has_real_cards: !simulated,
                 images: config.containers.map(|chosen| chosen.images).unwrap_or_default(),
                 refused_payers: config.refused_payers,
             },
@@ -150,6 +156,7 @@ impl Provider {
         let (router, mut tasks) = (api::router(leases.clone()), JoinSet::new());
         tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
         tasks.spawn(Control { leases: leases.clone(), folder }.start()?);
+        tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(keep_house(leases.clone(), config.claim_every));
         if let Some(listener) = http {
@@ -220,6 +227,22 @@ async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
         }
     };
     tokio::join!(claim, leases.world.sweep_files());
+}
+
+/// Offers containers only while the engine answers.
+async fn watch_engine(leases: Arc<Leases<Machine>>) {
+    let Some(setup) = leases.world.site.containers.clone() else { return };
+    let report = |answers: bool| {
+        leases.stock.send_if_modified(|stock| {
+            match (std::mem::replace(&mut stock.is_engine_away, !answers), answers) {
+                (false, false) => tracing::warn!("containers are not offered: the engine is away"),
+                (true, true) => tracing::info!("the engine is back"),
+                _ => return false,
+            }
+            true
+        });
+    };
+    Engine::watch(setup, report).await;
 }
 
 /// What this host can give its workers. An engine that fails its trial is named, and left out.

@@ -21,11 +21,16 @@ use std::{
 };
 
 use gpumart_node::http::tunnel;
-use gpumart_protocol::{Job, exec::Packet};
+use gpumart_protocol::{
+    Job,
+    exec::{self, Packet},
+    log,
+};
 use rustix::process::{getgid, getuid};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpStream, unix::pipe},
+    time::timeout,
 };
 
 use self::process::{Children, Launch, Streams};
@@ -155,7 +160,14 @@ async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()>
         }
     };
     let tell = async {
-        while let Some(packet) = output.recv().await {
+        loop {
+            // Only a write shows that a caller has gone, while its input waits for the command.
+            let next = timeout(exec::HEARTBEAT, output.recv()).await;
+            let Some(packet) =
+                next.unwrap_or(Some(Packet::Output(log::Stream::Stdout, Vec::new())))
+            else {
+                break;
+            };
             tunnel::write_packet(&mut to, &packet).await?;
             if matches!(packet, Packet::Exit(_)) && !is_job {
                 break;

@@ -177,9 +177,11 @@ impl JobFolder {
         self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
+    /// A job can nest folders deeper than the standard library's recursion survives.
     pub(crate) async fn remove(&self) {
-        if let Err(error) = tokio::fs::remove_dir_all(&self.0).await {
-            tracing::warn!("cannot delete {}: {error}", self.0.display());
+        match tokio::process::Command::new("rm").arg("-rf").arg(&self.0).status().await {
+            Ok(status) if status.success() => {}
+            failed => tracing::warn!("cannot delete {}: {failed:?}", self.0.display()),
         }
     }
 

@@ -7,6 +7,31 @@ use gpumart_node::http::ApiError;
 use gpumart_protocol::{Address, Image, Invalid};
 use serde::{Deserialize, Serialize};
 
+/// An engine follows a registry's redirects from the host's own network, so by default only these
+/// are asked. One that begins with a dot stands for the hosts below it.
+const WELL_KNOWN_REGISTRIES: [&str; 12] = [
+    "docker.io",
+    "ghcr.io",
+    "nvcr.io",
+    "quay.io",
+    "gcr.io",
+    ".gcr.io",
+    ".pkg.dev",
+    "public.ecr.aws",
+    "mcr.microsoft.com",
+    ".azurecr.io",
+    "registry.gitlab.com",
+    "registry.k8s.io",
+];
+
+pub(crate) fn is_well_known(registry: &str) -> bool {
+    let is_amazons = matches!(registry.split('.').collect::<Vec<_>>()[..], [_, "dkr", "ecr", region, "amazonaws", "com"] if !region.starts_with("s3"));
+    let is = |known: &&str| {
+        if known.starts_with('.') { registry.ends_with(known) } else { registry == *known }
+    };
+    is_amazons || WELL_KNOWN_REGISTRIES.iter().any(is)
+}
+
 /// Images that may run: `nvcr.io/*`, `pytorch/*`, a repository, or one version of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ImagePattern {
@@ -44,15 +69,23 @@ impl ImagePattern {
 pub(crate) struct Policy {
     /// Empty for any.
     pub(crate) images: Vec<ImagePattern>,
+    pub(crate) any_registry: bool,
+    /// A real slice has no MIG instance, and so no device to give a container.
+    pub(crate) has_real_cards: bool,
     pub(crate) refused_payers: Vec<Address>,
 }
 
 impl Policy {
-    pub(crate) fn check_image(&self, image: &Image) -> Result<(), ApiError> {
-        if self.images.is_empty() || self.images.iter().any(|pattern| pattern.admits(image)) {
-            return Ok(());
-        }
-        let message = format!("this host runs only some images, and not {image}");
+    pub(crate) fn check_container(&self, image: &Image, is_slice: bool) -> Result<(), ApiError> {
+        let message = match &self.images[..] {
+            _ if is_slice && self.has_real_cards => {
+                "this host runs containers on whole cards".into()
+            }
+            [] if self.any_registry || is_well_known(image.registry()) => return Ok(()),
+            [] => format!("this host pulls only from well-known registries, and not {image}"),
+            patterns if patterns.iter().any(|pattern| pattern.admits(image)) => return Ok(()),
+            _ => format!("this host runs only some images, and not {image}"),
+        };
         Err(ApiError::new(StatusCode::FORBIDDEN, "image_refused", message))
     }
 
@@ -68,6 +101,22 @@ impl Policy {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn by_default_only_well_known_registries_are_asked() {
+        let admits =
+            |image: &str| Policy::default().check_container(&image.parse().unwrap(), false).is_ok();
+        assert!(
+            ["ubuntu", "eu.gcr.io/a/b", "1.dkr.ecr.eu-west-1.amazonaws.com/a"]
+                .into_iter()
+                .all(admits)
+        );
+        assert!(
+            !["127.0.0.1:5000/a", "evilgcr.io/a", "ghcr.io:81/a", "a.dkr.ecr.s3.amazonaws.com/a"]
+                .into_iter()
+                .any(admits)
+        );
+    }
 
     #[test]
     fn a_pattern_admits_what_it_names_and_no_lookalike() {

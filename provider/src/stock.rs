@@ -49,6 +49,8 @@ pub(crate) struct Stock {
     pub(crate) paused: Option<&'static str>,
     /// Why its operator does.
     pub(crate) closed: Option<&'static str>,
+    /// Whether containers cannot start for now.
+    pub(crate) is_engine_away: bool,
 }
 
 impl Stock {
@@ -66,7 +68,7 @@ impl Stock {
                 }
             }
         }
-        Self { shapes, leased: BTreeMap::new(), paused: None, closed: None }
+        Self { shapes, leased: BTreeMap::new(), paused: None, closed: None, is_engine_away: false }
     }
 
     /// Why nothing is sold.

@@ -20,9 +20,12 @@ use cap_std::{
 use gpumart_protocol::{
     Limits, WorkPath,
     api::{FileEntry, FileList, Page},
+    printable,
 };
 
 pub(crate) use self::usage::{Bounds, Uploads, Usage, deleted_but_open_bytes};
+
+const OMITTED_NAMED: usize = 8;
 
 pub(crate) struct WorkDir(Dir);
 
@@ -47,7 +50,8 @@ impl WorkDir {
         most: usize,
     ) -> io::Result<FileList> {
         let after = Path::new(cursor.map_or("", WorkPath::as_str));
-        let (mut items, mut omitted, mut next) = (Vec::<FileEntry>::new(), 0, None);
+        let (mut items, mut next) = (Vec::<FileEntry>::new(), None);
+        let (mut omitted, mut omitted_names) = (0, Vec::new());
         let mut waiting = match under.map(WorkPath::as_str) {
             Some(path) => self.0.symlink_metadata(path).map(|_| vec![PathBuf::from(path)])?,
             None => self.children(Path::new("")),
@@ -58,6 +62,10 @@ impl WorkDir {
                 continue;
             }
             let Ok(metadata) = self.0.symlink_metadata(&path) else { continue };
+            // A link that was asked for by name stands for its file, if that is in the folder.
+            let is_asked = under.is_some_and(|under| path == Path::new(under.as_str()));
+            let linked = is_asked.then(|| self.0.metadata(&path).ok()).flatten();
+            let metadata = linked.filter(Metadata::is_file).unwrap_or(metadata);
             match path.to_str().and_then(|path| path.parse().ok()) {
                 Some(_) if metadata.is_dir() => waiting.extend(self.children(&path)),
                 _ if path <= after => {}
@@ -66,11 +74,16 @@ impl WorkDir {
                     break;
                 }
                 Some(path) if metadata.is_file() => items.push(entry(path, &metadata)),
-                _ => omitted += 1,
+                _ => {
+                    omitted += 1;
+                    omitted_names.extend(
+                        (omitted <= OMITTED_NAMED).then(|| printable(&path.to_string_lossy())),
+                    );
+                }
             }
         }
         items.sort();
-        Ok(FileList { page: Page { items, next }, omitted })
+        Ok(FileList { page: Page { items, next }, omitted, omitted_names })
     }
 
     /// Last first.
@@ -231,6 +244,19 @@ mod tests {
         assert_eq!(all(None, 1), paths);
         assert_eq!(all(Some("a"), 2), paths[..3]);
         assert_eq!(all(Some("a/c"), 2), ["a/c"]);
+    }
+
+    #[test]
+    fn a_container_is_charged_for_its_blocks_and_once_for_a_linked_file() {
+        let work = tempfile::tempdir().unwrap();
+        let bytes = || WorkDir::open(work.path()).unwrap().usage(Bounds::CONTAINER).bytes >> 20;
+        fs::write(work.path().join("a"), vec![1; 3 << 20]).unwrap();
+        fs::hard_link(work.path().join("a"), work.path().join("b")).unwrap();
+        assert_eq!(bytes(), 3);
+        let (empty, keep) =
+            (File::create(work.path().join("c")), rustix::fs::FallocateFlags::KEEP_SIZE);
+        rustix::fs::fallocate(empty.unwrap(), keep, 0, 4 << 20).unwrap();
+        assert_eq!(bytes(), 7);
     }
 
     #[test]

@@ -37,6 +37,9 @@ pub(super) struct ContainerFlags {
     /// Run only these images, such as 'nvcr.io/*', 'pytorch/*' or ubuntu
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     allow_image: Vec<ImagePattern>,
+    /// Pull from any registry on the internet, and not only the well-known ones
+    #[arg(long, conflicts_with = "allow_image")]
+    any_registry: bool,
     /// What the images that leases pull may take between them
     #[arg(long, value_name = "SIZE", default_value = "100GiB", value_parser = parse_mib)]
     image_cache: u64,
@@ -83,6 +86,7 @@ impl ContainerFlags {
             runtime: self.oci_runtime,
             internet: self.internet.then_some(Internet { dns: self.dns, mbps: self.bandwidth }),
             images: self.allow_image,
+            any_registry: self.any_registry || network.loopback_only,
             local_registries: network.loopback_only,
             cache_mib: self.image_cache,
             pull_deadline_s: self.pull_deadline.as_secs().max(1),

@@ -56,6 +56,15 @@ impl Market {
         self.call(home, &format!("exec box -- sh -c {}", quoted(script)))
     }
 
+    /// Starts a command of `buyer`'s in a shell that has first done `step`.
+    fn spawn_after(&self, step: &str, line: &str) -> Process {
+        let (command, mut shell) = (self.command("buyer", line), Command::new("sh"));
+        shell.args(["-c", &format!("{step}; exec \"$@\""), "sh"]).arg(command.get_program());
+        shell.args(command.get_args());
+        shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Process::spawn(shell, self.scratch.path())
+    }
+
     /// Runs a script on this side, in the market's folder.
     fn shell(&self, script: &str) -> Process {
         let mut shell = Command::new("bash");

@@ -43,6 +43,15 @@ fn folders_go_both_ways_whole_and_a_second_copy_sends_nothing() {
         0
     );
 
+    // A copy under a new name is resumed, and not nested. Any other folder is copied into.
+    for line in ["data box:input", "box:input renamed-folder"] {
+        assert_eq!((cp(line)[2].clone(), cp(line)[2].clone()), (json!(0), json!(3_000_009)));
+    }
+    cp("data/deep box:input");
+    cp("data/deep/. box:flat/");
+    cp("box:flat/. back");
+    assert!(market.path("back/big.bin").exists() && market.path("renamed-folder/deep").exists());
+
     // The same length is not the same file.
     market.write("other", "#!/bin/XX");
     cp("other 'box:data/go 50% é.sh'");
@@ -105,6 +114,8 @@ fn paths_links_and_sizes_that_leave_the_folder_are_refused() {
         ("box:up/wallet.key stolen", "the lease has no up/wallet.key"),
         ("box:up stolen", "not copied: 1 links"),
         ("project/kept box:up/planted", "cannot upload up/planted"),
+        ("buyer/buyer/wallet.key box:", "gpumart keeps keys there"),
+        ("half project/../half box:", "would both be copied"),
         ("box:nothing .", "the lease has no nothing"),
         ("large half", "LEASE:PATH"),
     ] {

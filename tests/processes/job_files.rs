@@ -38,8 +38,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
             read["choices"]
         ]),
         json!([["H100"], 8, ["resources.infra"], true, [
-            { "query": "gpu=H100 slice=none ram>=7630MiB internet=true", "count": 8, "max_price": "2.50" },
-            { "query": "vram>=22889MiB slice=none ram>=61036MiB internet=true", "count": 1, "max_price": "20.00" },
+            { "query": "gpu=H100 slice=none ram>=8192MiB internet=true", "count": 8, "max_price": "2.50" },
+            { "query": "vram>=22889MiB slice=none ram>=65536MiB internet=true", "count": 1, "max_price": "20.00" },
         ]])
     );
     assert!(!(read.to_string() + &call(TASK, "").stdout).contains("hf_in_the_file"));

@@ -15,7 +15,7 @@ use crate::{
     buyer::Lease,
     files::{Download, Listing, Remote},
     session::Session,
-    terminal::{Stages, amount, facts, note, print, print_json, show_receipt},
+    terminal::{Stages, amount, facts, note, print, print_json, show_receipt, some_of},
 };
 
 /// What `run` exits with when gpumart, and not the job, has failed.
@@ -26,7 +26,8 @@ const TIME_LIMIT_EXIT_CODE: u8 = 124;
 const KILLED_EXIT_CODE: u8 = 137;
 /// As a shell shows one that was told to end.
 const STOPPED_EXIT_CODE: u8 = 143;
-/// Folders that tools fill, and that hold code which this machine would run unasked.
+/// Folders that tools fill, and that hold code which this machine would run unasked. A WASI job's
+/// outputs lack only the first.
 const NOT_OUTPUTS: [&str; 4] = [".git", ".venv", "__pycache__", "node_modules"];
 const FILES_SHOWN: usize = 5;
 pub(super) const DEFAULT_OUT: &str = "gpumart-out";
@@ -78,7 +79,12 @@ pub(super) async fn conclude(
     let (receipt, saved) =
         tokio::join!(session.finish(), save_outputs(session, terms, &out, stages));
     stages.end();
-    let (files, fault) = match saved.context("cannot save the job's files") {
+    let (files, fault) = match saved.with_context(|| {
+        format!(
+            "cannot save the job's files (`gpumart attach {} --out DIR` tries again)",
+            session.id
+        )
+    }) {
         Ok(files) => (files, None),
         Err(fault) => (Vec::new(), Some(fault)),
     };
@@ -111,25 +117,32 @@ async fn save_outputs(
 ) -> anyhow::Result<Vec<PathBuf>> {
     let Some(uploaded) = session.uploaded() else { return Ok(Vec::new()) };
     let remote = Remote::of(&session.client).await?;
-    let Some(Listing { files, mut omitted }) = remote.list(None).await? else {
-        return Ok(Vec::new());
-    };
+    let Listing { files, mut omitted, mut omitted_names } =
+        remote.list(None).await?.unwrap_or_default();
     let (mut wanted, mut room) = (Vec::new(), terms.limits.disk_mib.saturating_mul(MIB));
     let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
     let mut caches = BTreeSet::new();
     for file in files.into_iter().filter(|file| !uploaded.contains(file)) {
-        let is_in = |folder: &&str| file.path.as_str().rsplit('/').skip(1).any(|it| it == *folder);
-        if let Some(folder) = NOT_OUTPUTS.into_iter().find(is_in).filter(|_| is_container) {
+        let is_in =
+            |folder: &&str| file.path.as_str().split('/').any(|it| it.eq_ignore_ascii_case(folder));
+        let left_out = if is_container { &NOT_OUTPUTS[..] } else { &NOT_OUTPUTS[..1] };
+        if let Some(folder) = left_out.iter().copied().find(is_in) {
             caches.insert(folder);
         } else if let Some(left) = room.checked_sub(file.bytes) {
             room = left;
             wanted.push(Download { to: file.path.as_str().into(), file });
         } else {
             omitted = omitted.saturating_add(1);
+            omitted_names.push(file.path.to_string());
         }
     }
     let remarks = [
-        (omitted > 0).then(|| format!("{omitted} links, odd names or files past the disk limit")),
+        (omitted > 0).then(|| {
+            format!(
+                "{}: links, odd names or files past the disk limit",
+                some_of(&omitted_names, omitted)
+            )
+        }),
         (!caches.is_empty())
             .then(|| format!("{}: see `gpumart cp`", Vec::from_iter(caches).join(", "))),
     ];

@@ -7,12 +7,13 @@ use clap::Args;
 use gpumart_protocol::{Job, MIB, Terms, WorkPath, printable};
 use indicatif::HumanBytes;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::Context;
 use crate::{
     buyer::Buyer,
     files::{Download, Remote, Scan},
-    terminal::{Stages, amount, facts, note, print_json},
+    terminal::{Stages, amount, facts, note, print_json, some_of},
 };
 
 /// Copy files or folders to or from a lease's work folder. Run again, it resumes
@@ -33,6 +34,8 @@ struct There<'a> {
     /// `None` for the folder itself.
     path: Option<WorkPath>,
     is_folder: bool,
+    /// Whether it ends in `/.`, and so stands for what is in it.
+    is_contents: bool,
 }
 
 impl<'a> There<'a> {
@@ -49,7 +52,12 @@ impl<'a> There<'a> {
         );
         let names: Vec<_> = typed.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
         let path = (!names.is_empty()).then(|| names.join("/").parse()).transpose()?;
-        Ok(Some(Self { lease, is_folder: path.is_none() || typed.ends_with('/'), path }))
+        Ok(Some(Self {
+            lease,
+            is_folder: path.is_none() || typed.ends_with('/'),
+            is_contents: typed.ends_with("/."),
+            path,
+        }))
     }
 }
 
@@ -86,10 +94,15 @@ impl Cp {
             .terms
             .context("the lease has no terms")?
             .open::<Terms>(&context.network.id)?;
+        let command = format!("{:?}{:?}", std::env::current_dir()?, self.paths);
+        let digest: String =
+            Sha256::digest(command).iter().take(8).map(|it| format!("{it:02x}")).collect();
         let copy = Copy {
             remote: Remote::of(&session.client).await?,
             terms: &terms,
             stages: Stages::default(),
+            keys: Scan::key_folders(&context.home),
+            renames: buyer.file(session.id, &format!("cp-{digest}"))?,
         };
         let Copied { files, bytes, refused } = match &to {
             Some(to) => copy.up(sources, to).await?,
@@ -104,12 +117,12 @@ impl Cp {
             "copied",
             format!("{}{}", amount(files, bytes), earlier.unwrap_or_default()),
         )]));
-        ensure!(refused == 0, "not copied: {refused} links, special files or odd names");
         if context.json {
-            print_json(
-                &json!({ "lease": session.id, "files": files, "bytes": bytes, "resumed_bytes": resumed }),
-            )?;
+            print_json(&json!({
+                "lease": session.id, "files": files, "bytes": bytes, "resumed_bytes": resumed, "refused": refused,
+            }))?;
         }
+        ensure!(refused == 0, "not copied: {refused} links, special files or odd names");
         Ok(())
     }
 }
@@ -118,39 +131,47 @@ struct Copy<'a> {
     remote: Remote<'a>,
     terms: &'a Terms,
     stages: Stages,
-}
-
-/// Whether a source goes into a folder that is there. One of its own name is taken to be its copy,
-/// so that the same command again resumes, and does not nest.
-fn goes_into(folder_name: Option<&str>, source_name: &str, source_is_folder: bool) -> bool {
-    !(source_is_folder && folder_name == Some(source_name))
+    keys: Vec<PathBuf>,
+    /// A file that is there if this same command once made its destination.
+    renames: PathBuf,
 }
 
 impl Copy<'_> {
+    /// As for `cp -r`, a source goes into a folder that is there. But if this command made that
+    /// folder, it is the copy, to be resumed.
+    fn goes_into(&self, is_there: bool, source_is_folder: bool) -> anyhow::Result<bool> {
+        if source_is_folder && !is_there {
+            std::fs::write(&self.renames, "")?;
+        }
+        Ok(is_there && !(source_is_folder && self.renames.exists()))
+    }
+
     async fn up(&self, sources: &[String], to: &There<'_>) -> anyhow::Result<Copied> {
         let (mut scan, mut present) = (Scan::default(), Vec::new());
         let exists_as_folder = !to.is_folder
             && self.remote.list(to.path.as_ref()).await?.is_some_and(|there| {
                 there.files.first().is_none_or(|file| Some(&file.path) != to.path.as_ref())
             });
-        for source in sources.iter().map(Path::new) {
-            // `.` has no name, and stands for what is in it.
-            let name = source.file_name().map(|name| name.to_string_lossy());
-            let is_into = |name: &&str| {
-                let folder = to.path.as_ref().map(WorkPath::name);
-                to.is_folder
-                    || sources.len() > 1
-                    || (exists_as_folder && goes_into(folder, name, source.is_dir()))
-            };
-            let path = match (name.as_deref().filter(is_into), &to.path) {
+        for typed in sources {
+            // `.` and `DIR/.` have no name, and stand for what is in them.
+            let source = Path::new(typed);
+            let name = source
+                .file_name()
+                .filter(|_| !typed.ends_with("/."))
+                .map(|it| it.to_string_lossy());
+            let is_into = to.is_folder
+                || sources.len() > 1
+                || self.goes_into(exists_as_folder, source.is_dir())?;
+            let path = match (name.as_deref().filter(|_| is_into), &to.path) {
                 (Some(name), Some(folder)) => Some(format!("{folder}/{name}").parse()?),
                 (Some(name), None) => Some(name.parse()?),
                 (None, path) => path.clone(),
             };
-            scan.add(source, path.as_ref(), false, &[])?;
+            scan.add(source, path.as_ref(), false, &self.keys)?;
             present
                 .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
         }
+        check_apart(scan.uploads.iter().map(|upload| Path::new(upload.path.as_str())))?;
         let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
         ensure!(
             bytes <= disk_mib.saturating_mul(MIB),
@@ -166,23 +187,27 @@ impl Copy<'_> {
     async fn down(&self, sources: &[There<'_>], target: &Path) -> anyhow::Result<Copied> {
         let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
         let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
-        for There { path, .. } in sources {
+        for There { path, is_contents, .. } in sources {
             let listing = self.remote.list(path.as_ref()).await?;
             let listing = listing.with_context(|| {
                 format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
             })?;
             let is_file =
                 listing.files.first().is_some_and(|file| Some(&file.path) == path.as_ref());
-            let name = path.as_ref().map_or("", WorkPath::name);
-            let folder = target.file_name().and_then(|name| name.to_str());
-            let mut base = PathBuf::new();
-            if is_folder || (target.is_dir() && goes_into(folder, name, !is_file)) {
-                base.push(name);
-            } else if is_file {
-                base.push(target.file_name().context("the destination has no name")?);
-                out = Path::new(".").join(target.parent().unwrap_or(target));
+            if listing.omitted > 0 {
+                let names = some_of(&listing.omitted_names, listing.omitted);
+                note(&facts([("refused", format!("{names}: links, special files or odd names"))]));
             }
             refused = listing.omitted.saturating_add(refused);
+            let mut base = PathBuf::new();
+            if is_folder || self.goes_into(target.is_dir(), !is_file)? {
+                base.extend(path.as_ref().filter(|_| !is_contents).map(WorkPath::name));
+            } else if is_file {
+                // A link that the user names is the user's own to follow.
+                let target = target.canonicalize().unwrap_or(target.to_owned());
+                base.push(target.file_name().context("the destination has no name")?);
+                out = Path::new(".").join(target.parent().unwrap_or(&target));
+            }
             // Whatever else is listed beside a file is not that file.
             for file in listing.files.into_iter().take(if is_file { 1 } else { usize::MAX }) {
                 let rest =
@@ -193,10 +218,23 @@ impl Copy<'_> {
                 wanted.push(Download { file, to });
             }
         }
+        check_apart(wanted.iter().map(|download| &*download.to))?;
+        ensure!(
+            refused == 0 || !wanted.is_empty(),
+            "not copied: {refused} links, special files or odd names"
+        );
         let (files, bytes) = (wanted.len(), Download::total_bytes(&wanted));
         let bar = self.stages.begin_bar("fetching", &amount(files, bytes), bytes);
         self.remote.download(&wanted, &self.terms.limits, &out, &bar).await?;
         Ok(Copied { files, bytes, refused })
+    }
+}
+
+fn check_apart<'a>(mut places: impl Iterator<Item = &'a Path>) -> anyhow::Result<()> {
+    let mut taken = std::collections::HashSet::new();
+    match places.find(|place| !taken.insert(*place)) {
+        Some(place) => bail!("two files would both be copied to {}", place.display()),
+        None => Ok(()),
     }
 }
 

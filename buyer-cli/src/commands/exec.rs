@@ -26,14 +26,16 @@ use tokio::{
 use super::{Context, values::parse_variable};
 use crate::{
     buyer::Buyer,
+    client::{ANSWER_TIMEOUT, within},
     stdio,
     terminal::{note, print_json},
 };
 
 /// As a shell exits for a command that it cannot find.
 const NOT_FOUND_EXIT_CODE: u8 = 127;
-/// As a shell shows a process that wrote to a closed pipe, and one that was told to end.
+/// As a shell shows a process that wrote to a closed pipe, and those that signals ended.
 const CLOSED_PIPE_EXIT_CODE: u8 = 141;
+const INTERRUPTED_EXIT_CODE: u8 = 130;
 const TERMINATED_EXIT_CODE: u8 = 143;
 /// Of each stream, in a JSON result.
 const MAX_KEPT_BYTES: usize = 64 << 20;
@@ -83,14 +85,13 @@ impl Exec {
             };
 
         let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let raw = terminal.and_then(|_| RawMode::enter());
         let mut kept = [Vec::new(), Vec::new()];
         let listen = async {
             loop {
-                match read_packet(&mut from)
-                    .await
-                    .context("the connection to the container was lost")?
-                {
+                let next = within(ANSWER_TIMEOUT, async { Ok(read_packet(&mut from).await?) });
+                match next.await.context("the connection to the container was lost")? {
                     Packet::Output(stream, bytes) if context.json => {
                         let kept = &mut kept[usize::from(stream == Stream::Stderr)];
                         kept.extend(bytes);
@@ -114,6 +115,7 @@ impl Exec {
             },
             // A command need not read its input.
             never = async { drop(feed(to).await); pending().await } => never,
+            _ = interrupt.recv() => INTERRUPTED_EXIT_CODE,
             _ = terminate.recv() => TERMINATED_EXIT_CODE,
         };
         drop(raw);

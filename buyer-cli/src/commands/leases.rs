@@ -20,7 +20,7 @@ use crate::{
     client::{RESTART_PATIENCE, SHORT_PATIENCE, retry},
     settle::Recovered,
     stdio,
-    terminal::{describe, or_dash, print, print_json, show_receipt, table},
+    terminal::{describe, note, or_dash, print, print_json, show_receipt, table},
 };
 
 /// As long as providers keep an ended lease's logs.
@@ -200,6 +200,11 @@ impl Down {
         if context.json {
             return print_json(&receipt.document());
         }
-        print(&show_receipt(&receipt))
+        print(&show_receipt(&receipt))?;
+        note(&format!(
+            "While the host keeps its files, `gpumart attach {}` saves them.",
+            session.id
+        ));
+        Ok(())
     }
 }

@@ -105,14 +105,14 @@ impl Run {
     pub async fn finish(&self, context: &Context) -> anyhow::Result<Option<Finished>> {
         let reading = self.read()?;
         let (search, scan) = (self.search(&reading)?, self.scan(&reading, &context.home)?);
-        let (wish, ports) = (self.wish(&reading, &scan)?, self.listen(&reading).await?);
+        let (mut wish, ports) = (self.wish(&reading, &scan)?, self.listen(&reading).await?);
         let remarks = reading.file.notes.iter().map(Note::row).chain(scan.remarks());
         remarks.for_each(|remark| note(&facts([remark])));
 
         let (buyer, stages) =
             (Buyer::open(&context.home, &context.network).await?, Stages::default());
         let (rented, earlier, mut interrupts) =
-            self.acquire(&buyer, search, reading.runtime, &wish, &stages).await?;
+            self.acquire(&buyer, search, reading.runtime, &mut wish, &stages).await?;
         self.state_risks(&rented, &wish, &stages);
 
         let session = Session::new(&buyer, &rented.lease)?;
@@ -187,9 +187,9 @@ impl Run {
         buyer: &Buyer,
         search: Search,
         runtime: &str,
-        wish: &Wish,
+        wish: &mut Wish,
         stages: &Stages,
-    ) -> anyhow::Result<(Rented, Option<TakeWork>, Interrupts)> {
+    ) -> anyhow::Result<(Rented, Option<attend::Earlier>, Interrupts)> {
         check_name_is_free(buyer, wish).await?;
         let (mut earlier, mut provider) = (None, None);
         if let Some(wanted) = &self.flags.files.resume {
@@ -200,10 +200,13 @@ impl Run {
                 "lease {0} has not ended\n  end it with `gpumart down {0}`",
                 session.id
             );
-            let kept = Remote::of(&session.client).await?.is_kept().await;
-            kept.with_context(|| format!("cannot resume lease {}", session.id))?;
+            let kept = Remote::of(&session.client).await?.kept_bytes().await;
+            let kept = kept.with_context(|| format!("cannot resume lease {}", session.id))?;
+            wish.upload_bytes = wish.upload_bytes.max(Some(kept));
             provider = Some(lease.record.provider);
-            earlier = lease.record.token.map(|token| TakeWork { lease: session.id, token });
+            let take = lease.record.token.map(|token| TakeWork { lease: session.id, token });
+            let uploaded = session.uploaded().unwrap_or_default();
+            earlier = take.map(|take| attend::Earlier { take, uploaded });
         }
 
         stages.begin("matching", &search.describe());

@@ -67,6 +67,8 @@ pub(super) fn explain(demand: &Demand, miss: Option<Miss>) -> String {
     }
     if let Some(limit) = limit {
         let _ = write!(text, "\n  try --max-price {limit}");
+    } else if condition == "internet=true" {
+        text.push_str("\n  a job file asks for the internet, unless you pass --offline");
     } else if condition == WHOLE_CARDS {
         text.push_str("\n  those are MIG slices: ask for one with --slice or --vram");
     }

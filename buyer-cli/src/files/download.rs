@@ -15,7 +15,7 @@ use axum::{
 };
 use cap_std::{
     ambient_authority,
-    fs::{Dir, OpenOptions, OpenOptionsExt},
+    fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::http::transfer::{self, HASH_BYTES, Part};
@@ -25,6 +25,9 @@ use sha2::{Digest, Sha256};
 
 use super::{Final, Progress, Remote, TRANSFERS_AT_ONCE, has_code, local};
 
+/// What a download leaves free, since the ledger may be on the same disk.
+const SPARE_BYTES: u64 = 16 << 20;
+
 /// A file to fetch.
 pub(crate) struct Download {
     pub(crate) file: FileEntry,
@@ -33,6 +36,18 @@ pub(crate) struct Download {
 }
 
 impl Download {
+    fn draft(&self) -> PathBuf {
+        let digest = Sha256::digest(self.file.path.as_str());
+        let digits: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+        self.to.with_file_name(format!(".gpumart-{digits}.part"))
+    }
+
+    /// What it adds to the disk, beyond its draft or the file that it replaces.
+    fn missing_bytes(&self, folder: &Dir) -> u64 {
+        let length = |path: &Path| folder.symlink_metadata(path).map_or(0, |it| it.len());
+        self.file.bytes.saturating_sub(length(&self.draft()).max(length(&self.to)))
+    }
+
     pub(crate) fn total_bytes(all: &[Self]) -> u64 {
         all.iter().fold(0, |total, download| total.saturating_add(download.file.bytes))
     }
@@ -56,8 +71,18 @@ impl Remote<'_> {
             )
         })?;
         std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-        let (folder, room) =
-            (&Dir::open_ambient_dir(out, ambient_authority())?, &AtomicU64::new(room));
+        let folder = &Dir::open_ambient_dir(out, ambient_authority())?;
+        let disk = rustix::fs::statvfs(out)?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(SPARE_BYTES);
+        let needed = wanted.iter().map(|download| download.missing_bytes(folder)).sum();
+        ensure!(
+            needed <= free,
+            "they take {}, and {} has {} to spare",
+            HumanBytes(needed),
+            out.display(),
+            HumanBytes(free)
+        );
+        let room = &AtomicU64::new(room.min(free - needed));
         let fetching = stream::iter(wanted).map(|download| async move {
             let fetched = self.fetch(download, folder, room, &Progress::of(bar)).await;
             fetched.with_context(|| format!("cannot fetch {}", download.file.path))?;
@@ -80,27 +105,31 @@ impl Remote<'_> {
     /// A file takes its name only once it is whole, so a failure spoils no file that was there.
     async fn fetch(
         &self,
-        Download { file, to }: &Download,
+        download @ Download { file, to }: &Download,
         folder: &Dir,
         room: &AtomicU64,
         progress: &Progress,
     ) -> anyhow::Result<()> {
-        if folder.symlink_metadata(to).is_ok_and(|ours| ours.is_file() && ours.len() == file.bytes)
+        let ours = folder.symlink_metadata(to).ok();
+        ensure!(
+            ours.as_ref().is_none_or(|it| it.is_file()),
+            "{} is there, and is not a plain file",
+            to.display()
+        );
+        if ours.as_ref().is_some_and(|ours| ours.len() == file.bytes)
             && let Ok(ours) = folder.open(to)
             && self.is_same(file, ours.into_std(), progress).await
         {
             return Ok(());
         }
         folder.create_dir_all(to.parent().unwrap_or(to))?;
-        let digest = Sha256::digest(file.path.as_str());
-        let digits: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-        let draft = to.with_file_name(format!(".gpumart-{digits}.part"));
+        let draft = download.draft();
         let mut options = OpenOptions::new();
-        options.read(true).write(true).create(true).mode(if file.executable {
-            0o777
-        } else {
-            0o666
-        });
+        options
+            .read(true)
+            .write(true)
+            .create(true)
+            .mode(ours.map_or(if file.executable { 0o777 } else { 0o666 }, |it| it.mode() & 0o777));
         let open =
             || folder.open_with(&draft, &options).map(|draft| draft.into_std()).map_err(local);
         let is_mismatch = |error: &anyhow::Error| {
@@ -108,17 +137,6 @@ impl Remote<'_> {
         };
         let attempt = async |_| {
             let offset = if self.checks { open()?.metadata()?.len() } else { 0 };
-            let disk = rustix::fs::fstatvfs(open()?)?;
-            let (free, needed) =
-                (disk.f_bavail.saturating_mul(disk.f_frsize), file.bytes.saturating_sub(offset));
-            ensure!(
-                needed <= free,
-                Final(format!(
-                    "it takes {}, and {} are free",
-                    HumanBytes(needed),
-                    HumanBytes(free)
-                ))
-            );
             let received = self.receive(file, open()?, offset, room, Some(progress)).await;
             received.inspect_err(|error| _ = is_mismatch(error).then(|| folder.remove_file(&draft)))
         };
@@ -147,7 +165,7 @@ impl Remote<'_> {
             offset.saturating_add(rest.context(Final("the provider gives no length".into()))?);
         let take = |room: u64| room.checked_sub(end.saturating_sub(file.bytes));
         let fits = room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok();
-        ensure!(fits, Final("it is longer than it was listed, and than the lease's disk".into()));
+        ensure!(fits, Final("it is longer than it was listed, and than there is room for".into()));
 
         let part = Part { offset, end, checked: self.checks };
         let received =

@@ -3,23 +3,30 @@
 use std::{
     collections::HashSet,
     fs,
+    io::Read,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
 use axum::body::Bytes;
-use gpumart_protocol::{Limits, WorkPath, printable};
+use gpumart_node::Home;
+use gpumart_protocol::{Limits, WorkPath};
 use ignore::WalkBuilder;
 
-const NAMES_SHOWN: usize = 8;
+use crate::terminal::{amount, some_of};
+
+/// Such a file can spend a lease's deposit, and is often left in a project's folder.
+const HANDOFF_START: &[u8] = br#"{"version":1,"network":"#;
 
 /// Something to put in the work folder.
+#[derive(Clone)]
 pub(crate) struct Upload {
     pub(crate) path: WorkPath,
     pub(crate) content: Content,
 }
 
+#[derive(Clone)]
 pub(crate) enum Content {
     /// One with something in it comes with that.
     EmptyFolder,
@@ -46,13 +53,23 @@ pub(crate) struct Scan {
     pub(crate) uploads: Vec<Upload>,
     /// What was left out on purpose. Of a folder, only the folder is named.
     pub(crate) skipped: Vec<String>,
-    /// Links that lead out of the folder or to another, and special files.
+    /// Links that lead out of the folder or to another, special files, and handoff files.
     pub(crate) refused: Vec<String>,
+    /// Where it all comes from.
+    pub(crate) sources: Vec<PathBuf>,
+    /// Files and folders together.
+    pub(crate) entries: usize,
     /// The kind of file whose rules did the skipping.
     rules: &'static str,
 }
 
 impl Scan {
+    /// The folders that hold keys, for `never`.
+    pub(crate) fn key_folders(home: &Home) -> Vec<PathBuf> {
+        let roles = ["buyer", "provider", "node"].into_iter();
+        roles.filter_map(|role| home.path().join(role).canonicalize().ok()).collect()
+    }
+
     pub(crate) fn files(&self) -> usize {
         self.uploads.iter().filter(|upload| !matches!(upload.content, Content::EmptyFolder)).count()
     }
@@ -61,19 +78,22 @@ impl Scan {
         self.uploads.iter().map(Upload::bytes).sum()
     }
 
+    pub(crate) fn describe(&self) -> String {
+        let sources: Vec<_> = self.sources.iter().map(|it| it.display().to_string()).collect();
+        let from =
+            (!sources.is_empty()).then(|| format!(" from {}", some_of(&sources, sources.len())));
+        amount(self.files(), self.bytes()) + &from.unwrap_or_default()
+    }
+
     /// Lines for people, each with its heading.
     pub(crate) fn remarks(&self) -> Vec<(&'static str, String)> {
         let line = |names: &[String], why: &str| {
-            let shown: Vec<_> =
-                names.iter().take(NAMES_SHOWN).map(|name| printable(name)).collect();
-            let more = Some(names.len() - shown.len()).filter(|more| *more > 0);
-            let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
-            (!names.is_empty()).then(|| format!("{}{more}: {why}", shown.join(", ")))
+            (!names.is_empty()).then(|| format!("{}: {why}", some_of(names, names.len())))
         };
         let skipped = line(&self.skipped, &format!("by {}; --no-ignore sends them", self.rules));
         let refused = line(
             &self.refused,
-            "a link that leads outside or to a folder, or a special file, is not uploaded",
+            "a link that leads outside or to a folder, a special file or a handoff file is not uploaded",
         );
         [("skipped", skipped), ("refused", refused)]
             .into_iter()
@@ -92,7 +112,10 @@ impl Scan {
         let mut add = || {
             let root = fs::canonicalize(source)?;
             ensure!(root.is_dir() || to.is_some(), "it is not a folder");
+            ensure!(!never.iter().any(|it| root.starts_with(it)), "gpumart keeps keys there");
             let kept = self.walk(&root, obeys_rules, never)?;
+            self.entries += kept.len();
+            self.sources.push(root.clone());
             let parents: HashSet<&Path> = kept.iter().filter_map(|path| path.parent()).collect();
             for local in &kept {
                 let name = local
@@ -134,7 +157,8 @@ impl Scan {
             walk.git_ignore(true)
                 .git_exclude(true)
                 .require_git(in_repository)
-                .parents(in_repository);
+                .parents(in_repository)
+                .git_global(in_repository);
             self.rules = ".gitignore";
         }
         let never = never.to_vec();
@@ -180,7 +204,11 @@ fn content(local: &Path, root: &Path, never: &[PathBuf]) -> std::io::Result<Opti
     if !metadata.is_file() {
         return Ok(metadata.is_dir().then_some(Content::EmptyFolder));
     }
-    fs::File::open(local)?;
+    let mut start = Vec::new();
+    fs::File::open(local)?.take(HANDOFF_START.len() as u64).read_to_end(&mut start)?;
+    if start == HANDOFF_START {
+        return Ok(None);
+    }
     let executable = metadata.permissions().mode() & 0o100 != 0;
     Ok(Some(Content::File { local: local.to_owned(), bytes: metadata.len(), executable }))
 }
@@ -219,5 +247,7 @@ mod tests {
         assert_eq!(found.skipped, ["data/", "src/a.log"]);
         assert_eq!(found.refused, ["key", "out"]);
         assert_eq!(scan(false).0.len(), 7);
+        let (key, name) = (root.join("home/wallet.key"), "k".parse().ok());
+        assert!(Scan::default().add(&key, name.as_ref(), false, &[root.join("home")]).is_err());
     }
 }

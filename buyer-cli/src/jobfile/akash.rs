@@ -93,13 +93,22 @@ fn service(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
         let port =
             expose.read("port", str::parse)?.ok_or_else(|| node.fault("it needs a `port`"))?;
         file.add_port(port, node)?;
+        file.warn(expose.get("to"), "no port is public; see `gpumart forward` and `share`");
+        if expose.read("as", str::parse)?.is_some_and(|outer: u16| outer != port) {
+            file.warn(expose.get("as"), "a port is forwarded under its own number; see -p");
+        }
         file.warn(expose.get("accept"), "a job has no host name; see `gpumart share`");
         file.warn(expose.get("http_options"), "no proxy limits or repeats requests");
     }
     let params = service.fields("params", &["storage", "permissions"])?;
     file.refuse(params.get("permissions"), "there is no cluster to have rights in");
     for (_, volume) in params.entries("storage")? {
-        volume.fields(&["mount", "readOnly"])?;
+        let volume = volume.fields(&["mount", "readOnly"])?;
+        let mount = volume.get("mount").filter(|it| it.text().is_ok_and(|path| path != "/dev/shm"));
+        file.warn(mount, "no volume is mounted: the job makes this folder, on its own disk");
+        if volume.get("readOnly").map_or(Ok(false), Node::is_true)? {
+            file.warn(volume.get("readOnly"), "no volume is mounted");
+        }
     }
     let login = service.fields("credentials", &["host", "username", "password", "email"])?;
     if let (Some(username), Some(password)) = (login.get("username"), login.get("password")) {

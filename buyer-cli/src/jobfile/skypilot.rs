@@ -58,22 +58,9 @@ const HARMLESS_RESOURCES: [(&str, &str); 12] = [
 
 /// Where `file_mounts` are uploaded, in the work folder.
 const MOUNTS: &str = ".gpumart-mounts";
-/// Runs `$1` and then `$2`, each in a shell of its own as SkyPilot does, with what its files expect.
-const SCRIPT: &str = r#"export SKYPILOT_NUM_NODES=1 SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=127.0.0.1
-export SKYPILOT_SETUP_NODE_RANK=0 SKYPILOT_SETUP_NODE_IPS=127.0.0.1 SKYPILOT_TASK_ID="$HOSTNAME"
-export SKYPILOT_NUM_GPUS_PER_NODE="$(IFS=,; set -- $GPUMART_DEVICES; echo $#)"
-ln -sn "$PWD" ~/sky_workdir 2>/dev/null
-shell=$(command -v bash || echo /bin/sh) setup=$1 run=$2
-command -v sudo >/dev/null ||
-  sudo='sudo() { while [ "${1#-}" != "$1" ]; do shift; done; env "$@"; }; '
-shift 2
-while [ $# -gt 0 ]; do
-  case $2 in "~/"*) to=~/${2#??} ;; *) to=$2 ;; esac
-  mkdir -p "$(dirname "$to")" || exit
-  if [ -d "$to" ]; then cp -R "$1/." "$to"; else ln -sf "$1" "$to"; fi || exit
-  shift 2
-done
-"$shell" -c "$sudo$setup" && exec "$shell" -c "$sudo$run""#;
+const SCRIPT: &str = include_str!("skypilot.sh");
+/// How the names of other vendors' accelerators begin.
+const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
 
 fn fields<'a>(
     node: &'a Node,
@@ -137,17 +124,30 @@ fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {
 fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     let all = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
     choice(&all, file)?;
-    file.cpu_millis = all.read("cpus", |text| cpu_millis(text.trim_end_matches('+')))?;
+    sizes(&all, file)?;
+    alternatives(&all, file)
+}
+
+/// SkyPilot's bare numbers are GiB.
+fn size_mib(text: &str) -> Result<u64, gpumart_protocol::Invalid> {
+    let text = text.trim_end_matches('+');
+    parse_mib(&format!("{text}{}", if text.parse::<f64>().is_ok() { "GiB" } else { "" }))
+}
+
+/// Reads what is the same for all alternatives.
+fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
+    file.cpu_millis =
+        all.read("cpus", |text| cpu_millis(text.trim_end_matches('+')))?.or(file.cpu_millis);
     match all.get("memory") {
         Some(node) if node.text()?.trim_end_matches('+').ends_with(['x', 'X']) => {
             let ratio = node.read(|text| cpu_millis(text.trim_end_matches(['x', 'X', '+'])))?;
             file.memory_mib = file.cpu_millis.map(|millis| millis * ratio / 1000 * 1024 / 1000);
             file.warn(file.memory_mib.is_none().then_some(node), "a ratio needs `cpus`");
         }
-        _ => file.memory_mib = all.read("memory", |text| parse_mib(text.trim_end_matches('+')))?,
+        _ => file.memory_mib = all.read("memory", size_mib)?.or(file.memory_mib),
     }
-    file.disk_mib = all.read("disk_size", |text| parse_mib(text.trim_end_matches('+')))?;
-    file.max_hourly = all.read("max_hourly_cost", parse_price)?;
+    file.disk_mib = all.read("disk_size", size_mib)?.or(file.disk_mib);
+    file.max_hourly = all.read("max_hourly_cost", parse_price)?.or(file.max_hourly);
     if let Some(node) = all.get("image_id") {
         match node.text().ok().and_then(|text| text.trim().strip_prefix("docker:")) {
             Some(image) => file.image = Some(image.parse().map_err(|why| node.fault(why))?),
@@ -166,19 +166,32 @@ fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
         file.labels.insert(key.parse().map_err(|why| node.fault(why))?, node.read(str::parse)?);
     }
 
+    Ok(())
+}
+
+fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     let (any_of, ordered) = (all.items("any_of"), all.items("ordered"));
     if any_of.is_empty() && ordered.is_empty() {
         return Ok(());
     }
-    let shared = std::mem::take(&mut file.gpus);
+    let (shared, mut first) = (std::mem::take(&mut file.gpus), None);
     for node in any_of.iter().chain(ordered) {
         let alternative = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
         if !choice(&alternative, file)? {
             shared.iter().for_each(|gpu| file.add_gpu(gpu.clone()));
         }
+        if first.is_none() {
+            sizes(&alternative, file)?;
+        }
+        let first = first.get_or_insert(alternative);
         let may_differ = |key: &&str| matches!(*key, "accelerators" | "gpus" | "use_spot");
         for key in HONOURED_RESOURCES.into_iter().filter(|key| !may_differ(key)) {
-            file.refuse(alternative.get(key), "alternatives can differ only in `accelerators`");
+            if alternative.get(key) != first.get(key) {
+                file.refuse(
+                    alternative.get(key).or(first.get(key)),
+                    "alternatives can differ only in `accelerators`",
+                );
+            }
         }
     }
     file.ordered = !ordered.is_empty();
@@ -207,6 +220,10 @@ fn choice(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<bool> {
             file.add_gpu(accelerator(&text).map_err(|why| item.fault(why))?);
         }
     }
+    let is_others = |gpu: &Gpu| {
+        gpu.model.as_ref().is_some_and(|it| NOT_NVIDIAS.iter().any(|start| it.starts_with(start)))
+    };
+    file.refuse(file.gpus.iter().all(is_others).then_some(node), "only NVIDIA's cards are sold");
     Ok(true)
 }
 
@@ -219,8 +236,8 @@ fn accelerator(text: &str) -> anyhow::Result<Gpu> {
     let count = count
         .context("write MODEL or MODEL:COUNT, with a whole count; a part of a card is --slice")?;
     let size = name.trim_end_matches('+');
-    let is_size = size.starts_with(|c: char| c.is_ascii_digit())
-        && !size.ends_with(|c: char| c.is_ascii_digit());
+    let is_size =
+        size.starts_with(|c: char| c.is_ascii_digit()) && size.contains(['G', 'g', 'M', 'm']);
     match nominal_mib(size).ok().filter(|_| is_size) {
         Some(mib) => Ok(Gpu { vram_mib: Some(mib), count, ..Gpu::default() }),
         None => Ok(Gpu { model: Some(model_name(name)?), count, ..Gpu::default() }),

@@ -57,6 +57,7 @@ fn accelerators_read_in_each_spelling() {
         ("accelerators: 24GB+", "22889:1", false),
         ("accelerators: 24 GiB", "22889:1", false),
         ("accelerators: nvidia:24Gi:2", "22889:2", false),
+        ("accelerators: 3090Ti", "3090TI:1", false),
         ("accelerators: 4090", "4090:1", false),
         ("ordered: [{accelerators: L4}, {accelerators: T4}]", "L4:1 T4:1", true),
         ("accelerators: L4\n  any_of: [{infra: a}, {accelerators: T4}]", "L4:1 T4:1", false),
@@ -96,6 +97,27 @@ fn what_cannot_be_honoured_is_named_with_its_line() {
 }
 
 #[test]
+fn alternatives_may_repeat_what_they_share_and_no_more() {
+    let text = "resources:\n  any_of:\n  - {accelerators: L4, memory: 8+}\n  - {accelerators: T4, memory: 8+}";
+    assert_eq!((JobFile::parse(text).unwrap().memory_mib, notes(text)), (Some(8192), vec![]));
+    assert_eq!(notes(&text.replacen("8+", "9", 1)), [("resources.any_of.memory".into(), 4, true)]);
+    assert_eq!(
+        notes("resources: {accelerators: tpu-v4-8}"),
+        [("resources.accelerators".into(), 1, true)]
+    );
+}
+
+#[test]
+fn variables_fill_paths_and_leave_scripts_alone() {
+    let mut file =
+        JobFile::parse("workdir: $S-a\nfile_mounts: {'/ck/${S}/$T': '${S}b'}\nrun: echo $S")
+            .unwrap();
+    file.fill(&[("S".to_owned(), "7".to_owned())].into());
+    assert_eq!((file.workdir.unwrap(), &*file.mounts[0].0), ("7-a".into(), Path::new("7b")));
+    assert_eq!(file.command[5..], ["echo $S", "/work/.gpumart-mounts/0", "/ck/7/$T"]);
+}
+
+#[test]
 fn an_sdl_gives_its_service_and_its_profile() {
     let file = JobFile::parse(SDL).unwrap();
     let card = |model: &str, form: Option<&str>, vram_mib| Gpu {
@@ -108,7 +130,7 @@ fn an_sdl_gives_its_service_and_its_profile() {
     assert_eq!([file.cpu_millis, file.memory_mib, file.disk_mib], [500, 16_384, 3072].map(Some));
     assert_eq!((file.command.join(" "), file.args.join(" ")), ("bash -c".into(), "serve".into()));
     assert_eq!((file.env["A"].as_deref(), &file.ports[..]), (Some("b=c"), &[8000][..]));
-    assert!(file.notes.len() == 2 && file.notes.iter().all(|note| !note.refused));
+    assert!(file.notes.len() == 4 && file.notes.iter().all(|note| !note.refused));
 }
 
 #[test]

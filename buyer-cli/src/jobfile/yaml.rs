@@ -22,7 +22,14 @@ pub(super) struct Node {
     value: Value,
 }
 
-#[derive(Clone)]
+/// Where they stand makes no difference.
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}
+
+#[derive(Clone, PartialEq)]
 enum Value {
     Null,
     Text(String),
@@ -31,6 +38,7 @@ enum Value {
 }
 
 /// A map whose keys are all known.
+#[derive(Clone, Copy)]
 pub(super) struct Fields<'a>(&'a [(String, Node)]);
 
 impl<'a> Fields<'a> {

@@ -1,21 +1,23 @@
 //! Forwarding lease calls and shared ports to providers. Nothing else is forwarded.
-//!
-//! What comes back is served from this node's origin, and must not act as a page of it.
 
 use std::time::Duration;
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderMap, HeaderValue, StatusCode, header},
+    http::StatusCode,
     response::Response,
 };
-use gpumart_payments::x402;
+use gpumart_payments::{Secret, x402};
 
 use super::{Gateway, provider_url};
 use crate::{
-    Contact,
+    Contact, Peer, Role,
     clock::now,
-    http::{ApiError, BASE_URL, tunnel},
+    http::{
+        ApiError, BASE_URL,
+        contain::{self, contain, only},
+        tunnel,
+    },
 };
 
 /// A paid call may wait for a slow block. An upload that takes longer must go straight.
@@ -24,32 +26,6 @@ const LEASE_REQUEST_HEADERS: [&str; 5] =
     ["authorization", "content-length", "content-type", "upgrade", x402::PAYMENT_SIGNATURE];
 const LEASE_ANSWER_HEADERS: [&str; 5] =
     ["content-length", "content-type", "upgrade", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
-/// Headers that speak of the one answer. Others, such as `Set-Cookie` and `Alt-Svc`, bind the whole
-/// origin or instruct a proxy in front of us.
-const SHARE_ANSWER_HEADERS: [&str; 19] = [
-    "accept-ranges",
-    "allow",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-length",
-    "content-range",
-    "content-type",
-    "etag",
-    "last-modified",
-    "location",
-    "retry-after",
-    "sec-websocket-accept",
-    "sec-websocket-extensions",
-    "sec-websocket-protocol",
-    "upgrade",
-    "vary",
-    "www-authenticate",
-    "x-request-id",
-];
-/// A shared page may run its scripts, in an origin that is nobody else's.
-const SHARE_POLICY: &str =
-    "sandbox allow-scripts allow-forms allow-downloads allow-modals allow-popups";
 
 pub(super) async fn lease_call(
     State(gateway): State<Gateway>,
@@ -69,18 +45,7 @@ pub(super) async fn share_call(
     // Cookies on this origin belong to whatever else is served from it.
     let sent = |name: &str| !matches!(name, "cookie" | "host" | "proxy-authorization");
     let mut answer = forward(&gateway, request, sent).await?;
-    let kept = |name: &str| {
-        SHARE_ANSWER_HEADERS.contains(&name)
-            || name.starts_with("access-control-")
-            || name.starts_with("mcp-")
-    };
-    contain(&mut answer, kept, SHARE_POLICY);
-    let headers = answer.headers_mut();
-    // The address is the secret. And nginx, for one, would hold back a stream of events.
-    headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("no-referrer"));
-    headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-    // A sandboxed page's own requests come from another origin.
-    headers.entry(header::ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(HeaderValue::from_static("*"));
+    contain::share(&mut answer);
     Ok(answer)
 }
 
@@ -109,27 +74,20 @@ async fn forward(
     *onward.headers_mut() = only(&parts.headers, is_sent);
     let base = provider_url(&parts.headers, provider).try_into().map_err(ApiError::internal)?;
     onward.headers_mut().insert(BASE_URL, base);
-    let answer =
-        tokio::time::timeout(FORWARD_TIMEOUT, gateway.peer.request(&contact, onward)).await;
+    let call = route.split('?').next().unwrap_or_default().strip_prefix("/v1/leases");
+    let is_brief = call
+        .is_some_and(|call| matches!(call.splitn(3, '/').nth(2), None | Some("extend" | "start")));
+    let start_bulk = async || {
+        let started =
+            Peer::start(gateway.peer.network(), &Secret::random(), Role::Buyer, &[]).await;
+        started.map(|(peer, _)| peer).map_err(ApiError::internal)
+    };
+    let peer =
+        if is_brief { &gateway.peer } else { gateway.bulk.get_or_try_init(start_bulk).await? };
+    let answer = tokio::time::timeout(FORWARD_TIMEOUT, peer.request(&contact, onward)).await;
     let failed = |why: &dyn std::fmt::Display| {
         let message = format!("cannot reach the provider: {why}");
         ApiError::new(StatusCode::BAD_GATEWAY, "unreachable", message)
     };
     tunnel::relay(caller, answer.map_err(|late| failed(&late))?.map_err(|error| failed(&error))?)
-}
-
-fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, policy: &'static str) {
-    let mut headers = only(answer.headers(), is_kept);
-    if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-    }
-    headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    *answer.headers_mut() = headers;
-}
-
-fn only(headers: &HeaderMap, is_kept: impl Fn(&str) -> bool) -> HeaderMap {
-    let kept = headers.iter().filter(|(name, _)| is_kept(name.as_str()));
-    kept.map(|(name, value)| (name.clone(), value.clone())).collect()
 }

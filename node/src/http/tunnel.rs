@@ -38,6 +38,12 @@ impl Caller {
         request.extensions_mut().remove().map(Self)
     }
 
+    /// The same, if it asks for one of ours. Some clients offer HTTP/2 with every request.
+    pub fn of_ours(request: &mut Request) -> Option<Self> {
+        let protocol = request.headers().get(header::UPGRADE)?.as_bytes();
+        protocol.eq_ignore_ascii_case(PROTOCOL.as_bytes()).then(|| Self::of(request))?
+    }
+
     /// The answer that joins the caller to `far`.
     pub fn accept(self, far: impl Duplex) -> Result<Response, ApiError> {
         self.connect(async { Ok(far) })?;

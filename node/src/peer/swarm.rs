@@ -22,7 +22,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    Contact, Event, Role,
+    Contact, Event, MAX_STREAMS, Role,
     streams::{Reply, Streams},
 };
 use crate::Network;
@@ -40,6 +40,19 @@ const SUBSCRIPTION_PATIENCE: Duration = Duration::from_secs(2);
 const FIRST_HEARTBEAT: Duration = Duration::from_millis(100);
 /// Room for gossipsub's framing, and for a somewhat oversized message to be refused by name.
 const MAX_GOSSIP_FRAME_BYTES: usize = 4 * MAX_MESSAGE_BYTES;
+
+/// What a QUIC stream may have under way: 320 Mbit/s over a round trip of 100 ms.
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+
+/// How many streams that nobody reads it takes to stall a QUIC connection. Each holds its window in
+/// memory, so those who take connections from anyone allow fewer.
+fn stalled_streams(role: Role) -> u32 {
+    match role {
+        Role::Node => 4,
+        Role::Provider => 16,
+        Role::Buyer => 128,
+    }
+}
 
 pub(super) enum Command {
     Open(Contact, Reply),
@@ -97,8 +110,18 @@ impl Driver {
         }
         let swarm = SwarmBuilder::with_existing_identity(key)
             .with_tokio()
-            .with_tcp(tcp::Config::default(), noise::Config::new, yamux::Config::default)?
-            .with_quic()
+            .with_tcp(tcp::Config::default(), noise::Config::new, || {
+                let mut config = yamux::Config::default();
+                // yamux closes a connection that passes this, and counts streams that have just ended.
+                config.set_max_num_streams(2 * MAX_STREAMS);
+                config
+            })?
+            .with_quic_config(|mut config| {
+                config.max_concurrent_stream_limit = 2 * MAX_STREAMS as u32;
+                config.max_stream_data = STREAM_WINDOW_BYTES;
+                config.max_connection_data = STREAM_WINDOW_BYTES * stalled_streams(role);
+                config
+            })
             .with_behaviour(|_| behaviour)?
             .with_swarm_config(|config| config.with_idle_connection_timeout(IDLE_TIMEOUT))
             .with_connection_timeout(DIAL_TIMEOUT)

@@ -20,7 +20,7 @@ use gpumart_protocol::{
 };
 use serde::Deserialize;
 
-use super::{Lease, Leases, blocking, folder_error, is_same_secret, json_body, path_part};
+use super::{Lease, Leases, folder_error, is_same_secret, json_body, path_part, walking};
 use crate::workdir::{Bounds, Uploads, Usage, WorkDir};
 
 /// Before an upload of this size, the folder is measured even if it seems to have room: the job may
@@ -72,7 +72,7 @@ pub(super) async fn list(
     lease: Lease,
     Params(Listing { under, cursor }): Params<Listing>,
 ) -> Result<Json<FileList>, ApiError> {
-    blocking(move || {
+    walking(move || {
         let page = work_dir(&lease)?.list(under.as_ref(), cursor.as_ref());
         page.map(Json).map_err(|error| under.as_ref().map_or_else(|| folder_error(error), no_file))
     })
@@ -156,7 +156,7 @@ pub(super) async fn reserve(
         let usage = usage.plus(bytes, 1);
         usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
     };
-    uploads.counted = Some(blocking(measure).await?);
+    uploads.counted = Some(walking(measure).await?);
     Ok(())
 }
 
@@ -181,7 +181,7 @@ pub(super) async fn take(
         return Err(ApiError::conflict("not_ended", format!("lease {id} has not ended")));
     }
     uploads.counted = None;
-    blocking(move || {
+    walking(move || {
         let bounds = bounds(&taker)?;
         if let Some(why) = work_dir(&earlier)?.usage(bounds).excess(&taker.terms.limits, bounds) {
             return Err(ApiError::oversized(why));

@@ -17,6 +17,8 @@ use gpumart_protocol::{
     api::{CreateShare, Page, Share},
 };
 
+use tokio::io::{copy, sink, split};
+
 use super::{
     Lease, Leases, folder_error, is_same_secret, json_body,
     tunnels::{check_is_container, enter, port_in},
@@ -109,8 +111,11 @@ pub(super) async fn visit(
                 tokio::time::sleep(REVOCATION_POLL).await;
             }
         };
+        // HTTP has no use for a half-closed connection, and a server might keep one for ever.
+        let ((mut asked, mut answer), (mut from, mut to)) = (split(far), server.into_split());
         tokio::select! {
-            _ = tunnel::join(far, server) => {}
+            _ = async { copy(&mut asked, &mut to).await.or(copy(&mut asked, &mut sink()).await) } => {}
+            _ = copy(&mut from, &mut answer) => {}
             () = revoked => {}
         }
         drop(permit);
@@ -126,5 +131,7 @@ pub(super) async fn visit(
         answer.headers_mut().insert(header::LOCATION, location);
     }
     *answer.version_mut() = Default::default();
-    tunnel::relay(caller, answer)
+    let mut answer = tunnel::relay(caller, answer)?;
+    http::contain::share(&mut answer);
+    Ok(answer)
 }

@@ -20,7 +20,7 @@ use gpumart_node::http::{
     ApiError, Params,
     transfer::{self, HASH_BYTES, Part},
 };
-use gpumart_protocol::api::{FileList, LeaseState, Page};
+use gpumart_protocol::api::{FileList, LeaseState};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
@@ -29,7 +29,7 @@ use super::{
     files::{
         bad_upload, create_folder, file_answer, length_of, no_file, reserve, work_dir, work_path,
     },
-    folder_error, path_part,
+    folder_error, path_part, walking,
 };
 use crate::{lease::has_ended, workdir::WorkDir};
 
@@ -61,11 +61,9 @@ fn bad_offset(bytes: u64) -> ApiError {
 
 /// The uploads that were cut off, with what has arrived of each.
 pub(super) async fn drafts(lease: Lease) -> Result<Json<FileList>, ApiError> {
-    blocking(move || {
+    walking(move || {
         let list = WorkDir::open(&lease.job.folder.drafts()).and_then(|it| it.list(None, None));
-        Ok(Json(
-            list.unwrap_or(FileList { page: Page { items: Vec::new(), next: None }, omitted: 0 }),
-        ))
+        Ok(Json(list.unwrap_or_default()))
     })
     .await
 }

@@ -59,7 +59,7 @@ async fn open(
     mut request: Request,
     to: link::Request,
 ) -> Result<Response, ApiError> {
-    let caller = Caller::of(&mut request).ok_or_else(|| {
+    let caller = Caller::of_ours(&mut request).ok_or_else(|| {
         let message = format!("this route is a tunnel: send `Upgrade: {}`", tunnel::PROTOCOL);
         ApiError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message)
     })?;
@@ -85,7 +85,7 @@ pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiE
 
 /// A tunnel of packets if that is asked for, or else the whole output once the command has ended.
 pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response, ApiError> {
-    let caller = Caller::of(&mut request);
+    let caller = Caller::of_ours(&mut request);
     let exec: Exec = json_body(request.into_body()).await?;
     let mut stream = enter(&lease, &link::Request::Exec(exec)).await?;
     if let Some(caller) = caller {

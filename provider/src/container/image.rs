@@ -12,13 +12,13 @@ use bollard::{
     auth::DockerCredentials,
     errors::Error,
     models::{CreateImageInfo, ImageConfig},
-    query_parameters::{CreateImageOptions, RemoveImageOptions},
+    query_parameters::{CreateImageOptions, ListImagesOptions, RemoveImageOptions},
 };
 use futures::StreamExt;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
 
 use super::{Engine, network::is_public, status_of, words_of};
-use crate::job::Outcome;
+use crate::{job::Outcome, policy::is_well_known};
 
 /// How engines say that a registry has no such image, or not for this buyer. They pass on the
 /// registry's words, under a status of 500 or in mid-stream.
@@ -55,14 +55,20 @@ impl Engine {
         let (bad, ours) = (|why: &str| fault(EndReason::BadImage, why), EndReason::ProviderFailed);
         let (chosen, name) = (&self.setup.chosen, image.full());
         // An operator who lists images has chosen their registries.
-        if chosen.images.is_empty() && !chosen.local_registries && is_local(image.registry()).await
-        {
+        let is_trusted = !chosen.images.is_empty() || is_well_known(image.registry());
+        if !is_trusted && !chosen.local_registries && is_local(image.registry()).await {
             return Err(bad("its registry is not on the internet"));
         }
+        // Any other may be the buyer's own, which could hold the cards for nothing by stalling.
+        let registrys = if is_trusted { EndReason::ProviderFailed } else { EndReason::BadImage };
         let too_large =
             || bad(&format!("this host keeps images of up to {} MiB", chosen.cache_mib));
         let most_bytes = chosen.cache_mib.saturating_mul(MIB);
-        let earlier = self.docker.inspect_image(&name).await.ok().and_then(|image| image.id);
+        let earlier = self
+            .docker
+            .list_images(Some(ListImagesOptions { all: true, ..Default::default() }))
+            .await;
+        let earlier = earlier.map_err(|error| fault(ours.clone(), &words_of(&error)))?;
 
         let credentials = login.map(|login| DockerCredentials {
             username: Some(login.username.clone()),
@@ -75,7 +81,8 @@ impl Engine {
         let pulling = async {
             let mut layers = Layers::default();
             while let Some(event) = events.next().await {
-                let event = event.map_err(|error| fault(blame(&error), &words_of(&error)))?;
+                let event =
+                    event.map_err(|error| fault(blame(&error, &registrys), &words_of(&error)))?;
                 let so_far = layers.note(event);
                 if so_far.total_bytes > most_bytes {
                     return Err(too_large());
@@ -86,12 +93,12 @@ impl Engine {
         };
         let deadline_s = chosen.pull_deadline_s;
         let pulled = tokio::time::timeout(Duration::from_secs(deadline_s), pulling).await;
-        pulled.map_err(|_| fault(ours.clone(), &format!("it took over {deadline_s} s")))??;
+        pulled.map_err(|_| fault(registrys.clone(), &format!("it took over {deadline_s} s")))??;
 
         let found = self.docker.inspect_image(&name).await;
         let found = found.map_err(|error| fault(ours.clone(), &words_of(&error)))?;
         let (id, bytes) = (found.id.unwrap_or_default(), found.size.unwrap_or(0) as u64);
-        let in_use = self.note_use(&id, bytes, earlier.as_ref() != Some(&id));
+        let in_use = self.note_use(&id, bytes, earlier.iter().all(|image| image.id != id));
         let in_use = in_use.map_err(|error| fault(ours, &error.to_string()))?;
         let arch = found.architecture.unwrap_or_default();
         if bytes > most_bytes {
@@ -151,12 +158,16 @@ impl Engine {
     }
 }
 
-fn blame(error: &Error) -> EndReason {
+fn blame(error: &Error, registrys: &EndReason) -> EndReason {
     let words = words_of(error).to_lowercase();
     let is_answer = status_of(error).is_some() || matches!(error, Error::DockerStreamError { .. });
     let is_buyers = matches!(status_of(error), Some(400..=404))
         || (is_answer && BUYERS_FAULTS.iter().any(|fault| words.contains(fault)));
-    if is_buyers { EndReason::BadImage } else { EndReason::ProviderFailed }
+    match (is_buyers, is_answer && !words.contains("no space left")) {
+        (true, _) => EndReason::BadImage,
+        (false, true) => registrys.clone(),
+        (false, false) => EndReason::ProviderFailed,
+    }
 }
 
 /// The engine pulls from the host's own network, which a buyer must not reach through it.

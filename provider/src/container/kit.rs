@@ -8,7 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const INSIDE: &str = "/.gpumart";
+/// The loader runs what this file of the image names, and has no switch against that.
+const PRELOAD_LIST: &[u8] = b"/etc/ld.so.preload\0";
 
 pub(super) struct Kit {
     /// What to mount, read-only, and where.
@@ -17,28 +18,43 @@ pub(super) struct Kit {
     pub(super) command: Vec<String>,
 }
 
-/// Fills `folder`. It is mounted whole, so that an image can add nothing for the loader to find.
+/// Fills `folder`. Nothing of an image may run in its place, or before it. So it is mounted whole,
+/// leaving no room for more libraries, under a name that no link or volume can know.
 pub(super) fn pack(folder: &Path) -> io::Result<Kit> {
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-    let (program, mut command) = (format!("{INSIDE}/gpumart"), Vec::new());
+    let inside = format!("/.gpumart-{:016x}", rand::random::<u64>());
+    let (program, mut command) = (format!("{inside}/gpumart"), Vec::new());
     for library in loaded_libraries() {
         let Some(name) = library.file_name().and_then(OsStr::to_str) else { continue };
         fs::copy(&library, folder.join(name))?;
         if name.starts_with("ld-") {
-            command = vec![format!("{INSIDE}/{name}"), "--library-path".into(), INSIDE.into()];
+            forget_preloads(&folder.join(name))?;
+            command = vec![format!("{inside}/{name}"), "--library-path".into(), inside.clone()];
         }
     }
     command.extend([program.clone(), "inside".to_owned()]);
-    // The executable is large, so it is mounted over this and not copied.
-    let empty = folder.join("gpumart");
-    File::create(&empty)?;
-    let mounts = vec![
-        (folder.to_owned(), INSIDE.to_owned()),
-        (std::env::current_exe()?, program),
-        (empty, "/etc/ld.so.preload".to_owned()),
-    ];
+
+    // The executable is large, so it is copied only if an upgrade has taken its file away, or if
+    // the image's user could not run it.
+    let (own, mut mounts) = (std::env::current_exe()?, vec![(folder.to_owned(), inside)]);
+    let mut copy = File::create(folder.join("gpumart"))?;
+    if fs::metadata(&own).is_ok_and(|own| own.permissions().mode() & 0o005 == 0o005) {
+        mounts.push((own, program));
+    } else {
+        io::copy(&mut File::open("/proc/self/exe")?, &mut copy)?;
+        copy.set_permissions(Permissions::from_mode(0o755))?;
+    }
     Ok(Kit { mounts, command })
+}
+
+/// Blanks the list's name in our copy of the loader. A mount over the list could be covered again.
+fn forget_preloads(loader: &Path) -> io::Result<()> {
+    let mut code = fs::read(loader)?;
+    while let Some(at) = code.windows(PRELOAD_LIST.len()).position(|text| text == PRELOAD_LIST) {
+        code[at] = 0;
+    }
+    fs::write(loader, code)
 }
 
 /// By the names that the loader looked for, which the kernel's list of mappings does not keep.

@@ -16,12 +16,14 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::{Engine, Internet, gone};
 
-/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast.
-const NOT_PUBLIC: [&str; 10] = [
+/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
+/// and the address at which Azure's hosts serve their machines.
+const NOT_PUBLIC: [&str; 11] = [
     "0.0.0.0/8",
     "10.0.0.0/8",
     "100.64.0.0/10",
     "127.0.0.0/8",
+    "168.63.129.16/32",
     "169.254.0.0/16",
     "172.16.0.0/12",
     "192.0.0.0/24",

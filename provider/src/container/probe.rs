@@ -5,14 +5,14 @@ use std::{fs, path::Path, time::Duration};
 use anyhow::{Context, anyhow, ensure};
 use bollard::query_parameters::CreateImageOptions;
 use futures::TryStreamExt;
-use gpumart_protocol::{Evidence, Limits};
+use gpumart_protocol::{Evidence, Label, Limits};
 use serde_json::Value;
 
 use super::{Containers, Engine, Plan, Pulled, Setup};
 use crate::Inventory;
 
 /// It has no files: the kit is all that a container needs.
-const IMAGE: &str = "localhost/gpumart-probe:empty";
+const IMAGE: &str = "localhost/gpumart-probe:latest";
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
 const LIMITS: Limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -29,8 +29,8 @@ pub(crate) async fn prepare(
     );
     let is_real = inventory.evidence != Evidence::Simulated;
     ensure!(
-        !is_real || inventory.cards.iter().all(|card| card.profiles.is_empty()),
-        "a card is in MIG mode, and gpumart creates no MIG instance that a job could be given"
+        !devices(inventory).is_empty(),
+        "every card is in MIG mode, and gpumart creates no MIG instance that a job could be given"
     );
     let toolkit = if is_real { Some(toolkit_spec().await?) } else { None };
     let image_index = folder.join("images");
@@ -60,6 +60,13 @@ pub(crate) async fn prepare(
     };
     tokio::time::timeout(PATIENCE, trial).await.context("the engine does not answer")??;
     Ok(setup)
+}
+
+/// The cards that a container can be given.
+fn devices(inventory: &Inventory) -> Vec<Label> {
+    let is_simulated = inventory.evidence == Evidence::Simulated;
+    let cards = inventory.cards.iter().filter(|card| is_simulated || card.profiles.is_empty());
+    cards.map(|card| card.uuid.clone()).collect()
 }
 
 /// The driver's libraries and the cards' nodes, as NVIDIA's container toolkit finds them.
@@ -94,7 +101,7 @@ impl Engine {
                 .await?;
         }
         let image = Pulled { id: IMAGE.to_owned(), config: Default::default(), _in_use: None };
-        let devices: Vec<_> = inventory.cards.iter().map(|card| card.uuid.clone()).collect();
+        let devices = devices(inventory);
         let plan = Plan {
             name,
             folder,

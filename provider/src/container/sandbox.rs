@@ -1,4 +1,4 @@
-//! One lease's container: what it may do, its start, its use of the host, and its removal.
+//! One lease's container: what it may do, its start, and its removal.
 
 use std::{
     fs, io,
@@ -12,16 +12,13 @@ use anyhow::{Context, anyhow, ensure};
 use bollard::{
     container::LogOutput,
     models::{
-        ContainerCreateBody, ContainerState, DeviceRequest, HealthConfig, HostConfig,
-        HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountType, ResourcesUlimits,
+        ContainerCreateBody, DeviceRequest, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum,
+        HostConfigLogConfig, Mount, MountType, ResourcesUlimits,
     },
-    query_parameters::{
-        AttachContainerOptions, CreateContainerOptions, InspectContainerOptions,
-        RemoveContainerOptions, StatsOptions,
-    },
+    query_parameters::{AttachContainerOptions, CreateContainerOptions, RemoveContainerOptions},
 };
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use gpumart_protocol::{Job, Label, Limits, MIB};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
@@ -30,7 +27,6 @@ use super::{Engine, Pulled, cdi, gone, is_withheld, kit, words_of};
 use crate::{
     inside::SELF_VARIABLE,
     link::{Link, Request, Survey},
-    workdir::{Bounds, WorkDir, deleted_but_open_bytes},
 };
 
 /// What a package manager needs, and a server on port 80. None reaches the kernel or the network.
@@ -62,8 +58,8 @@ pub(crate) struct Plan<'a> {
 
 /// A running container that has its devices, and in which nothing of its image has run yet.
 pub(crate) struct Container<'a> {
-    engine: &'a Engine,
-    id: String,
+    pub(super) engine: &'a Engine,
+    pub(super) id: String,
     pub(crate) link: Link,
     /// The user and group of its processes.
     pub(crate) owner: (u32, u32),
@@ -157,6 +153,11 @@ impl Engine {
             network_mode: Some(network),
             // Distributed training looks up its own host's name.
             extra_hosts: Some(vec![format!("{}:127.0.0.1", plan.name)]),
+            // Docker's own resolver would ask the host's.
+            dns: chosen
+                .internet
+                .as_ref()
+                .map(|it| it.dns.iter().map(ToString::to_string).collect()),
             runtime: chosen.runtime.clone(),
             ..confinement(plan)
         };
@@ -260,44 +261,5 @@ fn confinement(plan: &Plan<'_>) -> HostConfig {
         ulimits: Some(vec![file_size, ulimit("core", 0)]),
         log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
         ..Default::default()
-    }
-}
-
-impl Container<'_> {
-    /// What it has on disk beside the files of its work folder: its changes to the image, the
-    /// volumes that the image declares, and files that it has deleted and keeps open.
-    pub(crate) async fn disk_bytes(&self) -> anyhow::Result<u64> {
-        let sized = Some(InspectContainerOptions { size: true });
-        let found = self.engine.docker.inspect_container(&self.id, sized).await?;
-        let volumes = found.mounts.into_iter().flatten();
-        let volumes = volumes.filter(|mount| mount.name.as_ref().is_some_and(|it| !it.is_empty()));
-        let pid = found.state.and_then(|state| state.pid).filter(|pid| *pid > 0);
-        let measure = move || {
-            let folders = volumes.filter_map(|mount| WorkDir::open(mount.source?.as_ref()).ok());
-            let in_volumes = folders.map(|folder| match folder.usage(Bounds::CONTAINER) {
-                usage if usage.is_whole(Bounds::CONTAINER) => usage.bytes,
-                _ => u64::MAX,
-            });
-            // Its own /proc lists just its processes.
-            let processes = pid.and_then(|pid| fs::read_dir(format!("/proc/{pid}/root/proc")).ok());
-            let processes = processes.into_iter().flatten().flatten();
-            let hidden = deleted_but_open_bytes(processes.map(|process| process.path().join("fd")));
-            in_volumes.fold(hidden, u64::saturating_add)
-        };
-        let beside = tokio::task::spawn_blocking(measure).await?;
-        Ok(beside.saturating_add(found.size_rw.unwrap_or(0).max(0) as u64))
-    }
-
-    /// The processor time that it has used.
-    pub(crate) async fn cpu_time(&self) -> Option<Duration> {
-        let once = Some(StatsOptions { stream: false, one_shot: true });
-        let stats = self.engine.docker.stats(&self.id, once).next().await?.ok()?;
-        Some(Duration::from_nanos(stats.cpu_stats?.cpu_usage?.total_usage?))
-    }
-
-    /// Its state, once it has stopped.
-    pub(crate) async fn last_state(&self) -> Option<ContainerState> {
-        self.engine.docker.wait_container(&self.id, None).next().await;
-        self.engine.docker.inspect_container(&self.id, None).await.ok()?.state
     }
 }

@@ -24,6 +24,8 @@ const MAX_UNSTARTED: usize = 64;
 const MAX_UNSTARTED_PER_PAYER: usize = 32;
 /// Ended leases wait here until they are final, which a chain that is down can hold up.
 const MAX_LIVE: usize = 4096;
+/// The free disk that a job needs if it does not say.
+const UNASKED_DISK_MIB: u64 = 10 * 1024;
 
 /// A request for a lease that has been checked against its offer.
 pub struct Order {
@@ -54,7 +56,11 @@ impl<S: Surroundings> Leases<S> {
             if !self.host.runtimes.iter().any(|runtime| **runtime == *Job::CONTAINER) {
                 return Err(bad(&"this host runs no `image`: it offers no containers"));
             }
-            self.policy.check_image(image)?;
+            if self.stock.borrow().is_engine_away {
+                let message = "this host's container engine does not answer";
+                return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
+            }
+            self.policy.check_container(image, offer.slice.is_some())?;
         }
         let limits = request.job.grant(&offer, request.count).map_err(|error| bad(&error))?;
         let tariff = offer.tariff(&self.host, request.count);
@@ -71,7 +77,9 @@ impl<S: Surroundings> Leases<S> {
         if order.offer.available < order.request.count {
             return Err(sold_out(&order.offer));
         }
-        if !self.world.has_disk(order.limits.disk_mib) {
+        // A container's default is all of its share, which images and kept files also come out of.
+        let (asked_mib, limit_mib) = (order.request.job.limits.disk_mib, order.limits.disk_mib);
+        if !self.world.has_disk(asked_mib.unwrap_or(limit_mib.min(UNASKED_DISK_MIB))) {
             return Err(ApiError::conflict(
                 "no_disk",
                 "this host has too little free disk for the job",

@@ -1,27 +1,34 @@
 //! Measuring what a job has on disk.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
+use cap_std::fs::MetadataExt as _;
 use gpumart_protocol::{Limits, MIB, WorkPath};
 use tokio_util::sync::CancellationToken;
 
 use super::WorkDir;
+
+const BLOCK_BYTES: u64 = 512;
 
 /// The shape that a folder must keep, so that it can be measured.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Bounds {
     entries: usize,
     depth: usize,
+    /// Whether the job can take blocks that a file's length does not show.
+    counts_blocks: bool,
 }
 
 impl Bounds {
-    pub(crate) const WASI: Self = Self { entries: Limits::MAX_FILES, depth: WorkPath::MAX_DEPTH };
-    pub(crate) const CONTAINER: Self = Self { entries: Limits::MAX_CONTAINER_FILES, depth: 128 };
+    pub(crate) const WASI: Self =
+        Self { entries: Limits::MAX_FILES, depth: WorkPath::MAX_DEPTH, counts_blocks: false };
+    pub(crate) const CONTAINER: Self =
+        Self { entries: Limits::MAX_CONTAINER_FILES, depth: 128, counts_blocks: true };
 }
 
 /// What a folder holds.
@@ -70,6 +77,7 @@ impl WorkDir {
     /// sparse file counts at its full length, which is what a download of it would take.
     pub(crate) fn usage(&self, bounds: Bounds) -> Usage {
         let (mut usage, mut folders) = (Usage::default(), Vec::from_iter(self.0.entries()));
+        let mut linked = HashSet::new();
         while let Some(entries) = folders.last_mut() {
             let Some(Ok(entry)) = entries.next() else {
                 folders.pop();
@@ -79,7 +87,11 @@ impl WorkDir {
             usage.depth = usage.depth.max(folders.len());
             match entry.metadata() {
                 _ if usage.entries > bounds.entries => break,
-                Ok(metadata) if !metadata.is_dir() => usage = usage.plus(metadata.len(), 0),
+                Ok(file) if !file.is_dir() && file.nlink() > 1 && !linked.insert(file.ino()) => {}
+                Ok(file) if !file.is_dir() => {
+                    let blocks = if bounds.counts_blocks { file.blocks() } else { 0 };
+                    usage = usage.plus(file.len().max(blocks * BLOCK_BYTES), 0);
+                }
                 Ok(_) if folders.len() <= bounds.depth => {
                     folders.extend(entry.open_dir().and_then(|folder| folder.entries()));
                 }
@@ -91,20 +103,26 @@ impl WorkDir {
 }
 
 /// A file that a job deletes and keeps open takes disk, and is in no folder. `tables` are the
-/// folders that list processes' open files.
+/// folders that list processes' open or mapped files.
 pub(crate) fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
     let mut deleted = BTreeMap::new();
     for open in tables.flat_map(|table| fs::read_dir(table).into_iter().flatten().flatten()) {
         let Ok(metadata) = fs::metadata(open.path()) else { continue };
         if metadata.is_file() && metadata.nlink() == 0 && !is_memory(&open.path()) {
-            deleted.insert((metadata.dev(), metadata.ino()), metadata.len());
+            deleted.insert(
+                (metadata.dev(), metadata.ino()),
+                metadata.len().max(metadata.blocks() * BLOCK_BYTES),
+            );
         }
     }
     deleted.into_values().fold(0, u64::saturating_add)
 }
 
-/// Shared memory is made of deleted files, and counts as memory.
+/// Shared memory is made of deleted files, and counts as memory. A job can give any file such a name.
 fn is_memory(open: &Path) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
     let name = fs::read_link(open).unwrap_or_default();
-    ["/memfd:", "/dev/shm/"].iter().any(|start| name.to_string_lossy().starts_with(start))
+    let starts = ["/memfd:", "/dev/shm/", "/dev/zero", "/SYSV"];
+    starts.iter().any(|start| name.to_string_lossy().starts_with(start))
+        && rustix::fs::statfs(open).is_ok_and(|disk| disk.f_type as u32 == TMPFS)
 }

@@ -38,11 +38,19 @@ const GUARD_EVERY: Duration = Duration::from_secs(5);
 const CLEAR_RETRY: Duration = Duration::from_secs(2);
 const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The engine's words can name this host's files, so they go to the worker's log, and the buyer
-/// gets their start.
+/// How engines say that an image's user or folders are at fault.
+const IMAGES_FAULTS: [&str; 3] = ["unable to find user", "unable to find group", "not a directory"];
+
+/// The whole cause goes to the worker's log. The buyer gets its start, without this host's paths.
 fn failed(error: anyhow::Error) -> Outcome {
     eprintln!("{error:#}");
-    Outcome::because(EndReason::ProviderFailed, &format!("cannot start the container: {error}"))
+    let words = error.to_string();
+    let is_images = IMAGES_FAULTS.iter().any(|fault| words.contains(fault));
+    let is_shown = |word: &&str| !word.contains('/') || word.starts_with("/dev/");
+    let words: Vec<_> =
+        words.split(' ').map(|word| Some(word).filter(is_shown).unwrap_or("…")).collect();
+    let reason = if is_images { EndReason::BadImage } else { EndReason::ProviderFailed };
+    Outcome::because(reason, &format!("cannot start the container: {}", words.join(" ")))
 }
 
 pub(super) fn run(worker: &Worker, spec: &Spec, site: Site) -> Outcome {
@@ -64,6 +72,7 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
         Engine::connect(setup).await.context("its engine does not answer").map_err(failed)?;
     let progress = |pull| worker.progress().pull = Some(pull);
     let image = engine.pull(image, job.registry.as_ref(), progress).await?;
+    engine.trim_images().await;
     worker.progress().pull = None;
     let (command, cwd) = invocation(job, &image)?;
 
@@ -107,7 +116,7 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
         let rest = async {
             let (idle, serve) =
                 (door.watch_idle(worker, job, &container), door.serve(&container.link));
-            tokio::join!(engine.trim_images(), running.measure(), idle, serve);
+            tokio::join!(running.measure(), idle, serve);
         };
         tokio::select! {
             outcome = guard => outcome,

@@ -81,7 +81,7 @@ fn a_failed_pull_or_start_costs_the_minimum_or_nothing_and_tells_why() {
     std::os::unix::fs::symlink(rig("CDI"), cdi.path().join("specs")).unwrap();
     let flags = host_flags("--pull-deadline 8s")
         .replace(&rig("CDI"), &format!("{}/specs", cdi.path().display()));
-    let (market, _host) = Market::selling(&flags);
+    let (market, host) = Market::selling(&flags);
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let check = |image: &str, rest: &str, (code, reason, charged), why: &str| {
@@ -101,8 +101,13 @@ fn a_failed_pull_or_start_costs_the_minimum_or_nothing_and_tells_why() {
     check(&image("busybox:nope"), "", buyers, "manifest unknown");
     check(&image("nope"), "-d", buyers, "manifest unknown");
     check(&image("busybox"), "-- pyhton", (127, "bad_program", "0.01"), "cannot run `pyhton`");
-    check(&format!("{closed}/a"), "", providers, "connection refused");
-    check(&format!("{}/a", silent.local_addr().unwrap()), "", providers, "it took over 8 s");
+    // A registry that the buyer chose is the buyer's risk, and one that the operator listed is not.
+    let silent = silent.local_addr().unwrap();
+    check(&format!("{closed}/a"), "", buyers, "connection refused");
+    host.stop();
+    let _host =
+        market.provide("host", &format!("{flags} --allow-image {silent}/*,{}", image("busybox")));
+    check(&format!("{silent}/a"), "", providers, "it took over 8 s");
 
     // The engine no longer looks where the specs are written, so the device cannot arrive.
     fs::remove_file(cdi.path().join("specs")).unwrap();
@@ -137,4 +142,21 @@ fn a_job_past_its_memory_or_its_disk_says_so() {
     assert_eq!(market.call("buyer", &line).json(137)["end_reason"], "disk_limit");
     // A job that kills itself was not killed for memory.
     assert_eq!(market.script("", "kill -9 $$").finish().json(137)["end_reason"], "exited");
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn containers_are_offered_only_while_the_engine_answers() {
+    let link = tempfile::tempdir().unwrap();
+    let socket = link.path().join("engine.sock");
+    let plug_in = || std::os::unix::fs::symlink(rig("ENGINE"), &socket).unwrap();
+    plug_in();
+    let (market, _host) =
+        Market::selling(&host_flags("").replace(&rig("ENGINE"), socket.to_str().unwrap()));
+    let is_offered = || !market.offers("runtime=container").is_empty();
+    assert!(is_offered());
+    fs::remove_file(&socket).unwrap();
+    until("the runtime to go", || (!is_offered()).then_some(()));
+    plug_in();
+    until("the runtime to come back", || is_offered().then_some(()));
 }

@@ -108,8 +108,8 @@ fn by_default_a_job_has_no_network_no_privilege_and_its_share_of_the_host() {
     for forbidden in [
         "mknod /tmp/disk b 8 0",
         "mount -t tmpfs none /tmp",
-        "echo >>/.gpumart/gpumart",
-        "touch /.gpumart/new",
+        "cd /.gpumart-* || exit 0; echo >>gpumart",
+        "cd /.gpumart-* || exit 0; touch new",
         "unshare -Ur true",
     ] {
         // Podman's default filter lets a container make user namespaces.

@@ -74,7 +74,9 @@ fn exec_has_streams_codes_and_a_terminal() {
     assert_eq!(shell.finish().code, Some(6));
 
     // A caller that leaves takes its command along.
-    let mut waiting = market.spawn("buyer", "exec box sh -c 'echo began; exec sleep 999'");
+    // That holds even while more input waits than the command will ever read.
+    let mut waiting = market
+        .spawn_after("exec </dev/zero", "exec box sh -c 'sleep 1; echo began; exec sleep 999'");
     waiting.expect("began");
     drop(waiting);
     crate::harness::until("the hang-up", || {

@@ -13,17 +13,11 @@ fn run_uploads_the_folder_and_brings_back_what_the_job_wrote() {
     let (market, _host) = selling("");
     market.write("project/.gitignore", "data/\nout/\n");
     market.write("project/data/huge", "");
-    market.write("project/train.sh", "#!/bin/sh\nls; cat; echo warning >&2; echo log >/proc/1/fd/1\nmkdir out __pycache__; echo weights | tee out/model __pycache__/x >/dev/null; exit 3");
+    market.write("project/train.sh", "#!/bin/sh\nls; cat; echo warning >&2; echo log >/proc/1/fd/1\nmkdir out __pycache__; echo gitdir: out >.git; echo weights | tee out/model __pycache__/x >/dev/null; exit 3");
     fs::set_permissions(market.path("project/train.sh"), fs::Permissions::from_mode(0o755))
         .unwrap();
-    let run = market.command(
-        "buyer",
-        &format!("run {SLICE} --image {} --out ../saved -- ./train.sh", image("busybox")),
-    );
-    let mut inside = Command::new("env");
-    inside.args(["-C", "project"]).arg(run.get_program()).args(run.get_args());
-    inside.envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let mut run = Process::spawn(inside, market.scratch.path());
+    let line = format!("run {SLICE} --image {} --out ../saved -- ./train.sh", image("busybox"));
+    let mut run = market.spawn_after("cd project", &line);
     run.send("typed\n");
     let exit = run.finish();
 
@@ -32,7 +26,7 @@ fn run_uploads_the_folder_and_brings_back_what_the_job_wrote() {
         "skipped    data/: by .gitignore",
         "uploading  2 files",
         "warning\n",
-        "not brought back: __pycache__",
+        "not brought back: .git, __pycache__",
     ] {
         assert!(exit.stderr.contains(line), "no `{line}` in {}", exit.stderr);
     }
@@ -65,11 +59,21 @@ fn an_images_user_entry_point_folder_and_variables_hold() {
     // What arrives later is the user's too, and a later lease finds it all.
     market.rent("buyer", "user", "");
     market.json("buyer", "cp project box:");
+    assert_eq!(market.exec("buyer", "cd /.gpumart-*; ./ld-* --library-path . ./gpumart --version 2>&1 | grep -c missing-preload").stdout, "0\n");
     market.exec("buyer", "echo ' and more' >>project/sub/in && touch project/sub/new").output();
     market.json("buyer", "down box");
-    let later = market.script("--resume box", "cat project/sub/in").finish();
-    assert!(later.stderr.contains("given and more"), "{later:?}");
-    assert_eq!(later.json(0)["files"], json!([]));
+    market.write("next/project/sub/in", "stale");
+    let line = format!(
+        "run --json {SLICE} --resume box --workdir next --image {} -- cat project/sub/in",
+        image("busybox")
+    );
+    let later = market.call("buyer", &line);
+    assert!(
+        later.stderr.contains("given and more")
+            && later.stderr.contains("kept       project/sub/in"),
+        "{later:?}"
+    );
+    assert_eq!(later.json(0)["files"].as_array().unwrap().len(), 2);
 }
 
 #[test]
@@ -200,10 +204,18 @@ fn the_image_cache_drops_the_oldest_and_refuses_what_cannot_fit() {
             .output()
             .to_owned()
     };
+    // The operator's own image is the oldest, and stays.
+    market
+        .shell(&format!("docker pull -q {0} && docker tag {0} localhost/mine", image("user")))
+        .finish()
+        .output();
+    run("user").json(0);
     run("big-a").json(0);
     assert_eq!(kept(), "big-a\n");
     run("big-b").json(0);
     assert_eq!(kept(), "big-b\n");
+
+    market.shell("docker image inspect localhost/mine").finish().output();
 
     host.stop();
     let _host = market.provide("host", &host_flags("--image-cache 4MiB"));

@@ -9,14 +9,14 @@ use tokio::{fs::File, sync::watch, time::sleep};
 use super::Run;
 use crate::{
     client::{RESTART_PATIENCE, SHORT_PATIENCE, retry},
-    files::{Remote, Scan},
+    files::{Remote, Scan, Upload},
     interrupt::Interrupts,
     payer,
     ports::{Mapping, Ports},
     rent::{Rented, Wish},
     session::Session,
     stdio,
-    terminal::{Stages, amount, facts, note},
+    terminal::{Stages, facts, note, some_of},
 };
 
 /// After Ctrl-C, how long the rest of the output may hold up the receipt.
@@ -32,8 +32,14 @@ pub(super) struct Job<'a> {
     pub(super) stages: &'a Stages,
     pub(super) scan: Scan,
     pub(super) ports: Ports,
-    /// The lease whose work folder this one takes up.
-    pub(super) earlier: Option<TakeWork>,
+    pub(super) earlier: Option<Earlier>,
+}
+
+/// The lease whose work folder a new one takes up.
+pub(super) struct Earlier {
+    pub(super) take: TakeWork,
+    /// Its folder as its job found it.
+    pub(super) uploaded: BTreeSet<FileEntry>,
 }
 
 pub(super) enum Attended {
@@ -135,22 +141,32 @@ impl Job<'_> {
 
     /// Gives the files that the job will find.
     async fn fill(&self) -> anyhow::Result<BTreeSet<FileEntry>> {
-        let (client, scan) = (&self.session.client, &self.scan);
-        let (remote, mut present) = (Remote::of(client).await?, Vec::new());
-        if let Some(earlier) = &self.earlier {
-            self.stages.begin("resuming", &format!("the work folder of lease {}", earlier.lease));
-            let body = Bytes::from(serde_json::to_vec(earlier)?);
+        let client = &self.session.client;
+        let (remote, mut uploads) = (Remote::of(client).await?, self.scan.uploads.clone());
+        let mut present = Vec::new();
+        if let Some(Earlier { take, uploaded }) = &self.earlier {
+            self.stages.begin("resuming", &format!("the work folder of lease {}", take.lease));
+            let body = Bytes::from(serde_json::to_vec(take)?);
             retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
-            present = remote.list(None).await?.map(|listing| listing.files).unwrap_or_default();
+            // What the earlier lease made or changed is its work, which no local copy may replace,
+            // and is this lease's output too.
+            let files = remote.list(None).await?.unwrap_or_default().files.into_iter();
+            let (unchanged, made): (Vec<_>, Vec<_>) = files.partition(|it| uploaded.contains(it));
+            let made: BTreeSet<_> = made.into_iter().map(|file| file.path).collect();
+            let kept = uploads.extract_if(.., |upload| made.contains(&upload.path));
+            let kept: Vec<_> = kept.map(|upload| upload.path.to_string()).collect();
+            if !kept.is_empty() {
+                self.stages.end();
+                let why = "changed in that lease, and so not replaced by yours";
+                note(&facts([("kept", format!("{}: {why}", some_of(&kept, kept.len())))]));
+            }
+            present = unchanged;
         }
         let mut files = BTreeSet::new();
-        if !scan.uploads.is_empty() {
-            let bar = self.stages.begin_bar(
-                "uploading",
-                &amount(scan.files(), scan.bytes()),
-                scan.bytes(),
-            );
-            files = remote.upload(&scan.uploads, &present, &bar).await?;
+        if !uploads.is_empty() {
+            let bytes = uploads.iter().map(Upload::bytes).sum();
+            let bar = self.stages.begin_bar("uploading", &self.scan.describe(), bytes);
+            files = remote.upload(&uploads, &present, &bar).await?;
         }
         files.extend(present);
         Ok(files)

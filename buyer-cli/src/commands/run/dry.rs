@@ -5,7 +5,7 @@ use gpumart_protocol::printable;
 use serde_json::json;
 
 use super::Run;
-use crate::terminal::{amount, facts, print, print_json};
+use crate::terminal::{facts, print, print_json};
 
 impl Run {
     /// Prints the job, and uses no network.
@@ -43,7 +43,7 @@ impl Run {
                 "missing": reading.missing,
                 "ports": file.ports,
                 "upload": match &scan {
-                    Ok(scan) => json!({ "files": scan.files(), "bytes": scan.bytes(), "skipped": scan.skipped, "refused": scan.refused }),
+                    Ok(scan) => json!({ "from": scan.sources, "files": scan.files(), "bytes": scan.bytes(), "skipped": scan.skipped, "refused": scan.refused }),
                     Err(error) => json!({ "error": error }),
                 },
             }));
@@ -85,9 +85,9 @@ impl Run {
         rows.extend(lists.filter_map(|(head, words, with)| Some((head, join(words, with)?))));
         match &scan {
             Ok(scan) if scan.uploads.is_empty() => rows.extend(scan.remarks()),
-            Ok(scan) => rows.extend(
-                [("upload", amount(scan.files(), scan.bytes()))].into_iter().chain(scan.remarks()),
-            ),
+            Ok(scan) => {
+                rows.extend([("upload", scan.describe())].into_iter().chain(scan.remarks()))
+            }
             Err(error) => rows.push(("upload", error.clone())),
         }
         rows.extend(file.notes.iter().map(crate::jobfile::Note::row));

@@ -18,7 +18,7 @@ pub(super) struct Flags {
     /// Set a variable for the job. With no value, yours is passed on
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     pub(super) env: Vec<String>,
-    /// Like --env, but it is stored nowhere, and is masked in the job's log
+    /// Like --env, but kept out of ledgers and listings, and masked in the job's log
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub(super) secret: Vec<String>,
     /// A name for ps, logs and down

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::Read,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -55,6 +55,7 @@ impl Run {
         let mut file = path.map(JobFile::load).transpose()?.unwrap_or_default();
         let mut missing = Vec::new();
         let (env, secrets) = variables(&file, &flags.env, &flags.secret, &mut missing)?;
+        file.fill(&env);
         let seconds = |time: std::time::Duration| time.as_millis().div_ceil(1000) as u64;
         let mut job = Job {
             image: container.image.clone().or(file.image.clone()),
@@ -81,6 +82,10 @@ impl Run {
         ensure!(
             job.limits.seconds.unwrap_or(0) <= Limits::MAX_SECONDS,
             "--for is limited to 30 days"
+        );
+        ensure!(
+            file.scripts.is_none() || container.entrypoint.is_none(),
+            "--entrypoint would replace the file's `setup` and `run`"
         );
         job.registry = login(container.registry_user.as_deref(), &mut job)?.or(file.login.take());
 
@@ -115,27 +120,27 @@ impl Run {
         let (flags, is_container) = (&self.flags.files, reading.job.image.is_some());
         let mut folder = flags.workdir.clone().or(reading.file.workdir.clone());
         if folder.is_none() && self.flags.file.is_none() && !self.is_box && !flags.no_upload {
-            let here = std::env::current_dir()?;
-            ensure!(
-                !dirs::home_dir()
-                    .and_then(|it| it.canonicalize().ok())
-                    .is_some_and(|it| it.starts_with(&here)),
-                "this would upload your whole home folder\n  run it from a project's folder, or pass --no-upload"
-            );
-            folder = Some(here);
+            folder = Some(std::env::current_dir()?);
         }
-        let out =
-            self.out.iter().filter(|out| folder.as_ref().is_none_or(|it| !is_same_folder(out, it)));
-        let outputs =
-            out.map(PathBuf::as_path).chain([Path::new(DEFAULT_OUT)]).filter(|_| is_container);
-        let never: Vec<PathBuf> =
-            outputs.chain([home.path()]).filter_map(|it| it.canonicalize().ok()).collect();
+        let folder = folder.filter(|_| !flags.no_upload);
+        let (mounts, own) =
+            (&reading.file.mounts, dirs::home_dir().and_then(|it| it.canonicalize().ok()));
+        let sources = folder.iter().chain(mounts.iter().map(|(source, _)| source));
+        let sources: Vec<_> = sources.filter_map(|it| it.canonicalize().ok()).collect();
+        ensure!(
+            !(is_container && own.is_some_and(|own| sources.iter().any(|it| own.starts_with(it)))),
+            "this would upload your whole home folder\n  name a project's folder with --workdir, or pass --no-upload"
+        );
+        let outputs = self.out.as_deref().into_iter().chain([Path::new(DEFAULT_OUT)]);
+        let outputs = outputs.filter_map(|it| it.canonicalize().ok()).filter(|_| is_container);
+        let mut never = Scan::key_folders(home);
+        never.extend(outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out))));
 
         let mut scan = Scan::default();
-        if let Some(folder) = folder.filter(|_| !flags.no_upload) {
+        if let Some(folder) = folder {
             scan.add(&folder, None, is_container && !flags.no_ignore, &never)?;
         }
-        for (source, to) in &reading.file.mounts {
+        for (source, to) in mounts {
             scan.add(source, Some(to), false, &never)?;
         }
         if let Some(program) = &reading.program {
@@ -144,7 +149,7 @@ impl Run {
             scan.uploads.push(Upload { path, content: Content::Memory(program.clone().into()) });
         }
         let most = if is_container { Limits::MAX_CONTAINER_FILES } else { Limits::MAX_FILES };
-        ensure!(scan.uploads.len() < most, "cannot upload the folder: it has {most} files or more");
+        ensure!(scan.entries <= most, "cannot upload the folder: it has {most} files or more");
         Ok(scan)
     }
 
@@ -228,15 +233,13 @@ fn login(user: Option<&str>, job: &mut Job) -> anyhow::Result<Option<Login>> {
     let [username, password, server] =
         SKYPILOT_LOGIN.map(take).map(|it| it.filter(|it| !it.is_empty()));
     if let (Some(server), Some(image)) = (server, &mut job.image)
-        && !image.to_string().starts_with(&server)
+        && image.to_string() != DEFAULT_IMAGE
+        && image.registry() == "docker.io"
+        && !server.contains("docker.io")
     {
         *image = format!("{server}/{image}").parse()?;
     }
     Ok(password.map(|it| Login { username: username.unwrap_or_default(), password: Hidden(it) }))
-}
-
-fn is_same_folder(a: &Path, b: &Path) -> bool {
-    a.canonicalize().ok() == b.canonicalize().ok()
 }
 
 fn read_program(path: &Path) -> anyhow::Result<Program> {
