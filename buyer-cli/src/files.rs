@@ -134,6 +134,10 @@ impl<'a> Remote<'a> {
                     cursor = format!("cursor={}", escaped(&next.parse()?))
                 }
                 Some(_) => bail!("the provider's list of files is cut short"),
+                // An older provider lists everything, whatever was asked for.
+                None if under.is_some() && !self.checks && listing.files.is_empty() => {
+                    return Ok(None);
+                }
                 None => return Ok(Some(listing)),
             }
         }

@@ -225,3 +225,56 @@ fn check_terms(terms: &Signed<Terms>, quoted: &Quoted<'_>) -> anyhow::Result<()>
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::sample;
+
+    use super::*;
+
+    #[test]
+    fn terms_must_be_for_what_was_quoted() {
+        let offers = vec![sample::offer("H100", None, "2")];
+        let announcement = sample::signed(1, &sample::announcement(1, offers));
+        let (offer, host) = (&announcement.offers[0], &announcement.host);
+        let quoted = Quoted {
+            listing: Listing { announcement: &announcement, offer },
+            plan: Plan::new(offer.tariff(host, 1), Usdc::MAX, Some(60), 0).unwrap(),
+            limits: Job::default().grant(offer, 1).unwrap(),
+            body: b"{}".to_vec(),
+            channel: gpumart_payments::sample::channel(7),
+        };
+        let fair = Terms {
+            lease: quoted.channel.lease(),
+            issued_at: sample::NOW,
+            offer: offer.id,
+            gpu: offer.gpu.clone(),
+            slice: None,
+            devices: vec![Label::lossy("GPU-1")],
+            evidence: offer.evidence,
+            count: 1,
+            price_per_hour: offer.price_per_hour,
+            min_charge: host.min_charge,
+            pay_to: host.pay_to,
+            scheme: Label::lossy("batch-settlement"),
+            channel: quoted.channel.id(),
+            request_sha256: B256::new(Sha256::digest(b"{}").into()),
+            limits: quoted.limits,
+            startup_allowance_s: 600,
+            keep_files_s: 1,
+        };
+        check_terms(&sample::signed(1, &fair), &quoted).unwrap();
+        let more_disk = Limits { disk_mib: u64::MAX, ..fair.limits };
+        for (signer, terms, what) in [
+            (2, fair.clone(), "signer"),
+            (1, Terms { channel: B256::ZERO, ..fair.clone() }, "channel"),
+            (1, Terms { gpu: Label::lossy("T4"), ..fair.clone() }, "hardware"),
+            (1, Terms { min_charge: Usdc::MAX, ..fair.clone() }, "price"),
+            (1, Terms { limits: more_disk, ..fair.clone() }, "size"),
+            (1, Terms { request_sha256: B256::ZERO, ..fair.clone() }, "job"),
+        ] {
+            let error = check_terms(&sample::signed(signer, &terms), &quoted).unwrap_err();
+            assert!(error.to_string().contains(what), "{error}");
+        }
+    }
+}

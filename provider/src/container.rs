@@ -110,6 +110,11 @@ pub(crate) fn is_nvidias(name: &str) -> bool {
     name.starts_with("NVIDIA_")
 }
 
+/// What the engine calls a lease's container, and its network.
+fn engines_name(name: &str) -> String {
+    format!("gpumart-{name}")
+}
+
 fn status_of(error: &Error) -> Option<u16> {
     match error {
         Error::DockerResponseServerError { status_code, .. } => Some(*status_code),

@@ -199,7 +199,7 @@ impl Worker {
     /// Ends the job, after a moment in which a container can save its work.
     fn stop(&self, outcome: Outcome) {
         let (_, since) = self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
-        if !self.is_container || self.progress().started.is_none() || since.elapsed() > STOP_GRACE {
+        if !self.is_container || since.elapsed() > STOP_GRACE {
             self.finish(outcome);
         }
     }

@@ -120,11 +120,27 @@ END
     "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"
 }
 
+# When a container names any limit, Podman 4 forgets default_ulimits and asks for its own again.
+start_podman_4() {
+  cat >"$rig_state/runc" <<END
+#!/bin/sh
+for word; do
+  [ "\${last-}" != --bundle ] || sed -Ei \\
+    's/(RLIMIT_(NOFILE|NPROC)"),"hard":[0-9]+,"soft":[0-9]+/\\1,"hard":4096,"soft":4096/g' \\
+    "\$word/config.json"
+  last=\$word
+done
+exec "$rig_engines/tools/usr/sbin/runc" "\$@"
+END
+  chmod +x "$rig_state/runc"
+  start_podman "$rig_engines/podman-4/usr" "$rig_state/runc"
+}
+
 start_servers() {
   case $rig_kind in
     docker) start_docker ;;
     podman) start_podman "$rig_engines/podman" "$rig_engines/podman/bin/runc" ;;
-    podman-4) start_podman "$rig_engines/podman-4/usr" "$rig_engines/tools/usr/sbin/runc" ;;
+    podman-4) start_podman_4 ;;
   esac
   start_far_site
   start_registry open "$GPUMART_TEST_REGISTRY"

@@ -93,8 +93,11 @@ impl Exit {
 #[test]
 #[ignore = "needs an engine that drops devices: run scripts/wider-tests"]
 fn an_engine_that_drops_the_device_is_named_and_not_offered() {
-    let (_market, mut host) = Market::selling(&host_flags(""));
-    host.process.expect("containers are not offered: Podman 4.3.1 cannot run a lease");
-    host.process.expect("did not arrive in the container");
+    let (_market, host) = Market::selling(&host_flags(""));
+    let log = host.process.stderr();
+    assert!(
+        log.contains("not offered: Podman 4.3.1") && log.contains("did not arrive in"),
+        "{log}"
+    );
     assert_eq!(host.ready["runtimes"], serde_json::json!(["wasm", "wasm-cuda"]));
 }

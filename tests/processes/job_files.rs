@@ -48,6 +48,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let windows = format!("\u{feff}{}", TASK.replace('\n', "\r\n"));
     let retyped = [
         TASK.replace("H100", "h100"),
+        TASK.replacen(": ", ":\u{a0}", 1),
         TASK.replace("24GB", "24 GiB"),
         TASK.replace("24GB", "24Gi"),
     ];

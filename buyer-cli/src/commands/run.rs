@@ -65,6 +65,8 @@ pub struct Run {
 
 /// Rent a container to work in, with exec, ssh, cp and forward, until `down`
 #[derive(Debug, Args)]
+#[command(mut_arg("file", |file| file.value_name("JOB.yaml").help("A job file to run first")))]
+#[command(mut_arg("args", |args| args.help("A command to run first")))]
 #[command(after_help = "Example:\n  gpumart rent --gpu H100 --name box --idle 30m")]
 pub struct Rent {
     #[command(flatten)]

@@ -147,8 +147,13 @@ impl Node {
 
 pub(super) fn parse(text: &str) -> anyhow::Result<Node> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // Text that was copied from a web page may have these in place of its spaces.
+    parse_exactly(&text).or_else(|error| parse_exactly(&text.replace('\u{a0}', " ")).or(Err(error)))
+}
+
+fn parse_exactly(text: &str) -> anyhow::Result<Node> {
     let mut reader =
-        Reader { events: Parser::new_from_str(&text), anchors: HashMap::new(), weight: 0 };
+        Reader { events: Parser::new_from_str(text), anchors: HashMap::new(), weight: 0 };
     let mut documents = Vec::new();
     loop {
         match reader.next()? {

@@ -140,7 +140,9 @@ impl Engine {
             else {
                 continue;
             };
-            if self.remove_image(&path.file_name().unwrap_or_default().to_string_lossy()).await {
+            // Podman takes a bare digest for a malformed name.
+            let id = format!("sha256:{}", path.file_name().unwrap_or_default().display());
+            if self.remove_image(&id).await {
                 let _ = fs::remove_file(&path);
                 total -= bytes;
             }

@@ -14,7 +14,7 @@ use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
 use ipnet::Ipv4Net;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::{Engine, Internet, gone};
+use super::{Engine, Internet, engines_name, gone};
 
 /// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
 /// and the address at which Azure's hosts serve their machines.
@@ -114,9 +114,16 @@ impl Engine {
         }
     }
 
-    /// Makes a lease's network, behind its firewall, and gives its name.
-    pub(super) async fn create_network(&self, name: &str) -> anyhow::Result<String> {
-        self.guard(name).await?;
+    /// Makes a lease's network and its firewall, if jobs may have the internet.
+    pub(crate) async fn create_network(&self, name: &str) -> anyhow::Result<()> {
+        if self.setup.chosen.internet.is_none() {
+            return Ok(());
+        }
+        let (guarded, bridged) = tokio::join!(self.guard(name), self.create_bridge(name));
+        guarded.and(bridged).context("cannot make its network")
+    }
+
+    async fn create_bridge(&self, name: &str) -> anyhow::Result<()> {
         let mut tries = 0;
         loop {
             // An engine's own pools have room for about 30 networks, and a host for 56 slices.
@@ -124,7 +131,7 @@ impl Engine {
             let subnet = Some(format!("198.19.{high}.{}/29", low & !7));
             let config = Some(vec![IpamConfig { subnet, ..Default::default() }]);
             let request = NetworkCreateRequest {
-                name: format!("gpumart-{name}"),
+                name: engines_name(name),
                 driver: Some("bridge".to_owned()),
                 enable_ipv6: Some(false),
                 ipam: Some(Ipam { config, ..Default::default() }),
@@ -134,20 +141,21 @@ impl Engine {
             tries += 1;
             match self.docker.create_network(request).await {
                 Err(_) if tries < SUBNET_TRIES => {}
-                made => return Ok(made.map(|_| format!("gpumart-{name}"))?),
+                made => return Ok(made.map(drop)?),
             }
         }
     }
 
-    /// The rules know the bridge by its name, so an engine that named it otherwise has none.
+    /// The rules know the bridge by its name, so an engine that named it otherwise has none. And
+    /// they may have been removed during a long pull.
     pub(super) async fn check_bridge(&self, name: &str) -> anyhow::Result<()> {
         let (devices, bridge) = (tokio::fs::read_to_string("/proc/net/dev").await?, bridge(name));
         ensure!(devices.contains(&bridge), "its bridge {bridge} is not on this host's network");
-        Ok(())
+        self.guard(name).await
     }
 
     pub(super) async fn remove_network(&self, name: &str) -> anyhow::Result<()> {
-        gone(self.docker.remove_network(&format!("gpumart-{name}")).await)?;
+        gone(self.docker.remove_network(&engines_name(name)).await)?;
         // With the bridge gone, rules that stay do no harm.
         let _ = nft(&removal(name)).await;
         Ok(())

@@ -110,7 +110,11 @@ impl Engine {
             cpu_millis: 1000,
             limits: LIMITS,
         };
-        let started = self.start(&plan).await;
+        let started = async {
+            self.create_network(name).await?;
+            self.start(&plan).await
+        }
+        .await;
         let removed = self.remove(name).await;
         let _ = fs::remove_dir_all(folder);
         started.and(removed)

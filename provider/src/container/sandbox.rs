@@ -23,7 +23,7 @@ use gpumart_protocol::{Job, Label, Limits, MIB};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use super::{Engine, Pulled, cdi, gone, is_withheld, kit, words_of};
+use super::{Engine, Pulled, cdi, engines_name, gone, is_withheld, kit, words_of};
 use crate::{
     inside::SELF_VARIABLE,
     link::{Link, Request, Survey},
@@ -65,18 +65,15 @@ pub(crate) struct Container<'a> {
     pub(crate) owner: (u32, u32),
 }
 
-fn container_name(name: &str) -> String {
-    format!("gpumart-{name}")
-}
-
 impl Engine {
-    /// After a failure too, [`remove`](Self::remove) is due.
+    /// It needs [`create_network`](Self::create_network) first. After a failure too,
+    /// [`remove`](Self::remove) is due.
     pub(crate) async fn start(&self, plan: &Plan<'_>) -> anyhow::Result<Container<'_>> {
         let spec = cdi::Spec::new(plan.name, plan.devices, self.setup.toolkit.as_ref())?;
         let (paths, numbers): (Vec<PathBuf>, Vec<u64>) = spec.nodes()?.into_iter().unzip();
         spec.write(&self.setup.chosen.cdi_folder, plan.name)
             .context("cannot write its CDI spec")?;
-        let (body, id) = (self.describe(plan, spec.names()).await?, container_name(plan.name));
+        let (body, id) = (self.describe(plan, spec.names())?, engines_name(plan.name));
 
         let (mut tries, complaint) = (0, Arc::default());
         let link = loop {
@@ -109,7 +106,7 @@ impl Engine {
         Ok(Container { engine: self, id, link, owner: (survey.uid, survey.gid) })
     }
 
-    async fn describe(
+    fn describe(
         &self,
         plan: &Plan<'_>,
         device_ids: Vec<String>,
@@ -123,7 +120,7 @@ impl Engine {
             fs::write(&file, lines.collect::<String>())?;
             fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
             kit.mounts.push((file, "/etc/resolv.conf".to_owned()));
-            network = self.create_network(plan.name).await.context("cannot make its network")?;
+            network = engines_name(plan.name);
         }
         let mount = |(source, target): (PathBuf, String), read_only| Mount {
             typ: Some(MountType::BIND),
@@ -217,7 +214,7 @@ impl Engine {
 
     /// Stops and removes all that [`start`](Self::start) may have made.
     pub(crate) async fn remove(&self, name: &str) -> anyhow::Result<()> {
-        self.remove_container(&container_name(name)).await?;
+        self.remove_container(&engines_name(name)).await?;
         let _ = fs::remove_file(cdi::file(&self.setup.chosen.cdi_folder, name));
         if self.setup.chosen.internet.is_some() {
             self.remove_network(name).await?;

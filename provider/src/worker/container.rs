@@ -1,30 +1,27 @@
 //! Running a job as a container, from the pull to its exit code.
 
 mod door;
+mod running;
 
 use std::{
     collections::BTreeMap,
     fs::{self, File},
     future::pending,
     path::{Path, PathBuf},
-    sync::atomic::Ordering,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Context;
-use futures::StreamExt;
-use gpumart_node::http::tunnel::{read_packet, write_packet};
-use gpumart_protocol::{
-    EndReason, Job,
-    exec::{MAX_PACKET_BYTES, Packet},
-};
-use tokio::{net::unix::pipe, runtime, time::sleep};
-use tokio_util::io::ReaderStream;
+use gpumart_protocol::{EndReason, Job};
+use tokio::{runtime, time::sleep};
 
-use self::door::Door;
-use super::{WATCH_EVERY, Worker, stdio};
+use self::{
+    door::Door,
+    running::{Running, lost},
+};
+use super::{WATCH_EVERY, Worker};
 use crate::{
-    container::{Container, Engine, Plan, Pulled, is_nvidias, is_withheld},
+    container::{Engine, Plan, Pulled, is_nvidias, is_withheld},
     job::{JobFolder, Outcome, Site, Spec},
     link::{self, Request},
     workdir,
@@ -32,11 +29,8 @@ use crate::{
 
 /// As a shell exits for a command that it cannot find.
 const NOT_FOUND: i32 = 127;
-/// The engine's measure is slower than ours of the work folder.
-const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const GUARD_EVERY: Duration = Duration::from_secs(5);
 const CLEAR_RETRY: Duration = Duration::from_secs(2);
-const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How engines say that an image's user or folders are at fault.
 const IMAGES_FAULTS: [&str; 3] = ["unable to find user", "unable to find group", "not a directory"];
@@ -70,8 +64,16 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
     let (setup, image) = setup.map_err(failed)?;
     let engine =
         Engine::connect(setup).await.context("its engine does not answer").map_err(failed)?;
-    let progress = |pull| worker.progress().pull = Some(pull);
-    let image = engine.pull(image, job.registry.as_ref(), progress).await?;
+    File::create(folder.container()).map_err(|error| failed(error.into()))?;
+    // A pull can be cut short. What makes something is finished, or it could not be removed.
+    let pull = async {
+        tokio::select! {
+            pulled = engine.pull(image, job.registry.as_ref(), |it| worker.progress().pull = Some(it)) => pulled,
+            () = told_to_stop(worker) => Err(EndReason::Stopped.into()),
+        }
+    };
+    let (image, network) = tokio::join!(pull, engine.create_network(&name));
+    let (image, ()) = (image?, network.map_err(failed)?);
     engine.trim_images().await;
     worker.progress().pull = None;
     let (command, cwd) = invocation(job, &image)?;
@@ -85,13 +87,15 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
         limits: spec.limits,
     };
     let started = async {
-        File::create(folder.container())?;
         let container = engine.start(&plan).await?;
         workdir::hand_over(&folder.work(), container.owner)?;
         anyhow::Ok((container.link.open().await?, Door::open(folder)?, container))
     };
     let (mut stream, door, container) = started.await.map_err(failed)?;
 
+    if worker.stopping.get().is_some() {
+        return Err(EndReason::Stopped.into());
+    }
     worker.start();
     let (has_command, env) = (!command.is_empty(), environment(spec, &image));
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
@@ -129,6 +133,12 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
     })
 }
 
+async fn told_to_stop(worker: &Worker) {
+    while worker.stopping.get().is_none() {
+        sleep(WATCH_EVERY).await;
+    }
+}
+
 /// The words and the folder to start in, by Docker's rules for an image's entry point.
 fn invocation(job: &Job, image: &Pulled) -> Result<(Vec<String>, PathBuf), Outcome> {
     let config = &image.config;
@@ -162,115 +172,6 @@ fn environment(spec: &Spec, image: &Pulled) -> BTreeMap<String, String> {
     all.filter(|(name, _)| !is_nvidias(name))
         .map(|(name, value)| (name.into(), value.into()))
         .collect()
-}
-
-fn out_of_memory(worker: &Worker, exit_code: Option<i32>) -> Outcome {
-    let limit = worker.limits.memory_mib;
-    let detail = format!("the job was killed for using more than its {limit} MiB of memory");
-    Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
-}
-
-/// Why a container's first process is gone.
-async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
-    match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
-        Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(worker, None),
-        _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
-    }
-}
-
-struct Running<'a> {
-    worker: &'a Worker,
-    job: &'a Job,
-    container: &'a Container<'a>,
-}
-
-impl Running<'_> {
-    /// Until the command has ended, or for a box, until it is stopped.
-    async fn attend(&self, command: Option<link::Stream>) -> Outcome {
-        let (worker, link) = (self.worker, &self.container.link);
-        let is_busy = &std::cell::Cell::new(command.is_some());
-        let follow = async {
-            if let Some(stream) = command
-                && let Some(outcome) = self.follow(stream, || is_busy.set(false)).await
-            {
-                return outcome;
-            }
-            link.closed().await;
-            lost(worker, self.container).await
-        };
-        let stop = async {
-            while worker.stopping.get().is_none() {
-                sleep(WATCH_EVERY).await;
-            }
-            let _ = link.call::<()>(&Request::Terminate).await;
-            if is_busy.get() { pending().await } else { EndReason::Stopped.into() }
-        };
-        tokio::select! {
-            outcome = follow => outcome,
-            outcome = stop => outcome,
-        }
-    }
-
-    /// Feeds the command and logs it. `None` if its stream ends and the job does not.
-    async fn follow(&self, stream: link::Stream, on_exit: impl Fn()) -> Option<Outcome> {
-        let (mut from, mut to) = tokio::io::split(stream);
-        let feed = async {
-            let input = pipe::Receiver::from_owned_fd(stdio::input(&self.worker.folder)?)?;
-            let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
-            while let Some(chunk) = chunks.next().await {
-                for piece in chunk?.chunks(MAX_PACKET_BYTES) {
-                    write_packet(&mut to, &Packet::Input(piece.into())).await?;
-                }
-            }
-            write_packet(&mut to, &Packet::Input(Vec::new())).await
-        };
-        let log = async {
-            loop {
-                match read_packet(&mut from).await.ok()? {
-                    Packet::Output(stream, bytes) => self.worker.print(stream, &bytes),
-                    Packet::Exit(0)
-                        if self.job.keep_alive && self.worker.stopping.get().is_none() =>
-                    {
-                        on_exit()
-                    }
-                    Packet::Exit(code) => return Some(self.exited(code.into()).await),
-                    _ => {}
-                }
-            }
-        };
-        tokio::select! {
-            outcome = log => outcome,
-            never = async { drop(feed.await); pending().await } => never,
-        }
-    }
-
-    async fn exited(&self, code: i32) -> Outcome {
-        if code != 0 {
-            let kills = self.container.link.call::<u64>(&Request::MemoryKills);
-            if let Ok(Ok(1..)) = tokio::time::timeout(STATE_TIMEOUT, kills).await {
-                return out_of_memory(self.worker, Some(code));
-            }
-            // A write past the limit on one file's size kills its writer.
-            let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;
-        }
-        Outcome { exit_code: Some(code), ..EndReason::Exited.into() }
-    }
-
-    async fn measure_once(&self) {
-        if let Ok(bytes) = self.container.disk_bytes().await {
-            self.worker.other_disk_bytes.store(bytes, Ordering::Relaxed);
-        }
-    }
-
-    async fn measure(&self) {
-        let mut pause = MEASURE_EVERY;
-        loop {
-            sleep(pause).await;
-            let began = Instant::now();
-            self.measure_once().await;
-            pause = MEASURE_EVERY.max(began.elapsed() * 10);
-        }
-    }
 }
 
 /// Removes a job's container, however long its engine is away: until then its device is not free.

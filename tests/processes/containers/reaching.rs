@@ -1,5 +1,10 @@
 //! Real clients, into a lease whose image has no sshd.
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use reqwest::Method;
 use serde_json::json;
 
@@ -177,4 +182,28 @@ fn an_agent_runs_a_container_and_a_command_with_plain_http() {
         json!({ "exit_code": 2, "stdout": "x\n", "stderr": "", "truncated": false })
     );
     agent.call(&lease, Method::DELETE, "", None, "").json(200);
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn visitors_who_stop_reading_hold_up_nobody_else() {
+    // QUIC's streams share one window.
+    let (market, _host) = selling("--listen /ip4/127.0.0.1/udp/0/quic-v1");
+    market.rent("buyer", "busybox", "");
+    market.exec("buyer", "truncate -s 200M big; echo small >small; httpd -p 80").output();
+    let url: url::Url = text(&market.json("buyer", "share box 80")["url"]).parse().unwrap();
+    let stall = |_| {
+        let mut visitor = TcpStream::connect(("127.0.0.1", url.port().unwrap())).unwrap();
+        write!(visitor, "GET {}big HTTP/1.1\r\nHost: a\r\n\r\n", url.path()).unwrap();
+        visitor.read_exact(&mut [0; 1]).map(|()| visitor).unwrap()
+    };
+    let _stalled: Vec<_> = (0..6).map(stall).collect();
+    // Once the server has got no further, every buffer on the way is full.
+    let sent = "grep lo: /proc/net/dev | awk '{print int($2 / 65536)}'";
+    let is_full = format!("a=$({sent}); sleep 2; [ \"$a\" = \"$({sent})\" ]");
+    crate::harness::until("full buffers", || {
+        (market.exec("buyer", &is_full).code == Some(0)).then_some(())
+    });
+    assert_eq!(market.shell(&format!("curl -sS {url}small")).finish().output(), "small\n");
+    market.json("buyer", "down box");
 }

@@ -100,3 +100,13 @@ fn a_job_that_ended_unpaid_while_we_were_away_waits_for_its_buyer() {
     assert_eq!(feed(&mut life, [Paid { seconds: 72 }, ended(EndReason::Exited)]), [Close]);
     assert_eq!(bill(&life), ("exited".into(), 72, 72_000));
 }
+
+#[test]
+fn an_eviction_costs_the_time_that_the_job_ran_and_nothing_before_that() {
+    for (ran, charged) in [(None, 0), (Some(Ran { ms: 30_000 }), 30_000)] {
+        let mut life = paid(false, 60);
+        let end = [End(EndReason::Evicted.into()), ended(EndReason::Stopped)];
+        assert_eq!(feed(&mut life, ran.into_iter().chain(end)), [Stop, Close]);
+        assert_eq!(bill(&life), ("evicted".into(), charged / 1000, charged));
+    }
+}

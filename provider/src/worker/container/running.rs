@@ -1,0 +1,135 @@
+//! A container whose meter runs: its command's streams, its use of the disk, and why it ended.
+
+use std::{
+    future::pending,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use gpumart_node::http::tunnel::{read_packet, write_packet};
+use gpumart_protocol::{
+    EndReason, Job,
+    exec::{MAX_PACKET_BYTES, Packet},
+};
+use tokio::{net::unix::pipe, time::sleep};
+use tokio_util::io::ReaderStream;
+
+use super::told_to_stop;
+use crate::{
+    container::Container,
+    job::Outcome,
+    link::{self, Request},
+    worker::{Worker, stdio},
+};
+
+/// The engine's measure is slower than ours of the work folder.
+const MEASURE_EVERY: Duration = Duration::from_secs(1);
+const STATE_TIMEOUT: Duration = Duration::from_secs(5);
+
+fn out_of_memory(worker: &Worker, exit_code: Option<i32>) -> Outcome {
+    let limit = worker.limits.memory_mib;
+    let detail = format!("the job was killed for using more than its {limit} MiB of memory");
+    Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
+}
+
+/// Why a container's first process is gone.
+pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
+    match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
+        Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(worker, None),
+        _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
+    }
+}
+
+pub(super) struct Running<'a> {
+    pub(super) worker: &'a Worker,
+    pub(super) job: &'a Job,
+    pub(super) container: &'a Container<'a>,
+}
+
+impl Running<'_> {
+    /// Until the command has ended, or for a box, until it is stopped.
+    pub(super) async fn attend(&self, command: Option<link::Stream>) -> Outcome {
+        let (worker, link) = (self.worker, &self.container.link);
+        let is_busy = &std::cell::Cell::new(command.is_some());
+        let follow = async {
+            if let Some(stream) = command
+                && let Some(outcome) = self.follow(stream, || is_busy.set(false)).await
+            {
+                return outcome;
+            }
+            link.closed().await;
+            lost(worker, self.container).await
+        };
+        let stop = async {
+            told_to_stop(worker).await;
+            let _ = link.call::<()>(&Request::Terminate).await;
+            if is_busy.get() { pending().await } else { EndReason::Stopped.into() }
+        };
+        tokio::select! {
+            outcome = follow => outcome,
+            outcome = stop => outcome,
+        }
+    }
+
+    /// Feeds the command and logs it. `None` if its stream ends and the job does not.
+    async fn follow(&self, stream: link::Stream, on_exit: impl Fn()) -> Option<Outcome> {
+        let (mut from, mut to) = tokio::io::split(stream);
+        let feed = async {
+            let input = pipe::Receiver::from_owned_fd(stdio::input(&self.worker.folder)?)?;
+            let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
+            while let Some(chunk) = chunks.next().await {
+                for piece in chunk?.chunks(MAX_PACKET_BYTES) {
+                    write_packet(&mut to, &Packet::Input(piece.into())).await?;
+                }
+            }
+            write_packet(&mut to, &Packet::Input(Vec::new())).await
+        };
+        let log = async {
+            loop {
+                match read_packet(&mut from).await.ok()? {
+                    Packet::Output(stream, bytes) => self.worker.print(stream, &bytes),
+                    Packet::Exit(0)
+                        if self.job.keep_alive && self.worker.stopping.get().is_none() =>
+                    {
+                        on_exit()
+                    }
+                    Packet::Exit(code) => return Some(self.exited(code.into()).await),
+                    _ => {}
+                }
+            }
+        };
+        tokio::select! {
+            outcome = log => outcome,
+            never = async { drop(feed.await); pending().await } => never,
+        }
+    }
+
+    async fn exited(&self, code: i32) -> Outcome {
+        if code != 0 {
+            let kills = self.container.link.call::<u64>(&Request::MemoryKills);
+            if let Ok(Ok(1..)) = tokio::time::timeout(STATE_TIMEOUT, kills).await {
+                return out_of_memory(self.worker, Some(code));
+            }
+            // A write past the limit on one file's size kills its writer.
+            let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;
+        }
+        Outcome { exit_code: Some(code), ..EndReason::Exited.into() }
+    }
+
+    async fn measure_once(&self) {
+        if let Ok(bytes) = self.container.disk_bytes().await {
+            self.worker.other_disk_bytes.store(bytes, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) async fn measure(&self) {
+        let mut pause = MEASURE_EVERY;
+        loop {
+            sleep(pause).await;
+            let began = Instant::now();
+            self.measure_once().await;
+            pause = MEASURE_EVERY.max(began.elapsed() * 10);
+        }
+    }
+}
