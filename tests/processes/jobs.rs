@@ -70,7 +70,9 @@ fn a_job_reaches_no_network_and_no_file_outside_its_folder() {
     fs::write(market.path("host/provider/leases/outside.txt"), "secret").unwrap();
     let escape = market.run("escape", "").finish();
     assert_eq!(escape.json(0)["files"], json!([]));
-    assert!(escape.stderr.contains("confined") && escape.stderr.contains("not brought back: 1"));
+    for line in ["confined", "not brought back: link: links"] {
+        assert!(escape.stderr.contains(line), "{}", escape.stderr);
+    }
 }
 
 #[test]
