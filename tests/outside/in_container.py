@@ -15,7 +15,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Set-Cookie", "a=b")
         if self.path != "/events":
             self.end_headers()
-            self.wfile.write(json.dumps([self.path, self.headers["Authorization"]]).encode())
+            self.wfile.write(
+                json.dumps([self.path, self.headers["Authorization"]]).encode()
+            )
             return
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
