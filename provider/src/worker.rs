@@ -259,7 +259,8 @@ impl Worker {
         loop {
             if reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
                 // A job whose time cannot be recorded, or whose folder is gone, must not run on.
-                if self.report(&self.progress(), None).is_err() {
+                // Our own reports can keep a folder that is being deleted from going altogether.
+                if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
                     self.leave(true);
                 }
                 reported = Some(Instant::now());
