@@ -149,6 +149,11 @@ impl Client {
     }
 }
 
+/// Whether an error is the provider's refusal with this code.
+pub(crate) fn has_code(error: &anyhow::Error, code: &str) -> bool {
+    error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
+}
+
 /// Bounds a wait for a provider.
 pub(crate) async fn within<T>(
     limit: Duration,

@@ -25,12 +25,13 @@ use gpumart_protocol::{
 };
 use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
 
 pub(crate) use self::{
     download::Download,
     scan::{Content, Scan, Upload},
 };
-use crate::client::{Client, retry};
+use crate::client::{Client, has_code, retry};
 
 const TRANSFERS_AT_ONCE: usize = 8;
 /// How long a transfer is tried again while it makes no headway.
@@ -63,8 +64,9 @@ fn escaped(path: &WorkPath) -> impl std::fmt::Display {
     utf8_percent_encode(path.as_str(), ESCAPED)
 }
 
-fn has_code(error: &anyhow::Error, code: &str) -> bool {
-    error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
+/// Sixteen hex digits that stand for any text in a file's name.
+pub(crate) fn short_hash(text: &str) -> String {
+    Sha256::digest(text).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl<'a> Remote<'a> {

@@ -14,7 +14,7 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus},
 };
 
-use crate::{budget::Meter, buyer::Lease};
+use crate::{budget::Meter, buyer::Lease, client::has_code};
 
 /// How long one look at the status waits for a change.
 const WAIT_S: u64 = 5;
@@ -144,7 +144,7 @@ pub async fn until_ended(
             meter.waited_s = meter.metered_s;
         }
         match renew(world, lease, meter).await {
-            Err(error) if error.downcast_ref().is_none_or(|e: &ApiError| e.code != "ended") => {
+            Err(error) if !has_code(&error, "ended") => {
                 warn(format!("cannot pay past {} s: {error:#}", meter.paid_s));
             }
             _ => {}

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::{body::Bytes, http::Method};
 use futures::StreamExt;
-use gpumart_node::http::ApiError;
 use gpumart_protocol::{
     api::MAX_STDIN_CHUNK_BYTES,
     log::{Frame, Stream},
@@ -17,7 +16,7 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
-use crate::client::{ANSWER_TIMEOUT, Client, RESTART_PATIENCE, retry};
+use crate::client::{ANSWER_TIMEOUT, Client, RESTART_PATIENCE, has_code, retry};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PIECES_IN_CHUNK: usize = 16;
@@ -90,7 +89,7 @@ pub(crate) async fn send_input(
             match retry(RESTART_PATIENCE, || client.call(Method::POST, &route, chunk.clone())).await
             {
                 Ok(_) if !end => offset += chunk.len(),
-                Err(error) if error.downcast_ref().is_none_or(|e: &ApiError| e.code != "ended") => {
+                Err(error) if !has_code(&error, "ended") => {
                     return Err(error.context("cannot send the job's input"));
                 }
                 _ => return Ok(()),

@@ -6,7 +6,12 @@ mod error;
 pub mod transfer;
 pub mod tunnel;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use axum::{
@@ -62,16 +67,21 @@ pub async fn serve_streams(mut streams: mpsc::Receiver<libp2p::Stream>, router: 
     serve(streams.map(FuturesAsyncReadCompatExt::compat), router, false).await;
 }
 
+/// A listener's connections, for ever.
+pub fn accepted<T, A>(
+    accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<(T, A)>>,
+) -> impl Stream<Item = T> {
+    stream::poll_fn(move |context| accept(context).map(Some)).filter_map(|accepted| async {
+        if accepted.is_err() {
+            sleep(ACCEPT_PAUSE).await;
+        }
+        accepted.ok().map(|(connection, _)| connection)
+    })
+}
+
 /// Serves `router` on a Unix socket.
 pub async fn serve_socket(socket: UnixListener, router: Router) {
-    let connections = stream::unfold(socket, |socket| async {
-        loop {
-            match socket.accept().await {
-                Ok((connection, _)) => return Some((connection, socket)),
-                Err(_) => sleep(ACCEPT_PAUSE).await,
-            }
-        }
-    });
+    let connections = accepted(move |context| socket.poll_accept(context));
     serve(Box::pin(connections), router, false).await;
 }
 
@@ -115,17 +125,8 @@ impl Listener {
 
     /// Serves `router` until this future is dropped.
     pub async fn serve(self, router: Router) {
-        let connections = stream::unfold(self.socket, |socket| async {
-            loop {
-                match socket.accept().await {
-                    Ok((connection, _)) => {
-                        let _ = connection.set_nodelay(true);
-                        return Some((connection, socket));
-                    }
-                    Err(_) => sleep(ACCEPT_PAUSE).await,
-                }
-            }
-        });
+        let connections = accepted(move |context| self.socket.poll_accept(context));
+        let connections = connections.inspect(|connection| drop(connection.set_nodelay(true)));
         let public = self.public_url.map(|url| url.as_str().trim_end_matches('/').to_owned());
         let public = public.and_then(|url| HeaderValue::try_from(url).ok());
         let router = router.layer(map_request(move |mut request: Request| {

@@ -63,6 +63,13 @@ pub(crate) struct Hardware {
     pub(crate) cpu_millis: u32,
 }
 
+impl Hardware {
+    /// The devices as a variable lists them.
+    pub(crate) fn device_list(&self) -> String {
+        self.devices.iter().map(|device| &**device).collect::<Vec<_>>().join(",")
+    }
+}
+
 /// What a worker needs to know of its host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Site {

@@ -7,12 +7,11 @@ use clap::Args;
 use gpumart_protocol::{Job, MIB, Terms, WorkPath, printable};
 use indicatif::HumanBytes;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use super::Context;
 use crate::{
     buyer::Buyer,
-    files::{Download, Remote, Scan},
+    files::{Download, Remote, Scan, short_hash},
     terminal::{Stages, amount, facts, note, print_json, some_of},
 };
 
@@ -94,9 +93,7 @@ impl Cp {
             .terms
             .context("the lease has no terms")?
             .open::<Terms>(&context.network.id)?;
-        let command = format!("{:?}{:?}", std::env::current_dir()?, self.paths);
-        let digest: String =
-            Sha256::digest(command).iter().take(8).map(|it| format!("{it:02x}")).collect();
+        let digest = short_hash(&format!("{:?}{:?}", std::env::current_dir()?, self.paths));
         let copy = Copy {
             remote: Remote::of(&session.client).await?,
             terms: &terms,

@@ -8,10 +8,7 @@ use std::{
 use anyhow::Context as _;
 use axum::http::Method;
 use clap::Args;
-use gpumart_node::http::{
-    ApiError,
-    tunnel::{read_packet, write_packet},
-};
+use gpumart_node::http::tunnel::{read_packet, write_packet};
 use gpumart_protocol::{
     exec::{self, MAX_PACKET_BYTES, Packet, Window},
     log::{Frame, Stream},
@@ -26,7 +23,7 @@ use tokio::{
 use super::{Context, values::parse_variable};
 use crate::{
     buyer::Buyer,
-    client::{ANSWER_TIMEOUT, within},
+    client::{ANSWER_TIMEOUT, has_code, within},
     stdio,
     terminal::{note, print_json},
 };
@@ -75,9 +72,7 @@ impl Exec {
         let request = serde_json::to_vec(&exec::Exec { command: self.command, env, terminal })?;
         let (mut from, to) =
             match session.client.tunnel(Method::POST, "/exec", request.into()).await {
-                Err(error)
-                    if error.downcast_ref().is_some_and(|it: &ApiError| it.code == "refused") =>
-                {
+                Err(error) if has_code(&error, "refused") => {
                     note(&format!("error: {error}"));
                     return Ok(NOT_FOUND_EXIT_CODE);
                 }

@@ -21,9 +21,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::http::transfer::{self, HASH_BYTES, Part};
 use gpumart_protocol::{Limits, MIB, api::FileEntry};
 use indicatif::{HumanBytes, ProgressBar};
-use sha2::{Digest, Sha256};
 
-use super::{Final, Progress, Remote, TRANSFERS_AT_ONCE, has_code, local};
+use super::{Final, Progress, Remote, TRANSFERS_AT_ONCE, has_code, local, short_hash};
 
 /// What a download leaves free, since the ledger may be on the same disk.
 const SPARE_BYTES: u64 = 16 << 20;
@@ -37,8 +36,7 @@ pub(crate) struct Download {
 
 impl Download {
     fn draft(&self) -> PathBuf {
-        let digest = Sha256::digest(self.file.path.as_str());
-        let digits: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+        let digits = short_hash(self.file.path.as_str());
         self.to.with_file_name(format!(".gpumart-{digits}.part"))
     }
 

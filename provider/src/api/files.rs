@@ -130,7 +130,8 @@ pub(super) async fn reserve(
     path: &WorkPath,
     bytes: u64,
 ) -> Result<(), ApiError> {
-    let (limits, bounds) = (lease.terms.limits, bounds(lease)?);
+    let (limits, bounds) = (lease.terms.limits, uploads.bounds.map_or_else(|| bounds(lease), Ok)?);
+    uploads.bounds = Some(bounds);
     uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
     let quick = uploads.counted.map(|usage| usage.plus(bytes, path.as_str().split('/').count()));
     let is_current = bytes < LARGE_BYTES || lease.state() == LeaseState::Held;

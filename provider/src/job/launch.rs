@@ -62,13 +62,9 @@ impl lease::Job for WorkerJob {
 
     fn launch(&self) -> io::Result<()> {
         self.folder.replace("site.json", &*self.site)?;
-        let devices = self.folder.spec().map_err(io::Error::other)?.hardware.devices;
-        let devices: Vec<&str> = devices.iter().map(|device| &**device).collect();
+        let devices = self.folder.spec().map_err(io::Error::other)?.hardware.device_list();
         // The driver must not even try the other cards, which the worker cannot open.
-        self.spawn(
-            None,
-            &[("CUDA_VISIBLE_DEVICES", devices.join(",")), ("CUDA_CACHE_DISABLE", "1".into())],
-        )
+        self.spawn(None, &[("CUDA_VISIBLE_DEVICES", devices), ("CUDA_CACHE_DISABLE", "1".into())])
     }
 
     fn observe(&self) -> (Option<u64>, Option<Outcome>) {

@@ -66,6 +66,8 @@ impl Usage {
 /// What a lease's uploads have taken of its disk.
 #[derive(Default)]
 pub(crate) struct Uploads {
+    /// Read once, since the spec that tells them may hold a whole program.
+    pub(crate) bounds: Option<Bounds>,
     /// The last measure, and all that was promised since.
     pub(crate) counted: Option<Usage>,
     /// Each transfer's full length, until its token is cancelled.

@@ -167,7 +167,7 @@ fn environment(spec: &Spec, image: &Pulled) -> BTreeMap<String, String> {
     let of_image = image.config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
     let withheld = of_image.filter(|(name, _)| is_withheld(name));
     let own = super::environment(&spec.job).map(|(name, value)| (&**name, &**value));
-    let devices = spec.hardware.devices.iter().map(|it| &**it).collect::<Vec<_>>().join(",");
+    let devices = spec.hardware.device_list();
     let all = withheld.chain(own).chain([("GPUMART_DEVICES", &*devices)]);
     all.filter(|(name, _)| !is_nvidias(name))
         .map(|(name, value)| (name.into(), value.into()))

@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, stream};
-use gpumart_node::http::tunnel;
+use futures::StreamExt;
+use gpumart_node::http::{accepted, tunnel};
 use gpumart_protocol::{EndReason, Job};
 use tokio::{net::UnixListener, time::sleep};
 
@@ -22,7 +22,6 @@ use crate::{
 /// A container that uses a smaller part of one processor than this is doing no work.
 const BUSY_SHARE: u32 = 50;
 const LONGEST_IDLE_CHECK: Duration = Duration::from_secs(15);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Door {
     listener: UnixListener,
@@ -38,15 +37,8 @@ impl Door {
 
     /// Joins each connection to a stream of its own. What they say is between the two ends.
     pub(super) async fn serve(&self, link: &Link) {
-        let connections = stream::poll_fn(|context| self.listener.poll_accept(context).map(Some));
-        // A failed `accept` holds up the next, since only time gives file descriptors back.
-        let connections = connections.filter_map(async |accepted| {
-            if accepted.is_err() {
-                sleep(ACCEPT_PAUSE).await;
-            }
-            accepted.ok()
-        });
-        let serve = async |(mut connection, _)| {
+        let connections = accepted(|context| self.listener.poll_accept(context));
+        let serve = async |mut connection| {
             if self.open.get() >= MAX_STREAMS {
                 let full: Reply<()> = Err(format!("the lease has {MAX_STREAMS} connections open"));
                 let _ = link::receive::<link::Request>(&mut connection).await;
