@@ -10,7 +10,10 @@ use clap::Args;
 use futures::future::join_all;
 use gpumart_attest::report::Outcome;
 use gpumart_buyer::terminal::{check_line, hanging, note, print, print_json};
-use gpumart_node::{Home, Network, Peer, Role, ask, clock};
+use gpumart_node::{
+    Home, Network, Peer, Role, ask,
+    clock::{self, ClockError},
+};
 use gpumart_payments::{Chain, Secret};
 use gpumart_protocol::Identity;
 use gpumart_provider::{
@@ -23,8 +26,6 @@ use tokio::time::timeout;
 use crate::provide::{ContainerFlags, DEFAULT_PORT};
 
 const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(4);
-/// Half of what nodes put up with.
-const MAX_CLOCK_ERROR_S: u64 = gpumart_protocol::MAX_CLOCK_SKEW_S / 2;
 
 /// Check that this machine can provide, and say how to mend what it lacks
 #[derive(Debug, Args)]
@@ -106,22 +107,19 @@ impl Doctor {
 async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 3]> {
     let (peer, _) = Peer::start(network, &Secret::random(), Role::Buyer, &[]).await?;
     let nodes = network.first_nodes();
-    let ask =
-        async |node| Ok(ask::time(&peer, node).await?.map(|theirs| clock::now().abs_diff(theirs)));
-    let answers: Vec<anyhow::Result<Option<u64>>> = join_all(nodes.iter().map(ask)).await;
+    let answers = join_all(nodes.iter().map(|node| ask::clock_error(&peer, node))).await;
     let reached = answers.iter().flatten().count();
-    let error_s = answers.iter().flatten().flatten().min().copied();
+    let error = answers.iter().flatten().flatten().copied().min_by_key(|it| it.0.unsigned_abs());
     let found = match answers.into_iter().find_map(Result::err) {
         Some(error) if reached == 0 => Err(error.context("no first node answers")),
         None if reached == 0 => Err(anyhow::anyhow!("the network file lists no peers")),
         _ => Ok(format!("{reached} of {} first nodes answer", nodes.len())),
     };
     let reach = "start the node, or open the firewall for its ports; the network file names them";
-    let clock = match error_s {
-        Some(error_s) => {
-            let text = format!("it is {error_s} s from the nearest node's");
-            let found =
-                if error_s <= MAX_CLOCK_ERROR_S { Ok(text) } else { Err(anyhow::anyhow!(text)) };
+    let clock = match error {
+        Some(error) => {
+            let text = format!("it is {error} the nearest node's");
+            let found = if error.is_harmless() { Ok(text) } else { Err(anyhow::anyhow!(text)) };
             Diagnosis::made(
                 "clock",
                 found,
@@ -174,7 +172,7 @@ async fn check_chain(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
         let chain = Chain::connect(network.require_chain()?).await?;
         let ahead_s = chain.time(0).await?.saturating_sub(clock::now());
         ensure!(
-            ahead_s <= MAX_CLOCK_ERROR_S,
+            ClockError(ahead_s.cast_signed()).is_harmless(),
             "its newest block is dated {ahead_s} s ahead of this clock"
         );
         let text = format!(

@@ -1,7 +1,9 @@
 //! Real nodes on loopback, all in this process. See docs/networks.md for the method.
 
 use std::{
-    fs,
+    env, fs,
+    path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -12,7 +14,7 @@ use gpumart_payments::Secret;
 use gpumart_protocol::{Identity, Label, Signed, sample};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
-use tokio::time::sleep;
+use tokio::{task::spawn_blocking, time::sleep};
 
 const SWARMS: usize = 100;
 const MESSAGES: usize = 20;
@@ -63,10 +65,11 @@ fn resident_mib() -> u64 {
 
 async fn spread() {
     let (network, first) = first_node().await;
-    let mut nodes = vec![first];
+    let (mut nodes, began) = (vec![first], Instant::now());
     while nodes.len() < SWARMS {
         nodes.push(node(&network).await);
     }
+    println!("{SWARMS} nodes join, one after another, in {:.1?}", began.elapsed());
     let (provider, _inbox) =
         Peer::start(&network, &Secret::random(), Role::Provider, &[]).await.unwrap();
     ask::discover(&provider).await;
@@ -148,11 +151,39 @@ async fn book() {
         times.push(began.elapsed());
     }
     println!("A new buyer's best 100, checked: {}", median_and_worst(times));
+
+    match env::var_os("GPUMART_BINARY") {
+        Some(binary) => cold_offers(binary.as_ref(), &network).await,
+        None => println!("A cold `gpumart offers` is not timed: GPUMART_BINARY is not set"),
+    }
+}
+
+/// Each time a new process with a new home.
+async fn cold_offers(binary: &Path, network: &Network) {
+    let mut times = Vec::new();
+    for _ in 0..TURNS {
+        let (home, mut offers) = (TempDir::new().unwrap(), Command::new(binary));
+        network.save(&home.path().join("network.toml")).unwrap();
+        offers.args(["offers", "--json", "--limit", "20", "--network", "network.toml"]);
+        offers.current_dir(home.path()).env("GPUMART_HOME", home.path());
+        let began = Instant::now();
+        let output = spawn_blocking(move || offers.output()).await.unwrap().unwrap();
+        times.push(began.elapsed());
+        let listed = serde_json::from_slice::<Vec<serde_json::Value>>(&output.stdout);
+        assert_eq!(listed.map(|all| all.len()).ok(), Some(20), "{output:?}");
+    }
+    println!("A cold `gpumart offers`: {}", median_and_worst(times));
 }
 
 fn main() {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    tokio::runtime::Runtime::new().unwrap().block_on(book());
-    tokio::runtime::Runtime::new().unwrap().block_on(spread());
+    let only = env::args().skip(1).find(|it| !it.starts_with('-'));
+    let is_wanted = |part| only.as_deref().is_none_or(|only| only == part);
+    if is_wanted("book") {
+        tokio::runtime::Runtime::new().unwrap().block_on(book());
+    }
+    if is_wanted("spread") {
+        tokio::runtime::Runtime::new().unwrap().block_on(spread());
+    }
 }

@@ -20,7 +20,7 @@ use crate::{
     Contact, Peer,
     api::{Hosts, MAX_PAGE, Matches, Sealed},
     bids::Told,
-    clock::now,
+    clock::{ClockError, now},
     gateway::Location,
     nodes::{self, ANSWER_TIMEOUT},
 };
@@ -109,21 +109,21 @@ pub async fn file(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> 
     nodes::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
 }
 
-/// The Unix time by a first node's clock.
-pub async fn time(peer: &Peer, node: &Contact) -> anyhow::Result<Option<u64>> {
+/// How far this machine's clock is ahead of a node's, if that tells the time.
+pub async fn clock_error(peer: &Peer, node: &Contact) -> anyhow::Result<Option<ClockError>> {
     let request = Request::get("/v1/gateway").body(Body::empty())?;
     let answer = timeout(ANSWER_TIMEOUT, peer.request(node, request)).await;
     let answer = answer.context("it does not answer")??;
     let date = answer.headers().get(DATE).and_then(|date| date.to_str().ok());
     let time = date.and_then(|date| httpdate::parse_http_date(date).ok());
-    Ok(time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(|since| since.as_secs()))
+    let since = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Ok(since.and_then(|since| now().checked_signed_diff(since.as_secs())).map(ClockError))
 }
 
-/// How far this machine's clock is ahead of some node's, in seconds.
-pub async fn clock_error(peer: &Peer) -> Option<i64> {
-    let node = peer.roster().nodes().into_iter().find(|node| node.is_connected)?;
-    let theirs = time(peer, &node.contact).await.ok()??;
-    now().checked_signed_diff(theirs)
+/// The same for some connected node, if it is large enough to matter.
+pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
+    let node = peer.roster().connected().next()?.contact.clone();
+    clock_error(peer, &node).await.ok()?.filter(|error| !error.is_harmless())
 }
 
 /// What the nodes have of a provider.

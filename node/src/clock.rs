@@ -11,3 +11,20 @@ pub fn now_ms() -> u64 {
 pub fn now() -> u64 {
     now_ms() / 1000
 }
+
+/// How many seconds this clock is ahead of another.
+#[derive(Debug, Clone, Copy)]
+pub struct ClockError(pub i64);
+
+impl ClockError {
+    /// Whether it is within half of what nodes put up with.
+    pub fn is_harmless(self) -> bool {
+        self.0.unsigned_abs() <= gpumart_protocol::MAX_CLOCK_SKEW_S / 2
+    }
+}
+
+impl std::fmt::Display for ClockError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} s {}", self.0.unsigned_abs(), if self.0 < 0 { "behind" } else { "ahead of" })
+    }
+}

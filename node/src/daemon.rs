@@ -76,7 +76,7 @@ impl Node {
         tasks.spawn(vetting::keep_vetting(caller, store.clone()));
         tasks.spawn(bids::keep_clearing(store.clone()));
         tasks.spawn(keep_tidy(store.clone()));
-        let (fetched, mut has_book) = watch::channel(peer.roster().nodes().is_empty());
+        let (fetched, mut has_book) = watch::channel(peer.roster().is_empty());
         tasks.spawn(Reconciler::new(peer.clone(), summaries).run(newcomers, fetched));
 
         if timeout(FIRST_BOOK_TIMEOUT, has_book.wait_for(|has| *has)).await.is_err() {

@@ -3,16 +3,14 @@
 
 pub mod contain;
 mod error;
+mod pass;
+mod stall;
 pub mod transfer;
 pub mod tunnel;
 
 use std::{
     collections::VecDeque,
     io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
     task::{self, Poll},
     time::Duration,
 };
@@ -46,7 +44,8 @@ use tokio::{
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 use url::Url;
 
-pub use self::error::ApiError;
+use self::stall::Impatient;
+pub use self::{error::ApiError, pass::Pass};
 use crate::Network;
 
 /// Streams or connections that one listener serves at once. One more ends the oldest that has no
@@ -67,17 +66,6 @@ pub fn base_url(headers: &HeaderMap) -> String {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let by_host = || format!("http://{}", text(header::HOST).unwrap_or("localhost"));
     text(BASE_URL).map_or_else(by_host, str::to_owned)
-}
-
-/// In each request's extensions. Once it is granted, no flood of other requests ends this one.
-#[derive(Debug, Clone, Default)]
-pub struct Pass(Arc<AtomicBool>);
-
-impl Pass {
-    /// For a caller who has paid.
-    pub fn grant(&self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 /// Serves `router` on a peer's inbound streams.
@@ -101,6 +89,10 @@ pub fn accepted<T, A>(
 /// Serves `router` on a Unix socket.
 pub async fn serve_socket(socket: UnixListener, router: Router) {
     let connections = accepted(move |context| socket.poll_accept(context));
+    let router = router.layer(map_request(async |request: Request| {
+        Pass::be_patient_with(&request);
+        request
+    }));
     serve(Box::pin(connections), router, false).await;
 }
 
@@ -170,7 +162,7 @@ where
     let (mut requests, mut by_age) = (JoinSet::new(), VecDeque::<(AbortHandle, Pass)>::new());
     while let Some(io) = connections.next().await {
         while requests.try_join_next().is_some() {}
-        by_age.retain(|(task, Pass(has_pass))| !task.is_finished() && !has_pass.load(Relaxed));
+        by_age.retain(|(task, pass)| !task.is_finished() && !pass.is_granted());
         if requests.len() >= MAX_OPEN_REQUESTS {
             by_age.pop_front().inspect(|(oldest, _)| oldest.abort());
             requests.join_next().await;
@@ -181,7 +173,8 @@ where
             request.extensions_mut().insert(own.clone());
             service.call(request)
         });
-        let serving = server.serve_connection(TokioIo::new(io), service).with_upgrades();
+        let io = TokioIo::new(Impatient::new(io, pass.clone()));
+        let serving = server.serve_connection(io, service).with_upgrades();
         let task = requests.spawn(async move {
             if let Err(error) = serving.await {
                 tracing::debug!("a request ended early: {error}");
@@ -244,6 +237,8 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use axum::{Extension, routing::get};
     use tokio::{io::duplex, sync::Notify};
 

@@ -2,9 +2,11 @@
 
 use std::{
     sync::Arc,
+    thread::available_parallelism,
     time::{Duration, Instant},
 };
 
+use futures::future::join_all;
 use gpumart_market::Refusal;
 use gpumart_protocol::MessageError;
 use libp2p::{PeerId, gossipsub::MessageAcceptance};
@@ -14,6 +16,8 @@ use crate::{Event, Gossip, Peer, clock::now, store::Store};
 
 /// Small, since none of a batch is forwarded until all of it is checked.
 const BATCH: usize = 64;
+/// Batches that are checked at once. More would only wait for the book.
+const MAX_THREADS: usize = 4;
 /// Refusals that are logged in each [`LOG_PERIOD`], so that a flood cannot fill the log.
 const MAX_LOGGED_REFUSALS: u32 = 20;
 const LOG_PERIOD: Duration = Duration::from_secs(10);
@@ -26,18 +30,25 @@ pub(crate) async fn keep_checking(
     connected: mpsc::Sender<PeerId>,
 ) {
     let (mut arrived, mut period, mut logged) = (Vec::new(), Instant::now(), 0);
-    while events.recv_many(&mut arrived, BATCH).await > 0 {
-        let (mut batch, store) = (Vec::new(), store.clone());
+    let threads = available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    while events.recv_many(&mut arrived, threads * BATCH).await > 0 {
+        let mut waiting = Vec::new();
         for event in arrived.drain(..) {
             match event {
-                Event::Gossip(gossip) => batch.push(gossip),
+                Event::Gossip(gossip) => waiting.push(gossip),
                 Event::NodeConnected(node) => drop(connected.try_send(node)),
             }
         }
-        let take = move |it: Gossip| (store.take(it.topic, &it.bytes, Some(it.source), now()), it);
-        let Ok(taken) = spawn_blocking(|| Vec::from_iter(batch.into_iter().map(take))).await else {
-            continue;
+        let check = |_| {
+            let (batch, store) =
+                (Vec::from_iter(waiting.drain(..waiting.len().min(BATCH))), store.clone());
+            let take =
+                move |it: Gossip| (store.take(it.topic, &it.bytes, Some(it.source), now()), it);
+            (!batch.is_empty())
+                .then(|| spawn_blocking(|| Vec::from_iter(batch.into_iter().map(take))))
         };
+        let checks = Vec::from_iter((0..threads).map_while(check));
+        let taken = Vec::from_iter(join_all(checks).await.into_iter().flatten().flatten());
         if period.elapsed() >= LOG_PERIOD {
             (period, logged) = (Instant::now(), 0);
         }

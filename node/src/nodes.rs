@@ -19,6 +19,7 @@ use crate::{Contact, Peer, api::MAX_PAGE, http};
 
 const ROUTE: &str = "/v1/nodes";
 const MAX_TOLD: usize = 16;
+const DISCOVER_EVERY: Duration = Duration::from_secs(20);
 const ASKED_AT_ONCE: usize = 4;
 const MAX_ASKED: usize = 16;
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -36,15 +37,19 @@ pub(crate) fn router(peer: Peer) -> Router {
 }
 
 async fn list(State(peer): State<Peer>) -> Json<Page<Contact>> {
-    let nodes = peer.roster().nodes().into_iter().filter(|node| node.is_connected);
-    Json(Page { items: nodes.take(MAX_TOLD).map(|node| node.contact).collect(), next: None })
+    let items = peer.roster().connected().take(MAX_TOLD).map(|it| it.contact.clone()).collect();
+    Json(Page { items, next: None })
 }
 
 /// Asks the nodes of others, and remembers those for when these are gone.
 pub async fn discover(peer: &Peer) {
+    if peer.roster().asked_at.is_some_and(|at| at.elapsed() < DISCOVER_EVERY) {
+        return;
+    }
     // An older node has no such route.
     let pages = ask::<Page<Contact>>(peer, Method::GET, ROUTE, &[]).await.unwrap_or_default();
     let mut roster = peer.roster();
+    roster.asked_at = Some(Instant::now().into_std());
     for node in pages.into_iter().flat_map(|page| page.items.into_iter().take(MAX_TOLD)) {
         roster.learn(node);
     }
@@ -90,10 +95,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
                 peer.network().id,
                 faults[..faults.len().min(ASKED_AT_ONCE)].join("\n  ")
             ),
-            Err(_)
-                if Instant::now() < overdue
-                    && peer.roster().nodes().iter().any(|it| it.is_connected) =>
-            {
+            Err(_) if Instant::now() < overdue && peer.roster().connected().next().is_some() => {
                 continue;
             }
             Ok(None) | Err(_) => {}

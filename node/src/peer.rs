@@ -6,12 +6,13 @@ mod gate;
 mod links;
 mod reach;
 mod roster;
+mod sightings;
+mod slots;
 mod streams;
 mod swarm;
 mod transport;
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -33,6 +34,7 @@ use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 pub use self::{contact::Contact, reach::Reach};
 use self::{
     roster::Roster,
+    slots::{Slot, Slots},
     swarm::{Command, Driver},
 };
 use crate::{Network, http};
@@ -96,7 +98,7 @@ pub struct Gossip {
     pub(crate) source: PeerId,
     /// Unchecked.
     pub(crate) bytes: Vec<u8>,
-    _share: Arc<()>,
+    _slot: Slot,
 }
 
 /// Something that the swarm saw.
@@ -138,8 +140,7 @@ pub struct Peer {
     shared: Arc<Shared>,
     commands: mpsc::Sender<Command>,
     reach: watch::Receiver<Reach>,
-    /// Each open stream holds a reference to its peer's entry.
-    streams: Arc<Mutex<HashMap<PeerId, Arc<()>>>>,
+    streams: Arc<Mutex<Slots<MAX_STREAMS>>>,
 }
 
 impl Peer {
@@ -220,25 +221,15 @@ impl Peer {
 
     /// Sends one HTTP request on a stream of its own. The caller bounds the wait for the answer.
     pub async fn request(&self, to: &Contact, request: Request<Body>) -> anyhow::Result<Response> {
-        let (slot, to) = (self.slot(to.peer)?, to.clone().resolve().await);
+        let slot = self.streams.lock().unwrap_or_else(PoisonError::into_inner).take(to.peer);
+        let slot = slot.with_context(|| format!("{MAX_STREAMS} streams to it are open"))?;
+        let to = to.clone().resolve().await;
         let (reply, stream) = oneshot::channel();
         self.command(Command::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
         let stream = stream.context("the connection closed")??.compat();
         http::exchange(InspectReader::new(stream, move |_| _ = Arc::as_ptr(&slot)), request).await
-    }
-
-    /// A place among our streams to a peer, for as long as it is kept.
-    fn slot(&self, peer: PeerId) -> anyhow::Result<Arc<()>> {
-        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
-        streams.retain(|_, slots| Arc::strong_count(slots) > 1);
-        let slots = streams.entry(peer).or_default();
-        anyhow::ensure!(
-            Arc::strong_count(slots) <= MAX_STREAMS,
-            "{MAX_STREAMS} streams to it are open"
-        );
-        Ok(slots.clone())
     }
 
     async fn command(&self, command: Command) {

@@ -118,8 +118,9 @@ impl Store {
         source: Option<PeerId>,
         now: u64,
     ) -> Result<(), Refusal> {
-        let (key, application) =
-            ((new.signer(), new.host.name.clone()), self.applicants.form(&new, source));
+        let is_established = self.book().is_established(new.signer());
+        let application = self.applicants.form(&new, source, is_established);
+        let key = (new.signer(), new.host.name.clone());
         let taken = self.book_mut().insert(new, now);
         if let (Some(application), Ok(()) | Err(Refusal::Full)) = (application, &taken) {
             self.applicants.add(application);
@@ -133,17 +134,20 @@ impl Store {
         answered: Option<Signed<Announcement>>,
         now: u64,
     ) {
-        let mut book = self.book_mut();
-        book.establish(provider, answered.is_some());
-        log_failure(match answered {
-            Some(_) => self.established.insert(provider.to_string(), &[]),
-            None => self.established.remove(provider.to_string()),
-        });
-        if let Some(announcement) = answered {
+        let (mut book, has_answered) = (self.book_mut(), answered.is_some());
+        let is_news = book.is_established(provider) != has_answered;
+        book.establish(provider, has_answered);
+        let host = answered.and_then(|announcement| {
             let key = (provider, announcement.host.name.clone());
-            let is_new = book.insert(announcement, now).is_ok();
-            drop(book);
-            self.unsaved().extend(is_new.then_some(key));
+            book.insert(announcement, now).ok().map(|()| key)
+        });
+        drop(book);
+        self.unsaved().extend(host);
+        if is_news {
+            log_failure(match has_answered {
+                true => self.established.insert(provider.to_string(), &[]),
+                false => self.established.remove(provider.to_string()),
+            });
         }
     }
 

@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::{Contact, Peer, clock::now, store::Store};
 
-/// In each of the two queues. One that finds no room applies again with its next announcement.
+/// In each of the three queues. One that finds no room applies again with its next announcement.
 const MAX_WAITING: usize = 1024;
 const AT_ONCE: usize = 32;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,8 +31,17 @@ const EMPTY_MODULE: &str = "AGFzbQEAAAA=";
 
 pub(crate) struct Application {
     announcement: Signed<Announcement>,
-    /// Whether its own provider handed it to us. That takes a connection, which a flood cannot afford.
-    is_direct: bool,
+    lane: Lane,
+}
+
+/// Each is served before the next.
+#[derive(Clone, Copy, PartialEq)]
+enum Lane {
+    /// Its own provider handed it to us. That takes a connection, which a flood cannot afford.
+    Direct,
+    /// Otherwise a flood would keep a dead provider first in the book.
+    Established,
+    Other,
 }
 
 #[derive(Clone, Copy)]
@@ -60,14 +69,14 @@ impl Asked {
 #[derive(Default)]
 struct Queues {
     asked: HashMap<PeerKey, Asked>,
-    /// The others, and the direct ones.
-    waiting: [VecDeque<Signed<Announcement>>; 2],
+    /// By [`Lane`].
+    waiting: [VecDeque<Signed<Announcement>>; 3],
 }
 
 impl Queues {
-    fn takes(&self, provider: PeerKey, is_direct: bool) -> bool {
-        self.waiting[usize::from(is_direct)].len() < MAX_WAITING
-            && self.asked.get(&provider).is_none_or(|asked| asked.is_due(is_direct))
+    fn takes(&self, provider: PeerKey, lane: Lane) -> bool {
+        self.waiting[lane as usize].len() < MAX_WAITING
+            && self.asked.get(&provider).is_none_or(|asked| asked.is_due(lane == Lane::Direct))
     }
 }
 
@@ -88,21 +97,27 @@ impl Applicants {
         &self,
         announcement: &Signed<Announcement>,
         source: Option<PeerId>,
+        is_established: bool,
     ) -> Option<Application> {
         let provider = announcement.signer();
         // A peer id ends in its key.
         let is_direct = source.is_some_and(|it| it.as_ref().digest().ends_with(provider.bytes()));
-        let is_due = self.queues().takes(provider, is_direct);
-        is_due.then(|| Application { announcement: announcement.clone(), is_direct })
+        let lane = match (is_direct, is_established) {
+            (true, _) => Lane::Direct,
+            (false, true) => Lane::Established,
+            (false, false) => Lane::Other,
+        };
+        let is_due = self.queues().takes(provider, lane);
+        is_due.then(|| Application { announcement: announcement.clone(), lane })
     }
 
-    pub(crate) fn add(&self, Application { announcement, is_direct }: Application) {
+    pub(crate) fn add(&self, Application { announcement, lane }: Application) {
         let mut queues = self.queues();
-        if queues.takes(announcement.signer(), is_direct) {
+        if queues.takes(announcement.signer(), lane) {
             let has_missed =
                 matches!(queues.asked.get(&announcement.signer()), Some(Asked::Missed(_)));
             queues.asked.insert(announcement.signer(), Asked::Now { has_missed });
-            queues.waiting[usize::from(is_direct)].push_back(announcement);
+            queues.waiting[lane as usize].push_back(announcement);
             self.arrived.notify_one();
         }
     }
@@ -118,7 +133,7 @@ impl Applicants {
 
     async fn next(&self) -> Signed<Announcement> {
         loop {
-            let first = self.queues().waiting.iter_mut().rev().find_map(VecDeque::pop_front);
+            let first = self.queues().waiting.iter_mut().find_map(VecDeque::pop_front);
             match first {
                 Some(announcement) => return announcement,
                 None => self.arrived.notified().await,
@@ -163,4 +178,29 @@ async fn quote(caller: &Peer, announcement: &Signed<Announcement>) -> anyhow::Re
     let request = Request::post("/v1/leases").header(CONTENT_TYPE, "application/json");
     let request = request.body(Body::from(order.to_string()))?;
     caller.request(&Contact::of(announcement), request).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::{Identity, sample};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_flood_keeps_a_caller_or_an_established_provider_waiting() {
+        let applicants = Applicants::default();
+        let apply = |number: usize, is_direct: bool, is_established| {
+            let by = Identity::from_seed(blake3::hash(&number.to_be_bytes()).as_bytes());
+            let it = Signed::sign(&sample::announcement(1, vec![]), &sample::network(), &by);
+            let source = is_direct.then(|| by.key().peer_id());
+            let form = applicants.form(&it.unwrap(), source, is_established);
+            form.map(|form| applicants.add(form)).map(|()| by.key())
+        };
+        let flood = Vec::from_iter((0..1100).filter_map(|number| apply(number, false, false)));
+        let (known, caller) = (apply(2000, false, true), apply(2001, true, false));
+        assert_eq!((flood.len(), apply(2001, true, false)), (MAX_WAITING, None));
+        for expected in [caller.unwrap(), known.unwrap(), flood[0]] {
+            assert_eq!(applicants.next().await.signer(), expected);
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{anyhow, bail};
 use gpumart_node::{Peer, ask, clock};
-use gpumart_protocol::{MAX_CLOCK_SKEW_S, PeerKey};
+use gpumart_protocol::PeerKey;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout, timeout_at},
@@ -20,6 +20,10 @@ const NUDGE_EVERY: Duration = Duration::from_secs(2);
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 /// For a node to dial us back, or to hold a place for us.
 const REACH_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+#[error("no node has taken its announcement")]
+struct Untaken;
 
 /// No node has got through to this host.
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +78,11 @@ impl Listing {
             }
             sleep(POLL.max(nudged.elapsed() / 4)).await;
         }
+        if fault.is::<Untaken>()
+            && let Ok(Some(error)) = timeout(NUDGE_EVERY, ask::clock_fault(&self.peer)).await
+        {
+            bail!("its clock is {error} a node's");
+        }
         Err(fault)
     }
 
@@ -88,14 +97,7 @@ impl Listing {
             );
         }
         if held < *sequence {
-            match ask::clock_error(&self.peer)
-                .await
-                .filter(|it| it.unsigned_abs() > MAX_CLOCK_SKEW_S / 2)
-            {
-                Some(error_s @ 0..) => bail!("its clock is {error_s} s ahead of a node's"),
-                Some(error_s) => bail!("its clock is {} s behind a node's", -error_s),
-                None => bail!("no node has taken its announcement"),
-            }
+            return Err(Untaken.into());
         }
         if must_reach && listed.is_reachable == Some(false) {
             return Err(Unreached(self.peer.reach().borrow().clone()).into());

@@ -58,6 +58,7 @@ fn hello(market: &Market, flags: &str) -> Exit {
 
 #[test]
 fn a_verdict_raises_a_host_for_those_who_trust_its_verifier_through_any_node() {
+    crate::turns::run_alone();
     let market = market();
     let host = Rig::new(&market, "host", &tiny(2)).provide(MODEST);
     let early = Daemon::start(market.spawn("early", "node --json --http 127.0.0.1:0"));
@@ -102,6 +103,7 @@ fn a_verdict_raises_a_host_for_those_who_trust_its_verifier_through_any_node() {
 
 #[test]
 fn a_host_that_claims_more_speed_or_memory_than_it_has_is_flagged_and_not_rented() {
+    crate::turns::run_alone();
     let market = market();
     // The stand-in for CUDA has 1 GiB.
     let mut roomy = tiny(1);
@@ -147,6 +149,7 @@ fn a_host_that_claims_more_speed_or_memory_than_it_has_is_flagged_and_not_rented
 
 #[test]
 fn an_audit_of_less_neither_clears_a_failure_nor_costs_a_pass() {
+    crate::turns::run_alone();
     let (market, mut machine) = (market(), tiny(2));
     machine.cards[1].name = "NVIDIA Z8".to_owned();
     for (home, vram_mib, code) in [("honest", 16, 0), ("hiding", 4096, 1)] {

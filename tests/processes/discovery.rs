@@ -2,11 +2,12 @@
 
 use std::fs;
 
+use axum::{Json, Router, http::header::DATE};
 use gpumart_node::{Peer, Role, Topic, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Announcement, Identity, Label, Signed, sample};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     chain::{block_on, http},
@@ -133,4 +134,59 @@ fn a_provider_that_hangs_is_passed_over_and_the_buyer_is_told() {
     let exit = market.run("hello", "").finish();
     assert_eq!(exit.json(0)["price_per_hour"], "1.10");
     assert!(exit.stderr.contains("at 1.00 an hour: it is slow to answer"), "{}", exit.stderr);
+}
+
+#[test]
+fn a_killed_provider_leaves_every_book_at_its_expiry() {
+    let market = Market::start();
+    let other = node(&market, "other", "");
+    drop(market.provide("host", "--simulate L4 --price 1"));
+    until("the offer", || (!prices(&other.ready).is_empty()).then_some(()));
+    let expiry = |ready: &Value| {
+        let request = http().get(format!("{}/v1/offers", text(&ready["http"])));
+        let page: Value = block_on(async { request.send().await?.json().await }).unwrap();
+        let signed = page["items"][0]["signed"].as_str()?;
+        Some(Signed::<Announcement>::open_base64(signed, &market.network().id).unwrap().expires_at)
+    };
+    let mut held = [&market.ready, &other.ready].map(|ready| (ready, expiry(ready)));
+    until("the expiry", || {
+        for (ready, held) in &mut held {
+            let (before, found) = (clock::now(), expiry(ready));
+            assert!(found.is_none_or(|at| before < at), "it outlived its expiry");
+            assert!(found.is_some() || held.is_none_or(|at| clock::now() >= at), "it left early");
+            *held = found;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        held.iter().all(|(_, held)| held.is_none()).then_some(())
+    });
+}
+
+#[test]
+fn a_provider_and_doctor_say_when_the_clock_is_wrong() {
+    let (market, runtime) = (Market::start(), tokio::runtime::Runtime::new().unwrap());
+    let mut network = market.network();
+    network.peers.clear();
+    let (key, listen) = (Secret::random(), network.default_listen(0));
+    let role = Role::Node { relays: false };
+    let (behind, inbox) = runtime.block_on(Peer::start(&network, &key, role, &listen)).unwrap();
+    let lists_nobody =
+        async || ([(DATE, "Sat, 01 Jan 2000 00:00:00 GMT")], Json(json!({ "hosts": [] })));
+    let router = Router::new().route("/{*any}", axum::routing::get(lists_nobody));
+    runtime.spawn(gpumart_node::http::serve_streams(inbox.streams, router));
+    network.peers = vec![format!("{}/p2p/{}", behind.addresses()[0], behind.id()).parse().unwrap()];
+    network.save(&market.path("net/network.toml")).unwrap();
+
+    let mut host = market.provide("host", "--simulate L4 --price 1");
+    host.process.expect(" s ahead of a node's");
+    let report = market.call("host", "doctor --engine none");
+    assert!(report.stdout.contains(" s ahead of the nearest node's"), "{report:?}");
+}
+
+#[test]
+fn a_first_node_with_another_id_is_named() {
+    let market = Market::start();
+    let (other, wrong) = (node(&market, "other", ""), sample::identity(1).key());
+    let id = text(&other.ready["peer_id"]);
+    let flag = format!("--peer {}", tcp_address(&other).replace(id, &wrong.to_string()));
+    node(&market, "node", &flag).process.expect(&format!("is {id}, and not {wrong}"));
 }

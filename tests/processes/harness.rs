@@ -231,6 +231,7 @@ impl Market {
     }
 
     fn empty() -> Self {
+        crate::turns::run_beside_others();
         Self {
             devnet: None,
             ready: Value::Null,

@@ -42,5 +42,6 @@ mod slice_churn;
 mod spot;
 mod stock;
 mod stored;
+mod turns;
 mod units;
 mod wallet;

@@ -14,7 +14,7 @@ use crate::{
     Contact, Peer, Role,
     clock::now,
     http::{
-        ApiError, BASE_URL,
+        ApiError, BASE_URL, Pass,
         contain::{self, contain, only},
         tunnel,
     },
@@ -54,6 +54,7 @@ async fn forward(
     mut request: Request,
     is_sent: impl Fn(&str) -> bool,
 ) -> Result<Response, ApiError> {
+    Pass::be_patient_with(&request);
     let caller = tunnel::Caller::of(&mut request);
     let (parts, body) = request.into_parts();
     let target = parts.uri.path_and_query().map_or("", |target| target.as_str());

@@ -26,7 +26,7 @@ use libp2p::{
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Role, Topic, gate::Gate, streams::Streams};
+use super::{Role, Topic, gate::Gate, sightings::Sightings, streams::Streams};
 use crate::Network;
 
 const MAX_INBOUND_CONNECTIONS: u32 = 1024;
@@ -48,7 +48,7 @@ pub(super) struct Behaviour {
     limits: connection_limits::Behaviour,
     gate: Gate,
     pub(super) gossip: gossipsub::Behaviour,
-    identify: identify::Behaviour,
+    identify: Sightings,
     ping: ping::Behaviour,
     pub(super) routing: Toggle<kad::Behaviour<MemoryStore>>,
     relay: Toggle<relay::Behaviour>,
@@ -95,7 +95,7 @@ impl Behaviour {
             limits: connection_limits::Behaviour::new(limits),
             gate: Gate::default(),
             gossip: gossip(network, is_node, copies)?,
-            identify: identify::Behaviour::new(identify),
+            identify: identify::Behaviour::new(identify).into(),
             ping: ping::Behaviour::default(),
             routing: is_node.then(|| routing(network, id)).into(),
             relay: (role == Role::Node { relays: true }).then(|| relay(id)).into(),

@@ -61,13 +61,16 @@ pub(crate) struct Roster {
     /// The first nodes, and then the others in a random order.
     entries: Vec<Entry>,
     has_changed: bool,
+    /// When the nodes were last asked for others.
+    pub(crate) asked_at: Option<Instant>,
 }
 
 impl Roster {
     pub(super) fn load(network: &Network, own: PeerId) -> Self {
         let first = network.first_nodes().into_iter().filter(|node| node.peer != own);
         let entries = first.map(|node| Entry::new(node, true)).collect();
-        let mut roster = Self { network: network.clone(), own, entries, has_changed: false };
+        let mut roster =
+            Self { network: network.clone(), own, entries, has_changed: false, asked_at: None };
         let text = network.roster.as_ref().and_then(|path| read_text(path, MAX_FILE_BYTES).ok());
         let file = text.and_then(|text| serde_json::from_str::<File>(&text).ok());
         let mut stored = file.filter(|it| it.version == VERSION).map_or(Vec::new(), |it| it.nodes);
@@ -85,6 +88,15 @@ impl Roster {
         let mut all = self.entries.clone();
         all.sort_by_key(|it| if it.is_first { 0 } else { 1 + u16::from(it.failures) });
         all
+    }
+
+    /// The first nodes come first.
+    pub(crate) fn connected(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.is_connected)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     pub(crate) fn get(&self, peer: PeerId) -> Option<&Entry> {

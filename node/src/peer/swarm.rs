@@ -1,6 +1,6 @@
 //! The task that owns the libp2p swarm.
 
-use std::{collections::HashMap, num::NonZeroU8, sync::Arc, time::Duration};
+use std::{num::NonZeroU8, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use futures::StreamExt;
@@ -11,7 +11,7 @@ use libp2p::{
     identify,
     identity::Keypair,
     kad, ping, relay,
-    swarm::{self, SwarmEvent},
+    swarm::{self, DialError, SwarmEvent},
 };
 use tokio::{sync::mpsc, task::JoinSet};
 
@@ -21,6 +21,7 @@ use super::{
     contact::{bare, ip_of, is_relayed},
     links::Links,
     reach::Reacher,
+    slots::Slots,
     streams::Reply,
     transport,
 };
@@ -53,8 +54,7 @@ pub(super) struct Driver {
     links: Links,
     pub(super) reacher: Reacher,
     resolving: JoinSet<Contact>,
-    /// Each message that waits holds a reference to its source's entry.
-    waiting: HashMap<PeerId, Arc<()>>,
+    waiting: Slots<MAX_WAITING_PER_PEER>,
     events: mpsc::Sender<Event>,
 }
 
@@ -127,7 +127,6 @@ impl Driver {
 
     fn keep_up(&mut self) {
         self.links.dead().into_iter().for_each(|id| _ = self.swarm.close_connection(id));
-        self.waiting.retain(|_, messages| Arc::strong_count(messages) > 1);
         if self.role != Role::Buyer {
             self.keep_nodes();
             self.update_reach();
@@ -136,11 +135,9 @@ impl Driver {
 
     /// Stays connected to the first nodes and a few others.
     fn keep_nodes(&mut self) {
-        let (due, nodes) = {
-            let mut roster = self.shared.roster();
-            roster.save();
-            (roster.due(if self.role.is_node() { 8 } else { 3 }), roster.nodes())
-        };
+        let mut roster = self.shared.roster();
+        roster.save();
+        let due = roster.due(if self.role.is_node() { 8 } else { 3 });
         due.into_iter().for_each(|node| _ = self.resolving.spawn(node.resolve()));
 
         let (gossip, topic) = (&self.swarm.behaviour().gossip, self.topics[0].hash());
@@ -148,7 +145,7 @@ impl Driver {
         let subscribed = Vec::from_iter(subscribed.map(|(peer, _)| *peer));
         let meshed = Vec::from_iter(gossip.all_mesh_peers().copied());
         let mut kept = Vec::new();
-        for node in nodes {
+        for node in roster.connected() {
             let peer = node.contact.peer;
             let Some(age) = self.links.age(peer) else { continue };
             // gossipsub sends its subscriptions only on a peer's first connection. A node that still
@@ -160,9 +157,10 @@ impl Driver {
             if if node.is_kept { is_deaf } else { is_spare } {
                 let _ = self.swarm.disconnect_peer_id(peer);
             } else if node.is_kept {
-                kept.push(node.contact);
+                kept.push(node.contact.clone());
             }
         }
+        drop(roster);
         if self.role == Role::Provider && !self.shared.network.loopback_only {
             self.reacher.keep_relays(&mut self.swarm, &self.links, &kept);
         }
@@ -228,8 +226,13 @@ impl Driver {
                 self.links.remove(peer_id, connection_id);
                 self.shared.roster().note_connected(peer_id, num_established > 0);
             }
-            SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), .. } => {
-                self.shared.roster().note_failure(peer);
+            SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
+                let mut roster = self.shared.roster();
+                let is_news = roster.get(peer).is_some_and(|it| it.is_first && it.failures == 0);
+                if let (DialError::WrongPeerId { obtained, address }, true) = (error, is_news) {
+                    tracing::warn!("the node at {} is {obtained}, and not {peer}", bare(address));
+                }
+                roster.note_failure(peer);
             }
             SwarmEvent::Behaviour(event) => self.on_protocol_event(event),
             _ => {}
@@ -301,10 +304,9 @@ impl Driver {
     fn on_gossip(&mut self, event: gossipsub::Event) {
         let event = match event {
             gossipsub::Event::Message { propagation_source: source, message_id: id, message } => {
-                let _share = self.waiting.entry(source).or_default().clone();
-                let has_room = Arc::strong_count(&_share) <= MAX_WAITING_PER_PEER;
-                let Some(topic) = self.topic(&message.topic).filter(|_| has_room) else { return };
-                Event::Gossip(Gossip { topic, id, source, bytes: message.data, _share })
+                let place = self.topic(&message.topic).zip(self.waiting.take(source));
+                let Some((topic, _slot)) = place else { return };
+                Event::Gossip(Gossip { topic, id, source, bytes: message.data, _slot })
             }
             gossipsub::Event::Subscribed { peer_id, topic, .. }
                 if self.topic(&topic) == Some(Topic::Announcements) =>

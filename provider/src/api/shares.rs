@@ -92,6 +92,7 @@ pub(super) async fn visit(
     let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
     let permit = lease.visitors.clone().try_acquire_owned().map_err(busy)?;
 
+    http::Pass::be_patient_with(&request);
     let base = format!("{}/v1/shares/{key}", base_url(request.headers()));
     let prefix = base.splitn(4, '/').last().map(|path| format!("/{path}")).unwrap_or_default();
     let text = |text: String| HeaderValue::try_from(text).map_err(ApiError::internal);

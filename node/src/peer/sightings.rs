@@ -1,0 +1,133 @@
+//! libp2p's identify, believed about our own address only on connections that we dialed.
+//!
+//! It puts forward whatever any peer says that it sees. AutoNAT keeps each of those for ever, and has
+//! a node dial it, and hole punching keeps only the last twenty.
+
+use std::{
+    collections::HashSet,
+    task::{Context, Poll, ready},
+};
+
+use libp2p::{
+    Multiaddr, PeerId,
+    core::{Endpoint, transport::PortUse},
+    identify::{Behaviour, Event},
+    swarm::{
+        ConnectionDenied, ConnectionId, FromSwarm, NetworkBehaviour, THandler, THandlerInEvent,
+        THandlerOutEvent, ToSwarm,
+    },
+};
+
+/// Past this, only the addresses that `reach` works out are put forward.
+const MAX_CANDIDATES: usize = 256;
+
+pub(super) struct Sightings {
+    identify: Behaviour,
+    witnesses: Witnesses,
+}
+
+#[derive(Default)]
+struct Witnesses {
+    dialed: HashSet<ConnectionId>,
+    /// Whether we dialed the last peer that was heard. Its candidates follow its event.
+    is_believed: bool,
+    candidates: HashSet<Multiaddr>,
+}
+
+impl Witnesses {
+    fn hear(&mut self, connection: ConnectionId) {
+        self.is_believed = self.dialed.contains(&connection);
+    }
+
+    fn admits(&mut self, address: &Multiaddr) -> bool {
+        if self.is_believed && self.candidates.len() < MAX_CANDIDATES {
+            self.candidates.insert(address.clone());
+        }
+        self.is_believed && self.candidates.contains(address)
+    }
+}
+
+impl From<Behaviour> for Sightings {
+    fn from(identify: Behaviour) -> Self {
+        Self { identify, witnesses: Witnesses::default() }
+    }
+}
+
+impl NetworkBehaviour for Sightings {
+    type ConnectionHandler = THandler<Behaviour>;
+    type ToSwarm = Event;
+
+    fn handle_established_inbound_connection(
+        &mut self,
+        id: ConnectionId,
+        peer: PeerId,
+        own: &Multiaddr,
+        from: &Multiaddr,
+    ) -> Result<THandler<Self>, ConnectionDenied> {
+        self.identify.handle_established_inbound_connection(id, peer, own, from)
+    }
+
+    fn handle_established_outbound_connection(
+        &mut self,
+        id: ConnectionId,
+        peer: PeerId,
+        to: &Multiaddr,
+        role: Endpoint,
+        port: PortUse,
+    ) -> Result<THandler<Self>, ConnectionDenied> {
+        self.identify.handle_established_outbound_connection(id, peer, to, role, port)
+    }
+
+    fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
+        let dialed = &mut self.witnesses.dialed;
+        match event {
+            FromSwarm::ConnectionEstablished(new) if new.endpoint.is_dialer() => {
+                dialed.insert(new.connection_id)
+            }
+            FromSwarm::ConnectionClosed(closed) => dialed.remove(&closed.connection_id),
+            _ => false,
+        };
+        self.identify.on_swarm_event(event);
+    }
+
+    fn on_connection_handler_event(
+        &mut self,
+        peer: PeerId,
+        id: ConnectionId,
+        event: THandlerOutEvent<Self>,
+    ) {
+        self.identify.on_connection_handler_event(peer, id, event);
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<ToSwarm<Event, THandlerInEvent<Self>>> {
+        loop {
+            let action = ready!(self.identify.poll(context));
+            match &action {
+                ToSwarm::GenerateEvent(Event::Received { connection_id, .. }) => {
+                    self.witnesses.hear(*connection_id);
+                }
+                ToSwarm::NewExternalAddrCandidate(at) if !self.witnesses.admits(at) => continue,
+                _ => {}
+            }
+            return Poll::Ready(action);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caller_is_not_believed_and_a_node_only_so_often() {
+        let (mut witnesses, [node, caller]) =
+            (Witnesses::default(), [1, 2].map(ConnectionId::new_unchecked));
+        witnesses.dialed.insert(node);
+        let mut admitted = |connection| {
+            witnesses.hear(connection);
+            let seen = (0..1000).map(|port| format!("/ip4/192.0.2.1/tcp/{port}").parse().unwrap());
+            seen.filter(|address| witnesses.admits(address)).count()
+        };
+        assert_eq!([caller, node, node, caller].map(&mut admitted), [0, 256, 256, 0]);
+    }
+}
