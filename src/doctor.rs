@@ -149,7 +149,7 @@ async fn check_port(home: &Home, asker: &Peer) -> Diagnosis {
 async fn listed_reach(home: &Home, asker: &Peer) -> anyhow::Result<String> {
     let key = Secret::load_or_create(&home.folder("provider")?.join("identity.key"))?;
     let listed = ask::provider(asker, Identity::from_seed(key.bytes()).key()).await?;
-    let host = &listed.hosts.first().context("no node lists this home's provider")?.host;
+    let host = &listed.newest.as_ref().context("no node lists this home's provider")?.host;
     ensure!(listed.is_reachable != Some(false), "no node gets through to this home's provider");
     let how = if host.relayed { "through relays, or by hole punching" } else { "directly" };
     Ok(format!("this home's provider is reachable {how}"))
@@ -168,6 +168,9 @@ async fn trial_reach(network: &Network) -> anyhow::Result<String> {
 }
 
 async fn check_chain(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 2]> {
+    if network.is_chainless() {
+        return Ok(["chain", "gas"].map(|it| Diagnosis::not_made(it, "this network has no chain")));
+    }
     let connected = async {
         let chain = Chain::connect(network.require_chain()?).await?;
         let ahead_s = chain.time(0).await?.saturating_sub(clock::now());

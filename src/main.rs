@@ -43,7 +43,7 @@ struct Cli {
     /// Print the result as one JSON value, and all else on standard error
     #[arg(long, global = true, help_heading = "Everywhere")]
     json: bool,
-    /// The network file
+    /// The network file [default: the private network that this home has joined]
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "FILE")]
     #[arg(env = "GPUMART_NETWORK")]
     network: Option<PathBuf>,
@@ -88,7 +88,7 @@ enum Command {
     Earnings(Report),
     Doctor(doctor::Doctor),
     Node(node::NodeCommand),
-    /// Start a network of your own
+    /// Start a network of your own, join a private one, or manage its members
     #[command(subcommand)]
     Network(network::NetworkCommand),
     Devnet(devnet::DevnetCommand),
@@ -103,8 +103,7 @@ enum Command {
     /// Be a container's first process. Only a worker starts this
     #[command(hide = true)]
     Inside {
-        #[arg(long)]
-        sftp: bool,
+        task: Option<inside::Task>,
     },
 }
 
@@ -124,7 +123,7 @@ fn main() {
     });
     match &cli.command {
         Command::Worker { folder, task } => worker::run(folder, *task),
-        Command::Inside { sftp } => inside::run(*sftp),
+        Command::Inside { task } => inside::run(*task),
         command => start_logging(command),
     }
 
@@ -165,8 +164,10 @@ impl Cli {
             Command::Audit(audit) => return audit.run(&context()?).await,
             Command::Verify(verify) => return verify.run(json),
             Command::Doctor(doctor) => {
-                let network = network.as_ref().map(|_| context()).transpose()?.map(|it| it.network);
-                return doctor.run(&Home::new(home)?, network, json).await;
+                let home = Home::new(home.clone())?;
+                let named = network.clone().or_else(|| network::joined_file(&home));
+                let network = named.map(|_| context()).transpose()?.map(|it| it.network);
+                return doctor.run(&home, network, json).await;
             }
             Command::Top(top) => top.run(&context()?).await,
             Command::Ssh(ssh) => ssh.run(&context()?).await,
@@ -187,7 +188,9 @@ impl Cli {
                     json,
                 )
             }
-            Command::Network(command) => command.run(&Home::new(home)?, json),
+            Command::Network(command) => {
+                command.run(&Home::new(home.clone())?, context, json).await
+            }
             Command::Demo(demo) => demo.run(json).await,
             Command::Offers(offers) => offers.run(&context()?).await,
             Command::Ps(ps) => ps.run(&context()?).await,
@@ -217,7 +220,8 @@ fn context(
     peers: &[Multiaddr],
     json: bool,
 ) -> anyhow::Result<Context> {
-    let file = file.context(
+    let home = Home::new(home)?;
+    let file = file.or_else(|| network::joined_file(&home)).context(
         "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet --dir \
          DIR` starts a local one",
     )?;
@@ -237,8 +241,7 @@ fn context(
         .rev()
         .filter(|peer| !peer.is_empty())
         .try_for_each(|peer| network.add_peer(peer.clone()))?;
-    let home = Home::new(home)?;
-    network.remember_in(&home);
+    network.enter(&home)?;
     Ok(Context { network, network_file: std::path::absolute(file)?, home, json })
 }
 

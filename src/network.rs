@@ -1,11 +1,19 @@
 //! `gpumart network`.
 
-use std::{net::IpAddr, path::PathBuf};
+mod members;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, TcpListener},
+    path::PathBuf,
+};
 
 use anyhow::ensure;
-use clap::{Subcommand, ValueEnum};
-use gpumart_buyer::terminal::{note, print, print_json};
-use gpumart_node::{Home, Multiaddr, Network, Node};
+use clap::{Args, Subcommand, ValueEnum};
+use gpumart_buyer::{
+    commands::Context,
+    terminal::{note, print, print_json},
+};
+use gpumart_node::{Home, Members, Multiaddr, Network, Node};
 use gpumart_payments::ChainSpec;
 use gpumart_protocol::Label;
 use libp2p::multiaddr::Protocol;
@@ -15,21 +23,63 @@ use crate::{daemon::shell_word, node::DEFAULT_PORT};
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum NetworkCommand {
-    /// Write the file of a new network on a real chain, with this home's node as its first
-    Init {
-        /// Where leases are paid
-        #[arg(long)]
-        chain: KnownChain,
-        /// An address at which others can reach this machine
-        #[arg(long, default_value = "127.0.0.1")]
-        ip: Vec<IpAddr>,
-        /// The network's name [default: a new one]
-        #[arg(long)]
-        id: Option<Label>,
-        /// The file to write
-        #[arg(long, value_name = "FILE", default_value = "network.toml")]
-        out: PathBuf,
-    },
+    Init(Init),
+    Invite(members::Invite),
+    Join(members::Join),
+    /// List the memberships that you, as the owner, have given
+    Members,
+    Revoke(members::Revoke),
+    Token(members::Token),
+}
+
+impl NetworkCommand {
+    pub(crate) async fn run(
+        self,
+        home: &Home,
+        context: impl Fn() -> anyhow::Result<Context>,
+        json: bool,
+    ) -> anyhow::Result<()> {
+        match self {
+            Self::Init(init) => init.run(home, json),
+            Self::Invite(invite) => invite.run(&context()?),
+            Self::Join(join) => join.run(home, json),
+            Self::Members => members::list(&context()?),
+            Self::Revoke(revoke) => revoke.run(&context()?).await,
+            Self::Token(token) => token.run(&context()?),
+        }
+    }
+}
+
+/// Where a home keeps the file of its private network, which then need not be named.
+fn own_file(home: &Home) -> anyhow::Result<PathBuf> {
+    Ok(home.folder("members")?.join("network.toml"))
+}
+
+pub(crate) fn joined_file(home: &Home) -> Option<PathBuf> {
+    Some(home.path().join("members/network.toml")).filter(|file| file.exists())
+}
+
+/// Write the file of a new network, with this home's node as its first
+#[derive(Debug, Args)]
+pub(crate) struct Init {
+    /// Where leases are paid. A private network needs none: its prices are then only counted
+    #[arg(long, required_unless_present = "private")]
+    chain: Option<KnownChain>,
+    /// Let in only those whom this home invites
+    #[arg(long)]
+    private: bool,
+    /// An address at which others can reach this machine
+    #[arg(long, default_value = "127.0.0.1")]
+    ip: Vec<IpAddr>,
+    /// For trying a private network out: keep it on loopback, and allow simulated cards
+    #[arg(long, requires = "private", conflicts_with_all = ["ip", "chain"])]
+    local: bool,
+    /// The network's name [default: a new one]
+    #[arg(long)]
+    id: Option<Label>,
+    /// The file to write [default: network.toml, or for a private network, one in the home]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -64,33 +114,49 @@ impl KnownChain {
     }
 }
 
-impl NetworkCommand {
-    pub(crate) fn run(self, home: &Home, json: bool) -> anyhow::Result<()> {
-        let Self::Init { chain, ip, id, out } = self;
+impl Init {
+    fn run(self, home: &Home, json: bool) -> anyhow::Result<()> {
+        let Self { chain, private, ip, local, id, out } = self;
+        let is_own = private && out.is_none();
+        let out = if is_own { own_file(home)? } else { out.unwrap_or("network.toml".into()) };
         ensure!(!out.exists(), "{} exists already: name another file with --out", out.display());
-        let ((name, spec), peer) = (chain.spec()?, Node::id_of(home)?);
-        let id =
-            id.unwrap_or_else(|| Label::lossy(&format!("{name}-{:08x}", rand::random::<u32>())));
-        let mut network = Network::new(id, false);
-        network.chain = Some(spec);
+        let ((name, spec), peer) =
+            (chain.map(KnownChain::spec).transpose()?.unzip(), Node::id_of(home)?);
+        let id = id.unwrap_or_else(|| {
+            Label::lossy(&format!("{}-{:08x}", name.unwrap_or("private"), rand::random::<u32>()))
+        });
+        let mut network = Network::new(id, local);
+        network.chain = spec;
+        network.owner = private.then(|| Members::found(home, &network.id)).transpose()?;
+        let port = match local {
+            true => TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port(),
+            false => DEFAULT_PORT,
+        };
         for ip in &ip {
             let on = |transport| Multiaddr::from(*ip).with(transport);
-            let both = [
-                on(Protocol::Tcp(DEFAULT_PORT)),
-                on(Protocol::Udp(DEFAULT_PORT)).with(Protocol::QuicV1),
-            ];
+            let both = [on(Protocol::Tcp(port)), on(Protocol::Udp(port)).with(Protocol::QuicV1)];
             network.peers.extend(both.map(|address| address.with(Protocol::P2p(peer))));
         }
         network.save(&out)?;
 
         let file = std::path::absolute(out)?;
-        if ip.iter().all(IpAddr::is_loopback) {
+        if !local && ip.iter().all(IpAddr::is_loopback) {
             note("Only this machine can join, until `peers` has its public address: see --ip.");
         }
-        note(&format!(
-            "Start the first node with `gpumart node --network {}`, and give others the file.\ngpumart has never been run against Base itself: begin with small amounts.",
-            shell_word(&file)
-        ));
+        let flag = if is_own { String::new() } else { format!(" --network {}", shell_word(&file)) };
+        let next = match private {
+            true => "let others in with `gpumart network invite`",
+            false => "give others the file",
+        };
+        note(&format!("Start the first node with `gpumart node{flag}`, and {next}."));
+        network.enter(home)?;
+        if let Some(members) = network.members()? {
+            let key = members.owner_key_file();
+            note(&format!("The owner's key is {}: keep a copy of it.", key.display()));
+        }
+        if network.chain.is_some() {
+            note("gpumart has never been run against Base itself: begin with small amounts.");
+        }
         if json {
             return print_json(&json!({ "network": file, "id": network.id, "peer_id": peer }));
         }

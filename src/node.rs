@@ -33,8 +33,14 @@ impl NodeCommand {
         let Context { home, network, json, .. } = context;
         let mut listener = Listener::bind(&self.http, network).await?;
         listener.public_url = self.public_url;
-        let listen =
-            if self.listen.is_empty() { network.default_listen(DEFAULT_PORT) } else { self.listen };
+        let id = Node::id_of(home)?;
+        let own = network.first_nodes().into_iter().find(|node| node.peer == id);
+        let listen = match own.filter(|_| network.loopback_only) {
+            _ if !self.listen.is_empty() => self.listen,
+            // Any other port would do for the rest, but the first must be where the file says.
+            Some(own) => own.addresses,
+            None => network.default_listen(DEFAULT_PORT),
+        };
         let mut node = Node::start(home, network, &listen, !self.no_relay).await?;
         let http = listener.origin();
         node.serve(listener, Router::new());

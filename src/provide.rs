@@ -2,8 +2,9 @@
 
 mod actions;
 mod containers;
+mod kubernetes;
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use clap::Args;
@@ -12,9 +13,8 @@ use gpumart_buyer::{
     terminal::describe,
 };
 use gpumart_node::{Home, Multiaddr, Network, http::Listener};
-use gpumart_payments::ChainSpec;
 use gpumart_protocol::{Address, Host, Label, Score, ScoreBasis, Tariff, Usdc};
-use gpumart_provider::{Config, Inventory, PriceSource, Provider, Rates, SimulatedCards};
+use gpumart_provider::{Config, Inventory, PriceSource, Provider, Rates, SimulatedCards, Supply};
 use serde_json::json;
 use url::Url;
 
@@ -39,7 +39,7 @@ pub(crate) struct ProvideCommand {
 pub(crate) struct Provide {
     /// USDC for an hour of one card. A slice costs its share of the compute
     #[arg(long, value_parser = asking_price, allow_negative_numbers = true)]
-    #[arg(required_unless_present = "config")]
+    #[arg(required_unless_present_any = ["config", "spot_price"])]
     price: Option<Usdc>,
     /// Sell spot leases too, from this bid up. They give way to higher bids and to other leases
     #[arg(long, value_name = "PRICE", value_parser = asking_price, allow_negative_numbers = true)]
@@ -47,7 +47,7 @@ pub(crate) struct Provide {
     /// Take reservations too, at this price
     #[arg(long, value_name = "PRICE", value_parser = asking_price, allow_negative_numbers = true)]
     reserved_price: Option<Usdc>,
-    /// Prices for each model and profile, which overrule the flags. A change holds at once
+    /// Quotas, and prices for each model, profile and pool, which overrule the flags. A change holds at once
     #[arg(long, value_name = "FILE.toml")]
     config: Option<PathBuf>,
     /// Offer cards that do not exist, such as H100:8, on a network that allows it
@@ -65,10 +65,10 @@ pub(crate) struct Provide {
     /// The address to be paid at [default: this provider's own key]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pay_to: Option<Address>,
-    /// The least that a lease costs, which covers your gas
-    #[arg(long, value_name = "USDC", default_value_t = Tariff::DEFAULT_MIN_CHARGE)]
+    /// The least that a lease costs, which covers your gas [default: 0.01, or 0 with no chain]
+    #[arg(long, value_name = "USDC")]
     #[arg(value_parser = min_charge, allow_negative_numbers = true)]
-    min_charge: Usdc,
+    min_charge: Option<Usdc>,
     /// Declare one card's benchmark result, such as octanebench=1300
     #[arg(long, value_name = "NAME=VALUE", value_parser = score)]
     score: Vec<Score>,
@@ -98,22 +98,19 @@ pub(crate) struct Provide {
     refuse_payer: Vec<Address>,
     #[command(flatten)]
     containers: ContainerFlags,
+    #[command(flatten)]
+    kubernetes: kubernetes::KubernetesFlags,
 }
 
 impl Provide {
     pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
         let (provider, http) = self.start(&context.home, &context.network).await?;
         let pay_to = provider.pay_to().to_string();
-        let (offers, sales) = provider.offers();
-        let spot = sales.spot.into_iter().map(|tier| (tier.offer, ", spot"));
-        let reserved = sales.reserved.into_iter().map(|offer| (offer, ", reserved"));
-        let all = Vec::from_iter(offers.into_iter().map(|it| (it, "")).chain(spot).chain(reserved));
-        let mut words = format!("Payments go to {pay_to}. Offers listed: {}.", all.len());
-        for (offer, how) in all {
-            let what = describe(1, &offer.gpu, offer.slice.as_ref());
-            let (price, free, evidence) = (offer.price_per_hour, offer.available, offer.evidence);
-            words += &format!("\n  {what} at {price} an hour{how}, {free} free, {evidence}");
-        }
+        let mut words = match context.network.is_chainless() {
+            true => "Prices are only counted. ".to_owned(),
+            false => format!("Payments go to {pay_to}. "),
+        };
+        words += &summary(&provider);
         let Host { runtimes, internet, .. } = provider.host();
         let names: Vec<&str> = runtimes.iter().map(|runtime| &**runtime).collect();
         let reach = if *internet { "Containers reach" } else { "No job reaches" };
@@ -130,10 +127,18 @@ impl Provide {
         home: &Home,
         network: &Network,
     ) -> anyhow::Result<(Provider, Option<String>)> {
-        let inventory = if self.simulate.is_empty() {
-            Inventory::from_nvml()?
+        let supply = if self.kubernetes.is_chosen() {
+            Supply::Cluster(
+                self.kubernetes.choose(self.containers.for_pods(network.loopback_only)?),
+            )
         } else {
-            Inventory::simulated(&self.simulate, self.mig)?
+            let inventory = match self.simulate.is_empty() {
+                true => Inventory::from_nvml()?,
+                false => Inventory::simulated(&self.simulate, self.mig)?,
+            };
+            let containers =
+                self.containers.choose(!self.simulate.is_empty(), network.loopback_only)?;
+            Supply::Cards(inventory.keep(&self.keep)?, containers)
         };
         let mut listener = match &self.http {
             Some(address) => Some(Listener::bind(address, network).await?),
@@ -142,16 +147,16 @@ impl Provide {
         if let Some(listener) = &mut listener {
             listener.public_url = self.public_url;
         }
-        let on_base = network.require_chain()?.id == ChainSpec::BASE_ID;
+        let least = if network.is_chainless() { Usdc::ZERO } else { Tariff::DEFAULT_MIN_CHARGE };
         let config = Config {
             max_fee_wei: self.max_fee,
-            eth_price: self.eth_price.unwrap_or(if on_base {
+            eth_price: self.eth_price.unwrap_or(if network.is_on_base() {
                 ASSUMED_ETH_PRICE
             } else {
                 Usdc::ZERO
             }),
             claim_every: self.claim_every,
-            inventory: inventory.keep(&self.keep)?,
+            supply,
             prices: PriceSource {
                 flags: Rates {
                     price: self.price,
@@ -160,10 +165,9 @@ impl Provide {
                 },
                 file: self.config,
             },
-            containers: self.containers.choose(!self.simulate.is_empty(), network.loopback_only)?,
             refused_payers: self.refuse_payer,
             until: self.until,
-            min_charge: self.min_charge,
+            min_charge: self.min_charge.unwrap_or(least),
             scores: self.score,
             country: self.country,
             pay_to: self.pay_to,
@@ -177,6 +181,27 @@ impl Provide {
         let http = listener.as_ref().map(Listener::origin);
         Ok((Provider::start(home, network, config, listener).await?, http))
     }
+}
+
+/// A line for each kind of offer, with what all the hosts have free of it.
+fn summary(provider: &Provider) -> String {
+    let (hosts, mut kinds, mut count) = (provider.offers(), BTreeMap::<_, u32>::new(), 0);
+    for (offers, sales) in &hosts {
+        let spot = sales.spot.iter().map(|tier| (&tier.offer, ", spot"));
+        let reserved = sales.reserved.iter().map(|offer| (offer, ", reserved"));
+        for (offer, how) in offers.iter().map(|it| (it, "")).chain(spot).chain(reserved) {
+            let what = describe(1, &offer.gpu, offer.slice.as_ref());
+            *kinds
+                .entry((how, what, offer.price_per_hour, offer.evidence.to_string()))
+                .or_default() += offer.available;
+            count += 1;
+        }
+    }
+    let on = if hosts.len() > 1 { format!(", on {} hosts", hosts.len()) } else { String::new() };
+    let line = |((how, what, price, evidence), free)| {
+        format!("\n  {what} at {price} an hour{how}, {free} free, {evidence}")
+    };
+    format!("Offers listed: {count}{on}.{}", String::from_iter(kinds.into_iter().map(line)))
 }
 
 fn asking_price(text: &str) -> anyhow::Result<Usdc> {

@@ -18,7 +18,7 @@ use serde_json::{Map, Value, json};
 
 #[derive(Debug, Args)]
 pub(crate) struct Report {
-    /// What to sum by: day, gpu, provider (in earnings: payer), label or label:KEY
+    /// What to sum by: day, gpu, provider (in earnings: payer), team, member, label or label:KEY
     #[arg(long, value_name = "KEY,…", value_delimiter = ',', default_value = "day")]
     by: Vec<Key>,
     /// Only leases with this label
@@ -44,6 +44,8 @@ enum Key {
     Day,
     Gpu,
     Party,
+    Team,
+    Member,
     Labels,
     Label(Label),
 }
@@ -56,9 +58,11 @@ impl FromStr for Key {
             ("day", _) => Self::Day,
             ("gpu", _) => Self::Gpu,
             ("provider" | "payer", _) => Self::Party,
+            ("team", _) => Self::Team,
+            ("member", _) => Self::Member,
             ("label", _) => Self::Labels,
             (_, Some(("label", key))) => Self::Label(key.parse()?),
-            _ => bail!("the keys are day, gpu, provider, payer, label and label:KEY"),
+            _ => bail!("the keys are day, gpu, provider, payer, team, member, label and label:KEY"),
         })
     }
 }
@@ -70,6 +74,8 @@ impl Key {
             (Self::Gpu, _) => "gpu".to_owned(),
             (Self::Party, Side::Buyer) => "provider".to_owned(),
             (Self::Party, Side::Provider) => "payer".to_owned(),
+            (Self::Team, _) => "team".to_owned(),
+            (Self::Member, _) => "member".to_owned(),
             (Self::Labels, _) => "label".to_owned(),
             (Self::Label(key), _) => format!("label:{key}"),
         }
@@ -86,6 +92,8 @@ impl Key {
                 .iter()
                 .fold(lease.gpu.to_string(), |gpu, slice| format!("{gpu} {slice}")),
             Self::Party => lease.party.clone(),
+            Self::Team => lease.tenant.iter().filter_map(|it| it.team.as_deref()).collect(),
+            Self::Member => lease.tenant.iter().map(|it| &*it.member).collect(),
             Self::Labels => lease
                 .labels
                 .iter()

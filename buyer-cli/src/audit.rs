@@ -104,6 +104,7 @@ impl Auditor<'_> {
         job.limits.seconds = Some(1);
         let labels = BTreeMap::from([(Label::lossy("purpose"), Label::lossy("audit"))]);
         let wish = Wish {
+            nodes: 1,
             job,
             name: None,
             labels,

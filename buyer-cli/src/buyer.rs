@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, bail};
 use gpumart_node::{Home, Multiaddr, Network, Peer, Role};
 use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
-use gpumart_protocol::{Document, Identity, Image, Label, LeaseId, PeerKey, printable};
+use gpumart_protocol::{Document, Identity, Image, Label, LeaseId, PeerKey, Usdc, printable};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -72,7 +72,7 @@ impl Buyer {
         let folder = home.folder("buyer")?;
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
         Ok(Self {
-            wallet: Wallet::new(secret.clone(), network.require_chain()?),
+            wallet: Wallet::new(secret.clone(), network.paid_on()?),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             visitor: Visitor::join(network).await?,
             home: home.clone(),
@@ -89,6 +89,14 @@ impl Buyer {
     pub(crate) async fn chain(&self) -> anyhow::Result<&Chain> {
         let spec = self.network().require_chain()?;
         Ok(self.chain.get_or_try_init(|| Chain::connect(spec)).await?)
+    }
+
+    /// What the wallet can deposit. With no chain, only a budget bounds that.
+    pub(crate) async fn free(&self) -> anyhow::Result<Usdc> {
+        if self.network().is_chainless() {
+            return Ok(Usdc::MAX);
+        }
+        Ok(self.chain().await?.balance(self.wallet.address()).await?)
     }
 
     /// One of the few files that a lease has beside its row.

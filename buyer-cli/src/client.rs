@@ -76,7 +76,7 @@ impl Client {
     pub(crate) async fn locate(&self) {
         if let Ok(Ok(listed)) =
             timeout(LOCATE_TIMEOUT, ask::provider(&self.peer, self.provider)).await
-            && let Some(host) = listed.hosts.first()
+            && let Some(host) = &listed.newest
         {
             *self.contact.lock().unwrap_or_else(PoisonError::into_inner) = Contact::of(host);
         }

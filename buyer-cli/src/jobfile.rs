@@ -39,6 +39,8 @@ pub(crate) struct JobFile {
     pub(crate) gpus: Vec<Gpu>,
     /// Whether the first that is on offer is wanted, and not the cheapest.
     pub(crate) ordered: bool,
+    /// How many hosts, each with those cards.
+    pub(crate) nodes: Option<u32>,
     pub(crate) image: Option<Image>,
     pub(crate) command: Vec<String>,
     pub(crate) args: Vec<String>,
@@ -51,7 +53,7 @@ pub(crate) struct JobFile {
     pub(crate) workdir: Option<PathBuf>,
     /// More to upload, and where in the work folder.
     pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
-    /// The least for the whole lease.
+    /// The least for each host.
     pub(crate) cpu_millis: Option<u64>,
     pub(crate) memory_mib: Option<u64>,
     pub(crate) disk_mib: Option<u64>,

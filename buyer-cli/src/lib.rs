@@ -3,7 +3,7 @@
 //! A `Buyer` holds the wallet and the ledger. It asks the `market`, and ranks by the `reputation` of
 //! providers and by what it has `measured`. `rent` goes down the matches until a provider takes
 //! its payment, `payer` keeps paying within the `budget`, and `settle` checks the receipt against
-//! the chain. A `session` is one lease's real surroundings, with the lease API as its `client`,
+//! the chain, or where there is none, `showback`. A `session` is one lease's real surroundings, with the lease API as its `client`,
 //! under `files`, `ports` and `stdio`. `jobfile` reads what people have written for other services.
 //! `examine` checks a lease's hardware, for the buyer itself or for an `audit` that others `trust`.
 //! Nothing that a node or a provider says is believed without a check.
@@ -30,6 +30,7 @@ mod rent;
 mod reputation;
 mod session;
 mod settle;
+mod showback;
 mod stagger;
 mod stdio;
 pub mod terminal;

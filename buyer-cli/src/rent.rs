@@ -1,26 +1,21 @@
-//! Getting a lease: a quote, a payment, and the next match if that fails.
+//! Getting a lease: a `quote`, a payment, and the next match if that fails.
+
+mod quote;
 
 use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use axum::http::Method;
+use anyhow::{Context, bail, ensure};
 use gpumart_market::{LeaseType, Listing};
-use gpumart_node::{Contact, clock, http::ApiError};
-use gpumart_payments::{
-    Channel, Entry,
-    x402::{self, Header, PaymentRequired},
-};
-use gpumart_protocol::{
-    B256, Finding, Host, Job, Label, Limits, MIB, Offer, RequestedLimits, Signed, Tariff, Tenure,
-    Terms, Usdc, Window, api::CreateLease,
-};
+use gpumart_node::{Contact, clock};
+use gpumart_payments::Entry;
+use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
+use self::quote::{Quoted, fitted_quote, knock, order, price};
 use crate::{
     background::Turn,
     budget::{Budget, Plan},
     buyer::{Buyer, Lease, Record},
-    client::{Client, within},
     payer::{self, Surroundings},
     session::Session,
     stagger,
@@ -30,12 +25,9 @@ use crate::{
 /// Payments that may be refused or lost before a buyer gives up.
 const MAX_PAID_FAILURES: usize = 3;
 const FAULTS_SHOWN: usize = 4;
-const QUOTE_TIMEOUT: Duration = Duration::from_secs(25);
 /// How long a better match is waited for, once another has answered. A relayed dial takes a second.
 const GRACE: Duration = Duration::from_secs(3);
 const GRACE_IF_MUCH_CHEAPER: Duration = Duration::from_secs(8);
-/// What a job that must end before a reservation leaves for its quote and its payment.
-const PAYING_S: u64 = 30;
 
 /// What to rent any match for.
 pub(crate) struct Wish {
@@ -51,6 +43,8 @@ pub(crate) struct Wish {
     pub(crate) bid: Option<Usdc>,
     /// When to have a reserved one.
     pub(crate) window: Option<Window>,
+    /// How many hosts, each with the matched count.
+    pub(crate) nodes: u32,
 }
 
 /// No match could be rented.
@@ -79,6 +73,8 @@ pub(crate) struct Rented {
     pub(crate) reserved_from: Option<u64>,
     /// Whether it began by waiting for its hardware.
     pub(crate) was_waiting: bool,
+    /// Whether a quota has shortened its job's time.
+    pub(crate) is_capped: bool,
     _turn: Turn,
 }
 
@@ -91,16 +87,6 @@ impl Rented {
     }
 }
 
-/// A match whose provider has quoted what its offer says. Nothing is signed yet.
-struct Quoted<'a> {
-    listing: Listing<'a>,
-    plan: Plan,
-    tenure: Option<Tenure>,
-    limits: Limits,
-    body: Vec<u8>,
-    channel: Channel,
-}
-
 /// Rents the first of `matches`, each an offer and a count, that works out. `cancelled` is asked before each payment.
 pub(crate) async fn rent(
     buyer: &Buyer,
@@ -110,7 +96,6 @@ pub(crate) async fn rent(
     stages: &Stages,
     cancelled: impl Fn() -> bool,
 ) -> anyhow::Result<Rented> {
-    let (chain, address) = (buyer.chain().await?, buyer.wallet.address());
     let (mut faults, may_pass) = (Vec::<(String, String)>::new(), Cell::new(false));
     // The last `slow` of them have been passed over once, and are not again.
     let (mut left, mut slow) = (matches.to_vec(), 0);
@@ -119,9 +104,10 @@ pub(crate) async fn rent(
         // A quote carries the job and its secrets, so the others are only knocked at.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
-            let order = order(listing, count, wish, funds)?;
+            let order = order(listing, count, wish, (funds, None))?;
+            let shorter = |most_s| self::order(listing, count, wish, (funds, Some(most_s)));
             let answer = match at {
-                0 => quote(buyer, listing, order).await.map(Some),
+                0 => fitted_quote(buyer, (listing, wish), order, shorter).await.map(Some),
                 _ => knock(buyer, listing).await.map(|()| None),
             };
             answer.inspect_err(|_| may_pass.set(true))
@@ -131,7 +117,7 @@ pub(crate) async fn rent(
             false => GRACE,
         };
         let best = stagger::best_of((left.len() - slow).max(1), ask, grace, &mut unquoted);
-        let (best, free) = tokio::join!(best, chain.balance(address));
+        let (best, free) = tokio::join!(best, buyer.free());
         let mut passed = Vec::new();
         let before = best.as_ref().map_or(unquoted.len(), |(place, _)| *place);
         for (at, it) in std::mem::take(&mut left).into_iter().enumerate() {
@@ -150,15 +136,9 @@ pub(crate) async fn rent(
         slow = (slow + passed.len()).min(left.len());
         let (Some(quoted), what) = (quoted, name(first, wish)) else { continue };
         let attempt = async {
-            let free = free?;
-            let plan = quoted.plan;
-            let needed = if wish.deposits_all { plan.most() } else { plan.first_payment() };
-            let deposit = plan.deposit(Usdc::ZERO, needed, free);
-            let deposit = deposit.with_context(|| {
-                format!("the wallet has {free} USDC, and {needed} must be deposited")
-            })?;
+            let (deposit, words) = first_deposit(buyer, &quoted.plan, wish, free?)?;
             ensure!(!cancelled(), "interrupted before any payment");
-            stages.begin("paying", &format!("{what}, with {deposit} in escrow"));
+            stages.begin("paying", &format!("{what}, {words}"));
             pay(buyer, quoted, wish, deposit, budget).await.inspect_err(|_| may_pass.set(true))
         };
         match attempt.await {
@@ -179,104 +159,29 @@ pub(crate) async fn rent(
     Err(Unrented { faults, may_pass: may_pass.get() }.into())
 }
 
+fn first_deposit(
+    buyer: &Buyer,
+    plan: &Plan,
+    wish: &Wish,
+    free: Usdc,
+) -> anyhow::Result<(Usdc, String)> {
+    if buyer.network().is_chainless() {
+        return Ok((plan.budget, "which is only counted".to_owned()));
+    }
+    let needed = if wish.deposits_all { plan.most() } else { plan.first_payment() };
+    let deposit = plan.deposit(Usdc::ZERO, needed, free);
+    let deposit = deposit
+        .with_context(|| format!("the wallet has {free} USDC, and {needed} must be deposited"))?;
+    Ok((deposit, format!("with {deposit} in escrow")))
+}
+
 fn name((listing, count): (Listing<'_>, u32), wish: &Wish) -> String {
-    let what = describe(count, &listing.offer.gpu, listing.offer.slice.as_ref());
+    let mut what = describe(count, &listing.offer.gpu, listing.offer.slice.as_ref());
+    what.extend((wish.nodes > 1).then(|| format!(" on each of {} hosts", wish.nodes)));
     match (price(listing, wish), listing.sale.lease_type) {
         (price, LeaseType::OnDemand) => format!("{what} at {price} an hour"),
         (price, other) => format!("{what} at {price} an hour, {other}"),
     }
-}
-
-fn price(listing: Listing<'_>, wish: &Wish) -> Usdc {
-    let bid = wish.bid.filter(|_| listing.sale.lease_type == LeaseType::Spot);
-    bid.unwrap_or(listing.offer.price_per_hour)
-}
-
-fn plan(listing: Listing<'_>, count: u32, wish: &Wish, budget: Usdc) -> anyhow::Result<Plan> {
-    let listed = listing.offer.tariff(listing.host(), count);
-    let tariff = Tariff { price_per_hour: price(listing, wish), ..listed };
-    if listing.sale.lease_type == LeaseType::Reserved {
-        let window = wish.window.context("a reservation needs --start and --for")?;
-        let tariff = window.tariff(tariff, listing.sale.booking_percent);
-        return Plan::reserve(tariff, budget, window).with_context(|| {
-            let cost = tariff.charge(window.seconds);
-            format!("--budget has {budget} USDC, and the reserved time comes to {cost}")
-        });
-    }
-    let free_s = listing.reserved_from(count).map(|it| it.saturating_sub(clock::now() + PAYING_S));
-    let wanted_s = wish.job.limits.seconds.or(free_s.map(|seconds| seconds.max(1)));
-    Plan::new(tariff, budget, wanted_s, wish.prepay_s).with_context(|| {
-        let (least, what) = match wish.prepay_s {
-            0 => (tariff.charge(1), "the least charge is"),
-            seconds => (tariff.charge(seconds), "--prepay comes to"),
-        };
-        format!("--budget has {budget} USDC, and {what} {least}")
-    })
-}
-
-/// What to ask a provider for. This fails only for reasons of our own.
-fn order(
-    listing: Listing<'_>,
-    count: u32,
-    wish: &Wish,
-    budget: Usdc,
-) -> anyhow::Result<(CreateLease, Plan, Limits)> {
-    let (offer, plan) = (listing.offer, plan(listing, count, wish, budget)?);
-    let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
-    let job = Job { limits, ..wish.job.clone() };
-    let limits = job.grant(offer, count)?;
-    let (upload_mib, disk_mib) = (wish.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
-    ensure!(
-        upload_mib <= disk_mib,
-        "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
-    );
-
-    let request = CreateLease {
-        offer: offer.id,
-        seconds: plan.first_seconds,
-        job,
-        count,
-        hold: wish.upload_bytes.is_some(),
-        bid: (listing.sale.lease_type == LeaseType::Spot).then_some(plan.tariff.price_per_hour),
-        reserve: plan.starts_at.and(wish.window),
-    };
-    Ok((request, plan, limits))
-}
-
-fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> Client {
-    Client::of_provider(&buyer.visitor.peer, announcement.signer(), Contact::of(announcement))
-}
-
-/// Any answer will do.
-async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result<()> {
-    let client = client(buyer, listing);
-    within(QUOTE_TIMEOUT, client.send(client.request(Method::GET, ""), ().into())).await.map(drop)
-}
-
-async fn quote<'a>(
-    buyer: &Buyer,
-    listing: Listing<'a>,
-    (request, plan, limits): (CreateLease, Plan, Limits),
-) -> anyhow::Result<Quoted<'a>> {
-    let tenure = request.bid.map(|_| Tenure::Spot).or(request.reserve.map(Tenure::Reserved));
-    let body = serde_json::to_vec(&request)?;
-    let client = client(buyer, listing);
-    let asking = client.send(client.request(Method::POST, ""), body.clone().into());
-    let answer = within(QUOTE_TIMEOUT, asking).await?;
-    let Some(header) = answer.headers().get(x402::PAYMENT_REQUIRED) else {
-        ApiError::check(answer).await?;
-        bail!("the provider gave no quote");
-    };
-    let quote =
-        PaymentRequired::decode(header.as_bytes()).map_err(|why| anyhow!("bad quote: {why}"))?;
-
-    let channel = buyer.wallet.open(
-        &quote,
-        listing.host().pay_to,
-        plan.first_payment(),
-        B256::new(rand::random()),
-    )?;
-    Ok(Quoted { listing, plan, tenure, limits, body, channel })
 }
 
 async fn pay(
@@ -317,8 +222,18 @@ async fn pay(
         Ok((terms, was_waiting)) => {
             budget.spend(lease.channel.signed());
             let (host, offer) = (announcement.host.clone(), offer.clone());
-            let reserved_from = quoted.listing.reserved_from(terms.count);
-            Ok(Rented { lease, terms, host, offer, reserved_from, was_waiting, _turn: turn })
+            let reserved_from = quoted.listing.reserved_from(terms.count / wish.nodes);
+            let is_capped = quoted.is_capped;
+            Ok(Rented {
+                lease,
+                terms,
+                host,
+                offer,
+                reserved_from,
+                was_waiting,
+                is_capped,
+                _turn: turn,
+            })
         }
         Err(error) => {
             if lease.record.token.is_some() {
@@ -360,7 +275,7 @@ fn check_terms(terms: &Signed<Terms>, quoted: &Quoted<'_>) -> anyhow::Result<()>
 
 #[cfg(test)]
 mod tests {
-    use gpumart_protocol::sample;
+    use gpumart_protocol::{B256, Limits, Tenure, sample};
 
     use super::*;
 
@@ -376,6 +291,7 @@ mod tests {
             limits: Job::default().grant(offer, 1).unwrap(),
             body: b"{}".to_vec(),
             channel: gpumart_payments::sample::channel(7),
+            is_capped: false,
         };
         let fair = Terms {
             lease: quoted.channel.lease(),

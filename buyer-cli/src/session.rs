@@ -14,6 +14,7 @@ use crate::{
     buyer::{Buyer, Lease},
     client::{Client, SHORT_PATIENCE, retry},
     payer::Surroundings,
+    showback,
 };
 
 /// The body of the lease's creation, kept until its answer is.
@@ -117,10 +118,16 @@ impl Surroundings for Session<'_> {
     }
 
     async fn chain_time(&self) -> anyhow::Result<u64> {
+        if self.buyer.network().is_chainless() {
+            return Ok(clock::now());
+        }
         Ok(self.buyer.chain().await?.time(clock::now()).await?)
     }
 
     async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings> {
+        if self.buyer.network().is_chainless() {
+            return Ok(showback::holdings(&self.buyer.reload(self.id).await?, clock::now()));
+        }
         Ok(self.buyer.chain().await?.holdings(channel).await?)
     }
 
@@ -129,7 +136,7 @@ impl Surroundings for Session<'_> {
             channel.payer() == self.buyer.wallet.address(),
             "only the wallet that opened it can top it up"
         );
-        Ok(self.buyer.chain().await?.balance(channel.payer()).await?)
+        self.buyer.free().await
     }
 
     async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus> {

@@ -64,21 +64,28 @@ impl Session<'_> {
         let passed_s = plan.passed_s(lease.opened_at, clock::now());
         let deadline = Instant::now() + CHAIN_PATIENCE;
         loop {
-            let mut is_false = false;
-            let checked = payer::reconcile(self, &mut lease).await.and_then(|holdings| {
+            let (mut is_false, is_chainless) = (false, self.buyer.network().is_chainless());
+            let holdings = match is_chainless {
+                true => Ok(Holdings::closed_at(receipt.charged)),
+                false => payer::reconcile(self, &mut lease).await,
+            };
+            let checked = holdings.and_then(|holdings| {
                 let locked = holdings.locked();
                 ensure!(locked == Usdc::ZERO, "there is a receipt, but {locked} USDC is in escrow");
                 let fair = check(&receipt, &plan.tariff, holdings.flows(), passed_s);
                 fair.inspect_err(|_| is_false = true)
             });
             match checked {
-                Err(_) if Instant::now() < deadline => sleep(POLL).await,
+                Err(_) if Instant::now() < deadline && !is_chainless => sleep(POLL).await,
                 Err(error) if is_false => {
                     reputation::note_failure(&self.buyer.home, self.id);
                     return Err(error);
                 }
                 checked => break checked?,
             }
+        }
+        if self.buyer.network().is_chainless() && lease.settled.is_none() {
+            lease.observe(Some(Settlement::counted(receipt.charged)), clock::now());
         }
         lease.record.receipt = Some(receipt.document());
         if !lease.is_final() {

@@ -4,14 +4,15 @@
 use std::{
     cell::RefCell,
     io::{self, IsTerminal, Write},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use comfy_table::{Row, Table, presets};
 use gpumart_attest::report::Check;
+pub(crate) use gpumart_node::clock::text as time;
 use gpumart_protocol::{
-    Evidence, Finding, Label, Level, MeanUtilization, PeerKey, Receipt, Signed, Tariff, Units,
-    printable,
+    BilledTo, Evidence, Finding, Label, Level, MeanUtilization, PeerKey, Receipt, Signed, Tariff,
+    Tenant, Terms, Units, Usdc, printable,
 };
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde::Serialize;
@@ -101,11 +102,6 @@ pub(crate) fn show_finding(finding: &Finding) -> String {
     format!("{several}{}, {level}: {rate}", describe(*count, gpu, slice.as_ref()))
 }
 
-/// Unix seconds as a time in UTC.
-pub(crate) fn time(seconds: u64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
-}
-
 /// Wei as a decimal amount of ETH.
 pub fn eth(wei: u128) -> String {
     let fraction = format!("{:018}", wei % 10u128.pow(18));
@@ -146,7 +142,7 @@ pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
     ended.extend(receipt.detail.as_deref().map(|detail| format!(": {}", printable(detail))));
     let Receipt { price_per_hour, count, min_charge, seconds, charged, .. } = **receipt;
     let why = match (Tariff { price_per_hour, count, min_charge }).charge(seconds) {
-        _ if charged == min_charge => " (the minimum charge)",
+        _ if charged == min_charge && charged > Usdc::ZERO => " (the minimum charge)",
         due if charged < due && seconds > 0 => " (all that was signed)",
         _ => "",
     };
@@ -161,16 +157,26 @@ pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
             "metered",
             format!("{} s at {} USDC an hour{busy}", receipt.seconds, receipt.price_per_hour),
         ),
-        ("deposited", format!("{} USDC", receipt.deposited)),
-        ("charged", format!("{} USDC{why}", receipt.charged)),
-        ("refunded", format!("{} USDC", receipt.refunded)),
     ];
+    let is_showback = *receipt.scheme == *Terms::SHOWBACK;
+    let money = match is_showback {
+        true => vec![("counted", format!("{charged} USDC{why}"))],
+        false => vec![
+            ("deposited", format!("{} USDC", receipt.deposited)),
+            ("charged", format!("{charged} USDC{why}")),
+            ("refunded", format!("{} USDC", receipt.refunded)),
+        ],
+    };
+    let tenant = receipt.addition().map(|BilledTo(Tenant { member, team, .. })| {
+        ("member", team.map_or(member.to_string(), |team| format!("{member}, of team {team}")))
+    });
     let units = receipt.addition().map(|units: Units| {
         let each = units.cost_of_each(charged).map(|cost| format!(", at {cost} USDC each"));
         ("finished", format!("{} {}{}", units.count, units.name, each.unwrap_or_default()))
     });
-    let rows = facts(rows.into_iter().chain(units));
-    format!("Receipt for lease {}, checked against the chain\n{rows}", receipt.lease)
+    let rows = facts(rows.into_iter().chain(money).chain(tenant).chain(units));
+    let how = if is_showback { "for which no money moves" } else { "checked against the chain" };
+    format!("Receipt for lease {}, {how}\n{rows}", receipt.lease)
 }
 
 /// A run's stages, a line for each. On a terminal, the one under way has a spinner.

@@ -1,6 +1,6 @@
 //! The node's HTTP API.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use axum::{
     Json, Router,
@@ -178,15 +178,23 @@ async fn announcements(
     Ok(Json(Page { items, next: last.as_ref().map(key_text) }))
 }
 
-/// A provider's announcements, which say where it is even while it has nothing to offer.
-async fn provider(State(store): State<Arc<Store>>, Path(key): Path<String>) -> Answer<Hosts> {
+#[derive(Deserialize)]
+struct Newest {
+    limit: Option<usize>,
+}
+
+/// A provider's announcements, newest first. They say where it is even while it offers nothing.
+async fn provider(
+    State(store): State<Arc<Store>>,
+    Path(key): Path<String>,
+    Params(Newest { limit }): Params<Newest>,
+) -> Answer<Hosts> {
     let key = key.parse().map_err(|error| ApiError::bad_request("bad_parameter", error))?;
-    let book = store.book();
-    let hosts = book.hosts_of(key, now()).take(MAX_PAGE);
-    Ok(Json(Hosts {
-        hosts: hosts.map(Sealed::of).collect(),
-        reachable: Some(book.is_established(key)),
-    }))
+    let (book, size) = (store.book(), page_size(limit.or(Some(MAX_PAGE)))?);
+    let mut hosts = Vec::from_iter(book.hosts_of(key, now()));
+    hosts.sort_by_key(|host| Reverse(host.sequence));
+    let hosts = hosts.into_iter().take(size).map(Sealed::of).collect();
+    Ok(Json(Hosts { hosts, reachable: Some(book.is_established(key)) }))
 }
 
 pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {

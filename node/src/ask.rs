@@ -62,7 +62,7 @@ pub async fn bid(
     let mut lacks_verdicts = false;
     let discovery = tokio::spawn({
         let peer = peer.clone();
-        async move { discover(&peer).await }
+        async move { tokio::join!(discover(&peer), crate::trade_revocations(&peer)) }
     });
     let answers = ask(if keys.is_empty() { &route } else { &trusting }).await;
     let _ = timeout(DISCOVERY_PATIENCE, discovery).await;
@@ -128,21 +128,35 @@ pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
 
 /// What the nodes have of a provider.
 pub struct Listed {
-    /// The newest announcement of each of its hosts.
-    pub hosts: Vec<Signed<Announcement>>,
+    /// Its newest announcement, of any host.
+    pub newest: Option<Signed<Announcement>>,
     /// Whether any has got through to it. An older node does not try.
     pub is_reachable: Option<bool>,
 }
 
 /// Asks where a provider is.
 pub async fn provider(peer: &Peer, provider: PeerKey) -> anyhow::Result<Listed> {
-    let route = format!("/v1/providers/{provider}");
+    let (hosts, is_reachable) = newest_hosts(peer, provider, "?limit=1").await?;
+    Ok(Listed { newest: hosts.into_iter().max_by_key(|it| it.sequence), is_reachable })
+}
+
+/// The newest announcement of each of a provider's hosts, up to a page of them.
+pub async fn hosts(peer: &Peer, provider: PeerKey) -> anyhow::Result<Vec<Signed<Announcement>>> {
+    Ok(newest_hosts(peer, provider, "").await?.0)
+}
+
+async fn newest_hosts(
+    peer: &Peer,
+    provider: PeerKey,
+    query: &str,
+) -> anyhow::Result<(Vec<Signed<Announcement>>, Option<bool>)> {
+    let route = format!("/v1/providers/{provider}{query}");
     let (mut book, mut is_reachable) = (Book::new(peer.network().allow_simulated), None);
     for answer in nodes::ask::<Hosts>(peer, Method::GET, &route, &[]).await? {
         fill(&mut book, peer, &answer.hosts);
         is_reachable = is_reachable.max(answer.reachable);
     }
-    Ok(Listed { hosts: book.hosts_of(provider, now()).cloned().collect(), is_reachable })
+    Ok((book.hosts_of(provider, now()).cloned().collect(), is_reachable))
 }
 
 /// The addresses that a few nodes give for their own gateways.

@@ -1,6 +1,6 @@
 //! The wall clock, which the pure crates are handed as a number.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Unix milliseconds.
 pub fn now_ms() -> u64 {
@@ -10,6 +10,13 @@ pub fn now_ms() -> u64 {
 /// Unix seconds.
 pub fn now() -> u64 {
     now_ms() / 1000
+}
+
+/// Unix seconds, for people.
+pub fn text(seconds: u64) -> String {
+    const END_OF_9999: u64 = 253_402_300_799;
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// How many seconds this clock is ahead of another.

@@ -19,7 +19,9 @@ use tokio::{
 use crate::{
     Home, Network, Peer, Role, RoleLock, Topic, api, bids,
     clock::now,
-    gateway, http, intake, nodes,
+    gateway, http, intake,
+    members::spread,
+    nodes,
     store::Store,
     sync::{Reconciler, Summaries},
     verdicts, vetting,
@@ -75,6 +77,7 @@ impl Node {
         tasks.spawn(intake::keep_checking(peer.clone(), store.clone(), inbox.events, connected));
         tasks.spawn(vetting::keep_vetting(caller, store.clone()));
         tasks.spawn(bids::keep_clearing(store.clone()));
+        tasks.spawn(spread::keep_trading_revocations(peer.clone()));
         tasks.spawn(keep_tidy(store.clone()));
         let (fetched, mut has_book) = watch::channel(peer.roster().is_empty());
         tasks.spawn(Reconciler::new(peer.clone(), summaries).run(newcomers, fetched));
@@ -136,6 +139,7 @@ fn routes(peer: &Peer, store: &Arc<Store>) -> Router {
     let carried = [verdicts::router, bids::router].map(|it| it(peer.clone(), store.clone()));
     carried
         .into_iter()
+        .chain(peer.members().cloned().map(spread::router))
         .fold(api::router(store.clone()), Router::merge)
         .merge(nodes::router(peer.clone()))
 }

@@ -3,6 +3,7 @@
 
 pub mod contain;
 mod error;
+pub(crate) mod guard;
 mod pass;
 mod stall;
 pub mod transfer;
@@ -11,6 +12,7 @@ pub mod tunnel;
 use std::{
     collections::VecDeque,
     io,
+    sync::Arc,
     task::{self, Poll},
     time::Duration,
 };
@@ -21,7 +23,7 @@ use axum::{
     body::{Body, Bytes},
     extract::{FromRequestParts, Query, Request},
     http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, request::Parts},
-    middleware::map_request,
+    middleware::{from_fn_with_state, map_request},
     response::Response,
 };
 use futures::{Stream, StreamExt, stream};
@@ -37,7 +39,6 @@ use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, UnixListener},
-    sync::mpsc,
     task::{AbortHandle, JoinSet},
     time::{sleep, timeout},
 };
@@ -46,7 +47,7 @@ use url::Url;
 
 use self::stall::Impatient;
 pub use self::{error::ApiError, pass::Pass};
-use crate::Network;
+use crate::{Inbound, Member, Members, Network};
 
 /// Streams or connections that one listener serves at once. One more ends the oldest that has no
 /// [`Pass`], or waits.
@@ -69,9 +70,13 @@ pub fn base_url(headers: &HeaderMap) -> String {
 }
 
 /// Serves `router` on a peer's inbound streams.
-pub async fn serve_streams(mut streams: mpsc::Receiver<libp2p::Stream>, router: Router) {
+pub async fn serve_streams(Inbound { mut streams, admitted }: Inbound, router: Router) {
+    let members = admitted.as_ref().map(|admitted| admitted.members.clone());
     let streams = stream::poll_fn(move |context| streams.poll_recv(context));
-    serve(streams.map(FuturesAsyncReadCompatExt::compat), router, false).await;
+    let streams = streams.map(|(peer, stream)| {
+        (stream.compat(), admitted.as_ref().and_then(|admitted| admitted.member(peer)))
+    });
+    serve(streams, router, members, false).await;
 }
 
 /// A listener's connections, for ever.
@@ -93,7 +98,7 @@ pub async fn serve_socket(socket: UnixListener, router: Router) {
         Pass::be_patient_with(&request);
         request
     }));
-    serve(Box::pin(connections), router, false).await;
+    serve(Box::pin(connections.map(|io| (io, None))), router, None, false).await;
 }
 
 /// A TCP port to serve HTTP on.
@@ -103,6 +108,7 @@ pub struct Listener {
     pub url: Url,
     /// Where clients reach it, if that is through a proxy.
     pub public_url: Option<Url>,
+    members: Option<Arc<Members>>,
 }
 
 impl Listener {
@@ -124,6 +130,7 @@ impl Listener {
                 url: format!("http://{}", socket.local_addr()?).parse()?,
                 socket,
                 public_url: None,
+                members: network.members()?,
             })
         };
         bind.await.with_context(|| format!("cannot serve HTTP on {address}"))
@@ -145,22 +152,39 @@ impl Listener {
             request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
             std::future::ready(request)
         }));
-        serve(Box::pin(connections), router, true).await;
+        serve(Box::pin(connections.map(|io| (io, None))), router, self.members, true).await;
     }
 }
 
-async fn serve<T>(mut connections: impl Stream<Item = T> + Unpin, router: Router, keep_alive: bool)
-where
-    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
-    let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
-    let service = TowerToHyperService::new(router.fallback(no_route));
+/// Serves `router` on one connection, for as long as that takes.
+pub async fn serve_one(io: impl tunnel::Duplex, router: Router) {
+    let _ =
+        server(false).serve_connection(TokioIo::new(io), TowerToHyperService::new(router)).await;
+}
+
+fn server(keep_alive: bool) -> http1::Builder {
     let mut server = http1::Builder::new();
     server.keep_alive(keep_alive).max_buf_size(MAX_HEAD_BYTES);
     server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
+    server
+}
+
+/// A connection comes with its member, if it has proved one.
+async fn serve(
+    mut connections: impl Stream<Item = (impl tunnel::Duplex, Option<Member>)> + Unpin,
+    router: Router,
+    members: Option<Arc<Members>>,
+    keep_alive: bool,
+) {
+    let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
+    let mut router = router.fallback(no_route);
+    if let Some(members) = members {
+        router = router.layer(from_fn_with_state(members, guard::check));
+    }
+    let (service, server) = (TowerToHyperService::new(router), server(keep_alive));
 
     let (mut requests, mut by_age) = (JoinSet::new(), VecDeque::<(AbortHandle, Pass)>::new());
-    while let Some(io) = connections.next().await {
+    while let Some((io, member)) = connections.next().await {
         while requests.try_join_next().is_some() {}
         by_age.retain(|(task, pass)| !task.is_finished() && !pass.is_granted());
         if requests.len() >= MAX_OPEN_REQUESTS {
@@ -171,6 +195,7 @@ where
         let own = pass.clone();
         let service = service_fn(move |mut request: hyper::Request<_>| {
             request.extensions_mut().insert(own.clone());
+            member.iter().for_each(|member| _ = request.extensions_mut().insert(member.clone()));
             service.call(request)
         });
         let io = TokioIo::new(Impatient::new(io, pass.clone()));
@@ -237,8 +262,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use axum::{Extension, routing::get};
     use tokio::{io::duplex, sync::Notify};
 
@@ -255,10 +278,10 @@ mod tests {
         };
         let router = Router::new().route("/paid", get(paid)).route("/new", get(async || ()));
         let (accept, accepted) = futures::channel::mpsc::unbounded();
-        tokio::spawn(serve(accepted, router, false));
+        tokio::spawn(serve(accepted, router, None, false));
         let connect = || {
             let (ours, theirs) = duplex(4096);
-            accept.unbounded_send(theirs).map(|()| ours).unwrap()
+            accept.unbounded_send((theirs, None)).map(|()| ours).unwrap()
         };
         let call = |route| exchange(connect(), Request::get(route).body(Body::empty()).unwrap());
 

@@ -8,11 +8,11 @@ use std::{
 
 use futures::future::join_all;
 use gpumart_market::Refusal;
-use gpumart_protocol::MessageError;
+use gpumart_protocol::{MessageError, Right};
 use libp2p::{PeerId, gossipsub::MessageAcceptance};
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use crate::{Event, Gossip, Peer, clock::now, store::Store};
+use crate::{Event, Gossip, Peer, Topic, clock::now, store::Store};
 
 /// Small, since none of a batch is forwarded until all of it is checked.
 const BATCH: usize = 64;
@@ -35,7 +35,9 @@ pub(crate) async fn keep_checking(
         let mut waiting = Vec::new();
         for event in arrived.drain(..) {
             match event {
-                Event::Gossip(gossip) => waiting.push(gossip),
+                Event::Gossip(gossip) if may_tell(&peer, &gossip) => waiting.push(gossip),
+                // It is never judged, and so never forwarded.
+                Event::Gossip(_) => {}
                 Event::NodeConnected(node) => drop(connected.try_send(node)),
             }
         }
@@ -63,6 +65,15 @@ pub(crate) async fn keep_checking(
         }
         peer.judge(taken.into_iter().map(|(taken, it)| (it, acceptance(&taken))).collect()).await;
     }
+}
+
+/// On a private network only nodes pass gossip on, and a provider tells of its own hosts alone.
+fn may_tell(peer: &Peer, gossip: &Gossip) -> bool {
+    // A message's signer follows its version and kind, and a peer id ends in its key.
+    let is_own = |signer: &[u8]| gossip.source.as_ref().digest().ends_with(signer);
+    let is_own =
+        gossip.topic == Topic::Announcements && gossip.bytes.get(2..34).is_some_and(is_own);
+    peer.check(gossip.source, if is_own { Right::Sell } else { Right::RunNode }).is_ok()
 }
 
 /// A sender is blamed only for what no honest peer would forward. A newer format, a late arrival

@@ -4,7 +4,7 @@
 //! swarm that gossips announcements, `verdicts` and `bids`, and carries [`http`] on streams. A
 //! [`Node`] also keeps the book and serves it, with a `gateway` for programs that speak only HTTP.
 //! Its `intake` checks gossip, `sync` mends what that missed, and `vetting` finds the providers that
-//! answer. [`ask`] is the client of its API.
+//! answer. [`ask`] is the client of its API. A private network lets in only its [`Members`].
 
 mod api;
 pub mod ask;
@@ -16,6 +16,7 @@ mod gateway;
 mod home;
 pub mod http;
 mod intake;
+mod members;
 mod network;
 mod nodes;
 mod peer;
@@ -29,8 +30,12 @@ mod view;
 pub use daemon::{Counts, Node};
 pub use home::{Home, RoleLock};
 pub use libp2p::Multiaddr;
+pub use members::{
+    Invitation, Member, Members,
+    spread::{keep_trading_revocations, trade_revocations},
+};
 pub use network::Network;
-pub use peer::{Contact, Event, Gossip, Inbox, Peer, Reach, Role, Topic};
+pub use peer::{Contact, Event, Gossip, Inbound, Inbox, Peer, Reach, Role, Topic};
 pub use text::read_text;
 pub use verdicts::VerdictView;
 pub use view::OfferView;

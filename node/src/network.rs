@@ -4,16 +4,17 @@ use std::{
     fs,
     net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, bail, ensure};
 use gpumart_payments::ChainSpec;
-use gpumart_protocol::Label;
+use gpumart_protocol::{Label, PeerKey};
 use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Contact, Home, read_text};
+use crate::{Contact, Home, Members, read_text};
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;
@@ -25,6 +26,8 @@ pub struct Network {
     version: i64,
     /// Every signature covers it, so a message holds on one network only.
     pub id: Label,
+    /// The key that signs memberships, if only members may take part.
+    pub owner: Option<PeerKey>,
     /// The first nodes. Each address ends in `/p2p/` and the node's peer id.
     pub peers: Vec<Multiaddr>,
     /// Whether simulated cards may be offered.
@@ -40,14 +43,27 @@ pub struct Network {
     /// Where the other nodes that this machine has met are noted.
     #[serde(skip)]
     pub(crate) roster: Option<PathBuf>,
+    #[serde(skip)]
+    members: Option<Arc<Members>>,
 }
 
 impl Network {
     /// A network with no peers and no chain yet. A `devnet` has both switches on.
     pub fn new(id: Label, devnet: bool) -> Self {
-        let (peers, faucet, chain, roster) = Default::default();
+        let (owner, peers, faucet, chain, roster, members) = Default::default();
         let (allow_simulated, loopback_only) = (devnet, devnet);
-        Self { version: VERSION, id, peers, allow_simulated, loopback_only, faucet, chain, roster }
+        Self {
+            version: VERSION,
+            id,
+            owner,
+            peers,
+            allow_simulated,
+            loopback_only,
+            faucet,
+            chain,
+            roster,
+            members,
+        }
     }
 
     /// Reads a network file.
@@ -62,13 +78,21 @@ impl Network {
             bail!("it has version {version}, and this gpumart reads version {VERSION}");
         }
         let network: Self = toml::from_str(text)?;
-        network.peers.iter().try_for_each(|address| network.check_first(address))?;
-        let on_base = network.chain.as_ref().is_some_and(|chain| chain.id == ChainSpec::BASE_ID);
+        network.validate().map(|()| network)
+    }
+
+    pub(crate) fn validate(&self) -> anyhow::Result<()> {
+        self.peers.iter().try_for_each(|address| self.check_first(address))?;
         ensure!(
-            !(on_base && network.allow_simulated),
+            !(self.is_on_base() && self.allow_simulated),
             "a network on Base allows no simulated GPUs"
         );
-        Ok(network)
+        Ok(())
+    }
+
+    /// Whether its money is real.
+    pub fn is_on_base(&self) -> bool {
+        self.chain.as_ref().is_some_and(|chain| chain.id == ChainSpec::BASE_ID)
     }
 
     /// Puts a first node before the file's own.
@@ -79,10 +103,19 @@ impl Network {
         Ok(())
     }
 
-    /// Has peers remember, in `home`, the nodes that they meet.
-    pub fn remember_in(&mut self, home: &Home) {
+    /// Has peers remember in `home` the nodes that they meet, and show its membership.
+    pub fn enter(&mut self, home: &Home) -> anyhow::Result<()> {
         let name = &blake3::hash(self.id.as_bytes()).to_hex()[..16];
         self.roster = Some(home.path().join(format!("nodes-{name}.json")));
+        let members = self.owner.map(|owner| Members::open(home, &self.id, owner));
+        self.members = members.transpose()?.map(Arc::new);
+        Ok(())
+    }
+
+    /// `None` if it is open to all. A private one must have been [entered](Self::enter).
+    pub fn members(&self) -> anyhow::Result<Option<Arc<Members>>> {
+        let members = self.owner.map(|_| self.members.clone().ok_or(&self.id)).transpose();
+        members.map_err(|id| anyhow::anyhow!("network {id} is private, and needs a member's home"))
     }
 
     /// Only a first node may have a name. One from a peer would have us look up whatever it likes.
@@ -124,6 +157,16 @@ impl Network {
     pub fn require_chain(&self) -> anyhow::Result<ChainSpec> {
         let chain = self.chain.clone();
         chain.with_context(|| format!("network {} names no [chain] to pay on", self.id))
+    }
+
+    /// Whether prices are only counted, as on a private network that has no chain.
+    pub fn is_chainless(&self) -> bool {
+        self.chain.is_none() && self.owner.is_some()
+    }
+
+    /// The chain that payments name.
+    pub fn paid_on(&self) -> anyhow::Result<ChainSpec> {
+        if self.is_chainless() { Ok(ChainSpec::none()) } else { self.require_chain() }
     }
 
     /// The first nodes, each with all of its addresses.

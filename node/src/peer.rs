@@ -1,5 +1,6 @@
 //! A handle on a running libp2p swarm.
 
+mod admission;
 mod behaviour;
 mod contact;
 mod gate;
@@ -23,7 +24,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use axum::{body::Body, extract::Request, response::Response};
 use gpumart_payments::Secret;
-use gpumart_protocol::Identity;
+use gpumart_protocol::{Identity, Right};
 use libp2p::{
     Multiaddr, PeerId, Stream,
     gossipsub::{MessageAcceptance, MessageId},
@@ -31,13 +32,14 @@ use libp2p::{
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
-pub use self::{contact::Contact, reach::Reach};
 use self::{
+    admission::Admitted,
     roster::Roster,
     slots::{Slot, Slots},
     swarm::{Command, Driver},
 };
-use crate::{Network, http};
+pub use self::{contact::Contact, reach::Reach};
+use crate::{Members, Network, http};
 
 /// The bound on waiting commands, and on unserved streams.
 const QUEUE: usize = 1024;
@@ -65,6 +67,14 @@ pub enum Role {
 impl Role {
     fn is_node(self) -> bool {
         matches!(self, Self::Node { .. })
+    }
+
+    fn right(self) -> Right {
+        match self {
+            Self::Node { .. } => Right::RunNode,
+            Self::Provider => Right::Sell,
+            Self::Buyer => Right::Read,
+        }
     }
 }
 
@@ -115,7 +125,13 @@ pub struct Inbox {
     /// What the swarm saw.
     pub events: mpsc::Receiver<Event>,
     /// Streams that each carry one HTTP request, for [`http::serve_streams`].
-    pub streams: mpsc::Receiver<Stream>,
+    pub streams: Inbound,
+}
+
+/// Streams that others have opened.
+pub struct Inbound {
+    pub(crate) streams: mpsc::Receiver<(PeerId, Stream)>,
+    pub(crate) admitted: Option<Arc<Admitted>>,
 }
 
 /// What the handles and the driver both use.
@@ -126,6 +142,8 @@ struct Shared {
     /// The connected peers that say they are nodes.
     neighbours: watch::Sender<Vec<PeerId>>,
     copies: Arc<AtomicU64>,
+    /// `None` on an open network.
+    admitted: Option<Arc<Admitted>>,
 }
 
 impl Shared {
@@ -154,10 +172,15 @@ impl Peer {
         let (event_sender, events) = mpsc::channel(GOSSIP_QUEUE);
         let (stream_sender, streams) = mpsc::channel(QUEUE);
         let (commands, command_receiver) = mpsc::channel(QUEUE);
-        let id = Identity::from_seed(key.bytes()).key().peer_id();
+        let own_key = Identity::from_seed(key.bytes()).key();
+        let (id, members) = (own_key.peer_id(), network.members()?);
+        members.as_ref().map(|members| members.check_own(role.right())).transpose()?;
+        let admitted = members.map(|members| Arc::new(Admitted::new(members, own_key)));
+        let streams = Inbound { streams, admitted: admitted.clone() };
         let (roster, (neighbours, copies)) =
             (Mutex::new(Roster::load(network, id)), Default::default());
-        let shared = Arc::new(Shared { id, network: network.clone(), roster, neighbours, copies });
+        let shared =
+            Arc::new(Shared { id, network: network.clone(), roster, neighbours, copies, admitted });
         let mut driver = Driver::new(key, role, shared.clone(), event_sender, stream_sender)?;
         for address in listen {
             network.check_address(address)?;
@@ -197,6 +220,15 @@ impl Peer {
         self.shared.roster()
     }
 
+    pub(crate) fn members(&self) -> Option<&Arc<Members>> {
+        self.shared.admitted.as_ref().map(|admitted| &admitted.members)
+    }
+
+    /// Checks that a connected peer has a right. On an open network, all have.
+    pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), http::ApiError> {
+        self.shared.admitted.as_ref().map_or(Ok(()), |admitted| admitted.check(peer, right))
+    }
+
     pub(crate) fn neighbours(&self) -> Vec<PeerId> {
         self.shared.neighbours.borrow().clone()
     }
@@ -223,12 +255,14 @@ impl Peer {
     pub async fn request(&self, to: &Contact, request: Request<Body>) -> anyhow::Result<Response> {
         let slot = self.streams.lock().unwrap_or_else(PoisonError::into_inner).take(to.peer);
         let slot = slot.with_context(|| format!("{MAX_STREAMS} streams to it are open"))?;
-        let to = to.clone().resolve().await;
+        let (server, to) = (to.peer, to.clone().resolve().await);
         let (reply, stream) = oneshot::channel();
         self.command(Command::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
         let stream = stream.context("the connection closed")??.compat();
+        // A request can carry a job's secrets, so a member who may not sell is sent none.
+        self.check(server, Right::Sell).map_err(|why| anyhow!("{why}"))?;
         http::exchange(InspectReader::new(stream, move |_| _ = Arc::as_ptr(&slot)), request).await
     }
 

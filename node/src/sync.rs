@@ -16,7 +16,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{StreamExt, TryStreamExt, stream, stream::FuturesUnordered};
-use gpumart_protocol::{Announcement, MAX_MESSAGE_BYTES, Message, StandingBid, Verdict};
+use gpumart_protocol::{Announcement, MAX_MESSAGE_BYTES, Message, Right, StandingBid, Verdict};
 use libp2p::PeerId;
 use negentropy::Id;
 use rand::seq::IndexedRandom;
@@ -131,6 +131,7 @@ impl Reconciler {
     async fn session(&self, peer: PeerId, is_new: bool) -> (PeerId, bool) {
         let node = Contact { peer, addresses: Vec::new() };
         let session = async {
+            self.peer.check(peer, Right::RunNode)?;
             match self.pull(&node).await {
                 // An older node has only pages, which are too dear to fetch at intervals.
                 Err(error)

@@ -20,6 +20,7 @@ use url::{Host, Url};
 
 use self::abi::{Multicall, Token};
 pub use self::sender::{Mined, Sender};
+use crate::x402::Scheme;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// How often a request that a server turned away for its rate is made again.
@@ -45,6 +46,20 @@ pub struct ChainSpec {
 impl ChainSpec {
     /// Base's chain id.
     pub const BASE_ID: u64 = 8453;
+
+    /// What payments name on a network that has no chain. No chain has its id, so its signatures
+    /// are good on none.
+    #[expect(clippy::expect_used, reason = "the address is a constant")]
+    pub fn none() -> Self {
+        let (token_name, token_version) = ("showback".to_owned(), "1".to_owned());
+        let rpc = "none:".parse().expect("it is a URL");
+        Self { id: 0, rpc, token: Address::ZERO, token_name, token_version }
+    }
+
+    /// Whether `scheme` can pay here. With no chain, nothing would stand behind a transfer.
+    pub(crate) fn takes(&self, scheme: Scheme) -> bool {
+        self.id != 0 || scheme == Scheme::BatchSettlement
+    }
 
     /// The chain as x402 names it.
     pub fn caip2(&self) -> String {

@@ -94,7 +94,19 @@ pub enum Withdrawal {
     Finish,
 }
 
+impl Settlement {
+    /// With no chain, a charge is counted, and nothing was there to come back.
+    pub fn counted(charged: Usdc) -> Self {
+        Self { deposited: charged, charged, refunded: Usdc::ZERO }
+    }
+}
+
 impl Holdings {
+    /// With no chain: what stands for a channel that has closed at this charge.
+    pub fn closed_at(charged: Usdc) -> Self {
+        Self { balance: charged, claimed: charged, used: charged, ..Self::default() }
+    }
+
     /// What is neither claimed nor back with the payer.
     pub fn locked(&self) -> Usdc {
         self.balance.saturating_sub(self.claimed)
@@ -165,6 +177,12 @@ impl Channel {
     /// Every authorization that may have been mined.
     pub fn transfers(&self) -> &[Transfer] {
         &self.transfers
+    }
+
+    /// With no chain: what stands for an open channel. Each deposit counts once it is promised.
+    pub fn promised(&self) -> Holdings {
+        let balance = self.transfers.iter().map(|transfer| transfer.amount).sum();
+        Holdings { balance, used: balance, ..Holdings::default() }
     }
 
     /// Credits what the chain has mined. A refund lowers the chain's balance, but not this.

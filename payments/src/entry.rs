@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpumart_protocol::{Label, Usdc};
+use gpumart_protocol::{Label, Tenant, Usdc};
 
 use crate::{Channel, Settlement};
 
@@ -55,6 +55,8 @@ pub struct Statement {
     pub opened_at: u64,
     /// The provider, or the payer.
     pub party: String,
+    /// Who had it, on a private network.
+    pub tenant: Option<Tenant>,
     /// The model.
     pub gpu: Label,
     /// The MIG profile, if it was a slice.

@@ -52,7 +52,8 @@ impl Payee {
 
     /// The 402 for a new lease of `seconds`, in each scheme that can pay it. `nonce` must be random.
     pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
-        let schemes = Scheme::ALL.into_iter().filter(|scheme| scheme.can_buy(seconds));
+        let schemes =
+            Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.spec.takes(*it));
         required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
     }
 
@@ -100,7 +101,9 @@ impl Payee {
         let Payment { x402_version, accepted, payload } =
             Payment::decode(header).map_err(malformed)?;
         let known = |scheme: &Scheme| {
-            accepted.scheme == scheme.name() && open.is_none_or(|open| open.scheme == *scheme)
+            accepted.scheme == scheme.name()
+                && self.spec.takes(*scheme)
+                && open.is_none_or(|open| open.scheme == *scheme)
         };
         let scheme = Scheme::ALL.into_iter().find(known).filter(|_| x402_version == x402::VERSION);
         let scheme = scheme.ok_or_else(|| {

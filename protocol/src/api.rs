@@ -21,9 +21,12 @@ pub struct CreateLease {
     pub seconds: u64,
     /// What to run.
     pub job: Job,
-    /// How many cards.
+    /// How many cards, on each host.
     #[serde(default = "one")]
     pub count: u32,
+    /// How many hosts: the offer's own, and others like it in the same cluster.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub nodes: u32,
     /// Whether to wait for uploads before the job starts.
     #[serde(default)]
     pub hold: bool,
@@ -35,8 +38,24 @@ pub struct CreateLease {
     pub reserve: Option<Window>,
 }
 
+impl CreateLease {
+    /// The most hosts of one lease.
+    pub const MAX_NODES: u32 = 16;
+    /// Names the wallet that would pay a quote, so that it hears of a refusal before it signs.
+    pub const PAYER_HEADER: &str = "gpumart-payer";
+
+    /// How many cards in all.
+    pub fn cards(&self) -> u32 {
+        self.count.saturating_mul(self.nodes)
+    }
+}
+
 fn one() -> u32 {
     1
+}
+
+fn is_one(count: &u32) -> bool {
+    *count == 1
 }
 
 /// Buys more time.

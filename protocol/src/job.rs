@@ -120,6 +120,8 @@ impl Job {
     pub const WASM_CUDA: &str = "wasm-cuda";
     /// The runtime of an image.
     pub const CONTAINER: &str = "container";
+    /// Beside that: images run as pods, never as root, and a lease can have several hosts.
+    pub const KUBERNETES: &str = "kubernetes";
 
     /// Checks that it is one kind of job, and its arguments and environment.
     pub fn validate(&self) -> Result<(), Invalid> {

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Address, B256, Evidence, Label, LeaseId, Limits, MeanUtilization, Message, OfferId, Signed,
-    Tariff, Tenure, Units, Usdc,
+    Address, B256, BilledTo, Evidence, Label, LeaseId, Limits, MeanUtilization, Message, OfferId,
+    Signed, Tariff, Tenant, Tenure, Units, Usdc,
 };
 
 /// What the provider promises, once the deposit is mined.
@@ -26,7 +26,7 @@ pub struct Terms {
     pub devices: Vec<Label>,
     /// Why to believe that they exist.
     pub evidence: Evidence,
-    /// How many cards.
+    /// How many cards, on all of its hosts.
     pub count: u32,
     /// For one card or one slice.
     pub price_per_hour: Usdc,
@@ -49,6 +49,9 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// The `scheme` on a network with no chain, where a charge is counted and no money moves.
+    pub const SHOWBACK: &str = "showback";
+
     /// The lease's price.
     pub fn tariff(&self) -> Tariff {
         let Self { price_per_hour, count, min_charge, .. } = *self;
@@ -65,7 +68,8 @@ impl Message for Terms {
             Some(Tenure::Spot) => ("spot", None),
             Some(Tenure::Reserved(window)) => ("reserved", Some(window)),
         };
-        vec![("type", kind.into()), ("reserved", serde_json::json!(window))]
+        let fields = vec![("type", kind.into()), ("reserved", serde_json::json!(window))];
+        [fields, Tenant::fields(terms.addition())].concat()
     }
 }
 
@@ -80,7 +84,7 @@ pub struct Receipt {
     pub slice: Option<Label>,
     /// Why to believe that the hardware exists.
     pub evidence: Evidence,
-    /// How many cards.
+    /// How many cards, on all of its hosts.
     pub count: u32,
     /// For one card or one slice.
     pub price_per_hour: Usdc,
@@ -117,12 +121,13 @@ impl Message for Receipt {
         let percent = receipt.addition().map(|MeanUtilization(percent)| percent);
         let units = receipt.addition::<Units>();
         let units = units.as_ref();
-        vec![
+        let fields = vec![
             ("mean_utilization", percent.into()),
             ("units", units.map(|units| units.count).into()),
             ("unit", units.map(|units| &*units.name).into()),
             ("cost_per_unit", units.and_then(|units| units.cost_of_each(receipt.charged)).into()),
-        ]
+        ];
+        [fields, Tenant::fields(receipt.addition().map(|BilledTo(tenant)| tenant))].concat()
     }
 }
 

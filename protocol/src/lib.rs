@@ -3,7 +3,7 @@
 //! An [`Announcement`], a [`Bid`], a [`StandingBid`], [`Terms`], a [`Receipt`] and a [`Verdict`]
 //! each travel as a [`Signed`] message, in the one binary format of the `codec` module. A
 //! `Signed<T>` can only be had by signing or by checking, so an unchecked message cannot reach code
-//! that asks for one.
+//! that asks for one. So do a private network's [`Membership`], [`Credential`] and [`Revocation`].
 //!
 //! A [`Job`] travels as JSON in the lease API ([`api`]), so that any HTTP client can write it. The
 //! provider signs its digest in the terms. Money is [`Usdc`], and a [`Tariff`] turns time into it.
@@ -19,6 +19,7 @@ mod image;
 mod job;
 mod lease;
 pub mod log;
+mod member;
 mod money;
 mod path;
 pub mod program;
@@ -42,6 +43,7 @@ pub use id::{Identity, LeaseId, OfferId, PeerKey};
 pub use image::Image;
 pub use job::{Hidden, Job, Limits, Login, RequestedLimits, Wasm};
 pub use lease::{EndReason, Receipt, Terms};
+pub use member::{BilledTo, Credential, MemberRole, Membership, Revocation, Right, Tenant};
 pub use money::{AmountError, Usdc};
 pub use path::WorkPath;
 pub use sales::{Gap, Sales, SpotOffer, Tenure, Window};

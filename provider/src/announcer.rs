@@ -1,72 +1,163 @@
-//! Telling the market what this host can start.
+//! Telling the market what each host can start.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gpumart_node::{Event, Topic, clock};
 use gpumart_protocol::{
-    Additions, Announcement, Host, Identity, Job, Label, MessageError, Offer, OfferDetails, Sales,
-    Signed,
+    Additions, Announcement, Host, Identity, Job, Label, MessageError, Sales, Signed,
 };
 use tokio::{
     sync::{mpsc, watch},
-    time::sleep,
+    time::{Instant, sleep, sleep_until},
 };
 
-use crate::{listing::Listing, stock::Stock};
+use crate::{
+    listing::Listing,
+    stock::{Stock, Wares},
+};
 
 const LIFE_S: u64 = 90;
 /// Two announcements in a row can be lost before the offers expire.
 pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
 /// A burst of leases makes a few announcements, not one for each.
-const LEAST_PAUSE: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_millis(50);
+/// Between two pauses. A node drops a peer's gossip once 512 messages wait.
+const BATCH: usize = 16;
+
+/// What the market has been told of a host.
+struct Told {
+    wares: Wares,
+    at: Instant,
+    /// When to tell it again.
+    due: Instant,
+}
 
 pub(crate) struct Announcer {
     pub(crate) listing: Arc<Listing>,
-    pub(crate) identity: Identity,
-    pub(crate) host: Host,
-    pub(crate) details: OfferDetails,
+    identity: Identity,
+    /// What all hosts have in common. With none in the stock, it is announced itself, so that the
+    /// buyers of open leases still find their provider.
+    common: Host,
+    stock: watch::Receiver<Stock>,
+    told: BTreeMap<Label, Told>,
+    /// The hosts that are not as they were told.
+    changed: Vec<Label>,
+    was_engine_away: bool,
 }
 
 impl Announcer {
+    pub(crate) fn new(
+        listing: Arc<Listing>,
+        identity: Identity,
+        common: Host,
+        stock: watch::Receiver<Stock>,
+    ) -> Self {
+        let (told, changed, was_engine_away) = Default::default();
+        let mut announcer =
+            Self { listing, identity, common, stock, told, changed, was_engine_away };
+        announcer.look();
+        announcer
+    }
+
     /// Announces at each change of stock or of address, for each node that connects, and before an expiry.
-    pub(crate) async fn run(
-        &mut self,
-        mut stock: watch::Receiver<Stock>,
-        mut events: mpsc::Receiver<Event>,
-    ) {
-        let (runtimes, mut reach) = (self.host.runtimes.clone(), self.listing.peer.reach());
+    pub(crate) async fn run(&mut self, mut events: mpsc::Receiver<Event>) {
+        let mut reach = self.listing.peer.reach();
         loop {
+            let due = self.told.values().map(|told| told.due).min();
+            let due = due.filter(|_| self.changed.is_empty()).unwrap_or_else(Instant::now);
             tokio::select! {
-                Ok(()) = stock.changed() => {}
-                Ok(()) = reach.changed() => {}
-                () = self.listing.again.notified() => {}
-                Some(event) = events.recv() => if !matches!(event, Event::NodeConnected(_)) {
-                    continue;
+                Ok(()) = self.stock.changed() => {
+                    let began = Instant::now();
+                    self.look();
+                    // A large cluster is slow to look over, and may take half of a processor at most.
+                    sleep(began.elapsed()).await;
+                }
+                Ok(()) = reach.changed() => self.repeat_all(),
+                () = self.listing.again.notified() => self.repeat_all(),
+                Some(event) = events.recv() => match event {
+                    Event::NodeConnected(_) => self.repeat_all(),
+                    Event::Gossip(_) => continue,
                 },
-                () = sleep(REPEAT_EVERY) => {}
+                () = sleep_until(due) => {}
             }
-            let (offers, sales) = on_sale(&stock.borrow_and_update());
-            let is_engine_away = stock.borrow().is_engine_away;
-            self.host.runtimes.clone_from(&runtimes);
-            self.host.runtimes.retain(|runtime| !(is_engine_away && **runtime == *Job::CONTAINER));
-            if let Err(error) = self.announce(offers, sales).await {
+            if let Err(error) = self.announce_due().await {
                 tracing::error!("cannot announce this host: {error}");
             }
-            sleep(LEAST_PAUSE).await;
+            sleep(PAUSE).await;
+        }
+    }
+
+    fn repeat_all(&mut self) {
+        self.told.values_mut().for_each(|told| told.due = told.due.min(Instant::now()));
+    }
+
+    fn is_current(&self, name: &Label) -> bool {
+        let stock = self.stock.borrow();
+        stock.has_host(name) || (stock.hosts().next().is_none() && *name == self.common.name)
+    }
+
+    fn look(&mut self) {
+        let stock = self.stock.borrow_and_update();
+        let (mut names, is_engine_away) =
+            (Vec::from_iter(stock.hosts().cloned()), stock.is_engine_away);
+        drop(stock);
+        names.extend(names.is_empty().then(|| self.common.name.clone()));
+        let gone = self.told.keys().filter(|name| !self.is_current(name));
+        let is_news = |name: &&Label| {
+            let wares = self.stock.borrow().wares(name, clock::now());
+            self.told.get(*name).is_none_or(|told| told.wares != wares)
+        };
+        self.changed = gone.chain(names.iter().filter(is_news)).cloned().collect();
+        if std::mem::replace(&mut self.was_engine_away, is_engine_away) != is_engine_away {
+            self.repeat_all();
+        }
+    }
+
+    /// Announces a batch: first what has changed, and then what was told longest ago.
+    pub(crate) async fn announce_due(&mut self) -> anyhow::Result<()> {
+        let mut names = self.changed.split_off(self.changed.len().saturating_sub(BATCH));
+        let now = Instant::now();
+        let mut due =
+            Vec::from_iter(self.told.iter().filter(|it| it.1.due <= now && !names.contains(it.0)));
+        due.sort_by_key(|(_, told)| told.at);
+        names.extend(due.into_iter().take(BATCH - names.len()).map(|(name, _)| name.clone()));
+        let mut all = Ok(());
+        for name in names {
+            let wares = self.stock.borrow().wares(&name, clock::now());
+            all = all.and(self.announce(&name, wares.clone()).await);
+            match self.is_current(&name) {
+                true => self.told.insert(name, Told { wares, at: now, due: now + REPEAT_EVERY }),
+                false => self.told.remove(&name),
+            };
+        }
+        all
+    }
+
+    pub(crate) async fn withdraw(&self) {
+        for (count, (name, told)) in (1..).zip(&self.told) {
+            let nothing = Wares { software: told.wares.software.clone(), ..Wares::default() };
+            let _ = self.announce(name, nothing).await;
+            if count % BATCH == 0 {
+                sleep(PAUSE).await;
+            }
         }
     }
 
     /// Signs and gossips. With no offers, this withdraws the earlier ones.
-    pub(crate) async fn announce(
-        &mut self,
-        offers: Vec<Offer>,
-        mut sales: Sales,
-    ) -> anyhow::Result<()> {
+    async fn announce(&self, name: &Label, wares: Wares) -> anyhow::Result<()> {
+        let Wares { offers, mut sales, mut details, software } = wares;
         let (peer, reach) = (&self.listing.peer, self.listing.peer.reach().borrow().clone());
         let addresses =
             reach.addresses().into_iter().filter_map(|it| it.to_string().parse::<Label>().ok());
-        let addresses = addresses.take(Host::MAX_ADDRESSES).collect();
-        let mut details = self.details.clone();
+        let mut host = Host {
+            name: name.clone(),
+            addresses: addresses.take(Host::MAX_ADDRESSES).collect(),
+            relayed: !reach.relayed.is_empty(),
+            driver: software.driver,
+            cuda: software.cuda,
+            ..self.common.clone()
+        };
+        host.runtimes.retain(|runtime| !(self.was_engine_away && **runtime == *Job::CONTAINER));
         let spot = sales.spot.iter().map(|tier| &tier.offer);
         let listed =
             Vec::from_iter(offers.iter().chain(spot).chain(&sales.reserved).map(|it| it.id));
@@ -75,7 +166,7 @@ impl Announcer {
             sequence: self.listing.next_sequence(),
             issued_at: clock::now(),
             expires_at: clock::now() + LIFE_S,
-            host: Host { addresses, relayed: !reach.relayed.is_empty(), ..self.host.clone() },
+            host,
             offers,
         };
         let signed = loop {
@@ -92,8 +183,4 @@ impl Announcer {
         peer.publish(Topic::Announcements, signed.bytes()).await;
         Ok(())
     }
-}
-
-pub(crate) fn on_sale(stock: &Stock) -> (Vec<Offer>, Sales) {
-    (stock.offers(clock::now()), stock.sales(clock::now()))
 }

@@ -3,6 +3,7 @@
 mod devices;
 mod files;
 mod paid;
+mod place;
 mod shares;
 mod stdio;
 mod transfers;
@@ -15,6 +16,7 @@ use axum::{
     body::Body,
     extract::{FromRequestParts, Path},
     http::{StatusCode, header::AUTHORIZATION, request::Parts},
+    middleware::from_fn_with_state,
     routing::{any, delete, get, post},
 };
 use gpumart_node::http::{ApiError, Params, Pass, read_body};
@@ -26,6 +28,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
+pub(crate) use self::place::Files;
 use crate::{
     job::WorkerJob,
     lease::{self, Command, Event},
@@ -53,18 +56,24 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/challenge", get(devices::challenge))
         .route("/v1/leases/{id}/logs", get(stdio::logs))
         .route("/v1/leases/{id}/stdin", post(stdio::stdin))
-        .route("/v1/leases/{id}/files", get(files::list))
-        .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
         .route("/v1/leases/{id}/take", post(files::take))
-        .route("/v1/leases/{id}/transfers", get(transfers::drafts))
-        .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
         .route("/v1/leases/{id}/exec", post(tunnels::exec))
         .route("/v1/leases/{id}/ssh", get(tunnels::ssh))
         .route("/v1/leases/{id}/ports/{port}", get(tunnels::port))
         .route("/v1/leases/{id}/shares", get(shares::list).post(shares::create))
         .route("/v1/leases/{id}/shares/{port}", delete(shares::revoke))
         .route("/v1/shares/{*rest}", any(shares::visit))
-        .with_state(leases)
+        .with_state(leases.clone())
+        .merge(file_routes().route_layer(from_fn_with_state(leases, place::find)))
+}
+
+/// The routes that are served wherever the work folder is. Their requests need its [`Files`].
+pub(crate) fn file_routes() -> Router {
+    Router::new()
+        .route("/v1/leases/{id}/files", get(files::list))
+        .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
+        .route("/v1/leases/{id}/transfers", get(transfers::drafts))
+        .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
 }
 
 /// A named part of the request's path.

@@ -6,7 +6,7 @@
 
 mod cdi;
 mod image;
-mod kit;
+pub(crate) mod kit;
 mod measure;
 mod network;
 mod probe;
@@ -16,14 +16,16 @@ use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use bollard::{API_DEFAULT_VERSION, Docker, errors::Error};
+use gpumart_protocol::{EndReason, Image};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    image::Pulled,
+    image::{Pulled, engines_arch, is_local},
+    network::NOT_PUBLIC,
     probe::prepare,
     sandbox::{Container, Plan},
 };
-use crate::policy::ImagePattern;
+use crate::policy::{ImagePattern, is_well_known};
 
 /// For one call. Removing a large container takes long.
 const CALL_TIMEOUT_S: u64 = 600;
@@ -51,6 +53,19 @@ pub struct Containers {
     pub cache_mib: u64,
     /// How long a pull may take.
     pub pull_deadline_s: u64,
+}
+
+impl Containers {
+    /// An operator who lists images has chosen their registries.
+    pub(crate) fn trusts(&self, image: &Image) -> bool {
+        !self.images.is_empty() || is_well_known(image.registry())
+    }
+
+    /// Whose fault a registry's failure is. One that is not trusted may be the buyer's own, which
+    /// could hold the cards for nothing by stalling.
+    pub(crate) fn blame(&self, image: &Image) -> EndReason {
+        if self.trusts(image) { EndReason::ProviderFailed } else { EndReason::BadImage }
+    }
 }
 
 /// How jobs reach the internet.

@@ -11,16 +11,16 @@ use axum::{
     routing::post,
 };
 use gpumart_node::{
-    Home, clock,
+    Home, Members, clock,
     http::{self, ApiError},
 };
-use gpumart_protocol::{Address, EndReason, Image, Label, LeaseId, api::LeaseState};
+use gpumart_protocol::{Address, EndReason, Image, Label, LeaseId, Tenant, api::LeaseState};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     inventory::Card,
     job::Outcome,
-    lease::{Command, Event, Leases},
+    lease::{Command, Event, Lease, Leases},
     machine::Machine,
     socket,
 };
@@ -84,6 +84,8 @@ pub struct OpenLease {
     pub lease: LeaseId,
     pub state: LeaseState,
     pub payer: Address,
+    #[serde(default)]
+    pub member: Option<Label>,
     pub devices: Vec<Label>,
     pub image: Option<Image>,
     pub seconds: u64,
@@ -105,17 +107,21 @@ impl Instruction {
 pub(crate) struct Control {
     pub(crate) leases: Arc<Leases<Machine>>,
     pub(crate) folder: PathBuf,
+    pub(crate) members: Option<Arc<Members>>,
 }
 
 impl Control {
-    /// Restores a drain, and gives the task that serves instructions and ends the host's stay.
+    /// Restores a drain, and gives the task that serves instructions and ends leases when
+    /// the host leaves or their members are revoked.
     pub(crate) fn start(self) -> anyhow::Result<impl Future<Output = ()>> {
         let listener = socket::listen(&self.folder.join(SOCKET))?;
         if self.update_selling() {
             tracing::warn!("this host is drained: `gpumart provide resume` sells again");
         }
         let router = Router::new().route("/", post(obey)).with_state(self.clone());
-        Ok(async move { _ = tokio::join!(http::serve_socket(listener, router), self.leave()) })
+        Ok(async move {
+            _ = tokio::join!(http::serve_socket(listener, router), self.leave(), self.expel())
+        })
     }
 
     /// Says whether the host is being drained.
@@ -146,6 +152,22 @@ impl Control {
         }
     }
 
+    async fn expel(&self) {
+        while let Some(members) = &self.members {
+            let is_revoked = |lease: &&Lease<_>| {
+                let member = lease.terms.addition::<Tenant>().zip(lease.member_since_ms);
+                member.is_some_and(|(it, since_ms)| members.is_revoked(&it.member, since_ms))
+            };
+            let revoked = Vec::from_iter(
+                self.leases.live().values().filter(is_revoked).map(|it| it.terms.lease),
+            );
+            for lease in revoked {
+                self.evict(lease, "its member is revoked").await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     fn cards(&self) -> Vec<CardState> {
         let stock = self.leases.stock.borrow();
         let state = |(card, held_back): (&Card, _)| CardState {
@@ -153,7 +175,7 @@ impl Control {
             uuid: card.uuid.clone(),
             gpu: card.model.clone(),
             mig: !card.profiles.is_empty(),
-            leases: stock.leased().values().flatten().filter(|it| it.card == card.uuid).count(),
+            leases: stock.leases_on(&card.uuid),
             held_back,
             delisted: stock.faults.iter().any(|(at, _)| at.card == card.uuid),
         };
@@ -200,6 +222,7 @@ async fn obey(
         lease: lease.terms.lease,
         state: lease.state(),
         payer: lease.channel.payer(),
+        member: lease.terms.addition().map(|tenant: Tenant| tenant.member),
         devices: lease.terms.devices.clone(),
         image: lease.job.folder.spec().ok().and_then(|spec| spec.job.image),
         seconds: lease.status.borrow().seconds,

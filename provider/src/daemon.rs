@@ -1,52 +1,61 @@
 //! Starting and stopping a provider.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+mod premises;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use gpumart_node::{
-    Home, Multiaddr, Network, Peer, Role, RoleLock,
+    Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, Drip},
     http::{self, Listener},
+    keep_trading_revocations,
 };
 use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
 use gpumart_protocol::{
-    Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Sales, Score, Usdc,
+    Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Right, Sales, Score, Usdc,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    sync::{oneshot, watch},
+    sync::oneshot,
     task::{JoinHandle, JoinSet, spawn_blocking},
 };
 
+use self::premises::Premises;
 use crate::{
-    Inventory,
-    announcer::{Announcer, on_sale},
+    Inventory, Kubernetes,
+    announcer::Announcer,
     api,
-    container::{self, Containers, Engine},
+    cluster::Survey,
+    container::{Containers, Engine},
     control::Control,
     gas::GasPolicy,
-    inventory::Resources,
-    job::Site,
-    lease::{KEEP_FILES_S, Leases},
+    lease::{KEEP_FILES_S, Leases, Record},
     listing::{self, Listing},
-    machine::Machine,
+    machine::{Machine, Rail},
     policy::Policy,
     prices::{PriceSource, Prices},
-    rack::{Patience, Rack, Watch},
-    stock::{Description, HOST_NAME, Stock},
+    quota::DAY_S,
+    rack::Watch,
+    stock::HOST_NAME,
 };
 
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a daemon sells.
+#[derive(Debug, Clone)]
+pub enum Supply {
+    /// Its own host's cards, with containers if they are to be offered.
+    Cards(Inventory, Option<Containers>),
+    /// A cluster's.
+    Cluster(Kubernetes),
+}
 
 /// What an operator decides.
 #[derive(Debug, Clone)]
 pub struct Config {
     /// The cards to sell.
-    pub inventory: Inventory,
+    pub supply: Supply,
     /// What to ask for them.
     pub prices: PriceSource,
     /// The least that a lease costs.
@@ -63,8 +72,6 @@ pub struct Config {
     pub eth_price: Usdc,
     /// How often to claim what running leases have been metered.
     pub claim_every: Duration,
-    /// How to run containers, if they are to be offered.
-    pub containers: Option<Containers>,
     /// Wallets that get no lease.
     pub refused_payers: Vec<Address>,
     /// When the host leaves the market, in Unix seconds.
@@ -72,7 +79,7 @@ pub struct Config {
     /// Where to listen for libp2p.
     pub listen: Vec<Multiaddr>,
     /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER
-    /// [TASK]`, and [`inside::run`](crate::inside::run) when given `inside [--sftp]`.
+    /// [TASK]`, and [`inside::run`](crate::inside::run) when given `inside [TASK]`.
     pub worker: PathBuf,
 }
 
@@ -95,12 +102,14 @@ impl Provider {
         config: Config,
         http: Option<Listener>,
     ) -> anyhow::Result<Self> {
-        let simulated = config.inventory.evidence == Evidence::Simulated;
+        let is_simulated =
+            matches!(&config.supply, Supply::Cards(it, _) if it.evidence == Evidence::Simulated);
         ensure!(
-            !simulated || network.allow_simulated,
+            !is_simulated || network.allow_simulated,
             "network {} allows no simulated GPUs",
             network.id
         );
+        network.members()?.map(|members| members.check_own(Right::Sell)).transpose()?;
         // Each connection into a container takes one, and the usual soft limit is 1,024.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -109,53 +118,62 @@ impl Provider {
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
         let identity = Identity::from_seed(peer_key.bytes());
 
-        let chain = Chain::connect(network.require_chain()?).await?;
-        let sender = Sender::new(chain.clone(), &secret).with_max_fee(config.max_fee_wei);
-        if chain.gas_balance(sender.address()).await?.is_zero() {
-            let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
-            faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
-        }
-        config.inventory.left_out.iter().for_each(|why| tracing::warn!("{why}"));
-        let description = Description {
-            provider: identity.key(),
-            declared: &config.scores,
-            resources: Resources::measure(&folder)?,
+        let (rail, prices) = (connect(network, &secret, &config).await?, config.prices.load()?);
+        let Premises { stock, site, rack, cluster } =
+            Premises::open(&config, identity.key(), &folder).await?;
+        stock.send_modify(|stock| stock.is_by_priority = network.is_chainless());
+        let containers = site
+            .cluster
+            .as_ref()
+            .map(|it| &it.containers)
+            .or(site.containers.as_ref().map(|it| &it.chosen));
+        let host = describe(&config, containers, config.pay_to.unwrap_or(secret.address()));
+        let policy = Policy {
+            any_registry: containers.is_some_and(|it| it.any_registry),
+            images: containers.map(|chosen| chosen.images.clone()).unwrap_or_default(),
+            refused_payers: config.refused_payers,
         };
-        let stock = watch::Sender::new(Stock::new(&config.inventory, &description));
-        let prices = config.prices.load()?;
-        reprice(&stock, &prices)?;
-        let rack =
-            Rack::open(&config.inventory, &stock, &folder, Patience::default())?.map(Arc::new);
-        let site = survey(&config, rack.clone(), &folder).await;
-        let host = describe(&config, &site, config.pay_to.unwrap_or(sender.address()));
         // Hosts may share a wallet, and must not accept each other's quotes or tokens.
-        let secret = secret.derive("host", identity.key().to_string().as_bytes());
-        let payee = Payee::new(secret.clone(), host.pay_to, chain.spec().clone());
+        let (own, secret) =
+            (secret.address(), secret.derive("host", identity.key().to_string().as_bytes()));
         let world = Machine {
-            payee: payee.relayed_by(sender.address()),
+            payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).relayed_by(own),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             folder: home.folder("provider/leases")?,
             site: Arc::new(site),
             rack: rack.clone(),
             started: tokio::time::Instant::now(),
             secret,
-            chain,
-            sender,
+            rail,
         };
         let leases = Arc::new(Leases {
             world,
             network: network.id.clone(),
             host: host.clone(),
-            policy: Policy {
-                any_registry: config.containers.as_ref().is_some_and(|it| it.any_registry),
-
-                images: config.containers.map(|chosen| chosen.images).unwrap_or_default(),
-                refused_payers: config.refused_payers,
-            },
+            policy,
             identity: identity.clone(),
             stock,
+            quotas: Default::default(),
             live: Default::default(),
         });
+        let today = leases.world.ledger.list::<Record>(clock::now() / DAY_S * DAY_S).await?;
+        for entry in &today {
+            leases.count(entry, &entry.record.terms.open(&network.id)?);
+        }
+        let mut tasks = JoinSet::new();
+        if let Some(cluster) = cluster {
+            let mut survey =
+                Survey::start(cluster, leases.stock.clone(), identity.key(), config.scores);
+            match survey.first().await {
+                Err(error) if today.iter().any(|entry| entry.settled.is_none()) => {
+                    tracing::warn!("starting only because leases are open: {error:#}");
+                }
+                first => first?,
+            }
+            tasks.spawn(survey.run());
+        }
+        let is_private = network.owner.is_some();
+        reprice(&leases, &prices, is_private)?;
         let Config { max_fee_wei, eth_price, min_charge, .. } = config;
         let gas = GasPolicy { max_fee_wei, eth_price, min_charge };
         gas.check(&leases).await;
@@ -164,31 +182,32 @@ impl Provider {
         let watch = spawn_blocking(|| rack.map(|rack| Watch::start(&rack, folders))).await?;
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
-        let (router, mut tasks) = (api::router(leases.clone()), JoinSet::new());
+        let router = api::router(leases.clone());
         tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
-        tasks.spawn(Control { leases: leases.clone(), folder }.start()?);
+        tasks.spawn(keep_trading_revocations(peer.clone()));
+        tasks.spawn(
+            Control { leases: leases.clone(), folder, members: network.members()? }.start()?,
+        );
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(keep_house(leases.clone(), config.claim_every));
-        let stock = leases.stock.clone();
-        tasks.spawn(config.prices.watch(prices, move |prices| reprice(&stock, prices)));
+        let own = leases.clone();
+        tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
         if let Some(listener) = http {
             tasks.spawn(listener.serve(router));
         }
 
-        let details = leases.stock.borrow().details();
         let listing = Arc::new(Listing::new(peer, identity.key()).await);
-        let mut announcer = Announcer { listing: listing.clone(), identity, host, details };
-        let (offers, sales) = on_sale(&leases.stock.borrow());
-        announcer.announce(offers, sales).await.context("cannot announce this host")?;
-        let first = listing.sequence();
-        let (stock, (withdraw, withdrawn)) = (leases.stock.subscribe(), oneshot::channel());
+        let mut announcer =
+            Announcer::new(listing.clone(), identity, host, leases.stock.subscribe());
+        announcer.announce_due().await.context("cannot announce this host")?;
+        let (first, (withdraw, withdrawn)) = (listing.sequence(), oneshot::channel());
         let announcing = tokio::spawn(async move {
             tokio::select! {
-                () = announcer.run(stock, inbox.events) => {}
+                () = announcer.run(inbox.events) => {}
                 _ = withdrawn => {}
             }
-            let _ = announcer.announce(Vec::new(), Sales::default()).await;
+            announcer.withdraw().await;
             let listing = announcer.listing;
             if listing.confirm(listing.sequence(), false, WITHDRAWAL_PATIENCE).await.is_err() {
                 tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
@@ -217,9 +236,14 @@ impl Provider {
         &self.leases.host
     }
 
-    /// What it offers now: on demand, and otherwise.
-    pub fn offers(&self) -> (Vec<Offer>, Sales) {
-        on_sale(&self.leases.stock.borrow())
+    /// What each host offers now: on demand, and otherwise.
+    pub fn offers(&self) -> Vec<(Vec<Offer>, Sales)> {
+        let stock = self.leases.stock.borrow();
+        stock
+            .hosts()
+            .map(|host| stock.wares(host, clock::now()))
+            .map(|it| (it.offers, it.sales))
+            .collect()
     }
 
     /// Withdraws the offers and stops serving. Jobs go on, for the next start to adopt.
@@ -234,10 +258,36 @@ impl Provider {
     }
 }
 
-fn reprice(stock: &watch::Sender<Stock>, prices: &Prices) -> anyhow::Result<()> {
-    let mut remarks = Ok(Vec::new());
-    stock.send_modify(|stock| remarks = stock.reprice(prices));
-    remarks.map(|all| all.iter().for_each(|remark| tracing::warn!("in the prices: {remark}")))
+/// `None` on a network with no chain.
+async fn connect(
+    network: &Network,
+    secret: &Secret,
+    config: &Config,
+) -> anyhow::Result<Option<Rail>> {
+    if network.is_chainless() {
+        return Ok(None);
+    }
+    let chain = Chain::connect(network.require_chain()?).await?;
+    let sender = Sender::new(chain.clone(), secret).with_max_fee(config.max_fee_wei);
+    if chain.gas_balance(sender.address()).await?.is_zero() {
+        let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
+        faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
+    }
+    Ok(Some(Rail { chain, sender }))
+}
+
+fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
+    if let Some(rule) = prices.quotas.iter().find(|rule| rule.needs_members() && !is_private) {
+        anyhow::bail!(
+            "the quota of {} needs a private network: here a buyer is a wallet, 0x…",
+            rule.name()
+        );
+    }
+    let mut remarks = Ok(Default::default());
+    leases.stock.send_modify(|stock| remarks = stock.reprice(prices));
+    remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
+    leases.quotas().rules.clone_from(&prices.quotas);
+    Ok(())
 }
 
 async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
@@ -268,37 +318,26 @@ async fn watch_engine(leases: Arc<Leases<Machine>>) {
     Engine::watch(setup, report).await;
 }
 
-/// What this host can give its workers. An engine that fails its trial is named, and left out.
-async fn survey(config: &Config, rack: Option<Arc<Rack>>, folder: &Path) -> Site {
-    let Config { inventory, worker, .. } = config;
-    let mut containers = None;
-    if let Some(chosen) = config.containers.clone() {
-        let slice =
-            async || spawn_blocking(|| rack.context("no card is real")?.trial_slice()).await?;
-        match container::prepare(chosen, inventory, slice, folder).await {
-            Ok(setup) => containers = Some(setup),
-            Err(error) => tracing::warn!("containers are not offered: {error:#}"),
-        }
-    }
-    Site::new(worker.clone(), inventory, folder, containers)
-}
-
-fn describe(config: &Config, site: &Site, pay_to: Address) -> Host {
-    let containers = site.containers.as_ref().map(|setup| &setup.chosen);
+fn describe(config: &Config, containers: Option<&Containers>, pay_to: Address) -> Host {
     let internet = containers.and_then(|chosen| chosen.internet.as_ref());
-    let runtimes =
-        [Job::WASM, Job::WASM_CUDA].into_iter().chain(containers.map(|_| Job::CONTAINER));
+    let runtimes = match config.supply {
+        Supply::Cluster(_) => vec![Job::CONTAINER, Job::KUBERNETES],
+        Supply::Cards(..) => [Job::WASM, Job::WASM_CUDA]
+            .into_iter()
+            .chain(containers.map(|_| Job::CONTAINER))
+            .collect(),
+    };
     Host {
         name: Label::lossy(HOST_NAME),
         addresses: Vec::new(),
         relayed: false,
         arch: Label::lossy(std::env::consts::ARCH),
-        driver: config.inventory.driver.clone(),
-        cuda: config.inventory.cuda.clone(),
+        driver: None,
+        cuda: None,
         country: config.country.clone(),
         network_mbps: internet.and_then(|internet| internet.mbps),
         internet: internet.is_some(),
-        runtimes: runtimes.map(Label::lossy).collect(),
+        runtimes: runtimes.into_iter().map(Label::lossy).collect(),
         available_until: config.until,
         keep_files_s: KEEP_FILES_S,
         min_charge: config.min_charge,

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use gpumart_node::{Home, Network};
 use gpumart_payments::{Ledger, Statement};
-use gpumart_protocol::Receipt;
+use gpumart_protocol::{BilledTo, Receipt};
 
 use crate::lease::Record;
 
@@ -21,6 +21,7 @@ pub async fn earnings(home: &Home, network: &Network) -> anyhow::Result<Vec<Stat
         statements.push(Statement {
             opened_at: entry.opened_at,
             party: entry.channel.payer().to_string(),
+            tenant: receipt.addition().map(|BilledTo(tenant)| tenant),
             gpu: receipt.gpu.clone(),
             slice: receipt.slice.clone(),
             labels: Default::default(),

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use gpumart_protocol::Usdc;
 
-use crate::{lease::Leases, machine::Machine};
+use crate::{
+    lease::Leases,
+    machine::{Machine, Rail},
+};
 
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A deposit, and a close with its pay-out.
@@ -40,7 +43,7 @@ impl GasPolicy {
 
     /// Pauses or resumes selling. Says whether the ETH is running low, if the chain answers.
     pub(crate) async fn check(&self, leases: &Leases<Machine>) -> Option<bool> {
-        let Machine { chain, sender, .. } = &leases.world;
+        let Rail { chain, sender } = leases.world.rail.as_ref()?;
         let (price_wei, balance) =
             tokio::try_join!(chain.gas_price(), chain.gas_balance(sender.address())).ok()?;
         let balance_wei = balance.saturating_to();
@@ -57,12 +60,12 @@ impl GasPolicy {
     }
 
     pub(crate) async fn watch(self, leases: Arc<Leases<Machine>>) {
+        let Some(Rail { sender, .. }) = &leases.world.rail else { return };
         let mut was_low = false;
         loop {
             let is_low = self.check(&leases).await.unwrap_or(was_low);
             if is_low && !was_low {
-                let address = leases.world.sender.address();
-                tracing::warn!("gas is running low: send ETH to {address}");
+                tracing::warn!("gas is running low: send ETH to {}", sender.address());
             }
             was_low = is_low;
             tokio::time::sleep(CHECK_EVERY).await;

@@ -2,10 +2,13 @@
 //!
 //! It starts the job, and serves the lease's commands, ports and ssh over its [`link`], so an image
 //! needs no shell, sshd or network for them. It has no right that the job lacks. When the worker
-//! dies the link closes, this exits, and the container stops: none runs unmetered.
+//! dies the link closes, this exits, and the container stops: none runs unmetered. In a pod it is
+//! a `resident`, which outlasts its links.
 
 mod process;
+mod resident;
 mod sftp;
+mod spool;
 mod ssh;
 
 use std::{
@@ -16,7 +19,8 @@ use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     os::{fd::OwnedFd, unix::fs::MetadataExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
+    str::FromStr,
     sync::{Arc, OnceLock},
 };
 
@@ -33,8 +37,14 @@ use tokio::{
     time::timeout,
 };
 
-use self::process::{Children, Launch, Streams};
-use crate::link::{self, Reply, Request, Stream, Survey};
+use self::{
+    process::{Children, Launch, Streams},
+    resident::Resident,
+};
+use crate::{
+    link::{self, Reply, Request, Stream, Survey, pod::DATA_FOLDER},
+    workdir,
+};
 
 /// Holds, in JSON, the words that start this executable in the container.
 pub(crate) const SELF_VARIABLE: &str = "GPUMART_INSIDE";
@@ -42,11 +52,47 @@ pub(crate) const SELF_VARIABLE: &str = "GPUMART_INSIDE";
 const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
 
-/// Serves a container until its worker is gone, or SFTP on the standard streams.
-pub fn run(is_sftp: bool) -> ! {
+/// What this executable can be started for in a container, beside serving it until its worker is gone.
+#[derive(Debug, Clone, Copy)]
+pub enum Task {
+    /// Serve SFTP on the standard streams.
+    Sftp,
+    /// Be the first process of a pod's job.
+    Reside,
+    /// Join the standard streams to that process.
+    Bridge,
+    /// Write a pod's work folder to standard output.
+    Pack,
+}
+
+impl FromStr for Task {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let all = [
+            ("sftp", Self::Sftp),
+            ("reside", Self::Reside),
+            ("bridge", Self::Bridge),
+            ("pack", Self::Pack),
+        ];
+        all.into_iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such task")
+    }
+}
+
+/// Serves a container, or does a task, and exits.
+pub fn run(task: Option<Task>) -> ! {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let served = runtime.and_then(|runtime| {
-        runtime.block_on(async { if is_sftp { sftp::serve().await } else { serve().await } })?;
+        match task {
+            None => runtime.block_on(serve()),
+            Some(Task::Sftp) => runtime.block_on(sftp::serve()),
+            Some(Task::Reside) => runtime.block_on(resident::reside()),
+            Some(Task::Bridge) => runtime.block_on(resident::bridge()),
+            Some(Task::Pack) => {
+                let output = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
+                workdir::pack(&Path::new(DATA_FOLDER).join("work"), output)
+            }
+        }?;
         std::process::exit(0)
     });
     let Err(error): io::Result<std::convert::Infallible> = served;
@@ -55,17 +101,21 @@ pub fn run(is_sftp: bool) -> ! {
 }
 
 async fn serve() -> io::Result<()> {
+    let (io, inside) = (standard_streams()?, Inside::new(None)?);
+    inside.serve(io).await;
+    Ok(())
+}
+
+/// Takes them for a link, where no child can write to them.
+fn standard_streams() -> io::Result<impl tunnel::Duplex> {
     let (input, output) = (taken(rustix::stdio::stdin())?, taken(rustix::stdio::stdout())?);
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)?;
     rustix::stdio::dup2_stdout(&nothing)?;
-    let io = tokio::io::join(
+    Ok(tokio::io::join(
         pipe::Receiver::from_owned_fd_unchecked(input)?,
         pipe::Sender::from_owned_fd_unchecked(output)?,
-    );
-    let inside = Arc::new(Inside { children: Children::adopt()?, setting: OnceLock::new() });
-    link::accept(io, |stream| _ = tokio::spawn(inside.clone().answer(stream))).await;
-    Ok(())
+    ))
 }
 
 /// A copy for the async runtime, which no child inherits.
@@ -78,6 +128,7 @@ fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
 struct Inside {
     children: Arc<Children>,
     setting: OnceLock<Setting>,
+    resident: Option<Arc<Resident>>,
 }
 
 /// What every command of the lease starts with.
@@ -87,17 +138,37 @@ struct Setting {
 }
 
 impl Inside {
+    fn new(resident: Option<Arc<Resident>>) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { children: Children::adopt()?, setting: OnceLock::new(), resident }))
+    }
+
+    async fn serve(self: Arc<Self>, link: impl tunnel::Duplex) {
+        link::accept(link, |stream| _ = tokio::spawn(self.clone().answer(stream))).await;
+    }
+
+    /// Sets up the job's surroundings, and starts its command if it has one.
+    fn start(
+        &self,
+        command: Vec<String>,
+        env: BTreeMap<String, String>,
+        cwd: PathBuf,
+    ) -> Option<Reply<Streams>> {
+        let cwd = &self.setting.get_or_init(|| Setting::new(env, cwd)).cwd;
+        let launch = Launch { is_job: true, cwd, ..self.launch(command) };
+        (!launch.command.is_empty()).then(|| self.children.spawn(launch))
+    }
+
     async fn answer(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
         match link::receive(&mut stream).await? {
             Request::Survey { devices } => reply(&mut stream, Ok(survey(&devices))).await?,
-            Request::Start { command, env, cwd } => {
-                let setting = self.setting.get_or_init(|| Setting::new(env, cwd));
-                if !command.is_empty() {
-                    let launch = Launch { is_job: true, cwd: &setting.cwd, ..self.launch(command) };
-                    return converse(stream, self.children.spawn(launch)).await;
-                }
-                reply(&mut stream, Ok(())).await?;
-            }
+            Request::Start { command, env, cwd } => match self.start(command, env, cwd) {
+                Some(started) => return converse(stream, started).await,
+                None => reply(&mut stream, Ok(())).await?,
+            },
+            Request::Pod(request) => match &self.resident {
+                Some(resident) => return resident.answer(&self, request, stream).await,
+                None => reply::<()>(&mut stream, Err("this is no pod".to_owned())).await?,
+            },
             Request::Terminate => {
                 process::terminate_all();
                 reply(&mut stream, Ok(())).await?;

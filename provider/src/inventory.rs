@@ -153,7 +153,7 @@ impl Inventory {
 }
 
 /// What the host's leases may use between them.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Resources {
     pub(crate) cpu_millis: u64,
     pub(crate) ram_mib: u64,
@@ -161,6 +161,12 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
+    pub(crate) fn share(self, parts: u64, whole: u64) -> Self {
+        let [cpu_millis, ram_mib, disk_mib] = [self.cpu_millis, self.ram_mib, self.disk_mib]
+            .map(|all| all.saturating_mul(parts) / whole.max(1));
+        Self { cpu_millis, ram_mib, disk_mib }
+    }
+
     /// A quarter of the memory stays with the host. So does half of the free disk, which also
     /// holds the files of ended leases.
     pub(crate) fn measure(folder: &Path) -> anyhow::Result<Self> {

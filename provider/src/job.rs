@@ -5,7 +5,7 @@
 //! | file | writer | |
 //! |---|---|---|
 //! | `spec.json` | daemon | the job without its secrets, its limits and its hardware |
-//! | `secrets.json` | daemon | deleted once the worker has read it |
+//! | `secrets.json` | daemon | deleted once the worker has read it, or in a cluster, at the end |
 //! | `site.json` | daemon | the host's settings when the job was launched |
 //! | `paid` | daemon | the seconds that are paid for |
 //! | `stdin`, `stdin.end` | daemon | standard input so far, and that there is no more |
@@ -14,6 +14,7 @@
 //! | `status.json` | worker | the running time, the units finished, and how the job ended |
 //! | `log` | worker | the output, in frames |
 //! | `container` | worker | the engine may have something of this job |
+//! | `pods.json`, `offsets.json` | worker | how its pods' job was begun, and how far each one's output is logged |
 //! | `door.sock` | worker | each connection becomes a stream into the container |
 //! | `kit/` | worker | what the container's first process needs |
 //! | `work/` | uploads and the job | the only folder that the job sees |
@@ -37,7 +38,9 @@ use gpumart_protocol::{
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::launch::WorkerJob;
-use crate::{Inventory, container::Setup, rack::Instance, stock::Place, workdir::Bounds};
+use crate::{
+    Inventory, Kubernetes, container::Setup, rack::Instance, stock::Place, workdir::Bounds,
+};
 
 /// The format of the whole folder.
 const VERSION: u32 = 1;
@@ -58,6 +61,9 @@ pub struct Spec {
 pub(crate) struct Hardware {
     /// As the terms name them.
     pub(crate) devices: Vec<Label>,
+    /// How many of them each of its pods has.
+    #[serde(default)]
+    pub(crate) per_node: Option<usize>,
     /// Of each.
     pub(crate) vram_mib: u64,
     pub(crate) cpu_millis: u32,
@@ -97,6 +103,8 @@ pub(crate) struct Site {
     /// The real, whole cards by UUID, each with the number of its device node.
     pub(crate) cards: BTreeMap<Label, Option<u32>>,
     pub(crate) containers: Option<Setup>,
+    #[serde(default)]
+    pub(crate) cluster: Option<Kubernetes>,
 }
 
 impl Site {
@@ -110,7 +118,7 @@ impl Site {
         let whole =
             inventory.cards.iter().filter(|it| inventory.nvml.is_some() && it.profiles.is_empty());
         let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
-        Self { worker, modules: folder.join("modules"), cards, containers }
+        Self { worker, modules: folder.join("modules"), cards, containers, cluster: None }
     }
 }
 
@@ -233,13 +241,13 @@ impl JobFolder {
         Ok(spec)
     }
 
-    /// Puts a job's secrets back into it, and takes them off the disk.
-    pub(crate) fn take_secrets(&self, job: &mut Job) -> io::Result<()> {
+    /// Puts a job's secrets back into it, and takes them off the disk unless a later worker may need them.
+    pub(crate) fn take_secrets(&self, job: &mut Job, keep: bool) -> io::Result<()> {
         let Some(Secrets { variables, registry }) = self.read("secrets.json") else {
             return Ok(());
         };
         (job.secrets, job.registry) = (variables, registry);
-        fs::remove_file(self.secrets())
+        if keep { Ok(()) } else { fs::remove_file(self.secrets()) }
     }
 
     /// A daemon from before there were sites writes none.
@@ -271,12 +279,12 @@ impl JobFolder {
         self.read("paid")
     }
 
-    fn read<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
+    pub(crate) fn read<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
         serde_json::from_slice(&fs::read(self.0.join(name)).ok()?).ok()
     }
 
     /// A reader sees the old content or the new, and never a part.
-    fn replace(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
+    pub(crate) fn replace(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
         let draft = self.0.join(format!("{name}.draft"));
         fs::write(&draft, serde_json::to_vec(value)?)?;
         fs::rename(draft, self.0.join(name))

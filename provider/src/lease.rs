@@ -1,6 +1,7 @@
 //! The host's leases: finding them, adopting them after a restart, and claiming for them.
 
 mod admission;
+mod allowance;
 mod handover;
 mod life;
 mod payment;
@@ -29,7 +30,7 @@ pub use self::{
     payment::Refusal,
     surroundings::{Job, Later, Surroundings},
 };
-use self::{life::Life, task::Task, usage::Usage};
+use self::{allowance::Day, life::Life, task::Task, usage::Usage};
 pub(crate) use self::{
     life::{Event, STARTUP_ALLOWANCE_S},
     task::Command,
@@ -38,6 +39,7 @@ use crate::{
     job::Spec,
     link,
     policy::Policy,
+    quota::Quotas,
     stock::{Claim, Grant, Place, Stock},
     workdir::Uploads,
 };
@@ -57,6 +59,11 @@ pub struct Record {
     ended_at: Option<u64>,
     #[serde(default)]
     usage: Usage,
+    #[serde(default)]
+    last_day: Day,
+    /// When its member's membership was issued, which says whether a revocation is for it.
+    #[serde(default)]
+    member_since_ms: Option<u64>,
     /// The signed terms.
     pub terms: Document,
     /// The signed receipt.
@@ -98,6 +105,7 @@ pub struct Lease<J> {
     pub(crate) hold_ends: CancellationToken,
     /// For who pays whom. Its amounts are not kept up.
     pub(crate) channel: Arc<Channel>,
+    pub(crate) member_since_ms: Option<u64>,
 }
 
 impl<J> Lease<J> {
@@ -119,6 +127,7 @@ pub struct Leases<S: Surroundings> {
     pub(crate) policy: Policy,
     pub(crate) identity: Identity,
     pub(crate) stock: watch::Sender<Stock>,
+    pub(crate) quotas: Mutex<Quotas>,
     /// The leases that have a task: all that are not final.
     pub(crate) live: Mutex<BTreeMap<LeaseId, Lease<S::Job>>>,
 }
@@ -126,6 +135,10 @@ pub struct Leases<S: Surroundings> {
 impl<S: Surroundings> Leases<S> {
     pub(crate) fn live(&self) -> MutexGuard<'_, BTreeMap<LeaseId, Lease<S::Job>>> {
         self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn quotas(&self) -> MutexGuard<'_, Quotas> {
+        self.quotas.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// What can start now.
@@ -237,6 +250,7 @@ impl<S: Surroundings> Leases<S> {
             examiner: Arc::new(Semaphore::new(1)),
             hold_ends: CancellationToken::new(),
             channel: Arc::new(entry.channel.clone()),
+            member_since_ms: entry.record.member_since_ms,
         };
         Ok((lease, status_sender, command_receiver))
     }

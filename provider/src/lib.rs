@@ -3,12 +3,13 @@
 //! `inventory` finds the cards, and `stock` decides by `placement` which card or MIG slice a lease
 //! gets and what is left to offer; `announcer` gossips that. `rack` looks after real cards, through
 //! `nvml`. `api` is the lease API. Each lease has a task in `lease`, which drives a pure state
-//! machine, takes the payments and settles, in the surroundings that `machine` gives it. `policy`
-//! and `control` are the operator's say in that, and `doctor` tries it all out for them.
+//! machine, takes the payments and settles, in the surroundings that `machine` gives it. `policy`,
+//! `quota` and `control` are the operator's say in that, and `doctor` tries it all out for them.
 //!
 //! A lease's job runs under a [`worker`] process, which outlives the daemon: the two speak only
 //! through the folder of `job`. A worker runs a WASI program itself, or starts a `container` whose
-//! first process is [`inside`], and speaks to that over a `link`.
+//! first process is [`inside`], and speaks to that over a `link`. A daemon can sell a Kubernetes
+//! `cluster` in place of its own cards, and its workers then start pods.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -16,6 +17,7 @@
 
 mod announcer;
 mod api;
+mod cluster;
 mod container;
 mod control;
 mod daemon;
@@ -33,6 +35,7 @@ mod nvml;
 mod placement;
 mod policy;
 mod prices;
+mod quota;
 mod rack;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -41,9 +44,10 @@ mod stock;
 mod workdir;
 pub mod worker;
 
+pub use cluster::Kubernetes;
 pub use container::{Containers, Internet};
 pub use control::{CardState, Instruction, OpenLease, Report};
-pub use daemon::{Config, Provider};
+pub use daemon::{Config, Provider, Supply};
 pub use earnings::earnings;
 pub use inventory::{Inventory, SimulatedCards};
 pub use policy::ImagePattern;

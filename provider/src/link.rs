@@ -4,6 +4,8 @@
 //! runtime. yamux carries streams on it. Each begins with a [`Request`] and a reply, in JSON. The
 //! job can take over the far end, so nothing that it sends is trusted once the job has started.
 
+pub(crate) mod pod;
+
 use std::{collections::BTreeMap, future::poll_fn, io, path::PathBuf, task::Poll};
 
 use gpumart_node::http::tunnel::Duplex;
@@ -45,6 +47,8 @@ pub(crate) enum Request {
     Port(u16),
     /// An SSH connection follows.
     Ssh,
+    /// What only a pod's first process answers.
+    Pod(pod::Request),
 }
 
 /// What the container is like from inside.

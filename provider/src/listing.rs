@@ -88,7 +88,7 @@ impl Listing {
 
     async fn look(&self, sequence: &mut u64, must_reach: bool) -> anyhow::Result<()> {
         let listed = ask::provider(&self.peer, self.key).await?;
-        let held = listed.hosts.iter().map(|host| host.sequence).max().unwrap_or(0);
+        let held = listed.newest.map_or(0, |host| host.sequence);
         if self.sequence.fetch_max(held, Relaxed) < held {
             *sequence = held + 1;
             self.again.notify_one();

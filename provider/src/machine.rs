@@ -19,11 +19,17 @@ use crate::{
 
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
+/// A chain, and the key that pays for gas on it.
+pub(crate) struct Rail {
+    pub(crate) chain: Chain,
+    pub(crate) sender: Sender,
+}
+
 pub(crate) struct Machine {
     pub(crate) secret: Secret,
     pub(crate) payee: Payee,
-    pub(crate) chain: Chain,
-    pub(crate) sender: Sender,
+    /// `None` on a network with no chain.
+    pub(crate) rail: Option<Rail>,
     pub(crate) ledger: Ledger,
     /// Holds a folder for each lease.
     pub(crate) folder: PathBuf,
@@ -53,6 +59,11 @@ impl Machine {
             }
             tokio::time::sleep(SWEEP_EVERY).await;
         }
+    }
+
+    fn sender(&self) -> Result<&Sender, ChainError> {
+        let none = || ChainError::Refused("this network has none".to_owned());
+        self.rail.as_ref().map(|rail| &rail.sender).ok_or_else(none)
     }
 
     /// Books a transaction's gas to a lease, and logs its failure.
@@ -91,7 +102,13 @@ impl Surroundings for Machine {
 
     fn job(&self, id: LeaseId) -> WorkerJob {
         let (site, rack) = (self.site.clone(), self.rack.clone());
-        WorkerJob { lease: id, folder: JobFolder::of(&self.folder, id), site, rack }
+        WorkerJob {
+            lease: id,
+            folder: JobFolder::of(&self.folder, id),
+            site,
+            rack,
+            revivals: Arc::default(),
+        }
     }
 
     fn has_disk(&self, mib: u64) -> bool {
@@ -114,20 +131,27 @@ impl Surroundings for Machine {
         Ok(self.ledger.answer(id, request).await?)
     }
 
+    fn has_chain(&self) -> bool {
+        self.rail.is_some()
+    }
+
     async fn chain_time(&self) -> Result<u64, ChainError> {
-        self.chain.time(clock::now()).await
+        let Some(Rail { chain, .. }) = &self.rail else { return Ok(clock::now()) };
+        chain.time(clock::now()).await
     }
 
     async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
-        self.chain.holdings(channel).await
+        let Some(Rail { chain, .. }) = &self.rail else { return Ok(channel.promised()) };
+        chain.holdings(channel).await
     }
 
     async fn rehearse(&self, payment: &Authentic) -> Result<u64, Rejection> {
-        self.sender.rehearse(payment).await
+        let Ok(sender) = self.sender() else { return Ok(0) };
+        sender.rehearse(payment).await
     }
 
     async fn relay(&self, channel: &Channel, transfer: &Transfer) -> Result<Mined, ChainError> {
-        let sent = self.sender.relay(channel, transfer).await;
+        let sent = self.sender()?.relay(channel, transfer).await;
         self.book(channel, &sent, 1).await;
         sent
     }
@@ -138,13 +162,14 @@ impl Surroundings for Machine {
         close: Close,
         seen: &Holdings,
     ) -> Result<Mined, ChainError> {
-        let mined = self.sender.close(&self.payee, channel, close, seen.refund_nonce).await?;
+        let mined = self.sender()?.close(&self.payee, channel, close, seen.refund_nonce).await?;
         self.book(channel, &Ok(mined), 1).await;
         Ok(mined)
     }
 
     async fn claim(&self, claims: &[(Channel, Usdc)]) {
-        for (batch, sent) in self.sender.claim(&self.payee, claims).await {
+        let Ok(sender) = self.sender() else { return };
+        for (batch, sent) in sender.claim(&self.payee, claims).await {
             for (channel, _) in batch {
                 self.book(channel, &sent, batch.len()).await;
             }

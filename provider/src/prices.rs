@@ -1,6 +1,8 @@
-//! What an operator asks for each model and profile, and the file that says so.
+//! What an operator asks for each model, profile and pool, and the file that says so. It has the
+//! quotas too.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -8,8 +10,10 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use gpumart_market::is_model;
 use gpumart_node::read_text;
-use gpumart_protocol::{Label, Sales, Usdc};
+use gpumart_protocol::{Label, Offer, Sales, Usdc};
 use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::quota;
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 256 * 1024;
@@ -80,6 +84,48 @@ struct File {
     booking_percent: Option<toml::Value>,
     #[serde(default)]
     gpu: Vec<Entry>,
+    #[serde(default)]
+    pool: Vec<PoolEntry>,
+    #[serde(default)]
+    quota: Vec<quota::RuleEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PoolEntry {
+    nodes: Label,
+    price: Option<Price>,
+    spot_price: Option<Price>,
+    reserved_price: Option<Price>,
+}
+
+/// A Kubernetes node's.
+pub(crate) type NodeLabels = BTreeMap<String, String>;
+
+/// The nodes that have some labels.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Pool {
+    name: Label,
+    labels: NodeLabels,
+    rates: Rates,
+}
+
+impl Pool {
+    fn new(name: Label, rates: Rates) -> anyhow::Result<Self> {
+        let pair = |pair: &str| {
+            let (key, value) = pair.split_once('=').filter(|it| !it.0.ends_with('!'))?;
+            Some((key.trim().to_owned(), value.trim_start_matches('=').trim().to_owned()))
+        };
+        let labels = name.split(',').map(pair).collect::<Option<_>>();
+        let labels =
+            labels.with_context(|| format!("a pool's nodes are KEY=VALUE,…: not `{name}`"))?;
+        ensure!(rates != Rates::default(), "the pool `{name}` has no price");
+        Ok(Self { name, labels, rates })
+    }
+
+    fn has(&self, node: &NodeLabels) -> bool {
+        self.labels.iter().all(|(key, value)| node.get(key) == Some(value))
+    }
 }
 
 #[derive(Deserialize)]
@@ -104,12 +150,15 @@ struct Rule {
 pub(crate) struct Prices {
     any_card: Rates,
     rules: Vec<Rule>,
+    pools: Vec<Pool>,
     pub(crate) booking_percent: u8,
+    pub(crate) quotas: Vec<quota::Rule>,
 }
 
 impl From<Rates> for Prices {
     fn from(any_card: Rates) -> Self {
-        Self { any_card, rules: Vec::new(), booking_percent: DEFAULT_BOOKING_PERCENT }
+        let (rules, pools, quotas) = Default::default();
+        Self { any_card, rules, pools, booking_percent: DEFAULT_BOOKING_PERCENT, quotas }
     }
 }
 
@@ -139,11 +188,39 @@ impl Prices {
         }
         let booking_percent = file.booking_percent.map_or(Ok(DEFAULT_BOOKING_PERCENT), percent)?;
         let any_card = rates([file.price, file.spot_price, file.reserved_price]).or(flags);
-        Ok(Self { any_card, rules, booking_percent })
+        let pool = |it: PoolEntry| {
+            Pool::new(it.nodes, rates([it.price, it.spot_price, it.reserved_price]))
+        };
+        let pools = file.pool.into_iter().map(pool).collect::<Result<_, _>>()?;
+        Ok(Self {
+            any_card,
+            rules,
+            pools,
+            booking_percent,
+            quotas: quota::Rule::read_all(file.quota)?,
+        })
+    }
+
+    /// The same as [`rates`](Self::rates), under those of the first pool that a node is in.
+    pub(crate) fn rates_at(
+        &self,
+        node: &NodeLabels,
+        offer: &Offer,
+        (parts, whole): (u64, u64),
+    ) -> Rates {
+        let pool = self.pools.iter().find(|pool| pool.has(node)).map(|pool| pool.rates);
+        let otherwise = self.rates(&offer.gpu, offer.slice.as_ref(), parts, whole);
+        pool.unwrap_or_default().share(parts, whole).or(otherwise)
+    }
+
+    /// The pools that none of these nodes is in.
+    pub(crate) fn empty_pools(&self, nodes: &[&NodeLabels]) -> impl Iterator<Item = &Label> {
+        let is_empty = |pool: &&Pool| !nodes.iter().any(|node| pool.has(node));
+        self.pools.iter().filter(is_empty).map(|pool| &pool.name)
     }
 
     /// A slice that has no entry of its own costs its share of the card.
-    pub(crate) fn rates(&self, gpu: &str, slice: Option<&Label>, parts: u64, whole: u64) -> Rates {
+    fn rates(&self, gpu: &str, slice: Option<&Label>, parts: u64, whole: u64) -> Rates {
         let of = |slice: Option<&Label>| {
             let rules = self.rules.iter().filter(|rule| rule.is_for(gpu, slice));
             rules.fold(Rates::default(), |rates, rule| rates.or(rule.rates))

@@ -21,7 +21,7 @@ pub use crate::{
     stock::Place,
 };
 
-const CLAIM: Claim = Claim::OnDemand { until: u64::MAX };
+const CLAIM: Claim = Claim::OnDemand { until: u64::MAX, priority: u8::MAX };
 
 /// A host with no leases yet, on the sample network.
 pub fn host<S: Surroundings>(
@@ -38,13 +38,14 @@ pub fn host<S: Surroundings>(
         policy: Default::default(),
         identity,
         stock: stock(inventory, price_per_hour),
+        quotas: Default::default(),
         live: Default::default(),
     })
 }
 
 fn stock(inventory: &Inventory, price_per_hour: Usdc) -> watch::Sender<Stock> {
     let resources = Resources { cpu_millis: 8000, ram_mib: 65_536, disk_mib: 65_536 };
-    let description = Description { provider: sample::identity(1).key(), declared: &[], resources };
+    let description = Description::own(sample::identity(1).key(), &[], inventory, resources);
     let mut stock = Stock::new(inventory, &description);
     let rates = Rates { price: Some(price_per_hour), ..Rates::default() };
     stock.reprice(&rates.into()).expect("every card has a price");

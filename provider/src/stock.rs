@@ -3,19 +3,22 @@
 mod claim;
 mod description;
 mod sales;
+mod shelf;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::ensure;
-use gpumart_protocol::{Details, Label, LeaseId, Offer, OfferDetails, OfferId, Usdc};
+use gpumart_protocol::{Label, LeaseId, Offer, OfferId};
 use serde::{Deserialize, Serialize};
 
+use self::shelf::{Shape, Shelf};
 pub(crate) use self::{
-    claim::Claim,
+    claim::{Claim, Rank},
     description::{Description, HOST_NAME},
+    sales::Wares,
+    shelf::Software,
 };
 use crate::{
-    inventory::{Card, Inventory},
+    inventory::Card,
     placement::{self, Candidate, Span},
     prices::{Prices, Rates},
 };
@@ -58,15 +61,18 @@ impl Withheld {
     }
 }
 
-/// An offer, and every place where it could go.
-#[derive(Debug)]
-struct Shape {
-    offer: Offer,
-    details: Details,
-    places: Vec<Place>,
-    /// Its share of a card's price: parts, and the whole.
-    share: (u64, u64),
-    rates: Rates,
+/// What an order asks for: `count` of an offer, on each of `nodes` hosts.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Lot {
+    pub(crate) offer: OfferId,
+    pub(crate) count: u32,
+    pub(crate) nodes: u32,
+}
+
+impl From<(OfferId, u32)> for Lot {
+    fn from((offer, count): (OfferId, u32)) -> Self {
+        Self { offer, count, nodes: 1 }
+    }
 }
 
 /// What a lease has, or will have.
@@ -80,18 +86,20 @@ pub(crate) struct Grant {
     pub(crate) is_paid: bool,
 }
 
-impl Grant {
-    fn meets(&self, places: &[Place]) -> bool {
-        self.places.iter().any(|ours| places.iter().any(|theirs| ours.overlaps(theirs)))
-    }
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Stock {
+    hosts: BTreeMap<Label, Shelf>,
     cards: BTreeMap<Label, Card>,
-    shapes: Vec<Shape>,
     grants: BTreeMap<LeaseId, Grant>,
-    pub(crate) booking_percent: u8,
+    /// The host of each offer.
+    homes: BTreeMap<OfferId, Label>,
+    /// The leases that have a grant on each card.
+    tenants: BTreeMap<Label, BTreeSet<LeaseId>>,
+    prices: Option<Prices>,
+    /// Whether priority ranks spot leases, and not their bids.
+    pub(crate) is_by_priority: bool,
+    /// Whether its hosts come and go. A lease then outlasts its card's listing, for as long as its pod.
+    pub(crate) is_cluster: bool,
     /// What others are using of each card, or what we could not free.
     pub(crate) withheld: BTreeMap<Label, Withheld>,
     /// A fault delists its whole card, and ends the leases on its place.
@@ -107,116 +115,24 @@ pub(crate) struct Stock {
 }
 
 impl Stock {
-    /// Nothing is on offer until it has [prices](Self::reprice).
-    pub(crate) fn new(inventory: &Inventory, description: &Description<'_>) -> Self {
-        let mut shapes: Vec<Shape> = Vec::new();
-        for card in inventory.cards.iter().filter(|card| !card.is_kept) {
-            let whole = card.profiles.is_empty().then_some(None);
-            for profile in card.profiles.iter().map(Some).chain(whole) {
-                let (offer, share) = description.offer(inventory, card, profile);
-                let spans = profile.map_or(&[WHOLE_CARD][..], |profile| &profile.placements);
-                let places = spans.iter().map(|&span| Place { card: card.uuid.clone(), span });
-                match shapes.iter_mut().find(|shape| shape.offer.id == offer.id) {
-                    Some(shape) => {
-                        shape.places.extend(places);
-                        shape.details = least(&shape.details, &card.details);
-                    }
-                    None => {
-                        let (details, rates) = (card.details.clone(), Rates::default());
-                        shapes.push(Shape {
-                            offer,
-                            details,
-                            places: places.collect(),
-                            share,
-                            rates,
-                        });
-                    }
-                }
-            }
-        }
-        let cards = inventory.cards.iter().map(|card| (card.uuid.clone(), card.clone())).collect();
-        let (grants, booking_percent, withheld, faults, vanished, paused, closed, is_engine_away) =
-            Default::default();
-        Self {
-            cards,
-            shapes,
-            grants,
-            booking_percent,
-            withheld,
-            faults,
-            vanished,
-            paused,
-            closed,
-            is_engine_away,
-        }
-    }
-
-    /// Sets the prices of leases to come, and gives remarks for the operator.
-    pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<Vec<String>> {
-        let rates = |Shape { offer, share, .. }: &Shape| {
-            prices.rates(&offer.gpu, offer.slice.as_ref(), share.0, share.1)
-        };
-        let unpriced = self.shapes.iter().filter(|shape| rates(shape) == Rates::default());
-        let names: Vec<_> =
-            unpriced.map(|it| it.offer.slice.as_ref().unwrap_or(&it.offer.gpu)).collect();
-        if let Some(first) = self.shapes.first() {
-            let gpu = &first.offer.gpu;
-            ensure!(names.len() < self.shapes.len(), "no card has a price: give one for {gpu}");
-        }
-        let shapes =
-            Vec::from_iter(self.shapes.iter().map(|it| (&it.offer.gpu, it.offer.slice.as_ref())));
-        let unused = prices.unused(&shapes).into_iter().map(|it| format!("this host has no {it}"));
-        let unsold = names.iter().map(|name| format!("{name} has no price, and is not offered"));
-        let is_upside_down =
-            |it: Rates| it.spot.zip(it.price).is_some_and(|(spot, firm)| spot > firm);
-        let dear = self.shapes.iter().find(|shape| is_upside_down(rates(shape)));
-        let dear = dear.map(|it| format!("{} costs more as spot than on demand", it.offer.gpu));
-        let remarks = unused.chain(unsold).chain(dear).collect();
-        self.shapes.iter_mut().for_each(|shape| shape.rates = rates(shape));
-        self.booking_percent = prices.booking_percent;
-        Ok(remarks)
-    }
-
     /// Why nothing is sold.
     pub(crate) fn objection(&self) -> Option<&'static str> {
-        self.closed.or(self.paused)
-    }
-
-    /// What can start now on demand, if need be after a spot lease's notice.
-    pub(crate) fn offers(&self, now: u64) -> Vec<Offer> {
-        let list =
-            |it: &Shape| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
-        let offers = self.shapes.iter().filter_map(list);
-        offers.filter(|offer| offer.available > 0 && self.objection().is_none()).collect()
+        let is_blind = self.is_cluster && self.is_engine_away;
+        self.closed.or(self.paused).or(is_blind.then_some("its cluster does not answer"))
     }
 
     fn shortest_lease(now: u64) -> Claim {
         Claim::on_demand(LEAST_JOB_S, now)
     }
 
-    fn list(&self, shape: &Shape, claim: Claim, price_per_hour: Usdc, now: u64) -> Offer {
-        let open = self.open(shape, claim, None, now);
-        let interconnect = self.interconnect(&open).filter(|_| shape.offer.slice.is_none());
-        Offer { available: open.len() as u32, interconnect, price_per_hour, ..shape.offer.clone() }
-    }
-
-    /// What holds of every card behind each offer.
-    pub(crate) fn details(&self) -> OfferDetails {
-        OfferDetails(self.shapes.iter().map(|it| (it.offer.id, it.details.clone())).collect())
-    }
-
-    fn shape(&self, id: OfferId) -> Option<&Shape> {
-        self.shapes.iter().find(|shape| shape.offer.id == id)
-    }
-
-    /// One of the host's shapes and its rates, even if none of it is free.
+    /// One of the shapes and its rates, even if none of it is free.
     pub(crate) fn offer(&self, id: OfferId) -> Option<(Offer, Rates)> {
         self.shape(id).map(|shape| (shape.offer.clone(), shape.rates))
     }
 
-    /// How many of an offer a claim could have.
-    pub(crate) fn room(&self, id: OfferId, claim: Claim, now: u64) -> u32 {
-        self.shape(id).map_or(0, |shape| self.open(shape, claim, None, now).len() as u32)
+    /// Whether a claim could have all of a lot.
+    pub(crate) fn has_room(&self, lot: Lot, claim: Claim, now: u64) -> bool {
+        self.choose(lot, claim, now).is_some()
     }
 
     /// The longest time limit that `count` of an offer can have on demand, if a reservation sets one.
@@ -225,20 +141,51 @@ impl Stock {
         Some(gap.until.saturating_sub(now))
     }
 
-    /// Grants `lease` all `count` of an offer, or nothing. It displaces spot leases only if it must,
-    /// and then the lowest bids.
+    /// Grants `lease` all of a lot, or nothing.
     pub(crate) fn take(
         &mut self,
         lease: LeaseId,
-        (id, count): (OfferId, u32),
+        lot: impl Into<Lot>,
         claim: Claim,
         now: u64,
     ) -> Option<Grant> {
-        let shape = self.shape(id)?;
-        let ceilings = [Usdc::ZERO].into_iter().chain(self.spot_bids());
+        let places = self.choose(lot.into(), claim, now)?;
+        let waits = matches!(claim, Claim::Reserved { .. }) || !self.is_vacant(&places);
+        let grant = Grant { places, claim, waits, is_paid: false };
+        self.restore(lease, grant.clone());
+        Some(grant)
+    }
+
+    /// The offer's own host comes first, and then those that displace nobody. A host takes a second
+    /// of the lot's `nodes` only if there are too few others.
+    fn choose(&self, lot: Lot, claim: Claim, now: u64) -> Option<Vec<Place>> {
+        let first = self.shape(lot.offer)?;
+        let room = |shape, ceiling| self.open(shape, claim, ceiling, now).len() as u32 / lot.count;
+        let mut hosts = Vec::from_iter(
+            self.shapes().take_while(|_| lot.nodes > 1).filter(|it| it.can_join(first)),
+        );
+        hosts.sort_by_cached_key(|shape| room(shape, Some(Rank::NONE)) == 0);
+        hosts.insert(0, first);
+        let rooms = Vec::from_iter(hosts.iter().map(|shape| room(shape, None)));
+        let rounds =
+            (0..lot.nodes).flat_map(|round| (0..).zip(&rooms).filter(move |it| *it.1 > round));
+        let mut seats = BTreeMap::<usize, u32>::new();
+        rounds.take(lot.nodes as usize).for_each(|(host, _)| *seats.entry(host).or_default() += 1);
+        let is_whole = seats.contains_key(&0) && seats.values().sum::<u32>() == lot.nodes;
+        let on = |(host, seats): (usize, u32)| {
+            self.choose_on(hosts[host], seats * lot.count, claim, now)
+        };
+        is_whole
+            .then(|| seats.into_iter().map(on).collect::<Option<Vec<_>>>())?
+            .map(|all| all.concat())
+    }
+
+    /// It displaces spot leases only if it must, and then the lowest.
+    fn choose_on(&self, shape: &Shape, count: u32, claim: Claim, now: u64) -> Option<Vec<Place>> {
+        let ceilings = [Rank::NONE].into_iter().chain(self.spot_ranks(shape));
         let mut choices = ceilings.map(|most| self.open(shape, claim, Some(most), now));
         let mut open = choices.find(|open| open.len() >= count as usize)?;
-        open.sort_by_key(|place| self.on(place).filter_map(|it| it.claim.bid()).max());
+        open.sort_by_key(|place| self.on(place).filter_map(|it| it.claim.rank()).max());
         let chosen = if shape.offer.slice.is_some() {
             let places: Vec<_> = open.iter().map(|it| self.cards[&it.card].places()).collect();
             let used = |place: &Place| self.used(&place.card) & !place.span;
@@ -250,15 +197,15 @@ impl Stock {
             let is_linked = |one: usize, other: usize| self.is_linked(open[one], open[other]);
             placement::best_cards(open.len(), count as usize, is_linked)?
         };
-        let places: Vec<Place> = chosen.into_iter().map(|index| open[index].clone()).collect();
-        let waits = matches!(claim, Claim::Reserved { .. }) || !self.is_vacant(&places);
-        let grant = Grant { places, claim, waits, is_paid: false };
-        self.restore(lease, grant.clone());
-        Some(grant)
+        Some(chosen.into_iter().map(|index| open[index].clone()).collect())
     }
 
     /// Notes the grant of a lease that began before a restart.
     pub(crate) fn restore(&mut self, lease: LeaseId, grant: Grant) {
+        self.release(lease);
+        for place in &grant.places {
+            self.tenants.entry(place.card.clone()).or_default().insert(lease);
+        }
         self.grants.insert(lease, grant);
     }
 
@@ -277,14 +224,27 @@ impl Stock {
     /// Whether a lease stands in the way of one that has paid for its hardware.
     pub(crate) fn must_yield(&self, lease: LeaseId, now: u64) -> bool {
         self.grants.get(&lease).is_some_and(|ours| {
-            let mut waiting = self.grants.values().filter(|it| it.waits && it.is_paid);
-            waiting.any(|it| ours.claim.yields_to(it.claim, now) && it.meets(&ours.places))
+            let mut others = ours.places.iter().flat_map(|place| self.on(place));
+            others.any(|it| it.waits && it.is_paid && ours.claim.yields_to(it.claim, now))
         })
     }
 
     /// Frees a lease's places, and says whether it had any.
     pub(crate) fn release(&mut self, lease: LeaseId) -> bool {
-        self.grants.remove(&lease).is_some()
+        let Some(Grant { places, .. }) = self.grants.remove(&lease) else { return false };
+        for Place { card, .. } in places {
+            self.tenants.entry(card).and_modify(|leases| _ = leases.remove(&lease));
+        }
+        true
+    }
+
+    pub(crate) fn is_granted(&self, lease: LeaseId) -> bool {
+        self.grants.contains_key(&lease)
+    }
+
+    /// How many leases have some of a card now.
+    pub(crate) fn leases_on(&self, card: &Label) -> usize {
+        self.grants_on(card).filter(|grant| !grant.waits).count()
     }
 
     /// The leases that have their hardware now.
@@ -300,7 +260,9 @@ impl Stock {
             let mut faults = self.faults.iter();
             match faults.find(|(at, _)| at.card == *card && at.span & span != 0) {
                 Some((_, why)) => Some(format!("{card} failed: {why}")),
-                None if !self.cards.contains_key(card) => Some(format!("{card} is gone")),
+                None if !self.is_cluster && !self.cards.contains_key(card) => {
+                    Some(format!("{card} is gone"))
+                }
                 None => {
                     self.vanished.contains(&lease).then(|| format!("its slice of {card} is gone"))
                 }
@@ -316,21 +278,21 @@ impl Stock {
             None => self.withheld.get(&card.uuid).map(|withheld| withheld.why.clone()),
         };
         let mut all: Vec<_> = self.cards.values().map(|card| (card, why(card))).collect();
-        all.sort_by_key(|(card, _)| card.index);
+        all.sort_by_key(|(card, _)| (card.uuid.split_once('/').map(|it| it.0), card.index));
         all
     }
 
-    /// The places that a claim could have, past spot bids of at most `ceiling`. One profile's
+    /// The places that a claim could have, past spot leases ranked at most `ceiling`. One profile's
     /// placements never overlap each other, so all of these can be taken together.
     fn open<'a>(
         &self,
         shape: &'a Shape,
         claim: Claim,
-        ceiling: Option<Usdc>,
+        ceiling: Option<Rank>,
         now: u64,
     ) -> Vec<&'a Place> {
         let stands = |it: &Grant| {
-            it.claim.blocks(claim, now) || ceiling.is_some_and(|most| it.claim.bid() > Some(most))
+            it.claim.blocks(claim, now) || ceiling.is_some_and(|most| it.claim.rank() > Some(most))
         };
         let is_open = |place: &&Place| {
             let is_withheld = self.withheld(&place.card) & place.span != 0;
@@ -339,12 +301,17 @@ impl Stock {
         shape.places.iter().filter(is_open).collect()
     }
 
-    fn on(&self, place: &Place) -> impl Iterator<Item = &Grant> {
-        self.grants.values().filter(|grant| grant.meets(std::slice::from_ref(place)))
+    fn grants_on(&self, card: &Label) -> impl Iterator<Item = &Grant> {
+        self.tenants.get(card).into_iter().flatten().map(|lease| &self.grants[lease])
     }
 
-    fn spot_bids(&self) -> BTreeSet<Usdc> {
-        self.grants.values().filter_map(|grant| grant.claim.bid()).collect()
+    fn on(&self, place: &Place) -> impl Iterator<Item = &Grant> {
+        self.grants_on(&place.card).filter(|grant| grant.places.iter().any(|it| it.overlaps(place)))
+    }
+
+    fn spot_ranks(&self, shape: &Shape) -> BTreeSet<Rank> {
+        let grants = shape.places.iter().flat_map(|place| self.on(place));
+        grants.filter_map(|grant| grant.claim.rank()).collect()
     }
 
     fn is_vacant(&self, places: &[Place]) -> bool {
@@ -361,7 +328,7 @@ impl Stock {
 
     /// What of a card is in use now.
     fn used(&self, card: &Label) -> Span {
-        let present = self.grants.values().filter(|it| !it.waits).flat_map(|it| &it.places);
+        let present = self.grants_on(card).filter(|it| !it.waits).flat_map(|it| &it.places);
         let on_card = present.filter(|place| place.card == *card);
         on_card.fold(self.withheld(card), |used, place| used | place.span)
     }
@@ -378,16 +345,6 @@ impl Stock {
             all if all == free.len() * (free.len() - 1) => Some(Label::lossy("nvlink")),
             _ => Some(Label::lossy("nvlink-partial")),
         }
-    }
-}
-
-fn least(one: &Details, other: &Details) -> Details {
-    Details {
-        compute_capability: one.compute_capability.clone().min(other.compute_capability.clone()),
-        pcie_generation: one.pcie_generation.min(other.pcie_generation),
-        pcie_lanes: one.pcie_lanes.min(other.pcie_lanes),
-        ecc: one.ecc.min(other.ecc),
-        confidential: one.confidential.min(other.confidential),
     }
 }
 

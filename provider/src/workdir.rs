@@ -4,6 +4,7 @@
 //! through `cap-std`, which cannot be led out of the folder, and without waiting, which a named
 //! pipe would have us do for ever.
 
+mod pack;
 mod usage;
 
 use std::{
@@ -23,7 +24,10 @@ use gpumart_protocol::{
     printable,
 };
 
-pub(crate) use self::usage::{Bounds, Uploads, Usage, deleted_but_open_bytes};
+pub(crate) use self::{
+    pack::{pack, unpack},
+    usage::{Bounds, Uploads, Usage, deleted_but_open_bytes},
+};
 
 const OMITTED_NAMED: usize = 8;
 

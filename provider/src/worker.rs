@@ -9,6 +9,7 @@ mod container;
 mod cuda;
 mod mask;
 mod modules;
+mod pods;
 mod prove;
 mod stdio;
 mod tally;
@@ -48,7 +49,9 @@ const REPORT_EVERY: Duration = Duration::from_millis(250);
 /// How far past its paid time a job goes on while no daemon is there to be paid.
 const ORPHAN_GRACE_S: u64 = 600;
 /// How long a container has between `SIGTERM` and `SIGKILL`. The daemon waits a little longer.
-const STOP_GRACE: Duration = Duration::from_secs(3);
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(3);
+/// For a daemon to be paid what a pod has run out of its sight.
+const CATCH_UP: Duration = Duration::from_secs(90);
 const JOB_STACK_BYTES: usize = 16 << 20;
 
 /// Runs a job to its end.
@@ -112,11 +115,13 @@ pub fn run(folder: &Path, task: Option<Task>) -> ! {
 
 fn supervise(folder: JobFolder) -> anyhow::Result<()> {
     let (mut spec, site) = (folder.spec()?, folder.site());
-    folder.take_secrets(&mut spec.job)?;
-    let worker = Arc::new(Worker::open(folder, &spec)?);
+    folder.take_secrets(&mut spec.job, site.cluster.is_some())?;
+    let worker = Arc::new(Worker::open(folder, &spec, site.cluster.is_some())?);
     confine::yield_to_daemon();
-    let job: Runner = if spec.job.image.is_some() {
-        Box::new(move |worker| container::run(worker, &spec, site))
+    let job: Runner = if let Some(chosen) = site.cluster.clone() {
+        Box::new(move |worker| container::run(pods::start(worker, &spec, chosen)))
+    } else if spec.job.image.is_some() {
+        Box::new(move |worker| container::run(container::start(worker, &spec, site)))
     } else {
         confine::limit_memory(&spec.limits);
         let code = Code::fetch(&worker, &spec.job, &site);
@@ -124,8 +129,10 @@ fn supervise(folder: JobFolder) -> anyhow::Result<()> {
         let cuda = Cuda::new(&spec.hardware, &site, is_confined);
         Box::new(move |worker| wasi::run(worker, &spec.job, code, cuda))
     };
-    let disk = worker.clone();
-    thread::spawn(move || disk.watch_disk());
+    if !worker.is_remote {
+        let disk = worker.clone();
+        thread::spawn(move || disk.watch_disk());
+    }
     let own = worker.clone();
     let job = thread::Builder::new().stack_size(JOB_STACK_BYTES).spawn(move || {
         let outcome = job(&own);
@@ -153,6 +160,8 @@ struct Worker {
     limits: Limits,
     bounds: Bounds,
     is_container: bool,
+    /// Whether the job runs in pods, where only the time that they have vouched for is metered.
+    is_remote: bool,
     /// What a container has on disk outside its work folder.
     other_disk_bytes: AtomicU64,
     /// Why and since when a container is being given time to end.
@@ -162,6 +171,9 @@ struct Worker {
 
 struct Progress {
     started: Option<Instant>,
+    vouched_ms: Option<u64>,
+    /// How a stop counts while the provider has not done its part.
+    excuse: Option<Outcome>,
     pull: Option<Pull>,
     log: File,
     mask: Mask,
@@ -180,10 +192,15 @@ impl Progress {
 }
 
 impl Worker {
-    fn open(folder: JobFolder, spec: &Spec) -> io::Result<Self> {
+    fn open(folder: JobFolder, spec: &Spec, is_remote: bool) -> io::Result<Self> {
         let log = File::options().append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
+        // Pods may have had a worker before this one.
+        let (earlier, mut tally) = (folder.status(), Tally::default());
+        tally.units = earlier.units;
+        let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
         Ok(Self {
+            is_remote,
             work: WorkDir::open(&folder.work())?,
             folder,
             limits: spec.limits,
@@ -193,11 +210,13 @@ impl Worker {
             stopping: OnceLock::new(),
             progress: Mutex::new(Progress {
                 started: None,
+                vouched_ms: earlier.ran_ms,
+                excuse: None,
                 pull: None,
                 log,
                 mask,
-                tally: Tally::default(),
-                printed_bytes: 0,
+                tally,
+                printed_bytes,
             }),
         })
     }
@@ -230,6 +249,8 @@ impl Worker {
             progress.tally.end(stream, outcome.reason == EndReason::Exited);
         }
         let outcome = self.stopping.get().map_or(outcome, |(why, _)| why.clone());
+        let outcome =
+            progress.excuse.take().filter(|_| self.stopping.get().is_some()).unwrap_or(outcome);
         self.leave(self.report(&progress, Some(outcome)).is_err())
     }
 
@@ -241,10 +262,14 @@ impl Worker {
         exit_at_once(failed)
     }
 
+    fn metered_ms(&self, progress: &Progress) -> Option<u64> {
+        let passed_ms = progress.started.map(|at| at.elapsed().as_millis() as u64);
+        if self.is_remote { progress.vouched_ms } else { passed_ms }
+    }
+
     fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
         // The moment that it takes us to notice the time limit is not the buyer's to pay for.
-        let ran_ms = progress.started.map(|at| at.elapsed().as_millis() as u64);
-        let ran_ms = ran_ms.map(|ms| ms.clamp(1, self.limits.seconds * 1000));
+        let ran_ms = self.metered_ms(progress).map(|ms| ms.clamp(1, self.limits.seconds * 1000));
         let (pid, pull) = (process::id() as i32, progress.pull);
         let units = progress.tally.units.clone();
         self.folder.write_status(&Status { pid, ran_ms, outcome, pull, units })
@@ -269,7 +294,7 @@ impl Worker {
     }
 
     fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
-        let (mut reported, mut paid_seconds) = (None::<Instant>, 0);
+        let (mut reported, mut paid_seconds, mut last_paid) = (None::<Instant>, 0, Instant::now());
         loop {
             if reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
                 // A job whose time cannot be recorded, or whose folder is gone, must not run on.
@@ -281,10 +306,15 @@ impl Worker {
                 paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
             }
             let ran_s = self.progress().started.map_or(0, |at| at.elapsed().as_secs());
+            let metered_s = self.metered_ms(&self.progress()).unwrap_or(0) / 1000;
+            let is_unpaid = metered_s > paid_seconds + ORPHAN_GRACE_S;
+            if !is_unpaid {
+                last_paid = Instant::now();
+            }
             if ran_s >= self.limits.seconds {
                 let detail = format!("the job is limited to {} s", self.limits.seconds);
                 self.stop(Outcome::because(EndReason::TimeLimit, &detail));
-            } else if ran_s > paid_seconds + ORPHAN_GRACE_S {
+            } else if is_unpaid && (!self.is_remote || last_paid.elapsed() > CATCH_UP) {
                 self.stop(Outcome::because(EndReason::Unpaid, "the provider's daemon was away"));
             } else if self.folder.stop_requested() {
                 self.stop(EndReason::Stopped.into());

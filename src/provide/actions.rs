@@ -89,14 +89,14 @@ fn show(Report { draining, leases, .. }: Report) -> anyhow::Result<()> {
         note("This host is not selling, until `gpumart provide resume`.");
     }
     let head = ["LEASE", "STATE", "SECONDS", "PAYER", "DEVICES", "IMAGE"].map(str::to_owned);
-    let row = |OpenLease { lease, state, payer, devices, image, seconds }| {
+    let row = |OpenLease { lease, state, payer, member, devices, image, seconds }| {
         let devices: Vec<&str> = devices.iter().map(|device| &**device).collect();
         let image = image.map_or("-".to_owned(), |image| image.to_string());
         [
             lease.to_string(),
             state.to_string(),
             seconds.to_string(),
-            payer.to_string(),
+            member.map_or(payer.to_string(), |member| member.to_string()),
             devices.join(","),
             image,
         ]

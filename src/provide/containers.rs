@@ -20,7 +20,7 @@ pub(crate) struct ContainerFlags {
     /// A folder in which the engine looks for CDI specs
     #[arg(long, value_name = "DIR", default_value = "/var/run/cdi")]
     cdi_dir: PathBuf,
-    /// Another OCI runtime that Docker knows, such as runsc for gVisor
+    /// Another OCI runtime that Docker knows, such as runsc for gVisor, or a RuntimeClass
     #[arg(long, value_name = "NAME")]
     oci_runtime: Option<String>,
     /// Let containers reach the internet, from this host's address. Private networks stay closed
@@ -67,21 +67,29 @@ impl ContainerFlags {
                 .filter(|it| it.starts_with("unix://"))
                 .unwrap_or_else(usual)
         };
-        let Some(socket) = self.engine.or((!is_simulated).then(found)).filter(|it| it != "none")
+        let Some(socket) =
+            self.engine.clone().or((!is_simulated).then(found)).filter(|it| it != "none")
         else {
             ensure!(!self.internet, "--internet is for containers: name an --engine");
             return Ok(None);
         };
         let socket = socket.trim_start_matches("unix://");
         ensure!(!socket.contains("://"), "--engine is a socket on this host, where the GPUs are");
+        let (socket, cdi_folder) =
+            (std::path::absolute(socket)?, std::path::absolute(&self.cdi_dir)?);
+        Ok(Some(Containers { socket, cdi_folder, ..self.for_pods(loopback_only)? }))
+    }
+
+    /// All but where the engine is.
+    pub(super) fn for_pods(self, loopback_only: bool) -> anyhow::Result<Containers> {
         if let Some(server) =
             self.dns.iter().find(|it| it.is_private() || it.is_loopback() || it.is_link_local())
         {
             bail!("--dns {server} is private, and so out of a container's reach");
         }
-        Ok(Some(Containers {
-            socket: std::path::absolute(socket)?,
-            cdi_folder: std::path::absolute(self.cdi_dir)?,
+        Ok(Containers {
+            socket: PathBuf::new(),
+            cdi_folder: PathBuf::new(),
             runtime: self.oci_runtime,
             internet: self.internet.then_some(Internet { dns: self.dns, mbps: self.bandwidth }),
             images: self.allow_image,
@@ -89,6 +97,6 @@ impl ContainerFlags {
             local_registries: loopback_only,
             cache_mib: self.image_cache,
             pull_deadline_s: self.pull_deadline.as_secs().max(1),
-        }))
+        })
     }
 }

@@ -152,5 +152,9 @@ start_servers() {
   await "the far site" http://198.51.100.7:8080/hello
   await "the registry" "http://$GPUMART_TEST_REGISTRY/v2/"
   await "the private registry" --user tester:open-sesame "http://$GPUMART_TEST_PRIVATE_REGISTRY/v2/"
-  await "$rig_kind" --unix-socket "$GPUMART_TEST_ENGINE" http://localhost/_ping
+  if [ "$rig_kind" = kubernetes ]; then
+    start_kubernetes
+  else
+    await "$rig_kind" --unix-socket "$GPUMART_TEST_ENGINE" http://localhost/_ping
+  fi
 }

@@ -12,15 +12,15 @@ DEFAULT_IMAGE = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel"
 def skypilot(task):
     resources = task["resources"]
     model, count = resources["accelerators"].split(":")
-    several = task.get("num_nodes", 1) > 1
+    too_many = task.get("num_nodes", 1) > 16
     clouds = ["infra", "cloud", "region", "network_tier"]
     unsupported = [f"resources.{key}" for key in clouds if key in resources]
     return {
         "gpus": [model],
         "count": int(count),
         "image": resources.get("image_id", DEFAULT_IMAGE).removeprefix("docker:"),
-        "unsupported": unsupported + ["num_nodes"] * several,
-        "several_hosts": several,
+        "unsupported": unsupported + ["num_nodes"] * too_many,
+        "too_many_hosts": too_many,
     }
 
 
@@ -36,7 +36,7 @@ def akash(sdl):
         "count": int(gpu["units"]),
         "image": service["image"].strip(),
         "unsupported": [f"profiles.placement.{placement}.pricing"],
-        "several_hosts": deployed["count"] > 1,
+        "too_many_hosts": deployed["count"] > 1,
     }
 
 

@@ -1,6 +1,7 @@
 //! Containers on a real engine. `scripts/with-engine` starts one, with registries and a stand-in
 //! internet, in namespaces of its own.
 
+mod cluster;
 mod failures;
 mod isolation;
 mod reaching;

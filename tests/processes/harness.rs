@@ -230,7 +230,7 @@ impl Market {
         market
     }
 
-    fn empty() -> Self {
+    pub(crate) fn empty() -> Self {
         crate::turns::run_beside_others();
         Self {
             devnet: None,

@@ -96,7 +96,7 @@ fn every_real_file_reads_as_another_reader_reads_it() {
             );
             let is_refused =
                 ours["notes"].as_array().unwrap().iter().any(|note| note["refused"] == true);
-            assert_eq!(is_refused, facts["several_hosts"], "{path:?}: {ours}");
+            assert_eq!(is_refused, facts["too_many_hosts"], "{path:?}: {ours}");
             read += 1;
         }
     }

@@ -152,10 +152,7 @@ async fn affordable(
     demand: &Demand,
 ) -> anyhow::Result<(BTreeSet<PeerKey>, Option<String>)> {
     let (buyer, budget) = (auditor.buyer, auditor.budget.left(clock::now()));
-    let (all, free) = (
-        providers(buyer, demand).await?,
-        buyer.chain().await?.balance(buyer.wallet.address()).await?,
-    );
+    let (all, free) = (providers(buyer, demand).await?, buyer.free().await?);
     let (what, left) = if free < budget { ("wallet", free) } else { ("budget", budget) };
     let found: BTreeSet<_> =
         all.iter().filter(|(_, cost)| **cost <= left).map(|(key, _)| *key).collect();
@@ -197,7 +194,7 @@ async fn find(buyer: &Buyer, wanted: &str, anything: &Demand) -> anyhow::Result<
 }
 
 async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey, json: bool) -> anyhow::Result<Row> {
-    let hosts = ask::provider(&auditor.buyer.visitor.peer, provider).await?.hosts;
+    let hosts = ask::hosts(&auditor.buyer.visitor.peer, provider).await?;
     let chosen = hosts.iter().filter(|host| !host.offers.is_empty()).choose(&mut rand::rng());
     let host = chosen.with_context(|| format!("provider {provider} has nothing on offer now"))?;
     let Audited { verdict, unanswered, is_earlier, charged } = auditor.audit(host).await?;

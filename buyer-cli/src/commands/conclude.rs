@@ -80,7 +80,11 @@ pub(super) async fn conclude(
     out: Option<&Path>,
     stages: &Stages,
 ) -> anyhow::Result<Finished> {
-    stages.begin("settling", "the charge is claimed, and the rest refunded");
+    let how = match session.buyer.network().is_chainless() {
+        true => "the charge is counted",
+        false => "the charge is claimed, and the rest refunded",
+    };
+    stages.begin("settling", how);
     let out = out.map_or_else(|| format!("{DEFAULT_OUT}/{}", session.id).into(), Path::to_owned);
     let (receipt, saved) =
         tokio::join!(session.finish(), save_outputs(session, terms, &out, stages));

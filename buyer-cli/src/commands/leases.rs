@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::clock;
 use gpumart_payments::{Holdings, Statement};
 use gpumart_protocol::{
-    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Usdc,
+    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Terms, Usdc,
     api::LeaseState,
     log::{Frame, Stream},
 };
@@ -134,7 +134,9 @@ pub async fn costs(context: &Context) -> anyhow::Result<Vec<Statement>> {
     let buyer = Buyer::open(&context.home, &context.network).await?;
     let statement = |(lease, _): (Lease, _)| {
         let settled = lease.settled.filter(|_| lease.record.voucher_key.is_none())?;
+        let terms = lease.record.terms.as_ref().map(|it| it.open::<Terms>(&buyer.network().id));
         Some(Statement {
+            tenant: terms.and_then(|terms| terms.ok()?.addition()),
             opened_at: lease.opened_at,
             seconds: receipt_of(&buyer, &lease).map_or(0, |receipt| receipt.seconds),
             party: lease.record.provider.to_string(),

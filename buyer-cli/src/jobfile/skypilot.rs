@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use gpumart_protocol::{Job, parse_mib};
+use gpumart_protocol::{Job, api::CreateLease, parse_mib};
 
 use super::{
     DEFAULT_IMAGE, Gpu, JobFile, Variables, count, cpu_millis, model_name, nominal_mib,
@@ -74,8 +74,9 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     let task = fields(root, &HONOURED, &[&REFUSED, &HARMLESS])?;
     REFUSED.iter().for_each(|(key, why)| file.refuse(task.get(key), why));
     HARMLESS.iter().for_each(|(key, why)| file.warn(task.get(key), why));
-    if task.read("num_nodes", count)?.is_some_and(|nodes| nodes != 1) {
-        file.refuse(task.get("num_nodes"), "a lease is on one host");
+    file.nodes = task.read("num_nodes", count)?;
+    if file.nodes.take_if(|nodes| !(1..=CreateLease::MAX_NODES).contains(nodes)).is_some() {
+        file.refuse(task.get("num_nodes"), "a lease has 1 to 16 hosts");
     }
     file.name = task.read("name", str::parse)?;
     match task.get("workdir") {

@@ -80,7 +80,7 @@ fn values_stay_as_they_were_typed() {
 
 #[test]
 fn what_cannot_be_honoured_is_named_with_its_line() {
-    let text = "num_nodes: 2\nresources:\n  infra: aws\n  use_spot: false\n  image_id: ami-1\nfile_mounts:\n  /d: s3://b\n";
+    let text = "num_nodes: 17\nresources:\n  infra: aws\n  use_spot: false\n  image_id: ami-1\nfile_mounts:\n  /d: s3://b\n";
     let expected = [
         ("num_nodes", 1, true),
         ("resources.infra", 3, false),
@@ -88,7 +88,7 @@ fn what_cannot_be_honoured_is_named_with_its_line() {
         ("file_mounts./d", 7, true),
     ];
     assert_eq!(notes(text), expected.map(|(key, line, refused)| (key.to_owned(), line, refused)));
-    assert_eq!(notes("num_nodes: 1"), []);
+    assert_eq!(notes("num_nodes: 16"), []);
     assert!(notes(&SDL.replace("count: 1", "count: 3")).contains(&(
         "deployment.app.anywhere.count".into(),
         25,

@@ -16,6 +16,7 @@ use crate::{
     http::{
         ApiError, BASE_URL, Pass,
         contain::{self, contain, only},
+        guard::{self, Token},
         tunnel,
     },
 };
@@ -65,7 +66,12 @@ async fn forward(
     if parts.uri.path().split('/').any(climbs) {
         return Err(ApiError::bad_request("bad_path", "only lease calls are forwarded"));
     }
-    let contact = gateway.store.book().hosts_of(provider, now()).next().map(Contact::of);
+    let contact = gateway
+        .store
+        .book()
+        .hosts_of(provider, now())
+        .max_by_key(|it| it.sequence)
+        .map(Contact::of);
     let unknown =
         || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
     let contact = contact.ok_or_else(unknown)?;
@@ -75,6 +81,9 @@ async fn forward(
     *onward.headers_mut() = only(&parts.headers, is_sent);
     let base = provider_url(&parts.headers, provider).try_into().map_err(ApiError::internal)?;
     onward.headers_mut().insert(BASE_URL, base);
+    if let Some(Token(token)) = parts.extensions.get() {
+        onward.headers_mut().insert(guard::HEADER, token.clone());
+    }
     let call = route.split('?').next().unwrap_or_default().strip_prefix("/v1/leases");
     let is_brief = call
         .is_some_and(|call| matches!(call.splitn(3, '/').nth(2), None | Some("extend" | "start")));

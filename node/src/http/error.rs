@@ -20,12 +20,15 @@ pub struct ApiError {
     /// For programs.
     pub code: String,
     message: String,
+    /// For a lease that is refused as too long, the longest that would not be.
+    pub most_seconds: Option<u64>,
 }
 
 impl ApiError {
     /// A refusal with any status.
     pub fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {
-        Self { status, code: printable(code), message: printable(&message.to_string()) }
+        let (code, message) = (printable(code), printable(&message.to_string()));
+        Self { status, code, message, most_seconds: None }
     }
 
     /// A 400.
@@ -58,7 +61,8 @@ impl ApiError {
         let body = super::read_body(answer.into_body(), MAX_ERROR_BYTES).await.unwrap_or_default();
         let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];
         let message = error["message"].as_str().map_or(format!("HTTP {status}"), str::to_owned);
-        Err(Self::new(status, error["code"].as_str().unwrap_or("unknown"), message))
+        let refusal = Self::new(status, error["code"].as_str().unwrap_or("unknown"), message);
+        Err(Self { most_seconds: error["most_seconds"].as_u64(), ..refusal })
     }
 }
 
@@ -72,7 +76,10 @@ impl std::error::Error for ApiError {}
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let body = json!({ "error": { "code": self.code, "message": self.message } });
+        let mut body = json!({ "error": { "code": self.code, "message": self.message } });
+        if let Some(seconds) = self.most_seconds {
+            body["error"]["most_seconds"] = seconds.into();
+        }
         (self.status, Json(body)).into_response()
     }
 }

@@ -75,7 +75,7 @@ impl Behaviour {
         key: &Keypair,
         role: Role,
         circuits: relay::client::Behaviour,
-        inbound: mpsc::Sender<Stream>,
+        inbound: mpsc::Sender<(PeerId, Stream)>,
         copies: Arc<AtomicU64>,
     ) -> anyhow::Result<Self> {
         let (id, is_node) = (key.public().to_peer_id(), role.is_node());

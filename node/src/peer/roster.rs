@@ -211,7 +211,7 @@ mod tests {
     fn nodes_are_remembered_and_hearsay_replaces_only_what_has_failed() {
         let (folder, own) = (tempfile::tempdir().unwrap(), PeerId::random());
         let mut network = Network::new(Label::lossy("lab"), true);
-        network.remember_in(&Home::new(Some(folder.path().into())).unwrap());
+        network.enter(&Home::new(Some(folder.path().into())).unwrap()).unwrap();
         let mut roster = Roster::load(&network, own);
         assert!(roster.learn(node("192.0.2.1")).is_none());
         let all = Vec::from_iter((0..MAX_NODES).map(|_| node("127.0.0.1")));

@@ -6,12 +6,13 @@
 use std::{
     collections::{HashMap, VecDeque},
     convert::Infallible,
+    io,
     task::{Context, Poll},
 };
 
 use anyhow::anyhow;
 use libp2p::{
-    Multiaddr, PeerId, Stream, StreamProtocol,
+    Multiaddr, PeerId, Stream, StreamProtocol, TransportError,
     core::{Endpoint, transport::PortUse, upgrade::ReadyUpgrade},
     swarm::{
         ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, DialError,
@@ -21,21 +22,21 @@ use libp2p::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Contact, contact::is_relayed};
+use super::{Contact, admission::Refused, contact::is_relayed};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
 
 pub(super) type Reply = oneshot::Sender<anyhow::Result<Stream>>;
 
 pub(super) struct Streams {
-    inbound: mpsc::Sender<Stream>,
+    inbound: mpsc::Sender<(PeerId, Stream)>,
     /// Requests for streams to peers that are being dialed.
     waiting: HashMap<PeerId, Vec<Reply>>,
     actions: VecDeque<ToSwarm<Infallible, Reply>>,
 }
 
 impl Streams {
-    pub(super) fn new(inbound: mpsc::Sender<Stream>) -> Self {
+    pub(super) fn new(inbound: mpsc::Sender<(PeerId, Stream)>) -> Self {
         Self { inbound, waiting: HashMap::new(), actions: VecDeque::new() }
     }
 
@@ -58,7 +59,7 @@ impl Streams {
 
     fn handler(&mut self, peer: PeerId) -> Handler {
         let wanted = self.waiting.remove(&peer).unwrap_or_default();
-        Handler { inbound: self.inbound.clone(), wanted }
+        Handler { peer, inbound: self.inbound.clone(), wanted }
     }
 }
 
@@ -92,10 +93,10 @@ impl NetworkBehaviour for Streams {
         let why = match failure.error {
             // An earlier dial is under way, and will decide.
             DialError::DialPeerConditionFalse(_) => return,
-            DialError::Transport(tries) => {
+            DialError::Transport(tries) => refusal(tries).unwrap_or_else(|| {
                 let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
                 format!("nothing answers at {}", addresses.join(" or "))
-            }
+            }),
             DialError::WrongPeerId { .. } => "another peer answers at its address".to_owned(),
             other => other.to_string(),
         };
@@ -115,6 +116,14 @@ impl NetworkBehaviour for Streams {
     }
 }
 
+/// Why a peer that answered would not have us, or we it.
+pub(super) fn refusal(tries: &[(Multiaddr, TransportError<io::Error>)]) -> Option<String> {
+    tries.iter().find_map(|(_, error)| match error {
+        TransportError::Other(error) => Refused::behind(error),
+        TransportError::MultiaddrNotSupported(_) => None,
+    })
+}
+
 fn without_peer(address: &Multiaddr) -> String {
     let text = address.to_string();
     let relay = if is_relayed(address) { "the relay " } else { "" };
@@ -122,7 +131,8 @@ fn without_peer(address: &Multiaddr) -> String {
 }
 
 pub(super) struct Handler {
-    inbound: mpsc::Sender<Stream>,
+    peer: PeerId,
+    inbound: mpsc::Sender<(PeerId, Stream)>,
     wanted: Vec<Reply>,
 }
 
@@ -158,7 +168,7 @@ impl ConnectionHandler for Handler {
         // A send fails if the queue is full or the asker has gone, and the stream is then reset.
         match event {
             ConnectionEvent::FullyNegotiatedInbound(new) => {
-                drop(self.inbound.try_send(new.protocol))
+                drop(self.inbound.try_send((self.peer, new.protocol)))
             }
             ConnectionEvent::FullyNegotiatedOutbound(new) => drop(new.info.send(Ok(new.protocol))),
             ConnectionEvent::DialUpgradeError(failed) => {

@@ -22,7 +22,7 @@ use super::{
     links::Links,
     reach::Reacher,
     slots::Slots,
-    streams::Reply,
+    streams::{Reply, refusal},
     transport,
 };
 use crate::Network;
@@ -64,7 +64,7 @@ impl Driver {
         role: Role,
         shared: Arc<Shared>,
         events: mpsc::Sender<Event>,
-        inbound: mpsc::Sender<Stream>,
+        inbound: mpsc::Sender<(PeerId, Stream)>,
     ) -> anyhow::Result<Self> {
         let (key, network): (_, &Network) =
             (Keypair::ed25519_from_bytes(*key.bytes())?, &shared.network);
@@ -75,7 +75,7 @@ impl Driver {
             .with_dial_concurrency_factor(NonZeroU8::new(16).expect("it is not zero"));
         let behaviour =
             Behaviour::new(network, &key, role, relayed, inbound, shared.copies.clone())?;
-        let transport = transport::build(network, &key, role, circuits)?;
+        let transport = transport::build(network, &key, role, circuits, shared.admitted.clone())?;
         let mut swarm = Swarm::new(transport, behaviour, shared.id, config);
         // A node behind a cloud's NAT has its outer address from the network file.
         let own = network.first_nodes().into_iter().filter(|node| node.peer == shared.id);
@@ -127,6 +127,10 @@ impl Driver {
 
     fn keep_up(&mut self) {
         self.links.dead().into_iter().for_each(|id| _ = self.swarm.close_connection(id));
+        if let Some(admitted) = &self.shared.admitted {
+            let lapsed = admitted.lapsed(|peer| self.swarm.is_connected(peer));
+            lapsed.into_iter().for_each(|peer| _ = self.swarm.disconnect_peer_id(peer));
+        }
         if self.role != Role::Buyer {
             self.keep_nodes();
             self.update_reach();
@@ -229,8 +233,15 @@ impl Driver {
             SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
                 let mut roster = self.shared.roster();
                 let is_news = roster.get(peer).is_some_and(|it| it.is_first && it.failures == 0);
-                if let (DialError::WrongPeerId { obtained, address }, true) = (error, is_news) {
-                    tracing::warn!("the node at {} is {obtained}, and not {peer}", bare(address));
+                match error {
+                    DialError::WrongPeerId { obtained, address } if is_news => {
+                        let address = bare(address);
+                        tracing::warn!("the node at {address} is {obtained}, and not {peer}");
+                    }
+                    DialError::Transport(tries) if is_news && self.role != Role::Buyer => {
+                        refusal(&tries).inspect(|why| tracing::warn!("node {peer}: {why}"));
+                    }
+                    _ => {}
                 }
                 roster.note_failure(peer);
             }

@@ -3,6 +3,7 @@
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -18,7 +19,7 @@ use libp2p::{
     noise, quic, relay, tcp, yamux,
 };
 
-use super::{MAX_STREAMS, Role};
+use super::{MAX_STREAMS, Role, admission::Admitted};
 use crate::Network;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,6 +43,7 @@ pub(super) fn build(
     key: &Keypair,
     role: Role,
     circuits: relay::client::Transport,
+    admitted: Option<Arc<Admitted>>,
 ) -> anyhow::Result<Connections> {
     let mut muxer = yamux::Config::default();
     // yamux closes a connection that passes this, and counts streams that have just ended.
@@ -59,7 +61,11 @@ pub(super) fn build(
     let quic =
         quic::tokio::Transport::new(config).map(|(peer, it), _| (peer, StreamMuxerBox::new(it)));
 
-    let both = streams.or_transport(quic).map(|either, _| either.into_inner());
+    let both = streams.or_transport(quic).map(|either, _| either.into_inner()).boxed();
+    let both = match admitted {
+        Some(admitted) => both.and_then(move |link, end| admitted.greet(link, end)).boxed(),
+        None => both,
+    };
     let inner = TransportTimeout::new(both, DIAL_TIMEOUT).boxed();
     Ok(Fence { inner, network: network.clone() }.boxed())
 }

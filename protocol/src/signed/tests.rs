@@ -103,6 +103,27 @@ fn standing_bid() -> StandingBid {
     }
 }
 
+fn tenant() -> Tenant {
+    Tenant { member: Label::lossy("ada"), team: Some(Label::lossy("vision")), priority: Some(70) }
+}
+
+fn membership() -> Membership {
+    Membership {
+        name: tenant().member,
+        key: sample::identity(1).key(),
+        role: MemberRole::Buyer,
+        team: tenant().team,
+        priority: 70,
+        issued_ms: sample::NOW * 1000,
+        expires_at: sample::NOW + 86_400,
+    }
+}
+
+fn credential() -> Credential {
+    let (membership, holder) = (signed_bytes(&membership(), &[]), Some(sample::identity(2).key()));
+    Credential { membership, holder, expires_at: sample::NOW + 3600 }
+}
+
 #[test]
 fn a_known_extension_is_read_and_a_garbled_one_counts_as_absent() {
     let read = |extension| open(&signed_bytes(&announcement(), &[extension])).unwrap().addition();
@@ -148,6 +169,11 @@ fn the_wire_format_is_frozen() {
         signed_bytes(&sample::receipt(), &[Extension::of(&"120 frames".parse::<Units>().unwrap())]),
         signed_bytes(&bid(), &[Extension::of(&preferences())]),
         signed_bytes(&standing_bid(), &[]),
+        signed_bytes(&membership(), &[]),
+        signed_bytes(&credential(), &[]),
+        signed_bytes(&Revocation { name: tenant().member, issued_ms: sample::NOW * 1000 }, &[]),
+        signed_bytes(&terms(), &[Extension::of(&tenant())]),
+        signed_bytes(&sample::receipt(), &[Extension::of(&BilledTo(tenant()))]),
     ];
     let written = messages.map(|bytes| hex::encode(bytes) + "\n").concat();
     assert_eq!(written, include_str!("golden.hex"));

@@ -4,7 +4,7 @@
 use std::{fs, io, sync::Arc};
 
 use axum::{
-    Json,
+    Extension, Json,
     body::{Body, HttpBody},
     extract::{Request, State},
     http::{StatusCode, header, request::Parts},
@@ -20,19 +20,19 @@ use gpumart_protocol::{
 };
 use serde::Deserialize;
 
-use super::{Lease, Leases, folder_error, is_same_secret, json_body, path_part, walking};
+use super::{Files, Lease, Leases, folder_error, is_same_secret, json_body, path_part, walking};
 use crate::workdir::{Bounds, Uploads, Usage, WorkDir};
 
 /// Before an upload of this size, the folder is measured even if it seems to have room: the job may
 /// have filled it since.
 const LARGE_BYTES: u64 = 16 << 20;
 
-pub(super) fn work_dir(lease: &Lease) -> Result<WorkDir, ApiError> {
-    WorkDir::open(&lease.job.folder.work()).map_err(folder_error)
+pub(super) fn work_dir(files: &Files) -> Result<WorkDir, ApiError> {
+    WorkDir::open(&files.folder.work()).map_err(folder_error)
 }
 
-fn bounds(lease: &Lease) -> Result<Bounds, ApiError> {
-    Ok(lease.job.folder.spec().map_err(ApiError::internal)?.bounds())
+fn bounds(files: &Files) -> Result<Bounds, ApiError> {
+    Ok(files.folder.spec().map_err(ApiError::internal)?.bounds())
 }
 
 pub(super) fn work_path(text: &str) -> Result<WorkPath, ApiError> {
@@ -69,38 +69,44 @@ pub(super) struct Listing {
 }
 
 pub(super) async fn list(
-    lease: Lease,
+    Extension(files): Extension<Files>,
     Params(Listing { under, cursor }): Params<Listing>,
 ) -> Result<Json<FileList>, ApiError> {
     walking(move || {
-        let page = work_dir(&lease)?.list(under.as_ref(), cursor.as_ref());
+        let page = work_dir(&files)?.list(under.as_ref(), cursor.as_ref());
         page.map(Json).map_err(|error| under.as_ref().map_or_else(|| folder_error(error), no_file))
     })
     .await
 }
 
-pub(super) async fn download(lease: Lease, mut parts: Parts) -> Result<Response, ApiError> {
+pub(super) async fn download(
+    Extension(files): Extension<Files>,
+    mut parts: Parts,
+) -> Result<Response, ApiError> {
     let path = work_path(&path_part(&mut parts, "path").await?)?;
-    let (file, end) = work_dir(&lease)?.read(&path).map_err(|_| no_file(&path))?;
+    let (file, end) = work_dir(&files)?.read(&path).map_err(|_| no_file(&path))?;
     let part = Part { offset: 0, end, checked: false };
     Ok(file_answer(part, transfer::send(file, part, drop)))
 }
 
 /// Writes a file, or makes a folder if the path ends in `/`.
-pub(super) async fn upload(lease: Lease, request: Request) -> Result<Response, ApiError> {
+pub(super) async fn upload(
+    Extension(files): Extension<Files>,
+    request: Request,
+) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     let text = path_part(&mut parts, "path").await?;
-    if lease.state() != LeaseState::Held {
+    if files.state() != LeaseState::Held {
         work_path(text.trim_end_matches('/'))?;
         return Err(not_held());
     }
     let end = length_of(&body)?;
     if let Some(folder) = text.strip_suffix('/') {
-        return create_folder(&lease, &work_path(folder)?).await;
+        return create_folder(&files, &work_path(folder)?).await;
     }
-    let (path, work) = (work_path(&text)?, work_dir(&lease)?);
-    let mut uploads = lease.uploads.lock().await;
-    reserve(&lease, &mut uploads, &path, end).await?;
+    let (path, work) = (work_path(&text)?, work_dir(&files)?);
+    let mut uploads = files.uploads.lock().await;
+    reserve(&files, &mut uploads, &path, end).await?;
     let file = work.create(&path, end).map_err(|error| bad_upload(&path, &error))?;
     drop(uploads);
 
@@ -114,9 +120,9 @@ fn not_held() -> ApiError {
     ApiError::conflict("not_held", "files are uploaded while the lease is held")
 }
 
-pub(super) async fn create_folder(lease: &Lease, path: &WorkPath) -> Result<Response, ApiError> {
-    reserve(lease, &mut *lease.uploads.lock().await, path, 0).await?;
-    work_dir(lease)?.create_folders(path.as_str()).map_err(|error| bad_upload(path, &error))?;
+pub(super) async fn create_folder(files: &Files, path: &WorkPath) -> Result<Response, ApiError> {
+    reserve(files, &mut *files.uploads.lock().await, path, 0).await?;
+    work_dir(files)?.create_folders(path.as_str()).map_err(|error| bad_upload(path, &error))?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
@@ -125,21 +131,21 @@ pub(super) async fn create_folder(lease: &Lease, path: &WorkPath) -> Result<Resp
 /// The count is too high after a file was replaced or a folder shared, so before a refusal the
 /// folder is measured.
 pub(super) async fn reserve(
-    lease: &Lease,
+    files: &Files,
     uploads: &mut Uploads,
     path: &WorkPath,
     bytes: u64,
 ) -> Result<(), ApiError> {
-    let (limits, bounds) = (lease.terms.limits, uploads.bounds.map_or_else(|| bounds(lease), Ok)?);
+    let (limits, bounds) = (files.limits, uploads.bounds.map_or_else(|| bounds(files), Ok)?);
     uploads.bounds = Some(bounds);
     uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
     let quick = uploads.counted.map(|usage| usage.plus(bytes, path.as_str().split('/').count()));
-    let is_current = bytes < LARGE_BYTES || lease.state() == LeaseState::Held;
+    let is_current = bytes < LARGE_BYTES || files.state() == LeaseState::Held;
     if quick.is_some_and(|usage| is_current && usage.excess(&limits, bounds).is_none()) {
         uploads.counted = quick;
         return Ok(());
     }
-    let (work, path, drafts) = (work_dir(lease)?, path.clone(), lease.job.folder.drafts());
+    let (work, path, drafts) = (work_dir(files)?, path.clone(), files.folder.drafts());
     let promised: Vec<_> =
         uploads.under_way.iter().map(|(path, it)| (path.clone(), it.0)).collect();
     let measure = move || {
@@ -183,8 +189,10 @@ pub(super) async fn take(
     }
     uploads.counted = None;
     walking(move || {
-        let bounds = bounds(&taker)?;
-        if let Some(why) = work_dir(&earlier)?.usage(bounds).excess(&taker.terms.limits, bounds) {
+        let bounds = bounds(&Files::of(&taker))?;
+        if let Some(why) =
+            work_dir(&Files::of(&earlier))?.usage(bounds).excess(&taker.terms.limits, bounds)
+        {
             return Err(ApiError::oversized(why));
         }
         if taker.state() != LeaseState::Held {

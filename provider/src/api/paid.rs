@@ -9,14 +9,17 @@ use axum::{
     http::{HeaderMap, StatusCode, Uri},
     response::{IntoResponse, Response},
 };
-use gpumart_node::http::{ApiError, Pass, base_url, read_body};
+use gpumart_node::{
+    Member,
+    http::{ApiError, Pass, base_url, read_body},
+};
 use gpumart_payments::{
     Answer, Rejection,
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
     B256, Wasm,
-    api::{ExtendLease, LeaseState, LeaseStatus},
+    api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
     program::Program,
 };
 use serde::de::DeserializeOwned;
@@ -64,12 +67,18 @@ fn sha256(bytes: &[u8]) -> B256 {
 pub(super) async fn create(
     State(leases): State<Arc<Leases>>,
     Extension(pass): Extension<Pass>,
+    member: Option<Extension<Member>>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
+    let payer =
+        headers.get(CreateLease::PAYER_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
     let call = Call::read(uri, headers, body, MAX_CREATE_BYTES).await?;
-    let order = leases.order(call.json()?, sha256(&call.body))?;
+    let mut order = leases.order(call.json()?, sha256(&call.body))?;
+    if let Some(Extension(member)) = member {
+        order.place_for(&member.membership, leases.stock.borrow().is_by_priority);
+    }
     if let Some(wasm) = &order.request.job.wasm {
         check_program(wasm).await?;
     }
@@ -77,7 +86,7 @@ pub(super) async fn create(
     let quote = || payee.quote(call.url.clone(), amount, seconds, B256::new(rand::random()));
 
     let Some((payment, request)) = &call.payment else {
-        leases.check_room(&order)?;
+        leases.check_room(&mut order, payer)?;
         return Ok(payment_required(quote(), None));
     };
     let opened = async {
@@ -126,6 +135,7 @@ pub(super) async fn extend(
     let entry = leases.entry(lease.terms.lease).await?;
     let entry = entry.filter(|_| lease.state() != LeaseState::Ended).ok_or_else(has_ended)?;
     let amount = entry.record.price(seconds, &lease.terms.tariff(), &entry.channel)?;
+    leases.check_more(&entry, amount)?;
     Ok(payment_required(payee.quote_more(call.url, amount, &entry.channel), rejection))
 }
 

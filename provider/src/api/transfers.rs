@@ -11,7 +11,7 @@ use std::{
 };
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::Request,
     http::request::Parts,
     response::{IntoResponse, Response},
@@ -25,7 +25,7 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Lease, blocking,
+    Files, blocking,
     files::{
         bad_upload, create_folder, file_answer, length_of, no_file, reserve, work_dir, work_path,
     },
@@ -44,8 +44,8 @@ pub(super) struct Resume {
 }
 
 /// Tells the worker, now and then, that its box is not idle.
-fn activity(lease: &Lease) -> impl Fn(u64) + Clone + Send + 'static {
-    let (marker, last) = (lease.job.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
+fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
+    let (marker, last) = (files.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
     move |_| {
         let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|at| at.elapsed() > NOTE_ACTIVITY_EVERY) {
@@ -60,52 +60,52 @@ fn bad_offset(bytes: u64) -> ApiError {
 }
 
 /// The uploads that were cut off, with what has arrived of each.
-pub(super) async fn drafts(lease: Lease) -> Result<Json<FileList>, ApiError> {
+pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<FileList>, ApiError> {
     walking(move || {
-        let list = WorkDir::open(&lease.job.folder.drafts()).and_then(|it| it.list(None, None));
+        let list = WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(None, None));
         Ok(Json(list.unwrap_or_default()))
     })
     .await
 }
 
 pub(super) async fn send(
-    lease: Lease,
+    Extension(files): Extension<Files>,
     Params(Resume { offset, .. }): Params<Resume>,
     mut parts: Parts,
 ) -> Result<Response, ApiError> {
     let path = work_path(&path_part(&mut parts, "path").await?)?;
-    let (file, end) = work_dir(&lease)?.read(&path).map_err(|_| no_file(&path))?;
+    let (file, end) = work_dir(&files)?.read(&path).map_err(|_| no_file(&path))?;
     if offset > end {
         return Err(bad_offset(end));
     }
     let part = Part { offset, end, checked: true };
-    Ok(file_answer(part, transfer::send(file, part, activity(&lease))))
+    Ok(file_answer(part, transfer::send(file, part, activity(&files))))
 }
 
 pub(super) async fn receive(
-    lease: Lease,
+    Extension(files): Extension<Files>,
     Params(Resume { offset, executable }): Params<Resume>,
     request: Request,
 ) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     let text = path_part(&mut parts, "path").await?;
     let path = work_path(text.strip_suffix('/').unwrap_or(&text))?;
-    if lease.state() == LeaseState::Ended {
+    if files.state() == LeaseState::Ended {
         return Err(has_ended());
     }
     if text.ends_with('/') {
-        return create_folder(&lease, &path).await;
+        return create_folder(&files, &path).await;
     }
     let end = length_of(&body)?.checked_sub(HASH_BYTES).and_then(|rest| rest.checked_add(offset));
     let end = end.ok_or_else(|| ApiError::bad_request("bad_upload", "the body has no checksum"))?;
     let cannot = |error: io::Error| bad_upload(&path, &error);
 
     // A client that was killed may seem to be sending still, and its successor takes over.
-    let (ended, folder) = (CancellationToken::new(), lease.job.folder.drafts());
+    let (ended, folder) = (CancellationToken::new(), files.folder.drafts());
     let _ending = ended.clone().drop_guard();
-    let mut uploads = lease.uploads.lock().await;
+    let mut uploads = files.uploads.lock().await;
     uploads.under_way.remove(&path).inspect(|(_, earlier)| earlier.cancel());
-    reserve(&lease, &mut uploads, &path, end).await?;
+    reserve(&files, &mut uploads, &path, end).await?;
     uploads.under_way.insert(path.clone(), (end, ended.clone()));
     let drafts = fs::create_dir_all(&folder).and_then(|()| WorkDir::open(&folder));
     let drafts = drafts.map_err(folder_error)?;
@@ -114,9 +114,9 @@ pub(super) async fn receive(
 
     let draft = blocking(move || rewind(draft, offset, executable)).await?;
     let receiving =
-        transfer::receive(body, draft, Part { offset, end, checked: true }, activity(&lease));
+        transfer::receive(body, draft, Part { offset, end, checked: true }, activity(&files));
     let received = ended.run_until_cancelled(receiving).await;
-    let _turn = lease.uploads.lock().await;
+    let _turn = files.uploads.lock().await;
     let replaced = || ApiError::conflict("replaced", "another upload of this file has begun");
     match received.filter(|_| !ended.is_cancelled()).ok_or_else(replaced)? {
         Err(error) if transfer::is_mismatch(&error) => {
@@ -124,7 +124,7 @@ pub(super) async fn receive(
             Err(ApiError::conflict("mismatch", format!("{path}: {error}")))
         }
         received => {
-            let work = work_dir(&lease)?;
+            let work = work_dir(&files)?;
             received.and_then(|()| work.commit(&drafts, &path)).map_err(cannot)?;
             Ok(Json(work.entry(&path).map_err(cannot)?).into_response())
         }

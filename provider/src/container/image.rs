@@ -18,7 +18,7 @@ use futures::StreamExt;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
 
 use super::{Engine, network::is_public, status_of, words_of};
-use crate::{job::Outcome, policy::is_well_known};
+use crate::job::Outcome;
 
 /// How engines say that a registry has no such image, or not for this buyer. They pass on the
 /// registry's words, under a status of 500 or in mid-stream.
@@ -54,13 +54,10 @@ impl Engine {
             |reason, why: &str| Outcome::because(reason, &format!("cannot pull {image}: {why}"));
         let (bad, ours) = (|why: &str| fault(EndReason::BadImage, why), EndReason::ProviderFailed);
         let (chosen, name) = (&self.setup.chosen, image.full());
-        // An operator who lists images has chosen their registries.
-        let is_trusted = !chosen.images.is_empty() || is_well_known(image.registry());
-        if !is_trusted && !chosen.local_registries && is_local(image.registry()).await {
+        if !chosen.trusts(image) && !chosen.local_registries && is_local(image.registry()).await {
             return Err(bad("its registry is not on the internet"));
         }
-        // Any other may be the buyer's own, which could hold the cards for nothing by stalling.
-        let registrys = if is_trusted { EndReason::ProviderFailed } else { EndReason::BadImage };
+        let registrys = chosen.blame(image);
         let too_large =
             || bad(&format!("this host keeps images of up to {} MiB", chosen.cache_mib));
         let most_bytes = chosen.cache_mib.saturating_mul(MIB);
@@ -173,13 +170,13 @@ fn blame(error: &Error, registrys: &EndReason) -> EndReason {
 }
 
 /// The engine pulls from the host's own network, which a buyer must not reach through it.
-async fn is_local(registry: &str) -> bool {
+pub(crate) async fn is_local(registry: &str) -> bool {
     let host = registry.split(':').next().unwrap_or_default();
     let addresses = tokio::net::lookup_host((host, 443)).await;
     addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
 }
 
-fn engines_arch() -> &'static str {
+pub(crate) fn engines_arch() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

@@ -3,19 +3,22 @@
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
     fs::{self, File, Permissions},
-    io,
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    io::{self, Read},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{FileExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
 /// The loader runs what this file of the image names, and has no switch against that.
 const PRELOAD_LIST: &[u8] = b"/etc/ld.so.preload\0";
 
-pub(super) struct Kit {
+pub(crate) struct Kit {
     /// What to mount, read-only, and where.
-    pub(super) mounts: Vec<(PathBuf, String)>,
+    pub(crate) mounts: Vec<(PathBuf, String)>,
     /// What starts [`inside`](crate::inside).
-    pub(super) command: Vec<String>,
+    pub(crate) command: Vec<String>,
 }
 
 /// Fills `folder`. Nothing of an image may run in its place, or before it. So it is mounted whole,
@@ -46,6 +49,32 @@ pub(super) fn pack(folder: &Path) -> io::Result<Kit> {
         copy.set_permissions(Permissions::from_mode(0o755))?;
     }
     Ok(Kit { mounts, command })
+}
+
+/// The same for a container on another machine: fills `folder`, and writes all of it as a tar file.
+pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<Kit> {
+    let (kit, mut archive) = (pack(folder)?, tar::Builder::new(to));
+    for entry in fs::read_dir(folder)? {
+        let (name, is_own) = entry.map(|it| (it.file_name(), it.file_name() == "gpumart"))?;
+        let file = File::open(if is_own { "/proc/self/exe".into() } else { folder.join(&name) })?;
+        let bytes = if is_own { loaded_bytes(&file)? } else { file.metadata()?.len() };
+        let mut header = tar::Header::new_gnu();
+        header.set_size(bytes);
+        header.set_mode(0o755);
+        archive.append_data(&mut header, name, file.take(bytes))?;
+    }
+    archive.finish().map(|()| kit)
+}
+
+/// Where a 64-bit ELF file's last segment ends. Its symbols follow, which no loader reads.
+fn loaded_bytes(elf: &File) -> io::Result<u64> {
+    let number = |at: u64, size: usize| {
+        let mut bytes = [0; 8];
+        elf.read_exact_at(&mut bytes[..size], at).map(|()| u64::from_le_bytes(bytes))
+    };
+    let (table, row_bytes, rows) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
+    let mut rows = (0..rows).map(|row| table + row * row_bytes);
+    rows.try_fold(0, |end: u64, row| Ok(end.max(number(row + 8, 8)? + number(row + 32, 8)?)))
 }
 
 /// Blanks the list's name in our copy of the loader. A mount over the list could be covered again.

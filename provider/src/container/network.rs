@@ -18,7 +18,7 @@ use super::{Engine, Internet, engines_name, gone};
 
 /// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
 /// and the address at which Azure's hosts serve their machines.
-const NOT_PUBLIC: [&str; 11] = [
+pub(crate) const NOT_PUBLIC: [&str; 11] = [
     "0.0.0.0/8",
     "10.0.0.0/8",
     "100.64.0.0/10",

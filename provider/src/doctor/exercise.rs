@@ -46,7 +46,7 @@ pub async fn exercise(
     let driver = inventory.nvml.as_ref().context("the cards are simulated")?;
     let site = Arc::new(Site::new(worker, inventory, scratch, None));
     let (provider, resources) = (nobody(), Resources::measure(scratch)?);
-    let description = Description { provider, declared: &[], resources };
+    let description = Description::own(provider, &[], inventory, resources);
     for card in &inventory.cards {
         let mut report = |mut diagnosis: Diagnosis| {
             diagnosis.check.detail = format!("card {}: {}", card.index, diagnosis.check.detail);
@@ -81,13 +81,14 @@ pub async fn exercise(
                 .for_each(|name| report(Diagnosis::not_made(name, why)));
             continue;
         }
-        let offer = description.offer(inventory, card, None).0;
+        let offer = description.offer(card, None).0;
         let lease = LeaseId::of_channel(B256::new(rand::random()));
         let job = WorkerJob {
             lease,
             folder: JobFolder::of(scratch, lease),
             site: site.clone(),
             rack: None,
+            revivals: Arc::default(),
         };
         report(Diagnosis::made("wasi", run_saxpy(&job, card, &offer).await, REPORT_IT));
         let challenged = challenge(&job, &offer).await;

@@ -153,7 +153,7 @@ async fn session(inside: Arc<Inside>, mut channel: Channel<Msg>) {
                 launch.env.clear();
                 let own = std::env::var(SELF_VARIABLE).unwrap_or_default();
                 let own: Vec<String> = serde_json::from_str(&own).unwrap_or_default();
-                break own.into_iter().chain(["--sftp".to_owned()]).collect();
+                break own.into_iter().chain(["sftp".to_owned()]).collect();
             }
             Some(_) => {}
             None => return,

@@ -5,7 +5,10 @@ use std::{
     io,
     os::{fd::OwnedFd, unix::net::UnixStream},
     process::Stdio,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use gpumart_protocol::{EndReason, LeaseId, Sales, Units, api::Reading};
@@ -17,6 +20,8 @@ use crate::{lease, rack::Rack, workdir::WorkDir, worker::Task};
 
 /// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
 const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
+/// Pods outlive their worker, which one daemon starts again this often.
+const MAX_REVIVALS: u32 = 5;
 
 #[derive(Debug, Clone)]
 pub(crate) struct WorkerJob {
@@ -25,6 +30,7 @@ pub(crate) struct WorkerJob {
     pub(crate) site: Arc<Site>,
     /// `None` for simulated cards.
     pub(crate) rack: Option<Arc<Rack>>,
+    pub(crate) revivals: Arc<AtomicU32>,
 }
 
 impl WorkerJob {
@@ -36,7 +42,12 @@ impl WorkerJob {
             KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
         let mut command = Command::new(&self.site.worker);
         command.arg("worker").arg(&self.folder.0).args(task.map(Task::name));
-        command.env_clear().envs(kept).current_dir("/").process_group(0).stderr(log);
+        command.process_group(0).stderr(log);
+        // A cluster's worker runs none of the job, and a kubeconfig's login can need any variable.
+        if self.site.cluster.is_some() {
+            return Ok(command);
+        }
+        command.env_clear().envs(kept).current_dir("/");
         if !matches!(task, Some(Task::Clear)) {
             let devices = self.folder.spec().map_err(io::Error::other)?.hardware.cuda_devices();
             // The driver must not even try the other cards, which the worker cannot open.
@@ -52,6 +63,14 @@ impl WorkerJob {
         let lock = File::create(self.folder.0.join("worker.lock"))?;
         lock.try_lock()?;
         self.command(task)?.stdin(lock).stdout(Stdio::null()).spawn().map(drop)
+    }
+
+    /// Says whether a new worker has been tried.
+    fn revive(&self) -> bool {
+        let is_due = self.folder.site().cluster.is_some() && !self.folder.stop_requested();
+        is_due
+            && self.revivals.fetch_add(1, Ordering::Relaxed) < MAX_REVIVALS
+            && self.spawn(None).is_ok()
     }
 
     /// Starts a prover for the lease's devices, which speaks on `stream`.
@@ -127,7 +146,7 @@ impl lease::Job for WorkerJob {
         // The lock is looked at first: a worker's last status is written before it lets go.
         let (alive, status) = (self.folder.worker_lives(), self.folder.status());
         let ran_ms = status.ran_ms;
-        if alive {
+        if alive || (status.outcome.is_none() && self.revive()) {
             return (ran_ms, None);
         }
         let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
@@ -139,6 +158,10 @@ impl lease::Job for WorkerJob {
         let noted = self.folder.write_status(&Status { outcome, ..status });
         let _ = noted.and_then(|()| self.spawn(Some(Task::Clear)));
         (ran_ms, None)
+    }
+
+    fn can_leap(&self) -> bool {
+        self.site.cluster.is_some()
     }
 
     fn request_stop(&self) -> io::Result<()> {

@@ -6,8 +6,8 @@ use axum::http::StatusCode;
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Entry, x402::Scheme};
 use gpumart_protocol::{
-    Additions, B256, Document, Job, Label, Limits, MAX_CLOCK_SKEW_S, Offer, Signed, Tariff, Tenure,
-    Terms, Usdc, Wasm, Window,
+    Additions, Address, B256, Document, Job, Label, Limits, MAX_CLOCK_SKEW_S, Membership, Offer,
+    Signed, Tariff, Tenant, Tenure, Terms, Usdc, Wasm, Window,
     api::{CreateLease, LeaseState},
 };
 
@@ -18,7 +18,8 @@ use super::{
 use crate::{
     job::{Hardware, Spec},
     prices::Rates,
-    stock::{Claim, Grant, Place},
+    quota::{Customer, DAY_S, Use},
+    stock::{Claim, Grant, Lot, Place},
 };
 
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.
@@ -41,11 +42,34 @@ pub struct Order {
     limits: Limits,
     tariff: Tariff,
     tenure: Option<Tenure>,
+    customer: Customer,
+    member_since_ms: Option<u64>,
 }
 
 impl Order {
     fn claim(&self, now: u64) -> Claim {
-        Claim::new(self.tenure, self.tariff.price_per_hour, self.limits.seconds, now)
+        let holder = (self.tenure, self.customer.tenant.as_ref());
+        Claim::new(holder, self.tariff.price_per_hour, self.limits.seconds, now)
+    }
+
+    fn lot(&self) -> Lot {
+        Lot { offer: self.offer.id, count: self.request.count, nodes: self.request.nodes }
+    }
+
+    /// What it would count for under the quotas, and its length.
+    fn to_count(&self, now: u64) -> (Use, u64) {
+        let (customer, gpus, time) =
+            (self.customer.clone(), self.request.cards(), self.claim(now).time());
+        let seconds = self.request.reserve.map_or(self.limits.seconds, |window| window.seconds);
+        (Use { customer, gpus, time, spent: (now / DAY_S, self.amount) }, seconds)
+    }
+
+    /// Makes it a member's.
+    pub(crate) fn place_for(&mut self, membership: &Membership, is_by_priority: bool) {
+        let Membership { name: member, team, priority, issued_ms, .. } = membership.clone();
+        self.customer.tenant =
+            Some(Tenant { member, team, priority: is_by_priority.then_some(priority) });
+        self.member_since_ms = Some(issued_ms);
     }
 
     /// Time that is taken away, or that never comes, must be refunded.
@@ -77,8 +101,9 @@ impl<S: Surroundings> Leases<S> {
             return Err(bad("a program can be uploaded only to a lease with `hold`"));
         }
         request.job.validate().map_err(bad)?;
+        self.check_cluster(&request, &offer)?;
         if let Some(image) = &request.job.image {
-            if !self.host.runtimes.iter().any(|runtime| **runtime == *Job::CONTAINER) {
+            if !self.runs(Job::CONTAINER) {
                 return Err(bad("this host runs no `image`: it offers no containers"));
             }
             if self.stock.borrow().is_engine_away {
@@ -99,7 +124,33 @@ impl<S: Surroundings> Leases<S> {
             limits.seconds = limits.seconds.min(longest_s.max(1));
         }
         let amount = super::payment::price(&tariff, Usdc::ZERO, 0, request.seconds)?;
-        Ok(Order { request, amount, request_sha256, offer, limits, tariff, tenure })
+        let (customer, member_since_ms) = Default::default();
+        Ok(Order {
+            request,
+            amount,
+            request_sha256,
+            offer,
+            limits,
+            tariff,
+            tenure,
+            customer,
+            member_since_ms,
+        })
+    }
+
+    fn runs(&self, runtime: &str) -> bool {
+        self.host.runtimes.iter().any(|ours| **ours == *runtime)
+    }
+
+    fn check_cluster(&self, request: &CreateLease, offer: &Offer) -> Result<(), ApiError> {
+        let why = match (request.nodes, self.runs(Job::KUBERNETES)) {
+            (_, true) if request.job.image.is_none() => "a cluster runs only an `image`",
+            (1, _) => return Ok(()),
+            (2.., false) => "this provider is no cluster, so a lease has one host",
+            (2..=CreateLease::MAX_NODES, _) if offer.slice.is_none() => return Ok(()),
+            _ => "a lease has 1 to 16 `nodes`, and whole cards if it has several",
+        };
+        Err(bad(why))
     }
 
     fn tariff(
@@ -107,7 +158,7 @@ impl<S: Surroundings> Leases<S> {
         request: &CreateLease,
         rates: Rates,
     ) -> Result<(Option<Tenure>, Tariff), ApiError> {
-        let (count, min_charge) = (request.count, self.host.min_charge);
+        let (count, min_charge) = (request.cards(), self.host.min_charge);
         let at = |price: Option<Usdc>, how: &str| {
             let unsold = || ApiError::conflict("not_sold", format!("this offer is not sold {how}"));
             Ok(Tariff { price_per_hour: price.ok_or_else(unsold)?, count, min_charge })
@@ -127,7 +178,7 @@ impl<S: Surroundings> Leases<S> {
                     return Err(bad("a reservation lasts from 1 second to 30 days"));
                 }
                 let (term, percent) =
-                    (at(rates.reserved, "by reservation")?, self.stock.borrow().booking_percent);
+                    (at(rates.reserved, "by reservation")?, self.stock.borrow().booking_percent());
                 Ok((Some(Tenure::Reserved(window)), window.tariff(term, percent)))
             }
             (Some(_), Some(_)) => Err(bad("a lease has a `bid` or a `reserve`, and not both")),
@@ -146,7 +197,12 @@ impl<S: Surroundings> Leases<S> {
     }
 
     /// Checks that an order could start now. That holds nothing.
-    pub(crate) fn check_room(&self, order: &Order) -> Result<(), ApiError> {
+    pub(crate) fn check_room(
+        &self,
+        order: &mut Order,
+        payer: Option<Address>,
+    ) -> Result<(), ApiError> {
+        order.customer.payer = payer;
         if let Some(why) = self.stock.borrow().objection() {
             let message = format!("this host is not selling now: {why}");
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
@@ -155,7 +211,13 @@ impl<S: Surroundings> Leases<S> {
         if let Some(Tenure::Reserved(window)) = order.tenure {
             self.check_window(window, now)?;
         }
-        if self.stock.borrow().room(order.offer.id, order.claim(now), now) < order.request.count {
+        let longest = self.quotas().longest_s(&order.customer);
+        if let (None, Some((longest_s, _))) = (order.request.job.limits.seconds, longest) {
+            order.limits.seconds = order.limits.seconds.min(longest_s);
+        }
+        let (counted, seconds) = order.to_count(now);
+        self.quotas().check(&counted, seconds, now)?;
+        if !self.stock.borrow().has_room(order.lot(), order.claim(now), now) {
             return Err(sold_out(order));
         }
         // A container's default is all of its share, which images and kept files also come out of.
@@ -196,29 +258,44 @@ impl<S: Surroundings> Leases<S> {
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", message));
         }
 
-        let (mut taken, now) = (None, self.world.now());
+        // Checked and counted under one lock, so that requests at once cannot pass a quota together.
+        let (mut taken, now, mut quotas) = (None, self.world.now(), self.quotas());
+        let (counted, seconds) = order.to_count(now);
+        quotas.check(&counted, seconds, now)?;
         self.stock.send_if_modified(|stock| {
-            taken = stock.take(id, (order.offer.id, order.request.count), order.claim(now), now);
+            taken = stock.take(id, order.lot(), order.claim(now), now);
             taken.is_some()
         });
         let Grant { places, waits, .. } = taken.ok_or_else(|| sold_out(&order))?;
         let started = self.terms(&order, &channel, &places, now).and_then(|terms| {
-            let Order { request, offer, limits, .. } = order;
+            let Order { request, offer, limits, member_since_ms, .. } = order;
             let life = if waits { Life::waiting(request.hold) } else { Life::new(request.hold) };
             let hardware = Hardware {
                 devices: places.iter().map(|place| place.device(offer.slice.is_some())).collect(),
+                per_node: Some(request.count as usize),
                 vram_mib: offer.vram_mib,
                 cpu_millis: offer.cpu_millis.saturating_mul(request.count),
                 slice: places.first().cloned().zip(offer.slice),
                 instance: None,
                 provider: Some(self.identity.key()),
             };
-            let (ended_at, usage, receipt) = Default::default();
-            let record = Record { life, places, opened_by, ended_at, usage, terms, receipt };
+            let (ended_at, usage, last_day, receipt) = Default::default();
+            let record = Record {
+                life,
+                places,
+                opened_by,
+                ended_at,
+                usage,
+                last_day,
+                member_since_ms,
+                terms,
+                receipt,
+            };
             let entry = Entry { opened_at: self.world.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
         });
         let lease = started.inspect_err(|_| self.release(id)).map_err(ApiError::internal)?;
+        quotas.note(id, counted, now);
         live.insert(id, lease.clone());
         Ok(lease)
     }
@@ -231,6 +308,7 @@ impl<S: Surroundings> Leases<S> {
         issued_at: u64,
     ) -> anyhow::Result<Document> {
         let offer = &order.offer;
+        let scheme = if self.world.has_chain() { channel.scheme().name() } else { Terms::SHOWBACK };
         let terms = Terms {
             lease: channel.lease(),
             issued_at,
@@ -239,29 +317,36 @@ impl<S: Surroundings> Leases<S> {
             slice: offer.slice.clone(),
             devices: places.iter().map(|place| place.device(offer.slice.is_some())).collect(),
             evidence: offer.evidence,
-            count: order.request.count,
+            count: order.request.cards(),
             price_per_hour: order.tariff.price_per_hour,
             min_charge: order.tariff.min_charge,
             pay_to: self.host.pay_to,
-            scheme: Label::lossy(channel.scheme().name()),
+            scheme: Label::lossy(scheme),
             channel: channel.id(),
             request_sha256: order.request_sha256,
             limits: order.limits,
             startup_allowance_s: STARTUP_ALLOWANCE_S,
             keep_files_s: KEEP_FILES_S,
         };
-        let more = Additions::default().and(order.tenure.as_ref());
+        let more =
+            Additions::default().and(order.tenure.as_ref()).and(order.customer.tenant.as_ref());
         Ok(Signed::sign_with(&terms, more, &self.network, &self.identity)?.document())
     }
 }
 
 fn sold_out(order: &Order) -> ApiError {
     let slices = order.offer.slice.as_ref().map(|slice| format!("{slice} slices"));
+    let has_priority = order.customer.tenant.as_ref().is_some_and(|it| it.priority.is_some());
     let when = match order.tenure {
+        Some(Tenure::Reserved(_)) => " for some of that time",
+        _ if has_priority => ", and none gives way to your priority",
         None => "",
         Some(Tenure::Spot) => " at this bid",
-        Some(Tenure::Reserved(_)) => " for some of that time",
     };
+    if order.request.nodes > 1 {
+        let message = format!("this cluster has no {} such hosts free{when}", order.request.nodes);
+        return ApiError::conflict("sold_out", message);
+    }
     let what = slices.unwrap_or("cards".to_owned());
     ApiError::conflict("sold_out", format!("other leases have taken this host's {what}{when}"))
 }

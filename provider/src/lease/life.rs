@@ -47,7 +47,7 @@ pub(crate) enum Event {
     End(Outcome),
     /// Time passed while this daemon was serving.
     Tick { ms: u64 },
-    /// The daemon was away.
+    /// The daemon was away, or the job out of its sight.
     Restarted,
 }
 
@@ -211,8 +211,12 @@ impl Life {
         Some(Effect::Close)
     }
 
+    pub(crate) fn ran_ms(&self) -> u64 {
+        self.ran_ms.unwrap_or(0)
+    }
+
     fn metered_ms(&self) -> u64 {
-        self.waited_ms.saturating_sub(STARTUP_ALLOWANCE_S * 1000) + self.ran_ms.unwrap_or(0)
+        self.waited_ms.saturating_sub(STARTUP_ALLOWANCE_S * 1000) + self.ran_ms()
     }
 
     fn is_free(&self) -> bool {

@@ -7,7 +7,7 @@ use gpumart_node::http::ApiError;
 use gpumart_payments::{
     Answer, Authentic, ChainError, Channel, Entry, Holdings, Rejection, Transfer, x402::Scheme,
 };
-use gpumart_protocol::{B256, EndReason, Limits, Tariff, Usdc};
+use gpumart_protocol::{B256, EndReason, Limits, Tariff, Tenant, Usdc};
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
 use super::{
@@ -105,7 +105,7 @@ impl<S: Surroundings> Leases<S> {
     /// Opens a lease with its first payment. `request` is a digest of the route, body and payment.
     pub async fn open(
         self: &Arc<Self>,
-        order: Order,
+        mut order: Order,
         payment: Authentic,
         request: B256,
     ) -> Result<Answer, Refusal> {
@@ -117,7 +117,7 @@ impl<S: Surroundings> Leases<S> {
                 self.policy.check_payer(channel.payer())?;
                 check_length(scheme, seconds)?;
                 order.check_scheme(scheme)?;
-                self.check_room(&order)?;
+                self.check_room(&mut order, Some(channel.payer()))?;
                 let block = self.vet(&payment, channel, order.amount).await?;
                 (self.admit(order, channel.clone(), request)?, block)
             }
@@ -211,6 +211,7 @@ impl<S: Surroundings> Leases<S> {
 impl<S: Surroundings> Task<S> {
     pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<Answer, Refusal> {
         let taken = self.take(purchase).await;
+        self.count();
         // If only the ledger failed, the money has moved, and the same request may come again.
         let may_repeat =
             self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(Refusal::Other(_)));
@@ -241,6 +242,7 @@ impl<S: Surroundings> Task<S> {
         let block = match opens_after {
             Some(block) => block,
             None => {
+                self.allow(amount)?;
                 let mut channel = channel.clone();
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
@@ -262,6 +264,7 @@ impl<S: Surroundings> Task<S> {
 
         // The payment counts only once it is on disk.
         let mut paid = self.entry.clone();
+        paid.record.last_day.turn(paid.channel.signed(), leases.world.now());
         payment.credit(&mut paid.channel)?;
         let effect = paid.record.life.handle(Event::Paid { seconds });
         let header = leases.world.acknowledge(&paid.channel, amount, mined);
@@ -277,7 +280,9 @@ impl<S: Surroundings> Task<S> {
                 false
             });
             let what = self.terms.slice.as_ref().unwrap_or(&self.terms.gpu);
-            tracing::info!(lease = %id, "leased {} × {what} to {}", self.terms.count, payment.channel.payer());
+            let member = self.terms.addition().map(|it: Tenant| it.member.to_string());
+            let whom = member.unwrap_or_else(|| payment.channel.payer().to_string());
+            tracing::info!(lease = %id, "leased {} × {what} to {whom}", self.terms.count);
         }
         self.carry_out(effect);
         Ok(answer)

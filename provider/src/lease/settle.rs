@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use gpumart_payments::{ChainError, Channel, FINALITY_S, Holdings, Settlement};
 use gpumart_protocol::{
-    Additions, B256, Document, EndReason, MeanUtilization, Receipt, Signed, Terms, Usdc,
+    Additions, B256, BilledTo, Document, EndReason, MeanUtilization, Receipt, Signed, Terms, Usdc,
 };
 
 use super::{Job, Leases, Surroundings, task::Task};
@@ -79,10 +79,14 @@ impl<S: Surroundings> Task<S> {
         }
     }
 
-    async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {
+    /// Does what is left to do on the chain, and says what came of the lease's money.
+    async fn close(&mut self, mined: &mut Option<B256>) -> anyhow::Result<Settlement> {
         let leases = self.leases.clone();
         let (world, channel) = (&leases.world, &self.entry.channel);
         let charge = self.entry.record.life.charge(&self.terms.tariff());
+        if !world.has_chain() {
+            return Ok(Settlement::counted(charge.min(channel.signed())));
+        }
         let mut holdings = leases.restore(channel, world.holdings(channel).await?).await?;
         if let Some(close) = channel.close(charge, &holdings) {
             self.entry.settled = None;
@@ -93,9 +97,12 @@ impl<S: Surroundings> Task<S> {
         }
         ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
         let money = holdings.settlement();
-        let money = money
-            .with_context(|| format!("the token refuses the refund of {}", holdings.locked()))?;
+        money.with_context(|| format!("the token refuses the refund of {}", holdings.locked()))
+    }
 
+    async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {
+        let (money, leases) = (self.close(mined).await?, self.leases.clone());
+        let world = &leases.world;
         let mut settled = self.entry.clone();
         settled.observe(Some(money), world.now());
         let is_news = self.entry.settled.is_none_or(|old| old.money != money);
@@ -104,6 +111,7 @@ impl<S: Surroundings> Task<S> {
         }
         world.write(&settled, None).await?;
         self.entry = settled;
+        self.count();
         self.publish();
         if is_news {
             let (lease, seconds) = (self.terms.lease, self.entry.record.life.seconds());
@@ -149,6 +157,7 @@ impl<S: Surroundings> Task<S> {
         };
         let (mean, leases) = (record.usage.mean().map(MeanUtilization), &self.leases);
         let more = Additions::default().and(mean.as_ref()).and(self.job.units().as_ref());
+        let more = more.and(self.terms.addition().map(BilledTo).as_ref());
         Ok(Signed::sign_with(&receipt, more, &leases.network, &leases.identity)?.document())
     }
 }

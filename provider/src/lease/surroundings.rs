@@ -51,6 +51,10 @@ pub trait Surroundings: Send + Sync + 'static {
     /// What a paid request was answered.
     fn answer(&self, id: LeaseId, request: B256) -> impl Later<anyhow::Result<Option<Answer>>>;
 
+    /// Without a chain, a deposit counts once it is promised, and nothing is claimed or refunded.
+    fn has_chain(&self) -> bool {
+        true
+    }
     /// The time by which authorizations expire.
     fn chain_time(&self) -> impl Later<Result<u64, ChainError>>;
     /// What the chain holds for a channel.
@@ -96,6 +100,10 @@ pub trait Job: Clone + Send + Sync + 'static {
     fn launch(&self) -> io::Result<()>;
     /// Its running time if it has started, and its outcome once it is gone.
     fn observe(&self) -> (Option<u64>, Option<Outcome>);
+    /// Whether that time can stand still while the job runs, and then catch up.
+    fn can_leap(&self) -> bool {
+        false
+    }
     /// How busy its devices are now, in percent, if that is known.
     fn utilization(&self) -> Option<u8> {
         None

@@ -130,6 +130,13 @@ impl<S: Surroundings> Task<S> {
         if self.entry.record.life.has_worker() {
             let (ran_ms, outcome) = self.job.observe();
             if let Some(ms) = ran_ms {
+                // Its buyer has had no chance to pay for the time that a cluster did not show.
+                let life = &self.entry.record.life;
+                let leaps =
+                    self.job.can_leap() && ms > life.ran_ms() + LONGEST_TICK.as_millis() as u64;
+                if leaps && life.seconds() <= life.paid_seconds() {
+                    self.apply(Event::Restarted).await;
+                }
                 self.apply(Event::Ran { ms }).await;
             }
             match outcome {
@@ -173,6 +180,7 @@ impl<S: Surroundings> Task<S> {
             // Before the end is shown, so that whoever sees it can rent the hardware again.
             Some(Effect::Close) => {
                 self.leases.release(self.terms.lease);
+                self.count();
                 self.job.close();
                 Ok(())
             }

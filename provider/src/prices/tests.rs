@@ -47,6 +47,8 @@ fn a_fault_is_named() {
         ("price = 0", "above zero"),
         ("price = nan", "not an amount"),
         ("booking_percent = 26", "at most 25"),
+        ("[[pool]]\nnodes = 'fast'\nprice = 1", "KEY=VALUE"),
+        ("[[pool]]\nnodes = 'a!=b'\nprice = 1", "KEY=VALUE"),
         ("version = 2\nnew = 1", "version 2"),
         ("[[gpu]]\nmodel = 'L4'", "L4 has no price"),
         ("gpu = [{model = 'rtx4090', price = 1}, {model = 'RTX 4090', price = 2}]", "two entries"),

@@ -1,20 +1,42 @@
 //! What a lease has been promised, and which promises can stand together.
 
-use gpumart_protocol::{Sales, Tenure, Terms, Usdc};
+use gpumart_protocol::{Sales, Tenant, Tenure, Terms, Usdc};
 
 use crate::lease::STARTUP_ALLOWANCE_S;
 
 /// A spot lease does not start on hardware that is reserved from sooner than this.
 const LEAST_SPOT_S: u64 = 4 * Sales::NOTICE_S;
 
+/// What decides which spot lease gives way. A network has only one of the two kinds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    Bid(Usdc),
+    Priority(u8),
+}
+
+impl Rank {
+    /// Below any lease's.
+    pub(super) const NONE: Self = Self::Bid(Usdc::ZERO);
+
+    /// The least that pre-empts this. A step keeps a millionth from ending someone's job.
+    pub(super) fn next(self) -> Self {
+        match self {
+            Self::Bid(bid) => Self::Bid(bid.share(101, 100)),
+            Self::Priority(priority) => Self::Priority(priority.saturating_add(1)),
+        }
+    }
+}
+
 /// A claim on some hardware.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Claim {
-    /// For as long as nobody pays more than this bid.
-    Spot(Usdc),
+    /// For as long as nobody outranks it.
+    Spot(Rank),
     /// From now, for the free start-up time and the job's time limit.
     OnDemand {
         until: u64,
+        /// It displaces no spot lease of a higher one.
+        priority: u8,
     },
     Reserved {
         from: u64,
@@ -23,20 +45,41 @@ pub(crate) enum Claim {
 }
 
 impl Claim {
-    pub(crate) fn new(tenure: Option<Tenure>, price: Usdc, job_seconds: u64, now: u64) -> Self {
+    pub(crate) fn new(
+        (tenure, tenant): (Option<Tenure>, Option<&Tenant>),
+        price: Usdc,
+        job_seconds: u64,
+        now: u64,
+    ) -> Self {
+        let priority = tenant.and_then(|tenant| tenant.priority);
+        let until = now + STARTUP_ALLOWANCE_S + job_seconds;
         match tenure {
-            None => Self::on_demand(job_seconds, now),
-            Some(Tenure::Spot) => Self::Spot(price),
+            None => Self::OnDemand { until, priority: priority.unwrap_or(u8::MAX) },
+            Some(Tenure::Spot) => Self::Spot(priority.map_or(Rank::Bid(price), Rank::Priority)),
             Some(Tenure::Reserved(time)) => Self::Reserved { from: time.start, until: time.end() },
         }
     }
 
     pub(crate) fn on_demand(job_seconds: u64, now: u64) -> Self {
-        Self::OnDemand { until: now + STARTUP_ALLOWANCE_S + job_seconds }
+        Self::new((None, None), Usdc::ZERO, job_seconds, now)
     }
 
     pub(crate) fn of(terms: &gpumart_protocol::Signed<Terms>) -> Self {
-        Self::new(terms.addition(), terms.price_per_hour, terms.limits.seconds, terms.issued_at)
+        let (tenure, tenant) = (terms.addition(), terms.addition());
+        Self::new(
+            (tenure, tenant.as_ref()),
+            terms.price_per_hour,
+            terms.limits.seconds,
+            terms.issued_at,
+        )
+    }
+
+    /// From when and until when it may have its hardware.
+    pub(crate) fn time(self) -> (u64, u64) {
+        match self {
+            Self::Spot(_) => (0, u64::MAX),
+            Self::OnDemand { until, .. } | Self::Reserved { until, .. } => (self.from(), until),
+        }
     }
 
     /// When it needs its hardware.
@@ -44,36 +87,29 @@ impl Claim {
         if let Self::Reserved { from, .. } = self { from } else { 0 }
     }
 
-    pub(super) fn bid(self) -> Option<Usdc> {
-        if let Self::Spot(bid) = self { Some(bid) } else { None }
+    pub(super) fn rank(self) -> Option<Rank> {
+        if let Self::Spot(rank) = self { Some(rank) } else { None }
     }
 
     /// Whether this claim, which has been granted, keeps a new one off its hardware.
     pub(super) fn blocks(self, new: Self, now: u64) -> bool {
         match (self, new) {
-            (Self::Spot(held), Self::Spot(bid)) => bid < outbid(held),
+            (Self::Spot(held), Self::Spot(rank)) => rank < held.next(),
+            (Self::Spot(held), Self::OnDemand { priority, .. }) => held > Rank::Priority(priority),
             (Self::Spot(_), _) => false,
             (_, Self::Spot(_)) => self.from() <= now + LEAST_SPOT_S,
-            (
-                Self::OnDemand { until } | Self::Reserved { until, .. },
-                Self::OnDemand { until: new_until } | Self::Reserved { until: new_until, .. },
-            ) => self.from() < new_until && new.from() < until.max(now + 1),
+            _ => self.from() < new.time().1 && new.from() < self.time().1.max(now + 1),
         }
     }
 
     /// Whether this claim must now give way to one that waits for its hardware.
     pub(super) fn yields_to(self, waiting: Self, now: u64) -> bool {
         match (self, waiting) {
-            (Self::Spot(held), Self::Spot(bid)) => bid > held,
+            (Self::Spot(held), Self::Spot(rank)) => rank > held,
             (Self::Spot(_), _) => waiting.from() <= now + Sales::NOTICE_S,
             // It was slow to start, and has outrun its promised time.
             (Self::OnDemand { .. }, Self::Reserved { from, .. }) => from <= now,
             _ => false,
         }
     }
-}
-
-/// The least bid that pre-empts one. A step keeps a millionth from ending someone's job.
-pub(super) fn outbid(bid: Usdc) -> Usdc {
-    bid.share(101, 100)
 }

@@ -1,32 +1,43 @@
 //! What a card or a slice is offered as.
 
-use gpumart_protocol::{Label, Offer, OfferId, PeerKey, Score, ScoreBasis, Usdc};
+use gpumart_protocol::{Evidence, Label, Offer, OfferId, PeerKey, Score, ScoreBasis, Usdc};
 
 use crate::inventory::{Card, Inventory, Profile, Resources};
 
-/// The name of a daemon's one host.
+/// The name of a daemon's own host.
 pub(crate) const HOST_NAME: &str = "main";
 
-/// What an operator says of a whole card.
+/// What holds of each whole card of a host.
 pub(crate) struct Description<'a> {
     pub(crate) provider: PeerKey,
+    pub(crate) host: Label,
     pub(crate) declared: &'a [Score],
+    pub(crate) evidence: Evidence,
+    /// What goes with one card.
     pub(crate) resources: Resources,
+    /// A card's compute slices, where its profiles do not show that.
+    pub(crate) compute: u32,
 }
 
-impl Description<'_> {
+impl<'a> Description<'a> {
+    /// Of the daemon's own host, whose `resources` its cards share.
+    pub(crate) fn own(
+        provider: PeerKey,
+        declared: &'a [Score],
+        inventory: &Inventory,
+        resources: Resources,
+    ) -> Self {
+        let (host, evidence) = (Label::lossy(HOST_NAME), inventory.evidence);
+        let resources = resources.share(1, inventory.cards.len() as u64);
+        Self { provider, host, declared, evidence, resources, compute: 1 }
+    }
+
     /// A slice has its share of the card's compute in scores and the host's resources. Gives that
     /// share too, for the price that is still to be set.
-    pub(crate) fn offer(
-        &self,
-        inventory: &Inventory,
-        card: &Card,
-        profile: Option<&Profile>,
-    ) -> (Offer, (u64, u64)) {
-        let whole = u64::from(card.profiles.iter().map(|p| p.compute).max().unwrap_or(1));
-        let parts = u64::from(profile.map_or(1, |profile| profile.compute));
+    pub(crate) fn offer(&self, card: &Card, profile: Option<&Profile>) -> (Offer, (u64, u64)) {
+        let whole = card.profiles.iter().map(|it| it.compute.max(self.compute)).max().unwrap_or(1);
+        let (parts, whole) = (u64::from(profile.map_or(1, |it| it.compute)), u64::from(whole));
         let share = |of_card: u64| (of_card.saturating_mul(parts) / whole).max(1);
-        let host_share = |of_host: u64| share(of_host / inventory.cards.len() as u64);
 
         let name = Label::lossy("tflops");
         let data_sheet =
@@ -39,19 +50,19 @@ impl Description<'_> {
         let vram_mib = profile.map_or(card.vram_mib, |profile| profile.vram_mib);
         let shape = format!("{}/{}/{vram_mib}", card.model, slice.as_deref().unwrap_or_default());
         let offer = Offer {
-            id: OfferId::derive(self.provider, HOST_NAME, &shape),
+            id: OfferId::derive(self.provider, &self.host, &shape),
             vendor: Label::lossy("nvidia"),
             gpu: card.model.clone(),
             slice,
             vram_mib,
             available: 0,
-            cpu_millis: host_share(self.resources.cpu_millis) as u32,
-            ram_mib: host_share(self.resources.ram_mib),
-            disk_mib: host_share(self.resources.disk_mib),
+            cpu_millis: share(self.resources.cpu_millis) as u32,
+            ram_mib: share(self.resources.ram_mib),
+            disk_mib: share(self.resources.disk_mib),
             interconnect: None,
             scores: scores.map(|score| Score { millis: share(score.millis), ..score }).collect(),
             price_per_hour: Usdc::MAX,
-            evidence: inventory.evidence,
+            evidence: self.evidence,
         };
         (offer, (parts, whole))
     }

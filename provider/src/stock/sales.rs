@@ -1,17 +1,54 @@
-//! What the stock offers beyond leases on demand.
+//! What the stock offers of each host: on demand, as spot, and by reservation.
 
-use gpumart_protocol::{Gap, Offer, Sales, SpotOffer, Usdc};
+use gpumart_protocol::{Gap, Label, Offer, OfferDetails, Sales, SpotOffer, Usdc};
 
-use super::{Claim, Shape, Stock, claim::outbid};
+use super::{Claim, Rank, Shape, Software, Stock};
 use crate::lease::STARTUP_ALLOWANCE_S;
 
 /// Of the bids that would pre-empt something, an announcement lists the lowest few and the highest.
 const MAX_TIERS: usize = 4;
 
+/// All that the stock adds to a host's announcement.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Wares {
+    /// What can start now on demand, if need be after a spot lease's notice.
+    pub(crate) offers: Vec<Offer>,
+    pub(crate) sales: Sales,
+    /// What holds of every card behind each offer.
+    pub(crate) details: OfferDetails,
+    pub(crate) software: Software,
+}
+
 impl Stock {
-    pub(crate) fn sales(&self, now: u64) -> Sales {
+    pub(crate) fn wares(&self, host: &Label, now: u64) -> Wares {
+        let Some(shelf) = self.hosts.get(host) else { return Wares::default() };
+        let shapes = if self.objection().is_none() { &shelf.shapes[..] } else { &[] };
+        let list =
+            |it: &Shape| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
+        Wares {
+            offers: shapes.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
+            sales: self.sales(shapes, now),
+            details: OfferDetails(
+                shapes.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
+            ),
+            software: shelf.software.clone(),
+        }
+    }
+
+    /// What all of its hosts offer on demand.
+    pub(crate) fn offers(&self, now: u64) -> Vec<Offer> {
+        self.hosts().flat_map(|host| self.wares(host, now).offers).collect()
+    }
+
+    fn list(&self, shape: &Shape, claim: Claim, price_per_hour: Usdc, now: u64) -> Offer {
+        let open = self.open(shape, claim, None, now);
+        let interconnect = self.interconnect(&open).filter(|_| shape.offer.slice.is_none());
+        Offer { available: open.len() as u32, interconnect, price_per_hour, ..shape.offer.clone() }
+    }
+
+    fn sales(&self, shapes: &[Shape], now: u64) -> Sales {
         let mut sales = Sales::default();
-        for shape in self.shapes.iter().filter(|_| self.objection().is_none()) {
+        for shape in shapes {
             sales.spot.extend(self.tiers(shape, now));
             sales.gaps.extend(self.gap(shape, now));
             // No claim that has been granted reaches this far.
@@ -19,17 +56,19 @@ impl Stock {
             let reserved = shape.rates.reserved.map(|price| self.list(shape, some_day, price, now));
             sales.reserved.extend(reserved.filter(|offer| offer.available > 0));
         }
-        sales.booking_percent = if sales.reserved.is_empty() { 0 } else { self.booking_percent };
+        sales.booking_percent = if sales.reserved.is_empty() { 0 } else { self.booking_percent() };
         sales
     }
 
     fn tiers(&self, shape: &Shape, now: u64) -> Vec<SpotOffer> {
         let Some(floor) = shape.rates.spot else { return Vec::new() };
-        let bids = self.spot_bids().into_iter().map(|bid| outbid(bid).max(floor));
+        let least = if self.is_by_priority { Rank::Priority(0) } else { Rank::Bid(floor) };
+        let ranks = self.spot_ranks(shape).into_iter().map(|rank| rank.next().max(least));
         let mut tiers: Vec<SpotOffer> = Vec::new();
-        for bid in [floor].into_iter().chain(bids) {
-            let offer = self.list(shape, Claim::Spot(bid), bid, now);
-            let unused = self.open(shape, Claim::Spot(bid), Some(Usdc::ZERO), now).len() as u32;
+        for rank in [least].into_iter().chain(ranks) {
+            let price = if let Rank::Bid(bid) = rank { bid } else { floor };
+            let offer = self.list(shape, Claim::Spot(rank), price, now);
+            let unused = self.open(shape, Claim::Spot(rank), Some(Rank::NONE), now).len() as u32;
             // So that what needs no pre-emption can be asked for alone.
             if tiers.is_empty() && (1..offer.available).contains(&unused) {
                 let offer = Offer { available: unused, ..offer.clone() };

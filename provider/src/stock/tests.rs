@@ -1,30 +1,36 @@
-use gpumart_protocol::{B256, Identity};
+use gpumart_protocol::{B256, Identity, Sales, Usdc};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::inventory::Resources;
+use crate::inventory::{Inventory, Resources};
 
 fn stock(cards: &str, mig: bool) -> Stock {
     let inventory = Inventory::simulated(&[cards.parse().unwrap()], mig).unwrap();
-    let description = Description {
-        provider: Identity::from_seed(&[1; 32]).key(),
-        declared: &[],
-        resources: Resources { cpu_millis: 14_000, ram_mib: 70_000, disk_mib: 700_000 },
-    };
+    let resources = Resources { cpu_millis: 14_000, ram_mib: 70_000, disk_mib: 700_000 };
+    let description =
+        Description::own(Identity::from_seed(&[1; 32]).key(), &[], &inventory, resources);
     let mut stock = Stock::new(&inventory, &description);
     let [price, spot, reserved] = ["2.10", "0.70", "1.40"].map(|price| price.parse().ok());
     stock.reprice(&Rates { price, spot, reserved }.into()).unwrap();
     stock
 }
 
-const ANY_TIME: Claim = Claim::OnDemand { until: u64::MAX };
+const ANY_TIME: Claim = Claim::OnDemand { until: u64::MAX, priority: 0 };
+
+fn nth(stock: &Stock, index: usize) -> Offer {
+    stock.shapes().nth(index).unwrap().offer.clone()
+}
+
+fn sales(stock: &Stock) -> Sales {
+    stock.wares(&Label::lossy(HOST_NAME), 0).sales
+}
 
 fn lease(number: u8) -> LeaseId {
     LeaseId::of_channel(B256::repeat_byte(number))
 }
 
 fn take(stock: &mut Stock, number: u8, slice: &str) -> bool {
-    let shape = stock.shapes.iter().find(|shape| shape.offer.slice.as_deref() == Some(slice));
+    let shape = stock.shapes().find(|shape| shape.offer.slice.as_deref() == Some(slice));
     stock.take(lease(number), (shape.unwrap().offer.id, 1), ANY_TIME, 0).is_some()
 }
 
@@ -84,7 +90,7 @@ fn whole_cards_are_taken_all_or_none() {
 }
 
 fn spot(bid: &str) -> Claim {
-    Claim::Spot(bid.parse().unwrap())
+    Claim::Spot(Rank::Bid(bid.parse().unwrap()))
 }
 
 fn reserved(from: u64, until: u64) -> Claim {
@@ -93,7 +99,7 @@ fn reserved(from: u64, until: u64) -> Claim {
 
 /// Takes one of the first shape at time 0, pays, and says whether it has to wait.
 fn claim(stock: &mut Stock, number: u8, claim: Claim) -> Option<bool> {
-    let grant = stock.take(lease(number), (stock.shapes[0].offer.id, 1), claim, 0)?;
+    let grant = stock.take(lease(number), (nth(stock, 0).id, 1), claim, 0)?;
     stock.note_paid(lease(number));
     Some(grant.waits)
 }
@@ -108,20 +114,33 @@ fn the_lowest_spot_bid_gives_way_and_only_to_a_lease_that_has_paid() {
     let tier = |it: &gpumart_protocol::SpotOffer| {
         format!("{} at {}, {} taken", it.offer.available, it.offer.price_per_hour, it.preempts)
     };
-    let tiers = Vec::from_iter(stock.sales(0).spot.iter().map(tier));
+    let tiers = Vec::from_iter(sales(stock).spot.iter().map(tier));
     assert_eq!(tiers, ["1 at 0.70, 0 taken", "2 at 0.808, 1 taken", "3 at 1.01, 2 taken"]);
     assert_eq!(on_offer(stock), ["3 × H100 SXM 80GB at 2.10"]);
 
     assert_eq!(claim(stock, 3, ANY_TIME), Some(false));
     assert_eq!(claim(stock, 4, spot("0.807")), None);
     let yields = |stock: &Stock| [1, 2].map(|number| stock.must_yield(lease(number), 0));
-    assert!(stock.take(lease(4), (stock.shapes[0].offer.id, 1), spot("2"), 0).unwrap().waits);
+    assert!(stock.take(lease(4), (nth(stock, 0).id, 1), spot("2"), 0).unwrap().waits);
     assert_eq!(yields(stock), [false, false]);
     stock.note_paid(lease(4));
     assert_eq!(yields(stock), [false, true]);
     assert!(!stock.occupy(lease(4), 0));
     stock.release(lease(2));
     assert!(stock.occupy(lease(4), 0));
+}
+
+#[test]
+fn by_priority_a_spot_lease_gives_way_to_a_higher_one_or_to_an_equal_on_demand() {
+    let stock = &mut stock("H100", false);
+    stock.is_by_priority = true;
+    let (spot, firm) =
+        (|it| Claim::Spot(Rank::Priority(it)), |priority| Claim::OnDemand { until: 9, priority });
+    assert_eq!(claim(stock, 1, spot(50)), Some(false));
+    let [tier] = &sales(stock).spot[..] else { panic!() };
+    assert_eq!((tier.offer.price_per_hour.to_string(), tier.preempts), ("0.70".to_owned(), 1));
+    let fits = |it| stock.has_room((tier.offer.id, 1).into(), it, 0);
+    assert_eq!([spot(50), spot(51), firm(49), firm(50)].map(fits), [false, true, false, true]);
 }
 
 #[test]
@@ -134,7 +153,7 @@ fn a_reservation_overlaps_no_other_and_no_promised_time() {
     assert_eq!([999, 1000].map(|now| stock.must_yield(lease(1), now)), [false, true]);
 
     [1, 7].into_iter().for_each(|number| _ = stock.release(lease(number)));
-    assert_eq!(stock.sales(0).gaps[0].until, 4400);
+    assert_eq!(sales(stock).gaps[0].until, 4400);
     assert_eq!([4340, 4341].map(|now| stock.offers(now).len()), [1, 0]);
     assert_eq!(claim(stock, 8, Claim::on_demand(4401, 0)), None);
     assert_eq!(claim(stock, 9, spot("0.70")), Some(false));
@@ -154,7 +173,7 @@ proptest! {
         let mut compute = BTreeMap::new();
         for (number, shape) in steps {
             stock.release(lease(number));
-            let offer = stock.shapes[shape].offer.clone();
+            let offer = nth(&stock, shape);
             let is_listed = stock.offers(0).iter().any(|it| it.id == offer.id);
             prop_assert_eq!(stock.take(lease(number), (offer.id, 1), ANY_TIME, 0).is_some(), is_listed);
             compute.insert(lease(number), offer.slice.unwrap()[..1].parse::<u32>().unwrap());
@@ -178,15 +197,15 @@ proptest! {
             let now = u64::from(number) * 100;
             let claim = match kind {
                 0 => Claim::on_demand(length, now),
-                1 => Claim::Spot(Usdc::from_micros(length * 1000)),
+                1 => Claim::Spot(Rank::Bid(Usdc::from_micros(length * 1000))),
                 _ => reserved(now + lead, now + lead + length),
             };
-            stock.take(lease(number), (stock.shapes[shape].offer.id, 1), claim, now);
+            stock.take(lease(number), (nth(&stock, shape).id, 1), claim, now);
             stock.note_paid(lease(number));
 
             let is_over = |id: &LeaseId| match stock.grants[id].claim {
                 Claim::Spot(_) => stock.must_yield(*id, now),
-                Claim::OnDemand { until } | Claim::Reserved { until, .. } => until <= now,
+                Claim::OnDemand { until, .. } | Claim::Reserved { until, .. } => until <= now,
             };
             let (over, left): (Vec<_>, Vec<_>) = stock.grants.keys().copied().partition(is_over);
             over.into_iter().for_each(|id| _ = stock.release(id));

@@ -74,6 +74,12 @@ pub(crate) struct Uploads {
     pub(crate) under_way: BTreeMap<WorkPath, (u64, CancellationToken)>,
 }
 
+impl Uploads {
+    pub(crate) fn of_container() -> Self {
+        Self { bounds: Some(Bounds::CONTAINER), ..Self::default() }
+    }
+}
+
 impl WorkDir {
     /// Follows no link, and stops just past the bounds. What vanishes meanwhile is passed over. A
     /// sparse file counts at its full length, which is what a download of it would take.

@@ -1,7 +1,7 @@
 //! Running a job as a container, from the pull to its exit code.
 
-mod door;
-mod running;
+pub(super) mod door;
+pub(super) mod running;
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +12,8 @@ use std::{
 };
 
 use anyhow::Context;
-use gpumart_protocol::{EndReason, Job};
+use bollard::models::ImageConfig;
+use gpumart_protocol::{EndReason, Job, Label};
 use tokio::{runtime, time::sleep};
 
 use self::{
@@ -21,7 +22,7 @@ use self::{
 };
 use super::{WATCH_EVERY, Worker};
 use crate::{
-    container::{Engine, Plan, Pulled, is_nvidias, is_withheld},
+    container::{Engine, Plan, is_nvidias, is_withheld},
     job::{JobFolder, Outcome, Site, Spec},
     link::{self, Request},
     workdir,
@@ -36,7 +37,7 @@ const CLEAR_RETRY: Duration = Duration::from_secs(2);
 const IMAGES_FAULTS: [&str; 3] = ["unable to find user", "unable to find group", "not a directory"];
 
 /// The whole cause goes to the worker's log. The buyer gets its start, without this host's paths.
-fn failed(error: anyhow::Error) -> Outcome {
+pub(super) fn failed(error: anyhow::Error) -> Outcome {
     eprintln!("{error:#}");
     let words = error.to_string();
     let is_images = IMAGES_FAULTS.iter().any(|fault| words.contains(fault));
@@ -47,18 +48,18 @@ fn failed(error: anyhow::Error) -> Outcome {
     Outcome::because(reason, &format!("cannot start the container: {}", words.join(" ")))
 }
 
-pub(super) fn run(worker: &Worker, spec: &Spec, site: Site) -> Outcome {
+pub(super) fn run(job: impl Future<Output = Result<Outcome, Outcome>>) -> Outcome {
     let runtime = match runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return failed(error.into()),
     };
-    let outcome = runtime.block_on(start(worker, spec, site)).unwrap_or_else(|outcome| outcome);
+    let outcome = runtime.block_on(job).unwrap_or_else(|outcome| outcome);
     // A measure that is under way must not keep the meter running.
     runtime.shutdown_background();
     outcome
 }
 
-async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outcome> {
+pub(super) async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outcome> {
     let (job, folder, name) = (&spec.job, &worker.folder, worker.folder.name());
     let setup = site.containers.zip(job.image.as_ref()).context("this host runs none any more");
     let (setup, image) = setup.map_err(failed)?;
@@ -76,7 +77,7 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
     let (image, ()) = (image?, network.map_err(failed)?);
     engine.trim_images().await;
     worker.progress().pull = None;
-    let (command, cwd) = invocation(job, &image)?;
+    let (command, cwd) = invocation(job, &image.config)?;
 
     let plan = Plan {
         name: &name,
@@ -96,13 +97,13 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
         return Err(EndReason::Stopped.into());
     }
     worker.start();
-    let (has_command, env) = (!command.is_empty(), environment(spec, &image));
+    let (has_command, env) = (
+        !command.is_empty(),
+        environment(job, image.config.env.as_deref(), &spec.hardware.devices),
+    );
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
         Ok(Ok(())) => {}
-        Ok(Err(why)) => {
-            let outcome = Outcome::because(EndReason::BadProgram, &why);
-            return Err(Outcome { exit_code: Some(NOT_FOUND), ..outcome });
-        }
+        Ok(Err(why)) => return Err(not_found(&why)),
         Err(_) => return Err(lost(worker, &container).await),
     }
     let running = Running { worker, job, container: &container };
@@ -117,8 +118,10 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
             }
         };
         let rest = async {
-            let (idle, serve) =
-                (door.watch_idle(worker, job, &container), door.serve(&container.link));
+            let (idle, serve) = (
+                door.watch_idle(worker, job, async || container.cpu_time().await),
+                door.serve(|| Some(container.link.clone())),
+            );
             tokio::join!(running.measure(), idle, serve);
         };
         tokio::select! {
@@ -132,15 +135,21 @@ async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Outcome, Outc
     })
 }
 
-async fn told_to_stop(worker: &Worker) {
+pub(super) fn not_found(why: &str) -> Outcome {
+    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::because(EndReason::BadProgram, why) }
+}
+
+pub(super) async fn told_to_stop(worker: &Worker) {
     while worker.stopping.get().is_none() {
         sleep(WATCH_EVERY).await;
     }
 }
 
 /// The words and the folder to start in, by Docker's rules for an image's entry point.
-fn invocation(job: &Job, image: &Pulled) -> Result<(Vec<String>, PathBuf), Outcome> {
-    let config = &image.config;
+pub(super) fn invocation(
+    job: &Job,
+    config: &ImageConfig,
+) -> Result<(Vec<String>, PathBuf), Outcome> {
     let is_buyers = !(job.command.is_empty() && job.args.is_empty());
     let [entry, default] =
         [&config.entrypoint, &config.cmd].map(|it| it.as_deref().unwrap_or_default());
@@ -162,11 +171,15 @@ fn invocation(job: &Job, image: &Pulled) -> Result<(Vec<String>, PathBuf), Outco
 }
 
 /// What the job has on top of its first process's environment.
-fn environment(spec: &Spec, image: &Pulled) -> BTreeMap<String, String> {
-    let of_image = image.config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+pub(super) fn environment(
+    job: &Job,
+    of_image: Option<&[String]>,
+    devices: &[Label],
+) -> BTreeMap<String, String> {
+    let of_image = of_image.into_iter().flatten().filter_map(|pair| pair.split_once('='));
     let withheld = of_image.filter(|(name, _)| is_withheld(name));
-    let own = super::environment(&spec.job).map(|(name, value)| (&**name, &**value));
-    let devices = crate::job::device_list(&spec.hardware.devices);
+    let own = super::environment(job).map(|(name, value)| (&**name, &**value));
+    let devices = crate::job::device_list(devices);
     let all = withheld.chain(own).chain([("GPUMART_DEVICES", &*devices)]);
     all.filter(|(name, _)| !is_nvidias(name))
         .map(|(name, value)| (name.into(), value.into()))
@@ -176,12 +189,16 @@ fn environment(spec: &Spec, image: &Pulled) -> BTreeMap<String, String> {
 /// Removes a job's container, however long its engine is away: until then its device is not free.
 pub(super) fn clear(folder: &JobFolder) -> anyhow::Result<()> {
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    let (setup, mut last_fault) = (folder.site().containers, String::new());
-    while let Some(setup) = setup.clone() {
+    let (site, mut last_fault) = (folder.site(), String::new());
+    loop {
         let cleared = runtime.block_on(async {
-            let engine = Engine::connect(setup).await?;
-            engine.remove(&folder.name()).await?;
-            engine.trim_images().await;
+            if let Some(chosen) = site.cluster.clone() {
+                super::pods::clear(folder, chosen).await?;
+            } else if let Some(setup) = site.containers.clone() {
+                let engine = Engine::connect(setup).await?;
+                engine.remove(&folder.name()).await?;
+                engine.trim_images().await;
+            }
             anyhow::Ok(())
         });
         match cleared.map_err(|error| format!("{error:#}")) {
@@ -194,6 +211,7 @@ pub(super) fn clear(folder: &JobFolder) -> anyhow::Result<()> {
             _ => break,
         }
     }
+    runtime.shutdown_background();
     let _ = fs::remove_dir_all(folder.0.join("kit"));
     let _ = [folder.door(), folder.container()].map(fs::remove_file);
     Ok(())

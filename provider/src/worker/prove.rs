@@ -6,12 +6,12 @@ use std::{
     thread,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use gpumart_attest::challenge::{Cpu, Device, Prover, Reply, Request};
 use gpumart_protocol::PeerKey;
 
 use super::{confine, cuda::Gpu, exit_at_once};
-use crate::job::JobFolder;
+use crate::{cluster::manifest::Seat, job::JobFolder};
 
 /// The picks for 64 cards.
 const MAX_REQUEST_BYTES: u64 = 128 * 1024;
@@ -34,6 +34,8 @@ pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     if hardware.is_simulated() {
         confine::yield_to_daemon();
         serve(provider, &requests, Ok(hardware.devices.iter().map(|_| Cpu::default()).collect()))
+    } else if !Seat::all(&hardware).is_empty() {
+        serve::<Cpu>(provider, &requests, Err(anyhow!("a cluster's cards take no challenges")))
     } else {
         serve(provider, &requests, Gpu::open(&hardware.cuda_devices()))
     }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io,
+    io::{self, Seek, SeekFrom},
     os::fd::OwnedFd,
     pin::Pin,
     sync::Arc,
@@ -25,8 +25,9 @@ use crate::job::JobFolder;
 const INPUT_POLL: Duration = Duration::from_millis(10);
 
 /// Standard input, which waits at the end of what has arrived until the buyer says that is all.
-pub(super) fn input(folder: &JobFolder) -> io::Result<OwnedFd> {
+pub(super) fn input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> {
     let (mut arrived, end) = (File::open(folder.stdin())?, folder.stdin_end());
+    arrived.seek(SeekFrom::Start(offset))?;
     let (reader, mut writer) = io::pipe()?;
     thread::spawn(move || {
         loop {

@@ -77,7 +77,7 @@ fn sandbox(
     cuda: Cuda,
 ) -> wasmtime::Result<Store<Guest>> {
     let mut wasi = WasiCtx::builder();
-    wasi.stdin(InputFile::new(stdio::input(&worker.folder)?.into()))
+    wasi.stdin(InputFile::new(stdio::input(&worker.folder, 0)?.into()))
         .stdout(stdio::Output(worker.clone(), Stream::Stdout))
         .stderr(stdio::Output(worker.clone(), Stream::Stderr))
         .arg("job")

@@ -131,7 +131,7 @@ fn skypilot_and_akash_files_run_as_they_are() {
         ["code", "mounted", "mounted", "hello", "me", "/work", "2"]
     );
     assert!(exit.stderr.contains("ignored    `resources.infra` on line 7"), "{}", exit.stderr);
-    market.write("task.yaml", format!("num_nodes: 2\n{task}"));
+    market.write("task.yaml", format!("num_nodes: 17\n{task}"));
     market.call("buyer", "run task.yaml").assert_refused(125, "line 1: `num_nodes`");
 
     let sdl = json!({

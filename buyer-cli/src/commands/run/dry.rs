@@ -11,7 +11,7 @@ impl Run {
     /// Prints the job, and uses no network.
     pub fn show(&self, home: &Home, json: bool) -> anyhow::Result<()> {
         let reading = self.read()?;
-        let (job, file, search) = (&reading.job, &reading.file, self.search(&reading)?);
+        let (job, file, search) = (&reading.job, &reading.file, self.search(&reading, false)?);
         let mut gpus: Vec<String> = match self.flags.selection.names_hardware() {
             true => self.flags.selection.model().into_iter().collect(),
             false => file.gpus.iter().filter_map(|gpu| gpu.model.clone()).collect(),
@@ -30,6 +30,7 @@ impl Run {
             return print_json(&json!({
                 "gpus": gpus,
                 "count": search.demands[0].count,
+                "nodes": reading.nodes,
                 "image": job.image,
                 "unsupported": unsupported,
                 "notes": file.notes,
@@ -62,6 +63,9 @@ impl Run {
                 demand.limit.map(|limit| format!(", at {limit} or less")).unwrap_or_default();
             rows.push((head, format!("{} × {}{limit}", demand.count, demand.query)));
         }
+        rows.extend(
+            (reading.nodes > 1).then(|| ("hosts", format!("{}, each with that", reading.nodes))),
+        );
         rows.push(
             job.image
                 .as_ref()

@@ -5,7 +5,7 @@ use std::{cell::Cell, time::Duration};
 use anyhow::{Context as _, bail, ensure};
 use gpumart_node::clock;
 use gpumart_protocol::{
-    PeerKey, Usdc,
+    Job, PeerKey, Right, Usdc,
     api::{LeaseState, TakeWork},
 };
 use tokio::time::{Instant, sleep, sleep_until};
@@ -63,7 +63,10 @@ pub(super) struct Prepared(Reading, Search, Scan, Wish, Ports);
 impl Run {
     pub(super) async fn prepare(&self, context: &Context) -> anyhow::Result<Prepared> {
         let reading = self.read()?;
-        let (search, scan) = (self.search(&reading)?, self.scan(&reading, &context.home)?);
+        let (search, scan) = (
+            self.search(&reading, context.network.is_chainless())?,
+            self.scan(&reading, &context.home)?,
+        );
         let (wish, ports) = (self.wish(&reading, &scan)?, self.listen(&reading).await?);
         let remarks = reading.file.notes.iter().map(Note::row).chain(scan.remarks());
         remarks.for_each(|remark| note(&facts([remark])));
@@ -77,6 +80,7 @@ impl<'a> Errand<'a> {
         buyer: &'a Buyer,
         Prepared(reading, search, scan, mut wish, ports): Prepared,
     ) -> anyhow::Result<Self> {
+        buyer.network().members()?.map(|members| members.check_own(Right::Lease)).transpose()?;
         check_name_is_free(buyer, &wish).await?;
         let earlier = match &run.flags.files.resume {
             Some(wanted) => Some(find_earlier(buyer, wanted, &mut wish).await?),
@@ -139,9 +143,7 @@ impl<'a> Errand<'a> {
     async fn try_now(&mut self, at: Option<PeerKey>) -> anyhow::Result<anyhow::Result<Rented>> {
         let (buyer, provider) = (self.buyer, self.earlier.as_ref().map(|it| it.0).or(at));
         let address = buyer.wallet.address();
-        let (answers, free) = tokio::join!(self.search.ask(buyer, provider), async {
-            anyhow::Ok(buyer.chain().await?.balance(address).await?)
-        });
+        let (answers, free) = tokio::join!(self.search.ask(buyer, provider), buyer.free());
         // Once a bid stands, a node or a chain that is away for a moment does not end it.
         let has_begun = self.wait.is_some() && self.interrupts.is_some();
         let (answers, free) = match (answers, free) {
@@ -243,7 +245,15 @@ impl<'a> Errand<'a> {
         });
         let offline = (self.wish.job.image.is_some() && !host.internet && !flags.container.offline)
             .then(|| ("note", "this host gives its jobs no internet; see --internet".to_owned()));
-        for risk in [prepaid, booked, leaves, cut, stays, offline].into_iter().flatten() {
+        let is_pod = host.runtimes.iter().any(|runtime| **runtime == *Job::KUBERNETES);
+        let unprivileged = is_pod.then(|| ("note", "on this host, a job is not root".to_owned()));
+        let capped = rented.is_capped.then(|| {
+            ("note", format!("a quota gives the job {} s at most; see --for", plan.job_seconds))
+        });
+        for risk in [prepaid, booked, leaves, cut, capped, stays, offline, unprivileged]
+            .into_iter()
+            .flatten()
+        {
             self.stages.end();
             note(&facts([risk]));
         }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-use gpumart_protocol::{Image, Label, Level, Usdc, WorkPath, parse_mib};
+use gpumart_protocol::{Image, Label, Level, Usdc, WorkPath, api::CreateLease, parse_mib};
 
 use crate::commands::{parse_duration, parse_label, parse_moment, selection::Selection};
 
@@ -105,6 +105,10 @@ pub(super) struct ContainerFlags {
     /// Such as pytorch/pytorch
     #[arg(long, value_name = "REF")]
     pub(super) image: Option<Image>,
+    /// Run it on this many hosts of one cluster, each with the cards of --gpu
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(CreateLease::MAX_NODES)))]
+    pub(super) nodes: Option<u32>,
     /// Run this in place of the image's entry point
     #[arg(long, value_name = "PROGRAM")]
     pub(super) entrypoint: Option<String>,

@@ -39,6 +39,8 @@ pub(super) struct Reading {
     /// Empty if there is none.
     pub(super) file: JobFile,
     pub(super) needs_internet: bool,
+    /// How many hosts.
+    pub(super) nodes: u32,
     /// Variables that the file names, and leaves for the command line to fill.
     pub(super) missing: Vec<String>,
     /// One that is too large for the request.
@@ -112,7 +114,9 @@ impl Run {
         }
         job.validate()?;
         let needs_internet = container.internet || (path.is_some() && !container.offline);
-        Ok(Reading { job, runtime, file, needs_internet, missing, program: large })
+        let nodes = container.nodes.or(file.nodes).unwrap_or(1);
+        ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
+        Ok(Reading { job, runtime, file, needs_internet, nodes, missing, program: large })
     }
 
     /// Lists the uploads. Keys and earlier outputs are never among a container's.
@@ -202,6 +206,7 @@ impl Run {
             upload_bytes: (is_held || flags.verify.is_some()).then(|| scan.bytes()),
             bid: flags.market.bid,
             window: self.window(&reading.job),
+            nodes: reading.nodes,
         })
     }
 }

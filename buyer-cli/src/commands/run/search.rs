@@ -1,10 +1,12 @@
 //! From what a job needs to the offers that have it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{bail, ensure};
 use futures::future::try_join_all;
 use gpumart_market::{Demand, Listing, Query};
 use gpumart_node::{ask, clock};
-use gpumart_protocol::{Level, PeerKey, Usdc};
+use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 
 use super::{Run, prepare::Reading};
 use crate::{
@@ -30,15 +32,21 @@ pub(super) struct Search {
     bid: Option<Usdc>,
     /// What each asks for beyond what the buyer typed.
     runtime: &'static str,
+    nodes: u32,
 }
 
 impl Run {
-    pub(super) fn search(&self, reading: &Reading) -> anyhow::Result<Search> {
+    /// `by_priority` says whether that decides pre-emption, and not a bid.
+    pub(super) fn search(&self, reading: &Reading, by_priority: bool) -> anyhow::Result<Search> {
         let (flags, file) = (&self.flags, &reading.file);
         let query = flags.query.as_deref().unwrap_or_default();
         ensure!(
             !query.parse::<Query>()?.tests_type(),
             "`type` is for `offers`: rent with --spot, --bid or --start"
+        );
+        ensure!(
+            !by_priority || flags.market.bid.is_none(),
+            "on this network your priority decides pre-emption, and no bid: use --spot"
         );
         let mut demands = Vec::new();
         if flags.selection.names_hardware() || file.gpus.is_empty() {
@@ -76,7 +84,7 @@ impl Run {
                 Some(bid) if flags.selection.spot => more.push(format!("price<={bid}")),
                 Some(bid) => more.push(format!("{SPOT} price<={bid}")),
                 // Two jobs that each bid just enough would push each other off in turn.
-                None if flags.selection.spot => more.push("preempts=0".to_owned()),
+                None if flags.selection.spot && !by_priority => more.push("preempts=0".to_owned()),
                 None => more.extend(window.map(|_| "type=reserved".to_owned())),
             }
             demand.query.and(more.join(" ").parse()?);
@@ -84,8 +92,9 @@ impl Run {
             demand.seconds = stay_s.or(reading.job.limits.seconds).unwrap_or(LEAST_STAY_S);
             demand.preferences.spread = spread;
             let of_file = file.max_hourly.filter(|_| demand.per.is_none());
-            demand.limit =
-                demand.limit.or(of_file.map(|all| Usdc::from_micros(all.micros() / cards)));
+            let each =
+                |all: Usdc| Usdc::from_micros(all.micros() / cards / u64::from(reading.nodes));
+            demand.limit = demand.limit.or(of_file.map(each));
             if let Some(bid) = flags.market.bid {
                 ensure!(
                     demand.limit.is_none_or(|limit| demand.per.is_none() && bid <= limit)
@@ -98,7 +107,8 @@ impl Run {
             demands,
             ordered: file.ordered,
             bid: flags.market.bid,
-            runtime: reading.runtime,
+            runtime: if reading.nodes > 1 { Job::KUBERNETES } else { reading.runtime },
+            nodes: reading.nodes,
         })
     }
 }
@@ -118,6 +128,7 @@ pub(super) struct Answers {
     /// As the buyer put them, for explaining a miss.
     shown: Vec<Demand>,
     found: Vec<ask::Found>,
+    nodes: u32,
 }
 
 impl Search {
@@ -142,7 +153,11 @@ impl Search {
         provider: Option<PeerKey>,
     ) -> anyhow::Result<Answers> {
         let asked = self.asked(provider)?;
-        let most = if self.bid.is_some() { MATCHES_FOR_A_BID } else { MATCHES };
+        let most = match (self.nodes, self.bid) {
+            (2.., _) => ask::MAX_OFFERS,
+            (_, Some(_)) => MATCHES_FOR_A_BID,
+            (_, None) => MATCHES,
+        };
         let found = try_join_all(asked.iter().map(|it| buyer.visitor.look(it, most))).await?;
         Ok(Answers {
             asked,
@@ -150,6 +165,7 @@ impl Search {
             bid: self.bid,
             shown: self.demands.clone(),
             found,
+            nodes: self.nodes,
         })
     }
 }
@@ -180,9 +196,35 @@ impl Answers {
                 "a verifier that you trust has flagged each offer that matches: {flag}\n  see `gpumart offers`"
             );
         }
+        if self.nodes > 1 {
+            keep_clusters(&mut all, self.nodes)?;
+        }
         if !self.ordered && self.found.len() > 1 {
             all.sort_by_key(|(listing, demand)| demand.lease_rank(listing, self.bid));
         }
         Ok(all.into_iter().map(|(listing, demand)| (listing, demand.count)).collect())
     }
+}
+
+/// Keeps the first few matches of each provider that has room for all `nodes` on hosts of one kind
+/// and price. It chooses the other hosts itself.
+fn keep_clusters(all: &mut Vec<(Listing<'_>, &Demand)>, nodes: u32) -> anyhow::Result<()> {
+    const TRIES: u32 = 2;
+    let kind = |(Listing { announcement, offer, .. }, demand): &(Listing<'_>, &Demand)| {
+        (announcement.signer(), offer.gpu.clone(), offer.price_per_hour, demand.count)
+    };
+    let (mut hosts, mut kept) = (BTreeMap::<_, u32>::new(), BTreeMap::<_, u32>::new());
+    all.retain(|(listing, _)| listing.offer.slice.is_none());
+    all.iter()
+        .for_each(|it| *hosts.entry(kind(it)).or_default() += it.0.offer.available / it.1.count);
+    all.retain(|it| {
+        let place = kept.entry(kind(it)).and_modify(|place| *place += 1).or_default();
+        hosts[&kind(it)] >= nodes && *place < TRIES
+    });
+    let most = hosts.values().max().unwrap_or(&0);
+    ensure!(
+        !all.is_empty(),
+        "no cluster has whole cards free for {nodes} such nodes: the most is {most}"
+    );
+    Ok(())
 }

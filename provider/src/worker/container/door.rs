@@ -12,7 +12,6 @@ use gpumart_protocol::{EndReason, Job};
 use tokio::{net::UnixListener, time::sleep};
 
 use crate::{
-    container::Container,
     job::{JobFolder, Outcome},
     link::{self, Link, MAX_STREAMS, Reply},
     socket,
@@ -23,20 +22,20 @@ use crate::{
 const BUSY_SHARE: u32 = 50;
 const LONGEST_IDLE_CHECK: Duration = Duration::from_secs(15);
 
-pub(super) struct Door {
+pub(crate) struct Door {
     listener: UnixListener,
     open: Cell<usize>,
     last_used: Cell<Instant>,
 }
 
 impl Door {
-    pub(super) fn open(folder: &JobFolder) -> io::Result<Self> {
+    pub(crate) fn open(folder: &JobFolder) -> io::Result<Self> {
         let listener = socket::listen(&folder.door())?;
         Ok(Self { listener, open: Cell::new(0), last_used: Cell::new(Instant::now()) })
     }
 
     /// Joins each connection to a stream of its own. What they say is between the two ends.
-    pub(super) async fn serve(&self, link: &Link) {
+    pub(crate) async fn serve(&self, link: impl Fn() -> Option<Link>) {
         let connections = accepted(|context| self.listener.poll_accept(context));
         let serve = async |mut connection| {
             if self.open.get() >= MAX_STREAMS {
@@ -45,7 +44,9 @@ impl Door {
                 return drop(link::send(&mut connection, &full).await);
             }
             self.open.update(|open| open + 1);
-            if let Ok(stream) = link.open().await {
+            if let Some(link) = link()
+                && let Ok(stream) = link.open().await
+            {
                 let _ = tunnel::join(connection, stream).await;
             }
             self.open.update(|open| open - 1);
@@ -55,7 +56,12 @@ impl Door {
     }
 
     /// Stops a job that has had no connection, no transfer and no work for its `idle_seconds`.
-    pub(super) async fn watch_idle(&self, worker: &Worker, job: &Job, container: &Container<'_>) {
+    pub(in crate::worker) async fn watch_idle(
+        &self,
+        worker: &Worker,
+        job: &Job,
+        cpu_time: impl AsyncFn() -> Option<Duration>,
+    ) {
         let Some(allowed) = job.idle_seconds.map(Duration::from_secs) else { return };
         let (pause, mut used) = ((allowed / 4).min(LONGEST_IDLE_CHECK), None);
         let since_transfer =
@@ -64,7 +70,7 @@ impl Door {
             || since_transfer().is_some_and(|it| it < allowed)
         {
             sleep(pause).await;
-            let (before, now) = (used, container.cpu_time().await);
+            let (before, now) = (used, cpu_time().await);
             used = now;
             // What cannot be measured counts as work.
             let rests = now

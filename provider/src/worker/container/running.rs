@@ -2,6 +2,7 @@
 
 use std::{
     future::pending,
+    io,
     sync::atomic::Ordering,
     time::{Duration, Instant},
 };
@@ -9,16 +10,16 @@ use std::{
 use futures::StreamExt;
 use gpumart_node::http::tunnel::{read_packet, write_packet};
 use gpumart_protocol::{
-    EndReason, Job,
+    EndReason, Job, Limits,
     exec::{MAX_PACKET_BYTES, Packet},
 };
-use tokio::{net::unix::pipe, time::sleep};
+use tokio::{io::AsyncWrite, net::unix::pipe, time::sleep};
 use tokio_util::io::ReaderStream;
 
 use super::told_to_stop;
 use crate::{
     container::Container,
-    job::Outcome,
+    job::{JobFolder, Outcome},
     link::{self, Request},
     worker::{Worker, stdio},
 };
@@ -27,8 +28,8 @@ use crate::{
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
-fn out_of_memory(worker: &Worker, exit_code: Option<i32>) -> Outcome {
-    let limit = worker.limits.memory_mib;
+pub(crate) fn out_of_memory(limits: &Limits, exit_code: Option<i32>) -> Outcome {
+    let limit = limits.memory_mib;
     let detail = format!("the job was killed for using more than its {limit} MiB of memory");
     Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
 }
@@ -36,9 +37,25 @@ fn out_of_memory(worker: &Worker, exit_code: Option<i32>) -> Outcome {
 /// Why a container's first process is gone.
 pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
     match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
-        Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(worker, None),
+        Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(&worker.limits, None),
         _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
     }
+}
+
+/// Sends the job's standard input from an offset on, and then its end.
+pub(crate) async fn feed(
+    folder: &JobFolder,
+    offset: u64,
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
+    let input = pipe::Receiver::from_owned_fd(stdio::input(folder, offset)?)?;
+    let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
+    while let Some(chunk) = chunks.next().await {
+        for piece in chunk?.chunks(MAX_PACKET_BYTES) {
+            write_packet(to, &Packet::Input(piece.into())).await?;
+        }
+    }
+    write_packet(to, &Packet::Input(Vec::new())).await
 }
 
 pub(super) struct Running<'a> {
@@ -75,16 +92,7 @@ impl Running<'_> {
     /// Feeds the command and logs it. `None` if its stream ends and the job does not.
     async fn follow(&self, stream: link::Stream, on_exit: impl Fn()) -> Option<Outcome> {
         let (mut from, mut to) = tokio::io::split(stream);
-        let feed = async {
-            let input = pipe::Receiver::from_owned_fd(stdio::input(&self.worker.folder)?)?;
-            let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
-            while let Some(chunk) = chunks.next().await {
-                for piece in chunk?.chunks(MAX_PACKET_BYTES) {
-                    write_packet(&mut to, &Packet::Input(piece.into())).await?;
-                }
-            }
-            write_packet(&mut to, &Packet::Input(Vec::new())).await
-        };
+        let feed = feed(&self.worker.folder, 0, &mut to);
         let log = async {
             loop {
                 match read_packet(&mut from).await.ok()? {
@@ -109,7 +117,7 @@ impl Running<'_> {
         if code != 0 {
             let kills = self.container.link.call::<u64>(&Request::MemoryKills);
             if let Ok(Ok(1..)) = tokio::time::timeout(STATE_TIMEOUT, kills).await {
-                return out_of_memory(self.worker, Some(code));
+                return out_of_memory(&self.worker.limits, Some(code));
             }
             // A write past the limit on one file's size kills its writer.
             let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;

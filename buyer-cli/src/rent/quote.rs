@@ -1,0 +1,160 @@
+//! From a match to its quote. Nothing here costs money.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use axum::http::Method;
+use gpumart_market::{LeaseType, Listing};
+use gpumart_node::{Contact, clock, http::ApiError};
+use gpumart_payments::{
+    Channel,
+    x402::{self, Header, PaymentRequired},
+};
+use gpumart_protocol::{
+    B256, Job, Limits, MIB, RequestedLimits, Tariff, Tenure, Usdc, api::CreateLease,
+};
+
+use super::Wish;
+use crate::{
+    budget::Plan,
+    buyer::Buyer,
+    client::{Client, within},
+};
+
+const QUOTE_TIMEOUT: Duration = Duration::from_secs(25);
+/// What a job that must end before a reservation leaves for its quote and its payment.
+const PAYING_S: u64 = 30;
+
+/// A match whose provider has quoted what its offer says. Nothing is signed yet.
+pub(super) struct Quoted<'a> {
+    pub(super) listing: Listing<'a>,
+    pub(super) plan: Plan,
+    pub(super) tenure: Option<Tenure>,
+    pub(super) limits: Limits,
+    pub(super) body: Vec<u8>,
+    pub(super) channel: Channel,
+    pub(super) is_capped: bool,
+}
+
+pub(super) fn price(listing: Listing<'_>, wish: &Wish) -> Usdc {
+    let bid = wish.bid.filter(|_| listing.sale.lease_type == LeaseType::Spot);
+    bid.unwrap_or(listing.offer.price_per_hour)
+}
+
+/// What may be spent, and the longest job that the provider has said it allows.
+type Means = (Usdc, Option<u64>);
+
+fn plan(
+    listing: Listing<'_>,
+    count: u32,
+    wish: &Wish,
+    (budget, most_s): Means,
+) -> anyhow::Result<Plan> {
+    let listed = listing.offer.tariff(listing.host(), count.saturating_mul(wish.nodes));
+    let tariff = Tariff { price_per_hour: price(listing, wish), ..listed };
+    if listing.sale.lease_type == LeaseType::Reserved {
+        let window = wish.window.context("a reservation needs --start and --for")?;
+        let tariff = window.tariff(tariff, listing.sale.booking_percent);
+        return Plan::reserve(tariff, budget, window).with_context(|| {
+            let cost = tariff.charge(window.seconds);
+            format!("--budget has {budget} USDC, and the reserved time comes to {cost}")
+        });
+    }
+    let free_s = listing.reserved_from(count).map(|it| it.saturating_sub(clock::now() + PAYING_S));
+    let wanted_s = wish.job.limits.seconds.or(most_s.or(free_s).map(|seconds| seconds.max(1)));
+    Plan::new(tariff, budget, wanted_s, wish.prepay_s).with_context(|| {
+        let (least, what) = match wish.prepay_s {
+            0 => (tariff.charge(1), "the least charge is"),
+            seconds => (tariff.charge(seconds), "--prepay comes to"),
+        };
+        format!("--budget has {budget} USDC, and {what} {least}")
+    })
+}
+
+type Order = (CreateLease, Plan, Limits);
+
+/// What to ask a provider for. This fails only for reasons of our own.
+pub(super) fn order(
+    listing: Listing<'_>,
+    count: u32,
+    wish: &Wish,
+    means: Means,
+) -> anyhow::Result<Order> {
+    let (offer, plan) = (listing.offer, plan(listing, count, wish, means)?);
+    let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
+    let job = Job { limits, ..wish.job.clone() };
+    let limits = job.grant(offer, count)?;
+    let (upload_mib, disk_mib) = (wish.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
+    ensure!(
+        upload_mib <= disk_mib,
+        "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
+    );
+
+    let request = CreateLease {
+        offer: offer.id,
+        seconds: plan.first_seconds,
+        job,
+        count,
+        nodes: wish.nodes,
+        hold: wish.upload_bytes.is_some(),
+        bid: (listing.sale.lease_type == LeaseType::Spot).then_some(plan.tariff.price_per_hour),
+        reserve: plan.starts_at.and(wish.window),
+    };
+    Ok((request, plan, limits))
+}
+
+fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> Client {
+    Client::of_provider(&buyer.visitor.peer, announcement.signer(), Contact::of(announcement))
+}
+
+/// Any answer will do.
+pub(super) async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result<()> {
+    let client = client(buyer, listing);
+    within(QUOTE_TIMEOUT, client.send(client.request(Method::GET, ""), ().into())).await.map(drop)
+}
+
+/// A job with no time limit of its own is cut to what a quota allows.
+pub(super) async fn fitted_quote<'a>(
+    buyer: &Buyer,
+    (listing, wish): (Listing<'a>, &Wish),
+    order: Order,
+    shorter: impl Fn(u64) -> anyhow::Result<Order>,
+) -> anyhow::Result<Quoted<'a>> {
+    let (asked_s, quoted) = (order.1.job_seconds, quote(buyer, listing, order).await);
+    let refusal = quoted.as_ref().err().and_then(anyhow::Error::downcast_ref::<ApiError>);
+    match refusal.and_then(|refusal| refusal.most_seconds) {
+        Some(most_s) if most_s < asked_s && wish.job.limits.seconds.is_none() => {
+            Ok(Quoted { is_capped: true, ..quote(buyer, listing, shorter(most_s)?).await? })
+        }
+        _ => quoted,
+    }
+}
+
+async fn quote<'a>(
+    buyer: &Buyer,
+    listing: Listing<'a>,
+    (request, plan, limits): Order,
+) -> anyhow::Result<Quoted<'a>> {
+    let tenure = request.bid.map(|_| Tenure::Spot).or(request.reserve.map(Tenure::Reserved));
+    let body = serde_json::to_vec(&request)?;
+    let client = client(buyer, listing);
+    let asking = client
+        .request(Method::POST, "")
+        .header(CreateLease::PAYER_HEADER, buyer.wallet.address().to_string());
+    let asking = client.send(asking, body.clone().into());
+    let answer = within(QUOTE_TIMEOUT, asking).await?;
+    let Some(header) = answer.headers().get(x402::PAYMENT_REQUIRED) else {
+        ApiError::check(answer).await?;
+        bail!("the provider gave no quote");
+    };
+    let quote =
+        PaymentRequired::decode(header.as_bytes()).map_err(|why| anyhow!("bad quote: {why}"))?;
+
+    let channel = buyer.wallet.open(
+        &quote,
+        listing.host().pay_to,
+        plan.first_payment(),
+        B256::new(rand::random()),
+    )?;
+    Ok(Quoted { listing, plan, tenure, limits, body, channel, is_capped: false })
+}

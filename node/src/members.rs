@@ -1,0 +1,113 @@
+//! A private network's members: checking what they show, and showing what this home has.
+//!
+//! `papers` is the home's own membership and the owner's side of it, `revoked` the revocations that
+//! it has heard of, and `spread` how those travel.
+
+mod papers;
+mod revoked;
+pub(crate) mod spread;
+
+use std::{
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use axum::http::StatusCode;
+use gpumart_protocol::{Credential, Label, Membership, PeerKey, Right, Signed};
+
+pub use self::papers::Invitation;
+use self::revoked::Revoked;
+use crate::{
+    Home,
+    clock::{self, now},
+    http::ApiError,
+};
+
+/// A member whose credential has been checked. It may lapse at any time after.
+#[derive(Debug, Clone)]
+pub struct Member {
+    /// What the owner has signed.
+    pub membership: Membership,
+    /// When the credential expires.
+    until: u64,
+}
+
+/// One home's view of one private network.
+#[derive(Debug)]
+pub struct Members {
+    network: Label,
+    owner: PeerKey,
+    folder: PathBuf,
+    revoked: Mutex<Revoked>,
+}
+
+impl PartialEq for Members {
+    fn eq(&self, other: &Self) -> bool {
+        self.folder == other.folder
+    }
+}
+
+impl Eq for Members {}
+
+fn refusal(code: &str, message: String) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, code, message)
+}
+
+impl Members {
+    pub(crate) fn open(home: &Home, network: &Label, owner: PeerKey) -> anyhow::Result<Self> {
+        let folder = papers::folder(home, network, owner)?;
+        let revoked = Revoked::load(folder.join("revoked"), network, owner)?.into();
+        Ok(Self { network: network.clone(), owner, folder, revoked })
+    }
+
+    fn revoked(&self) -> MutexGuard<'_, Revoked> {
+        self.revoked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn stranger(&self, why: &str) -> ApiError {
+        let message = format!("network {} is private, and {why}", self.network);
+        ApiError::new(StatusCode::UNAUTHORIZED, "not_a_member", message)
+    }
+
+    /// Checks a credential that came on a connection of `holder`, or with none, in a header.
+    pub(crate) fn admit(&self, shown: &[u8], holder: Option<PeerKey>) -> Result<Member, ApiError> {
+        let unread = |_| self.stranger("what was shown is no membership of it");
+        let credential = Signed::<Credential>::open(shown, &self.network).map_err(unread)?;
+        let membership =
+            Signed::<Membership>::open(&credential.membership, &self.network).map_err(unread)?;
+        if membership.signer() != self.owner {
+            return Err(self.stranger("its owner did not sign this membership"));
+        }
+        if credential.signer() != membership.key || credential.holder != holder {
+            return Err(self.stranger("this membership is somebody else's"));
+        }
+        let member =
+            Member { membership: Membership::clone(&membership), until: credential.expires_at };
+        self.check(&member, Right::Read).map(|()| member)
+    }
+
+    /// Checks that a member still is one, and has a right.
+    pub(crate) fn check(&self, member: &Member, right: Right) -> Result<(), ApiError> {
+        let Membership { name, role, expires_at, issued_ms, .. } = &member.membership;
+        if self.is_revoked(name, *issued_ms) {
+            Err(refusal("membership_revoked", format!("the membership of {name} is revoked")))
+        } else if now() >= member.until.min(*expires_at) {
+            let what = if now() >= *expires_at { "membership" } else { "token" };
+            let when = clock::text(member.until.min(*expires_at));
+            Err(refusal("membership_expired", format!("the {what} of {name} expired at {when}")))
+        } else if !role.may(right) {
+            let message = format!("{name} has the role {role}, which may not {right}");
+            Err(refusal("role_refused", message))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether the memberships that a name had at this time have been revoked.
+    pub fn is_revoked(&self, name: &Label, at_ms: u64) -> bool {
+        self.revoked().latest_ms(name) >= Some(at_ms)
+    }
+}
+
+#[cfg(test)]
+mod tests;

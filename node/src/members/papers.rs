@@ -1,0 +1,190 @@
+//! A home's own membership, and for the owner's home, giving and revoking those of others.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use gpumart_payments::{Secret, write_private};
+use gpumart_protocol::{
+    Credential, Identity, Label, MemberRole, Membership, PeerKey, Revocation, Right, Signed,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Members, revoked::Log};
+use crate::{Home, Network, clock::now_ms, read_text};
+
+const VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 128 * 1024;
+const OWNER_KEY: &str = "owner.key";
+const MEMBERSHIP: &str = "membership.toml";
+/// Under this name, the owner's home is an admin with no invitation.
+const OWNER_NAME: &str = "owner";
+
+pub(super) fn folder(home: &Home, network: &Label, owner: PeerKey) -> anyhow::Result<PathBuf> {
+    let hash = blake3::hash(&[&owner.bytes()[..], network.as_bytes()].concat());
+    home.folder(&format!("members/{}", &hash.to_hex()[..16]))
+}
+
+/// All that a new member needs. It holds the member's key, so it has no `Debug`.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Invitation {
+    version: i64,
+    key: String,
+    membership: String,
+    /// The network that it is to.
+    pub network: Network,
+}
+
+impl Invitation {
+    /// Reads and checks a file that [`save`](Self::save) wrote.
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            // A parser's own message could quote the key.
+            let other = || anyhow!("it is not a file that `gpumart network invite` wrote");
+            let table: toml::Table =
+                read_text(path, MAX_FILE_BYTES)?.parse().map_err(|_| other())?;
+            let version = table.get("version").and_then(|it| it.as_integer()).ok_or_else(other)?;
+            ensure!(version == VERSION, "its version, {version}, needs a newer gpumart");
+            let invitation: Self = table.try_into().map_err(|_| other())?;
+            invitation.network.validate()?;
+            invitation.open().map(|_| invitation)
+        };
+        read().with_context(|| format!("cannot read the invitation {}", path.display()))
+    }
+
+    /// Writes a new file that only its owner can read.
+    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
+        write_private(path, toml::to_string_pretty(self)?.as_bytes())
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn open(&self) -> anyhow::Result<(Identity, Signed<Membership>)> {
+        let key = Secret::from_hex(self.key.trim()).context("its key is damaged")?;
+        let membership =
+            Signed::<Membership>::open_base64(self.membership.trim(), &self.network.id)
+                .context("its membership is damaged")?;
+        let identity = Identity::from_seed(key.bytes());
+        ensure!(Some(membership.signer()) == self.network.owner, "the owner has not signed it");
+        ensure!(identity.key() == membership.key, "its key is not its member's");
+        Ok((identity, membership))
+    }
+
+    /// Makes it this home's membership, in place of any earlier one.
+    pub fn accept(&self, home: &Home) -> anyhow::Result<Membership> {
+        let (_, membership) = self.open()?;
+        let members = Members::open(home, &self.network.id, membership.signer())?;
+        let member = super::Member { membership: Membership::clone(&membership), until: u64::MAX };
+        members.check(&member, Right::Read)?;
+        let draft = members.folder.join(format!("{:016x}.draft", rand::random::<u64>()));
+        self.save(&draft)?;
+        fs::rename(draft, members.folder.join(MEMBERSHIP))?;
+        Ok(member.membership)
+    }
+}
+
+impl Members {
+    /// Makes the key of a new network's owner, in `home`.
+    pub fn found(home: &Home, network: &Label) -> anyhow::Result<PeerKey> {
+        let key = Secret::random();
+        let owner = Identity::from_seed(key.bytes()).key();
+        key.store(&folder(home, network, owner)?.join(OWNER_KEY))?;
+        Ok(owner)
+    }
+
+    /// Where the owner's home has its key.
+    pub fn owner_key_file(&self) -> PathBuf {
+        self.folder.join(OWNER_KEY)
+    }
+
+    fn owner_key(&self) -> anyhow::Result<Identity> {
+        let (path, network) = (self.owner_key_file(), &self.network);
+        ensure!(path.exists(), "only the owner of {network} can do that, and this is not its home");
+        Ok(Identity::from_seed(Secret::load_or_create(&path)?.bytes()))
+    }
+
+    /// Read each time, so that a daemon takes up a renewal.
+    fn own(&self) -> anyhow::Result<(Identity, Signed<Membership>)> {
+        let file = self.folder.join(MEMBERSHIP);
+        if file.exists() {
+            return Invitation::load(&file)?.open();
+        }
+        let Ok(owner) = self.owner_key() else {
+            bail!(
+                "{}\n  ask its owner for an invitation, and run `gpumart network join FILE`",
+                self.stranger("this home is not a member")
+            );
+        };
+        let issued_ms = now_ms();
+        let membership = Membership {
+            name: Label::lossy(OWNER_NAME),
+            key: self.owner,
+            role: MemberRole::Admin,
+            team: None,
+            priority: Membership::MAX_PRIORITY,
+            issued_ms,
+            expires_at: issued_ms / 1000 + Membership::MAX_LIFE_S,
+        };
+        Signed::sign(&membership, &self.network, &owner).map(|it| (owner, it)).map_err(Into::into)
+    }
+
+    /// This home's word that `holder` acts for it, or with none, that whoever bears this does. It
+    /// lasts no longer than the membership.
+    pub fn credential(
+        &self,
+        holder: Option<PeerKey>,
+        until: u64,
+    ) -> anyhow::Result<Signed<Credential>> {
+        let (key, membership) = self.own()?;
+        let expires_at = until.min(membership.expires_at);
+        let credential = Credential { membership: membership.bytes().into(), holder, expires_at };
+        Ok(Signed::sign(&credential, &self.network, &key)?)
+    }
+
+    /// Checks that this home has a right, as far as it has heard.
+    pub fn check_own(&self, right: Right) -> anyhow::Result<Membership> {
+        let member = self.admit(self.credential(None, u64::MAX)?.bytes(), None)?;
+        self.check(&member, right)?;
+        Ok(member.membership)
+    }
+
+    /// Signs a membership for a new key. `fill` is given that key.
+    pub fn invite(
+        &self,
+        network: &Network,
+        fill: impl FnOnce(PeerKey) -> Membership,
+    ) -> anyhow::Result<(Invitation, Membership)> {
+        let (owner, key) = (self.owner_key()?, Secret::random());
+        let mut membership = fill(Identity::from_seed(key.bytes()).key());
+        ensure!(*membership.name != *OWNER_NAME, "the name `{OWNER_NAME}` is taken");
+        // A clock that has gone back must not make it void from the start.
+        let after_ms = self.revoked().latest_ms(&membership.name).map_or(0, |ms| ms + 1);
+        membership.issued_ms = membership.issued_ms.max(after_ms);
+        let signed = Signed::sign(&membership, &self.network, &owner)?;
+        Log(self.folder.join("issued")).append(&signed)?;
+        let invitation = Invitation {
+            version: VERSION,
+            key: key.to_hex().to_string(),
+            membership: signed.base64(),
+            network: network.clone(),
+        };
+        Ok((invitation, membership))
+    }
+
+    /// All that the owner has issued from this home, oldest first.
+    pub fn issued(&self) -> anyhow::Result<Vec<Signed<Membership>>> {
+        self.owner_key()?;
+        Log(self.folder.join("issued")).read(&self.network)
+    }
+
+    /// Voids each membership of a name so far. Only this home knows, until that is spread.
+    pub fn revoke(&self, name: &Label) -> anyhow::Result<()> {
+        ensure!(**name != *OWNER_NAME, "the owner cannot be revoked");
+        let issued = self.issued()?.into_iter().filter(|it| it.name == *name);
+        let issued_ms = issued.map(|it| it.issued_ms).fold(now_ms(), u64::max);
+        let revocation = Revocation { name: name.clone(), issued_ms };
+        self.revoked().add(Signed::sign(&revocation, &self.network, &self.owner_key()?)?)
+    }
+}

@@ -1,0 +1,99 @@
+//! The revocations that a home has heard of, and the file that keeps them.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{Label, Membership, Message, PeerKey, Revocation, Signed};
+
+use crate::clock::now;
+
+pub(super) const MAX_REVOKED: usize = 4096;
+
+/// A file of the owner's signed messages, one to a line. It only grows, so several processes can
+/// share it, and a line that a crash has cut costs no other.
+#[derive(Debug)]
+pub(super) struct Log(pub(super) PathBuf);
+
+impl Log {
+    pub(super) fn read<T: Message>(&self, network: &Label) -> anyhow::Result<Vec<Signed<T>>> {
+        let bytes = match fs::read(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.with_context(|| format!("cannot read {}", self.0.display()))?,
+        };
+        let text = String::from_utf8_lossy(&bytes);
+        Ok(text.lines().filter_map(|line| Signed::open_base64(line, network).ok()).collect())
+    }
+
+    pub(super) fn append<T: Message>(&self, message: &Signed<T>) -> anyhow::Result<()> {
+        let append = || {
+            let mut file = File::options().append(true).create(true).open(&self.0)?;
+            file.write_all(format!("\n{}", message.base64()).as_bytes())?;
+            file.sync_all()
+        };
+        append().with_context(|| format!("cannot write {}", self.0.display()))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Revoked {
+    log: Log,
+    owner: PeerKey,
+    /// Each name's latest.
+    all: BTreeMap<Label, Signed<Revocation>>,
+}
+
+impl Revoked {
+    pub(super) fn load(path: PathBuf, network: &Label, owner: PeerKey) -> anyhow::Result<Self> {
+        let mut revoked = Self { log: Log(path), owner, all: BTreeMap::new() };
+        for revocation in revoked.log.read(network)? {
+            if revoked.is_news(&revocation) {
+                revoked.all.insert(revocation.name.clone(), revocation);
+            }
+        }
+        Ok(revoked)
+    }
+
+    pub(super) fn latest_ms(&self, name: &Label) -> Option<u64> {
+        self.all.get(name).map(|revocation| revocation.issued_ms)
+    }
+
+    fn is_news(&self, it: &Signed<Revocation>) -> bool {
+        it.signer() == self.owner && matters(it) && self.latest_ms(&it.name) < Some(it.issued_ms)
+    }
+
+    /// It holds at once, even if the disk refuses it.
+    pub(super) fn add(&mut self, revocation: Signed<Revocation>) -> anyhow::Result<()> {
+        if !self.is_news(&revocation) {
+            return Ok(());
+        }
+        self.all.retain(|_, held| matters(held));
+        ensure!(
+            self.all.len() < MAX_REVOKED || self.all.contains_key(&revocation.name),
+            "a network has at most {MAX_REVOKED} revoked names in a year"
+        );
+        let written = self.log.append(&revocation);
+        self.all.insert(revocation.name.clone(), revocation);
+        written
+    }
+
+    pub(super) fn list(&self) -> impl Iterator<Item = &Signed<Revocation>> {
+        self.all.values().filter(|revocation| matters(revocation))
+    }
+
+    /// The same wherever the list is.
+    pub(super) fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        self.list().for_each(|revocation| _ = hasher.update(revocation.bytes()));
+        hasher.finalize().to_string()
+    }
+}
+
+/// Whether a membership that it voids could still be current.
+fn matters(revocation: &Revocation) -> bool {
+    revocation.issued_ms / 1000 + Membership::MAX_LIFE_S >= now()
+}

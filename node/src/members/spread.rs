@@ -1,0 +1,98 @@
+//! How revocations travel: two peers compare digests, and trade their lists if those differ.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{Json, Router, body::Body, extract::State, http::Method, routing::post};
+use futures::future::join_all;
+use gpumart_protocol::Signed;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::{Members, revoked::MAX_REVOKED};
+use crate::{
+    Contact, Peer,
+    http::{ApiError, read_body},
+    nodes,
+};
+
+pub(crate) const ROUTE: &str = "/v1/revocations";
+const EVERY: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_NODES: usize = 8;
+/// A revocation with the longest names, in base64.
+const MAX_ITEM_BYTES: usize = 512;
+
+#[derive(Serialize, Deserialize)]
+struct List {
+    digest: String,
+    #[serde(default)]
+    items: Vec<String>,
+}
+
+impl Members {
+    fn list(&self, with_items: bool) -> List {
+        let revoked = self.revoked();
+        let items = revoked.list().filter(|_| with_items).map(Signed::base64).collect();
+        List { digest: revoked.digest(), items }
+    }
+
+    /// Says whether the lists still differ.
+    async fn take(self: &Arc<Self>, theirs: List) -> bool {
+        let this = self.clone();
+        let take = move || {
+            let items = theirs.items.iter().take(MAX_REVOKED);
+            for it in items.filter_map(|text| Signed::open_base64(text, &this.network).ok()) {
+                if let Err(error) = this.revoked().add(it) {
+                    tracing::error!("a revocation is not kept: {error:#}");
+                }
+            }
+            this.revoked().digest() != theirs.digest
+        };
+        tokio::task::spawn_blocking(take).await.unwrap_or(true)
+    }
+
+    async fn trade(self: &Arc<Self>, peer: &Peer, node: &Contact) -> anyhow::Result<()> {
+        for with_items in [false, true] {
+            let ours = serde_json::to_vec(&self.list(with_items))?;
+            if !self.take(nodes::ask_one(peer, node, Method::POST, ROUTE, &ours).await?).await {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("node {} has not taken the revocations", node.peer)
+    }
+}
+
+pub(crate) fn router(members: Arc<Members>) -> Router {
+    Router::new().route(ROUTE, post(answer)).with_state(members)
+}
+
+async fn answer(State(members): State<Arc<Members>>, body: Body) -> Result<Json<List>, ApiError> {
+    let theirs = serde_json::from_slice(&read_body(body, MAX_REVOKED * MAX_ITEM_BYTES).await?);
+    let theirs = theirs.map_err(|error| ApiError::bad_request("bad_request", error))?;
+    let differs = members.take(theirs).await;
+    Ok(Json(members.list(differs)))
+}
+
+/// Trades revocations with a few nodes, and says how many of them now have all of ours. On an open
+/// network there are none.
+pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
+    let Some(members) = peer.members() else { return Ok(0) };
+    let mut nodes = peer.roster().nodes();
+    nodes.truncate(MAX_NODES);
+    let trades = nodes.iter().map(|node| timeout(PATIENCE, members.trade(peer, &node.contact)));
+    let mut traded = Vec::from_iter(join_all(trades).await.into_iter().flatten());
+    match traded.iter().flatten().count() {
+        0 => traded.pop().unwrap_or(Err(anyhow::anyhow!("no node answers"))).map(|()| 0),
+        count => Ok(count),
+    }
+}
+
+/// Trades with each connected node, for ever.
+pub async fn keep_trading_revocations(peer: Peer) {
+    while let Some(members) = peer.members() {
+        let nodes = Vec::from_iter(peer.roster().connected().map(|it| it.contact.clone()));
+        let trade = |node| timeout(PATIENCE, members.trade(&peer, node));
+        join_all(nodes.iter().take(MAX_NODES).map(trade)).await;
+        sleep(EVERY).await;
+    }
+}

@@ -1,0 +1,81 @@
+use gpumart_protocol::{MemberRole, Revocation, sample};
+use tempfile::TempDir;
+
+use super::*;
+use crate::Network;
+
+struct Lab {
+    folder: TempDir,
+    network: Network,
+    owner: Members,
+}
+
+impl Lab {
+    fn new() -> Self {
+        let (folder, mut network) =
+            (tempfile::tempdir().unwrap(), Network::new(sample::network(), true));
+        let home = Home::new(Some(folder.path().join("owner"))).unwrap();
+        let key = *network.owner.insert(Members::found(&home, &network.id).unwrap());
+        Self { owner: Members::open(&home, &network.id, key).unwrap(), folder, network }
+    }
+
+    fn open(&self, name: &str) -> (Home, Members) {
+        let home = Home::new(Some(self.folder.path().join(name))).unwrap();
+        let members = Members::open(&home, &self.network.id, self.owner.owner).unwrap();
+        (home, members)
+    }
+
+    fn join(&self, name: &str) -> Members {
+        let fill = |key| Membership {
+            name: Label::lossy(name),
+            key,
+            role: MemberRole::Buyer,
+            team: None,
+            priority: 0,
+            issued_ms: clock::now_ms(),
+            expires_at: now() + 600,
+        };
+        let (home, members) = self.open(name);
+        self.owner.invite(&self.network, fill).unwrap().0.accept(&home).unwrap();
+        members
+    }
+
+    fn refusal(&self, shown: &Signed<Credential>, holder: Option<PeerKey>) -> Option<String> {
+        self.owner.admit(shown.bytes(), holder).err().map(|refusal| refusal.code)
+    }
+}
+
+#[test]
+fn a_credential_is_good_only_for_whom_and_while_it_was_made_for() {
+    let (lab, holder) = (Lab::new(), Some(sample::identity(1).key()));
+    let ada = lab.join("ada");
+    let (bound, token) =
+        (ada.credential(holder, u64::MAX).unwrap(), ada.credential(None, u64::MAX).unwrap());
+    assert_eq!([lab.refusal(&bound, holder), lab.refusal(&token, None)], [None, None]);
+
+    let thief = Some(sample::identity(2).key());
+    let resigned = sample::signed(2, &Credential { holder: thief, ..Credential::clone(&bound) });
+    let foreign = Lab::new().join("ada").credential(holder, u64::MAX).unwrap();
+    for (shown, by) in
+        [(&bound, thief), (&bound, None), (&token, thief), (&resigned, thief), (&foreign, holder)]
+    {
+        assert_eq!(lab.refusal(shown, by).unwrap(), "not_a_member");
+    }
+    let old = ada.credential(None, now()).unwrap();
+    assert_eq!(lab.refusal(&old, None).unwrap(), "membership_expired");
+}
+
+#[test]
+fn a_revocation_is_the_owners_lasts_and_spares_a_later_membership() {
+    let (lab, name) = (Lab::new(), Label::lossy("ada"));
+    let first = lab.join("ada").credential(None, u64::MAX).unwrap();
+    let forged = sample::signed(2, &Revocation { name: name.clone(), issued_ms: u64::MAX / 2 });
+    lab.owner.revoked().add(forged).unwrap();
+    assert_eq!(lab.refusal(&first, None), None);
+
+    std::fs::write(lab.owner.folder.join("revoked"), "AQk a line that a crash cut").unwrap();
+    lab.owner.revoke(&name).unwrap();
+    let restarted = lab.open("owner").1;
+    assert_eq!(restarted.admit(first.bytes(), None).unwrap_err().code, "membership_revoked");
+    assert_eq!(lab.refusal(&lab.join("ada").credential(None, u64::MAX).unwrap(), None), None);
+}

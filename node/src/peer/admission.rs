@@ -1,0 +1,158 @@
+//! On a private network, the first stream of each connection: both ends show their credentials
+//! before any protocol sees it.
+
+use std::{
+    collections::HashMap,
+    future::poll_fn,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use futures::{AsyncReadExt, AsyncWriteExt};
+use gpumart_protocol::{PeerKey, Right, printable};
+use libp2p::{
+    PeerId,
+    core::{
+        ConnectedPoint, Endpoint,
+        muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox},
+    },
+};
+use tokio::time::timeout;
+
+use crate::{Member, Members, http::ApiError};
+
+const CREDENTIAL: u8 = 0;
+const REFUSAL: u8 = 1;
+const MAX_BYTES: usize = 2048;
+/// For a refusal to be read before its connection closes.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// Between a peer's admission and the swarm's knowing of its connection.
+const SETTLING: Duration = Duration::from_secs(30);
+
+/// The error by which one end says why it would not have the other.
+pub(super) struct Refused;
+
+impl Refused {
+    /// Transports wrap an error in many others, and not all of those name their source.
+    const MARK: &str = "not admitted: ";
+
+    fn error(why: &str) -> io::Error {
+        io::Error::other(format!("{}{}", Self::MARK, printable(why)))
+    }
+
+    /// The reason, if a refusal is behind this error.
+    pub(super) fn behind(error: &io::Error) -> Option<String> {
+        error.to_string().split_once(Self::MARK).map(|(_, why)| why.to_owned())
+    }
+}
+
+/// The members at the other ends of a peer's connections.
+pub(crate) struct Admitted {
+    pub(crate) members: Arc<Members>,
+    own_key: PeerKey,
+    peers: Mutex<HashMap<PeerId, (Member, Instant)>>,
+}
+
+impl Admitted {
+    pub(super) fn new(members: Arc<Members>, own_key: PeerKey) -> Self {
+        Self { members, own_key, peers: Mutex::default() }
+    }
+
+    fn peers(&self) -> MutexGuard<'_, HashMap<PeerId, (Member, Instant)>> {
+        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn member(&self, peer: PeerId) -> Option<Member> {
+        self.peers().get(&peer).map(|(member, _)| member.clone())
+    }
+
+    pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), ApiError> {
+        let member = self.member(peer).ok_or_else(|| self.members.stranger("it is no member"))?;
+        self.members.check(&member, right)
+    }
+
+    /// Forgets those that have left, and gives those that are connected and no longer members.
+    pub(super) fn lapsed(&self, is_connected: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
+        let mut peers = self.peers();
+        peers.retain(|peer, (_, since)| is_connected(peer) || since.elapsed() < SETTLING);
+        let has_lapsed = |member| self.members.check(member, Right::Read).is_err();
+        let lapsed = peers.iter().filter(|(peer, it)| is_connected(peer) && has_lapsed(&it.0));
+        lapsed.map(|(peer, _)| *peer).collect()
+    }
+
+    /// The dialer speaks first, so a stranger learns no member's name by connecting.
+    pub(super) async fn greet(
+        self: Arc<Self>,
+        (peer, mut muxer): (PeerId, StreamMuxerBox),
+        end: ConnectedPoint,
+    ) -> io::Result<(PeerId, StreamMuxerBox)> {
+        let leads = matches!(end, ConnectedPoint::Dialer { role_override: Endpoint::Dialer, .. });
+        let mut stream = poll_fn(|context| {
+            let _ = muxer.poll_unpin(context)?;
+            match leads {
+                true => muxer.poll_outbound_unpin(context),
+                false => muxer.poll_inbound_unpin(context),
+            }
+        })
+        .await?;
+        let carry = poll_fn(|context| {
+            loop {
+                if let Err(error) = std::task::ready!(muxer.poll_unpin(context)) {
+                    return std::task::Poll::Ready(error);
+                }
+            }
+        });
+        let member = tokio::select! {
+            biased;
+            member = self.exchange(peer, &mut stream, leads) => member?,
+            error = carry => return Err(error),
+        };
+        self.peers().insert(peer, (member, Instant::now()));
+        Ok((peer, muxer))
+    }
+
+    async fn exchange(
+        &self,
+        peer: PeerId,
+        stream: &mut SubstreamBox,
+        leads: bool,
+    ) -> io::Result<Member> {
+        let ours = self.members.credential(Some(self.own_key), u64::MAX);
+        let ours = ours.map_err(|error| Refused::error(&format!("{error:#}")))?;
+        if leads {
+            send(stream, CREDENTIAL, ours.bytes()).await?;
+        }
+        let (kind, shown) = receive(stream).await?;
+        if kind == REFUSAL {
+            return Err(Refused::error(&String::from_utf8_lossy(&shown)));
+        }
+        let key = peer.to_string().parse().map_err(io::Error::other)?;
+        match (self.members.admit(&shown, Some(key)), leads) {
+            (Ok(member), true) => Ok(member),
+            (Ok(member), false) => send(stream, CREDENTIAL, ours.bytes()).await.map(|()| member),
+            (Err(why), true) => Err(Refused::error(&format!("it is not to be trusted: {why}"))),
+            (Err(why), false) => {
+                send(stream, REFUSAL, why.to_string().as_bytes()).await?;
+                let _ = timeout(FAREWELL, stream.read(&mut [0])).await;
+                Err(Refused::error(&why.to_string()))
+            }
+        }
+    }
+}
+
+async fn send(stream: &mut SubstreamBox, kind: u8, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(&[&[kind][..], &(bytes.len() as u16).to_be_bytes(), bytes].concat()).await?;
+    stream.flush().await
+}
+
+async fn receive(stream: &mut SubstreamBox) -> io::Result<(u8, Vec<u8>)> {
+    let mut head = [0; 3];
+    stream.read_exact(&mut head).await?;
+    let [kind, length @ ..] = head;
+    let mut bytes = vec![0; u16::from_be_bytes(length).into()];
+    if kind > REFUSAL || bytes.len() > MAX_BYTES {
+        return Err(Refused::error("it shows no membership"));
+    }
+    stream.read_exact(&mut bytes).await.map(|()| (kind, bytes))
+}

@@ -1,0 +1,181 @@
+//! Who belongs to a private network. Its owner signs a [`Membership`] or a [`Revocation`], and a
+//! member shows the first inside a [`Credential`].
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Addition, Invalid, Label, Message, PeerKey, Receipt, Terms, printable, require,
+    signed::limit_life,
+};
+
+/// What a member is there for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemberRole {
+    /// Reads the book.
+    Viewer,
+    /// Reads it, and leases.
+    Buyer,
+    /// Reads it, and sells.
+    Provider,
+    /// Does all that, and runs nodes.
+    Admin,
+}
+
+/// What some roles may do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Right {
+    Read,
+    Lease,
+    Sell,
+    RunNode,
+}
+
+impl MemberRole {
+    const NAMES: [(Self, &str); 4] = [
+        (Self::Viewer, "viewer"),
+        (Self::Buyer, "buyer"),
+        (Self::Provider, "provider"),
+        (Self::Admin, "admin"),
+    ];
+
+    /// Whether it has a right.
+    pub fn may(self, right: Right) -> bool {
+        matches!(
+            (self, right),
+            (Self::Admin, _)
+                | (_, Right::Read)
+                | (Self::Buyer, Right::Lease)
+                | (Self::Provider, Right::Sell)
+        )
+    }
+}
+
+impl fmt::Display for MemberRole {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMES[*self as usize].1)
+    }
+}
+
+impl FromStr for MemberRole {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
+        found.map(|(role, _)| *role).ok_or_else(|| {
+            Invalid(format!("`{}` is not admin, provider, buyer or viewer", printable(text)))
+        })
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Read => "read the book",
+            Self::Lease => "lease",
+            Self::Sell => "sell",
+            Self::RunNode => "run a node",
+        })
+    }
+}
+
+/// The owner's word that a key belongs to its network.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    /// By which it is revoked, and found in quotas and reports.
+    pub name: Label,
+    /// The member's.
+    pub key: PeerKey,
+    /// What it may do.
+    pub role: MemberRole,
+    /// Whom its leases are put down to.
+    pub team: Option<Label>,
+    /// Where there is no chain, a higher one pre-empts a lower.
+    pub priority: u8,
+    /// In Unix milliseconds.
+    pub issued_ms: u64,
+    /// In Unix seconds.
+    pub expires_at: u64,
+}
+
+impl Membership {
+    /// The longest life, and so the longest that a revocation matters.
+    pub const MAX_LIFE_S: u64 = 366 * 24 * 3600;
+    /// The highest priority.
+    pub const MAX_PRIORITY: u8 = 100;
+}
+
+impl Message for Membership {
+    const KIND: u8 = 7;
+
+    fn validate(&self) -> Result<(), Invalid> {
+        limit_life(self.issued_ms / 1000, self.expires_at, Self::MAX_LIFE_S)?;
+        require(self.priority <= Self::MAX_PRIORITY, || {
+            format!("its priority is over {}", Self::MAX_PRIORITY)
+        })
+    }
+}
+
+/// A member's word, under its key, that someone acts for it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    /// The signed [`Membership`].
+    pub membership: Vec<u8>,
+    /// The key that its connection proves. With none it is a token for HTTP, good for any bearer.
+    pub holder: Option<PeerKey>,
+    /// In Unix seconds.
+    pub expires_at: u64,
+}
+
+impl Message for Credential {
+    const KIND: u8 = 8;
+}
+
+/// The owner's word that the memberships which it has issued under a name are void.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocation {
+    /// The member.
+    pub name: Label,
+    /// In Unix milliseconds. A later membership of that name holds.
+    pub issued_ms: u64,
+}
+
+impl Message for Revocation {
+    const KIND: u8 = 9;
+}
+
+/// The member who has a lease.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenant {
+    /// Its name.
+    pub member: Label,
+    /// Its team.
+    pub team: Option<Label>,
+    /// Its priority, where that decides pre-emption.
+    pub priority: Option<u8>,
+}
+
+impl Addition for Tenant {
+    type Of = Terms;
+    const TAG: u16 = 7;
+}
+
+/// The same, on a receipt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BilledTo(pub Tenant);
+
+impl Addition for BilledTo {
+    type Of = Receipt;
+    const TAG: u16 = 8;
+}
+
+impl Tenant {
+    pub(crate) fn fields(this: Option<Self>) -> Vec<(&'static str, serde_json::Value)> {
+        let both =
+            |it: Self| [("member", (*it.member).into()), ("team", it.team.as_deref().into())];
+        this.into_iter().flat_map(both).collect()
+    }
+}

@@ -1,0 +1,143 @@
+//! A Kubernetes cluster as the supply of cards.
+//!
+//! The daemon checks its `rights`, keeps a `mirror` of the nodes and the pods, reads each `node` and
+//! what pods request in `amounts`, and its `survey` keeps the stock to that. A lease's worker reads
+//! the `image`, makes the objects of `manifest`, and reaches into its pods by [`Cluster::exec`].
+
+mod amounts;
+pub(crate) mod image;
+pub(crate) mod manifest;
+pub(crate) mod mirror;
+pub(crate) mod node;
+mod rights;
+mod survey;
+
+use std::{error::Error, fmt::Debug, time::Duration};
+
+use anyhow::{Context, anyhow};
+use gpumart_protocol::Image;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use kube::{
+    Api, Client, Config, Resource,
+    api::{AttachParams, AttachedProcess, PostParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::time::timeout;
+
+pub(crate) use self::survey::Survey;
+use crate::Containers;
+
+/// For one call, which a server that has only fallen silent would never fail.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const EXEC_BUFFER_BYTES: usize = 256 * 1024;
+
+/// Which nodes of which cluster an operator sells.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Kubernetes {
+    /// A context of the kubeconfig. Without one it is the current, or in a pod, that pod's cluster.
+    pub context: Option<String>,
+    /// A label selector.
+    pub selector: String,
+    /// Where leases' pods go.
+    pub namespace: String,
+    /// The keys of taints that do not keep a node off the market.
+    pub tolerations: Vec<String>,
+    /// An image of BusyBox.
+    pub helper_image: Image,
+    /// What jobs may do. What it says of an engine is not used.
+    pub containers: Containers,
+}
+
+/// A client of the API server.
+#[derive(Clone)]
+pub(crate) struct Cluster {
+    pub(crate) client: Client,
+    /// With its context named, so that no worker follows a later `kubectl config use-context`.
+    pub(crate) chosen: Kubernetes,
+    server: String,
+}
+
+impl Cluster {
+    /// Reads the settings, and calls nobody yet.
+    pub(crate) async fn open(mut chosen: Kubernetes) -> anyhow::Result<Self> {
+        let is_named = chosen.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+        let mut config = match Config::incluster().ok().filter(|_| !is_named) {
+            Some(config) => config,
+            None => {
+                let file = Kubeconfig::read().map_err(|error| {
+                    anyhow!(
+                        "this is no pod, and no kubeconfig can be read: {error}\n  set KUBECONFIG"
+                    )
+                })?;
+                chosen.context = chosen.context.or_else(|| file.current_context.clone());
+                let options =
+                    KubeConfigOptions { context: chosen.context.clone(), ..Default::default() };
+                let config = Config::from_custom_kubeconfig(file, &options).await;
+                config.map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?
+            }
+        };
+        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        config.connect_timeout = Some(CALL_TIMEOUT);
+        let client = Client::try_from(config).context("cannot use the cluster's credentials")?;
+        Ok(Self { client, chosen, server })
+    }
+
+    /// Of the leases' namespace.
+    pub(crate) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
+        &self,
+    ) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.chosen.namespace)
+    }
+
+    /// Waits for a call, and puts its failure in an operator's words.
+    pub(crate) async fn call<T>(
+        &self,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let silent = |_| anyhow!("the Kubernetes API server at {} does not answer", self.server);
+        timeout(CALL_TIMEOUT, call)
+            .await
+            .map_err(silent)?
+            .map_err(|error| anyhow!(self.explain(&error)))
+    }
+
+    fn explain(&self, error: &kube::Error) -> String {
+        let server = &self.server;
+        match error {
+            kube::Error::Api(status) if status.code == 401 => {
+                format!("the Kubernetes API server at {server} does not know these credentials")
+            }
+            kube::Error::Api(status) => format!("Kubernetes refuses: {}", status.message),
+            kube::Error::UpgradeConnection(why) => {
+                format!("Kubernetes refuses to run a command: {why}")
+            }
+            other => {
+                let causes = std::iter::successors(Some(other as &dyn Error), |it| (*it).source());
+                let cause = causes.last().unwrap_or(other);
+                format!("cannot reach the Kubernetes API server at {server}: {cause}")
+            }
+        }
+    }
+
+    pub(crate) async fn create<K>(&self, object: &K, dry_run: bool) -> anyhow::Result<()>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+        K: Clone + Debug + Serialize + DeserializeOwned,
+    {
+        let options = PostParams { dry_run, ..Default::default() };
+        self.call(self.api::<K>().create(&options, object)).await.map(drop)
+    }
+
+    /// Starts a command in a pod, with standard input and output. Dropping it hangs up.
+    pub(crate) async fn exec(
+        &self,
+        (pod, container): (&str, &str),
+        command: Vec<String>,
+    ) -> anyhow::Result<AttachedProcess> {
+        let streams = AttachParams::default().container(container).stdin(true).stderr(false);
+        let streams =
+            streams.max_stdin_buf_size(EXEC_BUFFER_BYTES).max_stdout_buf_size(EXEC_BUFFER_BYTES);
+        self.call(self.api::<Pod>().exec(pod, command, &streams)).await
+    }
+}

@@ -1,0 +1,254 @@
+//! The objects of one lease: a pod on each of its nodes, their network policy, and a pull secret.
+//!
+//! | container | image | |
+//! |---|---|---|
+//! | `kit` | BusyBox | runs first, until the worker has sent it this executable |
+//! | `job` | the buyer's | its first process is [`inside`](crate::inside) |
+//! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
+
+use gpumart_protocol::{Image, Job, Label, Limits, Login};
+use k8s_openapi::api::{
+    core::v1::{Pod, Secret},
+    networking::v1::NetworkPolicy,
+};
+use serde_json::{Result, Value, from_value, json};
+
+use super::{
+    Kubernetes,
+    image::Pinned,
+    node::{GPU_TAINT, VENDOR},
+};
+use crate::{
+    container::{NOT_PUBLIC, is_withheld},
+    inside::SELF_VARIABLE,
+    job::Hardware,
+    link::pod::{DATA_FOLDER, DISMISSED, PATIENCE_S},
+};
+
+pub(crate) const LEASE_LABEL: &str = "gpumart/lease";
+pub(crate) const KIT: &str = "kit";
+pub(crate) const JOB: &str = "job";
+pub(crate) const KEEPER: &str = "keeper";
+pub(super) const KEEPER_CPU_MILLIS: u64 = 10;
+pub(super) const KEEPER_RAM_MIB: u64 = 32;
+/// For an image that names no user by number, or names root.
+const DEFAULT_USER: u32 = 1000;
+const KIT_MIB: u64 = 512;
+/// After an eviction, the time in which the job's files are fetched.
+const GRACE_S: u32 = 30;
+
+/// A lease's part of one node.
+#[derive(Debug, Clone)]
+pub(crate) struct Seat {
+    pub(crate) node: String,
+    kind: String,
+    pub(crate) devices: Vec<Label>,
+}
+
+impl Seat {
+    /// In the order of their ranks. Devices of the daemon's own host give none.
+    pub(crate) fn all(Hardware { devices, per_node, .. }: &Hardware) -> Vec<Self> {
+        let seat = |devices: &[Label]| {
+            let mut parts = devices[0].split('/').map(str::to_owned);
+            Some(Self { node: parts.next()?, kind: parts.next()?, devices: devices.to_vec() })
+        };
+        devices.chunks(per_node.unwrap_or(1)).filter_map(seat).collect()
+    }
+}
+
+/// What all of a lease's pods have in common.
+pub(crate) struct Plan<'a> {
+    pub(crate) chosen: &'a Kubernetes,
+    pub(crate) lease: &'a str,
+    pub(crate) image: &'a Pinned,
+    pub(crate) has_login: bool,
+    /// Where the kit goes, and the words that start it there.
+    pub(crate) kit: (&'a str, &'a [String]),
+    pub(crate) limits: Limits,
+    pub(crate) cpu_millis: u32,
+}
+
+/// Of a lease's policy and its secret.
+pub(crate) fn name(lease: &str) -> String {
+    format!("gpumart-{lease}")
+}
+
+pub(crate) fn pod_name(lease: &str, rank: usize) -> String {
+    format!("gpumart-{lease}-{rank}")
+}
+
+/// The most that a pod may have on disk, with its kit and its output.
+pub(crate) fn most_disk_mib(limits: &Limits) -> u64 {
+    limits.disk_mib + limits.output_mib + KIT_MIB
+}
+
+fn metadata(name: String, lease: &str) -> Value {
+    json!({ "name": name, "labels": { LEASE_LABEL: lease, "app.kubernetes.io/managed-by": "gpumart" } })
+}
+
+fn mebibytes(mib: u64) -> String {
+    format!("{mib}Mi")
+}
+
+fn confined(mut container: Value) -> Value {
+    container["securityContext"] =
+        json!({ "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] } });
+    container
+}
+
+impl Plan<'_> {
+    pub(crate) fn pod(&self, rank: usize, seat: &Seat) -> Result<Pod> {
+        let (chosen, limits) = (self.chosen, &self.limits);
+        let mut ids = self.image.config.user.iter().flat_map(|it| it.split(':'));
+        let mut id = || {
+            ids.next()
+                .and_then(|it| it.parse::<i32>().ok())
+                .filter(|id| *id > 0)
+                .map(|id| id as u32)
+        };
+        let (user, group) = (id().unwrap_or(DEFAULT_USER), id());
+        let dns = chosen.containers.internet.iter().flat_map(|it| &it.dns).take(3);
+        let mut dns = Vec::from_iter(dns.map(ToString::to_string));
+        dns.extend(dns.is_empty().then(|| "127.0.0.1".to_owned()));
+        let taints = chosen.tolerations.iter().map(String::as_str).chain([GPU_TAINT]);
+        let node = json!({ "key": "metadata.name", "operator": "In", "values": [seat.node] });
+        let wait = format!(
+            "trap 'exit 1' TERM; for _ in $(seq {}); do [ -e \"$0/ready\" ] && exit; sleep 0.1; done; exit 1",
+            PATIENCE_S * 10
+        );
+        let keep = format!("until [ -e {DATA_FOLDER}/{DISMISSED} ]; do sleep 0.5; done");
+        let spec = json!({
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": GRACE_S,
+            "activeDeadlineSeconds": limits.seconds + chosen.containers.pull_deadline_s + 2 * PATIENCE_S,
+            "runtimeClassName": chosen.containers.runtime,
+            // The cluster's own name server would tell a job of all its services.
+            "dnsPolicy": "None",
+            "dnsConfig": { "nameservers": dns },
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsUser": user,
+                "runAsGroup": group.unwrap_or(user),
+                "seccompProfile": { "type": "RuntimeDefault" },
+            },
+            "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": {
+                "nodeSelectorTerms": [{ "matchFields": [node] }],
+            } } },
+            "tolerations": Vec::from_iter(taints.map(|key| json!({ "key": key, "operator": "Exists" }))),
+            "imagePullSecrets": Vec::from_iter(self.has_login.then(|| json!({ "name": name(self.lease) }))),
+            "volumes": [
+                { "name": "kit", "emptyDir": {} },
+                { "name": "data", "emptyDir": {} },
+                { "name": "shm", "emptyDir": { "medium": "Memory", "sizeLimit": mebibytes(limits.memory_mib / 2) } },
+            ],
+            "initContainers": [self.helper(KIT, &wait)],
+            "containers": [self.job(seat)?, self.helper(KEEPER, &keep)],
+        });
+        from_value(
+            json!({ "metadata": metadata(pod_name(self.lease, rank), self.lease), "spec": spec }),
+        )
+    }
+
+    fn mounts(&self, container: &str) -> Vec<Value> {
+        vec![
+            json!({ "name": "kit", "mountPath": self.kit.0, "readOnly": container != KIT }),
+            json!({ "name": "data", "mountPath": DATA_FOLDER }),
+        ]
+    }
+
+    fn helper(&self, name: &str, script: &str) -> Value {
+        confined(json!({
+            "name": name,
+            "image": self.chosen.helper_image.full(),
+            "command": ["sh", "-c", script, self.kit.0],
+            "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "void" }],
+            "volumeMounts": self.mounts(name),
+            "resources": {
+                "requests": { "cpu": format!("{KEEPER_CPU_MILLIS}m"), "memory": mebibytes(KEEPER_RAM_MIB), "ephemeral-storage": "0" },
+                // The pod's limit on disk is the sum of its containers'.
+                "limits": { "cpu": "1", "memory": mebibytes(KIT_MIB), "ephemeral-storage": "1Mi" },
+            },
+        }))
+    }
+
+    /// The job's own variables go over the link, so the cluster never holds a secret.
+    fn job(&self, seat: &Seat) -> Result<Value> {
+        let names = self.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
+        // The device plugin sets this one, and a pod's own value would overrule it.
+        let is_plain = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        let blanked =
+            names.filter(|it| is_withheld(it) && *it != "NVIDIA_VISIBLE_DEVICES" && is_plain(it));
+        let own = serde_json::to_string(self.kit.1)?;
+        let env = blanked.map(|name| (name, "")).chain([(SELF_VARIABLE, &*own)]);
+        let more = [
+            json!({ "name": "data", "mountPath": Job::WORK_FOLDER, "subPath": "work" }),
+            json!({ "name": "shm", "mountPath": "/dev/shm" }),
+        ];
+        let amounts = |disk_mib| {
+            json!({
+                "cpu": format!("{}m", self.cpu_millis),
+                "memory": mebibytes(self.limits.memory_mib),
+                "ephemeral-storage": mebibytes(disk_mib),
+                format!("{VENDOR}{}", seat.kind): seat.devices.len().to_string(),
+            })
+        };
+        let mounts = [&self.mounts(JOB)[..], &more].concat();
+        Ok(confined(json!({
+            "name": JOB,
+            "image": self.image.name,
+            "command": self.kit.1,
+            "args": ["reside"],
+            "workingDir": "/",
+            "env": Vec::from_iter(env.map(|(name, value)| json!({ "name": name, "value": value }))),
+            "volumeMounts": mounts,
+            "resources": { "requests": amounts(self.limits.disk_mib), "limits": amounts(most_disk_mib(&self.limits)) },
+        })))
+    }
+
+    /// A lease's pods reach each other, and the internet if the operator allows that.
+    pub(crate) fn policy(&self) -> Result<NetworkPolicy> {
+        let own = json!({ "matchLabels": { LEASE_LABEL: self.lease } });
+        let range = |protocol, from: u16, to: u16| json!({ "protocol": protocol, "port": from, "endPort": to });
+        let internet = self.chosen.containers.internet.as_ref().map(|_| {
+            json!({
+                "to": [{ "ipBlock": { "cidr": "0.0.0.0/0", "except": NOT_PUBLIC } }],
+                // Spam from a job would have the provider's address blocked.
+                "ports": [range("TCP", 1, 24), range("TCP", 26, u16::MAX), range("UDP", 1, u16::MAX)],
+            })
+        });
+        let egress =
+            Vec::from_iter([json!({ "to": [{ "podSelector": own }] })].into_iter().chain(internet));
+        let spec = json!({
+            "podSelector": own,
+            "policyTypes": ["Ingress", "Egress"],
+            "ingress": [{ "from": [{ "podSelector": own }] }],
+            "egress": egress,
+        });
+        from_value(json!({ "metadata": metadata(name(self.lease), self.lease), "spec": spec }))
+    }
+
+    pub(crate) fn secret(&self, image: &Image, login: &Login) -> Result<Secret> {
+        let auths = json!({ image.registry(): { "username": login.username, "password": login.password.0 } });
+        from_value(json!({
+            "metadata": metadata(name(self.lease), self.lease),
+            "type": "kubernetes.io/dockerconfigjson",
+            "stringData": { ".dockerconfigjson": json!({ "auths": auths }).to_string() },
+        }))
+    }
+}
+
+/// A pod like any lease's, for a dry run.
+pub(super) fn trial(chosen: &Kubernetes) -> Result<Pod> {
+    let plan = Plan {
+        chosen,
+        lease: "trial",
+        image: &Pinned { name: chosen.helper_image.full(), config: Default::default() },
+        has_login: false,
+        kit: ("/kit", &["true".to_owned()]),
+        limits: Limits { seconds: 1, memory_mib: 64, disk_mib: 64, output_mib: 1 },
+        cpu_millis: 100,
+    };
+    plan.pod(0, &Seat { node: "trial".to_owned(), kind: "gpu".to_owned(), devices: Vec::new() })
+}

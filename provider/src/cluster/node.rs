@@ -1,0 +1,185 @@
+//! A node as a host, by what NVIDIA's GPU operator publishes of it.
+//!
+//! Kubernetes counts a node's devices and picks among them itself, so each card or slice has only a
+//! number here, in a name such as `node-7/gpu/0` or `node-7/mig-1g.10gb/3`.
+
+use gpumart_market::{Model, compute_parts};
+use gpumart_protocol::{Details, Label, MIB};
+use k8s_openapi::api::core::v1::Node;
+
+use super::{
+    amounts::{Amounts, ONE},
+    manifest::{KEEPER_CPU_MILLIS, KEEPER_RAM_MIB},
+};
+use crate::{
+    container::engines_arch,
+    inventory::{Card, MAX_CARDS, Profile, Resources},
+    prices::NodeLabels,
+    stock::{Software, WHOLE_CARD},
+};
+
+pub(super) const VENDOR: &str = "nvidia.com/";
+/// The taint that keeps pods with no use for a GPU off a node.
+pub(super) const GPU_TAINT: &str = "nvidia.com/gpu";
+/// The rest is left to the node's daemons, so that an offer stays the same while those come and go.
+const SOLD_PERCENT: u64 = 80;
+/// So that the name of a card is a label.
+const MAX_NAME_BYTES: usize = 100;
+const SEVENTHS: u32 = 7;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct GpuNode {
+    /// Each with all that its lease would request.
+    pub(super) cards: Vec<(Card, Amounts)>,
+    pub(super) allocatable: Amounts,
+    /// What goes with a whole card, and its compute slices.
+    pub(super) per_card: (Resources, u32),
+    pub(super) software: Software,
+    pub(super) labels: NodeLabels,
+    /// Why no pod of ours would be scheduled there now.
+    pub(super) obstacle: Option<String>,
+}
+
+pub(crate) fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+fn obstacle(node: &Node, tolerations: &[String]) -> Option<String> {
+    let mut taints = node.spec.iter().flat_map(|it| &it.taints).flatten();
+    let taint = taints.find(|it| {
+        it.effect != "PreferNoSchedule" && it.key != GPU_TAINT && !tolerations.contains(&it.key)
+    });
+    if !is_ready(node) {
+        Some("its node is not ready".to_owned())
+    } else if node.spec.as_ref().is_some_and(|it| it.unschedulable == Some(true)) {
+        Some("its node is cordoned".to_owned())
+    } else {
+        taint.map(|it| format!("its node has the taint {}: see --tolerate", it.key))
+    }
+}
+
+/// NVIDIA's labels.
+struct Facts<'a>(&'a NodeLabels);
+
+impl Facts<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(&format!("{VENDOR}{name}")).map(String::as_str)
+    }
+
+    fn need(&self, name: &str) -> Result<&str, String> {
+        self.get(name)
+            .ok_or_else(|| format!("it has no label {VENDOR}{name}: is the GPU operator running?"))
+    }
+
+    /// A version that is in one label, or in older releases, in one for each of its parts.
+    fn version(&self, whole: &str, start: &str, parts: &[&str]) -> Option<Label> {
+        let parts = parts.iter().map(|part| self.get(&format!("{start}.{part}")));
+        let joined = parts.collect::<Option<Vec<_>>>().map(|parts| parts.join("."));
+        self.get(whole).or(joined.as_deref())?.trim_end_matches('.').parse().ok()
+    }
+
+    /// What a resource such as `gpu` or `mig-1g.10gb` stands for, and the model's compute slices.
+    fn card(&self, kind: &str) -> Result<(Card, u32), String> {
+        let product =
+            self.need(&format!("{kind}.product")).or_else(|_| self.need("gpu.product"))?;
+        let replicas = self.get(&format!("{kind}.replicas")).and_then(|it| it.parse::<u32>().ok());
+        if product.ends_with("-SHARED") || kind.ends_with(".shared") || replicas > Some(1) {
+            return Err("its GPUs are shared by time-slicing or MPS, which keep no tenants apart"
+                .to_owned());
+        }
+        let (name, slice) =
+            product.split_once("-MIG-").map_or((product, None), |it| (it.0, Some(it.1)));
+        let (name, slice) =
+            (name.replace('-', " "), kind.strip_prefix("mig-").or(slice).map(Label::lossy));
+        let memory = self.need(&format!("{kind}.memory"))?;
+        let vram_mib =
+            memory.parse().map_err(|_| format!("its {VENDOR}{kind}.memory is no number"))?;
+        let known = Model::reported_as(&name);
+        let whole = known.and_then(|model| model.slices().iter().map(|it| it.compute).max());
+        let profile = |name: Label| {
+            let compute = compute_parts(Some(&name));
+            Profile { name, id: 0, vram_mib, compute, placements: vec![WHOLE_CARD] }
+        };
+        let compute_capability = self.version("", "gpu.compute", &["major", "minor"]);
+        let card = Card {
+            index: 0,
+            uuid: Label::lossy(kind),
+            minor: None,
+            model: Label::lossy(
+                known.map_or(name.trim_start_matches("NVIDIA "), |model| model.name),
+            ),
+            vram_mib,
+            gflops: known.map(|model| model.gflops),
+            profiles: slice.map(profile).into_iter().collect(),
+            details: Details { compute_capability, ..Details::default() },
+            links: Default::default(),
+            is_kept: false,
+        };
+        Ok((card, whole.unwrap_or(SEVENTHS)))
+    }
+}
+
+/// The error says why none of it can be sold.
+pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String> {
+    let (obstacle, status) = (obstacle(&node, tolerations), node.status.unwrap_or_default());
+    let (name, labels) =
+        (node.metadata.name.unwrap_or_default(), node.metadata.labels.unwrap_or_default());
+    let [capacity, allocatable] =
+        [status.capacity, status.allocatable].map(|it| Amounts::read(it.as_ref()));
+    if let Some(arch) = labels.get("kubernetes.io/arch").filter(|arch| *arch != engines_arch()) {
+        return Err(format!("it is {arch}, and this gpumart is for {}", engines_arch()));
+    } else if name.len() > MAX_NAME_BYTES {
+        return Err(format!("its name is over {MAX_NAME_BYTES} bytes"));
+    }
+
+    let (facts, mut cards, mut whole) = (Facts(&labels), Vec::new(), SEVENTHS);
+    for (resource, count) in capacity.0.iter().filter(|(_, count)| **count >= ONE) {
+        let kind = resource
+            .strip_prefix(VENDOR)
+            .filter(|it| it.starts_with("gpu") || it.starts_with("mig-"));
+        let Some(kind) = kind else { continue };
+        let card;
+        (card, whole) = facts.card(kind)?;
+        for number in 0..(count / ONE).min(MAX_CARDS.into()) {
+            let (index, uuid) =
+                (cards.len() as u32, Label::lossy(&format!("{name}/{kind}/{number}")));
+            cards.push((Card { index, uuid, ..card.clone() }, resource));
+        }
+    }
+    if cards.is_empty() {
+        return Err(format!(
+            "it has no {VENDOR}gpu or {VENDOR}mig-*: is the GPU operator running?"
+        ));
+    }
+
+    let sold = |name: &str, unit: u64| {
+        let all = Some(allocatable.get(name) / unit * SOLD_PERCENT / 100).filter(|all| *all > 0);
+        all.ok_or_else(|| format!("it has no allocatable {name}"))
+    };
+    let (cpu_millis, ram_mib) = (sold("cpu", 1)?, sold("memory", MIB * ONE)?);
+    let all = Resources { cpu_millis, ram_mib, disk_mib: sold("ephemeral-storage", MIB * ONE)? };
+    let parts = |card: &Card| u64::from(card.profiles.first().map_or(whole, |it| it.compute));
+    let per_card = all.share(whole.into(), cards.iter().map(|(card, _)| parts(card)).sum());
+    let with_requests = |(card, resource): (Card, &String)| {
+        let own = per_card.share(parts(&card), whole.into());
+        let requests = [
+            (&**resource, ONE),
+            ("pods", ONE),
+            ("cpu", own.cpu_millis + KEEPER_CPU_MILLIS),
+            ("memory", (own.ram_mib + KEEPER_RAM_MIB) * MIB * ONE),
+            ("ephemeral-storage", own.disk_mib * MIB * ONE),
+        ];
+        (card, Amounts(requests.map(|(name, amount)| (name.to_owned(), amount)).into()))
+    };
+    let software = Software {
+        driver: facts.version(
+            "cuda.driver-version.full",
+            "cuda.driver",
+            &["major", "minor", "rev"],
+        ),
+        cuda: facts.version("cuda.runtime-version.full", "cuda.runtime", &["major", "minor"]),
+    };
+    let cards = cards.into_iter().map(with_requests).collect();
+    Ok(GpuNode { cards, allocatable, per_card: (per_card, whole), software, labels, obstacle })
+}

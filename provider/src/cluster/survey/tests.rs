@@ -1,0 +1,140 @@
+use gpumart_protocol::{B256, Offer, Usdc, sample};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    Rates,
+    stock::{Claim, Lot},
+};
+
+const H100: [(&str, &str); 2] = [("gpu.product", "NVIDIA-H100-80GB-HBM3"), ("gpu.memory", "81559")];
+
+fn node(name: &str, labels: &[(&str, &str)], devices: &[(&str, u32)]) -> Value {
+    let mut has =
+        json!({ "cpu": "100", "memory": "1000Gi", "ephemeral-storage": "2Ti", "pods": "110" });
+    devices
+        .iter()
+        .for_each(|(kind, count)| has[format!("nvidia.com/{kind}")] = count.to_string().into());
+    let labels =
+        BTreeMap::from_iter(labels.iter().map(|(key, value)| (format!("nvidia.com/{key}"), value)));
+    let conditions = json!([{ "type": "Ready", "status": "True" }]);
+    json!({
+        "metadata": { "name": name, "labels": labels },
+        "status": { "capacity": has, "allocatable": has, "conditions": conditions },
+    })
+}
+
+fn pod(node: &str, resource: &str, amount: u64, lease: Option<LeaseId>) -> Tenancy {
+    Tenancy {
+        node: node.into(),
+        requests: Amounts([(resource.into(), amount * 1000)].into()),
+        lease,
+    }
+}
+
+struct Lab(Lister, Stock);
+
+impl Lab {
+    fn new() -> Self {
+        let mut stock = Stock::default();
+        let price = Some(Usdc::from_micros(2_100_000));
+        stock.reprice(&Rates { price, ..Rates::default() }.into()).unwrap();
+        Self(
+            Lister { provider: sample::identity(1).key(), declared: vec![], listed: Nodes::new() },
+            stock,
+        )
+    }
+
+    fn show(&mut self, nodes: &[Value], pods: &[Tenancy]) -> Vec<String> {
+        let read = |it: &Value| {
+            let node: Node = serde_json::from_value(it.clone()).unwrap();
+            (node.name_any(), node::read(node, &["ours".to_owned()]))
+        };
+        self.0.update(&mut self.1, &nodes.iter().map(read).collect(), pods.iter());
+        let line = |Offer { available, gpu, slice, cpu_millis, price_per_hour, .. }| {
+            let slice = slice.map(|it| format!(" {it}")).unwrap_or_default();
+            format!("{available} × {gpu}{slice}, {cpu_millis}m, {price_per_hour}")
+        };
+        self.1.offers(0).into_iter().map(line).collect()
+    }
+}
+
+#[test]
+fn whole_cards_and_both_mig_strategies_are_read() {
+    let single = [("gpu.product", "A100-SXM4-40GB-MIG-1g.5gb"), ("gpu.memory", "4864")];
+    let mixed = [&H100[..], &[("mig-3g.40gb.memory", "40448")]].concat();
+    let nodes = [
+        node("a", &H100, &[("gpu", 8)]),
+        node("b", &single, &[("gpu", 7)]),
+        node("c", &mixed, &[("gpu", 2), ("mig-3g.40gb", 2), ("mig-1g.10gb", 0)]),
+        node("d", &[H100[0], H100[1], ("gpu.replicas", "4")], &[("gpu", 32)]),
+        node("e", &[], &[("gpu", 1)]),
+    ];
+    assert_eq!(
+        Lab::new().show(&nodes, &[]),
+        [
+            "8 × H100 SXM 80GB, 10000m, 2.10",
+            "7 × A100 SXM 40GB 1g.5gb, 11428m, 0.30",
+            "2 × H100 SXM 80GB, 28000m, 2.10",
+            "2 × H100 SXM 80GB 3g.40gb, 12000m, 0.90",
+        ]
+    );
+}
+
+#[test]
+fn only_what_could_be_scheduled_is_offered() {
+    let (mut lab, whole) = (Lab::new(), node("a", &H100, &[("gpu", 8)]));
+    let mut free = |change: &dyn Fn(&mut Value), pods: &[Tenancy]| {
+        let mut node = whole.clone();
+        change(&mut node);
+        lab.show(&[node], pods).first().map_or(0, |line| line[..1].parse().unwrap())
+    };
+    let tainted = |key: &'static str| {
+        move |it: &mut Value| {
+            it["spec"] = json!({ "taints": [{ "key": key, "effect": "NoSchedule" }] })
+        }
+    };
+    assert_eq!(free(&|_| {}, &[pod("a", "nvidia.com/gpu", 3, None), pod("b", "cpu", 99, None)]), 5);
+    assert_eq!(free(&|_| {}, &[pod("a", "cpu", 75, None)]), 2);
+    assert_eq!(free(&|it| it["status"]["allocatable"]["nvidia.com/gpu"] = "7".into(), &[]), 7);
+    assert_eq!(free(&|it| it["status"]["conditions"][0]["status"] = "Unknown".into(), &[]), 0);
+    assert_eq!(free(&|it| it["spec"] = json!({ "unschedulable": true }), &[]), 0);
+    assert_eq!(["theirs", "ours", "nvidia.com/gpu"].map(|key| free(&tainted(key), &[])), [0, 8, 8]);
+    assert!(lab.show(&[], &[]).is_empty());
+}
+
+#[test]
+fn a_lease_of_several_hosts_gets_all_or_none_and_its_pods_count_once() {
+    let (mut lab, lease) = (Lab::new(), LeaseId::of_channel(B256::ZERO));
+    let other = [("gpu.product", "NVIDIA-L4"), ("gpu.memory", "23034")];
+    let nodes = [("a", H100), ("b", other), ("c", H100), ("d", H100)]
+        .map(|(name, it)| node(name, &it, &[("gpu", 4)]));
+    let busy = || pod("c", "nvidia.com/gpu", 2, None);
+    lab.show(&nodes, &[busy()]);
+    let offer = lab.1.offers(0)[0].id;
+    let mut take =
+        |nodes| lab.1.take(lease, Lot { offer, count: 3, nodes }, Claim::on_demand(9, 0), 0);
+    assert!(take(3).is_none());
+    let hosts = String::from_iter(take(2).unwrap().places.iter().map(|it| &it.card[..1]));
+    assert_eq!(hosts, "aaaddd");
+
+    let pods = [busy(), pod("a", "nvidia.com/gpu", 3, Some(lease))];
+    let free = |lab: &mut Lab| String::from_iter(lab.show(&nodes, &pods).iter().map(|it| &it[..1]));
+    assert_eq!(free(&mut lab), "1421");
+    lab.1.release(lease);
+    assert_eq!(free(&mut lab), "1424");
+
+    lab.show(&nodes[..3], &[busy()]);
+    let lot = Lot { offer, count: 2, nodes: 3 };
+    let doubled = lab.1.take(lease, lot, Claim::on_demand(9, 0), 0).unwrap();
+    assert_eq!(String::from_iter(doubled.places.iter().map(|it| &it.card[..1])), "aaaacc");
+}
+
+#[test]
+fn a_mistyped_label_is_shown_the_nearest() {
+    let labels = ["pool=training", "zone=a"].map(str::to_owned).into();
+    assert_eq!(
+        near_misses("zone,pol=training", &labels),
+        "\n  none has `pol=training`; the nearest is `pool=training`"
+    );
+}

@@ -1,0 +1,181 @@
+//! The first process of a pod's job. Links come and go, each through a `bridge` that the worker
+//! starts by `exec`, and meanwhile the job runs on and its output waits in the `spool`.
+
+use std::{
+    env, fs, io,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use axum::Extension;
+use futures::StreamExt;
+use gpumart_node::http::{self, accepted, tunnel};
+use gpumart_protocol::{Sales, exec::Packet};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{UnixListener, UnixStream},
+    signal::unix::{SignalKind, signal},
+    sync::{Mutex, Notify, mpsc},
+    time::{sleep, timeout},
+};
+use tokio_util::io::SyncIoBridge;
+
+use super::{Inside, memory_kills, process, reply, spool::Spool, standard_streams};
+use crate::{
+    api::{self, Files},
+    job::JobFolder,
+    link::{
+        Reply, Stream,
+        pod::{Begin, DATA_FOLDER, DISMISSED, PATIENCE_S, Pulse, Request},
+    },
+    workdir::{self, Uploads, WorkDir},
+    worker::STOP_GRACE,
+};
+
+/// It has no file, which a job could delete.
+const SOCKET: &str = "\0gpumart";
+/// The most running time that goes unbilled when a pod is lost.
+const PULSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Resident {
+    folder: JobFolder,
+    spool: Arc<Spool>,
+    /// The job's input, if it has a command.
+    begun: OnceLock<Reply<Option<mpsc::Sender<Packet>>>>,
+    input_bytes: Mutex<u64>,
+    uploads: Arc<Mutex<Uploads>>,
+    heard: Notify,
+    quit: Notify,
+}
+
+pub(super) async fn reside() -> io::Result<()> {
+    let folder = JobFolder(DATA_FOLDER.into());
+    let (spool, (begun, input_bytes, heard, quit)) =
+        (Spool::open(&folder.log())?, Default::default());
+    let uploads = Arc::new(Mutex::new(Uploads::of_container()));
+    let resident = Arc::new(Resident { folder, spool, begun, input_bytes, uploads, heard, quit });
+    let (inside, listener) = (Inside::new(Some(resident.clone()))?, UnixListener::bind(SOCKET)?);
+    let links = accepted(|context| listener.poll_accept(context));
+    let mut evicted = signal(SignalKind::terminate())?;
+    let ending = async {
+        let patience = Duration::from_secs(PATIENCE_S);
+        tokio::select! {
+            _ = evicted.recv() => {}
+            () = async { while timeout(patience, resident.heard.notified()).await.is_ok() {} } => {
+                let _ = fs::write(resident.folder.0.join(DISMISSED), "");
+            }
+        }
+        process::terminate_all();
+        sleep(STOP_GRACE).await;
+    };
+    tokio::select! {
+        () = links.for_each_concurrent(None, |link| inside.clone().serve(link)) => {}
+        () = resident.quit.notified() => {}
+        () = ending => {}
+    }
+    Ok(())
+}
+
+pub(super) async fn bridge() -> io::Result<()> {
+    // The link must outlast the signal that asks every process to end.
+    let _ignored = signal(SignalKind::terminate())?;
+    let (mut near, mut far) =
+        (tokio::io::split(standard_streams()?), UnixStream::connect(SOCKET).await?.into_split());
+    tokio::select! {
+        sent = tokio::io::copy(&mut near.0, &mut far.1) => sent.map(drop),
+        sent = tokio::io::copy(&mut far.0, &mut near.1) => sent.map(drop),
+    }
+}
+
+impl Resident {
+    pub(super) async fn answer(
+        &self,
+        inside: &Inside,
+        request: Request,
+        mut stream: Stream,
+    ) -> io::Result<()> {
+        self.heard.notify_one();
+        match request {
+            Request::Unpack => {
+                reply(&mut stream, Ok(())).await?;
+                let (work, mut from) = (self.folder.work(), SyncIoBridge::new(stream));
+                let unpack =
+                    move || (workdir::unpack(&mut from, &work, u64::MAX), from.into_inner());
+                let unpacked;
+                (unpacked, stream) = tokio::task::spawn_blocking(unpack).await?;
+                reply(&mut stream, unpacked.map_err(|error| error.to_string())).await?;
+            }
+            Request::Begin(begin) => {
+                let begun = self.begun.get_or_init(|| self.begin(inside, begin));
+                reply(&mut stream, begun.clone().map(drop)).await?;
+            }
+            Request::Follow(offset) => {
+                reply(&mut stream, Ok(())).await?;
+                self.spool.follow(offset, &mut stream).await?;
+            }
+            Request::Input => self.feed(&mut stream).await?,
+            Request::Pulse { has_notice, knows_exit } => {
+                let pulse = self.pulse(has_notice, knows_exit).await;
+                reply(&mut stream, Ok(pulse)).await?;
+            }
+            Request::Files(limits) => {
+                reply(&mut stream, Ok(())).await?;
+                let files = Files::in_pod(self.folder.clone(), limits, self.uploads.clone());
+                http::serve_one(stream, api::file_routes().layer(Extension(files))).await;
+                return Ok(());
+            }
+            Request::Quit => self.quit.notify_one(),
+        }
+        stream.shutdown().await
+    }
+
+    fn begin(&self, inside: &Inside, begin: Begin) -> Reply<Option<mpsc::Sender<Packet>>> {
+        let Begin { command, mut env, cwd, prefix, output_mib } = begin;
+        // Most images expect to be root, whose home is not ours.
+        let home = env::var_os("HOME").map(PathBuf::from).unwrap_or_default();
+        if rustix::fs::access(&home, rustix::fs::Access::WRITE_OK).is_err() {
+            env.entry("HOME".to_owned()).or_insert(format!("{DATA_FOLDER}/home"));
+        }
+        let Some(streams) = inside.start(command, env, cwd).transpose()? else { return Ok(None) };
+        tokio::spawn(self.spool.clone().fill(streams.output, prefix, output_mib));
+        Ok(Some(streams.input))
+    }
+
+    /// An earlier link's stream may still be delivering the same bytes.
+    async fn feed(&self, stream: &mut Stream) -> io::Result<()> {
+        let mut at = *self.input_bytes.lock().await;
+        reply(stream, Ok(at)).await?;
+        let Some(Ok(Some(input))) = self.begun.get() else { return Ok(()) };
+        while let Packet::Input(bytes) = tunnel::read_packet(stream).await? {
+            let mut arrived = self.input_bytes.lock().await;
+            let new = bytes.get((*arrived - at) as usize..).unwrap_or_default();
+            if bytes.is_empty() || !new.is_empty() {
+                let _ = input.send(Packet::Input(new.into())).await;
+            }
+            at += bytes.len() as u64;
+            *arrived = at.max(*arrived);
+        }
+        Ok(())
+    }
+
+    async fn pulse(&self, has_notice: bool, knows_exit: bool) -> Pulse {
+        if let (true, Ok(path)) = (has_notice, Sales::NOTICE_FILE.parse()) {
+            let _ = WorkDir::open(&self.folder.work()).and_then(|work| work.reopen(&path));
+        }
+        let mut state = self.spool.state();
+        let _ =
+            timeout(PULSE, state.wait_for(|it| it.exit.is_some() && !knows_exit)).await.map(drop);
+        let state = *state.borrow();
+        let exit = state.exit.map(|(code, at)| (code, at.elapsed().as_millis() as u64));
+        Pulse { exit, spooled: state.bytes, cpu_us: cpu_us(), memory_kills: memory_kills() }
+    }
+}
+
+/// The container's processor time, from a cgroup of either version.
+fn cpu_us() -> Option<u64> {
+    let read = |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(name)).ok();
+    let newer = read("cpu.stat")
+        .and_then(|all| all.lines().find_map(|it| it.strip_prefix("usage_usec ")?.parse().ok()));
+    newer.or_else(|| Some(read("cpuacct/cpuacct.usage")?.trim().parse::<u64>().ok()? / 1000))
+}

@@ -1,0 +1,145 @@
+//! What each buyer or team may have of this provider, and what it has. No I/O, and no clock.
+
+mod rule;
+
+use std::collections::BTreeMap;
+
+use axum::http::StatusCode;
+use gpumart_node::http::ApiError;
+use gpumart_protocol::{Address, LeaseId, Tenant, Usdc};
+
+pub(crate) use self::rule::{Rule, RuleEntry};
+
+pub(crate) const DAY_S: u64 = 24 * 3600;
+/// A buyer pays ahead, and a slow start is metered too.
+const LENGTH_SLACK_S: u64 = 120;
+
+/// Who asks for a lease.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Customer {
+    pub(crate) tenant: Option<Tenant>,
+    /// Unknown until it pays.
+    pub(crate) payer: Option<Address>,
+}
+
+/// What one lease counts for.
+#[derive(Debug, Clone)]
+pub(crate) struct Use {
+    pub(crate) customer: Customer,
+    /// A slice counts as one. It has none once it has ended.
+    pub(crate) gpus: u32,
+    /// From when and until when it has them.
+    pub(crate) time: (u64, u64),
+    /// The UTC day of its last payment, and what it has spent on that day.
+    pub(crate) spent: (u64, Usdc),
+}
+
+impl Use {
+    fn spent_on(&self, day: u64) -> Usdc {
+        if self.spent.0 == day { self.spent.1 } else { Usdc::ZERO }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Quotas {
+    pub(crate) rules: Vec<Rule>,
+    uses: BTreeMap<LeaseId, Use>,
+}
+
+fn refusal(whose: &str, what: String) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, "quota", format!("{whose} may {what} at this provider"))
+}
+
+impl Quotas {
+    pub(crate) fn note(&mut self, lease: LeaseId, new: Use, now: u64) {
+        self.uses.insert(lease, new);
+        self.uses.retain(|_, it| it.gpus > 0 || it.spent_on(now / DAY_S) > Usdc::ZERO);
+    }
+
+    /// The longest lease that a customer may have, and whose limit that is.
+    pub(crate) fn longest_s(&self, customer: &Customer) -> Option<(u64, String)> {
+        let rules = rule::for_customer(&self.rules, customer);
+        rules.filter_map(|rule| Some((rule.lease_s?, rule.whose(customer)))).min()
+    }
+
+    /// Checks that there is room for a new lease of `seconds`.
+    pub(crate) fn check(&self, new: &Use, seconds: u64, now: u64) -> Result<(), ApiError> {
+        let customer = &new.customer;
+        if let Some((most_s, whose)) = self.longest_s(customer).filter(|it| seconds > it.0) {
+            let mut refused = refusal(&whose, format!("lease for {most_s} s at a time"));
+            refused.most_seconds = Some(most_s);
+            return Err(refused);
+        }
+        for rule in rule::for_customer(&self.rules, customer) {
+            let held = self.peak(rule, new, now);
+            if let Some(most) = rule.gpus.filter(|most| held.saturating_add(new.gpus) > *most) {
+                let what = format!("have {most} GPUs at once");
+                let whose = rule.whose(customer);
+                return Err(refusal(
+                    &format!("{whose} has {held}, asks for {}, and", new.gpus),
+                    what,
+                ));
+            }
+        }
+        self.check_spend(customer, new.spent.1, now)
+    }
+
+    /// Checks that a lease which has paid for `paid_s` may pay `amount` more.
+    pub(crate) fn check_more(
+        &self,
+        lease: LeaseId,
+        (paid_s, amount): (u64, Usdc),
+        now: u64,
+    ) -> Result<(), ApiError> {
+        let Some(Use { customer, .. }) = self.uses.get(&lease) else { return Ok(()) };
+        match self.longest_s(customer) {
+            Some((most_s, whose)) if paid_s >= most_s + LENGTH_SLACK_S => {
+                Err(refusal(&whose, format!("lease for {most_s} s at a time")))
+            }
+            _ => self.check_spend(customer, amount, now),
+        }
+    }
+
+    /// Counts a payment that is being taken, so that no other gets its room meanwhile.
+    pub(crate) fn spend(&mut self, lease: LeaseId, amount: Usdc, now: u64) {
+        let day = now / DAY_S;
+        let add = |it: &mut Use| it.spent = (day, it.spent_on(day).saturating_add(amount));
+        self.uses.entry(lease).and_modify(add);
+    }
+
+    fn check_spend(&self, customer: &Customer, amount: Usdc, now: u64) -> Result<(), ApiError> {
+        for rule in rule::for_customer(&self.rules, customer) {
+            let spent: Usdc = self.under(rule, customer).map(|it| it.spent_on(now / DAY_S)).sum();
+            if let Some(most) = rule.per_day.filter(|most| spent.saturating_add(amount) > *most) {
+                let whose = rule.whose(customer);
+                let whose = format!("{whose} has spent {spent} today (UTC), needs {amount}, and");
+                return Err(refusal(&whose, format!("spend {most} a day")));
+            }
+        }
+        Ok(())
+    }
+
+    /// The leases that share a rule's allowance with a customer.
+    fn under<'a>(
+        &'a self,
+        rule: &'a Rule,
+        customer: &'a Customer,
+    ) -> impl Iterator<Item = &'a Use> {
+        self.uses.values().filter(|it| rule.is_shared(customer, &it.customer))
+    }
+
+    /// The most that others hold at any moment of a new lease. A lease that outruns its time holds on.
+    fn peak(&self, rule: &Rule, new: &Use, now: u64) -> u32 {
+        let held = Vec::from_iter(self.under(rule, &new.customer).filter(|it| it.gpus > 0));
+        let at = |moment: u64| {
+            let has = |it: &&&Use| (it.time.0..it.time.1.max(now + 1)).contains(&moment);
+            held.iter().filter(has).map(|it| it.gpus).sum()
+        };
+        let (from, until) = (new.time.0.max(now), new.time.1);
+        let starts = held.iter().map(|it| it.time.0).filter(|start| (from..until).contains(start));
+        starts.chain([from]).map(at).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests;

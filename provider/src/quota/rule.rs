@@ -1,0 +1,148 @@
+//! One quota: whom it is for, and how an operator writes it.
+
+use std::mem::discriminant;
+
+use anyhow::{Context, bail, ensure};
+use gpumart_protocol::{Address, Usdc, printable};
+use serde::Deserialize;
+
+use super::Customer;
+
+/// A name, or with `None` each that has no rule of its own.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Whom {
+    Team(Option<String>),
+    /// A member, or a wallet in lower case.
+    Buyer(Option<String>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Rule {
+    whom: Whom,
+    pub(super) gpus: Option<u32>,
+    pub(super) lease_s: Option<u64>,
+    pub(super) per_day: Option<Usdc>,
+}
+
+/// A `[[quota]]`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RuleEntry {
+    team: Option<String>,
+    buyer: Option<String>,
+    gpus: Option<toml::Value>,
+    lease_length: Option<toml::Value>,
+    spend_per_day: Option<toml::Value>,
+}
+
+/// A value as it was typed, in quotes or not.
+fn text(value: toml::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+}
+
+fn seconds(text: &str) -> Option<u64> {
+    let time = || humantime::parse_duration(text).ok().map(|time| time.as_secs());
+    text.parse().ok().or_else(time).filter(|seconds| *seconds > 0)
+}
+
+impl Rule {
+    pub(crate) fn read_all(entries: Vec<RuleEntry>) -> anyhow::Result<Vec<Self>> {
+        let mut rules: Vec<Self> = Vec::new();
+        for entry in entries {
+            let rule = Self::read(entry)?;
+            ensure!(rules.iter().all(|it| it.whom != rule.whom), "{} has two quotas", rule.name());
+            rules.push(rule);
+        }
+        Ok(rules)
+    }
+
+    fn read(entry: RuleEntry) -> anyhow::Result<Self> {
+        let name =
+            |name: String| Some(printable(name.trim()).to_lowercase()).filter(|it| it != "*");
+        let whom = match (entry.team, entry.buyer) {
+            (Some(team), None) => Whom::Team(name(team)),
+            (None, Some(buyer)) => Whom::Buyer(name(buyer)),
+            _ => bail!("a quota names one `team` or one `buyer`, or \"*\" for each"),
+        };
+        let mut rule = Self { whom, gpus: None, lease_s: None, per_day: None };
+        let name = rule.name();
+        let of = |what: &str| format!("in the quota of {name}, {what}");
+        if let Some(wallet) = rule.wallet() {
+            wallet.parse::<Address>().ok().context(of("a wallet is 0x and 40 hex digits"))?;
+        }
+        let gpus =
+            entry.gpus.map(|it| text(it).parse().ok().context(of("`gpus` is a whole number")));
+        let length =
+            |it| seconds(&text(it)).context(of("`lease_length` is a time, such as \"8h\""));
+        let spend = |it| text(it).parse::<Usdc>().context(of("`spend_per_day` cannot be read"));
+        rule.gpus = gpus.transpose()?;
+        rule.lease_s = entry.lease_length.map(length).transpose()?;
+        rule.per_day = entry.spend_per_day.map(spend).transpose()?;
+        Ok(rule)
+    }
+
+    fn wallet(&self) -> Option<&str> {
+        let Whom::Buyer(Some(name)) = &self.whom else { return None };
+        name.starts_with("0x").then_some(name)
+    }
+
+    /// Whether it names members or teams, which an open network does not have.
+    pub(crate) fn needs_members(&self) -> bool {
+        self.wallet().is_none() && self.whom != Whom::Buyer(None)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        match &self.whom {
+            Whom::Team(team) => format!("team {}", team.as_deref().unwrap_or("*")),
+            Whom::Buyer(buyer) => format!("buyer {}", buyer.as_deref().unwrap_or("*")),
+        }
+    }
+
+    /// What a customer goes by under this rule. A member with no team is a team of one.
+    fn key(&self, Customer { tenant, payer }: &Customer) -> Option<(bool, String)> {
+        let wallet = || payer.map(|payer| (false, format!("{payer:#x}")));
+        let member = tenant.as_ref().map(|it| (false, it.member.to_string()));
+        let team = tenant.as_ref().and_then(|it| it.team.as_ref()).map(|it| (true, it.to_string()));
+        match &self.whom {
+            Whom::Team(Some(_)) => team,
+            Whom::Team(None) => team.or(member),
+            Whom::Buyer(_) if self.wallet().is_some() => wallet(),
+            Whom::Buyer(_) => member.or_else(wallet),
+        }
+    }
+
+    pub(super) fn whose(&self, customer: &Customer) -> String {
+        match self.key(customer) {
+            Some((true, team)) => format!("team {team}"),
+            Some((false, buyer)) => buyer,
+            None => "a buyer".to_owned(),
+        }
+    }
+
+    pub(super) fn is_shared(&self, one: &Customer, other: &Customer) -> bool {
+        self.key(one).is_some_and(|key| Some(key) == self.key(other))
+    }
+
+    fn names(&self, customer: &Customer) -> bool {
+        let (Whom::Team(name) | Whom::Buyer(name)) = &self.whom;
+        self.key(customer).is_some_and(|(_, key)| Some(&key) == name.as_ref())
+    }
+}
+
+/// A customer is held to its team's rule and to its own. Before it has paid, its wallet might
+/// still turn out to have one.
+pub(super) fn for_customer<'a>(
+    rules: &'a [Rule],
+    customer: &'a Customer,
+) -> impl Iterator<Item = &'a Rule> {
+    let may_name =
+        |it: &Rule| it.names(customer) || (customer.payer.is_none() && it.wallet().is_some());
+    let has_own = move |each: &Rule| {
+        rules.iter().any(|it| discriminant(&it.whom) == discriminant(&each.whom) && may_name(it))
+    };
+    rules.iter().filter(move |rule| match rule.whom {
+        Whom::Team(None) => customer.tenant.is_some() && !has_own(rule),
+        Whom::Buyer(None) => !has_own(rule),
+        _ => rule.names(customer),
+    })
+}

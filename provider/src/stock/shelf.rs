@@ -1,0 +1,186 @@
+//! Each host's shapes, and their prices.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use gpumart_protocol::{Details, Label, Offer, OfferId};
+
+use super::{Description, Place, Stock, WHOLE_CARD};
+use crate::{
+    inventory::{Card, Inventory},
+    prices::{NodeLabels, Prices, Rates},
+};
+
+/// An offer, and every place where it could go.
+#[derive(Debug)]
+pub(super) struct Shape {
+    pub(super) offer: Offer,
+    pub(super) details: Details,
+    pub(super) places: Vec<Place>,
+    /// Its share of a card's price: parts, and the whole.
+    share: (u64, u64),
+    pub(super) rates: Rates,
+}
+
+impl Shape {
+    /// Whether it is another host's, and keeps each promise of `first` at the same prices.
+    pub(super) fn can_join(&self, first: &Self) -> bool {
+        let (ours, theirs) = (&self.offer, &first.offer);
+        ours.id != theirs.id
+            && (&ours.gpu, &ours.slice, self.rates) == (&theirs.gpu, &theirs.slice, first.rates)
+            && ours.vram_mib >= theirs.vram_mib
+            && is_about(ours.cpu_millis.into(), theirs.cpu_millis.into())
+            && is_about(ours.ram_mib, theirs.ram_mib)
+            && is_about(ours.disk_mib, theirs.disk_mib)
+    }
+}
+
+/// Like machines differ by a little, which the part of a node that is not sold makes up.
+fn is_about(has: u64, wanted: u64) -> bool {
+    has >= wanted - wanted / 50
+}
+
+/// What a host has installed.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Software {
+    pub(crate) driver: Option<Label>,
+    pub(crate) cuda: Option<Label>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shelf {
+    pub(super) shapes: Vec<Shape>,
+    pub(super) software: Software,
+    labels: NodeLabels,
+    cards: Vec<Label>,
+}
+
+impl Shelf {
+    fn add(&mut self, card: &Card, description: &Description<'_>) {
+        let whole = card.profiles.is_empty().then_some(None);
+        for profile in card.profiles.iter().map(Some).chain(whole) {
+            let (offer, share) = description.offer(card, profile);
+            let spans = profile.map_or(&[WHOLE_CARD][..], |profile| &profile.placements);
+            let places = spans.iter().map(|&span| Place { card: card.uuid.clone(), span });
+            match self.shapes.iter_mut().find(|shape| shape.offer.id == offer.id) {
+                Some(shape) => {
+                    shape.places.extend(places);
+                    shape.details = least(&shape.details, &card.details);
+                }
+                None => {
+                    let (details, rates) = (card.details.clone(), Rates::default());
+                    self.shapes.push(Shape {
+                        offer,
+                        details,
+                        places: places.collect(),
+                        share,
+                        rates,
+                    });
+                }
+            }
+        }
+    }
+
+    fn rates(&self, prices: &Prices) -> Vec<Rates> {
+        self.shapes.iter().map(|it| prices.rates_at(&self.labels, &it.offer, it.share)).collect()
+    }
+
+    fn reprice(&mut self, prices: &Prices) {
+        let rates = self.rates(prices);
+        self.shapes.iter_mut().zip(rates).for_each(|(shape, rates)| shape.rates = rates);
+    }
+}
+
+impl Stock {
+    /// The daemon's own host. Nothing is on offer until it has [prices](Self::reprice).
+    pub(crate) fn new(inventory: &Inventory, description: &Description<'_>) -> Self {
+        let software = Software { driver: inventory.driver.clone(), cuda: inventory.cuda.clone() };
+        let mut stock = Self::default();
+        stock.put_host(description, &inventory.cards, software, NodeLabels::new());
+        stock
+    }
+
+    /// Lists a host, in place of any earlier one of its name.
+    pub(crate) fn put_host(
+        &mut self,
+        description: &Description<'_>,
+        cards: &[Card],
+        software: Software,
+        labels: NodeLabels,
+    ) {
+        let (name, mut shelf) = (&description.host, Shelf { software, labels, ..Shelf::default() });
+        self.remove_host(name);
+        cards.iter().filter(|card| !card.is_kept).for_each(|card| shelf.add(card, description));
+        self.prices.iter().for_each(|prices| shelf.reprice(prices));
+        shelf.cards = cards.iter().map(|card| card.uuid.clone()).collect();
+        self.cards.extend(cards.iter().map(|card| (card.uuid.clone(), card.clone())));
+        self.homes.extend(shelf.shapes.iter().map(|shape| (shape.offer.id, name.clone())));
+        self.hosts.insert(name.clone(), shelf);
+    }
+
+    pub(crate) fn remove_host(&mut self, name: &Label) {
+        let Shelf { shapes, cards, .. } = self.hosts.remove(name).unwrap_or_default();
+        shapes.iter().for_each(|shape| _ = self.homes.remove(&shape.offer.id));
+        for card in cards {
+            self.cards.remove(&card);
+            self.withheld.remove(&card);
+        }
+    }
+
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &Label> {
+        self.hosts.keys()
+    }
+
+    pub(crate) fn has_host(&self, name: &Label) -> bool {
+        self.hosts.contains_key(name)
+    }
+
+    pub(super) fn shapes(&self) -> impl Iterator<Item = &Shape> {
+        self.hosts.values().flat_map(|shelf| &shelf.shapes)
+    }
+
+    pub(super) fn shape(&self, id: OfferId) -> Option<&Shape> {
+        self.hosts[self.homes.get(&id)?].shapes.iter().find(|shape| shape.offer.id == id)
+    }
+
+    pub(crate) fn booking_percent(&self) -> u8 {
+        self.prices.as_ref().map_or(0, |prices| prices.booking_percent)
+    }
+
+    /// Sets the prices of leases to come, and gives remarks for the operator.
+    pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<BTreeSet<String>> {
+        let rates = self.hosts.values().flat_map(|shelf| shelf.rates(prices));
+        let all = Vec::from_iter(self.shapes().map(|shape| &shape.offer).zip(rates));
+        if let Some((Offer { gpu, .. }, _)) = all.first() {
+            let is_priced = all.iter().any(|(_, rates)| *rates != Rates::default());
+            ensure!(is_priced, "no card has a price: give one for {gpu}");
+        }
+        let remark = |(offer, rates): &(&Offer, Rates)| {
+            let name = offer.slice.as_ref().unwrap_or(&offer.gpu);
+            if *rates == Rates::default() {
+                return Some(format!("{name} has no price, and is not offered"));
+            }
+            let is_upside_down =
+                rates.spot.zip(rates.price).is_some_and(|(spot, firm)| spot > firm);
+            is_upside_down.then(|| format!("{} costs more as spot than on demand", offer.gpu))
+        };
+        let shapes = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));
+        let unused = prices.unused(&shapes).into_iter().map(|it| format!("this host has no {it}"));
+        let nodes = Vec::from_iter(self.hosts.values().map(|shelf| &shelf.labels));
+        let empty = prices.empty_pools(&nodes).map(|it| format!("no node has the labels `{it}`"));
+        let remarks = unused.chain(empty).chain(all.iter().filter_map(remark)).collect();
+        self.hosts.values_mut().for_each(|shelf| shelf.reprice(prices));
+        self.prices = Some(prices.clone());
+        Ok(remarks)
+    }
+}
+
+fn least(one: &Details, other: &Details) -> Details {
+    Details {
+        compute_capability: one.compute_capability.clone().min(other.compute_capability.clone()),
+        pcie_generation: one.pcie_generation.min(other.pcie_generation),
+        pcie_lanes: one.pcie_lanes.min(other.pcie_lanes),
+        ecc: one.ecc.min(other.ecc),
+        confidential: one.confidential.min(other.confidential),
+    }
+}

@@ -1,0 +1,135 @@
+//! A whole work folder as one stream, to a pod and back: a line of JSON for each entry, and after
+//! a file's, its bytes. tar would round the times by which a buyer tells outputs from inputs.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
+    time::SystemTime,
+};
+
+use cap_std::fs::OpenOptions;
+use gpumart_protocol::Limits;
+use serde::{Deserialize, Serialize};
+
+use super::WorkDir;
+
+const MAX_LINE_BYTES: u64 = 64 * 1024;
+const BUFFER_BYTES: usize = 256 * 1024;
+/// The least that an entry takes of a disk.
+const ENTRY_BYTES: u64 = 256;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry {
+    Folder { path: String },
+    File { path: String, bytes: u64, mode: u32, modified: SystemTime },
+    Link { path: String, target: String },
+    End,
+}
+
+/// No job may be running in the folder. What cannot be read, or named in UTF-8, is left out.
+pub(crate) fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
+    let mut to = BufWriter::with_capacity(BUFFER_BYTES, to);
+    let mut write = |entry: Entry, content: Option<io::Take<File>>| {
+        serde_json::to_writer(&mut to, &entry)?;
+        to.write_all(b"\n")?;
+        content.map_or(Ok(0), |mut content| io::copy(&mut content, &mut to))
+    };
+    for found in walkdir::WalkDir::new(folder).min_depth(1).into_iter().flatten() {
+        let path = found.path().strip_prefix(folder).ok().and_then(Path::to_str).map(str::to_owned);
+        let (Some(path), Ok(metadata)) = (path, found.metadata()) else { continue };
+        if metadata.is_dir() {
+            write(Entry::Folder { path }, None)?;
+        } else if let Ok(Ok(target)) =
+            fs::read_link(found.path()).map(|it| it.into_os_string().into_string())
+        {
+            write(Entry::Link { path, target }, None)?;
+        } else if let Some(Ok(file)) = metadata.is_file().then(|| File::open(found.path())) {
+            let (bytes, mode, modified) = (metadata.len(), metadata.mode(), metadata.modified()?);
+            let modified = modified.max(SystemTime::UNIX_EPOCH);
+            write(Entry::File { path, bytes, mode, modified }, Some(file.take(bytes)))?;
+        }
+    }
+    write(Entry::End, None)?;
+    to.flush()
+}
+
+/// Fills an empty folder. Nothing in the stream can lead out of it, or take more than `most_bytes`.
+pub(crate) fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result<()> {
+    let (mut from, WorkDir(folder)) =
+        (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
+    for _ in 0..=Limits::MAX_CONTAINER_FILES {
+        let mut line = String::new();
+        from.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
+        let cut = || io::Error::other("the stream was cut off");
+        let entry = serde_json::from_str(&line).map_err(|_| cut())?;
+        let bytes = if let Entry::File { bytes, .. } = entry { bytes } else { 0 };
+        most_bytes =
+            most_bytes.checked_sub(bytes.max(ENTRY_BYTES)).ok_or(io::ErrorKind::FileTooLarge)?;
+        match entry {
+            Entry::End => return Ok(()),
+            Entry::Folder { path } => folder.create_dir(path)?,
+            Entry::Link { path, target } => folder.symlink_contents(target, path)?,
+            Entry::File { path, mode, modified, .. } => {
+                let mut file = folder
+                    .open_with(path, OpenOptions::new().write(true).create_new(true))?
+                    .into_std();
+                if io::copy(&mut from.by_ref().take(bytes), &mut file)? < bytes {
+                    return Err(cut());
+                }
+                file.set_permissions(Permissions::from_mode(mode & 0o777 | 0o600))?;
+                file.set_modified(modified)?;
+            }
+        }
+    }
+    Err(io::Error::other("it has too many files"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_folder_arrives_as_it_was_or_not_at_all() {
+        let [from, to, small, cut] = [(); 4].map(|()| tempfile::tempdir().unwrap());
+        fs::create_dir_all(from.path().join("a/empty")).unwrap();
+        fs::write(from.path().join("a/run"), [7; 5000]).unwrap();
+        fs::set_permissions(from.path().join("a/run"), Permissions::from_mode(0o4755)).unwrap();
+        symlink("/usr/bin/python3", from.path().join("python")).unwrap();
+        let mut packed = Vec::new();
+        pack(from.path(), &mut packed).unwrap();
+
+        unpack(&packed[..], to.path(), 1 << 20).unwrap();
+        let [was, is] =
+            [&from, &to].map(|it| WorkDir::open(it.path()).unwrap().list(None, None).unwrap());
+        assert_eq!(was.page.items, is.page.items);
+        assert_eq!(fs::metadata(to.path().join("a/run")).unwrap().mode() & 0o7777, 0o755);
+        assert!(to.path().join("a/empty").is_dir() && to.path().join("python").is_symlink());
+        assert!(unpack(&packed[..], small.path(), 4999).is_err());
+        assert!(unpack(&packed[..packed.len() - 3], cut.path(), 1 << 20).is_err());
+    }
+
+    #[test]
+    fn no_stream_leads_out_of_the_folder() {
+        let outer = tempfile::tempdir().unwrap();
+        let (work, out) = (outer.path().join("work"), outer.path().to_str().unwrap().to_owned());
+        fs::create_dir(&work).unwrap();
+        let stream =
+            |entry: Entry| [&serde_json::to_string(&entry).unwrap(), "\n\"end\"\n"].concat();
+        unpack(
+            stream(Entry::Link { path: "up".into(), target: out.clone() }).as_bytes(),
+            &work,
+            999,
+        )
+        .unwrap();
+        for path in ["../x".to_owned(), "up/x".to_owned(), out + "/x"] {
+            let file = Entry::File { path, bytes: 0, mode: 0, modified: SystemTime::now() };
+            assert!(unpack(stream(file).as_bytes(), &work, 999).is_err());
+        }
+        assert!(!outer.path().join("x").exists());
+    }
+}

@@ -1,0 +1,192 @@
+//! Running a job as a pod on each of its nodes.
+//!
+//! `launch` brings the pods up, and each `rank` then keeps a link to its own. `signs` reads what
+//! Kubernetes says of them, and `removal` fetches the files and deletes them. A worker that finds
+//! the job begun takes it up where the last one left it.
+
+mod launch;
+mod rank;
+mod removal;
+mod signs;
+
+use std::{
+    cell::RefCell,
+    future::pending,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures::{StreamExt, stream::FuturesUnordered};
+use gpumart_node::clock;
+use gpumart_protocol::EndReason;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{api::AttachedProcess, runtime::watcher};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use self::rank::Rank;
+pub(super) use self::removal::clear;
+use super::{
+    Worker,
+    container::{door::Door, failed, told_to_stop},
+};
+use crate::{
+    Kubernetes,
+    cluster::{
+        Cluster,
+        manifest::{self, LEASE_LABEL, Seat},
+        mirror::Mirror,
+    },
+    job::{Outcome, Spec},
+    link::Link,
+};
+
+const BEGUN: &str = "pods.json";
+const OFFSETS: &str = "offsets.json";
+
+/// All that a later worker needs, beside the lease's own files.
+#[derive(Serialize, Deserialize)]
+struct Begun {
+    at_ms: u64,
+    /// The words that start this executable in a pod.
+    kit: Vec<String>,
+    command: Vec<String>,
+    cwd: PathBuf,
+    image_env: Option<Vec<String>>,
+    /// Of each rank.
+    addresses: Vec<String>,
+}
+
+struct Pods<'a> {
+    worker: &'a Worker,
+    spec: &'a Spec,
+    cluster: Cluster,
+    seats: Vec<Seat>,
+    seen: watch::Sender<Mirror<Pod>>,
+    /// How much of each rank's output is in the log.
+    offsets: RefCell<Vec<u64>>,
+}
+
+/// A link that lasts for as long as this does.
+struct Bridge {
+    link: Link,
+    _process: AttachedProcess,
+}
+
+impl Bridge {
+    async fn open(cluster: &Cluster, pod: &str, kit: &[String]) -> anyhow::Result<Self> {
+        let mut process =
+            cluster.exec((pod, manifest::JOB), [kit, &["bridge".to_owned()]].concat()).await?;
+        let (from, to) = process.stdout().zip(process.stdin()).context("it has no streams")?;
+        Ok(Self { link: Link::over(tokio::io::join(from, to)), _process: process })
+    }
+}
+
+fn selector(lease: &str) -> String {
+    format!("{LEASE_LABEL}={lease}")
+}
+
+pub(super) async fn start(
+    worker: &Worker,
+    spec: &Spec,
+    chosen: Kubernetes,
+) -> Result<Outcome, Outcome> {
+    let (cluster, seats) =
+        (Cluster::open(chosen).await.map_err(failed)?, Seat::all(&spec.hardware));
+    let offsets = worker.folder.read(OFFSETS).unwrap_or_else(|| vec![0; seats.len()]).into();
+    let pods = Pods { worker, spec, cluster, seats, seen: watch::Sender::default(), offsets };
+    let own =
+        (pods.cluster.api(), watcher::Config::default().labels(&selector(&worker.folder.name())));
+    tokio::select! {
+        outcome = pods.run() => outcome,
+        () = pods.cluster.mirror(own, |pod| pod, &pods.seen) => pending().await,
+    }
+}
+
+impl Pods<'_> {
+    async fn run(&self) -> Result<Outcome, Outcome> {
+        let folder = &self.worker.folder;
+        let begun = match folder.read(BEGUN) {
+            Some(begun) => begun,
+            None => tokio::select! {
+                begun = self.launch() => begun?,
+                () = told_to_stop(self.worker) => return Err(EndReason::Stopped.into()),
+            },
+        };
+        let opened = folder.replace(BEGUN, &begun).and_then(|()| Door::open(folder));
+        let door = opened.map_err(|error| failed(error.into()))?;
+        let passed = Duration::from_millis(clock::now_ms().saturating_sub(begun.at_ms));
+        let since = Instant::now().checked_sub(passed).unwrap_or_else(Instant::now);
+        self.worker.progress().started = Some(since);
+
+        let ranks = Vec::from_iter(
+            (0..self.seats.len()).map(|number| Rank::new(self, &begun, number, since)),
+        );
+        let vouch = || {
+            let ms = rank::metered_ms(&ranks);
+            let mut progress = self.worker.progress();
+            progress.vouched_ms = progress.vouched_ms.max(ms);
+        };
+        let mut attending =
+            FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.attend(&vouch)));
+        let job = async {
+            let mut last = Outcome::from(EndReason::ProviderFailed);
+            // As in SkyPilot, one that fails ends them all.
+            while let Some(outcome) = attending.next().await {
+                last = outcome;
+                if last.exit_code != Some(0) && self.worker.stopping.get().is_none() {
+                    break;
+                }
+            }
+            last
+        };
+        let cpu_time = async || ranks.iter().map(Rank::cpu_time).sum();
+        let upkeep = async {
+            tokio::join!(
+                door.watch_idle(self.worker, &self.spec.job, cpu_time),
+                door.serve(|| ranks[0].link())
+            );
+            pending().await
+        };
+        Ok(tokio::select! {
+            biased;
+            outcome = self.ending() => outcome,
+            outcome = job => outcome,
+            never = upkeep => never,
+        })
+    }
+
+    fn name(&self, rank: usize) -> String {
+        manifest::pod_name(&self.worker.folder.name(), rank)
+    }
+
+    /// Waits until `find` makes something of the pods, each of which may be missing.
+    async fn until<T>(&self, mut find: impl FnMut(&[Option<&Pod>]) -> Option<T>) -> T {
+        let mut seen = self.seen.subscribe();
+        loop {
+            let found = {
+                let mirror = seen.borrow_and_update();
+                let key = |rank| format!("{}/{}", self.cluster.chosen.namespace, self.name(rank));
+                let pods =
+                    Vec::from_iter((0..self.seats.len()).map(|rank| mirror.items.get(&key(rank))));
+                mirror.health.as_ref().filter(|it| it.is_ok()).and_then(|_| find(&pods))
+            };
+            match found {
+                Some(found) => return found,
+                None => _ = seen.changed().await,
+            }
+        }
+    }
+
+    /// Waits until Kubernetes has ended one of the pods.
+    async fn ending(&self) -> Outcome {
+        let chosen = &self.cluster.chosen.containers;
+        let registrys =
+            self.spec.job.image.as_ref().map_or(EndReason::ProviderFailed, |it| chosen.blame(it));
+        self.until(|pods| {
+            pods.iter().find_map(|pod| signs::ending(*pod, &self.spec.limits, &registrys))
+        })
+        .await
+    }
+}

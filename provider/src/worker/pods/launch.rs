@@ -1,0 +1,212 @@
+//! Bringing a lease's pods to where each has its kit and its files, and nothing of the image has run.
+
+use std::{
+    fs::{self, File},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use futures::future::try_join_all;
+use gpumart_node::clock;
+use gpumart_protocol::EndReason;
+use tokio::time::{sleep, timeout};
+use tokio_util::io::SyncIoBridge;
+
+use super::{Begun, Bridge, Pods, removal, signs};
+use crate::{
+    cluster::{
+        image,
+        manifest::{JOB, KIT, Plan},
+    },
+    container::kit,
+    job::Outcome,
+    link::{
+        self, Reply, Request,
+        pod::{self, DATA_FOLDER},
+    },
+    workdir,
+    worker::container::{failed, invocation},
+};
+
+/// How long the scheduler may find no room, and how long a pod may be pending before a stop is free.
+const PENDING_PATIENCE: Duration = Duration::from_secs(30);
+/// A container is running a moment before its first process listens.
+const LINK_TRIES: usize = 20;
+const LINK_PAUSE: Duration = Duration::from_millis(250);
+
+/// The cause may tell of the cluster's insides, so the buyer gets none of it.
+fn ours(words: &'static str) -> impl Fn(anyhow::Error) -> Outcome {
+    move |error| failed(error.context(words))
+}
+
+impl Pods<'_> {
+    pub(super) async fn launch(&self) -> Result<Begun, Outcome> {
+        let (job, folder, chosen) = (&self.spec.job, &self.worker.folder, &self.cluster.chosen);
+        let named = job.image.as_ref().filter(|_| !self.seats.is_empty());
+        let named = named.context("its lease is not for a cluster").map_err(failed)?;
+        let image = image::pin(named, job.registry.as_ref(), &chosen.containers).await?;
+        let (command, cwd) = invocation(job, &image.config)?;
+
+        let (lease, archive) = (folder.name(), folder.0.join("kit.tar"));
+        let kit =
+            File::create(&archive).and_then(|file| kit::archive(&folder.0.join("kit"), &file));
+        let kit = kit.map_err(|error| ours("its kit cannot be packed")(error.into()))?;
+        let plan = Plan {
+            chosen,
+            lease: &lease,
+            image: &image,
+            has_login: job.registry.is_some(),
+            kit: (&kit.mounts[0].1, &kit.command),
+            limits: self.spec.limits,
+            cpu_millis: self.spec.hardware.cpu_millis,
+        };
+        self.create(&plan).await.map_err(ours("the cluster has not taken its pod"))?;
+
+        let ready = async {
+            self.until(|pods| pods.iter().all(Option::is_some).then_some(())).await;
+            let prepare = async {
+                self.schedule().await?;
+                try_join_all((0..self.seats.len()).map(|rank| self.prepare(rank, &plan, &archive)))
+                    .await
+            };
+            tokio::select! {
+                biased;
+                outcome = self.ending() => Err(outcome),
+                addresses = prepare => addresses,
+            }
+        };
+        let deadline_s = chosen.containers.pull_deadline_s;
+        let ready = timeout(Duration::from_secs(deadline_s), ready).await;
+        let _ = fs::remove_file(archive);
+        let addresses = ready.map_err(|_| {
+            let is_pending = self.worker.progress().excuse.is_some();
+            let reason =
+                if is_pending { EndReason::ProviderFailed } else { chosen.containers.blame(named) };
+            Outcome::because(reason, &format!("its pod did not start in {deadline_s} s"))
+        })??;
+        Ok(Begun {
+            at_ms: clock::now_ms(),
+            kit: kit.command,
+            command,
+            cwd,
+            image_env: image.config.env,
+            addresses,
+        })
+    }
+
+    /// What an earlier worker has left half done goes first.
+    async fn create(&self, plan: &Plan<'_>) -> anyhow::Result<()> {
+        let (cluster, job, marker) =
+            (&self.cluster, &self.spec.job, self.worker.folder.container());
+        if marker.exists() {
+            removal::delete(cluster, plan.lease).await?;
+            self.until(|pods| pods.iter().all(Option::is_none).then_some(())).await;
+        }
+        File::create(marker)?;
+        cluster.create(&plan.policy()?, false).await?;
+        if let Some((image, login)) = job.image.as_ref().zip(job.registry.as_ref()) {
+            cluster.create(&plan.secret(image, login)?, false).await?;
+        }
+        for (rank, seat) in self.seats.iter().enumerate() {
+            cluster.create(&plan.pod(rank, seat)?, false).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until every pod is on its node, and has begun there.
+    async fn schedule(&self) -> Result<(), Outcome> {
+        let excuse = |outcome| self.worker.progress().excuse = outcome;
+        let pending = || Some(Outcome::because(EndReason::Evicted, "its pod was still pending"));
+        let refusal = |pods: &[Option<&_>]| {
+            pods.iter().find_map(|pod| signs::unschedulable((*pod)?).map(str::to_owned))
+        };
+        let no_room = async {
+            loop {
+                self.until(refusal).await;
+                excuse(pending());
+                sleep(PENDING_PATIENCE).await;
+                if let Some(why) = self.until(|pods| Some(refusal(pods))).await {
+                    return Err(ours("the cluster has no room for its pod")(anyhow!(why)));
+                }
+            }
+        };
+        let slow = async {
+            sleep(PENDING_PATIENCE).await;
+            excuse(pending());
+            std::future::pending().await
+        };
+        let has_begun = |pods: &[Option<&_>]| {
+            pods.iter().all(|it| it.is_some_and(|it| signs::is_running(it, KIT))).then_some(())
+        };
+        tokio::select! {
+            () = self.until(has_begun) => excuse(None),
+            refused = no_room => return refused,
+            never = slow => never,
+        }
+        Ok(())
+    }
+
+    /// Gives the pod's address.
+    async fn prepare(
+        &self,
+        rank: usize,
+        plan: &Plan<'_>,
+        archive: &Path,
+    ) -> Result<String, Outcome> {
+        self.send_kit(rank, plan.kit.0, archive)
+            .await
+            .map_err(ours("its pod cannot be reached"))?;
+        let address = self
+            .until(|pods| {
+                pods[rank].filter(|it| signs::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
+            })
+            .await;
+        self.send_files(rank, plan.kit.1).await.map_err(ours("its files did not reach its pod"))?;
+        Ok(address)
+    }
+
+    async fn send_kit(&self, rank: usize, folder: &str, archive: &Path) -> anyhow::Result<()> {
+        let mut archive = tokio::fs::File::open(archive).await?;
+        // Not every cluster passes on the end of the input. `dd` reads what `tar` leaves of it.
+        let bytes = archive.metadata().await?.len();
+        let script = format!(
+            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && echo done && touch ready"
+        );
+        let command = ["sh", "-c", &script].map(str::to_owned).into();
+        let mut process = self.cluster.exec((&self.name(rank), KIT), command).await?;
+        let (mut from, mut to) =
+            process.stdout().zip(process.stdin()).context("it has no streams")?;
+        let mut said = Vec::new();
+        tokio::select! {
+            read = tokio::io::copy(&mut from, &mut said) => read?,
+            failed = async { tokio::io::copy(&mut archive, &mut to).await?; std::future::pending::<std::io::Result<u64>>().await } => failed?,
+        };
+        ensure!(said == b"done\n", "the helper image has not unpacked the kit");
+        Ok(())
+    }
+
+    async fn send_files(&self, rank: usize, kit: &[String]) -> anyhow::Result<()> {
+        let ask = async || {
+            let bridge = Bridge::open(&self.cluster, &self.name(rank), kit).await?;
+            let mut stream = bridge.link.open().await?;
+            link::ask::<()>(&mut stream, &Request::Pod(pod::Request::Unpack))
+                .await?
+                .map_err(|why| anyhow!(why))?;
+            anyhow::Ok((bridge, stream))
+        };
+        let mut asked = ask().await;
+        for _ in 1..LINK_TRIES {
+            if asked.is_err() {
+                sleep(LINK_PAUSE).await;
+                asked = ask().await;
+            }
+        }
+        let ((_bridge, stream), work) = (asked?, self.worker.folder.work());
+        let mut to = SyncIoBridge::new(stream);
+        let send = move || (workdir::pack(&work, &mut to), to.into_inner());
+        let (sent, mut stream) = tokio::task::spawn_blocking(send).await?;
+        let reply = link::receive::<Reply<()>>(&mut stream).await;
+        reply?.map_err(|why| anyhow!(why)).and(Ok(sent?))
+    }
+}

@@ -1,0 +1,253 @@
+//! One pod of a job that has begun: its link, which is made again whenever it breaks, and the time
+//! that it has vouched for.
+
+use std::{
+    cell::{Cell, RefCell},
+    future::pending,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, anyhow, bail};
+use gpumart_node::http::tunnel::write_packet;
+use gpumart_protocol::{
+    EndReason, Sales,
+    exec::Packet,
+    log::{Frame, MAX_FRAME_BYTES},
+};
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::AsyncReadExt,
+    time::{sleep, timeout},
+};
+
+use super::{Begun, Bridge, OFFSETS, Pods};
+use crate::{
+    cluster::node,
+    job::Outcome,
+    link::{
+        self, Link, Request, Stream,
+        pod::{self, Begin, Pulse},
+    },
+    worker::{
+        WATCH_EVERY,
+        container::{
+            environment, not_found,
+            running::{feed, out_of_memory},
+            told_to_stop,
+        },
+    },
+};
+
+const RETRY: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// After this long with no pulse, its node is looked at.
+const DOUBT_AFTER: Duration = Duration::from_secs(10);
+/// How long a pod that Kubernetes has as running may give no pulse. The job itself can cause that,
+/// so the time is billed.
+const SILENCE_PATIENCE: Duration = Duration::from_secs(120);
+/// For the rest of the output, once the command has exited.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Rank<'a> {
+    pods: &'a Pods<'a>,
+    begun: &'a Begun,
+    number: usize,
+    since: Instant,
+    link: RefCell<Option<Link>>,
+    /// Until when it is known to have run.
+    vouched_ms: Cell<Option<u64>>,
+    is_done: Cell<bool>,
+    cpu_us: Cell<Option<u64>>,
+    heard: Cell<Instant>,
+}
+
+/// A job has run for as long as each pod that is not done has.
+pub(super) fn metered_ms(ranks: &[Rank<'_>]) -> Option<u64> {
+    let running = ranks.iter().filter(|it| !it.is_done.get()).map(|it| it.vouched_ms.get());
+    running.min().unwrap_or_else(|| ranks.iter().filter_map(|it| it.vouched_ms.get()).max())
+}
+
+async fn open<T: DeserializeOwned>(
+    link: &Link,
+    request: pod::Request,
+) -> anyhow::Result<(link::Reply<T>, Stream)> {
+    let ask = async {
+        let mut stream = link.open().await?;
+        Ok((link::ask(&mut stream, &Request::Pod(request)).await?, stream))
+    };
+    timeout(ANSWER_TIMEOUT, ask).await.context("it does not answer")?
+}
+
+impl<'a> Rank<'a> {
+    pub(super) fn new(pods: &'a Pods<'a>, begun: &'a Begun, number: usize, since: Instant) -> Self {
+        let (link, vouched_ms, is_done, cpu_us) = Default::default();
+        Self {
+            pods,
+            begun,
+            number,
+            since,
+            link,
+            vouched_ms,
+            is_done,
+            cpu_us,
+            heard: Instant::now().into(),
+        }
+    }
+
+    pub(super) fn link(&self) -> Option<Link> {
+        self.link.borrow().clone()
+    }
+
+    pub(super) fn cpu_time(&self) -> Option<Duration> {
+        self.link().and(self.cpu_us.get()).map(Duration::from_micros)
+    }
+
+    fn vouch(&self, ago_ms: u64, meter: &impl Fn()) {
+        let ms = (self.since.elapsed().as_millis() as u64).saturating_sub(ago_ms);
+        self.vouched_ms.set(self.vouched_ms.get().max(Some(ms)));
+        meter();
+    }
+
+    /// Until its part of the job is over. `meter` is called whenever it has vouched for more.
+    pub(super) async fn attend(&self, meter: &impl Fn()) -> Outcome {
+        let (cluster, mut last_fault, mut excused) =
+            (&self.pods.cluster, String::new(), Instant::now());
+        loop {
+            let fault = match self.converse(meter).await {
+                Ok(outcome) => return outcome,
+                Err(error) => format!("{error:#}"),
+            };
+            self.link.take();
+            if fault != std::mem::replace(&mut last_fault, fault.clone()) {
+                eprintln!("rank {} has no link: {fault}", self.number);
+            }
+            if self.heard.get().elapsed() >= DOUBT_AFTER {
+                let nodes = Api::<Node>::all(cluster.client.clone());
+                match cluster.call(nodes.get_opt(&self.pods.seats[self.number].node)).await {
+                    Err(_) => excused = Instant::now(),
+                    Ok(found) if !found.as_ref().is_some_and(node::is_ready) => {
+                        return Outcome::because(EndReason::HardwareFault, "its node is lost");
+                    }
+                    Ok(_) if self.heard.get().max(excused).elapsed() > SILENCE_PATIENCE => {
+                        self.vouch(0, meter);
+                        return Outcome::because(
+                            EndReason::ProviderFailed,
+                            "its container does not answer",
+                        );
+                    }
+                    Ok(_) => {}
+                }
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// One link's life.
+    async fn converse(&self, meter: &impl Fn()) -> anyhow::Result<Outcome> {
+        let (pods, worker) = (self.pods, self.pods.worker);
+        let Bridge { link, .. } =
+            &Bridge::open(&pods.cluster, &pods.name(self.number), &self.begun.kit).await?;
+        if let Err(why) = open::<()>(link, pod::Request::Begin(self.begin())).await?.0 {
+            return Ok(not_found(&why));
+        }
+        self.link.replace(Some(link.clone()));
+        self.vouch(u64::MAX, meter);
+        let input = async {
+            let (offset, mut stream) = open(link, pod::Request::Input).await.ok()?;
+            match self.number {
+                0 => feed(&worker.folder, offset.ok()?, &mut stream).await.ok()?,
+                _ => write_packet(&mut stream, &Packet::Input(Vec::new())).await.ok()?,
+            }
+            Some(stream)
+        };
+        let stop = async {
+            told_to_stop(worker).await;
+            link.call::<()>(&Request::Terminate).await
+        };
+        tokio::select! {
+            outcome = self.take_pulses(link, meter) => outcome,
+            Err(error) = self.follow(link) => Err(error),
+            never = async { let _held = tokio::join!(input, stop); pending().await } => never,
+        }
+    }
+
+    fn begin(&self) -> Begin {
+        let (Pods { spec, seats, .. }, Begun { command, cwd, addresses, .. }) =
+            (self.pods, self.begun);
+        let devices = &seats[self.number].devices;
+        let mut env = environment(&spec.job, self.begun.image_env.as_deref(), devices);
+        let place = [
+            ("NUM_NODES", seats.len().to_string()),
+            ("NODE_RANK", self.number.to_string()),
+            ("NODE_IPS", addresses.join("\n")),
+            ("NUM_GPUS_PER_NODE", devices.len().to_string()),
+            ("TASK_ID", self.pods.worker.folder.name()),
+        ];
+        env.extend(place.map(|(name, value)| (format!("SKYPILOT_{name}"), value)));
+        let prefix =
+            if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
+        let prefix = (seats.len() > 1).then_some(prefix);
+        Begin {
+            command: command.clone(),
+            env,
+            cwd: cwd.clone(),
+            prefix,
+            output_mib: spec.limits.output_mib,
+        }
+    }
+
+    fn offset(&self) -> u64 {
+        self.pods.offsets.borrow()[self.number]
+    }
+
+    async fn follow(&self, link: &Link) -> anyhow::Result<()> {
+        let (Pods { worker, offsets, .. }, mut unframed) = (self.pods, Vec::new());
+        let mut stream = open::<()>(link, pod::Request::Follow(self.offset())).await?.1;
+        loop {
+            unframed.reserve(MAX_FRAME_BYTES);
+            if stream.read_buf(&mut unframed).await? == 0 {
+                bail!("its output has broken off");
+            }
+            for frame in Frame::drain(&mut unframed)? {
+                worker.print(frame.stream, &frame.bytes);
+                offsets.borrow_mut()[self.number] += frame.encoded_len();
+            }
+            worker.folder.replace(OFFSETS, offsets)?;
+        }
+    }
+
+    async fn take_pulses(&self, link: &Link, meter: &impl Fn()) -> anyhow::Result<Outcome> {
+        let (Pods { worker, spec, .. }, mut knows_exit) = (self.pods, false);
+        let notice = worker.folder.work().join(Sales::NOTICE_FILE);
+        loop {
+            let request = pod::Request::Pulse { has_notice: notice.exists(), knows_exit };
+            let pulse: Pulse = open(link, request).await?.0.map_err(|why| anyhow!(why))?;
+            self.heard.set(Instant::now());
+            self.cpu_us.set(pulse.cpu_us);
+            knows_exit = pulse.exit.is_some();
+            let is_stopping = worker.stopping.get().is_some();
+            let is_over = |(code, _): &(u8, u64)| *code != 0 || !spec.job.keep_alive || is_stopping;
+            let Some((code, ago_ms)) = pulse.exit.filter(is_over) else {
+                self.vouch(0, meter);
+                if is_stopping && self.begun.command.is_empty() {
+                    return Ok(EndReason::Stopped.into());
+                }
+                continue;
+            };
+            self.is_done.set(code == 0);
+            self.vouch(ago_ms, meter);
+            let drained = async {
+                while self.offset() < pulse.spooled {
+                    sleep(WATCH_EVERY).await;
+                }
+            };
+            let _ = timeout(DRAIN_PATIENCE, drained).await;
+            return Ok(match (code, pulse.memory_kills) {
+                (1.., 1..) => out_of_memory(&spec.limits, Some(code.into())),
+                _ => Outcome { exit_code: Some(code.into()), ..EndReason::Exited.into() },
+            });
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! After a job: fetching the first pod's work folder, and deleting all that the lease has in the cluster.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{
+    EndReason, MIB,
+    log::{Frame, Stream},
+};
+use k8s_openapi::api::{
+    core::v1::{Pod, Secret},
+    networking::v1::NetworkPolicy,
+};
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, ListParams},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::unix::pipe,
+    time::{sleep, timeout},
+};
+
+use super::{BEGUN, Begun, Bridge, selector, signs};
+use crate::{
+    Kubernetes,
+    cluster::{
+        Cluster,
+        manifest::{self, JOB, KEEPER},
+    },
+    inventory::free_disk_mib,
+    job::JobFolder,
+    link::{
+        Request,
+        pod::{self, DATA_FOLDER, DISMISSED},
+    },
+    workdir,
+};
+
+const POLL: Duration = Duration::from_millis(250);
+const QUIT_PATIENCE: Duration = Duration::from_secs(20);
+const STALL_PATIENCE: Duration = Duration::from_secs(60);
+/// A pod that is still there after this is on a node that will never say so.
+const DELETE_PATIENCE: Duration = Duration::from_secs(30);
+/// Of this machine's disk, for the ledger.
+const SPARE_MIB: u64 = 1024;
+
+/// It fails only if the cluster does not answer, and can then be done again.
+pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
+    let _ = fs::remove_file(folder.0.join("kit.tar"));
+    if !folder.container().exists() {
+        return Ok(());
+    }
+    let (cluster, lease) = (Cluster::open(chosen).await?, folder.name());
+    let is_lost = folder.status().outcome.is_some_and(|it| it.reason == EndReason::HardwareFault);
+    if let Some(Begun { kit, .. }) = folder.read(BEGUN) {
+        let first = manifest::pod_name(&lease, 0);
+        let others =
+            list(&cluster, &lease).await?.into_iter().filter(|pod| pod.name_any() != first);
+        delete_pods(&cluster, others, 1).await?;
+        let fetched = async {
+            let pod = list(&cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
+            let is_there = pod.is_some_and(|pod| signs::is_running(&pod, KEEPER));
+            // Of several nodes, the one that is lost need not be the first.
+            ensure!(
+                is_there && (!is_lost || keeper_does(&cluster, &first, "true").await),
+                "its pod is gone"
+            );
+            quit(&cluster, &lease, &kit).await?;
+            fetch(&cluster, folder, &kit).await
+        };
+        if let Err(error) = fetched.await {
+            list(&cluster, &lease).await?;
+            eprintln!("its work folder is lost: {error:#}");
+            let bytes = b"gpumart: the job's files could not be fetched from its pod\n".into();
+            let log = File::options().append(true).open(folder.log());
+            let _ = log.and_then(|mut log| {
+                log.write_all(&Frame { stream: Stream::Stderr, bytes }.encode())
+            });
+        }
+        fs::remove_file(folder.0.join(BEGUN))?;
+        if !is_lost {
+            keeper_does(&cluster, &first, &format!("touch {DATA_FOLDER}/{DISMISSED}")).await;
+        }
+    }
+    if is_lost {
+        delete_pods(&cluster, list(&cluster, &lease).await?.into_iter(), 0).await?;
+    }
+    delete(&cluster, &lease).await
+}
+
+/// Says whether its node has answered.
+async fn keeper_does(cluster: &Cluster, pod: &str, command: &str) -> bool {
+    let words = command.split(' ').map(str::to_owned).collect();
+    let Ok(process) = cluster.exec((pod, KEEPER), words).await else { return false };
+    timeout(QUIT_PATIENCE, process.join()).await.is_ok()
+}
+
+async fn list(cluster: &Cluster, lease: &str) -> anyhow::Result<Vec<Pod>> {
+    let own = ListParams::default().labels(&selector(lease));
+    Ok(cluster.call(cluster.api::<Pod>().list(&own)).await?.items)
+}
+
+/// Nothing of the job may run on unmetered while its files are fetched.
+async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<()> {
+    let (first, began) = (manifest::pod_name(lease, 0), Instant::now());
+    if let Ok(bridge) = Bridge::open(cluster, &first, kit).await {
+        let _ =
+            timeout(QUIT_PATIENCE, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
+    }
+    // The status of a pod that is being deleted stands still until all of it has been killed.
+    let runs_on = |it: &Pod| {
+        it.name_any() == first
+            && it.metadata.deletion_timestamp.is_none()
+            && signs::is_running(it, JOB)
+    };
+    while list(cluster, lease).await?.iter().any(runs_on) {
+        ensure!(began.elapsed() < QUIT_PATIENCE, "its container does not end");
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// The folder here is replaced only by a whole one.
+async fn fetch(cluster: &Cluster, folder: &JobFolder, kit: &[String]) -> anyhow::Result<()> {
+    let [new, old] = ["work.new", "work.old"].map(|name| JobFolder(folder.0.join(name)));
+    new.remove().await;
+    fs::create_dir(&new.0)?;
+    let room_mib = free_disk_mib(&folder.0)?.saturating_sub(SPARE_MIB);
+    let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
+    let command = [kit, &["pack".to_owned()]].concat();
+    let mut process =
+        cluster.exec((&manifest::pod_name(&folder.name(), 0), KEEPER), command).await?;
+    let mut from = process.stdout().context("it has no output")?;
+
+    let ((reader, writer), into) = (std::io::pipe()?, new.0.clone());
+    let unpacking = tokio::task::spawn_blocking(move || workdir::unpack(reader, &into, most_bytes));
+    let (mut to, mut bytes) = (pipe::Sender::from_owned_fd(writer.into())?, vec![0; 64 * 1024]);
+    while let Ok(Ok(read @ 1..)) = timeout(STALL_PATIENCE, from.read(&mut bytes)).await {
+        if to.write_all(&bytes[..read]).await.is_err() {
+            break;
+        }
+    }
+    drop(to);
+    let swapped = unpacking.await?.and_then(|()| {
+        fs::rename(folder.work(), &old.0).and_then(|()| fs::rename(&new.0, folder.work()))
+    });
+    tokio::join!(new.remove(), old.remove());
+    Ok(swapped?)
+}
+
+/// What is to be deleted may be gone already.
+async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> kube::Result<()> {
+    match deleting.await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        other => other.map(drop),
+    }
+}
+
+async fn delete_pods(
+    cluster: &Cluster,
+    pods: impl Iterator<Item = Pod>,
+    grace_s: u32,
+) -> anyhow::Result<()> {
+    let (api, how) = (cluster.api::<Pod>(), DeleteParams::default().grace_period(grace_s));
+    for pod in pods {
+        cluster.call(gone(api.delete(&pod.name_any(), &how))).await?;
+    }
+    Ok(())
+}
+
+/// Returns once the devices are free. The policy goes last, so that no pod is ever without it.
+pub(super) async fn delete(cluster: &Cluster, lease: &str) -> anyhow::Result<()> {
+    delete_pods(cluster, list(cluster, lease).await?.into_iter(), 1).await?;
+    let began = Instant::now();
+    while !list(cluster, lease).await?.is_empty() && began.elapsed() < DELETE_PATIENCE {
+        sleep(POLL).await;
+    }
+    delete_pods(cluster, list(cluster, lease).await?.into_iter(), 0).await?;
+    let (name, how) = (manifest::name(lease), DeleteParams::default());
+    cluster.call(gone(cluster.api::<Secret>().delete(&name, &how))).await?;
+    cluster.call(gone(cluster.api::<NetworkPolicy>().delete(&name, &how))).await
+}

@@ -1,0 +1,114 @@
+//! What a pod's status says of its lease. The cluster's own words go only to the worker's log.
+
+use gpumart_protocol::{EndReason, Limits};
+use k8s_openapi::api::core::v1::{ContainerState, Pod};
+
+use crate::{cluster::manifest::JOB, job::Outcome, worker::container::running::out_of_memory};
+
+fn states(pod: &Pod) -> impl Iterator<Item = (&str, &ContainerState)> {
+    let all =
+        pod.status.iter().flat_map(|it| [&it.init_container_statuses, &it.container_statuses]);
+    all.flatten().flatten().filter_map(|it| Some((&*it.name, it.state.as_ref()?)))
+}
+
+pub(super) fn is_running(pod: &Pod, container: &str) -> bool {
+    states(pod).any(|(name, state)| name == container && state.running.is_some())
+}
+
+/// Why the scheduler finds no room for it.
+pub(super) fn unschedulable(pod: &Pod) -> Option<&str> {
+    let mut conditions = pod.status.iter().flat_map(|it| &it.conditions).flatten();
+    let refused = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False")?;
+    Some(refused.message.as_deref().unwrap_or_default())
+}
+
+/// Why a pod that was there will run no more. A pull that fails is put down to `registrys`.
+pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) -> Option<Outcome> {
+    let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
+        return Some(Outcome::because(EndReason::Evicted, "its pod was deleted"));
+    };
+    let told = |reason, words: &str, theirs: &Option<String>| {
+        eprintln!("{words}: {}", theirs.as_deref().unwrap_or_default());
+        Some(Outcome::because(reason, words))
+    };
+    let status = pod.status.as_ref()?;
+    if status.reason.as_deref() == Some("Evicted") {
+        let message = status.message.as_deref().unwrap_or_default();
+        if message.contains("exceed") && !message.contains("node was low") {
+            let words = format!("the job's files are limited to {} MiB", limits.disk_mib);
+            return told(EndReason::DiskLimit, &words, &status.message);
+        }
+        return told(EndReason::Evicted, "its node has evicted its pod", &status.message);
+    }
+    for (name, state) in states(pod) {
+        if let Some(ended) = state.terminated.as_ref().filter(|_| name == JOB) {
+            return match ended.reason.as_deref() {
+                Some("OOMKilled") => Some(out_of_memory(limits, None)),
+                _ => told(EndReason::ProviderFailed, "its container was stopped", &ended.message),
+            };
+        }
+        let Some(waiting) = &state.waiting else { continue };
+        match waiting.reason.as_deref().unwrap_or_default() {
+            // The kubelet tries a failed pull once more before it backs off.
+            "ImagePullBackOff" if name == JOB => {
+                return told(registrys.clone(), "its node cannot pull the image", &waiting.message);
+            }
+            reason if reason == "ImagePullBackOff" || reason.ends_with("Error") => {
+                return told(
+                    EndReason::ProviderFailed,
+                    &format!("its pod cannot start: {reason}"),
+                    &waiting.message,
+                );
+            }
+            _ => {}
+        }
+    }
+    let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+    is_over.then(|| told(EndReason::ProviderFailed, "its pod has failed", &status.message))?
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_what_the_job_did_is_put_down_to_its_buyer() {
+        let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
+        let of = |name: &str, state: Value| json!({ "containerStatuses": [{ "name": name, "state": state, "image": "", "imageID": "", "ready": true, "restartCount": 0 }] });
+        let evicted =
+            |message: &str| json!({ "phase": "Failed", "reason": "Evicted", "message": message });
+        let waiting = |reason: &str| json!({ "waiting": { "reason": reason } });
+        for (status, reason) in [
+            (of("job", json!({ "running": {} })), None),
+            (of("job", waiting("ErrImagePull")), None),
+            (of("keeper", json!({ "terminated": { "exitCode": 0 } })), None),
+            (of("job", waiting("ImagePullBackOff")), Some(EndReason::BadImage)),
+            (of("keeper", waiting("ImagePullBackOff")), Some(EndReason::ProviderFailed)),
+            (
+                of("job", json!({ "terminated": { "exitCode": 137, "reason": "OOMKilled" } })),
+                Some(EndReason::MemoryLimit),
+            ),
+            (
+                evicted("Pod ephemeral local storage usage exceeds the total limit"),
+                Some(EndReason::DiskLimit),
+            ),
+            (
+                evicted("The node was low on resource: memory. Usage exceeds its request"),
+                Some(EndReason::Evicted),
+            ),
+            (
+                json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError" }),
+                Some(EndReason::ProviderFailed),
+            ),
+        ] {
+            let pod = serde_json::from_value(json!({ "status": status })).unwrap();
+            assert_eq!(
+                ending(Some(&pod), &limits, &EndReason::BadImage).map(|it| it.reason),
+                reason,
+                "{status}"
+            );
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The flags by which an operator sells a cluster.
+
+use clap::Args;
+use gpumart_protocol::Image;
+use gpumart_provider::{Containers, Kubernetes};
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub(super) struct KubernetesFlags {
+    /// Sell a cluster's nodes, and not this host. It is that of KUBECONFIG, or of this pod
+    #[arg(long, conflicts_with_all = ["simulate", "keep", "engine", "cdi_dir", "bandwidth", "image_cache"])]
+    kubernetes: bool,
+    /// Which nodes, by their labels
+    #[arg(
+        long,
+        value_name = "SELECTOR",
+        requires = "kubernetes",
+        default_value = "nvidia.com/gpu.product"
+    )]
+    selector: String,
+    /// Where the leases' pods go
+    #[arg(long, value_name = "NAME", requires = "kubernetes", default_value = "gpumart-leases")]
+    namespace: String,
+    /// A context of the kubeconfig [default: its current one]
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    context: Option<String>,
+    /// Sell nodes that have this taint too
+    #[arg(long, value_name = "KEY", requires = "kubernetes", value_delimiter = ',')]
+    tolerate: Vec<String>,
+    /// An image of BusyBox, which carries gpumart into each pod
+    #[arg(long, value_name = "REF", requires = "kubernetes", default_value = "busybox:1.37")]
+    helper_image: Image,
+}
+
+impl KubernetesFlags {
+    pub(super) fn is_chosen(&self) -> bool {
+        self.kubernetes
+    }
+
+    pub(super) fn choose(self, containers: Containers) -> Kubernetes {
+        let Self { selector, namespace, context, tolerate: tolerations, helper_image, .. } = self;
+        Kubernetes { context, selector, namespace, tolerations, helper_image, containers }
+    }
+}
