@@ -1,0 +1,212 @@
+// Drives the explorer page in the `chromium` on PATH.
+// Usage: node explorer.mjs URL [--shots DIR | --time]
+//
+// With no option it checks a market of three providers: a MIG H100 in DE with one 1g.10gb slice
+// leased, RTX 4090s in SE at 0.34, and a host at 9.99 whose names are HOSTILE. Once it prints
+// "waiting for a new offer", an L4 at 0.11 must join.
+import assert from "node:assert/strict";
+import { existsSync } from "node:fs";
+import { delimiter, join } from "node:path";
+import { env, stdout } from "node:process";
+import { URL } from "node:url";
+import { parseArgs } from "node:util";
+import { chromium } from "playwright-core";
+
+const HOSTILE = `<img src=x onerror="window.hacked=1">'&`;
+const TIMEOUT_MS = 60_000;
+const SCREENS = { desktop: { width: 1280, height: 900 }, phone: { width: 375, height: 812 } };
+
+const { values: options, positionals } = parseArgs({
+  allowPositionals: true,
+  options: { shots: { type: "string" }, time: { type: "boolean" } },
+});
+const url = new URL(positionals[0]);
+const faults = [];
+
+const executablePath = env.PATH.split(delimiter).map((dir) => join(dir, "chromium")).find(existsSync);
+assert(executablePath, "there is no chromium on PATH");
+const browser = await chromium.launch({
+  executablePath,
+  args: ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"],
+});
+
+/** A page with an empty cache, whose errors and forbidden requests go into `faults`. */
+async function newPage(settings) {
+  const page = await browser.newPage({ viewport: SCREENS.desktop, ...settings });
+  page.setDefaultTimeout(TIMEOUT_MS);
+  page.on("pageerror", (error) => faults.push(`page error: ${error.stack}`));
+  page.on("request", (request) => {
+    if (new URL(request.url()).origin !== url.origin) faults.push(`request to ${request.url()}`);
+  });
+  await page.exposeFunction("reportFault", (fault) => faults.push(fault));
+  await page.addInitScript(() => {
+    globalThis.addEventListener("securitypolicyviolation", (event) =>
+      globalThis.reportFault(`CSP violation: ${event.violatedDirective} at ${event.sourceFile}:${event.lineNumber}`));
+  });
+  return page;
+}
+
+const rows = (page, hasText) => page.locator("#offers .offer", { hasText });
+const isLive = (page) => page.locator("#status[data-state=live]").waitFor();
+const hasParameter = (page, name, value) => page.waitForURL((at) => at.searchParams.get(name) === value);
+
+async function hasCharts(page) {
+  await page.locator("#history canvas").waitFor();
+  await page.locator("#depth canvas").waitFor();
+}
+
+async function showsOnly(page, text) {
+  await rows(page, text).first().waitFor();
+  await rows(page).filter({ hasNotText: text }).first().waitFor({ state: "detached" });
+}
+
+async function fitsAPhone(page) {
+  await page.setViewportSize(SCREENS.phone);
+  // A panel clips what is too wide for it, which the page's own width would not show.
+  const tooWide = await page.locator("html, .panel").evaluateAll((boxes) =>
+    boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.cloneNode().outerHTML));
+  assert.deepEqual(tooWide, [], `${page.url()} is too wide for a phone: ${tooWide}`);
+  await page.setViewportSize(SCREENS.desktop);
+}
+
+async function filters(page) {
+  await page.getByLabel("Country", { exact: true }).fill("SE");
+  await hasParameter(page, "country", "SE");
+  await showsOnly(page, "RTX 4090");
+  await page.reload();
+  await showsOnly(page, "RTX 4090");
+  assert.equal(await page.getByLabel("Country", { exact: true }).inputValue(), "SE");
+  await page.goBack();
+  await rows(page, "H100").first().waitFor();
+
+  const query = page.getByLabel("Query", { exact: true });
+  await query.fill("colour=red");
+  await query.press("Enter");
+  await page.getByRole("alert").filter({ hasText: "colour" }).waitFor();
+  await query.fill("price<0.001");
+  await query.press("Enter");
+  await page.locator("#miss", { hasText: "No offer matches price" }).waitFor();
+  await page.getByRole("button", { name: "Clear" }).click();
+  await hasParameter(page, "q", null);
+}
+
+async function sorts(page) {
+  for (const [sort, order, end] of [["price", "ascending", "last"], ["price-", "descending", "first"]]) {
+    await page.getByRole("button", { name: "Price", exact: true }).click();
+    await hasParameter(page, "sort", sort);
+    await page.locator(`th[aria-sort=${order}]`, { hasText: "Price" }).waitFor();
+    await rows(page)[end]().filter({ hasText: "9.99" }).waitFor();
+    const prices = (await rows(page).locator(".price").allTextContents()).map(Number);
+    assert.deepEqual(prices, prices.toSorted((a, b) => (order === "ascending" ? a - b : b - a)));
+  }
+}
+
+async function backToMarket(page) {
+  await page.getByRole("link", { name: "Market" }).click();
+  await page.waitForURL((at) => at.search === "");
+  for (const text of ["H100", "RTX 4090", HOSTILE]) await rows(page, text).first().waitFor();
+}
+
+async function opensAProviderByKeyboard(page) {
+  const link = rows(page, "H100").first().getByRole("link");
+  await page.getByRole("button", { name: "Price", exact: true }).focus();
+  for (let presses = 0; !(await link.evaluate((element) => element.matches(":focus-visible"))); presses++) {
+    assert(presses < 100, "Tab never reaches the provider's link");
+    await page.keyboard.press("Tab");
+  }
+  await page.keyboard.press("Enter");
+  await page.locator(".part.leased", { hasText: "1g.10gb" }).waitFor();
+  assert.equal(await page.locator(".part.leased").count(), 1);
+  await showsOnly(page, "H100");
+  await fitsAPhone(page);
+  await backToMarket(page);
+}
+
+async function keepsNamesAsText(page) {
+  const row = rows(page, "9.99");
+  assert.equal(await row.locator(".gpu").textContent(), HOSTILE);
+  assert.equal(await row.getByRole("link").textContent(), HOSTILE);
+  await page.locator("#models").getByRole("button", { name: HOSTILE }).click();
+  await page.locator("#depth .model", { hasText: HOSTILE }).waitFor();
+  await row.getByRole("button").click();
+  assert.match(await page.locator(".command code").textContent(), /^gpumart [\w. ]+ --where 'provider=\w+ offer=\w+' --max-price 9\.99$/);
+  await fitsAPhone(page);
+  assert.equal(await page.locator("main img").count(), 0);
+
+  await row.getByRole("link").click();
+  assert.equal(await page.locator(".host h3", { hasText: "hacked" }).textContent(), HOSTILE);
+  assert.equal(await page.locator(".card .gpu").first().textContent(), HOSTILE);
+  await fitsAPhone(page);
+  assert.equal(await page.locator("main img").count(), 0);
+  assert.equal(await page.evaluate(() => globalThis.hacked), undefined);
+  await backToMarket(page);
+}
+
+async function seesANewOffer(page) {
+  await rows(page, "RTX 4090").getByRole("button").press("Enter");
+  await isLive(page);
+  let navigations = 0;
+  page.on("framenavigated", () => navigations++);
+  stdout.write("waiting for a new offer\n");
+  await rows(page, "L4").filter({ hasText: "0.11" }).waitFor();
+  assert.equal(navigations, 0);
+  assert.equal(await rows(page, "RTX 4090").locator("[aria-expanded=true]:focus").count(), 1, "the update closed a row or took the focus");
+}
+
+async function check() {
+  const page = await newPage();
+  await page.goto(url.href);
+  for (const text of ["H100", "RTX 4090", HOSTILE]) await rows(page, text).first().waitFor();
+  for (const step of [hasCharts, filters, sorts, opensAProviderByKeyboard, keepsNamesAsText, seesANewOffer]) await step(page);
+}
+
+async function saveShots(dir) {
+  const first = await fetch(new URL("v1/offers?q=slice!%3Dnone&limit=1", url));
+  const [offer] = (await first.json()).items;
+  assert(offer, "the market has no slice on offer");
+  for (const [screen, viewport] of Object.entries(SCREENS)) {
+    for (const colorScheme of ["light", "dark"]) {
+      const page = await newPage({ viewport, colorScheme });
+      for (const [view, query, mark] of [["market", "", "#depth canvas"], ["provider", `?provider=${offer.provider}`, ".host"]]) {
+        await page.goto(new URL(query, url).href);
+        for (const shown of [mark, ".offer", "#trades li"]) await page.locator(shown).first().waitFor();
+        await isLive(page);
+        await page.screenshot({ path: join(dir, `${view}-${screen}-${colorScheme}.png`), fullPage: true });
+      }
+      await page.close();
+    }
+  }
+}
+
+/** Timed in the page, from the start of navigation to the frame that has the row. */
+async function printTime() {
+  const times = [];
+  while (times.length < 5) {
+    const page = await newPage();
+    await page.addInitScript(() => {
+      const { document, performance, requestAnimationFrame } = globalThis;
+      const look = () => {
+        if (document.querySelector("#offers .offer")) globalThis.firstRowMs = performance.now();
+        else requestAnimationFrame(look);
+      };
+      look();
+    });
+    await page.goto(url.href);
+    await rows(page).first().waitFor();
+    times.push(await (await page.waitForFunction(() => globalThis.firstRowMs)).jsonValue());
+    await page.close();
+  }
+  stdout.write(`${Math.round(times.sort((a, b) => a - b)[2])}\n`);
+}
+
+try {
+  if (options.shots) await saveShots(options.shots);
+  else if (options.time) await printTime();
+  else await check();
+} catch (error) {
+  // A page error is often why a step timed out, so both are reported.
+  faults.push(error.stack);
+} finally {
+  await browser.close();
+}
+assert(faults.length === 0, faults.join("\n"));
