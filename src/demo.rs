@@ -2,6 +2,8 @@
 //!
 //! Each step is the command that it prints, run in this process, so the demo is also a tour.
 
+mod crowd;
+
 use std::{fs, path::PathBuf};
 
 use anyhow::{Context as _, ensure};
@@ -31,7 +33,7 @@ const WANTED: &str = "--vram 9GB";
 /// Start a market on this machine, and rent from it
 #[derive(Debug, Args)]
 pub(crate) struct Demo {
-    /// Leave the market up until Ctrl-C, to try the other commands on
+    /// Leave a lively market up until Ctrl-C, to watch in the explorer and to try commands on
     #[arg(long)]
     keep: bool,
     /// Where to save the picture
@@ -85,17 +87,22 @@ impl Demo {
         ensure!(finished.exit_code == 0, "the demo's job failed");
 
         if self.keep {
+            let (sellers, crowd) = crowd::start(scratch.path(), &devnet).await?;
+            providers.extend(sellers);
             let mut line = serde_json::to_value(&finished)?;
             line["network"] = json!(devnet.file);
             line["home"] = json!(buyer.home.path());
             line["http"] = json!(devnet.http);
             let words = format!(
-                "The market stays up until Ctrl-C. To buy from it, run in another terminal:\n  \
+                "The market stays up until Ctrl-C, with simulated buyers and sellers. Watch it at\n  {}/\n\
+                 To buy from it, run in another terminal:\n  \
                  export GPUMART_NETWORK={} GPUMART_HOME={}",
+                devnet.http,
                 shell_word(&devnet.file),
                 shell_word(buyer.home.path())
             );
             daemon::ready(&line, &words, json)?.await;
+            crowd.leave().await;
         } else if json {
             print_json(&finished)?;
         }

@@ -42,7 +42,7 @@ impl DevnetCommand {
         let Devnet { file, rpc, http, .. } = &devnet;
         let line = json!({ "network": file, "rpc": rpc, "token": TOKEN.to_string(), "http": http });
         let words = format!(
-            "The devnet is up. Its money is not real. In each other terminal, run:\n  export \
+            "The devnet is up. Its money is not real, and its explorer is at {http}/\nIn each other terminal, run:\n  export \
              GPUMART_NETWORK={}",
             shell_word(file)
         );
@@ -118,7 +118,7 @@ impl Devnet {
         let http = listener.origin();
         network.faucet = Some(listener.url.join(faucet::ROUTE)?);
         network.peers = node.addresses();
-        node.serve(listener, faucet);
+        node.serve(listener, faucet, None);
         network.save(&file)?;
 
         let rpc = rpc.as_str().trim_end_matches('/').to_owned();

@@ -115,7 +115,12 @@ async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
         None if reached == 0 => Err(anyhow::anyhow!("the network file lists no peers")),
         _ => Ok(format!("{reached} of {} first nodes answer", nodes.len())),
     };
-    let reach = "start the node, or open the firewall for its ports; the network file names them";
+    let reach = match &found {
+        Err(error) if format!("{error:#}").contains("member") => {
+            "ask the network's owner for an invitation"
+        }
+        _ => "start the node, or open the firewall for its ports; the network file names them",
+    };
     let clock = match error {
         Some(error) => {
             let text = format!("it is {error} the nearest node's");

@@ -1,19 +1,21 @@
 //! The `gpumart` binary: it reads the command line, and wires the crates up.
 
 mod daemon;
+#[cfg(feature = "provider")]
 mod demo;
+#[cfg(feature = "provider")]
 mod devnet;
+#[cfg(feature = "provider")]
 mod doctor;
+mod logging;
+mod manual;
 mod network;
 mod node;
+#[cfg(feature = "provider")]
 mod provide;
 mod report;
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-    process,
-};
+use std::{path::PathBuf, process};
 
 use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -25,14 +27,13 @@ use gpumart_buyer::{
     terminal::note,
 };
 use gpumart_node::{Home, Multiaddr, Network};
+#[cfg(feature = "provider")]
 use gpumart_provider::{inside, worker};
-use tracing_subscriber::EnvFilter;
 use url::Url;
 
-use crate::{
-    provide::ProvideCommand,
-    report::{Report, Side},
-};
+#[cfg(feature = "provider")]
+use crate::provide::ProvideCommand;
+use crate::report::{Report, Side};
 
 /// A GPU marketplace with no operator
 #[derive(Parser)]
@@ -58,10 +59,15 @@ struct Cli {
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "MULTIADDR")]
     #[arg(value_delimiter = ',')]
     peer: Vec<Multiaddr>,
+    /// How to log, on standard error
+    #[arg(long, global = true, help_heading = "Everywhere", value_name = "FORMAT")]
+    #[arg(env = "GPUMART_LOG_FORMAT", default_value = "text")]
+    log_format: logging::Format,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(feature = "provider")]
     Demo(demo::Demo),
     Offers(Offers),
     Run(Box<Run>),
@@ -83,23 +89,32 @@ enum Command {
     /// Sum what your leases have cost
     Costs(Report),
     Mcp(Mcp),
+    #[cfg(feature = "provider")]
     Provide(Box<ProvideCommand>),
+    #[cfg(feature = "provider")]
     /// Sum what this home's provider has earned, and its gas
     Earnings(Report),
+    #[cfg(feature = "provider")]
     Doctor(doctor::Doctor),
     Node(node::NodeCommand),
     /// Start a network of your own, join a private one, or manage its members
     #[command(subcommand)]
     Network(network::NetworkCommand),
+    #[cfg(feature = "provider")]
     Devnet(devnet::DevnetCommand),
+    Completions(manual::Completions),
+    #[command(hide = true)]
+    Manpages(manual::Manpages),
     #[command(hide = true)]
     Pay(Pay),
+    #[cfg(feature = "provider")]
     /// Run one lease's job. Only a provider starts this
     #[command(hide = true)]
     Worker {
         folder: PathBuf,
         task: Option<worker::Task>,
     },
+    #[cfg(feature = "provider")]
     /// Be a container's first process. Only a worker starts this
     #[command(hide = true)]
     Inside {
@@ -122,9 +137,13 @@ fn main() {
         process::exit(if failed { FAILURE_EXIT_CODE.into() } else { error.exit_code() })
     });
     match &cli.command {
+        #[cfg(feature = "provider")]
         Command::Worker { folder, task } => worker::run(folder, *task),
+        #[cfg(feature = "provider")]
         Command::Inside { task } => inside::run(*task),
-        command => start_logging(command),
+        #[cfg(feature = "provider")]
+        Command::Provide(_) | Command::Devnet(_) => logging::start(cli.log_format, true),
+        command => logging::start(cli.log_format, matches!(command, Command::Node(_))),
     }
 
     let failure = if matches!(
@@ -135,6 +154,7 @@ fn main() {
     } else {
         1
     };
+    let log_format = cli.log_format;
     let finished = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let finished = runtime.block_on(cli.run());
         // A read of standard input may never return, and must not hold up the exit.
@@ -142,7 +162,7 @@ fn main() {
         finished
     });
     let code = finished.unwrap_or_else(|error| {
-        note(&format!("error: {error:#}"));
+        logging::fatal(log_format, &error);
         failure
     });
     process::exit(code.into())
@@ -150,7 +170,7 @@ fn main() {
 
 impl Cli {
     async fn run(self) -> anyhow::Result<u8> {
-        let Self { command, json, network, home, rpc, peer } = self;
+        let Self { command, json, network, home, rpc, peer, .. } = self;
         let context = || context(network.clone(), home.clone(), rpc.clone(), &peer, json);
         let run = async |run: Run| match run.is_dry() {
             true => run.show(&Home::new(home.clone())?, json).map(|()| 0),
@@ -163,6 +183,7 @@ impl Cli {
             Command::Exec(exec) => return exec.run(&context()?).await,
             Command::Audit(audit) => return audit.run(&context()?).await,
             Command::Verify(verify) => return verify.run(json),
+            #[cfg(feature = "provider")]
             Command::Doctor(doctor) => {
                 let home = Home::new(home.clone())?;
                 let named = network.clone().or_else(|| network::joined_file(&home));
@@ -180,6 +201,7 @@ impl Cli {
             Command::Costs(report) => {
                 report.print(&commands::costs(&context()?).await?, Side::Buyer, json)
             }
+            #[cfg(feature = "provider")]
             Command::Earnings(report) => {
                 let Context { home, network, .. } = context()?;
                 report.print(
@@ -191,20 +213,26 @@ impl Cli {
             Command::Network(command) => {
                 command.run(&Home::new(home.clone())?, context, json).await
             }
+            #[cfg(feature = "provider")]
             Command::Demo(demo) => demo.run(json).await,
             Command::Offers(offers) => offers.run(&context()?).await,
             Command::Ps(ps) => ps.run(&context()?).await,
             Command::Logs(logs) => logs.run(&context()?).await,
             Command::Down(down) => down.run(&context()?).await,
             Command::Wallet(wallet) => wallet.run(&context()?).await,
+            #[cfg(feature = "provider")]
             Command::Provide(provide) => match *provide {
                 ProvideCommand { action: Some(action), .. } => {
                     action.run(&Home::new(home)?, json).await
                 }
                 ProvideCommand { daemon, .. } => daemon.run(&context()?).await,
             },
+            Command::Completions(completions) => completions.run(Self::command(), json),
+            Command::Manpages(manpages) => manpages.run(Self::command()),
             Command::Node(node) => node.run(&context()?).await,
+            #[cfg(feature = "provider")]
             Command::Devnet(devnet) => devnet.run(rpc, json).await,
+            #[cfg(feature = "provider")]
             Command::Worker { .. } | Command::Inside { .. } => {
                 unreachable!("they start no runtime")
             }
@@ -223,7 +251,7 @@ fn context(
     let home = Home::new(home)?;
     let file = file.or_else(|| network::joined_file(&home)).context(
         "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet --dir \
-         DIR` starts a local one",
+         DIR` starts a local one, and `gpumart network join FILE` takes an invitation",
     )?;
     let mut network = Network::load(&file)?;
     let from_env = std::env::var("GPUMART_RPC").ok().filter(|url| !url.is_empty());
@@ -243,19 +271,4 @@ fn context(
         .try_for_each(|peer| network.add_peer(peer.clone()))?;
     network.enter(&home)?;
     Ok(Context { network, network_file: std::path::absolute(file)?, home, json })
-}
-
-/// Daemons log what they do, with times. Other commands only warn.
-fn start_logging(command: &Command) {
-    let is_daemon = matches!(command, Command::Provide(_) | Command::Node(_) | Command::Devnet(_));
-    let default = if is_daemon { "gpumart=info" } else { "gpumart=warn" };
-    let asked = std::env::var("GPUMART_LOG").unwrap_or(default.to_owned());
-    let logger = tracing_subscriber::fmt()
-        // alloy logs the RPC server's whole address, which can hold a key.
-        .with_env_filter(EnvFilter::new(format!("{asked},alloy=off")))
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_target(false);
-    if is_daemon { logger.init() } else { logger.without_time().init() }
 }

@@ -14,7 +14,7 @@ pub(crate) const DEFAULT_PORT: u16 = 7420;
 /// Carry the book of offers, and answer bids
 #[derive(Debug, Args)]
 pub(crate) struct NodeCommand {
-    /// Where to serve the HTTP API
+    /// Where to serve the explorer and the HTTP API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     http: String,
     /// Where clients reach that API, if it is behind a TLS proxy
@@ -26,6 +26,9 @@ pub(crate) struct NodeCommand {
     /// Carry no connections for providers that cannot be dialed
     #[arg(long)]
     no_relay: bool,
+    /// HTTP requests a second from one address that is not this machine's, or 0 for any
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    rate_limit: u32,
 }
 
 impl NodeCommand {
@@ -43,11 +46,11 @@ impl NodeCommand {
         };
         let mut node = Node::start(home, network, &listen, !self.no_relay).await?;
         let http = listener.origin();
-        node.serve(listener, Router::new());
+        node.serve(listener, Router::new(), self.rate_limit.try_into().ok());
 
         let line =
             json!({ "peer_id": node.peer_id(), "http": http, "addresses": node.addresses() });
-        let words = format!("This node of {} lists offers at {http}/v1/offers", network.id);
+        let words = format!("This node of {} has its explorer at {http}/", network.id);
         daemon::ready(&line, &words, *json)?.await;
         node.stop().await;
         Ok(())

@@ -78,6 +78,9 @@ pub(crate) struct Provide {
     /// Where clients reach that address, if it is behind a TLS proxy
     #[arg(long, value_name = "URL", requires = "http", value_parser = daemon::public_url)]
     public_url: Option<Url>,
+    /// Serve /metrics, /healthz and /readyz on this TCP address, to whoever reaches it
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
     /// The most to pay for a unit of gas
     #[arg(long, value_name = "GWEI", default_value = "10", value_parser = gwei)]
     max_fee: u128,
@@ -104,7 +107,7 @@ pub(crate) struct Provide {
 
 impl Provide {
     pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let (provider, http) = self.start(&context.home, &context.network).await?;
+        let (provider, [http, metrics]) = self.start(&context.home, &context.network).await?;
         let pay_to = provider.pay_to().to_string();
         let mut words = match context.network.is_chainless() {
             true => "Prices are only counted. ".to_owned(),
@@ -115,18 +118,18 @@ impl Provide {
         let names: Vec<&str> = runtimes.iter().map(|runtime| &**runtime).collect();
         let reach = if *internet { "Containers reach" } else { "No job reaches" };
         words += &format!("\nRuntimes: {}. {reach} the internet.", names.join(", "));
-        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http, "runtimes": runtimes });
+        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http, "metrics": metrics, "runtimes": runtimes });
         daemon::ready(&line, &words, context.json)?.await;
         provider.stop().await;
         Ok(())
     }
 
-    /// Starts the provider, and gives the address of its HTTP port if it has one.
+    /// Starts the provider, and gives the addresses of its ports for leases and for metrics.
     pub(crate) async fn start(
         self,
         home: &Home,
         network: &Network,
-    ) -> anyhow::Result<(Provider, Option<String>)> {
+    ) -> anyhow::Result<(Provider, [Option<String>; 2])> {
         let supply = if self.kubernetes.is_chosen() {
             Supply::Cluster(
                 self.kubernetes.choose(self.containers.for_pods(network.loopback_only)?),
@@ -178,8 +181,12 @@ impl Provide {
             },
             worker: std::env::current_exe().context("cannot find the gpumart executable")?,
         };
-        let http = listener.as_ref().map(Listener::origin);
-        Ok((Provider::start(home, network, config, listener).await?, http))
+        let metrics = match &self.metrics {
+            Some(address) => Some(Listener::bind(address, network).await?),
+            None => None,
+        };
+        let origins = [&listener, &metrics].map(|it| it.as_ref().map(Listener::origin));
+        Ok((Provider::start(home, network, config, (listener, metrics)).await?, origins))
     }
 }
 

@@ -36,6 +36,7 @@ pub(crate) struct Report {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Buyer,
+    #[cfg_attr(not(feature = "provider"), allow(dead_code))]
     Provider,
 }
 

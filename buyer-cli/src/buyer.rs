@@ -8,6 +8,7 @@ use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
 use gpumart_protocol::{Document, Identity, Image, Label, LeaseId, PeerKey, Usdc, printable};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::budget::Plan;
 
@@ -41,6 +42,8 @@ pub struct Record {
     pub receipt: Option<Document>,
 }
 
+pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::from_secs(2);
+
 /// A lease in the buyer's ledger.
 pub type Lease = Entry<Record>;
 
@@ -48,13 +51,23 @@ pub type Lease = Entry<Record>;
 pub(crate) struct Visitor {
     pub(crate) peer: Peer,
     pub(crate) identity: Identity,
+    /// So that a provider who is revoked is paid no more.
+    _listening: AbortOnDropHandle<()>,
 }
 
 impl Visitor {
     pub(crate) async fn join(network: &Network) -> anyhow::Result<Self> {
         let key = Secret::random();
         let (peer, _) = Peer::start(network, &key, Role::Buyer, &[]).await?;
-        Ok(Self { peer, identity: Identity::from_seed(key.bytes()) })
+        let _listening = AbortOnDropHandle::new(tokio::spawn(listen_for_revocations(peer.clone())));
+        Ok(Self { peer, identity: Identity::from_seed(key.bytes()), _listening })
+    }
+}
+
+async fn listen_for_revocations(peer: Peer) {
+    while peer.network().owner.is_some() {
+        tokio::time::sleep(REVOCATIONS_EVERY).await;
+        let _ = gpumart_node::trade_revocations(&peer).await;
     }
 }
 

@@ -106,9 +106,12 @@ pub async fn until_ended(
     let (mut seen, mut wait_s, mut heard_at) = (LeaseState::Held, 0, world.now());
     let (mut meter, mut last_warning) = (Meter::default(), String::new());
     let starts_at = lease.record.plan.starts_at.unwrap_or(0);
-    let mut warn = |warning: String| {
+    // A refusal's figures change with each try, and its code does not.
+    let mut warn = |what: String, error: &anyhow::Error| {
+        let kind = error.downcast_ref().map(|it: &ApiError| it.code.clone());
+        let warning = format!("{what}: {}", kind.unwrap_or_else(|| format!("{error:#}")));
         if warning != last_warning {
-            tracing::warn!("{warning}");
+            tracing::warn!("{what}: {error:#}");
         }
         last_warning = warning;
     };
@@ -122,10 +125,9 @@ pub async fn until_ended(
                 {
                     return Err(error);
                 }
-                warn(
-                    "the provider does not answer; its job may still run, so this keeps trying"
-                        .into(),
-                );
+                let what =
+                    "the provider does not answer; its job may still run, so this keeps trying";
+                warn(what.into(), &error);
                 wait_s = 0;
                 world.sleep(PAUSE).await;
                 continue;
@@ -150,7 +152,7 @@ pub async fn until_ended(
         let is_early = world.now() + RESERVED_LEAD_S < starts_at && seen < LeaseState::Running;
         match if is_early { Ok(()) } else { renew(world, lease, meter).await } {
             Err(error) if !has_code(&error, "ended") => {
-                warn(format!("cannot pay past {} s: {error:#}", meter.paid_s));
+                warn(format!("cannot pay past {} s", meter.paid_s), &error);
             }
             _ => {}
         }

@@ -68,6 +68,8 @@ impl<'a> Session<'a> {
 
     /// For a lease of an earlier command, whose provider may have moved.
     pub(crate) async fn find(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
+        let revocations = gpumart_node::trade_revocations(&buyer.visitor.peer);
+        let _ = tokio::time::timeout(crate::buyer::REVOCATIONS_EVERY, revocations).await;
         let session = Self::new(buyer, lease)?;
         session.client.locate().await;
         Ok(session)

@@ -289,9 +289,17 @@ impl Book {
         after: Option<HostKey>,
         now: u64,
     ) -> impl Iterator<Item = &Signed<Announcement>> {
+        self.hosts_after(after, now).map(|host| &host.announcement)
+    }
+
+    pub(crate) fn hosts_after(
+        &self,
+        after: Option<HostKey>,
+        now: u64,
+    ) -> impl Iterator<Item = &Host> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        let held = self.hosts.range(range).map(|(_, slot)| &self.host(*slot).announcement);
-        held.filter(move |held| held.expires_at > now)
+        let held = self.hosts.range(range).map(|(_, slot)| self.host(*slot));
+        held.filter(move |held| held.announcement.expires_at > now)
     }
 
     /// One provider's unexpired announcements.

@@ -8,11 +8,12 @@
 //!
 //! The book also carries standing [`Bids`], which [`Book::clear`] pairs with hosts, and
 //! [`Verdicts`], of which each demand trusts its own few. The `catalogue` has what each [`Model`]
-//! should be capable of.
+//! should be capable of, and a [`Census`] sums the book up.
 
 mod bids;
 mod book;
 mod catalogue;
+mod census;
 mod clearing;
 mod demand;
 mod hardware;
@@ -31,6 +32,7 @@ mod verdicts;
 pub use bids::{Award, Bids};
 pub use book::{Book, HostKey, Refusal};
 pub use catalogue::{Model, SliceModel, compute_parts};
+pub use census::{Census, Tally};
 pub use demand::Demand;
 pub use hardware::{Hardware, WHOLE_CARDS};
 pub use listing::{LeaseType, Listing, Sale};

@@ -6,11 +6,12 @@ use gpumart_protocol::{
     Announcement, Details, Gap, Host, Label, Offer, OfferDetails, Signed, Usdc,
 };
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::{Model, Rate, Standing, name::Name};
 
 /// How a listing is sold.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs)]
 pub enum LeaseType {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use gpumart_protocol::Usdc;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{
     Book, Demand, Listing,
@@ -14,7 +15,7 @@ use crate::{
 const MAX_ALTERNATIVES: usize = 8;
 
 /// Why a demand matched nothing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Miss {
     /// The condition that removed the last offers, or none if the book has no offers.
     pub condition: Option<String>,

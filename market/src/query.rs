@@ -9,7 +9,7 @@ mod values;
 
 use std::{cmp::Reverse, fmt, str::FromStr};
 
-use gpumart_protocol::{Usdc, printable};
+use gpumart_protocol::{Label, Usdc, printable};
 
 pub(crate) use self::{
     condition::{Choice, Condition, Test},
@@ -18,6 +18,7 @@ pub(crate) use self::{
 use crate::{
     Listing,
     listing::{Kind, Shape},
+    name::Name,
 };
 
 const MAX_QUERY_BYTES: usize = 1024;
@@ -43,11 +44,22 @@ pub struct Query {
 }
 
 impl Query {
-    /// Whether the query says which MIG profile or how much GPU memory it wants. Only then may a
+    /// Whether the query says which offer, MIG profile or GPU memory it wants. Only then may a
     /// buyer be given a slice.
     pub(crate) fn admits_slices(&self) -> bool {
         let mut names = self.conditions.iter().map(|condition| condition.name);
-        names.any(|name| matches!(name.field, Field::Slice | Field::Vram) && !name.is_total)
+        names.any(|name| {
+            matches!(name.field, Field::Slice | Field::Vram | Field::Offer) && !name.is_total
+        })
+    }
+
+    /// Whether a whole card of a model could pass it.
+    pub(crate) fn allows_card(&self, gpu: &Label, name: &Name) -> bool {
+        self.conditions.iter().all(|it| match it.name.field {
+            Field::Gpu => it.allows(Value::Model(gpu, name), 1),
+            Field::Slice => it.allows(Value::Word(NONE), 1),
+            _ => true,
+        })
     }
 
     pub(crate) fn tests(&self, field: Field) -> bool {

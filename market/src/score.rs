@@ -4,6 +4,7 @@ use std::fmt;
 
 use gpumart_protocol::{MIB, Measured, Score, ScoreBasis};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::{Listing, Model, listing::Kind};
 
@@ -15,7 +16,7 @@ const DATA_SHEET_SCORE: &str = "tflops";
 const MEMORY: [&str; 2] = ["gb", "vram"];
 
 /// Where a score comes from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
     /// A trusted verifier timed it, or the buyer did.

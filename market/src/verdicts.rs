@@ -12,6 +12,7 @@ use gpumart_protocol::{
     Announcement, B256, Level, MAX_CLOCK_SKEW_S, Offer, Outcomes, PeerKey, Signed, Verdict,
 };
 use serde::Serialize;
+use utoipa::ToSchema;
 
 pub(crate) use self::audit::Audit;
 use crate::{HostKey, Refusal};
@@ -29,7 +30,7 @@ const MAX_RIVALS: usize = 4;
 pub type VerdictKey = (PeerKey, HostKey);
 
 /// What speaks against an offer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     /// A trusted verifier's newest audit of its host failed.
@@ -180,7 +181,7 @@ impl Verdicts {
     }
 
     /// Every verifier's verdict on a host.
-    pub(crate) fn on(&self, host: &HostKey) -> impl Iterator<Item = &Signed<Verdict>> {
+    pub fn on(&self, host: &HostKey) -> impl Iterator<Item = &Signed<Verdict>> {
         let verifiers = self.by_host.get(host).into_iter().flatten();
         verifiers.filter_map(|by| self.held.get(&(*by, host.clone())))
     }

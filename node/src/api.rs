@@ -1,18 +1,19 @@
 //! The node's HTTP API.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
     Json, Router,
     body::Body,
-    extract::{Path, State},
+    extract::State,
     routing::{get, post},
 };
-use gpumart_market::{Demand, Listing, Miss};
+use gpumart_market::{Demand, Listing, Miss, Order};
 use gpumart_protocol::{
     Announcement, Bid, Label, MAX_MESSAGE_BYTES, PeerKey, Preferences, Signed, Want, api::Page,
 };
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     OfferView,
@@ -23,12 +24,14 @@ use crate::{
 
 const DEFAULT_PAGE: usize = 100;
 pub(crate) const MAX_PAGE: usize = 1000;
+/// The index has one order. Any other takes all of its offers at once, with the book locked.
+const MAX_SORTED: usize = 10_000;
 
 /// Ranked offers, or why there are none.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Matches<T> {
-    #[serde(flatten)]
-    pub(crate) page: Page<T>,
+    pub(crate) items: Vec<T>,
+    pub(crate) next: Option<String>,
     pub(crate) miss: Option<Miss>,
     /// With a miss, the offers that come nearest.
     #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
@@ -39,11 +42,12 @@ pub(crate) struct Matches<T> {
 }
 
 /// A signed message in a list.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Sealed {
     pub(crate) signed: String,
     /// Only an offer has it.
     #[serde(default, skip_serializing)]
+    #[schema(ignore)]
     pub(crate) reachable: bool,
 }
 
@@ -53,18 +57,24 @@ impl Sealed {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// What a client reads of a provider.
+#[derive(Deserialize)]
 pub(crate) struct Hosts {
     pub(crate) hosts: Vec<Sealed>,
     pub(crate) reachable: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Search {
+pub(crate) struct Search {
+    /// Conditions, such as `gpu=H100 price<2`.
     #[serde(default)]
     q: String,
+    /// The benchmark unit to rank by.
     per: Option<Label>,
+    /// Fields by which to sort the best 10,000, such as `vram-,price`.
+    sort: Option<String>,
     limit: Option<usize>,
     cursor: Option<usize>,
     #[serde(default)]
@@ -73,16 +83,18 @@ struct Search {
     trust: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Bidding {
+pub(crate) struct Bidding {
     limit: Option<usize>,
     cursor: Option<String>,
     #[serde(default)]
     trust: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Paging {
     pub(crate) limit: Option<usize>,
@@ -94,13 +106,17 @@ pub(crate) fn router(store: Arc<Store>) -> Router {
         .route("/v1/offers", get(offers))
         .route("/v1/bids", post(bid))
         .route("/v1/announcements", get(announcements))
-        .route("/v1/providers/{provider}", get(provider))
         .with_state(store)
 }
 
-type Answer<T> = Result<Json<T>, ApiError>;
+pub(crate) type Answer<T> = Result<Json<T>, ApiError>;
 
-async fn offers(
+/// The offers that pass a query, best first.
+#[utoipa::path(
+    get, path = "/v1/offers", params(Search),
+    responses((status = OK, body = Matches<OfferView>)),
+)]
+pub(crate) async fn offers(
     State(store): State<Arc<Store>>,
     Params(search): Params<Search>,
 ) -> Answer<Matches<OfferView>> {
@@ -108,14 +124,35 @@ async fn offers(
     let preferences = Preferences { allow_declared, ..Preferences::default() };
     let want = Want { query, count: 1, seconds: 0, per, limit: None, preferences };
     let demand = read(want, &search.trust)?;
-    ranked(&store, &demand, search.cursor.unwrap_or(0), search.limit, OfferView::new).map(Json)
+    let order = search.sort.map(|text| text.parse::<Order>()).transpose();
+    let order = order.map_err(|error| ApiError::bad_request("bad_query", error))?;
+    let (skip, is_slow) =
+        (search.cursor.unwrap_or(0), order.is_some() || search.cursor > Some(MAX_PAGE));
+    let find =
+        move || ranked(&store, (&demand, order), skip, search.limit, OfferView::new).map(Json);
+    if is_slow { slowly(find).await? } else { find() }
+}
+
+/// Work that reads much of the book takes turns, away from the threads that serve.
+pub(crate) async fn slowly<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
+    let turn = TURNS.acquire().await;
+    tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(ApiError::internal)
 }
 
 fn read(want: Want, trust: &str) -> Result<Demand, ApiError> {
     Demand::read(want, verifiers(trust)?).map_err(|e| ApiError::bad_request("bad_query", e))
 }
 
-async fn bid(
+/// The offers that meet a signed bid. It holds nothing.
+#[utoipa::path(
+    post, path = "/v1/bids", params(Bidding),
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = OK, body = Matches<OfferView>)),
+)]
+pub(crate) async fn bid(
     State(store): State<Arc<Store>>,
     Params(paging): Params<Bidding>,
     body: Body,
@@ -126,29 +163,29 @@ async fn bid(
         .map_err(|error| ApiError::bad_request("bad_message", error))?;
     let demand = read(Want::from(&bid), &paging.trust)?;
     let skip = paging.cursor.map_or(Ok(0), |cursor| cursor.parse()).map_err(|_| bad_cursor())?;
-    ranked(&store, &demand, skip, paging.limit, OfferView::new).map(Json)
+    ranked(&store, (&demand, None), skip, paging.limit, OfferView::new).map(Json)
 }
 
 pub(crate) fn ranked<T>(
     store: &Store,
-    demand: &Demand,
+    (demand, order): (&Demand, Option<Order>),
     skip: usize,
     limit: Option<usize>,
     show: impl Fn(Listing<'_>) -> T,
 ) -> Result<Matches<T>, ApiError> {
     let (book, now, end) = (store.book(), now(), skip.saturating_add(page_size(limit)?));
-    let found = book.matches(demand, end.saturating_add(1), now);
+    let mut found =
+        book.matches(demand, if order.is_some() { MAX_SORTED } else { end.saturating_add(1) }, now);
+    order.inspect(|order| order.sort(&mut found, demand.count, now));
     let shown = || found.iter().take(end).skip(skip).copied();
     let explained = if found.is_empty() { book.explain(demand, now) } else { None };
     let (miss, nearest) = explained.map_or((None, Vec::new()), |(miss, near)| (Some(miss), near));
     let hosts = shown().chain(nearest.iter().copied()).map(|listing| listing.announcement);
     let verdicts = hosts.flat_map(|host| book.verdicts().bearing_on(host, &demand.trust, now));
     let verdicts = verdicts.map(Signed::base64).collect();
-    let page = Page {
-        items: shown().map(&show).collect(),
-        next: (found.len() > end).then(|| end.to_string()),
-    };
-    Ok(Matches { page, miss, nearest: nearest.into_iter().map(show).collect(), verdicts })
+    let (items, next) =
+        (shown().map(&show).collect(), (found.len() > end).then(|| end.to_string()));
+    Ok(Matches { items, next, miss, nearest: nearest.into_iter().map(show).collect(), verdicts })
 }
 
 /// Reads peer ids with commas between them.
@@ -162,7 +199,12 @@ fn verifiers(list: &str) -> Result<Vec<PeerKey>, ApiError> {
     Ok(keys)
 }
 
-async fn announcements(
+/// The whole book, as it was signed.
+#[utoipa::path(
+    get, path = "/v1/announcements", params(Paging),
+    responses((status = OK, body = Page<Sealed>)),
+)]
+pub(crate) async fn announcements(
     State(store): State<Arc<Store>>,
     Params(paging): Params<Paging>,
 ) -> Answer<Page<Sealed>> {
@@ -176,25 +218,6 @@ async fn announcements(
     let last = found.get(size - 1).map(|last| (last.signer(), last.host.name.clone()));
     let items = found.iter().map(|found| Sealed::of(found)).collect();
     Ok(Json(Page { items, next: last.as_ref().map(key_text) }))
-}
-
-#[derive(Deserialize)]
-struct Newest {
-    limit: Option<usize>,
-}
-
-/// A provider's announcements, newest first. They say where it is even while it offers nothing.
-async fn provider(
-    State(store): State<Arc<Store>>,
-    Path(key): Path<String>,
-    Params(Newest { limit }): Params<Newest>,
-) -> Answer<Hosts> {
-    let key = key.parse().map_err(|error| ApiError::bad_request("bad_parameter", error))?;
-    let (book, size) = (store.book(), page_size(limit.or(Some(MAX_PAGE)))?);
-    let mut hosts = Vec::from_iter(book.hosts_of(key, now()));
-    hosts.sort_by_key(|host| Reverse(host.sequence));
-    let hosts = hosts.into_iter().take(size).map(Sealed::of).collect();
-    Ok(Json(Hosts { hosts, reachable: Some(book.is_established(key)) }))
 }
 
 pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {

@@ -79,9 +79,9 @@ pub async fn bid(
     let mut found = Found { book: Book::new(network.allow_simulated), miss: None, lacks_verdicts };
     for mut answer in answers {
         // One node must not crowd out the others.
-        answer.page.items.truncate(most);
+        answer.items.truncate(most);
         answer.nearest.truncate(Miss::MAX_NEAREST);
-        fill(&mut found.book, peer, &answer.page.items);
+        fill(&mut found.book, peer, &answer.items);
         fill(&mut found.book, peer, &answer.nearest);
         for verdict in
             answer.verdicts.iter().filter_map(|it| Signed::open_base64(it, &network.id).ok())

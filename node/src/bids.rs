@@ -14,6 +14,7 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
+use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     Peer, Topic,
@@ -27,15 +28,15 @@ const ROUND_EVERY: Duration = Duration::from_millis(200);
 const MAX_WAIT_S: u64 = 60;
 
 /// A bid's fields for reading, and its bytes for checking.
-#[derive(Serialize)]
-struct BidView {
+#[derive(Serialize, ToSchema)]
+pub(crate) struct BidView {
     bidder: PeerKey,
     expires_at: u64,
     wants: Vec<WantView>,
     signed: String,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct WantView {
     query: String,
     count: u32,
@@ -58,21 +59,22 @@ impl From<&Signed<StandingBid>> for BidView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Told {
     pub(crate) turn: Option<TurnView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct TurnView {
     pub(crate) offer: OfferId,
     pub(crate) provider: PeerKey,
     pub(crate) until: u64,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Wait {
+pub(crate) struct Wait {
     #[serde(default)]
     wait: u64,
 }
@@ -91,7 +93,12 @@ pub(crate) async fn keep_clearing(store: Arc<Store>) {
     }
 }
 
-async fn list(
+/// The standing bids.
+#[utoipa::path(
+    get, path = "/v1/bids", operation_id = "bids", params(Paging),
+    responses((status = OK, body = Page<BidView>)),
+)]
+pub(crate) async fn list(
     State((_, store)): State<(Peer, Arc<Store>)>,
     Params(paging): Params<Paging>,
 ) -> Result<Json<Page<BidView>>, ApiError> {
@@ -103,7 +110,12 @@ async fn list(
 }
 
 /// Files, renews or cancels a bid, and waits for its turn. The same bytes may be sent again.
-async fn stand(
+#[utoipa::path(
+    post, path = "/v1/bids/standing", params(Wait),
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = OK, body = Told)),
+)]
+pub(crate) async fn stand(
     State((peer, store)): State<(Peer, Arc<Store>)>,
     Params(Wait { wait }): Params<Wait>,
     body: Body,

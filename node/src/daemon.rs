@@ -1,11 +1,12 @@
 //! A node: it checks and forwards gossip, keeps the book, and serves it.
 
 use std::{
+    num::NonZeroU32,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Router, middleware::from_fn_with_state};
 use gpumart_market::Refusal;
 use gpumart_payments::Secret;
 use gpumart_protocol::Identity;
@@ -19,7 +20,13 @@ use tokio::{
 use crate::{
     Home, Network, Peer, Role, RoleLock, Topic, api, bids,
     clock::now,
-    gateway, http, intake,
+    explorer::{self, Explorer},
+    gateway,
+    http::{
+        self,
+        limit::{self, Limit},
+    },
+    intake,
     members::spread,
     nodes,
     store::Store,
@@ -48,6 +55,8 @@ pub struct Counts {
 pub struct Node {
     peer: Peer,
     store: Arc<Store>,
+    explorer: Arc<Explorer>,
+    has_book: watch::Receiver<bool>,
     gateway: Arc<OnceLock<url::Url>>,
     tasks: JoinSet<()>,
     _lock: RoleLock,
@@ -73,7 +82,12 @@ impl Node {
         let (summaries, (connected, newcomers)) =
             (Summaries::new(store.clone()), mpsc::channel(MAX_NEWCOMERS));
         let among_peers = gateway::signpost(gateway.clone()).merge(summaries.router());
-        tasks.spawn(http::serve_streams(inbox.streams, routes(&peer, &store).merge(among_peers)));
+        let explorer = Explorer::new(peer.clone(), store.clone());
+        tasks.spawn(explorer.clone().keep_counting());
+        tasks.spawn(http::serve_streams(
+            inbox.streams,
+            routes(&peer, &store, &explorer).merge(among_peers),
+        ));
         tasks.spawn(intake::keep_checking(peer.clone(), store.clone(), inbox.events, connected));
         tasks.spawn(vetting::keep_vetting(caller, store.clone()));
         tasks.spawn(bids::keep_clearing(store.clone()));
@@ -85,7 +99,7 @@ impl Node {
         if timeout(FIRST_BOOK_TIMEOUT, has_book.wait_for(|has| *has)).await.is_err() {
             tracing::warn!("no other node has sent its book yet; they are dialed until one does");
         }
-        Ok(Self { peer, store, gateway, tasks, _lock: lock })
+        Ok(Self { peer, store, explorer, has_book, gateway, tasks, _lock: lock })
     }
 
     /// The id that the node of this home has, or will have.
@@ -119,12 +133,18 @@ impl Node {
         self.store.take(Topic::Announcements, announcement, None, now())
     }
 
-    /// Serves its API on TCP too, with the gateway and `more` routes beside it.
-    pub fn serve(&mut self, listener: http::Listener, more: Router) {
+    /// Serves its API on TCP too, with the page, the gateway and `more` routes beside it. `rate` is
+    /// how many requests a second one address may make.
+    pub fn serve(&mut self, listener: http::Listener, more: Router, rate: Option<NonZeroU32>) {
         self.gateway.get_or_init(|| listener.public_url.as_ref().unwrap_or(&listener.url).clone());
         let gateway = gateway::router(self.peer.clone(), self.store.clone());
-        self.tasks
-            .spawn(listener.serve(routes(&self.peer, &self.store).merge(gateway).merge(more)));
+        let api = explorer::for_any_origin(routes(&self.peer, &self.store, &self.explorer));
+        let mut all =
+            api.merge(gateway).merge(more).merge(self.explorer.front(self.has_book.clone()));
+        if let Some(rate) = rate {
+            all = all.layer(from_fn_with_state(Limit::new(rate), limit::check));
+        }
+        self.tasks.spawn(listener.serve(all));
     }
 
     /// Stops, and writes the book to disk.
@@ -135,13 +155,14 @@ impl Node {
 }
 
 /// What is served both on libp2p and on TCP.
-fn routes(peer: &Peer, store: &Arc<Store>) -> Router {
+fn routes(peer: &Peer, store: &Arc<Store>, explorer: &Arc<Explorer>) -> Router {
     let carried = [verdicts::router, bids::router].map(|it| it(peer.clone(), store.clone()));
     carried
         .into_iter()
         .chain(peer.members().cloned().map(spread::router))
         .fold(api::router(store.clone()), Router::merge)
         .merge(nodes::router(peer.clone()))
+        .merge(explorer.router())
 }
 
 async fn keep_tidy(store: Arc<Store>) {

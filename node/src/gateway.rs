@@ -21,10 +21,11 @@ use gpumart_protocol::{Label, PeerKey, Preferences, Usdc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     OfferView, Peer,
-    api::{Matches, page_size, ranked},
+    api::{Matches, page_size, ranked, slowly},
     clock::now,
     http::{ApiError, Params, base_url, read_body},
     store::Store,
@@ -36,7 +37,7 @@ const DEFAULT_QUOTES: usize = 10;
 const ADVERTISED_S: u64 = 60;
 
 #[derive(Clone)]
-struct Gateway {
+pub(crate) struct Gateway {
     peer: Peer,
     /// Carries what is long or large, on connections that no payment waits behind.
     bulk: Arc<OnceCell<Peer>>,
@@ -72,7 +73,7 @@ fn lease_url(headers: &HeaderMap, provider: PeerKey) -> String {
     provider_url(headers, provider) + "/v1/leases"
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Wanted {
     #[serde(alias = "q")]
@@ -88,14 +89,19 @@ struct Wanted {
     limit: Option<usize>,
 }
 
-#[derive(Serialize)]
-struct Quote {
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Quote {
     #[serde(flatten)]
     offer: OfferView,
     lease_url: String,
 }
 
-async fn quotes(
+/// The best offers, each with the `lease_url` at which it is rented.
+#[utoipa::path(
+    post, path = "/v1/quotes", request_body = Wanted,
+    responses((status = OK, body = Matches<Quote>)),
+)]
+pub(crate) async fn quotes(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     body: Body,
@@ -127,19 +133,21 @@ async fn quotes(
         lease_url: lease_url(&headers, listing.announcement.signer()),
     };
     let mut found =
-        ranked(&gateway.store, &demand, 0, wanted.limit.or(Some(DEFAULT_QUOTES)), quote)?;
-    found.page.next = None;
+        ranked(&gateway.store, (&demand, None), 0, wanted.limit.or(Some(DEFAULT_QUOTES)), quote)?;
+    found.next = None;
     Ok(Json(found))
 }
 
 /// The filters of x402's discovery API.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-struct Browse {
+pub(crate) struct Browse {
     #[serde(rename = "type")]
     kind: Option<String>,
     scheme: Option<String>,
     network: Option<String>,
+    #[param(value_type = Option<String>)]
     pay_to: Option<gpumart_protocol::Address>,
     /// We have none, so asking for one finds nothing.
     extensions: Option<String>,
@@ -147,10 +155,23 @@ struct Browse {
     offset: usize,
 }
 
-async fn catalogue(
+/// The offers in x402's discovery format.
+#[utoipa::path(
+    get, path = "/discovery/resources", params(Browse),
+    responses((status = OK, body = Object)),
+)]
+pub(crate) async fn catalogue(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     Params(browse): Params<Browse>,
+) -> Result<Json<Value>, ApiError> {
+    slowly(move || browse_all(&gateway, &headers, &browse)).await?
+}
+
+fn browse_all(
+    gateway: &Gateway,
+    headers: &HeaderMap,
+    browse: &Browse,
 ) -> Result<Json<Value>, ApiError> {
     let (limit, offset, book) = (page_size(browse.limit)?, browse.offset, gateway.store.book());
     let chain = gateway.peer.network().chain.as_ref().filter(|chain| {
@@ -173,7 +194,7 @@ async fn catalogue(
         json!({
             "x402Version": 2,
             "type": "http",
-            "resource": lease_url(&headers, listing.announcement.signer()),
+            "resource": lease_url(headers, listing.announcement.signer()),
             "accepts": chain.map(|chain| x402::advertise(chain, host.pay_to, amount)),
             "lastUpdated": humantime::format_rfc3339_seconds(updated).to_string(),
             "description": format!(

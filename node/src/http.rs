@@ -4,6 +4,8 @@
 pub mod contain;
 mod error;
 pub(crate) mod guard;
+pub(crate) mod limit;
+pub mod openapi;
 mod pass;
 mod stall;
 pub mod transfer;
@@ -12,6 +14,7 @@ pub mod tunnel;
 use std::{
     collections::VecDeque,
     io,
+    net::IpAddr,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
@@ -22,7 +25,7 @@ use axum::{
     Router,
     body::{Body, Bytes},
     extract::{FromRequestParts, Query, Request},
-    http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, request::Parts},
+    http::{Extensions, HeaderMap, HeaderName, HeaderValue, StatusCode, header, request::Parts},
     middleware::{from_fn_with_state, map_request},
     response::Response,
 };
@@ -47,7 +50,7 @@ use url::Url;
 
 use self::stall::Impatient;
 pub use self::{error::ApiError, pass::Pass};
-use crate::{Inbound, Member, Members, Network};
+use crate::{Inbound, Members, Network};
 
 /// Streams or connections that one listener serves at once. One more ends the oldest that has no
 /// [`Pass`], or waits.
@@ -74,9 +77,35 @@ pub async fn serve_streams(Inbound { mut streams, admitted }: Inbound, router: R
     let members = admitted.as_ref().map(|admitted| admitted.members.clone());
     let streams = stream::poll_fn(move |context| streams.poll_recv(context));
     let streams = streams.map(|(peer, stream)| {
-        (stream.compat(), admitted.as_ref().and_then(|admitted| admitted.member(peer)))
+        (stream.compat(), known(admitted.as_ref().and_then(|admitted| admitted.member(peer))))
     });
     serve(streams, router, members, false).await;
+}
+
+fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
+    let mut facts = Extensions::new();
+    fact.into_iter().for_each(|fact| _ = facts.insert(fact));
+    facts
+}
+
+/// Where a request on a TCP port comes from.
+#[derive(Debug, Clone, Copy)]
+pub struct Client {
+    address: IpAddr,
+    /// Whether it is a program on this machine, and not a proxy there.
+    pub is_local: bool,
+}
+
+impl Client {
+    /// Only a proxy on this machine is believed, and only in what it has added itself.
+    fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
+        let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
+        let address = told.and_then(|it| it.to_str().ok()?.rsplit(',').next()?.trim().parse().ok());
+        Self {
+            address: address.unwrap_or(self.address),
+            is_local: self.is_local && told.is_none() && !is_expected,
+        }
+    }
 }
 
 /// A listener's connections, for ever.
@@ -98,7 +127,7 @@ pub async fn serve_socket(socket: UnixListener, router: Router) {
         Pass::be_patient_with(&request);
         request
     }));
-    serve(Box::pin(connections.map(|io| (io, None))), router, None, false).await;
+    serve(Box::pin(connections.map(|io| (io, Extensions::new()))), router, None, false).await;
 }
 
 /// A TCP port to serve HTTP on.
@@ -112,6 +141,11 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// Lets in non-members too, on a port that serves nothing of the market.
+    pub fn open_to_all(self) -> Self {
+        Self { members: None, ..self }
+    }
+
     /// Binds `HOST:PORT`, or a bare port on loopback.
     pub async fn bind(address: &str, network: &Network) -> anyhow::Result<Self> {
         let full = match address.trim_start_matches(':').parse::<u16>() {
@@ -149,10 +183,19 @@ impl Listener {
         let public = public.and_then(|url| HeaderValue::try_from(url).ok());
         let router = router.layer(map_request(move |mut request: Request| {
             request.headers_mut().remove(BASE_URL);
+            let client = request
+                .extensions()
+                .get()
+                .map(|it: &Client| it.behind_proxy(request.headers(), public.is_some()));
+            request.extensions_mut().extend(known(client));
             request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
             std::future::ready(request)
         }));
-        serve(Box::pin(connections.map(|io| (io, None))), router, self.members, true).await;
+        let connections = connections.map(|io| {
+            let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
+            (io, known(address.map(|address| Client { address, is_local: address.is_loopback() })))
+        });
+        serve(Box::pin(connections), router, self.members, true).await;
     }
 }
 
@@ -169,22 +212,29 @@ fn server(keep_alive: bool) -> http1::Builder {
     server
 }
 
-/// A connection comes with its member, if it has proved one.
+/// A connection comes with what is known of its far end: a [`Member`](crate::Member), or a [`Client`].
 async fn serve(
-    mut connections: impl Stream<Item = (impl tunnel::Duplex, Option<Member>)> + Unpin,
+    mut connections: impl Stream<Item = (impl tunnel::Duplex, Extensions)> + Unpin,
     router: Router,
     members: Option<Arc<Members>>,
     keep_alive: bool,
 ) {
     let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
-    let mut router = router.fallback(no_route);
+    let no_method = async || {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "bad_method",
+            "this route takes other methods",
+        )
+    };
+    let mut router = router.fallback(no_route).method_not_allowed_fallback(no_method);
     if let Some(members) = members {
         router = router.layer(from_fn_with_state(members, guard::check));
     }
     let (service, server) = (TowerToHyperService::new(router), server(keep_alive));
 
     let (mut requests, mut by_age) = (JoinSet::new(), VecDeque::<(AbortHandle, Pass)>::new());
-    while let Some((io, member)) = connections.next().await {
+    while let Some((io, facts)) = connections.next().await {
         while requests.try_join_next().is_some() {}
         by_age.retain(|(task, pass)| !task.is_finished() && !pass.is_granted());
         if requests.len() >= MAX_OPEN_REQUESTS {
@@ -195,7 +245,7 @@ async fn serve(
         let own = pass.clone();
         let service = service_fn(move |mut request: hyper::Request<_>| {
             request.extensions_mut().insert(own.clone());
-            member.iter().for_each(|member| _ = request.extensions_mut().insert(member.clone()));
+            request.extensions_mut().extend(facts.clone());
             service.call(request)
         });
         let io = TokioIo::new(Impatient::new(io, pass.clone()));
@@ -281,7 +331,7 @@ mod tests {
         tokio::spawn(serve(accepted, router, None, false));
         let connect = || {
             let (ours, theirs) = duplex(4096);
-            accept.unbounded_send((theirs, None)).map(|()| ours).unwrap()
+            accept.unbounded_send((theirs, Extensions::new())).map(|()| ours).unwrap()
         };
         let call = |route| exchange(connect(), Request::get(route).body(Body::empty()).unwrap());
 

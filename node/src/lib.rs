@@ -4,19 +4,21 @@
 //! swarm that gossips announcements, `verdicts` and `bids`, and carries [`http`] on streams. A
 //! [`Node`] also keeps the book and serves it, with a `gateway` for programs that speak only HTTP.
 //! Its `intake` checks gossip, `sync` mends what that missed, and `vetting` finds the providers that
-//! answer. [`ask`] is the client of its API. A private network lets in only its [`Members`].
+//! answer. Its `explorer` shows the market to people. [`ask`] is the client of its API. A private network lets in only its [`Members`].
 
 mod api;
 pub mod ask;
 mod bids;
 pub mod clock;
 mod daemon;
+mod explorer;
 pub mod faucet;
 mod gateway;
 mod home;
 pub mod http;
 mod intake;
 mod members;
+pub mod metrics;
 mod network;
 mod nodes;
 mod peer;

@@ -155,6 +155,11 @@ impl Network {
 
     /// The chain, for what cannot work without one.
     pub fn require_chain(&self) -> anyhow::Result<ChainSpec> {
+        ensure!(
+            !self.is_chainless(),
+            "network {} has no chain, so there is nothing to fund",
+            self.id
+        );
         let chain = self.chain.clone();
         chain.with_context(|| format!("network {} names no [chain] to pay on", self.id))
     }

@@ -36,7 +36,12 @@ pub(crate) fn router(peer: Peer) -> Router {
     Router::new().route(ROUTE, get(list)).with_state(peer)
 }
 
-async fn list(State(peer): State<Peer>) -> Json<Page<Contact>> {
+/// Some of the nodes that it is connected to.
+#[utoipa::path(
+    get, path = "/v1/nodes", operation_id = "nodes",
+    responses((status = OK, body = Page<Contact>)),
+)]
+pub(crate) async fn list(State(peer): State<Peer>) -> Json<Page<Contact>> {
     let items = peer.roster().connected().take(MAX_TOLD).map(|it| it.contact.clone()).collect();
     Json(Page { items, next: None })
 }
@@ -90,6 +95,11 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
             }
             Ok(Some(Err(fault))) => faults.push(printable(&format!("{fault:#}"))),
             Ok(None) if nodes.is_empty() => bail!("the network file lists no peers"),
+            Ok(None)
+                if asked == nodes.len() && faults.iter().all(|it| it.contains("membership")) =>
+            {
+                bail!("network {} does not admit this home\n  {}", peer.network().id, faults[0])
+            }
             Ok(None) if asked == nodes.len() => bail!(
                 "no node of network {} gave an answer\n  {}\n  is the node or devnet running?",
                 peer.network().id,

@@ -33,7 +33,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
 use self::{
-    admission::Admitted,
+    admission::{Admitted, Refused},
     roster::Roster,
     slots::{Slot, Slots},
     swarm::{Command, Driver},
@@ -260,9 +260,9 @@ impl Peer {
         self.command(Command::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
-        let stream = stream.context("the connection closed")??.compat();
+        let stream = stream.context("the connection closed")?.map_err(Refused::for_good)?.compat();
         // A request can carry a job's secrets, so a member who may not sell is sent none.
-        self.check(server, Right::Sell).map_err(|why| anyhow!("{why}"))?;
+        self.check(server, Right::Sell).map_err(|why| Refused::for_good(anyhow!("{why}")))?;
         http::exchange(InspectReader::new(stream, move |_| _ = Arc::as_ptr(&slot)), request).await
     }
 

@@ -8,7 +8,7 @@ use std::{
     path::Path,
     sync::{
         Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
-        atomic::AtomicU64,
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -16,9 +16,10 @@ use anyhow::Context;
 use gpumart_market::{Book, HostKey, Refusal, VerdictKey, Verdicts};
 use gpumart_protocol::{Announcement, Label, Message, PeerKey, Signed, StandingBid, Verdict};
 use libp2p::PeerId;
+use serde_json::json;
 use tokio::sync::Notify;
 
-use crate::{Network, Topic, vetting::Applicants};
+use crate::{Network, Topic, explorer::Feed, vetting::Applicants};
 
 /// sled's default is 1 GiB, and the book is in memory anyway.
 const CACHE_BYTES: u64 = 16 << 20;
@@ -37,6 +38,10 @@ pub(crate) struct Store {
     pub(crate) applicants: Applicants,
     pub(crate) cleared: Notify,
     pub(crate) reconciled_bytes: AtomicU64,
+    /// How many messages it has taken, and refused.
+    pub(crate) judged: [AtomicU64; 2],
+    pub(crate) feed: Feed,
+    pub(crate) history: sled::Tree,
 }
 
 impl Store {
@@ -66,7 +71,7 @@ impl Store {
         }
         restore(&tree, &network.id, |announcement| book.restore(announcement))?;
         restore(&verdicts, &network.id, |verdict| book.restore_verdict(verdict).map(drop))?;
-        let (book, (unsaved, applicants, cleared, reconciled_bytes)) =
+        let (book, (unsaved, applicants, cleared, reconciled_bytes, judged, feed)) =
             (RwLock::new(book), Default::default());
         Ok(Self {
             network: network.id.clone(),
@@ -78,6 +83,9 @@ impl Store {
             applicants,
             cleared,
             reconciled_bytes,
+            judged,
+            feed,
+            history: db.open_tree(format!("history/1/{}", network.id))?,
         })
     }
 
@@ -95,7 +103,10 @@ impl Store {
 
     /// Bids are not stored: their bidders renew them.
     pub(crate) fn insert_bid(&self, new: Signed<StandingBid>, now: u64) -> Result<(), Refusal> {
-        self.book_mut().bids.insert(new, now)
+        let bidder = new.signer();
+        self.book_mut().bids.insert(new, now)?;
+        self.feed.tell("bid", || json!({ "bidder": bidder }));
+        Ok(())
     }
 
     /// Runs a round, and wakes those who wait for one.
@@ -121,7 +132,14 @@ impl Store {
         let is_established = self.book().is_established(new.signer());
         let application = self.applicants.form(&new, source, is_established);
         let key = (new.signer(), new.host.name.clone());
-        let taken = self.book_mut().insert(new, now);
+        let taken = {
+            let mut book = self.book_mut();
+            let is_news = self.feed.is_news(book.announcement(&key), &new);
+            let taken = book.insert(new, now);
+            let new = book.announcement(&key).filter(|_| taken.is_ok());
+            new.inspect(|new| self.feed.note(new, is_news, is_established));
+            taken
+        };
         if let (Some(application), Ok(()) | Err(Refusal::Full)) = (application, &taken) {
             self.applicants.add(application);
         }
@@ -156,6 +174,7 @@ impl Store {
         for evicted in book.insert_verdict(new.clone(), now)? {
             log_failure(self.verdicts.remove(verdict_key_text(&evicted)));
         }
+        self.feed.tell("verdict", || json!({ "provider": new.provider, "host": new.host }));
         log_failure(self.verdicts.insert(verdict_key_text(&Verdicts::key(&new)), new.bytes()));
         Ok(())
     }
@@ -168,11 +187,14 @@ impl Store {
         source: Option<PeerId>,
         now: u64,
     ) -> Result<(), Refusal> {
-        match topic {
+        let take = || match topic {
             Topic::Announcements => self.insert(Signed::open(bytes, &self.network)?, source, now),
             Topic::Verdicts => self.insert_verdict(Signed::open(bytes, &self.network)?, now),
             Topic::Bids => self.insert_bid(Signed::open(bytes, &self.network)?, now),
-        }
+        };
+        let taken = take();
+        self.judged[usize::from(taken.is_err())].fetch_add(1, Relaxed);
+        taken
     }
 
     /// Forgets what has expired, and brings the stored copy up to date.
@@ -227,7 +249,7 @@ fn restore<T: Message>(
     Ok(())
 }
 
-fn log_failure<T>(result: sled::Result<T>) {
+pub(crate) fn log_failure<T>(result: sled::Result<T>) {
     if let Err(error) = result {
         tracing::warn!("cannot write the book to disk: {error}");
     }

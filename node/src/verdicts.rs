@@ -6,6 +6,7 @@ use axum::{Json, Router, body::Body, extract::State, routing::get};
 use gpumart_market::{Refusal, VerdictKey, Verdicts};
 use gpumart_protocol::{MAX_MESSAGE_BYTES, PeerKey, Signed, Verdict, api::Page};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::{
     Peer, Topic,
@@ -16,7 +17,7 @@ use crate::{
 };
 
 /// A verdict's fields for reading, and its bytes for checking.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct VerdictView {
     verifier: PeerKey,
     #[serde(flatten)]
@@ -34,7 +35,12 @@ pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
     Router::new().route("/v1/verdicts", get(list).post(file)).with_state((peer, store))
 }
 
-async fn list(
+/// Every verdict that the node carries. Anyone can sign one.
+#[utoipa::path(
+    get, path = "/v1/verdicts", operation_id = "verdicts", params(Paging),
+    responses((status = OK, body = Page<VerdictView>)),
+)]
+pub(crate) async fn list(
     State((_, store)): State<(Peer, Arc<Store>)>,
     Params(paging): Params<Paging>,
 ) -> Result<Json<Page<VerdictView>>, ApiError> {
@@ -51,7 +57,13 @@ async fn list(
     Ok(Json(Page { items: found.into_iter().map(VerdictView::from).collect(), next }))
 }
 
-async fn file(
+/// Takes a signed verdict, and gossips it.
+#[utoipa::path(
+    post, path = "/v1/verdicts", operation_id = "file_verdict",
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = OK, body = VerdictView)),
+)]
+pub(crate) async fn file(
     State((peer, store)): State<(Peer, Arc<Store>)>,
     body: Body,
 ) -> Result<Json<VerdictView>, ApiError> {

@@ -34,7 +34,7 @@ pub(crate) struct Application {
     lane: Lane,
 }
 
-/// Each is served before the next.
+/// They are served in turn.
 #[derive(Clone, Copy, PartialEq)]
 enum Lane {
     /// Its own provider handed it to us. That takes a connection, which a flood cannot afford.
@@ -71,9 +71,18 @@ struct Queues {
     asked: HashMap<PeerKey, Asked>,
     /// By [`Lane`].
     waiting: [VecDeque<Signed<Announcement>>; 3],
+    turn: usize,
 }
 
 impl Queues {
+    fn pop(&mut self) -> Option<Signed<Announcement>> {
+        (0..self.waiting.len()).find_map(|_| {
+            let lane = self.turn;
+            self.turn = (lane + 1) % self.waiting.len();
+            self.waiting[lane].pop_front()
+        })
+    }
+
     fn takes(&self, provider: PeerKey, lane: Lane) -> bool {
         self.waiting[lane as usize].len() < MAX_WAITING
             && self.asked.get(&provider).is_none_or(|asked| asked.is_due(lane == Lane::Direct))
@@ -133,7 +142,7 @@ impl Applicants {
 
     async fn next(&self) -> Signed<Announcement> {
         loop {
-            let first = self.queues().waiting.iter_mut().find_map(VecDeque::pop_front);
+            let first = self.queues().pop();
             match first {
                 Some(announcement) => return announcement,
                 None => self.arrived.notified().await,
@@ -199,7 +208,8 @@ mod tests {
         let flood = Vec::from_iter((0..1100).filter_map(|number| apply(number, false, false)));
         let (known, caller) = (apply(2000, false, true), apply(2001, true, false));
         assert_eq!((flood.len(), apply(2001, true, false)), (MAX_WAITING, None));
-        for expected in [caller.unwrap(), known.unwrap(), flood[0]] {
+        let second = apply(2002, true, false).unwrap();
+        for expected in [caller.unwrap(), known.unwrap(), flood[0], second, flood[1]] {
             assert_eq!(applicants.next().await.signer(), expected);
         }
     }

@@ -3,13 +3,15 @@
 use gpumart_market::{Basis, Flag, LeaseType, Listing};
 use gpumart_protocol::{Details, Label, Level, OfferId, PeerKey, Usdc};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 /// An offer with its host. Sizes and prices are for one card or one slice.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, ToSchema)]
 #[allow(missing_docs, reason = "the fields are those of `Offer` and `Host`")]
 pub struct OfferView {
     pub id: OfferId,
     pub provider: PeerKey,
+    pub host: Label,
     pub gpu: Label,
     pub slice: Option<Label>,
     pub vram_mib: u64,
@@ -49,7 +51,7 @@ pub struct OfferView {
     signed: String,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, ToSchema)]
 struct ScoreView {
     name: Label,
     value: f64,
@@ -68,6 +70,7 @@ impl OfferView {
         Self {
             id: offer.id,
             provider: listing.announcement.signer(),
+            host: host.name.clone(),
             gpu: offer.gpu,
             slice: offer.slice,
             vram_mib: offer.vram_mib,

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{
     Address, Invalid, Label, Message, MessageError, OfferId, Tariff, Usdc, require,
@@ -113,7 +114,7 @@ pub enum ScoreBasis {
 }
 
 /// What an offer itself can say of its hardware. Higher levels need another party's verdict.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
     /// There is no such card.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{B256, Document, Job, Label, LeaseId, OfferId, Usdc, Window, WorkPath};
 
@@ -12,7 +13,7 @@ pub const MAX_STDIN_BYTES: u64 = 256 << 20;
 pub const MAX_STDIN_CHUNK_BYTES: usize = 1 << 20;
 
 /// Asks for a lease.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateLease {
     /// The offer to take.
@@ -59,7 +60,7 @@ fn is_one(count: &u32) -> bool {
 }
 
 /// Buys more time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExtendLease {
     /// How much.
@@ -67,7 +68,7 @@ pub struct ExtendLease {
 }
 
 /// Where a lease is in its life. It only moves forward.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LeaseState {
     /// Waiting for uploads.
@@ -92,7 +93,7 @@ impl fmt::Display for LeaseState {
 }
 
 /// A lease, as its provider reports it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LeaseStatus {
     /// The lease.
     pub id: LeaseId,
@@ -125,7 +126,7 @@ pub struct LeaseStatus {
 }
 
 /// A pull's progress, over the layers whose sizes are known so far.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pull {
     /// What has arrived.
     pub bytes: u64,
@@ -134,32 +135,34 @@ pub struct Pull {
 }
 
 /// Asks each of a lease's cards for a signed report.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AskReports {
     /// Fresh. The nonce is made of it and of the provider's key.
+    #[schema(value_type = String, pattern = "^0x[0-9a-f]{64}$")]
     pub salt: B256,
 }
 
 /// The reports of a lease's cards, in the order of its terms.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Reports {
     /// One for each card.
     pub reports: Vec<SignedReport>,
 }
 
 /// What a chip in confidential-compute mode has signed.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SignedReport {
     /// The SPDM request and response.
     #[serde(with = "hex")]
+    #[schema(value_type = String)]
     pub report: Vec<u8>,
     /// The chip's certificates, in PEM.
     pub chain: String,
 }
 
 /// What a lease's devices are doing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Metrics {
     /// In the order of the terms.
     pub devices: Vec<Reading>,
@@ -168,7 +171,7 @@ pub struct Metrics {
 }
 
 /// One device's newest figures. One that the driver does not give is `None`, and never 0.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Reading {
     /// As the terms name it.
     pub device: Label,
@@ -194,7 +197,7 @@ impl Reading {
 }
 
 /// Asks for the work folder of a lease that has ended on the same host.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TakeWork {
     /// The lease.
@@ -204,7 +207,7 @@ pub struct TakeWork {
 }
 
 /// Asks for a share.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateShare {
     /// The container's port.
@@ -212,7 +215,7 @@ pub struct CreateShare {
 }
 
 /// A route to one port of a container, which needs no token.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Share {
     /// The container's port.
     pub port: u16,
@@ -221,7 +224,7 @@ pub struct Share {
 }
 
 /// A file in a work folder. An entry that is equal to an earlier one has not been written since.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct FileEntry {
     /// Where it is.
     pub path: WorkPath,
@@ -235,7 +238,7 @@ pub struct FileEntry {
 }
 
 /// A work folder's files.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct FileList {
     /// The files. A WASI job's fit on one page.
     #[serde(flatten)]
@@ -254,7 +257,7 @@ impl<T> Default for Page<T> {
 }
 
 /// One page of a list.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
     /// This page's items.
     pub items: Vec<T>,

@@ -7,6 +7,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Invalid, log::Stream};
 
@@ -17,7 +18,7 @@ pub const MAX_PACKET_BYTES: usize = 64 * 1024;
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
 
 /// What to run.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Exec {
     /// A program and its arguments, or nothing for a shell.
@@ -29,8 +30,9 @@ pub struct Exec {
 }
 
 /// A terminal's size, in characters.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(as = TerminalSize)]
 #[allow(missing_docs)]
 pub struct Window {
     pub columns: u16,

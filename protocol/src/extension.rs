@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use utoipa::ToSchema;
 
 use crate::{Announcement, Label, Message, OfferId, Receipt, codec};
 
@@ -74,7 +75,7 @@ impl Addition for OfferDetails {
 }
 
 /// What the driver says of a card. Each is `None` where it does not say.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Details {
     /// Such as `9.0`.
     pub compute_capability: Option<Label>,

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, fmt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use self::limits::{Limits, RequestedLimits};
 use crate::{Image, Invalid, WorkPath, printable, require};
@@ -16,7 +17,7 @@ const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 /// A WASI program or a container, and what it starts with.
 ///
 /// What only some jobs have is left out of the JSON, so that an older provider reads the rest.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Job {
     /// The program, unless there is an image.
@@ -70,7 +71,7 @@ impl fmt::Debug for Hidden {
 }
 
 /// An account at the image's registry.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
     /// Who.
@@ -80,7 +81,7 @@ pub struct Login {
 }
 
 /// Where a job's program is.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Wasm {
     /// In the request, for a small program.

@@ -63,11 +63,9 @@ impl Message for Terms {
     const KIND: u8 = 3;
 
     fn more_fields(terms: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
-        let (kind, window) = match terms.addition() {
-            None => ("on-demand", None),
-            Some(Tenure::Spot) => ("spot", None),
-            Some(Tenure::Reserved(window)) => ("reserved", Some(window)),
-        };
+        let tenure = terms.addition();
+        let window = if let Some(Tenure::Reserved(window)) = tenure { Some(window) } else { None };
+        let kind = Tenure::name(tenure);
         let fields = vec![("type", kind.into()), ("reserved", serde_json::json!(window))];
         [fields, Tenant::fields(terms.addition())].concat()
     }

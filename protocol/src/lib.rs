@@ -8,6 +8,7 @@
 //! A [`Job`] travels as JSON in the lease API ([`api`]), so that any HTTP client can write it. The
 //! provider signs its digest in the terms. Money is [`Usdc`], and a [`Tariff`] turns time into it.
 
+mod activity;
 mod announcement;
 pub mod api;
 mod bid;
@@ -27,6 +28,7 @@ mod sales;
 #[cfg(any(test, feature = "sample"))]
 #[doc(hidden)]
 pub mod sample;
+mod schema;
 mod signed;
 mod size;
 mod tariff;
@@ -36,6 +38,7 @@ mod verdict;
 
 pub use alloy_primitives::{Address, B256, b256};
 
+pub use activity::{CardUse, Layout, Part, PartState, Trade, Trades};
 pub use announcement::{Announcement, Evidence, Host, Offer, Score, ScoreBasis};
 pub use bid::{Bid, Measured, Outcomes, Preferences, StandingBid, Want};
 pub use extension::{Addition, Additions, Details, Extension, MeanUtilization, OfferDetails};

@@ -5,6 +5,7 @@
 //! ```
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Invalid, require};
 
@@ -13,7 +14,7 @@ pub const MAX_FRAME_BYTES: usize = 64 * 1024;
 const HEADER_BYTES: usize = 5;
 
 /// One of a job's two outputs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Stream {
     /// Standard output.

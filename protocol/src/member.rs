@@ -102,6 +102,16 @@ pub struct Membership {
 }
 
 impl Membership {
+    /// What [`is_name`](Self::is_name) asks.
+    pub const NAME_RULE: &str =
+        "a name has letters, digits and `._-@`, and begins with a letter or a digit";
+
+    /// Whether a member or a team can be called this.
+    pub fn is_name(text: &str) -> bool {
+        let is_plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
+        text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain)
+    }
+
     /// The longest life, and so the longest that a revocation matters.
     pub const MAX_LIFE_S: u64 = 366 * 24 * 3600;
     /// The highest priority.

@@ -1,6 +1,7 @@
 //! The other ways in which a host sells its cards: as spot leases, and by reservation.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Addition, Announcement, Offer, OfferId, Tariff, Terms, Usdc};
 
@@ -53,7 +54,7 @@ pub struct Gap {
 }
 
 /// The time of a reservation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     /// In Unix seconds.
@@ -86,6 +87,17 @@ pub enum Tenure {
     Spot,
     /// For a time that was booked.
     Reserved(Window),
+}
+
+impl Tenure {
+    /// A lease's `type`. One with no tenure is on demand.
+    pub fn name(tenure: Option<Self>) -> &'static str {
+        match tenure {
+            None => "on-demand",
+            Some(Self::Spot) => "spot",
+            Some(Self::Reserved(_)) => "reserved",
+        }
+    }
 }
 
 impl Addition for Tenure {

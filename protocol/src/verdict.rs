@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{
     B256, Evidence, Invalid, Label, Message, MessageError, PeerKey, printable, require,
@@ -10,7 +11,7 @@ use crate::{
 };
 
 /// How far a piece of hardware is believed, from least to most.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     /// There is no such card.
@@ -59,7 +60,7 @@ impl FromStr for Level {
 }
 
 /// The result of one audit. It counts only with those who trust its signer.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Verdict {
     /// Of one verifier's verdicts on one host, the higher number stands.
     pub sequence: u64,
@@ -78,7 +79,7 @@ pub struct Verdict {
 }
 
 /// Devices of one shape.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Finding {
     /// The model that they were offered as.
     pub gpu: Label,
@@ -93,6 +94,7 @@ pub struct Finding {
     /// Billions of int8 operations a second that each did at least, by the verifier's clock.
     pub gops: u64,
     /// For attested cards, the SHA-256 of each chip's own public key.
+    #[schema(value_type = Vec<String>)]
     pub chips: Vec<B256>,
 }
 

@@ -145,7 +145,7 @@ impl Announcer {
 
     /// Signs and gossips. With no offers, this withdraws the earlier ones.
     async fn announce(&self, name: &Label, wares: Wares) -> anyhow::Result<()> {
-        let Wares { offers, mut sales, mut details, software } = wares;
+        let Wares { offers, mut sales, mut details, software, mut layout, mut trades } = wares;
         let (peer, reach) = (&self.listing.peer, self.listing.peer.reach().borrow().clone());
         let addresses =
             reach.addresses().into_iter().filter_map(|it| it.to_string().parse::<Label>().ok());
@@ -172,8 +172,15 @@ impl Announcer {
         let signed = loop {
             let more = Additions::default()
                 .and(Some(&details).filter(|it| !it.0.is_empty()))
-                .and(Some(&sales).filter(|it| **it != Sales::default()));
+                .and(Some(&sales).filter(|it| **it != Sales::default()))
+                .and(Some(&layout).filter(|it| !it.0.is_empty()))
+                .and(Some(&trades).filter(|it| !it.0.is_empty()));
             match Signed::sign_with(&announcement, more, &peer.network().id, &self.identity) {
+                Err(MessageError::Oversized(_))
+                    if !(layout.0.is_empty() && trades.0.is_empty()) =>
+                {
+                    (layout, trades) = Default::default();
+                }
                 // A host of very many shapes lists as many of its other sales as fit.
                 Err(MessageError::Oversized(_))
                     if sales.reserved.pop().is_some() || sales.spot.pop().is_some() => {}

@@ -19,7 +19,7 @@ use axum::{
     middleware::from_fn_with_state,
     routing::{any, delete, get, post},
 };
-use gpumart_node::http::{ApiError, Params, Pass, read_body};
+use gpumart_node::http::{ApiError, Params, Pass, openapi, read_body};
 use gpumart_protocol::{
     LeaseId,
     api::{LeaseState, LeaseStatus},
@@ -27,6 +27,7 @@ use gpumart_protocol::{
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
+use utoipa::{IntoParams, OpenApi};
 
 pub(crate) use self::place::Files;
 use crate::{
@@ -44,6 +45,38 @@ const MAX_WAIT_S: u64 = 60;
 const COMMAND_WAIT_S: u64 = 30;
 /// A command with the longest arguments.
 const MAX_JSON_BYTES: usize = 256 * 1024;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "gpumart provider", description = "The lease API. It is paid by x402."),
+    paths(
+        paid::create,
+        paid::extend,
+        status,
+        start,
+        end,
+        devices::metrics,
+        devices::reports,
+        devices::challenge,
+        stdio::logs,
+        stdio::stdin,
+        files::list,
+        files::download,
+        files::upload,
+        files::take,
+        transfers::drafts,
+        transfers::send,
+        transfers::receive,
+        tunnels::exec,
+        tunnels::ssh,
+        tunnels::port,
+        shares::list,
+        shares::create,
+        shares::revoke,
+    ),
+    components(schemas(gpumart_protocol::log::Stream))
+)]
+struct Document;
 
 pub(crate) fn router(leases: Arc<Leases>) -> Router {
     Router::new()
@@ -65,6 +98,7 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/shares/{*rest}", any(shares::visit))
         .with_state(leases.clone())
         .merge(file_routes().route_layer(from_fn_with_state(leases, place::find)))
+        .merge(openapi::router(Document::openapi()))
 }
 
 /// The routes that are served wherever the work folder is. Their requests need its [`Files`].
@@ -117,7 +151,8 @@ impl FromRequestParts<Arc<Leases>> for Lease {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Wait {
     /// Seconds to wait for the receipt.
@@ -127,10 +162,22 @@ struct Wait {
     past: Option<LeaseState>,
 }
 
+/// A lease's status, and once it is settled, its receipt.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}", security(("lease" = [])),
+    params(("id" = LeaseId, Path), Wait),
+    responses((status = OK, body = LeaseStatus)),
+)]
 async fn status(lease: Lease, Params(wait): Params<Wait>) -> Json<LeaseStatus> {
     await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
 }
 
+/// Ends a hold.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/start", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    responses((status = OK, body = LeaseStatus)),
+)]
 async fn start(lease: Lease) -> Json<LeaseStatus> {
     devices::dismiss_prover(&lease).await;
     // A lease that has ended takes no command, and its status says so.
@@ -138,6 +185,12 @@ async fn start(lease: Lease) -> Json<LeaseStatus> {
     await_status(lease, COMMAND_WAIT_S, Some(LeaseState::Held)).await
 }
 
+/// Ends the lease, and waits a little for its receipt.
+#[utoipa::path(
+    delete, path = "/v1/leases/{id}", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    responses((status = OK, body = LeaseStatus)),
+)]
 async fn end(lease: Lease) -> Json<LeaseStatus> {
     devices::dismiss_prover(&lease).await;
     lease.stop().await;

@@ -14,14 +14,18 @@ use gpumart_node::{
     Home, Members, clock,
     http::{self, ApiError},
 };
-use gpumart_protocol::{Address, EndReason, Image, Label, LeaseId, Tenant, api::LeaseState};
+use gpumart_protocol::{
+    Address, EndReason, Image, Label, LeaseId, PeerKey, Tenant, Usdc, api::LeaseState,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     inventory::Card,
     job::Outcome,
-    lease::{Command, Event, Lease, Leases},
+    lease::{Command, Event, Lease, Leases, Record},
     machine::Machine,
+    monitor::Monitor,
+    quota::DAY_S,
     socket,
 };
 
@@ -36,6 +40,8 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 pub enum Instruction {
     /// Changes nothing.
     Report,
+    /// The same, with its [`Standing`].
+    Status,
     /// Stops selling, or with `false` sells again.
     Drain(bool),
     /// Sells a delisted card again, by its index or its UUID.
@@ -59,6 +65,24 @@ pub struct Report {
     /// The host's cards.
     #[serde(default)]
     pub cards: Vec<CardState>,
+    /// If that was asked for.
+    #[serde(flatten)]
+    pub standing: Option<Standing>,
+}
+
+/// How a provider is doing in the market.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Standing {
+    pub peer_id: PeerKey,
+    pub network: Label,
+    /// Why it is not selling.
+    pub paused: Option<String>,
+    /// How it is reached, in words.
+    pub reach: String,
+    /// By the leases that were settled on this UTC day.
+    pub earned_today: Usdc,
+    pub earned: Usdc,
 }
 
 /// A card, as its provider's operator sees it.
@@ -108,6 +132,7 @@ pub(crate) struct Control {
     pub(crate) leases: Arc<Leases<Machine>>,
     pub(crate) folder: PathBuf,
     pub(crate) members: Option<Arc<Members>>,
+    pub(crate) monitor: Monitor,
 }
 
 impl Control {
@@ -168,6 +193,27 @@ impl Control {
         }
     }
 
+    async fn standing(&self) -> Result<Standing, ApiError> {
+        let entries =
+            self.leases.world.ledger.list::<Record>(0).await.map_err(ApiError::internal)?;
+        let earned = |since| {
+            entries
+                .iter()
+                .filter_map(|it| it.settled)
+                .filter(|it| it.at >= since)
+                .map(|it| it.money.charged)
+                .sum()
+        };
+        Ok(Standing {
+            peer_id: self.leases.identity.key(),
+            network: self.leases.network.clone(),
+            paused: self.monitor.objection().map(str::to_owned),
+            reach: self.monitor.listing.peer.reach().borrow().to_string(),
+            earned_today: earned(clock::now() / DAY_S * DAY_S),
+            earned: earned(0),
+        })
+    }
+
     fn cards(&self) -> Vec<CardState> {
         let stock = self.leases.stock.borrow();
         let state = |(card, held_back): (&Card, _)| CardState {
@@ -204,7 +250,9 @@ async fn obey(
     Json(instruction): Json<Instruction>,
 ) -> Result<Json<Report>, ApiError> {
     let marker = control.folder.join(DRAINING);
+    let mut standing = None;
     match instruction {
+        Instruction::Status => standing = Some(control.standing().await?),
         Instruction::Drain(true) => fs::write(marker, "").map_err(ApiError::internal)?,
         Instruction::Drain(false) if marker.exists() => {
             fs::remove_file(marker).map_err(ApiError::internal)?;
@@ -228,5 +276,5 @@ async fn obey(
         seconds: lease.status.borrow().seconds,
     });
     let (draining, cards) = (control.update_selling(), control.cards());
-    Ok(Json(Report { draining, leases: leases.collect(), cards }))
+    Ok(Json(Report { draining, leases: leases.collect(), cards, standing }))
 }

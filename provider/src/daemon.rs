@@ -2,7 +2,11 @@
 
 mod premises;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use gpumart_node::{
@@ -33,6 +37,7 @@ use crate::{
     lease::{KEEP_FILES_S, Leases, Record},
     listing::{self, Listing},
     machine::{Machine, Rail},
+    monitor::Monitor,
     policy::Policy,
     prices::{PriceSource, Prices},
     quota::DAY_S,
@@ -95,12 +100,12 @@ pub struct Provider {
 
 impl Provider {
     /// Adopts the leases that were open, lists the host, and serves the lease API on libp2p, and
-    /// on `http` too if there is one.
+    /// on `http` too if there is one. `metrics` is a port for monitoring alone.
     pub async fn start(
         home: &Home,
         network: &Network,
         config: Config,
-        http: Option<Listener>,
+        (http, metrics): (Option<Listener>, Option<Listener>),
     ) -> anyhow::Result<Self> {
         let is_simulated =
             matches!(&config.supply, Supply::Cards(it, _) if it.evidence == Evidence::Simulated);
@@ -154,6 +159,7 @@ impl Provider {
             identity: identity.clone(),
             stock,
             quotas: Default::default(),
+            totals: Default::default(),
             live: Default::default(),
         });
         let today = leases.world.ledger.list::<Record>(clock::now() / DAY_S * DAY_S).await?;
@@ -182,11 +188,19 @@ impl Provider {
         let watch = spawn_blocking(|| rack.map(|rack| Watch::start(&rack, folders))).await?;
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
-        let router = api::router(leases.clone());
+        let (router, listing) =
+            (api::router(leases.clone()), Arc::new(Listing::new(peer.clone(), identity.key())));
+        let monitor = Monitor { leases: leases.clone(), listing: listing.clone() };
         tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
-        tasks.spawn(keep_trading_revocations(peer.clone()));
+        tasks.spawn(keep_trading_revocations(peer));
         tasks.spawn(
-            Control { leases: leases.clone(), folder, members: network.members()? }.start()?,
+            Control {
+                leases: leases.clone(),
+                folder,
+                members: network.members()?,
+                monitor: monitor.clone(),
+            }
+            .start()?,
         );
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
@@ -194,10 +208,13 @@ impl Provider {
         let own = leases.clone();
         tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
         if let Some(listener) = http {
-            tasks.spawn(listener.serve(router));
+            tasks.spawn(listener.serve(router.merge(monitor.router(true))));
+        }
+        if let Some(listener) = metrics {
+            tasks.spawn(listener.open_to_all().serve(monitor.router(false)));
         }
 
-        let listing = Arc::new(Listing::new(peer, identity.key()).await);
+        listing.learn_reach().await;
         let mut announcer =
             Announcer::new(listing.clone(), identity, host, leases.stock.subscribe());
         announcer.announce_due().await.context("cannot announce this host")?;
@@ -217,7 +234,8 @@ impl Provider {
         if let Err(error) = &listed {
             tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
         }
-        tasks.spawn(async move { listing.watch(listed.is_ok()).await });
+        listing.is_listed.store(listed.is_ok(), Ordering::Relaxed);
+        tasks.spawn(async move { listing.watch().await });
         Ok(Self { leases, tasks, announcing, withdraw, _watch: watch, _lock: lock })
     }
 
@@ -286,7 +304,12 @@ fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyho
     let mut remarks = Ok(Default::default());
     leases.stock.send_modify(|stock| remarks = stock.reprice(prices));
     remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
-    leases.quotas().rules.clone_from(&prices.quotas);
+    if std::mem::replace(&mut leases.quotas().rules, prices.quotas.clone()) != prices.quotas {
+        prices.quotas.iter().for_each(|rule| tracing::info!("the quota of {rule}"));
+        if prices.quotas.is_empty() {
+            tracing::warn!("no quota holds any longer");
+        }
+    }
     Ok(())
 }
 

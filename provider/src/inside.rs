@@ -90,7 +90,10 @@ pub fn run(task: Option<Task>) -> ! {
             Some(Task::Bridge) => runtime.block_on(resident::bridge()),
             Some(Task::Pack) => {
                 let output = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
-                workdir::pack(&Path::new(DATA_FOLDER).join("work"), output)
+                // Its input is one line: how many bytes there is room for.
+                let room = io::stdin().lines().next().transpose()?.unwrap_or_default();
+                let room = room.parse().map_err(io::Error::other)?;
+                workdir::pack(&Path::new(DATA_FOLDER).join("work"), output, room)
             }
         }?;
         std::process::exit(0)

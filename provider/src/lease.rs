@@ -18,7 +18,7 @@ use std::{
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Entry};
 use gpumart_protocol::{
-    B256, Document, EndReason, Host, Identity, Label, LeaseId, Offer, Signed, Terms,
+    B256, Document, EndReason, Host, Identity, Label, LeaseId, Offer, Signed, Terms, Usdc,
     api::{LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -128,6 +128,8 @@ pub struct Leases<S: Surroundings> {
     pub(crate) identity: Identity,
     pub(crate) stock: watch::Sender<Stock>,
     pub(crate) quotas: Mutex<Quotas>,
+    /// Since the daemon's start, by the reason for their end: the settled leases, and their charges.
+    pub(crate) totals: Mutex<BTreeMap<String, (u64, Usdc)>>,
     /// The leases that have a task: all that are not final.
     pub(crate) live: Mutex<BTreeMap<LeaseId, Lease<S::Job>>>,
 }
@@ -174,9 +176,11 @@ impl<S: Surroundings> Leases<S> {
                 tracing::info!(lease = %id, "adopted");
             }
             if record.life.outcome().is_none() {
+                let terms = record.terms.open::<Terms>(&self.network)?;
                 let grant = Grant {
+                    slice: terms.slice.clone(),
                     places: record.places.clone(),
-                    claim: Claim::of(&record.terms.open(&self.network)?),
+                    claim: Claim::of(&terms),
                     waits: record.life.is_waiting(),
                     is_paid: !record.life.is_funding(),
                 };

@@ -31,6 +31,7 @@ mod lease;
 mod link;
 mod listing;
 mod machine;
+mod monitor;
 mod nvml;
 mod placement;
 mod policy;
@@ -46,7 +47,7 @@ pub mod worker;
 
 pub use cluster::Kubernetes;
 pub use container::{Containers, Internet};
-pub use control::{CardState, Instruction, OpenLease, Report};
+pub use control::{CardState, Instruction, OpenLease, Report, Standing};
 pub use daemon::{Config, Provider, Supply};
 pub use earnings::earnings;
 pub use inventory::{Inventory, SimulatedCards};

@@ -1,7 +1,7 @@
 //! Making sure that the nodes list this host and get through to it, and saying why not.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -37,15 +37,26 @@ pub(crate) struct Listing {
     sequence: AtomicU64,
     /// Asks for another announcement.
     pub(crate) again: Notify,
+    /// Whether a node had its announcement, and got through to it, when that was last checked.
+    pub(crate) is_listed: AtomicBool,
 }
 
 impl Listing {
-    /// Waits a little to learn where buyers should dial.
-    pub(crate) async fn new(peer: Peer, key: PeerKey) -> Self {
-        if !peer.network().loopback_only {
-            let _ = timeout(REACH_PATIENCE, peer.reach().wait_for(|it| it.is_known())).await;
+    pub(crate) fn new(peer: Peer, key: PeerKey) -> Self {
+        Self {
+            peer,
+            key,
+            sequence: AtomicU64::new(0),
+            again: Notify::new(),
+            is_listed: false.into(),
         }
-        Self { peer, key, sequence: AtomicU64::new(0), again: Notify::new() }
+    }
+
+    /// Waits a little to learn where buyers should dial.
+    pub(crate) async fn learn_reach(&self) {
+        if !self.peer.network().loopback_only {
+            let _ = timeout(REACH_PATIENCE, self.peer.reach().wait_for(|it| it.is_known())).await;
+        }
     }
 
     pub(crate) fn sequence(&self) -> u64 {
@@ -106,7 +117,7 @@ impl Listing {
     }
 
     /// Logs each change in how the host is reached or listed, and keeps learning of other nodes.
-    pub(crate) async fn watch(&self, mut was_listed: bool) {
+    pub(crate) async fn watch(&self) {
         let mut reach = self.peer.reach();
         let tell = async {
             loop {
@@ -120,7 +131,7 @@ impl Listing {
                 ask::discover(&self.peer).await;
                 sleep(REPEAT_EVERY).await;
                 let listed = self.confirm(self.sequence(), true, PATIENCE).await;
-                match (&listed, std::mem::replace(&mut was_listed, listed.is_ok())) {
+                match (&listed, self.is_listed.swap(listed.is_ok(), Relaxed)) {
                     (Ok(()), false) => tracing::info!("this host is listed"),
                     (Err(error), true) => {
                         tracing::warn!("this host's listing has a fault: {error:#}")

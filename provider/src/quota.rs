@@ -73,7 +73,7 @@ impl Quotas {
         for rule in rule::for_customer(&self.rules, customer) {
             let held = self.peak(rule, new, now);
             if let Some(most) = rule.gpus.filter(|most| held.saturating_add(new.gpus) > *most) {
-                let what = format!("have {most} GPUs at once");
+                let what = format!("have {most} GPU{} at once", if most == 1 { "" } else { "s" });
                 let whose = rule.whose(customer);
                 return Err(refusal(
                     &format!("{whose} has {held}, asks for {}, and", new.gpus),
@@ -84,7 +84,7 @@ impl Quotas {
         self.check_spend(customer, new.spent.1, now)
     }
 
-    /// Checks that a lease which has paid for `paid_s` may pay `amount` more.
+    /// Checks that a lease may pay `amount` more, and so have paid for `paid_s`.
     pub(crate) fn check_more(
         &self,
         lease: LeaseId,
@@ -93,7 +93,7 @@ impl Quotas {
     ) -> Result<(), ApiError> {
         let Some(Use { customer, .. }) = self.uses.get(&lease) else { return Ok(()) };
         match self.longest_s(customer) {
-            Some((most_s, whose)) if paid_s >= most_s + LENGTH_SLACK_S => {
+            Some((most_s, whose)) if paid_s > most_s + LENGTH_SLACK_S => {
                 Err(refusal(&whose, format!("lease for {most_s} s at a time")))
             }
             _ => self.check_spend(customer, amount, now),

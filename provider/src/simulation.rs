@@ -39,6 +39,7 @@ pub fn host<S: Surroundings>(
         identity,
         stock: stock(inventory, price_per_hour),
         quotas: Default::default(),
+        totals: Default::default(),
         live: Default::default(),
     })
 }
@@ -66,8 +67,13 @@ impl Cards {
         let patience = Patience { retry: Duration::ZERO, rest: Duration::ZERO };
         let rack = Rack::open(&inventory, &stock, folder, patience)?.expect("the cards are NVML's");
         for (lease, place) in open {
-            let grant =
-                Grant { places: vec![place.clone()], claim: CLAIM, waits: false, is_paid: true };
+            let grant = Grant {
+                places: vec![place.clone()],
+                slice: None,
+                claim: CLAIM,
+                waits: false,
+                is_paid: true,
+            };
             stock.send_modify(|stock| stock.restore(*lease, grant));
         }
         rack.tidy();

@@ -1,5 +1,6 @@
 //! Which lease has which card or slice, and what is left to offer. No I/O, and no clock.
 
+mod activity;
 mod claim;
 mod description;
 mod sales;
@@ -79,6 +80,7 @@ impl From<(OfferId, u32)> for Lot {
 #[derive(Debug, Clone)]
 pub(crate) struct Grant {
     pub(crate) places: Vec<Place>,
+    pub(crate) slice: Option<Label>,
     pub(crate) claim: Claim,
     /// Whether its hardware is still another's, or its time is yet to come.
     pub(crate) waits: bool,
@@ -96,6 +98,7 @@ pub(crate) struct Stock {
     /// The leases that have a grant on each card.
     tenants: BTreeMap<Label, BTreeSet<LeaseId>>,
     prices: Option<Prices>,
+    last_trade_ms: u64,
     /// Whether priority ranks spot leases, and not their bids.
     pub(crate) is_by_priority: bool,
     /// Whether its hosts come and go. A lease then outlasts its card's listing, for as long as its pod.
@@ -149,9 +152,11 @@ impl Stock {
         claim: Claim,
         now: u64,
     ) -> Option<Grant> {
-        let places = self.choose(lot.into(), claim, now)?;
+        let lot = lot.into();
+        let (places, slice) =
+            (self.choose(lot, claim, now)?, self.shape(lot.offer)?.offer.slice.clone());
         let waits = matches!(claim, Claim::Reserved { .. }) || !self.is_vacant(&places);
-        let grant = Grant { places, claim, waits, is_paid: false };
+        let grant = Grant { places, slice, claim, waits, is_paid: false };
         self.restore(lease, grant.clone());
         Some(grant)
     }

@@ -23,11 +23,7 @@ fn members(context: &Context) -> anyhow::Result<Arc<Members>> {
 /// A name is typed again in quotas and flags, and becomes a file's, so it has one spelling.
 fn name(text: &str) -> anyhow::Result<Label> {
     let text = text.trim().to_lowercase();
-    let is_plain = |c: char| c.is_alphanumeric() || "._-@".contains(c);
-    ensure!(
-        text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain),
-        "a name has letters, digits and `._-@`, and begins with a letter or a digit"
-    );
+    ensure!(Membership::is_name(&text), Membership::NAME_RULE);
     ensure!(!text.starts_with("0x"), "in a quota, a name that begins with 0x is a wallet");
     Ok(text.parse()?)
 }
@@ -75,7 +71,11 @@ impl Invite {
     pub(super) fn run(self, context: &Context) -> anyhow::Result<()> {
         let Self { name, role, team, priority, life, out } = self;
         let (members, out) = (members(context)?, out.unwrap_or(format!("{name}.invite").into()));
-        ensure!(!out.exists(), "{} exists already: name another file with --out", out.display());
+        ensure!(
+            !out.exists(),
+            "{} exists already: delete it if it has been sent, or name another file with --out",
+            out.display()
+        );
         let holds = |it: &&Membership| it.name == name && state(&members, it) == "current";
         let issued = members.issued()?;
         let earlier = issued.iter().map(|it| &**it).rfind(holds);

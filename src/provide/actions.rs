@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Subcommand;
-use gpumart_buyer::terminal::{hanging, note, print, print_json, table};
+use gpumart_buyer::terminal::{facts, hanging, note, print, print_json, table};
 use gpumart_node::Home;
 use gpumart_protocol::{LeaseId, api::LeaseState};
-use gpumart_provider::{CardState, Instruction, OpenLease, Report};
+use gpumart_provider::{CardState, Instruction, OpenLease, Report, Standing};
 
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
+    /// Show how the running provider is doing: its reach, earnings, cards and leases
+    Status,
     /// List the running provider's open leases
     Leases,
     /// List its cards, and why any is not for sale
@@ -46,6 +49,7 @@ impl Action {
             _ => false,
         };
         let instruction = match &self {
+            Self::Status => Instruction::Status,
             Self::Leases | Self::Cards => Instruction::Report,
             Self::Relist { card } => Instruction::Relist(card.clone()),
             Self::Drain { .. } => Instruction::Drain(true),
@@ -62,8 +66,35 @@ impl Action {
         match self {
             _ if json => print_json(&report),
             Self::Cards | Self::Relist { .. } => show_cards(report.cards),
+            Self::Status => show_status(report),
             _ => show(report),
         }
+    }
+}
+
+fn show_status(mut report: Report) -> anyhow::Result<()> {
+    /// A cluster has thousands.
+    const MAX_CARDS: usize = 16;
+    let standing = report.standing.take().context("the daemon is of an older version")?;
+    let Standing { peer_id, network, paused, reach, earned_today, earned } = standing;
+    let cards = std::mem::take(&mut report.cards);
+    let count = |is: fn(&CardState) -> bool| cards.iter().filter(|card| is(card)).count();
+    let (leased, held_back) = (count(|it| it.leases > 0), count(|it| it.held_back.is_some()));
+    let rows = facts([
+        ("selling", paused.map_or("yes".to_owned(), |why| format!("no: {why}"))),
+        ("reachable", reach),
+        ("earned", format!("{earned_today} USDC today, and {earned} in all")),
+        ("cards", format!("{}: {leased} in use, {held_back} held back", cards.len())),
+        ("leases", format!("{} open", report.leases.len())),
+    ]);
+    print(&format!("Provider {peer_id}, on {network}\n{rows}"))?;
+    if cards.len() <= MAX_CARDS {
+        print("").and_then(|()| show_cards(cards))?;
+    }
+    if report.leases.is_empty() {
+        Ok(())
+    } else {
+        print("").and_then(|()| show(Report { draining: false, ..report }))
     }
 }
 

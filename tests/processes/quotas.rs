@@ -45,7 +45,7 @@ fn a_lease_is_cut_to_its_longest_and_a_days_spending_outlasts_a_restart() {
     let flags = format!("{CARDS} --config host.toml");
     let mut host = market.provide("host", &flags);
     market.run("spin", "--for 3s").finish().assert_refused(125, "may lease for 2 s at a time");
-    let cut = market.run("spin", "").finish().json(125);
+    let cut = market.run("spin", "").finish().json(124);
     assert_eq!(json!([cut["end_reason"], cut["seconds"]]), json!(["time_limit", 2]));
 
     // The first payment of a lease of 3 s is 0.03, and the lease above has cost 0.02.

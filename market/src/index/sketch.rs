@@ -70,7 +70,9 @@ impl Sketch {
             Some(Value::Key(key)) => key.bytes()[0],
             Some(Value::Levels(..)) if is_audited && is_real => AUDITED,
             Some(Value::Levels(own, _)) => own as u8,
-            Some(Value::Model(..)) | None => unreachable!("a kind's fields have no column"),
+            Some(Value::Model(..) | Value::Id(_)) | None => {
+                unreachable!("a kind's fields have no column")
+            }
         }));
         Self(all)
     }
@@ -152,7 +154,7 @@ impl Sieve {
             Choice::Key(key) => (key.bytes()[0], key.bytes()[0]),
             Choice::Level(Level::Simulated) => (0, 0),
             Choice::Level(level) => ((*level as u8).min(AUDITED), AUDITED),
-            Choice::Model(_) => (0, 255),
+            Choice::Model(_) | Choice::Id(_) => (0, 255),
         };
         match (field, &condition.test) {
             (Field::Runtime, Test::OneOf(choices)) => {

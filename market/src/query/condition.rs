@@ -1,6 +1,6 @@
 //! One comparison: how it is read, and when it holds.
 
-use gpumart_protocol::{Level, PeerKey};
+use gpumart_protocol::{Level, OfferId, PeerKey};
 
 use super::{
     QueryError,
@@ -48,6 +48,7 @@ pub(crate) enum Choice {
     Word(String),
     Model(Name),
     Key(PeerKey),
+    Id(OfferId),
     Level(Level),
 }
 
@@ -60,6 +61,7 @@ impl Choice {
                 held.iter().any(|held| held.eq_ignore_ascii_case(wanted))
             }
             (Self::Model(wanted), Value::Model(_, held)) => held.is(wanted),
+            (Self::Id(wanted), Value::Id(held)) => held == *wanted,
             (Self::Key(wanted), Value::Key(held)) => held == *wanted,
             (Self::Level(wanted), Value::Levels(own, reached)) => (own..=reached).contains(wanted),
             _ => false,

@@ -1,6 +1,6 @@
 //! The fields that a query can test: their names, and what a listing has in each.
 
-use gpumart_protocol::{Label, Level, PeerKey};
+use gpumart_protocol::{Label, Level, OfferId, PeerKey};
 
 use crate::{Listing, listing::Kind, name::Name};
 
@@ -40,6 +40,7 @@ pub(crate) enum Field {
     Reliability,
     Runtime,
     Provider,
+    Offer,
 }
 
 /// Each field under our name, then under Vast.ai's where that means the same.
@@ -65,6 +66,7 @@ const OF_ONE: &[(Field, &[&str])] = &[
     (Field::Runtime, &["runtime"]),
     (Field::Internet, &["internet"]),
     (Field::Provider, &["provider"]),
+    (Field::Offer, &["offer"]),
     (Field::Duration, &["duration"]),
     (Field::Capability, &["compute_cap"]),
     (Field::Cuda, &["cuda_vers", "cuda_max_good", "cuda"]),
@@ -132,6 +134,7 @@ pub(crate) enum Value<'a> {
     Words(&'a [Label]),
     Model(&'a Label, &'a Name),
     Key(PeerKey),
+    Id(OfferId),
     /// Each level from its own word up to its standing.
     Levels(Level, Level),
 }
@@ -200,6 +203,7 @@ impl Field {
             Self::Verified => truth(listing.standing.level >= Level::Challenged),
             Self::Reliability => Value::Number(listing.reliability.map(u64::from)),
             Self::Runtime => Value::Words(&host.runtimes),
+            Self::Offer => Value::Id(offer.id),
             Self::Provider => Value::Key(listing.announcement.signer()),
             _ => return None,
         })

@@ -47,6 +47,10 @@ fn applies_each_field_and_operator() {
         ("type=on-demand", "type=spot"),
         ("total_flops>100", "total_flops>150"),
         (&ours, &other),
+        (
+            &format!("offer={}", sample::offer("H100 SXM", Some("1g.10gb"), "1").id),
+            "offer=0123456789abcdef",
+        ),
     ] {
         assert!(finds("H100 SXM", yes) && !finds("H100 SXM", no), "{yes} / {no}");
     }

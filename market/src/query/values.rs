@@ -57,6 +57,9 @@ impl Field {
             (Self::Provider, _) => {
                 return Ok(vec![Choice::Key(text.parse().map_err(|e| format!("{e}"))?)]);
             }
+            (Self::Offer, _) => {
+                return Ok(vec![Choice::Id(text.parse().map_err(|e| format!("{e}"))?)]);
+            }
             (Self::Evidence, _) => {
                 return Ok(vec![Choice::Level(text.parse().map_err(|e| format!("{e}"))?)]);
             }
@@ -129,6 +132,7 @@ impl Named {
             Value::Word(word) => vec![word.to_owned()],
             Value::Words(words) => words.iter().map(ToString::to_string).collect(),
             Value::Model(label, _) => vec![label.to_string()],
+            Value::Id(id) => vec![id.to_string()],
             Value::Key(key) => vec![key.to_string()],
             Value::Levels(own, reached) => {
                 let levels = Level::ALL.iter().filter(|level| (own..=reached).contains(level));

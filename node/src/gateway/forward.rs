@@ -8,6 +8,7 @@ use axum::{
     response::Response,
 };
 use gpumart_payments::{Secret, x402};
+use gpumart_protocol::api::CreateLease;
 
 use super::{Gateway, provider_url};
 use crate::{
@@ -17,14 +18,21 @@ use crate::{
         ApiError, BASE_URL, Pass,
         contain::{self, contain, only},
         guard::{self, Token},
-        tunnel,
+        read_body, tunnel,
     },
 };
 
 /// A paid call may wait for a slow block. An upload that takes longer must go straight.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(600);
-const LEASE_REQUEST_HEADERS: [&str; 5] =
-    ["authorization", "content-length", "content-type", "upgrade", x402::PAYMENT_SIGNATURE];
+const MAX_BRIEF_BYTES: usize = 16 * 1024;
+const LEASE_REQUEST_HEADERS: [&str; 6] = [
+    CreateLease::PAYER_HEADER,
+    "authorization",
+    "content-length",
+    "content-type",
+    "upgrade",
+    x402::PAYMENT_SIGNATURE,
+];
 const LEASE_ANSWER_HEADERS: [&str; 5] =
     ["content-length", "content-type", "upgrade", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
 
@@ -76,6 +84,11 @@ async fn forward(
         || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
     let contact = contact.ok_or_else(unknown)?;
 
+    // Payments have a connection of their own, where no caller can hold a stream by sending slowly.
+    let call = route.split('?').next().unwrap_or_default().strip_prefix("/v1/leases/");
+    let is_brief = call
+        .is_some_and(|call| matches!(call.split_once('/'), None | Some((_, "extend" | "start"))));
+    let body = if is_brief { read_body(body, MAX_BRIEF_BYTES).await?.into() } else { body };
     let onward = Request::builder().method(parts.method).uri(route);
     let mut onward = onward.body(body).map_err(ApiError::internal)?;
     *onward.headers_mut() = only(&parts.headers, is_sent);
@@ -84,9 +97,6 @@ async fn forward(
     if let Some(Token(token)) = parts.extensions.get() {
         onward.headers_mut().insert(guard::HEADER, token.clone());
     }
-    let call = route.split('?').next().unwrap_or_default().strip_prefix("/v1/leases");
-    let is_brief = call
-        .is_some_and(|call| matches!(call.splitn(3, '/').nth(2), None | Some("extend" | "start")));
     let start_bulk = async || {
         let started =
             Peer::start(gateway.peer.network(), &Secret::random(), Role::Buyer, &[]).await;

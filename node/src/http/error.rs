@@ -8,7 +8,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use gpumart_protocol::printable;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
 
 const MAX_ERROR_BYTES: usize = 64 * 1024;
 
@@ -74,12 +76,27 @@ impl fmt::Display for ApiError {
 
 impl std::error::Error for ApiError {}
 
+/// The body of every answer that is not a success.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Refusal {
+    error: Cause,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cause {
+    /// For programs.
+    code: String,
+    /// For people.
+    message: String,
+    /// For a lease that a quota refuses as too long, the longest that it allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    most_seconds: Option<u64>,
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut body = json!({ "error": { "code": self.code, "message": self.message } });
-        if let Some(seconds) = self.most_seconds {
-            body["error"]["most_seconds"] = seconds.into();
-        }
+        let Self { code, message, most_seconds, .. } = self;
+        let body = Refusal { error: Cause { code, message, most_seconds } };
         (self.status, Json(body)).into_response()
     }
 }

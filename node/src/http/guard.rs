@@ -27,6 +27,11 @@ pub(super) async fn check(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
+    // These say nothing of the market. The page asks for a token itself.
+    let path = request.uri().path();
+    if matches!(path, "/" | "/healthz" | "/readyz") || path.starts_with("/explorer/") {
+        return Ok(next.run(request).await);
+    }
     if let Some(token) = request.headers_mut().remove(HEADER) {
         let shown = BASE64_STANDARD.decode(token.as_bytes().trim_ascii()).unwrap_or_default();
         request.extensions_mut().insert(members.admit(&shown, None)?);

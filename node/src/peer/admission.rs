@@ -20,7 +20,11 @@ use libp2p::{
 };
 use tokio::time::timeout;
 
-use crate::{Member, Members, http::ApiError};
+use crate::{
+    Member, Members,
+    http::ApiError,
+    members::{REVOKED, refusal},
+};
 
 const CREDENTIAL: u8 = 0;
 const REFUSAL: u8 = 1;
@@ -39,6 +43,14 @@ impl Refused {
 
     fn error(why: &str) -> io::Error {
         io::Error::other(format!("{}{}", Self::MARK, printable(why)))
+    }
+
+    /// A revocation becomes an [`ApiError`], at which callers stop trying.
+    pub(super) fn for_good(error: anyhow::Error) -> anyhow::Error {
+        match error.to_string() {
+            why if why.ends_with(REVOKED) => refusal("membership_revoked", why).into(),
+            _ => error,
+        }
     }
 
     /// The reason, if a refusal is behind this error.

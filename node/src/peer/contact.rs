@@ -5,14 +5,17 @@ use std::net::IpAddr;
 use gpumart_protocol::{Announcement, Signed};
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol, swarm::dial_opts::DialOpts};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// A peer, and where to dial it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Contact {
     /// Who must answer.
     #[serde(rename = "peer_id")]
+    #[schema(value_type = String)]
     pub peer: PeerId,
     /// Where.
+    #[schema(value_type = Vec<String>)]
     pub addresses: Vec<Multiaddr>,
 }
 

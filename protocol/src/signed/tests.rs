@@ -103,6 +103,18 @@ fn standing_bid() -> StandingBid {
     }
 }
 
+fn layout() -> Layout {
+    let part =
+        Part { start: 4, size: 2, slice: Some(Label::lossy("2g.20gb")), state: PartState::Leased };
+    Layout(vec![CardUse { gpu: Label::lossy("H100"), slice: None, size: 8, parts: vec![part] }])
+}
+
+fn trades() -> Trades {
+    let Receipt { gpu, slice, count, price_per_hour, seconds, .. } = sample::receipt();
+    let (at_ms, lease_type) = (sample::NOW * 1000, Label::lossy("spot"));
+    Trades(vec![Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds }])
+}
+
 fn tenant() -> Tenant {
     Tenant { member: Label::lossy("ada"), team: Some(Label::lossy("vision")), priority: Some(70) }
 }
@@ -174,6 +186,7 @@ fn the_wire_format_is_frozen() {
         signed_bytes(&Revocation { name: tenant().member, issued_ms: sample::NOW * 1000 }, &[]),
         signed_bytes(&terms(), &[Extension::of(&tenant())]),
         signed_bytes(&sample::receipt(), &[Extension::of(&BilledTo(tenant()))]),
+        signed_bytes(&announcement(), &[Extension::of(&layout()), Extension::of(&trades())]),
     ];
     let written = messages.map(|bytes| hex::encode(bytes) + "\n").concat();
     assert_eq!(written, include_str!("golden.hex"));

@@ -21,6 +21,12 @@ use crate::lease::has_ended;
 const PROVER_LIFE: Duration = Duration::from_secs(600);
 const PROVER_EXIT: Duration = Duration::from_secs(10);
 
+/// What its devices are doing.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/metrics", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    responses((status = OK, body = Metrics)),
+)]
 pub(super) async fn metrics(lease: Lease) -> Result<Json<Metrics>, ApiError> {
     if lease.state() == LeaseState::Ended {
         return Err(has_ended());
@@ -30,6 +36,13 @@ pub(super) async fn metrics(lease: Lease) -> Result<Json<Metrics>, ApiError> {
     Ok(Json(Metrics { devices, mean_utilization: lease.status.borrow().mean_utilization }))
 }
 
+/// A signed report of each card.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/reports", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    request_body = AskReports,
+    responses((status = OK, body = Reports)),
+)]
 pub(super) async fn reports(
     State(leases): State<Arc<Leases>>,
     lease: Lease,
@@ -55,6 +68,11 @@ pub(super) async fn reports(
 }
 
 /// A tunnel to a prover. It needs all of the devices' memory, so it lives only while no job does.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/challenge", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
+)]
 pub(super) async fn challenge(
     mut lease: Lease,
     mut request: Request,

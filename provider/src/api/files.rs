@@ -19,6 +19,7 @@ use gpumart_protocol::{
     api::{FileList, LeaseState, TakeWork},
 };
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{Files, Lease, Leases, folder_error, is_same_secret, json_body, path_part, walking};
 use crate::workdir::{Bounds, Uploads, Usage, WorkDir};
@@ -61,13 +62,20 @@ pub(super) fn file_answer(part: Part, body: Body) -> Response {
     (headers, body).into_response()
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub(super) struct Listing {
     /// Only this file, or the files in this folder.
     under: Option<WorkPath>,
     cursor: Option<WorkPath>,
 }
 
+/// The files of the work folder.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/files", operation_id = "files", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), Listing),
+    responses((status = OK, body = FileList)),
+)]
 pub(super) async fn list(
     Extension(files): Extension<Files>,
     Params(Listing { under, cursor }): Params<Listing>,
@@ -79,6 +87,12 @@ pub(super) async fn list(
     .await
 }
 
+/// One file.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/files/{path}", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path)),
+    responses((status = OK, body = Vec<u8>, content_type = "application/octet-stream")),
+)]
 pub(super) async fn download(
     Extension(files): Extension<Files>,
     mut parts: Parts,
@@ -90,6 +104,12 @@ pub(super) async fn download(
 }
 
 /// Writes a file, or makes a folder if the path ends in `/`.
+#[utoipa::path(
+    put, path = "/v1/leases/{id}/files/{path}", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path)),
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = OK, body = gpumart_protocol::api::FileEntry), (status = NO_CONTENT)),
+)]
 pub(super) async fn upload(
     Extension(files): Extension<Files>,
     request: Request,
@@ -168,6 +188,12 @@ pub(super) async fn reserve(
 }
 
 /// Moves an ended lease's work folder to a held one that has no files yet.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/take", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    request_body = TakeWork,
+    responses((status = NO_CONTENT)),
+)]
 pub(super) async fn take(
     State(leases): State<Arc<Leases>>,
     lease: Lease,

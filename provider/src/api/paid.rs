@@ -64,6 +64,12 @@ fn sha256(bytes: &[u8]) -> B256 {
     B256::new(Sha256::digest(bytes).into())
 }
 
+/// Opens a lease, or quotes one.
+#[utoipa::path(
+    post, path = "/v1/leases", request_body = CreateLease,
+    params(("PAYMENT-SIGNATURE" = Option<String>, Header, description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
+    responses((status = CREATED, body = LeaseStatus)),
+)]
 pub(super) async fn create(
     State(leases): State<Arc<Leases>>,
     Extension(pass): Extension<Pass>,
@@ -111,6 +117,13 @@ async fn check_program(wasm: &Wasm) -> Result<(), ApiError> {
     }
 }
 
+/// Buys more time.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/extend", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("PAYMENT-SIGNATURE" = Option<String>, Header, description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
+    request_body = ExtendLease,
+    responses((status = OK, body = LeaseStatus)),
+)]
 pub(super) async fn extend(
     State(leases): State<Arc<Leases>>,
     lease: Lease,
@@ -135,7 +148,7 @@ pub(super) async fn extend(
     let entry = leases.entry(lease.terms.lease).await?;
     let entry = entry.filter(|_| lease.state() != LeaseState::Ended).ok_or_else(has_ended)?;
     let amount = entry.record.price(seconds, &lease.terms.tariff(), &entry.channel)?;
-    leases.check_more(&entry, amount)?;
+    leases.check_more(&entry, seconds, amount)?;
     Ok(payment_required(payee.quote_more(call.url, amount, &entry.channel), rejection))
 }
 

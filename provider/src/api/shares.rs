@@ -42,11 +42,23 @@ fn shares_of(lease: &Lease) -> Vec<Share> {
     shares
 }
 
+/// The shared ports.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/shares", operation_id = "shares", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    responses((status = OK, body = Page<Share>)),
+)]
 pub(super) async fn list(lease: Lease) -> Json<Page<Share>> {
     Json(Page { items: shares_of(&lease), next: None })
 }
 
 /// A port has one share, so asking again gives the same.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/shares", operation_id = "share", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    request_body = CreateShare,
+    responses((status = OK, body = Share)),
+)]
 pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiError> {
     let CreateShare { port } = json_body(body).await?;
     check_is_container(&lease)?;
@@ -66,6 +78,12 @@ pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiE
     Ok(Json(Share { port, key }))
 }
 
+/// Ends a share.
+#[utoipa::path(
+    delete, path = "/v1/leases/{id}/shares/{port}", security(("lease" = [])),
+    params(("id" = LeaseId, Path), ("port" = u16, Path)),
+    responses((status = NO_CONTENT)),
+)]
 pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> Result<StatusCode, ApiError> {
     let port = port_in(&mut parts).await?;
     fs::remove_file(lease.job.folder.shares().join(port.to_string())).map_err(|_| {

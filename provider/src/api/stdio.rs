@@ -22,6 +22,7 @@ use tokio::{
     fs::File,
     io::{AsyncReadExt, AsyncSeekExt},
 };
+use utoipa::IntoParams;
 
 use super::{Lease, blocking, folder_error};
 use crate::lease::has_ended;
@@ -29,7 +30,8 @@ use crate::lease::has_ended;
 const FOLLOW_POLL: Duration = Duration::from_millis(20);
 const READ_BYTES: usize = 256 * 1024;
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct LogView {
     /// Only this stream.
@@ -42,6 +44,12 @@ pub(super) struct LogView {
     offset: u64,
 }
 
+/// The job's output.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/logs", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), LogView),
+    responses((status = OK, content((String = "text/plain"), (Vec<u8> = "application/octet-stream")))),
+)]
 pub(super) async fn logs(
     lease: Lease,
     Params(view): Params<LogView>,
@@ -91,7 +99,8 @@ impl Tail {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Input {
     /// Where the body goes in the whole input, so that a repeated request adds nothing.
@@ -100,6 +109,13 @@ pub(super) struct Input {
     end: bool,
 }
 
+/// Adds to the job's standard input.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/stdin", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), Input),
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = NO_CONTENT)),
+)]
 pub(super) async fn stdin(
     lease: Lease,
     Params(input): Params<Input>,

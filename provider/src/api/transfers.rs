@@ -23,6 +23,7 @@ use gpumart_node::http::{
 use gpumart_protocol::api::{FileList, LeaseState};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
+use utoipa::IntoParams;
 
 use super::{
     Files, blocking,
@@ -35,7 +36,8 @@ use crate::{lease::has_ended, workdir::WorkDir};
 
 const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Resume {
     offset: u64,
@@ -60,6 +62,11 @@ fn bad_offset(bytes: u64) -> ApiError {
 }
 
 /// The uploads that were cut off, with what has arrived of each.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/transfers", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    responses((status = OK, body = FileList)),
+)]
 pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<FileList>, ApiError> {
     walking(move || {
         let list = WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(None, None));
@@ -68,6 +75,12 @@ pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<Fi
     .await
 }
 
+/// A file from an offset on, and then its BLAKE3 hash.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/transfers/{path}", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path), Resume),
+    responses((status = OK, body = Vec<u8>, content_type = "application/octet-stream")),
+)]
 pub(super) async fn send(
     Extension(files): Extension<Files>,
     Params(Resume { offset, .. }): Params<Resume>,
@@ -82,6 +95,13 @@ pub(super) async fn send(
     Ok(file_answer(part, transfer::send(file, part, activity(&files))))
 }
 
+/// Takes a file from an offset on, and then its BLAKE3 hash.
+#[utoipa::path(
+    put, path = "/v1/leases/{id}/transfers/{path}", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path), Resume),
+    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    responses((status = OK, body = gpumart_protocol::api::FileEntry), (status = NO_CONTENT)),
+)]
 pub(super) async fn receive(
     Extension(files): Extension<Files>,
     Params(Resume { offset, executable }): Params<Resume>,

@@ -75,6 +75,12 @@ pub(super) async fn port_in(parts: &mut Parts) -> Result<u16, ApiError> {
     port.ok_or_else(|| ApiError::bad_request("bad_path", "a port is 1 to 65535"))
 }
 
+/// A port on the container's loopback.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/ports/{port}", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path), ("port" = u16, Path)),
+    responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
+)]
 pub(super) async fn port(
     lease: Lease,
     mut parts: Parts,
@@ -83,11 +89,23 @@ pub(super) async fn port(
     open(&lease, request, link::Request::Port(port_in(&mut parts).await?)).await
 }
 
+/// An SSH server that asks for no key.
+#[utoipa::path(
+    get, path = "/v1/leases/{id}/ssh", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
+)]
 pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiError> {
     open(&lease, request, link::Request::Ssh).await
 }
 
 /// A tunnel of packets if that is asked for, or else the whole output once the command has ended.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/exec", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    request_body = Exec,
+    responses((status = OK, body = Object), (status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
+)]
 pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response, ApiError> {
     let caller = Caller::of_ours(&mut request);
     let exec: Exec = json_body(request.into_body()).await?;

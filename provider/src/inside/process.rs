@@ -233,6 +233,8 @@ pub(super) fn terminate_all() {
     // To the kernel, "the group of process 1" means all processes. Anywhere but in a container,
     // those would be somebody else's.
     if rustix::process::getpid().is_init() {
-        let _ = kill_process_group(Pid::INIT, Signal::TERM);
+        // A second signal would end what the job has started to save its work.
+        static SENT: std::sync::Once = std::sync::Once::new();
+        SENT.call_once(|| _ = kill_process_group(Pid::INIT, Signal::TERM));
     }
 }

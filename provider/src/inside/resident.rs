@@ -4,14 +4,18 @@
 use std::{
     env, fs, io,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
-    time::Duration,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
 use axum::Extension;
 use futures::StreamExt;
 use gpumart_node::http::{self, accepted, tunnel};
-use gpumart_protocol::{Sales, exec::Packet};
+use gpumart_protocol::{Limits, Sales, exec::Packet};
 use tokio::{
     io::AsyncWriteExt,
     net::{UnixListener, UnixStream},
@@ -29,7 +33,7 @@ use crate::{
         Reply, Stream,
         pod::{Begin, DATA_FOLDER, DISMISSED, PATIENCE_S, Pulse, Request},
     },
-    workdir::{self, Uploads, WorkDir},
+    workdir::{self, Bounds, Uploads, WorkDir},
     worker::STOP_GRACE,
 };
 
@@ -47,21 +51,33 @@ pub(super) struct Resident {
     uploads: Arc<Mutex<Uploads>>,
     heard: Notify,
     quit: Notify,
+    is_evicted: AtomicBool,
+    disk_excess: Arc<OnceLock<String>>,
 }
 
 pub(super) async fn reside() -> io::Result<()> {
     let folder = JobFolder(DATA_FOLDER.into());
-    let (spool, (begun, input_bytes, heard, quit)) =
+    let (spool, (begun, input_bytes, heard, quit, is_evicted, disk_excess)) =
         (Spool::open(&folder.log())?, Default::default());
     let uploads = Arc::new(Mutex::new(Uploads::of_container()));
-    let resident = Arc::new(Resident { folder, spool, begun, input_bytes, uploads, heard, quit });
+    let resident = Arc::new(Resident {
+        folder,
+        spool,
+        begun,
+        input_bytes,
+        uploads,
+        heard,
+        quit,
+        is_evicted,
+        disk_excess,
+    });
     let (inside, listener) = (Inside::new(Some(resident.clone()))?, UnixListener::bind(SOCKET)?);
     let links = accepted(|context| listener.poll_accept(context));
     let mut evicted = signal(SignalKind::terminate())?;
     let ending = async {
         let patience = Duration::from_secs(PATIENCE_S);
         tokio::select! {
-            _ = evicted.recv() => {}
+            _ = evicted.recv() => resident.is_evicted.store(true, Relaxed),
             () = async { while timeout(patience, resident.heard.notified()).await.is_ok() {} } => {
                 let _ = fs::write(resident.folder.0.join(DISMISSED), "");
             }
@@ -104,7 +120,7 @@ impl Resident {
                     move || (workdir::unpack(&mut from, &work, u64::MAX), from.into_inner());
                 let unpacked;
                 (unpacked, stream) = tokio::task::spawn_blocking(unpack).await?;
-                reply(&mut stream, unpacked.map_err(|error| error.to_string())).await?;
+                reply(&mut stream, unpacked.map(drop).map_err(|error| error.to_string())).await?;
             }
             Request::Begin(begin) => {
                 let begun = self.begun.get_or_init(|| self.begin(inside, begin));
@@ -131,14 +147,20 @@ impl Resident {
     }
 
     fn begin(&self, inside: &Inside, begin: Begin) -> Reply<Option<mpsc::Sender<Packet>>> {
-        let Begin { command, mut env, cwd, prefix, output_mib } = begin;
+        let Begin { command, mut env, cwd, prefix, limits } = begin;
+        let excess = self.disk_excess.clone();
+        thread::spawn(move || watch_disk(&limits).map(|why| excess.set(why)));
         // Most images expect to be root, whose home is not ours.
         let home = env::var_os("HOME").map(PathBuf::from).unwrap_or_default();
         if rustix::fs::access(&home, rustix::fs::Access::WRITE_OK).is_err() {
             env.entry("HOME".to_owned()).or_insert(format!("{DATA_FOLDER}/home"));
         }
+        // Python's `getuser` fails for a number that the image has no name for.
+        for name in ["USER", "LOGNAME"].into_iter().filter(|name| env::var_os(name).is_none()) {
+            env.entry(name.to_owned()).or_insert("job".to_owned());
+        }
         let Some(streams) = inside.start(command, env, cwd).transpose()? else { return Ok(None) };
-        tokio::spawn(self.spool.clone().fill(streams.output, prefix, output_mib));
+        tokio::spawn(self.spool.clone().fill(streams.output, prefix, limits.output_mib));
         Ok(Some(streams.input))
     }
 
@@ -168,7 +190,26 @@ impl Resident {
             timeout(PULSE, state.wait_for(|it| it.exit.is_some() && !knows_exit)).await.map(drop);
         let state = *state.borrow();
         let exit = state.exit.map(|(code, at)| (code, at.elapsed().as_millis() as u64));
-        Pulse { exit, spooled: state.bytes, cpu_us: cpu_us(), memory_kills: memory_kills() }
+        Pulse {
+            exit,
+            spooled: state.bytes,
+            cpu_us: cpu_us(),
+            memory_kills: memory_kills(),
+            is_evicted: self.is_evicted.load(Relaxed),
+            disk_excess: self.disk_excess.get().cloned(),
+        }
+    }
+}
+
+/// Until the volume is past a limit. The kubelet's own comes later, and loses the files.
+fn watch_disk(limits: &Limits) -> io::Result<String> {
+    let volume = WorkDir::open(Path::new(DATA_FOLDER))?;
+    loop {
+        let began = Instant::now();
+        if let Some(why) = volume.usage(Bounds::CONTAINER).excess(limits, Bounds::CONTAINER) {
+            return Ok(why);
+        }
+        thread::sleep(PULSE.max(began.elapsed() * 20));
     }
 }
 

@@ -61,6 +61,8 @@ impl Order {
         let (customer, gpus, time) =
             (self.customer.clone(), self.request.cards(), self.claim(now).time());
         let seconds = self.request.reserve.map_or(self.limits.seconds, |window| window.seconds);
+        // A hold lasts for as long as it is paid, whatever its job's limit.
+        let seconds = seconds.max(self.request.seconds);
         (Use { customer, gpus, time, spent: (now / DAY_S, self.amount) }, seconds)
     }
 

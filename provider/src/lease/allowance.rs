@@ -41,8 +41,13 @@ impl<S: Surroundings> Leases<S> {
         self.quotas().note(terms.lease, counted, self.world.now());
     }
 
-    pub(crate) fn check_more(&self, entry: &Entry<Record>, amount: Usdc) -> Result<(), ApiError> {
-        let more = (entry.record.life.paid_seconds(), amount);
+    pub(crate) fn check_more(
+        &self,
+        entry: &Entry<Record>,
+        seconds: u64,
+        amount: Usdc,
+    ) -> Result<(), ApiError> {
+        let more = (entry.record.life.paid_seconds() + seconds, amount);
         self.quotas().check_more(entry.channel.lease(), more, self.world.now())
     }
 }
@@ -56,10 +61,10 @@ impl<S: Surroundings> Task<S> {
     }
 
     /// Sets a further payment aside, until the next [`count`](Self::count).
-    pub(super) fn allow(&self, amount: Usdc) -> Result<(), ApiError> {
+    pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
         let (lease, now) = (self.terms.lease, self.leases.world.now());
         let mut quotas = self.leases.quotas();
-        quotas.check_more(lease, (self.entry.record.life.paid_seconds(), amount), now)?;
+        quotas.check_more(lease, (self.entry.record.life.paid_seconds() + seconds, amount), now)?;
         quotas.spend(lease, amount, now);
         Ok(())
     }

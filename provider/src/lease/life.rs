@@ -31,6 +31,8 @@ enum Phase {
 pub(crate) enum Event {
     /// A payment for more time was taken.
     Paid { seconds: u64 },
+    /// A payment for more time was refused, by a quota.
+    Refused(String),
     /// The buyer ended the hold.
     Start,
     /// A lease that was waiting has its hardware.
@@ -82,6 +84,8 @@ pub(crate) struct Life {
     silent_ms: u64,
     #[serde(skip)]
     catch_up_ms: u64,
+    #[serde(skip)]
+    refused: Option<String>,
 }
 
 impl Life {
@@ -96,6 +100,7 @@ impl Life {
             notice_ms: None,
             silent_ms: 0,
             catch_up_ms: GRACE_MS,
+            refused: None,
         }
     }
 
@@ -113,7 +118,11 @@ impl Life {
                 if hold { None } else { self.handle(Event::Start) }
             }
             (_, Event::Paid { seconds }) => {
-                self.paid_seconds += seconds;
+                (self.paid_seconds, self.refused) = (self.paid_seconds + seconds, None);
+                None
+            }
+            (_, Event::Refused(why)) => {
+                self.refused = Some(why);
                 None
             }
             (Phase::Held | Phase::Queued, Event::Start) => {
@@ -201,7 +210,8 @@ impl Life {
         let paid_ms = self.paid_seconds * 1000;
         let unpaid = self.metered_ms() > paid_ms + (paid_ms / 10).min(GRACE_MS);
         if unpaid && self.catch_up_ms == 0 && self.stopping.is_none() {
-            return self.handle(Event::End(EndReason::Unpaid.into()));
+            let why = self.refused.take().map(|why| Outcome::because(EndReason::Unpaid, &why));
+            return self.handle(Event::End(why.unwrap_or(EndReason::Unpaid.into())));
         }
         None
     }

@@ -242,7 +242,10 @@ impl<S: Surroundings> Task<S> {
         let block = match opens_after {
             Some(block) => block,
             None => {
-                self.allow(amount)?;
+                if let Err(refusal) = self.allow(seconds, amount) {
+                    self.entry.record.life.handle(Event::Refused(refusal.to_string()));
+                    return Err(refusal.into());
+                }
                 let mut channel = channel.clone();
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {

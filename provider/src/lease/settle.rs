@@ -3,7 +3,7 @@
 //! Each attempt begins by reading the escrow, so one that a crash, a time-out or a reorganisation
 //! cut short is finished by the next, and nothing is claimed or refunded twice.
 
-use std::time::Duration;
+use std::{sync::PoisonError, time::Duration};
 
 use anyhow::{Context, ensure};
 use gpumart_payments::{ChainError, Channel, FINALITY_S, Holdings, Settlement};
@@ -110,12 +110,20 @@ impl<S: Surroundings> Task<S> {
             settled.record.receipt = Some(self.receipt(money, *mined)?);
         }
         world.write(&settled, None).await?;
+        if let (None, Some(outcome)) = (&self.entry.record.receipt, settled.record.life.outcome()) {
+            let mut totals = leases.totals.lock().unwrap_or_else(PoisonError::into_inner);
+            let (count, charged) = totals.entry(outcome.reason.to_string()).or_default();
+            (*count, *charged) = (*count + 1, charged.saturating_add(money.charged));
+        }
         self.entry = settled;
         self.count();
         self.publish();
         if is_news {
             let (lease, seconds) = (self.terms.lease, self.entry.record.life.seconds());
-            tracing::info!(%lease, "settled after {seconds} s, for {} USDC", money.charged);
+            let outcome = self.entry.record.life.outcome();
+            let reason = outcome.map(|it| it.reason.to_string());
+            let detail = outcome.and_then(|it| it.detail.as_deref());
+            tracing::info!(%lease, reason, detail, "settled after {seconds} s, for {} USDC", money.charged);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use gpumart_payments::{Answer, Entry};
 use gpumart_protocol::{
-    EndReason, Signed, Terms,
+    EndReason, Label, Signed, Tenure, Terms, Trade,
     api::{LeaseState, LeaseStatus},
 };
 use tokio::sync::{mpsc, oneshot, watch};
@@ -179,6 +179,7 @@ impl<S: Surroundings> Task<S> {
             }
             // Before the end is shown, so that whoever sees it can rent the hardware again.
             Some(Effect::Close) => {
+                self.report_trade();
                 self.leases.release(self.terms.lease);
                 self.count();
                 self.job.close();
@@ -191,6 +192,18 @@ impl<S: Surroundings> Task<S> {
             tracing::error!(lease = %self.terms.lease, "cannot {effect:?} the worker: {error}");
         }
         self.publish();
+    }
+
+    /// The release that follows has it announced.
+    fn report_trade(&self) {
+        let Terms { gpu, slice, count, price_per_hour, offer, .. } = Terms::clone(&self.terms);
+        let (at_ms, seconds) = (self.leases.world.now() * 1000, self.entry.record.life.seconds());
+        let lease_type = Label::lossy(Tenure::name(self.terms.addition()));
+        let trade = Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds };
+        self.leases.stock.send_if_modified(|stock| {
+            (seconds > 0).then(|| stock.note_trade(offer, trade));
+            false
+        });
     }
 
     pub(super) fn note_paid(&self) {

@@ -41,7 +41,7 @@ pub(crate) struct Begin {
     pub(crate) cwd: PathBuf,
     /// If several pods share the log: its output is kept to whole lines, each behind this.
     pub(crate) prefix: Option<String>,
-    pub(crate) output_mib: u64,
+    pub(crate) limits: Limits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,4 +52,7 @@ pub(crate) struct Pulse {
     pub(crate) spooled: u64,
     pub(crate) cpu_us: Option<u64>,
     pub(crate) memory_kills: u64,
+    pub(crate) is_evicted: bool,
+    /// Which limit its files are past.
+    pub(crate) disk_excess: Option<String>,
 }

@@ -1,9 +1,9 @@
 //! One quota: whom it is for, and how an operator writes it.
 
-use std::mem::discriminant;
+use std::{fmt, mem::discriminant, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use gpumart_protocol::{Address, Usdc, printable};
+use gpumart_protocol::{Address, Membership, Usdc, printable};
 use serde::Deserialize;
 
 use super::Customer;
@@ -41,8 +41,7 @@ fn text(value: toml::Value) -> String {
 }
 
 fn seconds(text: &str) -> Option<u64> {
-    let time = || humantime::parse_duration(text).ok().map(|time| time.as_secs());
-    text.parse().ok().or_else(time).filter(|seconds| *seconds > 0)
+    humantime::parse_duration(text).ok().map(|time| time.as_secs()).filter(|seconds| *seconds > 0)
 }
 
 impl Rule {
@@ -70,10 +69,14 @@ impl Rule {
         if let Some(wallet) = rule.wallet() {
             wallet.parse::<Address>().ok().context(of("a wallet is 0x and 40 hex digits"))?;
         }
+        if let Whom::Team(Some(name)) | Whom::Buyer(Some(name)) = &rule.whom {
+            ensure!(Membership::is_name(name), "{}", of(Membership::NAME_RULE));
+        }
         let gpus =
             entry.gpus.map(|it| text(it).parse().ok().context(of("`gpus` is a whole number")));
-        let length =
-            |it| seconds(&text(it)).context(of("`lease_length` is a time, such as \"8h\""));
+        let length = |it| {
+            seconds(&text(it)).context(of("`lease_length` is a time with its unit, such as \"8h\""))
+        };
         let spend = |it| text(it).parse::<Usdc>().context(of("`spend_per_day` cannot be read"));
         rule.gpus = gpus.transpose()?;
         rule.lease_s = entry.lease_length.map(length).transpose()?;
@@ -126,6 +129,19 @@ impl Rule {
     fn names(&self, customer: &Customer) -> bool {
         let (Whom::Team(name) | Whom::Buyer(name)) = &self.whom;
         self.key(customer).is_some_and(|(_, key)| Some(&key) == name.as_ref())
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let length = |seconds| humantime::format_duration(Duration::from_secs(seconds));
+        let parts = [
+            self.gpus.map(|most| format!("{most} at once")),
+            self.lease_s.map(|most| format!("{} at a time", length(most))),
+            self.per_day.map(|most| format!("{most} USDC a day")),
+        ];
+        let parts = Vec::from_iter(parts.into_iter().flatten()).join(", ");
+        write!(to, "{}: {}", self.name(), if parts.is_empty() { "no limit" } else { &parts })
     }
 }
 

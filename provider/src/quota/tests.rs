@@ -69,10 +69,13 @@ fn spending_is_summed_over_leases_and_begins_again_each_day() {
 
 #[test]
 fn a_lease_that_is_too_long_is_told_the_longest() {
-    let text = "{team = 'vision', lease_length = '2h'}, {buyer = '*', lease_length = 9000}";
-    let (quotas, new) = (read(text).unwrap(), wish("ada@vision", 1, (0, 9), "0"));
+    let text = "{team = 'vision', lease_length = '2h'}, {buyer = '*', lease_length = '9000s'}";
+    let (mut quotas, new) = (read(text).unwrap(), wish("ada@vision", 1, (0, 9), "0"));
     assert!(quotas.check(&new, 7200, 0).is_ok());
     assert_eq!(quotas.check(&new, 7201, 0).unwrap_err().most_seconds, Some(7200));
+    quotas.note(lease(0), new, 0);
+    let may_reach = |paid_s| quotas.check_more(lease(0), (paid_s, Usdc::ZERO), 0).is_ok();
+    assert_eq!([7320, 7321].map(may_reach), [true, false]);
 }
 
 #[test]
@@ -81,6 +84,8 @@ fn a_fault_is_named() {
         ("{gpus = 1}", "one `team` or one `buyer`"),
         ("{team = 'a', gpus = -1}", "team a, `gpus` is a whole number"),
         ("{team = 'a', lease_length = 'long'}", "such as"),
+        ("{team = 'a', lease_length = 12}", "with its unit"),
+        ("{team = 'Computer Vision'}", "a name has letters"),
         ("{buyer = '0x12', gpus = 1}", "40 hex digits"),
         ("{team = 'a', gpus = 1}, {team = 'A', gpus = 2}", "team a has two quotas"),
         ("{team = 'a', gpu = 1}", "unknown field `gpu`"),

@@ -1,6 +1,6 @@
 //! What the stock offers of each host: on demand, as spot, and by reservation.
 
-use gpumart_protocol::{Gap, Label, Offer, OfferDetails, Sales, SpotOffer, Usdc};
+use gpumart_protocol::{Gap, Label, Layout, Offer, OfferDetails, Sales, SpotOffer, Trades, Usdc};
 
 use super::{Claim, Rank, Shape, Software, Stock};
 use crate::lease::STARTUP_ALLOWANCE_S;
@@ -17,6 +17,8 @@ pub(crate) struct Wares {
     /// What holds of every card behind each offer.
     pub(crate) details: OfferDetails,
     pub(crate) software: Software,
+    pub(crate) layout: Layout,
+    pub(crate) trades: Trades,
 }
 
 impl Stock {
@@ -32,6 +34,8 @@ impl Stock {
                 shapes.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
             ),
             software: shelf.software.clone(),
+            layout: self.layout(shelf),
+            trades: Self::trades(shelf, now),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use gpumart_protocol::{Details, Label, Offer, OfferId};
+use gpumart_protocol::{Details, Label, Offer, OfferId, Trade};
 
 use super::{Description, Place, Stock, WHOLE_CARD};
 use crate::{
@@ -52,7 +52,8 @@ pub(super) struct Shelf {
     pub(super) shapes: Vec<Shape>,
     pub(super) software: Software,
     labels: NodeLabels,
-    cards: Vec<Label>,
+    pub(super) cards: Vec<Label>,
+    pub(super) trades: Vec<Trade>,
 }
 
 impl Shelf {

@@ -80,6 +80,21 @@ fn small_slices_leave_room_for_large_ones() {
 }
 
 #[test]
+fn onlookers_are_shown_each_part_of_a_card_that_is_not_free() {
+    let (stock, card) = (&mut stock("H100", true), Label::lossy("GPU-simulated-0"));
+    stock.withheld.insert(card, Withheld { span: 0b1100_0000, why: String::new() });
+    assert!(take(stock, 1, "4g.40gb") && take(stock, 2, "1g.20gb"));
+    let [card] = &stock.wares(&Label::lossy(HOST_NAME), 0).layout.0[..] else { panic!() };
+    let parts = card.parts.iter().map(|it| {
+        format!("{}+{} {:?} {}", it.start, it.size, it.state, it.slice.as_deref().unwrap_or("-"))
+    });
+    assert_eq!(
+        (card.size, Vec::from_iter(parts).join(", ")),
+        (8, "0+4 Leased 4g.40gb, 4+2 Leased 1g.20gb, 6+2 Withheld -".into())
+    );
+}
+
+#[test]
 fn whole_cards_are_taken_all_or_none() {
     let mut stock = stock("rtx_4090:4", false);
     let id = stock.offers(0)[0].id;

@@ -2,7 +2,7 @@
 //! a file's, its bytes. tar would round the times by which a buyer tells outputs from inputs.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File, Metadata, Permissions},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::Path,
@@ -19,6 +19,9 @@ const MAX_LINE_BYTES: u64 = 64 * 1024;
 const BUFFER_BYTES: usize = 256 * 1024;
 /// The least that an entry takes of a disk.
 const ENTRY_BYTES: u64 = 256;
+/// Smaller files go first, so that a large one cannot take their room.
+const LARGE_BYTES: u64 = 1 << 20;
+const MAX_NAMED: usize = 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,50 +29,89 @@ enum Entry {
     Folder { path: String },
     File { path: String, bytes: u64, mode: u32, modified: SystemTime },
     Link { path: String, target: String },
+    LeftOut { path: String },
     End,
 }
 
-/// No job may be running in the folder. What cannot be read, or named in UTF-8, is left out.
-pub(crate) fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
+/// No job may be running in the folder. What cannot be read, has no name in UTF-8 or does not fit in
+/// `most_bytes` is left out, and the first few of those are named.
+pub(crate) fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER_BYTES, to);
     let mut write = |entry: Entry, content: Option<io::Take<File>>| {
         serde_json::to_writer(&mut to, &entry)?;
         to.write_all(b"\n")?;
         content.map_or(Ok(0), |mut content| io::copy(&mut content, &mut to))
     };
-    for found in walkdir::WalkDir::new(folder).min_depth(1).into_iter().flatten() {
-        let path = found.path().strip_prefix(folder).ok().and_then(Path::to_str).map(str::to_owned);
-        let (Some(path), Ok(metadata)) = (path, found.metadata()) else { continue };
-        if metadata.is_dir() {
-            write(Entry::Folder { path }, None)?;
-        } else if let Ok(Ok(target)) =
-            fs::read_link(found.path()).map(|it| it.into_os_string().into_string())
-        {
-            write(Entry::Link { path, target }, None)?;
-        } else if let Some(Ok(file)) = metadata.is_file().then(|| File::open(found.path())) {
-            let (bytes, mode, modified) = (metadata.len(), metadata.mode(), metadata.modified()?);
-            let modified = modified.max(SystemTime::UNIX_EPOCH);
-            write(Entry::File { path, bytes, mode, modified }, Some(file.take(bytes)))?;
+    let (mut entries, mut named) = (0, 0);
+    for is_large in [false, true] {
+        for found in walkdir::WalkDir::new(folder).min_depth(1) {
+            let (at, metadata) = match &found {
+                Ok(found) => (found.path(), found.metadata().ok()),
+                Err(error) => (error.path().unwrap_or(folder), None),
+            };
+            let bytes = metadata.as_ref().filter(|it| it.is_file()).map_or(0, Metadata::len);
+            if is_large != (bytes >= LARGE_BYTES) {
+                continue;
+            }
+            let path = at.strip_prefix(folder).unwrap_or(at);
+            let fits =
+                bytes.max(ENTRY_BYTES) <= most_bytes && entries < Limits::MAX_CONTAINER_FILES;
+            let known = path.to_str().zip(metadata).filter(|_| fits);
+            if let Some((entry, content)) = known.and_then(|(path, it)| describe(at, path, &it)) {
+                (most_bytes, entries) = (most_bytes - bytes.max(ENTRY_BYTES), entries + 1);
+                write(entry, content)?;
+            } else if named < MAX_NAMED {
+                named += 1;
+                write(Entry::LeftOut { path: path.to_string_lossy().into() }, None)?;
+            }
         }
     }
     write(Entry::End, None)?;
     to.flush()
 }
 
-/// Fills an empty folder. Nothing in the stream can lead out of it, or take more than `most_bytes`.
-pub(crate) fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result<()> {
+fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option<io::Take<File>>)> {
+    let (path, bytes, mode) = (path.to_owned(), metadata.len(), metadata.mode());
+    if metadata.is_dir() {
+        return Some((Entry::Folder { path }, None));
+    } else if !metadata.is_file() {
+        return Some((
+            Entry::Link { path, target: fs::read_link(at).ok()?.to_str()?.into() },
+            None,
+        ));
+    } else if mode & 0o400 == 0 {
+        let _ = fs::set_permissions(at, Permissions::from_mode(mode | 0o400));
+    }
+    let modified = metadata.modified().ok()?.max(SystemTime::UNIX_EPOCH);
+    Some((Entry::File { path, bytes, mode, modified }, Some(File::open(at).ok()?.take(bytes))))
+}
+
+/// Fills an empty folder, and gives the names of what was left out. Nothing in the stream can lead
+/// out of it, or take more than `most_bytes`.
+pub(crate) fn unpack(
+    from: impl Read,
+    folder: &Path,
+    mut most_bytes: u64,
+) -> io::Result<Vec<String>> {
     let (mut from, WorkDir(folder)) =
         (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
-    for _ in 0..=Limits::MAX_CONTAINER_FILES {
+    let mut left_out = Vec::new();
+    for _ in 0..=Limits::MAX_CONTAINER_FILES as usize + MAX_NAMED {
         let mut line = String::new();
         from.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
         let cut = || io::Error::other("the stream was cut off");
         let entry = serde_json::from_str(&line).map_err(|_| cut())?;
-        let bytes = if let Entry::File { bytes, .. } = entry { bytes } else { 0 };
-        most_bytes =
-            most_bytes.checked_sub(bytes.max(ENTRY_BYTES)).ok_or(io::ErrorKind::FileTooLarge)?;
+        let (bytes, least) = match entry {
+            Entry::File { bytes, .. } => (bytes, ENTRY_BYTES),
+            Entry::End | Entry::LeftOut { .. } => (0, 0),
+            _ => (0, ENTRY_BYTES),
+        };
+        most_bytes = most_bytes.checked_sub(bytes.max(least)).ok_or(io::ErrorKind::FileTooLarge)?;
         match entry {
-            Entry::End => return Ok(()),
+            Entry::End => return Ok(left_out),
+            Entry::LeftOut { path } => {
+                left_out.extend((left_out.len() < MAX_NAMED).then_some(path))
+            }
             Entry::Folder { path } => folder.create_dir(path)?,
             Entry::Link { path, target } => folder.symlink_contents(target, path)?,
             Entry::File { path, mode, modified, .. } => {
@@ -101,7 +143,7 @@ mod tests {
         fs::set_permissions(from.path().join("a/run"), Permissions::from_mode(0o4755)).unwrap();
         symlink("/usr/bin/python3", from.path().join("python")).unwrap();
         let mut packed = Vec::new();
-        pack(from.path(), &mut packed).unwrap();
+        pack(from.path(), &mut packed, u64::MAX).unwrap();
 
         unpack(&packed[..], to.path(), 1 << 20).unwrap();
         let [was, is] =
@@ -111,6 +153,18 @@ mod tests {
         assert!(to.path().join("a/empty").is_dir() && to.path().join("python").is_symlink());
         assert!(unpack(&packed[..], small.path(), 4999).is_err());
         assert!(unpack(&packed[..packed.len() - 3], cut.path(), 1 << 20).is_err());
+    }
+
+    #[test]
+    fn what_does_not_fit_is_named_and_the_rest_is_kept() {
+        let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        File::create(from.path().join("huge")).unwrap().set_len(1 << 38).unwrap();
+        fs::write(from.path().join("result"), "r").unwrap();
+        fs::set_permissions(from.path().join("result"), Permissions::from_mode(0o0)).unwrap();
+        let mut packed = Vec::new();
+        pack(from.path(), &mut packed, ENTRY_BYTES).unwrap();
+        assert_eq!(unpack(&packed[..], to.path(), ENTRY_BYTES).unwrap(), ["huge"]);
+        assert_eq!(fs::read(to.path().join("result")).unwrap(), b"r");
     }
 
     #[test]

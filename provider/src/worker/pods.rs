@@ -10,7 +10,7 @@ mod removal;
 mod signs;
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     future::pending,
     path::PathBuf,
     time::{Duration, Instant},
@@ -66,6 +66,8 @@ struct Pods<'a> {
     seen: watch::Sender<Mirror<Pod>>,
     /// How much of each rank's output is in the log.
     offsets: RefCell<Vec<u64>>,
+    /// Whether the meter has stopped.
+    is_over: Cell<bool>,
 }
 
 /// A link that lasts for as long as this does.
@@ -95,7 +97,15 @@ pub(super) async fn start(
     let (cluster, seats) =
         (Cluster::open(chosen).await.map_err(failed)?, Seat::all(&spec.hardware));
     let offsets = worker.folder.read(OFFSETS).unwrap_or_else(|| vec![0; seats.len()]).into();
-    let pods = Pods { worker, spec, cluster, seats, seen: watch::Sender::default(), offsets };
+    let pods = Pods {
+        worker,
+        spec,
+        cluster,
+        seats,
+        seen: watch::Sender::default(),
+        offsets,
+        is_over: false.into(),
+    };
     let own =
         (pods.cluster.api(), watcher::Config::default().labels(&selector(&worker.folder.name())));
     tokio::select! {
@@ -124,7 +134,7 @@ impl Pods<'_> {
             (0..self.seats.len()).map(|number| Rank::new(self, &begun, number, since)),
         );
         let vouch = || {
-            let ms = rank::metered_ms(&ranks);
+            let ms = rank::metered_ms(&ranks).filter(|_| !self.is_over.get());
             let mut progress = self.worker.progress();
             progress.vouched_ms = progress.vouched_ms.max(ms);
         };
@@ -136,7 +146,7 @@ impl Pods<'_> {
             while let Some(outcome) = attending.next().await {
                 last = outcome;
                 if last.exit_code != Some(0) && self.worker.stopping.get().is_none() {
-                    break;
+                    self.wind_up(last.clone());
                 }
             }
             last
@@ -144,6 +154,7 @@ impl Pods<'_> {
         let cpu_time = async || ranks.iter().map(Rank::cpu_time).sum();
         let upkeep = async {
             tokio::join!(
+                async { self.wind_up(self.ending().await) },
                 door.watch_idle(self.worker, &self.spec.job, cpu_time),
                 door.serve(|| ranks[0].link())
             );
@@ -151,10 +162,15 @@ impl Pods<'_> {
         };
         Ok(tokio::select! {
             biased;
-            outcome = self.ending() => outcome,
-            outcome = job => outcome,
             never = upkeep => never,
+            outcome = job => outcome,
         })
+    }
+
+    /// Stops the meter, and gives what still runs its moment to save.
+    fn wind_up(&self, outcome: Outcome) {
+        self.is_over.set(true);
+        self.worker.stopping.get_or_init(|| (outcome, Instant::now()));
     }
 
     fn name(&self, rank: usize) -> String {

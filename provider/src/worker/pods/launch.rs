@@ -204,7 +204,7 @@ impl Pods<'_> {
         }
         let ((_bridge, stream), work) = (asked?, self.worker.folder.work());
         let mut to = SyncIoBridge::new(stream);
-        let send = move || (workdir::pack(&work, &mut to), to.into_inner());
+        let send = move || (workdir::pack(&work, &mut to, u64::MAX), to.into_inner());
         let (sent, mut stream) = tokio::task::spawn_blocking(send).await?;
         let reply = link::receive::<Reply<()>>(&mut stream).await;
         reply?.map_err(|why| anyhow!(why)).and(Ok(sent?))

@@ -189,13 +189,7 @@ impl<'a> Rank<'a> {
         let prefix =
             if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
         let prefix = (seats.len() > 1).then_some(prefix);
-        Begin {
-            command: command.clone(),
-            env,
-            cwd: cwd.clone(),
-            prefix,
-            output_mib: spec.limits.output_mib,
-        }
+        Begin { command: command.clone(), env, cwd: cwd.clone(), prefix, limits: spec.limits }
     }
 
     fn offset(&self) -> u64 {
@@ -227,6 +221,16 @@ impl<'a> Rank<'a> {
             self.heard.set(Instant::now());
             self.cpu_us.set(pulse.cpu_us);
             knows_exit = pulse.exit.is_some();
+            // The kubelet says that it has evicted a pod only afterwards.
+            if pulse.is_evicted {
+                self.pods.wind_up(Outcome::because(
+                    EndReason::Evicted,
+                    "Kubernetes has stopped its pod",
+                ));
+            } else if let Some(why) = &pulse.disk_excess {
+                self.vouch(0, meter);
+                self.pods.wind_up(Outcome::because(EndReason::DiskLimit, why));
+            }
             let is_stopping = worker.stopping.get().is_some();
             let is_over = |(code, _): &(u8, u64)| *code != 0 || !spec.job.keep_alive || is_stopping;
             let Some((code, ago_ms)) = pulse.exit.filter(is_over) else {

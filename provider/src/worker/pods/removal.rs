@@ -6,10 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use gpumart_protocol::{
     EndReason, MIB,
     log::{Frame, Stream},
+    printable,
 };
 use k8s_openapi::api::{
     core::v1::{Pod, Secret},
@@ -33,7 +34,7 @@ use crate::{
         manifest::{self, JOB, KEEPER},
     },
     inventory::free_disk_mib,
-    job::JobFolder,
+    job::{JobFolder, Outcome},
     link::{
         Request,
         pod::{self, DATA_FOLDER, DISMISSED},
@@ -48,6 +49,8 @@ const STALL_PATIENCE: Duration = Duration::from_secs(60);
 const DELETE_PATIENCE: Duration = Duration::from_secs(30);
 /// Of this machine's disk, for the ledger.
 const SPARE_MIB: u64 = 1024;
+const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
+const LOST: &str = "the job's files could not be fetched from its pod";
 
 /// It fails only if the cluster does not answer, and can then be done again.
 pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
@@ -62,25 +65,26 @@ pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> 
         let others =
             list(&cluster, &lease).await?.into_iter().filter(|pod| pod.name_any() != first);
         delete_pods(&cluster, others, 1).await?;
-        let fetched = async {
-            let pod = list(&cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
-            let is_there = pod.is_some_and(|pod| signs::is_running(&pod, KEEPER));
-            // Of several nodes, the one that is lost need not be the first.
-            ensure!(
-                is_there && (!is_lost || keeper_does(&cluster, &first, "true").await),
-                "its pod is gone"
-            );
-            quit(&cluster, &lease, &kit).await?;
-            fetch(&cluster, folder, &kit).await
-        };
-        if let Err(error) = fetched.await {
-            list(&cluster, &lease).await?;
-            eprintln!("its work folder is lost: {error:#}");
-            let bytes = b"gpumart: the job's files could not be fetched from its pod\n".into();
-            let log = File::options().append(true).open(folder.log());
-            let _ = log.and_then(|mut log| {
-                log.write_all(&Frame { stream: Stream::Stderr, bytes }.encode())
-            });
+        match keep_fetching(&cluster, folder, &kit, is_lost).await? {
+            Ok(left_out) => {
+                for path in left_out {
+                    let path = printable(&path);
+                    tell(
+                        folder,
+                        &format!("{path} is not kept: it does not fit, or cannot be read"),
+                    );
+                }
+            }
+            Err(error) => {
+                eprintln!("its work folder is lost: {error:#}");
+                tell(folder, LOST);
+                // A success whose results are gone is none.
+                let mut status = folder.status();
+                if status.outcome.as_ref().is_some_and(|it| it.exit_code == Some(0)) {
+                    status.outcome = Some(Outcome::because(EndReason::ProviderFailed, LOST));
+                    folder.write_status(&status)?;
+                }
+            }
         }
         fs::remove_file(folder.0.join(BEGUN))?;
         if !is_lost {
@@ -91,6 +95,45 @@ pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> 
         delete_pods(&cluster, list(&cluster, &lease).await?.into_iter(), 0).await?;
     }
     delete(&cluster, &lease).await
+}
+
+/// Adds a line to the job's log.
+fn tell(folder: &JobFolder, line: &str) {
+    let frame = Frame { stream: Stream::Stderr, bytes: format!("gpumart: {line}\n").into() };
+    let log = File::options().append(true).open(folder.log());
+    let _ = log.and_then(|mut log| log.write_all(&frame.encode()));
+}
+
+/// Tries again while the first pod is there. The outer error is the cluster's silence.
+async fn keep_fetching(
+    cluster: &Cluster,
+    folder: &JobFolder,
+    kit: &[String],
+    is_lost: bool,
+) -> anyhow::Result<anyhow::Result<Vec<String>>> {
+    let (lease, mut pauses) = (folder.name(), FETCH_PAUSES_S.into_iter());
+    let first = manifest::pod_name(&lease, 0);
+    loop {
+        let pod = list(cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
+        // Of several nodes, the one that is lost need not be the first.
+        if !pod.is_some_and(|pod| signs::is_running(&pod, KEEPER))
+            || (is_lost && !keeper_does(cluster, &first, "true").await)
+        {
+            return Ok(Err(anyhow!("its pod is gone")));
+        }
+        let fetched = async {
+            quit(cluster, &lease, kit).await?;
+            fetch(cluster, folder, kit).await
+        };
+        match (fetched.await, pauses.next()) {
+            (Ok(left_out), _) => return Ok(Ok(left_out)),
+            (Err(error), Some(pause_s)) => {
+                eprintln!("its work folder has not come: {error:#}");
+                sleep(Duration::from_secs(pause_s)).await;
+            }
+            (Err(error), None) => return list(cluster, &lease).await.map(|_| Err(error)),
+        }
+    }
 }
 
 /// Says whether its node has answered.
@@ -126,7 +169,11 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
 }
 
 /// The folder here is replaced only by a whole one.
-async fn fetch(cluster: &Cluster, folder: &JobFolder, kit: &[String]) -> anyhow::Result<()> {
+async fn fetch(
+    cluster: &Cluster,
+    folder: &JobFolder,
+    kit: &[String],
+) -> anyhow::Result<Vec<String>> {
     let [new, old] = ["work.new", "work.old"].map(|name| JobFolder(folder.0.join(name)));
     new.remove().await;
     fs::create_dir(&new.0)?;
@@ -135,7 +182,9 @@ async fn fetch(cluster: &Cluster, folder: &JobFolder, kit: &[String]) -> anyhow:
     let command = [kit, &["pack".to_owned()]].concat();
     let mut process =
         cluster.exec((&manifest::pod_name(&folder.name(), 0), KEEPER), command).await?;
-    let mut from = process.stdout().context("it has no output")?;
+    let (mut from, mut input) =
+        process.stdout().zip(process.stdin()).context("it has no streams")?;
+    input.write_all(format!("{most_bytes}\n").as_bytes()).await?;
 
     let ((reader, writer), into) = (std::io::pipe()?, new.0.clone());
     let unpacking = tokio::task::spawn_blocking(move || workdir::unpack(reader, &into, most_bytes));
@@ -146,8 +195,9 @@ async fn fetch(cluster: &Cluster, folder: &JobFolder, kit: &[String]) -> anyhow:
         }
     }
     drop(to);
-    let swapped = unpacking.await?.and_then(|()| {
-        fs::rename(folder.work(), &old.0).and_then(|()| fs::rename(&new.0, folder.work()))
+    let swapped = unpacking.await?.and_then(|left_out| {
+        fs::rename(folder.work(), &old.0)?;
+        fs::rename(&new.0, folder.work()).map(|()| left_out)
     });
     tokio::join!(new.remove(), old.remove());
     Ok(swapped?)

@@ -1,0 +1,221 @@
+//! The book summed up by model: its cards, their prices, and what is bid for them.
+//!
+//! Amounts of hardware are thousandths of a card, and a slice's price is scaled up to its card's.
+
+use std::collections::BTreeMap;
+
+use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
+
+use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::Name};
+
+/// A provider can make models up.
+const MAX_MODELS: usize = 256;
+/// Of one model, however many a host claims.
+const MAX_HOST_MILLIS: u64 = 64_000;
+/// Hosts in one [`Census::count`], for which the book is locked.
+const STEP: usize = 256;
+
+/// What there is of one model.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// That have it.
+    pub providers: usize,
+    /// That have it.
+    pub hosts: usize,
+    /// All that those have.
+    pub millis: u64,
+    /// What of that is in no lease, and for sale.
+    pub free_millis: u64,
+    /// What of it is in leases.
+    pub leased_millis: u64,
+    /// What can start on demand at each price, to three digits.
+    pub asks: BTreeMap<Usdc, u64>,
+    /// Each provider's lowest price.
+    lows: BTreeMap<PeerKey, Usdc>,
+    last_provider: Option<PeerKey>,
+    /// A card's compute slices.
+    compute: u64,
+}
+
+impl Tally {
+    /// The lowest, the median and the highest of the providers' lowest prices. A provider counts
+    /// once, so that none can move the median by listing many hosts.
+    pub fn prices(&self) -> Option<[Usdc; 3]> {
+        let mut lows = Vec::from_iter(self.lows.values().copied());
+        lows.sort_unstable();
+        Some([*lows.first()?, lows[(lows.len() - 1) / 2], *lows.last()?])
+    }
+
+    fn parts(&self, slice: Option<&Label>) -> u64 {
+        slice.map_or(self.compute, |_| u64::from(compute_parts(slice)).min(self.compute))
+    }
+
+    fn add(&mut self, gpu: &Label, host: &Host, cards: &[CardUse]) {
+        let provider = host.announcement.signer();
+        self.providers += usize::from(self.last_provider.replace(provider) != Some(provider));
+        self.hosts += 1;
+
+        // A host's offers share its cards.
+        let on_demand = host.listings().filter(|it| it.sale.lease_type == LeaseType::OnDemand);
+        let (mut low, mut on_sale) = (None::<Usdc>, 0);
+        for offer in on_demand.map(|it| it.offer).filter(|it| it.gpu == *gpu) {
+            let parts = self.parts(offer.slice.as_ref());
+            let price = offer.price_per_hour.share(self.compute, parts);
+            low = Some(low.map_or(price, |low| low.min(price)));
+            on_sale = on_sale.max(u64::from(offer.available) * 1000 * parts / self.compute);
+        }
+        let on_sale = on_sale.min(MAX_HOST_MILLIS);
+        if let Some(low) = low {
+            *self.asks.entry(level(low)).or_default() += on_sale;
+            self.lows.entry(provider).and_modify(|it| *it = low.min(*it)).or_insert(low);
+        }
+
+        let (mut all, mut taken, mut leased) = (if cards.is_empty() { on_sale } else { 0 }, 0, 0);
+        for card in cards.iter().filter(|it| it.gpu == *gpu) {
+            let millis = 1000 * self.parts(card.slice.as_ref()) / self.compute;
+            let share = |states: &[PartState]| {
+                let parts = card.parts.iter().filter(|it| states.contains(&it.state));
+                let size: u64 = parts.map(|it| u64::from(it.size)).sum();
+                (millis * size / u64::from(card.size.max(1))).min(millis)
+            };
+            if all + millis <= MAX_HOST_MILLIS {
+                all += millis;
+                taken += share(&[PartState::Leased, PartState::Withheld]);
+                leased += share(&[PartState::Leased]);
+            }
+        }
+        self.millis += all;
+        self.free_millis += all - taken;
+        self.leased_millis += leased;
+    }
+}
+
+/// Rounds to three digits, which bounds how many there are.
+fn level(price: Usdc) -> Usdc {
+    let unit = 10_u64.pow(price.micros().checked_ilog10().unwrap_or(0).saturating_sub(2));
+    Usdc::from_micros((price.micros() + unit / 2) / unit * unit)
+}
+
+/// One pass over the book.
+#[derive(Debug, Default)]
+pub struct Census {
+    /// That have an unexpired announcement.
+    pub providers: usize,
+    /// The same.
+    pub hosts: usize,
+    /// Of every type.
+    pub offers: usize,
+    /// Once any provider has answered a node, those that have not are left out of these.
+    pub models: BTreeMap<Label, Tally>,
+    last: Option<HostKey>,
+}
+
+impl Census {
+    /// Counts some more hosts, and says whether there were any.
+    pub fn count(&mut self, book: &Book, now: u64) -> bool {
+        let (mut last, mut provider) = (None, self.last.as_ref().map(|it| it.0));
+        for host in book.hosts_after(self.last.take(), now).take(STEP) {
+            let signer = host.announcement.signer();
+            self.providers += usize::from(provider.replace(signer) != Some(signer));
+            (self.hosts, self.offers) = (self.hosts + 1, self.offers + host.len());
+            if host.is_established || book.established.is_empty() {
+                self.add(host);
+            }
+            last = Some(&host.announcement);
+        }
+        self.last = last.map(|it| (it.signer(), it.host.name.clone()));
+        last.is_some()
+    }
+
+    fn add(&mut self, host: &Host) {
+        let Layout(cards) = host.announcement.addition().unwrap_or_default();
+        let offered = host.announcement.offers.iter().map(|it| &it.gpu);
+        let mut gpus = Vec::from_iter(offered.chain(cards.iter().map(|it| &it.gpu)));
+        gpus.sort_unstable();
+        gpus.dedup();
+        for gpu in gpus {
+            if !self.models.contains_key(gpu) && self.models.len() < MAX_MODELS {
+                let slices = Model::claimed_by(gpu).map(Model::slices).unwrap_or_default();
+                let compute = slices.iter().map(|it| it.compute).max().unwrap_or(7).into();
+                self.models.insert(gpu.clone(), Tally { compute, ..Tally::default() });
+            }
+            if let Some(tally) = self.models.get_mut(gpu) {
+                tally.add(gpu, host, &cards);
+            }
+        }
+    }
+}
+
+impl Book {
+    /// What is bid at each price for whole cards of a model. A bid with no limit has no place here.
+    pub fn bid_depth(&self, gpu: &Label, now: u64) -> BTreeMap<Usdc, u64> {
+        let (name, mut levels) = (Name::of(gpu), BTreeMap::new());
+        for open in self.bids.open(now) {
+            let fits = open
+                .demands
+                .iter()
+                .filter(|it| it.per.is_none() && it.query.allows_card(gpu, &name));
+            if let Some((limit, count)) = fits.filter_map(|it| Some((it.limit?, it.count))).max() {
+                *levels.entry(level(limit)).or_default() +=
+                    (u64::from(count) * 1000).min(MAX_HOST_MILLIS);
+            }
+        }
+        levels
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::{
+        Additions, Offer, Part, Signed,
+        sample::{self, NOW},
+    };
+
+    use super::*;
+
+    const GPU: &str = "H100 SXM 80GB";
+
+    fn put(book: &mut Book, (seed, host): (u8, usize), offer: Offer, layout: Option<&Layout>) {
+        let mut it = sample::announcement(1, vec![offer]);
+        it.host.name = Label::lossy(&host.to_string());
+        let more = Additions::default().and(layout);
+        book.insert(
+            Signed::sign_with(&it, more, &sample::network(), &sample::identity(seed)).unwrap(),
+            NOW,
+        )
+        .unwrap();
+    }
+
+    fn census(book: &Book) -> Census {
+        let mut census = Census::default();
+        while census.count(book, NOW) {}
+        census
+    }
+
+    #[test]
+    fn many_hosts_do_not_move_the_index_and_a_slice_counts_as_its_share() {
+        let (mut book, card) =
+            (Book::new(false), |price| Offer { available: 1, ..sample::offer(GPU, None, price) });
+        (0..600).for_each(|host| put(&mut book, (1, host), card("0.10"), None));
+        put(&mut book, (2, 0), card("3"), None);
+        let part = |start, size, state| Part { start, size, slice: None, state };
+        let parts = vec![part(0, 4, PartState::Leased), part(4, 2, PartState::Withheld)];
+        let layout = Layout(vec![CardUse { gpu: Label::lossy(GPU), slice: None, size: 8, parts }]);
+        put(
+            &mut book,
+            (3, 0),
+            Offer { available: 1, ..sample::offer(GPU, Some("1g.10gb"), "0.30") },
+            Some(&layout),
+        );
+
+        let all = census(&book);
+        let tally = &all.models[&Label::lossy(GPU)];
+        assert_eq!([all.providers, all.hosts, tally.providers], [3, 602, 3]);
+        assert_eq!(tally.prices().unwrap().map(|it| it.to_string()), ["0.10", "2.10", "3.00"]);
+        assert_eq!([tally.millis, tally.free_millis, tally.leased_millis], [602_000, 601_250, 500]);
+        assert_eq!(Vec::from_iter(tally.asks.values().copied()), [600_000, 142, 1000]);
+
+        book.establish(sample::identity(2).key(), true);
+        assert_eq!(census(&book).models[&Label::lossy(GPU)].millis, 1000);
+    }
+}

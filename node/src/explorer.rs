@@ -1,0 +1,106 @@
+//! The market as onlookers see it.
+//!
+//! `figures` keeps a census of the book and `history` its past. The `feed` has what has just
+//! happened, `providers` who is there, and `page` shows it all. `monitor` is for the node's operator.
+
+mod feed;
+mod figures;
+mod history;
+mod monitor;
+mod page;
+mod providers;
+
+use std::sync::{Arc, Mutex};
+
+use axum::{
+    Router,
+    http::{HeaderValue, header},
+    middleware::map_response,
+    response::Response,
+    routing::get,
+};
+use gpumart_protocol::{Label, PeerKey};
+use tokio::sync::watch;
+use utoipa::OpenApi;
+
+pub(crate) use self::feed::Feed;
+use self::{figures::Figures, history::History};
+use crate::{Peer, api, bids, gateway, http::openapi, metrics, nodes, store::Store, verdicts};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "gpumart node",
+        description = "The book, as one node has it. A provider's own document has the lease API, which is also forwarded below `/v1/providers/{provider}`."
+    ),
+    paths(
+        api::offers,
+        api::bid,
+        api::announcements,
+        bids::list,
+        bids::stand,
+        verdicts::list,
+        verdicts::file,
+        nodes::list,
+        gateway::quotes,
+        gateway::catalogue,
+        providers::list,
+        providers::one,
+        figures::capacity,
+        figures::prices,
+        figures::depth,
+        history::points,
+        feed::trades,
+        feed::events,
+        monitor::scrape,
+    ),
+    components(schemas(Label, PeerKey))
+)]
+struct Document;
+
+pub(crate) struct Explorer {
+    peer: Peer,
+    store: Arc<Store>,
+    figures: watch::Sender<Arc<Figures>>,
+    history: Mutex<History>,
+}
+
+impl Explorer {
+    pub(crate) fn new(peer: Peer, store: Arc<Store>) -> Arc<Self> {
+        let history = History::load(store.history.clone()).into();
+        Arc::new(Self { peer, store, figures: watch::Sender::default(), history })
+    }
+
+    /// What is served both on libp2p and on TCP.
+    pub(crate) fn router(self: &Arc<Self>) -> Router {
+        Router::new()
+            .route("/v1/providers", get(providers::list))
+            .route("/v1/providers/{provider}", get(providers::one))
+            .route("/v1/capacity", get(figures::capacity))
+            .route("/v1/prices", get(figures::prices))
+            .route("/v1/prices/history", get(history::points))
+            .route("/v1/depth", get(figures::depth))
+            .route("/v1/trades", get(feed::trades))
+            .route("/v1/events", get(feed::events))
+            .with_state(self.clone())
+            .merge(openapi::router(Document::openapi()))
+    }
+
+    /// What only a TCP port has.
+    pub(crate) fn front(self: &Arc<Self>, has_book: watch::Receiver<bool>) -> Router {
+        let objection =
+            move || (!*has_book.borrow()).then_some("no other node has sent its book yet");
+        let scrape = Router::new().route("/metrics", get(monitor::scrape)).with_state(self.clone());
+        scrape.merge(page::router()).merge(metrics::health(objection))
+    }
+}
+
+/// Lets any site's scripts read the answers. No browser sends a member's token by itself.
+pub(crate) fn for_any_origin(router: Router) -> Router {
+    router.layer(map_response(async |mut answer: Response| {
+        answer
+            .headers_mut()
+            .insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+        answer
+    }))
+}

@@ -1,0 +1,197 @@
+//! Capacity, prices and depth, from a census that is taken every few seconds.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    sync::{Arc, PoisonError},
+    time::Duration,
+};
+
+use axum::{Json, extract::State};
+use gpumart_market::{Census, Tally};
+use gpumart_protocol::{Label, Usdc, api::Page};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Explorer;
+use crate::{
+    api::{Answer, Paging, bad_cursor, page_size},
+    clock::now,
+    http::Params,
+};
+
+const EVERY: Duration = Duration::from_secs(2);
+/// A census of a large book may take one part in this many of a processor.
+const REST_FACTOR: u32 = 30;
+
+pub(super) fn cards(millis: u64) -> f64 {
+    millis as f64 / 1000.0
+}
+
+/// What a network has. Amounts of hardware are in whole cards, of which a slice is a part.
+#[derive(Clone, Default, Serialize, ToSchema)]
+pub(crate) struct Capacity {
+    network: String,
+    /// When it was counted.
+    at: u64,
+    pub(super) providers: usize,
+    pub(super) hosts: usize,
+    pub(super) offers: usize,
+    pub(super) bids: usize,
+    cards: f64,
+    free: f64,
+    leased: f64,
+}
+
+/// One model's prices, for an hour of a whole card on demand.
+#[derive(Clone, Serialize, ToSchema)]
+pub(crate) struct ModelPrices {
+    pub(super) gpu: Label,
+    /// The median of the providers' lowest prices.
+    pub(super) index: Option<Usdc>,
+    pub(super) low: Option<Usdc>,
+    high: Option<Usdc>,
+    providers: usize,
+    hosts: usize,
+    pub(super) cards: f64,
+    pub(super) free: f64,
+    pub(super) leased: f64,
+}
+
+impl ModelPrices {
+    pub(super) fn new(gpu: Label, tally: &Tally) -> Self {
+        let [low, index, high] = tally.prices().map_or([None; 3], |all| all.map(Some));
+        let [cards, free, leased] =
+            [tally.millis, tally.free_millis, tally.leased_millis].map(cards);
+        Self {
+            gpu,
+            index,
+            low,
+            high,
+            providers: tally.providers,
+            hosts: tally.hosts,
+            cards,
+            free,
+            leased,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Figures {
+    pub(super) capacity: Capacity,
+    /// Most cards first.
+    pub(super) models: Vec<ModelPrices>,
+    asks: BTreeMap<Label, BTreeMap<Usdc, u64>>,
+}
+
+impl Figures {
+    fn of(mut census: Census, network: &Label, bids: usize) -> Self {
+        let sum = |of: fn(&Tally) -> u64| cards(census.models.values().map(of).sum());
+        let Census { providers, hosts, offers, .. } = census;
+        let (all, free, leased) =
+            (sum(|it| it.millis), sum(|it| it.free_millis), sum(|it| it.leased_millis));
+        let capacity = Capacity {
+            network: network.to_string(),
+            at: now(),
+            providers,
+            hosts,
+            offers,
+            bids,
+            cards: all,
+            free,
+            leased,
+        };
+        let mut tallies = Vec::from_iter(std::mem::take(&mut census.models));
+        tallies.sort_by_key(|(_, tally)| Reverse(tally.millis));
+        let models =
+            tallies.iter().map(|(gpu, tally)| ModelPrices::new(gpu.clone(), tally)).collect();
+        Self {
+            capacity,
+            models,
+            asks: tallies.into_iter().map(|(gpu, it)| (gpu, it.asks)).collect(),
+        }
+    }
+}
+
+impl Explorer {
+    pub(crate) async fn keep_counting(self: Arc<Self>) {
+        loop {
+            let (began, this) = (Instant::now(), self.clone());
+            let _ = spawn_blocking(move || this.count()).await;
+            sleep(EVERY.max(began.elapsed() * REST_FACTOR)).await;
+        }
+    }
+
+    fn count(&self) {
+        let mut census = Census::default();
+        while census.count(&self.store.book(), now()) {}
+        let bids = self.store.book().bids.list(None, now()).count();
+        let figures = Arc::new(Figures::of(census, self.store.network(), bids));
+        self.history.lock().unwrap_or_else(PoisonError::into_inner).add(&figures.models, now());
+        self.figures.send_replace(figures.clone());
+        self.store.feed.tell("capacity", || &figures.capacity);
+    }
+
+    pub(super) fn figures(&self) -> Arc<Figures> {
+        self.figures.borrow().clone()
+    }
+}
+
+/// How much hardware there is, and how much of it is leased.
+#[utoipa::path(get, path = "/v1/capacity", responses((status = OK, body = Capacity)))]
+pub(super) async fn capacity(State(explorer): State<Arc<Explorer>>) -> Json<Capacity> {
+    Json(explorer.figures().capacity.clone())
+}
+
+/// Each model's index, with the most cards first.
+#[utoipa::path(get, path = "/v1/prices", params(Paging), responses((status = OK, body = Page<ModelPrices>)))]
+pub(super) async fn prices(
+    State(explorer): State<Arc<Explorer>>,
+    Params(paging): Params<Paging>,
+) -> Answer<Page<ModelPrices>> {
+    let skip: usize = paging.cursor.map_or(Ok(0), |it| it.parse()).map_err(|_| bad_cursor())?;
+    let (figures, size) = (explorer.figures(), page_size(paging.limit)?);
+    let next = Some(skip.saturating_add(size)).filter(|end| *end < figures.models.len());
+    let items = figures.models.iter().skip(skip).take(size).cloned().collect();
+    Ok(Json(Page { items, next: next.map(|it| it.to_string()) }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OfModel {
+    /// As `/v1/prices` names it.
+    gpu: Label,
+}
+
+/// What is offered and what is bid at each price, the best first.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Depth {
+    gpu: Label,
+    asks: Vec<PriceLevel>,
+    bids: Vec<PriceLevel>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PriceLevel {
+    price: Usdc,
+    cards: f64,
+}
+
+/// One model's offers and standing bids, by price.
+#[utoipa::path(get, path = "/v1/depth", params(OfModel), responses((status = OK, body = Depth)))]
+pub(super) async fn depth(
+    State(explorer): State<Arc<Explorer>>,
+    Params(OfModel { gpu }): Params<OfModel>,
+) -> Json<Depth> {
+    let level =
+        |(price, millis): (&Usdc, &u64)| PriceLevel { price: *price, cards: cards(*millis) };
+    let asks = explorer.figures().asks.get(&gpu).into_iter().flatten().map(level).collect();
+    let bids = explorer.store.book().bid_depth(&gpu, now()).iter().rev().map(level).collect();
+    Json(Depth { gpu, asks, bids })
+}

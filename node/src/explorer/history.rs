@@ -1,0 +1,169 @@
+//! Each model's past prices: finely for an hour, and in sled for a month.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, PoisonError},
+};
+
+use axum::{Json, extract::State};
+use gpumart_protocol::{Label, Usdc, api::Page};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{Explorer, figures::ModelPrices};
+use crate::{
+    api::{Answer, page_size},
+    clock::now,
+    http::Params,
+    store::log_failure,
+};
+
+/// The seconds between two points, and for which they are kept. A clock may be a little behind.
+const FINE: (u64, u64) = (5, 3600 + 120);
+const COARSE: (u64, u64) = (600, 30 * 24 * 3600);
+/// Those with the most cards. A new one takes the place of one that has been gone for longest.
+const MAX_MODELS: usize = 64;
+
+/// A model at one moment.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub(super) struct Point {
+    at: u64,
+    index: Option<Usdc>,
+    low: Option<Usdc>,
+    cards: f64,
+    leased: f64,
+}
+
+#[derive(Default)]
+struct Past {
+    fine: VecDeque<Point>,
+    coarse: VecDeque<Point>,
+}
+
+pub(super) struct History {
+    models: BTreeMap<Label, Past>,
+    tree: sled::Tree,
+}
+
+/// No label has a NUL.
+fn key(gpu: &Label, at: u64) -> Vec<u8> {
+    [gpu.as_bytes(), b"\0", &at.to_be_bytes()].concat()
+}
+
+/// Says whether it is the first of its step, and drops those that are too old.
+fn push(points: &mut VecDeque<Point>, point: &Point, (step_s, keep_s): (u64, u64)) -> bool {
+    let is_due = points.back().is_none_or(|last| last.at / step_s < point.at / step_s);
+    points.extend(is_due.then(|| point.clone()));
+    points.drain(..points.partition_point(|it| it.at + keep_s < point.at));
+    is_due
+}
+
+impl History {
+    pub(super) fn load(tree: sled::Tree) -> Self {
+        let mut models = BTreeMap::<Label, Past>::new();
+        for (key, value) in tree.iter().map_while(Result::ok) {
+            let gpu = key
+                .split(|byte| *byte == 0)
+                .next()
+                .and_then(|it| str::from_utf8(it).ok()?.parse().ok());
+            if let Some((gpu, point)) = gpu.zip(serde_json::from_slice(&value).ok()) {
+                models.entry(gpu).or_default().coarse.push_back(point);
+            }
+        }
+        Self { models, tree }
+    }
+
+    pub(super) fn add(&mut self, models: &[ModelPrices], at: u64) {
+        for ModelPrices { gpu, index, low, cards, leased, .. } in
+            models.iter().take(MAX_MODELS).cloned()
+        {
+            let (point, past) = (
+                Point { at, index, low, cards, leased },
+                self.models.entry(gpu.clone()).or_default(),
+            );
+            push(&mut past.fine, &point, FINE);
+            if push(&mut past.coarse, &point, COARSE) {
+                log_failure(
+                    self.tree.insert(key(&gpu, at), serde_json::to_vec(&point).unwrap_or_default()),
+                );
+                self.forget(&gpu, at.saturating_sub(COARSE.1));
+            }
+        }
+        while self.models.len() > MAX_MODELS {
+            let last_seen = |past: &Past| past.fine.back().or(past.coarse.back()).map(|it| it.at);
+            let stalest = self.models.iter().min_by_key(|(_, past)| last_seen(past));
+            let Some(gpu) = stalest.map(|(gpu, _)| gpu.clone()) else { break };
+            self.models.remove(&gpu);
+            self.forget(&gpu, u64::MAX);
+        }
+    }
+
+    fn forget(&self, gpu: &Label, before: u64) {
+        let old = self.tree.range(key(gpu, 0)..key(gpu, before)).keys();
+        old.map_while(Result::ok).for_each(|key| log_failure(self.tree.remove(key)));
+    }
+
+    fn since(&self, gpu: &Label, since: u64, now: u64) -> impl Iterator<Item = &Point> {
+        let points = self
+            .models
+            .get(gpu)
+            .map(|it| if since.saturating_add(FINE.1) >= now { &it.fine } else { &it.coarse });
+        points.into_iter().flatten().filter(move |point| point.at >= since)
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Span {
+    /// As `/v1/prices` names it.
+    gpu: Label,
+    /// In Unix seconds. Within the last hour there is a point each 5 s, and else each 10 minutes.
+    #[serde(default)]
+    since: u64,
+    limit: Option<usize>,
+    cursor: Option<u64>,
+}
+
+/// One model's past, oldest first.
+#[utoipa::path(get, path = "/v1/prices/history", operation_id = "history", params(Span), responses((status = OK, body = Page<Point>)))]
+pub(super) async fn points(
+    State(explorer): State<Arc<Explorer>>,
+    Params(span): Params<Span>,
+) -> Answer<Page<Point>> {
+    let (history, size) =
+        (explorer.history.lock().unwrap_or_else(PoisonError::into_inner), page_size(span.limit)?);
+    let mut points =
+        history.since(&span.gpu, span.since, now()).filter(|it| Some(it.at) >= span.cursor);
+    let items = points.by_ref().take(size).cloned().collect();
+    Ok(Json(Page { items, next: points.next().map(|it| it.at.to_string()) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn model(name: &str) -> ModelPrices {
+        ModelPrices::new(Label::lossy(name), &Default::default())
+    }
+
+    #[test]
+    fn the_past_is_bounded_in_time_and_in_models_and_outlasts_a_restart() {
+        let tree =
+            sled::Config::new().temporary(true).open().unwrap().open_tree("history").unwrap();
+        let (mut history, gpu, end) =
+            (History::load(tree.clone()), Label::lossy("H100"), 31 * 86_400);
+        (0..end - 7200)
+            .step_by(600)
+            .chain(end - 7200..=end)
+            .for_each(|at| history.add(&[model("H100")], at));
+        assert_eq!(
+            [end - 3600, 0].map(|since| history.since(&gpu, since, end).count()),
+            [721, 4321]
+        );
+        assert_eq!(History::load(tree.clone()).since(&gpu, 0, end).count(), 4321);
+
+        history.add(&Vec::from_iter((0..99).map(|number| model(&number.to_string()))), end + 5);
+        assert_eq!((history.models.len(), tree.len()), (MAX_MODELS, MAX_MODELS));
+    }
+}

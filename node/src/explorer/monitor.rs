@@ -1,0 +1,66 @@
+//! A node's metrics.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use axum::extract::State;
+
+use super::{Explorer, figures::Capacity};
+use crate::metrics::Metrics;
+
+/// The node's figures, for Prometheus.
+#[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = OK, body = String, content_type = "text/plain")))]
+pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
+    let (metrics, figures, Explorer { peer, store, .. }) =
+        (Metrics::default(), explorer.figures(), &*explorer);
+    let Capacity { providers, hosts, offers, bids, .. } = figures.capacity;
+    for (name, help, count) in [
+        ("book_providers", "Providers with an unexpired announcement.", providers),
+        ("book_hosts", "Hosts with an unexpired announcement.", hosts),
+        ("book_offers", "Offers of every type.", offers),
+        ("book_bids", "Standing bids.", bids),
+        ("node_neighbours", "Nodes that this one is connected to.", peer.neighbours().len()),
+        ("node_listeners", "Open event streams.", store.feed.listeners()),
+    ] {
+        metrics.one(name, help, count as f64);
+    }
+    let cards = figures.models.iter().flat_map(|it| {
+        let states = [
+            ("free", it.free),
+            ("leased", it.leased),
+            ("withheld", (it.cards - it.free - it.leased).max(0.0)),
+        ];
+        states.map(|(state, cards)| ([&*it.gpu, state], (cards * 1000.0).round() / 1000.0))
+    });
+    metrics.each(
+        "book_cards",
+        "Cards of each model, of which a slice is a part.",
+        ["gpu", "state"],
+        cards,
+    );
+    let prices =
+        figures.models.iter().filter_map(|it| Some(([&*it.gpu], it.index?.micros() as f64 / 1e6)));
+    metrics.each(
+        "price_index_usdc",
+        "The median of the providers' lowest prices for a card-hour.",
+        ["gpu"],
+        prices,
+    );
+    let [taken, refused] = store.judged.each_ref().map(|count| count.load(Relaxed) as f64);
+    metrics.each(
+        "messages_total",
+        "Signed messages that peers have sent.",
+        ["outcome"],
+        [(["taken"], taken), (["refused"], refused)],
+    );
+    metrics.one(
+        "gossip_copies_total",
+        "Gossip received or begun, with each duplicate.",
+        peer.gossip_copies() as f64,
+    );
+    metrics.one(
+        "reconciled_bytes_total",
+        "The bodies of its calls to reconcile.",
+        store.reconciled_bytes.load(Relaxed) as f64,
+    );
+    metrics
+}

@@ -1,0 +1,177 @@
+//! Who sells: each provider's hosts, and what verifiers have said of them.
+
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+
+use axum::{
+    Json,
+    extract::{Path, State, rejection::PathRejection},
+};
+use gpumart_market::Book;
+use gpumart_protocol::{
+    Announcement, CardUse, Evidence, Host, Label, Layout, PeerKey, Signed, Verdict, api::Page,
+};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Explorer;
+use crate::{
+    VerdictView,
+    api::{Answer, MAX_PAGE, Paging, bad_cursor, page_size, slowly},
+    clock::now,
+    http::{ApiError, Params},
+};
+
+/// Of a provider's models, its countries and its verdicts.
+const MAX_SHOWN: usize = 64;
+
+/// A provider in short.
+#[derive(Serialize, ToSchema)]
+pub(super) struct ProviderSummary {
+    provider: PeerKey,
+    /// Whether the node has got through to it.
+    reachable: bool,
+    hosts: usize,
+    /// The models that it offers on demand now.
+    gpus: BTreeSet<Label>,
+    countries: BTreeSet<Label>,
+    /// The least that it says of those itself.
+    evidence: Option<Evidence>,
+    /// By anyone.
+    verdicts: usize,
+    failed_verdicts: usize,
+}
+
+fn evidence<'a>(hosts: impl Iterator<Item = &'a Signed<Announcement>>) -> Option<Evidence> {
+    hosts
+        .flat_map(|it| &it.offers)
+        .map(|it| it.evidence)
+        .min_by_key(|it| *it != Evidence::Simulated)
+}
+
+fn verdicts_on<'a>(book: &'a Book, hosts: &[&Signed<Announcement>]) -> Vec<&'a Signed<Verdict>> {
+    let on = |it: &&Signed<Announcement>| {
+        Vec::from_iter(book.verdicts().on(&(it.signer(), it.host.name.clone())))
+    };
+    hosts.iter().flat_map(on).filter(|it| it.expires_at > now()).collect()
+}
+
+fn summary(book: &Book, provider: PeerKey) -> ProviderSummary {
+    let hosts = Vec::from_iter(book.hosts_of(provider, now()));
+    let few = |all: BTreeSet<&Label>| all.into_iter().take(MAX_SHOWN).cloned().collect();
+    let verdicts = verdicts_on(book, &hosts);
+    ProviderSummary {
+        provider,
+        reachable: book.is_established(provider),
+        hosts: hosts.len(),
+        gpus: few(hosts.iter().flat_map(|it| &it.offers).map(|it| &it.gpu).collect()),
+        countries: few(hosts.iter().flat_map(|it| &it.host.country).collect()),
+        evidence: evidence(hosts.iter().copied()),
+        verdicts: verdicts.len(),
+        failed_verdicts: verdicts.iter().filter(|it| it.failure.is_some()).count(),
+    }
+}
+
+/// The providers, in the order of their keys.
+#[utoipa::path(get, path = "/v1/providers", operation_id = "providers", params(Paging), responses((status = OK, body = Page<ProviderSummary>)))]
+pub(super) async fn list(
+    State(explorer): State<Arc<Explorer>>,
+    Params(paging): Params<Paging>,
+) -> Answer<Page<ProviderSummary>> {
+    let after: Option<PeerKey> =
+        paging.cursor.map(|it| it.parse().map_err(|_| bad_cursor())).transpose()?;
+    let size = page_size(paging.limit)?;
+    slowly(move || {
+        let (book, mut last) = (explorer.store.book(), after);
+        let keys = book
+            .announcements(after.map(|key| (key, Label::lossy(" "))), now())
+            .map(Signed::signer);
+        let keys = keys.filter(|key| last.replace(*key) != Some(*key)).take(size);
+        let items = Vec::from_iter(keys.map(|key| summary(&book, key)));
+        Json(Page { next: items.get(size - 1).map(|it| it.provider.to_string()), items })
+    })
+    .await
+}
+
+/// A host, as it last announced itself.
+#[derive(Serialize, ToSchema)]
+struct HostView {
+    name: Label,
+    country: Option<Label>,
+    arch: Label,
+    driver: Option<Label>,
+    cuda: Option<Label>,
+    runtimes: Vec<Label>,
+    internet: bool,
+    relayed: bool,
+    expires_at: u64,
+    evidence: Option<Evidence>,
+    /// Empty if it does not say.
+    cards: Vec<CardUse>,
+    /// The announcement, in base64.
+    signed: String,
+}
+
+impl HostView {
+    fn of(it: &Signed<Announcement>) -> Self {
+        let Host { name, country, arch, driver, cuda, runtimes, internet, relayed, .. } =
+            it.host.clone();
+        let (Layout(cards), evidence) =
+            (it.addition().unwrap_or_default(), evidence([it].into_iter()));
+        Self {
+            name,
+            country,
+            arch,
+            driver,
+            cuda,
+            runtimes,
+            internet,
+            relayed,
+            expires_at: it.expires_at,
+            evidence,
+            cards,
+            signed: it.base64(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct ProviderView {
+    /// Newest first.
+    hosts: Vec<HostView>,
+    reachable: bool,
+    /// The newest on those hosts. Anyone can sign one.
+    verdicts: Vec<VerdictView>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Newest {
+    /// How many hosts.
+    limit: Option<usize>,
+}
+
+/// One provider. Its announcements say where it is even while it offers nothing.
+#[utoipa::path(
+    get, path = "/v1/providers/{provider}", operation_id = "provider",
+    params(("provider" = PeerKey, Path), Newest),
+    responses((status = OK, body = ProviderView)),
+)]
+pub(super) async fn one(
+    State(explorer): State<Arc<Explorer>>,
+    key: Result<Path<PeerKey>, PathRejection>,
+    Params(Newest { limit }): Params<Newest>,
+) -> Answer<ProviderView> {
+    let Path(key) = key.map_err(|error| ApiError::bad_request("bad_parameter", error))?;
+    let (book, size) = (explorer.store.book(), page_size(limit.or(Some(MAX_PAGE)))?);
+    let mut hosts = Vec::from_iter(book.hosts_of(key, now()));
+    hosts.sort_by_key(|host| Reverse(host.sequence));
+    hosts.truncate(size);
+    let mut verdicts = verdicts_on(&book, &hosts);
+    verdicts.sort_by_key(|it| Reverse(it.issued_at));
+    let verdicts = verdicts.into_iter().take(MAX_SHOWN).map(VerdictView::from).collect();
+    Ok(Json(ProviderView {
+        hosts: hosts.into_iter().map(HostView::of).collect(),
+        reachable: book.is_established(key),
+        verdicts,
+    }))
+}

@@ -1,0 +1,63 @@
+//! How often one address may ask a node's HTTP port.
+
+use std::{
+    net::{IpAddr, Ipv6Addr},
+    num::NonZeroU32,
+    sync::Arc,
+};
+
+use axum::{
+    extract::{Request, State},
+    http::{StatusCode, header},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use governor::{DefaultKeyedRateLimiter, Quota};
+
+use super::{ApiError, Client};
+
+/// A page's first load fits in this many seconds' worth.
+const BURST_S: NonZeroU32 = NonZeroU32::new(5).unwrap();
+/// Past this many, the addresses that have their whole allowance are forgotten now and then.
+const MAX_IDLE: usize = 4096;
+
+pub(crate) struct Limit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
+
+impl Limit {
+    pub(crate) fn new(per_second: NonZeroU32) -> Arc<Self> {
+        let quota = Quota::per_second(per_second).allow_burst(per_second.saturating_mul(BURST_S));
+        Arc::new(Self(DefaultKeyedRateLimiter::keyed(quota), per_second))
+    }
+
+    fn allows(&self, address: IpAddr) -> bool {
+        let key = match address {
+            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+            other => other,
+        };
+        if self.0.len() > MAX_IDLE && rand::random_ratio(1, MAX_IDLE as u32) {
+            self.0.retain_recent();
+        }
+        self.0.check_key(&key).is_ok()
+    }
+}
+
+/// A lease's payments must not wait behind its buyer's other calls, so what is forwarded is not counted.
+pub(crate) async fn check(
+    State(limit): State<Arc<Limit>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_forwarded =
+        request.uri().path().strip_prefix("/v1/providers/").is_some_and(|it| it.contains('/'));
+    // A proxy that names no client would have all of them share one allowance.
+    let client = request
+        .extensions()
+        .get::<Client>()
+        .filter(|it| !it.address.is_loopback() && !is_forwarded);
+    if client.is_some_and(|client| !limit.allows(client.address)) {
+        let message = format!("an address may make {} requests a second", limit.1);
+        let refusal = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message);
+        return ([(header::RETRY_AFTER, "1")], refusal).into_response();
+    }
+    next.run(request).await
+}

@@ -1,0 +1,85 @@
+//! What a host tells onlookers: how its cards are used, and what it has lately sold. No buyer's
+//! choice rests on either, and nothing checks them.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Addition, Announcement, Label, Usdc};
+
+/// Each of a host's cards.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout(pub Vec<CardUse>);
+
+impl Addition for Layout {
+    type Of = Announcement;
+    const TAG: u16 = 9;
+}
+
+/// A card, which is free wherever it has no part.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct CardUse {
+    /// Its model.
+    pub gpu: Label,
+    /// The profile, if this is no card but a slice that a cluster has made.
+    pub slice: Option<Label>,
+    /// Its memory slices, or 1 if it is sold as it is.
+    pub size: u8,
+    /// What of it is not free.
+    pub parts: Vec<Part>,
+}
+
+/// Some of a card's memory slices.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Part {
+    /// The first.
+    pub start: u8,
+    /// How many.
+    pub size: u8,
+    /// The profile that a lease has made of them.
+    pub slice: Option<Label>,
+    /// Why they are not free.
+    pub state: PartState,
+}
+
+/// Why a part is not free.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PartState {
+    /// A lease has it.
+    Leased,
+    /// It is not for sale now.
+    Withheld,
+}
+
+/// A host's latest leases that have ended, oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trades(pub Vec<Trade>);
+
+impl Trades {
+    /// The most that count in one announcement.
+    pub const MAX: usize = 8;
+}
+
+impl Addition for Trades {
+    type Of = Announcement;
+    const TAG: u16 = 10;
+}
+
+/// A lease that has run. It names neither its buyer nor its channel.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trade {
+    /// When it ended, in Unix milliseconds. No two of one provider's have the same.
+    pub at_ms: u64,
+    /// The model.
+    pub gpu: Label,
+    /// The MIG profile, or none for whole cards.
+    pub slice: Option<Label>,
+    /// How many cards.
+    pub count: u32,
+    /// `on-demand`, `spot` or `reserved`.
+    pub lease_type: Label,
+    /// For one card or one slice.
+    pub price_per_hour: Usdc,
+    /// The metered time.
+    pub seconds: u64,
+}

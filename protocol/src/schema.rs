@@ -1,0 +1,44 @@
+//! For the OpenAPI documents: the types whose JSON is not what their fields would make.
+
+use utoipa::{
+    PartialSchema, ToSchema,
+    openapi::{ObjectBuilder, RefOr, Schema, Type},
+};
+
+use crate::{Document, Hidden, Image, Label, LeaseId, OfferId, PeerKey, Usdc, WorkPath};
+
+macro_rules! texts {
+    ($($name:ident, $pattern:expr, $words:literal;)*) => {$(
+        impl PartialSchema for $name {
+            fn schema() -> RefOr<Schema> {
+                let pattern: Option<&str> = $pattern;
+                ObjectBuilder::new().schema_type(Type::String).pattern(pattern).description(Some($words)).into()
+            }
+        }
+
+        impl ToSchema for $name {}
+    )*};
+}
+
+texts! {
+    Usdc, Some(r"^[0-9]+(\.[0-9]{1,6})?$"), "An amount of USDC.";
+    PeerKey, Some("^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$"), "A libp2p peer id.";
+    OfferId, Some("^[0-9a-f]{16}$"), "Names one shape of hardware on one host.";
+    LeaseId, Some("^[0-9a-f]{16}$"), "Names a lease.";
+    Label, None, "A stranger's text of 1 to 128 bytes, with no control character.";
+    Image, None, "An image's name, as Docker reads it.";
+    WorkPath, None, "A path in the work folder, with no `..`.";
+    Hidden, None, "Text that is neither stored nor shown.";
+}
+
+impl PartialSchema for Document {
+    fn schema() -> RefOr<Schema> {
+        let text = || ObjectBuilder::new().schema_type(Type::String);
+        let words =
+            "Terms or a receipt: its fields, and in `signed` the bytes that count, in base64.";
+        let fields = ObjectBuilder::new().property("provider", text()).property("signed", text());
+        fields.required("provider").required("signed").description(Some(words)).into()
+    }
+}
+
+impl ToSchema for Document {}

@@ -1,0 +1,103 @@
+//! What a provider tells its operator's monitoring.
+
+use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
+
+use axum::{Extension, Router, extract::State, http::StatusCode, routing::get};
+use gpumart_node::{
+    clock,
+    http::{ApiError, Client},
+    metrics::{self, Metrics},
+};
+use gpumart_protocol::{PartState, api::LeaseState};
+
+use crate::{lease::Leases, listing::Listing, machine::Machine};
+
+#[derive(Clone)]
+pub(crate) struct Monitor {
+    pub(crate) leases: Arc<Leases<Machine>>,
+    pub(crate) listing: Arc<Listing>,
+}
+
+impl Monitor {
+    /// Metrics tell of earnings, so on the port that buyers use, only this machine gets them.
+    pub(crate) fn router(&self, is_for_buyers: bool) -> Router {
+        let scrape = async move |State(monitor): State<Self>,
+                                 Extension(client): Extension<Client>| {
+            let message = "on this port, only a program on the provider's own machine gets metrics: see --metrics";
+            (client.is_local || !is_for_buyers)
+                .then(|| monitor.metrics())
+                .ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "not_local", message))
+        };
+        let own = self.clone();
+        let scrapes = Router::new().route("/metrics", get(scrape)).with_state(self.clone());
+        scrapes.merge(metrics::health(move || own.objection()))
+    }
+
+    /// Why no buyer would get a lease now.
+    pub(crate) fn objection(&self) -> Option<&'static str> {
+        let unlisted =
+            (!self.listing.is_listed.load(Relaxed)).then_some("no node lists it as reachable");
+        self.leases.stock.borrow().objection().or(unlisted)
+    }
+
+    fn metrics(&self) -> Metrics {
+        let (metrics, leases) = (Metrics::default(), &self.leases);
+        metrics.one(
+            "provider_selling",
+            "Whether it is listed, and takes leases.",
+            self.objection().is_none().into(),
+        );
+        let is_relayed = !self.listing.peer.reach().borrow().relayed.is_empty();
+        metrics.one("provider_relayed", "Whether buyers come through relays.", is_relayed.into());
+
+        let hosts = Vec::from_iter(leases.stock.borrow().hosts().cloned());
+        let cards = Vec::from_iter(
+            hosts.iter().flat_map(|it| leases.stock.borrow().wares(it, clock::now()).layout.0),
+        );
+        let rows = cards.iter().flat_map(|card| {
+            let [leased, withheld] = [PartState::Leased, PartState::Withheld].map(|state| {
+                let parts = card.parts.iter().filter(|it| it.state == state);
+                parts.map(|it| f64::from(it.size)).sum::<f64>() / f64::from(card.size)
+            });
+            let states =
+                [("free", 1.0 - leased - withheld), ("leased", leased), ("withheld", withheld)];
+            states.map(|(state, share)| {
+                ([&*card.gpu, card.slice.as_deref().unwrap_or_default(), state], share)
+            })
+        });
+        metrics.each(
+            "provider_cards",
+            "Its cards, by their memory, and a cluster's slices.",
+            ["gpu", "slice", "state"],
+            rows,
+        );
+        metrics.one(
+            "provider_faults",
+            "Faults that keep a card delisted.",
+            leases.stock.borrow().faults.len() as f64,
+        );
+
+        let live = Vec::from_iter(
+            leases
+                .live()
+                .values()
+                .filter(|it| it.status.borrow().receipt.is_none())
+                .map(|it| it.state()),
+        );
+        let states = [
+            ("held", LeaseState::Held),
+            ("starting", LeaseState::Starting),
+            ("running", LeaseState::Running),
+            ("settling", LeaseState::Ended),
+        ];
+        let rows = states
+            .map(|(name, state)| ([name], live.iter().filter(|it| **it == state).count() as f64));
+        metrics.each("provider_leases", "Leases that are not settled.", ["state"], rows);
+        let totals = leases.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let rows = totals.iter().map(|(reason, (count, _))| ([&**reason], *count as f64));
+        metrics.each("provider_settled_leases_total", "Settled leases.", ["end_reason"], rows);
+        let earned = totals.values().map(|(_, charged)| charged.micros()).sum::<u64>() as f64 / 1e6;
+        metrics.one("provider_earned_usdc_total", "What those were charged.", earned);
+        metrics
+    }
+}

@@ -1,0 +1,119 @@
+//! The simulated people of `demo --keep`: sellers whose prices drift, and buyers who come and go.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use gpumart_node::Home;
+use gpumart_provider::Provider;
+use tokio::{process::Command, task::JoinSet, time::sleep};
+
+use super::parse;
+use crate::{devnet::Devnet, provide::Provide};
+
+const SLEEPER: &str = include_str!("../../tests/programs/sleep.wat");
+/// Each with the price about which it drifts.
+const SELLERS: [(&str, f64); 7] = [
+    ("--simulate H100:8 --country US", 2.35),
+    ("--simulate H100:4 --country FI", 2.05),
+    ("--simulate H100:2 --mig --country NL", 2.24),
+    ("--simulate H200:4 --country IS", 3.10),
+    ("--simulate A100-80GB:8 --country CA", 1.35),
+    ("--simulate L40S:4 --country JP", 0.85),
+    ("--simulate RTX4090:2 --country PL", 0.38),
+];
+const BUYERS: [&str; 8] = [
+    "--gpu H100:2",
+    "--gpu H100 --slice 1g.10gb",
+    "--gpu H100 --slice 2g.20gb",
+    "--gpu H100 --slice 3g.40gb",
+    "--gpu A100:4",
+    "--gpu H200",
+    "--gpu L40S --spot",
+    "--gpu RTX4090",
+];
+/// They ask too little, and so their bids stand.
+const BIDDERS: [&str; 3] = [
+    "--gpu H100:4 --max-price 1.70",
+    "--gpu H100:8 --max-price 1.45",
+    "--gpu A100:2 --max-price 0.95",
+];
+
+pub(super) struct Crowd(JoinSet<()>);
+
+impl Crowd {
+    pub(super) async fn leave(mut self) {
+        self.0.shutdown().await;
+    }
+}
+
+pub(super) async fn start(
+    folder: &Path,
+    devnet: &Devnet,
+) -> anyhow::Result<(Vec<Provider>, Crowd)> {
+    let (mut sellers, mut tasks) = (Vec::new(), JoinSet::new());
+    for (number, (flags, usual)) in SELLERS.into_iter().enumerate() {
+        let (home, prices) =
+            (folder.join(format!("seller-{number}")), folder.join(format!("prices-{number}.toml")));
+        set_price(&prices, usual)?;
+        let provide =
+            parse::<Provide>(&format!("{flags} --config"), std::slice::from_ref(&prices))?;
+        sellers.push(provide.start(&Home::new(Some(home))?, &devnet.network).await?.0);
+        tasks.spawn(drift(prices, usual));
+    }
+    fs::write(folder.join("sleep.wat"), SLEEPER)?;
+    let buyer = Buyer {
+        program: std::env::current_exe()?,
+        folder: folder.to_owned(),
+        network: devnet.file.clone(),
+    };
+    buyer.does("wallet fund 100000").await;
+    for wish in
+        BUYERS.map(str::to_owned).into_iter().chain(BIDDERS.map(|it| format!("{it} --wait 1h")))
+    {
+        let buyer = buyer.clone();
+        tasks.spawn(async move {
+            loop {
+                sleep(Duration::from_millis(rand::random_range(0..8000))).await;
+                buyer.does(&format!("run sleep.wat {wish} -- {}", rand::random_range(5..40))).await;
+            }
+        });
+    }
+    Ok((sellers, Crowd(tasks)))
+}
+
+fn set_price(file: &Path, price: f64) -> std::io::Result<()> {
+    fs::write(file, format!("price = {price:.2}\nspot_price = {:.2}\n", price * 0.4))
+}
+
+async fn drift(file: PathBuf, usual: f64) {
+    let mut price = usual;
+    while set_price(&file, price).is_ok() {
+        sleep(Duration::from_millis(rand::random_range(3000..9000))).await;
+        price += (usual - price) * 0.1 + usual * rand::random_range(-0.03..0.03);
+    }
+}
+
+#[derive(Clone)]
+struct Buyer {
+    program: PathBuf,
+    folder: PathBuf,
+    network: PathBuf,
+}
+
+impl Buyer {
+    /// In a process of its own, whose words nobody needs. What it cannot rent, it tries again later.
+    async fn does(&self, line: &str) {
+        let mut command = Command::new(&self.program);
+        command.args(line.split(' ')).current_dir(&self.folder).kill_on_drop(true);
+        command
+            .env("GPUMART_HOME", self.folder.join("crowd"))
+            .env("GPUMART_NETWORK", &self.network);
+        command.env_remove("GPUMART_RPC").env_remove("GPUMART_PEER");
+        let _ =
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status().await;
+    }
+}

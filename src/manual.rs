@@ -1,0 +1,40 @@
+//! Shell completions and man pages, made from the command line's own definition.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Context;
+use clap::{Args, Command};
+use clap_complete::Shell;
+use gpumart_buyer::terminal::{print, print_json};
+
+/// Print a shell's completions
+#[derive(Debug, Args)]
+pub(crate) struct Completions {
+    shell: Shell,
+}
+
+impl Completions {
+    pub(crate) fn run(self, command: Command, json: bool) -> anyhow::Result<()> {
+        // The generators would offer the hidden commands too.
+        let shown = command.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
+        let (mut shown, mut script) =
+            (Command::new("gpumart").args(command.get_arguments()).subcommands(shown), Vec::new());
+        clap_complete::generate(self.shell, &mut shown, "gpumart", &mut script);
+        let script = String::from_utf8(script)?;
+        if json { print_json(&serde_json::json!({ "script": script })) } else { print(&script) }
+    }
+}
+
+/// Write a man page for each command
+#[derive(Debug, Args)]
+pub(crate) struct Manpages {
+    dir: PathBuf,
+}
+
+impl Manpages {
+    pub(crate) fn run(self, command: Command) -> anyhow::Result<()> {
+        let written = fs::create_dir_all(&self.dir)
+            .and_then(|()| clap_mangen::generate_to(command, &self.dir));
+        written.with_context(|| format!("cannot write to {}", self.dir.display()))
+    }
+}
