@@ -1,6 +1,6 @@
 //! A container's start beside `docker run`, a WASI job beside plain wasmtime, and `cp` beside scp.
 //!
-//! See docs/development.md for the command. The two sides take turns. The last line is JSON.
+//! See docs/performance.md for the command. The two sides take turns. The last line is JSON.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/processes/harness.rs"]

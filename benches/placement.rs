@@ -2,7 +2,7 @@
 //!
 //! Requests are the tasks of a production cluster that asked for part of a GPU, with their own
 //! lengths, in a random order and at random times. One that does not fit is lost. Nothing is timed,
-//! and every run gives the same figures. See docs/development.md for the command.
+//! and every run gives the same figures. See docs/performance.md for the command.
 
 use std::{collections::HashMap, env, path::Path};
 

@@ -14,7 +14,7 @@ pub(crate) fn ready(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     print_json(line)?;
-    if !json {
+    if !json && !crate::logging::is_json() {
         note(&format!("\n{words}\n"));
     }
     Ok(async move {

@@ -1,6 +1,9 @@
 //! The log, on standard error.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use clap::ValueEnum;
 use gpumart_buyer::terminal::note;
@@ -10,6 +13,13 @@ use tracing_subscriber::EnvFilter;
 pub(crate) enum Format {
     Text,
     Json,
+}
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// Whether standard error is for a program to read, and so takes no words for people.
+pub(crate) fn is_json() -> bool {
+    IS_JSON.load(Relaxed)
 }
 
 /// Daemons log what they do, with times. Other commands only warn.
@@ -24,15 +34,15 @@ pub(crate) fn start(format: Format, is_daemon: bool) {
         .log_internal_errors(false)
         .with_target(false);
     match format {
-        Format::Json => logger.json().flatten_event(true).init(),
+        Format::Json => {
+            IS_JSON.store(true, Relaxed);
+            logger.json().flatten_event(true).init();
+        }
         Format::Text if is_daemon => logger.init(),
         Format::Text => logger.without_time().init(),
     }
 }
 
-pub(crate) fn fatal(format: Format, error: &anyhow::Error) {
-    match format {
-        Format::Json => tracing::error!("{error:#}"),
-        Format::Text => note(&format!("error: {error:#}")),
-    }
+pub(crate) fn fatal(error: &anyhow::Error) {
+    if is_json() { tracing::error!("{error:#}") } else { note(&format!("error: {error:#}")) }
 }

@@ -37,7 +37,11 @@ use crate::report::{Report, Side};
 
 /// A GPU marketplace with no operator
 #[derive(Parser)]
-#[command(version, after_help = "`gpumart demo` shows a whole market on this machine.")]
+#[command(version)]
+#[cfg_attr(
+    feature = "provider",
+    command(after_help = "`gpumart demo` shows a whole market on this machine.")
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -154,7 +158,6 @@ fn main() {
     } else {
         1
     };
-    let log_format = cli.log_format;
     let finished = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let finished = runtime.block_on(cli.run());
         // A read of standard input may never return, and must not hold up the exit.
@@ -162,7 +165,7 @@ fn main() {
         finished
     });
     let code = finished.unwrap_or_else(|error| {
-        logging::fatal(log_format, &error);
+        logging::fatal(&error);
         failure
     });
     process::exit(code.into())

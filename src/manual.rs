@@ -7,6 +7,8 @@ use clap::{Args, Command};
 use clap_complete::Shell;
 use gpumart_buyer::terminal::{print, print_json};
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// Print a shell's completions
 #[derive(Debug, Args)]
 pub(crate) struct Completions {
@@ -17,8 +19,13 @@ impl Completions {
     pub(crate) fn run(self, command: Command, json: bool) -> anyhow::Result<()> {
         // The generators would offer the hidden commands too.
         let shown = command.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
-        let (mut shown, mut script) =
-            (Command::new("gpumart").args(command.get_arguments()).subcommands(shown), Vec::new());
+        let (mut shown, mut script) = (
+            Command::new("gpumart")
+                .version(VERSION)
+                .args(command.get_arguments())
+                .subcommands(shown),
+            Vec::new(),
+        );
         clap_complete::generate(self.shell, &mut shown, "gpumart", &mut script);
         let script = String::from_utf8(script)?;
         if json { print_json(&serde_json::json!({ "script": script })) } else { print(&script) }
@@ -34,7 +41,7 @@ pub(crate) struct Manpages {
 impl Manpages {
     pub(crate) fn run(self, command: Command) -> anyhow::Result<()> {
         let written = fs::create_dir_all(&self.dir)
-            .and_then(|()| clap_mangen::generate_to(command, &self.dir));
+            .and_then(|()| clap_mangen::generate_to(command.propagate_version(true), &self.dir));
         written.with_context(|| format!("cannot write to {}", self.dir.display()))
     }
 }

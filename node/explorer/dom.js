@@ -102,8 +102,11 @@ export const tag = (text, tone = "", title = null) => el("span", { class: `tag $
 /** Peer ids all begin alike, so the end is what tells them apart. */
 export const shortKey = (key) => el("code", { title: key }, `…${key.slice(-8)}`);
 
+// The name of every provider's host, unless it sells a cluster.
+const ONLY_HOST = "main";
+
 export const providerLink = ({ provider, host }) =>
-  el("a", { href: `?${new URLSearchParams({ provider })}`, "data-route": "" }, host ? named(host) : shortKey(provider));
+  el("a", { href: `?${new URLSearchParams({ provider })}`, "data-route": "" }, host && host !== ONLY_HOST ? named(host) : shortKey(provider));
 
 export const hardware = ({ gpu, slice }) => [el("bdi", { class: "gpu" }, gpu), slice && [" ", tag(named(slice), "slice", "A MIG slice")]];
 

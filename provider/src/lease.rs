@@ -18,7 +18,7 @@ use std::{
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Entry};
 use gpumart_protocol::{
-    B256, Document, EndReason, Host, Identity, Label, LeaseId, Offer, Signed, Terms, Usdc,
+    B256, Document, EndReason, Host, Identity, Label, LeaseId, Signed, Terms, Usdc,
     api::{LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -144,7 +144,8 @@ impl<S: Surroundings> Leases<S> {
     }
 
     /// What can start now.
-    pub fn offers(&self) -> Vec<Offer> {
+    #[cfg(feature = "simulation")]
+    pub fn offers(&self) -> Vec<gpumart_protocol::Offer> {
         self.stock.borrow().offers(self.world.now())
     }
 

@@ -16,10 +16,11 @@ use crate::{devnet::Devnet, provide::Provide};
 
 const SLEEPER: &str = include_str!("../../tests/programs/sleep.wat");
 /// Each with the price about which it drifts.
-const SELLERS: [(&str, f64); 7] = [
+const SELLERS: [(&str, f64); 8] = [
     ("--simulate H100:8 --country US", 2.35),
     ("--simulate H100:4 --country FI", 2.05),
     ("--simulate H100:2 --mig --country NL", 2.24),
+    ("--simulate H100:8 --country FR", 2.15),
     ("--simulate H200:4 --country IS", 3.10),
     ("--simulate A100-80GB:8 --country CA", 1.35),
     ("--simulate L40S:4 --country JP", 0.85),
@@ -86,7 +87,9 @@ pub(super) async fn start(
 }
 
 fn set_price(file: &Path, price: f64) -> std::io::Result<()> {
-    fs::write(file, format!("price = {price:.2}\nspot_price = {:.2}\n", price * 0.4))
+    // A slice costs sevenths of it.
+    let price = (price / 0.035).round() * 0.035;
+    fs::write(file, format!("price = {price:.3}\nspot_price = {:.3}\n", price * 0.4))
 }
 
 async fn drift(file: PathBuf, usual: f64) {

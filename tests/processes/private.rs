@@ -83,7 +83,12 @@ fn two_teams_rent_with_no_chain_and_each_is_shown_what_it_used() {
     market.at_home("ada", "network invite eve").assert_refused(1, "only the owner");
 }
 
-const NODE_ROUTES: [&str; 12] = [
+const NODE_ROUTES: [&str; 17] = [
+    "GET /metrics",
+    "GET /v1/prices",
+    "GET /v1/capacity",
+    "GET /v1/trades",
+    "GET /v1/providers",
     "GET /v1/offers",
     "POST /v1/bids",
     "GET /v1/bids",
@@ -155,7 +160,7 @@ fn over_http_each_route_refuses_each_outsider_with_the_reason() {
         let (method, url) = route.split_once(' ').unwrap();
         let headers = Vec::from_iter(token.map(|token| ("gpumart-member", token)));
         let answer = request(Method::from_bytes(method.as_bytes()).unwrap(), url, &headers, "");
-        serde_json::from_str::<Value>(&answer.body).unwrap()["error"]["code"]
+        serde_json::from_str::<Value>(&answer.body).unwrap_or_default()["error"]["code"]
             .as_str()
             .unwrap_or("")
             .to_owned()
@@ -240,6 +245,21 @@ fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
     until("the expiry", || {
         market.call("old", "offers").stderr.contains("membership of old expired").then_some(())
     });
+}
+
+#[test]
+fn a_run_stops_paying_at_the_revocation_of_either_side() {
+    let market = Market::private();
+    let _host = market.provide("host", CARDS);
+    for (buyer, revoked) in [("ada", "ada"), ("bo", "host")] {
+        market.admit(buyer, "");
+        let mut run = market.run_as(buyer, "spin", "");
+        run.expect("spinning");
+        market.json("owner", &format!("network revoke {revoked}"));
+        let exit = run.finish();
+        assert_eq!(exit.code, Some(125), "{}", exit.stderr);
+        assert!(exit.stderr.contains(" is revoked"), "{}", exit.stderr);
+    }
 }
 
 #[test]

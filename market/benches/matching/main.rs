@@ -1,5 +1,5 @@
 //! The engine beside in-memory SQLite, on the same offers and the same top-ten queries. It fails
-//! if their answers differ. See docs/market.md for the method.
+//! if their answers differ. See docs/performance.md for the method.
 
 #[path = "../fleet/mod.rs"]
 mod fleet;

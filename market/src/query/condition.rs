@@ -151,7 +151,12 @@ impl Condition {
             let named = Named::find(name)?;
             let ((operator, _), values) =
                 operator.zip(values).ok_or(format!("`{name}` needs one of {SIGNS}"))?;
-            let test = Test::read(named, operator, &values?.0)?;
+            let (texts, is_quoted) = (values?.0, own_text.ends_with(['"', '\'']));
+            let has_sign = |text: &str| !is_quoted && text.contains(['<', '>', '=', '!']);
+            if texts.iter().any(|value| value.is_empty() || has_sign(value)) {
+                return Err(format!("a value is missing, or the operator is not one of {SIGNS}"));
+            }
+            let test = Test::read(named, operator, &texts)?;
             Ok(Self { name: named, test, text: own_text.to_owned() })
         };
         read().map(|it| (it, rest)).map_err(|why: String| QueryError::new(own_text, why))
@@ -160,9 +165,6 @@ impl Condition {
 
 impl Test {
     fn read(name: Named, operator: Operator, texts: &[&str]) -> Result<Self, String> {
-        if texts.iter().any(|value| value.is_empty() || value.contains(['<', '>', '=', '!'])) {
-            return Err(format!("a value is missing, or the operator is not one of {SIGNS}"));
-        }
         let is_any = |text: &str| text == "*" || text.eq_ignore_ascii_case("any");
         if operator == Operator::OneOf && matches!(texts, [text] if is_any(text)) {
             return Ok(Self::Any);

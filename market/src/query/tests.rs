@@ -31,6 +31,7 @@ fn finds(gpu: &str, text: &str) -> bool {
 fn applies_each_field_and_operator() {
     let [ours, other] = [1, 2].map(|seed| format!("provider={}", sample::identity(seed).key()));
     for (yes, no) in [
+        ("gpu!='a<b'", "gpu='a<b'"),
         ("gpu_name=H100_SXM", "gpu='H100 NVL'"),
         ("GPU in [A100, \"H100\"]", "gpu notin [A100,H100]"),
         ("slice == 1G.10GB", "slice=none"),

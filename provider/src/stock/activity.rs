@@ -36,7 +36,7 @@ impl Stock {
 
     fn card_use(&self, card: &Card) -> CardUse {
         let all = card.places().iter().fold(0, |all, (span, _)| all | span);
-        let is_whole = all == 0 || all == WHOLE_CARD;
+        let is_whole = card.places().iter().all(|(span, _)| *span == WHOLE_CARD);
         let size = if is_whole { 1 } else { Span::BITS - all.leading_zeros() } as u8;
         let (mut parts, mut leased) = (Vec::new(), 0);
         for grant in self.grants_on(&card.uuid).filter(|grant| !grant.waits) {

@@ -40,6 +40,7 @@ impl Stock {
     }
 
     /// What all of its hosts offer on demand.
+    #[cfg(any(test, feature = "simulation"))]
     pub(crate) fn offers(&self, now: u64) -> Vec<Offer> {
         self.hosts().flat_map(|host| self.wares(host, now).offers).collect()
     }

@@ -15,20 +15,34 @@ fn seconds(receipt: &Value) -> u64 {
 fn deleting_the_pod_ends_the_bill_at_that_moment_and_keeps_its_files() {
     let market = Market::for_cluster();
     let _host = market.sell_cluster(&rig("KUBECONFIG"));
-    // It ignores the signal, and so runs on after the deletion.
-    let mut run =
-        market.in_pod("--out out", "trap '' TERM; date +%s >began; sleep 3; echo going; sleep 999");
+    // It runs on after the signal, and then claims success.
+    let save = "trap 'sleep 1; echo saving; echo $USER >saved; exit 0' TERM";
+    let mut run = market.in_pod(
+        "--out out",
+        &format!("{save}; date +%s >began; sleep 3; echo going; sleep 999 & wait"),
+    );
     run.expect("going");
     market.kubectl("delete pods -l gpumart/lease --wait=false");
     let deleted_at = clock::now();
-    let receipt = run.finish().json(125);
-    assert_eq!(
-        json!([receipt["end_reason"], receipt["detail"]]),
-        json!(["evicted", "its pod was deleted"])
-    );
+    let exit = run.finish();
+    let receipt = exit.json(125);
+    assert_eq!(receipt["end_reason"], "evicted");
+    assert!(exit.stderr.contains("saving") && market.read("out/saved") == b"job\n", "{exit:?}");
     let began: u64 = String::from_utf8(market.read("out/began")).unwrap().trim().parse().unwrap();
     assert!((3..=deleted_at - began + 2).contains(&seconds(&receipt)), "{receipt}");
     market.assert_billed(&receipt);
+    market.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "needs a cluster: run scripts/wider-tests"]
+fn a_job_past_its_disk_limit_ends_and_keeps_the_files_that_fit() {
+    let market = Market::for_cluster();
+    let _host = market.sell_cluster(&rig("KUBECONFIG"));
+    let job = "echo r >result; chmod 0 result; truncate -s 300G sparse; sleep 999";
+    let exit = market.in_pod("--out out --disk 20MiB", job).finish();
+    assert_eq!(exit.json(137)["end_reason"], "disk_limit");
+    assert_eq!(market.read("out/result"), b"r\n");
     market.assert_nothing_is_left();
 }
 

@@ -1,4 +1,6 @@
-//! Real nodes on loopback, all in this process. See docs/networks.md for the method.
+//! Real nodes on loopback, all in this process. See docs/performance.md for the method.
+
+mod load;
 
 use std::{
     env, fs,
@@ -9,17 +11,22 @@ use std::{
 
 use ed25519_dalek::{Signature, VerifyingKey};
 use gpumart_market::Demand;
-use gpumart_node::{Home, Network, Node, Peer, Role, Topic, ask, clock};
+use gpumart_node::{Home, Network, Node, Peer, Role, Topic, ask, clock, http::Listener};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Identity, Label, Signed, sample};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{interval, sleep},
+};
 
 const SWARMS: usize = 100;
 const MESSAGES: usize = 20;
 const HOSTS: usize = 100_000;
 const TURNS: usize = 20;
+/// About what as many hosts send.
+const GOSSIP_PER_S: u32 = 400;
 
 /// A host with one offer, from a new key. Its address leads nowhere.
 fn announcement() -> Vec<u8> {
@@ -175,6 +182,41 @@ async fn cold_offers(binary: &Path, network: &Network) {
     println!("A cold `gpumart offers`: {}", median_and_worst(times));
 }
 
+async fn explorer() {
+    let (network, (mut node, _folder)) = first_node().await;
+    (0..HOSTS).for_each(|_| node.take(&announcement()).unwrap());
+    let listener = Listener::bind("0", &network).await.unwrap();
+    let url = listener.url.clone();
+    node.serve(listener, Default::default(), None);
+    let (provider, _inbox) =
+        Peer::start(&network, &Secret::random(), Role::Provider, &[]).await.unwrap();
+    sleep(Duration::from_secs(15)).await;
+
+    let gossip = Vec::from_iter((0..GOSSIP_PER_S * load::SECONDS).map(|_| announcement()));
+    let (sent, address) = (gossip.len(), url.socket_addrs(|| None).unwrap()[0]);
+    let loading = spawn_blocking(move || load::run(address));
+    let mut pace = interval(Duration::from_secs(1) / GOSSIP_PER_S);
+    for message in gossip {
+        pace.tick().await;
+        provider.publish(Topic::Announcements, &message).await;
+    }
+    println!("{}", loading.await.unwrap());
+    sleep(Duration::from_secs(1)).await;
+    println!("Meanwhile it took {} of {sent} gossiped offers", node.counts().hosts - HOSTS);
+
+    let Some(tools) = env::var_os("GPUMART_TEST_TOOLS") else {
+        return println!("The page is not timed: GPUMART_TEST_TOOLS is not set");
+    };
+    let mut browser = Command::new("node");
+    browser.current_dir(tools).args(["explorer.mjs", url.as_str(), "--time"]);
+    let output = spawn_blocking(move || browser.output()).await.unwrap().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    println!(
+        "The page's first offers: median {} ms",
+        String::from_utf8_lossy(&output.stdout).trim()
+    );
+}
+
 fn main() {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
@@ -182,6 +224,9 @@ fn main() {
     let is_wanted = |part| only.as_deref().is_none_or(|only| only == part);
     if is_wanted("book") {
         tokio::runtime::Runtime::new().unwrap().block_on(book());
+    }
+    if is_wanted("explorer") {
+        tokio::runtime::Runtime::new().unwrap().block_on(explorer());
     }
     if is_wanted("spread") {
         tokio::runtime::Runtime::new().unwrap().block_on(spread());
