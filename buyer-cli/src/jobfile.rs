@@ -10,12 +10,11 @@ mod yaml;
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
+use gpumart_node::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
@@ -100,13 +99,8 @@ impl JobFile {
     }
 
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
-        let load = || {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over {MAX_BYTES} bytes");
-            Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
-        };
-        load().with_context(|| format!("cannot read {}", path.display()))
+        let read = read_text(path, MAX_BYTES).and_then(|text| Self::parse(&text));
+        read.with_context(|| format!("cannot read {}", path.display()))
     }
 
     fn parse(text: &str) -> anyhow::Result<Self> {
