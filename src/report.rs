@@ -1,10 +1,6 @@
 //! `gpumart costs` and `earnings`: settled leases, summed.
 
-use std::{
-    collections::BTreeMap,
-    str::FromStr,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, str::FromStr, time::SystemTime};
 
 use anyhow::{Context as _, bail};
 use clap::Args;
@@ -12,6 +8,7 @@ use gpumart_buyer::{
     commands::parse_label,
     terminal::{eth, print, print_json, table},
 };
+use gpumart_node::clock;
 use gpumart_payments::Statement;
 use gpumart_protocol::{Label, Usdc};
 use serde_json::{Map, Value, json};
@@ -84,10 +81,7 @@ impl Key {
 
     fn of(&self, lease: &Statement) -> String {
         match self {
-            Self::Day => {
-                let time = SystemTime::UNIX_EPOCH + Duration::from_secs(lease.opened_at);
-                humantime::format_rfc3339(time).to_string()[..10].to_owned()
-            }
+            Self::Day => clock::text(lease.opened_at)[..10].to_owned(),
             Self::Gpu => lease
                 .slice
                 .iter()

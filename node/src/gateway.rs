@@ -3,10 +3,7 @@
 
 mod forward;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::{Duration, SystemTime},
-};
+use std::sync::{Arc, OnceLock};
 
 use axum::{
     Json, Router,
@@ -26,7 +23,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::{
     OfferView, Peer,
     api::{Matches, page_size, ranked, slowly},
-    clock::now,
+    clock::{self, now},
     http::{ApiError, Params, base_url, read_body},
     store::Store,
 };
@@ -190,13 +187,12 @@ fn browse_all(
     let item = |listing: &Listing<'_>| {
         let (offer, host) = (listing.offer, listing.host());
         let amount = offer.tariff(host, 1).charge(ADVERTISED_S);
-        let updated = SystemTime::UNIX_EPOCH + Duration::from_secs(listing.announcement.issued_at);
         json!({
             "x402Version": 2,
             "type": "http",
             "resource": lease_url(headers, listing.announcement.signer()),
             "accepts": chain.map(|chain| x402::advertise(chain, host.pay_to, amount)),
-            "lastUpdated": humantime::format_rfc3339_seconds(updated).to_string(),
+            "lastUpdated": clock::text(listing.announcement.issued_at),
             "description": format!(
                 "{} {} ({}), at {} USDC an hour. POST {{\"offer\": \"{}\", \"seconds\": {ADVERTISED_S}, \"job\": …}}",
                 offer.gpu, offer.slice.as_deref().unwrap_or("card"), offer.evidence, offer.price_per_hour, offer.id

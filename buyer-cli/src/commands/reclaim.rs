@@ -1,14 +1,18 @@
 //! `gpumart wallet reclaim`: taking deposits back through the escrow, with no provider.
 
-use std::time::{Duration, SystemTime};
-
 use anyhow::Context;
 use futures::future::join_all;
 use gpumart_payments::{Channel, Sender, Withdrawal};
 use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
 use serde::Serialize;
 
-use crate::{background::Turn, buyer::Buyer, payer, session::Session, terminal::note};
+use crate::{
+    background::Turn,
+    buyer::Buyer,
+    payer,
+    session::Session,
+    terminal::{note, time},
+};
 
 /// A stranded deposit.
 #[derive(Debug, Serialize)]
@@ -23,8 +27,7 @@ impl Reclaim {
     pub(super) fn describe(&self) -> String {
         let Self { lease, amount, ready_at } = self;
         let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
-        let at =
-            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(*at));
+        let at = time(*at);
         format!("{amount} USDC of lease {lease} is being withdrawn: run this again after {at}")
     }
 }
