@@ -219,7 +219,7 @@ async fn serve(
     members: Option<Arc<Members>>,
     keep_alive: bool,
 ) {
-    let no_route = async || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such route");
+    let no_route = async || ApiError::not_found("no such route");
     let no_method = async || {
         ApiError::new(
             StatusCode::METHOD_NOT_ALLOWED,

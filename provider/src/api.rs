@@ -131,8 +131,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, leases: &Arc<Leases>) -> Result<Self, ApiError> {
-        let unknown =
-            || ApiError::new(StatusCode::NOT_FOUND, "not_found", "there is no such lease");
+        let unknown = || ApiError::not_found("there is no such lease");
         let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();

@@ -7,7 +7,7 @@ use axum::{
     Json, Router,
     body::Body,
     extract::{Request, State},
-    http::{StatusCode, header},
+    http::header,
     routing::post,
 };
 use gpumart_node::{
@@ -232,7 +232,7 @@ impl Control {
         let relisted = self.leases.world.rack.as_ref().map(|rack| rack.relist(name));
         if relisted.transpose().map_err(ApiError::internal)? != Some(true) {
             let message = format!("no delisted card has the index or UUID `{name}`");
-            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
+            return Err(ApiError::not_found(message));
         }
         Ok(())
     }
@@ -259,7 +259,7 @@ async fn obey(
         }
         Instruction::Evict { lease, reason } if !control.evict(lease, &reason).await => {
             let message = format!("lease {lease} is not open on this host");
-            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
+            return Err(ApiError::not_found(message));
         }
         Instruction::Relist(name) => control.relist(&name)?,
         _ => {}

@@ -38,6 +38,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, code, message)
     }
 
+    /// A 404.
+    pub fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
     /// A 409: the request is sound, but not now.
     pub fn conflict(code: &str, message: impl ToString) -> Self {
         Self::new(StatusCode::CONFLICT, code, message)

@@ -41,7 +41,7 @@ pub(super) fn work_path(text: &str) -> Result<WorkPath, ApiError> {
 }
 
 pub(super) fn no_file(path: &WorkPath) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, "not_found", format!("no file {path}"))
+    ApiError::not_found(format!("no file {path}"))
 }
 
 pub(super) fn bad_upload(path: &WorkPath, error: &io::Error) -> ApiError {
@@ -204,7 +204,7 @@ pub(super) async fn take(
         true => leases.find(id).await?,
         false => None,
     };
-    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no lease has that token");
+    let unknown = || ApiError::not_found("no lease has that token");
     let (earlier, mut uploads) = (earlier.ok_or_else(unknown)?, lease.uploads.lock().await);
     let (taker, note) = (lease.clone(), lease.job.folder.taken());
     if fs::read_to_string(&note).is_ok_and(|taken| taken == id.to_string()) {

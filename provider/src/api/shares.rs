@@ -86,9 +86,8 @@ pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiE
 )]
 pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> Result<StatusCode, ApiError> {
     let port = port_in(&mut parts).await?;
-    fs::remove_file(lease.job.folder.shares().join(port.to_string())).map_err(|_| {
-        ApiError::new(StatusCode::NOT_FOUND, "not_found", format!("port {port} is not shared"))
-    })?;
+    fs::remove_file(lease.job.folder.shares().join(port.to_string()))
+        .map_err(|_| ApiError::not_found(format!("port {port} is not shared")))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -104,9 +103,8 @@ pub(super) async fn visit(
         let share = shares_of(&lease).into_iter().find(|share| is_same_secret(key, &share.key))?;
         Some((lease, share))
     });
-    let (lease, share) = found.ok_or_else(|| {
-        ApiError::new(StatusCode::NOT_FOUND, "not_found", "this share was revoked, or never was")
-    })?;
+    let (lease, share) =
+        found.ok_or_else(|| ApiError::not_found("this share was revoked, or never was"))?;
     let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
     let permit = lease.visitors.clone().try_acquire_owned().map_err(busy)?;
 
