@@ -8,7 +8,7 @@ use std::{
 use anyhow::Context as _;
 use gpumart_protocol::LeaseId;
 
-use crate::{buyer::Buyer, commands::Context};
+use crate::{buyer::Buyer, context::Context};
 
 /// The right to pay for one lease from this home, until this is dropped or its process dies.
 pub(crate) struct Turn(File);

@@ -179,7 +179,9 @@ where
     }
 }
 
+/// How long a provider may be away: its job goes on for ten minutes past its paid time.
+pub(crate) const RESTART_PATIENCE_S: u64 = 660;
 /// For a call that must outlast a provider's restart.
-pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(crate::payer::RESTART_PATIENCE_S);
+pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(RESTART_PATIENCE_S);
 /// For a call that a person is waiting on.
 pub(crate) const SHORT_PATIENCE: Duration = Duration::from_secs(6);

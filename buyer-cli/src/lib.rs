@@ -18,6 +18,7 @@ mod budget;
 mod buyer;
 mod client;
 pub mod commands;
+mod context;
 mod examine;
 mod files;
 mod interrupt;

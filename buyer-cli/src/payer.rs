@@ -14,7 +14,11 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus},
 };
 
-use crate::{budget::Meter, buyer::Lease, client::has_code};
+use crate::{
+    budget::Meter,
+    buyer::Lease,
+    client::{RESTART_PATIENCE_S, has_code},
+};
 
 /// How long one look at the status waits for a change.
 const WAIT_S: u64 = 5;
@@ -22,8 +26,6 @@ const WAIT_S: u64 = 5;
 const PAUSE: Duration = Duration::from_secs(1);
 /// How long a first payment is repeated while no answer comes.
 const OPENING_PATIENCE_S: u64 = 10;
-/// How long a provider may be away: its job goes on for ten minutes past its paid time.
-pub(crate) const RESTART_PATIENCE_S: u64 = 660;
 /// How long before a reservation begins its first minute is paid for.
 const RESERVED_LEAD_S: u64 = 15;
 /// The start-up time that is free, whatever the terms say.
