@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Holdings, Promise, Transfer};
 use gpumart_protocol::{
-    Usdc,
+    Terms, Usdc,
     api::{LeaseState, LeaseStatus},
 };
 
@@ -28,8 +28,6 @@ const PAUSE: Duration = Duration::from_secs(1);
 const OPENING_PATIENCE_S: u64 = 10;
 /// How long before a reservation begins its first minute is paid for.
 const RESERVED_LEAD_S: u64 = 15;
-/// The start-up time that is free, whatever the terms say.
-const STARTUP_ALLOWANCE_S: u64 = 600;
 
 /// A payer's world, for one lease. The commands give it the real one, and the simulation one that
 /// crashes, lags and loses things. A provider's refusal is an [`ApiError`].
@@ -144,7 +142,7 @@ pub async fn until_ended(
 
         // The provider's meter is believed only as far as our own clock bears it out.
         let passed_s = lease.record.plan.passed_s(lease.opened_at, world.now()) + 1;
-        let overtime_s = passed_s.saturating_sub(STARTUP_ALLOWANCE_S);
+        let overtime_s = passed_s.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
         (meter.metered_s, meter.paid_s) = (status.seconds.min(passed_s), status.paid_seconds);
         if seen < LeaseState::Running {
             meter.metered_s = meter.metered_s.min(overtime_s);

@@ -51,6 +51,9 @@ pub struct Terms {
 impl Terms {
     /// The `scheme` on a network with no chain, where a charge is counted and no money moves.
     pub const SHOWBACK: &str = "showback";
+    /// The start-up time that is free. Our providers give this much, and our buyer counts on it
+    /// whatever the terms say.
+    pub const STARTUP_ALLOWANCE_S: u64 = 600;
 
     /// The lease's price.
     pub fn tariff(&self) -> Tariff {

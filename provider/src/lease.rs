@@ -31,10 +31,7 @@ pub use self::{
     surroundings::{Job, Later, Surroundings},
 };
 use self::{allowance::Day, life::Life, task::Task, usage::Usage};
-pub(crate) use self::{
-    life::{Event, STARTUP_ALLOWANCE_S},
-    task::Command,
-};
+pub(crate) use self::{life::Event, task::Command};
 use crate::{
     job::Spec,
     link,

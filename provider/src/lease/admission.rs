@@ -11,10 +11,7 @@ use gpumart_protocol::{
     api::{CreateLease, LeaseState},
 };
 
-use super::{
-    KEEP_FILES_S, Lease, Leases, Record, Surroundings,
-    life::{Life, STARTUP_ALLOWANCE_S},
-};
+use super::{KEEP_FILES_S, Lease, Leases, Record, Surroundings, life::Life};
 use crate::{
     job::{Hardware, Spec},
     prices::Rates,
@@ -327,7 +324,7 @@ impl<S: Surroundings> Leases<S> {
             channel: channel.id(),
             request_sha256: order.request_sha256,
             limits: order.limits,
-            startup_allowance_s: STARTUP_ALLOWANCE_S,
+            startup_allowance_s: Terms::STARTUP_ALLOWANCE_S,
             keep_files_s: KEEP_FILES_S,
         };
         let more =

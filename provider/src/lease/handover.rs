@@ -1,8 +1,8 @@
 //! Passing hardware from one lease to the next: a spot lease's notice, and a reservation's time.
 
-use gpumart_protocol::EndReason;
+use gpumart_protocol::{EndReason, Terms};
 
-use super::{Event, Job, STARTUP_ALLOWANCE_S, Surroundings, task::Task};
+use super::{Event, Job, Surroundings, task::Task};
 use crate::{job::Outcome, stock::Claim};
 
 /// Time for a spot job to be stopped, and for a slice to be made.
@@ -36,7 +36,7 @@ impl<S: Surroundings> Task<S> {
                 self.overdue_ms += ms;
                 match self.move_in(now).await {
                     Ok(true) => Event::Equipped,
-                    Ok(false) if self.overdue_ms < STARTUP_ALLOWANCE_S * 1000 => return,
+                    Ok(false) if self.overdue_ms < Terms::STARTUP_ALLOWANCE_S * 1000 => return,
                     Ok(false) => end(EndReason::ProviderFailed, "its hardware did not come free"),
                     Err(error) => end(EndReason::ProviderFailed, &error.to_string()),
                 }

@@ -1,12 +1,10 @@
 //! A lease's life and its meter: events in, effects out. No I/O, and no clock.
 
-use gpumart_protocol::{EndReason, Sales, Tariff, Usdc, api::LeaseState};
+use gpumart_protocol::{EndReason, Sales, Tariff, Terms, Usdc, api::LeaseState};
 use serde::{Deserialize, Serialize};
 
 use crate::job::Outcome;
 
-/// How long a lease may be held or starting before the meter starts anyway.
-pub(crate) const STARTUP_ALLOWANCE_S: u64 = 600;
 /// The most that an unpaid job runs on, and what a buyer gets to catch up after our restart.
 const GRACE_MS: u64 = 60_000;
 /// A held lease that is out of its allowance ends after this long without a call.
@@ -200,7 +198,7 @@ impl Life {
         if self.notice_ms == Some(0) && self.stopping.is_none() {
             return self.handle(Event::End(EndReason::Preempted.into()));
         }
-        let out_of_allowance = self.waited_ms + ms > STARTUP_ALLOWANCE_S * 1000;
+        let out_of_allowance = self.waited_ms + ms > Terms::STARTUP_ALLOWANCE_S * 1000;
         if self.phase == Phase::Held && out_of_allowance && self.silent_ms >= SILENCE_MS {
             return self.end(EndReason::Abandoned.into());
         }
@@ -226,7 +224,7 @@ impl Life {
     }
 
     fn metered_ms(&self) -> u64 {
-        self.waited_ms.saturating_sub(STARTUP_ALLOWANCE_S * 1000) + self.ran_ms()
+        self.waited_ms.saturating_sub(Terms::STARTUP_ALLOWANCE_S * 1000) + self.ran_ms()
     }
 
     fn is_free(&self) -> bool {

@@ -2,8 +2,6 @@
 
 use gpumart_protocol::{Sales, Tenant, Tenure, Terms, Usdc};
 
-use crate::lease::STARTUP_ALLOWANCE_S;
-
 /// A spot lease does not start on hardware that is reserved from sooner than this.
 const LEAST_SPOT_S: u64 = 4 * Sales::NOTICE_S;
 
@@ -52,7 +50,7 @@ impl Claim {
         now: u64,
     ) -> Self {
         let priority = tenant.and_then(|tenant| tenant.priority);
-        let until = now + STARTUP_ALLOWANCE_S + job_seconds;
+        let until = now + Terms::STARTUP_ALLOWANCE_S + job_seconds;
         match tenure {
             None => Self::OnDemand { until, priority: priority.unwrap_or(u8::MAX) },
             Some(Tenure::Spot) => Self::Spot(priority.map_or(Rank::Bid(price), Rank::Priority)),

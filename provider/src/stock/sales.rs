@@ -1,9 +1,10 @@
 //! What the stock offers of each host: on demand, as spot, and by reservation.
 
-use gpumart_protocol::{Gap, Label, Layout, Offer, OfferDetails, Sales, SpotOffer, Trades, Usdc};
+use gpumart_protocol::{
+    Gap, Label, Layout, Offer, OfferDetails, Sales, SpotOffer, Terms, Trades, Usdc,
+};
 
 use super::{Claim, Rank, Shape, Software, Stock};
-use crate::lease::STARTUP_ALLOWANCE_S;
 
 /// Of the bids that would pre-empt something, an announcement lists the lowest few and the highest.
 const MAX_TIERS: usize = 4;
@@ -91,7 +92,7 @@ impl Stock {
         let open = self.open(shape, Self::shortest_lease(now), None, now);
         let next = |place| self.on(place).map(|it| it.claim.from()).filter(|it| *it > now).min();
         let starts: Vec<u64> = open.iter().filter_map(|place| next(place)).collect();
-        let until = starts.iter().min()?.saturating_sub(STARTUP_ALLOWANCE_S);
+        let until = starts.iter().min()?.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
         Some(Gap { offer: shape.offer.id, unreserved: (open.len() - starts.len()) as u32, until })
     }
 }
