@@ -12,13 +12,10 @@ use tokio::{
 };
 
 use crate::{
-    listing::Listing,
+    listing::{LIFE_S, Listing, REPEAT_EVERY},
     stock::{Stock, Wares},
 };
 
-const LIFE_S: u64 = 90;
-/// Two announcements in a row can be lost before the offers expire.
-pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
 /// A burst of leases makes a few announcements, not one for each.
 const PAUSE: Duration = Duration::from_millis(50);
 /// Between two pauses. A node drops a peer's gossip once 512 messages wait.

@@ -42,12 +42,10 @@ use self::{
     resident::Resident,
 };
 use crate::{
-    link::{self, Reply, Request, Stream, Survey, pod::DATA_FOLDER},
+    link::{self, Reply, Request, SELF_VARIABLE, Stream, Survey, pod::DATA_FOLDER},
     workdir,
 };
 
-/// Holds, in JSON, the words that start this executable in the container.
-pub(crate) const SELF_VARIABLE: &str = "GPUMART_INSIDE";
 /// Where cgroups of either version count the processes that were killed for memory.
 const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];

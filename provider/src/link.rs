@@ -18,6 +18,8 @@ use tokio::{
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use yamux::{Config, Connection, Mode};
 
+/// Holds, in JSON, the words that start this executable in the container.
+pub(crate) const SELF_VARIABLE: &str = "GPUMART_INSIDE";
 /// The most commands, ssh connections and port connections of one lease, at once.
 pub(crate) const MAX_STREAMS: usize = 256;
 /// yamux ends a connection that passes its count, and counts a stream for a while after its end.

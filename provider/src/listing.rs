@@ -13,8 +13,10 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::announcer::REPEAT_EVERY;
-
+/// Of an announcement.
+pub(crate) const LIFE_S: u64 = 90;
+/// Two announcements in a row can be lost before the offers expire.
+pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
 const POLL: Duration = Duration::from_millis(20);
 const NUDGE_EVERY: Duration = Duration::from_secs(2);
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);

@@ -20,9 +20,11 @@ use super::{
 };
 use crate::{
     container::{NOT_PUBLIC, is_withheld},
-    inside::SELF_VARIABLE,
     job::Hardware,
-    link::pod::{DATA_FOLDER, DISMISSED, PATIENCE_S},
+    link::{
+        SELF_VARIABLE,
+        pod::{DATA_FOLDER, DISMISSED, PATIENCE_S},
+    },
 };
 
 pub(crate) const LEASE_LABEL: &str = "gpumart/lease";

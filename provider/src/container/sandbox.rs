@@ -25,9 +25,8 @@ use tokio_util::io::StreamReader;
 
 use super::{Engine, Pulled, cdi, engines_name, gone, is_withheld, kit, words_of};
 use crate::{
-    inside::SELF_VARIABLE,
     job::Hardware,
-    link::{Link, Request, Survey},
+    link::{Link, Request, SELF_VARIABLE, Survey},
 };
 
 /// What a package manager needs, and a server on port 80. None reaches the kernel or the network.

@@ -23,11 +23,11 @@ use tokio::{
 };
 
 use super::{
-    Inside, SELF_VARIABLE,
+    Inside,
     process::{Launch, Streams},
     shell,
 };
-use crate::link;
+use crate::link::{self, SELF_VARIABLE};
 
 /// Packets of input that may wait for a process.
 const BACKLOG: usize = 16;
