@@ -38,9 +38,7 @@ use gpumart_protocol::{
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::launch::WorkerJob;
-use crate::{
-    Inventory, Kubernetes, container::Setup, rack::Instance, stock::Place, workdir::Bounds,
-};
+use crate::{rack::Instance, stock::Place, workdir::Bounds};
 
 /// The format of the whole folder.
 const VERSION: u32 = 1;
@@ -92,34 +90,6 @@ impl Hardware {
 /// Devices as a variable lists them.
 pub(crate) fn device_list(devices: &[Label]) -> String {
     devices.iter().map(|device| &**device).collect::<Vec<_>>().join(",")
-}
-
-/// What a worker needs to know of its host.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Site {
-    pub(crate) worker: PathBuf,
-    /// The cache of compiled programs.
-    pub(crate) modules: PathBuf,
-    /// The real, whole cards by UUID, each with the number of its device node.
-    pub(crate) cards: BTreeMap<Label, Option<u32>>,
-    pub(crate) containers: Option<Setup>,
-    #[serde(default)]
-    pub(crate) cluster: Option<Kubernetes>,
-}
-
-impl Site {
-    /// `folder` is the provider's.
-    pub(crate) fn new(
-        worker: PathBuf,
-        inventory: &Inventory,
-        folder: &Path,
-        containers: Option<Setup>,
-    ) -> Self {
-        let whole =
-            inventory.cards.iter().filter(|it| inventory.nvml.is_some() && it.profiles.is_empty());
-        let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
-        Self { worker, modules: folder.join("modules"), cards, containers, cluster: None }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -248,11 +218,6 @@ impl JobFolder {
         };
         (job.secrets, job.registry) = (variables, registry);
         if keep { Ok(()) } else { fs::remove_file(self.secrets()) }
-    }
-
-    /// A daemon from before there were sites writes none.
-    pub(crate) fn site(&self) -> Site {
-        self.read("site.json").unwrap_or_default()
     }
 
     /// If we cannot tell, as when we are out of file descriptors, it counts as alive.

@@ -40,6 +40,7 @@ mod quota;
 mod rack;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+mod site;
 mod socket;
 mod stock;
 mod workdir;

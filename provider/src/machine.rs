@@ -12,9 +12,10 @@ use tokio::time::Instant;
 
 use crate::{
     inventory::free_disk_mib,
-    job::{JobFolder, Site, WorkerJob},
+    job::{JobFolder, WorkerJob},
     lease::{KEEP_FILES_S, Later, Record, Surroundings},
     rack::Rack,
+    site::Site,
 };
 
 const SWEEP_EVERY: Duration = Duration::from_secs(600);

@@ -11,8 +11,8 @@ use crate::{
     cluster::Cluster,
     container,
     inventory::Resources,
-    job::Site,
     rack::{Patience, Rack},
+    site::Site,
     stock::{Description, Stock},
 };
 

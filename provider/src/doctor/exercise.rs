@@ -21,9 +21,10 @@ use super::Diagnosis;
 use crate::{
     CardState, Inventory,
     inventory::{Card, Resources},
-    job::{Hardware, JobFolder, Site, Spec, WorkerJob},
+    job::{Hardware, JobFolder, Spec, WorkerJob},
     lease::Job as _,
     nvml::{self, Driver, Events},
+    site::Site,
     stock::Description,
 };
 

@@ -15,8 +15,8 @@ use gpumart_protocol::{EndReason, LeaseId, Sales, Units, api::Reading};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-use super::{JobFolder, Outcome, Secrets, Site, Spec, Status, device_list};
-use crate::{lease, rack::Rack, workdir::WorkDir, worker::Task};
+use super::{JobFolder, Outcome, Secrets, Spec, Status, device_list};
+use crate::{lease, rack::Rack, site::Site, workdir::WorkDir, worker::Task};
 
 /// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
 const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];

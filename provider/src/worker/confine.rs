@@ -6,7 +6,10 @@
 use gpumart_protocol::{Limits, MIB};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::job::{Hardware, JobFolder, Site};
+use crate::{
+    job::{Hardware, JobFolder},
+    site::Site,
+};
 
 /// The worker's own memory, mostly the compiler's, on top of the job's limit.
 const OVERHEAD_BYTES: u64 = 4 << 30;

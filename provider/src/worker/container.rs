@@ -23,8 +23,9 @@ use self::{
 use super::{WATCH_EVERY, Worker};
 use crate::{
     container::{Engine, Plan, is_nvidias, is_withheld},
-    job::{JobFolder, Outcome, Site, Spec},
+    job::{JobFolder, Outcome, Spec},
     link::{self, Request},
+    site::Site,
     workdir,
 };
 

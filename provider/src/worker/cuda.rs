@@ -13,7 +13,7 @@ use gpumart_protocol::{Label, MIB};
 pub(crate) use self::blas::is_present as has_cublas;
 use self::driver::{Card, Function, Shape};
 pub(super) use self::{imports::add_to_linker, prover::Gpu};
-use crate::job::{Hardware, Site};
+use crate::{job::Hardware, site::Site};
 
 const MAX_BUFFERS: usize = 4096;
 const MAX_KERNELS: usize = 256;

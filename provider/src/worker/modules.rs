@@ -21,7 +21,8 @@ use wasmtime::{Config, Engine, Module, Precompiled, component::Component};
 
 use super::{Task, Worker};
 use crate::{
-    job::{JobFolder, Outcome, Site},
+    job::{JobFolder, Outcome},
+    site::Site,
     workdir::WorkDir,
 };
 

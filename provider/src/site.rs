@@ -1,0 +1,46 @@
+//! Where a host's jobs can run.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use gpumart_protocol::Label;
+use serde::{Deserialize, Serialize};
+
+use crate::{Inventory, Kubernetes, container::Setup, job::JobFolder};
+
+/// What a worker needs to know of its host.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub(crate) worker: PathBuf,
+    /// The cache of compiled programs.
+    pub(crate) modules: PathBuf,
+    /// The real, whole cards by UUID, each with the number of its device node.
+    pub(crate) cards: BTreeMap<Label, Option<u32>>,
+    pub(crate) containers: Option<Setup>,
+    #[serde(default)]
+    pub(crate) cluster: Option<Kubernetes>,
+}
+
+impl Site {
+    /// `folder` is the provider's.
+    pub(crate) fn new(
+        worker: PathBuf,
+        inventory: &Inventory,
+        folder: &Path,
+        containers: Option<Setup>,
+    ) -> Self {
+        let whole =
+            inventory.cards.iter().filter(|it| inventory.nvml.is_some() && it.profiles.is_empty());
+        let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
+        Self { worker, modules: folder.join("modules"), cards, containers, cluster: None }
+    }
+}
+
+impl JobFolder {
+    /// An older daemon writes none.
+    pub(crate) fn site(&self) -> Site {
+        self.read("site.json").unwrap_or_default()
+    }
+}
