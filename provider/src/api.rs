@@ -31,7 +31,7 @@ use utoipa::{IntoParams, OpenApi};
 
 pub(crate) use self::place::Files;
 use crate::{
-    job::WorkerJob,
+    launch::WorkerJob,
     lease::{self, Command, Event},
     machine::Machine,
 };

@@ -22,8 +22,6 @@
 //! | `taken` | daemon | the lease that `work/` came from |
 //! | `active` | daemon | dated by the last transfer, or work on the GPU |
 
-mod launch;
-
 use std::{
     collections::BTreeMap,
     fs::{self, File},
@@ -37,7 +35,6 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::launch::WorkerJob;
 use crate::{rack::Instance, stock::Place, workdir::Bounds};
 
 /// The format of the whole folder.
@@ -188,7 +185,7 @@ impl JobFolder {
         self.0.join("active")
     }
 
-    fn secrets(&self) -> PathBuf {
+    pub(crate) fn secrets(&self) -> PathBuf {
         self.0.join("secrets.json")
     }
 
@@ -211,6 +208,16 @@ impl JobFolder {
         Ok(spec)
     }
 
+    /// Moves a job's secrets into a file that only its owner can read.
+    pub(crate) fn put_secrets(&self, job: &mut Job) -> io::Result<()> {
+        let (variables, registry) = (std::mem::take(&mut job.secrets), job.registry.take());
+        if variables.is_empty() && registry.is_none() {
+            return Ok(());
+        }
+        let secrets = serde_json::to_vec(&Secrets { variables, registry })?;
+        gpumart_payments::write_private(&self.secrets(), &secrets)
+    }
+
     /// Puts a job's secrets back into it, and takes them off the disk unless a later worker may need them.
     pub(crate) fn take_secrets(&self, job: &mut Job, keep: bool) -> io::Result<()> {
         let Some(Secrets { variables, registry }) = self.read("secrets.json") else {
@@ -221,7 +228,7 @@ impl JobFolder {
     }
 
     /// If we cannot tell, as when we are out of file descriptors, it counts as alive.
-    fn worker_lives(&self) -> bool {
+    pub(crate) fn worker_lives(&self) -> bool {
         match File::open(self.0.join("worker.lock")) {
             Ok(lock) => lock.try_lock().is_err(),
             Err(error) => error.kind() != io::ErrorKind::NotFound,

@@ -6,10 +6,11 @@
 //! machine, takes the payments and settles, in the surroundings that `machine` gives it. `policy`,
 //! `quota` and `control` are the operator's say in that, and `doctor` tries it all out for them.
 //!
-//! A lease's job runs under a [`worker`] process, which outlives the daemon: the two speak only
-//! through the folder of `job`. A worker runs a WASI program itself, or starts a `container` whose
-//! first process is [`inside`], and speaks to that over a `link`. A daemon can sell a Kubernetes
-//! `cluster` in place of its own cards, and its workers then start pods.
+//! A lease's job runs under a [`worker`] process, which `launch` starts and which outlives the
+//! daemon: the two speak only through the folder of `job`. A worker runs a WASI program itself, or
+//! starts a `container` whose first process is [`inside`], and speaks to that over a `link`. A
+//! daemon can sell a Kubernetes `cluster` in place of its own cards, and its workers then start
+//! pods. The `site` says which of these a host has.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -27,6 +28,7 @@ mod gas;
 pub mod inside;
 mod inventory;
 mod job;
+mod launch;
 mod lease;
 mod link;
 mod listing;

@@ -12,7 +12,8 @@ use tokio::time::Instant;
 
 use crate::{
     inventory::free_disk_mib,
-    job::{JobFolder, WorkerJob},
+    job::JobFolder,
+    launch::WorkerJob,
     lease::{KEEP_FILES_S, Later, Record, Surroundings},
     rack::Rack,
     site::Site,

@@ -21,7 +21,8 @@ use super::Diagnosis;
 use crate::{
     CardState, Inventory,
     inventory::{Card, Resources},
-    job::{Hardware, JobFolder, Spec, WorkerJob},
+    job::{Hardware, JobFolder, Spec},
+    launch::WorkerJob,
     lease::Job as _,
     nvml::{self, Driver, Events},
     site::Site,

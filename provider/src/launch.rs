@@ -15,8 +15,14 @@ use gpumart_protocol::{EndReason, LeaseId, Sales, Units, api::Reading};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-use super::{JobFolder, Outcome, Secrets, Spec, Status, device_list};
-use crate::{lease, rack::Rack, site::Site, workdir::WorkDir, worker::Task};
+use crate::{
+    job::{JobFolder, Outcome, Spec, Status, device_list},
+    lease,
+    rack::Rack,
+    site::Site,
+    workdir::WorkDir,
+    worker::Task,
+};
 
 /// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
 const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
@@ -99,12 +105,7 @@ impl lease::Job for WorkerJob {
             if !spec.job.stdin {
                 File::create(folder.stdin_end())?;
             }
-            let (variables, registry) =
-                (std::mem::take(&mut spec.job.secrets), spec.job.registry.take());
-            if !variables.is_empty() || registry.is_some() {
-                let secrets = serde_json::to_vec(&Secrets { variables, registry })?;
-                gpumart_payments::write_private(&folder.secrets(), &secrets)?;
-            }
+            folder.put_secrets(&mut spec.job)?;
             folder.replace("spec.json", &spec)
         };
         tokio::task::spawn_blocking(create).await?
