@@ -3,6 +3,7 @@
 mod premises;
 
 use std::{
+    fs,
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -34,6 +35,7 @@ use crate::{
     container::{Containers, Engine},
     control::Control,
     gas::GasPolicy,
+    job::JobFolder,
     lease::{KEEP_FILES_S, Leases, Record},
     listing::{self, Listing},
     machine::{Machine, Rail},
@@ -185,7 +187,9 @@ impl Provider {
         gas.check(&leases).await;
         leases.adopt().await?;
         let folders = leases.world.folder.clone();
-        let watch = spawn_blocking(|| rack.map(|rack| Watch::start(&rack, folders))).await?;
+        // A job that keeps only its GPU busy is not idle.
+        let on_busy = move |lease| _ = fs::write(JobFolder::of(&folders, lease).active(), ".");
+        let watch = spawn_blocking(|| rack.map(|rack| Watch::start(&rack, on_busy))).await?;
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
         let (router, listing) =

@@ -3,8 +3,6 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
     sync::{
         Arc, Barrier,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
@@ -17,7 +15,6 @@ use gpumart_protocol::{LeaseId, api::Reading};
 
 use super::{Rack, lock};
 use crate::{
-    job::JobFolder,
     nvml::{self, Sample},
     stock::Place,
 };
@@ -36,8 +33,9 @@ fn goes_on(stop: &Receiver<()>, pause: Duration) -> bool {
 }
 
 impl Watch {
-    /// Start it once the open leases are in the stock; it blocks for one round. `leases` holds their folders.
-    pub(crate) fn start(rack: &Arc<Rack>, leases: PathBuf) -> Self {
+    /// Start it once the open leases are in the stock; it blocks for one round.
+    /// `on_busy` is told of each lease whose devices are at work.
+    pub(crate) fn start(rack: &Arc<Rack>, on_busy: impl Fn(LeaseId) + Send + 'static) -> Self {
         let (mut stops, listening) = (Vec::new(), Arc::new(Barrier::new(rack.cards.len() + 1)));
         for index in 0..rack.cards.len() {
             let (rack, listening, (stop, stopped)) =
@@ -61,7 +59,7 @@ impl Watch {
             let mut samples = BTreeMap::new();
             while goes_on(&stopped, READ_EVERY) {
                 rack.tidy();
-                rack.read_all(&mut samples, &leases);
+                rack.read_all(&mut samples, &on_busy);
             }
         });
         Self { _stop: stops }
@@ -69,7 +67,11 @@ impl Watch {
 }
 
 impl Rack {
-    fn read_all<'a>(&'a self, samples: &mut BTreeMap<LeaseId, Sample<'a>>, folders: &Path) {
+    fn read_all<'a>(
+        &'a self,
+        samples: &mut BTreeMap<LeaseId, Sample<'a>>,
+        on_busy: &impl Fn(LeaseId),
+    ) {
         let leased = self.stock.borrow().leased().clone();
         let instances = lock(&self.instances).clone();
         samples.retain(|lease, _| leased.contains_key(lease));
@@ -88,9 +90,8 @@ impl Rack {
                 }
             };
             let readings: Vec<Reading> = places.iter().map(read).collect();
-            // A job that keeps only its GPU busy is not idle.
             if readings.iter().any(|reading| reading.utilization > Some(0)) {
-                let _ = fs::write(JobFolder::of(folders, lease).active(), ".");
+                on_busy(lease);
             }
             all.insert(lease, readings);
         }
