@@ -23,7 +23,6 @@ use gpumart_protocol::{Label, PeerKey};
 use tokio::sync::watch;
 use utoipa::OpenApi;
 
-pub(crate) use self::feed::Feed;
 use self::{figures::Figures, history::History};
 use crate::{Peer, api, bids, gateway, http::openapi, metrics, nodes, store::Store, verdicts};
 

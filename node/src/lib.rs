@@ -13,6 +13,7 @@ pub mod clock;
 mod daemon;
 mod explorer;
 pub mod faucet;
+mod feed;
 mod gateway;
 mod home;
 pub mod http;

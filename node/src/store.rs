@@ -19,7 +19,7 @@ use libp2p::PeerId;
 use serde_json::json;
 use tokio::sync::Notify;
 
-use crate::{Network, Topic, explorer::Feed, vetting::Applicants};
+use crate::{Network, Topic, feed::Feed, vetting::Applicants};
 
 /// sled's default is 1 GiB, and the book is in memory anyway.
 const CACHE_BYTES: u64 = 16 << 20;

@@ -1,0 +1,181 @@
+//! What has just happened: a stream of events, and the trades that providers report.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use axum::response::sse::Event;
+use gpumart_protocol::{
+    Announcement, Label, Layout, MAX_CLOCK_SKEW_S, PeerKey, Sales, Signed, Trade, Trades, Usdc,
+};
+use serde::Serialize;
+use serde_json::json;
+use tokio::sync::broadcast;
+use utoipa::ToSchema;
+
+/// A listener that is further behind misses some.
+const MAX_WAITING_EVENTS: usize = 1024;
+const MAX_TRADES: usize = 10_000;
+/// So that no provider pushes all the others' out.
+const MAX_TRADES_OF_ONE: usize = 500;
+
+/// A lease that has ended, on its provider's word.
+#[derive(Clone, Serialize, ToSchema)]
+pub(crate) struct TradeView {
+    at: u64,
+    pub(crate) provider: PeerKey,
+    host: Label,
+    pub(crate) gpu: Label,
+    slice: Option<Label>,
+    count: u32,
+    #[serde(rename = "type")]
+    lease_type: Label,
+    price_per_hour: Usdc,
+    seconds: u64,
+    /// Always true: nothing checks it, and a provider can make it up.
+    self_reported: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Tape {
+    /// In the order of their arrival.
+    pub(crate) trades: BTreeMap<u64, TradeView>,
+    /// Each provider's: its own time, and its place above.
+    of_each: BTreeMap<PeerKey, VecDeque<(u64, u64)>>,
+    arrivals: u64,
+}
+
+impl Tape {
+    /// Says whether it is new. A trade is repeated in several announcements.
+    fn add(&mut self, at_ms: u64, trade: &TradeView) -> bool {
+        let own = self.of_each.entry(trade.provider).or_default();
+        if own.iter().rev().any(|(known_ms, _)| *known_ms == at_ms) {
+            return false;
+        }
+        self.arrivals += 1;
+        own.push_back((at_ms, self.arrivals));
+        self.trades.insert(self.arrivals, trade.clone());
+        let oldest = self.trades.values().next().filter(|_| self.trades.len() > MAX_TRADES);
+        let crowded = (own.len() > MAX_TRADES_OF_ONE).then_some(trade.provider);
+        if let Some(provider) = crowded.or(oldest.map(|it| it.provider)) {
+            let mut own = self.of_each.remove(&provider).unwrap_or_default();
+            own.pop_front().map(|(_, place)| self.trades.remove(&place));
+            self.of_each.extend((!own.is_empty()).then_some((provider, own)));
+        }
+        true
+    }
+}
+
+pub(crate) struct Feed {
+    events: broadcast::Sender<Event>,
+    tape: Mutex<Tape>,
+}
+
+impl Default for Feed {
+    fn default() -> Self {
+        Self { events: broadcast::Sender::new(MAX_WAITING_EVENTS), tape: Mutex::default() }
+    }
+}
+
+impl Feed {
+    pub(crate) fn tape(&self) -> MutexGuard<'_, Tape> {
+        self.tape.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn listen(&self) -> broadcast::Receiver<Event> {
+        self.events.subscribe()
+    }
+
+    pub(crate) fn listeners(&self) -> usize {
+        self.events.receiver_count()
+    }
+
+    pub(crate) fn tell<T: Serialize>(&self, name: &str, data: impl FnOnce() -> T) {
+        if self.listeners() > 0
+            && let Ok(event) = Event::default().event(name).json_data(data())
+        {
+            let _ = self.events.send(event);
+        }
+    }
+
+    /// Whether a listener would want to hear of an announcement. Most only renew the last.
+    pub(crate) fn is_news(
+        &self,
+        old: Option<&Signed<Announcement>>,
+        new: &Signed<Announcement>,
+    ) -> bool {
+        let more = |it: &Signed<Announcement>| (it.addition::<Sales>(), it.addition::<Layout>());
+        let is_same = |old: &Signed<Announcement>| {
+            old.expires_at > new.issued_at && old.offers == new.offers && more(old) == more(new)
+        };
+        self.listeners() > 0 && !old.is_some_and(is_same)
+    }
+
+    /// Takes note of an announcement that the book has taken. Keys cost nothing, so only an
+    /// established provider's trades count.
+    pub(crate) fn note(&self, new: &Signed<Announcement>, is_news: bool, is_established: bool) {
+        let (provider, host) = (new.signer(), &new.host.name);
+        if is_news {
+            self.tell(
+                "host",
+                || json!({ "provider": provider, "host": host, "offers": new.offers.len() }),
+            );
+        }
+        let Trades(trades) = is_established.then(|| new.addition()).flatten().unwrap_or_default();
+        for Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds } in
+            trades.into_iter().take(Trades::MAX)
+        {
+            let (at, host) = (at_ms / 1000, host.clone());
+            let trade = TradeView {
+                at,
+                provider,
+                host,
+                gpu,
+                slice,
+                count,
+                lease_type,
+                price_per_hour,
+                seconds,
+                self_reported: true,
+            };
+            let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFE_S
+                && at <= new.issued_at + MAX_CLOCK_SKEW_S;
+            if is_recent && self.tape().add(at_ms, &trade) {
+                self.tell("trade", || trade);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::sample;
+
+    use super::*;
+
+    #[test]
+    fn a_trade_counts_once_and_no_provider_fills_the_tape() {
+        let (mut tape, name) = (Tape::default(), Label::lossy("a"));
+        let mut report = |seed, count: u64| {
+            let (provider, [host, gpu, lease_type]) =
+                (sample::identity(seed).key(), [(); 3].map(|()| name.clone()));
+            let trade = TradeView {
+                at: 0,
+                provider,
+                host,
+                gpu,
+                slice: None,
+                count: 1,
+                lease_type,
+                price_per_hour: Usdc::ZERO,
+                seconds: 1,
+                self_reported: true,
+            };
+            ((0..count).filter(|at_ms| tape.add(*at_ms, &trade)).count(), tape.trades.len())
+        };
+        assert_eq!([report(0, 3), report(0, 4), report(1, 2000)], [(3, 3), (1, 4), (2000, 504)]);
+        assert_eq!((2..30).map(|seed| report(seed, 500).1).max(), Some(MAX_TRADES));
+        assert_eq!(tape.of_each.len(), MAX_TRADES / 500);
+    }
+}
