@@ -1,6 +1,7 @@
 //! A lease's folder, through which the daemon and the worker speak.
 //!
-//! They share nothing else, so either can die and the other goes on. Each file has one writer.
+//! They share nothing else, so either can die and the other goes on. Each file has one writer at a
+//! time: the daemon writes `status.json` only for a worker that is gone.
 //!
 //! | file | writer | |
 //! |---|---|---|
@@ -13,10 +14,11 @@
 //! | `worker.lock` | | locked for as long as the worker lives |
 //! | `status.json` | worker | the running time, the units finished, and how the job ended |
 //! | `log` | worker | the output, in frames |
+//! | `worker.log` | worker | its own standard error, which no buyer sees |
 //! | `container` | worker | the engine may have something of this job |
 //! | `pods.json`, `offsets.json` | worker | how its pods' job was begun, and how far each one's output is logged |
 //! | `door.sock` | worker | each connection becomes a stream into the container |
-//! | `kit/` | worker | what the container's first process needs |
+//! | `kit/`, `kit.tar` | worker | what the container's first process needs |
 //! | `work/` | uploads and the job | the only folder that the job sees |
 //! | `drafts/`, `shares/` | daemon | unfinished uploads, and the key of each shared port |
 //! | `taken` | daemon | the lease that `work/` came from |

@@ -205,7 +205,7 @@ impl Stock {
         Some(chosen.into_iter().map(|index| open[index].clone()).collect())
     }
 
-    /// Notes the grant of a lease that began before a restart.
+    /// Notes a grant: a new one, or that of a lease that began before a restart.
     pub(crate) fn restore(&mut self, lease: LeaseId, grant: Grant) {
         self.release(lease);
         for place in &grant.places {
