@@ -15,6 +15,7 @@ use gpumart_buyer::{
 use gpumart_node::Home;
 use gpumart_payments::Chain;
 use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     daemon::{self, shell_word},
@@ -69,7 +70,7 @@ impl Demo {
         let program = scratch.path().join("mandelbrot.wasm");
         fs::write(&program, PROGRAM)?;
         note(&format!("$ gpumart run {WANTED} mandelbrot.wasm"));
-        let paths = ["--out".into(), self.out, program];
+        let paths = ["--out".into(), self.out, program.clone()];
         let finished =
             parse::<Run>(WANTED, &paths)?.finish(&buyer).await?.context("the run was detached")?;
 
@@ -96,12 +97,20 @@ impl Demo {
             let words = format!(
                 "The market stays up until Ctrl-C, with simulated buyers and sellers. Watch it at\n  {}/\n\
                  To buy from it, run in another terminal:\n  \
-                 export GPUMART_NETWORK={} GPUMART_HOME={}",
+                 export GPUMART_NETWORK={} GPUMART_HOME={}\n  cp {} job.wasm",
                 devnet.http,
                 shell_word(&devnet.file),
-                shell_word(buyer.home.path())
+                shell_word(buyer.home.path()),
+                shell_word(&program)
             );
-            daemon::ready(&line, &words, json)?.await;
+            let (stopped, mut hangup) =
+                (daemon::ready(&line, &words, json)?, signal(SignalKind::hangup())?);
+            tokio::select! {
+                () = stopped => {}
+                _ = hangup.recv() => {}
+            }
+            // The crowd's leases are cut off, which nobody need be warned of.
+            crate::logging::mute();
             crowd.leave().await;
         } else if json {
             print_json(&finished)?;

@@ -7,7 +7,7 @@ use std::{
 
 use clap::ValueEnum;
 use gpumart_buyer::terminal::note;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, fmt::writer::MakeWriterExt};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Format {
@@ -16,6 +16,12 @@ pub(crate) enum Format {
 }
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
+static IS_MUTE: AtomicBool = AtomicBool::new(false);
+
+#[cfg(feature = "provider")]
+pub(crate) fn mute() {
+    IS_MUTE.store(true, Relaxed);
+}
 
 /// Whether standard error is for a program to read, and so takes no words for people.
 pub(crate) fn is_json() -> bool {
@@ -29,7 +35,7 @@ pub(crate) fn start(format: Format, is_daemon: bool) {
     let logger = tracing_subscriber::fmt()
         // alloy logs the RPC server's whole address, which can hold a key.
         .with_env_filter(EnvFilter::new(format!("{asked},alloy=off")))
-        .with_writer(io::stderr)
+        .with_writer(io::stderr.with_filter(|_| !IS_MUTE.load(Relaxed)))
         .with_ansi(io::stderr().is_terminal())
         .log_internal_errors(false)
         .with_target(false);

@@ -107,6 +107,11 @@ impl Model {
         MODELS.iter().find(|model| is_model(model.name, name.trim()))
     }
 
+    /// Whether this is a model's name, to the letter.
+    pub fn is_listed(name: &str) -> bool {
+        MODELS.iter().any(|model| model.name == name)
+    }
+
     /// Exactly the model that NVML names, with no variant added or lost.
     pub fn reported_as(name: &str) -> Option<&'static Self> {
         // NVML names the SXM H100 by its memory.

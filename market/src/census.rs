@@ -8,8 +8,9 @@ use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
 use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::Name};
 
-/// A provider can make models up.
+/// A provider can make models up. Those of the catalogue always count.
 const MAX_MODELS: usize = 256;
+const MAX_NEW_MODELS_OF_ONE: usize = 8;
 /// Of one model, however many a host claims.
 const MAX_HOST_MILLIS: u64 = 64_000;
 /// Hosts in one [`Census::count`], for which the book is locked.
@@ -108,6 +109,8 @@ pub struct Census {
     /// Once any provider has answered a node, those that have not are left out of these.
     pub models: BTreeMap<Label, Tally>,
     last: Option<HostKey>,
+    /// That the current provider has added, and the catalogue lacks.
+    new_models: usize,
 }
 
 impl Census {
@@ -116,7 +119,9 @@ impl Census {
         let (mut last, mut provider) = (None, self.last.as_ref().map(|it| it.0));
         for host in book.hosts_after(self.last.take(), now).take(STEP) {
             let signer = host.announcement.signer();
-            self.providers += usize::from(provider.replace(signer) != Some(signer));
+            if provider.replace(signer) != Some(signer) {
+                (self.providers, self.new_models) = (self.providers + 1, 0);
+            }
             (self.hosts, self.offers) = (self.hosts + 1, self.offers + host.len());
             if host.is_established || book.established.is_empty() {
                 self.add(host);
@@ -134,7 +139,10 @@ impl Census {
         gpus.sort_unstable();
         gpus.dedup();
         for gpu in gpus {
-            if !self.models.contains_key(gpu) && self.models.len() < MAX_MODELS {
+            let has_room =
+                self.models.len() < MAX_MODELS && self.new_models < MAX_NEW_MODELS_OF_ONE;
+            if !self.models.contains_key(gpu) && (has_room || Model::is_listed(gpu)) {
+                self.new_models += usize::from(!Model::is_listed(gpu));
                 let slices = Model::claimed_by(gpu).map(Model::slices).unwrap_or_default();
                 let compute = slices.iter().map(|it| it.compute).max().unwrap_or(7).into();
                 self.models.insert(gpu.clone(), Tally { compute, ..Tally::default() });
@@ -190,6 +198,23 @@ mod tests {
         let mut census = Census::default();
         while census.count(book, NOW) {}
         census
+    }
+
+    #[test]
+    fn made_up_models_hide_no_real_one() {
+        let mut book = Book::new(false);
+        for (seed, host) in (0..40).flat_map(|seed| (0..10).map(move |host| (seed, host))) {
+            put(
+                &mut book,
+                (seed, host),
+                sample::offer(&format!("X{seed} {host}"), None, "1"),
+                None,
+            );
+            let counted = census(&book).models.len();
+            assert!(counted <= MAX_MODELS.min(usize::from(seed + 1) * MAX_NEW_MODELS_OF_ONE));
+        }
+        (40..60).for_each(|seed| put(&mut book, (seed, 0), sample::offer(GPU, None, "2"), None));
+        assert_eq!(census(&book).models[&Label::lossy(GPU)].providers, 20);
     }
 
     #[test]

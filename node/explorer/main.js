@@ -135,4 +135,6 @@ byId("gate").addEventListener("submit", (event) => {
 addEventListener("popstate", () => show());
 document.addEventListener("visibilitychange", connect);
 setInterval(refresh, REFRESH_MS);
+// A node may have no stream to spare.
+setInterval(() => byId("status").dataset.state === "live" || onEvent("lagged", {}), 15_000);
 start();

@@ -62,12 +62,19 @@ pub(crate) struct Explorer {
     store: Arc<Store>,
     figures: watch::Sender<Arc<Figures>>,
     history: Mutex<History>,
+    listeners: feed::Listeners,
 }
 
 impl Explorer {
     pub(crate) fn new(peer: Peer, store: Arc<Store>) -> Arc<Self> {
         let history = History::load(store.history.clone()).into();
-        Arc::new(Self { peer, store, figures: watch::Sender::default(), history })
+        Arc::new(Self {
+            peer,
+            store,
+            figures: watch::Sender::default(),
+            history,
+            listeners: Default::default(),
+        })
     }
 
     /// What is served both on libp2p and on TCP.

@@ -23,6 +23,8 @@ const MAX_TRADES_OF_ONE: usize = 500;
 /// A lease that has ended, on its provider's word.
 #[derive(Clone, Serialize, ToSchema)]
 pub(crate) struct TradeView {
+    /// The same at each node, and in the stream.
+    id: String,
     at: u64,
     pub(crate) provider: PeerKey,
     host: Label,
@@ -128,6 +130,7 @@ impl Feed {
         {
             let (at, host) = (at_ms / 1000, host.clone());
             let trade = TradeView {
+                id: format!("{provider}:{at_ms}"),
                 at,
                 provider,
                 host,
@@ -161,6 +164,7 @@ mod tests {
             let (provider, [host, gpu, lease_type]) =
                 (sample::identity(seed).key(), [(); 3].map(|()| name.clone()));
             let trade = TradeView {
+                id: String::new(),
                 at: 0,
                 provider,
                 host,

@@ -97,6 +97,18 @@ pub struct Client {
 }
 
 impl Client {
+    /// What limits are counted by: its address, or an IPv6 address's /64. This machine has none,
+    /// since a proxy that names no client would have all of them share one allowance.
+    pub(crate) fn origin(&self) -> Option<IpAddr> {
+        match self.address {
+            address if address.is_loopback() => None,
+            IpAddr::V6(address) => {
+                Some(std::net::Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into())
+            }
+            other => Some(other),
+        }
+    }
+
     /// Only a proxy on this machine is believed, and only in what it has added itself.
     fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
         let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);

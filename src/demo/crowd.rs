@@ -95,7 +95,7 @@ fn set_price(file: &Path, price: f64) -> std::io::Result<()> {
 async fn drift(file: PathBuf, usual: f64) {
     let mut price = usual;
     while set_price(&file, price).is_ok() {
-        sleep(Duration::from_millis(rand::random_range(3000..9000))).await;
+        sleep(Duration::from_millis(rand::random_range(5000..60_000))).await;
         price += (usual - price) * 0.1 + usual * rand::random_range(-0.03..0.03);
     }
 }

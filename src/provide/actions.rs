@@ -67,6 +67,7 @@ impl Action {
             _ if json => print_json(&report),
             Self::Cards | Self::Relist { .. } => show_cards(report.cards),
             Self::Status => show_status(report),
+            Self::Resume => print("The host sells again."),
             _ => show(report),
         }
     }

@@ -91,7 +91,7 @@ fn the_api_shows_prices_slices_trades_and_depth() {
     assert!(!trades.to_string().to_lowercase().contains(&text(buyer)[2..].to_lowercase()));
 
     let _bidder = market.run("hello", "--gpu RTX4090:2 --max-price 0.20 --wait 1h");
-    let depth = market.shows("/v1/depth?gpu=RTX%204090", |it| it["bids"] != json!([]));
+    let depth = market.shows("/v1/depth?gpu=rtx4090", |it| it["bids"] != json!([]));
     assert_eq!(
         json!([depth["asks"], depth["bids"]]),
         json!([[{ "price": "0.34", "cards": 4.0 }], [{ "price": "0.20", "cards": 2.0 }]])
@@ -140,6 +140,22 @@ fn an_address_that_asks_too_often_is_refused_and_no_other() {
     assert_eq!(refused.headers["retry-after"], "1");
     assert_eq!(ask("192.0.2.2").status, 200);
     assert_eq!(request(Method::DELETE, &url, &[], "").refusal(405), "bad_method");
+}
+
+#[test]
+fn one_address_cannot_take_all_the_streams() {
+    let market = Market::start();
+    let url = format!("{}/v1/events", text(&market.ready["http"]));
+    block_on(async {
+        let mut open = Vec::new();
+        for client in [["192.0.2.1"; 9].as_slice(), &["192.0.2.2"]].concat() {
+            open.push(http().get(&url).header("x-forwarded-for", client).send().await.unwrap());
+        }
+        assert_eq!(
+            Vec::from_iter(open[7..].iter().map(|it| it.status().as_u16())),
+            [200, 429, 200]
+        );
+    });
 }
 
 #[test]

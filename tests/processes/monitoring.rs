@@ -72,8 +72,8 @@ fn a_hostile_name_stays_text_in_tables_metrics_and_csv() {
         let csv = market.call(home, line).stdout;
         assert!(csv.lines().nth(1).unwrap().starts_with(r#""'=A1&""<b>\"#), "{csv}");
     }
-    for daemon in [&market.ready, &host.ready] {
-        let all = metrics(daemon, r#"gpu="=A1&\"<b>\\"#);
+    for (daemon, gpu) in [(&market.ready, r#"gpu="other""#), (&host.ready, r#"gpu="=A1&\"<b>\\"#)] {
+        let all = metrics(daemon, gpu);
         assert!(!all.contains('\x1b') && !all.contains("\nup 1"), "{all}");
     }
 }
@@ -86,7 +86,7 @@ fn promtool_takes_the_metrics() {
         let mut check = Command::new(installed("prometheus/usr/bin/promtool"));
         check.args(["check", "metrics"]);
         let mut check = Process::spawn(check, market.scratch.path());
-        check.send(&metrics(daemon, "<b>"));
+        check.send(&metrics(daemon, "{gpu="));
         let exit = check.finish();
         assert_eq!(exit.code, Some(0), "{}", exit.stderr);
     }

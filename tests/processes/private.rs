@@ -263,6 +263,19 @@ fn a_run_stops_paying_at_the_revocation_of_either_side() {
 }
 
 #[test]
+fn no_invitation_and_no_homes_key_is_uploaded() {
+    let market = Market::private();
+    let _host = market.provide("host", CARDS);
+    market.admit("ada", "");
+    market.write("project/key", market.read("host/provider/identity.key"));
+    market.json("owner", "network invite bo --out project/bo.invite");
+    market.write("project/input", "1");
+    let exit = market.run_as("ada", "hello", "--workdir project").finish();
+    let uploaded = market.path(&market.at_host(&exit.json(0), "work")).read_dir().unwrap();
+    assert_eq!(Vec::from_iter(uploaded.map(|it| it.unwrap().file_name())), ["input"]);
+}
+
+#[test]
 fn with_no_chain_priority_decides_who_gives_way() {
     let market = Market::private();
     for (name, priority) in [("low", 10), ("middle", 50), ("peer", 50), ("high", 90)] {

@@ -16,8 +16,9 @@ use ignore::WalkBuilder;
 
 use crate::terminal::{amount, some_of};
 
-/// Such a file can spend a lease's deposit, and is often left in a project's folder.
-const HANDOFF_START: &[u8] = br#"{"version":1,"network":"#;
+/// How a handoff file, a key file and an invitation begin.
+const SECRET_STARTS: [&[u8]; 3] =
+    [br#"{"version":1,"network":"#, br#"{"version":1,"secret":"#, b"version = 1\nkey = \""];
 
 /// Something to put in the work folder.
 #[derive(Clone)]
@@ -53,7 +54,7 @@ pub(crate) struct Scan {
     pub(crate) uploads: Vec<Upload>,
     /// What was left out on purpose. Of a folder, only the folder is named.
     pub(crate) skipped: Vec<String>,
-    /// Links that lead out of the folder or to another, special files, and handoff files.
+    /// Links that lead out of the folder or to another, special files, and gpumart's own secrets.
     pub(crate) refused: Vec<String>,
     /// Where it all comes from.
     pub(crate) sources: Vec<PathBuf>,
@@ -66,7 +67,7 @@ pub(crate) struct Scan {
 impl Scan {
     /// The folders that hold keys, for `never`.
     pub(crate) fn key_folders(home: &Home) -> Vec<PathBuf> {
-        let roles = ["buyer", "provider", "node"].into_iter();
+        let roles = ["buyer", "provider", "node", "members"].into_iter();
         roles.filter_map(|role| home.path().join(role).canonicalize().ok()).collect()
     }
 
@@ -93,7 +94,7 @@ impl Scan {
         let skipped = line(&self.skipped, &format!("by {}; --no-ignore sends them", self.rules));
         let refused = line(
             &self.refused,
-            "a link that leads outside or to a folder, a special file or a handoff file is not uploaded",
+            "a link that leads outside or to a folder, a special file, a key, an invitation or a handoff file is not uploaded",
         );
         [("skipped", skipped), ("refused", refused)]
             .into_iter()
@@ -205,8 +206,8 @@ fn content(local: &Path, root: &Path, never: &[PathBuf]) -> std::io::Result<Opti
         return Ok(metadata.is_dir().then_some(Content::EmptyFolder));
     }
     let mut start = Vec::new();
-    fs::File::open(local)?.take(HANDOFF_START.len() as u64).read_to_end(&mut start)?;
-    if start == HANDOFF_START {
+    fs::File::open(local)?.take(64).read_to_end(&mut start)?;
+    if SECRET_STARTS.iter().any(|secret| start.starts_with(secret)) {
         return Ok(None);
     }
     let executable = metadata.permissions().mode() & 0o100 != 0;

@@ -1,9 +1,13 @@
 //! The routes that show the feed: its events, and its trades.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    net::IpAddr,
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::State,
     http::StatusCode,
     response::{
@@ -17,23 +21,39 @@ use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
 
-use super::Explorer;
+use super::{Explorer, figures::Nothing};
 use crate::{
     api::{Answer, page_size},
     feed::TradeView,
-    http::{ApiError, Params},
+    http::{ApiError, Client, Params},
 };
 
 const MAX_LISTENERS: usize = 256;
+const MAX_LISTENERS_AT_ONE_ADDRESS: usize = 8;
+
+/// Where the open streams come from. An entry lasts as long as its stream.
+#[derive(Default)]
+pub(super) struct Listeners(Mutex<Vec<Weak<Option<IpAddr>>>>);
+
+impl Listeners {
+    fn admit(&self, from: Option<IpAddr>) -> Option<Arc<Option<IpAddr>>> {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|it| it.strong_count() > 0);
+        let same = all.iter().filter_map(Weak::upgrade).filter(|it| from.is_some() && **it == from);
+        let has_room = same.count() < MAX_LISTENERS_AT_ONE_ADDRESS && all.len() < MAX_LISTENERS;
+        has_room.then(|| Arc::new(from)).inspect(|place| all.push(Arc::downgrade(place)))
+    }
+}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Filter {
     provider: Option<PeerKey>,
-    /// As `/v1/prices` names it.
+    /// As `/v1/prices` names it, or in short, such as `H100`.
     gpu: Option<Label>,
     limit: Option<usize>,
+    #[param(value_type = Option<String>)]
     cursor: Option<u64>,
 }
 
@@ -43,11 +63,12 @@ pub(super) async fn trades(
     State(explorer): State<Arc<Explorer>>,
     Params(filter): Params<Filter>,
 ) -> Answer<Page<TradeView>> {
+    let gpu = filter.gpu.map(|gpu| explorer.full_name(gpu));
     let (tape, size) = (explorer.store.feed.tape(), page_size(filter.limit)?);
     let mut found =
         tape.trades.range(..=filter.cursor.unwrap_or(u64::MAX)).rev().filter(|(_, it)| {
             filter.provider.is_none_or(|key| key == it.provider)
-                && filter.gpu.as_ref().is_none_or(|gpu| *gpu == it.gpu)
+                && gpu.as_ref().is_none_or(|gpu| *gpu == it.gpu)
         });
     let items = found.by_ref().take(size).map(|(_, trade)| trade.clone()).collect();
     Ok(Json(Page { items, next: found.next().map(|(place, _)| place.to_string()) }))
@@ -57,20 +78,24 @@ pub(super) async fn trades(
 #[utoipa::path(get, path = "/v1/events", responses((status = OK, body = String, content_type = "text/event-stream")))]
 pub(super) async fn events(
     State(explorer): State<Arc<Explorer>>,
+    client: Option<Extension<Client>>,
+    _: Params<Nothing>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let feed = &explorer.store.feed;
-    if feed.listeners() >= MAX_LISTENERS {
-        let message = format!("this node has its {MAX_LISTENERS} listeners");
+    let Some(place) = explorer.listeners.admit(client.and_then(|it| it.origin())) else {
+        let message = format!(
+            "a node has {MAX_LISTENERS} listeners at most, and {MAX_LISTENERS_AT_ONE_ADDRESS} at one address"
+        );
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", message));
-    }
-    let events = stream::unfold(feed.listen(), async |mut events| {
-        let event = match events.recv().await {
-            Ok(event) => event,
-            Err(RecvError::Lagged(_)) => Event::default().event("lagged").data("{}"),
-            Err(RecvError::Closed) => return None,
-        };
-        Some((Ok::<_, Infallible>(event), events))
-    });
+    };
+    let events =
+        stream::unfold((explorer.store.feed.listen(), place), async |(mut events, place)| {
+            let event = match events.recv().await {
+                Ok(event) => event,
+                Err(RecvError::Lagged(_)) => Event::default().event("lagged").data("{}"),
+                Err(RecvError::Closed) => return None,
+            };
+            Some((Ok::<_, Infallible>(event), (events, place)))
+        });
     // nginx would hold them back.
     Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())))
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use axum::{Json, extract::State};
-use gpumart_market::{Census, Tally};
+use gpumart_market::{Census, Model, Tally};
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -54,8 +54,8 @@ pub(crate) struct ModelPrices {
     /// The median of the providers' lowest prices.
     pub(super) index: Option<Usdc>,
     pub(super) low: Option<Usdc>,
-    high: Option<Usdc>,
-    providers: usize,
+    pub(super) high: Option<Usdc>,
+    pub(super) providers: usize,
     hosts: usize,
     pub(super) cards: f64,
     pub(super) free: f64,
@@ -137,14 +137,27 @@ impl Explorer {
         self.store.feed.tell("capacity", || &figures.capacity);
     }
 
+    /// A name that no offer has stands for the catalogue's first model that it fits.
+    pub(super) fn full_name(&self, gpu: Label) -> Label {
+        let is_full = Model::is_listed(&gpu) || self.figures.borrow().asks.contains_key(&gpu);
+        Model::typed_as(&gpu).filter(|_| !is_full).map_or(gpu, |model| Label::lossy(model.name))
+    }
+
     pub(super) fn figures(&self) -> Arc<Figures> {
         self.figures.borrow().clone()
     }
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Nothing {}
+
 /// How much hardware there is, and how much of it is leased.
 #[utoipa::path(get, path = "/v1/capacity", responses((status = OK, body = Capacity)))]
-pub(super) async fn capacity(State(explorer): State<Arc<Explorer>>) -> Json<Capacity> {
+pub(super) async fn capacity(
+    State(explorer): State<Arc<Explorer>>,
+    _: Params<Nothing>,
+) -> Json<Capacity> {
     Json(explorer.figures().capacity.clone())
 }
 
@@ -165,7 +178,7 @@ pub(super) async fn prices(
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OfModel {
-    /// As `/v1/prices` names it.
+    /// As `/v1/prices` names it, or in short, such as `H100`.
     gpu: Label,
 }
 
@@ -189,6 +202,7 @@ pub(super) async fn depth(
     State(explorer): State<Arc<Explorer>>,
     Params(OfModel { gpu }): Params<OfModel>,
 ) -> Json<Depth> {
+    let gpu = explorer.full_name(gpu);
     let level =
         |(price, millis): (&Usdc, &u64)| PriceLevel { price: *price, cards: cards(*millis) };
     let asks = explorer.figures().asks.get(&gpu).into_iter().flatten().map(level).collect();

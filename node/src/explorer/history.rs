@@ -1,11 +1,13 @@
 //! Each model's past prices: finely for an hour, and in sled for a month.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, VecDeque},
     sync::{Arc, PoisonError},
 };
 
 use axum::{Json, extract::State};
+use gpumart_market::Model;
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -21,8 +23,9 @@ use crate::{
 /// The seconds between two points, and for which they are kept. A clock may be a little behind.
 const FINE: (u64, u64) = (5, 3600 + 120);
 const COARSE: (u64, u64) = (600, 30 * 24 * 3600);
-/// Those with the most cards. A new one takes the place of one that has been gone for longest.
-const MAX_MODELS: usize = 64;
+/// Beside the catalogue's, which are always kept. A new one takes the place of the one that has been
+/// gone for longest.
+const MAX_OTHER_MODELS: usize = 32;
 
 /// A model at one moment.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -30,7 +33,9 @@ pub(super) struct Point {
     at: u64,
     index: Option<Usdc>,
     low: Option<Usdc>,
+    high: Option<Usdc>,
     cards: f64,
+    free: f64,
     leased: f64,
 }
 
@@ -74,13 +79,14 @@ impl History {
     }
 
     pub(super) fn add(&mut self, models: &[ModelPrices], at: u64) {
-        for ModelPrices { gpu, index, low, cards, leased, .. } in
-            models.iter().take(MAX_MODELS).cloned()
-        {
-            let (point, past) = (
-                Point { at, index, low, cards, leased },
-                self.models.entry(gpu.clone()).or_default(),
-            );
+        let (listed, mut others): (Vec<_>, Vec<_>) =
+            models.iter().partition(|it| Model::is_listed(&it.gpu));
+        others.sort_by_key(|it| Reverse(it.providers));
+        others.truncate(MAX_OTHER_MODELS);
+        for model in listed.into_iter().chain(others) {
+            let ModelPrices { gpu, index, low, high, cards, free, leased, .. } = model.clone();
+            let point = Point { at, index, low, high, cards, free, leased };
+            let past = self.models.entry(gpu.clone()).or_default();
             push(&mut past.fine, &point, FINE);
             if push(&mut past.coarse, &point, COARSE) {
                 log_failure(
@@ -89,10 +95,12 @@ impl History {
                 self.forget(&gpu, at.saturating_sub(COARSE.1));
             }
         }
-        while self.models.len() > MAX_MODELS {
-            let last_seen = |past: &Past| past.fine.back().or(past.coarse.back()).map(|it| it.at);
-            let stalest = self.models.iter().min_by_key(|(_, past)| last_seen(past));
-            let Some(gpu) = stalest.map(|(gpu, _)| gpu.clone()) else { break };
+        let last_seen = |past: &Past| past.fine.back().or(past.coarse.back()).map(|it| it.at);
+        let others = self.models.iter().filter(|(gpu, _)| !Model::is_listed(gpu));
+        let mut others =
+            Vec::from_iter(others.map(|(gpu, past)| (Reverse(last_seen(past)), gpu.clone())));
+        others.sort();
+        for (_, gpu) in others.into_iter().skip(MAX_OTHER_MODELS) {
             self.models.remove(&gpu);
             self.forget(&gpu, u64::MAX);
         }
@@ -104,11 +112,14 @@ impl History {
     }
 
     fn since(&self, gpu: &Label, since: u64, now: u64) -> impl Iterator<Item = &Point> {
-        let points = self
-            .models
-            .get(gpu)
-            .map(|it| if since.saturating_add(FINE.1) >= now { &it.fine } else { &it.coarse });
-        points.into_iter().flatten().filter(move |point| point.at >= since)
+        let is_recent = since.saturating_add(FINE.1) >= now;
+        let points = self.models.get(gpu).into_iter().flat_map(move |Past { fine, coarse }| {
+            // The fine ones begin at the node's start.
+            let fine = fine.iter().filter(move |_| is_recent);
+            let first = fine.clone().next().map_or(u64::MAX, |it| it.at);
+            coarse.iter().filter(move |it| it.at < first).chain(fine)
+        });
+        points.filter(move |point| point.at >= since)
     }
 }
 
@@ -116,12 +127,13 @@ impl History {
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Span {
-    /// As `/v1/prices` names it.
+    /// As `/v1/prices` names it, or in short, such as `H100`.
     gpu: Label,
     /// In Unix seconds. Within the last hour there is a point each 5 s, and else each 10 minutes.
     #[serde(default)]
     since: u64,
     limit: Option<usize>,
+    #[param(value_type = Option<String>)]
     cursor: Option<u64>,
 }
 
@@ -131,10 +143,10 @@ pub(super) async fn points(
     State(explorer): State<Arc<Explorer>>,
     Params(span): Params<Span>,
 ) -> Answer<Page<Point>> {
+    let gpu = explorer.full_name(span.gpu);
     let (history, size) =
         (explorer.history.lock().unwrap_or_else(PoisonError::into_inner), page_size(span.limit)?);
-    let mut points =
-        history.since(&span.gpu, span.since, now()).filter(|it| Some(it.at) >= span.cursor);
+    let mut points = history.since(&gpu, span.since, now()).filter(|it| Some(it.at) >= span.cursor);
     let items = points.by_ref().take(size).cloned().collect();
     Ok(Json(Page { items, next: points.next().map(|it| it.at.to_string()) }))
 }
@@ -152,18 +164,25 @@ mod tests {
         let tree =
             sled::Config::new().temporary(true).open().unwrap().open_tree("history").unwrap();
         let (mut history, gpu, end) =
-            (History::load(tree.clone()), Label::lossy("H100"), 31 * 86_400);
+            (History::load(tree.clone()), Label::lossy("H200"), 31 * 86_400);
         (0..end - 7200)
             .step_by(600)
             .chain(end - 7200..=end)
-            .for_each(|at| history.add(&[model("H100")], at));
+            .for_each(|at| history.add(&[model("H200")], at));
         assert_eq!(
             [end - 3600, 0].map(|since| history.since(&gpu, since, end).count()),
             [721, 4321]
         );
-        assert_eq!(History::load(tree.clone()).since(&gpu, 0, end).count(), 4321);
+        let restarted = History::load(tree.clone());
+        assert_eq!(
+            [end - 3600, 0].map(|since| restarted.since(&gpu, since, end).count()),
+            [7, 4321]
+        );
 
         history.add(&Vec::from_iter((0..99).map(|number| model(&number.to_string()))), end + 5);
-        assert_eq!((history.models.len(), tree.len()), (MAX_MODELS, MAX_MODELS));
+        assert_eq!(
+            (history.models.len(), tree.len()),
+            (MAX_OTHER_MODELS + 1, MAX_OTHER_MODELS + 4321)
+        );
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::extract::State;
+use gpumart_market::Model;
 
 use super::{Explorer, figures::Capacity};
 use crate::metrics::Metrics;
@@ -29,7 +30,9 @@ pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
             ("leased", it.leased),
             ("withheld", (it.cards - it.free - it.leased).max(0.0)),
         ];
-        states.map(|(state, cards)| ([&*it.gpu, state], (cards * 1000.0).round() / 1000.0))
+        // Names that providers make up would be series without end.
+        let gpu = if Model::is_listed(&it.gpu) { &*it.gpu } else { "other" };
+        states.map(|(state, cards)| ([gpu, state], (cards * 1000.0).round() / 1000.0))
     });
     metrics.each(
         "book_cards",
@@ -37,8 +40,11 @@ pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
         ["gpu", "state"],
         cards,
     );
-    let prices =
-        figures.models.iter().filter_map(|it| Some(([&*it.gpu], it.index?.micros() as f64 / 1e6)));
+    let prices = figures
+        .models
+        .iter()
+        .filter(|it| Model::is_listed(&it.gpu))
+        .filter_map(|it| Some(([&*it.gpu], it.index?.micros() as f64 / 1e6)));
     metrics.each(
         "price_index_usdc",
         "The median of the providers' lowest prices for a card-hour.",

@@ -30,15 +30,15 @@ pub(super) struct ProviderSummary {
     provider: PeerKey,
     /// Whether the node has got through to it.
     reachable: bool,
-    hosts: usize,
+    host_count: usize,
     /// The models that it offers on demand now.
     gpus: BTreeSet<Label>,
     countries: BTreeSet<Label>,
     /// The least that it says of those itself.
     evidence: Option<Evidence>,
     /// By anyone.
-    verdicts: usize,
-    failed_verdicts: usize,
+    verdict_count: usize,
+    failure_count: usize,
 }
 
 fn evidence<'a>(hosts: impl Iterator<Item = &'a Signed<Announcement>>) -> Option<Evidence> {
@@ -62,12 +62,12 @@ fn summary(book: &Book, provider: PeerKey) -> ProviderSummary {
     ProviderSummary {
         provider,
         reachable: book.is_established(provider),
-        hosts: hosts.len(),
+        host_count: hosts.len(),
         gpus: few(hosts.iter().flat_map(|it| &it.offers).map(|it| &it.gpu).collect()),
         countries: few(hosts.iter().flat_map(|it| &it.host.country).collect()),
         evidence: evidence(hosts.iter().copied()),
-        verdicts: verdicts.len(),
-        failed_verdicts: verdicts.iter().filter(|it| it.failure.is_some()).count(),
+        verdict_count: verdicts.len(),
+        failure_count: verdicts.iter().filter(|it| it.failure.is_some()).count(),
     }
 }
 
@@ -136,6 +136,7 @@ impl HostView {
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct ProviderView {
+    provider: PeerKey,
     /// Newest first.
     hosts: Vec<HostView>,
     reachable: bool,
@@ -170,6 +171,7 @@ pub(super) async fn one(
     verdicts.sort_by_key(|it| Reverse(it.issued_at));
     let verdicts = verdicts.into_iter().take(MAX_SHOWN).map(VerdictView::from).collect();
     Ok(Json(ProviderView {
+        provider: key,
         hosts: hosts.into_iter().map(HostView::of).collect(),
         reachable: book.is_established(key),
         verdicts,

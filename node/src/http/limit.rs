@@ -1,10 +1,6 @@
 //! How often one address may ask a node's HTTP port.
 
-use std::{
-    net::{IpAddr, Ipv6Addr},
-    num::NonZeroU32,
-    sync::Arc,
-};
+use std::{net::IpAddr, num::NonZeroU32, sync::Arc};
 
 use axum::{
     extract::{Request, State},
@@ -30,14 +26,10 @@ impl Limit {
     }
 
     fn allows(&self, address: IpAddr) -> bool {
-        let key = match address {
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            other => other,
-        };
         if self.0.len() > MAX_IDLE && rand::random_ratio(1, MAX_IDLE as u32) {
             self.0.retain_recent();
         }
-        self.0.check_key(&key).is_ok()
+        self.0.check_key(&address).is_ok()
     }
 }
 
@@ -49,15 +41,12 @@ pub(crate) async fn check(
 ) -> Response {
     let is_forwarded =
         request.uri().path().strip_prefix("/v1/providers/").is_some_and(|it| it.contains('/'));
-    // A proxy that names no client would have all of them share one allowance.
-    let client = request
-        .extensions()
-        .get::<Client>()
-        .filter(|it| !it.address.is_loopback() && !is_forwarded);
-    if client.is_some_and(|client| !limit.allows(client.address)) {
+    let origin = request.extensions().get().and_then(Client::origin).filter(|_| !is_forwarded);
+    if origin.is_some_and(|origin| !limit.allows(origin)) {
         let message = format!("an address may make {} requests a second", limit.1);
         let refusal = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message);
-        return ([(header::RETRY_AFTER, "1")], refusal).into_response();
+        return ([(header::RETRY_AFTER, "1"), (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*")], refusal)
+            .into_response();
     }
     next.run(request).await
 }

@@ -57,6 +57,11 @@ pub(super) async fn logs(
     let mut file = File::open(lease.job.folder.log()).await.map_err(folder_error)?;
     let bad_offset = |_| ApiError::bad_request("bad_parameter", "the offset is too large");
     file.seek(SeekFrom::Start(view.offset)).await.map_err(bad_offset)?;
+    let mut first = Vec::new();
+    (&mut file).take(READ_BYTES as u64).read_to_end(&mut first).await.map_err(folder_error)?;
+    let no_frame = |_| ApiError::bad_request("bad_parameter", "no frame begins at that offset");
+    Frame::drain(&mut first).map_err(no_frame)?;
+    file.seek(SeekFrom::Start(view.offset)).await.map_err(bad_offset)?;
     let tail = Tail { lease, view, file, unframed: Vec::new() };
     let chunks = futures::stream::try_unfold(tail, |mut tail| async {
         io::Result::Ok(tail.next().await?.map(|chunk| (chunk, tail)))
