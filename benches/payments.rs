@@ -10,6 +10,9 @@ mod chain;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/processes/harness.rs"]
 mod harness;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/processes/turns.rs"]
+mod turns;
 
 use std::{
     process::Command,

@@ -1,9 +1,11 @@
 //! The models that we can name, score and simulate, from their data sheets. A real card's sizes
 //! come from its driver.
 
+use std::sync::LazyLock;
+
 use gpumart_protocol::Label;
 
-use crate::is_model;
+use crate::{is_model, name::Name};
 
 /// A MIG profile's index and id in NVML, its compute and memory slices, and its possible starts.
 type Geometry = (u32, u32, u32, u32, &'static [u32]);
@@ -115,17 +117,25 @@ impl Model {
     /// Exactly the model that NVML names, with no variant added or lost.
     pub fn reported_as(name: &str) -> Option<&'static Self> {
         // NVML names the SXM H100 by its memory.
-        let name = name.replace("H100 80GB HBM3", "H100 SXM 80GB");
-        MODELS.iter().find(|model| is_model(model.name, &name) && is_model(&name, model.name))
+        let name = Name::of(&name.replace("H100 80GB HBM3", "H100 SXM 80GB"));
+        Self::named().find(|(own, _)| own.is(&name) && name.is(own)).map(|(_, model)| model)
+    }
+
+    fn named() -> impl Iterator<Item = (&'static Name, &'static Self)> + Clone {
+        static NAMES: LazyLock<Vec<Name>> =
+            LazyLock::new(|| MODELS.iter().map(|model| Name::of(model.name)).collect());
+        NAMES.iter().zip(MODELS.iter())
     }
 
     /// What an offer of this name must live up to: the model itself, or else the least of the
     /// variants whose buyers it would be matched with.
     pub fn claimed_by(name: &str) -> Option<&'static Self> {
-        let kin = MODELS.iter().filter(|model| crate::name::is_kin(model.name, name));
-        let variants = kin.clone().filter(|model| is_model(model.name, name));
-        let least = |model: &&Self| (model.gflops, model.memory_gbs);
-        Self::reported_as(name).or(variants.min_by_key(least)).or(kin.min_by_key(least))
+        let read = Name::of(name);
+        let kin = Self::named().filter(|(own, _)| own.is_kin(&read));
+        let variants = kin.clone().filter(|(own, _)| own.is(&read));
+        let least = |(_, model): &(&Name, &Self)| (model.gflops, model.memory_gbs);
+        let nearest = || variants.min_by_key(least).or(kin.min_by_key(least));
+        Self::reported_as(name).or_else(|| nearest().map(|(_, model)| model))
     }
 
     /// A card's or a slice's part of a figure that goes with its compute.

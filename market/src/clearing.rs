@@ -64,5 +64,5 @@ impl Open {
 /// with no limit would pay anything.
 fn hourly_limit(demand: &Demand, best: &Found<'_>) -> Usdc {
     let by_limit = demand.limit.map(|limit| limit.share(best.listing.rate.millis, 1000));
-    by_limit.unwrap_or(Usdc::MAX).min(Usdc::from_micros(demand.most_price()))
+    by_limit.unwrap_or(Usdc::MAX).min(Usdc::from_micros(demand.prices().1))
 }

@@ -101,16 +101,18 @@ impl Demand {
         (Source::of(self.per.as_deref()), measured)
     }
 
-    /// The highest price for one card that its conditions allow.
-    pub(crate) fn most_price(&self) -> u64 {
+    /// No price for one card outside these passes its conditions.
+    pub(crate) fn prices(&self) -> (u64, u64) {
         let on_price = self.query.conditions.iter().filter(|it| it.name.field == Field::Price);
-        let bounds = on_price.filter_map(|condition| match condition.test {
-            Test::Between(_, most) if most < u64::MAX => {
-                most.checked_div(condition.name.scale(self.count))
+        on_price.fold((0, u64::MAX), |bounds, condition| {
+            match (&condition.test, condition.name.scale(self.count)) {
+                (&Test::Between(least, most), scale @ 1..) => {
+                    let most = if most < u64::MAX { most / scale } else { most };
+                    (bounds.0.max(least / scale), bounds.1.min(most))
+                }
+                _ => bounds,
             }
-            _ => None,
-        });
-        bounds.min().unwrap_or(u64::MAX)
+        })
     }
 
     pub(crate) fn class(&self, basis: Option<Basis>) -> u8 {

@@ -23,6 +23,11 @@ impl Name {
         name
     }
 
+    /// Whether both are of one model, whatever their variants.
+    pub(crate) fn is_kin(&self, other: &Self) -> bool {
+        self.model == other.model
+    }
+
     /// Whether a GPU of this name is one that `wanted` asks for.
     pub(crate) fn is(&self, wanted: &Self) -> bool {
         // People leave these out, as in `4090` and `A6000`.
@@ -37,11 +42,6 @@ impl Name {
 /// `H100` is each H100 and `H100-SXM` one variant, but an `RTX 3060` is no `RTX 3060 Ti`.
 pub fn is_model(held: &str, wanted: &str) -> bool {
     Name::of(held).is(&Name::of(wanted))
-}
-
-/// Whether two names are of one model, whatever their variants.
-pub(crate) fn is_kin(one: &str, other: &str) -> bool {
-    Name::of(one).model == Name::of(other).model
 }
 
 #[cfg(test)]

@@ -56,6 +56,7 @@ struct Search<'a, 'b> {
     sieves: Vec<Sieve>,
     /// A little above the limit, since costs are rounded.
     most_cost: u64,
+    least_price: u64,
     most_price: u64,
     now: u64,
     best: Best<'a>,
@@ -107,7 +108,10 @@ impl<'a, 'b> Search<'a, 'b> {
             }
             let row = cursor.row()?;
             let (slot, number) = (row.slot(), row.number());
-            if (Rank { turn: self.demand.turn(row.id), ..bound }) <= self.best.bar && !skips(slot) {
+            if row.price >= self.least_price
+                && (Rank { turn: self.demand.turn(row.id), ..bound }) <= self.best.bar
+                && !skips(slot)
+            {
                 let (listed, kind) = ((self.book.host(slot), number), (cursor.kind, cursor.source));
                 if let Some((rank, listing)) = self.demand.judge(self.book, listed, kind, self.now)
                 {
@@ -133,6 +137,11 @@ impl<'a, 'b> Search<'a, 'b> {
                 if is_by_score == basis.is_some() && lane.may_pass(&self.sieves) {
                     let millis = (!is_by_score).then(|| source.most_millis(kind));
                     let (blocks, class) = (lane.blocks(), demand.class(*basis));
+                    let is_cheap = |it: &Block| !is_by_score && it.first.price < self.least_price;
+                    let blocks = match self.least_price {
+                        0 => blocks,
+                        _ => &blocks[blocks.partition_point(is_cheap).saturating_sub(1)..],
+                    };
                     all.reserve(if all.is_empty() { rack.len() } else { 0 });
                     all.push(Cursor { blocks, passed: 0, kind, source, class, millis });
                 }
@@ -196,12 +205,14 @@ impl Book {
         }
         let mut sieves = Sieve::all(demand);
         sieves.extend(is_established.map(Sieve::established));
+        let (least_price, most_price) = demand.prices();
         let mut search = Search {
             book: self,
             demand,
             sieves,
             most_cost: demand.limit.map_or(u64::MAX, |limit| cost(limit.micros() + 1, 1000)),
-            most_price: demand.most_price(),
+            least_price,
+            most_price,
             now,
             best: Best::new(most),
         };

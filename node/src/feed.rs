@@ -102,16 +102,12 @@ impl Feed {
     }
 
     /// Whether a listener would want to hear of an announcement. Most only renew the last.
-    pub(crate) fn is_news(
-        &self,
-        old: Option<&Signed<Announcement>>,
-        new: &Signed<Announcement>,
-    ) -> bool {
+    pub(crate) fn is_news(old: Option<&Signed<Announcement>>, new: &Signed<Announcement>) -> bool {
         let more = |it: &Signed<Announcement>| (it.addition::<Sales>(), it.addition::<Layout>());
         let is_same = |old: &Signed<Announcement>| {
             old.expires_at > new.issued_at && old.offers == new.offers && more(old) == more(new)
         };
-        self.listeners() > 0 && !old.is_some_and(is_same)
+        !old.is_some_and(is_same)
     }
 
     /// Takes note of an announcement that the book has taken. Keys cost nothing, so only an

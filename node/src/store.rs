@@ -134,9 +134,11 @@ impl Store {
         let key = (new.signer(), new.host.name.clone());
         let taken = {
             let mut book = self.book_mut();
-            let is_news = self.feed.is_news(book.announcement(&key), &new);
+            let is_news = self.feed.listeners() > 0 && Feed::is_news(book.announcement(&key), &new);
             let taken = book.insert(new, now);
-            let new = book.announcement(&key).filter(|_| taken.is_ok());
+            let new = (taken.is_ok() && (is_news || is_established))
+                .then(|| book.announcement(&key))
+                .flatten();
             new.inspect(|new| self.feed.note(new, is_news, is_established));
             taken
         };

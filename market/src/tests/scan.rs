@@ -212,7 +212,7 @@ fn check_round(
     for (bidder, bid) in bids.iter().filter(|(_, bid)| turn(bid).is_none()) {
         let Some(first) = best(bid, &taken) else { continue };
         let limit = bid.demand.limit.map_or(Usdc::MAX, |it| it.share(first.rate.millis, 1000));
-        let limit = limit.micros().min(bid.demand.most_price());
+        let limit = limit.micros().min(bid.demand.prices().1);
         queue.push((
             bid.turn.as_ref().map(|missed| missed.until),
             u64::MAX - limit,

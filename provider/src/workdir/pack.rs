@@ -96,7 +96,7 @@ pub(crate) fn unpack(
     let (mut from, WorkDir(folder)) =
         (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
     let mut left_out = Vec::new();
-    for _ in 0..=Limits::MAX_CONTAINER_FILES as usize + MAX_NAMED {
+    for _ in 0..=Limits::MAX_CONTAINER_FILES + MAX_NAMED {
         let mut line = String::new();
         from.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
         let cut = || io::Error::other("the stream was cut off");
