@@ -4,14 +4,14 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signer, SigningKey};
 use gpumart_attest::report::{self, Exhibit, Outcome, Roots};
-use gpumart_market::{Book, Demand, Query};
+use gpumart_market::{Book, Census, Demand, Query};
 use gpumart_payments::{
     ChainSpec, Payee, Wallet,
     x402::{Header, Payment, PaymentRequired, PaymentResponse},
 };
 use gpumart_protocol::{
-    Address, Announcement, B256, Bid, Message, Receipt, Signed, StandingBid, Terms, Usdc, Verdict,
-    Want, printable,
+    Address, Announcement, B256, Bid, Credential, Membership, Message, Receipt, Revocation, Signed,
+    StandingBid, Terms, Usdc, Verdict, Want, printable,
     sample::{self, NOW},
 };
 
@@ -58,9 +58,13 @@ pub fn codec(input: &[u8]) -> bool {
         }),
         open::<Terms>(message).map(drop),
         open::<Receipt>(message).map(drop),
+        open::<Membership>(message).map(drop),
+        open::<Credential>(message).map(drop),
+        open::<Revocation>(message).map(drop),
     ];
     let (query, trust) = ("type=any".parse().unwrap(), vec![sample::identity(1).key()]);
     search(&book, &Demand { query, trust, per: "tflops".parse().ok(), ..Demand::default() });
+    Census::default().count(&book, NOW);
     book.clear(NOW);
     book.forget_expired(u64::MAX);
     is_read.contains(&Some(()))

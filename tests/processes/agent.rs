@@ -18,7 +18,7 @@ use crate::{
     proxy::Proxy,
 };
 
-const HOST: &str = "--simulate H100 --mig --price 252";
+pub(crate) const HOST: &str = "--simulate H100 --mig --price 252";
 pub(crate) const KEY: [u8; 32] = [0x77; 32];
 pub(crate) const DEPOSIT: Usdc = Usdc::from_micros(500_000);
 

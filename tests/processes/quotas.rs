@@ -1,8 +1,10 @@
 //! Quotas at a provider.
 
+use reqwest::Method;
 use serde_json::json;
 
 use crate::{
+    agent::{Agent, HOST},
     harness::{Market, text, until, usdc},
     private::CARDS,
 };
@@ -64,4 +66,20 @@ fn a_lease_is_cut_to_its_longest_and_a_days_spending_outlasts_a_restart() {
     market
         .call("other", &format!("provide {CARDS} --config team.toml"))
         .assert_refused(1, "needs a private network");
+}
+
+#[test]
+fn a_hold_cannot_be_paid_past_the_longest_lease() {
+    let market = Market::start();
+    market.write("host.toml", "[[quota]]\nbuyer = '*'\nlease_length = '20s'\n");
+    let host = market.provide("host", &format!("{HOST} --http 0 --config host.toml"));
+    let agent = Agent::of(market, host, None);
+    let mut order = agent.order("hello", 21);
+    (order["hold"], order["job"]["limits"]) = (true.into(), json!({ "seconds": 5 }));
+    assert_eq!(agent.send(Method::POST, "", &[], &order.to_string()).refusal(403), "quota");
+
+    order["seconds"] = 20.into();
+    let lease = agent.lease(&order);
+    let extend = |body| agent.call(&lease, Method::POST, "/extend", None, body).status;
+    assert_eq!([r#"{"seconds": 120}"#, r#"{"seconds": 121}"#].map(extend), [402, 403]);
 }

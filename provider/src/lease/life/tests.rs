@@ -158,3 +158,14 @@ fn waiting_for_hardware_is_free_however_long() {
         assert_eq!(life.seconds(), 11);
     }
 }
+
+#[test]
+fn a_lease_that_a_quota_ends_says_so() {
+    for (more, detail) in [(None, Some("quota")), (Some(Paid { seconds: 1 }), None)] {
+        let mut life = paid(false, 10);
+        feed(&mut life, [Refused("quota".into())].into_iter().chain(more));
+        feed(&mut life, [Ran { ms: 20_000 }, Tick { ms: 1 }, ended(EndReason::Stopped)]);
+        let outcome = life.outcome().unwrap();
+        assert_eq!((&outcome.reason, outcome.detail.as_deref()), (&EndReason::Unpaid, detail));
+    }
+}
