@@ -1,21 +1,19 @@
 //! What people see: stages, tables and receipts. Results go to standard output, all else to
 //! standard error.
 
-use std::{
-    cell::RefCell,
-    io::{self, IsTerminal, Write},
-    time::Duration,
-};
+mod receipt;
+mod stages;
+
+use std::io::{self, Write};
 
 use comfy_table::{Row, Table, presets};
 use gpumart_attest::report::Check;
 pub(crate) use gpumart_node::clock::text as time;
-use gpumart_protocol::{
-    BilledTo, Evidence, Finding, Label, Level, MeanUtilization, PeerKey, Receipt, Signed, Tariff,
-    Tenant, Terms, Units, Usdc, printable,
-};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use gpumart_protocol::{Finding, Label, Level, PeerKey, printable};
+use indicatif::HumanBytes;
 use serde::Serialize;
+
+pub(crate) use self::{receipt::show_receipt, stages::Stages};
 
 /// Prints a result. A reader that has gone, as `head` does, is no fault.
 pub fn print(text: &str) -> anyhow::Result<()> {
@@ -132,105 +130,4 @@ pub(crate) fn short_key(key: PeerKey) -> String {
 
 pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
-}
-
-pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
-    let simulated = if receipt.evidence == Evidence::Simulated { " (simulated)" } else { "" };
-    let hardware = describe(receipt.count, &receipt.gpu, receipt.slice.as_ref());
-    let mut ended = receipt.end_reason.to_string().replace('_', " ");
-    ended.extend(receipt.exit_code.map(|code| format!(" with code {code}")));
-    ended.extend(receipt.detail.as_deref().map(|detail| format!(": {}", printable(detail))));
-    let Receipt { price_per_hour, count, min_charge, seconds, charged, .. } = **receipt;
-    let why = match (Tariff { price_per_hour, count, min_charge }).charge(seconds) {
-        _ if charged == min_charge && charged > Usdc::ZERO => " (the minimum charge)",
-        due if charged < due && seconds > 0 => " (all that was signed)",
-        _ => "",
-    };
-    let busy = receipt
-        .addition()
-        .map(|MeanUtilization(mean)| format!(", {mean}% busy"))
-        .unwrap_or_default();
-    let rows = [
-        ("hardware", format!("{hardware}{simulated}")),
-        ("ended", ended),
-        (
-            "metered",
-            format!("{} s at {} USDC an hour{busy}", receipt.seconds, receipt.price_per_hour),
-        ),
-    ];
-    let is_showback = *receipt.scheme == *Terms::SHOWBACK;
-    let money = match is_showback {
-        true => vec![("counted", format!("{charged} USDC{why}"))],
-        false => vec![
-            ("deposited", format!("{} USDC", receipt.deposited)),
-            ("charged", format!("{charged} USDC{why}")),
-            ("refunded", format!("{} USDC", receipt.refunded)),
-        ],
-    };
-    let tenant = receipt.addition().map(|BilledTo(Tenant { member, team, .. })| {
-        ("member", team.map_or(member.to_string(), |team| format!("{member}, of team {team}")))
-    });
-    let units = receipt.addition().map(|units: Units| {
-        let each = units.cost_of_each(charged).map(|cost| format!(", at {cost} USDC each"));
-        ("finished", format!("{} {}{}", units.count, units.name, each.unwrap_or_default()))
-    });
-    let rows = facts(rows.into_iter().chain(money).chain(tenant).chain(units));
-    let how = if is_showback { "for which no money moves" } else { "checked against the chain" };
-    format!("Receipt for lease {}, {how}\n{rows}", receipt.lease)
-}
-
-/// A run's stages, a line for each. On a terminal, the one under way has a spinner.
-#[derive(Default)]
-pub(crate) struct Stages {
-    under_way: RefCell<Option<ProgressBar>>,
-}
-
-impl Stages {
-    pub(crate) fn begin(&self, stage: &str, detail: &str) {
-        self.end();
-        let line = format!("{stage:<10} {detail}");
-        let spinner = ProgressBar::new_spinner().with_message(line.clone());
-        if spinner.is_hidden() || !io::stderr().is_terminal() {
-            return note(&format!("  {line}"));
-        }
-        if let Ok(style) = ProgressStyle::with_template("{spinner:.cyan} {wide_msg} {elapsed:.dim}")
-        {
-            spinner.set_style(style);
-        }
-        spinner.enable_steady_tick(Duration::from_millis(80));
-        self.under_way.replace(Some(spinner));
-    }
-
-    /// Begins a stage that moves bytes, and gives its bar.
-    pub(crate) fn begin_bar(&self, stage: &str, detail: &str, total_bytes: u64) -> ProgressBar {
-        self.begin(stage, detail);
-        self.advance(0, total_bytes);
-        self.under_way.borrow().clone().unwrap_or_else(ProgressBar::hidden)
-    }
-
-    /// Turns the spinner into a bar.
-    pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
-        const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
-        if let (Some(bar), Ok(style)) =
-            (&*self.under_way.borrow(), ProgressStyle::with_template(BAR))
-        {
-            bar.set_style(style.progress_chars("━╸─"));
-            bar.set_length(total_bytes);
-            bar.set_position(bytes);
-        }
-    }
-
-    /// Leaves the current stage as a plain line, so that other output can follow it.
-    pub(crate) fn end(&self) {
-        if let Some(spinner) = self.under_way.take() {
-            spinner.finish_and_clear();
-            note(&format!("  {}", spinner.message()));
-        }
-    }
-}
-
-impl Drop for Stages {
-    fn drop(&mut self) {
-        self.end();
-    }
 }

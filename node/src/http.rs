@@ -5,6 +5,7 @@ pub mod contain;
 mod error;
 pub(crate) mod guard;
 pub(crate) mod limit;
+mod listener;
 pub mod openapi;
 mod pass;
 mod stall;
@@ -14,13 +15,12 @@ pub mod tunnel;
 use std::{
     collections::VecDeque,
     io,
-    net::IpAddr,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use axum::{
     Router,
     body::{Body, Bytes},
@@ -41,16 +41,19 @@ use hyper_util::{
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, UnixListener},
+    net::UnixListener,
     task::{AbortHandle, JoinSet},
     time::{sleep, timeout},
 };
 use tokio_util::compat::FuturesAsyncReadCompatExt;
-use url::Url;
 
 use self::stall::Impatient;
-pub use self::{error::ApiError, pass::Pass};
-use crate::{Inbound, Members, Network};
+pub use self::{
+    error::ApiError,
+    listener::{Client, Listener},
+    pass::Pass,
+};
+use crate::{Inbound, Members};
 
 /// Streams or connections that one listener serves at once. One more ends the oldest that has no
 /// [`Pass`], or waits.
@@ -88,38 +91,6 @@ fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
     facts
 }
 
-/// Where a request on a TCP port comes from.
-#[derive(Debug, Clone, Copy)]
-pub struct Client {
-    address: IpAddr,
-    /// Whether it is a program on this machine, and not a proxy there.
-    pub is_local: bool,
-}
-
-impl Client {
-    /// What limits are counted by: its address, or an IPv6 address's /64. This machine has none,
-    /// since a proxy that names no client would have all of them share one allowance.
-    pub(crate) fn origin(&self) -> Option<IpAddr> {
-        match self.address {
-            address if address.is_loopback() => None,
-            IpAddr::V6(address) => {
-                Some(std::net::Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into())
-            }
-            other => Some(other),
-        }
-    }
-
-    /// Only a proxy on this machine is believed, and only in what it has added itself.
-    fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
-        let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
-        let address = told.and_then(|it| it.to_str().ok()?.rsplit(',').next()?.trim().parse().ok());
-        Self {
-            address: address.unwrap_or(self.address),
-            is_local: self.is_local && told.is_none() && !is_expected,
-        }
-    }
-}
-
 /// A listener's connections, for ever.
 pub fn accepted<T, A>(
     accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<(T, A)>>,
@@ -140,75 +111,6 @@ pub async fn serve_socket(socket: UnixListener, router: Router) {
         request
     }));
     serve(Box::pin(connections.map(|io| (io, Extensions::new()))), router, None, false).await;
-}
-
-/// A TCP port to serve HTTP on.
-pub struct Listener {
-    socket: TcpListener,
-    /// Its address.
-    pub url: Url,
-    /// Where clients reach it, if that is through a proxy.
-    pub public_url: Option<Url>,
-    members: Option<Arc<Members>>,
-}
-
-impl Listener {
-    /// Lets in non-members too, on a port that serves nothing of the market.
-    pub fn open_to_all(self) -> Self {
-        Self { members: None, ..self }
-    }
-
-    /// Binds `HOST:PORT`, or a bare port on loopback.
-    pub async fn bind(address: &str, network: &Network) -> anyhow::Result<Self> {
-        let full = match address.trim_start_matches(':').parse::<u16>() {
-            Ok(port) => format!("127.0.0.1:{port}"),
-            Err(_) => address.trim_start_matches("http://").trim_end_matches('/').to_owned(),
-        };
-        let bind = async {
-            let at = tokio::net::lookup_host(full).await?.next().context("it has no address")?;
-            anyhow::ensure!(
-                at.ip().is_loopback() || !network.loopback_only,
-                "network {} is loopback_only",
-                network.id
-            );
-            let socket = TcpListener::bind(at).await?;
-            Ok(Self {
-                url: format!("http://{}", socket.local_addr()?).parse()?,
-                socket,
-                public_url: None,
-                members: network.members()?,
-            })
-        };
-        bind.await.with_context(|| format!("cannot serve HTTP on {address}"))
-    }
-
-    /// Its address with no `/` at the end, to which a route can be added.
-    pub fn origin(&self) -> String {
-        self.url.origin().ascii_serialization()
-    }
-
-    /// Serves `router` until this future is dropped.
-    pub async fn serve(self, router: Router) {
-        let connections = accepted(move |context| self.socket.poll_accept(context));
-        let connections = connections.inspect(|connection| drop(connection.set_nodelay(true)));
-        let public = self.public_url.map(|url| url.as_str().trim_end_matches('/').to_owned());
-        let public = public.and_then(|url| HeaderValue::try_from(url).ok());
-        let router = router.layer(map_request(move |mut request: Request| {
-            request.headers_mut().remove(BASE_URL);
-            let client = request
-                .extensions()
-                .get()
-                .map(|it: &Client| it.behind_proxy(request.headers(), public.is_some()));
-            request.extensions_mut().extend(known(client));
-            request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
-            std::future::ready(request)
-        }));
-        let connections = connections.map(|io| {
-            let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
-            (io, known(address.map(|address| Client { address, is_local: address.is_loopback() })))
-        });
-        serve(Box::pin(connections), router, self.members, true).await;
-    }
 }
 
 /// Serves `router` on one connection, for as long as that takes.

@@ -1,0 +1,67 @@
+//! The progress of a run.
+
+use std::{
+    cell::RefCell,
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::note;
+
+/// A run's stages, a line for each. On a terminal, the one under way has a spinner.
+#[derive(Default)]
+pub(crate) struct Stages {
+    under_way: RefCell<Option<ProgressBar>>,
+}
+
+impl Stages {
+    pub(crate) fn begin(&self, stage: &str, detail: &str) {
+        self.end();
+        let line = format!("{stage:<10} {detail}");
+        let spinner = ProgressBar::new_spinner().with_message(line.clone());
+        if spinner.is_hidden() || !io::stderr().is_terminal() {
+            return note(&format!("  {line}"));
+        }
+        if let Ok(style) = ProgressStyle::with_template("{spinner:.cyan} {wide_msg} {elapsed:.dim}")
+        {
+            spinner.set_style(style);
+        }
+        spinner.enable_steady_tick(Duration::from_millis(80));
+        self.under_way.replace(Some(spinner));
+    }
+
+    /// Begins a stage that moves bytes, and gives its bar.
+    pub(crate) fn begin_bar(&self, stage: &str, detail: &str, total_bytes: u64) -> ProgressBar {
+        self.begin(stage, detail);
+        self.advance(0, total_bytes);
+        self.under_way.borrow().clone().unwrap_or_else(ProgressBar::hidden)
+    }
+
+    /// Turns the spinner into a bar.
+    pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
+        const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
+        if let (Some(bar), Ok(style)) =
+            (&*self.under_way.borrow(), ProgressStyle::with_template(BAR))
+        {
+            bar.set_style(style.progress_chars("━╸─"));
+            bar.set_length(total_bytes);
+            bar.set_position(bytes);
+        }
+    }
+
+    /// Leaves the current stage as a plain line, so that other output can follow it.
+    pub(crate) fn end(&self) {
+        if let Some(spinner) = self.under_way.take() {
+            spinner.finish_and_clear();
+            note(&format!("  {}", spinner.message()));
+        }
+    }
+}
+
+impl Drop for Stages {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
