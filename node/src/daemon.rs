@@ -28,7 +28,7 @@ use crate::{
     },
     intake,
     members::spread,
-    nodes,
+    nodes, raise_file_limit,
     store::Store,
     sync::{Reconciler, Summaries},
     verdicts, vetting,
@@ -70,6 +70,7 @@ impl Node {
         listen: &[Multiaddr],
         relays: bool,
     ) -> anyhow::Result<Self> {
+        raise_file_limit();
         let (folder, lock) = home.claim("node")?;
         let key = Secret::load_or_create(&folder.join("identity.key"))?;
         let store = Arc::new(Store::open(&folder.join("book"), network)?);

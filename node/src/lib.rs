@@ -11,6 +11,7 @@ pub mod ask;
 mod bids;
 pub mod clock;
 mod daemon;
+mod descriptors;
 mod explorer;
 pub mod faucet;
 mod feed;
@@ -31,6 +32,7 @@ mod vetting;
 mod view;
 
 pub use daemon::{Counts, Node};
+pub use descriptors::raise_file_limit;
 pub use home::{Home, RoleLock};
 pub use libp2p::Multiaddr;
 pub use members::{

@@ -14,13 +14,12 @@ use gpumart_node::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, Drip},
     http::{self, Listener},
-    keep_trading_revocations,
+    keep_trading_revocations, raise_file_limit,
 };
 use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
 use gpumart_protocol::{
     Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Right, Sales, Score, Usdc,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     sync::oneshot,
     task::{JoinHandle, JoinSet, spawn_blocking},
@@ -117,9 +116,7 @@ impl Provider {
             network.id
         );
         network.members()?.map(|members| members.check_own(Right::Sell)).transpose()?;
-        // Each connection into a container takes one, and the usual soft limit is 1,024.
-        let files = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        raise_file_limit();
         let (folder, lock) = home.claim("provider")?;
         let peer_key = Secret::load_or_create(&folder.join("identity.key"))?;
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;

@@ -1,12 +1,16 @@
 //! The node's gateway, for programs that speak only HTTP.
 
+use std::{io::Write, net::TcpStream, process::Command};
+
 use base64::{Engine, prelude::BASE64_STANDARD};
+use gpumart_node::{clock, raise_file_limit};
+use gpumart_protocol::Usdc;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    agent::{Agent, request},
-    harness::{Daemon, Market, ONE_SLICED_H100, text},
+    agent::{Agent, DEPOSIT, HOST, request},
+    harness::{Daemon, Market, ONE_SLICED_H100, Process, text, until},
 };
 
 #[test]
@@ -77,4 +81,49 @@ fn quotes_and_the_catalogue_carry_the_public_address_and_nothing_else_is_forward
         assert_eq!(ask(Method::GET, &route, json!({})).refusal(status), code, "{route}");
     }
     market.call("other", "node --public-url http://gpus.example").assert_refused(2, "use https");
+}
+
+#[test]
+fn requests_that_stall_hold_up_no_payment_even_at_a_node_that_starts_with_few_files() {
+    const MORE_THAN_ITS_STREAMS: usize = 800;
+    raise_file_limit();
+    let mut market = Market::start();
+    let host = market.provide("host", HOST);
+    let mut node = Command::new("sh");
+    node.args(["-c", r#"ulimit -Sn 256 && exec "$0" node --json --home gateway --network "$1""#]);
+    node.args([env!("CARGO_BIN_EXE_gpumart"), text(&market.ready["network"])]);
+    let node = Daemon::start(Process::spawn(node, market.scratch.path()));
+    market.ready["http"] = node.ready["http"].clone();
+    let agent = Agent::of(market, host, None);
+    let mut order = agent.order("hello", 10);
+    order["hold"] = true.into();
+    let (mut channel, payment) = agent.sign(&order, DEPOSIT, clock::now());
+    let lease = agent.create(&order, &payment).json(201);
+
+    let (address, provider) =
+        (text(&node.ready["http"]).replace("http://", ""), text(&agent.host.ready["peer_id"]));
+    let stall = |route: &str| {
+        let line = format!("POST /v1/providers/{provider}/v1/leases{route} HTTP/1.1");
+        let head = format!("{line}\r\nhost: {address}\r\ncontent-length: 9\r\n\r\n");
+        let mut stream = TcpStream::connect(&address).unwrap();
+        stream.write_all(head.as_bytes()).map(|()| stream).unwrap()
+    };
+    let mut extend = || {
+        let more = agent.pay(&mut channel, Usdc::from_micros(50_000), Usdc::ZERO, 0);
+        let answer = agent.call(&lease, Method::POST, "/extend", Some(&more), r#"{"seconds":5}"#);
+        answer.json(200)["paid_seconds"].clone()
+    };
+
+    // A probe may take a stream just as a stalled request asks for it, so each is followed by one more.
+    let mut orders = Vec::from_iter((0..MORE_THAN_ITS_STREAMS).map(|_| stall("")));
+    until("the streams to run out", || {
+        let answer = agent.send(Method::POST, "", &[], "{}");
+        orders.push(stall(""));
+        answer.body.contains("streams to it are open").then_some(())
+    });
+    assert_eq!(extend(), 15);
+    drop(orders);
+    let route = format!("/{}/extend", text(&lease["id"]));
+    let _payments = Vec::from_iter((0..MORE_THAN_ITS_STREAMS).map(|_| stall(&route)));
+    assert_eq!(extend(), 20);
 }

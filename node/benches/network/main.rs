@@ -14,7 +14,6 @@ use gpumart_market::Demand;
 use gpumart_node::{Home, Network, Node, Peer, Role, Topic, ask, clock, http::Listener};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Identity, Label, Signed, sample};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::{
     task::spawn_blocking,
@@ -218,8 +217,7 @@ async fn explorer() {
 }
 
 fn main() {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    gpumart_node::raise_file_limit();
     let only = env::args().skip(1).find(|it| !it.starts_with('-'));
     let is_wanted = |part| only.as_deref().is_none_or(|only| only == part);
     if is_wanted("book") {
