@@ -109,6 +109,9 @@ pub(crate) struct Join {
     /// Write the network's file here [default: in the home, where it need not be named]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Even though this home is another member now, and would stop being that
+    #[arg(long)]
+    force: bool,
 }
 
 impl Join {
@@ -121,7 +124,7 @@ impl Join {
             "{} is not this network's file: name another with --out",
             out.display()
         );
-        let membership = invitation.accept(home)?;
+        let membership = invitation.accept(home, self.force)?;
         network.save(&out)?;
         if json {
             let mut shown = view(&membership);

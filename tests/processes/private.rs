@@ -263,6 +263,22 @@ fn a_run_stops_paying_at_the_revocation_of_either_side() {
 }
 
 #[test]
+fn joining_renews_a_membership_and_replaces_anothers_only_by_force() {
+    let market = Market::private();
+    market.admit("ada", "");
+    market.admit("ada", "--team vision");
+    market.json("owner", "network invite bo");
+    for home in ["ada", "owner"] {
+        let refused = market.at_home(home, "network join bo.invite");
+        refused.assert_refused(1, &format!("this home is {home}, and the invitation is for bo"));
+    }
+    market.json("owner", "network revoke bo");
+    market.json("ada", "offers");
+    market.json("owner", "network invite cy");
+    assert_eq!(market.json("ada", "network join cy.invite --force")["name"], "cy");
+}
+
+#[test]
 fn no_invitation_and_no_homes_key_is_uploaded() {
     let market = Market::private();
     let _host = market.provide("host", CARDS);

@@ -72,12 +72,20 @@ impl Invitation {
         Ok((identity, membership))
     }
 
-    /// Makes it this home's membership, in place of any earlier one.
-    pub fn accept(&self, home: &Home) -> anyhow::Result<Membership> {
+    /// Makes it this home's membership. One of another name that still holds is kept, unless `force`.
+    pub fn accept(&self, home: &Home, force: bool) -> anyhow::Result<Membership> {
         let (_, membership) = self.open()?;
         let members = Members::open(home, &self.network.id, membership.signer())?;
         let member = super::Member { membership: Membership::clone(&membership), until: u64::MAX };
         members.check(&member, Right::Read)?;
+        if let Ok(Membership { name, .. }) = members.check_own(Right::Read) {
+            ensure!(
+                force || name == membership.name,
+                "this home is {name}, and the invitation is for {}\n  \
+                 give each member a --home, or pass --force to give up being {name} here",
+                membership.name
+            );
+        }
         let draft = members.folder.join(format!("{:016x}.draft", rand::random::<u64>()));
         self.save(&draft)?;
         fs::rename(draft, members.folder.join(MEMBERSHIP))?;

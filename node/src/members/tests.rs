@@ -36,7 +36,7 @@ impl Lab {
             expires_at: now() + 600,
         };
         let (home, members) = self.open(name);
-        self.owner.invite(&self.network, fill).unwrap().0.accept(&home).unwrap();
+        self.owner.invite(&self.network, fill).unwrap().0.accept(&home, false).unwrap();
         members
     }
 
