@@ -174,6 +174,8 @@ impl Report {
         let lines = rows.iter().map(|row| row.iter().map(text).collect::<Vec<_>>());
         if !self.csv {
             let head = head.map(|heading| heading.to_uppercase()).collect();
+            let or_dash = |cell: String| if cell.is_empty() { "-".to_owned() } else { cell };
+            let lines = lines.map(|line| line.into_iter().map(or_dash).collect::<Vec<_>>());
             return print(&table(
                 [head].into_iter().chain(lines).chain([total.iter().map(text).collect()]),
             ));

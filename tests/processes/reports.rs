@@ -39,6 +39,8 @@ fn costs_and_earnings_add_up_and_labels_stay_text() {
         [[r#""'=HYPERLINK(""x""),1""#, "1", "0.01"], ["\"vision\"", "2", "0.02"]]
     );
     assert!(market.call("buyer", "costs").stdout.lines().last().unwrap().ends_with("0.03"));
+    let teams = market.call("buyer", "costs --by team").stdout;
+    assert_eq!(teams.lines().nth(1).unwrap().split_whitespace().next(), Some("-"));
     assert_eq!(market.json("buyer", "costs --since 2999-01-01"), json!([]));
 
     let earned = &market.json("host", "earnings --by payer")[0];
