@@ -106,12 +106,16 @@ fn show_cards(cards: Vec<CardState>) -> anyhow::Result<()> {
         [index.to_string(), gpu.to_string(), mig.to_owned(), leases.to_string(), uuid.to_string()]
     };
     let mut text = table([head].into_iter().chain(cards.iter().map(row)));
-    for CardState { index, held_back, .. } in &cards {
-        text.extend(
-            held_back
-                .iter()
-                .map(|why| format!("\n{}", hanging(&format!("Card {index} is held back: "), why))),
-        );
+    // Each node of a cluster counts from 0.
+    let is_cluster = cards.iter().skip(1).any(|it| it.index == 0);
+    let name = |it: &CardState| if is_cluster { it.uuid.to_string() } else { it.index.to_string() };
+    for alike in cards.chunk_by(|a, b| a.held_back == b.held_back && a.index + 1 == b.index) {
+        let which = match alike {
+            [first, .., last] => format!("Each of cards {} to {}", name(first), name(last)),
+            _ => format!("Card {}", name(&alike[0])),
+        };
+        let line = |why| format!("\n{}", hanging(&format!("{which} is held back: "), why));
+        text.extend(alike[0].held_back.as_deref().map(line));
     }
     print(&text)
 }

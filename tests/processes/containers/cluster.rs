@@ -2,6 +2,7 @@
 //! the rights of the shipped manifest. The tests take turns, since they share its four cards.
 
 mod faults;
+mod gate;
 mod listing;
 
 use serde_json::json;

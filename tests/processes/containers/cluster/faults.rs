@@ -1,9 +1,11 @@
 //! Pods that are deleted or never start, daemons that die, and an API server that goes away.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use gpumart_node::clock;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{listing::Gate, *};
+use super::{gate::Gate, *};
 use crate::harness::usdc;
 
 fn seconds(receipt: &Value) -> u64 {
@@ -43,6 +45,21 @@ fn a_job_past_its_disk_limit_ends_and_keeps_the_files_that_fit() {
     let exit = market.in_pod("--out out --disk 20MiB", job).finish();
     assert_eq!(exit.json(137)["end_reason"], "disk_limit");
     assert_eq!(market.read("out/result"), b"r\n");
+    market.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "needs a cluster: run scripts/wider-tests"]
+fn outputs_whose_fetch_is_broken_off_are_fetched_again() {
+    let market = Market::for_cluster();
+    let gate = Gate::to_api_server(&market);
+    let _host = market.sell_cluster(&gate.kubeconfig);
+    gate.cuts_one.store(true, Relaxed);
+    let job = "head -c 8000000 /dev/urandom >big; sha256sum big >sum";
+    let receipt = market.in_pod("--out out", job).finish().json(0);
+    assert!(!gate.cuts_one.load(Relaxed));
+    assert_eq!(market.shell("cd out && sha256sum --check sum").finish().output(), "big: OK\n");
+    market.assert_billed(&receipt);
     market.assert_nothing_is_left();
 }
 

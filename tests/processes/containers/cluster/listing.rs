@@ -1,56 +1,11 @@
 //! What is listed of a cluster, what that costs its API server, and why nothing is.
 
 use std::{
-    fs, io,
-    net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
-use super::*;
-
-const API_SERVER: &str = "127.0.0.1:6443";
-
-/// A way to the API server that can be shut.
-pub(super) struct Gate {
-    pub(super) kubeconfig: String,
-    /// `None` while it is shut.
-    open: Arc<Mutex<Option<Vec<TcpStream>>>>,
-}
-
-impl Gate {
-    pub(super) fn to_api_server(market: &Market) -> Self {
-        let (listener, open) =
-            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Some(Vec::new()))));
-        let direct = fs::read_to_string(rig("KUBECONFIG")).unwrap();
-        market.write(
-            "gate.yaml",
-            direct.replace(API_SERVER, &listener.local_addr().unwrap().to_string()),
-        );
-        let gate =
-            Self { kubeconfig: market.path("gate.yaml").display().to_string(), open: open.clone() };
-        thread::spawn(move || {
-            for near in listener.incoming().flatten() {
-                let Some(all) = &mut *open.lock().unwrap() else { continue };
-                let far = TcpStream::connect(API_SERVER).unwrap();
-                for (from, to) in [(&near, &far), (&far, &near)] {
-                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                    thread::spawn(move || {
-                        (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both))
-                    });
-                }
-                all.extend([near, far]);
-            }
-        });
-        gate
-    }
-
-    pub(super) fn shut(&self, is_shut: bool) {
-        let cut = std::mem::replace(&mut *self.open.lock().unwrap(), (!is_shut).then(Vec::new));
-        cut.iter().flatten().for_each(|it| _ = it.shutdown(Shutdown::Both));
-    }
-}
+use super::{gate::Gate, *};
 
 #[test]
 #[ignore = "needs a cluster: run scripts/wider-tests"]
@@ -114,6 +69,9 @@ fn a_thousand_nodes_are_listed_by_pool_and_then_only_watched() {
     market.kubectl(r#"patch node paper-0 -p '{"spec": {"unschedulable": true}}'"#);
     until("the cordoned node to go", || (page("offers?q=price%3E1") == 99).then_some(()));
     assert!(before > 0 && calls() == before);
+    let cards = market.call("host", "provide cards").stdout;
+    let reasons = Vec::from_iter(cards.lines().filter(|line| line.contains("is held back")));
+    assert!(matches!(reasons[..], [one] if one.contains("paper-0")), "{reasons:?}");
 
     host.stop();
     assert_eq!(page("offers?"), 0);
