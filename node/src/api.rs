@@ -162,8 +162,7 @@ pub(crate) async fn bid(
         .and_then(|bid| bid.check_life(now()).map(|()| bid))
         .map_err(|error| ApiError::bad_request("bad_message", error))?;
     let demand = read(Want::from(&bid), &paging.trust)?;
-    let skip = paging.cursor.map_or(Ok(0), |cursor| cursor.parse()).map_err(|_| bad_cursor())?;
-    ranked(&store, (&demand, None), skip, paging.limit, OfferView::new).map(Json)
+    ranked(&store, (&demand, None), offset(paging.cursor)?, paging.limit, OfferView::new).map(Json)
 }
 
 pub(crate) fn ranked<T>(
@@ -223,6 +222,11 @@ pub(crate) async fn announcements(
 pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
     let size = Some(limit.unwrap_or(DEFAULT_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
     size.ok_or_else(|| ApiError::bad_request("bad_parameter", format!("limit is 1 to {MAX_PAGE}")))
+}
+
+/// Reads a cursor that counts the items before its page.
+pub(crate) fn offset(cursor: Option<String>) -> Result<usize, ApiError> {
+    cursor.map_or(Ok(0), |cursor| cursor.parse()).map_err(|_| bad_cursor())
 }
 
 pub(crate) fn bad_cursor() -> ApiError {

@@ -24,6 +24,7 @@ pub mod metrics;
 mod network;
 mod nodes;
 mod peer;
+mod site;
 mod store;
 mod sync;
 mod text;

@@ -19,7 +19,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Explorer;
 use crate::{
-    api::{Answer, Paging, bad_cursor, page_size},
+    api::{Answer, Paging, offset, page_size},
     clock::now,
     http::Params,
 };
@@ -90,7 +90,7 @@ pub(super) struct Figures {
 }
 
 impl Figures {
-    fn of(mut census: Census, network: &Label, bids: usize) -> Self {
+    fn of(census: Census, network: &Label, bids: usize) -> Self {
         let sum = |of: fn(&Tally) -> u64| cards(census.models.values().map(of).sum());
         let Census { providers, hosts, offers, .. } = census;
         let (all, free, leased) =
@@ -106,7 +106,7 @@ impl Figures {
             free,
             leased,
         };
-        let mut tallies = Vec::from_iter(std::mem::take(&mut census.models));
+        let mut tallies = Vec::from_iter(census.models);
         tallies.sort_by_key(|(_, tally)| Reverse(tally.millis));
         let models =
             tallies.iter().map(|(gpu, tally)| ModelPrices::new(gpu.clone(), tally)).collect();
@@ -167,7 +167,7 @@ pub(super) async fn prices(
     State(explorer): State<Arc<Explorer>>,
     Params(paging): Params<Paging>,
 ) -> Answer<Page<ModelPrices>> {
-    let skip: usize = paging.cursor.map_or(Ok(0), |it| it.parse()).map_err(|_| bad_cursor())?;
+    let skip = offset(paging.cursor)?;
     let (figures, size) = (explorer.figures(), page_size(paging.limit)?);
     let next = Some(skip.saturating_add(size)).filter(|end| *end < figures.models.len());
     let items = figures.models.iter().skip(skip).take(size).cloned().collect();

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use url::Url;
 
 use super::{BASE_URL, accepted, known, serve};
-use crate::{Members, Network};
+use crate::{Members, Network, site::site};
 
 /// Where a request on a TCP port comes from.
 #[derive(Debug, Clone, Copy)]
@@ -28,13 +28,7 @@ impl Client {
     /// What limits are counted by: its address, or an IPv6 address's /64. This machine has none,
     /// since a proxy that names no client would have all of them share one allowance.
     pub(crate) fn origin(&self) -> Option<IpAddr> {
-        match self.address {
-            address if address.is_loopback() => None,
-            IpAddr::V6(address) => {
-                Some(std::net::Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into())
-            }
-            other => Some(other),
-        }
+        site(self.address)
     }
 
     /// Only a proxy on this machine is believed, and only in what it has added itself.

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    net::{IpAddr, Ipv6Addr},
+    net::IpAddr,
     task::{Context, Poll},
 };
 
@@ -14,6 +14,7 @@ use libp2p::{
 };
 
 use super::contact::ip_of;
+use crate::site::site;
 
 /// An office or a cluster behind one router fits. Those that are being set up count too.
 const MAX_PER_ADDRESS: usize = 64;
@@ -23,13 +24,8 @@ pub(super) struct Gate {
     inbound: HashMap<ConnectionId, IpAddr>,
 }
 
-/// An IPv6 site has a whole /64. Loopback has no limit.
-fn site(address: &Multiaddr) -> Option<IpAddr> {
-    match ip_of(address)?.to_canonical() {
-        ip if ip.is_loopback() => None,
-        IpAddr::V6(ip) => Some(Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into()),
-        ip => Some(ip),
-    }
+fn site_of(address: &Multiaddr) -> Option<IpAddr> {
+    site(ip_of(address)?.to_canonical())
 }
 
 impl NetworkBehaviour for Gate {
@@ -42,7 +38,7 @@ impl NetworkBehaviour for Gate {
         _: &Multiaddr,
         from: &Multiaddr,
     ) -> Result<(), ConnectionDenied> {
-        let Some(site) = site(from) else { return Ok(()) };
+        let Some(site) = site_of(from) else { return Ok(()) };
         if self.inbound.values().filter(|held| **held == site).count() >= MAX_PER_ADDRESS {
             return Err(ConnectionDenied::new("its address has too many connections"));
         }
