@@ -75,8 +75,7 @@ impl Tally {
         for card in cards.iter().filter(|it| it.gpu == *gpu) {
             let millis = 1000 * self.parts(card.slice.as_ref()) / self.compute;
             let share = |states: &[PartState]| {
-                let parts = card.parts.iter().filter(|it| states.contains(&it.state));
-                let size: u64 = parts.map(|it| u64::from(it.size)).sum();
+                let size: u64 = states.iter().map(|state| card.size_in(*state)).sum();
                 (millis * size / u64::from(card.size.max(1))).min(millis)
             };
             if all + millis <= MAX_HOST_MILLIS {

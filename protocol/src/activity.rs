@@ -28,6 +28,13 @@ pub struct CardUse {
     pub parts: Vec<Part>,
 }
 
+impl CardUse {
+    /// How many of its memory slices are in a state.
+    pub fn size_in(&self, state: PartState) -> u64 {
+        self.parts.iter().filter(|it| it.state == state).map(|it| u64::from(it.size)).sum()
+    }
+}
+
 /// Some of a card's memory slices.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Part {

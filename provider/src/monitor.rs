@@ -4,7 +4,6 @@ use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
 
 use axum::{Extension, Router, extract::State, http::StatusCode, routing::get};
 use gpumart_node::{
-    clock,
     http::{ApiError, Client},
     metrics::{self, Metrics},
 };
@@ -50,15 +49,10 @@ impl Monitor {
         let is_relayed = !self.listing.peer.reach().borrow().relayed.is_empty();
         metrics.one("provider_relayed", "Whether buyers come through relays.", is_relayed.into());
 
-        let hosts = Vec::from_iter(leases.stock.borrow().hosts().cloned());
-        let cards = Vec::from_iter(
-            hosts.iter().flat_map(|it| leases.stock.borrow().wares(it, clock::now()).layout.0),
-        );
+        let cards = leases.stock.borrow().card_uses();
         let rows = cards.iter().flat_map(|card| {
-            let [leased, withheld] = [PartState::Leased, PartState::Withheld].map(|state| {
-                let parts = card.parts.iter().filter(|it| it.state == state);
-                parts.map(|it| f64::from(it.size)).sum::<f64>() / f64::from(card.size)
-            });
+            let [leased, withheld] = [PartState::Leased, PartState::Withheld]
+                .map(|state| card.size_in(state) as f64 / f64::from(card.size));
             let states =
                 [("free", 1.0 - leased - withheld), ("leased", leased), ("withheld", withheld)];
             states.map(|(state, share)| {

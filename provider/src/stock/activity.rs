@@ -29,6 +29,11 @@ impl Stock {
         )
     }
 
+    /// The layouts of all its hosts.
+    pub(crate) fn card_uses(&self) -> Vec<CardUse> {
+        self.hosts.values().flat_map(|shelf| self.layout(shelf).0).collect()
+    }
+
     pub(super) fn layout(&self, shelf: &Shelf) -> Layout {
         let cards = shelf.cards.iter().map(|uuid| &self.cards[uuid]).filter(|card| !card.is_kept);
         Layout(cards.map(|card| self.card_use(card)).collect())
