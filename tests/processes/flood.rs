@@ -15,8 +15,8 @@ use crate::{
 
 /// As docs/limits.md states it.
 const MEMORY_CAP_KIB: u64 = 1 << 20;
-/// Less than one peer's share of a node's queue.
-const BURST: usize = 400;
+/// Two fit in one peer's share of a node's queue, since the last may not have left it yet.
+const BURST: usize = 250;
 
 async fn sender(network: &Network) -> Peer {
     let (peer, mut inbox) =
@@ -51,14 +51,15 @@ fn an_honest_lease_goes_through_a_flood_of_cheaper_offers_that_lead_nowhere() {
     let nowhere = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = nowhere.local_addr().unwrap().port();
     let flooder = runtime.block_on(sender(&network));
-    let burst = || {
-        let all = Vec::from_iter((0..BURST).map(|_| bait(&network, port)));
-        all.iter()
-            .for_each(|it| runtime.block_on(flooder.publish(Topic::Announcements, it.bytes())));
-        until("the burst", || is_listed(&market, &all[BURST - 1]));
-    };
-    (0..keys / BURST).for_each(|_| burst());
-    assert!(get(&market, &format!("/v1/offers?cursor={}", keys - 1))["items"][0].is_object());
+    for sent in (BURST..=keys).step_by(BURST) {
+        for it in Vec::from_iter((0..BURST).map(|_| bait(&network, port))) {
+            runtime.block_on(flooder.publish(Topic::Announcements, it.bytes()));
+        }
+        // A node checks on several threads, so a burst's last offer may be listed before others.
+        // The honest offer makes one more.
+        let last = format!("/v1/offers?limit=1&cursor={sent}");
+        until("the whole burst", || get(&market, &last)["items"].get(0).map(drop));
+    }
 
     let (replayed, rubbish) = (bait(&network, port), network.clone());
     let noise = runtime.spawn(async move {
