@@ -148,12 +148,14 @@ fn one_address_cannot_take_all_the_streams() {
     let url = format!("{}/v1/events", text(&market.ready["http"]));
     block_on(async {
         let mut open = Vec::new();
-        for client in [["192.0.2.1"; 9].as_slice(), &["192.0.2.2"]].concat() {
+        // A proxy on an IPv6 socket writes IPv4 addresses in the longer way.
+        let last = ["::ffff:192.0.2.1", "192.0.2.1:4711", "::ffff:192.0.2.2"];
+        for client in [["192.0.2.1"; 8].as_slice(), &last].concat() {
             open.push(http().get(&url).header("x-forwarded-for", client).send().await.unwrap());
         }
         assert_eq!(
             Vec::from_iter(open[7..].iter().map(|it| it.status().as_u16())),
-            [200, 429, 200]
+            [200, 429, 429, 200]
         );
     });
 }

@@ -1,6 +1,9 @@
 //! A TCP port, and who is at its other end.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use anyhow::Context;
 use axum::{
@@ -34,12 +37,17 @@ impl Client {
     /// Only a proxy on this machine is believed, and only in what it has added itself.
     fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
         let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
-        let address = told.and_then(|it| it.to_str().ok()?.rsplit(',').next()?.trim().parse().ok());
+        let address = told.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
         Self {
             address: address.unwrap_or(self.address),
             is_local: self.is_local && told.is_none() && !is_expected,
         }
     }
+}
+
+/// Some proxies add the client's port.
+fn forwarded(text: &str) -> Option<IpAddr> {
+    text.parse().or_else(|_| text.parse().map(|it: SocketAddr| it.ip())).ok()
 }
 
 /// A TCP port to serve HTTP on.

@@ -25,7 +25,7 @@ pub(super) struct Gate {
 }
 
 fn site_of(address: &Multiaddr) -> Option<IpAddr> {
-    site(ip_of(address)?.to_canonical())
+    site(ip_of(address)?)
 }
 
 impl NetworkBehaviour for Gate {
