@@ -13,6 +13,7 @@ use gpumart_buyer::terminal::{check_line, hanging, note, print, print_json};
 use gpumart_node::{
     Home, Network, Peer, Role, ask,
     clock::{self, ClockError},
+    is_shut_out,
 };
 use gpumart_payments::{Chain, Secret};
 use gpumart_protocol::Identity;
@@ -116,9 +117,7 @@ async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
         _ => Ok(format!("{reached} of {} first nodes answer", nodes.len())),
     };
     let reach = match &found {
-        Err(error) if format!("{error:#}").contains("member") => {
-            "ask the network's owner for an invitation"
-        }
+        Err(error) if is_shut_out(error) => "ask the network's owner for an invitation",
         _ => "start the node, or open the firewall for its ports; the network file names them",
     };
     let clock = match error {

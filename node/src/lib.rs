@@ -41,7 +41,7 @@ pub use members::{
     spread::{keep_trading_revocations, trade_revocations},
 };
 pub use network::Network;
-pub use peer::{Contact, Event, Gossip, Inbound, Inbox, Peer, Reach, Role, Topic};
+pub use peer::{Contact, Event, Gossip, Inbound, Inbox, Peer, Reach, Role, Topic, is_shut_out};
 pub use text::read_text;
 pub use verdicts::VerdictView;
 pub use view::OfferView;

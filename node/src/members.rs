@@ -49,9 +49,6 @@ impl PartialEq for Members {
 
 impl Eq for Members {}
 
-/// How the refusal of a revoked member ends, on the wire too.
-pub(crate) const REVOKED: &str = " is revoked";
-
 pub(crate) fn refusal(code: &str, message: String) -> ApiError {
     ApiError::new(StatusCode::FORBIDDEN, code, message)
 }
@@ -93,7 +90,7 @@ impl Members {
     pub(crate) fn check(&self, member: &Member, right: Right) -> Result<(), ApiError> {
         let Membership { name, role, expires_at, issued_ms, .. } = &member.membership;
         if self.is_revoked(name, *issued_ms) {
-            Err(refusal("membership_revoked", format!("the membership of {name}{REVOKED}")))
+            Err(refusal("membership_revoked", format!("the membership of {name} is revoked")))
         } else if now() >= member.until.min(*expires_at) {
             let what = if now() >= *expires_at { "membership" } else { "token" };
             let when = clock::text(member.until.min(*expires_at));

@@ -15,7 +15,7 @@ use gpumart_protocol::{MAX_MESSAGE_BYTES, api::Page, printable};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Contact, Peer, api::MAX_PAGE, http};
+use crate::{Contact, Peer, api::MAX_PAGE, http, is_shut_out};
 
 const ROUTE: &str = "/v1/nodes";
 const MAX_TOLD: usize = 16;
@@ -93,18 +93,9 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
                 answers.push(answer);
                 break;
             }
-            Ok(Some(Err(fault))) => faults.push(printable(&format!("{fault:#}"))),
+            Ok(Some(Err(fault))) => faults.push(fault),
             Ok(None) if nodes.is_empty() => bail!("the network file lists no peers"),
-            Ok(None)
-                if asked == nodes.len() && faults.iter().all(|it| it.contains("membership")) =>
-            {
-                bail!("network {} does not admit this home\n  {}", peer.network().id, faults[0])
-            }
-            Ok(None) if asked == nodes.len() => bail!(
-                "no node of network {} gave an answer\n  {}\n  is the node or devnet running?",
-                peer.network().id,
-                faults[..faults.len().min(ASKED_AT_ONCE)].join("\n  ")
-            ),
+            Ok(None) if asked == nodes.len() => return Err(no_answer(peer, &faults)),
             Err(_) if Instant::now() < overdue && peer.roster().connected().next().is_some() => {
                 continue;
             }
@@ -128,6 +119,17 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
         peer.roster().save();
     }
     Ok(answers)
+}
+
+fn no_answer(peer: &Peer, faults: &[anyhow::Error]) -> anyhow::Error {
+    let (id, text) = (&peer.network().id, |fault| printable(&format!("{fault:#}")));
+    match faults.iter().find(|fault| is_shut_out(fault)) {
+        Some(fault) => anyhow!("network {id} does not admit this home\n  {}", text(fault)),
+        None => anyhow!(
+            "no node of network {id} gave an answer\n  {}\n  is the node or devnet running?",
+            Vec::from_iter(faults.iter().take(ASKED_AT_ONCE).map(text)).join("\n  ")
+        ),
+    }
 }
 
 pub(crate) async fn ask_one<T: DeserializeOwned>(

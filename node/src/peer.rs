@@ -6,6 +6,7 @@ mod contact;
 mod gate;
 mod links;
 mod reach;
+mod refused;
 mod roster;
 mod sightings;
 mod slots;
@@ -33,12 +34,13 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
 use self::{
-    admission::{Admitted, Refused},
+    admission::Admitted,
+    refused::Refused,
     roster::Roster,
     slots::{Slot, Slots},
     swarm::{Command, Driver},
 };
-pub use self::{contact::Contact, reach::Reach};
+pub use self::{contact::Contact, reach::Reach, refused::is_shut_out};
 use crate::{Members, Network, http};
 
 /// The bound on waiting commands, and on unserved streams.
@@ -260,9 +262,9 @@ impl Peer {
         self.command(Command::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
-        let stream = stream.context("the connection closed")?.map_err(Refused::for_good)?.compat();
+        let stream = stream.context("the connection closed")??.compat();
         // A request can carry a job's secrets, so a member who may not sell is sent none.
-        self.check(server, Right::Sell).map_err(|why| Refused::for_good(anyhow!("{why}")))?;
+        self.check(server, Right::Sell).map_err(|why| Refused::of_them(&why).into_error())?;
         http::exchange(InspectReader::new(stream, move |_| _ = Arc::as_ptr(&slot)), request).await
     }
 

@@ -232,7 +232,12 @@ fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
 
     let lease = market.run_as("ada", "sleep", "-d -- 600").finish().json(0);
     market.json("owner", "network revoke ada");
-    market.call("ada", "offers").assert_refused(1, "the membership of ada is revoked");
+    let refused = market.call("ada", "offers");
+    refused.assert_refused(1, "does not admit this home");
+    refused.assert_refused(1, "the membership of ada is revoked");
+    let checks = market.call("ada", "doctor --json --engine none").json(1)["checks"].take();
+    let nodes = checks.as_array().unwrap().iter().find(|it| it["name"] == "nodes").unwrap();
+    assert_eq!(nodes["remedy"], "ask the network's owner for an invitation");
     until("its lease's end", || {
         (market.json("host", "provide leases")["leases"] == json!([])).then_some(())
     });

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::{AsyncReadExt, AsyncWriteExt};
-use gpumart_protocol::{PeerKey, Right, printable};
+use gpumart_protocol::{PeerKey, Right};
 use libp2p::{
     PeerId,
     core::{
@@ -20,11 +20,8 @@ use libp2p::{
 };
 use tokio::time::timeout;
 
-use crate::{
-    Member, Members,
-    http::ApiError,
-    members::{REVOKED, refusal},
-};
+use super::refused::Refused;
+use crate::{Member, Members, http::ApiError, members::refusal};
 
 const CREDENTIAL: u8 = 0;
 const REFUSAL: u8 = 1;
@@ -33,31 +30,6 @@ const MAX_BYTES: usize = 2048;
 const FAREWELL: Duration = Duration::from_secs(2);
 /// Between a peer's admission and the swarm's knowing of its connection.
 const SETTLING: Duration = Duration::from_secs(30);
-
-/// The error by which one end says why it would not have the other.
-pub(super) struct Refused;
-
-impl Refused {
-    /// Transports wrap an error in many others, and not all of those name their source.
-    const MARK: &str = "not admitted: ";
-
-    fn error(why: &str) -> io::Error {
-        io::Error::other(format!("{}{}", Self::MARK, printable(why)))
-    }
-
-    /// A revocation becomes an [`ApiError`], at which callers stop trying.
-    pub(super) fn for_good(error: anyhow::Error) -> anyhow::Error {
-        match error.to_string() {
-            why if why.ends_with(REVOKED) => refusal("membership_revoked", why).into(),
-            _ => error,
-        }
-    }
-
-    /// The reason, if a refusal is behind this error.
-    pub(super) fn behind(error: &io::Error) -> Option<String> {
-        error.to_string().split_once(Self::MARK).map(|(_, why)| why.to_owned())
-    }
-}
 
 /// The members at the other ends of a peer's connections.
 pub(crate) struct Admitted {
@@ -131,23 +103,24 @@ impl Admitted {
         leads: bool,
     ) -> io::Result<Member> {
         let ours = self.members.credential(Some(self.own_key), u64::MAX);
-        let ours = ours.map_err(|error| Refused::error(&format!("{error:#}")))?;
+        let ours = ours.map_err(|error| Refused::of_us(&error))?;
         if leads {
             send(stream, CREDENTIAL, ours.bytes()).await?;
         }
         let (kind, shown) = receive(stream).await?;
         if kind == REFUSAL {
-            return Err(Refused::error(&String::from_utf8_lossy(&shown)));
+            return Err(Refused::decode(&shown).into());
         }
         let key = peer.to_string().parse().map_err(io::Error::other)?;
         match (self.members.admit(&shown, Some(key)), leads) {
             (Ok(member), true) => Ok(member),
             (Ok(member), false) => send(stream, CREDENTIAL, ours.bytes()).await.map(|()| member),
-            (Err(why), true) => Err(Refused::error(&format!("it is not to be trusted: {why}"))),
+            (Err(why), true) => Err(Refused::of_server(&why).into()),
             (Err(why), false) => {
-                send(stream, REFUSAL, why.to_string().as_bytes()).await?;
+                let refused = Refused::of_them(&why);
+                send(stream, REFUSAL, &refused.encode()).await?;
                 let _ = timeout(FAREWELL, stream.read(&mut [0])).await;
-                Err(Refused::error(&why.to_string()))
+                Err(refused.into())
             }
         }
     }
@@ -164,7 +137,9 @@ async fn receive(stream: &mut SubstreamBox) -> io::Result<(u8, Vec<u8>)> {
     let [kind, length @ ..] = head;
     let mut bytes = vec![0; u16::from_be_bytes(length).into()];
     if kind > REFUSAL || bytes.len() > MAX_BYTES {
-        return Err(Refused::error("it shows no membership"));
+        return Err(
+            Refused::of_them(&refusal("not_a_member", "it shows no membership".into())).into()
+        );
     }
     stream.read_exact(&mut bytes).await.map(|()| (kind, bytes))
 }

@@ -22,7 +22,7 @@ use libp2p::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Contact, admission::Refused, contact::is_relayed};
+use super::{Contact, contact::is_relayed, refused::Refused};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
 
@@ -90,19 +90,13 @@ impl NetworkBehaviour for Streams {
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
         let FromSwarm::DialFailure(failure) = event else { return };
-        let why = match failure.error {
-            // An earlier dial is under way, and will decide.
-            DialError::DialPeerConditionFalse(_) => return,
-            DialError::Transport(tries) => refusal(tries).unwrap_or_else(|| {
-                let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
-                format!("nothing answers at {}", addresses.join(" or "))
-            }),
-            DialError::WrongPeerId { .. } => "another peer answers at its address".to_owned(),
-            other => other.to_string(),
-        };
+        // An earlier dial is under way, and will decide.
+        if matches!(failure.error, DialError::DialPeerConditionFalse(_)) {
+            return;
+        }
         let waiting = failure.peer_id.and_then(|peer| self.waiting.remove(&peer));
         for reply in waiting.unwrap_or_default() {
-            let _ = reply.send(Err(anyhow!(why.clone())));
+            let _ = reply.send(Err(explain(failure.error)));
         }
     }
 
@@ -116,8 +110,21 @@ impl NetworkBehaviour for Streams {
     }
 }
 
+fn explain(error: &DialError) -> anyhow::Error {
+    match error {
+        DialError::Transport(tries) => {
+            refusal(tries).map(Refused::into_error).unwrap_or_else(|| {
+                let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
+                anyhow!("nothing answers at {}", addresses.join(" or "))
+            })
+        }
+        DialError::WrongPeerId { .. } => anyhow!("another peer answers at its address"),
+        other => anyhow!("{other}"),
+    }
+}
+
 /// Why a peer that answered would not have us, or we it.
-pub(super) fn refusal(tries: &[(Multiaddr, TransportError<io::Error>)]) -> Option<String> {
+pub(super) fn refusal(tries: &[(Multiaddr, TransportError<io::Error>)]) -> Option<Refused> {
     tries.iter().find_map(|(_, error)| match error {
         TransportError::Other(error) => Refused::behind(error),
         TransportError::MultiaddrNotSupported(_) => None,
