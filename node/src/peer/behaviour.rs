@@ -136,7 +136,8 @@ fn gossip(
 }
 
 /// A market can be quiet for hours, so silence costs nothing, and traffic earns nothing. A peer is
-/// ignored from its ninth forged message on, and is half forgiven in about a minute.
+/// ignored for a minute from its ninth forged message: gossipsub squares their count, and ignores
+/// a peer below -80.
 fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
     let topic = TopicScoreParams {
         topic_weight: 1.0,
@@ -144,8 +145,8 @@ fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
         first_message_deliveries_weight: 0.0,
         mesh_message_deliveries_weight: 0.0,
         mesh_failure_penalty_weight: 0.0,
-        invalid_message_deliveries_weight: -1.0,
-        invalid_message_deliveries_decay: 0.99,
+        invalid_message_deliveries_weight: -1.24,
+        invalid_message_deliveries_decay: 0.998,
         ..TopicScoreParams::default()
     };
     PeerScoreParams {
@@ -185,4 +186,27 @@ fn relay(id: PeerId) -> relay::Behaviour {
     let config = (config.reservation_rate_per_ip(burst, Duration::from_secs(1)))
         .circuit_src_per_ip(burst, Duration::from_millis(100));
     relay::Behaviour::new(id, config)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ninth_forgery_has_a_peer_ignored_for_about_a_minute() {
+        let name = IdentTopic::new("topic");
+        let all = scoring(std::slice::from_ref(&name));
+        let topic = &all.topics[&name.hash()];
+        let is_ignored = |forgeries: f64, after_s: f64| {
+            let decays = after_s / all.decay_interval.as_secs_f64();
+            let count = forgeries * topic.invalid_message_deliveries_decay.powf(decays);
+            topic.topic_weight * topic.invalid_message_deliveries_weight * count * count
+                < gossipsub::PeerScoreThresholds::default().graylist_threshold
+        };
+        let cases = [(8.0, 0.0), (9.0, 0.0), (9.0, 50.0), (9.0, 70.0)];
+        assert_eq!(
+            cases.map(|(count, after_s)| is_ignored(count, after_s)),
+            [false, true, true, false]
+        );
+    }
 }
