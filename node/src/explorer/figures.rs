@@ -27,6 +27,8 @@ use crate::{
 const EVERY: Duration = Duration::from_secs(2);
 /// A census of a large book may take one part in this many of a processor.
 const REST_FACTOR: u32 = 30;
+/// A census also looks long when the whole machine has stalled.
+const MAX_REST: Duration = Duration::from_secs(60);
 
 pub(super) fn cards(millis: u64) -> f64 {
     millis as f64 / 1000.0
@@ -123,7 +125,7 @@ impl Explorer {
         loop {
             let (began, this) = (Instant::now(), self.clone());
             let _ = spawn_blocking(move || this.count()).await;
-            sleep(EVERY.max(began.elapsed() * REST_FACTOR)).await;
+            sleep((began.elapsed() * REST_FACTOR).clamp(EVERY, MAX_REST)).await;
         }
     }
 
