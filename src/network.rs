@@ -3,7 +3,7 @@
 mod members;
 
 use std::{
-    net::{IpAddr, Ipv4Addr, TcpListener},
+    net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket},
     path::PathBuf,
 };
 
@@ -128,13 +128,15 @@ impl Init {
         let mut network = Network::new(id, local);
         network.chain = spec;
         network.owner = private.then(|| Members::found(home, &network.id)).transpose()?;
-        let port = match local {
-            true => TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port(),
-            false => DEFAULT_PORT,
+        let any = (Ipv4Addr::LOCALHOST, 0);
+        let [tcp, udp] = match local {
+            true => [TcpListener::bind(any)?.local_addr()?, UdpSocket::bind(any)?.local_addr()?]
+                .map(|it| it.port()),
+            false => [DEFAULT_PORT; 2],
         };
         for ip in &ip {
             let on = |transport| Multiaddr::from(*ip).with(transport);
-            let both = [on(Protocol::Tcp(port)), on(Protocol::Udp(port)).with(Protocol::QuicV1)];
+            let both = [on(Protocol::Tcp(tcp)), on(Protocol::Udp(udp)).with(Protocol::QuicV1)];
             network.peers.extend(both.map(|address| address.with(Protocol::P2p(peer))));
         }
         network.save(&out)?;
