@@ -73,8 +73,11 @@ fn a_thousand_nodes_are_listed_by_pool_and_then_only_watched() {
     let reasons = Vec::from_iter(cards.lines().filter(|line| line.contains("is held back")));
     assert!(matches!(reasons[..], [one] if one.contains("paper-0")), "{reasons:?}");
 
+    // An offer lasts for 90 s, and is renewed every 28 s or a little later.
+    let first_expiry = Instant::now() + Duration::from_secs(55);
     host.stop();
-    assert_eq!(page("offers?"), 0);
+    until("the withdrawals", || (page("offers?") == 0).then_some(()));
+    assert!(Instant::now() < first_expiry, "the offers have only expired");
     market.kubectl("delete --raw '/api/v1/nodes?labelSelector=pool%3Dpaper' >/dev/null");
 }
 
