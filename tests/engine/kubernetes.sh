@@ -55,6 +55,9 @@ restrict_oom_score_adj = true
 cni.bin_dir = "$rig_engines/kubernetes/usr/lib/cni"
 END
   serve containerd containerd --config "$rig_state/containerd.toml"
+  # The kubelet asks it once, and exits if it is not ready.
+  await_that containerd grep --quiet --no-messages "containerd successfully booted" \
+    "$GPUMART_TEST_ENGINE_LOGS/containerd.log"
 
   # The kubelet would set these for the whole machine.
   local setting

@@ -19,8 +19,13 @@ all_running() {
 
 # await NAME CURL_ARGS…: until the server answers.
 await() {
-  local deadline=$((SECONDS + 60))
-  until curl --silent --fail --max-time 5 --output /dev/null "${@:2}"; do
+  await_that "$1" curl --silent --fail --max-time 5 --output /dev/null "${@:2}"
+}
+
+# await_that NAME COMMAND…: until the command succeeds.
+await_that() {
+  local deadline=$((SECONDS + 120))
+  until "${@:2}"; do
     if ! all_running || [ $SECONDS -ge $deadline ]; then
       echo "with-engine: gave up waiting for $1. The logs end:" >&2
       tail -n 20 "$GPUMART_TEST_ENGINE_LOGS"/*.log >&2
