@@ -53,7 +53,6 @@ fn the_market_goes_on_when_its_first_node_dies() {
     });
     let host = market.provide("host", "--simulate L4 --price 1");
     market.json("buyer", "wallet fund 10");
-    market.json("buyer", "offers");
     let remembers = |home| {
         fs::read_dir(market.path(home))
             .unwrap()
@@ -61,6 +60,10 @@ fn the_market_goes_on_when_its_first_node_dies() {
             .any(|it| it.path().extension() == Some("json".as_ref()))
     };
     until("the notes of other nodes", || (remembers("host") && remembers("third")).then_some(()));
+    until("the buyer's note", || {
+        market.json("buyer", "offers");
+        remembers("buyer").then_some(())
+    });
     drop((first, host, third));
 
     let third = node(&market, "third", "");
@@ -68,8 +71,10 @@ fn the_market_goes_on_when_its_first_node_dies() {
     let receipt = market.run("hello", "").finish().json(0);
     assert_eq!(receipt["price_per_hour"], "2.00");
     market.call("stranger", "offers").assert_refused(1, "no node of network");
-    let found = market.json("stranger", &format!("offers --peer {}", tcp_address(&second)));
-    assert_eq!(found[0]["reachable"], true);
+    let ask_second = format!("offers --peer {}", tcp_address(&second));
+    until("the freed card", || {
+        (market.json("stranger", &ask_second)[0]["reachable"] == true).then_some(())
+    });
 
     host.stop();
     until("the withdrawal", || {

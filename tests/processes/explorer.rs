@@ -32,6 +32,7 @@ impl Market {
         let (market, sliced) = Self::selling(&format!("{ONE_SLICED_H100} --country DE --http 0"));
         let whole = market.provide("whole", "--simulate RTX4090:4 --price 0.34 --country SE");
         market.run("hello", "--gpu H100").finish().json(0);
+        market.shows("/v1/capacity", |it| it["leased"] == 0.0 && it["cards"] == 5.0);
         market.run("sleep", "-d --gpu H100 -- 600").finish().json(0);
         market.shows("/v1/capacity", |it| it["leased"] == 0.125 && it["cards"] == 5.0);
         (market, [sliced, whole])

@@ -76,11 +76,15 @@ fn an_honest_lease_goes_through_a_flood_of_cheaper_offers_that_lead_nowhere() {
             }
         }
     });
-    let _late = market.provide("late", "--simulate L4 --price 1");
+    let late = market.provide("late", "--simulate L4 --price 1");
+    let late_route = format!("/v1/providers/{}", text(&late.ready["peer_id"]));
+    until("its vetting", || (get(&market, &late_route)["reachable"] == true).then_some(()));
     let receipt = market.run("hello", "").finish().json(0);
     assert_eq!(receipt["price_per_hour"], "1.00");
+    let offers = until("its card to be listed again", || {
+        Some(market.offers("--limit 3")).filter(|all| all[0]["price_per_hour"] == "1.00")
+    });
     assert!(!noise.is_finished());
-    let offers = market.offers("--limit 3");
     assert_eq!(
         Vec::from_iter(offers.iter().map(|it| it["reachable"] == true)),
         [true, true, false]

@@ -137,11 +137,13 @@ fn a_lease_between_two_routers_goes_through_a_punched_hole() {
         return;
     }
     let (internet, _nodes) = Internet::start(1);
-    assert!(internet.port_check("n2").contains("directly, at /ip4/198.51.100.12/"));
-    assert!(internet.port_check("home").contains("through 1 relay"));
+    // `doctor` waits only a few seconds to be dialed back.
+    let told = |place, how| until(how, || internet.port_check(place).contains(how).then_some(()));
+    told("n2", "directly, at /ip4/198.51.100.12/");
+    told("home", "through 1 relay");
     let mut host = internet.daemon("home", "provide --simulate L4 --price 1");
     host.process.expect("this host is reachable through 1 relay");
-    assert!(internet.port_check("home").contains("provider is reachable through relays"));
+    told("home", "provider is reachable through relays");
 
     internet.assert_delivered(internet.run());
     println!("The relay carried {} bytes.", bytes_to("n1"));

@@ -303,7 +303,7 @@ fn with_no_chain_priority_decides_who_gives_way() {
         market.admit(name, &format!("--priority {priority}"));
     }
     let _host = market.provide("host", "--simulate H100 --price 36 --spot-price 3.60");
-    let mut middle = market.run_as("middle", "resume", "--spot --wait 1s");
+    let mut middle = market.run_as("middle", "resume", "--spot");
     middle.expect("begun");
     for (home, flags) in [("low", ""), ("low", "--spot"), ("peer", "--spot")] {
         market

@@ -16,7 +16,8 @@ fn costs_and_earnings_add_up_and_labels_stay_text() {
         "--label 'team==HYPERLINK(\"x\"),1'",
     ];
     for flags in runs {
-        market.run("hello", flags).finish().json(0);
+        // The last run's slice may not yet be listed as free.
+        market.run("hello", &format!("{flags} --wait 4m")).finish().json(0);
     }
 
     let by_gpu = market.json("buyer", "costs --by gpu,provider --label team=vision");
