@@ -11,6 +11,7 @@ mod signs;
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeMap,
     future::pending,
     path::PathBuf,
     time::{Duration, Instant},
@@ -64,6 +65,8 @@ struct Pods<'a> {
     cluster: Cluster,
     seats: Vec<Seat>,
     seen: watch::Sender<Mirror<Pod>>,
+    /// By rank, those that carried the files. A new one would start on the buyer's time.
+    bridges: RefCell<BTreeMap<usize, Bridge>>,
     /// How much of each rank's output is in the log.
     offsets: RefCell<Vec<u64>>,
     /// Whether the meter has stopped.
@@ -103,6 +106,7 @@ pub(super) async fn start(
         cluster,
         seats,
         seen: watch::Sender::default(),
+        bridges: RefCell::default(),
         offsets,
         is_over: false.into(),
     };

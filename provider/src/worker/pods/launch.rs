@@ -202,11 +202,12 @@ impl Pods<'_> {
                 asked = ask().await;
             }
         }
-        let ((_bridge, stream), work) = (asked?, self.worker.folder.work());
+        let ((bridge, stream), work) = (asked?, self.worker.folder.work());
         let mut to = SyncIoBridge::new(stream);
         let send = move || (workdir::pack(&work, &mut to, u64::MAX), to.into_inner());
         let (sent, mut stream) = tokio::task::spawn_blocking(send).await?;
         let reply = link::receive::<Reply<()>>(&mut stream).await;
+        self.bridges.borrow_mut().insert(rank, bridge);
         reply?.map_err(|why| anyhow!(why)).and(Ok(sent?))
     }
 }

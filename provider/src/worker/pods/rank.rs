@@ -147,8 +147,11 @@ impl<'a> Rank<'a> {
     /// One link's life.
     async fn converse(&self, meter: &impl Fn()) -> anyhow::Result<Outcome> {
         let (pods, worker) = (self.pods, self.pods.worker);
-        let Bridge { link, .. } =
-            &Bridge::open(&pods.cluster, &pods.name(self.number), &self.begun.kit).await?;
+        let first = pods.bridges.borrow_mut().remove(&self.number);
+        let Bridge { link, .. } = &match first {
+            Some(bridge) => bridge,
+            None => Bridge::open(&pods.cluster, &pods.name(self.number), &self.begun.kit).await?,
+        };
         if let Err(why) = open::<()>(link, pod::Request::Begin(self.begin())).await?.0 {
             return Ok(not_found(&why));
         }

@@ -18,7 +18,7 @@ fn deleting_the_pod_ends_the_bill_at_that_moment_and_keeps_its_files() {
     let market = Market::for_cluster();
     let _host = market.sell_cluster(&rig("KUBECONFIG"));
     // It runs on after the signal, and then claims success.
-    let save = "trap 'sleep 1; echo saving; echo $USER >saved; exit 0' TERM";
+    let save = "trap 'sleep 0.5; echo saving; echo $USER >saved; exit 0' TERM";
     let mut run = market.in_pod(
         "--out out",
         &format!("{save}; date +%s >began; sleep 3; echo going; sleep 999 & wait"),
@@ -60,6 +60,18 @@ fn outputs_whose_fetch_is_broken_off_are_fetched_again() {
     assert!(!gate.cuts_one.load(Relaxed));
     assert_eq!(market.shell("cd out && sha256sum --check sum").finish().output(), "big: OK\n");
     market.assert_billed(&receipt);
+    market.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "needs a cluster: run scripts/wider-tests"]
+fn the_wait_for_a_slow_api_server_is_not_billed() {
+    let market = Market::for_cluster();
+    let gate = Gate::to_api_server(&market);
+    let _host = market.sell_cluster(&gate.kubeconfig);
+    gate.delay_s.store(4, Relaxed);
+    let receipt = market.in_pod("", "true").finish().json(0);
+    assert!(seconds(&receipt) <= 4, "{receipt}");
     market.assert_nothing_is_left();
 }
 
