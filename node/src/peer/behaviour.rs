@@ -156,6 +156,8 @@ fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
         // In a flood, honest peers drop messages that they have promised too.
         behaviour_penalty_threshold: 10.0,
         slow_peer_weight: 0.0,
+        // A single forgery is forgotten in four minutes.
+        decay_to_zero: 0.63,
         retain_score: Duration::from_secs(600),
         ..PeerScoreParams::default()
     }
