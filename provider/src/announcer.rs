@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    listing::{LIFE_S, Listing, PATIENCE, REPEAT_EVERY},
+    listing::{LIFE_S, Listing, REPEAT_EVERY},
     stock::{Stock, Wares},
 };
 
@@ -20,8 +20,10 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(50);
 /// Between two pauses. A node drops a peer's gossip once 512 messages wait.
 const BATCH: usize = 16;
-/// A withdrawal is not repeated, so no more than this many are sent ahead of a slow node.
+/// A withdrawal is not repeated, so no more than this many are sent ahead of the fastest node.
 const UNCONFIRMED: usize = 256;
+/// For all of those waits, since Kubernetes kills a daemon 30 s after it asks it to stop.
+const CONFIRMING_TIME: Duration = Duration::from_secs(10);
 
 /// What the market has been told of a host.
 struct Told {
@@ -133,15 +135,17 @@ impl Announcer {
     }
 
     pub(crate) async fn withdraw(&self) {
-        let (listing, mut is_heard) = (&self.listing, true);
+        let (listing, mut left) = (&self.listing, CONFIRMING_TIME);
         for (count, (name, told)) in (1..).zip(&self.told) {
             let nothing = Wares { software: told.wares.software.clone(), ..Wares::default() };
             let _ = self.announce(name, nothing).await;
             if count % BATCH == 0 {
                 sleep(PAUSE).await;
             }
-            if is_heard && count % UNCONFIRMED == 0 {
-                is_heard = listing.confirm(listing.sequence(), false, PATIENCE).await.is_ok();
+            if count % UNCONFIRMED == 0 && !left.is_zero() {
+                let began = Instant::now();
+                let _ = listing.confirm(listing.sequence(), false, left).await;
+                left = left.saturating_sub(began.elapsed());
             }
         }
     }
