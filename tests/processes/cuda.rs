@@ -16,6 +16,7 @@ fn a_job_computes_on_its_own_card_within_its_quotas_and_its_worker_is_confined()
     let _host = Rig::new(&market, "host", &machine(&[H100, Z9], &[0])).provide("");
     market.json("buyer", "wallet fund 100");
     let start = |file: &str, rest: &str| {
+        market.await_free("--gpu Z9-Ultra", 1);
         market.spawn("buyer", &format!("run '{file}' --gpu Z9-Ultra {rest}"))
     };
 

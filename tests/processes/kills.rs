@@ -75,7 +75,10 @@ fn survive(rounds: impl Iterator<Item = u64>) {
         let spent = until("both ledgers to equal the chain", || {
             let [started, finished] = jobs(&market);
             (started == finished && is_all_free()).then_some(())?;
-            job_seen_over.get_or_insert(began.elapsed());
+            // A lease that was paid for just before the kill may start only now.
+            if job_seen_over.is_none_or(|(seen, _)| seen != finished) {
+                job_seen_over = Some((finished, began.elapsed()));
+            }
             // An authorization that was never sent must expire before its lease is closed.
             market.advance(130);
             let wallet = market.json("buyer", "wallet reclaim");
@@ -92,6 +95,7 @@ fn survive(rounds: impl Iterator<Item = u64>) {
                 market.balance(text(&host.ready["pay_to"])),
             ];
             (is_closed
+                && jobs(&market) == [started, finished]
                 && books == [spent; 3]
                 && wallet["escrowed"] == "0.00"
                 && market.balance(ESCROW) == 0)
@@ -103,7 +107,7 @@ fn survive(rounds: impl Iterator<Item = u64>) {
         let fits = match jobs_now - jobs_before {
             0 => charged == 0,
             1 => {
-                (JOB_S..=job_seen_over.unwrap().as_secs() + 1).contains(&(charged / 10_000))
+                (JOB_S..=job_seen_over.unwrap().1.as_secs() + 1).contains(&(charged / 10_000))
                     && charged % 10_000 == 0
             }
             _ => false,

@@ -62,8 +62,14 @@ fn a_restart_destroys_our_leftovers_and_spares_the_owners_and_a_running_leases()
     // "In use" outlasts the job, so the slice is held back, and the daemon dies before it is free.
     rig.with(|it| it.cards[0].instances[3].in_use = u32::MAX);
     market.json("buyer", "down ends");
+    until("the slice to be held back", || {
+        market
+            .call("host", "provide cards")
+            .stdout
+            .contains("has ended is still in use")
+            .then_some(())
+    });
     market.await_free(SMALL, 2);
-    assert!(market.call("host", "provide cards").stdout.contains("has ended is still in use"));
     drop(host);
     rig.with(|it| it.cards[0].instances[3].in_use = 0);
 

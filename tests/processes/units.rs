@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Market, program, text, usdc};
+use crate::harness::{Market, program, text, until, usdc};
 
 #[test]
 fn a_receipt_prices_each_unit_and_a_comparison_ranks_later_runs() {
@@ -13,7 +13,11 @@ fn a_receipt_prices_each_unit_and_a_comparison_ranks_later_runs() {
     let fields = ["units", "unit", "charged", "cost_per_unit"].map(|name| &receipt[name]);
     assert_eq!(json!(fields), json!([200, "frames", "0.01", "0.00005"]));
 
-    let compare = |flags: &str| format!("compare '{}' --json {flags}", program("args"));
+    let all_free = || until("the cards", || (market.offers("").len() == 4).then_some(()));
+    let compare = |flags: &str| {
+        all_free();
+        format!("compare '{}' --json {flags}", program("args"))
+    };
     let silent = market.call("buyer", &compare("--kinds 1")).json(1);
     assert!(text(&silent[0]["error"]).contains("printed no line"));
     let tight = market.call("buyer", &compare(&format!("--budget 0.01 {counted}"))).json(0);
@@ -26,6 +30,7 @@ fn a_receipt_prices_each_unit_and_a_comparison_ranks_later_runs() {
     assert!(trials.len() == 3 && spent <= 90_000);
     assert!(trials.iter().map(|trial| usdc(&trial["cost_per_unit"])).is_sorted());
 
+    all_free();
     let offers = market.json("buyer", "offers --per frames");
     let of = |trial: &Value| {
         offers.as_array().unwrap().iter().find(|it| it["gpu"] == trial["gpu"]).unwrap()

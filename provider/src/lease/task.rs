@@ -177,7 +177,8 @@ impl<S: Surroundings> Task<S> {
                 self.stop_sent.get_or_insert(self.leases.world.uptime());
                 self.job.request_stop()
             }
-            // Before the end is shown, so that whoever sees it can rent the hardware again.
+            // Before the end is shown, so that whoever sees it can rent the hardware again. The
+            // nodes hear of it a moment later.
             Some(Effect::Close) => {
                 self.report_trade();
                 self.leases.release(self.terms.lease);

@@ -143,6 +143,7 @@ fn skypilot_and_akash_files_run_as_they_are() {
         "deployment": { "web": { "any": { "profile": "web", "count": 1 } } },
     });
     market.write("deploy.yml", sdl.to_string());
+    market.await_free("--gpu L4", 2);
     let mut run = market.spawn("buyer", "run deploy.yml");
     run.expect("up\n");
     assert_eq!(
