@@ -34,7 +34,7 @@ const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(4);
 /// Check that this machine can provide, and say how to mend what it lacks
 #[derive(Debug, Args)]
 #[command(mut_args(|flag| match flag.get_id().as_str() {
-    "gpu" | "no_slices" | "engine" | "cdi_dir" | "oci_runtime" | "internet" => flag,
+    "gpu" | "no_slices" | "engine" | "cdi_dir" | "oci_runtime" | "allow_host_root" | "internet" => flag,
     _ => flag.hide(true),
 }))]
 pub(crate) struct Doctor {
@@ -90,7 +90,7 @@ impl Doctor {
             .map(|it| if self.no_slices { it.keep_sliced() } else { it })
             .map(|it| Bench::open(it, cards.unwrap_or_default(), worker, &folder))
             .transpose()?;
-        report(match self.containers.choose(false, false)? {
+        report(match self.containers.choose(false, network.as_ref())? {
             Some(chosen) => Bench::engine(bench.as_ref(), chosen, scratch.path()).await,
             None => Diagnosis::not_made("engine", "--engine is none"),
         });

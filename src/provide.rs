@@ -142,8 +142,7 @@ impl Provide {
                 true => Inventory::from_nvml()?,
                 false => Inventory::simulated(&self.simulate, self.mig)?,
             };
-            let containers =
-                self.containers.choose(!self.simulate.is_empty(), network.loopback_only)?;
+            let containers = self.containers.choose(!self.simulate.is_empty(), Some(network))?;
             Supply::Cards(inventory.keep(&self.keep)?.sell_in_use(&self.sell_in_use)?, containers)
         };
         let mut listener = match &self.http {

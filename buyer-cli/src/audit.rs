@@ -112,6 +112,7 @@ impl Auditor<'_> {
             labels,
             prepay_s: 0,
             deposits_all: false,
+            needs_all_time: false,
             upload_bytes: Some(0),
             bid: None,
             window: None,
@@ -126,7 +127,7 @@ impl Auditor<'_> {
                 0..(offer.available / offer.max_count()).min((MAX_LEASES - leases.len()) as u32)
             {
                 let cancelled = || self.interrupts.exit_code().is_some();
-                let funds = (&mut self.budget, self.buyer.free().await?);
+                let funds = (&mut self.budget, self.buyer.funds().await?);
                 match rent(self.buyer, &wanted, &wish, funds, stages, cancelled).await {
                     Ok(rented) => leases.push(rented),
                     Err(error) => {

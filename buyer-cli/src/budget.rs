@@ -70,6 +70,12 @@ pub struct Plan {
     /// When a reservation begins, in Unix seconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub starts_at: Option<u64>,
+    /// How long the job may take to stop, which is paid for as far as the budget goes.
+    #[serde(default)]
+    pub grace_s: u64,
+    /// Whether its buyer asked for this much time, and so counts on the wallet for it.
+    #[serde(default)]
+    pub is_fixed: bool,
 }
 
 impl Plan {
@@ -84,7 +90,30 @@ impl Plan {
             job_seconds,
             first_seconds,
             starts_at: None,
+            grace_s: 0,
+            is_fixed: false,
         })
+    }
+
+    /// With time to stop. A job that has no time limit of its own leaves room for that in its budget.
+    pub(crate) fn with_grace(self, grace_s: u64, is_fixed: bool) -> Self {
+        let affordable_s = self.tariff.seconds_for(self.budget);
+        let spare_s = if is_fixed { 0 } else { grace_s.min(affordable_s / 2) };
+        let job_seconds = self.job_seconds.min(affordable_s.saturating_sub(spare_s));
+        let first_s = AHEAD_S.min(job_seconds.saturating_add(grace_s)).min(affordable_s);
+        Self {
+            job_seconds,
+            first_seconds: self.first_seconds.max(covered(&self.tariff, first_s)),
+            grace_s,
+            is_fixed,
+            ..self
+        }
+    }
+
+    /// Whether the budget, and no time limit, is what ends the job.
+    pub(crate) fn is_bound_by_budget(&self) -> bool {
+        !self.is_fixed
+            && self.job_seconds.saturating_add(self.grace_s) >= self.tariff.seconds_for(self.budget)
     }
 
     /// For a reservation, whose tariff has the booking fee as its minimum. `None` unless the
@@ -115,12 +144,13 @@ impl Plan {
 
     /// All that the job could cost.
     pub(crate) fn most(&self) -> Usdc {
-        self.tariff.charge(self.job_seconds)
+        let seconds = self.job_seconds.saturating_add(self.grace_s);
+        self.tariff.charge(seconds.min(self.tariff.seconds_for(self.budget)))
     }
 
     /// The time to be paid up to, if a payment is due.
     pub(crate) fn renewal(&self, meter: Meter) -> Option<u64> {
-        let last_s = self.job_seconds.saturating_add(meter.waited_s);
+        let last_s = self.job_seconds.saturating_add(self.grace_s).saturating_add(meter.waited_s);
         let last_s = last_s.min(self.tariff.seconds_for(self.budget));
         let target_s = covered(&self.tariff, meter.metered_s.saturating_add(AHEAD_S).min(last_s));
         let seconds = target_s.saturating_sub(meter.paid_s);
@@ -196,6 +226,18 @@ mod tests {
             assert_eq!(signed, plan.tariff.charge(job_seconds));
             assert!(deposits <= 6, "{deposits} deposits");
         }
+    }
+
+    #[test]
+    fn the_time_to_stop_is_paid_for_within_the_budget() {
+        let open = plan("36", "1", None).unwrap().with_grace(30, false);
+        assert_eq!(
+            (open.job_seconds, open.most(), open.is_bound_by_budget()),
+            (70, usdc("1"), true)
+        );
+        let fixed = plan("36", "1", Some(10)).unwrap().with_grace(30, true);
+        assert_eq!((fixed.job_seconds, fixed.first_seconds, fixed.most()), (10, 40, usdc("0.40")));
+        assert_eq!(plan("36", "1", Some(100)).unwrap().with_grace(30, true).most(), usdc("1"));
     }
 
     #[test]

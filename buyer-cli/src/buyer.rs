@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, bail};
-use gpumart_node::{Home, Multiaddr, Network, Peer, Role};
+use gpumart_node::{Home, Multiaddr, Network, Peer, Role, clock};
 use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
-use gpumart_protocol::{Document, Identity, Image, Label, LeaseId, PeerKey, Usdc, printable};
+use gpumart_protocol::{
+    Document, Identity, Image, Label, LeaseId, PeerKey, Terms, Usdc, printable,
+};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -29,6 +31,12 @@ pub struct Record {
     /// The job's image, if it is a container.
     #[serde(default)]
     pub image: Option<Image>,
+    /// [`uptime_s`](gpumart_node::clock::uptime_s) at its opening, if that was on this machine.
+    #[serde(default)]
+    pub opened_uptime_s: Option<u64>,
+    /// How long its provider took to give its quote.
+    #[serde(default)]
+    pub answer_ms: u64,
     /// How it is paid.
     pub plan: Plan,
     /// In hex, for a lease that another wallet opened and handed over.
@@ -121,6 +129,24 @@ impl Buyer {
     /// The leases that are not final.
     pub(crate) async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
         Ok(self.ledger.list(u64::MAX).await?)
+    }
+
+    /// What the wallet has yet to deposit for the open leases that were promised all of their time.
+    pub(crate) async fn committed(&self) -> anyhow::Result<Usdc> {
+        let owed = |Lease { channel, record: Record { plan, .. }, .. }: &Lease| {
+            plan.most().saturating_sub(channel.transfers().iter().map(|it| it.amount).sum())
+        };
+        let is_live = |it: &&Lease| {
+            let plan = &it.record.plan;
+            let may_run = plan.passed_s(it.opened_at, clock::now())
+                < plan.job_seconds + Terms::STARTUP_ALLOWANCE_S;
+            plan.is_fixed
+                && may_run
+                && it.settled.is_none()
+                && it.record.token.is_some()
+                && it.channel.payer() == self.wallet.address()
+        };
+        Ok(self.open_leases().await?.iter().filter(is_live).map(owed).sum())
     }
 
     /// The lease as the ledger has it now. Another command may have written it since.

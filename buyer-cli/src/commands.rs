@@ -10,6 +10,7 @@ mod handoff;
 mod leases;
 mod mcp;
 mod offers;
+mod outputs;
 mod reclaim;
 mod run;
 mod selection;

@@ -1,13 +1,20 @@
-//! Files between this machine and a lease's work folder. Each is sent on its own, can be resumed,
-//! and is checked. No archive is unpacked, and no link is made on either side.
+//! Folders between this machine and a lease's work folder, each described by a [`Manifest`].
+//!
+//! `scan` lists what to `upload`, less any `credentials`. Each file is sent on its own, can be resumed,
+//! and is checked. What a `download` brings is given its place by `placing`, which loses nothing
+//! that is here and makes no link that leads outside.
 
+mod credentials;
 mod download;
+mod local;
+mod placing;
 mod scan;
 #[cfg(test)]
 mod tests;
 mod upload;
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -15,11 +22,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use axum::{body::Bytes, http::Method};
-use gpumart_node::http::{ApiError, read_body};
+use futures::StreamExt;
+use gpumart_node::http::{
+    ApiError,
+    transfer::{HASH_BYTES, Part},
+};
 use gpumart_protocol::{
-    Limits, WorkPath,
+    B256, Limits, WorkPath,
     api::{FileEntry, FileList},
     printable,
 };
@@ -29,10 +40,11 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub(crate) use self::{
-    download::Download,
+    download::{Download, Saved},
+    placing::{EarlierOutput, Existing, History, is_log, local_target},
     scan::{Content, Scan, Upload},
 };
-use crate::client::{Client, has_code, retry};
+use crate::client::{ANSWER_TIMEOUT, Client, has_code, retry, within};
 
 const TRANSFERS_AT_ONCE: usize = 8;
 /// What one stream can have under way, and what all may. A QUIC connection buffers 10 MB, and past
@@ -44,16 +56,35 @@ const DRAIN_TIME: Duration = Duration::from_secs(135);
 /// How long a transfer is tried again while it makes no headway.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
 /// A page of files, each with the longest path.
-const MAX_LIST_BYTES: usize = 16 << 20;
+const MAX_LIST_BYTES: usize = 32 << 20;
 /// Of all the paths in a list.
 const MAX_PATHS_BYTES: usize = 256 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
+/// A folder, by the paths in it.
+pub(crate) type Manifest = BTreeMap<WorkPath, FileEntry>;
+
+pub(crate) fn manifest(entries: impl IntoIterator<Item = FileEntry>) -> Manifest {
+    entries.into_iter().map(|entry| (entry.path.clone(), entry)).collect()
+}
+
+/// Whether a job has made or changed an entry, given what was `sent`. A new time alone is no change.
+pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
+    sent.get(&entry.path).is_none_or(|sent| {
+        let mode_differs =
+            entry.mode.zip(sent.mode).is_some_and(|(now, then)| (now ^ then) & !0o700 != 0);
+        !entry.has_content_of(sent) || entry.executable != sent.executable || mode_differs
+    })
+}
+
+/// The folders that a path lies in.
+pub(crate) fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
+    path.as_str().match_indices('/').filter_map(|(at, _)| path.as_str()[..at].parse().ok())
+}
+
 /// A lease's work folder.
 pub(crate) struct Remote<'a> {
     client: &'a Client,
-    /// Providers from before there were transfers have only plain uploads and downloads.
-    checks: bool,
     /// Bytes that did not have to be sent again.
     resumed: AtomicU64,
     /// A permit for each byte that may be under way.
@@ -64,9 +95,11 @@ pub(crate) struct Remote<'a> {
 #[derive(Default)]
 pub(crate) struct Listing {
     pub(crate) files: Vec<FileEntry>,
-    /// Links, special files and odd names.
+    /// Special files and odd names.
     pub(crate) omitted: usize,
     pub(crate) omitted_names: Vec<String>,
+    /// Whether the host has deleted some of them.
+    pub(crate) trimmed: bool,
 }
 
 fn escaped(path: &WorkPath) -> impl std::fmt::Display {
@@ -79,22 +112,12 @@ pub(crate) fn short_hash(text: &str) -> String {
 }
 
 impl<'a> Remote<'a> {
-    fn new(client: &'a Client) -> Self {
+    pub(crate) fn of(client: &'a Client) -> Self {
         Self {
             client,
-            checks: true,
             resumed: AtomicU64::new(0),
             buffers: Semaphore::new(ALL_BUFFERS_BYTES as usize),
         }
-    }
-
-    pub(crate) async fn of(client: &'a Client) -> anyhow::Result<Self> {
-        let mut remote = Self::new(client);
-        match remote.page("/transfers").await {
-            Err(error) if has_code(&error, "not_found") => remote.checks = false,
-            answer => drop(answer?),
-        }
-        Ok(remote)
     }
 
     pub(crate) fn resumed_bytes(&self) -> u64 {
@@ -103,8 +126,11 @@ impl<'a> Remote<'a> {
 
     /// What another lease would take up. It fails unless the folder is still there.
     pub(crate) async fn kept_bytes(&self) -> anyhow::Result<u64> {
-        ensure!(self.checks, "its provider's gpumart is too old to hand on a work folder");
-        let files = self.list(None).await?.unwrap_or_default().files;
+        let Listing { files, trimmed, .. } = self.list(None).await?.unwrap_or_default();
+        ensure!(
+            !trimmed,
+            "its host has deleted some of its files to make room; `gpumart cp` fetches the rest"
+        );
         Ok(files.iter().fold(0, |total, file| total.saturating_add(file.bytes)))
     }
 
@@ -113,29 +139,74 @@ impl<'a> Remote<'a> {
         self.buffers.acquire_many(bytes.min(STREAM_BUFFER_BYTES.into()) as u32).await.ok()
     }
 
-    fn route(&self, path: &WorkPath) -> String {
-        format!("/{}/{}", if self.checks { "transfers" } else { "files" }, escaped(path))
+    /// The hash of a file as it was listed, if it can be had.
+    async fn hash(&self, file: &FileEntry) -> Option<B256> {
+        if file.hash.is_some() {
+            return file.hash;
+        }
+        // A transfer that begins at the file's end is only its hash.
+        let route = format!("/transfers/{}?offset={}", escaped(&file.path), file.bytes);
+        let body = self.client.call(Method::GET, &route, Bytes::new()).await.ok()?.into_body();
+        let timeout = Part { offset: file.bytes, end: file.bytes, checked: true }.patience();
+        let hash =
+            tokio::time::timeout(timeout, axum::body::to_bytes(body, HASH_BYTES as usize)).await;
+        B256::try_from(&hash.ok()?.ok()?[..]).ok()
     }
 
     async fn page(&self, route: &str) -> anyhow::Result<FileList> {
         // A body that is cut off is worth another try, and one that is malformed is not.
         let get = || async {
-            let body = self.client.call(Method::GET, route, Bytes::new()).await?.into_body();
-            read_body(body, MAX_LIST_BYTES).await.map_err(|error| anyhow!(error.to_string()))
+            let mut pieces = self
+                .client
+                .call(Method::GET, route, Bytes::new())
+                .await?
+                .into_body()
+                .into_data_stream();
+            let mut body = Vec::new();
+            // Hashing takes as long as the files are large, and the provider sends spaces meanwhile.
+            while let Some(piece) =
+                within(ANSWER_TIMEOUT, async { Ok(pieces.next().await) }).await?
+            {
+                body.extend(piece.context("the list of files was cut off")?);
+                if body.len() > MAX_LIST_BYTES {
+                    break;
+                }
+            }
+            Ok(body)
         };
         serde_json::from_slice(&retry(TRANSFER_PATIENCE, get).await?).map_err(|error| {
             anyhow!("the provider's list of files is refused: {}", printable(&error.to_string()))
         })
     }
 
-    /// The files at or below a path, or `None` if there is nothing there.
+    /// The entries at or below a path, or `None` if there is nothing there.
     pub(crate) async fn list(&self, under: Option<&WorkPath>) -> anyhow::Result<Option<Listing>> {
+        self.list_with(under, "").await
+    }
+
+    /// The same with each file's hash, and with nothing from within folders of the `skipped` names.
+    pub(crate) async fn manifest(
+        &self,
+        under: Option<&WorkPath>,
+        skipped: &[&str],
+    ) -> anyhow::Result<Listing> {
+        Ok(self
+            .list_with(under, &format!("hashes=true&skip={}&", skipped.join(",")))
+            .await?
+            .unwrap_or_default())
+    }
+
+    async fn list_with(
+        &self,
+        under: Option<&WorkPath>,
+        options: &str,
+    ) -> anyhow::Result<Option<Listing>> {
         let asked = under.map(|under| format!("under={}&", escaped(under))).unwrap_or_default();
         let (mut listing, mut cursor) = (Listing::default(), String::new());
         let mut path_bytes = 0;
         loop {
-            let FileList { page, omitted, omitted_names } = match self
-                .page(&format!("/files?{asked}{cursor}"))
+            let FileList { page, omitted, omitted_names, trimmed } = match self
+                .page(&format!("/files?tree=true&{options}{asked}{cursor}"))
                 .await
             {
                 Err(error) if under.is_some() && has_code(&error, "not_found") => return Ok(None),
@@ -145,11 +216,16 @@ impl<'a> Remote<'a> {
             let is_whole_page = page.items.len() >= Limits::MAX_FILES;
             let is_asked =
                 |file: &FileEntry| under.is_none_or(|under| file.path.below(under).is_some());
-            path_bytes += page.items.iter().map(|file| file.path.as_str().len()).sum::<usize>();
+            path_bytes += page
+                .items
+                .iter()
+                .map(|file| file.path.as_str().len() + file.target.as_ref().map_or(0, String::len))
+                .sum::<usize>();
             listing.files.extend(page.items.into_iter().filter(is_asked));
             if listing.omitted == 0 {
                 listing.omitted_names = omitted_names;
             }
+            listing.trimmed |= trimmed;
             listing.omitted = listing.omitted.saturating_add(omitted);
             let fits =
                 listing.files.len() <= Limits::MAX_CONTAINER_FILES && path_bytes <= MAX_PATHS_BYTES;
@@ -159,10 +235,6 @@ impl<'a> Remote<'a> {
                     cursor = format!("cursor={}", escaped(&next.parse()?))
                 }
                 Some(_) => bail!("the provider's list of files is cut short"),
-                // An older provider lists everything, whatever was asked for.
-                None if under.is_some() && !self.checks && listing.files.is_empty() => {
-                    return Ok(None);
-                }
                 None => return Ok(Some(listing)),
             }
         }
@@ -235,6 +307,6 @@ impl std::fmt::Display for Final {
 
 impl std::error::Error for Final {}
 
-fn local(error: std::io::Error) -> Final {
+fn unreadable(error: std::io::Error) -> Final {
     Final(error.to_string())
 }

@@ -3,6 +3,9 @@
 //! Each key is honoured, or has a [`Note`] that names it, or is unknown and so an error.
 
 mod akash;
+mod mounts;
+mod regions;
+mod script;
 mod skypilot;
 #[cfg(test)]
 mod tests;
@@ -13,11 +16,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use gpumart_node::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
+pub(crate) use self::mounts::MOUNTS;
 use self::yaml::Node;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -48,6 +52,14 @@ pub(crate) struct JobFile {
     pub(crate) secrets: Variables,
     pub(crate) login: Option<Login>,
     pub(crate) workdir: Option<PathBuf>,
+    /// SkyPilot's `file_mounts`, as they were typed: each source, and its place in the container.
+    file_mounts: Vec<(PathBuf, String)>,
+    /// Which of them the host is to mount, once they are [filled](Self::fill).
+    pub(crate) mounted: BTreeMap<String, WorkPath>,
+    /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
+    expands_arguments: bool,
+    /// For a job that names no cards.
+    place: Place,
     /// More to upload, and where in the work folder.
     pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
     /// The least for each host.
@@ -70,6 +82,14 @@ pub(crate) struct Gpu {
     pub(crate) form: Option<String>,
     pub(crate) vram_mib: Option<u64>,
     pub(crate) count: u32,
+    pub(crate) place: Place,
+}
+
+/// How and where a job is to run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) is_spot: bool,
+    pub(crate) country: Option<[u8; 2]>,
 }
 
 /// A key that cannot be honoured.
@@ -114,29 +134,44 @@ impl JobFile {
         Ok(file)
     }
 
-    /// Puts the values of `$NAME` and `${NAME}` into the paths that SkyPilot allows them in.
-    pub(crate) fn fill(&mut self, env: &BTreeMap<String, String>) {
-        let fill = |text: &str| {
-            let mut parts = text.split('$');
-            let start = parts.next().unwrap_or_default().to_owned();
-            parts.fold(start, |filled, part| {
-                let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
-                let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
-                let (name, rest) =
-                    braced.unwrap_or(part.split_at(part.find(is_end).unwrap_or(part.len())));
-                filled + &env.get(name).map_or(format!("${part}"), |value| format!("{value}{rest}"))
-            })
-        };
-        for path in self.workdir.iter_mut().chain(self.mounts.iter_mut().map(|(source, _)| source))
-        {
-            *path = path.to_str().map_or(path.clone(), |text| fill(text).into());
+    /// Puts the variables' values in where the file's own format would.
+    pub(crate) fn fill(
+        &mut self,
+        env: &BTreeMap<String, String>,
+        secrets: &BTreeMap<String, String>,
+    ) -> anyhow::Result<()> {
+        if self.expands_arguments {
+            for word in self.command.iter_mut().chain(&mut self.args) {
+                if let Some(name) = secrets.keys().find(|name| word.contains(&format!("$({name})")))
+                {
+                    bail!(
+                        "`$({name})` would put a secret in the command, where it is stored and shown"
+                    );
+                }
+                *word = akash::expand(word, |name| env.get(name));
+            }
         }
-        // The command ends with a place and a target for each mount.
-        self.command
-            .iter_mut()
-            .rev()
-            .take(2 * self.mounts.len())
-            .for_each(|word| *word = fill(word));
+        self.place_mounts(env)
+    }
+
+    /// Flags overrule the file: one that names a country, and a reservation.
+    pub(crate) fn overrule(&mut self, has_country: bool, is_reserved: bool) {
+        for place in self.gpus.iter_mut().map(|gpu| &mut gpu.place).chain([&mut self.place]) {
+            place.country.take_if(|_| has_country);
+            place.is_spot &= !is_reserved;
+        }
+        self.notes.retain(|note| !(has_country && note.why == regions::UNKNOWN));
+    }
+
+    /// Each that one of its alternatives has.
+    pub(crate) fn places(&self) -> Vec<Place> {
+        let mut all = Vec::new();
+        for place in
+            self.gpus.iter().map(|gpu| gpu.place).chain(self.gpus.is_empty().then_some(self.place))
+        {
+            all.extend((!all.contains(&place)).then_some(place));
+        }
+        all
     }
 
     fn warn(&mut self, node: Option<&Node>, why: &'static str) {

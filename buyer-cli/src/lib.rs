@@ -4,7 +4,7 @@
 //! providers and by what it has `measured`. `rent` goes down the matches until a provider takes
 //! its payment, `payer` keeps paying within the `budget`, and `settle` checks the receipt against
 //! the chain, or where there is none, `showback`. A `session` is one lease's real surroundings, with the lease API as its `client`,
-//! under `files`, `ports` and `stdio`. `jobfile` reads what people have written for other services.
+//! under `files`, `ports` and `stdio`, and a record of what it was `sent`. `jobfile` reads what people have written for other services.
 //! `examine` checks a lease's hardware, for the buyer itself or for an `audit` that others `trust`.
 //! Nothing that a node or a provider says is believed without a check.
 #![cfg_attr(
@@ -31,6 +31,7 @@ mod payer;
 mod ports;
 mod rent;
 mod reputation;
+mod sent;
 mod session;
 mod settle;
 mod showback;

@@ -37,6 +37,12 @@ pub trait Surroundings {
     fn now(&self) -> u64;
     /// Waits.
     async fn sleep(&self, time: Duration);
+    /// When its buyer ended the lease, if it has.
+    fn cancelled_at(&self) -> Option<u64> {
+        None
+    }
+    /// Asks the provider to end it.
+    async fn end(&self) {}
     /// Puts the lease on disk.
     async fn write(&self, lease: &Lease) -> anyhow::Result<()>;
     /// The time by which authorizations expire.
@@ -147,6 +153,12 @@ pub async fn until_ended(
         if seen < LeaseState::Running {
             meter.metered_s = meter.metered_s.min(overtime_s);
             meter.waited_s = meter.metered_s;
+        }
+        if let Some(at) = world.cancelled_at() {
+            let ran_s =
+                meter.metered_s.saturating_sub(meter.waited_s + world.now().saturating_sub(at));
+            lease.record.plan.job_seconds = lease.record.plan.job_seconds.min(ran_s);
+            world.end().await;
         }
         // Until a reservation is about to begin, its booking fee is all that is signed.
         let is_early = world.now() + RESERVED_LEAD_S < starts_at && seen < LeaseState::Running;

@@ -37,6 +37,8 @@ pub(crate) struct Wish {
     pub(crate) prepay_s: u64,
     /// Whether to deposit all that the job could cost, for a payer that cannot top up.
     pub(crate) deposits_all: bool,
+    /// Whether the budget and the wallet must cover all of the job's time limit.
+    pub(crate) needs_all_time: bool,
     /// What will be uploaded, if the lease is to be held for that.
     pub(crate) upload_bytes: Option<u64>,
     /// What to pay for a spot offer, if not the least that gets it.
@@ -49,6 +51,26 @@ pub(crate) struct Wish {
     pub(crate) has_default_image: bool,
     /// What pulling its image takes, if that is known.
     pub(crate) image_bytes: Option<u64>,
+}
+
+/// What the wallet has.
+#[derive(Clone, Copy)]
+pub(crate) struct Funds {
+    pub(crate) free: Usdc,
+    /// Whether other leases have deposits, some of which may come back.
+    pub(crate) expects_refunds: bool,
+}
+
+impl Buyer {
+    pub(crate) async fn funds(&self) -> anyhow::Result<Funds> {
+        // In this order, a refund that lands in between is not missed by both.
+        let expects_refunds = self
+            .open_leases()
+            .await?
+            .iter()
+            .any(|it| it.settled.is_none() && it.record.token.is_some());
+        Ok(Funds { free: self.free().await?, expects_refunds })
+    }
 }
 
 /// No match could be rented.
@@ -91,13 +113,13 @@ impl Rented {
     }
 }
 
-/// Rents the first of `matches`, each an offer and a count, that works out. `free` is the wallet's balance, and
-/// `cancelled` is asked before each payment.
+/// Rents the first of `matches`, each an offer and a count, that works out. `cancelled`
+/// is asked before each payment.
 pub(crate) async fn rent(
     buyer: &Buyer,
     matches: &[(Listing<'_>, u32)],
     wish: &Wish,
-    (budget, mut free): (&mut Budget, Usdc),
+    (budget, Funds { mut free, expects_refunds }): (&mut Budget, Funds),
     stages: &Stages,
     cancelled: impl Fn() -> bool,
 ) -> anyhow::Result<Rented> {
@@ -141,7 +163,9 @@ pub(crate) async fn rent(
         slow = (slow + passed.len()).min(left.len());
         let (Some(quoted), what) = (quoted, name(first, wish)) else { continue };
         let attempt = async {
-            let (deposit, words) = first_deposit(buyer, &quoted.plan, wish, free)?;
+            let short = |_: &_| may_pass.set(may_pass.get() || expects_refunds);
+            let (deposit, words) =
+                first_deposit(buyer, &quoted.plan, wish, free).await.inspect_err(short)?;
             ensure!(!cancelled(), "interrupted before any payment");
             stages.begin("paying", &format!("{what}, {words}"));
             pay(buyer, quoted, wish, deposit, budget).await.inspect_err(|_| may_pass.set(true))
@@ -165,7 +189,7 @@ pub(crate) async fn rent(
     Err(Unrented { faults, may_pass: may_pass.get() }.into())
 }
 
-fn first_deposit(
+async fn first_deposit(
     buyer: &Buyer,
     plan: &Plan,
     wish: &Wish,
@@ -173,6 +197,17 @@ fn first_deposit(
 ) -> anyhow::Result<(Usdc, String)> {
     if buyer.network().is_chainless() {
         return Ok((plan.budget, "which is only counted".to_owned()));
+    }
+    if plan.is_fixed {
+        let (cost, committed) = (plan.tariff.charge(plan.job_seconds), buyer.committed().await?);
+        let others = (committed > Usdc::ZERO)
+            .then(|| format!(", of which your other leases need {committed}"))
+            .unwrap_or_default();
+        let missing = cost.saturating_add(committed).saturating_sub(free);
+        ensure!(
+            missing == Usdc::ZERO,
+            "--for comes to {cost} USDC, and the wallet has {free}{others}: add {missing}"
+        );
     }
     let needed = if wish.deposits_all { plan.most() } else { plan.first_payment() };
     let deposit = plan.deposit(Usdc::ZERO, needed, free);
@@ -206,6 +241,8 @@ async fn pay(
         gpu: offer.gpu.clone(),
         slice: offer.slice.clone(),
         image: quoted.image.clone(),
+        opened_uptime_s: Some(clock::uptime_s()),
+        answer_ms: quoted.answer_ms,
         plan: quoted.plan,
         voucher_key: None,
         token: None,
@@ -298,6 +335,7 @@ mod tests {
             body: b"{}".to_vec(),
             channel: gpumart_payments::sample::channel(7),
             is_capped: false,
+            answer_ms: 0,
             image: None,
         };
         let fair = Terms {

@@ -1,7 +1,6 @@
 //! One lease's real surroundings: the ledger, the chain, the keys, and its provider.
 
 use std::{
-    collections::BTreeSet,
     fs,
     time::{Duration, Instant},
 };
@@ -12,7 +11,7 @@ use gpumart_node::clock;
 use gpumart_payments::{Channel, Holdings, Promise, Secret, write_private};
 use gpumart_protocol::{
     LeaseId, Usdc,
-    api::{CreateLease, ExtendLease, FileEntry, LeaseState, LeaseStatus},
+    api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
 };
 
 use crate::{
@@ -25,8 +24,9 @@ use crate::{
 
 /// The body of the lease's creation, kept until its answer is.
 const REQUEST: &str = "request.json";
-/// The work folder as the job found it.
-const UPLOADED: &str = "uploaded.json";
+/// Has the time at which its buyer ended the lease, for a payer that is another process.
+const CANCELLED: &str = "cancelled";
+const END_TIMEOUT: Duration = Duration::from_secs(3);
 const START_WAIT_S: u64 = 30;
 /// A paid call may wait for a deposit to be mined.
 const DEPOSIT_TIMEOUT: Duration = Duration::from_secs(150);
@@ -41,6 +41,8 @@ pub(crate) struct Session<'a> {
     pub(crate) voucher_key: Secret,
     min_charge: Usdc,
     began: Instant,
+    /// When the lease was opened, by the wall clock and by the one that nobody sets.
+    opened: Option<(u64, u64)>,
 }
 
 impl Buyer {
@@ -83,6 +85,7 @@ impl<'a> Session<'a> {
             voucher_key,
             min_charge: lease.record.plan.tariff.min_charge,
             began: Instant::now(),
+            opened: lease.record.opened_uptime_s.map(|uptime_s| (lease.opened_at, uptime_s)),
         })
     }
 
@@ -104,13 +107,12 @@ impl<'a> Session<'a> {
         let _ = self.buyer.file(self.id, REQUEST).map(fs::remove_file);
     }
 
-    pub(crate) fn keep_uploaded(&self, files: &BTreeSet<FileEntry>) -> anyhow::Result<()> {
-        Ok(fs::write(self.buyer.file(self.id, UPLOADED)?, serde_json::to_vec(files)?)?)
-    }
-
-    /// `None` if the work folder was never filled.
-    pub(crate) fn uploaded(&self) -> Option<BTreeSet<FileEntry>> {
-        serde_json::from_slice(&fs::read(self.buyer.file(self.id, UPLOADED).ok()?).ok()?).ok()
+    /// From now on nothing more is paid for than the job's grace, whether or not its provider hears of that.
+    pub(crate) fn cancel(&self) -> anyhow::Result<()> {
+        if self.cancelled_at().is_none() {
+            fs::write(self.buyer.file(self.id, CANCELLED)?, self.now().to_string())?;
+        }
+        Ok(())
     }
 
     fn payers_lane(&self) -> Lane {
@@ -137,8 +139,19 @@ impl<'a> Session<'a> {
 }
 
 impl Surroundings for Session<'_> {
+    /// A clock that is set back must not make an honest meter look fast.
     fn now(&self) -> u64 {
-        clock::now()
+        let steady =
+            self.opened.map_or(0, |(at, uptime_s)| at + clock::uptime_s().saturating_sub(uptime_s));
+        clock::now().max(steady)
+    }
+
+    fn cancelled_at(&self) -> Option<u64> {
+        fs::read_to_string(self.buyer.file(self.id, CANCELLED).ok()?).ok()?.parse().ok()
+    }
+
+    async fn end(&self) {
+        let _ = tokio::time::timeout(END_TIMEOUT, self.client.end()).await;
     }
 
     async fn sleep(&self, time: Duration) {

@@ -1,17 +1,21 @@
 //! The end of a lease: its receipt, checked against the chain.
 
-use std::time::Duration;
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
 
 use anyhow::{Context, ensure};
+use axum::{body::Body, http::Method};
 use gpumart_node::clock;
 use gpumart_payments::{FINALITY_S, Holdings, Settlement};
-use gpumart_protocol::{Document, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
-use tokio::time::{Instant, sleep};
+use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, sleep},
+};
 
 use crate::{
     background::Turn,
     buyer::{Buyer, Lease},
-    client::{SHORT_PATIENCE, retry, within},
+    client::{Client, SHORT_PATIENCE, retry, within},
     payer::{self, Surroundings},
     reputation,
     session::Session,
@@ -24,16 +28,18 @@ const CHAIN_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 const WAIT_S: u64 = 30;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(8);
+const LEAST_PROBE: Duration = Duration::from_millis(500);
 /// Seconds are rounded up, on two clocks that may differ a little in rate.
 const CLOCK_SLACK_S: u64 = 2;
 
 impl Session<'_> {
     /// Waits for an ended lease's receipt, checks it, and closes the lease in the ledger.
     pub(crate) async fn finish(&self) -> anyhow::Result<Signed<Receipt>> {
-        if let Some(checked) = self.buyer.reload(self.id).await?.record.receipt {
+        let record = self.buyer.reload(self.id).await?.record;
+        if let Some(checked) = record.receipt {
             return Ok(checked.open(&self.buyer.network().id)?);
         }
-        let deadline = Instant::now() + RECEIPT_PATIENCE;
+        let deadline = Instant::now() + RECEIPT_PATIENCE + Duration::from_secs(record.plan.grace_s);
         loop {
             let patience = deadline.saturating_duration_since(Instant::now());
             if let Some(receipt) =
@@ -61,7 +67,7 @@ impl Session<'_> {
         );
 
         let plan = lease.record.plan;
-        let passed_s = plan.passed_s(lease.opened_at, clock::now());
+        let passed_s = plan.passed_s(lease.opened_at, self.now());
         let deadline = Instant::now() + CHAIN_PATIENCE;
         loop {
             let (mut is_false, is_chainless) = (false, self.buyer.network().is_chainless());
@@ -95,6 +101,9 @@ impl Session<'_> {
     }
 }
 
+/// Whether each provider answers, found out once.
+pub(crate) type Probes = RefCell<BTreeMap<PeerKey, Rc<OnceCell<bool>>>>;
+
 /// What is known of a lease after [`Buyer::recover`].
 #[derive(Default)]
 pub(crate) struct Recovered {
@@ -106,6 +115,35 @@ impl Buyer {
     /// Finishes what a crash or an absence left undone of a lease: it gets the answer to a first
     /// payment, fetches the receipt, and brings the ledger up to the chain. What fails is logged.
     pub(crate) async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {
+        self.recover_if(lease, async { true }).await
+    }
+
+    /// The same for a list, which must not wait for a provider that is dead. `probes` is shared by
+    /// all of its leases.
+    pub(crate) async fn recover_quickly(
+        &self,
+        lease: &mut Lease,
+        probes: &Probes,
+    ) -> anyhow::Result<Recovered> {
+        let probe = probes.borrow_mut().entry(lease.record.provider).or_default().clone();
+        let (client, usual) =
+            (Client::of_lease(&self.lanes, lease), Duration::from_millis(lease.record.answer_ms));
+        let answers = async || {
+            // A slow link or a busy machine shows in how long the nodes take, and the quote took.
+            let began = Instant::now();
+            client.locate().await;
+            let limit = LEAST_PROBE.max(began.elapsed() * 5).max(usual * 2).min(STATUS_TIMEOUT);
+            within(limit, client.send(client.request(Method::GET, ""), Body::empty())).await.is_ok()
+        };
+        self.recover_if(lease, async { *probe.get_or_init(answers).await }).await
+    }
+
+    /// Its provider is asked only if it `answers`.
+    async fn recover_if(
+        &self,
+        lease: &mut Lease,
+        answers: impl Future<Output = bool>,
+    ) -> anyhow::Result<Recovered> {
         let (id, mut found) = (lease.channel.lease(), Recovered::default());
         let is_checked = lease.record.receipt.is_some();
         if lease.is_final()
@@ -113,8 +151,10 @@ impl Buyer {
         {
             return Ok(found);
         }
+        let answers = !is_checked && answers.await;
         let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
-        if lease.record.token.is_none()
+        if answers
+            && lease.record.token.is_none()
             && let Some(_turn) = Turn::take(self, id)?
         {
             *lease = self.reload(id).await?;
@@ -128,7 +168,7 @@ impl Buyer {
         }
 
         let session = Session::new(self, lease)?;
-        if lease.record.token.is_some() && !is_checked {
+        if answers && lease.record.token.is_some() {
             session.client.locate().await;
             let asking = retry(SHORT_PATIENCE, || session.client.status(0, None));
             found.status = within(STATUS_TIMEOUT, asking).await.map_err(warn).ok();

@@ -12,6 +12,16 @@ pub fn now() -> u64 {
     now_ms() / 1000
 }
 
+/// Seconds on a clock that nobody sets. It starts again at each boot, so the difference of two
+/// readings is never more than the time between them.
+pub fn uptime_s() -> u64 {
+    #[cfg(target_os = "linux")]
+    let clock = rustix::time::ClockId::Boottime;
+    #[cfg(not(target_os = "linux"))]
+    let clock = rustix::time::ClockId::Monotonic;
+    rustix::time::clock_gettime(clock).tv_sec.unsigned_abs()
+}
+
 /// Unix seconds, for people.
 pub fn text(seconds: u64) -> String {
     const END_OF_9999: u64 = 253_402_300_799;

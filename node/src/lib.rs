@@ -45,6 +45,6 @@ pub use network::Network;
 pub use peer::{
     Contact, Event, Gossip, Inbound, Inbox, Peer, Reach, Role, SESSION_TIMEOUT, Topic, is_shut_out,
 };
-pub use text::read_text;
+pub use text::{read_bytes, read_text};
 pub use verdicts::VerdictView;
 pub use view::OfferView;

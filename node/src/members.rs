@@ -13,7 +13,8 @@ use std::{
 };
 
 use axum::http::StatusCode;
-use gpumart_protocol::{Credential, Label, Membership, PeerKey, Right, Signed};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use gpumart_protocol::{Audience, Credential, Label, Membership, PeerKey, Right, Signed};
 
 pub use self::papers::Invitation;
 use self::revoked::Revoked;
@@ -30,6 +31,17 @@ pub struct Member {
     pub membership: Membership,
     /// When the credential expires.
     until: u64,
+    /// The provider that its token is for.
+    pub(crate) audience: Option<Audience>,
+    /// The owner's signed message, which alone proves nothing of who shows it.
+    signed: Vec<u8>,
+}
+
+impl Member {
+    /// How a gateway names this member to a provider, in place of its token.
+    pub(crate) fn introduction(&self) -> String {
+        format!("{} {}", self.until, BASE64_STANDARD.encode(&self.signed))
+    }
 }
 
 /// One home's view of one private network.
@@ -73,17 +85,35 @@ impl Members {
     pub(crate) fn admit(&self, shown: &[u8], holder: Option<PeerKey>) -> Result<Member, ApiError> {
         let unread = |_| self.stranger("what was shown is no membership of it");
         let credential = Signed::<Credential>::open(shown, &self.network).map_err(unread)?;
-        let membership =
-            Signed::<Membership>::open(&credential.membership, &self.network).map_err(unread)?;
+        let member = self.open_membership(&credential.membership, credential.expires_at)?;
+        if credential.signer() != member.membership.key || credential.holder != holder {
+            return Err(self.stranger("this membership is somebody else's"));
+        }
+        self.check(&member, Right::Read)
+            .map(|()| Member { audience: credential.addition(), ..member })
+    }
+
+    /// Reads a gateway's [`introduction`](Member::introduction). The caller has checked the gateway.
+    pub(crate) fn admit_introduced(&self, introduction: &str) -> Result<Member, ApiError> {
+        let (until, signed) = introduction.split_once(' ').unwrap_or_default();
+        self.open_membership(
+            &BASE64_STANDARD.decode(signed).unwrap_or_default(),
+            until.parse().unwrap_or(0),
+        )
+    }
+
+    fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
+        let membership = Signed::<Membership>::open(signed, &self.network)
+            .map_err(|_| self.stranger("what was shown is no membership of it"))?;
         if membership.signer() != self.owner {
             return Err(self.stranger("its owner did not sign this membership"));
         }
-        if credential.signer() != membership.key || credential.holder != holder {
-            return Err(self.stranger("this membership is somebody else's"));
-        }
-        let member =
-            Member { membership: Membership::clone(&membership), until: credential.expires_at };
-        self.check(&member, Right::Read).map(|()| member)
+        Ok(Member {
+            membership: Membership::clone(&membership),
+            until,
+            audience: None,
+            signed: signed.into(),
+        })
     }
 
     /// Checks that a member still is one, and has a right.

@@ -72,10 +72,16 @@ impl From<OciDistributionError> for RegistryError {
             Error::ImageManifestNotFoundError(_) | Error::ServerError { code: 400..=404, .. } => {
                 Self::Refused("it is not found".to_owned())
             }
-            Error::RequestError(cause) if cause.status().is_none() => Self::Unreachable(words),
+            Error::RequestError(cause) if cause.status().is_none() => Self::Unreachable(printable(
+                &anyhow::Error::new(cause).root_cause().to_string().to_lowercase(),
+            )),
             _ => Self::Failing(words),
         }
     }
+}
+
+fn has_urls(urls: &Option<Vec<String>>) -> bool {
+    urls.as_ref().is_some_and(|urls| !urls.is_empty())
 }
 
 /// One image at its registry.
@@ -114,7 +120,9 @@ impl Registry {
         let digest = self.digest().await?;
         // By its repository too, or one registry could answer for another's digest.
         let (registry, repository) = (self.reference.registry(), self.reference.repository());
-        let key = blake3::hash(format!("{registry}/{repository}@{digest} {arch}").as_bytes());
+        let key = blake3::hash(
+            format!("{registry}/{repository}@{digest} {arch} with no urls").as_bytes(),
+        );
         let file = cache.join(format!("{}.json", key.to_hex()));
         if let Some(known) = fs::read(&file).ok().and_then(|it| serde_json::from_slice(&it).ok()) {
             return Ok(known);
@@ -149,6 +157,10 @@ impl Registry {
         }
         let OciManifest::Image(manifest) = manifest else { return Err(bad("it is no image")) };
 
+        // An engine would fetch these from its own network, wherever they point.
+        if manifest.layers.iter().chain([&manifest.config]).any(|it| has_urls(&it.urls)) {
+            return Err(bad("its manifest names files outside its registry"));
+        }
         // The manifest has shown the right to pull, so a refusal now is the registry's CDN failing.
         let failing = |error: &dyn ToString| RegistryError::Failing(printable(&error.to_string()));
         let blob = self.client.pull_blob_stream(&self.reference, &manifest.config).await;

@@ -8,6 +8,11 @@ use zeroize::Zeroizing;
 
 use crate::{KeyFileError, Secret, write_private};
 
+/// Four times the strongest usual setting, and 1 GiB of memory.
+const MAX_SCRYPT_WORK: u64 = 1 << 23;
+/// Of PBKDF2.
+const MAX_ROUNDS: u64 = 10_000_000;
+
 impl Secret {
     /// Writes the key, encrypted, to a new file that only its owner can read.
     pub fn export(&self, path: &Path, password: &str) -> Result<(), KeyFileError> {
@@ -23,14 +28,24 @@ impl Secret {
         export().map_err(KeyFileError::at(path))
     }
 
-    /// Reads the key in a keystore file.
-    pub fn import(path: &Path, password: &str) -> Result<Self, KeyFileError> {
-        let refuse = |why: &str| KeyFileError::at(path)(io::Error::other(why.to_owned()));
+    /// Reads the key in the text of a keystore file.
+    pub fn import(keystore: &str, password: &str) -> io::Result<Self> {
+        let refuse = io::Error::other::<&str>;
+        let json: serde_json::Value = serde_json::from_str(keystore).unwrap_or_default();
+        let number = |name: &str| json["crypto"]["kdfparams"][name].as_u64().unwrap_or(1);
+        let work = ["n", "r", "p"].map(number).into_iter().fold(1, u64::saturating_mul);
+        if work > MAX_SCRYPT_WORK || number("c") > MAX_ROUNDS || number("dklen") > 64 {
+            return Err(refuse("it would take too much memory or time to decrypt"));
+        }
+        // The library reads only files.
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, keystore)?;
+        let path = file.path();
         // The library indexes into fields whose lengths it has not checked.
         let key = match std::panic::catch_unwind(|| eth_keystore::decrypt_key(path, password)) {
             Ok(Ok(key)) => Zeroizing::new(key),
             Ok(Err(KeystoreError::MacMismatch)) => return Err(refuse("the password is wrong")),
-            Ok(Err(KeystoreError::StdIo(why))) => return Err(refuse(&why)),
+
             _ => return Err(refuse("it is not a version 3 keystore")),
         };
         let key = <[u8; 32]>::try_from(key.as_slice());

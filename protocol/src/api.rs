@@ -1,11 +1,12 @@
 //! The JSON bodies of the lease API.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{B256, Document, Job, Label, LeaseId, OfferId, Usdc, Window, WorkPath};
+pub use crate::tree::{ChangeTree, FileEntry, FileKind, FileList};
+use crate::{B256, Document, Hidden, Job, Label, LeaseId, Login, OfferId, Usdc, Window};
 
 /// The most standard input that one job can be sent.
 pub const MAX_STDIN_BYTES: u64 = 256 << 20;
@@ -227,31 +228,16 @@ pub struct Share {
     pub key: String,
 }
 
-/// A file in a work folder. An entry that is equal to an earlier one has not been written since.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-pub struct FileEntry {
-    /// Where it is.
-    pub path: WorkPath,
-    /// Its length.
-    pub bytes: u64,
-    /// When it was last written, in Unix microseconds.
-    pub modified_us: u64,
-    /// Whether it may be run.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub executable: bool,
-}
-
-/// A work folder's files.
+/// The variables and the login of a job, for a buyer who checks the hardware before it sends them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct FileList {
-    /// The files. A WASI job's fit on one page.
-    #[serde(flatten)]
-    pub page: Page<FileEntry>,
-    /// How many links, and files whose names no [`WorkPath`] can hold, are left out.
-    pub omitted: usize,
-    /// The first few of those, made printable.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub omitted_names: Vec<String>,
+#[serde(default, deny_unknown_fields)]
+pub struct JobSecrets {
+    /// As a job's `secrets`.
+    pub secrets: BTreeMap<String, Hidden>,
+    /// As a job's `env`.
+    pub env: BTreeMap<String, String>,
+    /// As a job's `registry`.
+    pub registry: Option<Login>,
 }
 
 impl<T> Default for Page<T> {

@@ -50,6 +50,12 @@ pub struct Job {
     /// Ends a container that has had no connection and done no work for this long.
     #[serde(skip_serializing_if = "is_default")]
     pub idle_seconds: Option<u64>,
+    /// How long a container may take to save its work after `SIGTERM`. That time is billed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace_seconds: Option<u64>,
+    /// Absolute paths in the container, each with the upload that is to appear there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: BTreeMap<String, WorkPath>,
     /// Whether standard input stays open for the buyer to write to. Otherwise it is empty.
     pub stdin: bool,
     /// Limits other than the defaults.
@@ -124,6 +130,36 @@ impl Job {
     /// Beside that: images run as pods, never as root, and a lease can have several hosts.
     pub const KUBERNETES: &str = "kubernetes";
 
+    /// The default of `grace_seconds`, and the most on a spot lease.
+    pub const DEFAULT_GRACE_S: u64 = 30;
+    /// The most for `grace_seconds`.
+    pub const MAX_GRACE_S: u64 = 600;
+    const MAX_MOUNTS: usize = 64;
+
+    /// Its time between `SIGTERM` and `SIGKILL`. A WASI program gets no signals, and so has none.
+    pub fn grace_s(&self) -> u64 {
+        self.image.as_ref().map_or(0, |_| self.grace_seconds.unwrap_or(Self::DEFAULT_GRACE_S))
+    }
+
+    fn validate_mounts(&self) -> Result<(), Invalid> {
+        require(self.mounts.len() <= Self::MAX_MOUNTS, || {
+            format!("a job has up to {} mounts", Self::MAX_MOUNTS)
+        })?;
+        for (target, upload) in &self.mounts {
+            let path = target.strip_prefix('/').and_then(|it| it.parse::<WorkPath>().ok());
+            let top = path.as_ref().and_then(|it| it.as_str().split('/').next());
+            let is_free = |top: &str| {
+                !["dev", "proc", "sys", "work"].contains(&top) && !top.starts_with(".gpumart")
+            };
+            require(top.is_some_and(is_free), || {
+                format!("nothing can be mounted at `{}`", printable(target))
+            })?;
+            let within = self.mounts.values().filter(|other| other.below(upload).is_some());
+            require(within.count() == 1, || format!("`{upload}` is in two mounts"))?;
+        }
+        Ok(())
+    }
+
     /// Checks that it is one kind of job, and its arguments and environment.
     pub fn validate(&self) -> Result<(), Invalid> {
         require(self.wasm.is_some() != self.image.is_some(), || {
@@ -134,6 +170,8 @@ impl Job {
             ("registry", self.registry.is_some()),
             ("cwd", self.cwd.is_some()),
             ("keep_alive", self.keep_alive),
+            ("grace_seconds", self.grace_seconds.is_some()),
+            ("mounts", !self.mounts.is_empty()),
             ("idle_seconds", self.idle_seconds.is_some()),
         ];
         for (key, is_set) in of_containers {
@@ -141,6 +179,10 @@ impl Job {
         }
         require(self.idle_seconds != Some(0), || "`idle_seconds` is 1 or more".to_owned())?;
 
+        require(self.grace_s() <= Self::MAX_GRACE_S, || {
+            format!("a job has at most {} s of grace", Self::MAX_GRACE_S)
+        })?;
+        self.validate_mounts()?;
         let names = || self.env.keys().chain(self.secrets.keys());
         let texts = || {
             let login = self.registry.iter().flat_map(|it| [&it.username, &it.password.0]);
@@ -177,6 +219,10 @@ mod tests {
             (r#"{"image": "ubuntu", "privileged": true}"#, "`privileged`"),
             (r#"{"image": "ubuntu", "wasm": {"path": "a"}}"#, "either"),
             (r#"{}"#, "either"),
+            (r#"{"image": "a", "grace_seconds": 601}"#, "at most 600 s"),
+            (r#"{"image": "a", "mounts": {"/proc/x": "a"}}"#, "nothing can be mounted"),
+            (r#"{"image": "a", "mounts": {"/a/../sys": "a"}}"#, "nothing can be mounted"),
+            (r#"{"image": "a", "mounts": {"/a": "a", "/b": "a/b"}}"#, "in two mounts"),
             (r#"{"wasm": {"path": "a"}, "command": ["ls"]}"#, "`command` needs an `image`"),
             (r#"{"image": "ubuntu", "secrets": {"A=": "b"}}"#, "cannot name a variable"),
         ] {

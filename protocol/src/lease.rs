@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Address, B256, BilledTo, Evidence, Label, LeaseId, Limits, MeanUtilization, Message, OfferId,
-    Signed, Tariff, Tenant, Tenure, Units, Usdc,
+    Addition, Address, B256, BilledTo, Evidence, Label, LeaseId, Limits, MeanUtilization, Message,
+    OfferId, Signed, Tariff, Tenant, Tenure, Units, Usdc,
 };
 
 /// What the provider promises, once the deposit is mined.
@@ -44,7 +44,7 @@ pub struct Terms {
     pub limits: Limits,
     /// How long the lease may be held or starting before the meter starts.
     pub startup_allowance_s: u64,
-    /// How long logs and files stay after the end.
+    /// How long logs and files stay after the end. [`Retention`] says how much of them is sure to.
     pub keep_files_s: u64,
 }
 
@@ -69,8 +69,36 @@ impl Message for Terms {
         let tenure = terms.addition();
         let window = if let Some(Tenure::Reserved(window)) = tenure { Some(window) } else { None };
         let kind = Tenure::name(tenure);
-        let fields = vec![("type", kind.into()), ("reserved", serde_json::json!(window))];
+        let mut fields = vec![("type", kind.into()), ("reserved", serde_json::json!(window))];
+        fields.extend(
+            terms.addition().map(|it: Retention| ("keep_bytes_per_hour", it.bytes_per_hour.into())),
+        );
         [fields, Tenant::fields(terms.addition())].concat()
+    }
+}
+
+/// How much of an ended lease's files and log is sure to be kept for `keep_files_s`. The rest stays
+/// until running leases need the room.
+///
+/// It grows with the time that was paid for, so no number of cheap leases can tie up a host's disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    /// For each metered hour, up to [`MAX_HOURS`](Self::MAX_HOURS).
+    pub bytes_per_hour: u64,
+}
+
+impl Addition for Retention {
+    type Of = Terms;
+    const TAG: u16 = 12;
+}
+
+impl Retention {
+    /// A longer lease earns no more.
+    pub const MAX_HOURS: u64 = 24;
+
+    /// What is sure to be kept of a lease of this length.
+    pub fn bytes(self, seconds: u64) -> u64 {
+        self.bytes_per_hour.saturating_mul(seconds.min(Self::MAX_HOURS * 3600)) / 3600
     }
 }
 

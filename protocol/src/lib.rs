@@ -33,6 +33,7 @@ mod signed;
 mod size;
 mod tariff;
 mod text;
+mod tree;
 mod units;
 mod verdict;
 
@@ -45,8 +46,10 @@ pub use extension::{Addition, Additions, Details, Extension, MeanUtilization, Of
 pub use id::{Identity, LeaseId, OfferId, PeerKey};
 pub use image::Image;
 pub use job::{Hidden, Job, Limits, Login, RequestedLimits, Wasm};
-pub use lease::{EndReason, Receipt, Terms};
-pub use member::{BilledTo, Credential, MemberRole, Membership, Revocation, Right, Tenant};
+pub use lease::{EndReason, Receipt, Retention, Terms};
+pub use member::{
+    Audience, BilledTo, Credential, MemberRole, Membership, Revocation, Right, Tenant,
+};
 pub use money::{AmountError, Usdc};
 pub use path::WorkPath;
 pub use sales::{Gap, Sales, SpotOffer, Tenure, Window};

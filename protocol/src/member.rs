@@ -134,7 +134,8 @@ impl Message for Membership {
 pub struct Credential {
     /// The signed [`Membership`].
     pub membership: Vec<u8>,
-    /// The key that its connection proves. With none it is a token for HTTP, good for any bearer.
+    /// The key that its connection proves. With none it is a token for HTTP, which the nodes
+    /// take, or else its [`Audience`].
     pub holder: Option<PeerKey>,
     /// In Unix seconds.
     pub expires_at: u64,
@@ -142,6 +143,15 @@ pub struct Credential {
 
 impl Message for Credential {
     const KIND: u8 = 8;
+}
+
+/// The one provider that takes a token. Nobody else does, so that provider cannot pass it on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Audience(pub PeerKey);
+
+impl Addition for Audience {
+    type Of = Credential;
+    const TAG: u16 = 13;
 }
 
 /// The owner's word that the memberships which it has issued under a name are void.

@@ -7,6 +7,8 @@ use crate::{Invalid, printable, require};
 /// The largest program, as a file.
 pub const MAX_BYTES: u64 = 256 << 20;
 
+/// Parsing text takes many times its size in memory.
+const MAX_TEXT_BYTES: usize = 16 << 20;
 /// The module from which a preview 1 program imports the CUDA interface.
 pub const CUDA: &str = "gpumart_cuda";
 const CUDA_CALLS: [&str; 9] =
@@ -28,6 +30,9 @@ impl Program {
         require(file.len() as u64 <= MAX_BYTES, || format!("it is over {MAX_BYTES} bytes"))?;
         require(wat::Detect::from_bytes(file).is_wasm(), || {
             "it is not WebAssembly, in binary or in text".to_owned()
+        })?;
+        require(file.starts_with(b"\0asm") || file.len() <= MAX_TEXT_BYTES, || {
+            format!("as text it is over {MAX_TEXT_BYTES} bytes: assemble it first")
         })?;
         let binary = wat::parse_bytes(file).map_err(not_valid)?.into_owned();
         validator().validate_all(&binary).map_err(not_valid)?;

@@ -17,12 +17,12 @@ use axum::{
     extract::{FromRequestParts, Path},
     http::{StatusCode, header::AUTHORIZATION, request::Parts},
     middleware::from_fn_with_state,
-    routing::{any, delete, get, post},
+    routing::{any, delete, get, post, put},
 };
 use gpumart_node::http::{ApiError, Params, Pass, openapi, read_body};
 use gpumart_protocol::{
     LeaseId,
-    api::{LeaseState, LeaseStatus},
+    api::{JobSecrets, LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
@@ -64,6 +64,8 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
         files::download,
         files::upload,
         files::take,
+        files::change,
+        secrets,
         transfers::drafts,
         transfers::send,
         transfers::receive,
@@ -90,6 +92,7 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/challenge", get(devices::challenge))
         .route("/v1/leases/{id}/logs", get(stdio::logs))
         .route("/v1/leases/{id}/stdin", post(stdio::stdin))
+        .route("/v1/leases/{id}/secrets", put(secrets))
         .route("/v1/leases/{id}/take", post(files::take))
         .route("/v1/leases/{id}/exec", post(tunnels::exec))
         .route("/v1/leases/{id}/ssh", get(tunnels::ssh))
@@ -107,6 +110,7 @@ pub(crate) fn file_routes() -> Router {
     Router::new()
         .route("/v1/leases/{id}/files", get(files::list))
         .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
+        .route("/v1/leases/{id}/tree", post(files::change))
         .route("/v1/leases/{id}/transfers", get(transfers::drafts))
         .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
 }
@@ -170,6 +174,35 @@ struct Wait {
 )]
 async fn status(lease: Lease, Params(wait): Params<Wait>) -> Json<LeaseStatus> {
     await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
+}
+
+/// Gives a held lease's job its variables and its login, in place of those that it had.
+#[utoipa::path(
+    put,
+    path = "/v1/leases/{id}/secrets",
+    security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    request_body = JobSecrets,
+    responses((status = NO_CONTENT)),
+)]
+async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
+    let JobSecrets { secrets, env, registry } = json_body(body).await?;
+    let (folder, _turn) = (lease.job.folder.clone(), lease.uploads.lock().await);
+    if lease.state() != LeaseState::Held {
+        return Err(ApiError::conflict("not_held", "secrets are sent while the lease is held"));
+    }
+    blocking(move || {
+        folder
+            .change_spec(|spec| {
+                (spec.job.secrets, spec.job.env, spec.job.registry) = (secrets, env, registry);
+                spec.job.validate().map_err(|why| ApiError::bad_request("bad_request", why))?;
+                let _ = std::fs::remove_file(folder.secrets());
+                folder.put_secrets(&mut spec.job).map_err(ApiError::internal)
+            })
+            .map_err(ApiError::internal)?
+    })
+    .await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Ends a hold.

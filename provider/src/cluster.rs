@@ -5,7 +5,7 @@
 //! the `image`, makes the objects of `manifest`, and reaches into its pods by [`Cluster::exec`].
 
 mod amounts;
-pub(crate) mod image;
+
 mod isolation;
 pub(crate) mod manifest;
 pub(crate) mod mirror;

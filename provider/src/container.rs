@@ -8,6 +8,7 @@
 mod cache;
 mod cdi;
 pub(crate) mod kit;
+mod manifest;
 mod measure;
 mod network;
 mod probe;
@@ -25,10 +26,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::source::{Mirror, read_logins};
 pub(crate) use self::{
+    manifest::{Pinned, engines_arch},
     network::NOT_PUBLIC,
     probe::prepare,
-    pull::{Pulled, engines_arch, is_local, is_passing_fault},
-    sandbox::{Container, Plan},
+    pull::{Pulled, is_passing_fault},
+    sandbox::{Container, HostRoot, Plan},
     source::Source,
 };
 use crate::{
@@ -70,6 +72,9 @@ pub struct Containers {
     /// A file with the operator's logins at registries.
     #[serde(default)]
     pub logins: Option<PathBuf>,
+    /// Whether to run containers on an engine that makes their root the host's.
+    #[serde(default)]
+    pub allow_host_root: bool,
 }
 
 impl Containers {
@@ -115,6 +120,8 @@ pub(crate) struct Setup {
     /// Has the CDI spec of NVIDIA's toolkit, unless the cards are simulated.
     #[serde(default)]
     toolkit_file: Option<PathBuf>,
+    #[serde(default)]
+    is_podman: bool,
 }
 
 impl Setup {

@@ -1,6 +1,7 @@
 //! Starting and stopping a provider.
 
 mod premises;
+mod sweep;
 
 use std::{
     fs,
@@ -34,6 +35,7 @@ use crate::{
     container::Containers,
     control::Control,
     cuda_check::Cuda,
+    disk::Disk,
     gas::GasPolicy,
     job::{Hardware, JobFolder},
     lease::{KEEP_FILES_S, Leases, Record},
@@ -127,8 +129,10 @@ impl Provider {
         let identity = Identity::from_seed(peer_key.bytes());
 
         let (rail, prices) = (connect(network, &secret, &config).await?, config.prices.load()?);
+        let disk = Arc::new(Disk::open(home.folder("provider/leases")?));
+        let sold_mib = disk.balance().sold_mib();
         let Premises { stock, site, rack, cluster } =
-            Premises::open(&config, identity.key(), &folder).await?;
+            Premises::open(&config, identity.key(), &folder, &disk).await?;
         stock.send_modify(|stock| {
             stock.is_by_priority = network.is_chainless();
             stock.min_charge = MinCharge::fixed(config.min_charge);
@@ -150,6 +154,7 @@ impl Provider {
             payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).with_key(own),
             ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
             folder: home.folder("provider/leases")?,
+            disk,
             site: Arc::new(site),
             rack: rack.clone(),
             started: tokio::time::Instant::now(),
@@ -189,6 +194,7 @@ impl Provider {
         let gas = GasPolicy { max_fee_wei, eth_price, min_charge, max_min_charge };
         gas.check(&leases).await;
         leases.adopt().await?;
+        sweep::restore(&leases).await;
         let folders = leases.world.folder.clone();
         // A job that keeps only its GPU busy is not idle.
         let on_busy = move |lease| _ = fs::write(JobFolder::of(&folders, lease).active(), ".");
@@ -212,13 +218,15 @@ impl Provider {
         );
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
-        tasks.spawn(keep_house(leases.clone(), config.claim_every));
+        tasks.spawn(keep_house(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
         tasks.spawn(async move { own.world.keep_refunding_unserved().await });
         let own = leases.clone();
         tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
         if let Some(listener) = http {
-            tasks.spawn(listener.serve(router.merge(monitor.router(true))));
+            tasks.spawn(
+                listener.of_provider(identity.key()).serve(router.merge(monitor.router(true))),
+            );
         }
         if let Some(listener) = metrics {
             tasks.spawn(listener.open_to_all().serve(monitor.router(false)));
@@ -325,7 +333,7 @@ fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyho
     Ok(())
 }
 
-async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
+async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration, sold_mib: u64) {
     let claim = async {
         loop {
             tokio::time::sleep(claim_every).await;
@@ -334,7 +342,7 @@ async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration) {
             }
         }
     };
-    tokio::join!(claim, leases.world.sweep_files());
+    tokio::join!(claim, sweep::keep_checking(&leases, sold_mib));
 }
 
 /// Offers `wasm-cuda` only while CUDA starts in a confined worker.

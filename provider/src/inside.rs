@@ -7,9 +7,11 @@
 
 mod process;
 mod resident;
+mod restraints;
 mod sftp;
 mod spool;
 mod ssh;
+mod stopping;
 
 use std::{
     collections::BTreeMap,
@@ -22,6 +24,7 @@ use std::{
     path::{Path, PathBuf},
     str::FromStr,
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use gpumart_node::http::tunnel;
@@ -34,7 +37,8 @@ use rustix::process::{getgid, getuid};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpStream, unix::pipe},
-    time::timeout,
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
 };
 
 use self::{
@@ -46,6 +50,8 @@ use crate::{
     workdir,
 };
 
+/// For what a job printed as it ended to reach the worker.
+const LAST_OUTPUT: Duration = Duration::from_millis(250);
 /// Where cgroups of either version count the processes that were killed for memory.
 const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
@@ -103,7 +109,16 @@ pub fn run(task: Option<Task>) -> ! {
 
 async fn serve() -> io::Result<()> {
     let (io, inside) = (standard_streams()?, Inside::new(None)?);
-    inside.serve(io).await;
+    let mut stopped = signal(SignalKind::terminate())?;
+    // The engine is being stopped. The job saves its work, and the worker then finds the link closed.
+    let ending = async {
+        stopped.recv().await;
+        stopping::withhold_exit();
+        stopping::terminate_all();
+        stopping::all_ended().await;
+        sleep(LAST_OUTPUT).await;
+    };
+    tokio::select! { () = inside.serve(io) => {} () = ending => {} }
     Ok(())
 }
 
@@ -164,6 +179,10 @@ impl Inside {
     async fn answer(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
         match link::receive(&mut stream).await? {
             Request::Survey { devices } => reply(&mut stream, Ok(survey(&devices))).await?,
+            Request::Restrain { processors, may_preallocate } => {
+                let done = restraints::apply(&processors, may_preallocate);
+                reply(&mut stream, done.map_err(|error| error.to_string())).await?;
+            }
             Request::Start { command, env, cwd } => match self.start(command, env, cwd) {
                 Some(started) => return converse(stream, started).await,
                 None => reply(&mut stream, Ok(())).await?,
@@ -173,7 +192,8 @@ impl Inside {
                 None => reply::<()>(&mut stream, Err("this is no pod".to_owned())).await?,
             },
             Request::Terminate => {
-                process::terminate_all();
+                stopping::terminate_all();
+                stopping::all_ended().await;
                 reply(&mut stream, Ok(())).await?;
             }
             Request::MemoryKills => reply(&mut stream, Ok(memory_kills())).await?,
@@ -258,7 +278,23 @@ async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()>
 fn survey(devices: &[PathBuf]) -> Survey {
     let number = |path| Some(File::open(path).ok()?.metadata().ok()?.rdev());
     let devices = devices.iter().map(number).collect();
-    Survey { uid: getuid().as_raw(), gid: getgid().as_raw(), devices }
+    let ids = || {
+        Some((
+            on_host("uid", 0)?,
+            (on_host("uid", getuid().as_raw())?, on_host("gid", getgid().as_raw())?),
+        ))
+    };
+    Survey { on_host: ids(), devices }
+}
+
+/// The host's number for one of this container's. With no map, as under gVisor, it is the same.
+fn on_host(kind: &str, id: u32) -> Option<u32> {
+    let Ok(map) = fs::read_to_string(format!("/proc/self/{kind}_map")) else { return Some(id) };
+    map.lines().find_map(|line| {
+        let mut numbers = line.split_whitespace().map(|it| it.parse::<u32>().ok());
+        let (first, outside, count) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        id.checked_sub(first).filter(|offset| *offset < count).map(|offset| outside + offset)
+    })
 }
 
 fn memory_kills() -> u64 {

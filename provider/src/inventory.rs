@@ -1,12 +1,13 @@
 //! What a host has: its cards, and the processors, memory and disk that go with them.
 
-use std::{collections::BTreeSet, path::Path, str::FromStr, sync::Arc};
+use std::{collections::BTreeSet, str::FromStr, sync::Arc};
 
 use anyhow::{Context, anyhow, ensure};
 use gpumart_market::{Model, SliceModel};
 use gpumart_protocol::{Details, Evidence, Label, MIB, printable};
 
 use crate::{
+    disk::Disk,
     nvml::Driver,
     placement::{Span, span},
 };
@@ -200,13 +201,12 @@ impl Resources {
         Self { cpu_millis, ram_mib, disk_mib }
     }
 
-    /// A quarter of the memory stays with the host. So does half of the free disk, which also
-    /// holds the files of ended leases.
-    pub(crate) fn measure(folder: &Path) -> anyhow::Result<Self> {
+    /// A quarter of the memory stays with the host.
+    pub(crate) fn measure(disk: &Disk) -> anyhow::Result<Self> {
         Ok(Self {
             cpu_millis: std::thread::available_parallelism()?.get() as u64 * 1000,
             ram_mib: ram_mib()? * 3 / 4,
-            disk_mib: free_disk_mib(folder)? / 2,
+            disk_mib: disk.balance().sold_mib(),
         })
     }
 }
@@ -217,9 +217,4 @@ pub(crate) fn ram_mib() -> anyhow::Result<u64> {
     let [pages, page_bytes] =
         [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
     Ok(u64::try_from(pages)? * u64::try_from(page_bytes)? / MIB)
-}
-
-pub(crate) fn free_disk_mib(folder: &Path) -> std::io::Result<u64> {
-    let disk = rustix::fs::statvfs(folder)?;
-    Ok(disk.f_bavail.saturating_mul(disk.f_frsize) / MIB)
 }

@@ -21,6 +21,9 @@
 //! | `kit/`, `kit.tar` | worker | what the container's first process needs |
 //! | `work/` | uploads and the job | the only folder that the job sees |
 //! | `drafts/`, `shares/` | daemon | unfinished uploads, and the key of each shared port |
+//! | `mounts/` | worker | the uploads that a running container has outside its work folder |
+//! | `cpus` | worker | the processors that its container runs on |
+//! | `kept.json`, `trimmed` | daemon | what an ended lease takes of the disk, and that some of it was deleted |
 //! | `taken` | daemon | the lease that `work/` came from |
 //! | `active` | daemon | dated by the last transfer, or work on the GPU |
 
@@ -29,6 +32,7 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::ensure;
@@ -140,6 +144,14 @@ pub(crate) struct Status {
     pub(crate) pull: Option<Pull>,
     #[serde(default)]
     pub(crate) units: Option<Units>,
+    /// What the job had on disk at the last measure.
+    #[serde(default)]
+    pub(crate) disk_bytes: u64,
+}
+
+/// How long to wait for more of a file that has not grown `since` then. A quiet job costs little.
+pub(crate) fn poll_pause(since: Instant) -> Duration {
+    (since.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(500))
 }
 
 #[derive(Debug, Clone)]
@@ -190,6 +202,14 @@ impl JobFolder {
         self.0.join("active")
     }
 
+    pub(crate) fn mounts(&self) -> PathBuf {
+        self.0.join("mounts")
+    }
+
+    pub(crate) fn trimmed(&self) -> PathBuf {
+        self.0.join("trimmed")
+    }
+
     pub(crate) fn secrets(&self) -> PathBuf {
         self.0.join("secrets.json")
     }
@@ -211,6 +231,20 @@ impl JobFolder {
         let spec: Spec = serde_json::from_slice(&fs::read(self.0.join("spec.json"))?)?;
         ensure!(spec.version == VERSION, "the job has version {}, not {VERSION}", spec.version);
         Ok(spec)
+    }
+
+    /// Edits the spec, one editor at a time. It is written only if `edit` succeeds.
+    pub(crate) fn change_spec<E>(
+        &self,
+        edit: impl FnOnce(&mut Spec) -> Result<(), E>,
+    ) -> io::Result<Result<(), E>> {
+        let turn = File::open(&self.0)?;
+        turn.lock()?;
+        let mut spec = self.spec().map_err(io::Error::other)?;
+        match edit(&mut spec) {
+            Ok(()) => self.replace("spec.json", &spec).map(Ok),
+            refused => Ok(refused),
+        }
     }
 
     /// Moves a job's secrets into a file that only its owner can read.

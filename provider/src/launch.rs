@@ -12,16 +12,20 @@ use std::{
     },
 };
 
-use gpumart_protocol::{EndReason, LeaseId, Sales, Units, api::Reading};
+use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units, api::Reading};
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::process::{Child, Command};
+use tokio::{
+    process::{Child, Command},
+    sync::Notify,
+};
 
 use crate::{
+    disk::quota,
     job::{JobFolder, Outcome, Spec, Status, device_list},
     lease,
     rack::Rack,
     site::Site,
-    workdir::WorkDir,
+    workdir::{WorkDir, free_bytes},
     worker::Task,
 };
 
@@ -42,6 +46,8 @@ pub(crate) struct WorkerJob {
     revivals: Arc<AtomicU32>,
     /// Set when a check after the job begins. What it holds is set at its end, to why CUDA failed.
     recheck: Arc<OnceLock<Arc<OnceLock<Option<String>>>>>,
+    /// Told when a worker that this daemon started has exited.
+    exits: Arc<Notify>,
 }
 
 impl Site {
@@ -76,8 +82,8 @@ impl WorkerJob {
         site: Arc<Site>,
         rack: Option<Arc<Rack>>,
     ) -> Self {
-        let (revivals, recheck) = Default::default();
-        Self { lease, folder: JobFolder::of(leases, lease), site, rack, revivals, recheck }
+        let (revivals, recheck, exits) = Default::default();
+        Self { lease, folder: JobFolder::of(leases, lease), site, rack, revivals, recheck, exits }
     }
 
     /// A job that fails early may have found no CUDA, which is then tried on its hardware. Gives how
@@ -85,13 +91,21 @@ impl WorkerJob {
     fn judge(&self, outcome: Outcome, ran_ms: Option<u64>) -> Option<Outcome> {
         let has_failed = outcome.exit_code.is_some_and(|code| code != 0)
             && matches!(outcome.reason, EndReason::Exited | EndReason::Trapped);
+        if (has_failed || outcome.reason == EndReason::ProviderFailed)
+            && free_bytes(&self.folder.0).is_ok_and(|free| free < MIB)
+        {
+            return Some(Outcome {
+                is_void: ran_ms < Some(EARLY_MS),
+                ..Outcome::because(EndReason::ProviderFailed, "the host's disk is full")
+            });
+        }
         let Some(rack) = self.rack.clone().filter(|_| has_failed && ran_ms < Some(EARLY_MS)) else {
             return Some(outcome);
         };
         let verdict = self.recheck.get_or_init(|| {
             let (Self { site, folder, .. }, verdict) =
                 (self.clone(), Arc::<OnceLock<_>>::default());
-            let own = verdict.clone();
+            let (own, exits) = (verdict.clone(), self.exits.clone());
             std::thread::spawn(move || {
                 let Ok(Spec { hardware, .. }) = folder.spec() else { return own.set(None) };
                 let why = site.start_cuda(&hardware, Task::Check).err();
@@ -101,7 +115,7 @@ impl WorkerJob {
                     cards.iter().for_each(|card| rack.doubt(card, why));
                     rack.tidy();
                 }
-                own.set(why)
+                own.set(why).inspect(|()| exits.notify_one())
             });
             verdict
         });
@@ -118,12 +132,20 @@ impl WorkerJob {
         // The worker inherits the lock as its standard input, so it is held with no gap.
         let lock = File::create(self.folder.0.join("worker.lock"))?;
         lock.try_lock()?;
-        self.site.command(&self.folder, task)?.stdin(lock).stdout(Stdio::null()).spawn().map(drop)
+        let mut worker =
+            self.site.command(&self.folder, task)?.stdin(lock).stdout(Stdio::null()).spawn()?;
+        let exits = self.exits.clone();
+        tokio::spawn(async move {
+            let _ = worker.wait().await;
+            exits.notify_one();
+        });
+        Ok(())
     }
 
     /// Says whether a new worker has been tried.
     fn revive(&self) -> bool {
-        let is_due = self.folder.site().cluster.is_some() && !self.folder.stop_requested();
+        let is_due = self.folder.site().is_ok_and(|site| site.cluster.is_some())
+            && !self.folder.stop_requested();
         is_due
             && self.revivals.fetch_add(1, Ordering::Relaxed) < MAX_REVIVALS
             && self.spawn(None).is_ok()
@@ -148,9 +170,10 @@ impl WorkerJob {
 
 impl lease::Job for WorkerJob {
     async fn create(&self, mut spec: Spec) -> io::Result<()> {
-        let folder = self.folder.clone();
+        let (folder, lease) = (self.folder.clone(), self.lease);
         let create = move || {
             fs::create_dir_all(folder.work())?;
+            quota::create(&folder.work(), lease);
             File::create(folder.log())?;
             File::create(folder.stdin())?;
             if !spec.job.stdin {
@@ -164,13 +187,13 @@ impl lease::Job for WorkerJob {
 
     async fn equip(&self) -> io::Result<()> {
         let Self { lease, folder, rack: Some(rack), .. } = self.clone() else { return Ok(()) };
-        let equip = move || {
-            let mut spec = folder.spec().map_err(io::Error::other)?;
+        let make = move |spec: &mut Spec| {
             let Some((place, profile)) = &spec.hardware.slice else { return Ok(()) };
             let no_slice = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
             spec.hardware.instance = Some(rack.make(lease, place, profile).map_err(no_slice)?);
-            folder.replace("spec.json", &spec)
+            Ok(())
         };
+        let equip = move || folder.change_spec(make)?;
         tokio::task::spawn_blocking(equip).await?
     }
 
@@ -212,6 +235,10 @@ impl lease::Job for WorkerJob {
         (ran_ms, None)
     }
 
+    async fn exited(&self) {
+        self.exits.notified().await;
+    }
+
     fn can_leap(&self) -> bool {
         self.site.cluster.is_some()
     }
@@ -238,6 +265,8 @@ impl lease::Job for WorkerJob {
         let _ = fs::remove_file(folder.secrets());
         tokio::task::spawn_blocking(move || {
             rack.inspect(|rack| rack.tidy());
+            quota::enforce(&folder.work(), &[], None);
+            let _ = File::create(folder.stdin());
             [folder.shares(), folder.drafts()].map(fs::remove_dir_all)
         });
     }

@@ -19,7 +19,7 @@ use std::{
 use gpumart_node::http::ApiError;
 use gpumart_payments::{Channel, Entry, x402::Scheme};
 use gpumart_protocol::{
-    B256, Document, EndReason, Host, Identity, Label, LeaseId, Signed, Terms, Usdc,
+    B256, Document, EndReason, Host, Identity, Label, LeaseId, Retention, Signed, Terms, Usdc,
     api::{LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,8 @@ use crate::{
 
 /// How long an ended lease's logs and files stay.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
+/// The free disk that a cluster's daemon needs for a job that does not say.
+pub(crate) const CLUSTER_DISK_MIB: u64 = 10 * 1024;
 /// Whoever has a share's address leaves the buyer some of the container's streams.
 const MAX_VISITORS: usize = link::MAX_STREAMS - 32;
 
@@ -66,6 +68,15 @@ pub struct Record {
     pub terms: Document,
     /// The signed receipt.
     pub receipt: Option<Document>,
+}
+
+impl Record {
+    /// How much of its files is sure to be kept, once it has ended. Terms with no bound promise all.
+    pub(crate) fn sure_bytes(&self, network: &Label) -> Option<u64> {
+        self.life.outcome()?;
+        let retention = self.terms.open::<Terms>(network).ok()?.addition::<Retention>();
+        Some(retention.map_or(u64::MAX, |it| it.bytes(self.life.seconds())))
+    }
 }
 
 fn status_of(entry: &Entry<Record>) -> LeaseStatus {
@@ -215,6 +226,7 @@ impl<S: Surroundings> Leases<S> {
     }
 
     fn release(&self, id: LeaseId) {
+        self.world.release_disk(id, None);
         self.stock.send_if_modified(|stock| stock.release(id));
     }
 
@@ -232,6 +244,7 @@ impl<S: Surroundings> Leases<S> {
             written_seconds: entry.record.life.seconds(),
             last_tick: self.world.uptime(),
             stop_sent: None,
+            hurries_until: self.world.uptime(),
             overdue_ms: 0,
             entry,
             status,

@@ -5,6 +5,7 @@
 //! `nvml`. `api` is the lease API. Each lease has a task in `lease`, which drives a pure state
 //! machine, takes the payments and settles, in the surroundings that `machine` gives it. `policy`,
 //! `quota` and `control` are the operator's say in that, and `doctor` tries it all out for them.
+//! `disk` reserves each lease's room, and bounds what ended leases keep.
 //!
 //! A lease's job runs under a [`worker`] process, which `launch` starts and which outlives the
 //! daemon: the two speak only through the folder of `job`. A worker runs a WASI program itself, or
@@ -23,6 +24,7 @@ mod container;
 mod control;
 mod cuda_check;
 mod daemon;
+mod disk;
 pub mod doctor;
 mod earnings;
 mod gas;

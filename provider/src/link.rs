@@ -37,9 +37,11 @@ pub(crate) type Stream = Compat<yamux::Stream>;
 pub(crate) enum Request {
     /// Before any of the image has run. The reply is a [`Survey`].
     Survey { devices: Vec<PathBuf> },
+    /// Before the job starts: which processors it has, and whether a file may take its room before it is written.
+    Restrain { processors: Vec<usize>, may_preallocate: bool },
     /// Sets up the job's surroundings, and starts its command if it has one. Packets follow.
     Start { command: Vec<String>, env: BTreeMap<String, String>, cwd: PathBuf },
-    /// Sends `SIGTERM` to every process.
+    /// Sends `SIGTERM` to every process. The reply comes once they have ended.
     Terminate,
     /// The reply is how many processes the kernel has killed for memory.
     MemoryKills,
@@ -56,8 +58,9 @@ pub(crate) enum Request {
 /// What the container is like from inside.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Survey {
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
+    /// Who the host takes its root for, and its user and group.
+    #[serde(default)]
+    pub(crate) on_host: Option<(u32, (u32, u32))>,
     /// The device number of each node that was asked about, if it could be opened.
     pub(crate) devices: Vec<Option<u64>>,
 }

@@ -7,19 +7,16 @@ use gpumart_payments::{
     Answer, Authentic, Chain, ChainError, Channel, Close, Entry, Holdings, Ledger, Mined, Payee,
     Rehearsal, Rejection, Secret, Sender, Transfer,
 };
-use gpumart_protocol::{B256, LeaseId, Usdc};
+use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
 use tokio::time::Instant;
 
 use crate::{
-    inventory::free_disk_mib,
-    job::JobFolder,
+    disk::Disk,
     launch::WorkerJob,
-    lease::{KEEP_FILES_S, Later, Record, Surroundings},
+    lease::{CLUSTER_DISK_MIB, Later, Record, Surroundings},
     rack::Rack,
     site::Site,
 };
-
-const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 /// A chain, and the key that pays for gas on it.
 pub(crate) struct Rail {
@@ -35,6 +32,7 @@ pub(crate) struct Machine {
     pub(crate) ledger: Ledger,
     /// Holds a folder for each lease.
     pub(crate) folder: PathBuf,
+    pub(crate) disk: Arc<Disk>,
     pub(crate) site: Arc<Site>,
     /// `None` for simulated cards.
     pub(crate) rack: Option<Arc<Rack>>,
@@ -45,22 +43,6 @@ impl Machine {
     /// A lease's bearer token. It is derived, so it is never stored.
     pub(crate) fn token(&self, id: LeaseId) -> String {
         self.secret.derive("lease token", id.to_string().as_bytes()).to_hex().to_string()
-    }
-
-    /// Deletes the folders of leases that were settled long enough ago.
-    pub(crate) async fn sweep_files(&self) {
-        loop {
-            let folders = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-            let ids: Vec<LeaseId> =
-                folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect();
-            for id in ids {
-                let settled = self.entry(id).await.ok().flatten().and_then(|entry| entry.settled);
-                if settled.is_some_and(|settled| settled.at + KEEP_FILES_S < clock::now()) {
-                    JobFolder::of(&self.folder, id).remove().await;
-                }
-            }
-            tokio::time::sleep(SWEEP_EVERY).await;
-        }
     }
 
     fn sender(&self) -> Result<&Sender, ChainError> {
@@ -84,6 +66,7 @@ impl Machine {
 impl Surroundings for Machine {
     type Job = WorkerJob;
     const TICK: Duration = Duration::from_millis(25);
+    const QUIET_TICK: Duration = Duration::from_secs(1);
 
     fn now(&self) -> u64 {
         clock::now()
@@ -106,7 +89,27 @@ impl Surroundings for Machine {
     }
 
     fn has_disk(&self, mib: u64) -> bool {
-        free_disk_mib(&self.folder).is_ok_and(|free| free >= mib)
+        self.disk.balance().has_room(mib.saturating_mul(MIB))
+    }
+
+    async fn reserve_disk(&self, id: LeaseId, mib: u64) -> std::io::Result<()> {
+        if self.site.cluster.is_none() {
+            return self.disk.reserve(id, mib.saturating_mul(MIB)).await;
+        }
+        // A pod writes to its node's disk, and its files come here only at the end.
+        self.disk.make_room(mib.min(CLUSTER_DISK_MIB) * MIB).await;
+        Ok(())
+    }
+
+    fn release_disk(&self, id: LeaseId, sure_bytes: Option<u64>) {
+        match sure_bytes {
+            Some(bytes) => self.disk.keep(id, bytes),
+            None => self.disk.release(id),
+        }
+    }
+
+    fn sold_disk_mib(&self) -> u64 {
+        self.disk.balance().sold_mib()
     }
 
     async fn write(&self, entry: &Entry<Record>, answer: Option<Answer>) -> anyhow::Result<()> {

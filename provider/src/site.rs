@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::Context;
 use gpumart_protocol::Label;
 use serde::{Deserialize, Serialize};
 
@@ -50,8 +51,7 @@ impl Site {
 }
 
 impl JobFolder {
-    /// An older daemon writes none.
-    pub(crate) fn site(&self) -> Site {
-        self.read("site.json").unwrap_or_default()
+    pub(crate) fn site(&self) -> anyhow::Result<Site> {
+        self.read("site.json").context("its site.json cannot be read")
     }
 }

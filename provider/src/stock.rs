@@ -114,6 +114,8 @@ pub(crate) struct Stock {
     pub(crate) min_charge: MinCharge,
     /// Why gas keeps the host from selling for now.
     pub(crate) paused: Option<&'static str>,
+    /// Whether other files have taken the room of the running leases, or all of it.
+    pub(crate) is_disk_full: bool,
     /// Why its operator does.
     pub(crate) closed: Option<&'static str>,
     /// Whether it is a cluster whose network policies have not been shown to hold.
@@ -131,6 +133,7 @@ impl Stock {
         let unproved = self.lacks_isolation.then_some("its cluster's network policy is not proved");
         self.closed
             .or(self.paused)
+            .or(self.is_disk_full.then_some("its disk is full"))
             .or(is_blind.then_some("its cluster does not answer"))
             .or(unproved)
     }
@@ -261,6 +264,10 @@ impl Stock {
             self.tenants.entry(card).and_modify(|leases| _ = leases.remove(&lease));
         }
         true
+    }
+
+    pub(crate) fn card_count(&self) -> u64 {
+        self.cards.len() as u64
     }
 
     pub(crate) fn is_granted(&self, lease: LeaseId) -> bool {

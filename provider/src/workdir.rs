@@ -4,14 +4,17 @@
 //! through `cap-std`, which cannot be led out of the folder, and without waiting, which a named
 //! pipe would have us do for ever.
 
+mod hashing;
 mod pack;
+mod tree;
 mod usage;
+mod watch;
 
 use std::{
     fs::File,
     io,
     os::unix::fs::{fchown, lchown},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use cap_std::{
@@ -19,84 +22,23 @@ use cap_std::{
     fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use gpumart_protocol::{
-    Limits, WorkPath,
-    api::{FileEntry, FileList, Page},
-    printable,
+    WorkPath,
+    api::{FileEntry, FileKind},
 };
 
 pub(crate) use self::{
+    hashing::{Hashing, KnownHashes},
     pack::{pack, unpack},
+    tree::Selection,
     usage::{Bounds, Uploads, Usage, deleted_but_open_bytes},
+    watch::{Room, free_bytes, wait_for_growth},
 };
-
-const OMITTED_NAMED: usize = 8;
 
 pub(crate) struct WorkDir(Dir);
 
 impl WorkDir {
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
-    }
-
-    /// A page of the files at or below `under`, from the one after `cursor`.
-    pub(crate) fn list(
-        &self,
-        under: Option<&WorkPath>,
-        cursor: Option<&WorkPath>,
-    ) -> io::Result<FileList> {
-        self.page(under, cursor, Limits::MAX_FILES)
-    }
-
-    fn page(
-        &self,
-        under: Option<&WorkPath>,
-        cursor: Option<&WorkPath>,
-        most: usize,
-    ) -> io::Result<FileList> {
-        let after = Path::new(cursor.map_or("", WorkPath::as_str));
-        let (mut items, mut next) = (Vec::<FileEntry>::new(), None);
-        let (mut omitted, mut omitted_names) = (0, Vec::new());
-        let mut waiting = match under.map(WorkPath::as_str) {
-            Some(path) => self.0.symlink_metadata(path).map(|_| vec![PathBuf::from(path)])?,
-            None => self.children(Path::new("")),
-        };
-        // Paths compare name by name, which is the order of this walk.
-        while let Some(path) = waiting.pop() {
-            if path <= after && !after.starts_with(&path) {
-                continue;
-            }
-            let Ok(metadata) = self.0.symlink_metadata(&path) else { continue };
-            // A link that was asked for by name stands for its file, if that is in the folder.
-            let is_asked = under.is_some_and(|under| path == Path::new(under.as_str()));
-            let linked = is_asked.then(|| self.0.metadata(&path).ok()).flatten();
-            let metadata = linked.filter(Metadata::is_file).unwrap_or(metadata);
-            match path.to_str().and_then(|path| path.parse().ok()) {
-                Some(_) if metadata.is_dir() => waiting.extend(self.children(&path)),
-                _ if path <= after => {}
-                Some(_) if metadata.is_file() && items.len() == most => {
-                    next = items.last().map(|last| last.path.to_string());
-                    break;
-                }
-                Some(path) if metadata.is_file() => items.push(entry(path, &metadata)),
-                _ => {
-                    omitted += 1;
-                    omitted_names.extend(
-                        (omitted <= OMITTED_NAMED).then(|| printable(&path.to_string_lossy())),
-                    );
-                }
-            }
-        }
-        items.sort();
-        Ok(FileList { page: Page { items, next }, omitted, omitted_names })
-    }
-
-    /// Last first.
-    fn children(&self, folder: &Path) -> Vec<PathBuf> {
-        let entries = self.0.read_dir(Path::new(".").join(folder)).into_iter().flatten().flatten();
-        let entries = entries.take(Limits::MAX_CONTAINER_FILES);
-        let mut paths: Vec<_> = entries.map(|entry| folder.join(entry.file_name())).collect();
-        paths.sort_by(|a, b| b.cmp(a));
-        paths
     }
 
     fn open_file(
@@ -137,11 +79,7 @@ impl WorkDir {
             match self.0.create_dir(folder) {
                 Err(_) if self.0.is_dir(folder) => {}
                 Err(error) => return Err(error),
-                Ok(()) => {
-                    let mut options = OpenOptions::new();
-                    options.read(true).custom_flags(libc::O_DIRECTORY);
-                    self.give(&self.0.open_with(folder, &options)?.into_std())?;
-                }
+                Ok(()) => self.give(&self.open_folder(folder)?)?,
             }
         }
         Ok(())
@@ -149,7 +87,9 @@ impl WorkDir {
 
     /// Moves a finished upload here from `drafts`.
     pub(crate) fn commit(&self, drafts: &Self, path: &WorkPath) -> io::Result<()> {
-        self.give(&drafts.read(path)?.0)?;
+        let (draft, _) = drafts.read(path)?;
+        self.give(&draft)?;
+        crate::disk::quota::join(&draft, &self.0);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
         let mut folders = Path::new(path.as_str()).ancestors().skip(1);
@@ -183,16 +123,28 @@ pub(crate) fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()>
 }
 
 fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
+    let kind = match metadata.file_type() {
+        kind if kind.is_dir() => FileKind::Folder,
+        kind if kind.is_symlink() => FileKind::Link,
+        _ => FileKind::File,
+    };
     let modified = metadata.modified().map(|time| time.into_std());
     let since_epoch =
         modified.ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-    let modified_us = since_epoch.unwrap_or_default().as_micros() as u64;
-    FileEntry { path, bytes: metadata.len(), modified_us, executable: metadata.mode() & 0o100 != 0 }
+    FileEntry::new(
+        path,
+        kind,
+        metadata.len(),
+        since_epoch.unwrap_or_default().as_micros() as u64,
+        metadata.mode(),
+    )
 }
 
 #[cfg(test)]
 mod tests {
     use std::{fs, os::unix::fs::symlink};
+
+    use gpumart_protocol::Limits;
 
     use super::*;
 
@@ -212,7 +164,7 @@ mod tests {
             assert!(folder.read(&path).is_err() && folder.create(&path, 0).is_err(), "{path}");
         }
         assert_eq!(fs::read(outer.path().join("wallet.key")).unwrap(), b"secret");
-        let list = folder.list(None, None).unwrap();
+        let list = folder.list(&Selection::default()).unwrap();
         let listed: Vec<_> = list.page.items.iter().map(|f| (f.path.as_str(), f.bytes)).collect();
         assert_eq!((listed, list.omitted), (vec![("a/kept", 5)], 3));
     }
@@ -235,19 +187,29 @@ mod tests {
             fs::write(path, "").unwrap();
         }
         let folder = WorkDir::open(work.path()).unwrap();
-        let all = |under: Option<&str>, most| {
-            let (under, mut cursor, mut listed) =
+        let all = |under: Option<&str>, most, tree| {
+            let (under, mut cursor, mut listed): (Option<WorkPath>, _, _) =
                 (under.map(|it| it.parse().unwrap()), None, vec![]);
             loop {
-                let page = folder.page(under.as_ref(), cursor.as_ref(), most).unwrap().page;
+                let page = folder
+                    .page(
+                        &Selection { under: under.clone(), cursor, tree, ..Selection::default() },
+                        most,
+                    )
+                    .unwrap()
+                    .page;
                 listed.extend(page.items.iter().map(|file| file.path.to_string()));
                 let Some(next) = page.next else { return listed };
                 cursor = next.parse().ok();
             }
         };
-        assert_eq!(all(None, 1), paths);
-        assert_eq!(all(Some("a"), 2), paths[..3]);
-        assert_eq!(all(Some("a/c"), 2), ["a/c"]);
+        assert_eq!(all(None, 1, false), paths);
+        assert_eq!(
+            all(None, 1, true),
+            ["a", "a/b", "a/b/1", "a/b/2", "a/c", "a.txt", "a0", "a0/d", "z"]
+        );
+        assert_eq!(all(Some("a"), 2, false), paths[..3]);
+        assert_eq!(all(Some("a/c"), 2, false), ["a/c"]);
     }
 
     #[test]

@@ -1,12 +1,12 @@
 //! The process that runs one lease's job, and holds it to its limits.
 //!
-//! The job has a thread of its own. Whichever thread sees a reason to end records it and leaves the
-//! process, which stops a job that loops, one that sleeps in a WASI call and one that waits for a
-//! kernel alike.
+//! It runs nothing of the job itself: a WASI program has a confined process of its own, as a
+//! container has. Whichever thread sees a reason to end records it, and takes the job down.
 
 mod confine;
 mod container;
 mod cuda;
+mod disk;
 mod mask;
 mod modules;
 mod pods;
@@ -14,18 +14,16 @@ mod prove;
 mod stdio;
 mod tally;
 mod wasi;
+mod wasi_child;
 
 use std::{
     fs::File,
     io::{self, Write},
     os::unix::process::CommandExt,
     path::Path,
-    process::{self, Command},
+    process::{self, Child, Command},
     str::FromStr,
-    sync::{
-        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -36,32 +34,33 @@ use gpumart_protocol::{
     log::{Frame, MAX_FRAME_BYTES, Stream},
 };
 
-pub(crate) use self::cuda::has_cublas;
-use self::{cuda::Cuda, mask::Mask, modules::Code, tally::Tally};
-use crate::{
-    job::{JobFolder, Outcome, Spec, Status},
-    workdir::{Bounds, WorkDir, deleted_but_open_bytes},
-};
+use tokio_util::sync::CancellationToken;
 
-const WATCH_EVERY: Duration = Duration::from_millis(20);
+pub(crate) use self::cuda::has_cublas;
+use self::{disk::DiskUse, mask::Mask, tally::Tally};
+use crate::job::{JobFolder, Outcome, Spec, Status};
+
+const WATCH_EVERY: Duration = Duration::from_millis(250);
 /// The most running time that goes unbilled if the worker is killed.
-const REPORT_EVERY: Duration = Duration::from_millis(250);
+const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// How far past its paid time a job goes on while no daemon is there to be paid.
 const ORPHAN_GRACE_S: u64 = 600;
-/// How long a container has between `SIGTERM` and `SIGKILL`. The daemon waits a little longer.
-pub(crate) const STOP_GRACE: Duration = Duration::from_secs(3);
+/// What a container has between `SIGTERM` and `SIGKILL` when that time is not paid for.
+pub(crate) const UNPAID_GRACE: Duration = Duration::from_secs(3);
+/// The daemon's own credit of a minute, and the default grace.
+const MAX_CREDIT_S: u64 = 90;
+/// A job that ends this soon after its time limit is billed for the limit.
+const STOP_MS: u64 = 750;
 /// For a daemon to be paid what a pod has run out of its sight.
 const CATCH_UP: Duration = Duration::from_secs(90);
-const JOB_STACK_BYTES: usize = 16 << 20;
-
-/// Runs a job to its end.
-type Runner = Box<dyn FnOnce(&Arc<Worker>) -> Outcome + Send>;
 
 /// What a worker can be started for, beside its job.
 #[derive(Debug, Clone, Copy)]
 pub enum Task {
     /// Compile the job's program, for the worker that asks.
     Compile,
+    /// Run it, for the worker that asks.
+    Wasi,
     /// Remove the job's container.
     Clear,
     /// Answer challenges for the lease's devices.
@@ -76,6 +75,7 @@ impl Task {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Compile => "compile",
+            Self::Wasi => "wasi",
             Self::Clear => "clear",
             Self::Prove => "prove",
             Self::Check => "check",
@@ -97,7 +97,7 @@ impl FromStr for Task {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        [Self::Compile, Self::Clear, Self::Prove, Self::Check, Self::CheckConfined]
+        [Self::Compile, Self::Wasi, Self::Clear, Self::Prove, Self::Check, Self::CheckConfined]
             .into_iter()
             .find(|task| task.name() == name)
             .ok_or("no such task")
@@ -111,6 +111,7 @@ pub fn run(folder: &Path, task: Option<Task>) -> ! {
     let done = match task {
         None => supervise(folder),
         Some(Task::Compile) => modules::compile(&folder),
+        Some(Task::Wasi) => wasi::run(&folder),
         Some(Task::Clear) => container::clear(&folder),
         Some(Task::Prove) => prove::run(&folder),
         Some(task @ (Task::Check | Task::CheckConfined)) => {
@@ -124,7 +125,7 @@ pub fn run(folder: &Path, task: Option<Task>) -> ! {
 }
 
 fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
-    let (spec, site) = (folder.spec()?, folder.site());
+    let (spec, site) = (folder.spec()?, folder.site()?);
     if is_confined {
         confine::yield_to_daemon();
         confine::limit_memory(&spec.limits);
@@ -137,31 +138,31 @@ fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
 }
 
 fn supervise(folder: JobFolder) -> anyhow::Result<()> {
-    let (mut spec, site) = (folder.spec()?, folder.site());
-    folder.take_secrets(&mut spec.job, site.cluster.is_some())?;
+    let (mut spec, site) = (folder.spec()?, folder.site()?);
+    // A WASI job's process reads them too, and a cluster's next worker may have to.
+    let is_read_again = site.cluster.is_some() || spec.job.image.is_none();
+    folder.take_secrets(&mut spec.job, is_read_again)?;
     let worker = Arc::new(Worker::open(folder, &spec, site.cluster.is_some())?);
     confine::yield_to_daemon();
-    let job: Runner = if let Some(chosen) = site.cluster.clone() {
-        Box::new(move |worker| container::run(pods::start(worker, &spec, chosen)))
-    } else if spec.job.image.is_some() {
-        Box::new(move |worker| container::run(container::start(worker, &spec, site)))
-    } else {
-        confine::limit_memory(&spec.limits);
-        let code = Code::fetch(&worker, &spec.job, &site);
-        let is_confined = confine::enclose(&worker.folder, &spec.hardware, &site)?;
-        let cuda = Cuda::new(&spec.hardware, &site, is_confined);
-        Box::new(move |worker| wasi::run(worker, &spec.job, code, cuda))
-    };
     if !worker.is_remote {
-        let disk = worker.clone();
-        thread::spawn(move || disk.watch_disk());
+        let own = worker.clone();
+        thread::spawn(move || own.finish(own.disk.watch()));
     }
     let own = worker.clone();
-    let job = thread::Builder::new().stack_size(JOB_STACK_BYTES).spawn(move || {
-        let outcome = job(&own);
-        own.finish(own.disk_excess().unwrap_or(outcome))
+    let job = thread::spawn(move || {
+        let outcome = match site.cluster.clone() {
+            Some(chosen) => container::run(pods::start(&own, &spec, chosen)),
+            None if own.is_container => container::run(container::start(&own, &spec, site)),
+            None => wasi_child::supervise(&own),
+        };
+        own.stop_meter();
+        own.finish(if own.is_remote {
+            outcome
+        } else {
+            own.disk.measure().err().unwrap_or(outcome)
+        })
     });
-    worker.watch(|| job.as_ref().is_ok_and(|job| !job.is_finished()))
+    worker.watch(|| !job.is_finished())
 }
 
 /// The driver's own exit handlers could wait for a kernel that never ends.
@@ -179,21 +180,23 @@ fn environment(job: &Job) -> impl Iterator<Item = (&String, &String)> {
 
 struct Worker {
     folder: JobFolder,
-    work: WorkDir,
+    disk: DiskUse,
     limits: Limits,
-    bounds: Bounds,
+    grace: Duration,
     is_container: bool,
     /// Whether the job runs in pods, where only the time that they have vouched for is metered.
     is_remote: bool,
-    /// What a container has on disk outside its work folder.
-    other_disk_bytes: AtomicU64,
+    /// A WASI job's process.
+    child: Mutex<Option<Child>>,
     /// Why and since when a container is being given time to end.
     stopping: OnceLock<(Outcome, Instant)>,
+    is_stopping: CancellationToken,
     progress: Mutex<Progress>,
 }
 
 struct Progress {
     started: Option<Instant>,
+    ended: Option<Instant>,
     vouched_ms: Option<u64>,
     /// How a stop counts while the provider has not done its part.
     excuse: Option<Outcome>,
@@ -224,15 +227,17 @@ impl Worker {
         let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
         Ok(Self {
             is_remote,
-            work: WorkDir::open(&folder.work())?,
+            disk: DiskUse::open(&folder, spec)?,
             folder,
             limits: spec.limits,
-            bounds: spec.bounds(),
+            grace: Duration::from_secs(spec.job.grace_s()),
             is_container: spec.job.image.is_some(),
-            other_disk_bytes: AtomicU64::new(0),
+            child: Mutex::default(),
+            is_stopping: CancellationToken::new(),
             stopping: OnceLock::new(),
             progress: Mutex::new(Progress {
                 started: None,
+                ended: None,
                 vouched_ms: earlier.ran_ms,
                 excuse: None,
                 pull: None,
@@ -255,17 +260,36 @@ impl Worker {
         let _ = self.report(&progress, None);
     }
 
-    /// Ends the job, after a moment in which a container can save its work.
+    fn stop_meter(&self) {
+        self.progress().ended.get_or_insert_with(Instant::now);
+    }
+
+    /// Ends the job. A container first gets its time to save its work.
     fn stop(&self, outcome: Outcome) {
-        let (_, since) = self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
-        if !self.is_container || since.elapsed() > STOP_GRACE {
+        self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
+        self.is_stopping.cancel();
+        if !self.is_container {
             self.finish(outcome);
         }
+    }
+
+    /// Whether a job that was stopped has had that time.  It lasts only while the job is paid for, or
+    /// is within a fifth of that.
+    fn is_grace_over(&self, since: Instant, metered_s: u64, paid_s: u64) -> bool {
+        let progress = self.progress();
+        let is_metered = progress.started.is_some() && progress.ended.is_none();
+        let is_paid = is_metered && metered_s <= paid_s + (paid_s / 5).min(MAX_CREDIT_S);
+        since.elapsed() > if is_paid { self.grace } else { self.grace.min(UNPAID_GRACE) }
+    }
+
+    fn child(&self) -> MutexGuard<'_, Option<Child>> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Records how the job ended, and leaves. The lock is kept, so no frame is left half written.
     fn finish(&self, outcome: Outcome) -> ! {
         let mut progress = self.progress();
+        self.child().iter_mut().for_each(|child| _ = child.kill());
         for stream in [Stream::Stdout, Stream::Stderr] {
             let held = progress.mask.release(stream);
             let _ = progress.write(stream, &held);
@@ -279,6 +303,10 @@ impl Worker {
 
     /// A container's worker turns into the one that removes it, and so keeps its lock.
     fn leave(&self, failed: bool) -> ! {
+        // Its device is free only once its process is gone.
+        if let Some(child) = &mut *self.child() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
         if self.is_container {
             eprintln!("cannot remove the container: {}", Task::Clear.command(&self.folder).exec());
         }
@@ -286,16 +314,28 @@ impl Worker {
     }
 
     fn metered_ms(&self, progress: &Progress) -> Option<u64> {
-        let passed_ms = progress.started.map(|at| at.elapsed().as_millis() as u64);
+        let now = progress.ended.unwrap_or_else(Instant::now);
+        let passed_ms = progress.started.map(|at| (now - at).as_millis() as u64);
         if self.is_remote { progress.vouched_ms } else { passed_ms }
     }
 
     fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
         // The moment that it takes us to notice the time limit is not the buyer's to pay for.
-        let ran_ms = self.metered_ms(progress).map(|ms| ms.clamp(1, self.limits.seconds * 1000));
+        let (limit_ms, grace_ms) = (self.limits.seconds * 1000, self.grace.as_millis() as u64);
+        let billed = |ms: u64| {
+            ms.clamp(1, if ms < limit_ms + STOP_MS { limit_ms } else { limit_ms + grace_ms })
+        };
+        let ran_ms = self.metered_ms(progress).map(billed);
         let (pid, pull) = (process::id() as i32, progress.pull);
         let units = progress.tally.units.clone();
-        self.folder.write_status(&Status { pid, ran_ms, outcome, pull, units })
+        self.folder.write_status(&Status {
+            pid,
+            ran_ms,
+            outcome,
+            pull,
+            units,
+            disk_bytes: self.disk.last_bytes(),
+        })
     }
 
     /// Logs what the job printed, up to its limit.
@@ -319,7 +359,8 @@ impl Worker {
     fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
         let (mut reported, mut paid_seconds, mut last_paid) = (None::<Instant>, 0, Instant::now());
         loop {
-            if reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
+            let is_pulling = self.progress().pull.is_some();
+            if is_pulling || reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
                 // A job whose time cannot be recorded, or whose folder is gone, must not run on.
                 // Our own reports can keep a folder that is being deleted from going altogether.
                 if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
@@ -328,45 +369,28 @@ impl Worker {
                 reported = Some(Instant::now());
                 paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
             }
-            let ran_s = self.progress().started.map_or(0, |at| at.elapsed().as_secs());
+            let ran = self.progress().started.map_or(Duration::ZERO, |at| at.elapsed());
+            let left = Duration::from_secs(self.limits.seconds).saturating_sub(ran);
             let metered_s = self.metered_ms(&self.progress()).unwrap_or(0) / 1000;
             let is_unpaid = metered_s > paid_seconds + ORPHAN_GRACE_S;
             if !is_unpaid {
                 last_paid = Instant::now();
             }
-            if ran_s >= self.limits.seconds {
+            if let Some((why, since)) = self.stopping.get() {
+                if self.is_grace_over(*since, metered_s, paid_seconds) {
+                    self.finish(why.clone());
+                }
+            } else if left.is_zero() {
                 let detail = format!("the job is limited to {} s", self.limits.seconds);
                 self.stop(Outcome::because(EndReason::TimeLimit, &detail));
             } else if is_unpaid && (!self.is_remote || last_paid.elapsed() > CATCH_UP) {
                 self.stop(Outcome::because(EndReason::Unpaid, "the provider's daemon was away"));
             } else if self.folder.stop_requested() {
                 self.stop(EndReason::Stopped.into());
-            } else if let Some((why, _)) = self.stopping.get() {
-                self.stop(why.clone());
             } else if !job_lives() {
                 self.finish(Outcome::because(EndReason::ProviderFailed, "the runtime crashed"));
             }
-            thread::sleep(WATCH_EVERY);
+            thread::sleep(if left.is_zero() { WATCH_EVERY } else { left.min(WATCH_EVERY) });
         }
-    }
-
-    fn watch_disk(&self) {
-        loop {
-            let began = Instant::now();
-            if let Some(outcome) = self.disk_excess() {
-                self.finish(outcome);
-            }
-            // A large folder is slow to measure, and may take a fifth of a processor at most.
-            thread::sleep(WATCH_EVERY.max(began.elapsed() * 4));
-        }
-    }
-
-    fn disk_excess(&self) -> Option<Outcome> {
-        let other = match self.is_container {
-            true => self.other_disk_bytes.load(Ordering::Relaxed),
-            false => deleted_but_open_bytes(["/dev/fd".into()].into_iter()),
-        };
-        let excess = self.work.usage(self.bounds).plus(other, 0).excess(&self.limits, self.bounds);
-        excess.map(|why| Outcome::because(EndReason::DiskLimit, &why))
     }
 }

@@ -203,13 +203,16 @@ pub(crate) struct Token {
     /// How long it lasts, within your membership
     #[arg(long = "for", value_name = "TIME", default_value = "24h", value_parser = life)]
     life: Duration,
+    /// Make it for this provider's own HTTP port [default: for the nodes and their gateways]
+    #[arg(long, value_name = "PEER_ID")]
+    provider: Option<gpumart_protocol::PeerKey>,
 }
 
 impl Token {
     pub(super) fn run(self, context: &Context) -> anyhow::Result<()> {
         let members = members(context)?;
         members.check_own(Right::Read)?;
-        let token = members.credential(None, clock::now() + self.life.as_secs())?;
+        let token = members.token(self.provider, clock::now() + self.life.as_secs())?;
         match context.json {
             true => print_json(&json!({ "token": token.base64(), "expires_at": token.expires_at })),
             false => print(&token.base64()),

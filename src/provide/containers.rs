@@ -5,6 +5,7 @@ use std::{env, net::Ipv4Addr, path::PathBuf, time::Duration};
 use anyhow::{bail, ensure};
 use clap::Args;
 use gpumart_buyer::commands::parse_duration;
+use gpumart_node::Network;
 use gpumart_protocol::parse_mib;
 use gpumart_provider::{Containers, ImagePattern, Internet, Mirror, read_logins};
 
@@ -23,6 +24,9 @@ pub(crate) struct ContainerFlags {
     /// Another OCI runtime that Docker knows, such as runsc for gVisor, or a RuntimeClass
     #[arg(long, value_name = "NAME")]
     oci_runtime: Option<String>,
+    /// On a public network, offer containers even if Docker makes their root this host's root
+    #[arg(long)]
+    allow_host_root: bool,
     /// Let containers reach the internet, from this host's address. Private networks stay closed
     #[arg(long)]
     internet: bool,
@@ -61,7 +65,7 @@ impl ContainerFlags {
     pub(crate) fn choose(
         self,
         is_simulated: bool,
-        loopback_only: bool,
+        network: Option<&Network>,
     ) -> anyhow::Result<Option<Containers>> {
         let usual = || {
             SOCKETS
@@ -86,7 +90,15 @@ impl ContainerFlags {
         ensure!(!socket.contains("://"), "--engine is a socket on this host, where the GPUs are");
         let (socket, cdi_folder) =
             (std::path::absolute(socket)?, std::path::absolute(&self.cdi_dir)?);
-        Ok(Some(Containers { socket, cdi_folder, ..self.for_pods(loopback_only)? }))
+        let loopback_only = network.is_some_and(|it| it.loopback_only);
+        let allow_host_root =
+            self.allow_host_root || loopback_only || network.is_some_and(|it| it.owner.is_some());
+        Ok(Some(Containers {
+            socket,
+            cdi_folder,
+            allow_host_root,
+            ..self.for_pods(loopback_only)?
+        }))
     }
 
     /// All but where the engine is.
@@ -109,6 +121,7 @@ impl ContainerFlags {
             pull_deadline_s: self.pull_deadline.as_secs().max(1),
             pull_limit_s: self.pull_limit.as_secs().max(1),
             mirrors: self.registry_mirror,
+            allow_host_root: false,
             logins: self.registry_login.map(std::path::absolute).transpose()?,
         })
     }

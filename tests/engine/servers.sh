@@ -58,6 +58,11 @@ END
 
 # start_docker HAS_CONTAINERD_STORE [WRAPPER…]: the wrapper runs containerd.
 start_docker() {
+  local remapped=
+  if [ "$1" = false ]; then
+    remapped=daemon
+    echo daemon:500000:65536 | tee /etc/subuid >/etc/subgid
+  fi
   # Left to dockerd, containerd would make /opt/containerd on the machine.
   cat >"$rig_state/containerd.toml" <<END
 version = 2
@@ -72,6 +77,7 @@ END
   "exec-opts": ["native.cgroupdriver=cgroupfs"],
   "init-path": "$rig_engines/docker/usr/bin/tini-static",
   "features": {"cdi": true, "containerd-snapshotter": $1},
+  "userns-remap": "$remapped",
   "cdi-spec-dirs": ["$GPUMART_TEST_CDI"],
   "runtimes": {"other-runc": {"path": "$rig_engines/tools/usr/sbin/runc"}}
 }
@@ -100,6 +106,9 @@ start_podman() {
   printf '[[registry]]\nlocation = "%s"\ninsecure = true\n' \
     "$GPUMART_TEST_REGISTRY" "$GPUMART_TEST_PRIVATE_REGISTRY" "$GPUMART_TEST_HUB" \
     >/etc/containers/registries.conf
+  # root has a login there, which no buyer may get the use of.
+  printf '{"auths": {"%s": {"auth": "%s"}}}' "$GPUMART_TEST_PRIVATE_REGISTRY" \
+    "$(printf tester:open-sesame | base64)" >/etc/containers/auth.json
   cat >/etc/containers/storage.conf <<END
 [storage]
 driver = "overlay"
@@ -133,6 +142,7 @@ other-runc = ["$runc"]
 END
   # conda-forge's build would look under its own prefix.
   serve engine env CONTAINERS_CONF=/etc/containers/containers.conf \
+    REGISTRY_AUTH_FILE=/etc/containers/auth.json \
     CONTAINERS_STORAGE_CONF=/etc/containers/storage.conf \
     CONTAINERS_REGISTRIES_CONF=/etc/containers/registries.conf \
     "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"

@@ -1,8 +1,10 @@
 """Writes an image into a registry's storage, so that making one needs no engine.
 
-Usage: store_image.py [--index-for ARCHITECTURE] STORAGE NAME CONFIG_JSON LAYER_FOLDER…
+Usage: store_image.py [OPTION VALUE] STORAGE NAME CONFIG_JSON LAYER_FOLDER…
 
-With --index-for, the tag names an index whose only image claims that architecture.
+--index-for ARCHITECTURE  the tag names an index whose only image claims that architecture
+--layer-url URL           the last layer is said to be at that address
+--cut-layer BYTES         the last layer's archive ends there
 """
 
 import gzip
@@ -70,12 +72,15 @@ class Repository:
 
 
 def main() -> None:
-    arguments, index_for = sys.argv[1:], None
-    if arguments[0] == "--index-for":
-        _, index_for, *arguments = arguments
+    arguments, options = sys.argv[1:], {}
+    if arguments[0].startswith("--"):
+        option, options[option], *arguments = arguments
+    index_for = options.get("--index-for")
     storage, name, settings, *folders = arguments
     repository = Repository(Path(storage), name)
     layers = [archive(Path(folder)) for folder in folders]
+    if "--cut-layer" in options:
+        layers[-1] = layers[-1][: int(options["--cut-layer"])]
     config = {
         "created": "2026-01-01T00:00:00Z",
         "architecture": index_for or ARCHITECTURES[platform.machine()],
@@ -87,14 +92,17 @@ def main() -> None:
         },
         "history": [{"created_by": Path(folder).name} for folder in folders],
     }
+    blobs = [
+        repository.add_blob("layer.v1.tar+gzip", gzip.compress(layer, 6, mtime=0))
+        for layer in layers
+    ]
+    if "--layer-url" in options:
+        blobs[-1]["urls"] = [options["--layer-url"]]
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{OCI}.manifest.v1+json",
         "config": repository.add_blob("config.v1+json", json.dumps(config).encode()),
-        "layers": [
-            repository.add_blob("layer.v1.tar+gzip", gzip.compress(layer, 6, mtime=0))
-            for layer in layers
-        ],
+        "layers": blobs,
     }
     kind, content = "manifest.v1+json", json.dumps(manifest).encode()
     if index_for:

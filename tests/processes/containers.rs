@@ -1,12 +1,14 @@
 //! Containers on a real engine. `scripts/with-engine` starts one, with registries and a stand-in
 //! internet, in namespaces of its own.
 
+mod as_at_home;
 mod cluster;
 mod failures;
 mod finetune;
 mod isolation;
 mod reaching;
 mod registries;
+mod remapping;
 mod running;
 mod slices;
 mod slow_link;

@@ -104,15 +104,21 @@ fn paths_links_and_sizes_that_leave_the_folder_are_refused() {
     symlink("../buyer/buyer/wallet.key", market.path("project/key")).unwrap();
     symlink(market.path("host/provider"), market.path(&market.at_host(&lease, "work/up"))).unwrap();
     market.json("buyer", "cp half box:");
+    // A link goes as it is, and what it leads to stays here.
+    assert!(
+        market
+            .call("buyer", "cp project box:")
+            .stderr
+            .contains("key: what these lead to is not in the upload")
+    );
     for (line, cause) in [
         ("large box:../large", "not a plain path"),
         ("box:a/../../x .", "not a plain path"),
         ("box:/etc/passwd .", "is absolute"),
         ("large box:", "over the lease's disk of 1 MiB"),
         ("half box:second", "limited to 1 MiB"),
-        ("project box:", "key: a link that leads outside"),
         ("box:up/wallet.key stolen", "the lease has no up/wallet.key"),
-        ("box:up stolen", "not copied: 1 links"),
+        ("box:up stolen", "not copied: 1 links that lead outside"),
         ("project/kept box:up/planted", "cannot upload up/planted"),
         ("buyer/buyer/wallet.key box:", "gpumart keeps keys there"),
         ("half project/../half box:", "would both be copied"),

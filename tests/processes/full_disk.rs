@@ -8,7 +8,7 @@ use reqwest::Method;
 
 use crate::{
     agent::{Agent, DEPOSIT},
-    harness::{Daemon, Market, Process, program, text},
+    harness::{Daemon, Market, Process, program, text, until},
 };
 
 /// Runs a script, in which `$0` is gpumart, with a home of 8 MiB.
@@ -16,14 +16,9 @@ fn on_a_small_disk(market: &Market, home: &str, script: &str) -> Process {
     fs::create_dir(market.path(home)).unwrap();
     let mut command = Command::new("unshare");
     let script = format!("mount -t tmpfs -o size=8m none {home} || exit; {script}");
-    command.args([
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        &script,
-        env!("CARGO_BIN_EXE_gpumart"),
-    ]);
+    command
+        .args(["--map-root-user", "--mount", "sh", "-c", &script])
+        .arg(crate::harness::gpumart("").get_program());
     command
         .env("GPUMART_HOME", market.path(home))
         .env("GPUMART_NETWORK", text(&market.ready["network"]));
@@ -73,4 +68,50 @@ fn a_buyer_with_a_full_disk_signs_nothing() {
     let exit = on_a_small_disk(&market, "poor", &script).finish();
     assert!(exit.stderr.contains("\n125\n") && exit.stderr.contains("error: "), "{exit:?}");
     assert_eq!(exit.json(0)["free"], "1.00");
+}
+
+#[test]
+#[ignore = "needs a mount namespace: run scripts/wider-tests"]
+fn cheap_leases_neither_fill_a_host_nor_end_their_neighbour() {
+    let market = Market::start();
+    let script =
+        "mount -o remount,size=256m host; exec \"$0\" provide --json --simulate H100:2 --price 1";
+    let host = Daemon::start(on_a_small_disk(&market, "host", script));
+    market.json("buyer", "wallet fund 100");
+    let share = market.offers("")[0]["disk_mib"].as_u64().unwrap();
+    let neighbour = market.run("sleep", "-d --name neighbour -- 999").finish().json(0);
+
+    let mut ended = Vec::new();
+    for _ in 0..6 {
+        market.await_free("", 1);
+        market.run("fill", "-d --name cheap").finish().json(0);
+        ended.push(until("its end", || {
+            Some(market.lease("cheap")).filter(|it| !it["end_reason"].is_null())
+        }));
+        assert_eq!(ended.last().unwrap()["end_reason"], "disk_limit");
+    }
+    market.write("data", crate::harness::noise((share as usize - 1) << 20));
+    market.json("buyer", "cp data neighbour:");
+    assert_eq!(market.lease("neighbour")["state"], "running");
+
+    // The newest files are there. Of older ones, a buyer is told that some are not.
+    let attach = |lease: &serde_json::Value| {
+        market.call("buyer", &format!("attach --json {}", text(&lease["lease"])))
+    };
+    attach(&ended[5]).json(137);
+    assert!(
+        ended[..5]
+            .iter()
+            .any(|it| attach(it).stderr.contains("deleted some of the job's files to make room"))
+    );
+
+    let ledger = rusqlite::Connection::open(market.path("buyer/buyer/ledger.sqlite")).unwrap();
+    let record: String = ledger
+        .query_row("SELECT record FROM leases WHERE id = ?1", [text(&neighbour["lease"])], |row| {
+            row.get(0)
+        })
+        .unwrap();
+    let terms = &serde_json::from_str::<serde_json::Value>(&record).unwrap()["terms"];
+    assert_eq!(terms["keep_bytes_per_hour"], (share << 20) / 96);
+    drop(host);
 }

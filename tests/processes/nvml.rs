@@ -28,8 +28,8 @@ fn real_cards_are_listed_as_the_driver_reports_them() {
         rows(&market.offers(""), &fields),
         [
             json!(["H100 SXM 80GB", "1g.10gb", 9984, 7, "0.30", "reported"]),
-            json!(["H100 SXM 80GB", "1g.20gb", 20_096, 4, "0.30", "reported"]),
             json!(["H100 SXM 80GB", "2g.20gb", 20_096, 3, "0.60", "reported"]),
+            json!(["H100 SXM 80GB", "1g.20gb", 20_096, 4, "0.60", "reported"]),
             json!(["H100 SXM 80GB", "3g.40gb", 40_448, 2, "0.90", "reported"]),
             json!(["H100 SXM 80GB", "4g.40gb", 40_448, 1, "1.20", "reported"]),
             json!(["Z9 Ultra", null, 12_288, 2, "2.10", "reported"]),

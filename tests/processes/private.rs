@@ -45,8 +45,9 @@ impl Market {
         self.spawn(home, &format!("run '{}' --json {flags}", program(name)))
     }
 
-    fn token(&self, home: &str) -> String {
-        text(&self.at_home(home, "--json network token").json(0)["token"]).to_owned()
+    fn token(&self, home: &str, flags: &str) -> String {
+        text(&self.at_home(home, &format!("--json network token {flags}")).json(0)["token"])
+            .to_owned()
     }
 }
 
@@ -133,7 +134,8 @@ fn over_http_each_route_refuses_each_outsider_with_the_reason() {
     {
         market.admit(name, flags);
     }
-    let [old, ada, gone, viewer] = ["old", "ada", "gone", "viewer"].map(|name| market.token(name));
+    let [old, ada, gone, viewer] =
+        ["old", "ada", "gone", "viewer"].map(|name| market.token(name, ""));
     let id = text(&market.ready["id"]);
     market.at_home("other", &format!("network init --json --private --local --id {id}")).json(0);
     market.json("owner", "network revoke gone");
@@ -170,7 +172,10 @@ fn over_http_each_route_refuses_each_outsider_with_the_reason() {
     });
     until("the expiry", || (code(&reading[0], Some(&old)) == "membership_expired").then_some(()));
 
-    let foreign = market.token("other");
+    let [for_provider, for_another] =
+        [peer.to_owned(), gpumart_protocol::sample::identity(1).key().to_string()]
+            .map(|key| market.token("ada", &format!("--provider {key}")));
+    let foreign = market.token("other", "");
     let outsiders = [
         (None, "not_a_member"),
         (Some("?"), "not_a_member"),
@@ -180,10 +185,16 @@ fn over_http_each_route_refuses_each_outsider_with_the_reason() {
     ];
     for route in reading.iter().chain(&leasing) {
         outsiders.iter().for_each(|(token, why)| assert_eq!(code(route, *token), *why, "{route}"));
+        // Each token is taken in one place, so that a provider cannot use one that it has seen.
+        let (right, wrong) =
+            if route.contains(provider) { (&for_provider, &ada) } else { (&ada, &for_provider) };
         assert!(
-            !["member", "role"].iter().any(|it| code(route, Some(&ada)).contains(it)),
+            !["member", "role", "audience"].iter().any(|it| code(route, Some(right)).contains(it)),
             "{route}"
         );
+        for token in [wrong, &for_another] {
+            assert_eq!(code(route, Some(token)), "wrong_audience", "{route}");
+        }
         assert_eq!(
             code(route, Some(&viewer)) == "role_refused",
             leasing.contains(route),

@@ -117,7 +117,10 @@ fn a_higher_bid_preempts_across_a_restart_and_a_job_with_nowhere_to_go_keeps_its
         json!(["preempted", "3.60"])
     );
     market.assert_billed(receipt);
-    assert_eq!(market.read(&format!("{}/state", text(&failure["checkpoint"]))), b"begun warned ");
+    assert_eq!(
+        market.read(&format!("{}/checkpoint/state", text(&failure["checkpoint"]))),
+        b"begun warned "
+    );
 
     assert_eq!(market.json("buyer", "down higher")["price_per_hour"], "5.00");
     let resume = format!("-d --resume {} -- 600", text(&receipt["lease"]));

@@ -1,11 +1,11 @@
 //! What users stored with version 1 opens whole.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use gpumart_protocol::Label;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::Market;
+use crate::harness::{Market, Process, gpumart, text, until};
 
 #[test]
 fn version_1_ledgers_open_and_add_up() {
@@ -32,4 +32,68 @@ fn version_1_ledgers_open_and_add_up() {
         market.json("old", "earnings --network old.toml"),
         json!([{ "day": "2026-12-25", "leases": 2, "seconds": 5, "charged": "0.02", "gas_eth": "0.000631947316" }])
     );
+}
+
+/// The homes that 8fd06b2 wrote, and what it said of them.
+fn released() -> (Market, Value) {
+    let market = Market::empty();
+    let archive =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/fixtures/homes-8fd06b2.tar.gz");
+    assert!(
+        Command::new("tar")
+            .args(["xzf", archive])
+            .current_dir(market.scratch.path())
+            .status()
+            .unwrap()
+            .success()
+    );
+    (market, serde_json::from_str(include_str!("fixtures/homes-8fd06b2.json")).unwrap())
+}
+
+#[test]
+fn the_released_homes_open_whole_and_carry_on() {
+    let (mut market, said) = released();
+    market.start_devnet("");
+    assert_eq!(market.json("buyer", "wallet")["address"], said["address"]);
+    assert_eq!(market.json("buyer", "costs --by label:team,gpu"), said["costs"]);
+    assert_eq!(market.json("host", "earnings --by gpu"), said["earnings"]);
+
+    // The lease that a power cut left open is settled, for the time that it had run.
+    let host = market.provide("host", "--simulate H100 --prices prices.toml");
+    let _sliced = market.provide("sliced", "--simulate A100-80GB --mig --price 2.10");
+    assert_eq!(host.ready["peer_id"], said["peer_id"]);
+    let open = text(&said["open_lease"]);
+    let receipt = market.call("other", "attach --json --handoff handoff.json").json(125);
+    assert_eq!(
+        json!([receipt["lease"], receipt["end_reason"], receipt["seconds"]]),
+        json!([open, "provider_failed", 3])
+    );
+    market.assert_billed(&receipt);
+    let leases = market.json("buyer", "ps --all");
+    assert!(
+        leases.as_array().unwrap().len() == 4
+            && leases.as_array().unwrap().iter().all(|it| it["state"] == "ended"),
+        "{leases}"
+    );
+    assert_eq!(market.json("buyer", "wallet")["escrowed"], "0.00");
+
+    until("the offer", || {
+        market.offers("--gpu H100").first().filter(|it| it["price_per_hour"] == "72.00").map(drop)
+    });
+    market.assert_billed(&market.run("hello", "").finish().json(0));
+}
+
+#[test]
+fn the_released_private_network_keeps_its_members_and_their_costs() {
+    let (market, said) = released();
+    // Its node's ports are in its members' papers, and another test may have them. So none is started.
+    let call = |line: &str| {
+        Process::spawn(gpumart(&format!("--json --home {line}")), market.scratch.path())
+            .finish()
+            .json(0)
+    };
+    assert_eq!(call("ada costs --by team"), said["showback"]);
+    assert_eq!(call("rack earnings --by team")[0]["charged"], said["showback"][0]["charged"]);
+    assert_eq!(call("owner network members").as_array().unwrap().len(), 2);
+    assert!(call("ada network token")["token"].is_string());
 }

@@ -73,6 +73,8 @@ fn reclaim_recovers_every_stranded_deposit_and_takes_a_served_one_only_by_name()
         run.expect("up\n");
     }
     drop((gone, stranded));
+    // Until their jobs must have ended, their provider could be restarting.
+    market.advance(3600);
 
     let begun = market.json("buyer", "wallet reclaim");
     let amounts = |wallet: &Value| -> Vec<Value> {

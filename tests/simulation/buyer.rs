@@ -104,6 +104,8 @@ impl Buyer {
 
     async fn run(self) -> anyhow::Result<()> {
         let record = Record {
+            opened_uptime_s: None,
+            answer_ms: 0,
             name: None,
             labels: Default::default(),
             provider: gpumart_protocol::sample::identity(1).key(),

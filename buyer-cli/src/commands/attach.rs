@@ -19,6 +19,7 @@ use crate::{
     background,
     buyer::Buyer,
     client::{RESTART_PATIENCE, retry},
+    files::History,
     payer,
     session::Session,
     stdio,
@@ -64,7 +65,9 @@ impl Attach {
         stdio::read_log(&session.client, true, RESTART_PATIENCE, print).await?;
         let terms = lease.record.terms.context("the lease has no terms")?;
         let terms = terms.open::<Terms>(&context.network.id)?;
-        conclude(&session, &terms, self.out.as_deref(), &Stages::default()).await?.print(context)
+        conclude(&session, &terms, (self.out.as_deref(), &History::default()), &Stages::default())
+            .await?
+            .print(context)
     }
 }
 

@@ -1,21 +1,21 @@
 //! How `run` and `attach` end: the job's files, the receipt, and the exit code.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
-use gpumart_protocol::{Document, EndReason, MIB, Receipt, Sales, Signed, Terms, api::FileEntry};
+use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Context;
+use super::{
+    Context,
+    outputs::{self, Outputs},
+};
 use crate::{
     buyer::Lease,
-    files::{Download, Listing, Remote},
+    files::{History, Saved},
     session::Session,
-    terminal::{Stages, amount, facts, note, print, print_json, show_receipt, some_of},
+    terminal::{Stages, facts, note, print, print_json, show_receipt},
 };
 
 /// What `run` exits with when gpumart, and not the job, has failed.
@@ -26,9 +26,6 @@ const TIME_LIMIT_EXIT_CODE: u8 = 124;
 const KILLED_EXIT_CODE: u8 = 137;
 /// As a shell shows one that was told to end.
 const STOPPED_EXIT_CODE: u8 = 143;
-/// Folders that tools fill, and that hold code which this machine would run unasked. A WASI job's
-/// outputs lack only the first.
-const NOT_OUTPUTS: [&str; 4] = [".git", ".venv", "__pycache__", "node_modules"];
 const FILES_SHOWN: usize = 5;
 pub(super) const DEFAULT_OUT: &str = "gpumart-out";
 
@@ -38,6 +35,14 @@ pub struct Finished {
     #[serde(flatten)]
     document: Document,
     files: Vec<PathBuf>,
+    /// Where two files of one name were both kept: the one that was saved, and the other.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    kept_both: Vec<[PathBuf; 2]>,
+    /// Our last copy of the job's state, if that has been kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) checkpoint: Option<PathBuf>,
+    #[serde(skip)]
+    pub(super) saved: Vec<Saved>,
     /// The leases on which the job ran before it went back to the market.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) earlier: Vec<serde_json::Value>,
@@ -77,7 +82,7 @@ impl Finished {
 pub(super) async fn conclude(
     session: &Session<'_>,
     terms: &Terms,
-    out: Option<&Path>,
+    (out, history): (Option<&Path>, &History),
     stages: &Stages,
 ) -> anyhow::Result<Finished> {
     let how = match session.buyer.network().is_chainless() {
@@ -87,89 +92,68 @@ pub(super) async fn conclude(
     stages.begin("settling", how);
     let out = out.map_or_else(|| format!("{DEFAULT_OUT}/{}", session.id).into(), Path::to_owned);
     let (receipt, saved) =
-        tokio::join!(session.finish(), save_outputs(session, terms, &out, stages));
+        tokio::join!(session.finish(), outputs::save(session, terms, (&out, history), stages));
     stages.end();
-    let (files, fault) = match saved.with_context(|| {
+    let (outputs, fault) = match saved.with_context(|| {
         format!(
             "cannot save the job's files (`gpumart attach {} --out DIR` tries again)",
             session.id
         )
     }) {
-        Ok(files) => (files, None),
-        Err(fault) => (Vec::new(), Some(fault)),
+        Ok(outputs) if outputs.were_trimmed => (
+            outputs,
+            Some(anyhow::anyhow!("the host had deleted some of the job's files to make room")),
+        ),
+        Ok(outputs) => (outputs, None),
+        Err(fault) => (Outputs::default(), Some(fault)),
     };
+    let Outputs { saved, is_whole: is_saved, .. } = outputs;
+    let files = Vec::from_iter(saved.iter().map(|it| out.join(&it.at)));
+    let kept_both = Vec::from_iter(
+        saved.iter().filter_map(|it| Some([&it.at, it.other.as_ref()?].map(|it| out.join(it)))),
+    );
     if let Ok(receipt) = &receipt {
         note(&format!("\n{}", show_receipt(receipt)));
     }
-    if !files.is_empty() {
-        let shown =
-            files.iter().take(FILES_SHOWN).map(|path| ("saved", path.display().to_string()));
-        let more = Some(files.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
-        note(&facts(shown.chain(more.map(|more| ("", format!("and {more} more"))))));
-    }
-
+    show("saved", files.iter().map(|path| path.display().to_string()));
+    show(
+        "kept both",
+        kept_both.iter().map(|[new, other]| {
+            format!(
+                "this lease's is {}, and the one that was here is {}",
+                new.display(),
+                other.display()
+            )
+        }),
+    );
     let (receipt, plan) = (receipt?, session.buyer.reload(session.id).await?.record.plan);
-    if receipt.end_reason == EndReason::TimeLimit
-        && plan.job_seconds == plan.tariff.seconds_for(plan.budget)
-    {
+    if receipt.end_reason == EndReason::TimeLimit && plan.is_bound_by_budget() {
         note(&format!("The budget of {} USDC bought no more time: see --budget.", plan.budget));
     }
     let exit_code = exit_code(&receipt);
     let (document, earlier) = (receipt.document(), Vec::new());
-    let is_saved = fault.is_none() && session.uploaded().is_some();
-    Ok(Finished { document, files, earlier, receipt, is_saved, exit_code }.with(fault, None))
+
+    Ok(Finished {
+        document,
+        files,
+        kept_both,
+        checkpoint: None,
+        saved,
+        earlier,
+        receipt,
+        is_saved,
+        exit_code,
+    }
+    .with(fault, None))
 }
 
-/// Saves the files that differ from what was uploaded, up to the lease's disk limit.
-async fn save_outputs(
-    session: &Session<'_>,
-    terms: &Terms,
-    out: &Path,
-    stages: &Stages,
-) -> anyhow::Result<Vec<PathBuf>> {
-    let Some(uploaded) = session.uploaded() else { return Ok(Vec::new()) };
-    let remote = Remote::of(&session.client).await?;
-    let Listing { files, mut omitted, mut omitted_names } =
-        remote.list(None).await?.unwrap_or_default();
-    let (mut wanted, mut room) = (Vec::new(), terms.limits.disk_mib.saturating_mul(MIB));
-    let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
-    let mut caches = BTreeSet::new();
-    let is_output =
-        |it: &FileEntry| !uploaded.contains(it) && it.path.as_str() != Sales::NOTICE_FILE;
-    for file in files.into_iter().filter(is_output) {
-        let is_in =
-            |folder: &&str| file.path.as_str().split('/').any(|it| it.eq_ignore_ascii_case(folder));
-        let left_out = if is_container { &NOT_OUTPUTS[..] } else { &NOT_OUTPUTS[..1] };
-        if let Some(folder) = left_out.iter().copied().find(is_in) {
-            caches.insert(folder);
-        } else if let Some(left) = room.checked_sub(file.bytes) {
-            room = left;
-            wanted.push(Download { to: file.path.as_str().into(), file });
-        } else {
-            omitted = omitted.saturating_add(1);
-            omitted_names.push(file.path.to_string());
-        }
-    }
-    let remarks = [
-        (omitted > 0).then(|| {
-            format!(
-                "{}: links, odd names or files past the disk limit",
-                some_of(&omitted_names, omitted)
-            )
-        }),
-        (!caches.is_empty())
-            .then(|| format!("{}: see `gpumart cp`", Vec::from_iter(caches).join(", "))),
-    ];
-    for remark in remarks.into_iter().flatten() {
-        stages.end();
-        note(&facts([("left", format!("not brought back: {remark}"))]));
-    }
-    if wanted.is_empty() {
-        return Ok(Vec::new());
-    }
-    let bytes = Download::total_bytes(&wanted);
-    let bar = stages.begin_bar("fetching", &amount(wanted.len(), bytes), bytes);
-    remote.download(&wanted, &terms.limits, out, &bar).await
+fn show(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
+    let more = Some(lines.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
+    let rows = lines
+        .take(FILES_SHOWN)
+        .map(|line| (head, line))
+        .chain(more.map(|more| ("", format!("and {more} more"))));
+    rows.for_each(|row| note(&facts([row])));
 }
 
 fn exit_code(receipt: &Receipt) -> u8 {

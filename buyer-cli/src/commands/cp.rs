@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
-use gpumart_protocol::{Job, MIB, Terms, WorkPath, printable};
+use gpumart_protocol::{Job, MIB, Terms, WorkPath, api::FileKind, printable};
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::Context;
 use crate::{
     buyer::Buyer,
-    files::{Download, Remote, Scan, short_hash},
+    files::{Content, Download, Existing, Remote, Scan, local_target, manifest, short_hash},
+    session::Session,
     terminal::{Stages, amount, facts, note, print_json, some_of},
 };
+
+const NOT_COPIED: &str = "links that lead outside, special files or odd names";
 
 /// Copy files or folders to or from a lease's work folder. Run again, it resumes
 #[derive(Debug, Args)]
@@ -95,10 +98,10 @@ impl Cp {
             .open::<Terms>(&context.network.id)?;
         let digest = short_hash(&format!("{:?}{:?}", std::env::current_dir()?, self.paths));
         let copy = Copy {
-            remote: Remote::of(&session.client).await?,
+            remote: Remote::of(&session.client),
             terms: &terms,
             stages: Stages::default(),
-            keys: Scan::key_folders(&context.home),
+            session: &session,
             renames: buyer.file(session.id, &format!("cp-{digest}"))?,
         };
         let Copied { files, bytes, refused } = match &to {
@@ -119,7 +122,7 @@ impl Cp {
                 "lease": session.id, "files": files, "bytes": bytes, "resumed_bytes": resumed, "refused": refused,
             }))?;
         }
-        ensure!(refused == 0, "not copied: {refused} links, special files or odd names");
+        ensure!(refused == 0, "not copied: {refused} of them, which are named above");
         Ok(())
     }
 }
@@ -128,7 +131,7 @@ struct Copy<'a> {
     remote: Remote<'a>,
     terms: &'a Terms,
     stages: Stages,
-    keys: Vec<PathBuf>,
+    session: &'a Session<'a>,
     /// A file that is there if this same command once made its destination.
     renames: PathBuf,
 }
@@ -144,10 +147,13 @@ impl Copy<'_> {
     }
 
     async fn up(&self, sources: &[String], to: &There<'_>) -> anyhow::Result<Copied> {
-        let (mut scan, mut present) = (Scan::default(), Vec::new());
+        let (mut scan, mut present) =
+            (Scan::new(&self.session.buyer.home, Vec::new(), Vec::new()), Vec::new());
         let exists_as_folder = !to.is_folder
             && self.remote.list(to.path.as_ref()).await?.is_some_and(|there| {
-                there.files.first().is_none_or(|file| Some(&file.path) != to.path.as_ref())
+                there.files.first().is_none_or(|file| {
+                    Some(&file.path) != to.path.as_ref() || file.kind == FileKind::Folder
+                })
             });
         for typed in sources {
             // `.` and `DIR/.` have no name, and stand for what is in them.
@@ -164,21 +170,32 @@ impl Copy<'_> {
                 (Some(name), None) => Some(name.parse()?),
                 (None, path) => path.clone(),
             };
-            scan.add(source, path.as_ref(), false, &self.keys)?;
+            scan.add(source, path.as_ref(), false)?;
             present
                 .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
         }
-        check_apart(scan.uploads.iter().map(|upload| Path::new(upload.path.as_str())))?;
+        check_apart(
+            scan.uploads
+                .iter()
+                .filter(|it| it.entry.kind != FileKind::Folder)
+                .map(|it| Path::new(it.entry.path.as_str())),
+        )?;
         let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
         ensure!(
             bytes <= disk_mib.saturating_mul(MIB),
             "{} is over the lease's disk of {disk_mib} MiB",
             HumanBytes(bytes)
         );
-        scan.remarks().into_iter().for_each(|remark| note(&facts([remark])));
+        scan.remarks("naming it as a source").into_iter().for_each(|remark| note(&facts([remark])));
         let bar = self.stages.begin_bar("uploading", &amount(files, bytes), bytes);
-        self.remote.upload(&scan.uploads, &present, &bar).await?;
-        Ok(Copied { files, bytes, refused: scan.refused.len() })
+        let sent = self.remote.upload(&scan.uploads, &manifest(present), &bar).await?;
+        self.session.keep_copied(scan.uploads.iter().filter_map(
+            |upload| match &upload.content {
+                Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
+                Content::Memory(_) => None,
+            },
+        ))?;
+        Ok(Copied { files, bytes, refused: scan.refused.len() + scan.withheld.len() })
     }
 
     async fn down(&self, sources: &[There<'_>], target: &Path) -> anyhow::Result<Copied> {
@@ -189,13 +206,16 @@ impl Copy<'_> {
             let listing = listing.with_context(|| {
                 format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
             })?;
-            let is_file =
-                listing.files.first().is_some_and(|file| Some(&file.path) == path.as_ref());
-            if listing.omitted > 0 {
-                let names = some_of(&listing.omitted_names, listing.omitted);
-                note(&facts([("refused", format!("{names}: links, special files or odd names"))]));
+            let is_file = listing.files.first().is_some_and(|file| {
+                Some(&file.path) == path.as_ref() && file.kind != FileKind::Folder
+            });
+            if listing.trimmed {
+                note(&facts([(
+                    "note",
+                    "the host has deleted some of the lease's files to make room".to_owned(),
+                )]));
             }
-            refused = listing.omitted.saturating_add(refused);
+            let (mut omitted, mut names) = (listing.omitted, listing.omitted_names);
             let mut base = PathBuf::new();
             if is_folder || self.goes_into(target.is_dir(), !is_file)? {
                 base.extend(path.as_ref().filter(|_| !is_contents).map(WorkPath::name));
@@ -212,17 +232,24 @@ impl Copy<'_> {
                 let to = rest
                     .filter(|rest| !rest.is_empty())
                     .map_or(base.clone(), |rest| base.join(rest));
-                wanted.push(Download { file, to });
+                if file.kind == FileKind::Link && local_target(&file, &to).is_none() {
+                    omitted = omitted.saturating_add(1);
+                    names.push(file.path.to_string());
+                } else {
+                    wanted.push(Download { file, to, nearby: None });
+                }
             }
+            if omitted > 0 {
+                note(&facts([("refused", format!("{}: {NOT_COPIED}", some_of(&names, omitted)))]));
+            }
+            refused = omitted.saturating_add(refused);
         }
-        check_apart(wanted.iter().map(|download| &*download.to))?;
-        ensure!(
-            refused == 0 || !wanted.is_empty(),
-            "not copied: {refused} links, special files or odd names"
-        );
-        let (files, bytes) = (wanted.len(), Download::total_bytes(&wanted));
+        let files = || wanted.iter().filter(|it| it.file.kind != FileKind::Folder);
+        check_apart(files().map(|download| &*download.to))?;
+        ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {NOT_COPIED}");
+        let (files, bytes) = (files().count(), Download::total_bytes(&wanted));
         let bar = self.stages.begin_bar("fetching", &amount(files, bytes), bytes);
-        self.remote.download(&wanted, &self.terms.limits, &out, &bar).await?;
+        self.remote.download(&wanted, &self.terms.limits, (&out, Existing::Replace), &bar).await?;
         Ok(Copied { files, bytes, refused })
     }
 }

@@ -3,19 +3,24 @@
 //! It holds the lease's token and voucher key, and not the wallet's. Whoever has it can use the
 //! lease, and spend on it what is deposited, which is its budget. Nothing else.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use gpumart_node::read_text;
 use gpumart_payments::{Channel, Entry, write_private};
 use gpumart_protocol::{Label, LeaseId, api::FileEntry};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     buyer::{Buyer, Lease, Record},
+    files::manifest,
     session::Session,
 };
 
 const VERSION: u64 = 1;
+/// It lists the upload, at about 250 bytes for each file.
+const MAX_BYTES: u64 = 64 << 20;
+pub(super) const MAX_FILES: usize = 100_000;
 
 #[derive(Serialize, Deserialize)]
 struct Handoff {
@@ -24,7 +29,7 @@ struct Handoff {
     opened_at: u64,
     channel: Channel,
     record: Record,
-    uploaded: BTreeSet<FileEntry>,
+    uploaded: Vec<FileEntry>,
 }
 
 pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyhow::Result<()> {
@@ -34,8 +39,8 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
         network: session.buyer.network().id.clone(),
         opened_at: lease.opened_at,
         channel: lease.channel.clone(),
-        record: Record { voucher_key, ..lease.record.clone() },
-        uploaded: session.uploaded().unwrap_or_default(),
+        record: Record { voucher_key, opened_uptime_s: None, ..lease.record.clone() },
+        uploaded: session.sent().unwrap_or_default().into_values().collect(),
     };
     let written = write_private(path, &serde_json::to_vec(&handoff)?);
     written.with_context(|| {
@@ -51,7 +56,7 @@ pub(super) async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId
     let id = channel.lease();
     if buyer.ledger.get::<Record>(id).await?.is_none() {
         let lease = Entry { opened_at, channel, record, settled: None };
-        Session::new(buyer, &lease)?.keep_uploaded(&uploaded)?;
+        Session::new(buyer, &lease)?.keep_uploaded(&manifest(uploaded), None)?;
         buyer.ledger.write(&lease, None).await?;
     }
     Ok(id)
@@ -60,9 +65,9 @@ pub(super) async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId
 fn read(path: &Path) -> anyhow::Result<Handoff> {
     // A parser's own message could quote a secret.
     let other = || anyhow!("it is not a file that `run --handoff` wrote");
-    let bytes = fs::read(path)?;
+
     let json: serde_json::Value =
-        serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(|_| other())?;
+        serde_json::from_str(&read_text(path, MAX_BYTES)?).map_err(|_| other())?;
     let version = json["version"].as_u64().ok_or_else(other)?;
     ensure!(version == VERSION, "its version, {version}, needs a newer gpumart");
     Handoff::deserialize(json).map_err(|_| other())

@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Context as _;
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::clock;
 use gpumart_payments::{Holdings, Statement};
 use gpumart_protocol::{
-    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Terms, Usdc,
-    api::LeaseState,
-    log::{Frame, Stream},
+    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Terms, Usdc, api::LeaseState,
+    log::Frame,
 };
 use serde::Serialize;
-use serde_json::json;
 
 use super::Context;
 use crate::{
     buyer::{Buyer, Lease},
     client::{RESTART_PATIENCE, SHORT_PATIENCE, retry},
-    settle::Recovered,
-    stdio,
+    settle::{Probes, Recovered},
+    stdio::{self, JsonLog},
     terminal::{describe, fitted_table, note, or_dash, print, print_json, show_receipt, time},
 };
 
@@ -91,8 +90,9 @@ impl Ps {
 /// The leases that are open or were settled at `since` or later, each brought up to date. A
 /// payment that never became a lease is left out.
 async fn recover_all(buyer: &Buyer, since: u64) -> anyhow::Result<Vec<(Lease, Recovered)>> {
+    let probes = Probes::default();
     let recovering = stream::iter(buyer.ledger.list(since).await?).map(|mut lease: Lease| async {
-        let found = buyer.recover(&mut lease).await?;
+        let found = buyer.recover_quickly(&mut lease, &probes).await?;
         let money = found.holdings.as_ref().map(Holdings::flows).or(lease.settled.map(|s| s.money));
         let is_lease =
             lease.record.token.is_some() || money.is_some_and(|m| m.deposited > Usdc::ZERO);
@@ -168,25 +168,16 @@ impl Logs {
         let waits = self.follow && lease.settled.is_none();
         let patience = if waits { RESTART_PATIENCE } else { SHORT_PATIENCE };
 
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        let each = async |frame: Frame| {
-            match frame.stream {
-                _ if !context.json => stdio::print(frame, false).await?,
-                Stream::Stdout => stdout.extend(frame.bytes),
-                Stream::Stderr => stderr.extend(frame.bytes),
-            }
-            Ok(())
+        let mut json = context.json.then(|| JsonLog::new(session.id)).transpose()?;
+        let each = async |frame: Frame| match &mut json {
+            Some(json) => json.add(&frame),
+            None => stdio::print(frame, false).await,
         };
-        match stdio::read_log(&session.client, self.follow, patience, each).await {
-            Err(error) if stdio::is_closed_pipe(&error) => return Ok(()),
-            read => read?,
+        let read = stdio::read_log(&session.client, self.follow, patience, each).await;
+        match read.and_then(|()| Ok(json.map_or(Ok(()), JsonLog::finish)?)) {
+            Err(error) if stdio::is_closed_pipe(&error) => Ok(()),
+            read => read,
         }
-        if context.json {
-            let [stdout, stderr] = [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));
-            let id = lease.channel.lease();
-            print_json(&json!({ "lease": id, "stdout": stdout, "stderr": stderr }))?;
-        }
-        Ok(())
     }
 }
 
@@ -203,7 +194,14 @@ impl Down {
         let buyer = Buyer::open(&context.home, &context.network).await?;
         let (lease, session) = buyer.reach(&self.lease).await?;
         if lease.record.receipt.is_none() {
-            retry(SHORT_PATIENCE, || session.client.end()).await?;
+            session.cancel()?;
+            let unheard = || {
+                format!(
+                    "lease {} is paid for no further, and ends when its paid time does",
+                    session.id
+                )
+            };
+            retry(SHORT_PATIENCE, || session.client.end()).await.with_context(unheard)?;
         }
         let receipt = session.finish().await?;
         if context.json {

@@ -2,15 +2,18 @@
 
 use anyhow::Context;
 use futures::future::join_all;
-use gpumart_payments::{Channel, Sender, Withdrawal};
-use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
+use gpumart_node::clock;
+use gpumart_payments::{Channel, Holdings, Sender, Withdrawal};
+use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
 use serde::Serialize;
 
 use crate::{
     background::Turn,
     buyer::Buyer,
-    payer,
+    client::RESTART_PATIENCE_S,
+    payer::{self, Surroundings},
     session::Session,
+    settle::Recovered,
     terminal::{note, time},
 };
 
@@ -54,18 +57,28 @@ pub(super) async fn reclaim(
     unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
 
     let known = leases.into_iter().map(|mut lease| async move {
-        let status = buyer.recover(&mut lease).await?.status;
+        let Recovered { status, holdings } = buyer.recover(&mut lease).await?;
         let is_opening =
             lease.record.token.is_none() && Turn::take(buyer, lease.channel.lease())?.is_none();
-        let is_served =
-            is_opening || status.is_some_and(|status| status.state != LeaseState::Ended);
+        let is_served = is_opening || status.as_ref().is_some_and(|status| status.state != LeaseState::Ended);
         if is_served && named.is_none() {
             let id = lease.channel.lease();
             note(&format!("Lease {id} is being served, and is left alone unless you name it."));
             return Ok(None);
         }
-        let reclaim = step(buyer, sender, &lease.channel).await?;
-        payer::reconcile(&Session::new(buyer, &lease)?, &mut lease).await?;
+        // A provider ends a lease whose deposit is being withdrawn, and this one may only be restarting.
+let plan = lease.record.plan;
+let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s));
+let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_PATIENCE_S;
+let is_untouched = |it: &Holdings| it.withdrawal_begun_at.is_none() && it.locked() > Usdc::ZERO && it.time.max(clock::now()) < ends_by;
+let is_silent = status.is_none() && lease.record.token.is_some() && lease.record.receipt.is_none();
+let session = Session::new(buyer, &lease)?;
+if is_silent && named.is_none() && session.cancelled_at().is_none() && holdings.as_ref().is_none_or(is_untouched) {
+let (id, until) = (session.id, time(ends_by));
+note(&format!("The provider of lease {id} does not answer, and its job may run on until {until}.\n  It is left alone until then, unless you name it."));
+return Ok(None); }
+let reclaim = step(buyer, sender, &lease.channel).await?;
+        payer::reconcile(&session, &mut lease).await?;
         anyhow::Ok(reclaim)
     });
     let found = unknown.iter().map(|channel| step(buyer, sender, channel));

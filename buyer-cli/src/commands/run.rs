@@ -4,6 +4,8 @@ mod attend;
 mod checkpoint;
 mod compare;
 mod dry;
+mod earlier;
+mod env_file;
 mod errand;
 mod flags;
 mod prepare;
@@ -39,7 +41,7 @@ use crate::{
     after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d"
 )]
 pub struct Run {
-    /// Save the files that the job writes here [default: gpumart-out/LEASE]
+    /// Save the files that the job writes here, beside any of yours that differ [default: gpumart-out/LEASE]
     #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
     out: Option<PathBuf>,
     /// The job's standard input [default: yours, if it is a pipe or a file]
@@ -102,13 +104,9 @@ impl Run {
         self.detach || self.flags.handoff.is_some()
     }
 
-    fn is_spot(&self) -> bool {
-        self.flags.selection.spot || self.flags.market.bid.is_some()
-    }
-
     /// Whether the job goes back to the market if its lease is cut short.
-    fn goes_back(&self) -> bool {
-        let has_state = self.is_spot() || self.flags.market.checkpoint.is_some();
+    fn goes_back(&self, reading: &Reading) -> bool {
+        let has_state = reading.may_be_spot || self.flags.market.checkpoint.is_some();
         has_state && !self.is_detached() && !self.is_trial
     }
 
@@ -162,11 +160,19 @@ impl Run {
                     return self.detach(context, errand, &session, rented).await.map(|()| None);
                 }
                 Ok(Attended::Ended(fault)) => {
-                    let ending =
-                        conclude(&session, &rented.terms, Some(out), &errand.stages).await?;
+                    let mut ending = conclude(
+                        &session,
+                        &rented.terms,
+                        (Some(out), &errand.history()),
+                        &errand.stages,
+                    )
+                    .await?;
                     if fault.is_none() && errand.tries_another_host(&rented, &ending) {
                         unstarted = Some(ending);
-                    } else if !errand.resumes_after((&session, &rented), &ending, trail).await? {
+                    } else if !errand
+                        .resumes_after((&session, &rented), (&mut ending, out), trail)
+                        .await?
+                    {
                         return Ok(Some(ending.with(fault, errand.interrupted())));
                     }
                 }

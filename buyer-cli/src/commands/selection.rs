@@ -64,6 +64,17 @@ impl Selection {
         self.gpu.is_some() || self.slice.is_some() || self.vram.is_some()
     }
 
+    pub(super) fn names_place(&self) -> bool {
+        !self.country.is_empty() || self.region.is_some()
+    }
+
+    /// With what a job file asks for.
+    pub(super) fn at(&self, is_spot: bool, country: Option<[u8; 2]>) -> Self {
+        let mut all = Self { spot: self.spot || is_spot, ..self.clone() };
+        all.country.extend(country.map(|code| String::from_utf8_lossy(&code).into_owned()));
+        all
+    }
+
     /// In capitals.
     pub(super) fn model(&self) -> Option<String> {
         Some(self.gpu.as_ref()?.split(':').next()?.trim().to_ascii_uppercase())

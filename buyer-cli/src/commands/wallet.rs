@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
-use gpumart_node::faucet::{self, Drip};
+use gpumart_node::{
+    faucet::{self, Drip},
+    read_text,
+};
 use gpumart_payments::{Secret, Sender};
 use gpumart_protocol::{Address, B256, Usdc};
 use serde::Serialize;
@@ -21,6 +24,9 @@ use crate::{
     buyer::Buyer,
     terminal::{eth, facts, note, print, print_json},
 };
+
+/// Of a keystore, or a password file.
+const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 /// Show your address and balances, and move your money or your key
 #[derive(Debug, Args)]
@@ -173,7 +179,9 @@ impl WalletCommand {
         keystore: &Keystore,
         key_file: &Path,
     ) -> anyhow::Result<()> {
-        let new = Secret::import(&keystore.file, &keystore.password(false)?)?;
+        let cannot = || format!("cannot read {}", keystore.file.display());
+        let text = read_text(&keystore.file, MAX_FILE_BYTES).with_context(cannot)?;
+        let new = Secret::import(&text, &keystore.password(false)?).with_context(cannot)?;
         if key_file.exists() {
             let old = Secret::load_or_create(key_file)?.address();
             if old == new.address() {
@@ -216,11 +224,9 @@ impl Keystore {
             typed.context("there is no terminal to ask for the password: see --password-file")
         };
         let password = if let Some(file) = &self.password_file {
-            let bytes =
-                fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-            Zeroizing::new(
-                encoding_rs::UTF_8.decode(&bytes).0.lines().next().unwrap_or_default().to_owned(),
-            )
+            let text = read_text(file, MAX_FILE_BYTES)
+                .with_context(|| format!("cannot read {}", file.display()));
+            Zeroizing::new(Zeroizing::new(text?).lines().next().unwrap_or_default().to_owned())
         } else if let Ok(password) = std::env::var("GPUMART_PASSWORD") {
             Zeroizing::new(password)
         } else {

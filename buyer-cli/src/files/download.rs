@@ -2,10 +2,12 @@
 //! path cannot leave the folder that was chosen, and the sizes cannot pass the lease's disk.
 
 use std::{
-    fs::File,
+    fs::{self, File, Permissions},
     io,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, ensure};
@@ -18,23 +20,49 @@ use cap_std::{
     fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use gpumart_node::http::transfer::{self, HASH_BYTES, Part};
-use gpumart_protocol::{Limits, MIB, api::FileEntry};
+use gpumart_node::http::{
+    ApiError,
+    transfer::{self, HASH_BYTES, Part},
+};
+use gpumart_protocol::{
+    B256, Limits, MIB,
+    api::{FileEntry, FileKind},
+};
 use indicatif::{HumanBytes, ProgressBar};
 
-use super::{Final, Progress, Remote, TRANSFERS_AT_ONCE, has_code, local, short_hash};
+use super::{
+    Existing, Final, Progress, Remote, TRANSFERS_AT_ONCE, escaped, has_code, local, local_target,
+    short_hash, unreadable,
+};
 
 /// What a download leaves free, since the ledger may be on the same disk.
 const SPARE_BYTES: u64 = 16 << 20;
 
-/// A file to fetch.
+/// A file or a link to fetch, or a folder to make.
 pub(crate) struct Download {
     pub(crate) file: FileEntry,
     /// Where to, in the chosen folder.
     pub(crate) to: PathBuf,
+    /// A file on this machine that may have the same content.
+    pub(crate) nearby: Option<PathBuf>,
+}
+
+/// A file or a link that has come.
+#[derive(Debug)]
+pub(crate) struct Saved {
+    /// With the hash of what came.
+    pub(crate) entry: FileEntry,
+    /// In the chosen folder.
+    pub(crate) at: PathBuf,
+    /// The other one, if two of the same name are kept.
+    pub(crate) other: Option<PathBuf>,
 }
 
 impl Download {
+    pub(crate) fn of(file: FileEntry) -> Self {
+        Self { to: file.path.as_str().into(), file, nearby: None }
+    }
+
     fn draft(&self) -> PathBuf {
         let digits = short_hash(self.file.path.as_str());
         self.to.with_file_name(format!(".gpumart-{digits}.part"))
@@ -52,14 +80,14 @@ impl Download {
 }
 
 impl Remote<'_> {
-    /// Saves files in `out`, and gives their paths.
+    /// Saves entries in `out`. Each link must have a [`local_target`].
     pub(crate) async fn download(
         &self,
         wanted: &[Download],
         limits: &Limits,
-        out: &Path,
+        (out, existing): (&Path, Existing<'_>),
         bar: &ProgressBar,
-    ) -> anyhow::Result<Vec<PathBuf>> {
+    ) -> anyhow::Result<Vec<Saved>> {
         let total = Download::total_bytes(wanted);
         let room = limits.disk_mib.saturating_mul(MIB).checked_sub(total).with_context(|| {
             format!(
@@ -68,7 +96,7 @@ impl Remote<'_> {
                 limits.disk_mib
             )
         })?;
-        std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+        fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
         let folder = &Dir::open_ambient_dir(out, ambient_authority())?;
         let disk = rustix::fs::statvfs(out)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(SPARE_BYTES);
@@ -81,70 +109,101 @@ impl Remote<'_> {
             HumanBytes(free)
         );
         let room = &AtomicU64::new(room.min(free - needed));
-        let fetching = stream::iter(wanted).map(|download| async move {
-            let _turn = self.turn(download.file.bytes).await;
-            let fetched = self.fetch(download, folder, room, &Progress::of(bar)).await;
-            fetched.with_context(|| format!("cannot fetch {}", download.file.path))?;
-            Ok(out.join(&download.to))
-        });
-        fetching.buffered(TRANSFERS_AT_ONCE).try_collect().await
-    }
-
-    /// Whether a local file of the same length is the remote one, by its checksum alone.
-    pub(super) async fn is_same(&self, file: &FileEntry, ours: File, progress: &Progress) -> bool {
-        let no_room = AtomicU64::new(0);
-        let is_same =
-            self.checks && self.receive(file, ours, file.bytes, &no_room, None).await.is_ok();
-        if is_same {
-            progress.reach(file.bytes);
+        let of_kind = |kind| wanted.iter().filter(move |it| it.file.kind == kind);
+        let cannot = |it: &Download| format!("cannot fetch {}", it.file.path);
+        let mut new_folders = Vec::new();
+        for download in of_kind(FileKind::Folder) {
+            let is_new = folder.symlink_metadata(&download.to).is_err();
+            let made = existing
+                .make_folders(folder, &download.to, false)
+                .with_context(|| cannot(download))?;
+            new_folders
+                .extend((is_new && made.iter().count() > 0).then_some((made, &download.file)));
         }
-        is_same
+        let fetching = stream::iter(of_kind(FileKind::File)).map(|download| async move {
+            let _turn = self.turn(download.file.bytes).await;
+            match self.fetch(download, (folder, existing), room, &Progress::of(bar)).await {
+                Err(error)
+                    if matches!(existing, Existing::Snapshot)
+                        && (error.is::<ApiError>() || is_mismatch(&error)) =>
+                {
+                    Ok(None)
+                }
+                fetched => fetched.map(Some).with_context(|| cannot(download)),
+            }
+        });
+        let fetched: Vec<_> = fetching.buffered(TRANSFERS_AT_ONCE).try_collect().await?;
+        let mut saved = Vec::from_iter(fetched.into_iter().flatten());
+        for download in of_kind(FileKind::Link) {
+            saved.push(link(download, folder, existing).await.with_context(|| cannot(download))?);
+        }
+        for (made, entry) in new_folders {
+            set_attributes(&folder.open(made)?.into_std(), entry, None)?;
+        }
+        Ok(saved)
     }
 
     /// A file takes its name only once it is whole, so a failure spoils no file that was there.
     async fn fetch(
         &self,
-        download @ Download { file, to }: &Download,
-        folder: &Dir,
+        download @ Download { file, to, nearby }: &Download,
+        (folder, existing): (&Dir, Existing<'_>),
         room: &AtomicU64,
         progress: &Progress,
-    ) -> anyhow::Result<()> {
-        let ours = folder.symlink_metadata(to).ok();
+    ) -> anyhow::Result<Saved> {
+        let parent = existing.make_folders(folder, to.parent().unwrap_or(to), false)?;
+        let [to, draft] =
+            [to, &download.draft()].map(|it| parent.join(it.file_name().unwrap_or_default()));
+        let ours = folder.symlink_metadata(&to).ok();
         ensure!(
-            ours.as_ref().is_none_or(|it| it.is_file()),
-            "{} is there, and is not a plain file",
+            matches!(existing, Existing::Keep(..)) || ours.as_ref().is_none_or(|it| !it.is_dir()),
+            "{} is there, and is a folder",
             to.display()
         );
-        if ours.as_ref().is_some_and(|ours| ours.len() == file.bytes)
-            && let Ok(ours) = folder.open(to)
-            && self.is_same(file, ours.into_std(), progress).await
+        let old_mode = ours.as_ref().filter(|it| it.is_file()).map(|it| it.mode());
+        if ours.is_some_and(|it| it.is_file() && it.len() == file.bytes)
+            && let (hash @ Some(_), theirs) = tokio::join!(
+                local::hash(folder.open(&to).map(|it| it.into_std()), u64::MAX),
+                self.hash(file)
+            )
+            && hash == theirs
         {
-            return Ok(());
+            // It may be another user's, whose mode is not ours to set.
+            let _ = set_attributes(&folder.open(&to)?.into_std(), file, old_mode);
+            progress.reach(file.bytes);
+            self.resumed.fetch_add(file.bytes, Ordering::Relaxed);
+            return Ok(Saved { entry: FileEntry { hash, ..file.clone() }, at: to, other: None });
         }
-        folder.create_dir_all(to.parent().unwrap_or(to))?;
-        let draft = download.draft();
+
         let mut options = OpenOptions::new();
-        options
-            .read(true)
-            .write(true)
-            .create(true)
-            .mode(ours.map_or(if file.executable { 0o777 } else { 0o666 }, |it| it.mode() & 0o777));
+        options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let open =
-            || folder.open_with(&draft, &options).map(|draft| draft.into_std()).map_err(local);
-        let is_mismatch = |error: &anyhow::Error| {
-            has_code(error, "bad_offset") || error.downcast_ref().is_some_and(transfer::is_mismatch)
-        };
+            || folder.open_with(&draft, &options).map(|draft| draft.into_std()).map_err(unreadable);
+        if let Some(mut near) =
+            nearby.as_ref().filter(|it| it.is_file()).and_then(|it| File::open(it).ok())
+            && near.metadata()?.len() == file.bytes
+        {
+            // As a draft it is checked like any other, and dropped if it differs.
+            io::copy(&mut near, &mut open()?)?;
+        }
         let attempt = async |_| {
-            let offset = if self.checks { open()?.metadata()?.len() } else { 0 };
-            let received = self.receive(file, open()?, offset, room, Some(progress)).await;
+            let received =
+                self.receive(file, open()?, open()?.metadata()?.len(), room, progress).await;
             received.inspect_err(|error| _ = is_mismatch(error).then(|| folder.remove_file(&draft)))
         };
-        let saved = progress.persist(is_mismatch, attempt).await;
-        saved.and_then(|()| Ok(folder.rename(&draft, folder, to)?)).inspect_err(|_| {
+        let hash = progress.persist(is_mismatch, attempt).await.inspect_err(|_| {
             if folder.metadata(&draft).is_ok_and(|draft| draft.len() == 0) {
                 let _ = folder.remove_file(&draft);
             }
-        })
+        })?;
+
+        let whole = open()?;
+        let entry = FileEntry { hash: Some(hash), bytes: whole.metadata()?.len(), ..file.clone() };
+        set_attributes(&whole, file, old_mode)?;
+        // A power cut must not leave neither the old content nor the new.
+        old_mode.map(|_| whole.sync_data()).transpose()?;
+        let (at, other) = existing.place(folder, &draft, &entry, &to).await?;
+        Ok(Saved { entry, at, other })
     }
 
     /// A file may have grown since it was listed, by as much as there is `room`.
@@ -154,27 +213,57 @@ impl Remote<'_> {
         into: File,
         offset: u64,
         room: &AtomicU64,
-        progress: Option<&Progress>,
-    ) -> anyhow::Result<()> {
-        let route = format!("{}?offset={offset}", self.route(&file.path));
+        progress: &Progress,
+    ) -> anyhow::Result<B256> {
+        let route = format!("/transfers/{}?offset={offset}", escaped(&file.path));
         let body = self.client.call(Method::GET, &route, Bytes::new()).await?.into_body();
-        let hash_bytes = if self.checks { HASH_BYTES } else { 0 };
-        let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(hash_bytes));
+
+        let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(HASH_BYTES));
         let end =
             offset.saturating_add(rest.context(Final("the provider gives no length".into()))?);
         let take = |room: u64| room.checked_sub(end.saturating_sub(file.bytes));
         let fits = room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok();
         ensure!(fits, Final("it is longer than it was listed, and than there is room for".into()));
 
-        let part = Part { offset, end, checked: self.checks };
-        let received =
-            transfer::receive(body, into, part, |at| progress.iter().for_each(|it| it.reach(at)))
-                .await;
+        let part = Part { offset, end, checked: true };
+        let received = transfer::receive(body, into, part, |at| progress.reach(at)).await;
         match received {
-            Err(error) if error.raw_os_error().is_some() => Err(local(error).into()),
+            Err(error) if error.raw_os_error().is_some() => Err(unreadable(error).into()),
             received => received
-                .map(|()| _ = self.resumed.fetch_add(offset, Ordering::Relaxed))
+                .inspect(|_| _ = self.resumed.fetch_add(offset, Ordering::Relaxed))
                 .map_err(io::Error::into),
         }
     }
+}
+
+fn is_mismatch(error: &anyhow::Error) -> bool {
+    has_code(error, "bad_offset") || error.downcast_ref().is_some_and(transfer::is_mismatch)
+}
+
+async fn link(
+    download @ Download { file, to, .. }: &Download,
+    folder: &Dir,
+    existing: Existing<'_>,
+) -> anyhow::Result<Saved> {
+    let target = local_target(file, to).context("it leads out of the folder")?;
+    let parent = existing.make_folders(folder, to.parent().unwrap_or(to), true)?;
+    let [to, draft] =
+        [to, &download.draft()].map(|it| parent.join(it.file_name().unwrap_or_default()));
+    let _ = folder.remove_file(&draft);
+    folder.symlink_contents(target, &draft)?;
+    let (at, other) = existing
+        .place(folder, &draft, file, &to)
+        .await
+        .inspect_err(|_| _ = folder.remove_file(&draft))?;
+    Ok(Saved { entry: file.clone(), at, other })
+}
+
+/// Nothing that comes from a host is writable by everyone, and a private file stays private.
+fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io::Result<()> {
+    let mode = entry.mode.unwrap_or(if entry.executable { 0o755 } else { 0o644 }) & 0o775;
+    let mode = if old_mode.is_some_and(|old| old & 0o077 == 0) { mode & 0o700 } else { mode };
+    opened.set_permissions(Permissions::from_mode(
+        mode | if entry.kind.is_file() { 0o400 } else { 0o700 },
+    ))?;
+    opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_micros(entry.modified_us))
 }

@@ -1,82 +1,82 @@
 //! Listing what to upload, and checking that all of it can be sent, before anything is paid.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
+    ffi::OsStr,
     fs,
-    io::Read,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    os::unix::ffi::OsStrExt,
+    path::{Component, Path, PathBuf},
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, ensure};
 use axum::body::Bytes;
 use gpumart_node::Home;
-use gpumart_protocol::{Limits, WorkPath};
+use gpumart_protocol::{
+    Limits, WorkPath,
+    api::{FileEntry, FileKind},
+};
 use ignore::WalkBuilder;
 
+use super::{
+    credentials::{is_credential, is_credential_folder},
+    local,
+};
 use crate::terminal::{amount, some_of};
-
-/// How a handoff file, a key file and an invitation begin.
-const SECRET_STARTS: [&[u8]; 3] =
-    [br#"{"version":1,"network":"#, br#"{"version":1,"secret":"#, b"version = 1\nkey = \""];
 
 /// Something to put in the work folder.
 #[derive(Clone)]
 pub(crate) struct Upload {
-    pub(crate) path: WorkPath,
+    /// It has no hash yet.
+    pub(crate) entry: FileEntry,
     pub(crate) content: Content,
 }
 
 #[derive(Clone)]
 pub(crate) enum Content {
-    /// One with something in it comes with that.
-    EmptyFolder,
-    File {
-        local: PathBuf,
-        bytes: u64,
-        executable: bool,
-    },
+    Local(PathBuf),
     Memory(Bytes),
-}
-
-impl Upload {
-    pub(crate) fn bytes(&self) -> u64 {
-        match &self.content {
-            Content::EmptyFolder => 0,
-            Content::File { bytes, .. } => *bytes,
-            Content::Memory(content) => content.len() as u64,
-        }
-    }
 }
 
 #[derive(Default)]
 pub(crate) struct Scan {
     pub(crate) uploads: Vec<Upload>,
-    /// What was left out on purpose. Of a folder, only the folder is named.
+    /// What ignore files left out. Of a folder, only the folder is named.
     pub(crate) skipped: Vec<String>,
-    /// Links that lead out of the folder or to another, special files, and gpumart's own secrets.
+    /// Credentials that nobody named.
+    pub(crate) withheld: Vec<String>,
+    /// Special files, and names that no work folder can have.
     pub(crate) refused: Vec<String>,
+    /// Links that go as they are, without what they lead to.
+    loose_links: Vec<String>,
     /// Where it all comes from.
     pub(crate) sources: Vec<PathBuf>,
-    /// Files and folders together.
-    pub(crate) entries: usize,
     /// The kind of file whose rules did the skipping.
     rules: &'static str,
+    /// Folders from which nothing is sent.
+    never: Vec<PathBuf>,
+    /// What the user has named, and so is sent whatever it is.
+    included: Vec<PathBuf>,
 }
 
 impl Scan {
-    /// The folders that hold keys, for `never`.
-    pub(crate) fn key_folders(home: &Home) -> Vec<PathBuf> {
+    /// Nothing is sent from gpumart's own folders, nor from `outputs`. All paths are canonical.
+    pub(crate) fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
         let roles = ["buyer", "provider", "node", "members"].into_iter();
-        roles.filter_map(|role| home.path().join(role).canonicalize().ok()).collect()
+        let never = roles
+            .filter_map(|role| home.path().join(role).canonicalize().ok())
+            .chain(outputs)
+            .collect();
+        Self { never, included, ..Self::default() }
     }
 
+    /// Files and links.
     pub(crate) fn files(&self) -> usize {
-        self.uploads.iter().filter(|upload| !matches!(upload.content, Content::EmptyFolder)).count()
+        self.uploads.iter().filter(|upload| upload.entry.kind != FileKind::Folder).count()
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.uploads.iter().map(Upload::bytes).sum()
+        self.uploads.iter().map(|upload| upload.entry.bytes).sum()
     }
 
     pub(crate) fn describe(&self) -> String {
@@ -86,69 +86,143 @@ impl Scan {
         amount(self.files(), self.bytes()) + &from.unwrap_or_default()
     }
 
-    /// Lines for people, each with its heading.
-    pub(crate) fn remarks(&self) -> Vec<(&'static str, String)> {
-        let line = |names: &[String], why: &str| {
-            (!names.is_empty()).then(|| format!("{}: {why}", some_of(names, names.len())))
-        };
-        let skipped = line(&self.skipped, &format!("by {}; --no-ignore sends them", self.rules));
-        let refused = line(
-            &self.refused,
-            "a link that leads outside or to a folder, a special file, a key, an invitation or a handoff file is not uploaded",
-        );
-        [("skipped", skipped), ("refused", refused)]
-            .into_iter()
-            .filter_map(|(head, line)| Some((head, line?)))
+    /// Lines for people, each with its heading. `naming` is how this command is told to send one.
+    pub(crate) fn remarks(&self, naming: &str) -> Vec<(&'static str, String)> {
+        let all = [
+            (
+                "skipped",
+                &self.skipped,
+                format!("by {}; {naming} sends one, and --no-ignore all", self.rules),
+            ),
+            (
+                "withheld",
+                &self.withheld,
+                format!("credentials go only when named; {naming} sends one"),
+            ),
+            (
+                "refused",
+                &self.refused,
+                "a special file, or a name that a work folder cannot have".to_owned(),
+            ),
+            ("links", &self.loose_links, "what these lead to is not in the upload".to_owned()),
+        ];
+        let named = all.into_iter().filter(|(_, names, _)| !names.is_empty());
+        named
+            .map(|(head, names, why)| (head, format!("{}: {why}", some_of(names, names.len()))))
             .collect()
     }
 
-    /// Adds a file, or all of a folder, under the name `to`. Nothing in `never` is sent.
+    /// Adds a file, or all of a folder, under the name `to`. It replaces what had that name.
     pub(crate) fn add(
         &mut self,
         source: &Path,
         to: Option<&WorkPath>,
         obeys_rules: bool,
-        never: &[PathBuf],
     ) -> anyhow::Result<()> {
         let mut add = || {
             let root = fs::canonicalize(source)?;
             ensure!(root.is_dir() || to.is_some(), "it is not a folder");
-            ensure!(!never.iter().any(|it| root.starts_with(it)), "gpumart keeps keys there");
-            let kept = self.walk(&root, obeys_rules, never)?;
-            self.entries += kept.len();
-            self.sources.push(root.clone());
-            let parents: HashSet<&Path> = kept.iter().filter_map(|path| path.parent()).collect();
-            for local in &kept {
-                let name = local
-                    .strip_prefix(&root)?
-                    .to_str()
-                    .with_context(|| format!("{local:?} is not UTF-8"))?;
-                let names = [to.map_or("", WorkPath::as_str), name]
-                    .map(|it| Some(it).filter(|it| !it.is_empty()));
-                let path = names.into_iter().flatten().collect::<Vec<_>>().join("/");
-                if path.is_empty() || parents.contains(&**local) {
+            ensure!(!self.never.iter().any(|it| root.starts_with(it)), "gpumart keeps keys there");
+            let kept = self.walk(&root, obeys_rules)?;
+            let mut withheld_folder: Option<&Path> = None;
+            for path in &kept {
+                let name = path.strip_prefix(&root)?;
+                if withheld_folder.is_some_and(|it| path.starts_with(it)) && !self.is_included(path)
+                {
                     continue;
                 }
-                match content(local, &root, never)
-                    .with_context(|| format!("cannot read {local:?}"))?
+                if !self
+                    .add_one(&root, name, to, &kept)
+                    .with_context(|| format!("cannot read {path:?}"))?
+                    && !withheld_folder.is_some_and(|it| path.starts_with(it))
                 {
-                    Some(content) => self.uploads.push(Upload { path: path.parse()?, content }),
-                    None => self.refused.push(if name.is_empty() { path } else { name.to_owned() }),
+                    withheld_folder = Some(path);
                 }
             }
+            self.sources.push(root);
             anyhow::Ok(())
         };
         add().with_context(|| format!("cannot upload {}", source.display()))
     }
 
-    fn walk(
+    fn is_included(&self, path: &Path) -> bool {
+        self.included.iter().any(|it| path.starts_with(it))
+    }
+
+    /// Says whether it is sent.
+    fn add_one(
         &mut self,
         root: &Path,
-        obeys_rules: bool,
-        never: &[PathBuf],
-    ) -> anyhow::Result<Vec<PathBuf>> {
-        let mut walk = WalkBuilder::new(root);
-        walk.standard_filters(false).sort_by_file_name(Ord::cmp);
+        name: &Path,
+        to: Option<&WorkPath>,
+        kept: &BTreeSet<PathBuf>,
+    ) -> anyhow::Result<bool> {
+        let is_root = name.as_os_str().is_empty();
+        let (mut source, shown) = (
+            if is_root { root.to_owned() } else { root.join(name) },
+            name.to_string_lossy().into_owned(),
+        );
+        let path = match to {
+            Some(to) if is_root => Some(to.clone()),
+            None if is_root => return Ok(true),
+            _ => Path::new(to.map_or("", WorkPath::as_str))
+                .join(name)
+                .to_str()
+                .and_then(|it| it.parse().ok()),
+        };
+        let mut metadata = fs::symlink_metadata(&source)?;
+        let Some(path) =
+            path.filter(|_| metadata.is_file() || metadata.is_dir() || metadata.is_symlink())
+        else {
+            self.refused.push(if is_root { root.display().to_string() } else { shown });
+            return Ok(false);
+        };
+
+        let (mut target, is_named) =
+            (None, is_root || self.included.contains(&source) || is_credential_folder(root));
+        let is_named = is_named
+            || self.included.iter().any(|it| source.starts_with(it) && is_credential_folder(it));
+        if metadata.is_symlink() {
+            let real = fs::canonicalize(&source).ok().filter(|it| it.starts_with(root));
+            match real {
+                Some(real) if kept.contains(&real) => {
+                    target = Some(link_within(&source, &real, root)?)
+                }
+                // The file is ignored, and the link to it is not.
+                Some(real)
+                    if real.is_file()
+                        && !self.never.iter().any(|it| real.starts_with(it))
+                        && !real.ancestors().any(is_credential_folder) =>
+                {
+                    (metadata, source) = (fs::metadata(&real)?, real)
+                }
+                _ => {
+                    self.loose_links.push(shown.clone());
+                    target = Some(fs::read_link(&source)?);
+                }
+            }
+        }
+        let is_secret = if metadata.is_file() {
+            is_credential(&source)?
+        } else {
+            metadata.is_dir() && is_credential_folder(&source)
+        };
+        if is_secret && !is_named {
+            self.withheld.push(shown + if metadata.is_dir() { "/" } else { "" });
+            return Ok(false);
+        }
+        let target = target.map(|it| it.to_string_lossy().into_owned());
+        self.uploads.push(Upload {
+            entry: FileEntry { target, ..local::entry(path, &metadata) },
+            content: Content::Local(source),
+        });
+        Ok(true)
+    }
+
+    /// Each folder comes just before what it holds.
+    fn walk(&mut self, root: &Path, obeys_rules: bool) -> anyhow::Result<BTreeSet<PathBuf>> {
+        let (mut kept, mut walk) = (BTreeSet::new(), self.walker(root, obeys_rules));
+        let mut tracked = Vec::new();
         if obeys_rules && root.join(".skyignore").exists() {
             walk.add_custom_ignore_filename(".skyignore");
             self.rules = ".skyignore";
@@ -161,28 +235,41 @@ impl Scan {
                 .parents(in_repository)
                 .git_global(in_repository);
             self.rules = ".gitignore";
+            tracked.extend(in_repository.then(|| tracked_files(root)).into_iter().flatten());
         }
-        let never = never.to_vec();
-        let is_sent = move |path: &Path| {
-            !(never.iter().any(|it| it == path) || (obeys_rules && path.ends_with(".git")))
+        let included = self.included.iter().filter(|it| it.starts_with(root));
+        for walk in included.map(|it| self.walker(it, false)).chain([walk]) {
+            for entry in walk.build() {
+                kept.insert(entry?.into_path());
+                ensure!(
+                    kept.len() < Limits::MAX_CONTAINER_FILES,
+                    "it has {} files or more",
+                    kept.len()
+                );
+            }
+        }
+        // git's rules do not apply to what it tracks.
+        let is_there = |path: &PathBuf| {
+            path.symlink_metadata().is_ok()
+                && path.parent().is_some_and(|it| it.canonicalize().is_ok_and(|real| real == it))
         };
-        let filter = is_sent.clone();
-        let mut kept = Vec::new();
-        for entry in walk.filter_entry(move |entry| filter(entry.path())).build() {
-            kept.push(entry?.into_path());
-            ensure!(
-                kept.len() < Limits::MAX_CONTAINER_FILES,
-                "it has {} files or more",
-                kept.len()
-            );
+        tracked.retain(|path| {
+            !kept.contains(path)
+                && is_there(path)
+                && !self.never.iter().any(|it| path.starts_with(it))
+        });
+        for path in tracked.iter().chain(&self.included) {
+            kept.extend(path.ancestors().take_while(|it| it.starts_with(root)).map(Path::to_owned));
         }
+
         if obeys_rules {
-            let known: HashSet<&PathBuf> = kept.iter().collect();
             let folders = kept.iter().filter(|path| !path.is_symlink());
             let all =
                 folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-            for path in
-                all.map(|entry| entry.path()).filter(|it| !known.contains(it) && is_sent(it))
+            let never: HashSet<_> = self.never.iter().collect();
+            for path in all
+                .map(|entry| entry.path())
+                .filter(|it| !kept.contains(it) && !never.contains(it) && !it.ends_with(".git"))
             {
                 let mark = if path.is_dir() { "/" } else { "" };
                 self.skipped.push(format!("{}{mark}", path.strip_prefix(root)?.display()));
@@ -191,27 +278,45 @@ impl Scan {
         }
         Ok(kept)
     }
+
+    fn walker(&self, root: &Path, skips_git: bool) -> WalkBuilder {
+        let (mut walk, never) = (WalkBuilder::new(root), self.never.clone());
+        walk.standard_filters(false).filter_entry(move |entry| {
+            !(never.iter().any(|it| it == entry.path())
+                || (skips_git && entry.path().ends_with(".git")))
+        });
+        walk
+    }
 }
 
-/// A link to a file in the same folder is sent as a copy of that file.
-fn content(local: &Path, root: &Path, never: &[PathBuf]) -> std::io::Result<Option<Content>> {
-    let is_inside = |to: &PathBuf| {
-        to.starts_with(root) && to.is_file() && !never.iter().any(|it| to.starts_with(it))
+/// With no git here, there are none.
+fn tracked_files(root: &Path) -> Vec<PathBuf> {
+    let mut git = Command::new("git");
+    // A repository's own settings could name a program to run.
+    git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"])
+        .current_dir(root);
+    let listed = git.stdin(Stdio::null()).output().map(|it| it.stdout).unwrap_or_default();
+    listed
+        .split(|byte| *byte == 0)
+        .filter(|it| !it.is_empty())
+        .map(|name| root.join(OsStr::from_bytes(name)))
+        .collect()
+}
+
+/// A link's own text, unless that finds its way to `real` through what is above the folder.
+fn link_within(link: &Path, real: &Path, root: &Path) -> anyhow::Result<PathBuf> {
+    let (text, depth) = (fs::read_link(link)?, link.strip_prefix(root)?.components().count() - 1);
+    let step = |depth: usize, part| match part {
+        Component::ParentDir => depth.checked_sub(1),
+        Component::Normal(_) => Some(depth + 1),
+        Component::CurDir => Some(depth),
+        _ => None,
     };
-    if local.is_symlink() && fs::canonicalize(local).ok().filter(is_inside).is_none() {
-        return Ok(None);
+    if text.components().try_fold(depth, step).is_some() {
+        return Ok(text);
     }
-    let metadata = fs::metadata(local)?;
-    if !metadata.is_file() {
-        return Ok(metadata.is_dir().then_some(Content::EmptyFolder));
-    }
-    let mut start = Vec::new();
-    fs::File::open(local)?.take(64).read_to_end(&mut start)?;
-    if SECRET_STARTS.iter().any(|secret| start.starts_with(secret)) {
-        return Ok(None);
-    }
-    let executable = metadata.permissions().mode() & 0o100 != 0;
-    Ok(Some(Content::File { local: local.to_owned(), bytes: metadata.len(), executable }))
+    Ok(PathBuf::from(if depth == 0 { "./".to_owned() } else { "../".repeat(depth) })
+        .join(real.strip_prefix(root)?))
 }
 
 #[cfg(test)]
@@ -221,34 +326,72 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_goes_without_what_is_ignored_and_without_links_that_leave_it() {
+    fn a_folder_goes_without_what_is_ignored_and_without_what_its_links_lead_to_outside() {
         let outer = tempfile::tempdir().unwrap();
         let root = fs::canonicalize(outer.path()).unwrap().join("project");
-        for folder in ["src", "data", "empty", "home", ".git"] {
+        for folder in ["src", "data", "empty", "home", ".git", ".aws"] {
             fs::create_dir_all(root.join(folder)).unwrap();
         }
-        for file in
-            ["src/a.py", "src/a.log", "data/big", "home/wallet.key", ".git/HEAD", "../secret"]
-        {
+        for file in [
+            "src/a.py",
+            "src/a.log",
+            "data/big",
+            "home/wallet.key",
+            ".git/HEAD",
+            "../secret",
+            ".aws/a",
+            ".aws/b",
+        ] {
             fs::write(root.join(file), "123").unwrap();
         }
         fs::write(root.join(".gitignore"), "\u{feff}data/\r\n*.log\r\n").unwrap();
-        for (target, link) in [("../secret", "out"), ("src/a.py", "in"), ("home/wallet.key", "key")]
-        {
+        for (target, link) in [
+            ("../secret", "out"),
+            ("src/a.py", "in"),
+            ("home/wallet.key", "key"),
+            ("data/big", "copy"),
+        ] {
             symlink(target, root.join(link)).unwrap();
         }
-
-        let scan = |obeys_rules| {
-            let mut scan = Scan::default();
-            scan.add(&root, None, obeys_rules, &[root.join("home")]).unwrap();
-            (scan.uploads.iter().map(|upload| upload.path.to_string()).collect::<Vec<_>>(), scan)
+        symlink(root.join("empty"), root.join("src/absolute")).unwrap();
+        let new = |included: &[&str]| Scan {
+            never: vec![root.join("home")],
+            included: included.iter().map(|it| root.join(it)).collect(),
+            ..Scan::default()
         };
-        let (sent, found) = scan(true);
-        assert_eq!(sent, [".gitignore", "empty", "in", "src/a.py"]);
-        assert_eq!(found.skipped, ["data/", "src/a.log"]);
-        assert_eq!(found.refused, ["key", "out"]);
-        assert_eq!(scan(false).0.len(), 7);
-        let (key, name) = (root.join("home/wallet.key"), "k".parse().ok());
-        assert!(Scan::default().add(&key, name.as_ref(), false, &[root.join("home")]).is_err());
+        let scan = |obeys_rules, included| {
+            let mut scan = new(included);
+            scan.add(&root, None, obeys_rules).unwrap();
+            let show = |Upload { entry, .. }: &Upload| {
+                format!(
+                    "{}{}",
+                    entry.path,
+                    entry.target.as_ref().map(|it| format!(">{it}")).unwrap_or_default()
+                )
+            };
+            (scan.uploads.iter().map(show).collect::<Vec<_>>().join(" "), scan)
+        };
+        let (sent, found) = scan(true, &[]);
+        assert_eq!(
+            sent,
+            ".gitignore copy empty in>src/a.py key>home/wallet.key out>../secret src src/a.py src/absolute>../empty"
+        );
+        assert_eq!(
+            [found.skipped, found.withheld, found.loose_links],
+            [&["data/", "src/a.log"][..], &[".aws/"], &["key", "out"]]
+        );
+        let all = scan(false, &[]).0;
+        assert!(
+            all.contains(".git/HEAD") && all.contains("copy>data/big") && !all.contains(".aws"),
+            "{all}"
+        );
+        assert!(
+            scan(true, &[".aws/b", "data"])
+                .0
+                .starts_with(".aws/b .gitignore copy>data/big data data/big")
+        );
+        assert!(
+            new(&[]).add(&root.join("home/wallet.key"), "k".parse().ok().as_ref(), false).is_err()
+        );
     }
 }

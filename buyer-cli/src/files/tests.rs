@@ -30,15 +30,12 @@ async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, 
         Identity::from_seed(key.bytes()).key(),
         contact,
     );
-    let remote = Remote::new(&client);
+    let remote = Remote::of(&client);
     let fetch = async {
         let files = remote.list(Some(&"a".parse()?)).await?.unwrap().files;
-        let wanted: Vec<_> = files
-            .into_iter()
-            .map(|file| Download { to: file.path.as_str().into(), file })
-            .collect();
+        let wanted: Vec<_> = files.into_iter().map(Download::of).collect();
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        remote.download(&wanted, &limits, out, &ProgressBar::hidden()).await?;
+        remote.download(&wanted, &limits, (out, Existing::Replace), &ProgressBar::hidden()).await?;
         anyhow::Ok(wanted.iter().map(|it| it.file.path.to_string()).collect())
     };
     fetch.await.map_err(|error| format!("{error:#}"))

@@ -1,11 +1,6 @@
 //! Sending files to a work folder.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs::File,
-    io::Write,
-    sync::atomic::Ordering,
-};
+use std::{collections::BTreeMap, fs::File, io::Write, sync::atomic::Ordering};
 
 use anyhow::Context;
 use axum::{
@@ -17,62 +12,98 @@ use gpumart_node::http::{
     read_json,
     transfer::{self, Part},
 };
-use gpumart_protocol::{WorkPath, api::FileEntry};
+use gpumart_protocol::{
+    WorkPath,
+    api::{ChangeTree, FileEntry, FileKind},
+};
 use indicatif::ProgressBar;
 
 use super::{
-    Content, DRAIN_TIME, MAX_LIST_BYTES, Progress, Remote, TRANSFERS_AT_ONCE, Upload, has_code,
-    local,
+    Content, DRAIN_TIME, MAX_LIST_BYTES, Manifest, Progress, Remote, TRANSFER_PATIENCE,
+    TRANSFERS_AT_ONCE, Upload, escaped, has_code, local, manifest, retry, unreadable,
 };
 
 impl Remote<'_> {
-    /// Uploads everything that `present` does not have already, and returns the files as the
-    /// provider then has them.
+    /// Uploads everything that `present` does not have already, and gives the manifest of what was sent.
     pub(crate) async fn upload(
         &self,
         uploads: &[Upload],
-        present: &[FileEntry],
+        present: &Manifest,
         bar: &ProgressBar,
-    ) -> anyhow::Result<BTreeSet<FileEntry>> {
-        let present: BTreeMap<_, _> = present.iter().map(|file| (&file.path, file)).collect();
-        let (drafts, present) = (&self.drafts().await?, &present);
+    ) -> anyhow::Result<Manifest> {
+        let drafts = &self.drafts().await?;
         let sending = stream::iter(uploads).map(|upload| async move {
-            let (path, progress) = (&upload.path, &Progress::of(bar));
-            if let (Content::File { local, bytes, executable }, Some(&file)) =
-                (&upload.content, present.get(path))
-                && (*bytes, *executable) == (file.bytes, file.executable)
-                && self.is_same(file, File::open(local)?, progress).await
-            {
-                return Ok(Some(file.clone()));
+            let (entry @ FileEntry { path, bytes, .. }, progress) =
+                (&upload.entry, &Progress::of(bar));
+            if !entry.kind.is_file() {
+                return Ok(entry.clone());
             }
-            let _turn = self.turn(upload.bytes()).await;
+            if let (Content::Local(source), Some(there)) = (&upload.content, present.get(path))
+                && (there.kind, there.bytes) == (FileKind::File, *bytes)
+                && let (hash @ Some(_), theirs) =
+                    tokio::join!(local::hash(File::open(source), u64::MAX), self.hash(there))
+                && hash == theirs
+            {
+                progress.reach(*bytes);
+                self.resumed.fetch_add(*bytes, Ordering::Relaxed);
+                return Ok(FileEntry { hash, ..entry.clone() });
+            }
+            let _turn = self.turn(*bytes).await;
             let attempt = async |is_first| {
                 let offset = match is_first {
                     true => drafts.get(path).copied(),
                     false => self.drafts().await?.get(path).copied(),
                 };
-                self.send(
-                    upload,
-                    offset.filter(|offset| *offset <= upload.bytes()).unwrap_or(0),
-                    progress,
-                )
-                .await
+                self.send(upload, offset.filter(|offset| offset <= bytes).unwrap_or(0), progress)
+                    .await
             };
             let is_mismatch =
                 |error: &_| has_code(error, "mismatch") || has_code(error, "bad_offset");
-            progress
+            let sent = progress
                 .persist(is_mismatch, attempt)
                 .await
-                .with_context(|| format!("cannot upload {path}"))
+                .with_context(|| format!("cannot upload {path}"))?;
+            // The file may have changed since it was listed.
+            anyhow::Ok(match sent.hash {
+                Some(_) => FileEntry { hash: sent.hash, bytes: sent.bytes, ..entry.clone() },
+                None => FileEntry { path: path.clone(), ..sent },
+            })
         });
-        let entries: Vec<_> = sending.buffer_unordered(TRANSFERS_AT_ONCE).try_collect().await?;
-        Ok(entries.into_iter().flatten().collect())
+        let sent =
+            manifest(sending.buffer_unordered(TRANSFERS_AT_ONCE).try_collect::<Vec<_>>().await?);
+
+        // Each entry changes its folder's time, so folders come after what they hold.
+        for entries in Vec::from_iter(sent.values().rev().cloned()).chunks(ChangeTree::MAX_PATHS) {
+            self.change(&ChangeTree { entries: entries.into(), remove: Vec::new() }).await?;
+        }
+        Ok(sent)
+    }
+
+    /// Deletes files and links, and the folders that are then empty.
+    pub(crate) async fn remove(&self, mut paths: Vec<WorkPath>) -> anyhow::Result<()> {
+        paths.sort_by(|one, other| other.cmp(one));
+        for remove in paths.chunks(ChangeTree::MAX_PATHS) {
+            self.change(&ChangeTree { remove: remove.into(), entries: Vec::new() }).await?;
+        }
+        Ok(())
+    }
+
+    async fn change(&self, change: &ChangeTree) -> anyhow::Result<()> {
+        let body = Bytes::from(serde_json::to_vec(change)?);
+        let is_needed =
+            !change.remove.is_empty() || change.entries.iter().any(|it| it.kind == FileKind::Link);
+        match retry(TRANSFER_PATIENCE, || self.client.call(Method::POST, "/tree", body.clone()))
+            .await
+        {
+            // A job that is paid for is not given up because its host cannot set modes and times.
+            Err(error) if has_code(&error, "not_found") && !is_needed => Ok(()),
+            changed => changed.map(drop).context("cannot make the upload's folders and links"),
+        }
     }
 
     /// What has arrived of each upload that was cut off.
     async fn drafts(&self) -> anyhow::Result<BTreeMap<WorkPath, u64>> {
-        let drafts =
-            if self.checks { self.page("/transfers").await?.page.items } else { Vec::new() };
+        let drafts = self.page("/transfers").await?.page.items;
         Ok(drafts.into_iter().map(|draft| (draft.path, draft.bytes)).collect())
     }
 
@@ -81,28 +112,19 @@ impl Remote<'_> {
         upload: &Upload,
         offset: u64,
         progress: &Progress,
-    ) -> anyhow::Result<Option<FileEntry>> {
-        let mut route = self.route(&upload.path);
-        let (file, executable) = match &upload.content {
-            Content::EmptyFolder => {
-                return self
-                    .client
-                    .call(Method::PUT, &(route + "/"), Bytes::new())
-                    .await
-                    .map(|_| None);
+    ) -> anyhow::Result<FileEntry> {
+        let file = match &upload.content {
+            Content::Local(path) => File::open(path),
+            Content::Memory(content) => {
+                tempfile::tempfile().and_then(|mut file| file.write_all(content).map(|()| file))
             }
-            Content::File { local: path, executable, .. } => (File::open(path), *executable),
-            Content::Memory(content) => (
-                tempfile::tempfile().and_then(|mut file| file.write_all(content).map(|()| file)),
-                false,
-            ),
         };
-        let file = file.map_err(local)?;
-        let end = file.metadata().map_err(local)?.len();
-        let part = Part { offset: offset.min(end), end, checked: self.checks };
-        if self.checks {
-            route += &format!("?offset={}&executable={executable}", part.offset);
-        }
+        let file = file.map_err(unreadable)?;
+        let end = file.metadata().map_err(unreadable)?.len();
+        let part = Part { offset: offset.min(end), end, checked: true };
+        let FileEntry { path, executable, .. } = &upload.entry;
+        let route =
+            format!("/transfers/{}?offset={}&executable={executable}", escaped(path), part.offset);
         let request = self
             .client
             .request(Method::PUT, &route)
@@ -117,7 +139,7 @@ impl Remote<'_> {
             () = progress.stalled(part) => anyhow::bail!("the provider takes no more of it"),
         };
         self.resumed.fetch_add(part.offset, Ordering::Relaxed);
-        Ok(Some(entry))
+        Ok(entry)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Akash's SDL, with one service.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use gpumart_protocol::{Hidden, Login, parse_mib};
 
 use super::{
@@ -23,6 +23,25 @@ const SERVICE: [&str; 9] = [
 const EXPOSE: [&str; 6] = ["port", "as", "proto", "to", "accept", "http_options"];
 /// Models that come both as SXM modules and as PCIe cards. Others' names do not say which.
 const IN_TWO_FORMS: [&str; 3] = ["V100", "A100", "H100"];
+
+/// More than a job's whole environment may take.
+const MAX_VALUE_BYTES: usize = 256 * 1024;
+
+/// Fills `$(NAME)` as Kubernetes does, on which Akash runs: `$$` is one `$`, and an unknown name stays.
+pub(super) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>) -> String {
+    let (mut filled, mut rest) = (String::new(), text);
+    while let Some((before, after)) =
+        rest.split_once('$').filter(|_| filled.len() <= MAX_VALUE_BYTES)
+    {
+        let reference = after.strip_prefix('(').and_then(|it| it.split_once(')'));
+        filled += before;
+        filled += &reference.map_or("$".to_owned(), |(name, _)| {
+            value(name).cloned().unwrap_or(format!("$({name})"))
+        });
+        rest = reference.map_or(after.strip_prefix('$').unwrap_or(after), |(_, rest)| rest);
+    }
+    filled + rest
+}
 
 pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     let sdl = root.fields(&SDL)?;
@@ -76,9 +95,12 @@ fn service(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
             .collect::<anyhow::Result<_>>()
     };
     (file.command, file.args, file.cwd) = (words("command")?, words("args")?, Some(".".to_owned()));
+    file.expands_arguments = true;
     for pair in service.items("env") {
         let (name, value) = pair.text()?.split_once('=').unwrap_or((pair.text()?, ""));
-        file.env.insert(name.to_owned(), Some(value.to_owned()));
+        let value = expand(value, |name| file.env.get(name)?.as_ref());
+        ensure!(value.len() <= MAX_VALUE_BYTES, pair.fault("its value is too long"));
+        file.env.insert(name.to_owned(), Some(value));
     }
     for key in ["dependencies", "depends-on"] {
         file.refuse(service.get(key), "a lease runs one service");
@@ -159,7 +181,13 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let form = form.filter(|_| {
             model.as_ref().is_some_and(|it| IN_TWO_FORMS.iter().any(|two| it.starts_with(two)))
         });
-        file.add_gpu(Gpu { model, form, vram_mib: card.read("ram", nominal_mib)?, count });
+        file.add_gpu(Gpu {
+            model,
+            form,
+            vram_mib: card.read("ram", nominal_mib)?,
+            count,
+            ..Gpu::default()
+        });
     }
     if file.gpus.is_empty() {
         file.add_gpu(Gpu { count, ..Gpu::default() });

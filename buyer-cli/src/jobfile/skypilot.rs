@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use gpumart_protocol::{Job, api::CreateLease, parse_mib};
+use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
-    Gpu, JobFile, Variables, count, cpu_millis, model_name, nominal_mib,
+    Gpu, JobFile, Place, Variables, count, cpu_millis, model_name, nominal_mib, regions, script,
     yaml::{Fields, Node},
 };
 
@@ -25,7 +25,7 @@ const HARMLESS: [(&str, &str); 3] = [
     ("event_callback", "no callback is run"),
 ];
 
-const HONOURED_RESOURCES: [&str; 12] = [
+const HONOURED_RESOURCES: [&str; 16] = [
     "accelerators",
     "gpus",
     "cpus",
@@ -38,13 +38,16 @@ const HONOURED_RESOURCES: [&str; 12] = [
     "any_of",
     "ordered",
     "use_spot",
+    "infra",
+    "cloud",
+    "region",
+    "zone",
 ];
-const NO_CLOUDS: &str = "any host may be chosen; see --where 'country=…'";
-const HARMLESS_RESOURCES: [(&str, &str); 12] = [
-    ("infra", NO_CLOUDS),
-    ("cloud", NO_CLOUDS),
-    ("region", NO_CLOUDS),
-    ("zone", NO_CLOUDS),
+const NO_CLOUDS: &str = "hosts are in no cloud; a region or --country chooses a place";
+/// How the names of machine images begin.
+const MACHINE_IMAGES: [&str; 8] =
+    ["ami-", "projects/", "skypilot:", "ocid1.", "computeimage-", "r006-", "/", "https://"];
+const HARMLESS_RESOURCES: [(&str, &str); 8] = [
     ("instance_type", "hosts have no types; `accelerators` chooses"),
     ("network_tier", "hosts have no network tiers"),
     ("disk_tier", "hosts have no disk tiers"),
@@ -55,8 +58,6 @@ const HARMLESS_RESOURCES: [(&str, &str); 12] = [
     ("accelerator_args", "it is for TPUs"),
 ];
 
-/// Where `file_mounts` are uploaded, in the work folder.
-const MOUNTS: &str = ".gpumart-mounts";
 const SCRIPT: &str = include_str!("skypilot.sh");
 /// How the names of other vendors' accelerators begin.
 const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
@@ -91,15 +92,18 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
     let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Node::text));
     file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());
+    for node in ["setup", "run"].into_iter().filter_map(|key| task.get(key)) {
+        file.refuse(
+            Some(node).filter(|it| it.text().is_ok_and(script::needs_engine)),
+            "it calls docker, and a job is a container already: name the image as `image_id`",
+        );
+    }
     for (target, source) in task.entries("file_mounts")? {
         if source.is_map() || source.text()?.contains("://") {
             file.refuse(Some(source), "there are no buckets; fetch the data in `setup`");
             continue;
         }
-        let place = format!("{MOUNTS}/{}", file.mounts.len());
-        file.command
-            .extend([format!("{}/{place}", Job::WORK_FOLDER), target.trim_end_matches('/').into()]);
-        file.mounts.push((source.read(local_path)?, place.parse()?));
+        file.file_mounts.push((source.read(local_path)?, target.clone()));
     }
     Ok(())
 }
@@ -122,7 +126,8 @@ fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {
 
 fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     let all = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
-    choice(&all, file)?;
+    file.place = place(&all, Place::default(), file)?;
+    choice(&all, file.place, file)?;
     sizes(&all, file)?;
     alternatives(&all, file)
 }
@@ -149,9 +154,9 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     file.max_hourly =
         all.read("max_hourly_cost", gpumart_protocol::Usdc::parse_price)?.or(file.max_hourly);
     if let Some(node) = all.get("image_id") {
-        match node.text().ok().and_then(|text| text.trim().strip_prefix("docker:")) {
+        match container_image(node, all)? {
             Some(image) => file.image = Some(image.parse().map_err(|why| node.fault(why))?),
-            None => file.refuse(Some(node), "only `docker:` images run, and no machine image"),
+            None => file.refuse(Some(node), "only container images run, and no machine image"),
         }
     }
     for node in all.items("ports") {
@@ -169,6 +174,58 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// From a name, or from a map that has the key `docker`, or one image for all its regions.
+fn container_image<'a>(node: &'a Node, resources: &Fields<'_>) -> anyhow::Result<Option<&'a str>> {
+    let mut node = node;
+    if node.is_map() {
+        let entries = node.entries()?;
+        let alike = entries
+            .first()
+            .filter(|(_, first)| entries.iter().all(|(_, it)| it.text().ok() == first.text().ok()));
+        let Some((_, chosen)) = entries.iter().find(|(key, _)| key == "docker").or(alike) else {
+            return Ok(None);
+        };
+        node = chosen;
+    }
+    let name = node.text()?.trim();
+    // On Nebius, any bare name is a family of machine images. Azure's have four parts.
+    let names_nebius = |key| {
+        resources
+            .get(key)
+            .and_then(|it| it.text().ok())
+            .is_some_and(|it| it.to_lowercase().starts_with("nebius"))
+    };
+    let is_machine = MACHINE_IMAGES.iter().any(|start| name.starts_with(start))
+        || (name.matches(':').count() == 3 && !name.contains(['/', '@']))
+        || (!name.contains(['/', ':']) && ["infra", "cloud"].into_iter().any(names_nebius));
+    Ok(name.strip_prefix("docker:").or(Some(name).filter(|_| !is_machine)))
+}
+
+/// Reads `use_spot`, and the country of a region or a zone. What is not said stays as in `outer`.
+fn place(resources: &Fields<'_>, outer: Place, file: &mut JobFile) -> anyhow::Result<Place> {
+    let mut place = Place {
+        is_spot: resources.get("use_spot").map_or(Ok(outer.is_spot), Node::is_true)?,
+        ..outer
+    };
+    file.warn(resources.get("cloud"), NO_CLOUDS);
+    // What follows these is the name of a cluster.
+    let is_cluster =
+        |cloud: &str| ["k8s", "kubernetes", "slurm", "ssh"].contains(&&*cloud.to_lowercase());
+    let in_cluster = resources.get("cloud").map_or(Ok(""), Node::text).map(is_cluster)?;
+    for (key, node) in
+        ["infra", "zone", "region"].into_iter().filter_map(|key| Some((key, resources.get(key)?)))
+    {
+        let mut parts = node.text()?.trim().trim_matches('/').split('/');
+        let in_cluster = in_cluster || (key == "infra" && parts.next().is_some_and(is_cluster));
+        match parts.find(|part| *part != "*").filter(|_| !in_cluster).map(regions::country) {
+            Some(None) => file.refuse(Some(node), regions::UNKNOWN),
+            Some(country) => place.country = country,
+            None => file.warn(Some(node), NO_CLOUDS),
+        }
+    }
+    Ok(place)
+}
+
 fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     let (any_of, ordered) = (all.items("any_of"), all.items("ordered"));
     if any_of.is_empty() && ordered.is_empty() {
@@ -177,19 +234,30 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     let (shared, mut first) = (std::mem::take(&mut file.gpus), None);
     for node in any_of.iter().chain(ordered) {
         let alternative = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
-        if !choice(&alternative, file)? {
-            shared.iter().for_each(|gpu| file.add_gpu(gpu.clone()));
+        let place = place(&alternative, file.place, file)?;
+        if !choice(&alternative, place, file)? {
+            let any_card = shared.is_empty().then(|| Gpu { count: 1, ..Gpu::default() });
+            shared
+                .iter()
+                .cloned()
+                .chain(any_card)
+                .for_each(|gpu| file.add_gpu(Gpu { place, ..gpu }));
         }
         if first.is_none() {
             sizes(&alternative, file)?;
         }
         let first = first.get_or_insert(alternative);
-        let may_differ = |key: &&str| matches!(*key, "accelerators" | "gpus" | "use_spot");
+        let may_differ = |key: &&str| {
+            matches!(
+                *key,
+                "accelerators" | "gpus" | "use_spot" | "infra" | "cloud" | "region" | "zone"
+            )
+        };
         for key in HONOURED_RESOURCES.into_iter().filter(|key| !may_differ(key)) {
             if alternative.get(key) != first.get(key) {
                 file.refuse(
                     alternative.get(key).or(first.get(key)),
-                    "alternatives can differ only in `accelerators`",
+                    "alternatives can differ only in `accelerators`, `use_spot` and their place",
                 );
             }
         }
@@ -199,25 +267,22 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
 }
 
 /// Reads what alternatives can differ in, and says whether that has accelerators.
-fn choice(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<bool> {
+fn choice(resources: &Fields<'_>, place: Place, file: &mut JobFile) -> anyhow::Result<bool> {
     HARMLESS_RESOURCES.iter().for_each(|(key, why)| file.warn(resources.get(key), why));
-    if resources.get("use_spot").map_or(Ok(false), Node::is_true)? {
-        file.warn(resources.get("use_spot"), "the lease is on demand, unless you pass --spot");
-    }
     let Some(node) = resources.get("accelerators").or(resources.get("gpus")) else {
         return Ok(false);
     };
     file.ordered = node.is_list();
     for item in node.items() {
         if !item.is_map() {
-            file.add_gpu(item.read(accelerator)?);
+            file.add_gpu(Gpu { place, ..item.read(accelerator)? });
             continue;
         }
         // `{L4:1, H100:1}` is a set of texts to YAML, and `{H100: 8}` a map.
         for (name, number) in item.entries()? {
             let text =
                 if number.is_null() { name.clone() } else { format!("{name}:{}", number.text()?) };
-            file.add_gpu(accelerator(&text).map_err(|why| item.fault(why))?);
+            file.add_gpu(Gpu { place, ..accelerator(&text).map_err(|why| item.fault(why))? });
         }
     }
     let is_others = |gpu: &Gpu| {

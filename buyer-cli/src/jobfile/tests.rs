@@ -112,9 +112,10 @@ fn variables_fill_paths_and_leave_scripts_alone() {
     let mut file =
         JobFile::parse("workdir: $S-a\nfile_mounts: {'/ck/${S}/$T': '${S}b'}\nrun: echo $S")
             .unwrap();
-    file.fill(&[("S".to_owned(), "7".to_owned())].into());
+    file.fill(&[("S".to_owned(), "7".to_owned())].into(), &BTreeMap::new()).unwrap();
     assert_eq!((file.workdir.unwrap(), &*file.mounts[0].0), ("7-a".into(), Path::new("7b")));
-    assert_eq!(file.command[5..], ["echo $S", "/work/.gpumart-mounts/0", "/ck/7/$T"]);
+    assert_eq!(file.command[5..], ["echo $S"]);
+    assert_eq!(file.mounted["/ck/7/$T"].as_str(), ".gpumart-mounts/0");
 }
 
 #[test]
@@ -125,6 +126,7 @@ fn an_sdl_gives_its_service_and_its_profile() {
         form: form.map(Into::into),
         vram_mib,
         count: 2,
+        place: Place::default(),
     };
     assert_eq!(file.gpus, [card("RTX4090", None, Some(22_889)), card("H100", Some("SXM"), None)]);
     assert_eq!([file.cpu_millis, file.memory_mib, file.disk_mib], [500, 16_384, 3072].map(Some));
@@ -166,4 +168,66 @@ fn a_fault_has_its_line_and_its_cause() {
         let error = JobFile::parse(text).unwrap_err().to_string();
         assert!(error.contains(fault), "{error}");
     }
+}
+
+#[test]
+fn spot_and_a_region_are_honoured_for_each_alternative() {
+    let places = |text: &str| JobFile::parse(text).unwrap().places();
+    let place = |is_spot, country: Option<&[u8; 2]>| Place { is_spot, country: country.copied() };
+    assert_eq!(
+        places("resources: {use_spot: true, region: eu-west-1}"),
+        [place(true, Some(b"IE"))]
+    );
+    assert_eq!(places("resources: {infra: k8s/us-east}"), [place(false, None)]);
+    let text = "resources:\n  accelerators: L4\n  infra: aws/*/us-east-1a\n  any_of: [{use_spot: true}, {infra: gcp/europe-west4}]";
+    assert_eq!(
+        (places(text), notes(text)),
+        (vec![place(true, Some(b"US")), place(false, Some(b"NL"))], vec![])
+    );
+
+    let mut file = JobFile::parse("resources: {region: mars-1}").unwrap();
+    assert!(file.notes[0].refused);
+    file.overrule(true, false);
+    assert!(file.notes.is_empty());
+}
+
+#[test]
+fn a_bare_image_is_a_containers_unless_it_is_a_machines() {
+    let image = |id: &str| {
+        JobFile::parse(&format!("resources:\n  image_id: {id}"))
+            .unwrap()
+            .image
+            .map(|it| it.to_string())
+    };
+    for id in [
+        "ubuntu:24.04",
+        "docker:ubuntu:24.04",
+        "{docker: 'ubuntu:24.04', us-east-1: ami-1}",
+        "{a: 'docker:ubuntu:24.04'}",
+    ] {
+        assert_eq!(image(id).as_deref(), Some("ubuntu:24.04"), "{id}");
+    }
+    for id in [
+        "ami-0868a20f",
+        "skypilot:gpu-ubuntu-2204",
+        "projects/a/global/images/b",
+        "canonical:ubuntu:22_04:latest",
+        "{a: x, b: y}",
+    ] {
+        assert_eq!(image(id), None, "{id}");
+    }
+    assert_eq!(notes("setup: pip install docker\nrun: docker run x"), [("run".into(), 2, true)]);
+}
+
+#[test]
+fn an_sdls_arguments_have_their_variables_filled() {
+    let text =
+        SDL.replace("[serve]", "['$(A) $(B) $$(A) $(date) $A $']").replace("EMPTY=", "'B=$(A)!'");
+    let mut file = JobFile::parse(&text).unwrap();
+    let env = BTreeMap::from_iter(
+        file.env.clone().into_iter().map(|(name, value)| (name, value.unwrap())),
+    );
+    assert!(JobFile::parse(&text).unwrap().fill(&BTreeMap::new(), &env).is_err());
+    file.fill(&env, &BTreeMap::new()).unwrap();
+    assert_eq!(file.args, ["b=c b=c! $(A) $(date) $A $"]);
 }

@@ -35,6 +35,7 @@ pub(super) struct Quoted<'a> {
     pub(super) body: Vec<u8>,
     pub(super) channel: Channel,
     pub(super) is_capped: bool,
+    pub(super) answer_ms: u64,
     pub(super) image: Option<Image>,
 }
 
@@ -57,14 +58,25 @@ fn plan(
     if listing.sale.lease_type == LeaseType::Reserved {
         let window = wish.window.context("a reservation needs --start and --for")?;
         let tariff = window.tariff(tariff, listing.sale.booking_percent);
-        return Plan::reserve(tariff, budget, window).with_context(|| {
-            let cost = tariff.charge(window.seconds);
-            format!("--budget has {budget} USDC, and the reserved time comes to {cost}")
-        });
+        return Plan::reserve(tariff, budget, window)
+            .map(|plan| Plan { is_fixed: true, grace_s: wish.job.grace_s(), ..plan })
+            .with_context(|| {
+                let cost = tariff.charge(window.seconds);
+                format!("--budget has {budget} USDC, and the reserved time comes to {cost}")
+            });
     }
     let free_s = listing.reserved_from(count).map(|it| it.saturating_sub(clock::now() + PAYING_S));
     let wanted_s = wish.job.limits.seconds.or(most_s.or(free_s).map(|seconds| seconds.max(1)));
-    Plan::new(tariff, budget, wanted_s, wish.prepay_s).with_context(|| {
+    if let Some(seconds) = wish.job.limits.seconds.filter(|_| wish.needs_all_time) {
+        let (cost, time) =
+            (tariff.charge(seconds), humantime::format_duration(Duration::from_secs(seconds)));
+        ensure!(
+            cost <= budget,
+            "--for {time} comes to {cost} USDC, and --budget has {budget}: pass --budget {cost}"
+        );
+    }
+    let plan = Plan::new(tariff, budget, wanted_s, wish.prepay_s);
+    plan.map(|it| it.with_grace(wish.job.grace_s(), wish.needs_all_time)).with_context(|| {
         let (least, what) = match wish.prepay_s {
             0 => (tariff.charge(1), "the least charge is"),
             seconds => (tariff.charge(seconds), "--prepay comes to"),
@@ -95,6 +107,10 @@ pub(super) fn order(
         "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
     );
 
+    // A host's offers follow its free disk, so the job names what it has been offered.
+    if !listing.host().runtimes.iter().any(|it| **it == *Job::KUBERNETES) {
+        job.limits.disk_mib = Some(disk_mib);
+    }
     let request = CreateLease {
         offer: offer.id,
         seconds: plan.first_seconds,
@@ -151,6 +167,7 @@ async fn quote<'a>(
         asking = asking.header(CreateLease::IMAGE_BYTES_HEADER, bytes);
     }
     let asking = client.send(asking, body.clone().into());
+    let began = std::time::Instant::now();
     let answer = within(QUOTE_TIMEOUT, asking).await?;
     let Some(header) = answer.headers().get(x402::PAYMENT_REQUIRED) else {
         ApiError::check(answer).await?;
@@ -173,6 +190,7 @@ async fn quote<'a>(
         body,
         channel,
         is_capped: false,
+        answer_ms: began.elapsed().as_millis() as u64,
         image: request.job.image,
     })
 }

@@ -12,13 +12,12 @@ use gpumart_protocol::api::CreateLease;
 
 use super::{Gateway, provider_url};
 use crate::{
-    Contact, Peer, Role,
+    Contact, Member, Peer, Role,
     clock::now,
     http::{
         ApiError, BASE_URL, Pass,
         contain::{self, contain, only},
-        guard::{self, Token},
-        read_body, tunnel,
+        guard, read_body, tunnel,
     },
 };
 
@@ -94,8 +93,9 @@ async fn forward(
     *onward.headers_mut() = only(&parts.headers, is_sent);
     let base = provider_url(&parts.headers, provider).try_into().map_err(ApiError::internal)?;
     onward.headers_mut().insert(BASE_URL, base);
-    if let Some(Token(token)) = parts.extensions.get() {
-        onward.headers_mut().insert(guard::HEADER, token.clone());
+    if let Some(member) = parts.extensions.get::<Member>() {
+        let introduction = member.introduction().try_into().map_err(ApiError::internal)?;
+        onward.headers_mut().insert(guard::HEADER, introduction);
     }
     let start_bulk = async || {
         let started =

@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderName, HeaderValue, Method},
+    http::{HeaderName, Method},
     middleware::Next,
     response::Response,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
-use gpumart_protocol::Right;
+use gpumart_protocol::{Audience, Right};
 
 use super::ApiError;
-use crate::{Member, Members, members::spread};
+use crate::{
+    Member, Members,
+    members::{refusal, spread},
+};
 
 /// Carries a member's token.
 pub(crate) const HEADER: HeaderName = HeaderName::from_static("gpumart-member");
 
-/// The header, which is taken out so that no job's server sees it.
-#[derive(Clone)]
-pub(crate) struct Token(pub(crate) HeaderValue);
-
-/// A token counts before the connection's own member, since a gateway acts for others.
+/// On TCP, the header has a token. On a member's own connection, it is a gateway's word of whom it
+/// acts for. It is taken out, so that no job's server sees it.
 pub(super) async fn check(
     State(members): State<Arc<Members>>,
     mut request: Request,
@@ -32,16 +32,41 @@ pub(super) async fn check(
     if matches!(path, "/" | "/healthz" | "/readyz") || path.starts_with("/explorer/") {
         return Ok(next.run(request).await);
     }
-    if let Some(token) = request.headers_mut().remove(HEADER) {
-        let shown = BASE64_STANDARD.decode(token.as_bytes().trim_ascii()).unwrap_or_default();
-        request.extensions_mut().insert(members.admit(&shown, None)?);
-        request.extensions_mut().insert(Token(token));
+    let right = right_for(request.method(), path);
+    if let Some(shown) = request.headers_mut().remove(HEADER) {
+        let shown = shown.to_str().unwrap_or_default().trim();
+        let member = match request.extensions().get::<Member>() {
+            Some(gateway) => {
+                members.check(gateway, Right::RunNode)?;
+                members.admit_introduced(shown)?
+            }
+            None => {
+                let member =
+                    members.admit(&BASE64_STANDARD.decode(shown).unwrap_or_default(), None)?;
+                members.check(&member, right)?;
+                check_audience(member.audience, request.extensions().get().copied())?;
+                member
+            }
+        };
+        request.extensions_mut().insert(member);
     }
     let member = request.extensions().get::<Member>().ok_or_else(|| {
         members.stranger("a request needs `Gpumart-Member`: see `gpumart network token`")
     })?;
-    members.check(member, right_for(request.method(), request.uri().path()))?;
+    members.check(member, right)?;
     Ok(next.run(request).await)
+}
+
+/// Whoever is shown a token could show it on, so each is taken in one place only.
+fn check_audience(token: Option<Audience>, port: Option<Audience>) -> Result<(), ApiError> {
+    let advice = match port {
+        _ if token == port => return Ok(()),
+        Some(Audience(key)) => {
+            format!("this port takes one from `gpumart network token --provider {key}`")
+        }
+        None => "a node takes one from `gpumart network token`, with no --provider".to_owned(),
+    };
+    Err(refusal("wrong_audience", format!("this token is for another place: {advice}")))
 }
 
 /// What is not known to only read takes a buyer.

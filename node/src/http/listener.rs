@@ -13,6 +13,7 @@ use axum::{
     middleware::map_request,
 };
 use futures::StreamExt;
+use gpumart_protocol::{Audience, PeerKey};
 use tokio::net::TcpListener;
 use url::Url;
 
@@ -58,12 +59,18 @@ pub struct Listener {
     /// Where clients reach it, if that is through a proxy.
     pub public_url: Option<Url>,
     members: Option<Arc<Members>>,
+    audience: Option<Audience>,
 }
 
 impl Listener {
     /// Lets in non-members too, on a port that serves nothing of the market.
     pub fn open_to_all(self) -> Self {
         Self { members: None, ..self }
+    }
+
+    /// Takes only the members' tokens that were made for this provider.
+    pub fn of_provider(self, provider: PeerKey) -> Self {
+        Self { audience: Some(Audience(provider)), ..self }
     }
 
     /// Binds `HOST:PORT`, or a bare port on loopback.
@@ -84,6 +91,7 @@ impl Listener {
                 url: format!("http://{}", socket.local_addr()?).parse()?,
                 socket,
                 public_url: None,
+                audience: None,
                 members: network.members()?,
             })
         };
@@ -113,7 +121,10 @@ impl Listener {
         }));
         let connections = connections.map(|io| {
             let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
-            (io, known(address.map(|address| Client { address, is_local: address.is_loopback() })))
+            let mut facts =
+                known(address.map(|address| Client { address, is_local: address.is_loopback() }));
+            facts.extend(known(self.audience));
+            (io, facts)
         });
         serve(Box::pin(connections), router, self.members, true).await;
     }

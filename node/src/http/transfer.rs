@@ -8,6 +8,7 @@ use std::{fs::File, io, os::unix::fs::FileExt, time::Duration};
 use axum::body::{Body, Bytes};
 use blake3::Hasher;
 use futures::{StreamExt, TryStreamExt, stream};
+use gpumart_protocol::B256;
 use tokio::{task::spawn_blocking, time::timeout};
 
 /// The length of the hash at the end of a body.
@@ -104,8 +105,14 @@ pub fn send(file: File, part: Part, progress: impl Fn(u64) + Clone + Send + 'sta
     Body::from_stream(stream::once(chunks).try_flatten())
 }
 
-/// Writes a body into a file that has all before the offset. It takes no byte past the end.
-pub async fn receive(body: Body, file: File, part: Part, progress: impl Fn(u64)) -> io::Result<()> {
+/// Writes a body into a file that has all before the offset. It takes no byte past the end,
+/// and gives the hash of all of the file.
+pub async fn receive(
+    body: Body,
+    file: File,
+    part: Part,
+    progress: impl Fn(u64),
+) -> io::Result<B256> {
     let mismatch = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
     let cursor = Cursor::at(file, part.offset).await?;
     // One chunk is written while the next arrives.
@@ -137,7 +144,7 @@ pub async fn receive(body: Body, file: File, part: Part, progress: impl Fn(u64))
     } else if part.checked && cursor.hasher.finalize() != hash[..] {
         Err(mismatch("its checksum is wrong"))
     } else {
-        Ok(())
+        Ok(B256::new(cursor.hasher.finalize().into()))
     }
 }
 

@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Context, anyhow, bail, ensure};
 use gpumart_payments::{Secret, write_private};
 use gpumart_protocol::{
-    Credential, Identity, Label, MemberRole, Membership, PeerKey, Revocation, Right, Signed,
+    Additions, Audience, Credential, Identity, Label, MemberRole, Membership, PeerKey, Revocation,
+    Right, Signed,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +77,7 @@ impl Invitation {
     pub fn accept(&self, home: &Home, force: bool) -> anyhow::Result<Membership> {
         let (_, membership) = self.open()?;
         let members = Members::open(home, &self.network.id, membership.signer())?;
-        let member = super::Member { membership: Membership::clone(&membership), until: u64::MAX };
+        let member = members.open_membership(membership.bytes(), u64::MAX)?;
         members.check(&member, Right::Read)?;
         if let Ok(Membership { name, .. }) = members.check_own(Right::Read) {
             ensure!(
@@ -145,10 +146,33 @@ impl Members {
         holder: Option<PeerKey>,
         until: u64,
     ) -> anyhow::Result<Signed<Credential>> {
+        self.sign_credential(holder, None, until)
+    }
+
+    /// A token for HTTP: for the nodes and their gateways, or else for one provider's own port.
+    pub fn token(
+        &self,
+        provider: Option<PeerKey>,
+        until: u64,
+    ) -> anyhow::Result<Signed<Credential>> {
+        self.sign_credential(None, provider.map(Audience), until)
+    }
+
+    fn sign_credential(
+        &self,
+        holder: Option<PeerKey>,
+        audience: Option<Audience>,
+        until: u64,
+    ) -> anyhow::Result<Signed<Credential>> {
         let (key, membership) = self.own()?;
         let expires_at = until.min(membership.expires_at);
         let credential = Credential { membership: membership.bytes().into(), holder, expires_at };
-        Ok(Signed::sign(&credential, &self.network, &key)?)
+        Ok(Signed::sign_with(
+            &credential,
+            Additions::default().and(audience.as_ref()),
+            &self.network,
+            &key,
+        )?)
     }
 
     /// Checks that this home has a right, as far as it has heard.

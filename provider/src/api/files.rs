@@ -11,22 +11,26 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use gpumart_node::http::{
-    ApiError, Params,
+    ApiError, Params, read_body,
     transfer::{self, Part},
 };
 use gpumart_protocol::{
     Sales, WorkPath,
-    api::{FileList, LeaseState, TakeWork},
+    api::{ChangeTree, FileList, LeaseState, TakeWork},
 };
-use serde::Deserialize;
-use utoipa::IntoParams;
 
-use super::{Files, Lease, Leases, folder_error, is_same_secret, json_body, path_part, walking};
-use crate::workdir::{Bounds, Uploads, Usage, WorkDir};
+use super::{
+    Files, Lease, Leases, blocking, folder_error, is_same_secret, json_body, path_part, walking,
+};
+use crate::{
+    lease::has_ended,
+    workdir::{Bounds, Hashing, KnownHashes, Selection, Uploads, Usage, WorkDir},
+};
 
 /// Before an upload of this size, the folder is measured even if it seems to have room: the job may
 /// have filled it since.
 const LARGE_BYTES: u64 = 16 << 20;
+const MAX_CHANGE_BYTES: usize = 4 << 20;
 
 pub(super) fn work_dir(files: &Files) -> Result<WorkDir, ApiError> {
     WorkDir::open(&files.folder.work()).map_err(folder_error)
@@ -62,27 +66,85 @@ pub(super) fn file_answer(part: Part, body: Body) -> Response {
     (headers, body).into_response()
 }
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(super) struct Listing {
-    /// Only this file, or the files in this folder.
-    under: Option<WorkPath>,
-    cursor: Option<WorkPath>,
-}
-
 /// The files of the work folder.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/files", operation_id = "files", security(("lease" = [])),
-    params(("id" = gpumart_protocol::LeaseId, Path), Listing),
+    params(("id" = gpumart_protocol::LeaseId, Path), Selection),
     responses((status = OK, body = FileList)),
 )]
 pub(super) async fn list(
     Extension(files): Extension<Files>,
-    Params(Listing { under, cursor }): Params<Listing>,
-) -> Result<Json<FileList>, ApiError> {
-    walking(move || {
-        let page = work_dir(&files)?.list(under.as_ref(), cursor.as_ref());
-        page.map(Json).map_err(|error| under.as_ref().map_or_else(|| folder_error(error), no_file))
+    Params(selection): Params<Selection>,
+) -> Result<Response, ApiError> {
+    // An ended lease's files are read afresh, since a mapped file can change with no new stamp.
+    let known = match files.state() {
+        LeaseState::Ended => KnownHashes::default(),
+        _ => files.uploads.lock().await.hashes.clone(),
+    };
+    let has_hashes = selection.hashes;
+    let (work, list) = walking(move || {
+        let work = work_dir(&files)?;
+        let list = work.list(&selection).map_err(|error| {
+            selection.under.as_ref().map_or_else(|| folder_error(error), no_file)
+        })?;
+        Ok((work, FileList { trimmed: files.folder.trimmed().exists(), ..list }))
+    })
+    .await?;
+    if !has_hashes {
+        return Ok(Json(list).into_response());
+    }
+
+    // JSON may begin with spaces, and one after each step shows the client that we are at work.
+    let steps =
+        futures::stream::try_unfold(Some(Hashing::new(work, list, known)), |hashing| async {
+            let Some(mut hashing) = hashing else { return Ok(None) };
+            walking(move || {
+                Ok(Some(match hashing.step() {
+                    true => (serde_json::to_vec(&hashing.list).map_err(ApiError::internal)?, None),
+                    false => (vec![b' '], Some(hashing)),
+                }))
+            })
+            .await
+        });
+    Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(steps)).into_response())
+}
+
+/// Deletes entries, makes folders and links, and sets modes and times.
+#[utoipa::path(
+    post,
+    path = "/v1/leases/{id}/tree",
+    security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    request_body = ChangeTree,
+    responses((status = NO_CONTENT)),
+)]
+pub(super) async fn change(
+    Extension(files): Extension<Files>,
+    body: Body,
+) -> Result<StatusCode, ApiError> {
+    let ChangeTree { remove, entries } =
+        serde_json::from_slice(&read_body(body, MAX_CHANGE_BYTES).await?)
+            .map_err(|error| ApiError::bad_request("bad_request", error))?;
+    if remove.len() + entries.len() > ChangeTree::MAX_PATHS {
+        return Err(ApiError::oversized(format!(
+            "a request has up to {} paths",
+            ChangeTree::MAX_PATHS
+        )));
+    }
+    if files.state() == LeaseState::Ended {
+        return Err(has_ended());
+    }
+    let (work, mut uploads) = (work_dir(&files)?, files.uploads.lock().await);
+    let new = Vec::from_iter(entries.iter().filter(|it| work.entry(&it.path).is_err()));
+    if let Some(first) = new.first() {
+        reserve_many(&files, &mut uploads, &first.path, 0, new.len()).await?;
+    }
+    blocking(move || {
+        remove.iter().for_each(|path| work.prune(path));
+        entries
+            .iter()
+            .try_for_each(|it| work.apply(it).map_err(|error| bad_upload(&it.path, &error)))?;
+        Ok(StatusCode::NO_CONTENT)
     })
     .await
 }
@@ -132,7 +194,7 @@ pub(super) async fn upload(
 
     let received =
         transfer::receive(body, file, Part { offset: 0, end, checked: false }, drop).await;
-    let entry = received.and_then(|()| work.entry(&path)).inspect_err(|_| drop(work.remove(&path)));
+    let entry = received.and_then(|_| work.entry(&path)).inspect_err(|_| drop(work.remove(&path)));
     Ok(Json(entry.map_err(|error| bad_upload(&path, &error))?).into_response())
 }
 
@@ -156,10 +218,28 @@ pub(super) async fn reserve(
     path: &WorkPath,
     bytes: u64,
 ) -> Result<(), ApiError> {
+    reserve_many(files, uploads, path, bytes, 1).await
+}
+
+async fn reserve_many(
+    files: &Files,
+    uploads: &mut Uploads,
+    path: &WorkPath,
+    bytes: u64,
+    entries: usize,
+) -> Result<(), ApiError> {
+    if !files.has_room_to_wait(bytes) {
+        return Err(ApiError::conflict(
+            "no_disk",
+            "this host has no room for more until the lease has its hardware",
+        ));
+    }
     let (limits, bounds) = (files.limits, uploads.bounds.map_or_else(|| bounds(files), Ok)?);
     uploads.bounds = Some(bounds);
     uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
-    let quick = uploads.counted.map(|usage| usage.plus(bytes, path.as_str().split('/').count()));
+    let quick = uploads
+        .counted
+        .map(|usage| usage.plus(bytes, entries - 1 + path.as_str().split('/').count()));
     let is_current = bytes < LARGE_BYTES || files.state() == LeaseState::Held;
     if quick.is_some_and(|usage| is_current && usage.excess(&limits, bounds).is_none()) {
         uploads.counted = quick;
@@ -180,7 +260,7 @@ pub(super) async fn reserve(
         }
         let replaced = length(Some(&work), &path).saturating_add(length(drafts.as_ref(), &path));
         usage.bytes = usage.bytes.saturating_sub(replaced);
-        let usage = usage.plus(bytes, 1);
+        let usage = usage.plus(bytes, entries);
         usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
     };
     uploads.counted = Some(walking(measure).await?);
@@ -214,6 +294,15 @@ pub(super) async fn take(
         return Err(ApiError::conflict("not_ended", format!("lease {id} has not ended")));
     }
     uploads.counted = None;
+    let (_no_eviction, disk) =
+        (leases.world.disk.evictions.lock().await, leases.world.disk.clone());
+    if earlier.job.folder.trimmed().exists() {
+        return Err(ApiError::new(
+            StatusCode::GONE,
+            "gone",
+            "some of that lease's files were deleted to make room",
+        ));
+    }
     walking(move || {
         let bounds = bounds(&Files::of(&taker))?;
         if let Some(why) =
@@ -233,6 +322,7 @@ pub(super) async fn take(
                 _ => folder_error(error),
             },
         )?;
+        disk.forget(id);
         // That notice was the earlier lease's.
         let _ = fs::remove_file(taker.job.folder.work().join(Sales::NOTICE_FILE));
         fs::write(note, id.to_string()).map_err(folder_error)?;

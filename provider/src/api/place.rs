@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    extract::Request,
+    extract::{Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::Next,
     response::Response,
@@ -15,8 +15,8 @@ use gpumart_protocol::{
 };
 use tokio::sync::{Mutex, watch};
 
-use super::{Lease, tunnels::enter};
-use crate::{job::JobFolder, link, workdir::Uploads};
+use super::{Lease, Leases, tunnels::enter};
+use crate::{disk::Disk, job::JobFolder, link, workdir::Uploads};
 
 /// How long a call waits for a folder that is on its way to a pod, or back.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
@@ -28,6 +28,7 @@ pub(crate) struct Files {
     pub(super) limits: Limits,
     pub(super) uploads: Arc<Mutex<Uploads>>,
     status: Option<watch::Receiver<LeaseStatus>>,
+    disk: Option<Arc<Disk>>,
 }
 
 impl Files {
@@ -40,7 +41,13 @@ impl Files {
     }
 
     pub(crate) fn in_pod(folder: JobFolder, limits: Limits, uploads: Arc<Mutex<Uploads>>) -> Self {
-        Self { folder, limits, uploads, status: None }
+        Self { folder, limits, uploads, status: None, disk: None }
+    }
+
+    /// A lease that waits for its hardware has no disk reserved, and gets only what nobody needs.
+    pub(super) fn has_room_to_wait(&self, bytes: u64) -> bool {
+        let waits = self.status.as_ref().is_some_and(|status| status.borrow().waiting);
+        !waits || self.disk.as_ref().is_none_or(|disk| disk.has_spare(bytes))
     }
 
     pub(super) fn state(&self) -> LeaseState {
@@ -49,6 +56,7 @@ impl Files {
 }
 
 pub(super) async fn find(
+    State(leases): State<Arc<Leases>>,
     lease: Lease,
     mut request: Request,
     next: Next,
@@ -75,7 +83,9 @@ pub(super) async fn find(
             }
         }
     }
-    request.extensions_mut().insert(Files::of(&lease));
+    request
+        .extensions_mut()
+        .insert(Files { disk: Some(leases.world.disk.clone()), ..Files::of(&lease) });
     Ok(next.run(request).await)
 }
 

@@ -4,7 +4,7 @@ use std::{
     fs,
     io::{self, SeekFrom},
     os::unix::fs::FileExt,
-    time::Duration,
+    time::Instant,
 };
 
 use axum::{
@@ -25,9 +25,8 @@ use tokio::{
 use utoipa::IntoParams;
 
 use super::{Lease, blocking, folder_error};
-use crate::lease::has_ended;
+use crate::{job::poll_pause, lease::has_ended};
 
-const FOLLOW_POLL: Duration = Duration::from_millis(20);
 const READ_BYTES: usize = 256 * 1024;
 
 #[derive(Clone, Copy, Default, Deserialize, IntoParams)]
@@ -80,6 +79,7 @@ struct Tail {
 
 impl Tail {
     async fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let began = Instant::now();
         loop {
             // Looked at before the read: once the lease has ended, the log is whole.
             let is_last = !self.view.follow || self.lease.state() == LeaseState::Ended;
@@ -88,7 +88,13 @@ impl Tail {
                 if is_last {
                     return Ok(None);
                 }
-                tokio::time::sleep(FOLLOW_POLL).await;
+                let mut status = self.lease.status.clone();
+                let ended = async {
+                    if status.wait_for(|it| it.state == LeaseState::Ended).await.is_err() {
+                        std::future::pending().await
+                    }
+                };
+                let _ = tokio::time::timeout(poll_pause(began), ended).await;
                 continue;
             }
             let mut chunk = Vec::new();

@@ -20,7 +20,7 @@ use gpumart_node::http::{
     ApiError, Params,
     transfer::{self, HASH_BYTES, Part},
 };
-use gpumart_protocol::api::{FileList, LeaseState};
+use gpumart_protocol::api::{FileEntry, FileList, LeaseState};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 use utoipa::IntoParams;
@@ -32,7 +32,10 @@ use super::{
     },
     folder_error, path_part, walking,
 };
-use crate::{lease::has_ended, workdir::WorkDir};
+use crate::{
+    lease::has_ended,
+    workdir::{Selection, WorkDir},
+};
 
 const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
 
@@ -69,7 +72,8 @@ fn bad_offset(bytes: u64) -> ApiError {
 )]
 pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<FileList>, ApiError> {
     walking(move || {
-        let list = WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(None, None));
+        let list =
+            WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(&Selection::default()));
         Ok(Json(list.unwrap_or_default()))
     })
     .await
@@ -145,8 +149,10 @@ pub(super) async fn receive(
         }
         received => {
             let work = work_dir(&files)?;
-            received.and_then(|()| work.commit(&drafts, &path)).map_err(cannot)?;
-            Ok(Json(work.entry(&path).map_err(cannot)?).into_response())
+            let hash = Some(received.map_err(cannot)?);
+            let entry = drafts.entry(&path).map_err(cannot)?;
+            work.commit(&drafts, &path).map_err(cannot)?;
+            Ok(Json(FileEntry { hash, ..entry }).into_response())
         }
     }
 }

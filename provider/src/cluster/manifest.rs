@@ -6,7 +6,7 @@
 //! | `job` | the buyer's | its first process is [`inside`](crate::inside) |
 //! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
 
-use gpumart_protocol::{Image, Job, Label, Limits, Login};
+use gpumart_protocol::{Image, Job, Label, Limits, Login, WorkPath};
 use k8s_openapi::api::{
     core::v1::{Pod, Secret},
     networking::v1::NetworkPolicy,
@@ -16,11 +16,10 @@ use serde_json::{Result, Value, from_value, json};
 
 use super::{
     Kubernetes,
-    image::Pinned,
     node::{GPU_TAINT, VENDOR},
 };
 use crate::{
-    container::{NOT_PUBLIC, is_withheld},
+    container::{NOT_PUBLIC, Pinned, is_withheld},
     job::Hardware,
     link::{
         SELF_VARIABLE,
@@ -37,8 +36,8 @@ pub(super) const KEEPER_RAM_MIB: u64 = 32;
 /// For an image that names no user by number, or names root.
 const DEFAULT_USER: u32 = 1000;
 const KIT_MIB: u64 = 512;
-/// After an eviction, the time in which the job's files are fetched.
-const GRACE_S: u32 = 30;
+/// After an eviction and the job's grace, the time in which its files are fetched.
+const FETCH_S: u64 = 30;
 
 /// A lease's part of one node.
 #[derive(Debug, Clone)]
@@ -69,6 +68,15 @@ pub(crate) struct Plan<'a> {
     pub(crate) kit: (&'a str, &'a [String]),
     pub(crate) limits: Limits,
     pub(crate) cpu_millis: u32,
+    pub(crate) mounts: &'a [Mount<'a>],
+    pub(crate) grace_s: u64,
+}
+
+/// An upload that the job also has outside its work folder.
+pub(crate) struct Mount<'a> {
+    pub(crate) target: &'a str,
+    pub(crate) upload: &'a WorkPath,
+    pub(crate) is_file: bool,
 }
 
 /// Of a lease's policy and its secret.
@@ -130,7 +138,7 @@ impl Plan<'_> {
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "terminationGracePeriodSeconds": GRACE_S,
+            "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
             "activeDeadlineSeconds": limits.seconds + chosen.containers.longest_pull().as_secs() + 2 * PATIENCE_S,
             "runtimeClassName": chosen.containers.runtime,
             // The cluster's own name server would tell a job of all its services.
@@ -208,7 +216,10 @@ impl Plan<'_> {
                 format!("{VENDOR}{}", seat.kind): seat.devices.len().to_string(),
             })
         };
-        let mounts = [&self.mounts(JOB)[..], &more].concat();
+        let of_upload = |it: &Mount<'_>| json!({ "name": "data", "mountPath": it.target, "subPath": format!("work/{}", it.upload) });
+        let mounts =
+            [&self.mounts(JOB)[..], &more, &Vec::from_iter(self.mounts.iter().map(of_upload))]
+                .concat();
         Ok(confined(json!({
             "name": JOB,
             "image": self.image.name,
@@ -296,6 +307,8 @@ fn sample(
         kit: ("/kit", &["true".to_owned()]),
         limits: Limits { seconds: 1, memory_mib: 64, disk_mib: 64, output_mib: 1 },
         cpu_millis: 100,
+        mounts: &[],
+        grace_s: 0,
     };
     plan.pod(0, &Seat { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() }, owner)
 }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bollard::query_parameters::RemoveImageOptions;
+use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
 use gpumart_node::http::ApiError;
 use gpumart_protocol::{Image, MIB};
 
@@ -59,13 +59,21 @@ impl Setup {
     /// Only what leases have pulled counts, so that a quote shows nothing of the operator's own images.
     async fn has_pulled(&self, image: &Image) -> bool {
         let Ok(engine) = Engine::connect(self.clone()).await else { return false };
-        for copy in self.chosen.copies_of(image).iter().chain([image]) {
-            let id = engine.docker.inspect_image(&copy.full()).await.ok().and_then(|it| it.id);
-            if id.is_some_and(|id| self.entry_of(&id).exists()) {
-                return true;
-            }
-        }
-        false
+        let repositories = Vec::from_iter(
+            self.chosen.copies_of(image).iter().chain([image]).map(Image::repository),
+        );
+        let listed = engine
+            .docker
+            .list_images(Some(ListImagesOptions { all: true, ..Default::default() }))
+            .await;
+        // Images are pulled by digest, and another version of one mostly shares its layers.
+        let is_ours = |name: &String| {
+            name.parse::<Image>().is_ok_and(|it| repositories.contains(&it.repository()))
+        };
+        listed
+            .into_iter()
+            .flatten()
+            .any(|it| it.repo_digests.iter().any(is_ours) && self.entry_of(&it.id).exists())
     }
 
     fn entry_of(&self, id: &str) -> PathBuf {

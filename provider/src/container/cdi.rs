@@ -81,9 +81,30 @@ impl Spec {
     pub(super) fn write(&self, folder: &Path, name: &str) -> io::Result<()> {
         fs::create_dir_all(folder)?;
         let draft = file(folder, name).with_extension("draft");
-        fs::write(&draft, self.0.to_string())?;
+        let mut spec = self.0.clone();
+        spec["devices"].as_array_mut().into_iter().flatten().try_for_each(mount_renamed_nodes)?;
+        mount_renamed_nodes(&mut spec)?;
+        fs::write(&draft, spec.to_string())?;
         fs::rename(draft, file(folder, name))
     }
+}
+
+/// In a user namespace, runc cannot make a node, and mounts the host's node of the same path instead.
+/// So one that has another path on the host is given under that, and mounted where the job needs it.
+fn mount_renamed_nodes(owner: &mut Value) -> io::Result<()> {
+    let Some(edits) = owner.get_mut("containerEdits") else { return Ok(()) };
+    let mut mounts = Vec::from_iter(list(&edits["mounts"]).cloned());
+    for node in edits["deviceNodes"].as_array_mut().into_iter().flatten() {
+        if let Some(on_host) = node["hostPath"].as_str().filter(|it| node["path"] != *it) {
+            let on_host = fs::canonicalize(on_host)?;
+            mounts.push(
+                json!({ "hostPath": on_host, "containerPath": node["path"], "options": ["bind"] }),
+            );
+            *node = json!({ "path": on_host });
+        }
+    }
+    edits["mounts"] = mounts.into();
+    Ok(())
 }
 
 /// The toolkit's edits without the nodes that drive the owner's display, and the hooks that name them.

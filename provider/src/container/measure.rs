@@ -1,6 +1,10 @@
 //! What a running container uses, and how it stopped.
 
-use std::{fs, path::Path, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bollard::{
     models::ContainerState,
@@ -9,39 +13,57 @@ use bollard::{
 use futures::StreamExt;
 
 use super::Container;
-use crate::workdir::{Bounds, WorkDir, deleted_but_open_bytes};
+
+/// Where a container has files beside its work folder.
+pub(crate) struct Layers {
+    /// Its changes to the image, and the volumes that the image declares.
+    pub(crate) folders: Vec<PathBuf>,
+    /// Whether those changes are among them. They are not with a storage driver other than overlay.
+    pub(crate) is_whole: bool,
+    /// Its own `/proc`, which lists just its processes.
+    pub(crate) processes: PathBuf,
+}
 
 impl Container<'_> {
-    /// What it has on disk beside the files of its work folder: its changes to the image, the
-    /// volumes that the image declares, and files that it has deleted and keeps open.
-    pub(crate) async fn disk_bytes(&self) -> anyhow::Result<u64> {
-        let inspect = |size| {
-            self.engine.docker.inspect_container(&self.id, Some(InspectContainerOptions { size }))
+    /// Call it before any of the image has run.
+    pub(crate) async fn layers(&self) -> anyhow::Result<Layers> {
+        let found = self.engine.docker.inspect_container(&self.id, None).await?;
+        let process =
+            Path::new("/proc").join(found.state.and_then(|it| it.pid).unwrap_or(0).to_string());
+        // With the containerd store, only the kernel tells where the overlay writes.
+        let mounts = fs::read_to_string(process.join("mountinfo")).unwrap_or_default();
+        let root =
+            mounts.lines().find(|line| line.split(' ').nth(4) == Some("/")).unwrap_or_default();
+        let told = found.graph_driver.map(|driver| driver.data).unwrap_or_default();
+        let find = |(key, option)| {
+            let mounted = root.split(',').find_map(|it| it.strip_prefix(option));
+            told.get(key)
+                .map(String::as_str)
+                .or(mounted)
+                .map(PathBuf::from)
+                .filter(|it| it.is_absolute() && it.is_dir())
         };
-        let found = inspect(false).await?;
-        // The engine's own measure misses blocks that a file's length does not show.
-        let layer = found.graph_driver.and_then(|mut driver| driver.data.remove("UpperDir"));
-        let layer = layer.filter(|folder| Path::new(folder).is_dir());
-        let by_engine = if layer.is_none() { inspect(true).await?.size_rw } else { None };
-        let volumes = found.mounts.into_iter().flatten();
-        let volumes = volumes.filter(|mount| mount.name.as_ref().is_some_and(|it| !it.is_empty()));
-        let folders = volumes.filter_map(|mount| mount.source).chain(layer);
-        let pid = found.state.and_then(|state| state.pid).filter(|pid| *pid > 0);
-        let measure = move || {
-            let in_folders =
-                folders.filter_map(|it| WorkDir::open(it.as_ref()).ok()).map(|folder| {
-                    let usage = folder.usage(Bounds::CONTAINER);
-                    if usage.is_whole(Bounds::CONTAINER) { usage.bytes } else { u64::MAX }
-                });
-            // Its own /proc lists just its processes.
-            let processes = pid.and_then(|pid| fs::read_dir(format!("/proc/{pid}/root/proc")).ok());
-            let processes = processes.into_iter().flatten().flatten();
-            let tables =
-                processes.flat_map(|it| ["fd", "map_files"].map(|table| it.path().join(table)));
-            in_folders.fold(deleted_but_open_bytes(tables), u64::saturating_add)
-        };
-        let measured = tokio::task::spawn_blocking(measure).await?;
-        Ok(measured.saturating_add(by_engine.unwrap_or(0).max(0) as u64))
+        let [changes, copies] = [("UpperDir", "upperdir="), ("WorkDir", "workdir=")].map(find);
+        let volumes = found
+            .mounts
+            .into_iter()
+            .flatten()
+            .filter(|it| it.name.as_ref().is_some_and(|it| !it.is_empty()));
+        let (is_whole, volumes) =
+            (changes.is_some(), volumes.filter_map(|it| it.source).map(PathBuf::from));
+        let folders =
+            changes.into_iter().chain(copies.map(|it| it.join("work"))).chain(volumes).collect();
+        Ok(Layers { folders, is_whole, processes: process.join("root/proc") })
+    }
+
+    /// The engine's own measure of its changes to the image.
+    pub(crate) async fn layer_bytes(&self) -> anyhow::Result<u64> {
+        let found = self
+            .engine
+            .docker
+            .inspect_container(&self.id, Some(InspectContainerOptions { size: true }))
+            .await?;
+        Ok(found.size_rw.unwrap_or(0).max(0).cast_unsigned())
     }
 
     /// The processor time that it has used.

@@ -7,7 +7,7 @@ use bollard::query_parameters::CreateImageOptions;
 use futures::TryStreamExt;
 use gpumart_protocol::{Evidence, Limits};
 
-use super::{Containers, Engine, Plan, Pulled, Setup, toolkit};
+use super::{Containers, Engine, HostRoot, Plan, Pulled, Setup, toolkit};
 use crate::{
     Inventory,
     job::Hardware,
@@ -64,10 +64,10 @@ pub(crate) async fn prepare(
     if let Some(file) = &toolkit_file {
         toolkit::generate(file).await?;
     }
-    let setup = Setup { chosen, image_index, toolkit_file };
+    let mut setup = Setup { chosen, image_index, toolkit_file, is_podman: false };
 
     let trial = async {
-        let engine = Engine::connect(setup.clone()).await?;
+        let mut engine = Engine::connect(setup.clone()).await?;
         let version = engine.docker.version().await?;
         let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
         ensure!(
@@ -75,11 +75,11 @@ pub(crate) async fn prepare(
             "Podman would ignore --oci-runtime: leave it out, and start `podman --runtime NAME system \
              service`"
         );
+        (setup.is_podman, engine.setup.is_podman) = (is_podman, is_podman);
         let kind = if is_podman { "Podman" } else { "Docker" };
         let called = format!("{kind} {}", version.version.unwrap_or_default());
         for hardware in trials {
-            engine.try_out(&hardware, &folder.join("probe")).await.map_err(|error| {
-            anyhow!(
+            engine.try_out(&hardware, &folder.join("probe")).await.map_err(|error| { if error.is::<HostRoot>() { return error; } anyhow!(
                 "{called} cannot run a lease: {error:#}\n  it takes Podman 5, or Docker 26 with CDI \
                  turned on, looking for specs in {}",
                 setup.chosen.cdi_folder.display()
@@ -93,9 +93,15 @@ pub(crate) async fn prepare(
     Ok(setup)
 }
 
+impl Pulled {
+    pub(super) fn empty() -> Self {
+        Self { id: IMAGE.to_owned(), config: Default::default(), _in_use: None }
+    }
+}
+
 impl Engine {
     /// Daemons that share an engine take turns, since with the containerd store one import breaks another.
-    async fn import_image(&self) -> anyhow::Result<()> {
+    pub(super) async fn import_image(&self) -> anyhow::Result<()> {
         fs::create_dir_all(&self.setup.chosen.cdi_folder)?;
         let shared = fs::File::open(&self.setup.chosen.cdi_folder)?;
         let _turn = tokio::task::spawn_blocking(|| shared.lock().map(|()| shared)).await??;
@@ -118,8 +124,9 @@ impl Engine {
         self.remove(name).await?;
         fs::create_dir_all(folder.join("work"))?;
         self.import_image().await?;
-        let image = Pulled { id: IMAGE.to_owned(), config: Default::default(), _in_use: None };
-        let plan = Plan { name, folder, image: &image, hardware, limits: LIMITS };
+        let image = Pulled::empty();
+        let plan =
+            Plan { name, folder, image: &image, hardware, limits: LIMITS, mounts: &[], grace_s: 0 };
         let started = async {
             self.create_network(name).await?;
             self.start(&plan).await

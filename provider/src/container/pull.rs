@@ -13,9 +13,14 @@ use bollard::{
     query_parameters::{CreateImageOptions, ListImagesOptions},
 };
 use futures::StreamExt;
+use gpumart_node::registry::RegistryError;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
 
-use super::{Engine, Source, network::is_public, status_of, words_of};
+use super::{
+    Engine, Source,
+    manifest::{cannot_pull, is_local},
+    status_of, words_of,
+};
 use crate::job::Outcome;
 
 /// How engines say that a registry has no such image, or not for this buyer. They pass on the
@@ -33,6 +38,29 @@ const BUYERS_FAULTS: [&str; 10] = [
     "no image found in",
 ];
 
+/// How engines say that a layer has arrived and cannot be unpacked.
+const BAD_LAYERS: [&str; 10] = [
+    "failed to register layer",
+    "failed to extract layer",
+    "applylayer",
+    "applying layer",
+    "unpacking failed",
+    "processing tar file",
+    "archive/tar",
+    "gzip: invalid",
+    "flate: corrupt",
+    "rootfs configuration",
+];
+/// How they say that it was cut off on its way, or that the host's disk has failed. Some unpack as they fetch.
+const HOSTS_FAULTS: [&str; 5] = [
+    "no space left",
+    "input/output error",
+    "read-only file system",
+    "disk quota exceeded",
+    "connection reset",
+];
+/// A registry that fails sooner than this has turned us away, and is not silent.
+const REFUSAL_TIME: Duration = Duration::from_secs(5);
 /// How engines say that a registry, its token service or its CDN is failing, or the host's DNS. These
 /// come first, since the rest of such a message can sound like a refusal.
 const PASSING_FAULTS: [&str; 10] = [
@@ -60,7 +88,6 @@ pub(crate) struct Pulled {
 }
 
 impl Engine {
-    /// The registry is asked even for a cached image, since that may be another buyer's private one.
     pub(crate) async fn pull(
         &self,
         image: &Image,
@@ -68,29 +95,54 @@ impl Engine {
         progress: impl Fn(Pull),
     ) -> Result<Pulled, Outcome> {
         let chosen = &self.setup.chosen;
-        if !chosen.trusts(image) && !chosen.local_registries && is_local(image.registry()).await {
-            let why = format!("cannot pull {image}: its registry is not on the internet");
-            return Err(Outcome::because(EndReason::BadImage, &why));
-        }
+        chosen.check_registry(image).await?;
+        let origin = Source::origin(image, login);
         for source in chosen.shortcuts(image, login).await {
-            match self.pull_from(image, &source, &progress).await {
+            match self.pull_from(image, (&source, &origin), &progress).await {
                 Err(failed) => eprintln!("{}: {}", source.image, failed.detail.unwrap_or_default()),
                 pulled => return pulled,
             }
         }
-        self.pull_from(image, &Source::origin(image, login), &progress).await
+        self.pull_from(image, (&origin, &origin), &progress).await
+    }
+
+    /// The name to give the engine. It may reach a registry that we cannot, by plain HTTP or by
+    /// certificates of its own.
+    async fn pin(&self, source: &Source, origin: &Source) -> Result<String, RegistryError> {
+        let (chosen, cache) =
+            (&self.setup.chosen, self.setup.image_index.with_file_name("manifests"));
+        let began = Instant::now();
+        match chosen.pin(source, &cache).await {
+            // A mirror has the origin's manifests, by the same digests.
+            Err(RegistryError::Unreachable(_)) if source.image != origin.image => Ok(chosen
+                .pin(origin, &cache)
+                .await?
+                .name
+                .replacen(&origin.image.repository(), &source.image.repository(), 1)),
+            // A registry on the operator's own network, which the operator has listed, holds no buyer's manifest.
+            Err(RegistryError::Unreachable(_))
+                if began.elapsed() < REFUSAL_TIME
+                    && !chosen.images.is_empty()
+                    && !self.setup.is_podman
+                    && is_local(source.image.registry()).await =>
+            {
+                Ok(source.image.full())
+            }
+            pinned => pinned.map(|it| it.name),
+        }
     }
 
     async fn pull_from(
         &self,
         image: &Image,
-        source: &Source,
+        (source, origin): (&Source, &Source),
         progress: &impl Fn(Pull),
     ) -> Result<Pulled, Outcome> {
-        let fault =
-            |reason, why: &str| Outcome::because(reason, &format!("cannot pull {image}: {why}"));
+        let fault = |reason, why: &str| cannot_pull(image, reason, why);
         let (bad, ours) = (|why: &str| fault(EndReason::BadImage, why), EndReason::ProviderFailed);
-        let (chosen, name) = (&self.setup.chosen, source.image.full());
+        let chosen = &self.setup.chosen;
+        let name =
+            self.pin(source, origin).await.map_err(|error| chosen.unpinned(image, &error))?;
         let registrys = chosen.blame(image);
         let too_large =
             || bad(&format!("this host keeps images of up to {} MiB", chosen.cache_mib));
@@ -152,11 +204,9 @@ impl Engine {
         let bytes = listed.map(|image| image.size).max(found.size).unwrap_or(0) as u64;
         let in_use = self.note_use(&id, bytes, earlier.iter().all(|image| image.id != id));
         let in_use = in_use.map_err(|error| fault(ours, &error.to_string()))?;
-        let arch = found.architecture.unwrap_or_default();
+
         if bytes > most_bytes {
             Err(too_large())
-        } else if arch != engines_arch() {
-            Err(bad(&format!("it is for {arch}, and this host is {}", engines_arch())))
         } else {
             Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
         }
@@ -177,27 +227,15 @@ fn blame(error: &Error, registrys: &EndReason) -> EndReason {
     let is_answer = status_of(error).is_some() || matches!(error, Error::DockerStreamError { .. });
     if says(&["no such host"]) {
         registrys.clone()
-    } else if !is_answer || is_passing_fault(&words) || says(&["no space left"]) {
+    } else if !is_answer || is_passing_fault(&words) || says(&HOSTS_FAULTS) {
         EndReason::ProviderFailed
-    } else if matches!(status_of(error), Some(400..=404)) || says(&BUYERS_FAULTS) {
+    } else if matches!(status_of(error), Some(400..=404))
+        || says(&BUYERS_FAULTS)
+        || says(&BAD_LAYERS)
+    {
         EndReason::BadImage
     } else {
         registrys.clone()
-    }
-}
-
-/// The engine pulls from the host's own network, which a buyer must not reach through it.
-pub(crate) async fn is_local(registry: &str) -> bool {
-    let host = registry.split(':').next().unwrap_or_default();
-    let addresses = tokio::net::lookup_host((host, 443)).await;
-    addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
-}
-
-pub(crate) fn engines_arch() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
     }
 }
 
@@ -273,13 +311,5 @@ mod tests {
         ] {
             assert_eq!(is_passing_fault(words), is_passing, "{words}");
         }
-    }
-
-    #[tokio::test]
-    async fn a_registry_on_this_host_is_local_by_any_name() {
-        for registry in ["localhost:5000", "127.0.0.1", "127.1:80", "10.0.0.8:5000"] {
-            assert!(is_local(registry).await, "{registry}");
-        }
-        assert!(!is_local("1.1.1.1:5000").await);
     }
 }

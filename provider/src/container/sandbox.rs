@@ -19,7 +19,7 @@ use bollard::{
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
-use gpumart_protocol::{Job, Limits, MIB};
+use gpumart_protocol::{EndReason, Job, Limits, MIB};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
@@ -29,9 +29,24 @@ use crate::{
     link::{Link, Request, SELF_VARIABLE, Survey},
 };
 
-/// What a package manager needs, and a server on port 80. None reaches the kernel or the network.
-const CAPABILITIES: [&str; 7] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
+/// What a package manager needs, a server on port 80, and sshd. None reaches the kernel or the network.
+const CAPABILITIES: [&str; 11] = [
+    "AUDIT_WRITE",
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "NET_BIND_SERVICE",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_CHROOT",
+];
+/// The host's ids that stand for a container's on Podman. They lie above the ranges that systemd and
+/// `useradd` give out, so no user of the host has one, and `/etc/subuid` needs no entry.
+const FIRST_HOST_ID: u32 = 0x7000_0000;
+const MAPPED_IDS: u32 = 0x0800_0000;
 /// A lease may have a thousand processes and threads for each processor, and at least this many.
 const LEAST_PROCESSES: u32 = 512;
 /// The least share of a processor that an engine gives.
@@ -53,18 +68,55 @@ pub(crate) struct Plan<'a> {
     pub(crate) image: &'a Pulled,
     pub(crate) hardware: &'a Hardware,
     pub(crate) limits: Limits,
+    /// More to mount, and where.
+    pub(crate) mounts: &'a [(PathBuf, String)],
+    /// What it gets when the engine stops it, as at a reboot.
+    pub(crate) grace_s: u64,
 }
+
+/// The engine would make a container's root the host's.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a container's root would be this host's root. Add \"userns-remap\": \"default\" to /etc/docker/daemon.json and restart Docker, or use Podman, or accept the risk with --allow-host-root"
+)]
+pub(crate) struct HostRoot;
 
 /// A running container that has its devices, and in which nothing of its image has run yet.
 pub(crate) struct Container<'a> {
     pub(super) engine: &'a Engine,
     pub(super) id: String,
     pub(crate) link: Link,
-    /// The user and group of its processes.
+    /// The user and group of its processes, as the host numbers them.
     pub(crate) owner: (u32, u32),
 }
 
 impl Engine {
+    /// Engines say in many ways that an image cannot start. So after a failure an empty image is tried
+    /// in its place, and the fault is the image's if that starts and the image then fails again.
+    pub(crate) async fn start_or_blame(
+        &self,
+        plan: &Plan<'_>,
+    ) -> Result<Container<'_>, (EndReason, anyhow::Error)> {
+        let first = match self.start(plan).await {
+            Ok(container) => return Ok(container),
+            Err(error) => error,
+        };
+        let (id, empty) = (engines_name(plan.name), Pulled::empty());
+        let control = async {
+            self.remove_container(&id).await?;
+            self.import_image().await?;
+            self.start(&Plan { image: &empty, mounts: &[], ..*plan }).await?;
+            self.remove_container(&id).await
+        };
+        if control.await.is_err() {
+            return Err((EndReason::ProviderFailed, first));
+        }
+        self.start(plan).await.map_err(|error| match error.to_string().contains("no space left") {
+            true => (EndReason::ProviderFailed, error),
+            false => (EndReason::BadImage, error),
+        })
+    }
+
     /// It needs [`create_network`](Self::create_network) first. After a failure too,
     /// [`remove`](Self::remove) is due.
     pub(crate) async fn start(&self, plan: &Plan<'_>) -> anyhow::Result<Container<'_>> {
@@ -102,7 +154,9 @@ impl Engine {
             let arrived = survey.devices.get(index) == Some(&Some(number));
             ensure!(arrived, "the device {} did not arrive in the container", path.display());
         }
-        Ok(Container { engine: self, id, link, owner: (survey.uid, survey.gid) })
+        let (root, owner) = survey.on_host.context("it does not say who its user is")?;
+        ensure!(root != 0 || self.setup.chosen.allow_host_root, HostRoot);
+        Ok(Container { engine: self, id, link, owner })
     }
 
     fn describe(
@@ -129,7 +183,12 @@ impl Engine {
             ..Default::default()
         };
         let work = mount((plan.folder.join("work"), Job::WORK_FOLDER.to_owned()), false);
-        let mounts = kit.mounts.into_iter().map(|pair| mount(pair, true)).chain([work]);
+        let mounts = kit
+            .mounts
+            .into_iter()
+            .map(|pair| mount(pair, true))
+            .chain([work])
+            .chain(plan.mounts.iter().map(|pair| mount(pair.clone(), false)));
 
         // The job's own variables go over the link, so the engine never sees a secret.
         let names = plan.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
@@ -155,6 +214,11 @@ impl Engine {
                 .as_ref()
                 .map(|it| it.dns.iter().map(ToString::to_string).collect()),
             runtime: chosen.runtime.clone(),
+            // Docker maps ids only if its whole daemon does.
+            userns_mode: self.setup.is_podman.then(|| {
+                let map = format!("0:{FIRST_HOST_ID}:{MAPPED_IDS}");
+                format!("auto:size={MAPPED_IDS},uidmapping={map},gidmapping={map}")
+            }),
             ..confinement(plan)
         };
         // An entry point with no arguments would be given the image's.
@@ -175,6 +239,8 @@ impl Engine {
             attach_stderr: Some(true),
             open_stdin: Some(true),
             stdin_once: Some(true),
+            stop_signal: Some("SIGTERM".to_owned()),
+            stop_timeout: Some(plan.grace_s.cast_signed()),
             host_config: Some(host_config),
             ..Default::default()
         })

@@ -1,6 +1,6 @@
 //! Where an image is pulled from, and with whose login.
 
-use std::{collections::BTreeMap, fs, path::Path, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, path::Path, str::FromStr, time::Duration};
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Containers;
 
+const MAX_LOGINS_BYTES: u64 = 1 << 20;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A cache of a registry, written as `[REGISTRY=]HOST[:PORT][/PATH]`. The registry is Docker Hub unless named.
@@ -62,7 +63,8 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
         password: Option<String>,
     }
     let read = || {
-        let File { auths } = serde_json::from_slice(&fs::read(file)?)?;
+        let File { auths } =
+            serde_json::from_str(&gpumart_node::read_text(file, MAX_LOGINS_BYTES)?)?;
         let mut logins = BTreeMap::new();
         // A login through the browser also stores its own tokens, which are no passwords.
         for (server, entry) in auths.into_iter().filter(|(server, _)| !server.ends_with("-token")) {
@@ -134,6 +136,8 @@ impl Containers {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -9,6 +9,7 @@ use super::{Config, Supply};
 use crate::{
     cluster::Cluster,
     container,
+    disk::Disk,
     inventory::Resources,
     rack::{Patience, Rack},
     site::Site,
@@ -29,6 +30,7 @@ impl Premises {
         config: &Config,
         provider: PeerKey,
         folder: &Path,
+        disk: &Disk,
     ) -> anyhow::Result<Self> {
         let worker = config.worker.clone();
         let (inventory, chosen) = match &config.supply {
@@ -54,7 +56,7 @@ impl Premises {
         };
         inventory.left_out.iter().for_each(|why| tracing::warn!("{why}"));
         let description =
-            Description::own(provider, &config.scores, inventory, Resources::measure(folder)?);
+            Description::own(provider, &config.scores, inventory, Resources::measure(disk)?);
         let stock = watch::Sender::new(Stock::new(inventory, &description));
         let rack = Rack::open(inventory, &stock, folder, Patience::default())?.map(Arc::new);
         let mut containers = None;

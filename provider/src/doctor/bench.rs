@@ -132,7 +132,10 @@ impl Bench {
         };
         let remedy = "as root, start Podman 5 or Docker 26 with CDI on, install NVIDIA's container \
                       toolkit, and name the socket with --engine. WASI jobs need none of that";
-        let diagnosis = Diagnosis::made("engine", tried.await, remedy);
+        let tried: anyhow::Result<String> = tried.await;
+        let remap = "add \"userns-remap\": \"default\" to /etc/docker/daemon.json, and run `systemctl restart docker`. That hides the images and containers that Docker has now, and ends running leases, so drain first";
+        let is_host_root = tried.as_ref().is_err_and(|error| error.is::<container::HostRoot>());
+        let diagnosis = Diagnosis::made("engine", tried, if is_host_root { remap } else { remedy });
         bench.inspect(|bench| bench.rack.tidy());
         diagnosis
     }

@@ -18,6 +18,7 @@ use tokio::task::spawn_blocking;
 
 use super::{Bench, Diagnosis, NO_CUBLAS};
 use crate::{
+    disk::Disk,
     inventory::{Card, Resources},
     job::{Hardware, Spec},
     launch::WorkerJob,
@@ -42,8 +43,12 @@ impl Bench {
         mut report: impl FnMut(Diagnosis),
     ) -> anyhow::Result<()> {
         let driver = self.inventory.nvml.as_ref().context("the cards are simulated")?;
-        let description =
-            Description::own(nobody(), &[], &self.inventory, Resources::measure(scratch)?);
+        let description = Description::own(
+            nobody(),
+            &[],
+            &self.inventory,
+            Resources::measure(&Disk::open(scratch.to_owned()))?,
+        );
         for card in &self.inventory.cards {
             let mut report = |diagnosis: Diagnosis| report(diagnosis.of_card(card));
             report(Diagnosis::made("telemetry", telemetry(driver, card), REPORT_IT));

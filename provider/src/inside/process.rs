@@ -27,7 +27,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use super::taken;
+use super::{stopping, taken};
 use crate::link::Reply;
 
 const PACKETS_QUEUED: usize = 4;
@@ -109,7 +109,7 @@ impl Children {
         let (input, typed) = mpsc::channel(PACKETS_QUEUED);
         let (shown, output) = mpsc::channel(PACKETS_QUEUED);
         let feeding = tokio::spawn(feed(typed, keyboard, has_terminal)).abort_handle();
-        let process = Process { pid, exited, shown, has_terminal };
+        let process = Process { pid, exited, shown, has_terminal, is_job: launch.is_job };
         tokio::spawn(async move {
             process.attend(screens).await;
             feeding.abort();
@@ -177,6 +177,7 @@ struct Process {
     exited: watch::Receiver<Option<u8>>,
     shown: mpsc::Sender<Packet>,
     has_terminal: bool,
+    is_job: bool,
 }
 
 impl Process {
@@ -190,8 +191,15 @@ impl Process {
             let _ = kill_process_group(self.pid, Signal::HUP);
             std::future::pending().await
         };
+        let ending = async {
+            let code = exited.wait_for(Option::is_some).await.ok().and_then(|code| *code);
+            if self.is_job {
+                stopping::may_report_exit().await;
+            }
+            code
+        };
         let code = tokio::select! {
-            code = exited.wait_for(Option::is_some) => code.ok().and_then(|code| *code),
+            code = ending => code,
             (_, never) = async { tokio::join!(futures::future::join_all(showing), hanging_up) } => never,
         };
         let mut bytes = vec![0; MAX_PACKET_BYTES];
@@ -225,16 +233,5 @@ impl Process {
                 _ => return,
             }
         }
-    }
-}
-
-/// Asks every other process in the container to end.
-pub(super) fn terminate_all() {
-    // To the kernel, "the group of process 1" means all processes. Anywhere but in a container,
-    // those would be somebody else's.
-    if rustix::process::getpid().is_init() {
-        // A second signal would end what the job has started to save its work.
-        static SENT: std::sync::Once = std::sync::Once::new();
-        SENT.call_once(|| _ = kill_process_group(Pid::INIT, Signal::TERM));
     }
 }

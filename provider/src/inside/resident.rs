@@ -9,7 +9,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::Extension;
@@ -25,7 +25,7 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use super::{Inside, memory_kills, process, reply, spool::Spool, standard_streams};
+use super::{Inside, memory_kills, reply, spool::Spool, standard_streams, stopping};
 use crate::{
     api::{self, Files},
     job::JobFolder,
@@ -33,8 +33,8 @@ use crate::{
         Reply, Stream,
         pod::{Begin, DATA_FOLDER, DISMISSED, PATIENCE_S, Pulse, Request},
     },
-    workdir::{self, Bounds, Uploads, WorkDir},
-    worker::STOP_GRACE,
+    workdir::{self, Bounds, Uploads, WorkDir, wait_for_growth},
+    worker::UNPAID_GRACE,
 };
 
 /// It has no file, which a job could delete.
@@ -52,6 +52,7 @@ pub(super) struct Resident {
     heard: Notify,
     quit: Notify,
     is_evicted: AtomicBool,
+    grace_s: OnceLock<u64>,
     disk_excess: Arc<OnceLock<String>>,
 }
 
@@ -69,6 +70,7 @@ pub(super) async fn reside() -> io::Result<()> {
         heard,
         quit,
         is_evicted,
+        grace_s: OnceLock::new(),
         disk_excess,
     });
     let (inside, listener) = (Inside::new(Some(resident.clone()))?, UnixListener::bind(SOCKET)?);
@@ -82,8 +84,10 @@ pub(super) async fn reside() -> io::Result<()> {
                 let _ = fs::write(resident.folder.0.join(DISMISSED), "");
             }
         }
-        process::terminate_all();
-        sleep(STOP_GRACE).await;
+        stopping::terminate_all();
+        let grace = resident.grace_s.get().map_or(UNPAID_GRACE, |it| Duration::from_secs(*it));
+        // The worker needs a moment to learn why it ends, and to take its last output.
+        let _ = tokio::join!(timeout(grace, stopping::all_ended()), sleep(UNPAID_GRACE));
     };
     tokio::select! {
         () = links.for_each_concurrent(None, |link| inside.clone().serve(link)) => {}
@@ -147,7 +151,8 @@ impl Resident {
     }
 
     fn begin(&self, inside: &Inside, begin: Begin) -> Reply<Option<mpsc::Sender<Packet>>> {
-        let Begin { command, mut env, cwd, prefix, limits } = begin;
+        let Begin { command, mut env, cwd, prefix, limits, grace_s } = begin;
+        let _ = grace_s.map(|it| self.grace_s.set(it));
         let excess = self.disk_excess.clone();
         thread::spawn(move || watch_disk(&limits).map(|why| excess.set(why)));
         // Most images expect to be root, whose home is not ours.
@@ -196,6 +201,8 @@ impl Resident {
             cpu_us: cpu_us(),
             memory_kills: memory_kills(),
             is_evicted: self.is_evicted.load(Relaxed),
+            is_terminating: Some(stopping::is_terminating()),
+            is_saving: stopping::is_saving(),
             disk_excess: self.disk_excess.get().cloned(),
         }
     }
@@ -205,11 +212,10 @@ impl Resident {
 fn watch_disk(limits: &Limits) -> io::Result<String> {
     let volume = WorkDir::open(Path::new(DATA_FOLDER))?;
     loop {
-        let began = Instant::now();
-        if let Some(why) = volume.usage(Bounds::CONTAINER).excess(limits, Bounds::CONTAINER) {
+        let measure = || volume.usage(Bounds::CONTAINER).room(limits, Bounds::CONTAINER);
+        if let Err(why) = wait_for_growth(&[DATA_FOLDER.into()], measure, || false) {
             return Ok(why);
         }
-        thread::sleep(PULSE.max(began.elapsed() * 20));
     }
 }
 

@@ -11,8 +11,9 @@ use gpumart_protocol::{
     api::{CreateLease, LeaseState},
 };
 
-use super::{KEEP_FILES_S, Lease, Leases, Record, Surroundings, life::Life};
+use super::{CLUSTER_DISK_MIB, KEEP_FILES_S, Lease, Leases, Record, Surroundings, life::Life};
 use crate::{
+    disk,
     job::{Hardware, Spec},
     prices::Rates,
     quota::{Customer, DAY_S, Use},
@@ -26,8 +27,6 @@ const MAX_UNSTARTED_PER_PAYER: usize = 32;
 const MAX_BOOKINGS: usize = 256;
 /// Ended leases wait here until they are final, which a chain that is down can hold up.
 const MAX_LIVE: usize = 4096;
-/// The free disk that a job needs if it does not say.
-const UNASKED_DISK_MIB: u64 = 10 * 1024;
 
 /// A request for a lease that has been checked against its offer.
 pub struct Order {
@@ -226,9 +225,13 @@ impl<S: Surroundings> Leases<S> {
         if !self.stock.borrow().has_room(order.lot(), order.claim(now), now) {
             return Err(sold_out(order));
         }
-        // A container's default is all of its share, which images and kept files also come out of.
         let (asked_mib, limit_mib) = (order.request.job.limits.disk_mib, order.limits.disk_mib);
-        if !self.world.has_disk(asked_mib.unwrap_or(limit_mib.min(UNASKED_DISK_MIB))) {
+        let needed_mib = if self.runs(Job::KUBERNETES) {
+            asked_mib.unwrap_or(limit_mib.min(CLUSTER_DISK_MIB))
+        } else {
+            limit_mib
+        };
+        if !self.world.has_disk(needed_mib) {
             return Err(ApiError::conflict(
                 "no_disk",
                 "this host has too little free disk for the job",
@@ -274,9 +277,15 @@ impl<S: Surroundings> Leases<S> {
         });
         let Grant { places, waits, .. } = taken.ok_or_else(|| sold_out(&order))?;
         let started = self.terms(&order, &channel, &places, now).and_then(|terms| {
-            let Order { request, offer, limits, member_since_ms, .. } = order;
+            let Order { mut request, offer, limits, member_since_ms, .. } = order;
+            // Whoever pre-empts a spot lease is waiting for it.
+            request
+                .job
+                .grace_seconds
+                .take_if(|grace| request.bid.is_some() && *grace > Job::DEFAULT_GRACE_S);
             let mut life =
                 if waits { Life::waiting(request.hold) } else { Life::new(request.hold) };
+            life.grace_s = request.job.grace_s();
             life.pulls_free = request.job.image.as_ref().is_some_and(|it| self.policy.trusts(it));
             let hardware = Hardware {
                 devices: places.iter().map(|place| place.device(offer.slice.is_some())).collect(),
@@ -338,6 +347,12 @@ impl<S: Surroundings> Leases<S> {
         };
         let more =
             Additions::default().and(order.tenure.as_ref()).and(order.customer.tenant.as_ref());
+        // A cluster's files are kept on the daemon's disk, and not on its nodes'.
+        let of_card = match self.runs(Job::KUBERNETES) {
+            true => self.world.sold_disk_mib() / self.stock.borrow().card_count().max(1),
+            false => offer.disk_mib,
+        };
+        let more = more.and(Some(&disk::retention(of_card.saturating_mul(terms.count.into()))));
         Ok(Signed::sign_with(&terms, more, &self.network, &self.identity)?.document())
     }
 }

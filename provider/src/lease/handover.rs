@@ -15,7 +15,9 @@ impl<S: Surroundings> Task<S> {
         if life.is_funding() || life.is_stopping() || life.outcome().is_some() {
             return;
         }
-        let must_yield = self.leases.stock.borrow().must_yield(self.terms.lease, now);
+        // A job is stopped early enough to save its work before a reservation begins.
+        let must_yield =
+            self.leases.stock.borrow().must_yield(self.terms.lease, now + life.grace_s);
         let end = |reason, why: &str| Event::End(Outcome::because(reason, why));
         let fee_s = self.terms.tariff().seconds_for(self.terms.min_charge);
         let event = match self.claim {
@@ -29,7 +31,7 @@ impl<S: Surroundings> Task<S> {
             {
                 end(EndReason::ProviderFailed, "its hardware was not there in the reserved time")
             }
-            Claim::Reserved { until, .. } if now >= until => {
+            Claim::Reserved { until, .. } if now >= until || must_yield && life.has_worker() => {
                 end(EndReason::TimeLimit, "the reserved time is over")
             }
             _ if life.is_waiting() && self.claim.from() <= now => {
@@ -63,6 +65,12 @@ impl<S: Surroundings> Task<S> {
         }
     }
 
+    /// Gives a lease that has its hardware its disk and its slice.
+    pub(super) async fn equip(&self) -> std::io::Result<()> {
+        self.leases.world.reserve_disk(self.terms.lease, self.terms.limits.disk_mib).await?;
+        self.job.equip().await
+    }
+
     async fn move_in(&mut self, now: u64) -> std::io::Result<bool> {
         let mut is_ours = false;
         self.leases.stock.send_if_modified(|stock| {
@@ -73,7 +81,7 @@ impl<S: Surroundings> Task<S> {
             return Err(std::io::Error::other(why));
         }
         if is_ours {
-            self.job.equip().await?;
+            self.equip().await?;
         }
         Ok(is_ours)
     }

@@ -78,6 +78,9 @@ pub(crate) struct Life {
     /// Whether the time that its container takes to start is the host's, however long that is.
     #[serde(default)]
     pub(crate) pulls_free: bool,
+    /// How long its job may take to stop.
+    #[serde(default)]
+    pub(crate) grace_s: u64,
     /// What is left of its notice.
     #[serde(default)]
     notice_ms: Option<u64>,
@@ -99,6 +102,7 @@ impl Life {
             stopping: None,
             waits: false,
             pulls_free: false,
+            grace_s: 0,
             notice_ms: None,
             silent_ms: 0,
             catch_up_ms: GRACE_MS,

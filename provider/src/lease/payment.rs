@@ -80,11 +80,13 @@ fn not_recorded(error: anyhow::Error) -> ApiError {
 }
 
 fn not_prepared(error: std::io::Error) -> ApiError {
-    if error.kind() != std::io::ErrorKind::ResourceBusy {
-        return not_recorded(error.into());
-    }
+    let code = match error.kind() {
+        std::io::ErrorKind::ResourceBusy => "no_slice",
+        std::io::ErrorKind::QuotaExceeded => "no_disk",
+        _ => return not_recorded(error.into()),
+    };
     tracing::warn!("a lease is refused: {error}");
-    ApiError::conflict("no_slice", format!("{error}; nothing was taken"))
+    ApiError::conflict(code, format!("{error}; nothing was taken"))
 }
 
 impl Record {
@@ -127,8 +129,11 @@ impl<S: Surroundings> Leases<S> {
                 check_length(scheme, seconds)?;
                 order.check_scheme(scheme)?;
                 self.check_room(&mut order, Some(channel.payer()))?;
-                let rehearsal = self.vet(&payment, channel, order.amount).await?;
-                (self.admit(order, channel.clone(), request)?, rehearsal)
+                match self.vet(&payment, channel, order.amount).await {
+                    Ok(rehearsal) => (self.admit(order, channel.clone(), request)?, rehearsal),
+                    // The same request, sent twice at once, may have used the payment meanwhile.
+                    Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
+                }
             }
         };
         let purchase = Purchase { request, payment, seconds, is_opening: true, rehearsal };
@@ -276,7 +281,7 @@ impl<S: Surroundings> Task<S> {
         if let Some(spec) = self.new.take() {
             self.job.create(spec).await.map_err(not_prepared)?;
             if !self.entry.record.life.is_waiting() {
-                self.job.equip().await.map_err(not_prepared)?;
+                self.equip().await.map_err(not_prepared)?;
             }
         }
 

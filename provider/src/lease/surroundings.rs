@@ -23,6 +23,8 @@ pub trait Surroundings: Send + Sync + 'static {
     type Job: Job;
     /// How often a lease looks at its job.
     const TICK: Duration;
+    /// The same while it is held, or its job runs and [tells of its end](Job::exited).
+    const QUIET_TICK: Duration = Self::TICK;
 
     /// Unix seconds.
     fn now(&self) -> u64;
@@ -37,6 +39,16 @@ pub trait Surroundings: Send + Sync + 'static {
     fn job(&self, id: LeaseId) -> Self::Job;
     /// Whether a job could fill a work folder of this size.
     fn has_disk(&self, mib: u64) -> bool;
+    /// Sets that aside, for a lease that has its hardware.
+    fn reserve_disk(&self, _: LeaseId, _mib: u64) -> impl Later<io::Result<()>> {
+        async { Ok(()) }
+    }
+    /// Gives it back. A lease that has ended names how much of its files is sure to be kept.
+    fn release_disk(&self, _: LeaseId, _sure_bytes: Option<u64>) {}
+    /// The part of this machine's disk that is for running leases.
+    fn sold_disk_mib(&self) -> u64 {
+        0
+    }
 
     /// Puts a lease on disk, with the answer to its newest payment.
     fn write(
@@ -103,6 +115,10 @@ pub trait Job: Clone + Send + Sync + 'static {
     fn launch(&self) -> io::Result<()>;
     /// Its running time if it has started, and its outcome once it is gone.
     fn observe(&self) -> (Option<u64>, Option<Outcome>);
+    /// Returns when its worker has exited, if that can be known without looking.
+    fn exited(&self) -> impl Later<()> {
+        std::future::pending()
+    }
     /// Whether that time can stand still while the job runs, and then catch up.
     fn can_leap(&self) -> bool {
         false

@@ -24,7 +24,9 @@ use crate::{
 pub(super) const QUEUE: usize = 16;
 /// A longer gap between ticks means that this daemon was not serving, and is not billed.
 const LONGEST_TICK: Duration = Duration::from_secs(5);
-/// How long a worker gets to stop by itself.
+/// How long a lease looks at its job often, after its worker has exited or been told to stop.
+const HURRY: Duration = Duration::from_secs(2);
+/// How long a worker gets to stop by itself, beyond its job's grace.
 const KILL_AFTER: Duration = Duration::from_secs(5);
 /// The most metered time that a power cut can lose.
 const WRITE_EVERY_S: u64 = 10;
@@ -46,13 +48,14 @@ pub(super) struct Task<S: Surroundings> {
     pub(super) written_seconds: u64,
     pub(super) last_tick: Duration,
     pub(super) stop_sent: Option<Duration>,
+    pub(super) hurries_until: Duration,
     /// How long it has waited for hardware that was due.
     pub(super) overdue_ms: u64,
 }
 
 impl<S: Surroundings> Task<S> {
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
-        let leases = self.leases.clone();
+        let (leases, job) = (self.leases.clone(), self.job.clone());
         if self.new.is_none() {
             // A crash may have come between a payment's write and telling the worker of it.
             if self.entry.record.life.state() != LeaseState::Ended {
@@ -68,31 +71,32 @@ impl<S: Surroundings> Task<S> {
                 continue;
             };
             tokio::select! {
-                biased;
-                Some(command) = commands.recv() => match command {
-                    Command::Pay(purchase, reply) => {
-                        let deposited = self.entry.channel.deposited();
-                        let _ = reply.send(self.pay(&purchase).await);
-                        if self.entry.channel.deposited() != deposited {
-                            is_sealed = false;
-                            audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
+                            biased;
+                            Some(command) = commands.recv() => match command {
+                                Command::Pay(purchase, reply) => {
+                                    let deposited = self.entry.channel.deposited();
+                                    let _ = reply.send(self.pay(&purchase).await);
+                                    if self.entry.channel.deposited() != deposited {
+                                        is_sealed = false;
+                                        audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
+                                    }
+                                }
+                                Command::Apply(event) => self.apply(self.excuse(event)).await,
+                            },
+                            audited = &mut audit => {
+                                match audited {
+                                    Ok(Some(holdings)) => {
+                                        is_sealed = true;
+                                        self.entry.channel.note_read(&holdings);
+                                    }
+                                    Ok(None) => {}
+                                    Err(why) => self.apply(Event::End(why)).await,
+                                }
+                                audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
+                            }
+                            () = job.exited() => self.hurries_until = leases.world.uptime() + HURRY,
+            () = leases.world.sleep(pause) => {}
                         }
-                    }
-                    Command::Apply(event) => self.apply(self.excuse(event)).await,
-                },
-                audited = &mut audit => {
-                    match audited {
-                        Ok(Some(holdings)) => {
-                            is_sealed = true;
-                            self.entry.channel.note_read(&holdings);
-                        }
-                        Ok(None) => {}
-                        Err(why) => self.apply(Event::End(why)).await,
-                    }
-                    audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
-                }
-                () = leases.world.sleep(pause) => {}
-            }
         }
         drop((commands, audit));
 
@@ -118,14 +122,28 @@ impl<S: Surroundings> Task<S> {
     }
 
     fn until_tick(&self) -> Option<Duration> {
-        let due = self.last_tick + S::TICK;
+        let is_starting = self.entry.record.life.has_worker()
+            && self.entry.record.life.state() == LeaseState::Starting;
+        let due = self.last_tick
+            + if is_starting || self.last_tick < self.hurries_until {
+                S::TICK
+            } else {
+                S::QUIET_TICK
+            };
         due.checked_sub(self.leases.world.uptime()).filter(|pause| !pause.is_zero())
     }
 
     async fn tick(&mut self) {
         let now = self.leases.world.uptime();
-        let ms = (now - self.last_tick).min(LONGEST_TICK).as_millis() as u64;
-        self.last_tick = now;
+        let passed = now - std::mem::replace(&mut self.last_tick, now);
+        let ms = passed.min(LONGEST_TICK).as_millis() as u64;
+        // Its buyer could not pay while this daemon stood still, and gets the time to catch up.
+        let life = &self.entry.record.life;
+        if passed > LONGEST_TICK && !life.is_funding() && life.seconds() <= life.paid_seconds() {
+            self.apply(Event::Restarted).await;
+        }
+        let grace = Duration::from_secs(self.entry.record.life.grace_s);
+
         // First, so that neither the time since nor the job's own failure is put down to the buyer.
         let fault = self.leases.stock.borrow().fault(self.terms.lease);
         let record = &mut self.entry.record;
@@ -150,7 +168,9 @@ impl<S: Surroundings> Task<S> {
             }
             match outcome {
                 Some(outcome) => self.apply(Event::JobEnded(outcome)).await,
-                None if self.stop_sent.is_some_and(|at| now > at + KILL_AFTER) => self.job.kill(),
+                None if self.stop_sent.is_some_and(|at| now > at + grace + KILL_AFTER) => {
+                    self.job.kill()
+                }
                 None => {}
             }
         }
@@ -184,12 +204,17 @@ impl<S: Surroundings> Task<S> {
             Some(Effect::Warn) => self.job.warn(),
             Some(Effect::Stop) => {
                 self.stop_sent.get_or_insert(self.leases.world.uptime());
+                self.hurries_until = self.leases.world.uptime() + HURRY;
                 self.job.request_stop()
             }
             // Before the end is shown, so that whoever sees it can rent the hardware again. The
             // nodes hear of it a moment later.
             Some(Effect::Close) => {
                 self.report_trade();
+                self.leases.world.release_disk(
+                    self.terms.lease,
+                    self.entry.record.sure_bytes(&self.leases.network),
+                );
                 self.leases.release(self.terms.lease);
                 self.count();
                 self.job.close();

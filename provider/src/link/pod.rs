@@ -42,6 +42,9 @@ pub(crate) struct Begin {
     /// If several pods share the log: its output is kept to whole lines, each behind this.
     pub(crate) prefix: Option<String>,
     pub(crate) limits: Limits,
+    /// What its job gets when Kubernetes stops the pod.
+    #[serde(default)]
+    pub(crate) grace_s: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +56,11 @@ pub(crate) struct Pulse {
     pub(crate) cpu_us: Option<u64>,
     pub(crate) memory_kills: u64,
     pub(crate) is_evicted: bool,
+    /// Whether its processes have been sent `SIGTERM`, and whether some have yet to end.
+    #[serde(default)]
+    pub(crate) is_terminating: Option<bool>,
+    #[serde(default)]
+    pub(crate) is_saving: bool,
     /// Which limit its files are past.
     pub(crate) disk_excess: Option<String>,
 }

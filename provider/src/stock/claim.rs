@@ -107,6 +107,9 @@ impl Claim {
             (Self::Spot(_), _) => waiting.from() <= now + Sales::NOTICE_S,
             // It was slow to start, and has outrun its promised time.
             (Self::OnDemand { .. }, Self::Reserved { from, .. }) => from <= now,
+            (Self::Reserved { from: ours, .. }, Self::Reserved { from, .. }) => {
+                ours < from && from <= now
+            }
             _ => false,
         }
     }

@@ -32,8 +32,8 @@ impl<'a> Description<'a> {
         Self { provider, host, declared, evidence, resources, compute: 1 }
     }
 
-    /// A slice has its share of the card's compute in scores and the host's resources. Gives that
-    /// share too, for the price that is still to be set.
+    /// A slice has its share of the card's compute in scores and the host's resources. Also gives
+    /// its share of the card's price.
     pub(crate) fn offer(&self, card: &Card, profile: Option<&Profile>) -> (Offer, (u64, u64)) {
         let whole = card.profiles.iter().map(|it| it.compute.max(self.compute)).max().unwrap_or(1);
         let (parts, whole) = (u64::from(profile.map_or(1, |it| it.compute)), u64::from(whole));
@@ -64,6 +64,17 @@ impl<'a> Description<'a> {
             price_per_hour: Usdc::MAX,
             evidence: self.evidence,
         };
-        (offer, (parts, whole))
+        (offer, profile.map_or((1, 1), |profile| price_share(card, profile, whole)))
     }
+}
+
+/// A slice costs its share of the card's compute. One that takes twice the room of another with the
+/// same compute, as `1g.20gb` does, costs twice as much.
+fn price_share(card: &Card, profile: &Profile, whole: u64) -> (u64, u64) {
+    let width = |profile: &Profile| {
+        profile.placements.first().map_or(1, |span| u64::from(span.count_ones()))
+    };
+    let leanest =
+        card.profiles.iter().filter(|other| other.compute == profile.compute).map(width).min();
+    ((u64::from(profile.compute) * width(profile) / leanest.unwrap_or(1)).min(whole), whole)
 }

@@ -19,6 +19,8 @@ pub(super) struct Shape {
     pub(super) places: Vec<Place>,
     /// Its share of a card's price: parts, and the whole.
     share: (u64, u64),
+    /// Its disk, as the daemon found that at its start.
+    first_disk_mib: u64,
     pub(super) rates: Rates,
 }
 
@@ -71,6 +73,7 @@ impl Shelf {
                 None => {
                     let (details, rates) = (card.details.clone(), Rates::default());
                     self.shapes.push(Shape {
+                        first_disk_mib: offer.disk_mib,
                         offer,
                         details,
                         places: places.collect(),
@@ -142,6 +145,14 @@ impl Stock {
 
     pub(super) fn shape(&self, id: OfferId) -> Option<&Shape> {
         self.hosts[self.homes.get(&id)?].shapes.iter().find(|shape| shape.offer.id == id)
+    }
+
+    /// Follows a disk that has `now_mib` to sell, and had `first_mib`.
+    pub(crate) fn scale_disk(&mut self, now_mib: u64, first_mib: u64) {
+        for shape in self.hosts.values_mut().flat_map(|shelf| &mut shelf.shapes) {
+            shape.offer.disk_mib =
+                (shape.first_disk_mib.saturating_mul(now_mib) / first_mib.max(1)).max(1);
+        }
     }
 
     pub(crate) fn booking_percent(&self) -> u8 {

@@ -43,12 +43,12 @@ fn on_offer(stock: &Stock) -> Vec<String> {
 }
 
 #[test]
-fn an_h100_sells_each_profile_at_its_share_of_the_compute() {
+fn an_h100_sells_each_profile_at_its_share_of_the_card() {
     assert_eq!(
         on_offer(&stock("H100", true)),
         [
             "7 × 1g.10gb at 0.30",
-            "4 × 1g.20gb at 0.30",
+            "4 × 1g.20gb at 0.60",
             "3 × 2g.20gb at 0.60",
             "2 × 3g.40gb at 0.90",
             "1 × 4g.40gb at 1.20",

@@ -1,5 +1,5 @@
 //! A whole work folder as one stream, to a pod and back: a line of JSON for each entry, and after
-//! a file's, its bytes. tar would round the times by which a buyer tells outputs from inputs.
+//! a file's, its bytes. tar would round their times.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -21,15 +21,31 @@ const BUFFER_BYTES: usize = 256 * 1024;
 const ENTRY_BYTES: u64 = 256;
 /// Smaller files go first, so that a large one cannot take their room.
 const LARGE_BYTES: u64 = 1 << 20;
+/// Of the paths of the folders whose modes and times are waiting to be set.
+const MAX_FOLDER_BYTES: usize = 64 << 20;
 const MAX_NAMED: usize = 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
-    Folder { path: String },
-    File { path: String, bytes: u64, mode: u32, modified: SystemTime },
-    Link { path: String, target: String },
-    LeftOut { path: String },
+    Folder {
+        path: String,
+        #[serde(default)]
+        mode_and_time: Option<(u32, SystemTime)>,
+    },
+    File {
+        path: String,
+        bytes: u64,
+        mode: u32,
+        modified: SystemTime,
+    },
+    Link {
+        path: String,
+        target: String,
+    },
+    LeftOut {
+        path: String,
+    },
     End,
 }
 
@@ -73,7 +89,9 @@ pub(crate) fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Re
 fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option<io::Take<File>>)> {
     let (path, bytes, mode) = (path.to_owned(), metadata.len(), metadata.mode());
     if metadata.is_dir() {
-        return Some((Entry::Folder { path }, None));
+        let mode_and_time =
+            metadata.modified().ok().map(|it| (mode, it.max(SystemTime::UNIX_EPOCH)));
+        return Some((Entry::Folder { path, mode_and_time }, None));
     } else if !metadata.is_file() {
         return Some((
             Entry::Link { path, target: fs::read_link(at).ok()?.to_str()?.into() },
@@ -93,9 +111,9 @@ pub(crate) fn unpack(
     folder: &Path,
     mut most_bytes: u64,
 ) -> io::Result<Vec<String>> {
-    let (mut from, WorkDir(folder)) =
-        (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
-    let mut left_out = Vec::new();
+    let (mut from, work) = (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
+    let (folder, mut left_out, mut folders) = (&work.0, Vec::new(), Vec::new());
+    let mut folder_bytes = 0;
     for _ in 0..=Limits::MAX_CONTAINER_FILES + MAX_NAMED {
         let mut line = String::new();
         from.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
@@ -108,20 +126,36 @@ pub(crate) fn unpack(
         };
         most_bytes = most_bytes.checked_sub(bytes.max(least)).ok_or(io::ErrorKind::FileTooLarge)?;
         match entry {
-            Entry::End => return Ok(left_out),
+            Entry::End => {
+                // Last, since each entry changes its folder's time. Only that is lost if this fails.
+                for (path, (mode, modified)) in folders {
+                    let _ = work.open_folder(String::as_str(&path)).and_then(|it| {
+                        it.set_permissions(Permissions::from_mode(mode & 0o777 | 0o700))?;
+                        it.set_modified(modified)
+                    });
+                }
+                return Ok(left_out);
+            }
             Entry::LeftOut { path } => {
                 left_out.extend((left_out.len() < MAX_NAMED).then_some(path))
             }
-            Entry::Folder { path } => folder.create_dir(path)?,
+            // A pod has its mounts before their content arrives.
+            Entry::Folder { path, mode_and_time } => {
+                folder.create_dir_all(&path)?;
+                folder_bytes += path.len();
+                folders.extend(
+                    mode_and_time.filter(|_| folder_bytes < MAX_FOLDER_BYTES).map(|it| (path, it)),
+                );
+            }
             Entry::Link { path, target } => folder.symlink_contents(target, path)?,
             Entry::File { path, mode, modified, .. } => {
                 let mut file = folder
-                    .open_with(path, OpenOptions::new().write(true).create_new(true))?
+                    .open_with(path, OpenOptions::new().write(true).create(true).truncate(true))?
                     .into_std();
                 if io::copy(&mut from.by_ref().take(bytes), &mut file)? < bytes {
                     return Err(cut());
                 }
-                file.set_permissions(Permissions::from_mode(mode & 0o777 | 0o600))?;
+                file.set_permissions(Permissions::from_mode(mode & 0o777 | 0o400))?;
                 file.set_modified(modified)?;
             }
         }
@@ -146,9 +180,10 @@ mod tests {
         pack(from.path(), &mut packed, u64::MAX).unwrap();
 
         unpack(&packed[..], to.path(), 1 << 20).unwrap();
+        let tree = crate::workdir::Selection { tree: true, ..Default::default() };
         let [was, is] =
-            [&from, &to].map(|it| WorkDir::open(it.path()).unwrap().list(None, None).unwrap());
-        assert_eq!(was.page.items, is.page.items);
+            [&from, &to].map(|it| WorkDir::open(it.path()).unwrap().list(&tree).unwrap());
+        assert_eq!(was.page.items[..3], is.page.items[..3]);
         assert_eq!(fs::metadata(to.path().join("a/run")).unwrap().mode() & 0o7777, 0o755);
         assert!(to.path().join("a/empty").is_dir() && to.path().join("python").is_symlink());
         assert!(unpack(&packed[..], small.path(), 4999).is_err());

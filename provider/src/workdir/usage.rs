@@ -11,7 +11,7 @@ use cap_std::fs::MetadataExt as _;
 use gpumart_protocol::{Limits, MIB, WorkPath};
 use tokio_util::sync::CancellationToken;
 
-use super::WorkDir;
+use super::{KnownHashes, Room, WorkDir};
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -35,6 +35,8 @@ impl Bounds {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Usage {
     pub(crate) bytes: u64,
+    /// The blocks of its files, which is what deleting them frees.
+    pub(crate) allocated: u64,
     pub(crate) entries: usize,
     depth: usize,
 }
@@ -47,6 +49,15 @@ impl Usage {
     /// Whether all of the folder was measured.
     pub(crate) fn is_whole(&self, bounds: Bounds) -> bool {
         self.entries <= bounds.entries && self.depth <= bounds.depth
+    }
+
+    /// What is left under the limits, or else which of them this is past.
+    pub(crate) fn room(&self, limits: &Limits, bounds: Bounds) -> Result<Room, String> {
+        self.excess(limits, bounds).map_or(Ok(()), Err)?;
+        Ok(Room {
+            bytes: limits.disk_mib.saturating_mul(MIB) - self.bytes,
+            entries: (bounds.entries - self.entries) as u64,
+        })
     }
 
     /// Which limit this is past, if any.
@@ -70,6 +81,7 @@ pub(crate) struct Uploads {
     pub(crate) bounds: Option<Bounds>,
     /// The last measure, and all that was promised since.
     pub(crate) counted: Option<Usage>,
+    pub(crate) hashes: KnownHashes,
     /// Each transfer's full length, until its token is cancelled.
     pub(crate) under_way: BTreeMap<WorkPath, (u64, CancellationToken)>,
 }
@@ -81,6 +93,11 @@ impl Uploads {
 }
 
 impl WorkDir {
+    pub(crate) fn freed_by_removing(&self, path: &WorkPath) -> u64 {
+        let file = self.0.symlink_metadata(path.as_str()).ok().filter(|it| it.nlink() == 1);
+        file.map_or(0, |it| it.blocks() * BLOCK_BYTES)
+    }
+
     /// Follows no link, and stops just past the bounds. What vanishes meanwhile is passed over. A
     /// sparse file counts at its full length, which is what a download of it would take.
     pub(crate) fn usage(&self, bounds: Bounds) -> Usage {
@@ -97,6 +114,7 @@ impl WorkDir {
                 _ if usage.entries > bounds.entries => break,
                 Ok(file) if !file.is_dir() && file.nlink() > 1 && !linked.insert(file.ino()) => {}
                 Ok(file) if !file.is_dir() => {
+                    usage.allocated += file.blocks() * BLOCK_BYTES;
                     let blocks = if bounds.counts_blocks { file.blocks() } else { 0 };
                     usage = usage.plus(file.len().max(blocks * BLOCK_BYTES), 0);
                 }

@@ -1,4 +1,4 @@
-//! What a worker gives up before it runs a stranger's program.
+//! What a process gives up before it runs a stranger's program.
 //!
 //! wasmtime confines the program. This confines the process, since a CUDA kernel is native code
 //! that can reach the memory of the process that launched it.
@@ -29,12 +29,18 @@ pub(super) fn yield_to_daemon() {
     let _ = rustix::process::nice(NICENESS);
 }
 
+/// Has the kernel end this process with the worker, so that no job runs unmetered.
+pub(super) fn die_with_parent() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+}
+
 /// Bounds what wasmtime's own limits do not see, such as the compiler.
 pub(super) fn limit_memory(limits: &Limits) {
     limit(Resource::Data, (limits.memory_mib * MIB).saturating_add(OVERHEAD_BYTES));
 }
 
-/// Leaves this thread and all that it starts with the lease's own files and devices, and no
+/// Leaves this thread and all that it starts with the lease's work folder and devices, and no
 /// network or privilege. Says whether the kernel could enforce that.
 pub(super) fn enclose(
     folder: &JobFolder,
@@ -100,26 +106,35 @@ mod kernel {
         libc::SYS_io_uring_setup,
         libc::SYS_kill,
         libc::SYS_lsetxattr,
+        libc::SYS_pidfd_open,
+        libc::SYS_pidfd_send_signal,
+        libc::SYS_rt_sigqueueinfo,
+        libc::SYS_rt_tgsigqueueinfo,
         libc::SYS_sendmmsg,
         libc::SYS_sendmsg,
         libc::SYS_sendto,
         libc::SYS_setxattr,
+        libc::SYS_tkill,
+        libc::SYS_truncate,
         libc::SYS_unshare,
         FCHMODAT2,
         #[cfg(target_arch = "x86_64")]
         libc::SYS_chmod,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_fork,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_vfork,
     ];
     /// The same on every architecture.
     const FCHMODAT2: i64 = 452;
+    const F_SETOWN_EX: u64 = 15;
+    const FIOSETOWN: u64 = 0x8901;
+    const SIOCSPGRP: u64 = 0x8902;
     const THREADS: &str = "/proc/self/task";
 
     pub(super) fn enclose(folder: &JobFolder, nodes: &[PathBuf]) -> anyhow::Result<()> {
         drop_capabilities()?;
         let all = AccessFs::from_all(ABI::V5);
-        // No links or folders beside `work`, through which the daemon could be misled.
-        let plain_files = make_bitflags!(AccessFs::{
-            ReadFile | ReadDir | WriteFile | Truncate | MakeReg | RemoveFile
-        });
         let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let readable = env::split_paths(&libraries).chain(SYSTEM.map(Into::into));
         let devices = nodes.iter().map(PathBuf::as_path).chain([Path::new("/dev/null")]);
@@ -138,18 +153,35 @@ mod kernel {
             .add_rules(path_beneath_rules(readable, AccessFs::from_read(ABI::V5)))?
             .add_rules(path_beneath_rules(devices, all))?
             .add_rules(path_beneath_rules([THREADS], naming))?
-            .add_rules(path_beneath_rules([&folder.0], plain_files))?
             .add_rules(path_beneath_rules([folder.work()], all))?
             .restrict_self()?;
 
         let mut calls = BTreeMap::from_iter(REFUSED_CALLS.iter().map(|call| (*call, Vec::new())));
-        let not_unix = SeccompCondition::new(
-            0,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::Ne,
-            libc::AF_UNIX as u64,
-        )?;
-        calls.insert(libc::SYS_socket, vec![SeccompRule::new(vec![not_unix])?]);
+        let rule = |argument, test, value: u64| {
+            anyhow::Ok(SeccompRule::new(vec![SeccompCondition::new(
+                argument,
+                SeccompCmpArgLen::Dword,
+                test,
+                value,
+            )?])?)
+        };
+        let (is, is_not) = (
+            |at, value| rule(at, SeccompCmpOp::Eq, value),
+            |at, value| rule(at, SeccompCmpOp::Ne, value),
+        );
+        calls.extend([
+            (libc::SYS_socket, vec![is_not(0, libc::AF_UNIX as u64)?]),
+            // It stays one process, which the worker can end.
+            (libc::SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(libc::CLONE_THREAD as u64), 0)?]),
+            (libc::SYS_prctl, vec![is(0, libc::PR_SET_PDEATHSIG as u64)?]),
+            // Before Linux 6.12, Landlock leaves these ways of ending another process.
+            (libc::SYS_tgkill, vec![is_not(0, std::process::id().into())?]),
+            (libc::SYS_prlimit64, vec![is_not(0, 0)?]),
+            (libc::SYS_fcntl, vec![is(1, libc::F_SETOWN as u64)?, is(1, F_SETOWN_EX)?]),
+            (libc::SYS_ioctl, vec![is(1, FIOSETOWN)?, is(1, SIOCSPGRP)?]),
+        ]);
+        // A filter cannot read this one's flags, and the C library then falls back on `clone`.
+        refuse([(libc::SYS_clone3, Vec::new())].into(), libc::ENOSYS)?;
         refuse(calls, libc::EPERM)?;
         // The driver looks for an MPS server, and goes on if there is no such socket.
         refuse([(libc::SYS_connect, Vec::new())].into(), libc::ENOENT)
@@ -169,5 +201,38 @@ mod kernel {
         let result = unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) };
         ensure!(result == 0, "cannot drop capabilities: {}", io::Error::last_os_error());
         Ok(())
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_has_taken_over_its_process_reaches_only_its_work_folder() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = JobFolder(scratch.path().to_owned());
+        fs::create_dir(folder.work()).unwrap();
+        let trusted = ["status.json", "site.json", "spec.json", "worker.lock", "paid"]
+            .map(|name| folder.0.join(name));
+        trusted.iter().for_each(|file| fs::write(file, "true").unwrap());
+        // Landlock and seccomp hold only the thread that asks for them.
+        let job = || {
+            kernel::enclose(&folder, &[]).unwrap();
+            fs::write(folder.work().join("result"), "r").unwrap();
+            for file in &trusted {
+                assert!(
+                    fs::write(file, "false").is_err() && fs::remove_file(file).is_err(),
+                    "{file:?}"
+                );
+            }
+            assert!(fs::write(folder.container(), "").is_err());
+            assert!(rustix::process::set_parent_process_death_signal(None).is_err());
+            std::thread::spawn(|| ()).join().unwrap();
+        };
+        std::thread::scope(|scope| scope.spawn(job).join().unwrap());
+        assert!(trusted.iter().all(|file| fs::read(file).unwrap() == b"true"));
     }
 }

@@ -1,6 +1,8 @@
 //! Running a job as a container, from the pull to its exit code.
 
 pub(super) mod door;
+mod mounts;
+mod processors;
 pub(super) mod running;
 
 use std::{
@@ -20,7 +22,7 @@ use self::{
     door::Door,
     running::{Running, lost},
 };
-use super::{WATCH_EVERY, Worker};
+use super::Worker;
 use crate::{
     container::{Engine, Plan, is_nvidias, is_withheld},
     job::{JobFolder, Outcome, Spec},
@@ -37,22 +39,23 @@ const CLEAR_RETRY: Duration = Duration::from_secs(2);
 /// Libraries start a thread for each processor that they see, and a lease has a quota of only some.
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
+/// Python holds back what it prints to a pipe, and loses it if it is killed.
+const PYTHON_DEFAULT: (&str, &str) = ("PYTHONUNBUFFERED", "1");
 /// NCCL 2.24 to 2.26.4 otherwise needs `SYS_NICE`, which no job has.
 const NCCL_DEFAULT: (&str, &str) = ("NCCL_CUMEM_HOST_ENABLE", "0");
-
-/// How engines say that an image's user or folders are at fault.
-const IMAGES_FAULTS: [&str; 3] = ["unable to find user", "unable to find group", "not a directory"];
 
 /// The whole cause goes to the worker's log. The buyer gets its start, without this host's paths.
 pub(super) fn failed(error: anyhow::Error) -> Outcome {
     eprintln!("{error:#}");
     let words = error.to_string();
-    let is_images = IMAGES_FAULTS.iter().any(|fault| words.contains(fault));
+
     let is_shown = |word: &&str| !word.contains('/') || word.starts_with("/dev/");
     let words: Vec<_> =
         words.split(' ').map(|word| Some(word).filter(is_shown).unwrap_or("…")).collect();
-    let reason = if is_images { EndReason::BadImage } else { EndReason::ProviderFailed };
-    Outcome::because(reason, &format!("cannot start the container: {}", words.join(" ")))
+    Outcome::because(
+        EndReason::ProviderFailed,
+        &format!("cannot start the container: {}", words.join(" ")),
+    )
 }
 
 pub(super) fn run(job: impl Future<Output = Result<Outcome, Outcome>>) -> Outcome {
@@ -86,36 +89,60 @@ pub(super) async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Ou
     worker.progress().pull = None;
     let (command, cwd) = invocation(job, &image.config)?;
 
+    let mounts = &mounts::take_out(folder, job)
+        .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
     let plan = Plan {
         name: &name,
         folder: &folder.0,
         image: &image,
         hardware: &spec.hardware,
         limits: spec.limits,
+        mounts,
+        grace_s: job.grace_s(),
     };
-    let started = async {
-        let container = engine.start(&plan).await?;
+    let container = engine
+        .start_or_blame(&plan)
+        .await
+        .map_err(|(reason, error)| Outcome { reason, ..failed(error) })?;
+    let prepared = async {
+        let mut layers = container.layers().await?;
         workdir::hand_over(&folder.work(), container.owner)?;
-        anyhow::Ok((container.link.open().await?, Door::open(folder)?, container))
+        if !mounts.is_empty() {
+            workdir::hand_over(&folder.mounts(), container.owner)?;
+            layers.folders.push(folder.mounts());
+        }
+        let is_enforced = worker.disk.include(layers.folders, layers.processes) && layers.is_whole;
+        anyhow::Ok((
+            container.link.open().await?,
+            Door::open(folder)?,
+            layers.is_whole,
+            is_enforced,
+        ))
     };
-    let (mut stream, door, container) = started.await.map_err(failed)?;
-
+    let (mut stream, door, is_measured, is_enforced) = prepared.await.map_err(failed)?;
+    let processors = processors::choose(folder, spec.hardware.cpu_millis)
+        .map_err(|error| failed(error.into()))?;
+    let restraints = Request::Restrain { processors, may_preallocate: is_enforced };
+    container.link.call::<()>(&restraints).await.map_err(|error| failed(error.into()))?;
     if worker.stopping.get().is_some() {
         return Err(EndReason::Stopped.into());
     }
     worker.start();
     let (has_command, env) = (
         !command.is_empty(),
-        environment(spec, image.config.env.as_deref(), &spec.hardware.devices),
+        environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true),
     );
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
         Ok(Ok(())) => {}
         Ok(Err(why)) => return Err(not_found(&why)),
         Err(_) => return Err(lost(worker, &container).await),
     }
-    let running = Running { worker, job, container: &container };
+    let running = Running { worker, job, container: &container, is_measured };
     let upkeep = async {
         let guard = async {
+            if engine.setup.chosen.internet.is_none() {
+                pending::<()>().await;
+            }
             loop {
                 sleep(GUARD_EVERY).await;
                 if let Err(error) = engine.guard(&name).await {
@@ -147,9 +174,7 @@ pub(super) fn not_found(why: &str) -> Outcome {
 }
 
 pub(super) async fn told_to_stop(worker: &Worker) {
-    while worker.stopping.get().is_none() {
-        sleep(WATCH_EVERY).await;
-    }
+    worker.is_stopping.cancelled().await;
 }
 
 /// The words and the folder to start in, by Docker's rules for an image's entry point.
@@ -177,17 +202,21 @@ pub(super) fn invocation(
     Ok((words, own.join(job.cwd.as_deref().unwrap_or(default))))
 }
 
-/// What the job has on top of its first process's environment.
+/// What the job has on top of its first process's environment. `is_pinned` says whether it sees
+/// only its own processors.
 pub(super) fn environment(
     Spec { job, hardware, .. }: &Spec,
     of_image: Option<&[String]>,
     devices: &[Label],
+    is_pinned: bool,
 ) -> BTreeMap<String, String> {
     let of_image = of_image.into_iter().flatten().filter_map(|pair| pair.split_once('='));
     // For one card's share, since training starts a process for each card.
     let threads =
         hardware.cpu_millis.div_ceil(1000 * devices.len().max(1) as u32).max(1).to_string();
-    let defaults = THREAD_VARIABLES.into_iter().map(|name| (name, &*threads)).chain([NCCL_DEFAULT]);
+    // `nproc` believes the first, which would then be too low. `torchrun` sets it for its own processes.
+    let names = THREAD_VARIABLES.into_iter().skip((is_pinned && devices.len() > 1).into());
+    let defaults = names.map(|name| (name, &*threads)).chain([PYTHON_DEFAULT, NCCL_DEFAULT]);
     let defaults = defaults.filter(|(name, _)| of_image.clone().all(|(its, _)| its != *name));
     let withheld = of_image.clone().filter(|(name, _)| is_withheld(name));
     let own = super::environment(job).map(|(name, value)| (&**name, &**value));
@@ -201,7 +230,7 @@ pub(super) fn environment(
 /// Removes a job's container, however long its engine is away: until then its device is not free.
 pub(super) fn clear(folder: &JobFolder) -> anyhow::Result<()> {
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    let (site, mut last_fault) = (folder.site(), String::new());
+    let (site, mut last_fault) = (folder.site()?, String::new());
     loop {
         let cleared = runtime.block_on(async {
             if let Some(chosen) = site.cluster.clone() {
@@ -224,6 +253,7 @@ pub(super) fn clear(folder: &JobFolder) -> anyhow::Result<()> {
         }
     }
     runtime.shutdown_background();
+    mounts::put_back(folder);
     let _ = fs::remove_dir_all(folder.0.join("kit"));
     let _ = [folder.door(), folder.container()].map(fs::remove_file);
     Ok(())

@@ -1,6 +1,6 @@
 //! Compiled programs, and their cache.
 //!
-//! The cache holds native code, so the worker that runs a job can neither write it nor read on in
+//! The cache holds native code, so the process that runs a job can neither write it nor read on in
 //! it. Another process compiles, files the result under the program's hash, and hands it over.
 
 use std::{
@@ -19,7 +19,7 @@ use gpumart_protocol::{
 };
 use wasmtime::{Config, Engine, Module, Precompiled, component::Component};
 
-use super::{Task, Worker};
+use super::Task;
 use crate::{
     job::{JobFolder, Outcome},
     site::Site,
@@ -104,14 +104,15 @@ fn failed(error: impl std::fmt::Display) -> Outcome {
 
 impl Code {
     /// Reads the cache, or starts the compiler.
-    pub(super) fn fetch(worker: &Worker, job: &Job, site: &Site) -> Self {
+    pub(super) fn fetch(folder: &JobFolder, job: &Job, site: &Site) -> Self {
         let fetch = || {
             let bad = |error| Outcome::because(EndReason::BadProgram, &format!("{error:#}"));
-            let (engine, program) = (engine().map_err(failed)?, read_program(&worker.work, job));
+            let work = WorkDir::open(&folder.work()).map_err(failed)?;
+            let (engine, program) = (engine().map_err(failed)?, read_program(&work, job));
             let source = match read_entry(&entry(site, &engine, &program.map_err(bad)?)) {
                 Some(code) => Source::Cache(code),
                 None => {
-                    let mut command = Task::Compile.command(&worker.folder);
+                    let mut command = Task::Compile.command(folder);
                     command.stdin(Stdio::piped()).stdout(Stdio::piped());
                     Source::Compiler(command.spawn().map_err(failed)?)
                 }
@@ -159,7 +160,7 @@ pub(super) fn compile(folder: &JobFolder) -> anyhow::Result<()> {
         let _ = io::stdin().read(&mut [0]);
         process::exit(1)
     });
-    let (engine, site) = (engine()?, folder.site());
+    let (engine, site) = (engine()?, folder.site()?);
     let file = read_program(&WorkDir::open(&folder.work())?, &folder.spec()?.job)?;
     let code = Program::read(&file).map_err(Into::into).and_then(|program| match program {
         Program::Module(binary) => engine.precompile_module(&binary),

@@ -174,7 +174,8 @@ impl Pods<'_> {
     /// Stops the meter, and gives what still runs its moment to save.
     fn wind_up(&self, outcome: Outcome) {
         self.is_over.set(true);
-        self.worker.stopping.get_or_init(|| (outcome, Instant::now()));
+        self.worker.stop_meter();
+        self.worker.stop(outcome);
     }
 
     fn name(&self, rank: usize) -> String {

@@ -1,14 +1,14 @@
-//! A job's standard streams, which are files in its lease's folder.
+//! A job's standard streams: its input from the lease's folder, and a WASI job's output.
 
 use std::{
     fs::File,
     io::{self, Seek, SeekFrom},
     os::fd::OwnedFd,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     task::{Context, Poll},
     thread,
-    time::Duration,
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -19,10 +19,8 @@ use wasmtime_wasi::{
     p2::{OutputStream, Pollable, StreamResult},
 };
 
-use super::Worker;
-use crate::job::JobFolder;
-
-const INPUT_POLL: Duration = Duration::from_millis(10);
+use super::{exit_at_once, wasi_child::Report};
+use crate::job::{JobFolder, Outcome, poll_pause};
 
 /// Standard input, which waits at the end of what has arrived until the buyer says that is all.
 pub(super) fn input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> {
@@ -30,20 +28,53 @@ pub(super) fn input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> {
     arrived.seek(SeekFrom::Start(offset))?;
     let (reader, mut writer) = io::pipe()?;
     thread::spawn(move || {
+        let mut grown = Instant::now();
         loop {
             let complete = end.exists();
-            if io::copy(&mut arrived, &mut writer).is_err() || complete {
-                return;
+            match io::copy(&mut arrived, &mut writer) {
+                Ok(0) if !complete => {}
+                Ok(_) if !complete => grown = Instant::now(),
+                _ => return,
             }
-            thread::sleep(INPUT_POLL);
+            thread::sleep(poll_pause(grown));
         }
     });
     Ok(reader.into())
 }
 
+/// A WASI job's pipe to its worker.
+pub(super) struct Reporter(Mutex<File>);
+
+impl Reporter {
+    /// A CUDA kernel can print to standard output, so the pipe is moved away from there.
+    pub(super) fn take_stdout() -> io::Result<Self> {
+        let pipe = rustix::stdio::stdout().try_clone_to_owned()?;
+        rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+        Ok(Self(Mutex::new(pipe.into())))
+    }
+
+    /// With no worker, the job must not run on.
+    pub(super) fn send(&self, report: &Report) {
+        if report.write(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)).is_err() {
+            exit_at_once(true);
+        }
+    }
+
+    fn print(&self, stream: Stream, bytes: &[u8]) {
+        bytes
+            .chunks(MAX_FRAME_BYTES)
+            .for_each(|chunk| self.send(&Report::Output(stream, chunk.into())));
+    }
+
+    pub(super) fn end(&self, outcome: Outcome) -> ! {
+        self.send(&Report::Ended(outcome));
+        exit_at_once(false)
+    }
+}
+
 /// Standard output or error. It has no buffer, so a job that is cut off loses none of it.
 #[derive(Clone)]
-pub(super) struct Output(pub(super) Arc<Worker>, pub(super) Stream);
+pub(super) struct Output(pub(super) Arc<Reporter>, pub(super) Stream);
 
 impl IsTerminal for Output {
     fn is_terminal(&self) -> bool {

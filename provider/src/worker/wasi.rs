@@ -1,8 +1,8 @@
-//! Running a job's program in wasmtime.
+//! The process that runs a job's program in wasmtime.
 
-use std::sync::Arc;
+use std::{fs::File, sync::Arc, thread};
 
-use gpumart_protocol::{EndReason, Job, MIB, log::Stream};
+use gpumart_protocol::{EndReason, MIB, log::Stream};
 use wasmtime::{Engine, Linker, ResourceLimiter, Store, Trap, component};
 use wasmtime_wasi::{
     FsPerms, I32Exit, WasiCtx, WasiCtxView, WasiView,
@@ -12,15 +12,17 @@ use wasmtime_wasi::{
 };
 
 use super::{
-    Worker,
+    confine,
     cuda::{self, Cuda},
     modules::{Code, Compiled},
-    stdio,
+    stdio::{Output, Reporter},
+    wasi_child::Report,
 };
-use crate::job::Outcome;
+use crate::job::{JobFolder, Outcome, Spec};
 
 /// What a shell shows for an abort, and wasmtime's own CLI for a trap.
 const TRAP_EXIT_CODE: i32 = 134;
+const STACK_BYTES: usize = 16 << 20;
 
 /// A program that is compiled and linked. Calling it runs the job, and gives its exit code.
 type Ready = Box<dyn FnOnce(&mut Store<Guest>) -> wasmtime::Result<i32>>;
@@ -37,12 +39,33 @@ impl WasiView for Guest {
     }
 }
 
-pub(super) fn run(worker: &Arc<Worker>, job: &Job, code: Code, cuda: Cuda) -> Outcome {
+/// Confines this process, runs the job, and reports to the worker on standard output.
+pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
+    confine::die_with_parent();
+    let (mut spec, site, reporter) =
+        (folder.spec()?, folder.site()?, Arc::new(Reporter::take_stdout()?));
+    folder.take_secrets(&mut spec.job, false)?;
+    confine::limit_memory(&spec.limits);
+    let code = Code::fetch(folder, &spec.job, &site);
+    let is_confined = confine::enclose(folder, &spec.hardware, &site)?;
+    let (cuda, folder) = (Cuda::new(&spec.hardware, &site, is_confined), folder.clone());
+    let job = move || reporter.end(execute(&reporter, &folder, &spec, code, cuda));
+    let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn(job)?.join();
+    anyhow::bail!("the runtime panicked")
+}
+
+fn execute(
+    reporter: &Arc<Reporter>,
+    folder: &JobFolder,
+    spec: &Spec,
+    code: Code,
+    cuda: Cuda,
+) -> Outcome {
     let (engine, compiled) = match code.wait() {
         Ok(ready) => ready,
         Err(outcome) => return outcome,
     };
-    let mut store = match sandbox(worker, job, &engine, cuda) {
+    let mut store = match sandbox(reporter, folder, spec, &engine, cuda) {
         Ok(store) => store,
         Err(error) => {
             eprintln!("cannot make the sandbox: {error:#}");
@@ -54,9 +77,9 @@ pub(super) fn run(worker: &Arc<Worker>, job: &Job, code: Code, cuda: Cuda) -> Ou
         Err(error) => return Outcome::because(EndReason::BadProgram, &format!("{error:#}")),
     };
 
-    worker.start();
+    reporter.send(&Report::Started);
     let exited = |code| Outcome { exit_code: Some(code), ..EndReason::Exited.into() };
-    ready(&mut store).map_or_else(
+    let outcome = ready(&mut store).map_or_else(
         |error| match (error.downcast_ref::<I32Exit>(), error.downcast_ref::<Trap>()) {
             (Some(exit), _) => exited(exit.0),
             (None, trap) => {
@@ -66,20 +89,23 @@ pub(super) fn run(worker: &Arc<Worker>, job: &Job, code: Code, cuda: Cuda) -> Ou
             }
         },
         exited,
-    )
+    );
+    // Freeing its memory and its devices is not the buyer's time.
+    reporter.end(outcome)
 }
 
 /// The job gets its streams, its arguments and its work folder as `/`. It gets no network.
 fn sandbox(
-    worker: &Arc<Worker>,
-    job: &Job,
+    reporter: &Arc<Reporter>,
+    folder: &JobFolder,
+    Spec { job, limits, .. }: &Spec,
     engine: &Engine,
     cuda: Cuda,
 ) -> wasmtime::Result<Store<Guest>> {
     let mut wasi = WasiCtx::builder();
-    wasi.stdin(InputFile::new(stdio::input(&worker.folder, 0)?.into()))
-        .stdout(stdio::Output(worker.clone(), Stream::Stdout))
-        .stderr(stdio::Output(worker.clone(), Stream::Stderr))
+    wasi.stdin(InputFile::new(File::from(rustix::stdio::stdin().try_clone_to_owned()?)))
+        .stdout(Output(reporter.clone(), Stream::Stdout))
+        .stderr(Output(reporter.clone(), Stream::Stderr))
         .arg("job")
         .args(&job.args)
         .envs(&super::environment(job).collect::<Vec<_>>())
@@ -88,9 +114,10 @@ fn sandbox(
         .allow_ip_name_lookup(false)
         .allow_blocking_current_thread(true)
         .initial_cwd("/")
-        .preopened_dir(worker.folder.work(), "/", FsPerms::ReadWrite)?;
+        .preopened_dir(folder.work(), "/", FsPerms::ReadWrite)?;
 
-    let memory = MemoryBudget { worker: worker.clone(), used_bytes: 0 };
+    let memory =
+        MemoryBudget { reporter: reporter.clone(), limit_mib: limits.memory_mib, used_bytes: 0 };
     let mut store = Store::new(engine, Guest { wasi: wasi.build_p1(), memory, cuda });
     store.limiter(|guest| &mut guest.memory);
     Ok(store)
@@ -126,19 +153,20 @@ fn link(compiled: Compiled) -> wasmtime::Result<Ready> {
 
 /// Counts all of a job's memories and tables together.
 struct MemoryBudget {
-    worker: Arc<Worker>,
+    reporter: Arc<Reporter>,
+    limit_mib: u64,
     used_bytes: u64,
 }
 
 impl MemoryBudget {
     /// A job that goes past the limit is ended. Told only "no", it might ask for ever.
     fn grow(&mut self, current: usize, desired: usize, most: Option<usize>, width: usize) -> bool {
-        let limit_mib = self.worker.limits.memory_mib;
+        let limit_mib = self.limit_mib;
         let more = (desired.saturating_sub(current) as u64).saturating_mul(width as u64);
         let used_bytes = self.used_bytes.saturating_add(more);
         if used_bytes > limit_mib * MIB {
             let detail = format!("the job's memory is limited to {limit_mib} MiB");
-            self.worker.finish(Outcome::because(EndReason::MemoryLimit, &detail));
+            self.reporter.end(Outcome::because(EndReason::MemoryLimit, &detail));
         }
         let allowed = most.is_none_or(|most| desired <= most);
         if allowed {

@@ -104,7 +104,7 @@ fn by_default_a_job_has_no_network_no_privilege_and_its_share_of_the_host() {
     assert_eq!(reachable(&market, "buyer", &["198.51.100.7:8080".into()]), [""; 0]);
 
     let status = market.exec("buyer", "grep -E '^(CapBnd|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2; df -m /dev/shm | awk 'END {print $2}'");
-    assert_eq!(status.output(), "00000000000004eb\n1\n2\n128\n");
+    assert_eq!(status.output(), "00000000200405fb\n1\n2\n128\n");
     for forbidden in [
         "mknod /tmp/disk b 8 0",
         "mount -t tmpfs none /tmp",

@@ -158,8 +158,10 @@ fn skypilot_and_akash_files_run_as_they_are() {
 fn a_stopped_job_can_save_its_work_and_one_that_will_not_is_killed() {
     let (market, _host) = selling("");
     for (trap, files) in [("'echo x >checkpoint; exit 1'", 1), ("''", 0)] {
-        let mut run = market
-            .script("", &format!("trap {trap} TERM; echo training; while :; do sleep 1; done"));
+        let mut run = market.script(
+            "--grace 3s",
+            &format!("trap {trap} TERM; echo training; while :; do sleep 1; done"),
+        );
         run.expect("training");
         run.signal(Signal::INT);
         let receipt = run.finish().json(130);

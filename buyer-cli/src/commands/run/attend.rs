@@ -1,22 +1,23 @@
 //! Seeing a paid lease through: uploads, input, output, payments and Ctrl-C.
 
-use std::{cell::Cell, collections::BTreeSet, future::pending, pin::pin, time::Duration};
+use std::{cell::Cell, future::pending, pin::pin, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use axum::{body::Bytes, http::Method};
 use gpumart_attest::challenge::Unanswered;
 use gpumart_protocol::{
     Sales,
-    api::{FileEntry, LeaseState, LeaseStatus, TakeWork},
+    api::{LeaseState, LeaseStatus},
 };
 use tokio::{fs::File, sync::watch, time::sleep};
 use tokio_util::io::InspectReader;
 
-use super::{Run, checkpoint::Checkpoint};
+use super::{Run, checkpoint::Checkpoint, earlier::Earlier, prepare::Reading};
 use crate::{
+    buyer::Lease,
     client::{RESTART_PATIENCE, SHORT_PATIENCE, retry, within},
     examine::examine,
-    files::{Remote, Scan, Upload},
+    files::{Manifest, Remote, Scan},
     interrupt::Interrupts,
     payer,
     ports::{Mapping, Ports},
@@ -24,7 +25,7 @@ use crate::{
     reputation,
     session::Session,
     stdio,
-    terminal::{Stages, amount, facts, note, show_finding, some_of, time},
+    terminal::{Stages, amount, facts, note, show_finding, time},
 };
 
 /// After Ctrl-C, how long the rest of the output may hold up the receipt.
@@ -38,6 +39,7 @@ pub(super) struct Job<'a> {
     pub(super) session: &'a Session<'a>,
     pub(super) rented: &'a Rented,
     pub(super) wish: &'a Wish,
+    pub(super) reading: &'a Reading,
     pub(super) stages: &'a Stages,
     pub(super) scan: &'a Scan,
     pub(super) ports: &'a Ports,
@@ -46,13 +48,6 @@ pub(super) struct Job<'a> {
     /// Set once any of our standard input has gone to a job.
     pub(super) has_piped: &'a Cell<bool>,
     pub(super) earlier: Option<Earlier>,
-}
-
-/// The lease whose work folder a new one takes up.
-pub(super) struct Earlier {
-    pub(super) take: TakeWork,
-    /// Its folder as its job found it.
-    pub(super) uploaded: BTreeSet<FileEntry>,
 }
 
 pub(super) enum Attended {
@@ -103,7 +98,13 @@ impl Job<'_> {
             () = interrupts.first() => {}
         }
         if !ended {
-            retry(SHORT_PATIENCE, || self.session.client.end()).await?;
+            let printing = async {
+                if printed.is_none() {
+                    printed = Some((&mut output).await);
+                }
+                pending().await
+            };
+            tokio::select! { stopped = self.stop(&mut lease) => stopped?, never = printing => never }
         }
         state.send_replace(LeaseState::Ended);
         let printed = match printed {
@@ -116,14 +117,46 @@ impl Job<'_> {
         Ok(Attended::Ended(fault.or(printed.err().filter(|error| !stdio::is_closed_pipe(error)))))
     }
 
+    /// Ends the lease, and pays for the time that its job takes to save its work.
+    async fn stop(&self, lease: &mut Lease) -> anyhow::Result<()> {
+        let _ = self.session.cancel();
+        let grace_s = lease.record.plan.grace_s;
+        let ending = async { retry(SHORT_PATIENCE, || self.session.client.end()).await.map(drop) };
+        let paying = async {
+            if grace_s > 0 { payer::until_ended(self.session, lease, drop).await } else { Ok(()) }
+        };
+        let telling = async {
+            sleep(WATCH_EVERY).await;
+            if grace_s > 0 {
+                note(&facts([(
+                    "stopping",
+                    format!("the job has {grace_s} s to save its work; Ctrl-C leaves it to that"),
+                )]));
+            }
+            pending().await
+        };
+        tokio::select! { both = async { tokio::try_join!(ending, paying) } => both.map(drop), never = telling => never }
+    }
+
     /// Keeps the checkpoint fresh, until the provider has been silent for too long.
     async fn guard(&self) -> anyhow::Error {
         let Some(checkpoint) = self.checkpoint else { return pending().await };
         let (flags, client) = (&self.run.flags.market, &self.session.client);
         let pull = async {
+            // Until the job has its files, the folder holds no state of its own.
+            while self.session.sent().is_none() {
+                sleep(PULL_PAUSE.max(flags.checkpoint_every / 10)).await;
+            }
+            let (mut pause, mut failures) = (flags.checkpoint_every, 0);
             loop {
-                sleep(flags.checkpoint_every).await;
-                if let Err(error) = checkpoint.pull(client, &self.rented.terms.limits).await {
+                sleep(pause).await;
+                let pulled = checkpoint.pull(client, &self.rented.terms.limits, None).await;
+                (pause, failures) = match &pulled {
+                    Ok(()) => (flags.checkpoint_every, 0),
+                    Err(_) => (flags.checkpoint_every / 2, failures + 1),
+                };
+                // One failure is usual, since a pull can meet the job as it saves.
+                if let (Err(error), 2) = (pulled, failures) {
                     tracing::warn!("the checkpoint was not fetched: {error:#}");
                 }
             }
@@ -168,12 +201,16 @@ impl Job<'_> {
         let (client, id) = (&self.session.client, self.session.id);
         let is_held = self.wish.upload_bytes.is_some();
         if self.run.flags.verify.is_some() {
-            self.verify().await.context("the hardware is not verified, and no file was sent")?;
+            self.verify()
+                .await
+                .context("the hardware is not verified, and no file or secret was sent")?;
         }
-        let mut uploaded = if is_held { self.fill().await? } else { BTreeSet::new() };
-        // A checkpoint that was brought along is the job's own work, and so among its outputs.
-        uploaded.retain(|file| !self.checkpoint.is_some_and(|it| it.replaces(&file.path)));
-        self.session.keep_uploaded(&uploaded)?;
+        if let Some(secrets) = &self.reading.withheld {
+            let body = Bytes::from(serde_json::to_vec(secrets)?);
+            retry(RESTART_PATIENCE, || client.call(Method::PUT, "/secrets", body.clone())).await?;
+        }
+        let uploaded = if is_held { self.fill().await? } else { Manifest::new() };
+        self.session.keep_uploaded(&uploaded, self.reading.workdir.as_deref())?;
         let work = self
             .rented
             .lease
@@ -229,42 +266,38 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// Gives the files that the job will find.
-    async fn fill(&self) -> anyhow::Result<BTreeSet<FileEntry>> {
-        let client = &self.session.client;
-        let (remote, mut uploads) = (Remote::of(client).await?, self.scan.uploads.clone());
-        let mut present = Vec::new();
-        self.checkpoint.inspect(|checkpoint| checkpoint.add_to(&mut uploads));
-        if let Some(Earlier { take, uploaded }) = &self.earlier {
-            self.stages.begin("resuming", &format!("the work folder of lease {}", take.lease));
-            let body = Bytes::from(serde_json::to_vec(take)?);
-            retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
-            // What the earlier lease made or changed is its work, which no local copy may replace,
-            // and is this lease's output too.
-            let files = remote.list(None).await?.unwrap_or_default().files.into_iter();
-            let (unchanged, made): (Vec<_>, Vec<_>) = files.partition(|it| uploaded.contains(it));
-            let made: BTreeSet<_> = made.into_iter().map(|file| file.path).collect();
-            let kept = uploads.extract_if(.., |upload| made.contains(&upload.path));
-            let kept: Vec<_> = kept.map(|upload| upload.path.to_string()).collect();
-            if !kept.is_empty() {
-                self.stages.end();
-                let why = "changed in that lease, and so not replaced by yours";
-                note(&facts([("kept", format!("{}: {why}", some_of(&kept, kept.len())))]));
-            }
-            present = unchanged;
+    /// Fills the work folder, and gives what of it is not the job's own work.
+    async fn fill(&self) -> anyhow::Result<Manifest> {
+        let (client, mut uploads) = (&self.session.client, self.scan.uploads.clone());
+        let carried = self.checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        let mut present = Manifest::new();
+        if let Some(earlier) = &self.earlier {
+            present = earlier
+                .take_up(client, &mut uploads, self.reading.workdir.as_deref(), self.stages)
+                .await?;
         }
-        let mut files = BTreeSet::new();
+        let mut sent = Manifest::new();
         if !uploads.is_empty() {
-            let bytes = uploads.iter().map(Upload::bytes).sum();
-            let what = match self.checkpoint.filter(|it| it.bytes().is_some()) {
-                Some(_) => format!("{}, with the checkpoint", amount(uploads.len(), bytes)),
-                None => self.scan.describe(),
+            let bytes = uploads.iter().map(|it| it.entry.bytes).sum();
+            let what = match carried.is_empty() {
+                true => self.scan.describe(),
+                false => format!(
+                    "{}, with the checkpoint",
+                    amount(uploads.iter().filter(|it| it.entry.kind.is_file()).count(), bytes)
+                ),
             };
             let bar = self.stages.begin_bar("uploading", &what, bytes);
-            files = remote.upload(&uploads, &present, &bar).await?;
+            sent = Remote::of(client).upload(&uploads, &present, &bar).await?;
         }
-        files.extend(present);
-        Ok(files)
+        sent.retain(|path, _| !carried.contains(path));
+        self.checkpoint.inspect(|it| it.note_sent(sent.clone()));
+        if let Some(earlier) = &self.earlier {
+            let left = present.values().filter(|it| !sent.contains_key(&it.path));
+            self.session
+                .keep_copied(left.filter_map(|it| Some((it, earlier.source_of(&it.path)?))))?;
+        }
+        present.extend(sent);
+        Ok(present)
     }
 
     /// Shows the pull until the container has started, or has failed to.

@@ -1,98 +1,321 @@
-//! Our copy of the folder in which a job saves its state.
+//! Our copy of a job's state: all that it has written, or one folder.
+//!
+//! The copy is replaced only by a better one. A job that is in the middle of saving shows either as
+//! files that change while they are fetched, or as having less state than it had.
 
-use std::{cell::RefCell, fs, path::PathBuf};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::bail;
-use gpumart_protocol::{Limits, WorkPath, api::FileEntry};
+use anyhow::ensure;
+use gpumart_protocol::{
+    Limits, Sales, WorkPath,
+    api::{FileEntry, FileKind},
+};
 use indicatif::ProgressBar;
 use tempfile::TempDir;
+use tokio::time::{Instant, sleep_until};
 
 use crate::{
     client::Client,
-    files::{Content, Download, Remote, Upload},
+    files::{
+        Content, Download, Existing, Manifest, Remote, Upload, is_changed, is_log, local_target,
+        manifest, parents,
+    },
+    jobfile::MOUNTS,
     terminal::{facts, note},
 };
 
 /// How often a pull begins again because the job wrote meanwhile.
-const TRIES: usize = 3;
+const ROUNDS: usize = 3;
+/// How long the files must stay as they are, to count as saved.
+const STILL: Duration = Duration::from_millis(500);
+/// After this many pulls, a job that never rests, or has less state than before, is taken as it is.
+const DOUBTS: usize = 3;
+/// Python makes it again, from the sources.
+const NOT_STATE: [&str; 1] = ["__pycache__"];
 
 /// Unless it is [discarded](Self::discard), the copy stays on disk, and the user is told where.
 pub(super) struct Checkpoint {
-    folder: WorkPath,
+    /// `None` for the whole work folder.
+    folder: Option<WorkPath>,
     /// Where copies are made.
     store: PathBuf,
+    /// What each lease is sent in any case.
+    base: RefCell<Manifest>,
     newest: RefCell<Option<Copy>>,
+    /// Pulls in a row during which the job wrote.
+    restless: Cell<usize>,
+    /// The last state that was less than the copy, and how many such there have been.
+    shrunk: RefCell<(Manifest, usize)>,
 }
 
 struct Copy {
     root: TempDir,
-    files: Vec<FileEntry>,
+    state: State,
+}
+
+#[derive(Clone)]
+struct State {
+    entries: Manifest,
+    /// What the job has deleted of its upload.
+    removed: BTreeSet<WorkPath>,
+}
+
+/// The files that a job would start from.
+fn saves(entries: &Manifest) -> impl Iterator<Item = &FileEntry> {
+    entries.values().filter(|it| it.kind.is_file() && !is_log(&it.path))
+}
+
+/// Those of `these` that `those` do not have.
+fn not_in<'a>(these: &'a Manifest, those: &'a Manifest) -> impl Iterator<Item = &'a FileEntry> {
+    saves(these).filter(|it| !those.get(&it.path).is_some_and(|other| it.has_content_of(other)))
+}
+
+/// Whether the job has deleted or rewritten clearly more than it has put in its place.
+fn has_shrunk(old: &Manifest, new: &Manifest) -> bool {
+    let bytes = |these, those| not_in(these, those).map(|it| u128::from(it.bytes)).sum::<u128>();
+    bytes(new, old) * 10 < bytes(old, new) * 9
+        || (new.values().all(|it| !it.kind.is_file()) && old.values().any(|it| it.kind.is_file()))
 }
 
 impl Checkpoint {
-    pub(super) fn new(folder: WorkPath, store: PathBuf) -> Self {
-        Self { folder, store, newest: RefCell::default() }
+    pub(super) fn new(folder: Option<WorkPath>, store: PathBuf) -> Self {
+        let (base, newest, restless, shrunk) = Default::default();
+        Self { folder, store, base, newest, restless, shrunk }
     }
 
-    /// Fetches the folder as it was at one moment. A failure leaves the last copy as it is.
-    pub(super) async fn pull(&self, client: &Client, limits: &Limits) -> anyhow::Result<()> {
-        let remote = Remote::of(client).await?;
-        let list =
-            async || anyhow::Ok(remote.list(Some(&self.folder)).await?.unwrap_or_default().files);
-        let mut files = list().await?;
-        for _ in 0..TRIES {
-            if files.is_empty() || self.newest.borrow().as_ref().is_some_and(|it| it.files == files)
-            {
-                return Ok(());
-            }
-            let root = TempDir::with_prefix_in("", &self.store)?;
-            let missing = files.iter().filter(|file| !self.link(file, &root));
-            let missing =
-                missing.map(|it| Download { to: it.path.as_str().into(), file: it.clone() });
-            let (missing, bar) = (Vec::from_iter(missing), ProgressBar::hidden());
-            let fetched = remote.download(&missing, limits, root.path(), &bar).await;
-            let after = list().await?;
-            if after == files {
-                fetched?;
-                self.newest.replace(Some(Copy { root, files }));
-                return Ok(());
-            }
-            files = after;
+    pub(super) fn note_sent(&self, sent: Manifest) {
+        self.base.borrow_mut().extend(sent);
+    }
+
+    pub(super) fn base(&self) -> Manifest {
+        self.base.borrow().clone()
+    }
+
+    fn held(&self) -> Manifest {
+        self.newest.borrow().as_ref().map(|it| it.state.entries.clone()).unwrap_or_default()
+    }
+
+    async fn list(&self, remote: &Remote<'_>) -> anyhow::Result<State> {
+        let listing = remote.manifest(self.folder.as_ref(), &NOT_STATE).await?;
+        ensure!(!listing.trimmed, "its host has deleted some of it");
+        let (mut entries, base) = (manifest(listing.files), self.base.borrow());
+        let is_state = |path: &WorkPath| {
+            path.as_str() != Sales::NOTICE_FILE
+                && !path.as_str().split('/').any(|it| NOT_STATE.contains(&it))
+        };
+        // A mount is out of the work folder while its job runs.
+        let is_gone = |path: &&WorkPath| {
+            !entries.contains_key(*path) && is_state(path) && !path.as_str().starts_with(MOUNTS)
+        };
+        let is_asked =
+            |path: &&WorkPath| self.folder.as_ref().is_none_or(|it| path.below(it).is_some());
+        let removed = base.keys().filter(is_gone).filter(is_asked).cloned().collect();
+        entries.retain(|path, entry| is_state(path) && is_changed(entry, &base));
+        Ok(State { entries, removed })
+    }
+
+    /// Fetches the job's state as it was at one moment. A failure leaves the last copy as it is.
+    /// `saved_in` has the outputs of a lease that has ended.
+    pub(super) async fn pull(
+        &self,
+        client: &Client,
+        limits: &Limits,
+        saved_in: Option<&Path>,
+    ) -> anyhow::Result<()> {
+        let (remote, held) = (Remote::of(client), self.held());
+        let mut state = self.list(&remote).await?;
+        if state.entries == held
+            && self
+                .newest
+                .borrow()
+                .as_ref()
+                .map_or(state.removed.is_empty(), |it| it.state.removed == state.removed)
+        {
+            return Ok(());
         }
-        bail!("the job changes {} faster than it can be fetched", self.folder)
+        self.doubt_if_shrunk(&held, &state.entries, saved_in.is_some())?;
+
+        let (root, mut fetched) = (TempDir::with_prefix_in("", &self.store)?, Manifest::new());
+        let mut moving = BTreeSet::new();
+        for round in 1..=ROUNDS {
+            let listed_at = Instant::now();
+            self.fetch(&remote, limits, (&state.entries, &mut fetched), root.path(), saved_in)
+                .await?;
+            // Any copy is better than none.
+            let is_taken_as_is = saved_in.is_some() || held.is_empty();
+            if !is_taken_as_is && not_in(&state.entries, &held).next().is_some() {
+                sleep_until(listed_at + STILL).await;
+            }
+            let after = if is_taken_as_is { state.clone() } else { self.list(&remote).await? };
+            let differing =
+                not_in(&after.entries, &fetched).chain(not_in(&state.entries, &after.entries));
+            moving = differing.map(|it| it.path.clone()).collect();
+            if moving.is_empty() || round == ROUNDS {
+                // A file that is growing is half written, and one that has lost bytes is being written again.
+                let is_torn = |it: &FileEntry| {
+                    moving.contains(&it.path)
+                        && (after.entries.get(&it.path).is_some_and(|now| now.bytes > it.bytes)
+                            || held.get(&it.path).is_some_and(|old| it.bytes < old.bytes))
+                };
+                fetched.retain(|path, it| state.entries.contains_key(path) && !is_torn(it));
+                break;
+            }
+            state = after;
+        }
+        self.restless.update(|pulls| if moving.is_empty() { 0 } else { pulls + 1 });
+        ensure!(
+            moving.is_empty() || held.is_empty() || self.restless.get() >= DOUBTS,
+            "the job is in the middle of writing it"
+        );
+
+        let whole = moving
+            .iter()
+            .filter(|path| !fetched.contains_key(*path))
+            .filter_map(|path| held.get(path));
+        for file in Vec::from_iter(whole) {
+            fetched.extend(self.link(file, root.path()).then(|| (file.path.clone(), file.clone())));
+        }
+        state.entries.retain(|_, it| !it.kind.is_file());
+        state.entries.extend(fetched);
+        if self.shrunk.borrow().1 < DOUBTS {
+            self.doubt_if_shrunk(&held, &state.entries, true)?;
+        }
+        self.commit(&remote, limits, Copy { root, state }).await
+    }
+
+    /// A job that goes on saving less has simply become smaller. Its last state gives no such proof.
+    fn doubt_if_shrunk(
+        &self,
+        held: &Manifest,
+        new: &Manifest,
+        is_last: bool,
+    ) -> anyhow::Result<()> {
+        if !has_shrunk(held, new) {
+            return Ok(());
+        }
+        let (last, count) = &mut *self.shrunk.borrow_mut();
+        *count += usize::from(!is_last && (*count == 0 || not_in(new, last).next().is_some()));
+        last.clone_from(new);
+        ensure!(
+            *count >= DOUBTS && saves(new).next().is_some(),
+            "the job has less of it than before, as in the middle of saving"
+        );
+        Ok(())
+    }
+
+    /// Brings `fetched` up to the files of `wanted`. A log is fetched once.
+    async fn fetch(
+        &self,
+        remote: &Remote<'_>,
+        limits: &Limits,
+        (wanted, fetched): (&Manifest, &mut Manifest),
+        root: &Path,
+        saved_in: Option<&Path>,
+    ) -> anyhow::Result<()> {
+        let mut missing = Vec::new();
+        for file in wanted.values().filter(|it| it.kind.is_file()) {
+            if fetched.get(&file.path).is_some_and(|it| is_log(&it.path) || it.has_content_of(file))
+            {
+                continue;
+            }
+            if self.link(file, root) {
+                fetched.insert(file.path.clone(), file.clone());
+            } else {
+                missing.push(Download {
+                    nearby: saved_in.map(|it| it.join(file.path.as_str())),
+                    ..Download::of(file.clone())
+                });
+            }
+        }
+        let existing = if saved_in.is_some() { Existing::Replace } else { Existing::Snapshot };
+        let saved =
+            remote.download(&missing, limits, (root, existing), &ProgressBar::hidden()).await?;
+        fetched.extend(manifest(saved.into_iter().map(|it| it.entry)));
+        Ok(())
     }
 
     /// Takes a file that has not changed from the last copy, and says whether it could.
-    fn link(&self, file: &FileEntry, into: &TempDir) -> bool {
-        let (newest, to) = (self.newest.borrow(), into.path().join(file.path.as_str()));
-        newest.as_ref().filter(|copy| copy.files.contains(file)).is_some_and(|copy| {
+    fn link(&self, file: &FileEntry, into: &Path) -> bool {
+        let (newest, to) = (self.newest.borrow(), into.join(file.path.as_str()));
+        let has = |copy: &&Copy| {
+            copy.state.entries.get(&file.path).is_some_and(|it| it.has_content_of(file))
+        };
+        newest.as_ref().filter(has).is_some_and(|copy| {
+            let _ = fs::remove_file(&to);
             to.parent().is_some_and(|parent| fs::create_dir_all(parent).is_ok())
                 && fs::hard_link(copy.root.path().join(file.path.as_str()), &to).is_ok()
         })
     }
 
+    /// Makes the copy's folder hold just its state, for a user who is given it.
+    async fn commit(&self, remote: &Remote<'_>, limits: &Limits, copy: Copy) -> anyhow::Result<()> {
+        let (root, entries) = (copy.root.path(), &copy.state.entries);
+        let is_listed = |path: &Path| {
+            path.strip_prefix(root)
+                .ok()
+                .and_then(|it| it.to_str()?.parse().ok())
+                .is_some_and(|it: WorkPath| entries.contains_key(&it))
+        };
+        let all = ignore::WalkBuilder::new(root).standard_filters(false).build().flatten();
+        all.filter(|it| !is_listed(it.path())).for_each(|it| _ = fs::remove_file(it.path()));
+        let is_safe = |it: &&FileEntry| {
+            it.kind == FileKind::Folder || local_target(it, it.path.as_str().as_ref()).is_some()
+        };
+        let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
+        remote.download(&rest, limits, (root, Existing::Snapshot), &ProgressBar::hidden()).await?;
+        self.shrunk.take();
+        self.newest.replace(Some(copy));
+        Ok(())
+    }
+
     /// Where the copy is, if there is one.
     pub(super) fn path(&self) -> Option<PathBuf> {
-        Some(self.newest.borrow().as_ref()?.root.path().join(self.folder.as_str()))
+        let root = self.newest.borrow().as_ref()?.root.path().to_owned();
+        Some(self.folder.as_ref().map_or(root.clone(), |folder| root.join(folder.as_str())))
     }
 
     /// The size of the copy, if there is one.
     pub(super) fn bytes(&self) -> Option<u64> {
-        Some(self.newest.borrow().as_ref()?.files.iter().map(|file| file.bytes).sum())
+        Some(self.newest.borrow().as_ref()?.state.entries.values().map(|file| file.bytes).sum())
     }
 
-    /// Whether the copy takes the place of whatever else would be uploaded to a path.
-    pub(super) fn replaces(&self, path: &WorkPath) -> bool {
-        self.newest.borrow().is_some() && path.below(&self.folder).is_some()
+    /// Whether the next lease begins with this very entry.
+    pub(super) fn carries(&self, entry: &FileEntry) -> bool {
+        self.newest
+            .borrow()
+            .as_ref()
+            .and_then(|it| it.state.entries.get(&entry.path))
+            .is_some_and(|it| it.has_content_of(entry))
     }
 
-    pub(super) fn add_to(&self, uploads: &mut Vec<Upload>) {
-        uploads.retain(|upload| !self.replaces(&upload.path));
-        let Some(Copy { root, files }) = &*self.newest.borrow() else { return };
-        uploads.extend(files.iter().map(|FileEntry { path, bytes, executable, .. }| {
-            let (local, bytes, executable) = (root.path().join(path.as_str()), *bytes, *executable);
-            Upload { path: path.clone(), content: Content::File { local, bytes, executable } }
+    /// Whether these outputs hold all that the job would start from in the copy.
+    pub(super) fn is_among(&self, outputs: &Manifest) -> bool {
+        not_in(&self.held(), outputs).next().is_none()
+    }
+
+    /// Puts the copy in place of what it supersedes, and gives its paths.
+    pub(super) fn add_to(&self, uploads: &mut Vec<Upload>) -> BTreeSet<WorkPath> {
+        let Some(Copy { root, state: State { entries, removed } }) = &*self.newest.borrow() else {
+            return BTreeSet::new();
+        };
+        let is_no_folder =
+            |path: WorkPath| entries.get(&path).is_some_and(|it| it.kind != FileKind::Folder);
+        uploads.retain(|Upload { entry: FileEntry { path, .. }, .. }| {
+            !(entries.contains_key(path)
+                || removed.contains(path)
+                || parents(path).any(is_no_folder))
+        });
+        uploads.extend(entries.values().map(|entry| Upload {
+            entry: entry.clone(),
+            content: Content::Local(root.path().join(entry.path.as_str())),
         }));
+        entries.keys().cloned().collect()
     }
 
     pub(super) fn discard(&self) {
@@ -102,8 +325,8 @@ impl Checkpoint {
 
 impl Drop for Checkpoint {
     fn drop(&mut self) {
-        if let Some(Copy { root, .. }) = self.newest.take() {
-            let path = root.keep().join(self.folder.as_str());
+        if let Some((path, Copy { root, .. })) = self.path().zip(self.newest.take()) {
+            let _ = root.keep();
             note(&facts([("kept", format!("the last checkpoint, in {}", path.display()))]));
         }
     }

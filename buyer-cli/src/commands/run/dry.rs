@@ -4,7 +4,7 @@ use gpumart_node::Home;
 use gpumart_protocol::printable;
 use serde_json::json;
 
-use super::Run;
+use super::{Run, prepare::INCLUDING};
 use crate::terminal::{facts, print, print_json};
 
 impl Run {
@@ -45,7 +45,7 @@ impl Run {
                 "missing": reading.missing,
                 "ports": file.ports,
                 "upload": match &scan {
-                    Ok(scan) => json!({ "from": scan.sources, "files": scan.files(), "bytes": scan.bytes(), "skipped": scan.skipped, "refused": scan.refused }),
+                    Ok(scan) => json!({ "from": scan.sources, "files": scan.files(), "bytes": scan.bytes(), "skipped": scan.skipped, "withheld": scan.withheld, "refused": scan.refused }),
                     Err(error) => json!({ "error": error }),
                 },
             }));
@@ -92,10 +92,9 @@ impl Run {
         ]);
         rows.extend(lists.filter_map(|(head, words, with)| Some((head, join(words, with)?))));
         match &scan {
-            Ok(scan) if scan.uploads.is_empty() => rows.extend(scan.remarks()),
-            Ok(scan) => {
-                rows.extend([("upload", scan.describe())].into_iter().chain(scan.remarks()))
-            }
+            Ok(scan) if scan.uploads.is_empty() => rows.extend(scan.remarks(INCLUDING)),
+            Ok(scan) => rows
+                .extend([("upload", scan.describe())].into_iter().chain(scan.remarks(INCLUDING))),
             Err(error) => rows.push(("upload", error.clone())),
         }
         rows.extend(file.notes.iter().map(crate::jobfile::Note::row));

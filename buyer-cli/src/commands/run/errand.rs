@@ -2,38 +2,34 @@
 
 use std::{cell::Cell, time::Duration};
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, anyhow, bail, ensure};
 use gpumart_node::clock;
-use gpumart_protocol::{
-    Job, PeerKey, Right, Usdc,
-    api::{LeaseState, TakeWork},
-};
+use gpumart_protocol::{Job, Limits, PeerKey, Right, Tenure, Usdc};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Run,
-    attend::{self, Attended, Earlier},
+    attend::{self, Attended},
     checkpoint::Checkpoint,
-    prepare::Reading,
+    earlier::Earlier,
+    prepare::{INCLUDING, Reading},
     search::Search,
 };
 use crate::{
-    budget::Budget,
+    budget::{Budget, Plan},
     buyer::Buyer,
-    client::{SHORT_PATIENCE, retry},
     commands::Context,
-    files::{Remote, Scan},
+    files::{History, Scan},
     image::{DEFAULT_IMAGE_BYTES, Needs},
     interrupt::Interrupts,
     jobfile::Note,
     market,
     ports::Ports,
-    rent::{Rented, Unrented, Wish, rent},
+    rent::{Funds, Rented, Unrented, Wish, rent},
     session::Session,
     terminal::{Stages, facts, note, time},
 };
 
-const DEFAULT_CHECKPOINT: &str = "checkpoint";
 /// After a turn that came to nothing.
 const PAUSE: Duration = Duration::from_secs(1);
 /// Longer than anyone waits, and short enough to add to a clock.
@@ -55,7 +51,11 @@ pub(super) struct Errand<'a> {
     /// Until a bid or a payment is near, Ctrl-C simply ends the process.
     interrupts: Option<Interrupts>,
     /// The lease whose work folder is to be taken up, and whose host must therefore be rented.
-    earlier: Option<(PeerKey, Earlier)>,
+    earlier: Option<Earlier>,
+    /// What the job's earlier leases have brought home.
+    pub(super) history: History,
+    /// What the wallet had before the newest lease.
+    free: Usdc,
 }
 
 /// All that needs no wallet and no network.
@@ -69,7 +69,7 @@ impl Run {
             self.scan(&reading, &context.home)?,
         );
         let (wish, ports) = (self.wish(&reading, &scan)?, self.listen(&reading).await?);
-        let remarks = reading.file.notes.iter().map(Note::row).chain(scan.remarks());
+        let remarks = reading.file.notes.iter().map(Note::row).chain(scan.remarks(INCLUDING));
         remarks.for_each(|remark| note(&facts([remark])));
         Ok(Prepared(reading, search, scan, wish, ports))
     }
@@ -84,20 +84,21 @@ impl<'a> Errand<'a> {
         buyer.network().members()?.map(|members| members.check_own(Right::Lease)).transpose()?;
         check_name_is_free(buyer, &wish).await?;
         let earlier = match &run.flags.files.resume {
-            Some(wanted) => Some(find_earlier(buyer, wanted, &mut wish).await?),
+            Some(wanted) => Some(Earlier::find(buyer, wanted).await?),
             None => None,
         };
+        wish.upload_bytes = wish.upload_bytes.max(earlier.as_ref().map(|it| it.bytes));
         match &wish.job.image {
             Some(_) if wish.has_default_image => wish.image_bytes = Some(DEFAULT_IMAGE_BYTES),
             Some(image) if !run.flags.container.no_image_check => {
-                let needs = Needs::of(image, wish.job.registry.as_ref(), &buyer.home).await;
+                let needs = Needs::of(image, reading.login(), &buyer.home).await;
                 (search.implied, wish.image_bytes) = (needs.conditions, needs.bytes);
             }
             _ => {}
         }
         let mut checkpoint = None;
-        if run.goes_back() {
-            let folder = run.flags.market.checkpoint.clone().unwrap_or(DEFAULT_CHECKPOINT.parse()?);
+        if run.goes_back(&reading) {
+            let folder = run.flags.market.checkpoint.clone().and_then(|it| it.0);
             checkpoint = Some(Checkpoint::new(folder, buyer.home.folder("buyer/checkpoints")?));
         }
         let (budget, wait) = (Budget::new(run.flags.budget), run.flags.market.wait);
@@ -117,6 +118,8 @@ impl<'a> Errand<'a> {
             ports,
             interrupts,
             earlier,
+            history: History::default(),
+            free: Usdc::ZERO,
         })
     }
 
@@ -150,9 +153,9 @@ impl<'a> Errand<'a> {
 
     /// The inner error is one that waiting could mend.
     async fn try_now(&mut self, at: Option<PeerKey>) -> anyhow::Result<anyhow::Result<Rented>> {
-        let (buyer, provider) = (self.buyer, self.earlier.as_ref().map(|it| it.0).or(at));
+        let (buyer, provider) = (self.buyer, self.earlier.as_ref().map(|it| it.provider).or(at));
         let address = buyer.wallet.address();
-        let (answers, free) = tokio::join!(self.search.ask(buyer, provider), buyer.free());
+        let (answers, free) = tokio::join!(self.search.ask(buyer, provider), buyer.funds());
         // Once a bid stands, a node or a chain that is away for a moment does not end it.
         let has_begun = self.wait.is_some() && self.interrupts.is_some();
         let (answers, free) = match (answers, free) {
@@ -163,7 +166,13 @@ impl<'a> Errand<'a> {
             Err(miss) if self.wait.is_none() => return Ok(Err(miss)),
             matches => matches,
         };
-        let free = free?;
+        let funds @ Funds { free, expects_refunds } = free?;
+        self.free = free;
+        if free == Usdc::ZERO && expects_refunds {
+            return Ok(Err(anyhow!(
+                "the wallet is empty until your other leases refund their deposits"
+            )));
+        }
         if free == Usdc::ZERO {
             let faucet = buyer.network().faucet.as_ref();
             let how =
@@ -176,7 +185,7 @@ impl<'a> Errand<'a> {
         };
         let interrupts = Self::catch(&mut self.interrupts)?;
         let cancelled = || interrupts.exit_code().is_some();
-        match rent(buyer, &matches, &self.wish, (&mut self.budget, free), &self.stages, cancelled)
+        match rent(buyer, &matches, &self.wish, (&mut self.budget, funds), &self.stages, cancelled)
             .await
         {
             Err(error) if !error.downcast_ref().is_some_and(|it: &Unrented| it.may_pass) => {
@@ -188,7 +197,7 @@ impl<'a> Errand<'a> {
 
     async fn bid(&mut self, mut miss: anyhow::Error, wait: Duration) -> anyhow::Result<Rented> {
         let (deadline, until) = (Instant::now() + wait, time(clock::now() + wait.as_secs()));
-        let demands = self.search.asked(self.earlier.as_ref().map(|it| it.0))?;
+        let demands = self.search.asked(self.earlier.as_ref().map(|it| it.provider))?;
         self.stages.end();
         note(&format!("  {}", format!("{miss:#}").replace('\n', "\n  ")));
         self.stages.begin("waiting", &format!("a bid stands until {until}; Ctrl-C cancels it"));
@@ -216,6 +225,7 @@ impl<'a> Errand<'a> {
         let job = attend::Job {
             run: self.run,
             wish: &self.wish,
+            reading: &self.reading,
             session,
             rented,
             stages: &self.stages,
@@ -223,12 +233,32 @@ impl<'a> Errand<'a> {
             ports: &self.ports,
             checkpoint: self.checkpoint.as_ref(),
             has_piped: &self.has_piped,
-            earlier: self.earlier.take().map(|(_, earlier)| earlier),
+            earlier: self.earlier.take(),
         };
         job.attend(json, Self::catch(&mut self.interrupts)?).await.with_context(|| {
             let id = session.id;
             format!("lease {id} may still run and cost money; end it with `gpumart down {id}`")
         })
+    }
+
+    /// When the money runs out, for a job that has no time limit of its own.
+    fn how_long(&self, plan: &Plan) -> String {
+        let (seconds, what) = match plan.tariff.seconds_for(self.free) {
+            seconds if self.free < plan.budget => {
+                (seconds, format!("the wallet's {} USDC", self.free))
+            }
+            _ => (
+                plan.tariff.seconds_for(plan.budget),
+                format!("the --budget of {} USDC", plan.budget),
+            ),
+        };
+        let seconds = seconds.min(Limits::MAX_SECONDS);
+        let length = humantime::format_duration(Duration::from_secs(if seconds < 600 {
+            seconds
+        } else {
+            seconds / 60 * 60
+        }));
+        format!("{what} runs out in {length}, at about {}", time(clock::now() + seconds))
     }
 
     fn state_risks(&self, rented: &Rented) {
@@ -252,9 +282,10 @@ impl<'a> Errand<'a> {
                 format!("a reservation follows, so the job has {seconds} s at most; see --for"),
             )
         });
-        let stays = (self.run.is_spot() && self.run.is_detached()).then(|| {
-            ("note", "in the background, a job that is pre-empted does not resume".to_owned())
-        });
+        let stays =
+            (rented.terms.addition() == Some(Tenure::Spot) && self.run.is_detached()).then(|| {
+                ("note", "in the background, a job that is pre-empted does not resume".to_owned())
+            });
         let offline = (self.wish.job.image.is_some() && !host.internet && !flags.container.offline)
             .then(|| ("note", "this host gives its jobs no internet; see --internet".to_owned()));
         let is_pod = host.runtimes.iter().any(|runtime| **runtime == *Job::KUBERNETES);
@@ -262,7 +293,9 @@ impl<'a> Errand<'a> {
         let capped = rented.is_capped.then(|| {
             ("note", format!("a quota gives the job {} s at most; see --for", plan.job_seconds))
         });
-        for risk in [prepaid, booked, leaves, cut, capped, stays, offline, unprivileged]
+        let money =
+            (flags.time.is_none() && !self.run.is_trial).then(|| ("money", self.how_long(&plan)));
+        for risk in [money, prepaid, booked, leaves, cut, capped, stays, offline, unprivileged]
             .into_iter()
             .flatten()
         {
@@ -270,25 +303,6 @@ impl<'a> Errand<'a> {
             note(&facts([risk]));
         }
     }
-}
-
-async fn find_earlier(
-    buyer: &Buyer,
-    wanted: &str,
-    wish: &mut Wish,
-) -> anyhow::Result<(PeerKey, Earlier)> {
-    let (lease, session) = buyer.reach(wanted).await?;
-    let (id, status) =
-        (session.id, retry(SHORT_PATIENCE, || session.client.status(0, None)).await?);
-    ensure!(
-        status.state == LeaseState::Ended,
-        "lease {id} has not ended\n  end it with `gpumart down {id}`"
-    );
-    let kept = Remote::of(&session.client).await?.kept_bytes().await;
-    let kept = kept.with_context(|| format!("cannot resume lease {id}"))?;
-    wish.upload_bytes = wish.upload_bytes.max(Some(kept));
-    let take = TakeWork { lease: id, token: lease.record.token.unwrap_or_default() };
-    Ok((lease.record.provider, Earlier { take, uploaded: session.uploaded().unwrap_or_default() }))
 }
 
 async fn check_name_is_free(buyer: &Buyer, wish: &Wish) -> anyhow::Result<()> {

@@ -21,6 +21,12 @@ pub(super) struct Flags {
     /// Like --env, but kept out of ledgers and listings, and masked in the job's log
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub(super) secret: Vec<String>,
+    /// Like --env, for each NAME=VALUE line of a file such as .env
+    #[arg(long, value_name = "FILE")]
+    pub(super) env_file: Vec<PathBuf>,
+    /// Like --secret, for each line of such a file
+    #[arg(long, value_name = "FILE")]
+    pub(super) secret_file: Vec<PathBuf>,
     /// A name for ps, logs and down
     #[arg(long)]
     pub(super) name: Option<Label>,
@@ -36,12 +42,12 @@ pub(super) struct Flags {
     /// The most USDC to spend
     #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
     pub(super) budget: Usdc,
-    /// The job's time limit, such as 90s or 10h, for which the host must stay [default: what the
-    /// budget buys]
+    /// The job's time limit, such as 90s or 10h, which the budget, the wallet and the host must
+    /// cover [default: what the budget buys]
     #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
     #[arg(allow_hyphen_values = true)]
     pub(super) time: Option<Duration>,
-    /// Check the hardware yourself before any file is sent, and end the lease if it fails,
+    /// Check the hardware yourself before any file or secret is sent, and end the lease if it fails,
     /// or falls short of a level such as `attested`
     #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "simulated")]
@@ -82,10 +88,10 @@ pub(super) struct MarketFlags {
     #[arg(long, value_name = "TIME", value_parser = parse_moment, requires = "time")]
     #[arg(conflicts_with_all = ["spot", "bid", "wait", "checkpoint", "verify", "prepay"])]
     pub(super) start: Option<u64>,
-    /// Where in its work folder the job saves its state. If its lease is pre-empted or fails, it
-    /// goes back to the market with that [default for a spot job: checkpoint]
+    /// What of its work folder the job goes back to the market with, if its lease is pre-empted or
+    /// fails. `.` is all that it has written [default for a spot job: .]
     #[arg(long, value_name = "DIR", value_parser = checkpoint_folder)]
-    pub(super) checkpoint: Option<WorkPath>,
+    pub(super) checkpoint: Option<CheckpointFolder>,
     /// How often to fetch the checkpoint, in case the provider vanishes
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "5m")]
     pub(super) checkpoint_every: Duration,
@@ -94,9 +100,21 @@ pub(super) struct MarketFlags {
     pub(super) patience: Duration,
 }
 
-fn checkpoint_folder(text: &str) -> anyhow::Result<WorkPath> {
-    let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(text);
-    Ok(inside.trim_end_matches('/').parse()?)
+/// `None` for the work folder itself.
+#[derive(Debug, Clone)]
+pub(super) struct CheckpointFolder(pub(super) Option<WorkPath>);
+
+fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
+    let text = format!("{}/", text.trim_end_matches('/'));
+    let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(&text);
+    Ok(CheckpointFolder(
+        (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse()).transpose()?,
+    ))
+}
+
+/// Unlike other times, it may be zero.
+fn grace(text: &str) -> anyhow::Result<Duration> {
+    if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { parse_duration(text) }
 }
 
 #[derive(Debug, Args)]
@@ -121,6 +139,9 @@ pub(super) struct ContainerFlags {
     /// End the lease after this long with no connection and no work
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub(super) idle: Option<Duration>,
+    /// How long the job may take to save its work after SIGTERM, which is billed [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = grace)]
+    pub(super) grace: Option<Duration>,
     /// Rent only a host whose jobs reach the internet [default for a job file]
     #[arg(long)]
     pub(super) internet: bool,
@@ -141,7 +162,10 @@ pub(super) struct FileFlags {
     /// Upload no folder
     #[arg(long, conflicts_with = "workdir")]
     pub(super) no_upload: bool,
-    /// Upload what .gitignore names too
+    /// Upload this part of the folder even if it is ignored, or is a credential
+    #[arg(long, value_name = "PATH")]
+    pub(super) include: Vec<PathBuf>,
+    /// Upload what .gitignore names too, but for credentials
     #[arg(long)]
     pub(super) no_ignore: bool,
     /// Rent the host of this ended lease, and take up its work folder

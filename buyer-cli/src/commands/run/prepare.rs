@@ -3,20 +3,21 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::Read,
-    path::Path,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_node::{Home, clock};
+use gpumart_node::{Home, clock, read_bytes};
 use gpumart_protocol::{
     Hidden, Job, Limits, Login, RequestedLimits, Wasm, Window, WorkPath,
+    api::{FileEntry, FileKind, JobSecrets, MAX_STDIN_BYTES},
     program::{self, Program},
 };
 
-use super::Run;
+use super::{Run, env_file, flags::Flags};
 use crate::{
-    commands::{conclude::DEFAULT_OUT, values::parse_variable},
+    commands::{conclude::DEFAULT_OUT, handoff, values::parse_variable},
     files::{Content, Scan, Upload},
     image::DEFAULT_IMAGE,
     jobfile::{JobFile, Variables},
@@ -25,6 +26,8 @@ use crate::{
 
 /// Where a program that is too large for the request goes in the work folder.
 const PROGRAM_PATH: &str = ".gpumart-program.wasm";
+/// How `run` is told to send what it would leave out.
+pub(super) const INCLUDING: &str = "--include PATH";
 const MAX_LABELS: usize = 16;
 const PASSWORD_VARIABLE: &str = "GPUMART_REGISTRY_PASSWORD";
 /// The variables by which a SkyPilot file logs in to a registry.
@@ -46,8 +49,19 @@ pub(super) struct Reading {
     pub(super) nodes: u32,
     /// Variables that the file names, and leaves for the command line to fill.
     pub(super) missing: Vec<String>,
+    /// What is sent only once the hardware has been checked.
+    pub(super) withheld: Option<JobSecrets>,
+    /// The folder to upload, by its real path if it is there.
+    pub(super) workdir: Option<PathBuf>,
+    pub(super) may_be_spot: bool,
     /// One that is too large for the request.
     program: Option<Vec<u8>>,
+}
+
+impl Reading {
+    pub(super) fn login(&self) -> Option<&Login> {
+        self.withheld.as_ref().map_or(&self.job.registry, |it| &it.registry).as_ref()
+    }
 }
 
 impl Run {
@@ -59,8 +73,9 @@ impl Run {
         };
         let mut file = path.map(JobFile::load).transpose()?.unwrap_or_default();
         let mut missing = Vec::new();
-        let (env, secrets) = variables(&file, &flags.env, &flags.secret, &mut missing)?;
-        file.fill(&env);
+        let (env, secrets) = variables(&file, flags, &mut missing)?;
+        file.fill(&env, &secrets)?;
+        file.overrule(flags.selection.names_place(), flags.market.start.is_some());
         let seconds = |time: std::time::Duration| time.as_millis().div_ceil(1000) as u64;
         let mut job = Job {
             image: container.image.clone().or(file.image.clone()),
@@ -71,6 +86,8 @@ impl Run {
             cwd: container.cwd.clone().or(file.cwd.clone()),
             keep_alive: self.is_box,
             idle_seconds: container.idle.map(seconds),
+            grace_seconds: container.grace.map(seconds).filter(|it| *it != Job::DEFAULT_GRACE_S),
+            mounts: file.mounted.clone(),
             stdin: self.has_input(),
             limits: RequestedLimits {
                 seconds: flags.time.map(seconds),
@@ -109,7 +126,8 @@ impl Run {
             let program =
                 read_program(path).with_context(|| format!("cannot run {}", path.display()))?;
             runtime = if program.calls_cuda() { Job::WASM_CUDA } else { Job::WASM };
-            large = Some(program.bytes().to_vec()).filter(|it| it.len() > Wasm::MAX_INLINE_BYTES);
+            large = Some(program.bytes().to_vec())
+                .filter(|it| it.len() > Wasm::MAX_INLINE_BYTES || flags.verify.is_some());
             job.wasm = Some(match large {
                 Some(_) => Wasm::Path(PROGRAM_PATH.parse()?),
                 None => Wasm::inline(program.bytes()),
@@ -121,7 +139,29 @@ impl Run {
         }
         // The default images are public, and at more than one registry.
         job.registry.take_if(|_| has_default_image);
+        if job.image.is_none() {
+            job.grace_seconds = None;
+        }
         job.validate()?;
+        let may_be_spot = flags.selection.spot
+            || flags.market.bid.is_some()
+            || file.places().iter().any(|it| it.is_spot);
+        ensure!(
+            !may_be_spot || job.grace_s() <= Job::DEFAULT_GRACE_S,
+            "a spot job has at most {} s of --grace",
+            Job::DEFAULT_GRACE_S
+        );
+        let withheld = (flags.verify.is_some() && !flags.dry_run).then(|| JobSecrets {
+            secrets: std::mem::take(&mut job.secrets),
+            env: std::mem::take(&mut job.env),
+            registry: job.registry.take(),
+        });
+        let mut workdir = flags.files.workdir.clone().or(file.workdir.clone());
+        if workdir.is_none() && flags.file.is_none() && !self.is_box {
+            workdir = Some(std::env::current_dir()?);
+        }
+        let workdir =
+            workdir.filter(|_| !flags.files.no_upload).map(|it| it.canonicalize().unwrap_or(it));
         let needs_internet = container.internet || (path.is_some() && !container.offline);
         let nodes = container.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
@@ -133,45 +173,57 @@ impl Run {
             has_default_image,
             nodes,
             missing,
+            withheld: withheld.filter(|it| *it != JobSecrets::default()),
+            workdir,
+            may_be_spot,
             program: large,
         })
     }
 
-    /// Lists the uploads. Keys and earlier outputs are never among a container's.
+    /// Lists the uploads. gpumart's keys and earlier outputs are never among them.
     pub(super) fn scan(&self, reading: &Reading, home: &Home) -> anyhow::Result<Scan> {
         let (flags, is_container) = (&self.flags.files, reading.job.image.is_some());
-        let mut folder = flags.workdir.clone().or(reading.file.workdir.clone());
-        if folder.is_none() && self.flags.file.is_none() && !self.is_box && !flags.no_upload {
-            folder = Some(std::env::current_dir()?);
-        }
-        let folder = folder.filter(|_| !flags.no_upload);
+        let folder = &reading.workdir;
         let (mounts, own) =
             (&reading.file.mounts, dirs::home_dir().and_then(|it| it.canonicalize().ok()));
         let sources = folder.iter().chain(mounts.iter().map(|(source, _)| source));
         let sources: Vec<_> = sources.filter_map(|it| it.canonicalize().ok()).collect();
         ensure!(
-            !(is_container && own.is_some_and(|own| sources.iter().any(|it| own.starts_with(it)))),
+            !own.is_some_and(|own| sources.iter().any(|it| own.starts_with(it))),
             "this would upload your whole home folder\n  name a project's folder with --workdir, or pass --no-upload"
         );
         let outputs = self.out.as_deref().into_iter().chain([Path::new(DEFAULT_OUT)]);
-        let outputs = outputs.filter_map(|it| it.canonicalize().ok()).filter(|_| is_container);
-        let mut never = Scan::key_folders(home);
-        never.extend(outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out))));
-
-        let mut scan = Scan::default();
+        let outputs = outputs.filter_map(|it| it.canonicalize().ok());
+        let outputs =
+            outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out))).collect();
+        let included = flags
+            .include
+            .iter()
+            .map(|path| included(path, folder.as_deref(), &sources))
+            .collect::<Result<_, _>>()?;
+        let mut scan = Scan::new(home, outputs, included);
         if let Some(folder) = folder {
-            scan.add(&folder, None, is_container && !flags.no_ignore, &never)?;
+            scan.add(folder, None, !flags.no_ignore)?;
         }
         for (source, to) in mounts {
-            scan.add(source, Some(to), false, &never)?;
+            scan.add(source, Some(to), false)?;
         }
         if let Some(program) = &reading.program {
-            let path: WorkPath = PROGRAM_PATH.parse()?;
-            scan.uploads.retain(|upload| upload.path != path);
-            scan.uploads.push(Upload { path, content: Content::Memory(program.clone().into()) });
+            let entry = FileEntry::new(
+                PROGRAM_PATH.parse()?,
+                FileKind::File,
+                program.len() as u64,
+                clock::now_ms() * 1000,
+                0o644,
+            );
+            scan.uploads.push(Upload { entry, content: Content::Memory(program.clone().into()) });
         }
+        // Of two for one path, the later is sent.
+        let by_path: BTreeMap<WorkPath, _> =
+            scan.uploads.drain(..).map(|it| (it.entry.path.clone(), it)).collect();
+        scan.uploads.extend(by_path.into_values());
         let most = if is_container { Limits::MAX_CONTAINER_FILES } else { Limits::MAX_FILES };
-        ensure!(scan.entries <= most, "cannot upload the folder: it has {most} files or more");
+        ensure!(scan.uploads.len() < most, "cannot upload the folder: it has {most} files or more");
         Ok(scan)
     }
 
@@ -192,7 +244,7 @@ impl Run {
             );
         }
         ensure!(
-            flags.market.checkpoint.is_none() || self.goes_back(),
+            flags.market.checkpoint.is_none() || self.goes_back(reading),
             "--checkpoint needs `run` in the foreground, which is what moves the job"
         );
         let horizon = clock::now() + Window::HORIZON_S;
@@ -203,14 +255,33 @@ impl Run {
                 .with_context(|| format!("cannot save files in {}", out.display()))?;
         }
         if let Some(file) = &flags.handoff {
+            ensure!(
+                scan.uploads.len() <= handoff::MAX_FILES,
+                "a handoff file lists at most {} uploaded files",
+                handoff::MAX_FILES
+            );
             ensure!(!file.exists(), "{} exists already", file.display());
             let folder = std::path::absolute(file)?.with_file_name("");
             ensure!(folder.is_dir(), "there is no folder {}", folder.display());
             check_writable(&folder).with_context(|| format!("cannot write {}", file.display()))?;
         }
-        if let Some(file) = &self.stdin {
-            File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
-        }
+        let input = match &self.stdin {
+            Some(file) => {
+                Some(check_input(file).with_context(|| format!("cannot read {}", file.display()))?)
+            }
+            None => std::io::stdin()
+                .as_fd()
+                .try_clone_to_owned()
+                .and_then(|it| File::from(it).metadata())
+                .ok()
+                .filter(|_| self.has_input()),
+        };
+        let input_bytes = input.filter(fs::Metadata::is_file).map_or(0, |it| it.len());
+        ensure!(
+            input_bytes <= MAX_STDIN_BYTES,
+            "the job's input is {input_bytes} bytes, and standard input is limited to {} MiB\n  upload it with --workdir instead",
+            MAX_STDIN_BYTES >> 20
+        );
         let labels: BTreeMap<_, _> =
             reading.file.labels.clone().into_iter().chain(flags.label.clone()).collect();
         ensure!(labels.len() <= MAX_LABELS, "a lease has at most {MAX_LABELS} labels");
@@ -221,6 +292,7 @@ impl Run {
             labels,
             prepay_s: flags.prepay.map_or(0, |time| time.as_secs()),
             deposits_all: flags.handoff.is_some(),
+            needs_all_time: flags.time.is_some() && !self.is_trial,
             upload_bytes: (is_held || flags.verify.is_some()).then(|| scan.bytes()),
             bid: flags.market.bid,
             window: self.window(&reading.job),
@@ -236,14 +308,21 @@ type Values = BTreeMap<String, String>;
 /// A name that is a secret anywhere is one, whichever flag gives its value.
 fn variables(
     file: &JobFile,
-    env: &[String],
-    secrets: &[String],
+    flags: &Flags,
     missing: &mut Vec<String>,
 ) -> anyhow::Result<(Values, Values)> {
     let (mut all, mut is_secret): (Variables, Vec<String>) =
         (file.env.clone(), file.secrets.keys().cloned().collect());
     all.extend(file.secrets.clone());
-    for (flag, texts) in [("env", env), ("secret", secrets)] {
+    for (are_secret, paths) in [(false, &flags.env_file), (true, &flags.secret_file)] {
+        for path in paths {
+            for (name, value) in env_file::read(path)? {
+                is_secret.extend(are_secret.then(|| name.clone()));
+                all.insert(name, Some(value));
+            }
+        }
+    }
+    for (flag, texts) in [("env", &flags.env), ("secret", &flags.secret)] {
         for text in texts {
             let (name, value) = parse_variable(text).with_context(|| format!("--{flag} {text}"))?;
             is_secret.extend((flag == "secret").then(|| name.clone()));
@@ -276,13 +355,33 @@ fn login(user: Option<&str>, job: &mut Job) -> anyhow::Result<Option<Login>> {
 }
 
 fn read_program(path: &Path) -> anyhow::Result<Program> {
-    let mut file = Vec::new();
-    File::open(path)?.take(program::MAX_BYTES + 1).read_to_end(&mut file)?;
+    let mut file = read_bytes(path, program::MAX_BYTES)?;
     // Text may have been saved with a byte-order mark, or as UTF-16.
     if encoding_rs::Encoding::for_bom(&file).is_some() {
         file = encoding_rs::UTF_8.decode(&file).0.as_bytes().to_vec();
     }
     Ok(Program::read(&file)?)
+}
+
+/// Opening a named pipe would use up its writer, so only a file is tried.
+fn check_input(path: &Path) -> anyhow::Result<fs::Metadata> {
+    let metadata = fs::metadata(path)?;
+    ensure!(!metadata.is_dir(), "it is a folder");
+    metadata.is_file().then(|| File::open(path)).transpose()?;
+    Ok(metadata)
+}
+
+/// A path of `--include`, from the uploaded folder or else from the current one.
+fn included(path: &Path, folder: Option<&Path>, sources: &[PathBuf]) -> anyhow::Result<PathBuf> {
+    let mut places = folder
+        .map(|it| it.join(path))
+        .into_iter()
+        .chain([path.to_owned()])
+        .filter_map(|it| it.canonicalize().ok());
+    let found = places.find(|place| sources.iter().any(|source| place.starts_with(source)));
+    found.with_context(|| {
+        format!("--include {}: the uploaded folder has no such file", path.display())
+    })
 }
 
 /// Checks that a folder could be made and written to, and makes nothing.

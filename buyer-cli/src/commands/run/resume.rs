@@ -1,6 +1,6 @@
 //! Taking a job back to the market when its lease is pre-empted or fails.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use gpumart_node::{ask, clock};
@@ -11,6 +11,7 @@ use super::{checkpoint::Checkpoint, errand::Errand};
 use crate::{
     client::within,
     commands::{Context, Finished},
+    files::{EarlierOutput, History, manifest},
     rent::Rented,
     reputation,
     session::Session,
@@ -71,6 +72,14 @@ impl Errand<'_> {
         self.checkpoint.is_some() && self.interrupted().is_none()
     }
 
+    /// What the job has been sent, and has brought home, on its leases so far.
+    pub(super) fn history(&self) -> History {
+        History {
+            sent: self.checkpoint.as_ref().map(Checkpoint::base).unwrap_or_default(),
+            ..self.history.clone()
+        }
+    }
+
     /// Whether a job that its host has failed to start is to be offered to the others. One with a
     /// checkpoint goes back to the market in any case.
     pub(super) fn tries_another_host(
@@ -98,24 +107,33 @@ impl Errand<'_> {
     pub(super) async fn resumes_after(
         &mut self,
         (session, rented): (&Session<'_>, &Rented),
-        ended @ Finished { receipt, is_saved, .. }: &Finished,
+        (ended, out): (&mut Finished, &Path),
         trail: &mut Trail,
     ) -> anyhow::Result<bool> {
+        let receipt = ended.receipt.clone();
         let reason = &receipt.end_reason;
         let is_cut_short =
             *reason == EndReason::Preempted || reputation::is_providers_doing(reason);
         let Some(checkpoint) = &self.checkpoint else { return Ok(false) };
         if !is_cut_short || !self.may_resume() {
-            // The job's own copy is then among its outputs.
-            if *is_saved {
+            // A job that did not succeed may have left less than our copy has.
+            let outputs = manifest(ended.saved.iter().map(|it| it.entry.clone()));
+            if ended.is_saved && (receipt.exit_code == Some(0) || checkpoint.is_among(&outputs)) {
                 checkpoint.discard();
             }
+            ended.checkpoint = checkpoint.path();
             return Ok(false);
         }
         if receipt.seconds > 0
-            && let Err(error) = checkpoint.pull(&session.client, &rented.terms.limits).await
+            && let Err(error) =
+                checkpoint.pull(&session.client, &rented.terms.limits, Some(out)).await
         {
-            tracing::warn!("the job's last checkpoint was not fetched: {error:#}");
+            tracing::warn!("the job's last state was not taken: {error:#}");
+        }
+        for saved in ended.saved.iter().filter(|it| it.at == Path::new(it.entry.path.as_str())) {
+            let earlier =
+                EarlierOutput { entry: saved.entry.clone(), lease: session.id, is_carried: false };
+            self.history.earlier.insert(saved.entry.path.clone(), earlier);
         }
         trail.pass(ended)?;
         self.go_back(rented, receipt.charged, receipt.seconds, trail).map(|()| true)
@@ -178,6 +196,11 @@ impl Errand<'_> {
         }
         self.budget.settle(&rented.lease.record.plan, cost);
         self.wait.get_or_insert(DEFAULT_WAIT);
+        // Some of the time is better than none, now that the job has begun.
+        self.wish.needs_all_time = false;
+        self.history.earlier.values_mut().for_each(|it| {
+            it.is_carried = self.checkpoint.as_ref().is_some_and(|copy| copy.carries(&it.entry))
+        });
         let saved = self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.bytes());
         let is_held = saved.is_some() || self.wish.upload_bytes.is_some();
         self.wish.upload_bytes = is_held.then(|| self.scan.bytes() + saved.unwrap_or(0));

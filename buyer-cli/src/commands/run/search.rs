@@ -12,7 +12,7 @@ use super::{Run, prepare::Reading};
 use crate::{
     buyer::Buyer,
     commands::selection::{SPOT, explain},
-    jobfile::Gpu,
+    jobfile::{Gpu, Place},
 };
 
 /// The match and its fallbacks, for each kind of card.
@@ -53,18 +53,21 @@ impl Run {
             "on this network your priority decides pre-emption, and no bid: use --spot"
         );
         let mut demands = Vec::new();
+        let selection = |place: &Place| flags.selection.at(place.is_spot, place.country);
         if flags.selection.names_hardware() || file.gpus.is_empty() {
-            demands.push(flags.selection.demand(query, true)?);
+            for selection in file.places().iter().map(selection) {
+                demands.push((selection.demand(query, true)?, selection.spot));
+            }
         } else {
             for gpu in &file.gpus {
-                let demand = flags
-                    .selection
-                    .demand(&format!("{} slice=none {query}", conditions(gpu)), true)?;
-                demands.push(Demand { count: gpu.count, ..demand });
+                let selection = selection(&gpu.place);
+                let demand =
+                    selection.demand(&format!("{} slice=none {query}", conditions(gpu)), true)?;
+                demands.push((Demand { count: gpu.count, ..demand }, selection.spot));
             }
         }
         let spread = rand::random();
-        for demand in &mut demands {
+        for (demand, is_spot) in &mut demands {
             // An offer gives its share of the host for one card.
             let cards = u64::from(demand.count);
             let mut more = Vec::from_iter(
@@ -85,10 +88,10 @@ impl Run {
             );
             let window = self.window(&reading.job);
             match flags.market.bid {
-                Some(bid) if flags.selection.spot => more.push(format!("price<={bid}")),
+                Some(bid) if *is_spot => more.push(format!("price<={bid}")),
                 Some(bid) => more.push(format!("{SPOT} price<={bid}")),
                 // Two jobs that each bid just enough would push each other off in turn.
-                None if flags.selection.spot && !by_priority => more.push("preempts=0".to_owned()),
+                None if *is_spot && !by_priority => more.push("preempts=0".to_owned()),
                 None => more.extend(window.map(|_| "type=reserved".to_owned())),
             }
             demand.query.and(more.join(" ").parse()?);
@@ -108,7 +111,7 @@ impl Run {
             }
         }
         Ok(Search {
-            demands,
+            demands: demands.into_iter().map(|(demand, _)| demand).collect(),
             ordered: file.ordered,
             bid: flags.market.bid,
             runtime: if reading.nodes > 1 { Job::KUBERNETES } else { reading.runtime },

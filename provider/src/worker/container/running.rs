@@ -62,6 +62,8 @@ pub(super) struct Running<'a> {
     pub(super) worker: &'a Worker,
     pub(super) job: &'a Job,
     pub(super) container: &'a Container<'a>,
+    /// Whether the worker can measure its changes to the image. If not, the engine is asked.
+    pub(super) is_measured: bool,
 }
 
 impl Running<'_> {
@@ -80,6 +82,7 @@ impl Running<'_> {
         };
         let stop = async {
             told_to_stop(worker).await;
+            // The reply comes once all has saved its work.
             let _ = link.call::<()>(&Request::Terminate).await;
             if is_busy.get() { pending().await } else { EndReason::Stopped.into() }
         };
@@ -126,13 +129,18 @@ impl Running<'_> {
     }
 
     async fn measure_once(&self) {
-        if let Ok(bytes) = self.container.disk_bytes().await {
-            self.worker.other_disk_bytes.store(bytes, Ordering::Relaxed);
+        if !self.is_measured
+            && let Ok(bytes) = self.container.layer_bytes().await
+        {
+            self.worker.disk.by_engine.store(bytes, Ordering::Relaxed);
         }
     }
 
     pub(super) async fn measure(&self) {
         let mut pause = MEASURE_EVERY;
+        if self.is_measured {
+            return;
+        }
         loop {
             sleep(pause).await;
             let began = Instant::now();

@@ -9,17 +9,14 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use futures::future::try_join_all;
 use gpumart_node::clock;
-use gpumart_protocol::EndReason;
+use gpumart_protocol::{EndReason, Image, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
 use super::{Begun, Bridge, Pods, removal, signs};
 use crate::{
-    cluster::{
-        image,
-        manifest::{self, JOB, KIT, Plan},
-    },
-    container::{Source, kit},
+    cluster::manifest::{self, JOB, KIT, Plan},
+    container::{Pinned, Source, kit},
     inventory::MAX_CARDS,
     job::Outcome,
     link::{
@@ -34,6 +31,8 @@ use crate::{
 const PENDING_PATIENCE: Duration = Duration::from_secs(30);
 /// A container is running a moment before its first process listens.
 const LINK_TRIES: usize = 20;
+/// Makes each argument, which is a folder if it ends in `/`. The kubelet would make folders of root's.
+const MAKE_MOUNTS: &str = r#"for it; do mkdir -p "${it%/*}" && touch "$it" || exit; done"#;
 const LINK_PAUSE: Duration = Duration::from_millis(250);
 
 /// The cause may tell of the cluster's insides, so the buyer gets none of it.
@@ -59,9 +58,11 @@ impl Pods<'_> {
         let (job, folder, chosen) = (&self.spec.job, &self.worker.folder, &self.cluster.chosen);
         let named = job.image.as_ref().filter(|_| !self.seats.is_empty());
         let named = named.context("its lease is not for a cluster").map_err(failed)?;
-        let cache = folder.site().modules.with_file_name("manifests");
-        let (image, source) =
-            image::pin(named, job.registry.as_ref(), &chosen.containers, &cache).await?;
+        let cache = folder.site().map_err(failed)?.modules.with_file_name("manifests");
+        let (image, source) = self.pin(named, &cache).await?;
+        let mounts = self
+            .mounts()
+            .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
         let (command, cwd) = invocation(job, &image.config)?;
 
         let (lease, archive) = (folder.name(), folder.0.join("kit.tar"));
@@ -76,6 +77,8 @@ impl Pods<'_> {
             kit: (&kit.mounts[0].1, &kit.command),
             limits: self.spec.limits,
             cpu_millis: self.spec.hardware.cpu_millis,
+            mounts: &mounts,
+            grace_s: job.grace_s(),
         };
         self.create(&plan, &source).await.map_err(ours("the cluster has not taken its pod"))?;
 
@@ -111,6 +114,33 @@ impl Pods<'_> {
             image_env: image.config.env,
             addresses,
         })
+    }
+
+    /// Kubernetes tells nobody an image's settings. Also gives where the nodes are to pull from.
+    async fn pin(&self, image: &Image, cache: &Path) -> Result<(Pinned, Source), Outcome> {
+        let (chosen, login) = (&self.cluster.chosen.containers, self.spec.job.registry.as_ref());
+        chosen.check_registry(image).await?;
+        for source in chosen.shortcuts(image, login).await {
+            match chosen.pin(&source, cache).await {
+                Ok(pinned) => return Ok((pinned, source)),
+                Err(why) => eprintln!("{}: {why}", source.image),
+            }
+        }
+        let origin = Source::origin(image, login);
+        Ok((chosen.pin(&origin, cache).await.map_err(|why| chosen.unpinned(image, &why))?, origin))
+    }
+
+    fn mounts(&self) -> anyhow::Result<Vec<manifest::Mount<'_>>> {
+        let work = workdir::WorkDir::open(&self.worker.folder.work())?;
+        let mount = |(target, upload)| {
+            let kind =
+                work.entry(upload).ok().map(|it| it.kind).filter(|kind| *kind != FileKind::Link);
+            let kind = kind.with_context(|| {
+                format!("cannot mount {upload}: it is neither a file nor a folder")
+            })?;
+            Ok(manifest::Mount { target: String::as_str(target), upload, is_file: kind.is_file() })
+        };
+        self.spec.job.mounts.iter().map(mount).collect()
     }
 
     /// What an earlier worker has left half done goes first.
@@ -171,9 +201,7 @@ impl Pods<'_> {
         plan: &Plan<'_>,
         archive: &Path,
     ) -> Result<String, Outcome> {
-        self.send_kit(rank, plan.kit.0, archive)
-            .await
-            .map_err(ours("its pod cannot be reached"))?;
+        self.send_kit(rank, plan, archive).await.map_err(ours("its pod cannot be reached"))?;
         let address = self
             .until(|pods| {
                 pods[rank].filter(|it| signs::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
@@ -185,14 +213,22 @@ impl Pods<'_> {
         Ok(address)
     }
 
-    async fn send_kit(&self, rank: usize, folder: &str, archive: &Path) -> anyhow::Result<()> {
+    async fn send_kit(&self, rank: usize, plan: &Plan<'_>, archive: &Path) -> anyhow::Result<()> {
+        let folder = plan.kit.0;
         let mut archive = tokio::fs::File::open(archive).await?;
         // Not every cluster passes on the end of the input. `dd` reads what `tar` leaves of it.
         let bytes = archive.metadata().await?.len();
         let script = format!(
-            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && echo done && touch ready"
+            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS} && echo done && touch ready"
         );
-        let command = ["sh", "-c", &script].map(str::to_owned).into();
+        let place = |it: &manifest::Mount<'_>| {
+            format!("{DATA_FOLDER}/work/{}{}", it.upload, if it.is_file { "" } else { "/" })
+        };
+        let command = ["sh", "-c", &script, "sh"]
+            .map(str::to_owned)
+            .into_iter()
+            .chain(plan.mounts.iter().map(place))
+            .collect();
         let mut process = self.cluster.exec((&self.name(rank), KIT), command).await?;
         let (mut from, mut to) =
             process.stdout().zip(process.stdin()).context("it has no streams")?;

@@ -30,16 +30,14 @@ use crate::{
         self, Link, Request, Stream,
         pod::{self, Begin, Pulse},
     },
-    worker::{
-        WATCH_EVERY,
-        container::{
-            environment, not_found,
-            running::{feed, out_of_memory},
-            told_to_stop,
-        },
+    worker::container::{
+        environment, not_found,
+        running::{feed, out_of_memory},
+        told_to_stop,
     },
 };
 
+const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// After this long with no pulse, its node is looked at.
@@ -180,7 +178,7 @@ impl<'a> Rank<'a> {
         let (Pods { spec, seats, .. }, Begun { command, cwd, addresses, .. }) =
             (self.pods, self.begun);
         let devices = &seats[self.number].devices;
-        let mut env = environment(spec, self.begun.image_env.as_deref(), devices);
+        let mut env = environment(spec, self.begun.image_env.as_deref(), devices, false);
         let place = [
             ("NUM_NODES", seats.len().to_string()),
             ("NODE_RANK", self.number.to_string()),
@@ -192,7 +190,14 @@ impl<'a> Rank<'a> {
         let prefix =
             if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
         let prefix = (seats.len() > 1).then_some(prefix);
-        Begin { command: command.clone(), env, cwd: cwd.clone(), prefix, limits: spec.limits }
+        Begin {
+            command: command.clone(),
+            env,
+            cwd: cwd.clone(),
+            prefix,
+            limits: spec.limits,
+            grace_s: Some(spec.job.grace_s()),
+        }
     }
 
     fn offset(&self) -> u64 {
@@ -234,11 +239,13 @@ impl<'a> Rank<'a> {
                 self.vouch(0, meter);
                 self.pods.wind_up(Outcome::because(EndReason::DiskLimit, why));
             }
-            let is_stopping = worker.stopping.get().is_some();
+            let is_stopping =
+                worker.stopping.get().is_some() && pulse.is_terminating.unwrap_or(true);
             let is_over = |(code, _): &(u8, u64)| *code != 0 || !spec.job.keep_alive || is_stopping;
-            let Some((code, ago_ms)) = pulse.exit.filter(is_over) else {
+            let Some((code, ago_ms)) = pulse.exit.filter(|it| is_over(it) && !pulse.is_saving)
+            else {
                 self.vouch(0, meter);
-                if is_stopping && self.begun.command.is_empty() {
+                if is_stopping && self.begun.command.is_empty() && !pulse.is_saving {
                     return Ok(EndReason::Stopped.into());
                 }
                 continue;
@@ -247,7 +254,7 @@ impl<'a> Rank<'a> {
             self.vouch(ago_ms, meter);
             let drained = async {
                 while self.offset() < pulse.spooled {
-                    sleep(WATCH_EVERY).await;
+                    sleep(DRAIN_POLL).await;
                 }
             };
             let _ = timeout(DRAIN_PATIENCE, drained).await;

@@ -33,7 +33,6 @@ use crate::{
         Cluster, gone,
         manifest::{self, JOB, KEEPER},
     },
-    inventory::free_disk_mib,
     job::{JobFolder, Outcome},
     link::{
         Request,
@@ -177,7 +176,7 @@ async fn fetch(
     let [new, old] = ["work.new", "work.old"].map(|name| JobFolder(folder.0.join(name)));
     new.remove().await;
     fs::create_dir(&new.0)?;
-    let room_mib = free_disk_mib(&folder.0)?.saturating_sub(SPARE_MIB);
+    let room_mib = (workdir::free_bytes(&folder.0)? / MIB).saturating_sub(SPARE_MIB);
     let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
     let command = [kit, &["pack".to_owned()]].concat();
     let mut process =

@@ -1,0 +1,147 @@
+//! `--resume`: taking up an ended lease's work folder, and bringing it up to this machine's.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, ensure};
+use axum::{body::Bytes, http::Method};
+use gpumart_protocol::{
+    PeerKey, WorkPath,
+    api::{FileEntry, FileKind, LeaseState, TakeWork},
+};
+
+use crate::{
+    buyer::Buyer,
+    client::{Client, RESTART_PATIENCE, SHORT_PATIENCE, retry},
+    files::{Manifest, Remote, Upload, is_changed, manifest, parents},
+    jobfile::MOUNTS,
+    terminal::{Stages, facts, note, some_of},
+};
+
+/// The lease whose work folder a new one takes up.
+pub(super) struct Earlier {
+    pub(super) provider: PeerKey,
+    pub(super) bytes: u64,
+    take: TakeWork,
+    sent: Manifest,
+    /// The folder that it was run from.
+    workdir: Option<PathBuf>,
+    /// The source of each entry that `cp` sent it.
+    copied: BTreeMap<WorkPath, PathBuf>,
+}
+
+impl Earlier {
+    pub(super) async fn find(buyer: &Buyer, wanted: &str) -> anyhow::Result<Self> {
+        let (lease, session) = buyer.reach(wanted).await?;
+        let (id, status) =
+            (session.id, retry(SHORT_PATIENCE, || session.client.status(0, None)).await?);
+        ensure!(
+            status.state == LeaseState::Ended,
+            "lease {id} has not ended\n  end it with `gpumart down {id}`"
+        );
+        let bytes = Remote::of(&session.client)
+            .kept_bytes()
+            .await
+            .with_context(|| format!("cannot resume lease {id}"))?;
+        Ok(Self {
+            provider: lease.record.provider,
+            bytes,
+            take: TakeWork { lease: id, token: lease.record.token.unwrap_or_default() },
+            sent: session.sent().unwrap_or_default(),
+            workdir: session.workdir(),
+            copied: session
+                .copied()
+                .into_iter()
+                .map(|(entry, source)| (entry.path, source))
+                .collect(),
+        })
+    }
+
+    /// Moves the folder to a new lease, and gives what is then there as we sent it.
+    ///
+    /// What the earlier lease made or changed is its work. That is taken out of `uploads`, and is
+    /// this lease's output too. The rest follows `workdir`, even where that has lost a file.
+    pub(super) async fn take_up(
+        &self,
+        client: &Client,
+        uploads: &mut Vec<Upload>,
+        workdir: Option<&Path>,
+        stages: &Stages,
+    ) -> anyhow::Result<Manifest> {
+        stages.begin("resuming", &format!("the work folder of lease {}", self.take.lease));
+        let (body, remote) = (Bytes::from(serde_json::to_vec(&self.take)?), Remote::of(client));
+        retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
+        let files = remote.manifest(None, &[]).await?.files.into_iter();
+        let (made, unchanged): (Vec<_>, Vec<_>) =
+            files.partition(|it| it.kind != FileKind::Folder && is_changed(it, &self.sent));
+        let (made, mut unchanged) = (manifest(made), manifest(unchanged));
+
+        let holds_work = |path: &WorkPath| {
+            made.range(path.clone()..)
+                .take_while(|(it, _)| it.as_str().starts_with(path.as_str()))
+                .any(|(it, _)| it.below(path).is_some())
+        };
+        let is_in_the_way = |FileEntry { path, kind, .. }: &FileEntry| {
+            made.contains_key(path)
+                || parents(path).any(|it| made.contains_key(&it))
+                || (*kind != FileKind::Folder && holds_work(path))
+        };
+        let kept = Vec::from_iter(
+            uploads
+                .extract_if(.., |it| is_in_the_way(&it.entry))
+                .map(|it| it.entry.path.to_string()),
+        );
+
+        let kinds: BTreeMap<_, _> =
+            uploads.iter().map(|it| (&it.entry.path, it.entry.kind)).collect();
+        let is_stale = |it: &&FileEntry| match kinds.get(&it.path) {
+            Some(kind) => *kind != it.kind,
+            None => {
+                self.sent.contains_key(&it.path)
+                    && workdir.is_some_and(|root| self.is_deleted_here(&it.path, root))
+            }
+        };
+        let stale = manifest(unchanged.values().filter(is_stale).cloned());
+        remote.remove(stale.keys().cloned().collect()).await?;
+        unchanged.retain(|path, _| !stale.contains_key(path) && self.sent.contains_key(path));
+
+        let deleted = stale
+            .values()
+            .filter(|it| it.kind != FileKind::Folder && !kinds.contains_key(&it.path));
+        let deleted = Vec::from_iter(deleted.map(|it| it.path.to_string()));
+        for (head, names, why) in [
+            ("kept", kept, "changed in that lease, and so not replaced by yours"),
+            ("deleted", deleted, "as they have been here"),
+        ] {
+            if !names.is_empty() {
+                stages.end();
+                note(&facts([(head, format!("{}: {why}", some_of(&names, names.len())))]));
+            }
+        }
+        Ok(unchanged)
+    }
+
+    /// Whether it was sent from the folder that is being run, or a copy of that, and is gone from both.
+    fn is_deleted_here(&self, path: &WorkPath, workdir: &Path) -> bool {
+        let (here, is_gone) =
+            (workdir.join(path.as_str()), |path: &Path| path.symlink_metadata().is_err());
+        is_gone(&here)
+            && match self.copied.get(path) {
+                Some(source) => *source == here,
+                None => {
+                    !path.as_str().starts_with(MOUNTS)
+                        && self
+                            .workdir
+                            .as_ref()
+                            .is_some_and(|it| it.is_dir() && is_gone(&it.join(path.as_str())))
+                }
+            }
+    }
+
+    /// The sources of what `cp` sent, for the lease after this one.
+    pub(super) fn source_of(&self, path: &WorkPath) -> Option<&Path> {
+        self.copied.get(path).map(PathBuf::as_path)
+    }
+}

@@ -1,0 +1,149 @@
+//! Telling credentials from the files that a job needs, by their names and by how they begin.
+//!
+//! Only the formats that tools write count. Source code that mentions a key is no credential.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+/// How the paths of folders and files end.
+const FOLDERS: [&str; 11] = [
+    ".aws",
+    ".azure",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/rclone",
+    ".gnupg",
+    ".kube",
+    ".oci",
+    ".password-store",
+    ".sky",
+    ".ssh",
+];
+const FILES: [&str; 26] = [
+    ".boto",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".docker/config.json",
+    ".env",
+    ".envrc",
+    ".git-credentials",
+    ".modal.toml",
+    ".netrc",
+    ".pgpass",
+    ".pypirc",
+    ".s3cfg",
+    ".streamlit/secrets.toml",
+    ".vast_api_key",
+    ".vault-token",
+    "_netrc",
+    "containers/auth.json",
+    "huggingface/stored_tokens",
+    "huggingface/token",
+    ".huggingface/token",
+    "id_dsa",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
+    "kaggle.json",
+    "rclone.conf",
+];
+const EXTENSIONS: [&str; 6] = ["env", "jks", "p12", "pfx", "ppk", "tfstate"];
+/// Parts of a name such as `.env.example`, whose file has no values yet.
+const TEMPLATES: [&str; 6] = ["defaults", "dist", "example", "sample", "template", "tmpl"];
+/// A key, with its certificates, is smaller than this.
+const MAX_BYTES: u64 = 64 * 1024;
+
+pub(super) fn is_credential_folder(path: &Path) -> bool {
+    FOLDERS.iter().any(|end| path.ends_with(end))
+}
+
+pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_dotenv =
+        name.starts_with(".env.") || name.starts_with(".env-") || name.starts_with(".env_");
+    let has_extension = name.rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&it));
+    let is_template = name.split(['.', '-', '_']).any(|part| TEMPLATES.contains(&part));
+    let file = File::open(path)?;
+    if FILES.iter().any(|end| path.ends_with(end)) || ((is_dotenv || has_extension) && !is_template)
+    {
+        return Ok(true);
+    }
+    let mut content = Vec::new();
+    if file.metadata()?.len() <= MAX_BYTES {
+        file.take(MAX_BYTES).read_to_end(&mut content)?;
+    }
+    Ok(holds_one(&name, encoding_rs::UTF_8.decode(&content).0.trim_start()))
+}
+
+fn holds_one(name: &str, text: &str) -> bool {
+    let begins = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
+    let has_line = |start: &str| text.lines().any(|line| line.trim_start().starts_with(start));
+    let has_keys = |keys: &[&str]| keys.iter().all(|key| text.contains(&format!("\"{key}\"")));
+    let is_pem = begins(&["-----BEGIN ", "Bag Attributes"]) && text.contains("PRIVATE KEY");
+    // gpumart's own: a handoff file, a key and an invitation.
+    let is_ours = (begins(&["{"])
+        && (has_keys(&["version", "voucher_key"])
+            || text.len() < 256 && has_keys(&["version", "secret"])))
+        || (begins(&["version = "]) && has_line("key = ") && has_line("membership = "));
+    // A wallet's keystore, and Google's two kinds.
+    let json_keys: [&[&str]; 3] = [
+        &["ciphertext", "kdfparams", "mac"],
+        &["private_key", "client_email"],
+        &["client_secret", "client_id"],
+    ];
+    let is_json =
+        begins(&["{"]) && !name.ends_with(".ipynb") && json_keys.iter().any(|keys| has_keys(keys));
+    let is_aws = begins(&["["]) && has_line("aws_secret_access_key");
+    let is_kubeconfig = has_line("client-key-data:") && has_line("clusters:");
+    let has_password = |line: &str| {
+        line.split_once("://")
+            .and_then(|(_, rest)| rest.split('/').next())
+            .is_some_and(|it| it.contains('@') && !it.starts_with("git@"))
+    };
+    let is_login = match name {
+        ".npmrc" => text.contains("_auth"),
+        "config" if has_line("[core]") => text.lines().any(has_password) || has_line("extraheader"),
+        _ => false,
+    };
+    is_pem || is_ours || is_json || is_aws || is_kubeconfig || is_login
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_told_from_files_that_only_speak_of_them() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, content, expected) in [
+            (".env.local", "A=1", true),
+            ("prod.env", "A=1", true),
+            (".env.example", "A=", false),
+            ("deploy", "\u{feff}-----BEGIN OPENSSH PRIVATE KEY-----\r\n", true),
+            ("bundle.pem", "-----BEGIN CERTIFICATE-----\n-----BEGIN PRIVATE KEY-----\n", true),
+            ("ca.pem", "-----BEGIN CERTIFICATE-----\n", false),
+            ("id_ed25519.pub", "ssh-ed25519 AAAA", false),
+            (
+                "parse.py",
+                "START = '-----BEGIN PRIVATE KEY-----'\naws_secret_access_key = env()",
+                false,
+            ),
+            ("sa.json", "{\n \"private_key\": \"k\",\n \"client_email\": \"e\"}", true),
+            ("tokenizer.json", "{\"version\": \"1.0\", \"vocab\": {\"mac\": 1}}", false),
+            ("creds", "[default]\naws_secret_access_key = k", true),
+            (".npmrc", "fund=false", false),
+            ("config", "[core]\n[remote]\nurl = https://me:token@example.org/a", true),
+            ("config", "[core]\n[remote]\nurl = ssh://git@example.org/a", false),
+        ] {
+            std::fs::write(folder.path().join(name), content).unwrap();
+            assert_eq!(
+                is_credential(&folder.path().join(name)).unwrap(),
+                expected,
+                "{name}: {content}"
+            );
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Where what was fetched goes on this machine, and what becomes of a file that is there.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use cap_std::fs::Dir;
+use gpumart_protocol::{
+    B256, Job, LeaseId, WorkPath,
+    api::{FileEntry, FileKind},
+};
+
+use super::{Manifest, local};
+
+const LOG_EXTENSIONS: [&str; 9] =
+    ["csv", "err", "jsonl", "log", "ndjson", "out", "tsv", "txt", "wandb"];
+/// Copies of one file that are kept beside it.
+const MAX_COPIES: usize = 100;
+
+/// What to do about a file that is here and differs.
+#[derive(Clone, Copy)]
+pub(crate) enum Existing<'a> {
+    /// As `cp` does.
+    Replace,
+    /// The same, in a folder of our own. A file that a running job changes too fast is passed over.
+    Snapshot,
+    /// Replace it only if the job was given it and it has not changed since. Otherwise keep both.
+    Keep(LeaseId, &'a History),
+}
+
+/// What a job has been sent, and what its earlier leases have brought home.
+#[derive(Default, Clone)]
+pub(crate) struct History {
+    pub(crate) sent: Manifest,
+    pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
+}
+
+#[derive(Clone)]
+pub(crate) struct EarlierOutput {
+    pub(crate) entry: FileEntry,
+    pub(crate) lease: LeaseId,
+    /// Whether the next lease began with it.
+    pub(crate) is_carried: bool,
+}
+
+/// Whether it is named as a record that a job adds to, and not as state that it starts from.
+pub(crate) fn is_log(path: &WorkPath) -> bool {
+    let name = path.name().to_ascii_lowercase();
+    name == "log"
+        || name.contains("tfevents")
+        || name.rsplit_once('.').is_some_and(|(_, it)| LOG_EXTENSIONS.contains(&it))
+}
+
+/// The text for a link that is to be made at `to`, if it cannot lead out of the chosen folder.
+///
+/// It may only climb and then descend. A `..` after a name could climb out of another link's folder.
+pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
+    let text = Path::new(
+        link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?,
+    );
+    let target = match text.strip_prefix(Job::WORK_FOLDER) {
+        Ok(rest) => {
+            let folder = Path::new(link.path.as_str()).parent()?;
+            let shared = folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
+            let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
+            Some(PathBuf::from_iter(climb.chain(rest.iter().skip(shared))))
+                .filter(|it| it.iter().count() > 0)
+                .unwrap_or(".".into())
+        }
+        Err(_) => text.to_owned(),
+    };
+    let mut parts = target.components().filter(|it| *it != Component::CurDir).peekable();
+    let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    let descends = parts.all(|it| matches!(it, Component::Normal(_)));
+    (descends && climbs < to.components().count()).then_some(target)
+}
+
+fn beside(path: &Path, suffix: impl std::fmt::Display) -> PathBuf {
+    format!("{}.{suffix}", path.display()).into()
+}
+
+impl Existing<'_> {
+    /// Makes the folders of a path, and gives their real place. Nothing of a job's is written through
+    /// a link, which could lead into `.git`.
+    pub(super) fn make_folders(
+        self,
+        root: &Dir,
+        path: &Path,
+        is_for_link: bool,
+    ) -> anyhow::Result<PathBuf> {
+        let mut made = PathBuf::new();
+        for name in path {
+            made.push(name);
+            let is_blocked = |path: &Path| root.symlink_metadata(path).is_ok_and(|it| !it.is_dir());
+            match self {
+                Self::Keep(lease, _) if is_blocked(&made) => made = beside(&made, lease),
+                Self::Replace if !is_for_link && root.is_dir(&made) => continue,
+                _ => {}
+            }
+            match root.create_dir(&made) {
+                Err(_) if is_blocked(&made) => {
+                    bail!("{} is there, and is not a folder", made.display())
+                }
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(error.into());
+                }
+                _ => {}
+            }
+        }
+        Ok(made)
+    }
+
+    /// Gives a whole `draft` of `new` its name. Gives that name, and the other file if both are kept.
+    pub(super) async fn place(
+        self,
+        root: &Dir,
+        draft: &Path,
+        new: &FileEntry,
+        to: &Path,
+    ) -> anyhow::Result<(PathBuf, Option<PathBuf>)> {
+        let rename = |from: &Path, to: &Path| {
+            root.rename(from, root, to).with_context(|| format!("cannot write {}", to.display()))
+        };
+        let Self::Keep(lease, History { sent, earlier }) = self else {
+            return rename(draft, to).map(|()| (to.into(), None));
+        };
+        let Some(ours) = describe(root, to, new).await else {
+            return rename(draft, to).map(|()| (to.into(), None));
+        };
+        let is_ours = |it: &FileEntry| is_same(&ours, it, to);
+
+        if let Some(earlier) = earlier.get(&new.path).filter(|it| is_ours(&it.entry)) {
+            // State that was carried has been continued. A log has only if it still begins as it did.
+            let start =
+                async || local::hash(root.open(draft).map(|it| it.into_std()), ours.bytes).await;
+            let is_continued =
+                earlier.is_carried && (!is_log(&new.path) || start().await == ours.hash);
+            let aside = (!is_continued).then(|| beside(to, earlier.lease));
+            aside.iter().try_for_each(|aside| rename(to, aside))?;
+            return rename(draft, to).map(|()| (to.into(), aside));
+        }
+        if is_ours(new) || sent.get(&new.path).is_some_and(is_ours) {
+            return rename(draft, to).map(|()| (to.into(), None));
+        }
+        for copy in 1..=MAX_COPIES {
+            let name =
+                if copy == 1 { beside(to, lease) } else { beside(to, format!("{lease}.{copy}")) };
+            if describe(root, &name, new).await.is_none_or(|it| is_same(&it, new, &name)) {
+                return rename(draft, &name).map(|()| (name, Some(to.into())));
+            }
+        }
+        bail!("{} has {MAX_COPIES} other copies", to.display())
+    }
+}
+
+/// Whether what is here at `at` is known to be that entry. With no hash, nothing is known.
+pub(super) fn is_same(ours: &FileEntry, entry: &FileEntry, at: &Path) -> bool {
+    match (ours.kind, entry.kind) {
+        (FileKind::File, FileKind::File) => ours.hash.is_some() && ours.hash == entry.hash,
+        (FileKind::Link, FileKind::Link) => {
+            ours.target == entry.target
+                || ours.target.as_ref().map(PathBuf::from) == local_target(entry, at)
+        }
+        _ => false,
+    }
+}
+
+/// What is at a path here, under the name of `like`.
+async fn describe(root: &Dir, at: &Path, like: &FileEntry) -> Option<FileEntry> {
+    let metadata = root.symlink_metadata(at).ok()?;
+    let kind = match metadata.file_type() {
+        kind if kind.is_file() => FileKind::File,
+        kind if kind.is_symlink() => FileKind::Link,
+        _ => FileKind::Folder,
+    };
+    let target = root.read_link_contents(at).ok().map(|it| it.to_string_lossy().into_owned());
+    let hash: Option<B256> = if kind.is_file() {
+        local::hash(root.open(at).map(|it| it.into_std()), u64::MAX).await
+    } else {
+        None
+    };
+    Some(FileEntry {
+        hash,
+        target,
+        ..FileEntry::new(like.path.clone(), kind, metadata.len(), 0, 0)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_comes_home_only_if_it_stays_in_the_folder() {
+        for (path, target, expected) in [
+            ("out/latest", "step-5", Some("step-5")),
+            ("app/common", "../common", Some("../common")),
+            ("out/a/latest", "/work/out/b/5", Some("../b/5")),
+            ("here", "/work", Some(".")),
+            ("up", "..", None),
+            ("a/up", "../../x", None),
+            ("a/chain", "other/../..", None),
+            ("a/b", "/work/../etc", None),
+            ("python", "/usr/bin/python3", None),
+            ("near", "/workspace/a", None),
+        ] {
+            let link = FileEntry {
+                target: Some(target.into()),
+                ..FileEntry::new(path.parse().unwrap(), FileKind::Link, 0, 0, 0)
+            };
+            assert_eq!(
+                local_target(&link, path.as_ref()),
+                expected.map(PathBuf::from),
+                "{path} -> {target}"
+            );
+        }
+    }
+}

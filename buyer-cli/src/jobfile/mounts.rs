@@ -1,0 +1,84 @@
+//! SkyPilot's `file_mounts`: where each is uploaded, and how it then gets to its place.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, ensure};
+use gpumart_protocol::{Job, WorkPath, printable};
+
+use super::JobFile;
+
+/// Where they are uploaded, in the work folder.
+pub(crate) const MOUNTS: &str = ".gpumart-mounts";
+/// Folders that an image needs. A mount would hide what is in them, so files are moved into them.
+const IMAGES_OWN: [&str; 14] = [
+    "/bin",
+    "/etc",
+    "/home",
+    "/lib",
+    "/opt",
+    "/root",
+    "/sbin",
+    "/tmp",
+    "/usr",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/local",
+    "/usr/local/bin",
+    "/var",
+];
+
+/// Puts in the values of `$NAME` and `${NAME}`. An unknown name stays.
+fn fill(text: &str, env: &BTreeMap<String, String>) -> String {
+    let mut parts = text.split('$');
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |filled, part| {
+        let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+        let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = braced.unwrap_or(part.split_at(part.find(is_end).unwrap_or(part.len())));
+        filled + &env.get(name).map_or(format!("${part}"), |value| format!("{value}{rest}"))
+    })
+}
+
+impl JobFile {
+    pub(super) fn place_mounts(&mut self, env: &BTreeMap<String, String>) -> anyhow::Result<()> {
+        for path in
+            self.workdir.iter_mut().chain(self.file_mounts.iter_mut().map(|(source, _)| source))
+        {
+            *path = path.to_str().map_or(path.clone(), |text| fill(text, env).into());
+        }
+        for (number, (source, typed)) in
+            std::mem::take(&mut self.file_mounts).into_iter().enumerate()
+        {
+            let target = fill(&typed, env);
+            let cannot =
+                || format!("`file_mounts` cannot put anything at `{}`", printable(&target));
+            let names = Vec::from_iter(target.split('/').filter(|name| !matches!(*name, "" | ".")));
+            let upload: WorkPath = format!("{MOUNTS}/{number}").parse()?;
+            let inside = match (target.starts_with('/'), &names[..]) {
+                (true, ["work", rest @ ..]) | (false, ["~", "sky_workdir", rest @ ..]) => {
+                    Some(rest)
+                }
+                (true, _) | (false, ["~", ..]) => None,
+                (false, all) => Some(all),
+            };
+            if let Some(inside) = inside {
+                ensure!(!inside.is_empty(), "{}: name that folder as `workdir`", cannot());
+                self.mounts.push((source, inside.join("/").parse().with_context(cannot)?));
+                continue;
+            }
+            let plain =
+                format!("{}{}", if target.starts_with('/') { "/" } else { "" }, names.join("/"));
+            // Only the container knows its home folder, and its user can write there and in /dev/shm.
+            if plain.starts_with(['~'])
+                || plain.starts_with("/dev/shm")
+                || IMAGES_OWN.contains(&&*plain)
+            {
+                self.command.extend([format!("{}/{upload}", Job::WORK_FOLDER), plain]);
+            } else {
+                self.mounted.insert(plain, upload.clone());
+            }
+            self.mounts.push((source, upload));
+        }
+        Ok(())
+    }
+}

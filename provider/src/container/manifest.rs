@@ -1,0 +1,109 @@
+//! Reading an image's manifest before any engine does.
+//!
+//! An engine fetches what a manifest names, from the host's network, and Podman offers root's own
+//! logins to any registry. So we ask first, with the buyer's login alone, and the engine is then
+//! given the digest of what we read.
+
+use std::{path::Path, time::Duration};
+
+use bollard::models::ImageConfig;
+use gpumart_node::registry::{ImageInfo, Registry, RegistryError};
+use gpumart_protocol::{EndReason, Image};
+use serde_json::from_value;
+
+use super::{Containers, Source, network::is_public};
+use crate::job::Outcome;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// An image by its digest, so that what runs is what was read.
+pub(crate) struct Pinned {
+    pub(crate) name: String,
+    pub(crate) config: ImageConfig,
+}
+
+pub(super) fn cannot_pull(image: &Image, reason: EndReason, why: &str) -> Outcome {
+    Outcome::because(reason, &format!("cannot pull {image}: {why}"))
+}
+
+impl Containers {
+    /// An engine pulls from the host's own network, which a buyer must not reach through it.
+    pub(crate) async fn check_registry(&self, image: &Image) -> Result<(), Outcome> {
+        if !self.trusts(image) && !self.local_registries && is_local(image.registry()).await {
+            return Err(cannot_pull(
+                image,
+                EndReason::BadImage,
+                "its registry is not on the internet",
+            ));
+        }
+        Ok(())
+    }
+
+    /// The registry is asked each time, since the host may hold another buyer's private image.
+    /// `cache` is a folder.
+    pub(crate) async fn pin(&self, source: &Source, cache: &Path) -> Result<Pinned, RegistryError> {
+        let asking = async {
+            Registry::of(&source.image, source.login.as_ref())?
+                .describe(engines_arch(), cache)
+                .await
+        };
+        let limit = TIMEOUT.min(Duration::from_secs(self.pull_deadline_s));
+        let silent = |_| {
+            Err(RegistryError::Unreachable(format!(
+                "it made no progress for {} s",
+                limit.as_secs()
+            )))
+        };
+        let ImageInfo { digest, arch, config, .. } =
+            tokio::time::timeout(limit, asking).await.unwrap_or_else(silent)?;
+        if arch != engines_arch() {
+            return Err(RegistryError::Refused(format!(
+                "it is for {arch}, and this host is {}",
+                engines_arch()
+            )));
+        }
+        let [env, entrypoint, cmd] =
+            ["Env", "Entrypoint", "Cmd"].map(|key| from_value(config[key].clone()).ok());
+        let [user, working_dir] =
+            ["User", "WorkingDir"].map(|key| from_value(config[key].clone()).ok());
+        let config = ImageConfig { env, entrypoint, cmd, user, working_dir, ..Default::default() };
+        Ok(Pinned { name: format!("{}@{digest}", source.image.repository()), config })
+    }
+
+    /// How a lease ends whose image could not be pinned.
+    pub(crate) fn unpinned(&self, image: &Image, error: &RegistryError) -> Outcome {
+        let reason = match error {
+            RegistryError::Refused(_) => EndReason::BadImage,
+            RegistryError::Failing(_) => EndReason::ProviderFailed,
+            RegistryError::Unreachable(_) => self.blame(image),
+        };
+        cannot_pull(image, reason, &error.to_string())
+    }
+}
+
+pub(super) async fn is_local(registry: &str) -> bool {
+    let host = registry.split(':').next().unwrap_or_default();
+    let addresses = tokio::net::lookup_host((host, 443)).await;
+    addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
+}
+
+pub(crate) fn engines_arch() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_registry_on_this_host_is_local_by_any_name() {
+        for registry in ["localhost:5000", "127.0.0.1", "127.1:80", "10.0.0.8:5000"] {
+            assert!(is_local(registry).await, "{registry}");
+        }
+        assert!(!is_local("1.1.1.1:5000").await);
+    }
+}

@@ -1,0 +1,67 @@
+//! Looking after the disk: deleting old leases' folders, and offering only what there is.
+
+use std::time::Duration;
+
+use gpumart_node::clock;
+use gpumart_protocol::MIB;
+
+use crate::{
+    job::JobFolder,
+    lease::{KEEP_FILES_S, Leases},
+    machine::Machine,
+};
+
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+const CHECKS_PER_SWEEP: u32 = 120;
+
+/// Accounts for the folders that an earlier daemon left. Call it once the leases are adopted.
+pub(super) async fn restore(leases: &Leases<Machine>) {
+    if leases.world.site.cluster.is_none() {
+        let present = leases.stock.borrow().leased();
+        for (id, lease) in leases.live().iter().filter(|(id, _)| present.contains_key(id)) {
+            leases.world.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
+        }
+    }
+    for id in leases.world.disk.leases() {
+        let entry = leases.entry(id).await.ok().flatten();
+        entry
+            .and_then(|it| it.record.sure_bytes(&leases.network))
+            .inspect(|sure| leases.world.disk.keep(id, *sure));
+    }
+}
+
+/// `sold_mib` is what the offers were made from.
+pub(super) async fn keep_checking(leases: &Leases<Machine>, sold_mib: u64) {
+    let (disk, mut offered_mib) = (&leases.world.disk, sold_mib);
+    loop {
+        sweep(leases).await;
+        for _ in 0..CHECKS_PER_SWEEP {
+            tokio::time::sleep(CHECK_EVERY).await;
+            disk.measure().await;
+            // Images and the operator's own files take from the same disk.
+            let is_full = !disk.make_room(0).await;
+            let now_mib = disk.balance().sold_mib();
+            let has_moved = now_mib.abs_diff(offered_mib) > offered_mib / 5;
+            leases.stock.send_if_modified(|stock| {
+                if has_moved && !stock.is_cluster {
+                    stock.scale_disk(now_mib, sold_mib);
+                    offered_mib = now_mib;
+                }
+                let is_full = is_full || now_mib == 0;
+                std::mem::replace(&mut stock.is_disk_full, is_full) != is_full
+                    || (has_moved && !stock.is_cluster)
+            });
+        }
+    }
+}
+
+async fn sweep(leases: &Leases<Machine>) {
+    let Machine { disk, folder, .. } = &leases.world;
+    for id in disk.leases() {
+        let Ok(Some(entry)) = leases.entry(id).await else { continue };
+        if entry.settled.is_some_and(|settled| settled.at + KEEP_FILES_S < clock::now()) {
+            JobFolder::of(folder, id).remove().await;
+            disk.forget(id);
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The host's disk: what is reserved for running leases, and the pool of ended leases' files.
+//!
+//! Of all that leases could use, 45% is sold with the cards and a tenth stays free. Ended leases
+//! keep their files in whatever is not reserved, and give way when a new lease needs the room. Only
+//! what their terms promise never does, and all promises together are at most half of what is sold.
+
+mod pool;
+pub(crate) mod quota;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use gpumart_protocol::{LeaseId, MIB, Retention};
+use tokio::task::spawn_blocking;
+
+use self::pool::Kept;
+use crate::{job::JobFolder, workdir::free_bytes};
+
+const SOLD_PERCENT: u64 = 45;
+/// For logs, the ledger, and what a job writes past its limit before it is stopped.
+const HEADROOM_PERCENT: u64 = 10;
+
+/// What a lease earns, if `share_mib` of the disk goes with its hardware.
+///
+/// The leases that end on a card within a day have earned for two days at most, since the first
+/// of them may have begun a day earlier. So they are promised at most half of the card's share.
+pub(crate) fn retention(share_mib: u64) -> Retention {
+    Retention { bytes_per_hour: share_mib.saturating_mul(MIB) / (4 * Retention::MAX_HOURS) }
+}
+
+pub(crate) struct Disk {
+    /// Has a folder for each lease.
+    folder: PathBuf,
+    account: Mutex<Account>,
+    /// Held while files are deleted, so that no lease takes up their folder meanwhile.
+    pub(crate) evictions: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Account {
+    /// The limit of each lease that has its hardware.
+    reserved: BTreeMap<LeaseId, u64>,
+    kept: BTreeMap<LeaseId, Kept>,
+    /// What is sure to be kept of each ended lease that is still to be measured.
+    unmeasured: BTreeMap<LeaseId, u64>,
+}
+
+/// The disk at one moment, in bytes.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Balance {
+    free: u64,
+    /// The limits of the running leases, and what they have used of those.
+    reserved: u64,
+    used: u64,
+    kept: u64,
+    /// What of that is not promised.
+    evictable: u64,
+}
+
+impl Balance {
+    fn percent(self, percent: u64) -> u64 {
+        (self.free + self.used + self.kept) / 100 * percent
+    }
+
+    pub(crate) fn sold_mib(self) -> u64 {
+        self.percent(SOLD_PERCENT) / MIB
+    }
+
+    /// What must be freed before leases can have `reserved` between them.
+    fn shortage(self, reserved: u64) -> u64 {
+        reserved
+            .saturating_add(self.percent(HEADROOM_PERCENT))
+            .saturating_sub(self.used + self.free)
+    }
+
+    /// Whether the running leases and a new one of this size could all reach their limits.
+    pub(crate) fn has_room(self, bytes: u64) -> bool {
+        // One that must wait for its hardware takes the place of another, and does not add to it.
+        let most = self.percent(SOLD_PERCENT).max(self.reserved).max(bytes);
+        self.free > 0
+            && self.shortage(self.reserved.saturating_add(bytes).min(most)) <= self.evictable
+    }
+}
+
+impl Disk {
+    pub(crate) fn open(folder: PathBuf) -> Self {
+        let disk = Self { folder, account: Mutex::default(), evictions: Default::default() };
+        let kept = disk.leases().into_iter().filter_map(|id| Some((id, Kept::load(&disk.of(id))?)));
+        disk.account().kept = kept.collect();
+        disk
+    }
+
+    /// The leases that have a folder.
+    pub(crate) fn leases(&self) -> Vec<LeaseId> {
+        let folders = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    fn of(&self, id: LeaseId) -> JobFolder {
+        JobFolder::of(&self.folder, id)
+    }
+
+    fn account(&self) -> MutexGuard<'_, Account> {
+        self.account.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn balance(&self) -> Balance {
+        let (account, free) = (self.account(), free_bytes(&self.folder).unwrap_or(0));
+        let used = |id: &LeaseId| self.of(*id).status().disk_bytes;
+        let unmeasured =
+            Vec::from_iter(account.unmeasured.iter().map(|(id, sure)| (used(id), *sure)));
+        let kept = || {
+            account
+                .kept
+                .values()
+                .map(|it| (it.bytes, it.sure_bytes))
+                .chain(unmeasured.iter().copied())
+        };
+        Balance {
+            free,
+            reserved: account.reserved.values().sum(),
+            used: account.reserved.iter().map(|(id, limit)| used(id).min(*limit)).sum(),
+            kept: kept().map(|(bytes, _)| bytes).sum(),
+            evictable: kept().map(|(bytes, sure)| bytes.saturating_sub(sure)).sum(),
+        }
+    }
+
+    /// Whether this much could be written with all that is sold still to be had.
+    pub(crate) fn has_spare(&self, bytes: u64) -> bool {
+        let balance = self.balance();
+        balance.shortage(balance.percent(SOLD_PERCENT).saturating_add(bytes)) <= balance.evictable
+    }
+
+    /// Notes the reservation of a lease that was running before a restart.
+    pub(crate) fn restore(&self, id: LeaseId, bytes: u64) {
+        self.account().reserved.insert(id, bytes);
+    }
+
+    /// Sets a lease's limit aside, and deletes as much of the pool as that takes.
+    pub(crate) async fn reserve(&self, id: LeaseId, bytes: u64) -> io::Result<()> {
+        self.restore(id, bytes);
+        match self.make_room(0).await {
+            true => Ok(()),
+            false => {
+                self.release(id);
+                Err(io::Error::new(
+                    io::ErrorKind::QuotaExceeded,
+                    "the host has too little free disk",
+                ))
+            }
+        }
+    }
+
+    pub(crate) fn release(&self, id: LeaseId) {
+        self.account().reserved.remove(&id);
+    }
+
+    /// Puts an ended lease's folder in the pool, unless it is there.
+    pub(crate) fn keep(&self, id: LeaseId, sure_bytes: u64) {
+        let mut account = self.account();
+        account.reserved.remove(&id);
+        if !account.kept.contains_key(&id) {
+            account.unmeasured.insert(id, sure_bytes);
+        }
+    }
+
+    /// For a folder that has been deleted, or whose files another lease has taken up.
+    pub(crate) fn forget(&self, id: LeaseId) {
+        let mut account = self.account();
+        account.kept.remove(&id);
+        account.unmeasured.remove(&id);
+        Kept::unload(&self.of(id));
+    }
+
+    /// Trims the pool until the reservations and `more` fit. Says whether they do.
+    pub(crate) async fn make_room(&self, more: u64) -> bool {
+        let shortage = || {
+            let balance = self.balance();
+            balance.shortage(balance.reserved.saturating_add(more))
+        };
+        if shortage() == 0 {
+            return true;
+        }
+        let _turn = self.evictions.lock().await;
+        self.measure().await;
+        let mut order = Vec::from_iter(self.account().kept.clone());
+        let small_bytes = self.balance().percent(1) / 10;
+        order.sort_by_cached_key(|(id, kept)| kept.rank(&self.of(*id), small_bytes));
+        for (id, kept) in order.into_iter().filter(|(_, kept)| kept.bytes > kept.sure_bytes) {
+            let wanted = shortage();
+            if wanted == 0 {
+                return true;
+            }
+            tracing::warn!(lease = %id, "some of its kept files are deleted, to make room");
+            let kept = kept.trim(self.of(id), wanted).await;
+            self.account().kept.insert(id, kept);
+        }
+        shortage() == 0
+    }
+
+    /// Measures the folders that are new to the pool.
+    pub(crate) async fn measure(&self) {
+        let unmeasured = self.account().unmeasured.clone();
+        for (id, sure_bytes) in unmeasured {
+            let folder = self.of(id);
+            let Ok(kept) = spawn_blocking(move || Kept::measure(&folder, sure_bytes)).await else {
+                continue;
+            };
+            let mut account = self.account();
+            if account.unmeasured.remove(&id).is_some() {
+                account.kept.insert(id, kept);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_pool_gives_way_and_what_others_have_filled_does_not() {
+        let pool = Balance { free: 100, kept: 900, evictable: 700, ..Balance::default() };
+        assert!(pool.has_room(450) && pool.shortage(450) == 450);
+        assert!(!Balance { evictable: 400, ..pool }.has_room(450));
+        let taken = Balance { free: 300, reserved: 450, used: 100, ..Balance::default() };
+        assert!(!taken.has_room(1));
+        // A lease that will take another's place needs no room of its own.
+        assert!(Balance { free: 500, ..taken }.has_room(450));
+    }
+
+    #[test]
+    fn the_leases_of_any_day_are_promised_at_most_half_of_their_share() {
+        let (share_mib, day_s) = (96_000, 24 * 3600);
+        for seconds in [1, 600, day_s, 30 * day_s] {
+            let ended = day_s / seconds + 1;
+            assert!(
+                ended * retention(share_mib).bytes(seconds) <= share_mib * MIB / 2,
+                "{seconds}"
+            );
+        }
+        assert_eq!(retention(share_mib).bytes(3600), 1000 * MIB);
+    }
+}

@@ -1,0 +1,109 @@
+//! One ended lease's files: what they take, and deleting some of them.
+
+use std::{cmp::Reverse, fs, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::{
+    job::JobFolder,
+    workdir::{Bounds, Selection, WorkDir},
+};
+
+const FILE: &str = "kept.json";
+/// What an empty file or a folder takes.
+const ENTRY_BYTES: u64 = 512;
+/// Files that are this new, or were read this recently, are probably being fetched.
+const FRESH: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Kept {
+    pub(super) bytes: u64,
+    /// What its terms promise.
+    pub(super) sure_bytes: u64,
+}
+
+impl Kept {
+    pub(super) fn load(folder: &JobFolder) -> Option<Self> {
+        folder.read(FILE)
+    }
+
+    pub(super) fn unload(folder: &JobFolder) {
+        let _ = fs::remove_file(folder.0.join(FILE));
+    }
+
+    /// It blocks.
+    pub(super) fn measure(folder: &JobFolder, sure_bytes: u64) -> Self {
+        let usage =
+            WorkDir::open(&folder.work()).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
+        let log_bytes = fs::metadata(folder.log()).map_or(0, |it| it.len());
+        let kept = Self {
+            bytes: usage.allocated + usage.entries as u64 * ENTRY_BYTES + log_bytes,
+            sure_bytes,
+        };
+        // Without this file, the next daemon measures again.
+        let _ = folder.replace(FILE, &kept);
+        kept
+    }
+
+    /// The lowest gives way first: of those that are worth deleting and are not being fetched, the
+    /// one that has paid least for its room.
+    pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
+        let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
+        let is_fresh = [folder.active(), folder.0.join("status.json")]
+            .into_iter()
+            .filter_map(age)
+            .any(|it| it < FRESH);
+        (
+            self.bytes < small_bytes,
+            is_fresh,
+            Reverse(self.bytes.saturating_mul(1000) / self.sure_bytes.max(1)),
+        )
+    }
+
+    /// Frees `wanted` bytes, or all that is not promised. The largest files go first.
+    pub(super) async fn trim(self, folder: JobFolder, wanted: u64) -> Self {
+        let (Self { bytes, sure_bytes }, own) = (self, folder.clone());
+        let most_bytes = bytes.saturating_sub(wanted).max(sure_bytes);
+        let trim = move || {
+            delete_largest(&own, bytes - most_bytes);
+            Self::measure(&own, sure_bytes)
+        };
+        let left = spawn_blocking(trim).await.unwrap_or(self);
+        if left.bytes <= most_bytes {
+            return left;
+        }
+        // What is left has no name that can be listed, or is all folders.
+        JobFolder(folder.work()).remove().await;
+        spawn_blocking(move || Self::measure(&folder, sure_bytes)).await.unwrap_or(left)
+    }
+}
+
+fn delete_largest(folder: &JobFolder, mut wanted: u64) {
+    let work = WorkDir::open(&folder.work()).ok();
+    // `None` is the log.
+    let mut files = vec![(fs::metadata(folder.log()).map_or(0, |it| it.len()), None)];
+    let mut selection = Selection::default();
+    while let Some(Ok(list)) = work.as_ref().map(|work| work.list(&selection)) {
+        files.extend(list.page.items.into_iter().map(|file| (file.bytes, Some(file.path))));
+        selection.cursor = list.page.next.and_then(|next| next.parse().ok());
+        if selection.cursor.is_none() {
+            break;
+        }
+    }
+    files.sort();
+    while let Some((bytes, path)) = files.pop().filter(|_| wanted > 0) {
+        let freed = match work.as_ref().zip(path) {
+            Some((work, path)) => {
+                let freed = work.freed_by_removing(&path) + ENTRY_BYTES;
+                // A buyer must learn that its files are not whole. On a full disk, that takes room first.
+                let is_marked = fs::File::create(folder.trimmed()).is_ok();
+                work.prune(&path);
+                let _ = is_marked || fs::File::create(folder.trimmed()).is_ok();
+                freed
+            }
+            None => fs::remove_file(folder.log()).map_or(0, |()| bytes),
+        };
+        wanted = wanted.saturating_sub(freed);
+    }
+}

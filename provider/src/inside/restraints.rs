@@ -1,0 +1,53 @@
+//! What the first process gives up, and so every process that it starts.
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn apply(_: &[usize], _: bool) -> anyhow::Result<()> {
+    anyhow::bail!("this is not Linux")
+}
+
+/// Call it on the thread that starts the job. `processors` count among those that it may use.
+#[cfg(target_os = "linux")]
+pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Result<()> {
+    use seccompiler::{
+        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+        SeccompRule,
+    };
+
+    pin(processors);
+    if may_preallocate {
+        return Ok(());
+    }
+    // `fallocate` can take a whole disk between two measures. Refused as on a file system that lacks
+    // it, it is done by writing, which takes time. Punching a hole only frees space.
+    let punches = SeccompCmpOp::MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64);
+    let allocates =
+        SeccompRule::new(vec![SeccompCondition::new(1, SeccompCmpArgLen::Dword, punches, 0)?])?;
+    let (calls, refuse) = (
+        [(libc::SYS_fallocate, vec![allocates])].into(),
+        SeccompAction::Errno(libc::EOPNOTSUPP as u32),
+    );
+    let filter = SeccompFilter::new(
+        calls,
+        SeccompAction::Allow,
+        refuse,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+}
+
+/// The engine's quota holds in any case, so a failure here only shows the job more than it has.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn pin(processors: &[usize]) {
+    // SAFETY: a set is plain bits, each call gets its true size, and each index is within it.
+    unsafe {
+        let [mut allowed, mut chosen]: [libc::cpu_set_t; 2] = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&allowed), &raw mut allowed);
+        let all = Vec::from_iter(
+            (0..8 * size_of_val(&allowed)).filter(|cpu| libc::CPU_ISSET(*cpu, &allowed)),
+        );
+        let wanted = processors.iter().filter_map(|number| all.get(number % all.len().max(1)));
+        wanted.for_each(|cpu| libc::CPU_SET(*cpu, &mut chosen));
+        libc::sched_setaffinity(0, size_of_val(&chosen), &raw const chosen);
+    }
+}

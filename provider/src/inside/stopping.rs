@@ -1,0 +1,66 @@
+//! Asking a container's processes to end, and knowing when they have saved their work.
+//!
+//! A shell dies of `SIGTERM` at once, while the program that it started is still saving. So the
+//! end of the job's command is not yet the end of the job.
+
+use std::{
+    fs,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, getpid, kill_process_group};
+
+const POLL: Duration = Duration::from_millis(20);
+
+static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
+static WITHHOLDS_EXIT: AtomicBool = AtomicBool::new(false);
+
+/// Asks every other process in the container to end.
+pub(super) fn terminate_all() {
+    // To the kernel, "the group of process 1" means all processes. Anywhere but in a container,
+    // those would be somebody else's. A second signal would end what has been started to save.
+    if getpid().is_init() && !IS_TERMINATING.swap(true, Relaxed) {
+        let _ = kill_process_group(Pid::INIT, Signal::TERM);
+    }
+}
+
+pub(super) fn is_terminating() -> bool {
+    IS_TERMINATING.load(Relaxed)
+}
+
+/// For a stop that the worker has not asked for, which must not pass for the job's own exit.
+pub(super) fn withhold_exit() {
+    WITHHOLDS_EXIT.store(true, Relaxed);
+}
+
+/// Whether a process that was asked to end is still at work.
+pub(super) fn is_saving() -> bool {
+    let processes = || fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
+    is_terminating() && processes().any(|it| is_at_work(&it) == Some(true))
+}
+
+/// Our own helpers are not, nor is a shell at a terminal, which ignores the signal.
+fn is_at_work(process: &Path) -> Option<bool> {
+    let id = process.file_name()?.to_str().filter(|it| it.parse::<u32>().is_ok())?;
+    let stat = fs::read_to_string(process.join("stat")).ok()?;
+    let fields = Vec::from_iter(stat.rsplit_once(')')?.1.split_whitespace());
+    let [state, _parent, _group, session, terminal, ..] = fields[..] else { return None };
+    let is_ours = fs::read_link(process.join("exe")).ok() == fs::read_link("/proc/self/exe").ok();
+    Some(!(state == "Z" || is_ours || (session == id && terminal != "0")))
+}
+
+pub(super) async fn all_ended() {
+    while is_saving() {
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Returns when the exit of the job's command may be reported.
+pub(super) async fn may_report_exit() {
+    all_ended().await;
+    if WITHHOLDS_EXIT.load(Relaxed) {
+        std::future::pending::<()>().await;
+    }
+}

@@ -1,0 +1,130 @@
+//! Hashing a page of files, a step at a time, so that large folders take turns.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{Read, Take},
+    os::unix::fs::MetadataExt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use gpumart_node::clock;
+use gpumart_protocol::{B256, MIB, api::FileList};
+
+use super::{WorkDir, entry};
+
+const STEP_BYTES: u64 = 64 * MIB;
+/// What opening a file counts for in a step.
+const OPEN_BYTES: u64 = 16 * 1024;
+/// Smaller files are quick to read again.
+const LEAST_KNOWN_BYTES: u64 = MIB;
+const MAX_KNOWN: usize = 10_000;
+/// A file that changed more recently could change again within the same tick of its clock.
+const SETTLED_S: u64 = 2;
+
+/// A file's inode, length and time of change. A job can set none of them back.
+type Stamp = (u64, u64, i64, i64);
+
+/// Hashes from earlier listings, so that a periodic checkpoint reads only what has changed.
+#[derive(Clone, Default)]
+pub(crate) struct KnownHashes(Arc<Mutex<HashMap<Stamp, B256>>>);
+
+impl KnownHashes {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Stamp, B256>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Hashing {
+    work: WorkDir,
+    known: KnownHashes,
+    pub(crate) list: FileList,
+    next: usize,
+    reading: Option<Reading>,
+}
+
+struct Reading {
+    rest: Take<File>,
+    hasher: blake3::Hasher,
+    /// If its hash is to be remembered.
+    stamp: Option<Stamp>,
+}
+
+impl Hashing {
+    pub(crate) fn new(work: WorkDir, list: FileList, known: KnownHashes) -> Self {
+        Self { work, known, list, next: 0, reading: None }
+    }
+
+    /// Says whether all are done. A file that cannot be read gets no hash.
+    pub(crate) fn step(&mut self) -> bool {
+        let mut left = STEP_BYTES;
+        while left > 0 && self.next < self.list.page.items.len() {
+            left = left.saturating_sub(OPEN_BYTES);
+            if let Some(mut reading) = self.reading.take().or_else(|| self.open()) {
+                let before = reading.hasher.count();
+                let is_read =
+                    reading.hasher.update_reader(reading.rest.by_ref().take(left)).is_ok();
+                left -= reading.hasher.count() - before;
+                if is_read && left == 0 && reading.rest.limit() > 0 {
+                    self.reading = Some(reading);
+                    break;
+                }
+                if is_read {
+                    self.finish(&reading);
+                }
+            }
+            self.next += 1;
+        }
+        self.next == self.list.page.items.len()
+    }
+
+    /// `None` if the next entry needs no reading.
+    fn open(&mut self) -> Option<Reading> {
+        let listed = Some(&mut self.list.page.items[self.next]).filter(|it| it.kind.is_file())?;
+        let (file, metadata) =
+            self.work.open_file(&listed.path, cap_std::fs::OpenOptions::new().read(true)).ok()?;
+        *listed = entry(listed.path.clone(), &metadata);
+        let it = file.metadata().ok()?;
+        let stamp = (it.ino(), listed.bytes, it.ctime(), it.ctime_nsec());
+        listed.hash = self.known.lock().get(&stamp).copied();
+        let lasts = listed.bytes >= LEAST_KNOWN_BYTES
+            && it.ctime().unsigned_abs() + SETTLED_S < clock::now();
+        listed.hash.is_none().then(|| Reading {
+            rest: file.take(listed.bytes),
+            hasher: blake3::Hasher::new(),
+            stamp: lasts.then_some(stamp),
+        })
+    }
+
+    fn finish(&mut self, Reading { hasher, stamp, .. }: &Reading) {
+        let (hash, mut known) = (B256::new(hasher.finalize().into()), self.known.lock());
+        self.list.page.items[self.next].hash = Some(hash);
+        if known.len() >= MAX_KNOWN {
+            known.clear();
+        }
+        known.extend(stamp.map(|stamp| (stamp, hash)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workdir::Selection;
+
+    #[test]
+    fn a_file_that_spans_steps_has_its_own_hash_and_so_have_its_neighbours() {
+        let folder = tempfile::tempdir().unwrap();
+        let sizes = [0, STEP_BYTES - 2 * OPEN_BYTES, STEP_BYTES + 5, 3];
+        for (name, bytes) in sizes.iter().enumerate() {
+            File::create(folder.path().join(name.to_string())).unwrap().set_len(*bytes).unwrap();
+        }
+        let work = WorkDir::open(folder.path()).unwrap();
+        let list = work.list(&Selection::default()).unwrap();
+        let mut hashing = Hashing::new(work, list, KnownHashes::default());
+        assert!(!hashing.step());
+        while !hashing.step() {}
+        let expected =
+            sizes.map(|bytes| Some(B256::new(blake3::hash(&vec![0; bytes as usize]).into())));
+        assert!(hashing.list.page.items.iter().map(|it| it.hash).eq(expected));
+    }
+}

@@ -1,0 +1,184 @@
+//! A work folder as a manifest: listing its entries, and making them.
+
+use std::{
+    fs::{File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use cap_std::fs::{Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
+use gpumart_protocol::{
+    Limits, WorkPath,
+    api::{FileEntry, FileKind, FileList, Page},
+    printable,
+};
+use rustix::fs::{AtFlags, Gid, Timespec, Timestamps, Uid};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::{WorkDir, entry};
+
+const OMITTED_NAMED: usize = 8;
+const MAX_TARGET_BYTES: usize = 1024;
+
+/// What to list.
+#[derive(Clone, Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+pub(crate) struct Selection {
+    /// Only this file, or what is in this folder.
+    pub(crate) under: Option<WorkPath>,
+    pub(crate) cursor: Option<WorkPath>,
+    /// Whether to list folders and links too.
+    pub(crate) tree: bool,
+    /// Whether to give each file's hash. The answer then begins with spaces, while files are read.
+    pub(crate) hashes: bool,
+    /// The names of folders not to look into, with commas between them.
+    pub(crate) skip: String,
+}
+
+impl WorkDir {
+    /// A page of entries, from the one after the cursor.
+    pub(crate) fn list(&self, selection: &Selection) -> io::Result<FileList> {
+        self.page(selection, Limits::MAX_FILES)
+    }
+
+    pub(super) fn page(&self, selection: &Selection, most: usize) -> io::Result<FileList> {
+        let Selection { under, cursor, tree, skip, .. } = selection;
+        let after = Path::new(cursor.as_ref().map_or("", WorkPath::as_str));
+        let (mut items, mut next) = (Vec::<FileEntry>::new(), None);
+        let (mut omitted, mut omitted_names) = (0, Vec::new());
+        let mut waiting = match under.as_ref().map(WorkPath::as_str) {
+            Some(path) => self.0.symlink_metadata(path).map(|_| vec![PathBuf::from(path)])?,
+            None => self.children(Path::new("")),
+        };
+        // Paths compare name by name, which is the order of this walk.
+        while let Some(path) = waiting.pop() {
+            if path <= after && !after.starts_with(&path) {
+                continue;
+            }
+            let Ok(metadata) = self.0.symlink_metadata(&path) else { continue };
+            // A link that was asked for by name stands for what it leads to, if that is in the folder.
+            let is_asked = under.as_ref().is_some_and(|under| path == Path::new(under.as_str()));
+            let metadata =
+                is_asked.then(|| self.0.metadata(&path).ok()).flatten().unwrap_or(metadata);
+            let found = self.describe(&path, &metadata);
+            if found.as_ref().is_some_and(|it| {
+                it.kind == FileKind::Folder && skip.split(',').all(|name| name != it.path.name())
+            }) {
+                waiting.extend(self.children(&path));
+            }
+            match found.filter(|it| *tree || it.kind != FileKind::Link) {
+                _ if path <= after => {}
+                Some(found) if found.kind == FileKind::Folder && !tree => {}
+                Some(_) if items.len() == most => {
+                    next = items.last().map(|last| last.path.to_string());
+                    break;
+                }
+                Some(found) => items.push(found),
+                None => {
+                    omitted += 1;
+                    omitted_names.extend(
+                        (omitted <= OMITTED_NAMED).then(|| printable(&path.to_string_lossy())),
+                    );
+                }
+            }
+        }
+        items.sort_by(|one, other| one.path.cmp(&other.path));
+        Ok(FileList { page: Page { items, next }, omitted, omitted_names, trimmed: false })
+    }
+
+    fn describe(&self, path: &Path, metadata: &Metadata) -> Option<FileEntry> {
+        let found = entry(path.to_str()?.parse().ok()?, metadata);
+        if metadata.is_symlink() {
+            let target =
+                self.0.read_link_contents(path).ok()?.into_os_string().into_string().ok()?;
+            return (target.len() <= MAX_TARGET_BYTES)
+                .then_some(FileEntry { target: Some(target), ..found });
+        }
+        (metadata.is_file() || metadata.is_dir()).then_some(found)
+    }
+
+    /// Last first.
+    fn children(&self, folder: &Path) -> Vec<PathBuf> {
+        let entries = self.0.read_dir(Path::new(".").join(folder)).into_iter().flatten().flatten();
+        let entries = entries.take(Limits::MAX_CONTAINER_FILES);
+        let mut paths: Vec<_> = entries.map(|entry| folder.join(entry.file_name())).collect();
+        paths.sort_by(|a, b| b.cmp(a));
+        paths
+    }
+
+    /// Deletes a file, a link or an empty folder, if that is what is there.
+    pub(crate) fn prune(&self, path: &WorkPath) {
+        let _ = self.remove(path).or_else(|_| self.0.remove_dir(path.as_str()));
+    }
+
+    /// Makes a folder or a link, and gives any entry its mode and its time.
+    pub(crate) fn apply(&self, entry: &FileEntry) -> io::Result<()> {
+        let modified = Duration::from_micros(entry.modified_us);
+        // Its owner keeps the rights without which it could not be fetched or deleted.
+        let (opened, kept_bits) = match entry.kind {
+            FileKind::Link => return self.link(entry, modified),
+            FileKind::File => (self.read(&entry.path)?.0, 0o400),
+            FileKind::Folder => {
+                self.create_folders(entry.path.as_str())?;
+                (self.open_folder(entry.path.as_str())?, 0o700)
+            }
+        };
+        if let Some(mode) = entry.mode {
+            opened.set_permissions(Permissions::from_mode(mode & 0o777 | kept_bits))?;
+        }
+        opened.set_modified(SystemTime::UNIX_EPOCH + modified)
+    }
+
+    pub(super) fn open_folder(&self, path: &str) -> io::Result<File> {
+        let mut options = OpenOptions::new();
+        options.read(true).custom_flags(libc::O_DIRECTORY);
+        Ok(self.0.open_with(Path::new(".").join(path), &options)?.into_std())
+    }
+
+    /// A job could make a link to anywhere itself, and the host follows none out of the folder.
+    fn link(
+        &self,
+        FileEntry { path, target, .. }: &FileEntry,
+        modified: Duration,
+    ) -> io::Result<()> {
+        let target = target.as_ref().filter(|it| it.len() <= MAX_TARGET_BYTES);
+        let target = target
+            .ok_or_else(|| io::Error::other("a link needs a `target` of up to 1,024 bytes"))?;
+        let parent = path.as_str().rsplit_once('/').unwrap_or_default().0;
+        self.create_folders(parent)?;
+        let _ = self.remove(path);
+        self.0.symlink_contents(target, path.as_str())?;
+
+        let (parent, owner, itself) =
+            (self.open_folder(parent)?, self.0.dir_metadata()?, AtFlags::SYMLINK_NOFOLLOW);
+        rustix::fs::chownat(
+            &parent,
+            path.name(),
+            Some(Uid::from_raw(owner.uid())),
+            Some(Gid::from_raw(owner.gid())),
+            itself,
+        )?;
+        let time = Timespec::try_from(modified).map_err(io::Error::other)?;
+        Ok(rustix::fs::utimensat(
+            &parent,
+            path.name(),
+            &Timestamps { last_access: time, last_modification: time },
+            itself,
+        )?)
+    }
+
+    /// Moves a file or a folder to another work folder. A link is refused.
+    pub(crate) fn move_to(&self, path: &WorkPath, other: &Self, name: &WorkPath) -> io::Result<()> {
+        self.0.rename(path.as_str(), &other.0, name.as_str())?;
+        let moved = other.0.symlink_metadata(name.as_str())?;
+        if moved.is_file() || moved.is_dir() {
+            Ok(())
+        } else {
+            Err(io::Error::other("it is neither a file nor a folder"))
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Knowing when a job's files must be measured again, without reading any folder.
+//!
+//! A job cannot have grown by more than its disks have lost in free space. That figure takes one
+//! system call, however many files there are.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// How fast a job is taken to write, at the most.
+const BYTES_PER_MS: u64 = 4 << 20;
+const LONGEST_PAUSE_MS: u64 = 1000;
+const SHORTEST_PAUSE_MS: u64 = 20;
+/// With less free space than this, one short pause could be enough to fill the disk.
+const SCARCE_BYTES: u64 = 1 << 30;
+const SCARCE_PAUSE_MS: u64 = 2;
+/// Sparse files and depth take no space, so a folder is measured now and then in any case.
+const LEAST_REST: Duration = Duration::from_secs(5);
+const REST_PER_MEASURE: u32 = 5000;
+/// Measuring may take a fifth of a processor at most.
+const PAUSE_PER_MEASURE: u32 = 4;
+
+/// How much more a job may have, or a disk can take.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Room {
+    pub(crate) bytes: u64,
+    pub(crate) entries: u64,
+}
+
+impl Room {
+    fn of_disk(folder: &Path) -> io::Result<Self> {
+        let disk = rustix::fs::statvfs(folder)?;
+        Ok(Self { bytes: disk.f_bavail.saturating_mul(disk.f_frsize), entries: disk.f_ffree })
+    }
+}
+
+pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
+    Room::of_disk(folder).map(|room| room.bytes)
+}
+
+/// Calls `measure`, and returns once the room that it gave may have been used up. `disks` has a
+/// folder on each disk that the job writes to, and `has_moved` says that it now has others.
+pub(crate) fn wait_for_growth<E>(
+    disks: &[PathBuf],
+    measure: impl FnOnce() -> Result<Room, E>,
+    has_moved: impl Fn() -> bool,
+) -> Result<(), E> {
+    let look = || Vec::from_iter(disks.iter().map(|it| Room::of_disk(it).unwrap_or_default()));
+    let (mut free, began) = (look(), Instant::now());
+    let (room, took) = (measure()?, began.elapsed());
+    let mut lost = Room::default();
+    while began.elapsed() < LEAST_REST.max(took * REST_PER_MEASURE) && !has_moved() {
+        let is_scarce = free.iter().any(|it| it.bytes < SCARCE_BYTES);
+        let least_ms = if is_scarce { SCARCE_PAUSE_MS } else { SHORTEST_PAUSE_MS };
+        let safe_ms = room.bytes.saturating_sub(lost.bytes) / BYTES_PER_MS;
+        sleep(Duration::from_millis(safe_ms.clamp(least_ms, LONGEST_PAUSE_MS)));
+
+        // Only losses count, so that what another job deletes hides little.
+        let before = std::mem::replace(&mut free, look());
+        for (before, now) in before.iter().zip(&free) {
+            lost.bytes += before.bytes.saturating_sub(now.bytes);
+            lost.entries += before.entries.saturating_sub(now.entries);
+        }
+        let has_rested = is_scarce || began.elapsed() > took * (1 + PAUSE_PER_MEASURE);
+        if (lost.bytes > room.bytes || lost.entries > room.entries) && has_rested {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! Uploads that a container has outside its work folder.
+//!
+//! The engine follows links in a mount's source, as root. So each upload is first moved out of the
+//! work folder, to where neither the buyer nor the job can replace it with one.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Context;
+use gpumart_protocol::Job;
+
+use crate::{disk::quota, job::JobFolder, workdir::WorkDir};
+
+/// Gives what to mount, and where.
+pub(super) fn take_out(folder: &JobFolder, job: &Job) -> anyhow::Result<Vec<(PathBuf, String)>> {
+    if job.mounts.is_empty() {
+        return Ok(Vec::new());
+    }
+    fs::create_dir(folder.mounts())?;
+    quota::join(&fs::File::open(folder.mounts())?, fs::File::open(folder.work())?);
+    let (work, mounts) = (WorkDir::open(&folder.work())?, WorkDir::open(&folder.mounts())?);
+    let take = |(number, (target, upload)): (usize, (&String, _))| {
+        work.move_to(upload, &mounts, &number.to_string().parse()?)
+            .with_context(|| format!("cannot mount {upload}"))?;
+        Ok((folder.mounts().join(number.to_string()), target.clone()))
+    };
+    job.mounts.iter().enumerate().map(take).collect()
+}
+
+/// Once the container is gone, what it wrote there is among its outputs.
+pub(super) fn put_back(folder: &JobFolder) {
+    let put = || {
+        let (mounts, work) = (WorkDir::open(&folder.mounts())?, WorkDir::open(&folder.work())?);
+        for (number, upload) in folder.spec()?.job.mounts.values().enumerate() {
+            let _ = work.create_folders(upload.as_str().rsplit_once('/').unwrap_or_default().0);
+            let _ = mounts.move_to(&number.to_string().parse()?, &work, upload);
+        }
+        anyhow::Ok(std::process::Command::new("rm").arg("-rf").arg(folder.mounts()).status()?)
+    };
+    let _ = put();
+}

@@ -1,0 +1,132 @@
+//! Holding a job to its disk limit: in its work folder, and for a container, outside it.
+
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use gpumart_protocol::{EndReason, Limits, MIB};
+
+use crate::{
+    disk::quota,
+    job::{JobFolder, Outcome, Spec},
+    workdir::{Bounds, Room, WorkDir, deleted_but_open_bytes, free_bytes, wait_for_growth},
+};
+
+pub(super) struct DiskUse {
+    work: PathBuf,
+    opened: WorkDir,
+    limits: Limits,
+    bounds: Bounds,
+    /// The lease's part of its host, in thousandths.
+    share_millis: u64,
+    outside: OnceLock<Outside>,
+    /// What the engine has measured, where we cannot.
+    pub(super) by_engine: AtomicU64,
+    last_bytes: AtomicU64,
+}
+
+/// Where a job has files beside its work folder.
+struct Outside {
+    folders: Vec<PathBuf>,
+    /// Has a folder for each of its processes, or is that of its only one.
+    processes: PathBuf,
+    /// What those on another disk may take between them, which is their part of that disk.
+    other_disk_bytes: u64,
+}
+
+impl DiskUse {
+    pub(super) fn open(folder: &JobFolder, spec: &Spec) -> io::Result<Self> {
+        let processors = std::thread::available_parallelism()?.get() as u64;
+        let (outside, by_engine, last_bytes) = Default::default();
+        Ok(Self {
+            work: folder.work(),
+            opened: WorkDir::open(&folder.work())?,
+            limits: spec.limits,
+            bounds: spec.bounds(),
+            share_millis: u64::from(spec.hardware.cpu_millis) / processors,
+            outside,
+            by_engine,
+            last_bytes,
+        })
+    }
+
+    /// Counts more from now on. Says whether the kernel holds all of it to the limit.
+    pub(super) fn include(&self, folders: Vec<PathBuf>, processes: PathBuf) -> bool {
+        let is_enforced = quota::enforce(&self.work, &folders, Some(&self.limits));
+        let free = folders
+            .iter()
+            .filter(|it| self.is_on_other_disk(it))
+            .filter_map(|it| free_bytes(it).ok())
+            .min();
+        let other_disk_bytes = free.map_or(u64::MAX, |free| free / 2000 * self.share_millis);
+        self.outside.get_or_init(|| Outside { folders, processes, other_disk_bytes });
+        is_enforced
+    }
+
+    fn is_on_other_disk(&self, folder: &Path) -> bool {
+        let [ours, its] = [&self.work, folder].map(|it| fs::metadata(it).map(|it| it.dev()).ok());
+        ours != its
+    }
+
+    pub(super) fn last_bytes(&self) -> u64 {
+        self.last_bytes.load(Relaxed)
+    }
+
+    /// Returns once the job is past a limit.
+    pub(super) fn watch(&self) -> Outcome {
+        loop {
+            let outside = self.outside.get();
+            let mut disks = vec![self.work.clone()];
+            disks.extend(
+                outside
+                    .and_then(|it| it.folders.iter().find(|it| self.is_on_other_disk(it)))
+                    .cloned(),
+            );
+            let has_begun = || outside.is_none() && self.outside.get().is_some();
+            if let Err(outcome) = wait_for_growth(&disks, || self.measure(), has_begun) {
+                return outcome;
+            }
+        }
+    }
+
+    pub(super) fn measure(&self) -> Result<Room, Outcome> {
+        let past = |why: String| Outcome::because(EndReason::DiskLimit, &why);
+        let (mut usage, mut other_room) =
+            (self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0), u64::MAX);
+        if let Some(Outside { folders, processes, other_disk_bytes }) = self.outside.get() {
+            other_room = *other_disk_bytes;
+            for folder in folders {
+                let found =
+                    WorkDir::open(folder).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
+                let bytes = if found.is_whole(Bounds::CONTAINER) { found.bytes } else { u64::MAX };
+                usage = usage.plus(bytes, 0);
+                usage.allocated += if self.is_on_other_disk(folder) { 0 } else { found.allocated };
+                other_room = other_room.saturating_sub(if self.is_on_other_disk(folder) {
+                    bytes
+                } else {
+                    0
+                });
+            }
+            let each = fs::read_dir(processes).into_iter().flatten().flatten().map(|it| it.path());
+            let tables = each
+                .chain([processes.clone()])
+                .flat_map(|it| ["fd", "map_files"].map(|table| it.join(table)));
+            usage = usage.plus(deleted_but_open_bytes(tables), 0);
+        }
+        self.last_bytes.store(usage.allocated.min(usage.bytes), Relaxed);
+        let room = usage.room(&self.limits, self.bounds).map_err(past)?;
+        if let Some(outside) = self.outside.get().filter(|_| other_room == 0) {
+            return Err(past(format!(
+                "on this host, files outside /work are limited to {} MiB",
+                outside.other_disk_bytes / MIB
+            )));
+        }
+        Ok(Room { bytes: room.bytes.min(other_room), ..room })
+    }
+}
