@@ -1,4 +1,5 @@
-//! A container's start beside `docker run`, a WASI job beside plain wasmtime, and `cp` beside scp.
+//! A container's start beside `docker run`, a WASI job beside plain wasmtime, `cp` beside scp,
+//! and a host with idle leases beside one with none.
 //!
 //! See docs/performance.md for the command. The two sides take turns. The last line is JSON.
 
@@ -35,6 +36,8 @@ const MANDELBROT: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mandelbrot/mandelbrot.wasm");
 const PICTURE: [&str; 2] = ["1600", "1000"];
 const FILE_MIB: u64 = 1024;
+const IDLE_TIME: Duration = Duration::from_secs(40);
+const SLEEPERS: u32 = 50;
 /// Given this, the benchmark's own executable is the plain wasmtime.
 const PLAIN: &str = "plain-wasmtime";
 
@@ -42,11 +45,17 @@ fn main() {
     if env::args().nth(1).as_deref() == Some(PLAIN) {
         return plain_wasmtime();
     }
+    if env::args().any(|word| word == "idle") {
+        return println!(
+            "{}",
+            json!({ "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists() })
+        );
+    }
     let figures = json!({
         "start_ms_offline": starts("", "--network=none"),
         "start_ms_with_internet": starts("--internet", "--network=bridge"),
         "wasi_ms": wasi(),
-        "copy": copies(),
+        "copy": copies(), "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists(),
     });
     println!("{figures}");
 }
@@ -225,4 +234,69 @@ fn copies() -> Value {
         "down_mib_per_s": { "cp": down, "scp": scp_down, "ratio": down / scp_down },
         "peak_mib": { "buyer": buyer_mib, "provider": peak_mib(host.process.id()) },
     })
+}
+
+/// The processor time of all that the host runs, the engine included, in percent of one core. That
+/// is each process of the rig but the buyer's, the devnet's and our own.
+fn host_percent() -> f64 {
+    let ticks = || {
+        let of = |process: fs::DirEntry| {
+            let words = fs::read_to_string(process.path().join("cmdline")).ok()?;
+            let is_hosts = !words.split('\0').any(|word| matches!(word, "pay" | "devnet"));
+            let stat = fs::read_to_string(process.path().join("stat")).ok().filter(|_| is_hosts)?;
+            stat.split_once(' ')?.0.parse().ok().filter(|id: &u32| *id != std::process::id())?;
+            Some(
+                stat.rsplit_once(") ")?
+                    .1
+                    .split(' ')
+                    .skip(11)
+                    .take(4)
+                    .map(|it| it.parse::<f64>().unwrap())
+                    .sum::<f64>(),
+            )
+        };
+        fs::read_dir("/proc").unwrap().flatten().filter_map(of).sum::<f64>()
+    };
+    sleep(IDLE_TIME / 8);
+    let before = ticks();
+    sleep(IDLE_TIME);
+    (ticks() - before) / IDLE_TIME.as_secs_f64()
+}
+
+fn idle() -> Value {
+    const BOXES: u32 = 4;
+    let (market, _host) = host(&format!("--simulate H100:{SLEEPERS}"));
+    market.json("buyer", "wallet fund 1000");
+    let none = host_percent();
+    for number in 0..BOXES {
+        let script = "for n in $(seq 5000); do echo $n >$n; done";
+        market
+            .json("buyer", &format!("rent --name box{number} --image {}/busybox", rig("REGISTRY")));
+        assert_eq!(
+            market.call("buyer", &format!("exec box{number} -- sh -c '{script}'")).code,
+            Some(0)
+        );
+    }
+    let boxes = host_percent();
+    (0..BOXES).for_each(|number| _ = market.json("buyer", &format!("down box{number}")));
+    (0..SLEEPERS).for_each(|_| _ = market.run("sleep", "-d -- 999").finish().json(0));
+    let sleepers = host_percent();
+    json!({ "no_lease": none, "each_box_of_5000_files": (boxes - none) / f64::from(BOXES), "each_sleeping_lease": (sleepers - none) / f64::from(SLEEPERS) })
+}
+
+/// A stopped provider is the worst kind of dead: its ports refuse nothing.
+fn lists() -> Value {
+    let (market, host) = host("--simulate H100:20");
+    (0..20).for_each(|_| _ = market.run("sleep", "-d -- 999").finish().json(0));
+    let time = || {
+        medians(ROUNDS, || {
+            ["ps", "costs"].map(|line| {
+                time_lines(market.command("buyer", &format!("{line} --json")), &market, ["["])[0]
+            })
+        })
+    };
+    let [ps_alive, costs_alive] = time();
+    host.process.signal(rustix::process::Signal::STOP);
+    let [ps, costs] = time();
+    json!({ "ps": ps, "ps_alive": ps_alive, "costs": costs, "costs_alive": costs_alive })
 }

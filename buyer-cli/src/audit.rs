@@ -114,6 +114,7 @@ impl Auditor<'_> {
             deposits_all: false,
             needs_all_time: false,
             upload_bytes: Some(0),
+            has_links: false,
             bid: None,
             window: None,
         };

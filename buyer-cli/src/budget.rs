@@ -95,10 +95,14 @@ impl Plan {
         })
     }
 
-    /// With time to stop. A job that has no time limit of its own leaves room for that in its budget.
+    /// With time to stop. Where the budget ends the job, it leaves room for that.
     pub(crate) fn with_grace(self, grace_s: u64, is_fixed: bool) -> Self {
         let affordable_s = self.tariff.seconds_for(self.budget);
-        let spare_s = if is_fixed { 0 } else { grace_s.min(affordable_s / 2) };
+        let spare_s = if is_fixed && self.job_seconds + grace_s <= affordable_s {
+            0
+        } else {
+            grace_s.min(affordable_s / 2)
+        };
         let job_seconds = self.job_seconds.min(affordable_s.saturating_sub(spare_s));
         let first_s = AHEAD_S.min(job_seconds.saturating_add(grace_s)).min(affordable_s);
         Self {

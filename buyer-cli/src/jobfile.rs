@@ -21,7 +21,7 @@ use gpumart_node::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
-pub(crate) use self::mounts::MOUNTS;
+pub(crate) use self::mounts::{MOUNTS, SKY_WORKDIR};
 use self::yaml::Node;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -56,6 +56,7 @@ pub(crate) struct JobFile {
     file_mounts: Vec<(PathBuf, String)>,
     /// Which of them the host is to mount, once they are [filled](Self::fill).
     pub(crate) mounted: BTreeMap<String, WorkPath>,
+    pub(crate) work_mount: Option<String>,
     /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
     expands_arguments: bool,
     /// For a job that names no cards.

@@ -41,6 +41,8 @@ pub(crate) struct Wish {
     pub(crate) needs_all_time: bool,
     /// What will be uploaded, if the lease is to be held for that.
     pub(crate) upload_bytes: Option<u64>,
+    /// Whether that has links.
+    pub(crate) has_links: bool,
     /// What to pay for a spot offer, if not the least that gets it.
     pub(crate) bid: Option<Usdc>,
     /// When to have a reserved one.
@@ -199,7 +201,7 @@ async fn first_deposit(
         return Ok((plan.budget, "which is only counted".to_owned()));
     }
     if plan.is_fixed {
-        let (cost, committed) = (plan.tariff.charge(plan.job_seconds), buyer.committed().await?);
+        let (cost, committed) = (plan.most(), buyer.committed().await?);
         let others = (committed > Usdc::ZERO)
             .then(|| format!(", of which your other leases need {committed}"))
             .unwrap_or_default();

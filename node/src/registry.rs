@@ -72,6 +72,14 @@ impl From<OciDistributionError> for RegistryError {
             Error::ImageManifestNotFoundError(_) | Error::ServerError { code: 400..=404, .. } => {
                 Self::Refused("it is not found".to_owned())
             }
+            Error::ManifestParsingError(_)
+            | Error::VersionedParsingError(_)
+            | Error::UnsupportedMediaTypeError(_)
+            | Error::UnsupportedSchemaVersionError(_)
+            | Error::JsonError(_)
+            | Error::ManifestEncodingError(_) => {
+                Self::Refused(format!("its manifest cannot be read: {words}"))
+            }
             Error::RequestError(cause) if cause.status().is_none() => Self::Unreachable(printable(
                 &anyhow::Error::new(cause).root_cause().to_string().to_lowercase(),
             )),
@@ -161,10 +169,18 @@ impl Registry {
         if manifest.layers.iter().chain([&manifest.config]).any(|it| has_urls(&it.urls)) {
             return Err(bad("its manifest names files outside its registry"));
         }
-        // The manifest has shown the right to pull, so a refusal now is the registry's CDN failing.
+        // The manifest has shown the right to pull, so any refusal but a 404 is the registry's CDN failing.
         let failing = |error: &dyn ToString| RegistryError::Failing(printable(&error.to_string()));
         let blob = self.client.pull_blob_stream(&self.reference, &manifest.config).await;
-        let (mut blob, mut text) = (blob.map_err(|error| failing(&error))?, Vec::new());
+        let blob = blob.map_err(|error| match &error {
+            OciDistributionError::RequestError(cause)
+                if cause.status().is_some_and(|it| it == 404) =>
+            {
+                bad("its settings are missing")
+            }
+            _ => failing(&error),
+        });
+        let (mut blob, mut text) = (blob?, Vec::new());
         while let Some(piece) = blob.try_next().await.map_err(|error| failing(&error))? {
             text.extend(piece);
             if text.len() > MAX_CONFIG_BYTES {

@@ -33,13 +33,14 @@ const MAX_SIGNATURE_BYTES: usize = 2048;
 /// channel for each lease. That key is derived from a nonce which the client echoes, so a quote
 /// needs no stored state, and `pay_to` never has to sign.
 ///
-/// An `exact` payment names only its receiver, and hosts may share `pay_to`. So unless that is the
-/// provider's own key, each quote names a derived receiver too, which passes the money on.
+/// An `exact` payment names only its receiver, and hosts may share `pay_to`. So each quote names
+/// a derived receiver too, which passes the money on. Whoever sees the payment on the chain lacks the
+/// quote's nonce, and cannot claim it.
 #[derive(Clone)]
 pub struct Payee {
     secret: Secret,
     pay_to: Address,
-    /// The key that pays for gas, which `pay_to` is by default.
+    /// The key that pays for gas. It pays back the `exact` leases in a ledger that were paid to it.
     gas_key: Option<Secret>,
     spec: ChainSpec,
 }
@@ -99,10 +100,9 @@ impl Payee {
     }
 
     fn receiver(&self, scheme: Scheme, nonce: B256) -> Address {
-        let is_own = || self.gas_key.as_ref().is_some_and(|key| key.address() == self.pay_to);
         match scheme {
-            Scheme::Exact if !is_own() => self.derived_receiver(nonce).address(),
-            _ => self.pay_to,
+            Scheme::Exact => self.derived_receiver(nonce).address(),
+            Scheme::BatchSettlement => self.pay_to,
         }
     }
 

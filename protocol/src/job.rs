@@ -56,6 +56,9 @@ pub struct Job {
     /// Absolute paths in the container, each with the upload that is to appear there.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<String, WorkPath>,
+    /// An absolute path at which a container has its work folder too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub work_mount: Option<String>,
     /// Whether standard input stays open for the buyer to write to. Otherwise it is empty.
     pub stdin: bool,
     /// Limits other than the defaults.
@@ -145,7 +148,7 @@ impl Job {
         require(self.mounts.len() <= Self::MAX_MOUNTS, || {
             format!("a job has up to {} mounts", Self::MAX_MOUNTS)
         })?;
-        for (target, upload) in &self.mounts {
+        for target in self.mounts.keys().chain(&self.work_mount) {
             let path = target.strip_prefix('/').and_then(|it| it.parse::<WorkPath>().ok());
             let top = path.as_ref().and_then(|it| it.as_str().split('/').next());
             let is_free = |top: &str| {
@@ -154,6 +157,8 @@ impl Job {
             require(top.is_some_and(is_free), || {
                 format!("nothing can be mounted at `{}`", printable(target))
             })?;
+        }
+        for upload in self.mounts.values() {
             let within = self.mounts.values().filter(|other| other.below(upload).is_some());
             require(within.count() == 1, || format!("`{upload}` is in two mounts"))?;
         }
@@ -172,6 +177,7 @@ impl Job {
             ("keep_alive", self.keep_alive),
             ("grace_seconds", self.grace_seconds.is_some()),
             ("mounts", !self.mounts.is_empty()),
+            ("work_mount", self.work_mount.is_some()),
             ("idle_seconds", self.idle_seconds.is_some()),
         ];
         for (key, is_set) in of_containers {

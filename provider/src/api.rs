@@ -14,7 +14,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use axum::{
     Json, Router,
     body::Body,
-    extract::{FromRequestParts, Path},
+    extract::{FromRequestParts, Path, State},
     http::{StatusCode, header::AUTHORIZATION, request::Parts},
     middleware::from_fn_with_state,
     routing::{any, delete, get, post, put},
@@ -211,7 +211,8 @@ async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
     params(("id" = LeaseId, Path)),
     responses((status = OK, body = LeaseStatus)),
 )]
-async fn start(lease: Lease) -> Json<LeaseStatus> {
+async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseStatus> {
+    leases.world.disk.claim(lease.terms.lease).await;
     devices::dismiss_prover(&lease).await;
     // A lease that has ended takes no command, and its status says so.
     let _ = lease.commands.send(Command::Apply(Event::Start)).await;

@@ -87,8 +87,8 @@ impl Containers {
         policy::trusts(&self.images, image)
     }
 
-    /// Whose fault a registry's silence is. One that is not trusted may be the buyer's own, which
-    /// could hold the cards for nothing by stalling.
+    /// Whose fault a registry's failure is. One that is not trusted may be the buyer's own, which
+    /// could hold the cards, or undo a booking, for nothing.
     pub(crate) fn blame(&self, image: &Image) -> EndReason {
         if self.trusts(image) { EndReason::ProviderFailed } else { EndReason::BadImage }
     }

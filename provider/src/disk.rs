@@ -8,7 +8,7 @@ mod pool;
 pub(crate) mod quota;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     path::PathBuf,
     sync::{Mutex, MutexGuard, PoisonError},
@@ -44,6 +44,13 @@ pub(crate) struct Disk {
 struct Account {
     /// The limit of each lease that has its hardware.
     reserved: BTreeMap<LeaseId, u64>,
+    /// Those of them that are held and have no files yet. Nothing is deleted for such a lease, since it may
+    /// be about to take up an ended one's folder.
+    unclaimed: BTreeSet<LeaseId>,
+    /// What each lease that waits for its hardware may have uploaded.
+    waiting: BTreeMap<LeaseId, u64>,
+    /// Our own last measure of live leases' folders, each with what its worker said at that time.
+    measured: BTreeMap<LeaseId, (u64, u64)>,
     kept: BTreeMap<LeaseId, Kept>,
     /// What is sure to be kept of each ended lease that is still to be measured.
     unmeasured: BTreeMap<LeaseId, u64>,
@@ -56,6 +63,11 @@ pub(crate) struct Balance {
     /// The limits of the running leases, and what they have used of those.
     reserved: u64,
     used: u64,
+    /// What those that are unclaimed have reserved.
+    unclaimed: u64,
+    /// The uploads of waiting leases: what has arrived, and what may still.
+    waiting: u64,
+    coming: u64,
     kept: u64,
     /// What of that is not promised.
     evictable: u64,
@@ -63,7 +75,7 @@ pub(crate) struct Balance {
 
 impl Balance {
     fn percent(self, percent: u64) -> u64 {
-        (self.free + self.used + self.kept) / 100 * percent
+        (self.free + self.used + self.kept + self.waiting) / 100 * percent
     }
 
     pub(crate) fn sold_mib(self) -> u64 {
@@ -73,7 +85,7 @@ impl Balance {
     /// What must be freed before leases can have `reserved` between them.
     fn shortage(self, reserved: u64) -> u64 {
         reserved
-            .saturating_add(self.percent(HEADROOM_PERCENT))
+            .saturating_add(self.coming + self.percent(HEADROOM_PERCENT))
             .saturating_sub(self.used + self.free)
     }
 
@@ -110,7 +122,16 @@ impl Disk {
 
     pub(crate) fn balance(&self) -> Balance {
         let (account, free) = (self.account(), free_bytes(&self.folder).unwrap_or(0));
-        let used = |id: &LeaseId| self.of(*id).status().disk_bytes;
+        let used = |id: &LeaseId| {
+            let reported = self.of(*id).status().disk_bytes;
+            account
+                .measured
+                .get(id)
+                .filter(|(_, then)| *then == reported)
+                .map_or(reported, |(bytes, _)| *bytes)
+        };
+        let uploads =
+            Vec::from_iter(account.waiting.iter().map(|(id, declared)| (used(id), *declared)));
         let unmeasured =
             Vec::from_iter(account.unmeasured.iter().map(|(id, sure)| (used(id), *sure)));
         let kept = || {
@@ -124,45 +145,83 @@ impl Disk {
             free,
             reserved: account.reserved.values().sum(),
             used: account.reserved.iter().map(|(id, limit)| used(id).min(*limit)).sum(),
+            unclaimed: account.unclaimed.iter().filter_map(|id| account.reserved.get(id)).sum(),
+            waiting: uploads.iter().map(|(arrived, _)| arrived).sum(),
+            coming: uploads
+                .iter()
+                .map(|(arrived, declared)| declared.saturating_sub(*arrived))
+                .sum(),
             kept: kept().map(|(bytes, _)| bytes).sum(),
             evictable: kept().map(|(bytes, sure)| bytes.saturating_sub(sure)).sum(),
         }
     }
 
-    /// Whether this much could be written with all that is sold still to be had.
-    pub(crate) fn has_spare(&self, bytes: u64) -> bool {
-        let balance = self.balance();
-        balance.shortage(balance.percent(SOLD_PERCENT).saturating_add(bytes)) <= balance.evictable
+    /// Lets a lease that waits for its hardware have `bytes` in all, if all that is sold can still be had.
+    pub(crate) async fn lend(&self, id: LeaseId, bytes: u64) -> bool {
+        let fits = || {
+            let balance = self.balance();
+            balance.shortage(balance.percent(SOLD_PERCENT).max(balance.reserved))
+                <= balance.evictable
+        };
+        let before = self.account().waiting.insert(id, bytes);
+        if !fits() {
+            self.measure_live().await;
+        }
+        if fits() {
+            self.make_room(0).await;
+            return true;
+        }
+        self.restore_waiting(id, before.unwrap_or(0));
+        false
+    }
+
+    pub(crate) fn restore_waiting(&self, id: LeaseId, bytes: u64) {
+        self.account().waiting.insert(id, bytes);
     }
 
     /// Notes the reservation of a lease that was running before a restart.
     pub(crate) fn restore(&self, id: LeaseId, bytes: u64) {
-        self.account().reserved.insert(id, bytes);
+        let mut account = self.account();
+        account.waiting.remove(&id);
+        account.reserved.insert(id, bytes);
     }
 
-    /// Sets a lease's limit aside, and deletes as much of the pool as that takes.
-    pub(crate) async fn reserve(&self, id: LeaseId, bytes: u64) -> io::Result<()> {
+    /// Sets a lease's limit aside. Unless it is held, as much of the pool is deleted as that takes.
+    pub(crate) async fn reserve(&self, id: LeaseId, bytes: u64, is_held: bool) -> io::Result<()> {
         self.restore(id, bytes);
-        match self.make_room(0).await {
-            true => Ok(()),
-            false => {
-                self.release(id);
-                Err(io::Error::new(
-                    io::ErrorKind::QuotaExceeded,
-                    "the host has too little free disk",
-                ))
-            }
+        self.account().unclaimed.insert(id);
+        let fits = || {
+            let balance = self.balance();
+            balance.shortage(balance.reserved) <= balance.evictable
+        };
+        if !fits() {
+            self.measure_live().await;
         }
+        if fits() && (is_held || self.claim(id).await) {
+            return Ok(());
+        }
+        self.release(id);
+        Err(io::Error::new(io::ErrorKind::QuotaExceeded, "the host has too little free disk"))
+    }
+
+    /// Makes room for a lease that is about to write, unless that has been done. Says whether there is room.
+    pub(crate) async fn claim(&self, id: LeaseId) -> bool {
+        let is_first = self.account().unclaimed.remove(&id);
+        !is_first || self.make_room(0).await
     }
 
     pub(crate) fn release(&self, id: LeaseId) {
-        self.account().reserved.remove(&id);
+        let mut account = self.account();
+        account.reserved.remove(&id);
+        account.unclaimed.remove(&id);
+        account.waiting.remove(&id);
+        account.measured.remove(&id);
     }
 
     /// Puts an ended lease's folder in the pool, unless it is there.
     pub(crate) fn keep(&self, id: LeaseId, sure_bytes: u64) {
+        self.release(id);
         let mut account = self.account();
-        account.reserved.remove(&id);
         if !account.kept.contains_key(&id) {
             account.unmeasured.insert(id, sure_bytes);
         }
@@ -180,13 +239,14 @@ impl Disk {
     pub(crate) async fn make_room(&self, more: u64) -> bool {
         let shortage = || {
             let balance = self.balance();
-            balance.shortage(balance.reserved.saturating_add(more))
+            balance.shortage((balance.reserved - balance.unclaimed).saturating_add(more))
         };
         if shortage() == 0 {
             return true;
         }
         let _turn = self.evictions.lock().await;
         self.measure().await;
+        self.measure_live().await;
         let mut order = Vec::from_iter(self.account().kept.clone());
         let small_bytes = self.balance().percent(1) / 10;
         order.sort_by_cached_key(|(id, kept)| kept.rank(&self.of(*id), small_bytes));
@@ -200,6 +260,27 @@ impl Disk {
             self.account().kept.insert(id, kept);
         }
         shortage() == 0
+    }
+
+    /// A worker measures only when its job may be past its limit. Until then, what the job has written
+    /// shows as lost from the disk, so this comes before anything is deleted or refused.
+    pub(crate) async fn measure_live(&self) {
+        let live = {
+            let account = self.account();
+            Vec::from_iter(account.reserved.keys().chain(account.waiting.keys()).copied())
+        };
+        for id in live {
+            let folder = self.of(id);
+            let measure = move || {
+                let reported = folder.status().disk_bytes;
+                (pool::allocated(&folder).max(reported), reported)
+            };
+            let Ok(found) = spawn_blocking(measure).await else { continue };
+            let mut account = self.account();
+            if account.reserved.contains_key(&id) || account.waiting.contains_key(&id) {
+                account.measured.insert(id, found);
+            }
+        }
     }
 
     /// Measures the folders that are new to the pool.

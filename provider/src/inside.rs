@@ -37,7 +37,6 @@ use rustix::process::{getgid, getuid};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpStream, unix::pipe},
-    signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
 
@@ -109,11 +108,10 @@ pub fn run(task: Option<Task>) -> ! {
 
 async fn serve() -> io::Result<()> {
     let (io, inside) = (standard_streams()?, Inside::new(None)?);
-    let mut stopped = signal(SignalKind::terminate())?;
+    let stopped = stopping::engines_signal()?;
     // The engine is being stopped. The job saves its work, and the worker then finds the link closed.
     let ending = async {
-        stopped.recv().await;
-        stopping::withhold_exit();
+        stopped.await;
         stopping::terminate_all();
         stopping::all_ended().await;
         sleep(LAST_OUTPUT).await;

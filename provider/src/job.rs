@@ -11,6 +11,7 @@
 //! | `paid` | daemon | the seconds that are paid for |
 //! | `stdin`, `stdin.end` | daemon | standard input so far, and that there is no more |
 //! | `stop` | daemon | the job must stop |
+//! | `wake.sock` | worker | a connection has it look for `stop` at once |
 //! | `worker.lock` | | locked for as long as the worker lives |
 //! | `status.json` | worker | the running time, the units finished, and how the job ended |
 //! | `log` | worker | the output, in frames |
@@ -184,6 +185,10 @@ impl JobFolder {
 
     pub(crate) fn door(&self) -> PathBuf {
         self.0.join("door.sock")
+    }
+
+    pub(crate) fn wake(&self) -> PathBuf {
+        self.0.join("wake.sock")
     }
 
     pub(crate) fn drafts(&self) -> PathBuf {

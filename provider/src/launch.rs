@@ -25,6 +25,7 @@ use crate::{
     lease,
     rack::Rack,
     site::Site,
+    socket,
     workdir::{WorkDir, free_bytes},
     worker::Task,
 };
@@ -244,7 +245,10 @@ impl lease::Job for WorkerJob {
     }
 
     fn request_stop(&self) -> io::Result<()> {
-        File::create(self.folder.0.join("stop")).map(drop)
+        File::create(self.folder.0.join("stop"))?;
+        let wake = self.folder.wake();
+        tokio::spawn(async move { socket::connect(&wake).await.map(drop) });
+        Ok(())
     }
 
     /// While the lock is held and the job has no outcome, the id in the status is still the worker's.

@@ -190,7 +190,7 @@ impl<S: Surroundings> Leases<S> {
                 let grant = Grant {
                     slice: terms.slice.clone(),
                     places: record.places.clone(),
-                    claim: Claim::of(&terms),
+                    claim: Claim::of(&terms).with_grace(record.life.grace_s),
                     waits: record.life.is_waiting(),
                     is_paid: !record.life.is_funding(),
                 };

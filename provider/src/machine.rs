@@ -66,7 +66,7 @@ impl Machine {
 impl Surroundings for Machine {
     type Job = WorkerJob;
     const TICK: Duration = Duration::from_millis(25);
-    const QUIET_TICK: Duration = Duration::from_secs(1);
+    const QUIET_TICK: Duration = Duration::from_secs(2);
 
     fn now(&self) -> u64 {
         clock::now()
@@ -92,10 +92,11 @@ impl Surroundings for Machine {
         self.disk.balance().has_room(mib.saturating_mul(MIB))
     }
 
-    async fn reserve_disk(&self, id: LeaseId, mib: u64) -> std::io::Result<()> {
+    async fn reserve_disk(&self, id: LeaseId, mib: u64, is_held: bool) -> std::io::Result<()> {
         if self.site.cluster.is_none() {
-            return self.disk.reserve(id, mib.saturating_mul(MIB)).await;
+            return self.disk.reserve(id, mib.saturating_mul(MIB), is_held).await;
         }
+        self.disk.release(id);
         // A pod writes to its node's disk, and its files come here only at the end.
         self.disk.make_room(mib.min(CLUSTER_DISK_MIB) * MIB).await;
         Ok(())

@@ -18,10 +18,16 @@ fn shortened(path: &Path) -> io::Result<(PathBuf, File)> {
 }
 
 /// Replaces a socket that an earlier process left.
-pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+pub(crate) fn listen_blocking(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
     let _ = fs::remove_file(path);
     let (path, _folder) = shortened(path)?;
-    UnixListener::bind(path)
+    std::os::unix::net::UnixListener::bind(path)
+}
+
+pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+    let listener = listen_blocking(path)?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
 }
 
 pub(crate) async fn connect(path: &Path) -> io::Result<UnixStream> {

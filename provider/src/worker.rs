@@ -38,11 +38,15 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::cuda::has_cublas;
 use self::{disk::DiskUse, mask::Mask, tally::Tally};
-use crate::job::{JobFolder, Outcome, Spec, Status};
+use crate::{
+    job::{JobFolder, Outcome, Spec, Status},
+    socket,
+};
 
 const WATCH_EVERY: Duration = Duration::from_millis(250);
-/// The most running time that goes unbilled if the worker is killed.
-const REPORT_EVERY: Duration = Duration::from_secs(1);
+/// A worker reports after each tenth of its job's time so far, and at least this often. That is the
+/// most that goes unbilled if it is killed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// How far past its paid time a job goes on while no daemon is there to be paid.
 const ORPHAN_GRACE_S: u64 = 600;
 /// What a container has between `SIGTERM` and `SIGKILL` when that time is not paid for.
@@ -148,6 +152,8 @@ fn supervise(folder: JobFolder) -> anyhow::Result<()> {
         let own = worker.clone();
         thread::spawn(move || own.finish(own.disk.watch()));
     }
+    let (wakes, watcher) = (socket::listen_blocking(&worker.folder.wake())?, thread::current());
+    thread::spawn(move || wakes.incoming().map_while(Result::ok).for_each(|_| watcher.unpark()));
     let own = worker.clone();
     let job = thread::spawn(move || {
         let outcome = match site.cluster.clone() {
@@ -357,18 +363,14 @@ impl Worker {
     }
 
     fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
-        let (mut reported, mut paid_seconds, mut last_paid) = (None::<Instant>, 0, Instant::now());
+        let (mut paid_seconds, mut last_paid) = (0, Instant::now());
         loop {
-            let is_pulling = self.progress().pull.is_some();
-            if is_pulling || reported.is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
-                // A job whose time cannot be recorded, or whose folder is gone, must not run on.
-                // Our own reports can keep a folder that is being deleted from going altogether.
-                if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
-                    self.leave(true);
-                }
-                reported = Some(Instant::now());
-                paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
+            // A job whose time cannot be recorded, or whose folder is gone, must not run on.
+            // Our own reports can keep a folder that is being deleted from going altogether.
+            if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
+                self.leave(true);
             }
+            paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
             let ran = self.progress().started.map_or(Duration::ZERO, |at| at.elapsed());
             let left = Duration::from_secs(self.limits.seconds).saturating_sub(ran);
             let metered_s = self.metered_ms(&self.progress()).unwrap_or(0) / 1000;
@@ -390,7 +392,10 @@ impl Worker {
             } else if !job_lives() {
                 self.finish(Outcome::because(EndReason::ProviderFailed, "the runtime crashed"));
             }
-            thread::sleep(if left.is_zero() { WATCH_EVERY } else { left.min(WATCH_EVERY) });
+            let is_steady = self.stopping.get().is_none() && !self.is_remote;
+            let pause =
+                if is_steady { (ran / 10).clamp(WATCH_EVERY, LONGEST_PAUSE) } else { WATCH_EVERY };
+            thread::park_timeout(if left.is_zero() { pause } else { left.min(pause) });
         }
     }
 }

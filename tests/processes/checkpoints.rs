@@ -42,10 +42,10 @@ impl Market {
     fn save_and_await(&self, work: &Path, name: &str, content: &[u8]) {
         write(work, name, content);
         let folder = Path::new(name).with_file_name("beat.log");
-        for beat in ["1", "2"] {
-            write(work, folder.to_str().unwrap(), beat);
+        for beat in ["1", "2"].map(|it| format!("{name}{it}")) {
+            write(work, folder.to_str().unwrap(), &beat);
             until("a pull", || {
-                self.copies(folder.to_str().unwrap()).contains(&beat.into()).then_some(())
+                self.copies(folder.to_str().unwrap()).contains(&beat.clone().into()).then_some(())
             });
         }
         assert!(self.copies(name).contains(&content.to_vec()));
@@ -175,4 +175,22 @@ fn a_job_that_is_cut_off_as_it_saves_goes_on_from_its_last_whole_state() {
         ["state/step-1", "state/step-2"].map(|name| work.join(name).exists()),
         [true, false]
     );
+}
+
+#[test]
+fn state_that_a_failed_job_has_deleted_is_kept_whatever_it_wrote_since() {
+    for name in ["model.pt", "results.jsonl"] {
+        let (market, _host, run, work) = begin("--checkpoint .");
+        market.save_and_await(&work, name, &noise(100_000));
+        fs::remove_file(work.join(name)).unwrap();
+        market.save_and_await(&work, "cache.bin", &noise(200_000));
+        market.down(&work);
+        let exit = run.finish();
+        assert!(
+            market.copies(name) == [noise(100_000)]
+                && exit.stderr.contains("an earlier checkpoint"),
+            "{name}: {}",
+            exit.stderr
+        );
+    }
 }

@@ -115,3 +115,54 @@ fn cheap_leases_neither_fill_a_host_nor_end_their_neighbour() {
     assert_eq!(terms["keep_bytes_per_hour"], (share << 20) / 96);
     drop(host);
 }
+
+fn small_host(market: &Market, flags: &str) -> Daemon {
+    let script = format!(
+        "mount -o remount,size=200m host; exec \"$0\" provide --json --simulate H100 --price 1 {flags}"
+    );
+    let host = Daemon::start(on_a_small_disk(market, "host", &script));
+    market.json("buyer", "wallet fund 100");
+    host
+}
+
+/// Starts a job, and copies that many MiB to it.
+fn job_with(market: &Market, name: &str, mib: usize) {
+    market.await_free("", 1);
+    market.run("sleep", &format!("-d --name {name} -- 999")).finish().json(0);
+    market.write("data", crate::harness::noise(mib << 20));
+    market.json("buyer", &format!("cp data {name}:"));
+}
+
+#[test]
+#[ignore = "needs a mount namespace: run scripts/wider-tests"]
+fn no_room_is_made_for_a_lease_out_of_the_files_that_it_resumes() {
+    let market = Market::start();
+    let _host = small_host(&market, "");
+    for (name, mib) in [("first", 60), ("second", 40)] {
+        job_with(&market, name, mib);
+        market.json("buyer", &format!("down {name}"));
+    }
+    market.await_free("", 1);
+    market.run("sleep", "-d --name third --resume first -- 999").finish().json(0);
+    market.json("buyer", "cp third:data resumed");
+    market.json("buyer", "cp second:data kept");
+    assert_eq!(["resumed", "kept"].map(|it| market.read(it).len() >> 20), [60, 40]);
+}
+
+#[test]
+#[ignore = "needs a mount namespace: run scripts/wider-tests"]
+fn uploads_to_bookings_leave_a_running_lease_its_disk() {
+    let market = Market::start();
+    let _host = small_host(&market, "--reserved-price 1");
+    let share = market.offers("")[0]["disk_mib"].as_u64().unwrap() as usize;
+    market.run("sleep", "-d --name running --for 10m -- 999").finish().json(0);
+    let book = |start, mib: usize| {
+        market.write("upload/data", crate::harness::noise(mib << 20));
+        market.run("sleep", &format!("-d --start {start} --for 10m --workdir upload -- 1")).finish()
+    };
+    book("2h", 70).json(0);
+    book("3h", 50).assert_refused(125, "no room for more");
+    market.write("data", crate::harness::noise((share - 1) << 20));
+    market.json("buyer", "cp data running:");
+    assert_eq!(market.lease("running")["state"], "running");
+}

@@ -220,6 +220,8 @@ fn a_resumed_folder_follows_local_edits_and_keeps_the_jobs_work() {
     }
     market.json("buyer", "cp project/train.py project/copied-then-gone.py dataset first:");
     fs::write(work.join("state"), "job's").unwrap();
+    fs::set_permissions(work.join("train.py"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
     run.finish().json(0);
 
     market.write("project/train.py", "later");
@@ -231,6 +233,10 @@ fn a_resumed_folder_follows_local_edits_and_keeps_the_jobs_work() {
     let found = ["train.py", "state", "dataset", "old/gone.py", "copied-then-gone.py"]
         .map(|name| fs::read_to_string(work.join(name)).ok());
     assert_eq!(json!(found), json!(["later", "job's", "first", Value::Null, Value::Null]));
+    assert_eq!(
+        std::os::unix::fs::MetadataExt::mode(&work.join("train.py").metadata().unwrap()) & 0o100,
+        0o100
+    );
     assert!(
         !work.join("old").exists()
             && run.finish().stderr.contains("deleted    copied-then-gone.py, old/gone.py")

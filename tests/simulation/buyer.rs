@@ -216,6 +216,7 @@ impl Buyer {
         let limits = RequestedLimits { seconds: Some(self.plan.job_seconds), ..Default::default() };
         let job = Job { wasm: Some(Wasm::inline(&[])), limits, ..Job::default() };
         let order = CreateLease {
+            links: false,
             nodes: 1,
             offer: self.offer,
             seconds: self.plan.first_seconds,

@@ -253,7 +253,7 @@ prepare_reboot() {
   await "an offer" is_offered
   cut -d' ' -f1 /proc/uptime >cut.began
   buyer rent --json --gpu H100 --name cut --image "$registry/busybox" >cut.json 2>cut.log
-  buyer exec cut -- sleep 5
+  buyer exec cut -- sh -c '(trap "sleep 4; echo saved >saved; exit" TERM; while :; do sleep 1; done) >/dev/null 2>&1 & sleep 5'
 }
 
 is_settled() {
@@ -266,6 +266,35 @@ cut_lease_is_settled() {
   down=$(journalctl --boot -1 --lines 1 --output json | jq '.__MONOTONIC_TIMESTAMP | tonumber / 1e6')
   jq -r '"\(.end_reason), \(.seconds) s, \(.charged) USDC"' cut.json
   has cut.json ".end_reason == \"provider_failed\" and 5 <= .seconds and .seconds <= $down - $(<cut.began)"
+  same "what its job saved at the reboot" "$(cat "$leases/$(jq -r .lease cut.json)/work/saved")" saved
   moved cut.balances "$(millionths_charged cut.json)"
   nothing_is_left
+}
+
+# Puts the leases and Docker's storage on one ext4 with project quotas.
+move_to_quotas() {
+  systemctl stop gpumart-provider docker.socket docker
+  mount --mkdir -o loop,prjquota /check/quota.img /srv/quota
+  mkdir /srv/quota/leases
+  mount --bind /srv/quota/leases $leases
+  echo '{"features": {"cdi": true}, "data-root": "/srv/quota/docker"}' >/etc/docker/daemon.json
+  systemctl start docker gpumart-provider
+  await "the provider" ready_line gpumart-provider
+  sells_containers
+}
+
+kernel_holds_the_disk_limit() {
+  move_to_quotas
+  echo given >given
+  await "an offer" is_offered
+  buyer rent --gpu H100 --name quota --disk 16MiB --image "$registry/busybox" &>quota.log
+  buyer cp given quota:
+  same "what 10 MiB in /work, and 10 more in the image's /tmp, are told" \
+    "$(buyer exec quota -- sh -c 'fallocate -l 10M a && echo fits; fallocate -l 10M /tmp/b 2>&1; rm /tmp/b' | sed 's/.*: //')" \
+    $'fits\nDisk quota exceeded'
+  # Should the measure have seen that file, the lease has ended already.
+  buyer down quota >>quota.log 2>&1
+  start_script resumed 'cat given; rm a; cat /dev/zero >/tmp/c' --disk 16MiB --resume quota
+  finish resumed 137 disk_limit
+  grep -qx given resumed.log
 }

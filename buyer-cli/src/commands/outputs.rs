@@ -11,6 +11,7 @@ use crate::{
     files::{
         Download, Existing, History, Listing, Remote, Saved, is_changed, local_target, parents,
     },
+    jobfile::MOUNTS,
     session::Session,
     terminal::{Stages, amount, facts, note, some_of},
 };
@@ -55,7 +56,9 @@ pub(super) async fn save(
     changed.sort_by_key(|file| file.bytes);
     let (mut wanted, mut caches, mut too_large) = (Vec::new(), BTreeSet::new(), Vec::new());
     let mut room = terms.limits.disk_mib.saturating_mul(MIB);
-    for file in changed.into_iter().filter(|it| it.path.as_str() != Sales::NOTICE_FILE) {
+    for file in
+        changed.into_iter().filter(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()))
+    {
         if let Some(folder) = cache_of(&file) {
             caches.insert(*folder);
         } else if file.kind == FileKind::Link

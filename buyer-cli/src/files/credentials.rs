@@ -53,6 +53,7 @@ const FILES: [&str; 26] = [
 const EXTENSIONS: [&str; 6] = ["env", "jks", "p12", "pfx", "ppk", "tfstate"];
 /// Parts of a name such as `.env.example`, whose file has no values yet.
 const TEMPLATES: [&str; 6] = ["defaults", "dist", "example", "sample", "template", "tmpl"];
+const BACKUPS: [&str; 6] = [".backup", ".bak", ".old", ".orig", ".save", ".swp"];
 /// A key, with its certificates, is smaller than this.
 const MAX_BYTES: u64 = 64 * 1024;
 
@@ -60,14 +61,29 @@ pub(super) fn is_credential_folder(path: &Path) -> bool {
     FOLDERS.iter().any(|end| path.ends_with(end))
 }
 
+/// Whether naming this folder names the credentials in it.
+pub(super) fn is_for_credentials(path: &Path) -> bool {
+    is_credential_folder(path)
+        || [".docker", ".huggingface", ".kaggle"].iter().any(|end| path.ends_with(end))
+}
+
+/// The name of the file that this one is a copy of, or else its own.
+fn original(name: &str) -> &str {
+    let name = name.split(" copy").next().unwrap_or(name).trim_end_matches('~');
+    BACKUPS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name)
+}
+
 pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let own_name = path.file_name().unwrap_or_default().to_string_lossy();
+    let (name, usual) =
+        (original(&own_name).to_lowercase(), path.with_file_name(original(&own_name)));
     let is_dotenv =
         name.starts_with(".env.") || name.starts_with(".env-") || name.starts_with(".env_");
     let has_extension = name.rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&it));
     let is_template = name.split(['.', '-', '_']).any(|part| TEMPLATES.contains(&part));
     let file = File::open(path)?;
-    if FILES.iter().any(|end| path.ends_with(end)) || ((is_dotenv || has_extension) && !is_template)
+    if FILES.iter().any(|end| usual.ends_with(end))
+        || ((is_dotenv || has_extension) && !is_template)
     {
         return Ok(true);
     }
@@ -75,11 +91,16 @@ pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
     if file.metadata()?.len() <= MAX_BYTES {
         file.take(MAX_BYTES).read_to_end(&mut content)?;
     }
-    Ok(holds_one(&name, encoding_rs::UTF_8.decode(&content).0.trim_start()))
+    Ok(holds_one(&name, encoding_rs::UTF_8.decode(&content).0.as_ref()))
 }
 
 fn holds_one(name: &str, text: &str) -> bool {
-    let begins = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
+    let first = text
+        .lines()
+        .map(str::trim)
+        .find(|line| !line.is_empty() && !line.starts_with(['#', ';']))
+        .unwrap_or_default();
+    let begins = |starts: &[&str]| starts.iter().any(|start| first.starts_with(start));
     let has_line = |start: &str| text.lines().any(|line| line.trim_start().starts_with(start));
     let has_keys = |keys: &[&str]| keys.iter().all(|key| text.contains(&format!("\"{key}\"")));
     let is_pem = begins(&["-----BEGIN ", "Bag Attributes"]) && text.contains("PRIVATE KEY");
@@ -96,7 +117,8 @@ fn holds_one(name: &str, text: &str) -> bool {
     ];
     let is_json =
         begins(&["{"]) && !name.ends_with(".ipynb") && json_keys.iter().any(|keys| has_keys(keys));
-    let is_aws = begins(&["["]) && has_line("aws_secret_access_key");
+    let is_aws = (begins(&["["]) && has_line("aws_secret_access_key"))
+        || first.contains("Access key ID,Secret access key");
     let is_kubeconfig = has_line("client-key-data:") && has_line("clusters:");
     let has_password = |line: &str| {
         line.split_once("://")
@@ -108,7 +130,13 @@ fn holds_one(name: &str, text: &str) -> bool {
         "config" if has_line("[core]") => text.lines().any(has_password) || has_line("extraheader"),
         _ => false,
     };
-    is_pem || is_ours || is_json || is_aws || is_kubeconfig || is_login
+    is_pem
+        || begins(&["AGE-SECRET-KEY-"])
+        || is_ours
+        || is_json
+        || is_aws
+        || is_kubeconfig
+        || is_login
 }
 
 #[cfg(test)]
@@ -121,6 +149,14 @@ mod tests {
         for (name, content, expected) in [
             (".env.local", "A=1", true),
             ("prod.env", "A=1", true),
+            (".env~", "", true),
+            (".env copy 2", "", true),
+            (".netrc.bak", "", true),
+            ("terraform.tfstate.backup", "", true),
+            ("train.py.bak", "", false),
+            ("me_accessKeys.csv", "Access key ID,Secret access key\r\n", true),
+            ("age.txt", "# created\nAGE-SECRET-KEY-1", true),
+            ("aws", "# mine\n[default]\naws_secret_access_key = k", true),
             (".env.example", "A=", false),
             ("deploy", "\u{feff}-----BEGIN OPENSSH PRIVATE KEY-----\r\n", true),
             ("bundle.pem", "-----BEGIN CERTIFICATE-----\n-----BEGIN PRIVATE KEY-----\n", true),

@@ -6,6 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use crate::jobfile::SKY_WORKDIR;
 use anyhow::{Context, bail};
 use cap_std::fs::Dir;
 use gpumart_protocol::{
@@ -61,17 +62,19 @@ pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
     let text = Path::new(
         link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?,
     );
-    let target = match text.strip_prefix(Job::WORK_FOLDER) {
-        Ok(rest) => {
-            let folder = Path::new(link.path.as_str()).parent()?;
-            let shared = folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
-            let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
-            Some(PathBuf::from_iter(climb.chain(rest.iter().skip(shared))))
-                .filter(|it| it.iter().count() > 0)
-                .unwrap_or(".".into())
-        }
-        Err(_) => text.to_owned(),
-    };
+    let target =
+        match text.strip_prefix(Job::WORK_FOLDER).or_else(|_| text.strip_prefix(SKY_WORKDIR)) {
+            Ok(rest) => {
+                let folder = Path::new(link.path.as_str()).parent()?;
+                let shared =
+                    folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
+                let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
+                Some(PathBuf::from_iter(climb.chain(rest.iter().skip(shared))))
+                    .filter(|it| it.iter().count() > 0)
+                    .unwrap_or(".".into())
+            }
+            Err(_) => text.to_owned(),
+        };
     let mut parts = target.components().filter(|it| *it != Component::CurDir).peekable();
     let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     let descends = parts.all(|it| matches!(it, Component::Normal(_)));

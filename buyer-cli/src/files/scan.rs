@@ -19,7 +19,7 @@ use gpumart_protocol::{
 use ignore::WalkBuilder;
 
 use super::{
-    credentials::{is_credential, is_credential_folder},
+    credentials::{is_credential, is_credential_folder, is_for_credentials},
     local,
 };
 use crate::terminal::{amount, some_of};
@@ -127,7 +127,8 @@ impl Scan {
             let mut withheld_folder: Option<&Path> = None;
             for path in &kept {
                 let name = path.strip_prefix(&root)?;
-                if withheld_folder.is_some_and(|it| path.starts_with(it)) && !self.is_included(path)
+                if withheld_folder
+                    .is_some_and(|it| path.starts_with(it) && !self.is_included(path, it))
                 {
                     continue;
                 }
@@ -145,8 +146,9 @@ impl Scan {
         add().with_context(|| format!("cannot upload {}", source.display()))
     }
 
-    fn is_included(&self, path: &Path) -> bool {
-        self.included.iter().any(|it| path.starts_with(it))
+    /// Whether it has been named, by a path in `folder`.
+    fn is_included(&self, path: &Path, folder: &Path) -> bool {
+        self.included.iter().any(|it| path.starts_with(it) && it.starts_with(folder))
     }
 
     /// Says whether it is sent.
@@ -158,7 +160,7 @@ impl Scan {
         kept: &BTreeSet<PathBuf>,
     ) -> anyhow::Result<bool> {
         let is_root = name.as_os_str().is_empty();
-        let (mut source, shown) = (
+        let (source, shown) = (
             if is_root { root.to_owned() } else { root.join(name) },
             name.to_string_lossy().into_owned(),
         );
@@ -170,7 +172,7 @@ impl Scan {
                 .to_str()
                 .and_then(|it| it.parse().ok()),
         };
-        let mut metadata = fs::symlink_metadata(&source)?;
+        let metadata = fs::symlink_metadata(&source)?;
         let Some(path) =
             path.filter(|_| metadata.is_file() || metadata.is_dir() || metadata.is_symlink())
         else {
@@ -179,22 +181,14 @@ impl Scan {
         };
 
         let (mut target, is_named) =
-            (None, is_root || self.included.contains(&source) || is_credential_folder(root));
+            (None, is_root || self.included.contains(&source) || is_for_credentials(root));
         let is_named = is_named
-            || self.included.iter().any(|it| source.starts_with(it) && is_credential_folder(it));
+            || self.included.iter().any(|it| source.starts_with(it) && is_for_credentials(it));
         if metadata.is_symlink() {
             let real = fs::canonicalize(&source).ok().filter(|it| it.starts_with(root));
             match real {
                 Some(real) if kept.contains(&real) => {
                     target = Some(link_within(&source, &real, root)?)
-                }
-                // The file is ignored, and the link to it is not.
-                Some(real)
-                    if real.is_file()
-                        && !self.never.iter().any(|it| real.starts_with(it))
-                        && !real.ancestors().any(is_credential_folder) =>
-                {
-                    (metadata, source) = (fs::metadata(&real)?, real)
                 }
                 _ => {
                     self.loose_links.push(shown.clone());
@@ -374,11 +368,11 @@ mod tests {
         let (sent, found) = scan(true, &[]);
         assert_eq!(
             sent,
-            ".gitignore copy empty in>src/a.py key>home/wallet.key out>../secret src src/a.py src/absolute>../empty"
+            ".gitignore copy>data/big empty in>src/a.py key>home/wallet.key out>../secret src src/a.py src/absolute>../empty"
         );
         assert_eq!(
             [found.skipped, found.withheld, found.loose_links],
-            [&["data/", "src/a.log"][..], &[".aws/"], &["key", "out"]]
+            [&["data/", "src/a.log"][..], &[".aws/"], &["copy", "key", "out"]]
         );
         let all = scan(false, &[]).0;
         assert!(
@@ -390,6 +384,9 @@ mod tests {
                 .0
                 .starts_with(".aws/b .gitignore copy>data/big data data/big")
         );
+        fs::create_dir_all(root.join("src/.aws")).unwrap();
+        fs::write(root.join("src/.aws/cache"), "").unwrap();
+        assert!(!scan(true, &["src"]).0.contains(".aws"));
         assert!(
             new(&[]).add(&root.join("home/wallet.key"), "k".parse().ok().as_ref(), false).is_err()
         );

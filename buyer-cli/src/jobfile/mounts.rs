@@ -1,6 +1,6 @@
 //! SkyPilot's `file_mounts`: where each is uploaded, and how it then gets to its place.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, ensure};
 use gpumart_protocol::{Job, WorkPath, printable};
@@ -9,6 +9,8 @@ use super::JobFile;
 
 /// Where they are uploaded, in the work folder.
 pub(crate) const MOUNTS: &str = ".gpumart-mounts";
+/// Where a task runs, if its user is root. Any other has a link to the work folder in its home.
+pub(crate) const SKY_WORKDIR: &str = "/root/sky_workdir";
 /// Folders that an image needs. A mount would hide what is in them, so files are moved into them.
 const IMAGES_OWN: [&str; 14] = [
     "/bin",
@@ -46,18 +48,23 @@ impl JobFile {
         {
             *path = path.to_str().map_or(path.clone(), |text| fill(text, env).into());
         }
-        for (number, (source, typed)) in
-            std::mem::take(&mut self.file_mounts).into_iter().enumerate()
-        {
-            let target = fill(&typed, env);
+        let mut all = Vec::from_iter(
+            std::mem::take(&mut self.file_mounts)
+                .into_iter()
+                .map(|(source, typed)| (source, fill(&typed, env)))
+                .enumerate(),
+        );
+        // One that lies in another is uploaded into that, after it.
+        all.sort_by_key(|(_, (_, target))| Path::new(target).components().count());
+        let mut placed = Vec::<(String, WorkPath)>::new();
+        for (number, (source, target)) in all {
             let cannot =
                 || format!("`file_mounts` cannot put anything at `{}`", printable(&target));
             let names = Vec::from_iter(target.split('/').filter(|name| !matches!(*name, "" | ".")));
             let upload: WorkPath = format!("{MOUNTS}/{number}").parse()?;
             let inside = match (target.starts_with('/'), &names[..]) {
-                (true, ["work", rest @ ..]) | (false, ["~", "sky_workdir", rest @ ..]) => {
-                    Some(rest)
-                }
+                (true, ["work", rest @ ..] | ["root", "sky_workdir", rest @ ..])
+                | (false, ["~", "sky_workdir", rest @ ..]) => Some(rest),
                 (true, _) | (false, ["~", ..]) => None,
                 (false, all) => Some(all),
             };
@@ -68,9 +75,16 @@ impl JobFile {
             }
             let plain =
                 format!("{}{}", if target.starts_with('/') { "/" } else { "" }, names.join("/"));
-            // Only the container knows its home folder, and its user can write there and in /dev/shm.
-            if plain.starts_with(['~'])
-                || plain.starts_with("/dev/shm")
+            let below = |(outer, upload): &(String, WorkPath)| {
+                Some(format!("{upload}/{}", plain.strip_prefix(outer)?.strip_prefix('/')?))
+            };
+            if let Some(within) = placed.iter().find_map(below) {
+                self.mounts.push((source, within.parse().with_context(cannot)?));
+                continue;
+            }
+            placed.push((plain.clone(), upload.clone()));
+            // Only the container knows its home folder, and its user can write there, in /tmp and in /dev/shm.
+            if ["~", "/tmp/", "/dev/shm"].iter().any(|it| plain.starts_with(it))
                 || IMAGES_OWN.contains(&&*plain)
             {
                 self.command.extend([format!("{}/{upload}", Job::WORK_FOLDER), plain]);

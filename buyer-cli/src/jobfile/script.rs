@@ -1,33 +1,52 @@
 //! Which programs a shell script calls, as far as can be told without running it.
 
 /// Words after which a command begins.
-const PREFIXES: [&str; 14] = [
-    "!", "{", "do", "elif", "else", "env", "exec", "if", "nohup", "sudo", "then", "time", "until",
-    "while",
+const PREFIXES: [&str; 17] = [
+    "!", "{", "do", "elif", "else", "env", "exec", "if", "nice", "nohup", "timeout", "xargs",
+    "sudo", "then", "time", "until", "while",
 ];
 const ENGINES: [&str; 4] = ["docker", "docker-compose", "nvidia-docker", "podman"];
 
-/// Whether it needs a container engine. One that looks for an engine first, or shrugs off its failure, does not.
+/// Whether it needs a container engine. One that tests for an engine first, or shrugs off its failure, does not.
 pub(super) fn needs_engine(script: &str) -> bool {
     let all = commands(script);
-    let is_engine = |word: &String| ENGINES.contains(&word.rsplit('/').next().unwrap_or_default());
-    let looks = |words: &Vec<String>| {
-        words.first().is_some_and(|it| matches!(&**it, "command" | "hash" | "type" | "which"))
+    let is_engine = |word: &&str| ENGINES.contains(&word.rsplit('/').next().unwrap_or_default());
+    let tests = |(text, end): &(String, char)| {
+        let words = words(text);
+        let is_condition = !matches!(end, ';' | '\n')
+            || script.contains("$?")
+            || matches!(text.split_whitespace().next(), Some("if" | "elif" | "!"));
+        is_condition
+            && matches!(words.first(), Some(&("command" | "hash" | "type" | "which")))
             && words.iter().any(is_engine)
     };
-    let is_excused = |at: usize| {
-        all.get(at + 1).and_then(|next| next.first()).is_some_and(|it| it == "true" || it == ":")
-    };
-    !all.iter().any(looks)
+    let is_excused =
+        |at: usize| all.get(at + 1).is_some_and(|(next, _)| matches!(next.trim(), "true" | ":"));
+    !all.iter().any(tests)
         && all
             .iter()
             .enumerate()
-            .any(|(at, words)| words.first().is_some_and(is_engine) && !is_excused(at))
+            .any(|(at, (text, _))| words(text).first().is_some_and(is_engine) && !is_excused(at))
 }
 
-/// Each simple command's words, from its program on.
-fn commands(script: &str) -> Vec<Vec<String>> {
-    let (mut all, mut command, mut quote) = (Vec::new(), String::new(), None);
+/// A command's words, from its program on.
+fn words(command: &str) -> Vec<&str> {
+    let mut follows_user = false;
+    let is_prefix = |word: &&str| {
+        let is_user = std::mem::replace(&mut follows_user, *word == "-u");
+        is_user
+            || PREFIXES.contains(word)
+            || word.starts_with(|c: char| c == '-' || c.is_ascii_digit())
+            || word.contains('=')
+    };
+    command.split_whitespace().skip_while(is_prefix).collect()
+}
+
+/// Each simple command, with the character that ends it.
+fn commands(script: &str) -> Vec<(String, char)> {
+    let (mut all, mut command, mut depth) = (Vec::<(String, char)>::new(), String::new(), 0);
+    // What closes the quotes or the array that is open, and what that holds so far.
+    let (mut quote, mut quoted) = (None, String::new());
     let mut lines = script.lines();
     while let Some(line) = lines.next() {
         let (mut chars, mut document_end, mut continues) = (line.chars(), None, false);
@@ -35,13 +54,30 @@ fn commands(script: &str) -> Vec<Vec<String>> {
             match (c, quote) {
                 ('\\', None | Some('"')) => continues = chars.next().is_none(),
                 ('"' | '\'', None) => quote = Some(c),
-                (_, Some(open)) if c == open => quote = None,
-                (_, Some(_)) => command.push(if c.is_whitespace() { '_' } else { c }),
+                ('(', None) if command.ends_with('=') => quote = Some(')'),
+                (_, Some(close)) if c == close => {
+                    let substituted = quoted
+                        .split_once("$(")
+                        .filter(|_| close == '"')
+                        .and_then(|(_, it)| it.split(')').next());
+                    let inner =
+                        command.trim_end().ends_with("sh -c").then_some(&*quoted).or(substituted);
+                    all.extend(inner.map(commands).unwrap_or_default());
+                    command += &std::mem::take(&mut quoted).replace(char::is_whitespace, "_");
+                    quote = None;
+                }
+                (_, Some(_)) => quoted.push(c),
                 ('#', None) if command.is_empty() || command.ends_with(char::is_whitespace) => {
                     break;
                 }
+                // These were the patterns of a `case`.
+                (')', None) if depth == 0 => {
+                    command.clear();
+                    while all.pop_if(|(_, end)| *end == '|').is_some() {}
+                }
                 (';' | '&' | '|' | '(' | ')' | '`', None) if !command.ends_with('>') => {
-                    all.push(std::mem::take(&mut command))
+                    depth += i32::from(c == '(') - i32::from(c == ')');
+                    all.push((std::mem::take(&mut command), c));
                 }
                 ('<', None) if chars.as_str().starts_with('<') && !command.ends_with('<') => {
                     let word = chars.as_str()[1..]
@@ -56,19 +92,17 @@ fn commands(script: &str) -> Vec<Vec<String>> {
                 _ => command.push(c),
             }
         }
-        if quote.is_none() && !continues {
-            all.push(std::mem::take(&mut command));
+        if quote.is_some() {
+            quoted.push('\n');
+        } else if !continues {
+            all.push((std::mem::take(&mut command), '\n'));
         }
         if let Some(end) = document_end {
             lines.find(|line| line.trim() == end);
         }
     }
-    let is_prefix =
-        |word: &&str| PREFIXES.contains(word) || word.starts_with('-') || word.contains('=');
-    let words = |command: &String| {
-        Vec::from_iter(command.split_whitespace().skip_while(is_prefix).map(str::to_owned))
-    };
-    all.iter().map(words).filter(|words| !words.is_empty()).collect()
+    all.retain(|(text, _)| !text.trim().is_empty());
+    all
 }
 
 #[cfg(test)]
@@ -79,6 +113,11 @@ mod tests {
     fn a_call_of_docker_is_told_from_a_mention() {
         for script in [
             "docker run x",
+            "ID=\"$(docker run -d x)\"",
+            "timeout 60 docker run x",
+            "sudo -u ubuntu docker run x",
+            "bash -c 'docker run x'",
+            "which docker; docker run x",
             "cd a && sudo -E docker \\\n build .",
             "ID=$(docker ps -q)",
             "if true; then A=1 /usr/bin/docker ps; fi",
@@ -88,6 +127,9 @@ mod tests {
         }
         for script in [
             "# docker run",
+            "ALL=(docker podman)",
+            "case $A in\n  a) b;;\n  docker|podman) c;;\nesac",
+            "if ! which docker; then exit; fi; docker ps",
             "echo 'a; docker run\ndocker ps'",
             "pip install docker \\\n docker",
             "cat >a <<'END'\ndocker ps\nEND",

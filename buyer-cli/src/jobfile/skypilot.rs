@@ -89,6 +89,7 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
         resources(node, file)?;
     }
 
+    file.work_mount = Some(super::SKY_WORKDIR.to_owned());
     file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
     let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Node::text));
     file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());

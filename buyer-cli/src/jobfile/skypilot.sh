@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2016,SC3028
+# shellcheck shell=sh disable=SC2016,SC3013,SC3028
 # Makes the machine that a SkyPilot task expects. Arguments: SETUP RUN [UPLOAD TARGET]...
 # It writes the scripts to files and then replaces itself, so that `ps` shows none of their text.
 mkdir -p /tmp && task=$(mktemp -d /tmp/sky_task.XXXXXX) && mkdir "$task/first" "$task/last" || exit
@@ -16,7 +16,7 @@ export SKYPILOT_NODE_IPS="${SKYPILOT_NODE_IPS:-127.0.0.1}"
 export SKYPILOT_SETUP_NODE_RANK="$SKYPILOT_NODE_RANK" SKYPILOT_SETUP_NODE_IPS="$SKYPILOT_NODE_IPS"
 export LANG="${LANG:-C.UTF-8}" DEBIAN_FRONTEND=noninteractive USER="${USER:-$(id -un 2>/dev/null)}"
 [ -w "$HOME" ] || { export HOME="$task/home" && mkdir "$HOME"; }
-ln -sn "$PWD" ~/sky_workdir 2>/dev/null
+if [ ~/sky_workdir -ef . ]; then cd ~/sky_workdir || exit; else ln -sn "$PWD" ~/sky_workdir 2>/dev/null; fi
 mkdir -p ~/sky_logs ~/.ssh
 
 while [ $# -gt 0 ]; do
@@ -77,8 +77,8 @@ if command -v conda >/dev/null; then
   set +a
 fi
 END
-printf 'exec 2>&9 9>&-; . %s/start; %s\n' "$task" "$setup" >"$task/1"
-printf 'exec 2>&9 9>&-; . %s/start; %s\n' "$task" "$run" >"$task/2"
+printf 'exec 2>&9 9>&-; . %s/start\n%s\n' "$task" "$setup" >"$task/1"
+printf 'exec 2>&9 9>&-; . %s/start\n%s\n' "$task" "$run" >"$task/2"
 if has bash; then shell='bash --norc -i'; else shell='sh'; fi
 cat >"$task/0" <<END
 $shell $task/1 9>&2 2>/dev/null </dev/null && exec $shell $task/2 9>&2 2>/dev/null

@@ -70,9 +70,16 @@ fn plan(
     if let Some(seconds) = wish.job.limits.seconds.filter(|_| wish.needs_all_time) {
         let (cost, time) =
             (tariff.charge(seconds), humantime::format_duration(Duration::from_secs(seconds)));
+        let grace_s = wish.job.grace_s();
+        let whole = tariff.charge(seconds.saturating_add(grace_s));
+        // A long job whose budget ends with its time is told to stop that much sooner.
+        let least = if grace_s * 20 <= seconds { cost } else { whole };
+        let with_grace = (whole > cost)
+            .then(|| format!(", or {whole} with its {grace_s} s to stop"))
+            .unwrap_or_default();
         ensure!(
-            cost <= budget,
-            "--for {time} comes to {cost} USDC, and --budget has {budget}: pass --budget {cost}"
+            least <= budget,
+            "--for {time} comes to {cost} USDC{with_grace}, and --budget has {budget}: pass --budget {whole}"
         );
     }
     let plan = Plan::new(tariff, budget, wanted_s, wish.prepay_s);
@@ -118,6 +125,7 @@ pub(super) fn order(
         count,
         nodes: wish.nodes,
         hold: wish.upload_bytes.is_some(),
+        links: wish.has_links,
         bid: (listing.sale.lease_type == LeaseType::Spot).then_some(plan.tariff.price_per_hour),
         reserve: plan.starts_at.and(wish.window),
     };

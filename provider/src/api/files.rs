@@ -228,12 +228,6 @@ async fn reserve_many(
     bytes: u64,
     entries: usize,
 ) -> Result<(), ApiError> {
-    if !files.has_room_to_wait(bytes) {
-        return Err(ApiError::conflict(
-            "no_disk",
-            "this host has no room for more until the lease has its hardware",
-        ));
-    }
     let (limits, bounds) = (files.limits, uploads.bounds.map_or_else(|| bounds(files), Ok)?);
     uploads.bounds = Some(bounds);
     uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
@@ -241,7 +235,9 @@ async fn reserve_many(
         .counted
         .map(|usage| usage.plus(bytes, entries - 1 + path.as_str().split('/').count()));
     let is_current = bytes < LARGE_BYTES || files.state() == LeaseState::Held;
-    if quick.is_some_and(|usage| is_current && usage.excess(&limits, bounds).is_none()) {
+    if let Some(usage) = quick.filter(|usage| is_current && usage.excess(&limits, bounds).is_none())
+    {
+        files.make_room(usage.bytes).await?;
         uploads.counted = quick;
         return Ok(());
     }
@@ -263,7 +259,9 @@ async fn reserve_many(
         let usage = usage.plus(bytes, entries);
         usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
     };
-    uploads.counted = Some(walking(measure).await?);
+    let usage = walking(measure).await?;
+    files.make_room(usage.bytes).await?;
+    uploads.counted = Some(usage);
     Ok(())
 }
 
@@ -305,9 +303,8 @@ pub(super) async fn take(
     }
     walking(move || {
         let bounds = bounds(&Files::of(&taker))?;
-        if let Some(why) =
-            work_dir(&Files::of(&earlier))?.usage(bounds).excess(&taker.terms.limits, bounds)
-        {
+        let usage = work_dir(&Files::of(&earlier))?.usage(bounds);
+        if let Some(why) = usage.excess(&taker.terms.limits, bounds) {
             return Err(ApiError::oversized(why));
         }
         if taker.state() != LeaseState::Held {
@@ -323,6 +320,9 @@ pub(super) async fn take(
             },
         )?;
         disk.forget(id);
+        if taker.status.borrow().waiting {
+            disk.restore_waiting(taker.terms.lease, usage.bytes);
+        }
         // That notice was the earlier lease's.
         let _ = fs::remove_file(taker.job.folder.work().join(Sales::NOTICE_FILE));
         fs::write(note, id.to_string()).map_err(folder_error)?;

@@ -10,7 +10,7 @@ use axum::{
 };
 use gpumart_node::http::{self, ApiError};
 use gpumart_protocol::{
-    Limits,
+    LeaseId, Limits,
     api::{LeaseState, LeaseStatus},
 };
 use tokio::sync::{Mutex, watch};
@@ -28,7 +28,7 @@ pub(crate) struct Files {
     pub(super) limits: Limits,
     pub(super) uploads: Arc<Mutex<Uploads>>,
     status: Option<watch::Receiver<LeaseStatus>>,
-    disk: Option<Arc<Disk>>,
+    disk: Option<(Arc<Disk>, LeaseId)>,
 }
 
 impl Files {
@@ -44,10 +44,22 @@ impl Files {
         Self { folder, limits, uploads, status: None, disk: None }
     }
 
-    /// A lease that waits for its hardware has no disk reserved, and gets only what nobody needs.
-    pub(super) fn has_room_to_wait(&self, bytes: u64) -> bool {
-        let waits = self.status.as_ref().is_some_and(|status| status.borrow().waiting);
-        !waits || self.disk.as_ref().is_none_or(|disk| disk.has_spare(bytes))
+    /// Makes room for the folder to grow to `bytes`. A lease that waits for its hardware has no disk
+    /// reserved, and gets only what nobody needs.
+    pub(super) async fn make_room(&self, bytes: u64) -> Result<(), ApiError> {
+        let Some(((disk, id), status)) = self.disk.as_ref().zip(self.status.as_ref()) else {
+            return Ok(());
+        };
+        let waits = status.borrow().waiting;
+        if !waits {
+            disk.claim(*id).await;
+        } else if !disk.lend(*id, bytes).await {
+            return Err(ApiError::conflict(
+                "no_disk",
+                "this host has no room for more until the lease has its hardware",
+            ));
+        }
+        Ok(())
     }
 
     pub(super) fn state(&self) -> LeaseState {
@@ -83,9 +95,10 @@ pub(super) async fn find(
             }
         }
     }
-    request
-        .extensions_mut()
-        .insert(Files { disk: Some(leases.world.disk.clone()), ..Files::of(&lease) });
+    request.extensions_mut().insert(Files {
+        disk: Some((leases.world.disk.clone(), lease.terms.lease)),
+        ..Files::of(&lease)
+    });
     Ok(next.run(request).await)
 }
 

@@ -6,7 +6,7 @@
 //! | `job` | the buyer's | its first process is [`inside`](crate::inside) |
 //! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
 
-use gpumart_protocol::{Image, Job, Label, Limits, Login, WorkPath};
+use gpumart_protocol::{Image, Job, Label, Limits, Login};
 use k8s_openapi::api::{
     core::v1::{Pod, Secret},
     networking::v1::NetworkPolicy,
@@ -75,7 +75,7 @@ pub(crate) struct Plan<'a> {
 /// An upload that the job also has outside its work folder.
 pub(crate) struct Mount<'a> {
     pub(crate) target: &'a str,
-    pub(crate) upload: &'a WorkPath,
+    pub(crate) upload: &'a str,
     pub(crate) is_file: bool,
 }
 
@@ -216,7 +216,7 @@ impl Plan<'_> {
                 format!("{VENDOR}{}", seat.kind): seat.devices.len().to_string(),
             })
         };
-        let of_upload = |it: &Mount<'_>| json!({ "name": "data", "mountPath": it.target, "subPath": format!("work/{}", it.upload) });
+        let of_upload = |it: &Mount<'_>| json!({ "name": "data", "mountPath": it.target, "subPath": format!("work/{}", it.upload).trim_end_matches('/') });
         let mounts =
             [&self.mounts(JOB)[..], &more, &Vec::from_iter(self.mounts.iter().map(of_upload))]
                 .concat();

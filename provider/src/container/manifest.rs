@@ -74,8 +74,7 @@ impl Containers {
     pub(crate) fn unpinned(&self, image: &Image, error: &RegistryError) -> Outcome {
         let reason = match error {
             RegistryError::Refused(_) => EndReason::BadImage,
-            RegistryError::Failing(_) => EndReason::ProviderFailed,
-            RegistryError::Unreachable(_) => self.blame(image),
+            RegistryError::Failing(_) | RegistryError::Unreachable(_) => self.blame(image),
         };
         cannot_pull(image, reason, &error.to_string())
     }

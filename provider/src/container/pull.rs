@@ -51,14 +51,9 @@ const BAD_LAYERS: [&str; 10] = [
     "flate: corrupt",
     "rootfs configuration",
 ];
-/// How they say that it was cut off on its way, or that the host's disk has failed. Some unpack as they fetch.
-const HOSTS_FAULTS: [&str; 5] = [
-    "no space left",
-    "input/output error",
-    "read-only file system",
-    "disk quota exceeded",
-    "connection reset",
-];
+/// How they say that the host's disk has failed. Some unpack as they fetch.
+const HOSTS_FAULTS: [&str; 4] =
+    ["no space left", "input/output error", "read-only file system", "disk quota exceeded"];
 /// A registry that fails sooner than this has turned us away, and is not silent.
 const REFUSAL_TIME: Duration = Duration::from_secs(5);
 /// How engines say that a registry, its token service or its CDN is failing, or the host's DNS. These
@@ -220,15 +215,15 @@ pub(crate) fn is_passing_fault(words: &str) -> bool {
     says(&PASSING_FAULTS) || says(&["403 forbidden", "403 (forbidden)"]) && !says(&REFUSED_REQUESTS)
 }
 
-/// `registrys` is whose fault a registry's silence is.
+/// `registrys` is whose fault a registry's failure is.
 fn blame(error: &Error, registrys: &EndReason) -> EndReason {
     let words = words_of(error).to_lowercase();
     let says = |faults: &[&str]| faults.iter().any(|fault| words.contains(fault));
     let is_answer = status_of(error).is_some() || matches!(error, Error::DockerStreamError { .. });
-    if says(&["no such host"]) {
-        registrys.clone()
-    } else if !is_answer || is_passing_fault(&words) || says(&HOSTS_FAULTS) {
+    if !is_answer || says(&HOSTS_FAULTS) {
         EndReason::ProviderFailed
+    } else if says(&["no such host", "connection reset"]) || is_passing_fault(&words) {
+        registrys.clone()
     } else if matches!(status_of(error), Some(400..=404))
         || says(&BUYERS_FAULTS)
         || says(&BAD_LAYERS)

@@ -18,8 +18,12 @@ const CHECKS_PER_SWEEP: u32 = 120;
 pub(super) async fn restore(leases: &Leases<Machine>) {
     if leases.world.site.cluster.is_none() {
         let present = leases.stock.borrow().leased();
-        for (id, lease) in leases.live().iter().filter(|(id, _)| present.contains_key(id)) {
-            leases.world.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
+        for (id, lease) in leases.live().iter() {
+            if lease.status.borrow().waiting {
+                leases.world.disk.restore_waiting(*id, 0);
+            } else if present.contains_key(id) {
+                leases.world.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
+            }
         }
     }
     for id in leases.world.disk.leases() {
@@ -40,6 +44,9 @@ pub(super) async fn keep_checking(leases: &Leases<Machine>, sold_mib: u64) {
             disk.measure().await;
             // Images and the operator's own files take from the same disk.
             let is_full = !disk.make_room(0).await;
+            if disk.balance().sold_mib() < offered_mib - offered_mib / 5 {
+                disk.measure_live().await;
+            }
             let now_mib = disk.balance().sold_mib();
             let has_moved = now_mib.abs_diff(offered_mib) > offered_mib / 5;
             leases.stock.send_if_modified(|stock| {

@@ -23,6 +23,12 @@ pub(super) struct Kept {
     pub(super) sure_bytes: u64,
 }
 
+/// What a live lease's files take. It blocks.
+pub(super) fn allocated(folder: &JobFolder) -> u64 {
+    let folders = [folder.work(), folder.drafts(), folder.mounts()].map(|it| WorkDir::open(&it));
+    folders.iter().flatten().map(|it| it.usage(Bounds::CONTAINER).allocated).sum()
+}
+
 impl Kept {
     pub(super) fn load(folder: &JobFolder) -> Option<Self> {
         folder.read(FILE)
@@ -61,12 +67,13 @@ impl Kept {
         )
     }
 
-    /// Frees `wanted` bytes, or all that is not promised. The largest files go first.
+    /// Frees `wanted` bytes, or all that is not promised. The largest files go first, but
+    /// none that would leave less than the promise, if smaller ones are enough.
     pub(super) async fn trim(self, folder: JobFolder, wanted: u64) -> Self {
         let (Self { bytes, sure_bytes }, own) = (self, folder.clone());
         let most_bytes = bytes.saturating_sub(wanted).max(sure_bytes);
         let trim = move || {
-            delete_largest(&own, bytes - most_bytes);
+            delete_largest(&own, bytes - most_bytes, bytes - sure_bytes);
             Self::measure(&own, sure_bytes)
         };
         let left = spawn_blocking(trim).await.unwrap_or(self);
@@ -75,11 +82,12 @@ impl Kept {
         }
         // What is left has no name that can be listed, or is all folders.
         JobFolder(folder.work()).remove().await;
+        let _ = fs::File::create(folder.trimmed());
         spawn_blocking(move || Self::measure(&folder, sure_bytes)).await.unwrap_or(left)
     }
 }
 
-fn delete_largest(folder: &JobFolder, mut wanted: u64) {
+fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) {
     let work = WorkDir::open(&folder.work()).ok();
     // `None` is the log.
     let mut files = vec![(fs::metadata(folder.log()).map_or(0, |it| it.len()), None)];
@@ -92,6 +100,13 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64) {
         }
     }
     files.sort();
+    let mut fits =
+        |(bytes, _): &&(u64, _)| spare.checked_sub(*bytes).inspect(|left| spare = *left).is_some();
+    let mut unpromised = Vec::from_iter(files.iter().rev().filter(&mut fits).cloned());
+    if unpromised.iter().map(|(bytes, _)| bytes).sum::<u64>() >= wanted {
+        unpromised.reverse();
+        files = unpromised;
+    }
     while let Some((bytes, path)) = files.pop().filter(|_| wanted > 0) {
         let freed = match work.as_ref().zip(path) {
             Some((work, path)) => {
@@ -105,5 +120,29 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64) {
             None => fs::remove_file(folder.log()).map_or(0, |()| bytes),
         };
         wanted = wanted.saturating_sub(freed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_trim_keeps_to_the_promise_where_smaller_files_are_enough() {
+        for (wanted_kib, sure_kib, left) in
+            [(10, 800, [true, false, true]), (600, 400, [false, true, true])]
+        {
+            let root = tempfile::tempdir().unwrap();
+            let folder = JobFolder(root.path().to_owned());
+            fs::create_dir(folder.work()).unwrap();
+            let files = [("model", 900), ("cache", 300), ("metrics", 8)].map(|(name, kib)| {
+                let path = folder.work().join(name);
+                fs::write(&path, vec![1; kib << 10]).unwrap();
+                path
+            });
+            Kept::measure(&folder, sure_kib << 10).trim(folder.clone(), wanted_kib << 10).await;
+            assert_eq!(files.map(|it| it.exists()), left);
+            assert!(folder.trimmed().exists());
+        }
     }
 }

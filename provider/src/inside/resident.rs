@@ -9,7 +9,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use axum::Extension;
@@ -211,9 +211,10 @@ impl Resident {
 /// Until the volume is past a limit. The kubelet's own comes later, and loses the files.
 fn watch_disk(limits: &Limits) -> io::Result<String> {
     let volume = WorkDir::open(Path::new(DATA_FOLDER))?;
+    let mut written = Instant::now();
     loop {
         let measure = || volume.usage(Bounds::CONTAINER).room(limits, Bounds::CONTAINER);
-        if let Err(why) = wait_for_growth(&[DATA_FOLDER.into()], measure, || false) {
+        if let Err(why) = wait_for_growth(&[DATA_FOLDER.into()], &mut written, measure, || false) {
             return Ok(why);
         }
     }

@@ -5,6 +5,10 @@ pub(super) fn apply(_: &[usize], _: bool) -> anyhow::Result<()> {
     anyhow::bail!("this is not Linux")
 }
 
+/// NCCL preallocates its buffers in `/dev/shm`, some tens of MiB each, and fails if it cannot.
+#[cfg(target_os = "linux")]
+const MOST_PREALLOCATED: u64 = 256 << 20;
+
 /// Call it on the thread that starts the job. `processors` count among those that it may use.
 #[cfg(target_os = "linux")]
 pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Result<()> {
@@ -17,11 +21,15 @@ pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Resu
     if may_preallocate {
         return Ok(());
     }
-    // `fallocate` can take a whole disk between two measures. Refused as on a file system that lacks
-    // it, it is done by writing, which takes time. Punching a hole only frees space.
+    // One large `fallocate` can take a whole disk between two measures. Refused as on a file system
+    // that lacks it, it is done by writing, which takes time. Punching a hole only frees space.
+    let is_large =
+        SeccompCondition::new(3, SeccompCmpArgLen::Qword, SeccompCmpOp::Gt, MOST_PREALLOCATED)?;
     let punches = SeccompCmpOp::MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64);
-    let allocates =
-        SeccompRule::new(vec![SeccompCondition::new(1, SeccompCmpArgLen::Dword, punches, 0)?])?;
+    let allocates = SeccompRule::new(vec![
+        SeccompCondition::new(1, SeccompCmpArgLen::Dword, punches, 0)?,
+        is_large,
+    ])?;
     let (calls, refuse) = (
         [(libc::SYS_fallocate, vec![allocates])].into(),
         SeccompAction::Errno(libc::EOPNOTSUPP as u32),

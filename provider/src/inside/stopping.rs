@@ -4,7 +4,7 @@
 //! end of the job's command is not yet the end of the job.
 
 use std::{
-    fs,
+    fs, io,
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
@@ -12,10 +12,13 @@ use std::{
 
 use rustix::process::{Pid, Signal, getpid, kill_process_group};
 
+use tokio::signal::unix::{SignalKind, signal};
+
 const POLL: Duration = Duration::from_millis(20);
 
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
-static WITHHOLDS_EXIT: AtomicBool = AtomicBool::new(false);
+/// Such a stop must not pass for the job's own exit.
+static IS_ENGINES_STOP: AtomicBool = AtomicBool::new(false);
 
 /// Asks every other process in the container to end.
 pub(super) fn terminate_all() {
@@ -30,9 +33,31 @@ pub(super) fn is_terminating() -> bool {
     IS_TERMINATING.load(Relaxed)
 }
 
-/// For a stop that the worker has not asked for, which must not pass for the job's own exit.
-pub(super) fn withhold_exit() {
-    WITHHOLDS_EXIT.store(true, Relaxed);
+/// Returns at a `SIGTERM` from outside the container. One from the job is ignored, as by any init.
+#[allow(unsafe_code)]
+pub(super) fn engines_signal() -> io::Result<impl Future<Output = ()>> {
+    extern "C" fn note(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes a valid record, and a handler may call `raise`.
+        unsafe {
+            if (*info).si_pid() == 0 && (*info).si_code == 0 {
+                IS_ENGINES_STOP.store(true, Relaxed);
+                libc::raise(libc::SIGUSR1);
+            }
+        }
+    }
+    let mut woken = signal(SignalKind::user_defined1())?;
+    // SAFETY: the record is plain data, and the handler touches only an atomic.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) =
+            (note as *const () as usize, libc::SA_SIGINFO | libc::SA_RESTART);
+        libc::sigaction(libc::SIGTERM, &raw const action, std::ptr::null_mut());
+    }
+    Ok(async move {
+        while !IS_ENGINES_STOP.load(Relaxed) {
+            woken.recv().await;
+        }
+    })
 }
 
 /// Whether a process that was asked to end is still at work.
@@ -60,7 +85,7 @@ pub(super) async fn all_ended() {
 /// Returns when the exit of the job's command may be reported.
 pub(super) async fn may_report_exit() {
     all_ended().await;
-    if WITHHOLDS_EXIT.load(Relaxed) {
+    if IS_ENGINES_STOP.load(Relaxed) {
         std::future::pending::<()>().await;
     }
 }

@@ -46,6 +46,7 @@ impl Order {
     fn claim(&self, now: u64) -> Claim {
         let holder = (self.tenure, self.customer.tenant.as_ref());
         Claim::new(holder, self.tariff.price_per_hour, self.limits.seconds, now)
+            .with_grace(self.request.job.grace_s())
     }
 
     fn lot(&self) -> Lot {
@@ -120,7 +121,13 @@ impl<S: Surroundings> Leases<S> {
         let (tenure, tariff) = self.tariff(&request, rates, min_charge)?;
         // A job with no time limit of its own gets what there is.
         let longest_s = match tenure {
-            None => self.stock.borrow().longest_job_s(offer.id, request.count, self.world.now()),
+            None => {
+                let extra_s = request.job.grace_s().saturating_sub(Job::DEFAULT_GRACE_S);
+                self.stock
+                    .borrow()
+                    .longest_job_s(offer.id, request.count, self.world.now())
+                    .map(|it| it.saturating_sub(extra_s))
+            }
             Some(Tenure::Spot) => None,
             Some(Tenure::Reserved(window)) => Some(window.seconds),
         };

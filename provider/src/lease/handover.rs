@@ -15,9 +15,13 @@ impl<S: Surroundings> Task<S> {
         if life.is_funding() || life.is_stopping() || life.outcome().is_some() {
             return;
         }
-        // A job is stopped early enough to save its work before a reservation begins.
-        let must_yield =
-            self.leases.stock.borrow().must_yield(self.terms.lease, now + life.grace_s);
+        // A job is stopped early enough to save its work before a reservation begins. A longer grace
+        // is in its claim, and a short reservation keeps most of its time.
+        let early_s = life
+            .grace_s
+            .min(gpumart_protocol::Job::DEFAULT_GRACE_S)
+            .min(self.terms.limits.seconds / 4);
+        let must_yield = self.leases.stock.borrow().must_yield(self.terms.lease, now + early_s);
         let end = |reason, why: &str| Event::End(Outcome::because(reason, why));
         let fee_s = self.terms.tariff().seconds_for(self.terms.min_charge);
         let event = match self.claim {
@@ -67,7 +71,11 @@ impl<S: Surroundings> Task<S> {
 
     /// Gives a lease that has its hardware its disk and its slice.
     pub(super) async fn equip(&self) -> std::io::Result<()> {
-        self.leases.world.reserve_disk(self.terms.lease, self.terms.limits.disk_mib).await?;
+        let is_held = self.entry.record.life.is_held();
+        self.leases
+            .world
+            .reserve_disk(self.terms.lease, self.terms.limits.disk_mib, is_held)
+            .await?;
         self.job.equip().await
     }
 

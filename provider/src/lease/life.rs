@@ -265,6 +265,10 @@ impl Life {
         self.stopping.as_ref().is_some_and(|why| why.reason == EndReason::HardwareFault)
     }
 
+    pub(crate) fn is_held(&self) -> bool {
+        matches!(self.phase, Phase::Funding { hold: true } | Phase::Held)
+    }
+
     pub(crate) fn is_waiting(&self) -> bool {
         self.waits && self.outcome().is_none()
     }

@@ -40,7 +40,7 @@ pub trait Surroundings: Send + Sync + 'static {
     /// Whether a job could fill a work folder of this size.
     fn has_disk(&self, mib: u64) -> bool;
     /// Sets that aside, for a lease that has its hardware.
-    fn reserve_disk(&self, _: LeaseId, _mib: u64) -> impl Later<io::Result<()>> {
+    fn reserve_disk(&self, _: LeaseId, _mib: u64, _is_held: bool) -> impl Later<io::Result<()>> {
         async { Ok(()) }
     }
     /// Gives it back. A lease that has ended names how much of its files is sure to be kept.

@@ -124,12 +124,19 @@ impl<S: Surroundings> Task<S> {
     fn until_tick(&self) -> Option<Duration> {
         let is_starting = self.entry.record.life.has_worker()
             && self.entry.record.life.state() == LeaseState::Starting;
-        let due = self.last_tick
-            + if is_starting || self.last_tick < self.hurries_until {
-                S::TICK
-            } else {
-                S::QUIET_TICK
-            };
+        // A short lease, and one that has notice or waits for hardware, has little time to be late by.
+        let life = &self.entry.record.life;
+        let most = if life.has_notice() || life.is_waiting() {
+            S::QUIET_TICK / 4
+        } else {
+            Duration::from_secs(life.paid_seconds()) / 20
+        };
+        let pause = if is_starting || self.last_tick < self.hurries_until {
+            S::TICK
+        } else {
+            most.clamp(S::TICK, S::QUIET_TICK)
+        };
+        let due = self.last_tick + pause;
         due.checked_sub(self.leases.world.uptime()).filter(|pause| !pause.is_zero())
     }
 

@@ -1,6 +1,6 @@
 //! What a lease has been promised, and which promises can stand together.
 
-use gpumart_protocol::{Sales, Tenant, Tenure, Terms, Usdc};
+use gpumart_protocol::{Job, Sales, Tenant, Tenure, Terms, Usdc};
 
 /// A spot lease does not start on hardware that is reserved from sooner than this.
 const LEAST_SPOT_S: u64 = 4 * Sales::NOTICE_S;
@@ -70,6 +70,14 @@ impl Claim {
             terms.limits.seconds,
             terms.issued_at,
         )
+    }
+
+    /// With the time that its job may take to stop, where that is more than the default.
+    pub(crate) fn with_grace(mut self, grace_s: u64) -> Self {
+        if let Self::OnDemand { until, .. } | Self::Reserved { until, .. } = &mut self {
+            *until += grace_s.saturating_sub(Job::DEFAULT_GRACE_S);
+        }
+        self
     }
 
     /// From when and until when it may have its hardware.

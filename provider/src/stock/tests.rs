@@ -43,6 +43,16 @@ fn on_offer(stock: &Stock) -> Vec<String> {
 }
 
 #[test]
+fn a_long_grace_is_part_of_a_claim() {
+    let (first, next) =
+        (Claim::Reserved { from: 100, until: 400 }, Claim::Reserved { from: 640, until: 900 });
+    assert_eq!(
+        [30, 270, 600].map(|grace_s| first.with_grace(grace_s).blocks(next, 0)),
+        [false, false, true]
+    );
+}
+
+#[test]
 fn an_h100_sells_each_profile_at_its_share_of_the_card() {
     assert_eq!(
         on_offer(&stock("H100", true)),

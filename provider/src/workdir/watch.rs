@@ -12,13 +12,16 @@ use std::{
 
 /// How fast a job is taken to write, at the most.
 const BYTES_PER_MS: u64 = 4 << 20;
-const LONGEST_PAUSE_MS: u64 = 1000;
+const LONGEST_PAUSE_MS: u64 = 4000;
+/// While a disk loses less than this between looks, they come less and less often. A job that then
+/// wakes can write a tenth of the free space at most, which is the headroom that a host keeps.
+const QUIET_BYTES: u64 = 1 << 20;
 const SHORTEST_PAUSE_MS: u64 = 20;
 /// With less free space than this, one short pause could be enough to fill the disk.
 const SCARCE_BYTES: u64 = 1 << 30;
 const SCARCE_PAUSE_MS: u64 = 2;
 /// Sparse files and depth take no space, so a folder is measured now and then in any case.
-const LEAST_REST: Duration = Duration::from_secs(5);
+const LEAST_REST: Duration = Duration::from_secs(20);
 const REST_PER_MEASURE: u32 = 5000;
 /// Measuring may take a fifth of a processor at most.
 const PAUSE_PER_MEASURE: u32 = 4;
@@ -43,8 +46,10 @@ pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
 
 /// Calls `measure`, and returns once the room that it gave may have been used up. `disks` has a
 /// folder on each disk that the job writes to, and `has_moved` says that it now has others.
+/// `written` is when one of them last lost space.
 pub(crate) fn wait_for_growth<E>(
     disks: &[PathBuf],
+    written: &mut Instant,
     measure: impl FnOnce() -> Result<Room, E>,
     has_moved: impl Fn() -> bool,
 ) -> Result<(), E> {
@@ -56,12 +61,17 @@ pub(crate) fn wait_for_growth<E>(
         let is_scarce = free.iter().any(|it| it.bytes < SCARCE_BYTES);
         let least_ms = if is_scarce { SCARCE_PAUSE_MS } else { SHORTEST_PAUSE_MS };
         let safe_ms = room.bytes.saturating_sub(lost.bytes) / BYTES_PER_MS;
-        sleep(Duration::from_millis(safe_ms.clamp(least_ms, LONGEST_PAUSE_MS)));
+        let spare_ms = free.iter().map(|it| it.bytes / 10 / BYTES_PER_MS).min().unwrap_or(0);
+        let quiet_ms = spare_ms.min(written.elapsed().as_millis() as u64 / 2);
+        sleep(Duration::from_millis(safe_ms.max(quiet_ms).clamp(least_ms, LONGEST_PAUSE_MS)));
 
         // Only losses count, so that what another job deletes hides little.
         let before = std::mem::replace(&mut free, look());
         for (before, now) in before.iter().zip(&free) {
             lost.bytes += before.bytes.saturating_sub(now.bytes);
+            if before.bytes > now.bytes + QUIET_BYTES {
+                *written = Instant::now();
+            }
             lost.entries += before.entries.saturating_sub(now.entries);
         }
         let has_rested = is_scarce || began.elapsed() > took * (1 + PAUSE_PER_MEASURE);

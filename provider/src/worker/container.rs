@@ -91,13 +91,15 @@ pub(super) async fn start(worker: &Worker, spec: &Spec, site: Site) -> Result<Ou
 
     let mounts = &mounts::take_out(folder, job)
         .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
+    let again = job.work_mount.clone().map(|target| (folder.work(), target));
+    let all_mounts = Vec::from_iter(again.into_iter().chain(mounts.iter().cloned()));
     let plan = Plan {
         name: &name,
         folder: &folder.0,
         image: &image,
         hardware: &spec.hardware,
         limits: spec.limits,
-        mounts,
+        mounts: &all_mounts,
         grace_s: job.grace_s(),
     };
     let container = engine

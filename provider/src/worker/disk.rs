@@ -8,6 +8,7 @@ use std::{
         OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
 use gpumart_protocol::{EndReason, Limits, MIB};
@@ -80,6 +81,7 @@ impl DiskUse {
 
     /// Returns once the job is past a limit.
     pub(super) fn watch(&self) -> Outcome {
+        let mut written = Instant::now();
         loop {
             let outside = self.outside.get();
             let mut disks = vec![self.work.clone()];
@@ -89,7 +91,9 @@ impl DiskUse {
                     .cloned(),
             );
             let has_begun = || outside.is_none() && self.outside.get().is_some();
-            if let Err(outcome) = wait_for_growth(&disks, || self.measure(), has_begun) {
+            if let Err(outcome) =
+                wait_for_growth(&disks, &mut written, || self.measure(), has_begun)
+            {
                 return outcome;
             }
         }

@@ -65,6 +65,10 @@ fn a_job_has_its_grace_to_save_even_below_a_shell_and_pays_for_it() {
     }
     assert_eq!(market.script("--for 2s --grace 1s", saver).finish().json(124)["files"], json!([]));
 
+    market
+        .script("--for 5s --budget 0.05", saver)
+        .finish()
+        .assert_refused(125, "with its 30 s to stop");
     // As at a reboot.
     let mut run = market.script("--name job", saver);
     run.expect("training");
@@ -104,6 +108,27 @@ fn mounts_are_real_folders_for_any_user() {
         );
         assert!(exit.stderr.contains(".gpumart-mounts/0/new"), "{}", exit.stderr);
     }
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn a_task_runs_in_its_home_with_mounts_that_nest_and_move() {
+    let (market, _host) = selling_whole_cards();
+    market.write("data/a", "a");
+    market.write("project/code", "");
+    let mounts = json!({ "/n/sub": "data", "/n": "data", "/n/one": "data/a", "~/data": "data", "/tmp/d": "data" });
+    let run = "pwd; mv /tmp/d /tmp/e; find ~/sky_workdir/code ../data /n /tmp/e -type f | sort; ln -s $PWD/code link; mkdir -p .gpumart-mounts/0/x; echo b >/n/made";
+    let exit =
+        market.task("busybox", &json!({ "workdir": "project", "file_mounts": mounts, "run": run }));
+    assert_eq!(
+        exit.output(),
+        "/root/sky_workdir\n../data/a\n/n/a\n/n/one\n/n/sub/a\n/root/sky_workdir/code\n/tmp/e/a\n"
+    );
+    let search = market.shell("find . -path ./host -prune -o -name made -exec cat {} + -o -name link -exec readlink {} +").finish();
+    let found = search.output();
+    assert!(found.contains("b\n") && found.contains("code\n"), "{found}");
+    let exit = market.task("machine", &json!({ "run": "echo \"unclosed" }));
+    assert!(exit.code == Some(2) && exit.stderr.contains("unexpected EOF"), "{exit:?}");
 }
 
 #[test]

@@ -106,11 +106,12 @@ fn an_image_that_cannot_start_is_its_buyers_fault() {
 
 #[test]
 #[ignore = "needs an engine: run scripts/wider-tests"]
-fn no_job_takes_disk_faster_than_it_can_be_measured() {
+fn a_job_preallocates_what_nccl_needs_and_no_whole_disk() {
     let (market, _host) = selling("");
     let python = quoted(
-        "import ctypes; f = open('/tmp/f', 'w'); print('gives', ctypes.CDLL(None).fallocate(f.fileno(), 0, ctypes.c_long(0), ctypes.c_long(1 << 20)))",
+        "import ctypes; fd = lambda name: __import__('os').open(name, 66); size = ctypes.c_long; \
+         print('gives', *(ctypes.CDLL(None).fallocate(fd(name), 0, size(0), size(mib << 20)) for name, mib in [('/dev/shm/nccl', 10), ('/tmp/f', 257)]))",
     );
     let line = format!("run {SLICE} --no-upload --image {} -- python3 -c {python}", image("tools"));
-    assert_eq!(market.call("buyer", &line).output(), "gives -1\n");
+    assert_eq!(market.call("buyer", &line).output(), "gives 0 -1\n");
 }

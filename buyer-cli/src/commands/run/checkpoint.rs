@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet, HashSet},
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -48,6 +48,8 @@ pub(super) struct Checkpoint {
     /// What each lease is sent in any case.
     base: RefCell<Manifest>,
     newest: RefCell<Option<Copy>>,
+    /// An older copy, with files that the job has deleted and put nothing in place of.
+    older: RefCell<Option<Copy>>,
     /// Pulls in a row during which the job wrote.
     restless: Cell<usize>,
     /// The last state that was less than the copy, and how many such there have been.
@@ -83,10 +85,31 @@ fn has_shrunk(old: &Manifest, new: &Manifest) -> bool {
         || (new.values().all(|it| !it.kind.is_file()) && old.values().any(|it| it.kind.is_file()))
 }
 
+/// The size of the files that `new` has nothing like: no file of the same content, nor one of nearly that
+/// size whose name differs only in its numbers.
+fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
+    let pattern = |it: &FileEntry| it.path.as_str().replace(|c: char| c.is_ascii_digit(), "");
+    let (mut largest, hashes) =
+        (BTreeMap::new(), HashSet::<_>::from_iter(new.values().filter_map(|it| it.hash)));
+    for file in new.values() {
+        largest
+            .entry(pattern(file))
+            .and_modify(|it: &mut u64| *it = file.bytes.max(*it))
+            .or_insert(file.bytes);
+    }
+    let is_replaced = |it: &FileEntry| {
+        it.hash.is_some_and(|hash| hashes.contains(&hash))
+            || largest.get(&pattern(it)).is_some_and(|bytes| *bytes >= it.bytes - it.bytes / 10)
+    };
+    old.values()
+        .filter(|it| it.kind.is_file() && !is_replaced(it))
+        .fold(0, |sum, it| sum.saturating_add(it.bytes))
+}
+
 impl Checkpoint {
     pub(super) fn new(folder: Option<WorkPath>, store: PathBuf) -> Self {
-        let (base, newest, restless, shrunk) = Default::default();
-        Self { folder, store, base, newest, restless, shrunk }
+        let (base, newest, older, restless, shrunk) = Default::default();
+        Self { folder, store, base, newest, older, restless, shrunk }
     }
 
     pub(super) fn note_sent(&self, sent: Manifest) {
@@ -270,14 +293,27 @@ impl Checkpoint {
         let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
         remote.download(&rest, limits, (root, Existing::Snapshot), &ProgressBar::hidden()).await?;
         self.shrunk.take();
+        let lost = |it: &Copy| lost_bytes(&it.state.entries, &copy.state.entries);
+        self.older.replace(
+            [self.newest.take(), self.older.take()]
+                .into_iter()
+                .flatten()
+                .filter(|it| lost(it) > 0)
+                .max_by_key(lost),
+        );
         self.newest.replace(Some(copy));
         Ok(())
     }
 
     /// Where the copy is, if there is one.
     pub(super) fn path(&self) -> Option<PathBuf> {
-        let root = self.newest.borrow().as_ref()?.root.path().to_owned();
-        Some(self.folder.as_ref().map_or(root.clone(), |folder| root.join(folder.as_str())))
+        self.newest.borrow().as_ref().or(self.older.borrow().as_ref()).map(|it| self.path_of(it))
+    }
+
+    fn path_of(&self, Copy { root, .. }: &Copy) -> PathBuf {
+        self.folder
+            .as_ref()
+            .map_or(root.path().to_owned(), |folder| root.path().join(folder.as_str()))
     }
 
     /// The size of the copy, if there is one.
@@ -294,9 +330,13 @@ impl Checkpoint {
             .is_some_and(|it| it.has_content_of(entry))
     }
 
-    /// Whether these outputs hold all that the job would start from in the copy.
-    pub(super) fn is_among(&self, outputs: &Manifest) -> bool {
-        not_in(&self.held(), outputs).next().is_none()
+    /// Deletes each copy that has nothing which these outputs lack.
+    pub(super) fn discard_if_among(&self, outputs: &Manifest) {
+        let has_more = |it: &Copy| lost_bytes(&it.state.entries, outputs) > 0;
+        self.newest
+            .borrow_mut()
+            .take_if(|it| !has_more(it) && not_in(&it.state.entries, outputs).next().is_none());
+        self.older.borrow_mut().take_if(|it| !has_more(it));
     }
 
     /// Puts the copy in place of what it supersedes, and gives its paths.
@@ -319,15 +359,20 @@ impl Checkpoint {
     }
 
     pub(super) fn discard(&self) {
+        self.older.take();
         self.newest.take();
     }
 }
 
 impl Drop for Checkpoint {
     fn drop(&mut self) {
-        if let Some((path, Copy { root, .. })) = self.path().zip(self.newest.take()) {
-            let _ = root.keep();
-            note(&facts([("kept", format!("the last checkpoint, in {}", path.display()))]));
+        for (which, copy) in [("the last", self.newest.take()), ("an earlier", self.older.take())] {
+            let Some(copy) = copy else { continue };
+            note(&facts([(
+                "kept",
+                format!("{which} checkpoint, in {}", self.path_of(&copy).display()),
+            )]));
+            let _ = copy.root.keep();
         }
     }
 }

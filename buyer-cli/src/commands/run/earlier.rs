@@ -15,7 +15,7 @@ use gpumart_protocol::{
 use crate::{
     buyer::Buyer,
     client::{Client, RESTART_PATIENCE, SHORT_PATIENCE, retry},
-    files::{Manifest, Remote, Upload, is_changed, manifest, parents},
+    files::{Manifest, Remote, Upload, manifest, parents},
     jobfile::MOUNTS,
     terminal::{Stages, facts, note, some_of},
 };
@@ -74,10 +74,20 @@ impl Earlier {
         let (body, remote) = (Bytes::from(serde_json::to_vec(&self.take)?), Remote::of(client));
         retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
         let files = remote.manifest(None, &[]).await?.files.into_iter();
-        let (made, unchanged): (Vec<_>, Vec<_>) =
-            files.partition(|it| it.kind != FileKind::Folder && is_changed(it, &self.sent));
+        let (made, unchanged): (Vec<_>, Vec<_>) = files.partition(|it| {
+            it.kind != FileKind::Folder
+                && !self.sent.get(&it.path).is_some_and(|sent| it.has_content_of(sent))
+        });
         let (made, mut unchanged) = (manifest(made), manifest(unchanged));
 
+        // A mode that the job has set stays, unless it has been changed here too.
+        for Upload { entry, .. } in uploads.iter_mut() {
+            if let Some((there, sent)) = unchanged.get(&entry.path).zip(self.sent.get(&entry.path))
+                && (entry.kind, entry.mode) == (there.kind, sent.mode)
+            {
+                (entry.mode, entry.executable) = (there.mode, there.executable);
+            }
+        }
         let holds_work = |path: &WorkPath| {
             made.range(path.clone()..)
                 .take_while(|(it, _)| it.as_str().starts_with(path.as_str()))

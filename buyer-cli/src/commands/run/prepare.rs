@@ -88,6 +88,7 @@ impl Run {
             idle_seconds: container.idle.map(seconds),
             grace_seconds: container.grace.map(seconds).filter(|it| *it != Job::DEFAULT_GRACE_S),
             mounts: file.mounted.clone(),
+            work_mount: file.work_mount.clone(),
             stdin: self.has_input(),
             limits: RequestedLimits {
                 seconds: flags.time.map(seconds),
@@ -294,6 +295,7 @@ impl Run {
             deposits_all: flags.handoff.is_some(),
             needs_all_time: flags.time.is_some() && !self.is_trial,
             upload_bytes: (is_held || flags.verify.is_some()).then(|| scan.bytes()),
+            has_links: scan.uploads.iter().any(|it| it.entry.target.is_some()),
             bid: flags.market.bid,
             window: self.window(&reading.job),
             nodes: reading.nodes,

@@ -118,8 +118,10 @@ impl Errand<'_> {
         if !is_cut_short || !self.may_resume() {
             // A job that did not succeed may have left less than our copy has.
             let outputs = manifest(ended.saved.iter().map(|it| it.entry.clone()));
-            if ended.is_saved && (receipt.exit_code == Some(0) || checkpoint.is_among(&outputs)) {
+            if ended.is_saved && receipt.exit_code == Some(0) {
                 checkpoint.discard();
+            } else if ended.is_saved {
+                checkpoint.discard_if_among(&outputs);
             }
             ended.checkpoint = checkpoint.path();
             return Ok(false);

@@ -31,8 +31,16 @@ pub(super) fn put_back(folder: &JobFolder) {
     let put = || {
         let (mounts, work) = (WorkDir::open(&folder.mounts())?, WorkDir::open(&folder.work())?);
         for (number, upload) in folder.spec()?.job.mounts.values().enumerate() {
+            let name = number.to_string().parse()?;
             let _ = work.create_folders(upload.as_str().rsplit_once('/').unwrap_or_default().0);
-            let _ = mounts.move_to(&number.to_string().parse()?, &work, upload);
+            // The job may have put something else in the upload's place.
+            if work.entry(upload).is_ok() || mounts.move_to(&name, &work, upload).is_err() {
+                let _ = mounts.move_to(
+                    &name,
+                    &work,
+                    &format!("mount-{number}.{:08x}", rand::random::<u32>()).parse()?,
+                );
+            }
         }
         anyhow::Ok(std::process::Command::new("rm").arg("-rf").arg(folder.mounts()).status()?)
     };

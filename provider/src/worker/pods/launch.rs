@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use futures::future::try_join_all;
 use gpumart_node::clock;
-use gpumart_protocol::{EndReason, Image, api::FileKind};
+use gpumart_protocol::{EndReason, Image, WorkPath, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
@@ -138,9 +138,19 @@ impl Pods<'_> {
             let kind = kind.with_context(|| {
                 format!("cannot mount {upload}: it is neither a file nor a folder")
             })?;
-            Ok(manifest::Mount { target: String::as_str(target), upload, is_file: kind.is_file() })
+            Ok(manifest::Mount {
+                target: String::as_str(target),
+                upload: WorkPath::as_str(upload),
+                is_file: kind.is_file(),
+            })
         };
-        self.spec.job.mounts.iter().map(mount).collect()
+        let again = self
+            .spec
+            .job
+            .work_mount
+            .iter()
+            .map(|target| Ok(manifest::Mount { target, upload: "", is_file: false }));
+        again.chain(self.spec.job.mounts.iter().map(mount)).collect()
     }
 
     /// What an earlier worker has left half done goes first.
