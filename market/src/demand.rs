@@ -48,8 +48,8 @@ pub(crate) struct Rank {
     pub(crate) price: u64,
     /// See [`friction`].
     pub(crate) friction: u32,
-    /// The smallest leaves most room for others.
-    pub(crate) vram_mib: u64,
+    /// See [`size`].
+    pub(crate) size: u64,
     /// See [`Demand::turn`].
     pub(crate) turn: u64,
 }
@@ -57,12 +57,19 @@ pub(crate) struct Rank {
 impl Rank {
     /// No listing has this class.
     pub(crate) const WORST: Self =
-        Self { class: u8::MAX, cost: 0, price: 0, friction: 0, vram_mib: 0, turn: 0 };
+        Self { class: u8::MAX, cost: 0, price: 0, friction: 0, size: 0, turn: 0 };
 }
 
 /// The cost of a unit, as bits that sort as the number does. It only orders: limits are exact.
 pub(crate) fn cost(price: u64, millis: u64) -> u64 {
     (price as f64 / millis as f64).to_bits()
+}
+
+/// The least memory leaves most room for others. Of two slices that have the same, the one with more
+/// compute comes first, which the first digit of its name says.
+pub(crate) fn size(vram_mib: u64, slice: Option<&Label>) -> u64 {
+    vram_mib.saturating_mul(256)
+        | slice.and_then(|it| it.bytes().next()).map_or(0, |digit| u64::from(!digit))
 }
 
 /// Whether a spot job might have to give way first, and then the minimum charge.
@@ -171,7 +178,7 @@ impl Demand {
             cost: expected.to_bits(),
             price,
             friction: friction(listing),
-            vram_mib: listing.offer.vram_mib,
+            size: size(listing.offer.vram_mib, listing.offer.slice.as_ref()),
             turn: self.turn(listing.offer.id.into()),
         }
     }

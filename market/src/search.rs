@@ -15,7 +15,7 @@ use self::best::Best;
 pub(crate) use self::best::Found;
 use crate::{
     Book, Demand, Listing,
-    demand::{Rank, cost},
+    demand::{Rank, cost, size},
     index::{Block, Rack, Row, Shelf, Sieve},
     listing::Kind,
     query::Choice,
@@ -76,7 +76,7 @@ impl<'a, 'b> Search<'a, 'b> {
             cost: cursor.millis.map_or(row.cost, |millis| cost(row.price, millis)),
             price: row.price,
             friction: row.friction,
-            vram_mib: cursor.kind.shape.vram_mib,
+            size: size(cursor.kind.shape.vram_mib, cursor.kind.shape.slice.as_ref()),
             // Equal rows are sorted by id, which says nothing of a bidder's own shuffle.
             turn: if self.demand.preferences.spread == 0 { row.id } else { 0 },
         };

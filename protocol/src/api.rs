@@ -53,6 +53,9 @@ impl CreateLease {
     /// Gives the compressed size of the job's image, so that a host that is too slow for it gives no quote.
     pub const IMAGE_BYTES_HEADER: &str = "gpumart-image-bytes";
 
+    /// Gives the size of a reservation's upload, so that a host with no room to store it until then gives no quote.
+    pub const UPLOAD_BYTES_HEADER: &str = "gpumart-upload-bytes";
+
     /// How many cards in all.
     pub fn cards(&self) -> u32 {
         self.count.saturating_mul(self.nodes)

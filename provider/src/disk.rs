@@ -38,6 +38,8 @@ pub(crate) struct Disk {
     account: Mutex<Account>,
     /// Held while files are deleted, so that no lease takes up their folder meanwhile.
     pub(crate) evictions: tokio::sync::Mutex<()>,
+    /// Told when a lease has ended, which may have written past its limit.
+    pub(crate) ended: tokio::sync::Notify,
 }
 
 #[derive(Default)]
@@ -93,14 +95,21 @@ impl Balance {
     pub(crate) fn has_room(self, bytes: u64) -> bool {
         // One that must wait for its hardware takes the place of another, and does not add to it.
         let most = self.percent(SOLD_PERCENT).max(self.reserved).max(bytes);
+        // Uploads that were lent room leave this much, and may have arrived since they were measured.
         self.free > 0
-            && self.shortage(self.reserved.saturating_add(bytes).min(most)) <= self.evictable
+            && Self { coming: 0, ..self }.shortage(self.reserved.saturating_add(bytes).min(most))
+                <= self.evictable
     }
 }
 
 impl Disk {
     pub(crate) fn open(folder: PathBuf) -> Self {
-        let disk = Self { folder, account: Mutex::default(), evictions: Default::default() };
+        let disk = Self {
+            folder,
+            account: Mutex::default(),
+            evictions: Default::default(),
+            ended: Default::default(),
+        };
         let kept = disk.leases().into_iter().filter_map(|id| Some((id, Kept::load(&disk.of(id))?)));
         disk.account().kept = kept.collect();
         disk
@@ -156,18 +165,23 @@ impl Disk {
         }
     }
 
-    /// Lets a lease that waits for its hardware have `bytes` in all, if all that is sold can still be had.
-    pub(crate) async fn lend(&self, id: LeaseId, bytes: u64) -> bool {
+    /// Whether waiting leases could upload this much more, with all that is sold still to be had.
+    pub(crate) async fn has_spare(&self, bytes: u64) -> bool {
         let fits = || {
             let balance = self.balance();
-            balance.shortage(balance.percent(SOLD_PERCENT).max(balance.reserved))
-                <= balance.evictable
+            let sold = balance.percent(SOLD_PERCENT).max(balance.reserved);
+            balance.shortage(sold.saturating_add(bytes)) <= balance.evictable
         };
-        let before = self.account().waiting.insert(id, bytes);
         if !fits() {
             self.measure_live().await;
         }
-        if fits() {
+        fits()
+    }
+
+    /// Lets a lease that waits for its hardware have `bytes` in all, if they are to spare.
+    pub(crate) async fn lend(&self, id: LeaseId, bytes: u64) -> bool {
+        let before = self.account().waiting.insert(id, bytes);
+        if self.has_spare(0).await {
             self.make_room(0).await;
             return true;
         }
@@ -224,6 +238,7 @@ impl Disk {
         let mut account = self.account();
         if !account.kept.contains_key(&id) {
             account.unmeasured.insert(id, sure_bytes);
+            self.ended.notify_one();
         }
     }
 

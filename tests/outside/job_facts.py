@@ -13,7 +13,7 @@ def skypilot(task):
     resources = task["resources"]
     model, count = resources["accelerators"].split(":")
     too_many = task.get("num_nodes", 1) > 16
-    clouds = ["infra", "cloud", "region", "network_tier"]
+    clouds = ["cloud", "network_tier"]
     unsupported = [f"resources.{key}" for key in clouds if key in resources]
     return {
         "gpus": [model],

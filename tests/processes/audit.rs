@@ -127,7 +127,7 @@ fn a_host_that_claims_more_speed_or_memory_than_it_has_is_flagged_and_not_rented
         let refused = hello(&market, "--verify --json");
         assert!(
             refused.stderr.contains(why)
-                && refused.stderr.contains("no file was sent")
+                && refused.stderr.contains("no file or secret was sent")
                 && !refused.stderr.contains("running"),
             "{refused:?}"
         );

@@ -94,17 +94,16 @@ fn cheap_leases_neither_fill_a_host_nor_end_their_neighbour() {
     market.json("buyer", "cp data neighbour:");
     assert_eq!(market.lease("neighbour")["state"], "running");
 
-    // The newest files are there. Of older ones, a buyer is told that some are not.
+    // Some files are there. Of the others, a buyer is told that they are not.
     let attach = |lease: &serde_json::Value| {
         market.call("buyer", &format!("attach --json {}", text(&lease["lease"])))
     };
-    attach(&ended[5]).json(137);
-    assert!(
-        ended[..5]
+    let told = Vec::from_iter(
+        ended
             .iter()
-            .any(|it| attach(it).stderr.contains("deleted some of the job's files to make room"))
+            .map(|it| attach(it).stderr.contains("deleted some of the job's files to make room")),
     );
-
+    assert!(told.contains(&true) && told.contains(&false), "{told:?}");
     let ledger = rusqlite::Connection::open(market.path("buyer/buyer/ledger.sqlite")).unwrap();
     let record: String = ledger
         .query_row("SELECT record FROM leases WHERE id = ?1", [text(&neighbour["lease"])], |row| {
@@ -161,7 +160,7 @@ fn uploads_to_bookings_leave_a_running_lease_its_disk() {
         market.run("sleep", &format!("-d --start {start} --for 10m --workdir upload -- 1")).finish()
     };
     book("2h", 70).json(0);
-    book("3h", 50).assert_refused(125, "no room for more");
+    book("3h", 50).assert_refused(125, "no room to store that upload");
     market.write("data", crate::harness::noise((share - 1) << 20));
     market.json("buyer", "cp data running:");
     assert_eq!(market.lease("running")["state"], "running");

@@ -22,7 +22,7 @@ fn offers_are_filtered_and_ranked_across_providers() {
         market.offers(flags).iter().map(line).collect()
     };
     assert_eq!(listed("--gpu H100"), ["H100 SXM 80GB 1.90"]);
-    assert_eq!(listed("--vram 21GB --limit 3"), ["RTX 4090 0.40", "1g.20gb 0.60", "2g.20gb 0.60"]);
+    assert_eq!(listed("--vram 21GB --limit 3"), ["RTX 4090 0.40", "2g.20gb 0.60", "1g.20gb 0.60"]);
     assert_eq!(
         listed("slice=none --per tflops --max-price 0.003"),
         ["H100 SXM 80GB 0.001922", "RTX 4090 0.002425"]

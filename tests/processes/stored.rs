@@ -59,7 +59,7 @@ fn the_released_homes_open_whole_and_carry_on() {
     assert_eq!(market.json("host", "earnings --by gpu"), said["earnings"]);
 
     // The lease that a power cut left open is settled, for the time that it had run.
-    let host = market.provide("host", "--simulate H100 --prices prices.toml");
+    let host = market.provide("host", "--simulate H100 --config prices.toml");
     let _sliced = market.provide("sliced", "--simulate A100-80GB --mig --price 2.10");
     assert_eq!(host.ready["peer_id"], said["peer_id"]);
     let open = text(&said["open_lease"]);

@@ -174,6 +174,9 @@ async fn quote<'a>(
     if let Some(bytes) = wish.image_bytes {
         asking = asking.header(CreateLease::IMAGE_BYTES_HEADER, bytes);
     }
+    if let Some(bytes) = request.reserve.and(wish.upload_bytes) {
+        asking = asking.header(CreateLease::UPLOAD_BYTES_HEADER, bytes);
+    }
     let asking = client.send(asking, body.clone().into());
     let began = std::time::Instant::now();
     let answer = within(QUOTE_TIMEOUT, asking).await?;

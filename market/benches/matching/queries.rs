@@ -35,23 +35,31 @@ pub(crate) struct Form {
 }
 
 const MODEL: &str = "gpu = ? AND max_count >= ? AND price <= ?";
-const RANGES: &str = "vram >= ? AND cpus >= ? AND ram >= ? AND disk >= ?";
+const RANGES: &str = "vram >= 256 * ? AND cpus >= ? AND ram >= ? AND disk >= ?";
 const PLACE: &str = "country = ? AND evidence = ? AND price <= ?";
 
 pub(crate) static FORMS: [Form; 10] = [
     Form { class: CLASSES[0], filter: MODEL, cost: "" },
     Form { class: CLASSES[1], filter: RANGES, cost: "" },
     Form { class: CLASSES[2], filter: PLACE, cost: "" },
-    Form { class: CLASSES[3], filter: "per_tflops IS NOT NULL AND vram >= ?", cost: "per_tflops," },
-    Form { class: CLASSES[3], filter: "per_octane IS NOT NULL AND vram >= ?", cost: "per_octane," },
+    Form {
+        class: CLASSES[3],
+        filter: "per_tflops IS NOT NULL AND vram >= 256 * ?",
+        cost: "per_tflops,",
+    },
+    Form {
+        class: CLASSES[3],
+        filter: "per_octane IS NOT NULL AND vram >= 256 * ?",
+        cost: "per_octane,",
+    },
     Form { class: CLASSES[4], filter: MODEL, cost: "" },
     Form {
         class: CLASSES[4],
-        filter: "vram >= ? AND cpus >= ? AND ram >= ? AND disk >= ? AND price <= ?",
+        filter: "vram >= 256 * ? AND cpus >= ? AND ram >= ? AND disk >= ? AND price <= ?",
         cost: "",
     },
-    Form { class: CLASSES[4], filter: "gpu = ? AND vram >= ?", cost: "" },
-    Form { class: CLASSES[4], filter: "country = ? AND vram >= ?", cost: "" },
+    Form { class: CLASSES[4], filter: "gpu = ? AND vram >= 256 * ?", cost: "" },
+    Form { class: CLASSES[4], filter: "country = ? AND vram >= 256 * ?", cost: "" },
     Form { class: HARDEST, filter: "cpus >= ? AND ram <= ?", cost: "" },
 ];
 

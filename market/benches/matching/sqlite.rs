@@ -141,7 +141,9 @@ fn load(hosts: &[Host], has_index: impl Fn(&str) -> bool) -> Connection {
                 if is_audited { "challenged".to_owned() } else { it.evidence.to_string() };
             let [id, vram, ram, disk, price, expires] = [
                 it.id.into(),
-                it.vram_mib,
+                // Its low byte puts the slice with more compute first, as the ranking does.
+                it.vram_mib * 256
+                    + it.slice.as_ref().map_or(0, |name| u64::from(!name.as_bytes()[0])),
                 it.ram_mib,
                 it.disk_mib,
                 it.price_per_hour.micros(),

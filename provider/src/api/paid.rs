@@ -100,6 +100,7 @@ pub(super) async fn create(
     let payer = header(CreateLease::PAYER_HEADER).and_then(|it| it.parse().ok());
     let min_charge = header(CreateLease::MIN_CHARGE_HEADER).and_then(|it| it.parse().ok());
     let image_bytes = header(CreateLease::IMAGE_BYTES_HEADER).and_then(|it| it.parse().ok());
+    let upload_bytes = header(CreateLease::UPLOAD_BYTES_HEADER).and_then(|it| it.parse().ok());
     let call = Call::read(uri, headers, body, MAX_CREATE_BYTES).await?;
     let mut order = leases.order(call.json()?, sha256(&call.body), min_charge)?;
     if let Some(Extension(member)) = member {
@@ -113,6 +114,14 @@ pub(super) async fn create(
 
     let Some(payment) = &call.payment else {
         leases.check_room(&mut order, payer)?;
+        if let Some(bytes) = upload_bytes
+            && !leases.world.disk.has_spare(bytes).await
+        {
+            return Err(ApiError::conflict(
+                "no_disk",
+                "this host has no room to store that upload until the reserved time",
+            ));
+        }
         let image = order.request.job.image.as_ref().zip(image_bytes);
         if let Some((setup, (image, bytes))) = leases.world.site.containers.as_ref().zip(image) {
             setup.check_pull(image, bytes).await?;

@@ -40,7 +40,7 @@ pub(super) async fn keep_checking(leases: &Leases<Machine>, sold_mib: u64) {
     loop {
         sweep(leases).await;
         for _ in 0..CHECKS_PER_SWEEP {
-            tokio::time::sleep(CHECK_EVERY).await;
+            let _ = tokio::time::timeout(CHECK_EVERY, disk.ended.notified()).await;
             disk.measure().await;
             // Images and the operator's own files take from the same disk.
             let is_full = !disk.make_room(0).await;

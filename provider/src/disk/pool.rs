@@ -52,8 +52,8 @@ impl Kept {
         kept
     }
 
-    /// The lowest gives way first: of those that are worth deleting and are not being fetched, the
-    /// one that has paid least for its room.
+    /// The lowest gives way first. Of those that are worth deleting, that is one that is no longer whole,
+    /// then one that is not being fetched, and then the one that has paid least for its room.
     pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
         let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
         let is_fresh = [folder.active(), folder.0.join("status.json")]
@@ -62,6 +62,7 @@ impl Kept {
             .any(|it| it < FRESH);
         (
             self.bytes < small_bytes,
+            !folder.trimmed().exists(),
             is_fresh,
             Reverse(self.bytes.saturating_mul(1000) / self.sure_bytes.max(1)),
         )

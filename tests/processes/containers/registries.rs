@@ -52,8 +52,9 @@ fn a_job_goes_only_to_a_card_that_can_run_its_image() {
 
 #[test]
 #[ignore = "needs an engine: run scripts/wider-tests"]
-fn a_registrys_fault_is_free_and_the_job_goes_on_to_a_host_with_a_mirror() {
-    let (market, _cheap) = selling("");
+fn a_listed_registrys_fault_is_free_and_the_job_goes_on_to_a_host_with_a_mirror() {
+    let listed = format!("--allow-image {}/*", rig("HUB"));
+    let (market, _cheap) = selling(&listed);
     let name = format!("{}/failing/hub-a", rig("HUB"));
     for knobs in ["token=503", "token=0&cdn=403"] {
         hub("failing", knobs);
@@ -67,7 +68,7 @@ fn a_registrys_fault_is_free_and_the_job_goes_on_to_a_host_with_a_mirror() {
     }
 
     // A new buyer has no grudge against the cheaper host.
-    let mirror = format!("--registry-mirror {0}={0}/mirror", rig("HUB"));
+    let mirror = format!("{listed} --registry-mirror {0}={0}/mirror", rig("HUB"));
     let dear = market.provide("dear", &host_flags(&mirror).replace("--price 36", "--price 72"));
     market.json("new", "wallet fund 10");
     let line = format!("run --json {SLICE} --no-upload --image {name} -- true");
@@ -75,6 +76,15 @@ fn a_registrys_fault_is_free_and_the_job_goes_on_to_a_host_with_a_mirror() {
     assert!(exit.stderr.contains("that host has failed, and cost nothing"), "{exit:?}");
     assert_eq!(exit.json(0)["provider"], dear.ready["peer_id"]);
     assert_eq!(market.json("new", "costs")[0]["charged"], exit.json(0)["charged"]);
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn a_buyers_own_registry_waives_nothing_by_failing() {
+    let (market, _host) = selling("");
+    hub("own", "token=503");
+    let receipt = run(&market, &format!("{}/own/hub-a", rig("HUB"))).json(125);
+    assert_eq!(json!([receipt["end_reason"], receipt["charged"]]), json!(["bad_image", "0.01"]));
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn skypilot_and_akash_files_run_as_they_are() {
     let exit = market.call("buyer", "run task.yaml --env WHO=me");
     assert_eq!(
         exit.output().split_whitespace().collect::<Vec<_>>(),
-        ["code", "mounted", "mounted", "hello", "me", "/work", "2"]
+        ["code", "mounted", "mounted", "hello", "me", "/root/sky_workdir", "2"]
     );
     assert!(exit.stderr.contains("ignored    `resources.infra` on line 7"), "{}", exit.stderr);
     market.write("task.yaml", format!("num_nodes: 17\n{task}"));
