@@ -98,7 +98,7 @@ impl Plan {
     /// With time to stop. Where the budget ends the job, it leaves room for that.
     pub(crate) fn with_grace(self, grace_s: u64, is_fixed: bool) -> Self {
         let affordable_s = self.tariff.seconds_for(self.budget);
-        let spare_s = if is_fixed && self.job_seconds + grace_s <= affordable_s {
+        let spare_s = if is_fixed && self.job_seconds.saturating_add(grace_s) <= affordable_s {
             0
         } else {
             grace_s.min(affordable_s / 2)

@@ -202,9 +202,10 @@ async fn first_deposit(
     }
     if plan.is_fixed {
         let (cost, committed) = (plan.most(), buyer.committed().await?);
-        let others = (committed > Usdc::ZERO)
-            .then(|| format!(", of which your other leases need {committed}"))
-            .unwrap_or_default();
+        let others = match committed {
+            Usdc::ZERO => String::new(),
+            _ => format!(", of which your other leases need {committed}"),
+        };
         let missing = cost.saturating_add(committed).saturating_sub(free);
         ensure!(
             missing == Usdc::ZERO,

@@ -32,7 +32,11 @@ impl Secret {
     pub fn import(keystore: &str, password: &str) -> io::Result<Self> {
         let refuse = io::Error::other::<&str>;
         let json: serde_json::Value = serde_json::from_str(keystore).unwrap_or_default();
-        let number = |name: &str| json["crypto"]["kdfparams"][name].as_u64().unwrap_or(1);
+        let number = |name: &str| {
+            json.pointer(&format!("/crypto/kdfparams/{name}"))
+                .and_then(serde_json::Value::as_u64)
+                .unwrap_or(1)
+        };
         let work = ["n", "r", "p"].map(number).into_iter().fold(1, u64::saturating_mul);
         if work > MAX_SCRYPT_WORK || number("c") > MAX_ROUNDS || number("dklen") > 64 {
             return Err(refuse("it would take too much memory or time to decrypt"));

@@ -74,9 +74,11 @@ fn plan(
         let whole = tariff.charge(seconds.saturating_add(grace_s));
         // A long job whose budget ends with its time is told to stop that much sooner.
         let least = if grace_s * 20 <= seconds { cost } else { whole };
-        let with_grace = (whole > cost)
-            .then(|| format!(", or {whole} with its {grace_s} s to stop"))
-            .unwrap_or_default();
+        let with_grace = if whole > cost {
+            format!(", or {whole} with its {grace_s} s to stop")
+        } else {
+            String::new()
+        };
         ensure!(
             least <= budget,
             "--for {time} comes to {cost} USDC{with_grace}, and --budget has {budget}: pass --budget {whole}"

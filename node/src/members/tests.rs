@@ -66,6 +66,16 @@ fn a_credential_is_good_only_for_whom_and_while_it_was_made_for() {
 }
 
 #[test]
+fn what_a_gateway_tells_a_provider_is_no_token() {
+    let lab = Lab::new();
+    let token = lab.join("ada").credential(None, u64::MAX).unwrap();
+    let introduction = lab.owner.admit(token.bytes(), None).unwrap().introduction();
+    assert_eq!(&*lab.owner.admit_introduced(&introduction).unwrap().membership.name, "ada");
+    let shown = BASE64_STANDARD.decode(introduction.split_once(' ').unwrap().1).unwrap();
+    assert_eq!(lab.owner.admit(&shown, None).err().unwrap().code, "not_a_member");
+}
+
+#[test]
 fn a_revocation_is_the_owners_lasts_and_spares_a_later_membership() {
     let (lab, name) = (Lab::new(), Label::lossy("ada"));
     let first = lab.join("ada").credential(None, u64::MAX).unwrap();

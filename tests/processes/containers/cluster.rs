@@ -131,9 +131,10 @@ fn two_pods_exchange_a_message_and_one_that_fails_ends_both() {
     let market = Market::for_cluster();
     let _host = market.sell_cluster(&rig("KUBECONFIG"));
     let task = json!({
-        "num_nodes": 2,
+        "num_nodes": 2, "file_mounts": { "/dataset": "data", "/etc/app/one": "data/a" },
         "resources": { "accelerators": "H100:2", "image_id": format!("docker:{}", image("busybox")) },
         "run": r#"
+            [ "$(find /dataset -type f) $(cat /etc/app/one)" = "/dataset/a given" ] || exit 9
             if [ $SKYPILOT_NODE_RANK = 0 ]; then
               echo "from 0 of $SKYPILOT_NUM_NODES" | nc -l -p 7000 >heard
               cat
@@ -141,6 +142,7 @@ fn two_pods_exchange_a_message_and_one_that_fails_ends_both() {
               until echo "from 1, with $SKYPILOT_NUM_GPUS_PER_NODE" | nc $(echo "$SKYPILOT_NODE_IPS" | head -n 1) 7000; do sleep 0.2; done
             fi"#,
     });
+    market.write("data/a", "given");
     market.write("task.yaml", task.to_string());
     let mut run = market.spawn("buyer", "run task.yaml --json --offline --out out");
     run.send("typed\n");

@@ -99,7 +99,7 @@ fn a_failed_pull_or_start_costs_the_minimum_or_nothing_and_tells_why() {
     };
     let (buyers, providers) = ((125, "bad_image", "0.01"), (125, "provider_failed", "0.00"));
     let unknown = "manifest unknown";
-check(&image("busybox:nope"), "", buyers, unknown);
+    check(&image("busybox:nope"), "", buyers, unknown);
     check(&image("nope"), "-d", buyers, unknown);
     check(&image("busybox"), "-- pyhton", (127, "bad_program", "0.01"), "cannot run `pyhton`");
     // A registry that the buyer chose is the buyer's risk, and one that the operator listed is not.
