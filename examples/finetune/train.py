@@ -1,7 +1,7 @@
 """Fine-tunes the last block of a GPT-2 model on corpus.txt, and saves the result in model/.
 
 MODEL is a name on Hugging Face or a folder, and STEPS is how long to train. A job that was
-interrupted goes on from checkpoint/, the folder that gpumart carries to the next host.
+interrupted goes on from checkpoint/, which gpumart carries to the next host.
 """
 
 import os

@@ -280,12 +280,15 @@ impl Worker {
     }
 
     /// Whether a job that was stopped has had that time.  It lasts only while the job is paid for, or
-    /// is within a fifth of that.
+    /// is within a fifth of that. A pod that its cluster evicts has it for nothing.
     fn is_grace_over(&self, since: Instant, metered_s: u64, paid_s: u64) -> bool {
         let progress = self.progress();
         let is_metered = progress.started.is_some() && progress.ended.is_none();
         let is_paid = is_metered && metered_s <= paid_s + (paid_s / 5).min(MAX_CREDIT_S);
-        since.elapsed() > if is_paid { self.grace } else { self.grace.min(UNPAID_GRACE) }
+        let is_evicted =
+            self.stopping.get().is_some_and(|(why, _)| why.reason == EndReason::Evicted);
+        since.elapsed()
+            > if is_paid || is_evicted { self.grace } else { self.grace.min(UNPAID_GRACE) }
     }
 
     fn child(&self) -> MutexGuard<'_, Option<Child>> {

@@ -107,8 +107,9 @@ start_podman() {
     "$GPUMART_TEST_REGISTRY" "$GPUMART_TEST_PRIVATE_REGISTRY" "$GPUMART_TEST_HUB" \
     >/etc/containers/registries.conf
   # root has a login there, which no buyer may get the use of.
+  mkdir -p /run/containers/0
   printf '{"auths": {"%s": {"auth": "%s"}}}' "$GPUMART_TEST_PRIVATE_REGISTRY" \
-    "$(printf tester:open-sesame | base64)" >/etc/containers/auth.json
+    "$(printf tester:open-sesame | base64)" >/run/containers/0/auth.json
   cat >/etc/containers/storage.conf <<END
 [storage]
 driver = "overlay"
@@ -142,7 +143,6 @@ other-runc = ["$runc"]
 END
   # conda-forge's build would look under its own prefix.
   serve engine env CONTAINERS_CONF=/etc/containers/containers.conf \
-    REGISTRY_AUTH_FILE=/etc/containers/auth.json \
     CONTAINERS_STORAGE_CONF=/etc/containers/storage.conf \
     CONTAINERS_REGISTRIES_CONF=/etc/containers/registries.conf \
     "$prefix/bin/podman" system service --time 0 "$DOCKER_HOST"

@@ -118,7 +118,7 @@ fn a_later_lease_does_not_replace_an_output_that_it_was_not_given() {
 #[test]
 fn a_growing_file_does_not_stop_the_pulls() {
     let (market, _host, _run, work) = begin("--checkpoint state");
-    write(&work, "state/model", "first");
+    market.save_and_await(&work, "state/model", b"first");
     let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -130,8 +130,9 @@ fn a_growing_file_does_not_stop_the_pulls() {
             }
         });
         until("the logs", || work.join("state/events.bin").exists().then_some(()));
-        for model in ["second", "third!"] {
-            write(&work, "state/model", model);
+        // Large enough that the logs surely grow while it is fetched.
+        for model in ["second", "third!"].map(|it| it.repeat(2 << 20)) {
+            write(&work, "state/model", &model);
             until("the model", || {
                 (market.copies("state/model") == [model.as_bytes()]).then_some(())
             });
@@ -193,4 +194,13 @@ fn state_that_a_failed_job_has_deleted_is_kept_whatever_it_wrote_since() {
             exit.stderr
         );
     }
+}
+
+#[test]
+fn a_download_that_the_job_has_deleted_does_not_hold_back_its_saves() {
+    let (market, _host, run, work) = begin("--checkpoint .");
+    market.save_and_await(&work, "download.zip", &noise(100_000));
+    fs::remove_file(work.join("download.zip")).unwrap();
+    write(&work, "model.pt", "saved");
+    assert_eq!(fs::read(market.move_job(&run, &work).join("model.pt")).unwrap(), b"saved");
 }

@@ -68,9 +68,15 @@ pub(super) fn is_for_credentials(path: &Path) -> bool {
 }
 
 /// The name of the file that this one is a copy of, or else its own.
-fn original(name: &str) -> &str {
-    let name = name.split(" copy").next().unwrap_or(name).trim_end_matches('~');
-    BACKUPS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name)
+fn original(name: &str) -> String {
+    let name = match name.split_once(" copy") {
+        Some((stem, rest)) => {
+            format!("{stem}{}", rest.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()))
+        }
+        None => name.to_owned(),
+    };
+    let name = name.trim_end_matches('~');
+    BACKUPS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name).to_owned()
 }
 
 pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
@@ -150,6 +156,8 @@ mod tests {
             (".env.local", "A=1", true),
             ("prod.env", "A=1", true),
             (".env~", "", true),
+            ("prod copy.env", "", true),
+            ("kaggle copy 2.json", "", true),
             (".env copy 2", "", true),
             (".netrc.bak", "", true),
             ("terraform.tfstate.backup", "", true),

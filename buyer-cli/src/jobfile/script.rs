@@ -7,7 +7,8 @@ const PREFIXES: [&str; 17] = [
 ];
 const ENGINES: [&str; 4] = ["docker", "docker-compose", "nvidia-docker", "podman"];
 
-/// Whether it needs a container engine. One that tests for an engine first, or shrugs off its failure, does not.
+/// Whether it surely needs a container engine. One that calls it only in a branch,
+/// one that tests for an engine first, or shrugs off its failure, does not.
 pub(super) fn needs_engine(script: &str) -> bool {
     let all = commands(script);
     let is_engine = |word: &&str| ENGINES.contains(&word.rsplit('/').next().unwrap_or_default());
@@ -22,11 +23,21 @@ pub(super) fn needs_engine(script: &str) -> bool {
     };
     let is_excused =
         |at: usize| all.get(at + 1).is_some_and(|(next, _)| matches!(next.trim(), "true" | ":"));
-    !all.iter().any(tests)
-        && all
-            .iter()
-            .enumerate()
-            .any(|(at, (text, _))| words(text).first().is_some_and(is_engine) && !is_excused(at))
+    let mut depth = 0_u32;
+    let is_sure = |(at, (text, _)): (usize, &(String, char))| {
+        match text.split_whitespace().find(|it| !matches!(*it, "then" | "else" | "do")) {
+            Some("if" | "case") => depth += 1,
+            Some("fi" | "esac") => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        let follows_test =
+            at.checked_sub(1).and_then(|it| all.get(it)).is_some_and(|(text, end)| {
+                matches!(end, '&' | '|')
+                    && matches!(words(text).first(), Some(&("[" | "[[" | "test")))
+            });
+        depth == 0 && !follows_test && words(text).first().is_some_and(is_engine) && !is_excused(at)
+    };
+    !all.iter().any(tests) && all.iter().enumerate().any(is_sure)
 }
 
 /// A command's words, from its program on.
@@ -120,13 +131,15 @@ mod tests {
             "which docker; docker run x",
             "cd a && sudo -E docker \\\n build .",
             "ID=$(docker ps -q)",
-            "if true; then A=1 /usr/bin/docker ps; fi",
+            "if true; then a; fi; A=1 /usr/bin/docker ps",
             "cat <<END\nx\nEND\ndocker ps",
         ] {
             assert!(needs_engine(script), "{script}");
         }
         for script in [
             "# docker run",
+            "if [ $A = 1 ]; then docker run x; else python a.py; fi",
+            "[ -n \"$A\" ] && docker run x",
             "ALL=(docker podman)",
             "case $A in\n  a) b;;\n  docker|podman) c;;\nesac",
             "if ! which docker; then exit; fi; docker ps",

@@ -74,11 +74,11 @@ impl Kept {
         let (Self { bytes, sure_bytes }, own) = (self, folder.clone());
         let most_bytes = bytes.saturating_sub(wanted).max(sure_bytes);
         let trim = move || {
-            delete_largest(&own, bytes - most_bytes, bytes - sure_bytes);
-            Self::measure(&own, sure_bytes)
+            let has_more = delete_largest(&own, bytes - most_bytes, bytes - sure_bytes);
+            (Self::measure(&own, sure_bytes), has_more)
         };
-        let left = spawn_blocking(trim).await.unwrap_or(self);
-        if left.bytes <= most_bytes {
+        let (left, has_more) = spawn_blocking(trim).await.unwrap_or((self, true));
+        if has_more || left.bytes <= most_bytes {
             return left;
         }
         // What is left has no name that can be listed, or is all folders.
@@ -88,27 +88,35 @@ impl Kept {
     }
 }
 
-fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) {
+/// Says whether it has left any file that it could have deleted.
+fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) -> bool {
     let work = WorkDir::open(&folder.work()).ok();
     // `None` is the log.
     let mut files = vec![(fs::metadata(folder.log()).map_or(0, |it| it.len()), None)];
     let mut selection = Selection::default();
-    while let Some(Ok(list)) = work.as_ref().map(|work| work.list(&selection)) {
-        files.extend(list.page.items.into_iter().map(|file| (file.bytes, Some(file.path))));
+    while let Some((work, Ok(list))) = work.as_ref().map(|work| (work, work.list(&selection))) {
+        files.extend(
+            list.page
+                .items
+                .into_iter()
+                .map(|file| (work.freed_by_removing(&file.path), Some(file.path))),
+        );
         selection.cursor = list.page.next.and_then(|next| next.parse().ok());
         if selection.cursor.is_none() {
             break;
         }
     }
     files.sort();
-    let mut fits =
-        |(bytes, _): &&(u64, _)| spare.checked_sub(*bytes).inspect(|left| spare = *left).is_some();
-    let mut unpromised = Vec::from_iter(files.iter().rev().filter(&mut fits).cloned());
+    let is_unpromised =
+        |(bytes, _): &(u64, _)| spare.checked_sub(*bytes).inspect(|left| spare = *left).is_some();
+    let (unpromised, others): (Vec<_>, Vec<_>) =
+        files.iter().rev().cloned().partition(is_unpromised);
     if unpromised.iter().map(|(bytes, _)| bytes).sum::<u64>() >= wanted {
-        unpromised.reverse();
-        files = unpromised;
+        files = unpromised.into_iter().chain(others).rev().collect();
     }
-    while let Some((bytes, path)) = files.pop().filter(|_| wanted > 0) {
+    while wanted > 0
+        && let Some((bytes, path)) = files.pop()
+    {
         let freed = match work.as_ref().zip(path) {
             Some((work, path)) => {
                 let freed = work.freed_by_removing(&path) + ENTRY_BYTES;
@@ -122,6 +130,7 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) {
         };
         wanted = wanted.saturating_sub(freed);
     }
+    files.iter().any(|(_, path)| path.is_some())
 }
 
 #[cfg(test)]
@@ -136,6 +145,7 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             let folder = JobFolder(root.path().to_owned());
             fs::create_dir(folder.work()).unwrap();
+            fs::File::create(folder.work().join("sparse")).unwrap().set_len(350 << 10).unwrap();
             let files = [("model", 900), ("cache", 300), ("metrics", 8)].map(|(name, kib)| {
                 let path = folder.work().join(name);
                 fs::write(&path, vec![1; kib << 10]).unwrap();

@@ -88,8 +88,8 @@ fn a_job_has_its_grace_to_save_even_below_a_shell_and_pays_for_it() {
 fn a_tasks_scripts_are_in_no_process_list() {
     let (market, _host) = selling_whole_cards();
     for name in ["busybox", "machine"] {
-        let scripts = json!({ "setup": "ps | grep -v grep | grep coordinator || echo none", "run": "ps | grep -v grep | grep coordinator || echo start" });
-        assert_eq!(market.task(name, &scripts).output(), "none\nstart\n");
+        let scripts = json!({ "setup": "ps | grep '[c]oordinator' || echo no coordinator", "run": "ps | grep '[c]oordinator' || echo start coordinator" });
+        assert_eq!(market.task(name, &scripts).output(), "no coordinator\nstart coordinator\n");
     }
 }
 

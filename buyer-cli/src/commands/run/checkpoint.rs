@@ -85,10 +85,14 @@ fn has_shrunk(old: &Manifest, new: &Manifest) -> bool {
         || (new.values().all(|it| !it.kind.is_file()) && old.values().any(|it| it.kind.is_file()))
 }
 
+fn without_digits(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
+}
+
 /// The size of the files that `new` has nothing like: no file of the same content, nor one of nearly that
 /// size whose name differs only in its numbers.
 fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
-    let pattern = |it: &FileEntry| it.path.as_str().replace(|c: char| c.is_ascii_digit(), "");
+    let pattern = |it: &FileEntry| without_digits(it.path.as_str());
     let (mut largest, hashes) =
         (BTreeMap::new(), HashSet::<_>::from_iter(new.values().filter_map(|it| it.hash)));
     for file in new.values() {
@@ -140,7 +144,26 @@ impl Checkpoint {
             |path: &&WorkPath| self.folder.as_ref().is_none_or(|it| path.below(it).is_some());
         let removed = base.keys().filter(is_gone).filter(is_asked).cloned().collect();
         entries.retain(|path, entry| is_state(path) && is_changed(entry, &base));
+        self.carry_over(&mut entries);
         Ok(State { entries, removed })
+    }
+
+    /// Adds what the copy has of any file or folder that is gone altogether, if that leaves less state.
+    /// It may be the only save, or have been a download: either way, what the job has saved since can count.
+    fn carry_over(&self, entries: &mut Manifest) {
+        let family = |path: &WorkPath| {
+            let depth = self.folder.as_ref().map_or(0, |it| it.as_str().split('/').count());
+            without_digits(path.as_str().split('/').nth(depth).unwrap_or_default())
+        };
+        let (held, present) =
+            (self.held(), BTreeSet::from_iter(saves(entries).map(|it| family(&it.path))));
+        let is_less = has_shrunk(&held, entries);
+        let is_carried = |(path, _): &(WorkPath, _)| {
+            (is_less || path.as_str().starts_with(MOUNTS)) && !present.contains(&family(path))
+        };
+        for (path, entry) in held.into_iter().filter(is_carried) {
+            entries.entry(path).or_insert(entry);
+        }
     }
 
     /// Fetches the job's state as it was at one moment. A failure leaves the last copy as it is.

@@ -109,8 +109,14 @@ impl Earlier {
         let is_stale = |it: &&FileEntry| match kinds.get(&it.path) {
             Some(kind) => *kind != it.kind,
             None => {
+                let is_mount = |path: &WorkPath| {
+                    path.as_str().starts_with(MOUNTS)
+                        && path.as_str() != MOUNTS
+                        && kinds.contains_key(path)
+                };
                 self.sent.contains_key(&it.path)
-                    && workdir.is_some_and(|root| self.is_deleted_here(&it.path, root))
+                    && (parents(&it.path).any(|it| is_mount(&it))
+                        || workdir.is_some_and(|root| self.is_deleted_here(&it.path, root)))
             }
         };
         let stale = manifest(unchanged.values().filter(is_stale).cloned());

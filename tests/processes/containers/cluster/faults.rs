@@ -18,7 +18,7 @@ fn deleting_the_pod_ends_the_bill_at_that_moment_and_keeps_its_files() {
     let market = Market::for_cluster();
     let _host = market.sell_cluster(&rig("KUBECONFIG"));
     // It runs on after the signal, and then claims success.
-    let save = "trap 'sleep 0.5; echo saving; echo $USER >saved; exit 0' TERM";
+    let save = "trap 'sleep 5; echo saving; echo $USER >saved; exit 0' TERM";
     let mut run = market.in_pod(
         "--out out",
         &format!("{save}; date +%s >began; sleep 3; echo going; sleep 999 & wait"),
