@@ -257,14 +257,14 @@ fn host_percent() -> f64 {
         };
         fs::read_dir("/proc").unwrap().flatten().filter_map(of).sum::<f64>()
     };
-    sleep(IDLE_TIME / 8);
+    sleep(IDLE_TIME / 2);
     let before = ticks();
     sleep(IDLE_TIME);
     (ticks() - before) / IDLE_TIME.as_secs_f64()
 }
 
 fn idle() -> Value {
-    const BOXES: u32 = 4;
+    const BOXES: u32 = 16;
     let (market, _host) = host(&format!("--simulate H100:{SLEEPERS}"));
     market.json("buyer", "wallet fund 1000");
     let none = host_percent();

@@ -89,7 +89,8 @@ impl WorkDir {
     pub(crate) fn commit(&self, drafts: &Self, path: &WorkPath) -> io::Result<()> {
         let (draft, _) = drafts.read(path)?;
         self.give(&draft)?;
-        crate::disk::quota::join(&draft, &self.0);
+        // Our own handle of the folder is only a path, which answers no `ioctl`.
+        crate::disk::quota::join(&draft, self.0.open(".")?);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
         let mut folders = Path::new(path.as_str()).ancestors().skip(1);

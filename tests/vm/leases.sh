@@ -195,10 +195,11 @@ kills_for_memory() {
   dmesg | grep -c 'constraint=CONSTRAINT_MEMCG.*oom_memcg=/system.slice/docker-.*task=tail' || true
 }
 
+# Zeros come from /dev/full, since /dev/zero stands for the card here.
 memory_is_limited() {
   local before
   before=$(kills_for_memory)
-  start_script hog 'dd if=/dev/zero of=/dev/null bs=32M count=1 && echo half fits && exec tail /dev/zero' --memory 64MiB
+  start_script hog 'dd if=/dev/full of=/dev/null bs=32M count=1 && echo half fits && exec tail /dev/full' --memory 64MiB
   finish hog 137 memory_limit
   grep -qx 'half fits' hog.log
   grep -q 'killed for using more than its 64 MiB' hog.log
@@ -207,13 +208,13 @@ memory_is_limited() {
 
 # systemd can be set to stop a whole scope for one such kill.
 only_the_hog_dies() {
-  start_script parent 'tail /dev/zero; echo child $?; sleep 3; exit 7' --memory 64MiB
+  start_script parent 'tail /dev/full; echo child $?; sleep 3; exit 7' --memory 64MiB
   finish parent 7 memory_limit
   grep -qx 'child 137' parent.log
 }
 
 wasi_runs() {
-  local folder worker filters
+  local folder worker job filters
   balances >wasi.balances
   start wasi /check/sleep.wat -- 20
   await_line wasi asleep
@@ -221,8 +222,9 @@ wasi_runs() {
   worker=$(jq .pid "$folder/status.json")
   same "the worker's cgroup" "$(<"/proc/$worker/cgroup")" 0::/system.slice/gpumart-provider.service
   filters=$(status_of "$(property gpumart-provider MainPID)" Seccomp_filters)
-  holds "$filters > 0 && $(status_of "$worker" Seccomp_filters) > $filters"
-  same "the worker's capabilities" "$(status_of "$worker" CapEff)" 0000000000000000
+  job=$(grep -lx "PPid:.$worker" /proc/[0-9]*/status | cut -d / -f 3)
+  holds "$filters > 0 && $(status_of "$job" Seccomp_filters) > $filters"
+  same "the job's capabilities" "$(status_of "$job" CapEff)" 0000000000000000
   same "the worker's log" "$(<"$folder/worker.log")" ""
   systemctl restart gpumart-provider
   kill -0 "$worker"
@@ -294,7 +296,7 @@ kernel_holds_the_disk_limit() {
     $'fits\nDisk quota exceeded'
   # Should the measure have seen that file, the lease has ended already.
   buyer down quota >>quota.log 2>&1
-  start_script resumed 'cat given; rm a; cat /dev/zero >/tmp/c' --disk 16MiB --resume quota
+  start_script resumed 'cat given; rm a; cat /dev/full >/tmp/c' --disk 16MiB --resume quota
   finish resumed 137 disk_limit
   grep -qx given resumed.log
 }

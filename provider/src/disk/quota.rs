@@ -4,7 +4,7 @@
 //! does nothing, and the worker's measure alone holds the job.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
@@ -44,11 +44,20 @@ pub(crate) fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) 
     };
     // A little more, so that the measure sees the limit passed and can say why the job ended.
     let bytes = limits.map_or(0, |it| (it.disk_mib + it.disk_mib / 50 + 1).saturating_mul(MIB));
-    let folders = others.iter().map(PathBuf::as_path).chain([work]).map(File::open);
-    let held = folders.map(|it| {
-        it.is_ok_and(|it| kernel::limit(&it, project, bytes) && kernel::assign(&it, project))
-    });
-    held.fold(true, |all, is_held| all & is_held)
+    let hold = |folder: &Path| {
+        File::open(folder)
+            .is_ok_and(|it| kernel::limit(&it, project, bytes) && kernel::assign(&it, project))
+    };
+    // Only what is made later inherits the project, and the engine has made folders to mount on.
+    let (mut folders, mut is_held) = (others.to_vec(), hold(work));
+    while let Some(folder) = folders.pop() {
+        is_held &= hold(&folder);
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        folders.extend(
+            entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()),
+        );
+    }
+    is_held
 }
 
 #[cfg(not(target_os = "linux"))]

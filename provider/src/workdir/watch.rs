@@ -22,7 +22,7 @@ const SCARCE_BYTES: u64 = 1 << 30;
 const SCARCE_PAUSE_MS: u64 = 2;
 /// Sparse files and depth take no space, so a folder is measured now and then in any case.
 const LEAST_REST: Duration = Duration::from_secs(20);
-const REST_PER_MEASURE: u32 = 5000;
+const REST_PER_MEASURE: u32 = 20_000;
 /// Measuring may take a fifth of a processor at most.
 const PAUSE_PER_MEASURE: u32 = 4;
 
