@@ -1,5 +1,5 @@
-//! What must hold of any input to the parsers that strangers can reach. `cargo fuzz` drives these,
-//! and so do seeded property tests. Each panics at a fault, and says whether its input was read.
+//! Checks invariants of the parsers that read untrusted input, for `cargo fuzz` and for seeded
+//! property tests. Each check panics on a violation, and returns whether its input parsed.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signer, SigningKey};
@@ -40,7 +40,7 @@ fn book() -> Book {
     book.insert(host, NOW).map(|()| book).unwrap()
 }
 
-/// A kind, and then a body. It is signed as docs/protocol.md says, since anyone can sign anything.
+/// Parses a kind byte and a body, signed as in docs/protocol.md since anyone can sign anything.
 pub fn codec(input: &[u8]) -> bool {
     assert!(open::<Announcement>(input).is_none_or(|it| it.bytes() == input));
     let Some((&kind, body)) = input.split_first() else { return false };
@@ -70,7 +70,7 @@ pub fn codec(input: &[u8]) -> bool {
     is_read.contains(&Some(()))
 }
 
-/// A query means the same once it has been sent on.
+/// Checks that a query means the same after it is printed and parsed again.
 pub fn query(input: &[u8]) -> bool {
     let read = String::from_utf8_lossy(input).parse::<Query>();
     let Ok(query) = read.inspect_err(|error| assert_printable(&error.to_string())) else {
@@ -101,7 +101,7 @@ fn round_trip<T: Header + PartialEq>(header: &str) -> Option<T> {
     Some(read)
 }
 
-/// The JSON of an x402 header, as a provider and as a buyer read it.
+/// Parses the JSON of an x402 header, as a provider and as a buyer would.
 pub fn headers(input: &[u8]) -> bool {
     let ((payee, wallet), header) = (parties(), BASE64_STANDARD.encode(input));
     for value in [input, header.as_bytes()] {
@@ -117,7 +117,7 @@ pub fn headers(input: &[u8]) -> bool {
         | round_trip::<PaymentResponse>(&header).is_some()
 }
 
-/// A report, which is also tried as a chain, a manifest and a revocation answer.
+/// Verifies the input as a report, and as a certificate chain, manifest and revocation response.
 pub fn report(input: &[u8]) -> bool {
     let (report, chain) = (report::encoding::binary(input), report::encoding::pem(input));
     let files = [input.to_vec()];

@@ -1,7 +1,7 @@
-//! A production cluster's GPU tasks as standing bids, on its own hosts with made-up prices.
+//! Replays a production cluster's GPU tasks as standing bids, on its hosts with made-up prices.
 //!
-//! A task asks for its processors and memory, and for whole cards even if it used part of one. It
-//! waits an hour at most, pays when it is told, and keeps its cards for as long as it ran.
+//! A task asks for its CPUs and memory, and for whole cards even if it used part of one. It waits
+//! up to an hour, pays as soon as it is awarded a host, and keeps its cards for as long as it ran.
 
 #[allow(dead_code, reason = "the other benchmark uses the rest")]
 mod fleet;
@@ -104,7 +104,7 @@ fn replay(name: &str, hosts: Vec<Host>, tasks: &[Task], speed_up: u64) {
                 Event::Arrives(number) => {
                     let bid = tasks[number].bid(number, now, true);
                     task_of.insert(bid.signer(), number);
-                    // One that finds the book full goes unfilled.
+                    // A bid that finds the book full counts as unfilled.
                     let _ = market.book.bids.insert(bid, now);
                 }
             }

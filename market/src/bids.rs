@@ -1,4 +1,4 @@
-//! Each bidder's newest standing bid, and how it has fared.
+//! Stores each bidder's newest standing bid and its latest award.
 
 use std::{collections::BTreeMap, ops::Bound};
 
@@ -6,26 +6,26 @@ use gpumart_protocol::{MAX_CLOCK_SKEW_S, OfferId, PeerKey, Signed, StandingBid};
 
 use crate::{Demand, HostKey, Refusal};
 
-/// Bids that wait. Each is searched for in every round.
+/// The limit on open bids, since each costs a search in every clearing round.
 const MAX_OPEN: usize = 4096;
-/// With those that have ended, and are remembered against replays.
+/// The limit on all bids, including ended ones that are remembered to reject replays.
 const MAX_HELD: usize = 16 * MAX_OPEN;
 
-/// A bid's turn at a host. It holds nothing: anyone may rent the offer meanwhile.
+/// A bid's turn to rent at a host. It reserves nothing: anyone may rent the offer meanwhile.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Award {
     /// Whose turn it is.
     pub bidder: PeerKey,
-    /// At which host.
+    /// The host that was awarded.
     pub host: HostKey,
-    /// The best offer for it there.
+    /// The host's best offer for the bid.
     pub offer: OfferId,
     /// When the turn ends, in Unix seconds.
     pub until: u64,
 }
 
 impl Award {
-    /// How long a bidder has to pay. Until then, no other bid is told of its host.
+    /// How long a bidder has to pay. Meanwhile the host is not awarded to another bid.
     pub const TURN_S: u64 = 10;
 }
 
@@ -33,9 +33,9 @@ impl Award {
 pub(crate) struct Open {
     pub(crate) bid: Signed<StandingBid>,
     pub(crate) demands: Vec<Demand>,
-    /// The order in which this book learnt of it. A bidder's own date could be put back.
+    /// The bid's arrival order in this book. `issued_at` is not used, since it can be backdated.
     pub(crate) arrival: u64,
-    /// Its newest. A bid that outlives one did not pay.
+    /// The latest award. If the bid is still open after the award ends, the bidder did not pay.
     pub(crate) award: Option<Award>,
 }
 
@@ -54,7 +54,7 @@ pub struct Bids {
 }
 
 impl Bids {
-    /// Takes a bid in place of its key's older one. A renewal keeps its age, and a change does not.
+    /// Inserts or replaces a key's bid. A renewal keeps its place in line; a changed bid loses it.
     pub fn insert(&mut self, bid: Signed<StandingBid>, now: u64) -> Result<(), Refusal> {
         bid.check_life(now)?;
         let (key, offered) = (bid.signer(), bid.sequence);
@@ -82,14 +82,14 @@ impl Bids {
         Ok(())
     }
 
-    /// Drops expired bids, and forgets a key once no earlier bid of it can be alive.
+    /// Drops expired bids, and forgets a key once all of its earlier bids must have expired.
     pub fn forget_expired(&mut self, now: u64) {
         let memory_s = StandingBid::MAX_LIFE_S + MAX_CLOCK_SKEW_S;
         self.open.retain(|_, open| open.bid.expires_at > now);
         self.seen.retain(|_, seen| seen.issued_at.saturating_add(memory_s) > now);
     }
 
-    /// The bids that wait, of the keys that follow `after`.
+    /// Lists the open bids in key order, starting after `after`.
     pub fn list(
         &self,
         after: Option<PeerKey>,
@@ -103,7 +103,7 @@ impl Bids {
         self.open.values().filter(move |open| open.bid.expires_at > now)
     }
 
-    /// Notes what a round has decided.
+    /// Records the awards of a clearing round.
     pub fn tell(&mut self, awards: Vec<Award>) {
         for award in awards {
             if let Some(open) = self.open.get_mut(&award.bidder) {
@@ -112,7 +112,7 @@ impl Bids {
         }
     }
 
-    /// A bidder's turn, while it lasts.
+    /// Returns a bidder's award, unless it has ended.
     pub fn award(&self, bidder: PeerKey, now: u64) -> Option<&Award> {
         self.open.get(&bidder)?.award.as_ref().filter(|award| award.until > now)
     }

@@ -1,4 +1,4 @@
-//! Each host's newest announcement.
+//! Stores each host's newest announcement, and keeps the index and the verdicts in step with it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,9 +11,9 @@ use gpumart_protocol::{
 
 use crate::{Bids, QueryError, VerdictKey, Verdicts, host::Host, index::Index};
 
-/// Enough for a host of the largest size to push out hosts of the smallest.
+/// Enough to make room for the largest announcement by evicting the smallest ones.
 const MAX_EVICTIONS: usize = 512;
-/// What a score counts as beyond its bytes, for its row in the index.
+/// The extra bytes that each score is charged for its row in the index.
 const SCORE_BYTES: usize = 48;
 /// One key may list a large cluster, but not fill the book.
 const MAX_HOSTS_PER_PROVIDER: usize = 4096;
@@ -33,9 +33,9 @@ pub enum Refusal {
     Simulated,
     #[error("the book is full, or this provider has {MAX_HOSTS_PER_PROVIDER} hosts in it")]
     Full,
-    #[error("the verdict is a provider's own, on itself")]
+    #[error("a provider cannot sign a verdict on its own host")]
     OwnVerdict,
-    #[error("this verifier's verdicts fill their share of the book")]
+    #[error("this verifier has reached its limit of stored verdicts")]
     TooManyVerdicts,
     #[error("the book has no room for more standing bids")]
     TooManyBids,
@@ -49,7 +49,7 @@ pub struct Book {
     /// The bids that wait for capacity.
     pub bids: Bids,
     verdicts: Verdicts,
-    /// Each host's number among the slots, by which the index names it.
+    /// Each host's position in `slots`, which is how the index refers to it.
     hosts: BTreeMap<HostKey, u32>,
     slots: Vec<Option<Box<Host>>>,
     free_slots: Vec<u32>,
@@ -58,11 +58,11 @@ pub struct Book {
     bytes: usize,
     max_bytes: usize,
     max_hosts: usize,
-    /// The providers that have answered. Their hosts rank first, and may push the others out.
+    /// Providers that have answered a quote request. Their hosts rank first and may evict others.
     pub(crate) established: BTreeSet<PeerKey>,
-    /// The slots of all other hosts.
+    /// The slots of the hosts whose provider is not established.
     unproven: BTreeSet<u32>,
-    /// Since the last [`Self::forget_expired`].
+    /// The hosts evicted since the last [`Self::forget_expired`].
     evicted: Vec<HostKey>,
     allow_simulated: bool,
 }
@@ -73,12 +73,12 @@ fn room_of(host: &Host) -> usize {
 }
 
 impl Book {
-    /// An empty book, for as much as its owner chooses to put in.
+    /// Creates an empty book with no limit on hosts or bytes.
     pub fn new(allow_simulated: bool) -> Self {
         Self::bounded(allow_simulated, usize::MAX, usize::MAX)
     }
 
-    /// An empty book with room for so many hosts, and so many bytes of their announcements.
+    /// Creates an empty book with limits on its hosts and on the bytes of their announcements.
     pub fn bounded(allow_simulated: bool, max_hosts: usize, max_bytes: usize) -> Self {
         Self {
             bids: Bids::default(),
@@ -98,14 +98,14 @@ impl Book {
         }
     }
 
-    /// Takes an announcement in place of its host's older one.
+    /// Inserts an announcement, replacing the host's older one.
     pub fn insert(&mut self, new: Signed<Announcement>, now: u64) -> Result<(), Refusal> {
         new.check_life(now)?;
         self.restore(new)
     }
 
-    /// Takes an announcement that this book held before a restart. It may have expired, and then
-    /// serves only to keep older ones out.
+    /// Inserts an announcement that was stored before a restart. It may have expired, and then
+    /// serves only to reject replays of older ones.
     pub fn restore(&mut self, new: Signed<Announcement>) -> Result<(), Refusal> {
         let (key, mut new) = ((new.signer(), new.host.name.clone()), Box::new(Host::new(new)));
         let simulated = new.listings().any(|it| it.offer.evidence == Evidence::Simulated);
@@ -167,8 +167,7 @@ impl Book {
         key
     }
 
-    /// Notes whether a provider has answered a request for a quote. That is forgotten with its
-    /// last host.
+    /// Records whether a provider has answered a quote request. The record goes with its last host.
     pub fn establish(&mut self, provider: PeerKey, has_answered: bool) {
         let set = &mut self.established;
         if !(if has_answered { set.insert(provider) } else { set.remove(&provider) }) {
@@ -183,12 +182,12 @@ impl Book {
         }
     }
 
-    /// How many hosts it remembers.
+    /// How many hosts are stored, including expired ones.
     pub fn host_count(&self) -> usize {
         self.hosts.len()
     }
 
-    /// Whether a provider has answered.
+    /// Whether a provider has answered a quote request.
     pub fn is_established(&self, provider: PeerKey) -> bool {
         self.established.contains(&provider)
     }
@@ -227,8 +226,7 @@ impl Book {
         &self.verdicts
     }
 
-    /// Takes a verdict in place of its verifier's older one on the same host, and gives those that
-    /// made room for it.
+    /// Inserts a verdict, replacing its verifier's older one on that host. Returns those evicted.
     pub fn insert_verdict(
         &mut self,
         new: Signed<Verdict>,
@@ -238,7 +236,7 @@ impl Book {
         self.restore_verdict(new)
     }
 
-    /// The same for a verdict that was held before a restart, even if it has expired.
+    /// Like [`Self::insert_verdict`], for one stored before a restart, even if it has expired.
     pub fn restore_verdict(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, Refusal> {
         let key = Verdicts::key(&new);
         let evicted = self.verdicts.insert(new)?;
@@ -260,8 +258,7 @@ impl Book {
         self.index.resketch(slot, host);
     }
 
-    /// Drops the hosts that need not be remembered any more, and returns them with those
-    /// that were pushed out.
+    /// Drops the hosts that need not be remembered any more. Returns them and the evicted hosts.
     ///
     /// An announcement stops matching at its expiry, but stays until all older ones must have
     /// expired too. Otherwise one of those could be replayed to undo a withdrawal.

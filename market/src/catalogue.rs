@@ -1,5 +1,5 @@
-//! The models that we can name, score and simulate, from `cards.csv`. A real card's sizes come from
-//! its driver.
+//! Loads the GPU models that can be named, scored and simulated from `cards.csv`. A real card's
+//! sizes come from its driver instead.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -25,13 +25,13 @@ const QUARTERS: &[Geometry] =
 /// A model of card.
 #[derive(Debug)]
 pub struct Model {
-    /// With its variant.
+    /// The model's name, including its variant.
     pub name: &'static str,
     /// Its memory.
     pub vram_mib: u64,
     /// Dense FP16 tensor throughput, with FP32 accumulation.
     pub gflops: u64,
-    /// The int8 operations a second, in billions, that an honest card can be held to.
+    /// The int8 rate that a genuine card should reach, in billions of operations a second.
     pub int8_gops: u64,
     /// Its memory's bandwidth, in gigabytes a second.
     pub memory_gbs: u64,
@@ -49,9 +49,9 @@ pub struct Model {
 pub struct SliceModel {
     /// Such as `1g.10gb`.
     pub name: String,
-    /// By which NVML is asked about it.
+    /// The profile index that NVML's queries take.
     pub index: u32,
-    /// By which NVML places and creates it.
+    /// The profile id that NVML takes to place and create a slice.
     pub id: u32,
     /// Its memory.
     pub vram_mib: u64,
@@ -63,7 +63,7 @@ pub struct SliceModel {
     pub starts: &'static [u32],
 }
 
-/// Of a model's variants, the first is what its bare name simulates.
+/// Order matters: a name without a variant simulates the first variant that is listed.
 static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
     let rows = include_str!("catalogue/cards.csv").lines().filter(|line| !line.starts_with('#'));
     rows.skip(1).map(|row| Model::read(row).expect("a test reads each row")).collect()
@@ -74,7 +74,7 @@ static BY_NAME: LazyLock<BTreeMap<Name, &Model>> = LazyLock::new(|| {
     };
     MODELS.iter().flat_map(names).collect()
 });
-/// For each model, all that it can be asked for by.
+/// Each model's name with every variant word that a buyer can ask for, in the order of `MODELS`.
 static HELD: LazyLock<Vec<Name>> =
     LazyLock::new(|| MODELS.iter().map(|model| Name::held(model.name)).collect());
 
@@ -106,18 +106,18 @@ impl Model {
         &MODELS
     }
 
-    /// The model that a person means.
+    /// Finds the first model that matches a name as a person typed it.
     pub fn typed_as(name: &str) -> Option<&'static Self> {
         let wanted = Name::wanted(name);
         Self::with_names().find(|(own, _)| own.is(&wanted)).map(|(_, model)| model)
     }
 
-    /// Whether this is a model's name, to the letter.
+    /// Whether this is exactly a catalogue model's name.
     pub fn is_listed(name: &str) -> bool {
         MODELS.iter().any(|model| model.name == name)
     }
 
-    /// Exactly the model that NVML names, with no variant added or lost.
+    /// Finds the model that NVML reports by this name. The variant must match exactly.
     pub fn reported_as(name: &str) -> Option<&'static Self> {
         Self::named(&Name::parse(name))
     }
@@ -130,8 +130,8 @@ impl Model {
         HELD.iter().zip(MODELS.iter())
     }
 
-    /// What an offer of this name must live up to: the model itself, or else the least of the
-    /// variants whose buyers it would be matched with.
+    /// Finds the model whose data sheet an offer of this name is checked against: the exact model,
+    /// or else the slowest of the variants that the name could stand for.
     pub fn claimed_by(name: &str) -> Option<&'static Self> {
         let read = Name::parse(name);
         let kin = Self::with_names().filter(|(own, _)| own.is_kin(&read));
@@ -141,7 +141,7 @@ impl Model {
         Self::named(&read).or_else(|| nearest().map(|(_, model)| model))
     }
 
-    /// A card's or a slice's part of a figure that goes with its compute.
+    /// Scales a whole card's figure by a slice's share of the card's compute.
     pub(crate) fn share(&self, of_card: u64, slice: Option<&Label>) -> u64 {
         let whole = self.geometry.iter().map(|row| row.2).max().unwrap_or(7);
         let parts = slice.map_or(whole, |_| compute_parts(slice).min(whole));

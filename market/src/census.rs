@@ -1,4 +1,4 @@
-//! The book summed up by model: its cards, their prices, and what is bid for them.
+//! Summarises the book by GPU model: cards, prices and bids.
 //!
 //! Amounts of hardware are thousandths of a card, and a slice's price is scaled up to its card's.
 
@@ -8,33 +8,33 @@ use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
 use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::Name};
 
-/// A provider can make models up. Those of the catalogue always count.
+/// Providers can invent models, so their number is capped. Catalogue models are always counted.
 const MAX_MODELS: usize = 256;
 const MAX_NEW_MODELS_OF_ONE: usize = 8;
-/// Of one model, however many a host claims.
+/// The most of one model that counts for one host, however much the host claims.
 const MAX_HOST_MILLIS: u64 = 64_000;
-/// Hosts in one [`Census::count`], for which the book is locked.
+/// Hosts per call of [`Census::count`], which bounds how long the book stays locked.
 const STEP: usize = 256;
 
-/// What there is of one model.
+/// The totals for one model.
 #[derive(Debug, Default)]
 pub struct Tally {
-    /// That have it.
+    /// How many providers have the model.
     pub providers: usize,
-    /// That have it.
+    /// How many hosts have the model.
     pub hosts: usize,
-    /// All that those have.
+    /// The total amount on those hosts.
     pub millis: u64,
-    /// What of that is in no lease, and for sale.
+    /// The amount that is unleased and for sale.
     pub free_millis: u64,
-    /// What of it is in leases.
+    /// The amount that is leased.
     pub leased_millis: u64,
-    /// What can start on demand at each price, to three digits.
+    /// The amount available on demand at each price, rounded to three significant digits.
     pub asks: BTreeMap<Usdc, u64>,
     /// Each provider's lowest price.
     lows: BTreeMap<PeerKey, Usdc>,
     last_provider: Option<PeerKey>,
-    /// A card's compute slices.
+    /// How many compute slices a whole card has.
     compute: u64,
 }
 
@@ -56,7 +56,7 @@ impl Tally {
         self.providers += usize::from(self.last_provider.replace(provider) != Some(provider));
         self.hosts += 1;
 
-        // A host's offers share its cards.
+        // A host's offers share its cards, so take the largest offer and not their sum.
         let on_demand = host.listings().filter(|it| it.sale.lease_type == LeaseType::OnDemand);
         let (mut low, mut on_sale) = (None::<Usdc>, 0);
         for offer in on_demand.map(|it| it.offer).filter(|it| it.gpu == *gpu) {
@@ -90,30 +90,30 @@ impl Tally {
     }
 }
 
-/// Rounds to three digits, which bounds how many there are.
+/// Rounds to three significant digits, which bounds the number of price levels.
 fn level(price: Usdc) -> Usdc {
     let unit = 10_u64.pow(price.micros().checked_ilog10().unwrap_or(0).saturating_sub(2));
     Usdc::from_micros((price.micros() + unit / 2) / unit * unit)
 }
 
-/// One pass over the book.
+/// The totals of one pass over the book.
 #[derive(Debug, Default)]
 pub struct Census {
-    /// That have an unexpired announcement.
+    /// How many providers have an unexpired announcement.
     pub providers: usize,
-    /// The same.
+    /// How many hosts have an unexpired announcement.
     pub hosts: usize,
-    /// Of every type.
+    /// How many offers there are, of all lease types.
     pub offers: usize,
-    /// Once any provider has answered a node, those that have not are left out of these.
+    /// The totals by model. If any provider is established, only established ones are counted.
     pub models: BTreeMap<Label, Tally>,
     last: Option<HostKey>,
-    /// That the current provider has added, and the catalogue lacks.
+    /// How many models outside the catalogue the current provider has added.
     new_models: usize,
 }
 
 impl Census {
-    /// Counts some more hosts, and says whether there were any.
+    /// Counts the next batch of hosts. Returns `false` once none is left.
     pub fn count(&mut self, book: &Book, now: u64) -> bool {
         let (mut last, mut provider) = (None, self.last.as_ref().map(|it| it.0));
         for host in book.hosts_after(self.last.take(), now).take(STEP) {
@@ -154,7 +154,7 @@ impl Census {
 }
 
 impl Book {
-    /// What is bid at each price for whole cards of a model. A bid with no limit has no place here.
+    /// The amount bid at each price for whole cards of a model. Bids with no limit are left out.
     pub fn bid_depth(&self, gpu: &Label, now: u64) -> BTreeMap<Usdc, u64> {
         let (name, mut levels) = (Name::held(gpu), BTreeMap::new());
         for open in self.bids.open(now) {

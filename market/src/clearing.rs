@@ -1,4 +1,4 @@
-//! A round: which standing bids are told of which hosts.
+//! Runs a clearing round, which awards hosts to standing bids.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -7,11 +7,11 @@ use gpumart_protocol::Usdc;
 use crate::{Award, Book, Demand, bids::Open, search::Found};
 
 impl Book {
-    /// Pairs waiting bids with hosts: the highest limit first, then the oldest, and after all of
-    /// those the bids that let a turn pass. Each gets its best offer among the hosts that are left,
-    /// at that offer's price. A host's offers share its cards, so it is given to one bid at a time.
+    /// Pairs open bids with hosts: highest limit first, then oldest, with bids that missed a turn
+    /// last. Each gets its best offer among the remaining hosts, at that offer's price. A host's
+    /// offers share its cards, so a host is awarded to one bid at a time.
     ///
-    /// This changes nothing. [`Bids::tell`](crate::Bids::tell) notes its result.
+    /// This changes no state: pass the result to [`Bids::tell`](crate::Bids::tell).
     pub fn clear(&self, now: u64) -> Vec<Award> {
         let turns = self.bids.open(now).filter_map(|open| open.turn(now));
         let mut taken: BTreeSet<u32> = turns.filter_map(|award| self.slot(&award.host)).collect();
@@ -33,14 +33,14 @@ impl Book {
                 bidder: open.bid.signer(),
                 host: (listing.announcement.signer(), listing.host().name.clone()),
                 offer: listing.offer.id,
-                // The second that has begun does not count.
+                // Add one, since part of the current second has already passed.
                 until: now + Award::TURN_S + 1,
             });
         }
         awards
     }
 
-    /// A buyer does not rent what its verifiers have flagged, so it is not told of that.
+    /// Finds a bid's best offer, but never a flagged one, which the buyer would refuse to rent.
     fn best<'a>(
         &'a self,
         open: &'a Open,

@@ -1,4 +1,4 @@
-//! What a buyer wants: whether a listing meets it, and how well.
+//! Decides whether a listing meets a buyer's demand, and ranks it.
 
 use gpumart_protocol::{Label, Measured, PeerKey, Preferences, StandingBid, Usdc, Want};
 
@@ -10,10 +10,10 @@ use crate::{
     score::Source,
 };
 
-/// A bid, with its query read.
+/// A bid with its query parsed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Demand {
-    /// The filter. Unless it names a `type`, it is for leases on demand.
+    /// The filter. It matches only on-demand offers unless it names a `type`.
     pub query: Query,
     /// How many cards, on one host.
     pub count: u32,
@@ -25,11 +25,11 @@ pub struct Demand {
     pub limit: Option<Usdc>,
     /// The verifiers whose verdicts count.
     pub trust: Vec<PeerKey>,
-    /// What else its ranking goes by.
+    /// The buyer's other ranking preferences.
     pub preferences: Preferences,
 }
 
-/// One of anything.
+/// One card or slice of any kind.
 impl Default for Demand {
     fn default() -> Self {
         let (query, seconds, per, limit, trust, preferences) = Default::default();
@@ -37,8 +37,7 @@ impl Default for Demand {
     }
 }
 
-/// A listing's place among those that match. Less is better, and each field breaks the ties of
-/// those before it.
+/// The sort key of a matching listing. Lower is better, and later fields break ties.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     /// Declared scores come after the others, and flagged offers after all.
@@ -60,19 +59,19 @@ impl Rank {
         Self { class: u8::MAX, cost: 0, price: 0, friction: 0, size: 0, turn: 0 };
 }
 
-/// The cost of a unit, as bits that sort as the number does. It only orders: limits are exact.
+/// Returns the cost per unit as float bits, for sorting only. Limits are checked exactly.
 pub(crate) fn cost(price: u64, millis: u64) -> u64 {
     (price as f64 / millis as f64).to_bits()
 }
 
-/// The least memory leaves most room for others. Of two slices that have the same, the one with more
-/// compute comes first, which the first digit of its name says.
+/// Sorts the least memory first, which leaves the most for other buyers. Among slices of equal
+/// memory, the one with more compute (the first digit of its name) comes first.
 pub(crate) fn size(vram_mib: u64, slice: Option<&Label>) -> u64 {
     vram_mib.saturating_mul(256)
         | slice.and_then(|it| it.bytes().next()).map_or(0, |digit| u64::from(!digit))
 }
 
-/// Whether a spot job might have to give way first, and then the minimum charge.
+/// Breaks price ties: first by whether a spot job may need pre-empting, then by minimum charge.
 pub(crate) fn friction(listing: &Listing<'_>) -> u32 {
     u32::from(listing.sale.preempts > 0) << 31 | listing.host().min_charge.micros() as u32
 }
@@ -81,7 +80,7 @@ impl Demand {
     /// The most verifiers that one demand can trust.
     pub const MAX_TRUSTED: usize = StandingBid::MAX_LISTED;
 
-    /// Reads what a peer sent.
+    /// Parses a peer's request.
     pub fn read(want: Want, trust: Vec<PeerKey>) -> Result<Self, QueryError> {
         let Want { query, count, seconds, per, limit, preferences } = want;
         let query: Query = query.parse()?;
@@ -89,26 +88,26 @@ impl Demand {
         Ok(Self { query, count, seconds, per, limit, trust, preferences })
     }
 
-    /// What is sent to ask for this.
+    /// Converts the demand to its wire form.
     pub fn want(&self) -> Want {
         let Self { query, count, seconds, per, limit, preferences, .. } = self.clone();
         Want { query: query.to_string(), count, seconds, per, limit, preferences }
     }
 
-    /// Whether any listing of a kind could do.
+    /// Whether a listing of this kind could match.
     pub(crate) fn admits(&self, kind: &Kind) -> bool {
         self.query.conditions.iter().all(|it| it.allows_kind(kind, self.count))
             && (kind.shape.lease_type == LeaseType::OnDemand || self.query.tests(Field::Type))
             && (kind.shape.slice.is_none() || self.count <= 1)
     }
 
-    /// Where rates come from, and the buyer's own trials in that unit.
+    /// Returns the source of rates, and the buyer's own measurements in that unit.
     pub(crate) fn source(&self) -> (Source<'_>, &[Measured]) {
         let measured = self.per.as_ref().map_or(&[][..], |_| &self.preferences.measured);
         (Source::of(self.per.as_deref()), measured)
     }
 
-    /// No price for one card outside these passes its conditions.
+    /// Returns the lowest and the highest price per card that the query allows.
     pub(crate) fn prices(&self) -> (u64, u64) {
         let on_price = self.query.conditions.iter().filter(|it| it.name.field == Field::Price);
         on_price.fold((0, u64::MAX), |bounds, condition| {
@@ -126,7 +125,7 @@ impl Demand {
         u8::from(basis == Some(Basis::Declared) && !self.preferences.allow_declared)
     }
 
-    /// Judges one listing of a kind that was admitted.
+    /// Checks and ranks one listing, whose kind must have passed [`Self::admits`].
     #[inline]
     pub(crate) fn judge<'a>(
         &self,
@@ -149,7 +148,7 @@ impl Demand {
         listing.is_established = host.is_established;
         listing.reliability = self.reliability(&listing);
         listing.rate = source.rate(kind, &listing)?;
-        // As the unit's cost against the limit, with no division.
+        // Compare the cost per unit with the limit by cross-multiplying, to avoid rounding.
         let (price, millis) = (u128::from(listing.offer.price_per_hour), listing.rate.millis);
         let fits = self.limit.is_none_or(|it| price * 1000 <= u128::from(it) * u128::from(millis))
             && self.query.conditions.iter().all(|it| it.allows_listing(&listing, self.count, now));
@@ -164,7 +163,7 @@ impl Demand {
         (good * 1000).checked_div(good + bad).map(|millis| millis as u16)
     }
 
-    /// A provider that fails half of the time counts as twice as dear. No record earns a discount.
+    /// Divides the cost by the reliability, so failures raise it and a good record never lowers it.
     fn rank(&self, listing: &Listing<'_>, price: Usdc) -> Rank {
         let price = price.micros();
         let plain = f64::from_bits(cost(price, listing.rate.millis));
@@ -183,7 +182,7 @@ impl Demand {
         }
     }
 
-    /// An offer's place among equal ones: its id, or its place in the bidder's own shuffle.
+    /// The last tie-break: the offer's id, shuffled by the bidder's `spread` seed if there is one.
     pub(crate) fn turn(&self, id: u64) -> u64 {
         let stir = |it: u64| (it ^ it >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         match self.preferences.spread {
@@ -192,8 +191,7 @@ impl Demand {
         }
     }
 
-    /// What a lease on a listing that matched is ordered by, among those of other demands. A spot
-    /// `bid` is paid in place of the listing's price.
+    /// Returns a sort key that compares matches across demands. A spot `bid` replaces the price.
     pub fn lease_rank(&self, listing: &Listing<'_>, bid: Option<Usdc>) -> impl Ord + use<> {
         let Rank { class, cost, .. } =
             self.rank(listing, bid.unwrap_or(listing.offer.price_per_hour));

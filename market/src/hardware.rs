@@ -1,4 +1,4 @@
-//! The short way to say what one wants, which the CLI's flags and an agent's fields share.
+//! Builds a query from the hardware shorthand that the CLI's flags and an agent's fields share.
 
 use crate::{Query, QueryError};
 
@@ -12,15 +12,15 @@ pub struct Hardware<'a> {
     pub gpu: Option<&'a str>,
     /// Such as `1g.10gb`.
     pub slice: Option<&'a str>,
-    /// The least GPU memory, such as `9GB`.
+    /// The minimum GPU memory, such as `9GB`.
     pub vram: Option<&'a str>,
     /// More conditions.
     pub query: &'a str,
 }
 
 impl Hardware<'_> {
-    /// One query for all of it, and the count. With `to_rent`, or with a model, it is for whole
-    /// cards unless something in it asks for a slice or a size.
+    /// Returns the combined query and the card count. With `to_rent` or a model, the query matches
+    /// only whole cards unless it asks for a slice or a memory size.
     pub fn read(&self, to_rent: bool) -> Result<(Query, u32), QueryError> {
         let (model, count) = match self.gpu.map(|gpu| gpu.split_once(':').unwrap_or((gpu, "1"))) {
             Some((model, count)) => (Some(model), count.trim().parse().unwrap_or(0)),

@@ -1,4 +1,4 @@
-//! One host in the book: its announcement, unpacked for matching.
+//! Unpacks one host's announcement for matching.
 
 use std::sync::Arc;
 
@@ -10,32 +10,32 @@ use crate::{
     verdicts::Audit,
 };
 
-/// Of spot offers, and of reserved ones. With the others, a listing's number fits in a byte.
+/// The limit on spot offers, and on reserved ones. It keeps a listing's number within a byte.
 const MAX_OF_A_TYPE: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Host {
     pub(crate) announcement: Signed<Announcement>,
-    /// One for each listing, once it is in the index.
+    /// The kind of each listing, while the host is in the index.
     pub(crate) kinds: Box<[Arc<Kind>]>,
     /// Every verifier's verdict on it.
     pub(crate) audits: Box<[Audit]>,
-    /// Whether its provider has answered.
+    /// Whether its provider has answered a quote request.
     pub(crate) is_established: bool,
     more: Option<Box<More>>,
 }
 
-/// What most hosts lack.
+/// The contents of the [`Sales`] extension, boxed because most hosts have none.
 #[derive(Debug)]
 struct More {
-    /// These follow the announcement's own.
+    /// Spot and reserved offers, numbered after the announcement's on-demand offers.
     offers: Vec<Offer>,
     /// One for each listing.
     sales: Vec<Sale>,
 }
 
 impl More {
-    /// An older peer passes the extension on unread, so what is wrong in it is only left out.
+    /// Skips invalid entries rather than failing, since other peers may relay the extension unread.
     fn of(announcement: &Announcement, sales: Sales) -> Self {
         let Sales { mut spot, mut reserved, booking_percent, gaps } = sales;
         spot.retain(|it| it.offer.validate().is_ok());
@@ -81,7 +81,7 @@ impl Host {
         self.more.as_ref().map_or(self.announcement.offers.len(), |more| more.sales.len())
     }
 
-    /// On its provider's word alone.
+    /// Returns a listing as its provider announced it, with no verdicts applied.
     pub(crate) fn listing(&self, number: usize) -> Listing<'_> {
         let (announcement, own) = (&self.announcement, &self.announcement.offers);
         let Some(more) = &self.more else { return Listing::new(announcement, &own[number]) };
@@ -106,7 +106,7 @@ impl Host {
         self.audits = all.map(|verdict| Audit::of(verdict, self)).collect();
     }
 
-    /// Notes what one verifier now says of it.
+    /// Replaces or removes one verifier's verdict on this host.
     pub(crate) fn note_verdict(&mut self, verifier: PeerKey, verdict: Option<&Signed<Verdict>>) {
         let mut audits = std::mem::take(&mut self.audits).into_vec();
         audits.retain(|audit| audit.verifier != verifier);

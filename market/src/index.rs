@@ -1,10 +1,9 @@
-//! Which listings a search need look at, and in what order.
+//! Indexes listings, so that a search reads only likely matches, best first.
 //!
-//! A [`Rack`] has all listings by price, or those of one country, or those that have one score by
-//! the cost of its unit. In each, listings of one [`Kind`] share a [`Shelf`], so a condition on the
-//! model or its memory is judged once for all of them. Beside each row of a shelf's [`Lane`] is the
-//! listing's [`Sketch`], a byte for each common field, by which a [`Sieve`] rules out 64 rows at a
-//! time.
+//! A [`Rack`] selects all listings or one country's, sorted by price, or those with one score,
+//! sorted by cost per unit. Within it, listings of one [`Kind`] share a [`Shelf`], so a condition
+//! on the model or its memory is checked once for all. Each row of a [`Lane`] has a [`Sketch`], one
+//! byte per common field, which lets a [`Sieve`] filter 64 rows at a time.
 
 mod lane;
 mod sketch;
@@ -26,11 +25,11 @@ use crate::{
     query::NONE,
 };
 
-/// A shelf takes two kilobytes with one row, and a provider can make up models and scores.
-/// Established providers may go on to twice as many.
+/// Caps memory: a [`Shelf`] with one row takes 2 KB, and providers can invent models and scores.
+/// Established providers may use up to twice this number.
 const MAX_SHELVES: usize = 32_768;
 
-/// Which listings, in which order. Names are in lower case.
+/// Selects a set of listings and their sort order. Names are in lower case.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rack {
     Price,
@@ -41,12 +40,12 @@ pub(crate) enum Rack {
 #[derive(Debug)]
 pub(crate) struct Shelf {
     pub(crate) kind: Arc<Kind>,
-    /// In the rack of a score, where all of this shelf's come from.
+    /// Under [`Rack::Score`], the basis that all of these listings' scores share.
     pub(crate) basis: Option<Basis>,
     pub(crate) lane: Box<Lane>,
 }
 
-/// A listing's row on one shelf.
+/// A listing's row in one [`Shelf`].
 #[derive(PartialEq)]
 struct Entry<'a> {
     rack: Rack,
@@ -80,14 +79,14 @@ fn entries(slot: u32, host: &Host) -> Vec<Entry<'_>> {
     all
 }
 
-/// Where a shelf stands in its rack, or would.
+/// Finds the position of a [`Shelf`], or where to insert it.
 fn place(rack: &[Shelf], shape: &Shape, basis: Option<Basis>) -> Result<usize, usize> {
     rack.binary_search_by(|shelf| (&shelf.kind.shape, shelf.basis).cmp(&(shape, basis)))
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Index {
-    /// No rack and no shelf is empty.
+    /// Never holds an empty list or an empty [`Shelf`].
     racks: BTreeMap<Rack, Vec<Shelf>>,
     shelves: usize,
 }
@@ -97,7 +96,7 @@ impl Index {
         self.racks.get(rack).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether the shelves that a host would add fit. One that adds none always does.
+    /// Whether a host fits under [`MAX_SHELVES`]. One that needs no new [`Shelf`] always does.
     pub(crate) fn has_room(&self, host: &Host) -> bool {
         let is_known =
             |it: &Entry<'_>| place(self.rack(&it.rack), &it.kind.shape, it.basis).is_ok();
@@ -105,13 +104,13 @@ impl Index {
             || entries(0, host).iter().all(is_known)
     }
 
-    /// The kind of a listing that is about to be added.
+    /// Returns the kind for a new listing, sharing an existing one where possible.
     pub(crate) fn kind(&self, shape: Shape) -> Arc<Kind> {
         let all = self.rack(&Rack::Price);
         place(all, &shape, None).map_or_else(|_| Arc::new(shape.into()), |at| all[at].kind.clone())
     }
 
-    /// Most announcements only renew their offers, and then no lane is touched.
+    /// Replaces a host's rows. Most announcements only renew their offers, and change no row.
     pub(crate) fn replace(&mut self, slot: u32, old: Option<&Host>, new: Option<&Host>) {
         let [old, new] = [old, new].map(|host| host.map_or(Vec::new(), |it| entries(slot, it)));
         if old != new {
@@ -120,7 +119,7 @@ impl Index {
         }
     }
 
-    /// For a host whose verdicts or standing have changed.
+    /// Updates each [`Sketch`] of a host after its verdicts or its `is_established` changed.
     pub(crate) fn resketch(&mut self, slot: u32, host: &Host) {
         entries(slot, host).iter().for_each(|entry| self.put(entry));
     }

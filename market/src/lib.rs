@@ -1,14 +1,14 @@
 //! The book of offers and bids, and matching against it. This crate has no I/O and reads no clock.
 //!
 //! A [`Book`] keeps each host's newest announcement, as [`Listing`]s. A [`Demand`] is a [`Query`]
-//! with a count, a length and a price limit. [`Book::matches`] ranks the listings that meet it, and
-//! [`Book::explain`] says why none did. The `index` only chooses which listings to look at: the
-//! demand alone judges each. Nodes and buyers run the same code: a buyer puts what nodes send it
-//! into a book of its own, and matches again.
+//! with a count, a duration and a price limit. [`Book::matches`] ranks the listings that meet it,
+//! and [`Book::explain`] says why none did. The `index` only narrows the candidates, and the demand
+//! checks each in full. Nodes and buyers run the same code: a buyer puts the announcements from
+//! nodes into its own book, and matches again.
 //!
-//! The book also carries standing [`Bids`], which [`Book::clear`] pairs with hosts, and
-//! [`Verdicts`], of which each demand trusts its own few. The `catalogue` has what each [`Model`]
-//! should be capable of, and a [`Census`] sums the book up.
+//! The book also holds standing [`Bids`], which [`Book::clear`] pairs with hosts, and [`Verdicts`],
+//! which count only if the demand trusts their verifier. The `catalogue` has each [`Model`]'s data
+//! sheet, and a [`Census`] summarises the book.
 
 mod bids;
 mod book;

@@ -1,4 +1,4 @@
-//! One offer as a buyer sees it, and the kind of thing that it sells.
+//! Defines a listing, which is one offer as a buyer sees it, and its kind of hardware.
 
 use std::fmt;
 
@@ -36,14 +36,14 @@ impl fmt::Display for LeaseType {
     }
 }
 
-/// What an announcement's extension says of one of its offers.
+/// An offer's terms of sale, from the announcement's extension.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sale {
     /// How it is sold.
     pub lease_type: LeaseType,
-    /// How many of what is available are in spot leases, which would first be given notice.
+    /// How many of the available cards or slices are in spot leases, which would get notice first.
     pub preempts: u32,
-    /// The least spot bid for its shape.
+    /// The minimum spot bid for this shape.
     pub min_bid: Option<Usdc>,
     /// For a reservation, the share of its price that is signed at once.
     pub booking_percent: u8,
@@ -60,7 +60,7 @@ impl Sale {
     };
 }
 
-/// One offer, with the signed announcement that vouches for it.
+/// One offer, with the signed announcement that it came from.
 #[derive(Debug, Clone, Copy)]
 pub struct Listing<'a> {
     /// The announcement.
@@ -69,18 +69,18 @@ pub struct Listing<'a> {
     pub offer: &'a Offer,
     /// How it is sold.
     pub sale: &'a Sale,
-    /// What the verifiers that were trusted make of it.
+    /// The outcome of the trusted verifiers' verdicts.
     pub standing: Standing,
-    /// The thousandths of the buyer's leases and of trusted audits that went well, if any is known.
+    /// The success rate of the buyer's leases and trusted audits, in thousandths, if there are any.
     pub reliability: Option<u16>,
     /// Whether its provider has answered a node's request for a quote.
     pub is_established: bool,
-    /// How much an hour of it gives of the unit that was ranked by.
+    /// How many of the ranking unit one hour of the offer yields.
     pub rate: Rate,
 }
 
 impl<'a> Listing<'a> {
-    /// An on-demand offer on its provider's word alone.
+    /// Creates an on-demand listing with no verdicts applied.
     pub fn new(announcement: &'a Signed<Announcement>, offer: &'a Offer) -> Self {
         let (sale, standing) = (&Sale::PLAIN, Standing::of(offer));
         Self {
@@ -94,7 +94,7 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// What the driver says of all the cards behind it.
+    /// The driver's details of the offer's cards.
     pub fn details(&self) -> Details {
         let OfferDetails(all) = self.announcement.addition().unwrap_or_default();
         all.into_iter().find(|(id, _)| *id == self.offer.id).map(|(_, it)| it).unwrap_or_default()
@@ -110,18 +110,18 @@ impl<'a> Listing<'a> {
         self.offer.price_per_hour.share(1000, self.rate.millis)
     }
 
-    /// When a job on `count` of it must have ended, because some of them are reserved.
+    /// When a job on `count` cards must end, because a reservation needs some of them.
     pub fn reserved_from(&self, count: u32) -> Option<u64> {
         self.sale.gap.filter(|gap| count > gap.unreserved).map(|gap| gap.until)
     }
 
-    /// That, or when its host leaves if that is sooner.
+    /// The earlier of [`Self::reserved_from`] and the time when the host leaves the market.
     pub fn until(&self, count: u32) -> Option<u64> {
         self.host().available_until.into_iter().chain(self.reserved_from(count)).min()
     }
 }
 
-/// What all the offers on one shelf of the index have in common.
+/// The offer properties by which the index groups listings.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape {
     pub(crate) lease_type: LeaseType,
@@ -147,12 +147,12 @@ impl Shape {
     }
 }
 
-/// A shape, with what is slow to work out from it.
+/// A [`Shape`], with the values that are slow to derive from it.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Kind {
     pub(crate) shape: Shape,
     pub(crate) name: Name,
-    /// By the data sheet.
+    /// From the catalogue's data sheet.
     pub(crate) gflops: Option<u64>,
     pub(crate) memory_gbs: Option<u64>,
     /// As Vast.ai writes it: 860 for 8.6.

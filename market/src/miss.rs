@@ -1,4 +1,4 @@
-//! Why no offer meets a demand, and which come nearest.
+//! Explains why no offer meets a demand, and finds the nearest offers.
 
 use std::{
     cmp::Reverse,
@@ -25,11 +25,11 @@ pub struct Miss {
     pub condition: Option<String>,
     /// How many offers met all conditions before it, up to [`Self::MAX_COUNTED`].
     pub offers: usize,
-    /// What those offers have instead.
+    /// The values that those offers have instead.
     pub instead: Vec<String>,
     /// The lowest limit that would match, if the limit was what failed.
     pub limit: Option<Usdc>,
-    /// Why hosts that are up sell nothing for now, in their providers' words.
+    /// The reasons that providers give for pausing sales on running hosts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paused: Vec<String>,
 }
@@ -37,7 +37,7 @@ pub struct Miss {
 impl Miss {
     /// An explanation looks at no more offers than this, the best first.
     pub const MAX_COUNTED: usize = 1000;
-    /// The most offers that come with one.
+    /// The most near misses that come with an explanation.
     pub const MAX_NEAREST: usize = 3;
 }
 
@@ -52,7 +52,7 @@ enum Rule<'a> {
 }
 
 impl Demand {
-    /// A `type` comes first, since it widens what is looked at and the others narrow it.
+    /// Lists the rules with `type` first, since it widens the search and the others narrow it.
     fn rules(&self) -> Vec<Rule<'_>> {
         let mut conditions = Vec::from_iter(&self.query.conditions);
         conditions.sort_by_key(|condition| condition.name.field != Field::Type);
@@ -146,7 +146,7 @@ impl Book {
         Some((Miss { paused, ..demand.miss(rules[failed], &left, now) }, nearest))
     }
 
-    /// The most common first.
+    /// Returns the reasons that paused hosts give, most common first.
     fn reasons_for_pausing(&self, now: u64) -> Vec<String> {
         let idle =
             self.announcements(None, now).take(Miss::MAX_COUNTED).filter(|it| it.offers.is_empty());

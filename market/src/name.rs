@@ -1,12 +1,12 @@
-//! GPU names, however people and drivers type them.
+//! Normalises GPU names, so that people's and drivers' spellings can be compared.
 
 use std::collections::BTreeSet;
 
 use crate::Model;
 
-/// A provider can make a size up.
+/// Bounds the size words added to a name, since a provider can claim any amount of memory.
 const MAX_SIZES: usize = 64;
-/// Words that say nothing of which card it is.
+/// Words that do not help to identify the card.
 const NOISE: [&str; 7] = ["nvidia", "geforce", "tesla", "quadro", "q", "generation", "edition"];
 /// Parts of a model's name that are written in any order.
 const TAGS: [&str; 4] = ["ada", "pro", "s", "ti"];
@@ -22,7 +22,7 @@ const SYNONYMS: [(&str, &str); 10] = [
     ("ws", "workstation"),
     ("wk", "workstation"),
     ("we", "workstation"),
-    // Or its first letters would be read as a tag.
+    // Listed so that its first letters are not read as the tag `ti`.
     ("titan", "titan"),
 ];
 
@@ -36,7 +36,7 @@ pub(crate) struct Name {
 impl Name {
     pub(crate) fn parse(text: &str) -> Self {
         let text = text.to_ascii_lowercase().replace(['_', '-'], " ");
-        // As in `A100-40G`. The G of an A10G follows no space.
+        // Read `A100-40G` as 40 GB. `A10G` is unaffected, since its `10G` is no separate word.
         let is_size =
             |word: &str| word.strip_suffix('g').is_some_and(|it| it.parse::<u32>().is_ok());
         let spelt =
@@ -46,7 +46,7 @@ impl Name {
         let (mut model, mut tags, mut variant) = (String::new(), BTreeSet::new(), BTreeSet::new());
         for &word in &words {
             let word = match word {
-                // Elsewhere it stands for SUPER, or is as in L40S.
+                // Outside the PRO series, S means SUPER or is part of the model, as in L40S.
                 "s" if words.contains(&"pro") => "server",
                 _ if word.starts_with("sxm") => "sxm",
                 _ => SYNONYMS.iter().find(|(other, _)| *other == word).map_or(word, |it| it.1),
@@ -64,7 +64,7 @@ impl Name {
         Self { model, variant }
     }
 
-    /// What a buyer asks for. A driver's name for one variant means that variant.
+    /// Parses a name that a buyer asks for. A driver's name for a variant selects that variant.
     pub(crate) fn wanted(text: &str) -> Self {
         let mut name = Self::parse(text);
         let listed = Model::named(&name).filter(|_| !name.variant.is_empty());
@@ -73,7 +73,7 @@ impl Name {
         listed.map_or(name, |model| Self::parse(model.name))
     }
 
-    /// What a host has. One that the catalogue lists also has the form and size that its name leaves out.
+    /// Parses an offered name. A catalogue model also gets its implied form factor and memory size.
     pub(crate) fn held(text: &str) -> Self {
         let name = Self::parse(text);
         let Some(model) = Model::named(&name) else { return name };
@@ -86,7 +86,7 @@ impl Name {
         name
     }
 
-    /// A driver reports up to a tenth less than a card is sold as having.
+    /// Adds each size that the card could be sold as, since a driver reports up to a tenth less.
     pub(crate) fn add_memory(&mut self, mib: u64) {
         let sizes = mib.div_ceil(1024)..=mib.saturating_mul(10) / 9 / 1024;
         self.variant.extend(sizes.take(MAX_SIZES).map(|gb| format!("{gb}gb")));
@@ -99,7 +99,7 @@ impl Name {
 
     /// Whether a GPU of this name is one that `wanted` asks for.
     pub(crate) fn is(&self, wanted: &Self) -> bool {
-        // People leave these out, as in `4090` and `A6000`.
+        // People omit these prefixes, as in `4090` and `A6000`.
         let short = || self.model.strip_prefix("rtx").or(self.model.strip_prefix("gtx"));
         (self.model == wanted.model || short() == Some(&wanted.model))
             && wanted.variant.is_subset(&self.variant)
@@ -138,7 +138,7 @@ fn words(mut text: &str) -> Vec<&str> {
 
 /// Whether the GPU named `held` is one that `wanted` asks for, however either is typed.
 ///
-/// `H100` is each H100 and `H100-SXM` one variant, but an `RTX 3060` is no `RTX 3060 Ti`.
+/// `H100` matches every H100 and `H100-SXM` one variant. `RTX 3060` does not match `RTX 3060 Ti`.
 pub fn is_model(held: &str, wanted: &str) -> bool {
     Name::held(held).is(&Name::wanted(wanted))
 }

@@ -1,5 +1,4 @@
-//! The query language: conditions that must all hold, such as
-//! `gpu=H100 vram>=24GB country in [DE,SE]`.
+//! Parses queries: conditions that must all hold, such as `gpu=H100 vram>=24GB country in [DE,SE]`.
 
 mod condition;
 mod field;
@@ -23,7 +22,7 @@ use crate::{
 
 const MAX_QUERY_BYTES: usize = 1024;
 
-/// Why a query cannot be applied. A condition is never dropped in silence.
+/// Why a query is invalid. A bad condition is never silently dropped.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("cannot read the query at `{}`: {why}", printable(at))]
 pub struct QueryError {
@@ -66,7 +65,7 @@ impl Query {
         self.conditions.iter().any(|condition| condition.name.field == field)
     }
 
-    /// The only countries that it allows, in lower case, if a condition lists them.
+    /// The allowed countries in lower case, if a condition lists them.
     pub(crate) fn countries(&self) -> Option<&[Choice]> {
         self.conditions.iter().find_map(|condition| match (condition.name.field, &condition.test) {
             (Field::Country, Test::OneOf(choices)) => Some(&choices[..]),
@@ -74,7 +73,7 @@ impl Query {
         })
     }
 
-    /// Whether it can be judged only with the buyer's own record of providers.
+    /// Whether it tests `reliability`, which needs the buyer's own record of providers.
     pub fn tests_reliability(&self) -> bool {
         self.tests(Field::Reliability)
     }
@@ -84,7 +83,7 @@ impl Query {
         self.tests(Field::Type)
     }
 
-    /// Whether its conditions on the price allow this much for each of `count`.
+    /// Whether the price conditions allow `price` per card in a lease of `count` cards.
     pub fn allows_price(&self, price: Usdc, count: u32) -> bool {
         let mut on_price = self.conditions.iter().filter(|it| it.name.field == Field::Price);
         on_price.all(|it| it.allows(Value::Number(Some(price.micros())), count))
@@ -129,8 +128,7 @@ impl fmt::Display for Query {
     }
 }
 
-/// An order to show listings in, as Vast.ai takes it: fields with commas between them, each with a
-/// `-` after it if the greatest comes first.
+/// A sort order in Vast.ai's syntax: comma-separated fields, with a trailing `-` for descending.
 #[derive(Debug, Clone)]
 pub struct Order(Vec<(Named, bool)>);
 
@@ -163,7 +161,7 @@ impl Order {
 }
 
 impl Named {
-    /// What a listing has in this field, for people. It is too slow for matching.
+    /// Formats a listing's values in this field for display. It is too slow for matching.
     pub(crate) fn values(self, listing: &Listing<'_>, count: u32, now: u64) -> Vec<(u64, String)> {
         if let Some(value) = self.field.of(listing, count, now) {
             return self.show(value, count);

@@ -1,4 +1,4 @@
-//! What an hour of an offer gives of a unit, and why to believe it.
+//! Works out how many benchmark units an hour of an offer yields, and the basis for that figure.
 
 use std::fmt;
 
@@ -8,9 +8,9 @@ use utoipa::ToSchema;
 
 use crate::{Listing, Model, listing::Kind};
 
-/// The score that verdicts give, and that no provider can: trillions of int8 operations a second.
+/// The score that only a verdict can set: trillions of int8 operations a second.
 pub const CHECKED_SCORE: &str = "checked_tops";
-/// The same where there is a verdict, and otherwise what the provider declares.
+/// [`CHECKED_SCORE`] if there is a verdict, and otherwise the provider's declared score.
 const TOPS: &str = "tops";
 const DATA_SHEET_SCORE: &str = "tflops";
 const MEMORY: [&str; 2] = ["gb", "vram"];
@@ -19,11 +19,11 @@ const MEMORY: [&str; 2] = ["gb", "vram"];
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
-    /// A trusted verifier timed it, or the buyer did.
+    /// Measured by a trusted verifier or by the buyer.
     Checked,
-    /// It is no more than our own copy of the maker's figure.
+    /// No higher than the maker's figure in gpumart's own catalogue.
     DataSheet,
-    /// The provider's word.
+    /// The provider's unchecked claim.
     Declared,
 }
 
@@ -38,7 +38,7 @@ impl fmt::Display for Basis {
 }
 
 impl Basis {
-    /// A provider can call any figure a data sheet's, so that is believed only up to `gflops`.
+    /// A provider can label any figure a data sheet's, so accept that only up to `gflops`.
     pub(crate) fn of(score: &Score, gflops: Option<u64>) -> Self {
         let is_published = score.basis == ScoreBasis::DataSheet
             && score.name.eq_ignore_ascii_case(DATA_SHEET_SCORE)
@@ -52,7 +52,7 @@ impl Basis {
 pub struct Rate {
     /// In thousandths, above zero.
     pub millis: u64,
-    /// `None` for hours and for memory, which are no scores.
+    /// `None` for hours and for memory, which are not scores.
     pub basis: Option<Basis>,
 }
 
@@ -67,7 +67,7 @@ impl Rate {
 /// Where listings get their rates.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Source<'a> {
-    /// All have this one.
+    /// The same rate for every listing.
     Fixed(Rate),
     Memory,
     /// From a verdict, or else from the offer's score of this name.
@@ -86,13 +86,13 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// A buyer's own trial of a kind comes before all else.
+    /// The buyer's own measurement of a kind overrides any other source.
     pub(crate) fn for_kind(self, measured: &[Measured], Kind { shape, .. }: &Kind) -> Self {
         let own = measured.iter().find(|it| (&it.gpu, &it.slice) == (&shape.gpu, &shape.slice));
         own.map_or(self, |own| Self::Fixed(Rate::checked(own.millis)))
     }
 
-    /// No listing of a kind has a greater rate than this.
+    /// Returns an upper bound on the rate of a kind's listings.
     pub(crate) fn most_millis(self, kind: &Kind) -> u64 {
         match self {
             Self::Fixed(rate) => rate.millis,
@@ -116,7 +116,7 @@ impl<'a> Source<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// Each of its scores: the name, the thousandths, and the basis.
+    /// Returns each score's name, value in thousandths, and basis.
     pub fn scores(&self) -> Vec<(&'a str, u64, Basis)> {
         let (offer, slice) = (self.offer, self.offer.slice.as_ref());
         let gflops = Model::claimed_by(&offer.gpu).map(|model| model.share(model.gflops, slice));

@@ -1,8 +1,7 @@
-//! Finding the best few listings for a demand.
+//! Finds the best few listings for a demand.
 //!
-//! A lane's order gives each row the best rank that it could have: verdicts and a bad record only
-//! lower it. The search reads on in whichever lane has the most promising row, and ends when no
-//! row could beat what it has.
+//! A row's sort key bounds its rank, since verdicts and a bad record only make a rank worse. The
+//! search always reads the `Lane` with the best bound, and ends when no row can beat the results.
 
 mod best;
 
@@ -22,21 +21,21 @@ use crate::{
     score::Source,
 };
 
-/// For more countries than this, sifting one rack is faster than merging theirs.
+/// For more countries than this, filtering all listings is faster than merging each country's.
 const MAX_COUNTRY_RACKS: usize = 4;
-/// Blocks that are sifted before the other lanes are thought of again.
+/// How many blocks a cursor filters in a row before the other cursors are reconsidered.
 const MAX_RUN: usize = 8;
 
-/// A lane that is being read.
+/// A read position in one `Lane`.
 struct Cursor<'a> {
-    /// Those that are left. The first is being read.
+    /// The remaining blocks. The first is being read.
     blocks: &'a [Block],
-    /// Its rows that have passed the sieves and are still to be judged. None before it is sifted.
+    /// A mask of the first block's unread rows that passed the filters. Zero before it is filtered.
     passed: u64,
     kind: &'a Kind,
     source: Source<'a>,
     class: u8,
-    /// If the lane is sorted by price, the greatest rate that a row could have.
+    /// If the rows are sorted by price, an upper bound on their rate.
     millis: Option<u64>,
 }
 
@@ -62,13 +61,13 @@ struct Search<'a, 'b> {
     best: Best<'a>,
 }
 
-/// The start of a rank that a row could have, in one word. A cost has no sign bit.
+/// Packs a rank's class and cost into one word. The class takes the cost's unused sign bit.
 fn promise(class: u8, cost: u64) -> u64 {
     if class > 1 { u64::MAX } else { u64::from(class) << 63 | cost }
 }
 
 impl<'a, 'b> Search<'a, 'b> {
-    /// The best rank that a cursor's row or any after it could have, or `None` if none is of use.
+    /// The best rank that a cursor's remaining rows could have, or `None` if none can be a result.
     fn bound(&self, cursor: &Cursor<'_>) -> Option<Rank> {
         let row = cursor.row()?;
         let rank = Rank {
@@ -85,8 +84,7 @@ impl<'a, 'b> Search<'a, 'b> {
         (!is_dear && rank <= self.best.bar).then_some(rank)
     }
 
-    /// Judges a cursor's rows for as long as they promise no less than `rival`, and gives the
-    /// promise of the next.
+    /// Checks a cursor's rows until their bound is worse than `rival`, and returns that bound.
     fn read(
         &mut self,
         cursor: &mut Cursor<'_>,
@@ -132,7 +130,7 @@ impl<'a, 'b> Search<'a, 'b> {
         let mut add = |rack: &'b [Shelf]| {
             for Shelf { kind, basis, lane } in rack.iter().filter(|it| demand.admits(&it.kind)) {
                 let source = source.for_kind(measured, kind);
-                // A rate from a verdict depends on who is trusted, so no lane is sorted by it.
+                // A verdict's rate depends on who is trusted, so no rows are sorted by it.
                 let is_by_score = matches!(source, Source::Offer(_));
                 if is_by_score == basis.is_some() && lane.may_pass(&self.sieves) {
                     let millis = (!is_by_score).then(|| source.most_millis(kind));
@@ -170,12 +168,12 @@ impl<'a, 'b> Search<'a, 'b> {
 }
 
 impl Book {
-    /// The best `most` offers that meet `demand`: the match, then its fallbacks in order.
+    /// Returns up to `most` offers that meet `demand`, best first.
     pub fn matches(&self, demand: &Demand, most: usize, now: u64) -> Vec<Listing<'_>> {
         self.search(demand, most, now, |_| false).iter().map(|it| it.listing).collect()
     }
 
-    /// The same, on the hosts whose slots are not skipped.
+    /// Like [`Self::matches`], but leaves out the hosts whose slot `skips` returns `true` for.
     pub(crate) fn search(
         &self,
         demand: &Demand,
@@ -186,7 +184,7 @@ impl Book {
         if self.established.is_empty() {
             return self.search_among(None, demand, most, now, &skips);
         }
-        // A key and a cheap offer cost nothing to make, so those that have not answered come last.
+        // Fake providers with cheap offers cost nothing to make, so unestablished ones come last.
         let mut found = self.search_among(Some(true), demand, most, now, &skips);
         found.extend(self.search_among(Some(false), demand, most - found.len(), now, &skips));
         found

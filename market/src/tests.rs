@@ -1,4 +1,4 @@
-//! The book as a whole.
+//! Tests the book as a whole.
 
 mod clearing;
 mod ranking;

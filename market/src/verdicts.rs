@@ -1,4 +1,4 @@
-//! Each verifier's newest verdict on each host, and what the trusted ones make of an offer.
+//! Stores each verifier's newest verdict on each host, and applies the trusted ones to offers.
 
 mod audit;
 
@@ -17,25 +17,25 @@ use utoipa::ToSchema;
 pub(crate) use self::audit::Audit;
 use crate::{HostKey, Refusal};
 
-/// The room of all verdicts: 65,536 of the usual size.
+/// The limit for all verdicts together, which fits 65,536 of the usual size.
 const MAX_BYTES: usize = 64 << 20;
 /// One verifier may audit a large market, but not fill the table.
 const MAX_BYTES_PER_VERIFIER: usize = 16 << 20;
-/// What any verdict counts as, so that a failure always fits in the place of a pass.
+/// The minimum size charged per verdict, so that a failure always fits in place of a pass.
 const LEAST_BYTES: usize = 1024;
-/// Hosts that are looked at for one chip, and shown as the reason for a flag.
+/// The most verdicts on other hosts that are returned as evidence of a shared chip.
 const MAX_RIVALS: usize = 4;
 
 /// Names a verdict: its verifier, and the host.
 pub type VerdictKey = (PeerKey, HostKey);
 
-/// What speaks against an offer.
+/// A reason to distrust an offer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     /// A trusted verifier's newest audit of its host failed.
     FailedAudit,
-    /// A chip of its host has also answered for another host.
+    /// One of its host's chips has also been attested for another host.
     SharedChip,
 }
 
@@ -48,26 +48,26 @@ impl fmt::Display for Flag {
     }
 }
 
-/// How far an offer is believed, by someone who trusts certain verifiers.
+/// How well an offer is verified, given a set of trusted verifiers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Standing {
-    /// A flagged offer has no more than its own word.
+    /// The evidence level. A flagged offer keeps only the level that it claims itself.
     pub level: Level,
     /// Its measured rate, in billions of int8 operations a second.
     pub gops: Option<u64>,
-    /// What speaks against it.
+    /// The reason to distrust it, if any.
     pub flag: Option<Flag>,
     pub(crate) audits: Outcomes,
 }
 
 impl Standing {
-    /// With no verdict.
+    /// The standing of an offer with no verdict.
     pub fn of(offer: &Offer) -> Self {
         Self { level: offer.evidence.into(), gops: None, flag: None, audits: Outcomes::default() }
     }
 }
 
-/// The verdicts that one peer knows of. It holds them all alike, and trusts none.
+/// The verdicts that one peer knows of, from any verifier. Trust is decided per demand.
 #[derive(Debug)]
 pub struct Verdicts {
     held: BTreeMap<VerdictKey, Signed<Verdict>>,
@@ -96,8 +96,8 @@ impl Verdicts {
         (verdict.signer(), (verdict.provider, verdict.host.clone()))
     }
 
-    /// Takes a verdict in place of its verifier's older one on the same host. Gives those that
-    /// made room for it: the oldest, so that a flood which has ended keeps nothing out.
+    /// Inserts a verdict, replacing its verifier's older one on that host, and returns those
+    /// evicted. The oldest are evicted first, so that a past flood cannot keep new verdicts out.
     pub(crate) fn insert(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, Refusal> {
         if new.signer() == new.provider {
             return Err(Refusal::OwnVerdict);
@@ -153,7 +153,7 @@ impl Verdicts {
         }
     }
 
-    /// Drops the verdicts that no older one could outlive, and returns them. Until then, an
+    /// Drops and returns the verdicts whose predecessors must all have expired. Until then, an
     /// expired failure keeps an earlier pass from being replayed.
     pub(crate) fn forget_expired(&mut self, now: u64) -> Vec<VerdictKey> {
         let memory_s = Verdict::MAX_LIFE_S + MAX_CLOCK_SKEW_S;

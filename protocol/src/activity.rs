@@ -1,12 +1,12 @@
-//! What a host tells onlookers: how its cards are used, and what it has lately sold. No buyer's
-//! choice rests on either, and nothing checks them.
+//! Defines the extensions that report a host's card use and recent sales. They are informational:
+//! nothing checks them, and no buyer's choice depends on them.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Addition, Announcement, Label, Usdc};
 
-/// Each of a host's cards.
+/// The use of each of a host's cards.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout(pub Vec<CardUse>);
 
@@ -15,16 +15,16 @@ impl Addition for Layout {
     const TAG: u16 = 9;
 }
 
-/// A card, which is free wherever it has no part.
+/// A card's use. Any memory slice that no part covers is free.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct CardUse {
     /// Its model.
     pub gpu: Label,
-    /// The profile, if this is no card but a slice that a cluster has made.
+    /// The MIG profile, if this device is a slice that a cluster has made and not a whole card.
     pub slice: Option<Label>,
-    /// Its memory slices, or 1 if it is sold as it is.
+    /// Its number of memory slices, or 1 if it is sold undivided.
     pub size: u8,
-    /// What of it is not free.
+    /// The parts that are not free.
     pub parts: Vec<Part>,
 }
 
@@ -38,11 +38,11 @@ impl CardUse {
 /// Some of a card's memory slices.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Part {
-    /// The first.
+    /// The first memory slice.
     pub start: u8,
-    /// How many.
+    /// The number of memory slices.
     pub size: u8,
-    /// The profile that a lease has made of them.
+    /// The MIG profile that a lease has made of them.
     pub slice: Option<Label>,
     /// Why they are not free.
     pub state: PartState,
@@ -75,7 +75,7 @@ impl Addition for Trades {
 /// A lease that has run. It names neither its buyer nor its channel.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trade {
-    /// When it ended, in Unix milliseconds. No two of one provider's have the same.
+    /// When it ended, in Unix milliseconds. Unique among one provider's trades.
     pub at_ms: u64,
     /// The model.
     pub gpu: Label,
@@ -91,7 +91,7 @@ pub struct Trade {
     pub seconds: u64,
 }
 
-/// Why a host that is up sells nothing for now, in its provider's words.
+/// The provider's reason for pausing sales on a running host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paused(pub Label);
 

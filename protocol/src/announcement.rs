@@ -1,4 +1,4 @@
-//! What a provider says of one host, and offers on it.
+//! Defines the announcement, in which a provider describes one host and its offers.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -13,10 +13,10 @@ use crate::{
 const MAX_OFFERS: usize = 64;
 const MAX_SCORES: usize = 16;
 
-/// A host and all that can start on it now. One with no offers withdraws the earlier ones.
+/// A host and its current offers. An announcement with no offers withdraws the earlier ones.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announcement {
-    /// Of two announcements for one host, the higher number stands.
+    /// Of two announcements for one host, the one with the higher number wins.
     pub sequence: u64,
     /// In Unix seconds.
     pub issued_at: u64,
@@ -24,14 +24,14 @@ pub struct Announcement {
     pub expires_at: u64,
     /// The host.
     pub host: Host,
-    /// One for each shape that fits now. They share the host's cards.
+    /// One offer for each shape that is available. The offers share the host's cards.
     pub offers: Vec<Offer>,
 }
 
 /// A provider's machine. Nothing here is checked: it is the provider's signed claim.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
-    /// Tells this host from the provider's others.
+    /// A name that is unique among the provider's hosts.
     pub name: Label,
     /// The libp2p multiaddresses of its lease API.
     pub addresses: Vec<Label>,
@@ -64,7 +64,7 @@ pub struct Host {
 /// Whole cards of one model, or MIG slices of one profile. Sizes and price are for one of them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offer {
-    /// The same in each announcement.
+    /// An id that stays the same across announcements.
     pub id: OfferId,
     /// Such as `nvidia`.
     pub vendor: Label,
@@ -88,7 +88,7 @@ pub struct Offer {
     pub scores: Vec<Score>,
     /// What an hour costs.
     pub price_per_hour: Usdc,
-    /// Why to believe that the hardware exists.
+    /// The evidence that the hardware exists.
     pub evidence: Evidence,
 }
 
@@ -107,19 +107,19 @@ pub struct Score {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ScoreBasis {
-    /// The provider's own word.
+    /// The provider's own claim.
     Declared,
     /// The maker's published figure.
     DataSheet,
 }
 
-/// What an offer itself can say of its hardware. Higher levels need another party's verdict.
+/// The evidence that an offer can claim for its hardware. Higher levels need a verifier's verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
-    /// There is no such card.
+    /// The card is simulated.
     Simulated,
-    /// NVML's word, signed by the provider.
+    /// Reported by NVML, and signed by the provider.
     Reported,
 }
 
@@ -133,10 +133,10 @@ impl fmt::Display for Evidence {
 }
 
 impl Announcement {
-    /// The longest life, and so the longest that a dead host stays in a book.
+    /// The maximum lifetime, which bounds how long a dead host stays in a book.
     pub const MAX_LIFE_S: u64 = 600;
 
-    /// Checks that the announcement holds at `now`.
+    /// Checks that the announcement is valid at `now`.
     pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
         check_life(self.issued_at, self.expires_at, now)
     }

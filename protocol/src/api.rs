@@ -32,13 +32,13 @@ pub struct CreateLease {
     /// Whether to wait for uploads before the job starts.
     #[serde(default)]
     pub hold: bool,
-    /// Whether the upload has links. A host that cannot make them refuses the request, before any payment.
+    /// Whether the upload has links. A host that cannot make them refuses before any payment.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub links: bool,
     /// For a spot lease, what it pays for an hour of each card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bid: Option<Usdc>,
-    /// For a reserved lease, its time.
+    /// For a reserved lease, the time to reserve.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Window>,
 }
@@ -46,14 +46,14 @@ pub struct CreateLease {
 impl CreateLease {
     /// The most hosts of one lease.
     pub const MAX_NODES: u32 = 16;
-    /// Names the wallet that would pay a quote, so that it hears of a refusal before it signs.
+    /// Names the wallet that would pay, so that the buyer learns of a refusal before it signs.
     pub const PAYER_HEADER: &str = "gpumart-payer";
-    /// Names the minimum charge that its buyer saw announced, which holds even if that has since risen.
+    /// Gives the minimum charge that the buyer saw announced, which applies even if it has risen.
     pub const MIN_CHARGE_HEADER: &str = "gpumart-min-charge";
-    /// Gives the compressed size of the job's image, so that a host that is too slow for it gives no quote.
+    /// Gives the image's compressed size, so that a host too slow to pull it gives no quote.
     pub const IMAGE_BYTES_HEADER: &str = "gpumart-image-bytes";
 
-    /// Gives the size of a reservation's upload, so that a host with no room to store it until then gives no quote.
+    /// Gives a reservation's upload size, so that a host with no room to store it gives no quote.
     pub const UPLOAD_BYTES_HEADER: &str = "gpumart-upload-bytes";
 
     /// How many cards in all.
@@ -74,11 +74,11 @@ fn is_one(count: &u32) -> bool {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExtendLease {
-    /// How much.
+    /// How many seconds to add.
     pub seconds: u64,
 }
 
-/// Where a lease is in its life. It only moves forward.
+/// A lease's state. It only moves forward through these values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LeaseState {
@@ -86,7 +86,7 @@ pub enum LeaseState {
     Held,
     /// Compiling the program, or pulling the image.
     Starting,
-    /// The meter runs.
+    /// The job is running, and its time is billed.
     Running,
     /// The hardware is free again. A receipt follows.
     Ended,
@@ -108,22 +108,22 @@ impl fmt::Display for LeaseState {
 pub struct LeaseStatus {
     /// The lease.
     pub id: LeaseId,
-    /// The bearer token for all later calls. Only the answer to the creation has it.
+    /// The bearer token for all later calls. Only the response that creates the lease has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
-    /// Where it is in its life.
+    /// The lease's state.
     pub state: LeaseState,
     /// The metered time.
     pub seconds: u64,
     /// The time that has been paid for.
     pub paid_seconds: u64,
-    /// Whether it waits for its hardware: for its reserved time, or for a spot job to give way.
+    /// Whether it is waiting for its reserved time, or for a pre-empted spot job to end.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub waiting: bool,
     /// Whether it is a spot lease that has been given notice.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub preempted: bool,
-    /// How far its image has come, while that is being pulled.
+    /// The progress of the image pull, while one is running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pull: Option<Pull>,
     /// The share of the job's time so far in which its devices were busy, in percent.
@@ -139,9 +139,9 @@ pub struct LeaseStatus {
 /// A pull's progress, over the layers whose sizes are known so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Pull {
-    /// What has arrived.
+    /// The bytes downloaded so far.
     pub bytes: u64,
-    /// What there is.
+    /// The bytes to download in all.
     pub total_bytes: u64,
 }
 
@@ -149,7 +149,7 @@ pub struct Pull {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AskReports {
-    /// Fresh. The nonce is made of it and of the provider's key.
+    /// A fresh random value. The nonce is derived from it and the provider's key.
     #[schema(value_type = String, pattern = "^0x[0-9a-f]{64}$")]
     pub salt: B256,
 }
@@ -175,31 +175,31 @@ pub struct SignedReport {
 /// What a lease's devices are doing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Metrics {
-    /// In the order of the terms.
+    /// One reading for each device, in the order of the terms.
     pub devices: Vec<Reading>,
-    /// Over the job's running time so far, in percent.
+    /// The mean utilization over the job's running time so far, in percent.
     pub mean_utilization: Option<u8>,
 }
 
-/// One device's newest figures. One that the driver does not give is `None`, and never 0.
+/// One device's latest figures. A figure that the driver does not report is null, never 0.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Reading {
-    /// As the terms name it.
+    /// The device, as the terms name it.
     pub device: Label,
-    /// The share of the last moment in which it was busy, in percent.
+    /// The share of the latest sample period in which it was busy, in percent.
     pub utilization: Option<u8>,
     /// Its memory in use.
     pub memory_used_mib: Option<u64>,
     /// All of its memory.
     pub memory_mib: Option<u64>,
-    /// What its whole card draws.
+    /// The power draw of its whole card.
     pub power_watts: Option<u32>,
-    /// Of its whole card.
+    /// The temperature of its whole card.
     pub temperature_celsius: Option<u32>,
 }
 
 impl Reading {
-    /// Of a device of which nothing is known.
+    /// Creates a reading with no figures.
     pub fn unknown(device: Label) -> Self {
         let (utilization, memory_used_mib, memory_mib, power_watts, temperature_celsius) =
             Default::default();
@@ -217,7 +217,7 @@ pub struct TakeWork {
     pub token: String,
 }
 
-/// Asks for a share.
+/// Asks for a public route to one of a container's ports.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateShare {
@@ -234,7 +234,7 @@ pub struct Share {
     pub key: String,
 }
 
-/// The variables and the login of a job, for a buyer who checks the hardware before it sends them.
+/// A job's variables and registry login, sent separately by a buyer who checks the hardware first.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobSecrets {

@@ -1,4 +1,4 @@
-//! What a buyer asks the market for.
+//! Defines bids, with which a buyer asks the market for offers.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::{
     signed::{check_life, limit_life},
 };
 
-/// A request for matches. It holds nothing and promises nothing.
+/// A request for matches. It reserves nothing and does not commit the buyer.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bid {
     /// In Unix seconds.
@@ -29,10 +29,10 @@ pub struct Bid {
 }
 
 impl Bid {
-    /// The longest life.
+    /// The maximum lifetime.
     pub const MAX_LIFE_S: u64 = 24 * 3600;
 
-    /// Checks that the bid holds at `now`.
+    /// Checks that the bid is valid at `now`.
     pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
         check_life(self.issued_at, self.expires_at, now)
     }
@@ -47,12 +47,12 @@ impl Message for Bid {
     }
 }
 
-/// How a bidder ranks what matches. A peer that does not read this ranks as for the default.
+/// How a bidder ranks matches. A peer that does not know this extension uses the defaults.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Preferences {
-    /// Unless it is zero, it shuffles equal offers, so that a crowd does not all try the same one.
+    /// A seed that shuffles equal offers, so that buyers do not all try the same one. Zero is off.
     pub spread: u64,
-    /// Whether a score that is only declared competes with better founded ones.
+    /// Whether a declared score ranks equally with checked and data-sheet scores.
     pub allow_declared: bool,
     /// How the bidder's own leases went, with each provider.
     pub record: BTreeMap<PeerKey, Outcomes>,
@@ -65,7 +65,7 @@ impl Addition for Preferences {
     const TAG: u16 = 6;
 }
 
-/// Leases or audits that a provider saw through, and those that it failed.
+/// Counts of a provider's successful and failed leases or audits.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Outcomes {
@@ -73,14 +73,14 @@ pub struct Outcomes {
     pub bad: u8,
 }
 
-/// What one kind of card or slice did in a buyer's own trial.
+/// The buyer's own benchmark result for one kind of card or slice.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Measured {
     /// The model, as it is offered.
     pub gpu: Label,
     /// The MIG profile, or none for whole cards.
     pub slice: Option<Label>,
-    /// Thousandths of a unit in an hour of one.
+    /// Thousandths of a unit per hour of one card or slice.
     pub millis: u64,
 }
 
@@ -103,29 +103,29 @@ impl From<&Signed<Bid>> for Want {
     }
 }
 
-/// A bid that waits in the book until there is capacity. It too holds nothing and promises
-/// nothing. A key has one at a time, and one with no wants cancels it.
+/// A bid that waits in the book until there is capacity. Like a [`Bid`], it commits nobody. A key
+/// has one at a time, and a newer one with no `wants` cancels it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StandingBid {
-    /// Of two by one key, the higher number stands.
+    /// Of two bids by one key, the one with the higher number wins.
     pub sequence: u64,
     /// In Unix seconds.
     pub issued_at: u64,
     /// In Unix seconds.
     pub expires_at: u64,
-    /// Any of these will do, and an earlier one is preferred.
+    /// The alternatives, in order of preference.
     pub wants: Vec<Want>,
     /// The verifiers whose verdicts count.
     pub trust: Vec<PeerKey>,
 }
 
 impl StandingBid {
-    /// The longest life. A bidder that waits longer renews it, so a dead one is soon gone.
+    /// The maximum lifetime. Bidders renew, so an abandoned bid soon expires.
     pub const MAX_LIFE_S: u64 = 600;
     /// The most wants, and the most verifiers.
     pub const MAX_LISTED: usize = 16;
 
-    /// Checks that the bid holds at `now`.
+    /// Checks that the bid is valid at `now`.
     pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
         check_life(self.issued_at, self.expires_at, now)
     }

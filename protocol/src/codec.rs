@@ -1,4 +1,4 @@
-//! The one place where values become bytes: bincode 2, with its traps closed.
+//! Encodes and decodes all binary messages: bincode 2, canonical and with bounded allocation.
 //!
 //! Integers are little-endian varints. A struct is its fields in order, so a released struct can
 //! never change: it grows through [`Extension`](crate::Extension)s.
@@ -20,8 +20,7 @@ pub(crate) fn encode<T: Serialize>(value: &T) -> Vec<u8> {
     bincode::serde::encode_to_vec(value, format()).expect("our types have a binary form")
 }
 
-/// Decodes the one encoding that [`encode`] gives. bincode alone would also accept padded
-/// integers and trailing bytes.
+/// Accepts only [`encode`]'s output. bincode alone would allow padded integers and trailing bytes.
 pub(crate) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T, MessageError> {
     let (value, _) = bincode::serde::decode_from_slice(bytes, format())
         .map_err(|error| MessageError::Malformed(crate::printable(&error.to_string())))?;

@@ -25,7 +25,7 @@ pub struct Exec {
     pub command: Vec<String>,
     /// Added to the job's environment.
     pub env: BTreeMap<String, String>,
-    /// A terminal for it, in place of pipes.
+    /// The size of a terminal to run it in, in place of pipes.
     pub terminal: Option<Window>,
 }
 
@@ -39,7 +39,7 @@ pub struct Window {
     pub rows: u16,
 }
 
-/// One thing that passes between a command and its caller.
+/// One packet between a command and its caller.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Packet {
     /// Kind 0: input. With no bytes, it is the end of the input.
@@ -66,7 +66,7 @@ impl Packet {
         [&[kind][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()
     }
 
-    /// The packet of this kind, with these bytes.
+    /// Decodes a packet from its kind and its payload.
     pub fn decode(kind: u8, bytes: Vec<u8>) -> Result<Self, Invalid> {
         Ok(match (kind, &bytes[..]) {
             (0, _) => Self::Input(bytes),

@@ -1,4 +1,4 @@
-//! What messages say beyond their first form. Each tag is used once, whatever the kind of message.
+//! Defines extensions, which add data to a frozen message. Tags are unique across message kinds.
 
 use std::marker::PhantomData;
 
@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::{Announcement, Label, Message, OfferId, Receipt, codec};
 
-/// A tagged addition to a message, by which a newer peer says more than an older one reads.
+/// A tagged addition to a message, which a peer that does not know the tag can skip.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extension {
     /// What the value means.
@@ -37,7 +37,7 @@ impl<T> Default for Additions<T> {
 }
 
 impl<T> Additions<T> {
-    /// With one more, if there is one.
+    /// Adds an extension, if it is `Some`.
     #[must_use]
     pub fn and<A: Addition<Of = T>>(mut self, addition: Option<&A>) -> Self {
         self.0.extend(addition.map(Extension::of));
@@ -50,13 +50,13 @@ impl Extension {
         Self { tag: A::TAG, critical: false, value: codec::encode(addition) }
     }
 
-    /// One that cannot be read counts as absent, as it does for an older peer.
+    /// Decodes an extension. A malformed one counts as absent, as on a peer that does not know it.
     pub(crate) fn find<A: Addition>(all: &[Self]) -> Option<A> {
         codec::decode(&all.iter().find(|extension| extension.tag == A::TAG)?.value).ok()
     }
 }
 
-/// The share of a job's time in which its devices were busy, in percent, on the provider's word.
+/// The share of a job's time in which its devices were busy, in percent, as the provider reports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MeanUtilization(pub u8);
 
@@ -65,7 +65,7 @@ impl Addition for MeanUtilization {
     const TAG: u16 = 1;
 }
 
-/// More of the cards behind each of a host's offers.
+/// Further details of the cards in each of a host's offers.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OfferDetails(pub Vec<(OfferId, Details)>);
 
@@ -74,14 +74,14 @@ impl Addition for OfferDetails {
     const TAG: u16 = 2;
 }
 
-/// What the driver says of a card. Each is `None` where it does not say.
+/// A card's details from its driver. A field is null if the driver does not report it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Details {
     /// Such as `9.0`.
     pub compute_capability: Option<Label>,
     /// The newest PCIe generation that the card and its slot share.
     pub pcie_generation: Option<u8>,
-    /// The most lanes.
+    /// The maximum number of PCIe lanes.
     pub pcie_lanes: Option<u8>,
     /// Whether its memory corrects errors.
     pub ecc: Option<bool>,

@@ -21,7 +21,7 @@ impl Identity {
         Self(SigningKey::from_bytes(seed))
     }
 
-    /// Its public half.
+    /// Returns the public key.
     pub fn key(&self) -> PeerKey {
         PeerKey(self.0.verifying_key().to_bytes())
     }
@@ -31,8 +31,8 @@ impl Identity {
     }
 }
 
-/// A peer's public key, written as its libp2p peer id: the key that signs a provider's offers
-/// is the key that its connections prove.
+/// A peer's public key, written as its libp2p peer id. A provider uses the same key to sign offers
+/// and to authenticate its connections.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerKey(pub(crate) [u8; 32]);
 
@@ -130,7 +130,7 @@ impl From<OfferId> for u64 {
 }
 
 impl LeaseId {
-    /// The start of the lease's channel id, so that a buyer knows it before it pays.
+    /// Takes the first bytes of the channel id, so that a buyer knows the lease id before it pays.
     pub fn of_channel(channel: B256) -> Self {
         Self::from_digest(channel.0)
     }

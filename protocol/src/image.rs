@@ -1,4 +1,4 @@
-//! The name of a container image.
+//! Parses and validates the name of a container image.
 
 use std::{fmt, str::FromStr};
 
@@ -27,15 +27,15 @@ impl Image {
         self.parts().registry
     }
 
-    /// The repository with all that Docker assumes, such as `docker.io/library/ubuntu`. Other
-    /// engines assume otherwise, so this is what they are given.
+    /// The repository with Docker's defaults filled in, such as `docker.io/library/ubuntu`. Engines
+    /// are given this form, since their defaults differ.
     pub fn repository(&self) -> String {
         let Parts { registry, repository, .. } = self.parts();
         let is_official = registry == DEFAULT_REGISTRY && !repository.contains('/');
         format!("{registry}/{}{repository}", if is_official { "library/" } else { "" })
     }
 
-    /// The repository and one version of it. A digest overrules a tag.
+    /// The repository with its digest, or else with its tag.
     pub fn full(&self) -> String {
         match self.parts() {
             Parts { digest: Some(digest), .. } => format!("{}@{digest}", self.repository()),

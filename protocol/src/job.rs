@@ -11,12 +11,12 @@ use utoipa::ToSchema;
 pub use self::limits::{Limits, RequestedLimits};
 use crate::{Image, Invalid, WorkPath, printable, require};
 
-/// Arguments, environment and secrets together, as on a small Unix.
+/// The limit on arguments, environment and secrets together, like a small Unix's `ARG_MAX`.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 
-/// A WASI program or a container, and what it starts with.
+/// A WASI program or a container, with its arguments, environment and limits.
 ///
-/// What only some jobs have is left out of the JSON, so that an older provider reads the rest.
+/// Unset optional fields are left out of the JSON, since providers refuse fields they do not know.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Job {
@@ -36,15 +36,14 @@ pub struct Job {
     /// More variables, which are neither stored nor shown.
     #[serde(skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<String, Hidden>,
-    /// For a private image.
+    /// The login for a private image.
     #[serde(skip_serializing_if = "is_default")]
     pub registry: Option<Login>,
-    /// Where a container starts, from its image's own folder. By default that is the work folder,
-    /// if there is a command or an argument.
+    /// The container's working directory, relative to the image's own. It defaults to the work
+    /// folder if there is a command or an argument.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: Option<String>,
-    /// Whether the container is a box to work in: it stays when its command has succeeded, and
-    /// runs nothing if it has none.
+    /// Whether the container stays up after its command succeeds. With no command, it runs nothing.
     #[serde(skip_serializing_if = "is_default")]
     pub keep_alive: bool,
     /// Ends a container that has had no connection and done no work for this long.
@@ -56,7 +55,7 @@ pub struct Job {
     /// Absolute paths in the container, each with the upload that is to appear there.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<String, WorkPath>,
-    /// An absolute path at which a container has its work folder too.
+    /// A second absolute path at which the container's work folder is mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub work_mount: Option<String>,
     /// Whether standard input stays open for the buyer to write to. Otherwise it is empty.
@@ -83,7 +82,7 @@ impl fmt::Debug for Hidden {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
-    /// Who.
+    /// The account's name.
     pub username: String,
     /// A password or a token.
     pub password: Hidden,
@@ -126,20 +125,20 @@ impl Job {
     pub const WORK_FOLDER: &str = "/work";
     /// The runtime of a WASI program.
     pub const WASM: &str = "wasm";
-    /// The runtime of one that imports the CUDA interface.
+    /// The runtime of a WASI program that imports the CUDA interface.
     pub const WASM_CUDA: &str = "wasm-cuda";
     /// The runtime of an image.
     pub const CONTAINER: &str = "container";
-    /// Beside that: images run as pods, never as root, and a lease can have several hosts.
+    /// Listed with [`Self::CONTAINER`] if images run as non-root pods and a lease can span hosts.
     pub const KUBERNETES: &str = "kubernetes";
 
-    /// The default of `grace_seconds`, and the most on a spot lease.
+    /// The default for `grace_seconds`, and its maximum on a spot lease.
     pub const DEFAULT_GRACE_S: u64 = 30;
-    /// The most for `grace_seconds`.
+    /// The maximum for `grace_seconds`.
     pub const MAX_GRACE_S: u64 = 600;
     const MAX_MOUNTS: usize = 64;
 
-    /// Its time between `SIGTERM` and `SIGKILL`. A WASI program gets no signals, and so has none.
+    /// The time between `SIGTERM` and `SIGKILL`. Zero for WASI programs, which get no signals.
     pub fn grace_s(&self) -> u64 {
         self.image.as_ref().map_or(0, |_| self.grace_seconds.unwrap_or(Self::DEFAULT_GRACE_S))
     }
@@ -165,7 +164,7 @@ impl Job {
         Ok(())
     }
 
-    /// Checks that it is one kind of job, and its arguments and environment.
+    /// Checks that the job is a program or an image, and that its options are valid for that.
     pub fn validate(&self) -> Result<(), Invalid> {
         require(self.wasm.is_some() != self.image.is_some(), || {
             "a job has either `wasm` or `image`".to_owned()
@@ -183,7 +182,7 @@ impl Job {
         for (key, is_set) in of_containers {
             require(!is_set || self.image.is_some(), || format!("`{key}` needs an `image`"))?;
         }
-        require(self.idle_seconds != Some(0), || "`idle_seconds` is 1 or more".to_owned())?;
+        require(self.idle_seconds != Some(0), || "`idle_seconds` must be 1 or more".to_owned())?;
 
         require(self.grace_s() <= Self::MAX_GRACE_S, || {
             format!("a job has at most {} s of grace", Self::MAX_GRACE_S)

@@ -1,4 +1,4 @@
-//! What a provider signs at a lease's start and at its end.
+//! Defines the terms that a provider signs at a lease's start, and the receipt at its end.
 
 use std::fmt;
 
@@ -24,7 +24,7 @@ pub struct Terms {
     pub slice: Option<Label>,
     /// Each card's UUID; for a slice, followed by `@` and its place on the card.
     pub devices: Vec<Label>,
-    /// Why to believe that they exist.
+    /// The evidence that the devices exist.
     pub evidence: Evidence,
     /// How many cards, on all of its hosts.
     pub count: u32,
@@ -34,7 +34,7 @@ pub struct Terms {
     pub min_charge: Usdc,
     /// Who is paid.
     pub pay_to: Address,
-    /// The x402 scheme that pays for it. Only `batch-settlement` has an escrow, and refunds unused time.
+    /// The x402 payment scheme. Only `batch-settlement` has an escrow and refunds unused time.
     pub scheme: Label,
     /// The escrow channel that pays for this lease alone.
     pub channel: B256,
@@ -44,15 +44,14 @@ pub struct Terms {
     pub limits: Limits,
     /// How long the lease may be held or starting before the meter starts.
     pub startup_allowance_s: u64,
-    /// How long logs and files stay after the end. [`Retention`] says how much of them is sure to.
+    /// How long logs and files stay after the end. [`Retention`] gives the guaranteed size.
     pub keep_files_s: u64,
 }
 
 impl Terms {
     /// The `scheme` on a network with no chain, where a charge is counted and no money moves.
     pub const SHOWBACK: &str = "showback";
-    /// The start-up time that is free. Our providers give this much, and our buyer counts on it
-    /// whatever the terms say.
+    /// The free start-up time. Providers grant this, and buyers assume it whatever the terms say.
     pub const STARTUP_ALLOWANCE_S: u64 = 600;
 
     /// The lease's price.
@@ -77,13 +76,13 @@ impl Message for Terms {
     }
 }
 
-/// How much of an ended lease's files and log is sure to be kept for `keep_files_s`. The rest stays
-/// until running leases need the room.
+/// How many bytes of an ended lease's files and log are guaranteed to stay for `keep_files_s`. The
+/// rest stays until running leases need the room.
 ///
-/// It grows with the time that was paid for, so no number of cheap leases can tie up a host's disk.
+/// The amount grows with the time paid for, so that many cheap leases cannot fill a host's disk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
-    /// For each metered hour, up to [`MAX_HOURS`](Self::MAX_HOURS).
+    /// The bytes guaranteed for each metered hour, up to [`MAX_HOURS`](Self::MAX_HOURS).
     pub bytes_per_hour: u64,
 }
 
@@ -93,16 +92,16 @@ impl Addition for Retention {
 }
 
 impl Retention {
-    /// A longer lease earns no more.
+    /// The most metered hours that count.
     pub const MAX_HOURS: u64 = 24;
 
-    /// What is sure to be kept of a lease of this length.
+    /// Returns the bytes guaranteed for a lease of this length.
     pub fn bytes(self, seconds: u64) -> u64 {
         self.bytes_per_hour.saturating_mul(seconds.min(Self::MAX_HOURS * 3600)) / 3600
     }
 }
 
-/// What a lease came to, signed once the chain has settled it.
+/// A lease's final bill, signed once the chain has settled it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Receipt {
     /// The lease.
@@ -111,7 +110,7 @@ pub struct Receipt {
     pub gpu: Label,
     /// The MIG profile, or none for whole cards.
     pub slice: Option<Label>,
-    /// Why to believe that the hardware exists.
+    /// The evidence that the hardware exists.
     pub evidence: Evidence,
     /// How many cards, on all of its hosts.
     pub count: u32,
@@ -131,11 +130,11 @@ pub struct Receipt {
     pub exit_code: Option<i32>,
     /// Why the lease ended.
     pub end_reason: EndReason,
-    /// More on the reason, for people.
+    /// A human-readable explanation of the reason.
     pub detail: Option<String>,
     /// In Unix seconds.
     pub ended_at: u64,
-    /// The x402 scheme that pays for it. Only `batch-settlement` has an escrow, and refunds unused time.
+    /// The x402 payment scheme. Only `batch-settlement` has an escrow and refunds unused time.
     pub scheme: Label,
     /// The escrow channel, by which the chain confirms the amounts.
     pub channel: B256,
@@ -220,15 +219,14 @@ end_reasons! {
     Evicted = "evicted",
     /// A spot lease gave way to another. Before the job's start, this costs nothing.
     Preempted = "preempted",
-    /// A card of the lease failed. No time is billed from then on, and before the job's start,
-    /// nothing is.
+    /// A card failed. Later time is not billed, and before the job's start this costs nothing.
     HardwareFault = "hardware_fault",
     /// The provider failed. Before the job's start, this costs nothing.
     ProviderFailed = "provider_failed",
 }
 
 impl EndReason {
-    /// Whether the lease was cut short from the provider's side. Before the job's start, that costs nothing.
+    /// Whether the provider's side ended the lease. Before the job's start, that costs nothing.
     pub fn is_providers_fault(&self) -> bool {
         matches!(self, Self::ProviderFailed | Self::Evicted | Self::HardwareFault | Self::Preempted)
     }

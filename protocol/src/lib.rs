@@ -1,12 +1,12 @@
-//! What gpumart's peers sign and send. This crate has no I/O and reads no clock.
+//! The messages that gpumart's peers sign and send. This crate has no I/O and reads no clock.
 //!
 //! An [`Announcement`], a [`Bid`], a [`StandingBid`], [`Terms`], a [`Receipt`] and a [`Verdict`]
-//! each travel as a [`Signed`] message, in the one binary format of the `codec` module. A
-//! `Signed<T>` can only be had by signing or by checking, so an unchecked message cannot reach code
-//! that asks for one. So do a private network's [`Membership`], [`Credential`] and [`Revocation`].
+//! each travel as a [`Signed`] message in the binary format of the `codec` module, as do a private
+//! network's [`Membership`], [`Credential`] and [`Revocation`]. Only signing or verifying creates a
+//! `Signed<T>`, so an unverified message cannot reach code that takes one.
 //!
 //! A [`Job`] travels as JSON in the lease API ([`api`]), so that any HTTP client can write it. The
-//! provider signs its digest in the terms. Money is [`Usdc`], and a [`Tariff`] turns time into it.
+//! provider signs its digest in the terms. Money is [`Usdc`], and a [`Tariff`] prices time in it.
 
 mod activity;
 mod announcement;
@@ -72,8 +72,7 @@ fn require(holds: bool, rule: impl FnOnce() -> String) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid(rule())) }
 }
 
-/// Gives a type with `Display` and `FromStr` that text as its JSON form, and the inner value as
-/// its binary form.
+/// Serializes a newtype through `Display` and `FromStr` in JSON, and as its inner value in binary.
 macro_rules! text_in_json {
     ($name:ident($inner:ty), $from_inner:expr) => {
         impl serde::Serialize for $name {

@@ -1,5 +1,5 @@
-//! Who belongs to a private network. Its owner signs a [`Membership`] or a [`Revocation`], and a
-//! member shows the first inside a [`Credential`].
+//! Defines access to a private network. The owner signs a [`Membership`] or a [`Revocation`], and a
+//! member presents its membership inside a [`Credential`].
 
 use std::{fmt, str::FromStr};
 
@@ -10,21 +10,21 @@ use crate::{
     signed::limit_life,
 };
 
-/// What a member is there for.
+/// A member's role, which decides its rights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MemberRole {
     /// Reads the book.
     Viewer,
-    /// Reads it, and leases.
+    /// Reads the book, and leases.
     Buyer,
-    /// Reads it, and sells.
+    /// Reads the book, and sells.
     Provider,
-    /// Does all that, and runs nodes.
+    /// Reads the book, leases, sells and runs nodes.
     Admin,
 }
 
-/// What some roles may do.
+/// An action that a role may be allowed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Right {
@@ -82,18 +82,18 @@ impl fmt::Display for Right {
     }
 }
 
-/// The owner's word that a key belongs to its network.
+/// The owner's signed statement that a key belongs to its network.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
-    /// By which it is revoked, and found in quotas and reports.
+    /// The name that revocations, quotas and reports use.
     pub name: Label,
-    /// The member's.
+    /// The member's key.
     pub key: PeerKey,
     /// What it may do.
     pub role: MemberRole,
-    /// Whom its leases are put down to.
+    /// The team that its leases are charged to.
     pub team: Option<Label>,
-    /// Where there is no chain, a higher one pre-empts a lower.
+    /// On a network with no chain, a higher priority pre-empts a lower one.
     pub priority: u8,
     /// In Unix milliseconds.
     pub issued_ms: u64,
@@ -102,7 +102,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// What [`is_name`](Self::is_name) asks.
+    /// The rule of [`is_name`](Self::is_name), for error messages.
     pub const NAME_RULE: &str =
         "a name has letters, digits and `._-@`, and begins with a letter or a digit";
 
@@ -112,7 +112,7 @@ impl Membership {
         text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain)
     }
 
-    /// The longest life, and so the longest that a revocation matters.
+    /// The maximum lifetime, which bounds how long a revocation must be kept.
     pub const MAX_LIFE_S: u64 = 366 * 24 * 3600;
     /// The highest priority.
     pub const MAX_PRIORITY: u8 = 100;
@@ -129,13 +129,13 @@ impl Message for Membership {
     }
 }
 
-/// A member's word, under its key, that someone acts for it.
+/// A member's signed statement that the holder acts for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credential {
     /// The signed [`Membership`].
     pub membership: Vec<u8>,
-    /// The key that its connection proves. With none it is a token for HTTP, which the nodes
-    /// take, or else its [`Audience`].
+    /// The key that the holder's connection must authenticate with. With `None`, this is an HTTP
+    /// bearer token for the nodes, or for its [`Audience`] if it has one.
     pub holder: Option<PeerKey>,
     /// In Unix seconds.
     pub expires_at: u64,
@@ -145,7 +145,7 @@ impl Message for Credential {
     const KIND: u8 = 8;
 }
 
-/// The one provider that takes a token. Nobody else does, so that provider cannot pass it on.
+/// The only provider that accepts a token, so that it cannot reuse the token elsewhere.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Audience(pub PeerKey);
 
@@ -154,12 +154,12 @@ impl Addition for Audience {
     const TAG: u16 = 13;
 }
 
-/// The owner's word that the memberships which it has issued under a name are void.
+/// The owner's signed statement that the memberships issued so far under a name are void.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revocation {
     /// The member.
     pub name: Label,
-    /// In Unix milliseconds. A later membership of that name holds.
+    /// In Unix milliseconds. A membership issued later under that name stays valid.
     pub issued_ms: u64,
 }
 
@@ -183,7 +183,7 @@ impl Addition for Tenant {
     const TAG: u16 = 7;
 }
 
-/// The same, on a receipt.
+/// The [`Tenant`] on a receipt.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BilledTo(pub Tenant);
 

@@ -114,7 +114,7 @@ impl FromStr for Usdc {
             return Err(refuse("write a decimal number, such as 2.10"));
         }
         if number.contains(',') && fraction.len() == 3 && !whole.trim_matches('0').is_empty() {
-            return Err(refuse("its comma is ambiguous; use a point for decimals, and no other"));
+            return Err(refuse("its comma is ambiguous; use a decimal point and no commas"));
         }
         let fraction = fraction.trim_end_matches('0');
         if fraction.len() > DECIMALS {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, printable, text::is_control};
 
-/// A path that stays inside the folder that it is joined to: plain names with `/` between them.
+/// A relative path of plain names joined by `/`, which cannot escape its folder.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WorkPath(String);
@@ -21,7 +21,7 @@ impl WorkPath {
         &self.0
     }
 
-    /// What follows `folder` in it, if it is that or lies below.
+    /// Returns the path relative to `folder`, or `None` if it is neither `folder` nor inside it.
     pub fn below(&self, folder: &Self) -> Option<&str> {
         let rest = self.0.strip_prefix(&folder.0)?;
         if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }

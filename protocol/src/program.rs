@@ -1,4 +1,4 @@
-//! Telling a WASI program from any other file, before anybody pays to run it.
+//! Checks that a file is a WASI program, before anybody pays to run it.
 
 use wasmparser::{ExternalKind, Parser, Payload, Validator, WasmFeatures};
 
@@ -67,7 +67,7 @@ fn validator() -> Validator {
 }
 
 fn not_valid(error: impl ToString) -> Invalid {
-    // The message and its place, without the line of the file that it would quote.
+    // Keep the message and its position, and drop the source line that it quotes.
     let error = error.to_string();
     let words = error.lines().take(2).flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
     Invalid(format!("it is not valid WebAssembly: {}", printable(&words)))

@@ -1,4 +1,4 @@
-//! The other ways in which a host sells its cards: as spot leases, and by reservation.
+//! Defines the extensions for spot leases and reservations.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -8,9 +8,9 @@ use crate::{Addition, Announcement, Offer, OfferId, Tariff, Terms, Usdc};
 /// What a host sells beside its on-demand offers. A shape has the same id in each.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sales {
-    /// For each shape, what the floor buys, and then what each higher bid would.
+    /// For each shape, what the floor price buys, and then what each higher bid would buy.
     pub spot: Vec<SpotOffer>,
-    /// Each shape at its term price, with all that the host has of it. A quote says whether a
+    /// Each shape at its reservation price, with the host's full count. A quote says whether a
     /// given time is free.
     pub reserved: Vec<Offer>,
     /// The share of a reservation's price that is signed when it is made.
@@ -33,23 +33,23 @@ impl Sales {
     pub const NOTICE_FILE: &str = ".gpumart-preempted";
 }
 
-/// What a bid would get.
+/// What a spot bid at one price would get.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SpotOffer {
-    /// Its price is the least bid that can take all that is `available`.
+    /// The offer, priced at the lowest bid that can take all that is `available`.
     pub offer: Offer,
     /// How many of those are now in spot leases with lower bids.
     pub preempts: u32,
 }
 
-/// Some of what an offer has available is reserved from a time on.
+/// An upcoming reservation on some of an offer's available cards.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gap {
     /// The offer.
     pub offer: OfferId,
-    /// How many are not.
+    /// How many are not reserved.
     pub unreserved: u32,
-    /// A lease of more than that fits if its job's time limit ends by then, in Unix seconds.
+    /// When a lease of more than `unreserved` must reach its job's time limit, in Unix seconds.
     pub until: u64,
 }
 
@@ -64,28 +64,28 @@ pub struct Window {
 }
 
 impl Window {
-    /// How far ahead one can start.
+    /// How far ahead a reservation can start.
     pub const HORIZON_S: u64 = 30 * 24 * 3600;
 
-    /// In Unix seconds.
+    /// When the reservation ends, in Unix seconds.
     pub fn end(&self) -> u64 {
         self.start.saturating_add(self.seconds)
     }
 
-    /// A term price with the booking fee as its minimum charge. So the fee counts toward the bill.
+    /// Returns `term` with the booking fee as its minimum charge, so it counts toward the bill.
     pub fn tariff(&self, term: Tariff, booking_percent: u8) -> Tariff {
         let whole = Tariff { min_charge: Usdc::ZERO, ..term }.charge(self.seconds);
         Tariff { min_charge: whole.share(booking_percent.into(), 100).max(term.min_charge), ..term }
     }
 }
 
-/// How a lease that is not on demand has its hardware.
+/// The type of a lease that is not on demand.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tenure {
-    /// Until someone pays more.
+    /// Runs until someone pays more.
     Spot,
-    /// For a time that was booked.
+    /// Runs for a booked time.
     Reserved(Window),
 }
 

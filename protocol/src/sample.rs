@@ -1,4 +1,4 @@
-//! Plain messages for tests to vary.
+//! Builds sample messages for tests.
 #![allow(missing_docs)]
 
 use crate::*;
@@ -77,7 +77,7 @@ pub fn receipt() -> Receipt {
     }
 }
 
-/// Passes two H100s of the provider with this seed, for a day from [`NOW`].
+/// A passing verdict on two H100s of the provider with this seed, valid for a day from [`NOW`].
 pub fn verdict(provider: u8, sequence: u64) -> Verdict {
     let finding = Finding {
         gpu: Label::lossy("H100"),

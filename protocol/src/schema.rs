@@ -1,4 +1,4 @@
-//! For the OpenAPI documents: the types whose JSON is not what their fields would make.
+//! Implements OpenAPI schemas for the types whose JSON form differs from their fields.
 
 use utoipa::{
     PartialSchema, ToSchema,
@@ -25,7 +25,7 @@ texts! {
     PeerKey, Some("^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$"), "A libp2p peer id.";
     OfferId, Some("^[0-9a-f]{16}$"), "Names one shape of hardware on one host.";
     LeaseId, Some("^[0-9a-f]{16}$"), "Names a lease.";
-    Label, None, "A stranger's text of 1 to 128 bytes, with no control character.";
+    Label, None, "Untrusted text of 1 to 128 bytes, with no control character.";
     Image, None, "An image's name, as Docker reads it.";
     WorkPath, None, "A path in the work folder, with no `..`.";
     Hidden, None, "Text that is neither stored nor shown.";
@@ -35,7 +35,7 @@ impl PartialSchema for Document {
     fn schema() -> RefOr<Schema> {
         let text = || ObjectBuilder::new().schema_type(Type::String);
         let words =
-            "Terms or a receipt: its fields, and in `signed` the bytes that count, in base64.";
+            "Terms or a receipt: readable fields, and in `signed` the signed bytes in base64.";
         let fields = ObjectBuilder::new().property("provider", text()).property("signed", text());
         fields.required("provider").required("signed").description(Some(words)).into()
     }

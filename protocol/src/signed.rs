@@ -29,7 +29,7 @@ pub trait Message: Serialize + DeserializeOwned {
         Ok(())
     }
 
-    /// What its extensions add to its JSON form.
+    /// The fields that its extensions add to its JSON form.
     fn more_fields(_: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
         Vec::new()
     }
@@ -59,7 +59,7 @@ pub enum MessageError {
     Premature(u64),
 }
 
-/// Checks that `now` lies within a message's life.
+/// Checks that `now` is within a message's validity period, allowing for clock skew.
 pub(crate) fn check_life(issued_at: u64, expires_at: u64, now: u64) -> Result<(), MessageError> {
     if expires_at <= now {
         Err(MessageError::Expired(now - expires_at))
@@ -70,7 +70,7 @@ pub(crate) fn check_life(issued_at: u64, expires_at: u64, now: u64) -> Result<()
     }
 }
 
-/// Checks that a message lives for a while, and no longer than `max_s`.
+/// Checks that a message's lifetime is from 1 to `max_s` seconds.
 pub(crate) fn limit_life(issued_at: u64, expires_at: u64, max_s: u64) -> Result<(), Invalid> {
     let life_s = expires_at.saturating_sub(issued_at);
     require((1..=max_s).contains(&life_s), || format!("it lives {life_s} s, not 1 to {max_s}"))
@@ -91,7 +91,7 @@ impl<T: Message> Signed<T> {
         Self::open(&seal(message, &[], network, by), network)
     }
 
-    /// The same, with extensions.
+    /// Like [`Self::sign`], with extensions.
     pub fn sign_with(
         message: &T,
         additions: Additions<T>,
@@ -110,12 +110,12 @@ impl<T: Message> Signed<T> {
         Self { message, extensions: additions.0, signer: PeerKey(signer), bytes }
     }
 
-    /// One of its extensions.
+    /// Decodes the extension of type `A`, if the message has it.
     pub fn addition<A: Addition<Of = T>>(&self) -> Option<A> {
         Extension::find(&self.extensions)
     }
 
-    /// Checks bytes from a peer.
+    /// Verifies, decodes and validates bytes from a peer.
     pub fn open(bytes: &[u8], network: &Label) -> Result<Self, MessageError> {
         if bytes.len() > MAX_MESSAGE_BYTES {
             return Err(MessageError::Oversized(bytes.len()));
@@ -147,7 +147,7 @@ impl<T: Message> Signed<T> {
         Ok(Self { message, extensions, signer, bytes: bytes.into() })
     }
 
-    /// Checks bytes that came in base64, as they do inside JSON.
+    /// Like [`Self::open`], for bytes in base64, as they are inside JSON.
     pub fn open_base64(text: &str, network: &Label) -> Result<Self, MessageError> {
         let malformed = |error| MessageError::Malformed(format!("it is not base64: {error}"));
         Self::open(&BASE64_STANDARD.decode(text).map_err(malformed)?, network)
@@ -195,7 +195,7 @@ fn seal<T: Message>(message: &T, more: &[Extension], network: &Label, by: &Ident
     [&[VERSION, T::KIND][..], &by.key().0, &signature, &body].concat()
 }
 
-/// The prefix keeps a signature from passing for another kind, network, version or protocol.
+/// The prefix keeps a signature from being valid for another kind, network, version or protocol.
 fn preimage(kind: u8, network: &str, body: &[u8]) -> Vec<u8> {
     [b"gpumart\0", &[VERSION, kind][..], network.as_bytes(), b"\0", body].concat()
 }
@@ -210,7 +210,7 @@ pub struct Document {
 }
 
 impl Document {
-    /// Checks the signed bytes. The readable fields play no part.
+    /// Verifies the signed bytes, and ignores the readable fields.
     pub fn open<T: Message>(&self, network: &Label) -> Result<Signed<T>, MessageError> {
         Signed::open_base64(&self.signed, network)
     }

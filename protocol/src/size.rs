@@ -1,4 +1,4 @@
-//! Sizes of memory and disk, as people type them.
+//! Parses sizes of memory and disk as people type them.
 
 use bytesize::ByteSize;
 

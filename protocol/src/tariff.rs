@@ -1,4 +1,4 @@
-//! What time costs.
+//! Computes what a lease's time costs.
 #![deny(clippy::arithmetic_side_effects, clippy::indexing_slicing, clippy::unwrap_used)]
 
 use serde::{Deserialize, Serialize};
@@ -30,8 +30,8 @@ impl Tariff {
         self.price_per_hour.share(card_seconds, HOUR_S).max(self.min_charge)
     }
 
-    /// The next payment of a lease that has `signed` so far and is to be paid up to
-    /// `total_seconds`. It is never zero, which x402 cannot express.
+    /// Returns the payment that extends a lease to `total_seconds`, given the amount `signed` so
+    /// far. It is never zero, which x402 cannot express.
     pub fn payment(&self, signed: Usdc, total_seconds: u64) -> Usdc {
         self.charge(total_seconds).saturating_sub(signed).max(Usdc::from_micros(1))
     }

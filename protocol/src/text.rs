@@ -1,4 +1,4 @@
-//! Text from peers, kept harmless.
+//! Makes untrusted text from peers safe to print.
 
 use std::{fmt, ops::Deref, str::FromStr};
 
@@ -9,7 +9,7 @@ use crate::{Invalid, require};
 const MAX_LABEL_BYTES: usize = 128;
 const MAX_PRINTABLE_CHARS: usize = 400;
 
-/// A short name, such as a GPU model: 1 to 128 bytes, none of which can drive a terminal.
+/// A short name, such as a GPU model: 1 to 128 bytes with no control characters.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Label(String);

@@ -1,11 +1,11 @@
-//! A folder as a manifest: its files, each with the hash of its content, its folders and its links.
+//! Defines a folder's manifest: its files with their content hashes, its folders and its links.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{B256, WorkPath, api::Page};
 
-/// What a [`FileEntry`] is.
+/// The type of a [`FileEntry`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FileKind {
@@ -28,9 +28,9 @@ impl FileKind {
 /// One entry of a manifest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct FileEntry {
-    /// Where it is.
+    /// Its path.
     pub path: WorkPath,
-    /// What it is. Folders and links are listed only with `tree`.
+    /// Its type. Folders and links are listed only with `tree`.
     #[serde(default, skip_serializing_if = "FileKind::is_file")]
     pub kind: FileKind,
     /// A file's length.
@@ -47,7 +47,7 @@ pub struct FileEntry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, pattern = "^0x[0-9a-f]{64}$")]
     pub hash: Option<B256>,
-    /// Where a link leads.
+    /// A link's target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
 }
@@ -81,7 +81,7 @@ impl FileEntry {
 /// A page of a work folder's manifest.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct FileList {
-    /// The entries. A WASI job's fit on one page.
+    /// The entries. A WASI job's entries always fit on one page.
     #[serde(flatten)]
     pub page: Page<FileEntry>,
     /// How many are left out: special files, names that no [`WorkPath`] can hold, and without
@@ -95,13 +95,13 @@ pub struct FileList {
     pub trimmed: bool,
 }
 
-/// Changes all of a work folder but the content of its files.
+/// Changes a work folder's structure and metadata, but not the content of its files.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChangeTree {
-    /// What to delete first. A folder goes only if it is empty.
+    /// The paths to delete first. A folder is deleted only if it is empty.
     pub remove: Vec<WorkPath>,
-    /// In order: folders and links to make, and files that are there. Each gets its mode and time.
+    /// Folders and links to create, and existing files, in order. Each gets its mode and time.
     pub entries: Vec<FileEntry>,
 }
 

@@ -1,4 +1,4 @@
-//! The useful work that a job says it has done.
+//! Parses and prices the units of work that a job reports.
 
 use std::str::FromStr;
 
@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Addition, Invalid, Label, Receipt, Usdc};
 
-/// Frames, tokens, images or whatever else a job counts, on the word of the job and its provider.
+/// Frames, tokens, images or whatever else a job counts, as the job and its provider report them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Units {
     /// How many it finished in this lease.
     pub count: u64,
-    /// Of what.
+    /// The unit's name.
     pub name: Label,
 }
 
@@ -21,10 +21,10 @@ impl Addition for Units {
 }
 
 impl Units {
-    /// How a line of a job's output begins, if the rest of it is such as `120 frames`.
+    /// The prefix of an output line that reports units, as in `gpumart-units: 120 frames`.
     pub const PREFIX: &str = "gpumart-units:";
 
-    /// What one cost, in USDC, rounded up to four digits. A token can cost less than a millionth.
+    /// One unit's cost in USDC, rounded up to four significant digits. It can be under a millionth.
     pub fn cost_of_each(&self, total: Usdc) -> Option<String> {
         const PLACES: usize = 18;
         let scaled = u128::from(total) * 10u128.pow(PLACES as u32 - 6);

@@ -1,4 +1,4 @@
-//! What a verifier says of a host whose hardware it has checked.
+//! Defines the verdict, in which a verifier reports its audit of a host's hardware.
 
 use std::{fmt, str::FromStr};
 
@@ -10,17 +10,17 @@ use crate::{
     signed::{check_life, limit_life},
 };
 
-/// How far a piece of hardware is believed, from least to most.
+/// How strong the evidence for a device is, from weakest to strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
-    /// There is no such card.
+    /// The card is simulated.
     Simulated,
-    /// NVML's word, signed by the provider.
+    /// Reported by NVML, and signed by the provider.
     Reported,
     /// The device did timed work, which was checked.
     Challenged,
-    /// It did, and its chip signed a report that chains to NVIDIA's root.
+    /// The device passed the challenge, and its chip signed a report that chains to NVIDIA's root.
     Attested,
 }
 
@@ -59,22 +59,22 @@ impl FromStr for Level {
     }
 }
 
-/// The result of one audit. It counts only with those who trust its signer.
+/// The result of one audit. It counts only for buyers who trust its signer.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Verdict {
-    /// Of one verifier's verdicts on one host, the higher number stands.
+    /// Of one verifier's verdicts on one host, the one with the higher number wins.
     pub sequence: u64,
     /// In Unix seconds.
     pub issued_at: u64,
     /// In Unix seconds.
     pub expires_at: u64,
-    /// Whose host it is.
+    /// The host's provider.
     pub provider: PeerKey,
     /// The host's name.
     pub host: Label,
     /// The devices that were checked, all at the same time.
     pub findings: Vec<Finding>,
-    /// Why the host failed. Its findings then have only its own word.
+    /// Why the host failed. The findings then only repeat the host's own claims.
     pub failure: Option<String>,
 }
 
@@ -87,11 +87,11 @@ pub struct Finding {
     pub slice: Option<Label>,
     /// The memory that each was offered with.
     pub vram_mib: u64,
-    /// How many.
+    /// How many devices.
     pub count: u32,
-    /// What they showed.
+    /// The evidence level that they reached.
     pub level: Level,
-    /// Billions of int8 operations a second that each did at least, by the verifier's clock.
+    /// A lower bound on each device's billions of int8 operations a second, as the verifier timed.
     pub gops: u64,
     /// For attested cards, the SHA-256 of each chip's own public key.
     #[schema(value_type = Vec<String>)]
@@ -99,12 +99,12 @@ pub struct Finding {
 }
 
 impl Verdict {
-    /// The longest life.
+    /// The maximum lifetime.
     pub const MAX_LIFE_S: u64 = 7 * 24 * 3600;
     /// The most findings.
     pub const MAX_FINDINGS: usize = 64;
 
-    /// Checks that the verdict holds at `now`.
+    /// Checks that the verdict is valid at `now`.
     pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
         check_life(self.issued_at, self.expires_at, now)
     }

@@ -1,4 +1,4 @@
-//! Made-up hosts in the shapes of a production cluster's. Their announcements are not signed.
+//! Generates hosts sized like those of a production cluster. Their announcements are unsigned.
 
 use std::{env, path::PathBuf};
 
@@ -9,14 +9,14 @@ use gpumart_protocol::{
 };
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
-/// The first are the most common.
+/// Ordered from most to least common.
 pub(crate) const COUNTRIES: [&str; 24] = [
     "US", "DE", "CA", "SE", "FR", "GB", "NL", "JP", "PL", "IN", "FI", "ES", "KR", "AU", "BR", "NO",
     "IT", "CZ", "SG", "TW", "RO", "CH", "PT", "IS",
 ];
 
-/// The trace's name for a card, one that we sell in its place, its GB, and its usual cents an hour.
-/// The trace does not say what its G2 and G3 are.
+/// Each row has the trace's name for a card, the model sold in its place, its GB, and its usual
+/// price in cents an hour. The trace does not say which cards G2 and G3 are.
 pub(crate) const CARDS: [(&str, &str, u64, u64); 12] = [
     ("T4", "T4", 15, 20),
     ("P100", "P100", 16, 15),
@@ -32,7 +32,6 @@ pub(crate) const CARDS: [(&str, &str, u64, u64); 12] = [
     ("G2", "H100 SXM 80GB", 80, 230),
 ];
 
-/// A host of the trace.
 #[derive(Clone)]
 pub(crate) struct Shape {
     model: String,
@@ -73,7 +72,6 @@ pub(crate) fn shapes() -> Vec<Shape> {
         .collect()
 }
 
-/// An announcement, and who signs it.
 #[derive(Clone)]
 pub(crate) struct Host {
     pub(crate) key: [u8; 32],
@@ -81,7 +79,7 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    /// All of its cards are free. `spread` is how far its sizes may lie from the trace's.
+    /// Makes a host with all cards free. `spread` is the factor by which its sizes may vary.
     pub(crate) fn new(shape: &Shape, spread: f64, dice: &mut StdRng) -> Self {
         let cards = Vec::from_iter(CARDS.iter().filter(|card| card.0 == shape.model));
         let &&(_, gpu, gb, cents) = cards.choose(dice).expect("the trace has no other model");

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-/// The benchmark has one thread, so a load and a store will do, and cost next to nothing.
+/// The benchmark has one thread, so a cheap load and store can replace an atomic add.
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;

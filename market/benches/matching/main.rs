@@ -1,5 +1,5 @@
-//! The engine beside in-memory SQLite, on the same offers and the same top-ten queries. It fails
-//! if their answers differ. See docs/performance.md for the method.
+//! Compares the matching engine with in-memory SQLite on the same offers and top-ten queries, and
+//! fails if their answers differ. See docs/performance.md for the method.
 
 #[path = "../fleet/mod.rs"]
 mod fleet;
@@ -25,7 +25,7 @@ use self::{
 const TOP: usize = 10;
 const TURNS: usize = 7;
 const UPDATES: usize = 20_000;
-/// One host in this many has been audited. A book holds 65,536 verdicts.
+/// One host in this many is audited, since a book holds only 65,536 verdicts.
 const AUDITED_EVERY: usize = 20;
 const VERIFIERS: [u8; 4] = [50, 51, 52, 53];
 
@@ -58,7 +58,7 @@ fn verdict(number: usize, host: &Signed<Announcement>) -> Signed<Verdict> {
     Signed::unsigned(verdict, Additions::default(), *verifier.bytes())
 }
 
-/// Gives the bytes that the book took beyond the announcements themselves, too.
+/// Builds a book. Also returns the bytes that it allocated beyond the announcements themselves.
 fn book(hosts: &[Host]) -> (Book, usize) {
     let (mut book, mut messages) =
         (Book::new(true), Vec::from_iter(hosts.iter().map(Host::message)));
@@ -76,7 +76,7 @@ fn ids(book: &Book, query: &Query) -> Vec<u64> {
     book.matches(&query.demand, TOP, NOW).iter().map(|it| it.offer.id.into()).collect()
 }
 
-/// Microseconds a query, in the middle one of some passes over all of them.
+/// Returns the microseconds per query in the median of `passes` passes.
 fn time(queries: &[&Query], passes: usize, mut ask: impl FnMut(&Query) -> usize) -> f64 {
     let mut pass = || {
         let began = Instant::now();
@@ -98,7 +98,7 @@ fn check<'a>(book: &Book, table: &Table, queries: impl IntoIterator<Item = &'a Q
     }
 }
 
-/// Microseconds for each host's new prices and counts: the engine's, and SQLite's.
+/// Returns the microseconds to update one host's prices and counts: the engine's, then SQLite's.
 fn update(book: &mut Book, table: &Table, hosts: &mut [Host], dice: &mut StdRng) -> (f64, f64) {
     let mut change = || {
         let host = &mut hosts[dice.random_range(0..hosts.len())];
@@ -152,7 +152,7 @@ fn main() {
     };
     let measure = |class: &str| {
         let own = Vec::from_iter(queries.iter().filter(|query| query.form.class == class));
-        // A shared machine's speed wanders, so the three take turns, and each keeps its best.
+        // A shared machine's speed varies, so interleave the three and keep each one's best time.
         let turn = |_| [table.time(&own), time_engine(&small, &own), time_engine(&large, &own)];
         let least = |one: [f64; 3], other: [f64; 3]| [0, 1, 2].map(|at| one[at].min(other[at]));
         (0..TURNS).map(turn).fold([f64::INFINITY; 3], least)

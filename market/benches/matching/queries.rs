@@ -22,15 +22,15 @@ pub(crate) const CLASSES: [&str; 5] = [
     "per benchmark unit",
     "no match",
 ];
-/// Each condition is met by many offers, and no price bounds the search. It is not in the mix.
+/// Many offers meet each condition alone, and no price limit ends the search. Not part of the mix.
 pub(crate) const HARDEST: &str = "no match, found only by a scan";
 const PER_CLASS: usize = 400;
 
-/// What some queries share: one prepared statement.
+/// A query template, which is one prepared statement.
 pub(crate) struct Form {
     pub(crate) class: &'static str,
     pub(crate) filter: &'static str,
-    /// What it is ordered by before the price.
+    /// The `ORDER BY` column that comes before the price, if any.
     pub(crate) cost: &'static str,
 }
 
@@ -123,7 +123,7 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
     let limit = match number {
         0 => Some(cents * dice.random_range(10_000..20_000)),
         2 => Some(dice.random_range(500_000..3_000_000)),
-        // A buyer who hopes for a little less than anyone asks.
+        // Set the limit just below the cheapest offer, so that nothing matches.
         5 | 6 => Some(cheapest? * dice.random_range(700..1000) / 1000),
         _ => None,
     };
@@ -138,7 +138,7 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
     })
 }
 
-/// As many for each class, whose forms take turns. Only those of "no match" miss in this book.
+/// Generates each class's queries from its forms in turn. Only the "no match" classes find nothing.
 pub(crate) fn make(book: &Book, dice: &mut StdRng) -> Vec<Query> {
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
     for class in CLASSES.into_iter().chain([HARDEST]) {

@@ -1,4 +1,4 @@
-//! The same offers in SQLite, with everything worked out in advance and every index covering.
+//! The SQLite baseline: the same offers, with precomputed columns and covering indexes.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::{
     queries::{FORMS, Form, Query},
 };
 
-/// Each statement is timed on each of these, and keeps the fastest.
+/// Each statement is timed on every index that covers it, and then uses the fastest.
 const INDEXES: [(&str, &str); 9] = [
     ("by_model", "gpu, price, vram, id, max_count"),
     ("by_model_and_vram", "gpu, vram, price, id"),
@@ -60,7 +60,7 @@ impl Table {
         self.chosen.values().any(|chosen| *chosen == index)
     }
 
-    /// Prints each plan, and drops the indexes that lost, so that they slow no update.
+    /// Picks each form's fastest index and prints its plan. Drops the rest, which slow updates.
     pub(crate) fn choose_indexes(&mut self, queries: &[Query]) {
         for form in &FORMS {
             if self.chosen.contains_key(form.filter) {
@@ -101,7 +101,7 @@ impl Table {
         rows(&mut self.prepare(query.form), query)
     }
 
-    /// Microseconds a query, with each statement prepared before.
+    /// Returns the microseconds per query, not counting statement preparation.
     pub(crate) fn time(&self, queries: &[&Query]) -> f64 {
         let mut statements = Vec::from_iter(FORMS.iter().map(|form| (form, self.prepare(form))));
         crate::time(queries, 3, |query| {
@@ -110,7 +110,7 @@ impl Table {
         })
     }
 
-    /// In one transaction, and with no check of sequence numbers.
+    /// Applies all updates in one transaction, without checking sequence numbers.
     pub(crate) fn update(&self, messages: &[Signed<Announcement>]) {
         let transaction = self.db.unchecked_transaction().unwrap();
         let sql = "UPDATE offers SET price = ?, max_count = ?, per_tflops = ?, per_octane = ? WHERE id = ?";
@@ -141,7 +141,7 @@ fn load(hosts: &[Host], has_index: impl Fn(&str) -> bool) -> Connection {
                 if is_audited { "challenged".to_owned() } else { it.evidence.to_string() };
             let [id, vram, ram, disk, price, expires] = [
                 it.id.into(),
-                // Its low byte puts the slice with more compute first, as the ranking does.
+                // The low byte sorts the slice with more compute first, as the engine does.
                 it.vram_mib * 256
                     + it.slice.as_ref().map_or(0, |name| u64::from(!name.as_bytes()[0])),
                 it.ram_mib,

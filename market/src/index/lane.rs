@@ -1,19 +1,19 @@
-//! Sorted rows in blocks, with their sketches stored column by column.
+//! Stores sorted rows in blocks, with each row's [`Sketch`] laid out column by column.
 
 use super::sketch::{Bytes, COLUMNS, Sieve, Sketch};
 
 /// A column of a block is one cache line. Tests use few, so that blocks split and merge.
 const BLOCK_ROWS: usize = if cfg!(test) { 8 } else { 64 };
 
-/// A listing, with what orders it among those of its shelf.
+/// A listing's sort key and location.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Row {
-    /// Zero in a lane that is sorted by price.
+    /// The cost per unit, or zero if the rows are sorted by price.
     pub(crate) cost: u64,
     pub(crate) price: u64,
     pub(crate) friction: u32,
     pub(crate) id: u64,
-    /// Its host's slot, and in the low byte its number there.
+    /// The host's slot, with the listing's number on that host in the low byte.
     pub(super) place: u32,
 }
 
@@ -31,10 +31,10 @@ impl Row {
 #[repr(align(64))]
 struct Columns([[u8; BLOCK_ROWS]; COLUMNS]);
 
-/// It is never empty.
+/// A run of up to `BLOCK_ROWS` rows. It is never empty.
 #[derive(Debug)]
 pub(crate) struct Block {
-    /// A copy, so that finding a block reads no other.
+    /// A copy of the first row, so that finding a block follows no pointer.
     pub(crate) first: Row,
     pub(crate) rows: Vec<Row>,
     columns: Box<Columns>,
@@ -45,7 +45,7 @@ impl Block {
         Self { first, rows: Vec::new(), columns: Box::new(Columns([[0; BLOCK_ROWS]; COLUMNS])) }
     }
 
-    /// A bit for each row that passes all of the sieves.
+    /// Returns a bit mask of the rows that pass every filter.
     pub(crate) fn sift(&self, sieves: &[Sieve]) -> u64 {
         let mut passed = u64::MAX >> (64 - self.rows.len());
         for sieve in sieves {
@@ -87,9 +87,9 @@ impl Block {
 #[derive(Debug, Default)]
 pub(crate) struct Lane {
     blocks: Vec<Block>,
-    /// For each column, the bytes that any row has, and perhaps some that none has any more.
+    /// For each column, a superset of the bytes that the rows have.
     present: [Bytes; COLUMNS],
-    /// Since `present` was exact.
+    /// Rows removed since `present` was last recomputed.
     removals: usize,
 }
 
@@ -98,7 +98,7 @@ impl Lane {
         &self.blocks
     }
 
-    /// Whether each sieve would let some row through.
+    /// Returns `false` if some filter is sure to reject every row.
     pub(crate) fn may_pass(&self, sieves: &[Sieve]) -> bool {
         sieves.iter().all(|sieve| sieve.passes.meets(&self.present[sieve.column]))
     }
@@ -107,7 +107,7 @@ impl Lane {
         self.blocks.partition_point(|block| block.first <= *row).saturating_sub(1)
     }
 
-    /// Adds a row, or gives one that is there a new sketch.
+    /// Adds a row, or updates the [`Sketch`] of an existing one.
     pub(super) fn put(&mut self, row: Row, sketch: Sketch) {
         if self.blocks.is_empty() {
             self.blocks = vec![Block::new(row)];
@@ -133,7 +133,7 @@ impl Lane {
             Some(first) => block.first = *first,
             None => drop(self.blocks.remove(at)),
         }
-        // Blocks that have thinned out are joined, or a search would step through many for nothing.
+        // Merge sparse blocks, so that a search does not step through many nearly empty ones.
         let at = at.saturating_sub(1);
         if let [lower, upper, ..] = &mut self.blocks[at..]
             && lower.rows.len() + upper.rows.len() <= BLOCK_ROWS * 3 / 4

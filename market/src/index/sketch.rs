@@ -1,6 +1,6 @@
-//! A byte for each common field of a listing, and the tests that rule listings out by those alone.
+//! Summarises a listing in one byte per common field, and filters listings by those bytes.
 //!
-//! A sieve may let through a listing that fails its condition, but never stops one that meets it.
+//! A [`Sieve`] may pass a listing that fails its condition, but never rejects one that meets it.
 
 use gpumart_protocol::{Evidence, Job, Level};
 
@@ -10,7 +10,7 @@ use crate::{
     query::{Choice, Condition, Field, Test, Value},
 };
 
-/// The last says whether its provider is established.
+/// The last column says whether the provider is established.
 pub(super) const COLUMNS: usize = FIELDS.len() + 1;
 const FIELDS: [Field; 13] = [
     Field::Available,
@@ -27,14 +27,14 @@ const FIELDS: [Field; 13] = [
     Field::Runtime,
     Field::Evidence,
 ];
-/// Each has a bit.
+/// Each runtime has one bit in the runtime column.
 const RUNTIMES: [&str; 3] = [Job::WASM, Job::WASM_CUDA, Job::CONTAINER];
-/// The evidence of a real card that some verifier has a verdict on. Lesser evidence is its level.
+/// The evidence byte of a real card on a host with any verdict. Other cards store their own level.
 const AUDITED: u8 = Level::Challenged as u8;
-/// A sieve with more ranges than this looks each byte up.
+/// With more ranges than this, a filter looks each byte up in a set instead.
 const MAX_RANGES: usize = 4;
 
-/// A greater number never has a lesser byte.
+/// Quantises a number to a byte, preserving order.
 fn of_number(field: Field, number: u64) -> u8 {
     let step = match field {
         Field::Cuda if number < 8_000_000 => 0,
@@ -108,13 +108,12 @@ impl Bytes {
 pub(crate) struct Sieve {
     pub(super) column: usize,
     pub(super) passes: Bytes,
-    /// The same bytes, if there are few enough ranges: each one's least, and its width.
+    /// `passes` as (start, width) ranges, used if there are at most `MAX_RANGES`.
     ranges: [(u8, u8); MAX_RANGES],
     range_count: usize,
 }
 
 impl Sieve {
-    /// The sieves for a demand.
     pub(crate) fn all(demand: &Demand) -> Vec<Self> {
         let conditions = demand.query.conditions.iter();
         let mut all = Vec::from_iter(conditions.filter_map(|it| Self::of(it, demand.count)));
@@ -127,7 +126,7 @@ impl Sieve {
         Some(Self::on(FIELDS.iter().position(|it| *it == field)?, ranges))
     }
 
-    /// It lets through exactly the listings of established providers, or of the others.
+    /// Passes exactly the listings whose `is_established` equals `is`.
     pub(crate) fn established(is: bool) -> Self {
         Self::on(FIELDS.len(), [(is.into(), is.into())])
     }
@@ -173,7 +172,7 @@ impl Sieve {
         }
     }
 
-    /// A bit for each byte that passes. The loops are written for the compiler to vectorize.
+    /// Returns a bit mask of the bytes that pass. The loops are written to auto-vectorize.
     pub(super) fn sift<const ROWS: usize>(&self, column: &[u8; ROWS]) -> u64 {
         let mut passed = [0u8; ROWS];
         match self.ranges.get(..self.range_count) {

@@ -1,4 +1,4 @@
-//! One comparison: how it is read, and when it holds.
+//! Parses and evaluates one condition of a query.
 
 use gpumart_protocol::{Level, OfferId, PeerKey};
 
@@ -72,7 +72,7 @@ impl Choice {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Test {
     Any,
-    /// From the one up to the other, and both too.
+    /// An inclusive range.
     Between(u64, u64),
     OneOf(Vec<Choice>),
     NoneOf(Vec<Choice>),
@@ -86,12 +86,12 @@ pub(crate) struct Condition {
 }
 
 impl Condition {
-    /// Whether it allows a kind. It does if it is about single listings.
+    /// Whether a kind passes. A condition on a per-listing field always passes here.
     pub(crate) fn allows_kind(&self, kind: &Kind, count: u32) -> bool {
         self.name.field.of_kind(kind, count).is_none_or(|value| self.allows(value, count))
     }
 
-    /// Whether it allows a listing. It does if it is about kinds.
+    /// Whether a listing passes. A condition on a per-kind field always passes here.
     pub(crate) fn allows_listing(&self, listing: &Listing<'_>, count: u32, now: u64) -> bool {
         self.name.field.of(listing, count, now).is_none_or(|value| self.allows(value, count))
     }
@@ -109,7 +109,7 @@ impl Condition {
         }
     }
 
-    /// A condition that, in a lease of `count`, allows what this one does in a lease of `meant`.
+    /// Converts a condition written for `meant` cards to allow the same offers for `count` cards.
     pub(crate) fn for_count(&self, meant: u32, count: u32) -> Self {
         let mut fitted = self.clone();
         if meant != count {

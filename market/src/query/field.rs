@@ -1,4 +1,4 @@
-//! The fields that a query can test: their names, and what a listing has in each.
+//! Defines the fields that a query can test, and reads their values from a listing.
 
 use gpumart_protocol::{Label, Level, OfferId, PeerKey};
 
@@ -43,7 +43,7 @@ pub(crate) enum Field {
     Offer,
 }
 
-/// Each field under our name, then under Vast.ai's where that means the same.
+/// Each field's own name, followed by its aliases, such as Vast.ai's.
 const OF_ONE: &[(Field, &[&str])] = &[
     (Field::Gpu, &["gpu", "gpu_name"]),
     (Field::Slice, &["slice", "mig"]),
@@ -79,7 +79,7 @@ const OF_ONE: &[(Field, &[&str])] = &[
     (Field::Rented, &["rented"]),
 ];
 
-/// Vast.ai's names for what all the cards of a lease have together.
+/// Vast.ai's names for totals over all the cards of a lease.
 const OF_LEASE: &[(Field, &[&str])] = &[
     (Field::Price, &["dph", "dph_total"]),
     (Field::MinBid, &["min_bid"]),
@@ -93,7 +93,7 @@ const OF_LEASE: &[(Field, &[&str])] = &[
 /// The value of a field that an offer leaves empty, as in `slice=none`.
 pub(crate) const NONE: &str = "none";
 
-/// A field by one of its names.
+/// A field as a query names it: per card, or as a lease's total.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Named {
     pub(crate) field: Field,
@@ -125,17 +125,16 @@ impl Named {
     }
 }
 
-/// What a listing has in a field.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Value<'a> {
-    /// One that is not known meets no bound.
+    /// An unknown number (`None`) fails every range test.
     Number(Option<u64>),
     Word(&'a str),
     Words(&'a [Label]),
     Model(&'a Label, &'a Name),
     Key(PeerKey),
     Id(OfferId),
-    /// Each level from its own word up to its standing.
+    /// All levels from the offer's own claim up to the level that verdicts support.
     Levels(Level, Level),
 }
 
@@ -157,7 +156,7 @@ pub(crate) fn version(text: &str) -> Option<u64> {
 }
 
 impl Field {
-    /// What all listings of a kind have, in a lease of `count`. `None` if they can differ.
+    /// Returns the value that all listings of a kind share, or `None` for a per-listing field.
     pub(crate) fn of_kind(self, kind: &Kind, count: u32) -> Option<Value<'_>> {
         let shape = &kind.shape;
         Some(match self {
@@ -177,7 +176,7 @@ impl Field {
         })
     }
 
-    /// What one listing has. `None` for the fields of its kind.
+    /// Returns one listing's value, or `None` for a per-kind field.
     pub(crate) fn of<'a>(self, listing: &Listing<'a>, count: u32, now: u64) -> Option<Value<'a>> {
         let (offer, host) = (listing.offer, listing.host());
         let number = |number: u64| Value::Number(Some(number));

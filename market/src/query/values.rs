@@ -1,4 +1,4 @@
-//! How each field's values are typed and shown.
+//! Parses and formats each field's values.
 
 use gpumart_protocol::{Level, MIB, Usdc, parse_mib};
 
@@ -35,7 +35,7 @@ impl Field {
             }
             Self::Cpus | Self::Flops | Self::Bandwidth | Self::Network => decimal(text, 1000.0),
             Self::Reliability => decimal(text, 1000.0).and_then(|millis| {
-                (millis <= 1000).then_some(millis).ok_or("it is a share from 0 to 1".to_owned())
+                (millis <= 1000).then_some(millis).ok_or("write a number from 0 to 1".to_owned())
             }),
             Self::Duration => decimal(text, DAY_S),
             // No capability is below 100 as Vast.ai writes it, so 8.6 can only mean 860.
@@ -68,7 +68,7 @@ impl Field {
                 return Ok(all.map(|code| Choice::Word((*code).to_owned())).collect());
             }
             (Self::Region, _) => return Err("the regions are EU and EEA".to_owned()),
-            (Self::Country, "eu") => return Err("that is no country: write region=EU".to_owned()),
+            (Self::Country, "eu") => return Err("EU is not a country: write region=EU".to_owned()),
             (Self::Country, "uk") => return Err("the United Kingdom's code is GB".to_owned()),
             (Self::Country, code) if code != NONE => {
                 let is_code = code.len() == 2 && code.bytes().all(|it| it.is_ascii_alphabetic());
@@ -99,8 +99,7 @@ impl Field {
 }
 
 impl Named {
-    /// Refuses to ask for at least a number that no hardware comes near. It is a slip, or in
-    /// another unit.
+    /// Rejects a minimum far beyond any hardware, which is likely a typo or in the wrong unit.
     pub(super) fn check_sense(self, least: u64, is_exact: bool) -> Result<(), String> {
         let (most_of_one, unit) = match self.field {
             Field::Vram => (4 << 20, "; a bare number is in GB"),
@@ -121,7 +120,7 @@ impl Named {
         is_sane.then_some(()).ok_or_else(|| format!("no offer comes near that{unit}"))
     }
 
-    /// A value as a query would have it, behind a number to sort it by.
+    /// Formats a value in query syntax, paired with a sort key.
     pub(crate) fn show(self, value: Value<'_>, count: u32) -> Vec<(u64, String)> {
         let words: Vec<String> = match value {
             Value::Number(None) => vec!["unknown".to_owned()],

@@ -1,10 +1,9 @@
-//! The best few of the listings that a search has found.
+//! Keeps the best few listings that a search has found.
 
 use std::cmp::Ordering;
 
 use crate::{Listing, demand::Rank};
 
-/// A listing that matches.
 pub(crate) struct Found<'a> {
     pub(crate) rank: Rank,
     pub(crate) listing: Listing<'a>,
@@ -21,16 +20,16 @@ impl Found<'_> {
     }
 }
 
-/// They come nearly in order, so sorting now and then costs less than a heap would.
+/// Matches arrive nearly in order, so an occasional sort costs less than a heap would.
 pub(super) struct Best<'a> {
     found: Vec<Found<'a>>,
     most: usize,
-    /// Enough have been found that are as good as this.
+    /// The rank to beat: `most` listings at least this good have been found.
     pub(super) bar: Rank,
 }
 
 impl<'a> Best<'a> {
-    /// `most` is above zero.
+    /// `most` must be above zero.
     pub(super) fn new(most: usize) -> Self {
         Self { found: Vec::new(), most, bar: Rank::WORST }
     }

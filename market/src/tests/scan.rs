@@ -1,4 +1,4 @@
-//! The engine against a plain scan, over random offers, updates, verdicts, expiries and bids.
+//! Compares the engine with a plain scan, over random offers, updates, verdicts, expiries and bids.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,7 @@ impl Dice {
         (0..self.below(most + 1)).map(|_| make(self)).collect()
     }
 
-    /// Few enough to tie, and some a millionth apart.
+    /// Picks from few prices, so that some tie and some differ by a millionth.
     fn price(&mut self) -> Usdc {
         Usdc::from_micros(self.below(7) * 500_000 + self.pick(&[0, 0, 0, 1]))
     }
@@ -166,7 +166,7 @@ fn host_of(listing: &Listing<'_>) -> HostKey {
     (listing.announcement.signer(), listing.host().name.clone())
 }
 
-/// Judges every listing, and sorts them all.
+/// Checks every listing, and sorts the matches.
 fn scan<'a>(plain: &'a Plain, book: &Book, demand: &Demand, now: u64) -> Vec<Listing<'a>> {
     let mut all = Vec::new();
     for (name, host) in plain {
@@ -187,7 +187,7 @@ fn shown<'a>(all: &[Listing<'a>]) -> Vec<impl PartialEq + std::fmt::Debug + use<
     all.iter().map(|it| (host_of(it), it.offer, it.sale, it.standing, it.rate)).collect()
 }
 
-/// What a bid's order in a round should be, noted apart from the book.
+/// The test's own record of a bid, from which it derives the expected clearing order.
 struct Waiting {
     demand: Demand,
     age: u64,
@@ -232,7 +232,7 @@ fn check_round(
     awards
 }
 
-/// Gives how many listings were matched, and how many bids.
+/// Runs one random scenario, and returns how many listings matched and how many bids were awarded.
 fn play(seed: u64) -> (usize, usize) {
     let (dice, mut book) = (&mut Dice(StdRng::seed_from_u64(seed)), Book::new(true));
     let (mut plain, mut bids, mut now) = (Plain::new(), BTreeMap::<_, Waiting>::new(), NOW);
@@ -302,7 +302,7 @@ proptest! {
     #![proptest_config(ProptestConfig {
         cases: 48,
         rng_seed: RngSeed::Fixed(6),
-        // A seed does not shrink.
+        // Shrinking a seed would not simplify the scenario.
         max_shrink_iters: 0,
         ..Default::default()
     })]

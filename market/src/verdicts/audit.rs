@@ -1,4 +1,4 @@
-//! What one verdict shows of each of a host's listings, worked out once and not for each query.
+//! Precomputes what a verdict proves about each of a host's listings, so that queries need not.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub(crate) struct Audit {
     expires_at: u64,
     has_failed: bool,
     has_chips: bool,
-    /// For each listing, its level and its measured rate.
+    /// For each listing that the verdict covers, its level and its measured rate.
     shown: Box<[Option<(Level, u64)>]>,
 }
 
@@ -30,7 +30,7 @@ impl Audit {
 }
 
 impl Verdicts {
-    /// The standing of one of a host's listings, with someone who trusts these verifiers.
+    /// Returns the standing of one of a host's listings, given the trusted verifiers.
     pub(crate) fn standing(
         &self,
         (host, number): (&Host, usize),
@@ -61,7 +61,7 @@ impl Verdicts {
     }
 }
 
-/// A verdict covers an offer only while its host lists no more of that shape than was shown at
+/// A verdict covers an offer only while the host lists no more of that shape than was audited at
 /// once. Otherwise one real card could be audited, and seven more listed beside it.
 fn shown(host: &Host, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
     let offer = listing.offer;

@@ -1,11 +1,11 @@
-//! What a job may use.
+//! Works out a job's resource limits from its request and the offer.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Invalid, Job, Offer, require};
 
-/// The limits that a buyer asks for. What it leaves out takes the default.
+/// The limits that a buyer asks for. An omitted limit takes its default.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs, reason = "the fields are those of `Limits`")]
@@ -34,7 +34,7 @@ impl Limits {
     pub const MAX_SECONDS: u64 = 30 * 24 * 3600;
     /// The most files and folders in a WASI job's work folder.
     pub const MAX_FILES: usize = 10_000;
-    /// The same for a container, which may unpack a data set there.
+    /// The most files and folders in a container's work folder, which may hold a data set.
     pub const MAX_CONTAINER_FILES: usize = 2_000_000;
 }
 
@@ -45,12 +45,12 @@ const WASM_OUTPUT_MIB: u64 = 64;
 const CONTAINER_DISK_MIB: u64 = 256 * 1024;
 /// An engine cannot start a container in less.
 const LEAST_CONTAINER_MEMORY_MIB: u64 = 32;
-/// A container's log may take this part of the lease's share of the disk, up to the most.
+/// A container's log may take the lease's disk divided by this, up to `MOST_OUTPUT_MIB`.
 const OUTPUT_SHARE: u64 = 16;
 const MOST_OUTPUT_MIB: u64 = 4096;
 
 impl Job {
-    /// Its limits on `count` of an offer's cards, whose share of the host caps them.
+    /// Returns the job's limits on `count` of an offer's cards, capped by their share of the host.
     pub fn grant(&self, offer: &Offer, count: u32) -> Result<Limits, Invalid> {
         let grant = |name: &str, asked: Option<u64>, default: u64, least: u64, most: u64| {
             let limit = asked.unwrap_or(default.min(most));
