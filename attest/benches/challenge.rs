@@ -1,11 +1,11 @@
-//! What checking a challenge costs the verifier, on one thread, beside what the card must do.
+//! Measures the verifier's single-thread CPU time for challenges sized for an H100.
 
 use std::{hint::black_box, time::Instant};
 
 use gpumart_attest::challenge::{Claim, Compute, SAMPLES, Seed, Task};
 use gpumart_protocol::{B256, sample};
 
-/// The data sheet's dense int8 rate, which no real product reaches.
+/// The data sheet's dense int8 rate, which no real matrix multiplication reaches.
 const H100_PEAK_OPERATIONS: u64 = 1_979_000_000_000_000;
 
 fn main() {

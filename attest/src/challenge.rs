@@ -1,9 +1,9 @@
-//! Timed work that only the claimed hardware can do, and that is cheap to check.
+//! Sets timed work that only the claimed hardware can finish, and that is cheap to verify.
 //!
-//! A [`Task`] is sized from a [`Claim`]. It has many independent results: rows that have been
-//! through a chain of matrices in `compute`, or walks through all of a card's `memory`. The
-//! [`Prover`] must `commit` to them all before a deadline. Only then does the verifier's `exam`
-//! pick [`SAMPLES`] of them, and work those out itself.
+//! A [`Task`] is sized from a [`Claim`]. It has many independent results: rows multiplied by a
+//! chain of matrices (`compute`), or random walks over a card's memory (`memory`). The [`Prover`]
+//! must commit to all of them before a deadline (`commit`). Only then does the verifier (`exam`)
+//! pick [`SAMPLES`] of them and recompute those.
 
 mod commit;
 mod compute;
@@ -25,9 +25,8 @@ pub use self::{
     size::Claim,
 };
 
-/// A prover that has half of its results right passes once in 2³² times.
+/// Results checked per device. A prover with half of its results right passes once in 2³² times.
 pub const SAMPLES: usize = 32;
-/// The most results of one task.
 const MAX_RESULTS: u64 = 1 << 24;
 /// 2⁶⁴ over the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -42,7 +41,7 @@ pub enum Task {
 }
 
 impl Task {
-    /// How many results it has.
+    /// The number of results that the task produces.
     pub fn results(&self) -> u64 {
         match self {
             Self::Compute(task) => task.rows,
@@ -58,7 +57,7 @@ impl Task {
         }
     }
 
-    /// The results with these numbers. `filled` is the seed of the preparation.
+    /// Computes the results at the indices `picks`. `filled` is the seed of the prepare step.
     pub fn work_out(&self, filled: Seed, seed: Seed, picks: &[u64]) -> Vec<u64> {
         match self {
             Self::Compute(task) => task.results(seed, picks),
@@ -73,7 +72,7 @@ impl Task {
         }
     }
 
-    /// After this, no arithmetic on its sizes overflows.
+    /// Checks the task's sizes, so that later arithmetic on them cannot overflow.
     fn validate(&self) -> anyhow::Result<()> {
         let (results, step) = (self.results(), commit::CHUNK_RESULTS);
         ensure!(
@@ -87,18 +86,18 @@ impl Task {
     }
 }
 
-/// What all of a task's numbers come from.
+/// The seed from which all of a task's pseudorandom data is generated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seed(pub B256);
 
 impl Seed {
-    /// Another seed, which says nothing of this one.
+    /// Derives a new seed that reveals nothing about this one.
     pub fn derive(self, purpose: &str, number: u64) -> Self {
         let material = [purpose.as_bytes(), &number.to_le_bytes()].concat();
         Self(B256::new(blake3::keyed_hash(&self.0, &material).into()))
     }
 
-    /// A device's own, so that neither another card's answer nor another provider's is of use.
+    /// Derives a per-device seed, so that no other card's or provider's answer can be reused.
     fn for_device(self, provider: PeerKey, index: usize) -> Self {
         self.derive(&format!("device of {provider}"), index as u64)
     }
@@ -109,49 +108,48 @@ impl Seed {
     }
 }
 
-/// What a verifier says. Each is a line of JSON, and is answered by one.
+/// A verifier's request. Each request and each reply is one line of JSON.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Request {
     /// Load the libraries and fill the memory. This is not timed.
     Prepare { task: Task, seed: Seed },
-    /// Do the work, and commit to it.
+    /// Compute the results and commit to them.
     Run { seed: Seed },
-    /// Show these results of each device.
+    /// Reveal the results at these indices, for each device.
     Open { picks: Vec<Vec<u64>> },
 }
 
-/// What a prover answers.
+/// A prover's reply.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    /// It is prepared.
+    /// The task is prepared.
     Ready,
     /// Each device's Merkle root.
     Committed(Vec<B256>),
-    /// For each device, each pick.
+    /// The opening of each picked result, for each device.
     Opened(Vec<Vec<Opening>>),
-    /// Why it cannot do this task.
+    /// The prover cannot run this task, for the given reason.
     Refused(String),
-    /// Why it can do none, as when its host has no cuBLAS.
+    /// The prover cannot run any task, for example because its host has no cuBLAS.
     Unable(String),
 }
 
-/// SplitMix64's finalizer. It is no cryptographic hash, and need not be: a result is only ever
-/// compared with one that the verifier has worked out.
+/// SplitMix64's finalizer. It need not be a cryptographic hash, because a result is only ever
+/// compared with the verifier's own recomputation.
 fn mix(mut x: u64) -> u64 {
     x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ x >> 31
 }
 
-/// A word of the stream that has this key.
+/// Returns word `index` of the pseudorandom stream for `key`.
 fn word(key: u64, index: u64) -> u64 {
     mix(key.wrapping_add(index.wrapping_mul(GOLDEN)))
 }
 
-/// One word that depends on all of these.
 fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
     words.into_iter().fold(GOLDEN, |so_far, word| mix(so_far ^ word))
 }

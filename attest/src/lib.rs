@@ -1,7 +1,7 @@
-//! Checking that hardware is what it claims. This crate has no I/O, and is given the time.
+//! Verifies that hardware is what its offer claims. This crate does no I/O and reads no clock.
 //!
-//! [`report`] verifies what a chip in confidential-compute mode signs. [`challenge`] sets timed
-//! work for any card or slice, checks it, and has the prover's half that needs no GPU.
+//! [`report`] verifies the report that a chip in confidential-compute mode signs. [`challenge`]
+//! sets and checks timed work for any card or slice, and has the prover without its GPU code.
 
 pub mod challenge;
 pub mod report;

@@ -1,8 +1,8 @@
-//! Verifying a report that an NVIDIA chip has signed, offline.
+//! Verifies an attestation report signed by an NVIDIA chip, offline.
 //!
-//! `spdm` reads the report and `chain` its certificates. `manifest` compares its measurements with
-//! NVIDIA's reference values, and `ocsp` reads answers on revocation. `encoding` takes each of
-//! these as tools save them.
+//! `spdm` parses the report and `chain` validates its certificates. `manifest` compares its
+//! measurements with NVIDIA's reference values, and `ocsp` checks for revocation. `encoding`
+//! decodes the file formats in which tools save these inputs.
 
 mod chain;
 pub mod encoding;
@@ -18,12 +18,12 @@ use serde::Serialize;
 
 use self::{chain::Chain, spdm::Report};
 
-/// The roots that are believed, by the SHA-256 of their DER.
+/// The trusted root certificates, pinned by the SHA-256 of their DER.
 #[derive(Debug, Clone, Copy)]
 pub struct Roots {
-    /// Of chips.
+    /// The root for chips' certificates.
     pub device: B256,
-    /// Of reference manifests.
+    /// The root for the signers of reference manifests.
     pub manifest: B256,
 }
 
@@ -39,22 +39,22 @@ impl Roots {
     };
 }
 
-/// What is to be verified.
+/// A report and the inputs needed to verify it.
 #[derive(Debug, Clone, Copy)]
 pub struct Exhibit<'a> {
     /// The request and the signed response.
     pub report: &'a [u8],
     /// Five certificates in PEM, leaf first.
     pub chain: &'a [u8],
-    /// What the verifier asked with.
+    /// The nonce that the verifier sent.
     pub nonce: B256,
-    /// The driver's and the VBIOS's, in XML, or none.
+    /// The driver's and the VBIOS's reference manifests, in XML. May be empty.
     pub manifests: &'a [Vec<u8>],
-    /// OCSP answers in DER, for the three certificates between leaf and root, or none.
+    /// OCSP responses in DER, for the three certificates between leaf and root. May be empty.
     pub revocations: &'a [Vec<u8>],
 }
 
-/// How a check went.
+/// The outcome of a check.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
@@ -77,16 +77,16 @@ impl fmt::Display for Outcome {
 /// One check.
 #[derive(Debug, Clone, Serialize)]
 pub struct Check {
-    /// Which.
+    /// The check's name.
     pub name: &'static str,
-    /// How it went.
+    /// The check's outcome.
     pub result: Outcome,
-    /// What was found, or why not, as one printable line.
+    /// The finding, or the reason why the check failed or was skipped, as one printable line.
     pub detail: String,
 }
 
 impl Check {
-    /// A check that was made.
+    /// Records a check that ran, and passed or failed.
     pub fn made(name: &'static str, found: anyhow::Result<String>) -> Self {
         let (result, detail) = match found {
             Ok(detail) => (Outcome::Passed, detail),
@@ -95,20 +95,20 @@ impl Check {
         Self { name, result, detail: printable(&detail) }
     }
 
-    /// A check that was not.
+    /// Records a check that was skipped.
     pub fn not_made(name: &'static str, why: &str) -> Self {
         Self { name, result: Outcome::NotMade, detail: printable(why) }
     }
 }
 
-/// Each check, and what they come to.
+/// All checks of a report, and the overall result.
 #[derive(Debug, Clone, Serialize)]
 pub struct Verification {
-    /// No check failed. Only those whose files were not supplied can then be unmade.
+    /// Whether no check failed. If so, a check was skipped only if its files were not supplied.
     pub ok: bool,
-    /// In a fixed order.
+    /// The checks, in a fixed order.
     pub checks: Vec<Check>,
-    /// If `ok`, the SHA-256 of the chip's own public key, which outlasts its firmware.
+    /// If `ok`, the SHA-256 of the chip's own public key, which firmware updates do not change.
     pub chip: Option<B256>,
     /// If `ok`, the kind of chip, such as `GH100`.
     pub family: Option<String>,
@@ -121,14 +121,14 @@ impl Verification {
     }
 }
 
-/// The nonce with which a provider asks its chip. It holds the provider's key, so a report that an
-/// honest provider made is of no use to another.
+/// Derives the nonce that a provider sends to its chip. It depends on the provider's key, so that
+/// another provider cannot reuse an honest provider's report.
 pub fn nonce_for(provider: PeerKey, salt: B256) -> B256 {
     let material = [provider.to_string().as_bytes(), salt.as_slice()].concat();
     B256::new(blake3::derive_key("gpumart report nonce 1", &material))
 }
 
-/// Makes every check that can be made, as of the Unix time `at`.
+/// Runs every check that the inputs allow, as of the Unix time `at`.
 pub fn verify(exhibit: &Exhibit<'_>, roots: &Roots, at: u64) -> Verification {
     let (report, chain) = (Report::parse(exhibit.report), Chain::from_pem(exhibit.chain));
     let trusted = chain.as_ref().map_err(restate).and_then(|chain| {
@@ -157,11 +157,11 @@ pub fn verify(exhibit: &Exhibit<'_>, roots: &Roots, at: u64) -> Verification {
         let manifests = manifest::open_all(exhibit.manifests, roots.manifest, at);
         let compared = read.zip(manifests.as_ref().ok()).map(|(it, to)| manifest::compare(it, to));
         checks.push(Check::made("manifests", manifests.map(|all| manifest::describe(&all))));
-        checks.push(check("measurements", compared, "it takes a report, and manifests that hold"));
+        checks.push(check("measurements", compared, "it needs a report and valid manifests"));
     }
     checks.push(match (exhibit.revocations, &trusted) {
         ([], _) => Check::not_made("revocation", "no OCSP answer was supplied"),
-        (_, Err(_)) => Check::not_made("revocation", "the chain does not hold"),
+        (_, Err(_)) => Check::not_made("revocation", "the chain is not valid"),
         (answers, Ok(chain)) => Check::made("revocation", ocsp::check(chain, answers, at)),
     });
 

@@ -1,4 +1,4 @@
-//! Blocks, the pool of waiting transactions, and the chain's clock.
+//! Mines pooled transactions into blocks, and keeps the chain's clock.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -17,13 +17,13 @@ use crate::{
     journal::{Journal, Record},
 };
 
-/// As many as geth keeps.
+/// Matches geth's number of recent states.
 const STATES_KEPT: usize = 128;
 const MAX_POOLED: usize = 4096;
 /// As in geth, a replacement must pay a tenth more.
 const REPLACEMENT_PERCENT: u128 = 110;
 
-/// A transaction in a block, and what came of it.
+/// A mined transaction and its result.
 pub(crate) struct Mined {
     pub(crate) transaction: Recovered<TxEnvelope>,
     pub(crate) success: bool,
@@ -50,7 +50,7 @@ pub(crate) struct Chain {
     mine_at_once: bool,
     ahead_s: u64,
     next_timestamp: Option<u64>,
-    /// `None` once a write has failed: memory is then ahead of the disk.
+    /// `None` after a failed write, when the state in memory is ahead of the disk.
     journal: Option<Journal>,
 }
 
@@ -87,7 +87,7 @@ impl Chain {
         &self.blocks[self.blocks.len() - 1]
     }
 
-    /// The state after a block, if that is recent.
+    /// Returns the state after block `number`, unless it has been pruned.
     pub(crate) fn world_at(&self, number: u64) -> Option<&World> {
         let next_change = self.earlier.iter().find(|(changed_at, _)| *changed_at > number);
         (number >= self.oldest_state).then(|| next_change.map_or(&self.world, |(_, world)| world))
@@ -110,8 +110,8 @@ impl Chain {
         nonce
     }
 
-    /// The header of the block that would be made now. Blocks may share a second, or the clock
-    /// of a busy chain would run ahead of its clients'.
+    /// Builds the next block's header. Blocks may share a timestamp, because otherwise a busy
+    /// chain's clock would run ahead of its clients' clocks.
     pub(crate) fn next_header(&self, now: u64) -> Header {
         let clock = now.saturating_add(self.ahead_s).max(self.latest().header.timestamp);
         self.header_at(self.next_timestamp.unwrap_or(clock))
@@ -159,7 +159,7 @@ impl Chain {
         Ok(())
     }
 
-    /// Makes a block of the waiting transactions whose turn has come, and writes it to disk.
+    /// Mines the pooled transactions whose nonces are next, and writes the block to disk.
     pub(crate) fn mine(&mut self, now: u64) -> anyhow::Result<()> {
         let mut header = self.next_header(now);
         if let Some(timestamp) = self.next_timestamp.take() {
@@ -220,7 +220,7 @@ impl Chain {
         Ok(Mined { transaction, success, gas_used, logs })
     }
 
-    /// No trie is kept, so the roots prove nothing. They only make a block's hash its own.
+    /// There is no trie, so the roots support no proofs. They only make the block's hash unique.
     fn seal(&mut self, mut header: Header, transactions: Vec<Mined>) {
         let hashes = transactions.iter().map(|mined| *mined.transaction.tx_hash());
         let number = self.blocks.len();

@@ -1,4 +1,4 @@
-//! The chain's state, and execution against it.
+//! Holds the chain's state, and executes transactions against it with revm.
 
 use std::collections::BTreeMap;
 
@@ -80,8 +80,8 @@ impl World {
         value
     }
 
-    /// Runs a transaction in `block`, and changes nothing. An error means that no block may
-    /// hold it; a revert is a result.
+    /// Runs a transaction in `block` without changing the state. An error means that the
+    /// transaction is invalid; a revert is returned as `Ok`.
     pub(crate) fn trial(
         &self,
         block: &Header,
@@ -101,11 +101,10 @@ impl World {
             access_list: transaction.access_list().cloned().unwrap_or_default(),
             ..TxEnv::default()
         };
-        // The pool orders nonces, and tries a transaction before its turn has come.
+        // The pool enforces nonce order, and must be able to simulate a future nonce.
         self.run(block, env, |config| config.disable_nonce_check = true)
     }
 
-    /// Keeps what a trial did.
     pub(crate) fn commit(&mut self, trial: ResultAndState) -> ExecutionResult {
         self.0.commit(trial.state);
         trial.result

@@ -1,4 +1,4 @@
-//! The chain on disk: its own copy of the genesis file, and a line of JSON for each block.
+//! Stores the chain on disk: a copy of the genesis file, and one line of JSON for each block.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 
 const FIRST_LINE: &str = "{\"version\":1}\n";
 
-/// All that is needed to execute a block again.
+/// The data needed to replay a block.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) timestamp: u64,
     /// How far the chain's clock was ahead of the machine's.
     pub(crate) ahead_s: u64,
-    /// Each with its sender, so that a replay recovers no signatures.
+    /// Each raw transaction with its sender, so that a replay can skip signature recovery.
     pub(crate) transactions: Vec<(Address, Bytes)>,
 }
 
@@ -35,7 +35,7 @@ impl Journal {
 
         let mut text = String::new();
         file.read_to_string(&mut text)?;
-        // A line with no end was cut off by a crash, before any client was told of it.
+        // An unterminated line was cut off by a crash, before any client saw its block.
         text.truncate(text.rfind('\n').map_or(0, |end| end + 1));
         file.set_len(text.len() as u64)?;
         if text.is_empty() {

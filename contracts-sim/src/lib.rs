@@ -1,10 +1,10 @@
 //! A local chain that stands in for Base: USDC, the x402 escrow and Multicall3, run on revm behind
 //! Ethereum's JSON-RPC.
 //!
-//! The contracts come from `genesis.json`, which `solidity/` compiles to. `evm` executes against
-//! the state, `chain` orders transactions into blocks, `journal` keeps the blocks so that a restart
-//! can replay them, and `rpc` answers clients, if need be with a public endpoint's [`Quirks`]. Its money is worth nothing, and its admin key is
-//! public.
+//! The contracts come from `genesis.json`, which is compiled from `solidity/`. `evm` executes
+//! transactions, `chain` orders them into blocks, `journal` stores the blocks for replay after a
+//! restart, and `rpc` serves clients, optionally with a public endpoint's [`Quirks`]. The chain's
+//! money is worthless, and its admin key is public.
 
 mod chain;
 mod evm;
@@ -43,7 +43,7 @@ pub fn admin_key() -> [u8; 32] {
     keccak256("gpumart devnet admin").0
 }
 
-/// The admin's call to the token that mints `micros` millionths.
+/// Encodes the admin's call to the token that mints `micros` millionths of a USDC.
 pub fn mint_call(to: Address, micros: u64) -> Bytes {
     alloy::sol! { function mint(address to, uint256 amount); }
     mintCall { to, amount: U256::from(micros) }.abi_encode().into()
@@ -70,12 +70,12 @@ impl DevChain {
         Ok(Self { chain: Arc::new(Mutex::new((chain, endpoint))), block_time })
     }
 
-    /// Its JSON-RPC server.
+    /// Returns the router that serves JSON-RPC.
     pub fn router(&self) -> axum::Router {
         rpc::router(self.clone())
     }
 
-    /// Makes a block at each block time. Returns only if a block cannot be written.
+    /// Mines a block every `block_time`. Returns only if a block cannot be written.
     pub async fn mine(self) -> anyhow::Result<()> {
         let Some(block_time) = self.block_time else { return std::future::pending().await };
         let mut ticks = tokio::time::interval(block_time);
@@ -87,7 +87,7 @@ impl DevChain {
         }
     }
 
-    /// Runs `work` with the chain, its endpoint and the time, off the async threads.
+    /// Runs `work` on a blocking thread, with the chain, its endpoint and the Unix time.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Chain, &mut Endpoint, u64) -> T + Send + 'static,

@@ -1,4 +1,4 @@
-//! JSON-RPC 2.0 over HTTP: requests, batches and errors.
+//! Serves JSON-RPC 2.0 over HTTP: requests, batches and errors.
 
 mod methods;
 mod public;
@@ -74,7 +74,7 @@ async fn serve(State(chain): State<DevChain>, body: body::Bytes) -> Response {
     answered.await.unwrap_or_else(|fault| Json(reply(&Value::Null, Err(fault))).into_response())
 }
 
-/// The chain with none of its endpoint's quirks, and `devnet_setQuirks`.
+/// Serves the chain without quirks, and also accepts `devnet_setQuirks`.
 async fn serve_direct(State(chain): State<DevChain>, body: body::Bytes) -> Json<Value> {
     let answered = async {
         let body = parse(&body)?;

@@ -1,4 +1,4 @@
-//! NVML's C functions. A handle is a number: a card's index, and an instance's serial above that.
+//! Exports NVML's C functions. A handle packs an instance's serial above a card's index.
 #![allow(non_snake_case, unsafe_code, reason = "these are NVML's C functions")]
 
 use std::{
@@ -12,7 +12,7 @@ use crate::{Card, Driver, Instance, Machine, Status};
 
 type Answer<T = ()> = Result<T, Status>;
 
-/// Defines C functions whose bodies have the machine, and give an [`Answer`].
+/// Defines C functions whose bodies receive the [`Machine`] and return an [`Answer`].
 macro_rules! calls {
     ($(fn $name:ident($machine:pat_param $(, $argument:tt: $type:ty)*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -26,7 +26,7 @@ mod cards;
 mod mig;
 mod watching;
 
-/// The driver in whose folder this copy of the library lies.
+/// The driver installed in the same folder as this copy of the library.
 static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
     // SAFETY: the struct holds only pointers, and `dladdr` sets its file name to a C string.
     let own_path = unsafe {
@@ -87,7 +87,7 @@ fn set<T>(to: &mut T, value: T) -> Answer {
     Ok(())
 }
 
-/// Checks the version that a caller has put in a struct.
+/// Checks a struct's `version` field, which NVML builds from its size and a version number.
 fn versioned<T>(stated: u32, number: u32) -> Answer {
     (stated == size_of::<T>() as u32 | number << 24).then_some(()).ok_or(Status::VersionMismatch)
 }

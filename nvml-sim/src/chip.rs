@@ -1,4 +1,4 @@
-//! A chip that signs reports as NVIDIA's do, under a root that is not NVIDIA's.
+//! Simulates a chip that signs attestation reports in NVIDIA's format, under a test root.
 
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CustomExtension, DistinguishedName, DnType,
@@ -17,17 +17,17 @@ const FWID_EXTENSION: [u64; 6] = [2, 23, 133, 5, 4, 1];
 
 type Issuer = (Certificate, KeyPair);
 
-/// A root and the two authorities below it.
+/// A root CA and two intermediate CAs, which issue chips' certificates.
 pub struct Maker([Issuer; 3]);
 
 /// A chip's certificates and its firmware's key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Chip {
-    /// Five in PEM, leaf first.
+    /// Five certificates in PEM, leaf first.
     pub chain: String,
-    /// The firmware that its reports name, if they name one.
+    /// The firmware digest that the chip's reports include, if any.
     pub fwid: Option<Vec<u8>>,
-    /// A report to give whatever the nonce, as a replayer would.
+    /// A fixed report to return for every nonce, to simulate a replay attack.
     pub replay: Option<Vec<u8>>,
     key: Vec<u8>,
 }
@@ -51,7 +51,7 @@ fn certify(name: &str, is_ca: bool, by: Option<&Issuer>) -> Issuer {
     (certificate.expect("the parameters are sound"), key)
 }
 
-/// Its root has the name of NVIDIA's, and a new key.
+/// The root has the same name as NVIDIA's, but a fresh key.
 impl Default for Maker {
     fn default() -> Self {
         let root = certify("NVIDIA Device Identity CA", true, None);
@@ -71,7 +71,7 @@ impl Maker {
         self.chain(family, true)
     }
 
-    /// One whose leaf was issued by a certificate that may issue none.
+    /// A new chip whose leaf certificate was issued by a certificate that is not a CA.
     pub fn chip_with_no_right_to_issue(&self, family: &str) -> Chip {
         self.chain(family, false)
     }
@@ -85,7 +85,7 @@ impl Maker {
 }
 
 impl Chip {
-    /// An SPDM request with this nonce, and a signed response with one measurement.
+    /// Builds a report: an SPDM request with `nonce`, and a signed response with one measurement.
     pub fn report(&self, nonce: &[u8; 32]) -> Vec<u8> {
         if let Some(recorded) = &self.replay {
             return recorded.clone();

@@ -1,4 +1,4 @@
-//! The fake driver's files: its library, its state, and its part of `/proc` and `/dev`.
+//! Manages the fake driver's files: its library, its state, and its part of `/proc` and `/dev`.
 
 use std::{
     fmt::Write as _,
@@ -12,7 +12,7 @@ use std::{
 use crate::Machine;
 
 const STATE: &str = "machine.json";
-/// The driver keeps minors for this many instances of a card, with eight compute instances each.
+/// The driver reserves minor numbers for this many instances a card, with 8 compute instances each.
 const INSTANCES: u32 = 15;
 
 /// An installed fake driver.
@@ -20,12 +20,12 @@ const INSTANCES: u32 = 15;
 pub struct Driver(pub(crate) PathBuf);
 
 impl Driver {
-    /// Installs one in `folder`, from the shared library that Cargo builds beside a test.
+    /// Installs a driver in `folder`, using the shared library that Cargo builds next to the test.
     pub fn install(folder: &Path, machine: &Machine) -> io::Result<Self> {
         let driver = Self(folder.to_owned());
         let (caps, nodes) = (folder.join("proc/driver/nvidia-caps"), folder.join("dev"));
         [&caps, &nodes.join("nvidia-caps")].into_iter().try_for_each(fs::create_dir_all)?;
-        // A copy, since the library finds its state by its own path.
+        // The library is copied, because it locates its state from its own path.
         fs::copy(
             std::env::current_exe()?.with_file_name("libgpumart_nvml_sim.so"),
             driver.library(),
@@ -47,25 +47,25 @@ impl Driver {
         ["nvidiactl", "nvidia-uvm"]
             .iter()
             .try_for_each(|it| symlink("/dev/null", nodes.join(it)))?;
-        // A file of its own, so that a worker's right to open the others does not cover it.
+        // Not a symlink, so that a worker's permission to open the other nodes does not cover it.
         fs::write(nodes.join("nvidia-uvm-tools"), "")?;
         fs::write(caps.join("mig-minors"), minors)?;
         Ok(driver)
     }
 
-    /// Where its library is, and what stands for `/`.
+    /// The folder that holds the library and acts as `/`.
     pub fn folder(&self) -> &Path {
         &self.0
     }
 
-    /// The file to load.
+    /// The path of the shared library.
     pub fn library(&self) -> PathBuf {
         self.0.join("libnvidia-ml.so.1")
     }
 
-    /// Reads or changes the machine, while no call does.
+    /// Reads or changes the machine, under a file lock that excludes NVML calls.
     pub fn with<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> io::Result<T> {
-        /// The state as it was last read or written, which spares most calls the JSON.
+        /// Caches the last state read or written, so that most calls skip parsing JSON.
         static LAST: Mutex<Option<(Vec<u8>, Machine)>> = Mutex::new(None);
         let mut file = File::options().read(true).write(true).open(self.0.join(STATE))?;
         file.lock()?;
@@ -79,7 +79,7 @@ impl Driver {
         let mut machine = before.clone();
         let result = change(&mut machine);
         if machine != before {
-            // One write and no truncation, so that a caller that is killed leaves a whole state.
+            // Write once without truncating, so that a killed caller leaves a valid state file.
             let length = bytes.len();
             bytes = serde_json::to_vec(&machine)?;
             bytes.resize(length.max(bytes.len()), b' ');

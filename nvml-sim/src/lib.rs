@@ -1,12 +1,12 @@
 //! A fake `libnvidia-ml`, so that tests run the provider's real NVML code with no GPU.
 //!
-//! It is built both as a shared library, whose C functions are the `calls`, and as a Rust library
-//! for tests. A test describes a [`Machine`], installs it as a [`Driver`] in a folder, and changes
-//! it or breaks it while it is in use. The state is a file beside the library, so it is shared
-//! between processes and outlasts them, as a driver's is. A card can hold a [`Chip`] that signs.
+//! It builds both as a shared library, which exports the C functions in `calls`, and as a Rust
+//! library for tests. A test describes a [`Machine`], installs it as a [`Driver`] in a folder, and
+//! can change it or inject faults while it is in use. The state is a file next to the library, so
+//! processes share it and it outlives them, like a real driver's. A [`Chip`] signs attestations.
 //!
-//! No call that changes a card's mode or settings exists here, so any use of one fails. Nor does the
-//! look-up by UUID, which a real driver fails for all cards once any is lost.
+//! Calls that change a card's mode or settings are left out, so that any use of one fails. So is
+//! look-up by UUID, because a real driver fails it for all cards once any card is lost.
 
 mod calls;
 mod chip;

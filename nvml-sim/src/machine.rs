@@ -1,4 +1,4 @@
-//! A host's cards, their MIG instances, and what is to go wrong.
+//! Describes a host's cards, their MIG instances, and the faults to inject.
 
 use std::{
     collections::BTreeMap,
@@ -27,14 +27,14 @@ pub enum Status {
     Unknown = 999,
 }
 
-/// All that the driver knows.
+/// The fake driver's whole state.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
-    /// Its version.
+    /// The driver's version.
     pub driver: String,
     /// 12040 for CUDA 12.4.
     pub cuda: i32,
-    /// In NVML's order.
+    /// The cards, in NVML's order.
     pub cards: Vec<Card>,
     /// The pairs of cards that NVLink joins.
     pub links: Vec<(usize, usize)>,
@@ -42,14 +42,14 @@ pub struct Machine {
     pub unprivileged: bool,
     /// Events that have not been read.
     pub xids: Vec<Xid>,
-    /// The next call whose name holds this text fails so, once, and does nothing.
+    /// One-shot faults: the next call whose name contains the text only returns the status.
     pub refusals: Vec<(String, Status)>,
-    /// After this many more calls, one takes effect and is reported as failed, and so are all after
-    /// it, with no effect. To the driver, that is a caller that has crashed.
+    /// Simulates a crash of the caller. After this many more calls, one call takes effect but
+    /// reports failure, and all later calls fail with no effect.
     pub calls_left: Option<i32>,
-    /// How many instances were ever made.
+    /// How many instances have been created.
     pub made: u64,
-    /// How many reports were ever asked for.
+    /// How many attestation reports have been requested.
     pub reports_asked: u32,
 }
 
@@ -65,47 +65,47 @@ pub struct Card {
     pub capability: (u8, u8),
     pub pcie_generation: u32,
     pub pcie_lanes: u32,
-    /// `None` where the card has none.
+    /// `None` if the card has no ECC.
     pub ecc: Option<bool>,
-    /// `None` where the card does not say.
+    /// `None` if the card does not report its power.
     pub milliwatts: Option<u32>,
     pub celsius: u32,
     pub utilization: u32,
-    /// How many compute on it. Their ids count up from [`Self::FIRST_PID`].
+    /// The number of compute processes. Their ids count up from [`Self::FIRST_PID`].
     pub processes: u32,
-    /// How many of the first of those also draw.
+    /// How many of those processes, counting from the first, also use graphics.
     pub drawing: u32,
-    /// Whether it has only the host's memory, as a GB10 has.
+    /// Whether the card shares the host's memory and has none of its own, like a GB10.
     pub has_no_memory: bool,
     /// Whether it is in MIG mode.
     pub mig: bool,
     pub instances: Vec<Instance>,
     /// Whether it has fallen off the bus.
     pub lost: bool,
-    /// A host is in confidential-compute mode if any card has one.
+    /// The attestation chip. A host is in confidential-compute mode if any card has one.
     pub chip: Option<Chip>,
 }
 
 /// A GPU instance.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {
-    /// Never used twice, unlike all that NVML shows.
+    /// A number that is never reused, unlike the identifiers that NVML exposes.
     pub serial: u64,
-    /// The lowest that was free.
+    /// NVML's id: the lowest that was free when the instance was created.
     pub id: u32,
     /// Its profile's id.
     pub profile: u32,
     /// Its first memory slice.
     pub start: u32,
-    /// Its memory slices.
+    /// Its number of memory slices.
     pub size: u32,
     /// The profile of its compute instance, if it has one.
     pub compute: Option<u32>,
-    /// How many more attempts to destroy it find it in use.
+    /// How many more attempts to destroy it will fail with `InUse`.
     pub in_use: u32,
     /// Its memory in use.
     pub used_mib: u64,
-    /// In percent.
+    /// Its utilization, in percent.
     pub utilization: u32,
 }
 
@@ -114,15 +114,15 @@ pub struct Instance {
 pub struct Xid {
     /// The card's index.
     pub card: usize,
-    /// Which error.
+    /// The Xid code.
     pub number: u64,
     /// The id of the instance that it is confined to.
     pub instance: Option<u32>,
 }
 
 impl Machine {
-    /// Cards that NVML names so, such as `NVIDIA H100 80GB HBM3`. The UUID of the first is all
-    /// ones, and of the second all twos. Their minors run against their order, as they may.
+    /// Creates cards with these NVML names, such as `NVIDIA H100 80GB HBM3`. The first UUID is all
+    /// ones, the second all twos. Minor numbers are in reverse order, as they can be on real hosts.
     pub fn of(names: &[&str]) -> Self {
         let card = |(index, name): (usize, &&str)| {
             let model = Model::reported_as(name);
@@ -169,8 +169,8 @@ impl Card {
     /// The id of the first process on a card.
     pub const FIRST_PID: u32 = 4001;
 
-    /// Its model's profiles, whatever its mode. The smallest has a twin with media engines, as on
-    /// real cards.
+    /// Returns the model's MIG profiles, even outside MIG mode. As on real cards, the smallest also
+    /// has a `+me` variant with media engines.
     pub(crate) fn profiles(&self) -> &'static [SliceModel] {
         static BY_NAME: Mutex<BTreeMap<String, &[SliceModel]>> = Mutex::new(BTreeMap::new());
         let look_up = || {
@@ -199,7 +199,7 @@ impl Card {
         self.profiles().iter().find(|it| self.mig && wanted(it)).ok_or(Status::NotSupported)
     }
 
-    /// It follows from the place, so a later instance there has the same.
+    /// The UUID depends on the profile and placement, so an instance recreated there gets the same.
     pub fn mig_uuid(&self, instance: &Instance) -> String {
         format!("MIG-{:04x}{:04x}{}", instance.profile, instance.start, &self.uuid[12..])
     }

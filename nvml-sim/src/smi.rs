@@ -1,4 +1,4 @@
-//! A machine from what `nvidia-smi -q -x` printed on a real one.
+//! Builds a [`Machine`] from the output of `nvidia-smi -q -x` on a real host.
 
 use uppsala::{Document, NodeId};
 
@@ -14,7 +14,7 @@ fn text(document: &Document<'_>, under: NodeId, path: &str) -> Option<String> {
 }
 
 impl Machine {
-    /// The recording has no topology, so its cards are taken to share one NVSwitch.
+    /// Parses the XML output. It has no topology, so all cards are assumed to share one NVSwitch.
     pub fn recorded(xml: &str) -> Option<Self> {
         let document = uppsala::parse(xml).ok()?;
         let (top, gpus) = (document.document_element()?, document.get_elements_by_tag_name("gpu"));

@@ -1,28 +1,28 @@
-//! A provider's accounting of one payment whose signatures are good. No I/O, no clock and no keys.
+//! Validates and credits a payment whose signatures were checked. Uses no I/O, clock or keys.
 
 use alloy::primitives::Bytes;
 use gpumart_protocol::Usdc;
 
 use crate::{Channel, Rehearsal, Transfer, x402::Scheme};
 
-/// A transfer must outlive the few blocks that it takes to mine.
+/// An authorization must stay valid for the few blocks that it takes to mine.
 const MIN_AUTHORIZATION_S: u64 = 6;
-/// A channel cannot close while a transfer might still arrive. This allows for a fast clock.
+/// Capped because a channel cannot close while a transfer could arrive. It allows for a fast clock.
 pub(crate) const MAX_AUTHORIZATION_S: u64 = 600;
-/// Each transfer costs the provider gas, and a place in each read of the channel.
+/// Each transfer costs the provider gas, and adds a call to every read of the channel.
 const MAX_TRANSFERS: usize = 256;
 
-/// Why a payment was not taken.
+/// Why a payment was rejected.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Rejection {
-    /// The protocol's name for the fault.
+    /// The x402 error code.
     pub code: String,
     message: String,
 }
 
 impl Rejection {
-    /// A fault by its name in `batch-settlement`, which is translated for `exact`.
+    /// Creates a rejection. `fault` is a `batch-settlement` code, and is translated for `exact`.
     pub fn new(scheme: Scheme, fault: &str, message: impl ToString) -> Self {
         let code = match (scheme, fault) {
             (_, "unsupported_scheme" | "invalid_payload") => fault.to_owned(),
@@ -54,7 +54,7 @@ impl Rejection {
         Self::new(scheme, "receive_authorization_signature", why)
     }
 
-    /// The payment has already bought something else.
+    /// Rejects a payment that has already been spent.
     pub fn spent(scheme: Scheme) -> Self {
         Self::new(scheme, "spent", "this payment is replayed: it is already spent")
     }
@@ -66,20 +66,21 @@ impl Scheme {
     }
 }
 
-/// A payment that is for this provider, with a good voucher. Its amount is not yet checked.
+/// A payment addressed to this provider, with a valid voucher. Its amount is not yet checked.
 #[derive(Debug, Clone)]
 pub struct Authentic {
-    /// The channel that it names, empty.
+    /// The channel that the payment names, with no amounts recorded.
     pub channel: Channel,
     /// The cumulative amount and its signature. An `exact` payment has none.
     pub(crate) voucher: Option<(Usdc, Bytes)>,
     pub(crate) transfer: Option<Transfer>,
-    /// If its payer's key did not sign the transfer, only a rehearsal can show that a smart wallet did.
+    /// Whether the payer's key signed the transfer. If not, it takes a simulation on the chain to
+    /// verify that a smart wallet did.
     pub(crate) is_signed_by_key: bool,
 }
 
 impl Authentic {
-    /// Checks that this payment adds exactly `amount` to `channel`, and can be covered.
+    /// Checks that this payment adds exactly `amount` to `channel`, and that the deposits cover it.
     pub fn check(&self, channel: &Channel, amount: Usdc, now: u64) -> Result<(), Rejection> {
         let scheme = self.channel.scheme;
         let (due, total) = (channel.signed.saturating_add(amount), self.total(channel));
@@ -89,14 +90,14 @@ impl Authentic {
             "it is for another lease",
         )?;
         if total != due {
-            let message = format!("the payment is replayed or wrong: it makes {total}, not {due}");
+            let message = format!("the payment is replayed or wrong: total is {total}, not {due}");
             return Err(Rejection::new(scheme, "cumulative_amount_mismatch", message));
         }
         let mut covered = channel.deposited;
         if let Some(transfer) = &self.transfer {
             covered = covered.saturating_add(transfer.amount);
         }
-        // One that we have sent may have been mined in time, which the chain will tell.
+        // Skip a transfer that we already sent: it may have been mined before it expired.
         if let Some(transfer) = self.new_transfer(channel) {
             let left_s = transfer.valid_before.saturating_sub(now);
             let (after, before) =
@@ -117,7 +118,7 @@ impl Authentic {
                 "the authorization lasts too long",
             )?;
             let room = channel.transfers.len() < MAX_TRANSFERS;
-            scheme.require(room, "invalid_payload", "this lease has had its most transfers")?;
+            scheme.require(room, "invalid_payload", "the lease has reached its transfer limit")?;
             let clash = channel.transfers.iter().any(|old| old.salt == transfer.salt);
             scheme.require(!clash, "spent", "the authorization's nonce is replayed")?;
         }
@@ -128,17 +129,17 @@ impl Authentic {
         )
     }
 
-    /// What must be mined before the payment counts.
+    /// The transfer that must be mined before the payment counts.
     pub fn transfer(&self) -> Option<&Transfer> {
         self.transfer.as_ref()
     }
 
-    /// Its transfer, unless `channel` already knows of it.
+    /// The payment's transfer, unless `channel` already records it.
     pub fn new_transfer(&self, channel: &Channel) -> Option<&Transfer> {
         self.transfer().filter(|new| channel.transfers.iter().all(|old| old.terms() != new.terms()))
     }
 
-    /// Notes its transfer as one that may be mined. Write `channel` down before sending it.
+    /// Records the transfer in `channel` as possibly mined. Persist `channel` before sending it.
     pub fn expect_transfer(&self, channel: &mut Channel, rehearsal: &Rehearsal) {
         let (unused_at, transaction) = (rehearsal.holdings.block, rehearsal.transaction);
         let new = self.new_transfer(channel).cloned();
@@ -152,8 +153,8 @@ impl Authentic {
         channel.note_read(&rehearsal.holdings);
     }
 
-    /// What tells it from its channel's other payments, however a client writes it when it retries:
-    /// the voucher's amount, or the transfer's nonce.
+    /// Identifies the payment within its channel, even if a retry encodes it differently: the
+    /// voucher's amount, or the transfer's nonce.
     pub fn identity(&self) -> Vec<u8> {
         match &self.voucher {
             Some((total, _)) => total.micros().to_be_bytes().to_vec(),
@@ -161,7 +162,7 @@ impl Authentic {
         }
     }
 
-    /// Takes the payment, if what has been mined covers it.
+    /// Credits the payment to `channel`, if the mined deposits cover it.
     pub fn credit(&self, channel: &mut Channel) -> Result<(), Rejection> {
         let total = self.total(channel);
         let uncovered = "the payment is replayed, or what is mined does not cover it";
@@ -177,7 +178,7 @@ impl Authentic {
         Ok(())
     }
 
-    /// What `channel` has been paid in all, with this payment.
+    /// The total paid on `channel`, including this payment.
     pub fn total(&self, channel: &Channel) -> Usdc {
         match (&self.voucher, &self.transfer) {
             (Some((total, _)), _) => *total,

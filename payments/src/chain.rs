@@ -1,4 +1,4 @@
-//! Reading the token and the escrow over Ethereum's JSON-RPC, the same way on every chain.
+//! Reads the token and escrow contracts over Ethereum's JSON-RPC, the same way on every chain.
 
 pub(crate) mod abi;
 mod calls;
@@ -33,10 +33,10 @@ pub use self::{
 };
 use crate::x402::Scheme;
 
-/// How long the time of the last read stands for the chain's.
+/// How long the chain's time is cached after a read.
 const TIME_LASTS: Duration = Duration::from_secs(5);
 
-/// A chain and the token that is paid on it, as a network file names them.
+/// A chain and its payment token, as configured in a network file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ChainSpec {
@@ -56,8 +56,8 @@ impl ChainSpec {
     /// Base's chain id.
     pub const BASE_ID: u64 = 8453;
 
-    /// What payments name on a network that has no chain. No chain has its id, so its signatures
-    /// are good on none.
+    /// The placeholder for a network without a chain. No real chain has id 0, so signatures made
+    /// for it are valid nowhere else.
     #[expect(clippy::expect_used, reason = "the address is a constant")]
     pub fn none() -> Self {
         let (token_name, token_version) = ("showback".to_owned(), "1".to_owned());
@@ -65,17 +65,17 @@ impl ChainSpec {
         Self { id: 0, rpc, token: Address::ZERO, token_name, token_version }
     }
 
-    /// Whether `scheme` can pay here. With no chain, nothing would stand behind a transfer.
+    /// Whether `scheme` is supported. `exact` needs a real chain to back its transfers.
     pub(crate) fn takes(&self, scheme: Scheme) -> bool {
         self.id != 0 || scheme == Scheme::BatchSettlement
     }
 
-    /// The chain as x402 names it.
+    /// The chain's CAIP-2 id, which x402 uses.
     pub fn caip2(&self) -> String {
         format!("eip155:{}", self.id)
     }
 
-    /// Whether `address` is one of the contracts, from which a plain transfer never comes back.
+    /// Whether `address` is one of the known contracts. Tokens transferred directly to it are lost.
     pub fn is_contract(&self, address: Address) -> bool {
         [self.token, abi::ESCROW, abi::COLLECTOR, abi::MULTICALL].contains(&address)
     }
@@ -99,7 +99,7 @@ impl ChainSpec {
     }
 }
 
-/// Why the chain did not do what was asked.
+/// Why a read or a transaction failed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum ChainError {
@@ -131,19 +131,19 @@ struct Shared {
     spec: ChainSpec,
     rpc: Rpc,
     head: Mutex<Option<Head>>,
-    /// Which of the known widths of a search for logs the servers allow.
+    /// The index of the widest log query range that the servers are known to accept.
     log_range: AtomicUsize,
 }
 
 impl Chain {
-    /// Asks nothing yet. Each read checks the chain's id, and that its contracts are there.
+    /// Makes no request. Each read checks the chain's id, and that the contracts are deployed.
     pub fn new(spec: ChainSpec) -> Result<Self, ChainError> {
         let (rpc, (head, log_range)) = (Rpc::new(&spec.rpc)?, Default::default());
         Ok(Self(Arc::new(Shared { spec, rpc, head, log_range })))
     }
 
-    /// For a daemon: checks first that the contracts are there, and that each server that answers
-    /// is of this chain.
+    /// Like [`Self::new`], but a daemon's startup check: verifies that the contracts are deployed,
+    /// and that every server that responds has the right chain id.
     pub async fn connect(spec: ChainSpec) -> Result<Self, ChainError> {
         for url in spec.rpc.urls() {
             let one = Self::new(ChainSpec { rpc: url.clone().into(), ..spec.clone() })?;
@@ -168,7 +168,7 @@ impl Chain {
         Ok(chain)
     }
 
-    /// What it is a client of.
+    /// The chain's configuration.
     pub fn spec(&self) -> &ChainSpec {
         &self.0.spec
     }
@@ -185,7 +185,7 @@ impl Chain {
         self.rpc().ask("eth_getBalance", json!([owner, "latest"])).await
     }
 
-    /// The time by which authorizations expire: the chain's, or ours if the chain has been idle.
+    /// The time for expiring authorizations: the chain's, or ours if the chain has been idle.
     pub async fn time(&self, our_time: u64) -> Result<u64, ChainError> {
         let time = match self.head().filter(|head| head.seen.elapsed() < TIME_LASTS) {
             Some(head) => head.time,

@@ -1,4 +1,4 @@
-//! One lease's money, as one side knows it. No I/O, no clock and no keys.
+//! Tracks one lease's money, for either the buyer or the provider. Uses no I/O, clock or keys.
 
 use alloy::primitives::{Address, B256, Bytes, U256, keccak256};
 use gpumart_protocol::{LeaseId, Usdc};
@@ -9,7 +9,7 @@ use crate::{
     x402::{ChannelConfig, Requirements, Scheme},
 };
 
-/// What one side knows of a channel.
+/// The buyer's or the provider's record of a payment channel.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Channel {
     pub(crate) id: B256,
@@ -17,22 +17,20 @@ pub struct Channel {
     pub(crate) config: ChannelConfig,
     /// The quote that opened it. Later quotes differ only in their amount.
     pub(crate) quote: Requirements,
-    /// The highest cumulative amount that has been signed, or taken.
+    /// The highest cumulative amount that the buyer has signed, or the provider has accepted.
     pub(crate) signed: Usdc,
-    /// The provider's copy. A buyer can sign it again.
+    /// The latest voucher's signature. Only the provider stores it, as a buyer can sign again.
     pub(crate) voucher_signature: Bytes,
     /// Every authorization that may have been mined.
     pub(crate) transfers: Vec<Transfer>,
-    /// The most that has been seen mined.
     pub(crate) deposited: Usdc,
     pub(crate) claimed: Usdc,
-    /// The highest block that a receipt or a read has named. A read from below it is not believed.
     #[serde(default)]
     pub(crate) floor: u64,
-    /// Whose an `exact` lease's money is, if the provider has its receiver's key and so can move it.
+    /// The final recipient of an `exact` lease's money, if the provider has the receiver's key.
     #[serde(default)]
     pub(crate) pay_to: Option<Address>,
-    /// What the provider keeps of that money, once the lease has ended.
+    /// The provider's share of that money, fixed when the lease ends.
     #[serde(default)]
     pub(crate) kept: Option<Usdc>,
 }
@@ -45,7 +43,7 @@ pub(crate) enum Payout {
 }
 
 impl Payout {
-    /// The token's nonce, so that each is made once, and the chain shows whether it was.
+    /// A deterministic token nonce, so that a payout happens once and the chain shows if it did.
     pub(crate) fn nonce(self, channel: &Channel) -> B256 {
         keccak256([channel.id.as_slice(), &[self as u8]].concat())
     }
@@ -54,15 +52,15 @@ impl Payout {
 /// An ERC-3009 authorization: a deposit into the escrow, or an `exact` payment to the provider.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transfer {
-    /// How much.
+    /// The amount transferred.
     pub amount: Usdc,
     pub(crate) valid_after: u64,
     /// When it expires, in Unix seconds.
     pub valid_before: u64,
-    /// Tells it from the channel's others. In `exact`, it is the token's nonce itself.
+    /// Distinguishes the channel's transfers. In `exact`, it is the token's nonce itself.
     pub salt: B256,
     pub(crate) signature: Bytes,
-    /// In `exact`, a block at which it was still unused, so that its log can be found.
+    /// In `exact`, a block at which the nonce was still unused. The search for its log starts here.
     pub(crate) unused_at: u64,
     /// In `exact`, the transaction whose receipt should prove it.
     #[serde(default)]
@@ -79,13 +77,13 @@ pub struct Holdings {
     pub balance: Usdc,
     /// What the provider has claimed.
     pub claimed: Usdc,
-    /// What the next refund must name.
+    /// The nonce that the next refund must use.
     pub refund_nonce: U256,
     /// The sum of the transfers whose authorizations are used.
     pub used: Usdc,
     /// The transfers that are not mined, and still could be.
     pub pending: Vec<Transfer>,
-    /// When the payer began to take its money out alone, if it has.
+    /// When the payer started a unilateral withdrawal, if it has.
     pub withdrawal_begun_at: Option<u64>,
     /// The salts of the `exact` payments that have reached their payee.
     pub proved: Vec<B256>,
@@ -95,14 +93,14 @@ pub struct Holdings {
     pub time: u64,
 }
 
-/// Where a channel's money went, as the chain has it.
+/// Where a channel's money went, according to the chain.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Settlement {
-    /// All that went in.
+    /// The total deposited.
     pub deposited: Usdc,
-    /// What the provider got.
+    /// The amount paid to the provider.
     pub charged: Usdc,
-    /// What went back to the payer.
+    /// The amount returned to the payer.
     pub refunded: Usdc,
 }
 
@@ -111,41 +109,40 @@ pub struct Settlement {
 pub struct Close {
     /// The total to raise its claim to.
     pub claim: Option<Usdc>,
-    /// What to return.
+    /// The amount to return to the payer.
     pub refund: Option<Usdc>,
 }
 
 /// What a payer must do next to get its deposit back without the provider.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Withdrawal {
-    /// Ask the escrow for this much.
+    /// Start withdrawing this amount.
     Begin(Usdc),
     /// Wait until this time, in Unix seconds.
     WaitUntil(u64),
-    /// Take it.
+    /// Finalize the withdrawal.
     Finish,
 }
 
 impl Settlement {
-    /// With no chain, a charge is counted, and nothing was there to come back.
+    /// The settlement on a network without a chain, which records a charge and refunds nothing.
     pub fn counted(charged: Usdc) -> Self {
         Self { deposited: charged, charged, refunded: Usdc::ZERO }
     }
 }
 
 impl Holdings {
-    /// With no chain: what stands for a channel that has closed at this charge.
+    /// Simulates the state of a channel closed at `charged`, for a network without a chain.
     pub fn closed_at(charged: Usdc) -> Self {
         Self { balance: charged, claimed: charged, used: charged, ..Self::default() }
     }
 
-    /// What is neither claimed nor back with the payer.
+    /// The amount still in escrow: neither claimed nor refunded.
     pub fn locked(&self) -> Usdc {
         self.balance.saturating_sub(self.claimed)
     }
 
-    /// The flows so far. An authorization that its payer cancelled counts as a deposit that came
-    /// back.
+    /// The totals so far. A cancelled authorization counts as a deposit that was refunded.
     pub fn flows(&self) -> Settlement {
         let deposited = self.used.max(self.balance);
         Settlement {
@@ -190,12 +187,12 @@ impl Channel {
         }
     }
 
-    /// Its id in the escrow. An `exact` lease's is made up from its first payment.
+    /// The channel's id in the escrow. For an `exact` lease, it is derived from the first payment.
     pub fn id(&self) -> B256 {
         self.id
     }
 
-    /// How it is paid.
+    /// The payment scheme.
     pub fn scheme(&self) -> Scheme {
         self.scheme
     }
@@ -205,7 +202,7 @@ impl Channel {
         LeaseId::of_channel(self.id)
     }
 
-    /// Whose money it holds.
+    /// The payer's address.
     pub fn payer(&self) -> Address {
         self.config.payer
     }
@@ -215,7 +212,7 @@ impl Channel {
         self.signed
     }
 
-    /// The most that has been seen mined.
+    /// The highest deposit total that has been seen mined.
     pub fn deposited(&self) -> Usdc {
         self.deposited
     }
@@ -225,25 +222,25 @@ impl Channel {
         &self.transfers
     }
 
-    /// With no chain: what stands for an open channel. Each deposit counts once it is promised.
+    /// Simulates an open channel's state without a chain: each deposit counts once authorized.
     pub fn promised(&self) -> Holdings {
         let balance = self.transfers.iter().map(|transfer| transfer.amount).sum();
         Holdings { balance, used: balance, ..Holdings::default() }
     }
 
-    /// Credits what the chain has mined. A refund lowers the chain's balance, but not this.
+    /// Credits mined deposits. A refund lowers the balance on the chain, but not `deposited`.
     pub fn observe(&mut self, holdings: &Holdings) {
         self.deposited = self.deposited.max(holdings.balance);
         self.claimed = holdings.claimed;
         self.note_read(holdings);
     }
 
-    /// The highest block that is known to bear on it.
+    /// The highest block seen in this channel's receipts and reads. Older reads are stale.
     pub fn floor(&self) -> u64 {
         self.floor
     }
 
-    /// Keeps what no later read may undo: its block, and its proofs.
+    /// Records a read's block and proven transfers, so that a later stale read cannot undo them.
     pub fn note_read(&mut self, holdings: &Holdings) {
         self.floor = self.floor.max(holdings.block);
         for transfer in &mut self.transfers {
@@ -251,7 +248,7 @@ impl Channel {
         }
     }
 
-    /// Has later reads wait for the block of a transaction on this channel, even a failed one.
+    /// Raises the floor to the block of a transaction on this channel, even if it failed.
     pub fn note_sent(&mut self, sent: &Result<Mined, ChainError>) {
         if let Ok(mined) | Err(ChainError::Failed(mined)) = sent {
             self.floor = self.floor.max(mined.block);
@@ -265,8 +262,8 @@ impl Channel {
         noted.for_each(|it| it.transaction = Some(mined.hash));
     }
 
-    /// What to close the channel at. An `exact` lease pays for all the time that it bought, unless
-    /// the provider cut it short. That sum is fixed here, for [`Holdings`] to be read by.
+    /// Returns the final charge. An `exact` lease pays for all the time that it bought, unless the
+    /// provider cut it short. That amount is stored, because reading [`Holdings`] depends on it.
     pub fn fix_charge(&mut self, metered: Usdc, is_providers_fault: bool) -> Usdc {
         match (self.scheme, self.pay_to) {
             (Scheme::BatchSettlement, _) => metered,
@@ -278,12 +275,12 @@ impl Channel {
         }
     }
 
-    /// Where an `exact` lease's money must still go, if its receiver is not the provider's address.
+    /// The address to forward an `exact` lease's money to, if it differs from the receiver.
     pub(crate) fn forwards_to(&self) -> Option<Address> {
         self.pay_to.filter(|pay_to| *pay_to != self.config.receiver)
     }
 
-    /// How much of what was credited the chain has lost, as a reorganisation can.
+    /// The amount that was credited but is missing from the chain, as after a reorganisation.
     pub fn lost(&self, holdings: &Holdings) -> Usdc {
         self.deposited.saturating_sub(holdings.used.max(holdings.balance))
     }
@@ -302,7 +299,7 @@ impl Channel {
         claim.or(refund).map(|_| Close { claim, refund })
     }
 
-    /// The payer's next step out of the escrow, if it has anything there.
+    /// The next step of the payer's withdrawal, if any of its money is in escrow.
     pub fn withdrawal(&self, holdings: &Holdings) -> Option<Withdrawal> {
         let delay_s = self.config.withdraw_delay.into();
         match holdings.withdrawal_begun_at.map(|at| at.saturating_add(delay_s)) {

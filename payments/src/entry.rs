@@ -1,4 +1,4 @@
-//! A lease as a ledger holds it, and as a report shows it.
+//! Defines a lease's ledger entry, and its statement for reports.
 
 use std::collections::BTreeMap;
 
@@ -6,17 +6,17 @@ use gpumart_protocol::{Label, Tenant, Usdc};
 
 use crate::{Channel, Settlement};
 
-/// How long a settlement must stand before no reorganisation is expected to undo it.
+/// How long a settlement must stay unchanged to be considered safe from a chain reorganisation.
 pub const FINALITY_S: u64 = 30;
 
-/// One lease. `R` is what its side keeps beside the money.
+/// One lease in a ledger.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry<R> {
-    /// In Unix seconds.
+    /// When the lease began, in Unix seconds.
     pub opened_at: u64,
     /// Its channel.
     pub channel: Channel,
-    /// The rest.
+    /// The buyer's or the provider's own data about the lease.
     pub record: R,
     /// Its outcome, once the chain has one.
     pub settled: Option<Settled>,
@@ -34,7 +34,7 @@ pub struct Settled {
 }
 
 impl<R> Entry<R> {
-    /// Takes what the chain shows now as the outcome.
+    /// Updates the outcome from the chain. A change restarts the wait for finality.
     pub fn observe(&mut self, money: Option<Settlement>, now: u64) {
         let same = self.settled.filter(|old| Some(old.money) == money);
         let at = same.map_or(now, |old| old.at);
@@ -42,7 +42,7 @@ impl<R> Entry<R> {
         self.settled = money.map(|money| Settled { at, money, is_final });
     }
 
-    /// Whether there is nothing left to watch.
+    /// Whether the outcome is final, so that the chain needs no more polling.
     pub fn is_final(&self) -> bool {
         self.settled.is_some_and(|settled| settled.is_final)
     }
@@ -55,17 +55,17 @@ pub struct Statement {
     pub opened_at: u64,
     /// The provider, or the payer.
     pub party: String,
-    /// Who had it, on a private network.
+    /// The tenant that held the lease, on a private network.
     pub tenant: Option<Tenant>,
-    /// The model.
+    /// The GPU model.
     pub gpu: Label,
     /// The MIG profile, if it was a slice.
     pub slice: Option<Label>,
     /// The buyer's labels.
     pub labels: BTreeMap<Label, Label>,
-    /// The metered time, if a receipt says it.
+    /// The metered time, if a receipt states it.
     pub seconds: u64,
-    /// What changed hands.
+    /// The amount paid to the provider.
     pub charged: Usdc,
     /// What this side paid in gas for it.
     pub gas_wei: u128,

@@ -1,4 +1,4 @@
-//! Ethereum's encrypted keystore, version 3, which other wallets read and write.
+//! Imports and exports Ethereum's encrypted keystore, version 3, which other wallets use.
 
 use std::{io, path::Path};
 
@@ -8,9 +8,9 @@ use zeroize::Zeroizing;
 
 use crate::{KeyFileError, Secret, write_private};
 
-/// Four times the strongest usual setting, and 1 GiB of memory.
+/// Limits scrypt's n * r * p to 1 GiB of memory, four times the strongest usual setting.
 const MAX_SCRYPT_WORK: u64 = 1 << 23;
-/// Of PBKDF2.
+/// Limits PBKDF2's iterations.
 const MAX_ROUNDS: u64 = 10_000_000;
 
 impl Secret {
@@ -28,7 +28,7 @@ impl Secret {
         export().map_err(KeyFileError::at(path))
     }
 
-    /// Reads the key in the text of a keystore file.
+    /// Decrypts the key from the text of a keystore file.
     pub fn import(keystore: &str, password: &str) -> io::Result<Self> {
         let refuse = io::Error::other::<&str>;
         let json: serde_json::Value = serde_json::from_str(keystore).unwrap_or_default();
@@ -45,7 +45,7 @@ impl Secret {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, keystore)?;
         let path = file.path();
-        // The library indexes into fields whose lengths it has not checked.
+        // The library can panic, because it indexes into fields without checking their lengths.
         let key = match std::panic::catch_unwind(|| eth_keystore::decrypt_key(path, password)) {
             Ok(Ok(key)) => Zeroizing::new(key),
             Ok(Err(KeystoreError::MacMismatch)) => return Err(refuse("the password is wrong")),

@@ -1,4 +1,4 @@
-//! Each side's durable record of its leases and their money, in SQLite.
+//! Stores a buyer's or a provider's leases and their money durably, in SQLite.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +21,7 @@ use crate::{Entry, Settled, Settlement, x402::Scheme};
 const VERSION: u32 = 1;
 /// How long one process waits for another's write.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
-/// Kept for each lease, beside the answer to its creation. A client repeats only a recent request.
+/// Responses kept per lease, besides the one to its creation. Clients retry only recent requests.
 const RECENT_ANSWERS: u32 = 16;
 
 type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -36,7 +36,7 @@ pub struct LedgerError {
     why: Fault,
 }
 
-/// The answer to a paid request.
+/// The response to a paid request, stored so that a retry gets the same one.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Answer {
     /// A digest of the request's route, body and payment.
@@ -71,7 +71,7 @@ impl Ledger {
 
     /// Writes a lease, and the answer that acknowledges its newest payment, to disk together.
     ///
-    /// It is an error to reopen a lease that is final, or to give one `exact` payment to two.
+    /// It is an error to reopen a final lease, or to use one `exact` payment for two leases.
     pub async fn write<R: Serialize>(
         &self,
         entry: &Entry<R>,
@@ -119,7 +119,7 @@ impl Ledger {
         .await
     }
 
-    /// One lease.
+    /// Looks up a lease.
     pub async fn get<R>(&self, id: LeaseId) -> Result<Option<Entry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
@@ -135,7 +135,7 @@ impl Ledger {
         self.select("(NOT is_final OR settled_at >= ?2)", integer(since)).await
     }
 
-    /// Notes gas that was spent on a lease.
+    /// Records gas that was spent on a lease.
     pub async fn add_gas(&self, id: LeaseId, wei: u64) -> Result<(), LedgerError> {
         let row = (id.to_string(), integer(wei));
         self.write_with(|transaction, _| {
@@ -156,7 +156,7 @@ impl Ledger {
         .await
     }
 
-    /// Whether a lease has this `exact` payment.
+    /// Whether any lease has used this `exact` payment.
     pub async fn has_transfer(&self, payer: Address, nonce: B256) -> Result<bool, LedgerError> {
         self.with(move |connection, _| {
             let mut find =
@@ -166,7 +166,7 @@ impl Ledger {
         .await
     }
 
-    /// What a request with this digest was answered.
+    /// Looks up the stored response to the request with this digest.
     pub async fn answer(&self, id: LeaseId, request: B256) -> Result<Option<Answer>, LedgerError> {
         self.with(move |connection, _| {
             let sql = "SELECT header, body FROM answers WHERE lease = ?1 AND request = ?2";
@@ -194,8 +194,8 @@ impl Ledger {
         .await
     }
 
-    /// Runs `work` all or not at all, and returns once it is on disk. Writes that come while the
-    /// disk is busy share the next commit, so a busy provider waits for it once for many leases.
+    /// Runs `work` atomically, and returns once it is on disk. Writes that arrive during a commit
+    /// are grouped into the next one, so a busy provider needs one sync for many leases.
     async fn write_with(
         &self,
         work: impl FnOnce(&Connection, &str) -> Result<(), Fault> + Send + 'static,
@@ -218,7 +218,7 @@ impl Ledger {
         written.map_err(|why| LedgerError { path: self.path.clone(), why })
     }
 
-    /// Runs `work` off the async threads, since a write waits for the disk.
+    /// Runs `work` on a blocking thread, because the connection may be waiting for the disk.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection, &str) -> Result<T, Fault> + Send + 'static,
@@ -233,7 +233,7 @@ impl Ledger {
     }
 }
 
-/// A write that fails takes only itself back, unless it has broken the whole transaction.
+/// Commits a group of writes. A failed write is rolled back alone, unless it aborted them all.
 fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
     let (works, reports): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
     let mut results = Vec::new();
@@ -244,7 +244,7 @@ fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
             let savepoint = transaction.savepoint()?;
             match work(&savepoint, network) {
                 Ok(()) => savepoint.commit().map(|()| results.push(Ok(())))?,
-                // A full disk makes SQLite roll all of it back.
+                // A full disk makes SQLite roll back the whole transaction.
                 Err(fault) if savepoint.is_autocommit() => return Err(fault),
                 Err(fault) => results.push(Err(fault)),
             }
@@ -260,7 +260,7 @@ fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
 }
 
 fn connect(path: &Path) -> Result<Connection, Fault> {
-    // SQLite does not wait for a process that is switching a new file to WAL, so openers queue.
+    // SQLite does not wait while another process switches a new file to WAL, so take a lock.
     let mut private = OpenOptions::new();
     private.write(true).mode(0o600);
     let queue = private.clone().create(true).open(path.with_extension("lock"))?;

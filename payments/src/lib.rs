@@ -1,9 +1,9 @@
-//! Paying for leases with x402 v2, on both sides.
+//! Pays for leases with x402 v2, on both the buyer's and the provider's side.
 //!
-//! One lease is one [`Channel`], whose accounting is pure. In the `batch-settlement` scheme that is
-//! an escrow channel; in `exact` it is a run of plain transfers. A buyer's [`Wallet`] answers a 402,
-//! a provider's [`Payee`] checks the answer, and [`x402`] holds the messages between them. The
-//! [`Chain`] client reads the contracts, a [`Sender`] calls them, and each side writes to its
+//! Each lease has one [`Channel`], whose accounting does no I/O: an escrow channel in the
+//! `batch-settlement` scheme, or a series of plain transfers in `exact`. A buyer's [`Wallet`] pays
+//! an HTTP 402 quote, a provider's [`Payee`] verifies the payment, and [`x402`] defines their
+//! messages. [`Chain`] reads the contracts, a [`Sender`] calls them, and each side writes to its
 //! [`Ledger`] before it sends or acknowledges a payment.
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]

@@ -1,4 +1,4 @@
-//! The paid side: quoting, checking signatures, and signing claims and refunds.
+//! The provider's side: issues quotes, verifies signatures, and signs claims and refunds.
 
 use alloy::{
     primitives::{Address, B256, U256, b256, keccak256},
@@ -19,28 +19,28 @@ use crate::{
     },
 };
 
-/// How long a payer's withdrawal waits, and so how long a provider may be away and still claim.
+/// The delay on a payer's withdrawal, and so how long a provider can be offline and still claim.
 const WITHDRAW_DELAY_S: u32 = 6 * 3600;
-/// Ends the signature of a smart wallet that is not deployed yet, and asks its verifier to make a call.
+/// Marks an undeployed smart wallet's signature, which asks the verifier to make a call.
 const ERC_6492_SUFFIX: B256 =
     b256!("0x6492649264926492649264926492649264926492649264926492649264926492");
-/// A passkey's takes about 600. The provider pays to publish each byte.
+/// A passkey signature takes about 600 bytes. The provider pays to publish each byte.
 const MAX_SIGNATURE_BYTES: usize = 2048;
 
 /// A provider's side of its channels.
 ///
-/// Each quote for a new lease names a fresh authorizer, so that even a stock client opens a
+/// Each quote for a new lease names a fresh authorizer, so that even a standard x402 client opens a
 /// channel for each lease. That key is derived from a nonce which the client echoes, so a quote
 /// needs no stored state, and `pay_to` never has to sign.
 ///
-/// An `exact` payment names only its receiver, and hosts may share `pay_to`. So each quote names
-/// a derived receiver too, which passes the money on. Whoever sees the payment on the chain lacks the
-/// quote's nonce, and cannot claim it.
+/// An `exact` payment names only its receiver, and hosts may share `pay_to`. So each quote also
+/// names a derived receiver, which forwards the money. Someone who sees the payment on the chain
+/// lacks the quote's nonce, and so cannot redeem it.
 #[derive(Clone)]
 pub struct Payee {
     secret: Secret,
     pay_to: Address,
-    /// The key that pays for gas. It pays back the `exact` leases in a ledger that were paid to it.
+    /// The key that pays for gas. It also signs payouts of stored `exact` leases that it received.
     gas_key: Option<Secret>,
     spec: ChainSpec,
 }
@@ -51,20 +51,20 @@ impl Payee {
         Self { secret, pay_to, gas_key: None, spec }
     }
 
-    /// The same, for a provider that pays for gas with `key`.
+    /// Sets the key with which the provider pays for gas.
     #[must_use]
     pub fn with_key(self, key: Secret) -> Self {
         Self { gas_key: Some(key), ..self }
     }
 
-    /// The 402 for a new lease of `seconds`, in each scheme that can pay it. `nonce` must be random.
+    /// Quotes a new lease of `seconds` in each scheme that allows it. `nonce` must be random.
     pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
         let schemes =
             Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.spec.takes(*it));
         required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
     }
 
-    /// The 402 for more on an open channel, with what a client needs to find its place again.
+    /// Quotes a further payment on an open channel, with the state that a client needs to resync.
     pub fn quote_more(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
         let mut way = channel.quote.clone();
         if let (Scheme::BatchSettlement, Some(extra)) = (channel.scheme, way.extra.as_object_mut())
@@ -83,8 +83,8 @@ impl Payee {
         let mut way =
             Requirements::new(scheme, &self.spec, self.receiver(scheme, nonce), Usdc::ZERO);
         if let Some(extra) = way.extra.as_object_mut() {
-            // A payment becomes public on the chain, but this does not, so nobody who watches
-            // the chain can repeat the request and be given its token.
+            // The payment becomes public on the chain but this nonce does not, so an observer
+            // cannot replay the request to obtain the lease's token.
             extra.insert("quoteNonce".to_owned(), json!(nonce));
             if scheme == Scheme::BatchSettlement {
                 let authorizer = self.authorizer(nonce).address().to_string();
@@ -180,9 +180,13 @@ impl Payee {
         let scheme = Scheme::BatchSettlement;
         let EscrowPayload { kind, channel_config: config, voucher, deposit } = payload;
         let expected = if deposit.is_some() { "deposit" } else { "voucher" };
-        scheme.require(kind == expected, "payload_type", "it is no deposit and no voucher")?;
+        scheme.require(
+            kind == expected,
+            "payload_type",
+            "its type must be `deposit` if it has a deposit, and otherwise `voucher`",
+        )?;
 
-        // A renewal names the channel that it renews, so its key need not be derived again.
+        // A renewal matches the open channel, so the authorizer need not be derived again.
         let channel = match open.filter(|open| open.config == config) {
             Some(open) => Channel::empty(open.id, scheme, config, open.quote.clone()),
             None => {
@@ -202,12 +206,12 @@ impl Payee {
                 scheme.require(
                     ours,
                     "receiver_authorizer_mismatch",
-                    "it answers no quote of ours",
+                    "its `receiverAuthorizer` is not from one of this provider's quotes",
                 )?;
                 scheme.require(
                     delay,
                     "withdraw_delay_mismatch",
-                    "its delay is not the quoted one",
+                    "its `withdrawDelay` is not the quoted one",
                 )?;
                 Channel::escrowed(&self.spec, config, self.requirements(scheme, nonce))
             }
@@ -216,11 +220,11 @@ impl Payee {
         scheme.require(
             named,
             "channel_id_mismatch",
-            "its channel id is not its configuration's",
+            "its channel id does not match its `channelConfig`",
         )?;
         let digest = voucher_digest(&self.spec, channel.id, voucher.max_claimable_amount);
         let signed = signer_of(&voucher.signature, digest) == Some(channel.config.voucher_signer());
-        // A contract could take its signature back after it has been served.
+        // Only a key may sign vouchers: a contract could revoke its signature after being served.
         let why = match channel.config.voucher_signer() == channel.payer() {
             true => {
                 "the voucher is forged, or is a smart wallet's: that needs a key as `payerAuthorizer`"
@@ -263,7 +267,7 @@ impl Payee {
         })
     }
 
-    /// The answer to a payment of `amount` that `channel` has taken.
+    /// Encodes the `PAYMENT-RESPONSE` header for a payment of `amount` credited to `channel`.
     pub fn acknowledge(&self, channel: &Channel, amount: Usdc, mined: Option<B256>) -> String {
         let charged = amount.micros().to_string();
         let extra = match channel.scheme {
@@ -296,7 +300,7 @@ impl Payee {
         Escrow::refundWithSignatureCall::new((config, amount, nonce, approval)).abi_encode()
     }
 
-    /// The token's call that moves `amount` on from an `exact` lease's receiver.
+    /// The token call that forwards or refunds `amount` from an `exact` lease's receiver.
     #[expect(non_snake_case, reason = "the fields are named by the contract")]
     pub(crate) fn payout_call(
         &self,
@@ -353,7 +357,7 @@ fn required(
     }
 }
 
-/// Nothing is refunded before a lease ends, and a withdrawal ends it.
+/// The refund and withdrawal fields are constant, because both happen only when a lease ends.
 fn channel_state(channel: &Channel) -> Value {
     json!({
         "channelId": channel.id,

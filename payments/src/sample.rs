@@ -1,4 +1,4 @@
-//! Channels and payments with no signatures, for a simulation that has no time to make them.
+//! Builds unsigned channels and payments, for simulations in which signing would be too slow.
 #![allow(missing_docs)]
 
 use alloy::primitives::{Address, B256};
@@ -18,7 +18,7 @@ pub fn channel(number: u8) -> Channel {
     Channel::empty(B256::repeat_byte(number), Scheme::BatchSettlement, config, quote)
 }
 
-/// What a provider would make of the payment that `promise` becomes.
+/// The payment that a provider would get by authenticating the signed `promise`.
 pub fn authentic(of: &Channel, promise: &Promise) -> Authentic {
     Authentic {
         channel: Channel::empty(of.id, of.scheme, of.config.clone(), of.quote.clone()),

@@ -1,4 +1,4 @@
-//! Secret keys, and the files that hold them.
+//! Generates, derives and stores secret keys.
 
 use std::{
     fs,
@@ -32,8 +32,7 @@ impl KeyFileError {
     }
 }
 
-/// Makes a file that only its owner can read. It appears whole and on disk, or not at all, and
-/// never in place of another.
+/// Creates a file that only its owner can read, atomically and durably. Fails if `path` exists.
 pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
@@ -58,13 +57,13 @@ impl From<[u8; 32]> for Secret {
 }
 
 impl Secret {
-    /// A new secret.
+    /// Generates a random secret.
     pub fn random() -> Self {
         rand::random::<[u8; 32]>().into()
     }
 
-    /// Reads the key at `path`, or makes one there that only its owner can read. Of processes
-    /// that race to make it, all get the same key.
+    /// Reads the key at `path`, or creates one that only its owner can read. Processes that race to
+    /// create it all get the same key.
     pub fn load_or_create(path: &Path) -> Result<Self, KeyFileError> {
         if !path.try_exists().map_err(KeyFileError::at(path))? {
             match Self::random().store(path) {
@@ -99,7 +98,7 @@ impl Secret {
         Zeroizing::new(hex::encode(self.bytes()))
     }
 
-    /// Reads what [`Self::to_hex`] gives.
+    /// Parses the output of [`Self::to_hex`].
     pub fn from_hex(text: &str) -> Option<Self> {
         <[u8; 32] as hex::FromHex>::from_hex(text).ok().map(Self::from)
     }
@@ -114,7 +113,7 @@ impl Secret {
         &self.0
     }
 
-    /// A secret for one purpose and one subject, from which this one cannot be recovered.
+    /// Derives a secret for one purpose and subject. The result does not reveal this secret.
     #[expect(clippy::expect_used, reason = "HMAC takes a key of any length")]
     pub fn derive(&self, purpose: &str, subject: &[u8]) -> Self {
         let mac = Hmac::<Sha256>::new_from_slice(self.bytes()).expect("any length is valid");
@@ -122,7 +121,6 @@ impl Secret {
         <[u8; 32]>::from(mac.finalize().into_bytes()).into()
     }
 
-    /// The secret as an Ethereum key.
     pub(crate) fn signer(&self) -> PrivateKeySigner {
         // One secret in 2¹²⁸ is outside the curve's range.
         PrivateKeySigner::from_slice(self.bytes())

@@ -1,4 +1,4 @@
-//! What payments sign, and who signed it.
+//! Computes payments' EIP-712 digests, signs them, and recovers their signers.
 
 use alloy::{
     primitives::{Address, B256, Bytes, Signature, U256, keccak256},
@@ -29,7 +29,7 @@ pub(crate) fn voucher_digest(spec: &ChainSpec, channel: B256, amount: Usdc) -> B
 }
 
 impl Transfer {
-    /// The token's nonce. A deposit's binds it to one channel.
+    /// The token's authorization nonce. For a deposit, it binds the authorization to one channel.
     pub(crate) fn nonce(&self, channel: &Channel) -> B256 {
         match channel.scheme {
             Scheme::BatchSettlement => keccak256((channel.id, self.salt).abi_encode()),

@@ -1,4 +1,4 @@
-//! The paying side: checking a quote, and signing deposits and vouchers.
+//! The buyer's side: validates quotes, and signs deposits and vouchers.
 
 use alloy::primitives::{Address, B256};
 use gpumart_protocol::{Usdc, printable};
@@ -15,7 +15,7 @@ use crate::{
 
 /// The longest that a provider may lock a deposit after the payer asks for it back.
 const MAX_WITHDRAW_DELAY_S: u32 = 24 * 3600;
-/// The longest that a provider may sit on an unsent deposit.
+/// The longest that a provider may hold a signed deposit before sending it.
 const MAX_AUTHORIZATION_S: u64 = 120;
 
 const VOUCHER_KEY: &str = "voucher";
@@ -43,8 +43,8 @@ impl Wallet {
         self.secret.address()
     }
 
-    /// An empty channel for a quote, if that asks for `amount` to `pay_to` in our token, on fair
-    /// terms. `salt` must be random.
+    /// Creates an empty channel, if the quote asks for `amount` of our token to `pay_to` and its
+    /// delays are within our limits. `salt` must be random.
     pub fn open(
         &self,
         quote: &PaymentRequired,
@@ -92,7 +92,7 @@ impl Wallet {
         self.secret.derive(VOUCHER_KEY, channel.config.salt.as_slice())
     }
 
-    /// Signs a promise: its voucher with `voucher_key`, and its deposit with the wallet's own.
+    /// Signs a payment: the voucher with `voucher_key`, and any deposit with the wallet's key.
     pub fn sign(&self, channel: &Channel, promise: &Promise, voucher_key: &Secret) -> Payment {
         let deposit = promise.deposit.clone().map(|deposit| {
             let signature = sign(&self.secret, deposit.digest(&self.spec, channel));
@@ -115,19 +115,19 @@ impl Wallet {
     }
 }
 
-/// A payment that is noted in its channel, and not yet signed.
+/// A payment that is recorded in its channel, but not yet signed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Promise {
     /// The voucher's cumulative amount.
     pub total: Usdc,
-    /// What that adds to what the provider has taken.
+    /// The increase over the total that the provider has already accepted.
     pub amount: Usdc,
-    /// The deposit that must come with it.
+    /// The deposit that must accompany the voucher, if any.
     pub deposit: Option<Transfer>,
 }
 
 impl Channel {
-    /// A deposit of `amount`, which lasts as long as the provider asked.
+    /// Creates an unsigned deposit of `amount`, valid for as long as the provider's quote asks.
     pub fn authorize(&self, amount: Usdc, now: u64) -> Transfer {
         Transfer {
             amount,
@@ -139,8 +139,8 @@ impl Channel {
         }
     }
 
-    /// Notes a payment that raises what the provider has `taken` to `total`. Write the channel to
-    /// the ledger before the promise is signed.
+    /// Records a payment that raises the provider's accepted total from `taken` to `total`. Write
+    /// the channel to the ledger before signing the payment.
     ///
     /// Vouchers are cumulative, so one that was lost or refused is simply replaced by the next.
     pub fn promise(&mut self, taken: Usdc, total: Usdc, deposit: Option<Transfer>) -> Promise {

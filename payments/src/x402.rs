@@ -11,29 +11,29 @@ use serde_json::{Value, json};
 pub const PAYMENT_REQUIRED: &str = "payment-required";
 /// The header of a paid request.
 pub const PAYMENT_SIGNATURE: &str = "payment-signature";
-/// The header of the answer to a paid request.
+/// The header of the response to a paid request.
 pub const PAYMENT_RESPONSE: &str = "payment-response";
 
 pub(crate) const VERSION: u32 = 2;
-/// How long an authorization is asked to last.
+/// The authorization lifetime that our quotes ask for.
 const AUTHORIZATION_S: u64 = 120;
-/// The most time that one `exact` payment buys, since what its buyer leaves unused is not refunded.
+/// The most time that one `exact` payment buys. It is capped because unused time is not refunded.
 const MAX_EXACT_S: u64 = 600;
-/// Stock clients' payments take about 2 KiB.
+/// A standard client's payment takes about 2 KiB.
 const MAX_HEADER_BYTES: usize = 16 * 1024;
 
 /// A way to pay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scheme {
-    /// Vouchers on an escrow channel. What is not used comes back.
+    /// Vouchers on an escrow channel. The unused deposit is refunded.
     BatchSettlement,
-    /// Plain transfers. They come back only if the provider fails.
+    /// Plain transfers. They are refunded only if the provider fails.
     Exact,
 }
 
 impl Scheme {
-    /// In the order that a quote offers them.
+    /// All schemes, in the order that a quote offers them.
     pub const ALL: [Self; 2] = [Self::BatchSettlement, Self::Exact];
 
     /// Its name on the wire.
@@ -50,14 +50,14 @@ impl Scheme {
     }
 }
 
-/// The ways to pay `amount`, as a catalogue shows them. Only a provider's own 402 can be paid.
+/// Lists the ways to pay `amount`, for a catalogue. Only a provider's own 402 quote can be paid.
 pub fn advertise(spec: &ChainSpec, pay_to: Address, amount: Usdc) -> Value {
     json!(Scheme::ALL.map(|scheme| Requirements::new(scheme, spec, pay_to, amount)))
 }
 
-/// A message's form in a header.
+/// Encodes and decodes a message as an HTTP header value.
 pub trait Header: Serialize + DeserializeOwned {
-    /// The header's value.
+    /// Encodes the message as base64 JSON.
     #[expect(clippy::expect_used, reason = "these types have only string keys")]
     fn encode(&self) -> String {
         BASE64_STANDARD.encode(serde_json::to_vec(self).expect("the message has a JSON form"))
@@ -82,7 +82,7 @@ impl Header for PaymentResponse {}
 #[serde(rename_all = "camelCase")]
 pub struct PaymentRequired {
     pub(crate) x402_version: u32,
-    /// The protocol's name for what was wrong with a payment.
+    /// The x402 error code, if a payment was rejected.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     pub(crate) resource: Resource,
@@ -94,7 +94,7 @@ pub(crate) struct Resource {
     pub(crate) url: String,
 }
 
-/// One way to pay. Its fields are text, because other schemes and chains write them otherwise.
+/// One way to pay. The fields are strings, because other schemes and chains use other formats.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Requirements {
@@ -136,7 +136,7 @@ impl Requirements {
 pub(crate) struct Extra {
     pub(crate) receiver_authorizer: Address,
     pub(crate) withdraw_delay: u32,
-    /// Ours: what the provider derives the channel's authorizer key from.
+    /// A gpumart extension: the nonce from which the provider derives the channel's authorizer key.
     #[serde(default)]
     pub(crate) quote_nonce: B256,
 }
@@ -162,7 +162,7 @@ pub(crate) struct EscrowPayload {
     pub(crate) deposit: Option<Deposit>,
 }
 
-/// Who pays whom. Its EIP-712 digest is the channel's id.
+/// A channel's parties and terms. Its EIP-712 digest is the channel's id.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct ChannelConfig {
@@ -260,7 +260,7 @@ pub struct PaymentResponse {
     pub(crate) extra: Value,
 }
 
-/// Amounts on this wire are strings of millionths.
+/// Serializes an amount as x402 does: a decimal string of millionths of a USDC.
 mod atomic {
     use serde::{Deserializer, Serializer, de::Error};
 

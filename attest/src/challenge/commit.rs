@@ -1,4 +1,4 @@
-//! Committing to a list of results. BLAKE3 is a Merkle tree over chunks of 1 KiB, so the root is
+//! Commits to a list of results. BLAKE3 is a Merkle tree over chunks of 1 KiB, so the root is
 //! simply the hash of the list.
 
 use blake3::{
@@ -11,22 +11,22 @@ use serde::{Deserialize, Serialize};
 const CHUNK_BYTES: u64 = CHUNK_LEN as u64;
 pub(super) const CHUNK_RESULTS: u64 = CHUNK_BYTES / 8;
 
-/// The chunk that holds one result, and the way from it to the root.
+/// The chunk that holds one result, with its Merkle proof.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Opening {
     #[serde(with = "hex")]
     chunk: Vec<u8>,
-    /// From the root down.
+    /// The sibling hashes, from the root down.
     siblings: Vec<B256>,
 }
 
-/// Results, in whole chunks.
+/// The serialized results, which fill a whole number of chunks.
 pub(super) struct Commitment(Vec<u8>);
 
-/// A subtree: its first byte, and its length.
+/// A subtree's byte offset and length.
 type Range = (u64, u64);
 
-/// The subtrees beside the way from the root to a result, each with whether it is on the left.
+/// Lists the sibling subtrees from the root down to result `pick`. The flag marks a left sibling.
 fn beside(results: u64, pick: u64) -> Vec<(Range, bool)> {
     let (mut start, mut length, mut found) = (0, results * 8, Vec::new());
     while length > CHUNK_BYTES {
@@ -63,7 +63,7 @@ impl Commitment {
 }
 
 impl Opening {
-    /// Result `pick` of `results`, if this shows that it is under `root`.
+    /// Returns result `pick` of a list of `results` items, if the proof leads to `root`.
     pub(super) fn result(&self, root: B256, results: u64, pick: u64) -> Option<u64> {
         let way = beside(results, pick);
         if self.chunk.len() != CHUNK_LEN || self.siblings.len() != way.len() {

@@ -1,7 +1,7 @@
-//! Rows of int8 through a chain of square int8 matrices, exactly.
+//! The compute challenge: multiplies int8 rows by a chain of square int8 matrices, exactly.
 //!
-//! A card takes all rows through at once, on its tensor cores. No row depends on another, so the
-//! verifier takes only its samples through.
+//! A card multiplies all rows at once on its tensor cores. The rows are independent, so the
+//! verifier multiplies only the rows that it samples.
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
@@ -9,9 +9,9 @@ use wide::{bytemuck, i8x16, i16x8, i16x16, i32x4};
 
 use super::{Seed, digest, word};
 
-/// Weights that are generated together, so that each row is read once for all of them.
+/// Weight columns are generated in groups of this many, so that a row is read once per group.
 const COLUMNS_AT_ONCE: usize = 8;
-/// So much of each of them stays in the first cache, while every row passes by.
+/// Columns are processed in tiles of this length, which stay in the L1 cache across all rows.
 const PIECE: usize = 1024;
 
 /// The size of a compute challenge.
@@ -19,9 +19,9 @@ const PIECE: usize = 1024;
 pub struct Compute {
     /// The length of a row, and the side of each matrix.
     pub width: u64,
-    /// How many matrices.
+    /// The number of matrices.
     pub depth: u64,
-    /// How many rows.
+    /// The number of rows.
     pub rows: u64,
 }
 
@@ -34,7 +34,7 @@ impl Compute {
         let is_sound = (16..=Self::MAX_WIDTH).contains(&self.width)
             && self.width.is_power_of_two()
             && (1..=Self::MAX_DEPTH).contains(&self.depth);
-        ensure!(is_sound, "the matrices are of no size that this prover takes");
+        ensure!(is_sound, "the matrices' width or depth is not supported by this prover");
         Ok(())
     }
 
@@ -43,22 +43,22 @@ impl Compute {
         2 * self.rows * self.weight_bytes()
     }
 
-    /// Of all matrices.
+    /// The total size of the matrices.
     pub fn weight_bytes(&self) -> u64 {
         self.depth * self.width * self.width
     }
 
-    /// The key of the stream whose bytes are the first rows, one after another.
+    /// The key of the pseudorandom stream that supplies the input rows, one after another.
     pub fn rows_key(seed: Seed) -> u64 {
         seed.key("rows", 0)
     }
 
-    /// The key of the stream whose bytes are a matrix's columns, and the salt of its narrowing.
+    /// The key of the stream that supplies a layer's columns, and the salt for narrowing its sums.
     pub fn layer_keys(seed: Seed, layer: u64) -> (u64, u32) {
         (seed.key("weights", layer), seed.key("salt", layer) as u32)
     }
 
-    /// Line `number` of a stream, widened for the multiplication.
+    /// Writes row or column `number` of a stream to `to`, widened to i16 for the multiplication.
     pub(super) fn line(key: u64, number: u64, to: &mut [i16]) {
         let first = number * (to.len() / 8) as u64;
         for (index, sixteen) in (first..).step_by(2).zip(to.as_chunks_mut::<16>().0) {
@@ -103,7 +103,7 @@ impl Compute {
     }
 }
 
-/// A row times each of some columns. The compiler's own vectors take over twice as long.
+/// Computes the dot product of `row` with each column. Auto-vectorized code is over twice as slow.
 pub(super) fn dots<const N: usize>(row: &[i16], columns: [&[i16]; N]) -> [i32; N] {
     let row = row.as_chunks::<8>().0;
     let columns = columns.map(|column| &column.as_chunks::<8>().0[..row.len()]);
@@ -116,8 +116,8 @@ pub(super) fn dots<const N: usize>(row: &[i16], columns: [&[i16]; N]) -> [i32; N
     sums.map(i32x4::reduce_add)
 }
 
-/// Back to int8, by a hash of all 32 bits. A plain cast is linear modulo 256, and would let a
-/// prover multiply the matrices together first. The column keeps equal sums from staying equal.
+/// Narrows a sum to int8 by hashing all 32 bits. A plain cast is linear modulo 256, which would let
+/// a prover multiply the matrices together first. Hashing the column too separates equal sums.
 pub(super) fn narrow(sum: i32, salt: u32, column: u32) -> i8 {
     let mut x = (sum as u32).wrapping_add(salt).wrapping_add(column.wrapping_mul(0x9e37_79b9));
     x = (x ^ x >> 16).wrapping_mul(0x7feb_352d);

@@ -1,4 +1,4 @@
-//! The verifier's side: it sets each task, times it, and works out its samples.
+//! The verifier: sends each task, times it, and recomputes a sample of the results.
 
 use std::{fmt, time::Duration};
 
@@ -7,12 +7,12 @@ use gpumart_protocol::{B256, PeerKey, printable};
 
 use super::{Claim, Reply, Request, SAMPLES, Seed, Task, prover::at_once};
 
-/// Loading cuBLAS and growing every segment, on a slow card.
+/// Allows a slow card to load cuBLAS and generate every segment.
 const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
 const OPEN_PATIENCE: Duration = Duration::from_secs(60);
 
-/// Marks an error that says nothing against the hardware: the way to the prover broke, or the
-/// prover can do no task.
+/// Marks an error that is no evidence against the hardware: the connection to the prover broke, or
+/// the prover cannot run any task.
 #[derive(Debug, Clone, Copy)]
 pub struct Unanswered;
 
@@ -22,38 +22,38 @@ impl fmt::Display for Unanswered {
     }
 }
 
-/// The way to a prover, and the verifier's clock.
+/// A connection to a prover, with the verifier's clock.
 pub trait Link: Send {
-    /// Gives the reply, or `None` once `patience` has passed.
+    /// Sends `request` and returns the reply, or `None` if `patience` elapses first.
     fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>>;
-    /// A clock that never jumps.
+    /// Reads a monotonic clock.
     fn now(&self) -> Duration;
 }
 
-/// One lease under examination.
+/// The verifier's state for one lease.
 pub struct Exam<L> {
-    /// The way to its prover.
+    /// The connection to the lease's prover.
     pub link: L,
-    /// Whose it is.
+    /// The lease's provider.
     pub provider: PeerKey,
-    /// What each of its devices must show.
+    /// The performance that each device must demonstrate.
     pub claim: Claim,
-    /// How many it has.
+    /// The number of devices.
     pub devices: usize,
-    /// Fresh, and never shown: every seed and every pick comes from it.
+    /// The source of every seed and pick. It must be fresh, and is never sent to the prover.
     pub secret: Seed,
 }
 
-/// What each device of a lease did at least, in a second of the verifier's clock.
+/// Lower bounds on the speed of each device of a lease, by the verifier's clock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rates {
-    /// Int8 operations.
+    /// Int8 operations per second.
     pub operations: u64,
-    /// Bytes read.
+    /// Bytes read per second.
     pub read_bytes: u64,
 }
 
-/// Sets both challenges to all leases at the same time, so that one card cannot answer for many.
+/// Runs both challenges on all leases concurrently, so that one card cannot answer for several.
 pub fn examine<L: Link>(exams: &mut [Exam<L>]) -> anyhow::Result<Vec<Rates>> {
     let compute = set(exams, |claim| Task::Compute(claim.compute()))?;
     let memory = set(exams, |claim| Task::Memory(claim.memory()))?;
@@ -61,7 +61,7 @@ pub fn examine<L: Link>(exams: &mut [Exam<L>]) -> anyhow::Result<Vec<Rates>> {
     Ok(compute.into_iter().zip(memory).map(rates).collect())
 }
 
-/// Gives each lease's work in a second.
+/// Runs one challenge on all leases, and returns each lease's work per second.
 pub(super) fn set<L: Link>(
     exams: &mut [Exam<L>],
     size: impl Fn(&Claim) -> Task,
@@ -80,7 +80,7 @@ pub(super) fn set<L: Link>(
 }
 
 impl<L: Link> Exam<L> {
-    /// The seeds of the preparation, of the run, and of the picks.
+    /// Returns the seeds for the prepare step, the run and the picks.
     fn seeds(&self, task: Task) -> [Seed; 3] {
         [0, 1, 2].map(|number| self.secret.derive(task.name(), number))
     }
@@ -97,7 +97,7 @@ impl<L: Link> Exam<L> {
         task.validate()?;
         let reply =
             self.call(&Request::Prepare { task, seed: self.seeds(task)[0] }, PREPARE_PATIENCE)?;
-        ensure!(matches!(reply, Some(Reply::Ready)), "the prover did not get ready");
+        ensure!(matches!(reply, Some(Reply::Ready)), "the prover did not finish preparing");
         Ok(())
     }
 
@@ -144,10 +144,10 @@ impl<L: Link> Exam<L> {
             let shown: Vec<_> = read
                 .filter_map(|(pick, it)| it.result(roots[device], task.results(), *pick))
                 .collect();
-            ensure!(shown.len() == SAMPLES, "device {device} showed what it had not committed to");
+            ensure!(shown.len() == SAMPLES, "device {device} sent an invalid Merkle proof");
             let (filled, seed) =
                 (filled.for_device(provider, device), seed.for_device(provider, device));
-            // Rows share their matrices. Walks share nothing, so the first wrong one ends it.
+            // Rows share matrices, so they are checked together. Walks stop at the first mismatch.
             let step = if matches!(task, Task::Compute(_)) { SAMPLES } else { 1 };
             let mut parts = picks.chunks(step).zip(shown.chunks(step));
             let is_right = parts.all(|(picks, shown)| task.work_out(filled, seed, picks) == shown);

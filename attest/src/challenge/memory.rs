@@ -1,9 +1,9 @@
-//! Walks through a card's memory, whose content is slow to make again.
+//! The memory challenge: random walks over a card's memory, filled with data that is slow to make.
 //!
-//! The memory is segments. Each is grown by 16,384 steps that depend on each other, in two passes,
-//! so that no word of it can be had without them. A walker then hops from page to page, and learns
-//! where to go next only by reading all of the page that it is on. A prover that lacks a page must
-//! grow its segment again, at 32 times the steps of reading it, or fetch it over PCIe.
+//! The memory is divided into segments. Generating one takes 16,384 sequential steps in two passes,
+//! and every word depends on them. A walker hops from page to page, and must read its whole page to
+//! learn the next. A prover that does not store a page must regenerate its segment, which takes 32
+//! times as many steps as reading the page, or fetch it over PCIe.
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
@@ -20,16 +20,16 @@ const MAX_SEGMENTS: u64 = 1 << 24;
 pub struct Memory {
     /// How many segments fill the memory.
     pub segments: u64,
-    /// How many walks.
+    /// The number of walks.
     pub walkers: u64,
-    /// The pages of each.
+    /// The number of pages that each walk reads.
     pub hops: u64,
 }
 
 impl Memory {
-    /// A walker's state has a word for each thread of a warp, which reads a page together.
+    /// The threads in a warp, which read a page together. A walker's state has a word for each.
     pub const LANES: u64 = 32;
-    /// The bytes of a segment.
+    /// The size of a segment.
     pub const SEGMENT_BYTES: u64 = SEGMENT_WORDS as u64 * 8;
     pub(super) const PAGE_BYTES: u64 = PAGE_WORDS as u64 * 8;
     pub(super) const MAX_HOPS: u64 = 256;
@@ -37,16 +37,16 @@ impl Memory {
     pub(super) fn validate(&self) -> anyhow::Result<()> {
         let is_sound = (1..=MAX_SEGMENTS).contains(&self.segments)
             && (1..=Self::MAX_HOPS).contains(&self.hops);
-        ensure!(is_sound, "the walk is of no size that this prover takes");
+        ensure!(is_sound, "the number of segments or hops is not supported by this prover");
         Ok(())
     }
 
-    /// The memory that it fills.
+    /// The amount of memory that the challenge fills.
     pub fn bytes(&self) -> u64 {
         self.segments * Self::SEGMENT_BYTES
     }
 
-    /// How many pages that is.
+    /// The number of pages that the challenge fills.
     pub fn pages(&self) -> u64 {
         self.bytes() / Self::PAGE_BYTES
     }
@@ -55,17 +55,17 @@ impl Memory {
         self.walkers * self.hops * Self::PAGE_BYTES
     }
 
-    /// The key of the stream from which each segment is grown.
+    /// The key of the pseudorandom stream that seeds each segment.
     pub fn segments_key(filled: Seed) -> u64 {
         filled.key("segments", 0)
     }
 
-    /// The key of the stream whose words are the walkers' first states.
+    /// The key of the pseudorandom stream that supplies the walkers' initial states.
     pub fn walkers_key(seed: Seed) -> u64 {
         seed.key("walkers", 0)
     }
 
-    /// One walk's result. `read` gives a page by its segment, and its first word in that.
+    /// Computes one walk's result. `read` returns a page, given its segment and word offset.
     pub(super) fn walk(
         &self,
         key: u64,
@@ -78,7 +78,7 @@ impl Memory {
             let state = mix(lanes.into_iter().fold(0, u64::wrapping_add));
             let first = below(state, self.pages()) * PAGE_WORDS as u64;
             let page = read(first / SEGMENT_WORDS as u64, first as usize % SEGMENT_WORDS);
-            // The state goes in before the words, so no digest of a page can stand in for it.
+            // The state is mixed in first, so a stored digest cannot replace reading the page.
             lanes = std::array::from_fn(|lane| state.wrapping_add(lane as u64));
             for words in page.as_chunks::<LANES>().0 {
                 lanes.iter_mut().zip(words).for_each(|(lane, word)| *lane = mix(*lane ^ word));
@@ -87,7 +87,7 @@ impl Memory {
         digest(lanes)
     }
 
-    /// One walk's result, with no memory: each segment on its way is grown again.
+    /// Computes one walk's result without stored data, by regenerating each segment that it visits.
     pub(super) fn retrace(&self, filled: Seed, seed: Seed, walker: u64) -> u64 {
         let (key, mut segment) = (Self::segments_key(filled), [0; SEGMENT_WORDS]);
         self.walk(Self::walkers_key(seed), walker, |number, first| {
@@ -101,7 +101,7 @@ pub(super) fn page_of(segment: &[u64; SEGMENT_WORDS], first: usize) -> [u64; PAG
     std::array::from_fn(|index| segment[first + index])
 }
 
-/// A number below `bound`, which is below 2³².
+/// Maps `x` to a number below `bound`, which must be below 2³².
 fn below(x: u64, bound: u64) -> u64 {
     ((x >> 32) * bound) >> 32
 }
@@ -113,7 +113,7 @@ pub(super) fn grow(key: u64, number: u64, segment: &mut [u64; SEGMENT_WORDS]) {
         x = mix((x ^ GOLDEN).wrapping_add(segment[below(x, index as u64) as usize]));
         segment[index] = x;
     }
-    // Without this pass, a segment's first words would be cheap.
+    // Without this second pass, a segment's first words would be cheap to regenerate.
     for index in 0..SEGMENT_WORDS {
         let other = segment[below(x, SEGMENT_WORDS as u64) as usize];
         x = mix((x ^ segment[index]).wrapping_add(other));

@@ -1,4 +1,4 @@
-//! The prover's side: requests in, replies out, over devices of any kind.
+//! The prover: answers a verifier's requests, using any kind of device.
 
 use std::thread;
 
@@ -11,11 +11,11 @@ use super::{
     memory::{SEGMENT_WORDS, grow, page_of},
 };
 
-/// Something that does a challenge's work.
+/// A GPU or CPU that computes a challenge's results.
 pub trait Device: Send {
-    /// Drops an earlier task, and does all that can be done before the clock starts.
+    /// Drops any earlier task, and does all the setup that is possible before timing starts.
     fn prepare(&mut self, task: Task, filled: Seed) -> anyhow::Result<()>;
-    /// Every result of the prepared task.
+    /// Computes every result of the prepared task.
     fn run(&mut self, seed: Seed) -> anyhow::Result<Vec<u64>>;
 }
 
@@ -27,12 +27,12 @@ pub struct Prover<D> {
 }
 
 impl<D: Device> Prover<D> {
-    /// For a provider's devices, in the order of the lease's terms.
+    /// Creates a prover. `devices` must be in the same order as in the lease's terms.
     pub fn new(provider: PeerKey, devices: Vec<D>) -> Self {
         Self { provider, devices, committed: Vec::new() }
     }
 
-    /// The reply to a request.
+    /// Handles one request. An error becomes [`Reply::Refused`].
     pub fn answer(&mut self, request: &Request) -> Reply {
         self.try_answer(request).unwrap_or_else(|error| Reply::Refused(format!("{error:#}")))
     }
@@ -67,7 +67,7 @@ impl<D: Device> Prover<D> {
     }
 }
 
-/// Does `work` on each item in a thread of its own, and gives all results or the first error.
+/// Runs `work` on each item in its own thread, and returns all results or the first error.
 pub(super) fn at_once<T: Send, R: Send>(
     items: &mut [T],
     work: impl Fn(usize, &mut T) -> anyhow::Result<R> + Sync,
@@ -84,8 +84,7 @@ pub(super) fn at_once<T: Send, R: Send>(
     })
 }
 
-/// The prover of a simulated card, and the reference for that of a real one. It takes only tasks
-/// that last a moment.
+/// A CPU device for simulated cards, and the GPU prover's reference. It accepts only small tasks.
 #[derive(Default)]
 pub struct Cpu {
     task: Option<Task>,

@@ -1,4 +1,4 @@
-//! From what an offer says to the work that would show it, and the time allowed.
+//! Sizes the challenges and their deadlines from an offer's claims.
 
 use std::time::Duration;
 
@@ -7,20 +7,20 @@ use gpumart_protocol::{Evidence, MIB, Offer};
 
 use super::{Compute, MAX_RESULTS, Memory, Task, commit::CHUNK_RESULTS};
 
-/// How long a device of just the claimed speed works on each task.
+/// How long each task takes on a device of exactly the claimed speed.
 const WORK_S: u64 = 2;
-/// For the way there and back. It is fixed, since a prover could stretch one that is measured.
+/// The allowance for the network round trip. It is fixed, as a prover could inflate a measured one.
 const TRAVEL: Duration = Duration::from_millis(400);
 const MAX_DEADLINE: Duration = Duration::from_secs(60);
-/// Fewer would leave tensor cores idle.
+/// Fewer rows would leave tensor cores idle.
 const MIN_ROWS: u64 = 4096;
 /// A deeper chain costs the verifier more, and the card the same.
 const DEPTH: u64 = 4;
 const SPARE_BYTES: u64 = 1536 * MIB;
 const MIN_WIDTH: u64 = 256;
-/// What a model that we do not know is held to, if its offer has no `tflops`.
+/// The speed required of an unknown model whose offer has no `tflops` score.
 const UNSCORED_GFLOPS: u64 = 1000;
-/// No card in the catalogue has less bandwidth for its arithmetic.
+/// Gives an unknown model's bandwidth. No card in the catalogue has a higher ratio.
 const FLOPS_PER_BYTE: u64 = 500;
 
 /// What one device must be capable of.
@@ -28,21 +28,22 @@ const FLOPS_PER_BYTE: u64 = 500;
 pub struct Claim {
     /// Int8 operations a second.
     pub operations: u64,
-    /// Bytes of scattered pages read in a second.
+    /// Bytes read per second, from pages in random order.
     pub read_bytes: u64,
-    /// Its memory.
+    /// The size of the device's memory.
     pub memory_bytes: u64,
 }
 
 impl Claim {
-    /// A simulated card is a processor's spare moment.
+    /// The claim for a simulated card, which is small enough for a CPU to prove quickly.
     pub const SIMULATED: Self =
         Self { operations: 200_000_000, read_bytes: 1 << 20, memory_bytes: 16 * MIB };
 
-    /// The verifier's own data sheet counts, so a provider gains nothing by a modest score or size.
+    /// Derives the claim from an offer. Understating a score or size does not lower it, because the
+    /// verifier's own data sheet sets the minimum.
     ///
-    /// Real work falls well short of a card's peaks. So the claim is its FP16 figure, which is half
-    /// of its int8 peak or less on most cards, and a quarter of its bandwidth.
+    /// Real work falls well short of a card's peaks, so the claim is a quarter of its bandwidth and
+    /// its FP16 rate, which on most cards is at most half of the int8 peak.
     pub fn of(offer: &Offer) -> Self {
         if offer.evidence == Evidence::Simulated {
             return Self::SIMULATED;
@@ -56,7 +57,7 @@ impl Claim {
             None => of_card,
         };
         let scored = offer.score("tflops").map(|score| score.millis);
-        // A few models are slower in int8 than in FP16, and their scores count for that much less.
+        // A few models are slower in int8 than in FP16, so their scores are scaled down to match.
         let gflops = match model {
             Some(model) => {
                 let claimed = scored.unwrap_or(0).max(share(model.gflops));
@@ -66,7 +67,7 @@ impl Claim {
         };
         let flops = gflops.unwrap_or(share(UNSCORED_GFLOPS)).saturating_mul(1_000_000_000);
         let bandwidth = model.map(|model| share(model.memory_gbs * 1_000_000_000));
-        // What the name leads a buyer to expect. Drivers report up to a ninth less.
+        // The memory that the model or slice name implies. Drivers report up to a ninth less.
         let named_mib = match &offer.slice {
             Some(slice) => slice_gb(slice).map(|gb| u64::from(gb) * 1024),
             None => model.map(|model| model.vram_mib),
@@ -78,7 +79,7 @@ impl Claim {
         }
     }
 
-    /// The widest matrices that fit, since the wider they are, the less the narrowing costs.
+    /// Picks the widest matrices that fit, because narrowing is then the smallest part of the work.
     pub fn compute(&self) -> Compute {
         let sized = |width| {
             let task = Compute { width, depth: DEPTH, rows: 1 };
@@ -90,8 +91,8 @@ impl Claim {
         Compute { rows: in_chunks(task.rows.max(MIN_ROWS)), ..task }
     }
 
-    /// Nearly all of the memory. A sixteenth may be a desktop's, and the driver, cuBLAS and the
-    /// walkers need some.
+    /// Sizes the memory challenge to fill nearly all of the memory. It leaves a sixteenth for a
+    /// desktop, and some more for the driver, cuBLAS and the walkers.
     pub fn memory(&self) -> Memory {
         let spare = self.memory_bytes / 16 + SPARE_BYTES.min(self.memory_bytes / 4);
         let (hops, segments) =
@@ -100,7 +101,7 @@ impl Claim {
         Memory { segments: segments.max(1), walkers: in_chunks(walkers), hops }
     }
 
-    /// Half as long again as the task takes at the claimed speed.
+    /// Allows 1.5 times the task's duration at the claimed speed, plus the network round trip.
     pub fn deadline(&self, task: &Task) -> Duration {
         let rate = match task {
             Task::Compute(_) => self.operations,
@@ -112,7 +113,7 @@ impl Claim {
     }
 }
 
-/// 40 for `3g.40gb`.
+/// Parses a MIG profile's memory size: 40 for `3g.40gb`.
 fn slice_gb(name: &str) -> Option<u16> {
     name.to_ascii_lowercase().rsplit_once('.')?.1.strip_suffix("gb")?.parse().ok()
 }

@@ -16,7 +16,7 @@ use super::{
 
 const TRIALS: u64 = 12_000;
 const SMALL_COMPUTE: Compute = Compute { width: 16, depth: 3, rows: 128 };
-/// So few hops leave a cheat far better odds than the real 256.
+/// One hop gives a cheating prover far better odds than the real 256 hops.
 const SMALL_MEMORY: Memory = Memory { segments: 2, walkers: 128, hops: 1 };
 
 fn seed(number: u64) -> Seed {
@@ -55,7 +55,7 @@ fn exam<D: Device>(devices: Vec<D>, number: u64) -> Exam<Local<D>> {
     }
 }
 
-/// A device that gives what a function makes of the task and its two seeds.
+/// A device whose results come from a function of the task and its two seeds.
 struct Fake<F>(F, Option<(Task, Seed)>);
 
 impl<F: FnMut(Task, Seed, Seed) -> Vec<u64> + Send> Device for Fake<F> {
@@ -76,7 +76,7 @@ fn honest(task: Task, filled: Seed, seed: Seed) -> Vec<u64> {
     cpu.run(seed).unwrap()
 }
 
-/// How many exams of a task a prover passes. Each of the others must fail on a wrong result.
+/// Counts the trials that a prover passes. Every other trial must fail with a wrong result.
 fn passes(task: Task, trials: u64, prove: fn(Task, Seed, Seed) -> Vec<u64>) -> usize {
     let passes = |number: &u64| {
         let set = exam::set(&mut [exam(vec![Fake(prove, None)], *number)], |_| task);
@@ -116,7 +116,7 @@ fn one_wrong_row_in_128_is_missed_as_often_as_32_fair_picks_would_miss_it() {
     assert!((730..830).contains(&passed), "{passed}");
 }
 
-/// Rows through the product of the matrices, or through each in turn, narrowed by a plain cast.
+/// Multiplies rows by each matrix in turn, or by their product, narrowing with a plain cast.
 fn linear(task: Compute, seed: Seed, multiplies_first: bool) -> Vec<Vec<i32>> {
     let line = |key, number| {
         let mut line = vec![0; task.width as usize];
@@ -151,7 +151,7 @@ fn linear(task: Compute, seed: Seed, multiplies_first: bool) -> Vec<Vec<i32>> {
 
 #[test]
 fn a_prover_that_multiplies_the_matrices_first_never_passes() {
-    // The shortcut is sound where the narrowing is a cast.
+    // The shortcut would work if the narrowing were a cast.
     let low_bytes = |first| {
         linear(SMALL_COMPUTE, seed(0), first)
             .concat()
@@ -178,12 +178,12 @@ fn the_narrowing_heeds_every_bit_and_does_not_decay() {
         let differs = |sum: &i32| narrow(*sum, 7, 0) != narrow(sum ^ 1 << bit, 7, 0);
         assert!((0..1000).filter(differs).count() > 980, "bit {bit}");
     }
-    // Even a row of zeroes spreads again.
+    // Even a row of zeroes yields every int8 value.
     let spread: std::collections::BTreeSet<_> = (0..4096).map(|at| narrow(0, 0, at)).collect();
     assert_eq!(spread.len(), 256);
 }
 
-/// Walks with only the first half of the segments. The others are as `lacking` leaves them.
+/// Runs the walks with only half of the segments stored. `lacking` fills in a missing segment.
 fn with_half_the_memory(
     task: Memory,
     filled: Seed,
@@ -213,7 +213,7 @@ fn a_prover_with_half_of_the_memory_never_passes() {
 #[test]
 fn one_that_grows_the_other_half_again_is_right_but_late() {
     let task = Memory { segments: 8, walkers: 128, hops: 16 };
-    // It mixes words four times as fast as its claim asks, which is all that its memory allows.
+    // The prover mixes words at four times its claimed rate, the most that its memory allows.
     let claim = Claim { read_bytes: task.read_bytes() / 2, ..Claim::SIMULATED };
     let words_per_s = 4 * claim.read_bytes / 8;
     let sit = |is_timed: bool| {
@@ -236,8 +236,8 @@ fn one_that_grows_the_other_half_again_is_right_but_late() {
     assert!(format!("{:#}", sit(true).unwrap_err()).contains("missed the deadline of 3.4 s"));
 }
 
-/// An exam of an H100's size and deadline. The device takes the time of the true speed, and then
-/// gives wrong results at no cost to this test: so one that is in time fails on those instead.
+/// Runs an H100-sized challenge on a fake clock, and returns the error. The fake prover computes
+/// nothing, so if it meets the deadline it refuses to open its results with "it was in time".
 fn h100_at(share_of_claim: f64, size: fn(&Claim) -> Task) -> String {
     struct Timed(Duration, Duration);
     impl Link for Timed {
@@ -363,7 +363,7 @@ fn a_prover_refuses_what_is_out_of_turn_or_out_of_bounds() {
     }
 }
 
-/// Released provers compute these. If this fails, the change needs a new kind of task instead.
+/// Released provers compute these values. If this fails, add a new kind of task instead.
 #[test]
 fn the_arithmetic_is_frozen() {
     let compute = Task::Compute(Compute { width: 2048, depth: 2, rows: 128 });

@@ -1,4 +1,4 @@
-//! A chain of certificates, leaf first. webpki validates the path.
+//! Parses a certificate chain, leaf first, and validates its path with webpki.
 
 use std::time::Duration;
 
@@ -18,14 +18,14 @@ use x509_cert::{
     },
 };
 
-/// A firmware's key, the chip's, two of NVIDIA's, and the root.
+/// The firmware's certificate, the chip's, two NVIDIA intermediates, and the root.
 pub(super) const DEVICE_LENGTH: usize = 5;
 const MAX_LENGTH: usize = 8;
 const HOPPER_FWID: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.23.133.5.4.1");
 const BLACKWELL_FWIDS: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.23.133.5.4.1.1");
 const FWID_BYTES: usize = 48;
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
-/// The purpose of signing code. NVIDIA's leaves name no purpose, and one for another is refused.
+/// The code-signing extended key usage. NVIDIA's leaves list no usage. Any other usage is refused.
 const CODE_SIGNING: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 3];
 
 pub(super) struct Link {
@@ -48,7 +48,7 @@ impl Link {
         String::from_utf8_lossy(name.unwrap_or(b"a certificate with no name")).into_owned()
     }
 
-    /// Checks the path from this through `above`, in that order, to the last of them.
+    /// Validates the path from this certificate through `above`, in order. The last is the root.
     pub(super) fn verify(&self, above: &[&Self], usage: KeyUsage, at: u64) -> anyhow::Result<()> {
         for link in [self].iter().chain(above) {
             let (name, validity) = (link.name(), link.parsed.tbs_certificate.validity);
@@ -74,7 +74,7 @@ impl Link {
             None,
             None,
         );
-        // Otherwise any certificate could stand in the place that names the chip.
+        // Require the given order, or any certificate could sit in the slot that names the chip.
         let path = path.map_err(broken)?;
         let used = path.intermediate_certificates().map(|link| link.der());
         ensure!(
@@ -85,7 +85,7 @@ impl Link {
     }
 }
 
-/// Never empty.
+/// The certificates, leaf first. Never empty.
 pub(super) struct Chain(pub(super) Vec<Link>);
 
 impl Chain {
@@ -131,18 +131,18 @@ impl Chain {
         format!("`{}` leads to the pinned `{}`", self.leaf().name(), self.root().name())
     }
 
-    /// With ECDSA P-384 and SHA-384, as r and s side by side.
+    /// Verifies an ECDSA P-384 signature over SHA-384, encoded as r followed by s.
     pub(super) fn leaf_has_signed(&self, bytes: &[u8], signature: &[u8]) -> bool {
         let key = UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, self.leaf().key());
         key.verify(bytes, signature).is_ok()
     }
 
-    /// For a verified chain of a device.
+    /// Hashes the chip's public key. The chain must be a verified device chain.
     pub(super) fn chip(&self) -> B256 {
         sha256(self.0[1].key())
     }
 
-    /// For a verified chain of a device.
+    /// Returns the chip's family, such as `GH100`. The chain must be a verified device chain.
     pub(super) fn family(&self) -> String {
         self.0[1].name().split(' ').next().unwrap_or_default().to_owned()
     }

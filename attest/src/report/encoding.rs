@@ -1,4 +1,4 @@
-//! Reports, chains and answers as tools save them: raw, in hex, or in base64.
+//! Decodes reports, certificate chains and OCSP responses that tools saved raw, in hex or base64.
 
 use base64::{
     Engine,
@@ -7,18 +7,18 @@ use base64::{
 
 const PEM_START: &str = "-----BEGIN";
 
-/// Text in UTF-8 or, with its mark, in UTF-16.
+/// Decodes UTF-8, or UTF-16 if the file has a byte order mark.
 pub fn text(file: &[u8]) -> String {
     encoding_rs::UTF_8.decode(file).0.into_owned()
 }
 
-/// The bytes that a file spells in hex or base64, or else the file itself.
+/// Decodes a hex or base64 file. Any other file is returned unchanged.
 pub fn binary(file: &[u8]) -> Vec<u8> {
     let text: String = text(file).split_whitespace().collect();
     let text = text.trim_matches('"');
     let digits = text.trim_start_matches("0x").trim_start_matches("0X");
     if digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
-        // An odd digit is what is left of a byte that was cut off.
+        // Drop an odd last digit, which means that the file was truncated.
         return hex::decode(&digits[..digits.len() & !1]).unwrap_or_default();
     }
     let bare = text.trim_end_matches('=');
@@ -27,7 +27,7 @@ pub fn binary(file: &[u8]) -> Vec<u8> {
     decoded.unwrap_or_else(|_| file.to_vec())
 }
 
-/// PEM, which may be indented or wrapped in base64 once more.
+/// Normalizes PEM, which may be indented or wrapped in another layer of base64.
 pub fn pem(file: &[u8]) -> Vec<u8> {
     let text = Some(text(file)).filter(|text| text.contains(PEM_START));
     let text = text.unwrap_or_else(|| self::text(&binary(file)));

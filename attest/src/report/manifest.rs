@@ -1,4 +1,4 @@
-//! NVIDIA's reference manifests (RIM): signed XML that lists the digests that a report may have.
+//! Verifies NVIDIA's reference manifests (RIM): signed XML that lists a report's allowed digests.
 
 use std::collections::BTreeMap;
 
@@ -15,11 +15,11 @@ use super::{chain::Chain, spdm::Report};
 const SWID: &str = "http://standards.iso.org/iso/19770/-2/2015/schema.xsd";
 const DSIG: &str = "http://www.w3.org/2000/09/xmldsig#";
 const MAX_DEPTH: u32 = 16;
-/// The video decoder's firmware, which is not measured where it is off.
+/// The index of the video decoder's firmware, which is not measured when the decoder is off.
 const NVDEC0_INDEX: usize = 35;
 
 pub(super) struct Manifest {
-    /// Of a driver or of a VBIOS.
+    /// The driver or VBIOS version.
     version: String,
     /// The digests that each active index may have.
     allowed: BTreeMap<usize, Vec<Vec<u8>>>,
@@ -43,7 +43,7 @@ fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
     let top = document.document_element().context("it is empty")?;
     check_signature(&document, top, root, at)?;
 
-    // Only children of the top are read. The signature covers them, but not its own subtree.
+    // Read only the root's children: the signature covers them, but not its own subtree.
     let attribute = |element, name: &str| {
         document.get_attribute(element, name).with_context(|| format!("it lacks a `{name}`"))
     };
@@ -60,7 +60,7 @@ fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
     Ok(Manifest { version: version.to_owned(), allowed })
 }
 
-/// The element at the end of a path on which there is one choice at each step.
+/// Follows `path` down from `from`, and fails unless each step matches exactly one child.
 fn only(
     document: &Document<'_>,
     from: NodeId,
@@ -75,8 +75,8 @@ fn only(
     })
 }
 
-/// The one form that NVIDIA signs in is applied whatever the file says: the whole document without
-/// its signature, in Canonical XML 1.1, under SHA-384 and ECDSA P-384.
+/// Ignores the algorithms that the file declares, and applies the only ones that NVIDIA uses:
+/// Canonical XML 1.1 of the whole document without its signature, SHA-384 and ECDSA P-384.
 fn check_signature(
     document: &Document<'_>,
     top: NodeId,
@@ -132,5 +132,5 @@ pub(super) fn compare(report: &Report<'_>, manifests: &[Manifest]) -> anyhow::Re
             compared += 1;
         }
     }
-    Ok(format!("all {compared} that the manifests name are as they allow"))
+    Ok(format!("all {compared} measurements in the manifests match"))
 }

@@ -1,4 +1,4 @@
-//! Recorded OCSP answers on the certificates between a chain's leaf and its root.
+//! Checks recorded OCSP responses for the certificates between a chain's leaf and its root.
 
 use anyhow::{Context, bail, ensure};
 use aws_lc_rs::{
@@ -13,7 +13,7 @@ use super::chain::{Chain, Link};
 
 const OCSP_SIGNING: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 9];
 
-/// Each certificate needs an answer, and every answer on it must hold and be good.
+/// Each certificate needs a response, and every response about it must be valid and say "good".
 pub(super) fn check(chain: &Chain, files: &[Vec<u8>], at: u64) -> anyhow::Result<String> {
     let read = |(der, number): (&Vec<u8>, usize)| {
         parse(der).with_context(|| format!("answer {number} cannot be read"))
@@ -44,7 +44,7 @@ fn check_one(
         let all = answer.tbs_response_data.responses.iter();
         for single in all.filter(|single| names(&single.cert_id, subject, issuer)) {
             let (from, until) = (single.this_update.0.to_date_time(), single.next_update);
-            let until = until.context("its answer has no end")?.0.to_date_time();
+            let until = until.context("its answer has no expiry time")?.0.to_date_time();
             ensure!(
                 (from.unix_duration().as_secs()..=until.unix_duration().as_secs()).contains(&at),
                 "its answer holds only from {from} to {until}"
@@ -76,7 +76,7 @@ fn names(id: &CertId, subject: &Link, issuer: &Link) -> bool {
         && id.issuer_key_hash.as_bytes() == digest(hash, issuer.key()).as_ref()
 }
 
-/// The signer is the issuer itself, or a responder that the issuer has certified for this.
+/// The signer must be the issuer, or a responder that the issuer has certified for OCSP signing.
 fn check_signer(answer: &BasicOcspResponse, issuer: &Link, at: u64) -> anyhow::Result<()> {
     let signed = answer.tbs_response_data.to_der()?;
     let has_signed = |link: &Link| {

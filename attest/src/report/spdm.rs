@@ -1,4 +1,4 @@
-//! A report's bytes: an SPDM 1.1 request for measurements, and the chip's signed response.
+//! Parses a report: an SPDM 1.1 request for measurements, and the chip's signed response.
 
 use std::collections::BTreeMap;
 
@@ -36,12 +36,12 @@ impl<'a> Reader<'a> {
         taken.with_context(|| format!("the report is truncated: it ends inside {what}"))
     }
 
-    /// A little-endian number.
+    /// Reads a little-endian integer.
     fn number(&mut self, bytes: usize, what: &str) -> anyhow::Result<usize> {
         Ok(self.take(bytes, what)?.iter().rfold(0, |high, low| high << 8 | usize::from(*low)))
     }
 
-    /// Bytes that follow their own length.
+    /// Reads a length-prefixed byte string.
     fn counted(&mut self, length_bytes: usize, what: &str) -> anyhow::Result<&'a [u8]> {
         let length = self.number(length_bytes, what)?;
         self.take(length, what)
@@ -75,7 +75,7 @@ impl<'a> Report<'a> {
                 bail!("measurement {number} is there twice");
             }
         }
-        ensure!(digests.len() == count, "it has {} measurements, and says {count}", digests.len());
+        ensure!(digests.len() == count, "it has {} measurements, but says {count}", digests.len());
         while !opaque.0.is_empty() {
             let kind = opaque.number(2, "a field")? as u16;
             if fields.insert(kind, opaque.counted(2, "a field")?).is_some() {
@@ -93,7 +93,7 @@ impl<'a> Report<'a> {
         Some(String::from_utf8_lossy(self.field(DRIVER_VERSION)?).trim_end_matches('\0').to_owned())
     }
 
-    /// As NVIDIA writes it, such as `96.00.9F.00.01`.
+    /// Formats the VBIOS version as NVIDIA does, such as `96.00.9F.00.01`.
     pub(super) fn vbios(&self) -> Option<String> {
         let &[a, b, c, d, oem] = self.field(VBIOS_VERSION)?.first_chunk()?;
         Some([d, c, b, a, oem].map(|byte| format!("{byte:02X}")).join("."))

@@ -14,7 +14,7 @@ const ADMIN: Address = address!("0x765fD6723ef5BE5cb794bd2DD84470BC26D401B7");
 const USER: Address = Address::repeat_byte(0x11);
 const FEE: u128 = 10_000_000_000;
 
-/// The trace names its senders and has no keys for them, so these carry a made-up signature.
+/// The trace has no keys for its senders, so these transactions carry a fake signature.
 fn sent_by(sender: Address, transaction: TxEip1559) -> Recovered<TxEnvelope> {
     let signature = Signature::new(sender.into_word().into(), U256::ONE, false);
     Recovered::new_unchecked(transaction.into_signed(signature).into(), sender)

@@ -1,4 +1,4 @@
-//! The methods that alloy, viem and web3.py call, and three that move the clock.
+//! Implements the methods that alloy, viem and web3.py call, and three that control the clock.
 
 use alloy::{
     consensus::{Header, TxEnvelope, transaction::SignerRecoverable},
@@ -18,7 +18,7 @@ use crate::{
     evm::World,
 };
 
-/// The tip that clients are told to pay. Any tip is mined.
+/// The suggested priority fee. A transaction is mined whatever tip it pays.
 const TIP_WEI: u64 = 1_000_000;
 const MAX_LOGS: usize = 10_000;
 const MAX_FEE_HISTORY: u64 = 1024;
@@ -73,7 +73,7 @@ pub(super) fn call(
     })
 }
 
-/// The methods that take a block as their last parameter.
+/// Handles the methods that take a block as their last parameter.
 fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result<Value, Fault> {
     let at = || param::<Option<BlockId>>(params, if method == "eth_getStorageAt" { 2 } else { 1 });
     let state = || {
@@ -81,7 +81,7 @@ fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result
         let mut header =
             block.ok_or(Fault::new(REFUSED, "header not found"))?.header.inner().clone();
         let world = chain.world_at(header.number);
-        // At the latest block a call has the time of the next, so that deadlines pass on an idle chain too.
+        // Use the next block's time at the latest block, so that deadlines pass on an idle chain.
         if header.number == chain.latest().header.number {
             header.timestamp = chain.next_header(now).timestamp;
         }
@@ -121,7 +121,7 @@ fn block(chain: &Chain, id: BlockId) -> Option<&Block> {
     }
 }
 
-/// The base fee never moves here.
+/// This chain's base fee is constant.
 fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, Fault> {
     let newest = height(chain, param(params, 1)?).min(chain.latest().header.number);
     let count = param::<U64>(params, 0)?.to::<u64>().min(MAX_FEE_HISTORY).min(newest + 1);
@@ -167,7 +167,7 @@ fn send(chain: &mut Chain, raw: &[u8], now: u64) -> Result<B256, Fault> {
     Ok(hash)
 }
 
-/// What a call returns, and the gas that it spends.
+/// Runs a call, and returns its output and the gas that it used.
 fn output(
     (world, header): &(&World, Header),
     call: &TransactionRequest,
@@ -186,7 +186,7 @@ fn output(
     }
 }
 
-/// A call needs more gas than it spends, since each nested call holds back a 64th.
+/// A call needs more gas than it uses, because each nested call reserves a 64th (EIP-150).
 fn estimate(state: &(&World, Header), call: &TransactionRequest) -> Result<u64, Fault> {
     let ((world, header), (_, spent)) = (state, output(state, call)?);
     let succeeds = |gas| world.call(header, call, gas).is_ok_and(|done| done.is_success());

@@ -1,7 +1,7 @@
-//! The chain as a public endpoint shows it, with its [`Quirks`].
+//! Simulates a public RPC endpoint by applying [`Quirks`] to requests.
 //!
-//! Each transaction is put in a block at once, which stands for a sequencer's promise. Only at each
-//! seal do those blocks become `latest`.
+//! Each transaction is mined into a block at once, which models a sequencer's preconfirmation.
+//! Those blocks become `latest` only at the next seal.
 
 use std::{
     collections::VecDeque,
@@ -49,7 +49,6 @@ impl Endpoint {
         }
     }
 
-    /// Changes some of its quirks.
     pub(super) fn change(&mut self, params: &[Value]) -> Result<Value, Fault> {
         let changed = self.quirks.with(params.first().and_then(Value::as_str).unwrap_or_default());
         self.quirks = changed.map_err(|error| Fault::new(INVALID_PARAMS, error))?;
@@ -117,7 +116,7 @@ fn number(tag: &Value) -> Option<u64> {
     U64::deserialize(tag).ok().map(|number| number.to())
 }
 
-/// Has a method's block be `head` at most. Even `pending` leaves out what is not sealed.
+/// Caps a method's block parameter at `head`. Even `pending` excludes unsealed blocks.
 fn pin(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Fault> {
     let at = match method {
         "eth_getBlockByNumber" => 0,
@@ -139,7 +138,7 @@ fn pin(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Refuses a wide search, and silently ends one at `head`.
+/// Rejects a log query whose range is too wide, and silently truncates any other at `head`.
 fn cut_logs(filter: &mut Value, head: u64, quirks: Quirks) -> Result<(), Fault> {
     let Some(filter) = filter.as_object_mut().filter(|it| it.contains_key("fromBlock")) else {
         return Ok(());

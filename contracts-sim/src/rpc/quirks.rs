@@ -1,29 +1,29 @@
-//! What a public endpoint does that a chain of one's own does not.
+//! Configures the faults and limits of a simulated public RPC endpoint.
 
 use std::{str::FromStr, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 
-/// Base's endpoint, by its documents and by others' reports.
+/// Models Base's public endpoint, from its documentation and third-party reports.
 const BASE: &str = "flash=1,lag=0.2,logs=500,rate=10,rtt=0.03,fail=0.02,drop=0.02";
 
-/// Written as `base`, or as `NAME=VALUE` with commas between. The default has none.
+/// An endpoint's faults and limits: `base`, or comma-separated `NAME=VALUE`. The default has none.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Quirks {
     /// A receipt comes before its block is sealed, with a zero block hash.
     pub(crate) flash: bool,
-    /// No block is sealed.
+    /// Stops sealing blocks.
     pub(crate) stall: bool,
-    /// The share of requests that a replica answers, one sealed block behind.
+    /// The share of requests answered by a replica that is one sealed block behind.
     pub(crate) lag: f64,
-    /// The widest search for logs.
+    /// The maximum block range of a log query.
     pub(crate) logs: Option<u64>,
-    /// The most requests in a second.
+    /// The maximum requests per second.
     pub(crate) rate: Option<usize>,
     pub(crate) rtt: Duration,
-    /// The share of requests that get a 502, and are not done.
+    /// The share of requests that get a 502 without being executed.
     pub(crate) fail: f64,
-    /// The share that are done, and get no answer.
+    /// The share of requests that are executed, but whose response is dropped.
     pub(crate) drop: f64,
     pub(crate) gas_price: Option<u64>,
     pub(crate) l1_fee: u64,

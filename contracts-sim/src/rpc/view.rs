@@ -1,4 +1,4 @@
-//! Blocks, transactions, receipts and logs, in JSON-RPC's shapes.
+//! Converts blocks, transactions, receipts and logs to their JSON-RPC types.
 
 use alloy::{
     consensus::transaction::{Recovered, TransactionInfo},

@@ -1,4 +1,4 @@
-//! The calls that say what a host has, and those of confidential computing.
+//! Implements the calls for device discovery and confidential computing.
 
 use std::ffi::c_char;
 
@@ -79,7 +79,7 @@ calls! {
     fn nvmlDeviceGetP2PStatus(machine, one: Handle, other: Handle, what: u32, to: &mut u32) {
         let (a, b) = (one.index(), other.index());
         let is_linked = machine.links.contains(&(a, b)) || machine.links.contains(&(b, a));
-        // PCIe gives any two cards the other abilities.
+        // Any two cards support the other P2P capabilities over PCIe.
         match is_linked || what != nvmlGpuP2PCapsIndex_enum_NVML_P2P_CAPS_INDEX_NVLINK {
             true => set(to, nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_OK),
             false => set(to, nvmlGpuP2PStatus_enum_NVML_P2P_STATUS_NOT_SUPPORTED),

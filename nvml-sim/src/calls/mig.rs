@@ -1,4 +1,4 @@
-//! The calls that list, make and destroy MIG instances.
+//! Implements the calls that list, create and destroy MIG instances.
 
 use nvml_wrapper_sys::bindings::*;
 
@@ -10,7 +10,7 @@ const MAX_MIG_DEVICES: u32 = 7;
 /// some real cards, two have one slice, and only the later one fills its GPU instance.
 const COMPUTE_PROFILES: [(u32, u32, u32); 6] =
     [(0, 1, 12), (1, 2, 16), (2, 3, 16), (3, 4, 16), (4, 7, 16), (7, 1, 16)];
-/// Ids are not indices, so that a caller that mixes them up fails.
+/// Ids differ from indices, so that a caller that confuses the two fails.
 const COMPUTE_ID_BASE: u32 = 100;
 
 fn privileged(machine: &Machine) -> Answer {
@@ -116,7 +116,7 @@ calls! {
 
     fn nvmlDeviceGetMaxMigDeviceCount(_, _: Handle, to: &mut u32) { set(to, MAX_MIG_DEVICES) }
 
-    // The indices have holes, and a GPU instance with no compute instance has none.
+    // The indices are sparse, and a GPU instance without a compute instance has no index.
     fn nvmlDeviceGetMigDeviceHandleByIndex(machine, device: Handle, index: u32, to: &mut Handle) {
         let mut instances = device.card(machine)?.instances.iter();
         let found = instances.find(|it| it.start == index && it.compute.is_some());

@@ -1,4 +1,4 @@
-//! The calls for telemetry and events.
+//! Implements the calls for telemetry and events.
 
 use nvml_wrapper_sys::bindings::*;
 
@@ -8,7 +8,7 @@ use crate::{Card, Machine, Status};
 const XID_EVENTS: u64 = nvmlEventTypeXidCriticalError as u64;
 const NO_INSTANCE: u32 = u32::MAX;
 
-/// A figure that only a whole card has.
+/// Returns the card, or `NotSupported` for a MIG device: some metrics exist only for whole cards.
 fn whole(machine: &mut Machine, device: Handle) -> Answer<&mut Card> {
     Some(device.card(machine)?).filter(|_| device.serial() == 0).ok_or(Status::NotSupported)
 }
@@ -67,7 +67,7 @@ calls! {
         set(&mut metric.value, newer.instance(machine)?.utilization.into())
     }
 
-    // A set of events has a bit for each card that is registered in it.
+    // An event set is a bit mask of the registered cards.
     fn nvmlEventSetCreate(_, to: &mut *mut u64) { set(to, Box::into_raw(Box::new(0))) }
 
     fn nvmlEventSetFree(_, _: Box<u64>) { Ok(()) }

@@ -1,4 +1,4 @@
-//! The transactions that move money: a provider's on its channels, and a payer's way out.
+//! Sends the transactions that move money: a provider's on its channels, and a payer's withdrawals.
 
 use alloy::{
     primitives::{Address, U256},
@@ -15,11 +15,11 @@ use crate::{
     Channel, Close, Holdings, Payee, Rejection, Transfer, Withdrawal, channel::Payout, x402::Scheme,
 };
 
-/// About 3 million gas.
+/// A full batch uses about 3 million gas.
 const MAX_CLAIMS_IN_BATCH: usize = 50;
 
 impl Rejection {
-    /// The provider could not read the chain. A payer is not told where its RPC server is.
+    /// Rejects a payment because the chain is unreadable, without revealing the RPC server's URL.
     pub fn no_chain(scheme: Scheme, error: &ChainError) -> Self {
         tracing::warn!("a payment could not be checked: {error}");
         Self::new(scheme, "rpc_read_failed", "the provider cannot read the chain")
@@ -27,8 +27,8 @@ impl Rejection {
 }
 
 impl Sender {
-    /// Has a deposit or an `exact` payment mined. One that has not just been rehearsed is tried
-    /// first, at the channel's floor.
+    /// Sends a deposit or an `exact` payment. Unless `is_rehearsed`, it is first simulated at the
+    /// channel's `floor` block.
     pub async fn relay(
         &self,
         channel: &Channel,
@@ -39,7 +39,7 @@ impl Sender {
         let (data, mut sent) = (alloy::primitives::Bytes::from(data), None);
         if is_rehearsed {
             let first = self.transact(to, U256::ZERO, data.clone(), TRANSFER_GAS).await;
-            // Its nonce may have gone to another transaction. An authorization is safe to send twice.
+            // Retry if unmined: its nonce may be taken, and resending an authorization is safe.
             let is_decided = !matches!(first, Err(ChainError::NotMined(_)));
             sent = is_decided.then(|| first.map(|(mined, _)| mined));
         }
@@ -51,7 +51,7 @@ impl Sender {
             }
         };
         if let Err(ChainError::Failed(_)) = sent {
-            // It is not held against the payer if someone else was quicker to send it.
+            // Do not count the failure against the payer if someone else sent the transfer first.
             let mut after = channel.clone();
             after.note_sent(&sent);
             if self.chain.holdings(&after).await.is_ok_and(|it| it.balance <= channel.deposited) {
@@ -63,8 +63,8 @@ impl Sender {
 
     /// Claims, refunds and pays the provider out, in one transaction.
     ///
-    /// The token can refuse a transfer, to a blacklisted address or while it is paused. That
-    /// transfer is then left out, so that the claim still stands.
+    /// The token can refuse a transfer, to a blacklisted address or while it is paused. The
+    /// transaction is then retried without that transfer, so that the claim still succeeds.
     pub async fn close(
         &self,
         payee: &Payee,
@@ -92,7 +92,7 @@ impl Sender {
         sent
     }
 
-    /// Passes an `exact` lease's money on to the provider's address, and back to its payer.
+    /// Forwards an `exact` lease's charge to the provider's address, and refunds the rest.
     async fn pay_out(
         &self,
         payee: &Payee,
@@ -110,8 +110,8 @@ impl Sender {
         sent
     }
 
-    /// Raises each channel's claim to its total, and pays the provider out, in few transactions.
-    /// Returns each batch with its fate. One that reverts is split, so a bad channel fails alone.
+    /// Raises each channel's claim to its total, and pays the provider out, in batches. Returns
+    /// each batch with its result. A batch that reverts is split, so a bad channel fails alone.
     pub async fn claim<'a>(
         &self,
         payee: &Payee,
@@ -137,7 +137,7 @@ impl Sender {
         done
     }
 
-    /// Takes a payer's next step out of the escrow. Waiting sends nothing.
+    /// Sends the next step of a payer's withdrawal. `WaitUntil` sends nothing.
     pub async fn withdraw(&self, channel: &Channel, step: Withdrawal) -> Result<(), ChainError> {
         let config = (&channel.config).into();
         let data = match step {
@@ -166,7 +166,7 @@ impl Sender {
     }
 }
 
-/// It pays all that the receiver has claimed, on any channel.
+/// Encodes the call that pays out everything that the receiver has claimed, on all channels.
 fn pay_out_call(channel: &Channel) -> Vec<u8> {
     Escrow::settleCall::new((channel.config.receiver, channel.config.token)).abi_encode()
 }

@@ -1,7 +1,7 @@
-//! A chain's JSON-RPC servers, and getting an answer out of them.
+//! Sends requests to a chain's JSON-RPC servers, with retries and failover.
 //!
 //! alloy's retry and fallback layers are not used. They hide whether a transaction was sent twice,
-//! and the fallback takes a rate limit that comes as a JSON-RPC error for a success.
+//! and the fallback treats a rate limit that arrives as a JSON-RPC error as a success.
 
 use std::{
     fmt,
@@ -30,11 +30,11 @@ const MAX_ENDPOINTS: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// How long a request is repeated while servers limit its rate, fail, or cannot be connected to.
+/// How long to retry a request while servers are rate-limiting, failing, or unreachable.
 const WHILE_LIMITED: Duration = Duration::from_secs(60);
 const WHILE_FAILING: Duration = Duration::from_secs(10);
 const WHILE_ABSENT: Duration = Duration::from_secs(1);
-/// What servers say, with no code in common, when a replica lacks a block or is down.
+/// Error texts that mean that a replica lacks a block or is down. Servers share no code for these.
 const PASSING_FAULTS: [&str; 6] =
     ["block not found", "header not found", "unknown block", "current head", "backend", "timeout"];
 const INTERNAL_ERROR: i64 = -32603;
@@ -56,7 +56,7 @@ impl Endpoints {
         fits.then_some(Self(urls)).ok_or(format!("name 1 to {MAX_ENDPOINTS} RPC addresses"))
     }
 
-    /// In their order. There is at least one.
+    /// The URLs, in failover order. There is at least one.
     pub fn urls(&self) -> &[Url] {
         &self.0
     }
@@ -68,7 +68,7 @@ impl From<Url> for Endpoints {
     }
 }
 
-/// Commas separate them, unless what follows is more of the same address.
+/// Splits at commas, except for a comma inside a URL.
 impl FromStr for Endpoints {
     type Err = String;
 
@@ -133,10 +133,9 @@ pub fn http_client(url: &Url) -> reqwest::Result<reqwest::Client> {
     builder.build()
 }
 
-/// A client of all of a chain's servers.
 pub(super) struct Rpc {
     servers: Vec<(Url, RpcClient)>,
-    /// The server in use, modulo their number.
+    /// The index of the server in use, modulo the number of servers.
     current: AtomicUsize,
 }
 
@@ -150,7 +149,6 @@ impl Rpc {
         Ok(Self { servers, current: AtomicUsize::new(0) })
     }
 
-    /// Moves on to the next server.
     pub(super) fn rotate(&self) {
         self.current.fetch_add(1, Ordering::Relaxed);
     }
@@ -163,7 +161,7 @@ impl Rpc {
         self.ask_counting(method, params).await.0
     }
 
-    /// Also says whether a server may have acted on an earlier try.
+    /// Like `ask`, but also returns whether a server may have acted on an earlier attempt.
     #[expect(clippy::indexing_slicing, clippy::arithmetic_side_effects, reason = "there is one")]
     pub(super) async fn ask_counting<T: RpcRecv>(
         &self,
@@ -181,7 +179,7 @@ impl Rpc {
             let Some(timeout) = retry_timeout(&error) else {
                 return (Err(explain(url, error)), is_repeat);
             };
-            // Requests that fail together move on by one server, and not by one each.
+            // Concurrent failures advance to the next server once, rather than once each.
             let _ =
                 self.current.compare_exchange(turn, turn + 1, Ordering::Relaxed, Ordering::Relaxed);
             (is_repeat, tries) = (is_repeat || timeout == WHILE_FAILING, tries + 1);
@@ -192,21 +190,21 @@ impl Rpc {
                 return (Err(unreachable(url, &error)), is_repeat);
             }
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
-            // At random, or clients that share an allowance would keep meeting.
+            // Add jitter, so that clients that share a rate limit do not keep colliding.
             sleep(hint.min(WHILE_FAILING).max(pause.mul_f64(rand::random_range(0.5..1.5)))).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 }
 
-/// How long to repeat a request that failed so. `None` if the error is the chain's own answer.
+/// How long to retry after `error`. `None` if the error is the chain's definitive answer.
 fn retry_timeout(error: &TransportError) -> Option<Duration> {
     match error {
         RpcError::ErrorResp(reply) => {
             let message = reply.message.to_lowercase();
             let is_passing = reply.code == INTERNAL_ERROR
                 || PASSING_FAULTS.iter().any(|words| message.contains(words));
-            // Some servers refuse a wide search for logs with the code of their rate limit.
+            // Some servers use their rate-limit code to reject a log query that is too wide.
             let is_about_logs = message.contains("range") || message.contains("results");
             match () {
                 () if message.contains("revert") => None,
@@ -246,7 +244,7 @@ fn unreachable(url: &Url, error: &(dyn std::error::Error + 'static)) -> ChainErr
     }
 }
 
-/// Names the server by its origin alone, since an RPC address often holds a key.
+/// Replaces the server's URL with its origin, because an RPC URL often contains an API key.
 fn root_cause(url: &Url, error: &(dyn std::error::Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     printable(&root.to_string().replace(url.as_str(), &url.origin().ascii_serialization()))

@@ -1,4 +1,4 @@
-//! Reading what the chain holds for a channel.
+//! Reads a channel's state from the chain.
 
 use gpumart_protocol::Usdc;
 
@@ -10,7 +10,7 @@ use super::{
 use crate::{Channel, Holdings, channel::Payout, x402::Scheme};
 
 impl Chain {
-    /// Reads a channel and its transfers at one block, which is not below the channel's floor.
+    /// Reads a channel and its transfers at a single block, no older than [`Channel::floor`].
     pub async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
         let is_used =
             |owner, nonce| call(self.spec().token, &Token::authorizationStateCall { owner, nonce });
@@ -58,7 +58,7 @@ pub(super) fn escrow_calls(&Channel { id, .. }: &Channel) -> [Multicall::Call; 3
     ]
 }
 
-/// Takes the results of [`escrow_calls`].
+/// Decodes the results of [`escrow_calls`].
 pub(super) fn escrow_state(reading: &mut Reading) -> Result<Holdings, ChainError> {
     let totals = reading.next::<Escrow::channelsCall>()?;
     let withdrawal = reading.next::<Escrow::pendingWithdrawalsCall>()?;

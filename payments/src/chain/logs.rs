@@ -1,5 +1,4 @@
-//! What only the chain's logs can show: that an `exact` payment arrived, and which channels a
-//! payer has opened.
+//! Searches the chain's logs to confirm `exact` payments and to find a payer's channels.
 
 use std::{ops::RangeInclusive, sync::atomic::Ordering, time::Duration};
 
@@ -17,11 +16,11 @@ use super::{
 };
 use crate::{Channel, Holdings, Transfer};
 
-/// The widths of search that public servers allow, in blocks. Each is tried until it is refused.
+/// The log query ranges that public servers allow, in blocks. After a refusal, the next is used.
 const LOG_RANGES: [u64; 4] = [2000, 500, 100, 10];
-/// More blocks than an authorization lasts for.
+/// An upper bound on an authorization's lifetime, in blocks.
 const AUTHORIZATION_BLOCKS: u64 = 2000;
-/// How often, and at what pace, the newest blocks are searched again for a log that must be there.
+/// How many times the newest blocks are searched for a log that must exist.
 const RETRIES: u32 = 10;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const NEWEST_BLOCKS: u64 = 9;
@@ -32,7 +31,7 @@ enum Fate {
     Paid(B256),
     /// Its payer cancelled it, or used its nonce for something else.
     Void,
-    /// No log names it.
+    /// No log for the nonce was found.
     Unknown,
 }
 
@@ -60,7 +59,7 @@ impl Chain {
         }
     }
 
-    /// The transaction that has lately paid an `exact` transfer, whose nonce is used in `seen`.
+    /// Finds the recent transaction that paid an `exact` transfer whose nonce is used in `seen`.
     pub(super) async fn find_payment(
         &self,
         channel: &Channel,
@@ -72,7 +71,7 @@ impl Chain {
         for _ in 0..RETRIES {
             match self.fate(channel, transfer, blocks).await? {
                 Fate::Paid(hash) => return Ok(Some(hash)),
-                // A replica that lags gives no log, and no error.
+                // A lagging replica returns no logs rather than an error.
                 Fate::Unknown if seen.time < transfer.valid_before => sleep(RETRY_PAUSE).await,
                 Fate::Void | Fate::Unknown => return Ok(None),
             }
@@ -126,7 +125,7 @@ impl Chain {
         Ok(channels)
     }
 
-    /// Searches from the oldest block on, until it has `enough`.
+    /// Searches from the oldest block, and stops once it has `enough` logs.
     async fn logs(
         &self,
         filter: Filter,
@@ -154,8 +153,8 @@ impl Chain {
     }
 }
 
-/// A payer can use one nonce for another payment, so only the `Transfer` that follows the nonce's
-/// own log proves this one.
+/// Whether `logs` prove that `transfer` was paid. A payer can spend the nonce on another payment,
+/// so the `Transfer` log right after the nonce's `AuthorizationUsed` log must match too.
 fn pays(logs: &[Log], channel: &Channel, transfer: &Transfer) -> bool {
     let owed = (channel.payer(), channel.config.receiver, U256::from(transfer.amount.micros()));
     let of_token = Vec::from_iter(logs.iter().filter(|log| log.address() == channel.config.token));

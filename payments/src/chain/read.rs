@@ -1,4 +1,4 @@
-//! Reading contracts through Multicall3, so that each answer names its chain and its block.
+//! Reads contracts through Multicall3, so that each response includes its chain id and block.
 
 use std::{sync::PoisonError, time::Duration, vec};
 
@@ -15,15 +15,15 @@ use super::{
     abi::{MULTICALL, Multicall},
 };
 
-/// How long a block that a receipt has named is waited for.
+/// How long to wait for a receipt's block to be sealed.
 const SEAL_TIMEOUT: Duration = Duration::from_millis(7500);
 const SEAL_POLL: Duration = Duration::from_millis(700);
-/// Another try will probably meet another replica.
+/// Short, because a retry will probably reach a different replica.
 const LAG_POLL: Duration = Duration::from_millis(100);
-/// A server that is still behind after this long is left for the next.
+/// If a server is still behind after this long, switch to the next one.
 const MAX_LAG: Duration = Duration::from_secs(3);
 
-/// The newest block that a read has shown.
+/// The newest block that any read has returned.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Head {
     pub(super) block: u64,
@@ -31,7 +31,7 @@ pub(super) struct Head {
     pub(super) seen: Instant,
 }
 
-/// The results of calls that ran at one block, to be taken in their order.
+/// The results of calls that ran at one block. They must be consumed in call order.
 pub(super) struct Reading {
     pub(super) block: u64,
     pub(super) time: u64,
@@ -43,7 +43,7 @@ pub(super) fn call(target: Address, call: &impl SolCall) -> Multicall::Call {
 }
 
 impl Reading {
-    /// What the next call returned, or reverted with.
+    /// Takes the next call's target and its undecoded return or revert data.
     pub(super) fn next_raw(&mut self) -> Result<(Address, Multicall::Result), ChainError> {
         let missing = || ChainError::Unexpected("Multicall3 left out results".to_owned());
         self.results.next().ok_or_else(missing)
@@ -65,8 +65,8 @@ fn decode<C: SolCall>(target: Address, result: &[u8]) -> Result<C::Return, Chain
 }
 
 impl Chain {
-    /// Runs `calls` at the latest sealed block, and believes no answer from below `floor`. A
-    /// `trial` gives the sender and the gas for calls that are to be sent.
+    /// Runs `calls` at the latest sealed block, and retries while that block is below `floor`.
+    /// `trial` sets the sender and the gas limit, for simulating a transaction.
     pub(super) async fn read(
         &self,
         floor: u64,
@@ -111,7 +111,7 @@ impl Chain {
         *self.0.head.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives the highest block that has been seen.
+    /// Records a read's block, and returns the highest block seen so far.
     fn note_head(&self, &Reading { block, time, .. }: &Reading) -> u64 {
         let mut head = self.0.head.lock().unwrap_or_else(PoisonError::into_inner);
         let higher = head.filter(|old| old.block > block);

@@ -1,4 +1,4 @@
-//! Transactions' receipts, which on Base come before their block is sealed.
+//! Fetches transaction receipts, which on Base can arrive before their block is sealed.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::{Chain, ChainError};
 
-/// Each try may meet another replica that lacks the block.
+/// Several tries are needed, because each may reach a replica that lacks the block.
 const TRIES: u32 = 8;
 const PAUSE: Duration = Duration::from_millis(300);
 
@@ -30,7 +30,7 @@ pub(super) struct Receipt {
 }
 
 impl Receipt {
-    /// Whether it is only the sequencer's promise.
+    /// Whether this is only the sequencer's preconfirmation, from a block that is not yet sealed.
     pub(super) fn is_early(&self) -> bool {
         self.block_hash.is_none_or(|hash| hash.is_zero())
     }

@@ -1,4 +1,4 @@
-//! Trying a payment's transfer at no cost, before any hardware or gas is spent on it.
+//! Simulates a payment's transfer with `eth_call`, before any hardware or gas is spent on it.
 
 use alloy::{
     primitives::B256,
@@ -15,25 +15,25 @@ use super::{
 };
 use crate::{Authentic, Holdings, Rejection, Transfer, x402::Scheme};
 
-/// The gas for a transfer that has been rehearsed. A deposit takes 160,000, which leaves a smart
-/// wallet enough to check a passkey.
+/// The gas limit for a transfer that passed simulation. A deposit takes 160,000, which leaves a
+/// smart wallet enough to check a passkey.
 pub(super) const TRANSFER_GAS: u64 = 700_000;
 
-/// What the chain says of a transfer that is new to its channel.
+/// The result of simulating a transfer that its channel has not recorded yet.
 #[derive(Debug, Clone, Default)]
 pub struct Rehearsal {
     /// The escrow's state without the channel's transfers, with the block and its time.
     pub holdings: Holdings,
-    /// Whether it would be mined if it were sent. Without a refusal, it otherwise already is.
+    /// Whether the transfer is valid but unsent. If false with no `refusal`, it is already mined.
     pub is_unsent: bool,
-    /// The transaction in which someone else has sent an `exact` payment.
+    /// The transaction that made this `exact` payment, if someone else has already sent it.
     pub transaction: Option<B256>,
-    /// Why the payment cannot be taken.
+    /// Why the payment must be rejected.
     pub refusal: Option<Rejection>,
 }
 
 impl Sender {
-    /// Runs `transfer` and the reads that would explain its failure, all at one block.
+    /// Simulates `transfer`, with the reads that would explain its failure, all at one block.
     pub async fn rehearse(
         &self,
         payment: &Authentic,
@@ -47,12 +47,12 @@ impl Sender {
             call(token, &Token::balanceOfCall { owner }),
             call(token, &Token::authorizationStateCall { owner, nonce: transfer.nonce(channel) }),
         ]);
-        // The signature's own check comes last, so that it takes none of the transfer's gas.
+        // The smart wallet's signature check comes last, so it uses none of the transfer's gas.
         calls.push(Multicall::Call { target, data: data.into() });
         let signed = (transfer.digest(chain.spec(), channel), transfer.signature.clone());
         let asking = call(owner, &SmartWallet::isValidSignatureCall::new(signed));
         calls.extend((!payment.is_signed_by_key).then_some(asking));
-        // The fees are fetched now, so that sending does not wait for them.
+        // Prefetch the fees, so that sending does not wait for them.
         let (reading, _) =
             tokio::join!(chain.read(0, calls, Some((self.address(), TRANSFER_GAS))), self.fees());
         let mut reading = reading?;
@@ -68,7 +68,7 @@ impl Sender {
         rehearsal.refusal = if !is_genuine {
             Some(Rejection::forged(scheme))
         } else if trial.success && self.has_wasted_gas(owner) {
-            let why = "this wallet's recent payments passed their rehearsal, and then failed";
+            let why = "this wallet's recent payments passed simulation, but failed on chain";
             Some(Rejection::new(scheme, "deposit_simulation_failed", why))
         } else if trial.success {
             rehearsal.is_unsent = true;

@@ -1,4 +1,4 @@
-//! Sending one key's transactions: nonces, fees, and what to do when one is not mined.
+//! Sends one key's transactions: assigns nonces, sets fees, and resends those that are not mined.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -21,26 +21,26 @@ use tokio::time::{Instant, sleep};
 use super::{Chain, ChainError, receipt::Receipt, request};
 use crate::Secret;
 
-/// As long as a deposit's authorization lasts.
+/// Matches the lifetime of a deposit's authorization.
 const MINING_TIMEOUT: Duration = Duration::from_secs(120);
 /// Three of Base's blocks.
 const BUMP_EVERY: Duration = Duration::from_secs(6);
-/// Base publishes a part of its block this often, and no receipt comes sooner.
+/// Base publishes a partial block this often, so a receipt cannot arrive sooner.
 const FLASHBLOCK: Duration = Duration::from_millis(200);
 const FIRST_POLL: Duration = Duration::from_millis(25);
 const SLOWEST_POLL: Duration = Duration::from_millis(250);
-/// A bid is twice the base fee, which rises by 4% a block at most.
+/// How long fees are cached. We bid twice the base fee, which rises by at most 4% a block.
 const FEES_LAST: Duration = Duration::from_secs(30);
-/// Transactions that are mined first can turn a cheap write into a dear one.
+/// Added to each estimate, because earlier transactions can make a storage write cost more.
 const SPARE_GAS: u64 = 100_000;
-/// The most that is paid for a unit of gas, unless another cap is set: 10 gwei.
+/// The default cap on the gas price: 10 gwei.
 const DEFAULT_MAX_FEE_WEI: u128 = 10_000_000_000;
-/// The L1 fee grows with a call's size. A larger one is a batch, and says nothing of one lease's fee.
+/// The L1 fee grows with call size. A larger call is a batch, so its fee is not typical of a lease.
 const MAX_LEASE_CALL_BYTES: usize = 3072;
 const PLAIN_TRANSFER_GAS: u64 = 21_000;
-/// How many nonces that turn out to be taken one transaction may skip.
+/// How many already used nonces one transaction may skip.
 const MAX_NONCE_CLASHES: u32 = 64;
-/// A payer with this many failed transfers within the hour has wasted enough gas.
+/// A payer is refused once this many of its transfers have failed within `FAILURES_LAST`.
 const MAX_FAILURES: usize = 3;
 const FAILURES_LAST: Duration = Duration::from_secs(3600);
 const FAILURES_KEPT: usize = 1024;
@@ -56,7 +56,7 @@ pub struct Mined {
     pub fee_wei: u64,
 }
 
-/// A key that pays gas. Its transactions take their nonces one at a time, and are mined together.
+/// Sends transactions from one key. Nonces are assigned serially, but receipts awaited in parallel.
 pub struct Sender {
     pub(super) chain: Chain,
     key: PrivateKeySigner,
@@ -67,11 +67,11 @@ pub struct Sender {
 
 #[derive(Default)]
 struct State {
-    /// No lower nonce is free, whatever a server that lags may say.
+    /// Every lower nonce is used, even if a lagging server says otherwise.
     nonce_floor: Option<u64>,
     in_flight: BTreeSet<u64>,
     fees: Option<(Eip1559Estimation, Instant)>,
-    /// From the latest receipt that had one.
+    /// The latest L1 fee seen in a receipt, and when it was seen.
     l1_fee: Option<(u128, Instant)>,
     gives_early_receipts: bool,
     /// The payers of transfers that were mined and failed.
@@ -79,14 +79,14 @@ struct State {
 }
 
 impl State {
-    /// The floor is read here, since a transaction may have landed while a server was asked for `least`.
+    /// Applies the floor again, as a transaction may have been mined while `least` was fetched.
     fn take_nonce(&mut self, least: u64) -> u64 {
         let least = least.max(self.nonce_floor.unwrap_or(0));
         (least..).find(|it| self.in_flight.insert(*it)).unwrap_or(least)
     }
 }
 
-/// A nonce that one call is looking after, until that call returns or is dropped.
+/// Keeps a nonce in `in_flight` until the call that uses it returns or is cancelled.
 struct Flight<'a>(&'a Sender, u64);
 
 impl Drop for Flight<'_> {
@@ -102,7 +102,7 @@ impl Sender {
         Self { chain, key: key.signer(), max_fee_wei: DEFAULT_MAX_FEE_WEI, turn, state }
     }
 
-    /// The same, with another cap on the price of gas.
+    /// Sets the cap on the gas price.
     #[must_use]
     pub fn with_max_fee(self, max_fee_wei: u128) -> Self {
         Self { max_fee_wei, ..self }
@@ -118,14 +118,14 @@ impl Sender {
         self.state().l1_fee.map(|(wei, at)| (wei, at.elapsed()))
     }
 
-    /// Sends a call, and waits until any later read will show it. One that would revert is not
-    /// sent. One that is slow or lost is sent again at a higher fee, up to the cap.
+    /// Sends a call, and waits until every later read will reflect it. A call that would revert is
+    /// not sent. A slow or lost transaction is resent at a higher fee, up to the cap.
     ///
-    /// After an error it may still be mined, so a caller must go by the contracts' state.
+    /// The transaction may still be mined after an error, so check the contracts' state.
     pub async fn send(&self, to: Address, wei: U256, data: Bytes) -> Result<Mined, ChainError> {
         let (gas, _) = tokio::try_join!(self.estimate(to, wei, &data, None), self.fees())?;
         let (mined, receipt) = self.transact(to, wei, data, gas).await?;
-        // A rollup's blocks come by the clock, and its public replicas can be one behind.
+        // A rollup seals blocks on a timer, and its public replicas can lag by one block.
         if receipt.l1_fee.is_some() || receipt.is_early() {
             let _ = self.chain.read(mined.block, Vec::new(), None).await;
             let sealed = self.chain.head().map_or(0, |head| head.block).max(mined.block);
@@ -138,7 +138,7 @@ impl Sender {
         Ok(mined)
     }
 
-    /// Sends a call that succeeds at `block`, and returns at its first receipt.
+    /// Simulates a call at `block`, sends it, and returns at its first receipt.
     pub(super) async fn send_at(
         &self,
         block: Option<u64>,
@@ -174,7 +174,7 @@ impl Sender {
         Ok(fees)
     }
 
-    /// Sends a call without trying it first.
+    /// Sends a call without simulating it first.
     pub(super) async fn transact(
         &self,
         to: Address,
@@ -205,7 +205,7 @@ impl Sender {
         Ok((outcome(hash, &receipt)?, receipt))
     }
 
-    /// Gives a transaction a free nonce, and hands it to a server.
+    /// Assigns a free nonce to a transaction, and broadcasts it.
     async fn launch(&self, transaction: &mut TxEip1559) -> Result<(B256, Flight<'_>), ChainError> {
         let _turn = self.turn.lock().await;
         let known = self.state().nonce_floor;
@@ -218,7 +218,7 @@ impl Sender {
             let flight = Flight(self, nonce);
             transaction.nonce = nonce;
             let (hash, sent, is_repeat) = self.broadcast(transaction).await;
-            // A server that did not answer may have taken it all the same.
+            // A server that did not respond may still have accepted the transaction.
             let Err(ChainError::Refused(why)) = sent else { return Ok((hash, flight)) };
             let has = |words| why.to_lowercase().contains(words);
             let is_taken = has("nonce too low") || has("replacement");
@@ -227,14 +227,14 @@ impl Sender {
             } else if has("insufficient funds") {
                 return Err(ChainError::NoGas(self.address()));
             } else if !is_taken {
-                // The base fee may have passed our bid.
+                // The base fee may have risen above our bid.
                 self.state().fees = None;
                 return Err(ChainError::Refused(why));
             }
             // Another process has used this key, or the count came from a server that lags.
             least = self.next_nonce("pending").await?.max(nonce.saturating_add(1));
         }
-        Err(ChainError::Refused("each nonce that was tried is taken".to_owned()))
+        Err(ChainError::Refused("every nonce tried was already in use".to_owned()))
     }
 
     async fn next_nonce(&self, at: &str) -> Result<u64, ChainError> {
@@ -242,7 +242,7 @@ impl Sender {
         count.await.map(|count: U64| count.to())
     }
 
-    /// Has the next transaction ask for its nonce, since the chain has dropped one that had a receipt.
+    /// Clears the cached nonce, as the chain may have dropped a transaction after its receipt.
     pub(super) fn forget_nonces(&self) {
         self.state().nonce_floor = None;
     }
@@ -266,7 +266,7 @@ impl Sender {
             if bumped.elapsed() >= BUMP_EVERY {
                 bumped = Instant::now();
                 match self.next_nonce("latest").await {
-                    // Its nonce is used, and a whole wait later none of ours has a receipt.
+                    // Give up: the nonce was used a whole interval ago, and we have no receipt.
                     Ok(next) if next > transaction.nonce && overtaken => break,
                     Ok(next) if next > transaction.nonce => overtaken = true,
                     Ok(next) => {
@@ -283,12 +283,12 @@ impl Sender {
         Err(ChainError::NotMined(first))
     }
 
-    /// Sends a transaction again, a quarter dearer. `next` is the nonce that the chain waits for.
+    /// Resends a transaction with fees 25% higher. `next` is the nonce that the chain expects next.
     async fn bump(&self, transaction: &mut TxEip1559, next: u64) -> B256 {
         let dearer = |fee: u128| fee.saturating_add(fee.div_ceil(4)).min(self.max_fee_wei);
         transaction.max_fee_per_gas = dearer(transaction.max_fee_per_gas);
         transaction.max_priority_fee_per_gas = dearer(transaction.max_priority_fee_per_gas.max(1));
-        // A nonce that was given up on, here or before a restart, would block all that follow it.
+        // Fill a nonce abandoned here or before a restart, or it would block all later ones.
         if !self.state().in_flight.contains(&next) {
             let (to, gas_limit) = (self.address().into(), PLAIN_TRANSFER_GAS);
             let (value, input) = Default::default();
@@ -299,7 +299,7 @@ impl Sender {
         self.broadcast(transaction).await.0
     }
 
-    /// Gives the hash, the answer, and whether an earlier try may have arrived.
+    /// Returns the hash, the server's response, and whether an earlier attempt may have arrived.
     async fn broadcast(&self, transaction: &TxEip1559) -> (B256, Result<B256, ChainError>, bool) {
         let mut transaction = transaction.clone();
         let signed = match self.key.sign_transaction_sync(&mut transaction) {
@@ -317,8 +317,8 @@ impl Sender {
         failures.push_front((payer, Instant::now()));
     }
 
-    /// A smart wallet can pass a rehearsal and then refuse the real transfer, at no cost to itself. So can
-    /// a key that has delegated to code, or that signs its balance away many times at once.
+    /// A smart wallet can pass simulation and then fail the real transfer, at no cost to itself. So
+    /// can a key that has delegated to code, or that authorizes its balance many times at once.
     pub(super) fn has_wasted_gas(&self, payer: Address) -> bool {
         let counts =
             |(who, at): &&(Address, Instant)| *who == payer && at.elapsed() < FAILURES_LAST;
