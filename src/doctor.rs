@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context as _, ensure};
 use clap::Args;
 use futures::future::join_all;
-use gpumart_attest::report::Outcome;
+use gpumart_attest::report::CheckOutcome;
 use gpumart_buyer::terminal::{check_line, hanging, note, print, print_json};
 use gpumart_node::{
     Home, Network, Peer, Role, ask,
@@ -113,7 +113,7 @@ impl Doctor {
             None => {}
         }
 
-        let ok = all.iter().all(|diagnosis| diagnosis.check.result != Outcome::Failed);
+        let ok = all.iter().all(|diagnosis| diagnosis.check.result != CheckOutcome::Failed);
         if json {
             print_json(&json!({ "ok": ok, "checks": all }))?;
         }

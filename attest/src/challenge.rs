@@ -1,16 +1,16 @@
 //! Sets timed work that only the claimed hardware can finish, and that is cheap to verify.
 //!
-//! A [`Task`] is sized from a [`Claim`]. It has many independent results: rows multiplied by a
+//! A [`Challenge`] is sized from a [`HardwareClaim`]. It has many independent results: rows multiplied by a
 //! chain of matrices (`compute`), or random walks over a card's memory (`memory`). The [`Prover`]
-//! must commit to all of them before a deadline (`commit`). Only then does the verifier (`exam`)
+//! must commit to all of them before a deadline (`commit`). Only then does the verifier (`verifier`)
 //! pick [`SAMPLES`] of them and recompute those.
 
 mod commit;
 mod compute;
-mod exam;
 mod memory;
 mod prover;
 mod size;
+mod verifier;
 
 use anyhow::ensure;
 use gpumart_protocol::{B256, PeerKey};
@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     commit::Opening,
     compute::Compute,
-    exam::{Exam, Link, Rates, Unanswered, examine},
     memory::Memory,
     prover::{Cpu, Device, Prover},
-    size::Claim,
+    size::HardwareClaim,
+    verifier::{Inconclusive, MeasuredRates, ProverLink, Verifier, examine},
 };
 
 /// Results checked per device. A prover with half of its results right passes once in 2³² times.
@@ -35,12 +35,12 @@ const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
-pub enum Task {
+pub enum Challenge {
     Compute(Compute),
     Memory(Memory),
 }
 
-impl Task {
+impl Challenge {
     /// The number of results that the task produces.
     pub fn results(&self) -> u64 {
         match self {
@@ -58,10 +58,12 @@ impl Task {
     }
 
     /// Computes the results at the indices `picks`. `filled` is the seed of the prepare step.
-    pub fn work_out(&self, filled: Seed, seed: Seed, picks: &[u64]) -> Vec<u64> {
+    pub fn compute_results(&self, filled: Seed, seed: Seed, picks: &[u64]) -> Vec<u64> {
         match self {
             Self::Compute(task) => task.results(seed, picks),
-            Self::Memory(task) => picks.iter().map(|it| task.retrace(filled, seed, *it)).collect(),
+            Self::Memory(task) => {
+                picks.iter().map(|it| task.recompute_walk(filled, seed, *it)).collect()
+            }
         }
     }
 
@@ -114,7 +116,7 @@ impl Seed {
 #[allow(missing_docs)]
 pub enum Request {
     /// Load the libraries and fill the memory. This is not timed.
-    Prepare { task: Task, seed: Seed },
+    Prepare { task: Challenge, seed: Seed },
     /// Compute the results and commit to them.
     Run { seed: Seed },
     /// Reveal the results at these indices, for each device.

@@ -16,7 +16,7 @@ use anyhow::{Context, ensure};
 use gpumart_protocol::{B256, PeerKey, printable};
 use serde::Serialize;
 
-use self::{chain::Chain, spdm::Report};
+use self::{chain::CertChain, spdm::Report};
 
 /// The trusted root certificates, pinned by the SHA-256 of their DER.
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +41,7 @@ impl Roots {
 
 /// A report and the inputs needed to verify it.
 #[derive(Debug, Clone, Copy)]
-pub struct Exhibit<'a> {
+pub struct ReportBundle<'a> {
     /// The request and the signed response.
     pub report: &'a [u8],
     /// Five certificates in PEM, leaf first.
@@ -58,13 +58,13 @@ pub struct Exhibit<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
-pub enum Outcome {
+pub enum CheckOutcome {
     Passed,
     Failed,
     NotMade,
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for CheckOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Passed => "passed",
@@ -80,7 +80,7 @@ pub struct Check {
     /// The check's name.
     pub name: &'static str,
     /// The check's outcome.
-    pub result: Outcome,
+    pub result: CheckOutcome,
     /// The finding, or the reason why the check failed or was skipped, as one printable line.
     pub detail: String,
 }
@@ -89,15 +89,15 @@ impl Check {
     /// Records a check that ran, and passed or failed.
     pub fn made(name: &'static str, found: anyhow::Result<String>) -> Self {
         let (result, detail) = match found {
-            Ok(detail) => (Outcome::Passed, detail),
-            Err(error) => (Outcome::Failed, format!("{error:#}")),
+            Ok(detail) => (CheckOutcome::Passed, detail),
+            Err(error) => (CheckOutcome::Failed, format!("{error:#}")),
         };
         Self { name, result, detail: printable(&detail) }
     }
 
     /// Records a check that was skipped.
     pub fn not_made(name: &'static str, why: &str) -> Self {
-        Self { name, result: Outcome::NotMade, detail: printable(why) }
+        Self { name, result: CheckOutcome::NotMade, detail: printable(why) }
     }
 }
 
@@ -117,7 +117,7 @@ pub struct Verification {
 impl Verification {
     /// The first check that failed.
     pub fn failure(&self) -> Option<&Check> {
-        self.checks.iter().find(|check| check.result == Outcome::Failed)
+        self.checks.iter().find(|check| check.result == CheckOutcome::Failed)
     }
 }
 
@@ -129,9 +129,9 @@ pub fn nonce_for(provider: PeerKey, salt: B256) -> B256 {
 }
 
 /// Runs every check that the inputs allow, as of the Unix time `at`.
-pub fn verify(exhibit: &Exhibit<'_>, roots: &Roots, at: u64) -> Verification {
-    let (report, chain) = (Report::parse(exhibit.report), Chain::from_pem(exhibit.chain));
-    let trusted = chain.as_ref().map_err(restate).and_then(|chain| {
+pub fn verify(exhibit: &ReportBundle<'_>, roots: &Roots, at: u64) -> Verification {
+    let (report, chain) = (Report::parse(exhibit.report), CertChain::from_pem(exhibit.chain));
+    let trusted = chain.as_ref().map_err(clone_error).and_then(|chain| {
         chain.require_length(chain::DEVICE_LENGTH)?;
         chain.verify(roots.device, at).map(|()| chain)
     });
@@ -144,9 +144,9 @@ pub fn verify(exhibit: &Exhibit<'_>, roots: &Roots, at: u64) -> Verification {
         ("the report cannot be read", "the report or the chain cannot be read");
 
     let mut checks = vec![
-        Check::made("format", report.as_ref().map(Report::describe).map_err(restate)),
+        Check::made("format", report.as_ref().map(Report::describe).map_err(clone_error)),
         check("nonce", read.map(|report| check_nonce(report, exhibit.nonce)), no_report),
-        Check::made("chain", trusted.as_ref().map(|chain| chain.describe()).map_err(restate)),
+        Check::made("chain", trusted.as_ref().map(|chain| chain.describe()).map_err(clone_error)),
         check("signature", both.map(|(report, chain)| check_signature(report, chain)), no_pair),
         check("fwid", both.map(|(report, chain)| check_fwid(report, chain)), no_pair),
     ];
@@ -165,12 +165,17 @@ pub fn verify(exhibit: &Exhibit<'_>, roots: &Roots, at: u64) -> Verification {
         (answers, Ok(chain)) => Check::made("revocation", ocsp::check(chain, answers, at)),
     });
 
-    let ok = checks.iter().all(|check| check.result != Outcome::Failed);
+    let ok = checks.iter().all(|check| check.result != CheckOutcome::Failed);
     let chain = trusted.ok().filter(|_| ok);
-    Verification { ok, checks, chip: chain.map(Chain::chip), family: chain.map(Chain::family) }
+    Verification {
+        ok,
+        checks,
+        chip: chain.map(CertChain::chip),
+        family: chain.map(CertChain::family),
+    }
 }
 
-fn restate(error: &anyhow::Error) -> anyhow::Error {
+fn clone_error(error: &anyhow::Error) -> anyhow::Error {
     anyhow::anyhow!("{error:#}")
 }
 
@@ -180,7 +185,7 @@ fn check_nonce(report: &Report<'_>, asked: B256) -> anyhow::Result<String> {
     Ok("the report answers this nonce".to_owned())
 }
 
-fn check_signature(report: &Report<'_>, chain: &Chain) -> anyhow::Result<String> {
+fn check_signature(report: &Report<'_>, chain: &CertChain) -> anyhow::Result<String> {
     ensure!(
         chain.leaf_has_signed(report.signed, report.signature),
         "the chain's leaf did not sign these bytes: the report is changed, or is another chip's"
@@ -188,7 +193,7 @@ fn check_signature(report: &Report<'_>, chain: &Chain) -> anyhow::Result<String>
     Ok("the chain's leaf signed the report".to_owned())
 }
 
-fn check_fwid(report: &Report<'_>, chain: &Chain) -> anyhow::Result<String> {
+fn check_fwid(report: &Report<'_>, chain: &CertChain) -> anyhow::Result<String> {
     let reported = report.field(spdm::FWID).context("the report names no firmware")?;
     ensure!(reported == chain.fwid()?, "the report and the leaf name different firmware");
     Ok("the report and the leaf name the same firmware".to_owned())

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
-use gpumart_attest::challenge::Unanswered;
+use gpumart_attest::challenge::Inconclusive;
 use gpumart_market::{Demand, Listing, compute_parts};
 use gpumart_node::{ask, clock};
 use gpumart_protocol::{
@@ -86,7 +86,7 @@ impl Auditor<'_> {
         let (visitor, demand) = (&self.buyer.visitor, Demand { query, trust, ..Demand::default() });
         let found = ask::bid(&visitor.peer, &visitor.identity, &demand, ask::MAX_OFFERS).await?;
         ensure!(!found.lacks_verdicts, "the verdict could not be published: upgrade the nodes");
-        let verdicts = found.book.verdicts().bearing_on(host, &demand.trust, clock::now());
+        let verdicts = found.book.verdicts().relevant_to(host, &demand.trust, clock::now());
         Ok(verdicts
             .into_iter()
             .find(|verdict| verdict.provider == host.signer() && verdict.host == host.host.name)
@@ -160,7 +160,7 @@ impl Auditor<'_> {
         let own_word = || leases.iter().map(Rented::own_word).collect();
         let (findings, failure, unanswered): (Vec<_>, _, _) = match examined {
             Ok(findings) => (findings, None, None),
-            Err(error) if error.is::<Unanswered>() => (own_word(), None, words(error)),
+            Err(error) if error.is::<Inconclusive>() => (own_word(), None, words(error)),
             Err(error) => (own_word(), words(error), None),
         };
         // A host does not clear its name by refusing, or by hiding the card that failed. Nor does

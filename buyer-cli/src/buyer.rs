@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, bail};
 use gpumart_node::{Home, Multiaddr, Network, Peer, Role, clock};
-use gpumart_payments::{Chain, Entry, Ledger, Secret, Wallet};
+use gpumart_payments::{Chain, Ledger, LedgerEntry, Secret, Wallet};
 use gpumart_protocol::{
     Document, Identity, Image, Label, LeaseId, PeerKey, Terms, Usdc, printable,
 };
@@ -52,7 +52,7 @@ pub struct Record {
 pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A lease in the buyer's ledger.
-pub type Lease = Entry<Record>;
+pub type Lease = LedgerEntry<Record>;
 
 /// A buyer's end of the network. Its key is new each time, so its bids cannot be linked by it.
 pub(crate) struct Visitor {

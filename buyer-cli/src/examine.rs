@@ -9,8 +9,11 @@ use anyhow::{Context, anyhow, bail, ensure};
 use axum::{body::Body, http::Method};
 use futures::{SinkExt, StreamExt, future::try_join_all};
 use gpumart_attest::{
-    challenge::{self, Claim, Exam, Link, Rates, Reply, Request, Seed, Unanswered},
-    report::{self, Exhibit, Roots, encoding},
+    challenge::{
+        self, HardwareClaim, Inconclusive, MeasuredRates, ProverLink, Reply, Request, Seed,
+        Verifier,
+    },
+    report::{self, ReportBundle, Roots, encoding},
 };
 use gpumart_market::Model;
 use gpumart_node::{
@@ -43,13 +46,13 @@ async fn handover(client: &Client) -> anyhow::Result<()> {
     within(Duration::from_secs(4 * Sales::NOTICE_S), wait).await
 }
 
-/// Gives a finding for each lease. An error that is [`Unanswered`] says nothing against the host.
+/// Gives a finding for each lease. An error that is [`Inconclusive`] says nothing against the host.
 pub(crate) async fn examine(
     leases: &[(&Rented, &Client)],
     network: &Network,
 ) -> anyhow::Result<Vec<Finding>> {
     let roots = roots(network)?;
-    try_join_all(leases.iter().map(|(_, client)| handover(client))).await.context(Unanswered)?;
+    try_join_all(leases.iter().map(|(_, client)| handover(client))).await.context(Inconclusive)?;
     let chips =
         try_join_all(leases.iter().map(|(rented, client)| chips(rented, client, &roots))).await?;
     let all: Vec<B256> = chips.concat();
@@ -58,11 +61,11 @@ pub(crate) async fn examine(
     let exam = async |(rented, client): &(&Rented, &Client)| {
         let stream = client.tunnel(Method::GET, "/challenge", Body::empty()).await;
         let codec = LinesCodec::new_with_max_length(MAX_REPLY_BYTES);
-        let lines = Framed::new(stream.context(Unanswered)?, codec);
-        anyhow::Ok(Exam {
+        let lines = Framed::new(stream.context(Inconclusive)?, codec);
+        anyhow::Ok(Verifier {
             link: Tunnel { lines, runtime: Handle::current(), opened: Instant::now() },
             provider: rented.terms.signer(),
-            claim: Claim::of(&rented.offer),
+            claim: HardwareClaim::of(&rented.offer),
             devices: rented.terms.devices.len(),
             secret: Seed(B256::new(rand::random())),
         })
@@ -70,7 +73,7 @@ pub(crate) async fn examine(
     let mut exams = try_join_all(leases.iter().map(exam)).await?;
     let rates = spawn_blocking(move || challenge::examine(&mut exams)).await??;
 
-    let finding = |((rented, _), (chips, rates)): (&(&Rented, _), (Vec<B256>, Rates))| {
+    let finding = |((rented, _), (chips, rates)): (&(&Rented, _), (Vec<B256>, MeasuredRates))| {
         let level = match rented.offer.evidence {
             Evidence::Simulated => Level::Simulated,
             Evidence::Reported if chips.is_empty() => Level::Challenged,
@@ -84,7 +87,7 @@ pub(crate) async fn examine(
 /// Where simulated cards are allowed, so is a root for simulated chips.
 fn roots(network: &Network) -> anyhow::Result<Roots> {
     match std::env::var("GPUMART_TEST_DEVICE_ROOT").ok().filter(|_| network.allow_simulated) {
-        Some(root) => Ok(Roots { device: root.parse().context(Unanswered)?, ..Roots::NVIDIA }),
+        Some(root) => Ok(Roots { device: root.parse().context(Inconclusive)?, ..Roots::NVIDIA }),
         None => Ok(Roots::NVIDIA),
     }
 }
@@ -102,14 +105,14 @@ async fn chips(rented: &Rented, client: &Client, roots: &Roots) -> anyhow::Resul
             return Ok(Vec::new());
         }
         answer => {
-            read_json(answer.context(Unanswered)?, MAX_REPLY_BYTES).await.context(Unanswered)?
+            read_json(answer.context(Inconclusive)?, MAX_REPLY_BYTES).await.context(Inconclusive)?
         }
     };
     ensure!(reports.len() == rented.terms.devices.len(), "there is not one report for each card");
     let nonce = report::nonce_for(rented.terms.signer(), salt);
     let chip = |(index, signed): (usize, &gpumart_protocol::api::SignedReport)| {
         let (report, chain) = (&signed.report[..], &encoding::pem(signed.chain.as_bytes())[..]);
-        let exhibit = Exhibit { report, chain, nonce, manifests: &[], revocations: &[] };
+        let exhibit = ReportBundle { report, chain, nonce, manifests: &[], revocations: &[] };
         let found = report::verify(&exhibit, roots, clock::now());
         if let Some(check) = found.failure() {
             bail!("the report of device {index} fails on its {}: {}", check.name, check.detail);
@@ -139,7 +142,7 @@ struct Tunnel<T> {
     opened: Instant,
 }
 
-impl<T: Duplex> Link for Tunnel<T> {
+impl<T: Duplex> ProverLink for Tunnel<T> {
     fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
         let exchange = async {
             self.lines.send(serde_json::to_string(request)?).await?;

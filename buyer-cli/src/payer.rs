@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use gpumart_node::http::ApiError;
-use gpumart_payments::{Channel, Holdings, Promise, Transfer};
+use gpumart_payments::{Channel, OnChainState, Transfer, UnsignedPayment};
 use gpumart_protocol::{
     Terms, Usdc,
     api::{LeaseState, LeaseStatus},
@@ -48,16 +48,20 @@ pub trait Surroundings {
     /// The time by which authorizations expire.
     async fn chain_time(&self) -> anyhow::Result<u64>;
     /// What the chain holds for the channel.
-    async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings>;
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState>;
     /// What could be deposited.
     async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc>;
     /// Signs a promise, and sends it with the request for the lease.
-    async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus>;
+    async fn create(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+    ) -> anyhow::Result<LeaseStatus>;
     /// Signs a promise, and sends it for more time.
     async fn extend(
         &self,
         channel: &Channel,
-        promise: &Promise,
+        promise: &UnsignedPayment,
         seconds: u64,
     ) -> anyhow::Result<()>;
     /// The lease's status, as soon as it is past a state, or else after `wait_s`.
@@ -80,7 +84,7 @@ pub async fn open(
 /// nothing more and gets the same answer.
 pub async fn reopen(world: &impl Surroundings, lease: &mut Lease) -> anyhow::Result<LeaseStatus> {
     let (total, deposit) = (lease.record.plan.first_payment(), lease.channel.transfers().first());
-    let promise = Promise { total, amount: total, deposit: deposit.cloned() };
+    let promise = UnsignedPayment { total, amount: total, deposit: deposit.cloned() };
     let mut deadline = None;
     let status = loop {
         match world.create(&lease.channel, &promise).await {
@@ -213,7 +217,10 @@ async fn top_up(
 }
 
 /// Brings a lease's outcome in the ledger up to the chain's, with no help from the provider.
-pub async fn reconcile(world: &impl Surroundings, lease: &mut Lease) -> anyhow::Result<Holdings> {
+pub async fn reconcile(
+    world: &impl Surroundings,
+    lease: &mut Lease,
+) -> anyhow::Result<OnChainState> {
     let (holdings, before) = (world.holdings(&lease.channel).await?, lease.settled);
     if !lease.is_final() {
         lease.channel.note_read(&holdings);

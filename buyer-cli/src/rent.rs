@@ -7,7 +7,7 @@ use std::{cell::Cell, collections::BTreeMap, time::Duration};
 use anyhow::{Context, bail, ensure};
 use gpumart_market::{LeaseType, Listing};
 use gpumart_node::{Contact, clock};
-use gpumart_payments::Entry;
+use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
@@ -252,8 +252,12 @@ async fn pay(
         terms: None,
         receipt: None,
     };
-    let mut lease =
-        Entry { opened_at: clock::now(), channel: quoted.channel.clone(), record, settled: None };
+    let mut lease = LedgerEntry {
+        opened_at: clock::now(),
+        channel: quoted.channel.clone(),
+        record,
+        settled: None,
+    };
     let session = Session::new(buyer, &lease)?;
     let turn = Turn::take(buyer, session.id)?.context("another command has this lease")?;
     session.keep_request(&quoted.body)?;

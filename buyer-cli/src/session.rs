@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, ensure};
 use axum::http::{Method, request::Builder};
 use gpumart_node::clock;
-use gpumart_payments::{Channel, Holdings, Promise, Secret, write_private};
+use gpumart_payments::{Channel, OnChainState, Secret, UnsignedPayment, write_private};
 use gpumart_protocol::{
     LeaseId, Usdc,
     api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
@@ -124,7 +124,7 @@ impl<'a> Session<'a> {
         request: Builder,
         body: &[u8],
         channel: &Channel,
-        promise: &Promise,
+        promise: &UnsignedPayment,
     ) -> anyhow::Result<LeaseStatus> {
         let limit = if promise.deposit.is_some() { DEPOSIT_TIMEOUT } else { VOUCHER_TIMEOUT };
         self.client
@@ -169,7 +169,7 @@ impl Surroundings for Session<'_> {
         Ok(self.buyer.chain()?.time(clock::now()).await?)
     }
 
-    async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings> {
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState> {
         if self.buyer.network().is_chainless() {
             return Ok(showback::holdings(&self.buyer.reload(self.id).await?, clock::now()));
         }
@@ -184,7 +184,11 @@ impl Surroundings for Session<'_> {
         self.buyer.free().await
     }
 
-    async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus> {
+    async fn create(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+    ) -> anyhow::Result<LeaseStatus> {
         let request = self.client.request(Method::POST, "");
         let request = request.header(CreateLease::MIN_CHARGE_HEADER, self.min_charge.to_string());
         self.pay(request, &fs::read(self.buyer.file(self.id, REQUEST)?)?, channel, promise).await
@@ -193,7 +197,7 @@ impl Surroundings for Session<'_> {
     async fn extend(
         &self,
         channel: &Channel,
-        promise: &Promise,
+        promise: &UnsignedPayment,
         seconds: u64,
     ) -> anyhow::Result<()> {
         self.pay(

@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
 use anyhow::{Context, ensure};
 use axum::{body::Body, http::Method};
 use gpumart_node::clock;
-use gpumart_payments::{FINALITY_S, Holdings, Settlement};
+use gpumart_payments::{FINALITY_S, OnChainState, Settlement};
 use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
 use tokio::{
     sync::OnceCell,
@@ -72,7 +72,7 @@ impl Session<'_> {
         loop {
             let (mut is_false, is_chainless) = (false, self.buyer.network().is_chainless());
             let holdings = match is_chainless {
-                true => Ok(Holdings::closed_at(receipt.charged)),
+                true => Ok(OnChainState::closed_at(receipt.charged)),
                 false => payer::reconcile(self, &mut lease).await,
             };
             let checked = holdings.and_then(|holdings| {
@@ -108,7 +108,7 @@ pub(crate) type Probes = RefCell<BTreeMap<PeerKey, Rc<OnceCell<bool>>>>;
 #[derive(Default)]
 pub(crate) struct Recovered {
     pub(crate) status: Option<LeaseStatus>,
-    pub(crate) holdings: Option<Holdings>,
+    pub(crate) holdings: Option<OnChainState>,
 }
 
 impl Buyer {

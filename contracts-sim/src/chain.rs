@@ -13,8 +13,8 @@ use alloy::{
 use anyhow::{Context, anyhow, bail, ensure};
 
 use crate::{
-    evm::World,
-    journal::{Journal, Record},
+    evm::WorldState,
+    journal::{BlockRecord, Journal},
 };
 
 /// Matches geth's number of recent states.
@@ -24,7 +24,7 @@ const MAX_POOLED: usize = 4096;
 const REPLACEMENT_PERCENT: u128 = 110;
 
 /// A mined transaction and its result.
-pub(crate) struct Mined {
+pub(crate) struct MinedTransaction {
     pub(crate) transaction: Recovered<TxEnvelope>,
     pub(crate) success: bool,
     pub(crate) gas_used: u64,
@@ -33,19 +33,19 @@ pub(crate) struct Mined {
 
 pub(crate) struct Block {
     pub(crate) header: Sealed<Header>,
-    pub(crate) transactions: Vec<Mined>,
+    pub(crate) transactions: Vec<MinedTransaction>,
 }
 
 pub(crate) struct Chain {
-    pub(crate) world: World,
+    pub(crate) world: WorldState,
     /// The state before each of the latest blocks that changed it, by that block's number.
-    earlier: VecDeque<(u64, World)>,
+    earlier: VecDeque<(u64, WorldState)>,
     /// The oldest block whose state is known.
     oldest_state: u64,
     /// Never empty: block 0 is the genesis.
     pub(crate) blocks: Vec<Block>,
     /// Each mined transaction's block number and index.
-    places: HashMap<B256, (usize, usize)>,
+    locations: HashMap<B256, (usize, usize)>,
     pool: BTreeMap<(Address, u64), Recovered<TxEnvelope>>,
     mine_at_once: bool,
     ahead_s: u64,
@@ -58,13 +58,13 @@ impl Chain {
     pub(crate) fn open(folder: &Path, mine_at_once: bool) -> anyhow::Result<Self> {
         let context = || format!("cannot open the chain in {}", folder.display());
         let (journal, genesis, records) = Journal::open(folder).with_context(context)?;
-        let (world, header) = World::from_genesis(&genesis).with_context(context)?;
+        let (world, header) = WorldState::from_genesis(&genesis).with_context(context)?;
         let mut chain = Self {
             world,
             earlier: VecDeque::new(),
             oldest_state: 0,
             blocks: vec![Block { header: header.seal_slow(), transactions: Vec::new() }],
-            places: HashMap::new(),
+            locations: HashMap::new(),
             pool: BTreeMap::new(),
             mine_at_once,
             ahead_s: 0,
@@ -88,13 +88,13 @@ impl Chain {
     }
 
     /// Returns the state after block `number`, unless it has been pruned.
-    pub(crate) fn world_at(&self, number: u64) -> Option<&World> {
+    pub(crate) fn world_at(&self, number: u64) -> Option<&WorldState> {
         let next_change = self.earlier.iter().find(|(changed_at, _)| *changed_at > number);
         (number >= self.oldest_state).then(|| next_change.map_or(&self.world, |(_, world)| world))
     }
 
     pub(crate) fn find(&self, hash: B256) -> Option<(&Block, usize)> {
-        self.places.get(&hash).map(|&(number, index)| (&self.blocks[number], index))
+        self.locations.get(&hash).map(|&(number, index)| (&self.blocks[number], index))
     }
 
     pub(crate) fn pooled(&self, hash: B256) -> Option<&Recovered<TxEnvelope>> {
@@ -184,17 +184,19 @@ impl Chain {
             }
         }
 
-        let stored = |m: &Mined| (m.transaction.signer(), m.transaction.encoded_2718().into());
+        let stored =
+            |m: &MinedTransaction| (m.transaction.signer(), m.transaction.encoded_2718().into());
         let transactions = mined.iter().map(stored).collect();
         let mut journal = self.journal.take().context("the journal has failed")?;
-        let record = Record { timestamp: header.timestamp, ahead_s: self.ahead_s, transactions };
+        let record =
+            BlockRecord { timestamp: header.timestamp, ahead_s: self.ahead_s, transactions };
         journal.append(&record).context("cannot write a block")?;
         self.journal = Some(journal);
         self.seal(header, mined);
         Ok(())
     }
 
-    fn replay(&mut self, record: Record) -> anyhow::Result<()> {
+    fn replay(&mut self, record: BlockRecord) -> anyhow::Result<()> {
         let mut header = self.header_at(record.timestamp);
         let mut mined = Vec::new();
         for (sender, raw) in record.transactions {
@@ -211,20 +213,20 @@ impl Chain {
         &mut self,
         header: &mut Header,
         transaction: Recovered<TxEnvelope>,
-    ) -> anyhow::Result<Mined> {
+    ) -> anyhow::Result<MinedTransaction> {
         let trial = self.world.trial(header, &transaction).map_err(|error| anyhow!(error))?;
         let result = self.world.commit(trial);
         let (success, gas_used) = (result.is_success(), result.tx_gas_used());
         header.gas_used += gas_used;
         let logs = if success { result.into_logs() } else { Vec::new() };
-        Ok(Mined { transaction, success, gas_used, logs })
+        Ok(MinedTransaction { transaction, success, gas_used, logs })
     }
 
     /// There is no trie, so the roots support no proofs. They only make the block's hash unique.
-    fn seal(&mut self, mut header: Header, transactions: Vec<Mined>) {
+    fn seal(&mut self, mut header: Header, transactions: Vec<MinedTransaction>) {
         let hashes = transactions.iter().map(|mined| *mined.transaction.tx_hash());
         let number = self.blocks.len();
-        self.places.extend(hashes.clone().zip((0..).map(|index| (number, index))));
+        self.locations.extend(hashes.clone().zip((0..).map(|index| (number, index))));
         header.transactions_root = keccak256(hashes.flatten().collect::<Vec<u8>>());
         header.logs_bloom = logs_bloom(transactions.iter().flat_map(|mined| &mined.logs));
         self.blocks.push(Block { header: header.seal_slow(), transactions });

@@ -43,9 +43,9 @@ struct Allocation {
 
 /// Every account, as of one block.
 #[derive(Clone)]
-pub(crate) struct World(InMemoryDB);
+pub(crate) struct WorldState(InMemoryDB);
 
-impl World {
+impl WorldState {
     /// The state and the header of block 0.
     pub(crate) fn from_genesis(json: &str) -> anyhow::Result<(Self, Header)> {
         let genesis: Genesis = serde_json::from_str(json).context("the genesis file is damaged")?;

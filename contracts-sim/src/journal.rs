@@ -14,7 +14,7 @@ const FIRST_LINE: &str = "{\"version\":1}\n";
 
 /// The data needed to replay a block.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct BlockRecord {
     pub(crate) timestamp: u64,
     /// How far the chain's clock was ahead of the machine's.
     pub(crate) ahead_s: u64,
@@ -27,7 +27,7 @@ pub(crate) struct Journal(File);
 impl Journal {
     /// Returns the journal, its genesis file and its blocks. A chain keeps the genesis that it
     /// began with, since its blocks would replay differently on a newer one.
-    pub(crate) fn open(folder: &Path) -> anyhow::Result<(Self, String, Vec<Record>)> {
+    pub(crate) fn open(folder: &Path) -> anyhow::Result<(Self, String, Vec<BlockRecord>)> {
         fs::create_dir_all(folder)?;
         let (genesis, blocks) = (folder.join("genesis.json"), folder.join("blocks.jsonl"));
         let mut file = OpenOptions::new().read(true).append(true).create(true).open(blocks)?;
@@ -53,7 +53,7 @@ impl Journal {
         Ok((Self(file), fs::read_to_string(genesis)?, records))
     }
 
-    pub(crate) fn append(&mut self, record: &Record) -> io::Result<()> {
+    pub(crate) fn append(&mut self, record: &BlockRecord) -> io::Result<()> {
         self.0.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
         self.0.sync_data()
     }

@@ -36,20 +36,20 @@ struct Request {
 }
 
 #[derive(Debug, Serialize)]
-struct Fault {
+struct RpcError {
     code: i32,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     data: Option<Bytes>,
 }
 
-impl Fault {
+impl RpcError {
     fn new(code: i32, message: impl ToString) -> Self {
         Self { code, message: message.to_string(), data: None }
     }
 }
 
-impl From<anyhow::Error> for Fault {
+impl From<anyhow::Error> for RpcError {
     fn from(error: anyhow::Error) -> Self {
         Self::new(REFUSED, format!("{error:#}"))
     }
@@ -89,10 +89,10 @@ async fn serve_direct(State(chain): State<DevChain>, body: body::Bytes) -> Json<
     Json(answered.await.unwrap_or_else(|fault| reply(&Value::Null, Err(fault))))
 }
 
-fn parse(body: &[u8]) -> Result<Value, Fault> {
-    match serde_json::from_slice(body).map_err(|error| Fault::new(NOT_JSON, error))? {
+fn parse(body: &[u8]) -> Result<Value, RpcError> {
+    match serde_json::from_slice(body).map_err(|error| RpcError::new(NOT_JSON, error))? {
         Value::Array(batch) if !(1..=MAX_BATCH).contains(&batch.len()) => {
-            Err(Fault::new(INVALID_REQUEST, format!("a batch has 1 to {MAX_BATCH} requests")))
+            Err(RpcError::new(INVALID_REQUEST, format!("a batch has 1 to {MAX_BATCH} requests")))
         }
         body => Ok(body),
     }
@@ -103,9 +103,9 @@ pub(crate) fn answer(chain: &mut Chain, body: Value, now: u64) -> Value {
     each(body, |it| methods::call(chain, &it.method, &it.params.unwrap_or_default(), now))
 }
 
-fn each(body: Value, mut call: impl FnMut(Request) -> Result<Value, Fault>) -> Value {
+fn each(body: Value, mut call: impl FnMut(Request) -> Result<Value, RpcError>) -> Value {
     let mut one = |body: Value| {
-        let request = Request::deserialize(&body).map_err(|e| Fault::new(INVALID_REQUEST, e));
+        let request = Request::deserialize(&body).map_err(|e| RpcError::new(INVALID_REQUEST, e));
         reply(&body["id"], request.and_then(&mut call))
     };
     match body {
@@ -114,7 +114,7 @@ fn each(body: Value, mut call: impl FnMut(Request) -> Result<Value, Fault>) -> V
     }
 }
 
-fn reply(id: &Value, result: Result<Value, Fault>) -> Value {
+fn reply(id: &Value, result: Result<Value, RpcError>) -> Value {
     match result {
         Ok(result) => json!({ "jsonrpc": "2.0", "id": id, "result": result }),
         Err(error) => json!({ "jsonrpc": "2.0", "id": id, "error": error }),

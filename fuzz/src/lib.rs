@@ -3,7 +3,7 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signer, SigningKey};
-use gpumart_attest::report::{self, Exhibit, Outcome, Roots};
+use gpumart_attest::report::{self, CheckOutcome, ReportBundle, Roots};
 use gpumart_market::{Book, Census, Demand, Query};
 use gpumart_payments::{
     ChainSpec, Payee, Wallet,
@@ -79,7 +79,7 @@ pub fn query(input: &[u8]) -> bool {
     // Spaces put between conditions can take it past the limit.
     let sent = query.to_string();
     assert!(sent.len() > 1024 || sent.parse().as_ref() == Ok(&query));
-    search(&book(), &Demand { count: query.least_count(), query, ..Demand::default() });
+    search(&book(), &Demand { count: query.min_count(), query, ..Demand::default() });
     true
 }
 
@@ -121,7 +121,7 @@ pub fn headers(input: &[u8]) -> bool {
 pub fn report(input: &[u8]) -> bool {
     let (report, chain) = (report::encoding::binary(input), report::encoding::pem(input));
     let files = [input.to_vec()];
-    let exhibit = Exhibit {
+    let exhibit = ReportBundle {
         report: &report,
         chain: &chain,
         nonce: B256::ZERO,
@@ -130,7 +130,7 @@ pub fn report(input: &[u8]) -> bool {
     };
     let verification = report::verify(&exhibit, &Roots::NVIDIA, NOW);
     assert!(!verification.ok && verification.chip.is_none());
-    verification.checks[0].result == Outcome::Passed
+    verification.checks[0].result == CheckOutcome::Passed
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use self::fleet::{Host, number};
 
 const WAIT_S: u64 = 3600;
 
-struct Task {
+struct TraceTask {
     arrives: u64,
     runs_s: u64,
     cpu_millis: u64,
@@ -24,7 +24,7 @@ struct Task {
     demand: Demand,
 }
 
-impl Task {
+impl TraceTask {
     fn fits(&self, offer: &Offer) -> bool {
         let cards = u64::from(self.demand.count);
         offer.slice.is_none()
@@ -47,7 +47,7 @@ impl Task {
     }
 }
 
-fn tasks(dice: &mut StdRng) -> Vec<Task> {
+fn tasks(rng: &mut StdRng) -> Vec<TraceTask> {
     let rows = fleet::trace("openb_pod_list_default.csv").expect("GPUMART_TEST_DATA has the trace");
     let task = |row: &csv::StringRecord| {
         let (cpu_millis, ram_mib, arrives) = (number(row, 1), number(row, 2), number(row, 8));
@@ -56,9 +56,15 @@ fn tasks(dice: &mut StdRng) -> Vec<Task> {
         let mut demand =
             Demand { query: query.parse().expect("it is a query"), ..Demand::default() };
         demand.count = number(row, 3) as u32;
-        demand.limit = Some(Usdc::from_micros(dice.random_range(50..300) * 10_000));
-        demand.preferences.spread = dice.random();
-        Task { arrives, runs_s: (number(row, 9) - arrives).max(1), cpu_millis, ram_mib, demand }
+        demand.limit = Some(Usdc::from_micros(rng.random_range(50..300) * 10_000));
+        demand.preferences.spread = rng.random();
+        TraceTask {
+            arrives,
+            runs_s: (number(row, 9) - arrives).max(1),
+            cpu_millis,
+            ram_mib,
+            demand,
+        }
     };
     rows.iter().filter(|row| number(row, 3) > 0).map(task).collect()
 }
@@ -86,7 +92,7 @@ impl Market {
     }
 }
 
-fn replay(name: &str, hosts: Vec<Host>, tasks: &[Task], speed_up: u64) {
+fn replay(name: &str, hosts: Vec<Host>, tasks: &[TraceTask], speed_up: u64) {
     let host_of: BTreeMap<PeerKey, usize> =
         hosts.iter().map(|it| it.message().signer()).zip(0..).collect();
     let (idle, mut market) = (hosts.clone(), Market { book: Book::new(true), hosts });
@@ -142,7 +148,7 @@ fn replay(name: &str, hosts: Vec<Host>, tasks: &[Task], speed_up: u64) {
         }
     }
     rounds_us.sort_by(f64::total_cmp);
-    let is_possible = |task: &&Task| {
+    let is_possible = |task: &&TraceTask| {
         task.cheapest(&idle).is_some_and(|it| Some(Usdc::from_micros(it)) <= task.demand.limit)
     };
     let percent = |count: usize| 100.0 * count as f64 / tasks.len() as f64;
@@ -159,9 +165,9 @@ fn replay(name: &str, hosts: Vec<Host>, tasks: &[Task], speed_up: u64) {
 }
 
 fn main() {
-    let dice = &mut StdRng::seed_from_u64(1);
-    let tasks = tasks(dice);
-    let mut hosts = Vec::from_iter(fleet::shapes().iter().map(|it| Host::new(it, 1.0, dice)));
+    let rng = &mut StdRng::seed_from_u64(1);
+    let tasks = tasks(rng);
+    let mut hosts = Vec::from_iter(fleet::shapes().iter().map(|it| Host::new(it, 1.0, rng)));
     hosts.retain(|host| host.announcement.offers[0].slice.is_none());
     println!(
         "{} tasks on {} hosts. Prices paid are over the cheapest that fitted",

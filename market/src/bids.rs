@@ -9,7 +9,7 @@ use crate::{Demand, HostKey, Refusal};
 /// The limit on open bids, since each costs a search in every clearing round.
 const MAX_OPEN: usize = 4096;
 /// The limit on all bids, including ended ones that are remembered to reject replays.
-const MAX_HELD: usize = 16 * MAX_OPEN;
+const MAX_REMEMBERED_BIDS: usize = 16 * MAX_OPEN;
 
 /// A bid's turn to rent at a host. It reserves nothing: anyone may rent the offer meanwhile.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,7 +30,7 @@ impl Award {
 }
 
 #[derive(Debug)]
-pub(crate) struct Open {
+pub(crate) struct OpenBid {
     pub(crate) bid: Signed<StandingBid>,
     pub(crate) demands: Vec<Demand>,
     /// The bid's arrival order in this book. `issued_at` is not used, since it can be backdated.
@@ -40,7 +40,7 @@ pub(crate) struct Open {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Seen {
+struct LastSeenBid {
     sequence: u64,
     issued_at: u64,
 }
@@ -48,15 +48,15 @@ struct Seen {
 /// The standing bids that one peer knows of.
 #[derive(Debug, Default)]
 pub struct Bids {
-    open: BTreeMap<PeerKey, Open>,
-    seen: BTreeMap<PeerKey, Seen>,
+    open: BTreeMap<PeerKey, OpenBid>,
+    seen: BTreeMap<PeerKey, LastSeenBid>,
     arrivals: u64,
 }
 
 impl Bids {
     /// Inserts or replaces a key's bid. A renewal keeps its place in line; a changed bid loses it.
     pub fn insert(&mut self, bid: Signed<StandingBid>, now: u64) -> Result<(), Refusal> {
-        bid.check_life(now)?;
+        bid.check_validity(now)?;
         let (key, offered) = (bid.signer(), bid.sequence);
         let held = self.seen.get(&key).map(|seen| seen.sequence);
         if let Some(held) = held.filter(|held| *held >= offered) {
@@ -66,25 +66,25 @@ impl Bids {
         let demands: Vec<Demand> = demands.collect::<Result<_, _>>()?;
         let is_new = !demands.is_empty() && !self.open.contains_key(&key);
         if (is_new && self.open.len() >= MAX_OPEN)
-            || (held.is_none() && self.seen.len() >= MAX_HELD)
+            || (held.is_none() && self.seen.len() >= MAX_REMEMBERED_BIDS)
         {
             return Err(Refusal::TooManyBids);
         }
-        self.seen.insert(key, Seen { sequence: offered, issued_at: bid.issued_at });
+        self.seen.insert(key, LastSeenBid { sequence: offered, issued_at: bid.issued_at });
         self.arrivals += 1;
         let old = self.open.remove(&key);
         if !demands.is_empty() {
             let same = old.as_ref().filter(|old| old.demands == demands);
             let arrival = same.map_or(self.arrivals, |old| old.arrival);
             let award = old.and_then(|old| old.award);
-            self.open.insert(key, Open { bid, demands, arrival, award });
+            self.open.insert(key, OpenBid { bid, demands, arrival, award });
         }
         Ok(())
     }
 
     /// Drops expired bids, and forgets a key once all of its earlier bids must have expired.
     pub fn forget_expired(&mut self, now: u64) {
-        let memory_s = StandingBid::MAX_LIFE_S + MAX_CLOCK_SKEW_S;
+        let memory_s = StandingBid::MAX_LIFETIME_S + MAX_CLOCK_SKEW_S;
         self.open.retain(|_, open| open.bid.expires_at > now);
         self.seen.retain(|_, seen| seen.issued_at.saturating_add(memory_s) > now);
     }
@@ -99,7 +99,7 @@ impl Bids {
         self.open.range(range).map(|(_, it)| &it.bid).filter(move |bid| bid.expires_at > now)
     }
 
-    pub(crate) fn open(&self, now: u64) -> impl Iterator<Item = &Open> {
+    pub(crate) fn open(&self, now: u64) -> impl Iterator<Item = &OpenBid> {
         self.open.values().filter(move |open| open.bid.expires_at > now)
     }
 

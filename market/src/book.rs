@@ -61,13 +61,13 @@ pub struct Book {
     /// Providers that have answered a quote request. Their hosts rank first and may evict others.
     pub(crate) established: BTreeSet<PeerKey>,
     /// The slots of the hosts whose provider is not established.
-    unproven: BTreeSet<u32>,
+    unestablished: BTreeSet<u32>,
     /// The hosts evicted since the last [`Self::forget_expired`].
     evicted: Vec<HostKey>,
     allow_simulated: bool,
 }
 
-fn room_of(host: &Host) -> usize {
+fn charged_bytes(host: &Host) -> usize {
     let scores: usize = host.listings().map(|listing| listing.offer.scores.len()).sum();
     host.announcement.bytes().len() + scores * SCORE_BYTES
 }
@@ -92,7 +92,7 @@ impl Book {
             max_bytes,
             max_hosts,
             established: BTreeSet::new(),
-            unproven: BTreeSet::new(),
+            unestablished: BTreeSet::new(),
             evicted: Vec::new(),
             allow_simulated,
         }
@@ -100,7 +100,7 @@ impl Book {
 
     /// Inserts an announcement, replacing the host's older one.
     pub fn insert(&mut self, new: Signed<Announcement>, now: u64) -> Result<(), Refusal> {
-        new.check_life(now)?;
+        new.check_validity(now)?;
         self.restore(new)
     }
 
@@ -117,7 +117,7 @@ impl Book {
         if let Some(held) = old.map(|old| old.announcement.sequence).filter(|it| *it >= offered) {
             return Err(Refusal::Replayed { offered, held });
         }
-        let (old_bytes, is_new) = (old.map_or(0, room_of), old.is_none());
+        let (old_bytes, is_new) = (old.map_or(0, charged_bytes), old.is_none());
         if is_new && self.hosts_per_provider.get(&key.0) >= Some(&MAX_HOSTS_PER_PROVIDER) {
             return Err(Refusal::Full);
         }
@@ -126,11 +126,11 @@ impl Book {
         if !self.index.has_room(&new) || !self.make_room(&new, old_bytes, is_new) {
             return Err(Refusal::Full);
         }
-        self.bytes = self.bytes - old_bytes + room_of(&new);
-        new.note_verdicts(self.verdicts.on(&key));
+        self.bytes = self.bytes - old_bytes + charged_bytes(&new);
+        new.set_verdicts(self.verdicts.on(&key));
         let slot = slot.unwrap_or_else(|| self.add_slot(key));
         if is_new && !new.is_established {
-            self.unproven.insert(slot);
+            self.unestablished.insert(slot);
         }
         let held = &mut self.slots[slot as usize];
         self.index.replace(slot, held.as_deref(), Some(&new));
@@ -140,12 +140,14 @@ impl Book {
 
     fn make_room(&mut self, new: &Host, old_bytes: usize, is_new: bool) -> bool {
         for _ in 0..MAX_EVICTIONS {
-            if self.bytes - old_bytes + room_of(new) <= self.max_bytes
+            if self.bytes - old_bytes + charged_bytes(new) <= self.max_bytes
                 && self.hosts.len() + usize::from(is_new) <= self.max_hosts
             {
                 return true;
             }
-            let Some(&slot) = self.unproven.last().filter(|_| new.is_established) else { break };
+            let Some(&slot) = self.unestablished.last().filter(|_| new.is_established) else {
+                break;
+            };
             let key = self.remove(slot);
             self.evicted.push(key);
         }
@@ -156,13 +158,13 @@ impl Book {
         let host = self.slots[slot as usize].take().expect("only a held host's slot is named");
         let key = (host.announcement.signer(), host.announcement.host.name.clone());
         self.index.replace(slot, Some(&host), None);
-        self.bytes -= room_of(&host);
+        self.bytes -= charged_bytes(&host);
         match self.hosts_per_provider.get_mut(&key.0) {
             Some(hosts) if *hosts > 1 => *hosts -= 1,
             _ => drop(self.hosts_per_provider.remove(&key.0)),
         }
         self.hosts.remove(&key);
-        self.unproven.remove(&slot);
+        self.unestablished.remove(&slot);
         self.free_slots.push(slot);
         key
     }
@@ -176,9 +178,12 @@ impl Book {
         for slot in Vec::from_iter(self.slots_of(provider)) {
             let Some(host) = &mut self.slots[slot as usize] else { continue };
             host.is_established = has_answered;
-            let _ =
-                if has_answered { self.unproven.remove(&slot) } else { self.unproven.insert(slot) };
-            self.index.resketch(slot, host);
+            let _ = if has_answered {
+                self.unestablished.remove(&slot)
+            } else {
+                self.unestablished.insert(slot)
+            };
+            self.index.update_sketches(slot, host);
         }
     }
 
@@ -232,7 +237,7 @@ impl Book {
         new: Signed<Verdict>,
         now: u64,
     ) -> Result<Vec<VerdictKey>, Refusal> {
-        new.check_life(now)?;
+        new.check_validity(now)?;
         self.restore_verdict(new)
     }
 
@@ -254,8 +259,8 @@ impl Book {
     fn renew_audit(&mut self, key: &VerdictKey) {
         let Some(slot) = self.slot(&key.1) else { return };
         let Some(host) = &mut self.slots[slot as usize] else { return };
-        host.note_verdict(key.0, self.verdicts.get(key));
-        self.index.resketch(slot, host);
+        host.set_verdict(key.0, self.verdicts.get(key));
+        self.index.update_sketches(slot, host);
     }
 
     /// Drops the hosts that need not be remembered any more. Returns them and the evicted hosts.
@@ -263,7 +268,7 @@ impl Book {
     /// An announcement stops matching at its expiry, but stays until all older ones must have
     /// expired too. Otherwise one of those could be replayed to undo a withdrawal.
     pub fn forget_expired(&mut self, now: u64) -> Vec<HostKey> {
-        let (memory_s, mut old) = (Announcement::MAX_LIFE_S + MAX_CLOCK_SKEW_S, Vec::new());
+        let (memory_s, mut old) = (Announcement::MAX_LIFETIME_S + MAX_CLOCK_SKEW_S, Vec::new());
         for (slot, held) in (0..).zip(&mut self.slots) {
             let Some(host) = held.as_mut().filter(|it| it.announcement.expires_at <= now) else {
                 continue;
@@ -355,7 +360,7 @@ mod tests {
     #[test]
     fn a_replay_cannot_undo_a_withdrawal_that_has_expired() {
         let mut long_lived = (*priced(1, 1, "3")).clone();
-        long_lived.expires_at = NOW + Announcement::MAX_LIFE_S;
+        long_lived.expires_at = NOW + Announcement::MAX_LIFETIME_S;
         let long_lived = sample::signed(1, &long_lived);
 
         let mut book = Book::new(false);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::LazyLock};
 
 use gpumart_protocol::Label;
 
-use crate::name::Name;
+use crate::name::GpuName;
 
 /// A MIG profile's index and id in NVML, its compute and memory slices, and its possible starts.
 type Geometry = (u32, u32, u32, u32, &'static [u32]);
@@ -68,15 +68,15 @@ static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
     let rows = include_str!("catalogue/cards.csv").lines().filter(|line| !line.starts_with('#'));
     rows.skip(1).map(|row| Model::read(row).expect("a test reads each row")).collect()
 });
-static BY_NAME: LazyLock<BTreeMap<Name, &Model>> = LazyLock::new(|| {
+static BY_NAME: LazyLock<BTreeMap<GpuName, &Model>> = LazyLock::new(|| {
     let names = |it: &'static Model| {
-        it.reported_as.split('|').chain([it.name]).map(move |name| (Name::parse(name), it))
+        it.reported_as.split('|').chain([it.name]).map(move |name| (GpuName::parse(name), it))
     };
     MODELS.iter().flat_map(names).collect()
 });
 /// Each model's name with every variant word that a buyer can ask for, in the order of `MODELS`.
-static HELD: LazyLock<Vec<Name>> =
-    LazyLock::new(|| MODELS.iter().map(|model| Name::held(model.name)).collect());
+static OFFERED_NAMES: LazyLock<Vec<GpuName>> =
+    LazyLock::new(|| MODELS.iter().map(|model| GpuName::held(model.name)).collect());
 
 impl Model {
     fn read(row: &'static str) -> Option<Self> {
@@ -108,7 +108,7 @@ impl Model {
 
     /// Finds the first model that matches a name as a person typed it.
     pub fn typed_as(name: &str) -> Option<&'static Self> {
-        let wanted = Name::wanted(name);
+        let wanted = GpuName::wanted(name);
         Self::with_names().find(|(own, _)| own.is(&wanted)).map(|(_, model)| model)
     }
 
@@ -119,24 +119,24 @@ impl Model {
 
     /// Finds the model that NVML reports by this name. The variant must match exactly.
     pub fn reported_as(name: &str) -> Option<&'static Self> {
-        Self::named(&Name::parse(name))
+        Self::named(&GpuName::parse(name))
     }
 
-    pub(crate) fn named(name: &Name) -> Option<&'static Self> {
+    pub(crate) fn named(name: &GpuName) -> Option<&'static Self> {
         BY_NAME.get(name).copied()
     }
 
-    fn with_names() -> impl Iterator<Item = (&'static Name, &'static Self)> + Clone {
-        HELD.iter().zip(MODELS.iter())
+    fn with_names() -> impl Iterator<Item = (&'static GpuName, &'static Self)> + Clone {
+        OFFERED_NAMES.iter().zip(MODELS.iter())
     }
 
     /// Finds the model whose data sheet an offer of this name is checked against: the exact model,
     /// or else the slowest of the variants that the name could stand for.
     pub fn claimed_by(name: &str) -> Option<&'static Self> {
-        let read = Name::parse(name);
-        let kin = Self::with_names().filter(|(own, _)| own.is_kin(&read));
+        let read = GpuName::parse(name);
+        let kin = Self::with_names().filter(|(own, _)| own.is_same_model(&read));
         let variants = kin.clone().filter(|(own, _)| own.is(&read));
-        let least = |(_, model): &(&Name, &Self)| (model.gflops, model.memory_gbs);
+        let least = |(_, model): &(&GpuName, &Self)| (model.gflops, model.memory_gbs);
         let nearest = || variants.min_by_key(least).or(kin.min_by_key(least));
         Self::named(&read).or_else(|| nearest().map(|(_, model)| model))
     }

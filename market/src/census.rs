@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 
 use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
-use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::Name};
+use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::GpuName};
 
 /// Providers can invent models, so their number is capped. Catalogue models are always counted.
 const MAX_MODELS: usize = 256;
-const MAX_NEW_MODELS_OF_ONE: usize = 8;
+const MAX_NEW_MODELS_PER_PROVIDER: usize = 8;
 /// The most of one model that counts for one host, however much the host claims.
 const MAX_HOST_MILLIS: u64 = 64_000;
 /// Hosts per call of [`Census::count`], which bounds how long the book stays locked.
-const STEP: usize = 256;
+const HOSTS_PER_BATCH: usize = 256;
 
 /// The totals for one model.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct ModelTotals {
     /// How many providers have the model.
     pub providers: usize,
     /// How many hosts have the model.
@@ -38,7 +38,7 @@ pub struct Tally {
     compute: u64,
 }
 
-impl Tally {
+impl ModelTotals {
     /// The lowest, the median and the highest of the providers' lowest prices. A provider counts
     /// once, so that none can move the median by listing many hosts.
     pub fn prices(&self) -> Option<[Usdc; 3]> {
@@ -106,7 +106,7 @@ pub struct Census {
     /// How many offers there are, of all lease types.
     pub offers: usize,
     /// The totals by model. If any provider is established, only established ones are counted.
-    pub models: BTreeMap<Label, Tally>,
+    pub models: BTreeMap<Label, ModelTotals>,
     last: Option<HostKey>,
     /// How many models outside the catalogue the current provider has added.
     new_models: usize,
@@ -116,7 +116,7 @@ impl Census {
     /// Counts the next batch of hosts. Returns `false` once none is left.
     pub fn count(&mut self, book: &Book, now: u64) -> bool {
         let (mut last, mut provider) = (None, self.last.as_ref().map(|it| it.0));
-        for host in book.hosts_after(self.last.take(), now).take(STEP) {
+        for host in book.hosts_after(self.last.take(), now).take(HOSTS_PER_BATCH) {
             let signer = host.announcement.signer();
             if provider.replace(signer) != Some(signer) {
                 (self.providers, self.new_models) = (self.providers + 1, 0);
@@ -139,12 +139,12 @@ impl Census {
         gpus.dedup();
         for gpu in gpus {
             let has_room =
-                self.models.len() < MAX_MODELS && self.new_models < MAX_NEW_MODELS_OF_ONE;
+                self.models.len() < MAX_MODELS && self.new_models < MAX_NEW_MODELS_PER_PROVIDER;
             if !self.models.contains_key(gpu) && (has_room || Model::is_listed(gpu)) {
                 self.new_models += usize::from(!Model::is_listed(gpu));
                 let slices = Model::claimed_by(gpu).map(Model::slices).unwrap_or_default();
                 let compute = slices.iter().map(|it| it.compute).max().unwrap_or(7).into();
-                self.models.insert(gpu.clone(), Tally { compute, ..Tally::default() });
+                self.models.insert(gpu.clone(), ModelTotals { compute, ..ModelTotals::default() });
             }
             if let Some(tally) = self.models.get_mut(gpu) {
                 tally.add(gpu, host, &cards);
@@ -156,7 +156,7 @@ impl Census {
 impl Book {
     /// The amount bid at each price for whole cards of a model. Bids with no limit are left out.
     pub fn bid_depth(&self, gpu: &Label, now: u64) -> BTreeMap<Usdc, u64> {
-        let (name, mut levels) = (Name::held(gpu), BTreeMap::new());
+        let (name, mut levels) = (GpuName::held(gpu), BTreeMap::new());
         for open in self.bids.open(now) {
             let fits = open
                 .demands
@@ -210,7 +210,7 @@ mod tests {
                 None,
             );
             let counted = census(&book).models.len();
-            assert!(counted <= MAX_MODELS.min(usize::from(seed + 1) * MAX_NEW_MODELS_OF_ONE));
+            assert!(counted <= MAX_MODELS.min(usize::from(seed + 1) * MAX_NEW_MODELS_PER_PROVIDER));
         }
         (40..60).for_each(|seed| put(&mut book, (seed, 0), sample::offer(GPU, None, "2"), None));
         assert_eq!(census(&book).models[&Label::lossy(GPU)].providers, 20);

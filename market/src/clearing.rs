@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use gpumart_protocol::Usdc;
 
-use crate::{Award, Book, Demand, bids::Open, search::Found};
+use crate::{Award, Book, Demand, bids::OpenBid, search::RankedListing};
 
 impl Book {
     /// Pairs open bids with hosts: highest limit first, then oldest, with bids that missed a turn
@@ -27,7 +27,7 @@ impl Book {
         for (open, first) in queue {
             let is_left = !taken.contains(&first.1.slot);
             let best = if is_left { Some(first) } else { self.best(open, &taken, now) };
-            let Some((_, Found { listing, slot, .. })) = best else { continue };
+            let Some((_, RankedListing { listing, slot, .. })) = best else { continue };
             taken.insert(slot);
             awards.push(Award {
                 bidder: open.bid.signer(),
@@ -43,10 +43,10 @@ impl Book {
     /// Finds a bid's best offer, but never a flagged one, which the buyer would refuse to rent.
     fn best<'a>(
         &'a self,
-        open: &'a Open,
+        open: &'a OpenBid,
         taken: &BTreeSet<u32>,
         now: u64,
-    ) -> Option<(&'a Demand, Found<'a>)> {
+    ) -> Option<(&'a Demand, RankedListing<'a>)> {
         open.demands.iter().find_map(|demand| {
             let found = self.search(demand, 1, now, |slot| taken.contains(&slot)).pop()?;
             found.listing.standing.flag.is_none().then_some((demand, found))
@@ -54,7 +54,7 @@ impl Book {
     }
 }
 
-impl Open {
+impl OpenBid {
     fn turn(&self, now: u64) -> Option<&Award> {
         self.award.as_ref().filter(|award| award.until > now)
     }
@@ -62,7 +62,7 @@ impl Open {
 
 /// Limits in different units are compared by what they allow for an hour of the best match. A bid
 /// with no limit would pay anything.
-fn hourly_limit(demand: &Demand, best: &Found<'_>) -> Usdc {
+fn hourly_limit(demand: &Demand, best: &RankedListing<'_>) -> Usdc {
     let by_limit = demand.limit.map(|limit| limit.share(best.listing.rate.millis, 1000));
     by_limit.unwrap_or(Usdc::MAX).min(Usdc::from_micros(demand.prices().1))
 }

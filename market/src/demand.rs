@@ -5,9 +5,9 @@ use gpumart_protocol::{Label, Measured, PeerKey, Preferences, StandingBid, Usdc,
 use crate::{
     Basis, Book, LeaseType, Listing, Query, QueryError,
     host::Host,
-    listing::Kind,
-    query::{Field, Test},
-    score::Source,
+    listing::OfferKind,
+    query::{Field, Predicate},
+    score::RateSource,
 };
 
 /// A bid with its query parsed.
@@ -39,24 +39,24 @@ impl Default for Demand {
 
 /// The sort key of a matching listing. Lower is better, and later fields break ties.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
+pub(crate) struct RankKey {
     /// Declared scores come after the others, and flagged offers after all.
     pub(crate) class: u8,
     /// See [`cost`].
     pub(crate) cost: u64,
     pub(crate) price: u64,
-    /// See [`friction`].
-    pub(crate) friction: u32,
+    /// See [`price_tiebreak`].
+    pub(crate) price_tiebreak: u32,
     /// See [`size`].
     pub(crate) size: u64,
-    /// See [`Demand::turn`].
-    pub(crate) turn: u64,
+    /// See [`Demand::tiebreak`].
+    pub(crate) tiebreak: u64,
 }
 
-impl Rank {
+impl RankKey {
     /// No listing has this class.
     pub(crate) const WORST: Self =
-        Self { class: u8::MAX, cost: 0, price: 0, friction: 0, size: 0, turn: 0 };
+        Self { class: u8::MAX, cost: 0, price: 0, price_tiebreak: 0, size: 0, tiebreak: 0 };
 }
 
 /// Returns the cost per unit as float bits, for sorting only. Limits are checked exactly.
@@ -72,7 +72,7 @@ pub(crate) fn size(vram_mib: u64, slice: Option<&Label>) -> u64 {
 }
 
 /// Breaks price ties: first by whether a spot job may need pre-empting, then by minimum charge.
-pub(crate) fn friction(listing: &Listing<'_>) -> u32 {
+pub(crate) fn price_tiebreak(listing: &Listing<'_>) -> u32 {
     u32::from(listing.sale.preempts > 0) << 31 | listing.host().min_charge.micros() as u32
 }
 
@@ -84,7 +84,7 @@ impl Demand {
     pub fn read(want: Want, trust: Vec<PeerKey>) -> Result<Self, QueryError> {
         let Want { query, count, seconds, per, limit, preferences } = want;
         let query: Query = query.parse()?;
-        let count = count.max(query.least_count());
+        let count = count.max(query.min_count());
         Ok(Self { query, count, seconds, per, limit, trust, preferences })
     }
 
@@ -95,16 +95,16 @@ impl Demand {
     }
 
     /// Whether a listing of this kind could match.
-    pub(crate) fn admits(&self, kind: &Kind) -> bool {
+    pub(crate) fn admits(&self, kind: &OfferKind) -> bool {
         self.query.conditions.iter().all(|it| it.allows_kind(kind, self.count))
             && (kind.shape.lease_type == LeaseType::OnDemand || self.query.tests(Field::Type))
             && (kind.shape.slice.is_none() || self.count <= 1)
     }
 
     /// Returns the source of rates, and the buyer's own measurements in that unit.
-    pub(crate) fn source(&self) -> (Source<'_>, &[Measured]) {
+    pub(crate) fn source(&self) -> (RateSource<'_>, &[Measured]) {
         let measured = self.per.as_ref().map_or(&[][..], |_| &self.preferences.measured);
-        (Source::of(self.per.as_deref()), measured)
+        (RateSource::of(self.per.as_deref()), measured)
     }
 
     /// Returns the lowest and the highest price per card that the query allows.
@@ -112,7 +112,7 @@ impl Demand {
         let on_price = self.query.conditions.iter().filter(|it| it.name.field == Field::Price);
         on_price.fold((0, u64::MAX), |bounds, condition| {
             match (&condition.test, condition.name.scale(self.count)) {
-                (&Test::Between(least, most), scale @ 1..) => {
+                (&Predicate::Between(least, most), scale @ 1..) => {
                     let most = if most < u64::MAX { most / scale } else { most };
                     (bounds.0.max(least / scale), bounds.1.min(most))
                 }
@@ -127,13 +127,13 @@ impl Demand {
 
     /// Checks and ranks one listing, whose kind must have passed [`Self::admits`].
     #[inline]
-    pub(crate) fn judge<'a>(
+    pub(crate) fn evaluate<'a>(
         &self,
         book: &Book,
         (host, number): (&'a Host, usize),
-        (kind, source): (&Kind, Source<'_>),
+        (kind, source): (&OfferKind, RateSource<'_>),
         now: u64,
-    ) -> Option<(Rank, Listing<'a>)> {
+    ) -> Option<(RankKey, Listing<'a>)> {
         let mut listing = host.listing(number);
         let end = now.saturating_add(self.seconds);
         if host.announcement.expires_at <= now
@@ -164,7 +164,7 @@ impl Demand {
     }
 
     /// Divides the cost by the reliability, so failures raise it and a good record never lowers it.
-    fn rank(&self, listing: &Listing<'_>, price: Usdc) -> Rank {
+    fn rank(&self, listing: &Listing<'_>, price: Usdc) -> RankKey {
         let price = price.micros();
         let plain = f64::from_bits(cost(price, listing.rate.millis));
         let expected = match listing.reliability {
@@ -172,28 +172,28 @@ impl Demand {
             Some(0) => f64::INFINITY,
             Some(millis) => plain * (1000.0 / f64::from(millis)),
         };
-        Rank {
+        RankKey {
             class: self.class(listing.rate.basis) + 2 * u8::from(listing.standing.flag.is_some()),
             cost: expected.to_bits(),
             price,
-            friction: friction(listing),
+            price_tiebreak: price_tiebreak(listing),
             size: size(listing.offer.vram_mib, listing.offer.slice.as_ref()),
-            turn: self.turn(listing.offer.id.into()),
+            tiebreak: self.tiebreak(listing.offer.id.into()),
         }
     }
 
     /// The last tie-break: the offer's id, shuffled by the bidder's `spread` seed if there is one.
-    pub(crate) fn turn(&self, id: u64) -> u64 {
-        let stir = |it: u64| (it ^ it >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    pub(crate) fn tiebreak(&self, id: u64) -> u64 {
+        let mix = |it: u64| (it ^ it >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         match self.preferences.spread {
             0 => id,
-            seed => stir(stir(id ^ seed)),
+            seed => mix(mix(id ^ seed)),
         }
     }
 
     /// Returns a sort key that compares matches across demands. A spot `bid` replaces the price.
     pub fn lease_rank(&self, listing: &Listing<'_>, bid: Option<Usdc>) -> impl Ord + use<> {
-        let Rank { class, cost, .. } =
+        let RankKey { class, cost, .. } =
             self.rank(listing, bid.unwrap_or(listing.offer.price_per_hour));
         let cards = if self.per.is_some() { 1 } else { self.count };
         let preempts = listing.offer.available.saturating_sub(listing.sale.preempts) < self.count;

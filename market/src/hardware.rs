@@ -51,7 +51,7 @@ impl Hardware<'_> {
         if (to_rent || model.is_some()) && !all.admits_slices() {
             all.and(WHOLE_CARDS.parse()?);
         }
-        let count = if gpu.contains(':') { count } else { all.least_count() };
+        let count = if gpu.contains(':') { count } else { all.min_count() };
         Ok((all, count))
     }
 }

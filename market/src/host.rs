@@ -6,43 +6,43 @@ use gpumart_protocol::{Announcement, Offer, OfferDetails, PeerKey, Sales, Signed
 
 use crate::{
     LeaseType, Listing, Sale,
-    listing::{Kind, Shape},
-    verdicts::Audit,
+    listing::{OfferKind, OfferShape},
+    verdicts::VerdictCoverage,
 };
 
 /// The limit on spot offers, and on reserved ones. It keeps a listing's number within a byte.
-const MAX_OF_A_TYPE: usize = 64;
+const MAX_OFFERS_PER_TYPE: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Host {
     pub(crate) announcement: Signed<Announcement>,
     /// The kind of each listing, while the host is in the index.
-    pub(crate) kinds: Box<[Arc<Kind>]>,
+    pub(crate) kinds: Box<[Arc<OfferKind>]>,
     /// Every verifier's verdict on it.
-    pub(crate) audits: Box<[Audit]>,
+    pub(crate) audits: Box<[VerdictCoverage]>,
     /// Whether its provider has answered a quote request.
     pub(crate) is_established: bool,
-    more: Option<Box<More>>,
+    more: Option<Box<ExtraListings>>,
 }
 
 /// The contents of the [`Sales`] extension, boxed because most hosts have none.
 #[derive(Debug)]
-struct More {
+struct ExtraListings {
     /// Spot and reserved offers, numbered after the announcement's on-demand offers.
     offers: Vec<Offer>,
     /// One for each listing.
     sales: Vec<Sale>,
 }
 
-impl More {
+impl ExtraListings {
     /// Skips invalid entries rather than failing, since other peers may relay the extension unread.
     fn of(announcement: &Announcement, sales: Sales) -> Self {
         let Sales { mut spot, mut reserved, booking_percent, gaps } = sales;
         spot.retain(|it| it.offer.validate().is_ok());
-        spot.truncate(MAX_OF_A_TYPE);
+        spot.truncate(MAX_OFFERS_PER_TYPE);
         reserved.retain(|it| it.validate().is_ok());
         let is_fair = booking_percent <= Sales::MAX_BOOKING_PERCENT;
-        reserved.truncate(if is_fair { MAX_OF_A_TYPE } else { 0 });
+        reserved.truncate(if is_fair { MAX_OFFERS_PER_TYPE } else { 0 });
 
         let tiers = |id| spot.iter().filter(move |tier| tier.offer.id == id);
         let sale = |offer: &Offer, lease_type| Sale {
@@ -67,7 +67,8 @@ impl More {
 
 impl Host {
     pub(crate) fn new(announcement: Signed<Announcement>) -> Self {
-        let more = announcement.addition().map(|sales| Box::new(More::of(&announcement, sales)));
+        let more =
+            announcement.addition().map(|sales| Box::new(ExtraListings::of(&announcement, sales)));
         Self {
             announcement,
             kinds: Box::default(),
@@ -93,24 +94,24 @@ impl Host {
         (0..self.len()).map(|number| self.listing(number))
     }
 
-    pub(crate) fn shapes(&self) -> Vec<Shape> {
+    pub(crate) fn shapes(&self) -> Vec<OfferShape> {
         let OfferDetails(all) = self.announcement.addition().unwrap_or_default();
         let shape = |Listing { offer, sale, .. }| {
             let details = all.iter().find(|(id, _)| *id == offer.id).map(|(_, it)| it);
-            Shape::of(offer, sale.lease_type, details)
+            OfferShape::of(offer, sale.lease_type, details)
         };
         self.listings().map(shape).collect()
     }
 
-    pub(crate) fn note_verdicts<'a>(&mut self, all: impl Iterator<Item = &'a Signed<Verdict>>) {
-        self.audits = all.map(|verdict| Audit::of(verdict, self)).collect();
+    pub(crate) fn set_verdicts<'a>(&mut self, all: impl Iterator<Item = &'a Signed<Verdict>>) {
+        self.audits = all.map(|verdict| VerdictCoverage::of(verdict, self)).collect();
     }
 
     /// Replaces or removes one verifier's verdict on this host.
-    pub(crate) fn note_verdict(&mut self, verifier: PeerKey, verdict: Option<&Signed<Verdict>>) {
+    pub(crate) fn set_verdict(&mut self, verifier: PeerKey, verdict: Option<&Signed<Verdict>>) {
         let mut audits = std::mem::take(&mut self.audits).into_vec();
         audits.retain(|audit| audit.verifier != verifier);
-        audits.extend(verdict.map(|verdict| Audit::of(verdict, self)));
+        audits.extend(verdict.map(|verdict| VerdictCoverage::of(verdict, self)));
         self.audits = audits.into();
     }
 }

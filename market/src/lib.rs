@@ -32,7 +32,7 @@ mod verdicts;
 pub use bids::{Award, Bids};
 pub use book::{Book, HostKey, Refusal};
 pub use catalogue::{Model, SliceModel, compute_parts};
-pub use census::{Census, Tally};
+pub use census::{Census, ModelTotals};
 pub use demand::Demand;
 pub use hardware::{Hardware, WHOLE_CARDS};
 pub use listing::{LeaseType, Listing, Sale};

@@ -8,7 +8,7 @@ use gpumart_protocol::{
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Model, Rate, Standing, name::Name};
+use crate::{Model, Rate, Standing, name::GpuName};
 
 /// How a listing is sold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
@@ -123,7 +123,7 @@ impl<'a> Listing<'a> {
 
 /// The offer properties by which the index groups listings.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Shape {
+pub(crate) struct OfferShape {
     pub(crate) lease_type: LeaseType,
     pub(crate) vram_mib: u64,
     pub(crate) gpu: Label,
@@ -133,7 +133,7 @@ pub(crate) struct Shape {
     pub(crate) confidential: bool,
 }
 
-impl Shape {
+impl OfferShape {
     pub(crate) fn of(offer: &Offer, lease_type: LeaseType, details: Option<&Details>) -> Self {
         Self {
             lease_type,
@@ -147,11 +147,11 @@ impl Shape {
     }
 }
 
-/// A [`Shape`], with the values that are slow to derive from it.
+/// A [`OfferShape`], with the values that are slow to derive from it.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Kind {
-    pub(crate) shape: Shape,
-    pub(crate) name: Name,
+pub(crate) struct OfferKind {
+    pub(crate) shape: OfferShape,
+    pub(crate) name: GpuName,
     /// From the catalogue's data sheet.
     pub(crate) gflops: Option<u64>,
     pub(crate) memory_gbs: Option<u64>,
@@ -159,13 +159,13 @@ pub(crate) struct Kind {
     pub(crate) capability: Option<u64>,
 }
 
-impl From<Shape> for Kind {
-    fn from(shape: Shape) -> Self {
+impl From<OfferShape> for OfferKind {
+    fn from(shape: OfferShape) -> Self {
         let (model, slice) = (Model::claimed_by(&shape.gpu), shape.slice.as_ref());
         let reported = shape.capability.as_ref().and_then(|text| text.split_once('.'));
         let reported = reported.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
         let capability: Option<(u8, u8)> = reported.or(model.map(|model| model.capability));
-        let mut name = Name::held(&shape.gpu);
+        let mut name = GpuName::held(&shape.gpu);
         // Some models come in several sizes under one name.
         if slice.is_none() && !shape.gpu.to_ascii_lowercase().ends_with("gb") {
             name.add_memory(shape.vram_mib);

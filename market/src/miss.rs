@@ -43,7 +43,7 @@ impl Miss {
 
 /// One test that an offer must pass.
 #[derive(Clone, Copy)]
-enum Rule<'a> {
+enum DemandRule<'a> {
     Condition(&'a Condition),
     Count,
     Stay,
@@ -53,28 +53,28 @@ enum Rule<'a> {
 
 impl Demand {
     /// Lists the rules with `type` first, since it widens the search and the others narrow it.
-    fn rules(&self) -> Vec<Rule<'_>> {
+    fn rules(&self) -> Vec<DemandRule<'_>> {
         let mut conditions = Vec::from_iter(&self.query.conditions);
         conditions.sort_by_key(|condition| condition.name.field != Field::Type);
-        let others = [Rule::Count, Rule::Stay, Rule::Scored, Rule::Limit];
-        conditions.into_iter().map(Rule::Condition).chain(others).collect()
+        let others = [DemandRule::Count, DemandRule::Stay, DemandRule::Scored, DemandRule::Limit];
+        conditions.into_iter().map(DemandRule::Condition).chain(others).collect()
     }
 
     /// A demand with only some of this one's rules.
-    fn with<'a>(&self, rules: impl IntoIterator<Item = &'a Rule<'a>>) -> Self {
+    fn with<'a>(&self, rules: impl IntoIterator<Item = &'a DemandRule<'a>>) -> Self {
         let (trust, mut preferences) = (self.trust.clone(), self.preferences.clone());
         let measured = std::mem::take(&mut preferences.measured);
         let mut some = Self { trust, preferences, ..Self::default() };
         let mut conditions = Vec::new();
         for rule in rules {
             match *rule {
-                Rule::Condition(condition) => conditions.push(condition),
-                Rule::Count => some.count = self.count,
-                Rule::Stay => some.seconds = self.seconds,
-                Rule::Scored => {
+                DemandRule::Condition(condition) => conditions.push(condition),
+                DemandRule::Count => some.count = self.count,
+                DemandRule::Stay => some.seconds = self.seconds,
+                DemandRule::Scored => {
                     (some.per, some.preferences.measured) = (self.per.clone(), measured.clone());
                 }
-                Rule::Limit => some.limit = self.limit,
+                DemandRule::Limit => some.limit = self.limit,
             }
         }
         let fitted = conditions.into_iter().map(|it| it.for_count(self.count, some.count));
@@ -82,10 +82,10 @@ impl Demand {
         some
     }
 
-    fn miss(&self, rule: Rule<'_>, left: &[Listing<'_>], now: u64) -> Miss {
+    fn miss(&self, rule: DemandRule<'_>, left: &[Listing<'_>], now: u64) -> Miss {
         let cheapest = left.iter().map(Listing::unit_cost).min();
         let (condition, instead): (String, Vec<String>) = match rule {
-            Rule::Condition(Condition { name, text, .. }) => {
+            DemandRule::Condition(Condition { name, text, .. }) => {
                 let values = left.iter().flat_map(|it| name.values(it, self.count, now));
                 let mut values = Vec::from_iter(values.collect::<BTreeSet<_>>());
                 if !matches!(name.field, Field::Price | Field::MinBid) {
@@ -93,19 +93,19 @@ impl Demand {
                 }
                 (text.clone(), values.into_iter().map(|(_, value)| value).collect())
             }
-            Rule::Count => {
+            DemandRule::Count => {
                 let most = left.iter().map(|it| it.offer.max_count()).max().unwrap_or_default();
                 (format!("{} cards in one lease", self.count), vec![format!("{most} at most")])
             }
-            Rule::Stay => (format!("a host that stays for {} s", self.seconds), Vec::new()),
-            Rule::Scored => {
+            DemandRule::Stay => (format!("a host that stays for {} s", self.seconds), Vec::new()),
+            DemandRule::Scored => {
                 let scores = left.iter().flat_map(|it| &it.offer.scores).map(|it| &*it.name);
                 let mut names: BTreeSet<_> = scores.map(str::to_owned).collect();
                 names.retain(|name| !name.eq_ignore_ascii_case(crate::CHECKED_SCORE));
                 let per = self.per.as_deref().unwrap_or_default();
                 (format!("a `{per}` score"), names.into_iter().collect())
             }
-            Rule::Limit => {
+            DemandRule::Limit => {
                 let (limit, unit) = (self.limit.unwrap_or_default(), self.per.as_deref());
                 let instead = cheapest.iter().map(|cost| format!("{cost} at best")).collect();
                 (format!("a price of {limit} or less per {}-hour", unit.unwrap_or("GPU")), instead)
@@ -115,7 +115,7 @@ impl Demand {
             condition: Some(condition),
             offers: left.len(),
             instead: instead.into_iter().take(MAX_ALTERNATIVES).collect(),
-            limit: cheapest.filter(|_| matches!(rule, Rule::Limit)),
+            limit: cheapest.filter(|_| matches!(rule, DemandRule::Limit)),
             paused: Vec::new(),
         }
     }

@@ -28,12 +28,12 @@ const SYNONYMS: [(&str, &str); 10] = [
 
 /// A GPU's name in two parts: the model, and words that tell its variants apart.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Name {
+pub(crate) struct GpuName {
     model: String,
     variant: BTreeSet<String>,
 }
 
-impl Name {
+impl GpuName {
     pub(crate) fn parse(text: &str) -> Self {
         let text = text.to_ascii_lowercase().replace(['_', '-'], " ");
         // Read `A100-40G` as 40 GB. `A10G` is unaffected, since its `10G` is no separate word.
@@ -93,7 +93,7 @@ impl Name {
     }
 
     /// Whether both are of one model, whatever their variants.
-    pub(crate) fn is_kin(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_model(&self, other: &Self) -> bool {
         self.model == other.model
     }
 
@@ -140,12 +140,12 @@ fn words(mut text: &str) -> Vec<&str> {
 ///
 /// `H100` matches every H100 and `H100-SXM` one variant. `RTX 3060` does not match `RTX 3060 Ti`.
 pub fn is_model(held: &str, wanted: &str) -> bool {
-    Name::held(held).is(&Name::wanted(wanted))
+    GpuName::held(held).is(&GpuName::wanted(wanted))
 }
 
 /// Whether each GPU that `one` asks for is one that `other` asks for.
 pub fn is_within(one: &str, other: &str) -> bool {
-    Name::wanted(one).is(&Name::wanted(other))
+    GpuName::wanted(one).is(&GpuName::wanted(other))
 }
 
 #[cfg(test)]

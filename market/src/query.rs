@@ -11,13 +11,13 @@ use std::{cmp::Reverse, fmt, str::FromStr};
 use gpumart_protocol::{Label, Usdc, printable};
 
 pub(crate) use self::{
-    condition::{Choice, Condition, Test},
-    field::{Field, NONE, Named, Value},
+    condition::{Condition, Literal, Predicate},
+    field::{Field, FieldRef, FieldValue, NONE},
 };
 use crate::{
     Listing,
-    listing::{Kind, Shape},
-    name::Name,
+    listing::{OfferKind, OfferShape},
+    name::GpuName,
 };
 
 const MAX_QUERY_BYTES: usize = 1024;
@@ -53,10 +53,10 @@ impl Query {
     }
 
     /// Whether a whole card of a model could pass it.
-    pub(crate) fn allows_card(&self, gpu: &Label, name: &Name) -> bool {
+    pub(crate) fn allows_card(&self, gpu: &Label, name: &GpuName) -> bool {
         self.conditions.iter().all(|it| match it.name.field {
-            Field::Gpu => it.allows(Value::Model(gpu, name), 1),
-            Field::Slice => it.allows(Value::Word(NONE), 1),
+            Field::Gpu => it.allows(FieldValue::Model(gpu, name), 1),
+            Field::Slice => it.allows(FieldValue::Word(NONE), 1),
             _ => true,
         })
     }
@@ -66,9 +66,9 @@ impl Query {
     }
 
     /// The allowed countries in lower case, if a condition lists them.
-    pub(crate) fn countries(&self) -> Option<&[Choice]> {
+    pub(crate) fn countries(&self) -> Option<&[Literal]> {
         self.conditions.iter().find_map(|condition| match (condition.name.field, &condition.test) {
-            (Field::Country, Test::OneOf(choices)) => Some(&choices[..]),
+            (Field::Country, Predicate::OneOf(choices)) => Some(&choices[..]),
             _ => None,
         })
     }
@@ -86,14 +86,15 @@ impl Query {
     /// Whether the price conditions allow `price` per card in a lease of `count` cards.
     pub fn allows_price(&self, price: Usdc, count: u32) -> bool {
         let mut on_price = self.conditions.iter().filter(|it| it.name.field == Field::Price);
-        on_price.all(|it| it.allows(Value::Number(Some(price.micros())), count))
+        on_price.all(|it| it.allows(FieldValue::Number(Some(price.micros())), count))
     }
 
     /// The fewest cards that `num_gpus` allows.
-    pub fn least_count(&self) -> u32 {
+    pub fn min_count(&self) -> u32 {
         let counts = || self.conditions.iter().filter(|it| it.name.field == Field::Count);
-        let fits =
-            |count: &u32| counts().all(|it| it.allows(Value::Number(Some((*count).into())), 1));
+        let fits = |count: &u32| {
+            counts().all(|it| it.allows(FieldValue::Number(Some((*count).into())), 1))
+        };
         (1..=values::MAX_COUNT).find(fits).unwrap_or(1)
     }
 
@@ -130,14 +131,14 @@ impl fmt::Display for Query {
 
 /// A sort order in Vast.ai's syntax: comma-separated fields, with a trailing `-` for descending.
 #[derive(Debug, Clone)]
-pub struct Order(Vec<(Named, bool)>);
+pub struct Order(Vec<(FieldRef, bool)>);
 
 impl FromStr for Order {
     type Err = QueryError;
 
     fn from_str(text: &str) -> Result<Self, QueryError> {
         let key = |key: &str| {
-            let name = Named::find(key.trim().trim_end_matches(['-', '+']));
+            let name = FieldRef::find(key.trim().trim_end_matches(['-', '+']));
             Ok((name.map_err(|why| QueryError::new(key, why))?, key.trim().ends_with('-')))
         };
         text.split(',').map(key).collect::<Result<_, _>>().map(Self)
@@ -160,14 +161,15 @@ impl Order {
     }
 }
 
-impl Named {
+impl FieldRef {
     /// Formats a listing's values in this field for display. It is too slow for matching.
     pub(crate) fn values(self, listing: &Listing<'_>, count: u32, now: u64) -> Vec<(u64, String)> {
         if let Some(value) = self.field.of(listing, count, now) {
             return self.show(value, count);
         }
-        let shape = Shape::of(listing.offer, listing.sale.lease_type, Some(&listing.details()));
-        let kind = Kind::from(shape);
+        let shape =
+            OfferShape::of(listing.offer, listing.sale.lease_type, Some(&listing.details()));
+        let kind = OfferKind::from(shape);
         self.field.of_kind(&kind, count).map_or(Vec::new(), |value| self.show(value, count))
     }
 }

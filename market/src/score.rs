@@ -6,7 +6,7 @@ use gpumart_protocol::{MIB, Measured, Score, ScoreBasis};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Listing, Model, listing::Kind};
+use crate::{Listing, Model, listing::OfferKind};
 
 /// The score that only a verdict can set: trillions of int8 operations a second.
 pub const CHECKED_SCORE: &str = "checked_tops";
@@ -66,7 +66,7 @@ impl Rate {
 
 /// Where listings get their rates.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Source<'a> {
+pub(crate) enum RateSource<'a> {
     /// The same rate for every listing.
     Fixed(Rate),
     Memory,
@@ -75,7 +75,7 @@ pub(crate) enum Source<'a> {
     Offer(&'a str),
 }
 
-impl<'a> Source<'a> {
+impl<'a> RateSource<'a> {
     pub(crate) fn of(per: Option<&'a str>) -> Self {
         match per {
             None => Self::Fixed(Rate::HOUR),
@@ -87,13 +87,17 @@ impl<'a> Source<'a> {
     }
 
     /// The buyer's own measurement of a kind overrides any other source.
-    pub(crate) fn for_kind(self, measured: &[Measured], Kind { shape, .. }: &Kind) -> Self {
+    pub(crate) fn for_kind(
+        self,
+        measured: &[Measured],
+        OfferKind { shape, .. }: &OfferKind,
+    ) -> Self {
         let own = measured.iter().find(|it| (&it.gpu, &it.slice) == (&shape.gpu, &shape.slice));
         own.map_or(self, |own| Self::Fixed(Rate::checked(own.millis)))
     }
 
     /// Returns an upper bound on the rate of a kind's listings.
-    pub(crate) fn most_millis(self, kind: &Kind) -> u64 {
+    pub(crate) fn most_millis(self, kind: &OfferKind) -> u64 {
         match self {
             Self::Fixed(rate) => rate.millis,
             Self::Memory => (kind.shape.vram_mib.saturating_mul(MIB) / 1_000_000).max(1),
@@ -101,7 +105,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub(crate) fn rate(self, kind: &Kind, listing: &Listing<'_>) -> Option<Rate> {
+    pub(crate) fn rate(self, kind: &OfferKind, listing: &Listing<'_>) -> Option<Rate> {
         let offered = |name| {
             let score = listing.offer.score(name)?;
             Some(Rate { millis: score.millis, basis: Some(Basis::of(score, kind.gflops)) })

@@ -1,7 +1,7 @@
 //! Finds the best few listings for a demand.
 //!
 //! A row's sort key bounds its rank, since verdicts and a bad record only make a rank worse. The
-//! search always reads the `Lane` with the best bound, and ends when no row can beat the results.
+//! search always reads the `SortedRows` with the best bound, and ends when no row can beat the results.
 
 mod best;
 
@@ -10,37 +10,37 @@ use std::{
     collections::{BinaryHeap, binary_heap::PeekMut},
 };
 
-use self::best::Best;
-pub(crate) use self::best::Found;
+pub(crate) use self::best::RankedListing;
+use self::best::TopK;
 use crate::{
     Book, Demand, Listing,
-    demand::{Rank, cost, size},
-    index::{Block, Rack, Row, Shelf, Sieve},
-    listing::Kind,
-    query::Choice,
-    score::Source,
+    demand::{RankKey, cost, size},
+    index::{ColumnFilter, IndexRow, Partition, RowBlock, ViewKey},
+    listing::OfferKind,
+    query::Literal,
+    score::RateSource,
 };
 
 /// For more countries than this, filtering all listings is faster than merging each country's.
-const MAX_COUNTRY_RACKS: usize = 4;
+const MAX_COUNTRY_VIEWS: usize = 4;
 /// How many blocks a cursor filters in a row before the other cursors are reconsidered.
 const MAX_RUN: usize = 8;
 
-/// A read position in one `Lane`.
-struct Cursor<'a> {
+/// A read position in one `SortedRows`.
+struct RowCursor<'a> {
     /// The remaining blocks. The first is being read.
-    blocks: &'a [Block],
+    blocks: &'a [RowBlock],
     /// A mask of the first block's unread rows that passed the filters. Zero before it is filtered.
     passed: u64,
-    kind: &'a Kind,
-    source: Source<'a>,
+    kind: &'a OfferKind,
+    source: RateSource<'a>,
     class: u8,
     /// If the rows are sorted by price, an upper bound on their rate.
     millis: Option<u64>,
 }
 
-impl<'a> Cursor<'a> {
-    fn row(&self) -> Option<&'a Row> {
+impl<'a> RowCursor<'a> {
+    fn row(&self) -> Option<&'a IndexRow> {
         let block = self.blocks.first()?;
         match self.passed {
             0 => Some(&block.first),
@@ -49,71 +49,73 @@ impl<'a> Cursor<'a> {
     }
 }
 
-struct Search<'a, 'b> {
+struct TopKSearch<'a, 'b> {
     book: &'a Book,
     demand: &'b Demand,
-    sieves: Vec<Sieve>,
+    filters: Vec<ColumnFilter>,
     /// A little above the limit, since costs are rounded.
     most_cost: u64,
     least_price: u64,
     most_price: u64,
     now: u64,
-    best: Best<'a>,
+    best: TopK<'a>,
 }
 
 /// Packs a rank's class and cost into one word. The class takes the cost's unused sign bit.
-fn promise(class: u8, cost: u64) -> u64 {
+fn packed_bound(class: u8, cost: u64) -> u64 {
     if class > 1 { u64::MAX } else { u64::from(class) << 63 | cost }
 }
 
-impl<'a, 'b> Search<'a, 'b> {
+impl<'a, 'b> TopKSearch<'a, 'b> {
     /// The best rank that a cursor's remaining rows could have, or `None` if none can be a result.
-    fn bound(&self, cursor: &Cursor<'_>) -> Option<Rank> {
+    fn bound(&self, cursor: &RowCursor<'_>) -> Option<RankKey> {
         let row = cursor.row()?;
-        let rank = Rank {
+        let rank = RankKey {
             class: cursor.class,
             cost: cursor.millis.map_or(row.cost, |millis| cost(row.price, millis)),
             price: row.price,
-            friction: row.friction,
+            price_tiebreak: row.price_tiebreak,
             size: size(cursor.kind.shape.vram_mib, cursor.kind.shape.slice.as_ref()),
             // Equal rows are sorted by id, which says nothing of a bidder's own shuffle.
-            turn: if self.demand.preferences.spread == 0 { row.id } else { 0 },
+            tiebreak: if self.demand.preferences.spread == 0 { row.id } else { 0 },
         };
-        let is_dear =
+        let is_over_limit =
             rank.cost > self.most_cost || (cursor.millis.is_some() && row.price > self.most_price);
-        (!is_dear && rank <= self.best.bar).then_some(rank)
+        (!is_over_limit && rank <= self.best.cutoff).then_some(rank)
     }
 
-    /// Checks a cursor's rows until their bound is worse than `rival`, and returns that bound.
+    /// Checks a cursor's rows until their bound is worse than `runner_up`, and returns that bound.
     fn read(
         &mut self,
-        cursor: &mut Cursor<'_>,
-        rival: u64,
+        cursor: &mut RowCursor<'_>,
+        runner_up: u64,
         skips: &impl Fn(u32) -> bool,
     ) -> Option<u64> {
         loop {
             let bound = self.bound(cursor)?;
-            if promise(bound.class, bound.cost) > rival {
-                return Some(promise(bound.class, bound.cost));
+            if packed_bound(bound.class, bound.cost) > runner_up {
+                return Some(packed_bound(bound.class, bound.cost));
             }
             if cursor.passed == 0 {
                 let mut run = cursor.blocks.iter().take(MAX_RUN);
-                let hit = run.find_map(|it| Some(it.sift(&self.sieves)).filter(|rows| *rows != 0));
-                let sifted = cursor.blocks.len().min(MAX_RUN) - run.len();
-                cursor.blocks = &cursor.blocks[sifted - usize::from(hit.is_some())..];
+                let hit =
+                    run.find_map(|it| Some(it.pass_mask(&self.filters)).filter(|rows| *rows != 0));
+                let filtered = cursor.blocks.len().min(MAX_RUN) - run.len();
+                cursor.blocks = &cursor.blocks[filtered - usize::from(hit.is_some())..];
                 cursor.passed = hit.unwrap_or(0);
                 continue;
             }
             let row = cursor.row()?;
             let (slot, number) = (row.slot(), row.number());
             if row.price >= self.least_price
-                && (Rank { turn: self.demand.turn(row.id), ..bound }) <= self.best.bar
+                && (RankKey { tiebreak: self.demand.tiebreak(row.id), ..bound }) <= self.best.cutoff
                 && !skips(slot)
             {
                 let (listed, kind) = ((self.book.host(slot), number), (cursor.kind, cursor.source));
-                if let Some((rank, listing)) = self.demand.judge(self.book, listed, kind, self.now)
+                if let Some((rank, listing)) =
+                    self.demand.evaluate(self.book, listed, kind, self.now)
                 {
-                    self.best.keep(Found { rank, listing, slot, number: number as u8 });
+                    self.best.keep(RankedListing { rank, listing, slot, number: number as u8 });
                 }
             }
             cursor.passed &= cursor.passed - 1;
@@ -121,44 +123,47 @@ impl<'a, 'b> Search<'a, 'b> {
         }
     }
 
-    fn cursors(&self) -> Vec<Cursor<'b>>
+    fn cursors(&self) -> Vec<RowCursor<'b>>
     where
         'a: 'b,
     {
         let (demand, index, mut all) = (self.demand, &self.book.index, Vec::new());
         let (source, measured) = demand.source();
-        let mut add = |rack: &'b [Shelf]| {
-            for Shelf { kind, basis, lane } in rack.iter().filter(|it| demand.admits(&it.kind)) {
+        let mut add = |view: &'b [Partition]| {
+            for Partition { kind, basis, sorted_rows } in
+                view.iter().filter(|it| demand.admits(&it.kind))
+            {
                 let source = source.for_kind(measured, kind);
                 // A verdict's rate depends on who is trusted, so no rows are sorted by it.
-                let is_by_score = matches!(source, Source::Offer(_));
-                if is_by_score == basis.is_some() && lane.may_pass(&self.sieves) {
+                let is_by_score = matches!(source, RateSource::Offer(_));
+                if is_by_score == basis.is_some() && sorted_rows.may_pass(&self.filters) {
                     let millis = (!is_by_score).then(|| source.most_millis(kind));
-                    let (blocks, class) = (lane.blocks(), demand.class(*basis));
-                    let is_cheap = |it: &Block| !is_by_score && it.first.price < self.least_price;
+                    let (blocks, class) = (sorted_rows.blocks(), demand.class(*basis));
+                    let is_cheap =
+                        |it: &RowBlock| !is_by_score && it.first.price < self.least_price;
                     let blocks = match self.least_price {
                         0 => blocks,
                         _ => &blocks[blocks.partition_point(is_cheap).saturating_sub(1)..],
                     };
-                    all.reserve(if all.is_empty() { rack.len() } else { 0 });
-                    all.push(Cursor { blocks, passed: 0, kind, source, class, millis });
+                    all.reserve(if all.is_empty() { view.len() } else { 0 });
+                    all.push(RowCursor { blocks, passed: 0, kind, source, class, millis });
                 }
             }
         };
-        if let Source::Offer(score) = source {
-            add(index.rack(&Rack::Score(score.to_ascii_lowercase())));
+        if let RateSource::Offer(score) = source {
+            add(index.view(&ViewKey::Score(score.to_ascii_lowercase())));
             if measured.is_empty() {
                 return all;
             }
         }
-        match demand.query.countries().filter(|all| all.len() <= MAX_COUNTRY_RACKS) {
-            None => add(index.rack(&Rack::Price)),
+        match demand.query.countries().filter(|all| all.len() <= MAX_COUNTRY_VIEWS) {
+            None => add(index.view(&ViewKey::Price)),
             Some(countries) => {
                 for (at, country) in countries.iter().enumerate() {
-                    if let (Choice::Word(code), false) =
+                    if let (Literal::Word(code), false) =
                         (country, countries[..at].contains(country))
                     {
-                        add(index.rack(&Rack::Country(code.clone())));
+                        add(index.view(&ViewKey::Country(code.clone())));
                     }
                 }
             }
@@ -180,7 +185,7 @@ impl Book {
         most: usize,
         now: u64,
         skips: impl Fn(u32) -> bool,
-    ) -> Vec<Found<'_>> {
+    ) -> Vec<RankedListing<'_>> {
         if self.established.is_empty() {
             return self.search_among(None, demand, most, now, &skips);
         }
@@ -197,37 +202,37 @@ impl Book {
         most: usize,
         now: u64,
         skips: &impl Fn(u32) -> bool,
-    ) -> Vec<Found<'_>> {
+    ) -> Vec<RankedListing<'_>> {
         if most == 0 {
             return Vec::new();
         }
-        let mut sieves = Sieve::all(demand);
-        sieves.extend(is_established.map(Sieve::established));
+        let mut filters = ColumnFilter::all(demand);
+        filters.extend(is_established.map(ColumnFilter::established));
         let (least_price, most_price) = demand.prices();
-        let mut search = Search {
+        let mut search = TopKSearch {
             book: self,
             demand,
-            sieves,
+            filters,
             most_cost: demand.limit.map_or(u64::MAX, |limit| cost(limit.micros() + 1, 1000)),
             least_price,
             most_price,
             now,
-            best: Best::new(most),
+            best: TopK::new(most),
         };
         let mut cursors = search.cursors();
         let mut queue = Vec::with_capacity(cursors.len());
         queue.extend(cursors.iter().enumerate().filter_map(|(at, cursor)| {
-            search.bound(cursor).map(|bound| Reverse((promise(bound.class, bound.cost), at)))
+            search.bound(cursor).map(|bound| Reverse((packed_bound(bound.class, bound.cost), at)))
         }));
         let mut queue = BinaryHeap::from(queue);
         let mut next = queue.pop();
-        while let Some(Reverse((promised, at))) = next
-            && promised <= promise(search.best.bar.class, search.best.bar.cost)
+        while let Some(Reverse((next_bound, at))) = next
+            && next_bound <= packed_bound(search.best.cutoff.class, search.best.cutoff.cost)
         {
-            let rival = queue.peek().map_or(u64::MAX, |Reverse((rival, _))| *rival);
-            next = match (search.read(&mut cursors[at], rival, skips), queue.peek_mut()) {
-                (Some(promised), Some(mut top)) => {
-                    Some(std::mem::replace(&mut *top, Reverse((promised, at))))
+            let runner_up = queue.peek().map_or(u64::MAX, |Reverse((runner_up, _))| *runner_up);
+            next = match (search.read(&mut cursors[at], runner_up, skips), queue.peek_mut()) {
+                (Some(next_bound), Some(mut top)) => {
+                    Some(std::mem::replace(&mut *top, Reverse((next_bound, at))))
                 }
                 (_, top) => top.map(PeekMut::pop),
             };

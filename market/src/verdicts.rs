@@ -14,7 +14,7 @@ use gpumart_protocol::{
 use serde::Serialize;
 use utoipa::ToSchema;
 
-pub(crate) use self::audit::Audit;
+pub(crate) use self::audit::VerdictCoverage;
 use crate::{HostKey, Refusal};
 
 /// The limit for all verdicts together, which fits 65,536 of the usual size.
@@ -22,9 +22,9 @@ const MAX_BYTES: usize = 64 << 20;
 /// One verifier may audit a large market, but not fill the table.
 const MAX_BYTES_PER_VERIFIER: usize = 16 << 20;
 /// The minimum size charged per verdict, so that a failure always fits in place of a pass.
-const LEAST_BYTES: usize = 1024;
+const MIN_VERDICT_BYTES: usize = 1024;
 /// The most verdicts on other hosts that are returned as evidence of a shared chip.
-const MAX_RIVALS: usize = 4;
+const MAX_CHIP_CONFLICTS: usize = 4;
 
 /// Names a verdict: its verifier, and the host.
 pub type VerdictKey = (PeerKey, HostKey);
@@ -86,8 +86,8 @@ impl Default for Verdicts {
     }
 }
 
-fn room_of(verdict: &Signed<Verdict>) -> usize {
-    verdict.bytes().len().max(LEAST_BYTES)
+fn charged_bytes(verdict: &Signed<Verdict>) -> usize {
+    verdict.bytes().len().max(MIN_VERDICT_BYTES)
 }
 
 impl Verdicts {
@@ -107,13 +107,14 @@ impl Verdicts {
         if let Some(old) = old.filter(|old| old.sequence >= new.sequence) {
             return Err(Refusal::Replayed { offered: new.sequence, held: old.sequence });
         }
-        let others = self.bytes_per_verifier.get(&key.0).unwrap_or(&0) - old.map_or(0, room_of);
-        if others + room_of(&new) > MAX_BYTES_PER_VERIFIER {
+        let others =
+            self.bytes_per_verifier.get(&key.0).unwrap_or(&0) - old.map_or(0, charged_bytes);
+        if others + charged_bytes(&new) > MAX_BYTES_PER_VERIFIER {
             return Err(Refusal::TooManyVerdicts);
         }
         self.remove(&key);
         let mut evicted = Vec::new();
-        while self.bytes + room_of(&new) > self.max_bytes
+        while self.bytes + charged_bytes(&new) > self.max_bytes
             && let Some((_, oldest)) = self.by_age.first().cloned()
         {
             self.remove(&oldest);
@@ -122,8 +123,8 @@ impl Verdicts {
         for chip in new.chips() {
             self.chips.entry((chip, key.0)).or_default().insert(key.1.clone());
         }
-        self.bytes += room_of(&new);
-        *self.bytes_per_verifier.entry(key.0).or_default() += room_of(&new);
+        self.bytes += charged_bytes(&new);
+        *self.bytes_per_verifier.entry(key.0).or_default() += charged_bytes(&new);
         self.by_age.insert((new.issued_at, key.clone()));
         self.by_host.entry(key.1.clone()).or_default().insert(key.0);
         self.held.insert(key, new);
@@ -145,9 +146,9 @@ impl Verdicts {
         if verifiers.is_empty() {
             self.by_host.remove(&key.1);
         }
-        self.bytes -= room_of(&old);
+        self.bytes -= charged_bytes(&old);
         let own_bytes = self.bytes_per_verifier.entry(key.0).or_default();
-        *own_bytes -= room_of(&old);
+        *own_bytes -= charged_bytes(&old);
         if *own_bytes == 0 {
             self.bytes_per_verifier.remove(&key.0);
         }
@@ -156,7 +157,7 @@ impl Verdicts {
     /// Drops and returns the verdicts whose predecessors must all have expired. Until then, an
     /// expired failure keeps an earlier pass from being replayed.
     pub(crate) fn forget_expired(&mut self, now: u64) -> Vec<VerdictKey> {
-        let memory_s = Verdict::MAX_LIFE_S + MAX_CLOCK_SKEW_S;
+        let memory_s = Verdict::MAX_LIFETIME_S + MAX_CLOCK_SKEW_S;
         let old = self
             .by_age
             .iter()
@@ -187,7 +188,7 @@ impl Verdicts {
     }
 
     /// The trusted verdicts on a host, then those on other hosts that name one of its chips.
-    pub fn bearing_on(
+    pub fn relevant_to(
         &self,
         announcement: &Signed<Announcement>,
         trust: &[PeerKey],
@@ -197,12 +198,12 @@ impl Verdicts {
         let live = |key: VerdictKey| self.held.get(&key).filter(|held| held.expires_at > now);
         let mut found: Vec<_> = trust.iter().filter_map(|by| live((*by, host()))).collect();
         let chips: BTreeSet<B256> = found.iter().flat_map(|verdict| verdict.chips()).collect();
-        let sightings = chips.iter().flat_map(|chip| trust.iter().map(|by| (*chip, *by)));
-        let rivals = sightings.flat_map(|(chip, by)| {
+        let chip_keys = chips.iter().flat_map(|chip| trust.iter().map(|by| (*chip, *by)));
+        let conflicts = chip_keys.flat_map(|(chip, by)| {
             let hosts = self.chips.get(&(chip, by)).into_iter().flatten();
             hosts.filter(|other| **other != host()).filter_map(move |it| live((by, it.clone())))
         });
-        found.extend(rivals.take(MAX_RIVALS));
+        found.extend(conflicts.take(MAX_CHIP_CONFLICTS));
         found
     }
 }

@@ -159,7 +159,7 @@ pub(crate) async fn bid(
 ) -> Answer<Matches<OfferView>> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
     let bid = Signed::<Bid>::open(&bytes, store.network())
-        .and_then(|bid| bid.check_life(now()).map(|()| bid))
+        .and_then(|bid| bid.check_validity(now()).map(|()| bid))
         .map_err(|error| ApiError::bad_request("bad_message", error))?;
     let demand = read(Want::from(&bid), &paging.trust)?;
     ranked(&store, (&demand, None), offset(paging.cursor)?, paging.limit, OfferView::new).map(Json)
@@ -180,7 +180,7 @@ pub(crate) fn ranked<T>(
     let explained = if found.is_empty() { book.explain(demand, now) } else { None };
     let (miss, nearest) = explained.map_or((None, Vec::new()), |(miss, near)| (Some(miss), near));
     let hosts = shown().chain(nearest.iter().copied()).map(|listing| listing.announcement);
-    let verdicts = hosts.flat_map(|host| book.verdicts().bearing_on(host, &demand.trust, now));
+    let verdicts = hosts.flat_map(|host| book.verdicts().relevant_to(host, &demand.trust, now));
     let verdicts = verdicts.map(Signed::base64).collect();
     let (items, next) =
         (shown().map(&show).collect(), (found.len() > end).then(|| end.to_string()));

@@ -182,7 +182,7 @@ pub(crate) async fn announcements(
 fn fill(book: &mut Book, peer: &Peer, items: &[Sealed]) {
     for item in items {
         let checked = Signed::<Announcement>::open_base64(&item.signed, &peer.network().id)
-            .and_then(|announcement| announcement.check_life(now()).map(|()| announcement));
+            .and_then(|announcement| announcement.check_validity(now()).map(|()| announcement));
         match checked {
             Ok(announcement) => {
                 // It only orders offers, so one node's word will do.

@@ -138,7 +138,7 @@ impl Feed {
                 seconds,
                 self_reported: true,
             };
-            let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFE_S
+            let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFETIME_S
                 && at <= new.issued_at + MAX_CLOCK_SKEW_S;
             if is_recent && self.tape().add(at_ms, &trade) {
                 self.tell("trade", || trade);

@@ -8,11 +8,11 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::{Card, Driver, Instance, Machine, Status};
+use crate::{Card, Driver, Instance, Machine, NvmlStatus};
 
-type Answer<T = ()> = Result<T, Status>;
+type NvmlResult<T = ()> = Result<T, NvmlStatus>;
 
-/// Defines C functions whose bodies receive the [`Machine`] and return an [`Answer`].
+/// Defines C functions whose bodies receive the [`Machine`] and return an [`NvmlResult`].
 macro_rules! calls {
     ($(fn $name:ident($machine:pat_param $(, $argument:tt: $type:ty)*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -24,7 +24,7 @@ macro_rules! calls {
 
 mod cards;
 mod mig;
-mod watching;
+mod telemetry;
 
 /// The driver installed in the same folder as this copy of the library.
 static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
@@ -37,7 +37,7 @@ static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
     Driver(Path::new(OsStr::from_bytes(own_path.to_bytes())).with_file_name(""))
 });
 
-fn enter(name: &str, call: impl FnOnce(&mut Machine) -> Answer) -> u32 {
+fn enter(name: &str, call: impl FnOnce(&mut Machine) -> NvmlResult) -> u32 {
     let answer = DRIVER.with(|machine| {
         if let Some(at) = machine.refusals.iter().position(|(part, _)| name.contains(part)) {
             return Err(machine.refusals.remove(at).1);
@@ -45,12 +45,12 @@ fn enter(name: &str, call: impl FnOnce(&mut Machine) -> Answer) -> u32 {
         let left = machine.calls_left;
         machine.calls_left = left.map(|left| (left - 1).max(-1));
         match left {
-            Some(..0) => Err(Status::Unknown),
-            Some(0) => call(machine).and(Err(Status::Unknown)),
+            Some(..0) => Err(NvmlStatus::Unknown),
+            Some(0) => call(machine).and(Err(NvmlStatus::Unknown)),
             _ => call(machine),
         }
     });
-    answer.unwrap_or(Err(Status::Unknown)).map_or_else(|status| status as u32, |()| 0)
+    answer.unwrap_or(Err(NvmlStatus::Unknown)).map_or_else(|status| status as u32, |()| 0)
 }
 
 /// A card, or a GPU instance with its compute instance and its MIG device.
@@ -71,34 +71,36 @@ impl Handle {
         (self.0 >> 8) as u64
     }
 
-    fn card(self, machine: &mut Machine) -> Answer<&mut Card> {
-        let card = machine.cards.get_mut(self.index()).ok_or(Status::InvalidArgument)?;
-        if card.lost { Err(Status::GpuIsLost) } else { Ok(card) }
+    fn card(self, machine: &mut Machine) -> NvmlResult<&mut Card> {
+        let card = machine.cards.get_mut(self.index()).ok_or(NvmlStatus::InvalidArgument)?;
+        if card.lost { Err(NvmlStatus::GpuIsLost) } else { Ok(card) }
     }
 
-    fn instance(self, machine: &mut Machine) -> Answer<&mut Instance> {
+    fn instance(self, machine: &mut Machine) -> NvmlResult<&mut Instance> {
         let mut instances = self.card(machine)?.instances.iter_mut();
-        instances.find(|it| it.serial == self.serial()).ok_or(Status::InvalidArgument)
+        instances.find(|it| it.serial == self.serial()).ok_or(NvmlStatus::InvalidArgument)
     }
 }
 
-fn set<T>(to: &mut T, value: T) -> Answer {
+fn set<T>(to: &mut T, value: T) -> NvmlResult {
     *to = value;
     Ok(())
 }
 
 /// Checks a struct's `version` field, which NVML builds from its size and a version number.
-fn versioned<T>(stated: u32, number: u32) -> Answer {
-    (stated == size_of::<T>() as u32 | number << 24).then_some(()).ok_or(Status::VersionMismatch)
+fn check_version<T>(stated: u32, number: u32) -> NvmlResult {
+    (stated == size_of::<T>() as u32 | number << 24)
+        .then_some(())
+        .ok_or(NvmlStatus::VersionMismatch)
 }
 
-fn write_text(to: *mut c_char, room: u32, text: &str) -> Answer {
+fn write_text(to: *mut c_char, room: u32, text: &str) -> NvmlResult {
     write_all(to.cast(), room, &[text.as_bytes(), &[0]].concat())
 }
 
-fn write_all<T: Copy>(to: *mut T, room: u32, items: &[T]) -> Answer {
+fn write_all<T: Copy>(to: *mut T, room: u32, items: &[T]) -> NvmlResult {
     if items.len() > room as usize {
-        return Err(Status::InsufficientSize);
+        return Err(NvmlStatus::InsufficientSize);
     }
     if !to.is_null() {
         // SAFETY: the caller has given a buffer with that much room.

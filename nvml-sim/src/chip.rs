@@ -18,7 +18,7 @@ const FWID_EXTENSION: [u64; 6] = [2, 23, 133, 5, 4, 1];
 type Issuer = (Certificate, KeyPair);
 
 /// A root CA and two intermediate CAs, which issue chips' certificates.
-pub struct Maker([Issuer; 3]);
+pub struct ChipIssuer([Issuer; 3]);
 
 /// A chip's certificates and its firmware's key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ fn certify(name: &str, is_ca: bool, by: Option<&Issuer>) -> Issuer {
 }
 
 /// The root has the same name as NVIDIA's, but a fresh key.
-impl Default for Maker {
+impl Default for ChipIssuer {
     fn default() -> Self {
         let root = certify("NVIDIA Device Identity CA", true, None);
         let family = certify("Simulated Identity", true, Some(&root));
@@ -60,7 +60,7 @@ impl Default for Maker {
     }
 }
 
-impl Maker {
+impl ChipIssuer {
     /// The SHA-256 of its root.
     pub fn root(&self) -> [u8; 32] {
         digest(&SHA256, self.0[2].0.der()).as_ref().try_into().expect("it has 32 bytes")
@@ -72,7 +72,7 @@ impl Maker {
     }
 
     /// A new chip whose leaf certificate was issued by a certificate that is not a CA.
-    pub fn chip_with_no_right_to_issue(&self, family: &str) -> Chip {
+    pub fn chip_with_non_ca_issuer(&self, family: &str) -> Chip {
         self.chain(family, false)
     }
 
@@ -90,14 +90,16 @@ impl Chip {
         if let Some(recorded) = &self.replay {
             return recorded.clone();
         }
-        let counted = |bytes: &[u8]| [&(bytes.len() as u16).to_le_bytes(), bytes].concat();
-        let block = [&[1, 1, 51, 0, 1][..], &counted(&[0xd1; 48])].concat();
-        let field =
-            self.fwid.as_ref().map(|it| [&FWID_FIELD.to_le_bytes()[..], &counted(it)].concat());
+        let length_prefixed = |bytes: &[u8]| [&(bytes.len() as u16).to_le_bytes(), bytes].concat();
+        let block = [&[1, 1, 51, 0, 1][..], &length_prefixed(&[0xd1; 48])].concat();
+        let field = self
+            .fwid
+            .as_ref()
+            .map(|it| [&FWID_FIELD.to_le_bytes()[..], &length_prefixed(it)].concat());
         let request = [&[0x11, 0xe0, 1, 0xff][..], nonce, &[0]].concat();
         let header = [0x11, 0x60, 0, 0, 1, block.len() as u8, 0, 0];
         let signed =
-            [&request[..], &header, &block, &[7; 32], &counted(&field.unwrap_or_default())]
+            [&request[..], &header, &block, &[7; 32], &length_prefixed(&field.unwrap_or_default())]
                 .concat();
 
         let random = SystemRandom::new();

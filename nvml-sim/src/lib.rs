@@ -14,6 +14,6 @@ mod driver;
 mod machine;
 mod smi;
 
-pub use chip::{Chip, Maker};
+pub use chip::{Chip, ChipIssuer};
 pub use driver::Driver;
-pub use machine::{Card, Instance, Machine, Status, Xid};
+pub use machine::{Card, Instance, Machine, NvmlStatus, Xid};

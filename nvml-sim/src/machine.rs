@@ -13,7 +13,7 @@ use crate::Chip;
 /// NVML's errors, by their codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub enum Status {
+pub enum NvmlStatus {
     InvalidArgument = 2,
     NotSupported = 3,
     NoPermission = 4,
@@ -43,7 +43,7 @@ pub struct Machine {
     /// Events that have not been read.
     pub xids: Vec<Xid>,
     /// One-shot faults: the next call whose name contains the text only returns the status.
-    pub refusals: Vec<(String, Status)>,
+    pub refusals: Vec<(String, NvmlStatus)>,
     /// Simulates a crash of the caller. After this many more calls, one call takes effect but
     /// reports failure, and all later calls fail with no effect.
     pub calls_left: Option<i32>,
@@ -149,14 +149,14 @@ impl Machine {
         card: usize,
         profile: u32,
         start: u32,
-    ) -> Result<&mut Instance, Status> {
+    ) -> Result<&mut Instance, NvmlStatus> {
         let card = &mut self.cards[card];
         let &SliceModel { size, starts, .. } = card.profile(|it| it.id == profile)?;
         if !starts.contains(&start) {
-            return Err(Status::InvalidArgument);
+            return Err(NvmlStatus::InvalidArgument);
         }
         if card.instances.iter().any(|it| it.start < start + size && start < it.start + it.size) {
-            return Err(Status::InsufficientResources);
+            return Err(NvmlStatus::InsufficientResources);
         }
         let id = (1..).find(|id| card.instances.iter().all(|it| it.id != *id)).unwrap_or_default();
         self.made += 1;
@@ -195,8 +195,8 @@ impl Card {
     pub(crate) fn profile(
         &self,
         wanted: impl Fn(&SliceModel) -> bool,
-    ) -> Result<&'static SliceModel, Status> {
-        self.profiles().iter().find(|it| self.mig && wanted(it)).ok_or(Status::NotSupported)
+    ) -> Result<&'static SliceModel, NvmlStatus> {
+        self.profiles().iter().find(|it| self.mig && wanted(it)).ok_or(NvmlStatus::NotSupported)
     }
 
     /// The UUID depends on the profile and placement, so an instance recreated there gets the same.

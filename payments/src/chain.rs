@@ -2,12 +2,12 @@
 
 pub(crate) mod abi;
 mod calls;
+mod dry_run;
 mod endpoints;
 mod holdings;
 mod logs;
 mod read;
 mod receipt;
-mod rehearsal;
 mod sender;
 
 use std::{
@@ -27,14 +27,14 @@ use url::Url;
 
 use self::{abi::Token, endpoints::Rpc, read::Head};
 pub use self::{
+    dry_run::TransferDryRun,
     endpoints::{Endpoints, http_client},
-    rehearsal::Rehearsal,
     sender::{Mined, Sender},
 };
 use crate::x402::Scheme;
 
 /// How long the chain's time is cached after a read.
-const TIME_LASTS: Duration = Duration::from_secs(5);
+const TIME_CACHE_TTL: Duration = Duration::from_secs(5);
 
 /// A chain and its payment token, as configured in a network file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ impl ChainSpec {
     }
 
     /// Whether `scheme` is supported. `exact` needs a real chain to back its transfers.
-    pub(crate) fn takes(&self, scheme: Scheme) -> bool {
+    pub(crate) fn supports(&self, scheme: Scheme) -> bool {
         self.id != 0 || scheme == Scheme::BatchSettlement
     }
 
@@ -187,7 +187,7 @@ impl Chain {
 
     /// The time for expiring authorizations: the chain's, or ours if the chain has been idle.
     pub async fn time(&self, our_time: u64) -> Result<u64, ChainError> {
-        let time = match self.head().filter(|head| head.seen.elapsed() < TIME_LASTS) {
+        let time = match self.head().filter(|head| head.seen.elapsed() < TIME_CACHE_TTL) {
             Some(head) => head.time,
             None => self.read(0, Vec::new(), None).await?.time,
         };

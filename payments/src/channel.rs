@@ -72,7 +72,7 @@ pub struct Transfer {
 
 /// A channel's state on the chain, all read at one block.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Holdings {
+pub struct OnChainState {
     /// Deposits, less what went back to the payer. A claim does not lower it.
     pub balance: Usdc,
     /// What the provider has claimed.
@@ -131,7 +131,7 @@ impl Settlement {
     }
 }
 
-impl Holdings {
+impl OnChainState {
     /// Simulates the state of a channel closed at `charged`, for a network without a chain.
     pub fn closed_at(charged: Usdc) -> Self {
         Self { balance: charged, claimed: charged, used: charged, ..Self::default() }
@@ -223,13 +223,13 @@ impl Channel {
     }
 
     /// Simulates an open channel's state without a chain: each deposit counts once authorized.
-    pub fn promised(&self) -> Holdings {
+    pub fn promised(&self) -> OnChainState {
         let balance = self.transfers.iter().map(|transfer| transfer.amount).sum();
-        Holdings { balance, used: balance, ..Holdings::default() }
+        OnChainState { balance, used: balance, ..OnChainState::default() }
     }
 
     /// Credits mined deposits. A refund lowers the balance on the chain, but not `deposited`.
-    pub fn observe(&mut self, holdings: &Holdings) {
+    pub fn observe(&mut self, holdings: &OnChainState) {
         self.deposited = self.deposited.max(holdings.balance);
         self.claimed = holdings.claimed;
         self.note_read(holdings);
@@ -241,7 +241,7 @@ impl Channel {
     }
 
     /// Records a read's block and proven transfers, so that a later stale read cannot undo them.
-    pub fn note_read(&mut self, holdings: &Holdings) {
+    pub fn note_read(&mut self, holdings: &OnChainState) {
         self.floor = self.floor.max(holdings.block);
         for transfer in &mut self.transfers {
             transfer.is_proved |= holdings.proved.contains(&transfer.salt);
@@ -263,8 +263,8 @@ impl Channel {
     }
 
     /// Returns the final charge. An `exact` lease pays for all the time that it bought, unless the
-    /// provider cut it short. That amount is stored, because reading [`Holdings`] depends on it.
-    pub fn fix_charge(&mut self, metered: Usdc, is_providers_fault: bool) -> Usdc {
+    /// provider cut it short. That amount is stored, because reading [`OnChainState`] depends on it.
+    pub fn finalize_charge(&mut self, metered: Usdc, is_providers_fault: bool) -> Usdc {
         match (self.scheme, self.pay_to) {
             (Scheme::BatchSettlement, _) => metered,
             (Scheme::Exact, None) => self.signed,
@@ -281,18 +281,18 @@ impl Channel {
     }
 
     /// The amount that was credited but is missing from the chain, as after a reorganisation.
-    pub fn lost(&self, holdings: &Holdings) -> Usdc {
+    pub fn lost(&self, holdings: &OnChainState) -> Usdc {
         self.deposited.saturating_sub(holdings.used.max(holdings.balance))
     }
 
     /// The total to claim for a `charge`, if that is more than has been claimed.
-    pub fn claim(&self, charge: Usdc, holdings: &Holdings) -> Option<Usdc> {
+    pub fn claim(&self, charge: Usdc, holdings: &OnChainState) -> Option<Usdc> {
         Some(charge.min(self.signed).min(holdings.balance))
             .filter(|total| *total > holdings.claimed)
     }
 
     /// What is left to do to close the channel at `charge`.
-    pub fn close(&self, charge: Usdc, holdings: &Holdings) -> Option<Close> {
+    pub fn close(&self, charge: Usdc, holdings: &OnChainState) -> Option<Close> {
         let claim = self.claim(charge, holdings);
         let rest = holdings.balance.saturating_sub(claim.unwrap_or(holdings.claimed));
         let refund = Some(rest).filter(|rest| *rest > Usdc::ZERO);
@@ -300,7 +300,7 @@ impl Channel {
     }
 
     /// The next step of the payer's withdrawal, if any of its money is in escrow.
-    pub fn withdrawal(&self, holdings: &Holdings) -> Option<Withdrawal> {
+    pub fn withdrawal(&self, holdings: &OnChainState) -> Option<Withdrawal> {
         let delay_s = self.config.withdraw_delay.into();
         match holdings.withdrawal_begun_at.map(|at| at.saturating_add(delay_s)) {
             _ if holdings.locked() == Usdc::ZERO => None,

@@ -11,7 +11,7 @@ pub const FINALITY_S: u64 = 30;
 
 /// One lease in a ledger.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Entry<R> {
+pub struct LedgerEntry<R> {
     /// When the lease began, in Unix seconds.
     pub opened_at: u64,
     /// Its channel.
@@ -33,7 +33,7 @@ pub struct Settled {
     pub is_final: bool,
 }
 
-impl<R> Entry<R> {
+impl<R> LedgerEntry<R> {
     /// Updates the outcome from the chain. A change restarts the wait for finality.
     pub fn observe(&mut self, money: Option<Settlement>, now: u64) {
         let same = self.settled.filter(|old| Some(old.money) == money);

@@ -16,29 +16,29 @@ use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params, 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
-use crate::{Entry, Settled, Settlement, x402::Scheme};
+use crate::{LedgerEntry, Settled, Settlement, x402::Scheme};
 
 const VERSION: u32 = 1;
 /// How long one process waits for another's write.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Responses kept per lease, besides the one to its creation. Clients retry only recent requests.
-const RECENT_ANSWERS: u32 = 16;
+const RECENT_RESPONSES: u32 = 16;
 
-type Fault = Box<dyn std::error::Error + Send + Sync>;
-type Work = Box<dyn FnOnce(&Connection, &str) -> Result<(), Fault> + Send>;
-type Write = (Work, oneshot::Sender<Result<(), Fault>>);
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type Work = Box<dyn FnOnce(&Connection, &str) -> Result<(), BoxError> + Send>;
+type Write = (Work, oneshot::Sender<Result<(), BoxError>>);
 
 /// A ledger that could not be read or written. A failed write has changed nothing.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the ledger {}: {why}", path.display())]
 pub struct LedgerError {
     path: PathBuf,
-    why: Fault,
+    why: BoxError,
 }
 
 /// The response to a paid request, stored so that a retry gets the same one.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Answer {
+pub struct PaidResponse {
     /// A digest of the request's route, body and payment.
     pub request: B256,
     /// The `PAYMENT-RESPONSE` header.
@@ -74,8 +74,8 @@ impl Ledger {
     /// It is an error to reopen a final lease, or to use one `exact` payment for two leases.
     pub async fn write<R: Serialize>(
         &self,
-        entry: &Entry<R>,
-        answer: Option<Answer>,
+        entry: &LedgerEntry<R>,
+        answer: Option<PaidResponse>,
     ) -> Result<(), LedgerError> {
         let (channel, is_open) = (&entry.channel, entry.settled.is_none());
         let (id, payer, columns) = (channel.lease().to_string(), channel.payer(), columns(entry));
@@ -101,7 +101,7 @@ impl Ledger {
                     return Err("another lease has this payment".into());
                 }
             }
-            if let Some(Answer { request, header, body }) = answer {
+            if let Some(PaidResponse { request, header, body }) = answer {
                 let row = params![id, request.0, header, body];
                 transaction
                     .prepare_cached("INSERT INTO answers VALUES (?1, ?2, ?3, ?4)")?
@@ -112,7 +112,7 @@ impl Ledger {
                              AND rowid > (SELECT min(rowid) FROM answers WHERE lease = ?1)
                          ORDER BY rowid DESC LIMIT -1 OFFSET ?2)",
                 )?;
-                prune.execute(params![id, RECENT_ANSWERS])?;
+                prune.execute(params![id, RECENT_RESPONSES])?;
             }
             Ok(())
         })
@@ -120,7 +120,7 @@ impl Ledger {
     }
 
     /// Looks up a lease.
-    pub async fn get<R>(&self, id: LeaseId) -> Result<Option<Entry<R>>, LedgerError>
+    pub async fn get<R>(&self, id: LeaseId) -> Result<Option<LedgerEntry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
     {
@@ -128,7 +128,7 @@ impl Ledger {
     }
 
     /// The leases that are not final, and those settled at `since` or later, oldest first.
-    pub async fn list<R>(&self, since: u64) -> Result<Vec<Entry<R>>, LedgerError>
+    pub async fn list<R>(&self, since: u64) -> Result<Vec<LedgerEntry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
     {
@@ -167,11 +167,16 @@ impl Ledger {
     }
 
     /// Looks up the stored response to the request with this digest.
-    pub async fn answer(&self, id: LeaseId, request: B256) -> Result<Option<Answer>, LedgerError> {
+    pub async fn answer(
+        &self,
+        id: LeaseId,
+        request: B256,
+    ) -> Result<Option<PaidResponse>, LedgerError> {
         self.with(move |connection, _| {
             let sql = "SELECT header, body FROM answers WHERE lease = ?1 AND request = ?2";
-            let read =
-                |row: &Row<'_>| Ok(Answer { request, header: row.get(0)?, body: row.get(1)? });
+            let read = |row: &Row<'_>| {
+                Ok(PaidResponse { request, header: row.get(0)?, body: row.get(1)? })
+            };
             Ok(connection
                 .prepare_cached(sql)?
                 .query_row(params![id.to_string(), request.0], read)
@@ -180,7 +185,7 @@ impl Ledger {
         .await
     }
 
-    async fn select<R>(&self, test: &str, value: Value) -> Result<Vec<Entry<R>>, LedgerError>
+    async fn select<R>(&self, test: &str, value: Value) -> Result<Vec<LedgerEntry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
     {
@@ -198,7 +203,7 @@ impl Ledger {
     /// are grouped into the next one, so a busy provider needs one sync for many leases.
     async fn write_with(
         &self,
-        work: impl FnOnce(&Connection, &str) -> Result<(), Fault> + Send + 'static,
+        work: impl FnOnce(&Connection, &str) -> Result<(), BoxError> + Send + 'static,
     ) -> Result<(), LedgerError> {
         let (report, written) = oneshot::channel();
         let is_first = {
@@ -221,7 +226,7 @@ impl Ledger {
     /// Runs `work` on a blocking thread, because the connection may be waiting for the disk.
     async fn with<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Connection, &str) -> Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&mut Connection, &str) -> Result<T, BoxError> + Send + 'static,
     ) -> Result<T, LedgerError> {
         let Self { connection, network, path, .. } = self.clone();
         let done = tokio::task::spawn_blocking(move || {
@@ -249,7 +254,7 @@ fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
                 Err(fault) => results.push(Err(fault)),
             }
         }
-        Ok::<(), Fault>(transaction.commit()?)
+        Ok::<(), BoxError>(transaction.commit()?)
     };
     if let Err(fault) = all() {
         results = reports.iter().map(|_| Err(fault.to_string().into())).collect();
@@ -259,7 +264,7 @@ fn commit(connection: &mut Connection, network: &str, writes: Vec<Write>) {
     }
 }
 
-fn connect(path: &Path) -> Result<Connection, Fault> {
+fn connect(path: &Path) -> Result<Connection, BoxError> {
     // SQLite does not wait while another process switches a new file to WAL, so take a lock.
     let mut private = OpenOptions::new();
     private.write(true).mode(0o600);
@@ -289,7 +294,7 @@ fn integer(value: u64) -> Value {
 }
 
 /// The columns of `leases` that follow its keys.
-fn columns<R: Serialize>(entry: &Entry<R>) -> Result<Vec<Value>, serde_json::Error> {
+fn columns<R: Serialize>(entry: &LedgerEntry<R>) -> Result<Vec<Value>, serde_json::Error> {
     let settled =
         entry.settled.map_or([const { Value::Null }; 4], |Settled { at, money, .. }| {
             [at, money.deposited.micros(), money.charged.micros(), money.refunded.micros()]
@@ -304,8 +309,8 @@ fn columns<R: Serialize>(entry: &Entry<R>) -> Result<Vec<Value>, serde_json::Err
         .collect())
 }
 
-fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<Entry<R>, Fault> {
-    let number = |column| Ok::<_, Fault>(u64::try_from(row.get::<_, i64>(column)?)?);
+fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<LedgerEntry<R>, BoxError> {
+    let number = |column| Ok::<_, BoxError>(u64::try_from(row.get::<_, i64>(column)?)?);
     let amount = |column| number(column).map(Usdc::from_micros);
     let settled = match row.get::<_, Option<i64>>("settled_at")? {
         None => None,
@@ -315,7 +320,7 @@ fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<Entry<R>, Fault> {
             Some(Settled { at: at.try_into()?, money, is_final: row.get("is_final")? })
         }
     };
-    Ok(Entry {
+    Ok(LedgerEntry {
         opened_at: number("opened_at")?,
         channel: serde_json::from_str(&row.get::<_, String>("channel")?)?,
         record: serde_json::from_str(&row.get::<_, String>("record")?)?,

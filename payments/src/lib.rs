@@ -8,7 +8,6 @@
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]
 
-mod authentic;
 mod chain;
 mod channel;
 mod entry;
@@ -20,14 +19,17 @@ mod payee;
 pub mod sample;
 mod secret;
 mod signature;
+mod verified;
 mod wallet;
 pub mod x402;
 
-pub use authentic::{Authentic, Rejection};
-pub use chain::{Chain, ChainError, ChainSpec, Endpoints, Mined, Rehearsal, Sender, http_client};
-pub use channel::{Channel, Close, Holdings, Settlement, Transfer, Withdrawal};
-pub use entry::{Entry, FINALITY_S, Settled, Statement};
-pub use ledger::{Answer, Ledger, LedgerError};
+pub use chain::{
+    Chain, ChainError, ChainSpec, Endpoints, Mined, Sender, TransferDryRun, http_client,
+};
+pub use channel::{Channel, Close, OnChainState, Settlement, Transfer, Withdrawal};
+pub use entry::{FINALITY_S, LedgerEntry, Settled, Statement};
+pub use ledger::{Ledger, LedgerError, PaidResponse};
 pub use payee::Payee;
 pub use secret::{KeyFileError, Secret, write_private};
-pub use wallet::{BadQuote, Promise, Wallet};
+pub use verified::{Rejection, VerifiedPayment};
+pub use wallet::{BadQuote, UnsignedPayment, Wallet};

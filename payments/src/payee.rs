@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Authentic, ChainSpec, Channel, Rejection, Secret,
+    ChainSpec, Channel, Rejection, Secret, VerifiedPayment,
     chain::abi::{self, Escrow, Token},
     channel::Payout,
     signature::{sign, signer_of, voucher_digest},
@@ -60,12 +60,12 @@ impl Payee {
     /// Quotes a new lease of `seconds` in each scheme that allows it. `nonce` must be random.
     pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
         let schemes =
-            Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.spec.takes(*it));
+            Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.spec.supports(*it));
         required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
     }
 
     /// Quotes a further payment on an open channel, with the state that a client needs to resync.
-    pub fn quote_more(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
+    pub fn quote_renewal(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
         let mut way = channel.quote.clone();
         if let (Scheme::BatchSettlement, Some(extra)) = (channel.scheme, way.extra.as_object_mut())
         {
@@ -116,12 +116,12 @@ impl Payee {
         &self,
         header: &[u8],
         open: Option<&Channel>,
-    ) -> Result<Authentic, Rejection> {
+    ) -> Result<VerifiedPayment, Rejection> {
         let Payment { x402_version, accepted, payload } =
             Payment::decode(header).map_err(malformed)?;
         let known = |scheme: &Scheme| {
             accepted.scheme == scheme.name()
-                && self.spec.takes(*scheme)
+                && self.spec.supports(*scheme)
                 && open.is_none_or(|open| open.scheme == *scheme)
         };
         let scheme = Scheme::ALL.into_iter().find(known).filter(|_| x402_version == x402::VERSION);
@@ -146,7 +146,7 @@ impl Payee {
                 self.exact(ExactPayload::deserialize(&payload).map_err(malformed)?, nonce, open)?
             }
         };
-        let Authentic { channel, transfer, .. } = &payment;
+        let VerifiedPayment { channel, transfer, .. } = &payment;
         scheme.require(
             channel.config.receiver == pay_to,
             "receiver_mismatch",
@@ -176,7 +176,7 @@ impl Payee {
         payload: EscrowPayload,
         nonce: B256,
         open: Option<&Channel>,
-    ) -> Result<Authentic, Rejection> {
+    ) -> Result<VerifiedPayment, Rejection> {
         let scheme = Scheme::BatchSettlement;
         let EscrowPayload { kind, channel_config: config, voucher, deposit } = payload;
         let expected = if deposit.is_some() { "deposit" } else { "voucher" };
@@ -233,7 +233,7 @@ impl Payee {
         };
         scheme.require(signed, "voucher_signature", why)?;
         let voucher = Some((voucher.max_claimable_amount, voucher.signature));
-        Ok(Authentic {
+        Ok(VerifiedPayment {
             channel,
             voucher,
             transfer: deposit.map(Into::into),
@@ -246,7 +246,7 @@ impl Payee {
         payload: ExactPayload,
         nonce: B256,
         open: Option<&Channel>,
-    ) -> Result<Authentic, Rejection> {
+    ) -> Result<VerifiedPayment, Rejection> {
         let (scheme, paid) = (Scheme::Exact, &payload.authorization);
         let same_payer = open.is_none_or(|open| open.payer() == paid.from);
         scheme.require(same_payer, "invalid_payload", "a lease has one payer")?;
@@ -259,7 +259,7 @@ impl Payee {
         let id = open.map_or_else(|| keccak256((paid.from, paid.nonce).abi_encode()), Channel::id);
         let channel = Channel::empty(id, scheme, config, self.requirements(scheme, nonce));
         let channel = Channel { pay_to: Some(self.pay_to), ..channel };
-        Ok(Authentic {
+        Ok(VerifiedPayment {
             channel,
             voucher: None,
             transfer: Some(payload.into()),

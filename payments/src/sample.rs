@@ -4,8 +4,8 @@
 use alloy::primitives::{Address, B256};
 
 use crate::{
-    Authentic, Channel,
-    wallet::Promise,
+    Channel, VerifiedPayment,
+    wallet::UnsignedPayment,
     x402::{ChannelConfig, Requirements, Scheme},
 };
 
@@ -19,8 +19,8 @@ pub fn channel(number: u8) -> Channel {
 }
 
 /// The payment that a provider would get by authenticating the signed `promise`.
-pub fn authentic(of: &Channel, promise: &Promise) -> Authentic {
-    Authentic {
+pub fn verified_payment(of: &Channel, promise: &UnsignedPayment) -> VerifiedPayment {
+    VerifiedPayment {
         channel: Channel::empty(of.id, of.scheme, of.config.clone(), of.quote.clone()),
         voucher: Some((promise.total, Default::default())),
         transfer: promise.deposit.clone(),

@@ -93,7 +93,12 @@ impl Wallet {
     }
 
     /// Signs a payment: the voucher with `voucher_key`, and any deposit with the wallet's key.
-    pub fn sign(&self, channel: &Channel, promise: &Promise, voucher_key: &Secret) -> Payment {
+    pub fn sign(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+        voucher_key: &Secret,
+    ) -> Payment {
         let deposit = promise.deposit.clone().map(|deposit| {
             let signature = sign(&self.secret, deposit.digest(&self.spec, channel));
             Transfer { signature, ..deposit }.into()
@@ -117,7 +122,7 @@ impl Wallet {
 
 /// A payment that is recorded in its channel, but not yet signed.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Promise {
+pub struct UnsignedPayment {
     /// The voucher's cumulative amount.
     pub total: Usdc,
     /// The increase over the total that the provider has already accepted.
@@ -143,10 +148,15 @@ impl Channel {
     /// the channel to the ledger before signing the payment.
     ///
     /// Vouchers are cumulative, so one that was lost or refused is simply replaced by the next.
-    pub fn promise(&mut self, taken: Usdc, total: Usdc, deposit: Option<Transfer>) -> Promise {
+    pub fn promise(
+        &mut self,
+        taken: Usdc,
+        total: Usdc,
+        deposit: Option<Transfer>,
+    ) -> UnsignedPayment {
         self.signed = self.signed.max(total);
         let new = deposit.clone().filter(|deposit| !self.transfers.contains(deposit));
         self.transfers.extend(new);
-        Promise { total, amount: total.saturating_sub(taken), deposit }
+        UnsignedPayment { total, amount: total.saturating_sub(taken), deposit }
     }
 }

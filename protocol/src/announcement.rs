@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Address, Invalid, Label, Message, MessageError, OfferId, Tariff, Usdc, require,
-    signed::{check_life, limit_life},
+    signed::{check_lifetime, check_validity},
 };
 
 const MAX_OFFERS: usize = 64;
@@ -134,11 +134,11 @@ impl fmt::Display for Evidence {
 
 impl Announcement {
     /// The maximum lifetime, which bounds how long a dead host stays in a book.
-    pub const MAX_LIFE_S: u64 = 600;
+    pub const MAX_LIFETIME_S: u64 = 600;
 
     /// Checks that the announcement is valid at `now`.
-    pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
-        check_life(self.issued_at, self.expires_at, now)
+    pub fn check_validity(&self, now: u64) -> Result<(), MessageError> {
+        check_validity(self.issued_at, self.expires_at, now)
     }
 }
 
@@ -180,7 +180,7 @@ impl Message for Announcement {
 
     fn validate(&self) -> Result<(), Invalid> {
         let Self { host, offers, .. } = self;
-        limit_life(self.issued_at, self.expires_at, Self::MAX_LIFE_S)?;
+        check_lifetime(self.issued_at, self.expires_at, Self::MAX_LIFETIME_S)?;
         require(host.addresses.len() <= Host::MAX_ADDRESSES, || {
             format!("it has more than {} addresses", Host::MAX_ADDRESSES)
         })?;

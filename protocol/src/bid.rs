@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Addition, Invalid, Label, Message, MessageError, PeerKey, Signed, Usdc, require,
-    signed::{check_life, limit_life},
+    signed::{check_lifetime, check_validity},
 };
 
 /// A request for matches. It reserves nothing and does not commit the buyer.
@@ -30,11 +30,11 @@ pub struct Bid {
 
 impl Bid {
     /// The maximum lifetime.
-    pub const MAX_LIFE_S: u64 = 24 * 3600;
+    pub const MAX_LIFETIME_S: u64 = 24 * 3600;
 
     /// Checks that the bid is valid at `now`.
-    pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
-        check_life(self.issued_at, self.expires_at, now)
+    pub fn check_validity(&self, now: u64) -> Result<(), MessageError> {
+        check_validity(self.issued_at, self.expires_at, now)
     }
 }
 
@@ -42,7 +42,7 @@ impl Message for Bid {
     const KIND: u8 = 2;
 
     fn validate(&self) -> Result<(), Invalid> {
-        limit_life(self.issued_at, self.expires_at, Self::MAX_LIFE_S)?;
+        check_lifetime(self.issued_at, self.expires_at, Self::MAX_LIFETIME_S)?;
         require(self.count > 0, || "it asks for no cards".to_owned())
     }
 }
@@ -121,13 +121,13 @@ pub struct StandingBid {
 
 impl StandingBid {
     /// The maximum lifetime. Bidders renew, so an abandoned bid soon expires.
-    pub const MAX_LIFE_S: u64 = 600;
+    pub const MAX_LIFETIME_S: u64 = 600;
     /// The most wants, and the most verifiers.
     pub const MAX_LISTED: usize = 16;
 
     /// Checks that the bid is valid at `now`.
-    pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
-        check_life(self.issued_at, self.expires_at, now)
+    pub fn check_validity(&self, now: u64) -> Result<(), MessageError> {
+        check_validity(self.issued_at, self.expires_at, now)
     }
 }
 
@@ -135,7 +135,7 @@ impl Message for StandingBid {
     const KIND: u8 = 6;
 
     fn validate(&self) -> Result<(), Invalid> {
-        limit_life(self.issued_at, self.expires_at, Self::MAX_LIFE_S)?;
+        check_lifetime(self.issued_at, self.expires_at, Self::MAX_LIFETIME_S)?;
         require(self.wants.len().max(self.trust.len()) <= Self::MAX_LISTED, || {
             format!("it has more than {} wants or verifiers", Self::MAX_LISTED)
         })?;

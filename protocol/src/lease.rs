@@ -64,7 +64,7 @@ impl Terms {
 impl Message for Terms {
     const KIND: u8 = 3;
 
-    fn more_fields(terms: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
+    fn extension_fields(terms: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
         let tenure = terms.addition();
         let window = if let Some(Tenure::Reserved(window)) = tenure { Some(window) } else { None };
         let kind = Tenure::name(tenure);
@@ -145,7 +145,7 @@ pub struct Receipt {
 impl Message for Receipt {
     const KIND: u8 = 4;
 
-    fn more_fields(receipt: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
+    fn extension_fields(receipt: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
         let percent = receipt.addition().map(|MeanUtilization(percent)| percent);
         let units = receipt.addition::<Units>();
         let units = units.as_ref();

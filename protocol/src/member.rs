@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Addition, Invalid, Label, Message, PeerKey, Receipt, Terms, printable, require,
-    signed::limit_life,
+    signed::check_lifetime,
 };
 
 /// A member's role, which decides its rights.
@@ -113,7 +113,7 @@ impl Membership {
     }
 
     /// The maximum lifetime, which bounds how long a revocation must be kept.
-    pub const MAX_LIFE_S: u64 = 366 * 24 * 3600;
+    pub const MAX_LIFETIME_S: u64 = 366 * 24 * 3600;
     /// The highest priority.
     pub const MAX_PRIORITY: u8 = 100;
 }
@@ -122,7 +122,7 @@ impl Message for Membership {
     const KIND: u8 = 7;
 
     fn validate(&self) -> Result<(), Invalid> {
-        limit_life(self.issued_ms / 1000, self.expires_at, Self::MAX_LIFE_S)?;
+        check_lifetime(self.issued_ms / 1000, self.expires_at, Self::MAX_LIFETIME_S)?;
         require(self.priority <= Self::MAX_PRIORITY, || {
             format!("its priority is over {}", Self::MAX_PRIORITY)
         })

@@ -7,7 +7,7 @@ use utoipa::{
 
 use crate::{Document, Hidden, Image, Label, LeaseId, OfferId, PeerKey, Usdc, WorkPath};
 
-macro_rules! texts {
+macro_rules! string_schemas {
     ($($name:ident, $pattern:expr, $words:literal;)*) => {$(
         impl PartialSchema for $name {
             fn schema() -> RefOr<Schema> {
@@ -20,7 +20,7 @@ macro_rules! texts {
     )*};
 }
 
-texts! {
+string_schemas! {
     Usdc, Some(r"^[0-9]+(\.[0-9]{1,6})?$"), "An amount of USDC.";
     PeerKey, Some("^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$"), "A libp2p peer id.";
     OfferId, Some("^[0-9a-f]{16}$"), "Names one shape of hardware on one host.";

@@ -30,7 +30,7 @@ pub trait Message: Serialize + DeserializeOwned {
     }
 
     /// The fields that its extensions add to its JSON form.
-    fn more_fields(_: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
+    fn extension_fields(_: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
         Vec::new()
     }
 }
@@ -56,22 +56,26 @@ pub enum MessageError {
     #[error("the message expired {0} s ago")]
     Expired(u64),
     #[error("the message is dated {0} s in the future: its signer's clock or ours is wrong")]
-    Premature(u64),
+    FutureDated(u64),
 }
 
 /// Checks that `now` is within a message's validity period, allowing for clock skew.
-pub(crate) fn check_life(issued_at: u64, expires_at: u64, now: u64) -> Result<(), MessageError> {
+pub(crate) fn check_validity(
+    issued_at: u64,
+    expires_at: u64,
+    now: u64,
+) -> Result<(), MessageError> {
     if expires_at <= now {
         Err(MessageError::Expired(now - expires_at))
     } else if issued_at.saturating_sub(now) > MAX_CLOCK_SKEW_S {
-        Err(MessageError::Premature(issued_at - now))
+        Err(MessageError::FutureDated(issued_at - now))
     } else {
         Ok(())
     }
 }
 
 /// Checks that a message's lifetime is from 1 to `max_s` seconds.
-pub(crate) fn limit_life(issued_at: u64, expires_at: u64, max_s: u64) -> Result<(), Invalid> {
+pub(crate) fn check_lifetime(issued_at: u64, expires_at: u64, max_s: u64) -> Result<(), Invalid> {
     let life_s = expires_at.saturating_sub(issued_at);
     require((1..=max_s).contains(&life_s), || format!("it lives {life_s} s, not 1 to {max_s}"))
 }
@@ -176,7 +180,7 @@ impl<T: Message> Signed<T> {
     /// The message as the lease API shows it.
     pub fn document(&self) -> Document {
         let mut fields = serde_json::to_value(&self.message).expect("our types have a JSON form");
-        T::more_fields(self).into_iter().for_each(|(name, value)| fields[name] = value);
+        T::extension_fields(self).into_iter().for_each(|(name, value)| fields[name] = value);
         Document { fields, provider: self.signer, signed: self.base64() }
     }
 }

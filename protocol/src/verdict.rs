@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::{
     B256, Evidence, Invalid, Label, Message, MessageError, PeerKey, printable, require,
-    signed::{check_life, limit_life},
+    signed::{check_lifetime, check_validity},
 };
 
 /// How strong the evidence for a device is, from weakest to strongest.
@@ -100,13 +100,13 @@ pub struct Finding {
 
 impl Verdict {
     /// The maximum lifetime.
-    pub const MAX_LIFE_S: u64 = 7 * 24 * 3600;
+    pub const MAX_LIFETIME_S: u64 = 7 * 24 * 3600;
     /// The most findings.
     pub const MAX_FINDINGS: usize = 64;
 
     /// Checks that the verdict is valid at `now`.
-    pub fn check_life(&self, now: u64) -> Result<(), MessageError> {
-        check_life(self.issued_at, self.expires_at, now)
+    pub fn check_validity(&self, now: u64) -> Result<(), MessageError> {
+        check_validity(self.issued_at, self.expires_at, now)
     }
 
     /// The chips of all its findings.
@@ -119,7 +119,7 @@ impl Message for Verdict {
     const KIND: u8 = 5;
 
     fn validate(&self) -> Result<(), Invalid> {
-        limit_life(self.issued_at, self.expires_at, Self::MAX_LIFE_S)?;
+        check_lifetime(self.issued_at, self.expires_at, Self::MAX_LIFETIME_S)?;
         require((1..=Self::MAX_FINDINGS).contains(&self.findings.len()), || {
             format!("it does not have 1 to {} findings", Self::MAX_FINDINGS)
         })?;

@@ -6,7 +6,7 @@ mod exercise;
 use std::fmt::Write;
 
 use anyhow::{Context, ensure};
-use gpumart_attest::report::{Check, Outcome};
+use gpumart_attest::report::{Check, CheckOutcome};
 use gpumart_payments::Chain;
 use gpumart_protocol::Address;
 use serde::Serialize;
@@ -38,7 +38,7 @@ impl Diagnosis {
     /// A check that was made, and the remedy in case it failed.
     pub fn made(name: &'static str, found: anyhow::Result<String>, remedy: &str) -> Self {
         let check = Check::made(name, found);
-        Self { remedy: (check.result == Outcome::Failed).then(|| remedy.to_owned()), check }
+        Self { remedy: (check.result == CheckOutcome::Failed).then(|| remedy.to_owned()), check }
     }
 
     /// A check that was not.

@@ -17,7 +17,7 @@ use std::{
 };
 
 use gpumart_node::http::ApiError;
-use gpumart_payments::{Channel, Entry, x402::Scheme};
+use gpumart_payments::{Channel, LedgerEntry, x402::Scheme};
 use gpumart_protocol::{
     B256, Document, EndReason, Host, Identity, Label, LeaseId, Retention, Signed, Terms, Usdc,
     api::{LeaseState, LeaseStatus},
@@ -79,7 +79,7 @@ impl Record {
     }
 }
 
-fn status_of(entry: &Entry<Record>) -> LeaseStatus {
+fn status_of(entry: &LedgerEntry<Record>) -> LeaseStatus {
     let Record { life, usage, terms, receipt, .. } = &entry.record;
     LeaseStatus {
         id: entry.channel.lease(),
@@ -163,7 +163,7 @@ impl<S: Surroundings> Leases<S> {
         self.live().values().filter(|lease| lease.status.borrow().receipt.is_none()).count()
     }
 
-    pub(crate) async fn entry(&self, id: LeaseId) -> Result<Option<Entry<Record>>, ApiError> {
+    pub(crate) async fn entry(&self, id: LeaseId) -> Result<Option<LedgerEntry<Record>>, ApiError> {
         self.world.entry(id).await.map_err(ApiError::internal)
     }
 
@@ -209,7 +209,7 @@ impl<S: Surroundings> Leases<S> {
     pub async fn claim_metered(&self) -> anyhow::Result<()> {
         let mut claims = Vec::new();
         // The meter on disk, since a claim must not be above what a restart would charge.
-        for Entry { channel, record, .. } in self.world.open_entries().await? {
+        for LedgerEntry { channel, record, .. } in self.world.open_entries().await? {
             if record.life.state() == LeaseState::Running
                 && channel.scheme() == Scheme::BatchSettlement
             {
@@ -232,7 +232,7 @@ impl<S: Surroundings> Leases<S> {
 
     fn start(
         self: &Arc<Self>,
-        entry: Entry<Record>,
+        entry: LedgerEntry<Record>,
         new: Option<Spec>,
     ) -> anyhow::Result<Lease<S::Job>> {
         let (lease, status, commands) = self.handle(&entry)?;
@@ -255,7 +255,7 @@ impl<S: Surroundings> Leases<S> {
     }
 
     /// A lease's handle, and the ends of its channels that a task would hold.
-    fn handle(&self, entry: &Entry<Record>) -> anyhow::Result<Ends<S::Job>> {
+    fn handle(&self, entry: &LedgerEntry<Record>) -> anyhow::Result<Ends<S::Job>> {
         let (status_sender, status) = watch::channel(status_of(entry));
         let (commands, command_receiver) = mpsc::channel(task::QUEUE);
         let lease = Lease {

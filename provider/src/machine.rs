@@ -4,8 +4,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use gpumart_node::clock;
 use gpumart_payments::{
-    Answer, Authentic, Chain, ChainError, Channel, Close, Entry, Holdings, Ledger, Mined, Payee,
-    Rehearsal, Rejection, Secret, Sender, Transfer,
+    Chain, ChainError, Channel, Close, Ledger, LedgerEntry, Mined, OnChainState, PaidResponse,
+    Payee, Rejection, Secret, Sender, Transfer, TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
 use tokio::time::Instant;
@@ -113,19 +113,23 @@ impl Surroundings for Machine {
         self.disk.balance().sold_mib()
     }
 
-    async fn write(&self, entry: &Entry<Record>, answer: Option<Answer>) -> anyhow::Result<()> {
+    async fn write(
+        &self,
+        entry: &LedgerEntry<Record>,
+        answer: Option<PaidResponse>,
+    ) -> anyhow::Result<()> {
         Ok(self.ledger.write(entry, answer).await?)
     }
 
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<Entry<Record>>> {
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<Record>>> {
         Ok(self.ledger.get(id).await?)
     }
 
-    async fn open_entries(&self) -> anyhow::Result<Vec<Entry<Record>>> {
+    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<Record>>> {
         Ok(self.ledger.list(u64::MAX).await?)
     }
 
-    async fn answer(&self, id: LeaseId, request: B256) -> anyhow::Result<Option<Answer>> {
+    async fn answer(&self, id: LeaseId, request: B256) -> anyhow::Result<Option<PaidResponse>> {
         Ok(self.ledger.answer(id, request).await?)
     }
 
@@ -133,35 +137,35 @@ impl Surroundings for Machine {
         self.rail.is_some()
     }
 
-    async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+    async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
         let Some(Rail { chain, .. }) = &self.rail else { return Ok(channel.promised()) };
         chain.holdings(channel).await
     }
 
-    async fn rehearse(
+    async fn dry_run_transfer(
         &self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         transfer: &Transfer,
-    ) -> Result<Rehearsal, ChainError> {
-        let Ok(sender) = self.sender() else { return Ok(Rehearsal::default()) };
-        let (mut rehearsal, channel) =
-            (sender.rehearse(payment, transfer).await?, &payment.channel);
+    ) -> Result<TransferDryRun, ChainError> {
+        let Ok(sender) = self.sender() else { return Ok(TransferDryRun::default()) };
+        let (mut dry_run, channel) =
+            (sender.dry_run_transfer(payment, transfer).await?, &payment.channel);
         // A payment that is already mined counts only if no other lease has had it.
-        if rehearsal.transaction.is_some()
+        if dry_run.transaction.is_some()
             && self.ledger.has_transfer(channel.payer(), transfer.salt).await.unwrap_or(false)
         {
-            rehearsal.refusal = Some(Rejection::spent(channel.scheme()));
+            dry_run.refusal = Some(Rejection::spent(channel.scheme()));
         }
-        Ok(rehearsal)
+        Ok(dry_run)
     }
 
     async fn relay(
         &self,
         channel: &Channel,
         transfer: &Transfer,
-        is_rehearsed: bool,
+        passed_dry_run: bool,
     ) -> Result<Mined, ChainError> {
-        let sent = self.sender()?.relay(channel, transfer, is_rehearsed).await;
+        let sent = self.sender()?.relay(channel, transfer, passed_dry_run).await;
         self.book(channel, &sent, 1).await;
         sent
     }
@@ -170,7 +174,7 @@ impl Surroundings for Machine {
         &self,
         channel: &Channel,
         close: Close,
-        seen: &Holdings,
+        seen: &OnChainState,
     ) -> Result<Mined, ChainError> {
         let sent = self.sender()?.close(&self.payee, channel, close, seen).await;
         self.book(channel, &sent, 1).await;

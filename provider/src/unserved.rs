@@ -41,13 +41,13 @@ impl Machine {
             return Ok(());
         };
         let transfer = payment.transfer().context("it has no transfer")?;
-        let rehearsal = self.rehearse(&payment, transfer).await?;
-        if rehearsal.transaction.is_none() || rehearsal.refusal.is_some() {
+        let dry_run = self.dry_run_transfer(&payment, transfer).await?;
+        if dry_run.transaction.is_none() || dry_run.refusal.is_some() {
             return Ok(());
         }
         let (mut channel, folder) = (payment.channel.clone(), self.unserved_folder());
-        payment.expect_transfer(&mut channel, &rehearsal);
-        channel.fix_charge(Usdc::ZERO, true);
+        payment.expect_transfer(&mut channel, &dry_run);
+        channel.finalize_charge(Usdc::ZERO, true);
         let path = folder.join(format!("{}.json", channel.id()));
         fs::create_dir_all(&folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&folder)?;

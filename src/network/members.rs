@@ -30,7 +30,7 @@ fn name(text: &str) -> anyhow::Result<Label> {
 
 fn life(text: &str) -> anyhow::Result<Duration> {
     let life = parse_duration(text)?;
-    ensure!((1..=Membership::MAX_LIFE_S).contains(&life.as_secs()), "it is 1 s to 366 days");
+    ensure!((1..=Membership::MAX_LIFETIME_S).contains(&life.as_secs()), "it is 1 s to 366 days");
     Ok(life)
 }
 

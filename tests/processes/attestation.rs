@@ -3,8 +3,8 @@
 use std::{fs, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use gpumart_attest::report::{Exhibit, Outcome, Roots, Verification, encoding, verify};
-use gpumart_nvml_sim::{Chip, Maker};
+use gpumart_attest::report::{CheckOutcome, ReportBundle, Roots, Verification, encoding, verify};
+use gpumart_nvml_sim::{Chip, ChipIssuer};
 use gpumart_protocol::B256;
 use serde_json::Value;
 
@@ -46,7 +46,7 @@ impl Case {
         }
     }
 
-    fn simulated(maker: &Maker, chip: &Chip) -> Self {
+    fn simulated(maker: &ChipIssuer, chip: &Chip) -> Self {
         let roots = Roots { device: maker.root().into(), ..Roots::NVIDIA };
         Self::new(chip.report(&NONCE.parse::<B256>().unwrap().0), chip.chain.clone().into(), roots)
     }
@@ -67,7 +67,7 @@ impl Case {
 
     fn verify(&self) -> Verification {
         let Self { report, chain, nonce, manifests, revocations, roots, at } = self;
-        verify(&Exhibit { report, chain, nonce: *nonce, manifests, revocations }, roots, *at)
+        verify(&ReportBundle { report, chain, nonce: *nonce, manifests, revocations }, roots, *at)
     }
 
     /// After the change, this is the first check to fail, for this reason.
@@ -114,7 +114,7 @@ fn results(printed: &Value) -> Vec<&str> {
 
 #[test]
 fn a_simulated_chips_report_holds_only_whole_and_under_its_own_root() {
-    let maker = Maker::default();
+    let maker = ChipIssuer::default();
     let (chip, other) = (maker.chip("GH100"), maker.chip("GH100"));
     let case = Case::simulated(&maker, &chip);
     case.fails_when_damaged(1);
@@ -137,7 +137,7 @@ fn a_simulated_chips_report_holds_only_whole_and_under_its_own_root() {
         it.chain = with(&[&own[0], &own[2], &own[1], &own[3], &own[4]])
     });
     case.fails("chain", "does not lead to", |it| {
-        *it = Case::simulated(&maker, &maker.chip_with_no_right_to_issue("GH100"))
+        *it = Case::simulated(&maker, &maker.chip_with_non_ca_issuer("GH100"))
     });
 
     for (fwid, why) in [(None, "names no firmware"), (Some(vec![0; 48]), "different firmware")] {
@@ -149,7 +149,7 @@ fn a_simulated_chips_report_holds_only_whole_and_under_its_own_root() {
 
 #[test]
 fn verify_names_what_is_wrong_with_its_input() {
-    let (scratch, chip) = (tempfile::tempdir().unwrap(), Maker::default().chip("GH100"));
+    let (scratch, chip) = (tempfile::tempdir().unwrap(), ChipIssuer::default().chip("GH100"));
     let write = |name, bytes: &[u8]| fs::write(scratch.path().join(name), bytes).unwrap();
     write("report", &chip.report(&NONCE.parse::<B256>().unwrap().0));
     write("chain", chip.chain.as_bytes());
@@ -229,7 +229,7 @@ fn a_real_report_fails_when_it_or_its_chain_is_changed() {
     case.fails("signature", "another chip's", |it| it.chain = real("blackwellCertChain.txt"));
     case.fails("chain", "valid only from", |it| it.at = 1_500_000_000);
     // A chain of one's own, with NVIDIA's real root put on its end.
-    let forged = Case::simulated(&Maker::default(), &Maker::default().chip("GH100"));
+    let forged = Case::simulated(&ChipIssuer::default(), &ChipIssuer::default().chip("GH100"));
     let chain =
         [certificates(&forged.chain)[..4].concat().into_bytes(), real("device_root.pem")].concat();
     case.fails("chain", "does not lead to", |it| (it.report, it.chain) = (forged.report, chain));
@@ -250,7 +250,7 @@ fn a_real_report_fails_when_it_or_its_chain_is_changed() {
 fn manifests_and_revocation_answers_are_checked_themselves() {
     let case = Case::h100_in_full();
     assert!(
-        case.verify().checks.iter().all(|check| check.result == Outcome::Passed),
+        case.verify().checks.iter().all(|check| check.result == CheckOutcome::Passed),
         "{:#?}",
         case.verify()
     );

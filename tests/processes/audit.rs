@@ -6,8 +6,8 @@ use std::{
     process::Stdio,
 };
 
-use gpumart_attest::challenge::{Compute, Cpu, Memory, Prover, Request, Seed, Task};
-use gpumart_nvml_sim::{Chip, Machine, Maker};
+use gpumart_attest::challenge::{Challenge, Compute, Cpu, Memory, Prover, Request, Seed};
+use gpumart_nvml_sim::{Chip, ChipIssuer, Machine};
 use gpumart_protocol::B256;
 use serde_json::{Value, json};
 
@@ -32,7 +32,7 @@ fn market() -> Market {
     market
 }
 
-fn audit(market: &Market, host: &Daemon, root: Option<&Maker>) -> Exit {
+fn audit(market: &Market, host: &Daemon, root: Option<&ChipIssuer>) -> Exit {
     let mut command =
         market.command("auditor", &format!("--json audit {}", text(&host.ready["peer_id"])));
     command
@@ -192,7 +192,7 @@ fn a_host_with_no_cublas_loses_its_level_and_is_not_flagged() {
 
 #[test]
 fn a_chip_attests_one_host_and_no_replay_copy_or_stranger_does() {
-    let (market, maker) = (market(), Maker::default());
+    let (market, maker) = (market(), ChipIssuer::default());
     let provide = |home, name: &str, chips: &[Chip]| {
         let mut machine = tiny(chips.len());
         for (card, chip) in machine.cards.iter_mut().zip(chips) {
@@ -244,8 +244,8 @@ fn a_chip_attests_one_host_and_no_replay_copy_or_stranger_does() {
 #[test]
 fn a_card_that_fails_to_sign_is_not_asked_again_at_once() {
     let (market, mut machine) = (market(), tiny(1));
-    machine.cards[0].chip = Some(Maker::default().chip("GH100"));
-    machine.refusals.push(("AttestationReport".to_owned(), gpumart_nvml_sim::Status::Unknown));
+    machine.cards[0].chip = Some(ChipIssuer::default().chip("GH100"));
+    machine.refusals.push(("AttestationReport".to_owned(), gpumart_nvml_sim::NvmlStatus::Unknown));
     let rig = Rig::new(&market, "host", &machine);
     let host = rig.provide(MODEST);
     for _ in 0..2 {
@@ -310,9 +310,9 @@ fn the_cuda_prover_and_the_cpu_prover_agree_bit_for_bit() {
 
     // A root commits to every result. The second task has a whole batch of rows, and a part of one.
     for (number, task) in (0..).zip([
-        Task::Compute(Compute { width: 2048, depth: 2, rows: 128 }),
-        Task::Compute(Compute { width: 32, depth: 8, rows: 4096 + 384 }),
-        Task::Memory(Memory { segments: 37, walkers: 384, hops: 25 }),
+        Challenge::Compute(Compute { width: 2048, depth: 2, rows: 128 }),
+        Challenge::Compute(Compute { width: 32, depth: 8, rows: 4096 + 384 }),
+        Challenge::Memory(Memory { segments: 37, walkers: 384, hops: 25 }),
     ]) {
         let seed = |purpose| Seed(B256::ZERO).derive(purpose, number);
         for request in

@@ -1,7 +1,7 @@
 //! Cards that fail, and jobs that only crash.
 #![cfg(target_os = "linux")]
 
-use gpumart_nvml_sim::{Machine, Status, Xid};
+use gpumart_nvml_sim::{Machine, NvmlStatus, Xid};
 use serde_json::Value;
 
 use crate::{
@@ -101,7 +101,7 @@ fn a_card_that_the_driver_cannot_read_is_delisted_only_if_that_lasts() {
     let rig = Rig::new(&market, "host", &Machine::of(&[Z9]));
     let _host = rig.provide("");
     let refuse = |times| {
-        rig.with(|it| it.refusals = vec![("GetMemoryInfo".to_owned(), Status::Unknown); times]);
+        rig.with(|it| it.refusals = vec![("GetMemoryInfo".to_owned(), NvmlStatus::Unknown); times]);
         until("the refusals", || rig.with(|it| it.refusals.is_empty()).then_some(()));
         market.json("host", "provide cards")["cards"][0]["held_back"].clone()
     };

@@ -1,7 +1,7 @@
 //! A daemon making and destroying MIG instances, in the fake driver.
 #![cfg(target_os = "linux")]
 
-use gpumart_nvml_sim::Status;
+use gpumart_nvml_sim::NvmlStatus;
 
 use crate::{
     driver::{H100, Rig, SAXPY, Z9, machine},
@@ -89,11 +89,11 @@ fn a_slice_that_cannot_be_made_costs_nothing_leaves_nothing_and_rests_its_card()
     let refuse = |call: &str, status| rig.with(|it| it.refusals.push((call.to_owned(), status)));
 
     // Someone else is quicker, which says nothing against the card.
-    refuse("CreateGpuInstance", Status::InsufficientResources);
+    refuse("CreateGpuInstance", NvmlStatus::InsufficientResources);
     run().assert_refused(125, "cannot make a 1g.10gb slice: the card has no room for it");
     market.await_free(SMALL, 7);
 
-    refuse("CreateComputeInstance", Status::NoPermission);
+    refuse("CreateComputeInstance", NvmlStatus::NoPermission);
     run().assert_refused(125, "mig/config capability; nothing was taken");
     until("no half-made slice", || rig.instances().is_empty().then_some(()));
     market.await_free(SMALL, 0);

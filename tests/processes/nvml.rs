@@ -1,7 +1,7 @@
 //! The inventory and its telemetry, through NVML's real bindings and the fake library.
 #![cfg(target_os = "linux")]
 
-use gpumart_nvml_sim::{Machine, Status};
+use gpumart_nvml_sim::{Machine, NvmlStatus};
 use serde_json::{Value, json};
 
 use crate::{
@@ -130,7 +130,7 @@ fn top_and_the_receipt_show_what_is_known_and_never_0_for_what_is_not() {
     let (market, mut machine) = (Market::start(), machine(&[H100, Z9, "NVIDIA A30"], &[0, 2]));
     (machine.cards[0].milliwatts, machine.cards[1].milliwatts) = (Some(412_600), None);
     // As under MIG, the parent's memory is denied at first.
-    machine.refusals.push(("GetMemoryInfo".to_owned(), Status::NoPermission));
+    machine.refusals.push(("GetMemoryInfo".to_owned(), NvmlStatus::NoPermission));
     let rig = Rig::new(&market, "host", &machine);
     let _host = rig.provide("");
     market.json("buyer", "wallet fund 10");

@@ -95,7 +95,8 @@ fn one_bad_channel_does_not_block_a_batch_of_claims() {
             if number != 3 {
                 sender.relay(&channel, payment.transfer().unwrap(), false).await.unwrap();
             }
-            channel.observe(&gpumart_payments::Holdings { balance: amount, ..Default::default() });
+            channel
+                .observe(&gpumart_payments::OnChainState { balance: amount, ..Default::default() });
             payment.credit(&mut channel).unwrap();
             (channel, amount)
         };

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpumart_nvml_sim::{Driver, Machine, Status};
+use gpumart_nvml_sim::{Driver, Machine, NvmlStatus};
 use gpumart_protocol::{B256, LeaseId};
 use gpumart_provider::simulation::{Cards, Place, span};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
@@ -11,15 +11,15 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
 use crate::driver::{H100, machine};
 
 const LEASES: u32 = 10_000;
-const REFUSALS: [(&str, Status); 8] = [
-    ("CreateGpuInstance", Status::NoPermission),
-    ("CreateGpuInstance", Status::InsufficientResources),
-    ("CreateComputeInstance", Status::Unknown),
-    ("GetMigDeviceHandle", Status::Unknown),
-    ("GetGpuInstances", Status::NoPermission),
-    ("GpuInstanceGetInfo", Status::Unknown),
-    ("GpuInstanceDestroy", Status::InUse),
-    ("ComputeInstanceDestroy", Status::InUse),
+const REFUSALS: [(&str, NvmlStatus); 8] = [
+    ("CreateGpuInstance", NvmlStatus::NoPermission),
+    ("CreateGpuInstance", NvmlStatus::InsufficientResources),
+    ("CreateComputeInstance", NvmlStatus::Unknown),
+    ("GetMigDeviceHandle", NvmlStatus::Unknown),
+    ("GetGpuInstances", NvmlStatus::NoPermission),
+    ("GpuInstanceGetInfo", NvmlStatus::Unknown),
+    ("GpuInstanceDestroy", NvmlStatus::InUse),
+    ("ComputeInstanceDestroy", NvmlStatus::InUse),
 ];
 
 struct World {

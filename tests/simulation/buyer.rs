@@ -6,7 +6,9 @@ use alloy::primitives::keccak256;
 use anyhow::{Context, anyhow, bail};
 use gpumart_buyer::simulation::{self as payer, Lease, Plan, Record, Surroundings};
 use gpumart_node::http::ApiError;
-use gpumart_payments::{Answer, Channel, Entry, Holdings, Promise, Withdrawal, sample};
+use gpumart_payments::{
+    Channel, LedgerEntry, OnChainState, PaidResponse, UnsignedPayment, Withdrawal, sample,
+};
 use gpumart_protocol::{
     B256, Job, Label, OfferId, RequestedLimits, Tariff, Usdc, Wasm,
     api::{CreateLease, LeaseState, LeaseStatus},
@@ -119,7 +121,7 @@ impl Buyer {
             terms: None,
             receipt: None,
         };
-        let mut lease = Entry {
+        let mut lease = LedgerEntry {
             opened_at: self.now(),
             channel: sample::channel(self.number),
             record,
@@ -204,13 +206,13 @@ impl Buyer {
     async fn pay(
         &self,
         channel: &Channel,
-        promise: &Promise,
+        promise: &UnsignedPayment,
         seconds: Option<u64>,
     ) -> anyhow::Result<LeaseStatus> {
         rules::when_a_payment_leaves(&self.sim, self.number, &self.plan, promise);
         self.sim.tell(|| format!("buyer {} pays for {seconds:?}: {promise:?}", self.number));
         let (payment, request) = (
-            sample::authentic(channel, promise),
+            sample::verified_payment(channel, promise),
             keccak256(format!("{}{promise:?}{seconds:?}", self.number)),
         );
         let limits = RequestedLimits { seconds: Some(self.plan.job_seconds), ..Default::default() };
@@ -228,7 +230,7 @@ impl Buyer {
         };
         let (sim, total, id) = (self.sim.clone(), promise.total, channel.id());
 
-        let answer: Answer = self
+        let answer: PaidResponse = self
             .call(move |leases| {
                 let (sim, payment, order) = (sim.clone(), payment.clone(), order.clone());
                 async move {
@@ -297,7 +299,7 @@ impl Surroundings for Buyer {
         Ok(self.sim.rpc().await.map(|()| self.sim.chain_now().max(self.now()))?)
     }
 
-    async fn holdings(&self, channel: &Channel) -> anyhow::Result<Holdings> {
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState> {
         Ok(self.sim.holdings(channel).await?)
     }
 
@@ -305,14 +307,18 @@ impl Surroundings for Buyer {
         Ok(self.sim.rpc().await.map(|()| Usdc::MAX)?)
     }
 
-    async fn create(&self, channel: &Channel, promise: &Promise) -> anyhow::Result<LeaseStatus> {
+    async fn create(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+    ) -> anyhow::Result<LeaseStatus> {
         self.pay(channel, promise, None).await
     }
 
     async fn extend(
         &self,
         channel: &Channel,
-        promise: &Promise,
+        promise: &UnsignedPayment,
         seconds: u64,
     ) -> anyhow::Result<()> {
         self.pay(channel, promise, Some(seconds)).await.map(drop)

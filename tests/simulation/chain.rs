@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use alloy::primitives::U256;
 use futures::channel::oneshot;
 use gpumart_payments::{
-    ChainError, Channel, Close, Holdings, Mined, Transfer, Withdrawal, sample::WITHDRAW_DELAY_S,
+    ChainError, Channel, Close, Mined, OnChainState, Transfer, Withdrawal, sample::WITHDRAW_DELAY_S,
 };
 use gpumart_protocol::{B256, Usdc};
 
@@ -141,13 +141,13 @@ impl Sim {
         Ok(())
     }
 
-    pub(crate) async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+    pub(crate) async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
         let block = self.head(channel.floor()).await?;
         let (account, time) =
             (self.account_at(channel.id(), block), EPOCH + block * BLOCK_MS / 1000);
         let is_used = |transfer: &&Transfer| account.deposits.contains_key(&transfer.salt);
         let (used, unused): (Vec<_>, Vec<_>) = channel.transfers().iter().partition(is_used);
-        Ok(Holdings {
+        Ok(OnChainState {
             balance: Usdc::from_micros(account.balance),
             claimed: Usdc::from_micros(account.claimed),
             refund_nonce: U256::from(account.refund_nonce),

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use futures::channel::oneshot;
 use gpumart_payments::{
-    Answer, Authentic, ChainError, Channel, Close, Entry, Holdings, Mined, Rehearsal, Rejection,
-    Transfer, x402::Scheme,
+    ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, Rejection,
+    Transfer, TransferDryRun, VerifiedPayment, x402::Scheme,
 };
 use gpumart_protocol::{B256, EndReason, Label, LeaseId, Terms, Usdc, sample};
 use gpumart_provider::{
@@ -26,8 +26,8 @@ const CLAIM_EVERY_MS: u64 = 100_000;
 #[derive(Default)]
 pub(crate) struct Host {
     pub(crate) price: Usdc,
-    pub(crate) ledger: BTreeMap<LeaseId, Entry<Record>>,
-    answers: BTreeMap<B256, Answer>,
+    pub(crate) ledger: BTreeMap<LeaseId, LedgerEntry<Record>>,
+    answers: BTreeMap<B256, PaidResponse>,
     pub(crate) jobs: BTreeMap<LeaseId, Run>,
     /// The daemon, while it is up, and since when.
     pub(crate) daemon: Option<(Arc<Leases<Daemon>>, Process, u64)>,
@@ -157,13 +157,17 @@ impl Surroundings for Daemon {
         true
     }
 
-    async fn write(&self, entry: &Entry<Record>, answer: Option<Answer>) -> anyhow::Result<()> {
+    async fn write(
+        &self,
+        entry: &LedgerEntry<Record>,
+        answer: Option<PaidResponse>,
+    ) -> anyhow::Result<()> {
         if answer.is_some() && self.sim.has(Bug::ProviderAcknowledgesBeforeWriting) {
             return Ok(());
         }
         // As from a real disk, what is not stored does not come back.
         let record = serde_json::from_value(serde_json::to_value(&entry.record)?)?;
-        let (id, entry) = (entry.channel.lease(), Entry { record, ..entry.clone() });
+        let (id, entry) = (entry.channel.lease(), LedgerEntry { record, ..entry.clone() });
         let crash = || {
             self.process.crash();
             self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
@@ -176,11 +180,11 @@ impl Surroundings for Daemon {
             .await
     }
 
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<Entry<Record>>> {
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<Record>>> {
         Ok(self.sim.state().host.ledger.get(&id).cloned())
     }
 
-    async fn open_entries(&self) -> anyhow::Result<Vec<Entry<Record>>> {
+    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<Record>>> {
         Ok(self
             .sim
             .state()
@@ -192,11 +196,11 @@ impl Surroundings for Daemon {
             .collect())
     }
 
-    async fn answer(&self, _: LeaseId, request: B256) -> anyhow::Result<Option<Answer>> {
+    async fn answer(&self, _: LeaseId, request: B256) -> anyhow::Result<Option<PaidResponse>> {
         Ok(self.sim.state().host.answers.get(&request).cloned())
     }
 
-    async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+    async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
         let mut holdings = self.sim.holdings(channel).await?;
         if self.sim.has(Bug::UnminedDepositCounts) {
             let unmined = holdings.pending.drain(..).map(|deposit| deposit.amount).sum();
@@ -205,17 +209,17 @@ impl Surroundings for Daemon {
         Ok(holdings)
     }
 
-    async fn rehearse(
+    async fn dry_run_transfer(
         &self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         transfer: &Transfer,
-    ) -> Result<Rehearsal, ChainError> {
+    ) -> Result<TransferDryRun, ChainError> {
         let holdings = self.sim.holdings(&payment.channel).await?;
         let account = self.sim.account_at(payment.channel.id(), holdings.block);
         let is_unsent = account.after(&Call::Deposit(transfer.clone()), holdings.time).is_some();
         let is_sound = is_unsent || holdings.balance > Usdc::ZERO;
         let refusal = Rejection::new(Scheme::BatchSettlement, "deposit_simulation_failed", "");
-        Ok(Rehearsal {
+        Ok(TransferDryRun {
             holdings,
             is_unsent,
             transaction: None,
@@ -242,7 +246,7 @@ impl Surroundings for Daemon {
         &self,
         channel: &Channel,
         mut close: Close,
-        seen: &Holdings,
+        seen: &OnChainState,
     ) -> Result<Mined, ChainError> {
         let last_receipt = self.receipts.lock().unwrap().get(&channel.id()).copied();
         self.sim.require(Some(seen.block) >= last_receipt, || {

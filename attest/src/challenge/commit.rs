@@ -27,7 +27,7 @@ pub(super) struct Commitment(Vec<u8>);
 type Range = (u64, u64);
 
 /// Lists the sibling subtrees from the root down to result `pick`. The flag marks a left sibling.
-fn beside(results: u64, pick: u64) -> Vec<(Range, bool)> {
+fn merkle_siblings(results: u64, pick: u64) -> Vec<(Range, bool)> {
     let (mut start, mut length, mut found) = (0, results * 8, Vec::new());
     while length > CHUNK_BYTES {
         let middle = hazmat::left_subtree_len(length);
@@ -57,7 +57,8 @@ impl Commitment {
         let hash = |((start, length), _): (Range, bool)| {
             B256::new(subtree(start, &self.0[start as usize..][..length as usize]))
         };
-        let siblings = beside(self.0.len() as u64 / 8, pick).into_iter().map(hash).collect();
+        let siblings =
+            merkle_siblings(self.0.len() as u64 / 8, pick).into_iter().map(hash).collect();
         Some(Opening { chunk, siblings })
     }
 }
@@ -65,7 +66,7 @@ impl Commitment {
 impl Opening {
     /// Returns result `pick` of a list of `results` items, if the proof leads to `root`.
     pub(super) fn result(&self, root: B256, results: u64, pick: u64) -> Option<u64> {
-        let way = beside(results, pick);
+        let way = merkle_siblings(results, pick);
         if self.chunk.len() != CHUNK_LEN || self.siblings.len() != way.len() {
             return None;
         }

@@ -12,7 +12,7 @@ use super::{Seed, digest, word};
 /// Weight columns are generated in groups of this many, so that a row is read once per group.
 const COLUMNS_AT_ONCE: usize = 8;
 /// Columns are processed in tiles of this length, which stay in the L1 cache across all rows.
-const PIECE: usize = 1024;
+const TILE_LENGTH: usize = 1024;
 
 /// The size of a compute challenge.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,10 +31,10 @@ impl Compute {
     const MAX_DEPTH: u64 = 8;
 
     pub(super) fn validate(&self) -> anyhow::Result<()> {
-        let is_sound = (16..=Self::MAX_WIDTH).contains(&self.width)
+        let is_valid = (16..=Self::MAX_WIDTH).contains(&self.width)
             && self.width.is_power_of_two()
             && (1..=Self::MAX_DEPTH).contains(&self.depth);
-        ensure!(is_sound, "the matrices' width or depth is not supported by this prover");
+        ensure!(is_valid, "the matrices' width or depth is not supported by this prover");
         Ok(())
     }
 
@@ -83,8 +83,8 @@ impl Compute {
                     Self::line(key, number, column);
                 }
                 sums.fill([0; COLUMNS_AT_ONCE]);
-                for start in (0..width).step_by(PIECE) {
-                    let piece = start..width.min(start + PIECE);
+                for start in (0..width).step_by(TILE_LENGTH) {
+                    let piece = start..width.min(start + TILE_LENGTH);
                     let columns = columns.each_ref().map(|column| &column[piece.clone()]);
                     for (row, sums) in now.chunks(width).zip(&mut sums) {
                         let more = dots(&row[piece.clone()], columns);

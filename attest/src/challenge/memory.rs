@@ -35,9 +35,9 @@ impl Memory {
     pub(super) const MAX_HOPS: u64 = 256;
 
     pub(super) fn validate(&self) -> anyhow::Result<()> {
-        let is_sound = (1..=MAX_SEGMENTS).contains(&self.segments)
+        let is_valid = (1..=MAX_SEGMENTS).contains(&self.segments)
             && (1..=Self::MAX_HOPS).contains(&self.hops);
-        ensure!(is_sound, "the number of segments or hops is not supported by this prover");
+        ensure!(is_valid, "the number of segments or hops is not supported by this prover");
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl Memory {
     }
 
     /// Computes one walk's result without stored data, by regenerating each segment that it visits.
-    pub(super) fn retrace(&self, filled: Seed, seed: Seed, walker: u64) -> u64 {
+    pub(super) fn recompute_walk(&self, filled: Seed, seed: Seed, walker: u64) -> u64 {
         let (key, mut segment) = (Self::segments_key(filled), [0; SEGMENT_WORDS]);
         self.walk(Self::walkers_key(seed), walker, |number, first| {
             grow(key, number, &mut segment);

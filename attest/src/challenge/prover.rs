@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use gpumart_protocol::PeerKey;
 
 use super::{
-    Claim, Memory, Reply, Request, SAMPLES, Seed, Task,
+    Challenge, HardwareClaim, Memory, Reply, Request, SAMPLES, Seed,
     commit::Commitment,
     memory::{SEGMENT_WORDS, grow, page_of},
 };
@@ -14,7 +14,7 @@ use super::{
 /// A GPU or CPU that computes a challenge's results.
 pub trait Device: Send {
     /// Drops any earlier task, and does all the setup that is possible before timing starts.
-    fn prepare(&mut self, task: Task, filled: Seed) -> anyhow::Result<()>;
+    fn prepare(&mut self, task: Challenge, filled: Seed) -> anyhow::Result<()>;
     /// Computes every result of the prepared task.
     fn run(&mut self, seed: Seed) -> anyhow::Result<Vec<u64>>;
 }
@@ -45,18 +45,18 @@ impl<D: Device> Prover<D> {
                 self.committed.clear();
                 let prepare =
                     |index, device: &mut D| device.prepare(*task, seed.for_device(provider, index));
-                at_once(&mut self.devices, prepare).map(|_| Reply::Ready)
+                in_parallel(&mut self.devices, prepare).map(|_| Reply::Ready)
             }
             Request::Run { seed } => {
-                self.committed = at_once(&mut self.devices, |index, device| {
+                self.committed = in_parallel(&mut self.devices, |index, device| {
                     Ok(Commitment::new(&device.run(seed.for_device(provider, index))?))
                 })?;
                 Ok(Reply::Committed(self.committed.iter().map(Commitment::root).collect()))
             }
             Request::Open { picks } => {
-                let is_sound = picks.len() == self.committed.len()
+                let is_valid = picks.len() == self.committed.len()
                     && picks.iter().all(|picks| picks.len() <= 4 * SAMPLES);
-                ensure!(is_sound, "there are too many picks, or nothing was run");
+                ensure!(is_valid, "there are too many picks, or nothing was run");
                 let open = |(commitment, picks): (&Commitment, &Vec<u64>)| {
                     picks.iter().map(|pick| commitment.open(*pick)).collect()
                 };
@@ -68,7 +68,7 @@ impl<D: Device> Prover<D> {
 }
 
 /// Runs `work` on each item in its own thread, and returns all results or the first error.
-pub(super) fn at_once<T: Send, R: Send>(
+pub(super) fn in_parallel<T: Send, R: Send>(
     items: &mut [T],
     work: impl Fn(usize, &mut T) -> anyhow::Result<R> + Sync,
 ) -> anyhow::Result<Vec<R>> {
@@ -87,22 +87,22 @@ pub(super) fn at_once<T: Send, R: Send>(
 /// A CPU device for simulated cards, and the GPU prover's reference. It accepts only small tasks.
 #[derive(Default)]
 pub struct Cpu {
-    task: Option<Task>,
+    task: Option<Challenge>,
     segments: Vec<[u64; SEGMENT_WORDS]>,
 }
 
 impl Device for Cpu {
-    fn prepare(&mut self, task: Task, filled: Seed) -> anyhow::Result<()> {
+    fn prepare(&mut self, task: Challenge, filled: Seed) -> anyhow::Result<()> {
         *self = Self::default();
-        let most = Claim::SIMULATED;
+        let most = HardwareClaim::SIMULATED;
         let is_small = match task {
-            Task::Compute(task) => task.operations() <= most.compute().operations(),
-            Task::Memory(task) => {
+            Challenge::Compute(task) => task.operations() <= most.compute().operations(),
+            Challenge::Memory(task) => {
                 task.bytes() <= most.memory_bytes && task.read_bytes() <= most.memory().read_bytes()
             }
         };
         ensure!(is_small, "the task is too large for a simulated card");
-        if let Task::Memory(task) = task {
+        if let Challenge::Memory(task) = task {
             let key = Memory::segments_key(filled);
             self.segments.resize(task.segments as usize, [0; SEGMENT_WORDS]);
             (0..).zip(&mut self.segments).for_each(|(number, to)| grow(key, number, to));
@@ -115,8 +115,8 @@ impl Device for Cpu {
         let task = self.task.context("nothing was prepared")?;
         let all = 0..task.results();
         Ok(match task {
-            Task::Compute(task) => task.results(seed, &Vec::from_iter(all)),
-            Task::Memory(task) => {
+            Challenge::Compute(task) => task.results(seed, &Vec::from_iter(all)),
+            Challenge::Memory(task) => {
                 let key = Memory::walkers_key(seed);
                 let read = |segment, first| page_of(&self.segments[segment as usize], first);
                 all.map(|walker| task.walk(key, walker, read)).collect()

@@ -5,12 +5,12 @@ use std::time::Duration;
 use gpumart_market::{Model, compute_parts};
 use gpumart_protocol::{Evidence, MIB, Offer};
 
-use super::{Compute, MAX_RESULTS, Memory, Task, commit::CHUNK_RESULTS};
+use super::{Challenge, Compute, MAX_RESULTS, Memory, commit::CHUNK_RESULTS};
 
 /// How long each task takes on a device of exactly the claimed speed.
 const WORK_S: u64 = 2;
 /// The allowance for the network round trip. It is fixed, as a prover could inflate a measured one.
-const TRAVEL: Duration = Duration::from_millis(400);
+const ROUND_TRIP_ALLOWANCE: Duration = Duration::from_millis(400);
 const MAX_DEADLINE: Duration = Duration::from_secs(60);
 /// Fewer rows would leave tensor cores idle.
 const MIN_ROWS: u64 = 4096;
@@ -25,7 +25,7 @@ const FLOPS_PER_BYTE: u64 = 500;
 
 /// What one device must be capable of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Claim {
+pub struct HardwareClaim {
     /// Int8 operations a second.
     pub operations: u64,
     /// Bytes read per second, from pages in random order.
@@ -34,7 +34,7 @@ pub struct Claim {
     pub memory_bytes: u64,
 }
 
-impl Claim {
+impl HardwareClaim {
     /// The claim for a simulated card, which is small enough for a CPU to prove quickly.
     pub const SIMULATED: Self =
         Self { operations: 200_000_000, read_bytes: 1 << 20, memory_bytes: 16 * MIB };
@@ -102,14 +102,14 @@ impl Claim {
     }
 
     /// Allows 1.5 times the task's duration at the claimed speed, plus the network round trip.
-    pub fn deadline(&self, task: &Task) -> Duration {
+    pub fn deadline(&self, task: &Challenge) -> Duration {
         let rate = match task {
-            Task::Compute(_) => self.operations,
-            Task::Memory(_) => self.read_bytes,
+            Challenge::Compute(_) => self.operations,
+            Challenge::Memory(_) => self.read_bytes,
         };
         let seconds =
             (1.5 * task.work() as f64 / rate.max(1) as f64).min(MAX_DEADLINE.as_secs_f64());
-        Duration::from_secs_f64(seconds) + TRAVEL
+        Duration::from_secs_f64(seconds) + ROUND_TRIP_ALLOWANCE
     }
 }
 

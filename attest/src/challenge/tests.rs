@@ -33,7 +33,7 @@ struct Local<D> {
     clock_us: Arc<AtomicU64>,
 }
 
-impl<D: Device> Link for Local<D> {
+impl<D: Device> ProverLink for Local<D> {
     fn call(&mut self, request: &Request, _: Duration) -> anyhow::Result<Option<Reply>> {
         Ok(Some(self.prover.answer(request)))
     }
@@ -43,23 +43,23 @@ impl<D: Device> Link for Local<D> {
     }
 }
 
-fn exam<D: Device>(devices: Vec<D>, number: u64) -> Exam<Local<D>> {
+fn exam<D: Device>(devices: Vec<D>, number: u64) -> Verifier<Local<D>> {
     let count = devices.len();
     let link = Local { prover: Prover::new(provider(), devices), clock_us: Arc::default() };
-    Exam {
+    Verifier {
         link,
         provider: provider(),
-        claim: Claim::SIMULATED,
+        claim: HardwareClaim::SIMULATED,
         devices: count,
         secret: seed(number),
     }
 }
 
 /// A device whose results come from a function of the task and its two seeds.
-struct Fake<F>(F, Option<(Task, Seed)>);
+struct Fake<F>(F, Option<(Challenge, Seed)>);
 
-impl<F: FnMut(Task, Seed, Seed) -> Vec<u64> + Send> Device for Fake<F> {
-    fn prepare(&mut self, task: Task, filled: Seed) -> anyhow::Result<()> {
+impl<F: FnMut(Challenge, Seed, Seed) -> Vec<u64> + Send> Device for Fake<F> {
+    fn prepare(&mut self, task: Challenge, filled: Seed) -> anyhow::Result<()> {
         self.1 = Some((task, filled));
         Ok(())
     }
@@ -70,17 +70,19 @@ impl<F: FnMut(Task, Seed, Seed) -> Vec<u64> + Send> Device for Fake<F> {
     }
 }
 
-fn honest(task: Task, filled: Seed, seed: Seed) -> Vec<u64> {
+fn honest(task: Challenge, filled: Seed, seed: Seed) -> Vec<u64> {
     let mut cpu = Cpu::default();
     cpu.prepare(task, filled).unwrap();
     cpu.run(seed).unwrap()
 }
 
 /// Counts the trials that a prover passes. Every other trial must fail with a wrong result.
-fn passes(task: Task, trials: u64, prove: fn(Task, Seed, Seed) -> Vec<u64>) -> usize {
+fn passes(task: Challenge, trials: u64, prove: fn(Challenge, Seed, Seed) -> Vec<u64>) -> usize {
     let passes = |number: &u64| {
-        let set = exam::set(&mut [exam(vec![Fake(prove, None)], *number)], |_| task);
-        set.inspect_err(|why| assert!(format!("{why:#}").contains("wrong result"), "{why:#}"))
+        let run_challenge =
+            verifier::run_challenge(&mut [exam(vec![Fake(prove, None)], *number)], |_| task);
+        run_challenge
+            .inspect_err(|why| assert!(format!("{why:#}").contains("wrong result"), "{why:#}"))
             .is_ok()
     };
     (0..trials).filter(passes).count()
@@ -88,20 +90,21 @@ fn passes(task: Task, trials: u64, prove: fn(Task, Seed, Seed) -> Vec<u64>) -> u
 
 #[test]
 fn an_honest_prover_always_passes() {
-    assert_eq!(passes(Task::Compute(SMALL_COMPUTE), 200, honest), 200);
-    assert_eq!(passes(Task::Memory(SMALL_MEMORY), 20, honest), 20);
+    assert_eq!(passes(Challenge::Compute(SMALL_COMPUTE), 200, honest), 200);
+    assert_eq!(passes(Challenge::Memory(SMALL_MEMORY), 20, honest), 20);
     let mut leases = [exam(vec![Cpu::default(), Cpu::default()], 1), exam(vec![Cpu::default()], 2)];
     assert_eq!(examine(&mut leases).unwrap().len(), 2);
 }
 
 #[test]
 fn a_prover_that_skips_half_of_the_rows_never_passes() {
-    let half = |task: Task, filled, seed| {
-        let mut results = task.work_out(filled, seed, &Vec::from_iter(0..task.results() / 2));
+    let half = |task: Challenge, filled, seed| {
+        let mut results =
+            task.compute_results(filled, seed, &Vec::from_iter(0..task.results() / 2));
         results.resize(task.results() as usize, 0);
         results
     };
-    assert_eq!(passes(Task::Compute(SMALL_COMPUTE), TRIALS, half), 0);
+    assert_eq!(passes(Challenge::Compute(SMALL_COMPUTE), TRIALS, half), 0);
 }
 
 #[test]
@@ -112,7 +115,7 @@ fn one_wrong_row_in_128_is_missed_as_often_as_32_fair_picks_would_miss_it() {
         results
     };
     // (127/128)³² is 0.778.
-    let passed = passes(Task::Compute(SMALL_COMPUTE), 1000, nearly);
+    let passed = passes(Challenge::Compute(SMALL_COMPUTE), 1000, nearly);
     assert!((730..830).contains(&passed), "{passed}");
 }
 
@@ -169,7 +172,7 @@ fn a_prover_that_multiplies_the_matrices_first_never_passes() {
         };
         linear(SMALL_COMPUTE, seed, true).into_iter().map(finish).collect()
     };
-    assert_eq!(passes(Task::Compute(SMALL_COMPUTE), TRIALS, shortcut), 0);
+    assert_eq!(passes(Challenge::Compute(SMALL_COMPUTE), TRIALS, shortcut), 0);
 }
 
 #[test]
@@ -207,14 +210,14 @@ fn with_half_the_memory(
 #[test]
 fn a_prover_with_half_of_the_memory_never_passes() {
     let guessing = |_, filled, seed| with_half_the_memory(SMALL_MEMORY, filled, seed, |_, _| ());
-    assert_eq!(passes(Task::Memory(SMALL_MEMORY), TRIALS, guessing), 0);
+    assert_eq!(passes(Challenge::Memory(SMALL_MEMORY), TRIALS, guessing), 0);
 }
 
 #[test]
 fn one_that_grows_the_other_half_again_is_right_but_late() {
     let task = Memory { segments: 8, walkers: 128, hops: 16 };
     // The prover mixes words at four times its claimed rate, the most that its memory allows.
-    let claim = Claim { read_bytes: task.read_bytes() / 2, ..Claim::SIMULATED };
+    let claim = HardwareClaim { read_bytes: task.read_bytes() / 2, ..HardwareClaim::SIMULATED };
     let words_per_s = 4 * claim.read_bytes / 8;
     let sit = |is_timed: bool| {
         let clock_us = Arc::<AtomicU64>::default();
@@ -228,9 +231,9 @@ fn one_that_grows_the_other_half_again_is_right_but_late() {
             clock.fetch_add(words * 1_000_000 / words_per_s, Relaxed);
             results
         };
-        let mut exam = Exam { claim, ..exam(vec![Fake(prove, None)], 1) };
+        let mut exam = Verifier { claim, ..exam(vec![Fake(prove, None)], 1) };
         exam.link.clock_us = clock_us;
-        exam::set(&mut [exam], |_| Task::Memory(task))
+        verifier::run_challenge(&mut [exam], |_| Challenge::Memory(task))
     };
     sit(false).unwrap();
     assert!(format!("{:#}", sit(true).unwrap_err()).contains("missed the deadline of 3.4 s"));
@@ -238,9 +241,9 @@ fn one_that_grows_the_other_half_again_is_right_but_late() {
 
 /// Runs an H100-sized challenge on a fake clock, and returns the error. The fake prover computes
 /// nothing, so if it meets the deadline it refuses to open its results with "it was in time".
-fn h100_at(share_of_claim: f64, size: fn(&Claim) -> Task) -> String {
+fn h100_at(share_of_claim: f64, size: fn(&HardwareClaim) -> Challenge) -> String {
     struct Timed(Duration, Duration);
-    impl Link for Timed {
+    impl ProverLink for Timed {
         fn call(&mut self, request: &Request, _: Duration) -> anyhow::Result<Option<Reply>> {
             Ok(Some(match request {
                 Request::Prepare { .. } => Reply::Ready,
@@ -256,24 +259,24 @@ fn h100_at(share_of_claim: f64, size: fn(&Claim) -> Task) -> String {
             self.0
         }
     }
-    let claim = Claim::of(&sample::offer("H100 SXM 80GB", None, "2"));
+    let claim = HardwareClaim::of(&sample::offer("H100 SXM 80GB", None, "2"));
     let task = size(&claim);
-    let rate = if let Task::Compute(_) = task { claim.operations } else { claim.read_bytes };
+    let rate = if let Challenge::Compute(_) = task { claim.operations } else { claim.read_bytes };
     let takes = Duration::from_secs_f64(task.work() as f64 / (rate as f64 * share_of_claim));
-    let exam = Exam {
+    let exam = Verifier {
         link: Timed(Duration::ZERO, takes),
         provider: provider(),
         claim,
         devices: 1,
         secret: seed(1),
     };
-    format!("{:#}", exam::set(&mut [exam], size).unwrap_err())
+    format!("{:#}", verifier::run_challenge(&mut [exam], size).unwrap_err())
 }
 
 #[test]
 fn a_prover_that_claims_twice_its_speed_misses_the_deadline() {
-    let sizes: [fn(&Claim) -> Task; 2] =
-        [|claim| Task::Compute(claim.compute()), |claim| Task::Memory(claim.memory())];
+    let sizes: [fn(&HardwareClaim) -> Challenge; 2] =
+        [|claim| Challenge::Compute(claim.compute()), |claim| Challenge::Memory(claim.memory())];
     for size in sizes {
         assert!(h100_at(1.0, size).ends_with("it was in time"));
         assert!(h100_at(0.7, size).ends_with("it was in time"));
@@ -292,14 +295,16 @@ fn one_card_cannot_answer_for_two() {
         )
     };
     let mut lease = [exam(vec![copying(), copying()], 1)];
-    let error = exam::set(&mut lease, |_| Task::Compute(SMALL_COMPUTE)).unwrap_err();
+    let error =
+        verifier::run_challenge(&mut lease, |_| Challenge::Compute(SMALL_COMPUTE)).unwrap_err();
     assert!(format!("{error:#}").contains("wrong result"), "{error:#}");
 }
 
 #[test]
 fn an_honest_providers_prover_cannot_answer_for_another() {
-    let relayed = Exam { provider: sample::identity(2).key(), ..exam(vec![Cpu::default()], 1) };
-    let error = exam::set(&mut [relayed], |_| Task::Compute(SMALL_COMPUTE)).unwrap_err();
+    let relayed = Verifier { provider: sample::identity(2).key(), ..exam(vec![Cpu::default()], 1) };
+    let error =
+        verifier::run_challenge(&mut [relayed], |_| Challenge::Compute(SMALL_COMPUTE)).unwrap_err();
     assert!(format!("{error:#}").contains("wrong result"), "{error:#}");
 }
 
@@ -308,9 +313,9 @@ fn an_offer_is_held_to_its_data_sheet_whatever_it_declares() {
     let scored = |gpu, slice, tflops: u64| {
         let (name, basis) = (Label::lossy("tflops"), ScoreBasis::Declared);
         let scores = vec![Score { name, millis: tflops.saturating_mul(1000), basis }];
-        Claim::of(&Offer { scores, ..sample::offer(gpu, slice, "2") })
+        HardwareClaim::of(&Offer { scores, ..sample::offer(gpu, slice, "2") })
     };
-    let tops = |claim: Claim| claim.operations / 1_000_000_000_000;
+    let tops = |claim: HardwareClaim| claim.operations / 1_000_000_000_000;
     assert_eq!(tops(scored("H100 SXM 80GB", None, 1)), 989);
     assert_eq!(tops(scored("H100 SXM 80GB", None, 2000)), 2000);
     assert_eq!(tops(scored("H100 SXM 80GB", Some("1g.10gb"), 1)), 141);
@@ -321,7 +326,8 @@ fn an_offer_is_held_to_its_data_sheet_whatever_it_declares() {
     );
 
     let memory_mib = |gpu, slice| {
-        Claim::of(&Offer { vram_mib: 1, ..sample::offer(gpu, slice, "2") }).memory_bytes / MIB
+        HardwareClaim::of(&Offer { vram_mib: 1, ..sample::offer(gpu, slice, "2") }).memory_bytes
+            / MIB
     };
     assert_eq!((memory_mib("H100", None), memory_mib("Z9", Some("3g.40GB"))), (71_358, 35_840));
     for model in gpumart_market::Model::all() {
@@ -330,20 +336,27 @@ fn an_offer_is_held_to_its_data_sheet_whatever_it_declares() {
                 vram_mib: slice.vram_mib,
                 ..sample::offer(model.name, Some(&slice.name), "2")
             };
-            assert_eq!(Claim::of(&offer).memory_bytes, slice.vram_mib * MIB, "{}", slice.name);
+            assert_eq!(
+                HardwareClaim::of(&offer).memory_bytes,
+                slice.vram_mib * MIB,
+                "{}",
+                slice.name
+            );
         }
     }
 
     let smallest = Offer { vram_mib: 4864, ..sample::offer("A100 SXM 40GB", Some("1g.5gb"), "2") };
-    let absurd = Claim { memory_bytes: 1 << 40, ..scored("Z9", None, u64::MAX) };
-    for claim in [scored("B200", None, 1), Claim::of(&smallest), Claim::SIMULATED, absurd] {
+    let absurd = HardwareClaim { memory_bytes: 1 << 40, ..scored("Z9", None, u64::MAX) };
+    for claim in
+        [scored("B200", None, 1), HardwareClaim::of(&smallest), HardwareClaim::SIMULATED, absurd]
+    {
         let (compute, memory) = (claim.compute(), claim.memory());
-        Task::Compute(compute).validate().unwrap();
-        Task::Memory(memory).validate().unwrap();
+        Challenge::Compute(compute).validate().unwrap();
+        Challenge::Memory(memory).validate().unwrap();
         let walkers_bytes = memory.walkers * (2 * Memory::LANES + 1) * 8;
         assert!(walkers_bytes < claim.memory_bytes / 32, "{claim:?}");
     }
-    assert_eq!(Claim::of(&smallest).memory().bytes(), 3344 * MIB);
+    assert_eq!(HardwareClaim::of(&smallest).memory().bytes(), 3344 * MIB);
 }
 
 #[test]
@@ -353,11 +366,11 @@ fn a_prover_refuses_what_is_out_of_turn_or_out_of_bounds() {
     for request in [
         Request::Run { seed: seed(1) },
         Request::Open { picks: vec![vec![0]] },
-        prepare(Task::Compute(Compute { rows: u64::MAX, ..SMALL_COMPUTE })),
-        prepare(Task::Compute(Compute { width: 0, ..SMALL_COMPUTE })),
-        prepare(Task::Compute(Compute { width: 1 << 14, ..SMALL_COMPUTE })),
-        prepare(Task::Memory(Memory { segments: 1 << 20, ..SMALL_MEMORY })),
-        prepare(Task::Memory(Memory { hops: u64::MAX, ..SMALL_MEMORY })),
+        prepare(Challenge::Compute(Compute { rows: u64::MAX, ..SMALL_COMPUTE })),
+        prepare(Challenge::Compute(Compute { width: 0, ..SMALL_COMPUTE })),
+        prepare(Challenge::Compute(Compute { width: 1 << 14, ..SMALL_COMPUTE })),
+        prepare(Challenge::Memory(Memory { segments: 1 << 20, ..SMALL_MEMORY })),
+        prepare(Challenge::Memory(Memory { hops: u64::MAX, ..SMALL_MEMORY })),
     ] {
         assert!(matches!(prover.answer(&request), Reply::Refused(_)), "{request:?}");
     }
@@ -366,8 +379,8 @@ fn a_prover_refuses_what_is_out_of_turn_or_out_of_bounds() {
 /// Released provers compute these values. If this fails, add a new kind of task instead.
 #[test]
 fn the_arithmetic_is_frozen() {
-    let compute = Task::Compute(Compute { width: 2048, depth: 2, rows: 128 });
-    let memory = Task::Memory(Memory { segments: 1000, walkers: 128, hops: 9 });
-    let results = [compute, memory].map(|task| task.work_out(seed(1), seed(2), &[127])[0]);
+    let compute = Challenge::Compute(Compute { width: 2048, depth: 2, rows: 128 });
+    let memory = Challenge::Memory(Memory { segments: 1000, walkers: 128, hops: 9 });
+    let results = [compute, memory].map(|task| task.compute_results(seed(1), seed(2), &[127])[0]);
     assert_eq!(results, [13852492327671080173, 8226316904524442953]);
 }

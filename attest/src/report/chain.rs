@@ -28,12 +28,12 @@ const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
 /// The code-signing extended key usage. NVIDIA's leaves list no usage. Any other usage is refused.
 const CODE_SIGNING: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 3];
 
-pub(super) struct Link {
+pub(super) struct Cert {
     pub(super) der: CertificateDer<'static>,
     pub(super) parsed: Certificate,
 }
 
-impl Link {
+impl Cert {
     pub(super) fn new(der: Vec<u8>) -> anyhow::Result<Self> {
         Ok(Self { parsed: Certificate::from_der(&der)?, der: der.into() })
     }
@@ -86,9 +86,9 @@ impl Link {
 }
 
 /// The certificates, leaf first. Never empty.
-pub(super) struct Chain(pub(super) Vec<Link>);
+pub(super) struct CertChain(pub(super) Vec<Cert>);
 
-impl Chain {
+impl CertChain {
     pub(super) fn from_pem(pem: &[u8]) -> anyhow::Result<Self> {
         let ders = CertificateDer::pem_slice_iter(pem).take(MAX_LENGTH + 1);
         let ders: Result<Vec<_>, _> = ders.map(|der| der.map(|der| der.to_vec())).collect();
@@ -99,7 +99,7 @@ impl Chain {
         ensure!(!ders.is_empty(), "it holds no certificate");
         ensure!(ders.len() <= MAX_LENGTH, "it has more than {MAX_LENGTH} certificates");
         let link = |(der, number)| {
-            Link::new(der).with_context(|| format!("certificate {number} cannot be read"))
+            Cert::new(der).with_context(|| format!("certificate {number} cannot be read"))
         };
         Ok(Self(ders.into_iter().zip(1..).map(link).collect::<anyhow::Result<_>>()?))
     }
@@ -109,11 +109,11 @@ impl Chain {
         Ok(())
     }
 
-    fn leaf(&self) -> &Link {
+    fn leaf(&self) -> &Cert {
         &self.0[0]
     }
 
-    fn root(&self) -> &Link {
+    fn root(&self) -> &Cert {
         &self.0[self.0.len() - 1]
     }
 
@@ -123,7 +123,7 @@ impl Chain {
             "its root, which calls itself `{}`, is not the pinned one",
             self.root().name()
         );
-        let above: Vec<&Link> = self.0[1..].iter().collect();
+        let above: Vec<&Cert> = self.0[1..].iter().collect();
         self.leaf().verify(&above, KeyUsage::required_if_present(CODE_SIGNING), at)
     }
 

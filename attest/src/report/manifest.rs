@@ -10,7 +10,7 @@ use bergshamra_xml::NodeSet;
 use gpumart_protocol::B256;
 use uppsala::{Document, NodeId, Parser};
 
-use super::{chain::Chain, spdm::Report};
+use super::{chain::CertChain, spdm::Report};
 
 const SWID: &str = "http://standards.iso.org/iso/19770/-2/2015/schema.xsd";
 const DSIG: &str = "http://www.w3.org/2000/09/xmldsig#";
@@ -96,7 +96,8 @@ fn check_signature(
 
     let certificates = part(&["KeyInfo", "X509Data"])?;
     let certificates = document.child_elements_by_name_ns(certificates, DSIG, "X509Certificate");
-    let chain = Chain::from_der(certificates.into_iter().map(bytes).collect::<Result<_, _>>()?)?;
+    let chain =
+        CertChain::from_der(certificates.into_iter().map(bytes).collect::<Result<_, _>>()?)?;
     chain.verify(root, at)?;
 
     let signed = canonical(&NodeSet::tree_without_comments(part(&["SignedInfo"])?, document))?;

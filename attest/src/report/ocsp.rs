@@ -9,12 +9,12 @@ use webpki::KeyUsage;
 use x509_cert::der::{Decode, Encode};
 use x509_ocsp::{BasicOcspResponse, CertId, CertStatus, OcspResponse, OcspResponseStatus};
 
-use super::chain::{Chain, Link};
+use super::chain::{Cert, CertChain};
 
 const OCSP_SIGNING: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 9];
 
 /// Each certificate needs a response, and every response about it must be valid and say "good".
-pub(super) fn check(chain: &Chain, files: &[Vec<u8>], at: u64) -> anyhow::Result<String> {
+pub(super) fn check(chain: &CertChain, files: &[Vec<u8>], at: u64) -> anyhow::Result<String> {
     let read = |(der, number): (&Vec<u8>, usize)| {
         parse(der).with_context(|| format!("answer {number} cannot be read"))
     };
@@ -34,15 +34,15 @@ fn parse(der: &[u8]) -> anyhow::Result<BasicOcspResponse> {
 }
 
 fn check_one(
-    subject: &Link,
-    issuer: &Link,
+    subject: &Cert,
+    issuer: &Cert,
     answers: &[BasicOcspResponse],
     at: u64,
 ) -> anyhow::Result<()> {
     let mut is_answered = false;
     for answer in answers {
         let all = answer.tbs_response_data.responses.iter();
-        for single in all.filter(|single| names(&single.cert_id, subject, issuer)) {
+        for single in all.filter(|single| identifies(&single.cert_id, subject, issuer)) {
             let (from, until) = (single.this_update.0.to_date_time(), single.next_update);
             let until = until.context("its answer has no expiry time")?.0.to_date_time();
             ensure!(
@@ -63,7 +63,7 @@ fn check_one(
     Ok(())
 }
 
-fn names(id: &CertId, subject: &Link, issuer: &Link) -> bool {
+fn identifies(id: &CertId, subject: &Cert, issuer: &Cert) -> bool {
     let hash = match &*id.hash_algorithm.oid.to_string() {
         "1.3.14.3.2.26" => &digest::SHA1_FOR_LEGACY_USE_ONLY,
         "2.16.840.1.101.3.4.2.1" => &digest::SHA256,
@@ -77,9 +77,9 @@ fn names(id: &CertId, subject: &Link, issuer: &Link) -> bool {
 }
 
 /// The signer must be the issuer, or a responder that the issuer has certified for OCSP signing.
-fn check_signer(answer: &BasicOcspResponse, issuer: &Link, at: u64) -> anyhow::Result<()> {
+fn check_signer(answer: &BasicOcspResponse, issuer: &Cert, at: u64) -> anyhow::Result<()> {
     let signed = answer.tbs_response_data.to_der()?;
-    let has_signed = |link: &Link| {
+    let has_signed = |link: &Cert| {
         let key = UnparsedPublicKey::new(&ECDSA_P384_SHA384_ASN1, link.key());
         key.verify(&signed, answer.signature.raw_bytes()).is_ok()
     };
@@ -87,7 +87,7 @@ fn check_signer(answer: &BasicOcspResponse, issuer: &Link, at: u64) -> anyhow::R
         return Ok(());
     }
     let mut enclosed =
-        answer.certs.iter().flatten().filter_map(|it| Link::new(it.to_der().ok()?).ok());
+        answer.certs.iter().flatten().filter_map(|it| Cert::new(it.to_der().ok()?).ok());
     let responder = enclosed.find(has_signed).context("its answer's signature is wrong")?;
     let certified = responder.verify(&[issuer], KeyUsage::required(OCSP_SIGNING), at);
     certified.context("its answer's signer is not its issuer's responder")

@@ -42,7 +42,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a length-prefixed byte string.
-    fn counted(&mut self, length_bytes: usize, what: &str) -> anyhow::Result<&'a [u8]> {
+    fn length_prefixed(&mut self, length_bytes: usize, what: &str) -> anyhow::Result<&'a [u8]> {
         let length = self.number(length_bytes, what)?;
         self.take(length, what)
     }
@@ -59,9 +59,9 @@ impl<'a> Report<'a> {
         ensure!(header.starts_with(&RESPONSE), "no SPDM 1.1 response follows the request");
 
         let count = all.number(1, "the response's header")?;
-        let mut record = Reader(all.counted(3, "the measurements")?);
+        let mut record = Reader(all.length_prefixed(3, "the measurements")?);
         all.take(NONCE_BYTES, "the chip's nonce")?;
-        let mut opaque = Reader(all.counted(2, "the opaque fields")?);
+        let mut opaque = Reader(all.length_prefixed(2, "the opaque fields")?);
         let signed = &bytes[..bytes.len() - all.0.len()];
         let signature = all.take(SIGNATURE_BYTES, "the signature")?;
         ensure!(all.0.is_empty(), "{} bytes follow the signature", all.0.len());
@@ -69,16 +69,16 @@ impl<'a> Report<'a> {
         let (mut digests, mut fields) = (BTreeMap::new(), BTreeMap::new());
         while !record.0.is_empty() {
             let number = usize::from(record.take(2, "a measurement")?[0]);
-            let mut block = Reader(record.counted(2, "a measurement")?);
+            let mut block = Reader(record.length_prefixed(2, "a measurement")?);
             block.take(1, "a measurement")?;
-            if digests.insert(number, block.counted(2, "a measurement")?).is_some() {
+            if digests.insert(number, block.length_prefixed(2, "a measurement")?).is_some() {
                 bail!("measurement {number} is there twice");
             }
         }
         ensure!(digests.len() == count, "it has {} measurements, but says {count}", digests.len());
         while !opaque.0.is_empty() {
             let kind = opaque.number(2, "a field")? as u16;
-            if fields.insert(kind, opaque.counted(2, "a field")?).is_some() {
+            if fields.insert(kind, opaque.length_prefixed(2, "a field")?).is_some() {
                 bail!("field {kind} is there twice");
             }
         }

@@ -55,7 +55,7 @@ pub struct Audit {
 
 fn verdict_life(text: &str) -> anyhow::Result<u64> {
     let life_s = parse_duration(text)?.as_secs();
-    ensure!((1..=Verdict::MAX_LIFE_S).contains(&life_s), "a verdict holds for 1 s to 7 days");
+    ensure!((1..=Verdict::MAX_LIFETIME_S).contains(&life_s), "a verdict holds for 1 s to 7 days");
     Ok(life_s)
 }
 

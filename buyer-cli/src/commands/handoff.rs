@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 use gpumart_node::read_text;
-use gpumart_payments::{Channel, Entry, write_private};
+use gpumart_payments::{Channel, LedgerEntry, write_private};
 use gpumart_protocol::{Label, LeaseId, api::FileEntry};
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ pub(super) async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId
     ensure!(network == buyer.network().id, "that lease is on network {network}");
     let id = channel.lease();
     if buyer.ledger.get::<Record>(id).await?.is_none() {
-        let lease = Entry { opened_at, channel, record, settled: None };
+        let lease = LedgerEntry { opened_at, channel, record, settled: None };
         Session::new(buyer, &lease)?.keep_uploaded(&manifest(uploaded), None)?;
         buyer.ledger.write(&lease, None).await?;
     }

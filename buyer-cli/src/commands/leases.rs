@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_node::clock;
-use gpumart_payments::{Holdings, Statement};
+use gpumart_payments::{OnChainState, Statement};
 use gpumart_protocol::{
     EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Terms, Usdc, api::LeaseState,
     log::Frame,
@@ -93,7 +93,8 @@ async fn recover_all(buyer: &Buyer, since: u64) -> anyhow::Result<Vec<(Lease, Re
     let probes = Probes::default();
     let recovering = stream::iter(buyer.ledger.list(since).await?).map(|mut lease: Lease| async {
         let found = buyer.recover_quickly(&mut lease, &probes).await?;
-        let money = found.holdings.as_ref().map(Holdings::flows).or(lease.settled.map(|s| s.money));
+        let money =
+            found.holdings.as_ref().map(OnChainState::flows).or(lease.settled.map(|s| s.money));
         let is_lease =
             lease.record.token.is_some() || money.is_some_and(|m| m.deposited > Usdc::ZERO);
         anyhow::Ok(is_lease.then_some((lease, found)))

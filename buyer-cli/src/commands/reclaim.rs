@@ -3,7 +3,7 @@
 use anyhow::Context;
 use futures::future::join_all;
 use gpumart_node::clock;
-use gpumart_payments::{Channel, Holdings, Sender, Withdrawal};
+use gpumart_payments::{Channel, OnChainState, Sender, Withdrawal};
 use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
 use serde::Serialize;
 
@@ -70,7 +70,7 @@ pub(super) async fn reclaim(
 let plan = lease.record.plan;
 let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s));
 let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_PATIENCE_S;
-let is_untouched = |it: &Holdings| it.withdrawal_begun_at.is_none() && it.locked() > Usdc::ZERO && it.time.max(clock::now()) < ends_by;
+let is_untouched = |it: &OnChainState| it.withdrawal_begun_at.is_none() && it.locked() > Usdc::ZERO && it.time.max(clock::now()) < ends_by;
 let is_silent = status.is_none() && lease.record.token.is_some() && lease.record.receipt.is_none();
 let session = Session::new(buyer, &lease)?;
 if is_silent && named.is_none() && session.cancelled_at().is_none() && holdings.as_ref().is_none_or(is_untouched) {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
-use gpumart_attest::report::{Check, Exhibit, Roots, encoding, verify};
+use gpumart_attest::report::{Check, ReportBundle, Roots, encoding, verify};
 use gpumart_node::clock;
 use gpumart_protocol::B256;
 use serde_json::Value;
@@ -52,7 +52,7 @@ impl Verify {
         let all = |paths: &[PathBuf]| {
             paths.iter().map(|path| read(path)).collect::<anyhow::Result<Vec<_>>>()
         };
-        let exhibit = Exhibit {
+        let exhibit = ReportBundle {
             report: &encoding::binary(&read_field(&self.report, "evidence")?),
             chain: &encoding::pem(&read_field(&self.chain, "certificate")?),
             nonce: self.nonce,

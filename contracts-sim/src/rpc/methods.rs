@@ -11,11 +11,11 @@ use revm::context::result::ExecutionResult;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Fault, INVALID_PARAMS, NO_SUCH_METHOD, REFUSED, REVERTED, view};
+use super::{INVALID_PARAMS, NO_SUCH_METHOD, REFUSED, REVERTED, RpcError, view};
 use crate::{
     CHAIN_ID,
     chain::{Block, Chain},
-    evm::World,
+    evm::WorldState,
 };
 
 /// The suggested priority fee. A transaction is mined whatever tip it pays.
@@ -23,9 +23,9 @@ const TIP_WEI: u64 = 1_000_000;
 const MAX_LOGS: usize = 10_000;
 const MAX_FEE_HISTORY: u64 = 1024;
 
-fn param<T: DeserializeOwned>(params: &[Value], index: usize) -> Result<T, Fault> {
+fn param<T: DeserializeOwned>(params: &[Value], index: usize) -> Result<T, RpcError> {
     T::deserialize(params.get(index).unwrap_or(&Value::Null))
-        .map_err(|error| Fault::new(INVALID_PARAMS, format!("parameter {index}: {error}")))
+        .map_err(|error| RpcError::new(INVALID_PARAMS, format!("parameter {index}: {error}")))
 }
 
 pub(super) fn call(
@@ -33,7 +33,7 @@ pub(super) fn call(
     method: &str,
     params: &[Value],
     now: u64,
-) -> Result<Value, Fault> {
+) -> Result<Value, RpcError> {
     let base_fee = chain.latest().header.base_fee_per_gas.unwrap_or_default();
     Ok(match method {
         "web3_clientVersion" => json!(concat!("gpumart-devnet/", env!("CARGO_PKG_VERSION"))),
@@ -74,19 +74,19 @@ pub(super) fn call(
 }
 
 /// Handles the methods that take a block as their last parameter.
-fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result<Value, Fault> {
+fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result<Value, RpcError> {
     let at = || param::<Option<BlockId>>(params, if method == "eth_getStorageAt" { 2 } else { 1 });
     let state = || {
         let block = block(chain, at()?.unwrap_or_default());
         let mut header =
-            block.ok_or(Fault::new(REFUSED, "header not found"))?.header.inner().clone();
+            block.ok_or(RpcError::new(REFUSED, "header not found"))?.header.inner().clone();
         let world = chain.world_at(header.number);
         // Use the next block's time at the latest block, so that deadlines pass on an idle chain.
         if header.number == chain.latest().header.number {
             header.timestamp = chain.next_header(now).timestamp;
         }
-        Ok::<_, Fault>((
-            world.ok_or(Fault::new(REFUSED, "that block's state is no longer kept"))?,
+        Ok::<_, RpcError>((
+            world.ok_or(RpcError::new(REFUSED, "that block's state is no longer kept"))?,
             header,
         ))
     };
@@ -102,7 +102,7 @@ fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result
         "eth_getTransactionCount" => json!(U64::from(state()?.0.account(param(params, 0)?).nonce)),
         "eth_call" => json!(output(&state()?, &param(params, 0)?)?.0),
         "eth_estimateGas" => json!(U64::from(estimate(&state()?, &param(params, 0)?)?)),
-        _ => return Err(Fault::new(NO_SUCH_METHOD, format!("there is no method {method}"))),
+        _ => return Err(RpcError::new(NO_SUCH_METHOD, format!("there is no method {method}"))),
     })
 }
 
@@ -122,7 +122,7 @@ fn block(chain: &Chain, id: BlockId) -> Option<&Block> {
 }
 
 /// This chain's base fee is constant.
-fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, Fault> {
+fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, RpcError> {
     let newest = height(chain, param(params, 1)?).min(chain.latest().header.number);
     let count = param::<U64>(params, 0)?.to::<u64>().min(MAX_FEE_HISTORY).min(newest + 1);
     let percentiles = param::<Option<Vec<f64>>>(params, 2)?.unwrap_or_default().len().min(100);
@@ -136,14 +136,14 @@ fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, 
     }))
 }
 
-fn logs(chain: &Chain, filter: &Filter) -> Result<Vec<Log>, Fault> {
+fn logs(chain: &Chain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
     let (first, last) = match filter.block_option {
         FilterBlockOption::Range { from_block, to_block } => (
             height(chain, from_block.unwrap_or_default()),
             height(chain, to_block.unwrap_or_default()),
         ),
         FilterBlockOption::AtBlockHash(hash) => {
-            let block = block(chain, hash.into()).ok_or(Fault::new(REFUSED, "unknown block"))?;
+            let block = block(chain, hash.into()).ok_or(RpcError::new(REFUSED, "unknown block"))?;
             (block.header.number, block.header.number)
         }
     };
@@ -151,16 +151,16 @@ fn logs(chain: &Chain, filter: &Filter) -> Result<Vec<Log>, Fault> {
     let found = blocks.flat_map(view::logs).filter(|log| filter.matches(&log.inner));
     let found: Vec<Log> = found.take(MAX_LOGS + 1).collect();
     if found.len() > MAX_LOGS {
-        return Err(Fault::new(REFUSED, format!("more than {MAX_LOGS} logs match")));
+        return Err(RpcError::new(REFUSED, format!("more than {MAX_LOGS} logs match")));
     }
     Ok(found)
 }
 
-fn send(chain: &mut Chain, raw: &[u8], now: u64) -> Result<B256, Fault> {
-    let invalid = |why: &dyn ToString| Fault::new(INVALID_PARAMS, why.to_string());
+fn send(chain: &mut Chain, raw: &[u8], now: u64) -> Result<B256, RpcError> {
+    let invalid = |why: &dyn ToString| RpcError::new(INVALID_PARAMS, why.to_string());
     let transaction = TxEnvelope::decode_2718_exact(raw).map_err(|error| invalid(&error))?;
     if transaction.is_eip4844() || transaction.is_eip7702() {
-        return Err(Fault::new(REFUSED, "transaction type not supported"));
+        return Err(RpcError::new(REFUSED, "transaction type not supported"));
     }
     let hash = *transaction.tx_hash();
     chain.submit(transaction.try_into_recovered().map_err(|error| invalid(&error))?, now)?;
@@ -169,25 +169,25 @@ fn send(chain: &mut Chain, raw: &[u8], now: u64) -> Result<B256, Fault> {
 
 /// Runs a call, and returns its output and the gas that it used.
 fn output(
-    (world, header): &(&World, Header),
+    (world, header): &(&WorldState, Header),
     call: &TransactionRequest,
-) -> Result<(Bytes, u64), Fault> {
+) -> Result<(Bytes, u64), RpcError> {
     let gas = call.gas.unwrap_or(u64::MAX).min(header.gas_limit);
-    match world.call(header, call, gas).map_err(|error| Fault::new(REFUSED, error))? {
+    match world.call(header, call, gas).map_err(|error| RpcError::new(REFUSED, error))? {
         ExecutionResult::Success { output, gas, .. } => {
             Ok((output.into_data(), gas.total_gas_spent()))
         }
         ExecutionResult::Revert { output, .. } => {
             let reason = Revert::abi_decode(&output).map(|revert| format!(": {}", revert.reason));
             let message = format!("execution reverted{}", reason.unwrap_or_default());
-            Err(Fault { code: REVERTED, message, data: Some(output) })
+            Err(RpcError { code: REVERTED, message, data: Some(output) })
         }
-        ExecutionResult::Halt { reason, .. } => Err(Fault::new(REFUSED, reason)),
+        ExecutionResult::Halt { reason, .. } => Err(RpcError::new(REFUSED, reason)),
     }
 }
 
 /// A call needs more gas than it uses, because each nested call reserves a 64th (EIP-150).
-fn estimate(state: &(&World, Header), call: &TransactionRequest) -> Result<u64, Fault> {
+fn estimate(state: &(&WorldState, Header), call: &TransactionRequest) -> Result<u64, RpcError> {
     let ((world, header), (_, spent)) = (state, output(state, call)?);
     let succeeds = |gas| world.call(header, call, gas).is_ok_and(|done| done.is_success());
     let (mut gas, mut step) = (spent, spent / 32);

@@ -19,7 +19,7 @@ use axum::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Fault, INVALID_PARAMS, Quirks, Request, methods, reply};
+use super::{INVALID_PARAMS, Quirks, Request, RpcError, methods, reply};
 use crate::chain::Chain;
 
 const FLASHBLOCK: Duration = Duration::from_millis(200);
@@ -49,9 +49,9 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn change(&mut self, params: &[Value]) -> Result<Value, Fault> {
+    pub(super) fn change(&mut self, params: &[Value]) -> Result<Value, RpcError> {
         let changed = self.quirks.with(params.first().and_then(Value::as_str).unwrap_or_default());
-        self.quirks = changed.map_err(|error| Fault::new(INVALID_PARAMS, error))?;
+        self.quirks = changed.map_err(|error| RpcError::new(INVALID_PARAMS, error))?;
         Ok(Value::Null)
     }
 
@@ -59,7 +59,7 @@ impl Endpoint {
         let Quirks { rate, fail, drop, .. } = self.quirks;
         self.served.retain(|at| at.elapsed() < RATE_WINDOW);
         if rate.is_some_and(|most| self.served.len() >= most) {
-            let refusal = reply(&body["id"], Err(Fault::new(OVER_RATE, "over rate limit")));
+            let refusal = reply(&body["id"], Err(RpcError::new(OVER_RATE, "over rate limit")));
             return (StatusCode::TOO_MANY_REQUESTS, Json(refusal)).into_response();
         }
         self.served.extend(rate.map(|_| Instant::now()));
@@ -76,7 +76,7 @@ impl Endpoint {
         (status, Json(answer)).into_response()
     }
 
-    fn call(&mut self, chain: &mut Chain, request: Request, now: u64) -> Result<Value, Fault> {
+    fn call(&mut self, chain: &mut Chain, request: Request, now: u64) -> Result<Value, RpcError> {
         let (quirks, method) = (self.quirks, &*request.method);
         let mut params = request.params.unwrap_or_default();
         let is_behind = rand::random_bool(quirks.lag);
@@ -88,9 +88,9 @@ impl Endpoint {
             ("eth_gasPrice", Some(wei)) => return Ok(json!(U64::from(wei))),
             ("eth_blockNumber", _) => return Ok(json!(U64::from(head))),
             ("eth_getLogs", _) => {
-                params.iter_mut().try_for_each(|it| cut_logs(it, head, quirks))?
+                params.iter_mut().try_for_each(|it| limit_log_range(it, head, quirks))?
             }
-            _ if quirks.seals_late() => pin(method, &mut params, head)?,
+            _ if quirks.seals_late() => cap_block(method, &mut params, head)?,
             _ => {}
         }
         let mut result = methods::call(chain, method, &params, now)?;
@@ -117,7 +117,7 @@ fn number(tag: &Value) -> Option<u64> {
 }
 
 /// Caps a method's block parameter at `head`. Even `pending` excludes unsealed blocks.
-fn pin(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Fault> {
+fn cap_block(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), RpcError> {
     let at = match method {
         "eth_getBlockByNumber" => 0,
         "eth_call"
@@ -131,7 +131,7 @@ fn pin(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Fault> {
     };
     params.resize(params.len().max(at + 1), Value::Null);
     match number(&params[at]) {
-        Some(block) if block > head => return Err(Fault::new(NO_BLOCK, "block not found")),
+        Some(block) if block > head => return Err(RpcError::new(NO_BLOCK, "block not found")),
         None if params[at] != "earliest" => params[at] = json!(U64::from(head)),
         _ => {}
     }
@@ -139,7 +139,7 @@ fn pin(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Fault> {
 }
 
 /// Rejects a log query whose range is too wide, and silently truncates any other at `head`.
-fn cut_logs(filter: &mut Value, head: u64, quirks: Quirks) -> Result<(), Fault> {
+fn limit_log_range(filter: &mut Value, head: u64, quirks: Quirks) -> Result<(), RpcError> {
     let Some(filter) = filter.as_object_mut().filter(|it| it.contains_key("fromBlock")) else {
         return Ok(());
     };
@@ -148,7 +148,7 @@ fn cut_logs(filter: &mut Value, head: u64, quirks: Quirks) -> Result<(), Fault> 
     if let Some(most) =
         quirks.logs.filter(|most| last.saturating_sub(first.unwrap_or(head)) > *most)
     {
-        return Err(Fault::new(
+        return Err(RpcError::new(
             RANGE_TOO_WIDE,
             format!("eth_getLogs is limited to a {most} range"),
         ));

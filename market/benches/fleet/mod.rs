@@ -80,11 +80,11 @@ pub(crate) struct Host {
 
 impl Host {
     /// Makes a host with all cards free. `spread` is the factor by which its sizes may vary.
-    pub(crate) fn new(shape: &Shape, spread: f64, dice: &mut StdRng) -> Self {
+    pub(crate) fn new(shape: &Shape, spread: f64, rng: &mut StdRng) -> Self {
         let cards = Vec::from_iter(CARDS.iter().filter(|card| card.0 == shape.model));
-        let &&(_, gpu, gb, cents) = cards.choose(dice).expect("the trace has no other model");
+        let &&(_, gpu, gb, cents) = cards.choose(rng).expect("the trace has no other model");
         let mut about =
-            |usual: u64, by: f64| (usual as f64 * by.powf(dice.random_range(-1.0..1.0))) as u64;
+            |usual: u64, by: f64| (usual as f64 * by.powf(rng.random_range(-1.0..1.0))) as u64;
         let (size, each) = (about(1000, spread), u64::from(shape.cards));
         let cpu_millis = about(shape.cpu_millis / each * size / 1000, spread.sqrt());
         let ram_mib = about(shape.ram_mib / each * size / 1000, spread.sqrt());
@@ -96,7 +96,7 @@ impl Host {
         let slices =
             profiles.iter().map(|it| (Some(&it.name), it.vram_mib, it.compute, it.starts.len()));
         let whole = profiles.is_empty().then_some((None, gb * 1024, 7, 1));
-        let (has_octane, is_real) = (dice.random_bool(0.6), dice.random_bool(0.9));
+        let (has_octane, is_real) = (rng.random_bool(0.6), rng.random_bool(0.9));
         let offer = |(slice, vram_mib, compute, places): (Option<&String>, u64, u32, usize)| {
             let share = |of_card: u64| of_card * u64::from(compute) / 7;
             let score = |name, millis, basis| Score {
@@ -107,7 +107,7 @@ impl Host {
             let sheet = model.map(|model| score("tflops", model.gflops, ScoreBasis::DataSheet));
             let own = has_octane.then(|| score("octanebench", octane, ScoreBasis::Declared));
             Offer {
-                id: format!("{:016x}", dice.random::<u64>() >> 1)
+                id: format!("{:016x}", rng.random::<u64>() >> 1)
                     .parse::<OfferId>()
                     .expect("it is hex"),
                 vendor: Label::lossy("nvidia"),
@@ -125,9 +125,9 @@ impl Host {
             }
         };
         let mut announcement = sample::announcement(1, slices.chain(whole).map(offer).collect());
-        let country = dice.random::<f64>().powi(3) * COUNTRIES.len() as f64;
+        let country = rng.random::<f64>().powi(3) * COUNTRIES.len() as f64;
         announcement.host.country = Some(Label::lossy(COUNTRIES[country as usize]));
-        Self { key: dice.random(), announcement }
+        Self { key: rng.random(), announcement }
     }
 
     pub(crate) fn message(&self) -> Signed<Announcement> {

@@ -29,13 +29,13 @@ const UPDATES: usize = 20_000;
 const AUDITED_EVERY: usize = 20;
 const VERIFIERS: [u8; 4] = [50, 51, 52, 53];
 
-fn hosts(offers: usize, dice: &mut StdRng) -> Vec<Host> {
+fn hosts(offers: usize, rng: &mut StdRng) -> Vec<Host> {
     let (shapes, mut all, mut listed) = (fleet::shapes(), Vec::new(), 0);
     while listed < offers {
-        let mut host = Host::new(shapes.choose(dice).expect("there are shapes"), 2.0, dice);
+        let mut host = Host::new(shapes.choose(rng).expect("there are shapes"), 2.0, rng);
         let own = &mut host.announcement.offers;
         own.truncate(offers - listed);
-        own.iter_mut().for_each(|offer| offer.available = dice.random_range(1..=offer.available));
+        own.iter_mut().for_each(|offer| offer.available = rng.random_range(1..=offer.available));
         listed += own.len();
         all.push(host);
     }
@@ -99,13 +99,13 @@ fn check<'a>(book: &Book, table: &Table, queries: impl IntoIterator<Item = &'a Q
 }
 
 /// Returns the microseconds to update one host's prices and counts: the engine's, then SQLite's.
-fn update(book: &mut Book, table: &Table, hosts: &mut [Host], dice: &mut StdRng) -> (f64, f64) {
+fn update(book: &mut Book, table: &Table, hosts: &mut [Host], rng: &mut StdRng) -> (f64, f64) {
     let mut change = || {
-        let host = &mut hosts[dice.random_range(0..hosts.len())];
+        let host = &mut hosts[rng.random_range(0..hosts.len())];
         host.announcement.sequence += 1;
         for offer in &mut host.announcement.offers {
-            offer.available = dice.random_range(1..=offer.available);
-            let price = offer.price_per_hour.micros() * dice.random_range(80..120) / 100;
+            offer.available = rng.random_range(1..=offer.available);
+            let price = offer.price_per_hour.micros() * rng.random_range(80..120) / 100;
             offer.price_per_hour = Usdc::from_micros(price);
         }
         host.message()
@@ -120,10 +120,10 @@ fn update(book: &mut Book, table: &Table, hosts: &mut [Host], dice: &mut StdRng)
 }
 
 fn main() {
-    let dice = &mut StdRng::seed_from_u64(1);
-    let all = hosts(1_000_000, dice);
+    let rng = &mut StdRng::seed_from_u64(1);
+    let all = hosts(1_000_000, rng);
     let (large, bytes) = book(&all);
-    let queries = queries::make(&large, dice);
+    let queries = queries::make(&large, rng);
     let mut listed = 0;
     let mut some = Vec::new();
     for host in &all {
@@ -166,7 +166,7 @@ fn main() {
     row("the even mix", sums);
     row(queries::HARDEST, measure(queries::HARDEST));
 
-    let (ours, theirs) = update(&mut small, &table, &mut some, dice);
+    let (ours, theirs) = update(&mut small, &table, &mut some, rng);
     check(&small, &table, queries.iter().step_by(5));
     println!("{:<30}{theirs:>9.1}{ours:>9.2}{:>8.1}", "an update", theirs / ours);
     check(&large, &table.with_hosts(&all), queries.iter().step_by(25));

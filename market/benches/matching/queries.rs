@@ -73,11 +73,11 @@ fn integers<const N: usize>(all: [u64; N]) -> impl Iterator<Item = Value> {
     all.into_iter().map(|number| Value::Integer(number as i64))
 }
 
-fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
-    let &(_, gpu, gb, cents) = CARDS.choose(dice)?;
-    let (count, country) = (*[1, 1, 2, 4, 8].choose(dice)?, *COUNTRIES.choose(dice)?);
-    let (vram, cpus) = (dice.random_range(8_000..80_000), dice.random_range(2..24));
-    let (ram, disk) = (dice.random_range(8_000..96_000), dice.random_range(50_000..1_500_000));
+fn one(number: usize, book: &Book, rng: &mut StdRng) -> Option<Query> {
+    let &(_, gpu, gb, cents) = CARDS.choose(rng)?;
+    let (count, country) = (*[1, 1, 2, 4, 8].choose(rng)?, *COUNTRIES.choose(rng)?);
+    let (vram, cpus) = (rng.random_range(8_000..80_000), rng.random_range(2..24));
+    let (ram, disk) = (rng.random_range(8_000..96_000), rng.random_range(50_000..1_500_000));
     let (text, mut values): (String, Vec<Value>) = match number {
         0 | 5 => (format!("gpu='{gpu}'"), [gpu.to_owned().into(), Value::Integer(count)].into()),
         1 | 6 => (
@@ -85,7 +85,7 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
             integers([vram, cpus * 1000, ram, disk]).collect(),
         ),
         2 => {
-            let level = *["simulated", "challenged", "challenged"].choose(dice)?;
+            let level = *["simulated", "challenged", "challenged"].choose(rng)?;
             (
                 format!("country={country} evidence={level}"),
                 [country, level].map(|it| it.to_owned().into()).into(),
@@ -100,7 +100,7 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
             )
         }
         8 => {
-            let country = *["AQ", "MT", "LU", "NZ"].choose(dice)?;
+            let country = *["AQ", "MT", "LU", "NZ"].choose(rng)?;
             (
                 format!("country={country} vram>={vram}MiB"),
                 [country.to_owned().into()].into_iter().chain(integers([vram])).collect(),
@@ -121,10 +121,10 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
     }
     let cheapest = book.matches(&demand, 1, NOW).first().map(|it| it.offer.price_per_hour.micros());
     let limit = match number {
-        0 => Some(cents * dice.random_range(10_000..20_000)),
-        2 => Some(dice.random_range(500_000..3_000_000)),
+        0 => Some(cents * rng.random_range(10_000..20_000)),
+        2 => Some(rng.random_range(500_000..3_000_000)),
         // Set the limit just below the cheapest offer, so that nothing matches.
-        5 | 6 => Some(cheapest? * dice.random_range(700..1000) / 1000),
+        5 | 6 => Some(cheapest? * rng.random_range(700..1000) / 1000),
         _ => None,
     };
     demand.limit = limit.map(Usdc::from_micros);
@@ -139,13 +139,13 @@ fn one(number: usize, book: &Book, dice: &mut StdRng) -> Option<Query> {
 }
 
 /// Generates each class's queries from its forms in turn. Only the "no match" classes find nothing.
-pub(crate) fn make(book: &Book, dice: &mut StdRng) -> Vec<Query> {
+pub(crate) fn make(book: &Book, rng: &mut StdRng) -> Vec<Query> {
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
     for class in CLASSES.into_iter().chain([HARDEST]) {
         let forms = (0..FORMS.len()).filter(|number| FORMS[*number].class == class);
         for number in forms.cycle().take(if class == HARDEST { PER_CLASS / 10 } else { PER_CLASS })
         {
-            let mut tries = std::iter::repeat_with(|| one(number, book, dice)).flatten();
+            let mut tries = std::iter::repeat_with(|| one(number, book, rng)).flatten();
             all.extend(tries.find(|query| seen.insert(format!("{number} {:?}", query.values))));
         }
     }

@@ -1,13 +1,13 @@
 //! Summarises a listing in one byte per common field, and filters listings by those bytes.
 //!
-//! A [`Sieve`] may pass a listing that fails its condition, but never rejects one that meets it.
+//! A [`ColumnFilter`] may pass a listing that fails its condition, but never rejects one that meets it.
 
 use gpumart_protocol::{Evidence, Job, Level};
 
 use crate::{
     Demand, Listing,
     host::Host,
-    query::{Choice, Condition, Field, Test, Value},
+    query::{Condition, Field, FieldValue, Literal, Predicate},
 };
 
 /// The last column says whether the provider is established.
@@ -64,13 +64,15 @@ impl Sketch {
             (!host.audits.is_empty(), [host.is_established.into(); COLUMNS]);
         let is_real = listing.offer.evidence != Evidence::Simulated;
         all[..FIELDS.len()].copy_from_slice(&FIELDS.map(|field| match field.of(listing, 1, 0) {
-            Some(Value::Number(number)) => of_number(field, number.unwrap_or(0)),
-            Some(Value::Word(word)) => of_word(word),
-            Some(Value::Words(names)) => names.iter().fold(0, |bits, it| bits | of_runtime(it)),
-            Some(Value::Key(key)) => key.bytes()[0],
-            Some(Value::Levels(..)) if is_audited && is_real => AUDITED,
-            Some(Value::Levels(own, _)) => own as u8,
-            Some(Value::Model(..) | Value::Id(_)) | None => {
+            Some(FieldValue::Number(number)) => of_number(field, number.unwrap_or(0)),
+            Some(FieldValue::Word(word)) => of_word(word),
+            Some(FieldValue::Words(names)) => {
+                names.iter().fold(0, |bits, it| bits | of_runtime(it))
+            }
+            Some(FieldValue::Key(key)) => key.bytes()[0],
+            Some(FieldValue::Levels(..)) if is_audited && is_real => AUDITED,
+            Some(FieldValue::Levels(own, _)) => own as u8,
+            Some(FieldValue::Model(..) | FieldValue::Id(_)) | None => {
                 unreachable!("a kind's fields have no column")
             }
         }));
@@ -80,9 +82,9 @@ impl Sketch {
 
 /// A set of bytes.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Bytes([u64; 4]);
+pub(super) struct ByteSet([u64; 4]);
 
-impl Bytes {
+impl ByteSet {
     pub(super) fn add(&mut self, byte: u8) {
         self.0[usize::from(byte / 64)] |= 1 << (byte % 64);
     }
@@ -98,22 +100,22 @@ impl Bytes {
         self.0[usize::from(byte / 64)] >> (byte % 64) & 1 == 1
     }
 
-    pub(super) fn meets(&self, other: &Self) -> bool {
+    pub(super) fn intersects(&self, other: &Self) -> bool {
         self.0.iter().zip(other.0).fold(0, |common, (ours, theirs)| common | ours & theirs) != 0
     }
 }
 
 /// The bytes of one column that a matching listing can have.
 #[derive(Debug)]
-pub(crate) struct Sieve {
+pub(crate) struct ColumnFilter {
     pub(super) column: usize,
-    pub(super) passes: Bytes,
+    pub(super) passes: ByteSet,
     /// `passes` as (start, width) ranges, used if there are at most `MAX_RANGES`.
     ranges: [(u8, u8); MAX_RANGES],
     range_count: usize,
 }
 
-impl Sieve {
+impl ColumnFilter {
     pub(crate) fn all(demand: &Demand) -> Vec<Self> {
         let conditions = demand.query.conditions.iter();
         let mut all = Vec::from_iter(conditions.filter_map(|it| Self::of(it, demand.count)));
@@ -133,47 +135,49 @@ impl Sieve {
 
     fn on(column: usize, ranges: impl IntoIterator<Item = (u8, u8)>) -> Self {
         let (passes, first, range_count) = Default::default();
-        let mut sieve = Self { column, passes, ranges: first, range_count };
+        let mut filter = Self { column, passes, ranges: first, range_count };
         for (least, most) in ranges.into_iter().filter(|(least, most)| least <= most) {
-            sieve.passes.add_range(least, most);
-            if let Some(range) = sieve.ranges.get_mut(sieve.range_count) {
+            filter.passes.add_range(least, most);
+            if let Some(range) = filter.ranges.get_mut(filter.range_count) {
                 *range = (least, most - least);
             }
-            sieve.range_count += 1;
+            filter.range_count += 1;
         }
-        sieve
+        filter
     }
 
     fn of(condition: &Condition, count: u32) -> Option<Self> {
         let (field, scale) = (condition.name.field, condition.name.scale(count).max(1));
         let step = |number: u64| of_number(field, number / scale);
-        let range = |choice: &Choice| match choice {
-            Choice::Number(number) => (step(*number), step(*number)),
-            Choice::Word(word) => (of_word(word), of_word(word)),
-            Choice::Key(key) => (key.bytes()[0], key.bytes()[0]),
-            Choice::Level(Level::Simulated) => (0, 0),
-            Choice::Level(level) => ((*level as u8).min(AUDITED), AUDITED),
-            Choice::Model(_) | Choice::Id(_) => (0, 255),
+        let range = |choice: &Literal| match choice {
+            Literal::Number(number) => (step(*number), step(*number)),
+            Literal::Word(word) => (of_word(word), of_word(word)),
+            Literal::Key(key) => (key.bytes()[0], key.bytes()[0]),
+            Literal::Level(Level::Simulated) => (0, 0),
+            Literal::Level(level) => ((*level as u8).min(AUDITED), AUDITED),
+            Literal::Model(_) | Literal::Id(_) => (0, 255),
         };
         match (field, &condition.test) {
-            (Field::Runtime, Test::OneOf(choices)) => {
-                let [Choice::Word(name)] = &choices[..] else { return None };
+            (Field::Runtime, Predicate::OneOf(choices)) => {
+                let [Literal::Word(name)] = &choices[..] else { return None };
                 let bit = Some(of_runtime(name)).filter(|bit| *bit != 0)?;
                 let sets = (0..1 << RUNTIMES.len()).filter(|bits| bits & bit != 0);
                 Self::new(field, sets.map(|bits| (bits, bits)))
             }
-            (Field::Verified, Test::OneOf(is)) if *is == [Choice::Word(true.to_string())] => {
+            (Field::Verified, Predicate::OneOf(is)) if *is == [Literal::Word(true.to_string())] => {
                 Self::new(Field::Evidence, [(AUDITED, AUDITED)])
             }
-            (Field::Region, Test::OneOf(all)) => Self::new(Field::Country, all.iter().map(range)),
-            (_, Test::OneOf(choices)) => Self::new(field, choices.iter().map(range)),
-            (_, Test::Between(least, most)) => Self::new(field, [(step(*least), step(*most))]),
-            (_, Test::Any | Test::NoneOf(_)) => None,
+            (Field::Region, Predicate::OneOf(all)) => {
+                Self::new(Field::Country, all.iter().map(range))
+            }
+            (_, Predicate::OneOf(choices)) => Self::new(field, choices.iter().map(range)),
+            (_, Predicate::Between(least, most)) => Self::new(field, [(step(*least), step(*most))]),
+            (_, Predicate::Any | Predicate::NoneOf(_)) => None,
         }
     }
 
     /// Returns a bit mask of the bytes that pass. The loops are written to auto-vectorize.
-    pub(super) fn sift<const ROWS: usize>(&self, column: &[u8; ROWS]) -> u64 {
+    pub(super) fn pass_mask<const ROWS: usize>(&self, column: &[u8; ROWS]) -> u64 {
         let mut passed = [0u8; ROWS];
         match self.ranges.get(..self.range_count) {
             Some(ranges) => {
@@ -212,10 +216,10 @@ mod tests {
         let column: [u8; 64] = std::array::from_fn(|row| (row * 37) as u8);
         for ranges in [1, 2, 4, 5, 9] {
             let ranges = (0..ranges).map(|it| (it * 28, it * 28 + 17));
-            let sieve = Sieve::new(Field::Ram, ranges.clone()).unwrap();
+            let filter = ColumnFilter::new(Field::Ram, ranges.clone()).unwrap();
             let passes = |byte: u8| ranges.clone().any(|(a, b)| (a..=b).contains(&byte));
             let bits = column.iter().rev().fold(0, |bits, it| bits << 1 | u64::from(passes(*it)));
-            assert_eq!(sieve.sift(&column), bits);
+            assert_eq!(filter.pass_mask(&column), bits);
         }
     }
 }

@@ -4,9 +4,9 @@ use gpumart_protocol::{Level, OfferId, PeerKey};
 
 use super::{
     QueryError,
-    field::{Field, Named, Value},
+    field::{Field, FieldRef, FieldValue},
 };
-use crate::{Listing, listing::Kind, name::Name};
+use crate::{Listing, listing::OfferKind, name::GpuName};
 
 const SIGNS: &str = "= != < <= > >= in notin";
 
@@ -43,51 +43,53 @@ const OPERATORS: [(&str, Operator); 17] = [
 
 /// A value that a query names.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Choice {
+pub(crate) enum Literal {
     Number(u64),
     Word(String),
-    Model(Name),
+    Model(GpuName),
     Key(PeerKey),
     Id(OfferId),
     Level(Level),
 }
 
-impl Choice {
-    fn is(&self, value: Value<'_>) -> bool {
+impl Literal {
+    fn is(&self, value: FieldValue<'_>) -> bool {
         match (self, value) {
-            (Self::Number(wanted), Value::Number(held)) => held == Some(*wanted),
-            (Self::Word(wanted), Value::Word(held)) => held.eq_ignore_ascii_case(wanted),
-            (Self::Word(wanted), Value::Words(held)) => {
+            (Self::Number(wanted), FieldValue::Number(held)) => held == Some(*wanted),
+            (Self::Word(wanted), FieldValue::Word(held)) => held.eq_ignore_ascii_case(wanted),
+            (Self::Word(wanted), FieldValue::Words(held)) => {
                 held.iter().any(|held| held.eq_ignore_ascii_case(wanted))
             }
-            (Self::Model(wanted), Value::Model(_, held)) => held.is(wanted),
-            (Self::Id(wanted), Value::Id(held)) => held == *wanted,
-            (Self::Key(wanted), Value::Key(held)) => held == *wanted,
-            (Self::Level(wanted), Value::Levels(own, reached)) => (own..=reached).contains(wanted),
+            (Self::Model(wanted), FieldValue::Model(_, held)) => held.is(wanted),
+            (Self::Id(wanted), FieldValue::Id(held)) => held == *wanted,
+            (Self::Key(wanted), FieldValue::Key(held)) => held == *wanted,
+            (Self::Level(wanted), FieldValue::Levels(own, reached)) => {
+                (own..=reached).contains(wanted)
+            }
             _ => false,
         }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Test {
+pub(crate) enum Predicate {
     Any,
     /// An inclusive range.
     Between(u64, u64),
-    OneOf(Vec<Choice>),
-    NoneOf(Vec<Choice>),
+    OneOf(Vec<Literal>),
+    NoneOf(Vec<Literal>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Condition {
-    pub(crate) name: Named,
-    pub(crate) test: Test,
+    pub(crate) name: FieldRef,
+    pub(crate) test: Predicate,
     pub(crate) text: String,
 }
 
 impl Condition {
     /// Whether a kind passes. A condition on a per-listing field always passes here.
-    pub(crate) fn allows_kind(&self, kind: &Kind, count: u32) -> bool {
+    pub(crate) fn allows_kind(&self, kind: &OfferKind, count: u32) -> bool {
         self.name.field.of_kind(kind, count).is_none_or(|value| self.allows(value, count))
     }
 
@@ -96,16 +98,18 @@ impl Condition {
         self.name.field.of(listing, count, now).is_none_or(|value| self.allows(value, count))
     }
 
-    pub(super) fn allows(&self, mut value: Value<'_>, count: u32) -> bool {
-        if let Value::Number(Some(number)) = &mut value {
+    pub(super) fn allows(&self, mut value: FieldValue<'_>, count: u32) -> bool {
+        if let FieldValue::Number(Some(number)) = &mut value {
             *number = number.saturating_mul(self.name.scale(count));
         }
         match (&self.test, value) {
-            (Test::Any, _) => true,
-            (Test::Between(least, most), Value::Number(Some(it))) => (*least..=*most).contains(&it),
-            (Test::Between(..), _) => false,
-            (Test::OneOf(choices), _) => choices.iter().any(|choice| choice.is(value)),
-            (Test::NoneOf(choices), _) => !choices.iter().any(|choice| choice.is(value)),
+            (Predicate::Any, _) => true,
+            (Predicate::Between(least, most), FieldValue::Number(Some(it))) => {
+                (*least..=*most).contains(&it)
+            }
+            (Predicate::Between(..), _) => false,
+            (Predicate::OneOf(choices), _) => choices.iter().any(|choice| choice.is(value)),
+            (Predicate::NoneOf(choices), _) => !choices.iter().any(|choice| choice.is(value)),
         }
     }
 
@@ -115,22 +119,26 @@ impl Condition {
         if meant != count {
             let scale = self.name.scale(meant).max(1);
             fitted.name.is_total = false;
-            let each = |choice: &Choice| match choice {
-                Choice::Number(all) => {
-                    all.is_multiple_of(scale).then(|| Choice::Number(all / scale))
+            let each = |choice: &Literal| match choice {
+                Literal::Number(all) => {
+                    all.is_multiple_of(scale).then(|| Literal::Number(all / scale))
                 }
                 other => Some(other.clone()),
             };
             fitted.test = match &self.test {
                 _ if self.name.field == Field::Count => {
-                    let holds = self.allows(Value::Number(Some(meant.into())), meant);
-                    if holds { Test::Any } else { Test::OneOf(Vec::new()) }
+                    let holds = self.allows(FieldValue::Number(Some(meant.into())), meant);
+                    if holds { Predicate::Any } else { Predicate::OneOf(Vec::new()) }
                 }
-                Test::Between(least, u64::MAX) => Test::Between(least.div_ceil(scale), u64::MAX),
-                Test::Between(least, most) => Test::Between(least.div_ceil(scale), most / scale),
-                Test::OneOf(all) => Test::OneOf(all.iter().filter_map(each).collect()),
-                Test::NoneOf(all) => Test::NoneOf(all.iter().filter_map(each).collect()),
-                Test::Any => Test::Any,
+                Predicate::Between(least, u64::MAX) => {
+                    Predicate::Between(least.div_ceil(scale), u64::MAX)
+                }
+                Predicate::Between(least, most) => {
+                    Predicate::Between(least.div_ceil(scale), most / scale)
+                }
+                Predicate::OneOf(all) => Predicate::OneOf(all.iter().filter_map(each).collect()),
+                Predicate::NoneOf(all) => Predicate::NoneOf(all.iter().filter_map(each).collect()),
+                Predicate::Any => Predicate::Any,
             };
         }
         fitted
@@ -148,7 +156,7 @@ impl Condition {
         };
         let own_text = &text[..text.len() - rest.len()];
         let read = || {
-            let named = Named::find(name)?;
+            let named = FieldRef::find(name)?;
             let ((operator, _), values) =
                 operator.zip(values).ok_or(format!("`{name}` needs one of {SIGNS}"))?;
             let (texts, is_quoted) = (values?.0, own_text.ends_with(['"', '\'']));
@@ -156,15 +164,15 @@ impl Condition {
             if texts.iter().any(|value| value.is_empty() || has_sign(value)) {
                 return Err(format!("a value is missing, or the operator is not one of {SIGNS}"));
             }
-            let test = Test::read(named, operator, &texts)?;
+            let test = Predicate::read(named, operator, &texts)?;
             Ok(Self { name: named, test, text: own_text.to_owned() })
         };
         read().map(|it| (it, rest)).map_err(|why: String| QueryError::new(own_text, why))
     }
 }
 
-impl Test {
-    fn read(name: Named, operator: Operator, texts: &[&str]) -> Result<Self, String> {
+impl Predicate {
+    fn read(name: FieldRef, operator: Operator, texts: &[&str]) -> Result<Self, String> {
         let is_any = |text: &str| text == "*" || text.eq_ignore_ascii_case("any");
         if operator == Operator::OneOf && matches!(texts, [text] if is_any(text)) {
             return Ok(Self::Any);
@@ -174,9 +182,9 @@ impl Test {
             match name.field.number(text).transpose()? {
                 Some(number) => {
                     if matches!(operator, Operator::AtLeast | Operator::More | Operator::OneOf) {
-                        name.check_sense(number, operator == Operator::OneOf)?;
+                        name.check_plausible(number, operator == Operator::OneOf)?;
                     }
-                    choices.push(Choice::Number(number));
+                    choices.push(Literal::Number(number));
                 }
                 None => choices.extend(name.field.choices(text)?),
             }
@@ -184,11 +192,13 @@ impl Test {
         Ok(match (operator, &choices[..]) {
             (Operator::OneOf, _) => Self::OneOf(choices),
             (Operator::NoneOf, _) => Self::NoneOf(choices),
-            (Operator::Less, [Choice::Number(0)]) => Self::OneOf(Vec::new()),
-            (Operator::Less, [Choice::Number(it)]) => Self::Between(0, it - 1),
-            (Operator::AtMost, [Choice::Number(it)]) => Self::Between(0, *it),
-            (Operator::AtLeast, [Choice::Number(it)]) => Self::Between(*it, u64::MAX),
-            (Operator::More, [Choice::Number(it)]) => Self::Between(it.saturating_add(1), u64::MAX),
+            (Operator::Less, [Literal::Number(0)]) => Self::OneOf(Vec::new()),
+            (Operator::Less, [Literal::Number(it)]) => Self::Between(0, it - 1),
+            (Operator::AtMost, [Literal::Number(it)]) => Self::Between(0, *it),
+            (Operator::AtLeast, [Literal::Number(it)]) => Self::Between(*it, u64::MAX),
+            (Operator::More, [Literal::Number(it)]) => {
+                Self::Between(it.saturating_add(1), u64::MAX)
+            }
             _ => return Err("< and > compare a numeric field with one number".to_owned()),
         })
     }

@@ -2,7 +2,7 @@
 
 use gpumart_protocol::{Label, Level, OfferId, PeerKey};
 
-use crate::{Listing, listing::Kind, name::Name};
+use crate::{Listing, listing::OfferKind, name::GpuName};
 
 /// A property of an offer or of its host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub(crate) enum Field {
 }
 
 /// Each field's own name, followed by its aliases, such as Vast.ai's.
-const OF_ONE: &[(Field, &[&str])] = &[
+const PER_CARD_FIELDS: &[(Field, &[&str])] = &[
     (Field::Gpu, &["gpu", "gpu_name"]),
     (Field::Slice, &["slice", "mig"]),
     (Field::Vram, &["vram", "gpu_ram"]),
@@ -80,7 +80,7 @@ const OF_ONE: &[(Field, &[&str])] = &[
 ];
 
 /// Vast.ai's names for totals over all the cards of a lease.
-const OF_LEASE: &[(Field, &[&str])] = &[
+const LEASE_TOTAL_FIELDS: &[(Field, &[&str])] = &[
     (Field::Price, &["dph", "dph_total"]),
     (Field::MinBid, &["min_bid"]),
     (Field::Vram, &["gpu_total_ram"]),
@@ -95,21 +95,21 @@ pub(crate) const NONE: &str = "none";
 
 /// A field as a query names it: per card, or as a lease's total.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Named {
+pub(crate) struct FieldRef {
     pub(crate) field: Field,
     /// Whether it is the sum over a lease's cards.
     pub(crate) is_total: bool,
 }
 
-impl Named {
+impl FieldRef {
     pub(crate) fn find(name: &str) -> Result<Self, String> {
         let name = name.to_ascii_lowercase();
-        for (table, is_total) in [(OF_ONE, false), (OF_LEASE, true)] {
+        for (table, is_total) in [(PER_CARD_FIELDS, false), (LEASE_TOTAL_FIELDS, true)] {
             if let Some((field, _)) = table.iter().find(|(_, names)| names.contains(&&*name)) {
                 return Ok(Self { field: *field, is_total });
             }
         }
-        let all = || OF_ONE.iter().chain(OF_LEASE).map(|(_, names)| *names);
+        let all = || PER_CARD_FIELDS.iter().chain(LEASE_TOTAL_FIELDS).map(|(_, names)| *names);
         let distances = all().flatten().map(|it| (strsim::osa_distance(it, &name), it));
         let hint = match distances.min() {
             _ if name == "bw_nvlink" => "links are not timed, so try interconnect=nvlink".into(),
@@ -126,24 +126,24 @@ impl Named {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Value<'a> {
+pub(crate) enum FieldValue<'a> {
     /// An unknown number (`None`) fails every range test.
     Number(Option<u64>),
     Word(&'a str),
     Words(&'a [Label]),
-    Model(&'a Label, &'a Name),
+    Model(&'a Label, &'a GpuName),
     Key(PeerKey),
     Id(OfferId),
     /// All levels from the offer's own claim up to the level that verdicts support.
     Levels(Level, Level),
 }
 
-fn truth(is: bool) -> Value<'static> {
-    Value::Word(if is { "true" } else { "false" })
+fn truth(is: bool) -> FieldValue<'static> {
+    FieldValue::Word(if is { "true" } else { "false" })
 }
 
-fn word(label: &Option<Label>) -> Value<'_> {
-    Value::Word(label.as_deref().unwrap_or(NONE))
+fn word(label: &Option<Label>) -> FieldValue<'_> {
+    FieldValue::Word(label.as_deref().unwrap_or(NONE))
 }
 
 /// Reads `12.4` or `550.90.07` as one number, with three digits for each of its later parts.
@@ -157,19 +157,19 @@ pub(crate) fn version(text: &str) -> Option<u64> {
 
 impl Field {
     /// Returns the value that all listings of a kind share, or `None` for a per-listing field.
-    pub(crate) fn of_kind(self, kind: &Kind, count: u32) -> Option<Value<'_>> {
+    pub(crate) fn of_kind(self, kind: &OfferKind, count: u32) -> Option<FieldValue<'_>> {
         let shape = &kind.shape;
         Some(match self {
-            Self::Type => Value::Word(shape.lease_type.name()),
-            Self::Gpu => Value::Model(&shape.gpu, &kind.name),
-            Self::Vendor => Value::Word(&shape.vendor),
+            Self::Type => FieldValue::Word(shape.lease_type.name()),
+            Self::Gpu => FieldValue::Model(&shape.gpu, &kind.name),
+            Self::Vendor => FieldValue::Word(&shape.vendor),
             Self::Slice => word(&shape.slice),
-            Self::Vram => Value::Number(Some(shape.vram_mib)),
-            Self::Capability => Value::Number(kind.capability),
-            Self::Flops => Value::Number(kind.gflops),
-            Self::Bandwidth => Value::Number(kind.memory_gbs.map(|gbs| gbs * 1000)),
+            Self::Vram => FieldValue::Number(Some(shape.vram_mib)),
+            Self::Capability => FieldValue::Number(kind.capability),
+            Self::Flops => FieldValue::Number(kind.gflops),
+            Self::Bandwidth => FieldValue::Number(kind.memory_gbs.map(|gbs| gbs * 1000)),
             Self::Confidential => truth(shape.confidential),
-            Self::Count => Value::Number(Some(count.into())),
+            Self::Count => FieldValue::Number(Some(count.into())),
             Self::Rentable => truth(true),
             Self::Rented => truth(false),
             _ => return None,
@@ -177,33 +177,38 @@ impl Field {
     }
 
     /// Returns one listing's value, or `None` for a per-kind field.
-    pub(crate) fn of<'a>(self, listing: &Listing<'a>, count: u32, now: u64) -> Option<Value<'a>> {
+    pub(crate) fn of<'a>(
+        self,
+        listing: &Listing<'a>,
+        count: u32,
+        now: u64,
+    ) -> Option<FieldValue<'a>> {
         let (offer, host) = (listing.offer, listing.host());
-        let number = |number: u64| Value::Number(Some(number));
+        let number = |number: u64| FieldValue::Number(Some(number));
         Some(match self {
             Self::Available => number(offer.available.into()),
             Self::Preempts => number(listing.sale.preempts.into()),
             Self::Price => number(offer.price_per_hour.micros()),
-            Self::MinBid => Value::Number(listing.sale.min_bid.map(|bid| bid.micros())),
+            Self::MinBid => FieldValue::Number(listing.sale.min_bid.map(|bid| bid.micros())),
             Self::Cpus => number(offer.cpu_millis.into()),
             Self::Ram => number(offer.ram_mib),
             Self::Disk => number(offer.disk_mib),
             Self::Interconnect => word(&offer.interconnect),
-            Self::Arch => Value::Word(&host.arch),
-            Self::Cuda => Value::Number(host.cuda.as_deref().and_then(version)),
-            Self::Driver => Value::Number(host.driver.as_deref().and_then(version)),
-            Self::Network => Value::Number(host.network_mbps.map(|it| u64::from(it) * 1000)),
+            Self::Arch => FieldValue::Word(&host.arch),
+            Self::Cuda => FieldValue::Number(host.cuda.as_deref().and_then(version)),
+            Self::Driver => FieldValue::Number(host.driver.as_deref().and_then(version)),
+            Self::Network => FieldValue::Number(host.network_mbps.map(|it| u64::from(it) * 1000)),
             Self::Internet => truth(host.internet),
             Self::Country | Self::Region => word(&host.country),
             Self::Duration => {
                 number(listing.until(count).map_or(u64::MAX, |until| until.saturating_sub(now)))
             }
-            Self::Evidence => Value::Levels(offer.evidence.into(), listing.standing.level),
+            Self::Evidence => FieldValue::Levels(offer.evidence.into(), listing.standing.level),
             Self::Verified => truth(listing.standing.level >= Level::Challenged),
-            Self::Reliability => Value::Number(listing.reliability.map(u64::from)),
-            Self::Runtime => Value::Words(&host.runtimes),
-            Self::Offer => Value::Id(offer.id),
-            Self::Provider => Value::Key(listing.announcement.signer()),
+            Self::Reliability => FieldValue::Number(listing.reliability.map(u64::from)),
+            Self::Runtime => FieldValue::Words(&host.runtimes),
+            Self::Offer => FieldValue::Id(offer.id),
+            Self::Provider => FieldValue::Key(listing.announcement.signer()),
             _ => return None,
         })
     }

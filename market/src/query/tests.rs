@@ -83,7 +83,7 @@ fn vasts_queries_mean_what_they_mean_there() {
 fn a_price_means_the_same_however_it_is_typed() {
     let test = |price: &str| format!("dph<={price}").parse::<Query>().unwrap().conditions.remove(0);
     for price in ["1.5", "$1.50", "1.50/h", "1,50", "$1,50/HR", "'1.50 USDC / hour'"] {
-        assert_eq!(test(price).test, Test::Between(0, 1_500_000), "{price}");
+        assert_eq!(test(price).test, Predicate::Between(0, 1_500_000), "{price}");
     }
 }
 

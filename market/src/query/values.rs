@@ -3,10 +3,10 @@
 use gpumart_protocol::{Level, MIB, Usdc, parse_mib};
 
 use super::{
-    condition::Choice,
-    field::{Field, NONE, Named, Value, version},
+    condition::Literal,
+    field::{Field, FieldRef, FieldValue, NONE, version},
 };
-use crate::name::Name;
+use crate::name::GpuName;
 
 const DAY_S: f64 = 86_400.0;
 const EU: [&str; 27] = [
@@ -50,22 +50,22 @@ impl Field {
     }
 
     /// Reads a value of any other field.
-    pub(super) fn choices(self, text: &str) -> Result<Vec<Choice>, String> {
+    pub(super) fn choices(self, text: &str) -> Result<Vec<Literal>, String> {
         let lower = text.to_ascii_lowercase();
         let word = match (self, &*lower) {
-            (Self::Gpu, _) => return Ok(vec![Choice::Model(Name::wanted(text))]),
+            (Self::Gpu, _) => return Ok(vec![Literal::Model(GpuName::wanted(text))]),
             (Self::Provider, _) => {
-                return Ok(vec![Choice::Key(text.parse().map_err(|e| format!("{e}"))?)]);
+                return Ok(vec![Literal::Key(text.parse().map_err(|e| format!("{e}"))?)]);
             }
             (Self::Offer, _) => {
-                return Ok(vec![Choice::Id(text.parse().map_err(|e| format!("{e}"))?)]);
+                return Ok(vec![Literal::Id(text.parse().map_err(|e| format!("{e}"))?)]);
             }
             (Self::Evidence, _) => {
-                return Ok(vec![Choice::Level(text.parse().map_err(|e| format!("{e}"))?)]);
+                return Ok(vec![Literal::Level(text.parse().map_err(|e| format!("{e}"))?)]);
             }
             (Self::Region, "eu" | "eea") => {
                 let all = EU.iter().chain(EEA_BEYOND_EU.iter().filter(|_| lower == "eea"));
-                return Ok(all.map(|code| Choice::Word((*code).to_owned())).collect());
+                return Ok(all.map(|code| Literal::Word((*code).to_owned())).collect());
             }
             (Self::Region, _) => return Err("the regions are EU and EEA".to_owned()),
             (Self::Country, "eu") => return Err("EU is not a country: write region=EU".to_owned()),
@@ -94,13 +94,13 @@ impl Field {
             (Self::Arch, "arm64") => "aarch64",
             (_, other) => other,
         };
-        Ok(vec![Choice::Word(word.to_owned())])
+        Ok(vec![Literal::Word(word.to_owned())])
     }
 }
 
-impl Named {
+impl FieldRef {
     /// Rejects a minimum far beyond any hardware, which is likely a typo or in the wrong unit.
-    pub(super) fn check_sense(self, least: u64, is_exact: bool) -> Result<(), String> {
+    pub(super) fn check_plausible(self, least: u64, is_exact: bool) -> Result<(), String> {
         let (most_of_one, unit) = match self.field {
             Field::Vram => (4 << 20, "; a bare number is in GB"),
             Field::Ram | Field::Disk => (1 << 30, "; a bare number is in GB"),
@@ -121,19 +121,19 @@ impl Named {
     }
 
     /// Formats a value in query syntax, paired with a sort key.
-    pub(crate) fn show(self, value: Value<'_>, count: u32) -> Vec<(u64, String)> {
+    pub(crate) fn show(self, value: FieldValue<'_>, count: u32) -> Vec<(u64, String)> {
         let words: Vec<String> = match value {
-            Value::Number(None) => vec!["unknown".to_owned()],
-            Value::Number(Some(number)) => {
+            FieldValue::Number(None) => vec!["unknown".to_owned()],
+            FieldValue::Number(Some(number)) => {
                 let number = number.saturating_mul(self.scale(count));
                 return vec![(number, self.show_number(number))];
             }
-            Value::Word(word) => vec![word.to_owned()],
-            Value::Words(words) => words.iter().map(ToString::to_string).collect(),
-            Value::Model(label, _) => vec![label.to_string()],
-            Value::Id(id) => vec![id.to_string()],
-            Value::Key(key) => vec![key.to_string()],
-            Value::Levels(own, reached) => {
+            FieldValue::Word(word) => vec![word.to_owned()],
+            FieldValue::Words(words) => words.iter().map(ToString::to_string).collect(),
+            FieldValue::Model(label, _) => vec![label.to_string()],
+            FieldValue::Id(id) => vec![id.to_string()],
+            FieldValue::Key(key) => vec![key.to_string()],
+            FieldValue::Levels(own, reached) => {
                 let levels = Level::ALL.iter().filter(|level| (own..=reached).contains(level));
                 return levels.map(|level| (*level as u64, level.to_string())).collect();
             }

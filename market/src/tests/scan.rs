@@ -10,7 +10,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::*;
-use crate::{Award, Book, HostKey, Listing, host::Host, listing::Kind};
+use crate::{Award, Book, HostKey, Listing, host::Host, listing::OfferKind};
 
 const PROVIDERS: u8 = 12;
 const VERIFIERS: [u8; 2] = [50, 51];
@@ -173,7 +173,7 @@ fn scan<'a>(plain: &'a Plain, book: &Book, demand: &Demand, now: u64) -> Vec<Lis
         for (number, kind) in host.kinds.iter().enumerate() {
             let (source, measured) = demand.source();
             let judged =
-                demand.judge(book, (host, number), (kind, source.for_kind(measured, kind)), now);
+                demand.evaluate(book, (host, number), (kind, source.for_kind(measured, kind)), now);
             all.extend(
                 judged.filter(|_| demand.admits(kind)).map(|it| ((it.0, name, number), it.1)),
             );
@@ -244,15 +244,16 @@ fn play(seed: u64) -> (usize, usize) {
                 book.insert(announcement.clone(), now).unwrap();
                 let name = (announcement.signer(), announcement.host.name.clone());
                 let mut host = Host::new(announcement);
-                host.kinds = host.shapes().into_iter().map(|it| Kind::from(it).into()).collect();
-                host.note_verdicts(book.verdicts().on(&name));
+                host.kinds =
+                    host.shapes().into_iter().map(|it| OfferKind::from(it).into()).collect();
+                host.set_verdicts(book.verdicts().on(&name));
                 plain.insert(name, host);
             }
             9 | 10 => {
                 book.insert_verdict(dice.verdict(step, now), now).unwrap();
                 plain
                     .iter_mut()
-                    .for_each(|(name, host)| host.note_verdicts(book.verdicts().on(name)));
+                    .for_each(|(name, host)| host.set_verdicts(book.verdicts().on(name)));
             }
             11 => {
                 now += dice.below(25);

@@ -8,23 +8,23 @@ use super::{Flag, Standing, Verdicts};
 use crate::{Listing, compute_parts, host::Host};
 
 #[derive(Debug)]
-pub(crate) struct Audit {
+pub(crate) struct VerdictCoverage {
     pub(crate) verifier: PeerKey,
     expires_at: u64,
     has_failed: bool,
     has_chips: bool,
     /// For each listing that the verdict covers, its level and its measured rate.
-    shown: Box<[Option<(Level, u64)>]>,
+    coverage: Box<[Option<(Level, u64)>]>,
 }
 
-impl Audit {
+impl VerdictCoverage {
     pub(crate) fn of(verdict: &Signed<Verdict>, host: &Host) -> Self {
         Self {
             verifier: verdict.signer(),
             expires_at: verdict.expires_at,
             has_failed: verdict.failure.is_some(),
             has_chips: verdict.chips().next().is_some(),
-            shown: host.listings().map(|listing| shown(host, listing, verdict)).collect(),
+            coverage: host.listings().map(|listing| coverage(host, listing, verdict)).collect(),
         }
     }
 }
@@ -41,18 +41,19 @@ impl Verdicts {
         let (mut best, mut has_chips) = (None, false);
         for audit in &host.audits {
             if audit.expires_at > now && trust.contains(&audit.verifier) {
-                let shown = audit.shown[number].filter(|_| !audit.has_failed);
-                standing.audits.good += u8::from(shown.is_some());
+                let coverage = audit.coverage[number].filter(|_| !audit.has_failed);
+                standing.audits.good += u8::from(coverage.is_some());
                 standing.audits.bad += u8::from(audit.has_failed);
-                (best, has_chips) = (best.max(shown), has_chips || audit.has_chips);
+                (best, has_chips) = (best.max(coverage), has_chips || audit.has_chips);
             }
         }
-        let is_rival = |verdict: &&Signed<Verdict>| {
+        let is_other_host = |verdict: &&Signed<Verdict>| {
             (verdict.provider, &verdict.host) != (announcement.signer(), &announcement.host.name)
         };
         if standing.audits.bad > 0 {
             standing.flag = Some(Flag::FailedAudit);
-        } else if has_chips && self.bearing_on(announcement, trust, now).iter().any(is_rival) {
+        } else if has_chips && self.relevant_to(announcement, trust, now).iter().any(is_other_host)
+        {
             standing.flag = Some(Flag::SharedChip);
         } else if let Some((level, gops)) = best.filter(|_| offer.evidence != Evidence::Simulated) {
             (standing.level, standing.gops) = (level, Some(gops));
@@ -63,7 +64,7 @@ impl Verdicts {
 
 /// A verdict covers an offer only while the host lists no more of that shape than was audited at
 /// once. Otherwise one real card could be audited, and seven more listed beside it.
-fn shown(host: &Host, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
+fn coverage(host: &Host, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
     let offer = listing.offer;
     let is_alike = |finding: &&Finding| {
         (&finding.gpu, finding.slice.is_some()) == (&offer.gpu, offer.slice.is_some())

@@ -117,7 +117,7 @@ fn a_failure_replaces_a_pass_which_cannot_be_replayed() {
 
     assert_eq!(book.forget_verdicts(pass.expires_at - 1), []);
     assert_eq!(file(book, TRUSTED, &pass), Err(Refusal::Replayed { offered: 1, held: 2 }));
-    assert_eq!(book.forget_verdicts(NOW + 2 * Verdict::MAX_LIFE_S).len(), 1);
+    assert_eq!(book.forget_verdicts(NOW + 2 * Verdict::MAX_LIFETIME_S).len(), 1);
     assert_eq!((book.verdicts().bytes, book.verdicts().bytes_per_verifier.len()), (0, 0));
 }
 
@@ -149,14 +149,14 @@ fn one_verifier_cannot_fill_the_table_and_can_still_take_back_a_pass() {
 
 #[test]
 fn a_full_table_drops_its_oldest() {
-    let mut table = Verdicts { max_bytes: 2 * LEAST_BYTES, ..Verdicts::default() };
+    let mut table = Verdicts { max_bytes: 2 * MIN_VERDICT_BYTES, ..Verdicts::default() };
     let issued =
         |by, at| sample::signed(by, &Verdict { issued_at: NOW + at, ..sample::verdict(1, 1) });
     for (by, at) in [(50, 5), (51, 0)] {
         assert_eq!(table.insert(issued(by, at)), Ok(vec![]));
     }
     assert_eq!(table.insert(issued(52, 9)), Ok(vec![Verdicts::key(&issued(51, 0))]));
-    assert_eq!((table.list(None, NOW).count(), table.bytes), (2, 2 * LEAST_BYTES));
+    assert_eq!((table.list(None, NOW).count(), table.bytes), (2, 2 * MIN_VERDICT_BYTES));
 }
 
 #[test]

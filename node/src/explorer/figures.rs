@@ -8,7 +8,7 @@ use std::{
 };
 
 use axum::{Json, extract::State};
-use gpumart_market::{Census, Model, Tally};
+use gpumart_market::{Census, Model, ModelTotals};
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -65,7 +65,7 @@ pub(crate) struct ModelPrices {
 }
 
 impl ModelPrices {
-    pub(super) fn new(gpu: Label, tally: &Tally) -> Self {
+    pub(super) fn new(gpu: Label, tally: &ModelTotals) -> Self {
         let [low, index, high] = tally.prices().map_or([None; 3], |all| all.map(Some));
         let [cards, free, leased] =
             [tally.millis, tally.free_millis, tally.leased_millis].map(cards);
@@ -93,7 +93,7 @@ pub(super) struct Figures {
 
 impl Figures {
     fn of(census: Census, network: &Label, bids: usize) -> Self {
-        let sum = |of: fn(&Tally) -> u64| cards(census.models.values().map(of).sum());
+        let sum = |of: fn(&ModelTotals) -> u64| cards(census.models.values().map(of).sum());
         let Census { providers, hosts, offers, .. } = census;
         let (all, free, leased) =
             (sum(|it| it.millis), sum(|it| it.free_millis), sum(|it| it.leased_millis));

@@ -134,7 +134,7 @@ impl Members {
             team: None,
             priority: Membership::MAX_PRIORITY,
             issued_ms,
-            expires_at: issued_ms / 1000 + Membership::MAX_LIFE_S,
+            expires_at: issued_ms / 1000 + Membership::MAX_LIFETIME_S,
         };
         Signed::sign(&membership, &self.network, &owner).map(|it| (owner, it)).map_err(Into::into)
     }

@@ -95,5 +95,5 @@ impl Revoked {
 
 /// Whether a membership that it voids could still be current.
 fn matters(revocation: &Revocation) -> bool {
-    revocation.issued_ms / 1000 + Membership::MAX_LIFE_S >= now()
+    revocation.issued_ms / 1000 + Membership::MAX_LIFETIME_S >= now()
 }

@@ -4,8 +4,8 @@ use std::ffi::c_char;
 
 use nvml_wrapper_sys::bindings::*;
 
-use super::{Handle, set, versioned, write_all, write_text};
-use crate::Status;
+use super::{Handle, check_version, set, write_all, write_text};
+use crate::NvmlStatus;
 
 calls! {
     fn nvmlInit_v2(_) { Ok(()) }
@@ -43,10 +43,10 @@ calls! {
     }
 
     fn nvmlDeviceGetMemoryInfo_v2(machine, device: Handle, to: &mut nvmlMemory_v2_t) {
-        versioned::<nvmlMemory_v2_t>(to.version, 2)?;
+        check_version::<nvmlMemory_v2_t>(to.version, 2)?;
         let card = device.card(machine)?.clone();
         let (total_mib, used_mib) = match device.serial() {
-            0 if card.has_no_memory => return Err(Status::NotSupported),
+            0 if card.has_no_memory => return Err(NvmlStatus::NotSupported),
             0 => (card.vram_mib, card.used_mib),
             _ => {
                 let instance = device.instance(machine)?;
@@ -72,7 +72,7 @@ calls! {
     }
 
     fn nvmlDeviceGetEccMode(machine, device: Handle, current: &mut u32, pending: &mut u32) {
-        *current = device.card(machine)?.ecc.ok_or(Status::NotSupported)?.into();
+        *current = device.card(machine)?.ecc.ok_or(NvmlStatus::NotSupported)?.into();
         set(pending, *current)
     }
 
@@ -92,7 +92,7 @@ calls! {
     }
 
     fn nvmlDeviceGetConfComputeGpuCertificate(machine, device: Handle, to: &mut nvmlConfComputeGpuCertificate_t) {
-        let chain = &device.card(machine)?.chip.as_ref().ok_or(Status::NotSupported)?.chain;
+        let chain = &device.card(machine)?.chip.as_ref().ok_or(NvmlStatus::NotSupported)?.chain;
         to.attestationCertChainSize = chain.len() as u32;
         let room = &mut to.attestationCertChain;
         write_all(room.as_mut_ptr(), room.len() as u32, chain.as_bytes())
@@ -100,7 +100,7 @@ calls! {
 
     fn nvmlDeviceGetConfComputeGpuAttestationReport(machine, device: Handle, to: &mut nvmlConfComputeGpuAttestationReport_t) {
         machine.reports_asked += 1;
-        let report = device.card(machine)?.chip.as_ref().ok_or(Status::NotSupported)?.report(&to.nonce);
+        let report = device.card(machine)?.chip.as_ref().ok_or(NvmlStatus::NotSupported)?.report(&to.nonce);
         to.attestationReportSize = report.len() as u32;
         let room = &mut to.attestationReport;
         write_all(room.as_mut_ptr(), room.len() as u32, &report)

@@ -9,10 +9,11 @@ use gpumart_protocol::Usdc;
 use super::{
     ChainError, Mined, Sender,
     abi::{COLLECTOR, ESCROW, Escrow, Token},
-    rehearsal::TRANSFER_GAS,
+    dry_run::TRANSFER_GAS,
 };
 use crate::{
-    Channel, Close, Holdings, Payee, Rejection, Transfer, Withdrawal, channel::Payout, x402::Scheme,
+    Channel, Close, OnChainState, Payee, Rejection, Transfer, Withdrawal, channel::Payout,
+    x402::Scheme,
 };
 
 /// A full batch uses about 3 million gas.
@@ -20,24 +21,24 @@ const MAX_CLAIMS_IN_BATCH: usize = 50;
 
 impl Rejection {
     /// Rejects a payment because the chain is unreadable, without revealing the RPC server's URL.
-    pub fn no_chain(scheme: Scheme, error: &ChainError) -> Self {
+    pub fn chain_unreadable(scheme: Scheme, error: &ChainError) -> Self {
         tracing::warn!("a payment could not be checked: {error}");
         Self::new(scheme, "rpc_read_failed", "the provider cannot read the chain")
     }
 }
 
 impl Sender {
-    /// Sends a deposit or an `exact` payment. Unless `is_rehearsed`, it is first simulated at the
+    /// Sends a deposit or an `exact` payment. Unless `passed_dry_run`, it is first simulated at the
     /// channel's `floor` block.
     pub async fn relay(
         &self,
         channel: &Channel,
         transfer: &Transfer,
-        is_rehearsed: bool,
+        passed_dry_run: bool,
     ) -> Result<Mined, ChainError> {
         let (to, data) = transfer_call(channel, transfer);
         let (data, mut sent) = (alloy::primitives::Bytes::from(data), None);
-        if is_rehearsed {
+        if passed_dry_run {
             let first = self.transact(to, U256::ZERO, data.clone(), TRANSFER_GAS).await;
             // Retry if unmined: its nonce may be taken, and resending an authorization is safe.
             let is_decided = !matches!(first, Err(ChainError::NotMined(_)));
@@ -70,7 +71,7 @@ impl Sender {
         payee: &Payee,
         channel: &Channel,
         close: Close,
-        seen: &Holdings,
+        seen: &OnChainState,
     ) -> Result<Mined, ChainError> {
         if channel.scheme == Scheme::Exact {
             return self.pay_out(payee, channel, close, seen.block).await;

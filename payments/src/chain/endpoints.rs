@@ -28,14 +28,14 @@ use super::ChainError;
 
 const MAX_ENDPOINTS: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How long to retry a request while servers are rate-limiting, failing, or unreachable.
-const WHILE_LIMITED: Duration = Duration::from_secs(60);
-const WHILE_FAILING: Duration = Duration::from_secs(10);
-const WHILE_ABSENT: Duration = Duration::from_secs(1);
+const RETRY_RATE_LIMITED_FOR: Duration = Duration::from_secs(60);
+const RETRY_FAILING_FOR: Duration = Duration::from_secs(10);
+const RETRY_UNREACHABLE_FOR: Duration = Duration::from_secs(1);
 /// Error texts that mean that a replica lacks a block or is down. Servers share no code for these.
-const PASSING_FAULTS: [&str; 6] =
+const TRANSIENT_ERRORS: [&str; 6] =
     ["block not found", "header not found", "unknown block", "current head", "backend", "timeout"];
 const INTERNAL_ERROR: i64 = -32603;
 
@@ -158,17 +158,18 @@ impl Rpc {
         method: &'static str,
         params: Value,
     ) -> Result<T, ChainError> {
-        self.ask_counting(method, params).await.0
+        self.ask_reporting_repeat(method, params).await.0
     }
 
     /// Like `ask`, but also returns whether a server may have acted on an earlier attempt.
     #[expect(clippy::indexing_slicing, clippy::arithmetic_side_effects, reason = "there is one")]
-    pub(super) async fn ask_counting<T: RpcRecv>(
+    pub(super) async fn ask_reporting_repeat<T: RpcRecv>(
         &self,
         method: &'static str,
         params: Value,
     ) -> (Result<T, ChainError>, bool) {
-        let (began, mut pause, mut is_repeat, mut tries) = (Instant::now(), FIRST_PAUSE, false, 0);
+        let (began, mut pause, mut is_repeat, mut tries) =
+            (Instant::now(), INITIAL_BACKOFF, false, 0);
         loop {
             let turn = self.current.load(Ordering::Relaxed);
             let (url, client) = &self.servers[turn % self.servers.len()];
@@ -182,7 +183,7 @@ impl Rpc {
             // Concurrent failures advance to the next server once, rather than once each.
             let _ =
                 self.current.compare_exchange(turn, turn + 1, Ordering::Relaxed, Ordering::Relaxed);
-            (is_repeat, tries) = (is_repeat || timeout == WHILE_FAILING, tries + 1);
+            (is_repeat, tries) = (is_repeat || timeout == RETRY_FAILING_FOR, tries + 1);
             if tries % self.servers.len() != 0 {
                 continue;
             }
@@ -191,8 +192,9 @@ impl Rpc {
             }
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
             // Add jitter, so that clients that share a rate limit do not keep colliding.
-            sleep(hint.min(WHILE_FAILING).max(pause.mul_f64(rand::random_range(0.5..1.5)))).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            sleep(hint.min(RETRY_FAILING_FOR).max(pause.mul_f64(rand::random_range(0.5..1.5))))
+                .await;
+            pause = (pause * 2).min(MAX_BACKOFF);
         }
     }
 }
@@ -202,28 +204,28 @@ fn retry_timeout(error: &TransportError) -> Option<Duration> {
     match error {
         RpcError::ErrorResp(reply) => {
             let message = reply.message.to_lowercase();
-            let is_passing = reply.code == INTERNAL_ERROR
-                || PASSING_FAULTS.iter().any(|words| message.contains(words));
+            let is_transient = reply.code == INTERNAL_ERROR
+                || TRANSIENT_ERRORS.iter().any(|words| message.contains(words));
             // Some servers use their rate-limit code to reject a log query that is too wide.
             let is_about_logs = message.contains("range") || message.contains("results");
             match () {
                 () if message.contains("revert") => None,
-                () if is_passing => Some(WHILE_FAILING),
-                () => (reply.is_retry_err() && !is_about_logs).then_some(WHILE_LIMITED),
+                () if is_transient => Some(RETRY_FAILING_FOR),
+                () => (reply.is_retry_err() && !is_about_logs).then_some(RETRY_RATE_LIMITED_FOR),
             }
         }
         RpcError::Transport(TransportErrorKind::Custom(cause))
             if cause.downcast_ref().is_some_and(reqwest::Error::is_connect) =>
         {
-            Some(WHILE_ABSENT)
+            Some(RETRY_UNREACHABLE_FOR)
         }
         RpcError::Transport(kind) => match kind.as_http_error().map(|it| it.status) {
-            Some(429) => Some(WHILE_LIMITED),
+            Some(429) => Some(RETRY_RATE_LIMITED_FOR),
             Some(400 | 413) => None,
             Some(401..500) => Some(Duration::ZERO),
-            _ => Some(WHILE_FAILING),
+            _ => Some(RETRY_FAILING_FOR),
         },
-        _ => Some(WHILE_FAILING),
+        _ => Some(RETRY_FAILING_FOR),
     }
 }
 

@@ -5,13 +5,13 @@ use gpumart_protocol::Usdc;
 use super::{
     Chain, ChainError,
     abi::{ESCROW, Escrow, Multicall, Token},
-    read::{Reading, call},
+    read::{CallResults, call},
 };
-use crate::{Channel, Holdings, channel::Payout, x402::Scheme};
+use crate::{Channel, OnChainState, channel::Payout, x402::Scheme};
 
 impl Chain {
     /// Reads a channel and its transfers at a single block, no older than [`Channel::floor`].
-    pub async fn holdings(&self, channel: &Channel) -> Result<Holdings, ChainError> {
+    pub async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
         let is_used =
             |owner, nonce| call(self.spec().token, &Token::authorizationStateCall { owner, nonce });
         let payouts = [Payout::Forward, Payout::Refund];
@@ -43,8 +43,8 @@ impl Chain {
             let is_refunded = reading.next::<Token::authorizationStateCall>()?;
             let kept = channel.kept.unwrap_or(Usdc::MAX).min(holdings.used);
             holdings.balance = if is_refunded { kept } else { holdings.used };
-            let is_home = is_forwarded || channel.forwards_to().is_none();
-            holdings.claimed = if is_home { kept } else { Usdc::ZERO };
+            let is_with_provider = is_forwarded || channel.forwards_to().is_none();
+            holdings.claimed = if is_with_provider { kept } else { Usdc::ZERO };
         }
         Ok(holdings)
     }
@@ -59,17 +59,17 @@ pub(super) fn escrow_calls(&Channel { id, .. }: &Channel) -> [Multicall::Call; 3
 }
 
 /// Decodes the results of [`escrow_calls`].
-pub(super) fn escrow_state(reading: &mut Reading) -> Result<Holdings, ChainError> {
+pub(super) fn escrow_state(reading: &mut CallResults) -> Result<OnChainState, ChainError> {
     let totals = reading.next::<Escrow::channelsCall>()?;
     let withdrawal = reading.next::<Escrow::pendingWithdrawalsCall>()?;
     let amount = |micros| Usdc::checked(micros).unwrap_or(Usdc::MAX);
-    Ok(Holdings {
+    Ok(OnChainState {
         balance: amount(totals.balance),
         claimed: amount(totals.totalClaimed),
         refund_nonce: reading.next::<Escrow::refundNonceCall>()?,
         withdrawal_begun_at: (withdrawal.amount > 0).then(|| withdrawal.initiatedAt.to()),
         block: reading.block,
         time: reading.time,
-        ..Holdings::default()
+        ..OnChainState::default()
     })
 }

@@ -14,7 +14,7 @@ use super::{
     Chain, ChainError,
     abi::{COLLECTOR, ESCROW, Escrow, Token},
 };
-use crate::{Channel, Holdings, Transfer};
+use crate::{Channel, OnChainState, Transfer};
 
 /// The log query ranges that public servers allow, in blocks. After a refusal, the next is used.
 const LOG_RANGES: [u64; 4] = [2000, 500, 100, 10];
@@ -26,7 +26,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const NEWEST_BLOCKS: u64 = 9;
 
 /// What became of an authorization whose nonce is used.
-enum Fate {
+enum NonceUse {
     /// This transaction paid it.
     Paid(B256),
     /// Its payer cancelled it, or used its nonce for something else.
@@ -45,17 +45,17 @@ impl Chain {
     ) -> Result<bool, ChainError> {
         if let Some(hash) = transfer.transaction
             && let Some(receipt) = self.receipt(hash).await?
-            && !receipt.is_early()
+            && !receipt.is_preconfirmed()
             && pays(&receipt.logs, channel, transfer)
         {
             return Ok(true);
         }
         let last = transfer.unused_at.saturating_add(AUTHORIZATION_BLOCKS);
-        match self.fate(channel, transfer, transfer.unused_at..=last.min(height)).await? {
-            Fate::Paid(_) => Ok(true),
+        match self.find_nonce_use(channel, transfer, transfer.unused_at..=last.min(height)).await? {
+            NonceUse::Paid(_) => Ok(true),
             // The log must be in this range, so the server that was asked lacks its block.
-            Fate::Unknown if height <= last => Err(ChainError::NoLogs),
-            Fate::Void | Fate::Unknown => Ok(false),
+            NonceUse::Unknown if height <= last => Err(ChainError::NoLogs),
+            NonceUse::Void | NonceUse::Unknown => Ok(false),
         }
     }
 
@@ -64,28 +64,28 @@ impl Chain {
         &self,
         channel: &Channel,
         transfer: &Transfer,
-        seen: &Holdings,
+        seen: &OnChainState,
     ) -> Result<Option<B256>, ChainError> {
         let last = |blocks| seen.block.saturating_sub(blocks)..=seen.block;
         let mut blocks = last(AUTHORIZATION_BLOCKS);
         for _ in 0..RETRIES {
-            match self.fate(channel, transfer, blocks).await? {
-                Fate::Paid(hash) => return Ok(Some(hash)),
+            match self.find_nonce_use(channel, transfer, blocks).await? {
+                NonceUse::Paid(hash) => return Ok(Some(hash)),
                 // A lagging replica returns no logs rather than an error.
-                Fate::Unknown if seen.time < transfer.valid_before => sleep(RETRY_PAUSE).await,
-                Fate::Void | Fate::Unknown => return Ok(None),
+                NonceUse::Unknown if seen.time < transfer.valid_before => sleep(RETRY_PAUSE).await,
+                NonceUse::Void | NonceUse::Unknown => return Ok(None),
             }
             blocks = last(NEWEST_BLOCKS);
         }
         Err(ChainError::NoLogs)
     }
 
-    async fn fate(
+    async fn find_nonce_use(
         &self,
         channel: &Channel,
         transfer: &Transfer,
         blocks: RangeInclusive<u64>,
-    ) -> Result<Fate, ChainError> {
+    ) -> Result<NonceUse, ChainError> {
         let events = [
             Token::AuthorizationUsed::SIGNATURE_HASH,
             Token::AuthorizationCanceled::SIGNATURE_HASH,
@@ -93,10 +93,10 @@ impl Chain {
         let filter = Filter::new().address(self.spec().token).event_signature(events.to_vec());
         let found = self.logs(filter.topic1(channel.payer()).topic2(transfer.salt), blocks, 1);
         let Some(hash) = found.await?.first().and_then(|log| log.transaction_hash) else {
-            return Ok(Fate::Unknown);
+            return Ok(NonceUse::Unknown);
         };
         let is_paid = pays(&self.sealed_receipt(hash).await?.logs, channel, transfer);
-        Ok(if is_paid { Fate::Paid(hash) } else { Fate::Void })
+        Ok(if is_paid { NonceUse::Paid(hash) } else { NonceUse::Void })
     }
 
     /// The channels that `payer` has opened since a block, from the chain's logs alone.

@@ -32,7 +32,7 @@ pub(super) struct Head {
 }
 
 /// The results of calls that ran at one block. They must be consumed in call order.
-pub(super) struct Reading {
+pub(super) struct CallResults {
     pub(super) block: u64,
     pub(super) time: u64,
     results: vec::IntoIter<(Address, Multicall::Result)>,
@@ -42,7 +42,7 @@ pub(super) fn call(target: Address, call: &impl SolCall) -> Multicall::Call {
     Multicall::Call { target, data: call.abi_encode().into() }
 }
 
-impl Reading {
+impl CallResults {
     /// Takes the next call's target and its undecoded return or revert data.
     pub(super) fn next_raw(&mut self) -> Result<(Address, Multicall::Result), ChainError> {
         let missing = || ChainError::Unexpected("Multicall3 left out results".to_owned());
@@ -72,7 +72,7 @@ impl Chain {
         floor: u64,
         calls: Vec<Multicall::Call>,
         trial: Option<(Address, u64)>,
-    ) -> Result<Reading, ChainError> {
+    ) -> Result<CallResults, ChainError> {
         let mut all = vec![
             call(MULTICALL, &Multicall::getChainIdCall {}),
             call(MULTICALL, &Multicall::getCurrentBlockTimestampCall {}),
@@ -88,7 +88,8 @@ impl Chain {
             let answer: Bytes = self.rpc().ask("eth_call", json!([request, "latest"])).await?;
             let answer = decode::<Multicall::tryBlockAndAggregateCall>(MULTICALL, &answer)?;
             let results = Vec::from_iter(targets.iter().copied().zip(answer.results)).into_iter();
-            let mut reading = Reading { block: answer.number.saturating_to(), time: 0, results };
+            let mut reading =
+                CallResults { block: answer.number.saturating_to(), time: 0, results };
             self.check_id(reading.next::<Multicall::getChainIdCall>()?.saturating_to())?;
             reading.time =
                 reading.next::<Multicall::getCurrentBlockTimestampCall>()?.saturating_to();
@@ -112,7 +113,7 @@ impl Chain {
     }
 
     /// Records a read's block, and returns the highest block seen so far.
-    fn note_head(&self, &Reading { block, time, .. }: &Reading) -> u64 {
+    fn note_head(&self, &CallResults { block, time, .. }: &CallResults) -> u64 {
         let mut head = self.0.head.lock().unwrap_or_else(PoisonError::into_inner);
         let higher = head.filter(|old| old.block > block);
         head.insert(higher.unwrap_or(Head { block, time, seen: Instant::now() })).block

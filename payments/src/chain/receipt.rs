@@ -31,7 +31,7 @@ pub(super) struct Receipt {
 
 impl Receipt {
     /// Whether this is only the sequencer's preconfirmation, from a block that is not yet sealed.
-    pub(super) fn is_early(&self) -> bool {
+    pub(super) fn is_preconfirmed(&self) -> bool {
         self.block_hash.is_none_or(|hash| hash.is_zero())
     }
 
@@ -50,7 +50,7 @@ impl Chain {
     pub(super) async fn sealed_receipt(&self, hash: B256) -> Result<Receipt, ChainError> {
         for _ in 0..TRIES {
             match self.receipt(hash).await? {
-                Some(receipt) if !receipt.is_early() => return Ok(receipt),
+                Some(receipt) if !receipt.is_preconfirmed() => return Ok(receipt),
                 _ => sleep(PAUSE).await,
             }
         }

@@ -30,7 +30,7 @@ const FLASHBLOCK: Duration = Duration::from_millis(200);
 const FIRST_POLL: Duration = Duration::from_millis(25);
 const SLOWEST_POLL: Duration = Duration::from_millis(250);
 /// How long fees are cached. We bid twice the base fee, which rises by at most 4% a block.
-const FEES_LAST: Duration = Duration::from_secs(30);
+const FEE_CACHE_TTL: Duration = Duration::from_secs(30);
 /// Added to each estimate, because earlier transactions can make a storage write cost more.
 const SPARE_GAS: u64 = 100_000;
 /// The default cap on the gas price: 10 gwei.
@@ -40,9 +40,9 @@ const MAX_LEASE_CALL_BYTES: usize = 3072;
 const PLAIN_TRANSFER_GAS: u64 = 21_000;
 /// How many already used nonces one transaction may skip.
 const MAX_NONCE_CLASHES: u32 = 64;
-/// A payer is refused once this many of its transfers have failed within `FAILURES_LAST`.
+/// A payer is refused once this many of its transfers have failed within `FAILURE_WINDOW`.
 const MAX_FAILURES: usize = 3;
-const FAILURES_LAST: Duration = Duration::from_secs(3600);
+const FAILURE_WINDOW: Duration = Duration::from_secs(3600);
 const FAILURES_KEPT: usize = 1024;
 
 /// A transaction that has a receipt. Its block may not be sealed yet.
@@ -61,7 +61,7 @@ pub struct Sender {
     pub(super) chain: Chain,
     key: PrivateKeySigner,
     max_fee_wei: u128,
-    turn: tokio::sync::Mutex<()>,
+    nonce_lock: tokio::sync::Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -87,9 +87,9 @@ impl State {
 }
 
 /// Keeps a nonce in `in_flight` until the call that uses it returns or is cancelled.
-struct Flight<'a>(&'a Sender, u64);
+struct NonceGuard<'a>(&'a Sender, u64);
 
-impl Drop for Flight<'_> {
+impl Drop for NonceGuard<'_> {
     fn drop(&mut self) {
         self.0.state().in_flight.remove(&self.1);
     }
@@ -98,8 +98,8 @@ impl Drop for Flight<'_> {
 impl Sender {
     /// Sends with `key` on `chain`.
     pub fn new(chain: Chain, key: &Secret) -> Self {
-        let (turn, state) = Default::default();
-        Self { chain, key: key.signer(), max_fee_wei: DEFAULT_MAX_FEE_WEI, turn, state }
+        let (nonce_lock, state) = Default::default();
+        Self { chain, key: key.signer(), max_fee_wei: DEFAULT_MAX_FEE_WEI, nonce_lock, state }
     }
 
     /// Sets the cap on the gas price.
@@ -126,12 +126,12 @@ impl Sender {
         let (gas, _) = tokio::try_join!(self.estimate(to, wei, &data, None), self.fees())?;
         let (mined, receipt) = self.transact(to, wei, data, gas).await?;
         // A rollup seals blocks on a timer, and its public replicas can lag by one block.
-        if receipt.l1_fee.is_some() || receipt.is_early() {
+        if receipt.l1_fee.is_some() || receipt.is_preconfirmed() {
             let _ = self.chain.read(mined.block, Vec::new(), None).await;
             let sealed = self.chain.head().map_or(0, |head| head.block).max(mined.block);
             let _ = self.chain.read(sealed.saturating_add(1), Vec::new(), None).await;
         }
-        if receipt.is_early() {
+        if receipt.is_preconfirmed() {
             let sealed = self.chain.sealed_receipt(mined.hash).await;
             outcome(mined.hash, &sealed.map_err(|_| ChainError::NotMined(mined.hash))?)?;
         }
@@ -163,7 +163,7 @@ impl Sender {
     }
 
     pub(super) async fn fees(&self) -> Result<Eip1559Estimation, ChainError> {
-        if let Some((fees, _)) = self.state().fees.filter(|(_, at)| at.elapsed() < FEES_LAST) {
+        if let Some((fees, _)) = self.state().fees.filter(|(_, at)| at.elapsed() < FEE_CACHE_TTL) {
             return Ok(fees);
         }
         let history: FeeHistory =
@@ -194,20 +194,23 @@ impl Sender {
             input,
             ..TxEip1559::default()
         };
-        let (hash, _flight) = self.launch(&mut transaction).await?;
+        let (hash, _flight) = self.submit(&mut transaction).await?;
         let (hash, receipt) = self.await_receipt(&mut transaction, hash).await?;
         let mut state = self.state();
         state.nonce_floor = state.nonce_floor.max(Some(transaction.nonce.saturating_add(1)));
         let l1_fee = receipt.l1_fee.filter(|_| transaction.input.len() <= MAX_LEASE_CALL_BYTES);
         state.l1_fee = l1_fee.map(|wei| (wei.to(), Instant::now())).or(state.l1_fee);
-        state.gives_early_receipts |= receipt.is_early();
+        state.gives_early_receipts |= receipt.is_preconfirmed();
         drop(state);
         Ok((outcome(hash, &receipt)?, receipt))
     }
 
     /// Assigns a free nonce to a transaction, and broadcasts it.
-    async fn launch(&self, transaction: &mut TxEip1559) -> Result<(B256, Flight<'_>), ChainError> {
-        let _turn = self.turn.lock().await;
+    async fn submit(
+        &self,
+        transaction: &mut TxEip1559,
+    ) -> Result<(B256, NonceGuard<'_>), ChainError> {
+        let _turn = self.nonce_lock.lock().await;
         let known = self.state().nonce_floor;
         let mut least = match known {
             Some(floor) => floor,
@@ -215,7 +218,7 @@ impl Sender {
         };
         for _ in 0..MAX_NONCE_CLASHES {
             let nonce = self.state().take_nonce(least);
-            let flight = Flight(self, nonce);
+            let flight = NonceGuard(self, nonce);
             transaction.nonce = nonce;
             let (hash, sent, is_repeat) = self.broadcast(transaction).await;
             // A server that did not respond may still have accepted the transaction.
@@ -285,9 +288,9 @@ impl Sender {
 
     /// Resends a transaction with fees 25% higher. `next` is the nonce that the chain expects next.
     async fn bump(&self, transaction: &mut TxEip1559, next: u64) -> B256 {
-        let dearer = |fee: u128| fee.saturating_add(fee.div_ceil(4)).min(self.max_fee_wei);
-        transaction.max_fee_per_gas = dearer(transaction.max_fee_per_gas);
-        transaction.max_priority_fee_per_gas = dearer(transaction.max_priority_fee_per_gas.max(1));
+        let raised = |fee: u128| fee.saturating_add(fee.div_ceil(4)).min(self.max_fee_wei);
+        transaction.max_fee_per_gas = raised(transaction.max_fee_per_gas);
+        transaction.max_priority_fee_per_gas = raised(transaction.max_priority_fee_per_gas.max(1));
         // Fill a nonce abandoned here or before a restart, or it would block all later ones.
         if !self.state().in_flight.contains(&next) {
             let (to, gas_limit) = (self.address().into(), PLAIN_TRANSFER_GAS);
@@ -307,7 +310,8 @@ impl Sender {
             Err(error) => return (B256::ZERO, Err(ChainError::Refused(error.to_string())), false),
         };
         let raw = json!([Bytes::from(signed.encoded_2718())]);
-        let (sent, is_repeat) = self.chain.rpc().ask_counting("eth_sendRawTransaction", raw).await;
+        let (sent, is_repeat) =
+            self.chain.rpc().ask_reporting_repeat("eth_sendRawTransaction", raw).await;
         (*signed.tx_hash(), sent, is_repeat)
     }
 
@@ -319,9 +323,9 @@ impl Sender {
 
     /// A smart wallet can pass simulation and then fail the real transfer, at no cost to itself. So
     /// can a key that has delegated to code, or that authorizes its balance many times at once.
-    pub(super) fn has_wasted_gas(&self, payer: Address) -> bool {
+    pub(super) fn has_too_many_failures(&self, payer: Address) -> bool {
         let counts =
-            |(who, at): &&(Address, Instant)| *who == payer && at.elapsed() < FAILURES_LAST;
+            |(who, at): &&(Address, Instant)| *who == payer && at.elapsed() < FAILURE_WINDOW;
         self.state().failures.iter().filter(counts).count() >= MAX_FAILURES
     }
 

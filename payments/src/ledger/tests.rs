@@ -1,8 +1,13 @@
 use super::*;
 use crate::payee::tests::first_payment;
 
-fn open_entry(salt: u8) -> Entry<String> {
-    Entry { opened_at: 1, channel: first_payment(salt).0, record: "open".into(), settled: None }
+fn open_entry(salt: u8) -> LedgerEntry<String> {
+    LedgerEntry {
+        opened_at: 1,
+        channel: first_payment(salt).0,
+        record: "open".into(),
+        settled: None,
+    }
 }
 
 #[tokio::test]
@@ -12,7 +17,7 @@ async fn a_lease_survives_a_reopening_and_cannot_change_once_final() {
     let [deposited, charged, refunded] = [3, 1, 2].map(Usdc::from_micros);
     let money = Settlement { deposited, charged, refunded };
     let settled =
-        Entry { settled: Some(Settled { at: 50, money, is_final: true }), ..open_entry(1) };
+        LedgerEntry { settled: Some(Settled { at: 50, money, is_final: true }), ..open_entry(1) };
     for entry in [open_entry(1), open_entry(2), settled.clone()] {
         reopen("a").write(&entry, None).await.unwrap();
     }
@@ -28,7 +33,7 @@ async fn keeps_the_first_answer_and_the_recent_ones() {
     let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
     let entry = open_entry(1);
     for request in (0..20).map(B256::repeat_byte) {
-        let answer = Answer { request, header: "h".into(), body: "b".into() };
+        let answer = PaidResponse { request, header: "h".into(), body: "b".into() };
         ledger.write(&entry, Some(answer)).await.unwrap();
     }
     for (request, kept) in [(0, true), (3, false), (4, true), (19, true)] {

@@ -1,7 +1,7 @@
 use alloy::primitives::{Signature, uint};
 
 use super::*;
-use crate::{Close, Holdings, Wallet, Withdrawal};
+use crate::{Close, OnChainState, Wallet, Withdrawal};
 
 const NOW: u64 = 1_800_000_000;
 const PAY_TO: Address = Address::repeat_byte(0xaa);
@@ -42,7 +42,7 @@ pub(crate) fn first_payment(salt: u8) -> (Channel, Payment) {
     (channel, payment)
 }
 
-fn authenticate(payment: &Payment) -> Result<Authentic, Rejection> {
+fn authenticate(payment: &Payment) -> Result<VerifiedPayment, Rejection> {
     payee().authenticate(payment.encode().as_bytes(), None)
 }
 
@@ -50,9 +50,9 @@ fn code<T: std::fmt::Debug>(result: Result<T, Rejection>) -> String {
     result.unwrap_err().code.replace("invalid_batch_settlement_evm_", "")
 }
 
-fn holdings(balance: u64, claimed: u64) -> Holdings {
+fn holdings(balance: u64, claimed: u64) -> OnChainState {
     let [balance, claimed] = [balance, claimed].map(Usdc::from_micros);
-    Holdings { balance, claimed, ..Holdings::default() }
+    OnChainState { balance, claimed, ..OnChainState::default() }
 }
 
 /// The buyer's channel and the provider's, after the first payment.
@@ -175,7 +175,7 @@ fn a_wallet_refuses_a_quote_that_is_not_the_offer() {
 #[test]
 fn closing_claims_no_more_than_was_signed_and_refunds_the_rest() {
     let (_, channel) = funded();
-    let amounts = |charge, held: Holdings| {
+    let amounts = |charge, held: OnChainState| {
         let Close { claim, refund } = channel.close(Usdc::from_micros(charge), &held)?;
         Some([claim, refund].map(|amount| amount.map(Usdc::micros)))
     };
@@ -190,7 +190,7 @@ fn closing_claims_no_more_than_was_signed_and_refunds_the_rest() {
 fn a_withdrawal_waits_out_the_delay() {
     let (channel, _) = funded();
     let step = |withdrawal_begun_at, time| {
-        channel.withdrawal(&Holdings { withdrawal_begun_at, time, ..holdings(25_000, 7000) })
+        channel.withdrawal(&OnChainState { withdrawal_begun_at, time, ..holdings(25_000, 7000) })
     };
     assert_eq!(step(None, 0), Some(Withdrawal::Begin(Usdc::from_micros(18_000))));
     assert_eq!(step(Some(100), 21_699), Some(Withdrawal::WaitUntil(21_700)));

@@ -44,10 +44,10 @@ const WASM_DISK_MIB: u64 = 1024;
 const WASM_OUTPUT_MIB: u64 = 64;
 const CONTAINER_DISK_MIB: u64 = 256 * 1024;
 /// An engine cannot start a container in less.
-const LEAST_CONTAINER_MEMORY_MIB: u64 = 32;
-/// A container's log may take the lease's disk divided by this, up to `MOST_OUTPUT_MIB`.
-const OUTPUT_SHARE: u64 = 16;
-const MOST_OUTPUT_MIB: u64 = 4096;
+const MIN_CONTAINER_MEMORY_MIB: u64 = 32;
+/// A container's log may take the lease's disk divided by this, up to `MAX_OUTPUT_MIB`.
+const DISK_TO_OUTPUT_RATIO: u64 = 16;
+const MAX_OUTPUT_MIB: u64 = 4096;
 
 impl Job {
     /// Returns the job's limits on `count` of an offer's cards, capped by their share of the host.
@@ -63,8 +63,8 @@ impl Job {
         let (memory, least_memory, default_disk, output) = match self.image {
             None => (WASM_MEMORY_MIB, 1, WASM_DISK_MIB, WASM_OUTPUT_MIB),
             Some(_) => {
-                let output = (disk / OUTPUT_SHARE).clamp(WASM_OUTPUT_MIB, MOST_OUTPUT_MIB);
-                (ram, LEAST_CONTAINER_MEMORY_MIB, CONTAINER_DISK_MIB, output)
+                let output = (disk / DISK_TO_OUTPUT_RATIO).clamp(WASM_OUTPUT_MIB, MAX_OUTPUT_MIB);
+                (ram, MIN_CONTAINER_MEMORY_MIB, CONTAINER_DISK_MIB, output)
             }
         };
         let (asked, time) = (self.limits, Limits::MAX_SECONDS);

@@ -155,7 +155,7 @@ fn a_verdict_must_be_whole_and_printable() {
         short_of_chips,
         failed("\x1b[2J"),
         Verdict { findings: vec![], ..verdict() },
-        Verdict { expires_at: sample::NOW + Verdict::MAX_LIFE_S + 1, ..verdict() },
+        Verdict { expires_at: sample::NOW + Verdict::MAX_LIFETIME_S + 1, ..verdict() },
     ] {
         assert!(matches!(sign(bad), Err(MessageError::Invalid(_))));
     }
@@ -248,9 +248,9 @@ fn a_signed_message_must_still_keep_the_rules() {
 #[test]
 fn a_message_holds_only_within_its_life() {
     let message = announcement();
-    assert_eq!(message.check_life(message.issued_at - 60), Ok(()));
-    assert_eq!(message.check_life(message.issued_at - 61), Err(MessageError::Premature(61)));
-    assert_eq!(message.check_life(message.expires_at), Err(MessageError::Expired(0)));
+    assert_eq!(message.check_validity(message.issued_at - 60), Ok(()));
+    assert_eq!(message.check_validity(message.issued_at - 61), Err(MessageError::FutureDated(61)));
+    assert_eq!(message.check_validity(message.expires_at), Err(MessageError::Expired(0)));
 }
 
 #[test]

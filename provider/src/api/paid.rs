@@ -14,7 +14,7 @@ use gpumart_node::{
     http::{ApiError, Pass, base_url, read_body},
 };
 use gpumart_payments::{
-    Answer, Rejection,
+    PaidResponse, Rejection,
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
@@ -184,10 +184,14 @@ pub(super) async fn extend(
     let entry = entry.filter(|_| lease.state() != LeaseState::Ended).ok_or_else(has_ended)?;
     let amount = entry.record.quote(seconds, &lease.terms.tariff(), &entry.channel)?;
     leases.check_more(&entry, seconds, amount)?;
-    Ok(payment_required(payee.quote_more(call.url, amount, &entry.channel), rejection))
+    Ok(payment_required(payee.quote_renewal(call.url, amount, &entry.channel), rejection))
 }
 
-fn accepted(code: StatusCode, answer: Answer, token: Option<String>) -> Result<Response, ApiError> {
+fn accepted(
+    code: StatusCode,
+    answer: PaidResponse,
+    token: Option<String>,
+) -> Result<Response, ApiError> {
     let status: LeaseStatus = serde_json::from_str(&answer.body).map_err(ApiError::internal)?;
     let header = [(x402::PAYMENT_RESPONSE, answer.header)];
     Ok((code, header, Json(LeaseStatus { token, ..status })).into_response())

@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use gpumart_attest::{
-    challenge::{Claim, Exam, Link, Reply, Request, Seed, examine},
-    report::{Exhibit, Roots, encoding, verify},
+    challenge::{HardwareClaim, ProverLink, Reply, Request, Seed, Verifier, examine},
+    report::{ReportBundle, Roots, encoding, verify},
 };
 use gpumart_node::clock;
 use gpumart_protocol::{B256, Identity, Job, LeaseId, Offer, PeerKey, Wasm, log::Frame};
@@ -128,7 +128,7 @@ fn signed_report(driver: &Driver, card: &Card) -> anyhow::Result<String> {
     let signed = driver.report(&card.uuid, nonce)?;
     let chain = &encoding::pem(signed.chain.as_bytes());
     let exhibit =
-        Exhibit { report: &signed.report, chain, nonce, manifests: &[], revocations: &[] };
+        ReportBundle { report: &signed.report, chain, nonce, manifests: &[], revocations: &[] };
     match verify(&exhibit, &Roots::NVIDIA, clock::now()).failure() {
         Some(check) => bail!("{}: {}", check.name, check.detail),
         None => Ok("its report chains to NVIDIA's root".to_owned()),
@@ -166,8 +166,8 @@ async fn run_saxpy(job: &WorkerJob, hardware: Hardware, offer: &Offer) -> anyhow
 async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
     let (near, far) = UnixStream::pair()?;
     let mut prover = job.prove(far)?;
-    let (link, claim) = (Pipe(BufReader::new(near), Instant::now()), Claim::of(offer));
-    let exam = Exam {
+    let (link, claim) = (Pipe(BufReader::new(near), Instant::now()), HardwareClaim::of(offer));
+    let exam = Verifier {
         link,
         provider: nobody(),
         claim,
@@ -188,7 +188,7 @@ async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
 
 struct Pipe(BufReader<UnixStream>, Instant);
 
-impl Link for Pipe {
+impl ProverLink for Pipe {
     fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
         let (stream, mut line) = (self.0.get_mut(), String::new());
         stream.set_read_timeout(Some(patience))?;

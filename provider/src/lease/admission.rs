@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use gpumart_node::http::ApiError;
-use gpumart_payments::{Channel, Entry, x402::Scheme};
+use gpumart_payments::{Channel, LedgerEntry, x402::Scheme};
 use gpumart_protocol::{
     Additions, Address, B256, Document, Job, Label, Limits, MAX_CLOCK_SKEW_S, Membership, Offer,
     Signed, Tariff, Tenant, Tenure, Terms, Usdc, Wasm, Window,
@@ -315,7 +315,7 @@ impl<S: Surroundings> Leases<S> {
                 terms,
                 receipt,
             };
-            let entry = Entry { opened_at: self.world.now(), channel, record, settled: None };
+            let entry = LedgerEntry { opened_at: self.world.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
         });
         let lease = started.inspect_err(|_| self.release(id)).map_err(ApiError::internal)?;

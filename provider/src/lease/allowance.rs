@@ -1,7 +1,7 @@
 //! Keeping the quotas' account of each lease the same as the ledger's.
 
 use gpumart_node::http::ApiError;
-use gpumart_payments::Entry;
+use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Signed, Terms, Usdc};
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +29,8 @@ impl Day {
 
 impl<S: Surroundings> Leases<S> {
     /// An open lease counts for all that it has signed, and a settled one for its charge.
-    pub(crate) fn count(&self, entry: &Entry<Record>, terms: &Signed<Terms>) {
-        let Entry { channel, record, settled, .. } = entry;
+    pub(crate) fn count(&self, entry: &LedgerEntry<Record>, terms: &Signed<Terms>) {
+        let LedgerEntry { channel, record, settled, .. } = entry;
         let total = settled.map_or(channel.signed(), |settled| settled.money.charged);
         let counted = Use {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
@@ -43,7 +43,7 @@ impl<S: Surroundings> Leases<S> {
 
     pub(crate) fn check_more(
         &self,
-        entry: &Entry<Record>,
+        entry: &LedgerEntry<Record>,
         seconds: u64,
         amount: Usdc,
     ) -> Result<(), ApiError> {

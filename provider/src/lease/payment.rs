@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use gpumart_node::http::ApiError;
 use gpumart_payments::{
-    Answer, Authentic, Channel, Entry, Rehearsal, Rejection, Transfer, x402::Scheme,
+    Channel, LedgerEntry, PaidResponse, Rejection, Transfer, TransferDryRun, VerifiedPayment,
+    x402::Scheme,
 };
 use gpumart_protocol::{B256, EndReason, Limits, Tariff, Tenant, Usdc};
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
@@ -20,12 +21,12 @@ use crate::job::Outcome;
 pub(crate) struct Purchase {
     /// A digest of its route, body and payment.
     request: B256,
-    payment: Authentic,
+    payment: VerifiedPayment,
     seconds: u64,
     /// Whether it is for a new lease, and not for more of this one.
     is_opening: bool,
     /// A new lease's transfer is rehearsed before it gets its hardware.
-    rehearsal: Option<Rehearsal>,
+    dry_run: Option<TransferDryRun>,
 }
 
 /// Why a paid request failed.
@@ -117,12 +118,12 @@ impl<S: Surroundings> Leases<S> {
     pub async fn open(
         self: &Arc<Self>,
         mut order: Order,
-        payment: Authentic,
+        payment: VerifiedPayment,
         request: B256,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<PaidResponse, Refusal> {
         let (channel, seconds) = (&payment.channel, order.request.seconds);
         let scheme = channel.scheme();
-        let (lease, rehearsal) = match self.find(channel.lease()).await? {
+        let (lease, dry_run) = match self.find(channel.lease()).await? {
             Some(lease) => (lease, None),
             None => {
                 self.policy.check_payer(channel.payer())?;
@@ -130,13 +131,13 @@ impl<S: Surroundings> Leases<S> {
                 order.check_scheme(scheme)?;
                 self.check_room(&mut order, Some(channel.payer()))?;
                 match self.vet(&payment, channel, order.amount).await {
-                    Ok(rehearsal) => (self.admit(order, channel.clone(), request)?, rehearsal),
+                    Ok(dry_run) => (self.admit(order, channel.clone(), request)?, dry_run),
                     // The same request, sent twice at once, may have used the payment meanwhile.
                     Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
                 }
             }
         };
-        let purchase = Purchase { request, payment, seconds, is_opening: true, rehearsal };
+        let purchase = Purchase { request, payment, seconds, is_opening: true, dry_run };
         self.buy(&lease, purchase).await?.ok_or_else(|| Rejection::spent(scheme).into())
     }
 
@@ -145,10 +146,10 @@ impl<S: Surroundings> Leases<S> {
         &self,
         lease: &Lease<S::Job>,
         seconds: u64,
-        payment: Authentic,
+        payment: VerifiedPayment,
         request: B256,
-    ) -> Result<Answer, Refusal> {
-        let purchase = Purchase { request, payment, seconds, is_opening: false, rehearsal: None };
+    ) -> Result<PaidResponse, Refusal> {
+        let purchase = Purchase { request, payment, seconds, is_opening: false, dry_run: None };
         self.buy(lease, purchase).await?.ok_or_else(|| has_ended().into())
     }
 
@@ -158,7 +159,7 @@ impl<S: Surroundings> Leases<S> {
         &self,
         lease: &Lease<S::Job>,
         purchase: Purchase,
-    ) -> Result<Option<Answer>, Refusal> {
+    ) -> Result<Option<PaidResponse>, Refusal> {
         let ((reply, answer), request) = (oneshot::channel(), purchase.request);
         if let Err(TrySendError::Full(_)) =
             lease.commands.try_send(Command::Pay(purchase.into(), reply))
@@ -179,7 +180,7 @@ impl<S: Surroundings> Leases<S> {
 }
 
 impl<S: Surroundings> Task<S> {
-    pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<Answer, Refusal> {
+    pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
         let taken = self.take(purchase).await;
         self.count();
         // If only the ledger failed, the money has moved, and the same request may come again.
@@ -194,13 +195,13 @@ impl<S: Surroundings> Task<S> {
         taken
     }
 
-    async fn take(&mut self, purchase: &Purchase) -> Result<Answer, Refusal> {
+    async fn take(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
         let Purchase { request, ref payment, seconds, is_opening, .. } = *purchase;
         let (leases, id) = (self.leases.clone(), self.terms.lease);
         if let Some(answer) = leases.world.answer(id, request).await.map_err(ApiError::internal)? {
             return Ok(answer);
         }
-        let Entry { channel, record, .. } = &self.entry;
+        let LedgerEntry { channel, record, .. } = &self.entry;
         if is_opening {
             // An earlier lease on this channel may have come and gone since it was looked for.
             let is_second = self.new.is_some() && leases.entry(id).await?.is_some();
@@ -213,8 +214,8 @@ impl<S: Surroundings> Task<S> {
         if !is_opening && payment.total(channel) != channel.signed().saturating_add(amount) {
             amount = record.quote(seconds, &self.terms.tariff(), channel)?;
         }
-        let rehearsal = match is_opening {
-            true => purchase.rehearsal.clone(),
+        let dry_run = match is_opening {
+            true => purchase.dry_run.clone(),
             false => {
                 if let Err(refusal) = self.allow(seconds, amount) {
                     self.entry.record.life.handle(Event::Refused(refusal.to_string()));
@@ -224,15 +225,16 @@ impl<S: Surroundings> Task<S> {
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
                     let holdings = self.meanwhile(leases.world.holdings(&channel)).await;
-                    channel
-                        .observe(&holdings.map_err(|e| Rejection::no_chain(channel.scheme(), &e))?);
+                    channel.observe(
+                        &holdings.map_err(|e| Rejection::chain_unreadable(channel.scheme(), &e))?,
+                    );
                     self.entry.channel = channel.clone();
                 }
                 self.meanwhile(leases.vet(payment, &channel, amount)).await?
             }
         };
         let mined = match payment.transfer() {
-            Some(transfer) => self.fund(payment, transfer, rehearsal).await?,
+            Some(transfer) => self.fund(payment, transfer, dry_run).await?,
             None => None,
         };
         if self.entry.record.life.outcome().is_some() {
@@ -246,7 +248,7 @@ impl<S: Surroundings> Task<S> {
         let effect = paid.record.life.handle(Event::Paid { seconds });
         let header = leases.world.acknowledge(&paid.channel, amount, mined);
         let body = serde_json::to_string(&status_of(&paid)).map_err(ApiError::internal)?;
-        let answer = Answer { request, header, body };
+        let answer = PaidResponse { request, header, body };
         leases.world.write(&paid, Some(answer.clone())).await.map_err(not_recorded)?;
         self.entry = paid;
 
@@ -268,14 +270,14 @@ impl<S: Surroundings> Task<S> {
     /// Has a payment's transfer mined, and credits the channel with what the chain then holds.
     async fn fund(
         &mut self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         transfer: &Transfer,
-        rehearsal: Option<Rehearsal>,
+        dry_run: Option<TransferDryRun>,
     ) -> Result<Option<B256>, Refusal> {
         let leases = self.leases.clone();
         // On disk first, so that after a crash we look for the transfer and account for it.
         let mut expecting = self.entry.clone();
-        rehearsal.iter().for_each(|it| payment.expect_transfer(&mut expecting.channel, it));
+        dry_run.iter().for_each(|it| payment.expect_transfer(&mut expecting.channel, it));
         leases.world.write(&expecting, None).await.map_err(not_recorded)?;
         self.entry = expecting;
         if let Some(spec) = self.new.take() {
@@ -286,7 +288,7 @@ impl<S: Surroundings> Task<S> {
         }
 
         let mut channel = self.entry.channel.clone();
-        let is_unsent = rehearsal.is_some_and(|it| it.is_unsent);
+        let is_unsent = dry_run.is_some_and(|it| it.is_unsent);
         let mined = self.meanwhile(leases.mine(&mut channel, transfer, is_unsent)).await;
         self.entry.channel = channel;
         Ok(mined?)

@@ -46,7 +46,7 @@ impl<S: Surroundings> Task<S> {
         if !world.has_chain() {
             return Ok(Settlement::counted(metered.min(channel.signed())));
         }
-        let charge = channel.fix_charge(metered, life.is_providers_fault());
+        let charge = channel.finalize_charge(metered, life.is_providers_fault());
         let holdings = leases.read(channel).await?;
         let mut holdings = leases.restore(channel, holdings).await?;
         // An `exact` lease's money moves only once, so all of it must be there.

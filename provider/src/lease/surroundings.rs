@@ -5,7 +5,8 @@
 use std::{io, time::Duration};
 
 use gpumart_payments::{
-    Answer, Authentic, ChainError, Channel, Close, Entry, Holdings, Mined, Rehearsal, Transfer,
+    ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, Transfer,
+    TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, Units, Usdc};
 
@@ -53,41 +54,45 @@ pub trait Surroundings: Send + Sync + 'static {
     /// Puts a lease on disk, with the answer to its newest payment.
     fn write(
         &self,
-        entry: &Entry<Record>,
-        answer: Option<Answer>,
+        entry: &LedgerEntry<Record>,
+        answer: Option<PaidResponse>,
     ) -> impl Later<anyhow::Result<()>>;
     /// One lease.
-    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<Entry<Record>>>>;
+    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<LedgerEntry<Record>>>>;
     /// The leases that are not final.
-    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<Entry<Record>>>>;
+    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<LedgerEntry<Record>>>>;
     /// What a paid request was answered.
-    fn answer(&self, id: LeaseId, request: B256) -> impl Later<anyhow::Result<Option<Answer>>>;
+    fn answer(
+        &self,
+        id: LeaseId,
+        request: B256,
+    ) -> impl Later<anyhow::Result<Option<PaidResponse>>>;
 
     /// Without a chain, a deposit counts once it is promised, and nothing is claimed or refunded.
     fn has_chain(&self) -> bool {
         true
     }
     /// What the chain holds for a channel, at its floor or above.
-    fn holdings(&self, channel: &Channel) -> impl Later<Result<Holdings, ChainError>>;
+    fn holdings(&self, channel: &Channel) -> impl Later<Result<OnChainState, ChainError>>;
     /// Tries a payment's transfer, at no cost.
-    fn rehearse(
+    fn dry_run_transfer(
         &self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         transfer: &Transfer,
-    ) -> impl Later<Result<Rehearsal, ChainError>>;
+    ) -> impl Later<Result<TransferDryRun, ChainError>>;
     /// Sends a transfer, and returns at its first receipt. After an error it may still be mined.
     fn relay(
         &self,
         channel: &Channel,
         transfer: &Transfer,
-        is_rehearsed: bool,
+        passed_dry_run: bool,
     ) -> impl Later<Result<Mined, ChainError>>;
     /// Has a channel's close mined.
     fn close(
         &self,
         channel: &Channel,
         close: Close,
-        seen: &Holdings,
+        seen: &OnChainState,
     ) -> impl Later<Result<Mined, ChainError>>;
     /// Raises each channel's claim to its total.
     fn claim(&self, claims: &[(Channel, Usdc)]) -> impl Later<()>;

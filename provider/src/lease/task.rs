@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use gpumart_payments::{Answer, Entry};
+use gpumart_payments::{LedgerEntry, PaidResponse};
 use gpumart_protocol::{
     EndReason, Label, Signed, Tenure, Terms, Trade,
     api::{LeaseState, LeaseStatus},
@@ -32,13 +32,13 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 const WRITE_EVERY_S: u64 = 10;
 
 pub(crate) enum Command {
-    Pay(Box<Purchase>, oneshot::Sender<Result<Answer, Refusal>>),
+    Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, Refusal>>),
     Apply(Event),
 }
 
 pub(super) struct Task<S: Surroundings> {
     pub(super) leases: Arc<Leases<S>>,
-    pub(super) entry: Entry<Record>,
+    pub(super) entry: LedgerEntry<Record>,
     pub(super) terms: Arc<Signed<Terms>>,
     pub(super) claim: Claim,
     pub(super) job: S::Job,

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use gpumart_payments::{
-    Authentic, ChainError, Channel, Holdings, Rehearsal, Rejection, Transfer, x402::Scheme,
+    ChainError, Channel, OnChainState, Rejection, Transfer, TransferDryRun, VerifiedPayment,
+    x402::Scheme,
 };
 use gpumart_protocol::{B256, EndReason, Usdc};
 
@@ -23,18 +24,19 @@ impl<S: Surroundings> Leases<S> {
     /// Checks a payment's amounts, and rehearses its transfer if that is new.
     pub(super) async fn vet(
         &self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         channel: &Channel,
         amount: Usdc,
-    ) -> Result<Option<Rehearsal>, Rejection> {
+    ) -> Result<Option<TransferDryRun>, Rejection> {
         let Some(transfer) = payment.new_transfer(channel) else {
             return payment.check(channel, amount, self.world.now()).map(|()| None);
         };
-        let rehearsal = self.world.rehearse(payment, transfer).await;
-        let rehearsal = rehearsal.map_err(|error| Rejection::no_chain(channel.scheme(), &error))?;
-        payment.check(channel, amount, self.world.now().max(rehearsal.holdings.time))?;
-        rehearsal.refusal.clone().map_or(Ok(()), Err)?;
-        check_usable(channel, &rehearsal.holdings).map(|()| Some(rehearsal))
+        let dry_run = self.world.dry_run_transfer(payment, transfer).await;
+        let dry_run =
+            dry_run.map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error))?;
+        payment.check(channel, amount, self.world.now().max(dry_run.holdings.time))?;
+        dry_run.refusal.clone().map_or(Ok(()), Err)?;
+        check_usable(channel, &dry_run.holdings).map(|()| Some(dry_run))
     }
 
     /// Has a transfer mined, and credits the channel. One that was unsent a moment ago counts from
@@ -46,7 +48,8 @@ impl<S: Surroundings> Leases<S> {
         transfer: &Transfer,
         is_unsent: bool,
     ) -> Result<Option<B256>, Rejection> {
-        let is_pending = |held: &Holdings| held.pending.iter().any(|it| it.salt == transfer.salt);
+        let is_pending =
+            |held: &OnChainState| held.pending.iter().any(|it| it.salt == transfer.salt);
         let mut hash = None;
         if is_unsent || is_pending(&self.read_fate(channel).await?) {
             let sent = self.world.relay(channel, transfer, is_unsent).await;
@@ -67,17 +70,20 @@ impl<S: Surroundings> Leases<S> {
         Ok(hash)
     }
 
-    async fn read_fate(&self, channel: &mut Channel) -> Result<Holdings, Rejection> {
+    async fn read_fate(&self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
         let deadline = self.world.uptime() + FATE_TIMEOUT;
         loop {
             match self.read(channel).await {
                 Err(_) if self.world.uptime() < deadline => self.world.sleep(FATE_POLL).await,
-                read => return read.map_err(|error| Rejection::no_chain(channel.scheme(), &error)),
+                read => {
+                    return read
+                        .map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error));
+                }
             }
         }
     }
 
-    pub(super) async fn read(&self, channel: &mut Channel) -> Result<Holdings, ChainError> {
+    pub(super) async fn read(&self, channel: &mut Channel) -> Result<OnChainState, ChainError> {
         self.world.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
     }
 
@@ -87,7 +93,7 @@ impl<S: Surroundings> Leases<S> {
         &self,
         mut channel: Channel,
         is_sealed: bool,
-    ) -> Result<Option<Holdings>, Outcome> {
+    ) -> Result<Option<OnChainState>, Outcome> {
         self.world.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
         let holdings = match self.read(&mut channel).await {
             Ok(holdings) => holdings,
@@ -116,8 +122,8 @@ impl<S: Surroundings> Leases<S> {
     pub(super) async fn restore(
         &self,
         channel: &mut Channel,
-        holdings: Holdings,
-    ) -> Result<Holdings, ChainError> {
+        holdings: OnChainState,
+    ) -> Result<OnChainState, ChainError> {
         let mut lost = channel.lost(&holdings);
         if lost == Usdc::ZERO {
             return Ok(holdings);
@@ -133,7 +139,7 @@ impl<S: Surroundings> Leases<S> {
     }
 }
 
-fn check_usable(channel: &Channel, holdings: &Holdings) -> Result<(), Rejection> {
+fn check_usable(channel: &Channel, holdings: &OnChainState) -> Result<(), Rejection> {
     let scheme = channel.scheme();
     let is_reused = scheme == Scheme::BatchSettlement
         && channel.signed() == Usdc::ZERO

@@ -16,7 +16,7 @@ impl MinCharge {
 
     pub(crate) fn set(&mut self, new: Usdc, now: u64) {
         if new > self.current {
-            self.earlier = (self.lowest(now), now + Announcement::MAX_LIFE_S);
+            self.earlier = (self.lowest(now), now + Announcement::MAX_LIFETIME_S);
         }
         self.current = new;
     }

@@ -4,7 +4,7 @@ use std::{cell::Cell, future::pending, pin::pin, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use axum::{body::Bytes, http::Method};
-use gpumart_attest::challenge::Unanswered;
+use gpumart_attest::challenge::Inconclusive;
 use gpumart_protocol::{
     Sales,
     api::{LeaseState, LeaseStatus},
@@ -249,7 +249,7 @@ impl Job<'_> {
         self.stages.begin("checking", "reports, arithmetic and memory");
         let lease = [(self.rented, &self.session.client)];
         let findings = examine(&lease, self.session.buyer.network()).await;
-        if findings.as_ref().is_err_and(|error| !error.is::<Unanswered>()) {
+        if findings.as_ref().is_err_and(|error| !error.is::<Inconclusive>()) {
             reputation::note_failure(&self.session.buyer.home, self.session.id);
         }
         for finding in findings? {

@@ -1,7 +1,7 @@
 //! A challenge's work on a real card or slice: cuBLAS for the products, and `kernels.c` for the rest.
 
 use anyhow::Context;
-use gpumart_attest::challenge::{Compute, Device, Memory, Seed, Task};
+use gpumart_attest::challenge::{Challenge, Compute, Device, Memory, Seed};
 use gpumart_protocol::Label;
 
 use super::{
@@ -25,7 +25,7 @@ pub(in crate::worker) struct Gpu {
     hop: Function,
     blas: Blas,
     /// With its buffers: the weights or the memory, two to work in, and the results.
-    prepared: Option<Task>,
+    prepared: Option<Challenge>,
     buffers: Vec<u64>,
 }
 
@@ -97,14 +97,14 @@ impl Gpu {
 }
 
 impl Device for Gpu {
-    fn prepare(&mut self, task: Task, filled: Seed) -> anyhow::Result<()> {
+    fn prepare(&mut self, task: Challenge, filled: Seed) -> anyhow::Result<()> {
         self.prepared = None;
         self.buffers.drain(..).try_for_each(|address| self.card.free(address))?;
         let sizes = match task {
-            Task::Compute(it) => {
+            Challenge::Compute(it) => {
                 [it.weight_bytes(), BATCH_ROWS * it.width, 4 * BATCH_ROWS * it.width]
             }
-            Task::Memory(it) => {
+            Challenge::Memory(it) => {
                 [it.bytes(), it.walkers * Memory::LANES * 8, it.walkers * Memory::LANES * 8]
             }
         };
@@ -114,13 +114,13 @@ impl Device for Gpu {
         }
         match task {
             // cuBLAS loads its kernels at their first use, which must not be timed.
-            Task::Compute(task) => {
+            Challenge::Compute(task) => {
                 let [weights, rows, sums, _] = self.buffers()?;
                 for count in [task.rows.min(BATCH_ROWS), task.rows % BATCH_ROWS] {
                     self.blas.multiply(rows, weights, sums, count, task.width)?;
                 }
             }
-            Task::Memory(task) => {
+            Challenge::Memory(task) => {
                 let (memory, key) = (self.buffers()?[0], Memory::segments_key(filled));
                 for first in (0..task.segments).step_by(BATCH_SEGMENTS as usize) {
                     self.launch(
@@ -139,8 +139,8 @@ impl Device for Gpu {
     fn run(&mut self, seed: Seed) -> anyhow::Result<Vec<u64>> {
         let task = self.prepared.context("nothing was prepared")?;
         match task {
-            Task::Compute(task) => self.multiply(task, seed)?,
-            Task::Memory(task) => self.walk(task, seed)?,
+            Challenge::Compute(task) => self.multiply(task, seed)?,
+            Challenge::Memory(task) => self.walk(task, seed)?,
         }
         let mut bytes = vec![0; task.results() as usize * 8];
         self.card.read(self.buffers()?[3], &mut bytes)?;

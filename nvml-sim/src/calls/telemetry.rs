@@ -2,18 +2,18 @@
 
 use nvml_wrapper_sys::bindings::*;
 
-use super::{Answer, Handle, set, write_all};
-use crate::{Card, Machine, Status};
+use super::{Handle, NvmlResult, set, write_all};
+use crate::{Card, Machine, NvmlStatus};
 
 const XID_EVENTS: u64 = nvmlEventTypeXidCriticalError as u64;
 const NO_INSTANCE: u32 = u32::MAX;
 
 /// Returns the card, or `NotSupported` for a MIG device: some metrics exist only for whole cards.
-fn whole(machine: &mut Machine, device: Handle) -> Answer<&mut Card> {
-    Some(device.card(machine)?).filter(|_| device.serial() == 0).ok_or(Status::NotSupported)
+fn whole_card(machine: &mut Machine, device: Handle) -> NvmlResult<&mut Card> {
+    Some(device.card(machine)?).filter(|_| device.serial() == 0).ok_or(NvmlStatus::NotSupported)
 }
 
-fn list_processes(count: u32, room: &mut u32, to: *mut nvmlProcessInfo_t) -> Answer {
+fn list_processes(count: u32, room: &mut u32, to: *mut nvmlProcessInfo_t) -> NvmlResult {
     let process = |pid| nvmlProcessInfo_t {
         pid,
         usedGpuMemory: 0,
@@ -27,15 +27,15 @@ fn list_processes(count: u32, room: &mut u32, to: *mut nvmlProcessInfo_t) -> Ans
 calls! {
     fn nvmlDeviceGetUtilizationRates(machine, device: Handle, to: &mut nvmlUtilization_t) {
         let card = Some(device.card(machine)?).filter(|card| !card.mig);
-        set(&mut to.gpu, card.ok_or(Status::NotSupported)?.utilization)
+        set(&mut to.gpu, card.ok_or(NvmlStatus::NotSupported)?.utilization)
     }
 
     fn nvmlDeviceGetPowerUsage(machine, device: Handle, to: &mut u32) {
-        set(to, whole(machine, device)?.milliwatts.ok_or(Status::NoPermission)?)
+        set(to, whole_card(machine, device)?.milliwatts.ok_or(NvmlStatus::NoPermission)?)
     }
 
     fn nvmlDeviceGetTemperature(machine, device: Handle, _: u32, to: &mut u32) {
-        set(to, whole(machine, device)?.celsius)
+        set(to, whole_card(machine, device)?.celsius)
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v3(machine, device: Handle, room: &mut u32, to: *mut nvmlProcessInfo_t) {
@@ -53,8 +53,8 @@ calls! {
 
     fn nvmlGpmMigSampleGet(machine, device: Handle, id: u32, to: &mut Handle) {
         let card = Some(device.card(machine)?).filter(|card| card.capability >= (9, 0));
-        let found = card.ok_or(Status::NotSupported)?.instances.iter().find(|it| it.id == id);
-        set(to, Handle::new(device.index(), found.ok_or(Status::InvalidArgument)?.serial))
+        let found = card.ok_or(NvmlStatus::NotSupported)?.instances.iter().find(|it| it.id == id);
+        set(to, Handle::new(device.index(), found.ok_or(NvmlStatus::InvalidArgument)?.serial))
     }
 
     fn nvmlGpmMetricsGet(machine, request: &mut nvmlGpmMetricsGet_t) {
@@ -62,7 +62,7 @@ calls! {
         let [older, newer] = [request.sample1, request.sample2].map(|it| unsafe { *it.cast::<Handle>() });
         let metric = &mut request.metrics[0];
         if older.0 != newer.0 || metric.metricId != nvmlGpmMetricId_t_NVML_GPM_METRIC_GRAPHICS_UTIL {
-            return Err(Status::InvalidArgument);
+            return Err(NvmlStatus::InvalidArgument);
         }
         set(&mut metric.value, newer.instance(machine)?.utilization.into())
     }
@@ -78,12 +78,12 @@ calls! {
 
     fn nvmlDeviceRegisterEvents(_, device: Handle, types: u64, cards: &mut u64) {
         let registered = *cards | 1 << device.index();
-        if types == XID_EVENTS { set(cards, registered) } else { Err(Status::NotSupported) }
+        if types == XID_EVENTS { set(cards, registered) } else { Err(NvmlStatus::NotSupported) }
     }
 
     fn nvmlEventSetWait_v2(machine, cards: &u64, to: &mut nvmlEventData_t, _: u32) {
         let next = machine.xids.iter().position(|xid| cards >> xid.card & 1 == 1);
-        let xid = machine.xids.remove(next.ok_or(Status::Timeout)?);
+        let xid = machine.xids.remove(next.ok_or(NvmlStatus::Timeout)?);
         (to.device, to.eventType) = (Handle::new(xid.card, 0).0 as nvmlDevice_t, XID_EVENTS);
         (to.eventData, to.gpuInstanceId) = (xid.number, xid.instance.unwrap_or(NO_INSTANCE));
         Ok(())

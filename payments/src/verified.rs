@@ -3,7 +3,7 @@
 use alloy::primitives::Bytes;
 use gpumart_protocol::Usdc;
 
-use crate::{Channel, Rehearsal, Transfer, x402::Scheme};
+use crate::{Channel, Transfer, TransferDryRun, x402::Scheme};
 
 /// An authorization must stay valid for the few blocks that it takes to mine.
 const MIN_AUTHORIZATION_S: u64 = 6;
@@ -68,7 +68,7 @@ impl Scheme {
 
 /// A payment addressed to this provider, with a valid voucher. Its amount is not yet checked.
 #[derive(Debug, Clone)]
-pub struct Authentic {
+pub struct VerifiedPayment {
     /// The channel that the payment names, with no amounts recorded.
     pub channel: Channel,
     /// The cumulative amount and its signature. An `exact` payment has none.
@@ -79,7 +79,7 @@ pub struct Authentic {
     pub(crate) is_signed_by_key: bool,
 }
 
-impl Authentic {
+impl VerifiedPayment {
     /// Checks that this payment adds exactly `amount` to `channel`, and that the deposits cover it.
     pub fn check(&self, channel: &Channel, amount: Usdc, now: u64) -> Result<(), Rejection> {
         let scheme = self.channel.scheme;
@@ -140,8 +140,8 @@ impl Authentic {
     }
 
     /// Records the transfer in `channel` as possibly mined. Persist `channel` before sending it.
-    pub fn expect_transfer(&self, channel: &mut Channel, rehearsal: &Rehearsal) {
-        let (unused_at, transaction) = (rehearsal.holdings.block, rehearsal.transaction);
+    pub fn expect_transfer(&self, channel: &mut Channel, dry_run: &TransferDryRun) {
+        let (unused_at, transaction) = (dry_run.holdings.block, dry_run.transaction);
         let new = self.new_transfer(channel).cloned();
         let is_proved = transaction.is_some();
         channel.transfers.extend(new.map(|new| Transfer {
@@ -150,7 +150,7 @@ impl Authentic {
             is_proved,
             ..new
         }));
-        channel.note_read(&rehearsal.holdings);
+        channel.note_read(&dry_run.holdings);
     }
 
     /// Identifies the payment within its channel, even if a retry encodes it differently: the

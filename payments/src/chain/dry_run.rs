@@ -13,7 +13,7 @@ use super::{
     holdings::{escrow_calls, escrow_state},
     read::call,
 };
-use crate::{Authentic, Holdings, Rejection, Transfer, x402::Scheme};
+use crate::{OnChainState, Rejection, Transfer, VerifiedPayment, x402::Scheme};
 
 /// The gas limit for a transfer that passed simulation. A deposit takes 160,000, which leaves a
 /// smart wallet enough to check a passkey.
@@ -21,9 +21,9 @@ pub(super) const TRANSFER_GAS: u64 = 700_000;
 
 /// The result of simulating a transfer that its channel has not recorded yet.
 #[derive(Debug, Clone, Default)]
-pub struct Rehearsal {
+pub struct TransferDryRun {
     /// The escrow's state without the channel's transfers, with the block and its time.
-    pub holdings: Holdings,
+    pub holdings: OnChainState,
     /// Whether the transfer is valid but unsent. If false with no `refusal`, it is already mined.
     pub is_unsent: bool,
     /// The transaction that made this `exact` payment, if someone else has already sent it.
@@ -34,11 +34,11 @@ pub struct Rehearsal {
 
 impl Sender {
     /// Simulates `transfer`, with the reads that would explain its failure, all at one block.
-    pub async fn rehearse(
+    pub async fn dry_run_transfer(
         &self,
-        payment: &Authentic,
+        payment: &VerifiedPayment,
         transfer: &Transfer,
-    ) -> Result<Rehearsal, ChainError> {
+    ) -> Result<TransferDryRun, ChainError> {
         let (chain, channel, scheme) = (&self.chain, &payment.channel, payment.channel.scheme);
         let (owner, token) = (channel.payer(), channel.config.token);
         let mut calls = Vec::from(escrow_calls(channel));
@@ -57,30 +57,29 @@ impl Sender {
             tokio::join!(chain.read(0, calls, Some((self.address(), TRANSFER_GAS))), self.fees());
         let mut reading = reading?;
 
-        let mut rehearsal =
-            Rehearsal { holdings: escrow_state(&mut reading)?, ..Default::default() };
+        let mut dry_run =
+            TransferDryRun { holdings: escrow_state(&mut reading)?, ..Default::default() };
         let free = Usdc::from_micros(reading.next::<Token::balanceOfCall>()?.saturating_to());
         let is_used = reading.next::<Token::authorizationStateCall>()?;
         let (_, trial) = reading.next_raw()?;
         let is_genuine = payment.is_signed_by_key
             || trial.success
             || reading.next_raw()?.1.data.starts_with(&SmartWallet::isValidSignatureCall::SELECTOR);
-        rehearsal.refusal = if !is_genuine {
+        dry_run.refusal = if !is_genuine {
             Some(Rejection::forged(scheme))
-        } else if trial.success && self.has_wasted_gas(owner) {
+        } else if trial.success && self.has_too_many_failures(owner) {
             let why = "this wallet's recent payments passed simulation, but failed on chain";
             Some(Rejection::new(scheme, "deposit_simulation_failed", why))
         } else if trial.success {
-            rehearsal.is_unsent = true;
+            dry_run.is_unsent = true;
             None
         } else if is_used {
             // Anyone may send a transfer. A deposit can go only into its own channel.
             if scheme == Scheme::Exact {
-                rehearsal.transaction =
-                    chain.find_payment(channel, transfer, &rehearsal.holdings).await?;
+                dry_run.transaction =
+                    chain.find_payment(channel, transfer, &dry_run.holdings).await?;
             }
-            let is_there =
-                rehearsal.transaction.is_some() || rehearsal.holdings.locked() > Usdc::ZERO;
+            let is_there = dry_run.transaction.is_some() || dry_run.holdings.locked() > Usdc::ZERO;
             (!is_there).then(|| Rejection::spent(scheme))
         } else if free < transfer.amount {
             let message = format!("the wallet has {free} USDC, not {}", transfer.amount);
@@ -89,6 +88,6 @@ impl Sender {
             let why = printable(&decode_revert_reason(&trial.data).unwrap_or_default());
             Some(Rejection::new(scheme, "deposit_simulation_failed", ChainError::Reverts(why)))
         };
-        Ok(rehearsal)
+        Ok(dry_run)
     }
 }

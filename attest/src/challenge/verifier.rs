@@ -5,39 +5,39 @@ use std::{fmt, time::Duration};
 use anyhow::{Context, anyhow, bail, ensure};
 use gpumart_protocol::{B256, PeerKey, printable};
 
-use super::{Claim, Reply, Request, SAMPLES, Seed, Task, prover::at_once};
+use super::{Challenge, HardwareClaim, Reply, Request, SAMPLES, Seed, prover::in_parallel};
 
 /// Allows a slow card to load cuBLAS and generate every segment.
-const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
-const OPEN_PATIENCE: Duration = Duration::from_secs(60);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(120);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Marks an error that is no evidence against the hardware: the connection to the prover broke, or
 /// the prover cannot run any task.
 #[derive(Debug, Clone, Copy)]
-pub struct Unanswered;
+pub struct Inconclusive;
 
-impl fmt::Display for Unanswered {
+impl fmt::Display for Inconclusive {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("it could not be made")
     }
 }
 
 /// A connection to a prover, with the verifier's clock.
-pub trait Link: Send {
-    /// Sends `request` and returns the reply, or `None` if `patience` elapses first.
-    fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>>;
+pub trait ProverLink: Send {
+    /// Sends `request` and returns the reply, or `None` if `timeout` elapses first.
+    fn call(&mut self, request: &Request, timeout: Duration) -> anyhow::Result<Option<Reply>>;
     /// Reads a monotonic clock.
     fn now(&self) -> Duration;
 }
 
 /// The verifier's state for one lease.
-pub struct Exam<L> {
+pub struct Verifier<L> {
     /// The connection to the lease's prover.
     pub link: L,
     /// The lease's provider.
     pub provider: PeerKey,
     /// The performance that each device must demonstrate.
-    pub claim: Claim,
+    pub claim: HardwareClaim,
     /// The number of devices.
     pub devices: usize,
     /// The source of every seed and pick. It must be fresh, and is never sent to the prover.
@@ -46,7 +46,7 @@ pub struct Exam<L> {
 
 /// Lower bounds on the speed of each device of a lease, by the verifier's clock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Rates {
+pub struct MeasuredRates {
     /// Int8 operations per second.
     pub operations: u64,
     /// Bytes read per second.
@@ -54,24 +54,24 @@ pub struct Rates {
 }
 
 /// Runs both challenges on all leases concurrently, so that one card cannot answer for several.
-pub fn examine<L: Link>(exams: &mut [Exam<L>]) -> anyhow::Result<Vec<Rates>> {
-    let compute = set(exams, |claim| Task::Compute(claim.compute()))?;
-    let memory = set(exams, |claim| Task::Memory(claim.memory()))?;
-    let rates = |(operations, read_bytes)| Rates { operations, read_bytes };
+pub fn examine<L: ProverLink>(exams: &mut [Verifier<L>]) -> anyhow::Result<Vec<MeasuredRates>> {
+    let compute = run_challenge(exams, |claim| Challenge::Compute(claim.compute()))?;
+    let memory = run_challenge(exams, |claim| Challenge::Memory(claim.memory()))?;
+    let rates = |(operations, read_bytes)| MeasuredRates { operations, read_bytes };
     Ok(compute.into_iter().zip(memory).map(rates).collect())
 }
 
 /// Runs one challenge on all leases, and returns each lease's work per second.
-pub(super) fn set<L: Link>(
-    exams: &mut [Exam<L>],
-    size: impl Fn(&Claim) -> Task,
+pub(super) fn run_challenge<L: ProverLink>(
+    exams: &mut [Verifier<L>],
+    size: impl Fn(&HardwareClaim) -> Challenge,
 ) -> anyhow::Result<Vec<u64>> {
-    let tasks: Vec<Task> = exams.iter().map(|exam| size(&exam.claim)).collect();
+    let tasks: Vec<Challenge> = exams.iter().map(|exam| size(&exam.claim)).collect();
     let all = (|| {
-        at_once(exams, |index, exam| exam.prepare(tasks[index]))?;
-        let runs = at_once(exams, |index, exam| exam.run(tasks[index]))?;
-        at_once(exams, |index, exam| exam.check(tasks[index], &runs[index].0))?;
-        let rate = |(task, (_, took)): (&Task, &(_, Duration))| {
+        in_parallel(exams, |index, exam| exam.prepare(tasks[index]))?;
+        let runs = in_parallel(exams, |index, exam| exam.run(tasks[index]))?;
+        in_parallel(exams, |index, exam| exam.check(tasks[index], &runs[index].0))?;
+        let rate = |(task, (_, took)): (&Challenge, &(_, Duration))| {
             (task.work() as f64 / took.as_secs_f64().max(1e-6)) as u64
         };
         anyhow::Ok(tasks.iter().zip(&runs).map(rate).collect())
@@ -79,29 +79,29 @@ pub(super) fn set<L: Link>(
     all.with_context(|| format!("the {} challenge", tasks[0].name()))
 }
 
-impl<L: Link> Exam<L> {
+impl<L: ProverLink> Verifier<L> {
     /// Returns the seeds for the prepare step, the run and the picks.
-    fn seeds(&self, task: Task) -> [Seed; 3] {
+    fn seeds(&self, task: Challenge) -> [Seed; 3] {
         [0, 1, 2].map(|number| self.secret.derive(task.name(), number))
     }
 
-    fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
-        match self.link.call(request, patience).context(Unanswered)? {
+    fn call(&mut self, request: &Request, timeout: Duration) -> anyhow::Result<Option<Reply>> {
+        match self.link.call(request, timeout).context(Inconclusive)? {
             Some(Reply::Refused(why)) => bail!("{}", printable(&why)),
-            Some(Reply::Unable(why)) => Err(anyhow!(printable(&why)).context(Unanswered)),
+            Some(Reply::Unable(why)) => Err(anyhow!(printable(&why)).context(Inconclusive)),
             reply => Ok(reply),
         }
     }
 
-    fn prepare(&mut self, task: Task) -> anyhow::Result<()> {
+    fn prepare(&mut self, task: Challenge) -> anyhow::Result<()> {
         task.validate()?;
         let reply =
-            self.call(&Request::Prepare { task, seed: self.seeds(task)[0] }, PREPARE_PATIENCE)?;
+            self.call(&Request::Prepare { task, seed: self.seeds(task)[0] }, PREPARE_TIMEOUT)?;
         ensure!(matches!(reply, Some(Reply::Ready)), "the prover did not finish preparing");
         Ok(())
     }
 
-    fn run(&mut self, task: Task) -> anyhow::Result<(Vec<B256>, Duration)> {
+    fn run(&mut self, task: Challenge) -> anyhow::Result<(Vec<B256>, Duration)> {
         let (deadline, seed) = (self.claim.deadline(&task), self.seeds(task)[1]);
         let began = self.link.now();
         let reply = self.call(&Request::Run { seed }, deadline)?;
@@ -111,10 +111,10 @@ impl<L: Link> Exam<L> {
             Some(_) => bail!("the prover did not commit for each device"),
             None => {
                 let claimed = match task {
-                    Task::Compute(_) => {
+                    Challenge::Compute(_) => {
                         format!("{} TOPS", (self.claim.operations / 1_000_000_000) as f64 / 1e3)
                     }
-                    Task::Memory(_) => {
+                    Challenge::Memory(_) => {
                         format!("{} GB/s", (self.claim.read_bytes / 1_000_000) as f64 / 1e3)
                     }
                 };
@@ -126,19 +126,19 @@ impl<L: Link> Exam<L> {
         }
     }
 
-    fn check(&mut self, task: Task, roots: &[B256]) -> anyhow::Result<()> {
+    fn check(&mut self, task: Challenge, roots: &[B256]) -> anyhow::Result<()> {
         let ([filled, seed, picking], provider) = (self.seeds(task), self.provider);
         let picks_of = |device| {
             let picking = picking.for_device(provider, device);
             (0..SAMPLES as u64).map(|number| picking.key("pick", number) % task.results()).collect()
         };
         let picks: Vec<Vec<u64>> = (0..self.devices).map(picks_of).collect();
-        let reply = self.call(&Request::Open { picks: picks.clone() }, OPEN_PATIENCE)?;
+        let reply = self.call(&Request::Open { picks: picks.clone() }, OPEN_TIMEOUT)?;
         let mut opened = match reply {
             Some(Reply::Opened(all)) if all.len() == self.devices => all,
             _ => bail!("the prover did not show its results"),
         };
-        at_once(&mut opened, |device, openings| {
+        in_parallel(&mut opened, |device, openings| {
             let picks = &picks[device];
             let read = picks.iter().zip(&*openings);
             let shown: Vec<_> = read
@@ -148,9 +148,10 @@ impl<L: Link> Exam<L> {
             let (filled, seed) =
                 (filled.for_device(provider, device), seed.for_device(provider, device));
             // Rows share matrices, so they are checked together. Walks stop at the first mismatch.
-            let step = if matches!(task, Task::Compute(_)) { SAMPLES } else { 1 };
+            let step = if matches!(task, Challenge::Compute(_)) { SAMPLES } else { 1 };
             let mut parts = picks.chunks(step).zip(shown.chunks(step));
-            let is_right = parts.all(|(picks, shown)| task.work_out(filled, seed, picks) == shown);
+            let is_right =
+                parts.all(|(picks, shown)| task.compute_results(filled, seed, picks) == shown);
             ensure!(is_right, "device {device} gave a wrong result");
             Ok(())
         })

@@ -1,23 +1,23 @@
 //! Stores sorted rows in blocks, with each row's [`Sketch`] laid out column by column.
 
-use super::sketch::{Bytes, COLUMNS, Sieve, Sketch};
+use super::sketch::{ByteSet, COLUMNS, ColumnFilter, Sketch};
 
 /// A column of a block is one cache line. Tests use few, so that blocks split and merge.
 const BLOCK_ROWS: usize = if cfg!(test) { 8 } else { 64 };
 
 /// A listing's sort key and location.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Row {
+pub(crate) struct IndexRow {
     /// The cost per unit, or zero if the rows are sorted by price.
     pub(crate) cost: u64,
     pub(crate) price: u64,
-    pub(crate) friction: u32,
+    pub(crate) price_tiebreak: u32,
     pub(crate) id: u64,
     /// The host's slot, with the listing's number on that host in the low byte.
     pub(super) place: u32,
 }
 
-impl Row {
+impl IndexRow {
     pub(crate) fn slot(&self) -> u32 {
         self.place >> 8
     }
@@ -33,23 +33,23 @@ struct Columns([[u8; BLOCK_ROWS]; COLUMNS]);
 
 /// A run of up to `BLOCK_ROWS` rows. It is never empty.
 #[derive(Debug)]
-pub(crate) struct Block {
+pub(crate) struct RowBlock {
     /// A copy of the first row, so that finding a block follows no pointer.
-    pub(crate) first: Row,
-    pub(crate) rows: Vec<Row>,
+    pub(crate) first: IndexRow,
+    pub(crate) rows: Vec<IndexRow>,
     columns: Box<Columns>,
 }
 
-impl Block {
-    fn new(first: Row) -> Self {
+impl RowBlock {
+    fn new(first: IndexRow) -> Self {
         Self { first, rows: Vec::new(), columns: Box::new(Columns([[0; BLOCK_ROWS]; COLUMNS])) }
     }
 
     /// Returns a bit mask of the rows that pass every filter.
-    pub(crate) fn sift(&self, sieves: &[Sieve]) -> u64 {
+    pub(crate) fn pass_mask(&self, filters: &[ColumnFilter]) -> u64 {
         let mut passed = u64::MAX >> (64 - self.rows.len());
-        for sieve in sieves {
-            passed &= sieve.sift(&self.columns.0[sieve.column]);
+        for filter in filters {
+            passed &= filter.pass_mask(&self.columns.0[filter.column]);
             if passed == 0 {
                 break;
             }
@@ -57,7 +57,7 @@ impl Block {
         passed
     }
 
-    fn put(&mut self, row: Row, sketch: Sketch) {
+    fn put(&mut self, row: IndexRow, sketch: Sketch) {
         let (found, length) = (self.rows.binary_search(&row), self.rows.len());
         let (Ok(at) | Err(at)) = found;
         if found.is_err() {
@@ -85,36 +85,36 @@ impl Block {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Lane {
-    blocks: Vec<Block>,
+pub(crate) struct SortedRows {
+    blocks: Vec<RowBlock>,
     /// For each column, a superset of the bytes that the rows have.
-    present: [Bytes; COLUMNS],
+    present: [ByteSet; COLUMNS],
     /// Rows removed since `present` was last recomputed.
     removals: usize,
 }
 
-impl Lane {
-    pub(crate) fn blocks(&self) -> &[Block] {
+impl SortedRows {
+    pub(crate) fn blocks(&self) -> &[RowBlock] {
         &self.blocks
     }
 
     /// Returns `false` if some filter is sure to reject every row.
-    pub(crate) fn may_pass(&self, sieves: &[Sieve]) -> bool {
-        sieves.iter().all(|sieve| sieve.passes.meets(&self.present[sieve.column]))
+    pub(crate) fn may_pass(&self, filters: &[ColumnFilter]) -> bool {
+        filters.iter().all(|filter| filter.passes.intersects(&self.present[filter.column]))
     }
 
-    fn block_of(&self, row: &Row) -> usize {
+    fn block_of(&self, row: &IndexRow) -> usize {
         self.blocks.partition_point(|block| block.first <= *row).saturating_sub(1)
     }
 
     /// Adds a row, or updates the [`Sketch`] of an existing one.
-    pub(super) fn put(&mut self, row: Row, sketch: Sketch) {
+    pub(super) fn put(&mut self, row: IndexRow, sketch: Sketch) {
         if self.blocks.is_empty() {
-            self.blocks = vec![Block::new(row)];
+            self.blocks = vec![RowBlock::new(row)];
         }
         let at = self.block_of(&row);
         if self.blocks[at].rows.len() == BLOCK_ROWS {
-            let mut upper = Block::new(self.blocks[at].rows[BLOCK_ROWS / 2]);
+            let mut upper = RowBlock::new(self.blocks[at].rows[BLOCK_ROWS / 2]);
             upper.take(&mut self.blocks[at], BLOCK_ROWS / 2);
             self.blocks.insert(at + 1, upper);
             return self.put(row, sketch);
@@ -123,7 +123,7 @@ impl Lane {
         self.present.iter_mut().zip(sketch.0).for_each(|(present, byte)| present.add(byte));
     }
 
-    pub(super) fn remove(&mut self, row: &Row) {
+    pub(super) fn remove(&mut self, row: &IndexRow) {
         let at = self.block_of(row);
         let block = &mut self.blocks[at];
         let place = block.rows.binary_search(row).expect("a row is removed as it was added");
