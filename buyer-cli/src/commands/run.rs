@@ -1,237 +1,174 @@
-//! `gpumart run` and `gpumart rent`: a lease's stages from the match to the receipt.
+//! The flags that `run` and `rent` share.
 
-mod attend;
-mod checkpoint;
-mod compare;
-mod dry;
-mod earlier;
-mod env_file;
-mod errand;
-mod flags;
-mod prepare;
-mod resume;
-mod search;
-
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-};
+use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
+use gpumart_protocol::{Image, Label, Level, Usdc, WorkPath, api::CreateLease, parse_mib};
 
-pub use self::compare::Compare;
-use self::{attend::Attended, errand::Errand, flags::Flags, prepare::Reading, resume::Trail};
-use super::{
-    Context,
-    conclude::{DEFAULT_OUT, Finished, announce_detached, conclude},
-    handoff,
-};
-use crate::{
-    background,
-    buyer::Buyer,
-    ports::{Mapping, Ports},
-    rent::Rented,
-    session::Session,
-    terminal::{facts, note},
-};
+use crate::commands::{parse_duration, parse_label, parse_moment, selection::Selection};
 
-/// Rent hardware, run a container or a WASI program on it, and settle
 #[derive(Debug, Args)]
-#[command(
-    after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d"
-)]
-pub struct Run {
-    /// Save the files that the job writes here, beside any of yours that differ [default: gpumart-out/LEASE]
-    #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
-    out: Option<PathBuf>,
-    /// The job's standard input [default: yours, if it is a pipe or a file]
+pub(super) struct Flags {
+    /// A SkyPilot task or an Akash SDL, or a WASI module or component
+    #[arg(value_name = "JOB.yaml | PROGRAM.wasm")]
+    pub(super) file: Option<PathBuf>,
+    /// The program's arguments, or as for `docker run`, the image's
+    #[arg(last = true)]
+    pub(super) args: Vec<String>,
+    /// Set a variable for the job. With no value, yours is passed on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub(super) env: Vec<String>,
+    /// Like --env, but kept out of ledgers and listings, and masked in the job's log
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    pub(super) secret: Vec<String>,
+    /// Like --env, for each NAME=VALUE line of a file such as .env
     #[arg(long, value_name = "FILE")]
-    stdin: Option<PathBuf>,
-    /// Return once the job has started, and keep paying in the background
-    #[arg(short, long, conflicts_with = "out")]
-    detach: bool,
-    /// Make a port of the container yours while it runs
-    #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
-    port: Vec<Mapping>,
+    pub(super) env_file: Vec<PathBuf>,
+    /// Like --secret, for each line of such a file
+    #[arg(long, value_name = "FILE")]
+    pub(super) secret_file: Vec<PathBuf>,
+    /// A name for ps, logs and down
+    #[arg(long)]
+    pub(super) name: Option<Label>,
+    /// File the cost under this, for `gpumart costs`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    pub(super) label: Vec<(Label, Label)>,
+    /// Like -d, and write a file with which another machine can pay: see attach
+    #[arg(long, value_name = "FILE")]
+    pub(super) handoff: Option<PathBuf>,
+    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(super) prepay: Option<Duration>,
+    /// The most USDC to spend
+    #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
+    pub(super) budget: Usdc,
+    /// The job's time limit, such as 90s or 10h, which the budget, the wallet and the host must
+    /// cover [default: what the budget buys]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    #[arg(allow_hyphen_values = true)]
+    pub(super) time: Option<Duration>,
+    /// Check the hardware yourself before any file or secret is sent, and end the lease if it fails,
+    /// or falls short of a level such as `attested`
+    #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "simulated")]
+    pub(super) verify: Option<Level>,
+    /// Show what was understood, and stop. It needs no network
+    #[arg(long)]
+    pub(super) dry_run: bool,
     #[command(flatten)]
-    flags: Flags,
-    #[arg(skip)]
-    is_box: bool,
-    /// For `compare`, which wants no input, no output and no files.
-    #[arg(skip)]
-    is_trial: bool,
+    pub(super) market: MarketFlags,
+    #[command(flatten)]
+    pub(super) container: ContainerFlags,
+    #[command(flatten)]
+    pub(super) files: FileFlags,
+    #[command(flatten)]
+    pub(super) selection: Selection,
+    /// The job's memory limit [default: the lease's share of its host; 4GiB for a WASI program]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    pub(super) memory: Option<u64>,
+    /// The limit of all that the job writes [default: its share, up to 256GiB; 1GiB for WASI]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    pub(super) disk: Option<u64>,
+    /// More conditions, such as 'country in [DE,SE]'
+    #[arg(long = "where", value_name = "QUERY")]
+    pub(super) query: Option<String>,
 }
 
-/// Rent a container to work in, with exec, ssh, cp and forward, until `down`
 #[derive(Debug, Args)]
-#[command(mut_arg("file", |file| file.value_name("JOB.yaml").help("A job file to run first")))]
-#[command(mut_arg("args", |args| args.help("A command to run first")))]
-#[command(after_help = "Example:\n  gpumart rent --gpu H100 --name box --idle 30m")]
-pub struct Rent {
-    #[command(flatten)]
-    flags: Flags,
+#[command(next_help_heading = "Market")]
+pub(super) struct MarketFlags {
+    /// If nothing matches, leave a standing bid for this long [default: 1h for a job that resumes]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(super) wait: Option<Duration>,
+    /// Like --spot, and pay this much for a GPU-hour, which pre-empts lower bids and keeps them off
+    #[arg(long, value_name = "PRICE", value_parser = Usdc::parse_price)]
+    #[arg(allow_negative_numbers = true)]
+    pub(super) bid: Option<Usdc>,
+    /// Reserve the hardware from this time, such as 8h or 2027-01-31T18:00Z, for as long as --for
+    #[arg(long, value_name = "TIME", value_parser = parse_moment, requires = "time")]
+    #[arg(conflicts_with_all = ["spot", "bid", "wait", "checkpoint", "verify", "prepay"])]
+    pub(super) start: Option<u64>,
+    /// What of its work folder the job goes back to the market with, if its lease is pre-empted or
+    /// fails. `.` is all that it has written [default for a spot job: .]
+    #[arg(long, value_name = "DIR", value_parser = checkpoint_folder)]
+    pub(super) checkpoint: Option<CheckpointFolder>,
+    /// How often to fetch the checkpoint, in case the provider vanishes
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "5m")]
+    pub(super) checkpoint_every: Duration,
+    /// How long a provider may be silent before a job with a checkpoint goes elsewhere
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "2m")]
+    pub(super) patience: Duration,
 }
 
-impl From<Rent> for Run {
-    fn from(Rent { flags }: Rent) -> Self {
-        Self {
-            out: None,
-            stdin: None,
-            detach: true,
-            port: Vec::new(),
-            flags,
-            is_box: true,
-            is_trial: false,
-        }
-    }
+/// `None` for the work folder itself.
+#[derive(Debug, Clone)]
+pub(super) struct CheckpointFolder(pub(super) Option<WorkPath>);
+
+fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
+    let text = format!("{}/", text.trim_end_matches('/'));
+    let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(&text);
+    Ok(CheckpointFolder(
+        (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse()).transpose()?,
+    ))
 }
 
-impl Run {
-    /// Whether it is to be [shown](Self::show), and not run.
-    pub fn is_dry(&self) -> bool {
-        self.flags.dry_run
-    }
+/// Unlike other times, it may be zero.
+fn grace(text: &str) -> anyhow::Result<Duration> {
+    if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { parse_duration(text) }
+}
 
-    /// Runs the command, and gives its exit code.
-    pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
-        match self.finish(context).await? {
-            Some(finished) => finished.print(context),
-            None => Ok(0),
-        }
-    }
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Container")]
+pub(super) struct ContainerFlags {
+    /// Such as pytorch/pytorch
+    #[arg(long, value_name = "REF")]
+    pub(super) image: Option<Image>,
+    /// Run it on this many hosts of one cluster, each with the cards of --gpu
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(CreateLease::MAX_NODES)))]
+    pub(super) nodes: Option<u32>,
+    /// Run this in place of the image's entry point
+    #[arg(long, value_name = "PROGRAM")]
+    pub(super) entrypoint: Option<String>,
+    /// Where to start; `.` is the image's own folder [default: /work, if you give a command]
+    #[arg(long, value_name = "DIR")]
+    pub(super) cwd: Option<String>,
+    /// Pull a private image as this user, with GPUMART_REGISTRY_PASSWORD. The host sees both
+    #[arg(long, value_name = "NAME")]
+    pub(super) registry_user: Option<String>,
+    /// End the lease after this long with no connection and no work
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub(super) idle: Option<Duration>,
+    /// How long the job may take to save its work after SIGTERM, which is billed [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = grace)]
+    pub(super) grace: Option<Duration>,
+    /// Rent only a host whose jobs reach the internet [default for a job file]
+    #[arg(long)]
+    pub(super) internet: bool,
+    /// Let a job file run on a host without the internet
+    #[arg(long, conflicts_with = "internet")]
+    pub(super) offline: bool,
+    /// Rent a card even if the image says that it cannot run there
+    #[arg(long)]
+    pub(super) no_image_check: bool,
+}
 
-    fn is_detached(&self) -> bool {
-        self.detach || self.flags.handoff.is_some()
-    }
-
-    /// Whether the job goes back to the market if its lease is cut short.
-    fn goes_back(&self, reading: &Reading) -> bool {
-        let has_state = reading.may_be_spot || self.flags.market.checkpoint.is_some();
-        has_state && !self.is_detached() && !self.is_trial
-    }
-
-    /// A pipe or a file is the job's input. A terminal is not, so that a run can go to the background.
-    fn has_input(&self) -> bool {
-        self.stdin.is_some() || !(self.is_detached() || self.is_trial || io::stdin().is_terminal())
-    }
-
-    /// Runs the job, with its stages and its receipt on standard error. A detached run has no
-    /// receipt yet.
-    pub async fn finish(&self, context: &Context) -> anyhow::Result<Option<Finished>> {
-        let prepared = self.prepare(context).await?;
-        let buyer = Buyer::open(&context.home, &context.network).await?;
-        let mut errand = Errand::new(self, &buyer, prepared).await?;
-        let mut trail = Trail::default();
-        let finished = self.see_through(context, &mut errand, &mut trail).await;
-        match finished {
-            Ok(last) => Ok(last.map(|last| trail.close(last))),
-            Err(error) => {
-                trail.report(context, errand.checkpoint.as_ref());
-                Err(error)
-            }
-        }
-    }
-
-    async fn see_through(
-        &self,
-        context: &Context,
-        errand: &mut Errand<'_>,
-        trail: &mut Trail,
-    ) -> anyhow::Result<Option<Finished>> {
-        let (mut out, mut unstarted) = (self.out.clone(), None);
-        loop {
-            let rented = match (errand.acquire().await, unstarted.take()) {
-                (Ok(rented), last) => {
-                    last.map(|last| trail.pass(&last)).transpose()?;
-                    rented
-                }
-                (Err(why), None) => return Err(why),
-                (Err(why), last) => {
-                    errand.stages.end();
-                    note(&format!("No other host can take the job: {why:#}"));
-                    return Ok(last);
-                }
-            };
-            let session = Session::new(errand.buyer, &rented.lease)?;
-            // The outputs of all of a job's leases go to one folder.
-            let out = out.get_or_insert_with(|| format!("{DEFAULT_OUT}/{}", session.id).into());
-            match errand.attend(&session, &rented, context.json).await {
-                Ok(Attended::Detached) => {
-                    return self.detach(context, errand, &session, rented).await.map(|()| None);
-                }
-                Ok(Attended::Ended(fault)) => {
-                    let mut ending = conclude(
-                        &session,
-                        &rented.terms,
-                        (Some(out), &errand.history()),
-                        &errand.stages,
-                    )
-                    .await?;
-                    if fault.is_none() && errand.tries_another_host(&rented, &ending) {
-                        unstarted = Some(ending);
-                    } else if !errand
-                        .resumes_after((&session, &rented), (&mut ending, out), trail)
-                        .await?
-                    {
-                        return Ok(Some(ending.with(fault, errand.interrupted())));
-                    }
-                }
-                Err(fault) => errand.abandon((&session, &rented), fault, trail).await?,
-            }
-        }
-    }
-
-    /// Leaves the payments to the background, and says how to reach the lease.
-    async fn detach(
-        &self,
-        context: &Context,
-        errand: &Errand<'_>,
-        session: &Session<'_>,
-        rented: Rented,
-    ) -> anyhow::Result<()> {
-        let Errand { buyer, reading, wish, stages, .. } = errand;
-        stages.end();
-        let lease = buyer.reload(session.id).await?;
-        drop(rented);
-        background::keep_paying(context, buyer, session.id)?;
-        if let Some(file) = &self.flags.handoff {
-            handoff::export(session, &lease, file)?;
-        }
-        let name = wish.name.as_ref().map_or(session.id.to_string(), |name| {
-            shlex::try_quote(name).unwrap_or_default().into()
-        });
-        let mut hints = Vec::from_iter(
-            reading
-                .file
-                .ports
-                .iter()
-                .map(|port| ("port", format!("gpumart forward {name} {port}"))),
-        );
-        if self.is_box {
-            hints.extend([
-                ("shell", format!("gpumart ssh {name}")),
-                ("files", format!("gpumart cp FILE {name}:")),
-                ("end it", format!("gpumart down {name}")),
-            ]);
-        }
-        hints.into_iter().for_each(|hint| note(&facts([hint])));
-        announce_detached(context, &lease)
-    }
-
-    /// A job file's ports take their own numbers here, or else any that are free.
-    async fn listen(&self, reading: &Reading) -> anyhow::Result<Ports> {
-        let mut ports = Ports::default();
-        for mapping in &self.port {
-            ports.listen(*mapping).await?;
-        }
-        let is_left = |port: &&u16| {
-            !self.is_detached() && !self.is_trial && self.port.iter().all(|it| it.port != **port)
-        };
-        for &port in reading.file.ports.iter().filter(is_left) {
-            if ports.listen(Mapping::on_loopback(port, port)).await.is_err() {
-                ports.listen(Mapping::on_loopback(0, port)).await?;
-            }
-        }
-        Ok(ports)
-    }
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Files")]
+pub(super) struct FileFlags {
+    /// Upload this folder as the work folder [default: the current one, for `run --image`]
+    #[arg(long, value_name = "DIR")]
+    pub(super) workdir: Option<PathBuf>,
+    /// Upload no folder
+    #[arg(long, conflicts_with = "workdir")]
+    pub(super) no_upload: bool,
+    /// Upload this part of the folder even if it is ignored, or is a credential
+    #[arg(long, value_name = "PATH")]
+    pub(super) include: Vec<PathBuf>,
+    /// Upload what .gitignore names too, but for credentials
+    #[arg(long)]
+    pub(super) no_ignore: bool,
+    /// Rent the host of this ended lease, and take up its work folder
+    #[arg(long, value_name = "LEASE")]
+    pub(super) resume: Option<String>,
 }
