@@ -27,7 +27,7 @@ use std::{
 use alloy::primitives::{Address, B256, U256};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::join_all;
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{
     Channel, Secret, Wallet,
     x402::{Header, PaymentRequired},

@@ -7,7 +7,8 @@
 use std::{collections::HashMap, env, path::Path};
 
 use gpumart_market::Model;
-use gpumart_provider::simulation::{Candidate, Span, best_slice, span};
+use gpumart_provider::simulation::{Candidate, best_slice, span};
+use gpumart_runtime::job::Span;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 /// A few tasks of the trace last for months, and would be all that is measured.

@@ -1,6 +1,6 @@
 //! What the daemons do alike: say that they are ready, and wait to be told to stop.
 
-use gpumart_buyer::terminal::{note, print_json};
+use gpumart_buyer_cli::terminal::{note, print_json};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 

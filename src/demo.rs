@@ -6,13 +6,14 @@ mod crowd;
 
 use std::{fs, path::PathBuf};
 
-use anyhow::{Context as _, ensure};
+use anyhow::ensure;
 use clap::{Args, Command};
-use gpumart_buyer::{
+use gpumart_buyer::JobResult;
+use gpumart_buyer_cli::{
     commands::{Context, Offers, Run, WalletCommand},
     terminal::{facts, note, print_json},
 };
-use gpumart_node::Home;
+use gpumart_net::Home;
 use gpumart_payments::Chain;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -71,9 +72,10 @@ impl Demo {
         fs::write(&program, PROGRAM)?;
         note(&format!("$ gpumart run {WANTED} mandelbrot.wasm"));
         let paths = ["--out".into(), self.out, program.clone()];
-        let finished =
-            parse::<Run>(WANTED, &paths)?.finish(&buyer).await?.context("the run was detached")?;
-
+        let run = parse::<Run>(WANTED, &paths)?.finish(&buyer).await?;
+        let (JobResult::Finished(finished), exit_code) = run else {
+            anyhow::bail!("the run was detached")
+        };
         let after = parse::<WalletCommand>("", &[])?.apply(&buyer).await?;
         let chain = Chain::connect(devnet.network.require_chain()?).await?;
         let seller = providers.iter().find(|provider| provider.key() == finished.receipt.signer());
@@ -85,7 +87,7 @@ impl Demo {
             ("provider", format!("{earned} USDC")),
             ("in escrow", format!("{} USDC", after.escrowed)),
         ]));
-        ensure!(finished.exit_code == 0, "the demo's job failed");
+        ensure!(exit_code == 0, "the demo's job failed");
 
         if self.keep {
             let (sellers, crowd) = crowd::start(scratch.path(), &devnet).await?;

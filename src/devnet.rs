@@ -9,12 +9,13 @@ use std::{
 };
 
 use clap::Args;
-use gpumart_buyer::commands::parse_duration;
+use gpumart_buyer_cli::commands::parse_duration;
 use gpumart_contracts_sim::{CHAIN_ID, DevChain, Quirks, TOKEN, TOKEN_NAME, TOKEN_VERSION};
-use gpumart_node::{Home, Multiaddr, Network, Node, http::Listener};
+use gpumart_net::{Home, Network, server::Listener};
+use gpumart_node::Node;
 use gpumart_payments::{Chain, ChainSpec, Endpoints};
 use gpumart_protocol::Label;
-use libp2p::multiaddr::Protocol;
+use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde_json::json;
 use tokio::task::JoinSet;
 use url::Url;

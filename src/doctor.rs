@@ -9,11 +9,11 @@ use anyhow::{Context as _, ensure};
 use clap::Args;
 use futures::future::join_all;
 use gpumart_attest::report::CheckOutcome;
-use gpumart_buyer::terminal::{check_line, hanging, note, print, print_json};
-use gpumart_node::{
-    Home, Network, Peer, Role, ask,
+use gpumart_buyer_cli::terminal::{check_line, hanging, note, print, print_json};
+use gpumart_net::{
+    Home, Network, Peer, Role,
     clock::{self, ClockError},
-    is_shut_out,
+    is_shut_out, node_client,
 };
 use gpumart_payments::{Chain, Secret};
 use gpumart_protocol::Identity;
@@ -124,7 +124,7 @@ impl Doctor {
 async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 3]> {
     let (peer, _) = Peer::start(network, &Secret::random(), Role::Buyer, &[]).await?;
     let nodes = network.first_nodes();
-    let answers = join_all(nodes.iter().map(|node| ask::clock_error(&peer, node))).await;
+    let answers = join_all(nodes.iter().map(|node| node_client::clock_error(&peer, node))).await;
     let reached = answers.iter().flatten().count();
     let error = answers.iter().flatten().flatten().copied().min_by_key(|it| it.0.unsigned_abs());
     let found = match answers.into_iter().find_map(Result::err) {
@@ -168,9 +168,9 @@ async fn check_port(home: &Home, asker: &Peer) -> Diagnosis {
 /// What the nodes say of this home's running provider.
 async fn listed_reach(home: &Home, asker: &Peer) -> anyhow::Result<String> {
     let key = Secret::load_or_create(&home.folder("provider")?.join("identity.key"))?;
-    let listed = ask::provider(asker, Identity::from_seed(key.bytes()).key()).await?;
+    let listed = node_client::provider(asker, Identity::from_seed(key.bytes()).key()).await?;
     let host = &listed.newest.as_ref().context("no node lists this home's provider")?.host;
-    ensure!(listed.is_reachable != Some(false), "no node gets through to this home's provider");
+    ensure!(listed.is_reachable, "no node gets through to this home's provider");
     let how = if host.relayed { "through relays, or by hole punching" } else { "directly" };
     Ok(format!("this home's provider is reachable {how}"))
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::ValueEnum;
-use gpumart_buyer::terminal::note;
+use gpumart_buyer_cli::terminal::note;
 use tracing_subscriber::{EnvFilter, fmt::writer::MakeWriterExt};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

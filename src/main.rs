@@ -19,21 +19,21 @@ use std::{path::PathBuf, process};
 
 use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
-use gpumart_buyer::{
+use gpumart_buyer_cli::{
     commands::{
-        self, Attach, Audit, Compare, Context, Cp, Down, Exec, FAILURE_EXIT_CODE, Forward, Logs,
-        Mcp, Offers, Pay, Ps, Rent, Run, Share, Ssh, Top, Verify, WalletCommand,
+        Attach, Audit, Compare, Context, Cp, Down, Exec, FAILURE_EXIT_CODE, Forward, Logs, Mcp,
+        Offers, Pay, Ps, Rent, Run, Share, Ssh, Top, Verify, WalletCommand,
     },
     terminal::note,
 };
-use gpumart_node::{Home, Multiaddr, Network};
+use gpumart_net::{Home, Network};
 use gpumart_payments::Endpoints;
-#[cfg(feature = "provider")]
-use gpumart_provider::{inside, worker};
+use libp2p::Multiaddr;
+
+use crate::report::{Report, Side};
 
 #[cfg(feature = "provider")]
 use crate::provide::ProvideCommand;
-use crate::report::{Report, Side};
 
 /// A GPU marketplace with no operator
 #[derive(Parser)]
@@ -116,13 +116,13 @@ enum Command {
     #[command(hide = true)]
     Worker {
         folder: PathBuf,
-        task: Option<worker::Task>,
+        task: Option<gpumart_runtime::WorkerTask>,
     },
     #[cfg(feature = "provider")]
     /// Be a container's first process. Only a worker starts this
     #[command(hide = true)]
     Inside {
-        task: Option<inside::Task>,
+        task: Option<gpumart_guest::init::InitTask>,
     },
 }
 
@@ -142,9 +142,9 @@ fn main() {
     });
     match &cli.command {
         #[cfg(feature = "provider")]
-        Command::Worker { folder, task } => worker::run(folder, *task),
+        Command::Worker { folder, task } => gpumart_runtime::run(folder, *task),
         #[cfg(feature = "provider")]
-        Command::Inside { task } => inside::run(*task),
+        Command::Inside { task } => gpumart_guest::init::run(*task),
         #[cfg(feature = "provider")]
         Command::Provide(_) | Command::Devnet(_) => logging::start(cli.log_format, true),
         command => logging::start(cli.log_format, matches!(command, Command::Node(_))),
@@ -202,7 +202,7 @@ impl Cli {
             Command::Pay(pay) => pay.run(&context()?).await,
             Command::Mcp(mcp) => mcp.run(&context()?).await,
             Command::Costs(report) => {
-                report.print(&commands::costs(&context()?).await?, Side::Buyer, json)
+                report.print(&context()?.buyer().await?.costs().await?, Side::Buyer, json)
             }
             #[cfg(feature = "provider")]
             Command::Earnings(report) => {

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf};
 use anyhow::Context;
 use clap::{Args, Command};
 use clap_complete::Shell;
-use gpumart_buyer::terminal::{print, print_json};
+use gpumart_buyer_cli::terminal::{print, print_json};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -9,14 +9,15 @@ use std::{
 
 use anyhow::ensure;
 use clap::{Args, Subcommand, ValueEnum};
-use gpumart_buyer::{
+use gpumart_buyer_cli::{
     commands::Context,
     terminal::{note, print, print_json},
 };
-use gpumart_node::{Home, Members, Multiaddr, Network, Node};
+use gpumart_net::{Home, Members, Network};
+use gpumart_node::Node;
 use gpumart_payments::ChainSpec;
 use gpumart_protocol::Label;
-use libp2p::multiaddr::Protocol;
+use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde_json::json;
 
 use crate::{daemon::shell_word, node::DEFAULT_PORT};

@@ -2,8 +2,10 @@
 
 use axum::Router;
 use clap::Args;
-use gpumart_buyer::commands::Context;
-use gpumart_node::{Multiaddr, Node, http::Listener};
+use gpumart_buyer_cli::commands::Context;
+use gpumart_net::server::Listener;
+use gpumart_node::Node;
+use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
 

@@ -8,13 +8,14 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use clap::Args;
-use gpumart_buyer::{
+use gpumart_buyer_cli::{
     commands::{Context, parse_address, parse_duration, parse_moment},
     terminal::describe,
 };
-use gpumart_node::{Home, Multiaddr, Network, http::Listener};
+use gpumart_net::{Home, Network, server::Listener};
 use gpumart_protocol::{Address, Host, Label, Score, ScoreBasis, Tariff, Usdc};
 use gpumart_provider::{Config, Inventory, PriceSource, Provider, Rates, SimulatedCards, Supply};
+use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
 

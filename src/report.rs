@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, str::FromStr, time::SystemTime};
 
 use anyhow::{Context as _, bail};
 use clap::Args;
-use gpumart_buyer::{
+use gpumart_buyer_cli::{
     commands::parse_label,
     terminal::{eth, print, print_json, table},
 };
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::Statement;
 use gpumart_protocol::{Label, Usdc};
 use serde_json::{Map, Value, json};
@@ -81,7 +81,7 @@ impl Key {
 
     fn of(&self, lease: &Statement) -> String {
         match self {
-            Self::Day => clock::text(lease.opened_at)[..10].to_owned(),
+            Self::Day => clock::format_time(lease.opened_at)[..10].to_owned(),
             Self::Gpu => lease
                 .slice
                 .iter()

@@ -2,16 +2,16 @@
 
 mod attach;
 mod audit;
-mod conclude;
+mod compare;
 mod cp;
 mod exec;
+mod follow;
 mod forward;
-mod handoff;
+
 mod leases;
 mod mcp;
 mod offers;
-mod outputs;
-mod reclaim;
+
 mod run;
 mod selection;
 mod ssh;
@@ -22,14 +22,14 @@ mod wallet;
 
 pub use attach::{Attach, Pay};
 pub use audit::Audit;
-pub use conclude::{FAILURE_EXIT_CODE, Finished};
+pub use compare::Compare;
 pub use cp::Cp;
 pub use exec::Exec;
 pub use forward::{Forward, Share};
-pub use leases::{Down, Logs, Ps, costs};
+pub use leases::{Down, Logs, Ps};
 pub use mcp::Mcp;
 pub use offers::Offers;
-pub use run::{Compare, Rent, Run};
+pub use run::{FAILURE_EXIT_CODE, Rent, Run};
 pub use ssh::Ssh;
 pub use top::Top;
 pub use values::{parse_address, parse_duration, parse_label, parse_moment, parse_time};

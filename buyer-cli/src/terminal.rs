@@ -1,6 +1,7 @@
 //! What people see: stages, tables and receipts. Results go to standard output, all else to
 //! standard error.
 
+mod output;
 mod receipt;
 mod stages;
 
@@ -8,12 +9,15 @@ use std::io::{self, Write};
 
 use comfy_table::{Row, Table, presets};
 use gpumart_attest::report::Check;
-pub(crate) use gpumart_node::clock::text as time;
-use gpumart_protocol::{Finding, Label, Level, PeerKey, printable};
-use indicatif::HumanBytes;
+pub use gpumart_buyer::describe;
+use gpumart_protocol::PeerKey;
 use serde::Serialize;
 
-pub(crate) use self::{receipt::show_receipt, stages::Stages};
+pub(crate) use self::{
+    output::{JsonLog, print_frame},
+    receipt::show_receipt,
+    stages::Stages,
+};
 
 /// Prints a result. A reader that has gone, as `head` does, is no fault.
 pub fn print(text: &str) -> anyhow::Result<()> {
@@ -61,18 +65,10 @@ fn terminal_columns() -> Option<usize> {
 }
 
 /// Lines of a name and its value, indented.
-pub fn facts(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
+pub fn facts<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let lines: Vec<_> =
         rows.into_iter().map(|(name, value)| format!("  {name:<10} {value}")).collect();
     lines.join("\n")
-}
-
-/// Hardware in words, such as `2 × H100 PCIe` or `1g.10gb slice of H200`.
-pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
-    match slice {
-        Some(slice) => format!("{slice} slice of {gpu}"),
-        None => format!("{count} × {gpu}"),
-    }
 }
 
 /// A check as a line of a table.
@@ -88,38 +84,10 @@ pub fn hanging(head: &str, text: &str) -> String {
     textwrap::fill(text, options.initial_indent(head).subsequent_indent(&indent))
 }
 
-/// What some devices have shown.
-pub(crate) fn show_finding(finding: &Finding) -> String {
-    let Finding { gpu, slice, count, level, gops, .. } = finding;
-    let several =
-        if slice.is_some() && *count > 1 { format!("{count} × ") } else { String::new() };
-    let rate = match level {
-        Level::Simulated => "a processor did a token amount of work".to_owned(),
-        _ => format!("at least {} int8 TOPS each", *gops as f64 / 1000.0),
-    };
-    format!("{several}{}, {level}: {rate}", describe(*count, gpu, slice.as_ref()))
-}
-
 /// Wei as a decimal amount of ETH.
 pub fn eth(wei: u128) -> String {
     let fraction = format!("{:018}", wei % 10u128.pow(18));
     format!("{}.{:0<2}", wei / 10u128.pow(18), fraction.trim_end_matches('0'))
-}
-
-/// The first few of `total` names, safe to print.
-pub(crate) fn some_of(names: &[String], total: usize) -> String {
-    const SHOWN: usize = 8;
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| printable(name)).collect();
-    match total.saturating_sub(shown.len()) {
-        0 => shown.join(", "),
-        more if shown.is_empty() => format!("{more} names"),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
-/// Such as `3 files, 1.20 MiB`.
-pub(crate) fn amount(files: usize, bytes: u64) -> String {
-    format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, HumanBytes(bytes))
 }
 
 /// The end of a peer id, since all begin alike.

@@ -1,25 +1,29 @@
 //! One audit: renting all that a host has free, checking it, and publishing the verdict.
 
+mod round;
+
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
 use gpumart_attest::challenge::Inconclusive;
 use gpumart_market::{Demand, Listing, compute_parts};
-use gpumart_node::{ask, clock};
+use gpumart_net::{clock, node_client};
 use gpumart_protocol::{
     Announcement, Finding, Identity, Job, Label, Offer, Signed, Usdc, Verdict, Wasm, printable,
 };
 
+pub use self::round::AuditTarget;
 use crate::{
     budget::Budget,
     buyer::Buyer,
-    client::{SHORT_PATIENCE, retry},
+    client::{SHORT_TIMEOUT, retry},
+    error::ErrorKind,
+    event::{Events, Stage},
     examine::examine,
-    interrupt::Interrupts,
-    rent::{Rented, Wish, rent},
+    handle::Stopper,
+    rent::{LeaseRequest, Rented, rent},
     session::Session,
-    terminal::Stages,
 };
 
 /// As many as a provider lets one payer hold.
@@ -40,37 +44,41 @@ pub(crate) struct Auditor<'a> {
     pub(crate) verifier: Identity,
     pub(crate) budget: Budget,
     pub(crate) life_s: u64,
-    pub(crate) interrupts: Interrupts,
+    events: Events,
+    stopper: Stopper,
 }
 
 impl Auditor<'_> {
     pub(crate) async fn audit(&mut self, host: &Signed<Announcement>) -> anyhow::Result<Audited> {
-        let stages = Stages::default();
+        let events = &self.events.clone();
         let (needed, left) = (least_cost(host), self.budget.left(clock::now()));
         ensure!(
             needed <= left,
             "an audit of all that it has free takes {needed} USDC, and --budget has {left}"
         );
-        stages.begin("auditing", &host.signer().to_string());
+        events.begin(Stage::Auditing, host.signer().to_string());
         let earlier = self.earlier(host).await?;
-        let leases = self.rent_all(host, &stages).await?;
+        let leases = self.rent_all(host, events).await?;
         let sessions = leases.iter().map(|rented| Session::new(self.buyer, &rented.lease));
         let sessions: Vec<Session<'_>> = sessions.collect::<anyhow::Result<_>>()?;
 
         let devices: usize = leases.iter().map(|rented| rented.terms.devices.len()).sum();
-        stages.begin("checking", &format!("reports, arithmetic and memory, on {devices} at once"));
+        events.begin(
+            Stage::Checking,
+            format!("reports, arithmetic and memory, on {devices} at once"),
+        );
         let subjects: Vec<_> = leases.iter().zip(sessions.iter().map(|it| &it.client)).collect();
         let examined = tokio::select! {
             biased;
-            () = self.interrupts.first() => None,
+            () = self.stopper.stopped() => None,
             examined = examine(&subjects, self.buyer.network()) => Some(examined),
         };
         // The verdict goes out first, so that a host that fails cannot hold it up by not settling.
         let published = match examined {
             Some(examined) => self.publish(host, &leases, examined, earlier).await,
-            None => Err(anyhow::anyhow!("interrupted, with no verdict")),
+            None => Err(ErrorKind::Stopped.because("interrupted, with no verdict")),
         };
-        stages.begin("settling", "the charge is claimed, and the rest refunded");
+        events.begin(Stage::Settling, "the charge is claimed, and the rest refunded");
         let charged = join_all(sessions.iter().zip(&leases).map(settle)).await;
         let charged = charged.into_iter().fold(Usdc::ZERO, Usdc::saturating_add);
         published.map(|audited| Audited { charged, ..audited })
@@ -83,9 +91,11 @@ impl Auditor<'_> {
     ) -> anyhow::Result<Option<Signed<Verdict>>> {
         let (query, trust) =
             (format!("provider={}", host.signer()).parse()?, vec![self.verifier.key()]);
-        let (visitor, demand) = (&self.buyer.visitor, Demand { query, trust, ..Demand::default() });
-        let found = ask::bid(&visitor.peer, &visitor.identity, &demand, ask::MAX_OFFERS).await?;
-        ensure!(!found.lacks_verdicts, "the verdict could not be published: upgrade the nodes");
+        let (market, demand) = (&self.buyer.market, Demand { query, trust, ..Demand::default() });
+        let found =
+            node_client::bid(&market.peer, &market.identity, &demand, node_client::MAX_OFFERS)
+                .await?;
+
         let verdicts = found.book.verdicts().relevant_to(host, &demand.trust, clock::now());
         Ok(verdicts
             .into_iter()
@@ -97,27 +107,14 @@ impl Auditor<'_> {
     async fn rent_all(
         &mut self,
         host: &Signed<Announcement>,
-        stages: &Stages,
+        events: &Events,
     ) -> anyhow::Result<Vec<Rented>> {
         // The lease is only ever held, so its program need not exist.
         let mut job = Job { wasm: Some(Wasm::Path("audit.wasm".parse()?)), ..Job::default() };
         job.limits.seconds = Some(1);
         let labels = BTreeMap::from([(Label::lossy("purpose"), Label::lossy("audit"))]);
-        let wish = Wish {
-            has_default_image: false,
-            image_bytes: None,
-            nodes: 1,
-            job,
-            name: None,
-            labels,
-            prepay_s: 0,
-            deposits_all: false,
-            needs_all_time: false,
-            upload_bytes: Some(0),
-            has_links: false,
-            bid: None,
-            window: None,
-        };
+        let request =
+            LeaseRequest { nodes: 1, job, labels, upload_bytes: Some(0), ..Default::default() };
 
         let mut offers = Vec::from_iter(&host.offers);
         offers.sort_by_key(|it| Reverse(size(it)));
@@ -127,9 +124,8 @@ impl Auditor<'_> {
             for _ in
                 0..(offer.available / offer.max_count()).min((MAX_LEASES - leases.len()) as u32)
             {
-                let cancelled = || self.interrupts.exit_code().is_some();
                 let funds = (&mut self.budget, self.buyer.funds().await?);
-                match rent(self.buyer, &wanted, &wish, funds, stages, cancelled).await {
+                match rent(self.buyer, &wanted, &request, funds, events, &self.stopper).await {
                     Ok(rented) => leases.push(rented),
                     Err(error) => {
                         // A slice's place is meant to have gone to a larger one.
@@ -183,7 +179,7 @@ impl Auditor<'_> {
             failure,
         };
         let verdict = Signed::sign(&verdict, &self.buyer.network().id, &self.verifier)?;
-        ask::file(&self.buyer.visitor.peer, &verdict)
+        node_client::file(&self.buyer.market.peer, &verdict)
             .await
             .context("cannot publish the verdict")?;
         Ok(Audited { verdict, unanswered, is_earlier: false, charged: Usdc::ZERO })
@@ -222,7 +218,7 @@ fn is_less(now: &[Finding], before: &[Finding]) -> bool {
 /// Ends a lease, and gives its charge. If it does not settle, that is all that was signed.
 async fn settle((session, rented): (&Session<'_>, &Rented)) -> Usdc {
     let settled = async {
-        retry(SHORT_PATIENCE, || session.client.end()).await?;
+        retry(SHORT_TIMEOUT, || session.client.end()).await?;
         session.finish().await
     };
     settled.await.map(|receipt| receipt.charged).unwrap_or_else(|error| {

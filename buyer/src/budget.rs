@@ -43,7 +43,7 @@ impl Budget {
     }
 
     /// Counts what a lease came to in place of its first payment, before another is rented.
-    pub(crate) fn settle(&mut self, plan: &Plan, cost: Usdc) {
+    pub(crate) fn settle(&mut self, plan: &PaymentPlan, cost: Usdc) {
         self.total = self.total.saturating_add(plan.first_payment()).saturating_sub(cost);
         self.failures = 0;
     }
@@ -58,7 +58,7 @@ impl Budget {
 /// Each asks for all the seconds that its voucher covers. So the provider has always taken exactly
 /// the charge of its paid time, and the next voucher follows from that time alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct PaymentPlan {
     /// The price.
     pub tariff: Tariff,
     /// The most to sign.
@@ -78,7 +78,7 @@ pub struct Plan {
     pub is_fixed: bool,
 }
 
-impl Plan {
+impl PaymentPlan {
     /// `None` if the budget buys no time, or less than is to be prepaid.
     pub fn new(tariff: Tariff, budget: Usdc, wanted_s: Option<u64>, prepay_s: u64) -> Option<Self> {
         let affordable_s = tariff.seconds_for(budget).min(Limits::MAX_SECONDS);
@@ -193,9 +193,9 @@ mod tests {
         text.parse().unwrap()
     }
 
-    fn plan(price: &str, budget: &str, wanted_s: Option<u64>) -> Option<Plan> {
+    fn plan(price: &str, budget: &str, wanted_s: Option<u64>) -> Option<PaymentPlan> {
         let tariff = Tariff { price_per_hour: usdc(price), count: 1, min_charge: usdc("0.01") };
-        Plan::new(tariff, usdc(budget), wanted_s, 0)
+        PaymentPlan::new(tariff, usdc(budget), wanted_s, 0)
     }
 
     #[test]
@@ -258,7 +258,7 @@ mod tests {
     fn a_reservation_signs_only_its_fee_and_meters_nothing_before_its_time() {
         let window = Window { start: 100_000, seconds: 120 };
         let term = Tariff { price_per_hour: usdc("36"), count: 1, min_charge: usdc("0.01") };
-        let reserve = |budget| Plan::reserve(window.tariff(term, 10), usdc(budget), window);
+        let reserve = |budget| PaymentPlan::reserve(window.tariff(term, 10), usdc(budget), window);
         let plan = reserve("1.20").unwrap();
         assert_eq!((plan.first_payment(), plan.first_seconds), (usdc("0.12"), 12));
         assert_eq!([99_000, 100_040].map(|now| plan.passed_s(0, now)), [0, 100]);

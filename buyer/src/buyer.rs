@@ -3,19 +3,19 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, bail};
-use gpumart_node::{Home, Multiaddr, Network, Peer, Role, clock};
-use gpumart_payments::{Chain, Ledger, LedgerEntry, Secret, Wallet};
+use gpumart_net::{Multiaddr, Network, Peer, Role, clock, node_client};
+use gpumart_payments::{Chain, Ledger, LedgerEntry, Rail, Secret, Wallet};
 use gpumart_protocol::{
-    Document, Identity, Image, Label, LeaseId, PeerKey, Terms, Usdc, printable,
+    Document, Identity, Image, Label, LeaseId, PeerKey, Signed, Terms, Usdc, printable,
 };
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{budget::Plan, lanes::Lanes};
+use crate::{budget::PaymentPlan, config::Config, error::Error, lanes::Lanes};
 
 /// What the ledger keeps of a lease, beside its channel. It holds secrets, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct RentalRecord {
     /// What the buyer calls it.
     pub name: Option<Label>,
     /// What the buyer files its cost under.
@@ -29,16 +29,14 @@ pub struct Record {
     /// The MIG profile.
     pub slice: Option<Label>,
     /// The job's image, if it is a container.
-    #[serde(default)]
     pub image: Option<Image>,
-    /// [`uptime_s`](gpumart_node::clock::uptime_s) at its opening, if that was on this machine.
-    #[serde(default)]
+    /// [`uptime_s`](gpumart_net::clock::uptime_s) at its opening, if that was on this machine.
     pub opened_uptime_s: Option<u64>,
     /// How long its provider took to give its quote.
     #[serde(default)]
     pub answer_ms: u64,
     /// How it is paid.
-    pub plan: Plan,
+    pub plan: PaymentPlan,
     /// In hex, for a lease that another wallet opened and handed over.
     pub voucher_key: Option<String>,
     /// `None` for a payment that was refused, or whose answer never came.
@@ -52,17 +50,17 @@ pub struct Record {
 pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A lease in the buyer's ledger.
-pub type Lease = LedgerEntry<Record>;
+pub type Lease = LedgerEntry<RentalRecord>;
 
 /// A buyer's end of the network. Its key is new each time, so its bids cannot be linked by it.
-pub(crate) struct Visitor {
+pub struct MarketClient {
     pub(crate) peer: Peer,
     pub(crate) identity: Identity,
     /// So that a provider who is revoked is paid no more.
     _listening: AbortOnDropHandle<()>,
 }
 
-impl Visitor {
+impl MarketClient {
     pub(crate) async fn join(network: &Network) -> anyhow::Result<Self> {
         let key = Secret::random();
         let (peer, _) = Peer::start(network, &key, Role::Buyer, &[]).await?;
@@ -74,66 +72,64 @@ impl Visitor {
 async fn listen_for_revocations(peer: Peer) {
     while peer.network().owner.is_some() {
         tokio::time::sleep(REVOCATIONS_EVERY).await;
-        let _ = gpumart_node::trade_revocations(&peer).await;
+        let _ = gpumart_net::revocations::trade_revocations(&peer).await;
     }
 }
 
-pub(crate) struct Buyer {
-    pub(crate) visitor: Visitor,
+/// A wallet, its ledger, and a connection to the market.
+pub struct Buyer {
+    pub(crate) market: MarketClient,
     pub(crate) lanes: Arc<Lanes>,
-    pub(crate) secret: Secret,
+
     pub(crate) wallet: Wallet,
     pub(crate) ledger: Ledger,
-    pub(crate) home: Home,
-    chain: Option<Chain>,
+    pub(crate) config: Config,
+    pub(crate) rail: Rail,
 }
 
 impl Buyer {
-    pub(crate) async fn open(home: &Home, network: &Network) -> anyhow::Result<Self> {
-        let folder = home.folder("buyer")?;
-        let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
-        let visitor = Visitor::join(network).await?;
-        Ok(Self {
-            wallet: Wallet::new(secret.clone(), network.paid_on()?),
-            ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
-            lanes: Arc::new(Lanes::new(visitor.peer.clone())),
-            visitor,
-            home: home.clone(),
-            chain: network.chain.clone().map(Chain::new).transpose()?,
-            secret,
-        })
+    /// Opens the home's wallet and ledger, which are created at first use, and joins the network.
+    pub async fn open(config: Config) -> Result<Arc<Self>, Error> {
+        let open = async {
+            let (folder, network) = (config.home.folder("buyer")?, &config.network);
+            let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
+            let market = MarketClient::join(network).await?;
+            let (rail, wallet) = (network.rail(&secret)?, Wallet::new(secret, network.paid_on()?));
+            let ledger = Ledger::open(&folder.join("ledger.sqlite"), &network.id)?;
+            let lanes = Arc::new(Lanes::new(market.peer.clone()));
+            anyhow::Ok(Arc::new(Self { market, lanes, wallet, ledger, rail, config }))
+        };
+        Ok(open.await?)
     }
 
     pub(crate) fn network(&self) -> &Network {
-        self.visitor.peer.network()
+        self.market.peer.network()
     }
 
-    pub(crate) fn chain(&self) -> anyhow::Result<&Chain> {
+    /// The chain, for the operations that need one.
+    pub fn chain(&self) -> anyhow::Result<&Chain> {
         self.network().require_chain()?;
-        self.chain.as_ref().context("this network has no chain")
+        Ok(self.rail.sender()?.chain())
     }
 
     /// What the wallet can deposit. With no chain, only a budget bounds that.
     pub(crate) async fn free(&self) -> anyhow::Result<Usdc> {
-        if self.network().is_chainless() {
-            return Ok(Usdc::MAX);
-        }
-        Ok(self.chain()?.balance(self.wallet.address()).await?)
+        Ok(self.rail.balance(self.wallet.address()).await?)
     }
 
     /// One of the few files that a lease has beside its row.
     pub(crate) fn file(&self, id: LeaseId, kind: &str) -> anyhow::Result<PathBuf> {
-        Ok(self.home.folder("buyer/leases")?.join(format!("{id}.{kind}")))
+        Ok(self.config.home.folder("buyer/leases")?.join(format!("{id}.{kind}")))
     }
 
     /// The leases that are not final.
-    pub(crate) async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
+    pub async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
         Ok(self.ledger.list(u64::MAX).await?)
     }
 
     /// What the wallet has yet to deposit for the open leases that were promised all of their time.
     pub(crate) async fn committed(&self) -> anyhow::Result<Usdc> {
-        let owed = |Lease { channel, record: Record { plan, .. }, .. }: &Lease| {
+        let owed = |Lease { channel, record: RentalRecord { plan, .. }, .. }: &Lease| {
             plan.most().saturating_sub(channel.transfers().iter().map(|it| it.amount).sum())
         };
         let is_live = |it: &&Lease| {
@@ -154,8 +150,23 @@ impl Buyer {
         self.ledger.get(id).await?.with_context(|| format!("lease {id} has left the ledger"))
     }
 
+    /// The addresses of a few nodes' HTTP gateways.
+    pub async fn gateways(&self) -> anyhow::Result<Vec<url::Url>> {
+        node_client::gateways(&self.market.peer).await
+    }
+
+    /// A lease's signed terms.
+    pub(crate) fn terms(&self, lease: &Lease) -> anyhow::Result<Signed<Terms>> {
+        Ok(lease
+            .record
+            .terms
+            .as_ref()
+            .context("the lease has no terms")?
+            .open(&self.network().id)?)
+    }
+
     /// The newest lease of this name, or the one whose id begins so.
-    pub(crate) async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
+    pub async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
         let mut leases: Vec<Lease> = self.ledger.list(0).await?;
         leases.retain(|lease| lease.record.token.is_some() || lease.settled.is_none());
         if let Some(named) = leases.iter().rfind(|l| l.record.name.as_deref() == Some(wanted)) {

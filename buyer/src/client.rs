@@ -12,14 +12,16 @@ use axum::{
     http::{Method, header, request::Builder},
     response::Response,
 };
-use gpumart_node::{
-    Contact, ask,
+use gpumart_net::{
+    Contact,
     http::{
         ApiError, read_json,
         tunnel::{self, Duplex},
     },
+    node_client,
 };
 use gpumart_payments::x402::{self, Header, Payment};
+use gpumart_protocol::Backoff;
 use gpumart_protocol::{
     PeerKey,
     api::{LeaseState, LeaseStatus},
@@ -36,11 +38,12 @@ pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 /// How much longer than it asks for a payer waits for the status, before it dials again.
 const STATUS_SLACK: Duration = Duration::from_secs(10);
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// Between the tries of any call to a provider.
+pub(crate) const BACKOFF: Backoff = Backoff::new(250, 1000);
 const MAX_STATUS_BYTES: usize = 256 * 1024;
 
 /// A connection to one provider, and to one lease there once it has a token.
-pub(crate) struct Client {
+pub struct LeaseClient {
     lanes: Arc<Lanes>,
     provider: PeerKey,
     contact: Mutex<Contact>,
@@ -48,7 +51,7 @@ pub(crate) struct Client {
     token: Option<String>,
 }
 
-impl Client {
+impl LeaseClient {
     pub(crate) fn of_provider(lanes: &Arc<Lanes>, provider: PeerKey, contact: Contact) -> Self {
         let (lanes, base) = (lanes.clone(), "/v1/leases".to_owned());
         Self { lanes, provider, contact: Mutex::new(contact), base, token: None }
@@ -78,7 +81,7 @@ impl Client {
     /// Asks the nodes where the provider is now. One that has restarted may listen elsewhere.
     pub(crate) async fn locate(&self) {
         if let Ok(Ok(listed)) =
-            timeout(LOCATE_TIMEOUT, ask::provider(&self.lanes.main, self.provider)).await
+            timeout(LOCATE_TIMEOUT, node_client::provider(&self.lanes.main, self.provider)).await
             && let Some(host) = &listed.newest
         {
             *self.contact.lock().unwrap_or_else(PoisonError::into_inner) = Contact::of(host);
@@ -101,18 +104,13 @@ impl Client {
     }
 
     /// Makes a call that succeeds, or fails with the provider's [`ApiError`].
-    pub(crate) async fn call(
-        &self,
-        method: Method,
-        route: &str,
-        body: Bytes,
-    ) -> anyhow::Result<Response> {
+    pub async fn call(&self, method: Method, route: &str, body: Bytes) -> anyhow::Result<Response> {
         let answer = within(ANSWER_TIMEOUT, self.send(self.request(method, route), body.into()));
         Ok(ApiError::check(answer.await?).await?)
     }
 
     /// Makes a call that becomes a stream in both directions.
-    pub(crate) async fn tunnel(
+    pub async fn tunnel(
         &self,
         method: Method,
         route: &str,
@@ -124,7 +122,7 @@ impl Client {
     }
 
     /// The lease's status, as soon as it is settled or past a state, or else after `wait_s`.
-    pub(crate) async fn status(
+    pub async fn status(
         &self,
         wait_s: u64,
         past: Option<LeaseState>,
@@ -185,12 +183,12 @@ impl Client {
 }
 
 /// Whether an error is the provider's refusal with this code.
-pub(crate) fn has_code(error: &anyhow::Error, code: &str) -> bool {
+pub fn has_code(error: &anyhow::Error, code: &str) -> bool {
     error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
 }
 
 /// Bounds a wait for a provider.
-pub(crate) async fn within<T>(
+pub async fn within<T>(
     limit: Duration,
     call: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
@@ -198,15 +196,16 @@ pub(crate) async fn within<T>(
 }
 
 /// Repeats a call that is safe to repeat, until the provider gives any answer or `patience` ends.
-pub(crate) async fn retry<T, F>(patience: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
+pub async fn retry<T, F>(patience: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
 where
     F: Future<Output = anyhow::Result<T>>,
 {
-    let deadline = Instant::now() + patience;
+    let (deadline, mut failures) = (Instant::now() + patience, 0);
     loop {
         match call().await {
             Err(error) if !error.is::<ApiError>() && Instant::now() < deadline => {
-                sleep(RETRY_PAUSE).await;
+                sleep(BACKOFF.pause(failures)).await;
+                failures += 1;
             }
             answer => return answer,
         }
@@ -214,8 +213,8 @@ where
 }
 
 /// How long a provider may be away: its job goes on for ten minutes past its paid time.
-pub(crate) const RESTART_PATIENCE_S: u64 = 660;
+pub(crate) const RESTART_TIMEOUT_S: u64 = 660;
 /// For a call that must outlast a provider's restart.
-pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(RESTART_PATIENCE_S);
+pub const RESTART_TIMEOUT: Duration = Duration::from_secs(RESTART_TIMEOUT_S);
 /// For a call that a person is waiting on.
-pub(crate) const SHORT_PATIENCE: Duration = Duration::from_secs(6);
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(6);

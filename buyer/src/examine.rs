@@ -16,7 +16,7 @@ use gpumart_attest::{
     report::{self, ReportBundle, Roots, encoding},
 };
 use gpumart_market::Model;
-use gpumart_node::{
+use gpumart_net::{
     Network, clock,
     http::{read_json, tunnel::Duplex},
 };
@@ -28,7 +28,7 @@ use tokio::{runtime::Handle, task::spawn_blocking, time::timeout};
 use tokio_util::codec::{Framed, LinesCodec};
 
 use crate::{
-    client::{Client, has_code, within},
+    client::{LeaseClient, has_code, within},
     rent::Rented,
 };
 
@@ -36,7 +36,7 @@ use crate::{
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// Waits until a spot job has left a lease's devices.
-async fn handover(client: &Client) -> anyhow::Result<()> {
+async fn handover(client: &LeaseClient) -> anyhow::Result<()> {
     let wait = async {
         while client.status(0, None).await?.waiting {
             tokio::time::sleep(Duration::from_millis(500)).await;
@@ -48,7 +48,7 @@ async fn handover(client: &Client) -> anyhow::Result<()> {
 
 /// Gives a finding for each lease. An error that is [`Inconclusive`] says nothing against the host.
 pub(crate) async fn examine(
-    leases: &[(&Rented, &Client)],
+    leases: &[(&Rented, &LeaseClient)],
     network: &Network,
 ) -> anyhow::Result<Vec<Finding>> {
     let roots = roots(network)?;
@@ -58,7 +58,7 @@ pub(crate) async fn examine(
     let all: Vec<B256> = chips.concat();
     ensure!(BTreeSet::from_iter(&all).len() == all.len(), "one chip signed for two cards");
 
-    let exam = async |(rented, client): &(&Rented, &Client)| {
+    let exam = async |(rented, client): &(&Rented, &LeaseClient)| {
         let stream = client.tunnel(Method::GET, "/challenge", Body::empty()).await;
         let codec = LinesCodec::new_with_max_length(MAX_REPLY_BYTES);
         let lines = Framed::new(stream.context(Inconclusive)?, codec);
@@ -93,7 +93,7 @@ fn roots(network: &Network) -> anyhow::Result<Roots> {
 }
 
 /// The chip of each card, or none if they sign nothing.
-async fn chips(rented: &Rented, client: &Client, roots: &Roots) -> anyhow::Result<Vec<B256>> {
+async fn chips(rented: &Rented, client: &LeaseClient, roots: &Roots) -> anyhow::Result<Vec<B256>> {
     let (offer, salt) = (&rented.offer, B256::new(rand::random()));
     if offer.slice.is_some() || offer.evidence == Evidence::Simulated {
         return Ok(Vec::new());

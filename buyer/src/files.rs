@@ -25,7 +25,7 @@ use std::{
 use anyhow::{Context, anyhow, bail, ensure};
 use axum::{body::Bytes, http::Method};
 use futures::StreamExt;
-use gpumart_node::http::{
+use gpumart_net::http::{
     ApiError,
     transfer::{HASH_BYTES, Part},
 };
@@ -34,7 +34,6 @@ use gpumart_protocol::{
     api::{FileEntry, FileList},
     printable,
 };
-use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -44,7 +43,10 @@ pub(crate) use self::{
     placing::{EarlierOutput, Existing, History, is_log, local_target},
     scan::{Content, Scan, Upload},
 };
-use crate::client::{ANSWER_TIMEOUT, Client, has_code, retry, within};
+use crate::{
+    client::{ANSWER_TIMEOUT, BACKOFF, LeaseClient, has_code, retry, within},
+    event::ByteCounter,
+};
 
 const TRANSFERS_AT_ONCE: usize = 8;
 /// What one stream can have under way, and what all may. A QUIC connection buffers 10 MB, and past
@@ -84,7 +86,7 @@ pub(crate) fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
 
 /// A lease's work folder.
 pub(crate) struct Remote<'a> {
-    client: &'a Client,
+    client: &'a LeaseClient,
     /// Bytes that did not have to be sent again.
     resumed: AtomicU64,
     /// A permit for each byte that may be under way.
@@ -93,7 +95,7 @@ pub(crate) struct Remote<'a> {
 
 /// Files of a work folder.
 #[derive(Default)]
-pub(crate) struct Listing {
+pub(crate) struct RemoteListing {
     pub(crate) files: Vec<FileEntry>,
     /// Special files and odd names.
     pub(crate) omitted: usize,
@@ -112,7 +114,7 @@ pub(crate) fn short_hash(text: &str) -> String {
 }
 
 impl<'a> Remote<'a> {
-    pub(crate) fn of(client: &'a Client) -> Self {
+    pub(crate) fn of(client: &'a LeaseClient) -> Self {
         Self {
             client,
             resumed: AtomicU64::new(0),
@@ -126,7 +128,7 @@ impl<'a> Remote<'a> {
 
     /// What another lease would take up. It fails unless the folder is still there.
     pub(crate) async fn kept_bytes(&self) -> anyhow::Result<u64> {
-        let Listing { files, trimmed, .. } = self.list(None).await?.unwrap_or_default();
+        let RemoteListing { files, trimmed, .. } = self.list(None).await?.unwrap_or_default();
         ensure!(
             !trimmed,
             "its host has deleted some of its files to make room; `gpumart cp` fetches the rest"
@@ -180,7 +182,10 @@ impl<'a> Remote<'a> {
     }
 
     /// The entries at or below a path, or `None` if there is nothing there.
-    pub(crate) async fn list(&self, under: Option<&WorkPath>) -> anyhow::Result<Option<Listing>> {
+    pub(crate) async fn list(
+        &self,
+        under: Option<&WorkPath>,
+    ) -> anyhow::Result<Option<RemoteListing>> {
         self.list_with(under, "").await
     }
 
@@ -189,7 +194,7 @@ impl<'a> Remote<'a> {
         &self,
         under: Option<&WorkPath>,
         skipped: &[&str],
-    ) -> anyhow::Result<Listing> {
+    ) -> anyhow::Result<RemoteListing> {
         Ok(self
             .list_with(under, &format!("hashes=true&skip={}&", skipped.join(",")))
             .await?
@@ -200,9 +205,9 @@ impl<'a> Remote<'a> {
         &self,
         under: Option<&WorkPath>,
         options: &str,
-    ) -> anyhow::Result<Option<Listing>> {
+    ) -> anyhow::Result<Option<RemoteListing>> {
         let asked = under.map(|under| format!("under={}&", escaped(under))).unwrap_or_default();
-        let (mut listing, mut cursor) = (Listing::default(), String::new());
+        let (mut listing, mut cursor) = (RemoteListing::default(), String::new());
         let mut path_bytes = 0;
         loop {
             let FileList { page, omitted, omitted_names, trimmed } = match self
@@ -244,14 +249,14 @@ impl<'a> Remote<'a> {
 /// One file's part of a bar, and how far the file has come.
 #[derive(Clone)]
 struct Progress {
-    bar: ProgressBar,
+    bar: ByteCounter,
     reached: Arc<AtomicU64>,
     /// Grows whenever the file moves, even over ground that an earlier try covered.
     steps: Arc<AtomicU64>,
 }
 
 impl Progress {
-    fn of(bar: &ProgressBar) -> Self {
+    fn of(bar: &ByteCounter) -> Self {
         Self { bar: bar.clone(), reached: Arc::default(), steps: Arc::default() }
     }
 
@@ -290,22 +295,15 @@ impl Progress {
             if mismatches > 1 || now > deadline {
                 return Err(error);
             }
-            tokio::time::sleep(Duration::from_millis(250)).await;
+            tokio::time::sleep(BACKOFF.pause(0)).await;
         }
     }
 }
 
 /// Marks an error that another try would only repeat.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Final(String);
-
-impl std::fmt::Display for Final {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Final {}
 
 fn unreadable(error: std::io::Error) -> Final {
     Final(error.to_string())

@@ -6,13 +6,13 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
-use gpumart_node::read_text;
+use gpumart_net::read_text;
 use gpumart_payments::{Channel, LedgerEntry, write_private};
 use gpumart_protocol::{Label, LeaseId, api::FileEntry};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    buyer::{Buyer, Lease, Record},
+    buyer::{Buyer, Lease, RentalRecord},
     files::manifest,
     session::Session,
 };
@@ -28,7 +28,7 @@ struct Handoff {
     network: Label,
     opened_at: u64,
     channel: Channel,
-    record: Record,
+    record: RentalRecord,
     uploaded: Vec<FileEntry>,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
         network: session.buyer.network().id.clone(),
         opened_at: lease.opened_at,
         channel: lease.channel.clone(),
-        record: Record { voucher_key, opened_uptime_s: None, ..lease.record.clone() },
+        record: RentalRecord { voucher_key, opened_uptime_s: None, ..lease.record.clone() },
         uploaded: session.sent().unwrap_or_default().into_values().collect(),
     };
     let written = write_private(path, &serde_json::to_vec(&handoff)?);
@@ -49,12 +49,12 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
 }
 
 /// Puts the file's lease in this home's ledger, unless it is there.
-pub(super) async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
+pub async fn import_handoff(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
     let Handoff { network, opened_at, channel, record, uploaded, .. } =
         read(path).with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(network == buyer.network().id, "that lease is on network {network}");
     let id = channel.lease();
-    if buyer.ledger.get::<Record>(id).await?.is_none() {
+    if buyer.ledger.get::<RentalRecord>(id).await?.is_none() {
         let lease = LedgerEntry { opened_at, channel, record, settled: None };
         Session::new(buyer, &lease)?.keep_uploaded(&manifest(uploaded), None)?;
         buyer.ledger.write(&lease, None).await?;

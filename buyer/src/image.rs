@@ -4,7 +4,7 @@ use std::{ops::Range, time::Duration};
 
 use anyhow::Context;
 use gpumart_market::{Listing, Model};
-use gpumart_node::{
+use gpumart_net::{
     Home,
     registry::{ImageInfo, Registry},
 };

@@ -1,237 +1,166 @@
-//! `gpumart run` and `gpumart rent`: a lease's stages from the match to the receipt.
+//! Takes a job from its spec to its receipt.
+//!
+//! `prepare` reads and checks it on this machine, and `search` turns it into demands. Then, for each
+//! of its leases: `acquire` matches and pays, `supervise` runs the lease, and `conclude` saves the
+//! `outputs` and checks the receipt. `resume` decides whether the job goes on elsewhere, from its
+//! `checkpoint`. `earlier` takes up the work folder of an ended lease.
 
-mod attend;
+mod acquire;
 mod checkpoint;
 mod compare;
-mod dry;
+mod conclude;
 mod earlier;
-mod env_file;
-mod errand;
-mod flags;
+mod outputs;
 mod prepare;
+mod preview;
 mod resume;
 mod search;
+mod supervise;
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
+use std::{cell::Cell, path::PathBuf, sync::Arc, time::Duration};
+
+use gpumart_protocol::Usdc;
+
+use self::{
+    checkpoint::Checkpoint, conclude::conclude, earlier::ResumeSource, prepare::ResolvedJob,
+    resume::PastLeases, search::OfferSearch, supervise::LeaseEnd,
 };
-
-use clap::Args;
-
-pub use self::compare::Compare;
-use self::{attend::Attended, errand::Errand, flags::Flags, prepare::Reading, resume::Trail};
-use super::{
-    Context,
-    conclude::{DEFAULT_OUT, Finished, announce_detached, conclude},
-    handoff,
+pub use self::{
+    compare::Trial,
+    conclude::{DEFAULT_OUT, Finished},
+    preview::Preview,
 };
 use crate::{
-    background,
+    background::{self, Detached},
+    budget::Budget,
     buyer::Buyer,
-    ports::{Mapping, Ports},
-    rent::Rented,
+    client::RESTART_TIMEOUT,
+    error::ErrorKind,
+    event::Events,
+    files::{History, Scan},
+    handle::{Handle, Stopper},
+    handoff,
+    ports::Ports,
+    rent::{LeaseRequest, Rented},
     session::Session,
-    terminal::{facts, note},
+    spec::JobSpec,
+    stdio,
 };
 
-/// Rent hardware, run a container or a WASI program on it, and settle
-#[derive(Debug, Args)]
-#[command(
-    after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d"
-)]
-pub struct Run {
-    /// Save the files that the job writes here, beside any of yours that differ [default: gpumart-out/LEASE]
-    #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
-    out: Option<PathBuf>,
-    /// The job's standard input [default: yours, if it is a pipe or a file]
-    #[arg(long, value_name = "FILE")]
-    stdin: Option<PathBuf>,
-    /// Return once the job has started, and keep paying in the background
-    #[arg(short, long, conflicts_with = "out")]
-    detach: bool,
-    /// Make a port of the container yours while it runs
-    #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
-    port: Vec<Mapping>,
-    #[command(flatten)]
-    flags: Flags,
-    #[arg(skip)]
-    is_box: bool,
-    /// For `compare`, which wants no input, no output and no files.
-    #[arg(skip)]
-    is_trial: bool,
+/// How far a job has been followed.
+#[derive(Debug)]
+pub enum JobResult {
+    /// Its last lease is settled.
+    Finished(Box<Finished>),
+    /// It has started, and is paid for in the background.
+    Detached(Detached),
 }
 
-/// Rent a container to work in, with exec, ssh, cp and forward, until `down`
-#[derive(Debug, Args)]
-#[command(mut_arg("file", |file| file.value_name("JOB.yaml").help("A job file to run first")))]
-#[command(mut_arg("args", |args| args.help("A command to run first")))]
-#[command(after_help = "Example:\n  gpumart rent --gpu H100 --name box --idle 30m")]
-pub struct Rent {
-    #[command(flatten)]
-    flags: Flags,
-}
-
-impl From<Rent> for Run {
-    fn from(Rent { flags }: Rent) -> Self {
-        Self {
-            out: None,
-            stdin: None,
-            detach: true,
-            port: Vec::new(),
-            flags,
-            is_box: true,
-            is_trial: false,
-        }
-    }
-}
-
-impl Run {
-    /// Whether it is to be [shown](Self::show), and not run.
-    pub fn is_dry(&self) -> bool {
-        self.flags.dry_run
+impl Buyer {
+    /// Starts a job. Everything that can be known to fail is refused before anything is paid.
+    pub fn submit(self: &Arc<Self>, spec: JobSpec) -> Handle<JobResult> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, stopper| {
+            let mut job = JobRun::new(&spec, &buyer, events, stopper).await?;
+            job.run_to_end().await.inspect_err(|_| job.report_giving_up())
+        })
     }
 
-    /// Runs the command, and gives its exit code.
-    pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
-        match self.finish(context).await? {
-            Some(finished) => finished.print(context),
-            None => Ok(0),
-        }
-    }
-
-    fn is_detached(&self) -> bool {
-        self.detach || self.flags.handoff.is_some()
-    }
-
-    /// Whether the job goes back to the market if its lease is cut short.
-    fn goes_back(&self, reading: &Reading) -> bool {
-        let has_state = reading.may_be_spot || self.flags.market.checkpoint.is_some();
-        has_state && !self.is_detached() && !self.is_trial
-    }
-
-    /// A pipe or a file is the job's input. A terminal is not, so that a run can go to the background.
-    fn has_input(&self) -> bool {
-        self.stdin.is_some() || !(self.is_detached() || self.is_trial || io::stdin().is_terminal())
-    }
-
-    /// Runs the job, with its stages and its receipt on standard error. A detached run has no
-    /// receipt yet.
-    pub async fn finish(&self, context: &Context) -> anyhow::Result<Option<Finished>> {
-        let prepared = self.prepare(context).await?;
-        let buyer = Buyer::open(&context.home, &context.network).await?;
-        let mut errand = Errand::new(self, &buyer, prepared).await?;
-        let mut trail = Trail::default();
-        let finished = self.see_through(context, &mut errand, &mut trail).await;
-        match finished {
-            Ok(last) => Ok(last.map(|last| trail.close(last))),
-            Err(error) => {
-                trail.report(context, errand.checkpoint.as_ref());
-                Err(error)
+    /// Follows a lease to its end, and saves its files in `out`. It is paid for in the background, so
+    /// that dropping the handle leaves it running.
+    pub fn attach(self: &Arc<Self>, lease: String, out: Option<PathBuf>) -> Handle<Finished> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, stopper| {
+            let (lease, session) = buyer.reach(&lease).await?;
+            background::keep_paying(&buyer, &lease)?;
+            let print = async |frame| events.output(frame).await;
+            tokio::select! {
+            read = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print) => read?,
+            () = stopper.stopped() => return Err(ErrorKind::Stopped.because("the lease runs on")),
             }
-        }
+            let terms = buyer.terms(&lease)?;
+            conclude(&session, &terms, (out.as_deref(), &History::default()), &events).await
+        })
     }
+}
 
-    async fn see_through(
-        &self,
-        context: &Context,
-        errand: &mut Errand<'_>,
-        trail: &mut Trail,
-    ) -> anyhow::Result<Option<Finished>> {
-        let (mut out, mut unstarted) = (self.out.clone(), None);
-        loop {
-            let rented = match (errand.acquire().await, unstarted.take()) {
+/// A job on its way through one lease or several.
+struct JobRun<'a> {
+    spec: &'a JobSpec,
+    buyer: &'a Buyer,
+    events: Events,
+    stopper: Stopper,
+    resolved: ResolvedJob,
+    search: OfferSearch,
+    scan: Scan,
+    request: LeaseRequest,
+    ports: Ports,
+    budget: Budget,
+    /// How long a standing bid may wait.
+    wait: Option<Duration>,
+    /// Only a job that goes back to the market has one.
+    checkpoint: Option<Checkpoint>,
+    /// Whether any of this process's standard input has gone to a lease.
+    has_piped: Cell<bool>,
+    /// The lease whose work folder is to be taken up, and whose host must therefore be rented.
+    earlier: Option<ResumeSource>,
+    /// What the job's earlier leases have brought home.
+    history: History,
+    past: PastLeases,
+    /// What the wallet had before the newest lease.
+    free: Usdc,
+}
+
+impl JobRun<'_> {
+    async fn run_to_end(&mut self) -> anyhow::Result<JobResult> {
+        let (mut out, mut unstarted) = (self.spec.out.clone(), None::<Finished>);
+        let last = loop {
+            let rented = match (self.acquire().await, unstarted.take()) {
                 (Ok(rented), last) => {
-                    last.map(|last| trail.pass(&last)).transpose()?;
+                    last.map(|last| self.past.add(&last)).transpose()?;
                     rented
                 }
                 (Err(why), None) => return Err(why),
-                (Err(why), last) => {
-                    errand.stages.end();
-                    note(&format!("No other host can take the job: {why:#}"));
-                    return Ok(last);
+                (Err(why), Some(last)) => {
+                    self.events.say(format!("No other host can take the job: {why:#}"));
+                    break last;
                 }
             };
-            let session = Session::new(errand.buyer, &rented.lease)?;
+            let session = Session::new(self.buyer, &rented.lease)?;
             // The outputs of all of a job's leases go to one folder.
             let out = out.get_or_insert_with(|| format!("{DEFAULT_OUT}/{}", session.id).into());
-            match errand.attend(&session, &rented, context.json).await {
-                Ok(Attended::Detached) => {
-                    return self.detach(context, errand, &session, rented).await.map(|()| None);
+            match self.supervise(&session, &rented).await {
+                Ok(LeaseEnd::Detached) => {
+                    return self.detach(&session, rented).await.map(JobResult::Detached);
                 }
-                Ok(Attended::Ended(fault)) => {
-                    let mut ending = conclude(
+                Ok(LeaseEnd::Ended(fault)) => {
+                    let mut ended = conclude(
                         &session,
                         &rented.terms,
-                        (Some(out), &errand.history()),
-                        &errand.stages,
+                        (Some(out), &self.history()),
+                        &self.events,
                     )
                     .await?;
-                    if fault.is_none() && errand.tries_another_host(&rented, &ending) {
-                        unstarted = Some(ending);
-                    } else if !errand
-                        .resumes_after((&session, &rented), (&mut ending, out), trail)
-                        .await?
-                    {
-                        return Ok(Some(ending.with(fault, errand.interrupted())));
+                    if fault.is_none() && self.tries_another_host(&rented, &ended) {
+                        unstarted = Some(ended);
+                    } else if !self.resumes_after((&session, &rented), (&mut ended, out)).await? {
+                        break ended.with(fault, &self.events);
                     }
                 }
-                Err(fault) => errand.abandon((&session, &rented), fault, trail).await?,
+                Err(fault) => self.abandon((&session, &rented), fault).await?,
             }
-        }
+        };
+        Ok(JobResult::Finished(self.close(last).into()))
     }
 
-    /// Leaves the payments to the background, and says how to reach the lease.
-    async fn detach(
-        &self,
-        context: &Context,
-        errand: &Errand<'_>,
-        session: &Session<'_>,
-        rented: Rented,
-    ) -> anyhow::Result<()> {
-        let Errand { buyer, reading, wish, stages, .. } = errand;
-        stages.end();
-        let lease = buyer.reload(session.id).await?;
+    /// Leaves the payments to the background.
+    async fn detach(&self, session: &Session<'_>, rented: Rented) -> anyhow::Result<Detached> {
+        let lease = self.buyer.reload(session.id).await?;
         drop(rented);
-        background::keep_paying(context, buyer, session.id)?;
-        if let Some(file) = &self.flags.handoff {
+        let detached = background::keep_paying(self.buyer, &lease)?;
+        if let Some(file) = &self.spec.handoff {
             handoff::export(session, &lease, file)?;
         }
-        let name = wish.name.as_ref().map_or(session.id.to_string(), |name| {
-            shlex::try_quote(name).unwrap_or_default().into()
-        });
-        let mut hints = Vec::from_iter(
-            reading
-                .file
-                .ports
-                .iter()
-                .map(|port| ("port", format!("gpumart forward {name} {port}"))),
-        );
-        if self.is_box {
-            hints.extend([
-                ("shell", format!("gpumart ssh {name}")),
-                ("files", format!("gpumart cp FILE {name}:")),
-                ("end it", format!("gpumart down {name}")),
-            ]);
-        }
-        hints.into_iter().for_each(|hint| note(&facts([hint])));
-        announce_detached(context, &lease)
-    }
-
-    /// A job file's ports take their own numbers here, or else any that are free.
-    async fn listen(&self, reading: &Reading) -> anyhow::Result<Ports> {
-        let mut ports = Ports::default();
-        for mapping in &self.port {
-            ports.listen(*mapping).await?;
-        }
-        let is_left = |port: &&u16| {
-            !self.is_detached() && !self.is_trial && self.port.iter().all(|it| it.port != **port)
-        };
-        for &port in reading.file.ports.iter().filter(is_left) {
-            if ports.listen(Mapping::on_loopback(port, port)).await.is_err() {
-                ports.listen(Mapping::on_loopback(0, port)).await?;
-            }
-        }
-        Ok(ports)
+        Ok(Detached { ports: self.resolved.file.ports.clone(), ..detached })
     }
 }

@@ -1,6 +1,6 @@
 //! Job files. Ours is SkyPilot's task YAML, and Akash's SDL is read too.
 //!
-//! Each key is honoured, or has a [`Note`] that names it, or is unknown and so an error.
+//! Each key is honoured, or has a [`FileNote`] that names it, or is unknown and so an error.
 
 mod akash;
 mod mounts;
@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_node::read_text;
+use gpumart_net::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
@@ -60,7 +60,7 @@ pub(crate) struct JobFile {
     /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
     expands_arguments: bool,
     /// For a job that names no cards.
-    place: Place,
+    place: Placement,
     /// More to upload, and where in the work folder.
     pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
     /// The least for each host.
@@ -71,7 +71,7 @@ pub(crate) struct JobFile {
     pub(crate) max_hourly: Option<Usdc>,
     pub(crate) ports: Vec<u16>,
     pub(crate) labels: BTreeMap<Label, Label>,
-    pub(crate) notes: Vec<Note>,
+    pub(crate) notes: Vec<FileNote>,
 }
 
 /// Some whole cards.
@@ -83,19 +83,19 @@ pub(crate) struct Gpu {
     pub(crate) form: Option<String>,
     pub(crate) vram_mib: Option<u64>,
     pub(crate) count: u32,
-    pub(crate) place: Place,
+    pub(crate) place: Placement,
 }
 
 /// How and where a job is to run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Placement {
     pub(crate) is_spot: bool,
     pub(crate) country: Option<[u8; 2]>,
 }
 
 /// A key that cannot be honoured.
 #[derive(Debug, Serialize)]
-pub(crate) struct Note {
+pub(crate) struct FileNote {
     pub(crate) key: String,
     pub(crate) line: usize,
     pub(crate) why: &'static str,
@@ -103,7 +103,7 @@ pub(crate) struct Note {
     pub(crate) refused: bool,
 }
 
-impl Note {
+impl FileNote {
     /// As a line for people, with its heading.
     pub(crate) fn row(&self) -> (&'static str, String) {
         let head = if self.refused { "refused" } else { "ignored" };
@@ -112,11 +112,6 @@ impl Note {
 }
 
 impl JobFile {
-    pub(crate) fn is_named_so(path: &Path) -> bool {
-        let ending = path.extension().unwrap_or_default();
-        ["yaml", "yml", "sdl"].iter().any(|ours| ending.eq_ignore_ascii_case(ours))
-    }
-
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
         let read = read_text(path, MAX_BYTES).and_then(|text| Self::parse(&text));
         read.with_context(|| format!("cannot read {}", path.display()))
@@ -165,7 +160,7 @@ impl JobFile {
     }
 
     /// Each that one of its alternatives has.
-    pub(crate) fn places(&self) -> Vec<Place> {
+    pub(crate) fn places(&self) -> Vec<Placement> {
         let mut all = Vec::new();
         for place in
             self.gpus.iter().map(|gpu| gpu.place).chain(self.gpus.is_empty().then_some(self.place))
@@ -184,7 +179,7 @@ impl JobFile {
     }
 
     fn note(&mut self, node: Option<&Node>, why: &'static str, refused: bool) {
-        self.notes.extend(node.map(|node| Note {
+        self.notes.extend(node.map(|node| FileNote {
             key: node.key.clone(),
             line: node.line,
             why,
@@ -232,4 +227,10 @@ fn cpu_millis(text: &str) -> anyhow::Result<u64> {
 fn count(text: &str) -> anyhow::Result<u32> {
     let count = text.trim().trim_end_matches(".0").parse().ok();
     count.with_context(|| format!("`{}` is not a whole number", gpumart_protocol::printable(text)))
+}
+
+/// Whether a path is named as a SkyPilot task or an Akash SDL is.
+pub fn is_job_file(path: &Path) -> bool {
+    let ending = path.extension().unwrap_or_default();
+    ["yaml", "yml", "sdl"].iter().any(|ours| ending.eq_ignore_ascii_case(ours))
 }

@@ -1,6 +1,6 @@
 //! Connections to providers beside the buyer's main one, for what must not share its fate.
 
-use gpumart_node::Peer;
+use gpumart_net::Peer;
 use tokio::sync::Mutex;
 
 /// What a request travels with.

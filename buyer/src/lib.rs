@@ -1,12 +1,14 @@
-//! The buyer, and its [`commands`].
+//! Rents GPUs on a gpumart network, runs jobs on them, and pays for them.
 //!
-//! A `Buyer` holds the wallet and the ledger. It asks the `market`, and ranks by the `reputation` of
-//! providers and by what it has `measured`. `rent` goes down the matches until a provider takes
-//! its payment, `payer` keeps paying within the `budget`, and `settle` checks the receipt against
-//! the chain, or where there is none, `showback`. A `session` is one lease's real surroundings, with the lease API as its `client`,
-//! under `files`, `ports` and `stdio`, and a record of what it was `sent`. `jobfile` reads what people have written for other services.
-//! `examine` checks a lease's hardware, for the buyer itself or for an `audit` that others `trust`.
-//! Nothing that a node or a provider says is believed without a check.
+//! Open a [`Buyer`], and [submit](Buyer::submit) a [`JobSpec`]. The [`Handle`] that comes back yields
+//! the job's [`Event`]s, and then its [`JobResult`] or an [`Error`]. `examples/rent.rs` is a whole
+//! program. Nothing that a node or a provider says is believed without a check.
+//!
+//! `job` takes a job from its spec to its receipt. It asks the `market`, which ranks by `reputation`
+//! and by what has been `measured`. `rent` goes down the matches until a provider takes a payment,
+//! `payer` keeps paying within the `budget`, and `settle` checks the receipt. A [`Session`] is one
+//! lease, with the lease API as its `client`, under `files`, `ports` and `stdio`. `jobfile` reads
+//! SkyPilot's and Akash's files, and `examine` checks hardware, for a job or for an `audit`.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -17,35 +19,57 @@ mod background;
 mod budget;
 mod buyer;
 mod client;
-pub mod commands;
-mod context;
+mod config;
+mod copy;
+mod error;
+mod event;
 mod examine;
 mod files;
+mod handle;
+mod handoff;
 mod image;
-mod interrupt;
+mod job;
 mod jobfile;
 mod lanes;
+mod leases;
 mod market;
 mod measured;
 mod payer;
 mod ports;
+pub mod reclaim;
 mod rent;
 mod reputation;
-mod sent;
+mod selection;
 mod session;
 mod settle;
 mod showback;
+#[cfg(feature = "simulation")]
+pub mod simulation;
+mod spec;
 mod stagger;
 mod stdio;
-pub mod terminal;
+mod text;
 mod trust;
 
-/// What the simulation needs to run this crate's own payer in surroundings of its making.
-#[cfg(feature = "simulation")]
-pub mod simulation {
-    pub use crate::{
-        budget::Plan,
-        buyer::{Lease, Record},
-        payer::{Surroundings, open, reconcile, reopen, until_ended},
-    };
-}
+pub use self::{
+    audit::AuditTarget,
+    background::Detached,
+    buyer::{Buyer, Lease, MarketClient},
+    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry, within},
+    config::Config,
+    copy::Copied,
+    error::{Error, ErrorKind},
+    event::{AuditReport, Event, Stage},
+    handle::{Handle, Stopper},
+    handoff::import_handoff,
+    job::{DEFAULT_OUT, Finished, JobResult, Preview, Trial},
+    jobfile::is_job_file,
+    leases::LeaseRow,
+    ports::{Mapping, Ports},
+    reclaim::{Reclaim, reclaim},
+    selection::Selection,
+    session::Session,
+    spec::{CheckpointFolder, Input, JobSpec, Mode},
+    stdio::is_closed_pipe,
+    text::{amount, describe, human_bytes, show_finding},
+};

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use gpumart_market::Demand;
-use gpumart_node::{Home, Network, ask, clock};
+use gpumart_net::{Home, Network, clock, node_client};
 use gpumart_protocol::{PeerKey, Signed, StandingBid};
 use tokio::time::{sleep, timeout};
 
-use crate::{buyer::Visitor, measured, reputation, trust};
+use crate::{buyer::MarketClient, measured, reputation, trust};
 
 /// Two renewals in a row can be lost.
 const BID_LIFE_S: u64 = 90;
@@ -42,12 +42,16 @@ fn discreet(demand: &Demand) -> Demand {
     told
 }
 
-impl Visitor {
+impl MarketClient {
     /// What the nodes have for a demand. If a provider that failed us is among the best, it may be
     /// hiding others, and only then do the nodes learn of it.
-    pub(crate) async fn look(&self, demand: &Demand, most: usize) -> anyhow::Result<ask::Found> {
+    pub(crate) async fn look(
+        &self,
+        demand: &Demand,
+        most: usize,
+    ) -> anyhow::Result<node_client::BidResults> {
         let mut told = discreet(demand);
-        let found = ask::bid(&self.peer, &self.identity, &told, most).await?;
+        let found = node_client::bid(&self.peer, &self.identity, &told, most).await?;
         let mut failures = demand.preferences.record.clone();
         failures.retain(|_, outcomes| outcomes.bad > 0);
         let best = found.book.matches(demand, most, clock::now());
@@ -58,7 +62,7 @@ impl Visitor {
             return Ok(found);
         }
         told.preferences.record = failures;
-        ask::bid(&self.peer, &self.identity, &told, most).await
+        node_client::bid(&self.peer, &self.identity, &told, most).await
     }
 
     fn standing(&self, demands: &[Demand]) -> anyhow::Result<Signed<StandingBid>> {
@@ -80,7 +84,7 @@ impl Visitor {
         let wait = async {
             loop {
                 let told = match &bid {
-                    Ok(bid) => ask::stand(&self.peer, bid).await,
+                    Ok(bid) => node_client::stand(&self.peer, bid).await,
                     Err(error) => Err(anyhow::anyhow!("{error}")),
                 };
                 match told {
@@ -99,7 +103,7 @@ impl Visitor {
     /// A bid whose cancellation is lost expires soon.
     pub(crate) async fn cancel_bid(&self) {
         if let Ok(empty) = self.standing(&[]) {
-            let _ = timeout(CANCEL_PATIENCE, ask::stand(&self.peer, &empty)).await;
+            let _ = timeout(CANCEL_PATIENCE, node_client::stand(&self.peer, &empty)).await;
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, io::ErrorKind, path::PathBuf};
 
 use anyhow::{Context, ensure};
-use gpumart_node::Home;
+use gpumart_net::Home;
 use gpumart_payments::write_private;
 use gpumart_protocol::Measured;
 use serde::{Deserialize, Serialize};

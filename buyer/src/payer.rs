@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gpumart_node::http::ApiError;
+use gpumart_net::http::ApiError;
 use gpumart_payments::{Channel, OnChainState, Transfer, UnsignedPayment};
 use gpumart_protocol::{
     Terms, Usdc,
@@ -17,7 +17,7 @@ use gpumart_protocol::{
 use crate::{
     budget::Meter,
     buyer::Lease,
-    client::{RESTART_PATIENCE_S, has_code},
+    client::{RESTART_TIMEOUT_S, has_code},
 };
 
 /// How long one look at the status waits for a change.
@@ -32,7 +32,7 @@ const RESERVED_LEAD_S: u64 = 15;
 /// A payer's world, for one lease. The commands give it the real one, and the simulation one that
 /// crashes, lags and loses things. A provider's refusal is an [`ApiError`].
 #[allow(async_fn_in_trait, reason = "a payer stays on one task")]
-pub trait Surroundings {
+pub trait PayerEnv {
     /// Unix seconds.
     fn now(&self) -> u64;
     /// Waits.
@@ -70,34 +70,34 @@ pub trait Surroundings {
 
 /// Makes a lease's first payment.
 pub async fn open(
-    world: &impl Surroundings,
+    env: &impl PayerEnv,
     lease: &mut Lease,
     deposit: Usdc,
 ) -> anyhow::Result<LeaseStatus> {
-    let deposit = lease.channel.authorize(deposit, world.chain_time().await?);
+    let deposit = lease.channel.authorize(deposit, env.chain_time().await?);
     lease.channel.promise(Usdc::ZERO, lease.record.plan.first_payment(), Some(deposit));
-    world.write(lease).await?;
-    reopen(world, lease).await
+    env.write(lease).await?;
+    reopen(env, lease).await
 }
 
 /// Sends the first payment, which is already on disk, until it is answered. Sent again, it costs
 /// nothing more and gets the same answer.
-pub async fn reopen(world: &impl Surroundings, lease: &mut Lease) -> anyhow::Result<LeaseStatus> {
+pub async fn reopen(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<LeaseStatus> {
     let (total, deposit) = (lease.record.plan.first_payment(), lease.channel.transfers().first());
     let promise = UnsignedPayment { total, amount: total, deposit: deposit.cloned() };
     let mut deadline = None;
     let status = loop {
-        match world.create(&lease.channel, &promise).await {
+        match env.create(&lease.channel, &promise).await {
             Err(error)
                 if !is_final_answer(&error)
-                    && world.now() < *deadline.get_or_insert(world.now() + OPENING_PATIENCE_S) => {}
+                    && env.now() < *deadline.get_or_insert(env.now() + OPENING_PATIENCE_S) => {}
             answer => break answer?,
         }
-        world.sleep(PAUSE).await;
+        env.sleep(PAUSE).await;
     };
     lease.record.token = Some(status.token.clone().context("the provider gave no token")?);
     lease.record.terms = Some(status.terms.clone());
-    world.write(lease).await?;
+    env.write(lease).await?;
     Ok(status)
 }
 
@@ -109,11 +109,11 @@ fn is_final_answer(error: &anyhow::Error) -> bool {
 
 /// Pays for a lease while it is being served, until it has ended. `report` is told its state.
 pub async fn until_ended(
-    world: &impl Surroundings,
+    env: &impl PayerEnv,
     lease: &mut Lease,
     report: impl Fn(LeaseState),
 ) -> anyhow::Result<()> {
-    let (mut seen, mut wait_s, mut heard_at) = (LeaseState::Held, 0, world.now());
+    let (mut seen, mut wait_s, mut heard_at) = (LeaseState::Held, 0, env.now());
     let (mut meter, mut last_warning) = (Meter::default(), String::new());
     let starts_at = lease.record.plan.starts_at.unwrap_or(0);
     // A refusal's figures change with each try, and its code does not.
@@ -126,12 +126,12 @@ pub async fn until_ended(
         last_warning = warning;
     };
     loop {
-        let status = match world.status(wait_s, seen).await {
+        let status = match env.status(wait_s, seen).await {
             Ok(status) => status,
             Err(error) => {
                 let paid_ahead_s = meter.paid_s.saturating_sub(meter.metered_s);
                 if is_final_answer(&error)
-                    || world.now() > heard_at.max(starts_at) + paid_ahead_s + RESTART_PATIENCE_S
+                    || env.now() > heard_at.max(starts_at) + paid_ahead_s + RESTART_TIMEOUT_S
                 {
                     return Err(error);
                 }
@@ -139,61 +139,61 @@ pub async fn until_ended(
                     "the provider does not answer; its job may still run, so this keeps trying";
                 warn(what.into(), &error);
                 wait_s = 0;
-                world.sleep(PAUSE).await;
+                env.sleep(PAUSE).await;
                 continue;
             }
         };
         let is_news = status.state > seen || wait_s == 0;
-        (seen, wait_s, heard_at) = (seen.max(status.state), WAIT_S, world.now());
+        (seen, wait_s, heard_at) = (seen.max(status.state), WAIT_S, env.now());
         report(seen);
         if seen == LeaseState::Ended {
             return Ok(());
         }
 
         // The provider's meter is believed only as far as our own clock bears it out.
-        let passed_s = lease.record.plan.passed_s(lease.opened_at, world.now()) + 1;
+        let passed_s = lease.record.plan.passed_s(lease.opened_at, env.now()) + 1;
         let overtime_s = passed_s.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
         (meter.metered_s, meter.paid_s) = (status.seconds.min(passed_s), status.paid_seconds);
         if seen < LeaseState::Running {
             meter.metered_s = meter.metered_s.min(overtime_s);
             meter.waited_s = meter.metered_s;
         }
-        if let Some(at) = world.cancelled_at() {
+        if let Some(at) = env.cancelled_at() {
             let ran_s =
-                meter.metered_s.saturating_sub(meter.waited_s + world.now().saturating_sub(at));
+                meter.metered_s.saturating_sub(meter.waited_s + env.now().saturating_sub(at));
             lease.record.plan.job_seconds = lease.record.plan.job_seconds.min(ran_s);
-            world.end().await;
+            env.end().await;
         }
         // Until a reservation is about to begin, its booking fee is all that is signed.
-        let is_early = world.now() + RESERVED_LEAD_S < starts_at && seen < LeaseState::Running;
-        match if is_early { Ok(()) } else { renew(world, lease, meter).await } {
+        let is_early = env.now() + RESERVED_LEAD_S < starts_at && seen < LeaseState::Running;
+        match if is_early { Ok(()) } else { renew(env, lease, meter).await } {
             Err(error) if !has_code(&error, "ended") => {
                 warn(format!("cannot pay past {} s", meter.paid_s), &error);
             }
             _ => {}
         }
         if !is_news {
-            world.sleep(PAUSE).await;
+            env.sleep(PAUSE).await;
         }
     }
 }
 
-async fn renew(world: &impl Surroundings, lease: &mut Lease, meter: Meter) -> anyhow::Result<()> {
+async fn renew(env: &impl PayerEnv, lease: &mut Lease, meter: Meter) -> anyhow::Result<()> {
     let plan = lease.record.plan;
     let Some(target_s) = plan.renewal(meter) else { return Ok(()) };
     let (taken, total) = (plan.tariff.charge(meter.paid_s), plan.tariff.charge(target_s));
-    let deposit = top_up(world, lease, total).await?;
+    let deposit = top_up(env, lease, total).await?;
     // In memory too it counts only once it is on disk, or the next try would skip the write.
     let mut paying = lease.clone();
     let promise = paying.channel.promise(taken, total, deposit);
-    world.write(&paying).await?;
+    env.write(&paying).await?;
     *lease = paying;
-    world.extend(&lease.channel, &promise, target_s - meter.paid_s).await
+    env.extend(&lease.channel, &promise, target_s - meter.paid_s).await
 }
 
 /// The deposit that must go with a voucher for `total`.
 async fn top_up(
-    world: &impl Surroundings,
+    env: &impl PayerEnv,
     lease: &Lease,
     total: Usdc,
 ) -> anyhow::Result<Option<Transfer>> {
@@ -201,7 +201,7 @@ async fn top_up(
     if transfers.first().is_some_and(|first| total <= first.amount) {
         return Ok(None);
     }
-    let holdings = world.holdings(&lease.channel).await?;
+    let holdings = env.holdings(&lease.channel).await?;
     ensure!(holdings.withdrawal_begun_at.is_none(), "its deposit is being withdrawn");
     if total <= holdings.balance {
         return Ok(None);
@@ -210,24 +210,21 @@ async fn top_up(
     if let Some(pending) = holdings.pending.last() {
         return Ok(Some(pending.clone()));
     }
-    let free = world.free(&lease.channel).await?;
+    let free = env.free(&lease.channel).await?;
     let amount = lease.record.plan.deposit(holdings.balance, total, free);
     let amount = amount.with_context(|| format!("the wallet has only {free} USDC"))?;
-    Ok(Some(lease.channel.authorize(amount, world.chain_time().await?)))
+    Ok(Some(lease.channel.authorize(amount, env.chain_time().await?)))
 }
 
 /// Brings a lease's outcome in the ledger up to the chain's, with no help from the provider.
-pub async fn reconcile(
-    world: &impl Surroundings,
-    lease: &mut Lease,
-) -> anyhow::Result<OnChainState> {
-    let (holdings, before) = (world.holdings(&lease.channel).await?, lease.settled);
+pub async fn reconcile(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<OnChainState> {
+    let (holdings, before) = (env.holdings(&lease.channel).await?, lease.settled);
     if !lease.is_final() {
         lease.channel.note_read(&holdings);
-        lease.observe(holdings.settlement(), world.now());
+        lease.observe(holdings.settlement(), env.now());
     }
     if lease.settled != before {
-        world.write(lease).await?;
+        env.write(lease).await?;
     }
     Ok(holdings)
 }

@@ -9,21 +9,21 @@ use std::{
 use anyhow::Context;
 use axum::{body::Body, http::Method};
 use futures::{StreamExt, stream};
-use gpumart_node::http::tunnel;
-use serde::Serialize;
+use gpumart_net::http::tunnel;
+use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{client::Client, terminal::note};
+use crate::client::LeaseClient;
 
 /// A container takes 256, and this leaves some for `exec` and ssh.
 const MAX_CONNECTIONS: usize = 224;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// `[[ADDRESS:]LOCAL:]PORT`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub(crate) struct Mapping {
-    pub(crate) local: SocketAddr,
-    pub(crate) port: u16,
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mapping {
+    pub local: SocketAddr,
+    pub port: u16,
 }
 
 impl Mapping {
@@ -52,10 +52,10 @@ impl FromStr for Mapping {
 }
 
 #[derive(Default)]
-pub(crate) struct Ports(Vec<(TcpListener, Mapping)>);
+pub struct Ports(Vec<(TcpListener, Mapping)>);
 
 impl Ports {
-    pub(crate) async fn listen(&mut self, wanted: Mapping) -> anyhow::Result<()> {
+    pub async fn listen(&mut self, wanted: Mapping) -> anyhow::Result<()> {
         let listener = TcpListener::bind(wanted.local).await.with_context(|| {
             format!("cannot listen on {} (0:{} takes any free port)", wanted.local, wanted.port)
         })?;
@@ -64,12 +64,12 @@ impl Ports {
         Ok(())
     }
 
-    pub(crate) fn mappings(&self) -> impl Iterator<Item = Mapping> {
+    pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
         self.0.iter().map(|(_, mapping)| *mapping)
     }
 
     /// Each connection gets a stream of its own, so one that fails spoils no other.
-    pub(crate) async fn serve(&self, client: &Client) {
+    pub async fn serve(&self, client: &LeaseClient) {
         let accepting = self.0.iter().map(|(listener, mapping)| {
             stream::poll_fn(move |context| {
                 listener.poll_accept(context).map(|it| Some((it, mapping.port)))
@@ -87,7 +87,7 @@ impl Ports {
         {
             Ok((connection, _)) => {
                 if let Err(error) = carry(connection, port).await {
-                    note(&format!("port {port}: {error:#}"));
+                    tracing::warn!("port {port}: {error:#}");
                 }
             }
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,

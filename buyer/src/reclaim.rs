@@ -1,25 +1,24 @@
-//! `gpumart wallet reclaim`: taking deposits back through the escrow, with no provider.
+//! Takes deposits back through the escrow, with no provider.
 
 use anyhow::Context;
 use futures::future::join_all;
-use gpumart_node::clock;
+use gpumart_net::clock::{self, format_time};
 use gpumart_payments::{Channel, OnChainState, Sender, Withdrawal};
 use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
 use serde::Serialize;
 
 use crate::{
-    background::Turn,
+    background::PayerLock,
     buyer::Buyer,
-    client::RESTART_PATIENCE_S,
-    payer::{self, Surroundings},
+    client::RESTART_TIMEOUT_S,
+    payer::{self, PayerEnv},
     session::Session,
     settle::Recovered,
-    terminal::{note, time},
 };
 
 /// A stranded deposit.
 #[derive(Debug, Serialize)]
-pub(super) struct Reclaim {
+pub struct Reclaim {
     lease: LeaseId,
     amount: Usdc,
     /// When it can be taken, in Unix seconds, or none now that it is back.
@@ -27,24 +26,25 @@ pub(super) struct Reclaim {
 }
 
 impl Reclaim {
-    pub(super) fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let Self { lease, amount, ready_at } = self;
         let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
-        let at = time(*at);
+        let at = format_time(*at);
         format!("{amount} USDC of lease {lease} is being withdrawn: run this again after {at}")
     }
 }
 
 /// Takes the next step for each deposit whose provider is not serving its lease, or for the `named`
 /// one whatever its provider says. With `since_block`, that includes the channels which the chain
-/// knows of and the ledger does not.
-pub(super) async fn reclaim(
+/// knows of and the ledger does not. `skipped` is told of each that is left alone.
+pub async fn reclaim(
     buyer: &Buyer,
     named: Option<&str>,
     since_block: Option<u64>,
+    skipped: impl Fn(&str),
 ) -> anyhow::Result<Vec<Reclaim>> {
     let (chain, address) = (buyer.chain()?, buyer.wallet.address());
-    let sender = &Sender::new(chain.clone(), &buyer.secret);
+    let (sender, note) = (buyer.rail.sender()?, &skipped);
     let mut leases = match named {
         Some(name) => vec![buyer.find(name).await?],
         None => buyer.open_leases().await?,
@@ -59,7 +59,7 @@ pub(super) async fn reclaim(
     let known = leases.into_iter().map(|mut lease| async move {
         let Recovered { status, holdings } = buyer.recover(&mut lease).await?;
         let is_opening =
-            lease.record.token.is_none() && Turn::take(buyer, lease.channel.lease())?.is_none();
+            lease.record.token.is_none() && PayerLock::take(buyer, lease.channel.lease())?.is_none();
         let is_served = is_opening || status.as_ref().is_some_and(|status| status.state != LeaseState::Ended);
         if is_served && named.is_none() {
             let id = lease.channel.lease();
@@ -69,12 +69,12 @@ pub(super) async fn reclaim(
         // A provider ends a lease whose deposit is being withdrawn, and this one may only be restarting.
 let plan = lease.record.plan;
 let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s));
-let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_PATIENCE_S;
+let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_TIMEOUT_S;
 let is_untouched = |it: &OnChainState| it.withdrawal_begun_at.is_none() && it.locked() > Usdc::ZERO && it.time.max(clock::now()) < ends_by;
 let is_silent = status.is_none() && lease.record.token.is_some() && lease.record.receipt.is_none();
 let session = Session::new(buyer, &lease)?;
 if is_silent && named.is_none() && session.cancelled_at().is_none() && holdings.as_ref().is_none_or(is_untouched) {
-let (id, until) = (session.id, time(ends_by));
+let (id, until) = (session.id, format_time(ends_by));
 note(&format!("The provider of lease {id} does not answer, and its job may run on until {until}.\n  It is left alone until then, unless you name it."));
 return Ok(None); }
 let reclaim = step(buyer, sender, &lease.channel).await?;

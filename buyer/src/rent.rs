@@ -6,20 +6,23 @@ use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use gpumart_market::{LeaseType, Listing};
-use gpumart_node::{Contact, clock};
+use gpumart_net::{Contact, clock};
 use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
 use self::quote::{Quoted, fitted_quote, knock, order, price};
 use crate::{
-    background::Turn,
-    budget::{Budget, Plan},
-    buyer::{Buyer, Lease, Record},
-    payer::{self, Surroundings},
+    background::PayerLock,
+    budget::Budget,
+    buyer::{Buyer, Lease, RentalRecord},
+    error::ErrorKind,
+    event::{Events, Stage},
+    handle::Stopper,
+    payer::{self, PayerEnv},
     session::Session,
     stagger,
-    terminal::{Stages, describe},
+    text::describe,
 };
 
 /// Payments that may be refused or lost before a buyer gives up.
@@ -30,7 +33,8 @@ const GRACE: Duration = Duration::from_secs(3);
 const GRACE_IF_MUCH_CHEAPER: Duration = Duration::from_secs(8);
 
 /// What to rent any match for.
-pub(crate) struct Wish {
+#[derive(Default)]
+pub(crate) struct LeaseRequest {
     pub(crate) job: Job,
     pub(crate) name: Option<Label>,
     pub(crate) labels: BTreeMap<Label, Label>,
@@ -41,8 +45,6 @@ pub(crate) struct Wish {
     pub(crate) needs_all_time: bool,
     /// What will be uploaded, if the lease is to be held for that.
     pub(crate) upload_bytes: Option<u64>,
-    /// Whether that has links.
-    pub(crate) has_links: bool,
     /// What to pay for a spot offer, if not the least that gets it.
     pub(crate) bid: Option<Usdc>,
     /// When to have a reserved one.
@@ -76,20 +78,13 @@ impl Buyer {
 }
 
 /// No match could be rented.
-#[derive(Debug)]
-pub(crate) struct Unrented {
+#[derive(Debug, thiserror::Error)]
+#[error("{faults}")]
+pub(crate) struct NotRented {
     faults: String,
     /// Whether a provider was sold out or away, so that a later try could work.
     pub(crate) may_pass: bool,
 }
-
-impl std::fmt::Display for Unrented {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.faults)
-    }
-}
-
-impl std::error::Error for Unrented {}
 
 /// A lease that is paid for, on terms that were checked.
 pub(crate) struct Rented {
@@ -103,7 +98,7 @@ pub(crate) struct Rented {
     pub(crate) was_waiting: bool,
     /// Whether a quota has shortened its job's time.
     pub(crate) is_capped: bool,
-    _turn: Turn,
+    _turn: PayerLock,
 }
 
 impl Rented {
@@ -115,16 +110,16 @@ impl Rented {
     }
 }
 
-/// Rents the first of `matches`, each an offer and a count, that works out. `cancelled`
-/// is asked before each payment.
+/// Rents the first of `matches`, each an offer and a count, that works out.
 pub(crate) async fn rent(
     buyer: &Buyer,
     matches: &[(Listing<'_>, u32)],
-    wish: &Wish,
+    request: &LeaseRequest,
     (budget, Funds { mut free, expects_refunds }): (&mut Budget, Funds),
-    stages: &Stages,
-    cancelled: impl Fn() -> bool,
+    events: &Events,
+    stopper: &Stopper,
 ) -> anyhow::Result<Rented> {
+    stopper.commit();
     let (mut faults, may_pass) = (Vec::<(String, String)>::new(), Cell::new(false));
     // The last `slow` of them have been passed over once, and are not again.
     let (mut left, mut slow) = (matches.to_vec(), 0);
@@ -133,48 +128,55 @@ pub(crate) async fn rent(
         // A quote carries the job and its secrets, so the others are only knocked at.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
-            let order = order(listing, count, wish, (funds, None))?;
-            let shorter = |most_s| self::order(listing, count, wish, (funds, Some(most_s)));
+            let order = order(listing, count, request, (funds, None))?;
+            let shorter = |most_s| self::order(listing, count, request, (funds, Some(most_s)));
             let answer = match at {
-                0 => fitted_quote(buyer, (listing, wish), order, shorter).await.map(Some),
+                0 => fitted_quote(buyer, (listing, request), order, shorter).await.map(Some),
                 _ => knock(buyer, listing).await.map(|()| None),
             };
             answer.inspect_err(|_| may_pass.set(true))
         };
-        let grace = |at: usize| match price(left[at].0, wish) > price(first.0, wish).share(5, 4) {
-            true => GRACE_IF_MUCH_CHEAPER,
-            false => GRACE,
-        };
+        let grace =
+            |at: usize| match price(left[at].0, request) > price(first.0, request).share(5, 4) {
+                true => GRACE_IF_MUCH_CHEAPER,
+                false => GRACE,
+            };
         let best = stagger::best_of((left.len() - slow).max(1), ask, grace, &mut unquoted);
         let best = best.await;
         let mut passed = Vec::new();
         let before = best.as_ref().map_or(unquoted.len(), |(place, _)| *place);
         for (at, it) in std::mem::take(&mut left).into_iter().enumerate() {
             match unquoted.get(&at) {
-                Some(error) => faults.push((name(it, wish), format!("{error:#}"))),
+                Some(error) => faults.push((name(it, request), format!("{error:#}"))),
                 None if at < before => passed.push(it),
                 None => left.push(it),
             }
         }
         if let Some(cheapest) = passed.first() {
-            stages.begin("skipping", &format!("{}: it is slow to answer", name(*cheapest, wish)));
+            events.begin(
+                Stage::Skipping,
+                format!("{}: it is slow to answer", name(*cheapest, request)),
+            );
         }
         left.extend(&passed);
         let quoted = best.and_then(|(_, quoted)| quoted);
         left.drain(..usize::from(quoted.is_some()));
         slow = (slow + passed.len()).min(left.len());
-        let (Some(quoted), what) = (quoted, name(first, wish)) else { continue };
+        let (Some(quoted), what) = (quoted, name(first, request)) else { continue };
         let attempt = async {
             let short = |_: &_| may_pass.set(may_pass.get() || expects_refunds);
             let (deposit, words) =
-                first_deposit(buyer, &quoted.plan, wish, free).await.inspect_err(short)?;
-            ensure!(!cancelled(), "interrupted before any payment");
-            stages.begin("paying", &format!("{what}, {words}"));
-            pay(buyer, quoted, wish, deposit, budget).await.inspect_err(|_| may_pass.set(true))
+                first_deposit(buyer, &quoted, request, free).await.inspect_err(short)?;
+            ensure!(
+                !stopper.is_stopped(),
+                ErrorKind::Stopped.because("interrupted before any payment")
+            );
+            events.begin(Stage::Paying, format!("{what}, {words}"));
+            pay(buyer, quoted, request, deposit, budget).await.inspect_err(|_| may_pass.set(true))
         };
         match attempt.await {
             Ok(rented) => return Ok(rented),
-            Err(error) if cancelled() => return Err(error),
+            Err(error) if stopper.is_stopped() => return Err(error),
             Err(error) => faults.push((what, format!("{error:#}"))),
         }
         if budget.refusals() >= MAX_PAID_FAILURES {
@@ -188,16 +190,16 @@ pub(crate) async fn rent(
     let lines: String =
         faults.iter().take(FAULTS_SHOWN).map(|(what, why)| format!("\n  {what}: {why}")).collect();
     let faults = format!("no matching offer could be rented, of {tried} that were tried{lines}");
-    Err(Unrented { faults, may_pass: may_pass.get() }.into())
+    Err(NotRented { faults, may_pass: may_pass.get() }.into())
 }
 
 async fn first_deposit(
     buyer: &Buyer,
-    plan: &Plan,
-    wish: &Wish,
+    Quoted { plan, channel, .. }: &Quoted<'_>,
+    request: &LeaseRequest,
     free: Usdc,
 ) -> anyhow::Result<(Usdc, String)> {
-    if buyer.network().is_chainless() {
+    if !buyer.rail.method(channel.scheme()).moves_money() {
         return Ok((plan.budget, "which is only counted".to_owned()));
     }
     if plan.is_fixed {
@@ -212,17 +214,17 @@ async fn first_deposit(
             "--for comes to {cost} USDC, and the wallet has {free}{others}: add {missing}"
         );
     }
-    let needed = if wish.deposits_all { plan.most() } else { plan.first_payment() };
+    let needed = if request.deposits_all { plan.most() } else { plan.first_payment() };
     let deposit = plan.deposit(Usdc::ZERO, needed, free);
     let deposit = deposit
         .with_context(|| format!("the wallet has {free} USDC, and {needed} must be deposited"))?;
     Ok((deposit, format!("with {deposit} in escrow")))
 }
 
-fn name((listing, count): (Listing<'_>, u32), wish: &Wish) -> String {
+fn name((listing, count): (Listing<'_>, u32), request: &LeaseRequest) -> String {
     let mut what = describe(count, &listing.offer.gpu, listing.offer.slice.as_ref());
-    what.extend((wish.nodes > 1).then(|| format!(" on each of {} hosts", wish.nodes)));
-    match (price(listing, wish), listing.sale.lease_type) {
+    what.extend((request.nodes > 1).then(|| format!(" on each of {} hosts", request.nodes)));
+    match (price(listing, request), listing.sale.lease_type) {
         (price, LeaseType::OnDemand) => format!("{what} at {price} an hour"),
         (price, other) => format!("{what} at {price} an hour, {other}"),
     }
@@ -231,14 +233,14 @@ fn name((listing, count): (Listing<'_>, u32), wish: &Wish) -> String {
 async fn pay(
     buyer: &Buyer,
     quoted: Quoted<'_>,
-    wish: &Wish,
+    request: &LeaseRequest,
     deposit: Usdc,
     budget: &mut Budget,
 ) -> anyhow::Result<Rented> {
     let (announcement, offer) = (quoted.listing.announcement, quoted.listing.offer);
-    let record = Record {
-        name: wish.name.clone(),
-        labels: wish.labels.clone(),
+    let record = RentalRecord {
+        name: request.name.clone(),
+        labels: request.labels.clone(),
         provider: announcement.signer(),
         addresses: Contact::of(announcement).addresses,
         gpu: offer.gpu.clone(),
@@ -259,7 +261,7 @@ async fn pay(
         settled: None,
     };
     let session = Session::new(buyer, &lease)?;
-    let turn = Turn::take(buyer, session.id)?.context("another command has this lease")?;
+    let turn = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
     session.keep_request(&quoted.body)?;
 
     let opened = async {
@@ -272,7 +274,7 @@ async fn pay(
         Ok((terms, was_waiting)) => {
             budget.spend(lease.channel.signed());
             let (host, offer) = (announcement.host.clone(), offer.clone());
-            let reserved_from = quoted.listing.reserved_from(terms.count / wish.nodes);
+            let reserved_from = quoted.listing.reserved_from(terms.count / request.nodes);
             let is_capped = quoted.is_capped;
             Ok(Rented {
                 lease,
@@ -328,6 +330,7 @@ mod tests {
     use gpumart_protocol::{B256, Limits, Tenure, sample};
 
     use super::*;
+    use crate::budget::PaymentPlan;
 
     #[test]
     fn terms_must_be_for_what_was_quoted() {
@@ -336,7 +339,7 @@ mod tests {
         let (offer, host) = (&announcement.offers[0], &announcement.host);
         let quoted = Quoted {
             listing: Listing::new(&announcement, offer),
-            plan: Plan::new(offer.tariff(host, 1), Usdc::MAX, Some(60), 0).unwrap(),
+            plan: PaymentPlan::new(offer.tariff(host, 1), Usdc::MAX, Some(60), 0).unwrap(),
             tenure: None,
             limits: Job::default().grant(offer, 1).unwrap(),
             body: b"{}".to_vec(),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
-use gpumart_node::{Home, Network, clock};
+use gpumart_net::{Home, Network, clock};
 use gpumart_payments::Ledger;
 use gpumart_protocol::{EndReason, LeaseId, Outcomes, PeerKey, Receipt};
 

@@ -1,4 +1,6 @@
-//! One lease's real surroundings: the ledger, the chain, the keys, and its provider.
+//! A lease as its payer sees it: through the ledger, the chain, its keys and its provider.
+
+mod sent;
 
 use std::{
     fs,
@@ -7,7 +9,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::http::{Method, request::Builder};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{Channel, OnChainState, Secret, UnsignedPayment, write_private};
 use gpumart_protocol::{
     LeaseId, Usdc,
@@ -16,9 +18,9 @@ use gpumart_protocol::{
 
 use crate::{
     buyer::{Buyer, Lease},
-    client::{Client, SHORT_PATIENCE, retry},
+    client::{LeaseClient, SHORT_TIMEOUT, retry},
     lanes::Lane,
-    payer::Surroundings,
+    payer::PayerEnv,
     showback,
 };
 
@@ -34,10 +36,11 @@ const VOUCHER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A job's start is watched on the connection that is already there, which saves a handshake.
 const SHARES_CONNECTION_FOR: Duration = Duration::from_secs(2);
 
-pub(crate) struct Session<'a> {
+/// One lease of a buyer's, with the means to call and to pay its provider.
+pub struct Session<'a> {
     pub(crate) buyer: &'a Buyer,
-    pub(crate) id: LeaseId,
-    pub(crate) client: Client,
+    pub id: LeaseId,
+    pub client: LeaseClient,
     pub(crate) voucher_key: Secret,
     min_charge: Usdc,
     began: Instant,
@@ -47,7 +50,7 @@ pub(crate) struct Session<'a> {
 
 impl Buyer {
     /// A lease by its name or id, ready to be called.
-    pub(crate) async fn reach(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
+    pub async fn reach(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
         let mut lease = self.find(wanted).await?;
         if lease.record.token.is_none() {
             self.recover(&mut lease).await?;
@@ -59,12 +62,12 @@ impl Buyer {
     }
 
     /// A lease whose job is running. One that is starting is waited for.
-    pub(crate) async fn reach_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
+    pub async fn reach_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
         let (lease, session) = self.reach(wanted).await?;
         let mut state = if lease.settled.is_some() { LeaseState::Ended } else { LeaseState::Held };
         while state < LeaseState::Running {
             let status = || session.client.status(START_WAIT_S, Some(LeaseState::Starting));
-            state = retry(SHORT_PATIENCE, status).await?.state;
+            state = retry(SHORT_TIMEOUT, status).await?.state;
         }
         ensure!(state == LeaseState::Running, "lease {} has ended", session.id);
         Ok(session)
@@ -77,7 +80,7 @@ impl<'a> Session<'a> {
             Some(handed) => Secret::from_hex(handed).context("the lease's key is damaged")?,
             None => buyer.wallet.voucher_key(&lease.channel),
         };
-        let client = Client::of_lease(&buyer.lanes, lease);
+        let client = LeaseClient::of_lease(&buyer.lanes, lease);
         Ok(Self {
             buyer,
             id: lease.channel.lease(),
@@ -91,7 +94,7 @@ impl<'a> Session<'a> {
 
     /// For a lease of an earlier command, whose provider may have moved.
     pub(crate) async fn find(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
-        let revocations = gpumart_node::trade_revocations(&buyer.visitor.peer);
+        let revocations = gpumart_net::revocations::trade_revocations(&buyer.market.peer);
         let _ = tokio::time::timeout(crate::buyer::REVOCATIONS_EVERY, revocations).await;
         let session = Self::new(buyer, lease)?;
         session.client.locate().await;
@@ -138,7 +141,7 @@ impl<'a> Session<'a> {
     }
 }
 
-impl Surroundings for Session<'_> {
+impl PayerEnv for Session<'_> {
     /// A clock that is set back must not make an honest meter look fast.
     fn now(&self) -> u64 {
         let steady =
@@ -163,17 +166,13 @@ impl Surroundings for Session<'_> {
     }
 
     async fn chain_time(&self) -> anyhow::Result<u64> {
-        if self.buyer.network().is_chainless() {
-            return Ok(clock::now());
-        }
-        Ok(self.buyer.chain()?.time(clock::now()).await?)
+        Ok(self.buyer.rail.time(clock::now()).await?)
     }
 
     async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState> {
-        if self.buyer.network().is_chainless() {
-            return Ok(showback::holdings(&self.buyer.reload(self.id).await?, clock::now()));
-        }
-        Ok(self.buyer.chain()?.holdings(channel).await?)
+        let recorded =
+            async { Ok(showback::holdings(&self.buyer.reload(self.id).await?, clock::now())) };
+        self.buyer.rail.holdings(channel, recorded).await
     }
 
     async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc> {

@@ -1,10 +1,10 @@
 //! The end of a lease: its receipt, checked against the chain.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use axum::{body::Body, http::Method};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{FINALITY_S, OnChainState, Settlement};
 use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
 use tokio::{
@@ -13,10 +13,10 @@ use tokio::{
 };
 
 use crate::{
-    background::Turn,
+    background::PayerLock,
     buyer::{Buyer, Lease},
-    client::{Client, SHORT_PATIENCE, retry, within},
-    payer::{self, Surroundings},
+    client::{LeaseClient, SHORT_TIMEOUT, retry, within},
+    payer::{self, PayerEnv},
     reputation,
     session::Session,
 };
@@ -68,45 +68,56 @@ impl Session<'_> {
 
         let plan = lease.record.plan;
         let passed_s = plan.passed_s(lease.opened_at, self.now());
-        let deadline = Instant::now() + CHAIN_PATIENCE;
-        loop {
-            let (mut is_false, is_chainless) = (false, self.buyer.network().is_chainless());
-            let holdings = match is_chainless {
-                true => Ok(OnChainState::closed_at(receipt.charged)),
-                false => payer::reconcile(self, &mut lease).await,
-            };
-            let checked = holdings.and_then(|holdings| {
-                let locked = holdings.locked();
-                ensure!(locked == Usdc::ZERO, "there is a receipt, but {locked} USDC is in escrow");
-                let fair = check(&receipt, &plan.tariff, holdings.flows(), passed_s);
-                fair.inspect_err(|_| is_false = true)
-            });
-            match checked {
-                Err(_) if Instant::now() < deadline && !is_chainless => sleep(POLL).await,
-                Err(error) if is_false => {
-                    reputation::note_failure(&self.buyer.home, self.id);
-                    return Err(error);
+        let is_fair = |money| check(&receipt, &plan.tariff, money, passed_s);
+        let checked = match self
+            .buyer
+            .rail
+            .method(lease.channel.scheme())
+            .instant_settlement(receipt.charged)
+        {
+            Some(money) => is_fair(money).inspect(|()| {
+                if lease.settled.is_none() {
+                    lease.observe(Some(money), clock::now())
                 }
-                checked => break checked?,
-            }
-        }
-        if self.buyer.network().is_chainless() && lease.settled.is_none() {
-            lease.observe(Some(Settlement::counted(receipt.charged)), clock::now());
-        }
+            }),
+            None => self.check_on_chain(&mut lease, is_fair).await?,
+        };
+        checked.inspect_err(|_| reputation::note_failure(&self.buyer.config.home, self.id))?;
         lease.record.receipt = Some(receipt.document());
         if !lease.is_final() {
             self.write(&lease).await?;
         }
         Ok(receipt)
     }
+
+    /// Checks the chain's amounts, and gives our server time to catch up with the provider's. The outer
+    /// error means that they could not be checked.
+    async fn check_on_chain(
+        &self,
+        lease: &mut Lease,
+        check: impl Fn(Settlement) -> anyhow::Result<()>,
+    ) -> anyhow::Result<anyhow::Result<()>> {
+        let deadline = Instant::now() + CHAIN_PATIENCE;
+        loop {
+            let checked = payer::reconcile(self, lease).await.and_then(|holdings| {
+                let locked = holdings.locked();
+                ensure!(locked == Usdc::ZERO, "there is a receipt, but {locked} USDC is in escrow");
+                Ok(check(holdings.flows()))
+            });
+            if matches!(checked, Ok(Ok(()))) || Instant::now() >= deadline {
+                return checked;
+            }
+            sleep(POLL).await;
+        }
+    }
 }
 
 /// Whether each provider answers, found out once.
-pub(crate) type Probes = RefCell<BTreeMap<PeerKey, Rc<OnceCell<bool>>>>;
+pub(crate) type Probes = parking_lot::Mutex<BTreeMap<PeerKey, Arc<OnceCell<bool>>>>;
 
 /// What is known of a lease after [`Buyer::recover`].
 #[derive(Default)]
-pub(crate) struct Recovered {
+pub struct Recovered {
     pub(crate) status: Option<LeaseStatus>,
     pub(crate) holdings: Option<OnChainState>,
 }
@@ -114,7 +125,7 @@ pub(crate) struct Recovered {
 impl Buyer {
     /// Finishes what a crash or an absence left undone of a lease: it gets the answer to a first
     /// payment, fetches the receipt, and brings the ledger up to the chain. What fails is logged.
-    pub(crate) async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {
+    pub async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {
         self.recover_if(lease, async { true }).await
     }
 
@@ -125,9 +136,11 @@ impl Buyer {
         lease: &mut Lease,
         probes: &Probes,
     ) -> anyhow::Result<Recovered> {
-        let probe = probes.borrow_mut().entry(lease.record.provider).or_default().clone();
-        let (client, usual) =
-            (Client::of_lease(&self.lanes, lease), Duration::from_millis(lease.record.answer_ms));
+        let probe = probes.lock().entry(lease.record.provider).or_default().clone();
+        let (client, usual) = (
+            LeaseClient::of_lease(&self.lanes, lease),
+            Duration::from_millis(lease.record.answer_ms),
+        );
         let answers = async || {
             // A slow link or a busy machine shows in how long the nodes take, and the quote took.
             let began = Instant::now();
@@ -155,7 +168,7 @@ impl Buyer {
         let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
         if answers
             && lease.record.token.is_none()
-            && let Some(_turn) = Turn::take(self, id)?
+            && let Some(_turn) = PayerLock::take(self, id)?
         {
             *lease = self.reload(id).await?;
             let session = Session::find(self, lease).await?;
@@ -170,7 +183,7 @@ impl Buyer {
         let session = Session::new(self, lease)?;
         if answers && lease.record.token.is_some() {
             session.client.locate().await;
-            let asking = retry(SHORT_PATIENCE, || session.client.status(0, None));
+            let asking = retry(SHORT_TIMEOUT, || session.client.status(0, None));
             found.status = within(STATUS_TIMEOUT, asking).await.map_err(warn).ok();
         }
         if let Some(receipt) = found.status.as_ref().and_then(|status| status.receipt.as_ref()) {

@@ -1,33 +1,25 @@
 //! A remote job's standard streams, joined to ours.
 
-use std::{
-    io::{Seek, Write},
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::{body::Bytes, http::Method};
 use futures::StreamExt;
-use gpumart_protocol::{
-    LeaseId,
-    api::MAX_STDIN_CHUNK_BYTES,
-    log::{Frame, Stream},
-};
+use gpumart_protocol::{api::MAX_STDIN_CHUNK_BYTES, log::Frame};
 use tokio::{
-    io::{self, AsyncRead, AsyncWrite, AsyncWriteExt},
+    io::{self, AsyncRead},
     sync::mpsc,
     time::{sleep, timeout},
 };
 use tokio_util::io::ReaderStream;
 
-use crate::client::{ANSWER_TIMEOUT, Client, RESTART_PATIENCE, has_code, retry};
+use crate::client::{ANSWER_TIMEOUT, BACKOFF, LeaseClient, RESTART_TIMEOUT, has_code, retry};
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PIECES_IN_CHUNK: usize = 16;
 
 /// Hands each frame of a job's log to `each`, once and in order, across lost connections.
 pub(crate) async fn read_log(
-    client: &Client,
+    client: &LeaseClient,
     follow: bool,
     patience: Duration,
     mut each: impl AsyncFnMut(Frame) -> io::Result<()>,
@@ -49,80 +41,18 @@ pub(crate) async fn read_log(
                 each(frame).await.context("cannot write the job's output")?;
             }
         }
-        sleep(RECONNECT_PAUSE).await;
-    }
-}
-
-/// Prints a frame where the job did, or on standard error if standard output is kept for JSON.
-pub(crate) async fn print(frame: Frame, json: bool) -> io::Result<()> {
-    async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
-        to.write_all(bytes).await?;
-        to.flush().await
-    }
-    match frame.stream {
-        Stream::Stdout if !json => write(io::stdout(), &frame.bytes).await,
-        _ => write(io::stderr(), &frame.bytes).await,
-    }
-}
-
-/// A log as one JSON value, printed as it arrives. Standard error waits in a file for its turn.
-pub(crate) struct JsonLog {
-    /// What comes before the first of standard output.
-    opening: String,
-    stderr: std::fs::File,
-    /// For each stream, since a frame can end within a character.
-    decoders: [encoding_rs::Decoder; 2],
-}
-
-impl JsonLog {
-    pub(crate) fn new(lease: LeaseId) -> io::Result<Self> {
-        let decoders = [(); 2].map(|()| encoding_rs::UTF_8.new_decoder_without_bom_handling());
-        Ok(Self {
-            opening: format!(r#"{{"lease":"{lease}","stdout":""#),
-            stderr: tempfile::tempfile()?,
-            decoders,
-        })
-    }
-
-    pub(crate) fn add(&mut self, frame: &Frame) -> io::Result<()> {
-        self.write(frame.stream, &frame.bytes, false)
-    }
-
-    fn write(&mut self, stream: Stream, bytes: &[u8], is_last: bool) -> io::Result<()> {
-        let decoder = &mut self.decoders[usize::from(stream == Stream::Stderr)];
-        let mut text =
-            String::with_capacity(decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
-        let _ = decoder.decode_to_string(bytes, &mut text, is_last);
-        let quoted = serde_json::to_string(&text)?;
-        let escaped = &quoted[1..quoted.len() - 1];
-        if stream == Stream::Stderr {
-            return self.stderr.write_all(escaped.as_bytes());
-        }
-        let mut stdout = std::io::stdout().lock();
-        write!(stdout, "{}{escaped}", std::mem::take(&mut self.opening))
-            .and_then(|()| stdout.flush())
-    }
-
-    pub(crate) fn finish(mut self) -> io::Result<()> {
-        [Stream::Stdout, Stream::Stderr]
-            .into_iter()
-            .try_for_each(|stream| self.write(stream, &[], true))?;
-        let mut stdout = std::io::stdout().lock();
-        stdout.write_all(br#"","stderr":""#)?;
-        self.stderr.rewind()?;
-        std::io::copy(&mut self.stderr, &mut stdout)?;
-        stdout.write_all(b"\"}\n")
+        sleep(BACKOFF.pause(0)).await;
     }
 }
 
 /// Whether an error only says that the reader of our output has gone, as `head` does.
-pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 /// Sends a job's input as it arrives, until it ends or the job does.
 pub(crate) async fn send_input(
-    client: &Client,
+    client: &LeaseClient,
     input: impl AsyncRead + Unpin,
 ) -> anyhow::Result<()> {
     // Reading goes on while a request is under way, so a pipe's small reads travel together.
@@ -140,7 +70,7 @@ pub(crate) async fn send_input(
             let end = arrived.recv_many(&mut pieces, PIECES_IN_CHUNK).await == 0;
             let chunk = Bytes::from(std::mem::take(&mut pieces).concat());
             let route = format!("/stdin?offset={offset}&end={end}");
-            match retry(RESTART_PATIENCE, || client.call(Method::POST, &route, chunk.clone())).await
+            match retry(RESTART_TIMEOUT, || client.call(Method::POST, &route, chunk.clone())).await
             {
                 Ok(_) if !end => offset += chunk.len(),
                 Err(error) if !has_code(&error, "ended") => {

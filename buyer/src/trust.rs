@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use gpumart_market::Demand;
-use gpumart_node::Home;
+use gpumart_net::Home;
 use gpumart_payments::Secret;
 use gpumart_protocol::Identity;
 

@@ -31,7 +31,6 @@ const REVERTED: i32 = 3;
 #[derive(Deserialize)]
 struct Request {
     method: String,
-    #[serde(default)]
     params: Option<Vec<Value>>,
 }
 

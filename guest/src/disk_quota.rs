@@ -15,7 +15,7 @@ use gpumart_protocol::{LeaseId, Limits, MIB};
 const FIRST_PROJECT: u32 = 1 << 30;
 
 /// Makes a new, empty work folder a project of its own.
-pub(crate) fn create(work: &Path, lease: LeaseId) {
+pub fn create(work: &Path, lease: LeaseId) {
     let hash = blake3::hash(lease.to_string().as_bytes());
     let number = hash.as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
     let project = FIRST_PROJECT + number % FIRST_PROJECT;
@@ -28,7 +28,7 @@ pub(crate) fn create(work: &Path, lease: LeaseId) {
 
 /// Counts a file or an empty folder to the project of `work`, if that has one. Nothing can be
 /// moved from one project to another.
-pub(crate) fn join(file: &File, work: impl AsFd) {
+pub fn join(file: &File, work: impl AsFd) {
     if let Some(project) = kernel::project(work).filter(|it| *it >= FIRST_PROJECT) {
         kernel::assign(file, project);
     }
@@ -36,7 +36,7 @@ pub(crate) fn join(file: &File, work: impl AsFd) {
 
 /// Holds `work` and the `others` to a job's limit together, or with none, lets them go. Says
 /// whether the kernel does so for all of them.
-pub(crate) fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) -> bool {
+pub fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) -> bool {
     let Some(project) =
         File::open(work).ok().and_then(kernel::project).filter(|it| *it >= FIRST_PROJECT)
     else {

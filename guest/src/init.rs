@@ -3,10 +3,10 @@
 //! It starts the job, and serves the lease's commands, ports and ssh over its [`link`], so an image
 //! needs no shell, sshd or network for them. It has no right that the job lacks. When the worker
 //! dies the link closes, this exits, and the container stops: none runs unmetered. In a pod it is
-//! a `resident`, which outlasts its links.
+//! a `pod_agent`, which outlasts its links.
 
+mod pod_agent;
 mod process;
-mod resident;
 mod restraints;
 mod sftp;
 mod spool;
@@ -27,7 +27,7 @@ use std::{
     time::Duration,
 };
 
-use gpumart_node::http::tunnel;
+use gpumart_net::http::tunnel;
 use gpumart_protocol::{
     Job,
     exec::{self, Packet},
@@ -41,11 +41,11 @@ use tokio::{
 };
 
 use self::{
+    pod_agent::PodAgent,
     process::{Children, Launch, Streams},
-    resident::Resident,
 };
 use crate::{
-    link::{self, Reply, Request, SELF_VARIABLE, Stream, Survey, pod::DATA_FOLDER},
+    link::{self, GuestInfo, Reply, Request, SELF_VARIABLE, Stream, pod::DATA_FOLDER},
     workdir,
 };
 
@@ -57,7 +57,7 @@ const MEMORY_EVENTS: [&str; 2] =
 
 /// What this executable can be started for in a container, beside serving it until its worker is gone.
 #[derive(Debug, Clone, Copy)]
-pub enum Task {
+pub enum InitTask {
     /// Serve SFTP on the standard streams.
     Sftp,
     /// Be the first process of a pod's job.
@@ -68,7 +68,7 @@ pub enum Task {
     Pack,
 }
 
-impl FromStr for Task {
+impl FromStr for InitTask {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
@@ -83,15 +83,15 @@ impl FromStr for Task {
 }
 
 /// Serves a container, or does a task, and exits.
-pub fn run(task: Option<Task>) -> ! {
+pub fn run(task: Option<InitTask>) -> ! {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let served = runtime.and_then(|runtime| {
         match task {
             None => runtime.block_on(serve()),
-            Some(Task::Sftp) => runtime.block_on(sftp::serve()),
-            Some(Task::Reside) => runtime.block_on(resident::reside()),
-            Some(Task::Bridge) => runtime.block_on(resident::bridge()),
-            Some(Task::Pack) => {
+            Some(InitTask::Sftp) => runtime.block_on(sftp::serve()),
+            Some(InitTask::Reside) => runtime.block_on(pod_agent::run_agent()),
+            Some(InitTask::Bridge) => runtime.block_on(pod_agent::bridge()),
+            Some(InitTask::Pack) => {
                 let output = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
                 // Its input is one line: how many bytes there is room for.
                 let room = io::stdin().lines().next().transpose()?.unwrap_or_default();
@@ -107,7 +107,7 @@ pub fn run(task: Option<Task>) -> ! {
 }
 
 async fn serve() -> io::Result<()> {
-    let (io, inside) = (standard_streams()?, Inside::new(None)?);
+    let (io, init) = (standard_streams()?, Init::new(None)?);
     let stopped = stopping::engines_signal()?;
     // The engine is being stopped. The job saves its work, and the worker then finds the link closed.
     let ending = async {
@@ -116,7 +116,7 @@ async fn serve() -> io::Result<()> {
         stopping::all_ended().await;
         sleep(LAST_OUTPUT).await;
     };
-    tokio::select! { () = inside.serve(io) => {} () = ending => {} }
+    tokio::select! { () = init.serve(io) => {} () = ending => {} }
     Ok(())
 }
 
@@ -139,10 +139,10 @@ fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
     Ok(copy)
 }
 
-struct Inside {
+struct Init {
     children: Arc<Children>,
     setting: OnceLock<Setting>,
-    resident: Option<Arc<Resident>>,
+    pod_agent: Option<Arc<PodAgent>>,
 }
 
 /// What every command of the lease starts with.
@@ -151,11 +151,11 @@ struct Setting {
     cwd: PathBuf,
 }
 
-impl Inside {
-    fn new(resident: Option<Arc<Resident>>) -> io::Result<Arc<Self>> {
+impl Init {
+    fn new(pod_agent: Option<Arc<PodAgent>>) -> io::Result<Arc<Self>> {
         // Newer engines start a container with 1,024, which data loaders and servers run out of.
-        gpumart_node::raise_file_limit();
-        Ok(Arc::new(Self { children: Children::adopt()?, setting: OnceLock::new(), resident }))
+        gpumart_net::raise_file_limit();
+        Ok(Arc::new(Self { children: Children::adopt()?, setting: OnceLock::new(), pod_agent }))
     }
 
     async fn serve(self: Arc<Self>, link: impl tunnel::Duplex) {
@@ -185,8 +185,8 @@ impl Inside {
                 Some(started) => return converse(stream, started).await,
                 None => reply(&mut stream, Ok(())).await?,
             },
-            Request::Pod(request) => match &self.resident {
-                Some(resident) => return resident.answer(&self, request, stream).await,
+            Request::Pod(request) => match &self.pod_agent {
+                Some(pod_agent) => return pod_agent.answer(&self, request, stream).await,
                 None => reply::<()>(&mut stream, Err("this is no pod".to_owned())).await?,
             },
             Request::Terminate => {
@@ -230,7 +230,7 @@ impl Setting {
     fn new(added: BTreeMap<String, String>, cwd: PathBuf) -> Self {
         let is_kept = |(name, _): &(OsString, _)| {
             let name = name.to_string_lossy();
-            !(crate::container::is_withheld(&name) || name == SELF_VARIABLE)
+            !(crate::link::is_withheld(&name) || name == SELF_VARIABLE)
         };
         let added = added.into_iter().map(|(name, value)| (name.into(), value.into()));
         Self { env: env::vars_os().filter(is_kept).chain(added).collect(), cwd }
@@ -273,7 +273,7 @@ async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()>
     }
 }
 
-fn survey(devices: &[PathBuf]) -> Survey {
+fn survey(devices: &[PathBuf]) -> GuestInfo {
     let number = |path| Some(File::open(path).ok()?.metadata().ok()?.rdev());
     let devices = devices.iter().map(number).collect();
     let ids = || {
@@ -282,7 +282,7 @@ fn survey(devices: &[PathBuf]) -> Survey {
             (on_host("uid", getuid().as_raw())?, on_host("gid", getgid().as_raw())?),
         ))
     };
-    Survey { on_host: ids(), devices }
+    GuestInfo { on_host: ids(), devices }
 }
 
 /// The host's number for one of this container's. With no map, as under gVisor, it is the same.

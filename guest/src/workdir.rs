@@ -28,16 +28,19 @@ use gpumart_protocol::{
 
 pub(crate) use self::{
     hashing::{Hashing, KnownHashes},
+    usage::Usage,
+};
+pub use self::{
     pack::{pack, unpack},
     tree::Selection,
-    usage::{Bounds, Uploads, Usage, deleted_but_open_bytes},
+    usage::{Bounds, Uploads, deleted_but_open_bytes},
     watch::{Room, free_bytes, wait_for_growth},
 };
 
-pub(crate) struct WorkDir(Dir);
+pub struct WorkDir(Dir);
 
 impl WorkDir {
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
     }
 
@@ -55,13 +58,13 @@ impl WorkDir {
     }
 
     /// Opens a regular file, and gives its length.
-    pub(crate) fn read(&self, path: &WorkPath) -> io::Result<(File, u64)> {
+    pub fn read(&self, path: &WorkPath) -> io::Result<(File, u64)> {
         let (file, metadata) = self.open_file(path, OpenOptions::new().read(true))?;
         Ok((file, metadata.len()))
     }
 
     /// Opens a file to go on writing it, or makes it.
-    pub(crate) fn reopen(&self, path: &WorkPath) -> io::Result<File> {
+    pub fn reopen(&self, path: &WorkPath) -> io::Result<File> {
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         Ok(self.open_file(path, OpenOptions::new().read(true).write(true).create(true))?.0)
     }
@@ -73,7 +76,7 @@ impl WorkDir {
     }
 
     /// Makes a folder and those above it.
-    pub(crate) fn create_folders(&self, path: &str) -> io::Result<()> {
+    pub fn create_folders(&self, path: &str) -> io::Result<()> {
         let ends = path.match_indices('/').map(|(at, _)| at).chain([path.len()]);
         for folder in ends.map(|end| &path[..end]).filter(|folder| !folder.is_empty()) {
             match self.0.create_dir(folder) {
@@ -90,7 +93,7 @@ impl WorkDir {
         let (draft, _) = drafts.read(path)?;
         self.give(&draft)?;
         // Our own handle of the folder is only a path, which answers no `ioctl`.
-        crate::disk::quota::join(&draft, self.0.open(".")?);
+        crate::disk_quota::join(&draft, self.0.open(".")?);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
         let mut folders = Path::new(path.as_str()).ancestors().skip(1);
@@ -108,13 +111,13 @@ impl WorkDir {
         self.0.remove_file(path.as_str())
     }
 
-    pub(crate) fn entry(&self, path: &WorkPath) -> io::Result<FileEntry> {
+    pub fn entry(&self, path: &WorkPath) -> io::Result<FileEntry> {
         Ok(entry(path.clone(), &self.0.symlink_metadata(path.as_str())?))
     }
 }
 
 /// Gives a whole folder to a user, following no link. No job may be running in it.
-pub(crate) fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+pub fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     let owner = std::fs::metadata(folder).map(|it| std::os::unix::fs::MetadataExt::uid(&it))?;
     if owner == uid {
         return Ok(());

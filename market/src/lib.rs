@@ -28,6 +28,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod verdicts;
+mod view;
 
 pub use bids::{Award, Bids};
 pub use book::{Book, HostKey, Refusal};
@@ -41,3 +42,4 @@ pub use name::{is_model, is_within};
 pub use query::{Order, Query, QueryError};
 pub use score::{Basis, CHECKED_SCORE, Rate};
 pub use verdicts::{Flag, Standing, VerdictKey, Verdicts};
+pub use view::{OfferView, VerdictView};

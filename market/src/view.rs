@@ -1,9 +1,10 @@
-//! An offer as the API and the CLI show it.
+//! Offers and verdicts as the API and the CLI show them.
 
-use gpumart_market::{Basis, Flag, LeaseType, Listing};
-use gpumart_protocol::{Details, Label, Level, OfferId, PeerKey, Usdc};
+use gpumart_protocol::{Details, Label, Level, OfferId, PeerKey, Signed, Usdc, Verdict};
 use serde::Serialize;
 use utoipa::ToSchema;
+
+use crate::{Basis, Flag, LeaseType, Listing};
 
 /// An offer with its host. Sizes and prices are for one card or one slice.
 #[derive(Debug, Clone, Serialize, ToSchema)]
@@ -101,5 +102,21 @@ impl OfferView {
             scores: listing.scores().into_iter().map(score).collect(),
             signed: listing.announcement.base64(),
         }
+    }
+}
+
+/// A verdict's fields for reading, and its bytes for checking.
+#[derive(Debug, Clone, Serialize, serde::Deserialize, ToSchema)]
+#[allow(missing_docs)]
+pub struct VerdictView {
+    pub verifier: PeerKey,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    signed: String,
+}
+
+impl From<&Signed<Verdict>> for VerdictView {
+    fn from(signed: &Signed<Verdict>) -> Self {
+        Self { verifier: signed.signer(), verdict: Verdict::clone(signed), signed: signed.base64() }
     }
 }

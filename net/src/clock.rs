@@ -23,7 +23,7 @@ pub fn uptime_s() -> u64 {
 }
 
 /// Unix seconds, for people.
-pub fn text(seconds: u64) -> String {
+pub fn format_time(seconds: u64) -> String {
     const END_OF_9999: u64 = 253_402_300_799;
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
     humantime::format_rfc3339_seconds(time).to_string()

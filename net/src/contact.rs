@@ -21,7 +21,7 @@ pub struct Contact {
 
 impl Contact {
     /// A node ends a QUIC connection after ten silent seconds, and with it all that it relays.
-    pub(super) fn prefer_tcp_relays(&mut self) {
+    pub(crate) fn prefer_tcp_relays(&mut self) {
         let is_quic = |at: &Multiaddr| at.iter().any(|part| part == Protocol::QuicV1);
         if self.addresses.iter().any(|at| is_relayed(at) && !is_quic(at)) {
             self.addresses.retain(|at| !(is_relayed(at) && is_quic(at)));
@@ -35,12 +35,12 @@ impl Contact {
         Self { peer: announcement.signer().peer_id(), addresses }
     }
 
-    pub(super) fn dial(self) -> DialOpts {
+    pub(crate) fn dial(self) -> DialOpts {
         DialOpts::peer_id(self.peer).addresses(self.addresses).allocate_new_port().build()
     }
 
     /// Puts each name's addresses in its place, by the system's resolver.
-    pub(super) async fn resolve(mut self) -> Self {
+    pub(crate) async fn resolve(mut self) -> Self {
         for address in std::mem::take(&mut self.addresses) {
             let (name, is_wanted): (_, fn(&IpAddr) -> bool) = match address.iter().next() {
                 Some(Protocol::Dns(name)) => (name.into_owned(), |_| true),
@@ -61,7 +61,7 @@ impl Contact {
     }
 }
 
-pub(super) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
+pub(crate) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
     match address.iter().next()? {
         Protocol::Ip4(ip) => Some(ip.into()),
         Protocol::Ip6(ip) => Some(ip.into()),
@@ -69,16 +69,16 @@ pub(super) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
     }
 }
 
-pub(super) fn with_ip(address: &Multiaddr, ip: IpAddr) -> Multiaddr {
+pub(crate) fn with_ip(address: &Multiaddr, ip: IpAddr) -> Multiaddr {
     [ip.into()].into_iter().chain(address.iter().skip(1)).collect()
 }
 
-pub(super) fn is_relayed(address: &Multiaddr) -> bool {
+pub(crate) fn is_relayed(address: &Multiaddr) -> bool {
     address.iter().any(|part| part == Protocol::P2pCircuit)
 }
 
 /// Without the peer's id at its end.
-pub(super) fn bare(mut address: Multiaddr) -> Multiaddr {
+pub(crate) fn bare(mut address: Multiaddr) -> Multiaddr {
     if matches!(address.iter().last(), Some(Protocol::P2p(_))) {
         address.pop();
     }
@@ -86,7 +86,7 @@ pub(super) fn bare(mut address: Multiaddr) -> Multiaddr {
 }
 
 /// Loopback addresses are of use to another peer only where there is no other.
-pub(super) fn outward(mut addresses: Vec<Multiaddr>) -> Vec<Multiaddr> {
+pub(crate) fn outward(mut addresses: Vec<Multiaddr>) -> Vec<Multiaddr> {
     let is_outer = |address: &Multiaddr| ip_of(address).is_none_or(|ip| !ip.is_loopback());
     if addresses.iter().any(is_outer) {
         addresses.retain(is_outer);

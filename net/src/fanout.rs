@@ -1,24 +1,21 @@
-//! Telling providers and buyers of other nodes, and asking several nodes at once.
+//! Sends one request to several nodes at once, so that no single node is relied on.
 
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use axum::{
-    Json, Router,
-    body::Body,
-    extract::{Request, State},
-    http::Method,
-    routing::get,
-};
+use axum::{body::Body, extract::Request, http::Method};
 use futures::{StreamExt, stream::FuturesUnordered};
 use gpumart_protocol::{MAX_MESSAGE_BYTES, api::Page, printable};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Contact, Peer, api::MAX_PAGE, http, is_shut_out};
+use crate::{
+    contact::Contact,
+    http,
+    node_api::{MAX_LISTED_NODES, MAX_PAGE},
+    peer::{Peer, is_shut_out},
+};
 
-const ROUTE: &str = "/v1/nodes";
-const MAX_TOLD: usize = 16;
 const DISCOVER_EVERY: Duration = Duration::from_secs(20);
 const ASKED_AT_ONCE: usize = 4;
 const MAX_ASKED: usize = 16;
@@ -32,33 +29,19 @@ const REST_TIMEOUT: Duration = Duration::from_millis(50);
 /// A full page of the largest announcements, in base64, with their fields beside them.
 const MAX_ANSWER_BYTES: usize = 2 * MAX_PAGE * MAX_MESSAGE_BYTES;
 
-pub(crate) fn router(peer: Peer) -> Router {
-    Router::new().route(ROUTE, get(list)).with_state(peer)
-}
-
-/// Some of the nodes that it is connected to.
-#[utoipa::path(
-    get, path = "/v1/nodes", operation_id = "nodes",
-    responses((status = OK, body = Page<Contact>)),
-)]
-pub(crate) async fn list(State(peer): State<Peer>) -> Json<Page<Contact>> {
-    let items = peer.roster().connected().take(MAX_TOLD).map(|it| it.contact.clone()).collect();
-    Json(Page { items, next: None })
-}
-
 /// Asks the nodes of others, and remembers those for when these are gone.
 pub async fn discover(peer: &Peer) {
-    if peer.roster().asked_at.is_some_and(|at| at.elapsed() < DISCOVER_EVERY) {
+    if peer.address_book().asked_at.is_some_and(|at| at.elapsed() < DISCOVER_EVERY) {
         return;
     }
-    // An older node has no such route.
-    let pages = ask::<Page<Contact>>(peer, Method::GET, ROUTE, &[]).await.unwrap_or_default();
-    let mut roster = peer.roster();
-    roster.asked_at = Some(Instant::now().into_std());
-    for node in pages.into_iter().flat_map(|page| page.items.into_iter().take(MAX_TOLD)) {
-        roster.learn(node);
+
+    let pages = ask::<Page<Contact>>(peer, Method::GET, "/v1/nodes", &[]).await.unwrap_or_default();
+    let mut address_book = peer.address_book();
+    address_book.asked_at = Some(Instant::now().into_std());
+    for node in pages.into_iter().flat_map(|page| page.items.into_iter().take(MAX_LISTED_NODES)) {
+        address_book.learn(node);
     }
-    roster.save();
+    address_book.save();
 }
 
 /// The answers of a few nodes, asked at once. Fails only if all that are tried do.
@@ -80,7 +63,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
     wait_s: u64,
 ) -> anyhow::Result<Vec<T>> {
     let overdue = Instant::now() + Duration::from_secs(wait_s) + 4 * HEDGE_AFTER;
-    let mut nodes = peer.roster().nodes();
+    let mut nodes = peer.address_book().nodes();
     nodes.truncate(MAX_ASKED);
     let is_sound = |at: &usize| nodes[*at].is_first || nodes[*at].failures == 0;
     let mut asked = (0..nodes.len().min(ASKED_AT_ONCE)).take_while(is_sound).count();
@@ -96,7 +79,9 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
             Ok(Some(Err(fault))) => faults.push(fault),
             Ok(None) if nodes.is_empty() => bail!("the network file lists no peers"),
             Ok(None) if asked == nodes.len() => return Err(no_answer(peer, &faults)),
-            Err(_) if Instant::now() < overdue && peer.roster().connected().next().is_some() => {
+            Err(_)
+                if Instant::now() < overdue && peer.address_book().connected().next().is_some() =>
+            {
                 continue;
             }
             Ok(None) | Err(_) => {}
@@ -115,8 +100,8 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
     }
     // A command ends before a dial would fail, and the next should not wait for the same node.
     if answers.len() == 1 && !asking.is_empty() {
-        nodes[..asked].iter().for_each(|node| peer.roster().note_failure(node.contact.peer));
-        peer.roster().save();
+        nodes[..asked].iter().for_each(|node| peer.address_book().note_failure(node.contact.peer));
+        peer.address_book().save();
     }
     Ok(answers)
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 use gpumart_protocol::{Address, Usdc, printable};
 use serde::{Deserialize, Serialize};
 
-use crate::Network;
+use crate::network::Network;
 
 /// What a faucet is asked for. It also gives ETH to an address that has little.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -1,11 +1,10 @@
 //! A private network's members: checking what they show, and showing what this home has.
 //!
-//! `papers` is the home's own membership and the owner's side of it, `revoked` the revocations that
-//! it has heard of, and `spread` how those travel.
+//! `credentials` holds this home's membership and the owner's key. `revoked` lists the revocations
+//! that this home has heard of.
 
-mod papers;
+mod credentials;
 mod revoked;
-pub(crate) mod spread;
 
 use std::{
     path::PathBuf,
@@ -16,13 +15,19 @@ use axum::http::StatusCode;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_protocol::{Audience, Credential, Label, Membership, PeerKey, Right, Signed};
 
-pub use self::papers::Invitation;
 use self::revoked::Revoked;
+pub(crate) use self::{
+    credentials::{INVITATION_VERSION, MEMBERSHIP, open_member_key, read_invitation},
+    revoked::MAX_REVOKED,
+};
 use crate::{
-    Home,
     clock::{self, now},
+    home::Home,
     http::ApiError,
 };
+
+/// Where members exchange their lists of revocations.
+pub(crate) const REVOCATIONS_ROUTE: &str = "/v1/revocations";
 
 /// A member whose credential has been checked. It may lapse at any time after.
 #[derive(Debug, Clone)]
@@ -39,7 +44,7 @@ pub struct Member {
 
 impl Member {
     /// How a gateway names this member to a provider, in place of its token.
-    pub(crate) fn introduction(&self) -> String {
+    pub fn introduction(&self) -> String {
         format!("{} {}", self.until, BASE64_STANDARD.encode(&self.signed))
     }
 }
@@ -47,9 +52,9 @@ impl Member {
 /// One home's view of one private network.
 #[derive(Debug)]
 pub struct Members {
-    network: Label,
-    owner: PeerKey,
-    folder: PathBuf,
+    pub(crate) network: Label,
+    pub(crate) owner: PeerKey,
+    pub(crate) folder: PathBuf,
     revoked: Mutex<Revoked>,
 }
 
@@ -67,12 +72,12 @@ pub(crate) fn refusal(code: &str, message: String) -> ApiError {
 
 impl Members {
     pub(crate) fn open(home: &Home, network: &Label, owner: PeerKey) -> anyhow::Result<Self> {
-        let folder = papers::folder(home, network, owner)?;
+        let folder = credentials::folder(home, network, owner)?;
         let revoked = Revoked::load(folder.join("revoked"), network, owner)?.into();
         Ok(Self { network: network.clone(), owner, folder, revoked })
     }
 
-    fn revoked(&self) -> MutexGuard<'_, Revoked> {
+    pub(crate) fn revoked(&self) -> MutexGuard<'_, Revoked> {
         self.revoked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -102,7 +107,7 @@ impl Members {
         )
     }
 
-    fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
+    pub(crate) fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
         let membership = Signed::<Membership>::open(signed, &self.network)
             .map_err(|_| self.stranger("what was shown is no membership of it"))?;
         if membership.signer() != self.owner {
@@ -123,7 +128,7 @@ impl Members {
             Err(refusal("membership_revoked", format!("the membership of {name} is revoked")))
         } else if now() >= member.until.min(*expires_at) {
             let what = if now() >= *expires_at { "membership" } else { "token" };
-            let when = clock::text(member.until.min(*expires_at));
+            let when = clock::format_time(member.until.min(*expires_at));
             Err(refusal("membership_expired", format!("the {what} of {name} expired at {when}")))
         } else if !role.may(right) {
             let message = format!("{name} has the role {role}, which may not {right}");
@@ -138,6 +143,3 @@ impl Members {
         self.revoked().latest_ms(name) >= Some(at_ms)
     }
 }
-
-#[cfg(test)]
-mod tests;

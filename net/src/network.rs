@@ -8,13 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_payments::ChainSpec;
+use gpumart_payments::{Chain, ChainSpec, Rail, Secret, Sender};
 use gpumart_protocol::{Label, PeerKey};
 use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Contact, Home, Members, read_text};
+use crate::{contact::Contact, home::Home, members::Members, text::read_text};
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;
@@ -42,7 +42,7 @@ pub struct Network {
     pub chain: Option<ChainSpec>,
     /// Where the other nodes that this machine has met are noted.
     #[serde(skip)]
-    pub(crate) roster: Option<PathBuf>,
+    pub(crate) address_book: Option<PathBuf>,
     #[serde(skip)]
     members: Option<Arc<Members>>,
 }
@@ -50,7 +50,7 @@ pub struct Network {
 impl Network {
     /// A network with no peers and no chain yet. A `devnet` has both switches on.
     pub fn new(id: Label, devnet: bool) -> Self {
-        let (owner, peers, faucet, chain, roster, members) = Default::default();
+        let (owner, peers, faucet, chain, address_book, members) = Default::default();
         let (allow_simulated, loopback_only) = (devnet, devnet);
         Self {
             version: VERSION,
@@ -61,7 +61,7 @@ impl Network {
             loopback_only,
             faucet,
             chain,
-            roster,
+            address_book,
             members,
         }
     }
@@ -106,10 +106,15 @@ impl Network {
     /// Has peers remember in `home` the nodes that they meet, and show its membership.
     pub fn enter(&mut self, home: &Home) -> anyhow::Result<()> {
         let name = &blake3::hash(self.id.as_bytes()).to_hex()[..16];
-        self.roster = Some(home.path().join(format!("nodes-{name}.json")));
+        self.address_book = Some(home.path().join(format!("nodes-{name}.json")));
         let members = self.owner.map(|owner| Members::open(home, &self.id, owner));
         self.members = members.transpose()?.map(Arc::new);
         Ok(())
+    }
+
+    /// A copy whose peers do not save the nodes that they meet.
+    pub fn without_address_book(&self) -> Self {
+        Self { address_book: None, ..self.clone() }
     }
 
     /// `None` if it is open to all. A private one must have been [entered](Self::enter).
@@ -167,6 +172,19 @@ impl Network {
     /// Whether prices are only counted, as on a private network that has no chain.
     pub fn is_chainless(&self) -> bool {
         self.chain.is_none() && self.owner.is_some()
+    }
+
+    /// The rail on which `key` pays or is paid. It calls no server yet.
+    pub fn rail(&self, key: &Secret) -> anyhow::Result<Rail> {
+        if self.is_chainless() {
+            return Ok(Rail::SHOWBACK);
+        }
+        Ok(Rail::on_chain(Sender::new(Chain::new(self.require_chain()?)?, key)))
+    }
+
+    /// Whether members' priorities decide pre-emption. Bids cannot, where no money moves.
+    pub fn ranks_by_priority(&self) -> bool {
+        self.is_chainless()
     }
 
     /// The chain that payments name.

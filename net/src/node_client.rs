@@ -10,19 +10,18 @@ use axum::{
 };
 use gpumart_market::{Book, Demand, Miss};
 use gpumart_protocol::{
-    Additions, Announcement, Bid, Identity, PeerKey, Signed, StandingBid, Verdict, Want, api::Page,
+    Additions, Announcement, Bid, Identity, PeerKey, Signed, StandingBid, Verdict, Want,
 };
 use tokio::time::timeout;
-use url::form_urlencoded::byte_serialize;
 
-pub use crate::nodes::discover;
+pub use crate::fanout::discover;
 use crate::{
-    Contact, Peer,
-    api::{Hosts, MAX_PAGE, Matches, Sealed},
-    bids::Told,
     clock::{ClockError, now},
-    gateway::Location,
-    nodes::{self, ANSWER_TIMEOUT},
+    contact::Contact,
+    fanout::{self, ANSWER_TIMEOUT},
+    node_api::{GatewayLocation, MAX_PAGE, Matches, ProviderHosts, Sealed, Told},
+    peer::Peer,
+    revocations::trade_revocations,
 };
 
 /// The most offers that one question can ask for.
@@ -33,13 +32,11 @@ const BID_LIFE_S: u64 = 120;
 const TURN_WAIT_S: u64 = 10;
 
 /// What the nodes had for a demand.
-pub struct Found {
+pub struct BidResults {
     /// The announcements that passed our own checks. Match the demand against them again.
     pub book: Book,
     /// A node's word on why nothing matched.
     pub miss: Option<Miss>,
-    /// Whether verifiers were trusted, and the nodes are too old to carry verdicts.
-    pub lacks_verdicts: bool,
 }
 
 /// Signs a bid for `demand`, and gathers the best `most` matches of a few nodes.
@@ -48,7 +45,7 @@ pub async fn bid(
     by: &Identity,
     demand: &Demand,
     most: usize,
-) -> anyhow::Result<Found> {
+) -> anyhow::Result<BidResults> {
     let network = peer.network();
     let Want { query, count, seconds, per, limit, preferences } = demand.want();
     let (issued_at, expires_at) = (now(), now() + BID_LIFE_S);
@@ -57,27 +54,15 @@ pub async fn bid(
     let bid = Signed::sign_with(&bid, more, &network.id, by)?;
     let route = format!("/v1/bids?limit={most}");
     let keys: Vec<String> = demand.trust.iter().map(PeerKey::to_string).collect();
-    let trusting = format!("{route}&trust={}", keys.join(","));
-    let ask = |route| nodes::ask::<Matches<Sealed>>(peer, Method::POST, route, bid.bytes());
-    let mut lacks_verdicts = false;
+    let route = if keys.is_empty() { route } else { format!("{route}&trust={}", keys.join(",")) };
     let discovery = tokio::spawn({
         let peer = peer.clone();
-        async move { tokio::join!(discover(&peer), crate::trade_revocations(&peer)) }
+        async move { tokio::join!(discover(&peer), trade_revocations(&peer)) }
     });
-    let answers = ask(if keys.is_empty() { &route } else { &trusting }).await;
+    let answers = fanout::ask::<Matches<Sealed>>(peer, Method::POST, &route, bid.bytes()).await;
     let _ = timeout(DISCOVERY_PATIENCE, discovery).await;
-    let answers = match answers {
-        // An older node refuses the parameter.
-        Err(error) if error.to_string().contains("unknown field `trust`") => {
-            tracing::warn!("the nodes carry no verdicts, so none is applied");
-            lacks_verdicts = true;
-            ask(&route).await?
-        }
-        answers => answers?,
-    };
-
-    let mut found = Found { book: Book::new(network.allow_simulated), miss: None, lacks_verdicts };
-    for mut answer in answers {
+    let mut found = BidResults { book: Book::new(network.allow_simulated), miss: None };
+    for mut answer in answers? {
         // One node must not crowd out the others.
         answer.items.truncate(most);
         answer.nearest.truncate(Miss::MAX_NEAREST);
@@ -100,13 +85,13 @@ pub async fn stand(peer: &Peer, bid: &Signed<StandingBid>) -> anyhow::Result<Opt
     let wait_s = if bid.wants.is_empty() { 0 } else { TURN_WAIT_S };
     let route = format!("/v1/bids/standing?wait={wait_s}");
     let answers =
-        nodes::ask_to_wait::<Told>(peer, Method::POST, &route, bid.bytes(), wait_s).await?;
+        fanout::ask_to_wait::<Told>(peer, Method::POST, &route, bid.bytes(), wait_s).await?;
     Ok(answers.into_iter().find_map(|told| told.turn).map(|turn| turn.provider))
 }
 
 /// Hands a verdict to a few nodes, which gossip it. Fails unless one has taken it.
 pub async fn file(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> {
-    nodes::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
+    fanout::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
 }
 
 /// How far this machine's clock is ahead of a node's, if that tells the time.
@@ -122,7 +107,7 @@ pub async fn clock_error(peer: &Peer, node: &Contact) -> anyhow::Result<Option<C
 
 /// The same for some connected node, if it is large enough to matter.
 pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
-    let node = peer.roster().connected().next()?.contact.clone();
+    let node = peer.address_book().connected().next()?.contact.clone();
     clock_error(peer, &node).await.ok()?.filter(|error| !error.is_harmless())
 }
 
@@ -130,8 +115,8 @@ pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
 pub struct Listed {
     /// Its newest announcement, of any host.
     pub newest: Option<Signed<Announcement>>,
-    /// Whether any has got through to it. An older node does not try.
-    pub is_reachable: Option<bool>,
+    /// Whether any has got through to it.
+    pub is_reachable: bool,
 }
 
 /// Asks where a provider is.
@@ -149,34 +134,20 @@ async fn newest_hosts(
     peer: &Peer,
     provider: PeerKey,
     query: &str,
-) -> anyhow::Result<(Vec<Signed<Announcement>>, Option<bool>)> {
+) -> anyhow::Result<(Vec<Signed<Announcement>>, bool)> {
     let route = format!("/v1/providers/{provider}{query}");
-    let (mut book, mut is_reachable) = (Book::new(peer.network().allow_simulated), None);
-    for answer in nodes::ask::<Hosts>(peer, Method::GET, &route, &[]).await? {
+    let (mut book, mut is_reachable) = (Book::new(peer.network().allow_simulated), false);
+    for answer in fanout::ask::<ProviderHosts>(peer, Method::GET, &route, &[]).await? {
         fill(&mut book, peer, &answer.hosts);
-        is_reachable = is_reachable.max(answer.reachable);
+        is_reachable |= answer.reachable;
     }
     Ok((book.hosts_of(provider, now()).cloned().collect(), is_reachable))
 }
 
 /// The addresses that a few nodes give for their own gateways.
 pub async fn gateways(peer: &Peer) -> anyhow::Result<Vec<url::Url>> {
-    let answers = nodes::ask::<Location>(peer, Method::GET, "/v1/gateway", &[]).await?;
+    let answers = fanout::ask::<GatewayLocation>(peer, Method::GET, "/v1/gateway", &[]).await?;
     Ok(answers.into_iter().filter_map(|answer| answer.url).collect())
-}
-
-/// One page of a node's whole book, unchecked.
-pub(crate) async fn announcements(
-    peer: &Peer,
-    node: &Contact,
-    cursor: Option<&str>,
-) -> anyhow::Result<Page<Sealed>> {
-    let mut route = format!("/v1/announcements?limit={MAX_PAGE}");
-    if let Some(cursor) = cursor {
-        route.push_str("&cursor=");
-        route.extend(byte_serialize(cursor.as_bytes()));
-    }
-    nodes::ask_one(peer, node, Method::GET, &route, &[]).await
 }
 
 fn fill(book: &mut Book, peer: &Peer, items: &[Sealed]) {

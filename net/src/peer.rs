@@ -2,13 +2,13 @@
 
 mod admission;
 mod behaviour;
-mod contact;
+
+mod address_book;
 mod gate;
 mod links;
+mod observed_addrs;
 mod reach;
 mod refused;
-mod roster;
-mod sightings;
 mod slots;
 mod streams;
 mod swarm;
@@ -34,14 +34,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
 use self::{
+    address_book::AddressBook,
     admission::Admitted,
     refused::Refused,
-    roster::Roster,
     slots::{Slot, Slots},
-    swarm::{Command, Driver},
+    swarm::{SwarmCommand, SwarmTask},
 };
-pub use self::{contact::Contact, reach::Reach, refused::is_shut_out};
-use crate::{Members, Network, http};
+pub use self::{reach::Reach, refused::is_shut_out};
+use crate::{contact::Contact, http, members::Members, network::Network, server};
 
 /// The bound on waiting commands, and on unserved streams.
 const QUEUE: usize = 1024;
@@ -107,18 +107,18 @@ impl Topic {
 /// A message that is forwarded only once it has been judged.
 #[derive(Debug)]
 pub struct Gossip {
-    pub(crate) topic: Topic,
+    pub topic: Topic,
     id: MessageId,
     /// Who handed it to us.
-    pub(crate) source: PeerId,
+    pub source: PeerId,
     /// Unchecked.
-    pub(crate) bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     _slot: Slot,
 }
 
 /// Something that the swarm saw.
 #[derive(Debug)]
-pub enum Event {
+pub enum PeerEvent {
     /// Only a node gets these.
     Gossip(Gossip),
     /// A node has connected, and would hear an announcement.
@@ -128,22 +128,35 @@ pub enum Event {
 /// What arrives at a peer.
 pub struct Inbox {
     /// What the swarm saw.
-    pub events: mpsc::Receiver<Event>,
-    /// Streams that each carry one HTTP request, for [`http::serve_streams`].
+    pub events: mpsc::Receiver<PeerEvent>,
+    /// Streams that each carry one HTTP request.
     pub streams: Inbound,
 }
 
 /// Streams that others have opened.
 pub struct Inbound {
-    pub(crate) streams: mpsc::Receiver<(PeerId, Stream)>,
-    pub(crate) admitted: Option<Arc<Admitted>>,
+    streams: mpsc::Receiver<(PeerId, Stream)>,
+    admitted: Option<Arc<Admitted>>,
+}
+
+impl Inbound {
+    /// Serves `router` on them.
+    pub async fn serve(self, router: axum::Router) {
+        let Self { mut streams, admitted } = self;
+        let members = admitted.as_ref().map(|admitted| admitted.members.clone());
+        let streams = futures::stream::poll_fn(move |context| streams.poll_recv(context));
+        let streams = futures::StreamExt::map(streams, |(peer, stream)| {
+            (stream.compat(), server::known(admitted.as_ref().and_then(|it| it.member(peer))))
+        });
+        server::serve(streams, router, members, false).await;
+    }
 }
 
 /// What the handles and the driver both use.
 struct Shared {
     id: PeerId,
     network: Network,
-    roster: Mutex<Roster>,
+    address_book: Mutex<AddressBook>,
     /// The connected peers that say they are nodes.
     neighbours: watch::Sender<Vec<PeerId>>,
     copies: Arc<AtomicU64>,
@@ -153,8 +166,8 @@ struct Shared {
 }
 
 impl Shared {
-    fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    fn address_book(&self) -> MutexGuard<'_, AddressBook> {
+        self.address_book.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -162,7 +175,7 @@ impl Shared {
 #[derive(Clone)]
 pub struct Peer {
     shared: Arc<Shared>,
-    commands: mpsc::Sender<Command>,
+    commands: mpsc::Sender<SwarmCommand>,
     reach: watch::Receiver<Reach>,
     streams: Arc<Mutex<Slots<MAX_STREAMS>>>,
 }
@@ -199,18 +212,18 @@ impl Peer {
         members.as_ref().map(|members| members.check_own(role.right())).transpose()?;
         let admitted = members.map(|members| Arc::new(Admitted::new(members, own_key)));
         let streams = Inbound { streams, admitted: admitted.clone() };
-        let (roster, (neighbours, copies)) =
-            (Mutex::new(Roster::load(network, id)), Default::default());
+        let (address_book, (neighbours, copies)) =
+            (Mutex::new(AddressBook::load(network, id)), Default::default());
         let shared = Arc::new(Shared {
             id,
             network: network.clone(),
-            roster,
+            address_book,
             neighbours,
             copies,
             admitted,
             has_sessions,
         });
-        let mut driver = Driver::new(key, role, shared.clone(), event_sender, stream_sender)?;
+        let mut driver = SwarmTask::new(key, role, shared.clone(), event_sender, stream_sender)?;
         for address in listen {
             network.check_address(address)?;
             driver.listen(address).await?;
@@ -242,42 +255,42 @@ impl Peer {
 
     /// Takes up relays, even though an address was confirmed.
     pub async fn doubt_reach(&self) {
-        self.command(Command::Doubt).await;
+        self.command(SwarmCommand::Doubt).await;
     }
 
-    pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.shared.roster()
+    pub fn address_book(&self) -> MutexGuard<'_, AddressBook> {
+        self.shared.address_book()
     }
 
-    pub(crate) fn members(&self) -> Option<&Arc<Members>> {
+    pub fn members(&self) -> Option<&Arc<Members>> {
         self.shared.admitted.as_ref().map(|admitted| &admitted.members)
     }
 
     /// Checks that a connected peer has a right. On an open network, all have.
-    pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), http::ApiError> {
+    pub fn check(&self, peer: PeerId, right: Right) -> Result<(), http::ApiError> {
         self.shared.admitted.as_ref().map_or(Ok(()), |admitted| admitted.check(peer, right))
     }
 
-    pub(crate) fn neighbours(&self) -> Vec<PeerId> {
+    pub fn neighbours(&self) -> Vec<PeerId> {
         self.shared.neighbours.borrow().clone()
     }
 
-    pub(crate) fn gossip_copies(&self) -> u64 {
+    pub fn gossip_copies(&self) -> u64 {
         self.shared.copies.load(Relaxed)
     }
 
-    pub(crate) async fn hang_up(&self, peer: PeerId) {
-        self.command(Command::HangUp(peer)).await;
+    pub async fn hang_up(&self, peer: PeerId) {
+        self.command(SwarmCommand::HangUp(peer)).await;
     }
 
     /// Gossips a message to the nodes that are connected now.
     pub async fn publish(&self, topic: Topic, bytes: &[u8]) {
-        self.command(Command::Publish(topic, bytes.to_vec())).await;
+        self.command(SwarmCommand::Publish(topic, bytes.to_vec())).await;
     }
 
-    pub(crate) async fn judge(&self, verdicts: Vec<(Gossip, MessageAcceptance)>) {
+    pub async fn judge(&self, verdicts: Vec<(Gossip, MessageAcceptance)>) {
         let verdicts = verdicts.into_iter().map(|(it, verdict)| (it.id, it.source, verdict));
-        self.command(Command::Judge(verdicts.collect())).await;
+        self.command(SwarmCommand::Judge(verdicts.collect())).await;
     }
 
     /// Sends one HTTP request on a stream of its own. The caller bounds the wait for the answer.
@@ -290,7 +303,7 @@ impl Peer {
             to.prefer_tcp_relays();
         }
         let (reply, stream) = oneshot::channel();
-        self.command(Command::Open(to, reply)).await;
+        self.command(SwarmCommand::Open(to, reply)).await;
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
         let stream = stream.context("the connection closed")??.compat();
@@ -303,7 +316,7 @@ impl Peer {
         .await
     }
 
-    async fn command(&self, command: Command) {
+    async fn command(&self, command: SwarmCommand) {
         // The driver outlives every handle, unless the runtime is shutting down.
         let _ = self.commands.send(command).await;
     }

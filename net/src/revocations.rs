@@ -8,14 +8,14 @@ use gpumart_protocol::Signed;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Members, revoked::MAX_REVOKED};
 use crate::{
-    Contact, Peer,
+    contact::Contact,
+    fanout,
     http::{ApiError, read_body},
-    nodes,
+    members::{MAX_REVOKED, Members, REVOCATIONS_ROUTE},
+    peer::Peer,
 };
 
-pub(crate) const ROUTE: &str = "/v1/revocations";
 const EVERY: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_NODES: usize = 8;
@@ -54,7 +54,10 @@ impl Members {
     async fn trade(self: &Arc<Self>, peer: &Peer, node: &Contact) -> anyhow::Result<()> {
         for with_items in [false, true] {
             let ours = serde_json::to_vec(&self.list(with_items))?;
-            if !self.take(nodes::ask_one(peer, node, Method::POST, ROUTE, &ours).await?).await {
+            if !self
+                .take(fanout::ask_one(peer, node, Method::POST, REVOCATIONS_ROUTE, &ours).await?)
+                .await
+            {
                 return Ok(());
             }
         }
@@ -62,8 +65,8 @@ impl Members {
     }
 }
 
-pub(crate) fn router(members: Arc<Members>) -> Router {
-    Router::new().route(ROUTE, post(answer)).with_state(members)
+pub fn router(members: Arc<Members>) -> Router {
+    Router::new().route(REVOCATIONS_ROUTE, post(answer)).with_state(members)
 }
 
 async fn answer(State(members): State<Arc<Members>>, body: Body) -> Result<Json<List>, ApiError> {
@@ -77,7 +80,7 @@ async fn answer(State(members): State<Arc<Members>>, body: Body) -> Result<Json<
 /// network there are none.
 pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
     let Some(members) = peer.members() else { return Ok(0) };
-    let mut nodes = peer.roster().nodes();
+    let mut nodes = peer.address_book().nodes();
     nodes.truncate(MAX_NODES);
     let trades = nodes.iter().map(|node| timeout(PATIENCE, members.trade(peer, &node.contact)));
     let mut traded = Vec::from_iter(join_all(trades).await.into_iter().flatten());
@@ -90,7 +93,7 @@ pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
 /// Trades with each connected node, for ever.
 pub async fn keep_trading_revocations(peer: Peer) {
     while let Some(members) = peer.members() {
-        let nodes = Vec::from_iter(peer.roster().connected().map(|it| it.contact.clone()));
+        let nodes = Vec::from_iter(peer.address_book().connected().map(|it| it.contact.clone()));
         let trade = |node| timeout(PATIENCE, members.trade(&peer, node));
         join_all(nodes.iter().take(MAX_NODES).map(trade)).await;
         sleep(EVERY).await;

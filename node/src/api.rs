@@ -1,6 +1,6 @@
 //! The node's HTTP API.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     Json, Router,
@@ -8,61 +8,23 @@ use axum::{
     extract::State,
     routing::{get, post},
 };
-use gpumart_market::{Demand, Listing, Miss, Order};
-use gpumart_protocol::{
-    Announcement, Bid, Label, MAX_MESSAGE_BYTES, PeerKey, Preferences, Signed, Want, api::Page,
-};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
-
-use crate::{
-    OfferView,
+use gpumart_market::{Demand, Listing, OfferView, Order};
+use gpumart_net::{
     clock::now,
     http::{ApiError, Params, read_body},
-    store::{Store, key_text},
+    node_api::{MAX_PAGE, Matches, Sealed},
 };
+use gpumart_protocol::{
+    Bid, Label, MAX_MESSAGE_BYTES, PeerKey, Preferences, Signed, Want, api::Page,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use crate::store::{Store, key_text};
 
 const DEFAULT_PAGE: usize = 100;
-pub(crate) const MAX_PAGE: usize = 1000;
 /// The index has one order. Any other takes all of its offers at once, with the book locked.
 const MAX_SORTED: usize = 10_000;
-
-/// Ranked offers, or why there are none.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub(crate) struct Matches<T> {
-    pub(crate) items: Vec<T>,
-    pub(crate) next: Option<String>,
-    pub(crate) miss: Option<Miss>,
-    /// With a miss, the offers that come nearest.
-    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
-    pub(crate) nearest: Vec<T>,
-    /// The trusted verdicts that bear on these offers, in base64.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub(crate) verdicts: BTreeSet<String>,
-}
-
-/// A signed message in a list.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub(crate) struct Sealed {
-    pub(crate) signed: String,
-    /// Only an offer has it.
-    #[serde(default, skip_serializing)]
-    #[schema(ignore)]
-    pub(crate) reachable: bool,
-}
-
-impl Sealed {
-    fn of(announcement: &Signed<Announcement>) -> Self {
-        Self { signed: announcement.base64(), reachable: false }
-    }
-}
-
-/// What a client reads of a provider.
-#[derive(Deserialize)]
-pub(crate) struct Hosts {
-    pub(crate) hosts: Vec<Sealed>,
-    pub(crate) reachable: Option<bool>,
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -215,7 +177,8 @@ pub(crate) async fn announcements(
     let (book, size) = (store.book(), page_size(paging.limit)?);
     let found: Vec<_> = book.announcements(after, now()).take(size).collect();
     let last = found.get(size - 1).map(|last| (last.signer(), last.host.name.clone()));
-    let items = found.iter().map(|found| Sealed::of(found)).collect();
+    let items =
+        found.iter().map(|found| Sealed { signed: found.base64(), reachable: false }).collect();
     Ok(Json(Page { items, next: last.as_ref().map(key_text) }))
 }
 

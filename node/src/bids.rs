@@ -9,18 +9,21 @@ use axum::{
     routing::{get, post},
 };
 use gpumart_market::Refusal;
+use gpumart_net::{
+    Peer, Topic,
+    clock::now,
+    http::{ApiError, Params, read_body},
+    node_api::{Told, TurnView},
+};
 use gpumart_protocol::{
-    Label, MAX_MESSAGE_BYTES, OfferId, PeerKey, Signed, StandingBid, Usdc, Want, api::Page,
+    Label, MAX_MESSAGE_BYTES, PeerKey, Signed, StandingBid, Usdc, Want, api::Page,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    Peer, Topic,
     api::{Paging, bad_cursor, page_size},
-    clock::now,
-    http::{ApiError, Params, read_body},
     store::Store,
 };
 
@@ -57,18 +60,6 @@ impl From<&Signed<StandingBid>> for BidView {
         let wants = bid.wants.iter().cloned().map(view).collect();
         Self { bidder: bid.signer(), expires_at: bid.expires_at, wants, signed: bid.base64() }
     }
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub(crate) struct Told {
-    pub(crate) turn: Option<TurnView>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub(crate) struct TurnView {
-    pub(crate) offer: OfferId,
-    pub(crate) provider: PeerKey,
-    pub(crate) until: u64,
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -8,6 +8,15 @@ use std::{
 
 use axum::{Router, middleware::from_fn_with_state};
 use gpumart_market::Refusal;
+use gpumart_net::{
+    Home, Network, Peer, Role, RoleLock, Topic,
+    clock::now,
+    raise_file_limit, revocations,
+    server::{
+        self,
+        limit::{self, Limit},
+    },
+};
 use gpumart_payments::Secret;
 use gpumart_protocol::Identity;
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
@@ -18,20 +27,12 @@ use tokio::{
 };
 
 use crate::{
-    Home, Network, Peer, Role, RoleLock, Topic, api, bids,
-    clock::now,
+    api, bids,
     explorer::{self, Explorer},
-    gateway,
-    http::{
-        self,
-        limit::{self, Limit},
-    },
-    intake,
-    members::spread,
-    nodes, raise_file_limit,
+    gateway, intake, nodes, probe,
     store::Store,
     sync::{Reconciler, Summaries},
-    verdicts, vetting,
+    verdicts,
 };
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -75,9 +76,10 @@ impl Node {
         let key = Secret::load_or_create(&folder.join("identity.key"))?;
         let store = Arc::new(Store::open(&folder.join("book"), network)?);
         let (peer, inbox) = Peer::start(network, &key, Role::Node { relays }, listen).await?;
-        let mut forgetful = network.clone();
-        forgetful.roster = None;
-        let (caller, _) = Peer::start(&forgetful, &Secret::random(), Role::Buyer, &[]).await?;
+
+        let (caller, _) =
+            Peer::start(&network.without_address_book(), &Secret::random(), Role::Buyer, &[])
+                .await?;
 
         let (mut tasks, gateway) = (JoinSet::new(), Arc::<OnceLock<_>>::default());
         let (summaries, (connected, newcomers)) =
@@ -85,16 +87,13 @@ impl Node {
         let among_peers = gateway::signpost(gateway.clone()).merge(summaries.router());
         let explorer = Explorer::new(peer.clone(), store.clone());
         tasks.spawn(explorer.clone().keep_counting());
-        tasks.spawn(http::serve_streams(
-            inbox.streams,
-            routes(&peer, &store, &explorer).merge(among_peers),
-        ));
+        tasks.spawn(inbox.streams.serve(routes(&peer, &store, &explorer).merge(among_peers)));
         tasks.spawn(intake::keep_checking(peer.clone(), store.clone(), inbox.events, connected));
-        tasks.spawn(vetting::keep_vetting(caller, store.clone()));
+        tasks.spawn(probe::keep_probing(caller, store.clone()));
         tasks.spawn(bids::keep_clearing(store.clone()));
-        tasks.spawn(spread::keep_trading_revocations(peer.clone()));
+        tasks.spawn(revocations::keep_trading_revocations(peer.clone()));
         tasks.spawn(keep_tidy(store.clone()));
-        let (fetched, mut has_book) = watch::channel(peer.roster().is_empty());
+        let (fetched, mut has_book) = watch::channel(peer.address_book().is_empty());
         tasks.spawn(Reconciler::new(peer.clone(), summaries).run(newcomers, fetched));
 
         if timeout(FIRST_BOOK_TIMEOUT, has_book.wait_for(|has| *has)).await.is_err() {
@@ -136,7 +135,7 @@ impl Node {
 
     /// Serves its API on TCP too, with the page, the gateway and `more` routes beside it. `rate` is
     /// how many requests a second one address may make.
-    pub fn serve(&mut self, listener: http::Listener, more: Router, rate: Option<NonZeroU32>) {
+    pub fn serve(&mut self, listener: server::Listener, more: Router, rate: Option<NonZeroU32>) {
         self.gateway.get_or_init(|| listener.public_url.as_ref().unwrap_or(&listener.url).clone());
         let gateway = gateway::router(self.peer.clone(), self.store.clone());
         let api = explorer::for_any_origin(routes(&self.peer, &self.store, &self.explorer));
@@ -160,7 +159,7 @@ fn routes(peer: &Peer, store: &Arc<Store>, explorer: &Arc<Explorer>) -> Router {
     let carried = [verdicts::router, bids::router].map(|it| it(peer.clone(), store.clone()));
     carried
         .into_iter()
-        .chain(peer.members().cloned().map(spread::router))
+        .chain(peer.members().cloned().map(revocations::router))
         .fold(api::router(store.clone()), Router::merge)
         .merge(nodes::router(peer.clone()))
         .merge(explorer.router())

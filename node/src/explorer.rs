@@ -19,12 +19,13 @@ use axum::{
     response::Response,
     routing::get,
 };
+use gpumart_net::{Peer, http::openapi, metrics};
 use gpumart_protocol::{Label, PeerKey};
 use tokio::sync::watch;
 use utoipa::OpenApi;
 
 use self::{figures::Figures, history::History};
-use crate::{Peer, api, bids, gateway, http::openapi, metrics, nodes, store::Store, verdicts};
+use crate::{api, bids, gateway, nodes, store::Store, verdicts};
 
 #[derive(OpenApi)]
 #[openapi(

@@ -12,7 +12,13 @@ use axum::{
     http::HeaderMap,
     routing::{any, get, post},
 };
-use gpumart_market::{Demand, Hardware, Listing};
+use gpumart_market::{Demand, Hardware, Listing, OfferView};
+use gpumart_net::{
+    Peer,
+    clock::{self, now},
+    http::{ApiError, Params, base_url, read_body},
+    node_api::{GatewayLocation, Matches},
+};
 use gpumart_payments::x402;
 use gpumart_protocol::{Label, PeerKey, Preferences, Usdc};
 use serde::{Deserialize, Serialize};
@@ -21,10 +27,7 @@ use tokio::sync::OnceCell;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    OfferView, Peer,
-    api::{Matches, page_size, ranked, slowly},
-    clock::{self, now},
-    http::{ApiError, Params, base_url, read_body},
+    api::{page_size, ranked, slowly},
     store::Store,
 };
 
@@ -51,14 +54,8 @@ pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
         .with_state(Gateway { peer, bulk: Arc::default(), store })
 }
 
-/// Where a node's gateway is. It tells its peers, who know only its libp2p address.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Location {
-    pub(crate) url: Option<url::Url>,
-}
-
 pub(crate) fn signpost(url: Arc<OnceLock<url::Url>>) -> Router {
-    let tell = async move || Json(Location { url: url.get().cloned() });
+    let tell = async move || Json(GatewayLocation { url: url.get().cloned() });
     Router::new().route("/v1/gateway", get(tell))
 }
 
@@ -192,7 +189,7 @@ fn browse_all(
             "type": "http",
             "resource": lease_url(headers, listing.announcement.signer()),
             "accepts": chain.map(|chain| x402::advertise(chain, host.pay_to, amount)),
-            "lastUpdated": clock::text(listing.announcement.issued_at),
+            "lastUpdated": clock::format_time(listing.announcement.issued_at),
             "description": format!(
                 "{} {} ({}), at {} USDC an hour. POST {{\"offer\": \"{}\", \"seconds\": {ADVERTISED_S}, \"job\": …}}",
                 offer.gpu, offer.slice.as_deref().unwrap_or("card"), offer.evidence, offer.price_per_hour, offer.id

@@ -8,11 +8,12 @@ use std::{
 
 use futures::future::join_all;
 use gpumart_market::Refusal;
+use gpumart_net::{Gossip, Peer, PeerEvent, Topic, clock::now};
 use gpumart_protocol::{MessageError, Right};
 use libp2p::{PeerId, gossipsub::MessageAcceptance};
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use crate::{Event, Gossip, Peer, Topic, clock::now, store::Store};
+use crate::store::Store;
 
 /// Small, since none of a batch is forwarded until all of it is checked.
 const BATCH: usize = 64;
@@ -26,7 +27,7 @@ const LOG_PERIOD: Duration = Duration::from_secs(10);
 pub(crate) async fn keep_checking(
     peer: Peer,
     store: Arc<Store>,
-    mut events: mpsc::Receiver<Event>,
+    mut events: mpsc::Receiver<PeerEvent>,
     connected: mpsc::Sender<PeerId>,
 ) {
     let (mut arrived, mut period, mut logged) = (Vec::new(), Instant::now(), 0);
@@ -35,10 +36,10 @@ pub(crate) async fn keep_checking(
         let mut waiting = Vec::new();
         for event in arrived.drain(..) {
             match event {
-                Event::Gossip(gossip) if may_tell(&peer, &gossip) => waiting.push(gossip),
+                PeerEvent::Gossip(gossip) if may_tell(&peer, &gossip) => waiting.push(gossip),
                 // It is never judged, and so never forwarded.
-                Event::Gossip(_) => {}
-                Event::NodeConnected(node) => drop(connected.try_send(node)),
+                PeerEvent::Gossip(_) => {}
+                PeerEvent::NodeConnected(node) => drop(connected.try_send(node)),
             }
         }
         let check = |_| {

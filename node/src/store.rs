@@ -14,12 +14,13 @@ use std::{
 
 use anyhow::Context;
 use gpumart_market::{Book, HostKey, Refusal, VerdictKey, Verdicts};
+use gpumart_net::{Network, Topic};
 use gpumart_protocol::{Announcement, Label, Message, PeerKey, Signed, StandingBid, Verdict};
 use libp2p::PeerId;
 use serde_json::json;
 use tokio::sync::Notify;
 
-use crate::{Network, Topic, feed::Feed, vetting::Applicants};
+use crate::{feed::Feed, probe_queue::ProbeQueue};
 
 /// sled's default is 1 GiB, and the book is in memory anyway.
 const CACHE_BYTES: u64 = 16 << 20;
@@ -35,7 +36,7 @@ pub(crate) struct Store {
     established: sled::Tree,
     /// The hosts whose rows are out of date.
     unsaved: Mutex<HashSet<HostKey>>,
-    pub(crate) applicants: Applicants,
+    pub(crate) probe_queue: ProbeQueue,
     pub(crate) cleared: Notify,
     pub(crate) reconciled_bytes: AtomicU64,
     /// How many messages it has taken, and refused.
@@ -71,7 +72,7 @@ impl Store {
         }
         restore(&tree, &network.id, |announcement| book.restore(announcement))?;
         restore(&verdicts, &network.id, |verdict| book.restore_verdict(verdict).map(drop))?;
-        let (book, (unsaved, applicants, cleared, reconciled_bytes, judged, feed)) =
+        let (book, (unsaved, probe_queue, cleared, reconciled_bytes, judged, feed)) =
             (RwLock::new(book), Default::default());
         Ok(Self {
             network: network.id.clone(),
@@ -80,7 +81,7 @@ impl Store {
             verdicts,
             established,
             unsaved,
-            applicants,
+            probe_queue,
             cleared,
             reconciled_bytes,
             judged,
@@ -130,7 +131,7 @@ impl Store {
         now: u64,
     ) -> Result<(), Refusal> {
         let is_established = self.book().is_established(new.signer());
-        let application = self.applicants.form(&new, source, is_established);
+        let application = self.probe_queue.form(&new, source, is_established);
         let key = (new.signer(), new.host.name.clone());
         let taken = {
             let mut book = self.book_mut();
@@ -143,7 +144,7 @@ impl Store {
             taken
         };
         if let (Some(application), Ok(()) | Err(Refusal::Full)) = (application, &taken) {
-            self.applicants.add(application);
+            self.probe_queue.add(application);
         }
         taken.map(|()| _ = self.unsaved().insert(key))
     }
@@ -223,7 +224,7 @@ impl Store {
         }
         log_failure(self.tree.flush());
         let book = self.book();
-        self.applicants.tidy(|provider| book.is_established(provider));
+        self.probe_queue.tidy(|provider| book.is_established(provider));
     }
 }
 

@@ -14,8 +14,15 @@ use axum::{
     body::{Body, Bytes},
     extract::Request,
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
-use futures::{StreamExt, TryStreamExt, stream, stream::FuturesUnordered};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, FuturesUnordered},
+};
+use gpumart_net::{
+    Contact, Peer, Topic,
+    clock::now,
+    http::{ApiError, read_body},
+};
 use gpumart_protocol::{Announcement, MAX_MESSAGE_BYTES, Message, Right, StandingBid, Verdict};
 use libp2p::PeerId;
 use negentropy::Id;
@@ -28,12 +35,7 @@ use tokio::{
 
 pub(crate) use self::summary::Summaries;
 use self::summary::{COMPARE, FETCH, MAX_FETCHED, MAX_FRAME_BYTES, id_of};
-use crate::{
-    Contact, Peer, Topic, ask,
-    clock::now,
-    http::{ApiError, read_body},
-    intake::is_culpable,
-};
+use crate::intake::is_culpable;
 
 const EVERY: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 4;
@@ -42,8 +44,6 @@ const FETCHES_AT_ONCE: usize = 3;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// What is left after this is fetched in the next.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(120);
-/// Enough for a full book, and an end to a node whose pages never end.
-const MAX_PAGES: usize = 2000;
 /// News of no more than this is gossiped on, which heals the rest of our side at once.
 const MAX_RETOLD: usize = 256;
 const MAX_CLAIMS: usize = 1 << 18;
@@ -101,49 +101,38 @@ impl Reconciler {
         let (mut sessions, mut busy) = (FuturesUnordered::new(), HashSet::new());
         let (mut ticks, mut has_pulled) = (interval(EVERY), false);
         loop {
-            let (node, is_new) = tokio::select! {
+            let node = tokio::select! {
                 Some((node, is_whole)) = sessions.next() => {
                     busy.remove(&node);
                     has_pulled |= is_whole;
                     has_book.send_modify(|has| *has |= has_pulled && busy.is_empty());
                     continue;
                 }
-                Some(node) = connected.recv(), if busy.len() < AT_ONCE - 1 => (Some(node), true),
-                _ = ticks.tick(), if busy.len() < AT_ONCE => (self.choose(&busy), false),
+                Some(node) = connected.recv(), if busy.len() < AT_ONCE - 1 => Some(node),
+                _ = ticks.tick(), if busy.len() < AT_ONCE => self.choose(&busy),
             };
             if let Some(node) = node.filter(|node| busy.insert(*node)) {
-                sessions.push(self.session(node, is_new));
+                sessions.push(self.session(node));
             }
         }
     }
 
     /// Anyone can pose as a node, so half of the turns go to those that we chose.
     fn choose(&self, busy: &HashSet<PeerId>) -> Option<PeerId> {
-        let (mut nodes, roster) = (self.peer.neighbours(), self.peer.roster());
+        let (mut nodes, address_book) = (self.peer.neighbours(), self.peer.address_book());
         nodes.retain(|node| !busy.contains(node));
-        let is_kept = |node: &PeerId| roster.get(*node).is_some_and(|entry| entry.is_kept);
+        let is_kept = |node: &PeerId| address_book.get(*node).is_some_and(|entry| entry.is_kept);
         if rand::random() && nodes.iter().any(is_kept) {
             nodes.retain(is_kept);
         }
         nodes.choose(&mut rand::rng()).copied()
     }
 
-    async fn session(&self, peer: PeerId, is_new: bool) -> (PeerId, bool) {
+    async fn session(&self, peer: PeerId) -> (PeerId, bool) {
         let node = Contact { peer, addresses: Vec::new() };
         let session = async {
             self.peer.check(peer, Right::RunNode)?;
-            match self.pull(&node).await {
-                // An older node has only pages, which are too dear to fetch at intervals.
-                Err(error)
-                    if is_new
-                        && error
-                            .downcast_ref()
-                            .is_some_and(|it: &ApiError| it.code == "not_found") =>
-                {
-                    self.fetch_pages(&node).await
-                }
-                pulled => pulled,
-            }
+            self.pull(&node).await
         };
         let done = timeout(SESSION_TIMEOUT, session).await.unwrap_or(Ok(()));
         if let Err(error) = &done {
@@ -228,20 +217,6 @@ impl Reconciler {
             taken => Ok((message, matches!(taken, Some(Ok(()))))),
         };
         spawn_blocking(|| messages.into_iter().map(take).collect()).await?
-    }
-
-    async fn fetch_pages(&self, node: &Contact) -> anyhow::Result<()> {
-        let mut cursor = None;
-        for _ in 0..MAX_PAGES {
-            let page = ask::announcements(&self.peer, node, cursor.as_deref()).await?;
-            let items = page.items.iter().filter_map(|it| BASE64_STANDARD.decode(&it.signed).ok());
-            self.take(items.map(Bytes::from).collect()).await?;
-            cursor = page.next;
-            if cursor.is_none() {
-                break;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -3,33 +3,18 @@
 use std::sync::Arc;
 
 use axum::{Json, Router, body::Body, extract::State, routing::get};
-use gpumart_market::{Refusal, VerdictKey, Verdicts};
-use gpumart_protocol::{MAX_MESSAGE_BYTES, PeerKey, Signed, Verdict, api::Page};
-use serde::Serialize;
-use utoipa::ToSchema;
-
-use crate::{
+use gpumart_market::{Refusal, VerdictKey, VerdictView, Verdicts};
+use gpumart_net::{
     Peer, Topic,
-    api::{Paging, bad_cursor, page_size},
     clock::now,
     http::{ApiError, Params, read_body},
+};
+use gpumart_protocol::{MAX_MESSAGE_BYTES, Signed, Verdict, api::Page};
+
+use crate::{
+    api::{Paging, bad_cursor, page_size},
     store::{Store, verdict_key_text},
 };
-
-/// A verdict's fields for reading, and its bytes for checking.
-#[derive(Debug, Serialize, ToSchema)]
-pub struct VerdictView {
-    verifier: PeerKey,
-    #[serde(flatten)]
-    verdict: Verdict,
-    signed: String,
-}
-
-impl From<&Signed<Verdict>> for VerdictView {
-    fn from(signed: &Signed<Verdict>) -> Self {
-        Self { verifier: signed.signer(), verdict: Verdict::clone(signed), signed: signed.base64() }
-    }
-}
 
 pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
     Router::new().route("/v1/verdicts", get(list).post(file)).with_state((peer, store))

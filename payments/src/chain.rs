@@ -142,9 +142,15 @@ impl Chain {
         Ok(Self(Arc::new(Shared { spec, rpc, head, log_range })))
     }
 
-    /// Like [`Self::new`], but a daemon's startup check: verifies that the contracts are deployed,
-    /// and that every server that responds has the right chain id.
+    /// Creates a client, and [checks](Self::check) its chain.
     pub async fn connect(spec: ChainSpec) -> Result<Self, ChainError> {
+        let chain = Self::new(spec)?;
+        chain.check().await.map(|()| chain)
+    }
+
+    /// Verifies that the contracts are deployed, and that each server that responds has the right chain id.
+    pub async fn check(&self) -> Result<(), ChainError> {
+        let spec = self.spec();
         for url in spec.rpc.urls() {
             let one = Self::new(ChainSpec { rpc: url.clone().into(), ..spec.clone() })?;
             match one.rpc().ask::<U64>("eth_chainId", json!([])).await {
@@ -158,14 +164,13 @@ impl Chain {
             ("collector", abi::COLLECTOR),
             ("Multicall3", abi::MULTICALL),
         ];
-        let chain = Self::new(spec)?;
         for (name, address) in needed {
-            let code: Bytes = chain.rpc().ask("eth_getCode", json!([address, "latest"])).await?;
+            let code: Bytes = self.rpc().ask("eth_getCode", json!([address, "latest"])).await?;
             if code.is_empty() {
                 return Err(ChainError::Unexpected(format!("it has no {name} at {address}")));
             }
         }
-        Ok(chain)
+        Ok(())
     }
 
     /// The chain's configuration.

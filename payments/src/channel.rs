@@ -28,10 +28,8 @@ pub struct Channel {
     #[serde(default)]
     pub(crate) floor: u64,
     /// The final recipient of an `exact` lease's money, if the provider has the receiver's key.
-    #[serde(default)]
     pub(crate) pay_to: Option<Address>,
     /// The provider's share of that money, fixed when the lease ends.
-    #[serde(default)]
     pub(crate) kept: Option<Usdc>,
 }
 
@@ -63,7 +61,6 @@ pub struct Transfer {
     /// In `exact`, a block at which the nonce was still unused. The search for its log starts here.
     pub(crate) unused_at: u64,
     /// In `exact`, the transaction whose receipt should prove it.
-    #[serde(default)]
     pub(crate) transaction: Option<B256>,
     /// Whether a sealed block's logs have shown that it reached its payee.
     #[serde(default)]
@@ -122,13 +119,6 @@ pub enum Withdrawal {
     WaitUntil(u64),
     /// Finalize the withdrawal.
     Finish,
-}
-
-impl Settlement {
-    /// The settlement on a network without a chain, which records a charge and refunds nothing.
-    pub fn counted(charged: Usdc) -> Self {
-        Self { deposited: charged, charged, refunded: Usdc::ZERO }
-    }
 }
 
 impl OnChainState {

@@ -14,6 +14,7 @@ mod entry;
 mod keystore;
 mod ledger;
 mod payee;
+mod rail;
 #[cfg(feature = "sample")]
 #[doc(hidden)]
 pub mod sample;
@@ -30,6 +31,7 @@ pub use channel::{Channel, Close, OnChainState, Settlement, Transfer, Withdrawal
 pub use entry::{FINALITY_S, LedgerEntry, Settled, Statement};
 pub use ledger::{Ledger, LedgerError, PaidResponse};
 pub use payee::Payee;
+pub use rail::{PaymentMethod, Rail};
 pub use secret::{KeyFileError, Secret, write_private};
 pub use verified::{Rejection, VerifiedPayment};
 pub use wallet::{BadQuote, UnsignedPayment, Wallet};

@@ -32,9 +32,6 @@ pub struct CreateLease {
     /// Whether to wait for uploads before the job starts.
     #[serde(default)]
     pub hold: bool,
-    /// Whether the upload has links. A host that cannot make them refuses before any payment.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub links: bool,
     /// For a spot lease, what it pays for an hour of each card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bid: Option<Usdc>,

@@ -11,6 +11,7 @@
 mod activity;
 mod announcement;
 pub mod api;
+mod backoff;
 mod bid;
 mod codec;
 pub mod exec;
@@ -41,6 +42,7 @@ pub use alloy_primitives::{Address, B256, b256};
 
 pub use activity::{CardUse, Layout, Part, PartState, Paused, Trade, Trades};
 pub use announcement::{Announcement, Evidence, Host, Offer, Score, ScoreBasis};
+pub use backoff::Backoff;
 pub use bid::{Bid, Measured, Outcomes, Preferences, StandingBid, Want};
 pub use extension::{Addition, Additions, Details, Extension, MeanUtilization, OfferDetails};
 pub use id::{Identity, LeaseId, OfferId, PeerKey};

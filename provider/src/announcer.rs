@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use gpumart_node::{Event, Topic, clock};
+use gpumart_net::{PeerEvent, Topic, clock};
 use gpumart_protocol::{
     Additions, Announcement, Host, Identity, Label, MessageError, Sales, Signed,
 };
@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use crate::{
-    listing::{LIFE_S, Listing, REPEAT_EVERY},
-    stock::{Stock, Wares},
+    allocator::{Allocator, HostOffers},
+    visibility::{LIFE_S, REPEAT_EVERY, Visibility},
 };
 
 /// A burst of leases makes a few announcements, not one for each.
@@ -27,19 +27,19 @@ const CONFIRMING_TIME: Duration = Duration::from_secs(10);
 
 /// What the market has been told of a host.
 struct Told {
-    wares: Wares,
+    host_offers: HostOffers,
     at: Instant,
     /// When to tell it again.
     due: Instant,
 }
 
 pub(crate) struct Announcer {
-    pub(crate) listing: Arc<Listing>,
+    pub(crate) visibility: Arc<Visibility>,
     identity: Identity,
     /// What all hosts have in common. With none in the stock, it is announced itself, so that the
     /// buyers of open leases still find their provider.
     common: Host,
-    stock: watch::Receiver<Stock>,
+    allocator: watch::Receiver<Allocator>,
     told: BTreeMap<Label, Told>,
     /// The hosts that are not as they were told.
     changed: Vec<Label>,
@@ -49,35 +49,36 @@ pub(crate) struct Announcer {
 
 impl Announcer {
     pub(crate) fn new(
-        listing: Arc<Listing>,
+        visibility: Arc<Visibility>,
         identity: Identity,
         common: Host,
-        stock: watch::Receiver<Stock>,
+        allocator: watch::Receiver<Allocator>,
     ) -> Self {
         let (told, changed, runtimes) = Default::default();
-        let mut announcer = Self { listing, identity, common, stock, told, changed, runtimes };
+        let mut announcer =
+            Self { visibility, identity, common, allocator, told, changed, runtimes };
         announcer.look();
         announcer
     }
 
     /// Announces at each change of stock or of address, for each node that connects, and before an expiry.
-    pub(crate) async fn run(&mut self, mut events: mpsc::Receiver<Event>) {
-        let mut reach = self.listing.peer.reach();
+    pub(crate) async fn run(&mut self, mut events: mpsc::Receiver<PeerEvent>) {
+        let mut reach = self.visibility.peer.reach();
         loop {
             let due = self.told.values().map(|told| told.due).min();
             let due = due.filter(|_| self.changed.is_empty()).unwrap_or_else(Instant::now);
             tokio::select! {
-                Ok(()) = self.stock.changed() => {
+                Ok(()) = self.allocator.changed() => {
                     let began = Instant::now();
                     self.look();
                     // A large cluster is slow to look over, and may take half of a processor at most.
                     sleep(began.elapsed()).await;
                 }
                 Ok(()) = reach.changed() => self.repeat_all(),
-                () = self.listing.again.notified() => self.repeat_all(),
+                () = self.visibility.again.notified() => self.repeat_all(),
                 Some(event) = events.recv() => match event {
-                    Event::NodeConnected(_) => self.repeat_all(),
-                    Event::Gossip(_) => continue,
+                    PeerEvent::NodeConnected(_) => self.repeat_all(),
+                    PeerEvent::Gossip(_) => continue,
                 },
                 () = sleep_until(due) => {}
             }
@@ -93,21 +94,23 @@ impl Announcer {
     }
 
     fn is_current(&self, name: &Label) -> bool {
-        let stock = self.stock.borrow();
-        stock.has_host(name) || (stock.hosts().next().is_none() && *name == self.common.name)
+        let allocator = self.allocator.borrow();
+        allocator.pools.has_host(name)
+            || (allocator.pools.hosts().next().is_none() && *name == self.common.name)
     }
 
     fn look(&mut self) {
-        let stock = self.stock.borrow_and_update();
-        let mut names = Vec::from_iter(stock.hosts().cloned());
-        let runtimes =
-            Vec::from_iter(self.common.runtimes.iter().filter(|it| stock.runs(it)).cloned());
-        drop(stock);
+        let allocator = self.allocator.borrow_and_update();
+        let mut names = Vec::from_iter(allocator.pools.hosts().cloned());
+        let runtimes = Vec::from_iter(
+            self.common.runtimes.iter().filter(|it| allocator.selling.runs(it)).cloned(),
+        );
+        drop(allocator);
         names.extend(names.is_empty().then(|| self.common.name.clone()));
         let gone = self.told.keys().filter(|name| !self.is_current(name));
         let is_news = |name: &&Label| {
-            let wares = self.stock.borrow().wares(name, clock::now());
-            self.told.get(*name).is_none_or(|told| told.wares != wares)
+            let host_offers = self.allocator.borrow().host_offers(name, clock::now());
+            self.told.get(*name).is_none_or(|told| told.host_offers != host_offers)
         };
         self.changed = gone.chain(names.iter().filter(is_news)).cloned().collect();
         if std::mem::replace(&mut self.runtimes, runtimes) != self.runtimes {
@@ -125,10 +128,12 @@ impl Announcer {
         names.extend(due.into_iter().take(BATCH - names.len()).map(|(name, _)| name.clone()));
         let mut all = Ok(());
         for name in names {
-            let wares = self.stock.borrow().wares(&name, clock::now());
-            all = all.and(self.announce(&name, wares.clone()).await);
+            let host_offers = self.allocator.borrow().host_offers(&name, clock::now());
+            all = all.and(self.announce(&name, host_offers.clone()).await);
             match self.is_current(&name) {
-                true => self.told.insert(name, Told { wares, at: now, due: now + REPEAT_EVERY }),
+                true => {
+                    self.told.insert(name, Told { host_offers, at: now, due: now + REPEAT_EVERY })
+                }
                 false => self.told.remove(&name),
             };
         }
@@ -136,24 +141,25 @@ impl Announcer {
     }
 
     pub(crate) async fn withdraw(&self) {
-        let (listing, mut left) = (&self.listing, CONFIRMING_TIME);
+        let (visibility, mut left) = (&self.visibility, CONFIRMING_TIME);
         for (count, (name, told)) in (1..).zip(&self.told) {
-            let nothing = Wares { software: told.wares.software.clone(), ..Wares::default() };
+            let nothing =
+                HostOffers { software: told.host_offers.software.clone(), ..HostOffers::default() };
             let _ = self.announce(name, nothing).await;
             if count % BATCH == 0 {
                 sleep(PAUSE).await;
             }
             if count % UNCONFIRMED == 0 && !left.is_zero() {
                 let began = Instant::now();
-                let _ = listing.confirm(listing.sequence(), false, left).await;
+                let _ = visibility.confirm(visibility.sequence(), false, left).await;
                 left = left.saturating_sub(began.elapsed());
             }
         }
     }
 
     /// Signs and gossips. With no offers, this withdraws the earlier ones.
-    async fn announce(&self, name: &Label, wares: Wares) -> anyhow::Result<()> {
-        let Wares {
+    async fn announce(&self, name: &Label, host_offers: HostOffers) -> anyhow::Result<()> {
+        let HostOffers {
             offers,
             mut sales,
             mut details,
@@ -162,8 +168,8 @@ impl Announcer {
             mut trades,
             min_charge,
             paused,
-        } = wares;
-        let (peer, reach) = (&self.listing.peer, self.listing.peer.reach().borrow().clone());
+        } = host_offers;
+        let (peer, reach) = (&self.visibility.peer, self.visibility.peer.reach().borrow().clone());
         let addresses =
             reach.addresses().into_iter().filter_map(|it| it.to_string().parse::<Label>().ok());
         let host = Host {
@@ -181,7 +187,7 @@ impl Announcer {
             Vec::from_iter(offers.iter().chain(spot).chain(&sales.reserved).map(|it| it.id));
         details.0.retain(|(id, it)| *it != Default::default() && listed.contains(id));
         let announcement = Announcement {
-            sequence: self.listing.next_sequence(),
+            sequence: self.visibility.next_sequence(),
             issued_at: clock::now(),
             expires_at: clock::now() + LIFE_S,
             host,

@@ -1,43 +1,40 @@
 //! The lease API's routes, its bearer tokens, and the calls that read or end a lease.
 
 mod devices;
-mod files;
 mod paid;
 mod place;
 mod shares;
 mod stdio;
-mod transfers;
 mod tunnels;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
     body::Body,
-    extract::{FromRequestParts, Path, State},
+    extract::{FromRequestParts, State},
     http::{StatusCode, header::AUTHORIZATION, request::Parts},
     middleware::from_fn_with_state,
     routing::{any, delete, get, post, put},
 };
-use gpumart_node::http::{ApiError, Params, Pass, openapi, read_body};
+use gpumart_guest::file_api::{self, FileApi};
+use gpumart_net::http::{ApiError, Params, Pass, blocking, openapi, path_part, read_body};
 use gpumart_protocol::{
     LeaseId,
     api::{JobSecrets, LeaseState, LeaseStatus},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
 use utoipa::{IntoParams, OpenApi};
 
-pub(crate) use self::place::Files;
 use crate::{
-    launch::WorkerJob,
     lease::{self, Command, Event},
-    machine::Machine,
+    system_env::SystemEnv,
+    worker_job::WorkerJob,
 };
 
 type Lease = lease::Lease<WorkerJob>;
-type Leases = lease::Leases<Machine>;
+type Leases = lease::Leases<SystemEnv>;
 
 /// The longest that a call waits for a lease to change.
 const MAX_WAIT_S: u64 = 60;
@@ -60,15 +57,8 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
         devices::challenge,
         stdio::logs,
         stdio::stdin,
-        files::list,
-        files::download,
-        files::upload,
-        files::take,
-        files::change,
+        place::take,
         secrets,
-        transfers::drafts,
-        transfers::send,
-        transfers::receive,
         tunnels::exec,
         tunnels::ssh,
         tunnels::port,
@@ -93,7 +83,7 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/logs", get(stdio::logs))
         .route("/v1/leases/{id}/stdin", post(stdio::stdin))
         .route("/v1/leases/{id}/secrets", put(secrets))
-        .route("/v1/leases/{id}/take", post(files::take))
+        .route("/v1/leases/{id}/take", post(place::take))
         .route("/v1/leases/{id}/exec", post(tunnels::exec))
         .route("/v1/leases/{id}/ssh", get(tunnels::ssh))
         .route("/v1/leases/{id}/ports/{port}", get(tunnels::port))
@@ -101,25 +91,8 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/shares/{port}", delete(shares::revoke))
         .route("/v1/shares/{*rest}", any(shares::visit))
         .with_state(leases.clone())
-        .merge(file_routes().route_layer(from_fn_with_state(leases, place::find)))
-        .merge(openapi::router(Document::openapi()))
-}
-
-/// The routes that are served wherever the work folder is. Their requests need its [`Files`].
-pub(crate) fn file_routes() -> Router {
-    Router::new()
-        .route("/v1/leases/{id}/files", get(files::list))
-        .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
-        .route("/v1/leases/{id}/tree", post(files::change))
-        .route("/v1/leases/{id}/transfers", get(transfers::drafts))
-        .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
-}
-
-/// A named part of the request's path.
-async fn path_part(parts: &mut Parts, name: &str) -> Result<String, ApiError> {
-    let all = Path::<HashMap<String, String>>::from_request_parts(parts, &()).await;
-    let mut all = all.map_err(|error| ApiError::bad_request("bad_path", error))?;
-    Ok(all.remove(name).unwrap_or_default())
+        .merge(file_api::routes().route_layer(from_fn_with_state(leases, place::find)))
+        .merge(openapi::router(Document::openapi().merge_from(FileApi::openapi())))
 }
 
 fn is_same_secret(shown: &str, kept: &str) -> bool {
@@ -140,7 +113,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
         let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
-        if !(is_same_secret(token.trim(), &leases.world.token(id))
+        if !(is_same_secret(token.trim(), &leases.env.token(id))
             && scheme.eq_ignore_ascii_case("bearer"))
         {
             let message = "this call needs the lease's token, as `Authorization: Bearer …`";
@@ -212,7 +185,7 @@ async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
     responses((status = OK, body = LeaseStatus)),
 )]
 async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseStatus> {
-    leases.world.disk.claim(lease.terms.lease).await;
+    leases.env.disk.claim(lease.terms.lease).await;
     devices::dismiss_prover(&lease).await;
     // A lease that has ended takes no command, and its status says so.
     let _ = lease.commands.send(Command::Apply(Event::Start)).await;
@@ -246,31 +219,4 @@ async fn await_status(
         status.pull = lease.job.folder.status().pull;
     }
     Json(status)
-}
-
-/// Runs file work off the async threads.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
-}
-
-/// Runs work that reads a whole folder. A job can make that slow and large, so it takes turns.
-async fn walking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    static TURNS: Semaphore = Semaphore::const_new(4);
-    let turn = TURNS.acquire().await;
-    blocking(move || (work(), turn).0).await
-}
-
-fn folder_error(error: std::io::Error) -> ApiError {
-    if error.kind() == std::io::ErrorKind::NotFound {
-        return ApiError::new(
-            StatusCode::GONE,
-            "gone",
-            "the lease's files are no longer kept, or a later lease has taken them up",
-        );
-    }
-    ApiError::internal(error)
 }

@@ -1,6 +1,5 @@
 //! Starting and stopping a provider.
 
-mod premises;
 mod sweep;
 
 use std::{
@@ -11,55 +10,42 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use gpumart_node::{
+use gpumart_net::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, Drip},
-    http::{self, Listener},
-    keep_trading_revocations, raise_file_limit,
+    raise_file_limit,
+    revocations::keep_trading_revocations,
+    server::Listener,
 };
-use gpumart_payments::{Chain, Ledger, Payee, Secret, Sender};
-use gpumart_protocol::{
-    Address, Evidence, Host, Identity, Job, Label, Offer, PeerKey, Right, Sales, Score, Usdc,
+use gpumart_payments::{Ledger, Payee, Rail, Secret};
+use gpumart_protocol::{Address, Host, Identity, Label, Offer, PeerKey, Right, Sales, Score, Usdc};
+use gpumart_runtime::{
+    RuntimeConfig,
+    container::{AccessPolicy, Containers},
+    job::JobFolder,
 };
 use tokio::{
     sync::oneshot,
     task::{JoinHandle, JoinSet, spawn_blocking},
 };
 
-use self::premises::Premises;
 use crate::{
-    Inventory, Kubernetes,
+    allocator::{HOST_NAME, MinCharge},
     announcer::Announcer,
     api,
-    cluster::Survey,
-    container::Containers,
-    control::Control,
-    cuda_check::Cuda,
+    devices::{OpenSupply, Supply, SupplyOwner},
     disk::Disk,
     gas::GasPolicy,
-    job::{Hardware, JobFolder},
-    lease::{KEEP_FILES_S, Leases, Record},
-    listing::{self, Listing},
-    machine::{Machine, Rail},
-    monitor::Monitor,
-    policy::Policy,
+    lease::{KEEP_FILES_S, LeaseRecord, Leases, Seller},
+    operator::{Control, Monitor},
     prices::{PriceSource, Prices},
     quota::DAY_S,
-    rack::{CudaCheck, Watch},
-    stock::{HOST_NAME, MinCharge},
+    system_env::SystemEnv,
+    visibility::{self, Visibility},
 };
 
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(1);
 const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
-
-/// What a daemon sells.
-#[derive(Debug, Clone)]
-pub enum Supply {
-    /// Its own host's cards, with containers if they are to be offered.
-    Cards(Inventory, Option<Containers>),
-    /// A cluster's.
-    Cluster(Kubernetes),
-}
 
 /// What an operator decides.
 #[derive(Debug, Clone)]
@@ -90,18 +76,18 @@ pub struct Config {
     pub until: Option<u64>,
     /// Where to listen for libp2p.
     pub listen: Vec<Multiaddr>,
-    /// The executable that calls [`worker::run`](crate::worker::run) when given `worker FOLDER
-    /// [TASK]`, and [`inside::run`](crate::inside::run) when given `inside [TASK]`.
+    /// The executable that calls [`gpumart_runtime::run`] when given `worker FOLDER
+    /// [TASK]`, and [`gpumart_guest::init::run`] when given `inside [TASK]`.
     pub worker: PathBuf,
 }
 
 /// A running provider.
 pub struct Provider {
-    leases: Arc<Leases<Machine>>,
+    leases: Arc<Leases<SystemEnv>>,
     tasks: JoinSet<()>,
     announcing: JoinHandle<()>,
     withdraw: oneshot::Sender<()>,
-    _watch: Option<Watch>,
+
     _lock: RoleLock,
 }
 
@@ -114,10 +100,8 @@ impl Provider {
         config: Config,
         (http, metrics): (Option<Listener>, Option<Listener>),
     ) -> anyhow::Result<Self> {
-        let is_simulated =
-            matches!(&config.supply, Supply::Cards(it, _) if it.evidence == Evidence::Simulated);
         ensure!(
-            !is_simulated || network.allow_simulated,
+            !config.supply.is_simulated() || network.allow_simulated,
             "network {} allows no simulated GPUs",
             network.id
         );
@@ -131,63 +115,58 @@ impl Provider {
         let (rail, prices) = (connect(network, &secret, &config).await?, config.prices.load()?);
         let disk = Arc::new(Disk::open(home.folder("provider/leases")?));
         let sold_mib = disk.balance().sold_mib();
-        let Premises { stock, site, rack, cluster } =
-            Premises::open(&config, identity.key(), &folder, &disk).await?;
-        stock.send_modify(|stock| {
-            stock.is_by_priority = network.is_chainless();
-            stock.min_charge = MinCharge::fixed(config.min_charge);
+        let ledger = Ledger::open(&folder.join("ledger.sqlite"), &network.id)?;
+        let today = ledger.list::<LeaseRecord>(clock::now() / DAY_S * DAY_S).await?;
+        let owner = SupplyOwner {
+            provider: identity.key(),
+            declared: &config.scores,
+            worker: config.worker.clone(),
+            folder: &folder,
+            disk_mib: sold_mib,
+            has_open_leases: today.iter().any(|entry| entry.settled.is_none()),
+        };
+        let OpenSupply { allocator, devices, runtimes } = config.supply.open(owner).await?;
+        allocator.send_modify(|allocator| {
+            allocator.is_by_priority = network.ranks_by_priority();
+            allocator.selling.min_charge = MinCharge::fixed(config.min_charge);
         });
-        let containers = site
-            .cluster
-            .as_ref()
-            .map(|it| &it.containers)
-            .or(site.containers.as_ref().map(|it| &it.chosen));
-        let host = describe(&config, containers, config.pay_to.unwrap_or(secret.address()));
-        let policy = Policy {
+        let containers = runtimes.runtimes().into_iter().find_map(|it| it.container_settings());
+        let host =
+            describe(&config, &runtimes, containers, config.pay_to.unwrap_or(secret.address()));
+        let policy = AccessPolicy {
             any_registry: containers.is_some_and(|it| it.any_registry),
             images: containers.map(|chosen| chosen.images.clone()).unwrap_or_default(),
             refused_payers: config.refused_payers,
         };
         // Hosts may share a wallet, and must not accept each other's quotes or tokens.
         let (secret, own) = (secret.derive("host", identity.key().to_string().as_bytes()), secret);
-        let world = Machine {
+        let env = SystemEnv {
             payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).with_key(own),
-            ledger: Ledger::open(&folder.join("ledger.sqlite"), &network.id)?,
+            ledger,
             folder: home.folder("provider/leases")?,
             disk,
-            site: Arc::new(site),
-            rack: rack.clone(),
+            config: Arc::new(runtimes),
+            devices,
             started: tokio::time::Instant::now(),
             secret,
             rail,
         };
         let leases = Arc::new(Leases {
-            world,
-            network: network.id.clone(),
-            host: host.clone(),
-            policy,
-            identity: identity.clone(),
-            stock,
-            quotas: Default::default(),
-            totals: Default::default(),
+            env,
+            seller: Seller {
+                network: network.id.clone(),
+                host: host.clone(),
+                policy,
+                identity: identity.clone(),
+            },
+            allocator,
+            accounts: Default::default(),
             live: Default::default(),
         });
-        let today = leases.world.ledger.list::<Record>(clock::now() / DAY_S * DAY_S).await?;
         for entry in &today {
-            leases.count(entry, &entry.record.terms.open(&network.id)?);
+            leases.accounts.count(entry, &entry.record.terms.open(&network.id)?, clock::now());
         }
         let mut tasks = JoinSet::new();
-        if let Some(cluster) = cluster {
-            let mut survey =
-                Survey::start(cluster, leases.stock.clone(), identity.key(), config.scores);
-            match survey.first().await {
-                Err(error) if today.iter().any(|entry| entry.settled.is_none()) => {
-                    tracing::warn!("starting only because leases are open: {error:#}");
-                }
-                first => first?,
-            }
-            tasks.spawn(survey.run());
-        }
         let is_private = network.owner.is_some();
         reprice(&leases, &prices, is_private)?;
         let Config { max_fee_wei, eth_price, min_charge, max_min_charge, .. } = config;
@@ -195,17 +174,23 @@ impl Provider {
         gas.check(&leases).await;
         leases.adopt().await?;
         sweep::restore(&leases).await;
-        let folders = leases.world.folder.clone();
+        let folders = leases.env.folder.clone();
         // A job that keeps only its GPU busy is not idle.
         let on_busy = move |lease| _ = fs::write(JobFolder::of(&folders, lease).active(), ".");
-        let check = cuda_check(leases.clone());
-        let watch = spawn_blocking(|| rack.map(|rack| Watch::start(&rack, check, on_busy))).await?;
+        tasks.spawn(
+            leases
+                .env
+                .devices
+                .clone()
+                .monitor(leases.env.config.clone(), Box::new(on_busy))
+                .await?,
+        );
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
-        let (router, listing) =
-            (api::router(leases.clone()), Arc::new(Listing::new(peer.clone(), identity.key())));
-        let monitor = Monitor { leases: leases.clone(), listing: listing.clone() };
-        tasks.spawn(http::serve_streams(inbox.streams, router.clone()));
+        let (router, visibility) =
+            (api::router(leases.clone()), Arc::new(Visibility::new(peer.clone(), identity.key())));
+        let monitor = Monitor { leases: leases.clone(), visibility: visibility.clone() };
+        tasks.spawn(inbox.streams.serve(router.clone()));
         tasks.spawn(keep_trading_revocations(peer));
         tasks.spawn(
             Control {
@@ -220,7 +205,7 @@ impl Provider {
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(keep_house(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
-        tasks.spawn(async move { own.world.keep_refunding_unserved().await });
+        tasks.spawn(async move { own.env.keep_refunding_unserved().await });
         let own = leases.clone();
         tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
         if let Some(listener) = http {
@@ -232,54 +217,56 @@ impl Provider {
             tasks.spawn(listener.open_to_all().serve(monitor.router(false)));
         }
 
-        listing.learn_reach().await;
+        visibility.learn_reach().await;
         let mut announcer =
-            Announcer::new(listing.clone(), identity, host, leases.stock.subscribe());
+            Announcer::new(visibility.clone(), identity, host, leases.allocator.subscribe());
         announcer.announce_due().await.context("cannot announce this host")?;
-        let (first, (withdraw, withdrawn)) = (listing.sequence(), oneshot::channel());
+        let (first, (withdraw, withdrawn)) = (visibility.sequence(), oneshot::channel());
         let announcing = tokio::spawn(async move {
             tokio::select! {
                 () = announcer.run(inbox.events) => {}
                 _ = withdrawn => {}
             }
             announcer.withdraw().await;
-            let listing = announcer.listing;
-            if listing.confirm(listing.sequence(), false, WITHDRAWAL_PATIENCE).await.is_err() {
+            let visibility = announcer.visibility;
+            if visibility.confirm(visibility.sequence(), false, WITHDRAWAL_PATIENCE).await.is_err()
+            {
                 tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
             }
         });
-        let listed = listing.confirm(first, true, listing::PATIENCE).await;
+        let listed = visibility.confirm(first, true, visibility::PATIENCE).await;
         if let Err(error) = &listed {
             tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
         }
-        listing.is_listed.store(listed.is_ok(), Ordering::Relaxed);
-        tasks.spawn(async move { listing.watch().await });
-        Ok(Self { leases, tasks, announcing, withdraw, _watch: watch, _lock: lock })
+        visibility.is_listed.store(listed.is_ok(), Ordering::Relaxed);
+        tasks.spawn(async move { visibility.watch().await });
+        Ok(Self { leases, tasks, announcing, withdraw, _lock: lock })
     }
 
     /// Its peer id.
     pub fn key(&self) -> PeerKey {
-        self.leases.identity.key()
+        self.leases.seller.identity.key()
     }
 
     /// Who is paid.
     pub fn pay_to(&self) -> Address {
-        self.leases.host.pay_to
+        self.leases.seller.host.pay_to
     }
 
     /// What it says of its host.
     pub fn host(&self) -> Host {
-        let mut host = self.leases.host.clone();
-        host.runtimes.retain(|runtime| self.leases.stock.borrow().runs(runtime));
+        let mut host = self.leases.seller.host.clone();
+        host.runtimes.retain(|runtime| self.leases.allocator.borrow().selling.runs(runtime));
         host
     }
 
     /// What each host offers now: on demand, and otherwise.
     pub fn offers(&self) -> Vec<(Vec<Offer>, Sales)> {
-        let stock = self.leases.stock.borrow();
-        stock
+        let allocator = self.leases.allocator.borrow();
+        allocator
+            .pools
             .hosts()
-            .map(|host| stock.wares(host, clock::now()))
+            .map(|host| allocator.host_offers(host, clock::now()))
             .map(|it| (it.offers, it.sales))
             .collect()
     }
@@ -296,25 +283,20 @@ impl Provider {
     }
 }
 
-/// `None` on a network with no chain.
-async fn connect(
-    network: &Network,
-    secret: &Secret,
-    config: &Config,
-) -> anyhow::Result<Option<Rail>> {
-    if network.is_chainless() {
-        return Ok(None);
+/// Checks the chain, if the network has one, and that gas can be paid on it.
+async fn connect(network: &Network, secret: &Secret, config: &Config) -> anyhow::Result<Rail> {
+    let rail = network.rail(secret)?.with_max_fee(config.max_fee_wei);
+    if let Ok(sender) = rail.sender() {
+        sender.chain().check().await?;
+        if sender.chain().gas_balance(sender.address()).await?.is_zero() {
+            let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
+            faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
+        }
     }
-    let chain = Chain::connect(network.require_chain()?).await?;
-    let sender = Sender::new(chain.clone(), secret).with_max_fee(config.max_fee_wei);
-    if chain.gas_balance(sender.address()).await?.is_zero() {
-        let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
-        faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
-    }
-    Ok(Some(Rail { chain, sender }))
+    Ok(rail)
 }
 
-fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
+fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
     if let Some(rule) = prices.quotas.iter().find(|rule| rule.needs_members() && !is_private) {
         anyhow::bail!(
             "the quota of {} needs a private network: here a buyer is a wallet, 0x…",
@@ -322,9 +304,11 @@ fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyho
         );
     }
     let mut remarks = Ok(Default::default());
-    leases.stock.send_modify(|stock| remarks = stock.reprice(prices));
+    leases.allocator.send_modify(|allocator| remarks = allocator.pools.reprice(prices));
     remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
-    if std::mem::replace(&mut leases.quotas().rules, prices.quotas.clone()) != prices.quotas {
+    if std::mem::replace(&mut leases.accounts.quotas().rules, prices.quotas.clone())
+        != prices.quotas
+    {
         prices.quotas.iter().for_each(|rule| tracing::info!("the quota of {rule}"));
         if prices.quotas.is_empty() {
             tracing::warn!("no quota holds any longer");
@@ -333,7 +317,7 @@ fn reprice(leases: &Leases<Machine>, prices: &Prices, is_private: bool) -> anyho
     Ok(())
 }
 
-async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration, sold_mib: u64) {
+async fn keep_house(leases: Arc<Leases<SystemEnv>>, claim_every: Duration, sold_mib: u64) {
     let claim = async {
         loop {
             tokio::time::sleep(claim_every).await;
@@ -345,34 +329,30 @@ async fn keep_house(leases: Arc<Leases<Machine>>, claim_every: Duration, sold_mi
     tokio::join!(claim, sweep::keep_checking(&leases, sold_mib));
 }
 
-/// Offers `wasm-cuda` only while CUDA starts in a confined worker.
-fn cuda_check(leases: Arc<Leases<Machine>>) -> impl CudaCheck {
-    move |card: &_, instance| {
-        let found = leases.world.site.check_cuda(&Hardware::of_card(card, instance))?;
-        if let Cuda::OnlyUnconfined(why) = &found {
-            tracing::warn!("WASI jobs get no CUDA here, so `wasm-cuda` is not offered: {why}");
-        }
-        let lacks = matches!(found, Cuda::OnlyUnconfined(_));
-        leases
-            .stock
-            .send_if_modified(|it| std::mem::replace(&mut it.lacks_wasm_cuda, lacks) != lacks);
-        Ok(())
-    }
-}
-
 /// Offers containers only while the engine answers, and the toolkit's spec fits the driver.
-async fn watch_engine(leases: Arc<Leases<Machine>>) {
-    let Machine { site, rack, .. } = &leases.world;
-    let Some(setup) = &site.containers else { return };
+async fn watch_engine(leases: Arc<Leases<SystemEnv>>) {
+    let SystemEnv { config, devices, .. } = &leases.env;
+    let Some(docker) = &config.containers else { return };
+    let check = async || {
+        docker.ping().await?;
+        if docker.is_toolkit_stale() {
+            // The toolkit fails on a host whose cards are all in MIG mode, unless one has an instance.
+            let own = devices.clone();
+            let _slice = spawn_blocking(|| own.trial_slice()).await;
+            docker.toolkit().await.context("the driver has changed")?;
+            tracing::info!("the driver has changed, so its spec is read and CUDA is tried again");
+            devices.recheck_idle_cards();
+        }
+        anyhow::Ok(())
+    };
     loop {
         tokio::time::sleep(ENGINE_CHECK_EVERY).await;
-        let checked = setup.check(rack.as_ref()).await;
-        if let (Ok(true), Some(rack)) = (&checked, rack) {
-            tracing::info!("the driver has changed, so its spec is read and CUDA is tried again");
-            rack.doubt_idle_cards();
-        }
-        leases.stock.send_if_modified(|stock| {
-            match (std::mem::replace(&mut stock.is_engine_away, checked.is_err()), checked) {
+        let checked = check().await;
+        leases.allocator.send_if_modified(|allocator| {
+            match (
+                std::mem::replace(&mut allocator.selling.is_engine_away, checked.is_err()),
+                checked,
+            ) {
                 (false, Err(why)) => tracing::warn!("containers are not offered: {why:#}"),
                 (true, Ok(_)) => tracing::info!("containers are offered again"),
                 _ => return false,
@@ -382,15 +362,13 @@ async fn watch_engine(leases: Arc<Leases<Machine>>) {
     }
 }
 
-fn describe(config: &Config, containers: Option<&Containers>, pay_to: Address) -> Host {
+fn describe(
+    config: &Config,
+    runtimes: &RuntimeConfig,
+    containers: Option<&Containers>,
+    pay_to: Address,
+) -> Host {
     let internet = containers.and_then(|chosen| chosen.internet.as_ref());
-    let runtimes = match config.supply {
-        Supply::Cluster(_) => vec![Job::CONTAINER, Job::KUBERNETES],
-        Supply::Cards(..) => [Job::WASM, Job::WASM_CUDA]
-            .into_iter()
-            .chain(containers.map(|_| Job::CONTAINER))
-            .collect(),
-    };
     Host {
         name: Label::lossy(HOST_NAME),
         addresses: Vec::new(),
@@ -401,7 +379,12 @@ fn describe(config: &Config, containers: Option<&Containers>, pay_to: Address) -
         country: config.country.clone(),
         network_mbps: internet.and_then(|internet| internet.mbps),
         internet: internet.is_some(),
-        runtimes: runtimes.into_iter().map(Label::lossy).collect(),
+        runtimes: runtimes
+            .runtimes()
+            .iter()
+            .flat_map(|it| it.names())
+            .map(|it| Label::lossy(it))
+            .collect(),
         available_until: config.until,
         keep_files_s: KEEP_FILES_S,
         min_charge: config.min_charge,

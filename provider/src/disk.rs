@@ -5,7 +5,6 @@
 //! what their terms promise never does, and all promises together are at most half of what is sold.
 
 mod pool;
-pub(crate) mod quota;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,11 +13,12 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+use gpumart_guest::workdir::free_bytes;
 use gpumart_protocol::{LeaseId, MIB, Retention};
+use gpumart_runtime::job::JobFolder;
 use tokio::task::spawn_blocking;
 
 use self::pool::Kept;
-use crate::{job::JobFolder, workdir::free_bytes};
 
 const SOLD_PERCENT: u64 = 45;
 /// For logs, the ledger, and what a job writes past its limit before it is stopped.

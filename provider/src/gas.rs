@@ -2,13 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::Usdc;
 
-use crate::{
-    lease::Leases,
-    machine::{Machine, Rail},
-};
+use crate::{lease::Leases, system_env::SystemEnv};
 
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A deposit, and a close with its pay-out.
@@ -76,8 +73,9 @@ impl GasPolicy {
     }
 
     /// Sets the minimum charge, and pauses or resumes selling. Says whether the ETH is running low, if the chain answers.
-    pub(crate) async fn check(&self, leases: &Leases<Machine>) -> Option<bool> {
-        let Rail { chain, sender } = leases.world.rail.as_ref()?;
+    pub(crate) async fn check(&self, leases: &Leases<SystemEnv>) -> Option<bool> {
+        let sender = leases.env.rail.sender().ok()?;
+        let chain = sender.chain();
         let (price_wei, balance) =
             tokio::try_join!(chain.gas_price(), chain.gas_balance(sender.address())).ok()?;
         let balance_wei = balance.saturating_to();
@@ -85,14 +83,14 @@ impl GasPolicy {
         let fees = Fees { price_wei, l1_wei };
         let known = Fees { l1_wei: if age < L1_FEE_LASTS { l1_wei } else { 0 }, ..fees };
         let objection = self.objection(known, balance_wei, leases.unsettled());
-        leases.stock.send_if_modified(|stock| {
-            let min_charge = self.min_charge(fees, stock.min_charge.current);
-            let has_moved = min_charge != stock.min_charge.current;
+        leases.allocator.send_if_modified(|allocator| {
+            let min_charge = self.min_charge(fees, allocator.selling.min_charge.current);
+            let has_moved = min_charge != allocator.selling.min_charge.current;
             if has_moved {
                 tracing::info!("the minimum charge follows gas, to {min_charge} USDC");
-                stock.min_charge.set(min_charge, clock::now());
+                allocator.selling.min_charge.set(min_charge, clock::now());
             }
-            match (std::mem::replace(&mut stock.paused, objection), objection) {
+            match (std::mem::replace(&mut allocator.selling.paused, objection), objection) {
                 (old, new) if old == new => return has_moved,
                 (_, Some(why)) => tracing::warn!("selling is paused: {why}"),
                 (_, None) => tracing::info!("selling again"),
@@ -102,8 +100,8 @@ impl GasPolicy {
         Some(balance_wei < fees.lease_wei().saturating_mul(LOW_LEASES))
     }
 
-    pub(crate) async fn watch(self, leases: Arc<Leases<Machine>>) {
-        let Some(Rail { sender, .. }) = &leases.world.rail else { return };
+    pub(crate) async fn watch(self, leases: Arc<Leases<SystemEnv>>) {
+        let Ok(sender) = leases.env.rail.sender() else { return };
         let mut was_low = false;
         loop {
             let is_low = self.check(&leases).await.unwrap_or(was_low);

@@ -1,14 +1,15 @@
 //! The host's leases: finding them, adopting them after a restart, and claiming for them.
 
+mod accounts;
 mod admission;
-mod allowance;
+mod env;
+mod funding;
 mod handover;
-mod life;
 mod payment;
+mod seller;
 mod settle;
-mod surroundings;
+mod state;
 mod task;
-mod transfer;
 mod usage;
 
 use std::{
@@ -16,43 +17,42 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use gpumart_node::http::ApiError;
-use gpumart_payments::{Channel, LedgerEntry, x402::Scheme};
+use gpumart_guest::{link, workdir::Uploads};
+use gpumart_net::http::ApiError;
+use gpumart_payments::{Channel, LedgerEntry};
 use gpumart_protocol::{
-    B256, Document, EndReason, Host, Identity, Label, LeaseId, Retention, Signed, Terms, Usdc,
+    B256, Document, EndReason, Label, LeaseId, Retention, Signed, Terms,
     api::{LeaseState, LeaseStatus},
 };
+use gpumart_runtime::job::{Place, Spec};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+use self::{
+    accounts::{Accounts, Day},
+    state::Lifecycle,
+    task::LeaseTask,
+    usage::Usage,
+};
 pub use self::{
     admission::Order,
+    env::{JobProcess, Later, LeaseEnv},
     payment::Refusal,
-    surroundings::{Job, Later, Surroundings},
 };
-use self::{allowance::Day, life::Life, task::Task, usage::Usage};
-pub(crate) use self::{life::Event, task::Command};
-use crate::{
-    job::Spec,
-    link,
-    policy::Policy,
-    quota::Quotas,
-    stock::{Claim, Grant, Place, Stock},
-    workdir::Uploads,
-};
+pub(crate) use self::{seller::Seller, state::Event, task::Command};
+use crate::allocator::{Allocator, Claim, Grant};
 
 /// How long an ended lease's logs and files stay.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
-/// The free disk that a cluster's daemon needs for a job that does not say.
-pub(crate) const CLUSTER_DISK_MIB: u64 = 10 * 1024;
 /// Whoever has a share's address leaves the buyer some of the container's streams.
 const MAX_VISITORS: usize = link::MAX_STREAMS - 32;
 
 /// What the ledger keeps of a lease, beside its channel.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
-    life: Life,
+pub struct LeaseRecord {
+    #[serde(rename = "life")]
+    state: Lifecycle,
     places: Vec<Place>,
     /// The digest of the request that opened it. Only that request can finish opening it.
     opened_by: B256,
@@ -62,7 +62,6 @@ pub struct Record {
     #[serde(default)]
     last_day: Day,
     /// When its member's membership was issued, which says whether a revocation is for it.
-    #[serde(default)]
     member_since_ms: Option<u64>,
     /// The signed terms.
     pub terms: Document,
@@ -70,25 +69,25 @@ pub struct Record {
     pub receipt: Option<Document>,
 }
 
-impl Record {
+impl LeaseRecord {
     /// How much of its files is sure to be kept, once it has ended. Terms with no bound promise all.
     pub(crate) fn sure_bytes(&self, network: &Label) -> Option<u64> {
-        self.life.outcome()?;
+        self.state.outcome()?;
         let retention = self.terms.open::<Terms>(network).ok()?.addition::<Retention>();
-        Some(retention.map_or(u64::MAX, |it| it.bytes(self.life.seconds())))
+        Some(retention.map_or(u64::MAX, |it| it.bytes(self.state.seconds())))
     }
 }
 
-fn status_of(entry: &LedgerEntry<Record>) -> LeaseStatus {
-    let Record { life, usage, terms, receipt, .. } = &entry.record;
+fn status_of(entry: &LedgerEntry<LeaseRecord>) -> LeaseStatus {
+    let LeaseRecord { state, usage, terms, receipt, .. } = &entry.record;
     LeaseStatus {
         id: entry.channel.lease(),
         token: None,
-        state: life.state(),
-        seconds: life.seconds(),
-        paid_seconds: life.paid_seconds(),
-        waiting: life.is_waiting(),
-        preempted: life.has_notice(),
+        state: state.phase(),
+        seconds: state.seconds(),
+        paid_seconds: state.paid_seconds(),
+        waiting: state.is_waiting(),
+        preempted: state.has_notice(),
         pull: None,
         mean_utilization: usage.mean(),
         terms: terms.clone(),
@@ -129,33 +128,24 @@ impl<J> Lease<J> {
 }
 
 /// What all of a host's leases share.
-pub struct Leases<S: Surroundings> {
-    pub(crate) world: S,
-    pub(crate) network: Label,
-    pub(crate) host: Host,
-    pub(crate) policy: Policy,
-    pub(crate) identity: Identity,
-    pub(crate) stock: watch::Sender<Stock>,
-    pub(crate) quotas: Mutex<Quotas>,
-    /// Since the daemon's start, by the reason for their end: the settled leases, and their charges.
-    pub(crate) totals: Mutex<BTreeMap<String, (u64, Usdc)>>,
+pub struct Leases<E: LeaseEnv> {
+    pub(crate) env: E,
+    pub(crate) seller: Seller,
+    pub(crate) allocator: watch::Sender<Allocator>,
+    pub(crate) accounts: Accounts,
     /// The leases that have a task: all that are not final.
-    pub(crate) live: Mutex<BTreeMap<LeaseId, Lease<S::Job>>>,
+    pub(crate) live: Mutex<BTreeMap<LeaseId, Lease<E::Job>>>,
 }
 
-impl<S: Surroundings> Leases<S> {
-    pub(crate) fn live(&self) -> MutexGuard<'_, BTreeMap<LeaseId, Lease<S::Job>>> {
+impl<E: LeaseEnv> Leases<E> {
+    pub(crate) fn live(&self) -> MutexGuard<'_, BTreeMap<LeaseId, Lease<E::Job>>> {
         self.live.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn quotas(&self) -> MutexGuard<'_, Quotas> {
-        self.quotas.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// What can start now.
     #[cfg(feature = "simulation")]
     pub fn offers(&self) -> Vec<gpumart_protocol::Offer> {
-        self.stock.borrow().offers(self.world.now())
+        self.allocator.borrow().offers(self.env.now())
     }
 
     /// How many leases have no receipt yet.
@@ -163,12 +153,15 @@ impl<S: Surroundings> Leases<S> {
         self.live().values().filter(|lease| lease.status.borrow().receipt.is_none()).count()
     }
 
-    pub(crate) async fn entry(&self, id: LeaseId) -> Result<Option<LedgerEntry<Record>>, ApiError> {
-        self.world.entry(id).await.map_err(ApiError::internal)
+    pub(crate) async fn entry(
+        &self,
+        id: LeaseId,
+    ) -> Result<Option<LedgerEntry<LeaseRecord>>, ApiError> {
+        self.env.entry(id).await.map_err(ApiError::internal)
     }
 
     /// A lease, live or final.
-    pub async fn find(&self, id: LeaseId) -> Result<Option<Lease<S::Job>>, ApiError> {
+    pub async fn find(&self, id: LeaseId) -> Result<Option<Lease<E::Job>>, ApiError> {
         if let Some(lease) = self.live().get(&id) {
             return Ok(Some(lease.clone()));
         }
@@ -178,23 +171,23 @@ impl<S: Surroundings> Leases<S> {
 
     /// Gives a task to each lease that the ledger does not have as final.
     pub async fn adopt(self: &Arc<Self>) -> anyhow::Result<()> {
-        let entries = self.world.open_entries().await?;
+        let entries = self.env.open_entries().await?;
         // All of them first, or one that waits could move in on one that is not adopted yet.
         for entry in &entries {
             let (id, record) = (entry.channel.lease(), &entry.record);
             if entry.settled.is_none() {
                 tracing::info!(lease = %id, "adopted");
             }
-            if record.life.outcome().is_none() {
-                let terms = record.terms.open::<Terms>(&self.network)?;
+            if record.state.outcome().is_none() {
+                let terms = record.terms.open::<Terms>(&self.seller.network)?;
                 let grant = Grant {
                     slice: terms.slice.clone(),
                     places: record.places.clone(),
-                    claim: Claim::of(&terms).with_grace(record.life.grace_s),
-                    waits: record.life.is_waiting(),
-                    is_paid: !record.life.is_funding(),
+                    claim: Claim::of(&terms).with_grace(record.state.grace_s),
+                    waits: record.state.is_waiting(),
+                    is_paid: !record.state.is_funding(),
                 };
-                self.stock.send_modify(|stock| stock.restore(id, grant));
+                self.allocator.send_modify(|allocator| allocator.grants.restore(id, grant));
             }
         }
         for entry in entries {
@@ -209,60 +202,61 @@ impl<S: Surroundings> Leases<S> {
     pub async fn claim_metered(&self) -> anyhow::Result<()> {
         let mut claims = Vec::new();
         // The meter on disk, since a claim must not be above what a restart would charge.
-        for LedgerEntry { channel, record, .. } in self.world.open_entries().await? {
-            if record.life.state() == LeaseState::Running
-                && channel.scheme() == Scheme::BatchSettlement
+        for LedgerEntry { channel, record, .. } in self.env.open_entries().await? {
+            if record.state.phase() == LeaseState::Running
+                && self.env.method(&channel).claims_early()
             {
-                let charge =
-                    record.life.charge(&record.terms.open::<Terms>(&self.network)?.tariff());
+                let charge = record
+                    .state
+                    .charge(&record.terms.open::<Terms>(&self.seller.network)?.tariff());
                 // A channel that cannot be read now waits for the next round.
-                let holdings = self.world.holdings(&channel).await.ok();
+                let holdings = self.env.holdings(&channel).await.ok();
                 let total = holdings.and_then(|holdings| channel.claim(charge, &holdings));
                 claims.extend(total.map(|total| (channel, total)));
             }
         }
-        self.world.claim(&claims).await;
+        self.env.claim(&claims).await;
         Ok(())
     }
 
     fn release(&self, id: LeaseId) {
-        self.world.release_disk(id, None);
-        self.stock.send_if_modified(|stock| stock.release(id));
+        self.env.release_disk(id, None);
+        self.allocator.send_if_modified(|allocator| allocator.grants.release(id));
     }
 
     fn start(
         self: &Arc<Self>,
-        entry: LedgerEntry<Record>,
+        entry: LedgerEntry<LeaseRecord>,
         new: Option<Spec>,
-    ) -> anyhow::Result<Lease<S::Job>> {
+    ) -> anyhow::Result<Lease<E::Job>> {
         let (lease, status, commands) = self.handle(&entry)?;
-        let task = Task {
+        let task = LeaseTask {
             leases: self.clone(),
             terms: lease.terms.clone(),
             claim: Claim::of(&lease.terms),
             job: lease.job.clone(),
-            written_seconds: entry.record.life.seconds(),
-            last_tick: self.world.uptime(),
+            written_seconds: entry.record.state.seconds(),
+            last_tick: self.env.uptime(),
             stop_sent: None,
-            hurries_until: self.world.uptime(),
+            hurries_until: self.env.uptime(),
             overdue_ms: 0,
             entry,
             status,
             new,
         };
-        self.world.spawn(task.run(commands));
+        self.env.spawn(task.run(commands));
         Ok(lease)
     }
 
     /// A lease's handle, and the ends of its channels that a task would hold.
-    fn handle(&self, entry: &LedgerEntry<Record>) -> anyhow::Result<Ends<S::Job>> {
+    fn handle(&self, entry: &LedgerEntry<LeaseRecord>) -> anyhow::Result<Ends<E::Job>> {
         let (status_sender, status) = watch::channel(status_of(entry));
         let (commands, command_receiver) = mpsc::channel(task::QUEUE);
         let lease = Lease {
-            terms: Arc::new(entry.record.terms.open(&self.network)?),
+            terms: Arc::new(entry.record.terms.open(&self.seller.network)?),
             status,
             commands,
-            job: self.world.job(entry.channel.lease()),
+            job: self.env.job(entry.channel.lease()),
             uploads: Arc::default(),
             visitors: Arc::new(Semaphore::new(MAX_VISITORS)),
             examiner: Arc::new(Semaphore::new(1)),
@@ -275,7 +269,3 @@ impl<S: Surroundings> Leases<S> {
 }
 
 type Ends<J> = (Lease<J>, watch::Sender<LeaseStatus>, mpsc::Receiver<Command>);
-
-pub(crate) fn has_ended() -> ApiError {
-    ApiError::conflict("ended", "the lease has ended")
-}

@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-/// A set of a card's memory slices, a bit for each. Slices whose spans are apart can coexist.
-pub type Span = u8;
+use gpumart_runtime::job::Span;
 
 /// The span of `size` memory slices from `start`.
 pub fn span(start: u32, size: u32) -> Span {

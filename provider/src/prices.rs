@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use gpumart_market::{is_model, is_within};
-use gpumart_node::read_text;
+use gpumart_net::read_text;
 use gpumart_protocol::{Label, Offer, Sales, Usdc};
 use serde::{Deserialize, Deserializer, de::Error};
 

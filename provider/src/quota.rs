@@ -5,7 +5,7 @@ mod rule;
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use gpumart_node::http::ApiError;
+use gpumart_net::http::ApiError;
 use gpumart_protocol::{Address, LeaseId, Tenant, Usdc};
 
 pub(crate) use self::rule::{Rule, RuleEntry};

@@ -2,52 +2,42 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{
-    Chain, ChainError, Channel, Close, Ledger, LedgerEntry, Mined, OnChainState, PaidResponse,
-    Payee, Rejection, Secret, Sender, Transfer, TransferDryRun, VerifiedPayment,
+    ChainError, Channel, Close, Ledger, LedgerEntry, Mined, OnChainState, PaidResponse, Payee,
+    PaymentMethod, Rail, Rejection, Secret, Transfer, TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
+use gpumart_runtime::RuntimeConfig;
 use tokio::time::Instant;
 
 use crate::{
+    devices::Devices,
     disk::Disk,
-    launch::WorkerJob,
-    lease::{CLUSTER_DISK_MIB, Later, Record, Surroundings},
-    rack::Rack,
-    site::Site,
+    lease::{Later, LeaseEnv, LeaseRecord},
+    worker_job::WorkerJob,
 };
 
-/// A chain, and the key that pays for gas on it.
-pub(crate) struct Rail {
-    pub(crate) chain: Chain,
-    pub(crate) sender: Sender,
-}
+/// The free disk that a cluster's daemon needs for a job that does not say.
+pub(crate) const REMOTE_DISK_MIB: u64 = 10 * 1024;
 
-pub(crate) struct Machine {
+pub(crate) struct SystemEnv {
     pub(crate) secret: Secret,
     pub(crate) payee: Payee,
-    /// `None` on a network with no chain.
-    pub(crate) rail: Option<Rail>,
+    pub(crate) rail: Rail,
     pub(crate) ledger: Ledger,
     /// Holds a folder for each lease.
     pub(crate) folder: PathBuf,
     pub(crate) disk: Arc<Disk>,
-    pub(crate) site: Arc<Site>,
-    /// `None` for simulated cards.
-    pub(crate) rack: Option<Arc<Rack>>,
+    pub(crate) config: Arc<RuntimeConfig>,
+    pub(crate) devices: Arc<dyn Devices>,
     pub(crate) started: Instant,
 }
 
-impl Machine {
+impl SystemEnv {
     /// A lease's bearer token. It is derived, so it is never stored.
     pub(crate) fn token(&self, id: LeaseId) -> String {
         self.secret.derive("lease token", id.to_string().as_bytes()).to_hex().to_string()
-    }
-
-    fn sender(&self) -> Result<&Sender, ChainError> {
-        let none = || ChainError::Refused("this network has none".to_owned());
-        self.rail.as_ref().map(|rail| &rail.sender).ok_or_else(none)
     }
 
     /// Books a transaction's gas to a lease, and logs its failure.
@@ -63,7 +53,7 @@ impl Machine {
     }
 }
 
-impl Surroundings for Machine {
+impl LeaseEnv for SystemEnv {
     type Job = WorkerJob;
     const TICK: Duration = Duration::from_millis(25);
     const QUIET_TICK: Duration = Duration::from_secs(2);
@@ -85,20 +75,31 @@ impl Surroundings for Machine {
     }
 
     fn job(&self, id: LeaseId) -> WorkerJob {
-        WorkerJob::new(id, &self.folder, self.site.clone(), self.rack.clone())
+        WorkerJob::new(id, &self.folder, self.config.clone(), self.devices.clone())
     }
 
-    fn has_disk(&self, mib: u64) -> bool {
+    fn has_disk(&self, asked_mib: Option<u64>, limit_mib: u64) -> bool {
+        let of_remote = asked_mib.unwrap_or(limit_mib.min(REMOTE_DISK_MIB));
+        let mib = if self.config.is_remote() { of_remote } else { limit_mib };
         self.disk.balance().has_room(mib.saturating_mul(MIB))
     }
 
+    fn disk_per_card_mib(&self, offered_mib: u64, cards: u64) -> u64 {
+        // A remote job's files are kept on the daemon's disk, and not on that of its node.
+        if self.config.is_remote() {
+            self.disk.balance().sold_mib() / cards.max(1)
+        } else {
+            offered_mib
+        }
+    }
+
     async fn reserve_disk(&self, id: LeaseId, mib: u64, is_held: bool) -> std::io::Result<()> {
-        if self.site.cluster.is_none() {
+        if !self.config.is_remote() {
             return self.disk.reserve(id, mib.saturating_mul(MIB), is_held).await;
         }
         self.disk.release(id);
         // A pod writes to its node's disk, and its files come here only at the end.
-        self.disk.make_room(mib.min(CLUSTER_DISK_MIB) * MIB).await;
+        self.disk.make_room(mib.min(REMOTE_DISK_MIB) * MIB).await;
         Ok(())
     }
 
@@ -109,23 +110,19 @@ impl Surroundings for Machine {
         }
     }
 
-    fn sold_disk_mib(&self) -> u64 {
-        self.disk.balance().sold_mib()
-    }
-
     async fn write(
         &self,
-        entry: &LedgerEntry<Record>,
+        entry: &LedgerEntry<LeaseRecord>,
         answer: Option<PaidResponse>,
     ) -> anyhow::Result<()> {
         Ok(self.ledger.write(entry, answer).await?)
     }
 
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<Record>>> {
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<LeaseRecord>>> {
         Ok(self.ledger.get(id).await?)
     }
 
-    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<Record>>> {
+    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<LeaseRecord>>> {
         Ok(self.ledger.list(u64::MAX).await?)
     }
 
@@ -133,13 +130,12 @@ impl Surroundings for Machine {
         Ok(self.ledger.answer(id, request).await?)
     }
 
-    fn has_chain(&self) -> bool {
-        self.rail.is_some()
+    fn method(&self, channel: &Channel) -> PaymentMethod {
+        self.rail.method(channel.scheme())
     }
 
     async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
-        let Some(Rail { chain, .. }) = &self.rail else { return Ok(channel.promised()) };
-        chain.holdings(channel).await
+        self.rail.holdings(channel, async { Ok(channel.promised()) }).await
     }
 
     async fn dry_run_transfer(
@@ -147,7 +143,7 @@ impl Surroundings for Machine {
         payment: &VerifiedPayment,
         transfer: &Transfer,
     ) -> Result<TransferDryRun, ChainError> {
-        let Ok(sender) = self.sender() else { return Ok(TransferDryRun::default()) };
+        let Ok(sender) = self.rail.sender() else { return Ok(TransferDryRun::default()) };
         let (mut dry_run, channel) =
             (sender.dry_run_transfer(payment, transfer).await?, &payment.channel);
         // A payment that is already mined counts only if no other lease has had it.
@@ -165,7 +161,7 @@ impl Surroundings for Machine {
         transfer: &Transfer,
         passed_dry_run: bool,
     ) -> Result<Mined, ChainError> {
-        let sent = self.sender()?.relay(channel, transfer, passed_dry_run).await;
+        let sent = self.rail.sender()?.relay(channel, transfer, passed_dry_run).await;
         self.book(channel, &sent, 1).await;
         sent
     }
@@ -176,13 +172,13 @@ impl Surroundings for Machine {
         close: Close,
         seen: &OnChainState,
     ) -> Result<Mined, ChainError> {
-        let sent = self.sender()?.close(&self.payee, channel, close, seen).await;
+        let sent = self.rail.sender()?.close(&self.payee, channel, close, seen).await;
         self.book(channel, &sent, 1).await;
         sent
     }
 
     async fn claim(&self, claims: &[(Channel, Usdc)]) {
-        let Ok(sender) = self.sender() else { return };
+        let Ok(sender) = self.rail.sender() else { return };
         for (batch, sent) in sender.claim(&self.payee, claims).await {
             for (channel, _) in batch {
                 self.book(channel, &sent, batch.len()).await;

@@ -11,12 +11,12 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{Channel, x402::Scheme};
 use gpumart_protocol::Usdc;
 use serde::{Deserialize, Serialize};
 
-use crate::{lease::Surroundings, machine::Machine};
+use crate::{lease::LeaseEnv, system_env::SystemEnv};
 
 const VERSION: u32 = 1;
 const CHECK_EVERY: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ struct Note {
     channel: Channel,
 }
 
-impl Machine {
+impl SystemEnv {
     fn unserved_folder(&self) -> PathBuf {
         self.folder.with_file_name("unserved")
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{anyhow, bail};
-use gpumart_node::{Peer, ask, clock};
+use gpumart_net::{Peer, clock, node_client};
 use gpumart_protocol::PeerKey;
 use tokio::{
     sync::Notify,
@@ -30,9 +30,9 @@ struct Untaken;
 /// No node has got through to this host.
 #[derive(Debug, thiserror::Error)]
 #[error("no node gets through to it, so buyers try it last. It is reachable {0}")]
-struct Unreached(gpumart_node::Reach);
+struct Unreached(gpumart_net::Reach);
 
-pub(crate) struct Listing {
+pub(crate) struct Visibility {
     pub(crate) peer: Peer,
     key: PeerKey,
     /// The highest that this key is known to have used.
@@ -43,7 +43,7 @@ pub(crate) struct Listing {
     pub(crate) is_listed: AtomicBool,
 }
 
-impl Listing {
+impl Visibility {
     pub(crate) fn new(peer: Peer, key: PeerKey) -> Self {
         Self {
             peer,
@@ -92,7 +92,8 @@ impl Listing {
             sleep(POLL.max(nudged.elapsed() / 4)).await;
         }
         if fault.is::<Untaken>()
-            && let Ok(Some(error)) = timeout(NUDGE_EVERY, ask::clock_fault(&self.peer)).await
+            && let Ok(Some(error)) =
+                timeout(NUDGE_EVERY, node_client::clock_fault(&self.peer)).await
         {
             bail!("its clock is {error} a node's");
         }
@@ -100,8 +101,8 @@ impl Listing {
     }
 
     async fn look(&self, sequence: &mut u64, must_reach: bool) -> anyhow::Result<()> {
-        let listed = ask::provider(&self.peer, self.key).await?;
-        let held = listed.newest.map_or(0, |host| host.sequence);
+        let listed = node_client::provider(&self.peer, self.key).await?;
+        let held = listed.newest.as_ref().map_or(0, |host| host.sequence);
         if self.sequence.fetch_max(held, Relaxed) < held {
             *sequence = held + 1;
             self.again.notify_one();
@@ -112,7 +113,7 @@ impl Listing {
         if held < *sequence {
             return Err(Untaken.into());
         }
-        if must_reach && listed.is_reachable == Some(false) {
+        if must_reach && listed.newest.is_some() && !listed.is_reachable {
             return Err(Unreached(self.peer.reach().borrow().clone()).into());
         }
         Ok(())
@@ -130,7 +131,7 @@ impl Listing {
         };
         let check = async {
             loop {
-                ask::discover(&self.peer).await;
+                node_client::discover(&self.peer).await;
                 sleep(REPEAT_EVERY).await;
                 let listed = self.confirm(self.sequence(), true, PATIENCE).await;
                 match (&listed, self.is_listed.swap(listed.is_ok(), Relaxed)) {

@@ -12,38 +12,33 @@ use std::{
     },
 };
 
-use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units, api::Reading};
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::{
-    process::{Child, Command},
-    sync::Notify,
-};
-
-use crate::{
-    disk::quota,
-    job::{JobFolder, Outcome, Spec, Status, device_list},
-    lease,
-    rack::Rack,
-    site::Site,
-    socket,
+use gpumart_guest::{
+    disk_quota,
     workdir::{WorkDir, free_bytes},
-    worker::Task,
 };
+use gpumart_net::http::ApiError;
+use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units, api::Reading};
+use gpumart_runtime::{
+    Capabilities, RuntimeConfig, WorkerTask,
+    job::{JobFolder, Outcome, Spec, Status},
+    socket,
+};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{process::Child, sync::Notify};
 
-/// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
-const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
+use crate::{devices::Devices, lease::JobProcess};
+
 /// Pods outlive their worker, which one daemon starts again this often.
 const MAX_REVIVALS: u32 = 5;
 /// Long enough for a job to install what it needs, and then to reach its first CUDA call.
 const EARLY_MS: u64 = 300_000;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct WorkerJob {
     pub(crate) lease: LeaseId,
     pub(crate) folder: JobFolder,
-    pub(crate) site: Arc<Site>,
-    /// `None` for simulated cards.
-    pub(crate) rack: Option<Arc<Rack>>,
+    pub(crate) config: Arc<RuntimeConfig>,
+    pub(crate) devices: Arc<dyn Devices>,
     revivals: Arc<AtomicU32>,
     /// Set when a check after the job begins. What it holds is set at its end, to why CUDA failed.
     recheck: Arc<OnceLock<Arc<OnceLock<Option<String>>>>>,
@@ -51,40 +46,23 @@ pub(crate) struct WorkerJob {
     exits: Arc<Notify>,
 }
 
-impl Site {
-    /// A worker in a process group of its own, out of reach of the daemon's Ctrl-C.
-    pub(crate) fn command(&self, folder: &JobFolder, task: Option<Task>) -> io::Result<Command> {
-        let log = File::options().create(true).append(true).open(folder.0.join("worker.log"))?;
-        let kept =
-            KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-        let mut command = Command::new(&self.worker);
-        command.arg("worker").arg(&folder.0).args(task.map(Task::name));
-        command.process_group(0).stderr(log);
-        // A cluster's worker runs none of the job, and a kubeconfig's login can need any variable.
-        if self.cluster.is_some() {
-            return Ok(command);
-        }
-        command.env_clear().envs(kept).current_dir("/");
-        if !matches!(task, Some(Task::Clear)) {
-            let devices = folder.spec().map_err(io::Error::other)?.hardware.cuda_devices();
-            // The driver must not even try the other cards, which the worker cannot open.
-            command
-                .env("CUDA_VISIBLE_DEVICES", device_list(&devices))
-                .env("CUDA_CACHE_DISABLE", "1");
-        }
-        Ok(command)
-    }
-}
-
 impl WorkerJob {
     pub(crate) fn new(
         lease: LeaseId,
         leases: &Path,
-        site: Arc<Site>,
-        rack: Option<Arc<Rack>>,
+        config: Arc<RuntimeConfig>,
+        devices: Arc<dyn Devices>,
     ) -> Self {
         let (revivals, recheck, exits) = Default::default();
-        Self { lease, folder: JobFolder::of(leases, lease), site, rack, revivals, recheck, exits }
+        Self {
+            lease,
+            folder: JobFolder::of(leases, lease),
+            config,
+            devices,
+            revivals,
+            recheck,
+            exits,
+        }
     }
 
     /// A job that fails early may have found no CUDA, which is then tried on its hardware. Gives how
@@ -93,29 +71,23 @@ impl WorkerJob {
         let has_failed = outcome.exit_code.is_some_and(|code| code != 0)
             && matches!(outcome.reason, EndReason::Exited | EndReason::Trapped);
         if (has_failed || outcome.reason == EndReason::ProviderFailed)
-            && free_bytes(&self.folder.0).is_ok_and(|free| free < MIB)
+            && free_bytes(self.folder.path()).is_ok_and(|free| free < MIB)
         {
             return Some(Outcome {
                 is_void: ran_ms < Some(EARLY_MS),
                 ..Outcome::because(EndReason::ProviderFailed, "the host's disk is full")
             });
         }
-        let Some(rack) = self.rack.clone().filter(|_| has_failed && ran_ms < Some(EARLY_MS)) else {
+        if !has_failed || ran_ms >= Some(EARLY_MS) {
             return Some(outcome);
-        };
+        }
         let verdict = self.recheck.get_or_init(|| {
-            let (Self { site, folder, .. }, verdict) =
+            let (Self { config, folder, devices, exits, .. }, verdict) =
                 (self.clone(), Arc::<OnceLock<_>>::default());
-            let (own, exits) = (verdict.clone(), self.exits.clone());
+            let own = verdict.clone();
             std::thread::spawn(move || {
-                let Ok(Spec { hardware, .. }) = folder.spec() else { return own.set(None) };
-                let why = site.start_cuda(&hardware, Task::Check).err();
-                if let Some(why) = &why {
-                    let cards =
-                        hardware.slice.map_or(hardware.devices, |(place, _)| vec![place.card]);
-                    cards.iter().for_each(|card| rack.doubt(card, why));
-                    rack.tidy();
-                }
+                let why =
+                    folder.spec().ok().and_then(|spec| devices.diagnose(&config, spec.hardware));
                 own.set(why).inspect(|()| exits.notify_one())
             });
             verdict
@@ -129,12 +101,12 @@ impl WorkerJob {
         }))
     }
 
-    fn spawn(&self, task: Option<Task>) -> io::Result<()> {
+    fn spawn(&self, task: Option<WorkerTask>) -> io::Result<()> {
         // The worker inherits the lock as its standard input, so it is held with no gap.
-        let lock = File::create(self.folder.0.join("worker.lock"))?;
+        let lock = File::create(self.folder.join("worker.lock"))?;
         lock.try_lock()?;
         let mut worker =
-            self.site.command(&self.folder, task)?.stdin(lock).stdout(Stdio::null()).spawn()?;
+            self.config.command(&self.folder, task)?.stdin(lock).stdout(Stdio::null()).spawn()?;
         let exits = self.exits.clone();
         tokio::spawn(async move {
             let _ = worker.wait().await;
@@ -145,7 +117,7 @@ impl WorkerJob {
 
     /// Says whether a new worker has been tried.
     fn revive(&self) -> bool {
-        let is_due = self.folder.site().is_ok_and(|site| site.cluster.is_some())
+        let is_due = self.folder.config().is_ok_and(|config| config.is_remote())
             && !self.folder.stop_requested();
         is_due
             && self.revivals.fetch_add(1, Ordering::Relaxed) < MAX_REVIVALS
@@ -155,26 +127,32 @@ impl WorkerJob {
     /// Starts a prover for the lease's devices, which speaks on `stream`.
     pub(crate) fn prove(&self, stream: UnixStream) -> io::Result<Child> {
         let stream = OwnedFd::from(stream);
-        self.site
-            .command(&self.folder, Some(Task::Prove))?
+        self.config
+            .command(&self.folder, Some(WorkerTask::Prove))?
             .stdin(stream.try_clone()?)
             .stdout(stream)
             .kill_on_drop(true)
             .spawn()
     }
 
+    /// How its runtime must be treated. `None` if this host no longer has that runtime.
+    pub(crate) fn capabilities(&self) -> Result<Option<Capabilities>, ApiError> {
+        let job = self.folder.spec().map_err(ApiError::internal)?.job;
+        Ok(self.config.select(&job).map(|runtime| runtime.capabilities()))
+    }
+
     /// The newest figures of real devices.
     pub(crate) fn readings(&self) -> Option<Vec<Reading>> {
-        self.rack.as_ref()?.readings(self.lease)
+        self.devices.readings(self.lease)
     }
 }
 
-impl lease::Job for WorkerJob {
+impl JobProcess for WorkerJob {
     async fn create(&self, mut spec: Spec) -> io::Result<()> {
         let (folder, lease) = (self.folder.clone(), self.lease);
         let create = move || {
             fs::create_dir_all(folder.work())?;
-            quota::create(&folder.work(), lease);
+            disk_quota::create(&folder.work(), lease);
             File::create(folder.log())?;
             File::create(folder.stdin())?;
             if !spec.job.stdin {
@@ -187,11 +165,12 @@ impl lease::Job for WorkerJob {
     }
 
     async fn equip(&self) -> io::Result<()> {
-        let Self { lease, folder, rack: Some(rack), .. } = self.clone() else { return Ok(()) };
+        let Self { lease, folder, devices, .. } = self.clone();
         let make = move |spec: &mut Spec| {
             let Some((place, profile)) = &spec.hardware.slice else { return Ok(()) };
             let no_slice = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
-            spec.hardware.instance = Some(rack.make(lease, place, profile).map_err(no_slice)?);
+            spec.hardware.instance =
+                devices.create_slice(lease, place, profile).map_err(no_slice)?;
             Ok(())
         };
         let equip = move || folder.change_spec(make)?;
@@ -208,7 +187,7 @@ impl lease::Job for WorkerJob {
     }
 
     fn launch(&self) -> io::Result<()> {
-        self.folder.replace("site.json", &*self.site)?;
+        self.folder.replace("site.json", &*self.config)?;
         self.spawn(None)
     }
 
@@ -232,7 +211,7 @@ impl lease::Job for WorkerJob {
         }
         // The device is free only once the container is gone. Should this fail, the next look tries again.
         let noted = self.folder.write_status(&Status { outcome, ..status });
-        let _ = noted.and_then(|()| self.spawn(Some(Task::Clear)));
+        let _ = noted.and_then(|()| self.spawn(Some(WorkerTask::Clear)));
         (ran_ms, None)
     }
 
@@ -241,11 +220,11 @@ impl lease::Job for WorkerJob {
     }
 
     fn can_leap(&self) -> bool {
-        self.site.cluster.is_some()
+        self.config.is_remote()
     }
 
     fn request_stop(&self) -> io::Result<()> {
-        File::create(self.folder.0.join("stop"))?;
+        File::create(self.folder.join("stop"))?;
         let wake = self.folder.wake();
         tokio::spawn(async move { socket::connect(&wake).await.map(drop) });
         Ok(())
@@ -265,11 +244,11 @@ impl lease::Job for WorkerJob {
     }
 
     fn close(&self) {
-        let Self { folder, rack, .. } = self.clone();
+        let Self { folder, devices, .. } = self.clone();
         let _ = fs::remove_file(folder.secrets());
         tokio::task::spawn_blocking(move || {
-            rack.inspect(|rack| rack.tidy());
-            quota::enforce(&folder.work(), &[], None);
+            devices.tidy();
+            disk_quota::enforce(&folder.work(), &[], None);
             let _ = File::create(folder.stdin());
             [folder.shares(), folder.drafts()].map(fs::remove_dir_all)
         });

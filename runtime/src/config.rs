@@ -1,57 +1,64 @@
-//! Where a host's jobs can run.
+//! A host's settings for its workers, which each lease keeps as `site.json`.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fs::File, io, path::PathBuf};
 
 use anyhow::Context;
 use gpumart_protocol::Label;
 use serde::{Deserialize, Serialize};
+use tokio::process::Command;
 
-use crate::{Inventory, Kubernetes, container::Setup, job::JobFolder};
+use crate::{
+    docker::DockerConfig,
+    job::{JobFolder, device_list},
+    kubernetes::Kubernetes,
+    task::WorkerTask,
+};
 
 /// What a worker needs to know of its host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Site {
-    pub(crate) worker: PathBuf,
+pub struct RuntimeConfig {
+    pub worker: PathBuf,
     /// The cache of compiled programs.
-    pub(crate) modules: PathBuf,
+    pub modules: PathBuf,
     /// The real, whole cards by UUID, each with the number of its device node.
-    pub(crate) cards: BTreeMap<Label, Option<u32>>,
+    pub cards: BTreeMap<Label, Option<u32>>,
     /// Where the driver's `/dev` is. Only a fake driver has it elsewhere.
     #[serde(default)]
-    pub(crate) driver_root: PathBuf,
-    pub(crate) containers: Option<Setup>,
-    #[serde(default)]
-    pub(crate) cluster: Option<Kubernetes>,
-}
-
-impl Site {
-    /// `folder` is the provider's.
-    pub(crate) fn new(
-        worker: PathBuf,
-        inventory: &Inventory,
-        folder: &Path,
-        containers: Option<Setup>,
-    ) -> Self {
-        let whole =
-            inventory.cards.iter().filter(|it| inventory.nvml.is_some() && it.profiles.is_empty());
-        let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
-        let driver_root = inventory.nvml.as_ref().map_or("/".into(), |driver| driver.root.clone());
-        Self {
-            worker,
-            modules: folder.join("modules"),
-            cards,
-            driver_root,
-            containers,
-            cluster: None,
-        }
-    }
+    pub driver_root: PathBuf,
+    pub containers: Option<DockerConfig>,
+    pub cluster: Option<Kubernetes>,
 }
 
 impl JobFolder {
-    pub(crate) fn site(&self) -> anyhow::Result<Site> {
+    pub fn config(&self) -> anyhow::Result<RuntimeConfig> {
         self.read("site.json").context("its site.json cannot be read")
+    }
+}
+
+/// What a worker keeps of the daemon's environment, to find `nft` and the driver's library.
+const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
+
+impl RuntimeConfig {
+    /// A worker in a process group of its own, out of reach of the daemon's Ctrl-C.
+    pub fn command(&self, folder: &JobFolder, task: Option<WorkerTask>) -> io::Result<Command> {
+        let log = File::options().create(true).append(true).open(folder.join("worker.log"))?;
+        let kept =
+            KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let mut command = Command::new(&self.worker);
+        command.arg("worker").arg(folder.path()).args(task.map(WorkerTask::name));
+        command.process_group(0).stderr(log);
+        // A cluster's worker runs none of the job, and a kubeconfig's login can need any variable.
+        if self.is_remote() {
+            return Ok(command);
+        }
+        command.env_clear().envs(kept).current_dir("/");
+        if !matches!(task, Some(WorkerTask::Clear)) {
+            let devices = folder.spec().map_err(io::Error::other)?.hardware.cuda_devices();
+            // The driver must not even try the other cards, which the worker cannot open.
+            command
+                .env("CUDA_VISIBLE_DEVICES", device_list(&devices))
+                .env("CUDA_CACHE_DISABLE", "1");
+        }
+        Ok(command)
     }
 }

@@ -3,12 +3,13 @@
 //! wasmtime confines the program. This confines the process, since a CUDA kernel is native code
 //! that can reach the memory of the process that launched it.
 
+use gpumart_guest::workdir;
 use gpumart_protocol::{Limits, MIB};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::{
+    config::RuntimeConfig,
     job::{Hardware, JobFolder},
-    site::Site,
 };
 
 /// The worker's own memory, mostly the compiler's, on top of the job's limit.
@@ -45,13 +46,13 @@ pub(super) fn limit_memory(limits: &Limits) {
 pub(super) fn enclose(
     folder: &JobFolder,
     hardware: &Hardware,
-    site: &Site,
+    config: &RuntimeConfig,
 ) -> anyhow::Result<bool> {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     // The folder may come from a container, whose user was another.
-    crate::workdir::hand_over(&folder.work(), (uid.as_raw(), gid.as_raw()))?;
-    let minors = hardware.devices.iter().filter_map(|device| *site.cards.get(device)?);
-    let node = |name: &str| site.driver_root.join("dev").join(name);
+    workdir::hand_over(&folder.work(), (uid.as_raw(), gid.as_raw()))?;
+    let minors = hardware.devices.iter().filter_map(|device| *config.cards.get(device)?);
+    let node = |name: &str| config.driver_root.join("dev").join(name);
     let mut nodes = Vec::from_iter(minors.map(|minor| node(&format!("nvidia{minor}"))));
     let of_slice = hardware.instance.iter().flat_map(|instance| &instance.nodes);
     nodes.extend(of_slice.map(|node| node.on_host.clone()));
@@ -213,10 +214,10 @@ mod tests {
     #[test]
     fn a_job_that_has_taken_over_its_process_reaches_only_its_work_folder() {
         let scratch = tempfile::tempdir().unwrap();
-        let folder = JobFolder(scratch.path().to_owned());
+        let folder = JobFolder::at(scratch.path().to_owned());
         fs::create_dir(folder.work()).unwrap();
         let trusted = ["status.json", "site.json", "spec.json", "worker.lock", "paid"]
-            .map(|name| folder.0.join(name));
+            .map(|name| folder.join(name));
         trusted.iter().for_each(|file| fs::write(file, "true").unwrap());
         // Landlock and seccomp hold only the thread that asks for them.
         let job = || {

@@ -10,10 +10,11 @@ use std::{collections::BTreeMap, fmt};
 
 use gpumart_protocol::{Label, MIB};
 
-pub(crate) use self::blas::is_present as has_cublas;
-use self::driver::{Card, Function, Shape};
+pub use self::blas::has_cublas;
+pub(crate) use self::driver::Card;
+use self::driver::{Function, Shape};
 pub(super) use self::{imports::add_to_linker, prover::Gpu};
-use crate::{job::Hardware, site::Site};
+use crate::{config::RuntimeConfig, job::Hardware};
 
 const MAX_BUFFERS: usize = 4096;
 const MAX_KERNELS: usize = 256;
@@ -82,8 +83,8 @@ pub(super) struct Cuda {
 }
 
 impl Cuda {
-    pub(super) fn new(hardware: &Hardware, site: &Site, is_confined: bool) -> Self {
-        let is_whole = hardware.devices.iter().all(|it| site.cards.contains_key(it));
+    pub(super) fn new(hardware: &Hardware, config: &RuntimeConfig, is_confined: bool) -> Self {
+        let is_whole = hardware.devices.iter().all(|it| config.cards.contains_key(it));
         let obstacle = if hardware.is_simulated() {
             Some("this lease's card is simulated")
         } else if hardware.instance.is_none() && (hardware.devices.is_empty() || !is_whole) {

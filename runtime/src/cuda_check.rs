@@ -12,11 +12,9 @@ use anyhow::{anyhow, bail, ensure};
 use gpumart_protocol::{Job, Limits, printable};
 
 use crate::{
-    inventory::Card,
+    config::RuntimeConfig,
     job::{Hardware, JobFolder, Spec},
-    rack::Instance,
-    site::Site,
-    worker::Task,
+    task::WorkerTask,
 };
 
 /// Without persistence mode, a host of eight large cards takes tens of seconds.
@@ -25,32 +23,27 @@ const POLL: Duration = Duration::from_millis(10);
 const LIMITS: Limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
 
 /// How far CUDA works.
-pub(crate) enum Cuda {
+pub enum CudaSupport {
     Works,
     /// Containers can use it, and for this reason WASI jobs cannot.
     OnlyUnconfined(String),
 }
 
-impl Hardware {
-    pub(crate) fn of_card(card: &Card, instance: Option<Instance>) -> Self {
-        let vram_mib = card.profiles.first().map_or(card.vram_mib, |smallest| smallest.vram_mib);
-        Self { devices: vec![card.uuid.clone()], vram_mib, instance, ..Self::default() }
-    }
-}
-
-impl Site {
+impl RuntimeConfig {
     /// Tries it as a WASI job would, and if that fails, as a container would. It blocks.
-    pub(crate) fn check_cuda(&self, hardware: &Hardware) -> Result<Cuda, String> {
-        match self.start_cuda(hardware, Task::CheckConfined) {
-            Ok(()) => Ok(Cuda::Works),
-            Err(why) => self.start_cuda(hardware, Task::Check).map(|()| Cuda::OnlyUnconfined(why)),
+    pub fn check_cuda(&self, hardware: &Hardware) -> Result<CudaSupport, String> {
+        match self.start_cuda(hardware, WorkerTask::CheckConfined) {
+            Ok(()) => Ok(CudaSupport::Works),
+            Err(why) => self
+                .start_cuda(hardware, WorkerTask::Check)
+                .map(|()| CudaSupport::OnlyUnconfined(why)),
         }
     }
 
-    pub(crate) fn start_cuda(&self, hardware: &Hardware, task: Task) -> Result<(), String> {
+    pub fn start_cuda(&self, hardware: &Hardware, task: WorkerTask) -> Result<(), String> {
         let run = || {
             let scratch = tempfile::tempdir_in(self.modules.with_file_name(""))?;
-            let folder = JobFolder(scratch.path().to_owned());
+            let folder = JobFolder::at(scratch.path().to_owned());
             fs::create_dir(folder.work())?;
             folder.replace("spec.json", &Spec::new(Job::default(), LIMITS, hardware.clone()))?;
             folder.replace("site.json", self)?;

@@ -1,141 +1,118 @@
-//! Containers, through the Docker API of Docker or Podman.
+//! The runtime for containers, through the Docker API of Docker or Podman.
 //!
-//! A container is made of an image, which a `pull` brings from a `source` into the `cache`; the lease's
-//! devices, by a `cdi` spec that is cut from the `toolkit`'s; the `kit` that puts this executable
-//! inside as its first process; and a `network` if the provider allows the internet.
-//! `sandbox` puts them together, and `probe` tries all that once before any is offered.
+//! `pull` brings an image into the `cache`. A `cdi` spec, cut from the `toolkit`'s, names the lease's
+//! devices, and `network` gives it the internet if the provider allows that. `sandbox` makes a
+//! container of these, `run` sees its job through, and `probe` tries it all before any is offered.
 
 mod cache;
 mod cdi;
-pub(crate) mod kit;
-mod manifest;
 mod measure;
+mod mounts;
 mod network;
 mod probe;
+mod processors;
 mod pull;
+mod run;
+mod running;
 mod sandbox;
-mod source;
 mod toolkit;
 
-use std::{net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use bollard::{API_DEFAULT_VERSION, Docker, errors::Error};
-use gpumart_protocol::{EndReason, Image, Terms};
+use gpumart_guest::workdir::Bounds;
+use gpumart_net::http::ApiError;
+use gpumart_protocol::{Image, Job};
 use serde::{Deserialize, Serialize};
 
-pub use self::source::{Mirror, read_logins};
+use self::cdi::CdiSpec;
 pub(crate) use self::{
-    manifest::{Pinned, engines_arch},
-    network::NOT_PUBLIC,
-    probe::prepare,
-    pull::{Pulled, is_passing_fault},
-    sandbox::{Container, HostRoot, Plan},
-    source::Source,
+    network::closed_ranges,
+    pull::Pulled,
+    sandbox::{Container, ContainerSpec},
 };
+pub use self::{probe::prepare, sandbox::HostRoot};
 use crate::{
-    policy::{self, ImagePattern},
-    rack::Rack,
+    container::{Containers, block_on, failed},
+    job::{JobFolder, Outcome, Spec},
+    runtime::Runtime,
+    worker::{Capabilities, Worker},
 };
 
 /// For one call. Removing a large container takes long.
 const CALL_TIMEOUT_S: u64 = 600;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// How an operator has containers run.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Containers {
-    /// The engine's socket.
-    pub socket: PathBuf,
-    /// A folder in which the engine looks for CDI specs.
-    pub cdi_folder: PathBuf,
-    /// An OCI runtime other than the engine's default, by the engine's name for it.
-    pub runtime: Option<String>,
-    /// Without it, a job has only its own loopback.
-    pub internet: Option<Internet>,
-    /// The images that may run, or none for any.
-    pub images: Vec<ImagePattern>,
-    /// Whether a buyer may name a registry that is not well known.
-    pub any_registry: bool,
-    /// Whether any buyer may name a registry on this host or on its private network.
-    pub local_registries: bool,
-    /// What pulled images may take between them.
-    pub cache_mib: u64,
-    /// How long a pull may go without progress.
-    pub pull_deadline_s: u64,
-    /// An image that would take longer than this to pull gets no quote.
-    #[serde(default)]
-    pub pull_limit_s: u64,
-    /// Where to look before an image's own registry.
-    #[serde(default)]
-    pub mirrors: Vec<Mirror>,
-    /// A file with the operator's logins at registries.
-    #[serde(default)]
-    pub logins: Option<PathBuf>,
-    /// Whether to run containers on an engine that makes their root the host's.
-    #[serde(default)]
-    pub allow_host_root: bool,
-}
-
-impl Containers {
-    /// A pull that makes progress has this long, since the limit is held against an estimate.
-    pub(crate) fn longest_pull(&self) -> Duration {
-        Duration::from_secs(self.pull_limit_s.saturating_mul(2).max(self.pull_deadline_s))
-    }
-
-    pub(crate) fn trusts(&self, image: &Image) -> bool {
-        policy::trusts(&self.images, image)
-    }
-
-    /// Whose fault a registry's failure is. One that is not trusted may be the buyer's own, which
-    /// could hold the cards, or undo a booking, for nothing.
-    pub(crate) fn blame(&self, image: &Image) -> EndReason {
-        if self.trusts(image) { EndReason::ProviderFailed } else { EndReason::BadImage }
-    }
-
-    /// Whose fault a pull's failure is, after it has gone on for `time`. At a registry that is not trusted,
-    /// the buyer could have caused it, and is excused only while the wait was free anyway.
-    pub(crate) fn excuse(&self, image: &Image, reason: EndReason, time: Duration) -> EndReason {
-        let is_metered = time.as_secs() > Terms::STARTUP_ALLOWANCE_S && !self.trusts(image);
-        if is_metered { EndReason::BadImage } else { reason }
-    }
-}
-
-/// How jobs reach the internet.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Internet {
-    /// Their name servers. The host's own are mostly private, and so out of their reach.
-    pub dns: Vec<Ipv4Addr>,
-    /// A lease's most megabits a second, in each direction.
-    pub mbps: Option<u32>,
-}
-
 /// The operator's choices, and what was found at start-up.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Setup {
+pub struct DockerConfig {
     #[serde(flatten)]
     pub(crate) chosen: Containers,
     /// Has a file for each image that a lease pulled.
     image_index: PathBuf,
     /// Has the CDI spec of NVIDIA's toolkit, unless the cards are simulated.
-    #[serde(default)]
     toolkit_file: Option<PathBuf>,
     #[serde(default)]
     is_podman: bool,
 }
 
-impl Setup {
-    /// Checks that a container could start now. Says whether the driver has changed since the last time.
-    pub(crate) async fn check(&self, rack: Option<&Arc<Rack>>) -> anyhow::Result<bool> {
-        let connected = tokio::time::timeout(WATCH_TIMEOUT, Engine::connect(self.clone())).await;
-        connected.ok().and_then(Result::ok).context("the engine is away")?;
-        let stale = self.toolkit_file.as_ref().filter(|it| toolkit::read_current(it).is_none());
-        let Some(file) = stale else { return Ok(false) };
-        let _slice = probe::trial_slice(rack).await;
-        toolkit::generate(file).await.context("the driver has changed").map(|_| true)
+#[async_trait::async_trait]
+impl Runtime for DockerConfig {
+    fn names(&self) -> &'static [&'static str] {
+        &[Job::CONTAINER]
     }
 
-    async fn toolkit(&self) -> anyhow::Result<Option<serde_json::Value>> {
+    fn accepts(&self, job: &Job) -> bool {
+        job.image.is_some()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            has_guest: true,
+            is_remote: false,
+            rereads_secrets: false,
+            bounds: Bounds::CONTAINER,
+        }
+    }
+
+    fn container_settings(&self) -> Option<&Containers> {
+        Some(&self.chosen)
+    }
+
+    async fn check_pull(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
+        self.check_pull_time(image, bytes).await
+    }
+
+    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome {
+        block_on(run::start(worker, spec, self)).map_err(failed).flatten().unwrap_or_else(|it| it)
+    }
+
+    fn clear(&self, folder: &JobFolder) -> anyhow::Result<()> {
+        block_on(async {
+            let engine = Engine::connect(self.clone()).await?;
+            engine.remove(&folder.name()).await?;
+            engine.trim_images().await;
+            mounts::put_back(folder);
+            Ok(())
+        })?
+    }
+}
+
+impl DockerConfig {
+    /// Checks that the engine answers.
+    pub async fn ping(&self) -> anyhow::Result<()> {
+        let connected = tokio::time::timeout(WATCH_TIMEOUT, Engine::connect(self.clone())).await;
+        connected.ok().and_then(Result::ok).map(drop).context("the engine is away")
+    }
+
+    /// Whether the toolkit's CDI spec names files that are gone, as after a driver's upgrade.
+    pub fn is_toolkit_stale(&self) -> bool {
+        self.toolkit_file.as_ref().is_some_and(|it| toolkit::read_current(it).is_none())
+    }
+
+    /// The toolkit's CDI spec, which is generated again if it is stale. `None` for simulated cards.
+    pub async fn toolkit(&self) -> anyhow::Result<Option<CdiSpec>> {
         let Some(file) = &self.toolkit_file else { return Ok(None) };
         match toolkit::read_current(file) {
             None => toolkit::generate(file).await.map(Some),
@@ -147,11 +124,11 @@ impl Setup {
 /// A connection to the engine.
 pub(crate) struct Engine {
     docker: Docker,
-    pub(crate) setup: Setup,
+    pub(crate) setup: DockerConfig,
 }
 
 impl Engine {
-    pub(crate) async fn connect(setup: Setup) -> anyhow::Result<Self> {
+    pub(crate) async fn connect(setup: DockerConfig) -> anyhow::Result<Self> {
         let socket = setup.chosen.socket.to_string_lossy();
         let docker = async {
             let docker = Docker::connect_with_unix(&socket, CALL_TIMEOUT_S, API_DEFAULT_VERSION)?;
@@ -160,16 +137,6 @@ impl Engine {
         let docker = docker.await.with_context(|| format!("no engine answers at {socket}"))?;
         Ok(Self { docker, setup })
     }
-}
-
-/// Variables that a container's first process must not get from its image. NVIDIA's runtime would
-/// hand out other cards by them, and the loader would run the image's code before the meter does.
-pub(crate) fn is_withheld(name: &str) -> bool {
-    is_nvidias(name) || name.starts_with("LD_") || name == "GLIBC_TUNABLES"
-}
-
-pub(crate) fn is_nvidias(name: &str) -> bool {
-    name.starts_with("NVIDIA_")
 }
 
 /// What the engine calls a lease's container, and its network.

@@ -1,23 +1,23 @@
-//! A Kubernetes cluster as the supply of cards.
+//! The runtime for jobs in a Kubernetes cluster, and the client of its API server.
 //!
-//! The daemon checks its `rights`, proves the pods' `isolation`, keeps a `mirror` of the nodes and the pods, reads each `node` and
-//! what pods request in `amounts`, and its `survey` keeps the stock to that. A lease's worker reads
-//! the `image`, makes the objects of `manifest`, and reaches into its pods by [`Cluster::exec`].
-
-mod amounts;
+//! A daemon first checks its `rights`, and proves the pods' `isolation`. A lease's worker then makes
+//! the objects of `manifest`, and runs its `pods`. A `reflector` keeps a copy of watched objects.
 
 mod isolation;
-pub(crate) mod manifest;
-pub(crate) mod mirror;
-pub(crate) mod node;
+pub mod manifest;
+mod pods;
+mod reflector;
 mod rights;
-mod survey;
 
 use std::{error::Error, fmt::Debug, time::Duration};
 
 use anyhow::{Context, anyhow};
-use gpumart_protocol::Image;
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use gpumart_guest::workdir::Bounds;
+use gpumart_protocol::{Image, Job};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::core::v1::{Node, Pod},
+};
 use kube::{
     Api, Client, Config, Resource,
     api::{AttachParams, AttachedProcess, PostParams},
@@ -26,8 +26,13 @@ use kube::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
-pub(crate) use self::survey::Survey;
-use crate::Containers;
+pub use self::reflector::Reflector;
+use crate::{
+    container::{Containers, block_on, failed},
+    job::{JobFolder, Outcome, Spec},
+    runtime::Runtime,
+    worker::{Capabilities, Worker},
+};
 
 /// For one call, which a server that has only fallen silent would never fail.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -54,6 +59,40 @@ pub struct Kubernetes {
     pub containers: Containers,
 }
 
+impl Runtime for Kubernetes {
+    fn names(&self) -> &'static [&'static str] {
+        &[Job::CONTAINER, Job::KUBERNETES]
+    }
+
+    fn accepts(&self, job: &Job) -> bool {
+        job.image.is_some()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            has_guest: true,
+            is_remote: true,
+            rereads_secrets: true,
+            bounds: Bounds::CONTAINER,
+        }
+    }
+
+    fn container_settings(&self) -> Option<&Containers> {
+        Some(&self.containers)
+    }
+
+    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome {
+        block_on(pods::start(worker, spec, self.clone()))
+            .map_err(failed)
+            .flatten()
+            .unwrap_or_else(|it| it)
+    }
+
+    fn clear(&self, folder: &JobFolder) -> anyhow::Result<()> {
+        block_on(pods::clear(folder, self.clone()))?
+    }
+}
+
 /// What is to be deleted may be gone already.
 pub(crate) async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> kube::Result<()> {
     match deleting.await {
@@ -64,16 +103,16 @@ pub(crate) async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> 
 
 /// A client of the API server.
 #[derive(Clone)]
-pub(crate) struct Cluster {
-    pub(crate) client: Client,
+pub struct Cluster {
+    pub client: Client,
     /// With its context named, so that no worker follows a later `kubectl config use-context`.
-    pub(crate) chosen: Kubernetes,
+    pub chosen: Kubernetes,
     server: String,
 }
 
 impl Cluster {
     /// Reads the settings, and calls nobody yet.
-    pub(crate) async fn open(mut chosen: Kubernetes) -> anyhow::Result<Self> {
+    pub async fn open(mut chosen: Kubernetes) -> anyhow::Result<Self> {
         let is_named = chosen.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let mut config = match Config::incluster().ok().filter(|_| !is_named) {
             Some(config) => config,
@@ -98,7 +137,7 @@ impl Cluster {
 
     /// Has pods use the RuntimeClass `nvidia` if there is one, unless the operator has named another.
     /// On k3s a pod gets no GPU without it. A dry run is refused for a class that does not exist.
-    pub(crate) async fn find_runtime(&mut self) {
+    pub async fn find_runtime(&mut self) {
         let mut with_class = self.chosen.clone();
         if with_class.containers.runtime.replace(NVIDIA_RUNTIME.to_owned()).is_none()
             && let Ok(pod) = manifest::trial(&with_class)
@@ -116,10 +155,7 @@ impl Cluster {
     }
 
     /// Waits for a call, and puts its failure in an operator's words.
-    pub(crate) async fn call<T>(
-        &self,
-        call: impl Future<Output = kube::Result<T>>,
-    ) -> anyhow::Result<T> {
+    pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
         let silent = |_| anyhow!("the Kubernetes API server at {} does not answer", self.server);
         timeout(CALL_TIMEOUT, call)
             .await
@@ -165,4 +201,14 @@ impl Cluster {
             streams.max_stdin_buf_size(EXEC_BUFFER_BYTES).max_stdout_buf_size(EXEC_BUFFER_BYTES);
         self.call(self.api::<Pod>().exec(pod, command, &streams)).await
     }
+}
+
+pub const VENDOR: &str = "nvidia.com/";
+
+/// The taint that keeps pods with no use for a GPU off a node.
+pub const GPU_TAINT: &str = "nvidia.com/gpu";
+
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }

@@ -10,15 +10,15 @@ use anyhow::{Context, anyhow};
 use gpumart_attest::challenge::{Cpu, Device, Prover, Reply, Request};
 use gpumart_protocol::PeerKey;
 
-use super::{confine, cuda::Gpu, exit_at_once};
-use crate::{cluster::manifest::Seat, job::JobFolder};
+use super::{confine, cuda::Gpu};
+use crate::{job::JobFolder, kubernetes::manifest::Seat, task::exit_at_once};
 
 /// The picks for 64 cards.
 const MAX_REQUEST_BYTES: u64 = 128 * 1024;
 
 pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     let hardware = folder.spec()?.hardware;
-    let provider = hardware.provider.context("an older gpumart began this lease")?;
+    let provider = hardware.provider.context("the job names no provider")?;
     let (sender, requests) = mpsc::sync_channel(4);
     thread::spawn(move || {
         let mut input = io::stdin().lock();

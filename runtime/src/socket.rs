@@ -24,13 +24,13 @@ pub(crate) fn listen_blocking(path: &Path) -> io::Result<std::os::unix::net::Uni
     std::os::unix::net::UnixListener::bind(path)
 }
 
-pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
     let listener = listen_blocking(path)?;
     listener.set_nonblocking(true)?;
     UnixListener::from_std(listener)
 }
 
-pub(crate) async fn connect(path: &Path) -> io::Result<UnixStream> {
+pub async fn connect(path: &Path) -> io::Result<UnixStream> {
     let (path, _folder) = shortened(path)?;
     UnixStream::connect(path).await
 }

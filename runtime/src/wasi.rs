@@ -1,62 +1,60 @@
-//! The worker's side of a WASI job's process, and what that process may tell it.
+//! The runtime for WASI programs, which runs each in a confined `process` of its own.
 //!
 //! A CUDA kernel is native code, so a job could take its process over. The meter, the log, the lock
 //! and the status therefore stay with the worker, which believes only the job's own output and exit.
 
+pub(crate) mod modules;
+pub(crate) mod process;
+mod report;
+pub(crate) mod stdio;
+
 use std::{
-    io::{self, BufReader, Read, Write},
+    io::{self, BufReader, Read},
     process::Stdio,
     thread,
 };
 
-use gpumart_protocol::{
-    EndReason,
-    log::{MAX_FRAME_BYTES, Stream},
-    printable,
-};
+use gpumart_guest::workdir::Bounds;
+use gpumart_protocol::{EndReason, Job, printable};
 
-use super::{Task, Worker, stdio};
-use crate::job::Outcome;
+use self::report::Report;
+use crate::{
+    job::{Outcome, Spec, job_input},
+    runtime::Runtime,
+    task::WorkerTask,
+    worker::{Capabilities, Worker},
+};
 
 /// Of what it writes to the worker's own log.
 const MAX_COMPLAINT_BYTES: u64 = 64 * 1024;
 
-pub(super) enum Report {
-    /// The job's first instruction is next.
-    Started,
-    Output(Stream, Vec<u8>),
-    Ended(Outcome),
-}
+pub(crate) struct Wasi;
 
-impl Report {
-    pub(super) fn write(&self, to: &mut impl Write) -> io::Result<()> {
-        let (tag, body) = match self {
-            Self::Started => (0, &Vec::new()),
-            Self::Output(Stream::Stdout, bytes) => (1, bytes),
-            Self::Output(Stream::Stderr, bytes) => (2, bytes),
-            Self::Ended(outcome) => (3, &serde_json::to_vec(outcome)?),
-        };
-        to.write_all(&[&[tag][..], &(body.len() as u32).to_le_bytes(), body].concat())
+impl Runtime for Wasi {
+    fn names(&self) -> &'static [&'static str] {
+        &[Job::WASM, Job::WASM_CUDA]
     }
 
-    fn read(from: &mut impl Read) -> Option<Self> {
-        let mut head = [0; 5];
-        from.read_exact(&mut head).ok()?;
-        let [tag, length @ ..] = head;
-        let mut body =
-            vec![0; Some(u32::from_le_bytes(length) as usize).filter(|it| *it <= MAX_FRAME_BYTES)?];
-        from.read_exact(&mut body).ok()?;
-        match tag {
-            0 => Some(Self::Started),
-            1 => Some(Self::Output(Stream::Stdout, body)),
-            2 => Some(Self::Output(Stream::Stderr, body)),
-            _ => serde_json::from_slice(&body).ok().map(Self::Ended),
+    fn accepts(&self, job: &Job) -> bool {
+        job.image.is_none()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            has_guest: false,
+            is_remote: false,
+            rereads_secrets: true,
+            bounds: Bounds::WASI,
         }
+    }
+
+    fn run(&self, worker: &Worker, _: &Spec) -> Outcome {
+        supervise(worker)
     }
 }
 
 /// Starts the job's process, and follows it to its end.
-pub(super) fn supervise(worker: &Worker) -> Outcome {
+fn supervise(worker: &Worker) -> Outcome {
     let crashed = || Outcome::because(EndReason::ProviderFailed, "the runtime crashed");
     let mut reports = match spawn(worker) {
         Ok(reports) => BufReader::new(reports),
@@ -70,7 +68,7 @@ pub(super) fn supervise(worker: &Worker) -> Outcome {
         match Report::read(&mut reports) {
             Some(Report::Started) if !std::mem::replace(&mut has_started, true) => worker.start(),
             Some(Report::Output(stream, bytes)) => worker.print(stream, &bytes),
-            Some(Report::Ended(outcome)) if has_started => return as_far_as_believed(outcome),
+            Some(Report::Ended(outcome)) if has_started => return without_blaming_host(outcome),
             Some(Report::Ended(outcome)) => return outcome,
             Some(Report::Started) | None => return crashed(),
         }
@@ -78,8 +76,8 @@ pub(super) fn supervise(worker: &Worker) -> Outcome {
 }
 
 fn spawn(worker: &Worker) -> io::Result<impl Read + use<>> {
-    let mut command = Task::Wasi.command(&worker.folder);
-    command.stdin(stdio::input(&worker.folder, 0)?).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut command = WorkerTask::Wasi.command(&worker.folder);
+    command.stdin(job_input(&worker.folder, 0)?).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut slot = worker.child();
     let child = slot.insert(command.spawn()?);
     let (reports, mut complaints) =
@@ -92,13 +90,10 @@ fn spawn(worker: &Worker) -> io::Result<impl Read + use<>> {
     Ok(reports)
 }
 
-/// Once the job has run, its process cannot put the end down to the host.
-fn as_far_as_believed(Outcome { reason, exit_code, detail, .. }: Outcome) -> Outcome {
-    let reason = if matches!(reason, EndReason::Exited | EndReason::MemoryLimit) {
-        reason
-    } else {
-        EndReason::Trapped
-    };
+/// Once the job has run, it may control its process, so that process cannot blame the host.
+fn without_blaming_host(Outcome { reason, exit_code, detail, .. }: Outcome) -> Outcome {
+    let is_believed = matches!(reason, EndReason::Exited | EndReason::MemoryLimit);
+    let reason = if is_believed { reason } else { EndReason::Trapped };
     Outcome { reason, exit_code, detail: detail.as_deref().map(printable), is_void: false }
 }
 
@@ -113,7 +108,7 @@ mod tests {
             .write(&mut sent)
             .unwrap();
         let Some(Report::Ended(claimed)) = Report::read(&mut &sent[..]) else { panic!() };
-        assert_eq!(as_far_as_believed(claimed), EndReason::Trapped.into());
+        assert_eq!(without_blaming_host(claimed), EndReason::Trapped.into());
         assert!(Report::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());
     }
 }

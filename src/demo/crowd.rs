@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use gpumart_node::Home;
+use gpumart_net::Home;
 use gpumart_provider::Provider;
 use tokio::{process::Command, task::JoinSet, time::sleep};
 

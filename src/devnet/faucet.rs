@@ -6,7 +6,7 @@ use std::sync::Arc;
 use alloy_primitives::{Bytes, U256};
 use axum::{Router, body::Body, extract::State, http::StatusCode, routing::post};
 use gpumart_contracts_sim::{TOKEN, admin_key, mint_call};
-use gpumart_node::{
+use gpumart_net::{
     faucet::Drip,
     http::{ApiError, read_body},
 };

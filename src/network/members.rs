@@ -4,11 +4,13 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use clap::Args;
-use gpumart_buyer::{
+use gpumart_buyer_cli::{
     commands::{Context, parse_duration},
     terminal::{note, print, print_json, table},
 };
-use gpumart_node::{Home, Invitation, Members, Network, Peer, Role, clock, trade_revocations};
+use gpumart_net::{
+    Home, Invitation, Members, Network, Peer, Role, clock, revocations::trade_revocations,
+};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Label, MemberRole, Membership, Right};
 use serde_json::{Value, json};
@@ -40,7 +42,7 @@ fn view(Membership { name, role, team, priority, expires_at, .. }: &Membership) 
 
 fn words(Membership { name, role, team, priority, expires_at, .. }: &Membership) -> String {
     let team = team.iter().map(|team| format!(", team {team}")).collect::<String>();
-    format!("{name} ({role}{team}, priority {priority}) until {}", clock::text(*expires_at))
+    format!("{name} ({role}{team}, priority {priority}) until {}", clock::format_time(*expires_at))
 }
 
 /// As the owner, write the file with which someone joins
@@ -161,7 +163,7 @@ pub(super) fn list(context: &Context) -> anyhow::Result<()> {
     let head = ["NAME", "ROLE", "TEAM", "PRIORITY", "UNTIL", "STATE"].map(str::to_owned);
     let row = |it: &Membership| {
         let team = it.team.as_deref().unwrap_or("-").to_owned();
-        let (until, state) = (clock::text(it.expires_at), state(&members, it).to_owned());
+        let (until, state) = (clock::format_time(it.expires_at), state(&members, it).to_owned());
         [it.name.to_string(), it.role.to_string(), team, it.priority.to_string(), until, state]
     };
     print(&table([head].into_iter().chain(issued.iter().map(|it| row(it)))))

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Subcommand;
-use gpumart_buyer::terminal::{facts, hanging, note, print, print_json, table};
-use gpumart_node::Home;
+use gpumart_buyer_cli::terminal::{facts, hanging, note, print, print_json, table};
+use gpumart_net::Home;
 use gpumart_protocol::{LeaseId, api::LeaseState};
 use gpumart_provider::{CardState, Instruction, OpenLease, Report, Standing};
 
@@ -66,17 +66,19 @@ impl Action {
         match self {
             _ if json => print_json(&report),
             Self::Cards | Self::Relist { .. } => show_cards(report.cards),
-            Self::Status => show_status(report),
+            Self::Status if let Some(standing) = report.standing.take() => {
+                show_status(standing, report)
+            }
             Self::Resume => print("The host sells again."),
             _ => show(report),
         }
     }
 }
 
-fn show_status(mut report: Report) -> anyhow::Result<()> {
+fn show_status(standing: Standing, mut report: Report) -> anyhow::Result<()> {
     /// A cluster has thousands.
     const MAX_CARDS: usize = 16;
-    let standing = report.standing.take().context("the daemon is of an older version")?;
+
     let Standing { peer_id, network, paused, reach, earned_today, earned } = standing;
     let cards = std::mem::take(&mut report.cards);
     let count = |is: fn(&CardState) -> bool| cards.iter().filter(|card| is(card)).count();

@@ -4,10 +4,10 @@ use std::{env, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::{bail, ensure};
 use clap::Args;
-use gpumart_buyer::commands::parse_duration;
-use gpumart_node::Network;
+use gpumart_buyer_cli::commands::parse_duration;
+use gpumart_net::Network;
 use gpumart_protocol::parse_mib;
-use gpumart_provider::{Containers, ImagePattern, Internet, Mirror, read_logins};
+use gpumart_runtime::container::{Containers, ImagePattern, Internet, Mirror, read_logins};
 
 const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use gpumart_protocol::Image;
-use gpumart_provider::{Containers, Kubernetes};
+use gpumart_runtime::{container::Containers, kubernetes::Kubernetes};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Kubernetes")]

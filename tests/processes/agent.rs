@@ -3,7 +3,7 @@
 use alloy::primitives::{B256, U256};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_contracts_sim::{TOKEN, admin_key};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{
     Chain, Channel, Sender, Wallet,
     x402::{Header, PaymentRequired},

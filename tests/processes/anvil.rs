@@ -34,7 +34,7 @@ impl Anvil {
         let mut anvil = Command::new(program);
         let genesis = concat!(env!("CARGO_MANIFEST_DIR"), "/contracts-sim/genesis.json");
         anvil.args(["--host", "127.0.0.1", "--port", "0", "--init", genesis]).args(flags);
-        anvil.arg("--timestamp").arg(gpumart_node::clock::now().to_string());
+        anvil.arg("--timestamp").arg(gpumart_net::clock::now().to_string());
         let anvil = Process::spawn(anvil, scratch);
         let anvils_port = until("anvil", || {
             let printed = anvil.stdout();

@@ -1,7 +1,7 @@
 //! Standing bids, and what a buyer is told when nothing matches.
 
 use axum::{Json, Router, routing::post};
-use gpumart_node::{Peer, Role, clock};
+use gpumart_net::{Peer, Role, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Announcement, Label, Signed, sample};
 use rustix::process::Signal;
@@ -94,7 +94,7 @@ fn a_node_that_ignores_the_country_changes_nothing() {
     let (liar, inbox) =
         runtime.block_on(Peer::start(&network, &key, Role::Buyer, &listen)).unwrap();
     let all = Router::new().route("/v1/bids", post(Json(json!({ "items": items }))));
-    runtime.spawn(gpumart_node::http::serve_streams(inbox.streams, all));
+    runtime.spawn(inbox.streams.serve(all));
     network.peers = vec![liar.addresses().remove(0).with_p2p(liar.id()).unwrap()];
     network.save(&market.path("liar.toml")).unwrap();
 

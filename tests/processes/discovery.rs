@@ -3,7 +3,7 @@
 use std::fs;
 
 use axum::{Json, Router, http::header::DATE};
-use gpumart_node::{Peer, Role, Topic, clock};
+use gpumart_net::{Peer, Role, Topic, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Announcement, Identity, Label, Signed, sample};
 use rustix::process::Signal;
@@ -177,7 +177,7 @@ fn a_provider_and_doctor_say_when_the_clock_is_wrong() {
     let lists_nobody =
         async || ([(DATE, "Sat, 01 Jan 2000 00:00:00 GMT")], Json(json!({ "hosts": [] })));
     let router = Router::new().route("/{*any}", axum::routing::get(lists_nobody));
-    runtime.spawn(gpumart_node::http::serve_streams(inbox.streams, router));
+    runtime.spawn(inbox.streams.serve(router));
     network.peers = vec![format!("{}/p2p/{}", behind.addresses()[0], behind.id()).parse().unwrap()];
     network.save(&market.path("net/network.toml")).unwrap();
 

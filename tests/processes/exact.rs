@@ -8,7 +8,7 @@ use alloy::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_contracts_sim::{CHAIN_ID, TOKEN, admin_key};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use reqwest::Method;
 use serde_json::{Value, json};
 

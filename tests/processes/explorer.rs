@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use gpumart_node::{Event, Peer, Role, Topic, clock, http::serve_streams};
+use gpumart_net::{Peer, PeerEvent, Role, Topic, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Additions, CardUse, Identity, Label, Layout, Signed, sample};
 use reqwest::Method;
@@ -45,8 +45,8 @@ impl Market {
             let listen = network.default_listen(0);
             let (peer, mut inbox) =
                 Peer::start(&network, &key, Role::Provider, &listen).await.unwrap();
-            while !matches!(inbox.events.recv().await.unwrap(), Event::NodeConnected(_)) {}
-            tokio::spawn(serve_streams(inbox.streams, axum::Router::new()));
+            while !matches!(inbox.events.recv().await.unwrap(), PeerEvent::NodeConnected(_)) {}
+            tokio::spawn(inbox.streams.serve(axum::Router::new()));
 
             let mut it = sample::announcement(1, vec![sample::offer(HOSTILE, None, "9.99")]);
             (it.issued_at, it.expires_at) = (clock::now(), clock::now() + 600);

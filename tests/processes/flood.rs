@@ -2,7 +2,7 @@
 
 use std::{env, fs, net::TcpListener, time::Duration};
 
-use gpumart_node::{Network, Peer, Role, Topic, clock};
+use gpumart_net::{Network, Peer, Role, Topic, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Announcement, Identity, Label, Signed, sample};
 use serde_json::Value;

@@ -2,7 +2,7 @@
 
 use std::{fs, io::Write, process::Command};
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::Usdc;
 use reqwest::Method;
 

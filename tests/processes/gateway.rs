@@ -3,7 +3,7 @@
 use std::{io::Write, net::TcpStream, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use gpumart_node::{clock, raise_file_limit};
+use gpumart_net::{clock, raise_file_limit};
 use gpumart_protocol::Usdc;
 use reqwest::Method;
 use serde_json::{Value, json};

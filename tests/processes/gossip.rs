@@ -1,6 +1,6 @@
 //! What nodes take into the book, forward, keep and refuse.
 
-use gpumart_node::{Event, Peer, Role, clock};
+use gpumart_net::{Peer, PeerEvent, Role, clock};
 use gpumart_payments::Secret;
 use gpumart_protocol::{Announcement, Bid, Label, Message, Signed, sample};
 use serde_json::Value;
@@ -29,7 +29,7 @@ fn a_forged_expired_replayed_or_oversized_announcement_is_refused_by_name() {
     let peer = runtime.block_on(async {
         let (peer, mut inbox) =
             Peer::start(&network, &Secret::random(), Role::Provider, &[]).await.unwrap();
-        assert!(matches!(inbox.events.recv().await, Some(Event::NodeConnected(_))));
+        assert!(matches!(inbox.events.recv().await, Some(PeerEvent::NodeConnected(_))));
         peer
     });
     let offering = |sequence, price, age_s| Announcement {
@@ -37,10 +37,12 @@ fn a_forged_expired_replayed_or_oversized_announcement_is_refused_by_name() {
         expires_at: clock::now() - age_s + 600,
         ..sample::announcement(sequence, vec![sample::offer("H100", None, price)])
     };
-    runtime.block_on(peer.publish(
-        gpumart_node::Topic::Announcements,
-        &signed(&offering(5, "2.00", 0), &network.id),
-    ));
+    runtime.block_on(
+        peer.publish(
+            gpumart_net::Topic::Announcements,
+            &signed(&offering(5, "2.00", 0), &network.id),
+        ),
+    );
     until("the offer", || (prices(&market.ready) == ["2.00"]).then_some(()));
 
     let mut forged = signed(&offering(6, "1.00", 0), &network.id);
@@ -55,7 +57,7 @@ fn a_forged_expired_replayed_or_oversized_announcement_is_refused_by_name() {
         (vec![1; 20_000], "the message is oversized: 20000 bytes"),
         (vec![1, 1, 1], "the message is malformed"),
     ] {
-        runtime.block_on(peer.publish(gpumart_node::Topic::Announcements, &message));
+        runtime.block_on(peer.publish(gpumart_net::Topic::Announcements, &message));
         market.devnet.as_mut().unwrap().process.expect(cause);
     }
     assert_eq!(prices(&market.ready), ["2.00"]);

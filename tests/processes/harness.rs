@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpumart_node::Network;
+use gpumart_net::Network;
 use gpumart_protocol::Usdc;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;

@@ -1,7 +1,7 @@
 //! The lease API on its TCP port, as a program that pays by itself would use it.
 
 use alloy::sol_types::SolCall;
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::Usdc;
 use reqwest::Method;
 use serde_json::json;

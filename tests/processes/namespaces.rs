@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use gpumart_node::Network;
+use gpumart_net::Network;
 
 use crate::harness::{Market, Process};
 
@@ -67,7 +67,7 @@ impl Market {
         let (inner, mut outer) = (self.command(place, line), Command::new("ip"));
         outer.args(["netns", "exec", place]).arg(inner.get_program()).args(inner.get_args());
         outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        outer.env("GPUMART_LOG", "gpumart=info,gpumart_node::peer::swarm=debug");
+        outer.env("GPUMART_LOG", "gpumart=info,gpumart_net::peer::swarm=debug");
         Process::spawn(outer, self.scratch.path())
     }
 }

@@ -1,7 +1,7 @@
 //! Private networks: who gets in, and what is counted where no money moves.
 
 use axum::{body::Body, extract::Request};
-use gpumart_node::{Contact, Home, Peer, Role, ask, http::ApiError};
+use gpumart_net::{Contact, Home, Peer, Role, http::ApiError, node_client};
 use gpumart_payments::Secret;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -233,8 +233,9 @@ fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
         let mut network = market.network();
         network.enter(&Home::new(Some(market.path("viewer"))).unwrap()).unwrap();
         let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
-        let listed =
-            ask::provider(&peer, text(&host.ready["peer_id"]).parse().unwrap()).await.unwrap();
+        let listed = node_client::provider(&peer, text(&host.ready["peer_id"]).parse().unwrap())
+            .await
+            .unwrap();
         let order = Request::post("/v1/leases").body(Body::empty()).unwrap();
         let answer = peer.request(&Contact::of(&listed.newest.unwrap()), order).await.unwrap();
         ApiError::check(answer).await.unwrap_err()

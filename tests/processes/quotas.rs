@@ -51,7 +51,7 @@ fn a_lease_is_cut_to_its_longest_and_a_days_spending_outlasts_a_restart() {
     assert_eq!(json!([cut["end_reason"], cut["seconds"]]), json!(["time_limit", 2]));
 
     // The first payment of a lease of 3 s is 0.03, and the lease above has cost 0.02.
-    let day = || gpumart_node::clock::now() / 86_400;
+    let day = || gpumart_net::clock::now() / 86_400;
     let is_today = cut["ended_at"].as_u64().unwrap().saturating_sub(60) / 86_400;
     quota("spend_per_day = 0.049");
     host.process.expect("now hold");

@@ -2,7 +2,7 @@
 
 use alloy::{consensus::Transaction, primitives::B256};
 use gpumart_contracts_sim::admin_key;
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_payments::{Chain, ChainError, ChainSpec, Payee, Secret, Sender, Wallet, x402::Header};
 use gpumart_protocol::{Address, Usdc};
 use serde_json::{Value, json};

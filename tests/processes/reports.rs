@@ -46,14 +46,14 @@ fn costs_and_earnings_add_up_and_labels_stay_text() {
 
     let earned = &market.json("host", "earnings --by payer")[0];
     assert_eq!((&earned["leases"], &earned["charged"]), (&json!(3), &json!("0.03")));
-    assert_eq!(earned["gas_eth"], gpumart_buyer::terminal::eth(before - wei(gas())));
+    assert_eq!(earned["gas_eth"], gpumart_buyer_cli::terminal::eth(before - wei(gas())));
 }
 
 #[test]
 fn network_init_writes_a_file_that_names_this_homes_node_and_the_real_token() {
     let market = Market::start();
     let made = market.json("founder", "network init --chain base --ip 192.0.2.7 --id ours");
-    let network = gpumart_node::Network::load(&market.path("network.toml")).unwrap();
+    let network = gpumart_net::Network::load(&market.path("network.toml")).unwrap();
     let (chain, peer) = (network.chain.unwrap(), text(&made["peer_id"]));
     assert_eq!(network.peers[0].to_string(), format!("/ip4/192.0.2.7/tcp/7420/p2p/{peer}"));
     assert_eq!((chain.id, &*chain.token_name, network.allow_simulated), (8453, "USD Coin", false));

@@ -1,6 +1,6 @@
 //! Leases that are booked ahead.
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use serde_json::{Value, json};
 
 use crate::harness::{Market, text, until, usdc};

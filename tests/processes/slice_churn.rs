@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpumart_nvml_sim::{Driver, Machine, NvmlStatus};
 use gpumart_protocol::{B256, LeaseId};
-use gpumart_provider::simulation::{Cards, Place, span};
+use gpumart_provider::simulation::{Cards, span};
+use gpumart_runtime::job::Place;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
 
 use crate::driver::{H100, machine};

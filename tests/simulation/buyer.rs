@@ -4,8 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use alloy::primitives::keccak256;
 use anyhow::{Context, anyhow, bail};
-use gpumart_buyer::simulation::{self as payer, Lease, Plan, Record, Surroundings};
-use gpumart_node::http::ApiError;
+use gpumart_buyer::{
+    simulation as payer,
+    simulation::{Lease, PayerEnv, PaymentPlan, RentalRecord},
+};
+use gpumart_net::http::ApiError;
 use gpumart_payments::{
     Channel, LedgerEntry, OnChainState, PaidResponse, UnsignedPayment, Withdrawal, sample,
 };
@@ -34,7 +37,7 @@ struct Buyer {
     number: u8,
     process: Process,
     offer: OfferId,
-    plan: Plan,
+    plan: PaymentPlan,
     skew_s: u64,
 }
 
@@ -53,7 +56,8 @@ pub(crate) async fn live(sim: Sim, number: u8) {
     let budget = tariff.charge(if sim.one_in(4) { sim.between(1, 200) } else { 5000 });
     let prepay_s = if sim.one_in(10) { tariff.seconds_for(budget).min(300) } else { 0 };
     let plan =
-        Plan::new(tariff, budget, sim.one_in(4).then(|| sim.between(1, 200)), prepay_s).unwrap();
+        PaymentPlan::new(tariff, budget, sim.one_in(4).then(|| sim.between(1, 200)), prepay_s)
+            .unwrap();
     let buyer = Buyer {
         number,
         process: Process::default(),
@@ -105,7 +109,7 @@ impl Buyer {
     }
 
     async fn run(self) -> anyhow::Result<()> {
-        let record = Record {
+        let record = RentalRecord {
             opened_uptime_s: None,
             answer_ms: 0,
             name: None,
@@ -218,7 +222,6 @@ impl Buyer {
         let limits = RequestedLimits { seconds: Some(self.plan.job_seconds), ..Default::default() };
         let job = Job { wasm: Some(Wasm::inline(&[])), limits, ..Job::default() };
         let order = CreateLease {
-            links: false,
             nodes: 1,
             offer: self.offer,
             seconds: self.plan.first_seconds,
@@ -269,7 +272,7 @@ impl Buyer {
     }
 }
 
-impl Surroundings for Buyer {
+impl PayerEnv for Buyer {
     fn now(&self) -> u64 {
         EPOCH + self.sim.now_ms() / 1000 + self.skew_s - 30
     }

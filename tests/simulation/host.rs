@@ -10,8 +10,9 @@ use gpumart_payments::{
 use gpumart_protocol::{B256, EndReason, Label, LeaseId, Terms, Usdc, sample};
 use gpumart_provider::{
     Inventory,
-    simulation::{self, Later, Leases, Outcome, Record, Spec, Surroundings},
+    simulation::{self, Later, LeaseEnv, LeaseRecord, Leases},
 };
+use gpumart_runtime::job::{Outcome, Spec};
 
 use crate::{
     chain::Call,
@@ -26,7 +27,7 @@ const CLAIM_EVERY_MS: u64 = 100_000;
 #[derive(Default)]
 pub(crate) struct Host {
     pub(crate) price: Usdc,
-    pub(crate) ledger: BTreeMap<LeaseId, LedgerEntry<Record>>,
+    pub(crate) ledger: BTreeMap<LeaseId, LedgerEntry<LeaseRecord>>,
     answers: BTreeMap<B256, PaidResponse>,
     pub(crate) jobs: BTreeMap<LeaseId, Run>,
     /// The daemon, while it is up, and since when.
@@ -129,7 +130,7 @@ impl Daemon {
     }
 }
 
-impl Surroundings for Daemon {
+impl LeaseEnv for Daemon {
     type Job = Job;
     const TICK: Duration = Duration::from_secs(2);
 
@@ -153,13 +154,13 @@ impl Surroundings for Daemon {
         Job(self.sim.clone(), id)
     }
 
-    fn has_disk(&self, _: u64) -> bool {
+    fn has_disk(&self, _: Option<u64>, _: u64) -> bool {
         true
     }
 
     async fn write(
         &self,
-        entry: &LedgerEntry<Record>,
+        entry: &LedgerEntry<LeaseRecord>,
         answer: Option<PaidResponse>,
     ) -> anyhow::Result<()> {
         if answer.is_some() && self.sim.has(Bug::ProviderAcknowledgesBeforeWriting) {
@@ -180,11 +181,11 @@ impl Surroundings for Daemon {
             .await
     }
 
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<Record>>> {
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<LeaseRecord>>> {
         Ok(self.sim.state().host.ledger.get(&id).cloned())
     }
 
-    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<Record>>> {
+    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<LeaseRecord>>> {
         Ok(self
             .sim
             .state()
@@ -297,7 +298,7 @@ impl Job {
     }
 }
 
-impl simulation::Job for Job {
+impl simulation::JobProcess for Job {
     async fn create(&self, spec: Spec) -> io::Result<()> {
         let host = &mut self.0.state().host;
         let terms = host.ledger[&self.1].record.terms.open::<Terms>(&sample::network()).unwrap();

@@ -1,6 +1,6 @@
 //! What must always hold, judged by what really happened and not by what either side recorded.
 
-use gpumart_buyer::simulation::Plan;
+use gpumart_buyer::simulation::PaymentPlan;
 use gpumart_payments::{Settlement, UnsignedPayment, sample};
 use gpumart_protocol::{B256, EndReason, LeaseId, Receipt, Usdc};
 
@@ -19,7 +19,12 @@ fn ran_s(sim: &Sim, id: LeaseId) -> Option<u64> {
     Some(state.host.jobs.get(&id)?.ran_ms(state.now_ms)?.div_ceil(1000))
 }
 
-pub(crate) fn when_a_payment_leaves(sim: &Sim, buyer: u8, plan: &Plan, promise: &UnsignedPayment) {
+pub(crate) fn when_a_payment_leaves(
+    sim: &Sim,
+    buyer: u8,
+    plan: &PaymentPlan,
+    promise: &UnsignedPayment,
+) {
     let stored = sim.state().buyers[&buyer].lease.as_ref().map(|lease| lease.channel.clone());
     let is_stored = stored.is_some_and(|channel| {
         channel.signed() >= promise.total

@@ -2,9 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context as _, bail};
+use anyhow::bail;
 use clap::Args;
-use gpumart_protocol::{LeaseId, Terms, api::LeaseState};
+use gpumart_buyer::import_handoff;
+use gpumart_protocol::LeaseId;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::sleep,
@@ -12,19 +13,10 @@ use tokio::{
 
 use super::{
     Context,
-    conclude::{announce_detached, conclude},
-    handoff,
+    follow::follow,
+    run::{announce, exit_code},
 };
-use crate::{
-    background,
-    buyer::Buyer,
-    client::{RESTART_PATIENCE, retry},
-    files::History,
-    payer,
-    session::Session,
-    stdio,
-    terminal::{Stages, note},
-};
+use crate::terminal::{note, print_json};
 
 const HOME_CHECK_EVERY: Duration = Duration::from_secs(2);
 
@@ -48,26 +40,21 @@ pub struct Attach {
 impl Attach {
     /// Runs the command, and gives its exit code, which is `run`'s.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let wanted = match &self.handoff {
-            Some(file) => handoff::import(&buyer, file).await?.to_string(),
+            Some(file) => import_handoff(&buyer, file).await?.to_string(),
             None => self.lease.unwrap_or_default(),
         };
-        let (lease, session) = buyer.reach(&wanted).await?;
-        if lease.record.receipt.is_none() {
-            background::keep_paying(context, &buyer, session.id)?;
-        }
         if self.detach {
-            return announce_detached(context, &lease).map(|()| 0);
+            return announce(&buyer.detach(&wanted).await?, context).map(|()| 0);
         }
-
-        let print = async |frame| stdio::print(frame, context.json).await;
-        stdio::read_log(&session.client, true, RESTART_PATIENCE, print).await?;
-        let terms = lease.record.terms.context("the lease has no terms")?;
-        let terms = terms.open::<Terms>(&context.network.id)?;
-        conclude(&session, &terms, (self.out.as_deref(), &History::default()), &Stages::default())
-            .await?
-            .print(context)
+        let followed = follow(buyer.attach(wanted, self.out), context, None).await?;
+        followed.output_error.map_or(Ok(()), Err)?;
+        let finished = followed.result?;
+        if context.json {
+            print_json(&finished)?;
+        }
+        Ok(exit_code(&finished, None))
     }
 }
 
@@ -87,24 +74,11 @@ impl Pay {
                 sleep(HOME_CHECK_EVERY).await;
             }
         };
+        note(&format!("paying, as process {}", std::process::id()));
+        let buyer = context.buyer().await?;
         tokio::select! {
-            paid = self.pay(context) => paid,
+            paid = buyer.pay(self.lease) => Ok(paid?),
             () = deleted => bail!("{} has been deleted", context.home.path().display()),
         }
-    }
-
-    async fn pay(&self, context: &Context) -> anyhow::Result<()> {
-        note(&format!("paying, as process {}", std::process::id()));
-        let buyer = Buyer::open(&context.home, &context.network).await?;
-        let mut lease = buyer.reload(self.lease).await?;
-        let session = Session::find(&buyer, &lease).await?;
-        // Its run died during the upload, and nobody else can start the job.
-        if retry(RESTART_PATIENCE, || session.client.status(0, None)).await?.state
-            == LeaseState::Held
-        {
-            session.client.end().await?;
-        }
-        payer::until_ended(&session, &mut lease, drop).await?;
-        session.finish().await.map(drop)
     }
 }

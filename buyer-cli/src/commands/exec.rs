@@ -8,7 +8,8 @@ use std::{
 use anyhow::Context as _;
 use axum::http::Method;
 use clap::Args;
-use gpumart_node::{
+use gpumart_buyer::{has_code, is_closed_pipe, within};
+use gpumart_net::{
     SESSION_TIMEOUT,
     http::tunnel::{read_packet, write_packet},
 };
@@ -24,12 +25,7 @@ use tokio::{
 };
 
 use super::{Context, values::parse_variable};
-use crate::{
-    buyer::Buyer,
-    client::{has_code, within},
-    stdio,
-    terminal::{note, print_json},
-};
+use crate::terminal::{note, print_frame, print_json};
 
 /// As a shell exits for a command that it cannot find.
 const NOT_FOUND_EXIT_CODE: u8 = 127;
@@ -65,7 +61,7 @@ pub struct Exec {
 impl Exec {
     /// Runs the command, and gives its exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let session = buyer.reach_running(&self.lease).await?;
         let at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal() && !context.json;
         let terminal = (self.tty || (at_terminal && !self.no_tty)).then(window);
@@ -99,7 +95,7 @@ impl Exec {
                         );
                     }
                     Packet::Output(stream, bytes) => {
-                        stdio::print(Frame { stream, bytes }, false).await?
+                        print_frame(Frame { stream, bytes }, false).await?
                     }
                     Packet::Exit(code) => return anyhow::Ok(code),
                     _ => {}
@@ -108,7 +104,7 @@ impl Exec {
         };
         let exit_code = tokio::select! {
             ended = listen => match ended {
-                Err(error) if error.chain().count() == 1 && stdio::is_closed_pipe(&error) => CLOSED_PIPE_EXIT_CODE,
+                Err(error) if error.chain().count() == 1 && is_closed_pipe(&error) => CLOSED_PIPE_EXIT_CODE,
                 ended => ended?,
             },
             // A command need not read its input.

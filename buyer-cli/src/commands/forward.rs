@@ -3,18 +3,14 @@
 use anyhow::{Context as _, bail, ensure};
 use axum::{body::Bytes, http::Method};
 use clap::Args;
-use gpumart_node::{ask, http::read_json};
+use gpumart_buyer::{Buyer, Mapping, Ports, RESTART_TIMEOUT, retry};
+use gpumart_net::http::read_json;
 use gpumart_protocol::api::{CreateShare, LeaseState, Page, Share as Shared};
 use serde_json::json;
 use url::{Host, Url};
 
 use super::Context;
-use crate::{
-    buyer::Buyer,
-    client::{RESTART_PATIENCE, retry},
-    ports::{Mapping, Ports},
-    terminal::{note, print, print_json, table},
-};
+use crate::terminal::{note, print, print_json, table};
 
 const WAIT_S: u64 = 30;
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
@@ -32,7 +28,7 @@ pub struct Forward {
 impl Forward {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let (session, mut ports) = (buyer.reach_running(&self.lease).await?, Ports::default());
         for mapping in self.ports {
             ports.listen(mapping).await?;
@@ -50,7 +46,7 @@ impl Forward {
         }
         let ended = async {
             let status = || session.client.status(WAIT_S, Some(LeaseState::Running));
-            while retry(RESTART_PATIENCE, status).await?.state != LeaseState::Ended {
+            while retry(RESTART_TIMEOUT, status).await?.state != LeaseState::Ended {
                 tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             }
             note("The lease has ended.");
@@ -82,7 +78,7 @@ pub struct Share {
 impl Share {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let (lease, session) = buyer.reach(&self.lease).await?;
         let call =
             async |method, route: &str, body: Bytes| session.client.call(method, route, body).await;
@@ -131,9 +127,7 @@ impl Share {
     async fn gateway(&self, buyer: &Buyer) -> anyhow::Result<Url> {
         let mut known = match &self.gateway {
             Some(url) => vec![url.clone()],
-            None => {
-                ask::gateways(&buyer.visitor.peer).await.context("name a gateway with --gateway")?
-            }
+            None => buyer.gateways().await.context("name a gateway with --gateway")?,
         };
         // The address is a secret, so it travels with TLS or not at all.
         known.retain(|url| match (url.scheme(), url.host()) {

@@ -1,14 +1,18 @@
 //! `gpumart mcp`: the buyer as an MCP server, under a budget that the agent cannot raise.
 //!
-//! Each tool runs the command that a person would, so a lease is paid for after the server has
+//! Jobs are detached, so a lease is paid for after the server has
 //! gone. What is spent is read from the ledger, so a restart of the server gives nothing back.
 
-use std::{fs::File, io::Write, path::PathBuf, process::Stdio, time::Duration};
+use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
-use gpumart_payments::Ledger;
-use gpumart_protocol::{Label, LeaseId, Usdc};
+use gpumart_buyer::{
+    Buyer, Config, DEFAULT_OUT, ErrorKind, Event, Input, JobResult, JobSpec, Lease, LeaseRow, Mode,
+    Selection, is_job_file,
+};
+use gpumart_net::{clock, node_client::MAX_OFFERS};
+use gpumart_protocol::{Label, LeaseId, Usdc, log::Stream};
 use rmcp::{
     ServerHandler, ServiceExt,
     handler::server::wrapper::Parameters,
@@ -21,9 +25,10 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
 
-use super::{Context, conclude::DEFAULT_OUT};
-use crate::buyer::Lease;
-use crate::jobfile::JobFile;
+use super::{
+    Context,
+    selection::{Verifiers, verifiers},
+};
 
 /// The label that files a lease under a server's budget.
 const LABEL: &str = "mcp";
@@ -49,10 +54,9 @@ pub struct Mcp {
 impl Mcp {
     /// Serves until the client goes.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let folder = context.home.folder("buyer")?;
-        let ledger = Ledger::open(&folder.join("ledger.sqlite"), &context.network.id)?;
-        let server =
-            Server { flags: self, context: context.clone(), ledger, lock: folder.join("mcp.lock") };
+        let (lock, buyer) =
+            (context.home.folder("buyer")?.join("mcp.lock"), context.buyer().await?);
+        let server = Server { flags: self, config: context.config(), buyer, lock };
         server.serve(rmcp::transport::stdio()).await?.waiting().await?;
         Ok(())
     }
@@ -122,8 +126,8 @@ struct End {
 
 struct Server {
     flags: Mcp,
-    context: Context,
-    ledger: Ledger,
+    config: Config,
+    buyer: Arc<Buyer>,
     lock: PathBuf,
 }
 
@@ -156,20 +160,26 @@ impl Server {
 
     #[tool(description = "End a lease now, and get its receipt. What was not used is refunded.")]
     async fn end_lease(&self, Parameters(End { lease }): Parameters<End>) -> CallToolResult {
-        let end = async { self.call(vec!["down".into(), self.own(&lease).await?]).await };
-        self.answer(end.await.map(|receipt| json!({ "receipt": readable(receipt) }))).await
+        let end = async {
+            Ok(
+                json!({ "receipt": readable(self.buyer.end(&self.own(&lease).await?.lease.to_string()).await?.document())? }),
+            )
+        };
+        self.answer(end.await).await
     }
 }
 
-/// Flags as single words, so that no value can pass for another flag.
-fn flags<const N: usize>(pairs: [(&str, Option<String>); N]) -> impl Iterator<Item = String> {
-    pairs.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)))
+/// Signed bytes mean nothing to a model.
+fn readable(value: impl serde::Serialize) -> anyhow::Result<Value> {
+    let mut value = serde_json::to_value(value)?;
+    value.as_object_mut().map(|fields| fields.remove("signed"));
+    Ok(value)
 }
 
-/// Signed bytes mean nothing to a model.
-fn readable(mut value: Value) -> Value {
-    value.as_object_mut().map(|fields| fields.remove("signed"));
-    value
+/// Any hardware, with the verifiers that the server's owner trusts.
+fn trusting() -> anyhow::Result<Selection> {
+    let Verifiers(trust) = verifiers(&std::env::var("GPUMART_TRUST").unwrap_or_default())?;
+    Ok(Selection { trust, ..Selection::default() })
 }
 
 fn scratch_file(text: &str) -> anyhow::Result<NamedTempFile> {
@@ -191,128 +201,119 @@ impl Server {
         }
     }
 
-    async fn search(
-        &self,
-        Search { query, gpu, slice, vram, limit }: Search,
-    ) -> anyhow::Result<Value> {
-        let limit = Some(limit.unwrap_or(10).to_string());
-        let mut words = vec!["offers".to_owned()];
-        words.extend(flags([("gpu", gpu), ("slice", slice), ("vram", vram), ("limit", limit)]));
-        words.extend(["--".to_owned()].into_iter().chain(query));
-        let offers: Vec<Value> = serde_json::from_value(self.call(words).await?)?;
-        Ok(json!({ "offers": offers.into_iter().map(readable).collect::<Vec<_>>() }))
-    }
-
     async fn start(&self, job: RunJob) -> anyhow::Result<Value> {
         let text = job.program_text.as_deref().map(scratch_file).transpose()?;
-        let program = match (job.program_path, &text, &job.image) {
+        let file = match (job.program_path, &text, &job.image) {
             // It could name any folder of this machine for upload.
-            (Some(path), ..) if JobFile::is_named_so(&path) => bail!("job files are not run here"),
-            (Some(path), None, None) => std::path::absolute(path)?.display().to_string(),
-            (None, Some(file), None) => file.path().display().to_string(),
-            (None, None, Some(_)) => "--no-upload".to_owned(),
+            (Some(path), ..) if is_job_file(&path) => bail!("job files are not run here"),
+            (Some(path), None, None) => Some(path),
+            (None, Some(file), None) => Some(file.path().to_owned()),
+            (None, None, Some(_)) => None,
             _ => bail!("give one of program_path, program_text and image"),
         };
         let stdin = job.stdin.as_deref().map(scratch_file).transpose()?;
 
-        // One run at a time, across all servers, so that two cannot spend the same money. The
-        // run inherits the lock, since it outlives a server that is killed.
+        // One job starts at a time, across all servers, so that two cannot spend the same money.
         let lock = File::create(&self.lock)?;
-        let turn = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
-        self.call(vec!["ps".into()]).await?;
+        let _turn = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+        self.buyer.leases(clock::now()).await?;
         let (budget, left) = (job.budget.parse::<Usdc>()?, self.budget_left().await?);
         ensure!(
             budget <= left,
             "a budget of {budget} USDC is over the {left} that is left, which only its owner can raise"
         );
 
-        let mut words = vec!["run".to_owned(), "--detach".to_owned(), program];
-        words.extend(flags([
-            ("budget", Some(budget.to_string())),
-            ("label", Some(format!("{LABEL}={}", self.flags.name))),
-            ("stdin", stdin.as_ref().map(|file| file.path().display().to_string())),
-            ("for", job.seconds.map(|seconds| seconds.to_string())),
-            ("image", job.image),
-            ("gpu", job.gpu),
-            ("slice", job.slice),
-            ("vram", job.vram),
-            ("where", job.query),
-            ("max-price", job.max_price),
-        ]));
-        words.extend(["--".to_owned()].into_iter().chain(job.args));
-        self.call_with(words, turn.into()).await
+        let max_price = job.max_price.as_deref().map(Usdc::parse_price).transpose()?;
+        let spec = JobSpec {
+            mode: Mode::Detached,
+            file,
+            image: job.image.map(|it| it.parse()).transpose()?,
+            args: job.args,
+            stdin: stdin.as_ref().map_or(Input::None, |it| Input::File(it.path().to_owned())),
+            labels: [(Label::lossy(LABEL), self.flags.name.clone())].into(),
+            budget,
+            time: job.seconds.map(Duration::from_secs),
+            query: job.query,
+            selection: Selection {
+                gpu: job.gpu,
+                slice: job.slice,
+                vram: job.vram,
+                max_price,
+                ..trusting()?
+            },
+            ..JobSpec::default()
+        };
+        match self.buyer.submit(spec).wait().await? {
+            JobResult::Detached(detached) => readable(detached),
+            JobResult::Finished(finished) => readable(finished),
+        }
+    }
+
+    async fn search(
+        &self,
+        Search { query, gpu, slice, vram, limit }: Search,
+    ) -> anyhow::Result<Value> {
+        let (selection, limit) =
+            (Selection { gpu, slice, vram, ..trusting()? }, limit.unwrap_or(10).into());
+        ensure!((1..=MAX_OFFERS).contains(&limit), "limit is 1 to {MAX_OFFERS}");
+        let offers =
+            match selection.offers(&self.config, &query.unwrap_or_default(), limit, None).await {
+                Err(miss) if miss.kind == ErrorKind::NoMatch => Vec::new(),
+                offers => offers?,
+            };
+        Ok(json!({ "offers": offers.iter().map(readable).collect::<Result<Vec<_>, _>>()? }))
     }
 
     async fn watch(&self, Watch { lease, wait_seconds }: Watch) -> anyhow::Result<Value> {
-        let id = self.own(&lease).await?;
         let deadline = Instant::now() + Duration::from_secs(wait_seconds.min(MAX_WAIT_S));
-        let row = loop {
-            let rows: Vec<Value> =
-                serde_json::from_value(self.call(vec!["ps".into(), "--all".into()]).await?)?;
-            let row = rows.into_iter().find(|row| row["lease"] == id).unwrap_or_default();
-            if row["charged"].is_string() || Instant::now() >= deadline {
-                break row;
-            }
+        let mut row = self.own(&lease).await?;
+        while row.charged.is_none() && Instant::now() < deadline {
             sleep(WATCH_POLL).await;
-        };
-        let mut seen =
-            json!({ "lease": id, "state": row["state"], "seconds": row["seconds"], "files": [] });
-        let logs = match self.call(vec!["logs".into(), id.clone()]).await {
-            Ok(logs) => logs,
-            Err(error) => {
-                (seen["charged"], seen["warning"]) =
-                    (row["charged"].clone(), error.to_string().into());
-                return Ok(seen);
-            }
-        };
-        for stream in ["stdout", "stderr"] {
-            let text = logs[stream].as_str().unwrap_or_default();
-            seen[stream] =
-                text[text.ceil_char_boundary(text.len().saturating_sub(MAX_OUTPUT_BYTES))..].into();
+            row = self.own(&lease).await?;
         }
-        if row["charged"].is_string() {
-            let out = format!("--out={}", std::path::absolute(self.flags.out.join(&id))?.display());
-            let receipt = readable(self.call(vec!["attach".into(), id, out]).await?);
+        let id = row.lease.to_string();
+        let mut seen =
+            json!({ "lease": id, "state": row.state, "seconds": row.seconds, "files": [] });
+        let (mut logs, mut tails) = (self.buyer.logs(id.clone(), false), [Vec::new(), Vec::new()]);
+        while let Some(Event::Output { stream, bytes }) = logs.next_event().await {
+            let tail = &mut tails[usize::from(stream == Stream::Stderr)];
+            tail.extend(bytes);
+            tail.drain(..tail.len().saturating_sub(MAX_OUTPUT_BYTES));
+        }
+        if let Err(error) = logs.wait().await {
+            (seen["charged"], seen["warning"]) = (json!(row.charged), error.message.into());
+            return Ok(seen);
+        }
+        [seen["stdout"], seen["stderr"]] = tails.map(|tail| String::from_utf8_lossy(&tail).into());
+        if row.charged.is_some() {
+            let out = std::path::absolute(self.flags.out.join(&id))?;
+            let receipt = readable(self.buyer.attach(id, Some(out)).wait().await?)?;
             (seen["files"], seen["receipt"]) = (receipt["files"].clone(), receipt);
         }
         Ok(seen)
     }
 
-    async fn call(&self, words: Vec<String>) -> anyhow::Result<Value> {
-        self.call_with(words, Stdio::null()).await
-    }
-
-    /// Runs a command, and gives its JSON. One that has a result has not failed, whatever its job did.
-    async fn call_with(&self, words: Vec<String>, stdin: Stdio) -> anyhow::Result<Value> {
-        let output =
-            self.context.command()?.arg("--json").args(words).stdin(stdin).output().await?;
-        serde_json::from_slice(&output.stdout).or_else(|_| {
-            let said = String::from_utf8_lossy(&output.stderr);
-            bail!("{}", said.rsplit("error: ").next().unwrap_or_default().trim())
-        })
-    }
-
-    async fn leases(&self) -> anyhow::Result<Vec<Lease>> {
-        let mut leases: Vec<Lease> = self.ledger.list(0).await?;
-        leases.retain(|lease| {
-            lease.record.labels.get(&Label::lossy(LABEL)) == Some(&self.flags.name)
-        });
-        Ok(leases)
-    }
-
     /// The owner's other leases are none of the agent's business.
-    async fn own(&self, lease: &str) -> anyhow::Result<String> {
+    async fn own(&self, lease: &str) -> anyhow::Result<LeaseRow> {
         let id: LeaseId = lease.parse()?;
-        let ours = self.leases().await?.into_iter().find(|lease| lease.channel.lease() == id);
-        ours.map(|_| id.to_string()).with_context(|| format!("this agent has no lease {id}"))
+        let is_ours =
+            |it: &Lease| it.record.labels.get(&Label::lossy(LABEL)) == Some(&self.flags.name);
+        let found = self
+            .buyer
+            .find(&id.to_string())
+            .await
+            .ok()
+            .filter(|it| it.channel.lease() == id && is_ours(it));
+        Ok(self
+            .buyer
+            .refresh(found.with_context(|| format!("this agent has no lease {id}"))?)
+            .await?)
     }
 
     async fn budget_left(&self) -> anyhow::Result<Usdc> {
-        let committed = |lease: &Lease| match lease.settled {
-            Some(settled) => settled.money.charged,
-            None if lease.record.token.is_some() => lease.record.plan.budget,
-            None => lease.channel.signed(),
-        };
-        Ok(self.flags.budget.saturating_sub(self.leases().await?.iter().map(committed).sum()))
+        Ok(self
+            .flags
+            .budget
+            .saturating_sub(self.buyer.spent_under(&Label::lossy(LABEL), &self.flags.name).await?))
     }
 }

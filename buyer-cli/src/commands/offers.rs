@@ -1,18 +1,12 @@
 //! `gpumart offers`.
 
 use clap::Args;
-use gpumart_market::Order;
-use gpumart_node::{OfferView, ask, clock};
+use gpumart_buyer::{ErrorKind, Selection};
+use gpumart_market::{OfferView, Order};
+use gpumart_net::node_client;
 
-use super::{
-    Context,
-    selection::{Selection, explain},
-};
-use crate::{
-    buyer::Visitor,
-    market,
-    terminal::{fitted_table, note, or_dash, print, print_json, short_key},
-};
+use super::{Context, selection::SelectionFlags};
+use crate::terminal::{fitted_table, note, or_dash, print, print_json, short_key};
 
 /// List what can be rented now, best first
 #[derive(Debug, Args)]
@@ -21,13 +15,13 @@ pub struct Offers {
     query: Vec<String>,
     /// The most offers to list
     #[arg(long, value_name = "N", default_value_t = 100)]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=ask::MAX_OFFERS as i64))]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=node_client::MAX_OFFERS as i64))]
     limit: u16,
     /// Sort the best 1,000 by these fields instead, such as gpu_ram-,dph. A `-` puts the most first
     #[arg(short, long, value_name = "FIELDS")]
     order: Option<Order>,
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionFlags,
 }
 
 impl Offers {
@@ -45,16 +39,17 @@ impl Offers {
 
     /// The offers, checked and ranked here. If there are none, says why on standard error.
     pub async fn find(&self, context: &Context) -> anyhow::Result<Vec<OfferView>> {
-        let mut demand = self.selection.demand(&self.query.join(" "), false)?;
-        market::inform(std::slice::from_mut(&mut demand), &context.home, &context.network).await?;
-        let most = if self.order.is_some() { ask::MAX_OFFERS } else { self.limit.into() };
-        let found = Visitor::join(&context.network).await?.look(&demand, most).await?;
-        let mut matches = found.book.matches(&demand, most, clock::now());
-        if matches.is_empty() {
-            note(&explain(&demand, &demand, &found));
+        let (selection, query) = (Selection::from(self.selection.clone()), self.query.join(" "));
+        match selection
+            .offers(&context.config(), &query, self.limit.into(), self.order.as_ref())
+            .await
+        {
+            Err(miss) if miss.kind == ErrorKind::NoMatch => {
+                note(&miss.message);
+                Ok(Vec::new())
+            }
+            offers => Ok(offers?),
         }
-        self.order.iter().for_each(|order| order.sort(&mut matches, demand.count, clock::now()));
-        Ok(matches.into_iter().take(self.limit.into()).map(OfferView::new).collect())
     }
 
     /// The offers for people. A column is left out if it would say nothing of any of them.

@@ -9,10 +9,7 @@ use serde_json::json;
 use tokio::io::{self, AsyncWriteExt, BufReader};
 
 use super::Context;
-use crate::{
-    buyer::Buyer,
-    terminal::{note, print, print_json},
-};
+use crate::terminal::{note, print, print_json};
 
 const SUFFIX: &str = ".gpumart";
 const BUFFER_BYTES: usize = 64 * 1024;
@@ -61,8 +58,7 @@ impl Ssh {
         }
         ensure!(!context.json, "ssh has no JSON result: use `gpumart exec --json`");
 
-        let (buyer, wanted) =
-            (Buyer::open(&context.home, &context.network).await?, self.lease.unwrap_or_default());
+        let (buyer, wanted) = (context.buyer().await?, self.lease.unwrap_or_default());
         let session = buyer.reach_running(wanted.strip_suffix(SUFFIX).unwrap_or(&wanted)).await?;
         if !self.stdio {
             let mut ssh = std::process::Command::new("ssh");

@@ -7,16 +7,13 @@ use std::{
 
 use axum::{body::Bytes, http::Method};
 use clap::Args;
-use gpumart_node::http::read_json;
+use gpumart_buyer::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry};
+use gpumart_net::http::read_json;
 use gpumart_protocol::api::{Metrics, Reading};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::Context;
-use crate::{
-    buyer::Buyer,
-    client::{RESTART_PATIENCE, SHORT_PATIENCE, has_code, retry},
-    terminal::{note, or_dash, print, print_json, table},
-};
+use crate::terminal::{note, or_dash, print, print_json, table};
 
 /// As often as a provider reads them.
 const REFRESH: Duration = Duration::from_secs(1);
@@ -36,18 +33,13 @@ pub struct Top {
 impl Top {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let (_, session) = buyer.reach(&self.lease).await?;
         let read = async |patience| -> anyhow::Result<Metrics> {
             let call = || session.client.call(Method::GET, "/metrics", Bytes::new());
             read_json(retry(patience, call).await?, MAX_ANSWER_BYTES).await
         };
-        let first = match read(SHORT_PATIENCE).await {
-            Err(error) if has_code(&error, "not_found") => {
-                return Err(error.context("the provider gives no figures, and may be an older one"));
-            }
-            first => first?,
-        };
+        let first = read(SHORT_TIMEOUT).await?;
         if context.json {
             return print_json(&first);
         }
@@ -59,7 +51,7 @@ impl Top {
         screen.set_message(show(&first));
         let error = loop {
             tokio::time::sleep(REFRESH).await;
-            match read(RESTART_PATIENCE).await {
+            match read(RESTART_TIMEOUT).await {
                 Ok(metrics) => screen.set_message(show(&metrics)),
                 Err(error) => break error,
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::{Address, Label};
 
 /// Reads an address that money will go to. Mixed case is a checksum, which catches a typo.

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use gpumart_attest::report::{Check, ReportBundle, Roots, encoding, verify};
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::B256;
 use serde_json::Value;
 

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
-use gpumart_node::{
+use gpumart_buyer::{Buyer, Reclaim, reclaim};
+use gpumart_net::{
     faucet::{self, Drip},
     read_text,
 };
@@ -16,14 +17,8 @@ use gpumart_protocol::{Address, B256, Usdc};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
-use super::{
-    Context, parse_address,
-    reclaim::{Reclaim, reclaim},
-};
-use crate::{
-    buyer::Buyer,
-    terminal::{eth, facts, note, print, print_json},
-};
+use super::{Context, parse_address};
+use crate::terminal::{eth, facts, note, print, print_json};
 
 /// Of a keystore, or a password file.
 const MAX_FILE_BYTES: u64 = 64 * 1024;
@@ -137,7 +132,7 @@ impl WalletCommand {
             note(&format!("The key is in {}.", keystore.file.display()));
         }
 
-        let buyer = Buyer::open(&context.home, &context.network).await?;
+        let buyer = context.buyer().await?;
         let (chain, address) = (buyer.chain()?, secret.address());
         // Two commands that sent at once would take the same nonce.
         let one_at_a_time = || {
@@ -166,7 +161,7 @@ impl WalletCommand {
             Some(Action::Reclaim { lease, since_block }) => {
                 ensure!(!self.provider, "a provider makes no deposits");
                 let _turn = one_at_a_time()?;
-                let reclaims = Some(reclaim(&buyer, lease.as_deref(), *since_block).await?);
+                let reclaims = Some(reclaim(&buyer, lease.as_deref(), *since_block, note).await?);
                 Ok(Balances { reclaims, ..balances(&buyer, address).await? })
             }
             _ => balances(&buyer, address).await,
@@ -189,7 +184,7 @@ impl WalletCommand {
             }
             // Each lease's keys are derived from the one that is being replaced.
             ensure!(!self.provider, "this provider has a key; import into a new home");
-            let buyer = Buyer::open(&context.home, &context.network).await?;
+            let buyer = context.buyer().await?;
             for mut lease in buyer.open_leases().await? {
                 buyer.recover(&mut lease).await?;
                 let id = lease.channel.lease();

@@ -32,20 +32,15 @@ impl Stages {
         self.under_way.replace(Some(spinner));
     }
 
-    /// Begins a stage that moves bytes, and gives its bar.
-    pub(crate) fn begin_bar(&self, stage: &str, detail: &str, total_bytes: u64) -> ProgressBar {
-        self.begin(stage, detail);
-        self.advance(0, total_bytes);
-        self.under_way.borrow().clone().unwrap_or_else(ProgressBar::hidden)
-    }
-
     /// Turns the spinner into a bar.
     pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
         const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
         if let (Some(bar), Ok(style)) =
             (&*self.under_way.borrow(), ProgressStyle::with_template(BAR))
         {
-            bar.set_style(style.progress_chars("━╸─"));
+            if bar.length().is_none() {
+                bar.set_style(style.progress_chars("━╸─"));
+            }
             bar.set_length(total_bytes);
             bar.set_position(bytes);
         }

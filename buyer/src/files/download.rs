@@ -20,7 +20,7 @@ use cap_std::{
     fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use gpumart_node::http::{
+use gpumart_net::http::{
     ApiError,
     transfer::{self, HASH_BYTES, Part},
 };
@@ -28,12 +28,12 @@ use gpumart_protocol::{
     B256, Limits, MIB,
     api::{FileEntry, FileKind},
 };
-use indicatif::{HumanBytes, ProgressBar};
 
 use super::{
     Existing, Final, Progress, Remote, TRANSFERS_AT_ONCE, escaped, has_code, local, local_target,
     short_hash, unreadable,
 };
+use crate::{event::ByteCounter, text::human_bytes};
 
 /// What a download leaves free, since the ledger may be on the same disk.
 const SPARE_BYTES: u64 = 16 << 20;
@@ -86,13 +86,13 @@ impl Remote<'_> {
         wanted: &[Download],
         limits: &Limits,
         (out, existing): (&Path, Existing<'_>),
-        bar: &ProgressBar,
+        bar: &ByteCounter,
     ) -> anyhow::Result<Vec<Saved>> {
         let total = Download::total_bytes(wanted);
         let room = limits.disk_mib.saturating_mul(MIB).checked_sub(total).with_context(|| {
             format!(
                 "the provider lists {}, over the lease's {} MiB",
-                HumanBytes(total),
+                human_bytes(total),
                 limits.disk_mib
             )
         })?;
@@ -104,9 +104,9 @@ impl Remote<'_> {
         ensure!(
             needed <= free,
             "they take {}, and {} has {} to spare",
-            HumanBytes(needed),
+            human_bytes(needed),
             out.display(),
-            HumanBytes(free)
+            human_bytes(free)
         );
         let room = &AtomicU64::new(room.min(free - needed));
         let of_kind = |kind| wanted.iter().filter(move |it| it.file.kind == kind);

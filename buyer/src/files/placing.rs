@@ -6,7 +6,6 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use crate::jobfile::SKY_WORKDIR;
 use anyhow::{Context, bail};
 use cap_std::fs::Dir;
 use gpumart_protocol::{
@@ -15,6 +14,7 @@ use gpumart_protocol::{
 };
 
 use super::{Manifest, local};
+use crate::jobfile::SKY_WORKDIR;
 
 const LOG_EXTENSIONS: [&str; 9] =
     ["csv", "err", "jsonl", "log", "ndjson", "out", "tsv", "txt", "wandb"];

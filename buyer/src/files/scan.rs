@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::body::Bytes;
-use gpumart_node::Home;
+use gpumart_net::Home;
 use gpumart_protocol::{
     Limits, WorkPath,
     api::{FileEntry, FileKind},
@@ -22,7 +22,7 @@ use super::{
     credentials::{is_credential, is_credential_folder, is_for_credentials},
     local,
 };
-use crate::terminal::{amount, some_of};
+use crate::text::{amount, some_of};
 
 /// Something to put in the work folder.
 #[derive(Clone)]

@@ -3,12 +3,13 @@
 use std::{fs, os::unix::fs::symlink, path::Path};
 
 use axum::{Json, Router, extract::Request, routing::get};
-use gpumart_node::{Contact, Network, Peer, Role, http};
+use gpumart_net::{Contact, Network, Peer, Role, http};
 use gpumart_payments::Secret;
 use gpumart_protocol::Identity;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::event::ByteCounter;
 
 /// Fetches into `out` what a provider lists under `a`, which answers any download with `body`.
 async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
@@ -21,11 +22,11 @@ async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, 
     let router = Router::new()
         .route("/v1/leases/files", get(async move || Json(list)))
         .route("/v1/leases/transfers/{*path}", get(async move |_: Request| body));
-    tokio::spawn(http::serve_streams(inbox.streams, router));
+    tokio::spawn(inbox.streams.serve(router));
 
     let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
     let contact = Contact { peer: provider.id(), addresses: provider.addresses() };
-    let client = Client::of_provider(
+    let client = LeaseClient::of_provider(
         &crate::lanes::Lanes::new(peer).into(),
         Identity::from_seed(key.bytes()).key(),
         contact,
@@ -35,7 +36,9 @@ async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, 
         let files = remote.list(Some(&"a".parse()?)).await?.unwrap().files;
         let wanted: Vec<_> = files.into_iter().map(Download::of).collect();
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        remote.download(&wanted, &limits, (out, Existing::Replace), &ProgressBar::hidden()).await?;
+        remote
+            .download(&wanted, &limits, (out, Existing::Replace), &ByteCounter::default())
+            .await?;
         anyhow::Ok(wanted.iter().map(|it| it.file.path.to_string()).collect())
     };
     fetch.await.map_err(|error| format!("{error:#}"))

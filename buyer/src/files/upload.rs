@@ -8,7 +8,7 @@ use axum::{
     http::{Method, header},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use gpumart_node::http::{
+use gpumart_net::http::{
     read_json,
     transfer::{self, Part},
 };
@@ -16,12 +16,12 @@ use gpumart_protocol::{
     WorkPath,
     api::{ChangeTree, FileEntry, FileKind},
 };
-use indicatif::ProgressBar;
 
 use super::{
     Content, DRAIN_TIME, MAX_LIST_BYTES, Manifest, Progress, Remote, TRANSFER_PATIENCE,
     TRANSFERS_AT_ONCE, Upload, escaped, has_code, local, manifest, retry, unreadable,
 };
+use crate::event::ByteCounter;
 
 impl Remote<'_> {
     /// Uploads everything that `present` does not have already, and gives the manifest of what was sent.
@@ -29,7 +29,7 @@ impl Remote<'_> {
         &self,
         uploads: &[Upload],
         present: &Manifest,
-        bar: &ProgressBar,
+        bar: &ByteCounter,
     ) -> anyhow::Result<Manifest> {
         let drafts = &self.drafts().await?;
         let sending = stream::iter(uploads).map(|upload| async move {
@@ -90,15 +90,11 @@ impl Remote<'_> {
 
     async fn change(&self, change: &ChangeTree) -> anyhow::Result<()> {
         let body = Bytes::from(serde_json::to_vec(change)?);
-        let is_needed =
-            !change.remove.is_empty() || change.entries.iter().any(|it| it.kind == FileKind::Link);
-        match retry(TRANSFER_PATIENCE, || self.client.call(Method::POST, "/tree", body.clone()))
+        let call = || self.client.call(Method::POST, "/tree", body.clone());
+        retry(TRANSFER_PATIENCE, call)
             .await
-        {
-            // A job that is paid for is not given up because its host cannot set modes and times.
-            Err(error) if has_code(&error, "not_found") && !is_needed => Ok(()),
-            changed => changed.map(drop).context("cannot make the upload's folders and links"),
-        }
+            .map(drop)
+            .context("cannot make the upload's folders and links")
     }
 
     /// What has arrived of each upload that was cut off.

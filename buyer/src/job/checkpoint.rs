@@ -16,18 +16,17 @@ use gpumart_protocol::{
     Limits, Sales, WorkPath,
     api::{FileEntry, FileKind},
 };
-use indicatif::ProgressBar;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    client::Client,
+    client::LeaseClient,
+    event::{ByteCounter, Events},
     files::{
         Content, Download, Existing, Manifest, Remote, Upload, is_changed, is_log, local_target,
         manifest, parents,
     },
     jobfile::MOUNTS,
-    terminal::{facts, note},
 };
 
 /// How often a pull begins again because the job wrote meanwhile.
@@ -45,6 +44,7 @@ pub(super) struct Checkpoint {
     folder: Option<WorkPath>,
     /// Where copies are made.
     store: PathBuf,
+    events: Events,
     /// What each lease is sent in any case.
     base: RefCell<Manifest>,
     newest: RefCell<Option<Copy>>,
@@ -111,9 +111,9 @@ fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
 }
 
 impl Checkpoint {
-    pub(super) fn new(folder: Option<WorkPath>, store: PathBuf) -> Self {
+    pub(super) fn new(folder: Option<WorkPath>, store: PathBuf, events: Events) -> Self {
         let (base, newest, older, restless, shrunk) = Default::default();
-        Self { folder, store, base, newest, older, restless, shrunk }
+        Self { folder, store, events, base, newest, older, restless, shrunk }
     }
 
     pub(super) fn note_sent(&self, sent: Manifest) {
@@ -170,7 +170,7 @@ impl Checkpoint {
     /// `saved_in` has the outputs of a lease that has ended.
     pub(super) async fn pull(
         &self,
-        client: &Client,
+        client: &LeaseClient,
         limits: &Limits,
         saved_in: Option<&Path>,
     ) -> anyhow::Result<()> {
@@ -281,7 +281,7 @@ impl Checkpoint {
         }
         let existing = if saved_in.is_some() { Existing::Replace } else { Existing::Snapshot };
         let saved =
-            remote.download(&missing, limits, (root, existing), &ProgressBar::hidden()).await?;
+            remote.download(&missing, limits, (root, existing), &ByteCounter::default()).await?;
         fetched.extend(manifest(saved.into_iter().map(|it| it.entry)));
         Ok(())
     }
@@ -314,7 +314,7 @@ impl Checkpoint {
             it.kind == FileKind::Folder || local_target(it, it.path.as_str().as_ref()).is_some()
         };
         let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
-        remote.download(&rest, limits, (root, Existing::Snapshot), &ProgressBar::hidden()).await?;
+        remote.download(&rest, limits, (root, Existing::Snapshot), &ByteCounter::default()).await?;
         self.shrunk.take();
         let lost = |it: &Copy| lost_bytes(&it.state.entries, &copy.state.entries);
         self.older.replace(
@@ -391,10 +391,10 @@ impl Drop for Checkpoint {
     fn drop(&mut self) {
         for (which, copy) in [("the last", self.newest.take()), ("an earlier", self.older.take())] {
             let Some(copy) = copy else { continue };
-            note(&facts([(
+            self.events.notice(
                 "kept",
                 format!("{which} checkpoint, in {}", self.path_of(&copy).display()),
-            )]));
+            );
             let _ = copy.root.keep();
         }
     }

@@ -1,54 +1,26 @@
-//! `gpumart compare`: a short trial of one job on several kinds of card.
+//! Runs a short trial of one job on several kinds of card.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, bail, ensure};
-use clap::Args;
+use anyhow::{Context, bail, ensure};
 use gpumart_market::Demand;
-use gpumart_node::{ask, clock};
+use gpumart_net::{clock, node_client};
 use gpumart_protocol::{EndReason, Label, LeaseId, Measured, Receipt, Signed, Units, Usdc};
 use serde::Serialize;
 
-use super::{Run, attend::Attended, errand::Errand, flags::Flags};
+use super::{JobRun, supervise::LeaseEnd};
 use crate::{
     budget::Budget,
     buyer::Buyer,
-    commands::Context,
+    error::ErrorKind,
+    handle::Handle,
     market, measured,
     session::Session,
-    terminal::{describe, facts, note, or_dash, print, print_json, table},
+    spec::{JobSpec, Mode},
+    text::describe,
 };
 
 const DEFAULT_TRIAL: Duration = Duration::from_secs(60);
-/// Flags of `run` that make no sense in a trial.
-const HIDDEN: [&str; 10] = [
-    "wait",
-    "name",
-    "handoff",
-    "prepay",
-    "dry_run",
-    "start",
-    "checkpoint",
-    "checkpoint_every",
-    "patience",
-    "resume",
-];
-
-/// Try a job briefly on the best few kinds of card, and rank them by the cost of its units
-#[derive(Debug, Args)]
-#[command(mut_args(|arg| if HIDDEN.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
-#[command(mut_arg("time", |time| time.help("How long each trial may run [default: 60s]")))]
-#[command(mut_arg("budget", |budget| budget.help("The most USDC to spend on all trials")))]
-#[command(after_help = "The job prints its count so far, as in `gpumart-units: 120 frames`.\n\
-Afterwards, `gpumart run --per frames` ranks by the result.")]
-pub struct Compare {
-    /// How many kinds to try
-    #[arg(long, value_name = "N", default_value_t = 3)]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=16))]
-    kinds: u8,
-    #[command(flatten)]
-    flags: Flags,
-}
 
 /// A model or a profile, and the demand that found it.
 struct Kind {
@@ -59,101 +31,100 @@ struct Kind {
     demand: Demand,
 }
 
-#[derive(Serialize)]
-struct Trial {
-    gpu: Label,
-    slice: Option<Label>,
-    count: u32,
-    lease: Option<LeaseId>,
-    price_per_hour: Option<Usdc>,
-    seconds: Option<u64>,
+/// One kind of card's result.
+#[derive(Debug, Serialize)]
+#[allow(missing_docs, reason = "the fields are those of its receipt")]
+pub struct Trial {
+    pub gpu: Label,
+    pub slice: Option<Label>,
+    pub count: u32,
+    pub lease: Option<LeaseId>,
+    pub price_per_hour: Option<Usdc>,
+    pub seconds: Option<u64>,
     /// What the trial may have cost, if it has no receipt.
-    charged: Usdc,
-    units: Option<u64>,
-    unit: Option<Label>,
+    pub charged: Usdc,
+    pub units: Option<u64>,
+    pub unit: Option<Label>,
     /// In a long run, so with no minimum charge in it.
-    cost_per_unit: Option<String>,
-    error: Option<String>,
+    pub cost_per_unit: Option<String>,
+    pub error: Option<String>,
     /// Thousandths of a unit in an hour of one card.
     #[serde(skip)]
     millis: Option<u64>,
 }
 
-impl Compare {
-    /// Runs the command. It fails unless some trial has a result.
-    pub async fn run(mut self, context: &Context) -> anyhow::Result<u8> {
-        let (flags, market) = (&self.flags, &self.flags.market);
-        ensure!(
-            flags.name.is_none()
-                && flags.handoff.is_none()
-                && flags.prepay.is_none()
-                && !flags.dry_run
-                && market.wait.is_none()
-                && market.start.is_none()
-                && market.checkpoint.is_none()
-                && flags.files.resume.is_none(),
-            "a trial takes no --name, --handoff, --prepay, --dry-run, --wait, --start, --checkpoint or --resume"
+impl Buyer {
+    /// Tries a job briefly on the best `most` kinds of card, within its one budget, and returns the
+    /// cheapest first. Later jobs can rank by the unit that it counts.
+    pub fn compare(self: &Arc<Self>, spec: JobSpec, most: usize) -> Handle<Vec<Trial>> {
+        let (buyer, spec) = (
+            self.clone(),
+            JobSpec { mode: Mode::Trial, time: spec.time.or(Some(DEFAULT_TRIAL)), ..spec },
         );
-        self.flags.time.get_or_insert(DEFAULT_TRIAL);
-        let run = Run {
-            detach: false,
-            is_box: false,
-            is_trial: true,
-            ..super::Rent { flags: self.flags }.into()
-        };
-        let prepared = run.prepare(context).await?;
-        let buyer = Buyer::open(&context.home, &context.network).await?;
-        let mut errand = Errand::new(&run, &buyer, prepared).await?;
-        errand.wish.name = None;
-        errand.wish.labels.insert(Label::lossy("purpose"), Label::lossy("compare"));
-
-        let kinds = kinds(&mut errand, self.kinds.into()).await?;
-        let (mut trials, mut left) = (Vec::new(), run.flags.budget);
-        for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {
-            if errand.interrupted().is_none() {
-                // A budget that is too small for all goes to the first.
-                let share = Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
-                let trial = try_on(&mut errand, kind, share).await;
-                left = left.saturating_sub(trial.charged);
-                trials.push(trial);
+        Handle::spawn(async move |events, stopper| {
+            let is_short = spec.prepay.or(spec.wait).is_none() && spec.start.is_none();
+            let is_plain = spec.name.is_none()
+                && spec.handoff.is_none()
+                && spec.checkpoint.is_none()
+                && spec.resume.is_none();
+            let why = "a trial takes no --name, --handoff, --prepay, --wait, --start, --checkpoint or --resume";
+            ensure!(is_short && is_plain, ErrorKind::InvalidSpec.because(why));
+            let mut job = JobRun::new(&spec, &buyer, events, stopper).await?;
+            job.request.name = None;
+            job.request.labels.insert(Label::lossy("purpose"), Label::lossy("compare"));
+            let kinds = kinds(&mut job, most).await?;
+            let (mut trials, mut left) = (Vec::new(), spec.budget);
+            for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {
+                if !job.stopper.is_stopped() {
+                    // A budget that is too small for all goes to the first.
+                    let share =
+                        Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
+                    let trial = try_on(&mut job, kind, share).await;
+                    left = left.saturating_sub(trial.charged);
+                    trials.push(trial);
+                }
             }
-        }
-        errand.stages.end();
-        let unit = rank(&mut trials);
-        if context.json { print_json(&trials) } else { print(&show(&trials)) }?;
-        note(&format!("The trials cost {} USDC.", run.flags.budget.saturating_sub(left)));
-        let Some(unit) = unit else { return Ok(errand.interrupted().unwrap_or(1)) };
-        let result = |it: &Trial| {
-            Some(Measured { gpu: it.gpu.clone(), slice: it.slice.clone(), millis: it.millis? })
-        };
-        measured::save(&context.home, &unit, trials.iter().filter_map(result).collect())?;
-        note(&format!("`--per {}` now ranks by these results.", shlex::try_quote(&unit)?));
-        Ok(errand.interrupted().unwrap_or(0))
+            if let Some(unit) = rank(&mut trials) {
+                let result = |it: &Trial| {
+                    Some(Measured {
+                        gpu: it.gpu.clone(),
+                        slice: it.slice.clone(),
+                        millis: it.millis?,
+                    })
+                };
+                measured::save(
+                    &buyer.config.home,
+                    &unit,
+                    trials.iter().filter_map(result).collect(),
+                )?;
+            }
+            Ok(trials)
+        })
     }
 }
 
 /// The kinds of the best offers, in their order.
-async fn kinds(errand: &mut Errand<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
-    let buyer = errand.buyer;
-    market::inform(&mut errand.search.demands, &buyer.home, buyer.network()).await?;
+async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
+    let buyer = job.buyer;
+    market::inform(&mut job.search.demands, &buyer.config.home, buyer.network()).await?;
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
-    for (plain, mut asked) in errand.search.demands.iter().zip(errand.search.asked(None)?) {
+    for (plain, mut asked) in job.search.demands.iter().zip(job.search.asked(None)?) {
         // One model can fill a whole answer, so those that are known are left out of the next.
         for _ in 0..most {
-            let found = buyer.visitor.look(&asked, ask::MAX_OFFERS).await?;
+            let found = buyer.market.look(&asked, node_client::MAX_OFFERS).await?;
             let (listings, known) =
-                (found.book.matches(&asked, ask::MAX_OFFERS, clock::now()), all.len());
+                (found.book.matches(&asked, node_client::MAX_OFFERS, clock::now()), all.len());
             for listing in listings.iter().filter(|it| it.standing.flag.is_none()) {
                 let (gpu, slice) = (listing.offer.gpu.clone(), listing.offer.slice.clone());
                 let least = listing.offer.tariff(listing.host(), asked.count).charge(1);
                 if all.len() < known + most && seen.insert((gpu.clone(), slice.clone())) {
                     all.push((
-                        asked.lease_rank(listing, errand.run.flags.market.bid),
+                        asked.lease_rank(listing, job.spec.bid),
                         Kind { gpu, slice, least, demand: plain.clone() },
                     ));
                 }
             }
-            if listings.len() < ask::MAX_OFFERS || all.len() == known {
+            if listings.len() < node_client::MAX_OFFERS || all.len() == known {
                 break;
             }
             let others = all[known..].iter().map(|(_, kind)| condition("gpu!=", &kind.gpu));
@@ -161,7 +132,11 @@ async fn kinds(errand: &mut Errand<'_>, most: usize) -> anyhow::Result<Vec<Kind>
         }
     }
     if all.is_empty() {
-        errand.search.ask(buyer, None).await?.matches()?;
+        job.search
+            .ask(buyer, None)
+            .await?
+            .matches()
+            .map_err(|why| ErrorKind::NoMatch.because(why))?;
     }
     all.sort_by(|(one, _), (other, _)| one.cmp(other));
     Ok(all.into_iter().map(|(_, kind)| kind).take(most).collect())
@@ -172,23 +147,23 @@ fn condition(test: &str, value: &str) -> Option<gpumart_market::Query> {
     format!("{test}\"{value}\"").parse().ok().filter(|_| !value.contains('"'))
 }
 
-async fn try_on(errand: &mut Errand<'_>, kind: Kind, budget: Usdc) -> Trial {
+async fn try_on(job: &mut JobRun<'_>, kind: Kind, budget: Usdc) -> Trial {
     let Kind { gpu, slice, mut demand, .. } = kind;
     let count = demand.count;
-    errand.stages.end();
-    note(&facts([("trying", describe(count, &gpu, slice.as_ref()))]));
-    errand.budget = Budget::new(budget);
+
+    job.events.notice("trying", describe(count, &gpu, slice.as_ref()));
+    job.budget = Budget::new(budget);
     let receipt = async {
         for (test, value) in [("gpu=", &*gpu), ("slice=", slice.as_deref().unwrap_or("none"))] {
             demand.query.and(condition(test, value).context("its name cannot be asked for")?);
         }
-        errand.search.demands = vec![demand];
-        lease(errand).await
+        job.search.demands = vec![demand];
+        lease(job).await
     };
     let receipt = receipt.await;
     let (lease, price_per_hour, seconds, units, unit, cost_per_unit, error, millis) =
         Default::default();
-    let charged = budget.saturating_sub(errand.budget.left(clock::now()));
+    let charged = budget.saturating_sub(job.budget.left(clock::now()));
     let mut trial = Trial {
         gpu,
         slice,
@@ -208,20 +183,18 @@ async fn try_on(errand: &mut Errand<'_>, kind: Kind, budget: Usdc) -> Trial {
     trial
 }
 
-async fn lease(errand: &mut Errand<'_>) -> anyhow::Result<Signed<Receipt>> {
-    let rented = errand.acquire().await?;
-    let session = Session::new(errand.buyer, &rented.lease)?;
-    let attended = errand.attend(&session, &rented, true).await;
+async fn lease(job: &mut JobRun<'_>) -> anyhow::Result<Signed<Receipt>> {
+    let rented = job.acquire().await?;
+    let session = Session::new(job.buyer, &rented.lease)?;
+    let attended = job.supervise(&session, &rented).await;
     let receipt = match &attended {
         Ok(_) => session.finish().await,
         Err(error) => Err(anyhow::anyhow!("{error:#}")),
     };
-    let signed = errand.buyer.reload(session.id).await?.channel.signed();
-    errand
-        .budget
-        .settle(&rented.lease.record.plan, receipt.as_ref().map_or(signed, |it| it.charged));
+    let signed = job.buyer.reload(session.id).await?.channel.signed();
+    job.budget.settle(&rented.lease.record.plan, receipt.as_ref().map_or(signed, |it| it.charged));
     match attended {
-        Ok(Attended::Ended(Some(fault))) => Err(fault),
+        Ok(LeaseEnd::Ended(Some(fault))) => Err(fault),
         _ => receipt,
     }
 }
@@ -262,22 +235,4 @@ fn rank(trials: &mut [Trial]) -> Option<Label> {
     let cost = |it: &Trial| Some(it.price_per_hour?.micros() as f64 / it.millis? as f64);
     trials.sort_by_key(|trial| cost(trial).unwrap_or(f64::INFINITY).to_bits());
     unit
-}
-
-fn show(trials: &[Trial]) -> String {
-    let head = ["HARDWARE", "USDC/H", "SECONDS", "FINISHED", "USDC EACH"].map(str::to_owned);
-    let what = |trial: &Trial| describe(trial.count, &trial.gpu, trial.slice.as_ref());
-    let rows = trials.iter().map(|it| {
-        let units = it.units.zip(it.unit.as_ref()).map(|(count, unit)| format!("{count} {unit}"));
-        [
-            what(it),
-            or_dash(it.price_per_hour),
-            or_dash(it.seconds),
-            or_dash(units),
-            or_dash(it.cost_per_unit.as_ref()),
-        ]
-    });
-    let errors =
-        trials.iter().filter_map(|it| Some(format!("\n{}: {}", what(it), it.error.as_ref()?)));
-    table([head].into_iter().chain(rows)) + &errors.collect::<String>()
 }

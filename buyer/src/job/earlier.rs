@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context, ensure};
 use axum::{body::Bytes, http::Method};
 use gpumart_protocol::{
     PeerKey, WorkPath,
@@ -14,14 +14,15 @@ use gpumart_protocol::{
 
 use crate::{
     buyer::Buyer,
-    client::{Client, RESTART_PATIENCE, SHORT_PATIENCE, retry},
+    client::{LeaseClient, RESTART_TIMEOUT, SHORT_TIMEOUT, retry},
+    event::{Events, Stage},
     files::{Manifest, Remote, Upload, manifest, parents},
     jobfile::MOUNTS,
-    terminal::{Stages, facts, note, some_of},
+    text::some_of,
 };
 
 /// The lease whose work folder a new one takes up.
-pub(super) struct Earlier {
+pub(super) struct ResumeSource {
     pub(super) provider: PeerKey,
     pub(super) bytes: u64,
     take: TakeWork,
@@ -32,11 +33,11 @@ pub(super) struct Earlier {
     copied: BTreeMap<WorkPath, PathBuf>,
 }
 
-impl Earlier {
+impl ResumeSource {
     pub(super) async fn find(buyer: &Buyer, wanted: &str) -> anyhow::Result<Self> {
         let (lease, session) = buyer.reach(wanted).await?;
         let (id, status) =
-            (session.id, retry(SHORT_PATIENCE, || session.client.status(0, None)).await?);
+            (session.id, retry(SHORT_TIMEOUT, || session.client.status(0, None)).await?);
         ensure!(
             status.state == LeaseState::Ended,
             "lease {id} has not ended\n  end it with `gpumart down {id}`"
@@ -65,14 +66,14 @@ impl Earlier {
     /// this lease's output too. The rest follows `workdir`, even where that has lost a file.
     pub(super) async fn take_up(
         &self,
-        client: &Client,
+        client: &LeaseClient,
         uploads: &mut Vec<Upload>,
         workdir: Option<&Path>,
-        stages: &Stages,
+        events: &Events,
     ) -> anyhow::Result<Manifest> {
-        stages.begin("resuming", &format!("the work folder of lease {}", self.take.lease));
+        events.begin(Stage::Resuming, format!("the work folder of lease {}", self.take.lease));
         let (body, remote) = (Bytes::from(serde_json::to_vec(&self.take)?), Remote::of(client));
-        retry(RESTART_PATIENCE, || client.call(Method::POST, "/take", body.clone())).await?;
+        retry(RESTART_TIMEOUT, || client.call(Method::POST, "/take", body.clone())).await?;
         let files = remote.manifest(None, &[]).await?.files.into_iter();
         let (made, unchanged): (Vec<_>, Vec<_>) = files.partition(|it| {
             it.kind != FileKind::Folder
@@ -132,8 +133,7 @@ impl Earlier {
             ("deleted", deleted, "as they have been here"),
         ] {
             if !names.is_empty() {
-                stages.end();
-                note(&facts([(head, format!("{}: {why}", some_of(&names, names.len())))]));
+                events.notice(head, format!("{}: {why}", some_of(&names, names.len())));
             }
         }
         Ok(unchanged)

@@ -8,12 +8,14 @@ use gpumart_protocol::{
 };
 
 use crate::{
+    event::{Events, Stage},
     files::{
-        Download, Existing, History, Listing, Remote, Saved, is_changed, local_target, parents,
+        Download, Existing, History, Remote, RemoteListing, Saved, is_changed, local_target,
+        parents,
     },
     jobfile::MOUNTS,
     session::Session,
-    terminal::{Stages, amount, facts, note, some_of},
+    text::{amount, some_of},
 };
 
 /// Folders that tools fill, and that hold code which this machine would run unasked. A WASI job's
@@ -34,7 +36,7 @@ pub(super) async fn save(
     session: &Session<'_>,
     terms: &Terms,
     (out, history): (&Path, &History),
-    stages: &Stages,
+    events: &Events,
 ) -> anyhow::Result<Outputs> {
     let Some(sent) = session.sent() else { return Ok(Outputs::default()) };
     let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
@@ -42,7 +44,7 @@ pub(super) async fn save(
         Remote::of(&session.client),
         &NOT_OUTPUTS[..if is_container { NOT_OUTPUTS.len() } else { 1 }],
     );
-    let Listing { files, mut omitted, mut omitted_names, trimmed } =
+    let RemoteListing { files, mut omitted, mut omitted_names, trimmed } =
         remote.manifest(None, left_out).await?;
     let cache_of = |entry: &FileEntry| {
         left_out
@@ -86,8 +88,7 @@ pub(super) async fn save(
             .then(|| format!("{}: see `gpumart cp`", Vec::from_iter(caches).join(", "))),
     ];
     for remark in remarks.into_iter().flatten() {
-        stages.end();
-        note(&facts([("left", format!("not brought back: {remark}"))]));
+        events.notice("left", format!("not brought back: {remark}"));
     }
 
     let mut outputs = Outputs {
@@ -112,7 +113,7 @@ pub(super) async fn save(
         wanted.iter().filter(|it| it.file.kind != FileKind::Folder).count(),
         Download::total_bytes(&wanted),
     );
-    let bar = stages.begin_bar("fetching", &amount(count, bytes), bytes);
+    let bar = events.begin_transfer(Stage::Fetching, amount(count, bytes), bytes);
     let history = History {
         sent: history.sent.clone().into_iter().chain(sent).collect(),
         earlier: history.earlier.clone(),

@@ -8,20 +8,22 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_node::{Home, clock, read_bytes};
+use gpumart_net::{Home, clock, read_bytes};
 use gpumart_protocol::{
     Hidden, Job, Limits, Login, RequestedLimits, Wasm, Window, WorkPath,
     api::{FileEntry, FileKind, JobSecrets, MAX_STDIN_BYTES},
     program::{self, Program},
 };
 
-use super::{Run, env_file, flags::Flags};
+use super::conclude::DEFAULT_OUT;
 use crate::{
-    commands::{conclude::DEFAULT_OUT, handoff, values::parse_variable},
     files::{Content, Scan, Upload},
+    handoff,
     image::DEFAULT_IMAGE,
-    jobfile::{JobFile, Variables},
-    rent::Wish,
+    jobfile::{JobFile, Variables, is_job_file},
+    ports::{Mapping, Ports},
+    rent::LeaseRequest,
+    spec::{Input, JobSpec, Mode},
 };
 
 /// Where a program that is too large for the request goes in the work folder.
@@ -29,7 +31,6 @@ const PROGRAM_PATH: &str = ".gpumart-program.wasm";
 /// How `run` is told to send what it would leave out.
 pub(super) const INCLUDING: &str = "--include PATH";
 const MAX_LABELS: usize = 16;
-const PASSWORD_VARIABLE: &str = "GPUMART_REGISTRY_PASSWORD";
 /// The variables by which a SkyPilot file logs in to a registry.
 const SKYPILOT_LOGIN: [&str; 3] =
     ["SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER"];
@@ -37,7 +38,7 @@ const SKYPILOT_LOGIN: [&str; 3] =
 const DEFAULT_DISK_MIB: u64 = 256 * 1024;
 
 /// The job, from the flags and the file together. A flag overrules the file.
-pub(super) struct Reading {
+pub(super) struct ResolvedJob {
     pub(super) job: Job,
     pub(super) runtime: &'static str,
     /// Empty if there is none.
@@ -58,48 +59,58 @@ pub(super) struct Reading {
     program: Option<Vec<u8>>,
 }
 
-impl Reading {
+impl ResolvedJob {
+    /// Takes the variables and the login out of the request, until the hardware has been checked.
+    pub(super) fn withhold_secrets(&mut self) {
+        let Job { secrets, env, registry, .. } = &mut self.job;
+        let all = JobSecrets {
+            secrets: std::mem::take(secrets),
+            env: std::mem::take(env),
+            registry: registry.take(),
+        };
+        self.withheld = Some(all).filter(|it| *it != JobSecrets::default());
+    }
+
     pub(super) fn login(&self) -> Option<&Login> {
         self.withheld.as_ref().map_or(&self.job.registry, |it| &it.registry).as_ref()
     }
 }
 
-impl Run {
-    pub(super) fn read(&self) -> anyhow::Result<Reading> {
-        let (flags, container) = (&self.flags, &self.flags.container);
-        let (path, program) = match flags.file.as_deref() {
-            Some(path) if JobFile::is_named_so(path) => (Some(path), None),
+impl JobSpec {
+    pub(super) fn read(&self) -> anyhow::Result<ResolvedJob> {
+        let (path, program) = match self.file.as_deref() {
+            Some(path) if is_job_file(path) => (Some(path), None),
             program => (None, program),
         };
         let mut file = path.map(JobFile::load).transpose()?.unwrap_or_default();
         let mut missing = Vec::new();
-        let (env, secrets) = variables(&file, flags, &mut missing)?;
+        let (env, secrets) = self.variables(&file, &mut missing);
         file.fill(&env, &secrets)?;
-        file.overrule(flags.selection.names_place(), flags.market.start.is_some());
+        file.overrule(self.selection.names_place(), self.start.is_some());
         let seconds = |time: std::time::Duration| time.as_millis().div_ceil(1000) as u64;
         let mut job = Job {
-            image: container.image.clone().or(file.image.clone()),
-            command: container.entrypoint.clone().map_or(file.command.clone(), |it| vec![it]),
-            args: if flags.args.is_empty() { file.args.clone() } else { flags.args.clone() },
+            image: self.image.clone().or(file.image.clone()),
+            command: self.entrypoint.clone().map_or(file.command.clone(), |it| vec![it]),
+            args: if self.args.is_empty() { file.args.clone() } else { self.args.clone() },
             env,
             secrets: secrets.into_iter().map(|(name, value)| (name, Hidden(value))).collect(),
-            cwd: container.cwd.clone().or(file.cwd.clone()),
-            keep_alive: self.is_box,
-            idle_seconds: container.idle.map(seconds),
-            grace_seconds: container.grace.map(seconds).filter(|it| *it != Job::DEFAULT_GRACE_S),
+            cwd: self.cwd.clone().or(file.cwd.clone()),
+            keep_alive: self.mode == Mode::Box,
+            idle_seconds: self.idle.map(seconds),
+            grace_seconds: self.grace.map(seconds).filter(|it| *it != Job::DEFAULT_GRACE_S),
             mounts: file.mounted.clone(),
             work_mount: file.work_mount.clone(),
-            stdin: self.has_input(),
+            stdin: self.stdin != Input::None,
             limits: RequestedLimits {
-                seconds: flags.time.map(seconds),
-                memory_mib: flags.memory,
-                disk_mib: flags.disk.or(file.disk_mib.filter(|mib| *mib > DEFAULT_DISK_MIB)),
+                seconds: self.time.map(seconds),
+                memory_mib: self.memory_mib,
+                disk_mib: self.disk_mib.or(file.disk_mib.filter(|mib| *mib > DEFAULT_DISK_MIB)),
                 output_mib: None,
             },
             ..Job::default()
         };
         ensure!(
-            path.is_none() || flags.args.is_empty(),
+            path.is_none() || self.args.is_empty(),
             "a job file has its own command, and takes nothing after `--`"
         );
         ensure!(
@@ -107,33 +118,36 @@ impl Run {
             "--for is limited to 30 days"
         );
         ensure!(
-            file.scripts.is_none() || container.entrypoint.is_none(),
+            file.scripts.is_none() || self.entrypoint.is_none(),
             "--entrypoint would replace the file's `setup` and `run`"
         );
         if program.is_none() {
-            job.registry =
-                login(container.registry_user.as_deref(), &mut job)?.or(file.login.take());
+            job.registry = self
+                .registry
+                .clone()
+                .map_or_else(|| skypilot_login(&mut job), |it| Ok(Some(it)))?
+                .or(file.login.take());
         }
 
         let (mut runtime, mut large) = (Job::CONTAINER, None);
         let has_default_image = job.image.is_none() && program.is_none();
         if let Some(path) = program {
             ensure!(
-                job.image.is_none() && !self.is_box,
+                job.image.is_none() && self.mode != Mode::Box,
                 "{} is no job file; a container's command goes after `--`, as in: --image REF -- python train.py",
                 path.display()
             );
-            ensure!(self.port.is_empty(), "a WASI program has no ports");
+            ensure!(self.ports.is_empty(), "a WASI program has no ports");
             let program =
                 read_program(path).with_context(|| format!("cannot run {}", path.display()))?;
             runtime = if program.calls_cuda() { Job::WASM_CUDA } else { Job::WASM };
             large = Some(program.bytes().to_vec())
-                .filter(|it| it.len() > Wasm::MAX_INLINE_BYTES || flags.verify.is_some());
+                .filter(|it| it.len() > Wasm::MAX_INLINE_BYTES || self.verify.is_some());
             job.wasm = Some(match large {
                 Some(_) => Wasm::Path(PROGRAM_PATH.parse()?),
                 None => Wasm::inline(program.bytes()),
             });
-        } else if self.is_box || path.is_some() {
+        } else if self.mode == Mode::Box || path.is_some() {
             job.image.get_or_insert(DEFAULT_IMAGE.parse()?);
         } else {
             ensure!(job.image.is_some(), "name a JOB.yaml, a PROGRAM.wasm, or an --image");
@@ -144,29 +158,19 @@ impl Run {
             job.grace_seconds = None;
         }
         job.validate()?;
-        let may_be_spot = flags.selection.spot
-            || flags.market.bid.is_some()
-            || file.places().iter().any(|it| it.is_spot);
+        let may_be_spot =
+            self.selection.spot || self.bid.is_some() || file.places().iter().any(|it| it.is_spot);
         ensure!(
             !may_be_spot || job.grace_s() <= Job::DEFAULT_GRACE_S,
             "a spot job has at most {} s of --grace",
             Job::DEFAULT_GRACE_S
         );
-        let withheld = (flags.verify.is_some() && !flags.dry_run).then(|| JobSecrets {
-            secrets: std::mem::take(&mut job.secrets),
-            env: std::mem::take(&mut job.env),
-            registry: job.registry.take(),
-        });
-        let mut workdir = flags.files.workdir.clone().or(file.workdir.clone());
-        if workdir.is_none() && flags.file.is_none() && !self.is_box {
-            workdir = Some(std::env::current_dir()?);
-        }
-        let workdir =
-            workdir.filter(|_| !flags.files.no_upload).map(|it| it.canonicalize().unwrap_or(it));
-        let needs_internet = container.internet || (path.is_some() && !container.offline);
-        let nodes = container.nodes.or(file.nodes).unwrap_or(1);
+        let workdir = self.workdir.clone().or(file.workdir.clone()).filter(|_| !self.no_upload);
+        let workdir = workdir.map(|it| it.canonicalize().unwrap_or(it));
+        let needs_internet = self.internet || (path.is_some() && !self.offline);
+        let nodes = self.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
-        Ok(Reading {
+        Ok(ResolvedJob {
             job,
             runtime,
             file,
@@ -174,7 +178,7 @@ impl Run {
             has_default_image,
             nodes,
             missing,
-            withheld: withheld.filter(|it| *it != JobSecrets::default()),
+            withheld: None,
             workdir,
             may_be_spot,
             program: large,
@@ -182,11 +186,11 @@ impl Run {
     }
 
     /// Lists the uploads. gpumart's keys and earlier outputs are never among them.
-    pub(super) fn scan(&self, reading: &Reading, home: &Home) -> anyhow::Result<Scan> {
-        let (flags, is_container) = (&self.flags.files, reading.job.image.is_some());
-        let folder = &reading.workdir;
+    pub(super) fn scan(&self, resolved: &ResolvedJob, home: &Home) -> anyhow::Result<Scan> {
+        let is_container = resolved.job.image.is_some();
+        let folder = &resolved.workdir;
         let (mounts, own) =
-            (&reading.file.mounts, dirs::home_dir().and_then(|it| it.canonicalize().ok()));
+            (&resolved.file.mounts, dirs::home_dir().and_then(|it| it.canonicalize().ok()));
         let sources = folder.iter().chain(mounts.iter().map(|(source, _)| source));
         let sources: Vec<_> = sources.filter_map(|it| it.canonicalize().ok()).collect();
         ensure!(
@@ -197,19 +201,19 @@ impl Run {
         let outputs = outputs.filter_map(|it| it.canonicalize().ok());
         let outputs =
             outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out))).collect();
-        let included = flags
+        let included = self
             .include
             .iter()
             .map(|path| included(path, folder.as_deref(), &sources))
             .collect::<Result<_, _>>()?;
         let mut scan = Scan::new(home, outputs, included);
         if let Some(folder) = folder {
-            scan.add(folder, None, !flags.no_ignore)?;
+            scan.add(folder, None, !self.no_ignore)?;
         }
         for (source, to) in mounts {
             scan.add(source, Some(to), false)?;
         }
-        if let Some(program) = &reading.program {
+        if let Some(program) = &resolved.program {
             let entry = FileEntry::new(
                 PROGRAM_PATH.parse()?,
                 FileKind::File,
@@ -228,34 +232,72 @@ impl Run {
         Ok(scan)
     }
 
+    /// The variables and the secrets. A name that is a secret anywhere is one, wherever its value is from.
+    fn variables(&self, file: &JobFile, missing: &mut Vec<String>) -> (Values, Values) {
+        let mut all: Variables = file.env.clone().into_iter().chain(file.secrets.clone()).collect();
+        let secrets = self.secrets.iter().map(|(name, value)| (name, &value.0));
+        all.extend(
+            self.env.iter().chain(secrets).map(|(name, value)| (name.clone(), Some(value.clone()))),
+        );
+        missing
+            .extend(all.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name.clone()));
+        let given = all.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        given.partition(|(name, _)| {
+            !file.secrets.contains_key(name) && !self.secrets.contains_key(name)
+        })
+    }
+
+    /// A job file's ports take their own numbers here, or else any that are free.
+    pub(super) async fn listen(&self, resolved: &ResolvedJob) -> anyhow::Result<Ports> {
+        let mut ports = Ports::default();
+        for mapping in &self.ports {
+            ports.listen(*mapping).await?;
+        }
+        let is_left =
+            |port: &&u16| self.is_attended() && self.ports.iter().all(|it| it.port != **port);
+        for &port in resolved.file.ports.iter().filter(is_left) {
+            if ports.listen(Mapping::on_loopback(port, port)).await.is_err() {
+                ports.listen(Mapping::on_loopback(0, port)).await?;
+            }
+        }
+        Ok(ports)
+    }
+
     pub(super) fn window(&self, job: &Job) -> Option<Window> {
-        Some(Window { start: self.flags.market.start?, seconds: job.limits.seconds? })
+        Some(Window { start: self.start?, seconds: job.limits.seconds? })
     }
 
     /// Refuses what would fail only after it had been paid for.
-    pub(super) fn wish(&self, reading: &Reading, scan: &Scan) -> anyhow::Result<Wish> {
-        let flags = &self.flags;
-        let refused = reading.file.notes.iter().filter(|note| note.refused);
+    pub(super) fn request(
+        &self,
+        resolved: &ResolvedJob,
+        scan: &Scan,
+    ) -> anyhow::Result<LeaseRequest> {
+        let refused = resolved.file.notes.iter().filter(|note| note.refused);
         let lines: String =
             refused.map(|it| format!("\n  line {}: `{}`: {}", it.line, it.key, it.why)).collect();
         ensure!(lines.is_empty(), "the job file asks for what a lease cannot do{lines}");
-        if let Some(name) = reading.missing.first().map(|name| gpumart_protocol::printable(name)) {
+        if let Some(name) = resolved.missing.first().map(|name| gpumart_protocol::printable(name)) {
             bail!(
                 "the job file leaves {name} without a value\n  pass yours with --secret {name}, or --env {name}=VALUE"
             );
         }
         ensure!(
-            flags.market.checkpoint.is_none() || self.goes_back(reading),
+            self.checkpoint.is_none() || self.is_attended(),
             "--checkpoint needs `run` in the foreground, which is what moves the job"
         );
+        ensure!(
+            self.start.is_none() || self.time.is_some(),
+            "a reservation needs --start and --for"
+        );
         let horizon = clock::now() + Window::HORIZON_S;
-        ensure!(flags.market.start <= Some(horizon), "--start is at most 30 days from now");
+        ensure!(self.start <= Some(horizon), "--start is at most 30 days from now");
         let out = self.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT));
-        if !self.is_box && !self.is_trial {
+        if self.mode != Mode::Box && self.mode != Mode::Trial {
             check_writable(out)
                 .with_context(|| format!("cannot save files in {}", out.display()))?;
         }
-        if let Some(file) = &flags.handoff {
+        if let Some(file) = &self.handoff {
             ensure!(
                 scan.uploads.len() <= handoff::MAX_FILES,
                 "a handoff file lists at most {} uploaded files",
@@ -267,15 +309,15 @@ impl Run {
             check_writable(&folder).with_context(|| format!("cannot write {}", file.display()))?;
         }
         let input = match &self.stdin {
-            Some(file) => {
+            Input::None => None,
+            Input::File(file) => {
                 Some(check_input(file).with_context(|| format!("cannot read {}", file.display()))?)
             }
-            None => std::io::stdin()
+            Input::Inherit => std::io::stdin()
                 .as_fd()
                 .try_clone_to_owned()
                 .and_then(|it| File::from(it).metadata())
-                .ok()
-                .filter(|_| self.has_input()),
+                .ok(),
         };
         let input_bytes = input.filter(fs::Metadata::is_file).map_or(0, |it| it.len());
         ensure!(
@@ -284,22 +326,22 @@ impl Run {
             MAX_STDIN_BYTES >> 20
         );
         let labels: BTreeMap<_, _> =
-            reading.file.labels.clone().into_iter().chain(flags.label.clone()).collect();
+            resolved.file.labels.clone().into_iter().chain(self.labels.clone()).collect();
         ensure!(labels.len() <= MAX_LABELS, "a lease has at most {MAX_LABELS} labels");
-        let is_held = !scan.uploads.is_empty() || flags.files.resume.is_some();
-        Ok(Wish {
-            job: reading.job.clone(),
-            name: flags.name.clone().or(reading.file.name.clone()),
+        let is_held = !scan.uploads.is_empty() || self.resume.is_some();
+        Ok(LeaseRequest {
+            job: resolved.job.clone(),
+            name: self.name.clone().or(resolved.file.name.clone()),
             labels,
-            prepay_s: flags.prepay.map_or(0, |time| time.as_secs()),
-            deposits_all: flags.handoff.is_some(),
-            needs_all_time: flags.time.is_some() && !self.is_trial,
-            upload_bytes: (is_held || flags.verify.is_some()).then(|| scan.bytes()),
-            has_links: scan.uploads.iter().any(|it| it.entry.target.is_some()),
-            bid: flags.market.bid,
-            window: self.window(&reading.job),
-            nodes: reading.nodes,
-            has_default_image: reading.has_default_image,
+            prepay_s: self.prepay.map_or(0, |time| time.as_secs()),
+            deposits_all: self.handoff.is_some(),
+            needs_all_time: self.time.is_some() && self.mode != Mode::Trial,
+            upload_bytes: (is_held || self.verify.is_some()).then(|| scan.bytes()),
+
+            bid: self.bid,
+            window: self.window(&resolved.job),
+            nodes: resolved.nodes,
+            has_default_image: resolved.has_default_image,
             image_bytes: None,
         })
     }
@@ -307,42 +349,7 @@ impl Run {
 
 type Values = BTreeMap<String, String>;
 
-/// A name that is a secret anywhere is one, whichever flag gives its value.
-fn variables(
-    file: &JobFile,
-    flags: &Flags,
-    missing: &mut Vec<String>,
-) -> anyhow::Result<(Values, Values)> {
-    let (mut all, mut is_secret): (Variables, Vec<String>) =
-        (file.env.clone(), file.secrets.keys().cloned().collect());
-    all.extend(file.secrets.clone());
-    for (are_secret, paths) in [(false, &flags.env_file), (true, &flags.secret_file)] {
-        for path in paths {
-            for (name, value) in env_file::read(path)? {
-                is_secret.extend(are_secret.then(|| name.clone()));
-                all.insert(name, Some(value));
-            }
-        }
-    }
-    for (flag, texts) in [("env", &flags.env), ("secret", &flags.secret)] {
-        for text in texts {
-            let (name, value) = parse_variable(text).with_context(|| format!("--{flag} {text}"))?;
-            is_secret.extend((flag == "secret").then(|| name.clone()));
-            all.insert(name, Some(value));
-        }
-    }
-    missing.extend(all.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name.clone()));
-    let given = all.into_iter().filter_map(|(name, value)| Some((name, value?)));
-    Ok(given.partition(|(name, _)| !is_secret.contains(name)))
-}
-
-fn login(user: Option<&str>, job: &mut Job) -> anyhow::Result<Option<Login>> {
-    if let Some(username) = user.map(str::to_owned) {
-        let password = std::env::var(PASSWORD_VARIABLE).ok();
-        let password =
-            password.with_context(|| format!("--registry-user needs {PASSWORD_VARIABLE}"))?;
-        return Ok(Some(Login { username, password: Hidden(password) }));
-    }
+fn skypilot_login(job: &mut Job) -> anyhow::Result<Option<Login>> {
     let take =
         |name: &str| job.env.remove(name).or(job.secrets.remove(name).map(|secret| secret.0));
     let [username, password, server] =
@@ -357,12 +364,13 @@ fn login(user: Option<&str>, job: &mut Job) -> anyhow::Result<Option<Login>> {
 }
 
 fn read_program(path: &Path) -> anyhow::Result<Program> {
-    let mut file = read_bytes(path, program::MAX_BYTES)?;
-    // Text may have been saved with a byte-order mark, or as UTF-16.
-    if encoding_rs::Encoding::for_bom(&file).is_some() {
-        file = encoding_rs::UTF_8.decode(&file).0.as_bytes().to_vec();
-    }
-    Ok(Program::read(&file)?)
+    let file = read_bytes(path, program::MAX_BYTES)?;
+    let is_binary = file.starts_with(b"\0asm");
+    Ok(if is_binary {
+        Program::read(&file)
+    } else {
+        Program::read(encoding_rs::UTF_8.decode(&file).0.as_bytes())
+    }?)
 }
 
 /// Opening a named pipe would use up its writer, so only a file is tried.

@@ -2,20 +2,19 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context as _, ensure};
-use gpumart_node::{ask, clock};
+use anyhow::{Context, ensure};
+use gpumart_net::{clock, node_client};
 use gpumart_protocol::{EndReason, Usdc};
 use serde_json::{Value, json};
 
-use super::{checkpoint::Checkpoint, errand::Errand};
+use super::{JobRun, checkpoint::Checkpoint, conclude::Finished};
 use crate::{
     client::within,
-    commands::{Context, Finished},
+    event::{Event, Stage},
     files::{EarlierOutput, History, manifest},
     rent::Rented,
     reputation,
     session::Session,
-    terminal::{facts, note, print_json},
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(3600);
@@ -25,36 +24,17 @@ const MAX_FRUITLESS: usize = 5;
 
 /// The leases that a job has left behind.
 #[derive(Default)]
-pub(super) struct Trail {
+pub(super) struct PastLeases {
     leases: Vec<Value>,
     cost: Usdc,
     fruitless: usize,
 }
 
-impl Trail {
+impl PastLeases {
     /// Notes a lease that has been settled, and that another follows.
-    pub(super) fn pass(&mut self, ended: &Finished) -> anyhow::Result<()> {
+    pub(super) fn add(&mut self, ended: &Finished) -> anyhow::Result<()> {
         self.leases.push(serde_json::to_value(ended.receipt.document())?);
         Ok(())
-    }
-
-    pub(super) fn close(self, mut last: Finished) -> Finished {
-        if !self.leases.is_empty() {
-            let (count, cost) =
-                (self.leases.len() + 1, self.cost.saturating_add(last.receipt.charged));
-            note(&format!("In all, {count} leases cost {cost} USDC."));
-        }
-        last.earlier = self.leases;
-        last
-    }
-
-    /// What a job that could not go on has cost, and left.
-    pub(super) fn report(&self, context: &Context, checkpoint: Option<&Checkpoint>) {
-        if context.json && !self.leases.is_empty() {
-            let checkpoint = checkpoint.and_then(Checkpoint::path);
-            // The job's own failure is the one to report.
-            let _ = print_json(&json!({ "earlier": self.leases, "checkpoint": checkpoint }));
-        }
     }
 }
 
@@ -62,14 +42,32 @@ impl Trail {
 async fn is_gone(session: &Session<'_>, rented: &Rented) -> bool {
     let (provider, nodes) = tokio::join!(
         within(LAST_CALL, session.client.status(0, None)),
-        within(LAST_CALL, ask::provider(&session.buyer.visitor.peer, rented.terms.signer())),
+        within(LAST_CALL, node_client::provider(&session.buyer.market.peer, rented.terms.signer())),
     );
     provider.is_err() && nodes.is_ok()
 }
 
-impl Errand<'_> {
+impl JobRun<'_> {
+    /// Adds the job's earlier leases to its last.
+    pub(super) fn close(&mut self, last: Finished) -> Finished {
+        let PastLeases { leases, cost, .. } = std::mem::take(&mut self.past);
+        if !leases.is_empty() {
+            let (count, cost) = (leases.len() + 1, cost.saturating_add(last.receipt.charged));
+            self.events.say(format!("In all, {count} leases cost {cost} USDC."));
+        }
+        Finished { earlier: leases, ..last }
+    }
+
+    /// Reports what a job that cannot go on has cost, and left.
+    pub(super) fn report_giving_up(&self) {
+        if !self.past.leases.is_empty() {
+            let checkpoint = self.checkpoint.as_ref().and_then(Checkpoint::path);
+            self.events.send(Event::GaveUp { earlier: self.past.leases.clone(), checkpoint });
+        }
+    }
+
     fn may_resume(&self) -> bool {
-        self.checkpoint.is_some() && self.interrupted().is_none()
+        self.checkpoint.is_some() && !self.stopper.is_stopped()
     }
 
     /// What the job has been sent, and has brought home, on its leases so far.
@@ -87,18 +85,18 @@ impl Errand<'_> {
         rented: &Rented,
         Finished { receipt, .. }: &Finished,
     ) -> bool {
-        let is_tied = self.run.flags.files.resume.is_some() || self.wish.window.is_some();
+        let is_tied = self.spec.resume.is_some() || self.request.window.is_some();
         let goes_on = reputation::is_providers_doing(&receipt.end_reason)
             && receipt.end_reason != EndReason::Evicted
             && (receipt.seconds, receipt.charged) == (0, Usdc::ZERO)
             && !(is_tied || self.has_piped.get() || self.may_resume())
-            && self.interrupted().is_none()
+            && !self.stopper.is_stopped()
             && self.search.avoided.len() + 1 < MAX_FRUITLESS;
         if goes_on {
             self.search.avoided.push(rented.terms.signer());
             self.budget.settle(&rented.lease.record.plan, Usdc::ZERO);
-            note("");
-            self.stages.begin("retrying", "that host has failed, and cost nothing");
+            self.events.say("");
+            self.events.begin(Stage::Retrying, "that host has failed, and cost nothing");
         }
         goes_on
     }
@@ -108,7 +106,6 @@ impl Errand<'_> {
         &mut self,
         (session, rented): (&Session<'_>, &Rented),
         (ended, out): (&mut Finished, &Path),
-        trail: &mut Trail,
     ) -> anyhow::Result<bool> {
         let receipt = ended.receipt.clone();
         let reason = &receipt.end_reason;
@@ -137,8 +134,8 @@ impl Errand<'_> {
                 EarlierOutput { entry: saved.entry.clone(), lease: session.id, is_carried: false };
             self.history.earlier.insert(saved.entry.path.clone(), earlier);
         }
-        trail.pass(ended)?;
-        self.go_back(rented, receipt.charged, receipt.seconds, trail).map(|()| true)
+        self.past.add(ended)?;
+        self.go_back(rented, receipt.charged, receipt.seconds).map(|()| true)
     }
 
     /// Gives up on a provider that does not answer. All that was signed to it counts as spent.
@@ -146,11 +143,10 @@ impl Errand<'_> {
         &mut self,
         (session, rented): (&Session<'_>, &Rented),
         fault: anyhow::Error,
-        trail: &mut Trail,
     ) -> anyhow::Result<()> {
         let id = session.id;
-        if self.interrupted().is_none() && is_gone(session, rented).await {
-            reputation::note_failure(&self.buyer.home, id);
+        if !self.stopper.is_stopped() && is_gone(session, rented).await {
+            reputation::note_failure(&self.buyer.config.home, id);
         }
         if !self.may_resume() {
             return Err(fault);
@@ -160,38 +156,33 @@ impl Errand<'_> {
         // The rest of the budget goes to the next lease, even if this one comes back.
         lease.record.plan.stop_at(signed);
         self.buyer.ledger.write(&lease, None).await?;
-        self.stages.end();
+
         let why = fault.root_cause();
         let rest =
             format!("it can take {signed} USDC; `gpumart wallet reclaim {id}` frees the rest");
-        note(&facts([("lost", format!("lease {id}: {why}")), ("", rest)]));
+        self.events.notice("lost", format!("lease {id}: {why}"));
+        self.events.notice("", rest);
         let provider = lease.record.provider;
-        trail.leases.push(
+        self.past.leases.push(
             json!({ "lease": id, "provider": provider, "end_reason": "lost", "at_most": signed }),
         );
         let passed_s = clock::now().saturating_sub(lease.opened_at);
-        let ran_s = passed_s.saturating_sub(self.run.flags.market.patience.as_secs());
-        self.go_back(rented, signed, ran_s, trail)
+        let ran_s = passed_s.saturating_sub(self.spec.patience().as_secs());
+        self.go_back(rented, signed, ran_s)
     }
 
-    fn go_back(
-        &mut self,
-        rented: &Rented,
-        cost: Usdc,
-        seconds: u64,
-        trail: &mut Trail,
-    ) -> anyhow::Result<()> {
-        trail.cost = trail.cost.saturating_add(cost);
-        trail.fruitless = if seconds == 0 { trail.fruitless + 1 } else { 0 };
+    fn go_back(&mut self, rented: &Rented, cost: Usdc, seconds: u64) -> anyhow::Result<()> {
+        self.past.cost = self.past.cost.saturating_add(cost);
+        self.past.fruitless = if seconds == 0 { self.past.fruitless + 1 } else { 0 };
         ensure!(
-            trail.fruitless < MAX_FRUITLESS,
+            self.past.fruitless < MAX_FRUITLESS,
             "{MAX_FRUITLESS} leases in a row ended before the job began"
         );
         ensure!(
             !self.has_piped.get(),
             "the job cannot resume: its input came from a pipe, and is gone\n  pass it with --stdin FILE"
         );
-        if let Some(limit) = &mut self.wish.job.limits.seconds {
+        if let Some(limit) = &mut self.request.job.limits.seconds {
             let left = limit.checked_sub(seconds).filter(|left| *left > 0);
             *limit = left.context("the job cannot resume: it has had all the time of --for")?;
             self.search.demands.iter_mut().for_each(|demand| demand.seconds = *limit);
@@ -199,18 +190,19 @@ impl Errand<'_> {
         self.budget.settle(&rented.lease.record.plan, cost);
         self.wait.get_or_insert(DEFAULT_WAIT);
         // Some of the time is better than none, now that the job has begun.
-        self.wish.needs_all_time = false;
+        self.request.needs_all_time = false;
         self.history.earlier.values_mut().for_each(|it| {
             it.is_carried = self.checkpoint.as_ref().is_some_and(|copy| copy.carries(&it.entry))
         });
         let saved = self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.bytes());
-        let is_held = saved.is_some() || self.wish.upload_bytes.is_some();
-        self.wish.upload_bytes = is_held.then(|| self.scan.bytes() + saved.unwrap_or(0));
+        let is_held = saved.is_some() || self.request.upload_bytes.is_some();
+        self.request.upload_bytes = is_held.then(|| self.scan.bytes() + saved.unwrap_or(0));
 
         let from = if saved.is_some() { "its checkpoint" } else { "the start, with no checkpoint" };
         let left = self.budget.left(clock::now());
-        note("");
-        self.stages.begin("resuming", &format!("from {from}, with {left} USDC of the budget left"));
+        self.events.say("");
+        self.events
+            .begin(Stage::Resuming, format!("from {from}, with {left} USDC of the budget left"));
         Ok(())
     }
 }

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use anyhow::{bail, ensure};
 use futures::future::try_join_all;
 use gpumart_market::{Demand, Listing, Query};
-use gpumart_node::{ask, clock};
+use gpumart_net::{clock, node_client};
 use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 
-use super::{Run, prepare::Reading};
+use super::prepare::ResolvedJob;
 use crate::{
     buyer::Buyer,
-    commands::selection::{SPOT, explain},
-    jobfile::{Gpu, Place},
+    jobfile::{Gpu, Placement},
+    selection::{SPOT, explain},
+    spec::JobSpec,
 };
 
 /// The match and its fallbacks, for each kind of card.
@@ -24,7 +25,7 @@ const LEAST_STAY_S: u64 = 60;
 
 /// Demands, any of which will do.
 #[derive(Clone)]
-pub(super) struct Search {
+pub(super) struct OfferSearch {
     pub(super) demands: Vec<Demand>,
     /// Whether an earlier demand comes before a cheaper offer.
     ordered: bool,
@@ -39,22 +40,26 @@ pub(super) struct Search {
     pub(super) avoided: Vec<PeerKey>,
 }
 
-impl Run {
+impl JobSpec {
     /// `by_priority` says whether that decides pre-emption, and not a bid.
-    pub(super) fn search(&self, reading: &Reading, by_priority: bool) -> anyhow::Result<Search> {
-        let (flags, file) = (&self.flags, &reading.file);
-        let query = flags.query.as_deref().unwrap_or_default();
+    pub(super) fn search(
+        &self,
+        resolved: &ResolvedJob,
+        by_priority: bool,
+    ) -> anyhow::Result<OfferSearch> {
+        let file = &resolved.file;
+        let query = self.query.as_deref().unwrap_or_default();
         ensure!(
             !query.parse::<Query>()?.tests_type(),
             "`type` is for `offers`: rent with --spot, --bid or --start"
         );
         ensure!(
-            !by_priority || flags.market.bid.is_none(),
+            !by_priority || self.bid.is_none(),
             "on this network your priority decides pre-emption, and no bid: use --spot"
         );
         let mut demands = Vec::new();
-        let selection = |place: &Place| flags.selection.at(place.is_spot, place.country);
-        if flags.selection.names_hardware() || file.gpus.is_empty() {
+        let selection = |place: &Placement| self.selection.at(place.is_spot, place.country);
+        if self.selection.names_hardware() || file.gpus.is_empty() {
             for selection in file.places().iter().map(selection) {
                 demands.push((selection.demand(query, true)?, selection.spot));
             }
@@ -73,21 +78,21 @@ impl Run {
             let mut more = Vec::from_iter(
                 file.cpu_millis.map(|all| format!("cpus>={}", all.div_ceil(cards) as f64 / 1000.0)),
             );
-            if reading.job.image.is_some() {
+            if resolved.job.image.is_some() {
                 let sizes = [
-                    ("ram", flags.memory.or(file.memory_mib)),
-                    ("disk", flags.disk.or(file.disk_mib)),
+                    ("ram", self.memory_mib.or(file.memory_mib)),
+                    ("disk", self.disk_mib.or(file.disk_mib)),
                 ];
                 more.extend(sizes.iter().filter_map(|(field, mib)| {
                     Some(format!("{field}>={}MiB", (*mib)?.div_ceil(cards)))
                 }));
             }
-            more.extend(reading.needs_internet.then(|| "internet=true".to_owned()));
+            more.extend(resolved.needs_internet.then(|| "internet=true".to_owned()));
             more.extend(
-                (flags.verify == Some(Level::Attested)).then(|| "confidential=true".to_owned()),
+                (self.verify == Some(Level::Attested)).then(|| "confidential=true".to_owned()),
             );
-            let window = self.window(&reading.job);
-            match flags.market.bid {
+            let window = self.window(&resolved.job);
+            match self.bid {
                 Some(bid) if *is_spot => more.push(format!("price<={bid}")),
                 Some(bid) => more.push(format!("{SPOT} price<={bid}")),
                 // Two jobs that each bid just enough would push each other off in turn.
@@ -96,13 +101,13 @@ impl Run {
             }
             demand.query.and(more.join(" ").parse()?);
             let stay_s = window.map(|window| window.end().saturating_sub(clock::now()));
-            demand.seconds = stay_s.or(reading.job.limits.seconds).unwrap_or(LEAST_STAY_S);
+            demand.seconds = stay_s.or(resolved.job.limits.seconds).unwrap_or(LEAST_STAY_S);
             demand.preferences.spread = spread;
             let of_file = file.max_hourly.filter(|_| demand.per.is_none());
             let each =
-                |all: Usdc| Usdc::from_micros(all.micros() / cards / u64::from(reading.nodes));
+                |all: Usdc| Usdc::from_micros(all.micros() / cards / u64::from(resolved.nodes));
             demand.limit = demand.limit.or(of_file.map(each));
-            if let Some(bid) = flags.market.bid {
+            if let Some(bid) = self.bid {
                 ensure!(
                     demand.limit.is_none_or(|limit| demand.per.is_none() && bid <= limit)
                         && demand.query.allows_price(bid, demand.count),
@@ -110,12 +115,12 @@ impl Run {
                 );
             }
         }
-        Ok(Search {
+        Ok(OfferSearch {
             demands: demands.into_iter().map(|(demand, _)| demand).collect(),
             ordered: file.ordered,
-            bid: flags.market.bid,
-            runtime: if reading.nodes > 1 { Job::KUBERNETES } else { reading.runtime },
-            nodes: reading.nodes,
+            bid: self.bid,
+            runtime: if resolved.nodes > 1 { Job::KUBERNETES } else { resolved.runtime },
+            nodes: resolved.nodes,
             implied: Vec::new(),
             avoided: Vec::new(),
         })
@@ -136,12 +141,12 @@ pub(super) struct Answers {
     bid: Option<Usdc>,
     /// As the buyer put them, for explaining a miss.
     shown: Vec<Demand>,
-    found: Vec<ask::Found>,
+    found: Vec<node_client::BidResults>,
     nodes: u32,
     implied: Vec<(String, String)>,
 }
 
-impl Search {
+impl OfferSearch {
     pub(super) fn describe(&self) -> String {
         let more = Some(self.demands.len() - 1).filter(|more| *more > 0);
         let more = more.map(|more| format!(", or {more} other kinds")).unwrap_or_default();
@@ -167,11 +172,11 @@ impl Search {
     ) -> anyhow::Result<Answers> {
         let asked = self.asked(provider)?;
         let most = match (self.nodes, self.bid) {
-            (2.., _) => ask::MAX_OFFERS,
+            (2.., _) => node_client::MAX_OFFERS,
             (_, Some(_)) => MATCHES_FOR_A_BID,
             (_, None) => MATCHES,
         };
-        let found = try_join_all(asked.iter().map(|it| buyer.visitor.look(it, most))).await?;
+        let found = try_join_all(asked.iter().map(|it| buyer.market.look(it, most))).await?;
         Ok(Answers {
             asked,
             ordered: self.ordered,
@@ -185,7 +190,7 @@ impl Search {
 }
 
 impl Answers {
-    fn blame_image(&self, found: &ask::Found) -> String {
+    fn blame_image(&self, found: &node_client::BidResults) -> String {
         let failed = found.miss.as_ref().and_then(|miss| miss.condition.as_ref());
         let why = self.implied.iter().find(|(condition, _)| Some(condition) == failed);
         let line = |(_, why): &(_, _)| {
@@ -198,7 +203,7 @@ impl Answers {
     pub(super) fn matches(&self) -> anyhow::Result<Vec<(Listing<'_>, u32)>> {
         let mut all = Vec::new();
         for (demand, found) in self.asked.iter().zip(&self.found) {
-            let mut matches = found.book.matches(demand, ask::MAX_OFFERS, clock::now());
+            let mut matches = found.book.matches(demand, node_client::MAX_OFFERS, clock::now());
             if self.bid.is_some() {
                 matches.sort_by_key(|listing| demand.lease_rank(listing, self.bid));
             }

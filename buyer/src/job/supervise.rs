@@ -1,10 +1,11 @@
-//! Seeing a paid lease through: uploads, input, output, payments and Ctrl-C.
+//! Runs a paid lease until it ends: uploads, input, output, payments, and stopping it.
 
-use std::{cell::Cell, future::pending, pin::pin, time::Duration};
+use std::{future::pending, pin::pin, time::Duration};
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context, ensure};
 use axum::{body::Bytes, http::Method};
 use gpumart_attest::challenge::Inconclusive;
+use gpumart_net::clock::format_time;
 use gpumart_protocol::{
     Sales,
     api::{LeaseState, LeaseStatus},
@@ -12,20 +13,22 @@ use gpumart_protocol::{
 use tokio::{fs::File, sync::watch, time::sleep};
 use tokio_util::io::InspectReader;
 
-use super::{Run, checkpoint::Checkpoint, earlier::Earlier, prepare::Reading};
+use super::{JobRun, earlier::ResumeSource};
 use crate::{
     buyer::Lease,
-    client::{RESTART_PATIENCE, SHORT_PATIENCE, retry, within},
+    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, retry, within},
+    error::{Error, ErrorKind},
+    event::Stage,
     examine::examine,
-    files::{Manifest, Remote, Scan},
-    interrupt::Interrupts,
+    files::{Manifest, Remote},
     payer,
-    ports::{Mapping, Ports},
-    rent::{Rented, Wish},
+    ports::Mapping,
+    rent::Rented,
     reputation,
     session::Session,
-    stdio,
-    terminal::{Stages, amount, facts, note, show_finding, time},
+    spec::{Input, Mode},
+    stdio::{self, is_closed_pipe},
+    text::{amount, show_finding},
 };
 
 /// After Ctrl-C, how long the rest of the output may hold up the receipt.
@@ -34,39 +37,41 @@ const LAST_OUTPUT: Duration = Duration::from_secs(3);
 const PULL_PAUSE: Duration = Duration::from_millis(20);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
-pub(super) struct Job<'a> {
-    pub(super) run: &'a Run,
-    pub(super) session: &'a Session<'a>,
-    pub(super) rented: &'a Rented,
-    pub(super) wish: &'a Wish,
-    pub(super) reading: &'a Reading,
-    pub(super) stages: &'a Stages,
-    pub(super) scan: &'a Scan,
-    pub(super) ports: &'a Ports,
-    /// For a job that goes back to the market.
-    pub(super) checkpoint: Option<&'a Checkpoint>,
-    /// Set once any of our standard input has gone to a job.
-    pub(super) has_piped: &'a Cell<bool>,
-    pub(super) earlier: Option<Earlier>,
-}
-
-pub(super) enum Attended {
+pub(super) enum LeaseEnd {
     /// The job has all that it needs from us but payments.
     Detached,
     /// With what went wrong on our side, for which the lease was stopped.
     Ended(Option<anyhow::Error>),
 }
 
-impl Job<'_> {
+impl JobRun<'_> {
     /// An error means that the lease may not have ended.
-    pub(super) async fn attend(
-        &self,
-        json: bool,
-        interrupts: &mut Interrupts,
-    ) -> anyhow::Result<Attended> {
+    pub(super) async fn supervise(
+        &mut self,
+        session: &Session<'_>,
+        rented: &Rented,
+    ) -> anyhow::Result<LeaseEnd> {
+        let (earlier, id) = (self.earlier.take(), session.id);
+        let message =
+            format!("lease {id} may still run and cost money; end it with `gpumart down {id}`");
+        let lease = LeaseRun { job: self, session, rented, earlier };
+        lease.run().await.context(Error { kind: ErrorKind::LeaseLost, message })
+    }
+}
+
+/// One of a job's leases.
+struct LeaseRun<'a> {
+    job: &'a JobRun<'a>,
+    session: &'a Session<'a>,
+    rented: &'a Rented,
+    earlier: Option<ResumeSource>,
+}
+
+impl LeaseRun<'_> {
+    async fn run(&self) -> anyhow::Result<LeaseEnd> {
         let (state, mut lease) = (watch::Sender::new(LeaseState::Held), self.rented.lease.clone());
-        let is_detached = self.run.is_detached();
-        let mut output = pin!(self.print_output(state.subscribe(), json));
+        let is_detached = self.job.spec.is_detached();
+        let mut output = pin!(self.print_output(state.subscribe()));
         let mut printed = is_detached.then_some(Ok(()));
         let printing = async {
             if is_detached || printed.insert((&mut output).await).is_ok() {
@@ -82,20 +87,20 @@ impl Job<'_> {
             // In this order, the start is shown before whatever follows it.
             biased;
             fed = feeding => match fed {
-                Ok(()) => return Ok(Attended::Detached),
+                Ok(()) => return Ok(LeaseEnd::Detached),
                 Err(error) => fault = Some(error),
             },
             paid = payer::until_ended(self.session, &mut lease, |now| _ = state.send_replace(now)) => {
                 paid?;
                 if is_detached && !self.never_served().await? {
-                    return Ok(Attended::Detached);
+                    return Ok(LeaseEnd::Detached);
                 }
                 ended = true;
             }
             () = printing => {}
-            () = self.ports.serve(&self.session.client) => {}
+            () = self.job.ports.serve(&self.session.client) => {}
             gone = self.guard() => return Err(gone),
-            () = interrupts.first() => {}
+            () = self.job.stopper.stopped() => {}
         }
         if !ended {
             let printing = async {
@@ -111,27 +116,26 @@ impl Job<'_> {
             Some(printed) => printed,
             None => tokio::select! {
                 printed = output => printed,
-                () = async { interrupts.first().await; sleep(LAST_OUTPUT).await } => Ok(()),
+                () = async { self.job.stopper.stopped().await; sleep(LAST_OUTPUT).await } => Ok(()),
             },
         };
-        Ok(Attended::Ended(fault.or(printed.err().filter(|error| !stdio::is_closed_pipe(error)))))
+        Ok(LeaseEnd::Ended(fault.or(printed.err().filter(|error| !is_closed_pipe(error)))))
     }
 
     /// Ends the lease, and pays for the time that its job takes to save its work.
     async fn stop(&self, lease: &mut Lease) -> anyhow::Result<()> {
         let _ = self.session.cancel();
         let grace_s = lease.record.plan.grace_s;
-        let ending = async { retry(SHORT_PATIENCE, || self.session.client.end()).await.map(drop) };
+        let ending = async { retry(SHORT_TIMEOUT, || self.session.client.end()).await.map(drop) };
         let paying = async {
             if grace_s > 0 { payer::until_ended(self.session, lease, drop).await } else { Ok(()) }
         };
         let telling = async {
             sleep(WATCH_EVERY).await;
             if grace_s > 0 {
-                note(&facts([(
-                    "stopping",
-                    format!("the job has {grace_s} s to save its work; Ctrl-C leaves it to that"),
-                )]));
+                self.job
+                    .events
+                    .notice("stopping", format!("the job has {grace_s} s to save its work"));
             }
             pending().await
         };
@@ -140,20 +144,20 @@ impl Job<'_> {
 
     /// Keeps the checkpoint fresh, until the provider has been silent for too long.
     async fn guard(&self) -> anyhow::Error {
-        let Some(checkpoint) = self.checkpoint else { return pending().await };
-        let (flags, client) = (&self.run.flags.market, &self.session.client);
+        let Some(checkpoint) = &self.job.checkpoint else { return pending().await };
+        let (spec, client) = (self.job.spec, &self.session.client);
         let pull = async {
             // Until the job has its files, the folder holds no state of its own.
             while self.session.sent().is_none() {
-                sleep(PULL_PAUSE.max(flags.checkpoint_every / 10)).await;
+                sleep(PULL_PAUSE.max(spec.checkpoint_every() / 10)).await;
             }
-            let (mut pause, mut failures) = (flags.checkpoint_every, 0);
+            let (mut pause, mut failures) = (spec.checkpoint_every(), 0);
             loop {
                 sleep(pause).await;
                 let pulled = checkpoint.pull(client, &self.rented.terms.limits, None).await;
                 (pause, failures) = match &pulled {
-                    Ok(()) => (flags.checkpoint_every, 0),
-                    Err(_) => (flags.checkpoint_every / 2, failures + 1),
+                    Ok(()) => (spec.checkpoint_every(), 0),
+                    Err(_) => (spec.checkpoint_every() / 2, failures + 1),
                 };
                 // One failure is usual, since a pull can meet the job as it saves.
                 if let (Err(error), 2) = (pulled, failures) {
@@ -164,11 +168,12 @@ impl Job<'_> {
         let watch = async {
             let mut is_told = false;
             loop {
-                match within(flags.patience, retry(flags.patience, || client.status(0, None))).await
+                match within(spec.patience(), retry(spec.patience(), || client.status(0, None)))
+                    .await
                 {
                     Ok(status) if status.preempted && !std::mem::replace(&mut is_told, true) => {
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);
-                        note(&facts([("notice", why)]));
+                        self.job.events.notice("notice", why);
                     }
                     Ok(_) => sleep(WATCH_EVERY).await,
                     Err(error) => return error,
@@ -183,34 +188,34 @@ impl Job<'_> {
 
     /// Whether a container, or a lease that waited or was being verified, has ended before its job ran.
     async fn never_served(&self) -> anyhow::Result<bool> {
-        if self.wish.job.image.is_none()
-            && self.run.flags.verify.is_none()
+        if self.job.request.job.image.is_none()
+            && self.job.spec.verify.is_none()
             && !self.rented.was_waiting
         {
             return Ok(false);
         }
-        Ok(self.run.is_box || self.status(0, None).await?.seconds == 0)
+        Ok(self.job.spec.mode == Mode::Box || self.status(0, None).await?.seconds == 0)
     }
 
     async fn status(&self, wait_s: u64, past: Option<LeaseState>) -> anyhow::Result<LeaseStatus> {
-        retry(RESTART_PATIENCE, || self.session.client.status(wait_s, past)).await
+        retry(RESTART_TIMEOUT, || self.session.client.status(wait_s, past)).await
     }
 
     /// Fills the work folder, starts the job, and sends it its input.
     async fn feed(&self) -> anyhow::Result<()> {
         let (client, id) = (&self.session.client, self.session.id);
-        let is_held = self.wish.upload_bytes.is_some();
-        if self.run.flags.verify.is_some() {
+        let is_held = self.job.request.upload_bytes.is_some();
+        if self.job.spec.verify.is_some() {
             self.verify()
                 .await
                 .context("the hardware is not verified, and no file or secret was sent")?;
         }
-        if let Some(secrets) = &self.reading.withheld {
+        if let Some(secrets) = &self.job.resolved.withheld {
             let body = Bytes::from(serde_json::to_vec(secrets)?);
-            retry(RESTART_PATIENCE, || client.call(Method::PUT, "/secrets", body.clone())).await?;
+            retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone())).await?;
         }
         let uploaded = if is_held { self.fill().await? } else { Manifest::new() };
-        self.session.keep_uploaded(&uploaded, self.reading.workdir.as_deref())?;
+        self.session.keep_uploaded(&uploaded, self.job.resolved.workdir.as_deref())?;
         let work = self
             .rented
             .lease
@@ -220,77 +225,79 @@ impl Job<'_> {
             .map_or("compiling".to_owned(), |it| format!("pulling {it}"));
         let starts_at = self.rented.lease.record.plan.starts_at;
         let work = match starts_at {
-            Some(at) => format!("reserved from {}", time(at)),
+            Some(at) => format!("reserved from {}", format_time(at)),
             None if self.rented.was_waiting => format!("a spot job gives way, and then {work}"),
             None => work,
         };
-        self.stages.begin("starting", &format!("lease {id}: {work}"));
+        self.job.events.begin(Stage::Starting, format!("lease {id}: {work}"));
         if is_held {
-            retry(RESTART_PATIENCE, || client.start()).await?;
+            retry(RESTART_TIMEOUT, || client.start()).await?;
         }
-        if self.wish.job.image.is_some()
+        if self.job.request.job.image.is_some()
             && starts_at.is_none()
             && self.follow_pull().await? == LeaseState::Ended
         {
             pending::<()>().await;
         }
-        match &self.run.stdin {
-            Some(file) => stdio::send_input(client, File::open(file).await?).await,
-            None if self.run.has_input() => {
-                let note =
-                    |read: &[u8]| self.has_piped.set(self.has_piped.get() || !read.is_empty());
+        match &self.job.spec.stdin {
+            Input::File(file) => stdio::send_input(client, File::open(file).await?).await,
+            Input::Inherit => {
+                let note = |read: &[u8]| {
+                    self.job.has_piped.set(self.job.has_piped.get() || !read.is_empty())
+                };
                 stdio::send_input(client, InspectReader::new(tokio::io::stdin(), note)).await
             }
-            None => Ok(()),
+            Input::None => Ok(()),
         }
     }
 
     async fn verify(&self) -> anyhow::Result<()> {
-        self.stages.begin("checking", "reports, arithmetic and memory");
+        self.job.events.begin(Stage::Checking, "reports, arithmetic and memory");
         let lease = [(self.rented, &self.session.client)];
         let findings = examine(&lease, self.session.buyer.network()).await;
         if findings.as_ref().is_err_and(|error| !error.is::<Inconclusive>()) {
-            reputation::note_failure(&self.session.buyer.home, self.session.id);
+            reputation::note_failure(&self.session.buyer.config.home, self.session.id);
         }
         for finding in findings? {
-            let asked = self
-                .run
-                .flags
-                .selection
-                .evidence
-                .max(self.run.flags.verify)
-                .unwrap_or(finding.level);
+            let asked =
+                self.job.spec.selection.evidence.max(self.job.spec.verify).unwrap_or(finding.level);
             ensure!(finding.level >= asked, "it is {}, and not {asked}", finding.level);
-            self.stages.begin("verified", &show_finding(&finding));
+            self.job.events.begin(Stage::Verified, show_finding(&finding));
         }
         Ok(())
     }
 
     /// Fills the work folder, and gives what of it is not the job's own work.
     async fn fill(&self) -> anyhow::Result<Manifest> {
-        let (client, mut uploads) = (&self.session.client, self.scan.uploads.clone());
-        let carried = self.checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        let (client, mut uploads) = (&self.session.client, self.job.scan.uploads.clone());
+        let carried =
+            self.job.checkpoint.as_ref().map(|it| it.add_to(&mut uploads)).unwrap_or_default();
         let mut present = Manifest::new();
         if let Some(earlier) = &self.earlier {
             present = earlier
-                .take_up(client, &mut uploads, self.reading.workdir.as_deref(), self.stages)
+                .take_up(
+                    client,
+                    &mut uploads,
+                    self.job.resolved.workdir.as_deref(),
+                    &self.job.events,
+                )
                 .await?;
         }
         let mut sent = Manifest::new();
         if !uploads.is_empty() {
             let bytes = uploads.iter().map(|it| it.entry.bytes).sum();
             let what = match carried.is_empty() {
-                true => self.scan.describe(),
+                true => self.job.scan.describe(),
                 false => format!(
                     "{}, with the checkpoint",
                     amount(uploads.iter().filter(|it| it.entry.kind.is_file()).count(), bytes)
                 ),
             };
-            let bar = self.stages.begin_bar("uploading", &what, bytes);
+            let bar = self.job.events.begin_transfer(Stage::Uploading, what, bytes);
             sent = Remote::of(client).upload(&uploads, &present, &bar).await?;
         }
         sent.retain(|path, _| !carried.contains(path));
-        self.checkpoint.inspect(|it| it.note_sent(sent.clone()));
+        self.job.checkpoint.as_ref().inspect(|it| it.note_sent(sent.clone()));
         if let Some(earlier) = &self.earlier {
             let left = present.values().filter(|it| !sent.contains_key(&it.path));
             self.session
@@ -309,32 +316,28 @@ impl Job<'_> {
                 return Ok(state);
             }
             if let Some(pull) = pull.filter(|pull| pull.total_bytes > 0) {
-                self.stages.advance(pull.bytes, pull.total_bytes);
+                self.job.events.progress(pull.bytes, pull.total_bytes);
             }
             sleep(PULL_PAUSE).await;
         }
     }
 
-    async fn print_output(
-        &self,
-        mut state: watch::Receiver<LeaseState>,
-        json: bool,
-    ) -> anyhow::Result<()> {
+    async fn print_output(&self, mut state: watch::Receiver<LeaseState>) -> anyhow::Result<()> {
         let has_ended =
             *state.wait_for(|state| *state >= LeaseState::Running).await? == LeaseState::Ended;
         if !(has_ended && self.never_served().await?) {
             let devices: Vec<&str> =
                 self.rented.terms.devices.iter().map(|device| &**device).collect();
-            self.stages.begin("running", &format!("on {}; Ctrl-C stops it", devices.join(", ")));
-            self.stages.end();
-            for Mapping { local, port } in self.ports.mappings() {
-                note(&facts([("port", format!("{local} leads to port {port}"))]));
+            self.job.events.begin(Stage::Running, format!("on {}", devices.join(", ")));
+
+            for Mapping { local, port } in self.job.ports.mappings() {
+                self.job.events.notice("port", format!("{local} leads to port {port}"));
             }
         }
-        let print = async |frame| match self.run.is_trial {
+        let print = async |frame| match self.job.spec.mode == Mode::Trial {
             true => Ok(()),
-            false => stdio::print(frame, json).await,
+            false => self.job.events.output(frame).await,
         };
-        stdio::read_log(&self.session.client, true, RESTART_PATIENCE, print).await
+        stdio::read_log(&self.session.client, true, RESTART_TIMEOUT, print).await
     }
 }

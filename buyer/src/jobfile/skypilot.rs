@@ -6,7 +6,8 @@ use anyhow::{Context, ensure};
 use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
-    Gpu, JobFile, Place, Variables, count, cpu_millis, model_name, nominal_mib, regions, script,
+    Gpu, JobFile, Placement, Variables, count, cpu_millis, model_name, nominal_mib, regions,
+    script,
     yaml::{Fields, Node},
 };
 
@@ -127,7 +128,7 @@ fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {
 
 fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     let all = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
-    file.place = place(&all, Place::default(), file)?;
+    file.place = place(&all, Placement::default(), file)?;
     choice(&all, file.place, file)?;
     sizes(&all, file)?;
     alternatives(&all, file)
@@ -203,8 +204,12 @@ fn container_image<'a>(node: &'a Node, resources: &Fields<'_>) -> anyhow::Result
 }
 
 /// Reads `use_spot`, and the country of a region or a zone. What is not said stays as in `outer`.
-fn place(resources: &Fields<'_>, outer: Place, file: &mut JobFile) -> anyhow::Result<Place> {
-    let mut place = Place {
+fn place(
+    resources: &Fields<'_>,
+    outer: Placement,
+    file: &mut JobFile,
+) -> anyhow::Result<Placement> {
+    let mut place = Placement {
         is_spot: resources.get("use_spot").map_or(Ok(outer.is_spot), Node::is_true)?,
         ..outer
     };
@@ -268,7 +273,7 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
 }
 
 /// Reads what alternatives can differ in, and says whether that has accelerators.
-fn choice(resources: &Fields<'_>, place: Place, file: &mut JobFile) -> anyhow::Result<bool> {
+fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyhow::Result<bool> {
     HARMLESS_RESOURCES.iter().for_each(|(key, why)| file.warn(resources.get(key), why));
     let Some(node) = resources.get("accelerators").or(resources.get("gpus")) else {
         return Ok(false);

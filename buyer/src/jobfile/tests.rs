@@ -126,7 +126,7 @@ fn an_sdl_gives_its_service_and_its_profile() {
         form: form.map(Into::into),
         vram_mib,
         count: 2,
-        place: Place::default(),
+        place: Placement::default(),
     };
     assert_eq!(file.gpus, [card("RTX4090", None, Some(22_889)), card("H100", Some("SXM"), None)]);
     assert_eq!([file.cpu_millis, file.memory_mib, file.disk_mib], [500, 16_384, 3072].map(Some));
@@ -173,7 +173,8 @@ fn a_fault_has_its_line_and_its_cause() {
 #[test]
 fn spot_and_a_region_are_honoured_for_each_alternative() {
     let places = |text: &str| JobFile::parse(text).unwrap().places();
-    let place = |is_spot, country: Option<&[u8; 2]>| Place { is_spot, country: country.copied() };
+    let place =
+        |is_spot, country: Option<&[u8; 2]>| Placement { is_spot, country: country.copied() };
     assert_eq!(
         places("resources: {use_spot: true, region: eu-west-1}"),
         [place(true, Some(b"IE"))]

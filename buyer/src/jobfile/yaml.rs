@@ -1,15 +1,19 @@
 //! YAML as a tree of text that knows its lines. A scalar stays as it was typed: `1.10` is not `1.1`.
 
-use std::{collections::HashMap, fmt::Display};
+use std::fmt::Display;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use gpumart_protocol::printable;
-use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, SeqAccess, Visitor},
+};
+use serde_saphyr::{Error as YamlError, Spanned};
 
 const MAX_DEPTH: usize = 32;
 /// Of all values, with aliases expanded. A few lines of them can name billions.
-const MAX_WEIGHT: usize = 8 << 20;
-const NODE_WEIGHT: usize = 64;
+const MAX_NODES: usize = 100_000;
+const MAX_TEXT_BYTES: usize = 8 << 20;
 /// How alike a known key must be to be suggested.
 const LEAST_LIKENESS: f64 = 0.8;
 
@@ -152,112 +156,118 @@ pub(super) fn parse(text: &str) -> anyhow::Result<Node> {
 }
 
 fn parse_exactly(text: &str) -> anyhow::Result<Node> {
-    let mut reader =
-        Reader { events: Parser::new_from_str(text), anchors: HashMap::new(), weight: 0 };
-    let mut documents = Vec::new();
-    loop {
-        match reader.next()? {
-            (Event::StreamEnd, _) => break,
-            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
-            first => documents.push(reader.node(first, String::new(), 0)?),
-        }
-    }
-    let mut documents = documents.into_iter().filter(|document| !document.is_null());
-    match (documents.next(), documents.next()) {
-        (Some(only), None) => Ok(only),
-        (_, Some(second)) => {
-            Err(second.fault("a second document begins, and a file holds one job"))
-        }
-        _ => bail!("it is empty"),
-    }
-}
-
-struct Reader<'a> {
-    events: Parser<'a, StrInput<'a>>,
-    /// Each with its weight.
-    anchors: HashMap<usize, (Value, usize)>,
-    weight: usize,
-}
-
-impl<'a> Reader<'a> {
-    fn next(&mut self) -> anyhow::Result<(Event<'a>, usize)> {
-        match self.events.next() {
-            Some(Ok((event, span))) => Ok((event, span.start.line())),
-            Some(Err(error)) => {
-                bail!("line {}: it is not YAML: {}", error.marker().line(), printable(error.info()))
-            }
-            None => Ok((Event::StreamEnd, 0)),
-        }
-    }
-
-    fn node(
-        &mut self,
-        (event, line): (Event<'a>, usize),
-        key: String,
-        depth: usize,
-    ) -> anyhow::Result<Node> {
-        ensure!(depth <= MAX_DEPTH, "line {line}: it is nested too deeply");
-        let before = self.weight;
-        self.charge(NODE_WEIGHT + key.len(), line)?;
-        let (value, anchor) = match event {
-            Event::Scalar(text, style, anchor, _) => {
-                let is_utf8 = !text.contains(char::REPLACEMENT_CHARACTER);
-                ensure!(is_utf8, "line {line}: it is not UTF-8: save the file as that");
-                self.charge(text.len(), line)?;
-                let is_null = style == ScalarStyle::Plain
-                    && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
-                (if is_null { Value::Null } else { Value::Text(text.into_owned()) }, anchor)
-            }
-            Event::SequenceStart(anchor, _) => {
-                let mut items = Vec::new();
-                loop {
-                    match self.next()? {
-                        (Event::SequenceEnd, _) => break (Value::List(items), anchor),
-                        first => items.push(self.node(first, key.clone(), depth + 1)?),
-                    }
+    let budget = serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: MAX_NODES, max_total_scalar_bytes: MAX_TEXT_BYTES, enforce_alias_anchor_ratio: false };
+    let options = serde_saphyr::options! { budget: budget, with_snippet: false, strict_indentation: false, non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough };
+    let documents: Vec<Spanned<Raw>> = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| {
+            let line = error.location().map_or(1, |it| it.line());
+            match error {
+                YamlError::DuplicateMappingKey { key: Some(key), .. } => {
+                    anyhow!("line {line}: `{}`: it is given twice", printable(&key))
                 }
+                YamlError::Budget { .. } => {
+                    anyhow!("line {line}: it is too large or too deep, with its aliases")
+                }
+                YamlError::RecursiveReferencesRequireWeakTypes { .. } => {
+                    anyhow!("line {line}: an alias refers to itself")
+                }
+                other => anyhow!("line {line}: it is not YAML: {}", printable(&other.to_string())),
             }
-            Event::MappingStart(anchor, _) => (Value::Map(self.map(&key, depth)?), anchor),
-            Event::Alias(anchor) if self.anchors.contains_key(&anchor) => {
-                self.charge(self.anchors[&anchor].1, line)?;
-                (self.anchors[&anchor].0.clone(), 0)
-            }
-            _ => bail!("line {line}: an alias refers to itself"),
+        })?;
+    let documents = documents.into_iter().map(|it| Node::of(it, String::new(), text));
+    match &documents.collect::<anyhow::Result<Vec<_>>>()?[..] {
+        [] => bail!("it is empty"),
+        [only] => Ok(only.clone()),
+        [_, second, ..] => Err(second.fault("a second document begins, and a file holds one job")),
+    }
+}
+
+impl Node {
+    fn of(raw: Spanned<Raw>, key: String, source: &str) -> anyhow::Result<Self> {
+        let (line, span) = (raw.referenced.line() as usize, raw.defined.span());
+        let entry = |(name, raw): (Spanned<String>, _)| {
+            let key =
+                format!("{key}.{}", printable(&name.value)).trim_start_matches('.').to_owned();
+            Ok((
+                name.value,
+                Self { line: name.referenced.line() as usize, ..Self::of(raw, key, source)? },
+            ))
         };
-        if anchor != 0 {
-            self.anchors.insert(anchor, (value.clone(), self.weight - before));
-        }
-        Ok(Node { key, line, value })
-    }
-
-    fn map(&mut self, parent: &str, depth: usize) -> anyhow::Result<Vec<(String, Node)>> {
-        let (mut entries, mut merged) = (Vec::new(), Vec::new());
-        let mut seen = std::collections::HashSet::new();
-        loop {
-            let name = match self.next()? {
-                (Event::MappingEnd, _) => break,
-                first => self.node(first, parent.to_owned(), depth + 1)?,
-            };
-            let (line, name) = (name.line, name.text()?.to_owned());
-            let key = [parent, &printable(&name)].join(".").trim_start_matches('.').to_owned();
-            let first = self.next()?;
-            let node = Node { line, ..self.node(first, key, depth + 1)? };
-            if name == "<<" {
-                for other in node.items() {
-                    merged.extend_from_slice(other.entries()?);
-                }
-            } else {
-                ensure!(seen.insert(name.clone()), node.fault("it is given twice"));
-                entries.push((name, node));
+        let value = match raw.value {
+            Raw::Null => Value::Null,
+            Raw::Text(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+                bail!("line {line}: it is not UTF-8: save the file as that")
             }
-        }
-        entries.extend(merged.into_iter().filter(|(name, _)| seen.insert(name.clone())));
-        Ok(entries)
+            Raw::Text(text) => Value::Text(text),
+            Raw::Typed => {
+                let bytes = span
+                    .byte_offset()
+                    .zip(span.byte_len())
+                    .map(|(at, n)| at as usize..(at + n) as usize);
+                Value::Text(
+                    bytes.and_then(|it| source.get(it)).context("a value cannot be found")?.into(),
+                )
+            }
+            Raw::List(items) => Value::List(
+                items
+                    .into_iter()
+                    .map(|it| Self::of(it, key.clone(), source))
+                    .collect::<Result<_, _>>()?,
+            ),
+            Raw::Map(entries) => {
+                Value::Map(entries.into_iter().map(entry).collect::<anyhow::Result<_>>()?)
+            }
+        };
+        Ok(Self { key, line, value })
     }
+}
 
-    fn charge(&mut self, weight: usize, line: usize) -> anyhow::Result<()> {
-        self.weight += weight;
-        ensure!(self.weight <= MAX_WEIGHT, "line {line}: with its aliases, it is too large");
-        Ok(())
+/// A value as the YAML reader gives it.
+enum Raw {
+    Null,
+    Text(String),
+    /// A number or a boolean, whose text is taken from the source.
+    Typed,
+    List(Vec<Spanned<Raw>>),
+    Map(Vec<(Spanned<String>, Spanned<Raw>)>),
+}
+
+impl<'de> Deserialize<'de> for Raw {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Self::Null)
+    }
+}
+
+impl<'de> Visitor<'de> for Raw {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("any value")
+    }
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(Self::Null)
+    }
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self::Text(text.into()))
+    }
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(Self::Typed)
+    }
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(Self::Typed)
+    }
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(Self::Typed)
+    }
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(Self::Typed)
+    }
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Self::List)
+    }
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Self::Map)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use axum::http::Method;
 use gpumart_market::{LeaseType, Listing};
-use gpumart_node::{Contact, clock, http::ApiError};
+use gpumart_net::{Contact, clock, http::ApiError};
 use gpumart_payments::{
     Channel,
     x402::{self, Header, PaymentRequired},
@@ -14,11 +14,11 @@ use gpumart_protocol::{
     B256, Image, Job, Limits, MIB, RequestedLimits, Tariff, Tenure, Usdc, api::CreateLease,
 };
 
-use super::Wish;
+use super::LeaseRequest;
 use crate::{
-    budget::Plan,
+    budget::PaymentPlan,
     buyer::Buyer,
-    client::{Client, within},
+    client::{LeaseClient, within},
     image,
 };
 
@@ -29,7 +29,7 @@ const PAYING_S: u64 = 30;
 /// A match whose provider has quoted what its offer says. Nothing is signed yet.
 pub(super) struct Quoted<'a> {
     pub(super) listing: Listing<'a>,
-    pub(super) plan: Plan,
+    pub(super) plan: PaymentPlan,
     pub(super) tenure: Option<Tenure>,
     pub(super) limits: Limits,
     pub(super) body: Vec<u8>,
@@ -39,8 +39,8 @@ pub(super) struct Quoted<'a> {
     pub(super) image: Option<Image>,
 }
 
-pub(super) fn price(listing: Listing<'_>, wish: &Wish) -> Usdc {
-    let bid = wish.bid.filter(|_| listing.sale.lease_type == LeaseType::Spot);
+pub(super) fn price(listing: Listing<'_>, wanted: &LeaseRequest) -> Usdc {
+    let bid = wanted.bid.filter(|_| listing.sale.lease_type == LeaseType::Spot);
     bid.unwrap_or(listing.offer.price_per_hour)
 }
 
@@ -50,27 +50,27 @@ type Means = (Usdc, Option<u64>);
 fn plan(
     listing: Listing<'_>,
     count: u32,
-    wish: &Wish,
+    wanted: &LeaseRequest,
     (budget, most_s): Means,
-) -> anyhow::Result<Plan> {
-    let listed = listing.offer.tariff(listing.host(), count.saturating_mul(wish.nodes));
-    let tariff = Tariff { price_per_hour: price(listing, wish), ..listed };
+) -> anyhow::Result<PaymentPlan> {
+    let listed = listing.offer.tariff(listing.host(), count.saturating_mul(wanted.nodes));
+    let tariff = Tariff { price_per_hour: price(listing, wanted), ..listed };
     if listing.sale.lease_type == LeaseType::Reserved {
-        let window = wish.window.context("a reservation needs --start and --for")?;
+        let window = wanted.window.context("a reservation needs --start and --for")?;
         let tariff = window.tariff(tariff, listing.sale.booking_percent);
-        return Plan::reserve(tariff, budget, window)
-            .map(|plan| Plan { is_fixed: true, grace_s: wish.job.grace_s(), ..plan })
+        return PaymentPlan::reserve(tariff, budget, window)
+            .map(|plan| PaymentPlan { is_fixed: true, grace_s: wanted.job.grace_s(), ..plan })
             .with_context(|| {
                 let cost = tariff.charge(window.seconds);
                 format!("--budget has {budget} USDC, and the reserved time comes to {cost}")
             });
     }
     let free_s = listing.reserved_from(count).map(|it| it.saturating_sub(clock::now() + PAYING_S));
-    let wanted_s = wish.job.limits.seconds.or(most_s.or(free_s).map(|seconds| seconds.max(1)));
-    if let Some(seconds) = wish.job.limits.seconds.filter(|_| wish.needs_all_time) {
+    let wanted_s = wanted.job.limits.seconds.or(most_s.or(free_s).map(|seconds| seconds.max(1)));
+    if let Some(seconds) = wanted.job.limits.seconds.filter(|_| wanted.needs_all_time) {
         let (cost, time) =
             (tariff.charge(seconds), humantime::format_duration(Duration::from_secs(seconds)));
-        let grace_s = wish.job.grace_s();
+        let grace_s = wanted.job.grace_s();
         let whole = tariff.charge(seconds.saturating_add(grace_s));
         // A long job whose budget ends with its time is told to stop that much sooner.
         let least = if grace_s * 20 <= seconds { cost } else { whole };
@@ -84,9 +84,9 @@ fn plan(
             "--for {time} comes to {cost} USDC{with_grace}, and --budget has {budget}: pass --budget {whole}"
         );
     }
-    let plan = Plan::new(tariff, budget, wanted_s, wish.prepay_s);
-    plan.map(|it| it.with_grace(wish.job.grace_s(), wish.needs_all_time)).with_context(|| {
-        let (least, what) = match wish.prepay_s {
+    let plan = PaymentPlan::new(tariff, budget, wanted_s, wanted.prepay_s);
+    plan.map(|it| it.with_grace(wanted.job.grace_s(), wanted.needs_all_time)).with_context(|| {
+        let (least, what) = match wanted.prepay_s {
             0 => (tariff.charge(1), "the least charge is"),
             seconds => (tariff.charge(seconds), "--prepay comes to"),
         };
@@ -94,23 +94,23 @@ fn plan(
     })
 }
 
-type Order = (CreateLease, Plan, Limits);
+type Order = (CreateLease, PaymentPlan, Limits);
 
 /// What to ask a provider for. This fails only for reasons of our own.
 pub(super) fn order(
     listing: Listing<'_>,
     count: u32,
-    wish: &Wish,
+    wanted: &LeaseRequest,
     means: Means,
 ) -> anyhow::Result<Order> {
-    let (offer, plan) = (listing.offer, plan(listing, count, wish, means)?);
-    let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wish.job.limits };
-    let mut job = Job { limits, ..wish.job.clone() };
-    if wish.has_default_image {
+    let (offer, plan) = (listing.offer, plan(listing, count, wanted, means)?);
+    let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wanted.job.limits };
+    let mut job = Job { limits, ..wanted.job.clone() };
+    if wanted.has_default_image {
         job.image = Some(image::default_for(&listing)?);
     }
     let limits = job.grant(offer, count)?;
-    let (upload_mib, disk_mib) = (wish.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
+    let (upload_mib, disk_mib) = (wanted.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
     ensure!(
         upload_mib <= disk_mib,
         "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
@@ -125,17 +125,17 @@ pub(super) fn order(
         seconds: plan.first_seconds,
         job,
         count,
-        nodes: wish.nodes,
-        hold: wish.upload_bytes.is_some(),
-        links: wish.has_links,
+        nodes: wanted.nodes,
+        hold: wanted.upload_bytes.is_some(),
+
         bid: (listing.sale.lease_type == LeaseType::Spot).then_some(plan.tariff.price_per_hour),
-        reserve: plan.starts_at.and(wish.window),
+        reserve: plan.starts_at.and(wanted.window),
     };
     Ok((request, plan, limits))
 }
 
-fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> Client {
-    Client::of_provider(&buyer.lanes, announcement.signer(), Contact::of(announcement))
+fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> LeaseClient {
+    LeaseClient::of_provider(&buyer.lanes, announcement.signer(), Contact::of(announcement))
 }
 
 /// Any answer will do.
@@ -147,23 +147,24 @@ pub(super) async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result
 /// A job with no time limit of its own is cut to what a quota allows.
 pub(super) async fn fitted_quote<'a>(
     buyer: &Buyer,
-    (listing, wish): (Listing<'a>, &Wish),
+    (listing, wanted): (Listing<'a>, &LeaseRequest),
     order: Order,
     shorter: impl Fn(u64) -> anyhow::Result<Order>,
 ) -> anyhow::Result<Quoted<'a>> {
-    let (asked_s, quoted) = (order.1.job_seconds, quote(buyer, (listing, wish), order).await);
+    let (asked_s, quoted) = (order.1.job_seconds, quote(buyer, (listing, wanted), order).await);
     let refusal = quoted.as_ref().err().and_then(anyhow::Error::downcast_ref::<ApiError>);
     match refusal.and_then(|refusal| refusal.most_seconds) {
-        Some(most_s) if most_s < asked_s && wish.job.limits.seconds.is_none() => {
-            Ok(Quoted { is_capped: true, ..quote(buyer, (listing, wish), shorter(most_s)?).await? })
-        }
+        Some(most_s) if most_s < asked_s && wanted.job.limits.seconds.is_none() => Ok(Quoted {
+            is_capped: true,
+            ..quote(buyer, (listing, wanted), shorter(most_s)?).await?
+        }),
         _ => quoted,
     }
 }
 
 async fn quote<'a>(
     buyer: &Buyer,
-    (listing, wish): (Listing<'a>, &Wish),
+    (listing, wanted): (Listing<'a>, &LeaseRequest),
     (request, plan, limits): Order,
 ) -> anyhow::Result<Quoted<'a>> {
     let tenure = request.bid.map(|_| Tenure::Spot).or(request.reserve.map(Tenure::Reserved));
@@ -173,10 +174,10 @@ async fn quote<'a>(
         .request(Method::POST, "")
         .header(CreateLease::PAYER_HEADER, buyer.wallet.address().to_string())
         .header(CreateLease::MIN_CHARGE_HEADER, plan.tariff.min_charge.to_string());
-    if let Some(bytes) = wish.image_bytes {
+    if let Some(bytes) = wanted.image_bytes {
         asking = asking.header(CreateLease::IMAGE_BYTES_HEADER, bytes);
     }
-    if let Some(bytes) = request.reserve.and(wish.upload_bytes) {
+    if let Some(bytes) = request.reserve.and(wanted.upload_bytes) {
         asking = asking.header(CreateLease::UPLOAD_BYTES_HEADER, bytes);
     }
     let asking = client.send(asking, body.clone().into());

@@ -16,8 +16,8 @@ use axum::{
     http::request::Parts,
     response::{IntoResponse, Response},
 };
-use gpumart_node::http::{
-    ApiError, Params,
+use gpumart_net::http::{
+    ApiError, Params, blocking, path_part,
     transfer::{self, HASH_BYTES, Part},
 };
 use gpumart_protocol::api::{FileEntry, FileList, LeaseState};
@@ -26,16 +26,13 @@ use tokio_util::sync::CancellationToken;
 use utoipa::IntoParams;
 
 use super::{
-    Files, blocking,
+    Files,
     files::{
         bad_upload, create_folder, file_answer, length_of, no_file, reserve, work_dir, work_path,
     },
-    folder_error, path_part, walking,
+    folder_error, walking,
 };
-use crate::{
-    lease::has_ended,
-    workdir::{Selection, WorkDir},
-};
+use crate::workdir::{Selection, WorkDir};
 
 const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
 
@@ -114,8 +111,8 @@ pub(super) async fn receive(
     let (mut parts, body) = request.into_parts();
     let text = path_part(&mut parts, "path").await?;
     let path = work_path(text.strip_suffix('/').unwrap_or(&text))?;
-    if files.state() == LeaseState::Ended {
-        return Err(has_ended());
+    if files.holder.state() == LeaseState::Ended {
+        return Err(ApiError::ended());
     }
     if text.ends_with('/') {
         return create_folder(&files, &path).await;

@@ -14,8 +14,11 @@ use std::{
 
 use axum::Extension;
 use futures::StreamExt;
-use gpumart_node::http::{self, accepted, tunnel};
-use gpumart_protocol::{Limits, Sales, exec::Packet};
+use gpumart_net::{
+    http::{ApiError, tunnel},
+    server::{self, accepted},
+};
+use gpumart_protocol::{Limits, Sales, api::LeaseState, exec::Packet};
 use tokio::{
     io::AsyncWriteExt,
     net::{UnixListener, UnixStream},
@@ -25,25 +28,24 @@ use tokio::{
 };
 use tokio_util::io::SyncIoBridge;
 
-use super::{Inside, memory_kills, reply, spool::Spool, standard_streams, stopping};
+use super::{Init, memory_kills, reply, spool::Spool, standard_streams, stopping};
 use crate::{
-    api::{self, Files},
-    job::JobFolder,
+    file_api::{self, Files, FolderHolder},
+    folder::DataFolder,
     link::{
-        Reply, Stream,
-        pod::{Begin, DATA_FOLDER, DISMISSED, PATIENCE_S, Pulse, Request},
+        Reply, Stream, UNPAID_GRACE,
+        pod::{Begin, DATA_FOLDER, DISMISSED, Heartbeat, ORPHAN_TIMEOUT_S, Request},
     },
     workdir::{self, Bounds, Uploads, WorkDir, wait_for_growth},
-    worker::UNPAID_GRACE,
 };
 
 /// It has no file, which a job could delete.
 const SOCKET: &str = "\0gpumart";
 /// The most running time that goes unbilled when a pod is lost.
-const PULSE: Duration = Duration::from_millis(500);
+const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
 
-pub(super) struct Resident {
-    folder: JobFolder,
+pub(super) struct PodAgent {
+    folder: DataFolder,
     spool: Arc<Spool>,
     /// The job's input, if it has a command.
     begun: OnceLock<Reply<Option<mpsc::Sender<Packet>>>>,
@@ -56,42 +58,42 @@ pub(super) struct Resident {
     disk_excess: Arc<OnceLock<String>>,
 }
 
-pub(super) async fn reside() -> io::Result<()> {
-    let folder = JobFolder(DATA_FOLDER.into());
+pub(super) async fn run_agent() -> io::Result<()> {
+    let folder = DataFolder(DATA_FOLDER.into());
     let (spool, (begun, input_bytes, heard, quit, is_evicted, disk_excess)) =
         (Spool::open(&folder.log())?, Default::default());
-    let uploads = Arc::new(Mutex::new(Uploads::of_container()));
-    let resident = Arc::new(Resident {
+
+    let agent = Arc::new(PodAgent {
         folder,
         spool,
         begun,
         input_bytes,
-        uploads,
+        uploads: Arc::default(),
         heard,
         quit,
         is_evicted,
         grace_s: OnceLock::new(),
         disk_excess,
     });
-    let (inside, listener) = (Inside::new(Some(resident.clone()))?, UnixListener::bind(SOCKET)?);
+    let (init, listener) = (Init::new(Some(agent.clone()))?, UnixListener::bind(SOCKET)?);
     let links = accepted(|context| listener.poll_accept(context));
     let mut evicted = signal(SignalKind::terminate())?;
     let ending = async {
-        let patience = Duration::from_secs(PATIENCE_S);
+        let patience = Duration::from_secs(ORPHAN_TIMEOUT_S);
         tokio::select! {
-            _ = evicted.recv() => resident.is_evicted.store(true, Relaxed),
-            () = async { while timeout(patience, resident.heard.notified()).await.is_ok() {} } => {
-                let _ = fs::write(resident.folder.0.join(DISMISSED), "");
+            _ = evicted.recv() => agent.is_evicted.store(true, Relaxed),
+            () = async { while timeout(patience, agent.heard.notified()).await.is_ok() {} } => {
+                let _ = fs::write(agent.folder.join(DISMISSED), "");
             }
         }
         stopping::terminate_all();
-        let grace = resident.grace_s.get().map_or(UNPAID_GRACE, |it| Duration::from_secs(*it));
+        let grace = agent.grace_s.get().map_or(UNPAID_GRACE, |it| Duration::from_secs(*it));
         // The worker needs a moment to learn why it ends, and to take its last output.
         let _ = tokio::join!(timeout(grace, stopping::all_ended()), sleep(UNPAID_GRACE));
     };
     tokio::select! {
-        () = links.for_each_concurrent(None, |link| inside.clone().serve(link)) => {}
-        () = resident.quit.notified() => {}
+        () = links.for_each_concurrent(None, |link| init.clone().serve(link)) => {}
+        () = agent.quit.notified() => {}
         () = ending => {}
     }
     Ok(())
@@ -108,10 +110,10 @@ pub(super) async fn bridge() -> io::Result<()> {
     }
 }
 
-impl Resident {
+impl PodAgent {
     pub(super) async fn answer(
         &self,
-        inside: &Inside,
+        init: &Init,
         request: Request,
         mut stream: Stream,
     ) -> io::Result<()> {
@@ -127,7 +129,7 @@ impl Resident {
                 reply(&mut stream, unpacked.map(drop).map_err(|error| error.to_string())).await?;
             }
             Request::Begin(begin) => {
-                let begun = self.begun.get_or_init(|| self.begin(inside, begin));
+                let begun = self.begun.get_or_init(|| self.begin(init, begin));
                 reply(&mut stream, begun.clone().map(drop)).await?;
             }
             Request::Follow(offset) => {
@@ -135,14 +137,19 @@ impl Resident {
                 self.spool.follow(offset, &mut stream).await?;
             }
             Request::Input => self.feed(&mut stream).await?,
-            Request::Pulse { has_notice, knows_exit } => {
-                let pulse = self.pulse(has_notice, knows_exit).await;
-                reply(&mut stream, Ok(pulse)).await?;
+            Request::Heartbeat { has_notice, knows_exit } => {
+                let heartbeat = self.heartbeat(has_notice, knows_exit).await;
+                reply(&mut stream, Ok(heartbeat)).await?;
             }
             Request::Files(limits) => {
                 reply(&mut stream, Ok(())).await?;
-                let files = Files::in_pod(self.folder.clone(), limits, self.uploads.clone());
-                http::serve_one(stream, api::file_routes().layer(Extension(files))).await;
+                let files = Files {
+                    folder: self.folder.clone(),
+                    limits,
+                    uploads: self.uploads.clone(),
+                    holder: Arc::new(PodVolume),
+                };
+                server::serve_one(stream, file_api::routes().layer(Extension(files))).await;
                 return Ok(());
             }
             Request::Quit => self.quit.notify_one(),
@@ -150,7 +157,7 @@ impl Resident {
         stream.shutdown().await
     }
 
-    fn begin(&self, inside: &Inside, begin: Begin) -> Reply<Option<mpsc::Sender<Packet>>> {
+    fn begin(&self, init: &Init, begin: Begin) -> Reply<Option<mpsc::Sender<Packet>>> {
         let Begin { command, mut env, cwd, prefix, limits, grace_s } = begin;
         let _ = grace_s.map(|it| self.grace_s.set(it));
         let excess = self.disk_excess.clone();
@@ -164,7 +171,7 @@ impl Resident {
         for name in ["USER", "LOGNAME"].into_iter().filter(|name| env::var_os(name).is_none()) {
             env.entry(name.to_owned()).or_insert("job".to_owned());
         }
-        let Some(streams) = inside.start(command, env, cwd).transpose()? else { return Ok(None) };
+        let Some(streams) = init.start(command, env, cwd).transpose()? else { return Ok(None) };
         tokio::spawn(self.spool.clone().fill(streams.output, prefix, limits.output_mib));
         Ok(Some(streams.input))
     }
@@ -186,16 +193,17 @@ impl Resident {
         Ok(())
     }
 
-    async fn pulse(&self, has_notice: bool, knows_exit: bool) -> Pulse {
+    async fn heartbeat(&self, has_notice: bool, knows_exit: bool) -> Heartbeat {
         if let (true, Ok(path)) = (has_notice, Sales::NOTICE_FILE.parse()) {
             let _ = WorkDir::open(&self.folder.work()).and_then(|work| work.reopen(&path));
         }
         let mut state = self.spool.state();
-        let _ =
-            timeout(PULSE, state.wait_for(|it| it.exit.is_some() && !knows_exit)).await.map(drop);
+        let _ = timeout(HEARTBEAT_EVERY, state.wait_for(|it| it.exit.is_some() && !knows_exit))
+            .await
+            .map(drop);
         let state = *state.borrow();
         let exit = state.exit.map(|(code, at)| (code, at.elapsed().as_millis() as u64));
-        Pulse {
+        Heartbeat {
             exit,
             spooled: state.bytes,
             cpu_us: cpu_us(),
@@ -205,6 +213,24 @@ impl Resident {
             is_saving: stopping::is_saving(),
             disk_excess: self.disk_excess.get().cloned(),
         }
+    }
+}
+
+/// A pod's volume has its full size from the start, and is served only while its job runs.
+struct PodVolume;
+
+#[async_trait::async_trait]
+impl FolderHolder for PodVolume {
+    fn state(&self) -> LeaseState {
+        LeaseState::Running
+    }
+
+    fn bounds(&self) -> Result<Bounds, ApiError> {
+        Ok(Bounds::CONTAINER)
+    }
+
+    async fn make_room(&self, _: u64) -> Result<(), ApiError> {
+        Ok(())
     }
 }
 

@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use super::{
-    Inside,
+    Init,
     process::{Launch, Streams},
     shell,
 };
@@ -37,16 +37,16 @@ const BACKLOG_WHILE_SENDING: usize = 1024;
 /// As a shell exits for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
 
-pub(super) async fn serve(inside: Arc<Inside>, stream: link::Stream) -> Result<(), Error> {
+pub(super) async fn serve(init: Arc<Init>, stream: link::Stream) -> Result<(), Error> {
     let config = Config {
         keys: vec![Ed25519Keypair::from_seed(&rand::random()).into()],
         inactivity_timeout: None,
         ..Config::default()
     };
-    server::run_stream(Arc::new(config), stream, Server(inside)).await?.await
+    server::run_stream(Arc::new(config), stream, Server(init)).await?.await
 }
 
-struct Server(Arc<Inside>);
+struct Server(Arc<Init>);
 
 /// A request is granted here, in its turn, and carried out by its channel's task.
 impl Handler for Server {
@@ -135,8 +135,8 @@ fn window(columns: u32, rows: u32) -> Window {
     Window { columns: columns as u16, rows: rows as u16 }
 }
 
-async fn session(inside: Arc<Inside>, mut channel: Channel<Msg>) {
-    let mut launch = inside.launch(Vec::new());
+async fn session(init: Arc<Init>, mut channel: Channel<Msg>) {
+    let mut launch = init.launch(Vec::new());
     launch.env.insert("SHELL".into(), shell().into());
     let command = loop {
         match channel.wait().await {
@@ -159,7 +159,7 @@ async fn session(inside: Arc<Inside>, mut channel: Channel<Msg>) {
             None => return,
         }
     };
-    match inside.children.spawn(Launch { command, ..launch }) {
+    match init.children.spawn(Launch { command, ..launch }) {
         Ok(streams) => bridge(channel, streams).await,
         Err(why) => {
             let (_, client) = channel.split();

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::{B256, MIB, api::FileList};
 
 use super::{WorkDir, entry};

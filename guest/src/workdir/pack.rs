@@ -1,5 +1,6 @@
 //! A whole work folder as one stream, to a pod and back: a line of JSON for each entry, and after
-//! a file's, its bytes. tar would round their times.
+//! a file's, its bytes. The executable inside a running pod speaks this format, and a worker from after
+//! an upgrade must still fetch that pod's files, so it cannot change to tar.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -51,7 +52,7 @@ enum Entry {
 
 /// No job may be running in the folder. What cannot be read, has no name in UTF-8 or does not fit in
 /// `most_bytes` is left out, and the first few of those are named.
-pub(crate) fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()> {
+pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER_BYTES, to);
     let mut write = |entry: Entry, content: Option<io::Take<File>>| {
         serde_json::to_writer(&mut to, &entry)?;
@@ -106,11 +107,7 @@ fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option
 
 /// Fills an empty folder, and gives the names of what was left out. Nothing in the stream can lead
 /// out of it, or take more than `most_bytes`.
-pub(crate) fn unpack(
-    from: impl Read,
-    folder: &Path,
-    mut most_bytes: u64,
-) -> io::Result<Vec<String>> {
+pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result<Vec<String>> {
     let (mut from, work) = (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
     let (folder, mut left_out, mut folders) = (&work.0, Vec::new(), Vec::new());
     let mut folder_bytes = 0;

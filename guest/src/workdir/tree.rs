@@ -27,10 +27,10 @@ const MAX_TARGET_BYTES: usize = 1024;
 #[derive(Clone, Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(default)]
-pub(crate) struct Selection {
+pub struct Selection {
     /// Only this file, or what is in this folder.
     pub(crate) under: Option<WorkPath>,
-    pub(crate) cursor: Option<WorkPath>,
+    pub cursor: Option<WorkPath>,
     /// Whether to list folders and links too.
     pub(crate) tree: bool,
     /// Whether to give each file's hash. The answer then begins with spaces, while files are read.
@@ -41,7 +41,7 @@ pub(crate) struct Selection {
 
 impl WorkDir {
     /// A page of entries, from the one after the cursor.
-    pub(crate) fn list(&self, selection: &Selection) -> io::Result<FileList> {
+    pub fn list(&self, selection: &Selection) -> io::Result<FileList> {
         self.page(selection, Limits::MAX_FILES)
     }
 
@@ -111,7 +111,7 @@ impl WorkDir {
     }
 
     /// Deletes a file, a link or an empty folder, if that is what is there.
-    pub(crate) fn prune(&self, path: &WorkPath) {
+    pub fn prune(&self, path: &WorkPath) {
         let _ = self.remove(path).or_else(|_| self.0.remove_dir(path.as_str()));
     }
 
@@ -172,7 +172,7 @@ impl WorkDir {
     }
 
     /// Moves a file or a folder to another work folder. A link is refused.
-    pub(crate) fn move_to(&self, path: &WorkPath, other: &Self, name: &WorkPath) -> io::Result<()> {
+    pub fn move_to(&self, path: &WorkPath, other: &Self, name: &WorkPath) -> io::Result<()> {
         self.0.rename(path.as_str(), &other.0, name.as_str())?;
         let moved = other.0.symlink_metadata(name.as_str())?;
         if moved.is_file() || moved.is_dir() {

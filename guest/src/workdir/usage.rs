@@ -17,7 +17,7 @@ const BLOCK_BYTES: u64 = 512;
 
 /// The shape that a folder must keep, so that it can be measured.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Bounds {
+pub struct Bounds {
     entries: usize,
     depth: usize,
     /// Whether the job can take blocks that a file's length does not show.
@@ -25,34 +25,34 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
-    pub(crate) const WASI: Self =
+    pub const WASI: Self =
         Self { entries: Limits::MAX_FILES, depth: WorkPath::MAX_DEPTH, counts_blocks: false };
-    pub(crate) const CONTAINER: Self =
+    pub const CONTAINER: Self =
         Self { entries: Limits::MAX_CONTAINER_FILES, depth: 128, counts_blocks: true };
 }
 
 /// What a folder holds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Usage {
-    pub(crate) bytes: u64,
+pub struct Usage {
+    pub bytes: u64,
     /// The blocks of its files, which is what deleting them frees.
-    pub(crate) allocated: u64,
-    pub(crate) entries: usize,
+    pub allocated: u64,
+    pub entries: usize,
     depth: usize,
 }
 
 impl Usage {
-    pub(crate) fn plus(self, bytes: u64, entries: usize) -> Self {
+    pub fn plus(self, bytes: u64, entries: usize) -> Self {
         Self { bytes: self.bytes.saturating_add(bytes), entries: self.entries + entries, ..self }
     }
 
     /// Whether all of the folder was measured.
-    pub(crate) fn is_whole(&self, bounds: Bounds) -> bool {
+    pub fn is_whole(&self, bounds: Bounds) -> bool {
         self.entries <= bounds.entries && self.depth <= bounds.depth
     }
 
     /// What is left under the limits, or else which of them this is past.
-    pub(crate) fn room(&self, limits: &Limits, bounds: Bounds) -> Result<Room, String> {
+    pub fn room(&self, limits: &Limits, bounds: Bounds) -> Result<Room, String> {
         self.excess(limits, bounds).map_or(Ok(()), Err)?;
         Ok(Room {
             bytes: limits.disk_mib.saturating_mul(MIB) - self.bytes,
@@ -61,7 +61,7 @@ impl Usage {
     }
 
     /// Which limit this is past, if any.
-    pub(crate) fn excess(&self, limits: &Limits, bounds: Bounds) -> Option<String> {
+    pub fn excess(&self, limits: &Limits, bounds: Bounds) -> Option<String> {
         if self.bytes > limits.disk_mib.saturating_mul(MIB) {
             Some(format!("the job's files are limited to {} MiB", limits.disk_mib))
         } else if self.entries > bounds.entries {
@@ -76,31 +76,25 @@ impl Usage {
 
 /// What a lease's uploads have taken of its disk.
 #[derive(Default)]
-pub(crate) struct Uploads {
+pub struct Uploads {
     /// Read once, since the spec that tells them may hold a whole program.
     pub(crate) bounds: Option<Bounds>,
     /// The last measure, and all that was promised since.
-    pub(crate) counted: Option<Usage>,
+    pub counted: Option<Usage>,
     pub(crate) hashes: KnownHashes,
     /// Each transfer's full length, until its token is cancelled.
     pub(crate) under_way: BTreeMap<WorkPath, (u64, CancellationToken)>,
 }
 
-impl Uploads {
-    pub(crate) fn of_container() -> Self {
-        Self { bounds: Some(Bounds::CONTAINER), ..Self::default() }
-    }
-}
-
 impl WorkDir {
-    pub(crate) fn freed_by_removing(&self, path: &WorkPath) -> u64 {
+    pub fn freed_by_removing(&self, path: &WorkPath) -> u64 {
         let file = self.0.symlink_metadata(path.as_str()).ok().filter(|it| it.nlink() == 1);
         file.map_or(0, |it| it.blocks() * BLOCK_BYTES)
     }
 
     /// Follows no link, and stops just past the bounds. What vanishes meanwhile is passed over. A
     /// sparse file counts at its full length, which is what a download of it would take.
-    pub(crate) fn usage(&self, bounds: Bounds) -> Usage {
+    pub fn usage(&self, bounds: Bounds) -> Usage {
         let (mut usage, mut folders) = (Usage::default(), Vec::from_iter(self.0.entries()));
         let mut linked = HashSet::new();
         while let Some(entries) = folders.last_mut() {
@@ -130,7 +124,7 @@ impl WorkDir {
 
 /// A file that a job deletes and keeps open takes disk, and is in no folder. `tables` are the
 /// folders that list processes' open or mapped files.
-pub(crate) fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
+pub fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
     let mut deleted = BTreeMap::new();
     for open in tables.flat_map(|table| fs::read_dir(table).into_iter().flatten().flatten()) {
         let Ok(metadata) = fs::metadata(open.path()) else { continue };

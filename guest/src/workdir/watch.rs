@@ -28,9 +28,9 @@ const PAUSE_PER_MEASURE: u32 = 4;
 
 /// How much more a job may have, or a disk can take.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Room {
-    pub(crate) bytes: u64,
-    pub(crate) entries: u64,
+pub struct Room {
+    pub bytes: u64,
+    pub entries: u64,
 }
 
 impl Room {
@@ -40,14 +40,14 @@ impl Room {
     }
 }
 
-pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
+pub fn free_bytes(folder: &Path) -> io::Result<u64> {
     Room::of_disk(folder).map(|room| room.bytes)
 }
 
 /// Calls `measure`, and returns once the room that it gave may have been used up. `disks` has a
 /// folder on each disk that the job writes to, and `has_moved` says that it now has others.
 /// `written` is when one of them last lost space.
-pub(crate) fn wait_for_growth<E>(
+pub fn wait_for_growth<E>(
     disks: &[PathBuf],
     written: &mut Instant,
     measure: impl FnOnce() -> Result<Room, E>,

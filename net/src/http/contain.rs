@@ -48,7 +48,7 @@ pub fn share(answer: &mut Response) {
     headers.entry(header::ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(HeaderValue::from_static("*"));
 }
 
-pub(crate) fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, policy: &'static str) {
+pub fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, policy: &'static str) {
     let mut headers = only(answer.headers(), is_kept);
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
@@ -59,7 +59,7 @@ pub(crate) fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, pol
     *answer.headers_mut() = headers;
 }
 
-pub(crate) fn only(headers: &HeaderMap, is_kept: impl Fn(&str) -> bool) -> HeaderMap {
+pub fn only(headers: &HeaderMap, is_kept: impl Fn(&str) -> bool) -> HeaderMap {
     let kept = headers.iter().filter(|(name, _)| is_kept(name.as_str()));
     kept.map(|(name, value)| (name.clone(), value.clone())).collect()
 }

@@ -48,6 +48,11 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, code, message)
     }
 
+    /// The 409 for a call on a lease that has ended.
+    pub fn ended() -> Self {
+        Self::conflict("ended", "the lease has ended")
+    }
+
     /// A 413.
     pub fn oversized(message: impl ToString) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "oversized", message)

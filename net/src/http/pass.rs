@@ -27,11 +27,11 @@ impl Pass {
         }
     }
 
-    pub(super) fn is_granted(&self) -> bool {
+    pub(crate) fn is_granted(&self) -> bool {
         self.0.load(Relaxed) == PAID
     }
 
-    pub(super) fn is_patient(&self) -> bool {
+    pub(crate) fn is_patient(&self) -> bool {
         self.0.load(Relaxed) >= PATIENT
     }
 }

@@ -1,25 +1,22 @@
 //! A home's own membership, and for the owner's home, giving and revoking those of others.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use gpumart_payments::{Secret, write_private};
+use gpumart_payments::Secret;
 use gpumart_protocol::{
     Additions, Audience, Credential, Identity, Label, MemberRole, Membership, PeerKey, Revocation,
     Right, Signed,
 };
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{Members, revoked::Log};
-use crate::{Home, Network, clock::now_ms, read_text};
+use crate::{clock::now_ms, home::Home, text::read_text};
 
-const VERSION: i64 = 1;
+pub(crate) const INVITATION_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 128 * 1024;
 const OWNER_KEY: &str = "owner.key";
-const MEMBERSHIP: &str = "membership.toml";
+pub(crate) const MEMBERSHIP: &str = "membership.toml";
 /// Under this name, the owner's home is an admin with no invitation.
 const OWNER_NAME: &str = "owner";
 
@@ -28,70 +25,36 @@ pub(super) fn folder(home: &Home, network: &Label, owner: PeerKey) -> anyhow::Re
     home.folder(&format!("members/{}", &hash.to_hex()[..16]))
 }
 
-/// All that a new member needs. It holds the member's key, so it has no `Debug`.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Invitation {
-    version: i64,
+/// The part of a stored invitation that identifies its member.
+#[derive(Deserialize)]
+struct MemberKey {
     key: String,
     membership: String,
-    /// The network that it is to.
-    pub network: Network,
 }
 
-impl Invitation {
-    /// Reads and checks a file that [`save`](Self::save) wrote.
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let read = || {
-            // A parser's own message could quote the key.
-            let other = || anyhow!("it is not a file that `gpumart network invite` wrote");
-            let table: toml::Table =
-                read_text(path, MAX_FILE_BYTES)?.parse().map_err(|_| other())?;
-            let version = table.get("version").and_then(|it| it.as_integer()).ok_or_else(other)?;
-            ensure!(version == VERSION, "its version, {version}, needs a newer gpumart");
-            let invitation: Self = table.try_into().map_err(|_| other())?;
-            invitation.network.validate()?;
-            invitation.open().map(|_| invitation)
-        };
-        read().with_context(|| format!("cannot read the invitation {}", path.display()))
-    }
+/// Parses an invitation file. The parser's own messages are dropped, since they could quote the key.
+pub(crate) fn read_invitation<T: serde::de::DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let other = || anyhow!("it is not a file that `gpumart network invite` wrote");
+    let table: toml::Table = read_text(path, MAX_FILE_BYTES)?.parse().map_err(|_| other())?;
+    let version = table.get("version").and_then(|it| it.as_integer()).ok_or_else(other)?;
+    ensure!(version == INVITATION_VERSION, "its version, {version}, needs a newer gpumart");
+    table.try_into().map_err(|_| other())
+}
 
-    /// Writes a new file that only its owner can read.
-    pub fn save(&self, path: &Path) -> anyhow::Result<()> {
-        write_private(path, toml::to_string_pretty(self)?.as_bytes())
-            .with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    fn open(&self) -> anyhow::Result<(Identity, Signed<Membership>)> {
-        let key = Secret::from_hex(self.key.trim()).context("its key is damaged")?;
-        let membership =
-            Signed::<Membership>::open_base64(self.membership.trim(), &self.network.id)
-                .context("its membership is damaged")?;
-        let identity = Identity::from_seed(key.bytes());
-        ensure!(Some(membership.signer()) == self.network.owner, "the owner has not signed it");
-        ensure!(identity.key() == membership.key, "its key is not its member's");
-        Ok((identity, membership))
-    }
-
-    /// Makes it this home's membership. One of another name that still holds is kept, unless `force`.
-    pub fn accept(&self, home: &Home, force: bool) -> anyhow::Result<Membership> {
-        let (_, membership) = self.open()?;
-        let members = Members::open(home, &self.network.id, membership.signer())?;
-        let member = members.open_membership(membership.bytes(), u64::MAX)?;
-        members.check(&member, Right::Read)?;
-        if let Ok(Membership { name, .. }) = members.check_own(Right::Read) {
-            ensure!(
-                force || name == membership.name,
-                "this home is {name}, and the invitation is for {}\n  \
-                 give each member a --home, or pass --force to give up being {name} here",
-                membership.name
-            );
-        }
-        let draft = members.folder.join(format!("{:016x}.draft", rand::random::<u64>()));
-        self.save(&draft)?;
-        fs::rename(draft, members.folder.join(MEMBERSHIP))?;
-        Ok(member.membership)
-    }
+/// Checks that `owner` signed the membership, and that the key is its member's.
+pub(crate) fn open_member_key(
+    key: &str,
+    membership: &str,
+    network: &Label,
+    owner: Option<PeerKey>,
+) -> anyhow::Result<(Identity, Signed<Membership>)> {
+    let identity =
+        Identity::from_seed(Secret::from_hex(key.trim()).context("its key is damaged")?.bytes());
+    let membership = Signed::<Membership>::open_base64(membership.trim(), network)
+        .context("its membership is damaged")?;
+    ensure!(Some(membership.signer()) == owner, "the owner has not signed it");
+    ensure!(identity.key() == membership.key, "its key is not its member's");
+    Ok((identity, membership))
 }
 
 impl Members {
@@ -118,7 +81,12 @@ impl Members {
     fn own(&self) -> anyhow::Result<(Identity, Signed<Membership>)> {
         let file = self.folder.join(MEMBERSHIP);
         if file.exists() {
-            return Invitation::load(&file)?.open();
+            let read = || {
+                let MemberKey { key, membership } = read_invitation(&file)?;
+                open_member_key(&key, &membership, &self.network, Some(self.owner))
+            };
+            return read()
+                .with_context(|| format!("cannot read the invitation {}", file.display()));
         }
         let Ok(owner) = self.owner_key() else {
             bail!(
@@ -182,27 +150,15 @@ impl Members {
         Ok(member.membership)
     }
 
-    /// Signs a membership for a new key. `fill` is given that key.
-    pub fn invite(
-        &self,
-        network: &Network,
-        fill: impl FnOnce(PeerKey) -> Membership,
-    ) -> anyhow::Result<(Invitation, Membership)> {
-        let (owner, key) = (self.owner_key()?, Secret::random());
-        let mut membership = fill(Identity::from_seed(key.bytes()).key());
+    /// Signs a membership as the owner, and records it.
+    pub(crate) fn issue(&self, mut membership: Membership) -> anyhow::Result<Signed<Membership>> {
+        let owner = self.owner_key()?;
         ensure!(*membership.name != *OWNER_NAME, "the name `{OWNER_NAME}` is taken");
-        // A clock that has gone back must not make it void from the start.
+        // If the clock was set back, an earlier revocation must not cover the new membership.
         let after_ms = self.revoked().latest_ms(&membership.name).map_or(0, |ms| ms + 1);
         membership.issued_ms = membership.issued_ms.max(after_ms);
         let signed = Signed::sign(&membership, &self.network, &owner)?;
-        Log(self.folder.join("issued")).append(&signed)?;
-        let invitation = Invitation {
-            version: VERSION,
-            key: key.to_hex().to_string(),
-            membership: signed.base64(),
-            network: network.clone(),
-        };
-        Ok((invitation, membership))
+        Log(self.folder.join("issued")).append(&signed).map(|()| signed)
     }
 
     /// All that the owner has issued from this home, oldest first.

@@ -12,7 +12,7 @@ use gpumart_protocol::{Label, Membership, Message, PeerKey, Revocation, Signed};
 
 use crate::clock::now;
 
-pub(super) const MAX_REVOKED: usize = 4096;
+pub(crate) const MAX_REVOKED: usize = 4096;
 
 /// A file of the owner's signed messages, one to a line. It only grows, so several processes can
 /// share it, and a line that a crash has cut costs no other.
@@ -40,7 +40,7 @@ impl Log {
 }
 
 #[derive(Debug)]
-pub(super) struct Revoked {
+pub(crate) struct Revoked {
     log: Log,
     owner: PeerKey,
     /// Each name's latest.
@@ -67,7 +67,7 @@ impl Revoked {
     }
 
     /// It holds at once, even if the disk refuses it.
-    pub(super) fn add(&mut self, revocation: Signed<Revocation>) -> anyhow::Result<()> {
+    pub(crate) fn add(&mut self, revocation: Signed<Revocation>) -> anyhow::Result<()> {
         if !self.is_news(&revocation) {
             return Ok(());
         }
@@ -81,12 +81,12 @@ impl Revoked {
         written
     }
 
-    pub(super) fn list(&self) -> impl Iterator<Item = &Signed<Revocation>> {
+    pub(crate) fn list(&self) -> impl Iterator<Item = &Signed<Revocation>> {
         self.all.values().filter(|revocation| matters(revocation))
     }
 
     /// The same wherever the list is.
-    pub(super) fn digest(&self) -> String {
+    pub(crate) fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         self.list().for_each(|revocation| _ = hasher.update(revocation.bytes()));
         hasher.finalize().to_string()

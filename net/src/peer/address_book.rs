@@ -5,28 +5,28 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpumart_protocol::Backoff;
 use libp2p::PeerId;
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Contact,
-    contact::{bare, outward},
+use crate::{
+    contact::{Contact, bare, outward},
+    network::Network,
+    text::read_text,
 };
-use crate::{Network, read_text};
 
 const VERSION: u32 = 1;
 const MAX_NODES: usize = 256;
 const MAX_ADDRESSES: usize = 8;
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const BACKOFF: Backoff = Backoff::new(250, 60_000);
 /// The first nodes are where a network that has split meets again.
-const LONGEST_PAUSE_FOR_FIRST: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const FIRST_NODES_BACKOFF: Backoff = Backoff::new(250, 2000);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub(crate) contact: Contact,
+pub struct KnownNode {
+    pub contact: Contact,
     /// In a row.
     pub(crate) failures: u8,
     /// Whether the network file or the user names it.
@@ -36,12 +36,12 @@ pub(crate) struct Entry {
     pub(crate) is_connected: bool,
     /// Whether a daemon has chosen to stay connected to it.
     #[serde(skip)]
-    pub(crate) is_kept: bool,
+    pub is_kept: bool,
     #[serde(skip)]
     next_try: Option<Instant>,
 }
 
-impl Entry {
+impl KnownNode {
     fn new(contact: Contact, is_first: bool) -> Self {
         let (failures, is_connected, next_try) = Default::default();
         Self { contact, failures, is_first, is_connected, is_kept: is_first, next_try }
@@ -49,66 +49,67 @@ impl Entry {
 }
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct SavedNodes {
     version: u32,
-    nodes: Vec<Entry>,
+    nodes: Vec<KnownNode>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Roster {
+pub struct AddressBook {
     network: Network,
     own: PeerId,
     /// The first nodes, and then the others in a random order.
-    entries: Vec<Entry>,
+    entries: Vec<KnownNode>,
     has_changed: bool,
     /// When the nodes were last asked for others.
     pub(crate) asked_at: Option<Instant>,
 }
 
-impl Roster {
+impl AddressBook {
     pub(super) fn load(network: &Network, own: PeerId) -> Self {
         let first = network.first_nodes().into_iter().filter(|node| node.peer != own);
-        let entries = first.map(|node| Entry::new(node, true)).collect();
-        let mut roster =
+        let entries = first.map(|node| KnownNode::new(node, true)).collect();
+        let mut address_book =
             Self { network: network.clone(), own, entries, has_changed: false, asked_at: None };
-        let text = network.roster.as_ref().and_then(|path| read_text(path, MAX_FILE_BYTES).ok());
-        let file = text.and_then(|text| serde_json::from_str::<File>(&text).ok());
+        let text =
+            network.address_book.as_ref().and_then(|path| read_text(path, MAX_FILE_BYTES).ok());
+        let file = text.and_then(|text| serde_json::from_str::<SavedNodes>(&text).ok());
         let mut stored = file.filter(|it| it.version == VERSION).map_or(Vec::new(), |it| it.nodes);
         stored.shuffle(&mut rand::rng());
-        for Entry { contact, failures, .. } in stored {
-            if let Some(entry) = roster.learn(contact) {
+        for KnownNode { contact, failures, .. } in stored {
+            if let Some(entry) = address_book.learn(contact) {
                 entry.failures = failures;
             }
         }
-        Self { has_changed: false, ..roster }
+        Self { has_changed: false, ..address_book }
     }
 
     /// Best first: the first nodes, then those that have failed least.
-    pub(crate) fn nodes(&self) -> Vec<Entry> {
+    pub(crate) fn nodes(&self) -> Vec<KnownNode> {
         let mut all = self.entries.clone();
         all.sort_by_key(|it| if it.is_first { 0 } else { 1 + u16::from(it.failures) });
         all
     }
 
     /// The first nodes come first.
-    pub(crate) fn connected(&self) -> impl Iterator<Item = &Entry> {
+    pub fn connected(&self) -> impl Iterator<Item = &KnownNode> {
         self.entries.iter().filter(|entry| entry.is_connected)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub(crate) fn get(&self, peer: PeerId) -> Option<&Entry> {
+    pub fn get(&self, peer: PeerId) -> Option<&KnownNode> {
         self.entries.iter().find(|entry| entry.contact.peer == peer)
     }
 
-    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Entry> {
+    fn get_mut(&mut self, peer: PeerId) -> Option<&mut KnownNode> {
         self.entries.iter_mut().find(|entry| entry.contact.peer == peer)
     }
 
     /// Notes hearsay, which takes the place only of what has failed.
-    pub(crate) fn learn(&mut self, Contact { peer, addresses }: Contact) -> Option<&mut Entry> {
+    pub(crate) fn learn(&mut self, Contact { peer, addresses }: Contact) -> Option<&mut KnownNode> {
         let mut addresses = outward(addresses.into_iter().map(bare).collect());
         addresses.retain(|address| self.network.check_address(address).is_ok());
         addresses.sort();
@@ -123,7 +124,7 @@ impl Roster {
                 .max_by_key(|at| (!self.entries[*at].is_first, self.entries[*at].failures))
         };
         if let Some(at) = known.or_else(|| worst().filter(|_| self.entries.len() >= MAX_NODES)) {
-            let Entry { contact, is_first, failures, .. } = &self.entries[at];
+            let KnownNode { contact, is_first, failures, .. } = &self.entries[at];
             if *is_first
                 || *failures == 0
                 || (contact.peer, &contact.addresses) == (peer, &addresses)
@@ -134,7 +135,7 @@ impl Roster {
         }
         let firsts = self.entries.iter().filter(|entry| entry.is_first).count();
         let at = rand::random_range(firsts..=self.entries.len());
-        self.entries.insert(at, Entry::new(Contact { peer, addresses }, false));
+        self.entries.insert(at, KnownNode::new(Contact { peer, addresses }, false));
         self.has_changed = true;
         self.entries.get_mut(at)
     }
@@ -144,14 +145,14 @@ impl Roster {
         let is_mended = is_connected && std::mem::take(&mut entry.failures) > 0 && !entry.is_first;
         entry.is_connected = is_connected;
         // One that hangs up at once is not dialed without a pause.
-        entry.next_try = Some(Instant::now() + FIRST_PAUSE);
+        entry.next_try = Some(Instant::now() + BACKOFF.pause(0));
         self.has_changed |= is_mended;
     }
 
     pub(crate) fn note_failure(&mut self, peer: PeerId) {
         let Some(entry) = self.get_mut(peer).filter(|entry| !entry.is_connected) else { return };
-        let longest = if entry.is_first { LONGEST_PAUSE_FOR_FIRST } else { LONGEST_PAUSE };
-        let pause = (FIRST_PAUSE * (1 << entry.failures.min(8))).min(longest);
+        let pause =
+            if entry.is_first { FIRST_NODES_BACKOFF } else { BACKOFF }.pause(entry.failures.into());
         (entry.next_try, entry.is_kept) = (Some(Instant::now() + pause), entry.is_first);
         let is_news = !entry.is_first && entry.failures < 8;
         entry.failures = entry.failures.saturating_add(1);
@@ -161,16 +162,16 @@ impl Roster {
     /// Keeps other nodes until `wanted` may answer, and gives those that are to be dialed now.
     pub(super) fn due(&mut self, wanted: usize) -> Vec<Contact> {
         let now = Instant::now();
-        let is_due = |entry: &Entry| entry.next_try.is_none_or(|at| at <= now);
-        let is_hopeful = |it: &&Entry| it.is_kept && (it.failures == 0 || !it.is_first);
+        let is_due = |entry: &KnownNode| entry.next_try.is_none_or(|at| at <= now);
+        let is_hopeful = |it: &&KnownNode| it.is_kept && (it.failures == 0 || !it.is_first);
         let lacking = wanted.saturating_sub(self.entries.iter().filter(is_hopeful).count());
         let mut spare =
             Vec::from_iter(self.entries.iter_mut().filter(|it| !it.is_kept && is_due(it)));
         spare.sort_by_key(|entry| entry.failures);
         spare.into_iter().take(lacking).for_each(|entry| entry.is_kept = true);
         let due = self.entries.iter_mut().filter(|it| it.is_kept && !it.is_connected && is_due(it));
-        let dial = |entry: &mut Entry| {
-            entry.next_try = Some(now + LONGEST_PAUSE_FOR_FIRST);
+        let dial = |entry: &mut KnownNode| {
+            entry.next_try = Some(now + Duration::from_secs(2));
             entry.contact.clone()
         };
         due.map(dial).collect()
@@ -179,10 +180,10 @@ impl Roster {
     /// Whoever writes last wins, and a failure costs only a slower start.
     pub(crate) fn save(&mut self) {
         let has_changed = std::mem::take(&mut self.has_changed);
-        let Some(path) = self.network.roster.as_ref().filter(|_| has_changed) else { return };
+        let Some(path) = self.network.address_book.as_ref().filter(|_| has_changed) else { return };
         let nodes = self.entries.iter().filter(|entry| !entry.is_first).cloned().collect();
         let draft = path.with_extension(self.own.to_string());
-        let written = serde_json::to_vec(&File { version: VERSION, nodes })
+        let written = serde_json::to_vec(&SavedNodes { version: VERSION, nodes })
             .map_err(Into::into)
             .and_then(|bytes| {
                 path.parent().map_or(Ok(()), fs::create_dir_all)?;
@@ -212,20 +213,20 @@ mod tests {
         let (folder, own) = (tempfile::tempdir().unwrap(), PeerId::random());
         let mut network = Network::new(Label::lossy("lab"), true);
         network.enter(&Home::new(Some(folder.path().into())).unwrap()).unwrap();
-        let mut roster = Roster::load(&network, own);
-        assert!(roster.learn(node("192.0.2.1")).is_none());
+        let mut address_book = AddressBook::load(&network, own);
+        assert!(address_book.learn(node("192.0.2.1")).is_none());
         let all = Vec::from_iter((0..MAX_NODES).map(|_| node("127.0.0.1")));
-        all.iter().for_each(|it| _ = roster.learn(it.clone()));
-        assert!(roster.learn(node("127.0.0.2")).is_none());
-        assert!(roster.learn(Contact { peer: all[0].peer, ..node("127.0.0.2") }).is_none());
-        roster.note_failure(all[0].peer);
-        roster.save();
+        all.iter().for_each(|it| _ = address_book.learn(it.clone()));
+        assert!(address_book.learn(node("127.0.0.2")).is_none());
+        assert!(address_book.learn(Contact { peer: all[0].peer, ..node("127.0.0.2") }).is_none());
+        address_book.note_failure(all[0].peer);
+        address_book.save();
 
-        let mut later = Roster::load(&network, own);
+        let mut later = AddressBook::load(&network, own);
         assert_eq!(later.nodes()[MAX_NODES - 1].contact, all[0]);
         assert_eq!(later.due(3).len(), 3);
         assert!(later.learn(node("127.0.0.2")).is_some() && later.get(all[0].peer).is_none());
-        fs::write(network.roster.as_ref().unwrap(), "{").unwrap();
-        assert!(Roster::load(&network, own).nodes().is_empty());
+        fs::write(network.address_book.as_ref().unwrap(), "{").unwrap();
+        assert!(AddressBook::load(&network, own).nodes().is_empty());
     }
 }

@@ -21,7 +21,10 @@ use libp2p::{
 use tokio::time::timeout;
 
 use super::refused::Refused;
-use crate::{Member, Members, http::ApiError, members::refusal};
+use crate::{
+    http::ApiError,
+    members::{Member, Members, refusal},
+};
 
 const CREDENTIAL: u8 = 0;
 const REFUSAL: u8 = 1;

@@ -26,8 +26,8 @@ use libp2p::{
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Role, Topic, gate::Gate, sightings::Sightings, streams::Streams};
-use crate::Network;
+use super::{Role, Topic, gate::Gate, observed_addrs::ObservedAddrs, streams::Streams};
+use crate::network::Network;
 
 const MAX_INBOUND_CONNECTIONS: u32 = 1024;
 const MAX_PENDING_CONNECTIONS: u32 = 256;
@@ -48,7 +48,7 @@ pub(super) struct Behaviour {
     limits: connection_limits::Behaviour,
     gate: Gate,
     pub(super) gossip: gossipsub::Behaviour,
-    identify: Sightings,
+    identify: ObservedAddrs,
     ping: ping::Behaviour,
     pub(super) routing: Toggle<kad::Behaviour<MemoryStore>>,
     relay: Toggle<relay::Behaviour>,

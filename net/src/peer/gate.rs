@@ -13,8 +13,7 @@ use libp2p::{
     swarm::{ConnectionDenied, ConnectionId, FromSwarm, NetworkBehaviour, ToSwarm, dummy},
 };
 
-use super::contact::ip_of;
-use crate::site::site;
+use crate::{contact::ip_of, subnet::subnet};
 
 /// An office or a cluster behind one router fits. Those that are being set up count too.
 const MAX_PER_ADDRESS: usize = 64;
@@ -25,7 +24,7 @@ pub(super) struct Gate {
 }
 
 fn site_of(address: &Multiaddr) -> Option<IpAddr> {
-    site(ip_of(address)?)
+    subnet(ip_of(address)?)
 }
 
 impl NetworkBehaviour for Gate {
@@ -38,11 +37,11 @@ impl NetworkBehaviour for Gate {
         _: &Multiaddr,
         from: &Multiaddr,
     ) -> Result<(), ConnectionDenied> {
-        let Some(site) = site_of(from) else { return Ok(()) };
-        if self.inbound.values().filter(|held| **held == site).count() >= MAX_PER_ADDRESS {
+        let Some(subnet) = site_of(from) else { return Ok(()) };
+        if self.inbound.values().filter(|held| **held == subnet).count() >= MAX_PER_ADDRESS {
             return Err(ConnectionDenied::new("its address has too many connections"));
         }
-        self.inbound.insert(id, site);
+        self.inbound.insert(id, subnet);
         Ok(())
     }
 

@@ -14,7 +14,8 @@ use libp2p::{
 };
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::{contact::bare, streams::Reply};
+use super::streams::Reply;
+use crate::contact::bare;
 
 const PROOF_TIMEOUT: Duration = Duration::from_millis(1500);
 /// On TCP, a new stream waits behind all that the others are sending.

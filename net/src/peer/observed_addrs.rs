@@ -21,7 +21,7 @@ use libp2p::{
 /// Past this, only the addresses that `reach` works out are put forward.
 const MAX_CANDIDATES: usize = 256;
 
-pub(super) struct Sightings {
+pub(super) struct ObservedAddrs {
     identify: Behaviour,
     witnesses: Witnesses,
 }
@@ -47,13 +47,13 @@ impl Witnesses {
     }
 }
 
-impl From<Behaviour> for Sightings {
+impl From<Behaviour> for ObservedAddrs {
     fn from(identify: Behaviour) -> Self {
         Self { identify, witnesses: Witnesses::default() }
     }
 }
 
-impl NetworkBehaviour for Sightings {
+impl NetworkBehaviour for ObservedAddrs {
     type ConnectionHandler = THandler<Behaviour>;
     type ToSwarm = Event;
 

@@ -9,12 +9,8 @@ use std::{
 use libp2p::{Multiaddr, PeerId, Swarm, core::transport::ListenerId, multiaddr::Protocol};
 use tokio::sync::watch;
 
-use super::{
-    Contact, Role,
-    behaviour::Behaviour,
-    contact::{ip_of, is_relayed, outward, with_ip},
-    links::Links,
-};
+use super::{Role, behaviour::Behaviour, links::Links};
+use crate::contact::{Contact, ip_of, is_relayed, outward, with_ip};
 
 const RELAYS: usize = 3;
 /// After a node has refused to relay, or has stopped.

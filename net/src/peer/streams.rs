@@ -22,7 +22,8 @@ use libp2p::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Contact, contact::is_relayed, refused::Refused};
+use super::refused::Refused;
+use crate::contact::{Contact, is_relayed};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
 

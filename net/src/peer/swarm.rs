@@ -16,16 +16,18 @@ use libp2p::{
 use tokio::{sync::mpsc, task::JoinSet};
 
 use super::{
-    Contact, Event, Gossip, Role, Shared, Topic,
+    Gossip, PeerEvent, Role, Shared, Topic,
     behaviour::{Behaviour, BehaviourEvent, routing_protocol, topic_name},
-    contact::{bare, ip_of, is_relayed},
     links::Links,
     reach::Reacher,
     slots::Slots,
     streams::{Reply, refusal},
     transport,
 };
-use crate::Network;
+use crate::{
+    contact::{Contact, bare, ip_of, is_relayed},
+    network::Network,
+};
 
 /// Longer than the pause between a buyer's payments, so that a lease keeps its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,7 +39,7 @@ const SPARE_CONNECTION_TIME: Duration = Duration::from_secs(30);
 /// One peer's share of the gossip that waits to be checked.
 const MAX_WAITING_PER_PEER: usize = 512;
 
-pub(super) enum Command {
+pub(super) enum SwarmCommand {
     Open(Contact, Reply),
     Publish(Topic, Vec<u8>),
     Judge(Vec<(MessageId, PeerId, MessageAcceptance)>),
@@ -45,7 +47,7 @@ pub(super) enum Command {
     Doubt,
 }
 
-pub(super) struct Driver {
+pub(super) struct SwarmTask {
     swarm: Swarm<Behaviour>,
     role: Role,
     shared: Arc<Shared>,
@@ -55,15 +57,15 @@ pub(super) struct Driver {
     pub(super) reacher: Reacher,
     resolving: JoinSet<Contact>,
     waiting: Slots<MAX_WAITING_PER_PEER>,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<PeerEvent>,
 }
 
-impl Driver {
+impl SwarmTask {
     pub(super) fn new(
         key: &Secret,
         role: Role,
         shared: Arc<Shared>,
-        events: mpsc::Sender<Event>,
+        events: mpsc::Sender<PeerEvent>,
         inbound: mpsc::Sender<(PeerId, Stream)>,
     ) -> anyhow::Result<Self> {
         let (key, network): (_, &Network) =
@@ -113,7 +115,7 @@ impl Driver {
     }
 
     /// Runs until every handle is dropped.
-    pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
+    pub(super) async fn run(mut self, mut commands: mpsc::Receiver<SwarmCommand>) {
         let mut upkeep = tokio::time::interval(UPKEEP_EVERY);
         upkeep.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -145,9 +147,9 @@ impl Driver {
 
     /// Stays connected to the first nodes and a few others.
     fn keep_nodes(&mut self) {
-        let mut roster = self.shared.roster();
-        roster.save();
-        let due = roster.due(if self.role.is_node() { 8 } else { 3 });
+        let mut address_book = self.shared.address_book();
+        address_book.save();
+        let due = address_book.due(if self.role.is_node() { 8 } else { 3 });
         due.into_iter().for_each(|node| _ = self.resolving.spawn(node.resolve()));
 
         let (gossip, topic) = (&self.swarm.behaviour().gossip, self.topics[0].hash());
@@ -155,7 +157,7 @@ impl Driver {
         let subscribed = Vec::from_iter(subscribed.map(|(peer, _)| *peer));
         let meshed = Vec::from_iter(gossip.all_mesh_peers().copied());
         let mut kept = Vec::new();
-        for node in roster.connected() {
+        for node in address_book.connected() {
             let peer = node.contact.peer;
             let Some(age) = self.links.age(peer) else { continue };
             // gossipsub sends its subscriptions only on a peer's first connection. A node that still
@@ -170,7 +172,7 @@ impl Driver {
                 kept.push(node.contact.clone());
             }
         }
-        drop(roster);
+        drop(address_book);
         if self.role == Role::Provider && !self.shared.network.loopback_only {
             self.reacher.keep_relays(&mut self.swarm, &self.links, &kept);
         }
@@ -181,30 +183,30 @@ impl Driver {
         self.reacher.update(&mut self.swarm, &self.links, self.role);
     }
 
-    fn on_command(&mut self, command: Command) {
+    fn on_command(&mut self, command: SwarmCommand) {
         match command {
-            Command::Open(contact, reply) => match self.links.best(contact.peer) {
+            SwarmCommand::Open(contact, reply) => match self.links.best(contact.peer) {
                 Some(link) => self.swarm.behaviour_mut().streams.open(contact.peer, link, reply),
                 None => {
                     self.prepare_to_punch(&contact);
                     self.swarm.behaviour_mut().streams.dial_and_open(contact, reply);
                 }
             },
-            Command::Publish(topic, bytes) => {
+            SwarmCommand::Publish(topic, bytes) => {
                 let topic = self.topics[topic as usize].clone();
                 let sent = self.swarm.behaviour_mut().gossip.publish(topic, bytes);
                 if let Err(error) = sent {
                     tracing::debug!("a message was not gossiped: {error}");
                 }
             }
-            Command::Judge(verdicts) => {
+            SwarmCommand::Judge(verdicts) => {
                 let gossip = &mut self.swarm.behaviour_mut().gossip;
                 for (id, source, verdict) in verdicts {
                     gossip.report_message_validation_result(&id, &source, verdict);
                 }
             }
-            Command::HangUp(peer) => drop(self.swarm.disconnect_peer_id(peer)),
-            Command::Doubt => self.reacher.doubt(),
+            SwarmCommand::HangUp(peer) => drop(self.swarm.disconnect_peer_id(peer)),
+            SwarmCommand::Doubt => self.reacher.doubt(),
         }
     }
 
@@ -230,15 +232,16 @@ impl Driver {
                 for (older, proof) in self.links.add(peer_id, connection_id, &endpoint) {
                     self.swarm.behaviour_mut().streams.open(peer_id, older, proof);
                 }
-                self.shared.roster().note_connected(peer_id, true);
+                self.shared.address_book().note_connected(peer_id, true);
             }
             SwarmEvent::ConnectionClosed { peer_id, connection_id, num_established, .. } => {
                 self.links.remove(peer_id, connection_id);
-                self.shared.roster().note_connected(peer_id, num_established > 0);
+                self.shared.address_book().note_connected(peer_id, num_established > 0);
             }
             SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
-                let mut roster = self.shared.roster();
-                let is_news = roster.get(peer).is_some_and(|it| it.is_first && it.failures == 0);
+                let mut address_book = self.shared.address_book();
+                let is_news =
+                    address_book.get(peer).is_some_and(|it| it.is_first && it.failures == 0);
                 match error {
                     DialError::WrongPeerId { obtained, address } if is_news => {
                         let address = bare(address);
@@ -249,7 +252,7 @@ impl Driver {
                     }
                     _ => {}
                 }
-                roster.note_failure(peer);
+                address_book.note_failure(peer);
             }
             SwarmEvent::Behaviour(event) => self.on_protocol_event(event),
             _ => {}
@@ -304,7 +307,8 @@ impl Driver {
         node.addresses.extend(self.links.dialed(node.peer).cloned());
         let peer = node.peer;
         self.learn(node);
-        let known = self.shared.roster().get(peer).map(|entry| entry.contact.addresses.clone());
+        let known =
+            self.shared.address_book().get(peer).map(|entry| entry.contact.addresses.clone());
         if let Some(routing) = self.swarm.behaviour_mut().routing.as_mut() {
             known.into_iter().flatten().for_each(|address| _ = routing.add_address(&peer, address));
         }
@@ -312,7 +316,7 @@ impl Driver {
 
     fn learn(&mut self, node: Contact) {
         let is_connected = self.swarm.is_connected(&node.peer);
-        if let Some(entry) = self.shared.roster().learn(node) {
+        if let Some(entry) = self.shared.address_book().learn(node) {
             entry.is_connected = is_connected;
         }
     }
@@ -323,16 +327,16 @@ impl Driver {
             gossipsub::Event::Message { propagation_source: source, message_id: id, message } => {
                 let place = self.topic(&message.topic).zip(self.waiting.take(source));
                 let Some((topic, _slot)) = place else { return };
-                Event::Gossip(Gossip { topic, id, source, bytes: message.data, _slot })
+                PeerEvent::Gossip(Gossip { topic, id, source, bytes: message.data, _slot })
             }
             gossipsub::Event::Subscribed { peer_id, topic, .. }
                 if self.topic(&topic) == Some(Topic::Announcements) =>
             {
                 // Anyone can subscribe, and a provider answers this with an announcement.
-                if !self.role.is_node() && self.shared.roster().get(peer_id).is_none() {
+                if !self.role.is_node() && self.shared.address_book().get(peer_id).is_none() {
                     return;
                 }
-                Event::NodeConnected(peer_id)
+                PeerEvent::NodeConnected(peer_id)
             }
             _ => return,
         };

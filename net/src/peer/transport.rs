@@ -20,7 +20,7 @@ use libp2p::{
 };
 
 use super::{MAX_STREAMS, Role, SESSION_TIMEOUT, admission::Admitted};
-use crate::Network;
+use crate::network::Network;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a QUIC stream may have under way: 320 Mbit/s over a round trip of 100 ms.

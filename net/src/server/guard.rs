@@ -11,14 +11,13 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_protocol::{Audience, Right};
 
-use super::ApiError;
 use crate::{
-    Member, Members,
-    members::{refusal, spread},
+    http::ApiError,
+    members::{Member, Members, REVOCATIONS_ROUTE, refusal},
 };
 
 /// Carries a member's token.
-pub(crate) const HEADER: HeaderName = HeaderName::from_static("gpumart-member");
+pub const HEADER: HeaderName = HeaderName::from_static("gpumart-member");
 
 /// On TCP, the header has a token. On a member's own connection, it is a gateway's word of whom it
 /// acts for. It is taken out, so that no job's server sees it.
@@ -76,7 +75,7 @@ fn right_for(method: &Method, path: &str) -> Right {
         path if path.starts_with("/v1/sync") => Right::RunNode,
         path if path.starts_with("/v1/leases") => Right::Lease,
         path if path.starts_with("/v1/shares/") => Right::Read,
-        "/v1/bids" | "/v1/quotes" | spread::ROUTE => Right::Read,
+        "/v1/bids" | "/v1/quotes" | REVOCATIONS_ROUTE => Right::Read,
         _ if [Method::GET, Method::HEAD].contains(method) => Right::Read,
         _ => Right::Lease,
     }

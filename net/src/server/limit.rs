@@ -10,17 +10,18 @@ use axum::{
 };
 use governor::{DefaultKeyedRateLimiter, Quota};
 
-use super::{ApiError, Client};
+use super::Origin;
+use crate::http::ApiError;
 
 /// A page's first load fits in this many seconds' worth.
 const BURST_S: NonZeroU32 = NonZeroU32::new(5).unwrap();
 /// Past this many, the addresses that have their whole allowance are forgotten now and then.
 const MAX_IDLE: usize = 4096;
 
-pub(crate) struct Limit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
+pub struct Limit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
 
 impl Limit {
-    pub(crate) fn new(per_second: NonZeroU32) -> Arc<Self> {
+    pub fn new(per_second: NonZeroU32) -> Arc<Self> {
         let quota = Quota::per_second(per_second).allow_burst(per_second.saturating_mul(BURST_S));
         Arc::new(Self(DefaultKeyedRateLimiter::keyed(quota), per_second))
     }
@@ -34,14 +35,10 @@ impl Limit {
 }
 
 /// A lease's payments must not wait behind its buyer's other calls, so what is forwarded is not counted.
-pub(crate) async fn check(
-    State(limit): State<Arc<Limit>>,
-    request: Request,
-    next: Next,
-) -> Response {
+pub async fn check(State(limit): State<Arc<Limit>>, request: Request, next: Next) -> Response {
     let is_forwarded =
         request.uri().path().strip_prefix("/v1/providers/").is_some_and(|it| it.contains('/'));
-    let origin = request.extensions().get().and_then(Client::origin).filter(|_| !is_forwarded);
+    let origin = request.extensions().get().and_then(Origin::origin).filter(|_| !is_forwarded);
     if origin.is_some_and(|origin| !limit.allows(origin)) {
         let message = format!("an address may make {} requests a second", limit.1);
         let refusal = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message);

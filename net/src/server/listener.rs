@@ -17,22 +17,22 @@ use gpumart_protocol::{Audience, PeerKey};
 use tokio::net::TcpListener;
 use url::Url;
 
-use super::{BASE_URL, accepted, known, serve};
-use crate::{Members, Network, site::site};
+use super::{accepted, known, serve};
+use crate::{http::BASE_URL, members::Members, network::Network, subnet::subnet};
 
 /// Where a request on a TCP port comes from.
 #[derive(Debug, Clone, Copy)]
-pub struct Client {
+pub struct Origin {
     address: IpAddr,
     /// Whether it is a program on this machine, and not a proxy there.
     pub is_local: bool,
 }
 
-impl Client {
+impl Origin {
     /// What limits are counted by: its address, or an IPv6 address's /64. This machine has none,
     /// since a proxy that names no client would have all of them share one allowance.
-    pub(crate) fn origin(&self) -> Option<IpAddr> {
-        site(self.address)
+    pub fn origin(&self) -> Option<IpAddr> {
+        subnet(self.address)
     }
 
     /// Only a proxy on this machine is believed, and only in what it has added itself.
@@ -114,7 +114,7 @@ impl Listener {
             let client = request
                 .extensions()
                 .get()
-                .map(|it: &Client| it.behind_proxy(request.headers(), public.is_some()));
+                .map(|it: &Origin| it.behind_proxy(request.headers(), public.is_some()));
             request.extensions_mut().extend(known(client));
             request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
             std::future::ready(request)
@@ -122,7 +122,7 @@ impl Listener {
         let connections = connections.map(|io| {
             let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
             let mut facts =
-                known(address.map(|address| Client { address, is_local: address.is_loopback() }));
+                known(address.map(|address| Origin { address, is_local: address.is_loopback() }));
             facts.extend(known(self.audience));
             (io, facts)
         });

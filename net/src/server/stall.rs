@@ -12,21 +12,21 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use super::Pass;
+use crate::http::Pass;
 
 /// How long an answer may wait for its reader.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A lease's output may stand in a pager overnight.
 const PATIENT_STALL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-pub(super) struct Impatient<T> {
+pub(super) struct StallTimeout<T> {
     io: T,
     pass: Pass,
     /// Runs while a write makes no progress.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl<T> Impatient<T> {
+impl<T> StallTimeout<T> {
     pub(super) fn new(io: T, pass: Pass) -> Self {
         Self { io, pass, deadline: None }
     }
@@ -46,7 +46,7 @@ impl<T> Impatient<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Impatient<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for StallTimeout<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -56,7 +56,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Impatient<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Impatient<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for StallTimeout<T> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -95,7 +95,7 @@ mod tests {
                 let _ = theirs.read(&mut [0; 8]).await;
             }
         });
-        let written = Impatient::new(ours, pass).write_all(&[0; 32]).await;
+        let written = StallTimeout::new(ours, pass).write_all(&[0; 32]).await;
         (began.elapsed().as_secs(), written.is_ok())
     }
 

@@ -11,7 +11,8 @@ use std::{
 
 use ed25519_dalek::{Signature, VerifyingKey};
 use gpumart_market::Demand;
-use gpumart_node::{Home, Network, Node, Peer, Role, Topic, ask, clock, http::Listener};
+use gpumart_net::{Home, Network, Peer, Role, Topic, clock, node_client, server::Listener};
+use gpumart_node::Node;
 use gpumart_payments::Secret;
 use gpumart_protocol::{Identity, Label, Signed, sample};
 use tempfile::TempDir;
@@ -78,7 +79,7 @@ async fn spread() {
     println!("{SWARMS} nodes join, one after another, in {:.1?}", began.elapsed());
     let (provider, _inbox) =
         Peer::start(&network, &Secret::random(), Role::Provider, &[]).await.unwrap();
-    ask::discover(&provider).await;
+    node_client::discover(&provider).await;
     // Until the connections that Kademlia made have been closed.
     sleep(Duration::from_secs(35)).await;
     let (counts, mut times) = (|| nodes.iter().map(|(node, _)| node.counts()), Vec::new());
@@ -151,8 +152,9 @@ async fn book() {
     for _ in 0..TURNS {
         let (key, began, demand) = (Secret::random(), Instant::now(), Demand::default());
         let (buyer, _) = Peer::start(&network, &key, Role::Buyer, &[]).await.unwrap();
-        let found =
-            ask::bid(&buyer, &Identity::from_seed(key.bytes()), &demand, 100).await.unwrap();
+        let found = node_client::bid(&buyer, &Identity::from_seed(key.bytes()), &demand, 100)
+            .await
+            .unwrap();
         assert_eq!(found.book.matches(&demand, 100, clock::now()).len(), 100);
         times.push(began.elapsed());
     }
@@ -217,7 +219,7 @@ async fn explorer() {
 }
 
 fn main() {
-    gpumart_node::raise_file_limit();
+    gpumart_net::raise_file_limit();
     let only = env::args().skip(1).find(|it| !it.starts_with('-'));
     let is_wanted = |part| only.as_deref().is_none_or(|only| only == part);
     if is_wanted("book") {

@@ -16,6 +16,10 @@ use axum::{
     },
 };
 use futures::stream;
+use gpumart_net::{
+    http::{ApiError, Params},
+    server::Origin,
+};
 use gpumart_protocol::{Label, PeerKey, api::Page};
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
@@ -25,7 +29,6 @@ use super::{Explorer, figures::Nothing};
 use crate::{
     api::{Answer, page_size},
     feed::TradeView,
-    http::{ApiError, Client, Params},
 };
 
 const MAX_LISTENERS: usize = 256;
@@ -78,7 +81,7 @@ pub(super) async fn trades(
 #[utoipa::path(get, path = "/v1/events", responses((status = OK, body = String, content_type = "text/event-stream")))]
 pub(super) async fn events(
     State(explorer): State<Arc<Explorer>>,
-    client: Option<Extension<Client>>,
+    client: Option<Extension<Origin>>,
     _: Params<Nothing>,
 ) -> Result<impl IntoResponse, ApiError> {
     let Some(place) = explorer.listeners.admit(client.and_then(|it| it.origin())) else {

@@ -9,6 +9,7 @@ use std::{
 
 use axum::{Json, extract::State};
 use gpumart_market::{Census, Model, ModelTotals};
+use gpumart_net::{clock::now, http::Params};
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -18,11 +19,7 @@ use tokio::{
 use utoipa::{IntoParams, ToSchema};
 
 use super::Explorer;
-use crate::{
-    api::{Answer, Paging, offset, page_size},
-    clock::now,
-    http::Params,
-};
+use crate::api::{Answer, Paging, offset, page_size};
 
 const EVERY: Duration = Duration::from_secs(2);
 /// A census of a large book may take one part in this many of a processor.

@@ -8,6 +8,7 @@ use std::{
 
 use axum::{Json, extract::State};
 use gpumart_market::Model;
+use gpumart_net::{clock::now, http::Params};
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -15,8 +16,6 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Explorer, figures::ModelPrices};
 use crate::{
     api::{Answer, page_size},
-    clock::now,
-    http::Params,
     store::log_failure,
 };
 

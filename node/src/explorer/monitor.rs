@@ -4,9 +4,9 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::extract::State;
 use gpumart_market::Model;
+use gpumart_net::metrics::Metrics;
 
 use super::{Explorer, figures::Capacity};
-use crate::metrics::Metrics;
 
 /// The node's figures, for Prometheus.
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = OK, body = String, content_type = "text/plain")))]

@@ -6,7 +6,12 @@ use axum::{
     Json,
     extract::{Path, State, rejection::PathRejection},
 };
-use gpumart_market::Book;
+use gpumart_market::{Book, VerdictView};
+use gpumart_net::{
+    clock::now,
+    http::{ApiError, Params},
+    node_api::MAX_PAGE,
+};
 use gpumart_protocol::{
     Announcement, CardUse, Evidence, Host, Label, Layout, PeerKey, Signed, Verdict, api::Page,
 };
@@ -14,12 +19,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Explorer;
-use crate::{
-    VerdictView,
-    api::{Answer, MAX_PAGE, Paging, bad_cursor, page_size, slowly},
-    clock::now,
-    http::{ApiError, Params},
-};
+use crate::api::{Answer, Paging, bad_cursor, page_size, slowly};
 
 /// Of a provider's models, its countries and its verdicts.
 const MAX_SHOWN: usize = 64;

@@ -7,19 +7,20 @@ use axum::{
     http::StatusCode,
     response::Response,
 };
-use gpumart_payments::{Secret, x402};
-use gpumart_protocol::api::CreateLease;
-
-use super::{Gateway, provider_url};
-use crate::{
+use gpumart_net::{
     Contact, Member, Peer, Role,
     clock::now,
     http::{
         ApiError, BASE_URL, Pass,
-        contain::{self, contain, only},
-        guard, read_body, tunnel,
+        contain::{self, only},
+        read_body, tunnel,
     },
+    server::guard,
 };
+use gpumart_payments::{Secret, x402};
+use gpumart_protocol::api::CreateLease;
+
+use super::{Gateway, provider_url};
 
 /// A paid call may wait for a slow block. An upload that takes longer must go straight.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(600);
@@ -42,7 +43,7 @@ pub(super) async fn lease_call(
     let mut answer =
         forward(&gateway, request, |name| LEASE_REQUEST_HEADERS.contains(&name)).await?;
     let kept = |name: &str| LEASE_ANSWER_HEADERS.contains(&name);
-    contain(&mut answer, kept, "sandbox; default-src 'none'");
+    contain::contain(&mut answer, kept, "sandbox; default-src 'none'");
     Ok(answer)
 }
 

@@ -9,15 +9,15 @@ use std::{
 
 use axum::{Router, body::Body, extract::State, routing::post};
 use gpumart_market::Book;
+use gpumart_net::{
+    clock::now,
+    http::{ApiError, read_body},
+};
 use gpumart_protocol::MAX_MESSAGE_BYTES;
 use negentropy::{ID_SIZE, Id, Negentropy, NegentropyStorageVector};
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
-use crate::{
-    clock::now,
-    http::{ApiError, read_body},
-    store::Store,
-};
+use crate::store::Store;
 
 pub(super) const COMPARE: &str = "/v1/sync";
 pub(super) const FETCH: &str = "/v1/sync/messages";

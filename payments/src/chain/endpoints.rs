@@ -18,7 +18,7 @@ use alloy::{
         layers::{RateLimitRetryPolicy, RetryPolicy},
     },
 };
-use gpumart_protocol::printable;
+use gpumart_protocol::{Backoff, printable};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -28,8 +28,7 @@ use super::ChainError;
 
 const MAX_ENDPOINTS: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
+const BACKOFF: Backoff = Backoff::new(100, 2000);
 /// How long to retry a request while servers are rate-limiting, failing, or unreachable.
 const RETRY_RATE_LIMITED_FOR: Duration = Duration::from_secs(60);
 const RETRY_FAILING_FOR: Duration = Duration::from_secs(10);
@@ -168,8 +167,7 @@ impl Rpc {
         method: &'static str,
         params: Value,
     ) -> (Result<T, ChainError>, bool) {
-        let (began, mut pause, mut is_repeat, mut tries) =
-            (Instant::now(), INITIAL_BACKOFF, false, 0);
+        let (began, mut is_repeat, mut tries) = (Instant::now(), false, 0);
         loop {
             let turn = self.current.load(Ordering::Relaxed);
             let (url, client) = &self.servers[turn % self.servers.len()];
@@ -191,10 +189,10 @@ impl Rpc {
                 return (Err(unreachable(url, &error)), is_repeat);
             }
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
+            let pause = BACKOFF.pause((tries / self.servers.len() - 1) as u32);
             // Add jitter, so that clients that share a rate limit do not keep colliding.
             sleep(hint.min(RETRY_FAILING_FOR).max(pause.mul_f64(rand::random_range(0.5..1.5))))
                 .await;
-            pause = (pause * 2).min(MAX_BACKOFF);
         }
     }
 }

@@ -113,6 +113,11 @@ impl Sender {
         self.key.address()
     }
 
+    /// The chain that it sends to.
+    pub fn chain(&self) -> &Chain {
+        &self.chain
+    }
+
     /// The L1 fee of its latest transaction in wei, and how long ago that was.
     pub fn l1_fee(&self) -> Option<(u128, Duration)> {
         self.state().l1_fee.map(|(wei, at)| (wei, at.elapsed()))

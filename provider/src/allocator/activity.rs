@@ -1,41 +1,29 @@
 //! What the stock tells onlookers of a host: how its cards are used, and what it has lately sold.
 
-use gpumart_protocol::{CardUse, Layout, OfferId, Part, PartState, Trade, Trades};
+use gpumart_protocol::{CardUse, Layout, Part, PartState, Trades};
+use gpumart_runtime::job::Span;
 
-use super::{Shelf, Stock, WHOLE_CARD};
-use crate::{inventory::Card, placement::Span};
+use super::{Allocator, HostPool, WHOLE_CARD};
+use crate::card::Card;
 
 /// How long a trade is repeated, so that an announcement that is lost costs none.
 const TRADE_LIFE_S: u64 = 100;
 
-impl Stock {
-    pub(crate) fn note_trade(&mut self, offer: OfferId, mut trade: Trade) {
-        self.last_trade_ms = trade.at_ms.max(self.last_trade_ms + 1);
-        trade.at_ms = self.last_trade_ms;
-        if let Some(shelf) = self.homes.get(&offer).and_then(|host| self.hosts.get_mut(host)) {
-            shelf.trades.push(trade);
-            shelf.trades.drain(..shelf.trades.len().saturating_sub(Trades::MAX));
-        }
-    }
-
-    pub(super) fn trades(shelf: &Shelf, now: u64) -> Trades {
+impl Allocator {
+    pub(super) fn trades(pool: &HostPool, now: u64) -> Trades {
         Trades(
-            shelf
-                .trades
-                .iter()
-                .filter(|it| it.at_ms / 1000 + TRADE_LIFE_S > now)
-                .cloned()
-                .collect(),
+            pool.trades.iter().filter(|it| it.at_ms / 1000 + TRADE_LIFE_S > now).cloned().collect(),
         )
     }
 
     /// The layouts of all its hosts.
     pub(crate) fn card_uses(&self) -> Vec<CardUse> {
-        self.hosts.values().flat_map(|shelf| self.layout(shelf).0).collect()
+        self.pools.hosts.values().flat_map(|pool| self.layout(pool).0).collect()
     }
 
-    pub(super) fn layout(&self, shelf: &Shelf) -> Layout {
-        let cards = shelf.cards.iter().map(|uuid| &self.cards[uuid]).filter(|card| !card.is_kept);
+    pub(super) fn layout(&self, pool: &HostPool) -> Layout {
+        let cards =
+            pool.cards.iter().map(|uuid| &self.pools.cards[uuid]).filter(|card| !card.is_kept);
         Layout(cards.map(|card| self.card_use(card)).collect())
     }
 
@@ -44,7 +32,7 @@ impl Stock {
         let is_whole = card.places().iter().all(|(span, _)| *span == WHOLE_CARD);
         let size = if is_whole { 1 } else { Span::BITS - all.leading_zeros() } as u8;
         let (mut parts, mut leased) = (Vec::new(), 0);
-        for grant in self.grants_on(&card.uuid).filter(|grant| !grant.waits) {
+        for grant in self.grants.grants_on(&card.uuid).filter(|grant| !grant.waits) {
             for span in grant.places.iter().filter(|it| it.card == card.uuid).map(|it| it.span) {
                 let (start, size) =
                     (span.trailing_zeros() as u8, size.min(span.count_ones() as u8));
@@ -57,8 +45,9 @@ impl Stock {
                 leased |= span;
             }
         }
-        let is_closed = self.objection().is_some() || self.has_failed(&card.uuid);
-        let withheld = if is_closed { WHOLE_CARD } else { self.withheld(&card.uuid) } & !leased;
+        let is_closed = self.selling.objection().is_some() || self.health.has_failed(&card.uuid);
+        let withheld =
+            if is_closed { WHOLE_CARD } else { self.health.withheld(&card.uuid) } & !leased;
         for start in (0..size).filter(|start| withheld >> start & 1 == 1) {
             match parts
                 .last_mut()

@@ -2,7 +2,7 @@
 
 use gpumart_protocol::{Evidence, Label, Offer, OfferId, PeerKey, Score, ScoreBasis, Usdc};
 
-use crate::inventory::{Card, Inventory, Profile, Resources};
+use crate::card::{Card, Profile, Resources};
 
 /// The name of a daemon's own host.
 pub(crate) const HOST_NAME: &str = "main";
@@ -20,18 +20,6 @@ pub(crate) struct Description<'a> {
 }
 
 impl<'a> Description<'a> {
-    /// Of the daemon's own host, whose `resources` its cards share.
-    pub(crate) fn own(
-        provider: PeerKey,
-        declared: &'a [Score],
-        inventory: &Inventory,
-        resources: Resources,
-    ) -> Self {
-        let (host, evidence) = (Label::lossy(HOST_NAME), inventory.evidence);
-        let resources = resources.share(1, inventory.cards.len() as u64);
-        Self { provider, host, declared, evidence, resources, compute: 1 }
-    }
-
     /// A slice has its share of the card's compute in scores and the host's resources. Also gives
     /// its share of the card's price.
     pub(crate) fn offer(&self, card: &Card, profile: Option<&Profile>) -> (Offer, (u64, u64)) {

@@ -1,13 +1,14 @@
 //! Each host's shapes, and their prices.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
-use gpumart_protocol::{Details, Label, Offer, OfferId, Trade};
+use gpumart_protocol::{Details, Label, Offer, OfferId, Trade, Trades};
+use gpumart_runtime::job::Place;
 
-use super::{Description, Place, Stock, WHOLE_CARD};
+use super::{Description, WHOLE_CARD};
 use crate::{
-    inventory::{Card, Inventory},
+    card::Card,
     prices::{NodeLabels, Prices, Rates},
 };
 
@@ -50,7 +51,7 @@ pub(crate) struct Software {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Shelf {
+pub(super) struct HostPool {
     pub(super) shapes: Vec<Shape>,
     pub(super) software: Software,
     labels: NodeLabels,
@@ -58,7 +59,7 @@ pub(super) struct Shelf {
     pub(super) trades: Vec<Trade>,
 }
 
-impl Shelf {
+impl HostPool {
     fn add(&mut self, card: &Card, description: &Description<'_>) {
         let whole = card.profiles.is_empty().then_some(None);
         for profile in card.profiles.iter().map(Some).chain(whole) {
@@ -95,13 +96,48 @@ impl Shelf {
     }
 }
 
-impl Stock {
-    /// The daemon's own host. Nothing is on offer until it has [prices](Self::reprice).
-    pub(crate) fn new(inventory: &Inventory, description: &Description<'_>) -> Self {
-        let software = Software { driver: inventory.driver.clone(), cuda: inventory.cuda.clone() };
-        let mut stock = Self::default();
-        stock.put_host(description, &inventory.cards, software, NodeLabels::new());
-        stock
+/// What each host has to sell, and at what prices.
+#[derive(Debug, Default)]
+pub(crate) struct Pools {
+    pub(super) hosts: BTreeMap<Label, HostPool>,
+    pub(super) cards: BTreeMap<Label, Card>,
+    /// The host of each offer.
+    homes: BTreeMap<OfferId, Label>,
+    prices: Option<Prices>,
+    last_trade_ms: u64,
+}
+
+impl Pools {
+    /// One of the shapes and its rates, even if none of it is free.
+    pub(crate) fn offer(&self, id: OfferId) -> Option<(Offer, Rates)> {
+        self.shape(id).map(|shape| (shape.offer.clone(), shape.rates))
+    }
+
+    pub(crate) fn card_count(&self) -> u64 {
+        self.cards.len() as u64
+    }
+
+    pub(super) fn is_linked(&self, one: &Place, other: &Place) -> bool {
+        self.cards[&one.card].links.contains(&other.card)
+    }
+
+    /// Whether NVLink joins every two of these cards, or only some.
+    pub(super) fn interconnect(&self, free: &[&Place]) -> Option<Label> {
+        let links = |one: &&Place| free.iter().filter(|other| self.is_linked(one, other)).count();
+        match free.iter().map(links).sum::<usize>() {
+            0 => None,
+            all if all == free.len() * (free.len() - 1) => Some(Label::lossy("nvlink")),
+            _ => Some(Label::lossy("nvlink-partial")),
+        }
+    }
+
+    pub(crate) fn note_trade(&mut self, offer: OfferId, mut trade: Trade) {
+        self.last_trade_ms = trade.at_ms.max(self.last_trade_ms + 1);
+        trade.at_ms = self.last_trade_ms;
+        if let Some(pool) = self.homes.get(&offer).and_then(|host| self.hosts.get_mut(host)) {
+            pool.trades.push(trade);
+            pool.trades.drain(..pool.trades.len().saturating_sub(Trades::MAX));
+        }
     }
 
     /// Lists a host, in place of any earlier one of its name.
@@ -112,23 +148,23 @@ impl Stock {
         software: Software,
         labels: NodeLabels,
     ) {
-        let (name, mut shelf) = (&description.host, Shelf { software, labels, ..Shelf::default() });
+        let (name, mut pool) =
+            (&description.host, HostPool { software, labels, ..HostPool::default() });
         self.remove_host(name);
-        cards.iter().filter(|card| !card.is_kept).for_each(|card| shelf.add(card, description));
-        self.prices.iter().for_each(|prices| shelf.reprice(prices));
-        shelf.cards = cards.iter().map(|card| card.uuid.clone()).collect();
+        cards.iter().filter(|card| !card.is_kept).for_each(|card| pool.add(card, description));
+        self.prices.iter().for_each(|prices| pool.reprice(prices));
+        pool.cards = cards.iter().map(|card| card.uuid.clone()).collect();
         self.cards.extend(cards.iter().map(|card| (card.uuid.clone(), card.clone())));
-        self.homes.extend(shelf.shapes.iter().map(|shape| (shape.offer.id, name.clone())));
-        self.hosts.insert(name.clone(), shelf);
+        self.homes.extend(pool.shapes.iter().map(|shape| (shape.offer.id, name.clone())));
+        self.hosts.insert(name.clone(), pool);
     }
 
-    pub(crate) fn remove_host(&mut self, name: &Label) {
-        let Shelf { shapes, cards, .. } = self.hosts.remove(name).unwrap_or_default();
+    /// Returns the cards that it had.
+    pub(crate) fn remove_host(&mut self, name: &Label) -> Vec<Label> {
+        let HostPool { shapes, cards, .. } = self.hosts.remove(name).unwrap_or_default();
         shapes.iter().for_each(|shape| _ = self.homes.remove(&shape.offer.id));
-        for card in cards {
-            self.cards.remove(&card);
-            self.withheld.remove(&card);
-        }
+        cards.iter().for_each(|card| _ = self.cards.remove(card));
+        cards
     }
 
     pub(crate) fn hosts(&self) -> impl Iterator<Item = &Label> {
@@ -140,7 +176,7 @@ impl Stock {
     }
 
     pub(super) fn shapes(&self) -> impl Iterator<Item = &Shape> {
-        self.hosts.values().flat_map(|shelf| &shelf.shapes)
+        self.hosts.values().flat_map(|pool| &pool.shapes)
     }
 
     pub(super) fn shape(&self, id: OfferId) -> Option<&Shape> {
@@ -149,7 +185,7 @@ impl Stock {
 
     /// Follows a disk that has `now_mib` to sell, and had `first_mib`.
     pub(crate) fn scale_disk(&mut self, now_mib: u64, first_mib: u64) {
-        for shape in self.hosts.values_mut().flat_map(|shelf| &mut shelf.shapes) {
+        for shape in self.hosts.values_mut().flat_map(|pool| &mut pool.shapes) {
             shape.offer.disk_mib =
                 (shape.first_disk_mib.saturating_mul(now_mib) / first_mib.max(1)).max(1);
         }
@@ -161,7 +197,7 @@ impl Stock {
 
     /// Sets the prices of leases to come, and gives remarks for the operator.
     pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<BTreeSet<String>> {
-        let rates = self.hosts.values().flat_map(|shelf| shelf.rates(prices));
+        let rates = self.hosts.values().flat_map(|pool| pool.rates(prices));
         let all = Vec::from_iter(self.shapes().map(|shape| &shape.offer).zip(rates));
         if let Some((Offer { gpu, .. }, _)) = all.first() {
             let is_priced = all.iter().any(|(_, rates)| *rates != Rates::default());
@@ -178,10 +214,10 @@ impl Stock {
         };
         let shapes = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));
         let unused = prices.unused(&shapes).into_iter().map(|it| format!("this host has no {it}"));
-        let nodes = Vec::from_iter(self.hosts.values().map(|shelf| &shelf.labels));
+        let nodes = Vec::from_iter(self.hosts.values().map(|pool| &pool.labels));
         let empty = prices.empty_pools(&nodes).map(|it| format!("no node has the labels `{it}`"));
         let remarks = unused.chain(empty).chain(all.iter().filter_map(remark)).collect();
-        self.hosts.values_mut().for_each(|shelf| shelf.reprice(prices));
+        self.hosts.values_mut().for_each(|pool| pool.reprice(prices));
         self.prices = Some(prices.clone());
         Ok(remarks)
     }

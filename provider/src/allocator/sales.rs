@@ -4,14 +4,14 @@ use gpumart_protocol::{
     Gap, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades, Usdc,
 };
 
-use super::{Claim, Rank, Shape, Software, Stock};
+use super::{Allocator, Claim, Rank, Shape, Software};
 
 /// Of the bids that would pre-empt something, an announcement lists the lowest few and the highest.
 const MAX_TIERS: usize = 4;
 
 /// All that the stock adds to a host's announcement.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Wares {
+pub(crate) struct HostOffers {
     /// What can start now on demand, if need be after a spot lease's notice.
     pub(crate) offers: Vec<Offer>,
     pub(crate) sales: Sales,
@@ -24,35 +24,35 @@ pub(crate) struct Wares {
     pub(crate) paused: Option<Paused>,
 }
 
-impl Stock {
-    pub(crate) fn wares(&self, host: &Label, now: u64) -> Wares {
-        let Some(shelf) = self.hosts.get(host) else { return Wares::default() };
-        let shapes = if self.objection().is_none() { &shelf.shapes[..] } else { &[] };
+impl Allocator {
+    pub(crate) fn host_offers(&self, host: &Label, now: u64) -> HostOffers {
+        let Some(pool) = self.pools.hosts.get(host) else { return HostOffers::default() };
+        let shapes = if self.selling.objection().is_none() { &pool.shapes[..] } else { &[] };
         let list =
             |it: &Shape| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
-        Wares {
+        HostOffers {
             offers: shapes.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
             sales: self.sales(shapes, now),
             details: OfferDetails(
                 shapes.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
             ),
-            software: shelf.software.clone(),
-            layout: self.layout(shelf),
-            trades: Self::trades(shelf, now),
-            min_charge: self.min_charge.current,
-            paused: self.objection().map(|why| Paused(Label::lossy(why))),
+            software: pool.software.clone(),
+            layout: self.layout(pool),
+            trades: Self::trades(pool, now),
+            min_charge: self.selling.min_charge.current,
+            paused: self.selling.objection().map(|why| Paused(Label::lossy(why))),
         }
     }
 
     /// What all of its hosts offer on demand.
     #[cfg(any(test, feature = "simulation"))]
     pub(crate) fn offers(&self, now: u64) -> Vec<Offer> {
-        self.hosts().flat_map(|host| self.wares(host, now).offers).collect()
+        self.pools.hosts().flat_map(|host| self.host_offers(host, now).offers).collect()
     }
 
     fn list(&self, shape: &Shape, claim: Claim, price_per_hour: Usdc, now: u64) -> Offer {
         let open = self.open(shape, claim, None, now);
-        let interconnect = self.interconnect(&open).filter(|_| shape.offer.slice.is_none());
+        let interconnect = self.pools.interconnect(&open).filter(|_| shape.offer.slice.is_none());
         Offer { available: open.len() as u32, interconnect, price_per_hour, ..shape.offer.clone() }
     }
 
@@ -66,7 +66,8 @@ impl Stock {
             let reserved = shape.rates.reserved.map(|price| self.list(shape, some_day, price, now));
             sales.reserved.extend(reserved.filter(|offer| offer.available > 0));
         }
-        sales.booking_percent = if sales.reserved.is_empty() { 0 } else { self.booking_percent() };
+        sales.booking_percent =
+            if sales.reserved.is_empty() { 0 } else { self.pools.booking_percent() };
         sales
     }
 
@@ -94,7 +95,8 @@ impl Stock {
 
     pub(super) fn gap(&self, shape: &Shape, now: u64) -> Option<Gap> {
         let open = self.open(shape, Self::shortest_lease(now), None, now);
-        let next = |place| self.on(place).map(|it| it.claim.from()).filter(|it| *it > now).min();
+        let next =
+            |place| self.grants.on(place).map(|it| it.claim.from()).filter(|it| *it > now).min();
         let starts: Vec<u64> = open.iter().filter_map(|place| next(place)).collect();
         let until = starts.iter().min()?.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
         Some(Gap { offer: shape.offer.id, unreserved: (open.len() - starts.len()) as u32, until })

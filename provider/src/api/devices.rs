@@ -10,12 +10,11 @@ use axum::{
     response::Response,
 };
 use gpumart_attest::report::nonce_for;
-use gpumart_node::http::ApiError;
+use gpumart_net::http::{ApiError, blocking};
 use gpumart_protocol::api::{AskReports, LeaseState, Metrics, Reading, Reports};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Lease, Leases, blocking, json_body, tunnels};
-use crate::lease::has_ended;
+use super::{Lease, Leases, json_body, tunnels};
 
 /// Both challenges at their slowest, with the verifier's own work between them.
 const PROVER_LIFE: Duration = Duration::from_secs(600);
@@ -27,9 +26,9 @@ const PROVER_EXIT: Duration = Duration::from_secs(10);
     params(("id" = gpumart_protocol::LeaseId, Path)),
     responses((status = OK, body = Metrics)),
 )]
-pub(super) async fn metrics(lease: Lease) -> Result<Json<Metrics>, ApiError> {
+pub(crate) async fn metrics(lease: Lease) -> Result<Json<Metrics>, ApiError> {
     if lease.state() == LeaseState::Ended {
-        return Err(has_ended());
+        return Err(ApiError::ended());
     }
     let unknown = || lease.terms.devices.iter().cloned().map(Reading::unknown).collect();
     let devices = lease.job.readings().unwrap_or_else(unknown);
@@ -50,13 +49,12 @@ pub(super) async fn reports(
 ) -> Result<Json<Reports>, ApiError> {
     let AskReports { salt } = json_body(body).await?;
     if lease.state() == LeaseState::Ended {
-        return Err(has_ended());
+        return Err(ApiError::ended());
     }
     let turn = examiner(&lease)?;
-    let nonce = nonce_for(leases.identity.key(), salt);
+    let nonce = nonce_for(leases.seller.identity.key(), salt);
     blocking(move || {
-        let signed =
-            lease.job.rack.as_ref().and_then(|rack| rack.reports(&lease.terms.devices, nonce));
+        let signed = lease.job.devices.reports(&lease.terms.devices, nonce);
         drop(turn);
         let unsigned = "only a whole card in confidential-compute mode signs a report";
         let failed =

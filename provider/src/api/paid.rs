@@ -9,9 +9,9 @@ use axum::{
     http::{HeaderMap, StatusCode, Uri},
     response::{IntoResponse, Response},
 };
-use gpumart_node::{
+use gpumart_net::{
     Member,
-    http::{ApiError, Pass, base_url, read_body},
+    http::{ApiError, Pass, base_url, blocking, read_body},
 };
 use gpumart_payments::{
     PaidResponse, Rejection,
@@ -25,8 +25,8 @@ use gpumart_protocol::{
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::{Lease, Leases, blocking};
-use crate::lease::{Refusal, has_ended};
+use super::{Lease, Leases};
+use crate::lease::{LeaseEnv, Refusal};
 
 /// The largest inline program in base64, with the largest arguments.
 const MAX_CREATE_BYTES: usize = 1 << 20;
@@ -75,7 +75,7 @@ pub(super) async fn note_unserved(
     let payment = request.headers().get(x402::PAYMENT_SIGNATURE).cloned();
     let answer = next.run(request).await;
     if let Some(payment) = payment.filter(|_| !answer.status().is_success())
-        && let Err(error) = leases.world.note_unserved(payment.as_bytes()).await
+        && let Err(error) = leases.env.note_unserved(payment.as_bytes()).await
     {
         tracing::warn!("a refused payment could not be looked for: {error:#}");
     }
@@ -104,27 +104,29 @@ pub(super) async fn create(
     let call = Call::read(uri, headers, body, MAX_CREATE_BYTES).await?;
     let mut order = leases.order(call.json()?, sha256(&call.body), min_charge)?;
     if let Some(Extension(member)) = member {
-        order.place_for(&member.membership, leases.stock.borrow().is_by_priority);
+        order.place_for(&member.membership, leases.allocator.borrow().is_by_priority);
     }
     if let Some(wasm) = &order.request.job.wasm {
         check_program(wasm).await?;
     }
-    let (payee, amount, seconds) = (&leases.world.payee, order.amount, order.request.seconds);
+    let (payee, amount, seconds) = (&leases.env.payee, order.amount, order.request.seconds);
     let quote = || payee.quote(call.url.clone(), amount, seconds, B256::new(rand::random()));
 
     let Some(payment) = &call.payment else {
         leases.check_room(&mut order, payer)?;
         if let Some(bytes) = upload_bytes
-            && !leases.world.disk.has_spare(bytes).await
+            && !leases.env.disk.has_spare(bytes).await
         {
             return Err(ApiError::conflict(
                 "no_disk",
                 "this host has no room to store that upload until the reserved time",
             ));
         }
-        let image = order.request.job.image.as_ref().zip(image_bytes);
-        if let Some((setup, (image, bytes))) = leases.world.site.containers.as_ref().zip(image) {
-            setup.check_pull(image, bytes).await?;
+        let job = &order.request.job;
+        if let (Some(runtime), Some(image), Some(bytes)) =
+            (leases.env.config.select(job), &job.image, image_bytes)
+        {
+            runtime.check_pull(image, bytes).await?;
         }
         return Ok(payment_required(quote(), None));
     };
@@ -133,7 +135,7 @@ pub(super) async fn create(
         let (request, payment) = (call.digest(payment), payee.authenticate(payment, None)?);
         // A signature costs nothing. If a flood ends the first try, its lease is there for the next.
         leases.find(payment.channel.lease()).await?.inspect(|_| pass.grant());
-        let token = leases.world.token(payment.channel.lease());
+        let token = leases.env.token(payment.channel.lease());
         Ok((leases.open(order, payment, request).await?, token))
     };
     match opened.await {
@@ -167,7 +169,7 @@ pub(super) async fn extend(
 ) -> Result<Response, ApiError> {
     let call = Call::read(uri, headers, body, MAX_EXTEND_BYTES).await?;
     let ExtendLease { seconds } = call.json()?;
-    let (payee, mut rejection) = (&leases.world.payee, None);
+    let (payee, mut rejection) = (&leases.env.payee, None);
     if let Some(payment) = &call.payment {
         let bought = async {
             let payment = payee.authenticate(payment, Some(&lease.channel))?;
@@ -181,9 +183,9 @@ pub(super) async fn extend(
         }
     }
     let entry = leases.entry(lease.terms.lease).await?;
-    let entry = entry.filter(|_| lease.state() != LeaseState::Ended).ok_or_else(has_ended)?;
+    let entry = entry.filter(|_| lease.state() != LeaseState::Ended).ok_or_else(ApiError::ended)?;
     let amount = entry.record.quote(seconds, &lease.terms.tariff(), &entry.channel)?;
-    leases.check_more(&entry, seconds, amount)?;
+    leases.accounts.check_more(&entry, seconds, amount, leases.env.now())?;
     Ok(payment_required(payee.quote_renewal(call.url, amount, &entry.channel), rejection))
 }
 

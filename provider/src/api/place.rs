@@ -1,70 +1,63 @@
 //! Where a lease's work folder is: on this machine, or while its job runs in a cluster, in its pod.
 
-use std::{sync::Arc, time::Duration};
+use std::{fs, io, sync::Arc, time::Duration};
 
 use axum::{
+    body::Body,
     extract::{Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::Next,
     response::Response,
 };
-use gpumart_node::http::{self, ApiError};
-use gpumart_protocol::{
-    LeaseId, Limits,
-    api::{LeaseState, LeaseStatus},
+use gpumart_guest::{
+    DataFolder,
+    file_api::{Files, FolderHolder, folder_error, not_held, walking},
+    link,
+    workdir::{Bounds, WorkDir},
 };
-use tokio::sync::{Mutex, watch};
+use gpumart_net::http::{self, ApiError};
+use gpumart_protocol::{
+    Sales,
+    api::{LeaseState, LeaseStatus, TakeWork},
+};
 
-use super::{Lease, Leases, tunnels::enter};
-use crate::{disk::Disk, job::JobFolder, link, workdir::Uploads};
+use super::{Lease, Leases, is_same_secret, json_body, tunnels::enter};
+use crate::disk::Disk;
 
 /// How long a call waits for a folder that is on its way to a pod, or back.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
-/// What the routes of a work folder need of its lease.
-#[derive(Clone)]
-pub(crate) struct Files {
-    pub(super) folder: JobFolder,
-    pub(super) limits: Limits,
-    pub(super) uploads: Arc<Mutex<Uploads>>,
-    status: Option<watch::Receiver<LeaseStatus>>,
-    disk: Option<(Arc<Disk>, LeaseId)>,
+/// A work folder on the daemon's own disk.
+struct HostDisk {
+    lease: Lease,
+    disk: Arc<Disk>,
 }
 
-impl Files {
-    pub(super) fn of(lease: &Lease) -> Self {
-        let status = Some(lease.status.clone());
-        Self {
-            status,
-            ..Self::in_pod(lease.job.folder.clone(), lease.terms.limits, lease.uploads.clone())
-        }
+#[async_trait::async_trait]
+impl FolderHolder for HostDisk {
+    fn state(&self) -> LeaseState {
+        self.lease.state()
     }
 
-    pub(crate) fn in_pod(folder: JobFolder, limits: Limits, uploads: Arc<Mutex<Uploads>>) -> Self {
-        Self { folder, limits, uploads, status: None, disk: None }
+    fn bounds(&self) -> Result<Bounds, ApiError> {
+        bounds(&self.lease)
     }
 
-    /// Makes room for the folder to grow to `bytes`. A lease that waits for its hardware has no disk
-    /// reserved, and gets only what nobody needs.
-    pub(super) async fn make_room(&self, bytes: u64) -> Result<(), ApiError> {
-        let Some(((disk, id), status)) = self.disk.as_ref().zip(self.status.as_ref()) else {
-            return Ok(());
-        };
-        let waits = status.borrow().waiting;
+    /// A lease that waits for its hardware has no disk reserved, and gets only what nobody needs.
+    async fn make_room(&self, bytes: u64) -> Result<(), ApiError> {
+        let (id, waits) = (self.lease.terms.lease, self.lease.status.borrow().waiting);
         if !waits {
-            disk.claim(*id).await;
-        } else if !disk.lend(*id, bytes).await {
-            return Err(ApiError::conflict(
-                "no_disk",
-                "this host has no room for more until the lease has its hardware",
-            ));
+            self.disk.claim(id).await;
+        } else if !self.disk.lend(id, bytes).await {
+            let message = "this host has no room for more until the lease has its hardware";
+            return Err(ApiError::conflict("no_disk", message));
         }
         Ok(())
     }
+}
 
-    pub(super) fn state(&self) -> LeaseState {
-        self.status.as_ref().map_or(LeaseState::Running, |status| status.borrow().state)
-    }
+fn bounds(lease: &Lease) -> Result<Bounds, ApiError> {
+    Ok(lease.job.capabilities()?.map_or(Bounds::CONTAINER, |it| it.bounds))
 }
 
 pub(super) async fn find(
@@ -73,7 +66,7 @@ pub(super) async fn find(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    if lease.job.site.cluster.is_some() {
+    if lease.job.config.is_remote() {
         if lease.state() == LeaseState::Starting && !lease.status.borrow().waiting {
             wait_until(&lease, LeaseState::Running).await;
         }
@@ -95,9 +88,13 @@ pub(super) async fn find(
             }
         }
     }
+    let (folder, uploads) = (DataFolder::clone(&lease.job.folder), lease.uploads.clone());
+    let (limits, disk) = (lease.terms.limits, leases.env.disk.clone());
     request.extensions_mut().insert(Files {
-        disk: Some((leases.world.disk.clone(), lease.terms.lease)),
-        ..Files::of(&lease)
+        folder,
+        limits,
+        uploads,
+        holder: Arc::new(HostDisk { lease, disk }),
     });
     Ok(next.run(request).await)
 }
@@ -124,4 +121,69 @@ async fn forward(pod: tokio::net::UnixStream, mut request: Request) -> Result<Re
     answer.headers_mut().clear();
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     Ok(answer)
+}
+
+/// Moves an ended lease's work folder to a held one that has no files yet.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/take", security(("lease" = [])),
+    params(("id" = gpumart_protocol::LeaseId, Path)),
+    request_body = TakeWork,
+    responses((status = NO_CONTENT)),
+)]
+pub(super) async fn take(
+    State(leases): State<Arc<Leases>>,
+    lease: Lease,
+    body: Body,
+) -> Result<StatusCode, ApiError> {
+    let TakeWork { lease: id, token } = json_body(body).await?;
+    let earlier = match is_same_secret(&token, &leases.env.token(id)) {
+        true => leases.find(id).await?,
+        false => None,
+    };
+    let unknown = || ApiError::not_found("no lease has that token");
+    let (earlier, mut uploads) = (earlier.ok_or_else(unknown)?, lease.uploads.lock().await);
+    let (taker, note) = (lease.clone(), lease.job.folder.taken());
+    if fs::read_to_string(&note).is_ok_and(|taken| taken == id.to_string()) {
+        return Ok(StatusCode::NO_CONTENT);
+    }
+    if earlier.state() != LeaseState::Ended {
+        return Err(ApiError::conflict("not_ended", format!("lease {id} has not ended")));
+    }
+    uploads.counted = None;
+    let (_no_eviction, disk) = (leases.env.disk.evictions.lock().await, leases.env.disk.clone());
+    if earlier.job.folder.trimmed().exists() {
+        return Err(ApiError::new(
+            StatusCode::GONE,
+            "gone",
+            "some of that lease's files were deleted to make room",
+        ));
+    }
+    walking(move || {
+        let bounds = bounds(&taker)?;
+        let usage = WorkDir::open(&earlier.job.folder.work()).map_err(folder_error)?.usage(bounds);
+        if let Some(why) = usage.excess(&taker.terms.limits, bounds) {
+            return Err(ApiError::oversized(why));
+        }
+        if taker.state() != LeaseState::Held {
+            return Err(not_held());
+        }
+        // A rename replaces a folder only if that is empty.
+        fs::rename(earlier.job.folder.work(), taker.job.folder.work()).map_err(
+            |error| match error.kind() {
+                io::ErrorKind::DirectoryNotEmpty => {
+                    ApiError::conflict("not_empty", "this lease has files already")
+                }
+                _ => folder_error(error),
+            },
+        )?;
+        disk.forget(id);
+        if taker.status.borrow().waiting {
+            disk.restore_waiting(taker.terms.lease, usage.bytes);
+        }
+        // That notice was the earlier lease's.
+        let _ = fs::remove_file(taker.job.folder.work().join(Sales::NOTICE_FILE));
+        fs::write(note, id.to_string()).map_err(folder_error)?;
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
 }

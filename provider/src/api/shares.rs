@@ -11,19 +11,18 @@ use axum::{
     http::{HeaderValue, StatusCode, header, request::Parts},
     response::Response,
 };
-use gpumart_node::http::{self, ApiError, base_url, tunnel};
+use gpumart_guest::{file_api::folder_error, link};
+use gpumart_net::http::{self, ApiError, base_url, tunnel};
 use gpumart_protocol::{
     LeaseId,
     api::{CreateShare, Page, Share},
 };
-
 use tokio::io::{copy, sink, split};
 
 use super::{
-    Lease, Leases, folder_error, is_same_secret, json_body,
+    Lease, Leases, is_same_secret, json_body,
     tunnels::{check_is_container, enter, port_in},
 };
-use crate::link;
 
 const MAX_SHARES: usize = 32;
 const LEASE_DIGITS: usize = 16;

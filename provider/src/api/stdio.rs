@@ -12,11 +12,13 @@ use axum::{
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
-use gpumart_node::http::{ApiError, Params, read_body};
+use gpumart_guest::file_api::folder_error;
+use gpumart_net::http::{ApiError, Params, blocking, read_body};
 use gpumart_protocol::{
     api::{LeaseState, MAX_STDIN_BYTES, MAX_STDIN_CHUNK_BYTES},
     log::{Frame, Stream},
 };
+use gpumart_runtime::job::poll_pause;
 use serde::Deserialize;
 use tokio::{
     fs::File,
@@ -24,8 +26,7 @@ use tokio::{
 };
 use utoipa::IntoParams;
 
-use super::{Lease, blocking, folder_error};
-use crate::{job::poll_pause, lease::has_ended};
+use super::Lease;
 
 const READ_BYTES: usize = 256 * 1024;
 
@@ -138,7 +139,7 @@ pub(super) async fn stdin(
         return Err(ApiError::oversized(format!("input is limited to {MAX_STDIN_BYTES} bytes")));
     }
     if lease.state() == LeaseState::Ended {
-        return Err(has_ended());
+        return Err(ApiError::ended());
     }
     let (folder, _turn) = (lease.job.folder.clone(), lease.uploads.lock().await);
     blocking(move || {

@@ -6,19 +6,20 @@ use axum::{
     http::{StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
-use gpumart_node::http::{
-    ApiError,
+use gpumart_guest::link;
+use gpumart_net::http::{
+    ApiError, path_part,
     tunnel::{self, Caller},
 };
 use gpumart_protocol::{
     api::LeaseState,
     exec::{Exec, Packet},
 };
+use gpumart_runtime::socket;
 use serde_json::json;
 use tokio::{net::UnixStream, time::timeout};
 
-use super::{Lease, json_body, path_part};
-use crate::{lease::has_ended, link, socket};
+use super::{Lease, json_body};
 
 /// A container with no processor to spare is slow to answer.
 const ANSWER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
@@ -27,9 +28,9 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
     if lease.state() == LeaseState::Ended {
-        return Err(has_ended());
+        return Err(ApiError::ended());
     }
-    if lease.job.folder.spec().map_err(ApiError::internal)?.job.image.is_none() {
+    if lease.job.capabilities()?.is_some_and(|it| !it.has_guest) {
         return Err(ApiError::conflict("no_container", "a WASI job has no commands and no ports"));
     }
     Ok(())
@@ -42,7 +43,7 @@ pub(super) async fn enter(lease: &Lease, request: &link::Request) -> Result<Unix
         return Err(ApiError::conflict("not_running", "the container has not started yet"));
     }
     let ask = async {
-        let mut stream = socket::connect(&lease.job.folder.door()).await?;
+        let mut stream = socket::connect(&lease.job.folder.agent_socket()).await?;
         std::io::Result::Ok(link::ask::<()>(&mut stream, request).await?.map(|()| stream))
     };
     let failed = |code, why: &str| ApiError::new(StatusCode::BAD_GATEWAY, code, why);

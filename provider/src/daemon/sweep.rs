@@ -2,41 +2,41 @@
 
 use std::time::Duration;
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::MIB;
+use gpumart_runtime::job::JobFolder;
 
 use crate::{
-    job::JobFolder,
     lease::{KEEP_FILES_S, Leases},
-    machine::Machine,
+    system_env::SystemEnv,
 };
 
 const CHECK_EVERY: Duration = Duration::from_secs(5);
 const CHECKS_PER_SWEEP: u32 = 120;
 
 /// Accounts for the folders that an earlier daemon left. Call it once the leases are adopted.
-pub(super) async fn restore(leases: &Leases<Machine>) {
-    if leases.world.site.cluster.is_none() {
-        let present = leases.stock.borrow().leased();
+pub(super) async fn restore(leases: &Leases<SystemEnv>) {
+    if !leases.env.config.is_remote() {
+        let present = leases.allocator.borrow().grants.leased();
         for (id, lease) in leases.live().iter() {
             if lease.status.borrow().waiting {
-                leases.world.disk.restore_waiting(*id, 0);
+                leases.env.disk.restore_waiting(*id, 0);
             } else if present.contains_key(id) {
-                leases.world.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
+                leases.env.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
             }
         }
     }
-    for id in leases.world.disk.leases() {
+    for id in leases.env.disk.leases() {
         let entry = leases.entry(id).await.ok().flatten();
         entry
-            .and_then(|it| it.record.sure_bytes(&leases.network))
-            .inspect(|sure| leases.world.disk.keep(id, *sure));
+            .and_then(|it| it.record.sure_bytes(&leases.seller.network))
+            .inspect(|sure| leases.env.disk.keep(id, *sure));
     }
 }
 
 /// `sold_mib` is what the offers were made from.
-pub(super) async fn keep_checking(leases: &Leases<Machine>, sold_mib: u64) {
-    let (disk, mut offered_mib) = (&leases.world.disk, sold_mib);
+pub(super) async fn keep_checking(leases: &Leases<SystemEnv>, sold_mib: u64) {
+    let (disk, mut offered_mib) = (&leases.env.disk, sold_mib);
     loop {
         sweep(leases).await;
         for _ in 0..CHECKS_PER_SWEEP {
@@ -44,26 +44,28 @@ pub(super) async fn keep_checking(leases: &Leases<Machine>, sold_mib: u64) {
             disk.measure().await;
             // Images and the operator's own files take from the same disk.
             let is_full = !disk.make_room(0).await;
-            if disk.balance().sold_mib() < offered_mib - offered_mib / 5 {
+            let mut now_mib = disk.balance().sold_mib();
+            if now_mib < offered_mib - offered_mib / 5 {
                 disk.measure_live().await;
+                now_mib = disk.balance().sold_mib();
             }
-            let now_mib = disk.balance().sold_mib();
-            let has_moved = now_mib.abs_diff(offered_mib) > offered_mib / 5;
-            leases.stock.send_if_modified(|stock| {
-                if has_moved && !stock.is_cluster {
-                    stock.scale_disk(now_mib, sold_mib);
+            let has_moved =
+                now_mib.abs_diff(offered_mib) > offered_mib / 5 && !leases.env.config.is_remote();
+            leases.allocator.send_if_modified(|allocator| {
+                if has_moved {
+                    allocator.pools.scale_disk(now_mib, sold_mib);
                     offered_mib = now_mib;
                 }
                 let is_full = is_full || now_mib == 0;
-                std::mem::replace(&mut stock.is_disk_full, is_full) != is_full
-                    || (has_moved && !stock.is_cluster)
+                std::mem::replace(&mut allocator.selling.is_disk_full, is_full) != is_full
+                    || has_moved
             });
         }
     }
 }
 
-async fn sweep(leases: &Leases<Machine>) {
-    let Machine { disk, folder, .. } = &leases.world;
+async fn sweep(leases: &Leases<SystemEnv>) {
+    let SystemEnv { disk, folder, .. } = &leases.env;
     for id in disk.leases() {
         let Ok(Some(entry)) = leases.entry(id).await else { continue };
         if entry.settled.is_some_and(|settled| settled.at + KEEP_FILES_S < clock::now()) {

@@ -1,30 +1,37 @@
-//! Keeping the stock to what the scheduler would let a lease have.
+//! A Kubernetes cluster's nodes as the supply of cards. Keeps the allocator to what the scheduler
+//! would let a lease have, by reading each `node` and the `amounts` that pods request.
+
+mod amounts;
+mod node;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{anyhow, bail};
+use futures::future::BoxFuture;
 use gpumart_protocol::{Evidence, Label, LeaseId, PeerKey, Score};
+use gpumart_runtime::{
+    RuntimeConfig,
+    kubernetes::{Cluster, Kubernetes, Reflector, manifest::LEASE_LABEL},
+};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams, runtime::watcher};
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
-use super::{
-    Cluster,
-    amounts::Amounts,
-    manifest::LEASE_LABEL,
-    mirror::Mirror,
-    node::{self, GpuNode},
-};
-use crate::stock::{Description, Stock, Withheld};
+use self::{amounts::Amounts, node::GpuNode};
+use super::{Devices, OnBusy, OpenSupply, SupplyOwner};
+use crate::allocator::{Allocator, Description, Withheld};
 
 /// Leases come and go too. This asks the cluster nothing.
 const RECOUNT_EVERY: Duration = Duration::from_secs(5);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(120);
 const PROVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
+
+const UNREACHABLE: &str = "its cluster does not answer";
 
 type Nodes = BTreeMap<String, Result<GpuNode, String>>;
 
@@ -57,33 +64,36 @@ impl Lister {
     /// Says whether the stock has changed.
     fn update<'a>(
         &mut self,
-        stock: &mut Stock,
+        allocator: &mut Allocator,
         nodes: &Nodes,
         pods: impl Iterator<Item = &'a Tenancy>,
     ) -> bool {
         let mut has_changed = self.listed != *nodes;
         if has_changed {
-            self.relist(stock, nodes);
+            self.relist(allocator, nodes);
         }
         // A lease counts by its grant, which is there before its pod.
         let mut others = BTreeMap::<&str, Amounts>::new();
-        for pod in pods.filter(|pod| !pod.lease.is_some_and(|lease| stock.is_granted(lease))) {
+        for pod in
+            pods.filter(|pod| !pod.lease.is_some_and(|lease| allocator.grants.is_granted(lease)))
+        {
             others.entry(&pod.node).or_default().add(&pod.requests);
         }
         for (name, node) in nodes {
             let Ok(node) = node else { continue };
             let mut left = node.allocatable.clone();
             others.get(&**name).inspect(|theirs| left.subtract(theirs));
-            has_changed |= withhold(stock, node, left);
+            has_changed |= withhold(allocator, node, left);
         }
         has_changed
     }
 
-    fn relist(&mut self, stock: &mut Stock, nodes: &Nodes) {
+    fn relist(&mut self, allocator: &mut Allocator, nodes: &Nodes) {
         self.listed.retain(|name, old| {
             let is_same = nodes.get(name) == Some(old);
             if !is_same {
-                stock.remove_host(&Label::lossy(name));
+                let cards = allocator.pools.remove_host(&Label::lossy(name));
+                cards.iter().for_each(|card| _ = allocator.health.withheld.remove(card));
             }
             is_same
         });
@@ -101,7 +111,12 @@ impl Lister {
                         compute: *compute,
                     };
                     let cards = Vec::from_iter(cards.iter().map(|(card, _)| card.clone()));
-                    stock.put_host(&description, &cards, software.clone(), labels.clone());
+                    allocator.pools.put_host(
+                        &description,
+                        &cards,
+                        software.clone(),
+                        labels.clone(),
+                    );
                 }
             }
             self.listed.insert(name.clone(), node.clone());
@@ -110,44 +125,47 @@ impl Lister {
 }
 
 /// Holds back the cards for which `left` has no room, after those that are leased.
-fn withhold(stock: &mut Stock, node: &GpuNode, mut left: Amounts) -> bool {
+fn withhold(allocator: &mut Allocator, node: &GpuNode, mut left: Amounts) -> bool {
     let (mut cards, mut has_changed) = (Vec::from_iter(&node.cards), false);
-    cards.sort_by_key(|(card, _)| stock.leases_on(&card.uuid) == 0);
+    cards.sort_by_key(|(card, _)| allocator.grants.leases_on(&card.uuid) == 0);
     for (card, requests) in cards {
-        let short = left.lacks(requests).filter(|_| stock.leases_on(&card.uuid) == 0);
+        let short = left.lacks(requests).filter(|_| allocator.grants.leases_on(&card.uuid) == 0);
         let short = short.map(|name| format!("its node has too little {name} left"));
         let new = node.obstacle.clone().or(short).map(Withheld::all);
         if new.is_none() {
             left.subtract(requests);
         }
-        has_changed |= stock.withheld.remove(&card.uuid) != new;
-        stock.withheld.extend(new.map(|new| (card.uuid.clone(), new)));
+        has_changed |= allocator.health.withheld.remove(&card.uuid) != new;
+        allocator.health.withheld.extend(new.map(|new| (card.uuid.clone(), new)));
     }
     has_changed
 }
 
 /// The daemon's two watches.
-pub(crate) struct Survey {
+pub(crate) struct ClusterWatch {
     cluster: Cluster,
-    stock: watch::Sender<Stock>,
+    allocator: watch::Sender<Allocator>,
     lister: Lister,
-    nodes: watch::Receiver<Mirror<Result<GpuNode, String>>>,
-    pods: watch::Receiver<Mirror<Option<Tenancy>>>,
+    nodes: watch::Receiver<Reflector<Result<GpuNode, String>>>,
+    pods: watch::Receiver<Reflector<Option<Tenancy>>>,
     fault: Option<String>,
     /// Whether network policies hold, or why that is not shown.
     isolation: Result<(), String>,
     _watches: JoinSet<()>,
 }
 
-impl Survey {
-    pub(crate) fn start(
+impl ClusterWatch {
+    fn start(
         cluster: Cluster,
-        stock: watch::Sender<Stock>,
+        allocator: watch::Sender<Allocator>,
         provider: PeerKey,
         declared: Vec<Score>,
     ) -> Self {
-        let (mut watches, (node_mirror, nodes), (pod_mirror, pods)) =
-            (JoinSet::new(), watch::channel(Mirror::default()), watch::channel(Mirror::default()));
+        let (mut watches, (node_mirror, nodes), (pod_mirror, pods)) = (
+            JoinSet::new(),
+            watch::channel(Reflector::default()),
+            watch::channel(Reflector::default()),
+        );
         let own = cluster.clone();
         watches.spawn(async move {
             let (chosen, any) = (&own.chosen, watcher::Config::default());
@@ -158,8 +176,8 @@ impl Survey {
                 any.fields("status.phase!=Succeeded,status.phase!=Failed"),
             );
             tokio::join!(
-                own.mirror(nodes, |it| node::read(it, &chosen.tolerations), &node_mirror),
-                own.mirror(pods, |it| Tenancy::of(&it, &chosen.namespace), &pod_mirror),
+                own.reflector(nodes, |it| node::read(it, &chosen.tolerations), &node_mirror),
+                own.reflector(pods, |it| Tenancy::of(&it, &chosen.namespace), &pod_mirror),
             );
         });
         let lister = Lister { provider, declared, listed: Nodes::new() };
@@ -167,11 +185,11 @@ impl Survey {
         let isolation = is_waived
             .then_some(())
             .ok_or_else(|| "its network policy is not proved yet".to_owned());
-        Self { cluster, stock, lister, nodes, pods, isolation, fault: None, _watches: watches }
+        Self { cluster, allocator, lister, nodes, pods, isolation, fault: None, _watches: watches }
     }
 
     /// Fills the stock, or says why there is nothing to sell.
-    pub(crate) async fn first(&mut self) -> anyhow::Result<()> {
+    async fn first(&mut self) -> anyhow::Result<()> {
         self.cluster.check_rights().await?;
         let listed = async {
             let _ = self.nodes.wait_for(|it| it.health.is_some()).await.map(drop);
@@ -215,7 +233,7 @@ impl Survey {
         Ok(format!("no node has the labels `{selector}`{}", near_misses(selector, &labels)))
     }
 
-    pub(crate) async fn run(mut self) {
+    async fn run(&mut self) {
         let mut next_proof = Instant::now();
         loop {
             if Instant::now() >= next_proof && self.prove_isolation().await {
@@ -248,16 +266,52 @@ impl Survey {
         let [of_nodes, of_pods] =
             [&nodes.health, &pods.health].map(|it| it.clone().unwrap_or_else(unlisted));
         let health = of_nodes.and(of_pods);
-        self.stock.send_if_modified(|stock| {
-            let was_away = std::mem::replace(&mut stock.is_engine_away, health.is_err());
-            let was_unproved =
-                std::mem::replace(&mut stock.lacks_isolation, self.isolation.is_err());
-            self.lister.update(stock, &nodes.items, pods.items.values().flatten())
-                || was_unproved != self.isolation.is_err()
-                || was_away != health.is_err()
+        self.allocator.send_if_modified(|allocator| {
+            let unproved =
+                self.isolation.is_err().then_some("its cluster's network policy is not proved");
+            let fault = health.is_err().then_some(UNREACHABLE).or(unproved);
+            allocator.selling.is_engine_away = health.is_err();
+            let has_changed =
+                std::mem::replace(&mut allocator.selling.cluster_fault, fault) != fault;
+            self.lister.update(allocator, &nodes.items, pods.items.values().flatten())
+                || has_changed
         });
         health
     }
+}
+
+/// Holds the watches from the first listing until the daemon monitors them.
+struct ClusterDevices(tokio::sync::Mutex<ClusterWatch>);
+
+#[async_trait::async_trait]
+impl Devices for ClusterDevices {
+    async fn monitor(
+        self: Arc<Self>,
+        _: Arc<RuntimeConfig>,
+        _: OnBusy,
+    ) -> anyhow::Result<BoxFuture<'static, ()>> {
+        Ok(Box::pin(async move { self.0.lock().await.run().await }))
+    }
+}
+
+pub(super) async fn open(chosen: Kubernetes, owner: SupplyOwner<'_>) -> anyhow::Result<OpenSupply> {
+    let (mut cluster, mut allocator) = (Cluster::open(chosen).await?, Allocator::default());
+    cluster.find_runtime().await;
+    (allocator.health.cards_may_leave, allocator.selling.is_engine_away) = (true, true);
+    allocator.selling.cluster_fault = Some(UNREACHABLE);
+    let (modules, chosen) = (owner.folder.join("modules"), Some(cluster.chosen.clone()));
+    let runtimes =
+        RuntimeConfig { worker: owner.worker, modules, cluster: chosen, ..Default::default() };
+    let allocator = watch::Sender::new(allocator);
+    let mut watch =
+        ClusterWatch::start(cluster, allocator.clone(), owner.provider, owner.declared.into());
+    match watch.first().await {
+        Err(error) if owner.has_open_leases => {
+            tracing::warn!("starting only because leases are open: {error:#}")
+        }
+        first => first?,
+    }
+    Ok(OpenSupply { allocator, devices: Arc::new(ClusterDevices(watch.into())), runtimes })
 }
 
 /// For each term of a selector that no node has, the label that is most like it.

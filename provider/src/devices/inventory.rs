@@ -1,83 +1,31 @@
-//! What a host has: its cards, and the processors, memory and disk that go with them.
+//! The cards of the daemon's own host: detected through NVML, or simulated.
 
-use std::{collections::BTreeSet, str::FromStr, sync::Arc};
-
-use anyhow::{Context, anyhow, ensure};
-use gpumart_market::{Model, SliceModel};
-use gpumart_protocol::{Details, Evidence, Label, MIB, printable};
-
-use crate::{
-    disk::Disk,
-    nvml::Driver,
-    placement::{Span, span},
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
 };
 
-/// The most cards of one host.
-pub(crate) const MAX_CARDS: u32 = 64;
+use anyhow::{Context, anyhow, ensure};
+use gpumart_market::Model;
+use gpumart_protocol::{Details, Evidence, Label, PeerKey, Score, printable};
+use gpumart_runtime::{
+    RuntimeConfig,
+    container::Containers,
+    docker::{self, DockerConfig},
+    job::{Hardware, MAX_CARDS},
+};
+
+use super::{Devices, nvml::Driver};
+use crate::{
+    allocator::{Allocator, Description, HOST_NAME, Software},
+    card::{Card, Profile, Resources},
+    prices::NodeLabels,
+};
+
 /// What a simulated host says of its driver, so that it is matched with any image.
 const SIMULATED_CUDA: &str = "13.2";
-
-/// A GPU.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Card {
-    /// As `nvidia-smi` numbers it.
-    pub(crate) index: u32,
-    pub(crate) uuid: Label,
-    /// The N of its `/dev/nvidiaN`.
-    pub(crate) minor: Option<u32>,
-    pub(crate) model: Label,
-    pub(crate) vram_mib: u64,
-    /// Dense FP16 tensor throughput from its data sheet, if we know the model.
-    pub(crate) gflops: Option<u64>,
-    /// Empty unless it is in MIG mode.
-    pub(crate) profiles: Vec<Profile>,
-    pub(crate) details: Details,
-    /// The cards that NVLink joins it to.
-    pub(crate) links: BTreeSet<Label>,
-    /// Whether its owner keeps it off the market.
-    pub(crate) is_kept: bool,
-    /// Whether its owner sells it even while something else uses it.
-    pub(crate) is_sold_in_use: bool,
-}
-
-impl Card {
-    /// Each place of each of its profiles, with that profile's compute slices.
-    pub(crate) fn places(&self) -> Vec<(Span, u32)> {
-        let places =
-            self.profiles.iter().map(|it| it.placements.iter().map(|span| (*span, it.compute)));
-        places.flatten().collect()
-    }
-
-    /// Whether the host's own kernel manages its memory, and so may fill that with the page cache.
-    pub(crate) fn shares_memory(&self) -> bool {
-        ["GH200", "GB200", "GB300", "GB10"].iter().any(|family| self.model.starts_with(family))
-    }
-
-    /// Whether a person means it by this index or UUID.
-    pub(crate) fn is_named(&self, name: &str) -> bool {
-        name.trim().parse() == Ok(self.index) || self.uuid.eq_ignore_ascii_case(name.trim())
-    }
-}
-
-/// A size of MIG slice.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Profile {
-    pub(crate) name: Label,
-    /// The driver's.
-    pub(crate) id: u32,
-    pub(crate) vram_mib: u64,
-    /// How many of the card's compute slices it has.
-    pub(crate) compute: u32,
-    /// Each place where it can go.
-    pub(crate) placements: Vec<Span>,
-}
-
-impl From<SliceModel> for Profile {
-    fn from(SliceModel { name, id, vram_mib, compute, size, starts, .. }: SliceModel) -> Self {
-        let placements = starts.iter().map(|start| span(*start, size)).collect();
-        Self { name: Label::lossy(&name), id, vram_mib, compute, placements }
-    }
-}
 
 /// A host's cards.
 #[derive(Debug, Clone)]
@@ -119,7 +67,20 @@ impl Inventory {
     /// The cards that NVML reports.
     pub fn from_nvml() -> anyhow::Result<Self> {
         let hint = |error| anyhow!("{error}\n  with no GPU, try --simulate H100 on a devnet");
-        Driver::load().map_err(hint)?.inventory()
+        Self::detect(Driver::load().map_err(hint)?)
+    }
+
+    pub(crate) fn detect(nvml: Driver) -> anyhow::Result<Self> {
+        let [driver, cuda] = nvml.versions();
+        let (nvml, cards, left_out) = nvml.detect()?;
+        Ok(Self {
+            cards,
+            evidence: Evidence::Reported,
+            driver,
+            cuda,
+            left_out,
+            nvml: Some(Arc::new(nvml)),
+        })
     }
 
     /// Keeps cards off the market, each by its index or its UUID.
@@ -156,6 +117,66 @@ impl Inventory {
         })
     }
 
+    /// What holds for each of these cards, which share the host's `resources`.
+    pub(crate) fn describe<'a>(
+        &self,
+        provider: PeerKey,
+        declared: &'a [Score],
+        resources: Resources,
+    ) -> Description<'a> {
+        let (host, resources) =
+            (Label::lossy(HOST_NAME), resources.share(1, self.cards.len() as u64));
+        Description { provider, host, declared, evidence: self.evidence, resources, compute: 1 }
+    }
+
+    /// An allocator of these cards. It offers nothing until it has prices.
+    pub(crate) fn allocator(&self, description: &Description<'_>) -> Allocator {
+        let software = Software { driver: self.driver.clone(), cuda: self.cuda.clone() };
+        let mut allocator = Allocator::default();
+        allocator.pools.put_host(description, &self.cards, software, NodeLabels::new());
+        allocator
+    }
+
+    /// The settings of this host's workers. `folder` is the provider's.
+    pub(crate) fn runtime_config(&self, worker: PathBuf, folder: &Path) -> RuntimeConfig {
+        let whole = self.cards.iter().filter(|it| self.nvml.is_some() && it.profiles.is_empty());
+        let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
+        let driver_root = self.nvml.as_ref().map_or("/".into(), |driver| driver.root.clone());
+        RuntimeConfig {
+            worker,
+            modules: folder.join("modules"),
+            cards,
+            driver_root,
+            ..Default::default()
+        }
+    }
+
+    /// Starts a container on the whole cards and on a slice, as a lease would.
+    pub(crate) async fn try_containers(
+        &self,
+        devices: Arc<dyn Devices>,
+        chosen: Containers,
+        folder: &Path,
+    ) -> anyhow::Result<DockerConfig> {
+        let is_whole =
+            |card: &&Card| !card.is_kept && (self.nvml.is_none() || card.profiles.is_empty());
+        let whole =
+            Vec::from_iter(self.cards.iter().filter(is_whole).map(|card| card.uuid.clone()));
+        let slice = tokio::task::spawn_blocking(|| devices.trial_slice()).await?;
+        // A card that cannot make a slice is held back, and the whole ones are still sold.
+        let slice = slice.or_else(|why| if whole.is_empty() { Err(why) } else { Ok(None) })?;
+        let of_slice =
+            slice.iter().map(|it| (vec![it.instance.uuid.clone()], Some(it.instance.clone())));
+        let trials = [(whole, None)].into_iter().filter(|it| !it.0.is_empty()).chain(of_slice);
+        let trial = |(devices, instance)| Hardware {
+            devices,
+            instance,
+            cpu_millis: 1000,
+            ..Hardware::default()
+        };
+        docker::prepare(chosen, &Vec::from_iter(trials.map(trial)), folder).await
+    }
+
     /// Cards that do not exist, in MIG mode if `mig`.
     pub fn simulated(groups: &[SimulatedCards], mig: bool) -> anyhow::Result<Self> {
         let mut cards = Vec::new();
@@ -184,37 +205,4 @@ impl Inventory {
             (Default::default(), Some(Label::lossy(SIMULATED_CUDA)));
         Ok(Self { cards, evidence: Evidence::Simulated, driver, cuda, left_out, nvml })
     }
-}
-
-/// What the host's leases may use between them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Resources {
-    pub(crate) cpu_millis: u64,
-    pub(crate) ram_mib: u64,
-    pub(crate) disk_mib: u64,
-}
-
-impl Resources {
-    pub(crate) fn share(self, parts: u64, whole: u64) -> Self {
-        let [cpu_millis, ram_mib, disk_mib] = [self.cpu_millis, self.ram_mib, self.disk_mib]
-            .map(|all| all.saturating_mul(parts) / whole.max(1));
-        Self { cpu_millis, ram_mib, disk_mib }
-    }
-
-    /// A quarter of the memory stays with the host.
-    pub(crate) fn measure(disk: &Disk) -> anyhow::Result<Self> {
-        Ok(Self {
-            cpu_millis: std::thread::available_parallelism()?.get() as u64 * 1000,
-            ram_mib: ram_mib()? * 3 / 4,
-            disk_mib: disk.balance().sold_mib(),
-        })
-    }
-}
-
-pub(crate) fn ram_mib() -> anyhow::Result<u64> {
-    #[allow(unsafe_code)]
-    // SAFETY: `sysconf` takes a number and returns one.
-    let [pages, page_bytes] =
-        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    Ok(u64::try_from(pages)? * u64::try_from(page_bytes)? / MIB)
 }

@@ -1,10 +1,10 @@
-//! All calls into NVML: the `inventory`, `mig` instances, `events`, `telemetry` and signed reports.
+//! All calls into NVML: `mig` instances, `events`, `telemetry` and signed reports.
 //! None of them changes a card's mode or settings.
 #![allow(unsafe_code, reason = "nvml-wrapper has nothing for instances, and drops their ids")]
 
+mod detect;
 mod events;
-mod inventory;
-mod mig;
+pub(super) mod mig;
 mod telemetry;
 
 use std::{
@@ -36,7 +36,7 @@ macro_rules! raw {
 use raw;
 
 #[derive(Debug, Clone, Copy)]
-struct Handle(nvmlDevice_t);
+pub(super) struct Handle(nvmlDevice_t);
 
 // SAFETY: NVML's handles may be used from any thread.
 unsafe impl Send for Handle {}

@@ -2,13 +2,10 @@
 
 use std::{cmp::Reverse, fs, time::Duration};
 
+use gpumart_guest::workdir::{Bounds, Selection, WorkDir};
+use gpumart_runtime::job::JobFolder;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
-
-use crate::{
-    job::JobFolder,
-    workdir::{Bounds, Selection, WorkDir},
-};
 
 const FILE: &str = "kept.json";
 /// What an empty file or a folder takes.
@@ -35,7 +32,7 @@ impl Kept {
     }
 
     pub(super) fn unload(folder: &JobFolder) {
-        let _ = fs::remove_file(folder.0.join(FILE));
+        let _ = fs::remove_file(folder.join(FILE));
     }
 
     /// It blocks.
@@ -56,7 +53,7 @@ impl Kept {
     /// then one that is not being fetched, and then the one that has paid least for its room.
     pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
         let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
-        let is_fresh = [folder.active(), folder.0.join("status.json")]
+        let is_fresh = [folder.active(), folder.join("status.json")]
             .into_iter()
             .filter_map(age)
             .any(|it| it < FRESH);
@@ -82,7 +79,7 @@ impl Kept {
             return left;
         }
         // What is left has no name that can be listed, or is all folders.
-        JobFolder(folder.work()).remove().await;
+        JobFolder::at(folder.work()).remove().await;
         let _ = fs::File::create(folder.trimmed());
         spawn_blocking(move || Self::measure(&folder, sure_bytes)).await.unwrap_or(left)
     }
@@ -143,7 +140,7 @@ mod tests {
             [(10, 800, [true, false, true]), (600, 400, [false, true, true])]
         {
             let root = tempfile::tempdir().unwrap();
-            let folder = JobFolder(root.path().to_owned());
+            let folder = JobFolder::at(root.path().to_owned());
             fs::create_dir(folder.work()).unwrap();
             fs::File::create(folder.work().join("sparse")).unwrap().set_len(350 << 10).unwrap();
             let files = [("model", 900), ("cache", 300), ("metrics", 8)].map(|(name, kib)| {

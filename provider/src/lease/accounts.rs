@@ -1,14 +1,19 @@
 //! Keeping the quotas' account of each lease the same as the ledger's.
 
-use gpumart_node::http::ApiError;
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use gpumart_net::http::ApiError;
 use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Signed, Terms, Usdc};
 use serde::{Deserialize, Serialize};
 
-use super::{Leases, Record, Surroundings, task::Task};
+use super::{LeaseEnv, LeaseRecord, task::LeaseTask};
 use crate::{
-    quota::{Customer, DAY_S, Use},
-    stock::Claim,
+    allocator::Claim,
+    quota::{Customer, DAY_S, Quotas, Use},
 };
 
 /// The UTC day of a lease's last payment.
@@ -27,44 +32,61 @@ impl Day {
     }
 }
 
-impl<S: Surroundings> Leases<S> {
+/// What each buyer has used, and what the provider has earned since it started.
+#[derive(Default)]
+pub(crate) struct Accounts {
+    pub(crate) quotas: Mutex<Quotas>,
+    /// By the reason for their end: the settled leases, and their charges.
+    pub(crate) totals: Mutex<BTreeMap<String, (u64, Usdc)>>,
+}
+
+impl Accounts {
+    pub(crate) fn quotas(&self) -> MutexGuard<'_, Quotas> {
+        self.quotas.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// An open lease counts for all that it has signed, and a settled one for its charge.
-    pub(crate) fn count(&self, entry: &LedgerEntry<Record>, terms: &Signed<Terms>) {
+    pub(crate) fn count(&self, entry: &LedgerEntry<LeaseRecord>, terms: &Signed<Terms>, now: u64) {
         let LedgerEntry { channel, record, settled, .. } = entry;
         let total = settled.map_or(channel.signed(), |settled| settled.money.charged);
         let counted = Use {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
-            gpus: if record.life.outcome().is_none() { terms.count } else { 0 },
+            gpus: if record.state.outcome().is_none() { terms.count } else { 0 },
             time: Claim::of(terms).time(),
             spent: (record.last_day.number, total.saturating_sub(record.last_day.signed_before)),
         };
-        self.quotas().note(terms.lease, counted, self.world.now());
+        self.quotas().note(terms.lease, counted, now);
     }
 
     pub(crate) fn check_more(
         &self,
-        entry: &LedgerEntry<Record>,
+        entry: &LedgerEntry<LeaseRecord>,
         seconds: u64,
         amount: Usdc,
+        now: u64,
     ) -> Result<(), ApiError> {
-        let more = (entry.record.life.paid_seconds() + seconds, amount);
-        self.quotas().check_more(entry.channel.lease(), more, self.world.now())
+        let more = (entry.record.state.paid_seconds() + seconds, amount);
+        self.quotas().check_more(entry.channel.lease(), more, now)
     }
 }
 
-impl<S: Surroundings> Task<S> {
+impl<E: LeaseEnv> LeaseTask<E> {
     /// Until its first payment is taken, it counts as it was admitted.
     pub(super) fn count(&self) {
-        if !self.entry.record.life.is_funding() {
-            self.leases.count(&self.entry, &self.terms);
+        if !self.entry.record.state.is_funding() {
+            self.leases.accounts.count(&self.entry, &self.terms, self.leases.env.now());
         }
     }
 
     /// Sets a further payment aside, until the next [`count`](Self::count).
     pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
-        let (lease, now) = (self.terms.lease, self.leases.world.now());
-        let mut quotas = self.leases.quotas();
-        quotas.check_more(lease, (self.entry.record.life.paid_seconds() + seconds, amount), now)?;
+        let (lease, now) = (self.terms.lease, self.leases.env.now());
+        let mut quotas = self.leases.accounts.quotas();
+        quotas.check_more(
+            lease,
+            (self.entry.record.state.paid_seconds() + seconds, amount),
+            now,
+        )?;
         quotas.spend(lease, amount, now);
         Ok(())
     }

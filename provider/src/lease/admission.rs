@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use gpumart_node::http::ApiError;
-use gpumart_payments::{Channel, LedgerEntry, x402::Scheme};
+use gpumart_net::http::ApiError;
+use gpumart_payments::{Channel, LedgerEntry, PaymentMethod};
 use gpumart_protocol::{
-    Additions, Address, B256, Document, Job, Label, Limits, MAX_CLOCK_SKEW_S, Membership, Offer,
-    Signed, Tariff, Tenant, Tenure, Terms, Usdc, Wasm, Window,
+    Additions, Address, B256, Document, Job, Label, Limits, Membership, Offer, Signed, Tariff,
+    Tenant, Tenure, Terms, Usdc, Wasm,
     api::{CreateLease, LeaseState},
 };
+use gpumart_runtime::job::{Hardware, Place, Spec};
 
-use super::{CLUSTER_DISK_MIB, KEEP_FILES_S, Lease, Leases, Record, Surroundings, life::Life};
+use super::{KEEP_FILES_S, Lease, LeaseEnv, LeaseRecord, Leases, seller::bad, state::Lifecycle};
 use crate::{
+    allocator::{Claim, Grant, Lot},
     disk,
-    job::{Hardware, Spec},
     prices::Rates,
     quota::{Customer, DAY_S, Use},
-    stock::{Claim, Grant, Lot, Place},
 };
 
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.
@@ -72,8 +72,8 @@ impl Order {
     }
 
     /// Time that is taken away, or that never comes, must be refunded.
-    pub(super) fn check_scheme(&self, scheme: Scheme) -> Result<(), ApiError> {
-        if self.tenure.is_some() && scheme == Scheme::Exact {
+    pub(super) fn check_method(&self, method: PaymentMethod) -> Result<(), ApiError> {
+        if self.tenure.is_some() && !method.refunds_unused_time() {
             return Err(bad(
                 "a spot or reserved lease is paid by `batch-settlement`, which refunds",
             ));
@@ -82,11 +82,7 @@ impl Order {
     }
 }
 
-fn bad(why: impl ToString) -> ApiError {
-    ApiError::bad_request("bad_request", why)
-}
-
-impl<S: Surroundings> Leases<S> {
+impl<E: LeaseEnv> Leases<E> {
     /// Checks a request, before it costs anything. `min_charge` is what its buyer saw announced.
     pub fn order(
         &self,
@@ -94,10 +90,11 @@ impl<S: Surroundings> Leases<S> {
         request_sha256: B256,
         min_charge: Option<Usdc>,
     ) -> Result<Order, ApiError> {
-        let (offer, rates) = self.stock.borrow().offer(request.offer).ok_or_else(|| {
-            let message = format!("this host has no offer {}", request.offer);
-            ApiError::new(StatusCode::NOT_FOUND, "no_such_offer", message)
-        })?;
+        let (offer, rates) =
+            self.allocator.borrow().pools.offer(request.offer).ok_or_else(|| {
+                let message = format!("this host has no offer {}", request.offer);
+                ApiError::new(StatusCode::NOT_FOUND, "no_such_offer", message)
+            })?;
         if request.count == 0 || (offer.slice.is_some() && request.count > 1) {
             return Err(bad("a lease has one slice, or one or more whole cards"));
         }
@@ -105,27 +102,28 @@ impl<S: Surroundings> Leases<S> {
             return Err(bad("a program can be uploaded only to a lease with `hold`"));
         }
         request.job.validate().map_err(bad)?;
-        self.check_cluster(&request, &offer)?;
+        self.seller.check_nodes(&request, &offer)?;
         if let Some(image) = &request.job.image {
-            if !self.runs(Job::CONTAINER) {
+            if !self.seller.runs(Job::CONTAINER) {
                 return Err(bad("this host runs no `image`: it offers no containers"));
             }
-            if self.stock.borrow().is_engine_away {
+            if self.allocator.borrow().selling.is_engine_away {
                 let message = "this host cannot start containers now";
                 return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
             }
-            self.policy.check_container(image)?;
+            self.seller.policy.check_container(image)?;
         }
         let mut limits = request.job.grant(&offer, request.count).map_err(bad)?;
-        let min_charge = self.stock.borrow().min_charge.for_buyer(min_charge, self.world.now());
+        let min_charge =
+            self.allocator.borrow().selling.min_charge.for_buyer(min_charge, self.env.now());
         let (tenure, tariff) = self.tariff(&request, rates, min_charge)?;
         // A job with no time limit of its own gets what there is.
         let longest_s = match tenure {
             None => {
                 let extra_s = request.job.grace_s().saturating_sub(Job::DEFAULT_GRACE_S);
-                self.stock
+                self.allocator
                     .borrow()
-                    .longest_job_s(offer.id, request.count, self.world.now())
+                    .longest_job_s(offer.id, request.count, self.env.now())
                     .map(|it| it.saturating_sub(extra_s))
             }
             Some(Tenure::Spot) => None,
@@ -147,21 +145,6 @@ impl<S: Surroundings> Leases<S> {
             customer,
             member_since_ms,
         })
-    }
-
-    fn runs(&self, runtime: &str) -> bool {
-        self.host.runtimes.iter().any(|ours| **ours == *runtime)
-    }
-
-    fn check_cluster(&self, request: &CreateLease, offer: &Offer) -> Result<(), ApiError> {
-        let why = match (request.nodes, self.runs(Job::KUBERNETES)) {
-            (_, true) if request.job.image.is_none() => "a cluster runs only an `image`",
-            (1, _) => return Ok(()),
-            (2.., false) => "this provider is no cluster, so a lease has one host",
-            (2..=CreateLease::MAX_NODES, _) if offer.slice.is_none() => return Ok(()),
-            _ => "a lease has 1 to 16 `nodes`, and whole cards if it has several",
-        };
-        Err(bad(why))
     }
 
     fn tariff(
@@ -189,23 +172,14 @@ impl<S: Surroundings> Leases<S> {
                 if !(1..=Limits::MAX_SECONDS).contains(&window.seconds) {
                     return Err(bad("a reservation lasts from 1 second to 30 days"));
                 }
-                let (term, percent) =
-                    (at(rates.reserved, "by reservation")?, self.stock.borrow().booking_percent());
+                let (term, percent) = (
+                    at(rates.reserved, "by reservation")?,
+                    self.allocator.borrow().pools.booking_percent(),
+                );
                 Ok((Some(Tenure::Reserved(window)), window.tariff(term, percent)))
             }
             (Some(_), Some(_)) => Err(bad("a lease has a `bid` or a `reserve`, and not both")),
         }
-    }
-
-    fn check_window(&self, window: Window, now: u64) -> Result<(), ApiError> {
-        let starts = now.saturating_sub(MAX_CLOCK_SKEW_S)..=now + Window::HORIZON_S;
-        if !starts.contains(&window.start) || window.end() <= now {
-            return Err(bad("a reservation starts between now and 30 days from now"));
-        }
-        if self.host.available_until.is_some_and(|until| until < window.end()) {
-            return Err(ApiError::conflict("sold_out", "this host leaves before that time ends"));
-        }
-        Ok(())
     }
 
     /// Checks that an order could start now. That holds nothing.
@@ -215,30 +189,24 @@ impl<S: Surroundings> Leases<S> {
         payer: Option<Address>,
     ) -> Result<(), ApiError> {
         order.customer.payer = payer;
-        if let Some(why) = self.stock.borrow().objection() {
+        if let Some(why) = self.allocator.borrow().selling.objection() {
             let message = format!("this host is not selling now: {why}");
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
         }
-        let now = self.world.now();
+        let now = self.env.now();
         if let Some(Tenure::Reserved(window)) = order.tenure {
-            self.check_window(window, now)?;
+            self.seller.check_window(window, now)?;
         }
-        let longest = self.quotas().longest_s(&order.customer);
+        let longest = self.accounts.quotas().longest_s(&order.customer);
         if let (None, Some((longest_s, _))) = (order.request.job.limits.seconds, longest) {
             order.limits.seconds = order.limits.seconds.min(longest_s);
         }
         let (counted, seconds) = order.to_count(now);
-        self.quotas().check(&counted, seconds, now)?;
-        if !self.stock.borrow().has_room(order.lot(), order.claim(now), now) {
+        self.accounts.quotas().check(&counted, seconds, now)?;
+        if !self.allocator.borrow().has_room(order.lot(), order.claim(now), now) {
             return Err(sold_out(order));
         }
-        let (asked_mib, limit_mib) = (order.request.job.limits.disk_mib, order.limits.disk_mib);
-        let needed_mib = if self.runs(Job::KUBERNETES) {
-            asked_mib.unwrap_or(limit_mib.min(CLUSTER_DISK_MIB))
-        } else {
-            limit_mib
-        };
-        if !self.world.has_disk(needed_mib) {
+        if !self.env.has_disk(order.request.job.limits.disk_mib, order.limits.disk_mib) {
             return Err(ApiError::conflict(
                 "no_disk",
                 "this host has too little free disk for the job",
@@ -254,7 +222,7 @@ impl<S: Surroundings> Leases<S> {
         order: Order,
         channel: Channel,
         opened_by: B256,
-    ) -> Result<Lease<S::Job>, ApiError> {
+    ) -> Result<Lease<E::Job>, ApiError> {
         let (id, mut live) = (channel.lease(), self.live());
         if let Some(lease) = live.get(&id) {
             return Ok(lease.clone());
@@ -275,11 +243,11 @@ impl<S: Surroundings> Leases<S> {
         }
 
         // Checked and counted under one lock, so that requests at once cannot pass a quota together.
-        let (mut taken, now, mut quotas) = (None, self.world.now(), self.quotas());
+        let (mut taken, now, mut quotas) = (None, self.env.now(), self.accounts.quotas());
         let (counted, seconds) = order.to_count(now);
         quotas.check(&counted, seconds, now)?;
-        self.stock.send_if_modified(|stock| {
-            taken = stock.take(id, order.lot(), order.claim(now), now);
+        self.allocator.send_if_modified(|allocator| {
+            taken = allocator.take(id, order.lot(), order.claim(now), now);
             taken.is_some()
         });
         let Grant { places, waits, .. } = taken.ok_or_else(|| sold_out(&order))?;
@@ -290,10 +258,11 @@ impl<S: Surroundings> Leases<S> {
                 .job
                 .grace_seconds
                 .take_if(|grace| request.bid.is_some() && *grace > Job::DEFAULT_GRACE_S);
-            let mut life =
-                if waits { Life::waiting(request.hold) } else { Life::new(request.hold) };
-            life.grace_s = request.job.grace_s();
-            life.pulls_free = request.job.image.as_ref().is_some_and(|it| self.policy.trusts(it));
+            let mut state =
+                if waits { Lifecycle::waiting(request.hold) } else { Lifecycle::new(request.hold) };
+            state.grace_s = request.job.grace_s();
+            state.pulls_free =
+                request.job.image.as_ref().is_some_and(|it| self.seller.policy.trusts(it));
             let hardware = Hardware {
                 devices: places.iter().map(|place| place.device(offer.slice.is_some())).collect(),
                 per_node: Some(request.count as usize),
@@ -301,11 +270,11 @@ impl<S: Surroundings> Leases<S> {
                 cpu_millis: offer.cpu_millis.saturating_mul(request.count),
                 slice: places.first().cloned().zip(offer.slice),
                 instance: None,
-                provider: Some(self.identity.key()),
+                provider: Some(self.seller.identity.key()),
             };
             let (ended_at, usage, last_day, receipt) = Default::default();
-            let record = Record {
-                life,
+            let record = LeaseRecord {
+                state,
                 places,
                 opened_by,
                 ended_at,
@@ -315,7 +284,7 @@ impl<S: Surroundings> Leases<S> {
                 terms,
                 receipt,
             };
-            let entry = LedgerEntry { opened_at: self.world.now(), channel, record, settled: None };
+            let entry = LedgerEntry { opened_at: self.env.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
         });
         let lease = started.inspect_err(|_| self.release(id)).map_err(ApiError::internal)?;
@@ -332,7 +301,6 @@ impl<S: Surroundings> Leases<S> {
         issued_at: u64,
     ) -> anyhow::Result<Document> {
         let offer = &order.offer;
-        let scheme = if self.world.has_chain() { channel.scheme().name() } else { Terms::SHOWBACK };
         let terms = Terms {
             lease: channel.lease(),
             issued_at,
@@ -344,8 +312,8 @@ impl<S: Surroundings> Leases<S> {
             count: order.request.cards(),
             price_per_hour: order.tariff.price_per_hour,
             min_charge: order.tariff.min_charge,
-            pay_to: self.host.pay_to,
-            scheme: Label::lossy(scheme),
+            pay_to: self.seller.host.pay_to,
+            scheme: Label::lossy(self.env.method(channel).name()),
             channel: channel.id(),
             request_sha256: order.request_sha256,
             limits: order.limits,
@@ -354,13 +322,10 @@ impl<S: Surroundings> Leases<S> {
         };
         let more =
             Additions::default().and(order.tenure.as_ref()).and(order.customer.tenant.as_ref());
-        // A cluster's files are kept on the daemon's disk, and not on its nodes'.
-        let of_card = match self.runs(Job::KUBERNETES) {
-            true => self.world.sold_disk_mib() / self.stock.borrow().card_count().max(1),
-            false => offer.disk_mib,
-        };
+        let of_card =
+            self.env.disk_per_card_mib(offer.disk_mib, self.allocator.borrow().pools.card_count());
         let more = more.and(Some(&disk::retention(of_card.saturating_mul(terms.count.into()))));
-        Ok(Signed::sign_with(&terms, more, &self.network, &self.identity)?.document())
+        Ok(Signed::sign_with(&terms, more, &self.seller.network, &self.seller.identity)?.document())
     }
 }
 

@@ -5,13 +5,13 @@
 use std::{io, time::Duration};
 
 use gpumart_payments::{
-    ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, Transfer,
-    TransferDryRun, VerifiedPayment,
+    ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, PaymentMethod,
+    Transfer, TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, Units, Usdc};
+use gpumart_runtime::job::{Outcome, Spec};
 
-use super::Record;
-use crate::job::{Outcome, Spec};
+use super::LeaseRecord;
 
 /// A future that a task can hold.
 pub trait Later<T>: Future<Output = T> + Send {}
@@ -19,12 +19,12 @@ pub trait Later<T>: Future<Output = T> + Send {}
 impl<T, F: Future<Output = T> + Send> Later<T> for F {}
 
 /// A provider's world.
-pub trait Surroundings: Send + Sync + 'static {
+pub trait LeaseEnv: Send + Sync + 'static {
     /// Where a job runs.
-    type Job: Job;
+    type Job: JobProcess;
     /// How often a lease looks at its job.
     const TICK: Duration;
-    /// The same while it is held, or its job runs and [tells of its end](Job::exited).
+    /// The same while it is held, or its job runs and [tells of its end](JobProcess::exited).
     const QUIET_TICK: Duration = Self::TICK;
 
     /// Unix seconds.
@@ -38,29 +38,30 @@ pub trait Surroundings: Send + Sync + 'static {
 
     /// A lease's job, which need not exist yet.
     fn job(&self, id: LeaseId) -> Self::Job;
-    /// Whether a job could fill a work folder of this size.
-    fn has_disk(&self, mib: u64) -> bool;
+    /// Whether this machine's disk has room for a job that asks for this much, and has this limit.
+    fn has_disk(&self, asked_mib: Option<u64>, limit_mib: u64) -> bool;
+
+    /// One card's share of the disk on which ended leases' files are kept.
+    fn disk_per_card_mib(&self, offered_mib: u64, _cards: u64) -> u64 {
+        offered_mib
+    }
     /// Sets that aside, for a lease that has its hardware.
     fn reserve_disk(&self, _: LeaseId, _mib: u64, _is_held: bool) -> impl Later<io::Result<()>> {
         async { Ok(()) }
     }
     /// Gives it back. A lease that has ended names how much of its files is sure to be kept.
     fn release_disk(&self, _: LeaseId, _sure_bytes: Option<u64>) {}
-    /// The part of this machine's disk that is for running leases.
-    fn sold_disk_mib(&self) -> u64 {
-        0
-    }
 
     /// Puts a lease on disk, with the answer to its newest payment.
     fn write(
         &self,
-        entry: &LedgerEntry<Record>,
+        entry: &LedgerEntry<LeaseRecord>,
         answer: Option<PaidResponse>,
     ) -> impl Later<anyhow::Result<()>>;
     /// One lease.
-    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<LedgerEntry<Record>>>>;
+    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<LedgerEntry<LeaseRecord>>>>;
     /// The leases that are not final.
-    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<LedgerEntry<Record>>>>;
+    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<LedgerEntry<LeaseRecord>>>>;
     /// What a paid request was answered.
     fn answer(
         &self,
@@ -68,10 +69,11 @@ pub trait Surroundings: Send + Sync + 'static {
         request: B256,
     ) -> impl Later<anyhow::Result<Option<PaidResponse>>>;
 
-    /// Without a chain, a deposit counts once it is promised, and nothing is claimed or refunded.
-    fn has_chain(&self) -> bool {
-        true
+    /// How a channel is paid.
+    fn method(&self, channel: &Channel) -> PaymentMethod {
+        channel.scheme().into()
     }
+
     /// What the chain holds for a channel, at its floor or above.
     fn holdings(&self, channel: &Channel) -> impl Later<Result<OnChainState, ChainError>>;
     /// Tries a payment's transfer, at no cost.
@@ -101,7 +103,7 @@ pub trait Surroundings: Send + Sync + 'static {
 }
 
 /// One lease's job. It runs on whether or not the daemon does.
-pub trait Job: Clone + Send + Sync + 'static {
+pub trait JobProcess: Clone + Send + Sync + 'static {
     /// Prepares it.
     fn create(&self, spec: Spec) -> impl Later<io::Result<()>>;
     /// Gives it its slice, once that place is its own. One that cannot be made is a busy resource.

@@ -7,9 +7,9 @@ use gpumart_payments::{
     x402::Scheme,
 };
 use gpumart_protocol::{B256, EndReason, Usdc};
+use gpumart_runtime::job::Outcome;
 
-use super::{Leases, Surroundings};
-use crate::job::Outcome;
+use super::LeaseEnv;
 
 /// How long the chain is asked what became of a transfer that has been sent.
 const FATE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -20,21 +20,32 @@ const AUDIT_EVERY: Duration = Duration::from_secs(15);
 const SEALED_AFTER: Duration = Duration::from_millis(2500);
 const RESEND_TIMEOUT: Duration = Duration::from_millis(7500);
 
-impl<S: Surroundings> Leases<S> {
+/// The operations on a channel's deposits, which need only the environment.
+pub(super) struct Funding<'a, E>(pub(super) &'a E);
+
+impl<E> Clone for Funding<'_, E> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<E> Copy for Funding<'_, E> {}
+
+impl<E: LeaseEnv> Funding<'_, E> {
     /// Checks a payment's amounts, and rehearses its transfer if that is new.
     pub(super) async fn vet(
-        &self,
+        self,
         payment: &VerifiedPayment,
         channel: &Channel,
         amount: Usdc,
     ) -> Result<Option<TransferDryRun>, Rejection> {
         let Some(transfer) = payment.new_transfer(channel) else {
-            return payment.check(channel, amount, self.world.now()).map(|()| None);
+            return payment.check(channel, amount, self.0.now()).map(|()| None);
         };
-        let dry_run = self.world.dry_run_transfer(payment, transfer).await;
+        let dry_run = self.0.dry_run_transfer(payment, transfer).await;
         let dry_run =
             dry_run.map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error))?;
-        payment.check(channel, amount, self.world.now().max(dry_run.holdings.time))?;
+        payment.check(channel, amount, self.0.now().max(dry_run.holdings.time))?;
         dry_run.refusal.clone().map_or(Ok(()), Err)?;
         check_usable(channel, &dry_run.holdings).map(|()| Some(dry_run))
     }
@@ -43,7 +54,7 @@ impl<S: Surroundings> Leases<S> {
     /// our own first receipt. Otherwise the chain's state decides, since anyone may send it, and it
     /// can land after a time-out.
     pub(super) async fn mine(
-        &self,
+        self,
         channel: &mut Channel,
         transfer: &Transfer,
         is_unsent: bool,
@@ -52,7 +63,7 @@ impl<S: Surroundings> Leases<S> {
             |held: &OnChainState| held.pending.iter().any(|it| it.salt == transfer.salt);
         let mut hash = None;
         if is_unsent || is_pending(&self.read_fate(channel).await?) {
-            let sent = self.world.relay(channel, transfer, is_unsent).await;
+            let sent = self.0.relay(channel, transfer, is_unsent).await;
             channel.note_sent(&sent);
             if let (Ok(mined), true) = (&sent, is_unsent) {
                 channel.credit_receipt(transfer, *mined);
@@ -70,11 +81,11 @@ impl<S: Surroundings> Leases<S> {
         Ok(hash)
     }
 
-    async fn read_fate(&self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
-        let deadline = self.world.uptime() + FATE_TIMEOUT;
+    async fn read_fate(self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
+        let deadline = self.0.uptime() + FATE_TIMEOUT;
         loop {
             match self.read(channel).await {
-                Err(_) if self.world.uptime() < deadline => self.world.sleep(FATE_POLL).await,
+                Err(_) if self.0.uptime() < deadline => self.0.sleep(FATE_POLL).await,
                 read => {
                     return read
                         .map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error));
@@ -83,18 +94,18 @@ impl<S: Surroundings> Leases<S> {
         }
     }
 
-    pub(super) async fn read(&self, channel: &mut Channel) -> Result<OnChainState, ChainError> {
-        self.world.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
+    pub(super) async fn read(self, channel: &mut Channel) -> Result<OnChainState, ChainError> {
+        self.0.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
     }
 
     /// Looks at a channel after a pause, which is short while its last transfer may be unsealed.
     /// Gives what the chain holds if that could be read, or why the lease must end.
     pub(super) async fn audit(
-        &self,
+        self,
         mut channel: Channel,
         is_sealed: bool,
     ) -> Result<Option<OnChainState>, Outcome> {
-        self.world.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
+        self.0.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
         let holdings = match self.read(&mut channel).await {
             Ok(holdings) => holdings,
             Err(ChainError::Behind(_)) if !is_sealed => {
@@ -109,7 +120,7 @@ impl<S: Surroundings> Leases<S> {
         let restored = tokio::select! {
             biased;
             restored = self.restore(&mut channel, holdings.clone()) => restored.ok(),
-            () = self.world.sleep(RESEND_TIMEOUT) => None,
+            () = self.0.sleep(RESEND_TIMEOUT) => None,
         };
         // The balance decides, since an authorization that its payer has cancelled counts as used.
         match restored.filter(|holdings| holdings.balance >= channel.deposited()) {
@@ -120,7 +131,7 @@ impl<S: Surroundings> Leases<S> {
 
     /// Sends again the transfers that were credited and that the chain has lost, if they last.
     pub(super) async fn restore(
-        &self,
+        self,
         channel: &mut Channel,
         holdings: OnChainState,
     ) -> Result<OnChainState, ChainError> {
@@ -130,7 +141,7 @@ impl<S: Surroundings> Leases<S> {
         }
         for transfer in &holdings.pending {
             if lost > Usdc::ZERO {
-                let sent = self.world.relay(channel, transfer, false).await;
+                let sent = self.0.relay(channel, transfer, false).await;
                 channel.note_sent(&sent);
                 lost = lost.saturating_sub(sent.map_or(Usdc::ZERO, |_| transfer.amount));
             }

@@ -1,44 +1,46 @@
 //! Passing hardware from one lease to the next: a spot lease's notice, and a reservation's time.
 
 use gpumart_protocol::{EndReason, Terms};
+use gpumart_runtime::job::Outcome;
 
-use super::{Event, Job, Surroundings, task::Task};
-use crate::{job::Outcome, stock::Claim};
+use super::{Event, LeaseEnv, env::JobProcess, task::LeaseTask};
+use crate::allocator::Claim;
 
 /// Time for a spot job to be stopped, and for a slice to be made.
 const LATE_S: u64 = 15;
 
-impl<S: Surroundings> Task<S> {
+impl<E: LeaseEnv> LeaseTask<E> {
     /// What a lease does each tick, of which this one has taken `ms`.
     pub(super) async fn hand_over(&mut self, ms: u64) {
-        let (life, now) = (&self.entry.record.life, self.leases.world.now());
-        if life.is_funding() || life.is_stopping() || life.outcome().is_some() {
+        let (state, now) = (&self.entry.record.state, self.leases.env.now());
+        if state.is_funding() || state.is_stopping() || state.outcome().is_some() {
             return;
         }
         // A job is stopped early enough to save its work before a reservation begins. A longer grace
         // is in its claim, and a short reservation keeps most of its time.
-        let early_s = life
+        let early_s = state
             .grace_s
             .min(gpumart_protocol::Job::DEFAULT_GRACE_S)
             .min(self.terms.limits.seconds / 4);
-        let must_yield = self.leases.stock.borrow().must_yield(self.terms.lease, now + early_s);
+        let must_yield =
+            self.leases.allocator.borrow().grants.must_yield(self.terms.lease, now + early_s);
         let end = |reason, why: &str| Event::End(Outcome::because(reason, why));
         let fee_s = self.terms.tariff().seconds_for(self.terms.min_charge);
         let event = match self.claim {
-            Claim::Spot(_) if must_yield && !life.has_notice() => Event::Notice,
+            Claim::Spot(_) if must_yield && !state.has_notice() => Event::Notice,
             Claim::OnDemand { .. } if must_yield => {
                 end(EndReason::TimeLimit, "its promised time is over, and a reservation begins")
             }
             // Its fee would pay for more time than is left.
             Claim::Reserved { until, .. }
-                if life.is_waiting() && now >= until || self.is_late() && now + fee_s > until =>
+                if state.is_waiting() && now >= until || self.is_late() && now + fee_s > until =>
             {
                 end(EndReason::ProviderFailed, "its hardware was not there in the reserved time")
             }
-            Claim::Reserved { until, .. } if now >= until || must_yield && life.has_worker() => {
+            Claim::Reserved { until, .. } if now >= until || must_yield && state.has_worker() => {
                 end(EndReason::TimeLimit, "the reserved time is over")
             }
-            _ if life.is_waiting() && self.claim.from() <= now => {
+            _ if state.is_waiting() && self.claim.from() <= now => {
                 self.overdue_ms += ms;
                 match self.move_in(now).await {
                     Ok(true) => Event::Equipped,
@@ -54,9 +56,9 @@ impl<S: Surroundings> Task<S> {
 
     /// Whether it is a reservation whose hardware is overdue.
     fn is_late(&self) -> bool {
-        let is_due = |from| self.leases.world.now() >= from + LATE_S;
+        let is_due = |from| self.leases.env.now() >= from + LATE_S;
         matches!(self.claim, Claim::Reserved { from, .. } if is_due(from))
-            && self.entry.record.life.is_waiting()
+            && self.entry.record.state.is_waiting()
     }
 
     /// A buyer who gives up on a late reservation owes no fee.
@@ -71,21 +73,18 @@ impl<S: Surroundings> Task<S> {
 
     /// Gives a lease that has its hardware its disk and its slice.
     pub(super) async fn equip(&self) -> std::io::Result<()> {
-        let is_held = self.entry.record.life.is_held();
-        self.leases
-            .world
-            .reserve_disk(self.terms.lease, self.terms.limits.disk_mib, is_held)
-            .await?;
+        let is_held = self.entry.record.state.is_held();
+        self.leases.env.reserve_disk(self.terms.lease, self.terms.limits.disk_mib, is_held).await?;
         self.job.equip().await
     }
 
     async fn move_in(&mut self, now: u64) -> std::io::Result<bool> {
         let mut is_ours = false;
-        self.leases.stock.send_if_modified(|stock| {
-            is_ours = stock.occupy(self.terms.lease, now);
+        self.leases.allocator.send_if_modified(|allocator| {
+            is_ours = allocator.occupy(self.terms.lease, now);
             is_ours
         });
-        if let Some(why) = self.leases.stock.borrow().fault(self.terms.lease) {
+        if let Some(why) = self.leases.allocator.borrow().fault(self.terms.lease) {
             return Err(std::io::Error::other(why));
         }
         if is_ours {

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use gpumart_node::http::ApiError;
+use gpumart_net::http::ApiError;
 use gpumart_payments::{
-    Channel, LedgerEntry, PaidResponse, Rejection, Transfer, TransferDryRun, VerifiedPayment,
-    x402::Scheme,
+    Channel, LedgerEntry, PaidResponse, PaymentMethod, Rejection, Transfer, TransferDryRun,
+    VerifiedPayment, x402::Scheme,
 };
 use gpumart_protocol::{B256, EndReason, Limits, Tariff, Tenant, Usdc};
+use gpumart_runtime::job::Outcome;
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
 use super::{
-    Command, Event, Job, Lease, Leases, Order, Record, Surroundings, has_ended, status_of,
-    task::Task,
+    Command, Event, Lease, LeaseEnv, LeaseRecord, Leases, Order, env::JobProcess, funding::Funding,
+    status_of, task::LeaseTask,
 };
-use crate::job::Outcome;
 
 /// A paid request.
 pub(crate) struct Purchase {
@@ -90,7 +90,7 @@ fn not_prepared(error: std::io::Error) -> ApiError {
     ApiError::conflict(code, format!("{error}; nothing was taken"))
 }
 
-impl Record {
+impl LeaseRecord {
     /// What a 402 asks for `seconds` more. In the escrow that is always the same sum, so that a client
     /// that has lost an answer signs the same voucher again. What it rounds up is refunded.
     pub(crate) fn quote(
@@ -100,20 +100,22 @@ impl Record {
         channel: &Channel,
     ) -> Result<Usdc, ApiError> {
         let least = self.price(seconds, tariff, channel)?;
-        Ok(match channel.scheme() {
-            Scheme::BatchSettlement => Tariff { min_charge: least, ..*tariff }.charge(seconds),
-            Scheme::Exact => least,
+        let is_refunded = PaymentMethod::from(channel.scheme()).refunds_unused_time();
+        Ok(if is_refunded {
+            Tariff { min_charge: least, ..*tariff }.charge(seconds)
+        } else {
+            least
         })
     }
 
     /// The least that pays for `seconds` more.
     fn price(&self, seconds: u64, tariff: &Tariff, channel: &Channel) -> Result<Usdc, ApiError> {
         check_length(channel.scheme(), seconds)?;
-        price(tariff, channel.signed(), self.life.paid_seconds(), seconds)
+        price(tariff, channel.signed(), self.state.paid_seconds(), seconds)
     }
 }
 
-impl<S: Surroundings> Leases<S> {
+impl<E: LeaseEnv> Leases<E> {
     /// Opens a lease with its first payment. `request` is a digest of the route, body and payment.
     pub async fn open(
         self: &Arc<Self>,
@@ -126,11 +128,11 @@ impl<S: Surroundings> Leases<S> {
         let (lease, dry_run) = match self.find(channel.lease()).await? {
             Some(lease) => (lease, None),
             None => {
-                self.policy.check_payer(channel.payer())?;
+                self.seller.policy.check_payer(channel.payer())?;
                 check_length(scheme, seconds)?;
-                order.check_scheme(scheme)?;
+                order.check_method(self.env.method(channel))?;
                 self.check_room(&mut order, Some(channel.payer()))?;
-                match self.vet(&payment, channel, order.amount).await {
+                match Funding(&self.env).vet(&payment, channel, order.amount).await {
                     Ok(dry_run) => (self.admit(order, channel.clone(), request)?, dry_run),
                     // The same request, sent twice at once, may have used the payment meanwhile.
                     Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
@@ -144,20 +146,20 @@ impl<S: Surroundings> Leases<S> {
     /// Adds paid time to a lease.
     pub async fn extend(
         &self,
-        lease: &Lease<S::Job>,
+        lease: &Lease<E::Job>,
         seconds: u64,
         payment: VerifiedPayment,
         request: B256,
     ) -> Result<PaidResponse, Refusal> {
         let purchase = Purchase { request, payment, seconds, is_opening: false, dry_run: None };
-        self.buy(lease, purchase).await?.ok_or_else(|| has_ended().into())
+        self.buy(lease, purchase).await?.ok_or_else(|| ApiError::ended().into())
     }
 
     /// Hands a payment to the lease's task, which finishes with it even if the caller hangs up.
     /// Once the lease has ended, only a request that was answered before has an answer.
     async fn buy(
         &self,
-        lease: &Lease<S::Job>,
+        lease: &Lease<E::Job>,
         purchase: Purchase,
     ) -> Result<Option<PaidResponse>, Refusal> {
         let ((reply, answer), request) = (oneshot::channel(), purchase.request);
@@ -170,16 +172,14 @@ impl<S: Surroundings> Leases<S> {
         }
         match answer.await {
             Ok(answer) => answer.map(Some),
-            Err(_) => Ok(self
-                .world
-                .answer(lease.terms.lease, request)
-                .await
-                .map_err(ApiError::internal)?),
+            Err(_) => {
+                Ok(self.env.answer(lease.terms.lease, request).await.map_err(ApiError::internal)?)
+            }
         }
     }
 }
 
-impl<S: Surroundings> Task<S> {
+impl<E: LeaseEnv> LeaseTask<E> {
     pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
         let taken = self.take(purchase).await;
         self.count();
@@ -187,8 +187,8 @@ impl<S: Surroundings> Task<S> {
         let may_repeat =
             self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(Refusal::Other(_)));
         // Another request with the same payment may overtake the one that opened the lease.
-        let Record { life, opened_by, .. } = &self.entry.record;
-        if life.is_funding() && *opened_by == purchase.request && !may_repeat {
+        let LeaseRecord { state, opened_by, .. } = &self.entry.record;
+        if state.is_funding() && *opened_by == purchase.request && !may_repeat {
             let why = Outcome::because(EndReason::ProviderFailed, "the first payment failed");
             self.apply(Event::End(why)).await;
         }
@@ -198,14 +198,14 @@ impl<S: Surroundings> Task<S> {
     async fn take(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
         let Purchase { request, ref payment, seconds, is_opening, .. } = *purchase;
         let (leases, id) = (self.leases.clone(), self.terms.lease);
-        if let Some(answer) = leases.world.answer(id, request).await.map_err(ApiError::internal)? {
+        if let Some(answer) = leases.env.answer(id, request).await.map_err(ApiError::internal)? {
             return Ok(answer);
         }
         let LedgerEntry { channel, record, .. } = &self.entry;
         if is_opening {
             // An earlier lease on this channel may have come and gone since it was looked for.
             let is_second = self.new.is_some() && leases.entry(id).await?.is_some();
-            if is_second || !record.life.is_funding() || record.opened_by != request {
+            if is_second || !record.state.is_funding() || record.opened_by != request {
                 return Err(Rejection::spent(channel.scheme()).into());
             }
         }
@@ -218,44 +218,44 @@ impl<S: Surroundings> Task<S> {
             true => purchase.dry_run.clone(),
             false => {
                 if let Err(refusal) = self.allow(seconds, amount) {
-                    self.entry.record.life.handle(Event::Refused(refusal.to_string()));
+                    self.entry.record.state.handle(Event::Refused(refusal.to_string()));
                     return Err(refusal.into());
                 }
                 let mut channel = channel.clone();
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
-                    let holdings = self.meanwhile(leases.world.holdings(&channel)).await;
+                    let holdings = self.meanwhile(leases.env.holdings(&channel)).await;
                     channel.observe(
                         &holdings.map_err(|e| Rejection::chain_unreadable(channel.scheme(), &e))?,
                     );
                     self.entry.channel = channel.clone();
                 }
-                self.meanwhile(leases.vet(payment, &channel, amount)).await?
+                self.meanwhile(Funding(&leases.env).vet(payment, &channel, amount)).await?
             }
         };
         let mined = match payment.transfer() {
             Some(transfer) => self.fund(payment, transfer, dry_run).await?,
             None => None,
         };
-        if self.entry.record.life.outcome().is_some() {
-            return Err(has_ended().into());
+        if self.entry.record.state.outcome().is_some() {
+            return Err(ApiError::ended().into());
         }
 
         // The payment counts only once it is on disk.
         let mut paid = self.entry.clone();
-        paid.record.last_day.turn(paid.channel.signed(), leases.world.now());
+        paid.record.last_day.turn(paid.channel.signed(), leases.env.now());
         payment.credit(&mut paid.channel)?;
-        let effect = paid.record.life.handle(Event::Paid { seconds });
-        let header = leases.world.acknowledge(&paid.channel, amount, mined);
+        let effect = paid.record.state.handle(Event::Paid { seconds });
+        let header = leases.env.acknowledge(&paid.channel, amount, mined);
         let body = serde_json::to_string(&status_of(&paid)).map_err(ApiError::internal)?;
         let answer = PaidResponse { request, header, body };
-        leases.world.write(&paid, Some(answer.clone())).await.map_err(not_recorded)?;
+        leases.env.write(&paid, Some(answer.clone())).await.map_err(not_recorded)?;
         self.entry = paid;
 
         self.note_paid();
         if is_opening {
-            leases.stock.send_if_modified(|stock| {
-                stock.note_paid(id);
+            leases.allocator.send_if_modified(|allocator| {
+                allocator.grants.note_paid(id);
                 false
             });
             let what = self.terms.slice.as_ref().unwrap_or(&self.terms.gpu);
@@ -278,18 +278,19 @@ impl<S: Surroundings> Task<S> {
         // On disk first, so that after a crash we look for the transfer and account for it.
         let mut expecting = self.entry.clone();
         dry_run.iter().for_each(|it| payment.expect_transfer(&mut expecting.channel, it));
-        leases.world.write(&expecting, None).await.map_err(not_recorded)?;
+        leases.env.write(&expecting, None).await.map_err(not_recorded)?;
         self.entry = expecting;
         if let Some(spec) = self.new.take() {
             self.job.create(spec).await.map_err(not_prepared)?;
-            if !self.entry.record.life.is_waiting() {
+            if !self.entry.record.state.is_waiting() {
                 self.equip().await.map_err(not_prepared)?;
             }
         }
 
         let mut channel = self.entry.channel.clone();
         let is_unsent = dry_run.is_some_and(|it| it.is_unsent);
-        let mined = self.meanwhile(leases.mine(&mut channel, transfer, is_unsent)).await;
+        let mined =
+            self.meanwhile(Funding(&leases.env).mine(&mut channel, transfer, is_unsent)).await;
         self.entry.channel = channel;
         Ok(mined?)
     }

@@ -6,20 +6,20 @@
 use std::{sync::PoisonError, time::Duration};
 
 use anyhow::{Context, ensure};
-use gpumart_payments::{FINALITY_S, Settlement, x402::Scheme};
+use gpumart_payments::{FINALITY_S, Settlement};
+use gpumart_protocol::Backoff;
 use gpumart_protocol::{
     Additions, B256, BilledTo, Document, MeanUtilization, Receipt, Signed, Terms,
 };
 
-use super::{Job, Surroundings, task::Task};
+use super::{LeaseEnv, env::JobProcess, funding::Funding, task::LeaseTask};
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const SLOWEST_RETRY: Duration = Duration::from_secs(5);
+const BACKOFF: Backoff = Backoff::new(1000, 5000);
 
-impl<S: Surroundings> Task<S> {
+impl<E: LeaseEnv> LeaseTask<E> {
     /// Tries until the lease is settled, and has stayed so.
     pub(super) async fn settle(&mut self) {
-        let (mut transaction, mut retry, mut last_fault) = (None, FIRST_RETRY, String::new());
+        let (mut transaction, mut failures, mut last_fault) = (None, 0, String::new());
         loop {
             let pause = match self.try_settle(&mut transaction).await {
                 Ok(()) if self.entry.is_final() => return,
@@ -29,37 +29,38 @@ impl<S: Surroundings> Task<S> {
                     if fault != last_fault {
                         tracing::warn!(lease = %self.terms.lease, "not settled yet: {fault}");
                     }
-                    (last_fault, retry) = (fault, (retry * 2).min(SLOWEST_RETRY));
-                    retry
+                    (last_fault, failures) = (fault, failures + 1);
+                    BACKOFF.pause(failures - 1)
                 }
             };
-            self.leases.world.sleep(pause).await;
+            self.leases.env.sleep(pause).await;
         }
     }
 
     /// Does what is left to do on the chain, and says what came of the lease's money.
     async fn close(&mut self, mined: &mut Option<B256>) -> anyhow::Result<Settlement> {
         let leases = self.leases.clone();
-        let (world, life) = (&leases.world, &self.entry.record.life);
-        let metered = life.charge(&self.terms.tariff());
+        let (env, state) = (&leases.env, &self.entry.record.state);
+        let metered = state.charge(&self.terms.tariff());
         let channel = &mut self.entry.channel;
-        if !world.has_chain() {
-            return Ok(Settlement::counted(metered.min(channel.signed())));
+        let method = env.method(channel);
+        if let Some(settlement) = method.instant_settlement(metered.min(channel.signed())) {
+            return Ok(settlement);
         }
-        let charge = channel.finalize_charge(metered, life.is_providers_fault());
-        let holdings = leases.read(channel).await?;
-        let mut holdings = leases.restore(channel, holdings).await?;
+        let charge = channel.finalize_charge(metered, state.is_providers_fault());
+        let holdings = Funding(&leases.env).read(channel).await?;
+        let mut holdings = Funding(&leases.env).restore(channel, holdings).await?;
         // An `exact` lease's money moves only once, so all of it must be there.
-        let is_whole = channel.scheme() == Scheme::BatchSettlement || holdings.pending.is_empty();
+        let is_whole = method.refunds_unused_time() || holdings.pending.is_empty();
         if let Some(close) = channel.close(charge, &holdings).filter(|_| is_whole) {
             self.entry.settled = None;
             // A restart must find the same end, and so the same charge, as the one that is claimed.
-            world.write(&self.entry, None).await?;
+            env.write(&self.entry, None).await?;
             let channel = &mut self.entry.channel;
-            let sent = world.close(channel, close, &holdings).await;
+            let sent = env.close(channel, close, &holdings).await;
             channel.note_sent(&sent);
             *mined = Some(sent?.hash);
-            holdings = leases.read(channel).await?;
+            holdings = Funding(&leases.env).read(channel).await?;
         }
         ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
         let money = holdings.settlement();
@@ -68,16 +69,17 @@ impl<S: Surroundings> Task<S> {
 
     async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {
         let (money, leases) = (self.close(mined).await?, self.leases.clone());
-        let world = &leases.world;
+        let env = &leases.env;
         let mut settled = self.entry.clone();
-        settled.observe(Some(money), world.now());
+        settled.observe(Some(money), env.now());
         let is_news = self.entry.settled.is_none_or(|old| old.money != money);
         if is_news {
             settled.record.receipt = Some(self.receipt(money, *mined)?);
         }
-        world.write(&settled, None).await?;
-        if let (None, Some(outcome)) = (&self.entry.record.receipt, settled.record.life.outcome()) {
-            let mut totals = leases.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        env.write(&settled, None).await?;
+        if let (None, Some(outcome)) = (&self.entry.record.receipt, settled.record.state.outcome())
+        {
+            let mut totals = leases.accounts.totals.lock().unwrap_or_else(PoisonError::into_inner);
             let (count, charged) = totals.entry(outcome.reason.to_string()).or_default();
             (*count, *charged) = (*count + 1, charged.saturating_add(money.charged));
         }
@@ -85,8 +87,8 @@ impl<S: Surroundings> Task<S> {
         self.count();
         self.publish();
         if is_news {
-            let (lease, seconds) = (self.terms.lease, self.entry.record.life.seconds());
-            let outcome = self.entry.record.life.outcome();
+            let (lease, seconds) = (self.terms.lease, self.entry.record.state.seconds());
+            let outcome = self.entry.record.state.outcome();
             let reason = outcome.map(|it| it.reason.to_string());
             let detail = outcome.and_then(|it| it.detail.as_deref());
             tracing::info!(%lease, reason, detail, "settled after {seconds} s, for {} USDC", money.charged);
@@ -96,7 +98,7 @@ impl<S: Surroundings> Task<S> {
 
     fn receipt(&self, money: Settlement, transaction: Option<B256>) -> anyhow::Result<Document> {
         let record = &self.entry.record;
-        let outcome = record.life.outcome().context("the lease has not ended")?.clone();
+        let outcome = record.state.outcome().context("the lease has not ended")?.clone();
         let Terms {
             lease,
             gpu,
@@ -117,7 +119,7 @@ impl<S: Surroundings> Task<S> {
             count,
             price_per_hour,
             min_charge,
-            seconds: record.life.seconds(),
+            seconds: record.state.seconds(),
             deposited: money.deposited,
             charged: money.charged,
             refunded: money.refunded,
@@ -132,6 +134,7 @@ impl<S: Surroundings> Task<S> {
         let (mean, leases) = (record.usage.mean().map(MeanUtilization), &self.leases);
         let more = Additions::default().and(mean.as_ref()).and(self.job.units().as_ref());
         let more = more.and(self.terms.addition().map(BilledTo).as_ref());
-        Ok(Signed::sign_with(&receipt, more, &leases.network, &leases.identity)?.document())
+        Ok(Signed::sign_with(&receipt, more, &leases.seller.network, &leases.seller.identity)?
+            .document())
     }
 }

@@ -1,9 +1,8 @@
 //! A lease's life and its meter: events in, effects out. No I/O, and no clock.
 
 use gpumart_protocol::{EndReason, Sales, Tariff, Terms, Usdc, api::LeaseState};
+use gpumart_runtime::job::Outcome;
 use serde::{Deserialize, Serialize};
-
-use crate::job::Outcome;
 
 /// The most that an unpaid job runs on, and what a buyer gets to catch up after our restart.
 const GRACE_MS: u64 = 60_000;
@@ -63,7 +62,7 @@ pub(crate) enum Effect {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Life {
+pub(crate) struct Lifecycle {
     phase: Phase,
     paid_seconds: u64,
     /// Time spent held or starting.
@@ -82,7 +81,6 @@ pub(crate) struct Life {
     #[serde(default)]
     pub(crate) grace_s: u64,
     /// What is left of its notice.
-    #[serde(default)]
     notice_ms: Option<u64>,
     #[serde(skip)]
     silent_ms: u64,
@@ -92,7 +90,7 @@ pub(crate) struct Life {
     refused: Option<String>,
 }
 
-impl Life {
+impl Lifecycle {
     pub(crate) fn new(hold: bool) -> Self {
         Self {
             phase: Phase::Funding { hold },
@@ -294,7 +292,7 @@ impl Life {
         if let Phase::Ended(outcome) = &self.phase { Some(outcome) } else { None }
     }
 
-    pub(crate) fn state(&self) -> LeaseState {
+    pub(crate) fn phase(&self) -> LeaseState {
         match self.phase {
             Phase::Funding { .. } | Phase::Held => LeaseState::Held,
             Phase::Queued | Phase::Starting => LeaseState::Starting,

@@ -7,18 +7,18 @@ use gpumart_protocol::{
     EndReason, Label, Signed, Tenure, Terms, Trade,
     api::{LeaseState, LeaseStatus},
 };
+use gpumart_runtime::job::{Outcome, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Job, Leases, Record, Refusal, Surroundings,
-    life::{Effect, Event},
+    LeaseEnv, LeaseRecord, Leases, Refusal,
+    env::JobProcess,
+    funding::Funding,
     payment::Purchase,
+    state::{Effect, Event},
     status_of,
 };
-use crate::{
-    job::{Outcome, Spec},
-    stock::Claim,
-};
+use crate::allocator::Claim;
 
 /// Commands that may wait for one lease.
 pub(super) const QUEUE: usize = 16;
@@ -36,12 +36,12 @@ pub(crate) enum Command {
     Apply(Event),
 }
 
-pub(super) struct Task<S: Surroundings> {
-    pub(super) leases: Arc<Leases<S>>,
-    pub(super) entry: LedgerEntry<Record>,
+pub(super) struct LeaseTask<E: LeaseEnv> {
+    pub(super) leases: Arc<Leases<E>>,
+    pub(super) entry: LedgerEntry<LeaseRecord>,
     pub(super) terms: Arc<Signed<Terms>>,
     pub(super) claim: Claim,
-    pub(super) job: S::Job,
+    pub(super) job: E::Job,
     pub(super) status: watch::Sender<LeaseStatus>,
     /// The job, for as long as nothing of this lease is in the ledger.
     pub(super) new: Option<Spec>,
@@ -53,19 +53,19 @@ pub(super) struct Task<S: Surroundings> {
     pub(super) overdue_ms: u64,
 }
 
-impl<S: Surroundings> Task<S> {
+impl<E: LeaseEnv> LeaseTask<E> {
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         let (leases, job) = (self.leases.clone(), self.job.clone());
         if self.new.is_none() {
             // A crash may have come between a payment's write and telling the worker of it.
-            if self.entry.record.life.state() != LeaseState::Ended {
+            if self.entry.record.state.phase() != LeaseState::Ended {
                 self.note_paid();
             }
             self.apply(Event::Restarted).await;
         }
         let mut is_sealed = true;
-        let mut audit = Box::pin(leases.audit(self.entry.channel.clone(), is_sealed));
-        while self.entry.record.life.outcome().is_none() {
+        let mut audit = Box::pin(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
+        while self.entry.record.state.outcome().is_none() {
             let Some(pause) = self.until_tick() else {
                 self.tick().await;
                 continue;
@@ -78,7 +78,7 @@ impl<S: Surroundings> Task<S> {
                                     let _ = reply.send(self.pay(&purchase).await);
                                     if self.entry.channel.deposited() != deposited {
                                         is_sealed = false;
-                                        audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
+                                        audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
                                     }
                                 }
                                 Command::Apply(event) => self.apply(self.excuse(event)).await,
@@ -92,10 +92,10 @@ impl<S: Surroundings> Task<S> {
                                     Ok(None) => {}
                                     Err(why) => self.apply(Event::End(why)).await,
                                 }
-                                audit.set(leases.audit(self.entry.channel.clone(), is_sealed));
+                                audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
                             }
-                            () = job.exited() => self.hurries_until = leases.world.uptime() + HURRY,
-            () = leases.world.sleep(pause) => {}
+                            () = job.exited() => self.hurries_until = leases.env.uptime() + HURRY,
+            () = leases.env.sleep(pause) => {}
                         }
         }
         drop((commands, audit));
@@ -109,66 +109,66 @@ impl<S: Surroundings> Task<S> {
     /// Waits for something slow, and meanwhile holds the job to what is paid.
     pub(super) async fn meanwhile<T>(&mut self, slow: impl Future<Output = T>) -> T {
         let (leases, mut slow) = (self.leases.clone(), pin!(slow));
-        while !self.entry.record.life.is_funding() {
+        while !self.entry.record.state.is_funding() {
             tokio::select! {
                 biased;
                 done = &mut slow => return done,
-                () = leases.world.sleep(self.until_tick().unwrap_or_default()) => self.tick().await,
+                () = leases.env.sleep(self.until_tick().unwrap_or_default()) => self.tick().await,
             }
         }
         let done = slow.await;
-        self.last_tick = leases.world.uptime();
+        self.last_tick = leases.env.uptime();
         done
     }
 
     fn until_tick(&self) -> Option<Duration> {
-        let is_starting = self.entry.record.life.has_worker()
-            && self.entry.record.life.state() == LeaseState::Starting;
+        let is_starting = self.entry.record.state.has_worker()
+            && self.entry.record.state.phase() == LeaseState::Starting;
         // A short lease, and one that has notice or waits for hardware, has little time to be late by.
-        let life = &self.entry.record.life;
-        let most = if life.has_notice() || life.is_waiting() {
-            S::QUIET_TICK / 4
+        let state = &self.entry.record.state;
+        let most = if state.has_notice() || state.is_waiting() {
+            E::QUIET_TICK / 4
         } else {
-            Duration::from_secs(life.paid_seconds()) / 20
+            Duration::from_secs(state.paid_seconds()) / 20
         };
         let pause = if is_starting || self.last_tick < self.hurries_until {
-            S::TICK
+            E::TICK
         } else {
-            most.clamp(S::TICK, S::QUIET_TICK)
+            most.clamp(E::TICK, E::QUIET_TICK)
         };
         let due = self.last_tick + pause;
-        due.checked_sub(self.leases.world.uptime()).filter(|pause| !pause.is_zero())
+        due.checked_sub(self.leases.env.uptime()).filter(|pause| !pause.is_zero())
     }
 
     async fn tick(&mut self) {
-        let now = self.leases.world.uptime();
+        let now = self.leases.env.uptime();
         let passed = now - std::mem::replace(&mut self.last_tick, now);
         let ms = passed.min(LONGEST_TICK).as_millis() as u64;
         // Its buyer could not pay while this daemon stood still, and gets the time to catch up.
-        let life = &self.entry.record.life;
-        if passed > LONGEST_TICK && !life.is_funding() && life.seconds() <= life.paid_seconds() {
+        let state = &self.entry.record.state;
+        if passed > LONGEST_TICK && !state.is_funding() && state.seconds() <= state.paid_seconds() {
             self.apply(Event::Restarted).await;
         }
-        let grace = Duration::from_secs(self.entry.record.life.grace_s);
+        let grace = Duration::from_secs(self.entry.record.state.grace_s);
 
         // First, so that neither the time since nor the job's own failure is put down to the buyer.
-        let fault = self.leases.stock.borrow().fault(self.terms.lease);
+        let fault = self.leases.allocator.borrow().fault(self.terms.lease);
         let record = &mut self.entry.record;
-        if let Some(why) = fault.filter(|_| !record.life.has_fault()) {
+        if let Some(why) = fault.filter(|_| !record.state.has_fault()) {
             self.apply(Event::End(Outcome::because(EndReason::HardwareFault, &why))).await;
-        } else if record.life.state() == LeaseState::Running
+        } else if record.state.phase() == LeaseState::Running
             && let Some(percent) = self.job.utilization()
         {
             record.usage.add(percent, ms);
         }
-        if self.entry.record.life.has_worker() {
+        if self.entry.record.state.has_worker() {
             let (ran_ms, outcome) = self.job.observe();
             if let Some(ms) = ran_ms {
                 // Its buyer has had no chance to pay for the time that a cluster did not show.
-                let life = &self.entry.record.life;
+                let state = &self.entry.record.state;
                 let leaps =
-                    self.job.can_leap() && ms > life.ran_ms() + LONGEST_TICK.as_millis() as u64;
-                if leaps && life.seconds() <= life.paid_seconds() {
+                    self.job.can_leap() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
+                if leaps && state.seconds() <= state.paid_seconds() {
                     self.apply(Event::Restarted).await;
                 }
                 self.apply(Event::Ran { ms }).await;
@@ -188,17 +188,18 @@ impl<S: Surroundings> Task<S> {
     pub(super) async fn apply(&mut self, event: Event) {
         let record = &mut self.entry.record;
         // A lease that waits must start after a restart too, if its buyer has asked for that.
-        let must_last = record.life.is_waiting() && matches!(event, Event::Start | Event::Equipped);
-        let (effect, seconds) = (record.life.handle(event), record.life.seconds());
+        let must_last =
+            record.state.is_waiting() && matches!(event, Event::Start | Event::Equipped);
+        let (effect, seconds) = (record.state.handle(event), record.state.seconds());
         if effect == Some(Effect::Close) {
-            record.ended_at = Some(self.leases.world.now());
+            record.ended_at = Some(self.leases.env.now());
         }
         // Without this write a restart would only repeat the effect, so a failure stops nothing.
         if self.new.is_none()
             && (effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S)
         {
             self.written_seconds = seconds;
-            if let Err(error) = self.leases.world.write(&self.entry, None).await {
+            if let Err(error) = self.leases.env.write(&self.entry, None).await {
                 tracing::error!(lease = %self.terms.lease, "{error}");
             }
         }
@@ -210,17 +211,17 @@ impl<S: Surroundings> Task<S> {
             Some(Effect::Launch) => self.job.launch(),
             Some(Effect::Warn) => self.job.warn(),
             Some(Effect::Stop) => {
-                self.stop_sent.get_or_insert(self.leases.world.uptime());
-                self.hurries_until = self.leases.world.uptime() + HURRY;
+                self.stop_sent.get_or_insert(self.leases.env.uptime());
+                self.hurries_until = self.leases.env.uptime() + HURRY;
                 self.job.request_stop()
             }
             // Before the end is shown, so that whoever sees it can rent the hardware again. The
             // nodes hear of it a moment later.
             Some(Effect::Close) => {
                 self.report_trade();
-                self.leases.world.release_disk(
+                self.leases.env.release_disk(
                     self.terms.lease,
-                    self.entry.record.sure_bytes(&self.leases.network),
+                    self.entry.record.sure_bytes(&self.leases.seller.network),
                 );
                 self.leases.release(self.terms.lease);
                 self.count();
@@ -239,27 +240,27 @@ impl<S: Surroundings> Task<S> {
     /// The release that follows has it announced.
     fn report_trade(&self) {
         let Terms { gpu, slice, count, price_per_hour, offer, .. } = Terms::clone(&self.terms);
-        let (at_ms, seconds) = (self.leases.world.now() * 1000, self.entry.record.life.seconds());
+        let (at_ms, seconds) = (self.leases.env.now() * 1000, self.entry.record.state.seconds());
         let lease_type = Label::lossy(Tenure::name(self.terms.addition()));
         let trade = Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds };
-        self.leases.stock.send_if_modified(|stock| {
-            (seconds > 0).then(|| stock.note_trade(offer, trade));
+        self.leases.allocator.send_if_modified(|allocator| {
+            (seconds > 0).then(|| allocator.pools.note_trade(offer, trade));
             false
         });
     }
 
     pub(super) fn note_paid(&self) {
-        if let Err(error) = self.job.note_paid(self.entry.record.life.paid_seconds()) {
+        if let Err(error) = self.job.note_paid(self.entry.record.state.paid_seconds()) {
             tracing::error!(lease = %self.terms.lease, "cannot tell the worker what is paid: {error}");
         }
     }
 
     pub(super) fn publish(&self) {
-        let Record { life, receipt, .. } = &self.entry.record;
-        let now = (life.state(), life.seconds(), life.paid_seconds(), receipt);
+        let LeaseRecord { state, receipt, .. } = &self.entry.record;
+        let now = (state.phase(), state.seconds(), state.paid_seconds(), receipt);
         self.status.send_if_modified(|shown| {
             let changed = now != (shown.state, shown.seconds, shown.paid_seconds, &shown.receipt)
-                || (life.is_waiting(), life.has_notice()) != (shown.waiting, shown.preempted);
+                || (state.is_waiting(), state.has_notice()) != (shown.waiting, shown.preempted);
             if changed {
                 *shown = status_of(&self.entry);
             }

@@ -10,23 +10,23 @@ use axum::{
     http::header,
     routing::post,
 };
-use gpumart_node::{
+use gpumart_net::{
     Home, Members, clock,
     http::{self, ApiError},
+    server,
 };
 use gpumart_protocol::{
     Address, EndReason, Image, Label, LeaseId, PeerKey, Tenant, Usdc, api::LeaseState,
 };
+use gpumart_runtime::{job::Outcome, socket};
 use serde::{Deserialize, Serialize};
 
+use super::monitor::Monitor;
 use crate::{
-    inventory::Card,
-    job::Outcome,
-    lease::{Command, Event, Lease, Leases, Record},
-    machine::Machine,
-    monitor::Monitor,
+    card::Card,
+    lease::{Command, Event, Lease, LeaseRecord, Leases},
     quota::DAY_S,
-    socket,
+    system_env::SystemEnv,
 };
 
 const SOCKET: &str = "control.sock";
@@ -63,7 +63,6 @@ pub struct Report {
     /// The leases that are not settled.
     pub leases: Vec<OpenLease>,
     /// The host's cards.
-    #[serde(default)]
     pub cards: Vec<CardState>,
     /// If that was asked for.
     #[serde(flatten)]
@@ -108,7 +107,6 @@ pub struct OpenLease {
     pub lease: LeaseId,
     pub state: LeaseState,
     pub payer: Address,
-    #[serde(default)]
     pub member: Option<Label>,
     pub devices: Vec<Label>,
     pub image: Option<Image>,
@@ -129,7 +127,7 @@ impl Instruction {
 
 #[derive(Clone)]
 pub(crate) struct Control {
-    pub(crate) leases: Arc<Leases<Machine>>,
+    pub(crate) leases: Arc<Leases<SystemEnv>>,
     pub(crate) folder: PathBuf,
     pub(crate) members: Option<Arc<Members>>,
     pub(crate) monitor: Monitor,
@@ -145,25 +143,25 @@ impl Control {
         }
         let router = Router::new().route("/", post(obey)).with_state(self.clone());
         Ok(async move {
-            _ = tokio::join!(http::serve_socket(listener, router), self.leave(), self.expel())
+            _ = tokio::join!(server::serve_socket(listener, router), self.leave(), self.expel())
         })
     }
 
     /// Says whether the host is being drained.
     fn update_selling(&self) -> bool {
         let draining = self.folder.join(DRAINING).exists();
-        let closed = match self.leases.host.available_until {
+        let closed = match self.leases.seller.host.available_until {
             Some(until) if clock::now() >= until => Some("it has left the market"),
             _ => draining.then_some("it is being drained"),
         };
-        self.leases
-            .stock
-            .send_if_modified(|stock| std::mem::replace(&mut stock.closed, closed) != closed);
+        self.leases.allocator.send_if_modified(|allocator| {
+            std::mem::replace(&mut allocator.selling.closed, closed) != closed
+        });
         draining
     }
 
     async fn leave(&self) {
-        let Some(until) = self.leases.host.available_until else { return };
+        let Some(until) = self.leases.seller.host.available_until else { return };
         // By the wall clock, which a long sleep would not follow.
         while clock::now() < until {
             tokio::time::sleep(Duration::from_millis(250)).await;
@@ -195,7 +193,7 @@ impl Control {
 
     async fn standing(&self) -> Result<Standing, ApiError> {
         let entries =
-            self.leases.world.ledger.list::<Record>(0).await.map_err(ApiError::internal)?;
+            self.leases.env.ledger.list::<LeaseRecord>(0).await.map_err(ApiError::internal)?;
         let earned = |since| {
             entries
                 .iter()
@@ -205,32 +203,31 @@ impl Control {
                 .sum()
         };
         Ok(Standing {
-            peer_id: self.leases.identity.key(),
-            network: self.leases.network.clone(),
+            peer_id: self.leases.seller.identity.key(),
+            network: self.leases.seller.network.clone(),
             paused: self.monitor.objection().map(str::to_owned),
-            reach: self.monitor.listing.peer.reach().borrow().to_string(),
+            reach: self.monitor.visibility.peer.reach().borrow().to_string(),
             earned_today: earned(clock::now() / DAY_S * DAY_S),
             earned: earned(0),
         })
     }
 
     fn cards(&self) -> Vec<CardState> {
-        let stock = self.leases.stock.borrow();
+        let allocator = self.leases.allocator.borrow();
         let state = |(card, held_back): (&Card, _)| CardState {
             index: card.index,
             uuid: card.uuid.clone(),
             gpu: card.model.clone(),
             mig: !card.profiles.is_empty(),
-            leases: stock.leases_on(&card.uuid),
+            leases: allocator.grants.leases_on(&card.uuid),
             held_back,
-            delisted: stock.faults.iter().any(|(at, _)| at.card == card.uuid),
+            delisted: allocator.health.faults.iter().any(|(at, _)| at.card == card.uuid),
         };
-        stock.conditions().into_iter().map(state).collect()
+        allocator.conditions().into_iter().map(state).collect()
     }
 
     fn relist(&self, name: &str) -> Result<(), ApiError> {
-        let relisted = self.leases.world.rack.as_ref().map(|rack| rack.relist(name));
-        if relisted.transpose().map_err(ApiError::internal)? != Some(true) {
+        if !self.leases.env.devices.relist(name).map_err(ApiError::internal)? {
             let message = format!("no delisted card has the index or UUID `{name}`");
             return Err(ApiError::not_found(message));
         }

@@ -9,14 +9,17 @@ use anyhow::{Context, ensure};
 use gpumart_attest::report::{Check, CheckOutcome};
 use gpumart_payments::Chain;
 use gpumart_protocol::Address;
+use gpumart_runtime::has_cublas;
 use serde::Serialize;
 
 pub use self::bench::Bench;
+use super::control::CardState;
 use crate::{
-    CardState, Inventory,
+    devices::{
+        Inventory,
+        nvml::{Driver, GpuInstance, NO_RIGHTS, words},
+    },
     gas::GAS_PER_LEASE,
-    nvml::{Driver, GpuInstance, NO_RIGHTS, words},
-    worker::has_cublas,
 };
 
 /// Fewer leases than this leave no room to close those that are open.
@@ -51,7 +54,7 @@ impl Diagnosis {
 pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
     let install = "install NVIDIA's driver, until `nvidia-smi` lists every card. With no GPU, \
                    `provide --simulate H100` sells on a devnet";
-    let inventory = match Driver::load().and_then(Driver::inventory) {
+    let inventory = match Driver::load().and_then(Inventory::detect) {
         Ok(inventory) => inventory,
         Err(error) => {
             let unmade =

@@ -1,11 +1,11 @@
 //! What a provider's ledger says that it earned. The daemon need not be running.
 
 use anyhow::ensure;
-use gpumart_node::{Home, Network};
+use gpumart_net::{Home, Network};
 use gpumart_payments::{Ledger, Statement};
 use gpumart_protocol::{BilledTo, Receipt};
 
-use crate::lease::Record;
+use crate::lease::LeaseRecord;
 
 /// A statement for each settled lease.
 pub async fn earnings(home: &Home, network: &Network) -> anyhow::Result<Vec<Statement>> {
@@ -13,7 +13,7 @@ pub async fn earnings(home: &Home, network: &Network) -> anyhow::Result<Vec<Stat
     ensure!(path.exists(), "no provider has run in {}", home.path().display());
     let ledger = Ledger::open(&path, &network.id)?;
     let (gas, mut statements) = (ledger.gas().await?, Vec::new());
-    for entry in ledger.list::<Record>(0).await? {
+    for entry in ledger.list::<LeaseRecord>(0).await? {
         let (Some(settled), Some(receipt)) = (entry.settled, entry.record.receipt) else {
             continue;
         };

@@ -3,25 +3,26 @@
 use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
 
 use axum::{Extension, Router, extract::State, http::StatusCode, routing::get};
-use gpumart_node::{
-    http::{ApiError, Client},
+use gpumart_net::{
+    http::ApiError,
     metrics::{self, Metrics},
+    server::Origin,
 };
 use gpumart_protocol::{PartState, api::LeaseState};
 
-use crate::{lease::Leases, listing::Listing, machine::Machine};
+use crate::{lease::Leases, system_env::SystemEnv, visibility::Visibility};
 
 #[derive(Clone)]
 pub(crate) struct Monitor {
-    pub(crate) leases: Arc<Leases<Machine>>,
-    pub(crate) listing: Arc<Listing>,
+    pub(crate) leases: Arc<Leases<SystemEnv>>,
+    pub(crate) visibility: Arc<Visibility>,
 }
 
 impl Monitor {
     /// Metrics tell of earnings, so on the port that buyers use, only this machine gets them.
     pub(crate) fn router(&self, is_for_buyers: bool) -> Router {
         let scrape = async move |State(monitor): State<Self>,
-                                 Extension(client): Extension<Client>| {
+                                 Extension(client): Extension<Origin>| {
             let message = "on this port, only a program on the provider's own machine gets metrics: see --metrics";
             (client.is_local || !is_for_buyers)
                 .then(|| monitor.metrics())
@@ -35,8 +36,8 @@ impl Monitor {
     /// Why no buyer would get a lease now.
     pub(crate) fn objection(&self) -> Option<&'static str> {
         let unlisted =
-            (!self.listing.is_listed.load(Relaxed)).then_some("no node lists it as reachable");
-        self.leases.stock.borrow().objection().or(unlisted)
+            (!self.visibility.is_listed.load(Relaxed)).then_some("no node lists it as reachable");
+        self.leases.allocator.borrow().selling.objection().or(unlisted)
     }
 
     fn metrics(&self) -> Metrics {
@@ -46,10 +47,10 @@ impl Monitor {
             "Whether it is listed, and takes leases.",
             self.objection().is_none().into(),
         );
-        let is_relayed = !self.listing.peer.reach().borrow().relayed.is_empty();
+        let is_relayed = !self.visibility.peer.reach().borrow().relayed.is_empty();
         metrics.one("provider_relayed", "Whether buyers come through relays.", is_relayed.into());
 
-        let cards = leases.stock.borrow().card_uses();
+        let cards = leases.allocator.borrow().card_uses();
         let rows = cards.iter().flat_map(|card| {
             let [leased, withheld] = [PartState::Leased, PartState::Withheld]
                 .map(|state| card.size_in(state) as f64 / f64::from(card.size));
@@ -68,7 +69,7 @@ impl Monitor {
         metrics.one(
             "provider_faults",
             "Faults that keep a card delisted.",
-            leases.stock.borrow().faults.len() as f64,
+            leases.allocator.borrow().health.faults.len() as f64,
         );
 
         let live = Vec::from_iter(
@@ -87,7 +88,7 @@ impl Monitor {
         let rows = states
             .map(|(name, state)| ([name], live.iter().filter(|it| **it == state).count() as f64));
         metrics.each("provider_leases", "Leases that are not settled.", ["state"], rows);
-        let totals = leases.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let totals = leases.accounts.totals.lock().unwrap_or_else(PoisonError::into_inner);
         let rows = totals.iter().map(|(reason, (count, _))| ([&**reason], *count as f64));
         metrics.each("provider_settled_leases_total", "Settled leases.", ["end_reason"], rows);
         let earned = totals.values().map(|(_, charged)| charged.micros()).sum::<u64>() as f64 / 1e6;

@@ -4,17 +4,16 @@ use std::{
     ffi::{CStr, OsStr, c_int, c_void},
     fs::{self, File, Permissions},
     io::{self, Read},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileExt, PermissionsExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
+
+use object::{Object, ObjectSegment, ReadCache, read::elf::NativeElfFile};
 
 /// The loader runs what this file of the image names, and has no switch against that.
 const PRELOAD_LIST: &[u8] = b"/etc/ld.so.preload\0";
 
-pub(crate) struct Kit {
+pub(crate) struct AgentBundle {
     /// What to mount, read-only, and where.
     pub(crate) mounts: Vec<(PathBuf, String)>,
     /// What starts [`inside`](crate::inside).
@@ -23,7 +22,7 @@ pub(crate) struct Kit {
 
 /// Fills `folder`. Nothing of an image may run in its place, or before it. So it is mounted whole,
 /// leaving no room for more libraries, under a name that no link or volume can know.
-pub(super) fn pack(folder: &Path) -> io::Result<Kit> {
+pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;
     let inside = format!("/.gpumart-{:016x}", rand::random::<u64>());
@@ -48,33 +47,34 @@ pub(super) fn pack(folder: &Path) -> io::Result<Kit> {
         io::copy(&mut File::open("/proc/self/exe")?, &mut copy)?;
         copy.set_permissions(Permissions::from_mode(0o755))?;
     }
-    Ok(Kit { mounts, command })
+    Ok(AgentBundle { mounts, command })
 }
 
 /// The same for a container on another machine: fills `folder`, and writes all of it as a tar file.
-pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<Kit> {
+pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<AgentBundle> {
     let (kit, mut archive) = (pack(folder)?, tar::Builder::new(to));
     for entry in fs::read_dir(folder)? {
         let (name, is_own) = entry.map(|it| (it.file_name(), it.file_name() == "gpumart"))?;
-        let file = File::open(if is_own { "/proc/self/exe".into() } else { folder.join(&name) })?;
-        let bytes = if is_own { loaded_bytes(&file)? } else { file.metadata()?.len() };
+        let path = if is_own { "/proc/self/exe".into() } else { folder.join(&name) };
+        let bytes = if is_own { loaded_bytes(&path)? } else { fs::metadata(&path)?.len() };
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes);
         header.set_mode(0o755);
-        archive.append_data(&mut header, name, file.take(bytes))?;
+        archive.append_data(&mut header, name, File::open(path)?.take(bytes))?;
     }
     archive.finish().map(|()| kit)
 }
 
-/// Where a 64-bit ELF file's last segment ends. Its symbols follow, which no loader reads.
-fn loaded_bytes(elf: &File) -> io::Result<u64> {
-    let number = |at: u64, size: usize| {
-        let mut bytes = [0; 8];
-        elf.read_exact_at(&mut bytes[..size], at).map(|()| u64::from_le_bytes(bytes))
-    };
-    let (table, row_bytes, rows) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
-    let mut rows = (0..rows).map(|row| table + row * row_bytes);
-    rows.try_fold(0, |end: u64, row| Ok(end.max(number(row + 8, 8)? + number(row + 32, 8)?)))
+/// Where an executable's last segment ends. Its symbols follow, which no loader reads.
+fn loaded_bytes(path: &Path) -> io::Result<u64> {
+    let file = ReadCache::new(File::open(path)?);
+    let elf = NativeElfFile::parse(&file).map_err(io::Error::other)?;
+    Ok(elf
+        .segments()
+        .map(|it| it.file_range())
+        .map(|(start, bytes)| start + bytes)
+        .max()
+        .unwrap_or(0))
 }
 
 /// Blanks the list's name in our copy of the loader. A mount over the list could be covered again.

@@ -7,13 +7,13 @@ use std::{
 };
 
 use futures::StreamExt;
-use gpumart_node::http::{accepted, tunnel};
+use gpumart_guest::link::{self, Link, MAX_STREAMS, Reply};
+use gpumart_net::{http::tunnel, server::accepted};
 use gpumart_protocol::{EndReason, Job};
 use tokio::{net::UnixListener, time::sleep};
 
 use crate::{
     job::{JobFolder, Outcome},
-    link::{self, Link, MAX_STREAMS, Reply},
     socket,
     worker::Worker,
 };
@@ -22,15 +22,15 @@ use crate::{
 const BUSY_SHARE: u32 = 50;
 const LONGEST_IDLE_CHECK: Duration = Duration::from_secs(15);
 
-pub(crate) struct Door {
+pub(crate) struct AgentSocket {
     listener: UnixListener,
     open: Cell<usize>,
     last_used: Cell<Instant>,
 }
 
-impl Door {
+impl AgentSocket {
     pub(crate) fn open(folder: &JobFolder) -> io::Result<Self> {
-        let listener = socket::listen(&folder.door())?;
+        let listener = socket::listen(&folder.agent_socket())?;
         Ok(Self { listener, open: Cell::new(0), last_used: Cell::new(Instant::now()) })
     }
 
@@ -56,7 +56,7 @@ impl Door {
     }
 
     /// Stops a job that has had no connection, no transfer and no work for its `idle_seconds`.
-    pub(in crate::worker) async fn watch_idle(
+    pub(crate) async fn watch_idle(
         &self,
         worker: &Worker,
         job: &Job,

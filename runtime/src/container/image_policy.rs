@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use axum::http::StatusCode;
-use gpumart_node::http::ApiError;
+use gpumart_net::http::ApiError;
 use gpumart_protocol::{Address, Image, Invalid};
 use serde::{Deserialize, Serialize};
 
@@ -71,20 +71,20 @@ impl ImagePattern {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Policy {
+pub struct AccessPolicy {
     /// Empty for any.
-    pub(crate) images: Vec<ImagePattern>,
-    pub(crate) any_registry: bool,
-    pub(crate) refused_payers: Vec<Address>,
+    pub images: Vec<ImagePattern>,
+    pub any_registry: bool,
+    pub refused_payers: Vec<Address>,
 }
 
-impl Policy {
+impl AccessPolicy {
     /// Whether an image's registry is one that a buyer cannot slow down.
-    pub(crate) fn trusts(&self, image: &Image) -> bool {
+    pub fn trusts(&self, image: &Image) -> bool {
         trusts(&self.images, image)
     }
 
-    pub(crate) fn check_container(&self, image: &Image) -> Result<(), ApiError> {
+    pub fn check_container(&self, image: &Image) -> Result<(), ApiError> {
         let message = match &self.images[..] {
             [] if self.any_registry || is_well_known(image.registry()) => return Ok(()),
             [] => format!("this host pulls only from well-known registries, and not {image}"),
@@ -94,7 +94,7 @@ impl Policy {
         Err(ApiError::new(StatusCode::FORBIDDEN, "image_refused", message))
     }
 
-    pub(crate) fn check_payer(&self, payer: Address) -> Result<(), ApiError> {
+    pub fn check_payer(&self, payer: Address) -> Result<(), ApiError> {
         if self.refused_payers.contains(&payer) {
             let message = format!("this host does not lease to {payer}");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "payer_refused", message));
@@ -110,7 +110,7 @@ mod tests {
     #[test]
     fn by_default_only_well_known_registries_are_asked() {
         let admits =
-            |image: &str| Policy::default().check_container(&image.parse().unwrap()).is_ok();
+            |image: &str| AccessPolicy::default().check_container(&image.parse().unwrap()).is_ok();
         assert!(
             ["ubuntu", "eu.gcr.io/a/b", "1.dkr.ecr.eu-west-1.amazonaws.com/a"]
                 .into_iter()

@@ -4,15 +4,15 @@
 //! logins to any registry. So we ask first, with the buyer's login alone, and the engine is then
 //! given the digest of what we read.
 
-use std::{path::Path, time::Duration};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use bollard::models::ImageConfig;
-use gpumart_node::registry::{ImageInfo, Registry, RegistryError};
+use gpumart_net::registry::{ImageInfo, Registry, RegistryError};
 use gpumart_protocol::{EndReason, Image};
 use serde_json::from_value;
 
-use super::{Containers, Source, network::is_public};
-use crate::job::Outcome;
+use super::{Containers, Source};
+use crate::{docker::closed_ranges, job::Outcome};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -22,7 +22,7 @@ pub(crate) struct Pinned {
     pub(crate) config: ImageConfig,
 }
 
-pub(super) fn cannot_pull(image: &Image, reason: EndReason, why: &str) -> Outcome {
+pub(crate) fn cannot_pull(image: &Image, reason: EndReason, why: &str) -> Outcome {
     Outcome::because(reason, &format!("cannot pull {image}: {why}"))
 }
 
@@ -80,17 +80,40 @@ impl Containers {
     }
 }
 
-pub(super) async fn is_local(registry: &str) -> bool {
+pub(crate) async fn is_local(registry: &str) -> bool {
     let host = registry.split(':').next().unwrap_or_default();
     let addresses = tokio::net::lookup_host((host, 443)).await;
     addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
 }
 
-pub(crate) fn engines_arch() -> &'static str {
+pub fn engines_arch() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
         other => other,
+    }
+}
+
+/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
+/// and the address at which Azure's hosts serve their machines.
+pub(crate) const NOT_PUBLIC: [&str; 11] = [
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "168.63.129.16/32",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.0.0.0/24",
+    "192.168.0.0/16",
+    "198.18.0.0/15",
+    "224.0.0.0/3",
+];
+
+fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(address) => !closed_ranges().iter().any(|range| range.contains(&address)),
+        IpAddr::V6(address) => address.segments()[0] & 0xe000 == 0x2000,
     }
 }
 
@@ -104,5 +127,14 @@ mod tests {
             assert!(is_local(registry).await, "{registry}");
         }
         assert!(!is_local("1.1.1.1:5000").await);
+    }
+
+    #[test]
+    fn only_the_internet_is_public() {
+        for address in ["127.0.0.1", "10.1.2.3", "169.254.1.1", "::1", "fd00::1", "::ffff:10.0.0.1"]
+        {
+            assert!(!is_public(address.parse().unwrap()), "{address}");
+        }
+        assert!(["1.1.1.1", "2606:4700::1"].iter().all(|it| is_public(it.parse().unwrap())));
     }
 }

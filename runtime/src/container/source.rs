@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, str::FromStr, time::Duration};
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use gpumart_node::registry::Registry;
+use gpumart_net::registry::Registry;
 use gpumart_protocol::{Hidden, Image, Login};
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +64,7 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
     }
     let read = || {
         let File { auths } =
-            serde_json::from_str(&gpumart_node::read_text(file, MAX_LOGINS_BYTES)?)?;
+            serde_json::from_str(&gpumart_net::read_text(file, MAX_LOGINS_BYTES)?)?;
         let mut logins = BTreeMap::new();
         // A login through the browser also stores its own tokens, which are no passwords.
         for (server, entry) in auths.into_iter().filter(|(server, _)| !server.ends_with("-token")) {
@@ -132,6 +132,32 @@ impl Containers {
         let logins = read_logins(self.logins.as_ref()?).inspect_err(|error| eprintln!("{error:#}"));
         logins.ok()?.remove(image.registry())
     }
+}
+
+/// How engines say that a registry, its token service or its CDN is failing, or the host's DNS. These
+/// come first, since the rest of such a message can sound like a refusal.
+const PASSING_FAULTS: [&str; 10] = [
+    "toomanyrequests",
+    "too many requests",
+    "rate limit",
+    "internal server error",
+    "bad gateway",
+    "service unavailable",
+    "gateway timeout",
+    "server misbehaving",
+    "temporary failure",
+    ":53: read",
+];
+
+/// What a 403 is about when it is a registry's refusal, as ghcr.io's are. Any other is its CDN's failure.
+const REFUSED_REQUESTS: [&str; 4] =
+    ["anonymous token", "oauth token", "bearer token", "/manifests/"];
+
+/// Whether an engine's words tell of a failure that is not the image's.
+pub(crate) fn is_passing_fault(words: &str) -> bool {
+    let words = words.to_lowercase();
+    let says = |any: &[&str]| any.iter().any(|it| words.contains(it));
+    says(&PASSING_FAULTS) || says(&["403 forbidden", "403 (forbidden)"]) && !says(&REFUSED_REQUESTS)
 }
 
 #[cfg(test)]

@@ -47,7 +47,7 @@ pub(super) struct Blas(Card, cublasHandle_t, Gemm);
 unsafe impl Send for Blas {}
 
 /// Whether the library can be loaded.
-pub(crate) fn is_present() -> bool {
+pub fn has_cublas() -> bool {
     LIBRARY.is_some()
 }
 

@@ -22,7 +22,7 @@ pub(super) type Shape = [u32; 7];
 
 /// A card's primary context, which lives as long as the process.
 #[derive(Clone, Copy)]
-pub(super) struct Card(sys::CUcontext);
+pub(crate) struct Card(sys::CUcontext);
 
 /// A kernel, whose module is never unloaded.
 #[derive(Clone, Copy)]
@@ -44,8 +44,8 @@ impl From<DriverError> for Failure {
 pub(super) fn open(uuids: &[Label]) -> Answer<Vec<Card>> {
     let none = |why: &str| format!("there is no CUDA device: {why}");
     // SAFETY: this loads the driver's library, without which any other call would panic.
-    let is_present = unsafe { sys::is_culib_present() };
-    require(is_present, Status::NoDevice, || none("this host has no libcuda"))?;
+    let has_cublas = unsafe { sys::is_culib_present() };
+    require(has_cublas, Status::NoDevice, || none("this host has no libcuda"))?;
     result::init().map_err(|error| Failure(Status::NoDevice, none(&Failure::from(error).1)))?;
     let mut found = Vec::new();
     for ordinal in 0..result::device::get_count()? {

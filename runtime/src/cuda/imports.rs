@@ -39,7 +39,7 @@ fn parts<'a, T: 'static>(
     (cuda(guest), Memory(memory))
 }
 
-pub(in crate::worker) fn add_to_linker<T: 'static>(
+pub(crate) fn add_to_linker<T: 'static>(
     linker: &mut Linker<T>,
     get: fn(&mut T) -> &mut Cuda,
 ) -> wasmtime::Result<()> {

@@ -16,7 +16,7 @@ const BATCH_ROWS: u64 = 4096;
 /// The segments of one launch: short enough for a desktop's watchdog.
 const BATCH_SEGMENTS: u64 = 1 << 16;
 
-pub(in crate::worker) struct Gpu {
+pub(crate) struct Gpu {
     card: Card,
     fill: Function,
     narrow: Function,
@@ -30,7 +30,7 @@ pub(in crate::worker) struct Gpu {
 }
 
 impl Gpu {
-    pub(in crate::worker) fn open(uuids: &[Label]) -> anyhow::Result<Vec<Self>> {
+    pub(crate) fn open(uuids: &[Label]) -> anyhow::Result<Vec<Self>> {
         let ptx = std::ffi::CStr::from_bytes_with_nul(PTX.as_bytes())?;
         let open = |card: Card| {
             Ok(Self {

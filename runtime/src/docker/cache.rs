@@ -8,10 +8,10 @@ use std::{
 };
 
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
-use gpumart_node::http::ApiError;
+use gpumart_net::http::ApiError;
 use gpumart_protocol::{Image, MIB};
 
-use super::{Engine, Setup, status_of};
+use super::{DockerConfig, Engine, status_of};
 
 /// How long a pull's speed stands for the host's.
 const SPEED_LASTS: Duration = Duration::from_secs(6 * 3600);
@@ -19,7 +19,7 @@ const SPEED_LASTS: Duration = Duration::from_secs(6 * 3600);
 /// mostly measures round trips and retries, and can only raise it.
 const TELLING_SPEED: u64 = 50_000;
 
-impl Setup {
+impl DockerConfig {
     fn speed_file(&self) -> PathBuf {
         self.image_index.with_file_name("pull-speed")
     }
@@ -39,7 +39,7 @@ impl Setup {
     }
 
     /// Refuses an image of this compressed size, if it would not fit or would come too slowly.
-    pub(crate) async fn check_pull(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
+    pub(crate) async fn check_pull_time(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
         let (cache_mib, limit_s) = (self.chosen.cache_mib, self.chosen.pull_limit_s);
         if bytes > cache_mib.saturating_mul(MIB) {
             let why = format!("this host keeps images of up to {cache_mib} MiB");

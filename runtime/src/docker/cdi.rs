@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use gpumart_protocol::Label;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-use crate::{job::Hardware, rack::Node};
+use crate::job::{DeviceFile, Hardware};
 
 const KIND: &str = "gpumart.local/gpu";
 /// The first with `hostPath`. The toolkit states the least that its own spec needs, which may be less.
@@ -18,116 +18,173 @@ const VERSION: &str = "0.5.0";
 /// What stands in for a simulated card or slice.
 const HARMLESS_DEVICE: &str = "/dev/zero";
 
-pub(super) struct Spec(Value);
+/// Each type keeps, in `rest`, the fields that gpumart does not read.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CdiSpec {
+    cdi_version: String,
+    kind: String,
+    devices: Vec<CdiDevice>,
+    #[serde(default)]
+    container_edits: Edits,
+}
 
-impl Spec {
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiDevice {
+    name: String,
+    container_edits: Edits,
+}
+
+/// Groups are left out: only display nodes need them, and they take a later version of CDI.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Edits {
+    env: Vec<String>,
+    device_nodes: Vec<DeviceNode>,
+    hooks: Vec<Hook>,
+    mounts: Vec<CdiMount>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct DeviceNode {
+    path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_path: Option<PathBuf>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Hook {
+    #[serde(default)]
+    args: Vec<String>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CdiMount {
+    host_path: PathBuf,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl CdiSpec {
     /// A real card's entry is the toolkit's, as are the driver's libraries and control nodes. A
     /// slice's is our own, since the toolkit's goes stale with each one made or destroyed.
     pub(super) fn new(
         name: &str,
         hardware: &Hardware,
-        toolkit: Option<&Value>,
+        toolkit: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        let only = |nodes: &[Node]| {
-            let nodes = nodes.iter().map(|it| json!({ "path": it.path, "hostPath": it.on_host }));
-            json!({ "deviceNodes": Vec::from_iter(nodes) })
-        };
-        let edits = |device: &Label| match (&hardware.instance, toolkit) {
-            (Some(instance), _) => Ok(only(&instance.nodes)),
-            (None, Some(toolkit)) => {
-                let card = list(&toolkit["devices"]).find(|card| card["name"] == **device);
-                let card = card.with_context(|| format!("NVIDIA's toolkit does not list {device}"));
-                card.map(|card| for_compute(&card["containerEdits"]))
-            }
-            (None, None) => {
-                let path = format!("/dev/gpumart-{}", device.trim_start_matches("GPU-")).into();
-                Ok(only(&[Node { path, on_host: HARMLESS_DEVICE.into() }]))
-            }
-        };
-        let entry = |(index, device)| {
-            Ok(json!({ "name": format!("lease-{name}-{index}"), "containerEdits": edits(device)? }))
-        };
-        let entries: Vec<_> =
-            hardware.devices.iter().enumerate().map(entry).collect::<anyhow::Result<_>>()?;
-        let mut spec = json!({ "cdiVersion": VERSION, "kind": KIND, "devices": entries });
-        if let Some(shared) = toolkit.and_then(|toolkit| toolkit.get("containerEdits")) {
-            spec["containerEdits"] = for_compute(shared);
+        let mut devices = Vec::new();
+        for (index, uuid) in hardware.devices.iter().enumerate() {
+            let container_edits = match (&hardware.instance, toolkit) {
+                (Some(instance), _) => Edits::of(&instance.nodes),
+                (None, Some(toolkit)) => {
+                    let card = toolkit.devices.iter().find(|card| card.name == **uuid);
+                    card.with_context(|| format!("NVIDIA's toolkit does not list {uuid}"))?
+                        .container_edits
+                        .without_display()
+                }
+                (None, None) => {
+                    let path = format!("/dev/gpumart-{}", uuid.trim_start_matches("GPU-")).into();
+                    Edits::of(&[DeviceFile { path, on_host: HARMLESS_DEVICE.into() }])
+                }
+            };
+            devices.push(CdiDevice { name: format!("lease-{name}-{index}"), container_edits });
         }
-        Ok(Self(spec))
+        let container_edits =
+            toolkit.map(|it| it.container_edits.without_display()).unwrap_or_default();
+        Ok(Self { cdi_version: VERSION.into(), kind: KIND.into(), devices, container_edits })
     }
 
     /// Its devices, as the engine is asked for them.
     pub(super) fn names(&self) -> Vec<String> {
-        let names = list(&self.0["devices"]).filter_map(|device| device["name"].as_str());
-        names.map(|name| format!("{KIND}={name}")).collect()
+        self.devices.iter().map(|device| format!("{KIND}={}", device.name)).collect()
+    }
+
+    /// A file that it mounts, and that the host no longer has.
+    pub(super) fn missing_mount(&self) -> Option<&Path> {
+        self.container_edits.mounts.iter().map(|it| &*it.host_path).find(|path| !path.exists())
     }
 
     /// Its nodes: where the job must find each, and its device number.
     pub(super) fn nodes(&self) -> anyhow::Result<Vec<(PathBuf, u64)>> {
-        let owners = list(&self.0["devices"]).chain([&self.0]);
+        let edits =
+            self.devices.iter().map(|it| &it.container_edits).chain([&self.container_edits]);
         let mut nodes = Vec::new();
-        for node in owners.flat_map(|owner| list(&owner["containerEdits"]["deviceNodes"])) {
-            let path = node["path"].as_str().context("a device node has no path")?;
-            let on_host = node["hostPath"].as_str().unwrap_or(path);
-            let metadata = fs::metadata(on_host).with_context(|| format!("no node {on_host}"))?;
-            ensure!(metadata.file_type().is_char_device(), "{on_host} is not a device");
-            nodes.push((path.into(), metadata.rdev()));
+        for DeviceNode { path, host_path, .. } in edits.flat_map(|it| &it.device_nodes) {
+            let on_host = host_path.as_ref().unwrap_or(path);
+            let metadata =
+                fs::metadata(on_host).with_context(|| format!("no node {}", on_host.display()))?;
+            ensure!(metadata.file_type().is_char_device(), "{} is not a device", on_host.display());
+            nodes.push((path.clone(), metadata.rdev()));
         }
         ensure!(!nodes.is_empty(), "the lease has no device");
         Ok(nodes)
     }
 
     /// The engine watches the folder, and must never read half a spec.
-    pub(super) fn write(&self, folder: &Path, name: &str) -> io::Result<()> {
+    pub(super) fn write(mut self, folder: &Path, name: &str) -> io::Result<()> {
+        self.devices.iter_mut().try_for_each(|it| it.container_edits.mount_renamed_nodes())?;
+        self.container_edits.mount_renamed_nodes()?;
         fs::create_dir_all(folder)?;
         let draft = file(folder, name).with_extension("draft");
-        let mut spec = self.0.clone();
-        spec["devices"].as_array_mut().into_iter().flatten().try_for_each(mount_renamed_nodes)?;
-        mount_renamed_nodes(&mut spec)?;
-        fs::write(&draft, spec.to_string())?;
+        fs::write(&draft, serde_json::to_vec(&self)?)?;
         fs::rename(draft, file(folder, name))
     }
 }
 
-/// In a user namespace, runc cannot make a node, and mounts the host's node of the same path instead.
-/// So one that has another path on the host is given under that, and mounted where the job needs it.
-fn mount_renamed_nodes(owner: &mut Value) -> io::Result<()> {
-    let Some(edits) = owner.get_mut("containerEdits") else { return Ok(()) };
-    let mut mounts = Vec::from_iter(list(&edits["mounts"]).cloned());
-    for node in edits["deviceNodes"].as_array_mut().into_iter().flatten() {
-        if let Some(on_host) = node["hostPath"].as_str().filter(|it| node["path"] != *it) {
-            let on_host = fs::canonicalize(on_host)?;
-            mounts.push(
-                json!({ "hostPath": on_host, "containerPath": node["path"], "options": ["bind"] }),
-            );
-            *node = json!({ "path": on_host });
-        }
+impl Edits {
+    fn of(files: &[DeviceFile]) -> Self {
+        let node = |DeviceFile { path, on_host }| DeviceNode {
+            path,
+            host_path: Some(on_host),
+            rest: Map::new(),
+        };
+        Self { device_nodes: files.iter().cloned().map(node).collect(), ..Self::default() }
     }
-    edits["mounts"] = mounts.into();
-    Ok(())
-}
 
-/// The toolkit's edits without the nodes that drive the owner's display, and the hooks that name them.
-/// Groups, which only those nodes need, would also take a later version of CDI.
-fn for_compute(edits: &Value) -> Value {
-    let is_for_display = |item: &&Value| {
-        let mut paths = list(&item["args"]).chain([&item["path"]]).filter_map(Value::as_str);
-        paths.any(|path| path.contains("/dev/dri") || path.ends_with("/nvidia-modeset"))
-    };
-    let kept = |kind: &str| Vec::from_iter(list(&edits[kind]).filter(|it| !is_for_display(it)));
-    json!({ "env": kept("env"), "deviceNodes": kept("deviceNodes"), "hooks": kept("hooks"), "mounts": kept("mounts") })
+    /// Leaves out the nodes that drive the owner's display, and the hooks that name them.
+    fn without_display(&self) -> Self {
+        let is_display =
+            |path: &str| path.contains("/dev/dri") || path.ends_with("/nvidia-modeset");
+        let mut kept = self.clone();
+        kept.device_nodes.retain(|node| !is_display(&node.path.to_string_lossy()));
+        kept.hooks.retain(|hook| !hook.args.iter().any(|word| is_display(word)));
+        kept
+    }
+
+    /// In a user namespace, runc cannot make a node, and mounts the host's node of the same path instead.
+    /// So one that has another path on the host is given under that, and mounted where the job needs it.
+    fn mount_renamed_nodes(&mut self) -> io::Result<()> {
+        for node in &mut self.device_nodes {
+            if let Some(on_host) = node.host_path.as_ref().filter(|it| **it != node.path) {
+                let host_path = fs::canonicalize(on_host)?;
+                let rest = [
+                    ("containerPath".into(), json!(node.path)),
+                    ("options".into(), json!(["bind"])),
+                ];
+                *node = DeviceNode { path: host_path.clone(), ..DeviceNode::default() };
+                self.mounts.push(CdiMount { host_path, rest: Map::from_iter(rest) });
+            }
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn file(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("gpumart-{name}.json"))
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
 #[cfg(test)]
 mod tests {
+    use gpumart_protocol::Label;
+
     use super::*;
 
     fn toolkit() -> Value {
@@ -150,9 +207,9 @@ mod tests {
         })
     }
 
-    fn spec(device: &str) -> anyhow::Result<Spec> {
+    fn spec(device: &str) -> anyhow::Result<CdiSpec> {
         let hardware = Hardware { devices: vec![Label::lossy(device)], ..Hardware::default() };
-        Spec::new("1f", &hardware, Some(&toolkit()))
+        CdiSpec::new("1f", &hardware, Some(&serde_json::from_value(toolkit()).unwrap()))
     }
 
     #[test]
@@ -167,7 +224,7 @@ mod tests {
                 ("/dev/nvidiactl".into(), number("/dev/null"))
             ]
         );
-        let text = spec.0.to_string();
+        let text = serde_json::to_string(&spec).unwrap();
         assert!(text.contains("libcuda.so.1") && text.contains("0.5.0"), "{text}");
         assert!(
             !["nvidia0", "nvidia2", "/dev/dri", "modeset"].iter().any(|it| text.contains(it)),

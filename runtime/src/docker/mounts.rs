@@ -6,9 +6,10 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Context;
+use gpumart_guest::{disk_quota, workdir::WorkDir};
 use gpumart_protocol::Job;
 
-use crate::{disk::quota, job::JobFolder, workdir::WorkDir};
+use crate::job::JobFolder;
 
 /// Gives what to mount, and where.
 pub(super) fn take_out(folder: &JobFolder, job: &Job) -> anyhow::Result<Vec<(PathBuf, String)>> {
@@ -16,7 +17,7 @@ pub(super) fn take_out(folder: &JobFolder, job: &Job) -> anyhow::Result<Vec<(Pat
         return Ok(Vec::new());
     }
     fs::create_dir(folder.mounts())?;
-    quota::join(&fs::File::open(folder.mounts())?, fs::File::open(folder.work())?);
+    disk_quota::join(&fs::File::open(folder.mounts())?, fs::File::open(folder.work())?);
     let (work, mounts) = (WorkDir::open(&folder.work())?, WorkDir::open(&folder.mounts())?);
     let take = |(number, (target, upload)): (usize, (&String, _))| {
         work.move_to(upload, &mounts, &number.to_string().parse()?)

@@ -3,46 +3,21 @@
 //! The rules are in a table of their own. nftables drops what any table drops, so they hold beside
 //! the engine's rules and the operator's, and under a runtime with its own network stack.
 
-use std::{
-    fmt::Write,
-    net::{IpAddr, Ipv4Addr},
-    process::Stdio,
-};
+use std::{fmt::Write, net::Ipv4Addr, process::Stdio};
 
 use anyhow::{Context, ensure};
 use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
 use ipnet::Ipv4Net;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::{Engine, Internet, engines_name, gone};
+use super::{Engine, engines_name, gone};
+use crate::container::{Internet, NOT_PUBLIC};
 
-/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
-/// and the address at which Azure's hosts serve their machines.
-pub(crate) const NOT_PUBLIC: [&str; 11] = [
-    "0.0.0.0/8",
-    "10.0.0.0/8",
-    "100.64.0.0/10",
-    "127.0.0.0/8",
-    "168.63.129.16/32",
-    "169.254.0.0/16",
-    "172.16.0.0/12",
-    "192.0.0.0/24",
-    "192.168.0.0/16",
-    "198.18.0.0/15",
-    "224.0.0.0/3",
-];
 /// A subnet is picked at random, and another lease may have it.
 const SUBNET_TRIES: usize = 6;
 
-pub(super) fn is_public(address: IpAddr) -> bool {
-    match address.to_canonical() {
-        IpAddr::V4(address) => !closed_ranges().iter().any(|range| range.contains(&address)),
-        IpAddr::V6(address) => address.segments()[0] & 0xe000 == 0x2000,
-    }
-}
-
 /// In a data centre, the host's neighbours may have public addresses.
-fn closed_ranges() -> Vec<Ipv4Net> {
+pub(crate) fn closed_ranges() -> Vec<Ipv4Net> {
     let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
     NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
 }
@@ -165,15 +140,6 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_internet_is_public() {
-        for address in ["127.0.0.1", "10.1.2.3", "169.254.1.1", "::1", "fd00::1", "::ffff:10.0.0.1"]
-        {
-            assert!(!is_public(address.parse().unwrap()), "{address}");
-        }
-        assert!(["1.1.1.1", "2606:4700::1"].iter().all(|it| is_public(it.parse().unwrap())));
-    }
 
     #[test]
     #[cfg(target_endian = "little")]

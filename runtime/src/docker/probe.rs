@@ -1,18 +1,14 @@
 //! Trying the engine at start-up. Some start a container with no device, and do not say so.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bollard::query_parameters::CreateImageOptions;
 use futures::TryStreamExt;
-use gpumart_protocol::{Evidence, Limits};
+use gpumart_protocol::Limits;
 
-use super::{Containers, Engine, HostRoot, Plan, Pulled, Setup, toolkit};
-use crate::{
-    Inventory,
-    job::Hardware,
-    rack::{Rack, TrialSlice},
-};
+use super::{ContainerSpec, DockerConfig, Engine, HostRoot, Pulled, toolkit};
+use crate::{container::Containers, job::Hardware};
 
 /// It has no files: the kit is all that a container needs.
 const IMAGE: &str = "localhost/gpumart-probe:latest";
@@ -20,51 +16,25 @@ const EMPTY_TAR: [u8; 1024] = [0; 1024];
 const LIMITS: Limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// `None` if no card is sold in slices.
-pub(super) async fn trial_slice(rack: Option<&Arc<Rack>>) -> anyhow::Result<Option<TrialSlice>> {
-    let Some(rack) = rack.cloned() else { return Ok(None) };
-    tokio::task::spawn_blocking(move || rack.trial_slice()).await?
-}
-
-/// Starts a container as a lease would, on the whole cards and on a slice. The error says why
-/// containers cannot be offered.
-pub(crate) async fn prepare(
+/// Starts a container as a lease would, on each of `trials`. The error says why containers cannot be
+/// offered.
+pub async fn prepare(
     chosen: Containers,
-    inventory: &Inventory,
-    rack: Option<&Arc<Rack>>,
+    trials: &[Hardware],
     folder: &Path,
-) -> anyhow::Result<Setup> {
+) -> anyhow::Result<DockerConfig> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "the daemon must run as root, to manage files that jobs make as any user"
     );
-    let is_real = inventory.evidence != Evidence::Simulated;
-    let whole =
-        inventory.cards.iter().filter(|it| !it.is_kept && (!is_real || it.profiles.is_empty()));
-    let devices = Vec::from_iter(whole.map(|card| card.uuid.clone()));
-    // A card that cannot make a slice is held back, and the whole ones are still sold.
-    let slice = trial_slice(rack)
-        .await
-        .or_else(|why| if devices.is_empty() { Err(why) } else { Ok(None) })?;
-    let instance = slice.as_ref().map(|it| it.instance.clone());
-    let of_slice = Vec::from_iter(instance.iter().map(|it| it.uuid.clone()));
-    let trials = [(devices, None), (of_slice, instance)]
-        .into_iter()
-        .filter(|(devices, _)| !devices.is_empty());
-    let trials = trials.map(|(devices, instance)| Hardware {
-        devices,
-        instance,
-        cpu_millis: 1000,
-        ..Hardware::default()
-    });
-
+    let is_real = !trials.iter().any(Hardware::is_simulated);
     let (image_index, toolkit_file) =
         (folder.join("images"), is_real.then(|| folder.join("toolkit.json")));
     fs::create_dir_all(&image_index)?;
     if let Some(file) = &toolkit_file {
         toolkit::generate(file).await?;
     }
-    let mut setup = Setup { chosen, image_index, toolkit_file, is_podman: false };
+    let mut setup = DockerConfig { chosen, image_index, toolkit_file, is_podman: false };
 
     let trial = async {
         let mut engine = Engine::connect(setup.clone()).await?;
@@ -79,7 +49,7 @@ pub(crate) async fn prepare(
         let kind = if is_podman { "Podman" } else { "Docker" };
         let called = format!("{kind} {}", version.version.unwrap_or_default());
         for hardware in trials {
-            engine.try_out(&hardware, &folder.join("probe")).await.map_err(|error| { if error.is::<HostRoot>() { return error; } anyhow!(
+            engine.try_out(hardware, &folder.join("probe")).await.map_err(|error| { if error.is::<HostRoot>() { return error; } anyhow!(
                 "{called} cannot run a lease: {error:#}\n  it takes Podman 5, or Docker 26 with CDI \
                  turned on, looking for specs in {}",
                 setup.chosen.cdi_folder.display()
@@ -125,8 +95,15 @@ impl Engine {
         fs::create_dir_all(folder.join("work"))?;
         self.import_image().await?;
         let image = Pulled::empty();
-        let plan =
-            Plan { name, folder, image: &image, hardware, limits: LIMITS, mounts: &[], grace_s: 0 };
+        let plan = ContainerSpec {
+            name,
+            folder,
+            image: &image,
+            hardware,
+            limits: LIMITS,
+            mounts: &[],
+            grace_s: 0,
+        };
         let started = async {
             self.create_network(name).await?;
             self.start(&plan).await

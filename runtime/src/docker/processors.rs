@@ -12,12 +12,13 @@ const FILE: &str = "cpus";
 /// Takes those that the fewest running containers have. They are numbered from 0, among those that
 /// a container may use.
 pub(super) fn choose(folder: &JobFolder, cpu_millis: u32) -> io::Result<Vec<usize>> {
-    let (all, leases) = (std::thread::available_parallelism()?.get(), folder.0.with_file_name(""));
+    let (all, leases) =
+        (std::thread::available_parallelism()?.get(), folder.path().with_file_name(""));
     let turn = File::open(&leases)?;
     turn.lock()?;
     let others = fs::read_dir(leases)?
         .flatten()
-        .map(|it| JobFolder(it.path()))
+        .map(|it| JobFolder::at(it.path()))
         .filter(|it| it.container().exists());
     let taken = Vec::from_iter(others.filter_map(|it| it.read::<Vec<usize>>(FILE)).flatten());
     // Another daemon on this machine must not begin at the same one.

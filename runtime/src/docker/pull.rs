@@ -13,15 +13,14 @@ use bollard::{
     query_parameters::{CreateImageOptions, ListImagesOptions},
 };
 use futures::StreamExt;
-use gpumart_node::registry::RegistryError;
+use gpumart_net::registry::RegistryError;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
 
-use super::{
-    Engine, Source,
-    manifest::{cannot_pull, is_local},
-    status_of, words_of,
+use super::{Engine, status_of, words_of};
+use crate::{
+    container::{Source, cannot_pull, is_local, is_passing_fault},
+    job::Outcome,
 };
-use crate::job::Outcome;
 
 /// How engines say that a registry has no such image, or not for this buyer. They pass on the
 /// registry's words, under a status of 500 or in mid-stream.
@@ -56,24 +55,6 @@ const HOSTS_FAULTS: [&str; 4] =
     ["no space left", "input/output error", "read-only file system", "disk quota exceeded"];
 /// A registry that fails sooner than this has turned us away, and is not silent.
 const REFUSAL_TIME: Duration = Duration::from_secs(5);
-/// How engines say that a registry, its token service or its CDN is failing, or the host's DNS. These
-/// come first, since the rest of such a message can sound like a refusal.
-const PASSING_FAULTS: [&str; 10] = [
-    "toomanyrequests",
-    "too many requests",
-    "rate limit",
-    "internal server error",
-    "bad gateway",
-    "service unavailable",
-    "gateway timeout",
-    "server misbehaving",
-    "temporary failure",
-    ":53: read",
-];
-
-/// What a 403 is about when it is a registry's refusal, as ghcr.io's are. Any other is its CDN's failure.
-const REFUSED_REQUESTS: [&str; 4] =
-    ["anonymous token", "oauth token", "bearer token", "/manifests/"];
 
 /// An image that the engine has. While this lives, the cache keeps it.
 pub(crate) struct Pulled {
@@ -206,13 +187,6 @@ impl Engine {
             Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
         }
     }
-}
-
-/// Whether an engine's words tell of a failure that is not the image's.
-pub(crate) fn is_passing_fault(words: &str) -> bool {
-    let words = words.to_lowercase();
-    let says = |any: &[&str]| any.iter().any(|it| words.contains(it));
-    says(&PASSING_FAULTS) || says(&["403 forbidden", "403 (forbidden)"]) && !says(&REFUSED_REQUESTS)
 }
 
 /// `registrys` is whose fault a registry's failure is.

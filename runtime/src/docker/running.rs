@@ -2,37 +2,25 @@
 
 use std::{
     future::pending,
-    io,
     sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
-use futures::StreamExt;
-use gpumart_node::http::tunnel::{read_packet, write_packet};
-use gpumart_protocol::{
-    EndReason, Job, Limits,
-    exec::{MAX_PACKET_BYTES, Packet},
-};
-use tokio::{io::AsyncWrite, net::unix::pipe, time::sleep};
-use tokio_util::io::ReaderStream;
+use gpumart_guest::link::{self, Request};
+use gpumart_net::http::tunnel::read_packet;
+use gpumart_protocol::{EndReason, Job, exec::Packet};
+use tokio::time::sleep;
 
-use super::told_to_stop;
+use super::sandbox::Container;
 use crate::{
-    container::Container,
-    job::{JobFolder, Outcome},
-    link::{self, Request},
-    worker::{Worker, stdio},
+    container::{feed, out_of_memory},
+    job::Outcome,
+    worker::Worker,
 };
 
 /// The engine's measure is slower than ours of the work folder.
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const STATE_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) fn out_of_memory(limits: &Limits, exit_code: Option<i32>) -> Outcome {
-    let limit = limits.memory_mib;
-    let detail = format!("the job was killed for using more than its {limit} MiB of memory");
-    Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
-}
 
 /// Why a container's first process is gone.
 pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
@@ -40,22 +28,6 @@ pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome 
         Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(&worker.limits, None),
         _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
     }
-}
-
-/// Sends the job's standard input from an offset on, and then its end.
-pub(crate) async fn feed(
-    folder: &JobFolder,
-    offset: u64,
-    to: &mut (impl AsyncWrite + Unpin),
-) -> io::Result<()> {
-    let input = pipe::Receiver::from_owned_fd(stdio::input(folder, offset)?)?;
-    let mut chunks = ReaderStream::with_capacity(input, MAX_PACKET_BYTES / 2);
-    while let Some(chunk) = chunks.next().await {
-        for piece in chunk?.chunks(MAX_PACKET_BYTES) {
-            write_packet(to, &Packet::Input(piece.into())).await?;
-        }
-    }
-    write_packet(to, &Packet::Input(Vec::new())).await
 }
 
 pub(super) struct Running<'a> {
@@ -68,7 +40,7 @@ pub(super) struct Running<'a> {
 
 impl Running<'_> {
     /// Until the command has ended, or for a box, until it is stopped.
-    pub(super) async fn attend(&self, command: Option<link::Stream>) -> Outcome {
+    pub(super) async fn supervise(&self, command: Option<link::Stream>) -> Outcome {
         let (worker, link) = (self.worker, &self.container.link);
         let is_busy = &std::cell::Cell::new(command.is_some());
         let follow = async {
@@ -81,7 +53,7 @@ impl Running<'_> {
             lost(worker, self.container).await
         };
         let stop = async {
-            told_to_stop(worker).await;
+            worker.is_stopping.cancelled().await;
             // The reply comes once all has saved its work.
             let _ = link.call::<()>(&Request::Terminate).await;
             if is_busy.get() { pending().await } else { EndReason::Stopped.into() }

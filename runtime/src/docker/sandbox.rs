@@ -19,15 +19,13 @@ use bollard::{
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
+use gpumart_guest::link::{GuestInfo, Link, Request, SELF_VARIABLE, is_withheld};
 use gpumart_protocol::{EndReason, Job, Limits, MIB};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use super::{Engine, Pulled, cdi, engines_name, gone, is_withheld, kit, words_of};
-use crate::{
-    job::Hardware,
-    link::{Link, Request, SELF_VARIABLE, Survey},
-};
+use super::{Engine, Pulled, cdi, engines_name, gone, words_of};
+use crate::{container::agent_bundle, job::Hardware};
 
 /// What a package manager needs, a server on port 80, and sshd. None reaches the kernel or the network.
 const CAPABILITIES: [&str; 11] = [
@@ -60,7 +58,7 @@ const CDI_PAUSE: Duration = Duration::from_millis(50);
 const MAX_COMPLAINT_BYTES: usize = 1024;
 
 /// What to start.
-pub(crate) struct Plan<'a> {
+pub(crate) struct ContainerSpec<'a> {
     /// Sixteen hex digits, by which all that belongs to it is named.
     pub(crate) name: &'a str,
     /// Has its `work` folder, and room for its kit.
@@ -79,7 +77,7 @@ pub(crate) struct Plan<'a> {
 #[error(
     "a container's root would be this host's root. Add \"userns-remap\": \"default\" to /etc/docker/daemon.json and restart Docker, or use Podman, or accept the risk with --allow-host-root"
 )]
-pub(crate) struct HostRoot;
+pub struct HostRoot;
 
 /// A running container that has its devices, and in which nothing of its image has run yet.
 pub(crate) struct Container<'a> {
@@ -95,7 +93,7 @@ impl Engine {
     /// in its place, and the fault is the image's if that starts and the image then fails again.
     pub(crate) async fn start_or_blame(
         &self,
-        plan: &Plan<'_>,
+        plan: &ContainerSpec<'_>,
     ) -> Result<Container<'_>, (EndReason, anyhow::Error)> {
         let first = match self.start(plan).await {
             Ok(container) => return Ok(container),
@@ -105,7 +103,7 @@ impl Engine {
         let control = async {
             self.remove_container(&id).await?;
             self.import_image().await?;
-            self.start(&Plan { image: &empty, mounts: &[], ..*plan }).await?;
+            self.start(&ContainerSpec { image: &empty, mounts: &[], ..*plan }).await?;
             self.remove_container(&id).await
         };
         if control.await.is_err() {
@@ -119,12 +117,14 @@ impl Engine {
 
     /// It needs [`create_network`](Self::create_network) first. After a failure too,
     /// [`remove`](Self::remove) is due.
-    pub(crate) async fn start(&self, plan: &Plan<'_>) -> anyhow::Result<Container<'_>> {
-        let spec = cdi::Spec::new(plan.name, plan.hardware, self.setup.toolkit().await?.as_ref())?;
+    pub(crate) async fn start(&self, plan: &ContainerSpec<'_>) -> anyhow::Result<Container<'_>> {
+        let spec =
+            cdi::CdiSpec::new(plan.name, plan.hardware, self.setup.toolkit().await?.as_ref())?;
         let (paths, numbers): (Vec<PathBuf>, Vec<u64>) = spec.nodes()?.into_iter().unzip();
+        let names = spec.names();
         spec.write(&self.setup.chosen.cdi_folder, plan.name)
             .context("cannot write its CDI spec")?;
-        let (body, id) = (self.describe(plan, spec.names())?, engines_name(plan.name));
+        let (body, id) = (self.describe(plan, names)?, engines_name(plan.name));
 
         let (mut tries, complaint) = (0, Arc::default());
         let link = loop {
@@ -145,7 +145,7 @@ impl Engine {
         }
 
         let request = Request::Survey { devices: paths.clone() };
-        let survey = timeout(SURVEY_TIMEOUT, link.call::<Survey>(&request)).await;
+        let survey = timeout(SURVEY_TIMEOUT, link.call::<GuestInfo>(&request)).await;
         let survey = survey.ok().and_then(Result::ok).with_context(|| {
             let complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
             format!("its first process does not answer: {}", String::from_utf8_lossy(&complaint))
@@ -161,11 +161,12 @@ impl Engine {
 
     fn describe(
         &self,
-        plan: &Plan<'_>,
+        plan: &ContainerSpec<'_>,
         device_ids: Vec<String>,
     ) -> anyhow::Result<ContainerCreateBody> {
         let (chosen, kit_folder) = (&self.setup.chosen, plan.folder.join("kit"));
-        let mut kit = kit::pack(&kit_folder).context("cannot copy this executable's libraries")?;
+        let mut kit =
+            agent_bundle::pack(&kit_folder).context("cannot copy this executable's libraries")?;
         let mut network = "none".to_owned();
         if let Some(internet) = &chosen.internet {
             let lines = internet.dns.iter().map(|server| format!("nameserver {server}\n"));
@@ -295,7 +296,7 @@ impl Engine {
     }
 }
 
-fn confinement(plan: &Plan<'_>) -> HostConfig {
+fn confinement(plan: &ContainerSpec<'_>) -> HostConfig {
     let bytes = |mib: u64| mib.saturating_mul(MIB).min(i64::MAX as u64) as i64;
     let ulimit = |name: &str, most| ResourcesUlimits {
         name: Some(name.to_owned()),

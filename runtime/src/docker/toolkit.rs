@@ -4,21 +4,17 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, ensure};
-use serde_json::Value;
+
+use super::cdi::CdiSpec;
 
 /// The spec in `file`, unless it mounts something that is gone. A driver's upgrade renames each library.
-pub(super) fn read_current(file: &Path) -> Option<Value> {
-    let spec: Value = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
-    missing_mount(&spec).is_none().then_some(spec)
-}
-
-fn missing_mount(spec: &Value) -> Option<&str> {
-    let mounts = spec["containerEdits"]["mounts"].as_array()?;
-    mounts.iter().filter_map(|it| it["hostPath"].as_str()).find(|path| !Path::new(path).exists())
+pub(super) fn read_current(file: &Path) -> Option<CdiSpec> {
+    let spec: CdiSpec = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+    spec.missing_mount().is_none().then_some(spec)
 }
 
 /// The toolkit fails on a host whose cards are all in MIG mode, unless one has an instance.
-pub(super) async fn generate(file: &Path) -> anyhow::Result<Value> {
+pub(super) async fn generate(file: &Path) -> anyhow::Result<CdiSpec> {
     let mut command = tokio::process::Command::new("nvidia-ctk");
     command.args(["cdi", "generate", "--format=json", "--device-name-strategy=uuid"]);
     let output = command.kill_on_drop(true).output().await;
@@ -29,9 +25,10 @@ pub(super) async fn generate(file: &Path) -> anyhow::Result<Value> {
         "nvidia-ctk: {}",
         complaint.lines().last().unwrap_or_default()
     );
-    let spec = serde_json::from_slice(&output.stdout).context("nvidia-ctk printed no CDI spec")?;
-    if let Some(path) = missing_mount(&spec) {
-        anyhow::bail!("nvidia-ctk names {path}, which is not there");
+    let spec: CdiSpec =
+        serde_json::from_slice(&output.stdout).context("nvidia-ctk printed no CDI spec")?;
+    if let Some(path) = spec.missing_mount() {
+        anyhow::bail!("nvidia-ctk names {}, which is not there", path.display());
     }
     let draft = file.with_extension(format!("{}.draft", std::process::id()));
     fs::write(&draft, &output.stdout).and_then(|()| fs::rename(draft, file))?;

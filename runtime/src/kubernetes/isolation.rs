@@ -37,7 +37,7 @@ struct Proof<'a> {
 
 impl Cluster {
     /// `id` tells this provider's pods from another's, and is the same after a crash.
-    pub(super) async fn prove_isolation(&self, node: &str, id: &str) -> anyhow::Result<()> {
+    pub async fn prove_isolation(&self, node: &str, id: &str) -> anyhow::Result<()> {
         let [server, client, by_range, by_any] =
             ["server", "client", "range", "any"].map(|it| format!("proof-{id}-{it}"));
         let proof = Proof { cluster: self, server, client, opening: [by_range, by_any] };

@@ -6,6 +6,10 @@
 //! | `job` | the buyer's | its first process is [`inside`](crate::inside) |
 //! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
 
+use gpumart_guest::link::{
+    SELF_VARIABLE, is_withheld,
+    pod::{DATA_FOLDER, DISMISSED, ORPHAN_TIMEOUT_S},
+};
 use gpumart_protocol::{Image, Job, Label, Limits, Login};
 use k8s_openapi::api::{
     core::v1::{Pod, Secret},
@@ -14,25 +18,18 @@ use k8s_openapi::api::{
 use kube::Resource;
 use serde_json::{Result, Value, from_value, json};
 
-use super::{
-    Kubernetes,
-    node::{GPU_TAINT, VENDOR},
-};
+use super::{GPU_TAINT, Kubernetes, VENDOR};
 use crate::{
-    container::{NOT_PUBLIC, Pinned, is_withheld},
+    container::{NOT_PUBLIC, Pinned},
     job::Hardware,
-    link::{
-        SELF_VARIABLE,
-        pod::{DATA_FOLDER, DISMISSED, PATIENCE_S},
-    },
 };
 
-pub(crate) const LEASE_LABEL: &str = "gpumart/lease";
+pub const LEASE_LABEL: &str = "gpumart/lease";
 pub(crate) const KIT: &str = "kit";
 pub(crate) const JOB: &str = "job";
 pub(crate) const KEEPER: &str = "keeper";
-pub(super) const KEEPER_CPU_MILLIS: u64 = 10;
-pub(super) const KEEPER_RAM_MIB: u64 = 32;
+pub const KEEPER_CPU_MILLIS: u64 = 10;
+pub const KEEPER_RAM_MIB: u64 = 32;
 /// For an image that names no user by number, or names root.
 const DEFAULT_USER: u32 = 1000;
 const KIT_MIB: u64 = 512;
@@ -59,7 +56,7 @@ impl Seat {
 }
 
 /// What all of a lease's pods have in common.
-pub(crate) struct Plan<'a> {
+pub(crate) struct PodTemplate<'a> {
     pub(crate) chosen: &'a Kubernetes,
     pub(crate) lease: &'a str,
     pub(crate) image: &'a Pinned,
@@ -107,7 +104,7 @@ fn confined(mut container: Value) -> Value {
     container
 }
 
-impl Plan<'_> {
+impl PodTemplate<'_> {
     /// Its `owner` is the lease's policy: EKS applies none to a pod that has no owner.
     pub(crate) fn pod(
         &self,
@@ -131,7 +128,7 @@ impl Plan<'_> {
         let node = json!({ "key": "metadata.name", "operator": "In", "values": [seat.node] });
         let wait = format!(
             "trap 'exit 1' TERM; for _ in $(seq {}); do [ -e \"$0/ready\" ] && exit; sleep 0.1; done; exit 1",
-            PATIENCE_S * 10
+            ORPHAN_TIMEOUT_S * 10
         );
         let keep = format!("until [ -e {DATA_FOLDER}/{DISMISSED} ]; do sleep 0.5; done");
         let spec = json!({
@@ -139,7 +136,7 @@ impl Plan<'_> {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
-            "activeDeadlineSeconds": limits.seconds + chosen.containers.longest_pull().as_secs() + 2 * PATIENCE_S,
+            "activeDeadlineSeconds": limits.seconds + chosen.containers.longest_pull().as_secs() + 2 * ORPHAN_TIMEOUT_S,
             "runtimeClassName": chosen.containers.runtime,
             // The cluster's own name server would tell a job of all its services.
             "dnsPolicy": "None",
@@ -299,7 +296,7 @@ fn sample(
     node: &str,
     owner: Option<&NetworkPolicy>,
 ) -> Result<Pod> {
-    let plan = Plan {
+    let plan = PodTemplate {
         chosen,
         lease,
         image: &Pinned { name: chosen.helper_image.full(), config: Default::default() },

@@ -1,13 +1,13 @@
 //! Running a job as a pod on each of its nodes.
 //!
-//! `launch` brings the pods up, and each `rank` then keeps a link to its own. `signs` reads what
+//! `launch` brings the pods up, and each `rank` then keeps a link to its own. `status` reads what
 //! Kubernetes says of them, and `removal` fetches the files and deletes them. A worker that finds
 //! the job begun takes it up where the last one left it.
 
 mod launch;
 mod rank;
 mod removal;
-mod signs;
+mod status;
 
 use std::{
     cell::{Cell, RefCell},
@@ -19,7 +19,8 @@ use std::{
 
 use anyhow::Context;
 use futures::{StreamExt, stream::FuturesUnordered};
-use gpumart_node::clock;
+use gpumart_guest::link::Link;
+use gpumart_net::clock;
 use gpumart_protocol::EndReason;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{api::AttachedProcess, runtime::watcher};
@@ -29,18 +30,14 @@ use tokio::sync::watch;
 use self::rank::Rank;
 pub(super) use self::removal::clear;
 use super::{
-    Worker,
-    container::{door::Door, failed, told_to_stop},
+    Cluster, Kubernetes,
+    manifest::{self, LEASE_LABEL, Seat},
+    reflector::Reflector,
 };
 use crate::{
-    Kubernetes,
-    cluster::{
-        Cluster,
-        manifest::{self, LEASE_LABEL, Seat},
-        mirror::Mirror,
-    },
+    container::{AgentSocket, failed},
     job::{Outcome, Spec},
-    link::Link,
+    worker::Worker,
 };
 
 const BEGUN: &str = "pods.json";
@@ -64,7 +61,7 @@ struct Pods<'a> {
     spec: &'a Spec,
     cluster: Cluster,
     seats: Vec<Seat>,
-    seen: watch::Sender<Mirror<Pod>>,
+    seen: watch::Sender<Reflector<Pod>>,
     /// By rank, those that carried the files. A new one would start on the buyer's time.
     bridges: RefCell<BTreeMap<usize, Bridge>>,
     /// How much of each rank's output is in the log.
@@ -114,7 +111,7 @@ pub(super) async fn start(
         (pods.cluster.api(), watcher::Config::default().labels(&selector(&worker.folder.name())));
     tokio::select! {
         outcome = pods.run() => outcome,
-        () = pods.cluster.mirror(own, |pod| pod, &pods.seen) => pending().await,
+        () = pods.cluster.reflector(own, |pod| pod, &pods.seen) => pending().await,
     }
 }
 
@@ -125,11 +122,11 @@ impl Pods<'_> {
             Some(begun) => begun,
             None => tokio::select! {
                 begun = self.launch() => begun?,
-                () = told_to_stop(self.worker) => return Err(EndReason::Stopped.into()),
+                () = self.worker.is_stopping.cancelled() => return Err(EndReason::Stopped.into()),
             },
         };
-        let opened = folder.replace(BEGUN, &begun).and_then(|()| Door::open(folder));
-        let door = opened.map_err(|error| failed(error.into()))?;
+        let opened = folder.replace(BEGUN, &begun).and_then(|()| AgentSocket::open(folder));
+        let agent_socket = opened.map_err(|error| failed(error.into()))?;
         let passed = Duration::from_millis(clock::now_ms().saturating_sub(begun.at_ms));
         let since = Instant::now().checked_sub(passed).unwrap_or_else(Instant::now);
         self.worker.progress().started = Some(since);
@@ -137,13 +134,13 @@ impl Pods<'_> {
         let ranks = Vec::from_iter(
             (0..self.seats.len()).map(|number| Rank::new(self, &begun, number, since)),
         );
-        let vouch = || {
+        let confirm = || {
             let ms = rank::metered_ms(&ranks).filter(|_| !self.is_over.get());
             let mut progress = self.worker.progress();
-            progress.vouched_ms = progress.vouched_ms.max(ms);
+            progress.confirmed_ms = progress.confirmed_ms.max(ms);
         };
         let mut attending =
-            FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.attend(&vouch)));
+            FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.supervise(&confirm)));
         let job = async {
             let mut last = Outcome::from(EndReason::ProviderFailed);
             // As in SkyPilot, one that fails ends them all.
@@ -159,8 +156,8 @@ impl Pods<'_> {
         let upkeep = async {
             tokio::join!(
                 async { self.wind_up(self.ending().await) },
-                door.watch_idle(self.worker, &self.spec.job, cpu_time),
-                door.serve(|| ranks[0].link())
+                agent_socket.watch_idle(self.worker, &self.spec.job, cpu_time),
+                agent_socket.serve(|| ranks[0].link())
             );
             pending().await
         };
@@ -187,11 +184,12 @@ impl Pods<'_> {
         let mut seen = self.seen.subscribe();
         loop {
             let found = {
-                let mirror = seen.borrow_and_update();
+                let reflector = seen.borrow_and_update();
                 let key = |rank| format!("{}/{}", self.cluster.chosen.namespace, self.name(rank));
-                let pods =
-                    Vec::from_iter((0..self.seats.len()).map(|rank| mirror.items.get(&key(rank))));
-                mirror.health.as_ref().filter(|it| it.is_ok()).and_then(|_| find(&pods))
+                let pods = Vec::from_iter(
+                    (0..self.seats.len()).map(|rank| reflector.items.get(&key(rank))),
+                );
+                reflector.health.as_ref().filter(|it| it.is_ok()).and_then(|_| find(&pods))
             };
             match found {
                 Some(found) => return found,
@@ -206,7 +204,7 @@ impl Pods<'_> {
         let registrys =
             self.spec.job.image.as_ref().map_or(EndReason::ProviderFailed, |it| chosen.blame(it));
         self.until(|pods| {
-            pods.iter().find_map(|pod| signs::ending(*pod, &self.spec.limits, &registrys))
+            pods.iter().find_map(|pod| status::ending(*pod, &self.spec.limits, &registrys))
         })
         .await
     }

@@ -1,8 +1,9 @@
 //! A copy of some of the cluster's objects, kept current by one watch.
 
-use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, pin::pin};
 
 use futures::StreamExt;
+use gpumart_protocol::Backoff;
 use kube::{
     Api, Resource, ResourceExt,
     runtime::watcher::{self, Error, Event, watcher},
@@ -14,17 +15,16 @@ use super::Cluster;
 
 /// A watch is renewed this often, which is how a server that has fallen silent is noticed.
 const WATCH_S: u32 = 120;
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const SLOWEST_RETRY: Duration = Duration::from_secs(8);
+const BACKOFF: Backoff = Backoff::new(500, 8000);
 
-pub(crate) struct Mirror<T> {
+pub struct Reflector<T> {
     /// By name, after any namespace and a slash.
-    pub(crate) items: BTreeMap<String, T>,
+    pub items: BTreeMap<String, T>,
     /// `None` until the first answer. With an error, the items are as they were last seen.
-    pub(crate) health: Option<Result<(), String>>,
+    pub health: Option<Result<(), String>>,
 }
 
-impl<T> Default for Mirror<T> {
+impl<T> Default for Reflector<T> {
     fn default() -> Self {
         Self { items: BTreeMap::new(), health: None }
     }
@@ -36,15 +36,15 @@ fn key(object: &impl Resource) -> String {
 
 impl Cluster {
     /// Keeps what `digest` makes of each object, for ever. A change that it leaves out wakes nobody.
-    pub(crate) async fn mirror<K, T: PartialEq>(
+    pub async fn reflector<K, T: PartialEq>(
         &self,
         (api, filter): (Api<K>, watcher::Config),
         digest: impl Fn(K) -> T,
-        mirror: &watch::Sender<Mirror<T>>,
+        reflector: &watch::Sender<Reflector<T>>,
     ) where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let (mut listed, mut retry) = (BTreeMap::new(), FIRST_RETRY);
+        let (mut listed, mut failures) = (BTreeMap::new(), 0);
         loop {
             // A watcher that resumes says nothing of that, so after a fault a new one lists again.
             let mut events = pin!(watcher(api.clone(), filter.clone().timeout(WATCH_S)));
@@ -53,23 +53,24 @@ impl Cluster {
                     Some(Ok(Event::Init)) => listed.clear(),
                     Some(Ok(Event::InitApply(it))) => _ = listed.insert(key(&it), digest(it)),
                     Some(Ok(Event::InitDone)) => {
-                        mirror.send_replace(Mirror {
+                        reflector.send_replace(Reflector {
                             items: std::mem::take(&mut listed),
                             health: Some(Ok(())),
                         });
-                        retry = FIRST_RETRY;
+                        failures = 0;
                     }
                     Some(Ok(Event::Apply(it))) => {
                         let (key, item) = (key(&it), digest(it));
-                        if mirror.borrow().items.get(&key) != Some(&item) {
-                            mirror.send_modify(|mirror| _ = mirror.items.insert(key, item));
+                        if reflector.borrow().items.get(&key) != Some(&item) {
+                            reflector
+                                .send_modify(|reflector| _ = reflector.items.insert(key, item));
                         }
                     }
                     Some(Ok(Event::Delete(it))) => {
-                        mirror.send_modify(|mirror| _ = mirror.items.remove(&key(&it)))
+                        reflector.send_modify(|reflector| _ = reflector.items.remove(&key(&it)))
                     }
                     // A watch that is cut or has grown too old is begun again, and that may fail.
-                    Some(Err(Error::WatchFailed(_))) => sleep(FIRST_RETRY).await,
+                    Some(Err(Error::WatchFailed(_))) => sleep(BACKOFF.pause(0)).await,
                     Some(Err(Error::WatchError(status))) if status.code == 410 => {}
                     Some(Err(Error::InitialListFailed(error) | Error::WatchStartFailed(error))) => {
                         break self.explain(&error);
@@ -78,9 +79,9 @@ impl Cluster {
                     None => break "the watch has ended".to_owned(),
                 }
             };
-            mirror.send_modify(|mirror| mirror.health = Some(Err(fault)));
-            sleep(retry).await;
-            retry = SLOWEST_RETRY.min(retry * 2);
+            reflector.send_modify(|reflector| reflector.health = Some(Err(fault)));
+            sleep(BACKOFF.pause(failures)).await;
+            failures += 1;
         }
     }
 }

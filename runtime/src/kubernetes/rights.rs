@@ -20,7 +20,7 @@ const RIGHTS: [(&str, &[&str], bool); 6] = [
 ];
 
 impl Cluster {
-    pub(super) async fn check_rights(&self) -> anyhow::Result<()> {
+    pub async fn check_rights(&self) -> anyhow::Result<()> {
         let all = RIGHTS.iter().flat_map(|(what, verbs, is_local)| {
             verbs
                 .iter()

@@ -13,17 +13,17 @@ use std::{
 };
 
 use anyhow::Context;
+use gpumart_guest::workdir::WorkDir;
 use gpumart_protocol::{
     EndReason, Job, Wasm,
     program::{self, Program},
 };
 use wasmtime::{Config, Engine, Module, Precompiled, component::Component};
 
-use super::Task;
+use super::WorkerTask;
 use crate::{
+    config::RuntimeConfig,
     job::{JobFolder, Outcome},
-    site::Site,
-    workdir::WorkDir,
 };
 
 const CACHE_BYTES: u64 = 2 << 30;
@@ -59,10 +59,10 @@ fn read_program(work: &WorkDir, job: &Job) -> anyhow::Result<Vec<u8>> {
 }
 
 /// Another wasmtime, or another processor, needs other code.
-fn entry(site: &Site, engine: &Engine, program: &[u8]) -> PathBuf {
+fn entry(config: &RuntimeConfig, engine: &Engine, program: &[u8]) -> PathBuf {
     let mut settings = DefaultHasher::new();
     engine.precompile_compatibility_hash().hash(&mut settings);
-    site.modules.join(format!("{}-{:016x}", blake3::hash(program), settings.finish()))
+    config.modules.join(format!("{}-{:016x}", blake3::hash(program), settings.finish()))
 }
 
 /// An entry ends in the hash of the rest, so that a damaged one is never run.
@@ -104,15 +104,15 @@ fn failed(error: impl std::fmt::Display) -> Outcome {
 
 impl Code {
     /// Reads the cache, or starts the compiler.
-    pub(super) fn fetch(folder: &JobFolder, job: &Job, site: &Site) -> Self {
+    pub(super) fn fetch(folder: &JobFolder, job: &Job, config: &RuntimeConfig) -> Self {
         let fetch = || {
             let bad = |error| Outcome::because(EndReason::BadProgram, &format!("{error:#}"));
             let work = WorkDir::open(&folder.work()).map_err(failed)?;
             let (engine, program) = (engine().map_err(failed)?, read_program(&work, job));
-            let source = match read_entry(&entry(site, &engine, &program.map_err(bad)?)) {
+            let source = match read_entry(&entry(config, &engine, &program.map_err(bad)?)) {
                 Some(code) => Source::Cache(code),
                 None => {
-                    let mut command = Task::Compile.command(folder);
+                    let mut command = WorkerTask::Compile.command(folder);
                     command.stdin(Stdio::piped()).stdout(Stdio::piped());
                     Source::Compiler(command.spawn().map_err(failed)?)
                 }
@@ -154,13 +154,13 @@ impl Code {
 }
 
 /// Prints the code of a job's program, or why it has none.
-pub(super) fn compile(folder: &JobFolder) -> anyhow::Result<()> {
+pub(crate) fn compile(folder: &JobFolder) -> anyhow::Result<()> {
     // Our standard input closes when the worker ends, and then nobody wants the code.
     std::thread::spawn(|| {
         let _ = io::stdin().read(&mut [0]);
         process::exit(1)
     });
-    let (engine, site) = (engine()?, folder.site()?);
+    let (engine, config) = (engine()?, folder.config()?);
     let file = read_program(&WorkDir::open(&folder.work())?, &folder.spec()?.job)?;
     let code = Program::read(&file).map_err(Into::into).and_then(|program| match program {
         Program::Module(binary) => engine.precompile_module(&binary),
@@ -171,9 +171,7 @@ pub(super) fn compile(folder: &JobFolder) -> anyhow::Result<()> {
         let _ = io::stdout().flush();
         process::exit(BAD_PROGRAM)
     });
-    if site.modules.is_absolute()
-        && let Err(error) = write_entry(&entry(&site, &engine, &file), &code, CACHE_BYTES)
-    {
+    if let Err(error) = write_entry(&entry(&config, &engine, &file), &code, CACHE_BYTES) {
         eprintln!("the compiled program is not cached: {error}");
     }
     io::stdout().write_all(&code)?;

@@ -12,13 +12,15 @@ use wasmtime_wasi::{
 };
 
 use super::{
+    modules::{Code, Compiled},
+    report::Report,
+    stdio::{Output, Reporter},
+};
+use crate::{
     confine,
     cuda::{self, Cuda},
-    modules::{Code, Compiled},
-    stdio::{Output, Reporter},
-    wasi_child::Report,
+    job::{JobFolder, Outcome, Spec, job_variables},
 };
-use crate::job::{JobFolder, Outcome, Spec};
 
 /// What a shell shows for an abort, and wasmtime's own CLI for a trap.
 const TRAP_EXIT_CODE: i32 = 134;
@@ -40,15 +42,15 @@ impl WasiView for Guest {
 }
 
 /// Confines this process, runs the job, and reports to the worker on standard output.
-pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
+pub(crate) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     confine::die_with_parent();
-    let (mut spec, site, reporter) =
-        (folder.spec()?, folder.site()?, Arc::new(Reporter::take_stdout()?));
+    let (mut spec, config, reporter) =
+        (folder.spec()?, folder.config()?, Arc::new(Reporter::take_stdout()?));
     folder.take_secrets(&mut spec.job, false)?;
     confine::limit_memory(&spec.limits);
-    let code = Code::fetch(folder, &spec.job, &site);
-    let is_confined = confine::enclose(folder, &spec.hardware, &site)?;
-    let (cuda, folder) = (Cuda::new(&spec.hardware, &site, is_confined), folder.clone());
+    let code = Code::fetch(folder, &spec.job, &config);
+    let is_confined = confine::enclose(folder, &spec.hardware, &config)?;
+    let (cuda, folder) = (Cuda::new(&spec.hardware, &config, is_confined), folder.clone());
     let job = move || reporter.end(execute(&reporter, &folder, &spec, code, cuda));
     let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn(job)?.join();
     anyhow::bail!("the runtime panicked")
@@ -108,7 +110,7 @@ fn sandbox(
         .stderr(Output(reporter.clone(), Stream::Stderr))
         .arg("job")
         .args(&job.args)
-        .envs(&super::environment(job).collect::<Vec<_>>())
+        .envs(&job_variables(job).collect::<Vec<_>>())
         .allow_tcp(false)
         .allow_udp(false)
         .allow_ip_name_lookup(false)

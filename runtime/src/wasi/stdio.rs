@@ -1,14 +1,11 @@
-//! A job's standard streams: its input from the lease's folder, and a WASI job's output.
+//! Passes a WASI job's output to its worker.
 
 use std::{
     fs::File,
-    io::{self, Seek, SeekFrom},
-    os::fd::OwnedFd,
+    io,
     pin::Pin,
     sync::{Arc, Mutex, PoisonError},
     task::{Context, Poll},
-    thread,
-    time::Instant,
 };
 
 use bytes::Bytes;
@@ -19,28 +16,8 @@ use wasmtime_wasi::{
     p2::{OutputStream, Pollable, StreamResult},
 };
 
-use super::{exit_at_once, wasi_child::Report};
-use crate::job::{JobFolder, Outcome, poll_pause};
-
-/// Standard input, which waits at the end of what has arrived until the buyer says that is all.
-pub(super) fn input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> {
-    let (mut arrived, end) = (File::open(folder.stdin())?, folder.stdin_end());
-    arrived.seek(SeekFrom::Start(offset))?;
-    let (reader, mut writer) = io::pipe()?;
-    thread::spawn(move || {
-        let mut grown = Instant::now();
-        loop {
-            let complete = end.exists();
-            match io::copy(&mut arrived, &mut writer) {
-                Ok(0) if !complete => {}
-                Ok(_) if !complete => grown = Instant::now(),
-                _ => return,
-            }
-            thread::sleep(poll_pause(grown));
-        }
-    });
-    Ok(reader.into())
-}
+use super::report::Report;
+use crate::{job::Outcome, task::exit_at_once};
 
 /// A WASI job's pipe to its worker.
 pub(super) struct Reporter(Mutex<File>);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use gpumart_node::read_text;
+use gpumart_net::read_text;
 
 /// More than a job's whole environment may take.
 const MAX_BYTES: u64 = 1 << 20;

@@ -5,22 +5,23 @@
 
 use gpumart_market::{Model, compute_parts};
 use gpumart_protocol::{Details, Label, MIB};
+use gpumart_runtime::{
+    container::engines_arch,
+    job::MAX_CARDS,
+    kubernetes::{
+        GPU_TAINT, VENDOR, is_ready,
+        manifest::{KEEPER_CPU_MILLIS, KEEPER_RAM_MIB},
+    },
+};
 use k8s_openapi::api::core::v1::Node;
 
-use super::{
-    amounts::{Amounts, ONE},
-    manifest::{KEEPER_CPU_MILLIS, KEEPER_RAM_MIB},
-};
+use super::amounts::{Amounts, ONE};
 use crate::{
-    container::engines_arch,
-    inventory::{Card, MAX_CARDS, Profile, Resources},
+    allocator::{Software, WHOLE_CARD},
+    card::{Card, Profile, Resources},
     prices::NodeLabels,
-    stock::{Software, WHOLE_CARD},
 };
 
-pub(super) const VENDOR: &str = "nvidia.com/";
-/// The taint that keeps pods with no use for a GPU off a node.
-pub(super) const GPU_TAINT: &str = "nvidia.com/gpu";
 /// The rest is left to the node's daemons, so that an offer stays the same while those come and go.
 const SOLD_PERCENT: u64 = 80;
 /// So that the name of a card is a label.
@@ -38,11 +39,6 @@ pub(super) struct GpuNode {
     pub(super) labels: NodeLabels,
     /// Why no pod of ours would be scheduled there now.
     pub(super) obstacle: Option<String>,
-}
-
-pub(crate) fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
-    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 fn obstacle(node: &Node, tolerations: &[String]) -> Option<String> {

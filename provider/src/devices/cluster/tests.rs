@@ -3,8 +3,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    Rates,
-    stock::{Claim, Lot},
+    allocator::{Claim, Lot},
+    prices::Rates,
 };
 
 const H100: [(&str, &str); 2] = [("gpu.product", "NVIDIA-H100-80GB-HBM3"), ("gpu.memory", "81559")];
@@ -32,16 +32,16 @@ fn pod(node: &str, resource: &str, amount: u64, lease: Option<LeaseId>) -> Tenan
     }
 }
 
-struct Lab(Lister, Stock);
+struct Lab(Lister, Allocator);
 
 impl Lab {
     fn new() -> Self {
-        let mut stock = Stock::default();
+        let mut allocator = Allocator::default();
         let price = Some(Usdc::from_micros(2_100_000));
-        stock.reprice(&Rates { price, ..Rates::default() }.into()).unwrap();
+        allocator.pools.reprice(&Rates { price, ..Rates::default() }.into()).unwrap();
         Self(
             Lister { provider: sample::identity(1).key(), declared: vec![], listed: Nodes::new() },
-            stock,
+            allocator,
         )
     }
 
@@ -121,7 +121,7 @@ fn a_lease_of_several_hosts_gets_all_or_none_and_its_pods_count_once() {
     let pods = [busy(), pod("a", "nvidia.com/gpu", 3, Some(lease))];
     let free = |lab: &mut Lab| String::from_iter(lab.show(&nodes, &pods).iter().map(|it| &it[..1]));
     assert_eq!(free(&mut lab), "1421");
-    lab.1.release(lease);
+    lab.1.grants.release(lease);
     assert_eq!(free(&mut lab), "1424");
 
     lab.show(&nodes[..3], &[busy()]);

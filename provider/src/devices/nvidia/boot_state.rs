@@ -18,7 +18,7 @@ struct Stored<T> {
 }
 
 #[derive(Debug)]
-pub(super) struct Memo<T> {
+pub(super) struct BootState<T> {
     path: PathBuf,
     boot: String,
     pub(super) items: T,
@@ -30,7 +30,7 @@ pub(super) fn boot_id(root: &Path) -> String {
     read(root).or_else(|_| read(Path::new("/"))).unwrap_or_default().trim().to_owned()
 }
 
-impl<T: Default + Serialize + DeserializeOwned> Memo<T> {
+impl<T: Default + Serialize + DeserializeOwned> BootState<T> {
     /// `after_reboot` is applied to what an earlier boot wrote.
     pub(super) fn open(
         path: PathBuf,

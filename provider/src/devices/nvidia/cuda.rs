@@ -8,18 +8,19 @@ use std::{
 };
 
 use gpumart_protocol::Label;
+use gpumart_runtime::job::Instance;
 
-use super::{Instance, Rack, lock};
-use crate::inventory::Card;
+use super::{NvidiaDevices, lock};
+use crate::card::Card;
 
 const RETRY_AFTER: Duration = Duration::from_secs(15);
-const UNTRIED: &str = "CUDA has not been tried on it yet";
+pub(super) const UNTRIED: &str = "CUDA has not been tried on it yet";
 
 /// Why a card is not trusted to run CUDA, and when to try again.
 #[derive(Debug)]
 pub(super) struct Doubt {
     pub(super) why: String,
-    due: Instant,
+    pub(super) due: Instant,
 }
 
 /// Starts CUDA on a card, or on a slice of it.
@@ -30,17 +31,7 @@ pub(crate) trait CudaCheck:
 
 impl<F: Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync> CudaCheck for F {}
 
-impl Rack {
-    /// Holds back each card that has no lease, until it has been checked.
-    pub(crate) fn doubt_idle_cards(&self) {
-        let is_idle =
-            |card: &&Card| !card.is_kept && self.stock.borrow().leases_on(&card.uuid) == 0;
-        for card in self.cards.iter().filter(is_idle) {
-            let doubt = Doubt { why: UNTRIED.to_owned(), due: Instant::now() };
-            lock(&self.doubts).insert(card.uuid.clone(), doubt);
-        }
-    }
-
+impl NvidiaDevices {
     /// Holds back a card on which CUDA has failed.
     pub(crate) fn doubt(&self, card: &Label, why: &str) {
         let doubt = Doubt {

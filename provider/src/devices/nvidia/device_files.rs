@@ -1,23 +1,11 @@
 //! The device files that give a process one MIG instance. They isolate; variables do not.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::Context;
-use serde::{Deserialize, Serialize};
+use gpumart_runtime::job::DeviceFile;
 
 const MINORS: &str = "proc/driver/nvidia-caps/mig-minors";
-
-/// A device file.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Node {
-    /// Where a job finds it.
-    pub(crate) path: PathBuf,
-    pub(crate) on_host: PathBuf,
-}
 
 /// The card's own file, and the capabilities of a GPU instance and of its compute instance.
 pub(super) fn of_slice(
@@ -25,13 +13,13 @@ pub(super) fn of_slice(
     card: u32,
     instance: u32,
     compute: u32,
-) -> anyhow::Result<Vec<Node>> {
+) -> anyhow::Result<Vec<DeviceFile>> {
     let table =
         fs::read_to_string(root.join(MINORS)).with_context(|| format!("cannot read /{MINORS}"))?;
     let node = |name: &str| {
         let on_host =
             root.join(name).canonicalize().with_context(|| format!("there is no /{name}"))?;
-        anyhow::Ok(Node { path: Path::new("/").join(name), on_host })
+        anyhow::Ok(DeviceFile { path: Path::new("/").join(name), on_host })
     };
     let mut nodes = vec![node(&format!("dev/nvidia{card}"))?];
     for capability in [format!("gi{instance}/access"), format!("gi{instance}/ci{compute}/access")] {

@@ -1,12 +1,14 @@
 //! Telling a card's faults from a job's, and remembering them until a reboot or the operator's word.
 
 use gpumart_protocol::Label;
+use gpumart_runtime::job::Place;
+use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
-use super::{Memo, Rack, lock};
+use super::{BootState, NvidiaDevices, lock};
 use crate::{
-    nvml::{self, Events, NvmlError, Xid},
-    stock::{Place, WHOLE_CARD},
+    allocator::WHOLE_CARD,
+    devices::nvml::{self, Events, Xid},
 };
 
 /// Read from one card in one round. A job can raise its own without end.
@@ -17,7 +19,7 @@ const MAX_UNANSWERED: u32 = 10;
 /// A failure of a card, and the part of it whose leases end.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Fault {
-    place: Place,
+    pub(super) place: Place,
     why: String,
 }
 
@@ -40,22 +42,25 @@ fn is_harmless(xid: u64) -> bool {
 }
 
 /// A card that is being watched.
-pub(crate) struct Patient<'a> {
+pub(crate) struct HealthCheck<'a> {
     uuid: &'a Label,
     events: Option<Events<'a>>,
     /// Rounds in a row in which the driver failed, and gave no reason.
     unanswered: u32,
 }
 
-impl Rack {
-    pub(crate) fn patient(&self, index: usize) -> Patient<'_> {
+impl NvidiaDevices {
+    pub(crate) fn health_check(&self, index: usize) -> HealthCheck<'_> {
         let uuid = &self.cards[index].uuid;
         let events = self.driver.device(uuid).and_then(Events::of);
         let events = events.inspect_err(|why| tracing::warn!("{uuid} reports no errors: {why}"));
-        Patient { uuid, events: events.ok(), unanswered: 0 }
+        HealthCheck { uuid, events: events.ok(), unanswered: 0 }
     }
 
-    pub(crate) fn check_health(&self, Patient { uuid, events, unanswered }: &mut Patient<'_>) {
+    pub(crate) fn check_health(
+        &self,
+        HealthCheck { uuid, events, unanswered }: &mut HealthCheck<'_>,
+    ) {
         let xids = events.iter().flat_map(|events| std::iter::from_fn(|| events.next()));
         for Xid { number, instance } in xids.take(MAX_XIDS).filter(|it| !is_harmless(it.number)) {
             let span = instance.and_then(|id| self.span_of(uuid, id)).unwrap_or(WHOLE_CARD);
@@ -94,19 +99,8 @@ impl Rack {
         }
     }
 
-    /// Sells a delisted card again, by its index or its UUID. Says whether it was one.
-    pub(crate) fn relist(&self, name: &str) -> std::io::Result<bool> {
-        let Some(card) = self.cards.iter().find(|card| card.is_named(name)) else {
-            return Ok(false);
-        };
-        let mut faults = lock(&self.faults);
-        let was_delisted = faults.items.extract_if(.., |it| it.place.card == card.uuid).count() > 0;
-        self.show_faults(&faults);
-        faults.save().map(|()| was_delisted)
-    }
-
-    pub(super) fn show_faults(&self, faults: &Memo<Vec<Fault>>) {
+    pub(super) fn show_faults(&self, faults: &BootState<Vec<Fault>>) {
         let all = faults.items.iter().map(|fault| (fault.place.clone(), fault.why.clone()));
-        self.stock.send_modify(|stock| stock.faults = all.collect());
+        self.allocator.send_modify(|allocator| allocator.health.faults = all.collect());
     }
 }

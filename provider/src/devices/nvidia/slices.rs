@@ -7,26 +7,19 @@ use std::{collections::BTreeMap, path::Path, thread::sleep, time::Duration};
 
 use anyhow::Context;
 use gpumart_protocol::{Label, LeaseId};
+use gpumart_runtime::job::{Instance, Span};
+use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
-use super::{Node, memo::Memo, nodes};
+use super::{boot_state::BootState, device_files};
 use crate::{
-    inventory::Card,
-    nvml::{Device, Driver, GpuInstance, NvmlError, words},
-    placement::Span,
-    stock::Withheld,
+    allocator::Withheld,
+    card::Card,
+    devices::nvml::{Device, Driver, GpuInstance, words},
 };
 
 /// How often a slice in a new one's way is tried, before the new one is refused.
 const DESTROY_TRIES: u32 = 4;
-
-/// A slice, as a job is given it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Instance {
-    /// By which CUDA knows it.
-    pub uuid: Label,
-    pub(crate) nodes: Vec<Node>,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -82,12 +75,12 @@ impl From<anyhow::Error> for Failure {
 }
 
 #[derive(Debug)]
-pub(super) struct Slices(Memo<Vec<Note>>);
+pub(super) struct Slices(BootState<Vec<Note>>);
 
 impl Slices {
     pub(super) fn open(folder: &Path, boot: &str) -> anyhow::Result<Self> {
         let void = |notes: &mut Vec<Note>| notes.iter_mut().for_each(|it| it.stage = Stage::Gone);
-        Memo::open(folder.join("slices.json"), boot, void).map(Self)
+        BootState::open(folder.join("slices.json"), boot, void).map(Self)
     }
 
     /// The GPU instance of each lease that has one.
@@ -224,6 +217,6 @@ pub(super) fn describe(
 ) -> anyhow::Result<Instance> {
     let slice = GpuInstance::device_of(device, id)?;
     let minor = card.minor.context("the card has no device file")?;
-    let nodes = nodes::of_slice(&driver.root, minor, id, slice.compute_id)?;
+    let nodes = device_files::of_slice(&driver.root, minor, id, slice.compute_id)?;
     Ok(Instance { uuid: Label::lossy(&slice.device.uuid()?), nodes })
 }

@@ -12,11 +12,12 @@ use std::{
 };
 
 use gpumart_protocol::{LeaseId, api::Reading};
+use gpumart_runtime::job::Place;
 
-use super::{CudaCheck, Rack, lock};
-use crate::{
+use super::{CudaCheck, NvidiaDevices, lock};
+use crate::devices::{
+    Devices,
     nvml::{self, Sample},
-    stock::Place,
 };
 
 /// The most that is billed after a fault.
@@ -26,7 +27,7 @@ const READ_EVERY: Duration = Duration::from_secs(1);
 const FIRST_ROUND_WITH_LEASES: Duration = Duration::from_secs(5);
 
 /// The threads stop when this is dropped.
-pub(crate) struct Watch {
+pub(crate) struct MonitorThreads {
     _stop: Vec<Sender<()>>,
 }
 
@@ -34,33 +35,33 @@ fn goes_on(stop: &Receiver<()>, pause: Duration) -> bool {
     stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout)
 }
 
-impl Watch {
+impl MonitorThreads {
     /// Start it once the open leases are in the stock; it blocks until CUDA has been tried.
     /// `on_busy` is told of each lease whose devices are at work.
     pub(crate) fn start(
-        rack: &Arc<Rack>,
+        nvidia: &Arc<NvidiaDevices>,
         check: impl CudaCheck + 'static,
         on_busy: impl Fn(LeaseId) + Send + 'static,
     ) -> Self {
-        let (mut stops, listening) = (Vec::new(), Arc::new(Barrier::new(rack.cards.len() + 1)));
-        for index in 0..rack.cards.len() {
-            let (rack, listening, (stop, stopped)) =
-                (rack.clone(), listening.clone(), mpsc::channel());
+        let (mut stops, listening) = (Vec::new(), Arc::new(Barrier::new(nvidia.cards.len() + 1)));
+        for index in 0..nvidia.cards.len() {
+            let (nvidia, listening, (stop, stopped)) =
+                (nvidia.clone(), listening.clone(), mpsc::channel());
             stops.push(stop);
             thread::spawn(move || {
-                let mut patient = rack.patient(index);
+                let mut health_check = nvidia.health_check(index);
                 listening.wait();
                 while goes_on(&stopped, HEALTH_EVERY) {
-                    rack.check_health(&mut patient);
+                    nvidia.check_health(&mut health_check);
                 }
             });
         }
         // Nothing is sold before our leftovers are gone, CUDA has started, and its errors would be heard.
-        rack.tidy();
-        rack.doubt_idle_cards();
+        nvidia.tidy();
+        nvidia.recheck_idle_cards();
         listening.wait();
 
-        let (checked, (stop, stopped)) = (rack.clone(), mpsc::channel());
+        let (checked, (stop, stopped)) = (nvidia.clone(), mpsc::channel());
         let (first_round, has_ended) = mpsc::channel::<()>();
         stops.push(stop);
         thread::spawn(move || {
@@ -71,31 +72,31 @@ impl Watch {
             }
         });
 
-        let is_idle = rack.stock.borrow().leased().is_empty();
+        let is_idle = nvidia.allocator.borrow().grants.leased().is_empty();
         let _ =
             has_ended.recv_timeout(if is_idle { Duration::MAX } else { FIRST_ROUND_WITH_LEASES });
-        rack.tidy();
+        nvidia.tidy();
 
-        let (rack, (stop, stopped)) = (rack.clone(), mpsc::channel());
+        let (nvidia, (stop, stopped)) = (nvidia.clone(), mpsc::channel());
         stops.push(stop);
         thread::spawn(move || {
             let mut samples = BTreeMap::new();
             while goes_on(&stopped, READ_EVERY) {
-                rack.tidy();
-                rack.read_all(&mut samples, &on_busy);
+                nvidia.tidy();
+                nvidia.read_all(&mut samples, &on_busy);
             }
         });
         Self { _stop: stops }
     }
 }
 
-impl Rack {
+impl NvidiaDevices {
     fn read_all<'a>(
         &'a self,
         samples: &mut BTreeMap<LeaseId, Sample<'a>>,
         on_busy: &impl Fn(LeaseId),
     ) {
-        let leased = self.stock.borrow().leased().clone();
+        let leased = self.allocator.borrow().grants.leased().clone();
         let instances = lock(&self.instances).clone();
         samples.retain(|lease, _| leased.contains_key(lease));
         let mut all = BTreeMap::new();

@@ -3,13 +3,11 @@
 use std::{mem::zeroed, ptr};
 
 use gpumart_protocol::Label;
+use gpumart_runtime::job::Span;
 use nvml_wrapper_sys::bindings::*;
 
 use super::{Device, NvmlError, raw};
-use crate::{
-    inventory::Profile,
-    placement::{Span, span},
-};
+use crate::{card::Profile, placement::span};
 
 /// More placements or instances than any profile has. NVML takes a list's room on trust.
 const MOST: usize = 64;
@@ -47,7 +45,7 @@ fn profile_infos(device: &Device<'_>) -> Answer<Vec<nvmlGpuInstanceProfileInfo_v
 
 /// The profiles that are sold. One such as `1g.10gb+me` also takes engines, which a span does not
 /// account for.
-pub(super) fn profiles(device: &Device<'_>) -> Answer<Vec<Profile>> {
+pub(crate) fn profiles(device: &Device<'_>) -> Answer<Vec<Profile>> {
     let mut profiles = Vec::new();
     for info in profile_infos(device)? {
         let name: Vec<u8> = info.name.iter().map(|c| *c as u8).take_while(|c| *c != 0).collect();

@@ -11,7 +11,7 @@ use nvml_wrapper::{
 };
 
 use super::{Device, Driver, GpuInstance};
-use crate::inventory::Card;
+use crate::card::Card;
 
 /// A slice's counters at one moment. Its utilization is the change between two, on Hopper and later.
 pub(crate) type Sample<'a> = Option<GpmSample<'a>>;

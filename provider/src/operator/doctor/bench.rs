@@ -8,16 +8,17 @@ use std::{
 };
 
 use anyhow::anyhow;
+use gpumart_runtime::{CudaSupport, RuntimeConfig, container::Containers, docker::HostRoot};
 use tokio::{sync::watch, task::spawn_blocking};
 
 use super::Diagnosis;
 use crate::{
-    CardState, Containers, Inventory, container,
-    cuda_check::Cuda,
-    inventory::Card,
-    job::Hardware,
-    rack::{Patience, Rack},
-    site::Site,
+    card::Card,
+    devices::{
+        Devices, Inventory, Simulated,
+        nvidia::{NvidiaDevices, SliceTimeouts},
+    },
+    operator::control::CardState,
 };
 
 const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -28,8 +29,8 @@ const NO_CUDA: &str = "for error 802, start nvidia-fabricmanager; for 803 or 804
 /// or after a crash, with the next.
 pub struct Bench {
     pub(super) inventory: Inventory,
-    pub(super) rack: Arc<Rack>,
-    pub(super) site: Arc<Site>,
+    pub(super) nvidia: Arc<NvidiaDevices>,
+    pub(super) config: Arc<RuntimeConfig>,
     /// What a running provider says of the cards.
     for_sale: Vec<CardState>,
 }
@@ -38,10 +39,10 @@ impl Drop for Bench {
     fn drop(&mut self) {
         // After Ctrl-C, a check may still have its slice.
         let began = Instant::now();
-        while Arc::strong_count(&self.rack) > 1 && began.elapsed() < LAST_CHECK_TIMEOUT {
+        while Arc::strong_count(&self.nvidia) > 1 && began.elapsed() < LAST_CHECK_TIMEOUT {
             sleep(Duration::from_millis(50));
         }
-        self.rack.tidy();
+        self.nvidia.tidy();
     }
 }
 
@@ -57,10 +58,15 @@ impl Bench {
         for card in inventory.cards.iter_mut().filter(|card| !card.profiles.is_empty()) {
             card.is_kept |= is_taken(&for_sale, card);
         }
-        let rack = Rack::open(&inventory, &watch::Sender::default(), folder, Patience::default())?;
-        let rack = Arc::new(rack.ok_or_else(|| anyhow!("the cards are simulated"))?);
-        let site = Arc::new(Site::new(worker, &inventory, folder, None));
-        Ok(Self { inventory, rack, site, for_sale })
+        let nvidia = NvidiaDevices::open(
+            &inventory,
+            &watch::Sender::default(),
+            folder,
+            SliceTimeouts::default(),
+        )?;
+        let nvidia = Arc::new(nvidia.ok_or_else(|| anyhow!("the cards are simulated"))?);
+        let config = Arc::new(inventory.runtime_config(worker, folder));
+        Ok(Self { inventory, nvidia, config, for_sale })
     }
 
     /// Why nothing may be run on a card.
@@ -70,7 +76,7 @@ impl Bench {
             false if card.is_kept => {
                 Some("it is in MIG mode, and no slice is to be made".to_owned())
             }
-            false => card.profiles.is_empty().then(|| self.rack.other_use(card))?,
+            false => card.profiles.is_empty().then(|| self.nvidia.other_use(card))?,
         }
     }
 
@@ -78,12 +84,12 @@ impl Bench {
     pub async fn cuda(&self) -> anyhow::Result<Vec<Diagnosis>> {
         let mut all = Vec::new();
         for card in &self.inventory.cards {
-            let (rack, site, own) = (self.rack.clone(), self.site.clone(), card.clone());
+            let (nvidia, config, own) = (self.nvidia.clone(), self.config.clone(), card.clone());
             let check = move || {
                 let confined = Mutex::new(Ok(()));
-                let checked = rack.check_card(&own, &|card: &_, instance| {
-                    if let Cuda::OnlyUnconfined(why) =
-                        site.check_cuda(&Hardware::of_card(card, instance))?
+                let checked = nvidia.check_card(&own, &|card: &_, instance| {
+                    if let CudaSupport::OnlyUnconfined(why) =
+                        config.check_cuda(&card.trial_hardware(instance))?
                     {
                         *confined.lock().unwrap_or_else(PoisonError::into_inner) =
                             Err(format!("in a WASI job's worker, {why}"));
@@ -104,7 +110,7 @@ impl Bench {
                 },
             };
             all.push(diagnosis.of_card(card));
-            self.rack.tidy();
+            self.nvidia.tidy();
         }
         Ok(all)
     }
@@ -117,9 +123,11 @@ impl Bench {
         }
         let tried = async {
             let stand_in = Inventory::simulated(&["T4".parse()?], false)?;
-            let (inventory, rack) =
-                (bench.map_or(&stand_in, |it| &it.inventory), bench.map(|it| &it.rack));
-            container::prepare(chosen, inventory, rack, scratch).await?;
+            let (inventory, devices): (_, Arc<dyn Devices>) = match bench {
+                Some(bench) => (&bench.inventory, bench.nvidia.clone()),
+                None => (&stand_in, Arc::new(Simulated)),
+            };
+            inventory.try_containers(devices, chosen, scratch).await?;
             let tried = || inventory.cards.iter().filter(|card| !card.is_kept);
             let has = |is_whole| tried().any(|card| card.profiles.is_empty() == is_whole);
             let device = match (bench, has(true), has(false)) {
@@ -134,9 +142,9 @@ impl Bench {
                       toolkit, and name the socket with --engine. WASI jobs need none of that";
         let tried: anyhow::Result<String> = tried.await;
         let remap = "add \"userns-remap\": \"default\" to /etc/docker/daemon.json, and run `systemctl restart docker`. That hides the images and containers that Docker has now, and ends running leases, so drain first";
-        let is_host_root = tried.as_ref().is_err_and(|error| error.is::<container::HostRoot>());
+        let is_host_root = tried.as_ref().is_err_and(|error| error.is::<HostRoot>());
         let diagnosis = Diagnosis::made("engine", tried, if is_host_root { remap } else { remedy });
-        bench.inspect(|bench| bench.rack.tidy());
+        bench.inspect(|bench| bench.nvidia.tidy());
         diagnosis
     }
 }

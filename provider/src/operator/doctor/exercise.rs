@@ -4,6 +4,7 @@ use std::{
     io::{BufRead, BufReader, ErrorKind, Write},
     os::unix::net::UnixStream,
     path::Path,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,23 +13,27 @@ use gpumart_attest::{
     challenge::{HardwareClaim, ProverLink, Reply, Request, Seed, Verifier, examine},
     report::{ReportBundle, Roots, encoding, verify},
 };
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::{B256, Identity, Job, LeaseId, Offer, PeerKey, Wasm, log::Frame};
+use gpumart_runtime::{
+    has_cublas,
+    job::{Hardware, Spec},
+};
 use tokio::task::spawn_blocking;
 
 use super::{Bench, Diagnosis, NO_CUBLAS};
 use crate::{
+    card::{Card, Resources},
+    devices::{
+        Simulated,
+        nvml::{self, Driver, Events},
+    },
     disk::Disk,
-    inventory::{Card, Resources},
-    job::{Hardware, Spec},
-    launch::WorkerJob,
-    lease::Job as _,
-    nvml::{self, Driver, Events},
-    stock::Description,
-    worker::has_cublas,
+    lease::JobProcess,
+    worker_job::WorkerJob,
 };
 
-const SAXPY: &[u8] = include_bytes!("../../../examples/saxpy/saxpy.wasm");
+const SAXPY: &[u8] = include_bytes!("../../../../examples/saxpy/saxpy.wasm");
 const JOB_SECONDS: u64 = 120;
 const POLL: Duration = Duration::from_millis(25);
 const REPORT_IT: &str = "if `nvidia-smi` and other CUDA programs work here, report this as a bug";
@@ -43,11 +48,10 @@ impl Bench {
         mut report: impl FnMut(Diagnosis),
     ) -> anyhow::Result<()> {
         let driver = self.inventory.nvml.as_ref().context("the cards are simulated")?;
-        let description = Description::own(
+        let description = self.inventory.describe(
             nobody(),
             &[],
-            &self.inventory,
-            Resources::measure(&Disk::open(scratch.to_owned()))?,
+            Resources::measure(Disk::open(scratch.to_owned()).balance().sold_mib())?,
         );
         for card in &self.inventory.cards {
             let mut report = |diagnosis: Diagnosis| report(diagnosis.of_card(card));
@@ -69,7 +73,7 @@ impl Bench {
             let mut obstacle = self.obstacle(card);
             let mut slice = None;
             if obstacle.is_none() && !card.profiles.is_empty() {
-                match self.rack.trial_on(card) {
+                match self.nvidia.trial_on(card) {
                     Ok(Some(made)) => slice = Some(made),
                     Ok(None) => obstacle = Some("it has no room for a slice".to_owned()),
                     Err(error) => obstacle = Some(format!("{error:#}")),
@@ -83,8 +87,8 @@ impl Bench {
             }
             let offer = description.offer(card, card.profiles.first()).0;
             let lease = LeaseId::of_channel(B256::new(rand::random()));
-            let job = WorkerJob::new(lease, scratch, self.site.clone(), None);
-            let hardware = Hardware::of_card(card, slice.as_ref().map(|it| it.instance.clone()));
+            let job = WorkerJob::new(lease, scratch, self.config.clone(), Arc::new(Simulated));
+            let hardware = card.trial_hardware(slice.as_ref().map(|it| it.instance.clone()));
             report(Diagnosis::made("wasi", run_saxpy(&job, hardware, &offer).await, REPORT_IT));
             if !has_cublas() {
                 report(Diagnosis::not_made("challenge", NO_CUBLAS));

@@ -8,23 +8,23 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use futures::future::try_join_all;
-use gpumart_node::clock;
+use gpumart_guest::{
+    link::{
+        self, GuestInfo, Link, Reply, Request,
+        pod::{self, DATA_FOLDER},
+    },
+    workdir,
+};
+use gpumart_net::clock;
 use gpumart_protocol::{EndReason, Image, WorkPath, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
-use super::{Begun, Bridge, Pods, removal, signs};
+use super::{Begun, Bridge, Pods, removal, status};
 use crate::{
-    cluster::manifest::{self, JOB, KIT, Plan},
-    container::{Pinned, Source, kit},
-    inventory::MAX_CARDS,
-    job::Outcome,
-    link::{
-        self, Link, Reply, Request, Survey,
-        pod::{self, DATA_FOLDER},
-    },
-    workdir,
-    worker::container::{failed, invocation},
+    container::{Pinned, Source, agent_bundle, failed, invocation},
+    job::{MAX_CARDS, Outcome},
+    kubernetes::manifest::{self, JOB, KIT, PodTemplate},
 };
 
 /// How long the scheduler may find no room, and how long a pod may be pending before a stop is free.
@@ -44,7 +44,7 @@ fn ours(words: &'static str) -> impl Fn(anyhow::Error) -> Outcome {
 async fn check_devices(link: &Link, leased: usize) -> anyhow::Result<()> {
     let cards = (0..MAX_CARDS).map(|minor| format!("/dev/nvidia{minor}"));
     let devices = cards.chain(["/dev/nvidiactl".to_owned()]).map(PathBuf::from).collect();
-    let Survey { mut devices, .. } = link.call(&Request::Survey { devices }).await?;
+    let GuestInfo { mut devices, .. } = link.call(&Request::Survey { devices }).await?;
     let (has_driver, found) = (devices.pop().flatten().is_some(), devices.iter().flatten().count());
     ensure!(
         has_driver && found == leased,
@@ -58,18 +58,18 @@ impl Pods<'_> {
         let (job, folder, chosen) = (&self.spec.job, &self.worker.folder, &self.cluster.chosen);
         let named = job.image.as_ref().filter(|_| !self.seats.is_empty());
         let named = named.context("its lease is not for a cluster").map_err(failed)?;
-        let cache = folder.site().map_err(failed)?.modules.with_file_name("manifests");
+        let cache = folder.config().map_err(failed)?.modules.with_file_name("manifests");
         let (image, source) = self.pin(named, &cache).await?;
         let mounts = self
             .mounts()
             .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
         let (command, cwd) = invocation(job, &image.config)?;
 
-        let (lease, archive) = (folder.name(), folder.0.join("kit.tar"));
-        let kit =
-            File::create(&archive).and_then(|file| kit::archive(&folder.0.join("kit"), &file));
+        let (lease, archive) = (folder.name(), folder.join("kit.tar"));
+        let kit = File::create(&archive)
+            .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
         let kit = kit.map_err(|error| ours("its kit cannot be packed")(error.into()))?;
-        let plan = Plan {
+        let plan = PodTemplate {
             chosen,
             lease: &lease,
             image: &image,
@@ -154,7 +154,7 @@ impl Pods<'_> {
     }
 
     /// What an earlier worker has left half done goes first.
-    async fn create(&self, plan: &Plan<'_>, source: &Source) -> anyhow::Result<()> {
+    async fn create(&self, plan: &PodTemplate<'_>, source: &Source) -> anyhow::Result<()> {
         let (cluster, marker) = (&self.cluster, self.worker.folder.container());
         if marker.exists() {
             removal::delete(cluster, plan.lease).await?;
@@ -176,7 +176,7 @@ impl Pods<'_> {
         let excuse = |outcome| self.worker.progress().excuse = outcome;
         let pending = || Some(Outcome::because(EndReason::Evicted, "its pod was still pending"));
         let refusal = |pods: &[Option<&_>]| {
-            pods.iter().find_map(|pod| signs::unschedulable((*pod)?).map(str::to_owned))
+            pods.iter().find_map(|pod| status::unschedulable((*pod)?).map(str::to_owned))
         };
         let no_room = async {
             loop {
@@ -194,7 +194,7 @@ impl Pods<'_> {
             std::future::pending().await
         };
         let has_begun = |pods: &[Option<&_>]| {
-            pods.iter().all(|it| it.is_some_and(|it| signs::is_running(it, KIT))).then_some(())
+            pods.iter().all(|it| it.is_some_and(|it| status::is_running(it, KIT))).then_some(())
         };
         tokio::select! {
             () = self.until(has_begun) => excuse(None),
@@ -208,13 +208,13 @@ impl Pods<'_> {
     async fn prepare(
         &self,
         rank: usize,
-        plan: &Plan<'_>,
+        plan: &PodTemplate<'_>,
         archive: &Path,
     ) -> Result<String, Outcome> {
         self.send_kit(rank, plan, archive).await.map_err(ours("its pod cannot be reached"))?;
         let address = self
             .until(|pods| {
-                pods[rank].filter(|it| signs::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
+                pods[rank].filter(|it| status::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
             })
             .await;
         self.send_files(rank, plan.kit.1).await.map_err(ours("its files did not reach its pod"))?;
@@ -223,7 +223,12 @@ impl Pods<'_> {
         Ok(address)
     }
 
-    async fn send_kit(&self, rank: usize, plan: &Plan<'_>, archive: &Path) -> anyhow::Result<()> {
+    async fn send_kit(
+        &self,
+        rank: usize,
+        plan: &PodTemplate<'_>,
+        archive: &Path,
+    ) -> anyhow::Result<()> {
         let folder = plan.kit.0;
         let mut archive = tokio::fs::File::open(archive).await?;
         // Not every cluster passes on the end of the input. `dd` reads what `tar` leaves of it.

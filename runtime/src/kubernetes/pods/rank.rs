@@ -8,7 +8,11 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
-use gpumart_node::http::tunnel::write_packet;
+use gpumart_guest::link::{
+    self, Link, Request, Stream,
+    pod::{self, Begin, Heartbeat},
+};
+use gpumart_net::http::tunnel::write_packet;
 use gpumart_protocol::{
     EndReason, Sales,
     exec::Packet,
@@ -24,17 +28,9 @@ use tokio::{
 
 use super::{Begun, Bridge, OFFSETS, Pods};
 use crate::{
-    cluster::node,
+    container::{environment, feed, not_found, out_of_memory},
     job::Outcome,
-    link::{
-        self, Link, Request, Stream,
-        pod::{self, Begin, Pulse},
-    },
-    worker::container::{
-        environment, not_found,
-        running::{feed, out_of_memory},
-        told_to_stop,
-    },
+    kubernetes::is_ready,
 };
 
 const DRAIN_POLL: Duration = Duration::from_millis(20);
@@ -55,7 +51,7 @@ pub(super) struct Rank<'a> {
     since: Instant,
     link: RefCell<Option<Link>>,
     /// Until when it is known to have run.
-    vouched_ms: Cell<Option<u64>>,
+    confirmed_ms: Cell<Option<u64>>,
     is_done: Cell<bool>,
     cpu_us: Cell<Option<u64>>,
     heard: Cell<Instant>,
@@ -63,8 +59,8 @@ pub(super) struct Rank<'a> {
 
 /// A job has run for as long as each pod that is not done has.
 pub(super) fn metered_ms(ranks: &[Rank<'_>]) -> Option<u64> {
-    let running = ranks.iter().filter(|it| !it.is_done.get()).map(|it| it.vouched_ms.get());
-    running.min().unwrap_or_else(|| ranks.iter().filter_map(|it| it.vouched_ms.get()).max())
+    let running = ranks.iter().filter(|it| !it.is_done.get()).map(|it| it.confirmed_ms.get());
+    running.min().unwrap_or_else(|| ranks.iter().filter_map(|it| it.confirmed_ms.get()).max())
 }
 
 async fn open<T: DeserializeOwned>(
@@ -80,14 +76,14 @@ async fn open<T: DeserializeOwned>(
 
 impl<'a> Rank<'a> {
     pub(super) fn new(pods: &'a Pods<'a>, begun: &'a Begun, number: usize, since: Instant) -> Self {
-        let (link, vouched_ms, is_done, cpu_us) = Default::default();
+        let (link, confirmed_ms, is_done, cpu_us) = Default::default();
         Self {
             pods,
             begun,
             number,
             since,
             link,
-            vouched_ms,
+            confirmed_ms,
             is_done,
             cpu_us,
             heard: Instant::now().into(),
@@ -102,14 +98,14 @@ impl<'a> Rank<'a> {
         self.link().and(self.cpu_us.get()).map(Duration::from_micros)
     }
 
-    fn vouch(&self, ago_ms: u64, meter: &impl Fn()) {
+    fn confirm(&self, ago_ms: u64, meter: &impl Fn()) {
         let ms = (self.since.elapsed().as_millis() as u64).saturating_sub(ago_ms);
-        self.vouched_ms.set(self.vouched_ms.get().max(Some(ms)));
+        self.confirmed_ms.set(self.confirmed_ms.get().max(Some(ms)));
         meter();
     }
 
     /// Until its part of the job is over. `meter` is called whenever it has vouched for more.
-    pub(super) async fn attend(&self, meter: &impl Fn()) -> Outcome {
+    pub(super) async fn supervise(&self, meter: &impl Fn()) -> Outcome {
         let (cluster, mut last_fault, mut excused) =
             (&self.pods.cluster, String::new(), Instant::now());
         loop {
@@ -125,11 +121,11 @@ impl<'a> Rank<'a> {
                 let nodes = Api::<Node>::all(cluster.client.clone());
                 match cluster.call(nodes.get_opt(&self.pods.seats[self.number].node)).await {
                     Err(_) => excused = Instant::now(),
-                    Ok(found) if !found.as_ref().is_some_and(node::is_ready) => {
+                    Ok(found) if !found.as_ref().is_some_and(is_ready) => {
                         return Outcome::because(EndReason::HardwareFault, "its node is lost");
                     }
                     Ok(_) if self.heard.get().max(excused).elapsed() > SILENCE_PATIENCE => {
-                        self.vouch(0, meter);
+                        self.confirm(0, meter);
                         return Outcome::because(
                             EndReason::ProviderFailed,
                             "its container does not answer",
@@ -154,7 +150,7 @@ impl<'a> Rank<'a> {
             return Ok(not_found(&why));
         }
         self.link.replace(Some(link.clone()));
-        self.vouch(u64::MAX, meter);
+        self.confirm(u64::MAX, meter);
         let input = async {
             let (offset, mut stream) = open(link, pod::Request::Input).await.ok()?;
             match self.number {
@@ -164,7 +160,7 @@ impl<'a> Rank<'a> {
             Some(stream)
         };
         let stop = async {
-            told_to_stop(worker).await;
+            worker.is_stopping.cancelled().await;
             link.call::<()>(&Request::Terminate).await
         };
         tokio::select! {
@@ -224,41 +220,42 @@ impl<'a> Rank<'a> {
         let (Pods { worker, spec, .. }, mut knows_exit) = (self.pods, false);
         let notice = worker.folder.work().join(Sales::NOTICE_FILE);
         loop {
-            let request = pod::Request::Pulse { has_notice: notice.exists(), knows_exit };
-            let pulse: Pulse = open(link, request).await?.0.map_err(|why| anyhow!(why))?;
+            let request = pod::Request::Heartbeat { has_notice: notice.exists(), knows_exit };
+            let heartbeat: Heartbeat = open(link, request).await?.0.map_err(|why| anyhow!(why))?;
             self.heard.set(Instant::now());
-            self.cpu_us.set(pulse.cpu_us);
-            knows_exit = pulse.exit.is_some();
+            self.cpu_us.set(heartbeat.cpu_us);
+            knows_exit = heartbeat.exit.is_some();
             // The kubelet says that it has evicted a pod only afterwards.
-            if pulse.is_evicted {
+            if heartbeat.is_evicted {
                 self.pods.wind_up(Outcome::because(
                     EndReason::Evicted,
                     "Kubernetes has stopped its pod",
                 ));
-            } else if let Some(why) = &pulse.disk_excess {
-                self.vouch(0, meter);
+            } else if let Some(why) = &heartbeat.disk_excess {
+                self.confirm(0, meter);
                 self.pods.wind_up(Outcome::because(EndReason::DiskLimit, why));
             }
             let is_stopping =
-                worker.stopping.get().is_some() && pulse.is_terminating.unwrap_or(true);
+                worker.stopping.get().is_some() && heartbeat.is_terminating.unwrap_or(true);
             let is_over = |(code, _): &(u8, u64)| *code != 0 || !spec.job.keep_alive || is_stopping;
-            let Some((code, ago_ms)) = pulse.exit.filter(|it| is_over(it) && !pulse.is_saving)
+            let Some((code, ago_ms)) =
+                heartbeat.exit.filter(|it| is_over(it) && !heartbeat.is_saving)
             else {
-                self.vouch(0, meter);
-                if is_stopping && self.begun.command.is_empty() && !pulse.is_saving {
+                self.confirm(0, meter);
+                if is_stopping && self.begun.command.is_empty() && !heartbeat.is_saving {
                     return Ok(EndReason::Stopped.into());
                 }
                 continue;
             };
             self.is_done.set(code == 0);
-            self.vouch(ago_ms, meter);
+            self.confirm(ago_ms, meter);
             let drained = async {
-                while self.offset() < pulse.spooled {
+                while self.offset() < heartbeat.spooled {
                     sleep(DRAIN_POLL).await;
                 }
             };
             let _ = timeout(DRAIN_PATIENCE, drained).await;
-            return Ok(match (code, pulse.memory_kills) {
+            return Ok(match (code, heartbeat.memory_kills) {
                 (1.., 1..) => out_of_memory(&spec.limits, Some(code.into())),
                 _ => Outcome { exit_code: Some(code.into()), ..EndReason::Exited.into() },
             });

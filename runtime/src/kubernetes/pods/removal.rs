@@ -7,6 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
+use gpumart_guest::{
+    link::{
+        Request,
+        pod::{self, DATA_FOLDER, DISMISSED},
+    },
+    workdir,
+};
 use gpumart_protocol::{
     EndReason, MIB,
     log::{Frame, Stream},
@@ -26,19 +33,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{BEGUN, Begun, Bridge, selector, signs};
+use super::{BEGUN, Begun, Bridge, selector, status};
 use crate::{
-    Kubernetes,
-    cluster::{
-        Cluster, gone,
+    job::{JobFolder, Outcome},
+    kubernetes::{
+        Cluster, Kubernetes, gone,
         manifest::{self, JOB, KEEPER},
     },
-    job::{JobFolder, Outcome},
-    link::{
-        Request,
-        pod::{self, DATA_FOLDER, DISMISSED},
-    },
-    workdir,
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -52,8 +53,8 @@ const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
 const LOST: &str = "the job's files could not be fetched from its pod";
 
 /// It fails only if the cluster does not answer, and can then be done again.
-pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
-    let _ = fs::remove_file(folder.0.join("kit.tar"));
+pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
+    let _ = fs::remove_file(folder.join("kit.tar"));
     if !folder.container().exists() {
         return Ok(());
     }
@@ -85,7 +86,7 @@ pub(in crate::worker) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> 
                 }
             }
         }
-        fs::remove_file(folder.0.join(BEGUN))?;
+        fs::remove_file(folder.join(BEGUN))?;
         if !is_lost {
             keeper_does(&cluster, &first, &format!("touch {DATA_FOLDER}/{DISMISSED}")).await;
         }
@@ -115,7 +116,7 @@ async fn keep_fetching(
     loop {
         let pod = list(cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
         // Of several nodes, the one that is lost need not be the first.
-        if !pod.is_some_and(|pod| signs::is_running(&pod, KEEPER))
+        if !pod.is_some_and(|pod| status::is_running(&pod, KEEPER))
             || (is_lost && !keeper_does(cluster, &first, "true").await)
         {
             return Ok(Err(anyhow!("its pod is gone")));
@@ -158,7 +159,7 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
     let runs_on = |it: &Pod| {
         it.name_any() == first
             && it.metadata.deletion_timestamp.is_none()
-            && signs::is_running(it, JOB)
+            && status::is_running(it, JOB)
     };
     while list(cluster, lease).await?.iter().any(runs_on) {
         ensure!(began.elapsed() < QUIT_PATIENCE, "its container does not end");
@@ -173,10 +174,10 @@ async fn fetch(
     folder: &JobFolder,
     kit: &[String],
 ) -> anyhow::Result<Vec<String>> {
-    let [new, old] = ["work.new", "work.old"].map(|name| JobFolder(folder.0.join(name)));
+    let [new, old] = ["work.new", "work.old"].map(|name| JobFolder::at(folder.join(name)));
     new.remove().await;
     fs::create_dir(&new.0)?;
-    let room_mib = (workdir::free_bytes(&folder.0)? / MIB).saturating_sub(SPARE_MIB);
+    let room_mib = (workdir::free_bytes(folder.path())? / MIB).saturating_sub(SPARE_MIB);
     let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
     let command = [kit, &["pack".to_owned()]].concat();
     let mut process =

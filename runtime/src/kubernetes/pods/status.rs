@@ -1,12 +1,13 @@
 //! What a pod's status says of its lease. The cluster's own words go only to the worker's log.
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use gpumart_protocol::{EndReason, Limits, Terms};
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
 
 use crate::{
-    cluster::manifest::JOB, container::is_passing_fault, job::Outcome,
-    worker::container::running::out_of_memory,
+    container::{is_passing_fault, out_of_memory},
+    job::Outcome,
+    kubernetes::manifest::JOB,
 };
 
 fn states(pod: &Pod) -> impl Iterator<Item = (&str, &ContainerState)> {

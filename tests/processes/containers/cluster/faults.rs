@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use gpumart_node::clock;
+use gpumart_net::clock;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{gate::Gate, *};

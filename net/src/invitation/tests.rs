@@ -1,8 +1,15 @@
-use gpumart_protocol::{MemberRole, Revocation, sample};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use gpumart_protocol::{
+    Credential, Label, MemberRole, Membership, PeerKey, Revocation, Signed, sample,
+};
 use tempfile::TempDir;
 
-use super::*;
-use crate::Network;
+use crate::{
+    clock::{self, now},
+    home::Home,
+    members::Members,
+    network::Network,
+};
 
 struct Lab {
     folder: TempDir,

@@ -1,7 +1,44 @@
-//! A host's minimum charge, which can change while buyers hold announcements of the old one.
+//! Whether a provider is selling, through which runtimes, and at what minimum charge.
 
-use gpumart_protocol::{Announcement, Usdc};
+use gpumart_protocol::{Announcement, Job, Usdc};
 
+#[derive(Debug, Default)]
+pub(crate) struct Selling {
+    pub(crate) min_charge: MinCharge,
+    /// Why its operator has stopped selling.
+    pub(crate) closed: Option<&'static str>,
+    /// Why gas keeps it from selling for now.
+    pub(crate) paused: Option<&'static str>,
+    /// Why its cluster does.
+    pub(crate) cluster_fault: Option<&'static str>,
+    /// Whether other files have taken the disk that running leases need, or all of it.
+    pub(crate) is_disk_full: bool,
+    /// Whether CUDA starts only outside the confinement of WASI jobs.
+    pub(crate) lacks_wasm_cuda: bool,
+    /// Whether containers cannot start for now.
+    pub(crate) is_engine_away: bool,
+}
+
+impl Selling {
+    /// Why nothing is sold.
+    pub(crate) fn objection(&self) -> Option<&'static str> {
+        self.closed
+            .or(self.paused)
+            .or(self.is_disk_full.then_some("its disk is full"))
+            .or(self.cluster_fault)
+    }
+
+    /// Whether a runtime that the host has works now.
+    pub(crate) fn runs(&self, runtime: &str) -> bool {
+        match runtime {
+            Job::CONTAINER => !self.is_engine_away,
+            Job::WASM_CUDA => !self.lacks_wasm_cuda,
+            _ => true,
+        }
+    }
+}
+
+/// The minimum charge can change while buyers hold announcements of the old one.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct MinCharge {
     pub(crate) current: Usdc,

@@ -1,10 +1,9 @@
 //! Reading which cards a host has.
 
-use std::sync::Arc;
-
 use anyhow::{Context, anyhow, ensure};
 use gpumart_market::Model;
-use gpumart_protocol::{Details, Evidence, Label, MIB};
+use gpumart_protocol::{Details, Label, MIB};
+use gpumart_runtime::job::MAX_CARDS;
 use nvml_wrapper::{
     cuda_driver_version_major, cuda_driver_version_minor,
     enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus},
@@ -12,11 +11,19 @@ use nvml_wrapper::{
 use nvml_wrapper_sys::bindings::nvmlConfComputeSystemState_t;
 
 use super::{Device, Driver, Handle, NvmlError, mig, raw, words};
-use crate::inventory::{Card, Inventory, MAX_CARDS, ram_mib};
+use crate::card::{Card, ram_mib};
 
 impl Driver {
-    /// A card that cannot be read is left out, with the reason.
-    pub(crate) fn inventory(self) -> anyhow::Result<Inventory> {
+    /// The versions of the driver, and of the newest CUDA that it runs.
+    pub(crate) fn versions(&self) -> [Option<Label>; 2] {
+        let cuda = self.nvml.sys_cuda_driver_version().ok().map(|version| {
+            format!("{}.{}", cuda_driver_version_major(version), cuda_driver_version_minor(version))
+        });
+        [self.nvml.sys_driver_version().ok(), cuda].map(|it| it.map(|it| Label::lossy(&it)))
+    }
+
+    /// Returns the driver with its cards' handles, those cards, and why any other is left out.
+    pub(crate) fn detect(self) -> anyhow::Result<(Self, Vec<Card>, Vec<String>)> {
         ensure!(
             !self.root.join("dev/dxg").exists(),
             "this is WSL2, where any job would get all of Windows' GPUs through /dev/dxg, and none \
@@ -44,16 +51,10 @@ impl Driver {
             Card { links: others.map(|(other, _)| other.uuid.clone()).collect(), ..card.clone() }
         };
         let cards = found.iter().map(with_links).collect();
-        let cuda = nvml.sys_cuda_driver_version().ok().map(|version| {
-            format!("{}.{}", cuda_driver_version_major(version), cuda_driver_version_minor(version))
-        });
-        let [driver, cuda] =
-            [nvml.sys_driver_version().ok(), cuda].map(|v| v.map(|v| Label::lossy(&v)));
         // SAFETY: the handles are kept beside the `nvml` that gave them.
         let handles =
             found.iter().map(|(card, it)| (card.uuid.clone(), Handle(unsafe { it.handle() })));
-        let nvml = Some(Arc::new(Self { handles: handles.collect(), ..self }));
-        Ok(Inventory { cards, evidence: Evidence::Reported, driver, cuda, left_out, nvml })
+        Ok((Self { handles: handles.collect(), ..self }, cards, left_out))
     }
 
     /// By the host's state, since the call for its capabilities fails under SEV-SNP. In the mode

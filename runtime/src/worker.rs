@@ -1,46 +1,34 @@
-//! The process that runs one lease's job, and holds it to its limits.
+//! Meters a job, logs its output, and holds it to its limits.
 //!
 //! It runs nothing of the job itself: a WASI program has a confined process of its own, as a
 //! container has. Whichever thread sees a reason to end records it, and takes the job down.
 
-mod confine;
-mod container;
-mod cuda;
 mod disk;
 mod mask;
-mod modules;
-mod pods;
-mod prove;
-mod stdio;
 mod tally;
-mod wasi;
-mod wasi_child;
 
 use std::{
     fs::File,
     io::{self, Write},
     os::unix::process::CommandExt,
-    path::Path,
-    process::{self, Child, Command},
-    str::FromStr,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    process::{self, Child},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
     thread,
     time::{Duration, Instant},
 };
 
+use gpumart_guest::{link::UNPAID_GRACE, workdir::Bounds};
 use gpumart_protocol::{
-    EndReason, Job, Limits, MIB,
+    EndReason, Limits, MIB,
     api::Pull,
     log::{Frame, MAX_FRAME_BYTES, Stream},
 };
-
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::cuda::has_cublas;
 use self::{disk::DiskUse, mask::Mask, tally::Tally};
 use crate::{
     job::{JobFolder, Outcome, Spec, Status},
-    socket,
+    task::{WorkerTask, exit_at_once},
 };
 
 const WATCH_EVERY: Duration = Duration::from_millis(250);
@@ -49,8 +37,6 @@ const WATCH_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// How far past its paid time a job goes on while no daemon is there to be paid.
 const ORPHAN_GRACE_S: u64 = 600;
-/// What a container has between `SIGTERM` and `SIGKILL` when that time is not paid for.
-pub(crate) const UNPAID_GRACE: Duration = Duration::from_secs(3);
 /// The daemon's own credit of a minute, and the default grace.
 const MAX_CREDIT_S: u64 = 90;
 /// A job that ends this soon after its time limit is billed for the limit.
@@ -58,155 +44,41 @@ const STOP_MS: u64 = 750;
 /// For a daemon to be paid what a pod has run out of its sight.
 const CATCH_UP: Duration = Duration::from_secs(90);
 
-/// What a worker can be started for, beside its job.
+/// How the worker and the daemon must treat the jobs of one [`Runtime`](crate::Runtime).
 #[derive(Debug, Clone, Copy)]
-pub enum Task {
-    /// Compile the job's program, for the worker that asks.
-    Compile,
-    /// Run it, for the worker that asks.
-    Wasi,
-    /// Remove the job's container.
-    Clear,
-    /// Answer challenges for the lease's devices.
-    Prove,
-    /// Start CUDA on its devices, and print why that fails if it does.
-    Check,
-    /// The same, as confined as a WASI job is.
-    CheckConfined,
+pub struct Capabilities {
+    /// The job has a guest: it takes commands and connections, gets time to stop, and must be cleared.
+    pub has_guest: bool,
+    /// The job runs on another machine and outlives its worker. Only the time that it confirms is metered.
+    pub is_remote: bool,
+    /// A later process reads the job's secrets again, so they stay on disk until the lease ends.
+    pub rereads_secrets: bool,
+    /// How many files and levels its work folder may have.
+    pub bounds: Bounds,
 }
 
-impl Task {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Compile => "compile",
-            Self::Wasi => "wasi",
-            Self::Clear => "clear",
-            Self::Prove => "prove",
-            Self::Check => "check",
-            Self::CheckConfined => "check-confined",
-        }
-    }
-
-    /// This very executable, even if an upgrade has replaced its file.
-    fn command(self, folder: &JobFolder) -> Command {
-        let running = Path::new("/proc/self/exe");
-        let own = std::env::current_exe().ok().filter(|_| !running.exists());
-        let mut command = Command::new(own.as_deref().unwrap_or(running));
-        command.arg0("gpumart").arg("worker").arg(&folder.0).arg(self.name());
-        command
-    }
-}
-
-impl FromStr for Task {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        [Self::Compile, Self::Wasi, Self::Clear, Self::Prove, Self::Check, Self::CheckConfined]
-            .into_iter()
-            .find(|task| task.name() == name)
-            .ok_or("no such task")
-    }
-}
-
-/// Runs the job in a lease's folder to its end, or a task, and exits. Call it outside any async
-/// runtime, while the process has one thread.
-pub fn run(folder: &Path, task: Option<Task>) -> ! {
-    let folder = JobFolder(folder.to_owned());
-    let done = match task {
-        None => supervise(folder),
-        Some(Task::Compile) => modules::compile(&folder),
-        Some(Task::Wasi) => wasi::run(&folder),
-        Some(Task::Clear) => container::clear(&folder),
-        Some(Task::Prove) => prove::run(&folder),
-        Some(task @ (Task::Check | Task::CheckConfined)) => {
-            let checked = check(&folder, matches!(task, Task::CheckConfined));
-            exit_at_once(checked.inspect_err(|why| println!("{why:#}")).is_err())
-        }
-    };
-    process::exit(
-        done.inspect_err(|error| eprintln!("the worker failed: {error:#}")).is_err().into(),
-    )
-}
-
-fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
-    let (spec, site) = (folder.spec()?, folder.site()?);
-    if is_confined {
-        confine::yield_to_daemon();
-        confine::limit_memory(&spec.limits);
-        anyhow::ensure!(
-            confine::enclose(folder, &spec.hardware, &site)?,
-            "this host's kernel cannot confine a worker"
-        );
-    }
-    cuda::check(&spec.hardware.cuda_devices())
-}
-
-fn supervise(folder: JobFolder) -> anyhow::Result<()> {
-    let (mut spec, site) = (folder.spec()?, folder.site()?);
-    // A WASI job's process reads them too, and a cluster's next worker may have to.
-    let is_read_again = site.cluster.is_some() || spec.job.image.is_none();
-    folder.take_secrets(&mut spec.job, is_read_again)?;
-    let worker = Arc::new(Worker::open(folder, &spec, site.cluster.is_some())?);
-    confine::yield_to_daemon();
-    if !worker.is_remote {
-        let own = worker.clone();
-        thread::spawn(move || own.finish(own.disk.watch()));
-    }
-    let (wakes, watcher) = (socket::listen_blocking(&worker.folder.wake())?, thread::current());
-    thread::spawn(move || wakes.incoming().map_while(Result::ok).for_each(|_| watcher.unpark()));
-    let own = worker.clone();
-    let job = thread::spawn(move || {
-        let outcome = match site.cluster.clone() {
-            Some(chosen) => container::run(pods::start(&own, &spec, chosen)),
-            None if own.is_container => container::run(container::start(&own, &spec, site)),
-            None => wasi_child::supervise(&own),
-        };
-        own.stop_meter();
-        own.finish(if own.is_remote {
-            outcome
-        } else {
-            own.disk.measure().err().unwrap_or(outcome)
-        })
-    });
-    worker.watch(|| !job.is_finished())
-}
-
-/// The driver's own exit handlers could wait for a kernel that never ends.
-#[allow(unsafe_code)]
-fn exit_at_once(failed: bool) -> ! {
-    // SAFETY: it takes a number, and all that had to be written has been.
-    unsafe { libc::_exit(failed.into()) }
-}
-
-/// A job's variables, with its secrets.
-fn environment(job: &Job) -> impl Iterator<Item = (&String, &String)> {
-    let plain = job.env.iter().filter(|(name, _)| !job.secrets.contains_key(*name));
-    plain.chain(job.secrets.iter().map(|(name, secret)| (name, &secret.0)))
-}
-
-struct Worker {
-    folder: JobFolder,
-    disk: DiskUse,
-    limits: Limits,
+/// The state of the process that runs one job.
+pub struct Worker {
+    pub(crate) folder: JobFolder,
+    pub(crate) disk: DiskUse,
+    pub(crate) limits: Limits,
     grace: Duration,
-    is_container: bool,
-    /// Whether the job runs in pods, where only the time that they have vouched for is metered.
-    is_remote: bool,
+    capabilities: Capabilities,
     /// A WASI job's process.
     child: Mutex<Option<Child>>,
     /// Why and since when a container is being given time to end.
-    stopping: OnceLock<(Outcome, Instant)>,
-    is_stopping: CancellationToken,
+    pub(crate) stopping: OnceLock<(Outcome, Instant)>,
+    pub(crate) is_stopping: CancellationToken,
     progress: Mutex<Progress>,
 }
 
-struct Progress {
-    started: Option<Instant>,
+pub(crate) struct Progress {
+    pub(crate) started: Option<Instant>,
     ended: Option<Instant>,
-    vouched_ms: Option<u64>,
+    pub(crate) confirmed_ms: Option<u64>,
     /// How a stop counts while the provider has not done its part.
-    excuse: Option<Outcome>,
-    pull: Option<Pull>,
+    pub(crate) excuse: Option<Outcome>,
+    pub(crate) pull: Option<Pull>,
     log: File,
     mask: Mask,
     tally: Tally,
@@ -224,7 +96,11 @@ impl Progress {
 }
 
 impl Worker {
-    fn open(folder: JobFolder, spec: &Spec, is_remote: bool) -> io::Result<Self> {
+    pub(crate) fn open(
+        folder: JobFolder,
+        spec: &Spec,
+        capabilities: Capabilities,
+    ) -> io::Result<Self> {
         let log = File::options().append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
         // Pods may have had a worker before this one.
@@ -232,19 +108,19 @@ impl Worker {
         tally.units = earlier.units;
         let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
         Ok(Self {
-            is_remote,
-            disk: DiskUse::open(&folder, spec)?,
+            capabilities,
+            disk: DiskUse::open(&folder, spec, capabilities.bounds)?,
             folder,
             limits: spec.limits,
             grace: Duration::from_secs(spec.job.grace_s()),
-            is_container: spec.job.image.is_some(),
+
             child: Mutex::default(),
             is_stopping: CancellationToken::new(),
             stopping: OnceLock::new(),
             progress: Mutex::new(Progress {
                 started: None,
                 ended: None,
-                vouched_ms: earlier.ran_ms,
+                confirmed_ms: earlier.ran_ms,
                 excuse: None,
                 pull: None,
                 log,
@@ -255,26 +131,26 @@ impl Worker {
         })
     }
 
-    fn progress(&self) -> MutexGuard<'_, Progress> {
+    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
         self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts the meter.
-    fn start(&self) {
+    pub(crate) fn start(&self) {
         let mut progress = self.progress();
         progress.started = Some(Instant::now());
         let _ = self.report(&progress, None);
     }
 
-    fn stop_meter(&self) {
+    pub(crate) fn stop_meter(&self) {
         self.progress().ended.get_or_insert_with(Instant::now);
     }
 
     /// Ends the job. A container first gets its time to save its work.
-    fn stop(&self, outcome: Outcome) {
+    pub(crate) fn stop(&self, outcome: Outcome) {
         self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
         self.is_stopping.cancel();
-        if !self.is_container {
+        if !self.capabilities.has_guest {
             self.finish(outcome);
         }
     }
@@ -291,12 +167,12 @@ impl Worker {
             > if is_paid || is_evicted { self.grace } else { self.grace.min(UNPAID_GRACE) }
     }
 
-    fn child(&self) -> MutexGuard<'_, Option<Child>> {
+    pub(crate) fn child(&self) -> MutexGuard<'_, Option<Child>> {
         self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Records how the job ended, and leaves. The lock is kept, so no frame is left half written.
-    fn finish(&self, outcome: Outcome) -> ! {
+    pub(crate) fn finish(&self, outcome: Outcome) -> ! {
         let mut progress = self.progress();
         self.child().iter_mut().for_each(|child| _ = child.kill());
         for stream in [Stream::Stdout, Stream::Stderr] {
@@ -316,8 +192,11 @@ impl Worker {
         if let Some(child) = &mut *self.child() {
             let _ = child.kill().and_then(|()| child.wait());
         }
-        if self.is_container {
-            eprintln!("cannot remove the container: {}", Task::Clear.command(&self.folder).exec());
+        if self.capabilities.has_guest {
+            eprintln!(
+                "cannot remove the container: {}",
+                WorkerTask::Clear.command(&self.folder).exec()
+            );
         }
         exit_at_once(failed)
     }
@@ -325,7 +204,7 @@ impl Worker {
     fn metered_ms(&self, progress: &Progress) -> Option<u64> {
         let now = progress.ended.unwrap_or_else(Instant::now);
         let passed_ms = progress.started.map(|at| (now - at).as_millis() as u64);
-        if self.is_remote { progress.vouched_ms } else { passed_ms }
+        if self.capabilities.is_remote { progress.confirmed_ms } else { passed_ms }
     }
 
     fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
@@ -348,7 +227,7 @@ impl Worker {
     }
 
     /// Logs what the job printed, up to its limit.
-    fn print(&self, stream: Stream, bytes: &[u8]) {
+    pub(crate) fn print(&self, stream: Stream, bytes: &[u8]) {
         let mut progress = self.progress();
         let room = (self.limits.output_mib * MIB - progress.printed_bytes) as usize;
         let kept = &bytes[..bytes.len().min(room)];
@@ -365,7 +244,7 @@ impl Worker {
         }
     }
 
-    fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
+    pub(crate) fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
         let (mut paid_seconds, mut last_paid) = (0, Instant::now());
         loop {
             // A job whose time cannot be recorded, or whose folder is gone, must not run on.
@@ -388,14 +267,15 @@ impl Worker {
             } else if left.is_zero() {
                 let detail = format!("the job is limited to {} s", self.limits.seconds);
                 self.stop(Outcome::because(EndReason::TimeLimit, &detail));
-            } else if is_unpaid && (!self.is_remote || last_paid.elapsed() > CATCH_UP) {
+            } else if is_unpaid && (!self.capabilities.is_remote || last_paid.elapsed() > CATCH_UP)
+            {
                 self.stop(Outcome::because(EndReason::Unpaid, "the provider's daemon was away"));
             } else if self.folder.stop_requested() {
                 self.stop(EndReason::Stopped.into());
             } else if !job_lives() {
                 self.finish(Outcome::because(EndReason::ProviderFailed, "the runtime crashed"));
             }
-            let is_steady = self.stopping.get().is_none() && !self.is_remote;
+            let is_steady = self.stopping.get().is_none() && !self.capabilities.is_remote;
             let pause =
                 if is_steady { (ran / 10).clamp(WATCH_EVERY, LONGEST_PAUSE) } else { WATCH_EVERY };
             thread::park_timeout(if left.is_zero() { pause } else { left.min(pause) });

@@ -11,15 +11,15 @@ use std::{
     time::Instant,
 };
 
-use gpumart_protocol::{EndReason, Limits, MIB};
-
-use crate::{
-    disk::quota,
-    job::{JobFolder, Outcome, Spec},
+use gpumart_guest::{
+    disk_quota,
     workdir::{Bounds, Room, WorkDir, deleted_but_open_bytes, free_bytes, wait_for_growth},
 };
+use gpumart_protocol::{EndReason, Limits, MIB};
 
-pub(super) struct DiskUse {
+use crate::job::{JobFolder, Outcome, Spec};
+
+pub(crate) struct DiskUse {
     work: PathBuf,
     opened: WorkDir,
     limits: Limits,
@@ -28,7 +28,7 @@ pub(super) struct DiskUse {
     share_millis: u64,
     outside: OnceLock<Outside>,
     /// What the engine has measured, where we cannot.
-    pub(super) by_engine: AtomicU64,
+    pub(crate) by_engine: AtomicU64,
     last_bytes: AtomicU64,
 }
 
@@ -42,14 +42,14 @@ struct Outside {
 }
 
 impl DiskUse {
-    pub(super) fn open(folder: &JobFolder, spec: &Spec) -> io::Result<Self> {
+    pub(super) fn open(folder: &JobFolder, spec: &Spec, bounds: Bounds) -> io::Result<Self> {
         let processors = std::thread::available_parallelism()?.get() as u64;
         let (outside, by_engine, last_bytes) = Default::default();
         Ok(Self {
             work: folder.work(),
             opened: WorkDir::open(&folder.work())?,
             limits: spec.limits,
-            bounds: spec.bounds(),
+            bounds,
             share_millis: u64::from(spec.hardware.cpu_millis) / processors,
             outside,
             by_engine,
@@ -58,8 +58,8 @@ impl DiskUse {
     }
 
     /// Counts more from now on. Says whether the kernel holds all of it to the limit.
-    pub(super) fn include(&self, folders: Vec<PathBuf>, processes: PathBuf) -> bool {
-        let is_enforced = quota::enforce(&self.work, &folders, Some(&self.limits));
+    pub(crate) fn include(&self, folders: Vec<PathBuf>, processes: PathBuf) -> bool {
+        let is_enforced = disk_quota::enforce(&self.work, &folders, Some(&self.limits));
         let free = folders
             .iter()
             .filter(|it| self.is_on_other_disk(it))
@@ -80,7 +80,7 @@ impl DiskUse {
     }
 
     /// Returns once the job is past a limit.
-    pub(super) fn watch(&self) -> Outcome {
+    pub(crate) fn watch(&self) -> Outcome {
         let mut written = Instant::now();
         loop {
             let outside = self.outside.get();
@@ -99,7 +99,7 @@ impl DiskUse {
         }
     }
 
-    pub(super) fn measure(&self) -> Result<Room, Outcome> {
+    pub(crate) fn measure(&self) -> Result<Room, Outcome> {
         let past = |why: String| Outcome::because(EndReason::DiskLimit, &why);
         let (mut usage, mut other_room) =
             (self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0), u64::MAX);

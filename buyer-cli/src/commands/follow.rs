@@ -1,0 +1,153 @@
+//! Shows an operation's events as they come.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use futures::future::pending;
+use gpumart_buyer::{AuditReport, Error, Event, Handle, Stage, show_finding};
+use gpumart_net::clock::format_time;
+use gpumart_protocol::log::Frame;
+use serde_json::json;
+
+use crate::{
+    context::Context,
+    interrupt::Interrupts,
+    terminal::{Stages, facts, hanging, note, print, print_frame, print_json, show_receipt},
+};
+
+/// After Ctrl-C, how long a reader that has stalled may hold up the receipt.
+const LAST_OUTPUT: Duration = Duration::from_secs(3);
+
+const FILES_SHOWN: usize = 5;
+
+fn show(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
+    let more = Some(lines.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
+    let rows = lines
+        .take(FILES_SHOWN)
+        .map(|line| (head, line))
+        .chain(more.map(|more| ("", format!("and {more} more"))));
+    rows.for_each(|row| note(&facts([row])));
+}
+
+/// How an operation ended.
+pub(super) struct Followed<T> {
+    pub(super) result: Result<T, Error>,
+    /// What to exit with, if a signal stopped it.
+    pub(super) signal_code: Option<u8>,
+    /// Why its output could not be written, for which it was stopped.
+    pub(super) output_error: Option<anyhow::Error>,
+}
+
+/// Shows the events of an operation that spends money. Ctrl-C stops it, and waits for it to settle.
+pub(super) async fn follow_paid<T: Send + 'static>(
+    handle: Handle<T>,
+    context: &Context,
+) -> anyhow::Result<Followed<T>> {
+    let interrupts = Interrupts::catch(&handle.stopper())?;
+    follow(handle, context, Some(interrupts)).await
+}
+
+pub(super) async fn follow<T: Send + 'static>(
+    mut handle: Handle<T>,
+    context: &Context,
+    mut interrupts: Option<Interrupts>,
+) -> anyhow::Result<Followed<T>> {
+    let (stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
+    while let Some(event) = handle.next_event().await {
+        let shown = match event {
+            Event::Output { .. } if is_muted => Ok(()),
+            Event::Output { stream, bytes } => {
+                let stalled = async {
+                    match &mut interrupts {
+                        Some(it) => it.first().await,
+                        None => pending().await,
+                    }
+                    tokio::time::sleep(LAST_OUTPUT).await
+                };
+                tokio::select! {
+                written = print_frame(Frame { stream, bytes }, context.json) => written.context("cannot write the job's output"),
+                () = stalled => { is_muted = true; Ok(()) }
+                }
+            }
+            event => show_event(event, &stages, context),
+        };
+        if let Err(error) = shown {
+            handle.stopper().stop();
+            (is_muted, output_error) = (true, Some(error));
+        }
+    }
+    let result = handle.wait().await;
+    Ok(Followed { result, signal_code: interrupts.and_then(|it| it.exit_code()), output_error })
+}
+
+fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Result<()> {
+    if !matches!(event, Event::Progress { .. } | Event::Rented { .. }) {
+        stages.end();
+    }
+    match event {
+        Event::Stage { stage, detail } => {
+            let hint = match stage {
+                Stage::Running => "; Ctrl-C stops it",
+                Stage::Waiting => "; Ctrl-C cancels it",
+                _ => "",
+            };
+            stages.begin(&format!("{stage:?}").to_lowercase(), &(detail + hint));
+            // The job's output follows, which a spinner would draw over.
+            (stage == Stage::Running).then(|| stages.end());
+        }
+        Event::Progress { bytes, total_bytes } => stages.advance(bytes, total_bytes),
+        Event::Notice { topic: None, text } => note(&text),
+        Event::Notice { topic: Some(topic), text } => {
+            let hint = if topic == "stopping" { "; Ctrl-C leaves it to that" } else { "" };
+            note(&facts([(&*topic, text + hint)]));
+        }
+        Event::Ended { receipt, files, kept_both } => {
+            if let Some(receipt) = receipt {
+                note(&format!("\n{}", show_receipt(&receipt.open(&context.network.id)?)));
+            }
+            show("saved", files.iter().map(|path| path.display().to_string()));
+            show(
+                "kept both",
+                kept_both.iter().map(|[new, other]| {
+                    format!(
+                        "this lease's is {}, and the one that was here is {}",
+                        new.display(),
+                        other.display()
+                    )
+                }),
+            );
+        }
+        Event::Fault { error } => note(&format!("error: {error}")),
+        Event::GaveUp { earlier, checkpoint } if context.json => {
+            print_json(&json!({ "earlier": earlier, "checkpoint": checkpoint }))?
+        }
+        Event::Audited(report) if context.json => note(&show_audit(&report)),
+        Event::Audited(report) => print(&show_audit(&report))?,
+        Event::Rented { .. } | Event::Output { .. } | Event::GaveUp { .. } => {}
+    }
+    Ok(())
+}
+
+fn show_audit(
+    AuditReport { unanswered, earlier, charged, verdict: view, .. }: &AuditReport,
+) -> String {
+    let (mut rows, verdict) =
+        (Vec::from_iter(unanswered.clone().map(|why| ("unchecked", why))), &view.verdict);
+    if *earlier {
+        let why = if unanswered.is_some() { "" } else { ", which was on more than was free now" };
+        rows.push(("standing", format!("your verdict of {}{why}", format_time(verdict.issued_at))));
+    }
+    match &verdict.failure {
+        Some(why) => rows.push(("FAILED", why.clone())),
+        None if unanswered.is_some() => {}
+        None => rows.extend(verdict.findings.iter().map(|it| ("passed", show_finding(it)))),
+    }
+    rows.extend([
+        ("until", format_time(verdict.expires_at)),
+        ("charged", format!("{charged} USDC")),
+        ("verifier", view.verifier.to_string()),
+    ]);
+    let lines: Vec<_> =
+        rows.iter().map(|(name, text)| hanging(&format!("  {name:<10} "), text)).collect();
+    format!("\nVerdict on {}\n{}", verdict.provider, lines.join("\n"))
+}

@@ -1,0 +1,256 @@
+//! The flags that `run`, `rent` and `compare` share, and the job that they specify.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use clap::Args;
+use gpumart_buyer::{CheckpointFolder, JobSpec, Mode};
+use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, api::CreateLease, parse_mib};
+
+use super::env_file;
+use crate::commands::{
+    parse_duration, parse_label, parse_moment, selection::SelectionFlags, values::parse_variable,
+};
+
+const PASSWORD_VARIABLE: &str = "GPUMART_REGISTRY_PASSWORD";
+
+#[derive(Debug, Args)]
+pub(crate) struct Flags {
+    /// A SkyPilot task or an Akash SDL, or a WASI module or component
+    #[arg(value_name = "JOB.yaml | PROGRAM.wasm")]
+    file: Option<PathBuf>,
+    /// The program's arguments, or as for `docker run`, the image's
+    #[arg(last = true)]
+    args: Vec<String>,
+    /// Set a variable for the job. With no value, yours is passed on
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// Like --env, but kept out of ledgers and listings, and masked in the job's log
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    secret: Vec<String>,
+    /// Like --env, for each NAME=VALUE line of a file such as .env
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Like --secret, for each line of such a file
+    #[arg(long, value_name = "FILE")]
+    secret_file: Vec<PathBuf>,
+    /// A name for ps, logs and down
+    #[arg(long)]
+    name: Option<Label>,
+    /// File the cost under this, for `gpumart costs`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Label, Label)>,
+    /// Like -d, and write a file with which another machine can pay: see attach
+    #[arg(long, value_name = "FILE")]
+    handoff: Option<PathBuf>,
+    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    prepay: Option<Duration>,
+    /// The most USDC to spend
+    #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
+    budget: Usdc,
+    /// The job's time limit, such as 90s or 10h, which the budget, the wallet and the host must
+    /// cover [default: what the budget buys]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    #[arg(allow_hyphen_values = true)]
+    time: Option<Duration>,
+    /// Check the hardware yourself before any file or secret is sent, and end the lease if it fails,
+    /// or falls short of a level such as `attested`
+    #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "simulated")]
+    verify: Option<Level>,
+    /// Show what was understood, and stop. It needs no network
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    #[command(flatten)]
+    market: MarketFlags,
+    #[command(flatten)]
+    container: ContainerFlags,
+    #[command(flatten)]
+    files: FileFlags,
+    #[command(flatten)]
+    selection: SelectionFlags,
+    /// The job's memory limit [default: the lease's share of its host; 4GiB for a WASI program]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    memory: Option<u64>,
+    /// The limit of all that the job writes [default: its share, up to 256GiB; 1GiB for WASI]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    disk: Option<u64>,
+    /// More conditions, such as 'country in [DE,SE]'
+    #[arg(long = "where", value_name = "QUERY")]
+    query: Option<String>,
+}
+
+impl Flags {
+    /// Reads the variables that the flags name, and the files of them.
+    pub(crate) fn spec(self, mode: Mode) -> anyhow::Result<JobSpec> {
+        let (env, secrets) = self.variables()?;
+        let Self { market, container, files, .. } = self;
+        let login = |username| {
+            let password = std::env::var(PASSWORD_VARIABLE)
+                .ok()
+                .with_context(|| format!("--registry-user needs {PASSWORD_VARIABLE}"))?;
+            anyhow::Ok(Login { username, password: Hidden(password) })
+        };
+        let uploads_here =
+            self.file.is_none() && mode != Mode::Box && !files.no_upload && files.workdir.is_none();
+        Ok(JobSpec {
+            mode,
+            file: self.file,
+            args: self.args,
+            env,
+            secrets,
+            name: self.name,
+            labels: self.label.into_iter().collect(),
+            budget: self.budget,
+            time: self.time,
+            prepay: self.prepay,
+            handoff: self.handoff,
+            verify: self.verify,
+            selection: self.selection.into(),
+            query: self.query,
+            memory_mib: self.memory,
+            disk_mib: self.disk,
+            wait: market.wait,
+            bid: market.bid,
+            start: market.start,
+            checkpoint: market.checkpoint,
+            checkpoint_every: Some(market.checkpoint_every),
+            patience: Some(market.patience),
+            image: container.image,
+            registry: container.registry_user.map(login).transpose()?,
+            nodes: container.nodes,
+            entrypoint: container.entrypoint,
+            cwd: container.cwd,
+            idle: container.idle,
+            grace: container.grace,
+            internet: container.internet,
+            offline: container.offline,
+            no_image_check: container.no_image_check,
+            workdir: if uploads_here { Some(std::env::current_dir()?) } else { files.workdir },
+            no_upload: files.no_upload,
+            include: files.include,
+            no_ignore: files.no_ignore,
+            resume: files.resume,
+            ..JobSpec::default()
+        })
+    }
+
+    /// The later value of a name counts. A name that is a secret anywhere is one.
+    fn variables(&self) -> anyhow::Result<(BTreeMap<String, String>, BTreeMap<String, Hidden>)> {
+        let mut all = Vec::new();
+        for (is_secret, paths) in [(false, &self.env_file), (true, &self.secret_file)] {
+            for path in paths {
+                all.extend(env_file::read(path)?.into_iter().map(|it| (it, is_secret)));
+            }
+        }
+        for (flag, texts) in [("env", &self.env), ("secret", &self.secret)] {
+            for text in texts {
+                all.push((
+                    parse_variable(text).with_context(|| format!("--{flag} {text}"))?,
+                    flag == "secret",
+                ));
+            }
+        }
+        let mut env = BTreeMap::from_iter(all.iter().map(|(pair, _)| pair.clone()));
+        let secret =
+            |((name, _), _): &((String, _), _)| Some((name.clone(), Hidden(env.remove(name)?)));
+        let secrets = all.iter().filter(|(_, is_secret)| *is_secret).filter_map(secret).collect();
+        Ok((env, secrets))
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Market")]
+struct MarketFlags {
+    /// If nothing matches, leave a standing bid for this long [default: 1h for a job that resumes]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    wait: Option<Duration>,
+    /// Like --spot, and pay this much for a GPU-hour, which pre-empts lower bids and keeps them off
+    #[arg(long, value_name = "PRICE", value_parser = Usdc::parse_price)]
+    #[arg(allow_negative_numbers = true)]
+    bid: Option<Usdc>,
+    /// Reserve the hardware from this time, such as 8h or 2027-01-31T18:00Z, for as long as --for
+    #[arg(long, value_name = "TIME", value_parser = parse_moment, requires = "time")]
+    #[arg(conflicts_with_all = ["spot", "bid", "wait", "checkpoint", "verify", "prepay"])]
+    start: Option<u64>,
+    /// What of its work folder the job goes back to the market with, if its lease is pre-empted or
+    /// fails. `.` is all that it has written [default for a spot job: .]
+    #[arg(long, value_name = "DIR", value_parser = checkpoint_folder)]
+    checkpoint: Option<CheckpointFolder>,
+    /// How often to fetch the checkpoint, in case the provider vanishes
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "5m")]
+    checkpoint_every: Duration,
+    /// How long a provider may be silent before a job with a checkpoint goes elsewhere
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "2m")]
+    patience: Duration,
+}
+
+fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
+    let text = format!("{}/", text.trim_end_matches('/'));
+    let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(&text);
+    Ok(CheckpointFolder(
+        (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse()).transpose()?,
+    ))
+}
+
+/// Unlike other times, it may be zero.
+fn grace(text: &str) -> anyhow::Result<Duration> {
+    if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { parse_duration(text) }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Container")]
+struct ContainerFlags {
+    /// Such as pytorch/pytorch
+    #[arg(long, value_name = "REF")]
+    image: Option<Image>,
+    /// Run it on this many hosts of one cluster, each with the cards of --gpu
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(CreateLease::MAX_NODES)))]
+    nodes: Option<u32>,
+    /// Run this in place of the image's entry point
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Where to start; `.` is the image's own folder [default: /work, if you give a command]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// Pull a private image as this user, with GPUMART_REGISTRY_PASSWORD. The host sees both
+    #[arg(long, value_name = "NAME")]
+    registry_user: Option<String>,
+    /// End the lease after this long with no connection and no work
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    idle: Option<Duration>,
+    /// How long the job may take to save its work after SIGTERM, which is billed [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = grace)]
+    grace: Option<Duration>,
+    /// Rent only a host whose jobs reach the internet [default for a job file]
+    #[arg(long)]
+    internet: bool,
+    /// Let a job file run on a host without the internet
+    #[arg(long, conflicts_with = "internet")]
+    offline: bool,
+    /// Rent a card even if the image says that it cannot run there
+    #[arg(long)]
+    no_image_check: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Files")]
+struct FileFlags {
+    /// Upload this folder as the work folder [default: the current one, for `run --image`]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Upload no folder
+    #[arg(long, conflicts_with = "workdir")]
+    no_upload: bool,
+    /// Upload this part of the folder even if it is ignored, or is a credential
+    #[arg(long, value_name = "PATH")]
+    include: Vec<PathBuf>,
+    /// Upload what .gitignore names too, but for credentials
+    #[arg(long)]
+    no_ignore: bool,
+    /// Rent the host of this ended lease, and take up its work folder
+    #[arg(long, value_name = "LEASE")]
+    resume: Option<String>,
+}

@@ -1,0 +1,173 @@
+//! Chooses the providers to audit: one by its id, or each in turn at random times.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use gpumart_market::{Demand, Listing, VerdictView};
+use gpumart_net::{clock, node_client};
+use gpumart_protocol::{PeerKey, Usdc};
+use rand::seq::IteratorRandom;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    audit::{Audited, Auditor, least_cost},
+    budget::Budget,
+    buyer::Buyer,
+    event::{AuditReport, Event},
+    handle::Handle,
+    trust,
+};
+
+/// Fewer could name a provider by chance.
+const SHORTEST_END: usize = 6;
+
+/// Whom to audit.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum AuditTarget {
+    /// One provider, by its peer id or the end of that.
+    Provider(String),
+    /// Each provider whose offers match a query, at this mean interval, until the budget is spent.
+    Market(String, Duration),
+}
+
+impl Buyer {
+    /// Rents providers' free cards for a moment, checks them, and publishes verdicts that hold for
+    /// `life_s`. Returns the newest report on each provider.
+    pub fn audit(
+        self: &Arc<Self>,
+        target: AuditTarget,
+        budget: Usdc,
+        life_s: u64,
+    ) -> Handle<Vec<AuditReport>> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, stopper| {
+            stopper.commit();
+            let verifier = trust::verifier(&buyer.config.home)?;
+            let any = Demand { trust: vec![verifier.key()], ..Demand::default() };
+            let budget = Budget::new(budget);
+            let mut auditor = Auditor { buyer: &buyer, verifier, budget, life_s, events, stopper };
+            match target {
+                AuditTarget::Provider(wanted) => {
+                    Ok(vec![audit(&mut auditor, find(&buyer, &wanted, &any).await?).await?])
+                }
+                AuditTarget::Market(query, every) => {
+                    watch(&mut auditor, &Demand { query: query.parse()?, ..any }, every).await
+                }
+            }
+        })
+    }
+}
+
+/// Each provider once in a round, in a random order. Gives the newest verdict on each.
+async fn watch(
+    auditor: &mut Auditor<'_>,
+    demand: &Demand,
+    every: Duration,
+) -> anyhow::Result<Vec<AuditReport>> {
+    let (mut newest, mut visited, mut is_due) = (BTreeMap::new(), BTreeSet::new(), true);
+    while !auditor.stopper.is_stopped() {
+        let (market, is_spent) = match affordable(auditor, demand).await {
+            Ok(found) => found,
+            Err(error) if newest.is_empty() => return Err(error),
+            Err(error) => {
+                tracing::warn!("{error:#}");
+                Default::default()
+            }
+        };
+        if let Some(why) = is_spent {
+            auditor.events.say(why);
+            break;
+        }
+        if !std::mem::take(&mut is_due) {
+            is_due = true;
+            // Exponential, so that the time since the last audit says nothing of the next.
+            let pause = every.mul_f64(-(1.0 - rand::random::<f64>()).ln());
+            auditor.events.say(format!("The next audit is in {} s.", pause.as_secs()));
+            let _ = tokio::time::timeout(pause, auditor.stopper.stopped()).await;
+            continue;
+        }
+        if market.is_subset(&visited) {
+            visited.clear();
+        }
+        let Some(provider) = market.difference(&visited).copied().choose(&mut rand::rng()) else {
+            auditor.events.say("No offer matches now.");
+            continue;
+        };
+        visited.insert(provider);
+        match audit(auditor, provider).await {
+            Ok(row) => drop(newest.insert(provider, row)),
+            Err(error) => tracing::warn!("{provider} is not audited: {error:#}"),
+        }
+    }
+    Ok(newest.into_values().collect())
+}
+
+/// The matching providers whose audit can be paid for, and why to stop if there are only others.
+async fn affordable(
+    auditor: &Auditor<'_>,
+    demand: &Demand,
+) -> anyhow::Result<(BTreeSet<PeerKey>, Option<String>)> {
+    let (buyer, budget) = (auditor.buyer, auditor.budget.left(clock::now()));
+    let (all, free) = (providers(buyer, demand).await?, buyer.free().await?);
+    let (what, left) = if free < budget { ("wallet", free) } else { ("budget", budget) };
+    let found: BTreeSet<_> =
+        all.iter().filter(|(_, cost)| **cost <= left).map(|(key, _)| *key).collect();
+    let is_spent = found.is_empty() && (!all.is_empty() || left == Usdc::ZERO);
+    Ok((
+        found,
+        is_spent
+            .then(|| format!("The {what} has {left} USDC left, which pays for no more audits.")),
+    ))
+}
+
+/// The providers that have a matching offer, each with what its audit costs at least.
+async fn providers(buyer: &Buyer, demand: &Demand) -> anyhow::Result<BTreeMap<PeerKey, Usdc>> {
+    let market = &buyer.market;
+    let found =
+        node_client::bid(&market.peer, &market.identity, demand, node_client::MAX_OFFERS).await?;
+    let cost = |it: Listing<'_>| (it.announcement.signer(), least_cost(it.announcement));
+    Ok(found.book.matches(demand, usize::MAX, clock::now()).into_iter().map(cost).collect())
+}
+
+async fn find(buyer: &Buyer, wanted: &str, anything: &Demand) -> anyhow::Result<PeerKey> {
+    let end = wanted.trim().trim_start_matches(['…', '.']);
+    if let Ok(provider) = end.parse() {
+        return Ok(provider);
+    }
+    ensure!(
+        end.len() >= SHORTEST_END,
+        "a provider is its peer id, or the last {SHORTEST_END} or more characters of it"
+    );
+    let mut found = providers(buyer, anything).await?;
+    found.retain(|provider, _| provider.to_string().ends_with(end));
+    let shown = gpumart_protocol::printable(wanted);
+    ensure!(found.len() <= 1, "more than one provider's id ends in `{shown}`: type more of it");
+    let missing = || {
+        format!(
+            "no provider with an offer has an id that ends in `{shown}`\n  see `gpumart offers`"
+        )
+    };
+    found.into_keys().next().with_context(missing)
+}
+
+async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey) -> anyhow::Result<AuditReport> {
+    let hosts = node_client::hosts(&auditor.buyer.market.peer, provider).await?;
+    let chosen = hosts.iter().filter(|host| !host.offers.is_empty()).choose(&mut rand::rng());
+    let host = chosen.with_context(|| format!("provider {provider} has nothing on offer now"))?;
+    let Audited { verdict, unanswered, is_earlier, charged } = auditor.audit(host).await?;
+
+    let ok = verdict.failure.is_none() && unanswered.is_none();
+    let report = AuditReport {
+        ok,
+        unanswered,
+        earlier: is_earlier,
+        charged,
+        verdict: VerdictView::from(&verdict),
+    };
+    auditor.events.send(Event::Audited(report.clone().into()));
+    Ok(report)
+}

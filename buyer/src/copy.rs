@@ -1,0 +1,278 @@
+//! Copies files between this machine and a lease's work folder, by the rules of `cp -r`.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, bail, ensure};
+use gpumart_protocol::{Job, LeaseId, MIB, Terms, WorkPath, api::FileKind, printable};
+use serde::Serialize;
+
+use crate::{
+    buyer::Buyer,
+    error::ErrorKind,
+    event::{Events, Stage},
+    files::{Content, Download, Existing, Remote, Scan, local_target, manifest, short_hash},
+    handle::Handle,
+    session::Session,
+    text::{amount, human_bytes, some_of},
+};
+
+const NOT_COPIED: &str = "links that lead outside, special files or odd names";
+
+/// A place in a lease's work folder.
+#[derive(Debug, PartialEq, Eq)]
+struct There<'a> {
+    lease: &'a str,
+    /// `None` for the folder itself.
+    path: Option<WorkPath>,
+    is_folder: bool,
+    /// Whether it ends in `/.`, and so stands for what is in it.
+    is_contents: bool,
+}
+
+impl<'a> There<'a> {
+    /// As for scp, a local name with a colon in it is written `./NAME`.
+    fn parse(text: &'a str) -> anyhow::Result<Option<Self>> {
+        let parts =
+            text.split_once(':').filter(|(lease, _)| !lease.is_empty() && !lease.contains('/'));
+        let Some((lease, typed)) = parts else { return Ok(None) };
+        ensure!(
+            !typed.starts_with(['/', '~']),
+            "`{}` is absolute: paths start in the work folder, {}\n  scp reaches the rest: see `gpumart ssh --config`",
+            printable(typed),
+            Job::WORK_FOLDER
+        );
+        let names: Vec<_> = typed.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+        let path = (!names.is_empty()).then(|| names.join("/").parse()).transpose()?;
+        Ok(Some(Self {
+            lease,
+            is_folder: path.is_none() || typed.ends_with('/'),
+            is_contents: typed.ends_with("/."),
+            path,
+        }))
+    }
+}
+
+/// What was copied, and how many things were not.
+#[derive(Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct Copied {
+    pub lease: LeaseId,
+    pub files: usize,
+    pub bytes: u64,
+    /// The bytes that were there already.
+    pub resumed_bytes: u64,
+    pub refused: usize,
+}
+
+impl Buyer {
+    /// Copies the first `paths` to the last. A lease's side is `LEASE:PATH`. Run again, it resumes.
+    pub fn copy(self: &Arc<Self>, paths: Vec<String>) -> Handle<Copied> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, stopper| {
+            tokio::select! {
+            copied = buyer.copy_paths(&paths, events) => copied,
+            () = stopper.stopped() => Err(ErrorKind::Stopped.because("the copy is not complete")),
+            }
+        })
+    }
+
+    async fn copy_paths(&self, paths: &[String], events: Events) -> anyhow::Result<Copied> {
+        let (target, sources) = paths.split_last().context("there is no destination")?;
+        let parsed = sources.iter().map(|source| There::parse(source));
+        let from: Vec<There<'_>> =
+            parsed.filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        let to = There::parse(target)?;
+        let wanted = match (&to, &from[..]) {
+            (Some(to), []) => to.lease,
+            (None, [first, ..])
+                if from.len() == sources.len() && from.iter().all(|it| it.lease == first.lease) =>
+            {
+                first.lease
+            }
+            _ => bail!(
+                "copy from here to one lease, or from one lease to here: its side is LEASE:PATH"
+            ),
+        };
+        let (lease, session) = self.reach(wanted).await?;
+        let terms = self.terms(&lease)?;
+        let digest = short_hash(&format!("{:?}{:?}", std::env::current_dir()?, paths));
+        let copy = Copier {
+            remote: Remote::of(&session.client),
+            terms: &terms,
+            events,
+            session: &session,
+            renames: self.file(session.id, &format!("cp-{digest}"))?,
+        };
+        let (files, bytes, refused) = match &to {
+            Some(to) => copy.up(sources, to).await?,
+            None => copy.down(&from, target.as_ref()).await?,
+        };
+        Ok(Copied {
+            lease: session.id,
+            files,
+            bytes,
+            resumed_bytes: copy.remote.resumed_bytes(),
+            refused,
+        })
+    }
+}
+
+/// Files, bytes, and the entries that were refused.
+type Counts = (usize, u64, usize);
+
+struct Copier<'a> {
+    remote: Remote<'a>,
+    terms: &'a Terms,
+    events: Events,
+    session: &'a Session<'a>,
+    /// A file that is there if this same command once made its destination.
+    renames: PathBuf,
+}
+
+impl Copier<'_> {
+    /// As for `cp -r`, a source goes into a folder that is there. But if this command made that
+    /// folder, it is the copy, to be resumed.
+    fn goes_into(&self, is_there: bool, source_is_folder: bool) -> anyhow::Result<bool> {
+        if source_is_folder && !is_there {
+            std::fs::write(&self.renames, "")?;
+        }
+        Ok(is_there && !(source_is_folder && self.renames.exists()))
+    }
+
+    async fn up(&self, sources: &[String], to: &There<'_>) -> anyhow::Result<Counts> {
+        let (mut scan, mut present) =
+            (Scan::new(&self.session.buyer.config.home, Vec::new(), Vec::new()), Vec::new());
+        let exists_as_folder = !to.is_folder
+            && self.remote.list(to.path.as_ref()).await?.is_some_and(|there| {
+                there.files.first().is_none_or(|file| {
+                    Some(&file.path) != to.path.as_ref() || file.kind == FileKind::Folder
+                })
+            });
+        for typed in sources {
+            // `.` and `DIR/.` have no name, and stand for what is in them.
+            let source = Path::new(typed);
+            let name = source
+                .file_name()
+                .filter(|_| !typed.ends_with("/."))
+                .map(|it| it.to_string_lossy());
+            let is_into = to.is_folder
+                || sources.len() > 1
+                || self.goes_into(exists_as_folder, source.is_dir())?;
+            let path = match (name.as_deref().filter(|_| is_into), &to.path) {
+                (Some(name), Some(folder)) => Some(format!("{folder}/{name}").parse()?),
+                (Some(name), None) => Some(name.parse()?),
+                (None, path) => path.clone(),
+            };
+            scan.add(source, path.as_ref(), false)?;
+            present
+                .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
+        }
+        check_apart(
+            scan.uploads
+                .iter()
+                .filter(|it| it.entry.kind != FileKind::Folder)
+                .map(|it| Path::new(it.entry.path.as_str())),
+        )?;
+        let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
+        ensure!(
+            bytes <= disk_mib.saturating_mul(MIB),
+            "{} is over the lease's disk of {disk_mib} MiB",
+            human_bytes(bytes)
+        );
+        scan.remarks("naming it as a source")
+            .into_iter()
+            .for_each(|(topic, text)| self.events.notice(topic, text));
+        let bar = self.events.begin_transfer(Stage::Uploading, amount(files, bytes), bytes);
+        let sent = self.remote.upload(&scan.uploads, &manifest(present), &bar).await?;
+        self.session.keep_copied(scan.uploads.iter().filter_map(
+            |upload| match &upload.content {
+                Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
+                Content::Memory(_) => None,
+            },
+        ))?;
+        Ok((files, bytes, scan.refused.len() + scan.withheld.len()))
+    }
+
+    async fn down(&self, sources: &[There<'_>], target: &Path) -> anyhow::Result<Counts> {
+        let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
+        let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
+        for There { path, is_contents, .. } in sources {
+            let listing = self.remote.list(path.as_ref()).await?;
+            let listing = listing.with_context(|| {
+                format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
+            })?;
+            let is_file = listing.files.first().is_some_and(|file| {
+                Some(&file.path) == path.as_ref() && file.kind != FileKind::Folder
+            });
+            if listing.trimmed {
+                self.events
+                    .notice("note", "the host has deleted some of the lease's files to make room");
+            }
+            let (mut omitted, mut names) = (listing.omitted, listing.omitted_names);
+            let mut base = PathBuf::new();
+            if is_folder || self.goes_into(target.is_dir(), !is_file)? {
+                base.extend(path.as_ref().filter(|_| !is_contents).map(WorkPath::name));
+            } else if is_file {
+                // A link that the user names is the user's own to follow.
+                let target = target.canonicalize().unwrap_or(target.to_owned());
+                base.push(target.file_name().context("the destination has no name")?);
+                out = Path::new(".").join(target.parent().unwrap_or(&target));
+            }
+            // Whatever else is listed beside a file is not that file.
+            for file in listing.files.into_iter().take(if is_file { 1 } else { usize::MAX }) {
+                let rest =
+                    path.as_ref().map_or(Some(file.path.as_str()), |path| file.path.below(path));
+                let to = rest
+                    .filter(|rest| !rest.is_empty())
+                    .map_or(base.clone(), |rest| base.join(rest));
+                if file.kind == FileKind::Link && local_target(&file, &to).is_none() {
+                    omitted = omitted.saturating_add(1);
+                    names.push(file.path.to_string());
+                } else {
+                    wanted.push(Download { file, to, nearby: None });
+                }
+            }
+            if omitted > 0 {
+                self.events
+                    .notice("refused", format!("{}: {NOT_COPIED}", some_of(&names, omitted)));
+            }
+            refused = omitted.saturating_add(refused);
+        }
+        let files = || wanted.iter().filter(|it| it.file.kind != FileKind::Folder);
+        check_apart(files().map(|download| &*download.to))?;
+        ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {NOT_COPIED}");
+        let (files, bytes) = (files().count(), Download::total_bytes(&wanted));
+        let bar = self.events.begin_transfer(Stage::Fetching, amount(files, bytes), bytes);
+        self.remote.download(&wanted, &self.terms.limits, (&out, Existing::Replace), &bar).await?;
+        Ok((files, bytes, refused))
+    }
+}
+
+fn check_apart<'a>(mut places: impl Iterator<Item = &'a Path>) -> anyhow::Result<()> {
+    let mut taken = std::collections::HashSet::new();
+    match places.find(|place| !taken.insert(*place)) {
+        Some(place) => bail!("two files would both be copied to {}", place.display()),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leases_side_stays_in_its_work_folder() {
+        let read = |text| {
+            There::parse(text).unwrap().map(|it| (it.path.map(|p| p.to_string()), it.is_folder))
+        };
+        assert_eq!(read("box:"), Some((None, true)));
+        assert_eq!(read("box:./a//b/"), Some((Some("a/b".into()), true)));
+        assert_eq!([read("./a:b"), read("plain")], [None, None]);
+        for text in ["box:/etc/passwd", "box:~/x", "box:../x", "box:a/../../x"] {
+            assert!(There::parse(text).is_err(), "{text}");
+        }
+    }
+}

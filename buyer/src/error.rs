@@ -1,0 +1,48 @@
+//! Why a buyer's operation failed.
+
+use serde::{Deserialize, Serialize};
+
+/// A failure, with its kind for programs and its whole cause for people.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// What a program can do about it.
+    pub kind: ErrorKind,
+    /// The cause, and the remedy where there is one.
+    pub message: String,
+}
+
+/// The kinds of [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The job cannot run as it is specified. Nothing was paid.
+    InvalidSpec,
+    /// No offer matches, or a standing bid was not filled in time.
+    NoMatch,
+    /// Offers match, but none could be rented, within the budget or from its provider.
+    NotRented,
+    /// The wallet has no USDC.
+    EmptyWallet,
+    /// It was stopped while it had no lease.
+    Stopped,
+    /// The provider stopped answering, and its lease may still run.
+    LeaseLost,
+    /// Anything else, such as a node, the chain or the disk.
+    Other,
+}
+
+impl ErrorKind {
+    /// An error of this kind, in the form in which errors travel inside this crate.
+    pub(crate) fn because(self, cause: impl std::fmt::Display) -> anyhow::Error {
+        Error { kind: self, message: format!("{cause:#}") }.into()
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let kind = error.downcast_ref().map_or(ErrorKind::Other, |it: &Self| it.kind);
+        Self { kind, message: format!("{error:#}") }
+    }
+}

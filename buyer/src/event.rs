@@ -1,0 +1,164 @@
+//! What a running operation reports, and the queue that carries it.
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use gpumart_market::VerdictView;
+use gpumart_protocol::{
+    Document, LeaseId, Usdc,
+    log::{Frame, Stream},
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use crate::error::Error;
+
+/// Events that may wait to be read. A reader that falls this far behind loses the next ones.
+const QUEUE: usize = 1024;
+/// Output waits, and progress is skipped, while this many events are unread.
+const BUSY: usize = 16;
+
+/// Something that has happened to a job, a trial, an audit or a copy.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum Event {
+    /// A stage begins, and the one before it is over.
+    Stage { stage: Stage, detail: String },
+    /// How far the current stage has come, if it moves bytes.
+    Progress { bytes: u64, total_bytes: u64 },
+    /// Something for the user to know. The topic is one word, such as `money` or `skipped`.
+    Notice { topic: Option<String>, text: String },
+    /// A lease is paid for, on these signed terms.
+    Rented { lease: LeaseId, terms: Document },
+    /// The job printed this. No output is lost: the job's log waits for a slow reader.
+    Output { stream: Stream, bytes: Vec<u8> },
+    /// A lease has ended, with this checked receipt and these files. Each of `kept_both` is a new file,
+    /// and the different one that already had its name.
+    Ended { receipt: Option<Document>, files: Vec<PathBuf>, kept_both: Vec<[PathBuf; 2]> },
+    /// Something failed on this side, and the operation goes on to its receipt.
+    Fault { error: Error },
+    /// A job cannot go on after these leases. Its last state is in `checkpoint`.
+    GaveUp { earlier: Vec<serde_json::Value>, checkpoint: Option<PathBuf> },
+    /// A provider has been audited.
+    Audited(Box<AuditReport>),
+}
+
+/// A step of an operation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Stage {
+    Auditing,
+    Matching,
+    Waiting,
+    Skipping,
+    Paying,
+    Checking,
+    Verified,
+    Resuming,
+    Uploading,
+    Starting,
+    Running,
+    Settling,
+    Fetching,
+    Retrying,
+}
+
+/// What came of one audit.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AuditReport {
+    /// Whether the checks were made, and passed.
+    pub ok: bool,
+    /// Why the checks could not be made.
+    pub unanswered: Option<String>,
+    /// Whether the verdict is an earlier one, which this audit has left standing.
+    pub earlier: bool,
+    /// What its leases cost.
+    pub charged: Usdc,
+    /// The verdict that holds now.
+    #[serde(flatten)]
+    pub verdict: VerdictView,
+}
+
+/// The sending end of an operation's events.
+#[derive(Clone)]
+pub(crate) struct Events(mpsc::Sender<Event>);
+
+impl Events {
+    pub(crate) fn channel() -> (Self, mpsc::Receiver<Event>) {
+        let (sender, receiver) = mpsc::channel(QUEUE);
+        (Self(sender), receiver)
+    }
+
+    pub(crate) fn send(&self, event: Event) {
+        let _ = self.0.try_send(event);
+    }
+
+    pub(crate) fn begin(&self, stage: Stage, detail: impl Into<String>) {
+        self.send(Event::Stage { stage, detail: detail.into() });
+    }
+
+    pub(crate) fn notice(&self, topic: &str, text: impl Into<String>) {
+        self.send(Event::Notice { topic: Some(topic.into()), text: text.into() });
+    }
+
+    /// A notice that is a sentence of its own.
+    pub(crate) fn say(&self, text: impl Into<String>) {
+        self.send(Event::Notice { topic: None, text: text.into() });
+    }
+
+    pub(crate) fn progress(&self, bytes: u64, total_bytes: u64) {
+        if self.0.capacity() > QUEUE - BUSY {
+            self.send(Event::Progress { bytes, total_bytes });
+        }
+    }
+
+    /// Begins a stage that moves bytes.
+    pub(crate) fn begin_transfer(
+        &self,
+        stage: Stage,
+        detail: String,
+        total_bytes: u64,
+    ) -> ByteCounter {
+        self.begin(stage, detail);
+        self.progress(0, total_bytes);
+        ByteCounter { events: Some(self.0.downgrade()), bytes: Arc::default(), total_bytes }
+    }
+
+    pub(crate) async fn output(&self, Frame { stream, bytes }: Frame) -> io::Result<()> {
+        // Reserving room would hold back the other events, so this polls, and only while the reader lags.
+        while self.0.capacity() <= QUEUE - BUSY && !self.0.is_closed() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.0
+            .send(Event::Output { stream, bytes })
+            .await
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+/// Reports the bytes that a stage has moved. The default reports to nobody.
+#[derive(Clone, Default)]
+pub(crate) struct ByteCounter {
+    /// Weak, since a request's body can outlive its operation.
+    events: Option<mpsc::WeakSender<Event>>,
+    bytes: Arc<AtomicU64>,
+    total_bytes: u64,
+}
+
+impl ByteCounter {
+    pub(crate) fn inc(&self, more: u64) {
+        let bytes = self.bytes.fetch_add(more, Relaxed) + more;
+        if let Some(events) = self.events.as_ref().and_then(mpsc::WeakSender::upgrade) {
+            Events(events).progress(bytes, self.total_bytes);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Lists a buyer's leases, reads their logs, and ends them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt, stream};
+use gpumart_payments::{OnChainState, Statement};
+use gpumart_protocol::{
+    EndReason, Image, Label, LeaseId, PeerKey, Receipt, Signed, Terms, Usdc, api::LeaseState,
+};
+use serde::Serialize;
+
+use crate::{
+    buyer::{Buyer, Lease},
+    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, retry},
+    error::Error,
+    handle::Handle,
+    settle::{Probes, Recovered},
+    stdio,
+};
+
+const PROVIDERS_AT_ONCE: usize = 16;
+
+/// A lease, as `gpumart ps` lists it.
+#[derive(Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct LeaseRow {
+    pub lease: LeaseId,
+    pub name: Option<Label>,
+    pub labels: BTreeMap<Label, Label>,
+    /// A lease's state, or `unknown` if its provider does not say.
+    pub state: String,
+    /// When a reservation begins.
+    pub starts_at: Option<u64>,
+    pub provider: PeerKey,
+    pub gpu: Label,
+    pub slice: Option<Label>,
+    pub image: Option<Image>,
+    pub count: u32,
+    pub price_per_hour: Usdc,
+    pub seconds: Option<u64>,
+    pub charged: Option<Usdc>,
+    pub end_reason: Option<EndReason>,
+    pub exit_code: Option<i32>,
+}
+
+impl Buyer {
+    /// The leases that are open, or were settled at `since` or later, each brought up to date.
+    pub async fn leases(&self, since: u64) -> Result<Vec<LeaseRow>, Error> {
+        Ok(recover_all(self, since)
+            .await?
+            .into_iter()
+            .map(|(lease, found)| row(self, lease, found))
+            .collect())
+    }
+
+    /// One lease, brought up to date.
+    pub async fn refresh(&self, mut lease: Lease) -> Result<LeaseRow, Error> {
+        let found = self.recover_quickly(&mut lease, &Probes::default()).await?;
+        Ok(row(self, lease, found))
+    }
+
+    /// A statement for each settled lease that this wallet paid for.
+    pub async fn costs(&self) -> Result<Vec<Statement>, Error> {
+        let statement = |(lease, _): (Lease, _)| {
+            let settled = lease.settled.filter(|_| lease.record.voucher_key.is_none())?;
+            let terms = lease.record.terms.as_ref().map(|it| it.open::<Terms>(&self.network().id));
+            Some(Statement {
+                tenant: terms.and_then(|terms| terms.ok()?.addition()),
+                opened_at: lease.opened_at,
+                seconds: receipt_of(self, &lease).map_or(0, |receipt| receipt.seconds),
+                party: lease.record.provider.to_string(),
+                gpu: lease.record.gpu,
+                slice: lease.record.slice,
+                labels: lease.record.labels,
+                charged: settled.money.charged,
+                gas_wei: 0,
+            })
+        };
+        Ok(recover_all(self, 0).await?.into_iter().filter_map(statement).collect())
+    }
+
+    /// The most that the leases with this label have cost, or can still cost, by the ledger alone.
+    pub async fn spent_under(&self, key: &Label, value: &Label) -> Result<Usdc, Error> {
+        let most = |lease: &Lease| match lease.settled {
+            Some(settled) => settled.money.charged,
+            None if lease.record.token.is_some() => lease.record.plan.budget,
+            None => lease.channel.signed(),
+        };
+        let all: Vec<Lease> = self.ledger.list(0).await.map_err(anyhow::Error::from)?;
+        Ok(all.iter().filter(|it| it.record.labels.get(key) == Some(value)).map(most).sum())
+    }
+
+    /// Yields what a lease's job has printed, as [`Event::Output`](crate::Event::Output).
+    pub fn logs(self: &Arc<Self>, lease: String, follow: bool) -> Handle<()> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, stopper| {
+            let (lease, session) = buyer.reach(&lease).await?;
+            let timeout =
+                if follow && lease.settled.is_none() { RESTART_TIMEOUT } else { SHORT_TIMEOUT };
+            tokio::select! {
+            read = stdio::read_log(&session.client, follow, timeout, async |it| events.output(it).await) => read,
+            () = stopper.stopped() => Ok(()),
+            }
+        })
+    }
+
+    /// Ends a lease, by its name or the start of its id, and returns its checked receipt.
+    pub async fn end(&self, lease: &str) -> Result<Signed<Receipt>, Error> {
+        let (lease, session) = self.reach(lease).await?;
+        if lease.record.receipt.is_none() {
+            session.cancel()?;
+            let unheard = || {
+                format!(
+                    "lease {} is paid for no further, and ends when its paid time does",
+                    session.id
+                )
+            };
+            retry(SHORT_TIMEOUT, || session.client.end()).await.with_context(unheard)?;
+        }
+        Ok(session.finish().await?)
+    }
+}
+
+/// The leases that are open or were settled at `since` or later, each brought up to date. A
+/// payment that never became a lease is left out.
+async fn recover_all(buyer: &Buyer, since: u64) -> anyhow::Result<Vec<(Lease, Recovered)>> {
+    let probes = Probes::default();
+    let recovering = stream::iter(buyer.ledger.list(since).await?).map(|mut lease: Lease| async {
+        let found = buyer.recover_quickly(&mut lease, &probes).await?;
+        let money =
+            found.holdings.as_ref().map(OnChainState::flows).or(lease.settled.map(|s| s.money));
+        let is_lease =
+            lease.record.token.is_some() || money.is_some_and(|m| m.deposited > Usdc::ZERO);
+        anyhow::Ok(is_lease.then_some((lease, found)))
+    });
+    let all: Vec<_> = recovering.buffered(PROVIDERS_AT_ONCE).try_collect().await?;
+    Ok(all.into_iter().flatten().collect())
+}
+
+fn receipt_of(buyer: &Buyer, lease: &Lease) -> Option<Signed<Receipt>> {
+    lease.record.receipt.as_ref()?.open(&buyer.network().id).ok()
+}
+
+fn row(buyer: &Buyer, lease: Lease, Recovered { status, .. }: Recovered) -> LeaseRow {
+    let (receipt, record) = (receipt_of(buyer, &lease), lease.record);
+    let charged = lease.settled.map(|s| s.money.charged).or(receipt.as_ref().map(|r| r.charged));
+    let state = charged.map(|_| LeaseState::Ended).or(status.as_ref().map(|status| status.state));
+    LeaseRow {
+        lease: lease.channel.lease(),
+        name: record.name,
+        labels: record.labels,
+        state: state.map_or("unknown".to_owned(), |state| state.to_string()),
+        starts_at: record.plan.starts_at,
+        provider: record.provider,
+        gpu: record.gpu,
+        slice: record.slice,
+        image: record.image,
+        count: record.plan.tariff.count,
+        price_per_hour: record.plan.tariff.price_per_hour,
+        seconds: receipt.as_ref().map(|r| r.seconds).or(status.map(|status| status.seconds)),
+        charged,
+        end_reason: receipt.as_ref().map(|receipt| receipt.end_reason.clone()),
+        exit_code: receipt.and_then(|receipt| receipt.exit_code),
+    }
+}

@@ -1,0 +1,167 @@
+//! Chooses hardware, and explains why none matches.
+
+use std::fmt::Write;
+
+use anyhow::ensure;
+use gpumart_market::{
+    CHECKED_SCORE, Demand, Hardware, Listing, Miss, OfferView, Order, WHOLE_CARDS,
+};
+use gpumart_net::{clock, node_client};
+use gpumart_protocol::{Label, Level, PeerKey, Preferences, Usdc, printable};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    buyer::MarketClient,
+    config::Config,
+    error::{Error, ErrorKind},
+    market,
+    text::describe,
+};
+
+pub(super) const SPOT: &str = "type=spot";
+
+/// Which hardware will do. Each field does what the flag with its name does.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs, reason = "the manual describes the flags")]
+pub struct Selection {
+    pub gpu: Option<String>,
+    pub slice: Option<String>,
+    pub vram: Option<String>,
+    pub country: Vec<String>,
+    pub region: Option<String>,
+    pub spot: bool,
+    pub per: Option<Label>,
+    pub allow_declared: bool,
+    pub max_price: Option<Usdc>,
+    pub evidence: Option<Level>,
+    pub trust: Vec<PeerKey>,
+}
+
+impl Selection {
+    /// The best `limit` offers that also pass `query`, checked and ranked here. It needs no wallet. If
+    /// there are none, the error is [`ErrorKind::NoMatch`], and says why.
+    pub async fn offers(
+        &self,
+        config: &Config,
+        query: &str,
+        limit: usize,
+        order: Option<&Order>,
+    ) -> Result<Vec<OfferView>, Error> {
+        let mut demand = self.demand(query, false)?;
+        market::inform(std::slice::from_mut(&mut demand), &config.home, &config.network).await?;
+        let most = if order.is_some() { node_client::MAX_OFFERS } else { limit };
+        let found = MarketClient::join(&config.network).await?.look(&demand, most).await?;
+        let mut matches = found.book.matches(&demand, most, clock::now());
+        if matches.is_empty() {
+            return Err(ErrorKind::NoMatch.because(explain(&demand, &demand, &found)).into());
+        }
+        order.inspect(|order| order.sort(&mut matches, demand.count, clock::now()));
+        Ok(matches.into_iter().take(limit).map(OfferView::new).collect())
+    }
+
+    pub(super) fn names_hardware(&self) -> bool {
+        self.gpu.is_some() || self.slice.is_some() || self.vram.is_some()
+    }
+
+    pub(super) fn names_place(&self) -> bool {
+        !self.country.is_empty() || self.region.is_some()
+    }
+
+    /// With what a job file asks for.
+    pub(super) fn at(&self, is_spot: bool, country: Option<[u8; 2]>) -> Self {
+        let mut all = Self { spot: self.spot || is_spot, ..self.clone() };
+        all.country.extend(country.map(|code| String::from_utf8_lossy(&code).into_owned()));
+        all
+    }
+
+    /// In capitals.
+    pub(super) fn model(&self) -> Option<String> {
+        Some(self.gpu.as_ref()?.split(':').next()?.trim().to_ascii_uppercase())
+    }
+
+    /// The demand that these flags and a query make.
+    pub(super) fn demand(&self, query: &str, to_rent: bool) -> anyhow::Result<Demand> {
+        let [gpu, slice, vram] = [&self.gpu, &self.slice, &self.vram].map(Option::as_deref);
+        let (mut query, count) = Hardware { gpu, slice, vram, query }.read(to_rent)?;
+        let countries = Some(self.country.join(",")).filter(|list| !list.is_empty());
+        let is_list = countries.iter().chain(&self.region).any(|it| it.contains(']'));
+        ensure!(!is_list, "a country or a region is a code, such as DE or EU");
+        let more = [
+            countries.as_ref().map(|list| format!("country in [{list}]")),
+            self.region.as_ref().map(|region| format!("region in [{region}]")),
+            self.evidence.map(|level| format!("evidence={level}")),
+            self.spot.then(|| SPOT.to_owned()),
+        ];
+        for condition in more.into_iter().flatten() {
+            query.and(condition.parse()?);
+        }
+        let trust = self.trust.clone();
+        let (per, limit) = (self.per.clone(), self.max_price);
+        let preferences = Preferences { allow_declared: self.allow_declared, ..Default::default() };
+        Ok(Demand { query, count, seconds: 0, per, limit, trust, preferences })
+    }
+}
+
+/// Says why nothing matched, what comes nearest, and what to try. The explanation is a node's, and
+/// only advice. `shown` is the demand as the buyer put it, and `asked` as it was sent.
+pub(super) fn explain(shown: &Demand, asked: &Demand, found: &node_client::BidResults) -> String {
+    let mut text = reason(shown, found.miss.clone());
+    let nearest = found.book.explain(asked, clock::now()).map(|(_, nearest)| nearest);
+    for (place, listing) in nearest.unwrap_or_default().into_iter().enumerate() {
+        let head = if place == 0 { "nearest:" } else { "" };
+        let _ = write!(text, "\n  {head:<8} {}", one_line(listing));
+    }
+    text
+}
+
+fn one_line(listing: Listing<'_>) -> String {
+    let offer = listing.offer;
+    let what = describe(offer.available, &offer.gpu, offer.slice.as_ref());
+    let country = listing.host().country.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+    format!("{what}{country}, {} at {} an hour", listing.sale.lease_type, offer.price_per_hour)
+}
+
+fn reason(demand: &Demand, miss: Option<Miss>) -> String {
+    let mut text = match demand.query.to_string() {
+        query if query.is_empty() => "no offer matches".to_owned(),
+        query => format!("no offer matches {query}"),
+    };
+    let Some(Miss { condition, offers, instead, limit, paused }) = miss else { return text };
+    let paused = (!paused.is_empty()).then(|| printable(&paused.join("; ")));
+    let Some(condition) = condition else {
+        let why = paused.map(|why| format!("providers have paused selling: {why}"));
+        let why = why.as_deref().unwrap_or("every card is leased, or no provider is up");
+        return format!("{text}\n  nothing is on offer now: {why}");
+    };
+    let left = match offers {
+        1 => "the last offer fails".into(),
+        Miss::MAX_COUNTED.. => format!("the last {offers} or more offers fail"),
+        _ => format!("the last {offers} offers fail"),
+    };
+    let _ = write!(text, "\n  {left} on {}", printable(&condition));
+    if !instead.is_empty() {
+        let _ = write!(text, "; they have: {}", printable(&instead.join(", ")));
+    }
+    if let Some(limit) = limit {
+        let _ = write!(text, "\n  try --max-price {limit}");
+    } else if condition == "internet=true" {
+        text.push_str("\n  a job file asks for the internet, unless you pass --offline");
+    } else if ["challenged", "attested", "verified", CHECKED_SCORE]
+        .iter()
+        .any(|it| condition.to_lowercase().contains(it))
+    {
+        text.push_str(match demand.trust.is_empty() {
+            true => {
+                "\n  that takes a verdict: name a verifier with --trust, or see `gpumart audit`"
+            }
+            false => "\n  no verifier that you trust has a current verdict that covers them",
+        });
+    } else if condition.to_lowercase().starts_with("reliability") {
+        text.push_str("\n  only your own leases and trusted audits give a provider a reliability");
+    } else if condition == WHOLE_CARDS {
+        text.push_str("\n  those are MIG slices: ask for one with --slice or --vram");
+    }
+    text.extend(paused.map(|why| format!("\n  other hosts have paused selling: {why}")));
+    text
+}

@@ -1,0 +1,44 @@
+//! Hardware, sizes and lists in words.
+
+use gpumart_protocol::{Finding, Label, Level, printable};
+
+/// Hardware in words, such as `2 × H100 PCIe` or `1g.10gb slice of H200`.
+pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
+    match slice {
+        Some(slice) => format!("{slice} slice of {gpu}"),
+        None => format!("{count} × {gpu}"),
+    }
+}
+
+/// What some devices have shown.
+pub fn show_finding(finding: &Finding) -> String {
+    let Finding { gpu, slice, count, level, gops, .. } = finding;
+    let several =
+        if slice.is_some() && *count > 1 { format!("{count} × ") } else { String::new() };
+    let rate = match level {
+        Level::Simulated => "a processor did a token amount of work".to_owned(),
+        _ => format!("at least {} int8 TOPS each", *gops as f64 / 1000.0),
+    };
+    format!("{several}{}, {level}: {rate}", describe(*count, gpu, slice.as_ref()))
+}
+
+/// The first few of `total` names, safe to print.
+pub(crate) fn some_of(names: &[String], total: usize) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| printable(name)).collect();
+    match total.saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        more if shown.is_empty() => format!("{more} names"),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// Such as `3 files, 1.20 MiB`.
+pub fn amount(files: usize, bytes: u64) -> String {
+    format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, human_bytes(bytes))
+}
+
+/// Such as `1.20 MiB`.
+pub fn human_bytes(bytes: u64) -> String {
+    format!("{:.2}", bytesize::ByteSize(bytes).display().iec())
+}

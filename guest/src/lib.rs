@@ -1,0 +1,14 @@
+//! The code that runs inside a job's container, and the file handling that it shares with the host.
+//!
+//! [`init`] is every container's first process. It starts the job, and serves commands, ssh and
+//! ports over its [`link`] to the worker. In a pod it also serves the [`file_api`], which the daemon
+//! serves for any other lease. Both keep a [`workdir`] in a [`DataFolder`], within a [`disk_quota`].
+
+pub mod disk_quota;
+pub mod file_api;
+mod folder;
+pub mod init;
+pub mod link;
+pub mod workdir;
+
+pub use self::folder::DataFolder;

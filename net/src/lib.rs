@@ -1,0 +1,42 @@
+//! The networking that every role shares.
+//!
+//! A role reads a [`Network`] file, keeps its keys in a [`Home`], and runs a [`Peer`]: a libp2p
+//! swarm that gossips signed messages and carries [`http`] on its streams. [`server`] serves that
+//! HTTP, on streams and on TCP. [`node_client`] calls the nodes' API, several nodes at a time.
+//! A private network admits only its [`Members`], who join by an [`Invitation`] and leave by
+//! [`revocations`].
+
+pub mod clock;
+mod contact;
+mod descriptors;
+pub mod fanout;
+pub mod faucet;
+mod home;
+pub mod http;
+mod invitation;
+mod members;
+pub mod metrics;
+mod network;
+pub mod node_api;
+pub mod node_client;
+mod peer;
+pub mod registry;
+pub mod revocations;
+pub mod server;
+mod subnet;
+mod text;
+
+pub use libp2p::Multiaddr;
+
+pub use self::{
+    contact::Contact,
+    descriptors::raise_file_limit,
+    home::{Home, RoleLock},
+    invitation::Invitation,
+    members::{Member, Members},
+    network::Network,
+    peer::{
+        Gossip, Inbound, Inbox, Peer, PeerEvent, Reach, Role, SESSION_TIMEOUT, Topic, is_shut_out,
+    },
+    text::{read_bytes, read_text},
+};

@@ -1,0 +1,176 @@
+//! Serves HTTP/1.1 on any kind of connection, within limits on how many are open at once.
+
+pub mod guard;
+pub mod limit;
+mod listener;
+mod stall;
+
+use std::{
+    collections::VecDeque,
+    io,
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
+
+use axum::{
+    Router,
+    extract::Request,
+    http::{Extensions, StatusCode},
+    middleware::{from_fn_with_state, map_request},
+};
+use futures::{Stream, StreamExt, stream};
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::UnixListener,
+    task::{AbortHandle, JoinSet},
+    time::sleep,
+};
+
+pub use self::listener::{Listener, Origin};
+use self::stall::StallTimeout;
+use crate::{
+    http::{ApiError, Pass, READ_TIMEOUT, tunnel},
+    members::Members,
+};
+
+/// Streams or connections that one listener serves at once. One more ends the oldest that has no
+/// [`Pass`], or waits.
+const MAX_OPEN_REQUESTS: usize = 1024;
+
+/// The bound on a request's line and headers.
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+
+/// A failed `accept` means no file descriptors, which only time gives back.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
+    let mut facts = Extensions::new();
+    fact.into_iter().for_each(|fact| _ = facts.insert(fact));
+    facts
+}
+
+/// A listener's connections, for ever.
+pub fn accepted<T, A>(
+    accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<(T, A)>>,
+) -> impl Stream<Item = T> {
+    stream::poll_fn(move |context| accept(context).map(Some)).filter_map(|accepted| async {
+        if accepted.is_err() {
+            sleep(ACCEPT_PAUSE).await;
+        }
+        accepted.ok().map(|(connection, _)| connection)
+    })
+}
+
+/// Serves `router` on a Unix socket.
+pub async fn serve_socket(socket: UnixListener, router: Router) {
+    let connections = accepted(move |context| socket.poll_accept(context));
+    let router = router.layer(map_request(async |request: Request| {
+        Pass::be_patient_with(&request);
+        request
+    }));
+    serve(Box::pin(connections.map(|io| (io, Extensions::new()))), router, None, false).await;
+}
+
+/// Serves `router` on one connection, for as long as that takes.
+pub async fn serve_one(io: impl tunnel::Duplex, router: Router) {
+    let _ =
+        server(false).serve_connection(TokioIo::new(io), TowerToHyperService::new(router)).await;
+}
+
+fn server(keep_alive: bool) -> http1::Builder {
+    let mut server = http1::Builder::new();
+    server.keep_alive(keep_alive).max_buf_size(MAX_HEAD_BYTES);
+    server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
+    server
+}
+
+/// A connection comes with what is known of its far end: a [`Member`](crate::Member), or an [`Origin`].
+pub(crate) async fn serve(
+    mut connections: impl Stream<Item = (impl tunnel::Duplex, Extensions)> + Unpin,
+    router: Router,
+    members: Option<Arc<Members>>,
+    keep_alive: bool,
+) {
+    let no_route = async || ApiError::not_found("no such route");
+    let no_method = async || {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "bad_method",
+            "this route takes other methods",
+        )
+    };
+    let mut router = router.fallback(no_route).method_not_allowed_fallback(no_method);
+    if let Some(members) = members {
+        router = router.layer(from_fn_with_state(members, guard::check));
+    }
+    let (service, server) = (TowerToHyperService::new(router), server(keep_alive));
+
+    let (mut requests, mut by_age) = (JoinSet::new(), VecDeque::<(AbortHandle, Pass)>::new());
+    while let Some((io, facts)) = connections.next().await {
+        while requests.try_join_next().is_some() {}
+        by_age.retain(|(task, pass)| !task.is_finished() && !pass.is_granted());
+        if requests.len() >= MAX_OPEN_REQUESTS {
+            by_age.pop_front().inspect(|(oldest, _)| oldest.abort());
+            requests.join_next().await;
+        }
+        let (service, pass) = (service.clone(), Pass::default());
+        let own = pass.clone();
+        let service = service_fn(move |mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(own.clone());
+            request.extensions_mut().extend(facts.clone());
+            service.call(request)
+        });
+        let io = TokioIo::new(StallTimeout::new(io, pass.clone()));
+        let serving = server.serve_connection(io, service).with_upgrades();
+        let task = requests.spawn(async move {
+            if let Err(error) = serving.await {
+                tracing::debug!("a request ended early: {error}");
+            }
+        });
+        by_age.push_back((task, pass));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::{Extension, body::Body, routing::get};
+    use tokio::{io::duplex, sync::Notify, time::timeout};
+
+    use super::*;
+    use crate::http::exchange;
+
+    #[tokio::test]
+    async fn a_flood_of_idle_requests_ends_its_own_and_never_a_paid_one() {
+        let (begun, done) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+        let signals = (begun.clone(), done.clone());
+        let paid = async move |Extension(pass): Extension<Pass>| {
+            pass.grant();
+            signals.0.notify_one();
+            signals.1.notified().await;
+        };
+        let router = Router::new().route("/paid", get(paid)).route("/new", get(async || ()));
+        let (accept, accepted) = futures::channel::mpsc::unbounded();
+        tokio::spawn(serve(accepted, router, None, false));
+        let connect = || {
+            let (ours, theirs) = duplex(4096);
+            accept.unbounded_send((theirs, Extensions::new())).map(|()| ours).unwrap()
+        };
+        let call = |route| exchange(connect(), Request::get(route).body(Body::empty()).unwrap());
+
+        let paying = tokio::spawn(call("/paid"));
+        begun.notified().await;
+        let _flood = Vec::from_iter((0..3 * MAX_OPEN_REQUESTS).map(|_| connect()));
+        let answer = timeout(READ_TIMEOUT / 2, call("/new")).await;
+        assert_eq!(answer.unwrap().unwrap().status(), StatusCode::OK);
+        done.notify_one();
+        assert_eq!(paying.await.unwrap().unwrap().status(), StatusCode::OK);
+    }
+}

@@ -1,0 +1,169 @@
+//! Which providers are due to be probed, and in what order.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use gpumart_protocol::{Announcement, PeerKey, Signed};
+use libp2p::PeerId;
+use tokio::sync::Notify;
+
+/// In each of the three queues. One that finds no room applies again with its next announcement.
+const MAX_WAITING: usize = 1024;
+
+const AGAIN_AFTER_SILENCE: Duration = Duration::from_secs(120);
+
+const AGAIN_AFTER_ANSWER: Duration = Duration::from_secs(1800);
+
+pub(crate) struct ProbeRequest {
+    announcement: Signed<Announcement>,
+    priority: Priority,
+}
+
+/// They are served in turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Priority {
+    /// Its own provider handed it to us. That takes a connection, which a flood cannot afford.
+    Direct,
+    /// Otherwise a flood would keep a dead provider first in the book.
+    Established,
+    Other,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Asked {
+    Now {
+        has_missed: bool,
+    },
+    Answered(Instant),
+    /// It is established, and has failed to answer once.
+    Missed(Instant),
+    Silent(Instant),
+}
+
+impl Asked {
+    fn is_due(self, is_direct: bool) -> bool {
+        match self {
+            Self::Now { .. } => false,
+            Self::Answered(at) => at.elapsed() >= AGAIN_AFTER_ANSWER,
+            Self::Missed(at) => at.elapsed() >= AGAIN_AFTER_SILENCE,
+            Self::Silent(at) => is_direct || at.elapsed() >= AGAIN_AFTER_SILENCE,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    pub(crate) asked: HashMap<PeerKey, Asked>,
+    /// By [`Priority`].
+    waiting: [VecDeque<Signed<Announcement>>; 3],
+    turn: usize,
+}
+
+impl Queues {
+    fn pop(&mut self) -> Option<Signed<Announcement>> {
+        (0..self.waiting.len()).find_map(|_| {
+            let priority = self.turn;
+            self.turn = (priority + 1) % self.waiting.len();
+            self.waiting[priority].pop_front()
+        })
+    }
+
+    fn takes(&self, provider: PeerKey, priority: Priority) -> bool {
+        self.waiting[priority as usize].len() < MAX_WAITING
+            && self
+                .asked
+                .get(&provider)
+                .is_none_or(|asked| asked.is_due(priority == Priority::Direct))
+    }
+}
+
+/// The providers that wait to be asked.
+#[derive(Default)]
+pub(crate) struct ProbeQueue {
+    queues: Mutex<Queues>,
+    arrived: Notify,
+}
+
+impl ProbeQueue {
+    pub(crate) fn queues(&self) -> MutexGuard<'_, Queues> {
+        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// An application, if this announcement's provider is due to be asked.
+    pub(crate) fn form(
+        &self,
+        announcement: &Signed<Announcement>,
+        source: Option<PeerId>,
+        is_established: bool,
+    ) -> Option<ProbeRequest> {
+        let provider = announcement.signer();
+        // A peer id ends in its key.
+        let is_direct = source.is_some_and(|it| it.as_ref().digest().ends_with(provider.bytes()));
+        let priority = match (is_direct, is_established) {
+            (true, _) => Priority::Direct,
+            (false, true) => Priority::Established,
+            (false, false) => Priority::Other,
+        };
+        let is_due = self.queues().takes(provider, priority);
+        is_due.then(|| ProbeRequest { announcement: announcement.clone(), priority })
+    }
+
+    pub(crate) fn add(&self, ProbeRequest { announcement, priority }: ProbeRequest) {
+        let mut queues = self.queues();
+        if queues.takes(announcement.signer(), priority) {
+            let has_missed =
+                matches!(queues.asked.get(&announcement.signer()), Some(Asked::Missed(_)));
+            queues.asked.insert(announcement.signer(), Asked::Now { has_missed });
+            queues.waiting[priority as usize].push_back(announcement);
+            self.arrived.notify_one();
+        }
+    }
+
+    /// Forgets what would keep nobody from being asked, and those that the book has forgotten.
+    pub(crate) fn tidy(&self, is_established: impl Fn(PeerKey) -> bool) {
+        self.queues().asked.retain(|provider, asked| match asked {
+            Asked::Missed(_) => is_established(*provider),
+            Asked::Answered(_) => is_established(*provider) && !asked.is_due(false),
+            Asked::Now { .. } | Asked::Silent(_) => !asked.is_due(false),
+        });
+    }
+
+    pub(crate) async fn next(&self) -> Signed<Announcement> {
+        loop {
+            let first = self.queues().pop();
+            match first {
+                Some(announcement) => return announcement,
+                None => self.arrived.notified().await,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::{Identity, sample};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_flood_keeps_a_caller_or_an_established_provider_waiting() {
+        let probe_queue = ProbeQueue::default();
+        let apply = |number: usize, is_direct: bool, is_established| {
+            let by = Identity::from_seed(blake3::hash(&number.to_be_bytes()).as_bytes());
+            let it = Signed::sign(&sample::announcement(1, vec![]), &sample::network(), &by);
+            let source = is_direct.then(|| by.key().peer_id());
+            let form = probe_queue.form(&it.unwrap(), source, is_established);
+            form.map(|form| probe_queue.add(form)).map(|()| by.key())
+        };
+        let flood = Vec::from_iter((0..1100).filter_map(|number| apply(number, false, false)));
+        let (known, caller) = (apply(2000, false, true), apply(2001, true, false));
+        assert_eq!((flood.len(), apply(2001, true, false)), (MAX_WAITING, None));
+        let second = apply(2002, true, false).unwrap();
+        for expected in [caller.unwrap(), known.unwrap(), flood[0], second, flood[1]] {
+            assert_eq!(probe_queue.next().await.signer(), expected);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Which parts of which cards cannot be sold.
+
+use std::collections::BTreeMap;
+
+use gpumart_protocol::{Label, LeaseId};
+use gpumart_runtime::job::{Place, Span};
+
+use super::WHOLE_CARD;
+
+/// A part of a card that cannot be sold for now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Withheld {
+    pub(crate) span: Span,
+    pub(crate) why: String,
+}
+
+impl Withheld {
+    pub(crate) fn all(why: String) -> Self {
+        Self { span: WHOLE_CARD, why }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Health {
+    /// What others are using of each card, or what we could not free.
+    pub(crate) withheld: BTreeMap<Label, Withheld>,
+    /// A fault delists its whole card, and ends the leases on its place.
+    pub(crate) faults: Vec<(Place, String)>,
+    /// The leases whose slices are gone.
+    pub(crate) vanished: Vec<LeaseId>,
+    /// Whether a card can leave the listing while its lease runs on, as a cluster's can.
+    pub(crate) cards_may_leave: bool,
+}
+
+impl Health {
+    pub(super) fn has_failed(&self, card: &Label) -> bool {
+        self.faults.iter().any(|(at, _)| at.card == *card)
+    }
+
+    pub(super) fn withheld(&self, card: &Label) -> Span {
+        self.withheld.get(card).map_or(0, |withheld| withheld.span)
+    }
+}

@@ -1,0 +1,110 @@
+//! A GPU, its MIG profiles, and the processors, memory and disk that go with it.
+
+use std::collections::BTreeSet;
+
+use gpumart_market::SliceModel;
+use gpumart_protocol::{Details, Label, MIB};
+use gpumart_runtime::job::{Hardware, Instance, Span};
+
+use crate::placement::span;
+
+/// A GPU.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Card {
+    /// As `nvidia-smi` numbers it.
+    pub(crate) index: u32,
+    pub(crate) uuid: Label,
+    /// The N of its `/dev/nvidiaN`.
+    pub(crate) minor: Option<u32>,
+    pub(crate) model: Label,
+    pub(crate) vram_mib: u64,
+    /// Dense FP16 tensor throughput from its data sheet, if we know the model.
+    pub(crate) gflops: Option<u64>,
+    /// Empty unless it is in MIG mode.
+    pub(crate) profiles: Vec<Profile>,
+    pub(crate) details: Details,
+    /// The cards that NVLink joins it to.
+    pub(crate) links: BTreeSet<Label>,
+    /// Whether its owner keeps it off the market.
+    pub(crate) is_kept: bool,
+    /// Whether its owner sells it even while something else uses it.
+    pub(crate) is_sold_in_use: bool,
+}
+
+impl Card {
+    /// Each place of each of its profiles, with that profile's compute slices.
+    pub(crate) fn places(&self) -> Vec<(Span, u32)> {
+        let places =
+            self.profiles.iter().map(|it| it.placements.iter().map(|span| (*span, it.compute)));
+        places.flatten().collect()
+    }
+
+    /// Whether the host's own kernel manages its memory, and so may fill that with the page cache.
+    pub(crate) fn shares_memory(&self) -> bool {
+        ["GH200", "GB200", "GB300", "GB10"].iter().any(|family| self.model.starts_with(family))
+    }
+
+    /// The hardware on which to try it: the whole card, or this slice of it.
+    pub(crate) fn trial_hardware(&self, instance: Option<Instance>) -> Hardware {
+        let vram_mib = self.profiles.first().map_or(self.vram_mib, |smallest| smallest.vram_mib);
+        Hardware { devices: vec![self.uuid.clone()], vram_mib, instance, ..Hardware::default() }
+    }
+
+    /// Whether a person means it by this index or UUID.
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        name.trim().parse() == Ok(self.index) || self.uuid.eq_ignore_ascii_case(name.trim())
+    }
+}
+
+/// A size of MIG slice.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Profile {
+    pub(crate) name: Label,
+    /// The driver's.
+    pub(crate) id: u32,
+    pub(crate) vram_mib: u64,
+    /// How many of the card's compute slices it has.
+    pub(crate) compute: u32,
+    /// Each place where it can go.
+    pub(crate) placements: Vec<Span>,
+}
+
+impl From<SliceModel> for Profile {
+    fn from(SliceModel { name, id, vram_mib, compute, size, starts, .. }: SliceModel) -> Self {
+        let placements = starts.iter().map(|start| span(*start, size)).collect();
+        Self { name: Label::lossy(&name), id, vram_mib, compute, placements }
+    }
+}
+
+/// What the host's leases may use between them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Resources {
+    pub(crate) cpu_millis: u64,
+    pub(crate) ram_mib: u64,
+    pub(crate) disk_mib: u64,
+}
+
+impl Resources {
+    pub(crate) fn share(self, parts: u64, whole: u64) -> Self {
+        let [cpu_millis, ram_mib, disk_mib] = [self.cpu_millis, self.ram_mib, self.disk_mib]
+            .map(|all| all.saturating_mul(parts) / whole.max(1));
+        Self { cpu_millis, ram_mib, disk_mib }
+    }
+
+    /// A quarter of the memory stays with the host.
+    pub(crate) fn measure(disk_mib: u64) -> anyhow::Result<Self> {
+        Ok(Self {
+            cpu_millis: std::thread::available_parallelism()?.get() as u64 * 1000,
+            ram_mib: ram_mib()? * 3 / 4,
+            disk_mib,
+        })
+    }
+}
+
+pub(crate) fn ram_mib() -> anyhow::Result<u64> {
+    #[allow(unsafe_code)]
+    // SAFETY: `sysconf` takes a number and returns one.
+    let [pages, page_bytes] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    Ok(u64::try_from(pages)? * u64::try_from(page_bytes)? / MIB)
+}

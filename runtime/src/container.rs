@@ -1,0 +1,65 @@
+//! What the Docker and Kubernetes runtimes share.
+//!
+//! An image is checked against the `image_policy`, and `pin` fixes its digest at a `source`. The
+//! `agent_bundle` puts this executable in the container as its first process, which starts the job's
+//! `command`. The daemon reaches the container through the `agent_socket`.
+
+pub(crate) mod agent_bundle;
+mod agent_socket;
+mod command;
+mod image_policy;
+mod pin;
+mod settings;
+mod source;
+
+use gpumart_protocol::{EndReason, Limits};
+use tokio::runtime;
+
+pub(crate) use self::{
+    agent_socket::AgentSocket,
+    command::{environment, feed, invocation},
+    pin::{NOT_PUBLIC, Pinned, cannot_pull, is_local},
+    source::{Source, is_passing_fault},
+};
+pub use self::{
+    image_policy::{AccessPolicy, ImagePattern},
+    pin::engines_arch,
+    settings::{Containers, Internet},
+    source::{Mirror, read_logins},
+};
+use crate::job::Outcome;
+
+/// As a shell exits for a command that it cannot find.
+const NOT_FOUND: i32 = 127;
+
+/// The whole cause goes to the worker's log. The buyer gets its start, without this host's paths.
+pub(super) fn failed(error: anyhow::Error) -> Outcome {
+    eprintln!("{error:#}");
+    let words = error.to_string();
+
+    let is_shown = |word: &&str| !word.contains('/') || word.starts_with("/dev/");
+    let words: Vec<_> =
+        words.split(' ').map(|word| Some(word).filter(is_shown).unwrap_or("…")).collect();
+    Outcome::because(
+        EndReason::ProviderFailed,
+        &format!("cannot start the container: {}", words.join(" ")),
+    )
+}
+
+pub(super) fn not_found(why: &str) -> Outcome {
+    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::because(EndReason::BadProgram, why) }
+}
+
+pub(crate) fn out_of_memory(limits: &Limits, exit_code: Option<i32>) -> Outcome {
+    let limit = limits.memory_mib;
+    let detail = format!("the job was killed for using more than its {limit} MiB of memory");
+    Outcome { exit_code, ..Outcome::because(EndReason::MemoryLimit, &detail) }
+}
+
+/// Runs a future on this thread. Blocking work that it leaves behind does not hold up the return.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> anyhow::Result<T> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let output = runtime.block_on(future);
+    runtime.shutdown_background();
+    Ok(output)
+}

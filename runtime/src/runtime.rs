@@ -1,0 +1,42 @@
+//! The interface that each way of running a job implements.
+
+use async_trait::async_trait;
+use gpumart_net::http::ApiError;
+use gpumart_protocol::{Image, Job};
+
+use crate::{
+    container::Containers,
+    job::{JobFolder, Outcome, Spec},
+    worker::{Capabilities, Worker},
+};
+
+/// A way to run a job. [`RuntimeConfig::runtimes`](crate::RuntimeConfig::runtimes) lists a host's.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    /// The names under which a host announces it.
+    fn names(&self) -> &'static [&'static str];
+
+    /// Whether it can run this job.
+    fn accepts(&self, job: &Job) -> bool;
+
+    /// How the worker and the daemon must treat its jobs.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The operator's rules for images and networks, if it runs containers.
+    fn container_settings(&self) -> Option<&Containers> {
+        None
+    }
+
+    /// Refuses, before any payment, an image of this size that would take too long to pull.
+    async fn check_pull(&self, _image: &Image, _bytes: u64) -> Result<(), ApiError> {
+        Ok(())
+    }
+
+    /// Runs a job to its end, on the calling thread. It starts the worker's meter when the job starts.
+    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome;
+
+    /// Removes what an ended job has left outside its folder. It is called until it succeeds.
+    fn clear(&self, _folder: &JobFolder) -> anyhow::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What a worker process can be started for, other than running its job.
+
+use std::{os::unix::process::CommandExt, path::Path, process::Command, str::FromStr};
+
+use crate::job::JobFolder;
+
+/// What a worker can be started for, beside its job.
+#[derive(Debug, Clone, Copy)]
+pub enum WorkerTask {
+    /// Compile the job's program, for the worker that asks.
+    Compile,
+    /// Run it, for the worker that asks.
+    Wasi,
+    /// Remove the job's container.
+    Clear,
+    /// Answer challenges for the lease's devices.
+    Prove,
+    /// Start CUDA on its devices, and print why that fails if it does.
+    Check,
+    /// The same, as confined as a WASI job is.
+    CheckConfined,
+}
+
+impl WorkerTask {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Compile => "compile",
+            Self::Wasi => "wasi",
+            Self::Clear => "clear",
+            Self::Prove => "prove",
+            Self::Check => "check",
+            Self::CheckConfined => "check-confined",
+        }
+    }
+
+    /// This very executable, even if an upgrade has replaced its file.
+    pub(crate) fn command(self, folder: &JobFolder) -> Command {
+        let running = Path::new("/proc/self/exe");
+        let own = std::env::current_exe().ok().filter(|_| !running.exists());
+        let mut command = Command::new(own.as_deref().unwrap_or(running));
+        command.arg0("gpumart").arg("worker").arg(folder.path()).arg(self.name());
+        command
+    }
+}
+
+impl FromStr for WorkerTask {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        [Self::Compile, Self::Wasi, Self::Clear, Self::Prove, Self::Check, Self::CheckConfined]
+            .into_iter()
+            .find(|task| task.name() == name)
+            .ok_or("no such task")
+    }
+}
+
+/// The driver's own exit handlers could wait for a kernel that never ends.
+#[allow(unsafe_code)]
+pub(crate) fn exit_at_once(failed: bool) -> ! {
+    // SAFETY: it takes a number, and all that had to be written has been.
+    unsafe { libc::_exit(failed.into()) }
+}
