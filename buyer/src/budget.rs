@@ -122,7 +122,7 @@ impl PaymentPlan {
 
     /// For a reservation, whose tariff has the booking fee as its minimum. `None` unless the
     /// budget buys all of its time.
-    pub(crate) fn reserve(tariff: Tariff, budget: Usdc, window: Window) -> Option<Self> {
+    pub fn reserve(tariff: Tariff, budget: Usdc, window: Window) -> Option<Self> {
         let plan = Self::new(tariff, budget, Some(window.seconds), 0)?;
         let (first_seconds, starts_at) = (covered(&tariff, 1), Some(window.start));
         (plan.job_seconds == window.seconds).then_some(Self { first_seconds, starts_at, ..plan })

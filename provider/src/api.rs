@@ -27,11 +27,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
 use utoipa::{IntoParams, OpenApi};
 
-use crate::{
-    lease::{self, Command, Event},
-    system_env::SystemEnv,
-    worker_job::WorkerJob,
-};
+use crate::{lease, system_env::SystemEnv, worker_job::WorkerJob};
 
 type Lease = lease::Lease<WorkerJob>;
 type Leases = lease::Leases<SystemEnv>;
@@ -121,9 +117,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
         }
         let lease = leases.find(id).await?.ok_or_else(unknown)?;
         parts.extensions.get().inspect(|pass: &&Pass| pass.grant());
-        if lease.state() == LeaseState::Held {
-            let _ = lease.commands.try_send(Command::Apply(Event::Heard));
-        }
+        lease.note_call();
         Ok(lease)
     }
 }
@@ -187,8 +181,7 @@ async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
 async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseStatus> {
     leases.env.disk.claim(lease.terms.lease).await;
     devices::dismiss_prover(&lease).await;
-    // A lease that has ended takes no command, and its status says so.
-    let _ = lease.commands.send(Command::Apply(Event::Start)).await;
+    lease.start().await;
     await_status(lease, COMMAND_WAIT_S, Some(LeaseState::Held)).await
 }
 

@@ -121,6 +121,18 @@ impl<J> Lease<J> {
         self.status.borrow().state
     }
 
+    /// Notes that its buyer made a call, so that a held lease does not count as abandoned.
+    pub fn note_call(&self) {
+        if self.state() == LeaseState::Held {
+            let _ = self.commands.try_send(Command::Apply(Event::Heard));
+        }
+    }
+
+    /// Ends its hold.
+    pub async fn start(&self) {
+        let _ = self.commands.send(Command::Apply(Event::Start)).await;
+    }
+
     /// Ends it, as its buyer does.
     pub async fn stop(&self) {
         let _ = self.commands.send(Command::Apply(Event::End(EndReason::Stopped.into()))).await;

@@ -1,10 +1,13 @@
-//! What tests and benchmarks need to run this crate's own leases and slices in surroundings of their
-//! making.
+//! What tests and benchmarks need to run this crate's own leases and slices in an environment of
+//! their making.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use gpumart_protocol::{Announcement, LeaseId, Offer, Tariff, Usdc, sample};
-use gpumart_runtime::job::{Instance, Place};
+use gpumart_protocol::{Announcement, Job, Label, LeaseId, Offer, Tariff, Usdc, sample};
+use gpumart_runtime::{
+    container::AccessPolicy,
+    job::{Instance, Place},
+};
 use tokio::sync::watch;
 
 use crate::{
@@ -25,13 +28,15 @@ pub use crate::{
 
 const CLAIM: Claim = Claim::OnDemand { until: u64::MAX, priority: u8::MAX };
 
-/// A host with no leases yet, on the sample network.
+/// A host with no leases yet, on the sample network. Its least spot bid is half its price.
 pub fn host<E: LeaseEnv>(env: E, inventory: &Inventory, price_per_hour: Usdc) -> Arc<Leases<E>> {
-    let (identity, Announcement { host, .. }) =
+    let (identity, Announcement { mut host, .. }) =
         (sample::identity(1), sample::announcement(0, Vec::new()));
+    host.runtimes.push(Label::lossy(Job::CONTAINER));
+    let policy = AccessPolicy { any_registry: true, ..AccessPolicy::default() };
     Arc::new(Leases {
         env,
-        seller: Seller { network: sample::network(), host, policy: Default::default(), identity },
+        seller: Seller { network: sample::network(), host, policy, identity },
         allocator: allocator(inventory, price_per_hour),
         accounts: Default::default(),
         live: Default::default(),
@@ -42,13 +47,14 @@ fn allocator(inventory: &Inventory, price_per_hour: Usdc) -> watch::Sender<Alloc
     let resources = Resources { cpu_millis: 8000, ram_mib: 65_536, disk_mib: 65_536 };
     let description = inventory.describe(sample::identity(1).key(), &[], resources);
     let mut allocator = inventory.allocator(&description);
-    let rates = Rates { price: Some(price_per_hour), ..Rates::default() };
+    let price = Some(price_per_hour);
+    let rates = Rates { price, spot: Some(price_per_hour.share(1, 2)), reserved: price };
     allocator.pools.reprice(&rates.into()).expect("every card has a price");
     allocator.selling.min_charge = MinCharge::fixed(Tariff::DEFAULT_MIN_CHARGE);
     watch::Sender::new(allocator)
 }
 
-/// A daemon's stock and cards, with no money and no threads. Its caller takes each of their steps.
+/// A daemon's allocator and cards, with no money and no threads. Its caller takes each of their steps.
 pub struct Cards {
     allocator: watch::Sender<Allocator>,
     nvidia: NvidiaDevices,

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::Subcommand;
 use gpumart_buyer_cli::terminal::{facts, hanging, note, print, print_json, table};
 use gpumart_net::Home;

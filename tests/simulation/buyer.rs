@@ -1,9 +1,10 @@
 //! A buyer's surroundings, the network to its provider, and what its user does after a crash.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use alloy::primitives::keccak256;
 use anyhow::{Context, anyhow, bail};
+use futures::future::select;
 use gpumart_buyer::{
     simulation as payer,
     simulation::{Lease, PayerEnv, PaymentPlan, RentalRecord},
@@ -13,22 +14,26 @@ use gpumart_payments::{
     Channel, LedgerEntry, OnChainState, PaidResponse, UnsignedPayment, Withdrawal, sample,
 };
 use gpumart_protocol::{
-    B256, Job, Label, OfferId, RequestedLimits, Tariff, Usdc, Wasm,
+    B256, Job, Label, OfferId, RequestedLimits, Usdc, Wasm,
     api::{CreateLease, LeaseState, LeaseStatus},
 };
-use gpumart_provider::simulation::{Leases, Refusal};
+use gpumart_provider::simulation::{self, Leases, Refusal};
 
 use crate::{
     chain::Call,
-    host::Daemon,
+    host::{self, Daemon},
+    order::Order,
     rules,
     world::{Bug, CALM_MS, EPOCH, Process, Sim},
 };
 
-/// What a buyer has on disk.
+/// What a buyer has on disk, and what it asked for.
 #[derive(Default)]
 pub(crate) struct Books {
     pub(crate) lease: Option<Lease>,
+    pub(crate) order: Order,
+    /// Whether it has asked to end the hold.
+    pub(crate) has_uploaded: bool,
 }
 
 #[derive(Clone)]
@@ -37,6 +42,7 @@ struct Buyer {
     number: u8,
     process: Process,
     offer: OfferId,
+    order: Order,
     plan: PaymentPlan,
     skew_s: u64,
 }
@@ -45,28 +51,33 @@ struct Buyer {
 pub(crate) async fn live(sim: Sim, number: u8) {
     sim.sleep_ms(sim.between(1, 60_000)).await;
     let daemon = sim.state().host.daemon.clone();
-    let Some(offer) = daemon.and_then(|(leases, ..)| leases.offers().pop()) else { return };
+    let mut offers = daemon.map(|(leases, ..)| leases.offers()).unwrap_or_default();
+    if sim.is_varied && !offers.is_empty() {
+        offers.truncate(sim.between(1, offers.len() as u64) as usize);
+    }
+    let Some(offer) = offers.pop() else { return };
     // Long enough for another buyer to take the last card.
     sim.sleep_ms(sim.between(1, 20_000)).await;
-    let tariff = Tariff {
-        price_per_hour: offer.price_per_hour,
-        count: 1,
-        min_charge: Tariff::DEFAULT_MIN_CHARGE,
-    };
+    let order = Order::draw(&sim, &offer);
+    let tariff = order.tariff();
     let budget = tariff.charge(if sim.one_in(4) { sim.between(1, 200) } else { 5000 });
     let prepay_s = if sim.one_in(10) { tariff.seconds_for(budget).min(300) } else { 0 };
-    let plan =
-        PaymentPlan::new(tariff, budget, sim.one_in(4).then(|| sim.between(1, 200)), prepay_s)
-            .unwrap();
+    let plan = match order.reserve {
+        Some(window) => PaymentPlan::reserve(tariff, tariff.charge(5000), window),
+        None => {
+            PaymentPlan::new(tariff, budget, sim.one_in(4).then(|| sim.between(1, 200)), prepay_s)
+        }
+    };
     let buyer = Buyer {
         number,
         process: Process::default(),
         offer: offer.id,
-        plan,
+        order: order.clone(),
+        plan: plan.unwrap(),
         skew_s: sim.between(0, 60),
         sim: sim.clone(),
     };
-    sim.state().buyers.insert(number, Books::default());
+    sim.state().buyers.insert(number, Books { order, ..Books::default() });
 
     let mut ended = buyer.command(Buyer::run).await;
     while !ended && buyer.stored().is_some() && sim.now_ms() < CALM_MS && !sim.one_in(4) {
@@ -135,7 +146,7 @@ impl Buyer {
         let free = if self.sim.one_in(2) { self.plan.first_payment() } else { Usdc::MAX };
         let deposit = self.plan.deposit(Usdc::ZERO, self.plan.first_payment(), free).unwrap();
         payer::open(&self, &mut lease, deposit).await?;
-        payer::until_ended(&self, &mut lease, drop).await?;
+        self.supervise(&mut lease).await?;
         payer::reconcile(&self, &mut lease).await.map(drop)
     }
 
@@ -146,17 +157,41 @@ impl Buyer {
             anyhow::ensure!(holdings.locked() > Usdc::ZERO, "it was never opened");
             payer::reopen(&self, &mut lease).await?;
         }
-        payer::until_ended(&self, &mut lease, drop).await
+        self.supervise(&mut lease).await
+    }
+
+    /// Pays until the lease ends, and meanwhile uploads and starts a held one.
+    async fn supervise(&self, lease: &mut Lease) -> anyhow::Result<()> {
+        let upload = async {
+            if let Some(upload_ms) = self.order.upload_ms {
+                self.sim.sleep_ms(upload_ms).await;
+                self.sim.state().buyers.get_mut(&self.number).unwrap().has_uploaded = true;
+                while self.on_lease(async |lease| lease.start().await).await.is_err() {
+                    self.sim.sleep_ms(1000).await;
+                }
+            }
+            pending().await
+        };
+        select(pin!(payer::until_ended(self, lease, drop)), pin!(upload)).await.factor_first().0
+    }
+
+    /// A call that carries the lease's token.
+    async fn on_lease<T: Send + 'static, F: Future<Output = T> + Send>(
+        &self,
+        act: impl Fn(simulation::Lease<host::Job>) -> F + Copy + Send + Sync + 'static,
+    ) -> anyhow::Result<T> {
+        let id = sample::channel(self.number).lease();
+        self.call(move |leases| async move {
+            let lease = leases.find(id).await?.context("no such lease")?;
+            lease.note_call();
+            Ok(act(lease).await)
+        })
+        .await
     }
 
     async fn down(self) -> anyhow::Result<()> {
-        let id = sample::channel(self.number).lease();
         self.stored().unwrap().record.token.context("it has no token")?;
-        self.call(move |leases| async move {
-            leases.find(id).await?.context("no such lease")?.stop().await;
-            Ok(())
-        })
-        .await
+        self.on_lease(async |lease| lease.stop().await).await
     }
 
     async fn reclaim(self) -> anyhow::Result<()> {
@@ -220,16 +255,22 @@ impl Buyer {
             keccak256(format!("{}{promise:?}{seconds:?}", self.number)),
         );
         let limits = RequestedLimits { seconds: Some(self.plan.job_seconds), ..Default::default() };
-        let job = Job { wasm: Some(Wasm::inline(&[])), limits, ..Job::default() };
+        let Order { count, price, upload_ms, image, is_spot, reserve } = self.order.clone();
+        let job = Job {
+            wasm: image.is_none().then(|| Wasm::inline(&[])),
+            image,
+            limits,
+            ..Job::default()
+        };
         let order = CreateLease {
             nodes: 1,
             offer: self.offer,
             seconds: self.plan.first_seconds,
             job,
-            count: 1,
-            hold: false,
-            bid: None,
-            reserve: None,
+            count,
+            hold: upload_ms.is_some() && !self.sim.has(Bug::HoldIsIgnored),
+            bid: is_spot.then_some(price),
+            reserve,
         };
         let (sim, total, id) = (self.sim.clone(), promise.total, channel.id());
 
@@ -329,10 +370,6 @@ impl PayerEnv for Buyer {
 
     async fn status(&self, wait_s: u64, _: LeaseState) -> anyhow::Result<LeaseStatus> {
         self.sim.sleep_ms(wait_s * 1000).await;
-        let id = sample::channel(self.number).lease();
-        self.call(move |leases| async move {
-            Ok(leases.find(id).await?.context("no such lease")?.status.borrow().clone())
-        })
-        .await
+        self.on_lease(async |lease| lease.status.borrow().clone()).await
     }
 }

@@ -7,12 +7,12 @@ use gpumart_payments::{
     ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, Rejection,
     Transfer, TransferDryRun, VerifiedPayment, x402::Scheme,
 };
-use gpumart_protocol::{B256, EndReason, Label, LeaseId, Terms, Usdc, sample};
+use gpumart_protocol::{B256, EndReason, Label, LeaseId, Usdc};
 use gpumart_provider::{
     Inventory,
     simulation::{self, Later, LeaseEnv, LeaseRecord, Leases},
 };
-use gpumart_runtime::job::{Outcome, Spec};
+use gpumart_runtime::job::{Hardware, Outcome, Spec};
 
 use crate::{
     chain::Call,
@@ -26,7 +26,8 @@ const CLAIM_EVERY_MS: u64 = 100_000;
 
 #[derive(Default)]
 pub(crate) struct Host {
-    pub(crate) price: Usdc,
+    /// How much of each offer is free when nothing is leased.
+    pub(crate) capacity: Vec<u32>,
     pub(crate) ledger: BTreeMap<LeaseId, LedgerEntry<LeaseRecord>>,
     answers: BTreeMap<B256, PaidResponse>,
     pub(crate) jobs: BTreeMap<LeaseId, Run>,
@@ -38,7 +39,14 @@ pub(crate) struct Host {
 /// What really happened to a job.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Run {
-    pub(crate) devices: Vec<Label>,
+    /// Its cards, each with a bit for each memory slice that it has.
+    pub(crate) places: Vec<(Label, u8)>,
+    /// When it got its hardware, was launched, was pre-empted, was told so, and gave the hardware back.
+    pub(crate) equipped_ms: Option<u64>,
+    pub(crate) launched_ms: Option<u64>,
+    pub(crate) preempted_ms: Option<u64>,
+    pub(crate) warned_ms: Option<u64>,
+    pub(crate) closed_ms: Option<u64>,
     pub(crate) paid_s: u64,
     limit_ms: u64,
     /// When its first instruction runs, once it is launched.
@@ -68,8 +76,9 @@ impl Run {
 /// Starts the provider, and starts it again after each crash, unless it has gone for good.
 pub(crate) async fn live(sim: Sim) {
     let price = Usdc::from_micros([360_000, 2_100_000, 98_765_432][sim.between(0, 2) as usize]);
-    sim.state().host.price = price;
-    let inventory = Inventory::simulated(&["H100:2".parse().unwrap()], false).unwrap();
+    let has_slices = sim.is_varied && sim.one_in(3);
+    let cards = if has_slices { "H100:1" } else { "H100:2" };
+    let inventory = Inventory::simulated(&[cards.parse().unwrap()], has_slices).unwrap();
     let skew_s = sim.between(0, 60);
     loop {
         let (process, (crashed, on_crash)) = (Process::default(), oneshot::channel());
@@ -81,6 +90,8 @@ pub(crate) async fn live(sim: Sim) {
             receipts: Default::default(),
         };
         let leases = simulation::host(daemon, &inventory, price);
+        let capacity = leases.offers().iter().map(|offer| offer.available).collect();
+        sim.state().host.capacity = capacity;
         if !sim.has(Bug::RestartForgetsLeases) {
             leases.adopt().await.unwrap();
         }
@@ -135,7 +146,8 @@ impl LeaseEnv for Daemon {
     const TICK: Duration = Duration::from_secs(2);
 
     fn now(&self) -> u64 {
-        EPOCH + self.sim.now_ms() / 1000 + self.skew_s - 30
+        let early_s = if self.sim.has(Bug::ReservationStartsEarly) { 60 } else { 0 };
+        EPOCH + self.sim.now_ms() / 1000 + self.skew_s + early_s - 30
     }
 
     fn uptime(&self) -> Duration {
@@ -167,7 +179,12 @@ impl LeaseEnv for Daemon {
             return Ok(());
         }
         // As from a real disk, what is not stored does not come back.
-        let record = serde_json::from_value(serde_json::to_value(&entry.record)?)?;
+        let mut record = serde_json::to_value(&entry.record)?;
+        if self.sim.has(Bug::RestartForgetsASecondCard) {
+            record["places"].as_array_mut().unwrap().truncate(1);
+        }
+        let has_notice = !record["life"]["notice_ms"].is_null();
+        let record = serde_json::from_value(record)?;
         let (id, entry) = (entry.channel.lease(), LedgerEntry { record, ..entry.clone() });
         let crash = || {
             self.process.crash();
@@ -176,6 +193,9 @@ impl LeaseEnv for Daemon {
         self.sim
             .write("provider", crash, |state| {
                 state.host.ledger.insert(id, entry);
+                if let Some(run) = state.host.jobs.get_mut(&id).filter(|_| has_notice) {
+                    run.preempted_ms.get_or_insert(state.now_ms);
+                }
                 state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
             })
             .await
@@ -300,25 +320,39 @@ impl Job {
 
 impl simulation::JobProcess for Job {
     async fn create(&self, spec: Spec) -> io::Result<()> {
-        let host = &mut self.0.state().host;
-        let terms = host.ledger[&self.1].record.terms.open::<Terms>(&sample::network()).unwrap();
-        let run = Run {
-            devices: terms.devices.clone(),
-            limit_ms: spec.limits.seconds * 1000,
-            ..Run::default()
+        let Hardware { devices, slice, .. } = spec.hardware;
+        let places = match slice {
+            Some((place, _)) => vec![(place.card, place.span)],
+            None => devices.into_iter().map(|card| (card, u8::MAX)).collect(),
         };
-        host.jobs.insert(self.1, run);
+        let run = Run { places, limit_ms: spec.limits.seconds * 1000, ..Run::default() };
+        self.0.state().host.jobs.insert(self.1, run);
         Ok(())
+    }
+
+    async fn equip(&self) -> io::Result<()> {
+        self.change(|run, now_ms| _ = run.equipped_ms.get_or_insert(now_ms))
+    }
+
+    fn warn(&self) -> io::Result<()> {
+        if self.0.has(Bug::NoticeIsNotGiven) {
+            return Ok(());
+        }
+        self.0.note("notice given");
+        self.change(|run, now_ms| _ = run.warned_ms.get_or_insert(now_ms))
     }
 
     fn launch(&self) -> io::Result<()> {
         let Self(sim, id) = self;
         rules::at_a_launch(sim, *id);
-        let (compile_ms, length_ms) =
-            (sim.between(0, 3000), sim.between(1, if sim.one_in(8) { 900_000 } else { 90_000 }));
+        let has_image = rules::order(sim, *id).image.is_some();
+        let (compile_ms, length_ms) = (
+            if has_image { sim.startup_ms() } else { sim.between(0, 3000) },
+            sim.between(1, if sim.one_in(8) { 900_000 } else { 90_000 }),
+        );
         sim.tell(|| format!("{id} is launched, for {compile_ms} and {length_ms} ms"));
         self.change(|run, now_ms| {
-            run.starts_ms = Some(now_ms + compile_ms);
+            (run.launched_ms, run.starts_ms) = (Some(now_ms), Some(now_ms + compile_ms));
             run.end = Some((now_ms + compile_ms + length_ms, EndReason::Exited));
         })
     }
@@ -328,9 +362,13 @@ impl simulation::JobProcess for Job {
         let run = sim.state().host.jobs.get(id).cloned().unwrap_or_default();
         rules::while_a_job_runs(sim, *id, &run);
         let reason = run.fate().map_or(EndReason::ProviderFailed, |(_, reason)| reason);
-        let overrun = now_ms.checked_sub(run.starts_ms.unwrap_or(u64::MAX));
-        let ran_ms =
-            if sim.has(Bug::MeterRunsOnAfterTheJob) { overrun } else { run.ran_ms(now_ms) };
+        let ran_ms = if sim.has(Bug::MeterRunsOnAfterTheJob) {
+            now_ms.checked_sub(run.starts_ms.unwrap_or(u64::MAX))
+        } else if sim.has(Bug::PullIsBilled) && rules::order(sim, *id).image.is_some() {
+            Run { starts_ms: run.launched_ms, ..run.clone() }.ran_ms(now_ms)
+        } else {
+            run.ran_ms(now_ms)
+        };
         (ran_ms, (!run.is_alive(now_ms)).then(|| reason.into()))
     }
 
@@ -343,7 +381,10 @@ impl simulation::JobProcess for Job {
         Ok(())
     }
 
-    fn close(&self) {}
+    fn close(&self) {
+        let state = &mut *self.0.state();
+        state.host.jobs.entry(self.1).and_modify(|run| run.closed_ms = Some(state.now_ms));
+    }
 
     fn kill(&self) {
         if !self.0.has(Bug::StopIsIgnored) {

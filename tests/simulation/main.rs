@@ -3,14 +3,16 @@
 //! The provider's leases and the buyer's payer are the product's own code, run on virtual time.
 //! What is around them is made up, and fails: both sides crash at writes, messages are lost and
 //! doubled, clocks are skewed, blocks are slow, receipts come before their blocks, replicas lag, and the
-//! chain undoes its last seconds. Signatures
-//! are left out, and so are HTTP, SQLite and the contracts, which the other tests run.
+//! chain undoes its last seconds. Buyers rent cards and slices on demand, as spot and by
+//! reservation, hold them for uploads, and name images. Signatures are left out, and so are HTTP,
+//! SQLite and the contracts, which the other tests run.
 //!
 //! `GPUMART_SEEDS=100000` runs more seeds, and `GPUMART_SEED=17` runs one and tells its story.
 
 mod buyer;
 mod chain;
 mod host;
+mod order;
 mod rules;
 mod world;
 
@@ -23,9 +25,12 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 fn run(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
-    let sim = Sim::new(seed, bug, setting("GPUMART_SEED").is_some());
+    simulate(Sim::new(seed, bug, !seed.is_multiple_of(4), setting("GPUMART_SEED").is_some()))
+}
+
+fn simulate(sim: Sim) -> Result<Tally, String> {
     sim.spawn(host::live(sim.clone()));
-    for number in 0..sim.between(1, 3) {
+    for number in 0..sim.between(1, if sim.is_varied { 5 } else { 3 }) {
         sim.spawn(buyer::live(sim.clone(), number as u8 + 1));
     }
     sim.run();
@@ -81,6 +86,16 @@ fn every_rule_holds() {
         "ended: unpaid",
         "ended: stopped",
         "ended: provider_failed",
+        "ended: preempted",
+        "ended: abandoned",
+        "ended: time_limit",
+        "launched after a hold",
+        "launched an image",
+        "launched a reservation",
+        "launched two cards",
+        "launched beside another slice",
+        "start-up was billed",
+        "notice given",
     ];
     let untried: Vec<_> = trials.iter().filter(|trial| !total.contains_key(**trial)).collect();
     assert!(seeds.count() < 1000 || untried.is_empty(), "never happened: {untried:?}");
@@ -105,6 +120,11 @@ fn each_planted_bug_breaks_its_rule() {
         (Bug::RefundIsForgotten, "left in escrow"),
         (Bug::RestartForgetsLeases, "in two leases"),
         (Bug::StopIsIgnored, "ran on unpaid"),
+        (Bug::RestartForgetsASecondCard, "in two leases"),
+        (Bug::HoldIsIgnored, "started while it was held"),
+        (Bug::ReservationStartsEarly, "started before its reserved time"),
+        (Bug::NoticeIsNotGiven, "pre-empted without notice"),
+        (Bug::PullIsBilled, "overcharged"),
     ] {
         let caught =
             (0..1000).any(|seed| run(seed, Some(bug)).is_err_and(|why| why.contains(rule)));
@@ -116,7 +136,7 @@ fn each_planted_bug_breaks_its_rule() {
 #[test]
 fn seeds_that_once_failed_pass() {
     for seed in [31_802, 44_043] {
-        assert_eq!(run(seed, None).err(), None);
+        assert_eq!(simulate(Sim::new(seed, None, false, false)).err(), None);
     }
 }
 

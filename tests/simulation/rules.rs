@@ -2,21 +2,48 @@
 
 use gpumart_buyer::simulation::PaymentPlan;
 use gpumart_payments::{Settlement, UnsignedPayment, sample};
-use gpumart_protocol::{B256, EndReason, LeaseId, Receipt, Usdc};
+use gpumart_protocol::{B256, EndReason, LeaseId, Receipt, Usdc, Window};
 
-use crate::{host::Run, world::Sim};
+use crate::{
+    host::Run,
+    order::Order,
+    world::{EPOCH, Sim},
+};
 
 /// Two of the provider's ticks, and the rounding of seconds.
 const SLACK_MS: u64 = 5000;
 
-/// The manual's formula, worked out here and not by the code under test.
-fn due(sim: &Sim, seconds: u64) -> u64 {
-    (sim.state().host.price.micros() * seconds).div_ceil(3600).max(10_000)
+/// The manual's free start-up time, and its notice to a spot job.
+const ALLOWANCE_MS: u64 = 600_000;
+const NOTICE_MS: u64 = 30_000;
+/// How far either side's clock is from the true time.
+const SKEW_S: u64 = 30;
+
+fn buyer_of(sim: &Sim, id: LeaseId) -> u8 {
+    *sim.state().buyers.keys().find(|buyer| sample::channel(**buyer).lease() == id).unwrap()
 }
 
-fn ran_s(sim: &Sim, id: LeaseId) -> Option<u64> {
-    let state = sim.state();
-    Some(state.host.jobs.get(&id)?.ran_ms(state.now_ms)?.div_ceil(1000))
+pub(crate) fn order(sim: &Sim, id: LeaseId) -> Order {
+    let buyer = buyer_of(sim, id);
+    sim.state().buyers[&buyer].order.clone()
+}
+
+fn job(sim: &Sim, id: LeaseId) -> Run {
+    sim.state().host.jobs.get(&id).cloned().unwrap_or_default()
+}
+
+fn now_s(sim: &Sim) -> u64 {
+    EPOCH + sim.now_ms() / 1000
+}
+
+/// The most that may be billed so far: the job's running time, and start-up past the allowance.
+fn billable_s(sim: &Sim, id: LeaseId) -> u64 {
+    let (run, now_ms) = (job(sim, id), sim.now_ms());
+    let ready_ms = if order(sim, id).pulls_free() { run.launched_ms } else { run.starts_ms };
+    let waited_until = [ready_ms, run.closed_ms].into_iter().flatten().fold(now_ms, u64::min);
+    let overtime_ms =
+        run.equipped_ms.map_or(0, |at| waited_until.saturating_sub(at + ALLOWANCE_MS));
+    (overtime_ms + run.ran_ms(now_ms).unwrap_or(0)).div_ceil(1000)
 }
 
 pub(crate) fn when_a_payment_leaves(
@@ -33,7 +60,13 @@ pub(crate) fn when_a_payment_leaves(
     sim.require(is_stored, || format!("buyer {buyer}'s signature left before it was on disk"));
     sim.require(promise.total <= plan.budget, || format!("buyer {buyer} signed past its budget"));
 
-    let ahead = due(sim, ran_s(sim, sample::channel(buyer).lease()).unwrap_or(0) + 60);
+    let id = sample::channel(buyer).lease();
+    let order = order(sim, id);
+    let is_early = order.reserve.is_some_and(|window| now_s(sim) + SKEW_S + 15 < window.start);
+    sim.require(!is_early || promise.total.micros() <= order.due(0), || {
+        format!("buyer {buyer} signed more than the booking fee before its time")
+    });
+    let ahead = order.due(billable_s(sim, id) + 60);
     let most = ahead.max(plan.first_payment().micros());
     sim.require(promise.total.micros() <= most, || format!("buyer {buyer} signed over 60 s ahead"));
 }
@@ -54,10 +87,33 @@ pub(crate) fn at_a_launch(sim: &Sim, id: LeaseId) {
     let now_ms = sim.now_ms();
     let jobs = sim.state().host.jobs.clone();
     let Some(ours) = jobs.get(&id) else { return };
-    let is_shared = jobs.values().any(|run| run.is_alive(now_ms) && run.devices == ours.devices);
-    sim.require(!is_shared && ours.starts_ms.is_none(), || {
-        format!("{:?} is in two leases", ours.devices)
+    let others = jobs.values().filter(|run| run.is_alive(now_ms)).flat_map(|run| &run.places);
+    let common: Vec<u8> = others
+        .flat_map(|theirs| {
+            ours.places.iter().filter(|it| it.0 == theirs.0).map(|it| it.1 & theirs.1)
+        })
+        .collect();
+    sim.require(common.iter().all(|span| *span == 0) && ours.starts_ms.is_none(), || {
+        format!("{:?} is in two leases", ours.places)
     });
+
+    let (order, buyer) = (order(sim, id), buyer_of(sim, id));
+    let has_uploaded = sim.state().buyers[&buyer].has_uploaded;
+    sim.require(order.upload_ms.is_none() || has_uploaded, || {
+        format!("{id} started while it was held")
+    });
+    sim.require(order.reserve.is_none_or(|window| now_s(sim) + SKEW_S >= window.start), || {
+        format!("{id} started before its reserved time")
+    });
+    for (happened, what) in [
+        (order.upload_ms.is_some(), "after a hold"),
+        (order.image.is_some(), "an image"),
+        (order.reserve.is_some(), "a reservation"),
+        (order.count > 1, "two cards"),
+        (!common.is_empty(), "beside another slice"),
+    ] {
+        happened.then(|| sim.note(&format!("launched {what}")));
+    }
 }
 
 pub(crate) fn while_a_job_runs(sim: &Sim, id: LeaseId, run: &Run) {
@@ -66,6 +122,21 @@ pub(crate) fn while_a_job_runs(sim: &Sim, id: LeaseId, run: &Run) {
     let is_over = run.ran_ms(now_ms).unwrap_or(0) > paid_ms + (paid_ms / 10).min(60_000) + SLACK_MS;
     let had_time = up_ms > 60_000 + SLACK_MS;
     sim.require(!(run.is_alive(now_ms) && is_over && had_time), || format!("{id} ran on unpaid"));
+    let is_past = |window: Window| now_s(sim) > window.end() + SKEW_S + SLACK_MS / 1000;
+    sim.require(
+        !(run.is_alive(now_ms) && had_time && order(sim, id).reserve.is_some_and(is_past)),
+        || format!("{id} ran past its reserved time"),
+    );
+}
+
+/// Only a spot lease is pre-empted, and a job that was running has its notice.
+fn after_a_preemption(sim: &Sim, id: LeaseId) {
+    sim.require(order(sim, id).is_spot, || format!("{id} was pre-empted, and is not spot"));
+    let run = job(sim, id);
+    let was_running = run.preempted_ms.and_then(|at| run.ran_ms(at)) > Some(SLACK_MS);
+    let had_notice =
+        run.warned_ms.zip(run.fate()).is_some_and(|(at, (end, _))| end >= at + NOTICE_MS);
+    sim.require(had_notice || !was_running, || format!("{id} was pre-empted without notice"));
 }
 
 pub(crate) fn at_the_end(sim: &Sim) {
@@ -99,9 +170,9 @@ pub(crate) fn at_the_end(sim: &Sim) {
             format!("{id}: more was deposited than its budget")
         });
 
-        let was_launched =
-            sim.state().host.jobs.get(&id).is_some_and(|run| run.starts_ms.is_some());
-        let fair = ran_s(sim, id).map(|seconds| due(sim, seconds));
+        let (run, order, billable_s) = (job(sim, id), order(sim, id), billable_s(sim, id));
+        let ran_s = run.ran_ms(sim.now_ms()).map(|ms| ms.div_ceil(1000));
+        let fair = ran_s.map(|seconds| order.due(seconds));
         let entry = sim.state().host.ledger.get(&id).cloned();
         let receipt = entry.as_ref().and_then(|entry| entry.record.receipt.as_ref());
         let receipt = receipt
@@ -109,7 +180,17 @@ pub(crate) fn at_the_end(sim: &Sim) {
         // A lease that its buyer stops before the job has started costs the minimum.
         let was_stopped =
             receipt.as_ref().map_or(has_vanished, |r| r.end_reason != EndReason::ProviderFailed);
-        let most = fair.unwrap_or(if was_launched && was_stopped { due(sim, 0) } else { 0 });
+        let was_launched = run.starts_ms.is_some();
+        // So does one that was held or kept waiting, and so never launched.
+        let was_kept = sim.is_varied && run.paid_s > 0;
+        let is_owed = fair.is_some() || was_stopped && (was_launched || was_kept);
+        let most = if is_owed { order.due(billable_s) } else { 0 };
+        if charged.micros() > order.due(ran_s.unwrap_or(0)) {
+            sim.note("start-up was billed");
+        }
+        if receipt.as_ref().is_some_and(|it| it.end_reason == EndReason::Preempted) {
+            after_a_preemption(sim, id);
+        }
         sim.require(charged.micros() <= most, || {
             format!("{id} was overcharged: {charged}, for {most}")
         });
@@ -140,9 +221,9 @@ pub(crate) fn at_the_end(sim: &Sim) {
     }
 
     let daemon = sim.state().host.daemon.clone();
-    let free =
-        daemon.map(|(leases, ..)| leases.offers().iter().map(|offer| offer.available).sum::<u32>());
-    sim.require(has_vanished || free == Some(2), || {
-        format!("only {free:?} cards are free at the end")
+    let free = daemon.map(|(leases, ..)| leases.offers().iter().map(|it| it.available).collect());
+    let capacity = sim.state().host.capacity.clone();
+    sim.require(has_vanished || free.as_ref() == Some(&capacity), || {
+        format!("only {free:?} of {capacity:?} are free at the end")
     });
 }

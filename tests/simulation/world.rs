@@ -41,6 +41,11 @@ pub(crate) enum Bug {
     RefundIsForgotten,
     RestartForgetsLeases,
     StopIsIgnored,
+    RestartForgetsASecondCard,
+    HoldIsIgnored,
+    ReservationStartsEarly,
+    NoticeIsNotGiven,
+    PullIsBilled,
 }
 
 pub(crate) struct State {
@@ -62,6 +67,8 @@ pub(crate) struct State {
 pub(crate) struct Sim {
     state: Arc<Mutex<State>>,
     bug: Option<Bug>,
+    /// Without this, each lease is one whole card on demand, which runs a WASI program at once.
+    pub(crate) is_varied: bool,
     tells: bool,
 }
 
@@ -88,7 +95,7 @@ impl Process {
 }
 
 impl Sim {
-    pub(crate) fn new(seed: u64, bug: Option<Bug>, tells: bool) -> Self {
+    pub(crate) fn new(seed: u64, bug: Option<Bug>, is_varied: bool, tells: bool) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
         let roughness = [0, 10, 30, 100][rng.random_range(0..4)];
         let (now_ms, chain, host, buyers, timers, timers_set, starting, tally, broken) =
@@ -106,7 +113,7 @@ impl Sim {
             tally,
             broken,
         };
-        Self { state: Arc::new(Mutex::new(state)), bug, tells }
+        Self { state: Arc::new(Mutex::new(state)), bug, is_varied, tells }
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -127,6 +134,11 @@ impl Sim {
 
     pub(crate) fn one_in(&self, many: u64) -> bool {
         self.between(1, many) == 1
+    }
+
+    /// How long an upload or a pull takes. Some outlast the free start-up time.
+    pub(crate) fn startup_ms(&self) -> u64 {
+        if self.one_in(8) { self.between(590_000, 700_000) } else { self.between(0, 20_000) }
     }
 
     /// Whether something goes wrong now. `weight` makes it that much likelier than most things.
