@@ -1,4 +1,4 @@
-//! The wall clock, which the pure crates are handed as a number.
+//! Reads the clocks. The crates that do no I/O take the time as an argument instead.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,8 +12,8 @@ pub fn now() -> u64 {
     now_ms() / 1000
 }
 
-/// Seconds on a clock that nobody sets. It starts again at each boot, so the difference of two
-/// readings is never more than the time between them.
+/// Seconds since boot, which setting the clock does not affect. It restarts at each boot, so the
+/// difference of two readings is never more than the time between them.
 pub fn uptime_s() -> u64 {
     #[cfg(target_os = "linux")]
     let clock = rustix::time::ClockId::Boottime;
@@ -22,7 +22,7 @@ pub fn uptime_s() -> u64 {
     rustix::time::clock_gettime(clock).tv_sec.unsigned_abs()
 }
 
-/// Unix seconds, for people.
+/// Formats Unix seconds as RFC 3339.
 pub fn format_time(seconds: u64) -> String {
     const END_OF_9999: u64 = 253_402_300_799;
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
@@ -34,7 +34,7 @@ pub fn format_time(seconds: u64) -> String {
 pub struct ClockError(pub i64);
 
 impl ClockError {
-    /// Whether it is within half of what nodes put up with.
+    /// Whether it is at most half of the skew that nodes tolerate.
     pub fn is_harmless(self) -> bool {
         self.0.unsigned_abs() <= gpumart_protocol::MAX_CLOCK_SKEW_S / 2
     }

@@ -10,17 +10,17 @@ use utoipa::ToSchema;
 /// A peer, and where to dial it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Contact {
-    /// Who must answer.
+    /// The id that the peer must authenticate as.
     #[serde(rename = "peer_id")]
     #[schema(value_type = String)]
     pub peer: PeerId,
-    /// Where.
+    /// The addresses to dial.
     #[schema(value_type = Vec<String>)]
     pub addresses: Vec<Multiaddr>,
 }
 
 impl Contact {
-    /// A node ends a QUIC connection after ten silent seconds, and with it all that it relays.
+    /// A node closes a QUIC connection after ten idle seconds, and all circuits relayed on it.
     pub(crate) fn prefer_tcp_relays(&mut self) {
         let is_quic = |at: &Multiaddr| at.iter().any(|part| part == Protocol::QuicV1);
         if self.addresses.iter().any(|at| is_relayed(at) && !is_quic(at)) {
@@ -28,7 +28,7 @@ impl Contact {
         }
     }
 
-    /// The provider that signed an announcement.
+    /// The contact of the provider that signed an announcement.
     pub fn of(announcement: &Signed<Announcement>) -> Self {
         let addresses = announcement.host.addresses.iter().filter_map(|text| text.parse().ok());
         let addresses = addresses.filter(|address| ip_of(address).is_some()).collect();
@@ -39,7 +39,7 @@ impl Contact {
         DialOpts::peer_id(self.peer).addresses(self.addresses).allocate_new_port().build()
     }
 
-    /// Puts each name's addresses in its place, by the system's resolver.
+    /// Replaces each DNS name with its IP addresses, using the system's resolver.
     pub(crate) async fn resolve(mut self) -> Self {
         for address in std::mem::take(&mut self.addresses) {
             let (name, is_wanted): (_, fn(&IpAddr) -> bool) = match address.iter().next() {
@@ -54,7 +54,7 @@ impl Contact {
             let found = tokio::net::lookup_host((name, 0)).await.into_iter().flatten();
             let ips = Vec::from_iter(found.map(|it| it.ip()).filter(is_wanted));
             self.addresses.extend(ips.iter().map(|ip| with_ip(&address, *ip)));
-            // A dial's error then names it.
+            // Keep a name that did not resolve, so that the dial's error mentions it.
             self.addresses.extend(ips.is_empty().then_some(address));
         }
         self
@@ -77,7 +77,6 @@ pub(crate) fn is_relayed(address: &Multiaddr) -> bool {
     address.iter().any(|part| part == Protocol::P2pCircuit)
 }
 
-/// Without the peer's id at its end.
 pub(crate) fn bare(mut address: Multiaddr) -> Multiaddr {
     if matches!(address.iter().last(), Some(Protocol::P2p(_))) {
         address.pop();
@@ -85,7 +84,7 @@ pub(crate) fn bare(mut address: Multiaddr) -> Multiaddr {
     address
 }
 
-/// Loopback addresses are of use to another peer only where there is no other.
+/// Drops loopback addresses, which are useless to other machines, unless there are no others.
 pub(crate) fn outward(mut addresses: Vec<Multiaddr>) -> Vec<Multiaddr> {
     let is_outer = |address: &Multiaddr| ip_of(address).is_none_or(|ip| !ip.is_loopback());
     if addresses.iter().any(is_outer) {

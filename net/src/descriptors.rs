@@ -2,8 +2,8 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Takes all that the system allows. A daemon would reach the usual soft limit, 1,024, before any
-/// bound of its own, and then accept nobody.
+/// Raises the soft limit to the hard limit. At the usual 1,024, a daemon would run out of
+/// descriptors before it reached any limit of its own, and then could accept no connection.
 pub fn raise_file_limit() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });

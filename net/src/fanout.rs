@@ -20,16 +20,15 @@ const DISCOVER_EVERY: Duration = Duration::from_secs(20);
 const ASKED_AT_ONCE: usize = 4;
 const MAX_ASKED: usize = 16;
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long no node may have been reached before one more is tried. One that has been reached gets
-/// four times as long to answer.
+/// How long to wait before trying one more node. If any is connected, the wait is four times this.
 const HEDGE_AFTER: Duration = Duration::from_millis(500);
-/// The wait for a second answer, since the first may be a lie.
+/// How long to wait for a second answer, since the first node may be lying.
 const SECOND_TIMEOUT: Duration = Duration::from_millis(500);
 const REST_TIMEOUT: Duration = Duration::from_millis(50);
-/// A full page of the largest announcements, in base64, with their fields beside them.
+/// Fits a full page of the largest announcements, in base64, with their decoded fields.
 const MAX_ANSWER_BYTES: usize = 2 * MAX_PAGE * MAX_MESSAGE_BYTES;
 
-/// Asks the nodes of others, and remembers those for when these are gone.
+/// Asks the known nodes for more nodes, and saves those in case the known ones go away.
 pub async fn discover(peer: &Peer) {
     if peer.address_book().asked_at.is_some_and(|at| at.elapsed() < DISCOVER_EVERY) {
         return;
@@ -44,7 +43,7 @@ pub async fn discover(peer: &Peer) {
     address_book.save();
 }
 
-/// The answers of a few nodes, asked at once. Fails only if all that are tried do.
+/// Asks a few nodes at once, and returns their answers. Fails only if every node tried fails.
 pub(crate) async fn ask<T: DeserializeOwned>(
     peer: &Peer,
     method: Method,
@@ -54,7 +53,7 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     ask_to_wait(peer, method, route, body, 0).await
 }
 
-/// The same, for a route that may take `wait_s` to answer.
+/// Like [`ask`], for a long poll that may take `wait_s` to answer.
 pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
     peer: &Peer,
     method: Method,
@@ -98,7 +97,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
             deadline = deadline.min(Instant::now() + REST_TIMEOUT);
         }
     }
-    // A command ends before a dial would fail, and the next should not wait for the same node.
+    // A command exits before a dial times out. Record the failure now, so the next does not wait.
     if answers.len() == 1 && !asking.is_empty() {
         nodes[..asked].iter().for_each(|node| peer.address_book().note_failure(node.contact.peer));
         peer.address_book().save();

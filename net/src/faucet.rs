@@ -1,4 +1,4 @@
-//! Asking a devnet for test money.
+//! Asks a devnet's faucet for test money.
 
 use anyhow::{Context, bail};
 use gpumart_protocol::{Address, Usdc, printable};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::network::Network;
 
-/// What a faucet is asked for. It also gives ETH to an address that has little.
+/// A request to a faucet. The faucet also gives ETH to an address that has little.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Drip {

@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
 
-/// A daemon's sole use of its role's folder, until this is dropped or the process dies.
+/// A daemon's exclusive lock on its role's folder, held until this is dropped or the process dies.
 #[derive(Debug)]
 pub struct RoleLock {
     _file: File,
@@ -30,7 +30,7 @@ impl Home {
         &self.0
     }
 
-    /// A role's folder, made so that only its owner can enter it.
+    /// Returns a role's folder, and creates it with mode 0700 if it is missing.
     pub fn folder(&self, role: &str) -> anyhow::Result<PathBuf> {
         let folder = self.0.join(role);
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
@@ -38,7 +38,7 @@ impl Home {
         Ok(folder)
     }
 
-    /// A role's folder, for the one daemon that may use it.
+    /// Returns a role's folder and locks it. Fails if another daemon holds the lock.
     pub fn claim(&self, role: &str) -> anyhow::Result<(PathBuf, RoleLock)> {
         let folder = self.folder(role)?;
         let context = || format!("cannot lock {}", folder.display());

@@ -29,10 +29,10 @@ pub use self::{error::ApiError, pass::Pass};
 /// The time that a request's head, or a body that is read whole, may take to arrive.
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Set by a listener with a public address, or by a gateway: what a client puts before a route.
+/// The header in which a gateway, or a listener with a public URL, states the client's base URL.
 pub const BASE_URL: HeaderName = HeaderName::from_static("gpumart-base-url");
 
-/// What the client of a request puts before a route. It goes back to that client alone.
+/// The base URL that a request's client used. It is untrusted, so send it back to that client only.
 pub fn base_url(headers: &HeaderMap) -> String {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let by_host = || format!("http://{}", text(header::HOST).unwrap_or("localhost"));
@@ -68,8 +68,7 @@ pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     }
 }
 
-/// Reads the JSON of a successful answer, of at most `limit` bytes. Any other answer becomes an
-/// error that holds its [`ApiError`].
+/// Parses a successful response of at most `limit` bytes. Any other gives an [`ApiError`].
 pub async fn read_json<T: DeserializeOwned>(answer: Response, limit: usize) -> anyhow::Result<T> {
     let body = ApiError::check(answer).await?.into_body();
     let bytes = read_body(body, limit).await.map_err(|error| anyhow!(error.to_string()))?;
@@ -78,7 +77,7 @@ pub async fn read_json<T: DeserializeOwned>(answer: Response, limit: usize) -> a
     })
 }
 
-/// A query string, whose faults are answered in the API's own error format.
+/// Extracts a query string, and reports a bad one in the API's own error format.
 pub struct Params<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {

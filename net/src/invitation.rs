@@ -1,4 +1,4 @@
-//! The file by which a private network's owner makes a new member.
+//! Reads and writes the file with which a private network's owner invites a member.
 
 use std::{fs, path::Path};
 
@@ -20,7 +20,7 @@ pub struct Invitation {
     version: i64,
     key: String,
     membership: String,
-    /// The network that it is to.
+    /// The network to join.
     pub network: Network,
 }
 
@@ -45,7 +45,7 @@ impl Invitation {
         open_member_key(&self.key, &self.membership, &self.network.id, self.network.owner)
     }
 
-    /// Makes it this home's membership. One of another name that still holds is kept, unless `force`.
+    /// Makes it this home's membership. Replacing a valid one of another name needs `force`.
     pub fn accept(&self, home: &Home, force: bool) -> anyhow::Result<Membership> {
         let (_, membership) = self.open()?;
         let members = Members::open(home, &self.network.id, membership.signer())?;
@@ -55,7 +55,7 @@ impl Invitation {
             ensure!(
                 force || name == membership.name,
                 "this home is {name}, and the invitation is for {}\n  \
-                 give each member a --home, or pass --force to give up being {name} here",
+                 give each member a --home, or pass --force to replace {name}'s membership",
                 membership.name
             );
         }

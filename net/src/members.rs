@@ -1,7 +1,6 @@
-//! A private network's members: checking what they show, and showing what this home has.
+//! Checks the credentials of a private network's members, and presents this home's own.
 //!
-//! `credentials` holds this home's membership and the owner's key. `revoked` lists the revocations
-//! that this home has heard of.
+//! `credentials` holds this home's membership and the owner's key, and `revoked` its revocations.
 
 mod credentials;
 mod revoked;
@@ -26,24 +25,22 @@ use crate::{
     http::ApiError,
 };
 
-/// Where members exchange their lists of revocations.
 pub(crate) const REVOCATIONS_ROUTE: &str = "/v1/revocations";
 
-/// A member whose credential has been checked. It may lapse at any time after.
+/// A member whose credential has been checked. It may expire or be revoked at any later time.
 #[derive(Debug, Clone)]
 pub struct Member {
     /// What the owner has signed.
     pub membership: Membership,
-    /// When the credential expires.
     until: u64,
-    /// The provider that its token is for.
+    /// The provider that its token is valid for.
     pub(crate) audience: Option<Audience>,
-    /// The owner's signed message, which alone proves nothing of who shows it.
+    /// The signed membership. Without a credential, it does not prove who presents it.
     signed: Vec<u8>,
 }
 
 impl Member {
-    /// How a gateway names this member to a provider, in place of its token.
+    /// The header value by which a gateway names this member to a provider, in place of its token.
     pub fn introduction(&self) -> String {
         format!("{} {}", self.until, BASE64_STANDARD.encode(&self.signed))
     }
@@ -86,19 +83,19 @@ impl Members {
         ApiError::new(StatusCode::UNAUTHORIZED, "not_a_member", message)
     }
 
-    /// Checks a credential that came on a connection of `holder`, or with none, in a header.
+    /// Checks a credential from the connection of `holder`, or from a header if that is `None`.
     pub(crate) fn admit(&self, shown: &[u8], holder: Option<PeerKey>) -> Result<Member, ApiError> {
-        let unread = |_| self.stranger("what was shown is no membership of it");
+        let unread = |_| self.stranger("the credential is not valid on it");
         let credential = Signed::<Credential>::open(shown, &self.network).map_err(unread)?;
         let member = self.open_membership(&credential.membership, credential.expires_at)?;
         if credential.signer() != member.membership.key || credential.holder != holder {
-            return Err(self.stranger("this membership is somebody else's"));
+            return Err(self.stranger("the credential belongs to another key"));
         }
         self.check(&member, Right::Read)
             .map(|()| Member { audience: credential.addition(), ..member })
     }
 
-    /// Reads a gateway's [`introduction`](Member::introduction). The caller has checked the gateway.
+    /// Parses a gateway's [`Member::introduction`]. The caller must have checked the gateway.
     pub(crate) fn admit_introduced(&self, introduction: &str) -> Result<Member, ApiError> {
         let (until, signed) = introduction.split_once(' ').unwrap_or_default();
         self.open_membership(
@@ -109,7 +106,7 @@ impl Members {
 
     pub(crate) fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
         let membership = Signed::<Membership>::open(signed, &self.network)
-            .map_err(|_| self.stranger("what was shown is no membership of it"))?;
+            .map_err(|_| self.stranger("the credential is not valid on it"))?;
         if membership.signer() != self.owner {
             return Err(self.stranger("its owner did not sign this membership"));
         }
@@ -121,7 +118,7 @@ impl Members {
         })
     }
 
-    /// Checks that a member still is one, and has a right.
+    /// Checks that a member is neither revoked nor expired, and has a right.
     pub(crate) fn check(&self, member: &Member, right: Right) -> Result<(), ApiError> {
         let Membership { name, role, expires_at, issued_ms, .. } = &member.membership;
         if self.is_revoked(name, *issued_ms) {
@@ -138,7 +135,7 @@ impl Members {
         }
     }
 
-    /// Whether the memberships that a name had at this time have been revoked.
+    /// Whether the memberships issued to `name` at `at_ms` or earlier have been revoked.
     pub fn is_revoked(&self, name: &Label, at_ms: u64) -> bool {
         self.revoked().latest_ms(name) >= Some(at_ms)
     }

@@ -1,4 +1,4 @@
-//! What a daemon tells its monitoring: figures in Prometheus's format, and whether it is well.
+//! Serves a daemon's Prometheus metrics and its health checks.
 
 use axum::{
     Json, Router,
@@ -11,17 +11,17 @@ use serde_json::json;
 
 use crate::http::ApiError;
 
-/// One scrape.
+/// The metrics of one scrape.
 #[derive(Default)]
 pub struct Metrics(Registry);
 
 impl Metrics {
-    /// Adds one figure. A name that ends in `_total` is a counter's.
+    /// Adds a metric. It is a counter if its name ends in `_total`, and otherwise a gauge.
     pub fn one(&self, name: &str, help: &str, value: f64) {
         self.each::<0>(name, help, [], [([], value)]);
     }
 
-    /// Adds a figure for each set of labels. The values of equal sets are summed.
+    /// Adds a series for each set of labels. The values of equal sets are summed.
     pub fn each<'a, const N: usize>(
         &self,
         name: &str,
@@ -58,7 +58,7 @@ impl IntoResponse for Metrics {
     }
 }
 
-/// `/healthz` answers while the daemon serves, and `/readyz` unless it has an `objection`.
+/// Serves `/healthz`, which always succeeds, and `/readyz`, which fails if `objection` gives one.
 pub fn health(
     objection: impl Fn() -> Option<&'static str> + Clone + Send + Sync + 'static,
 ) -> Router {

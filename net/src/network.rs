@@ -19,16 +19,16 @@ use crate::{contact::Contact, home::Home, members::Members, text::read_text};
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
-/// One market.
+/// The settings of one market, as its network file holds them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
     version: i64,
-    /// Every signature covers it, so a message holds on one network only.
+    /// The network's name. Every signature covers it, so a message is valid on one network only.
     pub id: Label,
     /// The key that signs memberships, if only members may take part.
     pub owner: Option<PeerKey>,
-    /// The first nodes. Each address ends in `/p2p/` and the node's peer id.
+    /// The bootstrap nodes. Each address ends in `/p2p/` and the node's peer id.
     pub peers: Vec<Multiaddr>,
     /// Whether simulated cards may be offered.
     #[serde(default)]
@@ -38,9 +38,9 @@ pub struct Network {
     pub loopback_only: bool,
     /// Where to ask for test money.
     pub faucet: Option<Url>,
-    /// Where leases are paid.
+    /// The chain on which leases are paid.
     pub chain: Option<ChainSpec>,
-    /// Where the other nodes that this machine has met are noted.
+    /// The file that caches the addresses of discovered nodes.
     #[serde(skip)]
     pub(crate) address_book: Option<PathBuf>,
     #[serde(skip)]
@@ -48,7 +48,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// A network with no peers and no chain yet. A `devnet` has both switches on.
+    /// A network with no peers or chain. `devnet` sets `allow_simulated` and `loopback_only`.
     pub fn new(id: Label, devnet: bool) -> Self {
         let (owner, peers, faucet, chain, address_book, members) = Default::default();
         let (allow_simulated, loopback_only) = (devnet, devnet);
@@ -90,12 +90,12 @@ impl Network {
         Ok(())
     }
 
-    /// Whether its money is real.
+    /// Whether it pays on Base, with real money.
     pub fn is_on_base(&self) -> bool {
         self.chain.as_ref().is_some_and(|chain| chain.id == ChainSpec::BASE_ID)
     }
 
-    /// Puts a first node before the file's own.
+    /// Adds a bootstrap node ahead of those from the file.
     pub fn add_peer(&mut self, address: Multiaddr) -> anyhow::Result<()> {
         self.check_first(&address)?;
         self.peers.retain(|held| *held != address);
@@ -103,7 +103,7 @@ impl Network {
         Ok(())
     }
 
-    /// Has peers remember in `home` the nodes that they meet, and show its membership.
+    /// Makes this network's peers use the address book and the membership stored in `home`.
     pub fn enter(&mut self, home: &Home) -> anyhow::Result<()> {
         let name = &blake3::hash(self.id.as_bytes()).to_hex()[..16];
         self.address_book = Some(home.path().join(format!("nodes-{name}.json")));
@@ -117,13 +117,13 @@ impl Network {
         Self { address_book: None, ..self.clone() }
     }
 
-    /// `None` if it is open to all. A private one must have been [entered](Self::enter).
+    /// The members, or `None` on an open network. A private one needs [`Self::enter`] first.
     pub fn members(&self) -> anyhow::Result<Option<Arc<Members>>> {
         let members = self.owner.map(|_| self.members.clone().ok_or(&self.id)).transpose();
         members.map_err(|id| anyhow::anyhow!("network {id} is private, and needs a member's home"))
     }
 
-    /// Only a first node may have a name. One from a peer would have us look up whatever it likes.
+    /// Only a bootstrap node may have a DNS name, or any peer could make us look up any name.
     fn check_first(&self, address: &Multiaddr) -> anyhow::Result<()> {
         let has_id = matches!(address.iter().last(), Some(Protocol::P2p(_)));
         ensure!(has_id, "the peer {address} does not end in /p2p/ and its peer id");
@@ -151,14 +151,14 @@ impl Network {
             && matches!(parts.collect::<Vec<_>>()[..], [] | [Protocol::P2p(_)])
     }
 
-    /// Writes a network file, so that a reader sees all of it or none.
+    /// Writes a network file atomically.
     pub fn save(&self, path: &Path) -> anyhow::Result<()> {
         let (text, draft) = (toml::to_string_pretty(self)?, path.with_extension("draft"));
         let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
         written.with_context(|| format!("cannot write the network file {}", path.display()))
     }
 
-    /// The chain, for what cannot work without one.
+    /// Returns the chain, or an error that says why there is none.
     pub fn require_chain(&self) -> anyhow::Result<ChainSpec> {
         ensure!(
             !self.is_chainless(),
@@ -174,7 +174,7 @@ impl Network {
         self.chain.is_none() && self.owner.is_some()
     }
 
-    /// The rail on which `key` pays or is paid. It calls no server yet.
+    /// Builds the payment rail for `key`. It makes no request yet.
     pub fn rail(&self, key: &Secret) -> anyhow::Result<Rail> {
         if self.is_chainless() {
             return Ok(Rail::SHOWBACK);
@@ -182,17 +182,17 @@ impl Network {
         Ok(Rail::on_chain(Sender::new(Chain::new(self.require_chain()?)?, key)))
     }
 
-    /// Whether members' priorities decide pre-emption. Bids cannot, where no money moves.
+    /// Whether members' priorities decide pre-emption, since bids mean nothing without real money.
     pub fn ranks_by_priority(&self) -> bool {
         self.is_chainless()
     }
 
-    /// The chain that payments name.
+    /// The chain that payments are signed for, which is a placeholder on a chainless network.
     pub fn paid_on(&self) -> anyhow::Result<ChainSpec> {
         if self.is_chainless() { Ok(ChainSpec::none()) } else { self.require_chain() }
     }
 
-    /// The first nodes, each with all of its addresses.
+    /// The bootstrap nodes, each with all of its addresses.
     pub fn first_nodes(&self) -> Vec<Contact> {
         let mut nodes: Vec<Contact> = Vec::new();
         for mut address in self.peers.iter().cloned() {
@@ -205,7 +205,7 @@ impl Network {
         nodes
     }
 
-    /// Where a daemon listens unless told: TCP and QUIC on `port`, or on any port on a devnet.
+    /// The default listen addresses: TCP and QUIC on `port`, or on any loopback port on a devnet.
     pub fn default_listen(&self, port: u16) -> Vec<Multiaddr> {
         let (ip, port) = if self.loopback_only {
             (Ipv4Addr::LOCALHOST, 0)
@@ -216,7 +216,7 @@ impl Network {
         vec![on(Protocol::Tcp(port)), on(Protocol::Udp(port)).with(Protocol::QuicV1)]
     }
 
-    /// The same for a node, which listens on IPv6 too where the machine has that.
+    /// Like [`Self::default_listen`], with IPv6 too if the machine has it.
     pub fn default_node_listen(&self, port: u16) -> Vec<Multiaddr> {
         let mut all = self.default_listen(port);
         if !self.loopback_only && UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() {
@@ -228,7 +228,7 @@ impl Network {
 
     /// Checks that a peer of this network may dial `address`, or listen on it.
     pub fn check_address(&self, address: &Multiaddr) -> anyhow::Result<()> {
-        // libp2p's transports read an address from its end, so every part must be looked at.
+        // libp2p's transports parse an address from its end, so every part must be checked.
         let mut parts: Vec<_> = address.iter().collect();
         parts.pop_if(|last| matches!(last, Protocol::P2p(_)));
         let ip: IpAddr = match parts.split_first() {

@@ -1,4 +1,4 @@
-//! Asking nodes. Nothing that they send is believed until its signature has been checked.
+//! Calls the nodes' API. No message from a node is trusted until its signature has been checked.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -24,18 +24,18 @@ use crate::{
     revocations::trade_revocations,
 };
 
-/// The most offers that one question can ask for.
+/// The most offers that one request can ask for.
 pub const MAX_OFFERS: usize = MAX_PAGE;
-/// After a bid's answer. A command that ends then has learnt of other nodes too.
+/// How long to wait for discovery after a bid's answer, so that a short command finds nodes too.
 const DISCOVERY_PATIENCE: Duration = Duration::from_millis(100);
 const BID_LIFE_S: u64 = 120;
 const TURN_WAIT_S: u64 = 10;
 
-/// What the nodes had for a demand.
+/// The nodes' answers to a bid.
 pub struct BidResults {
     /// The announcements that passed our own checks. Match the demand against them again.
     pub book: Book,
-    /// A node's word on why nothing matched.
+    /// One node's unverified reason why nothing matched.
     pub miss: Option<Miss>,
 }
 
@@ -79,8 +79,8 @@ pub async fn bid(
     Ok(found)
 }
 
-/// Hands a standing bid to a few nodes, and waits a few seconds for its turn. Gives the
-/// provider that a node names, which is only advice.
+/// Sends a standing bid to a few nodes, and waits a few seconds for its turn. Returns the provider
+/// that a node names, which is only advice.
 pub async fn stand(peer: &Peer, bid: &Signed<StandingBid>) -> anyhow::Result<Option<PeerKey>> {
     let wait_s = if bid.wants.is_empty() { 0 } else { TURN_WAIT_S };
     let route = format!("/v1/bids/standing?wait={wait_s}");
@@ -89,12 +89,12 @@ pub async fn stand(peer: &Peer, bid: &Signed<StandingBid>) -> anyhow::Result<Opt
     Ok(answers.into_iter().find_map(|told| told.turn).map(|turn| turn.provider))
 }
 
-/// Hands a verdict to a few nodes, which gossip it. Fails unless one has taken it.
+/// Sends a verdict to a few nodes, which gossip it. Fails unless one accepts it.
 pub async fn file(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> {
     fanout::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
 }
 
-/// How far this machine's clock is ahead of a node's, if that tells the time.
+/// How far our clock is ahead of a node's, if the node sends a `Date` header.
 pub async fn clock_error(peer: &Peer, node: &Contact) -> anyhow::Result<Option<ClockError>> {
     let request = Request::get("/v1/gateway").body(Body::empty())?;
     let answer = timeout(ANSWER_TIMEOUT, peer.request(node, request)).await;
@@ -105,17 +105,17 @@ pub async fn clock_error(peer: &Peer, node: &Contact) -> anyhow::Result<Option<C
     Ok(since.and_then(|since| now().checked_signed_diff(since.as_secs())).map(ClockError))
 }
 
-/// The same for some connected node, if it is large enough to matter.
+/// Like [`clock_error`] for a connected node, but only if the error is large enough to matter.
 pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
     let node = peer.address_book().connected().next()?.contact.clone();
     clock_error(peer, &node).await.ok()?.filter(|error| !error.is_harmless())
 }
 
-/// What the nodes have of a provider.
+/// What the nodes know of a provider.
 pub struct Listed {
     /// Its newest announcement, of any host.
     pub newest: Option<Signed<Announcement>>,
-    /// Whether any has got through to it.
+    /// Whether any node has reached it.
     pub is_reachable: bool,
 }
 
@@ -156,14 +156,14 @@ fn fill(book: &mut Book, peer: &Peer, items: &[Sealed]) {
             .and_then(|announcement| announcement.check_validity(now()).map(|()| announcement));
         match checked {
             Ok(announcement) => {
-                // It only orders offers, so one node's word will do.
+                // This only affects the ranking, so one node's claim is enough.
                 if item.reachable {
                     book.establish(announcement.signer(), true);
                 }
                 // Each offer of a host, from each node, brings the same announcement again.
                 let _ = book.insert(announcement, now());
             }
-            Err(error) => tracing::warn!("a node sent an offer that is left out: {error}"),
+            Err(error) => tracing::warn!("ignoring an invalid offer from a node: {error}"),
         }
     }
 }

@@ -43,16 +43,15 @@ use self::{
 pub use self::{reach::Reach, refused::is_shut_out};
 use crate::{contact::Contact, http, members::Members, network::Network, server};
 
-/// The bound on waiting commands, and on unserved streams.
+/// The capacity of the queues of commands and of inbound streams.
 const QUEUE: usize = 1024;
-/// The bound on gossip that waits to be checked.
 const GOSSIP_QUEUE: usize = 4096;
-/// Our streams to one peer at once, which leaves it some of the 1,024 that it serves.
+/// Our open streams to one peer. This leaves other callers some of the 1,024 that it serves.
 const MAX_STREAMS: usize = 768;
-/// A dial and a stream's negotiation, at their slowest.
+/// Allows for the slowest dial and stream negotiation.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
-/// The silence after which a command or a forwarded connection is given up. Both transports double
-/// their pauses while a link is down, so this is what outlasts a drop of 45 s.
+/// The idle timeout of a command or a forwarded connection. Both transports back off exponentially
+/// while a link is down, so it takes this long to survive an outage of 45 s.
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(100);
 
 /// What a peer does in the gossip.
@@ -65,7 +64,7 @@ pub enum Role {
     },
     /// Only publishes, and stays connected to a few nodes.
     Provider,
-    /// Only asks.
+    /// Only sends requests.
     Buyer,
 }
 
@@ -104,14 +103,15 @@ impl Topic {
     }
 }
 
-/// A message that is forwarded only once it has been judged.
+/// A gossiped message, which is forwarded only after [`Peer::judge`] accepts it.
 #[derive(Debug)]
 pub struct Gossip {
+    /// The topic that it arrived on.
     pub topic: Topic,
     id: MessageId,
-    /// Who handed it to us.
+    /// The peer that sent it to us, which need not be its signer.
     pub source: PeerId,
-    /// Unchecked.
+    /// The message, not yet verified.
     pub bytes: Vec<u8>,
     _slot: Slot,
 }
@@ -119,9 +119,9 @@ pub struct Gossip {
 /// Something that the swarm saw.
 #[derive(Debug)]
 pub enum PeerEvent {
-    /// Only a node gets these.
+    /// A gossiped message. Only a node receives these.
     Gossip(Gossip),
-    /// A node has connected, and would hear an announcement.
+    /// A node has connected and subscribed to announcements.
     NodeConnected(PeerId),
 }
 
@@ -152,12 +152,11 @@ impl Inbound {
     }
 }
 
-/// What the handles and the driver both use.
 struct Shared {
     id: PeerId,
     network: Network,
     address_book: Mutex<AddressBook>,
-    /// The connected peers that say they are nodes.
+    /// The connected peers that subscribe to announcements, as nodes do.
     neighbours: watch::Sender<Vec<PeerId>>,
     copies: Arc<AtomicU64>,
     /// `None` on an open network.
@@ -191,8 +190,8 @@ impl Peer {
         Self::launch(network, key, role, listen, false).await
     }
 
-    /// Starts one more swarm for a buyer, whose connections are its own. With `has_sessions` they
-    /// last for [`SESSION_TIMEOUT`] in silence, and for as long as they have a stream.
+    /// Starts an extra swarm for a buyer, with its own connections. With `has_sessions` they
+    /// survive [`SESSION_TIMEOUT`] of silence, and stay open as long as they have a stream.
     pub async fn sibling(network: &Network, has_sessions: bool) -> anyhow::Result<Self> {
         Ok(Self::launch(network, &Secret::random(), Role::Buyer, &[], has_sessions).await?.0)
     }
@@ -253,32 +252,37 @@ impl Peer {
         self.reach.clone()
     }
 
-    /// Takes up relays, even though an address was confirmed.
+    /// Starts using relays, even though an address was confirmed.
     pub async fn doubt_reach(&self) {
         self.command(SwarmCommand::Doubt).await;
     }
 
+    /// Locks the list of known nodes.
     pub fn address_book(&self) -> MutexGuard<'_, AddressBook> {
         self.shared.address_book()
     }
 
+    /// The network's members, or `None` on an open network.
     pub fn members(&self) -> Option<&Arc<Members>> {
         self.shared.admitted.as_ref().map(|admitted| &admitted.members)
     }
 
-    /// Checks that a connected peer has a right. On an open network, all have.
+    /// Checks that a connected peer has a right. On an open network, every peer has all rights.
     pub fn check(&self, peer: PeerId, right: Right) -> Result<(), http::ApiError> {
         self.shared.admitted.as_ref().map_or(Ok(()), |admitted| admitted.check(peer, right))
     }
 
+    /// The connected peers that subscribe to announcements, as nodes do.
     pub fn neighbours(&self) -> Vec<PeerId> {
         self.shared.neighbours.borrow().clone()
     }
 
+    /// How many gossip messages it has received or published, counting duplicates.
     pub fn gossip_copies(&self) -> u64 {
         self.shared.copies.load(Relaxed)
     }
 
+    /// Closes all connections to `peer`.
     pub async fn hang_up(&self, peer: PeerId) {
         self.command(SwarmCommand::HangUp(peer)).await;
     }
@@ -288,12 +292,13 @@ impl Peer {
         self.command(SwarmCommand::Publish(topic, bytes.to_vec())).await;
     }
 
+    /// Reports which messages are valid, so that gossipsub forwards those and scores their senders.
     pub async fn judge(&self, verdicts: Vec<(Gossip, MessageAcceptance)>) {
         let verdicts = verdicts.into_iter().map(|(it, verdict)| (it.id, it.source, verdict));
         self.command(SwarmCommand::Judge(verdicts.collect())).await;
     }
 
-    /// Sends one HTTP request on a stream of its own. The caller bounds the wait for the answer.
+    /// Sends one HTTP request on a stream of its own. The caller must put a timeout on the answer.
     pub async fn request(&self, to: &Contact, request: Request<Body>) -> anyhow::Result<Response> {
         let slot = self.streams.lock().unwrap_or_else(PoisonError::into_inner).take(to.peer);
         let slot = slot.with_context(|| format!("{MAX_STREAMS} streams to it are open"))?;
@@ -307,7 +312,7 @@ impl Peer {
         let stream = tokio::time::timeout(OPEN_TIMEOUT, stream).await;
         let stream = stream.map_err(|_| anyhow!("it does not answer"))?;
         let stream = stream.context("the connection closed")??.compat();
-        // A request can carry a job's secrets, so a member who may not sell is sent none.
+        // A request can carry a job's secrets, so send none to a member who may not sell.
         self.check(server, Right::Sell).map_err(|why| Refused::of_them(&why).into_error())?;
         http::exchange(
             InspectReader::new(stream, move |_| _ = (Arc::as_ptr(&slot), &swarm)),
@@ -317,7 +322,7 @@ impl Peer {
     }
 
     async fn command(&self, command: SwarmCommand) {
-        // The driver outlives every handle, unless the runtime is shutting down.
+        // The swarm's task outlives every handle, unless the runtime is shutting down.
         let _ = self.commands.send(command).await;
     }
 }

@@ -1,7 +1,7 @@
-//! What a container registry says of an image, without pulling it.
+//! Asks a container registry about an image, without pulling it.
 //!
-//! Docker Hub counts each GET of a manifest against a small allowance, and no HEAD. So the digest is
-//! asked for each time, which also proves the right to pull, and the rest is cached under it.
+//! Docker Hub counts each GET of a manifest against a small quota, but not a HEAD. So the digest is
+//! requested each time, which also proves the right to pull, and the rest is cached under it.
 
 use std::{fs, path::Path};
 
@@ -23,11 +23,11 @@ const MAX_CACHED: usize = 512;
 /// An image, for one architecture.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ImageInfo {
-    /// Of its manifest.
+    /// The digest of its manifest.
     pub digest: String,
     /// Its architecture, as registries name it: `amd64` or `arm64`.
     pub arch: String,
-    /// All that it is built for.
+    /// All the architectures that it is built for.
     pub archs: Vec<String>,
     /// Its layers' size, compressed.
     pub bytes: u64,
@@ -44,7 +44,7 @@ pub enum RegistryError {
     /// The registry has answered that it is failing, or limits its rate.
     #[error("{0}")]
     Failing(String),
-    /// It has not answered.
+    /// The registry did not answer.
     #[error("{0}")]
     Unreachable(String),
 }
@@ -56,7 +56,7 @@ impl From<OciDistributionError> for RegistryError {
         let no_access = || Self::Refused("it needs a login, or does not exist".to_owned());
         match error {
             Error::UnauthorizedError { .. } => no_access(),
-            // This is any failure of the token service, with its body.
+            // This covers every failure of the token service, so its body must tell which.
             Error::AuthenticationFailure(body) => {
                 let is = |word| body.to_lowercase().contains(word);
                 let is_denial = ["unauthorized", "denied", "incorrect"].into_iter().any(is);
@@ -92,7 +92,7 @@ fn has_urls(urls: &Option<Vec<String>>) -> bool {
     urls.as_ref().is_some_and(|urls| !urls.is_empty())
 }
 
-/// One image at its registry.
+/// A registry client for one image.
 pub struct Registry {
     client: Client,
     reference: Reference,
@@ -100,15 +100,15 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Asks nothing yet. The caller bounds the wait for each answer.
+    /// Makes no request. The caller must put a timeout on each later call.
     pub fn of(image: &Image, login: Option<&Login>) -> Result<Self, RegistryError> {
         let reference = image.full().parse();
         let reference =
-            reference.map_err(|_| RegistryError::Refused("that is no image's name".into()))?;
+            reference.map_err(|_| RegistryError::Refused("its name is not valid".into()))?;
         let auth = login.map_or(RegistryAuth::Anonymous, |it| {
             RegistryAuth::Basic(it.username.clone(), it.password.0.clone())
         });
-        // As for Docker, a registry on loopback needs no TLS.
+        // As in Docker, a registry on loopback needs no TLS.
         let is_loopback =
             matches!(image.registry().split(':').next(), Some("localhost" | "127.0.0.1"));
         let protocol = if is_loopback { ClientProtocol::Http } else { ClientProtocol::Https };
@@ -116,17 +116,17 @@ impl Registry {
         Ok(Self { client: Client::try_from(config)?, reference, auth })
     }
 
-    /// What its name stands for now.
+    /// Resolves the image's name to its current digest.
     pub async fn digest(&self) -> Result<String, RegistryError> {
-        // Left to itself, the client would take a token service's failure for a refusal.
+        // Authenticate first, or the client would report a token service's failure as a refusal.
         self.client.auth(&self.reference, &self.auth, RegistryOperation::Pull).await?;
         Ok(self.client.fetch_manifest_digest(&self.reference, &self.auth).await?)
     }
 
-    /// Its build for `arch`, or else its first for Linux. `cache` is a folder.
+    /// Describes the build for `arch`, or else the first for Linux. `cache` is a folder.
     pub async fn describe(&self, arch: &str, cache: &Path) -> Result<ImageInfo, RegistryError> {
         let digest = self.digest().await?;
-        // By its repository too, or one registry could answer for another's digest.
+        // The key includes the repository, or one registry could poison another's digest.
         let (registry, repository) = (self.reference.registry(), self.reference.repository());
         let key = blake3::hash(
             format!("{registry}/{repository}@{digest} {arch} with no urls").as_bytes(),
@@ -163,20 +163,20 @@ impl Registry {
             archs.extend(builds.into_iter().map(|(arch, _)| arch));
             manifest = pull(&digest).await?;
         }
-        let OciManifest::Image(manifest) = manifest else { return Err(bad("it is no image")) };
+        let OciManifest::Image(manifest) = manifest else { return Err(bad("it is not an image")) };
 
-        // An engine would fetch these from its own network, wherever they point.
+        // A container engine would fetch these URLs from the host's network, wherever they point.
         if manifest.layers.iter().chain([&manifest.config]).any(|it| has_urls(&it.urls)) {
             return Err(bad("its manifest names files outside its registry"));
         }
-        // The manifest has shown the right to pull, so any refusal but a 404 is the registry's CDN failing.
+        // The manifest proved the right to pull, so any error but a 404 is a failure of the CDN.
         let failing = |error: &dyn ToString| RegistryError::Failing(printable(&error.to_string()));
         let blob = self.client.pull_blob_stream(&self.reference, &manifest.config).await;
         let blob = blob.map_err(|error| match &error {
             OciDistributionError::RequestError(cause)
                 if cause.status().is_some_and(|it| it == 404) =>
             {
-                bad("its settings are missing")
+                bad("its config is missing")
             }
             _ => failing(&error),
         });
@@ -184,11 +184,11 @@ impl Registry {
         while let Some(piece) = blob.try_next().await.map_err(|error| failing(&error))? {
             text.extend(piece);
             if text.len() > MAX_CONFIG_BYTES {
-                return Err(bad("its settings are oversized"));
+                return Err(bad("its config is oversized"));
             }
         }
         let file: Value =
-            serde_json::from_slice(&text).map_err(|_| bad("its settings cannot be read"))?;
+            serde_json::from_slice(&text).map_err(|_| bad("its config cannot be read"))?;
         let arch = printable(file["architecture"].as_str().unwrap_or("no processor"));
         archs.extend(archs.is_empty().then(|| arch.clone()));
         let sizes = manifest.layers.iter().map(|layer| layer.size.max(0).cast_unsigned());

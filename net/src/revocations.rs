@@ -1,4 +1,4 @@
-//! How revocations travel: two peers compare digests, and trade their lists if those differ.
+//! Spreads revocations: two peers compare digests, and exchange their lists if those differ.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
 const EVERY: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_NODES: usize = 8;
-/// A revocation with the longest names, in base64.
+/// The size of a revocation with the longest names, in base64.
 const MAX_ITEM_BYTES: usize = 512;
 
 #[derive(Serialize, Deserialize)]
@@ -36,14 +36,14 @@ impl Members {
         List { digest: revoked.digest(), items }
     }
 
-    /// Says whether the lists still differ.
+    /// Merges a peer's list into ours, and returns whether the two still differ.
     async fn take(self: &Arc<Self>, theirs: List) -> bool {
         let this = self.clone();
         let take = move || {
             let items = theirs.items.iter().take(MAX_REVOKED);
             for it in items.filter_map(|text| Signed::open_base64(text, &this.network).ok()) {
                 if let Err(error) = this.revoked().add(it) {
-                    tracing::error!("a revocation is not kept: {error:#}");
+                    tracing::error!("cannot store a revocation: {error:#}");
                 }
             }
             this.revoked().digest() != theirs.digest
@@ -61,10 +61,11 @@ impl Members {
                 return Ok(());
             }
         }
-        anyhow::bail!("node {} has not taken the revocations", node.peer)
+        anyhow::bail!("node {} did not accept the revocations", node.peer)
     }
 }
 
+/// Serves the route on which members exchange revocations.
 pub fn router(members: Arc<Members>) -> Router {
     Router::new().route(REVOCATIONS_ROUTE, post(answer)).with_state(members)
 }
@@ -76,8 +77,8 @@ async fn answer(State(members): State<Arc<Members>>, body: Body) -> Result<Json<
     Ok(Json(members.list(differs)))
 }
 
-/// Trades revocations with a few nodes, and says how many of them now have all of ours. On an open
-/// network there are none.
+/// Exchanges revocations with a few nodes, and returns how many of them then have all of ours.
+/// Returns 0 on an open network.
 pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
     let Some(members) = peer.members() else { return Ok(0) };
     let mut nodes = peer.address_book().nodes();
@@ -90,7 +91,7 @@ pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
     }
 }
 
-/// Trades with each connected node, for ever.
+/// Exchanges revocations with the connected nodes for ever. On an open network it returns at once.
 pub async fn keep_trading_revocations(peer: Peer) {
     while let Some(members) = peer.members() {
         let nodes = Vec::from_iter(peer.address_book().connected().map(|it| it.contact.clone()));

@@ -41,14 +41,13 @@ use crate::{
     members::Members,
 };
 
-/// Streams or connections that one listener serves at once. One more ends the oldest that has no
-/// [`Pass`], or waits.
+/// How many streams or connections one listener serves at once. At the limit, a new one evicts the
+/// oldest whose [`Pass`] is not marked as paid, or waits if all are.
 const MAX_OPEN_REQUESTS: usize = 1024;
 
-/// The bound on a request's line and headers.
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 
-/// A failed `accept` means no file descriptors, which only time gives back.
+/// `accept` fails when file descriptors run out, so wait for some to be closed.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
@@ -57,7 +56,7 @@ pub(crate) fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extens
     facts
 }
 
-/// A listener's connections, for ever.
+/// Turns a listener into an endless stream of connections, and pauses after each error.
 pub fn accepted<T, A>(
     accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<(T, A)>>,
 ) -> impl Stream<Item = T> {
@@ -79,7 +78,7 @@ pub async fn serve_socket(socket: UnixListener, router: Router) {
     serve(Box::pin(connections.map(|io| (io, Extensions::new()))), router, None, false).await;
 }
 
-/// Serves `router` on one connection, for as long as that takes.
+/// Serves `router` on one connection, until that closes.
 pub async fn serve_one(io: impl tunnel::Duplex, router: Router) {
     let _ =
         server(false).serve_connection(TokioIo::new(io), TowerToHyperService::new(router)).await;
@@ -92,7 +91,7 @@ fn server(keep_alive: bool) -> http1::Builder {
     server
 }
 
-/// A connection comes with what is known of its far end: a [`Member`](crate::Member), or an [`Origin`].
+/// Each connection comes with extensions that describe its client: a `Member` or an [`Origin`].
 pub(crate) async fn serve(
     mut connections: impl Stream<Item = (impl tunnel::Duplex, Extensions)> + Unpin,
     router: Router,

@@ -1,8 +1,8 @@
-//! What limits on an address are counted by.
+//! Groups IP addresses for per-address limits.
 
 use std::net::{IpAddr, Ipv6Addr};
 
-/// An IPv6 site has a whole /64. Loopback has no limit.
+/// Returns the IPv4 address, or the /64 that one IPv6 user holds, or `None` for unlimited loopback.
 pub(crate) fn subnet(address: IpAddr) -> Option<IpAddr> {
     match address.to_canonical() {
         ip if ip.is_loopback() => None,

@@ -1,4 +1,4 @@
-//! Files that people write.
+//! Reads files that users supply, with a size limit.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -13,7 +13,7 @@ pub fn read_bytes(path: &Path, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The same for text, which may have a byte-order mark or be in UTF-16.
+/// Like [`read_bytes`], for text that may have a byte-order mark or be in UTF-16.
 pub fn read_text(path: &Path, max_bytes: u64) -> anyhow::Result<String> {
     Ok(encoding_rs::UTF_8.decode(&read_bytes(path, max_bytes)?).0.into_owned())
 }

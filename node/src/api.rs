@@ -23,7 +23,7 @@ use utoipa::IntoParams;
 use crate::store::{Store, key_text};
 
 const DEFAULT_PAGE: usize = 100;
-/// The index has one order. Any other takes all of its offers at once, with the book locked.
+/// Any order but the index's needs all the offers at once, with the book locked, so it is capped.
 const MAX_SORTED: usize = 10_000;
 
 #[derive(Deserialize, IntoParams)]
@@ -95,7 +95,7 @@ pub(crate) async fn offers(
     if is_slow { slowly(find).await? } else { find() }
 }
 
-/// Work that reads much of the book takes turns, away from the threads that serve.
+/// Runs work that reads much of the book, one job at a time, on a blocking thread.
 pub(crate) async fn slowly<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -108,7 +108,7 @@ fn read(want: Want, trust: &str) -> Result<Demand, ApiError> {
     Demand::read(want, verifiers(trust)?).map_err(|e| ApiError::bad_request("bad_query", e))
 }
 
-/// The offers that meet a signed bid. It holds nothing.
+/// The offers that meet a signed bid. It reserves nothing.
 #[utoipa::path(
     post, path = "/v1/bids", params(Bidding),
     request_body(content = Vec<u8>, content_type = "application/octet-stream"),
@@ -149,7 +149,6 @@ pub(crate) fn ranked<T>(
     Ok(Matches { items, next, miss, nearest: nearest.into_iter().map(show).collect(), verdicts })
 }
 
-/// Reads peer ids with commas between them.
 fn verifiers(list: &str) -> Result<Vec<PeerKey>, ApiError> {
     let bad = |why: String| ApiError::bad_request("bad_parameter", format!("trust: {why}"));
     let keys = list.split(',').map(str::trim).filter(|key| !key.is_empty()).map(str::parse);

@@ -1,4 +1,4 @@
-//! Carrying standing bids, clearing them in rounds, and telling each bidder of its turn.
+//! Gossips standing bids, clears them in rounds, and tells each bidder when its turn comes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -30,7 +30,7 @@ use crate::{
 const ROUND_EVERY: Duration = Duration::from_millis(200);
 const MAX_WAIT_S: u64 = 60;
 
-/// A bid's fields for reading, and its bytes for checking.
+/// A standing bid's decoded fields, and its signed bytes for verification.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct BidView {
     bidder: PeerKey,
@@ -75,7 +75,7 @@ pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
     routes.route("/v1/bids/standing", post(stand)).with_state((peer, store))
 }
 
-/// Clears for ever. A slow round is followed by a longer pause, so that gossip gets the book too.
+/// Clears bids for ever. It pauses longer after a slow round, so that gossip can lock the book too.
 pub(crate) async fn keep_clearing(store: Arc<Store>) {
     loop {
         let (began, store) = (Instant::now(), store.clone());

@@ -38,17 +38,17 @@ use crate::{
 const TIDY_EVERY: Duration = Duration::from_secs(10);
 /// How long a starting node waits for another's book, before it serves what it has.
 const FIRST_BOOK_TIMEOUT: Duration = Duration::from_secs(10);
-/// Nodes that have connected, and wait to be reconciled with.
+/// The most newly connected nodes that can wait for reconciliation.
 const MAX_NEWCOMERS: usize = 64;
 
-/// What a node has, and has carried.
+/// A node's counters.
 #[derive(Debug, Clone, Copy)]
 pub struct Counts {
-    /// In its book.
+    /// The hosts in its book.
     pub hosts: usize,
-    /// Gossip that it has received or begun, with each duplicate.
+    /// The gossip messages that it has received or published, counting duplicates.
     pub gossip_copies: u64,
-    /// The bodies of its own calls to reconcile, and of their answers.
+    /// The body bytes of its own reconciliation requests, and of their answers.
     pub reconciled_bytes: u64,
 }
 
@@ -97,7 +97,7 @@ impl Node {
         tasks.spawn(Reconciler::new(peer.clone(), summaries).run(newcomers, fetched));
 
         if timeout(FIRST_BOOK_TIMEOUT, has_book.wait_for(|has| *has)).await.is_err() {
-            tracing::warn!("no other node has sent its book yet; they are dialed until one does");
+            tracing::warn!("no other node has sent its book yet; still dialing them");
         }
         Ok(Self { peer, store, explorer, has_book, gateway, tasks, _lock: lock })
     }
@@ -128,7 +128,7 @@ impl Node {
         }
     }
 
-    /// Checks and keeps an announcement as if it had been gossiped, and tells nobody.
+    /// Checks and stores an announcement as if it had been gossiped, but does not forward it.
     pub fn take(&self, announcement: &[u8]) -> Result<(), Refusal> {
         self.store.take(Topic::Announcements, announcement, None, now())
     }
@@ -154,7 +154,7 @@ impl Node {
     }
 }
 
-/// What is served both on libp2p and on TCP.
+/// The routes that are served both on libp2p and on TCP.
 fn routes(peer: &Peer, store: &Arc<Store>, explorer: &Arc<Explorer>) -> Router {
     let carried = [verdicts::router, bids::router].map(|it| it(peer.clone(), store.clone()));
     carried

@@ -1,7 +1,7 @@
-//! The market as onlookers see it.
+//! Serves a read-only view of the market: its statistics, its events and a web page.
 //!
-//! `figures` keeps a census of the book and `history` its past. The `feed` has what has just
-//! happened, `providers` who is there, and `page` shows it all. `monitor` is for the node's operator.
+//! `figures` keeps a census of the book, and `history` past prices. `feed` serves recent events,
+//! `providers` the sellers, and `page` the web page. `monitor` serves the operator's metrics.
 
 mod feed;
 mod figures;
@@ -78,7 +78,7 @@ impl Explorer {
         })
     }
 
-    /// What is served both on libp2p and on TCP.
+    /// The routes that are served both on libp2p and on TCP.
     pub(crate) fn router(self: &Arc<Self>) -> Router {
         Router::new()
             .route("/v1/providers", get(providers::list))
@@ -93,7 +93,7 @@ impl Explorer {
             .merge(openapi::router(Document::openapi()))
     }
 
-    /// What only a TCP port has.
+    /// The routes that are served only on TCP.
     pub(crate) fn front(self: &Arc<Self>, has_book: watch::Receiver<bool>) -> Router {
         let objection =
             move || (!*has_book.borrow()).then_some("no other node has sent its book yet");
@@ -102,7 +102,7 @@ impl Explorer {
     }
 }
 
-/// Lets any site's scripts read the answers. No browser sends a member's token by itself.
+/// Allows any origin to read the answers. This is safe, as no browser adds a member's token itself.
 pub(crate) fn for_any_origin(router: Router) -> Router {
     router.layer(map_response(async |mut answer: Response| {
         answer

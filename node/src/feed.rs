@@ -1,4 +1,4 @@
-//! What has just happened: a stream of events, and the trades that providers report.
+//! Keeps recent activity: a stream of events, and the trades that providers report.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,16 +14,16 @@ use serde_json::json;
 use tokio::sync::broadcast;
 use utoipa::ToSchema;
 
-/// A listener that is further behind misses some.
+/// A listener that falls further behind than this misses events.
 const MAX_WAITING_EVENTS: usize = 1024;
 const MAX_TRADES: usize = 10_000;
-/// So that no provider pushes all the others' out.
+/// Keeps one provider from pushing out all the others' trades.
 const MAX_TRADES_OF_ONE: usize = 500;
 
-/// A lease that has ended, on its provider's word.
+/// A lease that has ended, as its provider reports it.
 #[derive(Clone, Serialize, ToSchema)]
 pub(crate) struct TradeView {
-    /// The same at each node, and in the stream.
+    /// An id that is the same at every node, and in the event stream.
     id: String,
     at: u64,
     pub(crate) provider: PeerKey,
@@ -41,15 +41,15 @@ pub(crate) struct TradeView {
 
 #[derive(Default)]
 pub(crate) struct Tape {
-    /// In the order of their arrival.
+    /// Keyed by order of arrival.
     pub(crate) trades: BTreeMap<u64, TradeView>,
-    /// Each provider's: its own time, and its place above.
+    /// For each provider, its trades' timestamps and their keys in `trades`.
     of_each: BTreeMap<PeerKey, VecDeque<(u64, u64)>>,
     arrivals: u64,
 }
 
 impl Tape {
-    /// Says whether it is new. A trade is repeated in several announcements.
+    /// Adds a trade, and returns whether it is new. Several announcements repeat each trade.
     fn add(&mut self, at_ms: u64, trade: &TradeView) -> bool {
         let own = self.of_each.entry(trade.provider).or_default();
         if own.iter().rev().any(|(known_ms, _)| *known_ms == at_ms) {
@@ -101,7 +101,7 @@ impl Feed {
         }
     }
 
-    /// Whether a listener would want to hear of an announcement. Most only renew the last.
+    /// Whether an announcement is worth an event. Most only renew the previous one.
     pub(crate) fn is_news(old: Option<&Signed<Announcement>>, new: &Signed<Announcement>) -> bool {
         let more = |it: &Signed<Announcement>| (it.addition::<Sales>(), it.addition::<Layout>());
         let is_same = |old: &Signed<Announcement>| {
@@ -110,8 +110,8 @@ impl Feed {
         !old.is_some_and(is_same)
     }
 
-    /// Takes note of an announcement that the book has taken. Keys cost nothing, so only an
-    /// established provider's trades count.
+    /// Emits the events for an announcement that the book has accepted. Keys cost nothing, so only
+    /// an established provider's trades count.
     pub(crate) fn note(&self, new: &Signed<Announcement>, is_news: bool, is_established: bool) {
         let (provider, host) = (new.signer(), &new.host.name);
         if is_news {

@@ -1,5 +1,4 @@
-//! The way in for programs that speak only HTTP: quotes, x402's catalogue, and the calls that
-//! are [`forward`]ed to providers.
+//! Serves programs that speak only HTTP: quotes, x402's catalogue, and [`forward`]ed lease calls.
 
 mod forward;
 
@@ -39,7 +38,7 @@ const ADVERTISED_S: u64 = 60;
 #[derive(Clone)]
 pub(crate) struct Gateway {
     peer: Peer,
-    /// Carries what is long or large, on connections that no payment waits behind.
+    /// A second swarm for long or large calls, so that payments never wait behind them.
     bulk: Arc<OnceCell<Peer>>,
     store: Arc<Store>,
 }
@@ -143,7 +142,7 @@ pub(crate) struct Browse {
     network: Option<String>,
     #[param(value_type = Option<String>)]
     pay_to: Option<gpumart_protocol::Address>,
-    /// We have none, so asking for one finds nothing.
+    /// The gateway supports no extensions, so asking for one finds nothing.
     extensions: Option<String>,
     limit: Option<usize>,
     offset: usize,

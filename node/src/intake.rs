@@ -1,4 +1,4 @@
-//! Checking gossip, away from the swarm's task.
+//! Validates gossip, off the swarm's task.
 
 use std::{
     sync::Arc,
@@ -17,13 +17,13 @@ use crate::store::Store;
 
 /// Small, since none of a batch is forwarded until all of it is checked.
 const BATCH: usize = 64;
-/// Batches that are checked at once. More would only wait for the book.
+/// The most batches checked at once. More threads would only wait for the book's lock.
 const MAX_THREADS: usize = 4;
-/// Refusals that are logged in each [`LOG_PERIOD`], so that a flood cannot fill the log.
+/// The most refusals logged in each [`LOG_PERIOD`], so that a flood cannot fill the log.
 const MAX_LOGGED_REFUSALS: u32 = 20;
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
-/// Judges gossip for ever, and passes on the nodes that connect.
+/// Validates gossip for ever, and sends each newly connected node to `connected`.
 pub(crate) async fn keep_checking(
     peer: Peer,
     store: Arc<Store>,
@@ -37,7 +37,7 @@ pub(crate) async fn keep_checking(
         for event in arrived.drain(..) {
             match event {
                 PeerEvent::Gossip(gossip) if may_tell(&peer, &gossip) => waiting.push(gossip),
-                // It is never judged, and so never forwarded.
+                // A message that is never validated is never forwarded.
                 PeerEvent::Gossip(_) => {}
                 PeerEvent::NodeConnected(node) => drop(connected.try_send(node)),
             }
@@ -56,7 +56,7 @@ pub(crate) async fn keep_checking(
             (period, logged) = (Instant::now(), 0);
         }
         for (taken, gossip) in &taken {
-            // Reconciliation may have brought it first.
+            // Do not log a duplicate, since reconciliation may have fetched the message first.
             let is_twin =
                 matches!(taken, Err(Refusal::Replayed { offered, held }) if offered == held);
             if let (Err(refusal), true) = (taken, logged < MAX_LOGGED_REFUSALS && !is_twin) {
@@ -68,7 +68,7 @@ pub(crate) async fn keep_checking(
     }
 }
 
-/// On a private network only nodes pass gossip on, and a provider tells of its own hosts alone.
+/// On a private network only nodes may forward gossip, and a provider may announce only itself.
 fn may_tell(peer: &Peer, gossip: &Gossip) -> bool {
     // A message's signer follows its version and kind, and a peer id ends in its key.
     let is_own = |signer: &[u8]| gossip.source.as_ref().digest().ends_with(signer);

@@ -1,4 +1,4 @@
-//! The node, which carries the book and holds no money.
+//! The node, which relays and serves the book of offers. It holds no money.
 //!
 //! A [`Node`] keeps the book in its `store`, and serves it through `api`, `bids` and `verdicts`.
 //! `intake` checks gossip, `sync` fetches what gossip missed, and `probe` finds the providers that

@@ -1,4 +1,4 @@
-//! Asking providers for a quote, to tell those that answer from keys that lead nowhere.
+//! Asks providers for a quote, to tell real ones from keys whose addresses lead nowhere.
 
 use std::{
     sync::Arc,
@@ -16,12 +16,11 @@ use crate::{probe_queue::Asked, store::Store};
 
 const AT_ONCE: usize = 32;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// So that a flood cannot have this node knock at other people's doors without pause.
+/// Keeps a flood of announcements from making this node dial third parties without pause.
 const PAUSE_AFTER_SILENCE: Duration = Duration::from_secs(1);
-/// A WASI module with nothing in it.
 const EMPTY_MODULE: &str = "AGFzbQEAAAA=";
 
-/// `caller` has a key and connections of its own, so it gets through only where a buyer would.
+/// `caller` has its own key and connections, so it reaches only the providers that a buyer could.
 pub(crate) async fn keep_probing(caller: Peer, store: Arc<Store>) {
     let (caller, store) = (&caller, &*store);
     let probe = |announcement: Signed<Announcement>| async move {

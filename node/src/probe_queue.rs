@@ -10,7 +10,7 @@ use gpumart_protocol::{Announcement, PeerKey, Signed};
 use libp2p::PeerId;
 use tokio::sync::Notify;
 
-/// In each of the three queues. One that finds no room applies again with its next announcement.
+/// The capacity of each queue. A provider that finds it full is queued at a later announcement.
 const MAX_WAITING: usize = 1024;
 
 const AGAIN_AFTER_SILENCE: Duration = Duration::from_secs(120);
@@ -22,12 +22,12 @@ pub(crate) struct ProbeRequest {
     priority: Priority,
 }
 
-/// They are served in turn.
+/// Each priority has a queue, and the queues are served round-robin.
 #[derive(Clone, Copy, PartialEq)]
 enum Priority {
-    /// Its own provider handed it to us. That takes a connection, which a flood cannot afford.
+    /// The provider sent it to us itself. That takes a connection, which is too costly for a flood.
     Direct,
-    /// Otherwise a flood would keep a dead provider first in the book.
+    /// These have their own queue, or a flood could keep a dead provider ranked first.
     Established,
     Other,
 }
@@ -57,7 +57,7 @@ impl Asked {
 #[derive(Default)]
 pub(crate) struct Queues {
     pub(crate) asked: HashMap<PeerKey, Asked>,
-    /// By [`Priority`].
+    /// Indexed by [`Priority`].
     waiting: [VecDeque<Signed<Announcement>>; 3],
     turn: usize,
 }
@@ -80,7 +80,6 @@ impl Queues {
     }
 }
 
-/// The providers that wait to be asked.
 #[derive(Default)]
 pub(crate) struct ProbeQueue {
     queues: Mutex<Queues>,
@@ -92,7 +91,7 @@ impl ProbeQueue {
         self.queues.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// An application, if this announcement's provider is due to be asked.
+    /// Builds a request, if this announcement's provider is due to be probed.
     pub(crate) fn form(
         &self,
         announcement: &Signed<Announcement>,
@@ -122,7 +121,7 @@ impl ProbeQueue {
         }
     }
 
-    /// Forgets what would keep nobody from being asked, and those that the book has forgotten.
+    /// Drops the entries that have stopped delaying a probe, or whose provider has left the book.
     pub(crate) fn tidy(&self, is_established: impl Fn(PeerKey) -> bool) {
         self.queues().asked.retain(|provider, asked| match asked {
             Asked::Missed(_) => is_established(*provider),

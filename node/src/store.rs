@@ -39,7 +39,7 @@ pub(crate) struct Store {
     pub(crate) probe_queue: ProbeQueue,
     pub(crate) cleared: Notify,
     pub(crate) reconciled_bytes: AtomicU64,
-    /// How many messages it has taken, and refused.
+    /// How many messages it has accepted, and how many refused.
     pub(crate) judged: [AtomicU64; 2],
     pub(crate) feed: Feed,
     pub(crate) history: sled::Tree,
@@ -110,7 +110,7 @@ impl Store {
         Ok(())
     }
 
-    /// Runs a round, and wakes those who wait for one.
+    /// Runs a clearing round, and wakes the waiting bidders if it made any award.
     pub(crate) fn clear(&self, now: u64) {
         let awards = self.book().clear(now);
         if !awards.is_empty() {
@@ -123,7 +123,7 @@ impl Store {
         self.unsaved.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A provider for which there is no room is vetted too: if it answers, there will be.
+    /// Probes a provider even if the book is full, since the book makes room for one that answers.
     fn insert(
         &self,
         new: Signed<Announcement>,
@@ -182,7 +182,7 @@ impl Store {
         Ok(())
     }
 
-    /// Checks and keeps a message of a topic, which `source` has gossiped.
+    /// Verifies and stores a message. `source` is the peer that gossiped it, if any.
     pub(crate) fn take(
         &self,
         topic: Topic,

@@ -40,17 +40,17 @@ use crate::intake::is_culpable;
 const EVERY: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 4;
 const FETCHES_AT_ONCE: usize = 3;
-/// For an answer to begin. A connection that a partition has cut is then dialed afresh.
+/// How long to wait for an answer to begin. The connection is then presumed cut, and is redialed.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// What is left after this is fetched in the next.
+/// Whatever a session has not fetched by then is left for the next one.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(120);
-/// News of no more than this is gossiped on, which heals the rest of our side at once.
+/// Up to this many fetched messages are gossiped on, which heals our side of a partition at once.
 const MAX_RETOLD: usize = 256;
 const MAX_CLAIMS: usize = 1 << 18;
 const CLAIM_TIME: Duration = Duration::from_secs(60);
 
-/// The messages that have lately been asked for. So two sessions share the work, and what the
-/// book refuses is not fetched in each.
+/// The recently requested messages. They let concurrent sessions share the work, and keep each
+/// session from fetching again what the book has refused.
 struct Claims {
     new: HashSet<Id>,
     old: HashSet<Id>,
@@ -66,7 +66,7 @@ impl Claims {
     }
 }
 
-/// Claims that lapse unless their messages arrive.
+/// On drop, releases the claims on the messages that did not arrive.
 struct Claimed<'a>(&'a Reconciler, HashSet<Id>);
 
 impl Drop for Claimed<'_> {
@@ -92,7 +92,7 @@ impl Reconciler {
         self.claims.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs for ever. `has_book` is set once some node's whole book is here.
+    /// Runs for ever. `has_book` is set once some node's whole book has been fetched.
     pub(crate) async fn run(
         self,
         mut connected: mpsc::Receiver<PeerId>,
@@ -117,7 +117,7 @@ impl Reconciler {
         }
     }
 
-    /// Anyone can pose as a node, so half of the turns go to those that we chose.
+    /// Anyone can pose as a node, so half of the sessions go to the nodes that we chose to dial.
     fn choose(&self, busy: &HashSet<PeerId>) -> Option<PeerId> {
         let (mut nodes, address_book) = (self.peer.neighbours(), self.peer.address_book());
         nodes.retain(|node| !busy.contains(node));
@@ -207,7 +207,7 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Gives each message with whether the book took it. Fails at one that no honest node holds.
+    /// Returns each message with whether it was stored. Fails at one that no honest node holds.
     async fn take(&self, messages: Vec<Bytes>) -> anyhow::Result<Vec<(Bytes, bool)>> {
         let store = self.summaries.store.clone();
         let take = move |message: Bytes| match topic_of(&message)
@@ -220,7 +220,7 @@ impl Reconciler {
     }
 }
 
-/// `None` for a newer peer's kind of message.
+/// Returns `None` for a kind of message that only newer peers know.
 fn topic_of(message: &[u8]) -> Option<Topic> {
     match *message.get(1)? {
         Announcement::KIND => Some(Topic::Announcements),

@@ -1,4 +1,4 @@
-//! Carrying verdicts. A node checks that one is signed and current, and believes none.
+//! Gossips and lists verdicts. A node checks that each is signed and current, but trusts none.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ pub(crate) async fn file(
         Signed::<Verdict>::open(&bytes, store.network()).map_err(|error| bad(error.into()))?;
     match store.insert_verdict(verdict.clone(), now()) {
         Ok(()) => peer.publish(Topic::Verdicts, &bytes).await,
-        // Another node's gossip has overtaken the verifier.
+        // The same verdict has already arrived by gossip from another node.
         Err(Refusal::Replayed { offered, held }) if offered == held => {}
         Err(refusal) => return Err(bad(refusal)),
     }

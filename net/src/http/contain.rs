@@ -1,12 +1,12 @@
-//! Keeping what a stranger answers from acting as a page of the origin that serves it.
+//! Keeps an untrusted server's response from acting as a page of the origin that relays it.
 
 use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, header},
     response::Response,
 };
 
-/// Headers that speak of the one answer. Others, such as `Set-Cookie` and `Alt-Svc`, bind the whole
-/// origin or instruct a proxy in front of us.
+/// Headers that affect only their own response. Others, such as `Set-Cookie` and `Alt-Svc`, affect
+/// the whole origin or instruct a proxy in front of us.
 const SHARE_ANSWER_HEADERS: [&str; 19] = [
     "accept-ranges",
     "allow",
@@ -28,7 +28,7 @@ const SHARE_ANSWER_HEADERS: [&str; 19] = [
     "www-authenticate",
     "x-request-id",
 ];
-/// A shared page may run its scripts, in an origin that is nobody else's.
+/// A shared page may run its scripts, but in a unique origin.
 const SHARE_POLICY: &str =
     "sandbox allow-scripts allow-forms allow-downloads allow-modals allow-popups";
 
@@ -41,13 +41,14 @@ pub fn share(answer: &mut Response) {
     };
     contain(answer, is_kept, SHARE_POLICY);
     let headers = answer.headers_mut();
-    // The address is the secret. And nginx, for one, would hold back a stream of events.
+    // A share's URL is its secret, so send no referrer. nginx would buffer an event stream.
     headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("no-referrer"));
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     // A sandboxed page's own requests come from another origin.
     headers.entry(header::ACCESS_CONTROL_ALLOW_ORIGIN).or_insert(HeaderValue::from_static("*"));
 }
 
+/// Drops the headers that fail `is_kept`, sets the CSP `policy`, and forbids sniffing and caching.
 pub fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, policy: &'static str) {
     let mut headers = only(answer.headers(), is_kept);
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -59,6 +60,7 @@ pub fn contain(answer: &mut Response, is_kept: impl Fn(&str) -> bool, policy: &'
     *answer.headers_mut() = headers;
 }
 
+/// Copies the headers whose names pass `is_kept`.
 pub fn only(headers: &HeaderMap, is_kept: impl Fn(&str) -> bool) -> HeaderMap {
     let kept = headers.iter().filter(|(name, _)| is_kept(name.as_str()));
     kept.map(|(name, value)| (name.clone(), value.clone())).collect()

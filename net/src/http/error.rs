@@ -14,20 +14,20 @@ use utoipa::ToSchema;
 
 const MAX_ERROR_BYTES: usize = 64 * 1024;
 
-/// A refusal. Its body is `{"error": {"code": …, "message": …}}`.
+/// An error response. Its body is `{"error": {"code": …, "message": …}}`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ApiError {
     /// The HTTP status.
     pub status: StatusCode,
-    /// For programs.
+    /// A machine-readable error code.
     pub code: String,
     message: String,
-    /// For a lease that is refused as too long, the longest that would not be.
+    /// If a lease is refused as too long, the longest that would be accepted.
     pub most_seconds: Option<u64>,
 }
 
 impl ApiError {
-    /// A refusal with any status.
+    /// An error with any status.
     pub fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {
         let (code, message) = (printable(code), printable(&message.to_string()));
         Self { status, code, message, most_seconds: None }
@@ -43,7 +43,7 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
     }
 
-    /// A 409: the request is sound, but not now.
+    /// A 409: the request is valid, but not in the current state.
     pub fn conflict(code: &str, message: impl ToString) -> Self {
         Self::new(StatusCode::CONFLICT, code, message)
     }
@@ -58,13 +58,13 @@ impl ApiError {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "oversized", message)
     }
 
-    /// A 500. The cause can name this machine's files, so it goes to the log alone.
+    /// A 500. The cause can name local files, so it is only logged.
     pub fn internal(cause: impl fmt::Display) -> Self {
         tracing::error!("a request failed: {cause:#}");
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "it failed; its log has the cause")
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "the server failed; see its log")
     }
 
-    /// Passes a successful answer, and reads the refusal in any other.
+    /// Returns a successful response unchanged, and parses the error in any other.
     pub async fn check(answer: Response) -> Result<Response, Self> {
         let status = answer.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
@@ -94,9 +94,9 @@ pub(super) struct Refusal {
 
 #[derive(Serialize, ToSchema)]
 struct Cause {
-    /// For programs.
+    /// A machine-readable error code.
     code: String,
-    /// For people.
+    /// A human-readable message.
     message: String,
     /// For a lease that a quota refuses as too long, the longest that it allows.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,4 +1,4 @@
-//! Serving an API's OpenAPI document, with what all of its routes have in common.
+//! Serves an API's OpenAPI document, with the errors and security schemes that all routes share.
 
 use axum::{Json, Router, routing::get};
 use utoipa::{

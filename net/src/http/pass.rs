@@ -1,4 +1,4 @@
-//! What a request has earned from its listener.
+//! Lets a handler exempt its connection from eviction and from the short write timeout.
 
 use std::sync::{
     Arc,
@@ -10,17 +10,17 @@ use axum::extract::Request;
 const PATIENT: u8 = 1;
 const PAID: u8 = 2;
 
-/// In each request's extensions.
+/// A connection's priority. The server puts it in each request's extensions.
 #[derive(Debug, Clone, Default)]
 pub struct Pass(Arc<AtomicU8>);
 
 impl Pass {
-    /// For a caller who has paid: no flood of other requests ends this one.
+    /// Marks the caller as having paid, so that a flood of other requests cannot evict this one.
     pub fn grant(&self) {
         self.0.store(PAID, Relaxed);
     }
 
-    /// For a request whose caller may stop reading for long, though it has shown no lease's token.
+    /// Lets the caller stop reading for a long time, even though it has shown no lease token.
     pub fn be_patient_with(request: &Request) {
         if let Some(Self(earned)) = request.extensions().get() {
             earned.fetch_max(PATIENT, Relaxed);

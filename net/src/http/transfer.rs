@@ -1,7 +1,7 @@
 //! A file as an HTTP body, which can begin at any offset and is checked as a whole.
 //!
-//! The body is the file from the offset on, followed by the BLAKE3 hash of all of the file. So each
-//! side reads it once, and a resumed transfer also proves what an earlier one left.
+//! The body is the file from the offset on, followed by the BLAKE3 hash of the whole file. So each
+//! side reads it once, and a resumed transfer also verifies the bytes that an earlier one left.
 
 use std::{fs::File, io, os::unix::fs::FileExt, time::Duration};
 
@@ -14,9 +14,8 @@ use tokio::{task::spawn_blocking, time::timeout};
 /// The length of the hash at the end of a body.
 pub const HASH_BYTES: u64 = blake3::OUT_LEN as u64;
 const CHUNK_BYTES: u64 = 512 * 1024;
-/// A transfer that brings nothing for this long is dropped.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// The sender first reads all that comes before the offset, and its disk may be this slow.
+/// The slowest disk allowed for. The sender must hash everything before the offset first.
 const SLOWEST_BYTES_PER_S: u64 = 20 << 20;
 
 /// The part of a file that a body carries.
@@ -31,7 +30,7 @@ pub struct Part {
 }
 
 impl Part {
-    /// How long its first bytes may take.
+    /// How long to wait for the body's first bytes.
     pub fn patience(self) -> Duration {
         STALL_TIMEOUT + Duration::from_secs(self.offset / SLOWEST_BYTES_PER_S)
     }
@@ -42,13 +41,12 @@ impl Part {
     }
 }
 
-/// Whether [`receive`] failed because what it has differs from the sender's file. Such a draft
-/// cannot be resumed.
+/// Whether [`receive`] failed because its file differs from the sender's, and so cannot be resumed.
 pub fn is_mismatch(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::InvalidData
 }
 
-/// A place in a file, and the hash of all before it.
+/// A position in a file, and the hash of everything before it.
 struct Cursor {
     file: File,
     hasher: Hasher,
@@ -84,7 +82,7 @@ impl Cursor {
     }
 }
 
-/// The body for a part of a file. `progress` is told each position that it reaches.
+/// Streams a part of a file as a body. `progress` is called with each position reached.
 pub fn send(file: File, part: Part, progress: impl Fn(u64) + Clone + Send + 'static) -> Body {
     let next = move |cursor: Option<Box<Cursor>>| {
         let progress = progress.clone();
@@ -105,8 +103,8 @@ pub fn send(file: File, part: Part, progress: impl Fn(u64) + Clone + Send + 'sta
     Body::from_stream(stream::once(chunks).try_flatten())
 }
 
-/// Writes a body into a file that has all before the offset. It takes no byte past the end,
-/// and gives the hash of all of the file.
+/// Writes a body into a file that already holds the bytes before the offset. It writes nothing past
+/// the end, and returns the hash of the whole file.
 pub async fn receive(
     body: Body,
     file: File,
@@ -128,7 +126,7 @@ pub async fn receive(
         chunk.extend_from_slice(content);
         hash.extend_from_slice(rest);
         if position - part.offset + hash.len() as u64 > part.body_bytes() {
-            return Err(mismatch("it is longer than it was said to be"));
+            return Err(mismatch("it is longer than its declared size"));
         }
         if chunk.len() as u64 >= CHUNK_BYTES || position == part.end {
             let room = (part.end - position).min(2 * CHUNK_BYTES) as usize;
@@ -140,7 +138,7 @@ pub async fn receive(
     }
     let cursor = writing.await??;
     if position < part.end {
-        Err(mismatch("it is shorter than it was said to be"))
+        Err(mismatch("it is shorter than its declared size"))
     } else if part.checked && cursor.hasher.finalize() != hash[..] {
         Err(mismatch("its checksum is wrong"))
     } else {
@@ -160,7 +158,6 @@ mod tests {
         file
     }
 
-    /// What a receiver that already has `draft` ends up with.
     async fn copy(source: &[u8], draft: &[u8], listed: u64) -> io::Result<Vec<u8>> {
         let part = Part { offset: draft.len() as u64, end: source.len() as u64, checked: true };
         let (body, mut copy, mut content) = (send(file(source), part, drop), file(draft), vec![]);

@@ -21,10 +21,10 @@ use super::ApiError;
 /// The `Upgrade` header of the lease API's tunnels.
 pub const PROTOCOL: &str = "tcp";
 const BUFFER_BYTES: usize = 64 * 1024;
-/// A tunnel leaves its listener's count of open requests, so tunnels have a bound of their own.
+/// A tunnel does not count as one of its listener's open requests, so it needs its own limit.
 static OPEN: Semaphore = Semaphore::const_new(4096);
 
-/// Bytes in both directions.
+/// A bidirectional byte stream.
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
@@ -38,13 +38,13 @@ impl Caller {
         request.extensions_mut().remove().map(Self)
     }
 
-    /// The same, if it asks for one of ours. Some clients offer HTTP/2 with every request.
+    /// Like [`Self::of`], for [`PROTOCOL`] only. Some clients offer HTTP/2 with every request.
     pub fn of_ours(request: &mut Request) -> Option<Self> {
         let protocol = request.headers().get(header::UPGRADE)?.as_bytes();
         protocol.eq_ignore_ascii_case(PROTOCOL.as_bytes()).then(|| Self::of(request))?
     }
 
-    /// The answer that joins the caller to `far`.
+    /// Joins the caller to `far`, and returns the 101 response.
     pub fn accept(self, far: impl Duplex) -> Result<Response, ApiError> {
         self.connect(async { Ok(far) })?;
         let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)];
@@ -74,7 +74,7 @@ pub fn relay(caller: Option<Caller>, mut answer: Response) -> Result<Response, A
         answer.headers_mut().remove(hop);
     }
     if is_tunnel {
-        let unasked = || ApiError::new(StatusCode::BAD_GATEWAY, "bad_answer", "an unasked upgrade");
+        let unasked = || ApiError::new(StatusCode::BAD_GATEWAY, "bad_answer", "unexpected upgrade");
         let far = upgrade::on(&mut answer);
         caller.ok_or_else(unasked)?.connect(async { far.await.map(TokioIo::new) })?;
         answer.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
@@ -82,7 +82,7 @@ pub fn relay(caller: Option<Caller>, mut answer: Response) -> Result<Response, A
     Ok(answer)
 }
 
-/// The client's end of the tunnel that an answer opens.
+/// Returns the client's end of the tunnel that a response opens.
 pub async fn open(answer: Response) -> anyhow::Result<impl Duplex> {
     let answer = ApiError::check(answer).await?;
     ensure!(answer.status() == StatusCode::SWITCHING_PROTOCOLS, "the provider opened no tunnel");
@@ -95,7 +95,7 @@ pub async fn join(mut a: impl Duplex, mut b: impl Duplex) -> io::Result<()> {
     Ok(())
 }
 
-/// The next packet of a command's tunnel.
+/// Reads the next packet of a command's tunnel.
 pub async fn read_packet(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Packet> {
     let mut header = [0; 5];
     from.read_exact(&mut header).await?;
@@ -109,7 +109,7 @@ pub async fn read_packet(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Pack
     Packet::decode(kind, bytes).map_err(io::Error::other)
 }
 
-/// Sends a packet at once.
+/// Writes a packet and flushes it.
 pub async fn write_packet(to: &mut (impl AsyncWrite + Unpin), packet: &Packet) -> io::Result<()> {
     to.write_all(&packet.encode()).await?;
     to.flush().await

@@ -1,4 +1,4 @@
-//! A home's own membership, and for the owner's home, giving and revoking those of others.
+//! Loads a home's own membership. In the owner's home, it also issues and revokes memberships.
 
 use std::path::{Path, PathBuf};
 
@@ -25,14 +25,13 @@ pub(super) fn folder(home: &Home, network: &Label, owner: PeerKey) -> anyhow::Re
     home.folder(&format!("members/{}", &hash.to_hex()[..16]))
 }
 
-/// The part of a stored invitation that identifies its member.
 #[derive(Deserialize)]
 struct MemberKey {
     key: String,
     membership: String,
 }
 
-/// Parses an invitation file. The parser's own messages are dropped, since they could quote the key.
+/// Parses an invitation file. The parser's messages are dropped, since they could quote the key.
 pub(crate) fn read_invitation<T: serde::de::DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let other = || anyhow!("it is not a file that `gpumart network invite` wrote");
     let table: toml::Table = read_text(path, MAX_FILE_BYTES)?.parse().map_err(|_| other())?;
@@ -53,7 +52,7 @@ pub(crate) fn open_member_key(
     let membership = Signed::<Membership>::open_base64(membership.trim(), network)
         .context("its membership is damaged")?;
     ensure!(Some(membership.signer()) == owner, "the owner has not signed it");
-    ensure!(identity.key() == membership.key, "its key is not its member's");
+    ensure!(identity.key() == membership.key, "its key does not match its membership");
     Ok((identity, membership))
 }
 
@@ -66,7 +65,7 @@ impl Members {
         Ok(owner)
     }
 
-    /// Where the owner's home has its key.
+    /// The path of the owner's key, which exists only in the owner's home.
     pub fn owner_key_file(&self) -> PathBuf {
         self.folder.join(OWNER_KEY)
     }
@@ -77,7 +76,7 @@ impl Members {
         Ok(Identity::from_seed(Secret::load_or_create(&path)?.bytes()))
     }
 
-    /// Read each time, so that a daemon takes up a renewal.
+    /// Reads this home's key and membership on every call, so that a daemon picks up a renewal.
     fn own(&self) -> anyhow::Result<(Identity, Signed<Membership>)> {
         let file = self.folder.join(MEMBERSHIP);
         if file.exists() {
@@ -107,8 +106,8 @@ impl Members {
         Signed::sign(&membership, &self.network, &owner).map(|it| (owner, it)).map_err(Into::into)
     }
 
-    /// This home's word that `holder` acts for it, or with none, that whoever bears this does. It
-    /// lasts no longer than the membership.
+    /// Signs a credential that lets `holder`, or any bearer if that is `None`, act for this home.
+    /// It lasts no longer than the membership.
     pub fn credential(
         &self,
         holder: Option<PeerKey>,
@@ -117,7 +116,7 @@ impl Members {
         self.sign_credential(holder, None, until)
     }
 
-    /// A token for HTTP: for the nodes and their gateways, or else for one provider's own port.
+    /// Signs an HTTP token for one provider's own port, or else for the nodes and their gateways.
     pub fn token(
         &self,
         provider: Option<PeerKey>,
@@ -143,14 +142,13 @@ impl Members {
         )?)
     }
 
-    /// Checks that this home has a right, as far as it has heard.
+    /// Checks that this home has a right, going by the revocations that it knows of.
     pub fn check_own(&self, right: Right) -> anyhow::Result<Membership> {
         let member = self.admit(self.credential(None, u64::MAX)?.bytes(), None)?;
         self.check(&member, right)?;
         Ok(member.membership)
     }
 
-    /// Signs a membership as the owner, and records it.
     pub(crate) fn issue(&self, mut membership: Membership) -> anyhow::Result<Signed<Membership>> {
         let owner = self.owner_key()?;
         ensure!(*membership.name != *OWNER_NAME, "the name `{OWNER_NAME}` is taken");
@@ -161,13 +159,13 @@ impl Members {
         Log(self.folder.join("issued")).append(&signed).map(|()| signed)
     }
 
-    /// All that the owner has issued from this home, oldest first.
+    /// The memberships that the owner has issued from this home, oldest first.
     pub fn issued(&self) -> anyhow::Result<Vec<Signed<Membership>>> {
         self.owner_key()?;
         Log(self.folder.join("issued")).read(&self.network)
     }
 
-    /// Voids each membership of a name so far. Only this home knows, until that is spread.
+    /// Revokes all memberships issued to `name` so far. Other peers learn of it only when it syncs.
     pub fn revoke(&self, name: &Label) -> anyhow::Result<()> {
         ensure!(**name != *OWNER_NAME, "the owner cannot be revoked");
         let issued = self.issued()?.into_iter().filter(|it| it.name == *name);

@@ -1,4 +1,4 @@
-//! The revocations that a home has heard of, and the file that keeps them.
+//! Stores the revocations that a home has received.
 
 use std::{
     collections::BTreeMap,
@@ -14,8 +14,8 @@ use crate::clock::now;
 
 pub(crate) const MAX_REVOKED: usize = 4096;
 
-/// A file of the owner's signed messages, one to a line. It only grows, so several processes can
-/// share it, and a line that a crash has cut costs no other.
+/// A file of the owner's signed messages, one to a line. It is append-only, so several processes
+/// can share it, and a line that a crash cut short does not damage the others.
 #[derive(Debug)]
 pub(super) struct Log(pub(super) PathBuf);
 
@@ -43,7 +43,7 @@ impl Log {
 pub(crate) struct Revoked {
     log: Log,
     owner: PeerKey,
-    /// Each name's latest.
+    /// The latest revocation of each name.
     all: BTreeMap<Label, Signed<Revocation>>,
 }
 
@@ -66,7 +66,7 @@ impl Revoked {
         it.signer() == self.owner && matters(it) && self.latest_ms(&it.name) < Some(it.issued_ms)
     }
 
-    /// It holds at once, even if the disk refuses it.
+    /// The revocation takes effect at once, even if writing it to disk fails.
     pub(crate) fn add(&mut self, revocation: Signed<Revocation>) -> anyhow::Result<()> {
         if !self.is_news(&revocation) {
             return Ok(());
@@ -85,7 +85,7 @@ impl Revoked {
         self.all.values().filter(|revocation| matters(revocation))
     }
 
-    /// The same wherever the list is.
+    /// A hash of the list. Peers with the same revocations get the same hash.
     pub(crate) fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         self.list().for_each(|revocation| _ = hasher.update(revocation.bytes()));
@@ -93,7 +93,7 @@ impl Revoked {
     }
 }
 
-/// Whether a membership that it voids could still be current.
+/// Whether a membership that it revokes could still be unexpired.
 fn matters(revocation: &Revocation) -> bool {
     revocation.issued_ms / 1000 + Membership::MAX_LIFETIME_S >= now()
 }

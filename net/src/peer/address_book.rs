@@ -21,15 +21,17 @@ const MAX_NODES: usize = 256;
 const MAX_ADDRESSES: usize = 8;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const BACKOFF: Backoff = Backoff::new(250, 60_000);
-/// The first nodes are where a network that has split meets again.
+/// Bootstrap nodes are retried sooner, since a partitioned network rejoins through them.
 const FIRST_NODES_BACKOFF: Backoff = Backoff::new(250, 2000);
 
+/// A node in the address book.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct KnownNode {
+    /// Its id and addresses.
     pub contact: Contact,
-    /// In a row.
+    /// The number of consecutive failures.
     pub(crate) failures: u8,
-    /// Whether the network file or the user names it.
+    /// Whether it is a bootstrap node, named by the network file or the user.
     #[serde(skip)]
     pub(crate) is_first: bool,
     #[serde(skip)]
@@ -54,11 +56,12 @@ struct SavedNodes {
     nodes: Vec<KnownNode>,
 }
 
+/// The nodes that a peer knows of.
 #[derive(Debug)]
 pub struct AddressBook {
     network: Network,
     own: PeerId,
-    /// The first nodes, and then the others in a random order.
+    /// The bootstrap nodes, and then the others in a random order.
     entries: Vec<KnownNode>,
     has_changed: bool,
     /// When the nodes were last asked for others.
@@ -84,22 +87,24 @@ impl AddressBook {
         Self { has_changed: false, ..address_book }
     }
 
-    /// Best first: the first nodes, then those that have failed least.
+    /// The nodes, best first: the bootstrap nodes, then those that have failed least.
     pub(crate) fn nodes(&self) -> Vec<KnownNode> {
         let mut all = self.entries.clone();
         all.sort_by_key(|it| if it.is_first { 0 } else { 1 + u16::from(it.failures) });
         all
     }
 
-    /// The first nodes come first.
+    /// The connected nodes, with the bootstrap nodes first.
     pub fn connected(&self) -> impl Iterator<Item = &KnownNode> {
         self.entries.iter().filter(|entry| entry.is_connected)
     }
 
+    /// Whether no node is known.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
+    /// Looks up a node.
     pub fn get(&self, peer: PeerId) -> Option<&KnownNode> {
         self.entries.iter().find(|entry| entry.contact.peer == peer)
     }
@@ -108,7 +113,7 @@ impl AddressBook {
         self.entries.iter_mut().find(|entry| entry.contact.peer == peer)
     }
 
-    /// Notes hearsay, which takes the place only of what has failed.
+    /// Adds a node that a peer reported. That is unverified, so it replaces only a failed entry.
     pub(crate) fn learn(&mut self, Contact { peer, addresses }: Contact) -> Option<&mut KnownNode> {
         let mut addresses = outward(addresses.into_iter().map(bare).collect());
         addresses.retain(|address| self.network.check_address(address).is_ok());
@@ -144,7 +149,7 @@ impl AddressBook {
         let Some(entry) = self.get_mut(peer) else { return };
         let is_mended = is_connected && std::mem::take(&mut entry.failures) > 0 && !entry.is_first;
         entry.is_connected = is_connected;
-        // One that hangs up at once is not dialed without a pause.
+        // Always pause, so that a node that disconnects at once is not redialed in a tight loop.
         entry.next_try = Some(Instant::now() + BACKOFF.pause(0));
         self.has_changed |= is_mended;
     }
@@ -159,7 +164,7 @@ impl AddressBook {
         self.has_changed |= is_news;
     }
 
-    /// Keeps other nodes until `wanted` may answer, and gives those that are to be dialed now.
+    /// Marks nodes as kept until `wanted` are likely to answer, and returns those to dial now.
     pub(super) fn due(&mut self, wanted: usize) -> Vec<Contact> {
         let now = Instant::now();
         let is_due = |entry: &KnownNode| entry.next_try.is_none_or(|at| at <= now);
@@ -177,7 +182,7 @@ impl AddressBook {
         due.map(dial).collect()
     }
 
-    /// Whoever writes last wins, and a failure costs only a slower start.
+    /// If processes race, the last write wins. A failed write only slows the next start.
     pub(crate) fn save(&mut self) {
         let has_changed = std::mem::take(&mut self.has_changed);
         let Some(path) = self.network.address_book.as_ref().filter(|_| has_changed) else { return };

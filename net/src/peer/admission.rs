@@ -1,5 +1,5 @@
-//! On a private network, the first stream of each connection: both ends show their credentials
-//! before any protocol sees it.
+//! On a private network, both ends of each new connection exchange credentials on its first stream,
+//! before any protocol can use the connection.
 
 use std::{
     collections::HashMap,
@@ -29,9 +29,9 @@ use crate::{
 const CREDENTIAL: u8 = 0;
 const REFUSAL: u8 = 1;
 const MAX_BYTES: usize = 2048;
-/// For a refusal to be read before its connection closes.
+/// How long to keep a connection open so that the peer can read our refusal.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// Between a peer's admission and the swarm's knowing of its connection.
+/// How long an admitted peer is remembered before the swarm reports its connection.
 const SETTLING: Duration = Duration::from_secs(30);
 
 /// The members at the other ends of a peer's connections.
@@ -55,11 +55,12 @@ impl Admitted {
     }
 
     pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), ApiError> {
-        let member = self.member(peer).ok_or_else(|| self.members.stranger("it is no member"))?;
+        let member =
+            self.member(peer).ok_or_else(|| self.members.stranger("it is not a member"))?;
         self.members.check(&member, right)
     }
 
-    /// Forgets those that have left, and gives those that are connected and no longer members.
+    /// Forgets disconnected peers, and returns the connected ones whose membership has ended.
     pub(super) fn lapsed(&self, is_connected: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
         let mut peers = self.peers();
         peers.retain(|peer, (_, since)| is_connected(peer) || since.elapsed() < SETTLING);
@@ -141,7 +142,7 @@ async fn receive(stream: &mut SubstreamBox) -> io::Result<(u8, Vec<u8>)> {
     let mut bytes = vec![0; u16::from_be_bytes(length).into()];
     if kind > REFUSAL || bytes.len() > MAX_BYTES {
         return Err(
-            Refused::of_them(&refusal("not_a_member", "it shows no membership".into())).into()
+            Refused::of_them(&refusal("not_a_member", "it sent no credential".into())).into()
         );
     }
     stream.read_exact(&mut bytes).await.map(|()| (kind, bytes))

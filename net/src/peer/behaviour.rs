@@ -34,12 +34,12 @@ const MAX_PENDING_CONNECTIONS: u32 = 256;
 const MAX_CONNECTIONS_PER_PEER: u32 = 8;
 /// gossipsub's own first heartbeat, which builds the mesh, would come after 5 s.
 const FIRST_HEARTBEAT: Duration = Duration::from_millis(100);
-/// Room for gossipsub's framing, and for a somewhat oversized message to be refused by name.
+/// Leaves room for framing, and lets a slightly oversized message reach the check that reports it.
 const MAX_GOSSIP_FRAME_BYTES: usize = 4 * MAX_MESSAGE_BYTES;
 const REACHABILITY_TICK: Duration = Duration::from_millis(500);
-/// The longest lease, and the day for which its files are kept.
+/// Covers the longest lease, and the day for which its files are kept.
 const MAX_CIRCUIT_TIME: Duration = Duration::from_secs(31 * 24 * 3600);
-/// A lease's whole disk, each way, twice.
+/// Enough to transfer a lease's whole disk twice in each direction.
 const MAX_CIRCUIT_BYTES: u64 = 1 << 40;
 
 #[derive(NetworkBehaviour)]
@@ -63,7 +63,7 @@ pub(super) fn topic_name(network: &Network, topic: Topic) -> IdentTopic {
     IdentTopic::new(format!("/gpumart/{}/{}", network.id, topic.name()))
 }
 
-/// Only nodes speak it.
+/// The name of the Kademlia protocol, which only nodes speak.
 pub(super) fn routing_protocol(network: &Network) -> StreamProtocol {
     StreamProtocol::try_from_owned(format!("/gpumart/{}/kad/1", network.id))
         .expect("it begins with a slash")
@@ -118,7 +118,7 @@ fn gossip(
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .validate_messages()
         .message_id_fn(move |message| {
-            // gossipsub shows duplicates nowhere else.
+            // Count here, since gossipsub exposes duplicates nowhere else.
             copies.fetch_add(1, Relaxed);
             MessageId::new(&Sha256::digest(&message.data))
         })
@@ -135,9 +135,9 @@ fn gossip(
     Ok(gossip)
 }
 
-/// A market can be quiet for hours, so silence costs nothing, and traffic earns nothing. A peer is
-/// ignored for a minute from its ninth forged message: gossipsub squares their count, and ignores
-/// a peer below -80.
+/// A market can be quiet for hours, so neither silence nor traffic affects a score. A peer is
+/// ignored for a minute from its ninth forged message: gossipsub squares their count, and ignores a
+/// peer below -80.
 fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
     let topic = TopicScoreParams {
         topic_weight: 1.0,
@@ -151,7 +151,7 @@ fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
     };
     PeerScoreParams {
         topics: topics.iter().map(|name| (name.hash(), topic.clone())).collect(),
-        // A cluster's providers share an address, and the gate limits that.
+        // A cluster's providers share an address, and `Gate` already limits each address.
         ip_colocation_factor_weight: 0.0,
         // In a flood, honest peers drop messages that they have promised too.
         behaviour_penalty_threshold: 10.0,
@@ -163,7 +163,7 @@ fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
     }
 }
 
-/// It finds nodes, and stores nothing.
+/// Kademlia is used only to find nodes, and stores no records.
 fn routing(network: &Network, id: PeerId) -> kad::Behaviour<MemoryStore> {
     let mut config = kad::Config::new(routing_protocol(network));
     config.set_record_filtering(kad::StoreInserts::FilterBoth);
@@ -172,7 +172,7 @@ fn routing(network: &Network, id: PeerId) -> kad::Behaviour<MemoryStore> {
     routing
 }
 
-/// libp2p's defaults are for hole punching alone. Here, a whole lease may go through.
+/// libp2p's default limits suit only hole punching, but a whole lease may go through this relay.
 fn relay(id: PeerId) -> relay::Behaviour {
     let burst = NonZeroU32::new(256).expect("it is not zero");
     let config = relay::Config {

@@ -1,4 +1,4 @@
-//! A limit on the inbound connections from one address, since keys cost nothing.
+//! Limits inbound connections per IP address. A per-peer limit is not enough, since keys are free.
 
 use std::{
     collections::HashMap,
@@ -15,7 +15,7 @@ use libp2p::{
 
 use crate::{contact::ip_of, subnet::subnet};
 
-/// An office or a cluster behind one router fits. Those that are being set up count too.
+/// Enough for an office or a cluster behind one NAT. Pending connections count too.
 const MAX_PER_ADDRESS: usize = 64;
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! The open connections to each peer, and which of them to use.
 //!
 //! A peer that is killed leaves a connection that looks alive. So when a peer connects again, each
-//! of its older connections must show that it still opens a stream.
+//! of its older connections is tested by opening a stream on it.
 
 use std::{
     collections::HashMap,
@@ -26,9 +26,9 @@ struct Link {
     made: Instant,
     is_relayed: bool,
     patience: Duration,
-    /// If we dialed it directly, where.
+    /// The address that we dialed, if we dialed the peer directly.
     dialed: Option<Multiaddr>,
-    /// Where that peer sees us.
+    /// Our IP address, as that peer observes it.
     seen_at: Option<IpAddr>,
     proof: Option<(Instant, oneshot::Receiver<anyhow::Result<Stream>>)>,
 }
@@ -40,12 +40,12 @@ impl Link {
     }
 }
 
-/// Each peer's, oldest first.
+/// Each peer's connections, oldest first.
 #[derive(Default)]
 pub(super) struct Links(HashMap<PeerId, Vec<Link>>);
 
 impl Links {
-    /// Gives the older connections on which a stream is to be opened.
+    /// Records a connection, and returns the older ones that must be tested with a stream.
     pub(super) fn add(
         &mut self,
         peer: PeerId,
@@ -54,7 +54,7 @@ impl Links {
     ) -> Vec<(ConnectionId, Reply)> {
         let (links, made, is_relayed) =
             (self.0.entry(peer).or_default(), Instant::now(), end.is_relayed());
-        // A relayed one may be busy for longer, and ends with its relay's own connection.
+        // Skip relayed ones: they can be busy for longer, and close with the relay's connection.
         let older = links.iter_mut().filter(|it| !it.is_relayed && it.proof.is_none());
         let ask = |link: &mut Link| {
             let (reply, stream) = oneshot::channel();
@@ -78,7 +78,7 @@ impl Links {
         }
     }
 
-    /// The connections whose proof is overdue.
+    /// The connections that did not open their test stream in time.
     pub(super) fn dead(&mut self) -> Vec<ConnectionId> {
         let is_late = |link: &mut Link| {
             link.is_in_doubt()
@@ -87,7 +87,7 @@ impl Links {
         self.0.values_mut().flatten().filter_map(|link| is_late(link).then_some(link.id)).collect()
     }
 
-    /// The oldest direct one that is not in doubt, or else the newest.
+    /// The oldest direct connection that is not being tested, or else the newest of any kind.
     pub(super) fn best(&mut self, peer: PeerId) -> Option<ConnectionId> {
         let links = self.0.get_mut(&peer)?;
         let sound =
@@ -95,23 +95,20 @@ impl Links {
         sound.or(links.last().map(|link| link.id))
     }
 
-    /// The age of the newest connection to a peer.
     pub(super) fn age(&self, peer: PeerId) -> Option<Duration> {
         Some(self.0.get(&peer)?.last()?.made.elapsed())
     }
 
-    /// Where we have dialed a peer.
     pub(super) fn dialed(&self, peer: PeerId) -> Option<&Multiaddr> {
         self.0.get(&peer)?.iter().find_map(|link| link.dialed.as_ref())
     }
 
-    /// Only a peer that we chose is believed.
+    /// Records our observed address, but trusts only a peer that we dialed.
     pub(super) fn note_seen(&mut self, peer: PeerId, id: ConnectionId, at: Option<IpAddr>) {
         let links = self.0.get_mut(&peer).into_iter().flatten();
         links.filter(|it| it.id == id && it.dialed.is_some()).for_each(|link| link.seen_at = at);
     }
 
-    /// The addresses at which this machine is seen from outside.
     pub(super) fn seen_at(&self) -> std::collections::BTreeSet<IpAddr> {
         self.0.values().flatten().filter_map(|link| link.seen_at).collect()
     }

@@ -1,7 +1,7 @@
-//! libp2p's identify, believed about our own address only on connections that we dialed.
+//! Wraps libp2p's identify, to trust its reports of our address only on connections we dialed.
 //!
-//! It puts forward whatever any peer says that it sees. AutoNAT keeps each of those for ever, and has
-//! a node dial it, and hole punching keeps only the last twenty.
+//! Identify proposes any address that any peer claims to see. AutoNAT keeps each one for ever and
+//! has a node dial it, and hole punching keeps only the last twenty.
 
 use std::{
     collections::HashSet,
@@ -18,7 +18,7 @@ use libp2p::{
     },
 };
 
-/// Past this, only the addresses that `reach` works out are put forward.
+/// Beyond this many, only the addresses that `reach` derives are proposed.
 const MAX_CANDIDATES: usize = 256;
 
 pub(super) struct ObservedAddrs {
@@ -29,7 +29,7 @@ pub(super) struct ObservedAddrs {
 #[derive(Default)]
 struct Witnesses {
     dialed: HashSet<ConnectionId>,
-    /// Whether we dialed the last peer that was heard. Its candidates follow its event.
+    /// Whether we dialed the peer of the last identify event. Its candidates come right after that.
     is_believed: bool,
     candidates: HashSet<Multiaddr>,
 }

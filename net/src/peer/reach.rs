@@ -13,9 +13,9 @@ use super::{Role, behaviour::Behaviour, links::Links};
 use crate::contact::{Contact, ip_of, is_relayed, outward, with_ip};
 
 const RELAYS: usize = 3;
-/// After a node has refused to relay, or has stopped.
+/// How long to avoid a node that has refused to relay, or has stopped relaying.
 const RELAY_PAUSE: Duration = Duration::from_secs(5);
-/// AutoNAT tries an address only once, so after a failure relays serve beside it for this long.
+/// AutoNAT tests an address only once, so if it later fails, relays are also used for this long.
 const DOUBT_TIME: Duration = Duration::from_secs(24 * 3600);
 
 /// Where a peer can be dialed.
@@ -23,19 +23,19 @@ const DOUBT_TIME: Duration = Duration::from_secs(24 * 3600);
 pub struct Reach {
     /// Its own sockets, in a fixed order.
     pub listening: Vec<Multiaddr>,
-    /// Where a node has got through to it.
+    /// The addresses at which a node has dialed it back.
     pub confirmed: Vec<Multiaddr>,
-    /// For each relay that holds a place for it, the addresses through that.
+    /// For each relay with which it has a reservation, the addresses through that relay.
     pub relayed: Vec<Vec<Multiaddr>>,
 }
 
 impl Reach {
-    /// Whether more is known than where it listens.
+    /// Whether it has a confirmed or a relayed address.
     pub fn is_known(&self) -> bool {
         !(self.confirmed.is_empty() && self.relayed.is_empty())
     }
 
-    /// What to tell others, the surest first.
+    /// The addresses to announce, the most reliable first.
     pub fn addresses(&self) -> Vec<Multiaddr> {
         let own = outward(self.listening.clone()).into_iter();
         let own = own.filter(|address| !self.confirmed.contains(address));
@@ -62,11 +62,10 @@ struct Relay {
     has_accepted: bool,
 }
 
-/// Keeps a [`Reach`] true.
 #[derive(Default)]
 pub(super) struct Reacher {
     pub(super) reach: watch::Sender<Reach>,
-    /// What has been put forward for dialing back and for hole punching.
+    /// The addresses that have been proposed to AutoNAT and for hole punching.
     candidates: BTreeSet<Multiaddr>,
     confirmed: BTreeSet<Multiaddr>,
     relays: BTreeMap<PeerId, Relay>,
@@ -75,11 +74,11 @@ pub(super) struct Reacher {
 }
 
 impl Reacher {
-    /// Follows a change in our sockets, in where we are seen, or in the relays.
+    /// Recomputes [`Reach`] after a change in our sockets, our observed addresses or the relays.
     pub(super) fn update(&mut self, swarm: &mut Swarm<Behaviour>, links: &Links, role: Role) {
         let mut listening = Vec::from_iter(swarm.listeners().filter(|it| !is_relayed(it)).cloned());
         listening.sort();
-        // Most routers keep a port's number, and a forwarded port has it too.
+        // Assume the same port outside: most NATs preserve it, and so does port forwarding.
         let seen_at = links.seen_at();
         let outside = seen_at.iter().flat_map(|ip| {
             let is_alike =
@@ -90,7 +89,7 @@ impl Reacher {
         for new in candidates.difference(&self.candidates) {
             swarm.behaviour_mut().streams.suggest(new.clone());
         }
-        // A relay must name some address, and its users have dialed one of these.
+        // A relay must advertise some external address, and its clients have dialed one of these.
         for own in outward(listening.clone()).into_iter().filter(|_| role.is_node()) {
             if swarm.external_addresses().all(|known| *known != own) {
                 swarm.add_external_address(own);
@@ -105,7 +104,7 @@ impl Reacher {
         self.candidates = candidates;
     }
 
-    /// Holds places at some of these nodes, unless a confirmed address is beyond doubt.
+    /// Keeps reservations at some of `nodes`, unless an address is confirmed and not in doubt.
     pub(super) fn keep_relays(
         &mut self,
         swarm: &mut Swarm<Behaviour>,
@@ -125,7 +124,7 @@ impl Reacher {
                 continue;
             };
             let through = |it: Multiaddr| it.with(Protocol::P2p(*peer)).with(Protocol::P2pCircuit);
-            // A buyer's network may let only the other transport out.
+            // Also offer the other transport, since a buyer's firewall may allow only that one.
             let others = addresses.iter().filter_map(|it| Some(with_ip(it, ip_of(dialed)?)));
             let other = others.into_iter().find(|address| address != dialed);
             let addresses = Vec::from_iter([dialed.clone()].into_iter().chain(other).map(through));

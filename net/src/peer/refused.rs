@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{http::ApiError, members::refusal};
 
-/// Transports wrap an error in many others, and not all of those name their source. So a refusal
-/// passes through them as text, after this.
+/// Transports wrap an error in many others, and not all of those expose their source. So a refusal
+/// passes through them as text, with this prefix.
 const MARK: &str = "not admitted: ";
 const REVOKED: &str = "membership_revoked";
 
-/// One end's reason not to have the other.
+/// One peer's reason for refusing a connection with the other.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Refused {
-    /// As over HTTP.
+    /// The same code as in an [`ApiError`].
     code: String,
     message: String,
     /// Whether it is this home's membership that is at fault.
@@ -24,27 +24,23 @@ pub(super) struct Refused {
 }
 
 impl Refused {
-    /// Our refusal of the other end.
     pub(super) fn of_them(why: &ApiError) -> Self {
         Self { code: why.code.clone(), message: why.to_string(), is_of_us: false }
     }
 
-    /// The same, for a peer that we had turned to.
+    /// Our refusal of a peer that we dialed.
     pub(super) fn of_server(why: &ApiError) -> Self {
-        Self { message: format!("it is not to be trusted: {why}"), ..Self::of_them(why) }
+        Self { message: format!("its membership is not valid: {why}"), ..Self::of_them(why) }
     }
 
-    /// This home has no membership to show.
     pub(super) fn of_us(why: &anyhow::Error) -> Self {
         Self { code: "not_a_member".into(), message: format!("{why:#}"), is_of_us: true }
     }
 
-    /// What the other end is sent.
     pub(super) fn encode(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("it holds only text and a switch")
     }
 
-    /// Reads the other end's refusal of us.
     pub(super) fn decode(bytes: &[u8]) -> Self {
         let unread = || ("unknown".into(), "it refuses this home, and does not say why".into());
         let read = serde_json::from_slice(bytes).map(|it: Self| (it.code, it.message));
@@ -52,14 +48,14 @@ impl Refused {
         Self { code, message, is_of_us: true }
     }
 
-    /// The refusal that is behind a transport's error, if one is.
+    /// Extracts the refusal from a transport's error, if it holds one.
     pub(super) fn behind(error: &io::Error) -> Option<Self> {
         let text = error.to_string();
         serde_json::Deserializer::from_str(text.split_once(MARK)?.1).into_iter().next()?.ok()
     }
 
-    /// A revocation becomes an [`ApiError`], at which callers stop trying. Any other refusal may
-    /// end with a renewal.
+    /// A revocation becomes an [`ApiError`], which callers do not retry. Any other refusal may be
+    /// fixed by renewing the membership.
     pub(super) fn into_error(self) -> anyhow::Error {
         match (self.code == REVOKED, self.is_of_us) {
             (true, true) => refusal(REVOKED, self.message).into(),
@@ -94,7 +90,7 @@ impl std::error::Error for Refused {}
 mod tests {
     use super::*;
 
-    /// Whether this home is told that it is shut out, and whether callers stop trying.
+    /// Returns whether this home counts as shut out, and whether callers stop retrying.
     fn effects(refused: Refused) -> (bool, bool) {
         let wrapped = io::Error::other(format!("upgrade: {} (at last)", io::Error::from(refused)));
         let error = Refused::behind(&wrapped).unwrap().into_error().context("node");

@@ -1,10 +1,10 @@
-//! A bound on how much of something each peer may hold at once.
+//! Limits how much of a resource each peer may hold at once.
 
 use std::{collections::HashMap, sync::Arc};
 
 use libp2p::PeerId;
 
-/// One of a peer's places, for as long as it is kept.
+/// One unit of a peer's allowance. Dropping it releases the unit.
 pub(super) type Slot = Arc<()>;
 
 #[derive(Default)]

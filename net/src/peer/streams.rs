@@ -1,7 +1,7 @@
 //! Plain streams of the protocol `/http/1.1`, as a libp2p behaviour.
 //!
-//! libp2p-stream drops an inbound stream whenever another is waiting to be accepted, which a crowd
-//! of buyers causes at once. Here, inbound streams go to a queue of the caller's size.
+//! libp2p-stream drops an inbound stream whenever another is waiting to be accepted, which happens
+//! as soon as many buyers call. Here, inbound streams go to a queue of the caller's size.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -41,18 +41,16 @@ impl Streams {
         Self { inbound, waiting: HashMap::new(), actions: VecDeque::new() }
     }
 
-    /// Puts forward an address of ours to the other behaviours, as only a behaviour can.
+    /// Proposes an external address to the other behaviours, which only a behaviour can do.
     pub(super) fn suggest(&mut self, address: Multiaddr) {
         self.actions.push_back(ToSwarm::NewExternalAddrCandidate(address));
     }
 
-    /// Opens a stream on one connection.
     pub(super) fn open(&mut self, peer_id: PeerId, connection: ConnectionId, event: Reply) {
         let handler = NotifyHandler::One(connection);
         self.actions.push_back(ToSwarm::NotifyHandler { peer_id, handler, event });
     }
 
-    /// Dials a peer, and then opens a stream to it.
     pub(super) fn dial_and_open(&mut self, contact: Contact, reply: Reply) {
         self.waiting.entry(contact.peer).or_default().push(reply);
         self.actions.push_back(ToSwarm::Dial { opts: contact.dial() });
@@ -91,7 +89,7 @@ impl NetworkBehaviour for Streams {
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
         let FromSwarm::DialFailure(failure) = event else { return };
-        // An earlier dial is under way, and will decide.
+        // An earlier dial is in progress, and its result will answer the waiting requests.
         if matches!(failure.error, DialError::DialPeerConditionFalse(_)) {
             return;
         }
@@ -124,7 +122,7 @@ fn explain(error: &DialError) -> anyhow::Error {
     }
 }
 
-/// Why a peer that answered would not have us, or we it.
+/// Finds a membership refusal, by either side, among the errors of a dial.
 pub(super) fn refusal(tries: &[(Multiaddr, TransportError<io::Error>)]) -> Option<Refused> {
     tries.iter().find_map(|(_, error)| match error {
         TransportError::Other(error) => Refused::behind(error),
@@ -180,7 +178,7 @@ impl ConnectionHandler for Handler {
             }
             ConnectionEvent::FullyNegotiatedOutbound(new) => drop(new.info.send(Ok(new.protocol))),
             ConnectionEvent::DialUpgradeError(failed) => {
-                drop(failed.info.send(Err(anyhow!("it opens no stream: {}", failed.error))));
+                drop(failed.info.send(Err(anyhow!("cannot open a stream: {}", failed.error))));
             }
             _ => {}
         }

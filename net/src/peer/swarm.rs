@@ -32,11 +32,10 @@ use crate::{
 /// Longer than the pause between a buyer's payments, so that a lease keeps its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const UPKEEP_EVERY: Duration = Duration::from_millis(250);
-/// How long a node may be connected without saying that it subscribes.
+/// How long a connected node may take to send its subscriptions.
 const SUBSCRIPTION_PATIENCE: Duration = Duration::from_secs(2);
-/// Time for the Kademlia query that made a connection.
+/// How long an unneeded connection stays open, so that the Kademlia query that made it can finish.
 const SPARE_CONNECTION_TIME: Duration = Duration::from_secs(30);
-/// One peer's share of the gossip that waits to be checked.
 const MAX_WAITING_PER_PEER: usize = 512;
 
 pub(super) enum SwarmCommand {
@@ -73,7 +72,7 @@ impl SwarmTask {
         let (circuits, relayed) = relay::client::new(shared.id);
         let config = swarm::Config::with_tokio_executor()
             .with_idle_connection_timeout(IDLE_TIMEOUT)
-            // A provider's private addresses must not hold up those through its relays.
+            // Dial in parallel, so a provider's private addresses do not delay its relayed ones.
             .with_dial_concurrency_factor(NonZeroU8::new(16).expect("it is not zero"));
         let behaviour =
             Behaviour::new(network, &key, role, relayed, inbound, shared.copies.clone())?;
@@ -85,7 +84,7 @@ impl SwarmTask {
             shared.admitted.clone(),
         )?;
         let mut swarm = Swarm::new(transport, behaviour, shared.id, config);
-        // A node behind a cloud's NAT has its outer address from the network file.
+        // A node behind a cloud's NAT learns its public address from the network file.
         let own = network.first_nodes().into_iter().filter(|node| node.peer == shared.id);
         own.flat_map(|node| node.addresses).for_each(|address| swarm.add_external_address(address));
 
@@ -114,7 +113,6 @@ impl SwarmTask {
         }
     }
 
-    /// Runs until every handle is dropped.
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<SwarmCommand>) {
         let mut upkeep = tokio::time::interval(UPKEEP_EVERY);
         upkeep.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -126,7 +124,7 @@ impl SwarmTask {
                     None => return,
                 },
                 _ = upkeep.tick() => self.keep_up(),
-                // This fails for a node that is being dialed.
+                // The dial fails, harmlessly, if the node is already being dialed.
                 Some(Ok(node)) = self.resolving.join_next() => drop(self.swarm.dial(node.dial())),
                 event = self.swarm.select_next_some() => self.on_event(event),
             }
@@ -145,7 +143,6 @@ impl SwarmTask {
         }
     }
 
-    /// Stays connected to the first nodes and a few others.
     fn keep_nodes(&mut self) {
         let mut address_book = self.shared.address_book();
         address_book.save();
@@ -160,8 +157,8 @@ impl SwarmTask {
         for node in address_book.connected() {
             let peer = node.contact.peer;
             let Some(age) = self.links.age(peer) else { continue };
-            // gossipsub sends its subscriptions only on a peer's first connection. A node that still
-            // had a dead one of ours would never hear us, so it is dialed afresh.
+            // gossipsub sends its subscriptions only on a peer's first connection. A node that
+            // still held a dead one of ours never sends them, so disconnect and dial it again.
             let is_deaf = age >= SUBSCRIPTION_PATIENCE && !subscribed.contains(&peer);
             let is_spare = age >= SPARE_CONNECTION_TIME
                 && !meshed.contains(&peer)
@@ -210,7 +207,7 @@ impl SwarmTask {
         }
     }
 
-    /// A hole is punched from a socket of our own, which a buyer has no other need of.
+    /// Hole punching needs a listening socket, which a buyer otherwise does not have.
     fn prepare_to_punch(&mut self, to: &Contact) {
         let is_needed = to.addresses.iter().any(is_relayed) && !self.shared.network.loopback_only;
         if is_needed && self.swarm.listeners().next().is_none() {
@@ -294,7 +291,7 @@ impl SwarmTask {
                 self.reacher.note_accepted(relay_peer_id);
             }
             BehaviourEvent::Punching(punch) => match punch.result {
-                Ok(_) => tracing::debug!("a hole is punched to {}", punch.remote_peer_id),
+                Ok(_) => tracing::debug!("punched a hole to {}", punch.remote_peer_id),
                 Err(error) => tracing::debug!("{} stays relayed: {error}", punch.remote_peer_id),
             },
             BehaviourEvent::Gossip(event) => self.on_gossip(event),
@@ -302,7 +299,7 @@ impl SwarmTask {
         }
     }
 
-    /// Kademlia knows where it has dialed, and not where a node that dialed us listens.
+    /// Tells Kademlia a node's addresses. It does not know where a node that dialed us listens.
     fn meet(&mut self, mut node: Contact) {
         node.addresses.extend(self.links.dialed(node.peer).cloned());
         let peer = node.peer;
@@ -321,7 +318,7 @@ impl SwarmTask {
         }
     }
 
-    /// Past a queue's bound a message is never judged, so it is not forwarded either.
+    /// If a queue is full, the message is never validated, and so is not forwarded either.
     fn on_gossip(&mut self, event: gossipsub::Event) {
         let event = match event {
             gossipsub::Event::Message { propagation_source: source, message_id: id, message } => {
@@ -332,7 +329,7 @@ impl SwarmTask {
             gossipsub::Event::Subscribed { peer_id, topic, .. }
                 if self.topic(&topic) == Some(Topic::Announcements) =>
             {
-                // Anyone can subscribe, and a provider answers this with an announcement.
+                // A provider announces on this event, and anyone can subscribe, so skip strangers.
                 if !self.role.is_node() && self.shared.address_book().get(peer_id).is_none() {
                     return;
                 }

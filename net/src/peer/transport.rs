@@ -1,4 +1,4 @@
-//! TCP, QUIC and relayed connections, behind the network's rule on what may be dialed.
+//! Builds the TCP, QUIC and relay transports, and limits them to the addresses the network allows.
 
 use std::{
     io,
@@ -23,13 +23,13 @@ use super::{MAX_STREAMS, Role, SESSION_TIMEOUT, admission::Admitted};
 use crate::network::Network;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// What a QUIC stream may have under way: 320 Mbit/s over a round trip of 100 ms.
+/// A QUIC stream's flow-control window, which allows 320 Mbit/s over a round trip of 100 ms.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 
 type Connections = Boxed<(PeerId, StreamMuxerBox)>;
 
-/// How many streams that nobody reads it takes to stall a QUIC connection. Each holds its window in
-/// memory, so those who take connections from anyone allow fewer.
+/// How many unread streams it takes to stall a QUIC connection. Each holds its window in memory, so
+/// the roles that accept connections from anyone allow fewer.
 fn stalled_streams(role: Role) -> u32 {
     match role {
         Role::Node { .. } => 4,
@@ -46,7 +46,7 @@ pub(super) fn build(
     admitted: Option<Arc<Admitted>>,
 ) -> anyhow::Result<Connections> {
     let mut muxer = yamux::Config::default();
-    // yamux closes a connection that passes this, and counts streams that have just ended.
+    // yamux closes a connection that exceeds this, and still counts streams that have just ended.
     muxer.set_max_num_streams(2 * MAX_STREAMS);
     let streams = (circuits.or_transport(tcp::tokio::Transport::new(tcp::Config::default())))
         .upgrade(Version::V1Lazy)
@@ -56,7 +56,7 @@ pub(super) fn build(
 
     let mut config = quic::Config::new(key);
     config.max_concurrent_stream_limit = 2 * MAX_STREAMS as u32;
-    // The shorter of the two ends' time-outs holds, so a provider's counts only for sessions.
+    // The shorter of the two ends' timeouts applies, so a provider's matters only for sessions.
     if has_sessions || role == Role::Provider {
         config.max_idle_timeout = SESSION_TIMEOUT.as_millis() as u32;
     }
@@ -74,7 +74,7 @@ pub(super) fn build(
     Ok(Fence { inner, network: network.clone() }.boxed())
 }
 
-/// Kademlia, AutoNAT and hole punching all dial addresses that other peers name.
+/// Filters every dial, since Kademlia, AutoNAT and hole punching dial addresses that peers supply.
 struct Fence {
     inner: Connections,
     network: Network,

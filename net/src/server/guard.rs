@@ -1,4 +1,4 @@
-//! On a private network, what stands before every route.
+//! Middleware that checks membership before every route of a private network.
 
 use std::sync::Arc;
 
@@ -16,17 +16,17 @@ use crate::{
     members::{Member, Members, REVOCATIONS_ROUTE, refusal},
 };
 
-/// Carries a member's token.
+/// The header that carries a member's token.
 pub const HEADER: HeaderName = HeaderName::from_static("gpumart-member");
 
-/// On TCP, the header has a token. On a member's own connection, it is a gateway's word of whom it
-/// acts for. It is taken out, so that no job's server sees it.
+/// On TCP, the header holds a token. On a member's libp2p connection, it names the member that a
+/// gateway acts for. The header is removed, so that no job's server sees it.
 pub(super) async fn check(
     State(members): State<Arc<Members>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    // These say nothing of the market. The page asks for a token itself.
+    // These routes reveal nothing of the market. The explorer page asks for a token itself.
     let path = request.uri().path();
     if matches!(path, "/" | "/healthz" | "/readyz") || path.starts_with("/explorer/") {
         return Ok(next.run(request).await);
@@ -56,7 +56,7 @@ pub(super) async fn check(
     Ok(next.run(request).await)
 }
 
-/// Whoever is shown a token could show it on, so each is taken in one place only.
+/// A server could replay a token that it receives, so each token is valid for one audience only.
 fn check_audience(token: Option<Audience>, port: Option<Audience>) -> Result<(), ApiError> {
     let advice = match port {
         _ if token == port => return Ok(()),
@@ -65,10 +65,10 @@ fn check_audience(token: Option<Audience>, port: Option<Audience>) -> Result<(),
         }
         None => "a node takes one from `gpumart network token`, with no --provider".to_owned(),
     };
-    Err(refusal("wrong_audience", format!("this token is for another place: {advice}")))
+    Err(refusal("wrong_audience", format!("this token is for another server: {advice}")))
 }
 
-/// What is not known to only read takes a buyer.
+/// The right that a request needs. Any that is not known to be read-only needs `Right::Lease`.
 fn right_for(method: &Method, path: &str) -> Right {
     let forwarded = path.strip_prefix("/v1/providers/").and_then(|it| it.get(it.find('/')?..));
     match forwarded.unwrap_or(path) {

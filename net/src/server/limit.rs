@@ -1,4 +1,4 @@
-//! How often one address may ask a node's HTTP port.
+//! Limits the rate of requests from each address to a node's HTTP port.
 
 use std::{net::IpAddr, num::NonZeroU32, sync::Arc};
 
@@ -13,14 +13,16 @@ use governor::{DefaultKeyedRateLimiter, Quota};
 use super::Origin;
 use crate::http::ApiError;
 
-/// A page's first load fits in this many seconds' worth.
+/// The burst, in seconds of allowance. It is enough for the explorer page's first load.
 const BURST_S: NonZeroU32 = NonZeroU32::new(5).unwrap();
-/// Past this many, the addresses that have their whole allowance are forgotten now and then.
+/// Above this many addresses, those with a full allowance are occasionally forgotten.
 const MAX_IDLE: usize = 4096;
 
+/// A rate limiter, keyed by client address.
 pub struct Limit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
 
 impl Limit {
+    /// Allows each address `per_second` requests a second.
     pub fn new(per_second: NonZeroU32) -> Arc<Self> {
         let quota = Quota::per_second(per_second).allow_burst(per_second.saturating_mul(BURST_S));
         Arc::new(Self(DefaultKeyedRateLimiter::keyed(quota), per_second))
@@ -34,7 +36,7 @@ impl Limit {
     }
 }
 
-/// A lease's payments must not wait behind its buyer's other calls, so what is forwarded is not counted.
+/// Applies the limit, except to forwarded calls: a lease's payments must never be held up.
 pub async fn check(State(limit): State<Arc<Limit>>, request: Request, next: Next) -> Response {
     let is_forwarded =
         request.uri().path().strip_prefix("/v1/providers/").is_some_and(|it| it.contains('/'));

@@ -1,4 +1,4 @@
-//! A TCP port, and who is at its other end.
+//! Serves HTTP on a TCP port, and finds each client's address.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -29,13 +29,13 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// What limits are counted by: its address, or an IPv6 address's /64. This machine has none,
-    /// since a proxy that names no client would have all of them share one allowance.
+    /// The key for limits: the address, or an IPv6 address's /64. Loopback has none, since all the
+    /// clients of a proxy that does not name them would share one allowance.
     pub fn origin(&self) -> Option<IpAddr> {
         subnet(self.address)
     }
 
-    /// Only a proxy on this machine is believed, and only in what it has added itself.
+    /// Trusts `X-Forwarded-For` only from loopback, and only its last entry, which the proxy added.
     fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
         let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
         let address = told.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
@@ -63,12 +63,12 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Lets in non-members too, on a port that serves nothing of the market.
+    /// Admits non-members too. Use it only for a port that serves no market data.
     pub fn open_to_all(self) -> Self {
         Self { members: None, ..self }
     }
 
-    /// Takes only the members' tokens that were made for this provider.
+    /// Accepts only the member tokens that were made for this provider.
     pub fn of_provider(self, provider: PeerKey) -> Self {
         Self { audience: Some(Audience(provider)), ..self }
     }

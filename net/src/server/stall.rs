@@ -1,4 +1,4 @@
-//! Ending a connection whose far end has stopped reading.
+//! Closes a connection whose client has stopped reading.
 
 use std::{
     io,
@@ -14,9 +14,8 @@ use tokio::{
 
 use crate::http::Pass;
 
-/// How long an answer may wait for its reader.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// A lease's output may stand in a pager overnight.
+/// This is long because a user may leave a lease's output in a pager overnight.
 const PATIENT_STALL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct StallTimeout<T> {
@@ -86,7 +85,7 @@ mod tests {
 
     use super::*;
 
-    /// How long it takes to write to a reader that takes a little after each pause, and whether that works.
+    /// Returns the seconds spent writing to a reader that pauses, and whether the write succeeded.
     async fn write(pass: Pass, pause_s: u64) -> (u64, bool) {
         let ((ours, mut theirs), began) = (duplex(8), Instant::now());
         tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! Clients that ask a node's HTTP port as fast as it answers, each on a connection that it keeps.
+//! Loads a node's HTTP port with clients that each send requests back to back on one connection.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},

@@ -25,7 +25,7 @@ const SWARMS: usize = 100;
 const MESSAGES: usize = 20;
 const HOSTS: usize = 100_000;
 const TURNS: usize = 20;
-/// About what as many hosts send.
+/// About the rate at which `HOSTS` hosts announce.
 const GOSSIP_PER_S: u32 = 400;
 
 /// A host with one offer, from a new key. Its address leads nowhere.
@@ -54,7 +54,7 @@ async fn first_node() -> (Network, (Node, TempDir)) {
 async fn until(holds: impl Fn() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(120), "it never came about");
+        assert!(began.elapsed() < Duration::from_secs(120), "timed out waiting");
         sleep(Duration::from_millis(2)).await;
     }
 }
@@ -80,7 +80,7 @@ async fn spread() {
     let (provider, _inbox) =
         Peer::start(&network, &Secret::random(), Role::Provider, &[]).await.unwrap();
     node_client::discover(&provider).await;
-    // Until the connections that Kademlia made have been closed.
+    // Wait until the connections that Kademlia made have been closed.
     sleep(Duration::from_secs(35)).await;
     let (counts, mut times) = (|| nodes.iter().map(|(node, _)| node.counts()), Vec::new());
     for sent in 1..=MESSAGES {
@@ -96,7 +96,7 @@ async fn spread() {
     println!("Copies of each that a node receives: {copies:.1}");
 }
 
-/// The time of `verify_strict` alone, with each key and each preimage made ready before.
+/// Times `verify_strict` alone, with each key and preimage prepared beforehand.
 fn bare_checks(messages: &[Vec<u8>]) -> Duration {
     let prepare = |message: &Vec<u8>| {
         let key = VerifyingKey::try_from(&message[2..34]).unwrap();
@@ -166,7 +166,7 @@ async fn book() {
     }
 }
 
-/// Each time a new process with a new home.
+/// Times `gpumart offers`, each time in a new process with a new home.
 async fn cold_offers(binary: &Path, network: &Network) {
     let mut times = Vec::new();
     for _ in 0..TURNS {

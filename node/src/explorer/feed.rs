@@ -34,7 +34,7 @@ use crate::{
 const MAX_LISTENERS: usize = 256;
 const MAX_LISTENERS_AT_ONE_ADDRESS: usize = 8;
 
-/// Where the open streams come from. An entry lasts as long as its stream.
+/// The client addresses of the open event streams. An entry lasts as long as its stream.
 #[derive(Default)]
 pub(super) struct Listeners(Mutex<Vec<Weak<Option<IpAddr>>>>);
 
@@ -53,7 +53,7 @@ impl Listeners {
 #[serde(deny_unknown_fields)]
 pub(super) struct Filter {
     provider: Option<PeerKey>,
-    /// As `/v1/prices` names it, or in short, such as `H100`.
+    /// A model's name from `/v1/prices`, or a short form such as `H100`.
     gpu: Option<Label>,
     limit: Option<usize>,
     #[param(value_type = Option<String>)]
@@ -77,7 +77,8 @@ pub(super) async fn trades(
     Ok(Json(Page { items, next: found.next().map(|(place, _)| place.to_string()) }))
 }
 
-/// Server-sent events from now on: `host`, `trade`, `bid`, `verdict`, `capacity`, and `lagged` if some were missed.
+/// Server-sent events from now on: `host`, `trade`, `bid`, `verdict`, `capacity`, and `lagged` if
+/// some were missed.
 #[utoipa::path(get, path = "/v1/events", responses((status = OK, body = String, content_type = "text/event-stream")))]
 pub(super) async fn events(
     State(explorer): State<Arc<Explorer>>,
@@ -99,6 +100,6 @@ pub(super) async fn events(
             };
             Some((Ok::<_, Infallible>(event), (events, place)))
         });
-    // nginx would hold them back.
+    // Without this header, nginx would buffer the events.
     Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())))
 }

@@ -22,16 +22,16 @@ use super::Explorer;
 use crate::api::{Answer, Paging, offset, page_size};
 
 const EVERY: Duration = Duration::from_secs(2);
-/// A census of a large book may take one part in this many of a processor.
+/// Pauses this many times as long as a census took, to limit its share of a CPU.
 const REST_FACTOR: u32 = 30;
-/// A census also looks long when the whole machine has stalled.
+/// Caps the pause, since a census also seems slow when the whole machine has stalled.
 const MAX_REST: Duration = Duration::from_secs(60);
 
 pub(super) fn cards(millis: u64) -> f64 {
     millis as f64 / 1000.0
 }
 
-/// What a network has. Amounts of hardware are in whole cards, of which a slice is a part.
+/// A network's capacity. Amounts are in whole cards, and a slice counts as a fraction of one.
 #[derive(Clone, Default, Serialize, ToSchema)]
 pub(crate) struct Capacity {
     network: String,
@@ -83,7 +83,7 @@ impl ModelPrices {
 #[derive(Default)]
 pub(super) struct Figures {
     pub(super) capacity: Capacity,
-    /// Most cards first.
+    /// Sorted with the most cards first.
     pub(super) models: Vec<ModelPrices>,
     asks: BTreeMap<Label, BTreeMap<Usdc, u64>>,
 }
@@ -136,7 +136,7 @@ impl Explorer {
         self.store.feed.tell("capacity", || &figures.capacity);
     }
 
-    /// A name that no offer has stands for the catalogue's first model that it fits.
+    /// Expands a short name to the first catalogue model that it fits, unless an offer has it.
     pub(super) fn full_name(&self, gpu: Label) -> Label {
         let is_full = Model::is_listed(&gpu) || self.figures.borrow().asks.contains_key(&gpu);
         Model::typed_as(&gpu).filter(|_| !is_full).map_or(gpu, |model| Label::lossy(model.name))
@@ -160,7 +160,7 @@ pub(super) async fn capacity(
     Json(explorer.figures().capacity.clone())
 }
 
-/// Each model's index, with the most cards first.
+/// Each model's price index, with the most cards first.
 #[utoipa::path(get, path = "/v1/prices", params(Paging), responses((status = OK, body = Page<ModelPrices>)))]
 pub(super) async fn prices(
     State(explorer): State<Arc<Explorer>>,
@@ -177,7 +177,7 @@ pub(super) async fn prices(
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OfModel {
-    /// As `/v1/prices` names it, or in short, such as `H100`.
+    /// A model's name from `/v1/prices`, or a short form such as `H100`.
     gpu: Label,
 }
 

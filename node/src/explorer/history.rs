@@ -1,4 +1,4 @@
-//! Each model's past prices: finely for an hour, and in sled for a month.
+//! Keeps each model's past prices: in detail for an hour, and coarsely, in sled, for a month.
 
 use std::{
     cmp::Reverse,
@@ -19,14 +19,13 @@ use crate::{
     store::log_failure,
 };
 
-/// The seconds between two points, and for which they are kept. A clock may be a little behind.
+/// The seconds between points, and the seconds they are kept, with slack for a client's slow clock.
 const FINE: (u64, u64) = (5, 3600 + 120);
 const COARSE: (u64, u64) = (600, 30 * 24 * 3600);
-/// Beside the catalogue's, which are always kept. A new one takes the place of the one that has been
-/// gone for longest.
+/// The limit on models outside the catalogue. A new one replaces the least recently seen.
 const MAX_OTHER_MODELS: usize = 32;
 
-/// A model at one moment.
+/// A model's prices and capacity at one moment.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub(super) struct Point {
     at: u64,
@@ -49,12 +48,12 @@ pub(super) struct History {
     tree: sled::Tree,
 }
 
-/// No label has a NUL.
+/// NUL is a safe separator, since no label contains one.
 fn key(gpu: &Label, at: u64) -> Vec<u8> {
     [gpu.as_bytes(), b"\0", &at.to_be_bytes()].concat()
 }
 
-/// Says whether it is the first of its step, and drops those that are too old.
+/// Adds `point` if it is the first of its step, and returns whether it was. Drops expired points.
 fn push(points: &mut VecDeque<Point>, point: &Point, (step_s, keep_s): (u64, u64)) -> bool {
     let is_due = points.back().is_none_or(|last| last.at / step_s < point.at / step_s);
     points.extend(is_due.then(|| point.clone()));
@@ -113,7 +112,7 @@ impl History {
     fn since(&self, gpu: &Label, since: u64, now: u64) -> impl Iterator<Item = &Point> {
         let is_recent = since.saturating_add(FINE.1) >= now;
         let points = self.models.get(gpu).into_iter().flat_map(move |Past { fine, coarse }| {
-            // The fine ones begin at the node's start.
+            // Fine points go back only to the node's start, so coarse ones fill in before them.
             let fine = fine.iter().filter(move |_| is_recent);
             let first = fine.clone().next().map_or(u64::MAX, |it| it.at);
             coarse.iter().filter(move |it| it.at < first).chain(fine)
@@ -126,9 +125,9 @@ impl History {
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Span {
-    /// As `/v1/prices` names it, or in short, such as `H100`.
+    /// A model's name from `/v1/prices`, or a short form such as `H100`.
     gpu: Label,
-    /// In Unix seconds. Within the last hour there is a point each 5 s, and else each 10 minutes.
+    /// In Unix seconds. Points are 5 s apart if this is in the last hour, and otherwise 10 minutes.
     #[serde(default)]
     since: u64,
     limit: Option<usize>,
@@ -136,7 +135,7 @@ pub(super) struct Span {
     cursor: Option<u64>,
 }
 
-/// One model's past, oldest first.
+/// One model's price history, oldest first.
 #[utoipa::path(get, path = "/v1/prices/history", operation_id = "history", params(Span), responses((status = OK, body = Page<Point>)))]
 pub(super) async fn points(
     State(explorer): State<Arc<Explorer>>,

@@ -8,7 +8,7 @@ use gpumart_net::metrics::Metrics;
 
 use super::{Explorer, figures::Capacity};
 
-/// The node's figures, for Prometheus.
+/// The node's metrics, for Prometheus.
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = OK, body = String, content_type = "text/plain")))]
 pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
     let (metrics, figures, Explorer { peer, store, .. }) =
@@ -30,13 +30,13 @@ pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
             ("leased", it.leased),
             ("withheld", (it.cards - it.free - it.leased).max(0.0)),
         ];
-        // Names that providers make up would be series without end.
+        // Providers can make up model names, which would create unboundedly many series.
         let gpu = if Model::is_listed(&it.gpu) { &*it.gpu } else { "other" };
         states.map(|(state, cards)| ([gpu, state], (cards * 1000.0).round() / 1000.0))
     });
     metrics.each(
         "book_cards",
-        "Cards of each model, of which a slice is a part.",
+        "Cards of each model. A slice counts as a fraction of one.",
         ["gpu", "state"],
         cards,
     );
@@ -60,12 +60,12 @@ pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
     );
     metrics.one(
         "gossip_copies_total",
-        "Gossip received or begun, with each duplicate.",
+        "Gossip messages received or published, counting duplicates.",
         peer.gossip_copies() as f64,
     );
     metrics.one(
         "reconciled_bytes_total",
-        "The bodies of its calls to reconcile.",
+        "Body bytes of its reconciliation requests and their answers.",
         store.reconciled_bytes.load(Relaxed) as f64,
     );
     metrics

@@ -2,7 +2,7 @@
 
 use axum::{Router, http::header, routing::get};
 
-/// Strangers name what the page shows, so it may run and fetch nothing that is not its own.
+/// The page shows names that strangers choose, so it may run and fetch only its own resources.
 const POLICY: &str =
     "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'";
 

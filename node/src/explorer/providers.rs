@@ -1,4 +1,4 @@
-//! Who sells: each provider's hosts, and what verifiers have said of them.
+//! Serves the providers, with their hosts and the verdicts on those.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
@@ -21,22 +21,22 @@ use utoipa::{IntoParams, ToSchema};
 use super::Explorer;
 use crate::api::{Answer, Paging, bad_cursor, page_size, slowly};
 
-/// Of a provider's models, its countries and its verdicts.
+/// The most models, countries or verdicts shown for one provider.
 const MAX_SHOWN: usize = 64;
 
-/// A provider in short.
+/// A summary of a provider.
 #[derive(Serialize, ToSchema)]
 pub(super) struct ProviderSummary {
     provider: PeerKey,
-    /// Whether the node has got through to it.
+    /// Whether the node has reached it.
     reachable: bool,
     host_count: usize,
     /// The models that it offers on demand now.
     gpus: BTreeSet<Label>,
     countries: BTreeSet<Label>,
-    /// The least that it says of those itself.
+    /// The weakest evidence that it claims for those offers.
     evidence: Option<Evidence>,
-    /// By anyone.
+    /// The number of verdicts on its hosts, by any verifier.
     verdict_count: usize,
     failure_count: usize,
 }
@@ -105,7 +105,7 @@ struct HostView {
     relayed: bool,
     expires_at: u64,
     evidence: Option<Evidence>,
-    /// Empty if it does not say.
+    /// The use of each card. Empty if the host does not announce it.
     cards: Vec<CardUse>,
     /// The announcement, in base64.
     signed: String,
@@ -140,14 +140,14 @@ pub(super) struct ProviderView {
     /// Newest first.
     hosts: Vec<HostView>,
     reachable: bool,
-    /// The newest on those hosts. Anyone can sign one.
+    /// The newest verdicts on those hosts. Anyone can sign one.
     verdicts: Vec<VerdictView>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Newest {
-    /// How many hosts.
+    /// The most hosts to list.
     limit: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! Forwarding lease calls and shared ports to providers. Nothing else is forwarded.
+//! Forwards lease calls and shared ports to providers. Nothing else is forwarded.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ use gpumart_protocol::api::CreateLease;
 
 use super::{Gateway, provider_url};
 
-/// A paid call may wait for a slow block. An upload that takes longer must go straight.
+/// A paid call may wait for a slow block. An upload that takes longer must bypass the gateway.
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_BRIEF_BYTES: usize = 16 * 1024;
 const LEASE_REQUEST_HEADERS: [&str; 6] = [
@@ -84,7 +84,7 @@ async fn forward(
         || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
     let contact = contact.ok_or_else(unknown)?;
 
-    // Payments have a connection of their own, where no caller can hold a stream by sending slowly.
+    // Payments use their own connection. Read their bodies first, so a slow caller holds no stream.
     let call = route.split('?').next().unwrap_or_default().strip_prefix("/v1/leases/");
     let is_brief = call
         .is_some_and(|call| matches!(call.split_once('/'), None | Some((_, "extend" | "start"))));

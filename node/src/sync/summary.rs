@@ -1,4 +1,4 @@
-//! All that a node holds, as a set that Negentropy can compare, and the routes that serve it.
+//! Summarizes a node's messages as a set that Negentropy can compare, and serves that set.
 
 use std::{
     collections::HashMap,
@@ -22,19 +22,19 @@ use crate::store::Store;
 pub(super) const COMPARE: &str = "/v1/sync";
 pub(super) const FETCH: &str = "/v1/sync/messages";
 pub(super) const MAX_FRAME_BYTES: usize = 512 << 10;
-/// In one request. They come to 8 MiB at most.
+/// The most messages in one request. They come to 8 MiB at most.
 pub(super) const MAX_FETCHED: usize = 512;
 /// A summary is used for this many times as long as it took to make.
 const REUSE: u32 = 20;
 
-/// The first half of a message's signature. Only the signer could have chosen it, and it takes no
-/// hashing.
+/// A message's id is the first half of its signature. Only the signer could have chosen it, and it
+/// takes no hashing.
 pub(super) fn id_of(message: &[u8]) -> Option<Id> {
     Some(Id::from_byte_array(*message.get(2 + 32..)?.first_chunk()?))
 }
 
 pub(super) struct Summary {
-    /// In the order of their expiry, which puts what is new, and what is nearly gone, together.
+    /// Ordered by expiry, which groups the likely differences: the newest and the nearly expired.
     pub(super) items: NegentropyStorageVector,
     pub(super) messages: HashMap<Id, Arc<[u8]>>,
 }
@@ -65,12 +65,12 @@ fn held(book: &Book, now: u64) -> Vec<(u64, Arc<[u8]>)> {
     hosts.chain(verdicts).chain(bids).collect()
 }
 
-/// Makes summaries, for a bounded share of the time.
+/// Caches the latest summary, so that making summaries takes a bounded share of the time.
 pub(crate) struct Summaries {
     pub(super) store: Arc<Store>,
-    /// With when it goes stale.
+    /// The latest summary, and when it goes stale.
     newest: Mutex<Option<(Instant, Arc<Summary>)>>,
-    /// One comparison can read the whole set, and anyone may ask for one.
+    /// Serves one request at a time, since anyone may ask for a comparison of the whole set.
     serving: Arc<Semaphore>,
 }
 
@@ -79,7 +79,7 @@ impl Summaries {
         Arc::new(Self { store, newest: Mutex::default(), serving: Semaphore::new(1).into() })
     }
 
-    /// This blocks.
+    /// Blocks while it makes a new summary, if the latest is stale.
     pub(super) fn current(&self) -> Arc<Summary> {
         let mut newest = self.newest.lock().unwrap_or_else(PoisonError::into_inner);
         newest.take_if(|(stale_at, _)| *stale_at <= Instant::now());
@@ -102,7 +102,7 @@ impl Summaries {
         self: Arc<Self>,
         answer: impl FnOnce(&Summary) -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        // The turn lasts as long as the work, even if the caller hangs up.
+        // Hold the permit until the work ends, even if the caller disconnects.
         let turn = self.serving.clone().acquire_owned().await;
         let work = move || (answer(&self.current()), turn).0;
         spawn_blocking(work).await.map_err(ApiError::internal)
@@ -115,8 +115,8 @@ async fn compare(State(summaries): State<Arc<Summaries>>, body: Body) -> Result<
     answer.map_err(|error| ApiError::bad_request("bad_body", error))
 }
 
-/// Gives each message behind its length, as a big-endian u16. They are copied only as they are
-/// read, so a caller that reads nothing holds little.
+/// Streams each message after its length, a big-endian u16. They are copied only as they are read,
+/// so a caller that reads nothing holds little memory.
 async fn fetch(State(summaries): State<Arc<Summaries>>, body: Body) -> Result<Body, ApiError> {
     let ids = read_body(body, MAX_FETCHED * ID_SIZE).await?;
     let gather = move |summary: &Summary| {
