@@ -1,7 +1,7 @@
-//! Project quotas, by which the kernel holds a lease to its disk limit.
+//! Uses the kernel's project quotas to enforce a lease's disk limit.
 //!
-//! They take root, and XFS or ext4 that is mounted with `prjquota`. Anywhere else each of these
-//! does nothing, and the worker's measure alone holds the job.
+//! They need root, and XFS or ext4 mounted with `prjquota`. Elsewhere these functions do nothing,
+//! and the limit is enforced only by the worker's own measurements.
 
 use std::{
     fs::{self, File},
@@ -11,10 +11,10 @@ use std::{
 
 use gpumart_protocol::{LeaseId, Limits, MIB};
 
-/// Above the projects that people and container engines number for themselves.
+/// Project ids start high, to avoid those that admins and container engines assign.
 const FIRST_PROJECT: u32 = 1 << 30;
 
-/// Makes a new, empty work folder a project of its own.
+/// Assigns a new, empty work folder to its own quota project.
 pub fn create(work: &Path, lease: LeaseId) {
     let hash = blake3::hash(lease.to_string().as_bytes());
     let number = hash.as_bytes().first_chunk().map_or(0, |it| u32::from_le_bytes(*it));
@@ -26,29 +26,28 @@ pub fn create(work: &Path, lease: LeaseId) {
     }
 }
 
-/// Counts a file or an empty folder to the project of `work`, if that has one. Nothing can be
-/// moved from one project to another.
+/// Adds a file or empty folder to `work`'s project, if any, since renames cannot cross projects.
 pub fn join(file: &File, work: impl AsFd) {
     if let Some(project) = kernel::project(work).filter(|it| *it >= FIRST_PROJECT) {
         kernel::assign(file, project);
     }
 }
 
-/// Holds `work` and the `others` to a job's limit together, or with none, lets them go. Says
-/// whether the kernel does so for all of them.
+/// Applies one disk limit to `work` and the `others` together, or lifts it if `limits` is `None`.
+/// Returns whether the kernel enforces it for all of them.
 pub fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) -> bool {
     let Some(project) =
         File::open(work).ok().and_then(kernel::project).filter(|it| *it >= FIRST_PROJECT)
     else {
         return false;
     };
-    // A little more, so that the measure sees the limit passed and can say why the job ended.
+    // The quota has some slack, so that the worker sees the limit exceeded and can report it.
     let bytes = limits.map_or(0, |it| (it.disk_mib + it.disk_mib / 50 + 1).saturating_mul(MIB));
     let hold = |folder: &Path| {
         File::open(folder)
             .is_ok_and(|it| kernel::limit(&it, project, bytes) && kernel::assign(&it, project))
     };
-    // Only what is made later inherits the project, and the engine has made folders to mount on.
+    // Only new entries inherit the project, and the engine has already created mount points.
     let (mut folders, mut is_held) = (others.to_vec(), hold(work));
     while let Some(folder) = folders.pop() {
         is_held &= hold(&folder);
@@ -94,7 +93,7 @@ mod kernel {
 
     fn attributes(file: impl AsFd) -> Option<Attributes> {
         let mut attributes = Attributes::default();
-        // SAFETY: the call fills a buffer of the size that its number names.
+        // SAFETY: the ioctl fills a buffer of the size encoded in its request number.
         (unsafe { libc::ioctl(file.as_fd().as_raw_fd(), GET_ATTRIBUTES, &raw mut attributes) } == 0)
             .then_some(attributes)
     }
@@ -109,7 +108,7 @@ mod kernel {
         if file.metadata().is_ok_and(|it| it.is_dir()) {
             attributes[0] |= CHILDREN_INHERIT;
         }
-        // SAFETY: the call reads a buffer of the size that its number names.
+        // SAFETY: the ioctl reads a buffer of the size encoded in its request number.
         unsafe { libc::ioctl(file.as_raw_fd(), SET_ATTRIBUTES, &raw const attributes) == 0 }
     }
 

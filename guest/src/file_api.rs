@@ -1,4 +1,4 @@
-//! The lease API's routes for a work folder. They are served wherever that folder is.
+//! The lease API's routes for a work folder, served by the daemon or by a pod's agent.
 
 mod files;
 mod transfers;
@@ -34,7 +34,7 @@ use crate::{
 ))]
 pub struct FileApi;
 
-/// Each request must carry its lease's [`Files`] as an extension.
+/// Builds the router. Each request must carry its lease's [`Files`] as an extension.
 pub fn routes() -> Router {
     Router::new()
         .route("/v1/leases/{id}/files", get(files::list))
@@ -47,11 +47,11 @@ pub fn routes() -> Router {
 /// One lease's work folder.
 #[derive(Clone)]
 pub struct Files {
-    /// Where it is.
+    /// The lease's data folder, which contains the work folder.
     pub folder: DataFolder,
     /// The lease's limits.
     pub limits: Limits,
-    /// What uploads have put in it.
+    /// The disk space that uploads have reserved.
     pub uploads: Arc<Mutex<Uploads>>,
     /// The host or the pod that holds it.
     pub holder: Arc<dyn FolderHolder>,
@@ -60,7 +60,7 @@ pub struct Files {
 /// What the routes ask of the machine that holds a work folder.
 #[async_trait]
 pub trait FolderHolder: Send + Sync {
-    /// The lease's state now.
+    /// The lease's current state.
     fn state(&self) -> LeaseState;
     /// How many files and levels the folder may have.
     fn bounds(&self) -> Result<Bounds, ApiError>;
@@ -68,7 +68,7 @@ pub trait FolderHolder: Send + Sync {
     async fn make_room(&self, bytes: u64) -> Result<(), ApiError>;
 }
 
-/// Runs work that reads a whole folder. A job can make that slow and large, so it takes turns.
+/// Runs a scan of a whole folder. A job can make scans slow and large, so only a few run at once.
 pub async fn walking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -77,17 +77,19 @@ pub async fn walking<T: Send + 'static>(
     blocking(move || (work(), turn).0).await
 }
 
+/// Converts a failure to open a lease's folder. A missing folder becomes 410 Gone.
 pub fn folder_error(error: std::io::Error) -> ApiError {
     if error.kind() == std::io::ErrorKind::NotFound {
         return ApiError::new(
             StatusCode::GONE,
             "gone",
-            "the lease's files are no longer kept, or a later lease has taken them up",
+            "the lease's files are no longer kept, or a later lease has taken them over",
         );
     }
     ApiError::internal(error)
 }
 
+/// The error for an upload to a lease that is not in the `held` state.
 pub fn not_held() -> ApiError {
-    ApiError::conflict("not_held", "files are uploaded while the lease is held")
+    ApiError::conflict("not_held", "files can be uploaded only while the lease is held")
 }

@@ -12,7 +12,7 @@ impl DataFolder {
         &self.0
     }
 
-    /// A file in it.
+    /// The path of an entry in the folder.
     pub fn join(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
@@ -32,7 +32,7 @@ impl DataFolder {
         self.join("drafts")
     }
 
-    /// Its modification time is that of the last transfer, or work on the GPU.
+    /// A marker file whose modification time is that of the last transfer or GPU activity.
     pub fn active(&self) -> PathBuf {
         self.join("active")
     }

@@ -1,9 +1,9 @@
 //! The first process of every container: this same executable, mounted into it.
 //!
 //! It starts the job, and serves the lease's commands, ports and ssh over its [`link`], so an image
-//! needs no shell, sshd or network for them. It has no right that the job lacks. When the worker
-//! dies the link closes, this exits, and the container stops: none runs unmetered. In a pod it is
-//! a `pod_agent`, which outlasts its links.
+//! needs no shell, sshd or network for them. It has no more privileges than the job. If the worker
+//! dies, the link closes and this exits, so no container runs unmetered. In a pod it runs as the
+//! `pod_agent`, which keeps running when a link drops.
 
 mod pod_agent;
 mod process;
@@ -49,20 +49,20 @@ use crate::{
     workdir,
 };
 
-/// For what a job printed as it ended to reach the worker.
+/// How long to wait for a job's last output to reach the worker.
 const LAST_OUTPUT: Duration = Duration::from_millis(250);
-/// Where cgroups of either version count the processes that were killed for memory.
+/// The cgroup v2 and v1 files that count OOM kills.
 const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
 
-/// What this executable can be started for in a container, beside serving it until its worker is gone.
+/// A helper mode of this executable inside a container. With no task, it serves as init.
 #[derive(Debug, Clone, Copy)]
 pub enum InitTask {
     /// Serve SFTP on the standard streams.
     Sftp,
     /// Be the first process of a pod's job.
     Reside,
-    /// Join the standard streams to that process.
+    /// Connect the standard streams to the pod's first process.
     Bridge,
     /// Write a pod's work folder to standard output.
     Pack,
@@ -109,7 +109,7 @@ pub fn run(task: Option<InitTask>) -> ! {
 async fn serve() -> io::Result<()> {
     let (io, init) = (standard_streams()?, Init::new(None)?);
     let stopped = stopping::engines_signal()?;
-    // The engine is being stopped. The job saves its work, and the worker then finds the link closed.
+    // When the engine stops the container, let the job save its work before the link closes.
     let ending = async {
         stopped.await;
         stopping::terminate_all();
@@ -120,7 +120,7 @@ async fn serve() -> io::Result<()> {
     Ok(())
 }
 
-/// Takes them for a link, where no child can write to them.
+/// Takes over stdin and stdout for the link, so that no child can write to it.
 fn standard_streams() -> io::Result<impl tunnel::Duplex> {
     let (input, output) = (taken(rustix::stdio::stdin())?, taken(rustix::stdio::stdout())?);
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
@@ -132,7 +132,7 @@ fn standard_streams() -> io::Result<impl tunnel::Duplex> {
     ))
 }
 
-/// A copy for the async runtime, which no child inherits.
+/// Duplicates a descriptor as non-blocking and close-on-exec.
 fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
     let copy = fd.as_fd().try_clone_to_owned()?;
     rustix::io::ioctl_fionbio(&copy, true)?;
@@ -145,7 +145,6 @@ struct Init {
     pod_agent: Option<Arc<PodAgent>>,
 }
 
-/// What every command of the lease starts with.
 struct Setting {
     env: BTreeMap<OsString, OsString>,
     cwd: PathBuf,
@@ -153,7 +152,7 @@ struct Setting {
 
 impl Init {
     fn new(pod_agent: Option<Arc<PodAgent>>) -> io::Result<Arc<Self>> {
-        // Newer engines start a container with 1,024, which data loaders and servers run out of.
+        // Newer engines allow only 1,024 open files, too few for data loaders and servers.
         gpumart_net::raise_file_limit();
         Ok(Arc::new(Self { children: Children::adopt()?, setting: OnceLock::new(), pod_agent }))
     }
@@ -162,7 +161,6 @@ impl Init {
         link::accept(link, |stream| _ = tokio::spawn(self.clone().answer(stream))).await;
     }
 
-    /// Sets up the job's surroundings, and starts its command if it has one.
     fn start(
         &self,
         command: Vec<String>,
@@ -187,7 +185,7 @@ impl Init {
             },
             Request::Pod(request) => match &self.pod_agent {
                 Some(pod_agent) => return pod_agent.answer(&self, request, stream).await,
-                None => reply::<()>(&mut stream, Err("this is no pod".to_owned())).await?,
+                None => reply::<()>(&mut stream, Err("not running in a pod".to_owned())).await?,
             },
             Request::Terminate => {
                 stopping::terminate_all();
@@ -219,7 +217,6 @@ impl Init {
         stream.shutdown().await
     }
 
-    /// A command in the work folder, with the job's environment.
     fn launch(&self, command: Vec<String>) -> Launch<'static> {
         let env = self.setting.get().map(|setting| setting.env.clone()).unwrap_or_default();
         Launch { command, env, cwd: Job::WORK_FOLDER.as_ref(), terminal: None, is_job: false }
@@ -241,7 +238,7 @@ async fn reply<T: serde::Serialize>(stream: &mut Stream, reply: Reply<T>) -> io:
     link::send(stream, &reply).await
 }
 
-/// Carries a command's packets until it has exited, or for the job, until all its output is out.
+/// Relays a command's packets until it exits or, for the job, until all its output is sent.
 async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()> {
     reply(&mut stream, started.as_ref().map(drop).map_err(String::clone)).await?;
     let Ok(Streams { input, mut output, is_job }) = started else { return stream.shutdown().await };
@@ -253,7 +250,7 @@ async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()>
     };
     let tell = async {
         loop {
-            // Only a write shows that a caller has gone, while its input waits for the command.
+            // While its input is blocked, only a write detects that the caller has disconnected.
             let next = timeout(exec::HEARTBEAT, output.recv()).await;
             let Some(packet) =
                 next.unwrap_or(Some(Packet::Output(log::Stream::Stdout, Vec::new())))
@@ -285,7 +282,7 @@ fn survey(devices: &[PathBuf]) -> GuestInfo {
     GuestInfo { on_host: ids(), devices }
 }
 
-/// The host's number for one of this container's. With no map, as under gVisor, it is the same.
+/// Maps a container's uid or gid to the host's. With no map, as under gVisor, they are equal.
 fn on_host(kind: &str, id: u32) -> Option<u32> {
     let Ok(map) = fs::read_to_string(format!("/proc/self/{kind}_map")) else { return Some(id) };
     map.lines().find_map(|line| {

@@ -1,8 +1,8 @@
 //! The code that runs inside a job's container, and the file handling that it shares with the host.
 //!
 //! [`init`] is every container's first process. It starts the job, and serves commands, ssh and
-//! ports over its [`link`] to the worker. In a pod it also serves the [`file_api`], which the daemon
-//! serves for any other lease. Both keep a [`workdir`] in a [`DataFolder`], within a [`disk_quota`].
+//! ports over its [`link`] to the worker. A pod's init also serves the [`file_api`], as the daemon
+//! does for other leases. Both keep a [`workdir`] in a [`DataFolder`], within a [`disk_quota`].
 
 pub mod disk_quota;
 pub mod file_api;

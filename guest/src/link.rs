@@ -1,8 +1,8 @@
 //! The link between a worker and its container's [`init`](crate::init).
 //!
-//! It is the container's standard input and output, so it needs no network and works under any
-//! runtime. yamux carries streams on it. Each begins with a [`Request`] and a reply, in JSON. The
-//! job can take over the far end, so nothing that it sends is trusted once the job has started.
+//! It runs over the container's stdin and stdout, so it needs no network and works under any
+//! runtime. yamux multiplexes streams on it, each opening with a JSON [`Request`] and a reply. The
+//! job can take over the guest's end, so nothing from there is trusted once the job has started.
 
 pub mod pod;
 
@@ -18,61 +18,79 @@ use tokio::{
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use yamux::{Config, Connection, Mode};
 
-/// Holds, in JSON, the words that start this executable in the container.
+/// The variable that holds, as JSON, the command that starts this executable in the container.
 pub const SELF_VARIABLE: &str = "GPUMART_INSIDE";
-/// The most commands, ssh connections and port connections of one lease, at once.
+/// The limit on a lease's concurrent commands, ssh connections and port connections.
 pub const MAX_STREAMS: usize = 256;
-/// yamux ends a connection that passes its count, and counts a stream for a while after its end.
+/// yamux closes a connection that exceeds its limit, and closed streams still count for a while.
 const YAMUX_STREAMS: usize = 2 * MAX_STREAMS;
 const YAMUX_WINDOW_BYTES: usize = 192 << 20;
-/// The largest arguments and environment, escaped.
+/// This must fit the largest arguments and environment, JSON-escaped.
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
 
+/// One stream of a link.
 pub type Stream = Compat<yamux::Stream>;
 
-/// What a stream is for. A worker outlives an upgrade of its daemon, so the forms of `Exec`, `Port`
-/// and `Ssh` are part of the lease folder's format.
+/// The first message on a stream. A worker outlives an upgrade of its daemon, so the encodings of
+/// `Exec`, `Port` and `Ssh` are part of the lease folder's format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Before any of the image has run. The reply is a [`GuestInfo`].
-    Survey { devices: Vec<PathBuf> },
-    /// Before the job starts: which processors it has, and whether a file may take its room before it is written.
-    Restrain { processors: Vec<usize>, may_preallocate: bool },
-    /// Sets up the job's surroundings, and starts its command if it has one. Packets follow.
-    Start { command: Vec<String>, env: BTreeMap<String, String>, cwd: PathBuf },
+    /// Inspects the container before any of the image has run. The reply is a [`GuestInfo`].
+    Survey {
+        /// The device nodes to try to open.
+        devices: Vec<PathBuf>,
+    },
+    /// Applies restrictions before the job starts.
+    Restrain {
+        /// The CPUs to pin the job to, as indices into those that it may use.
+        processors: Vec<usize>,
+        /// Whether large `fallocate` calls are allowed.
+        may_preallocate: bool,
+    },
+    /// Sets the job's environment, and starts its command if it has one. Packets follow.
+    Start {
+        /// The program and its arguments, or empty for none.
+        command: Vec<String>,
+        /// Variables to add to the container's.
+        env: BTreeMap<String, String>,
+        /// The working folder.
+        cwd: PathBuf,
+    },
     /// Sends `SIGTERM` to every process. The reply comes once they have ended.
     Terminate,
     /// The reply is how many processes the kernel has killed for memory.
     MemoryKills,
-    /// Packets follow.
+    /// Runs a command. Packets follow.
     Exec(Exec),
-    /// The connection's bytes follow.
+    /// Connects to a port in the container. The connection's bytes follow.
     Port(u16),
     /// An SSH connection follows.
     Ssh,
-    /// What only a pod's first process answers.
+    /// A request that only a pod's agent answers.
     Pod(pod::Request),
 }
 
-/// What the container is like from inside.
+/// What init sees from inside the container.
 #[derive(Serialize, Deserialize)]
 pub struct GuestInfo {
-    /// Who the host takes its root for, and its user and group.
+    /// The host uid of the container's root, and the host uid and gid of the job's user.
     pub on_host: Option<(u32, (u32, u32))>,
     /// The device number of each node that was asked about, if it could be opened.
     pub devices: Vec<Option<u64>>,
 }
 
-/// A reply. The error is in words.
+/// A reply, or an error message.
 pub type Reply<T> = Result<T, String>;
 
+/// Writes one length-prefixed JSON message.
 pub async fn send(to: &mut impl Duplex, message: &impl Serialize) -> io::Result<()> {
     let json = serde_json::to_vec(message)?;
     to.write_all(&[&(json.len() as u32).to_be_bytes()[..], &json].concat()).await?;
     to.flush().await
 }
 
+/// Reads one length-prefixed JSON message.
 pub async fn receive<T: DeserializeOwned>(from: &mut impl Duplex) -> io::Result<T> {
     let length = from.read_u32().await?;
     if length > MAX_MESSAGE_BYTES {
@@ -104,6 +122,7 @@ fn connection<T: Duplex>(io: T, mode: Mode) -> Connection<Compat<T>> {
 pub struct Link(mpsc::Sender<oneshot::Sender<yamux::Stream>>);
 
 impl Link {
+    /// Runs a link over `io`, in a background task.
     pub fn over(io: impl Duplex) -> Self {
         let (link, mut wanted) = mpsc::channel::<oneshot::Sender<_>>(1);
         let (mut connection, mut next) = (connection(io, Mode::Client), None);
@@ -134,17 +153,19 @@ impl Link {
         Self(link)
     }
 
+    /// Opens a new stream.
     pub async fn open(&self) -> io::Result<Stream> {
         let (reply, stream) = oneshot::channel();
         let _ = self.0.send(reply).await;
         Ok(stream.await.map_err(|_| io::Error::other("the container has stopped"))?.compat())
     }
 
-    /// Makes a request after which nothing follows.
+    /// Sends a request that has only a reply, and returns that reply.
     pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> io::Result<T> {
         ask(&mut self.open().await?, request).await?.map_err(io::Error::other)
     }
 
+    /// Returns once the link has closed.
     pub async fn closed(&self) {
         self.0.closed().await;
     }
@@ -158,15 +179,16 @@ pub(crate) async fn accept(io: impl Duplex, serve: impl Fn(Stream)) {
     }
 }
 
-/// What a container has between `SIGTERM` and `SIGKILL` when that time is not paid for.
+/// The time between `SIGTERM` and `SIGKILL` when that time is not paid for.
 pub const UNPAID_GRACE: Duration = Duration::from_secs(3);
 
-/// Variables that a container's first process must not get from its image. NVIDIA's runtime would
-/// hand out other cards by them, and the loader would run the image's code before the meter does.
+/// Whether init must not inherit this variable from the image. Such variables could make NVIDIA's
+/// runtime expose other cards, or make the loader run the image's code before metering starts.
 pub fn is_withheld(name: &str) -> bool {
     is_nvidias(name) || name.starts_with("LD_") || name == "GLIBC_TUNABLES"
 }
 
+/// Whether NVIDIA's container runtime reads this variable.
 pub fn is_nvidias(name: &str) -> bool {
     name.starts_with("NVIDIA_")
 }

@@ -1,8 +1,8 @@
-//! A job's work folder, as the host touches it.
+//! Safe access to a job's work folder from outside the job.
 //!
-//! A job can make links that point anywhere, and swap them while we look. So every path is opened
-//! through `cap-std`, which cannot be led out of the folder, and without waiting, which a named
-//! pipe would have us do for ever.
+//! A job can create symlinks to anywhere, and swap them at any moment. So every path is opened
+//! through `cap-std`, which cannot escape the folder, and with `O_NONBLOCK`, so that a named pipe
+//! cannot block us for ever.
 
 mod hashing;
 mod pack;
@@ -37,9 +37,11 @@ pub use self::{
     watch::{Room, free_bytes, wait_for_growth},
 };
 
+/// A handle to a folder. No path that is opened through it can lead outside.
 pub struct WorkDir(Dir);
 
 impl WorkDir {
+    /// Opens an existing folder.
     pub fn open(path: &Path) -> io::Result<Self> {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
     }
@@ -57,13 +59,13 @@ impl WorkDir {
         Ok((file.into_std(), metadata))
     }
 
-    /// Opens a regular file, and gives its length.
+    /// Opens a regular file, and returns it with its length.
     pub fn read(&self, path: &WorkPath) -> io::Result<(File, u64)> {
         let (file, metadata) = self.open_file(path, OpenOptions::new().read(true))?;
         Ok((file, metadata.len()))
     }
 
-    /// Opens a file to go on writing it, or makes it.
+    /// Opens a file for writing without truncating it, and creates it if needed.
     pub fn reopen(&self, path: &WorkPath) -> io::Result<File> {
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         Ok(self.open_file(path, OpenOptions::new().read(true).write(true).create(true))?.0)
@@ -75,7 +77,7 @@ impl WorkDir {
         file.set_len(0).and_then(|()| file.set_len(bytes)).map(|()| file)
     }
 
-    /// Makes a folder and those above it.
+    /// Creates a folder and its parents.
     pub fn create_folders(&self, path: &str) -> io::Result<()> {
         let ends = path.match_indices('/').map(|(at, _)| at).chain([path.len()]);
         for folder in ends.map(|end| &path[..end]).filter(|folder| !folder.is_empty()) {
@@ -88,11 +90,10 @@ impl WorkDir {
         Ok(())
     }
 
-    /// Moves a finished upload here from `drafts`.
     pub(crate) fn commit(&self, drafts: &Self, path: &WorkPath) -> io::Result<()> {
         let (draft, _) = drafts.read(path)?;
         self.give(&draft)?;
-        // Our own handle of the folder is only a path, which answers no `ioctl`.
+        // Our own handle is `O_PATH`, which does not support `ioctl`.
         crate::disk_quota::join(&draft, self.0.open(".")?);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
@@ -101,7 +102,6 @@ impl WorkDir {
         Ok(())
     }
 
-    /// What we add belongs to the folder's owner, who is the job's user.
     fn give(&self, file: &File) -> io::Result<()> {
         let folder = self.0.dir_metadata()?;
         fchown(file, Some(folder.uid()), Some(folder.gid()))
@@ -111,12 +111,13 @@ impl WorkDir {
         self.0.remove_file(path.as_str())
     }
 
+    /// Describes one entry, without following a symlink.
     pub fn entry(&self, path: &WorkPath) -> io::Result<FileEntry> {
         Ok(entry(path.clone(), &self.0.symlink_metadata(path.as_str())?))
     }
 }
 
-/// Gives a whole folder to a user, following no link. No job may be running in it.
+/// Changes a whole folder's owner, without following symlinks. No job may be running in it.
 pub fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     let owner = std::fs::metadata(folder).map(|it| std::os::unix::fs::MetadataExt::uid(&it))?;
     if owner == uid {

@@ -17,19 +17,23 @@ use crate::{
 /// What a worker needs to know of its host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RuntimeConfig {
+    /// The executable to start workers from.
     pub worker: PathBuf,
     /// The cache of compiled programs.
     pub modules: PathBuf,
-    /// The real, whole cards by UUID, each with the number of its device node.
+    /// The real, whole cards by UUID, each with its device node's minor number.
     pub cards: BTreeMap<Label, Option<u32>>,
     /// Where the driver's `/dev` is. Only a fake driver has it elsewhere.
     #[serde(default)]
     pub driver_root: PathBuf,
+    /// The container engine, if the host offers containers.
     pub containers: Option<DockerConfig>,
+    /// The cluster, if the host sells a cluster's nodes.
     pub cluster: Option<Kubernetes>,
 }
 
 impl JobFolder {
+    /// Reads the host's settings as they were when the job was launched.
     pub fn config(&self) -> anyhow::Result<RuntimeConfig> {
         self.read("site.json").context("its site.json cannot be read")
     }
@@ -39,7 +43,7 @@ impl JobFolder {
 const KEPT_VARIABLES: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
 
 impl RuntimeConfig {
-    /// A worker in a process group of its own, out of reach of the daemon's Ctrl-C.
+    /// Builds a worker's command. Its own process group shields it from the daemon's Ctrl-C.
     pub fn command(&self, folder: &JobFolder, task: Option<WorkerTask>) -> io::Result<Command> {
         let log = File::options().create(true).append(true).open(folder.join("worker.log"))?;
         let kept =
@@ -47,7 +51,7 @@ impl RuntimeConfig {
         let mut command = Command::new(&self.worker);
         command.arg("worker").arg(folder.path()).args(task.map(WorkerTask::name));
         command.process_group(0).stderr(log);
-        // A cluster's worker runs none of the job, and a kubeconfig's login can need any variable.
+        // A cluster's worker runs no job code, and a kubeconfig's login may need any variable.
         if self.is_remote() {
             return Ok(command);
         }

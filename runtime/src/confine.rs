@@ -1,7 +1,5 @@
-//! What a process gives up before it runs a stranger's program.
-//!
-//! wasmtime confines the program. This confines the process, since a CUDA kernel is native code
-//! that can reach the memory of the process that launched it.
+//! Drops a process's privileges before it runs an untrusted program.
+//! wasmtime alone is not enough: a CUDA kernel is native code that can reach the process's memory.
 
 use gpumart_guest::workdir;
 use gpumart_protocol::{Limits, MIB};
@@ -15,10 +13,10 @@ use crate::{
 /// The worker's own memory, mostly the compiler's, on top of the job's limit.
 const OVERHEAD_BYTES: u64 = 4 << 30;
 const MAX_OPEN_FILES: u64 = 1024;
-/// Jobs yield the processor to the daemon, so that they cannot starve its payments.
+/// Jobs run at a lower priority than the daemon, so that they cannot starve its payments.
 const NICENESS: i32 = 10;
 
-/// A limit that the daemon already has lower stays as it is.
+/// Errors are ignored, so an inherited limit that is already lower stays.
 fn limit(resource: Resource, most: u64) {
     let _ = setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) });
 }
@@ -41,15 +39,15 @@ pub(super) fn limit_memory(limits: &Limits) {
     limit(Resource::Data, (limits.memory_mib * MIB).saturating_add(OVERHEAD_BYTES));
 }
 
-/// Leaves this thread and all that it starts with the lease's work folder and devices, and no
-/// network or privilege. Says whether the kernel could enforce that.
+/// Restricts this thread and its descendants to the lease's work folder and devices, with no
+/// network or privileges. Returns whether the kernel could enforce that.
 pub(super) fn enclose(
     folder: &JobFolder,
     hardware: &Hardware,
     config: &RuntimeConfig,
 ) -> anyhow::Result<bool> {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    // The folder may come from a container, whose user was another.
+    // The folder may come from a container that ran as another user.
     workdir::hand_over(&folder.work(), (uid.as_raw(), gid.as_raw()))?;
     let minors = hardware.devices.iter().filter_map(|device| *config.cards.get(device)?);
     let node = |name: &str| config.driver_root.join("dev").join(name);
@@ -126,7 +124,7 @@ mod kernel {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_vfork,
     ];
-    /// The same on every architecture.
+    /// The syscall number is the same on every architecture.
     const FCHMODAT2: i64 = 452;
     const F_SETOWN_EX: u64 = 15;
     const FIOSETOWN: u64 = 0x8901;
@@ -139,8 +137,8 @@ mod kernel {
         let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let readable = env::split_paths(&libraries).chain(SYSTEM.map(Into::into));
         let devices = nodes.iter().map(PathBuf::as_path).chain([Path::new("/dev/null")]);
-        // The driver names its threads there. A rule on /proc lapses once the kernel forgets the
-        // folder, so that is held open.
+        // The driver names its threads there. A Landlock rule on /proc lapses once the kernel
+        // evicts the inode, so the folder is held open.
         std::mem::forget(File::open(THREADS)?);
         let naming = make_bitflags!(AccessFs::{WriteFile | Truncate});
         Ruleset::default()
@@ -172,7 +170,7 @@ mod kernel {
         );
         calls.extend([
             (libc::SYS_socket, vec![is_not(0, libc::AF_UNIX as u64)?]),
-            // It stays one process, which the worker can end.
+            // Forbid forks, so that the worker has only one process to kill.
             (libc::SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(libc::CLONE_THREAD as u64), 0)?]),
             (libc::SYS_prctl, vec![is(0, libc::PR_SET_PDEATHSIG as u64)?]),
             // Before Linux 6.12, Landlock leaves these ways of ending another process.
@@ -181,7 +179,7 @@ mod kernel {
             (libc::SYS_fcntl, vec![is(1, libc::F_SETOWN as u64)?, is(1, F_SETOWN_EX)?]),
             (libc::SYS_ioctl, vec![is(1, FIOSETOWN)?, is(1, SIOCSPGRP)?]),
         ]);
-        // A filter cannot read this one's flags, and the C library then falls back on `clone`.
+        // seccomp cannot read `clone3`'s flags. On `ENOSYS`, the C library falls back to `clone`.
         refuse([(libc::SYS_clone3, Vec::new())].into(), libc::ENOSYS)?;
         refuse(calls, libc::EPERM)?;
         // The driver looks for an MPS server, and goes on if there is no such socket.
@@ -219,7 +217,7 @@ mod tests {
         let trusted = ["status.json", "site.json", "spec.json", "worker.lock", "paid"]
             .map(|name| folder.join(name));
         trusted.iter().for_each(|file| fs::write(file, "true").unwrap());
-        // Landlock and seccomp hold only the thread that asks for them.
+        // Landlock and seccomp restrict only the calling thread.
         let job = || {
             kernel::enclose(&folder, &[]).unwrap();
             fs::write(folder.work().join("result"), "r").unwrap();

@@ -1,8 +1,8 @@
 //! What the Docker and Kubernetes runtimes share.
 //!
-//! An image is checked against the `image_policy`, and `pin` fixes its digest at a `source`. The
-//! `agent_bundle` puts this executable in the container as its first process, which starts the job's
-//! `command`. The daemon reaches the container through the `agent_socket`.
+//! An image is checked against the `image_policy`, and `pin` resolves its digest at a `source`. The
+//! `agent_bundle` puts this executable in the container as its first process, which starts the
+//! job's `command`. The daemon reaches the container through the `agent_socket`.
 
 pub(crate) mod agent_bundle;
 mod agent_socket;
@@ -29,14 +29,12 @@ pub use self::{
 };
 use crate::job::Outcome;
 
-/// As a shell exits for a command that it cannot find.
 const NOT_FOUND: i32 = 127;
 
-/// The whole cause goes to the worker's log. The buyer gets its start, without this host's paths.
+/// Logs the whole error. The buyer gets only its outermost message, without this host's paths.
 pub(super) fn failed(error: anyhow::Error) -> Outcome {
     eprintln!("{error:#}");
     let words = error.to_string();
-
     let is_shown = |word: &&str| !word.contains('/') || word.starts_with("/dev/");
     let words: Vec<_> =
         words.split(' ').map(|word| Some(word).filter(is_shown).unwrap_or("…")).collect();

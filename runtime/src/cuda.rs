@@ -22,7 +22,7 @@ const MAX_PTX_BYTES: usize = 16 << 20;
 const MAX_ALL_PTX_BYTES: usize = 64 << 20;
 const MAX_ARGUMENTS: usize = 64;
 
-/// The statuses of the header.
+/// The status codes in `gpumart_cuda.h`.
 #[derive(Debug, Clone, Copy)]
 enum Status {
     NoDevice = 1,
@@ -48,13 +48,13 @@ fn require(holds: bool, status: Status, why: impl FnOnce() -> String) -> Answer<
     if holds { Ok(()) } else { Err(Failure(status, why())) }
 }
 
-/// Starts CUDA on each device, and has some bytes go there and back.
+/// Starts CUDA on each device, and checks a round trip of a few bytes through its memory.
 pub(super) fn check(devices: &[Label]) -> anyhow::Result<()> {
     const SENT: &[u8; 8] = b"gpumart!";
     for card in driver::open(devices)? {
         let (address, mut back) = (card.alloc(SENT.len() as u64)?, [0; SENT.len()]);
         card.write(address, SENT).and_then(|()| card.read(address, &mut back))?;
-        anyhow::ensure!(back == *SENT, "its memory does not keep what is written");
+        anyhow::ensure!(back == *SENT, "the card's memory returned different bytes");
     }
     Ok(())
 }
@@ -66,13 +66,12 @@ struct Buffer {
     bytes: u64,
 }
 
-/// A kernel's argument: its kind and its value.
 type Argument = (u32, u64);
 
 pub(super) struct Cuda {
     /// The lease's cards, or why it can have none.
     leased: Answer<Vec<Label>>,
-    /// The same, once a call has needed the driver.
+    /// The opened cards, once a call has needed the driver.
     cards: Option<Answer<Vec<Card>>>,
     vram_bytes: u64,
     buffers: BTreeMap<u32, Buffer>,
@@ -88,7 +87,7 @@ impl Cuda {
         let obstacle = if hardware.is_simulated() {
             Some("this lease's card is simulated")
         } else if hardware.instance.is_none() && (hardware.devices.is_empty() || !is_whole) {
-            Some("the gpumart that began this lease made no MIG instance for it")
+            Some("no MIG instance was created for this lease")
         } else {
             (!is_confined).then_some("this host's kernel cannot confine the worker")
         };
@@ -116,7 +115,7 @@ impl Cuda {
         cards.get(device as usize).copied().ok_or_else(|| Failure(Status::Invalid, missing()))
     }
 
-    /// Never used twice, so that a stale one cannot name another buffer.
+    /// Handles are never reused, so that a stale one cannot name another buffer.
     fn new_handle(&mut self) -> Answer<u32> {
         require(self.last_handle < u32::MAX, Status::Quota, || "no handles are left".into())?;
         self.last_handle += 1;
@@ -131,7 +130,6 @@ impl Cuda {
             .ok_or_else(|| Failure(Status::Invalid, format!("there is no buffer {handle}")))
     }
 
-    /// The card and the address of a range that lies within a buffer.
     fn range(&mut self, handle: u32, offset: u64, bytes: usize) -> Answer<(Card, u64)> {
         let buffer = self.buffer(handle.into())?;
         let fits = offset.checked_add(bytes as u64).is_some_and(|end| end <= buffer.bytes);
@@ -143,7 +141,7 @@ impl Cuda {
 
     fn alloc(&mut self, device: u32, bytes: u64) -> Answer<u32> {
         let card = self.card(device)?;
-        require(bytes > 0, Status::Invalid, || "a buffer has at least one byte".into())?;
+        require(bytes > 0, Status::Invalid, || "a buffer cannot be empty".into())?;
         require(self.buffers.len() < MAX_BUFFERS, Status::Quota, || {
             format!("a job has at most {MAX_BUFFERS} buffers")
         })?;
@@ -179,7 +177,7 @@ impl Cuda {
             let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
             let is_text = str::from_utf8(bytes).is_ok() && bytes.iter().all(is_text);
             let text = std::ffi::CString::new(bytes).ok().filter(|_| is_text);
-            text.ok_or_else(|| Failure(Status::Invalid, "PTX and a kernel's name are text".into()))
+            text.ok_or_else(|| Failure(Status::Invalid, "PTX and kernel names must be text".into()))
         };
         let (function, handle) = (card.load(&text(ptx)?, &text(name)?)?, self.new_handle()?);
         self.ptx_bytes = total;
@@ -203,7 +201,7 @@ impl Cuda {
                 }
                 2 => (value as u32).to_le_bytes().to_vec(),
                 3 => value.to_le_bytes().to_vec(),
-                _ => return Err(Failure(Status::Invalid, format!("no argument has kind {kind}"))),
+                _ => return Err(Failure(Status::Invalid, format!("unknown argument kind {kind}"))),
             };
             packed.resize(packed.len().next_multiple_of(bytes.len()), 0);
             packed.extend(bytes);

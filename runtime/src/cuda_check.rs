@@ -1,4 +1,4 @@
-//! Starting CUDA on a lease's kind of hardware, in a worker of its own, since a driver can hang.
+//! Checks that CUDA starts on some hardware. It uses a separate worker, since a driver can hang.
 
 use std::{
     fs,
@@ -22,15 +22,16 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 const LIMITS: Limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
 
-/// How far CUDA works.
+/// Which kinds of job can use CUDA.
 pub enum CudaSupport {
+    /// Both containers and WASI jobs can use it.
     Works,
-    /// Containers can use it, and for this reason WASI jobs cannot.
+    /// Containers can use it, but WASI jobs cannot, for the given reason.
     OnlyUnconfined(String),
 }
 
 impl RuntimeConfig {
-    /// Tries it as a WASI job would, and if that fails, as a container would. It blocks.
+    /// Starts CUDA as a WASI job would and, if that fails, as a container would. It blocks.
     pub fn check_cuda(&self, hardware: &Hardware) -> Result<CudaSupport, String> {
         match self.start_cuda(hardware, WorkerTask::CheckConfined) {
             Ok(()) => Ok(CudaSupport::Works),
@@ -40,6 +41,7 @@ impl RuntimeConfig {
         }
     }
 
+    /// Runs one check task in a worker and waits for it. The error says why CUDA did not start.
     pub fn start_cuda(&self, hardware: &Hardware, task: WorkerTask) -> Result<(), String> {
         let run = || {
             let scratch = tempfile::tempdir_in(self.modules.with_file_name(""))?;
@@ -55,7 +57,7 @@ impl RuntimeConfig {
                     Some(status) => break status,
                     None if began.elapsed() < TIMEOUT => sleep(POLL),
                     None => {
-                        // One that is stuck in the kernel cannot be waited for here.
+                        // A worker that is stuck in the kernel may never exit, so wait elsewhere.
                         let _ = worker.kill();
                         std::thread::spawn(move || worker.wait());
                         bail!("the driver does not answer");

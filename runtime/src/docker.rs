@@ -1,8 +1,8 @@
 //! The runtime for containers, through the Docker API of Docker or Podman.
 //!
-//! `pull` brings an image into the `cache`. A `cdi` spec, cut from the `toolkit`'s, names the lease's
-//! devices, and `network` gives it the internet if the provider allows that. `sandbox` makes a
-//! container of these, `run` sees its job through, and `probe` tries it all before any is offered.
+//! `pull` brings an image into the `cache`. A `cdi` spec, derived from the `toolkit`'s, names the
+//! lease's devices, and `network` gives it internet access if allowed. `sandbox` creates the
+//! container, `run` and `running` run its job, and `probe` tests all this at start-up.
 
 mod cache;
 mod cdi;
@@ -40,18 +40,18 @@ use crate::{
     worker::{Capabilities, Worker},
 };
 
-/// For one call. Removing a large container takes long.
+/// It is long because removing a large container is slow.
 const CALL_TIMEOUT_S: u64 = 600;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The operator's choices, and what was found at start-up.
+/// The operator's settings, and what was detected at start-up.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DockerConfig {
     #[serde(flatten)]
     pub(crate) chosen: Containers,
-    /// Has a file for each image that a lease pulled.
+    /// A folder with one file for each image that a lease pulled.
     image_index: PathBuf,
-    /// Has the CDI spec of NVIDIA's toolkit, unless the cards are simulated.
+    /// The file with the CDI spec of NVIDIA's toolkit. `None` if the cards are simulated.
     toolkit_file: Option<PathBuf>,
     #[serde(default)]
     is_podman: bool,
@@ -103,7 +103,7 @@ impl DockerConfig {
     /// Checks that the engine answers.
     pub async fn ping(&self) -> anyhow::Result<()> {
         let connected = tokio::time::timeout(WATCH_TIMEOUT, Engine::connect(self.clone())).await;
-        connected.ok().and_then(Result::ok).map(drop).context("the engine is away")
+        connected.ok().and_then(Result::ok).map(drop).context("the engine does not answer")
     }
 
     /// Whether the toolkit's CDI spec names files that are gone, as after a driver's upgrade.
@@ -111,7 +111,7 @@ impl DockerConfig {
         self.toolkit_file.as_ref().is_some_and(|it| toolkit::read_current(it).is_none())
     }
 
-    /// The toolkit's CDI spec, which is generated again if it is stale. `None` for simulated cards.
+    /// Returns the toolkit's CDI spec, regenerated if it is stale. `None` for simulated cards.
     pub async fn toolkit(&self) -> anyhow::Result<Option<CdiSpec>> {
         let Some(file) = &self.toolkit_file else { return Ok(None) };
         match toolkit::read_current(file) {
@@ -121,7 +121,6 @@ impl DockerConfig {
     }
 }
 
-/// A connection to the engine.
 pub(crate) struct Engine {
     docker: Docker,
     pub(crate) setup: DockerConfig,
@@ -139,7 +138,6 @@ impl Engine {
     }
 }
 
-/// What the engine calls a lease's container, and its network.
 fn engines_name(name: &str) -> String {
     format!("gpumart-{name}")
 }
@@ -151,7 +149,6 @@ fn status_of(error: &Error) -> Option<u16> {
     }
 }
 
-/// The engine's own words.
 fn words_of(error: &Error) -> String {
     match error {
         Error::DockerResponseServerError { message, .. } => message.clone(),
@@ -160,7 +157,7 @@ fn words_of(error: &Error) -> String {
     }
 }
 
-/// What is to be removed may be gone already.
+/// Treats a 404 from a removal as success.
 fn gone(removed: Result<(), Error>) -> Result<(), Error> {
     removed.or_else(|error| if status_of(&error) == Some(404) { Ok(()) } else { Err(error) })
 }

@@ -74,7 +74,7 @@ fn supervise(folder: JobFolder) -> anyhow::Result<()> {
     worker.watch(|| !job.is_finished())
 }
 
-/// Removes a job's container, however long its engine is away: until then its device is not free.
+/// Removes a job's container, retrying while the engine is down: its devices are busy until then.
 fn clear(folder: &JobFolder) -> anyhow::Result<()> {
     let (config, mut last_fault) = (folder.config()?, String::new());
     while let Err(error) = config.runtimes().iter().try_for_each(|runtime| runtime.clear(folder))

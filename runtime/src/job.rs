@@ -1,4 +1,4 @@
-//! A lease's folder, through which the daemon and the worker speak.
+//! A lease's folder, through which the daemon and the worker communicate.
 //!
 //! They share nothing else, so either can die and the other goes on. Each file has one writer at a
 //! time: the daemon writes `status.json` only for a worker that is gone.
@@ -7,26 +7,26 @@
 //! |---|---|---|
 //! | `spec.json` | daemon | the job without its secrets, its limits and its hardware |
 //! | `secrets.json` | daemon | deleted once the worker has read it, or in a cluster, at the end |
-//! | `config.json` | daemon | the host's settings when the job was launched |
+//! | `site.json` | daemon | the host's settings when the job was launched |
 //! | `paid` | daemon | the seconds that are paid for |
-//! | `stdin`, `stdin.end` | daemon | standard input so far, and that there is no more |
+//! | `stdin`, `stdin.end` | daemon | standard input so far, and its EOF marker |
 //! | `stop` | daemon | the job must stop |
-//! | `wake.sock` | worker | a connection has it look for `stop` at once |
+//! | `wake.sock` | worker | a connection makes it check `stop` at once |
 //! | `worker.lock` | | locked for as long as the worker lives |
 //! | `status.json` | worker | the running time, the units finished, and how the job ended |
 //! | `log` | worker | the output, in frames |
 //! | `worker.log` | worker | its own standard error, which no buyer sees |
-//! | `container` | worker | the engine may have something of this job |
-//! | `pods.json`, `offsets.json` | worker | how its pods' job was begun, and how far each one's output is logged |
-//! | `agent_socket.sock` | worker | each connection becomes a stream into the container |
-//! | `kit/`, `kit.tar` | worker | what the container's first process needs |
+//! | `container` | worker | the engine or cluster may still hold resources of this job |
+//! | `pods.json`, `offsets.json` | worker | how its pods were started, and their log offsets |
+//! | `door.sock` | worker | each connection becomes a stream into the container |
+//! | `kit/`, `kit.tar` | worker | the agent bundle |
 //! | `work/` | uploads and the job | the only folder that the job sees |
 //! | `drafts/`, `shares/` | daemon | unfinished uploads, and the key of each shared port |
 //! | `mounts/` | worker | the uploads that a running container has outside its work folder |
 //! | `cpus` | worker | the processors that its container runs on |
-//! | `kept.json`, `trimmed` | daemon | what an ended lease takes of the disk, and that some of it was deleted |
+//! | `kept.json`, `trimmed` | daemon | an ended lease's disk use, and whether files were deleted |
 //! | `taken` | daemon | the lease that `work/` came from |
-//! | `active` | daemon | dated by the last transfer, or work on the GPU |
+//! | `active` | daemon | its mtime is the last transfer or GPU activity |
 
 mod hardware;
 
@@ -49,16 +49,17 @@ use serde::{Deserialize, Serialize};
 
 pub use self::hardware::{DeviceFile, Hardware, Instance, MAX_CARDS, Place, Span, device_list};
 
-/// The format of the whole folder.
 const VERSION: u32 = 1;
 
 /// A job and its limits.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spec {
     version: u32,
+    /// The buyer's job.
     pub job: Job,
-    /// What it is held to.
+    /// The limits that are enforced on it.
     pub limits: Limits,
+    /// The devices and CPU share that it has.
     #[serde(default)]
     pub hardware: Hardware,
 }
@@ -70,6 +71,7 @@ struct Secrets {
 }
 
 impl Spec {
+    /// Creates a spec in the current format version.
     pub fn new(job: Job, limits: Limits, hardware: Hardware) -> Self {
         Self { version: VERSION, job, limits, hardware }
     }
@@ -78,15 +80,19 @@ impl Spec {
 /// How a job or a lease ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
+    /// Why it ended.
     pub reason: EndReason,
+    /// The exit code, if the job has one.
     pub exit_code: Option<i32>,
+    /// A message for the buyer.
     pub detail: Option<String>,
-    /// Whether the job never had working hardware, so that the time that it ran is worth nothing.
+    /// Whether the job never had working hardware, so that its running time is not billed.
     #[serde(default)]
     pub is_void: bool,
 }
 
 impl Outcome {
+    /// Creates an outcome with a message, which is made safe to print.
     pub fn because(reason: EndReason, detail: &str) -> Self {
         Self { detail: Some(printable(detail)), ..reason.into() }
     }
@@ -98,24 +104,30 @@ impl From<EndReason> for Outcome {
     }
 }
 
+/// The worker's latest report, kept in `status.json`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Status {
+    /// The worker's process id.
     pub pid: i32,
-    /// By the worker's monotonic clock, from the job's first instruction.
+    /// The running time since the job's first instruction, by the worker's monotonic clock.
     pub ran_ms: Option<u64>,
+    /// How the job ended, once it has.
     pub outcome: Option<Outcome>,
+    /// The progress of the image pull, during one.
     pub pull: Option<Pull>,
+    /// The units that the job last reported as finished.
     pub units: Option<Units>,
-    /// What the job had on disk at the last measure.
+    /// The job's disk use at the last measurement.
     #[serde(default)]
     pub disk_bytes: u64,
 }
 
-/// How long to wait for more of a file that has not grown `since` then. A quiet job costs little.
+/// The pause before polling a file that last grew at `since`. It grows while the job is quiet.
 pub fn poll_pause(since: Instant) -> Duration {
     (since.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(500))
 }
 
+/// A lease's folder on its host.
 #[derive(Debug, Clone)]
 pub struct JobFolder(DataFolder);
 
@@ -138,38 +150,47 @@ impl JobFolder {
         Self::at(leases.join(id.to_string()))
     }
 
+    /// The standard input received so far.
     pub fn stdin(&self) -> PathBuf {
         self.join("stdin")
     }
 
+    /// Exists once standard input is complete.
     pub fn stdin_end(&self) -> PathBuf {
         self.join("stdin.end")
     }
 
+    /// Exists while the engine or cluster may hold resources of this job.
     pub fn container(&self) -> PathBuf {
         self.join("container")
     }
 
+    /// The socket that leads into the container.
     pub fn agent_socket(&self) -> PathBuf {
         self.join("door.sock")
     }
 
+    /// The socket that wakes the worker.
     pub fn wake(&self) -> PathBuf {
         self.join("wake.sock")
     }
 
+    /// The folder with the key of each shared port.
     pub fn shares(&self) -> PathBuf {
         self.join("shares")
     }
 
+    /// The file that names the lease whose work folder this one took over.
     pub fn taken(&self) -> PathBuf {
         self.join("taken")
     }
 
+    /// The folder of uploads that are mounted outside the work folder.
     pub fn mounts(&self) -> PathBuf {
         self.join("mounts")
     }
 
+    /// The file with the job's secrets.
     pub fn secrets(&self) -> PathBuf {
         self.join("secrets.json")
     }
@@ -179,7 +200,7 @@ impl JobFolder {
         self.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// A job can nest folders deeper than the standard library's recursion survives.
+    /// Deletes the folder with `rm`, since deep nesting would overflow std's recursive removal.
     pub async fn remove(&self) {
         match tokio::process::Command::new("rm").arg("-rf").arg(self.path()).status().await {
             Ok(status) if status.success() => {}
@@ -187,13 +208,14 @@ impl JobFolder {
         }
     }
 
+    /// Reads the spec, and checks its format version.
     pub fn spec(&self) -> anyhow::Result<Spec> {
         let spec: Spec = serde_json::from_slice(&fs::read(self.join("spec.json"))?)?;
         ensure!(spec.version == VERSION, "the job has version {}, not {VERSION}", spec.version);
         Ok(spec)
     }
 
-    /// Edits the spec, one editor at a time. It is written only if `edit` succeeds.
+    /// Edits the spec under a lock. It is written only if `edit` succeeds.
     pub fn change_spec<E>(
         &self,
         edit: impl FnOnce(&mut Spec) -> Result<(), E>,
@@ -217,7 +239,7 @@ impl JobFolder {
         gpumart_payments::write_private(&self.secrets(), &secrets)
     }
 
-    /// Puts a job's secrets back into it, and takes them off the disk unless a later worker may need them.
+    /// Restores a job's secrets, and deletes their file unless `keep` is set.
     pub(crate) fn take_secrets(&self, job: &mut Job, keep: bool) -> io::Result<()> {
         let Some(Secrets { variables, registry }) = self.read("secrets.json") else {
             return Ok(());
@@ -226,7 +248,7 @@ impl JobFolder {
         if keep { Ok(()) } else { fs::remove_file(self.secrets()) }
     }
 
-    /// If we cannot tell, as when we are out of file descriptors, it counts as alive.
+    /// Whether the worker holds its lock. If we cannot tell, as with no free descriptors, it does.
     pub fn worker_lives(&self) -> bool {
         match File::open(self.join("worker.lock")) {
             Ok(lock) => lock.try_lock().is_err(),
@@ -234,14 +256,17 @@ impl JobFolder {
         }
     }
 
+    /// Reads the worker's status, or returns the default if there is none.
     pub fn status(&self) -> Status {
         self.read("status.json").unwrap_or_default()
     }
 
+    /// Replaces the status atomically.
     pub fn write_status(&self, status: &Status) -> io::Result<()> {
         self.replace("status.json", status)
     }
 
+    /// Whether the daemon has asked the job to stop.
     pub fn stop_requested(&self) -> bool {
         self.join("stop").exists()
     }
@@ -250,11 +275,12 @@ impl JobFolder {
         self.read("paid")
     }
 
+    /// Reads a JSON file, or returns `None` if it is missing or invalid.
     pub fn read<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
         serde_json::from_slice(&fs::read(self.join(name)).ok()?).ok()
     }
 
-    /// A reader sees the old content or the new, and never a part.
+    /// Replaces a JSON file atomically.
     pub fn replace(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
         let draft = self.join(&format!("{name}.draft"));
         fs::write(&draft, serde_json::to_vec(value)?)?;
@@ -262,7 +288,7 @@ impl JobFolder {
     }
 }
 
-/// Standard input, which waits at the end of what has arrived until the buyer says that is all.
+/// Returns a pipe that follows the `stdin` file from `offset`, until the buyer ends the input.
 pub(super) fn job_input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> {
     let (mut arrived, end) = (File::open(folder.stdin())?, folder.stdin_end());
     arrived.seek(SeekFrom::Start(offset))?;
@@ -282,7 +308,6 @@ pub(super) fn job_input(folder: &JobFolder, offset: u64) -> io::Result<OwnedFd> 
     Ok(reader.into())
 }
 
-/// A job's variables, with its secrets.
 pub(crate) fn job_variables(job: &Job) -> impl Iterator<Item = (&String, &String)> {
     let plain = job.env.iter().filter(|(name, _)| !job.secrets.contains_key(*name));
     plain.chain(job.secrets.iter().map(|(name, secret)| (name, &secret.0)))

@@ -1,6 +1,6 @@
 //! The runtime for jobs in a Kubernetes cluster, and the client of its API server.
 //!
-//! A daemon first checks its `rights`, and proves the pods' `isolation`. A lease's worker then makes
+//! A daemon first checks its `rights`, and tests the pods' `isolation`. A lease's worker then makes
 //! the objects of `manifest`, and runs its `pods`. A `reflector` keeps a copy of watched objects.
 
 mod isolation;
@@ -34,7 +34,7 @@ use crate::{
     worker::{Capabilities, Worker},
 };
 
-/// For one call, which a server that has only fallen silent would never fail.
+/// Without a timeout, a call to an unresponsive server would never fail.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const EXEC_BUFFER_BYTES: usize = 256 * 1024;
 const NVIDIA_RUNTIME: &str = "nvidia";
@@ -42,7 +42,7 @@ const NVIDIA_RUNTIME: &str = "nvidia";
 /// Which nodes of which cluster an operator sells.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kubernetes {
-    /// A context of the kubeconfig. Without one it is the current, or in a pod, that pod's cluster.
+    /// A kubeconfig context. The default is the current context or, in a pod, that pod's cluster.
     pub context: Option<String>,
     /// A label selector.
     pub selector: String,
@@ -55,7 +55,7 @@ pub struct Kubernetes {
     /// Whether to sell with no proof that network policies hold.
     #[serde(default)]
     pub allow_open_network: bool,
-    /// What jobs may do. What it says of an engine is not used.
+    /// The container settings. Those that concern an engine are ignored.
     pub containers: Containers,
 }
 
@@ -93,7 +93,7 @@ impl Runtime for Kubernetes {
     }
 }
 
-/// What is to be deleted may be gone already.
+/// Treats a 404 from a deletion as success.
 pub(crate) async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> kube::Result<()> {
     match deleting.await {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
@@ -104,14 +104,15 @@ pub(crate) async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> 
 /// A client of the API server.
 #[derive(Clone)]
 pub struct Cluster {
+    /// The underlying client.
     pub client: Client,
-    /// With its context named, so that no worker follows a later `kubectl config use-context`.
+    /// The settings, with the context resolved so that workers ignore a later `use-context`.
     pub chosen: Kubernetes,
     server: String,
 }
 
 impl Cluster {
-    /// Reads the settings, and calls nobody yet.
+    /// Builds a client from the settings, without contacting the server.
     pub async fn open(mut chosen: Kubernetes) -> anyhow::Result<Self> {
         let is_named = chosen.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let mut config = match Config::incluster().ok().filter(|_| !is_named) {
@@ -119,7 +120,7 @@ impl Cluster {
             None => {
                 let file = Kubeconfig::read().map_err(|error| {
                     anyhow!(
-                        "this is no pod, and no kubeconfig can be read: {error}\n  set KUBECONFIG"
+                        "not in a pod, and no kubeconfig can be read: {error}\n  set KUBECONFIG"
                     )
                 })?;
                 chosen.context = chosen.context.or_else(|| file.current_context.clone());
@@ -135,8 +136,8 @@ impl Cluster {
         Ok(Self { client, chosen, server })
     }
 
-    /// Has pods use the RuntimeClass `nvidia` if there is one, unless the operator has named another.
-    /// On k3s a pod gets no GPU without it. A dry run is refused for a class that does not exist.
+    /// Selects the RuntimeClass `nvidia` if it exists, unless the operator named another. On k3s a
+    /// pod gets no GPU without it. A dry run detects the class, as it fails for a missing one.
     pub async fn find_runtime(&mut self) {
         let mut with_class = self.chosen.clone();
         if with_class.containers.runtime.replace(NVIDIA_RUNTIME.to_owned()).is_none()
@@ -147,14 +148,13 @@ impl Cluster {
         }
     }
 
-    /// Of the leases' namespace.
     pub(crate) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
         &self,
     ) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.chosen.namespace)
     }
 
-    /// Waits for a call, and puts its failure in an operator's words.
+    /// Awaits an API call with a timeout, and turns a failure into a message for the operator.
     pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
         let silent = |_| anyhow!("the Kubernetes API server at {} does not answer", self.server);
         timeout(CALL_TIMEOUT, call)
@@ -190,7 +190,7 @@ impl Cluster {
         self.call(self.api::<K>().create(&options, object)).await
     }
 
-    /// Starts a command in a pod, with standard input and output. Dropping it hangs up.
+    /// Starts a command in a pod, with standard input and output. Dropping the result disconnects.
     pub(crate) async fn exec(
         &self,
         (pod, container): (&str, &str),
@@ -203,11 +203,13 @@ impl Cluster {
     }
 }
 
+/// The prefix of NVIDIA's resource names and node labels.
 pub const VENDOR: &str = "nvidia.com/";
 
 /// The taint that keeps pods with no use for a GPU off a node.
 pub const GPU_TAINT: &str = "nvidia.com/gpu";
 
+/// Whether a node's `Ready` condition is true.
 pub fn is_ready(node: &Node) -> bool {
     let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
     conditions.any(|it| it.type_ == "Ready" && it.status == "True")

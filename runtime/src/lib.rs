@@ -1,8 +1,8 @@
 //! The worker: the process that runs one lease's job, and outlives the provider's daemon.
 //!
-//! The daemon and the worker share only a lease's folder, whose files are in [`job`] and
-//! [`RuntimeConfig`]. [`run`] is the process's entry point. It selects a [`Runtime`] for the job, and
-//! `worker` holds that job to its limits. The runtimes are `wasi`, [`docker`] and [`kubernetes`]; the
+//! The daemon and the worker share only a lease's folder, which [`job`] describes. [`run`] is the
+//! process's entry point. It selects a [`Runtime`] from the [`RuntimeConfig`], and `worker` meters
+//! the job and enforces its limits. The runtimes are `wasi`, [`docker`] and [`kubernetes`]; the
 //! last two share [`container`]. `cuda` serves WASI jobs, `prove` and `cuda_check`.
 
 mod config;

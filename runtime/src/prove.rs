@@ -13,7 +13,7 @@ use gpumart_protocol::PeerKey;
 use super::{confine, cuda::Gpu};
 use crate::{job::JobFolder, kubernetes::manifest::Seat, task::exit_at_once};
 
-/// The picks for 64 cards.
+/// This fits the picks for 64 cards.
 const MAX_REQUEST_BYTES: u64 = 128 * 1024;
 
 pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
@@ -25,7 +25,7 @@ pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
         loop {
             let mut line = String::new();
             let _ = (&mut input).take(MAX_REQUEST_BYTES).read_line(&mut line);
-            // A verifier that has left, or that does not wait for replies, is owed no more work.
+            // Exit if the verifier has disconnected, or sends requests without awaiting replies.
             if !line.ends_with('\n') || sender.try_send(line).is_err() {
                 exit_at_once(false);
             }

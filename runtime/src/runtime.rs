@@ -32,7 +32,7 @@ pub trait Runtime: Send + Sync {
         Ok(())
     }
 
-    /// Runs a job to its end, on the calling thread. It starts the worker's meter when the job starts.
+    /// Runs a job to its end on the calling thread, and starts the worker's meter when it begins.
     fn run(&self, worker: &Worker, spec: &Spec) -> Outcome;
 
     /// Removes what an ended job has left outside its folder. It is called until it succeeds.

@@ -1,15 +1,15 @@
-//! What a worker process can be started for, other than running its job.
+//! The helper modes of the worker process.
 
 use std::{os::unix::process::CommandExt, path::Path, process::Command, str::FromStr};
 
 use crate::job::JobFolder;
 
-/// What a worker can be started for, beside its job.
+/// What a worker process can be started to do, other than supervising its job.
 #[derive(Debug, Clone, Copy)]
 pub enum WorkerTask {
-    /// Compile the job's program, for the worker that asks.
+    /// Compile the job's WASI program, as a child of its worker.
     Compile,
-    /// Run it, for the worker that asks.
+    /// Run the job's WASI program, as a child of its worker.
     Wasi,
     /// Remove the job's container.
     Clear,
@@ -17,7 +17,7 @@ pub enum WorkerTask {
     Prove,
     /// Start CUDA on its devices, and print why that fails if it does.
     Check,
-    /// The same, as confined as a WASI job is.
+    /// Like `Check`, but confined as a WASI job is.
     CheckConfined,
 }
 
@@ -33,7 +33,7 @@ impl WorkerTask {
         }
     }
 
-    /// This very executable, even if an upgrade has replaced its file.
+    /// Runs the task in this same executable, even if an upgrade has replaced its file.
     pub(crate) fn command(self, folder: &JobFolder) -> Command {
         let running = Path::new("/proc/self/exe");
         let own = std::env::current_exe().ok().filter(|_| !running.exists());
@@ -54,7 +54,7 @@ impl FromStr for WorkerTask {
     }
 }
 
-/// The driver's own exit handlers could wait for a kernel that never ends.
+/// Skips exit handlers, because the driver's could wait for a CUDA kernel that never ends.
 #[allow(unsafe_code)]
 pub(crate) fn exit_at_once(failed: bool) -> ! {
     // SAFETY: it takes a number, and all that had to be written has been.

@@ -1,7 +1,7 @@
 //! The runtime for WASI programs, which runs each in a confined `process` of its own.
 //!
-//! A CUDA kernel is native code, so a job could take its process over. The meter, the log, the lock
-//! and the status therefore stay with the worker, which believes only the job's own output and exit.
+//! A CUDA kernel is native code, so a job could take its process over. The meter, log, lock and
+//! status therefore stay in the worker, which takes only the output and exit from that process.
 
 pub(crate) mod modules;
 pub(crate) mod process;
@@ -25,7 +25,6 @@ use crate::{
     worker::{Capabilities, Worker},
 };
 
-/// Of what it writes to the worker's own log.
 const MAX_COMPLAINT_BYTES: u64 = 64 * 1024;
 
 pub(crate) struct Wasi;
@@ -53,7 +52,6 @@ impl Runtime for Wasi {
     }
 }
 
-/// Starts the job's process, and follows it to its end.
 fn supervise(worker: &Worker) -> Outcome {
     let crashed = || Outcome::because(EndReason::ProviderFailed, "the runtime crashed");
     let mut reports = match spawn(worker) {

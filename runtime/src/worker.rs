@@ -1,7 +1,7 @@
-//! Meters a job, logs its output, and holds it to its limits.
+//! Meters a job, logs its output, and enforces its limits.
 //!
-//! It runs nothing of the job itself: a WASI program has a confined process of its own, as a
-//! container has. Whichever thread sees a reason to end records it, and takes the job down.
+//! It runs none of the job's code: that runs in a container, or in a confined WASI process.
+//! Whichever thread finds a reason to end the job records it, and stops the job.
 
 mod disk;
 mod mask;
@@ -32,24 +32,23 @@ use crate::{
 };
 
 const WATCH_EVERY: Duration = Duration::from_millis(250);
-/// A worker reports after each tenth of its job's time so far, and at least this often. That is the
-/// most that goes unbilled if it is killed.
+/// The longest gap between reports, which bounds the unbilled time if the worker is killed.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
-/// How far past its paid time a job goes on while no daemon is there to be paid.
+/// How long a job may run past its paid time while the daemon is down and cannot take payment.
 const ORPHAN_GRACE_S: u64 = 600;
-/// The daemon's own credit of a minute, and the default grace.
+/// The daemon's own minute of credit, plus the default grace period.
 const MAX_CREDIT_S: u64 = 90;
 /// A job that ends this soon after its time limit is billed for the limit.
 const STOP_MS: u64 = 750;
-/// For a daemon to be paid what a pod has run out of its sight.
+/// How long the daemon has to collect payment for time that a pod ran unobserved.
 const CATCH_UP: Duration = Duration::from_secs(90);
 
 /// How the worker and the daemon must treat the jobs of one [`Runtime`](crate::Runtime).
 #[derive(Debug, Clone, Copy)]
 pub struct Capabilities {
-    /// The job has a guest: it takes commands and connections, gets time to stop, and must be cleared.
+    /// The job has a guest init: it takes connections, gets a grace period, and must be cleared.
     pub has_guest: bool,
-    /// The job runs on another machine and outlives its worker. Only the time that it confirms is metered.
+    /// The job runs on another machine and outlives its worker. Only confirmed time is metered.
     pub is_remote: bool,
     /// A later process reads the job's secrets again, so they stay on disk until the lease ends.
     pub rereads_secrets: bool,
@@ -64,9 +63,8 @@ pub struct Worker {
     pub(crate) limits: Limits,
     grace: Duration,
     capabilities: Capabilities,
-    /// A WASI job's process.
     child: Mutex<Option<Child>>,
-    /// Why and since when a container is being given time to end.
+    /// The reason for a stop, and when its grace period began.
     pub(crate) stopping: OnceLock<(Outcome, Instant)>,
     pub(crate) is_stopping: CancellationToken,
     progress: Mutex<Progress>,
@@ -76,7 +74,7 @@ pub(crate) struct Progress {
     pub(crate) started: Option<Instant>,
     ended: Option<Instant>,
     pub(crate) confirmed_ms: Option<u64>,
-    /// How a stop counts while the provider has not done its part.
+    /// The outcome that replaces a stop's while the provider has not yet started the job.
     pub(crate) excuse: Option<Outcome>,
     pub(crate) pull: Option<Pull>,
     log: File,
@@ -103,7 +101,7 @@ impl Worker {
     ) -> io::Result<Self> {
         let log = File::options().append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
-        // Pods may have had a worker before this one.
+        // A job in pods may have had an earlier worker.
         let (earlier, mut tally) = (folder.status(), Tally::default());
         tally.units = earlier.units;
         let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
@@ -113,7 +111,6 @@ impl Worker {
             folder,
             limits: spec.limits,
             grace: Duration::from_secs(spec.job.grace_s()),
-
             child: Mutex::default(),
             is_stopping: CancellationToken::new(),
             stopping: OnceLock::new(),
@@ -135,7 +132,6 @@ impl Worker {
         self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts the meter.
     pub(crate) fn start(&self) {
         let mut progress = self.progress();
         progress.started = Some(Instant::now());
@@ -146,7 +142,7 @@ impl Worker {
         self.progress().ended.get_or_insert_with(Instant::now);
     }
 
-    /// Ends the job. A container first gets its time to save its work.
+    /// Ends the job. A container first gets its grace period.
     pub(crate) fn stop(&self, outcome: Outcome) {
         self.stopping.get_or_init(|| (outcome.clone(), Instant::now()));
         self.is_stopping.cancel();
@@ -155,8 +151,8 @@ impl Worker {
         }
     }
 
-    /// Whether a job that was stopped has had that time.  It lasts only while the job is paid for, or
-    /// is within a fifth of that. A pod that its cluster evicts has it for nothing.
+    /// Whether a stopped job's grace period is over. It gets the full period only while it is paid
+    /// for, or within a fifth of that, or if its cluster evicted it.
     fn is_grace_over(&self, since: Instant, metered_s: u64, paid_s: u64) -> bool {
         let progress = self.progress();
         let is_metered = progress.started.is_some() && progress.ended.is_none();
@@ -171,7 +167,7 @@ impl Worker {
         self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records how the job ended, and leaves. The lock is kept, so no frame is left half written.
+    /// Records the outcome and exits. It keeps the progress lock, so no log frame is half written.
     pub(crate) fn finish(&self, outcome: Outcome) -> ! {
         let mut progress = self.progress();
         self.child().iter_mut().for_each(|child| _ = child.kill());
@@ -186,7 +182,7 @@ impl Worker {
         self.leave(self.report(&progress, Some(outcome)).is_err())
     }
 
-    /// A container's worker turns into the one that removes it, and so keeps its lock.
+    /// A container's worker execs the `Clear` task, and so keeps its lock during the removal.
     fn leave(&self, failed: bool) -> ! {
         // Its device is free only once its process is gone.
         if let Some(child) = &mut *self.child() {
@@ -208,7 +204,7 @@ impl Worker {
     }
 
     fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
-        // The moment that it takes us to notice the time limit is not the buyer's to pay for.
+        // The buyer does not pay for the moment that it takes us to notice the time limit.
         let (limit_ms, grace_ms) = (self.limits.seconds * 1000, self.grace.as_millis() as u64);
         let billed = |ms: u64| {
             ms.clamp(1, if ms < limit_ms + STOP_MS { limit_ms } else { limit_ms + grace_ms })
@@ -226,7 +222,6 @@ impl Worker {
         })
     }
 
-    /// Logs what the job printed, up to its limit.
     pub(crate) fn print(&self, stream: Stream, bytes: &[u8]) {
         let mut progress = self.progress();
         let room = (self.limits.output_mib * MIB - progress.printed_bytes) as usize;
@@ -236,7 +231,10 @@ impl Worker {
         let logged = progress.write(stream, &masked);
         drop(progress);
         if let Err(error) = logged {
-            self.finish(Outcome::because(EndReason::ProviderFailed, &format!("no log: {error}")));
+            self.finish(Outcome::because(
+                EndReason::ProviderFailed,
+                &format!("cannot write the log: {error}"),
+            ));
         }
         if kept.len() < bytes.len() {
             let detail = format!("output is limited to {} MiB", self.limits.output_mib);
@@ -247,8 +245,8 @@ impl Worker {
     pub(crate) fn watch(&self, job_lives: impl Fn() -> bool) -> ! {
         let (mut paid_seconds, mut last_paid) = (0, Instant::now());
         loop {
-            // A job whose time cannot be recorded, or whose folder is gone, must not run on.
-            // Our own reports can keep a folder that is being deleted from going altogether.
+            // Exit if the job's time cannot be recorded or its folder is gone. The log is checked
+            // because our own reports can keep a deleted folder from disappearing.
             if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
                 self.leave(true);
             }

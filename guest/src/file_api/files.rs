@@ -1,5 +1,4 @@
-//! A lease's work folder, for any HTTP client: plain uploads while it is held, and lists and
-//! downloads for as long as it is kept.
+//! Plain HTTP file routes: uploads while a lease is held, and downloads while its files are kept.
 
 use std::io;
 
@@ -22,8 +21,7 @@ use gpumart_protocol::{
 use super::{Files, folder_error, not_held, walking};
 use crate::workdir::{Hashing, KnownHashes, Selection, Uploads, Usage, WorkDir};
 
-/// Before an upload of this size, the folder is measured even if it seems to have room: the job may
-/// have filled it since.
+/// An upload of this size remeasures the folder first, because the job may have filled it.
 const LARGE_BYTES: u64 = 16 << 20;
 const MAX_CHANGE_BYTES: usize = 4 << 20;
 
@@ -57,7 +55,7 @@ pub(super) fn file_answer(part: Part, body: Body) -> Response {
     (headers, body).into_response()
 }
 
-/// The files of the work folder.
+/// Lists the files of the work folder.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/files", operation_id = "files", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path), Selection),
@@ -67,7 +65,7 @@ pub(super) async fn list(
     Extension(files): Extension<Files>,
     Params(selection): Params<Selection>,
 ) -> Result<Response, ApiError> {
-    // An ended lease's files are read afresh, since a mapped file can change with no new stamp.
+    // Rehash an ended lease's files, because writes through mmap need not update a file's ctime.
     let known = match files.holder.state() {
         LeaseState::Ended => KnownHashes::default(),
         _ => files.uploads.lock().await.hashes.clone(),
@@ -85,7 +83,7 @@ pub(super) async fn list(
         return Ok(Json(list).into_response());
     }
 
-    // JSON may begin with spaces, and one after each step shows the client that we are at work.
+    // JSON allows leading spaces, so one is sent after each step to keep the client waiting.
     let steps =
         futures::stream::try_unfold(Some(Hashing::new(work, list, known)), |hashing| async {
             let Some(mut hashing) = hashing else { return Ok(None) };
@@ -118,7 +116,7 @@ pub(super) async fn change(
             .map_err(|error| ApiError::bad_request("bad_request", error))?;
     if remove.len() + entries.len() > ChangeTree::MAX_PATHS {
         return Err(ApiError::oversized(format!(
-            "a request has up to {} paths",
+            "a request may have at most {} paths",
             ChangeTree::MAX_PATHS
         )));
     }
@@ -140,7 +138,7 @@ pub(super) async fn change(
     .await
 }
 
-/// One file.
+/// Downloads one file.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/files/{path}", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path)),
@@ -195,10 +193,8 @@ pub(super) async fn create_folder(files: &Files, path: &WorkPath) -> Result<Resp
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-/// Counts one more upload, if that is within the limits.
-///
-/// The count is too high after a file was replaced or a folder shared, so before a refusal the
-/// folder is measured.
+/// Reserves space for one upload, if it fits the limits. The running count overestimates after a
+/// file is replaced or a folder is shared, so the folder is measured before a refusal.
 pub(super) async fn reserve(
     files: &Files,
     uploads: &mut Uploads,

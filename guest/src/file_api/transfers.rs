@@ -1,6 +1,6 @@
-//! Files in both directions that can be resumed, and are checked: see [`transfer`].
+//! Resumable, checksummed uploads and downloads: see [`transfer`].
 //!
-//! An upload grows in a folder of drafts, out of the job's sight, and takes its name once it is whole.
+//! An upload is written to a drafts folder that the job cannot see, and moved once it is complete.
 
 use std::{
     fs::{self, File, Permissions},
@@ -41,11 +41,11 @@ const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Resume {
     offset: u64,
-    /// Of an upload.
+    /// Whether the uploaded file is executable.
     executable: bool,
 }
 
-/// Tells the worker, now and then, that its box is not idle.
+/// Returns a progress callback that marks the lease as active, for the worker's idle check.
 fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
     let (marker, last) = (files.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
     move |_| {
@@ -58,10 +58,10 @@ fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
 }
 
 fn bad_offset(bytes: u64) -> ApiError {
-    ApiError::conflict("bad_offset", format!("there are only {bytes} bytes"))
+    ApiError::conflict("bad_offset", format!("the offset is past the file's {bytes} bytes"))
 }
 
-/// The uploads that were cut off, with what has arrived of each.
+/// Lists interrupted uploads, with the bytes received of each.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/transfers", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),
@@ -76,7 +76,7 @@ pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<Fi
     .await
 }
 
-/// A file from an offset on, and then its BLAKE3 hash.
+/// Downloads a file from an offset, followed by its BLAKE3 hash.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/transfers/{path}", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path), Resume),
@@ -96,7 +96,7 @@ pub(super) async fn send(
     Ok(file_answer(part, transfer::send(file, part, activity(&files))))
 }
 
-/// Takes a file from an offset on, and then its BLAKE3 hash.
+/// Uploads a file from an offset, followed by its BLAKE3 hash.
 #[utoipa::path(
     put, path = "/v1/leases/{id}/transfers/{path}", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path), ("path" = String, Path), Resume),
@@ -121,7 +121,7 @@ pub(super) async fn receive(
     let end = end.ok_or_else(|| ApiError::bad_request("bad_upload", "the body has no checksum"))?;
     let cannot = |error: io::Error| bad_upload(&path, &error);
 
-    // A client that was killed may seem to be sending still, and its successor takes over.
+    // A killed client can still appear to be sending, so a new upload of the path replaces it.
     let (ended, folder) = (CancellationToken::new(), files.folder.drafts());
     let _ending = ended.clone().drop_guard();
     let mut uploads = files.uploads.lock().await;
@@ -154,7 +154,6 @@ pub(super) async fn receive(
     }
 }
 
-/// Waits for an earlier upload's last write, and cuts the draft at `offset`.
 fn rewind(draft: File, offset: u64, executable: bool) -> Result<File, ApiError> {
     let bytes = draft.lock().and_then(|()| draft.metadata()).map_err(ApiError::internal)?.len();
     if offset > bytes {

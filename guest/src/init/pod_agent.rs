@@ -1,5 +1,5 @@
-//! The first process of a pod's job. Links come and go, each through a `bridge` that the worker
-//! starts by `exec`, and meanwhile the job runs on and its output waits in the `spool`.
+//! The first process of a pod's job. The worker connects by running `bridge` through `exec`. While
+//! no link is up, the job keeps running and its output is kept in the `spool`.
 
 use std::{
     env, fs, io,
@@ -39,7 +39,7 @@ use crate::{
     workdir::{self, Bounds, Uploads, WorkDir, wait_for_growth},
 };
 
-/// It has no file, which a job could delete.
+/// The socket is abstract, because a job could delete a socket file.
 const SOCKET: &str = "\0gpumart";
 /// The most running time that goes unbilled when a pod is lost.
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
@@ -47,7 +47,7 @@ const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
 pub(super) struct PodAgent {
     folder: DataFolder,
     spool: Arc<Spool>,
-    /// The job's input, if it has a command.
+    /// The result of starting the job, with its stdin if it has a command.
     begun: OnceLock<Reply<Option<mpsc::Sender<Packet>>>>,
     input_bytes: Mutex<u64>,
     uploads: Arc<Mutex<Uploads>>,
@@ -88,7 +88,7 @@ pub(super) async fn run_agent() -> io::Result<()> {
         }
         stopping::terminate_all();
         let grace = agent.grace_s.get().map_or(UNPAID_GRACE, |it| Duration::from_secs(*it));
-        // The worker needs a moment to learn why it ends, and to take its last output.
+        // The worker needs a moment to learn why the pod is ending and to read its last output.
         let _ = tokio::join!(timeout(grace, stopping::all_ended()), sleep(UNPAID_GRACE));
     };
     tokio::select! {
@@ -162,12 +162,12 @@ impl PodAgent {
         let _ = grace_s.map(|it| self.grace_s.set(it));
         let excess = self.disk_excess.clone();
         thread::spawn(move || watch_disk(&limits).map(|why| excess.set(why)));
-        // Most images expect to be root, whose home is not ours.
+        // Most images expect to run as root, whose home this user cannot write.
         let home = env::var_os("HOME").map(PathBuf::from).unwrap_or_default();
         if rustix::fs::access(&home, rustix::fs::Access::WRITE_OK).is_err() {
             env.entry("HOME".to_owned()).or_insert(format!("{DATA_FOLDER}/home"));
         }
-        // Python's `getuser` fails for a number that the image has no name for.
+        // Python's `getuser` fails for a uid that has no name in the image.
         for name in ["USER", "LOGNAME"].into_iter().filter(|name| env::var_os(name).is_none()) {
             env.entry(name.to_owned()).or_insert("job".to_owned());
         }
@@ -176,7 +176,7 @@ impl PodAgent {
         Ok(Some(streams.input))
     }
 
-    /// An earlier link's stream may still be delivering the same bytes.
+    /// Forwards stdin to the job, skipping bytes that an earlier link has already delivered.
     async fn feed(&self, stream: &mut Stream) -> io::Result<()> {
         let mut at = *self.input_bytes.lock().await;
         reply(stream, Ok(at)).await?;
@@ -234,7 +234,7 @@ impl FolderHolder for PodVolume {
     }
 }
 
-/// Until the volume is past a limit. The kubelet's own comes later, and loses the files.
+/// Returns once the volume exceeds a limit. The kubelet's own limit acts later and loses the files.
 fn watch_disk(limits: &Limits) -> io::Result<String> {
     let volume = WorkDir::open(Path::new(DATA_FOLDER))?;
     let mut written = Instant::now();
@@ -246,7 +246,6 @@ fn watch_disk(limits: &Limits) -> io::Result<String> {
     }
 }
 
-/// The container's processor time, from a cgroup of either version.
 fn cpu_us() -> Option<u64> {
     let read = |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(name)).ok();
     let newer = read("cpu.stat")

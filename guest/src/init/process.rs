@@ -31,7 +31,7 @@ use super::{stopping, taken};
 use crate::link::Reply;
 
 const PACKETS_QUEUED: usize = 4;
-/// The most that a pipe can hold, and so that a process can have left in it.
+/// A pipe's maximum capacity, which bounds the output that an exited process can leave unread.
 const PIPE_BYTES: usize = 1 << 20;
 
 pub(super) struct Launch<'a> {
@@ -43,14 +43,14 @@ pub(super) struct Launch<'a> {
     pub(super) is_job: bool,
 }
 
-/// A running process, as packets. Dropping `output` hangs up on it.
+/// A running process's input and output. Dropping `output` sends it `SIGHUP`.
 pub(super) struct Streams {
     pub(super) input: mpsc::Sender<Packet>,
     pub(super) output: mpsc::Receiver<Packet>,
     pub(super) is_job: bool,
 }
 
-/// The first process inherits every orphan, so it waits for all, and hands out the exit codes.
+/// As PID 1, this process inherits every orphan, so it reaps all children and routes exit codes.
 pub(super) struct Children(Mutex<HashMap<Pid, watch::Sender<Option<u8>>>>);
 
 impl Children {
@@ -103,7 +103,7 @@ impl Children {
         let mut waiting = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let pid = Pid::from_child(&command.spawn()?);
         waiting.insert(pid, exit);
-        // When memory runs out, the kernel is to pick any process before this one.
+        // When memory runs out, the kernel should kill any other process before init.
         let _ = fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_pid()), "1000");
 
         let (input, typed) = mpsc::channel(PACKETS_QUEUED);
@@ -153,7 +153,6 @@ fn resize(terminal: impl std::os::fd::AsFd, Window { columns, rows }: Window) {
 }
 
 async fn feed(mut typed: mpsc::Receiver<Packet>, mut keyboard: pipe::Sender, has_terminal: bool) {
-    /// Ctrl-D.
     const END_OF_INPUT: &[u8] = b"\x04";
     while let Some(packet) = typed.recv().await {
         let bytes = match &packet {
@@ -181,8 +180,7 @@ struct Process {
 }
 
 impl Process {
-    /// Passes on all that it printed, then its exit code. What it left running may hold the pipes
-    /// for ever, so their end is not waited for.
+    /// Forwards the output, then the exit code. Background processes may keep the pipes open.
     async fn attend(self, mut screens: Vec<(Stream, pipe::Receiver)>) {
         let mut exited = self.exited.clone();
         let showing = screens.iter_mut().map(|(stream, pipe)| self.show(*stream, pipe));
@@ -217,11 +215,10 @@ impl Process {
         }
     }
 
-    /// Reads to the end even when nobody listens, since a closed pipe would kill its writer. It can
-    /// be cancelled with no loss.
+    /// Drains the pipe even with no listener, since closing it would kill the writer. Cancel-safe.
     async fn show(&self, stream: Stream, pipe: &mut pipe::Receiver) {
         let mut bytes = vec![0; MAX_PACKET_BYTES];
-        // A place in the queue is taken only once there is something to put in it.
+        // Reserve a queue slot only once there is data to send.
         while pipe.readable().await.is_ok() {
             let place = self.shown.reserve().await;
             match (pipe.try_read(&mut bytes), place) {

@@ -1,4 +1,4 @@
-//! What the first process gives up, and so every process that it starts.
+//! Restrictions that init applies to itself, and that every process it starts inherits.
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn apply(_: &[usize], _: bool) -> anyhow::Result<()> {
@@ -9,7 +9,7 @@ pub(super) fn apply(_: &[usize], _: bool) -> anyhow::Result<()> {
 #[cfg(target_os = "linux")]
 const MOST_PREALLOCATED: u64 = 256 << 20;
 
-/// Call it on the thread that starts the job. `processors` count among those that it may use.
+/// Call it on the thread that starts the job. `processors` are indices into its allowed CPUs.
 #[cfg(target_os = "linux")]
 pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Result<()> {
     use seccompiler::{
@@ -21,8 +21,8 @@ pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Resu
     if may_preallocate {
         return Ok(());
     }
-    // One large `fallocate` can take a whole disk between two measures. Refused as on a file system
-    // that lacks it, it is done by writing, which takes time. Punching a hole only frees space.
+    // One large `fallocate` can fill a disk between two measurements. On `EOPNOTSUPP`, callers fall
+    // back to writing, which takes time. Punching a hole only frees space, so it is allowed.
     let is_large =
         SeccompCondition::new(3, SeccompCmpArgLen::Qword, SeccompCmpOp::Gt, MOST_PREALLOCATED)?;
     let punches = SeccompCmpOp::MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64);
@@ -43,7 +43,7 @@ pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Resu
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }
 
-/// The engine's quota holds in any case, so a failure here only shows the job more than it has.
+/// Errors are ignored: the engine's CPU quota still applies, and the job just sees more CPUs.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn pin(processors: &[usize]) {

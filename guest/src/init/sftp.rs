@@ -1,4 +1,4 @@
-//! SFTP, which scp speaks too, on the standard streams. It runs as the job's user, in its container.
+//! An SFTP server on the standard streams, which scp uses too. It runs as the job's user.
 
 use std::{
     collections::HashMap,
@@ -88,7 +88,7 @@ fn done(id: u32, result: io::Result<()>) -> Answer<Status> {
     Ok(Status { id, status_code: StatusCode::Ok, error_message, language_tag })
 }
 
-/// The library's own conversion calls a link a regular file.
+/// The library's own conversion reports a symlink as a regular file.
 fn attributes(metadata: &Metadata) -> FileAttributes {
     FileAttributes { permissions: Some(metadata.mode()), ..metadata.into() }
 }
@@ -186,7 +186,7 @@ impl Handler for Files {
         wanted: FileAttributes,
     ) -> Answer<Status> {
         let file = self.file(&handle)?;
-        // By its handle, since the file's own mode may forbid opening it again.
+        // Truncate through the handle, since the file's mode may forbid reopening it.
         wanted.size.map(|size| file.set_len(size)).transpose()?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         done(id, change(path.as_ref(), &FileAttributes { size: None, ..wanted }))
@@ -209,7 +209,7 @@ impl Handler for Files {
         done(id, fs::rename(from, to))
     }
 
-    /// OpenSSH sends the target first, against the draft, and other clients follow it.
+    /// OpenSSH sends the target first, contrary to the SFTP draft, and other clients copy it.
     async fn symlink(&mut self, id: u32, target: String, link: String) -> Answer<Status> {
         done(id, std::os::unix::fs::symlink(target, link))
     }
@@ -218,7 +218,7 @@ impl Handler for Files {
         one_name(id, fs::read_link(path)?)
     }
 
-    /// scp asks about a folder before it makes it.
+    /// The path need not exist, because scp resolves a folder before creating it.
     async fn realpath(&mut self, id: u32, path: String) -> Answer<Name> {
         let path = Path::new(".").join(path);
         one_name(id, fs::canonicalize(&path).or_else(|_| std::path::absolute(&path))?)

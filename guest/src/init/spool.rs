@@ -21,7 +21,6 @@ use tokio::{
 
 use crate::link;
 
-/// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 8192;
 
 #[derive(Clone, Copy, Default)]
@@ -36,7 +35,7 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    /// Its file keeps no name, by which the job could damage it.
+    /// The file is unlinked at once, so that the job cannot damage it.
     pub(super) fn open(path: &Path) -> io::Result<Arc<Self>> {
         let file = File::create_new(path)?;
         fs::remove_file(path)?;
@@ -47,7 +46,7 @@ impl Spool {
         self.state.subscribe()
     }
 
-    /// Keeps a little more than the limit, so that the worker sees it passed.
+    /// Stores the output, up to slightly more than the limit so that the worker sees it exceeded.
     pub(super) async fn fill(
         self: Arc<Self>,
         mut output: mpsc::Receiver<Packet>,
@@ -79,7 +78,7 @@ impl Spool {
         }
     }
 
-    /// What a full disk refuses is lost.
+    /// Output is dropped if the disk is full.
     fn write(&self, stream: Stream, bytes: &[u8]) {
         for chunk in bytes.chunks(MAX_FRAME_BYTES) {
             let frame = Frame { stream, bytes: chunk.into() }.encode();
@@ -103,7 +102,7 @@ impl Spool {
     }
 }
 
-/// The lines that `bytes` finish, each behind `prefix`. The rest waits in `line`.
+/// Returns the lines that `bytes` completes, each with `prefix`. The remainder stays in `line`.
 fn whole_lines(line: &mut Vec<u8>, bytes: &[u8], prefix: &str) -> Vec<u8> {
     let mut whole = Vec::new();
     for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {

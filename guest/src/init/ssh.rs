@@ -1,7 +1,5 @@
 //! An SSH server for any image: shells, commands, SFTP, and connections out of the container.
-//!
-//! It asks for no key. Its only client is whoever showed the lease's token, over a stream that
-//! proved the provider's identity.
+//! It needs no key: the client has shown the lease's token, over an authenticated stream.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -29,12 +27,10 @@ use super::{
 };
 use crate::link::{self, SELF_VARIABLE};
 
-/// Packets of input that may wait for a process.
 const BACKLOG: usize = 16;
-/// russh reads nothing while a channel's input waits, not even the client's leave to send more
-/// output. So while output waits, input is taken further, or each would wait for the other.
+/// While a channel's input is blocked, russh reads nothing, not even window adjustments. So more
+/// input is buffered while output is pending, or the two directions would deadlock.
 const BACKLOG_WHILE_SENDING: usize = 1024;
-/// As a shell exits for a command that it cannot find.
 const NOT_FOUND: u8 = 127;
 
 pub(super) async fn serve(init: Arc<Init>, stream: link::Stream) -> Result<(), Error> {
@@ -48,7 +44,7 @@ pub(super) async fn serve(init: Arc<Init>, stream: link::Stream) -> Result<(), E
 
 struct Server(Arc<Init>);
 
-/// A request is granted here, in its turn, and carried out by its channel's task.
+/// Requests are acknowledged here, in order, and carried out by their channel's task.
 impl Handler for Server {
     type Error = Error;
 
@@ -169,7 +165,7 @@ async fn session(init: Arc<Init>, mut channel: Channel<Msg>) {
     }
 }
 
-/// A connection in the form of a process. Its end of output is an empty packet.
+/// Wraps a TCP connection as process streams. An empty output packet marks EOF.
 fn as_packets(connection: TcpStream) -> Streams {
     let ((input, mut typed), (shown, output)) = (mpsc::channel(1), mpsc::channel(1));
     let (mut from, mut to) = connection.into_split();
@@ -236,7 +232,7 @@ async fn bridge(channel: Channel<Msg>, Streams { input, mut output, .. }: Stream
     }
 }
 
-/// Sends one packet to the client, and says whether the channel is still open.
+/// Sends one packet to the client, and returns whether the channel is still open.
 async fn deliver(client: &ChannelWriteHalf<Msg>, packet: Option<Packet>) -> bool {
     const STANDARD_ERROR: u32 = 1;
     let sent = match packet {

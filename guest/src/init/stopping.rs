@@ -1,7 +1,5 @@
-//! Asking a container's processes to end, and knowing when they have saved their work.
-//!
-//! A shell dies of `SIGTERM` at once, while the program that it started is still saving. So the
-//! end of the job's command is not yet the end of the job.
+//! Terminates a container's processes, and waits for them to save their work.
+//! A job can outlast its command: a shell dies of `SIGTERM` while its child is still saving.
 
 use std::{
     fs, io,
@@ -17,13 +15,12 @@ use tokio::signal::unix::{SignalKind, signal};
 const POLL: Duration = Duration::from_millis(20);
 
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
-/// Such a stop must not pass for the job's own exit.
+/// Set when the engine stops the container, which must not be reported as the job's own exit.
 static IS_ENGINES_STOP: AtomicBool = AtomicBool::new(false);
 
-/// Asks every other process in the container to end.
 pub(super) fn terminate_all() {
-    // To the kernel, "the group of process 1" means all processes. Anywhere but in a container,
-    // those would be somebody else's. A second signal would end what has been started to save.
+    // Group 1 becomes `kill(-1)`, which signals every process, so it is safe only as a container's
+    // init. It is sent once: a second signal would kill processes started to save the work.
     if getpid().is_init() && !IS_TERMINATING.swap(true, Relaxed) {
         let _ = kill_process_group(Pid::INIT, Signal::TERM);
     }
@@ -60,13 +57,13 @@ pub(super) fn engines_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Whether a process that was asked to end is still at work.
+/// Whether any process is still running after `SIGTERM`.
 pub(super) fn is_saving() -> bool {
     let processes = || fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
     is_terminating() && processes().any(|it| is_at_work(&it) == Some(true))
 }
 
-/// Our own helpers are not, nor is a shell at a terminal, which ignores the signal.
+/// Ignores zombies, our own helpers, and interactive shells, which ignore `SIGTERM`.
 fn is_at_work(process: &Path) -> Option<bool> {
     let id = process.file_name()?.to_str().filter(|it| it.parse::<u32>().is_ok())?;
     let stat = fs::read_to_string(process.join("stat")).ok()?;
@@ -82,7 +79,6 @@ pub(super) async fn all_ended() {
     }
 }
 
-/// Returns when the exit of the job's command may be reported.
 pub(super) async fn may_report_exit() {
     all_ended().await;
     if IS_ENGINES_STOP.load(Relaxed) {

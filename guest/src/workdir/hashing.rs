@@ -1,4 +1,4 @@
-//! Hashing a page of files, a step at a time, so that large folders take turns.
+//! Hashes a page of files in bounded steps, so that one large folder cannot starve other requests.
 
 use std::{
     collections::HashMap,
@@ -14,15 +14,15 @@ use gpumart_protocol::{B256, MIB, api::FileList};
 use super::{WorkDir, entry};
 
 const STEP_BYTES: u64 = 64 * MIB;
-/// What opening a file counts for in a step.
+/// The cost of opening a file, charged against a step's budget.
 const OPEN_BYTES: u64 = 16 * 1024;
-/// Smaller files are quick to read again.
+/// Smaller files are not cached, since they are quick to read again.
 const LEAST_KNOWN_BYTES: u64 = MIB;
 const MAX_KNOWN: usize = 10_000;
-/// A file that changed more recently could change again within the same tick of its clock.
+/// A file changed more recently is not cached: it could change again within one ctime tick.
 const SETTLED_S: u64 = 2;
 
-/// A file's inode, length and time of change. A job can set none of them back.
+/// A file's inode, length and ctime. A job cannot change the file and keep all of them.
 type Stamp = (u64, u64, i64, i64);
 
 /// Hashes from earlier listings, so that a periodic checkpoint reads only what has changed.
@@ -46,7 +46,6 @@ pub(crate) struct Hashing {
 struct Reading {
     rest: Take<File>,
     hasher: blake3::Hasher,
-    /// If its hash is to be remembered.
     stamp: Option<Stamp>,
 }
 
@@ -55,7 +54,7 @@ impl Hashing {
         Self { work, known, list, next: 0, reading: None }
     }
 
-    /// Says whether all are done. A file that cannot be read gets no hash.
+    /// Hashes one step's worth, and returns whether all are done. An unreadable file gets no hash.
     pub(crate) fn step(&mut self) -> bool {
         let mut left = STEP_BYTES;
         while left > 0 && self.next < self.list.page.items.len() {
@@ -78,7 +77,6 @@ impl Hashing {
         self.next == self.list.page.items.len()
     }
 
-    /// `None` if the next entry needs no reading.
     fn open(&mut self) -> Option<Reading> {
         let listed = Some(&mut self.list.page.items[self.next]).filter(|it| it.kind.is_file())?;
         let (file, metadata) =

@@ -1,6 +1,6 @@
-//! A whole work folder as one stream, to a pod and back: a line of JSON for each entry, and after
-//! a file's, its bytes. The executable inside a running pod speaks this format, and a worker from after
-//! an upgrade must still fetch that pod's files, so it cannot change to tar.
+//! Streams a whole work folder to or from a pod: one JSON line per entry, followed by a file's
+//! bytes. The format cannot change to tar, because an upgraded worker must still be able to fetch
+//! files from a running pod's older executable.
 
 use std::{
     fs::{self, File, Metadata, Permissions},
@@ -18,11 +18,10 @@ use super::WorkDir;
 
 const MAX_LINE_BYTES: u64 = 64 * 1024;
 const BUFFER_BYTES: usize = 256 * 1024;
-/// The least that an entry takes of a disk.
 const ENTRY_BYTES: u64 = 256;
-/// Smaller files go first, so that a large one cannot take their room.
+/// Smaller files are sent first, so that a large one cannot use up their space.
 const LARGE_BYTES: u64 = 1 << 20;
-/// Of the paths of the folders whose modes and times are waiting to be set.
+/// Bounds the memory for paths of folders whose modes and times are still to be set.
 const MAX_FOLDER_BYTES: usize = 64 << 20;
 const MAX_NAMED: usize = 10;
 
@@ -50,8 +49,8 @@ enum Entry {
     End,
 }
 
-/// No job may be running in the folder. What cannot be read, has no name in UTF-8 or does not fit in
-/// `most_bytes` is left out, and the first few of those are named.
+/// Writes a folder, in which no job may be running, as a stream. It skips entries that are
+/// unreadable, not named in UTF-8 or beyond `most_bytes`, and names the first few of them.
 pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER_BYTES, to);
     let mut write = |entry: Entry, content: Option<io::Take<File>>| {
@@ -105,8 +104,8 @@ fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option
     Some((Entry::File { path, bytes, mode, modified }, Some(File::open(at).ok()?.take(bytes))))
 }
 
-/// Fills an empty folder, and gives the names of what was left out. Nothing in the stream can lead
-/// out of it, or take more than `most_bytes`.
+/// Unpacks a stream into an empty folder, and returns the names that `pack` skipped. No stream can
+/// write outside the folder, or use more than `most_bytes`.
 pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result<Vec<String>> {
     let (mut from, work) = (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
     let (folder, mut left_out, mut folders) = (&work.0, Vec::new(), Vec::new());
@@ -124,7 +123,7 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
         most_bytes = most_bytes.checked_sub(bytes.max(least)).ok_or(io::ErrorKind::FileTooLarge)?;
         match entry {
             Entry::End => {
-                // Last, since each entry changes its folder's time. Only that is lost if this fails.
+                // Done last, since each new entry changes its folder's time. A failure is harmless.
                 for (path, (mode, modified)) in folders {
                     let _ = work.open_folder(String::as_str(&path)).and_then(|it| {
                         it.set_permissions(Permissions::from_mode(mode & 0o777 | 0o700))?;
@@ -136,7 +135,7 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
             Entry::LeftOut { path } => {
                 left_out.extend((left_out.len() < MAX_NAMED).then_some(path))
             }
-            // A pod has its mounts before their content arrives.
+            // The folder may exist: a pod's mount points are made before their content arrives.
             Entry::Folder { path, mode_and_time } => {
                 folder.create_dir_all(&path)?;
                 folder_bytes += path.len();

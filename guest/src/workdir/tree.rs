@@ -30,6 +30,7 @@ const MAX_TARGET_BYTES: usize = 1024;
 pub struct Selection {
     /// Only this file, or what is in this folder.
     pub(crate) under: Option<WorkPath>,
+    /// Continue after this path, which is the previous page's `next`.
     pub cursor: Option<WorkPath>,
     /// Whether to list folders and links too.
     pub(crate) tree: bool,
@@ -60,7 +61,7 @@ impl WorkDir {
                 continue;
             }
             let Ok(metadata) = self.0.symlink_metadata(&path) else { continue };
-            // A link that was asked for by name stands for what it leads to, if that is in the folder.
+            // A symlink that is requested by name is followed, if its target is inside the folder.
             let is_asked = under.as_ref().is_some_and(|under| path == Path::new(under.as_str()));
             let metadata =
                 is_asked.then(|| self.0.metadata(&path).ok()).flatten().unwrap_or(metadata);
@@ -101,7 +102,7 @@ impl WorkDir {
         (metadata.is_file() || metadata.is_dir()).then_some(found)
     }
 
-    /// Last first.
+    /// Returns them in reverse order, for use as a stack.
     fn children(&self, folder: &Path) -> Vec<PathBuf> {
         let entries = self.0.read_dir(Path::new(".").join(folder)).into_iter().flatten().flatten();
         let entries = entries.take(Limits::MAX_CONTAINER_FILES);
@@ -115,10 +116,10 @@ impl WorkDir {
         let _ = self.remove(path).or_else(|_| self.0.remove_dir(path.as_str()));
     }
 
-    /// Makes a folder or a link, and gives any entry its mode and its time.
+    /// Creates a folder or a symlink, and sets any entry's mode and time.
     pub(crate) fn apply(&self, entry: &FileEntry) -> io::Result<()> {
         let modified = Duration::from_micros(entry.modified_us);
-        // Its owner keeps the rights without which it could not be fetched or deleted.
+        // The owner keeps the permissions that are needed to fetch or delete the entry.
         let (opened, kept_bits) = match entry.kind {
             FileKind::Link => return self.link(entry, modified),
             FileKind::File => (self.read(&entry.path)?.0, 0o400),
@@ -139,7 +140,7 @@ impl WorkDir {
         Ok(self.0.open_with(Path::new(".").join(path), &options)?.into_std())
     }
 
-    /// A job could make a link to anywhere itself, and the host follows none out of the folder.
+    /// Any target is safe: the job could make the same link, and the host never follows one out.
     fn link(
         &self,
         FileEntry { path, target, .. }: &FileEntry,

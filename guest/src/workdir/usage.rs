@@ -15,33 +15,37 @@ use super::{KnownHashes, Room, WorkDir};
 
 const BLOCK_BYTES: u64 = 512;
 
-/// The shape that a folder must keep, so that it can be measured.
+/// Limits on a folder's entry count and depth, which keep it cheap to measure.
 #[derive(Debug, Clone, Copy)]
 pub struct Bounds {
     entries: usize,
     depth: usize,
-    /// Whether the job can take blocks that a file's length does not show.
     counts_blocks: bool,
 }
 
 impl Bounds {
+    /// The bounds for a WASI job.
     pub const WASI: Self =
         Self { entries: Limits::MAX_FILES, depth: WorkPath::MAX_DEPTH, counts_blocks: false };
+    /// The bounds for a container.
     pub const CONTAINER: Self =
         Self { entries: Limits::MAX_CONTAINER_FILES, depth: 128, counts_blocks: true };
 }
 
-/// What a folder holds.
+/// A folder's measured size.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Usage {
+    /// The bytes that count against the disk limit.
     pub bytes: u64,
-    /// The blocks of its files, which is what deleting them frees.
+    /// The bytes in its files' blocks, which is what deleting them frees.
     pub allocated: u64,
+    /// The number of files, folders and links.
     pub entries: usize,
     depth: usize,
 }
 
 impl Usage {
+    /// Adds bytes and entries.
     pub fn plus(self, bytes: u64, entries: usize) -> Self {
         Self { bytes: self.bytes.saturating_add(bytes), entries: self.entries + entries, ..self }
     }
@@ -51,7 +55,7 @@ impl Usage {
         self.entries <= bounds.entries && self.depth <= bounds.depth
     }
 
-    /// What is left under the limits, or else which of them this is past.
+    /// Returns the room left under the limits, or a message naming the limit that is exceeded.
     pub fn room(&self, limits: &Limits, bounds: Bounds) -> Result<Room, String> {
         self.excess(limits, bounds).map_or(Ok(()), Err)?;
         Ok(Room {
@@ -60,7 +64,7 @@ impl Usage {
         })
     }
 
-    /// Which limit this is past, if any.
+    /// Returns a message naming the limit that is exceeded, if any.
     pub fn excess(&self, limits: &Limits, bounds: Bounds) -> Option<String> {
         if self.bytes > limits.disk_mib.saturating_mul(MIB) {
             Some(format!("the job's files are limited to {} MiB", limits.disk_mib))
@@ -74,12 +78,12 @@ impl Usage {
     }
 }
 
-/// What a lease's uploads have taken of its disk.
+/// The disk space that a lease's uploads have reserved.
 #[derive(Default)]
 pub struct Uploads {
-    /// Read once, since the spec that tells them may hold a whole program.
+    /// Cached, because it comes from the spec, which may hold a whole program.
     pub(crate) bounds: Option<Bounds>,
-    /// The last measure, and all that was promised since.
+    /// The last measurement, plus all reservations since.
     pub counted: Option<Usage>,
     pub(crate) hashes: KnownHashes,
     /// Each transfer's full length, until its token is cancelled.
@@ -87,13 +91,14 @@ pub struct Uploads {
 }
 
 impl WorkDir {
+    /// The bytes that deleting a file would free, which is none if it has other hard links.
     pub fn freed_by_removing(&self, path: &WorkPath) -> u64 {
         let file = self.0.symlink_metadata(path.as_str()).ok().filter(|it| it.nlink() == 1);
         file.map_or(0, |it| it.blocks() * BLOCK_BYTES)
     }
 
-    /// Follows no link, and stops just past the bounds. What vanishes meanwhile is passed over. A
-    /// sparse file counts at its full length, which is what a download of it would take.
+    /// Measures the folder, stopping just past the bounds and following no symlinks. Entries that
+    /// vanish are skipped. A sparse file counts at its full length, as a download of it would.
     pub fn usage(&self, bounds: Bounds) -> Usage {
         let (mut usage, mut folders) = (Usage::default(), Vec::from_iter(self.0.entries()));
         let mut linked = HashSet::new();
@@ -122,8 +127,8 @@ impl WorkDir {
     }
 }
 
-/// A file that a job deletes and keeps open takes disk, and is in no folder. `tables` are the
-/// folders that list processes' open or mapped files.
+/// Sums the files that are deleted but still open, which use disk space but are in no folder.
+/// `tables` are the `/proc` folders that list processes' open or mapped files.
 pub fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
     let mut deleted = BTreeMap::new();
     for open in tables.flat_map(|table| fs::read_dir(table).into_iter().flatten().flatten()) {
@@ -138,7 +143,7 @@ pub fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
     deleted.into_values().fold(0, u64::saturating_add)
 }
 
-/// Shared memory is made of deleted files, and counts as memory. A job can give any file such a name.
+/// Shared memory appears as deleted files. A job can fake the name, so tmpfs is checked too.
 fn is_memory(open: &Path) -> bool {
     const TMPFS: u32 = 0x0102_1994;
     let name = fs::read_link(open).unwrap_or_default();

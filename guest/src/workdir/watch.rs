@@ -1,7 +1,5 @@
-//! Knowing when a job's files must be measured again, without reading any folder.
-//!
-//! A job cannot have grown by more than its disks have lost in free space. That figure takes one
-//! system call, however many files there are.
+//! Decides when a job's files must be measured again, without reading any folder.
+//! A job cannot have grown by more than its disks' loss of free space, which takes one syscall.
 
 use std::{
     io,
@@ -10,11 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How fast a job is taken to write, at the most.
+/// The fastest that a job is assumed to write.
 const BYTES_PER_MS: u64 = 4 << 20;
 const LONGEST_PAUSE_MS: u64 = 4000;
-/// While a disk loses less than this between looks, they come less and less often. A job that then
-/// wakes can write a tenth of the free space at most, which is the headroom that a host keeps.
+/// While a disk loses less than this between polls, polling slows down. A job that then starts
+/// writing can use at most a tenth of the free space, which is the headroom that a host keeps.
 const QUIET_BYTES: u64 = 1 << 20;
 const SHORTEST_PAUSE_MS: u64 = 20;
 /// With less free space than this, one short pause could be enough to fill the disk.
@@ -23,13 +21,15 @@ const SCARCE_PAUSE_MS: u64 = 2;
 /// Sparse files and depth take no space, so a folder is measured now and then in any case.
 const LEAST_REST: Duration = Duration::from_secs(20);
 const REST_PER_MEASURE: u32 = 20_000;
-/// Measuring may take a fifth of a processor at most.
+/// This limits measuring to a fifth of a processor.
 const PAUSE_PER_MEASURE: u32 = 4;
 
-/// How much more a job may have, or a disk can take.
+/// The space that a job or a disk has left.
 #[derive(Clone, Copy, Default)]
 pub struct Room {
+    /// The free bytes.
     pub bytes: u64,
+    /// How many more files and folders fit.
     pub entries: u64,
 }
 
@@ -40,13 +40,14 @@ impl Room {
     }
 }
 
+/// The free bytes on a folder's disk, for an unprivileged user.
 pub fn free_bytes(folder: &Path) -> io::Result<u64> {
     Room::of_disk(folder).map(|room| room.bytes)
 }
 
-/// Calls `measure`, and returns once the room that it gave may have been used up. `disks` has a
-/// folder on each disk that the job writes to, and `has_moved` says that it now has others.
-/// `written` is when one of them last lost space.
+/// Calls `measure`, and returns once the room that it reported may be used up. `disks` has a folder
+/// on each disk that the job writes to, and `has_moved` returns whether that set has changed.
+/// `written` is when one of the disks last lost space.
 pub fn wait_for_growth<E>(
     disks: &[PathBuf],
     written: &mut Instant,
@@ -65,7 +66,7 @@ pub fn wait_for_growth<E>(
         let quiet_ms = spare_ms.min(written.elapsed().as_millis() as u64 / 2);
         sleep(Duration::from_millis(safe_ms.max(quiet_ms).clamp(least_ms, LONGEST_PAUSE_MS)));
 
-        // Only losses count, so that what another job deletes hides little.
+        // Only losses count, so that another job's deletions can hide little of this job's growth.
         let before = std::mem::replace(&mut free, look());
         for (before, now) in before.iter().zip(&free) {
             lost.bytes += before.bytes.saturating_sub(now.bytes);

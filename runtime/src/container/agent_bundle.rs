@@ -1,4 +1,4 @@
-//! This executable, in a form that runs in any image: with the host's own loader and libraries.
+//! Bundles this executable with the host's loader and libraries, so that it runs in any image.
 
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
@@ -10,18 +10,17 @@ use std::{
 
 use object::{Object, ObjectSegment, ReadCache, read::elf::NativeElfFile};
 
-/// The loader runs what this file of the image names, and has no switch against that.
+/// The loader loads the libraries that the image lists in this file, and no option disables that.
 const PRELOAD_LIST: &[u8] = b"/etc/ld.so.preload\0";
 
 pub(crate) struct AgentBundle {
-    /// What to mount, read-only, and where.
     pub(crate) mounts: Vec<(PathBuf, String)>,
-    /// What starts [`inside`](crate::inside).
+    /// The command that starts [`gpumart_guest::init`].
     pub(crate) command: Vec<String>,
 }
 
-/// Fills `folder`. Nothing of an image may run in its place, or before it. So it is mounted whole,
-/// leaving no room for more libraries, under a name that no link or volume can know.
+/// Writes the bundle to `folder`. No code from the image may run before it or in its place, so the
+/// whole folder is mounted, at a random path that no symlink or volume can predict.
 pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;
@@ -37,8 +36,7 @@ pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
     }
     command.extend([program.clone(), "inside".to_owned()]);
 
-    // The executable is large, so it is copied only if an upgrade has taken its file away, or if
-    // the image's user could not run it.
+    // It is large, so copy it only if an upgrade removed it or the image's user could not run it.
     let (own, mut mounts) = (std::env::current_exe()?, vec![(folder.to_owned(), inside)]);
     let mut copy = File::create(folder.join("gpumart"))?;
     if fs::metadata(&own).is_ok_and(|own| own.permissions().mode() & 0o005 == 0o005) {
@@ -50,7 +48,7 @@ pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
     Ok(AgentBundle { mounts, command })
 }
 
-/// The same for a container on another machine: fills `folder`, and writes all of it as a tar file.
+/// Like [`pack`], but also writes the bundle as a tar file, for a container on another machine.
 pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<AgentBundle> {
     let (kit, mut archive) = (pack(folder)?, tar::Builder::new(to));
     for entry in fs::read_dir(folder)? {
@@ -77,7 +75,7 @@ fn loaded_bytes(path: &Path) -> io::Result<u64> {
         .unwrap_or(0))
 }
 
-/// Blanks the list's name in our copy of the loader. A mount over the list could be covered again.
+/// Blanks `PRELOAD_LIST` in our copy of the loader. A mount over that file could itself be covered.
 fn forget_preloads(loader: &Path) -> io::Result<()> {
     let mut code = fs::read(loader)?;
     while let Some(at) = code.windows(PRELOAD_LIST.len()).position(|text| text == PRELOAD_LIST) {
@@ -86,7 +84,7 @@ fn forget_preloads(loader: &Path) -> io::Result<()> {
     fs::write(loader, code)
 }
 
-/// By the names that the loader looked for, which the kernel's list of mappings does not keep.
+/// Asks the loader, because the kernel's list of mappings loses the names that were looked up.
 #[allow(unsafe_code)]
 fn loaded_libraries() -> Vec<PathBuf> {
     unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, list: *mut c_void) -> c_int {
@@ -99,6 +97,6 @@ fn loaded_libraries() -> Vec<PathBuf> {
     let mut list = Vec::<PathBuf>::new();
     // SAFETY: the list outlives the call, and only `note` touches it meanwhile.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut list).cast()) };
-    // The first is the executable, and the kernel's own has no file.
+    // The first entry is the executable, and the vDSO has no file.
     list.into_iter().skip(1).filter(|path| path.is_absolute()).collect()
 }

@@ -1,4 +1,4 @@
-//! The socket through which the daemon reaches into a container, and noticing that nobody does.
+//! The socket through which the daemon reaches into a container, and the idle timeout.
 
 use std::{
     cell::Cell,
@@ -18,7 +18,7 @@ use crate::{
     worker::Worker,
 };
 
-/// A container that uses a smaller part of one processor than this is doing no work.
+/// A container that uses less than 1/50 of a processor counts as idle.
 const BUSY_SHARE: u32 = 50;
 const LONGEST_IDLE_CHECK: Duration = Duration::from_secs(15);
 
@@ -34,7 +34,7 @@ impl AgentSocket {
         Ok(Self { listener, open: Cell::new(0), last_used: Cell::new(Instant::now()) })
     }
 
-    /// Joins each connection to a stream of its own. What they say is between the two ends.
+    /// Splices each connection to its own stream of the link, without interpreting the bytes.
     pub(crate) async fn serve(&self, link: impl Fn() -> Option<Link>) {
         let connections = accepted(|context| self.listener.poll_accept(context));
         let serve = async |mut connection| {

@@ -19,17 +19,17 @@ use tokio_util::io::ReaderStream;
 
 use crate::job::{JobFolder, Outcome, Spec, device_list, job_input, job_variables};
 
-/// Libraries start a thread for each processor that they see, and a lease has a quota of only some.
+/// Libraries start a thread for each visible processor, but a lease's quota covers only some.
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
 
-/// Python holds back what it prints to a pipe, and loses it if it is killed.
+/// Python buffers output to a pipe, and loses it if it is killed.
 const PYTHON_DEFAULT: (&str, &str) = ("PYTHONUNBUFFERED", "1");
 
 /// NCCL 2.24 to 2.26.4 otherwise needs `SYS_NICE`, which no job has.
 const NCCL_DEFAULT: (&str, &str) = ("NCCL_CUMEM_HOST_ENABLE", "0");
 
-/// The words and the folder to start in, by Docker's rules for an image's entry point.
+/// Returns the command and working folder, by Docker's rules for an image's entry point.
 pub(crate) fn invocation(
     job: &Job,
     config: &ImageConfig,
@@ -54,8 +54,7 @@ pub(crate) fn invocation(
     Ok((words, own.join(job.cwd.as_deref().unwrap_or(default))))
 }
 
-/// What the job has on top of its first process's environment. `is_pinned` says whether it sees
-/// only its own processors.
+/// Returns the variables to add to init's. `is_pinned` means that the job sees only its own CPUs.
 pub(crate) fn environment(
     Spec { job, hardware, .. }: &Spec,
     of_image: Option<&[String]>,
@@ -63,10 +62,10 @@ pub(crate) fn environment(
     is_pinned: bool,
 ) -> BTreeMap<String, String> {
     let of_image = of_image.into_iter().flatten().filter_map(|pair| pair.split_once('='));
-    // For one card's share, since training starts a process for each card.
+    // Threads are divided among the cards, since training starts one process per card.
     let threads =
         hardware.cpu_millis.div_ceil(1000 * devices.len().max(1) as u32).max(1).to_string();
-    // `nproc` believes the first, which would then be too low. `torchrun` sets it for its own processes.
+    // Skip `OMP_NUM_THREADS` if `nproc` would then report too few. `torchrun` sets it by itself.
     let names = THREAD_VARIABLES.into_iter().skip((is_pinned && devices.len() > 1).into());
     let defaults = names.map(|name| (name, &*threads)).chain([PYTHON_DEFAULT, NCCL_DEFAULT]);
     let defaults = defaults.filter(|(name, _)| of_image.clone().all(|(its, _)| its != *name));
@@ -79,7 +78,6 @@ pub(crate) fn environment(
         .collect()
 }
 
-/// Sends the job's standard input from an offset on, and then its end.
 pub(crate) async fn feed(
     folder: &JobFolder,
     offset: u64,

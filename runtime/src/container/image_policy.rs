@@ -1,4 +1,4 @@
-//! Whom and what an operator refuses.
+//! The operator's rules for which images may run and which payers are refused.
 
 use std::str::FromStr;
 
@@ -7,8 +7,8 @@ use gpumart_net::http::ApiError;
 use gpumart_protocol::{Address, Image, Invalid};
 use serde::{Deserialize, Serialize};
 
-/// An engine follows a registry's redirects from the host's own network, so by default only these
-/// are asked. One that begins with a dot stands for the hosts below it.
+/// An engine follows a registry's redirects from inside the host's network, so by default only
+/// these registries are allowed. A leading dot matches any subdomain.
 const WELL_KNOWN_REGISTRIES: [&str; 12] = [
     "docker.io",
     "ghcr.io",
@@ -40,9 +40,8 @@ fn is_well_known(registry: &str) -> bool {
 /// Images that may run: `nvcr.io/*`, `pytorch/*`, a repository, or one version of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ImagePattern {
-    /// How the full name of each begins.
+    /// The prefix of a matching image's full name.
     start: String,
-    /// Whether that is all of it.
     exact: bool,
 }
 
@@ -70,11 +69,14 @@ impl ImagePattern {
     }
 }
 
+/// Which images and payers a host accepts.
 #[derive(Debug, Default)]
 pub struct AccessPolicy {
-    /// Empty for any.
+    /// The images that may run, or empty for any.
     pub images: Vec<ImagePattern>,
+    /// Whether a buyer may name a registry that is not well known.
     pub any_registry: bool,
+    /// The payers that get no lease.
     pub refused_payers: Vec<Address>,
 }
 
@@ -84,6 +86,7 @@ impl AccessPolicy {
         trusts(&self.images, image)
     }
 
+    /// Refuses an image that the operator does not allow.
     pub fn check_container(&self, image: &Image) -> Result<(), ApiError> {
         let message = match &self.images[..] {
             [] if self.any_registry || is_well_known(image.registry()) => return Ok(()),
@@ -94,6 +97,7 @@ impl AccessPolicy {
         Err(ApiError::new(StatusCode::FORBIDDEN, "image_refused", message))
     }
 
+    /// Refuses a payer that the operator has blocked.
     pub fn check_payer(&self, payer: Address) -> Result<(), ApiError> {
         if self.refused_payers.contains(&payer) {
             let message = format!("this host does not lease to {payer}");

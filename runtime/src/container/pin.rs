@@ -1,8 +1,8 @@
-//! Reading an image's manifest before any engine does.
+//! Reads an image's manifest before the engine does, and pins the image to its digest.
 //!
-//! An engine fetches what a manifest names, from the host's network, and Podman offers root's own
-//! logins to any registry. So we ask first, with the buyer's login alone, and the engine is then
-//! given the digest of what we read.
+//! An engine fetches whatever a manifest names, from the host's network, and Podman offers root's
+//! own logins to any registry. So we query the registry first, with only the buyer's login, and
+//! give the engine the digest that we read.
 
 use std::{net::IpAddr, path::Path, time::Duration};
 
@@ -40,7 +40,6 @@ impl Containers {
     }
 
     /// The registry is asked each time, since the host may hold another buyer's private image.
-    /// `cache` is a folder.
     pub(crate) async fn pin(&self, source: &Source, cache: &Path) -> Result<Pinned, RegistryError> {
         let asking = async {
             Registry::of(&source.image, source.login.as_ref())?
@@ -70,7 +69,7 @@ impl Containers {
         Ok(Pinned { name: format!("{}@{digest}", source.image.repository()), config })
     }
 
-    /// How a lease ends whose image could not be pinned.
+    /// The outcome of a lease whose image could not be pinned.
     pub(crate) fn unpinned(&self, image: &Image, error: &RegistryError) -> Outcome {
         let reason = match error {
             RegistryError::Refused(_) => EndReason::BadImage,
@@ -86,6 +85,7 @@ pub(crate) async fn is_local(registry: &str) -> bool {
     addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
 }
 
+/// This host's architecture, as image manifests name it.
 pub fn engines_arch() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -94,8 +94,7 @@ pub fn engines_arch() -> &'static str {
     }
 }
 
-/// All that is not the internet: private, shared, loopback, link-local, reserved and multicast,
-/// and the address at which Azure's hosts serve their machines.
+/// Private, shared, loopback, link-local, reserved and multicast ranges, and Azure's host address.
 pub(crate) const NOT_PUBLIC: [&str; 11] = [
     "0.0.0.0/8",
     "10.0.0.0/8",

@@ -10,7 +10,7 @@ use super::{
     source::Mirror,
 };
 
-/// How an operator has containers run.
+/// The operator's settings for running containers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Containers {
     /// The engine's socket.
@@ -27,7 +27,7 @@ pub struct Containers {
     pub any_registry: bool,
     /// Whether any buyer may name a registry on this host or on its private network.
     pub local_registries: bool,
-    /// What pulled images may take between them.
+    /// The total disk space for pulled images.
     pub cache_mib: u64,
     /// How long a pull may go without progress.
     pub pull_deadline_s: u64,
@@ -45,7 +45,7 @@ pub struct Containers {
 }
 
 impl Containers {
-    /// A pull that makes progress has this long, since the limit is held against an estimate.
+    /// The timeout for a pull that makes progress. It is doubled because quotes use an estimate.
     pub(crate) fn longest_pull(&self) -> Duration {
         Duration::from_secs(self.pull_limit_s.saturating_mul(2).max(self.pull_deadline_s))
     }
@@ -54,14 +54,14 @@ impl Containers {
         image_policy::trusts(&self.images, image)
     }
 
-    /// Whose fault a registry's failure is. One that is not trusted may be the buyer's own, which
-    /// could hold the cards, or undo a booking, for nothing.
+    /// Assigns blame for a registry's failure. An untrusted registry may be the buyer's own, who
+    /// could otherwise use it to hold cards or cancel a booking for free.
     pub(crate) fn blame(&self, image: &Image) -> EndReason {
         if self.trusts(image) { EndReason::ProviderFailed } else { EndReason::BadImage }
     }
 
-    /// Whose fault a pull's failure is, after it has gone on for `time`. At a registry that is not trusted,
-    /// the buyer could have caused it, and is excused only while the wait was free anyway.
+    /// Assigns blame for a pull that failed after `time`. The buyer could have caused a failure at
+    /// an untrusted registry, so that is excused only within the free startup allowance.
     pub(crate) fn excuse(&self, image: &Image, reason: EndReason, time: Duration) -> EndReason {
         let is_metered = time.as_secs() > Terms::STARTUP_ALLOWANCE_S && !self.trusts(image);
         if is_metered { EndReason::BadImage } else { reason }
@@ -71,8 +71,8 @@ impl Containers {
 /// How jobs reach the internet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Internet {
-    /// Their name servers. The host's own are mostly private, and so out of their reach.
+    /// Their name servers. The host's own are usually private, so jobs cannot reach them.
     pub dns: Vec<Ipv4Addr>,
-    /// A lease's most megabits a second, in each direction.
+    /// A lease's bandwidth limit in megabits per second, in each direction.
     pub mbps: Option<u32>,
 }

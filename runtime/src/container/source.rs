@@ -13,7 +13,7 @@ use super::Containers;
 const MAX_LOGINS_BYTES: u64 = 1 << 20;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A cache of a registry, written as `[REGISTRY=]HOST[:PORT][/PATH]`. The registry is Docker Hub unless named.
+/// A mirror, written as `[REGISTRY=]HOST[:PORT][/PATH]`. `REGISTRY` defaults to Docker Hub.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mirror {
     registry: String,
@@ -66,7 +66,7 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
         let File { auths } =
             serde_json::from_str(&gpumart_net::read_text(file, MAX_LOGINS_BYTES)?)?;
         let mut logins = BTreeMap::new();
-        // A login through the browser also stores its own tokens, which are no passwords.
+        // A browser login also stores tokens under these names, and they are not passwords.
         for (server, entry) in auths.into_iter().filter(|(server, _)| !server.ends_with("-token")) {
             let pair = match entry {
                 Entry { auth: Some(auth), .. } => String::from_utf8(BASE64_STANDARD.decode(auth)?)?,
@@ -85,35 +85,33 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
         }
         ensure!(
             !logins.is_empty(),
-            "it has none: those that a credential helper keeps cannot be read"
+            "it has no logins, and those in a credential helper cannot be read"
         );
         anyhow::Ok(logins)
     };
     read().with_context(|| format!("cannot read the logins in {}", file.display()))
 }
 
-/// One place to pull from.
 pub(crate) struct Source {
     pub(crate) image: Image,
     pub(crate) login: Option<Login>,
 }
 
 impl Source {
-    /// The image's own registry, with its buyer's login.
     pub(crate) fn origin(image: &Image, login: Option<&Login>) -> Self {
         Self { image: image.clone(), login: login.cloned() }
     }
 }
 
 impl Containers {
-    /// The mirrors' copies of an image, in the order in which they are tried before the image itself.
+    /// The image's name at each mirror, in the order to try them.
     pub(crate) fn copies_of(&self, image: &Image) -> Vec<Image> {
         self.mirrors.iter().filter_map(|mirror| mirror.copy_of(image)).collect()
     }
 
-    /// What to try before the origin: the mirrors, and the registry with the operator's login. That
-    /// only lifts a rate limit. It is used for what anyone may pull, and so opens no private image.
-    /// A buyer's own login goes only to the origin.
+    /// Lists the sources to try before the origin: the mirrors, then the registry with the
+    /// operator's login. That login only lifts a rate limit, so it is used only for public images.
+    /// A buyer's own login is sent only to the origin.
     pub(crate) async fn shortcuts(&self, image: &Image, buyers: Option<&Login>) -> Vec<Source> {
         if buyers.is_some() {
             return Vec::new();
@@ -134,8 +132,8 @@ impl Containers {
     }
 }
 
-/// How engines say that a registry, its token service or its CDN is failing, or the host's DNS. These
-/// come first, since the rest of such a message can sound like a refusal.
+/// Engine messages for a failure of a registry, its token service, its CDN or the host's DNS. They
+/// are checked first, since the rest of such a message can look like a refusal.
 const PASSING_FAULTS: [&str; 10] = [
     "toomanyrequests",
     "too many requests",
@@ -149,11 +147,11 @@ const PASSING_FAULTS: [&str; 10] = [
     ":53: read",
 ];
 
-/// What a 403 is about when it is a registry's refusal, as ghcr.io's are. Any other is its CDN's failure.
+/// A 403 for one of these is a registry's refusal, as on ghcr.io. Any other 403 is a CDN failure.
 const REFUSED_REQUESTS: [&str; 4] =
     ["anonymous token", "oauth token", "bearer token", "/manifests/"];
 
-/// Whether an engine's words tell of a failure that is not the image's.
+/// Whether an engine's message describes a transient failure that is not the image's fault.
 pub(crate) fn is_passing_fault(words: &str) -> bool {
     let words = words.to_lowercase();
     let says = |any: &[&str]| any.iter().any(|it| words.contains(it));

@@ -16,7 +16,7 @@ use libloading::Library;
 
 use super::driver::Card;
 
-/// cudarc's own loader looks for no version after the one that it was built for.
+/// We load cuBLAS ourselves, because cudarc finds no version newer than it was built for.
 const NAMES: [&str; 4] = ["libcublas.so", "libcublas.so.13", "libcublas.so.12", "libcublas.so.11"];
 /// The loader's own path, and where CUDA's toolkit installs.
 const FOLDERS: [&str; 2] = ["", "/usr/local/cuda/lib64"];
@@ -40,7 +40,6 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     paths.find_map(|path| unsafe { Library::new(path) }.ok())
 });
 
-/// A card's handle, which lives as long as the process.
 pub(super) struct Blas(Card, cublasHandle_t, Gemm);
 
 // SAFETY: a handle may be used from any thread, one at a time.
@@ -68,8 +67,8 @@ impl Blas {
         Ok(Self(card, handle, gemm))
     }
 
-    /// Each of `count` rows times each of a matrix's columns. All of those are `width` bytes that
-    /// lie together, which is the one layout that runs on tensor cores.
+    /// Multiplies each of `count` rows by each column of a matrix. Rows and columns are each
+    /// `width` contiguous bytes, the only layout that runs on tensor cores.
     pub(super) fn multiply(
         &self,
         rows: u64,
@@ -86,7 +85,7 @@ impl Blas {
         };
         self.0.enter()?;
         let (count, width, one, zero) = (i32::try_from(count)?, i32::try_from(width)?, 1i32, 0i32);
-        // SAFETY: the caller's buffers hold that many rows, and the factors are of the compute type.
+        // SAFETY: the caller's buffers hold that many rows, and the factors have the compute type.
         #[rustfmt::skip]
         let status = unsafe {
             (self.2)(

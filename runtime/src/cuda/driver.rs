@@ -72,7 +72,7 @@ impl Card {
         Ok(unsafe { result::ctx::set_current(self.0) }?)
     }
 
-    /// Zeroed, since it may hold what an earlier lease left.
+    /// The memory is zeroed, since it may hold an earlier lease's data.
     pub(super) fn alloc(self, bytes: u64) -> Answer<u64> {
         self.enter()?;
         // SAFETY: just the memory that was allocated is set.
@@ -122,8 +122,8 @@ impl Card {
         }
     }
 
-    /// The arguments go as one buffer with its length. Given a list of pointers, the driver would
-    /// read as many as the guest's PTX declares.
+    /// Passes the arguments as one buffer with its length. Given a list of pointers, the driver
+    /// would read as many as the guest's PTX declares.
     pub(super) fn launch(self, function: Function, shape: Shape, packed: &mut [u8]) -> Answer<()> {
         self.enter()?;
         let ([gx, gy, gz, bx, by, bz, shared], mut length) = (shape, packed.len());

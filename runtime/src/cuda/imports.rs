@@ -1,4 +1,4 @@
-//! The interface as a guest imports it: numbers and places in its memory.
+//! Binds the CUDA interface to wasm imports, which take numbers and pointers into guest memory.
 
 use gpumart_protocol::program::CUDA;
 use wasmtime::{Caller, Extern, Linker};
@@ -21,7 +21,7 @@ impl Memory<'_> {
         Ok(self.at(pointer, bytes)?.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
     }
 
-    /// The place is checked first, so that nothing is made whose handle would be lost.
+    /// The pointer is checked before `make` runs, so that no handle is created and then lost.
     fn put(&mut self, pointer: u32, make: impl FnOnce() -> Answer<u32>) -> Answer<()> {
         self.at(pointer, 4)?.copy_from_slice(&make()?.to_le_bytes());
         Ok(())
@@ -43,7 +43,7 @@ pub(crate) fn add_to_linker<T: 'static>(
     linker: &mut Linker<T>,
     get: fn(&mut T) -> &mut Cuda,
 ) -> wasmtime::Result<()> {
-    /// A call that returns a status, and keeps a failure's words.
+    /// Defines an import that returns a status code and saves the message of a failure.
     macro_rules! import {
         ($name:literal, |$cuda:ident, $memory:pat_param, $($arg:ident: $type:ty),*| $body:expr) => {
             linker.func_wrap(CUDA, $name, move |mut caller: Caller<'_, T>, $($arg: $type),*| {

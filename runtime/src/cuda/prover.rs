@@ -1,4 +1,4 @@
-//! A challenge's work on a real card or slice: cuBLAS for the products, and `kernels.c` for the rest.
+//! Runs a challenge on a real card or slice: cuBLAS for the products, and `kernels.c` for the rest.
 
 use anyhow::Context;
 use gpumart_attest::challenge::{Challenge, Compute, Device, Memory, Seed};
@@ -13,7 +13,7 @@ const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const BLOCK_THREADS: u64 = 256;
 /// The rows that go through the chain together. Their sums take 256 MiB at most.
 const BATCH_ROWS: u64 = 4096;
-/// The segments of one launch: short enough for a desktop's watchdog.
+/// The segments per launch, few enough not to trip a desktop's GPU watchdog.
 const BATCH_SEGMENTS: u64 = 1 << 16;
 
 pub(crate) struct Gpu {
@@ -24,7 +24,7 @@ pub(crate) struct Gpu {
     grow: Function,
     hop: Function,
     blas: Blas,
-    /// With its buffers: the weights or the memory, two to work in, and the results.
+    /// Its `buffers` are the weights or the memory, two scratch buffers, and the results.
     prepared: Option<Challenge>,
     buffers: Vec<u64>,
 }

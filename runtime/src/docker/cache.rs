@@ -1,4 +1,4 @@
-//! The images that leases have pulled, which are kept within a bound, and how fast they came.
+//! The size-limited cache of images that leases have pulled, and the host's measured pull speed.
 
 use std::{
     fs::{self, File},
@@ -13,10 +13,9 @@ use gpumart_protocol::{Image, MIB};
 
 use super::{DockerConfig, Engine, status_of};
 
-/// How long a pull's speed stands for the host's.
 const SPEED_LASTS: Duration = Duration::from_secs(6 * 3600);
-/// A pull can set the speed if it would use up the limit at this many bytes a second. A smaller one
-/// mostly measures round trips and retries, and can only raise it.
+/// A pull sets the speed only if it would take the whole time limit at this many bytes a second. A
+/// smaller pull mostly measures round trips and retries, so it can only raise the speed.
 const TELLING_SPEED: u64 = 50_000;
 
 impl DockerConfig {
@@ -24,7 +23,6 @@ impl DockerConfig {
         self.image_index.with_file_name("pull-speed")
     }
 
-    /// The best recent pull's bytes a second.
     fn speed(&self) -> Option<u64> {
         let age = fs::metadata(self.speed_file()).ok()?.modified().ok()?.elapsed().ok()?;
         fs::read_to_string(self.speed_file()).ok()?.parse().ok().filter(|_| age < SPEED_LASTS)
@@ -56,7 +54,7 @@ impl DockerConfig {
         ))
     }
 
-    /// Only what leases have pulled counts, so that a quote shows nothing of the operator's own images.
+    /// Only images that leases pulled count, so that a quote reveals none of the operator's own.
     async fn has_pulled(&self, image: &Image) -> bool {
         let Ok(engine) = Engine::connect(self.clone()).await else { return false };
         let repositories = Vec::from_iter(
@@ -82,8 +80,8 @@ impl DockerConfig {
 }
 
 impl Engine {
-    /// An image's entry holds its size, is dated by its last use, and is locked while in use. One
-    /// that the operator had already gets none, and so is never removed.
+    /// Records an image's size in its index entry, whose mtime is its last use and which is locked
+    /// while in use. The operator's own images get no entry, and so are never removed.
     pub(super) fn note_use(&self, id: &str, bytes: u64, is_new: bool) -> io::Result<Option<File>> {
         let path = self.setup.entry_of(id);
         if !is_new && !path.exists() {
@@ -94,7 +92,7 @@ impl Engine {
         entry.lock_shared().map(|()| Some(entry))
     }
 
-    /// Removes the images that were used longest ago, until the rest fit or are in use.
+    /// Removes the least recently used images, until the rest fit or are in use.
     pub(crate) async fn trim_images(&self) {
         let read = |entry: fs::DirEntry| {
             let bytes: u64 = fs::read_to_string(entry.path()).ok()?.parse().ok()?;
@@ -112,7 +110,7 @@ impl Engine {
             else {
                 continue;
             };
-            // Podman takes a bare digest for a malformed name.
+            // Podman rejects a bare digest as a malformed name.
             let id = format!("sha256:{}", path.file_name().unwrap_or_default().display());
             if self.remove_image(&id).await {
                 let _ = fs::remove_file(&path);
@@ -121,7 +119,7 @@ impl Engine {
         }
     }
 
-    /// Says whether it is gone. Nothing is forced, since that could take a container with it.
+    /// Returns whether the image is gone. It does not force, since that could remove a container.
     async fn remove_image(&self, id: &str) -> bool {
         let found = self.docker.inspect_image(id).await.unwrap_or_default();
         let names = [found.repo_tags, found.repo_digests].into_iter().flatten().flatten();

@@ -13,12 +13,11 @@ use serde_json::{Map, Value, json};
 use crate::job::{DeviceFile, Hardware};
 
 const KIND: &str = "gpumart.local/gpu";
-/// The first with `hostPath`. The toolkit states the least that its own spec needs, which may be less.
+/// The first version with `hostPath`. The toolkit's own spec may declare an older one.
 const VERSION: &str = "0.5.0";
-/// What stands in for a simulated card or slice.
 const HARMLESS_DEVICE: &str = "/dev/zero";
 
-/// Each type keeps, in `rest`, the fields that gpumart does not read.
+/// A Container Device Interface spec. Its parts keep the fields that we do not read in `rest`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CdiSpec {
@@ -73,8 +72,8 @@ struct CdiMount {
 }
 
 impl CdiSpec {
-    /// A real card's entry is the toolkit's, as are the driver's libraries and control nodes. A
-    /// slice's is our own, since the toolkit's goes stale with each one made or destroyed.
+    /// Copies a real card's entry, and the driver's libraries and control nodes, from the toolkit.
+    /// A slice's entry is built here, since the toolkit's goes stale whenever slices change.
     pub(super) fn new(
         name: &str,
         hardware: &Hardware,
@@ -102,17 +101,16 @@ impl CdiSpec {
         Ok(Self { cdi_version: VERSION.into(), kind: KIND.into(), devices, container_edits })
     }
 
-    /// Its devices, as the engine is asked for them.
+    /// The qualified device names to request from the engine.
     pub(super) fn names(&self) -> Vec<String> {
         self.devices.iter().map(|device| format!("{KIND}={}", device.name)).collect()
     }
 
-    /// A file that it mounts, and that the host no longer has.
     pub(super) fn missing_mount(&self) -> Option<&Path> {
         self.container_edits.mounts.iter().map(|it| &*it.host_path).find(|path| !path.exists())
     }
 
-    /// Its nodes: where the job must find each, and its device number.
+    /// Lists each device node's path in the container, with its device number.
     pub(super) fn nodes(&self) -> anyhow::Result<Vec<(PathBuf, u64)>> {
         let edits =
             self.devices.iter().map(|it| &it.container_edits).chain([&self.container_edits]);
@@ -128,7 +126,7 @@ impl CdiSpec {
         Ok(nodes)
     }
 
-    /// The engine watches the folder, and must never read half a spec.
+    /// Writes atomically, because the engine watches the folder.
     pub(super) fn write(mut self, folder: &Path, name: &str) -> io::Result<()> {
         self.devices.iter_mut().try_for_each(|it| it.container_edits.mount_renamed_nodes())?;
         self.container_edits.mount_renamed_nodes()?;
@@ -159,8 +157,8 @@ impl Edits {
         kept
     }
 
-    /// In a user namespace, runc cannot make a node, and mounts the host's node of the same path instead.
-    /// So one that has another path on the host is given under that, and mounted where the job needs it.
+    /// In a user namespace, runc cannot create a node, and mounts the host's node of the same path
+    /// instead. So a renamed node is passed under its host path, and bind-mounted at its new one.
     fn mount_renamed_nodes(&mut self) -> io::Result<()> {
         for node in &mut self.device_nodes {
             if let Some(on_host) = node.host_path.as_ref().filter(|it| **it != node.path) {

@@ -14,11 +14,11 @@ use futures::StreamExt;
 
 use super::Container;
 
-/// Where a container has files beside its work folder.
+/// The places outside its work folder where a container writes files.
 pub(crate) struct Layers {
     /// Its changes to the image, and the volumes that the image declares.
     pub(crate) folders: Vec<PathBuf>,
-    /// Whether those changes are among them. They are not with a storage driver other than overlay.
+    /// Whether `folders` includes those changes, which requires the overlay storage driver.
     pub(crate) is_whole: bool,
     /// Its own `/proc`, which lists just its processes.
     pub(crate) processes: PathBuf,
@@ -56,7 +56,6 @@ impl Container<'_> {
         Ok(Layers { folders, is_whole, processes: process.join("root/proc") })
     }
 
-    /// The engine's own measure of its changes to the image.
     pub(crate) async fn layer_bytes(&self) -> anyhow::Result<u64> {
         let found = self
             .engine
@@ -66,14 +65,12 @@ impl Container<'_> {
         Ok(found.size_rw.unwrap_or(0).max(0).cast_unsigned())
     }
 
-    /// The processor time that it has used.
     pub(crate) async fn cpu_time(&self) -> Option<Duration> {
         let once = Some(StatsOptions { stream: false, one_shot: true });
         let stats = self.engine.docker.stats(&self.id, once).next().await?.ok()?;
         Some(Duration::from_nanos(stats.cpu_stats?.cpu_usage?.total_usage?))
     }
 
-    /// Its state, once it has stopped.
     pub(crate) async fn last_state(&self) -> Option<ContainerState> {
         self.engine.docker.wait_container(&self.id, None).next().await;
         self.engine.docker.inspect_container(&self.id, None).await.ok()?.state

@@ -1,7 +1,7 @@
-//! Uploads that a container has outside its work folder.
+//! Uploads that are mounted into a container outside its work folder.
 //!
-//! The engine follows links in a mount's source, as root. So each upload is first moved out of the
-//! work folder, to where neither the buyer nor the job can replace it with one.
+//! The engine follows symlinks in a mount's source, as root. So each upload is first moved out of
+//! the work folder, to where neither the buyer nor the job can replace it with a symlink.
 
 use std::{fs, path::PathBuf};
 
@@ -11,7 +11,6 @@ use gpumart_protocol::Job;
 
 use crate::job::JobFolder;
 
-/// Gives what to mount, and where.
 pub(super) fn take_out(folder: &JobFolder, job: &Job) -> anyhow::Result<Vec<(PathBuf, String)>> {
     if job.mounts.is_empty() {
         return Ok(Vec::new());
@@ -27,7 +26,7 @@ pub(super) fn take_out(folder: &JobFolder, job: &Job) -> anyhow::Result<Vec<(Pat
     job.mounts.iter().enumerate().map(take).collect()
 }
 
-/// Once the container is gone, what it wrote there is among its outputs.
+/// Moves the uploads back once the container is gone, so that its writes to them are outputs.
 pub(super) fn put_back(folder: &JobFolder) {
     let put = || {
         let (mounts, work) = (WorkDir::open(&folder.mounts())?, WorkDir::open(&folder.work())?);

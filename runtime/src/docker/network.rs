@@ -1,4 +1,4 @@
-//! A lease's way to the internet: a bridge of its own, and a firewall on the host's side of it.
+//! A lease's internet access: its own bridge, with a firewall on the host's side.
 //!
 //! The rules are in a table of their own. nftables drops what any table drops, so they hold beside
 //! the engine's rules and the operator's, and under a runtime with its own network stack.
@@ -16,7 +16,7 @@ use crate::container::{Internet, NOT_PUBLIC};
 /// A subnet is picked at random, and another lease may have it.
 const SUBNET_TRIES: usize = 6;
 
-/// In a data centre, the host's neighbours may have public addresses.
+/// The ranges that jobs must not reach. They include the host's subnets, which may be public.
 pub(crate) fn closed_ranges() -> Vec<Ipv4Net> {
     let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
     NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
@@ -34,12 +34,12 @@ fn on_link(routes: &str) -> impl Iterator<Item = Ipv4Net> {
     })
 }
 
-/// An interface's name has 15 bytes.
+/// An interface name is limited to 15 bytes.
 fn bridge(name: &str) -> String {
     format!("gm{name:.13}")
 }
 
-/// Removes the table, whether or not it exists.
+/// A script that removes the table, whether or not it exists.
 fn removal(name: &str) -> String {
     format!("table inet gpumart_{name}\ndelete table inet gpumart_{name}\n")
 }
@@ -65,7 +65,6 @@ fn rules(name: &str, internet: &Internet, closed: &[Ipv4Net]) -> String {
     format!("{}table inet gpumart_{name} {{\n{chains}}}\n", removal(name))
 }
 
-/// Applies a script as one transaction.
 async fn nft(script: &str) -> anyhow::Result<()> {
     let mut command = Command::new("nft");
     command.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
@@ -77,7 +76,7 @@ async fn nft(script: &str) -> anyhow::Result<()> {
 }
 
 impl Engine {
-    /// Puts up a lease's firewall unless it stands. Reloading the host's own can remove it.
+    /// Installs a lease's firewall if it is missing. Reloading the host's firewall can remove it.
     pub(crate) async fn guard(&self, name: &str) -> anyhow::Result<()> {
         match &self.setup.chosen.internet {
             Some(internet)
@@ -89,7 +88,6 @@ impl Engine {
         }
     }
 
-    /// Makes a lease's network and its firewall, if jobs may have the internet.
     pub(crate) async fn create_network(&self, name: &str) -> anyhow::Result<()> {
         if self.setup.chosen.internet.is_none() {
             return Ok(());
@@ -101,7 +99,7 @@ impl Engine {
     async fn create_bridge(&self, name: &str) -> anyhow::Result<()> {
         let mut tries = 0;
         loop {
-            // An engine's own pools have room for about 30 networks, and a host for 56 slices.
+            // An engine's default pools fit about 30 networks, but a host can have 56 slices.
             let [high, low] = rand::random::<[u8; 2]>();
             let subnet = Some(format!("198.19.{high}.{}/29", low & !7));
             let config = Some(vec![IpamConfig { subnet, ..Default::default() }]);
@@ -121,8 +119,7 @@ impl Engine {
         }
     }
 
-    /// The rules know the bridge by its name, so an engine that named it otherwise has none. And
-    /// they may have been removed during a long pull.
+    /// Checks the name that the rules match on, and restores rules lost during a long pull.
     pub(super) async fn check_bridge(&self, name: &str) -> anyhow::Result<()> {
         let (devices, bridge) = (tokio::fs::read_to_string("/proc/net/dev").await?, bridge(name));
         ensure!(devices.contains(&bridge), "its bridge {bridge} is not on this host's network");

@@ -1,4 +1,4 @@
-//! Trying the engine at start-up. Some start a container with no device, and do not say so.
+//! Tests the engine at start-up, because some engines silently start a container with no device.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -10,14 +10,13 @@ use gpumart_protocol::Limits;
 use super::{ContainerSpec, DockerConfig, Engine, HostRoot, Pulled, toolkit};
 use crate::{container::Containers, job::Hardware};
 
-/// It has no files: the kit is all that a container needs.
+/// The image is empty, since the agent bundle is all that a container needs.
 const IMAGE: &str = "localhost/gpumart-probe:latest";
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
 const LIMITS: Limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Starts a container as a lease would, on each of `trials`. The error says why containers cannot be
-/// offered.
+/// Starts a test container on each of `trials`. The error says why containers cannot be offered.
 pub async fn prepare(
     chosen: Containers,
     trials: &[Hardware],
@@ -70,7 +69,7 @@ impl Pulled {
 }
 
 impl Engine {
-    /// Daemons that share an engine take turns, since with the containerd store one import breaks another.
+    /// Daemons that share an engine take a lock, since concurrent imports fail with containerd.
     pub(super) async fn import_image(&self) -> anyhow::Result<()> {
         fs::create_dir_all(&self.setup.chosen.cdi_folder)?;
         let shared = fs::File::open(&self.setup.chosen.cdi_folder)?;
@@ -89,7 +88,7 @@ impl Engine {
     }
 
     async fn try_out(&self, hardware: &Hardware, folder: &Path) -> anyhow::Result<()> {
-        // The same at each start, so that what a crash left is cleared.
+        // The name is stable across starts, so that leftovers from a crash are removed.
         let name = &blake3::hash(folder.as_os_str().as_encoded_bytes()).to_hex()[..16];
         self.remove(name).await?;
         fs::create_dir_all(folder.join("work"))?;

@@ -9,8 +9,7 @@ use crate::job::JobFolder;
 
 const FILE: &str = "cpus";
 
-/// Takes those that the fewest running containers have. They are numbered from 0, among those that
-/// a container may use.
+/// Picks the CPUs that the fewest running containers use, as indices into the allowed CPUs.
 pub(super) fn choose(folder: &JobFolder, cpu_millis: u32) -> io::Result<Vec<usize>> {
     let (all, leases) =
         (std::thread::available_parallelism()?.get(), folder.path().with_file_name(""));
@@ -21,7 +20,7 @@ pub(super) fn choose(folder: &JobFolder, cpu_millis: u32) -> io::Result<Vec<usiz
         .map(|it| JobFolder::at(it.path()))
         .filter(|it| it.container().exists());
     let taken = Vec::from_iter(others.filter_map(|it| it.read::<Vec<usize>>(FILE)).flatten());
-    // Another daemon on this machine must not begin at the same one.
+    // Start at random, so that two daemons on one machine do not pick the same CPUs.
     let first = rand::random_range(0..all);
     let mut chosen = Vec::from_iter((first..all).chain(0..first));
     chosen.sort_by_cached_key(|number| taken.iter().filter(|it| *it == number).count());

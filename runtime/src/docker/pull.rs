@@ -22,8 +22,7 @@ use crate::{
     job::Outcome,
 };
 
-/// How engines say that a registry has no such image, or not for this buyer. They pass on the
-/// registry's words, under a status of 500 or in mid-stream.
+/// Engine messages for a missing or forbidden image. They come with status 500 or mid-stream.
 const BUYERS_FAULTS: [&str; 10] = [
     "forbidden",
     "not found",
@@ -37,7 +36,7 @@ const BUYERS_FAULTS: [&str; 10] = [
     "no image found in",
 ];
 
-/// How engines say that a layer has arrived and cannot be unpacked.
+/// Engine messages for a downloaded layer that cannot be unpacked.
 const BAD_LAYERS: [&str; 10] = [
     "failed to register layer",
     "failed to extract layer",
@@ -50,10 +49,10 @@ const BAD_LAYERS: [&str; 10] = [
     "flate: corrupt",
     "rootfs configuration",
 ];
-/// How they say that the host's disk has failed. Some unpack as they fetch.
+/// Engine messages for a failure of the host's disk. Some engines unpack as they fetch.
 const HOSTS_FAULTS: [&str; 4] =
     ["no space left", "input/output error", "read-only file system", "disk quota exceeded"];
-/// A registry that fails sooner than this has turned us away, and is not silent.
+/// A failure faster than this is a refused connection, not a timeout.
 const REFUSAL_TIME: Duration = Duration::from_secs(5);
 
 /// An image that the engine has. While this lives, the cache keeps it.
@@ -82,8 +81,7 @@ impl Engine {
         self.pull_from(image, (&origin, &origin), &progress).await
     }
 
-    /// The name to give the engine. It may reach a registry that we cannot, by plain HTTP or by
-    /// certificates of its own.
+    /// Returns the name for the engine, whose plain HTTP or own CAs may reach registries we cannot.
     async fn pin(&self, source: &Source, origin: &Source) -> Result<String, RegistryError> {
         let (chosen, cache) =
             (&self.setup.chosen, self.setup.image_index.with_file_name("manifests"));
@@ -95,7 +93,7 @@ impl Engine {
                 .await?
                 .name
                 .replacen(&origin.image.repository(), &source.image.repository(), 1)),
-            // A registry on the operator's own network, which the operator has listed, holds no buyer's manifest.
+            // A local registry that the operator has listed cannot hold a buyer's manifest.
             Err(RegistryError::Unreachable(_))
                 if began.elapsed() < REFUSAL_TIME
                     && !chosen.images.is_empty()
@@ -166,7 +164,7 @@ impl Engine {
             }
             progress(layers.total());
         };
-        // A buyer's own registry, or one that has stalled, says nothing of this host's link.
+        // An untrusted or stalled registry says nothing about this host's bandwidth.
         if chosen.trusts(image) && (pulled.is_ok() || began.elapsed() > longest) {
             self.setup.note_speed(layers.total().bytes, layers.downloaded.unwrap_or(began) - began);
         }
@@ -189,7 +187,7 @@ impl Engine {
     }
 }
 
-/// `registrys` is whose fault a registry's failure is.
+/// Assigns blame for a failed pull. `registrys` is the reason to use if the registry failed.
 fn blame(error: &Error, registrys: &EndReason) -> EndReason {
     let words = words_of(error).to_lowercase();
     let says = |faults: &[&str]| faults.iter().any(|fault| words.contains(fault));
@@ -208,11 +206,10 @@ fn blame(error: &Error, registrys: &EndReason) -> EndReason {
     }
 }
 
-/// What has arrived of each layer.
 #[derive(Default)]
 struct Layers {
     arrived: BTreeMap<String, Pull>,
-    /// The last that was said of each. Some engines repeat themselves while nothing arrives.
+    /// Each layer's last event. Some engines repeat events while nothing arrives.
     said: BTreeMap<String, (Option<String>, u64)>,
     moved: Option<Instant>,
     /// When bytes last arrived. Unpacking may take long after that.

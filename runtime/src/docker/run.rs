@@ -1,4 +1,4 @@
-//! Running a job as a container, from the pull to its exit code.
+//! Runs a job as a container, from the pull to its exit code.
 
 use std::{fs::File, future::pending, time::Duration};
 
@@ -35,7 +35,7 @@ pub(super) async fn start(
         .context("its engine does not answer")
         .map_err(failed)?;
     File::create(folder.container()).map_err(|error| failed(error.into()))?;
-    // A pull can be cut short. What makes something is finished, or it could not be removed.
+    // Only the pull can be cancelled. Creation calls must finish, or cleanup could miss them.
     let pull = async {
         tokio::select! {
             pulled = engine.pull(image, job.registry.as_ref(), |it| worker.progress().pull = Some(it)) => pulled,

@@ -1,4 +1,4 @@
-//! A container whose meter runs: its command's streams, its use of the disk, and why it ended.
+//! Supervises a running container: its command's streams, its disk use, and why it ended.
 
 use std::{
     future::pending,
@@ -18,11 +18,10 @@ use crate::{
     worker::Worker,
 };
 
-/// The engine's measure is slower than ours of the work folder.
+/// The engine measures more slowly than we measure the work folder.
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Why a container's first process is gone.
 pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
     match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
         Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(&worker.limits, None),
@@ -39,7 +38,6 @@ pub(super) struct Running<'a> {
 }
 
 impl Running<'_> {
-    /// Until the command has ended, or for a box, until it is stopped.
     pub(super) async fn supervise(&self, command: Option<link::Stream>) -> Outcome {
         let (worker, link) = (self.worker, &self.container.link);
         let is_busy = &std::cell::Cell::new(command.is_some());
@@ -54,7 +52,7 @@ impl Running<'_> {
         };
         let stop = async {
             worker.is_stopping.cancelled().await;
-            // The reply comes once all has saved its work.
+            // The reply comes once every process has saved its work and ended.
             let _ = link.call::<()>(&Request::Terminate).await;
             if is_busy.get() { pending().await } else { EndReason::Stopped.into() }
         };
@@ -94,7 +92,7 @@ impl Running<'_> {
             if let Ok(Ok(1..)) = tokio::time::timeout(STATE_TIMEOUT, kills).await {
                 return out_of_memory(&self.worker.limits, Some(code));
             }
-            // A write past the limit on one file's size kills its writer.
+            // A write past the file size limit kills the writer, so check the disk usage.
             let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;
         }
         Outcome { exit_code: Some(code), ..EndReason::Exited.into() }

@@ -27,7 +27,7 @@ use tokio_util::io::StreamReader;
 use super::{Engine, Pulled, cdi, engines_name, gone, words_of};
 use crate::{container::agent_bundle, job::Hardware};
 
-/// What a package manager needs, a server on port 80, and sshd. None reaches the kernel or the network.
+/// What package managers, sshd and a server on port 80 need. None exposes the kernel or network.
 const CAPABILITIES: [&str; 11] = [
     "AUDIT_WRITE",
     "CHOWN",
@@ -41,15 +41,14 @@ const CAPABILITIES: [&str; 11] = [
     "SETUID",
     "SYS_CHROOT",
 ];
-/// The host's ids that stand for a container's on Podman. They lie above the ranges that systemd and
-/// `useradd` give out, so no user of the host has one, and `/etc/subuid` needs no entry.
+/// On Podman, container ids map to host ids from here on. These lie above the ranges that systemd
+/// and `useradd` assign, so no host user has one, and `/etc/subuid` needs no entry.
 const FIRST_HOST_ID: u32 = 0x7000_0000;
 const MAPPED_IDS: u32 = 0x0800_0000;
 /// A lease may have a thousand processes and threads for each processor, and at least this many.
 const LEAST_PROCESSES: u32 = 512;
-/// The least share of a processor that an engine gives.
 const LEAST_CPU_MILLIS: u32 = 10;
-/// When the host runs out of memory, jobs go first.
+/// When the host runs out of memory, jobs are killed first.
 const OOM_SCORE: i64 = 500;
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
 /// An engine learns of a new CDI spec a moment after it is written.
@@ -57,22 +56,21 @@ const CDI_TRIES: usize = 20;
 const CDI_PAUSE: Duration = Duration::from_millis(50);
 const MAX_COMPLAINT_BYTES: usize = 1024;
 
-/// What to start.
 pub(crate) struct ContainerSpec<'a> {
-    /// Sixteen hex digits, by which all that belongs to it is named.
+    /// Sixteen hex digits, used in the names of all its resources.
     pub(crate) name: &'a str,
-    /// Has its `work` folder, and room for its kit.
+    /// Contains its `work` folder, and receives its agent bundle.
     pub(crate) folder: &'a Path,
     pub(crate) image: &'a Pulled,
     pub(crate) hardware: &'a Hardware,
     pub(crate) limits: Limits,
-    /// More to mount, and where.
+    /// Extra mounts, as source and target.
     pub(crate) mounts: &'a [(PathBuf, String)],
-    /// What it gets when the engine stops it, as at a reboot.
+    /// Its grace period when the engine stops it, as at a reboot.
     pub(crate) grace_s: u64,
 }
 
-/// The engine would make a container's root the host's.
+/// The error for an engine that maps a container's root to the host's root.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "a container's root would be this host's root. Add \"userns-remap\": \"default\" to /etc/docker/daemon.json and restart Docker, or use Podman, or accept the risk with --allow-host-root"
@@ -89,8 +87,8 @@ pub(crate) struct Container<'a> {
 }
 
 impl Engine {
-    /// Engines say in many ways that an image cannot start. So after a failure an empty image is tried
-    /// in its place, and the fault is the image's if that starts and the image then fails again.
+    /// Engines report a broken image in many ways. So after a failure an empty image is tried, and
+    /// the job's image is blamed if the empty one starts and the job's then fails again.
     pub(crate) async fn start_or_blame(
         &self,
         plan: &ContainerSpec<'_>,
@@ -115,8 +113,7 @@ impl Engine {
         })
     }
 
-    /// It needs [`create_network`](Self::create_network) first. After a failure too,
-    /// [`remove`](Self::remove) is due.
+    /// Call [`Self::create_network`] before this, and [`Self::remove`] afterwards even on failure.
     pub(crate) async fn start(&self, plan: &ContainerSpec<'_>) -> anyhow::Result<Container<'_>> {
         let spec =
             cdi::CdiSpec::new(plan.name, plan.hardware, self.setup.toolkit().await?.as_ref())?;
@@ -154,7 +151,7 @@ impl Engine {
             let arrived = survey.devices.get(index) == Some(&Some(number));
             ensure!(arrived, "the device {} did not arrive in the container", path.display());
         }
-        let (root, owner) = survey.on_host.context("it does not say who its user is")?;
+        let (root, owner) = survey.on_host.context("its user has no id on the host")?;
         ensure!(root != 0 || self.setup.chosen.allow_host_root, HostRoot);
         Ok(Container { engine: self, id, link, owner })
     }
@@ -247,7 +244,6 @@ impl Engine {
         })
     }
 
-    /// The start of what it says on standard error goes to `complaint`.
     async fn launch(
         &self,
         id: &str,
@@ -278,7 +274,6 @@ impl Engine {
         Ok(Link::over(tokio::io::join(StreamReader::new(output), streams.input)))
     }
 
-    /// Stops and removes all that [`start`](Self::start) may have made.
     pub(crate) async fn remove(&self, name: &str) -> anyhow::Result<()> {
         self.remove_container(&engines_name(name)).await?;
         let _ = fs::remove_file(cdi::file(&self.setup.chosen.cdi_folder, name));
@@ -304,8 +299,8 @@ fn confinement(plan: &ContainerSpec<'_>) -> HostConfig {
         hard: Some(most),
     };
     let memory = bytes(plan.limits.memory_mib);
-    // One file can be made faster than the disk is measured. It can still pass the limit, so that
-    // the measure tells why the job ended.
+    // A huge file can be created between two measurements, so its size is capped. The cap is just
+    // above the disk limit, so that the next measurement reports why the job ended.
     let file_size = ulimit("fsize", bytes(plan.limits.disk_mib + 1));
     HostConfig {
         privileged: Some(false),

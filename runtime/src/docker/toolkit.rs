@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 
 use super::cdi::CdiSpec;
 
-/// The spec in `file`, unless it mounts something that is gone. A driver's upgrade renames each library.
+/// Reads the spec, unless it mounts a missing file, as after a driver upgrade renames libraries.
 pub(super) fn read_current(file: &Path) -> Option<CdiSpec> {
     let spec: CdiSpec = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
     spec.missing_mount().is_none().then_some(spec)

@@ -5,35 +5,37 @@ use std::path::PathBuf;
 use gpumart_protocol::{Label, PeerKey};
 use serde::{Deserialize, Serialize};
 
-/// A set of a card's memory slices, a bit for each. Slices whose spans are apart can coexist.
+/// A bitmask of a card's memory slices. MIG slices with disjoint spans can coexist.
 pub type Span = u8;
 
 /// A card, or a part of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
-    /// Its UUID.
+    /// The card's UUID.
     pub card: Label,
-    /// The part.
+    /// The memory slices that it covers.
     pub span: Span,
 }
 
 impl Place {
+    /// Whether the two share any memory slice.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.span & other.span != 0 && self.card == other.card
     }
 
-    /// As the terms name it.
+    /// The device's name in a lease's terms.
     pub fn device(&self, is_slice: bool) -> Label {
         let at = if is_slice { format!("@{}", self.span.trailing_zeros()) } else { String::new() };
         Label::lossy(&format!("{}{at}", self.card))
     }
 }
 
-/// A slice, as a job is given it.
+/// A MIG instance, as a job sees it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Instance {
-    /// By which CUDA knows it.
+    /// The UUID by which CUDA knows it.
     pub uuid: Label,
+    /// The device files that give access to it.
     pub nodes: Vec<DeviceFile>,
 }
 
@@ -42,24 +44,26 @@ pub struct Instance {
 pub struct DeviceFile {
     /// Where a job finds it.
     pub path: PathBuf,
+    /// Its path on the host.
     pub on_host: PathBuf,
 }
 
-/// What a lease has of its host.
+/// A lease's share of its host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Hardware {
-    /// As the terms name them.
+    /// Its devices, as the terms name them.
     pub devices: Vec<Label>,
     /// How many of them each of its pods has.
     pub per_node: Option<usize>,
-    /// Of each.
+    /// The memory of each device.
     pub vram_mib: u64,
+    /// Its CPU share, in thousandths of a processor.
     pub cpu_millis: u32,
-    /// Whose it is.
+    /// The provider that owns the hardware.
     pub provider: Option<PeerKey>,
     /// The place and the profile, if it is a slice.
     pub slice: Option<(Place, Label)>,
-    /// What was made there, on a real card.
+    /// The slice's MIG instance, if the card is real.
     pub instance: Option<Instance>,
 }
 
@@ -68,13 +72,12 @@ impl Hardware {
         self.devices.iter().any(|device| device.starts_with("GPU-simulated"))
     }
 
-    /// The devices' UUIDs, as CUDA knows them.
     pub(crate) fn cuda_devices(&self) -> Vec<Label> {
         self.instance.as_ref().map_or_else(|| self.devices.clone(), |it| vec![it.uuid.clone()])
     }
 }
 
-/// Devices as a variable lists them.
+/// Joins device names with commas, for an environment variable.
 pub fn device_list(devices: &[Label]) -> String {
     devices.iter().map(|device| &**device).collect::<Vec<_>>().join(",")
 }

@@ -1,8 +1,8 @@
-//! Proving that the cluster enforces network policies. Any cluster accepts one, and many ignore it.
+//! Tests that the cluster enforces network policies. Any cluster accepts one, but many ignore it.
 //!
-//! Two pods are made like a lease's. One serves, and lets anyone in. The other has a lease's policy,
-//! and must not reach the first. It is then allowed to, and must, and then is stopped again, which
-//! shows that the policy was what stopped it.
+//! Two pods are created like a lease's. The server accepts all traffic. The client has a lease's
+//! policy and must not reach it. The client is then allowed through and must connect, and is then
+//! blocked again, which shows that the policy was what blocked it.
 
 use std::time::{Duration, Instant};
 
@@ -21,22 +21,20 @@ use super::{
 };
 
 const PORT: u16 = 8080;
-/// How long a plugin may take to apply a policy.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(15);
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL: Duration = Duration::from_millis(250);
 
 struct Proof<'a> {
     cluster: &'a Cluster,
-    /// What stands for a lease's id, for the server and for the client.
+    /// The fake lease ids of the two pods.
     server: String,
     client: String,
-    /// The policies that open the way.
     opening: [String; 2],
 }
 
 impl Cluster {
-    /// `id` tells this provider's pods from another's, and is the same after a crash.
+    /// Runs the test on `node`. `id` distinguishes this provider's pods, and survives a crash.
     pub async fn prove_isolation(&self, node: &str, id: &str) -> anyhow::Result<()> {
         let [server, client, by_range, by_any] =
             ["server", "client", "range", "any"].map(|it| format!("proof-{id}-{it}"));
@@ -70,7 +68,7 @@ impl Proof<'_> {
             return self.closes(&address).await;
         }
         let is_sound = self.opens(&self.opening[1], json!([]), &address).await?;
-        ensure!(is_sound, "two pods that a network policy lets talk cannot reach each other");
+        ensure!(is_sound, "two pods cannot connect although a network policy allows it");
         ensure!(
             chosen.containers.internet.is_none(),
             "this cluster's network plugin ignores `endPort`, so its jobs cannot have --internet"
@@ -88,7 +86,7 @@ impl Proof<'_> {
         Ok(())
     }
 
-    /// Lets the client out to the server's `ports`, and says whether it then gets there.
+    /// Allows the client to reach the server's `ports`, and returns whether it then connects.
     async fn opens(&self, name: &str, ports: Value, address: &str) -> anyhow::Result<bool> {
         let server = json!({ "podSelector": { "matchLabels": { LEASE_LABEL: self.server } } });
         let rules =
@@ -97,7 +95,7 @@ impl Proof<'_> {
         self.comes_to(address, true).await
     }
 
-    /// Whether, in time, the client's reaching the server is as `wanted`.
+    /// Returns whether the server's reachability from the client becomes `wanted` in time.
     async fn comes_to(&self, address: &str, wanted: bool) -> anyhow::Result<bool> {
         let (began, pod) = (Instant::now(), manifest::pod_name(&self.client, 0));
         let script =
@@ -126,13 +124,13 @@ impl Proof<'_> {
             match (status.phase.as_deref(), status.pod_ip) {
                 (Some("Running"), Some(address)) => return Ok(address),
                 (Some("Failed" | "Succeeded"), _) => {
-                    bail!("a pod of the helper image has ended at once")
+                    bail!("a pod of the helper image exited right after it started")
                 }
                 _ => sleep(POLL).await,
             }
         }
         Err(anyhow!(
-            "a pod of the helper image does not start, so the network policy cannot be tried"
+            "a pod of the helper image does not start, so the network policy cannot be tested"
         ))
     }
 

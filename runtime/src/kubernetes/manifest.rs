@@ -3,7 +3,7 @@
 //! | container | image | |
 //! |---|---|---|
 //! | `kit` | BusyBox | runs first, until the worker has sent it this executable |
-//! | `job` | the buyer's | its first process is [`inside`](crate::inside) |
+//! | `job` | the buyer's | its first process is [`gpumart_guest::init`] |
 //! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
 
 use gpumart_guest::link::{
@@ -24,16 +24,19 @@ use crate::{
     job::Hardware,
 };
 
+/// The label that holds an object's lease id.
 pub const LEASE_LABEL: &str = "gpumart/lease";
 pub(crate) const KIT: &str = "kit";
 pub(crate) const JOB: &str = "job";
 pub(crate) const KEEPER: &str = "keeper";
+/// The CPU that a pod's keeper container requests.
 pub const KEEPER_CPU_MILLIS: u64 = 10;
+/// The memory that a pod's keeper container requests.
 pub const KEEPER_RAM_MIB: u64 = 32;
-/// For an image that names no user by number, or names root.
+/// The uid for an image whose user is root or is not numeric.
 const DEFAULT_USER: u32 = 1000;
 const KIT_MIB: u64 = 512;
-/// After an eviction and the job's grace, the time in which its files are fetched.
+/// The time for fetching files after an eviction and the job's grace period.
 const FETCH_S: u64 = 30;
 
 /// A lease's part of one node.
@@ -45,7 +48,7 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// In the order of their ranks. Devices of the daemon's own host give none.
+    /// Lists the nodes in rank order. It is empty for devices of the daemon's own host.
     pub(crate) fn all(Hardware { devices, per_node, .. }: &Hardware) -> Vec<Self> {
         let seat = |devices: &[Label]| {
             let mut parts = devices[0].split('/').map(str::to_owned);
@@ -55,13 +58,12 @@ impl Seat {
     }
 }
 
-/// What all of a lease's pods have in common.
 pub(crate) struct PodTemplate<'a> {
     pub(crate) chosen: &'a Kubernetes,
     pub(crate) lease: &'a str,
     pub(crate) image: &'a Pinned,
     pub(crate) has_login: bool,
-    /// Where the kit goes, and the words that start it there.
+    /// The agent bundle's mount path, and the command that starts it.
     pub(crate) kit: (&'a str, &'a [String]),
     pub(crate) limits: Limits,
     pub(crate) cpu_millis: u32,
@@ -69,14 +71,13 @@ pub(crate) struct PodTemplate<'a> {
     pub(crate) grace_s: u64,
 }
 
-/// An upload that the job also has outside its work folder.
 pub(crate) struct Mount<'a> {
     pub(crate) target: &'a str,
     pub(crate) upload: &'a str,
     pub(crate) is_file: bool,
 }
 
-/// Of a lease's policy and its secret.
+/// The name of a lease's network policy and pull secret.
 pub(crate) fn name(lease: &str) -> String {
     format!("gpumart-{lease}")
 }
@@ -85,7 +86,7 @@ pub(crate) fn pod_name(lease: &str, rank: usize) -> String {
     format!("gpumart-{lease}-{rank}")
 }
 
-/// The most that a pod may have on disk, with its kit and its output.
+/// A pod's disk limit, including its agent bundle and its output.
 pub(crate) fn most_disk_mib(limits: &Limits) -> u64 {
     limits.disk_mib + limits.output_mib + KIT_MIB
 }
@@ -138,7 +139,7 @@ impl PodTemplate<'_> {
             "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
             "activeDeadlineSeconds": limits.seconds + chosen.containers.longest_pull().as_secs() + 2 * ORPHAN_TIMEOUT_S,
             "runtimeClassName": chosen.containers.runtime,
-            // The cluster's own name server would tell a job of all its services.
+            // The cluster's own name server would reveal all its services to the job.
             "dnsPolicy": "None",
             "dnsConfig": { "nameservers": dns },
             "securityContext": {
@@ -195,7 +196,7 @@ impl PodTemplate<'_> {
     /// The job's own variables go over the link, so the cluster never holds a secret.
     fn job(&self, seat: &Seat) -> Result<Value> {
         let names = self.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
-        // The device plugin sets this one, and a pod's own value would overrule it.
+        // The device plugin sets `NVIDIA_VISIBLE_DEVICES`, and a pod's own value would override it.
         let is_plain = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
         let blanked =
             names.filter(|it| is_withheld(it) && *it != "NVIDIA_VISIBLE_DEVICES" && is_plain(it));
@@ -261,13 +262,11 @@ pub(crate) fn policy(chosen: &Kubernetes, lease: &str) -> Result<NetworkPolicy> 
     policy_of(lease, lease, rules)
 }
 
-/// A policy that is named after `id`, with `rules` for a lease's pods.
 pub(super) fn policy_of(id: &str, lease: &str, mut rules: Value) -> Result<NetworkPolicy> {
     rules["podSelector"] = json!({ "matchLabels": { LEASE_LABEL: lease } });
     from_value(json!({ "metadata": metadata(name(id), lease), "spec": rules }))
 }
 
-/// A pod like any lease's, for a dry run.
 pub(super) fn trial(chosen: &Kubernetes) -> Result<Pod> {
     sample(chosen, "trial", "trial", None)
 }

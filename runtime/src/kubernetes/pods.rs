@@ -1,8 +1,8 @@
 //! Running a job as a pod on each of its nodes.
 //!
-//! `launch` brings the pods up, and each `rank` then keeps a link to its own. `status` reads what
-//! Kubernetes says of them, and `removal` fetches the files and deletes them. A worker that finds
-//! the job begun takes it up where the last one left it.
+//! `launch` starts the pods, and each `rank` then keeps a link to one pod. `status` interprets what
+//! Kubernetes reports, and `removal` fetches the files and deletes the pods. A worker that finds
+//! the job already started resumes where the previous worker stopped.
 
 mod launch;
 mod rank;
@@ -43,16 +43,16 @@ use crate::{
 const BEGUN: &str = "pods.json";
 const OFFSETS: &str = "offsets.json";
 
-/// All that a later worker needs, beside the lease's own files.
+/// What a later worker needs to resume the job, besides the lease's own files.
 #[derive(Serialize, Deserialize)]
 struct Begun {
     at_ms: u64,
-    /// The words that start this executable in a pod.
+    /// The command that starts this executable in a pod.
     kit: Vec<String>,
     command: Vec<String>,
     cwd: PathBuf,
     image_env: Option<Vec<String>>,
-    /// Of each rank.
+    /// Each rank's pod IP.
     addresses: Vec<String>,
 }
 
@@ -62,15 +62,13 @@ struct Pods<'a> {
     cluster: Cluster,
     seats: Vec<Seat>,
     seen: watch::Sender<Reflector<Pod>>,
-    /// By rank, those that carried the files. A new one would start on the buyer's time.
+    /// The upload's bridges by rank, reused because opening new ones would cost the buyer time.
     bridges: RefCell<BTreeMap<usize, Bridge>>,
     /// How much of each rank's output is in the log.
     offsets: RefCell<Vec<u64>>,
-    /// Whether the meter has stopped.
     is_over: Cell<bool>,
 }
 
-/// A link that lasts for as long as this does.
 struct Bridge {
     link: Link,
     _process: AttachedProcess,
@@ -143,7 +141,7 @@ impl Pods<'_> {
             FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.supervise(&confirm)));
         let job = async {
             let mut last = Outcome::from(EndReason::ProviderFailed);
-            // As in SkyPilot, one that fails ends them all.
+            // As in SkyPilot, one failed rank ends them all.
             while let Some(outcome) = attending.next().await {
                 last = outcome;
                 if last.exit_code != Some(0) && self.worker.stopping.get().is_none() {
@@ -168,7 +166,7 @@ impl Pods<'_> {
         })
     }
 
-    /// Stops the meter, and gives what still runs its moment to save.
+    /// Stops the meter, and gives the remaining processes their grace period.
     fn wind_up(&self, outcome: Outcome) {
         self.is_over.set(true);
         self.worker.stop_meter();
@@ -179,7 +177,7 @@ impl Pods<'_> {
         manifest::pod_name(&self.worker.folder.name(), rank)
     }
 
-    /// Waits until `find` makes something of the pods, each of which may be missing.
+    /// Waits until `find` returns a value for the pods, which are listed by rank.
     async fn until<T>(&self, mut find: impl FnMut(&[Option<&Pod>]) -> Option<T>) -> T {
         let mut seen = self.seen.subscribe();
         loop {
@@ -198,7 +196,6 @@ impl Pods<'_> {
         }
     }
 
-    /// Waits until Kubernetes has ended one of the pods.
     async fn ending(&self) -> Outcome {
         let chosen = &self.cluster.chosen.containers;
         let registrys =

@@ -13,12 +13,13 @@ use tokio::{sync::watch, time::sleep};
 
 use super::Cluster;
 
-/// A watch is renewed this often, which is how a server that has fallen silent is noticed.
+/// A watch is renewed this often, which detects an unresponsive server.
 const WATCH_S: u32 = 120;
 const BACKOFF: Backoff = Backoff::new(500, 8000);
 
+/// The last known state of the watched objects.
 pub struct Reflector<T> {
-    /// By name, after any namespace and a slash.
+    /// The objects, keyed by `name` or `namespace/name`.
     pub items: BTreeMap<String, T>,
     /// `None` until the first answer. With an error, the items are as they were last seen.
     pub health: Option<Result<(), String>>,
@@ -35,7 +36,7 @@ fn key(object: &impl Resource) -> String {
 }
 
 impl Cluster {
-    /// Keeps what `digest` makes of each object, for ever. A change that it leaves out wakes nobody.
+    /// Keeps `digest` of each object current, for ever. Only a changed digest notifies receivers.
     pub async fn reflector<K, T: PartialEq>(
         &self,
         (api, filter): (Api<K>, watcher::Config),
@@ -46,7 +47,7 @@ impl Cluster {
     {
         let (mut listed, mut failures) = (BTreeMap::new(), 0);
         loop {
-            // A watcher that resumes says nothing of that, so after a fault a new one lists again.
+            // A watcher emits no event on recovery, so after a failure a new one lists again.
             let mut events = pin!(watcher(api.clone(), filter.clone().timeout(WATCH_S)));
             let fault = loop {
                 match events.next().await {
@@ -69,7 +70,7 @@ impl Cluster {
                     Some(Ok(Event::Delete(it))) => {
                         reflector.send_modify(|reflector| _ = reflector.items.remove(&key(&it)))
                     }
-                    // A watch that is cut or has grown too old is begun again, and that may fail.
+                    // The watcher restarts a broken or expired watch, and reports if that fails.
                     Some(Err(Error::WatchFailed(_))) => sleep(BACKOFF.pause(0)).await,
                     Some(Err(Error::WatchError(status))) if status.code == 410 => {}
                     Some(Err(Error::InitialListFailed(error) | Error::WatchStartFailed(error))) => {

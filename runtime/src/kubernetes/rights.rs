@@ -1,4 +1,4 @@
-//! Checking at the start that the cluster will let us do all that a lease takes.
+//! Checks at start-up that we have every permission that a lease needs in the cluster.
 
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
@@ -20,6 +20,7 @@ const RIGHTS: [(&str, &[&str], bool); 6] = [
 ];
 
 impl Cluster {
+    /// Fails with a list of the missing permissions, or if a dry run of a lease's pod is refused.
     pub async fn check_rights(&self) -> anyhow::Result<()> {
         let all = RIGHTS.iter().flat_map(|(what, verbs, is_local)| {
             verbs

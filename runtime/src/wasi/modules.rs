@@ -1,7 +1,7 @@
 //! Compiled programs, and their cache.
 //!
-//! The cache holds native code, so the process that runs a job can neither write it nor read on in
-//! it. Another process compiles, files the result under the program's hash, and hands it over.
+//! The cache holds native code, so a job's process loses all access to it before the job runs. A
+//! separate process compiles, stores the result under the program's hash, and passes it back.
 
 use std::{
     fs::{self, File},
@@ -27,7 +27,6 @@ use crate::{
 };
 
 const CACHE_BYTES: u64 = 2 << 30;
-/// What the compiler exits with when the program is at fault.
 const BAD_PROGRAM: i32 = 3;
 
 pub(super) enum Compiled {
@@ -35,7 +34,7 @@ pub(super) enum Compiled {
     Component(Component),
 }
 
-/// A job's native code, on its way.
+/// A job's native code, which may still be compiling.
 pub(super) struct Code(Result<(Engine, Source), Outcome>);
 
 enum Source {
@@ -58,7 +57,7 @@ fn read_program(work: &WorkDir, job: &Job) -> anyhow::Result<Vec<u8>> {
     Ok(file)
 }
 
-/// Another wasmtime, or another processor, needs other code.
+/// The key includes the engine's settings, since the code depends on wasmtime's version and CPU.
 fn entry(config: &RuntimeConfig, engine: &Engine, program: &[u8]) -> PathBuf {
     let mut settings = DefaultHasher::new();
     engine.precompile_compatibility_hash().hash(&mut settings);
@@ -103,7 +102,6 @@ fn failed(error: impl std::fmt::Display) -> Outcome {
 }
 
 impl Code {
-    /// Reads the cache, or starts the compiler.
     pub(super) fn fetch(folder: &JobFolder, job: &Job, config: &RuntimeConfig) -> Self {
         let fetch = || {
             let bad = |error| Outcome::because(EndReason::BadProgram, &format!("{error:#}"));
@@ -153,7 +151,7 @@ impl Code {
     }
 }
 
-/// Prints the code of a job's program, or why it has none.
+/// Writes a job's compiled program to standard output, or the reason that it is invalid.
 pub(crate) fn compile(folder: &JobFolder) -> anyhow::Result<()> {
     // Our standard input closes when the worker ends, and then nobody wants the code.
     std::thread::spawn(|| {

@@ -41,7 +41,6 @@ impl WasiView for Guest {
     }
 }
 
-/// Confines this process, runs the job, and reports to the worker on standard output.
 pub(crate) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     confine::die_with_parent();
     let (mut spec, config, reporter) =
@@ -92,7 +91,7 @@ fn execute(
         },
         exited,
     );
-    // Freeing its memory and its devices is not the buyer's time.
+    // Exit without dropping the store, so that the buyer is not billed for freeing it.
     reporter.end(outcome)
 }
 
@@ -131,7 +130,7 @@ fn link(compiled: Compiled) -> wasmtime::Result<Ready> {
             let mut linker = Linker::new(module.engine());
             cuda::add_to_linker(&mut linker, |guest: &mut Guest| &mut guest.cuda)?;
             p1::add_to_linker_sync(&mut linker, |guest: &mut Guest| &mut guest.wasi)?;
-            // wasmtime's own turns a code of 126 or more into a trap.
+            // wasmtime's own `proc_exit` turns a code of 126 or more into a trap.
             let exit = |code: i32| wasmtime::Result::<()>::Err(I32Exit(code).into());
             linker.allow_shadowing(true).func_wrap("wasi_snapshot_preview1", "proc_exit", exit)?;
             let linked = linker.instantiate_pre(&module)?;
@@ -161,7 +160,7 @@ struct MemoryBudget {
 }
 
 impl MemoryBudget {
-    /// A job that goes past the limit is ended. Told only "no", it might ask for ever.
+    /// Ends a job that exceeds the limit, because it might retry a refused allocation for ever.
     fn grow(&mut self, current: usize, desired: usize, most: Option<usize>, width: usize) -> bool {
         let limit_mib = self.limit_mib;
         let more = (desired.saturating_sub(current) as u64).saturating_mul(width as u64);

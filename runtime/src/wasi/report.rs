@@ -7,7 +7,6 @@ use gpumart_protocol::log::{MAX_FRAME_BYTES, Stream};
 use crate::job::Outcome;
 
 pub(super) enum Report {
-    /// The job's first instruction is next.
     Started,
     Output(Stream, Vec<u8>),
     Ended(Outcome),

@@ -19,7 +19,6 @@ use wasmtime_wasi::{
 use super::report::Report;
 use crate::{job::Outcome, task::exit_at_once};
 
-/// A WASI job's pipe to its worker.
 pub(super) struct Reporter(Mutex<File>);
 
 impl Reporter {
@@ -30,7 +29,7 @@ impl Reporter {
         Ok(Self(Mutex::new(pipe.into())))
     }
 
-    /// With no worker, the job must not run on.
+    /// Exits if the worker is gone, so that the job cannot run unmetered.
     pub(super) fn send(&self, report: &Report) {
         if report.write(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)).is_err() {
             exit_at_once(true);

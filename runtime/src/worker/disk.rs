@@ -1,4 +1,4 @@
-//! Holding a job to its disk limit: in its work folder, and for a container, outside it.
+//! Enforces a job's disk limit, in its work folder and, for a container, outside it.
 
 use std::{
     fs, io,
@@ -24,20 +24,18 @@ pub(crate) struct DiskUse {
     opened: WorkDir,
     limits: Limits,
     bounds: Bounds,
-    /// The lease's part of its host, in thousandths.
     share_millis: u64,
     outside: OnceLock<Outside>,
-    /// What the engine has measured, where we cannot.
+    /// The writable layer's size according to the engine, when we cannot measure it.
     pub(crate) by_engine: AtomicU64,
     last_bytes: AtomicU64,
 }
 
-/// Where a job has files beside its work folder.
 struct Outside {
     folders: Vec<PathBuf>,
-    /// Has a folder for each of its processes, or is that of its only one.
+    /// A `/proc` that lists the job's processes, or the `/proc/PID` of its only one.
     processes: PathBuf,
-    /// What those on another disk may take between them, which is their part of that disk.
+    /// The limit for `folders` that are on another disk: the lease's share of that disk.
     other_disk_bytes: u64,
 }
 
@@ -57,7 +55,7 @@ impl DiskUse {
         })
     }
 
-    /// Counts more from now on. Says whether the kernel holds all of it to the limit.
+    /// Adds folders and processes to measure. Returns whether a kernel quota covers all folders.
     pub(crate) fn include(&self, folders: Vec<PathBuf>, processes: PathBuf) -> bool {
         let is_enforced = disk_quota::enforce(&self.work, &folders, Some(&self.limits));
         let free = folders

@@ -2,7 +2,7 @@
 
 use gpumart_protocol::log::Stream;
 
-/// A shorter value, such as `1` or `true`, would be found all over an honest log.
+/// Shorter secrets, such as `1` or `true`, are not masked: they would match all over a log.
 const LEAST_BYTES: usize = 6;
 const MASK: &[u8] = b"***";
 
@@ -21,7 +21,7 @@ impl Mask {
         Self { secrets, held: Default::default() }
     }
 
-    /// What can be logged now.
+    /// Returns the masked bytes that can be logged, and holds back a possible start of a secret.
     pub(super) fn apply(&mut self, stream: Stream, bytes: &[u8]) -> Vec<u8> {
         if self.secrets.is_empty() {
             return bytes.to_vec();
@@ -32,7 +32,6 @@ impl Mask {
         shown
     }
 
-    /// What was held back, once no more can follow it.
     pub(super) fn release(&mut self, stream: Stream) -> Vec<u8> {
         let held = std::mem::take(&mut self.held[stream as usize - 1]);
         self.scan(&held, true).0

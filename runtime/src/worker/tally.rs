@@ -2,14 +2,12 @@
 
 use gpumart_protocol::{Units, log::Stream};
 
-/// The prefix, the longest count and the longest name.
+/// This fits the prefix, the longest count and the longest name.
 const MAX_LINE_BYTES: usize = 192;
 
 #[derive(Default)]
 pub(super) struct Tally {
-    /// The start of each stream's unfinished line.
     lines: [Vec<u8>; 2],
-    /// By the last line that could be read.
     pub(super) units: Option<Units>,
 }
 
@@ -25,7 +23,7 @@ impl Tally {
         }
     }
 
-    /// A line that was cut off by a stop may lack some digits, and so is not whole.
+    /// Parses the current line, unless a stop cut it off, since it might then lack digits.
     pub(super) fn end(&mut self, stream: Stream, is_whole: bool) {
         let line = &mut self.lines[usize::from(stream == Stream::Stderr)];
         let rest = line.strip_prefix(Units::PREFIX.as_bytes()).filter(|_| is_whole);

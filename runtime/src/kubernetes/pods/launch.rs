@@ -1,4 +1,4 @@
-//! Bringing a lease's pods to where each has its kit and its files, and nothing of the image has run.
+//! Creates a lease's pods and sends them the agent bundle and files, before any image code runs.
 
 use std::{
     fs::{self, File},
@@ -27,20 +27,20 @@ use crate::{
     kubernetes::manifest::{self, JOB, KIT, PodTemplate},
 };
 
-/// How long the scheduler may find no room, and how long a pod may be pending before a stop is free.
+/// How long a pod may be unschedulable, and how long it may be pending before a stop is free.
 const PENDING_PATIENCE: Duration = Duration::from_secs(30);
 /// A container is running a moment before its first process listens.
 const LINK_TRIES: usize = 20;
-/// Makes each argument, which is a folder if it ends in `/`. The kubelet would make folders of root's.
+/// Creates each mount source (a folder if it ends in `/`). The kubelet would make root own them.
 const MAKE_MOUNTS: &str = r#"for it; do mkdir -p "${it%/*}" && touch "$it" || exit; done"#;
 const LINK_PAUSE: Duration = Duration::from_millis(250);
 
-/// The cause may tell of the cluster's insides, so the buyer gets none of it.
+/// Blames the provider. The cause may reveal cluster internals, so the buyer sees only `words`.
 fn ours(words: &'static str) -> impl Fn(anyhow::Error) -> Outcome {
     move |error| failed(error.context(words))
 }
 
-/// A pod whose runtime knows nothing of NVIDIA's starts all the same, with no card or with all of them.
+/// Without NVIDIA's runtime a pod still starts, but with no cards or with all of them.
 async fn check_devices(link: &Link, leased: usize) -> anyhow::Result<()> {
     let cards = (0..MAX_CARDS).map(|minor| format!("/dev/nvidia{minor}"));
     let devices = cards.chain(["/dev/nvidiactl".to_owned()]).map(PathBuf::from).collect();
@@ -68,7 +68,7 @@ impl Pods<'_> {
         let (lease, archive) = (folder.name(), folder.join("kit.tar"));
         let kit = File::create(&archive)
             .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
-        let kit = kit.map_err(|error| ours("its kit cannot be packed")(error.into()))?;
+        let kit = kit.map_err(|error| ours("cannot pack the agent bundle")(error.into()))?;
         let plan = PodTemplate {
             chosen,
             lease: &lease,
@@ -80,7 +80,7 @@ impl Pods<'_> {
             mounts: &mounts,
             grace_s: job.grace_s(),
         };
-        self.create(&plan, &source).await.map_err(ours("the cluster has not taken its pod"))?;
+        self.create(&plan, &source).await.map_err(ours("the cluster did not create its pod"))?;
 
         let deadline = Duration::from_secs(chosen.containers.pull_deadline_s);
         let late = |reason, time: Duration| {
@@ -116,7 +116,7 @@ impl Pods<'_> {
         })
     }
 
-    /// Kubernetes tells nobody an image's settings. Also gives where the nodes are to pull from.
+    /// Reads the image's config, which Kubernetes does not expose, and picks the source to pull.
     async fn pin(&self, image: &Image, cache: &Path) -> Result<(Pinned, Source), Outcome> {
         let (chosen, login) = (&self.cluster.chosen.containers, self.spec.job.registry.as_ref());
         chosen.check_registry(image).await?;
@@ -153,7 +153,6 @@ impl Pods<'_> {
         again.chain(self.spec.job.mounts.iter().map(mount)).collect()
     }
 
-    /// What an earlier worker has left half done goes first.
     async fn create(&self, plan: &PodTemplate<'_>, source: &Source) -> anyhow::Result<()> {
         let (cluster, marker) = (&self.cluster, self.worker.folder.container());
         if marker.exists() {
@@ -171,7 +170,7 @@ impl Pods<'_> {
         Ok(())
     }
 
-    /// Waits until every pod is on its node, and has begun there.
+    /// Waits until every pod is scheduled and its init container is running.
     async fn schedule(&self) -> Result<(), Outcome> {
         let excuse = |outcome| self.worker.progress().excuse = outcome;
         let pending = || Some(Outcome::because(EndReason::Evicted, "its pod was still pending"));
@@ -204,7 +203,7 @@ impl Pods<'_> {
         Ok(())
     }
 
-    /// Gives the pod's address.
+    /// Returns the pod's IP address.
     async fn prepare(
         &self,
         rank: usize,
@@ -231,7 +230,7 @@ impl Pods<'_> {
     ) -> anyhow::Result<()> {
         let folder = plan.kit.0;
         let mut archive = tokio::fs::File::open(archive).await?;
-        // Not every cluster passes on the end of the input. `dd` reads what `tar` leaves of it.
+        // Not every cluster forwards EOF, so `head` ends the input. `dd` drains what `tar` leaves.
         let bytes = archive.metadata().await?.len();
         let script = format!(
             "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS} && echo done && touch ready"
@@ -252,7 +251,7 @@ impl Pods<'_> {
             read = tokio::io::copy(&mut from, &mut said) => read?,
             failed = async { tokio::io::copy(&mut archive, &mut to).await?; std::future::pending::<std::io::Result<u64>>().await } => failed?,
         };
-        ensure!(said == b"done\n", "the helper image has not unpacked the kit");
+        ensure!(said == b"done\n", "the helper image did not unpack the agent bundle");
         Ok(())
     }
 

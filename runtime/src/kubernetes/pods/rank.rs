@@ -1,5 +1,4 @@
-//! One pod of a job that has begun: its link, which is made again whenever it breaks, and the time
-//! that it has vouched for.
+//! Supervises one pod of a started job: reconnects its link, and tracks its confirmed running time.
 
 use std::{
     cell::{Cell, RefCell},
@@ -36,12 +35,10 @@ use crate::{
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// After this long with no pulse, its node is looked at.
+/// After this long without a heartbeat, the pod's node is checked.
 const DOUBT_AFTER: Duration = Duration::from_secs(10);
-/// How long a pod that Kubernetes has as running may give no pulse. The job itself can cause that,
-/// so the time is billed.
+/// How long a running pod may send no heartbeat. The job can cause that, so the time is billed.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(120);
-/// For the rest of the output, once the command has exited.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct Rank<'a> {
@@ -50,14 +47,13 @@ pub(super) struct Rank<'a> {
     number: usize,
     since: Instant,
     link: RefCell<Option<Link>>,
-    /// Until when it is known to have run.
     confirmed_ms: Cell<Option<u64>>,
     is_done: Cell<bool>,
     cpu_us: Cell<Option<u64>>,
     heard: Cell<Instant>,
 }
 
-/// A job has run for as long as each pod that is not done has.
+/// The job's running time: the minimum over unfinished pods, or the maximum once all are done.
 pub(super) fn metered_ms(ranks: &[Rank<'_>]) -> Option<u64> {
     let running = ranks.iter().filter(|it| !it.is_done.get()).map(|it| it.confirmed_ms.get());
     running.min().unwrap_or_else(|| ranks.iter().filter_map(|it| it.confirmed_ms.get()).max())
@@ -104,7 +100,7 @@ impl<'a> Rank<'a> {
         meter();
     }
 
-    /// Until its part of the job is over. `meter` is called whenever it has vouched for more.
+    /// Returns once this rank has ended. `meter` is called whenever more time is confirmed.
     pub(super) async fn supervise(&self, meter: &impl Fn()) -> Outcome {
         let (cluster, mut last_fault, mut excused) =
             (&self.pods.cluster, String::new(), Instant::now());
@@ -138,7 +134,7 @@ impl<'a> Rank<'a> {
         }
     }
 
-    /// One link's life.
+    /// Runs the job over one link, until the job ends or the link breaks.
     async fn converse(&self, meter: &impl Fn()) -> anyhow::Result<Outcome> {
         let (pods, worker) = (self.pods, self.pods.worker);
         let first = pods.bridges.borrow_mut().remove(&self.number);
@@ -206,7 +202,7 @@ impl<'a> Rank<'a> {
         loop {
             unframed.reserve(MAX_FRAME_BYTES);
             if stream.read_buf(&mut unframed).await? == 0 {
-                bail!("its output has broken off");
+                bail!("its output stream closed early");
             }
             for frame in Frame::drain(&mut unframed)? {
                 worker.print(frame.stream, &frame.bytes);
@@ -225,7 +221,7 @@ impl<'a> Rank<'a> {
             self.heard.set(Instant::now());
             self.cpu_us.set(heartbeat.cpu_us);
             knows_exit = heartbeat.exit.is_some();
-            // The kubelet says that it has evicted a pod only afterwards.
+            // The heartbeat is the first notice, as the kubelet reports an eviction late.
             if heartbeat.is_evicted {
                 self.pods.wind_up(Outcome::because(
                     EndReason::Evicted,

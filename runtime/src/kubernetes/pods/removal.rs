@@ -1,4 +1,4 @@
-//! After a job: fetching the first pod's work folder, and deleting all that the lease has in the cluster.
+//! After a job, fetches the first pod's work folder and deletes the lease's objects in the cluster.
 
 use std::{
     fs::{self, File},
@@ -45,14 +45,14 @@ use crate::{
 const POLL: Duration = Duration::from_millis(250);
 const QUIT_PATIENCE: Duration = Duration::from_secs(20);
 const STALL_PATIENCE: Duration = Duration::from_secs(60);
-/// A pod that is still there after this is on a node that will never say so.
+/// A pod that remains after this long is on a dead node, and is deleted by force.
 const DELETE_PATIENCE: Duration = Duration::from_secs(30);
-/// Of this machine's disk, for the ledger.
+/// The space on this machine's disk that is kept free for the ledger.
 const SPARE_MIB: u64 = 1024;
 const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
 const LOST: &str = "the job's files could not be fetched from its pod";
 
-/// It fails only if the cluster does not answer, and can then be done again.
+/// It fails only if the cluster does not answer, and is safe to retry.
 pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
     let _ = fs::remove_file(folder.join("kit.tar"));
     if !folder.container().exists() {
@@ -78,7 +78,7 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
             Err(error) => {
                 eprintln!("its work folder is lost: {error:#}");
                 tell(folder, LOST);
-                // A success whose results are gone is none.
+                // Report failure if the job succeeded but its outputs could not be fetched.
                 let mut status = folder.status();
                 if status.outcome.as_ref().is_some_and(|it| it.exit_code == Some(0)) {
                     status.outcome = Some(Outcome::because(EndReason::ProviderFailed, LOST));
@@ -97,14 +97,13 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
     delete(&cluster, &lease).await
 }
 
-/// Adds a line to the job's log.
 fn tell(folder: &JobFolder, line: &str) {
     let frame = Frame { stream: Stream::Stderr, bytes: format!("gpumart: {line}\n").into() };
     let log = File::options().append(true).open(folder.log());
     let _ = log.and_then(|mut log| log.write_all(&frame.encode()));
 }
 
-/// Tries again while the first pod is there. The outer error is the cluster's silence.
+/// Retries while the first pod exists. The outer error means that the cluster does not answer.
 async fn keep_fetching(
     cluster: &Cluster,
     folder: &JobFolder,
@@ -115,7 +114,7 @@ async fn keep_fetching(
     let first = manifest::pod_name(&lease, 0);
     loop {
         let pod = list(cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
-        // Of several nodes, the one that is lost need not be the first.
+        // The lost node may not be the first pod's, so check whether that pod still answers.
         if !pod.is_some_and(|pod| status::is_running(&pod, KEEPER))
             || (is_lost && !keeper_does(cluster, &first, "true").await)
         {
@@ -128,7 +127,7 @@ async fn keep_fetching(
         match (fetched.await, pauses.next()) {
             (Ok(left_out), _) => return Ok(Ok(left_out)),
             (Err(error), Some(pause_s)) => {
-                eprintln!("its work folder has not come: {error:#}");
+                eprintln!("cannot fetch its work folder yet: {error:#}");
                 sleep(Duration::from_secs(pause_s)).await;
             }
             (Err(error), None) => return list(cluster, &lease).await.map(|_| Err(error)),
@@ -136,7 +135,7 @@ async fn keep_fetching(
     }
 }
 
-/// Says whether its node has answered.
+/// Runs a command in the keeper container, and returns whether it finished in time.
 async fn keeper_does(cluster: &Cluster, pod: &str, command: &str) -> bool {
     let words = command.split(' ').map(str::to_owned).collect();
     let Ok(process) = cluster.exec((pod, KEEPER), words).await else { return false };
@@ -148,14 +147,14 @@ async fn list(cluster: &Cluster, lease: &str) -> anyhow::Result<Vec<Pod>> {
     Ok(cluster.call(cluster.api::<Pod>().list(&own)).await?.items)
 }
 
-/// Nothing of the job may run on unmetered while its files are fetched.
+/// Ends the job's container, so that nothing runs unmetered while its files are fetched.
 async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<()> {
     let (first, began) = (manifest::pod_name(lease, 0), Instant::now());
     if let Ok(bridge) = Bridge::open(cluster, &first, kit).await {
         let _ =
             timeout(QUIT_PATIENCE, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
     }
-    // The status of a pod that is being deleted stands still until all of it has been killed.
+    // A pod that is being deleted does not update its status until all of it is killed.
     let runs_on = |it: &Pod| {
         it.name_any() == first
             && it.metadata.deletion_timestamp.is_none()
@@ -168,7 +167,7 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
     Ok(())
 }
 
-/// The folder here is replaced only by a whole one.
+/// The local work folder is replaced only after a complete download.
 async fn fetch(
     cluster: &Cluster,
     folder: &JobFolder,

@@ -1,4 +1,4 @@
-//! What a pod's status says of its lease. The cluster's own words go only to the worker's log.
+//! Derives a lease's outcome from a pod's status. The cluster's messages go only to `worker.log`.
 
 use gpumart_net::clock;
 use gpumart_protocol::{EndReason, Limits, Terms};
@@ -20,14 +20,13 @@ pub(super) fn is_running(pod: &Pod, container: &str) -> bool {
     states(pod).any(|(name, state)| name == container && state.running.is_some())
 }
 
-/// Why the scheduler finds no room for it.
 pub(super) fn unschedulable(pod: &Pod) -> Option<&str> {
     let mut conditions = pod.status.iter().flat_map(|it| &it.conditions).flatten();
     let refused = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False")?;
     Some(refused.message.as_deref().unwrap_or_default())
 }
 
-/// Why a pod that was there will run no more. A pull that fails is put down to `registrys`.
+/// Returns the outcome if the pod has ended. `registrys` is the reason to use for a failed pull.
 pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) -> Option<Outcome> {
     let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
         return Some(Outcome::because(EndReason::Evicted, "its pod was deleted"));
@@ -57,7 +56,7 @@ pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) 
             // The kubelet tries a failed pull once more before it backs off.
             "ImagePullBackOff" if name == JOB => {
                 let words = waiting.message.as_deref().unwrap_or_default();
-                // A registry that is not trusted could stall for hours first, as the buyer's own.
+                // Only an early failure is excused: a buyer's own registry could stall for hours.
                 let born =
                     pod.metadata.creation_timestamp.as_ref().map_or(0, |it| it.0.as_second());
                 let is_early =
