@@ -1,4 +1,4 @@
-//! Which lease has which card or slice, and what is left to offer. No I/O, and no clock.
+//! Tracks which lease has which card or slice, and what is left to offer. No I/O, and no clock.
 
 mod activity;
 mod claim;
@@ -35,7 +35,7 @@ use crate::{
 };
 
 pub(crate) const WHOLE_CARD: Span = Span::MAX;
-/// What a reservation leaves less time for than this is not offered on demand.
+/// Hardware is not offered on demand if a reservation leaves less time than this for a job.
 const LEAST_JOB_S: u64 = 60;
 
 /// What an order asks for: `count` of an offer, on each of `nodes` hosts.
@@ -58,7 +58,7 @@ pub(crate) struct Allocator {
     pub(crate) grants: Grants,
     pub(crate) health: Health,
     pub(crate) selling: Selling,
-    /// Whether priority ranks spot leases, and not their bids.
+    /// Whether spot leases are ranked by priority instead of by bid.
     pub(crate) is_by_priority: bool,
 }
 
@@ -67,12 +67,11 @@ impl Allocator {
         Claim::on_demand(LEAST_JOB_S, now)
     }
 
-    /// Whether a claim could have all of a lot.
     pub(crate) fn has_room(&self, lot: Lot, claim: Claim, now: u64) -> bool {
         self.choose(lot, claim, now).is_some()
     }
 
-    /// The longest time limit that `count` of an offer can have on demand, if a reservation sets one.
+    /// The longest on-demand time limit for `count` of an offer, if a reservation bounds it.
     pub(crate) fn longest_job_s(&self, id: OfferId, count: u32, now: u64) -> Option<u64> {
         let gap = self.gap(self.pools.shape(id)?, now).filter(|gap| count > gap.unreserved)?;
         Some(gap.until.saturating_sub(now))
@@ -95,8 +94,8 @@ impl Allocator {
         Some(grant)
     }
 
-    /// The offer's own host comes first, and then those that displace nobody. A host takes a second
-    /// of the lot's `nodes` only if there are too few others.
+    /// Picks the offer's own host first, then hosts where nothing is pre-empted. A host takes more
+    /// than one of the lot's `nodes` only if there are too few hosts.
     fn choose(&self, lot: Lot, claim: Claim, now: u64) -> Option<Vec<Place>> {
         let first = self.pools.shape(lot.offer)?;
         let room = |shape, ceiling| self.open(shape, claim, ceiling, now).len() as u32 / lot.count;
@@ -119,7 +118,7 @@ impl Allocator {
             .map(|all| all.concat())
     }
 
-    /// It displaces spot leases only if it must, and then the lowest.
+    /// Picks places on one host. Pre-empts spot leases only if it must, lowest rank first.
     fn choose_on(&self, shape: &Shape, count: u32, claim: Claim, now: u64) -> Option<Vec<Place>> {
         let ceilings = [Rank::NONE].into_iter().chain(self.spot_ranks(shape));
         let mut choices = ceilings.map(|most| self.open(shape, claim, Some(most), now));
@@ -140,7 +139,7 @@ impl Allocator {
         Some(chosen.into_iter().map(|index| open[index].clone()).collect())
     }
 
-    /// Gives a lease that waits its hardware, if its time has come and that is vacant.
+    /// Gives a waiting lease its hardware, if its start time has come and the hardware is vacant.
     pub(crate) fn occupy(&mut self, lease: LeaseId, now: u64) -> bool {
         let is_due = |it: &Grant| it.claim.from() <= now && self.is_vacant(&it.places);
         let is_due = self.grants.by_lease.get(&lease).is_some_and(is_due)
@@ -149,7 +148,7 @@ impl Allocator {
         is_due
     }
 
-    /// Why a lease no longer has working hardware.
+    /// Why a lease's hardware has stopped working, if it has.
     pub(crate) fn fault(&self, lease: LeaseId) -> Option<String> {
         let grant = self.grants.by_lease.get(&lease).filter(|grant| !grant.waits)?;
         grant.places.iter().find_map(|Place { card, span }| {
@@ -168,7 +167,7 @@ impl Allocator {
         })
     }
 
-    /// Each card in the driver's order, and why any of it is not for sale.
+    /// Lists the cards in the driver's order, each with the reason if any of it is not for sale.
     pub(crate) fn conditions(&self) -> Vec<(&Card, Option<String>)> {
         let why = |card: &Card| match self.health.faults.iter().find(|(at, _)| at.card == card.uuid)
         {
@@ -181,8 +180,8 @@ impl Allocator {
         all
     }
 
-    /// The places that a claim could have, past spot leases ranked at most `ceiling`. One profile's
-    /// placements never overlap each other, so all of these can be taken together.
+    /// The places that a claim could take, pre-empting spot leases ranked up to `ceiling`. One
+    /// profile's placements never overlap, so all of these can be taken together.
     fn open<'a>(
         &self,
         shape: &'a Shape,
@@ -211,7 +210,7 @@ impl Allocator {
         places.iter().all(|place| self.used(&place.card) & place.span == 0)
     }
 
-    /// What of a card is in use now.
+    /// The part of a card that is leased or withheld.
     fn used(&self, card: &Label) -> Span {
         let present = self.grants.grants_on(card).filter(|it| !it.waits).flat_map(|it| &it.places);
         let on_card = present.filter(|place| place.card == *card);

@@ -1,4 +1,4 @@
-//! Telling the market what each host can start.
+//! Gossips each host's offers to the market.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,34 +16,34 @@ use crate::{
     visibility::{LIFE_S, REPEAT_EVERY, Visibility},
 };
 
-/// A burst of leases makes a few announcements, not one for each.
+/// Spaces out announcements, so that a burst of leases does not make one each.
 const PAUSE: Duration = Duration::from_millis(50);
-/// Between two pauses. A node drops a peer's gossip once 512 messages wait.
+/// Announcements between two pauses. A node drops a peer's gossip once 512 messages wait.
 const BATCH: usize = 16;
-/// A withdrawal is not repeated, so no more than this many are sent ahead of the fastest node.
+/// Withdrawals are not repeated, so after this many the sender waits for a node to confirm them.
 const UNCONFIRMED: usize = 256;
-/// For all of those waits, since Kubernetes kills a daemon 30 s after it asks it to stop.
+/// The total for those waits, since Kubernetes kills a daemon 30 s after asking it to stop.
 const CONFIRMING_TIME: Duration = Duration::from_secs(10);
 
-/// What the market has been told of a host.
+/// The last announcement of a host.
 struct Told {
     host_offers: HostOffers,
     at: Instant,
-    /// When to tell it again.
+    /// When to repeat it.
     due: Instant,
 }
 
 pub(crate) struct Announcer {
     pub(crate) visibility: Arc<Visibility>,
     identity: Identity,
-    /// What all hosts have in common. With none in the stock, it is announced itself, so that the
-    /// buyers of open leases still find their provider.
+    /// What all hosts have in common. If the allocator has no host, this one is announced, so that
+    /// the buyers of open leases can still find their provider.
     common: Host,
     allocator: watch::Receiver<Allocator>,
     told: BTreeMap<Label, Told>,
-    /// The hosts that are not as they were told.
+    /// The hosts that have changed since their last announcement.
     changed: Vec<Label>,
-    /// Those of the common ones that work.
+    /// The runtimes of `common` that are working.
     runtimes: Vec<Label>,
 }
 
@@ -61,7 +61,7 @@ impl Announcer {
         announcer
     }
 
-    /// Announces at each change of stock or of address, for each node that connects, and before an expiry.
+    /// Announces when offers or addresses change, when a node connects, and before expiry.
     pub(crate) async fn run(&mut self, mut events: mpsc::Receiver<PeerEvent>) {
         let mut reach = self.visibility.peer.reach();
         loop {
@@ -71,7 +71,7 @@ impl Announcer {
                 Ok(()) = self.allocator.changed() => {
                     let began = Instant::now();
                     self.look();
-                    // A large cluster is slow to look over, and may take half of a processor at most.
+                    // A large cluster is slow to scan, so limit that to half of a processor.
                     sleep(began.elapsed()).await;
                 }
                 Ok(()) = reach.changed() => self.repeat_all(),
@@ -118,7 +118,7 @@ impl Announcer {
         }
     }
 
-    /// Announces a batch: first what has changed, and then what was told longest ago.
+    /// Announces a batch: first the hosts that changed, then the oldest of those that are due.
     pub(crate) async fn announce_due(&mut self) -> anyhow::Result<()> {
         let mut names = self.changed.split_off(self.changed.len().saturating_sub(BATCH));
         let now = Instant::now();
@@ -157,7 +157,7 @@ impl Announcer {
         }
     }
 
-    /// Signs and gossips. With no offers, this withdraws the earlier ones.
+    /// Signs and gossips an announcement. One with no offers withdraws the earlier ones.
     async fn announce(&self, name: &Label, host_offers: HostOffers) -> anyhow::Result<()> {
         let HostOffers {
             offers,
@@ -206,7 +206,7 @@ impl Announcer {
                 {
                     (layout, trades) = Default::default();
                 }
-                // A host of very many shapes lists as many of its other sales as fit.
+                // A host with very many offers lists as many spot and reserved ones as fit.
                 Err(MessageError::Oversized(_))
                     if sales.reserved.pop().is_some() || sales.spot.pop().is_some() => {}
                 signed => break signed?,

@@ -34,9 +34,9 @@ type Leases = lease::Leases<SystemEnv>;
 
 /// The longest that a call waits for a lease to change.
 const MAX_WAIT_S: u64 = 60;
-/// How long a start waits to be seen, and an end for its receipt.
+/// How long `start` waits for the hold to end, and `end` waits for the receipt.
 const COMMAND_WAIT_S: u64 = 30;
-/// A command with the longest arguments.
+/// Fits a command with the longest arguments allowed.
 const MAX_JSON_BYTES: usize = 256 * 1024;
 
 #[derive(OpenApi)]
@@ -143,7 +143,7 @@ async fn status(lease: Lease, Params(wait): Params<Wait>) -> Json<LeaseStatus> {
     await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
 }
 
-/// Gives a held lease's job its variables and its login, in place of those that it had.
+/// Replaces the variables, secrets and registry login of a held lease's job.
 #[utoipa::path(
     put,
     path = "/v1/leases/{id}/secrets",
@@ -172,7 +172,7 @@ async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Ends a hold.
+/// Ends a lease's hold, and starts its job.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/start", security(("lease" = [])),
     params(("id" = LeaseId, Path)),

@@ -8,10 +8,9 @@ use gpumart_runtime::job::{Hardware, Instance, Span};
 
 use crate::placement::span;
 
-/// A GPU.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Card {
-    /// As `nvidia-smi` numbers it.
+    /// Its number in `nvidia-smi`.
     pub(crate) index: u32,
     pub(crate) uuid: Label,
     /// The N of its `/dev/nvidiaN`.
@@ -32,7 +31,7 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    /// Each place of each of its profiles, with that profile's compute slices.
+    /// Lists every placement of every profile, each with that profile's compute slices.
     pub(crate) fn places(&self) -> Vec<(Span, u32)> {
         let places =
             self.profiles.iter().map(|it| it.placements.iter().map(|span| (*span, it.compute)));
@@ -44,13 +43,13 @@ impl Card {
         ["GH200", "GB200", "GB300", "GB10"].iter().any(|family| self.model.starts_with(family))
     }
 
-    /// The hardware on which to try it: the whole card, or this slice of it.
+    /// The hardware for a trial run: the whole card, or the given slice of it.
     pub(crate) fn trial_hardware(&self, instance: Option<Instance>) -> Hardware {
         let vram_mib = self.profiles.first().map_or(self.vram_mib, |smallest| smallest.vram_mib);
         Hardware { devices: vec![self.uuid.clone()], vram_mib, instance, ..Hardware::default() }
     }
 
-    /// Whether a person means it by this index or UUID.
+    /// Whether `name` is this card's index or UUID.
     pub(crate) fn is_named(&self, name: &str) -> bool {
         name.trim().parse() == Ok(self.index) || self.uuid.eq_ignore_ascii_case(name.trim())
     }
@@ -60,12 +59,12 @@ impl Card {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Profile {
     pub(crate) name: Label,
-    /// The driver's.
+    /// The driver's id for this profile.
     pub(crate) id: u32,
     pub(crate) vram_mib: u64,
     /// How many of the card's compute slices it has.
     pub(crate) compute: u32,
-    /// Each place where it can go.
+    /// The positions on the card where such a slice can be made.
     pub(crate) placements: Vec<Span>,
 }
 
@@ -76,7 +75,7 @@ impl From<SliceModel> for Profile {
     }
 }
 
-/// What the host's leases may use between them.
+/// Processors, memory and disk: for a whole host, or for a share of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Resources {
     pub(crate) cpu_millis: u64,
@@ -91,7 +90,7 @@ impl Resources {
         Self { cpu_millis, ram_mib, disk_mib }
     }
 
-    /// A quarter of the memory stays with the host.
+    /// Measures this machine, and leaves a quarter of its memory for the host.
     pub(crate) fn measure(disk_mib: u64) -> anyhow::Result<Self> {
         Ok(Self {
             cpu_millis: std::thread::available_parallelism()?.get() as u64 * 1000,

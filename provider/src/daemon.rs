@@ -47,30 +47,30 @@ use crate::{
 const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(1);
 const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
 
-/// What an operator decides.
+/// The operator's settings for a provider.
 #[derive(Debug, Clone)]
 pub struct Config {
     /// The cards to sell.
     pub supply: Supply,
-    /// What to ask for them.
+    /// Where their prices come from.
     pub prices: PriceSource,
-    /// The least that a lease costs.
+    /// The minimum charge for a lease.
     pub min_charge: Usdc,
-    /// How high that may go to cover a lease's gas.
+    /// How high the minimum charge may rise to cover a lease's gas.
     pub max_min_charge: Usdc,
-    /// A whole card's scores, on the operator's word.
+    /// A whole card's benchmark scores, as the operator declares them.
     pub scores: Vec<Score>,
-    /// Two capitals.
+    /// The host's country code, as two capital letters.
     pub country: Option<Label>,
-    /// Who is paid, if not the key that pays the gas.
+    /// The address that is paid. The default is the key that pays for gas.
     pub pay_to: Option<Address>,
     /// The most to pay for a unit of gas.
     pub max_fee_wei: u128,
-    /// USDC for one ETH, by which gas is weighed against the minimum charge. Zero for test money.
+    /// The USDC price of one ETH, to compare gas with the minimum charge. Zero for test money.
     pub eth_price: Usdc,
-    /// How often to claim what running leases have been metered.
+    /// How often to claim the metered charges of running leases.
     pub claim_every: Duration,
-    /// Wallets that get no lease.
+    /// Wallets that are refused leases.
     pub refused_payers: Vec<Address>,
     /// When the host leaves the market, in Unix seconds.
     pub until: Option<u64>,
@@ -92,8 +92,8 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// Adopts the leases that were open, lists the host, and serves the lease API on libp2p, and
-    /// on `http` too if there is one. `metrics` is a port for monitoring alone.
+    /// Adopts the open leases, announces the host, and serves the lease API on libp2p and on
+    /// `http`, if given. `metrics` is a port for monitoring only.
     pub async fn start(
         home: &Home,
         network: &Network,
@@ -248,19 +248,19 @@ impl Provider {
         self.leases.seller.identity.key()
     }
 
-    /// Who is paid.
+    /// The address that is paid.
     pub fn pay_to(&self) -> Address {
         self.leases.seller.host.pay_to
     }
 
-    /// What it says of its host.
+    /// The host's description, with only the runtimes that are working.
     pub fn host(&self) -> Host {
         let mut host = self.leases.seller.host.clone();
         host.runtimes.retain(|runtime| self.leases.allocator.borrow().selling.runs(runtime));
         host
     }
 
-    /// What each host offers now: on demand, and otherwise.
+    /// Each host's on-demand offers, with its spot and reserved ones.
     pub fn offers(&self) -> Vec<(Vec<Offer>, Sales)> {
         let allocator = self.leases.allocator.borrow();
         allocator
@@ -271,7 +271,7 @@ impl Provider {
             .collect()
     }
 
-    /// Withdraws the offers and stops serving. Jobs go on, for the next start to adopt.
+    /// Withdraws the offers and stops serving. Jobs keep running, and the next start adopts them.
     pub async fn stop(mut self) {
         let _ = self.withdraw.send(());
         let _ = self.announcing.await;
@@ -311,7 +311,7 @@ fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> any
     {
         prices.quotas.iter().for_each(|rule| tracing::info!("the quota of {rule}"));
         if prices.quotas.is_empty() {
-            tracing::warn!("no quota holds any longer");
+            tracing::warn!("all quotas have been removed");
         }
     }
     Ok(())
@@ -336,7 +336,7 @@ async fn watch_engine(leases: Arc<Leases<SystemEnv>>) {
     let check = async || {
         docker.ping().await?;
         if docker.is_toolkit_stale() {
-            // The toolkit fails on a host whose cards are all in MIG mode, unless one has an instance.
+            // The toolkit fails if all cards are in MIG mode and none has an instance.
             let own = devices.clone();
             let _slice = spawn_blocking(|| own.trial_slice()).await;
             docker.toolkit().await.context("the driver has changed")?;

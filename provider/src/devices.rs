@@ -1,4 +1,4 @@
-//! Where a daemon's cards come from, and what it does to them.
+//! Finds a daemon's cards, and operates on them.
 //!
 //! Each kind of card implements [`Devices`]: `nvidia` (through `nvml`), simulated cards, and the
 //! nodes of a `cluster`. [`Supply::open`] is the only place that chooses among them.
@@ -33,15 +33,15 @@ pub use self::inventory::{Inventory, SimulatedCards};
 use self::nvidia::{NvidiaDevices, SliceTimeouts, TrialSlice};
 use crate::{allocator::Allocator, card::Resources};
 
-/// Is told of each lease whose devices are at work.
+/// Is called with each lease whose devices are busy.
 pub(crate) type OnBusy = Box<dyn Fn(LeaseId) + Send>;
 
 /// One kind of card. The defaults suit cards that the daemon does not touch itself. Methods that
 /// are not async may block, except for `readings`.
 #[async_trait]
 pub(crate) trait Devices: Send + Sync {
-    /// Makes the checks that must precede any sale, once the open leases are in the allocator. Returns
-    /// the task that keeps the allocator current.
+    /// Runs the checks that must precede any sale, and returns the task that keeps the allocator
+    /// current. Call it once the open leases are in the allocator.
     async fn monitor(
         self: Arc<Self>,
         _: Arc<RuntimeConfig>,
@@ -60,7 +60,7 @@ pub(crate) trait Devices: Send + Sync {
         Ok(None)
     }
 
-    /// A slice of any card, on which to try the container engine. `None` if no card is sold in slices.
+    /// Finds a slice on which to try the container engine. `None` if no card is sold in slices.
     fn trial_slice(self: Arc<Self>) -> anyhow::Result<Option<TrialSlice>> {
         Ok(None)
     }
@@ -68,7 +68,7 @@ pub(crate) trait Devices: Send + Sync {
     /// Destroys the slices of ended leases, and tells the allocator what cannot be sold.
     fn tidy(&self) {}
 
-    /// A lease's newest figures, if they have been read.
+    /// A lease's latest readings, if there are any.
     fn readings(&self, _: LeaseId) -> Option<Vec<Reading>> {
         None
     }
@@ -78,12 +78,12 @@ pub(crate) trait Devices: Send + Sync {
         None
     }
 
-    /// Tries the hardware of a job that failed early. If it is at fault, holds it back and says why.
+    /// Tests the hardware of a job that failed early. If it is faulty, withholds it and says why.
     fn diagnose(&self, _: &RuntimeConfig, _: Hardware) -> Option<String> {
         None
     }
 
-    /// Holds back each card that has no lease until it has been checked, as after a driver's upgrade.
+    /// Withholds each idle card until it has been checked again, as after a driver upgrade.
     fn recheck_idle_cards(&self) {}
 
     /// Sells a delisted card again, by its index or its UUID. Returns whether there was one.
@@ -92,7 +92,6 @@ pub(crate) trait Devices: Send + Sync {
     }
 }
 
-/// Cards that do not exist.
 pub(crate) struct Simulated;
 
 impl Devices for Simulated {}
@@ -100,27 +99,26 @@ impl Devices for Simulated {}
 /// What a daemon sells.
 #[derive(Debug, Clone)]
 pub enum Supply {
-    /// Its own host's cards, with containers if they are to be offered.
+    /// The host's own cards, with container settings if containers are to be offered.
     Cards(Inventory, Option<Containers>),
-    /// A cluster's.
+    /// The cards of a Kubernetes cluster.
     Cluster(Kubernetes),
 }
 
-/// A supply that is ready to sell.
 pub(crate) struct OpenSupply {
     pub(crate) allocator: watch::Sender<Allocator>,
     pub(crate) devices: Arc<dyn Devices>,
     pub(crate) runtimes: RuntimeConfig,
 }
 
-/// What opening a supply needs to know of its daemon.
+/// The facts about the daemon that [`Supply::open`] needs.
 pub(crate) struct SupplyOwner<'a> {
     pub(crate) provider: PeerKey,
     pub(crate) declared: &'a [Score],
     pub(crate) worker: PathBuf,
     pub(crate) folder: &'a Path,
     pub(crate) disk_mib: u64,
-    /// A daemon with open leases must start even if its cluster is away, or they would not be settled.
+    /// With open leases, a daemon must start even if its cluster is down, so as to settle them.
     pub(crate) has_open_leases: bool,
 }
 

@@ -1,8 +1,8 @@
 //! The host's disk: what is reserved for running leases, and the pool of ended leases' files.
 //!
-//! Of all that leases could use, 45% is sold with the cards and a tenth stays free. Ended leases
-//! keep their files in whatever is not reserved, and give way when a new lease needs the room. Only
-//! what their terms promise never does, and all promises together are at most half of what is sold.
+//! Of the space that leases could use, 45% is sold with the cards and 10% stays free. Ended leases
+//! keep their files in whatever is not reserved, and are evicted when a new lease needs the room.
+//! What their terms promise is never evicted, and totals at most half of what is sold.
 
 mod pool;
 
@@ -24,7 +24,7 @@ const SOLD_PERCENT: u64 = 45;
 /// For logs, the ledger, and what a job writes past its limit before it is stopped.
 const HEADROOM_PERCENT: u64 = 10;
 
-/// What a lease earns, if `share_mib` of the disk goes with its hardware.
+/// The rate at which a lease earns kept storage, if `share_mib` of disk goes with its hardware.
 ///
 /// The leases that end on a card within a day have earned for two days at most, since the first
 /// of them may have begun a day earlier. So they are promised at most half of the card's share.
@@ -33,12 +33,12 @@ pub(crate) fn retention(share_mib: u64) -> Retention {
 }
 
 pub(crate) struct Disk {
-    /// Has a folder for each lease.
+    /// Holds one folder for each lease.
     folder: PathBuf,
     account: Mutex<Account>,
-    /// Held while files are deleted, so that no lease takes up their folder meanwhile.
+    /// Held while files are deleted, so that no lease takes over their folder meanwhile.
     pub(crate) evictions: tokio::sync::Mutex<()>,
-    /// Told when a lease has ended, which may have written past its limit.
+    /// Notified when a lease ends, since it may have written past its limit.
     pub(crate) ended: tokio::sync::Notify,
 }
 
@@ -46,15 +46,15 @@ pub(crate) struct Disk {
 struct Account {
     /// The limit of each lease that has its hardware.
     reserved: BTreeMap<LeaseId, u64>,
-    /// Those of them that are held and have no files yet. Nothing is deleted for such a lease, since it may
-    /// be about to take up an ended one's folder.
+    /// The reserved leases that are held and have no files yet. Nothing is evicted for such a
+    /// lease, since it may be about to take over an ended lease's folder.
     unclaimed: BTreeSet<LeaseId>,
     /// What each lease that waits for its hardware may have uploaded.
     waiting: BTreeMap<LeaseId, u64>,
-    /// Our own last measure of live leases' folders, each with what its worker said at that time.
+    /// Our last measurement of each live lease's folder, with what its worker reported then.
     measured: BTreeMap<LeaseId, (u64, u64)>,
     kept: BTreeMap<LeaseId, Kept>,
-    /// What is sure to be kept of each ended lease that is still to be measured.
+    /// The promised bytes of each ended lease that has not been measured yet.
     unmeasured: BTreeMap<LeaseId, u64>,
 }
 
@@ -65,13 +65,13 @@ pub(crate) struct Balance {
     /// The limits of the running leases, and what they have used of those.
     reserved: u64,
     used: u64,
-    /// What those that are unclaimed have reserved.
+    /// The part of `reserved` that belongs to unclaimed leases.
     unclaimed: u64,
-    /// The uploads of waiting leases: what has arrived, and what may still.
+    /// The uploads of waiting leases: the bytes that have arrived, and those still to come.
     waiting: u64,
     coming: u64,
     kept: u64,
-    /// What of that is not promised.
+    /// The part of `kept` that is not promised.
     evictable: u64,
 }
 
@@ -84,7 +84,7 @@ impl Balance {
         self.percent(SOLD_PERCENT) / MIB
     }
 
-    /// What must be freed before leases can have `reserved` between them.
+    /// The bytes that must be freed before leases can use `reserved` in total.
     fn shortage(self, reserved: u64) -> u64 {
         reserved
             .saturating_add(self.coming + self.percent(HEADROOM_PERCENT))
@@ -93,9 +93,9 @@ impl Balance {
 
     /// Whether the running leases and a new one of this size could all reach their limits.
     pub(crate) fn has_room(self, bytes: u64) -> bool {
-        // One that must wait for its hardware takes the place of another, and does not add to it.
+        // A lease that waits for hardware replaces another, so the total has an upper bound.
         let most = self.percent(SOLD_PERCENT).max(self.reserved).max(bytes);
-        // Uploads that were lent room leave this much, and may have arrived since they were measured.
+        // Ignore pending uploads: they leave this much room, and may have arrived unmeasured.
         self.free > 0
             && Self { coming: 0, ..self }.shortage(self.reserved.saturating_add(bytes).min(most))
                 <= self.evictable
@@ -115,7 +115,6 @@ impl Disk {
         disk
     }
 
-    /// The leases that have a folder.
     pub(crate) fn leases(&self) -> Vec<LeaseId> {
         let folders = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
         folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).collect()
@@ -165,7 +164,7 @@ impl Disk {
         }
     }
 
-    /// Whether waiting leases could upload this much more, with all that is sold still to be had.
+    /// Whether waiting leases could upload this much more, and leave room for all that is sold.
     pub(crate) async fn has_spare(&self, bytes: u64) -> bool {
         let fits = || {
             let balance = self.balance();
@@ -178,7 +177,7 @@ impl Disk {
         fits()
     }
 
-    /// Lets a lease that waits for its hardware have `bytes` in all, if they are to spare.
+    /// Lets a waiting lease upload `bytes` in total, if there is that much to spare.
     pub(crate) async fn lend(&self, id: LeaseId, bytes: u64) -> bool {
         let before = self.account().waiting.insert(id, bytes);
         if self.has_spare(0).await {
@@ -193,14 +192,14 @@ impl Disk {
         self.account().waiting.insert(id, bytes);
     }
 
-    /// Notes the reservation of a lease that was running before a restart.
+    /// Records a reservation without checking it, as for a lease that ran before a restart.
     pub(crate) fn restore(&self, id: LeaseId, bytes: u64) {
         let mut account = self.account();
         account.waiting.remove(&id);
         account.reserved.insert(id, bytes);
     }
 
-    /// Sets a lease's limit aside. Unless it is held, as much of the pool is deleted as that takes.
+    /// Reserves a lease's disk limit. Unless the lease is held, evicts kept files to make room.
     pub(crate) async fn reserve(&self, id: LeaseId, bytes: u64, is_held: bool) -> io::Result<()> {
         self.restore(id, bytes);
         self.account().unclaimed.insert(id);
@@ -218,7 +217,7 @@ impl Disk {
         Err(io::Error::new(io::ErrorKind::QuotaExceeded, "the host has too little free disk"))
     }
 
-    /// Makes room for a lease that is about to write, unless that has been done. Says whether there is room.
+    /// Makes room before a lease's first write, and returns whether there is enough.
     pub(crate) async fn claim(&self, id: LeaseId) -> bool {
         let is_first = self.account().unclaimed.remove(&id);
         !is_first || self.make_room(0).await
@@ -232,7 +231,7 @@ impl Disk {
         account.measured.remove(&id);
     }
 
-    /// Puts an ended lease's folder in the pool, unless it is there.
+    /// Adds an ended lease's folder to the pool, unless it is there already.
     pub(crate) fn keep(&self, id: LeaseId, sure_bytes: u64) {
         self.release(id);
         let mut account = self.account();
@@ -242,7 +241,7 @@ impl Disk {
         }
     }
 
-    /// For a folder that has been deleted, or whose files another lease has taken up.
+    /// Forgets a folder that was deleted, or whose files another lease has taken over.
     pub(crate) fn forget(&self, id: LeaseId) {
         let mut account = self.account();
         account.kept.remove(&id);
@@ -250,7 +249,7 @@ impl Disk {
         Kept::unload(&self.of(id));
     }
 
-    /// Trims the pool until the reservations and `more` fit. Says whether they do.
+    /// Trims the pool until the reservations and `more` fit, and returns whether they do.
     pub(crate) async fn make_room(&self, more: u64) -> bool {
         let shortage = || {
             let balance = self.balance();
@@ -277,8 +276,8 @@ impl Disk {
         shortage() == 0
     }
 
-    /// A worker measures only when its job may be past its limit. Until then, what the job has written
-    /// shows as lost from the disk, so this comes before anything is deleted or refused.
+    /// Measures live leases' folders. A worker measures only when its job may be past its limit,
+    /// and until then its writes look like lost disk. So call this before any eviction or refusal.
     pub(crate) async fn measure_live(&self) {
         let live = {
             let account = self.account();
@@ -298,7 +297,6 @@ impl Disk {
         }
     }
 
-    /// Measures the folders that are new to the pool.
     pub(crate) async fn measure(&self) {
         let unmeasured = self.account().unmeasured.clone();
         for (id, sure_bytes) in unmeasured {

@@ -1,4 +1,4 @@
-//! Keeping the minimum charge above a lease's gas, and pausing when that or paying for gas fails.
+//! Keeps the minimum charge above a lease's gas. Pauses selling if it cannot, or ETH runs short.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,17 +8,16 @@ use gpumart_protocol::Usdc;
 use crate::{lease::Leases, system_env::SystemEnv};
 
 const CHECK_EVERY: Duration = Duration::from_secs(10);
-/// A deposit, and a close with its pay-out.
+/// The gas for a deposit, and for a close with its payout.
 pub(crate) const GAS_PER_LEASE: u128 = 350_000;
 const TRANSACTIONS_PER_LEASE: u128 = 2;
-/// Only a receipt shows the L1 fee, and a paused host gets none. So an older one pauses nothing.
+/// An older L1 fee pauses nothing, since only receipts update it and a paused host gets none.
 const L1_FEE_LASTS: Duration = Duration::from_secs(600);
 const CENT_MICROS: u128 = 10_000;
 const WEI_PER_ETH: u128 = 1_000_000_000_000_000_000;
-/// Below this many leases' gas, the operator is warned.
+/// The operator is warned once the ETH covers fewer leases than this.
 const LOW_LEASES: u128 = 100;
 
-/// What the operator has said about gas.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct GasPolicy {
     pub(crate) max_fee_wei: u128,
@@ -28,11 +27,10 @@ pub(crate) struct GasPolicy {
     pub(crate) max_min_charge: Usdc,
 }
 
-/// What transactions cost now.
 #[derive(Debug, Clone, Copy)]
 struct Fees {
     price_wei: u128,
-    /// For each transaction.
+    /// The L1 fee for each transaction.
     l1_wei: u128,
 }
 
@@ -48,8 +46,8 @@ impl GasPolicy {
         fees.lease_wei().saturating_mul(self.eth_price.into()) / WEI_PER_ETH
     }
 
-    /// A lease's gas, rounded up to a cent. It falls only once gas is a fifth below the next step,
-    /// so that a price that wavers does not change it each time.
+    /// A lease's gas, rounded up to a cent. The charge falls only once gas is a fifth below the
+    /// next step, so that a wavering gas price does not keep changing it.
     fn min_charge(&self, fees: Fees, current: Usdc) -> Usdc {
         let step = |micros: u128| {
             let rounded = Usdc::checked(micros.next_multiple_of(CENT_MICROS)).unwrap_or(Usdc::MAX);
@@ -59,7 +57,7 @@ impl GasPolicy {
         current.clamp(step(micros), step(micros + micros / 4))
     }
 
-    /// Why not to sell. The `open` leases must still be closed, so their gas is set aside.
+    /// Why selling must pause, if it must. Gas is set aside to close the `open` leases.
     fn objection(&self, fees: Fees, balance_wei: u128, open: usize) -> Option<&'static str> {
         if fees.price_wei > self.max_fee_wei {
             Some("gas costs more than its cap")
@@ -72,7 +70,8 @@ impl GasPolicy {
         }
     }
 
-    /// Sets the minimum charge, and pauses or resumes selling. Says whether the ETH is running low, if the chain answers.
+    /// Sets the minimum charge, and pauses or resumes selling. Returns whether ETH is running low,
+    /// or `None` if the chain does not answer.
     pub(crate) async fn check(&self, leases: &Leases<SystemEnv>) -> Option<bool> {
         let sender = leases.env.rail.sender().ok()?;
         let chain = sender.chain();

@@ -45,7 +45,7 @@ use crate::allocator::{Allocator, Claim, Grant};
 
 /// How long an ended lease's logs and files stay.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
-/// Whoever has a share's address leaves the buyer some of the container's streams.
+/// Caps the connections through shares, so that the buyer always has some streams left.
 const MAX_VISITORS: usize = link::MAX_STREAMS - 32;
 
 /// What the ledger keeps of a lease, beside its channel.
@@ -61,7 +61,7 @@ pub struct LeaseRecord {
     usage: Usage,
     #[serde(default)]
     last_day: Day,
-    /// When its member's membership was issued, which says whether a revocation is for it.
+    /// When the member's membership was issued, which decides whether a revocation applies.
     member_since_ms: Option<u64>,
     /// The signed terms.
     pub terms: Document,
@@ -70,7 +70,7 @@ pub struct LeaseRecord {
 }
 
 impl LeaseRecord {
-    /// How much of its files is sure to be kept, once it has ended. Terms with no bound promise all.
+    /// The bytes of its files promised to be kept, once it has ended. With no retention term, all.
     pub(crate) fn sure_bytes(&self, network: &Label) -> Option<u64> {
         self.state.outcome()?;
         let retention = self.terms.open::<Terms>(network).ok()?.addition::<Retention>();
@@ -95,7 +95,7 @@ fn status_of(entry: &LedgerEntry<LeaseRecord>) -> LeaseStatus {
     }
 }
 
-/// A lease, as callers reach it. One that has ended takes no commands.
+/// A handle to a lease. One that has ended takes no commands.
 #[derive(Clone)]
 pub struct Lease<J> {
     pub(crate) terms: Arc<Signed<Terms>>,
@@ -107,11 +107,11 @@ pub struct Lease<J> {
     pub(crate) uploads: Arc<tokio::sync::Mutex<Uploads>>,
     /// A permit for each connection through a share.
     pub(crate) visitors: Arc<Semaphore>,
-    /// One permit, for whoever is checking its devices.
+    /// Has one permit, held during a challenge or a report on its devices.
     pub(crate) examiner: Arc<Semaphore>,
-    /// Cancelled when its buyer is done with holding it, and so with checking it.
+    /// Cancelled when the buyer starts or ends the lease, which stops any prover.
     pub(crate) hold_ends: CancellationToken,
-    /// For who pays whom. Its amounts are not kept up.
+    /// Use this only for the payer and payee, since its amounts are not kept up to date.
     pub(crate) channel: Arc<Channel>,
     pub(crate) member_since_ms: Option<u64>,
 }
@@ -121,19 +121,17 @@ impl<J> Lease<J> {
         self.status.borrow().state
     }
 
-    /// Notes that its buyer made a call, so that a held lease does not count as abandoned.
     pub fn note_call(&self) {
         if self.state() == LeaseState::Held {
             let _ = self.commands.try_send(Command::Apply(Event::Heard));
         }
     }
 
-    /// Ends its hold.
     pub async fn start(&self) {
         let _ = self.commands.send(Command::Apply(Event::Start)).await;
     }
 
-    /// Ends it, as its buyer does.
+    /// Ends the lease on behalf of its buyer.
     pub async fn stop(&self) {
         let _ = self.commands.send(Command::Apply(Event::End(EndReason::Stopped.into()))).await;
     }
@@ -154,13 +152,12 @@ impl<E: LeaseEnv> Leases<E> {
         self.live.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What can start now.
+    /// The offers that can start on demand.
     #[cfg(feature = "simulation")]
     pub fn offers(&self) -> Vec<gpumart_protocol::Offer> {
         self.allocator.borrow().offers(self.env.now())
     }
 
-    /// How many leases have no receipt yet.
     pub(crate) fn unsettled(&self) -> usize {
         self.live().values().filter(|lease| lease.status.borrow().receipt.is_none()).count()
     }
@@ -172,7 +169,7 @@ impl<E: LeaseEnv> Leases<E> {
         self.env.entry(id).await.map_err(ApiError::internal)
     }
 
-    /// A lease, live or final.
+    /// Looks up a lease among the live ones, and then in the ledger.
     pub async fn find(&self, id: LeaseId) -> Result<Option<Lease<E::Job>>, ApiError> {
         if let Some(lease) = self.live().get(&id) {
             return Ok(Some(lease.clone()));
@@ -181,10 +178,10 @@ impl<E: LeaseEnv> Leases<E> {
         Ok(Some(self.handle(&entry).map_err(ApiError::internal)?.0))
     }
 
-    /// Gives a task to each lease that the ledger does not have as final.
+    /// Starts a task for each lease that is not final in the ledger.
     pub async fn adopt(self: &Arc<Self>) -> anyhow::Result<()> {
         let entries = self.env.open_entries().await?;
-        // All of them first, or one that waits could move in on one that is not adopted yet.
+        // Restore all grants first, or a waiting lease could take hardware that is still in use.
         for entry in &entries {
             let (id, record) = (entry.channel.lease(), &entry.record);
             if entry.settled.is_none() {
@@ -210,10 +207,10 @@ impl<E: LeaseEnv> Leases<E> {
         Ok(())
     }
 
-    /// Claims what the running leases have been metered, so that a long one is not owed much.
+    /// Claims the metered charges of running leases, so that a long lease never owes much.
     pub async fn claim_metered(&self) -> anyhow::Result<()> {
         let mut claims = Vec::new();
-        // The meter on disk, since a claim must not be above what a restart would charge.
+        // Use the meter in the ledger, since a claim must not exceed what a restart would charge.
         for LedgerEntry { channel, record, .. } in self.env.open_entries().await? {
             if record.state.phase() == LeaseState::Running
                 && self.env.method(&channel).claims_early()

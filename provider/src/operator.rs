@@ -1,4 +1,4 @@
-//! What an operator uses: `control` of a running daemon, its `monitor`, `earnings` and the [`doctor`].
+//! The operator's tools: `control` of a running daemon, `monitor`, `earnings` and [`doctor`].
 
 mod control;
 pub mod doctor;

@@ -12,22 +12,22 @@ pub fn span(start: u32, size: u32) -> Span {
 /// A place where a slice could go.
 #[derive(Debug, Clone, Copy)]
 pub struct Candidate<'a> {
-    /// The place.
+    /// The memory slices that it would take.
     pub span: Span,
-    /// What is taken of its card.
+    /// The memory slices of its card that are already taken.
     pub used: Span,
-    /// Each place of each profile of its card, with that profile's compute slices.
+    /// Every placement of every profile of its card, each with that profile's compute slices.
     pub places: &'a [(Span, u32)],
 }
 
 impl Candidate<'_> {
-    /// What could be sold of the card: each slice that fits, at its share of the compute.
+    /// Sums the compute of every slice that would still fit on the card.
     fn room(&self, used: Span) -> u32 {
         self.places.iter().filter(|(span, _)| span & used == 0).map(|(_, compute)| compute).sum()
     }
 }
 
-/// Of free places, the one that takes least room from later leases; of equals, on the fullest card.
+/// Picks the place that takes the least room from later leases. Ties go to the fullest card.
 pub fn best_slice(candidates: &[Candidate<'_>]) -> Option<usize> {
     (0..candidates.len()).min_by_key(|index| {
         let it = candidates[*index];
@@ -35,8 +35,8 @@ pub fn best_slice(candidates: &[Candidate<'_>]) -> Option<usize> {
     })
 }
 
-/// `count` of `free` cards with the most links among them. Of equal groups it takes the one with
-/// the fewest links to the rest, so that a lease of one card breaks no pair while it need not.
+/// Picks the `count` of `free` cards with the most links among them. Ties go to the group with the
+/// fewest links to the rest, so that a one-card lease avoids breaking up a pair.
 pub(crate) fn best_cards(
     free: usize,
     count: usize,

@@ -1,5 +1,4 @@
-//! What an operator asks for each model, profile and pool, and the file that says so. It has the
-//! quotas too.
+//! The operator's prices for each model, profile and pool, and the file of prices and quotas.
 
 use std::{
     collections::BTreeMap,
@@ -20,14 +19,14 @@ const MAX_FILE_BYTES: u64 = 256 * 1024;
 const DEFAULT_BOOKING_PERCENT: u8 = 10;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
-/// USDC for an hour. A type of lease that has no price is not sold.
+/// Prices in USDC an hour. A type of lease that has no price is not sold.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Rates {
-    /// On demand.
+    /// The on-demand price.
     pub price: Option<Usdc>,
-    /// The least spot bid.
+    /// The minimum spot bid.
     pub spot: Option<Usdc>,
-    /// By reservation.
+    /// The price by reservation.
     pub reserved: Option<Usdc>,
 }
 
@@ -55,7 +54,7 @@ impl<'de> Deserialize<'de> for Price {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let text = match toml::Value::deserialize(from)? {
             toml::Value::String(text) => text,
-            // The shortest text that reads as this number is the one that was typed.
+            // A float prints as the shortest text that parses back to it, which is what was typed.
             toml::Value::Float(number) => number.to_string(),
             other => other.to_string(),
         };
@@ -99,10 +98,9 @@ struct PoolEntry {
     reserved_price: Option<Price>,
 }
 
-/// A Kubernetes node's.
 pub(crate) type NodeLabels = BTreeMap<String, String>;
 
-/// The nodes that have some labels.
+/// The nodes that have all of some labels, and their prices.
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Pool {
     name: Label,
@@ -145,7 +143,6 @@ struct Rule {
     rates: Rates,
 }
 
-/// All of an operator's prices.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Prices {
     any_card: Rates,
@@ -201,7 +198,7 @@ impl Prices {
         })
     }
 
-    /// The same as [`rates`](Self::rates), under those of the first pool that a node is in.
+    /// Like [`rates`](Self::rates), but overridden by the first pool that the node is in.
     pub(crate) fn rates_at(
         &self,
         node: &NodeLabels,
@@ -213,7 +210,6 @@ impl Prices {
         pool.unwrap_or_default().share(parts, whole).or(otherwise)
     }
 
-    /// The pools that none of these nodes is in.
     pub(crate) fn empty_pools(&self, nodes: &[&NodeLabels]) -> impl Iterator<Item = &Label> {
         let is_empty = |pool: &&Pool| !nodes.iter().any(|node| pool.has(node));
         self.pools.iter().filter(is_empty).map(|pool| &pool.name)
@@ -229,7 +225,7 @@ impl Prices {
         slice.map_or(share, |_| of(slice).or(share))
     }
 
-    /// The entries that are for none of these shapes, as after a slip of the hand.
+    /// Names the entries that match none of these models and slices, as after a typo.
     pub(crate) fn unused(&self, shapes: &[(&Label, Option<&Label>)]) -> Vec<String> {
         let is_used = |rule: &Rule| {
             shapes.iter().any(|(gpu, slice)| rule.is_for(gpu, None) || rule.is_for(gpu, *slice))
@@ -255,9 +251,9 @@ impl Rule {
 /// Where prices come from.
 #[derive(Debug, Clone)]
 pub struct PriceSource {
-    /// For any whole card.
+    /// The prices from the command line, which apply to any whole card.
     pub flags: Rates,
-    /// A file that overrules them, and is read again when it changes.
+    /// A file that overrides the flags, and is read again when it changes.
     pub file: Option<PathBuf>,
 }
 
@@ -272,8 +268,8 @@ impl PriceSource {
         read.with_context(|| format!("cannot read the prices in {}", path.display()))
     }
 
-    /// Hands on each change of the file once it has lasted, since an editor empties a file before
-    /// it fills it. After a fault, the earlier prices stay.
+    /// Applies each change to the file once two reads agree, since an editor empties a file before
+    /// it fills it. After an error, the earlier prices stay.
     pub(crate) async fn watch(self, first: Prices, apply: impl Fn(&Prices) -> anyhow::Result<()>) {
         let Some(path) = &self.file else { return };
         let (mut handled, mut seen) = (Ok(first.clone()), Ok(first));

@@ -1,4 +1,4 @@
-//! What each buyer or team may have of this provider, and what it has. No I/O, and no clock.
+//! Limits what each buyer or team may use, and tracks what it does use. No I/O, and no clock.
 
 mod rule;
 
@@ -11,10 +11,9 @@ use gpumart_protocol::{Address, LeaseId, Tenant, Usdc};
 pub(crate) use self::rule::{Rule, RuleEntry};
 
 pub(crate) const DAY_S: u64 = 24 * 3600;
-/// A buyer pays ahead, and a slow start is metered too.
+/// Slack on the length limit, since a buyer pays ahead and a slow start is metered too.
 const LENGTH_SLACK_S: u64 = 120;
 
-/// Who asks for a lease.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Customer {
     pub(crate) tenant: Option<Tenant>,
@@ -22,13 +21,13 @@ pub(crate) struct Customer {
     pub(crate) payer: Option<Address>,
 }
 
-/// What one lease counts for.
+/// What one lease counts for under the quotas.
 #[derive(Debug, Clone)]
 pub(crate) struct Use {
     pub(crate) customer: Customer,
-    /// A slice counts as one. It has none once it has ended.
+    /// A slice counts as one GPU, and an ended lease has none.
     pub(crate) gpus: u32,
-    /// From when and until when it has them.
+    /// The start and end of the time in which it holds them.
     pub(crate) time: (u64, u64),
     /// The UTC day of its last payment, and what it has spent on that day.
     pub(crate) spent: (u64, Usdc),
@@ -62,7 +61,6 @@ impl Quotas {
         rules.filter_map(|rule| Some((rule.lease_s?, rule.whose(customer)))).min()
     }
 
-    /// Checks that there is room for a new lease of `seconds`.
     pub(crate) fn check(&self, new: &Use, seconds: u64, now: u64) -> Result<(), ApiError> {
         let customer = &new.customer;
         if let Some((most_s, whose)) = self.longest_s(customer).filter(|it| seconds > it.0) {
@@ -100,7 +98,7 @@ impl Quotas {
         }
     }
 
-    /// Counts a payment that is being taken, so that no other gets its room meanwhile.
+    /// Counts a payment in progress, so that no other payment uses the same allowance meanwhile.
     pub(crate) fn spend(&mut self, lease: LeaseId, amount: Usdc, now: u64) {
         let day = now / DAY_S;
         let add = |it: &mut Use| it.spent = (day, it.spent_on(day).saturating_add(amount));
@@ -128,7 +126,7 @@ impl Quotas {
         self.uses.values().filter(|it| rule.is_shared(customer, &it.customer))
     }
 
-    /// The most that others hold at any moment of a new lease. A lease that outruns its time holds on.
+    /// The most GPUs that others hold at once during a new lease. An overdue lease still counts.
     fn peak(&self, rule: &Rule, new: &Use, now: u64) -> u32 {
         let held = Vec::from_iter(self.under(rule, &new.customer).filter(|it| it.gpus > 0));
         let at = |moment: u64| {

@@ -1,4 +1,4 @@
-//! A lease's real surroundings: this machine's clock and disk, SQLite, the chain, and workers.
+//! The real [`LeaseEnv`]: this machine's clock and disk, SQLite, the chain, and workers.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
     worker_job::WorkerJob,
 };
 
-/// The free disk that a cluster's daemon needs for a job that does not say.
+/// The free disk that a cluster's daemon needs for a job that names no disk limit.
 pub(crate) const REMOTE_DISK_MIB: u64 = 10 * 1024;
 
 pub(crate) struct SystemEnv {

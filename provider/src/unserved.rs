@@ -1,7 +1,7 @@
-//! Paying back `exact` payments that were already mined when their requests were refused.
+//! Refunds `exact` payments that were already mined when their requests were refused.
 //!
-//! No lease has them, so each is noted in a file. Its payer may still be served by sending it again, so
-//! it is paid back only once its authorization has expired.
+//! No lease owns such a payment, so each is recorded in a file. Its payer can still get a lease by
+//! sending it again, so it is refunded only once its authorization has expired.
 
 use std::{
     fs::{self, File},
@@ -34,7 +34,7 @@ impl SystemEnv {
         self.folder.with_file_name("unserved")
     }
 
-    /// Notes the payment in the header of a refused request, if it has reached us and bought nothing.
+    /// Records a refused request's payment, if it was mined and bought nothing.
     pub(crate) async fn note_unserved(&self, header: &[u8]) -> anyhow::Result<()> {
         let payment = self.payee.authenticate(header, None).ok();
         let Some(payment) = payment.filter(|it| it.channel.scheme() == Scheme::Exact) else {
@@ -70,7 +70,7 @@ impl SystemEnv {
         }
     }
 
-    /// The note stays until a later read shows the refund. The token takes each refund's nonce once.
+    /// The file stays until a later read shows the refund. Its nonce prevents a second refund.
     async fn refund_unserved(&self, path: &Path) -> anyhow::Result<()> {
         let Note { version, channel } = serde_json::from_slice(&fs::read(path)?)?;
         ensure!(version == VERSION, "it has version {version}, and this gpumart reads {VERSION}");

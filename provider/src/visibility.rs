@@ -1,4 +1,4 @@
-//! Making sure that the nodes list this host and get through to it, and saying why not.
+//! Checks that the nodes list this host and can reach it, and says why if they do not.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -13,21 +13,20 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-/// Of an announcement.
+/// How long an announcement is valid.
 pub(crate) const LIFE_S: u64 = 90;
 /// Two announcements in a row can be lost before the offers expire.
 pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
 const POLL: Duration = Duration::from_millis(20);
 const NUDGE_EVERY: Duration = Duration::from_secs(2);
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
-/// For a node to dial us back, or to hold a place for us.
+/// How long to wait for a node to dial us back, or to grant a relay reservation.
 const REACH_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 #[error("no node has taken its announcement")]
 struct Untaken;
 
-/// No node has got through to this host.
 #[derive(Debug, thiserror::Error)]
 #[error("no node gets through to it, so buyers try it last. It is reachable {0}")]
 struct Unreached(gpumart_net::Reach);
@@ -35,11 +34,11 @@ struct Unreached(gpumart_net::Reach);
 pub(crate) struct Visibility {
     pub(crate) peer: Peer,
     key: PeerKey,
-    /// The highest that this key is known to have used.
+    /// The highest sequence number that this key is known to have used.
     sequence: AtomicU64,
     /// Asks for another announcement.
     pub(crate) again: Notify,
-    /// Whether a node had its announcement, and got through to it, when that was last checked.
+    /// Whether, at the last check, a node had the announcement and could reach this host.
     pub(crate) is_listed: AtomicBool,
 }
 
@@ -65,7 +64,7 @@ impl Visibility {
         self.sequence.load(Relaxed)
     }
 
-    /// The clock carries the sequence across restarts, even with a new disk.
+    /// Follows the clock, so that the sequence keeps rising across restarts, even with a new disk.
     pub(crate) fn next_sequence(&self) -> u64 {
         self.sequence.fetch_max(clock::now_ms(), Relaxed);
         self.sequence.fetch_add(1, Relaxed) + 1
@@ -137,7 +136,7 @@ impl Visibility {
                 match (&listed, self.is_listed.swap(listed.is_ok(), Relaxed)) {
                     (Ok(()), false) => tracing::info!("this host is listed"),
                     (Err(error), true) => {
-                        tracing::warn!("this host's listing has a fault: {error:#}")
+                        tracing::warn!("this host is not listed properly: {error:#}")
                     }
                     _ => {}
                 }

@@ -1,4 +1,4 @@
-//! A job as the daemon runs it: as a worker process, which it starts and then only watches.
+//! Runs a job as a worker process, which the daemon starts and then only watches.
 
 use std::{
     fs::{self, File},
@@ -28,7 +28,7 @@ use tokio::{process::Child, sync::Notify};
 
 use crate::{devices::Devices, lease::JobProcess};
 
-/// Pods outlive their worker, which one daemon starts again this often.
+/// Pods outlive their worker, so a daemon restarts a dead worker up to this many times.
 const MAX_REVIVALS: u32 = 5;
 /// Long enough for a job to install what it needs, and then to reach its first CUDA call.
 const EARLY_MS: u64 = 300_000;
@@ -40,9 +40,9 @@ pub(crate) struct WorkerJob {
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
     revivals: Arc<AtomicU32>,
-    /// Set when a check after the job begins. What it holds is set at its end, to why CUDA failed.
+    /// Set when the CUDA check of a failed job begins. The inner cell then gets any failure.
     recheck: Arc<OnceLock<Arc<OnceLock<Option<String>>>>>,
-    /// Told when a worker that this daemon started has exited.
+    /// Notified when a worker that this daemon started has exited.
     exits: Arc<Notify>,
 }
 
@@ -65,8 +65,8 @@ impl WorkerJob {
         }
     }
 
-    /// A job that fails early may have found no CUDA, which is then tried on its hardware. Gives how
-    /// the lease ends, or `None` while that check runs.
+    /// Decides how the lease ends. A job that fails early may have found no CUDA, so CUDA is tried
+    /// on its hardware. Returns `None` while that check runs.
     fn judge(&self, outcome: Outcome, ran_ms: Option<u64>) -> Option<Outcome> {
         let has_failed = outcome.exit_code.is_some_and(|code| code != 0)
             && matches!(outcome.reason, EndReason::Exited | EndReason::Trapped);
@@ -115,7 +115,7 @@ impl WorkerJob {
         Ok(())
     }
 
-    /// Says whether a new worker has been tried.
+    /// Restarts a remote job's dead worker, and returns whether it did.
     fn revive(&self) -> bool {
         let is_due = self.folder.config().is_ok_and(|config| config.is_remote())
             && !self.folder.stop_requested();
@@ -135,13 +135,12 @@ impl WorkerJob {
             .spawn()
     }
 
-    /// How its runtime must be treated. `None` if this host no longer has that runtime.
+    /// The capabilities of the job's runtime, or `None` if this host lacks that runtime.
     pub(crate) fn capabilities(&self) -> Result<Option<Capabilities>, ApiError> {
         let job = self.folder.spec().map_err(ApiError::internal)?.job;
         Ok(self.config.select(&job).map(|runtime| runtime.capabilities()))
     }
 
-    /// The newest figures of real devices.
     pub(crate) fn readings(&self) -> Option<Vec<Reading>> {
         self.devices.readings(self.lease)
     }
@@ -198,7 +197,7 @@ impl JobProcess for WorkerJob {
     }
 
     fn observe(&self) -> (Option<u64>, Option<Outcome>) {
-        // The lock is looked at first: a worker's last status is written before it lets go.
+        // Check the lock first, since a worker writes its last status before it releases the lock.
         let (alive, status) = (self.folder.worker_lives(), self.folder.status());
         let ran_ms = status.ran_ms;
         if alive || (status.outcome.is_none() && self.revive()) {
@@ -209,7 +208,7 @@ impl JobProcess for WorkerJob {
         if !self.folder.container().exists() {
             return (ran_ms, outcome.and_then(|outcome| self.judge(outcome, ran_ms)));
         }
-        // The device is free only once the container is gone. Should this fail, the next look tries again.
+        // The device is free only once the container is gone. If this fails, the next poll retries.
         let noted = self.folder.write_status(&Status { outcome, ..status });
         let _ = noted.and_then(|()| self.spawn(Some(WorkerTask::Clear)));
         (ran_ms, None)
@@ -230,7 +229,7 @@ impl JobProcess for WorkerJob {
         Ok(())
     }
 
-    /// While the lock is held and the job has no outcome, the id in the status is still the worker's.
+    /// While the lock is held and the job has no outcome, the status's pid is still the worker's.
     fn kill(&self) {
         let status = self.folder.status();
         let is_due = status.outcome.is_none() && self.folder.worker_lives();

@@ -1,4 +1,4 @@
-//! What the stock tells onlookers of a host: how its cards are used, and what it has lately sold.
+//! Builds a host's public activity: how its cards are used, and its recent trades.
 
 use gpumart_protocol::{CardUse, Layout, Part, PartState, Trades};
 use gpumart_runtime::job::Span;
@@ -6,7 +6,7 @@ use gpumart_runtime::job::Span;
 use super::{Allocator, HostPool, WHOLE_CARD};
 use crate::card::Card;
 
-/// How long a trade is repeated, so that an announcement that is lost costs none.
+/// How long a trade stays in announcements, so that a lost announcement does not lose it.
 const TRADE_LIFE_S: u64 = 100;
 
 impl Allocator {
@@ -16,7 +16,6 @@ impl Allocator {
         )
     }
 
-    /// The layouts of all its hosts.
     pub(crate) fn card_uses(&self) -> Vec<CardUse> {
         self.pools.hosts.values().flat_map(|pool| self.layout(pool).0).collect()
     }

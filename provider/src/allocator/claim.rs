@@ -1,11 +1,11 @@
-//! What a lease has been promised, and which promises can stand together.
+//! The time and rank that a lease is promised, and which of these claims conflict.
 
 use gpumart_protocol::{Job, Sales, Tenant, Tenure, Terms, Usdc};
 
-/// A spot lease does not start on hardware that is reserved from sooner than this.
+/// A spot lease does not start on hardware whose next reservation begins sooner than this.
 const LEAST_SPOT_S: u64 = 4 * Sales::NOTICE_S;
 
-/// What decides which spot lease gives way. A network has only one of the two kinds.
+/// Decides which spot lease is pre-empted. A network uses only one of the two kinds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
     Bid(Usdc),
@@ -13,10 +13,10 @@ pub(crate) enum Rank {
 }
 
 impl Rank {
-    /// Below any lease's.
+    /// Ranks below every lease.
     pub(super) const NONE: Self = Self::Bid(Usdc::ZERO);
 
-    /// The least that pre-empts this. A step keeps a millionth from ending someone's job.
+    /// The lowest rank that pre-empts this one. Bids must rise 1%, so a tiny raise ends no job.
     pub(super) fn next(self) -> Self {
         match self {
             Self::Bid(bid) => Self::Bid(bid.share(101, 100)),
@@ -25,15 +25,14 @@ impl Rank {
     }
 }
 
-/// A claim on some hardware.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Claim {
-    /// For as long as nobody outranks it.
+    /// Lasts until a higher-ranked claim pre-empts it.
     Spot(Rank),
-    /// From now, for the free start-up time and the job's time limit.
+    /// Starts at once, and lasts for the free start-up time plus the job's time limit.
     OnDemand {
         until: u64,
-        /// It displaces no spot lease of a higher one.
+        /// Spot leases of a higher priority than this are not pre-empted.
         priority: u8,
     },
     Reserved {
@@ -72,7 +71,7 @@ impl Claim {
         )
     }
 
-    /// With the time that its job may take to stop, where that is more than the default.
+    /// Extends the claim by however much the job's grace period exceeds the default.
     pub(crate) fn with_grace(mut self, grace_s: u64) -> Self {
         if let Self::OnDemand { until, .. } | Self::Reserved { until, .. } = &mut self {
             *until += grace_s.saturating_sub(Job::DEFAULT_GRACE_S);
@@ -80,7 +79,7 @@ impl Claim {
         self
     }
 
-    /// From when and until when it may have its hardware.
+    /// The start and end of the time in which it may hold its hardware.
     pub(crate) fn time(self) -> (u64, u64) {
         match self {
             Self::Spot(_) => (0, u64::MAX),
@@ -88,7 +87,7 @@ impl Claim {
         }
     }
 
-    /// When it needs its hardware.
+    /// When it needs its hardware, or 0 for at once.
     pub(crate) fn from(self) -> u64 {
         if let Self::Reserved { from, .. } = self { from } else { 0 }
     }
@@ -97,7 +96,7 @@ impl Claim {
         if let Self::Spot(rank) = self { Some(rank) } else { None }
     }
 
-    /// Whether this claim, which has been granted, keeps a new one off its hardware.
+    /// Whether this granted claim keeps a new one off its hardware.
     pub(super) fn blocks(self, new: Self, now: u64) -> bool {
         match (self, new) {
             (Self::Spot(held), Self::Spot(rank)) => rank < held.next(),
@@ -113,7 +112,7 @@ impl Claim {
         match (self, waiting) {
             (Self::Spot(held), Self::Spot(rank)) => rank > held,
             (Self::Spot(_), _) => waiting.from() <= now + Sales::NOTICE_S,
-            // It was slow to start, and has outrun its promised time.
+            // The job was slow to start, and has run past its promised time.
             (Self::OnDemand { .. }, Self::Reserved { from, .. }) => from <= now,
             (Self::Reserved { from: ours, .. }, Self::Reserved { from, .. }) => {
                 ours < from && from <= now

@@ -1,27 +1,26 @@
-//! What a card or a slice is offered as.
+//! Turns a card or a slice into an offer.
 
 use gpumart_protocol::{Evidence, Label, Offer, OfferId, PeerKey, Score, ScoreBasis, Usdc};
 
 use crate::card::{Card, Profile, Resources};
 
-/// The name of a daemon's own host.
 pub(crate) const HOST_NAME: &str = "main";
 
-/// What holds of each whole card of a host.
+/// What all the cards of a host have in common.
 pub(crate) struct Description<'a> {
     pub(crate) provider: PeerKey,
     pub(crate) host: Label,
     pub(crate) declared: &'a [Score],
     pub(crate) evidence: Evidence,
-    /// What goes with one card.
+    /// One card's share of the host's resources.
     pub(crate) resources: Resources,
-    /// A card's compute slices, where its profiles do not show that.
+    /// A whole card's compute slices, for when its profiles do not show that.
     pub(crate) compute: u32,
 }
 
 impl<'a> Description<'a> {
-    /// A slice has its share of the card's compute in scores and the host's resources. Also gives
-    /// its share of the card's price.
+    /// Builds the offer for a card or slice, and returns its share of the card's price. A slice's
+    /// scores and resources are scaled by its share of the card's compute.
     pub(crate) fn offer(&self, card: &Card, profile: Option<&Profile>) -> (Offer, (u64, u64)) {
         let whole = card.profiles.iter().map(|it| it.compute.max(self.compute)).max().unwrap_or(1);
         let (parts, whole) = (u64::from(profile.map_or(1, |it| it.compute)), u64::from(whole));

@@ -1,4 +1,4 @@
-//! Which lease has, or is waiting for, which places.
+//! Tracks which places each lease holds or is waiting for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,15 +7,15 @@ use gpumart_runtime::job::Place;
 
 use super::claim::Claim;
 
-/// What a lease has, or will have.
+/// The hardware that a lease holds, or will hold.
 #[derive(Debug, Clone)]
 pub(crate) struct Grant {
     pub(crate) places: Vec<Place>,
     pub(crate) slice: Option<Label>,
     pub(crate) claim: Claim,
-    /// Whether its hardware is still another's, or its time is yet to come.
+    /// Whether another lease still holds the hardware, or the start time has not come.
     pub(crate) waits: bool,
-    /// Only a lease that has paid makes another give way.
+    /// Only a lease that has paid can pre-empt another.
     pub(crate) is_paid: bool,
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct Grants {
 }
 
 impl Grants {
-    /// Notes a grant: a new one, or that of a lease that began before a restart.
+    /// Records a grant, either new or recovered after a restart.
     pub(crate) fn restore(&mut self, lease: LeaseId, grant: Grant) {
         self.release(lease);
         for place in &grant.places {
@@ -39,7 +39,7 @@ impl Grants {
         self.by_lease.entry(lease).and_modify(|grant| grant.is_paid = true);
     }
 
-    /// Whether a lease stands in the way of one that has paid for its hardware.
+    /// Whether a lease must give way to a paid lease that waits for the same hardware.
     pub(crate) fn must_yield(&self, lease: LeaseId, now: u64) -> bool {
         self.by_lease.get(&lease).is_some_and(|ours| {
             let mut others = ours.places.iter().flat_map(|place| self.on(place));
@@ -47,7 +47,7 @@ impl Grants {
         })
     }
 
-    /// Frees a lease's places, and says whether it had any.
+    /// Frees a lease's places, and returns whether it had any.
     pub(crate) fn release(&mut self, lease: LeaseId) -> bool {
         let Some(Grant { places, .. }) = self.by_lease.remove(&lease) else { return false };
         for Place { card, .. } in places {
@@ -60,12 +60,12 @@ impl Grants {
         self.by_lease.contains_key(&lease)
     }
 
-    /// How many leases have some of a card now.
+    /// Counts the leases that hold part of a card, leaving out those that wait.
     pub(crate) fn leases_on(&self, card: &Label) -> usize {
         self.grants_on(card).filter(|grant| !grant.waits).count()
     }
 
-    /// The leases that have their hardware now.
+    /// The places of each lease that is not waiting.
     pub(crate) fn leased(&self) -> BTreeMap<LeaseId, Vec<Place>> {
         let present = self.by_lease.iter().filter(|(_, grant)| !grant.waits);
         present.map(|(lease, grant)| (*lease, grant.places.clone())).collect()

@@ -22,11 +22,11 @@ impl Withheld {
 
 #[derive(Debug, Default)]
 pub(crate) struct Health {
-    /// What others are using of each card, or what we could not free.
+    /// The part of each card that others are using, or that could not be freed.
     pub(crate) withheld: BTreeMap<Label, Withheld>,
     /// A fault delists its whole card, and ends the leases on its place.
     pub(crate) faults: Vec<(Place, String)>,
-    /// The leases whose slices are gone.
+    /// The leases whose MIG slices have disappeared.
     pub(crate) vanished: Vec<LeaseId>,
     /// Whether a card can leave the listing while its lease runs on, as a cluster's can.
     pub(crate) cards_may_leave: bool,

@@ -1,4 +1,4 @@
-//! Each host's shapes, and their prices.
+//! Each host's offers, the places that can serve them, and their prices.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,21 +12,21 @@ use crate::{
     prices::{NodeLabels, Prices, Rates},
 };
 
-/// An offer, and every place where it could go.
+/// An offer, and every place that could serve it.
 #[derive(Debug)]
 pub(super) struct Shape {
     pub(super) offer: Offer,
     pub(super) details: Details,
     pub(super) places: Vec<Place>,
-    /// Its share of a card's price: parts, and the whole.
+    /// Its share of a card's price, as a numerator and a denominator.
     share: (u64, u64),
-    /// Its disk, as the daemon found that at its start.
+    /// The offer's disk size when the daemon started.
     first_disk_mib: u64,
     pub(super) rates: Rates,
 }
 
 impl Shape {
-    /// Whether it is another host's, and keeps each promise of `first` at the same prices.
+    /// Whether this is another host's offer that is at least as good as `first`, at equal prices.
     pub(super) fn can_join(&self, first: &Self) -> bool {
         let (ours, theirs) = (&self.offer, &first.offer);
         ours.id != theirs.id
@@ -38,12 +38,11 @@ impl Shape {
     }
 }
 
-/// Like machines differ by a little, which the part of a node that is not sold makes up.
+/// Allows 2% less, since similar machines differ slightly and a node's unsold part covers that.
 fn is_about(has: u64, wanted: u64) -> bool {
     has >= wanted - wanted / 50
 }
 
-/// What a host has installed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Software {
     pub(crate) driver: Option<Label>,
@@ -96,7 +95,6 @@ impl HostPool {
     }
 }
 
-/// What each host has to sell, and at what prices.
 #[derive(Debug, Default)]
 pub(crate) struct Pools {
     pub(super) hosts: BTreeMap<Label, HostPool>,
@@ -108,7 +106,7 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    /// One of the shapes and its rates, even if none of it is free.
+    /// Returns an offer and its rates, even if it is sold out.
     pub(crate) fn offer(&self, id: OfferId) -> Option<(Offer, Rates)> {
         self.shape(id).map(|shape| (shape.offer.clone(), shape.rates))
     }
@@ -121,7 +119,7 @@ impl Pools {
         self.cards[&one.card].links.contains(&other.card)
     }
 
-    /// Whether NVLink joins every two of these cards, or only some.
+    /// Names the interconnect: whether NVLink joins every pair of these cards, or only some.
     pub(super) fn interconnect(&self, free: &[&Place]) -> Option<Label> {
         let links = |one: &&Place| free.iter().filter(|other| self.is_linked(one, other)).count();
         match free.iter().map(links).sum::<usize>() {
@@ -140,7 +138,7 @@ impl Pools {
         }
     }
 
-    /// Lists a host, in place of any earlier one of its name.
+    /// Adds a host, replacing any host of the same name.
     pub(crate) fn put_host(
         &mut self,
         description: &Description<'_>,
@@ -159,7 +157,7 @@ impl Pools {
         self.hosts.insert(name.clone(), pool);
     }
 
-    /// Returns the cards that it had.
+    /// Removes a host, and returns its cards.
     pub(crate) fn remove_host(&mut self, name: &Label) -> Vec<Label> {
         let HostPool { shapes, cards, .. } = self.hosts.remove(name).unwrap_or_default();
         shapes.iter().for_each(|shape| _ = self.homes.remove(&shape.offer.id));
@@ -183,7 +181,7 @@ impl Pools {
         self.hosts[self.homes.get(&id)?].shapes.iter().find(|shape| shape.offer.id == id)
     }
 
-    /// Follows a disk that has `now_mib` to sell, and had `first_mib`.
+    /// Scales each offer's disk, as the disk for sale has gone from `first_mib` to `now_mib`.
     pub(crate) fn scale_disk(&mut self, now_mib: u64, first_mib: u64) {
         for shape in self.hosts.values_mut().flat_map(|pool| &mut pool.shapes) {
             shape.offer.disk_mib =
@@ -195,7 +193,7 @@ impl Pools {
         self.prices.as_ref().map_or(0, |prices| prices.booking_percent)
     }
 
-    /// Sets the prices of leases to come, and gives remarks for the operator.
+    /// Sets the prices for new leases, and returns warnings for the operator.
     pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<BTreeSet<String>> {
         let rates = self.hosts.values().flat_map(|pool| pool.rates(prices));
         let all = Vec::from_iter(self.shapes().map(|shape| &shape.offer).zip(rates));

@@ -1,4 +1,4 @@
-//! What the stock offers of each host: on demand, as spot, and by reservation.
+//! Lists what each host offers: on demand, as spot, and by reservation.
 
 use gpumart_protocol::{
     Gap, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades, Usdc,
@@ -6,16 +6,16 @@ use gpumart_protocol::{
 
 use super::{Allocator, Claim, Rank, Shape, Software};
 
-/// Of the bids that would pre-empt something, an announcement lists the lowest few and the highest.
+/// The most spot tiers in an announcement, which lists the lowest few and the highest.
 const MAX_TIERS: usize = 4;
 
-/// All that the stock adds to a host's announcement.
+/// The allocator's part of a host's announcement.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct HostOffers {
-    /// What can start now on demand, if need be after a spot lease's notice.
+    /// What can start on demand, either at once or after a spot lease's notice.
     pub(crate) offers: Vec<Offer>,
     pub(crate) sales: Sales,
-    /// What holds of every card behind each offer.
+    /// The details that every card behind each offer meets.
     pub(crate) details: OfferDetails,
     pub(crate) software: Software,
     pub(crate) layout: Layout,
@@ -44,7 +44,6 @@ impl Allocator {
         }
     }
 
-    /// What all of its hosts offer on demand.
     #[cfg(any(test, feature = "simulation"))]
     pub(crate) fn offers(&self, now: u64) -> Vec<Offer> {
         self.pools.hosts().flat_map(|host| self.host_offers(host, now).offers).collect()
@@ -61,7 +60,7 @@ impl Allocator {
         for shape in shapes {
             sales.spot.extend(self.tiers(shape, now));
             sales.gaps.extend(self.gap(shape, now));
-            // No claim that has been granted reaches this far.
+            // No granted claim reaches this far, so only hardware that is unfit is left out.
             let some_day = Claim::Reserved { from: u64::MAX - 1, until: u64::MAX };
             let reserved = shape.rates.reserved.map(|price| self.list(shape, some_day, price, now));
             sales.reserved.extend(reserved.filter(|offer| offer.available > 0));
@@ -80,7 +79,7 @@ impl Allocator {
             let price = if let Rank::Bid(bid) = rank { bid } else { floor };
             let offer = self.list(shape, Claim::Spot(rank), price, now);
             let unused = self.open(shape, Claim::Spot(rank), Some(Rank::NONE), now).len() as u32;
-            // So that what needs no pre-emption can be asked for alone.
+            // A separate tier lets a buyer ask for only the hardware that needs no pre-emption.
             if tiers.is_empty() && (1..offer.available).contains(&unused) {
                 let offer = Offer { available: unused, ..offer.clone() };
                 tiers.push(SpotOffer { offer, preempts: 0 });

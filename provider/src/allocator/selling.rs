@@ -5,22 +5,22 @@ use gpumart_protocol::{Announcement, Job, Usdc};
 #[derive(Debug, Default)]
 pub(crate) struct Selling {
     pub(crate) min_charge: MinCharge,
-    /// Why its operator has stopped selling.
+    /// Why the operator has stopped selling, if so.
     pub(crate) closed: Option<&'static str>,
-    /// Why gas keeps it from selling for now.
+    /// Why gas has paused selling, if it has.
     pub(crate) paused: Option<&'static str>,
-    /// Why its cluster does.
+    /// Why a problem with the cluster has paused selling, if one has.
     pub(crate) cluster_fault: Option<&'static str>,
-    /// Whether other files have taken the disk that running leases need, or all of it.
+    /// Whether other files have filled the disk, or the part of it that running leases need.
     pub(crate) is_disk_full: bool,
     /// Whether CUDA starts only outside the confinement of WASI jobs.
     pub(crate) lacks_wasm_cuda: bool,
-    /// Whether containers cannot start for now.
+    /// Whether the container engine or the cluster is unavailable.
     pub(crate) is_engine_away: bool,
 }
 
 impl Selling {
-    /// Why nothing is sold.
+    /// Why nothing is being sold, if that is so.
     pub(crate) fn objection(&self) -> Option<&'static str> {
         self.closed
             .or(self.paused)
@@ -28,7 +28,7 @@ impl Selling {
             .or(self.cluster_fault)
     }
 
-    /// Whether a runtime that the host has works now.
+    /// Whether one of the host's runtimes is working.
     pub(crate) fn runs(&self, runtime: &str) -> bool {
         match runtime {
             Job::CONTAINER => !self.is_engine_away,
@@ -38,7 +38,7 @@ impl Selling {
     }
 }
 
-/// The minimum charge can change while buyers hold announcements of the old one.
+/// The minimum charge, which can change while buyers hold announcements of an older one.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct MinCharge {
     pub(crate) current: Usdc,
@@ -58,7 +58,7 @@ impl MinCharge {
         self.current = new;
     }
 
-    /// What holds for a buyer who has `seen` one announced.
+    /// The charge that a buyer has `seen`, if a live announcement may name it, or else the current.
     pub(crate) fn for_buyer(&self, seen: Option<Usdc>, now: u64) -> Usdc {
         seen.filter(|seen| *seen >= self.lowest(now)).unwrap_or(self.current)
     }

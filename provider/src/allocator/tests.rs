@@ -121,7 +121,7 @@ fn reserved(from: u64, until: u64) -> Claim {
     Claim::Reserved { from, until }
 }
 
-/// Takes one of the first shape at time 0, pays, and says whether it has to wait.
+/// Takes one of the first offer at time 0, pays, and returns whether the lease has to wait.
 fn claim(allocator: &mut Allocator, number: u8, claim: Claim) -> Option<bool> {
     let grant = allocator.take(lease(number), (nth(allocator, 0).id, 1), claim, 0)?;
     allocator.grants.note_paid(lease(number));

@@ -1,4 +1,4 @@
-//! A lease's devices: their figures, their signed reports, and challenges.
+//! Routes for a lease's devices: metrics, signed reports, and challenges.
 
 use std::{os::unix::net::UnixStream, sync::Arc, time::Duration};
 
@@ -16,11 +16,11 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Lease, Leases, json_body, tunnels};
 
-/// Both challenges at their slowest, with the verifier's own work between them.
+/// Allows for both challenges at their slowest, plus the verifier's own work between them.
 const PROVER_LIFE: Duration = Duration::from_secs(600);
 const PROVER_EXIT: Duration = Duration::from_secs(10);
 
-/// What its devices are doing.
+/// The current readings of the lease's devices.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/metrics", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),
@@ -65,7 +65,7 @@ pub(super) async fn reports(
     .await
 }
 
-/// A tunnel to a prover. It needs all of the devices' memory, so it lives only while no job does.
+/// A tunnel to a prover. It needs all of the devices' memory, so it runs only before the job.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/challenge", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),
@@ -107,7 +107,7 @@ pub(super) async fn dismiss_prover(lease: &Lease) {
     let _ = tokio::time::timeout(PROVER_EXIT, lease.examiner.acquire()).await;
 }
 
-/// The right to check a lease's devices, which another lease may still be using.
+/// Takes the permit to check a lease's devices. Fails while another lease may still be using them.
 fn examiner(lease: &Lease) -> Result<OwnedSemaphorePermit, ApiError> {
     if lease.status.borrow().waiting {
         return Err(ApiError::conflict("waiting", "the lease does not have its devices yet"));

@@ -28,7 +28,7 @@ use sha2::{Digest, Sha256};
 use super::{Lease, Leases};
 use crate::lease::{LeaseEnv, Refusal};
 
-/// The largest inline program in base64, with the largest arguments.
+/// Fits the largest inline program in base64, plus the largest arguments.
 const MAX_CREATE_BYTES: usize = 1 << 20;
 const MAX_EXTEND_BYTES: usize = 1024;
 
@@ -52,7 +52,7 @@ impl Call {
         Ok(Self { url: base_url(&headers) + uri.path(), uri, body, payment })
     }
 
-    /// What a repeat of this request, with the same `payment`, is known by.
+    /// Identifies this request and its `payment`, so that a repeat is recognized.
     fn digest(&self, payment: &[u8]) -> B256 {
         sha256(&[self.uri.path().as_bytes(), &self.body, payment].map(Sha256::digest).concat())
     }
@@ -66,7 +66,7 @@ fn sha256(bytes: &[u8]) -> B256 {
     B256::new(Sha256::digest(bytes).into())
 }
 
-/// Anyone may send a transfer to the chain, so a request that is refused may have paid all the same.
+/// Records a refused request's payment for refund, since anyone may have sent it to the chain.
 pub(super) async fn note_unserved(
     State(leases): State<Arc<Leases>>,
     request: axum::extract::Request,
@@ -131,9 +131,9 @@ pub(super) async fn create(
         return Ok(payment_required(quote(), None));
     };
     let opened = async {
-        // The answer holds the token, so all of the header counts: the chain shows the rest.
+        // The response holds the token, so digest the whole header: part of it is public on chain.
         let (request, payment) = (call.digest(payment), payee.authenticate(payment, None)?);
-        // A signature costs nothing. If a flood ends the first try, its lease is there for the next.
+        // Signing is free, so shield only a known lease from floods. A cut-off try leaves one.
         leases.find(payment.channel.lease()).await?.inspect(|_| pass.grant());
         let token = leases.env.token(payment.channel.lease());
         Ok((leases.open(order, payment, request).await?, token))

@@ -1,4 +1,4 @@
-//! Where a lease's work folder is: on this machine, or while its job runs in a cluster, in its pod.
+//! Routes file calls to a lease's work folder, which is on this machine or in the job's pod.
 
 use std::{fs, io, sync::Arc, time::Duration};
 
@@ -24,7 +24,7 @@ use gpumart_protocol::{
 use super::{Lease, Leases, is_same_secret, json_body, tunnels::enter};
 use crate::disk::Disk;
 
-/// How long a call waits for a folder that is on its way to a pod, or back.
+/// How long a call waits for a folder that is being copied to a pod, or back.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A work folder on the daemon's own disk.
@@ -43,7 +43,7 @@ impl FolderHolder for HostDisk {
         bounds(&self.lease)
     }
 
-    /// A lease that waits for its hardware has no disk reserved, and gets only what nobody needs.
+    /// A lease that waits for its hardware has no disk reserved, so it gets only spare room.
     async fn make_room(&self, bytes: u64) -> Result<(), ApiError> {
         let (id, waits) = (self.lease.terms.lease, self.lease.status.borrow().waiting);
         if !waits {
@@ -107,7 +107,7 @@ async fn wait_until(lease: &Lease, state: LeaseState) -> bool {
     lease.state() >= state
 }
 
-/// The job can take over the far end, so it gets no header, and sets none.
+/// Strips the headers in both directions, since the job can take over the pod's end.
 async fn forward(pod: tokio::net::UnixStream, mut request: Request) -> Result<Response, ApiError> {
     request.headers_mut().clear();
     let answer =
@@ -180,7 +180,7 @@ pub(super) async fn take(
         if taker.status.borrow().waiting {
             disk.restore_waiting(taker.terms.lease, usage.bytes);
         }
-        // That notice was the earlier lease's.
+        // A pre-emption notice in the folder was meant for the earlier lease.
         let _ = fs::remove_file(taker.job.folder.work().join(Sales::NOTICE_FILE));
         fs::write(note, id.to_string()).map_err(folder_error)?;
         Ok(StatusCode::NO_CONTENT)

@@ -1,6 +1,6 @@
-//! Shares: addresses that lead to one port of a container, over HTTP, and to nothing else.
+//! Shares: URLs that proxy HTTP to one port of a container, and give access to nothing else.
 //!
-//! The key is in the path, so `Authorization` is the job's own to use.
+//! The key is in the path, which leaves the `Authorization` header for the job to use.
 
 use std::{fs, sync::Arc, time::Duration};
 
@@ -51,7 +51,7 @@ pub(super) async fn list(lease: Lease) -> Json<Page<Share>> {
     Json(Page { items: shares_of(&lease), next: None })
 }
 
-/// A port has one share, so asking again gives the same.
+/// Shares a port. A port has only one share, so a repeated call returns the same one.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/shares", operation_id = "share", security(("lease" = [])),
     params(("id" = LeaseId, Path)),
@@ -103,7 +103,7 @@ pub(super) async fn visit(
         Some((lease, share))
     });
     let (lease, share) =
-        found.ok_or_else(|| ApiError::not_found("this share was revoked, or never was"))?;
+        found.ok_or_else(|| ApiError::not_found("this share was revoked, or does not exist"))?;
     let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
     let permit = lease.visitors.clone().try_acquire_owned().map_err(busy)?;
 
@@ -117,7 +117,7 @@ pub(super) async fn visit(
     request.headers_mut().insert(header::HOST, text(format!("localhost:{}", share.port))?);
     request.headers_mut().insert("x-forwarded-prefix", text(prefix)?);
 
-    // The connection has a task of its own, whose end cuts off whatever is under way on it.
+    // The connection gets its own task, so that a revocation cuts off requests in progress.
     let server = enter(&lease, &link::Request::Port(share.port)).await?;
     let (near, far) = tokio::io::duplex(BUFFER_BYTES);
     let file = lease.job.folder.shares().join(share.port.to_string());
@@ -140,7 +140,7 @@ pub(super) async fn visit(
     let mut answer = http::exchange(near, request).await.map_err(|error| {
         ApiError::new(StatusCode::BAD_GATEWAY, "no_answer", format!("the job's server: {error}"))
     })?;
-    // The job takes itself to be at the root.
+    // The job assumes that it is served at the root, so its redirects need the share's prefix.
     let location = answer.headers().get(header::LOCATION).and_then(|it| it.to_str().ok());
     if let Some(path) = location.filter(|path| path.starts_with('/') && !path.starts_with("//")) {
         let location = text(format!("{base}{path}"))?;

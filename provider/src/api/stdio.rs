@@ -82,7 +82,7 @@ impl Tail {
     async fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
         let began = Instant::now();
         loop {
-            // Looked at before the read: once the lease has ended, the log is whole.
+            // Check before reading, since the log is complete only once the lease has ended.
             let is_last = !self.view.follow || self.lease.state() == LeaseState::Ended;
             self.unframed.reserve(READ_BYTES);
             if self.file.read_buf(&mut self.unframed).await? == 0 {
@@ -117,7 +117,7 @@ impl Tail {
 pub(super) struct Input {
     /// Where the body goes in the whole input, so that a repeated request adds nothing.
     offset: u64,
-    /// Whether this is the last of it.
+    /// Whether this is the end of the input.
     end: bool,
 }
 

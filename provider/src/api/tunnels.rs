@@ -1,4 +1,4 @@
-//! Reaching into a running container: a command, a port, or ssh.
+//! Tunnels into a running container: to a command, a port, or ssh.
 
 use axum::{
     Json,
@@ -21,9 +21,9 @@ use tokio::{net::UnixStream, time::timeout};
 
 use super::{Lease, json_body};
 
-/// A container with no processor to spare is slow to answer.
+/// This is long because a container whose processors are all busy is slow to answer.
 const ANSWER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
-/// Of each stream, in an answer that is not a tunnel.
+/// The limit on stdout and on stderr, when `exec` returns them as JSON.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
@@ -36,7 +36,7 @@ pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// A stream into the container, on which the request has been granted.
+/// Connects to the container's agent, and returns the stream once it has accepted `request`.
 pub(super) async fn enter(lease: &Lease, request: &link::Request) -> Result<UnixStream, ApiError> {
     if lease.state() != LeaseState::Running {
         check_is_container(lease)?;
@@ -55,7 +55,7 @@ pub(super) async fn enter(lease: &Lease, request: &link::Request) -> Result<Unix
     }
 }
 
-/// The caller of a route that is only a tunnel.
+/// Requires that the request asks to upgrade to a tunnel.
 pub(super) fn caller(request: &mut Request) -> Result<Caller, ApiError> {
     Caller::of_ours(request).ok_or_else(|| {
         let message = format!("this route is a tunnel: send `Upgrade: {}`", tunnel::PROTOCOL);
@@ -100,7 +100,7 @@ pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiE
     open(&lease, request, link::Request::Ssh).await
 }
 
-/// A tunnel of packets if that is asked for, or else the whole output once the command has ended.
+/// Runs a command. Gives a tunnel of packets if asked to upgrade, or else its output when it ends.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/exec", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),

@@ -1,4 +1,4 @@
-//! Looking after the disk: deleting old leases' folders, and offering only what there is.
+//! Deletes old leases' folders, and keeps the offered disk in line with the free space.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ pub(super) async fn restore(leases: &Leases<SystemEnv>) {
     }
 }
 
-/// `sold_mib` is what the offers were made from.
+/// Sweeps and measures the disk in a loop. `sold_mib` is the size that the first offers assumed.
 pub(super) async fn keep_checking(leases: &Leases<SystemEnv>, sold_mib: u64) {
     let (disk, mut offered_mib) = (&leases.env.disk, sold_mib);
     loop {

@@ -1,5 +1,5 @@
-//! A Kubernetes cluster's nodes as the supply of cards. Keeps the allocator to what the scheduler
-//! would let a lease have, by reading each `node` and the `amounts` that pods request.
+//! Sells the cards of a Kubernetes cluster. It reads each `node` and the `amounts` that pods
+//! request, and limits the allocator to what the scheduler would let a lease have.
 
 mod amounts;
 mod node;
@@ -25,7 +25,7 @@ use self::{amounts::Amounts, node::GpuNode};
 use super::{Devices, OnBusy, OpenSupply, SupplyOwner};
 use crate::allocator::{Allocator, Description, Withheld};
 
-/// Leases come and go too. This asks the cluster nothing.
+/// Leases come and go without a cluster event, so recount on a timer. That makes no API call.
 const RECOUNT_EVERY: Duration = Duration::from_secs(5);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(120);
@@ -35,7 +35,7 @@ const UNREACHABLE: &str = "its cluster does not answer";
 
 type Nodes = BTreeMap<String, Result<GpuNode, String>>;
 
-/// What a pod has of its node.
+/// The resources that a pod requests on its node.
 #[derive(PartialEq)]
 struct Tenancy {
     node: String,
@@ -53,7 +53,7 @@ impl Tenancy {
     }
 }
 
-/// The pure part: what the stock has been told of each node.
+/// Keeps the allocator in step with the nodes and pods. It does no I/O.
 struct Lister {
     provider: PeerKey,
     declared: Vec<Score>,
@@ -61,7 +61,7 @@ struct Lister {
 }
 
 impl Lister {
-    /// Says whether the stock has changed.
+    /// Returns whether the allocator has changed.
     fn update<'a>(
         &mut self,
         allocator: &mut Allocator,
@@ -72,7 +72,7 @@ impl Lister {
         if has_changed {
             self.relist(allocator, nodes);
         }
-        // A lease counts by its grant, which is there before its pod.
+        // Our leases are counted by their grants, which exist before their pods do.
         let mut others = BTreeMap::<&str, Amounts>::new();
         for pod in
             pods.filter(|pod| !pod.lease.is_some_and(|lease| allocator.grants.is_granted(lease)))
@@ -124,7 +124,7 @@ impl Lister {
     }
 }
 
-/// Holds back the cards for which `left` has no room, after those that are leased.
+/// Withholds the cards that `left` has no room for, counting the leased cards first.
 fn withhold(allocator: &mut Allocator, node: &GpuNode, mut left: Amounts) -> bool {
     let (mut cards, mut has_changed) = (Vec::from_iter(&node.cards), false);
     cards.sort_by_key(|(card, _)| allocator.grants.leases_on(&card.uuid) == 0);
@@ -141,7 +141,7 @@ fn withhold(allocator: &mut Allocator, node: &GpuNode, mut left: Amounts) -> boo
     has_changed
 }
 
-/// The daemon's two watches.
+/// Watches the cluster's nodes and pods.
 pub(crate) struct ClusterWatch {
     cluster: Cluster,
     allocator: watch::Sender<Allocator>,
@@ -149,7 +149,7 @@ pub(crate) struct ClusterWatch {
     nodes: watch::Receiver<Reflector<Result<GpuNode, String>>>,
     pods: watch::Receiver<Reflector<Option<Tenancy>>>,
     fault: Option<String>,
-    /// Whether network policies hold, or why that is not shown.
+    /// `Ok` if network policies are proved to be enforced, or else why they are not.
     isolation: Result<(), String>,
     _watches: JoinSet<()>,
 }
@@ -188,7 +188,7 @@ impl ClusterWatch {
         Self { cluster, allocator, lister, nodes, pods, isolation, fault: None, _watches: watches }
     }
 
-    /// Fills the stock, or says why there is nothing to sell.
+    /// Fills the allocator for the first time, or says why there is nothing to sell.
     async fn first(&mut self) -> anyhow::Result<()> {
         self.cluster.check_rights().await?;
         let listed = async {
@@ -201,7 +201,7 @@ impl ClusterWatch {
         match self.lister.listed.first_key_value() {
             None => bail!("{}", self.why_none().await?),
             Some((name, Err(why))) if self.lister.listed.values().all(Result::is_err) => {
-                bail!("no node that is selected can be sold. Of {name}: {why}")
+                bail!("no selected node can be sold. Node {name}: {why}")
             }
             Some(_) => {}
         }
@@ -211,7 +211,7 @@ impl ClusterWatch {
         Ok(())
     }
 
-    /// Says whether it has tried, which takes a node where a pod can start.
+    /// Returns whether a proof was attempted. That needs a node where a pod can start.
     async fn prove_isolation(&mut self) -> bool {
         let is_open = |(_, node): &(_, &Result<GpuNode, _>)| {
             node.as_ref().is_ok_and(|it| it.obstacle.is_none())
@@ -238,7 +238,7 @@ impl ClusterWatch {
         loop {
             if Instant::now() >= next_proof && self.prove_isolation().await {
                 next_proof = Instant::now() + PROVE_AGAIN_AFTER;
-                self.isolation.iter().for_each(|()| tracing::info!("network policies hold"));
+                self.isolation.iter().for_each(|()| tracing::info!("network policies work"));
                 _ = self
                     .isolation
                     .as_ref()
@@ -314,7 +314,7 @@ pub(super) async fn open(chosen: Kubernetes, owner: SupplyOwner<'_>) -> anyhow::
     Ok(OpenSupply { allocator, devices: Arc::new(ClusterDevices(watch.into())), runtimes })
 }
 
-/// For each term of a selector that no node has, the label that is most like it.
+/// For each selector term that no node has, suggests the most similar label.
 fn near_misses(selector: &str, labels: &BTreeSet<String>) -> String {
     let is_known =
         |term: &&str| labels.iter().any(|it| it == term || it.starts_with(&format!("{term}=")));

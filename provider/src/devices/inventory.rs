@@ -24,7 +24,7 @@ use crate::{
     prices::NodeLabels,
 };
 
-/// What a simulated host says of its driver, so that it is matched with any image.
+/// The CUDA version that a simulated host reports, so that it matches any image.
 const SIMULATED_CUDA: &str = "13.2";
 
 /// A host's cards.
@@ -34,7 +34,7 @@ pub struct Inventory {
     pub(crate) evidence: Evidence,
     pub(crate) driver: Option<Label>,
     pub(crate) cuda: Option<Label>,
-    /// Why any card that the driver counts is not among them.
+    /// Why each card that the driver counts is missing from `cards`.
     pub(crate) left_out: Vec<String>,
     pub(crate) nvml: Option<Arc<Driver>>,
 }
@@ -95,14 +95,14 @@ impl Inventory {
         Ok(self)
     }
 
-    /// Keeps each card that is in MIG mode, so that no slice is made.
+    /// Keeps every card that is in MIG mode off the market, so that no slice is made.
     #[must_use]
     pub fn keep_sliced(mut self) -> Self {
         self.cards.iter_mut().for_each(|card| card.is_kept |= !card.profiles.is_empty());
         self
     }
 
-    /// Sells cards whatever else is using them, each by its index or its UUID.
+    /// Sells cards even while other programs use them, each by its index or its UUID.
     pub fn sell_in_use(mut self, names: &[String]) -> anyhow::Result<Self> {
         for name in names {
             self.card_to("sell", name)?.is_sold_in_use = true;
@@ -117,7 +117,7 @@ impl Inventory {
         })
     }
 
-    /// What holds for each of these cards, which share the host's `resources`.
+    /// Describes what the cards have in common. They share the host's `resources` equally.
     pub(crate) fn describe<'a>(
         &self,
         provider: PeerKey,
@@ -129,7 +129,6 @@ impl Inventory {
         Description { provider, host, declared, evidence: self.evidence, resources, compute: 1 }
     }
 
-    /// An allocator of these cards. It offers nothing until it has prices.
     pub(crate) fn allocator(&self, description: &Description<'_>) -> Allocator {
         let software = Software { driver: self.driver.clone(), cuda: self.cuda.clone() };
         let mut allocator = Allocator::default();
@@ -137,7 +136,7 @@ impl Inventory {
         allocator
     }
 
-    /// The settings of this host's workers. `folder` is the provider's.
+    /// Builds the settings for this host's workers. `folder` is the provider's folder.
     pub(crate) fn runtime_config(&self, worker: PathBuf, folder: &Path) -> RuntimeConfig {
         let whole = self.cards.iter().filter(|it| self.nvml.is_some() && it.profiles.is_empty());
         let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
@@ -177,7 +176,7 @@ impl Inventory {
         docker::prepare(chosen, &Vec::from_iter(trials.map(trial)), folder).await
     }
 
-    /// Cards that do not exist, in MIG mode if `mig`.
+    /// Makes simulated cards, in MIG mode if `mig` is set.
     pub fn simulated(groups: &[SimulatedCards], mig: bool) -> anyhow::Result<Self> {
         let mut cards = Vec::new();
         for SimulatedCards { model, count } in groups {

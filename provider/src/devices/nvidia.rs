@@ -1,9 +1,9 @@
 //! A host's real cards while they are being sold.
 //!
-//! `slices` makes and destroys each lease's MIG instance, whose device files are its `device_files`.
-//! `health` delists a card that fails, and `cuda` holds one back until CUDA starts on it, or on a
-//! `trial` slice of it. `threads` runs these beside the daemon, and reads what each lease's devices
-//! are doing. What must outlast the daemon but not the boot is in a `boot_state`.
+//! `slices` makes and destroys each lease's MIG instance, and `device_files` finds its files.
+//! `health` delists a card that fails. `cuda` withholds a card until CUDA starts on it or on a
+//! `trial` slice. `threads` runs these checks and reads the devices, and `ops` implements
+//! `Devices`. `boot_state` stores what must survive a restart of the daemon, but not a reboot.
 
 mod boot_state;
 mod cuda;
@@ -36,12 +36,11 @@ use crate::{
     card::Card,
 };
 
-/// How long trouble with a slice is waited out.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SliceTimeouts {
-    /// Between tries at destroying one that is in a new one's way.
+    /// The pause between attempts to destroy a slice that is in a new one's way.
     pub(crate) retry: Duration,
-    /// How long a card that could not make one is not offered.
+    /// How long a card is withheld after it fails to make a slice.
     pub(crate) rest: Duration,
 }
 
@@ -51,7 +50,7 @@ impl Default for SliceTimeouts {
     }
 }
 
-/// Every method but [`readings`](Self::readings) blocks.
+/// The NVIDIA cards of this host. Every method but `readings` blocks.
 #[derive(Debug)]
 pub(crate) struct NvidiaDevices {
     driver: Arc<Driver>,
@@ -63,9 +62,9 @@ pub(crate) struct NvidiaDevices {
     /// Cards that could not make a slice: since when, and why.
     resting: Mutex<BTreeMap<Label, (Instant, String)>>,
     doubts: Mutex<BTreeMap<Label, Doubt>>,
-    /// What stands for a lease, for each trial slice.
+    /// The made-up lease id of each trial slice.
     trials: Mutex<BTreeSet<LeaseId>>,
-    /// Each ready slice's GPU instance, for those who must not wait for `slices`.
+    /// Each ready slice's GPU instance id, for readers that must not wait for the `slices` lock.
     instances: Mutex<BTreeMap<LeaseId, u32>>,
     readings: Mutex<BTreeMap<LeaseId, Vec<Reading>>>,
     /// When each card may next be asked for a report.
@@ -77,7 +76,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl NvidiaDevices {
-    /// `None` for simulated cards. It destroys nothing until the open leases are in the stock.
+    /// Returns `None` for simulated cards. Destroys no slice, as the open leases are not known yet.
     pub(crate) fn open(
         inventory: &Inventory,
         allocator: &Sender<Allocator>,
@@ -113,7 +112,7 @@ impl NvidiaDevices {
         self.allocator.borrow().grants.leases_on(&card.uuid) > 0
     }
 
-    /// What, beside a lease, is using a whole card.
+    /// Describes what other than a lease is using a whole card.
     pub(crate) fn other_use(&self, card: &Card) -> Option<String> {
         (!card.is_sold_in_use && !self.is_leased(card))
             .then(|| nvml::other_use(&self.driver, card))?
@@ -125,7 +124,7 @@ impl NvidiaDevices {
 
     fn tidy_slices(&self, card: &Card) {
         let mut slices = lock(&self.slices);
-        // Read under the lock: a lease is in the stock before its slice is made.
+        // Read this under the lock, since a lease enters the allocator before its slice is made.
         let mut open: Vec<LeaseId> =
             self.allocator.borrow().grants.leased().keys().copied().collect();
         open.extend(lock(&self.trials).iter());
@@ -157,7 +156,7 @@ impl NvidiaDevices {
         });
     }
 
-    /// Whether all of a card has failed. A call on it could hang, and hold up the other cards.
+    /// Whether the whole card has failed. A call on it could hang, and delay the other cards.
     fn is_failed(&self, uuid: &Label) -> bool {
         self.allocator
             .borrow()

@@ -47,9 +47,9 @@ unsafe impl Sync for Handle {}
 #[derive(Debug)]
 pub(crate) struct Driver {
     pub(crate) nvml: Nvml,
-    /// Where its parts of `/proc` and `/dev` are. Only a fake driver has them elsewhere.
+    /// The root of its `/proc` and `/dev` files. This is `/` except for a fake driver.
     pub(crate) root: PathBuf,
-    /// Each listed card's, by its UUID. NVML's own look-up fails for all once any card is lost.
+    /// Each card's handle, by UUID. NVML's own lookup fails for every card once any card is lost.
     handles: BTreeMap<Label, Handle>,
 }
 
@@ -82,7 +82,7 @@ impl Driver {
     }
 }
 
-/// An error in words. nvml-wrapper has none for this one.
+/// Describes an error. nvml-wrapper has no variant for code 23, "insufficient resources".
 pub(crate) fn words(error: &NvmlError) -> String {
     match error {
         NvmlError::UnexpectedVariant(23) => "the card has no room for it".to_owned(),

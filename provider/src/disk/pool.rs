@@ -1,4 +1,4 @@
-//! One ended lease's files: what they take, and deleting some of them.
+//! Measures and trims the files of one ended lease.
 
 use std::{cmp::Reverse, fs, time::Duration};
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 const FILE: &str = "kept.json";
-/// What an empty file or a folder takes.
+/// The space counted for an empty file or a folder.
 const ENTRY_BYTES: u64 = 512;
 /// Files that are this new, or were read this recently, are probably being fetched.
 const FRESH: Duration = Duration::from_secs(600);
@@ -16,11 +16,11 @@ const FRESH: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Kept {
     pub(super) bytes: u64,
-    /// What its terms promise.
+    /// The bytes that its terms promise to keep.
     pub(super) sure_bytes: u64,
 }
 
-/// What a live lease's files take. It blocks.
+/// Measures a live lease's files. This blocks.
 pub(super) fn allocated(folder: &JobFolder) -> u64 {
     let folders = [folder.work(), folder.drafts(), folder.mounts()].map(|it| WorkDir::open(&it));
     folders.iter().flatten().map(|it| it.usage(Bounds::CONTAINER).allocated).sum()
@@ -35,7 +35,7 @@ impl Kept {
         let _ = fs::remove_file(folder.join(FILE));
     }
 
-    /// It blocks.
+    /// Measures an ended lease's files, and saves the result. This blocks.
     pub(super) fn measure(folder: &JobFolder, sure_bytes: u64) -> Self {
         let usage =
             WorkDir::open(&folder.work()).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
@@ -49,8 +49,8 @@ impl Kept {
         kept
     }
 
-    /// The lowest gives way first. Of those that are worth deleting, that is one that is no longer whole,
-    /// then one that is not being fetched, and then the one that has paid least for its room.
+    /// The eviction order, lowest first. Tiny folders go last. Of the rest, those already trimmed
+    /// go first, then those not being fetched, then those that have paid least for their room.
     pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
         let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
         let is_fresh = [folder.active(), folder.join("status.json")]
@@ -65,8 +65,8 @@ impl Kept {
         )
     }
 
-    /// Frees `wanted` bytes, or all that is not promised. The largest files go first, but
-    /// none that would leave less than the promise, if smaller ones are enough.
+    /// Frees `wanted` bytes, or all that is not promised. The largest files go first, but a file
+    /// that would cut into the promised bytes is spared if smaller files are enough.
     pub(super) async fn trim(self, folder: JobFolder, wanted: u64) -> Self {
         let (Self { bytes, sure_bytes }, own) = (self, folder.clone());
         let most_bytes = bytes.saturating_sub(wanted).max(sure_bytes);
@@ -78,14 +78,14 @@ impl Kept {
         if has_more || left.bytes <= most_bytes {
             return left;
         }
-        // What is left has no name that can be listed, or is all folders.
+        // What is left is only folders, or files whose names cannot be listed.
         JobFolder::at(folder.work()).remove().await;
         let _ = fs::File::create(folder.trimmed());
         spawn_blocking(move || Self::measure(&folder, sure_bytes)).await.unwrap_or(left)
     }
 }
 
-/// Says whether it has left any file that it could have deleted.
+/// Deletes the largest files until `wanted` bytes are freed. Returns whether any file is left.
 fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) -> bool {
     let work = WorkDir::open(&folder.work()).ok();
     // `None` is the log.
@@ -117,7 +117,7 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) -> bool {
         let freed = match work.as_ref().zip(path) {
             Some((work, path)) => {
                 let freed = work.freed_by_removing(&path) + ENTRY_BYTES;
-                // A buyer must learn that its files are not whole. On a full disk, that takes room first.
+                // Mark the files as trimmed. On a full disk, that works only after a deletion.
                 let is_marked = fs::File::create(folder.trimmed()).is_ok();
                 work.prune(&path);
                 let _ = is_marked || fs::File::create(folder.trimmed()).is_ok();

@@ -1,4 +1,4 @@
-//! Keeping the quotas' account of each lease the same as the ledger's.
+//! Keeps each lease's quota usage in step with the ledger.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ use crate::{
     quota::{Customer, DAY_S, Quotas, Use},
 };
 
-/// The UTC day of a lease's last payment.
+/// The UTC day of a lease's last payment, and what it had signed before that day.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Day {
     number: u64,
@@ -24,7 +24,7 @@ pub(super) struct Day {
 }
 
 impl Day {
-    /// Call it before a payment is credited.
+    /// Starts a new day if the date has changed. Call it before a payment is credited.
     pub(super) fn turn(&mut self, signed: Usdc, now: u64) {
         if self.number != now / DAY_S {
             *self = Self { number: now / DAY_S, signed_before: signed };
@@ -36,7 +36,7 @@ impl Day {
 #[derive(Default)]
 pub(crate) struct Accounts {
     pub(crate) quotas: Mutex<Quotas>,
-    /// By the reason for their end: the settled leases, and their charges.
+    /// The number of settled leases and their total charge, by end reason.
     pub(crate) totals: Mutex<BTreeMap<String, (u64, Usdc)>>,
 }
 
@@ -71,14 +71,14 @@ impl Accounts {
 }
 
 impl<E: LeaseEnv> LeaseTask<E> {
-    /// Until its first payment is taken, it counts as it was admitted.
+    /// Updates the lease's quota usage. Until its first payment, the figures from admission stand.
     pub(super) fn count(&self) {
         if !self.entry.record.state.is_funding() {
             self.leases.accounts.count(&self.entry, &self.terms, self.leases.env.now());
         }
     }
 
-    /// Sets a further payment aside, until the next [`count`](Self::count).
+    /// Checks a further payment against the quotas, and holds it until the next `count`.
     pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
         let (lease, now) = (self.terms.lease, self.leases.env.now());
         let mut quotas = self.leases.accounts.quotas();

@@ -1,4 +1,4 @@
-//! From a request for a lease to a lease that has its hardware.
+//! Checks a request for a lease, allocates its hardware, and signs its terms.
 
 use std::sync::Arc;
 
@@ -23,9 +23,9 @@ use crate::{
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.
 const MAX_UNSTARTED: usize = 64;
 const MAX_UNSTARTED_PER_PAYER: usize = 32;
-/// Reservations that wait for their time. They have paid for that, and are counted apart.
+/// Reservations that wait for their start. They pay a booking fee, so they have their own limit.
 const MAX_BOOKINGS: usize = 256;
-/// Ended leases wait here until they are final, which a chain that is down can hold up.
+/// Ended leases stay live until they are final, which takes long if the chain is down.
 const MAX_LIVE: usize = 4096;
 
 /// A request for a lease that has been checked against its offer.
@@ -53,7 +53,7 @@ impl Order {
         Lot { offer: self.offer.id, count: self.request.count, nodes: self.request.nodes }
     }
 
-    /// What it would count for under the quotas, and its length.
+    /// Returns what the order would count for under the quotas, and its length in seconds.
     fn to_count(&self, now: u64) -> (Use, u64) {
         let (customer, gpus, time) =
             (self.customer.clone(), self.request.cards(), self.claim(now).time());
@@ -63,7 +63,7 @@ impl Order {
         (Use { customer, gpus, time, spent: (now / DAY_S, self.amount) }, seconds)
     }
 
-    /// Makes it a member's.
+    /// Assigns the order to a member of a private network.
     pub(crate) fn place_for(&mut self, membership: &Membership, is_by_priority: bool) {
         let Membership { name: member, team, priority, issued_ms, .. } = membership.clone();
         self.customer.tenant =
@@ -71,7 +71,7 @@ impl Order {
         self.member_since_ms = Some(issued_ms);
     }
 
-    /// Time that is taken away, or that never comes, must be refunded.
+    /// Spot and reserved time can be pre-empted or never come, so it must be refundable.
     pub(super) fn check_method(&self, method: PaymentMethod) -> Result<(), ApiError> {
         if self.tenure.is_some() && !method.refunds_unused_time() {
             return Err(bad(
@@ -117,7 +117,7 @@ impl<E: LeaseEnv> Leases<E> {
         let min_charge =
             self.allocator.borrow().selling.min_charge.for_buyer(min_charge, self.env.now());
         let (tenure, tariff) = self.tariff(&request, rates, min_charge)?;
-        // A job with no time limit of its own gets what there is.
+        // A job with no time limit of its own gets the longest that is available.
         let longest_s = match tenure {
             None => {
                 let extra_s = request.job.grace_s().saturating_sub(Job::DEFAULT_GRACE_S);
@@ -182,7 +182,7 @@ impl<E: LeaseEnv> Leases<E> {
         }
     }
 
-    /// Checks that an order could start now. That holds nothing.
+    /// Checks that an order could start, without allocating anything.
     pub(crate) fn check_room(
         &self,
         order: &mut Order,
@@ -215,8 +215,8 @@ impl<E: LeaseEnv> Leases<E> {
         Ok(())
     }
 
-    /// Takes the hardware for an order, and starts a task that waits for its first payment. If the
-    /// channel has a task already, that is the lease.
+    /// Allocates the hardware for an order, and starts a task that waits for its first payment. If
+    /// the channel already has a task, returns that lease.
     pub(super) fn admit(
         self: &Arc<Self>,
         order: Order,
@@ -242,7 +242,7 @@ impl<E: LeaseEnv> Leases<E> {
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", message));
         }
 
-        // Checked and counted under one lock, so that requests at once cannot pass a quota together.
+        // Check and count under one lock, so that concurrent requests cannot exceed a quota.
         let (mut taken, now, mut quotas) = (None, self.env.now(), self.accounts.quotas());
         let (counted, seconds) = order.to_count(now);
         quotas.check(&counted, seconds, now)?;
@@ -253,7 +253,7 @@ impl<E: LeaseEnv> Leases<E> {
         let Grant { places, waits, .. } = taken.ok_or_else(|| sold_out(&order))?;
         let started = self.terms(&order, &channel, &places, now).and_then(|terms| {
             let Order { mut request, offer, limits, member_since_ms, .. } = order;
-            // Whoever pre-empts a spot lease is waiting for it.
+            // A spot job gets no long grace period, since whoever pre-empts it has to wait.
             request
                 .job
                 .grace_seconds

@@ -1,6 +1,6 @@
 //! All that a lease needs from outside itself: a clock, a ledger, a chain and a place to run.
 //!
-//! The daemon gives it the real ones. The simulation gives it ones that crash, lag and lose things.
+//! The daemon supplies real ones. The simulation supplies ones that crash, lag and lose data.
 
 use std::{io, time::Duration};
 
@@ -13,56 +13,56 @@ use gpumart_runtime::job::{Outcome, Spec};
 
 use super::LeaseRecord;
 
-/// A future that a task can hold.
+/// Shorthand for a future that is `Send`.
 pub trait Later<T>: Future<Output = T> + Send {}
 
 impl<T, F: Future<Output = T> + Send> Later<T> for F {}
 
-/// A provider's world.
+/// The clock, disk, ledger and chain that leases use.
 pub trait LeaseEnv: Send + Sync + 'static {
-    /// Where a job runs.
+    /// The handle to a lease's job.
     type Job: JobProcess;
-    /// How often a lease looks at its job.
+    /// The shortest interval at which a lease polls its job.
     const TICK: Duration;
-    /// The same while it is held, or its job runs and [tells of its end](JobProcess::exited).
+    /// The longest, for a lease that is held or whose job [signals its exit](JobProcess::exited).
     const QUIET_TICK: Duration = Self::TICK;
 
-    /// Unix seconds.
+    /// The time in Unix seconds.
     fn now(&self) -> u64;
-    /// A clock that never jumps.
+    /// A monotonic clock.
     fn uptime(&self) -> Duration;
-    /// Waits.
+    /// Waits for `time` on the monotonic clock.
     fn sleep(&self, time: Duration) -> impl Later<()>;
     /// Runs a task for as long as the daemon lives.
     fn spawn(&self, task: impl Later<()> + 'static);
 
     /// A lease's job, which need not exist yet.
     fn job(&self, id: LeaseId) -> Self::Job;
-    /// Whether this machine's disk has room for a job that asks for this much, and has this limit.
+    /// Whether the disk has room for a job that asks for `asked_mib` and is limited to `limit_mib`.
     fn has_disk(&self, asked_mib: Option<u64>, limit_mib: u64) -> bool;
 
     /// One card's share of the disk on which ended leases' files are kept.
     fn disk_per_card_mib(&self, offered_mib: u64, _cards: u64) -> u64 {
         offered_mib
     }
-    /// Sets that aside, for a lease that has its hardware.
+    /// Reserves disk for a lease that has its hardware.
     fn reserve_disk(&self, _: LeaseId, _mib: u64, _is_held: bool) -> impl Later<io::Result<()>> {
         async { Ok(()) }
     }
-    /// Gives it back. A lease that has ended names how much of its files is sure to be kept.
+    /// Releases a lease's disk. An ended lease passes the bytes that it is promised to keep.
     fn release_disk(&self, _: LeaseId, _sure_bytes: Option<u64>) {}
 
-    /// Puts a lease on disk, with the answer to its newest payment.
+    /// Writes a lease to the ledger, with the response to its newest payment.
     fn write(
         &self,
         entry: &LedgerEntry<LeaseRecord>,
         answer: Option<PaidResponse>,
     ) -> impl Later<anyhow::Result<()>>;
-    /// One lease.
+    /// Reads a lease from the ledger.
     fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<LedgerEntry<LeaseRecord>>>>;
-    /// The leases that are not final.
+    /// Reads the leases that are not final.
     fn open_entries(&self) -> impl Later<anyhow::Result<Vec<LedgerEntry<LeaseRecord>>>>;
-    /// What a paid request was answered.
+    /// Reads the stored response to a paid request.
     fn answer(
         &self,
         id: LeaseId,
@@ -74,7 +74,7 @@ pub trait LeaseEnv: Send + Sync + 'static {
         channel.scheme().into()
     }
 
-    /// What the chain holds for a channel, at its floor or above.
+    /// Reads a channel's state on the chain, at a block no older than the channel has seen.
     fn holdings(&self, channel: &Channel) -> impl Later<Result<OnChainState, ChainError>>;
     /// Tries a payment's transfer, at no cost.
     fn dry_run_transfer(
@@ -89,7 +89,7 @@ pub trait LeaseEnv: Send + Sync + 'static {
         transfer: &Transfer,
         passed_dry_run: bool,
     ) -> impl Later<Result<Mined, ChainError>>;
-    /// Has a channel's close mined.
+    /// Sends the transaction that closes a channel, and waits until it is mined.
     fn close(
         &self,
         channel: &Channel,
@@ -104,29 +104,29 @@ pub trait LeaseEnv: Send + Sync + 'static {
 
 /// One lease's job. It runs on whether or not the daemon does.
 pub trait JobProcess: Clone + Send + Sync + 'static {
-    /// Prepares it.
+    /// Prepares the job's folder.
     fn create(&self, spec: Spec) -> impl Later<io::Result<()>>;
-    /// Gives it its slice, once that place is its own. One that cannot be made is a busy resource.
+    /// Makes the job's MIG slice, once its place is free. A failure is `ResourceBusy`.
     fn equip(&self) -> impl Later<io::Result<()>> {
         async { Ok(()) }
     }
-    /// Tells it that it has been pre-empted.
+    /// Tells the job that it has been pre-empted.
     fn warn(&self) -> io::Result<()> {
         Ok(())
     }
-    /// What it has said that it finished.
+    /// The units of work that the job has reported as finished.
     fn units(&self) -> Option<Units> {
         None
     }
-    /// Starts it.
+    /// Starts the job.
     fn launch(&self) -> io::Result<()>;
     /// Its running time if it has started, and its outcome once it is gone.
     fn observe(&self) -> (Option<u64>, Option<Outcome>);
-    /// Returns when its worker has exited, if that can be known without looking.
+    /// Returns when the job's worker has exited, if that can be known without polling.
     fn exited(&self) -> impl Later<()> {
         std::future::pending()
     }
-    /// Whether that time can stand still while the job runs, and then catch up.
+    /// Whether the reported running time can stall while the job runs, and then jump ahead.
     fn can_leap(&self) -> bool {
         false
     }
@@ -134,12 +134,12 @@ pub trait JobProcess: Clone + Send + Sync + 'static {
     fn utilization(&self) -> Option<u8> {
         None
     }
-    /// Tells it how much time is paid for.
+    /// Tells the job's worker how much time is paid for.
     fn note_paid(&self, seconds: u64) -> io::Result<()>;
-    /// Asks it to stop.
+    /// Asks the job to stop.
     fn request_stop(&self) -> io::Result<()>;
-    /// Makes it stop.
+    /// Kills the job's worker.
     fn kill(&self);
-    /// Deletes what only a job that might still run has a use for.
+    /// Deletes what the job needed only while it could still run.
     fn close(&self);
 }

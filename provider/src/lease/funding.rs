@@ -1,4 +1,4 @@
-//! Getting a payment's transfer onto the chain, and watching that it stays there.
+//! Sends a payment's transfer to the chain, and checks that it stays there.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use gpumart_runtime::job::Outcome;
 
 use super::LeaseEnv;
 
-/// How long the chain is asked what became of a transfer that has been sent.
+/// How long to keep asking the chain about a transfer that has been sent.
 const FATE_TIMEOUT: Duration = Duration::from_secs(120);
 const FATE_POLL: Duration = Duration::from_secs(1);
-/// Well inside a deposit's authorization, and the escrow's withdrawal delay.
+/// This is much shorter than a deposit's authorization and the escrow's withdrawal delay.
 const AUDIT_EVERY: Duration = Duration::from_secs(15);
-/// With the time that a read waits for a block, a transfer has ten seconds to be sealed.
+/// Added to a read's wait for a block, this gives a transfer ten seconds to be sealed.
 const SEALED_AFTER: Duration = Duration::from_millis(2500);
 const RESEND_TIMEOUT: Duration = Duration::from_millis(7500);
 
@@ -32,7 +32,7 @@ impl<E> Clone for Funding<'_, E> {
 impl<E> Copy for Funding<'_, E> {}
 
 impl<E: LeaseEnv> Funding<'_, E> {
-    /// Checks a payment's amounts, and rehearses its transfer if that is new.
+    /// Checks a payment's amounts, and dry-runs its transfer if that is new.
     pub(super) async fn vet(
         self,
         payment: &VerifiedPayment,
@@ -50,9 +50,9 @@ impl<E: LeaseEnv> Funding<'_, E> {
         check_usable(channel, &dry_run.holdings).map(|()| Some(dry_run))
     }
 
-    /// Has a transfer mined, and credits the channel. One that was unsent a moment ago counts from
-    /// our own first receipt. Otherwise the chain's state decides, since anyone may send it, and it
-    /// can land after a time-out.
+    /// Gets a transfer mined, and credits the channel. One that was unsent at its dry run counts
+    /// from our own first receipt. Otherwise the chain's state decides, since anyone may send it,
+    /// and it can land after a timeout.
     pub(super) async fn mine(
         self,
         channel: &mut Channel,
@@ -98,8 +98,8 @@ impl<E: LeaseEnv> Funding<'_, E> {
         self.0.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
     }
 
-    /// Looks at a channel after a pause, which is short while its last transfer may be unsealed.
-    /// Gives what the chain holds if that could be read, or why the lease must end.
+    /// Reads a channel after a pause, which is short while its last transfer may be unsealed.
+    /// Returns its state on the chain if that could be read, or why the lease must end.
     pub(super) async fn audit(
         self,
         mut channel: Channel,
@@ -129,7 +129,7 @@ impl<E: LeaseEnv> Funding<'_, E> {
         }
     }
 
-    /// Sends again the transfers that were credited and that the chain has lost, if they last.
+    /// Resends the credited transfers that the chain has lost, if they have not expired.
     pub(super) async fn restore(
         self,
         channel: &mut Channel,

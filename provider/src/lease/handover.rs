@@ -6,18 +6,18 @@ use gpumart_runtime::job::Outcome;
 use super::{Event, LeaseEnv, env::JobProcess, task::LeaseTask};
 use crate::allocator::Claim;
 
-/// Time for a spot job to be stopped, and for a slice to be made.
+/// A reservation is late after this, which allows for stopping a spot job and making a slice.
 const LATE_S: u64 = 15;
 
 impl<E: LeaseEnv> LeaseTask<E> {
-    /// What a lease does each tick, of which this one has taken `ms`.
+    /// Yields or takes hardware that is due. Runs each tick; `ms` is the time since the last.
     pub(super) async fn hand_over(&mut self, ms: u64) {
         let (state, now) = (&self.entry.record.state, self.leases.env.now());
         if state.is_funding() || state.is_stopping() || state.outcome().is_some() {
             return;
         }
-        // A job is stopped early enough to save its work before a reservation begins. A longer grace
-        // is in its claim, and a short reservation keeps most of its time.
+        // Stop a job early enough to save its work before a reservation begins. A longer grace is
+        // already part of its claim, and a short reservation must keep most of its time.
         let early_s = state
             .grace_s
             .min(gpumart_protocol::Job::DEFAULT_GRACE_S)
@@ -31,7 +31,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             Claim::OnDemand { .. } if must_yield => {
                 end(EndReason::TimeLimit, "its promised time is over, and a reservation begins")
             }
-            // Its fee would pay for more time than is left.
+            // A late reservation also ends once its fee would pay for more time than is left.
             Claim::Reserved { until, .. }
                 if state.is_waiting() && now >= until || self.is_late() && now + fee_s > until =>
             {
@@ -54,7 +54,6 @@ impl<E: LeaseEnv> LeaseTask<E> {
         self.apply(event).await;
     }
 
-    /// Whether it is a reservation whose hardware is overdue.
     fn is_late(&self) -> bool {
         let is_due = |from| self.leases.env.now() >= from + LATE_S;
         matches!(self.claim, Claim::Reserved { from, .. } if is_due(from))
@@ -71,7 +70,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
     }
 
-    /// Gives a lease that has its hardware its disk and its slice.
+    /// Reserves the disk and makes the slice, for a lease that has its hardware.
     pub(super) async fn equip(&self) -> std::io::Result<()> {
         let is_held = self.entry.record.state.is_held();
         self.leases.env.reserve_disk(self.terms.lease, self.terms.limits.disk_mib, is_held).await?;

@@ -1,4 +1,4 @@
-//! Taking a payment. The lease's task does it, so a channel takes one at a time.
+//! Takes payments. The lease's task does this, so a channel takes one payment at a time.
 
 use std::sync::Arc;
 
@@ -17,15 +17,14 @@ use super::{
     status_of, task::LeaseTask,
 };
 
-/// A paid request.
 pub(crate) struct Purchase {
     /// A digest of its route, body and payment.
     request: B256,
     payment: VerifiedPayment,
     seconds: u64,
-    /// Whether it is for a new lease, and not for more of this one.
+    /// Whether it opens the lease, as opposed to extending it.
     is_opening: bool,
-    /// A new lease's transfer is rehearsed before it gets its hardware.
+    /// A new lease's transfer is dry-run before the lease gets its hardware.
     dry_run: Option<TransferDryRun>,
 }
 
@@ -34,7 +33,7 @@ pub(crate) struct Purchase {
 pub enum Refusal {
     /// The payment is at fault, which calls for a 402.
     Payment(Rejection),
-    /// Something else is.
+    /// Any other failure.
     Other(ApiError),
 }
 
@@ -91,8 +90,8 @@ fn not_prepared(error: std::io::Error) -> ApiError {
 }
 
 impl LeaseRecord {
-    /// What a 402 asks for `seconds` more. In the escrow that is always the same sum, so that a client
-    /// that has lost an answer signs the same voucher again. What it rounds up is refunded.
+    /// The amount that a 402 asks for `seconds` more. With escrow it is always the same, so that a
+    /// client that lost a response signs the same voucher again. Any rounding up is refunded.
     pub(crate) fn quote(
         &self,
         seconds: u64,
@@ -155,8 +154,8 @@ impl<E: LeaseEnv> Leases<E> {
         self.buy(lease, purchase).await?.ok_or_else(|| ApiError::ended().into())
     }
 
-    /// Hands a payment to the lease's task, which finishes with it even if the caller hangs up.
-    /// Once the lease has ended, only a request that was answered before has an answer.
+    /// Hands a payment to the lease's task, which finishes it even if the caller hangs up. Once the
+    /// lease has ended, this returns only a response stored for the same request.
     async fn buy(
         &self,
         lease: &Lease<E::Job>,
@@ -203,14 +202,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
         let LedgerEntry { channel, record, .. } = &self.entry;
         if is_opening {
-            // An earlier lease on this channel may have come and gone since it was looked for.
+            // Another lease on this channel may have opened and ended since `open` looked.
             let is_second = self.new.is_some() && leases.entry(id).await?.is_some();
             if is_second || !record.state.is_funding() || record.opened_by != request {
                 return Err(Rejection::spent(channel.scheme()).into());
             }
         }
         let mut amount = record.price(seconds, &self.terms.tariff(), channel)?;
-        // Our own buyer works its vouchers out from the tariff, and asks for no quote.
+        // Our own buyer computes its vouchers from the tariff, and does not ask for a quote.
         if !is_opening && payment.total(channel) != channel.signed().saturating_add(amount) {
             amount = record.quote(seconds, &self.terms.tariff(), channel)?;
         }
@@ -275,7 +274,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         dry_run: Option<TransferDryRun>,
     ) -> Result<Option<B256>, Refusal> {
         let leases = self.leases.clone();
-        // On disk first, so that after a crash we look for the transfer and account for it.
+        // Write first, so that after a crash we look for the transfer and account for it.
         let mut expecting = self.entry.clone();
         dry_run.iter().for_each(|it| payment.expect_transfer(&mut expecting.channel, it));
         leases.env.write(&expecting, None).await.map_err(not_recorded)?;

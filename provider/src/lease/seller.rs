@@ -1,4 +1,4 @@
-//! Who sells, and the checks of a request that depend on nothing else.
+//! The provider's identity and policy, and the request checks that need only those.
 
 use gpumart_net::http::ApiError;
 use gpumart_protocol::{
@@ -29,7 +29,7 @@ impl Seller {
                 "a cluster runs only an `image`"
             }
             (1, _) => return Ok(()),
-            (2.., false) => "this provider is no cluster, so a lease has one host",
+            (2.., false) => "this provider is not a cluster, so a lease has one host",
             (2..=CreateLease::MAX_NODES, _) if offer.slice.is_none() => return Ok(()),
             _ => "a lease has 1 to 16 `nodes`, and whole cards if it has several",
         };

@@ -17,7 +17,7 @@ use super::{LeaseEnv, env::JobProcess, funding::Funding, task::LeaseTask};
 const BACKOFF: Backoff = Backoff::new(1000, 5000);
 
 impl<E: LeaseEnv> LeaseTask<E> {
-    /// Tries until the lease is settled, and has stayed so.
+    /// Retries until the lease is settled and that is final.
     pub(super) async fn settle(&mut self) {
         let (mut transaction, mut failures, mut last_fault) = (None, 0, String::new());
         loop {
@@ -37,7 +37,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
     }
 
-    /// Does what is left to do on the chain, and says what came of the lease's money.
+    /// Sends whatever transactions are still needed, and returns the settlement.
     async fn close(&mut self, mined: &mut Option<B256>) -> anyhow::Result<Settlement> {
         let leases = self.leases.clone();
         let (env, state) = (&leases.env, &self.entry.record.state);
@@ -54,7 +54,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         let is_whole = method.refunds_unused_time() || holdings.pending.is_empty();
         if let Some(close) = channel.close(charge, &holdings).filter(|_| is_whole) {
             self.entry.settled = None;
-            // A restart must find the same end, and so the same charge, as the one that is claimed.
+            // Write first, so that a restart finds the same end and charge as the one claimed.
             env.write(&self.entry, None).await?;
             let channel = &mut self.entry.channel;
             let sent = env.close(channel, close, &holdings).await;

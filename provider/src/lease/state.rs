@@ -1,12 +1,12 @@
-//! A lease's life and its meter: events in, effects out. No I/O, and no clock.
+//! A lease's state machine and meter: events in, effects out. No I/O, and no clock.
 
 use gpumart_protocol::{EndReason, Sales, Tariff, Terms, Usdc, api::LeaseState};
 use gpumart_runtime::job::Outcome;
 use serde::{Deserialize, Serialize};
 
-/// The most that an unpaid job runs on, and what a buyer gets to catch up after our restart.
+/// The longest that an unpaid job runs on, and the time that a buyer gets to pay after our restart.
 const GRACE_MS: u64 = 60_000;
-/// A held lease that is out of its allowance ends after this long without a call.
+/// A held lease that has used its start-up allowance ends after this long without a call.
 const SILENCE_MS: u64 = 60_000;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ enum Phase {
         hold: bool,
     },
     Held,
-    /// It is to start as soon as it has its hardware.
+    /// The job starts as soon as the lease has its hardware.
     Queued,
     Starting,
     Running,
@@ -40,13 +40,13 @@ pub(crate) enum Event {
     Heard,
     /// The job has run for this long in all.
     Ran { ms: u64 },
-    /// The worker is gone. This is said again until the lease ends.
+    /// The worker is gone. This event repeats until the lease ends.
     JobEnded(Outcome),
     /// The lease must end.
     End(Outcome),
     /// Time passed while this daemon was serving.
     Tick { ms: u64 },
-    /// The daemon was away, or the job out of its sight.
+    /// The daemon was down, or could not see the job for a while.
     Restarted,
 }
 
@@ -71,16 +71,16 @@ pub(crate) struct Lifecycle {
     ran_ms: Option<u64>,
     /// Why the worker was told to stop.
     stopping: Option<Outcome>,
-    /// Whether its hardware is not yet its own. That time is neither metered nor counted as start-up.
+    /// Whether it waits for its hardware. That time is neither metered nor counted as start-up.
     #[serde(default)]
     waits: bool,
-    /// Whether the time that its container takes to start is the host's, however long that is.
+    /// Whether the time that its container takes to start is free, however long that is.
     #[serde(default)]
     pub(crate) pulls_free: bool,
     /// How long its job may take to stop.
     #[serde(default)]
     pub(crate) grace_s: u64,
-    /// What is left of its notice.
+    /// The time left of its pre-emption notice.
     notice_ms: Option<u64>,
     #[serde(skip)]
     silent_ms: u64,
@@ -108,7 +108,7 @@ impl Lifecycle {
         }
     }
 
-    /// The same, for hardware that it is to get later.
+    /// Like `new`, for a lease that gets its hardware later.
     pub(crate) fn waiting(hold: bool) -> Self {
         Self { waits: true, ..Self::new(hold) }
     }
@@ -165,7 +165,7 @@ impl Lifecycle {
                 Some(Effect::Stop)
             }
             (Phase::Funding { .. } | Phase::Held | Phase::Queued, Event::End(why)) => self.end(why),
-            // It ran on while we were away, and its buyer has had no chance to pay for that.
+            // The job ran on while the daemon was down, so give its buyer time to pay for that.
             (_, Event::JobEnded(_))
                 if self.catch_up_ms > 0
                     && self.stopping.is_none()
@@ -193,7 +193,7 @@ impl Lifecycle {
         self.silent_ms += ms;
         self.catch_up_ms = self.catch_up_ms.saturating_sub(ms);
         if self.is_funding() {
-            // A buyer whose first request we lost, in a crash, may yet repeat it.
+            // If a crash lost the first request, its buyer may still repeat it.
             let lost = Outcome::because(EndReason::ProviderFailed, "the first payment was cut off");
             return if self.catch_up_ms > 0 { None } else { self.end(lost) };
         }
@@ -234,7 +234,6 @@ impl Lifecycle {
         self.waited_ms.saturating_sub(Terms::STARTUP_ALLOWANCE_S * 1000) + self.ran_ms()
     }
 
-    /// Whether it has ended for a reason that is not its buyer's.
     pub(crate) fn is_providers_fault(&self) -> bool {
         self.outcome().is_some_and(|end| end.reason.is_providers_fault())
     }
@@ -249,7 +248,7 @@ impl Lifecycle {
         if self.is_free() { 0 } else { self.metered_ms().div_ceil(1000) }
     }
 
-    /// What the lease has cost, before the cap of what was signed.
+    /// What the lease has cost, before it is capped at the amount signed.
     pub(crate) fn charge(&self, tariff: &Tariff) -> Usdc {
         if self.is_free() { Usdc::ZERO } else { tariff.charge(self.seconds()) }
     }

@@ -20,11 +20,10 @@ use super::{
 };
 use crate::allocator::Claim;
 
-/// Commands that may wait for one lease.
 pub(super) const QUEUE: usize = 16;
 /// A longer gap between ticks means that this daemon was not serving, and is not billed.
 const LONGEST_TICK: Duration = Duration::from_secs(5);
-/// How long a lease looks at its job often, after its worker has exited or been told to stop.
+/// How long a lease polls its job quickly, after its worker has exited or been told to stop.
 const HURRY: Duration = Duration::from_secs(2);
 /// How long a worker gets to stop by itself, beyond its job's grace.
 const KILL_AFTER: Duration = Duration::from_secs(5);
@@ -43,7 +42,7 @@ pub(super) struct LeaseTask<E: LeaseEnv> {
     pub(super) claim: Claim,
     pub(super) job: E::Job,
     pub(super) status: watch::Sender<LeaseStatus>,
-    /// The job, for as long as nothing of this lease is in the ledger.
+    /// The job's spec, until the lease is first written to the ledger.
     pub(super) new: Option<Spec>,
     pub(super) written_seconds: u64,
     pub(super) last_tick: Duration,
@@ -106,7 +105,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         leases.live().remove(&self.terms.lease);
     }
 
-    /// Waits for something slow, and meanwhile holds the job to what is paid.
+    /// Awaits `slow`, and keeps ticking meanwhile so that an unpaid job is still stopped.
     pub(super) async fn meanwhile<T>(&mut self, slow: impl Future<Output = T>) -> T {
         let (leases, mut slow) = (self.leases.clone(), pin!(slow));
         while !self.entry.record.state.is_funding() {
@@ -124,7 +123,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
     fn until_tick(&self) -> Option<Duration> {
         let is_starting = self.entry.record.state.has_worker()
             && self.entry.record.state.phase() == LeaseState::Starting;
-        // A short lease, and one that has notice or waits for hardware, has little time to be late by.
+        // Tick more often for a lease that is short, has notice, or waits for hardware.
         let state = &self.entry.record.state;
         let most = if state.has_notice() || state.is_waiting() {
             E::QUIET_TICK / 4
@@ -144,14 +143,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
         let now = self.leases.env.uptime();
         let passed = now - std::mem::replace(&mut self.last_tick, now);
         let ms = passed.min(LONGEST_TICK).as_millis() as u64;
-        // Its buyer could not pay while this daemon stood still, and gets the time to catch up.
+        // The buyer could not pay while this daemon was stalled, so it gets time to catch up.
         let state = &self.entry.record.state;
         if passed > LONGEST_TICK && !state.is_funding() && state.seconds() <= state.paid_seconds() {
             self.apply(Event::Restarted).await;
         }
         let grace = Duration::from_secs(self.entry.record.state.grace_s);
 
-        // First, so that neither the time since nor the job's own failure is put down to the buyer.
+        // Check for faults first, so the buyer is not billed for them or blamed for the crash.
         let fault = self.leases.allocator.borrow().fault(self.terms.lease);
         let record = &mut self.entry.record;
         if let Some(why) = fault.filter(|_| !record.state.has_fault()) {
@@ -164,7 +163,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         if self.entry.record.state.has_worker() {
             let (ran_ms, outcome) = self.job.observe();
             if let Some(ms) = ran_ms {
-                // Its buyer has had no chance to pay for the time that a cluster did not show.
+                // The buyer had no chance to pay for time that the cluster reported late.
                 let state = &self.entry.record.state;
                 let leaps =
                     self.job.can_leap() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
@@ -194,7 +193,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         if effect == Some(Effect::Close) {
             record.ended_at = Some(self.leases.env.now());
         }
-        // Without this write a restart would only repeat the effect, so a failure stops nothing.
+        // If this write fails, a restart only repeats the effect, so the failure is just logged.
         if self.new.is_none()
             && (effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S)
         {
@@ -215,8 +214,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 self.hurries_until = self.leases.env.uptime() + HURRY;
                 self.job.request_stop()
             }
-            // Before the end is shown, so that whoever sees it can rent the hardware again. The
-            // nodes hear of it a moment later.
+            // Release before publishing the end, so that whoever sees it can rent the hardware
+            // again. The nodes learn of it a moment later.
             Some(Effect::Close) => {
                 self.report_trade();
                 self.leases.env.release_disk(
@@ -237,7 +236,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         self.publish();
     }
 
-    /// The release that follows has it announced.
+    /// Records the trade without waking the announcer, since the release that follows does that.
     fn report_trade(&self) {
         let Terms { gpu, slice, count, price_per_hour, offer, .. } = Terms::clone(&self.terms);
         let (at_ms, seconds) = (self.leases.env.now() * 1000, self.entry.record.state.seconds());

@@ -1,4 +1,4 @@
-//! What an operator can tell a running daemon, over a socket in its folder.
+//! The commands that an operator sends to a running daemon, over a socket in its folder.
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
@@ -30,7 +30,7 @@ use crate::{
 };
 
 const SOCKET: &str = "control.sock";
-/// A file, so that a host that is being drained does not sell again after a crash.
+/// A marker file, so that a host that is being drained does not sell again after a crash.
 const DRAINING: &str = "draining";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
@@ -38,9 +38,9 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Changes nothing.
+    /// Asks for a report, and changes nothing.
     Report,
-    /// The same, with its [`Standing`].
+    /// Asks for a report that includes the provider's [`Standing`].
     Status,
     /// Stops selling, or with `false` sells again.
     Drain(bool),
@@ -48,9 +48,9 @@ pub enum Instruction {
     Relist(String),
     /// Ends a lease.
     Evict {
-        /// Which.
+        /// The lease to end.
         lease: LeaseId,
-        /// For its receipt.
+        /// The reason to put in its receipt.
         reason: String,
     },
 }
@@ -64,7 +64,7 @@ pub struct Report {
     pub leases: Vec<OpenLease>,
     /// The host's cards.
     pub cards: Vec<CardState>,
-    /// If that was asked for.
+    /// Present only in answer to [`Instruction::Status`].
     #[serde(flatten)]
     pub standing: Option<Standing>,
 }
@@ -73,14 +73,17 @@ pub struct Report {
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Standing {
+    /// The provider's peer id.
     pub peer_id: PeerKey,
+    /// The id of its network.
     pub network: Label,
     /// Why it is not selling.
     pub paused: Option<String>,
     /// How it is reached, in words.
     pub reach: String,
-    /// By the leases that were settled on this UTC day.
+    /// The charges of the leases that were settled on this UTC day.
     pub earned_today: Usdc,
+    /// The charges of all settled leases.
     pub earned: Usdc,
 }
 
@@ -88,15 +91,19 @@ pub struct Standing {
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct CardState {
+    /// Its number in `nvidia-smi`.
     pub index: u32,
+    /// Its UUID, or in a cluster a name such as `node-7/gpu/0`.
     pub uuid: Label,
+    /// Its model.
     pub gpu: Label,
+    /// Whether it is in MIG mode.
     pub mig: bool,
     /// How many leases are on it.
     pub leases: usize,
     /// Why all or some of it is not for sale.
     pub held_back: Option<String>,
-    /// Whether that is a fault.
+    /// Whether a fault has delisted it.
     pub delisted: bool,
 }
 
@@ -104,17 +111,24 @@ pub struct CardState {
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct OpenLease {
+    /// Its id.
     pub lease: LeaseId,
+    /// Its current state.
     pub state: LeaseState,
+    /// The wallet that pays for it.
     pub payer: Address,
+    /// The member who holds it, on a private network.
     pub member: Option<Label>,
+    /// Its cards or its slice.
     pub devices: Vec<Label>,
+    /// Its job's container image, if it has one.
     pub image: Option<Image>,
+    /// The time metered so far.
     pub seconds: u64,
 }
 
 impl Instruction {
-    /// Gives it to the provider of this home.
+    /// Sends the instruction to the provider that runs in `home`.
     pub async fn give(&self, home: &Home) -> anyhow::Result<Report> {
         let connection = socket::connect(&home.path().join("provider").join(SOCKET)).await;
         let connection = connection
@@ -134,8 +148,8 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    /// Restores a drain, and gives the task that serves instructions and ends leases when
-    /// the host leaves or their members are revoked.
+    /// Restores any drain. Returns the task that serves instructions, and that ends leases when the
+    /// host leaves the market or their members are revoked.
     pub(crate) fn start(self) -> anyhow::Result<impl Future<Output = ()>> {
         let listener = socket::listen(&self.folder.join(SOCKET))?;
         if self.update_selling() {
@@ -147,7 +161,7 @@ impl Control {
         })
     }
 
-    /// Says whether the host is being drained.
+    /// Closes or opens sales, and returns whether the host is being drained.
     fn update_selling(&self) -> bool {
         let draining = self.folder.join(DRAINING).exists();
         let closed = match self.leases.seller.host.available_until {
@@ -162,7 +176,7 @@ impl Control {
 
     async fn leave(&self) {
         let Some(until) = self.leases.seller.host.available_until else { return };
-        // By the wall clock, which a long sleep would not follow.
+        // Poll the wall clock, since one long sleep would not follow its changes.
         while clock::now() < until {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
@@ -234,7 +248,7 @@ impl Control {
         Ok(())
     }
 
-    /// Says whether the lease was open.
+    /// Ends a lease, and returns whether it was open.
     async fn evict(&self, id: LeaseId, reason: &str) -> bool {
         let Some(lease) = self.leases.live().get(&id).cloned() else { return false };
         let end = Event::End(Outcome::because(EndReason::Evicted, reason));

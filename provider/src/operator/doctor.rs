@@ -1,4 +1,4 @@
-//! Checking a host as its daemon would use it, and saying how to mend what is wrong.
+//! Checks a host as its daemon would use it, and says how to fix what is wrong.
 
 mod bench;
 mod exercise;
@@ -22,35 +22,35 @@ use crate::{
     gas::GAS_PER_LEASE,
 };
 
-/// Fewer leases than this leave no room to close those that are open.
+/// With gas for fewer leases than this, the open ones might not be closed.
 const LEAST_LEASES_OF_GAS: u128 = 10;
 const NO_CUBLAS: &str = "there is no libcublas. Leases need none, but audits do: install CUDA's toolkit, or name \
                          the library's folder in LD_LIBRARY_PATH";
 
-/// A check, and what to do about it.
+/// The result of a check, with a remedy if it failed.
 #[derive(Debug, Clone, Serialize)]
 pub struct Diagnosis {
-    /// The check.
+    /// The check and its result.
     #[serde(flatten)]
     pub check: Check,
-    /// For one that failed.
+    /// How to fix the problem, if the check failed.
     pub remedy: Option<String>,
 }
 
 impl Diagnosis {
-    /// A check that was made, and the remedy in case it failed.
+    /// Records a check that ran. `remedy` is kept only if it failed.
     pub fn made(name: &'static str, found: anyhow::Result<String>, remedy: &str) -> Self {
         let check = Check::made(name, found);
         Self { remedy: (check.result == CheckOutcome::Failed).then(|| remedy.to_owned()), check }
     }
 
-    /// A check that was not.
+    /// Records a check that was skipped, and why.
     pub fn not_made(name: &'static str, why: &str) -> Self {
         Self { check: Check::not_made(name, why), remedy: None }
     }
 }
 
-/// Checks the driver, the rights to make slices, and what challenges need. Gives the cards too.
+/// Checks the driver, the right to make slices, and cuBLAS. Also returns the cards.
 pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
     let install = "install NVIDIA's driver, until `nvidia-smi` lists every card. With no GPU, \
                    `provide --simulate H100` sells on a devnet";
@@ -108,7 +108,7 @@ fn check_mig(inventory: &Inventory) -> anyhow::Result<String> {
     Ok(format!("this user may manage instances, of which there are {instances}"))
 }
 
-/// Checks that the daemon, if one is running and has told of its cards, has delisted none.
+/// Checks that the running daemon, if there is one, has delisted none of its `cards`.
 pub fn health(cards: Option<&[CardState]>) -> Diagnosis {
     let Some(cards) = cards else {
         return Diagnosis::not_made("health", "no provider is running in this home");

@@ -1,4 +1,4 @@
-//! What a provider's ledger says that it earned. The daemon need not be running.
+//! Reads a provider's earnings from its ledger. The daemon need not be running.
 
 use anyhow::ensure;
 use gpumart_net::{Home, Network};

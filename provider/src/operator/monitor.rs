@@ -1,4 +1,4 @@
-//! What a provider tells its operator's monitoring.
+//! A provider's Prometheus metrics and health routes.
 
 use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
 
@@ -19,7 +19,7 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    /// Metrics tell of earnings, so on the port that buyers use, only this machine gets them.
+    /// Metrics reveal earnings, so the port that buyers use serves them only to this machine.
     pub(crate) fn router(&self, is_for_buyers: bool) -> Router {
         let scrape = async move |State(monitor): State<Self>,
                                  Extension(client): Extension<Origin>| {
@@ -33,7 +33,6 @@ impl Monitor {
         scrapes.merge(metrics::health(move || own.objection()))
     }
 
-    /// Why no buyer would get a lease now.
     pub(crate) fn objection(&self) -> Option<&'static str> {
         let unlisted =
             (!self.visibility.is_listed.load(Relaxed)).then_some("no node lists it as reachable");

@@ -1,4 +1,4 @@
-//! One quota: whom it is for, and how an operator writes it.
+//! One quota rule: whom it applies to, and how it is parsed.
 
 use std::{fmt, mem::discriminant, time::Duration};
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::Customer;
 
-/// A name, or with `None` each that has no rule of its own.
+/// Whom a rule applies to. `None` is `*`: each team or buyer that has no rule of its own.
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Whom {
     Team(Option<String>),
@@ -24,7 +24,7 @@ pub(crate) struct Rule {
     pub(super) per_day: Option<Usdc>,
 }
 
-/// A `[[quota]]`.
+/// A `[[quota]]` table in the prices file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RuleEntry {
@@ -35,7 +35,6 @@ pub(crate) struct RuleEntry {
     spend_per_day: Option<toml::Value>,
 }
 
-/// A value as it was typed, in quotes or not.
 fn text(value: toml::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
@@ -101,7 +100,7 @@ impl Rule {
         }
     }
 
-    /// What a customer goes by under this rule. A member with no team is a team of one.
+    /// The customer's name under this rule, and whether it is a team. With no team, the member's.
     fn key(&self, Customer { tenant, payer }: &Customer) -> Option<(bool, String)> {
         let wallet = || payer.map(|payer| (false, format!("{payer:#x}")));
         let member = tenant.as_ref().map(|it| (false, it.member.to_string()));
@@ -145,8 +144,8 @@ impl fmt::Display for Rule {
     }
 }
 
-/// A customer is held to its team's rule and to its own. Before it has paid, its wallet might
-/// still turn out to have one.
+/// The rules for a customer: its team's and its own. Until its wallet is known, the `*` rule for
+/// buyers is skipped if any wallet has its own rule, since that might be this one.
 pub(super) fn for_customer<'a>(
     rules: &'a [Rule],
     customer: &'a Customer,

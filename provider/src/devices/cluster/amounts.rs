@@ -1,4 +1,4 @@
-//! Amounts of Kubernetes' resources, and what a pod has of its node.
+//! Parses Kubernetes resource quantities, and sums what a pod requests.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-/// One of anything.
+/// One unit of a resource, in thousandths.
 pub(super) const ONE: u64 = 1000;
 
 /// Thousandths of each resource, by its name.
@@ -31,7 +31,7 @@ impl Amounts {
         Self(all.into_iter().flatten().filter_map(read).collect())
     }
 
-    /// As the scheduler counts it: the most that its containers need at any one time.
+    /// Counts a pod as the scheduler does: the most that its containers need at any one time.
     pub(super) fn of_pod(pod: &PodSpec) -> Self {
         let requests = |it: &Option<ResourceRequirements>| {
             Self::read(it.as_ref().and_then(|it| it.requests.as_ref()))

@@ -1,4 +1,4 @@
-//! A node as a host, by what NVIDIA's GPU operator publishes of it.
+//! Reads a node as a host, from the labels that NVIDIA's GPU operator puts on it.
 //!
 //! Kubernetes counts a node's devices and picks among them itself, so each card or slice has only a
 //! number here, in a name such as `node-7/gpu/0` or `node-7/mig-1g.10gb/3`.
@@ -22,18 +22,18 @@ use crate::{
     prices::NodeLabels,
 };
 
-/// The rest is left to the node's daemons, so that an offer stays the same while those come and go.
+/// The rest is left for the node's daemons, so that offers stay the same as those come and go.
 const SOLD_PERCENT: u64 = 80;
-/// So that the name of a card is a label.
+/// Keeps a card's name short enough for a [`Label`].
 const MAX_NAME_BYTES: usize = 100;
 const SEVENTHS: u32 = 7;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct GpuNode {
-    /// Each with all that its lease would request.
+    /// Each card, with the resources that a lease of it would request.
     pub(super) cards: Vec<(Card, Amounts)>,
     pub(super) allocatable: Amounts,
-    /// What goes with a whole card, and its compute slices.
+    /// A whole card's share of the resources, and its number of compute slices.
     pub(super) per_card: (Resources, u32),
     pub(super) software: Software,
     pub(super) labels: NodeLabels,
@@ -55,7 +55,6 @@ fn obstacle(node: &Node, tolerations: &[String]) -> Option<String> {
     }
 }
 
-/// NVIDIA's labels.
 struct Facts<'a>(&'a NodeLabels);
 
 impl Facts<'_> {
@@ -68,14 +67,14 @@ impl Facts<'_> {
             .ok_or_else(|| format!("it has no label {VENDOR}{name}: is the GPU operator running?"))
     }
 
-    /// A version that is in one label, or in older releases, in one for each of its parts.
+    /// Reads a version from one label or, as older releases publish it, from a label per part.
     fn version(&self, whole: &str, start: &str, parts: &[&str]) -> Option<Label> {
         let parts = parts.iter().map(|part| self.get(&format!("{start}.{part}")));
         let joined = parts.collect::<Option<Vec<_>>>().map(|parts| parts.join("."));
         self.get(whole).or(joined.as_deref())?.trim_end_matches('.').parse().ok()
     }
 
-    /// What a resource such as `gpu` or `mig-1g.10gb` stands for, and the model's compute slices.
+    /// Builds the card for a resource such as `gpu` or `mig-1g.10gb`, and its model's slice count.
     fn card(&self, kind: &str) -> Result<(Card, u32), String> {
         let product =
             self.need(&format!("{kind}.product")).or_else(|_| self.need("gpu.product"))?;
@@ -90,7 +89,7 @@ impl Facts<'_> {
             (name.replace('-', " "), kind.strip_prefix("mig-").or(slice).map(Label::lossy));
         let memory = self.need(&format!("{kind}.memory"))?;
         let vram_mib =
-            memory.parse().map_err(|_| format!("its {VENDOR}{kind}.memory is no number"))?;
+            memory.parse().map_err(|_| format!("its {VENDOR}{kind}.memory is not a number"))?;
         let known = Model::reported_as(&name);
         let whole = known.and_then(|model| model.slices().iter().map(|it| it.compute).max());
         let profile = |name: Label| {
@@ -117,7 +116,7 @@ impl Facts<'_> {
     }
 }
 
-/// The error says why none of it can be sold.
+/// Reads a node, or says why none of it can be sold.
 pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String> {
     let (obstacle, status) = (obstacle(&node, tolerations), node.status.unwrap_or_default());
     let (name, labels) =

@@ -1,4 +1,4 @@
-//! A file of what holds until the machine restarts. Since it need not outlast that, it is not synced.
+//! A file of state that lasts until the next reboot, and so is written without `fsync`.
 
 use std::{
     fs, io,
@@ -24,7 +24,6 @@ pub(super) struct BootState<T> {
     pub(super) items: T,
 }
 
-/// What tells this boot from any other.
 pub(super) fn boot_id(root: &Path) -> String {
     let read = |root: &Path| fs::read_to_string(root.join("proc/sys/kernel/random/boot_id"));
     read(root).or_else(|_| read(Path::new("/"))).unwrap_or_default().trim().to_owned()
@@ -40,7 +39,7 @@ impl<T: Default + Serialize + DeserializeOwned> BootState<T> {
         let read = || {
             let stored: Stored<serde_json::Value> = match fs::read(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
-                // Only a power cut leaves it so.
+                // Only a power cut leaves the file empty or zeroed, and that means a reboot.
                 Ok(bytes) if bytes.iter().all(|byte| *byte == 0) => return Ok(T::default()),
                 bytes => serde_json::from_slice(&bytes?)?,
             };

@@ -1,5 +1,5 @@
-//! Holding a card back until CUDA has started on it. NVML can work while CUDA does not: with the
-//! fabric manager down, with no `/dev/nvidia-uvm`, or between a driver's upgrade and the next boot.
+//! Withholds a card until CUDA has started on it. NVML can work while CUDA does not: with the
+//! fabric manager down, with no `/dev/nvidia-uvm`, or between a driver upgrade and the next boot.
 
 use std::{
     sync::Arc,
@@ -16,7 +16,6 @@ use crate::card::Card;
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 pub(super) const UNTRIED: &str = "CUDA has not been tried on it yet";
 
-/// Why a card is not trusted to run CUDA, and when to try again.
 #[derive(Debug)]
 pub(super) struct Doubt {
     pub(super) why: String,
@@ -32,7 +31,6 @@ pub(crate) trait CudaCheck:
 impl<F: Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync> CudaCheck for F {}
 
 impl NvidiaDevices {
-    /// Holds back a card on which CUDA has failed.
     pub(crate) fn doubt(&self, card: &Label, why: &str) {
         let doubt = Doubt {
             why: format!("CUDA does not start on it: {why}"),
@@ -41,7 +39,7 @@ impl NvidiaDevices {
         lock(&self.doubts).insert(card.clone(), doubt);
     }
 
-    /// Checks, all at once, the doubted cards that are due and that nothing is using.
+    /// Checks in parallel the suspect cards that are due and that nothing is using.
     pub(crate) fn check_doubted(self: &Arc<Self>, check: &impl CudaCheck) {
         let is_due = |card: &&Card| {
             lock(&self.doubts).get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
@@ -60,7 +58,7 @@ impl NvidiaDevices {
         });
     }
 
-    /// `None` for a card in MIG mode that has no room for a slice.
+    /// Tries CUDA on a card. Returns `None` for a card in MIG mode that has no room for a slice.
     pub(crate) fn check_card(
         self: &Arc<Self>,
         card: &Card,

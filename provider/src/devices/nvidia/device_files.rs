@@ -1,4 +1,4 @@
-//! The device files that give a process one MIG instance. They isolate; variables do not.
+//! Finds the device files for one MIG instance. These isolate a job; environment variables do not.
 
 use std::{fs, path::Path, process::Command};
 
@@ -7,7 +7,7 @@ use gpumart_runtime::job::DeviceFile;
 
 const MINORS: &str = "proc/driver/nvidia-caps/mig-minors";
 
-/// The card's own file, and the capabilities of a GPU instance and of its compute instance.
+/// Returns the card's file, and the capability files of a GPU instance and its compute instance.
 pub(super) fn of_slice(
     root: &Path,
     card: u32,
@@ -29,7 +29,7 @@ pub(super) fn of_slice(
         let minor = minor.with_context(|| format!("/{MINORS} does not list {}", listed.trim()))?;
         let name = format!("dev/nvidia-caps/nvidia-cap{minor}");
         if !root.join(&name).exists() {
-            // The kernel makes no file for a capability: the driver's helper does.
+            // The kernel does not create capability files, so run the driver's helper.
             let file =
                 root.join(format!("proc/driver/nvidia/capabilities/gpu{card}/mig/{capability}"));
             let _ = Command::new("nvidia-modprobe").arg("-f").arg(file).output();

@@ -1,4 +1,4 @@
-//! Telling a card's faults from a job's, and remembering them until a reboot or the operator's word.
+//! Tells card faults from job crashes, and delists a faulty card until a reboot or a `relist`.
 
 use gpumart_protocol::Label;
 use gpumart_runtime::job::Place;
@@ -11,12 +11,12 @@ use crate::{
     devices::nvml::{self, Events, Xid},
 };
 
-/// Read from one card in one round. A job can raise its own without end.
+/// The most XIDs read from one card in one round, since a job can raise them endlessly.
 const MAX_XIDS: usize = 1024;
-/// Some lost cards show only so. One such answer can also be a passing one.
+/// Some lost cards show only as unknown errors, but one such error can also be transient.
 const MAX_UNANSWERED: u32 = 10;
 
-/// A failure of a card, and the part of it whose leases end.
+/// A card's failure. The leases on `place` are ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Fault {
     pub(super) place: Place,
@@ -26,7 +26,7 @@ pub(super) struct Fault {
 /// Whether an XID leaves the card sound: a job's own crash, or one for which NVIDIA's catalogue
 /// says to ignore it or to restart the program. A tenant must not be able to delist a card.
 ///
-/// 94 is listed so too, but is memory that has failed. 109 is not, but is a job's kernel that hung.
+/// NVIDIA lists 94 that way, but it means failed memory. It omits 109, a job's hung kernel.
 fn is_harmless(xid: u64) -> bool {
     let is_the_jobs = matches!(xid, 13 | 31 | 43 | 45 | 68 | 109);
     let needs_a_restart = matches!(
@@ -41,11 +41,10 @@ fn is_harmless(xid: u64) -> bool {
     is_the_jobs || needs_a_restart || needs_nothing
 }
 
-/// A card that is being watched.
 pub(crate) struct HealthCheck<'a> {
     uuid: &'a Label,
     events: Option<Events<'a>>,
-    /// Rounds in a row in which the driver failed, and gave no reason.
+    /// Consecutive rounds in which the driver returned an unknown error.
     unanswered: u32,
 }
 
@@ -53,7 +52,7 @@ impl NvidiaDevices {
     pub(crate) fn health_check(&self, index: usize) -> HealthCheck<'_> {
         let uuid = &self.cards[index].uuid;
         let events = self.driver.device(uuid).and_then(Events::of);
-        let events = events.inspect_err(|why| tracing::warn!("{uuid} reports no errors: {why}"));
+        let events = events.inspect_err(|why| tracing::warn!("no XID events on {uuid}: {why}"));
         HealthCheck { uuid, events: events.ok(), unanswered: 0 }
     }
 

@@ -29,7 +29,7 @@ use crate::{
     devices::{Devices, OnBusy},
 };
 
-/// A failed request for a report can wedge a card, so they are few, and fewer after a failure.
+/// A failed report request can hang a card, so requests are spaced out, more so after a failure.
 const REPORT_PAUSE: Duration = Duration::from_secs(2);
 
 const FAILED_REPORT_PAUSE: Duration = Duration::from_secs(600);
@@ -120,13 +120,13 @@ impl Devices for NvidiaDevices {
             let wait = due.get(uuid).map(|at| at.saturating_duration_since(Instant::now()));
             anyhow::ensure!(
                 wait <= Some(REPORT_PAUSE),
-                "{uuid} has lately failed to sign a report"
+                "{uuid} has recently failed to sign a report"
             );
             std::thread::sleep(wait.unwrap_or_default());
             let report = self.driver.report(uuid, nonce);
             let pause = if report.is_ok() { REPORT_PAUSE } else { FAILED_REPORT_PAUSE };
             due.insert(uuid.clone(), Instant::now() + pause);
-            report.with_context(|| format!("{uuid} signs no report"))
+            report.with_context(|| format!("{uuid} failed to sign a report"))
         };
         cards.iter().all(signs).then(|| cards.iter().map(report).collect())
     }

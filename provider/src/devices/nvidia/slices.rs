@@ -1,7 +1,7 @@
-//! Making and destroying MIG instances, and knowing which are ours.
+//! Makes and destroys MIG instances, and tracks which ones are ours.
 //!
-//! Nothing in an instance says who made it: its id and its UUID follow from its place. So each step
-//! is noted before it is taken, and an instance is destroyed only if a note accounts for it.
+//! An instance does not say who made it: its id and UUID follow from its place. So each step is
+//! recorded before it is taken, and an instance is destroyed only if a record accounts for it.
 
 use std::{collections::BTreeMap, path::Path, thread::sleep, time::Duration};
 
@@ -18,20 +18,20 @@ use crate::{
     devices::nvml::{Device, Driver, GpuInstance, words},
 };
 
-/// How often a slice in a new one's way is tried, before the new one is refused.
+/// How many times to try destroying a slice in a new one's way, before the new one is refused.
 const DESTROY_TRIES: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Stage {
-    /// Its GPU instance is about to be made or destroyed. One that holds a compute instance is
-    /// someone else's.
+    /// The GPU instance is about to be made or destroyed, so it is ours only if it holds no compute
+    /// instance.
     Bare,
     /// The GPU instance with this id is ours.
     Made(u32),
-    /// And it was handed to its lease.
+    /// The GPU instance with this id is ours, and has been handed to its lease.
     Ready(u32),
-    /// It went with a reboot, or someone else destroyed it.
+    /// A reboot or another program destroyed it.
     Gone,
 }
 
@@ -55,10 +55,9 @@ impl Note {
     }
 }
 
-/// Why no slice was made.
 pub(super) struct Failure {
     pub(super) why: String,
-    /// Whether another place on the card would fare no better.
+    /// Whether the card is at fault, so that another place on it would fail too.
     pub(super) is_the_cards: bool,
 }
 
@@ -83,7 +82,6 @@ impl Slices {
         BootState::open(folder.join("slices.json"), boot, void).map(Self)
     }
 
-    /// The GPU instance of each lease that has one.
     pub(super) fn ready(&self) -> BTreeMap<LeaseId, u32> {
         let id = |note: &Note| {
             if let Stage::Ready(id) = note.stage { Some((note.lease, id)) } else { None }
@@ -91,22 +89,21 @@ impl Slices {
         self.0.items.iter().filter_map(id).collect()
     }
 
-    /// The leases whose slices are gone.
     pub(super) fn vanished(&self) -> Vec<LeaseId> {
         self.0.items.iter().filter(|it| it.stage == Stage::Gone).map(|it| it.lease).collect()
     }
 
-    /// Puts a note in place of any on the same slice, or with no stage takes that away.
+    /// Replaces the record of a slice, or deletes it if `stage` is `None`.
     fn write(&mut self, note: &Note, stage: Option<Stage>) -> anyhow::Result<()> {
         self.0
             .items
             .retain(|it| (it.lease, &it.card, it.span) != (note.lease, &note.card, note.span));
         self.0.items.extend(stage.map(|stage| Note { stage, ..note.clone() }));
-        self.0.save().context("cannot note the slice")
+        self.0.save().context("cannot record the slice")
     }
 
-    /// Makes a fresh GPU instance with one compute instance. What a failure leaves is noted, and
-    /// is swept when the lease has ended.
+    /// Makes a new GPU instance with one compute instance. Anything that a failure leaves behind is
+    /// recorded, and is swept once the lease has ended.
     pub(super) fn make(
         &mut self,
         driver: &Driver,
@@ -134,7 +131,7 @@ impl Slices {
         let note = Note { lease, card: card.uuid.clone(), profile, span, stage: Stage::Bare };
         self.write(&note, Some(Stage::Bare))?;
         let instance = match GpuInstance::create(&device, profile, span) {
-            // Someone has taken the place this very moment, and what is there is not ours.
+            // Another program has just taken the place, so the instance there is not ours.
             Err(error @ NvmlError::UnexpectedVariant(_)) => {
                 self.write(&note, None)?;
                 return Err(Failure { why: words(&error), is_the_cards: false });
@@ -148,7 +145,7 @@ impl Slices {
         Ok(described)
     }
 
-    /// Destroys a card's slices whose leases are not open, and says what is still in the way.
+    /// Destroys a card's slices whose leases have ended, and returns the part that stays blocked.
     pub(super) fn sweep(
         &mut self,
         driver: &Driver,
@@ -165,7 +162,7 @@ impl Slices {
         Ok(Some(Withheld { span: stuck | others, why: why.to_owned() }))
     }
 
-    /// Gives the spans of our slices that would not go, and of those that are not ours.
+    /// Returns the spans of our slices that could not be destroyed, and of others' slices.
     fn clear(
         &mut self,
         driver: &Driver,
@@ -189,7 +186,7 @@ impl Slices {
                 (None, ..) => self.write(&note, None)?,
                 (Some(instance), false, _) => {
                     if let Err(failure) = self.destroy(&note, instance) {
-                        tracing::debug!(lease = %note.lease, "its slice stays: {}", failure.why);
+                        tracing::debug!(lease = %note.lease, "cannot free its slice: {}", failure.why);
                         stuck |= note.span;
                     }
                 }
@@ -208,7 +205,7 @@ impl Slices {
     }
 }
 
-/// The GPU instance with this id, as a job is given it.
+/// Looks up the UUID and device files that a job needs to use this GPU instance.
 pub(super) fn describe(
     driver: &Driver,
     card: &Card,

@@ -1,5 +1,5 @@
-//! The threads that look after the cards. NVML's calls block, and can hang on a sick card, so each
-//! card's health has a thread of its own.
+//! The threads that monitor the cards. NVML's calls block, and can hang on a faulty card, so each
+//! card's health check has a thread of its own.
 
 use std::{
     collections::BTreeMap,
@@ -20,10 +20,10 @@ use crate::devices::{
     nvml::{self, Sample},
 };
 
-/// The most that is billed after a fault.
+/// This bounds the time that is billed after a fault.
 const HEALTH_EVERY: Duration = Duration::from_millis(200);
 const READ_EVERY: Duration = Duration::from_secs(1);
-/// How long a start waits for CUDA on the idle cards, while the buyers of the others wait to pay.
+/// How long start-up waits for the CUDA checks if leases are open, whose buyers are waiting to pay.
 const FIRST_ROUND_WITH_LEASES: Duration = Duration::from_secs(5);
 
 /// The threads stop when this is dropped.
@@ -36,8 +36,8 @@ fn goes_on(stop: &Receiver<()>, pause: Duration) -> bool {
 }
 
 impl MonitorThreads {
-    /// Start it once the open leases are in the stock; it blocks until CUDA has been tried.
-    /// `on_busy` is told of each lease whose devices are at work.
+    /// Blocks until CUDA has been tried. Call it once the open leases are in the allocator.
+    /// `on_busy` is called with each lease whose devices are busy.
     pub(crate) fn start(
         nvidia: &Arc<NvidiaDevices>,
         check: impl CudaCheck + 'static,
@@ -56,7 +56,7 @@ impl MonitorThreads {
                 }
             });
         }
-        // Nothing is sold before our leftovers are gone, CUDA has started, and its errors would be heard.
+        // Sell nothing until leftover slices are gone, CUDA has started, and XIDs are watched.
         nvidia.tidy();
         nvidia.recheck_idle_cards();
         listening.wait();
@@ -106,7 +106,7 @@ impl NvidiaDevices {
             let read = |place: &Place| {
                 let is_slice = self.card(&place.card).is_ok_and(|card| !card.profiles.is_empty());
                 match self.driver.device(&place.card) {
-                    // A slice's tenant is shown nothing of its neighbours' work.
+                    // A slice's tenant must not see its neighbours' utilization or memory.
                     Ok(card) if is_slice == instance.is_some() && !self.is_failed(&place.card) => {
                         nvml::read(place.device(is_slice), &card, instance, sample)
                     }

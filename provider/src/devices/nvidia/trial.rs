@@ -1,4 +1,4 @@
-//! Slices that are made for a check, and for no lease.
+//! Temporary slices that are made for a check, and belong to no lease.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use gpumart_runtime::job::Instance;
 use super::{NvidiaDevices, lock, slices};
 use crate::{card::Card, devices::nvml::GpuInstance};
 
-/// A slice that the first [`NvidiaDevices::tidy`] after its drop destroys.
+/// A slice for a check. Once it is dropped, the next `tidy` destroys it.
 pub(crate) struct TrialSlice {
     nvidia: Arc<NvidiaDevices>,
     id: LeaseId,
@@ -23,7 +23,7 @@ impl Drop for TrialSlice {
 }
 
 impl NvidiaDevices {
-    /// The smallest slice, at a place that is free on the card itself. `None` if there is none.
+    /// Makes the smallest slice at a place that the driver shows as free, if there is one.
     pub(crate) fn trial_on(self: &Arc<Self>, card: &Card) -> anyhow::Result<Option<TrialSlice>> {
         let mut slices = lock(&self.slices);
         let device = self.driver.device(&card.uuid)?;

@@ -41,7 +41,7 @@ impl Driver {
         }
         ensure!(!found.is_empty(), "NVML reports no card that works\n  {}", left_out.join("\n  "));
 
-        // This one question covers bridges and switches alike.
+        // This one query covers both NVLink bridges and switches.
         let is_linked = |one: &Device<'_>, other| {
             matches!(one.p2p_status(other, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok))
         };
@@ -57,8 +57,8 @@ impl Driver {
         Ok((Self { handles: handles.collect(), ..self }, cards, left_out))
     }
 
-    /// By the host's state, since the call for its capabilities fails under SEV-SNP. In the mode
-    /// for developers' tools, nothing is protected.
+    /// Reads the system's state, since the capabilities call fails under SEV-SNP. The developer
+    /// tools mode does not count, because it protects nothing.
     fn is_confidential(&self) -> Option<bool> {
         let mut state =
             nvmlConfComputeSystemState_t { environment: 0, ccFeature: 0, devToolsMode: 0 };
@@ -92,10 +92,10 @@ fn card(index: u32, device: &Device<'_>, confidential: Option<bool>) -> anyhow::
         ecc: device.is_ecc_enabled().ok().map(|ecc| ecc.currently_enabled),
         confidential: confidential.map(|is_on| is_on && !in_mig_mode),
     };
-    // Under MIG, the parent's memory can be denied, and only the slices' is sold.
+    // Under MIG the whole card's memory can be unreadable, and only slices are sold anyway.
     let vram_mib = match (device.memory_info(), profiles.iter().map(|it| it.vram_mib).max()) {
         (Err(NvmlError::NoPermission), Some(largest)) => largest,
-        // As on a DGX Spark, it has no memory but the host's, of which an eighth is left to the host.
+        // The card shares the host's memory, as on a DGX Spark. Leave an eighth for the host.
         (Err(NvmlError::NotSupported), _) => ram_mib()? / 8 * 7,
         (memory, _) => memory?.total / MIB,
     };

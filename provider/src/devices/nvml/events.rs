@@ -7,7 +7,6 @@ use super::{Device, NvmlError, raw};
 
 const NO_INSTANCE: u32 = u32::MAX;
 
-/// A critical error.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Xid {
     pub(crate) number: u64,
@@ -15,7 +14,7 @@ pub(crate) struct Xid {
     pub(crate) instance: Option<u32>,
 }
 
-/// One card's errors from now on. A set is lost if a card refuses it, so each card has its own.
+/// One card's XID events. An event set is lost if a card rejects it, so each card has its own.
 pub(crate) struct Events<'a> {
     device: Device<'a>,
     set: EventSet<'a>,
@@ -31,7 +30,7 @@ impl<'a> Events<'a> {
         Ok(Self { set: set.map_err(|failed| failed.error)?, device })
     }
 
-    /// The next that has happened, with no wait.
+    /// Returns the next pending event, without waiting.
     pub(crate) fn next(&self) -> Option<Xid> {
         // SAFETY: the struct holds integers and a pointer, and the set lives as long as `self`.
         let event = unsafe {

@@ -9,12 +9,12 @@ use nvml_wrapper_sys::bindings::*;
 use super::{Device, NvmlError, raw};
 use crate::{card::Profile, placement::span};
 
-/// More placements or instances than any profile has. NVML takes a list's room on trust.
+/// More than any profile's placements or instances. NVML does not check the size of a buffer.
 const MOST: usize = 64;
 
 type Answer<T> = Result<T, NvmlError>;
 
-/// What a card has for each index up to `count`. Most indices have nothing.
+/// Reads each index up to `count`, and skips the many that the card does not support.
 fn each<T>(count: u32, read: impl Fn(u32) -> Answer<T>) -> Answer<Vec<T>> {
     let is_hole = |found: &Answer<T>| {
         matches!(found, Err(NvmlError::NotSupported | NvmlError::InvalidArg | NvmlError::NotFound))
@@ -22,14 +22,14 @@ fn each<T>(count: u32, read: impl Fn(u32) -> Answer<T>) -> Answer<Vec<T>> {
     (0..count).map(read).filter(|found| !is_hole(found)).collect()
 }
 
-/// The items that a call writes to a list.
+/// Collects the items that an NVML call writes to a buffer.
 fn listed<T: Copy>(blank: T, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) -> Answer<Vec<T>> {
     let (mut items, mut count) = ([blank; MOST], MOST as u32);
     call(items.as_mut_ptr(), &mut count)?;
     Ok(items.into_iter().take(count as usize).collect())
 }
 
-/// A profile is asked for by its index. Everything else takes the id that it then gives.
+/// Reads the profiles by index. All other calls take the id in the result, not the index.
 fn profile_infos(device: &Device<'_>) -> Answer<Vec<nvmlGpuInstanceProfileInfo_v2_t>> {
     // SAFETY: the struct holds only integers, and is of the version that it states.
     each(NVML_GPU_INSTANCE_PROFILE_COUNT, |index| unsafe {
@@ -43,8 +43,8 @@ fn profile_infos(device: &Device<'_>) -> Answer<Vec<nvmlGpuInstanceProfileInfo_v
     })
 }
 
-/// The profiles that are sold. One such as `1g.10gb+me` also takes engines, which a span does not
-/// account for.
+/// The profiles that are sold. Those such as `1g.10gb+me` are left out, since they also take media
+/// engines, which a span does not account for.
 pub(crate) fn profiles(device: &Device<'_>) -> Answer<Vec<Profile>> {
     let mut profiles = Vec::new();
     for info in profile_infos(device)? {
@@ -79,12 +79,11 @@ pub(crate) struct GpuInstance<'a> {
     device: &'a Device<'a>,
     handle: nvmlGpuInstance_t,
     pub(crate) id: u32,
-    /// Its profile's id.
+    /// The driver's id for its profile.
     pub(crate) profile: u32,
     pub(crate) span: Span,
 }
 
-/// The MIG device of a compute instance.
 pub(crate) struct MigDevice<'a> {
     pub(crate) device: Device<'a>,
     pub(crate) compute_id: u32,
@@ -101,7 +100,7 @@ impl<'a> GpuInstance<'a> {
         Ok(Self { device, handle, id: info.id, profile: info.profileId, span })
     }
 
-    /// All of a card's, whoever made them. One with no compute instance is in no other list.
+    /// Lists a card's instances, whoever made them. No other call lists an empty instance.
     pub(crate) fn all(device: &'a Device<'a>) -> Answer<Vec<Self>> {
         let mut handles = Vec::new();
         for info in profile_infos(device)? {
@@ -150,8 +149,8 @@ impl<'a> GpuInstance<'a> {
         })
     }
 
-    /// Gives it one compute instance with all of its multiprocessors. Two profiles can have as
-    /// many slices, and differ in those.
+    /// Creates one compute instance with all of its multiprocessors. Two profiles can have the same
+    /// slice count and still differ in multiprocessors.
     pub(crate) fn fill(&self) -> Answer<()> {
         let profiles = self.compute_profiles()?.into_iter();
         let fullest = profiles.max_by_key(|it| (it.sliceCount, it.multiprocessorCount));
@@ -183,7 +182,6 @@ impl<'a> GpuInstance<'a> {
         Ok(self.compute_instances()?.is_empty())
     }
 
-    /// Destroys its compute instances.
     pub(crate) fn empty(&self) -> Answer<()> {
         // SAFETY: each handle was just listed, and is not used again.
         let destroy =
@@ -196,7 +194,7 @@ impl<'a> GpuInstance<'a> {
         unsafe { raw!(self.device.nvml(), nvmlGpuInstanceDestroy(self.handle)) }
     }
 
-    /// The device of the instance with this id. NVML counts the most that there can be.
+    /// Finds the MIG device of this instance. NVML's device count is a maximum, so it has gaps.
     pub(crate) fn device_of<'b>(card: &Device<'b>, id: u32) -> Answer<MigDevice<'b>> {
         for device in each(card.mig_device_count()?, |index| card.mig_device_by_index(index))? {
             let (mut own_id, mut compute_id) = (0, 0);

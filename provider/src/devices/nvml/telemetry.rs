@@ -1,4 +1,4 @@
-//! What a card or a slice is doing. A figure that the driver denies is unknown, and never 0.
+//! Reads the metrics of a card or slice. One that the driver denies is unknown, and never 0.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ use nvml_wrapper::{
 use super::{Device, Driver, GpuInstance};
 use crate::card::Card;
 
-/// A slice's counters at one moment. Its utilization is the change between two, on Hopper and later.
+/// A slice's counters at one moment (Hopper and later). Utilization is the change between two.
 pub(crate) type Sample<'a> = Option<GpmSample<'a>>;
 
 /// Reads a whole card, or its GPU instance with this id, whose last `sample` is replaced.
@@ -50,8 +50,8 @@ pub(crate) fn read<'a>(
     }
 }
 
-/// What is using a whole card, in words. A process that also draws is taken for part of a desktop,
-/// and counts only by its memory. So do those in other namespaces, which are not listed.
+/// Describes what is using a whole card. A process that also draws graphics is taken for part of a
+/// desktop, and counts only by memory use. So do processes in other namespaces, which are unlisted.
 pub(crate) fn other_use(driver: &Driver, card: &Card) -> Option<String> {
     let device = driver.device(&card.uuid).ok()?;
     let drawing = device.running_graphics_processes().unwrap_or_default();

@@ -1,6 +1,6 @@
 use super::{Effect::*, Event::*, *};
 
-/// A thousand millionths a second, so the minimum buys ten seconds.
+/// Costs 1,000 micro-USDC a second, so the minimum charge buys ten seconds.
 const TARIFF: Tariff = Tariff {
     price_per_hour: Usdc::from_micros(3_600_000),
     count: 1,

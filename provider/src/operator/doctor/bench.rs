@@ -1,4 +1,4 @@
-//! Trying CUDA and containers by the daemon's own code, on whole cards and on slices.
+//! Tries CUDA and containers with the daemon's own code, on whole cards and on slices.
 
 use std::{
     path::{Path, PathBuf},
@@ -25,13 +25,13 @@ const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 const NO_CUDA: &str = "for error 802, start nvidia-fabricmanager; for 803 or 804, reboot into the new driver; \
                        otherwise load nvidia-uvm with `nvidia-modprobe -u -c 0`";
 
-/// A host's real cards, as a daemon would have them. The slices that it makes go when it is dropped,
-/// or after a crash, with the next.
+/// A host's real cards, opened as a daemon would open them. The slices that it makes are destroyed
+/// when it is dropped, or by the next run after a crash.
 pub struct Bench {
     pub(super) inventory: Inventory,
     pub(super) nvidia: Arc<NvidiaDevices>,
     pub(super) config: Arc<RuntimeConfig>,
-    /// What a running provider says of the cards.
+    /// The cards as a running provider reports them.
     for_sale: Vec<CardState>,
 }
 
@@ -47,7 +47,7 @@ impl Drop for Bench {
 }
 
 impl Bench {
-    /// `worker` is this executable, and `folder` is kept between runs.
+    /// Opens the cards. `worker` is this executable, and `folder` must persist between runs.
     pub fn open(
         mut inventory: Inventory,
         for_sale: Vec<CardState>,
@@ -69,7 +69,6 @@ impl Bench {
         Ok(Self { inventory, nvidia, config, for_sale })
     }
 
-    /// Why nothing may be run on a card.
     pub(super) fn obstacle(&self, card: &Card) -> Option<String> {
         match is_taken(&self.for_sale, card) {
             true => Some("it is leased or delisted".to_owned()),
@@ -115,8 +114,8 @@ impl Bench {
         Ok(all)
     }
 
-    /// Starts containers as the daemon does before it offers them. With no `bench`, a harmless device
-    /// stands in for a card.
+    /// Starts containers as the daemon does before it offers them. With no `bench`, a harmless
+    /// device stands in for a card.
     pub async fn engine(bench: Option<&Self>, chosen: Containers, scratch: &Path) -> Diagnosis {
         if bench.is_some_and(|it| it.inventory.cards.iter().all(|card| card.is_kept)) {
             return Diagnosis::not_made("engine", "no card is free to make a slice for it");

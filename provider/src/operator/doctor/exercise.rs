@@ -1,4 +1,4 @@
-//! Running every GPU path that changes no setting, on each card that nothing is using.
+//! Exercises every GPU code path that changes no setting, on each card that nothing is using.
 
 use std::{
     io::{BufRead, BufReader, ErrorKind, Write},
@@ -41,7 +41,7 @@ const TOO_SLOW: &str = "stop other work on the card, and look for a power or clo
                         `nvidia-smi -q -d PERFORMANCE`";
 
 impl Bench {
-    /// Each result names its card. `scratch` is an empty folder.
+    /// Runs the checks, and reports each result with its card. `scratch` is an empty folder.
     pub async fn exercise(
         &self,
         scratch: &Path,
@@ -59,7 +59,7 @@ impl Bench {
             let events = driver
                 .device(&card.uuid)
                 .and_then(Events::of)
-                .map(|_| "its errors can be heard".into());
+                .map(|_| "its XIDs can be watched".into());
             report(Diagnosis::made(
                 "events",
                 events.map_err(Into::into),
@@ -107,7 +107,7 @@ impl Bench {
     }
 }
 
-/// Stands for the provider.
+/// A placeholder for the provider's key.
 fn nobody() -> PeerKey {
     Identity::from_seed(&[0; 32]).key()
 }
@@ -139,7 +139,7 @@ fn signed_report(driver: &Driver, card: &Card) -> anyhow::Result<String> {
     }
 }
 
-/// Under a confined worker, as a lease's job is.
+/// Runs the saxpy example in a confined worker, as a lease's job would run.
 async fn run_saxpy(job: &WorkerJob, hardware: Hardware, offer: &Offer) -> anyhow::Result<String> {
     let mut program =
         Job { wasm: Some(Wasm::inline(SAXPY)), args: vec!["100000".into()], ..Job::default() };
@@ -166,7 +166,7 @@ async fn run_saxpy(job: &WorkerJob, hardware: Hardware, offer: &Offer) -> anyhow
     Ok(printed)
 }
 
-/// As an audit would, with this machine's processor as the verifier.
+/// Runs the challenges as an audit would, with this machine's processor as the verifier.
 async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
     let (near, far) = UnixStream::pair()?;
     let mut prover = job.prove(far)?;
