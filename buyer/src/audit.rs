@@ -1,4 +1,4 @@
-//! One audit: renting all that a host has free, checking it, and publishing the verdict.
+//! Audits one host: rents all its free devices, checks them, and publishes the verdict.
 
 mod round;
 
@@ -26,15 +26,13 @@ use crate::{
     session::Session,
 };
 
-/// As many as a provider lets one payer hold.
+/// A provider lets one payer hold at most this many leases.
 const MAX_LEASES: usize = 32;
 
-/// What came of an audit.
 pub(crate) struct Audited {
     pub(crate) verdict: Signed<Verdict>,
-    /// Why the checks could not be made. The verdict then leaves the host its own word.
+    /// Why the checks could not be made. The verdict then repeats the host's own claims.
     pub(crate) unanswered: Option<String>,
-    /// Whether the verdict is an earlier one, which this audit has left standing.
     pub(crate) is_earlier: bool,
     pub(crate) charged: Usdc,
 }
@@ -54,7 +52,7 @@ impl Auditor<'_> {
         let (needed, left) = (least_cost(host), self.budget.left(clock::now()));
         ensure!(
             needed <= left,
-            "an audit of all that it has free takes {needed} USDC, and --budget has {left}"
+            "auditing all its free devices costs {needed} USDC, and --budget has {left}"
         );
         events.begin(Stage::Auditing, host.signer().to_string());
         let earlier = self.earlier(host).await?;
@@ -73,10 +71,10 @@ impl Auditor<'_> {
             () = self.stopper.stopped() => None,
             examined = examine(&subjects, self.buyer.network()) => Some(examined),
         };
-        // The verdict goes out first, so that a host that fails cannot hold it up by not settling.
+        // Publish first, so that a failing host cannot delay its verdict by not settling.
         let published = match examined {
             Some(examined) => self.publish(host, &leases, examined, earlier).await,
-            None => Err(ErrorKind::Stopped.because("interrupted, with no verdict")),
+            None => Err(ErrorKind::Stopped.because("interrupted before a verdict")),
         };
         events.begin(Stage::Settling, "the charge is claimed, and the rest refunded");
         let charged = join_all(sessions.iter().zip(&leases).map(settle)).await;
@@ -84,7 +82,7 @@ impl Auditor<'_> {
         published.map(|audited| Audited { charged, ..audited })
     }
 
-    /// Our own verdict on a host, if one still holds.
+    /// Finds this verifier's unexpired verdict on a host.
     async fn earlier(
         &self,
         host: &Signed<Announcement>,
@@ -103,13 +101,13 @@ impl Auditor<'_> {
             .cloned())
     }
 
-    /// Whole cards take one lease for each model. Slices take one each, the largest first.
+    /// Rents one lease per model of whole cards, and one per slice, the largest first.
     async fn rent_all(
         &mut self,
         host: &Signed<Announcement>,
         events: &Events,
     ) -> anyhow::Result<Vec<Rented>> {
-        // The lease is only ever held, so its program need not exist.
+        // The lease is never started, so its program need not exist.
         let mut job = Job { wasm: Some(Wasm::Path("audit.wasm".parse()?)), ..Job::default() };
         job.limits.seconds = Some(1);
         let labels = BTreeMap::from([(Label::lossy("purpose"), Label::lossy("audit"))]);
@@ -128,7 +126,7 @@ impl Auditor<'_> {
                 match rent(self.buyer, &wanted, &request, funds, events, &self.stopper).await {
                     Ok(rented) => leases.push(rented),
                     Err(error) => {
-                        // A slice's place is meant to have gone to a larger one.
+                        // A slice is expected to fail when a larger slice has taken its place.
                         if offer.slice.is_none() && host.offers.len() > 1 {
                             tracing::warn!("its {} cards are left out: {error:#}", offer.gpu);
                         }
@@ -159,8 +157,8 @@ impl Auditor<'_> {
             Err(error) if error.is::<Inconclusive>() => (own_word(), None, words(error)),
             Err(error) => (own_word(), words(error), None),
         };
-        // A host does not clear its name by refusing, or by hiding the card that failed. Nor does
-        // it lose a pass by being busier now.
+        // A host must not clear a failure by refusing the checks or by hiding the bad card, nor
+        // lose a pass because fewer of its cards are free.
         let stands = |earlier: &Signed<Verdict>| match (&failure, &unanswered) {
             (Some(_), _) => false,
             (_, Some(_)) => earlier.failure.is_some(),
@@ -186,7 +184,7 @@ impl Auditor<'_> {
     }
 }
 
-/// What an audit of a host costs at least. A card that is partly leased can take more slices.
+/// The minimum cost of auditing a host. It can be higher if a partly leased card fits more slices.
 pub(crate) fn least_cost(host: &Announcement) -> Usdc {
     let mut largest = BTreeMap::new();
     for offer in &host.offers {
@@ -204,7 +202,7 @@ fn size(offer: &Offer) -> (u64, u32) {
     (offer.vram_mib, compute_parts(offer.slice.as_ref()))
 }
 
-/// Whether `now` has less memory of some model than `before`, beyond what slicing loses.
+/// Whether `now` has less memory of some model than `before`, allowing 1% for loss to slicing.
 fn is_less(now: &[Finding], before: &[Finding]) -> bool {
     let mib = |all: &[Finding], gpu: &Label| -> u128 {
         all.iter()
@@ -215,7 +213,7 @@ fn is_less(now: &[Finding], before: &[Finding]) -> bool {
     before.iter().any(|it| mib(now, &it.gpu) < mib(before, &it.gpu) * 99 / 100)
 }
 
-/// Ends a lease, and gives its charge. If it does not settle, that is all that was signed.
+/// Ends a lease and returns its charge, or the whole signed amount if it does not settle.
 async fn settle((session, rented): (&Session<'_>, &Rented)) -> Usdc {
     let settled = async {
         retry(SHORT_TIMEOUT, || session.client.end()).await?;
@@ -227,7 +225,7 @@ async fn settle((session, rented): (&Session<'_>, &Rented)) -> Usdc {
     })
 }
 
-/// One finding for each shape, at the rate of its slowest.
+/// Merges adjacent findings for the same kind of device, keeping the slowest rate.
 fn merge(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.dedup_by(|later, kept| {
         let shape = |it: &Finding| (it.gpu.clone(), it.slice.clone(), it.vram_mib, it.level);

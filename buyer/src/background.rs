@@ -1,4 +1,4 @@
-//! The process that pays for a lease while no command attends it.
+//! The background process that pays for a lease while no foreground command does.
 
 use std::{
     fs::{File, TryLockError},
@@ -17,11 +17,11 @@ use crate::{
     session::Session,
 };
 
-/// The right to pay for one lease from this home, until this is dropped or its process dies.
+/// A lock that lets only one process in this home pay for a lease. It is freed on drop or exit.
 pub(crate) struct PayerLock(File);
 
 impl PayerLock {
-    /// `None` if another process has it.
+    /// Returns `None` if another process holds the lock.
     pub(crate) fn take(buyer: &Buyer, id: LeaseId) -> anyhow::Result<Option<Self>> {
         let path = buyer.file(id, "log")?;
         let file = File::options().create(true).append(true).open(&path);
@@ -36,14 +36,20 @@ impl PayerLock {
 
 /// A lease that is paid for in the background.
 #[derive(Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct Detached {
+    /// The lease's id.
     pub lease: LeaseId,
+    /// The name that the buyer gave it.
     pub name: Option<Label>,
+    /// The provider's key.
     pub provider: PeerKey,
+    /// The GPU model.
     pub gpu: Label,
+    /// The MIG profile, for a slice.
     pub slice: Option<Label>,
+    /// The number of devices.
     pub count: u32,
+    /// The price of one device for an hour.
     pub price_per_hour: Usdc,
     /// The most that it can cost.
     #[serde(skip)]
@@ -54,7 +60,7 @@ pub struct Detached {
 }
 
 impl Buyer {
-    /// Sees to it that a lease is paid for in the background.
+    /// Starts a background process that pays for a lease, unless one is already paying.
     pub async fn detach(&self, lease: &str) -> Result<Detached, Error> {
         Ok(keep_paying(self, &self.reach(lease).await?.0)?)
     }
@@ -63,7 +69,7 @@ impl Buyer {
     pub async fn pay(&self, id: LeaseId) -> Result<(), Error> {
         let mut lease = self.reload(id).await?;
         let session = Session::find(self, &lease).await?;
-        // Its run died during the upload, and nobody else can start the job.
+        // A held lease's `run` died during the upload, and no other process can start the job.
         if retry(RESTART_TIMEOUT, || session.client.status(0, None)).await?.state
             == LeaseState::Held
         {
@@ -74,8 +80,8 @@ impl Buyer {
     }
 }
 
-/// Starts `gpumart pay` for a lease, unless some process is paying for it. The new process
-/// inherits the turn as its standard error, so that the turn is held with no gap.
+/// Starts `gpumart pay` for a lease, unless some process is paying for it. The child inherits the
+/// locked file as its standard error, so the lock is held with no gap.
 pub(crate) fn keep_paying(buyer: &Buyer, lease: &Lease) -> anyhow::Result<Detached> {
     let (id, RentalRecord { name, provider, gpu, slice, plan, receipt, .. }) =
         (lease.channel.lease(), lease.record.clone());

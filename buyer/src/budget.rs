@@ -1,23 +1,22 @@
-//! How much to sign and deposit, and when. No I/O, and no clock.
+//! Decides how much to sign and deposit, and when. It does no I/O and reads no clock.
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]
 
 use gpumart_protocol::{Limits, MAX_CLOCK_SKEW_S, Tariff, Usdc, Window};
 use serde::{Deserialize, Serialize};
 
-/// How far vouchers run ahead of the meter, and so what a dishonest provider can take.
+/// How far vouchers run ahead of the meter, which bounds what a dishonest provider can take.
 const AHEAD_S: u64 = 60;
-/// The least time that a renewal buys.
+/// The minimum time that a renewal buys.
 const STEP_S: u64 = 10;
-/// What the first deposit covers. A provider can lock it, so it is small until the lease is long.
+/// The time that the first deposit covers. It is short because a provider can lock a deposit up.
 const FIRST_DEPOSIT_S: u64 = 600;
 
-/// What a run may still sign.
 #[derive(Debug)]
 pub(crate) struct Budget {
     total: Usdc,
-    /// Payments that opened no lease, each until it can no longer be mined.
+    /// Payments that opened no lease, each with the time after which it cannot be mined.
     refused: Vec<(Usdc, u64)>,
-    /// How many of those count as failures in a row.
+    /// The number of consecutive refused payments.
     failures: usize,
 }
 
@@ -31,18 +30,17 @@ impl Budget {
         self.total.saturating_sub(live.map(|(amount, _)| *amount).sum())
     }
 
-    /// A provider that refuses a payment can still send it, up to `until`.
+    /// Sets a refused payment aside, because its provider can still submit it before `until`.
     pub(crate) fn count_refused(&mut self, amount: Usdc, until: u64) {
         self.refused.push((amount, until));
         self.failures = self.failures.saturating_add(1);
     }
 
-    /// Counts the first payment of a lease that was opened.
     pub(crate) fn spend(&mut self, amount: Usdc) {
         self.total = self.total.saturating_sub(amount);
     }
 
-    /// Counts what a lease came to in place of its first payment, before another is rented.
+    /// Replaces a lease's first payment with its final cost, before another lease is rented.
     pub(crate) fn settle(&mut self, plan: &PaymentPlan, cost: Usdc) {
         self.total = self.total.saturating_add(plan.first_payment()).saturating_sub(cost);
         self.failures = 0;
@@ -53,19 +51,19 @@ impl Budget {
     }
 }
 
-/// The payments of one lease.
+/// The payment schedule of one lease.
 ///
-/// Each asks for all the seconds that its voucher covers. So the provider has always taken exactly
-/// the charge of its paid time, and the next voucher follows from that time alone.
+/// Each payment asks for all the seconds that its voucher covers. The provider has therefore always
+/// taken exactly the charge for the paid time, and the next voucher depends on that time alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PaymentPlan {
     /// The price.
     pub tariff: Tariff,
-    /// The most to sign.
+    /// The maximum total to sign.
     pub budget: Usdc,
     /// The job's time limit: what was asked for, or what the budget buys.
     pub job_seconds: u64,
-    /// What the first payment buys.
+    /// The time that the first payment buys.
     pub first_seconds: u64,
     /// When a reservation begins, in Unix seconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -73,13 +71,13 @@ pub struct PaymentPlan {
     /// How long the job may take to stop, which is paid for as far as the budget goes.
     #[serde(default)]
     pub grace_s: u64,
-    /// Whether its buyer asked for this much time, and so counts on the wallet for it.
+    /// Whether the buyer asked for exactly this time, so that the wallet must cover all of it.
     #[serde(default)]
     pub is_fixed: bool,
 }
 
 impl PaymentPlan {
-    /// `None` if the budget buys no time, or less than is to be prepaid.
+    /// Plans a lease. Returns `None` if the budget buys no time, or less than `prepay_s`.
     pub fn new(tariff: Tariff, budget: Usdc, wanted_s: Option<u64>, prepay_s: u64) -> Option<Self> {
         let affordable_s = tariff.seconds_for(budget).min(Limits::MAX_SECONDS);
         let job_seconds = wanted_s.unwrap_or(u64::MAX).min(affordable_s);
@@ -95,7 +93,7 @@ impl PaymentPlan {
         })
     }
 
-    /// With time to stop. Where the budget ends the job, it leaves room for that.
+    /// Adds a grace period. If the budget is what ends the job, the job is shortened to pay for it.
     pub(crate) fn with_grace(self, grace_s: u64, is_fixed: bool) -> Self {
         let affordable_s = self.tariff.seconds_for(self.budget);
         let spare_s = if is_fixed && self.job_seconds.saturating_add(grace_s) <= affordable_s {
@@ -114,45 +112,43 @@ impl PaymentPlan {
         }
     }
 
-    /// Whether the budget, and no time limit, is what ends the job.
+    /// Whether the job will be ended by its budget rather than by a time limit.
     pub(crate) fn is_bound_by_budget(&self) -> bool {
         !self.is_fixed
             && self.job_seconds.saturating_add(self.grace_s) >= self.tariff.seconds_for(self.budget)
     }
 
-    /// For a reservation, whose tariff has the booking fee as its minimum. `None` unless the
-    /// budget buys all of its time.
+    /// Plans a reservation, whose tariff has the booking fee as its minimum charge. Returns `None`
+    /// unless the budget covers the whole window.
     pub fn reserve(tariff: Tariff, budget: Usdc, window: Window) -> Option<Self> {
         let plan = Self::new(tariff, budget, Some(window.seconds), 0)?;
         let (first_seconds, starts_at) = (covered(&tariff, 1), Some(window.start));
         (plan.job_seconds == window.seconds).then_some(Self { first_seconds, starts_at, ..plan })
     }
 
-    /// Lets no more be signed than has been.
     pub(crate) fn stop_at(&mut self, signed: Usdc) {
         self.budget = signed;
         self.job_seconds = self.job_seconds.min(self.tariff.seconds_for(signed));
     }
 
-    /// The most time that can have been metered, on a lease that was opened then.
+    /// An upper bound on the time that can have been metered since `opened_at`.
     pub(crate) fn passed_s(&self, opened_at: u64, now: u64) -> u64 {
         // A provider's clock, by which a reservation begins, may run ahead of ours.
         let start = self.starts_at.unwrap_or(0).saturating_sub(MAX_CLOCK_SKEW_S);
         now.saturating_sub(opened_at.max(start))
     }
 
-    /// The first voucher.
+    /// The amount of the first voucher.
     pub fn first_payment(&self) -> Usdc {
         self.tariff.charge(self.first_seconds)
     }
 
-    /// All that the job could cost.
     pub(crate) fn most(&self) -> Usdc {
         let seconds = self.job_seconds.saturating_add(self.grace_s);
         self.tariff.charge(seconds.min(self.tariff.seconds_for(self.budget)))
     }
 
-    /// The time to be paid up to, if a payment is due.
+    /// Returns the total number of seconds to pay up to, if a payment is due.
     pub(crate) fn renewal(&self, meter: Meter) -> Option<u64> {
         let last_s = self.job_seconds.saturating_add(self.grace_s).saturating_add(meter.waited_s);
         let last_s = last_s.min(self.tariff.seconds_for(self.budget));
@@ -171,16 +167,15 @@ impl PaymentPlan {
     }
 }
 
-/// All the seconds that the charge for `seconds` pays for.
+/// The seconds that the charge for `seconds` buys: more, if it is rounded up or is the minimum.
 fn covered(tariff: &Tariff, seconds: u64) -> u64 {
     tariff.seconds_for(tariff.charge(seconds)).min(Limits::MAX_SECONDS)
 }
 
-/// Where a lease's time stands.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Meter {
     pub(crate) metered_s: u64,
-    /// What was metered before the job began.
+    /// The time that was metered before the job began.
     pub(crate) waited_s: u64,
     pub(crate) paid_s: u64,
 }

@@ -1,4 +1,4 @@
-//! A buyer's wallet, ledger and place on the network.
+//! The [`Buyer`]: its wallet, its ledger and its connection to the network.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
@@ -16,15 +16,15 @@ use crate::{budget::PaymentPlan, config::Config, error::Error, lanes::Lanes};
 /// What the ledger keeps of a lease, beside its channel. It holds secrets, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RentalRecord {
-    /// What the buyer calls it.
+    /// The name that the buyer gave the lease.
     pub name: Option<Label>,
-    /// What the buyer files its cost under.
+    /// The labels that its cost is reported under.
     pub labels: BTreeMap<Label, Label>,
-    /// Whose it is.
+    /// The provider's key.
     pub provider: PeerKey,
-    /// Where that was, at first.
+    /// The provider's addresses when the lease was opened.
     pub addresses: Vec<Multiaddr>,
-    /// The model.
+    /// The GPU model.
     pub gpu: Label,
     /// The MIG profile.
     pub slice: Option<Label>,
@@ -37,9 +37,9 @@ pub struct RentalRecord {
     pub answer_ms: u64,
     /// How it is paid.
     pub plan: PaymentPlan,
-    /// In hex, for a lease that another wallet opened and handed over.
+    /// The voucher key in hex, if another wallet opened the lease and handed it over.
     pub voucher_key: Option<String>,
-    /// `None` for a payment that was refused, or whose answer never came.
+    /// The lease API's token. It is `None` if the first payment was refused or never answered.
     pub token: Option<String>,
     /// The signed terms.
     pub terms: Option<Document>,
@@ -52,11 +52,11 @@ pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::f
 /// A lease in the buyer's ledger.
 pub type Lease = LedgerEntry<RentalRecord>;
 
-/// A buyer's end of the network. Its key is new each time, so its bids cannot be linked by it.
+/// A buyer's connection to the network. It uses a new key each time, so bids cannot be linked.
 pub struct MarketClient {
     pub(crate) peer: Peer,
     pub(crate) identity: Identity,
-    /// So that a provider who is revoked is paid no more.
+    /// Keeps the revocations current, so that a revoked provider is paid no more.
     _listening: AbortOnDropHandle<()>,
 }
 
@@ -112,22 +112,21 @@ impl Buyer {
         Ok(self.rail.sender()?.chain())
     }
 
-    /// What the wallet can deposit. With no chain, only a budget bounds that.
+    /// The balance that the wallet can deposit. With no chain, only a budget limits spending.
     pub(crate) async fn free(&self) -> anyhow::Result<Usdc> {
         Ok(self.rail.balance(self.wallet.address()).await?)
     }
 
-    /// One of the few files that a lease has beside its row.
     pub(crate) fn file(&self, id: LeaseId, kind: &str) -> anyhow::Result<PathBuf> {
         Ok(self.config.home.folder("buyer/leases")?.join(format!("{id}.{kind}")))
     }
 
-    /// The leases that are not final.
+    /// Lists the leases whose settlement is not final.
     pub async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
         Ok(self.ledger.list(u64::MAX).await?)
     }
 
-    /// What the wallet has yet to deposit for the open leases that were promised all of their time.
+    /// The amount that the wallet must still deposit for open leases of a fixed length.
     pub(crate) async fn committed(&self) -> anyhow::Result<Usdc> {
         let owed = |Lease { channel, record: RentalRecord { plan, .. }, .. }: &Lease| {
             plan.most().saturating_sub(channel.transfers().iter().map(|it| it.amount).sum())
@@ -145,9 +144,9 @@ impl Buyer {
         Ok(self.open_leases().await?.iter().filter(is_live).map(owed).sum())
     }
 
-    /// The lease as the ledger has it now. Another command may have written it since.
+    /// Reads a lease from the ledger again, since another process may have changed it.
     pub(crate) async fn reload(&self, id: LeaseId) -> anyhow::Result<Lease> {
-        self.ledger.get(id).await?.with_context(|| format!("lease {id} has left the ledger"))
+        self.ledger.get(id).await?.with_context(|| format!("lease {id} is not in the ledger"))
     }
 
     /// The addresses of a few nodes' HTTP gateways.
@@ -155,7 +154,6 @@ impl Buyer {
         node_client::gateways(&self.market.peer).await
     }
 
-    /// A lease's signed terms.
     pub(crate) fn terms(&self, lease: &Lease) -> anyhow::Result<Signed<Terms>> {
         Ok(lease
             .record
@@ -165,7 +163,7 @@ impl Buyer {
             .open(&self.network().id)?)
     }
 
-    /// The newest lease of this name, or the one whose id begins so.
+    /// Finds the newest lease with this name, or else the one whose id has this prefix.
     pub async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
         let mut leases: Vec<Lease> = self.ledger.list(0).await?;
         leases.retain(|lease| lease.record.token.is_some() || lease.settled.is_none());
@@ -178,7 +176,7 @@ impl Buyer {
         });
         match (leases.pop(), leases.len()) {
             (Some(lease), 0) => Ok(lease),
-            (Some(_), _) => bail!("`{wanted}` begins more than one lease's id: type more of it"),
+            (Some(_), _) => bail!("several leases' ids begin with `{wanted}`: type more of it"),
             _ => {
                 bail!("you have no lease `{}`\n  `gpumart ps --all` lists them", printable(wanted))
             }

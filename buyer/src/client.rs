@@ -33,12 +33,11 @@ use crate::{
     lanes::{Lane, Lanes},
 };
 
-/// How long an answer may take to begin, beyond what the call itself waits for.
+/// How long a response may take to begin, in addition to any wait that the call asks for.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
-/// How much longer than it asks for a payer waits for the status, before it dials again.
+/// How long a payer waits for a status beyond the wait that it asked for, before it redials.
 const STATUS_SLACK: Duration = Duration::from_secs(10);
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Between the tries of any call to a provider.
 pub(crate) const BACKOFF: Backoff = Backoff::new(250, 1000);
 const MAX_STATUS_BYTES: usize = 256 * 1024;
 
@@ -57,7 +56,7 @@ impl LeaseClient {
         Self { lanes, provider, contact: Mutex::new(contact), base, token: None }
     }
 
-    /// Until the lease has a token, the only call is its creation.
+    /// Until the lease has a token, the client can only create it.
     pub(crate) fn of_lease(lanes: &Arc<Lanes>, lease: &Lease) -> Self {
         let record = &lease.record;
         let contact =
@@ -78,7 +77,7 @@ impl LeaseClient {
         }
     }
 
-    /// Asks the nodes where the provider is now. One that has restarted may listen elsewhere.
+    /// Asks the nodes for the provider's addresses, which may have changed with a restart.
     pub(crate) async fn locate(&self) {
         if let Ok(Ok(listed)) =
             timeout(LOCATE_TIMEOUT, node_client::provider(&self.lanes.main, self.provider)).await
@@ -88,7 +87,7 @@ impl LeaseClient {
         }
     }
 
-    /// Sends a request, and gives the answer whatever its status.
+    /// Sends a request, and returns the response even if its status is an error.
     pub(crate) async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
         self.send_on(Lane::Main, request, body).await
     }
@@ -103,13 +102,13 @@ impl LeaseClient {
         answer.with_context(|| format!("cannot reach provider {}", self.provider))
     }
 
-    /// Makes a call that succeeds, or fails with the provider's [`ApiError`].
+    /// Calls a route of the lease. An error response becomes an [`ApiError`].
     pub async fn call(&self, method: Method, route: &str, body: Bytes) -> anyhow::Result<Response> {
         let answer = within(ANSWER_TIMEOUT, self.send(self.request(method, route), body.into()));
         Ok(ApiError::check(answer.await?).await?)
     }
 
-    /// Makes a call that becomes a stream in both directions.
+    /// Calls a route that upgrades to a two-way stream.
     pub async fn tunnel(
         &self,
         method: Method,
@@ -121,7 +120,7 @@ impl LeaseClient {
             .await
     }
 
-    /// The lease's status, as soon as it is settled or past a state, or else after `wait_s`.
+    /// Returns the status once the lease is settled or beyond `past`, or else after `wait_s`.
     pub async fn status(
         &self,
         wait_s: u64,
@@ -131,7 +130,7 @@ impl LeaseClient {
         self.status_call(Method::GET, &format!("?wait={wait_s}{past}")).await
     }
 
-    /// The same for a payer, which must soon learn that its connection is gone.
+    /// Like `status`, with a short timeout, since a payer must soon notice a dead connection.
     pub(crate) async fn watch(
         &self,
         lane: Lane,
@@ -169,7 +168,7 @@ impl LeaseClient {
         read_json(self.call(method, route, Bytes::new()).await?, MAX_STATUS_BYTES).await
     }
 
-    /// Makes a paid call. Making the same one again costs nothing more.
+    /// Makes a paid call. Repeating the same call costs nothing more.
     pub(crate) async fn pay(
         &self,
         (lane, limit): (Lane, Duration),
@@ -187,7 +186,7 @@ pub fn has_code(error: &anyhow::Error, code: &str) -> bool {
     error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
 }
 
-/// Bounds a wait for a provider.
+/// Fails a call to a provider that takes longer than `limit`.
 pub async fn within<T>(
     limit: Duration,
     call: impl Future<Output = anyhow::Result<T>>,
@@ -195,7 +194,7 @@ pub async fn within<T>(
     timeout(limit, call).await.unwrap_or_else(|_| Err(anyhow!("the provider does not answer")))
 }
 
-/// Repeats a call that is safe to repeat, until the provider gives any answer or `patience` ends.
+/// Retries an idempotent call until the provider answers, even with an error, or time runs out.
 pub async fn retry<T, F>(patience: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
 where
     F: Future<Output = anyhow::Result<T>>,
@@ -212,9 +211,9 @@ where
     }
 }
 
-/// How long a provider may be away: its job goes on for ten minutes past its paid time.
+/// How long a provider may be unreachable. Its job can run for ten minutes past the paid time.
 pub(crate) const RESTART_TIMEOUT_S: u64 = 660;
-/// For a call that must outlast a provider's restart.
+/// The retry timeout for a call that must survive a provider's restart.
 pub const RESTART_TIMEOUT: Duration = Duration::from_secs(RESTART_TIMEOUT_S);
-/// For a call that a person is waiting on.
+/// The retry timeout for a call that a person is waiting on.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(6);

@@ -10,18 +10,18 @@ use crate::error::Error;
 /// A buyer's home and network.
 #[derive(Debug, Clone)]
 pub struct Config {
-    /// Where keys and stores are.
+    /// The folder that holds the keys and the ledger.
     pub home: Home,
-    /// Which market, with the user's own RPC address in it.
+    /// The network to buy on, including any RPC address that the user has set.
     pub network: Network,
-    /// The absolute path that it was read from.
+    /// The absolute path of the network file.
     pub network_file: PathBuf,
     /// The `gpumart` executable, which pays for detached jobs. Without it, none can be started.
     pub executable: Option<PathBuf>,
 }
 
 impl Config {
-    /// Reads a network file. With no `home`, it is the one that the `gpumart` command uses by default.
+    /// Reads a network file. `home` defaults to the one that the `gpumart` command uses.
     pub fn load(network_file: &Path, home: Option<PathBuf>) -> Result<Self, Error> {
         let (home, mut network) = (Home::new(home)?, Network::load(network_file)?);
         network.enter(&home)?;
@@ -30,8 +30,8 @@ impl Config {
         Ok(Self { home, network, network_file, executable: None })
     }
 
-    /// The executable, set to the same home and network. An RPC address can hold a key, so it goes
-    /// in the environment, where other users cannot see it.
+    /// Prepares to run the executable with the same home and network. An RPC address can contain a
+    /// key, so it is passed in the environment, where other users cannot see it.
     pub(crate) fn command(&self) -> anyhow::Result<tokio::process::Command> {
         let mut command = tokio::process::Command::new(
             self.executable

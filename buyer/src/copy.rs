@@ -21,19 +21,18 @@ use crate::{
 
 const NOT_COPIED: &str = "links that lead outside, special files or odd names";
 
-/// A place in a lease's work folder.
 #[derive(Debug, PartialEq, Eq)]
 struct There<'a> {
     lease: &'a str,
     /// `None` for the folder itself.
     path: Option<WorkPath>,
     is_folder: bool,
-    /// Whether it ends in `/.`, and so stands for what is in it.
+    /// Whether the path ends in `/.`, and so means the folder's contents.
     is_contents: bool,
 }
 
 impl<'a> There<'a> {
-    /// As for scp, a local name with a colon in it is written `./NAME`.
+    /// Returns `None` for a local path. As with scp, one that has a colon is written `./NAME`.
     fn parse(text: &'a str) -> anyhow::Result<Option<Self>> {
         let parts =
             text.split_once(':').filter(|(lease, _)| !lease.is_empty() && !lease.contains('/'));
@@ -55,20 +54,23 @@ impl<'a> There<'a> {
     }
 }
 
-/// What was copied, and how many things were not.
+/// The totals of a finished copy.
 #[derive(Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct Copied {
+    /// The lease that was copied to or from.
     pub lease: LeaseId,
+    /// The number of files and links.
     pub files: usize,
+    /// Their total size.
     pub bytes: u64,
-    /// The bytes that were there already.
+    /// The bytes that the destination already had.
     pub resumed_bytes: u64,
+    /// The number of entries left out, such as special files and credentials.
     pub refused: usize,
 }
 
 impl Buyer {
-    /// Copies the first `paths` to the last. A lease's side is `LEASE:PATH`. Run again, it resumes.
+    /// Copies the other `paths` to the last. A remote one is `LEASE:PATH`. A rerun resumes.
     pub fn copy(self: &Arc<Self>, paths: Vec<String>) -> Handle<Copied> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
@@ -93,7 +95,7 @@ impl Buyer {
                 first.lease
             }
             _ => bail!(
-                "copy from here to one lease, or from one lease to here: its side is LEASE:PATH"
+                "copy from here to one lease, or from one lease to here: name it as LEASE:PATH"
             ),
         };
         let (lease, session) = self.reach(wanted).await?;
@@ -120,7 +122,7 @@ impl Buyer {
     }
 }
 
-/// Files, bytes, and the entries that were refused.
+/// The numbers of files, bytes and refused entries.
 type Counts = (usize, u64, usize);
 
 struct Copier<'a> {
@@ -128,13 +130,13 @@ struct Copier<'a> {
     terms: &'a Terms,
     events: Events,
     session: &'a Session<'a>,
-    /// A file that is there if this same command once made its destination.
+    /// A marker file that exists if an earlier run of this command created the destination.
     renames: PathBuf,
 }
 
 impl Copier<'_> {
-    /// As for `cp -r`, a source goes into a folder that is there. But if this command made that
-    /// folder, it is the copy, to be resumed.
+    /// Whether a source goes inside the destination. As with `cp -r`, it does if that is a folder,
+    /// unless an earlier run of this command created the folder: that copy is then resumed.
     fn goes_into(&self, is_there: bool, source_is_folder: bool) -> anyhow::Result<bool> {
         if source_is_folder && !is_there {
             std::fs::write(&self.renames, "")?;
@@ -152,7 +154,7 @@ impl Copier<'_> {
                 })
             });
         for typed in sources {
-            // `.` and `DIR/.` have no name, and stand for what is in them.
+            // `.` and `DIR/.` have no name, and mean the folder's contents.
             let source = Path::new(typed);
             let name = source
                 .file_name()
@@ -216,12 +218,12 @@ impl Copier<'_> {
             if is_folder || self.goes_into(target.is_dir(), !is_file)? {
                 base.extend(path.as_ref().filter(|_| !is_contents).map(WorkPath::name));
             } else if is_file {
-                // A link that the user names is the user's own to follow.
+                // A link that the user names as the destination is followed.
                 let target = target.canonicalize().unwrap_or(target.to_owned());
                 base.push(target.file_name().context("the destination has no name")?);
                 out = Path::new(".").join(target.parent().unwrap_or(&target));
             }
-            // Whatever else is listed beside a file is not that file.
+            // If the source is a file, ignore anything else that the provider lists.
             for file in listing.files.into_iter().take(if is_file { 1 } else { usize::MAX }) {
                 let rest =
                     path.as_ref().map_or(Some(file.path.as_str()), |path| file.path.below(path));

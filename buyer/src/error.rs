@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A failure, with its kind for programs and its whole cause for people.
+/// A failure, with a kind for programs to match on and a message for people.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    /// What a program can do about it.
+    /// The category of the failure.
     pub kind: ErrorKind,
     /// The cause, and the remedy where there is one.
     pub message: String,
@@ -25,7 +25,7 @@ pub enum ErrorKind {
     NotRented,
     /// The wallet has no USDC.
     EmptyWallet,
-    /// It was stopped while it had no lease.
+    /// The operation was stopped before it finished.
     Stopped,
     /// The provider stopped answering, and its lease may still run.
     LeaseLost,
@@ -34,7 +34,7 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// An error of this kind, in the form in which errors travel inside this crate.
+    /// Makes an error of this kind, wrapped in the `anyhow::Error` that this crate uses inside.
     pub(crate) fn because(self, cause: impl std::fmt::Display) -> anyhow::Error {
         Error { kind: self, message: format!("{cause:#}") }.into()
     }

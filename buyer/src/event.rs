@@ -20,7 +20,7 @@ use tokio::sync::mpsc;
 
 use crate::error::Error;
 
-/// Events that may wait to be read. A reader that falls this far behind loses the next ones.
+/// How many events can be unread. Further events are dropped until the reader catches up.
 const QUEUE: usize = 1024;
 /// Output waits, and progress is skipped, while this many events are unread.
 const BUSY: usize = 16;
@@ -40,10 +40,10 @@ pub enum Event {
     Rented { lease: LeaseId, terms: Document },
     /// The job printed this. No output is lost: the job's log waits for a slow reader.
     Output { stream: Stream, bytes: Vec<u8> },
-    /// A lease has ended, with this checked receipt and these files. Each of `kept_both` is a new file,
-    /// and the different one that already had its name.
+    /// A lease has ended, with this checked receipt and these saved files. Each `kept_both` pair is
+    /// a saved file and the different file that had the same name.
     Ended { receipt: Option<Document>, files: Vec<PathBuf>, kept_both: Vec<[PathBuf; 2]> },
-    /// Something failed on this side, and the operation goes on to its receipt.
+    /// Something failed on the buyer's side. The operation still goes on to its receipt.
     Fault { error: Error },
     /// A job cannot go on after these leases. Its last state is in `checkpoint`.
     GaveUp { earlier: Vec<serde_json::Value>, checkpoint: Option<PathBuf> },
@@ -54,41 +54,53 @@ pub enum Event {
 /// A step of an operation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[allow(missing_docs)]
 pub enum Stage {
+    /// Renting a provider's free devices for an audit.
     Auditing,
+    /// Asking the nodes for matching offers.
     Matching,
+    /// Waiting for a standing bid to be filled.
     Waiting,
+    /// Passing over a provider that is slow to answer.
     Skipping,
+    /// Making a lease's first payment.
     Paying,
+    /// Checking the hardware's reports, speed and memory.
     Checking,
+    /// The hardware has passed its checks.
     Verified,
+    /// Continuing from a checkpoint, or from an earlier lease's work folder.
     Resuming,
+    /// Sending files to the work folder.
     Uploading,
+    /// Pulling the image, compiling the program, or waiting for the hardware.
     Starting,
+    /// The job is running.
     Running,
+    /// Waiting for the receipt and the refund.
     Settling,
+    /// Downloading files from the work folder.
     Fetching,
+    /// Trying another host after one failed to start the job.
     Retrying,
 }
 
-/// What came of one audit.
+/// The result of one audit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AuditReport {
     /// Whether the checks were made, and passed.
     pub ok: bool,
     /// Why the checks could not be made.
     pub unanswered: Option<String>,
-    /// Whether the verdict is an earlier one, which this audit has left standing.
+    /// Whether the verdict is an earlier one that this audit did not replace.
     pub earlier: bool,
     /// What its leases cost.
     pub charged: Usdc,
-    /// The verdict that holds now.
+    /// The verdict that is in force after the audit.
     #[serde(flatten)]
     pub verdict: VerdictView,
 }
 
-/// The sending end of an operation's events.
 #[derive(Clone)]
 pub(crate) struct Events(mpsc::Sender<Event>);
 
@@ -110,7 +122,7 @@ impl Events {
         self.send(Event::Notice { topic: Some(topic.into()), text: text.into() });
     }
 
-    /// A notice that is a sentence of its own.
+    /// Sends a notice with no topic.
     pub(crate) fn say(&self, text: impl Into<String>) {
         self.send(Event::Notice { topic: None, text: text.into() });
     }
@@ -121,7 +133,6 @@ impl Events {
         }
     }
 
-    /// Begins a stage that moves bytes.
     pub(crate) fn begin_transfer(
         &self,
         stage: Stage,
@@ -134,7 +145,7 @@ impl Events {
     }
 
     pub(crate) async fn output(&self, Frame { stream, bytes }: Frame) -> io::Result<()> {
-        // Reserving room would hold back the other events, so this polls, and only while the reader lags.
+        // Reserving room would hold back other events, so poll instead while the reader lags.
         while self.0.capacity() <= QUEUE - BUSY && !self.0.is_closed() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
@@ -145,10 +156,10 @@ impl Events {
     }
 }
 
-/// Reports the bytes that a stage has moved. The default reports to nobody.
+/// Reports a transfer's progress as events. The default counter reports nothing.
 #[derive(Clone, Default)]
 pub(crate) struct ByteCounter {
-    /// Weak, since a request's body can outlive its operation.
+    /// The sender is weak because a request's body can outlive its operation.
     events: Option<mpsc::WeakSender<Event>>,
     bytes: Arc<AtomicU64>,
     total_bytes: u64,

@@ -1,4 +1,4 @@
-//! Checking the hardware of leases that are held: signed reports where there are any, and challenges.
+//! Checks the hardware of held leases by challenges, and by signed reports where cards give them.
 
 use std::{
     collections::BTreeSet,
@@ -32,10 +32,10 @@ use crate::{
     rent::Rented,
 };
 
-/// The openings or the reports of 64 cards.
+/// Large enough for the challenge openings or the reports of 64 cards.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
-/// Waits until a spot job has left a lease's devices.
+/// Waits until any pre-empted spot job has left the lease's devices.
 async fn handover(client: &LeaseClient) -> anyhow::Result<()> {
     let wait = async {
         while client.status(0, None).await?.waiting {
@@ -46,7 +46,7 @@ async fn handover(client: &LeaseClient) -> anyhow::Result<()> {
     within(Duration::from_secs(4 * Sales::NOTICE_S), wait).await
 }
 
-/// Gives a finding for each lease. An error that is [`Inconclusive`] says nothing against the host.
+/// Returns a finding for each lease. An [`Inconclusive`] error does not count against the host.
 pub(crate) async fn examine(
     leases: &[(&Rented, &LeaseClient)],
     network: &Network,
@@ -84,7 +84,7 @@ pub(crate) async fn examine(
     Ok(leases.iter().zip(chips.into_iter().zip(rates)).map(finding).collect())
 }
 
-/// Where simulated cards are allowed, so is a root for simulated chips.
+/// A network that allows simulated cards also allows a test root certificate for their chips.
 fn roots(network: &Network) -> anyhow::Result<Roots> {
     match std::env::var("GPUMART_TEST_DEVICE_ROOT").ok().filter(|_| network.allow_simulated) {
         Some(root) => Ok(Roots { device: root.parse().context(Inconclusive)?, ..Roots::NVIDIA }),
@@ -92,7 +92,7 @@ fn roots(network: &Network) -> anyhow::Result<Roots> {
     }
 }
 
-/// The chip of each card, or none if they sign nothing.
+/// Verifies each card's signed report and returns the chip ids, or none if the cards cannot sign.
 async fn chips(rented: &Rented, client: &LeaseClient, roots: &Roots) -> anyhow::Result<Vec<B256>> {
     let (offer, salt) = (&rented.offer, B256::new(rand::random()));
     if offer.slice.is_some() || offer.evidence == Evidence::Simulated {
@@ -123,7 +123,7 @@ async fn chips(rented: &Rented, client: &LeaseClient, roots: &Roots) -> anyhow::
     reports.iter().enumerate().map(chip).collect()
 }
 
-/// A chip says only its family, such as `GH100`. That must be the model's, where we know the model.
+/// A report names only the chip's family, such as `GH100`. It must fit the model, if that is known.
 fn check_family(offer: &Offer, family: &str) -> anyhow::Result<()> {
     let fits = match Model::claimed_by(&offer.gpu).map(|model| model.capability) {
         None => true,
@@ -146,7 +146,7 @@ impl<T: Duplex> ProverLink for Tunnel<T> {
     fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
         let exchange = async {
             self.lines.send(serde_json::to_string(request)?).await?;
-            let line = self.lines.next().await.ok_or_else(|| anyhow!("its prover has gone"))??;
+            let line = self.lines.next().await.ok_or_else(|| anyhow!("the prover hung up"))??;
             Ok(serde_json::from_str(&line)?)
         };
         self.runtime.block_on(async { timeout(patience, exchange).await }).ok().transpose()

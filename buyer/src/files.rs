@@ -1,8 +1,8 @@
-//! Folders between this machine and a lease's work folder, each described by a [`Manifest`].
+//! Transfers folders, each described by a [`Manifest`], to and from a lease's work folder.
 //!
-//! `scan` lists what to `upload`, less any `credentials`. Each file is sent on its own, can be resumed,
-//! and is checked. What a `download` brings is given its place by `placing`, which loses nothing
-//! that is here and makes no link that leads outside.
+//! `scan` lists what to `upload`, leaving out `credentials`. Each file is sent separately, can be
+//! resumed, and is checked by its hash. `placing` decides where each `download` goes, so that no
+//! local file is lost and no link leads outside the folder.
 
 mod credentials;
 mod download;
@@ -49,28 +49,27 @@ use crate::{
 };
 
 const TRANSFERS_AT_ONCE: usize = 8;
-/// What one stream can have under way, and what all may. A QUIC connection buffers 10 MB, and past
-/// that some streams get nothing for minutes on a slow link.
+/// The bytes in flight on one stream, and on all streams. A QUIC connection buffers 10 MB, and
+/// beyond that some streams starve for minutes on a slow link.
 const STREAM_BUFFER_BYTES: u32 = 4 << 20;
 const ALL_BUFFERS_BYTES: u32 = 8 << 20;
-/// How long those buffers take to empty at 500 kbit/s, in which a sender sees no progress.
+/// How long those buffers take to drain at 500 kbit/s. A sender sees no progress meanwhile.
 const DRAIN_TIME: Duration = Duration::from_secs(135);
-/// How long a transfer is tried again while it makes no headway.
+/// How long a transfer is retried while it makes no progress.
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
-/// A page of files, each with the longest path.
+/// Large enough for a full page of files with the longest paths.
 const MAX_LIST_BYTES: usize = 32 << 20;
-/// Of all the paths in a list.
+/// The limit on the total length of all paths in a listing.
 const MAX_PATHS_BYTES: usize = 256 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
-/// A folder, by the paths in it.
 pub(crate) type Manifest = BTreeMap<WorkPath, FileEntry>;
 
 pub(crate) fn manifest(entries: impl IntoIterator<Item = FileEntry>) -> Manifest {
     entries.into_iter().map(|entry| (entry.path.clone(), entry)).collect()
 }
 
-/// Whether a job has made or changed an entry, given what was `sent`. A new time alone is no change.
+/// Whether a job has created or changed an entry since `sent`. Modification times are ignored.
 pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
     sent.get(&entry.path).is_none_or(|sent| {
         let mode_differs =
@@ -79,28 +78,25 @@ pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
     })
 }
 
-/// The folders that a path lies in.
 pub(crate) fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
     path.as_str().match_indices('/').filter_map(|(at, _)| path.as_str()[..at].parse().ok())
 }
 
-/// A lease's work folder.
 pub(crate) struct Remote<'a> {
     client: &'a LeaseClient,
     /// Bytes that did not have to be sent again.
     resumed: AtomicU64,
-    /// A permit for each byte that may be under way.
+    /// Holds a permit for each byte that may be in flight.
     buffers: Semaphore,
 }
 
-/// Files of a work folder.
 #[derive(Default)]
 pub(crate) struct RemoteListing {
     pub(crate) files: Vec<FileEntry>,
-    /// Special files and odd names.
+    /// The number of special files and invalid names that the host left out.
     pub(crate) omitted: usize,
     pub(crate) omitted_names: Vec<String>,
-    /// Whether the host has deleted some of them.
+    /// Whether the host has deleted some files to make room.
     pub(crate) trimmed: bool,
 }
 
@@ -108,7 +104,7 @@ fn escaped(path: &WorkPath) -> impl std::fmt::Display {
     utf8_percent_encode(path.as_str(), ESCAPED)
 }
 
-/// Sixteen hex digits that stand for any text in a file's name.
+/// Hashes any text to sixteen hex digits, for use in a file name.
 pub(crate) fn short_hash(text: &str) -> String {
     Sha256::digest(text).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
@@ -126,7 +122,7 @@ impl<'a> Remote<'a> {
         self.resumed.load(Ordering::Relaxed)
     }
 
-    /// What another lease would take up. It fails unless the folder is still there.
+    /// The size of the work folder that a new lease would take over. Fails if it is incomplete.
     pub(crate) async fn kept_bytes(&self) -> anyhow::Result<u64> {
         let RemoteListing { files, trimmed, .. } = self.list(None).await?.unwrap_or_default();
         ensure!(
@@ -136,17 +132,16 @@ impl<'a> Remote<'a> {
         Ok(files.iter().fold(0, |total, file| total.saturating_add(file.bytes)))
     }
 
-    /// Waits until a file of this size can go without starving the others.
+    /// Waits until a file of this size can be transferred without starving the others.
     async fn turn(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
         self.buffers.acquire_many(bytes.min(STREAM_BUFFER_BYTES.into()) as u32).await.ok()
     }
 
-    /// The hash of a file as it was listed, if it can be had.
     async fn hash(&self, file: &FileEntry) -> Option<B256> {
         if file.hash.is_some() {
             return file.hash;
         }
-        // A transfer that begins at the file's end is only its hash.
+        // A transfer that starts at the end of the file returns only its hash.
         let route = format!("/transfers/{}?offset={}", escaped(&file.path), file.bytes);
         let body = self.client.call(Method::GET, &route, Bytes::new()).await.ok()?.into_body();
         let timeout = Part { offset: file.bytes, end: file.bytes, checked: true }.patience();
@@ -156,7 +151,7 @@ impl<'a> Remote<'a> {
     }
 
     async fn page(&self, route: &str) -> anyhow::Result<FileList> {
-        // A body that is cut off is worth another try, and one that is malformed is not.
+        // Retry a body that is cut off, but not one that is malformed.
         let get = || async {
             let mut pieces = self
                 .client
@@ -165,7 +160,7 @@ impl<'a> Remote<'a> {
                 .into_body()
                 .into_data_stream();
             let mut body = Vec::new();
-            // Hashing takes as long as the files are large, and the provider sends spaces meanwhile.
+            // Hashing large files is slow, so the provider sends spaces to keep the call alive.
             while let Some(piece) =
                 within(ANSWER_TIMEOUT, async { Ok(pieces.next().await) }).await?
             {
@@ -177,11 +172,11 @@ impl<'a> Remote<'a> {
             Ok(body)
         };
         serde_json::from_slice(&retry(TRANSFER_PATIENCE, get).await?).map_err(|error| {
-            anyhow!("the provider's list of files is refused: {}", printable(&error.to_string()))
+            anyhow!("the provider's list of files is invalid: {}", printable(&error.to_string()))
         })
     }
 
-    /// The entries at or below a path, or `None` if there is nothing there.
+    /// Lists the entries at or below a path, or returns `None` if the path does not exist.
     pub(crate) async fn list(
         &self,
         under: Option<&WorkPath>,
@@ -189,7 +184,7 @@ impl<'a> Remote<'a> {
         self.list_with(under, "").await
     }
 
-    /// The same with each file's hash, and with nothing from within folders of the `skipped` names.
+    /// Like `list`, with each file's hash, and without the contents of the `skipped` folders.
     pub(crate) async fn manifest(
         &self,
         under: Option<&WorkPath>,
@@ -217,7 +212,7 @@ impl<'a> Remote<'a> {
                 Err(error) if under.is_some() && has_code(&error, "not_found") => return Ok(None),
                 page => page?,
             };
-            // A provider could answer with other files than were asked for, or with no end of them.
+            // A provider could list files that were not asked for, or list files without end.
             let is_whole_page = page.items.len() >= Limits::MAX_FILES;
             let is_asked =
                 |file: &FileEntry| under.is_none_or(|under| file.path.below(under).is_some());
@@ -246,12 +241,11 @@ impl<'a> Remote<'a> {
     }
 }
 
-/// One file's part of a bar, and how far the file has come.
 #[derive(Clone)]
 struct Progress {
     bar: ByteCounter,
     reached: Arc<AtomicU64>,
-    /// Grows whenever the file moves, even over ground that an earlier try covered.
+    /// Counts every advance, even over bytes that an earlier attempt already sent.
     steps: Arc<AtomicU64>,
 }
 
@@ -265,8 +259,8 @@ impl Progress {
         self.bar.inc(position.saturating_sub(self.reached.fetch_max(position, Ordering::Relaxed)));
     }
 
-    /// Repeats a transfer that was cut off, for as long as it gets further. A draft that proves
-    /// not to be the start of the file is gone by then, and is worth one new beginning.
+    /// Retries an interrupted transfer for as long as it makes progress. A partial file that does
+    /// not match the source has been deleted by then, so the transfer starts over, but only once.
     async fn persist<T, F>(
         &self,
         is_mismatch: impl Fn(&anyhow::Error) -> bool,
@@ -300,7 +294,7 @@ impl Progress {
     }
 }
 
-/// Marks an error that another try would only repeat.
+/// Marks an error that a retry would not fix.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Final(String);

@@ -1,4 +1,4 @@
-//! An operation that runs on a thread of its own, and the means to follow and to stop it.
+//! Runs an operation on its own thread, with a handle to follow and stop it.
 
 use std::sync::{
     Arc,
@@ -26,7 +26,7 @@ pub struct Handle<T> {
 }
 
 impl<T: Send + 'static> Handle<T> {
-    /// The operation may block, as when it lists a large folder. It uses the caller's tokio runtime.
+    /// Runs `operation` on a new thread, since it may block. It uses the caller's tokio runtime.
     pub(crate) fn spawn(
         operation: impl AsyncFnOnce(Events, Stopper) -> anyhow::Result<T> + Send + 'static,
     ) -> Self {
@@ -34,7 +34,7 @@ impl<T: Send + 'static> Handle<T> {
         let (runtime, stopper) = (tokio::runtime::Handle::current(), Stopper::default());
         let own = stopper.clone();
         let run = move || drop(done.send(runtime.block_on(operation(sender, own))));
-        // If no thread can be had, `wait` says so.
+        // If the thread cannot be started, `wait` returns an error.
         let _ = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run);
         Self { events, result, _stop_on_drop: stopper.token.clone().drop_guard(), stopper }
     }
@@ -44,7 +44,7 @@ impl<T: Send + 'static> Handle<T> {
         self.events.recv().await
     }
 
-    /// Stops the operation from anywhere.
+    /// Returns a [`Stopper`], which can stop the operation from another task.
     pub fn stopper(&self) -> Stopper {
         self.stopper.clone()
     }
@@ -64,14 +64,14 @@ pub struct Stopper {
 }
 
 impl Stopper {
-    /// Ends its lease or cancels its bid. Returns whether it may have either: if so, wait for its
-    /// result, so that the lease is settled. If not, it will pay nothing.
+    /// Ends the operation's lease or cancels its bid. Returns `true` if it may have either: then
+    /// wait for its result, so that the lease is settled. After `false`, it will pay nothing.
     pub fn stop(&self) -> bool {
         self.token.cancel();
         self.is_committed()
     }
 
-    /// Call it before a bid or a payment, and before looking at `is_stopped` for the last time.
+    /// Must be called before a bid or a payment, and before the last check of `is_stopped`.
     pub(crate) fn commit(&self) {
         self.is_committed.store(true, SeqCst);
     }

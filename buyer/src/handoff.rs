@@ -1,7 +1,7 @@
 //! The file that lets another machine pay for one lease.
 //!
-//! It holds the lease's token and voucher key, and not the wallet's. Whoever has it can use the
-//! lease, and spend on it what is deposited, which is its budget. Nothing else.
+//! It holds the lease's token and voucher key, but not the wallet's key. Whoever has it can only
+//! use the lease and spend the lease's deposit, which is its budget.
 
 use std::path::Path;
 
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const VERSION: u64 = 1;
-/// It lists the upload, at about 250 bytes for each file.
+/// The file lists the upload, at about 250 bytes per uploaded file.
 const MAX_BYTES: u64 = 64 << 20;
 pub(super) const MAX_FILES: usize = 100_000;
 
@@ -48,7 +48,7 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
     })
 }
 
-/// Puts the file's lease in this home's ledger, unless it is there.
+/// Adds the lease in a handoff file to this home's ledger, unless it is already there.
 pub async fn import_handoff(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
     let Handoff { network, opened_at, channel, record, uploaded, .. } =
         read(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -11,16 +11,15 @@ use gpumart_net::{
 use gpumart_protocol::{Image, Login};
 
 const REGISTRY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Roughly what each default image takes to pull.
 pub(crate) const DEFAULT_IMAGE_BYTES: u64 = 10_000_000_000;
-/// It has CUDA, Python, pip and conda, which SkyPilot's files take for granted.
+/// It has CUDA, Python, pip and conda, which SkyPilot tasks assume.
 pub(crate) const DEFAULT_IMAGE: &str = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel";
 
-/// Major and minor, of CUDA or of a compute capability.
+/// The major and minor version of CUDA or of a compute capability.
 type Version = (u32, u32);
 
-/// The first that fits is the default: each with its architecture, the least CUDA version of the
-/// driver, and the compute capabilities that it has kernels for.
+/// Each default image, with its CPU architecture, the minimum CUDA version of the driver, and the
+/// compute capabilities that it has kernels for. The first that fits is used.
 const DEFAULTS: [(&str, &str, Version, Range<Version>); 6] = [
     (DEFAULT_IMAGE, "x86_64", (12, 0), (5, 0)..(10, 0)),
     ("pytorch/pytorch:2.5.1-cuda11.8-cudnn9-devel", "x86_64", (11, 0), (5, 0)..(10, 0)),
@@ -36,7 +35,7 @@ fn version(text: &str) -> Option<Version> {
     Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
 }
 
-/// The default image for a listing. What its host does not say rules none out.
+/// Picks the default image for a listing. A detail that the host leaves out rules out no image.
 pub(crate) fn default_for(listing: &Listing<'_>) -> anyhow::Result<Image> {
     let (host, gpu) = (listing.host(), &listing.offer.gpu);
     let listed = Model::claimed_by(gpu).map(|it| (it.capability.0.into(), it.capability.1.into()));
@@ -61,17 +60,15 @@ fn default_name(
     found.map(|(name, ..)| name)
 }
 
-/// What an image asks of a host.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Needs {
-    /// Each as a condition of a query, and why.
+    /// Query conditions, each with its reason.
     pub(crate) conditions: Vec<(String, String)>,
-    /// What a pull takes, if the registry has said.
     pub(crate) bytes: Option<u64>,
 }
 
 impl Needs {
-    /// A registry that does not answer us may answer a host, so the image's tag then has to do.
+    /// Falls back on the image's tag if the registry does not answer, since a host may reach it.
     pub(crate) async fn of(image: &Image, login: Option<&Login>, home: &Home) -> Self {
         let cache = home.path().join("buyer/images");
         let asking = async { Registry::of(image, login)?.describe("amd64", &cache).await };
@@ -97,10 +94,10 @@ impl Needs {
 
         let stated = variable("CUDA_VERSION").and_then(version);
         let built_with = stated.or_else(|| cuda_in_name(image));
-        // The clauses that follow allow some data-centre drivers, by libraries that hosts may not mount.
+        // Ignore the clauses for data-centre drivers, which need libraries that a host may lack.
         let required = variable("NVIDIA_REQUIRE_CUDA")
             .and_then(|it| it.split([' ', ',']).find_map(|it| version(it.strip_prefix("cuda>=")?)));
-        // As for NVIDIA's runtime, `CUDA_VERSION` stands in where nothing is required.
+        // As in NVIDIA's runtime, `CUDA_VERSION` is the requirement if none is stated.
         if let Some((major, minor)) =
             required.or(stated).max(built_with.map(|(major, _)| (major, 0)))
         {
@@ -138,7 +135,7 @@ impl Needs {
     }
 }
 
-/// From `2.5.1-cuda12.4-runtime`, `v1-cu124`, or a tag of `nvidia/cuda`.
+/// Reads the CUDA version from `2.5.1-cuda12.4-runtime`, `v1-cu124`, or a tag of `nvidia/cuda`.
 fn cuda_in_name(image: &Image) -> Option<Version> {
     let (repository, full) = (image.repository(), image.full());
     let tag = full.strip_prefix(&repository)?.strip_prefix(':')?;

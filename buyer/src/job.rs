@@ -1,9 +1,9 @@
 //! Takes a job from its spec to its receipt.
 //!
-//! `prepare` reads and checks it on this machine, and `search` turns it into demands. Then, for each
-//! of its leases: `acquire` matches and pays, `supervise` runs the lease, and `conclude` saves the
-//! `outputs` and checks the receipt. `resume` decides whether the job goes on elsewhere, from its
-//! `checkpoint`. `earlier` takes up the work folder of an ended lease.
+//! `prepare` reads and checks it locally, and `search` turns it into demands. Then, for each of its
+//! leases, `acquire` matches and pays, `supervise` runs the lease, and `conclude` saves the
+//! `outputs` and checks the receipt. `resume` decides whether the job continues elsewhere, from its
+//! `checkpoint`. `earlier` takes over the work folder of an ended lease.
 
 mod acquire;
 mod checkpoint;
@@ -47,7 +47,7 @@ use crate::{
     stdio,
 };
 
-/// How far a job has been followed.
+/// The outcome of a submitted job.
 #[derive(Debug)]
 pub enum JobResult {
     /// Its last lease is settled.
@@ -66,8 +66,8 @@ impl Buyer {
         })
     }
 
-    /// Follows a lease to its end, and saves its files in `out`. It is paid for in the background, so
-    /// that dropping the handle leaves it running.
+    /// Follows a lease to its end, and saves its files in `out`. A background process pays for the
+    /// lease, so dropping the handle leaves it running.
     pub fn attach(self: &Arc<Self>, lease: String, out: Option<PathBuf>) -> Handle<Finished> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
@@ -84,7 +84,6 @@ impl Buyer {
     }
 }
 
-/// A job on its way through one lease or several.
 struct JobRun<'a> {
     spec: &'a JobSpec,
     buyer: &'a Buyer,
@@ -96,18 +95,16 @@ struct JobRun<'a> {
     request: LeaseRequest,
     ports: Ports,
     budget: Budget,
-    /// How long a standing bid may wait.
     wait: Option<Duration>,
-    /// Only a job that goes back to the market has one.
+    /// Only a job that can resume on another lease has a checkpoint.
     checkpoint: Option<Checkpoint>,
     /// Whether any of this process's standard input has gone to a lease.
     has_piped: Cell<bool>,
-    /// The lease whose work folder is to be taken up, and whose host must therefore be rented.
+    /// The lease whose work folder is to be taken over, and whose host must therefore be rented.
     earlier: Option<ResumeSource>,
-    /// What the job's earlier leases have brought home.
     history: History,
     past: PastLeases,
-    /// What the wallet had before the newest lease.
+    /// The wallet's balance before the newest lease.
     free: Usdc,
 }
 
@@ -153,7 +150,6 @@ impl JobRun<'_> {
         Ok(JobResult::Finished(self.close(last).into()))
     }
 
-    /// Leaves the payments to the background.
     async fn detach(&self, session: &Session<'_>, rented: Rented) -> anyhow::Result<Detached> {
         let lease = self.buyer.reload(session.id).await?;
         drop(rented);

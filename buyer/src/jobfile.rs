@@ -1,6 +1,6 @@
-//! Job files. Ours is SkyPilot's task YAML, and Akash's SDL is read too.
+//! Reads job files: SkyPilot's task YAML, which is the main format, and Akash's SDL.
 //!
-//! Each key is honoured, or has a [`FileNote`] that names it, or is unknown and so an error.
+//! Each key is honoured, or is reported in a [`FileNote`], or is unknown and so an error.
 
 mod akash;
 mod mounts;
@@ -25,22 +25,20 @@ pub(crate) use self::mounts::{MOUNTS, SKY_WORKDIR};
 use self::yaml::Node;
 
 const MAX_BYTES: u64 = 1 << 20;
-/// Each is a question to the nodes.
+/// Each choice of GPU costs one query to the nodes.
 const MAX_CHOICES: usize = 32;
 const MAX_PORTS: usize = 64;
 
 /// Variables by name. One with no value must be given one on the command line.
 pub(crate) type Variables = BTreeMap<String, Option<String>>;
 
-/// A job file, as it was understood.
 #[derive(Debug, Default)]
 pub(crate) struct JobFile {
     pub(crate) name: Option<Label>,
-    /// Any of these will do. With none, any one card will.
+    /// Alternative GPUs. If there are none, any one card will do.
     pub(crate) gpus: Vec<Gpu>,
-    /// Whether the first that is on offer is wanted, and not the cheapest.
+    /// Whether the first alternative on offer is preferred to the cheapest.
     pub(crate) ordered: bool,
-    /// How many hosts, each with those cards.
     pub(crate) nodes: Option<u32>,
     pub(crate) image: Option<Image>,
     pub(crate) command: Vec<String>,
@@ -52,32 +50,32 @@ pub(crate) struct JobFile {
     pub(crate) secrets: Variables,
     pub(crate) login: Option<Login>,
     pub(crate) workdir: Option<PathBuf>,
-    /// SkyPilot's `file_mounts`, as they were typed: each source, and its place in the container.
+    /// SkyPilot's `file_mounts` as written: each source, and its path in the container.
     file_mounts: Vec<(PathBuf, String)>,
-    /// Which of them the host is to mount, once they are [filled](Self::fill).
+    /// The `file_mounts` that the host is to mount. [`Self::fill`] sets this.
     pub(crate) mounted: BTreeMap<String, WorkPath>,
     pub(crate) work_mount: Option<String>,
     /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
     expands_arguments: bool,
-    /// For a job that names no cards.
+    /// The placement of a job that names no GPUs.
     place: Placement,
-    /// More to upload, and where in the work folder.
+    /// Extra uploads, each with its path in the work folder.
     pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
-    /// The least for each host.
+    /// This and the next two are minimums for each host.
     pub(crate) cpu_millis: Option<u64>,
     pub(crate) memory_mib: Option<u64>,
     pub(crate) disk_mib: Option<u64>,
-    /// The most for an hour of the whole lease.
+    /// The maximum hourly price of the whole lease.
     pub(crate) max_hourly: Option<Usdc>,
     pub(crate) ports: Vec<u16>,
     pub(crate) labels: BTreeMap<Label, Label>,
     pub(crate) notes: Vec<FileNote>,
 }
 
-/// Some whole cards.
+/// A request for a number of whole cards.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Gpu {
-    /// In capitals, or none for any.
+    /// The model in upper case, or `None` for any.
     pub(crate) model: Option<String>,
     /// `SXM` or `PCIE`.
     pub(crate) form: Option<String>,
@@ -86,7 +84,6 @@ pub(crate) struct Gpu {
     pub(crate) place: Placement,
 }
 
-/// How and where a job is to run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub(crate) is_spot: bool,
@@ -99,12 +96,11 @@ pub(crate) struct FileNote {
     pub(crate) key: String,
     pub(crate) line: usize,
     pub(crate) why: &'static str,
-    /// Whether the job would do something else without it, and so is not run.
+    /// Whether ignoring the key would change what the job does, so that the job is refused.
     pub(crate) refused: bool,
 }
 
 impl FileNote {
-    /// As a line for people, with its heading.
     pub(crate) fn row(&self) -> (&'static str, String) {
         let head = if self.refused { "refused" } else { "ignored" };
         (head, format!("`{}` on line {}: {}", self.key, self.line, self.why))
@@ -130,7 +126,7 @@ impl JobFile {
         Ok(file)
     }
 
-    /// Puts the variables' values in where the file's own format would.
+    /// Substitutes the variables wherever the file's own format would.
     pub(crate) fn fill(
         &mut self,
         env: &BTreeMap<String, String>,
@@ -150,7 +146,7 @@ impl JobFile {
         self.place_mounts(env)
     }
 
-    /// Flags overrule the file: one that names a country, and a reservation.
+    /// Drops the file's countries if the spec names a place, and its spot choice for a reservation.
     pub(crate) fn overrule(&mut self, has_country: bool, is_reserved: bool) {
         for place in self.gpus.iter_mut().map(|gpu| &mut gpu.place).chain([&mut self.place]) {
             place.country.take_if(|_| has_country);
@@ -159,7 +155,6 @@ impl JobFile {
         self.notes.retain(|note| !(has_country && note.why == regions::UNKNOWN));
     }
 
-    /// Each that one of its alternatives has.
     pub(crate) fn places(&self) -> Vec<Placement> {
         let mut all = Vec::new();
         for place in
@@ -203,8 +198,8 @@ impl JobFile {
     }
 }
 
-/// A card is sold by a round figure, a little above what it reports. So here, a `24Gi` card is a
-/// `24GB` one.
+/// Reads a card's nominal memory, which is a little above what it reports. `24Gi` is therefore read
+/// as `24GB`.
 fn nominal_mib(text: &str) -> anyhow::Result<u64> {
     Ok(parse_mib(&text.to_ascii_uppercase().replace("GI", "G").replace("MI", "M"))?)
 }
@@ -229,7 +224,7 @@ fn count(text: &str) -> anyhow::Result<u32> {
     count.with_context(|| format!("`{}` is not a whole number", gpumart_protocol::printable(text)))
 }
 
-/// Whether a path is named as a SkyPilot task or an Akash SDL is.
+/// Whether a path has the extension of a SkyPilot task or an Akash SDL.
 pub fn is_job_file(path: &Path) -> bool {
     let ending = path.extension().unwrap_or_default();
     ["yaml", "yml", "sdl"].iter().any(|ours| ending.eq_ignore_ascii_case(ours))

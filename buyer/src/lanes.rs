@@ -1,16 +1,15 @@
-//! Connections to providers beside the buyer's main one, for what must not share its fate.
+//! Extra connections to providers, for traffic that must not stall or fail with the main one.
 
 use gpumart_net::Peer;
 use tokio::sync::Mutex;
 
-/// What a request travels with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Lane {
-    /// Quotes, files and output. All of those can be taken up again on a new connection.
+    /// Quotes, files and output, all of which can resume on a new connection.
     Main,
     /// A lease's renewals, which must not wait behind an upload.
     Payments,
-    /// Commands, ssh and ports. They cannot be taken up again, so their connection outlasts a drop.
+    /// Commands, ssh and ports. They cannot resume, so their connection survives an outage.
     Sessions,
 }
 
@@ -44,8 +43,8 @@ impl Lanes {
         Ok(slot.insert(peer).clone())
     }
 
-    /// Has a lane's next request dial afresh. After a drop that is quicker than waiting for the old
-    /// connection to resend. The streams that are open on it go on.
+    /// Makes a lane's next request dial again. After an outage, that is quicker than waiting for
+    /// the old connection to retransmit. Streams that are open on the old one continue.
     pub(crate) async fn renew(&self, lane: Lane) {
         if let Some(slot) = self.slot(lane) {
             slot.lock().await.take();

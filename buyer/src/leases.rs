@@ -23,29 +23,41 @@ const PROVIDERS_AT_ONCE: usize = 16;
 
 /// A lease, as `gpumart ps` lists it.
 #[derive(Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct LeaseRow {
+    /// The lease's id.
     pub lease: LeaseId,
+    /// The name that the buyer gave it.
     pub name: Option<Label>,
+    /// The labels that its cost is reported under.
     pub labels: BTreeMap<Label, Label>,
-    /// A lease's state, or `unknown` if its provider does not say.
+    /// The lease's state, or `unknown` if its provider does not answer.
     pub state: String,
-    /// When a reservation begins.
+    /// When a reservation begins, in Unix seconds.
     pub starts_at: Option<u64>,
+    /// The provider's key.
     pub provider: PeerKey,
+    /// The GPU model.
     pub gpu: Label,
+    /// The MIG profile, for a slice.
     pub slice: Option<Label>,
+    /// The job's image, if it is a container.
     pub image: Option<Image>,
+    /// The number of devices.
     pub count: u32,
+    /// The price of one device for an hour.
     pub price_per_hour: Usdc,
+    /// The metered time, if it is known.
     pub seconds: Option<u64>,
+    /// The final charge, once the lease is settled.
     pub charged: Option<Usdc>,
+    /// Why the lease ended, from its receipt.
     pub end_reason: Option<EndReason>,
+    /// The job's exit code, from the receipt.
     pub exit_code: Option<i32>,
 }
 
 impl Buyer {
-    /// The leases that are open, or were settled at `since` or later, each brought up to date.
+    /// Refreshes and lists the leases that are open, or were settled at `since` or later.
     pub async fn leases(&self, since: u64) -> Result<Vec<LeaseRow>, Error> {
         Ok(recover_all(self, since)
             .await?
@@ -54,7 +66,7 @@ impl Buyer {
             .collect())
     }
 
-    /// One lease, brought up to date.
+    /// Refreshes one lease from its provider and the chain.
     pub async fn refresh(&self, mut lease: Lease) -> Result<LeaseRow, Error> {
         let found = self.recover_quickly(&mut lease, &Probes::default()).await?;
         Ok(row(self, lease, found))
@@ -80,7 +92,7 @@ impl Buyer {
         Ok(recover_all(self, 0).await?.into_iter().filter_map(statement).collect())
     }
 
-    /// The most that the leases with this label have cost, or can still cost, by the ledger alone.
+    /// The most that the leases with this label can cost in total, according to the ledger alone.
     pub async fn spent_under(&self, key: &Label, value: &Label) -> Result<Usdc, Error> {
         let most = |lease: &Lease| match lease.settled {
             Some(settled) => settled.money.charged,
@@ -122,8 +134,7 @@ impl Buyer {
     }
 }
 
-/// The leases that are open or were settled at `since` or later, each brought up to date. A
-/// payment that never became a lease is left out.
+/// Refreshes leases for listing, and leaves out payments that never became a lease.
 async fn recover_all(buyer: &Buyer, since: u64) -> anyhow::Result<Vec<(Lease, Recovered)>> {
     let probes = Probes::default();
     let recovering = stream::iter(buyer.ledger.list(since).await?).map(|mut lease: Lease| async {

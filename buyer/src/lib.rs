@@ -1,14 +1,14 @@
 //! Rents GPUs on a gpumart network, runs jobs on them, and pays for them.
 //!
-//! Open a [`Buyer`], and [submit](Buyer::submit) a [`JobSpec`]. The [`Handle`] that comes back yields
-//! the job's [`Event`]s, and then its [`JobResult`] or an [`Error`]. `examples/rent.rs` is a whole
-//! program. Nothing that a node or a provider says is believed without a check.
+//! Open a [`Buyer`] and [submit](Buyer::submit) a [`JobSpec`]. The returned [`Handle`] yields the
+//! job's [`Event`]s, and then its [`JobResult`] or an [`Error`]. `examples/rent.rs` is a whole
+//! program. Everything that a node or a provider says is checked.
 //!
-//! `job` takes a job from its spec to its receipt. It asks the `market`, which ranks by `reputation`
-//! and by what has been `measured`. `rent` goes down the matches until a provider takes a payment,
+//! `job` takes a job from its spec to its receipt. It finds offers through `market`, which ranks by
+//! `reputation` and `measured` speeds. `rent` tries the matches until a provider takes a payment,
 //! `payer` keeps paying within the `budget`, and `settle` checks the receipt. A [`Session`] is one
-//! lease, with the lease API as its `client`, under `files`, `ports` and `stdio`. `jobfile` reads
-//! SkyPilot's and Akash's files, and `examine` checks hardware, for a job or for an `audit`.
+//! lease, whose API `client` carries `files`, `ports` and `stdio`. `jobfile` reads SkyPilot's and
+//! Akash's files, and `examine` checks hardware for a job or an `audit`.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")

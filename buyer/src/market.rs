@@ -1,4 +1,4 @@
-//! Asking the market: for what there is now, and by a standing bid for what is to come.
+//! Searches the market for current offers, and keeps standing bids for future ones.
 
 use std::time::Duration;
 
@@ -9,14 +9,13 @@ use tokio::time::{sleep, timeout};
 
 use crate::{buyer::MarketClient, measured, reputation, trust};
 
-/// Two renewals in a row can be lost.
+/// Long enough for a bid to survive two lost renewals in a row.
 const BID_LIFE_S: u64 = 90;
-/// How often a bidder renews, and looks for itself. So no node, and no flood of bids, starves it.
+/// How often a bidder renews and also searches, so that no node or flood of bids can starve it.
 const LOOK_EVERY: Duration = Duration::from_secs(25);
 const PAUSE: Duration = Duration::from_millis(500);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(3);
 
-/// Gives demands what this home knows: whom it trusts, who has failed it, and what it has measured.
 pub(crate) async fn inform(
     demands: &mut [Demand],
     home: &Home,
@@ -33,7 +32,7 @@ pub(crate) async fn inform(
     Ok(())
 }
 
-/// A record would let nodes link a buyer's bids, so it is sent only where a filter needs it.
+/// Strips the provider record unless a filter needs it, since nodes could link bids by it.
 fn discreet(demand: &Demand) -> Demand {
     let mut told = demand.clone();
     if !demand.query.tests_reliability() {
@@ -43,8 +42,8 @@ fn discreet(demand: &Demand) -> Demand {
 }
 
 impl MarketClient {
-    /// What the nodes have for a demand. If a provider that failed us is among the best, it may be
-    /// hiding others, and only then do the nodes learn of it.
+    /// Asks the nodes for a demand's best offers. The buyer's bad experiences are revealed only if
+    /// a provider that failed is among the best, and so may be crowding out others.
     pub(crate) async fn look(
         &self,
         demand: &Demand,
@@ -77,8 +76,8 @@ impl MarketClient {
         Ok(Signed::sign(&bid, &self.peer.network().id, &self.identity)?)
     }
 
-    /// Leaves or renews a standing bid. Returns with the provider that a node says it is our turn
-    /// at, or with none when it is time to look anyway.
+    /// Places or renews a standing bid. Returns the provider that a node says this bid may try, or
+    /// `None` when it is time to search anyway.
     pub(crate) async fn await_turn(&self, demands: &[Demand]) -> Option<PeerKey> {
         let bid = self.standing(demands);
         let wait = async {
@@ -91,7 +90,7 @@ impl MarketClient {
                     Ok(Some(provider)) => return provider,
                     Ok(None) => sleep(PAUSE).await,
                     Err(error) => {
-                        tracing::warn!("no node holds the bid, so this looks by itself: {error:#}");
+                        tracing::warn!("no node holds the bid, so polling for offers: {error:#}");
                         sleep(LOOK_EVERY).await;
                     }
                 }
@@ -100,7 +99,7 @@ impl MarketClient {
         timeout(LOOK_EVERY, wait).await.ok()
     }
 
-    /// A bid whose cancellation is lost expires soon.
+    /// Errors are ignored, since a bid that is not renewed expires soon.
     pub(crate) async fn cancel_bid(&self) {
         if let Ok(empty) = self.standing(&[]) {
             let _ = timeout(CANCEL_PATIENCE, node_client::stand(&self.peer, &empty)).await;

@@ -1,4 +1,4 @@
-//! What `compare` found, kept for later runs to rank by.
+//! Stores the speeds that `compare` measured, for later runs to rank offers by.
 
 use std::{collections::BTreeMap, fs, io::ErrorKind, path::PathBuf};
 
@@ -13,7 +13,7 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct File {
     version: u32,
-    /// By the unit's name, in lower case.
+    /// Keyed by the unit's name in lower case.
     #[serde(default)]
     units: BTreeMap<String, Vec<Measured>>,
 }
@@ -40,7 +40,7 @@ pub(crate) fn load(home: &Home, unit: &str) -> anyhow::Result<Vec<Measured>> {
     Ok(read(home)?.units.remove(&unit.to_lowercase()).unwrap_or_default())
 }
 
-/// These replace all earlier results in their unit, which may have been of another job.
+/// Replaces all earlier results in this unit, since they may have come from another job.
 pub(crate) fn save(home: &Home, unit: &str, results: Vec<Measured>) -> anyhow::Result<()> {
     let (mut file, path) = (read(home)?, path(home));
     file.units.insert(unit.to_lowercase(), results);

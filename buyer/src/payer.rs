@@ -1,8 +1,8 @@
-//! Paying for one lease, from its first payment to its settlement.
+//! Pays for one lease, from its first payment to its settlement.
 //!
-//! Each payment is on disk before it is signed. Beyond that nothing is remembered: a renewal
-//! follows from the provider's status and our own clock, so a payer that crashed, or a second one
-//! on another machine, simply carries on.
+//! Each payment is on disk before it is signed. No other state is kept: a renewal is computed from
+//! the provider's status and the local clock, so a restarted payer, or a second one on another
+//! machine, simply carries on.
 
 use std::time::Duration;
 
@@ -20,44 +20,43 @@ use crate::{
     client::{RESTART_TIMEOUT_S, has_code},
 };
 
-/// How long one look at the status waits for a change.
+/// How long one status request waits for a change.
 const WAIT_S: u64 = 5;
-/// The least time between two looks, and between two tries.
+/// The minimum time between status requests, and between retries.
 const PAUSE: Duration = Duration::from_secs(1);
-/// How long a first payment is repeated while no answer comes.
 const OPENING_PATIENCE_S: u64 = 10;
 /// How long before a reservation begins its first minute is paid for.
 const RESERVED_LEAD_S: u64 = 15;
 
-/// A payer's world, for one lease. The commands give it the real one, and the simulation one that
-/// crashes, lags and loses things. A provider's refusal is an [`ApiError`].
+/// The clock, disk, chain and provider that a payer uses for one lease. [`crate::Session`] is the
+/// real one, and the simulation's injects faults. A provider's refusal is an [`ApiError`].
 #[allow(async_fn_in_trait, reason = "a payer stays on one task")]
 pub trait PayerEnv {
-    /// Unix seconds.
+    /// The current time in Unix seconds.
     fn now(&self) -> u64;
-    /// Waits.
+    /// Waits for `time`.
     async fn sleep(&self, time: Duration);
     /// When its buyer ended the lease, if it has.
     fn cancelled_at(&self) -> Option<u64> {
         None
     }
-    /// Asks the provider to end it.
+    /// Asks the provider to end the lease.
     async fn end(&self) {}
     /// Puts the lease on disk.
     async fn write(&self, lease: &Lease) -> anyhow::Result<()>;
-    /// The time by which authorizations expire.
+    /// The chain's time, by which authorizations expire.
     async fn chain_time(&self) -> anyhow::Result<u64>;
     /// What the chain holds for the channel.
     async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState>;
-    /// What could be deposited.
+    /// The balance that the wallet could deposit.
     async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc>;
-    /// Signs a promise, and sends it with the request for the lease.
+    /// Signs a payment, and sends it with the request for the lease.
     async fn create(
         &self,
         channel: &Channel,
         promise: &UnsignedPayment,
     ) -> anyhow::Result<LeaseStatus>;
-    /// Signs a promise, and sends it for more time.
+    /// Signs a payment, and sends it to buy `seconds` more.
     async fn extend(
         &self,
         channel: &Channel,
@@ -80,7 +79,7 @@ pub async fn open(
     reopen(env, lease).await
 }
 
-/// Sends the first payment, which is already on disk, until it is answered. Sent again, it costs
+/// Sends the first payment, which is already on disk, until it is answered. Sending it again costs
 /// nothing more and gets the same answer.
 pub async fn reopen(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<LeaseStatus> {
     let (total, deposit) = (lease.record.plan.first_payment(), lease.channel.transfers().first());
@@ -107,7 +106,7 @@ fn is_final_answer(error: &anyhow::Error) -> bool {
     })
 }
 
-/// Pays for a lease while it is being served, until it has ended. `report` is told its state.
+/// Pays for a lease until it has ended, and calls `report` with each state that it reads.
 pub async fn until_ended(
     env: &impl PayerEnv,
     lease: &mut Lease,
@@ -116,7 +115,7 @@ pub async fn until_ended(
     let (mut seen, mut wait_s, mut heard_at) = (LeaseState::Held, 0, env.now());
     let (mut meter, mut last_warning) = (Meter::default(), String::new());
     let starts_at = lease.record.plan.starts_at.unwrap_or(0);
-    // A refusal's figures change with each try, and its code does not.
+    // Compare refusals by code, since the figures in their text change with each try.
     let mut warn = |what: String, error: &anyhow::Error| {
         let kind = error.downcast_ref().map(|it: &ApiError| it.code.clone());
         let warning = format!("{what}: {}", kind.unwrap_or_else(|| format!("{error:#}")));
@@ -150,7 +149,7 @@ pub async fn until_ended(
             return Ok(());
         }
 
-        // The provider's meter is believed only as far as our own clock bears it out.
+        // Trust the provider's meter only as far as the local clock confirms it.
         let passed_s = lease.record.plan.passed_s(lease.opened_at, env.now()) + 1;
         let overtime_s = passed_s.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
         (meter.metered_s, meter.paid_s) = (status.seconds.min(passed_s), status.paid_seconds);
@@ -183,7 +182,7 @@ async fn renew(env: &impl PayerEnv, lease: &mut Lease, meter: Meter) -> anyhow::
     let Some(target_s) = plan.renewal(meter) else { return Ok(()) };
     let (taken, total) = (plan.tariff.charge(meter.paid_s), plan.tariff.charge(target_s));
     let deposit = top_up(env, lease, total).await?;
-    // In memory too it counts only once it is on disk, or the next try would skip the write.
+    // Update memory only after the write succeeds, or the next try would skip the write.
     let mut paying = lease.clone();
     let promise = paying.channel.promise(taken, total, deposit);
     env.write(&paying).await?;
@@ -206,7 +205,7 @@ async fn top_up(
     if total <= holdings.balance {
         return Ok(None);
     }
-    // One that was lost or refused is sent again, since a second could be mined beside it.
+    // Resend a lost or refused deposit, since a new one could be mined in addition to it.
     if let Some(pending) = holdings.pending.last() {
         return Ok(Some(pending.clone()));
     }
@@ -216,7 +215,7 @@ async fn top_up(
     Ok(Some(lease.channel.authorize(amount, env.chain_time().await?)))
 }
 
-/// Brings a lease's outcome in the ledger up to the chain's, with no help from the provider.
+/// Updates a lease's settlement in the ledger from the chain, without asking the provider.
 pub async fn reconcile(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<OnChainState> {
     let (holdings, before) = (env.holdings(&lease.channel).await?, lease.settled);
     if !lease.is_final() {

@@ -1,4 +1,4 @@
-//! Local ports that lead to a container's.
+//! Forwards local ports to a container's ports.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -15,14 +15,16 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::client::LeaseClient;
 
-/// A container takes 256, and this leaves some for `exec` and ssh.
+/// A container accepts 256 connections, and this leaves some for `exec` and ssh.
 const MAX_CONNECTIONS: usize = 224;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// `[[ADDRESS:]LOCAL:]PORT`.
+/// A forwarded port, parsed from `[[ADDRESS:]LOCAL:]PORT`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapping {
+    /// The local address to listen on. Port 0 means any free port.
     pub local: SocketAddr,
+    /// The port in the container.
     pub port: u16,
 }
 
@@ -51,10 +53,12 @@ impl FromStr for Mapping {
     }
 }
 
+/// Local listeners that forward to a container's ports.
 #[derive(Default)]
 pub struct Ports(Vec<(TcpListener, Mapping)>);
 
 impl Ports {
+    /// Binds the local address of a mapping.
     pub async fn listen(&mut self, wanted: Mapping) -> anyhow::Result<()> {
         let listener = TcpListener::bind(wanted.local).await.with_context(|| {
             format!("cannot listen on {} (0:{} takes any free port)", wanted.local, wanted.port)
@@ -64,11 +68,12 @@ impl Ports {
         Ok(())
     }
 
+    /// Lists the mappings, with the local ports that were bound.
     pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
         self.0.iter().map(|(_, mapping)| *mapping)
     }
 
-    /// Each connection gets a stream of its own, so one that fails spoils no other.
+    /// Forwards connections forever, each on its own stream so that one failure affects no other.
     pub async fn serve(&self, client: &LeaseClient) {
         let accepting = self.0.iter().map(|(listener, mapping)| {
             stream::poll_fn(move |context| {

@@ -1,4 +1,4 @@
-//! Takes deposits back through the escrow, with no provider.
+//! Withdraws deposits from the escrow without the provider's help.
 
 use anyhow::Context;
 use futures::future::join_all;
@@ -16,16 +16,17 @@ use crate::{
     settle::Recovered,
 };
 
-/// A stranded deposit.
+/// The progress of withdrawing one lease's deposit.
 #[derive(Debug, Serialize)]
 pub struct Reclaim {
     lease: LeaseId,
     amount: Usdc,
-    /// When it can be taken, in Unix seconds, or none now that it is back.
+    /// When the withdrawal can be completed, in Unix seconds, or `None` if it is complete.
     ready_at: Option<u64>,
 }
 
 impl Reclaim {
+    /// Describes the progress in one sentence.
     pub fn describe(&self) -> String {
         let Self { lease, amount, ready_at } = self;
         let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
@@ -34,9 +35,9 @@ impl Reclaim {
     }
 }
 
-/// Takes the next step for each deposit whose provider is not serving its lease, or for the `named`
-/// one whatever its provider says. With `since_block`, that includes the channels which the chain
-/// knows of and the ledger does not. `skipped` is told of each that is left alone.
+/// Takes the next withdrawal step for each lease that is not being served, or for the `named` lease
+/// whatever its provider says. With `since_block`, it includes channels that are on the chain but
+/// not in the ledger. `skipped` is called with the reason for each lease that is left alone.
 pub async fn reclaim(
     buyer: &Buyer,
     named: Option<&str>,
@@ -66,7 +67,7 @@ pub async fn reclaim(
             note(&format!("Lease {id} is being served, and is left alone unless you name it."));
             return Ok(None);
         }
-        // A provider ends a lease whose deposit is being withdrawn, and this one may only be restarting.
+        // A withdrawal makes a provider end the lease, and this one may only be restarting.
 let plan = lease.record.plan;
 let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s));
 let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_TIMEOUT_S;
@@ -82,7 +83,7 @@ let reclaim = step(buyer, sender, &lease.channel).await?;
         anyhow::Ok(reclaim)
     });
     let found = unknown.iter().map(|channel| step(buyer, sender, channel));
-    // One that fails must not cut the others short.
+    // Join them all, so that one failure does not cancel the others.
     let (known, found) = tokio::join!(join_all(known), join_all(found));
     known.into_iter().chain(found).filter_map(Result::transpose).collect()
 }
@@ -98,7 +99,7 @@ async fn step(
     let sent = sender.withdraw(channel, next).await;
     let after = chain.holdings(channel).await?;
     let ready_at = match channel.withdrawal(&after) {
-        // If the provider settled meanwhile, our step failed, and that is as good.
+        // The step fails if the provider settled meanwhile, but then the deposit is back too.
         None => None,
         Some(Withdrawal::WaitUntil(at)) => Some(at),
         // A deposit came late, and needs a withdrawal of its own.

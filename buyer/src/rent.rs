@@ -1,4 +1,4 @@
-//! Getting a lease: a `quote`, a payment, and the next match if that fails.
+//! Rents a lease: gets a `quote`, pays, and moves on to the next match if that fails.
 
 mod quote;
 
@@ -28,11 +28,11 @@ use crate::{
 /// Payments that may be refused or lost before a buyer gives up.
 const MAX_PAID_FAILURES: usize = 3;
 const FAULTS_SHOWN: usize = 4;
-/// How long a better match is waited for, once another has answered. A relayed dial takes a second.
+/// How long to wait for a better match once another has answered. A relayed dial takes a second.
 const GRACE: Duration = Duration::from_secs(3);
 const GRACE_IF_MUCH_CHEAPER: Duration = Duration::from_secs(8);
 
-/// What to rent any match for.
+/// The parts of a lease request that are the same for every match.
 #[derive(Default)]
 pub(crate) struct LeaseRequest {
     pub(crate) job: Job,
@@ -43,21 +43,18 @@ pub(crate) struct LeaseRequest {
     pub(crate) deposits_all: bool,
     /// Whether the budget and the wallet must cover all of the job's time limit.
     pub(crate) needs_all_time: bool,
-    /// What will be uploaded, if the lease is to be held for that.
+    /// The size of the upload, if the lease is to be held until that is done.
     pub(crate) upload_bytes: Option<u64>,
-    /// What to pay for a spot offer, if not the least that gets it.
+    /// The price to pay for a spot offer, in place of its minimum bid.
     pub(crate) bid: Option<Usdc>,
-    /// When to have a reserved one.
     pub(crate) window: Option<Window>,
     /// How many hosts, each with the matched count.
     pub(crate) nodes: u32,
     /// Whether the job's image is to be replaced by the default for the card.
     pub(crate) has_default_image: bool,
-    /// What pulling its image takes, if that is known.
     pub(crate) image_bytes: Option<u64>,
 }
 
-/// What the wallet has.
 #[derive(Clone, Copy)]
 pub(crate) struct Funds {
     pub(crate) free: Usdc,
@@ -77,12 +74,11 @@ impl Buyer {
     }
 }
 
-/// No match could be rented.
 #[derive(Debug, thiserror::Error)]
 #[error("{faults}")]
 pub(crate) struct NotRented {
     faults: String,
-    /// Whether a provider was sold out or away, so that a later try could work.
+    /// Whether a later try could work, as when a provider was sold out or unreachable.
     pub(crate) may_pass: bool,
 }
 
@@ -92,9 +88,8 @@ pub(crate) struct Rented {
     pub(crate) terms: Signed<Terms>,
     pub(crate) host: Host,
     pub(crate) offer: Offer,
-    /// When its job must have ended, since its hardware is then reserved.
+    /// When the hardware's next reservation begins, by which time the job must have ended.
     pub(crate) reserved_from: Option<u64>,
-    /// Whether it began by waiting for its hardware.
     pub(crate) was_waiting: bool,
     /// Whether a quota has shortened its job's time.
     pub(crate) is_capped: bool,
@@ -102,7 +97,7 @@ pub(crate) struct Rented {
 }
 
 impl Rented {
-    /// Its hardware, on its provider's word alone.
+    /// Describes the hardware as its provider claims it, with no checks.
     pub(crate) fn own_word(&self) -> Finding {
         let Offer { gpu, slice, vram_mib, evidence, .. } = self.offer.clone();
         let (count, level) = (self.terms.count, evidence.into());
@@ -110,7 +105,7 @@ impl Rented {
     }
 }
 
-/// Rents the first of `matches`, each an offer and a count, that works out.
+/// Rents the first of `matches` that succeeds. Each is an offer and a device count.
 pub(crate) async fn rent(
     buyer: &Buyer,
     matches: &[(Listing<'_>, u32)],
@@ -121,11 +116,11 @@ pub(crate) async fn rent(
 ) -> anyhow::Result<Rented> {
     stopper.commit();
     let (mut faults, may_pass) = (Vec::<(String, String)>::new(), Cell::new(false));
-    // The last `slow` of them have been passed over once, and are not again.
+    // The last `slow` matches have been skipped once for being slow, and are not skipped again.
     let (mut left, mut slow) = (matches.to_vec(), 0);
     while let Some(&first) = left.first() {
         let (funds, mut unquoted) = (budget.left(clock::now()), BTreeMap::new());
-        // A quote carries the job and its secrets, so the others are only knocked at.
+        // A quote request carries the job's secrets, so the other providers are only pinged.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
             let order = order(listing, count, request, (funds, None))?;
@@ -200,7 +195,7 @@ async fn first_deposit(
     free: Usdc,
 ) -> anyhow::Result<(Usdc, String)> {
     if !buyer.rail.method(channel.scheme()).moves_money() {
-        return Ok((plan.budget, "which is only counted".to_owned()));
+        return Ok((plan.budget, "recorded but not paid".to_owned()));
     }
     if plan.is_fixed {
         let (cost, committed) = (plan.most(), buyer.committed().await?);
@@ -291,7 +286,7 @@ async fn pay(
             if lease.record.token.is_some() {
                 let _ = Session::new(buyer, &lease)?.client.end().await;
             }
-            // Unless the chain shows the deposit unused, the payment is spent for good.
+            // Unless the chain shows the deposit unused, count the payment as spent for good.
             let until = match session.holdings(&lease.channel).await {
                 Ok(held) if held.used == Usdc::ZERO => {
                     let ends = held.pending.iter().map(|deposit| deposit.valid_before).max();

@@ -8,10 +8,10 @@ use gpumart_protocol::{EndReason, LeaseId, Outcomes, PeerKey, Receipt};
 
 use crate::buyer::Lease;
 
-/// A provider's record is of its newest leases, so that it can be mended, and spoilt.
+/// Only a provider's newest leases count, so that its record can recover or decline.
 const LEASES_REMEMBERED: u8 = 20;
 const MEMORY_S: u64 = 30 * 24 * 3600;
-/// As many as fit in a bid.
+/// A bid has room for this many providers.
 const MAX_PROVIDERS: usize = 256;
 
 fn mark(home: &Home, lease: LeaseId) -> PathBuf {
@@ -25,18 +25,17 @@ pub(crate) fn note_failure(home: &Home, lease: LeaseId) {
     }
 }
 
-/// Whether a lease ended through its provider's fault or choice.
 pub(crate) fn is_providers_doing(reason: &EndReason) -> bool {
     matches!(reason, EndReason::ProviderFailed | EndReason::HardwareFault | EndReason::Evicted)
 }
 
-/// `None` for a lease that says nothing either way, as one that is open or never ran.
+/// Returns `None` for a lease that shows nothing either way, as when it is open or never ran.
 fn went_well(lease: &Lease, home: &Home, network: &Network) -> Option<bool> {
     if mark(home, lease.channel.lease()).exists() {
         return Some(false);
     }
     let Some(receipt) = &lease.record.receipt else {
-        // Its deposit had to be taken back.
+        // With no receipt and no charge, the deposit had to be reclaimed.
         let is_reclaimed = lease.settled.is_some_and(|it| it.money.charged.micros() == 0);
         return (lease.record.token.is_some() && is_reclaimed).then_some(false);
     };

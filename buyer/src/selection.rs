@@ -20,27 +20,37 @@ use crate::{
 
 pub(super) const SPOT: &str = "type=spot";
 
-/// Which hardware will do. Each field does what the flag with its name does.
+/// The hardware that a buyer will accept. Each field is the flag with the same name.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the manual describes the flags")]
 pub struct Selection {
+    /// A model and a count, such as `H100` or `A100-80GB:8`.
     pub gpu: Option<String>,
+    /// A MIG profile, such as `1g.10gb`.
     pub slice: Option<String>,
+    /// The minimum GPU memory, such as `9GB`.
     pub vram: Option<String>,
+    /// The codes of the countries that the host may be in.
     pub country: Vec<String>,
+    /// A group of countries, such as `EU`.
     pub region: Option<String>,
+    /// Whether to choose spot offers, which can be pre-empted.
     pub spot: bool,
+    /// The unit whose cost ranks the offers, such as `gb` or `tflops`.
     pub per: Option<Label>,
+    /// Whether unchecked scores rank beside checked ones.
     pub allow_declared: bool,
+    /// The maximum price of a GPU-hour, or of a unit of `per`.
     pub max_price: Option<Usdc>,
+    /// The minimum level that a trusted verifier must have found.
     pub evidence: Option<Level>,
+    /// The verifiers to trust, in addition to this home's own.
     pub trust: Vec<PeerKey>,
 }
 
 impl Selection {
-    /// The best `limit` offers that also pass `query`, checked and ranked here. It needs no wallet. If
-    /// there are none, the error is [`ErrorKind::NoMatch`], and says why.
+    /// Returns the best `limit` offers that also match `query`, checked and ranked locally. It
+    /// needs no wallet. If none match, the error is [`ErrorKind::NoMatch`] and says why.
     pub async fn offers(
         &self,
         config: &Config,
@@ -68,19 +78,16 @@ impl Selection {
         !self.country.is_empty() || self.region.is_some()
     }
 
-    /// With what a job file asks for.
     pub(super) fn at(&self, is_spot: bool, country: Option<[u8; 2]>) -> Self {
         let mut all = Self { spot: self.spot || is_spot, ..self.clone() };
         all.country.extend(country.map(|code| String::from_utf8_lossy(&code).into_owned()));
         all
     }
 
-    /// In capitals.
     pub(super) fn model(&self) -> Option<String> {
         Some(self.gpu.as_ref()?.split(':').next()?.trim().to_ascii_uppercase())
     }
 
-    /// The demand that these flags and a query make.
     pub(super) fn demand(&self, query: &str, to_rent: bool) -> anyhow::Result<Demand> {
         let [gpu, slice, vram] = [&self.gpu, &self.slice, &self.vram].map(Option::as_deref);
         let (mut query, count) = Hardware { gpu, slice, vram, query }.read(to_rent)?;
@@ -103,8 +110,8 @@ impl Selection {
     }
 }
 
-/// Says why nothing matched, what comes nearest, and what to try. The explanation is a node's, and
-/// only advice. `shown` is the demand as the buyer put it, and `asked` as it was sent.
+/// Says why nothing matched, which offers are nearest, and what to try. The reason comes from a
+/// node, and is only advice. `shown` is the demand as the buyer gave it, and `asked` as sent.
 pub(super) fn explain(shown: &Demand, asked: &Demand, found: &node_client::BidResults) -> String {
     let mut text = reason(shown, found.miss.clone());
     let nearest = found.book.explain(asked, clock::now()).map(|(_, nearest)| nearest);
@@ -153,7 +160,7 @@ fn reason(demand: &Demand, miss: Option<Miss>) -> String {
     {
         text.push_str(match demand.trust.is_empty() {
             true => {
-                "\n  that takes a verdict: name a verifier with --trust, or see `gpumart audit`"
+                "\n  that needs a verdict: name a verifier with --trust, or see `gpumart audit`"
             }
             false => "\n  no verifier that you trust has a current verdict that covers them",
         });

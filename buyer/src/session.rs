@@ -1,4 +1,4 @@
-//! A lease as its payer sees it: through the ledger, the chain, its keys and its provider.
+//! Connects one lease to the ledger, the chain, its keys and its provider.
 
 mod sent;
 
@@ -24,32 +24,34 @@ use crate::{
     showback,
 };
 
-/// The body of the lease's creation, kept until its answer is.
+/// Holds the body of the request that creates the lease, until that is answered.
 const REQUEST: &str = "request.json";
-/// Has the time at which its buyer ended the lease, for a payer that is another process.
+/// Holds the time at which the buyer ended the lease, for a payer in another process.
 const CANCELLED: &str = "cancelled";
 const END_TIMEOUT: Duration = Duration::from_secs(3);
 const START_WAIT_S: u64 = 30;
 /// A paid call may wait for a deposit to be mined.
 const DEPOSIT_TIMEOUT: Duration = Duration::from_secs(150);
 const VOUCHER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A job's start is watched on the connection that is already there, which saves a handshake.
+/// For this long a payer uses the main connection, which saves a handshake at the job's start.
 const SHARES_CONNECTION_FOR: Duration = Duration::from_secs(2);
 
-/// One lease of a buyer's, with the means to call and to pay its provider.
+/// One of a buyer's leases, with the means to call and pay its provider.
 pub struct Session<'a> {
     pub(crate) buyer: &'a Buyer,
+    /// The lease's id.
     pub id: LeaseId,
+    /// The client for the provider's lease API.
     pub client: LeaseClient,
     pub(crate) voucher_key: Secret,
     min_charge: Usdc,
     began: Instant,
-    /// When the lease was opened, by the wall clock and by the one that nobody sets.
+    /// The wall-clock time and the uptime at which the lease was opened.
     opened: Option<(u64, u64)>,
 }
 
 impl Buyer {
-    /// A lease by its name or id, ready to be called.
+    /// Finds a lease by its name or id, and opens a session with its provider.
     pub async fn reach(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
         let mut lease = self.find(wanted).await?;
         if lease.record.token.is_none() {
@@ -61,7 +63,7 @@ impl Buyer {
         Ok((lease, session))
     }
 
-    /// A lease whose job is running. One that is starting is waited for.
+    /// Like `reach`, but waits for the job to be running, and fails if it has ended.
     pub async fn reach_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
         let (lease, session) = self.reach(wanted).await?;
         let mut state = if lease.settled.is_some() { LeaseState::Ended } else { LeaseState::Held };
@@ -92,7 +94,7 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// For a lease of an earlier command, whose provider may have moved.
+    /// Opens a session for an existing lease, whose provider may have changed its address.
     pub(crate) async fn find(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
         let revocations = gpumart_net::revocations::trade_revocations(&buyer.market.peer);
         let _ = tokio::time::timeout(crate::buyer::REVOCATIONS_EVERY, revocations).await;
@@ -110,7 +112,7 @@ impl<'a> Session<'a> {
         let _ = self.buyer.file(self.id, REQUEST).map(fs::remove_file);
     }
 
-    /// From now on nothing more is paid for than the job's grace, whether or not its provider hears of that.
+    /// Stops paying for more than the job's grace period, even if the provider is unreachable.
     pub(crate) fn cancel(&self) -> anyhow::Result<()> {
         if self.cancelled_at().is_none() {
             fs::write(self.buyer.file(self.id, CANCELLED)?, self.now().to_string())?;
@@ -142,7 +144,7 @@ impl<'a> Session<'a> {
 }
 
 impl PayerEnv for Session<'_> {
-    /// A clock that is set back must not make an honest meter look fast.
+    /// Uses the uptime too, so that setting the clock back cannot make an honest meter look fast.
     fn now(&self) -> u64 {
         let steady =
             self.opened.map_or(0, |(at, uptime_s)| at + clock::uptime_s().saturating_sub(uptime_s));

@@ -1,4 +1,4 @@
-//! The end of a lease: its receipt, checked against the chain.
+//! Fetches a lease's receipt, checks it against the chain, and recovers interrupted leases.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -21,9 +21,9 @@ use crate::{
     session::Session,
 };
 
-/// A deposit's authorization must have expired, and the close must be mined.
+/// Long enough for a deposit's authorization to expire and the channel's close to be mined.
 const RECEIPT_PATIENCE: Duration = Duration::from_secs(300);
-/// How far our RPC server may lag the provider's.
+/// How far the buyer's RPC server may lag behind the provider's.
 const CHAIN_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 const WAIT_S: u64 = 30;
@@ -55,7 +55,7 @@ impl Session<'_> {
         }
     }
 
-    /// Checks a receipt, and keeps it. The ledger's amounts are the chain's in any case.
+    /// Checks a receipt and stores it. The ledger records the chain's amounts even if it is false.
     async fn accept(&self, document: &Document) -> anyhow::Result<Signed<Receipt>> {
         let mut lease = self.buyer.reload(self.id).await?;
         let receipt: Signed<Receipt> =
@@ -63,7 +63,7 @@ impl Session<'_> {
         let ours = (lease.record.provider, self.id, lease.channel.id());
         ensure!(
             (receipt.signer(), receipt.lease, receipt.channel) == ours,
-            "the receipt is another lease's"
+            "the receipt is for another lease"
         );
 
         let plan = lease.record.plan;
@@ -90,8 +90,8 @@ impl Session<'_> {
         Ok(receipt)
     }
 
-    /// Checks the chain's amounts, and gives our server time to catch up with the provider's. The outer
-    /// error means that they could not be checked.
+    /// Checks the chain's amounts, giving the buyer's RPC server time to catch up. The outer error
+    /// means that they could not be checked, and the inner one that the check failed.
     async fn check_on_chain(
         &self,
         lease: &mut Lease,
@@ -112,7 +112,7 @@ impl Session<'_> {
     }
 }
 
-/// Whether each provider answers, found out once.
+/// Caches whether each provider is reachable.
 pub(crate) type Probes = parking_lot::Mutex<BTreeMap<PeerKey, Arc<OnceCell<bool>>>>;
 
 /// What is known of a lease after [`Buyer::recover`].
@@ -123,14 +123,13 @@ pub struct Recovered {
 }
 
 impl Buyer {
-    /// Finishes what a crash or an absence left undone of a lease: it gets the answer to a first
-    /// payment, fetches the receipt, and brings the ledger up to the chain. What fails is logged.
+    /// Finishes the work that a crash or an absence left undone: gets the answer to a first
+    /// payment, fetches the receipt, and updates the ledger from the chain. Failures are logged.
     pub async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {
         self.recover_if(lease, async { true }).await
     }
 
-    /// The same for a list, which must not wait for a provider that is dead. `probes` is shared by
-    /// all of its leases.
+    /// Like `recover`, but gives up quickly on a dead provider. A listing shares one `probes`.
     pub(crate) async fn recover_quickly(
         &self,
         lease: &mut Lease,
@@ -142,7 +141,7 @@ impl Buyer {
             Duration::from_millis(lease.record.answer_ms),
         );
         let answers = async || {
-            // A slow link or a busy machine shows in how long the nodes take, and the quote took.
+            // Scale the timeout by how long the nodes and the quote took, to allow for slow links.
             let began = Instant::now();
             client.locate().await;
             let limit = LEAST_PROBE.max(began.elapsed() * 5).max(usual * 2).min(STATUS_TIMEOUT);
@@ -151,7 +150,6 @@ impl Buyer {
         self.recover_if(lease, async { *probe.get_or_init(answers).await }).await
     }
 
-    /// Its provider is asked only if it `answers`.
     async fn recover_if(
         &self,
         lease: &mut Lease,
@@ -172,7 +170,7 @@ impl Buyer {
         {
             *lease = self.reload(id).await?;
             let session = Session::find(self, lease).await?;
-            // Only once the deposit is mined: a job must not start for a run that has gone.
+            // Resend only if the deposit is already mined, or a job could start for a dead run.
             let is_paid =
                 session.holdings(&lease.channel).await.is_ok_and(|h| h.locked() > Usdc::ZERO);
             if is_paid && lease.record.token.is_none() {

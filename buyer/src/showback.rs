@@ -1,11 +1,11 @@
-//! What stands in for the chain on a network that has none: the ledger's own record of a lease.
+//! Derives a channel's state from the ledger, on a network that has no chain.
 
 use gpumart_payments::OnChainState;
 
 use crate::buyer::Lease;
 
-/// A lease can be held for long, and its provider away. One that has no receipt this long after
-/// its job's time is over is counted at all that was signed.
+/// This is long because a lease can be held, or its provider away. A lease with no receipt this
+/// long after its job's time limit is counted as costing all that was signed.
 const RECEIPT_PATIENCE_S: u64 = 2 * 24 * 3600;
 
 pub(crate) fn holdings(lease: &Lease, now: u64) -> OnChainState {

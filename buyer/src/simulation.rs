@@ -1,4 +1,4 @@
-//! What the simulation needs to run this crate's own payer in an environment of its making.
+//! Exports what the simulation needs to run this crate's payer in a simulated environment.
 
 pub use crate::{
     budget::PaymentPlan,

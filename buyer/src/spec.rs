@@ -7,72 +7,105 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ports::Mapping, selection::Selection};
 
-/// A job. Each field does what the flag of `gpumart run` with its name does, and overrules `file`.
-/// Its serialized form holds the job's secrets.
+/// A job. Each field is the `gpumart run` flag with the same name, and overrules `file`. Its
+/// serialized form holds the job's secrets.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the manual describes the flags")]
 pub struct JobSpec {
+    /// How long this process follows the job.
     pub mode: Mode,
     /// A SkyPilot task, an Akash SDL, or a WASI program.
     pub file: Option<PathBuf>,
+    /// The container's command, or the program's arguments.
     pub args: Vec<String>,
+    /// Environment variables.
     pub env: BTreeMap<String, String>,
+    /// Environment variables whose values must not be shown.
     pub secrets: BTreeMap<String, Hidden>,
+    /// The job's standard input.
     pub stdin: Input,
+    /// A name by which to find the lease.
     pub name: Option<Label>,
+    /// The labels to report its cost under.
     pub labels: BTreeMap<Label, Label>,
     /// The most to spend. The default of zero rents nothing.
     pub budget: Usdc,
-    /// `--for`.
+    /// The job's time limit, as `--for` sets it.
     pub time: Option<Duration>,
+    /// The time to sign for in advance, all of which a dishonest host can keep.
     pub prepay: Option<Duration>,
+    /// Detaches, and writes a file here with which another machine can pay.
     pub handoff: Option<PathBuf>,
+    /// The level that the hardware must pass before any file or secret is sent.
     pub verify: Option<Level>,
+    /// The hardware to rent.
     pub selection: Selection,
-    /// `--where`.
+    /// More conditions on offers, as `--where` sets them.
     pub query: Option<String>,
+    /// The job's memory limit.
     pub memory_mib: Option<u64>,
+    /// The limit on all that the job writes.
     pub disk_mib: Option<u64>,
+    /// How long to keep a standing bid if nothing matches.
     pub wait: Option<Duration>,
+    /// The price of a GPU-hour to bid for a spot lease.
     pub bid: Option<Usdc>,
-    /// In Unix seconds.
+    /// When a reservation begins, in Unix seconds.
     pub start: Option<u64>,
+    /// The state to fetch periodically, from which the job resumes on another host.
     pub checkpoint: Option<CheckpointFolder>,
+    /// How often to fetch the checkpoint. The default is five minutes.
     pub checkpoint_every: Option<Duration>,
+    /// How long a provider may be silent before the job moves. The default is two minutes.
     pub patience: Option<Duration>,
+    /// The container image.
     pub image: Option<Image>,
+    /// The login for the image's registry.
     pub registry: Option<Login>,
+    /// The number of hosts.
     pub nodes: Option<u32>,
+    /// A program to run in place of the image's entry point.
     pub entrypoint: Option<String>,
+    /// The folder in the container to start in.
     pub cwd: Option<String>,
+    /// Ends the lease after this long with no connection and no work.
     pub idle: Option<Duration>,
+    /// How long the job may take to save its work after SIGTERM, which is billed.
     pub grace: Option<Duration>,
+    /// Rents only a host whose jobs reach the internet.
     pub internet: bool,
+    /// Lets a job file run on a host without the internet.
     pub offline: bool,
+    /// Rents a card even if the image says that it cannot run there.
     pub no_image_check: bool,
+    /// The ports to forward to the container.
     pub ports: Vec<Mapping>,
-    /// Nothing is uploaded unless this or `file` names it.
+    /// The folder to upload. Nothing is uploaded unless this or `file` names it.
     pub workdir: Option<PathBuf>,
+    /// Uploads no folder, even if `file` names one.
     pub no_upload: bool,
+    /// Paths to upload even if they are ignored, or are credentials.
     pub include: Vec<PathBuf>,
+    /// Uploads ignored files too, except for credentials.
     pub no_ignore: bool,
+    /// An ended lease whose host to rent, and whose work folder to take over.
     pub resume: Option<String>,
+    /// The folder to save the outputs in.
     pub out: Option<PathBuf>,
 }
 
-/// How far a buyer follows its job.
+/// How long the submitting process follows its job.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// To its receipt, with its output and its files, as `run` does.
+    /// Until the receipt, with the job's output and files, as `run` does.
     #[default]
     Attended,
-    /// Until it has started. A process in the background pays for the rest, as for `run -d`.
+    /// Until the job has started. A background process then pays, as for `run -d`.
     Detached,
-    /// The same for a container that stays up after its command, as for `rent`.
+    /// Like `Detached`, for a container that stays up after its command, as for `rent`.
     Box,
-    /// To its receipt, with no output and no files, as `compare` does.
+    /// Until the receipt, with no output and no files, as `compare` does.
     Trial,
 }
 
@@ -85,7 +118,7 @@ pub enum Input {
     None,
     /// A file, which is read again if the job moves to another host.
     File(PathBuf),
-    /// This process's own, which can be read only once.
+    /// This process's standard input, which can be read only once.
     Inherit,
 }
 

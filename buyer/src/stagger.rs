@@ -1,15 +1,15 @@
-//! Trying the next match while a better one is slow to answer.
+//! Tries the next match in parallel while a better one is slow to answer.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, timeout_at};
 
-/// How long each has to itself.
+/// How long each attempt runs before the next one starts.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-/// Starts `count` tries in order, and gives the best that succeeds in time: once one has, each
-/// better one has that one's `grace` from its own start. Those that fail go into `faults`.
+/// Starts `count` attempts in order, and returns the best that succeeds in time. Once one succeeds,
+/// each better one gets the winner's `grace`, counted from its own start. Errors go into `faults`.
 pub(crate) async fn best_of<T, E, F: Future<Output = Result<T, E>>>(
     count: usize,
     start: impl Fn(usize) -> F,

@@ -1,4 +1,4 @@
-//! A remote job's standard streams, joined to ours.
+//! Reads a remote job's output, and sends it its input.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ pub(crate) async fn read_log(
         let route = format!("/logs?frames=true&follow={follow}&offset={offset}");
         let answer = retry(patience, || client.call(Method::GET, &route, Bytes::new())).await?;
         let (mut chunks, mut unframed) = (answer.into_body().into_data_stream(), Vec::new());
-        // A quiet job cannot be told from a dead connection, so silence means asking again.
+        // A quiet job looks the same as a dead connection, so ask again after a silence.
         loop {
             match timeout(ANSWER_TIMEOUT, chunks.next()).await {
                 Ok(Some(Ok(chunk))) => unframed.extend(chunk),
@@ -45,17 +45,16 @@ pub(crate) async fn read_log(
     }
 }
 
-/// Whether an error only says that the reader of our output has gone, as `head` does.
+/// Whether an error only means that the reader of the output has closed it, as `head` does.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// Sends a job's input as it arrives, until it ends or the job does.
 pub(crate) async fn send_input(
     client: &LeaseClient,
     input: impl AsyncRead + Unpin,
 ) -> anyhow::Result<()> {
-    // Reading goes on while a request is under way, so a pipe's small reads travel together.
+    // Keep reading during a request, so that a pipe's small reads are sent together.
     let (pieces, mut arrived) = mpsc::channel(PIECES_IN_CHUNK);
     let read = async move {
         let mut input = ReaderStream::with_capacity(input, MAX_STDIN_CHUNK_BYTES / PIECES_IN_CHUNK);

@@ -1,4 +1,4 @@
-//! Hardware, sizes and lists in words.
+//! Formats hardware, sizes and lists for people.
 
 use gpumart_protocol::{Finding, Label, Level, printable};
 
@@ -10,7 +10,7 @@ pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
     }
 }
 
-/// What some devices have shown.
+/// Describes checked devices and their measured speed in one line.
 pub fn show_finding(finding: &Finding) -> String {
     let Finding { gpu, slice, count, level, gops, .. } = finding;
     let several =
@@ -22,7 +22,7 @@ pub fn show_finding(finding: &Finding) -> String {
     format!("{several}{}, {level}: {rate}", describe(*count, gpu, slice.as_ref()))
 }
 
-/// The first few of `total` names, safe to print.
+/// Joins the first few of `total` names, made safe to print.
 pub(crate) fn some_of(names: &[String], total: usize) -> String {
     const SHOWN: usize = 8;
     let shown: Vec<_> = names.iter().take(SHOWN).map(|name| printable(name)).collect();
@@ -33,12 +33,12 @@ pub(crate) fn some_of(names: &[String], total: usize) -> String {
     }
 }
 
-/// Such as `3 files, 1.20 MiB`.
+/// Formats a count of files and their size, such as `3 files, 1.20 MiB`.
 pub fn amount(files: usize, bytes: u64) -> String {
     format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, human_bytes(bytes))
 }
 
-/// Such as `1.20 MiB`.
+/// Formats a size, such as `1.20 MiB`.
 pub fn human_bytes(bytes: u64) -> String {
     format!("{:.2}", bytesize::ByteSize(bytes).display().iec())
 }

@@ -18,7 +18,6 @@ pub(crate) fn verifier(home: &Home) -> anyhow::Result<Identity> {
     Ok(Identity::from_seed(Secret::load_or_create(&key_file(home))?.bytes()))
 }
 
-/// Adds this home's own key to those that a demand trusts, if it has one.
 pub(crate) fn add_own(demand: &mut Demand, home: &Home) -> anyhow::Result<()> {
     if key_file(home).exists() {
         demand.trust.push(verifier(home)?.key());

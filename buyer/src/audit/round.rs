@@ -22,20 +22,20 @@ use crate::{
     trust,
 };
 
-/// Fewer could name a provider by chance.
+/// A shorter suffix of a peer id could match a provider by chance.
 const SHORTEST_END: usize = 6;
 
 /// Whom to audit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum AuditTarget {
-    /// One provider, by its peer id or the end of that.
+    /// One provider, by its peer id or a suffix of it.
     Provider(String),
     /// Each provider whose offers match a query, at this mean interval, until the budget is spent.
     Market(String, Duration),
 }
 
 impl Buyer {
-    /// Rents providers' free cards for a moment, checks them, and publishes verdicts that hold for
+    /// Briefly rents providers' free cards, checks them, and publishes verdicts that are valid for
     /// `life_s`. Returns the newest report on each provider.
     pub fn audit(
         self: &Arc<Self>,
@@ -62,7 +62,7 @@ impl Buyer {
     }
 }
 
-/// Each provider once in a round, in a random order. Gives the newest verdict on each.
+/// Audits each provider once per round, in random order. Returns the newest report on each.
 async fn watch(
     auditor: &mut Auditor<'_>,
     demand: &Demand,
@@ -84,7 +84,7 @@ async fn watch(
         }
         if !std::mem::take(&mut is_due) {
             is_due = true;
-            // Exponential, so that the time since the last audit says nothing of the next.
+            // An exponential delay keeps providers from predicting the next audit.
             let pause = every.mul_f64(-(1.0 - rand::random::<f64>()).ln());
             auditor.events.say(format!("The next audit is in {} s.", pause.as_secs()));
             let _ = tokio::time::timeout(pause, auditor.stopper.stopped()).await;
@@ -106,7 +106,7 @@ async fn watch(
     Ok(newest.into_values().collect())
 }
 
-/// The matching providers whose audit can be paid for, and why to stop if there are only others.
+/// Lists the matching providers that are affordable to audit, or a reason to stop if none is.
 async fn affordable(
     auditor: &Auditor<'_>,
     demand: &Demand,
@@ -124,7 +124,6 @@ async fn affordable(
     ))
 }
 
-/// The providers that have a matching offer, each with what its audit costs at least.
 async fn providers(buyer: &Buyer, demand: &Demand) -> anyhow::Result<BTreeMap<PeerKey, Usdc>> {
     let market = &buyer.market;
     let found =

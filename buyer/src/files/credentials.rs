@@ -1,6 +1,6 @@
-//! Telling credentials from the files that a job needs, by their names and by how they begin.
+//! Recognizes credential files by their names and contents.
 //!
-//! Only the formats that tools write count. Source code that mentions a key is no credential.
+//! Only the formats that tools write count, so source code that mentions a key is still sent.
 
 use std::{
     fs::File,
@@ -8,7 +8,6 @@ use std::{
     path::Path,
 };
 
-/// How the paths of folders and files end.
 const FOLDERS: [&str; 11] = [
     ".aws",
     ".azure",
@@ -51,7 +50,7 @@ const FILES: [&str; 26] = [
     "rclone.conf",
 ];
 const EXTENSIONS: [&str; 6] = ["env", "jks", "p12", "pfx", "ppk", "tfstate"];
-/// Parts of a name such as `.env.example`, whose file has no values yet.
+/// Words that mark a template with no secret values, as in `.env.example`.
 const TEMPLATES: [&str; 6] = ["defaults", "dist", "example", "sample", "template", "tmpl"];
 const BACKUPS: [&str; 6] = [".backup", ".bak", ".old", ".orig", ".save", ".swp"];
 /// A key, with its certificates, is smaller than this.
@@ -61,13 +60,13 @@ pub(super) fn is_credential_folder(path: &Path) -> bool {
     FOLDERS.iter().any(|end| path.ends_with(end))
 }
 
-/// Whether naming this folder names the credentials in it.
+/// Whether a user who names this folder must mean to send the credentials in it.
 pub(super) fn is_for_credentials(path: &Path) -> bool {
     is_credential_folder(path)
         || [".docker", ".huggingface", ".kaggle"].iter().any(|end| path.ends_with(end))
 }
 
-/// The name of the file that this one is a copy of, or else its own.
+/// Strips backup and copy suffixes, such as `.bak` or ` copy 2`, from a file name.
 fn original(name: &str) -> String {
     let name = match name.split_once(" copy") {
         Some((stem, rest)) => {
@@ -110,12 +109,12 @@ fn holds_one(name: &str, text: &str) -> bool {
     let has_line = |start: &str| text.lines().any(|line| line.trim_start().starts_with(start));
     let has_keys = |keys: &[&str]| keys.iter().all(|key| text.contains(&format!("\"{key}\"")));
     let is_pem = begins(&["-----BEGIN ", "Bag Attributes"]) && text.contains("PRIVATE KEY");
-    // gpumart's own: a handoff file, a key and an invitation.
+    // These are gpumart's own handoff, key and invitation files.
     let is_ours = (begins(&["{"])
         && (has_keys(&["version", "voucher_key"])
             || text.len() < 256 && has_keys(&["version", "secret"])))
         || (begins(&["version = "]) && has_line("key = ") && has_line("membership = "));
-    // A wallet's keystore, and Google's two kinds.
+    // These are a wallet's keystore, and Google's service account and OAuth client files.
     let json_keys: [&[&str]; 3] = [
         &["ciphertext", "kdfparams", "mac"],
         &["private_key", "client_email"],

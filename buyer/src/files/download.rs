@@ -1,5 +1,5 @@
-//! Bringing files back from a work folder. Nothing that the provider says of them is trusted: a
-//! path cannot leave the folder that was chosen, and the sizes cannot pass the lease's disk.
+//! Downloads files from a work folder. The provider's listing is not trusted: a path cannot leave
+//! the destination folder, and the total size cannot exceed the lease's disk.
 
 use std::{
     fs::{self, File, Permissions},
@@ -35,26 +35,24 @@ use super::{
 };
 use crate::{event::ByteCounter, text::human_bytes};
 
-/// What a download leaves free, since the ledger may be on the same disk.
+/// The disk space that a download leaves free, since the ledger may be on the same disk.
 const SPARE_BYTES: u64 = 16 << 20;
 
-/// A file or a link to fetch, or a folder to make.
 pub(crate) struct Download {
     pub(crate) file: FileEntry,
-    /// Where to, in the chosen folder.
+    /// The path relative to the destination folder.
     pub(crate) to: PathBuf,
     /// A file on this machine that may have the same content.
     pub(crate) nearby: Option<PathBuf>,
 }
 
-/// A file or a link that has come.
 #[derive(Debug)]
 pub(crate) struct Saved {
-    /// With the hash of what came.
+    /// Includes the hash of the content that was received.
     pub(crate) entry: FileEntry,
-    /// In the chosen folder.
+    /// The path relative to the destination folder.
     pub(crate) at: PathBuf,
-    /// The other one, if two of the same name are kept.
+    /// The other file, if two files of the same name were both kept.
     pub(crate) other: Option<PathBuf>,
 }
 
@@ -68,7 +66,7 @@ impl Download {
         self.to.with_file_name(format!(".gpumart-{digits}.part"))
     }
 
-    /// What it adds to the disk, beyond its draft or the file that it replaces.
+    /// The disk space that it needs beyond its partial file or the file that it replaces.
     fn missing_bytes(&self, folder: &Dir) -> u64 {
         let length = |path: &Path| folder.symlink_metadata(path).map_or(0, |it| it.len());
         self.file.bytes.saturating_sub(length(&self.draft()).max(length(&self.to)))
@@ -103,7 +101,7 @@ impl Remote<'_> {
         let needed = wanted.iter().map(|download| download.missing_bytes(folder)).sum();
         ensure!(
             needed <= free,
-            "they take {}, and {} has {} to spare",
+            "the files need {}, and {} has only {} free",
             human_bytes(needed),
             out.display(),
             human_bytes(free)
@@ -143,7 +141,7 @@ impl Remote<'_> {
         Ok(saved)
     }
 
-    /// A file takes its name only once it is whole, so a failure spoils no file that was there.
+    /// A file is renamed into place only when complete, so a failure damages no existing file.
     async fn fetch(
         &self,
         download @ Download { file, to, nearby }: &Download,
@@ -168,7 +166,7 @@ impl Remote<'_> {
             )
             && hash == theirs
         {
-            // It may be another user's, whose mode is not ours to set.
+            // The file may belong to another user, so setting its mode may fail.
             let _ = set_attributes(&folder.open(&to)?.into_std(), file, old_mode);
             progress.reach(file.bytes);
             self.resumed.fetch_add(file.bytes, Ordering::Relaxed);
@@ -183,7 +181,7 @@ impl Remote<'_> {
             nearby.as_ref().filter(|it| it.is_file()).and_then(|it| File::open(it).ok())
             && near.metadata()?.len() == file.bytes
         {
-            // As a draft it is checked like any other, and dropped if it differs.
+            // Used as the partial file, it is checked by hash and deleted if it differs.
             io::copy(&mut near, &mut open()?)?;
         }
         let attempt = async |_| {
@@ -200,13 +198,13 @@ impl Remote<'_> {
         let whole = open()?;
         let entry = FileEntry { hash: Some(hash), bytes: whole.metadata()?.len(), ..file.clone() };
         set_attributes(&whole, file, old_mode)?;
-        // A power cut must not leave neither the old content nor the new.
+        // Sync before replacing a file, so that a power cut cannot lose both versions.
         old_mode.map(|_| whole.sync_data()).transpose()?;
         let (at, other) = existing.place(folder, &draft, &entry, &to).await?;
         Ok(Saved { entry, at, other })
     }
 
-    /// A file may have grown since it was listed, by as much as there is `room`.
+    /// A file may have grown since it was listed. The growth is taken out of `room`.
     async fn receive(
         &self,
         file: &FileEntry,
@@ -219,11 +217,10 @@ impl Remote<'_> {
         let body = self.client.call(Method::GET, &route, Bytes::new()).await?.into_body();
 
         let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(HASH_BYTES));
-        let end =
-            offset.saturating_add(rest.context(Final("the provider gives no length".into()))?);
+        let end = offset.saturating_add(rest.context(Final("the provider sent no length".into()))?);
         let take = |room: u64| room.checked_sub(end.saturating_sub(file.bytes));
         let fits = room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok();
-        ensure!(fits, Final("it is longer than it was listed, and than there is room for".into()));
+        ensure!(fits, Final("it is longer than it was listed, and does not fit".into()));
 
         let part = Part { offset, end, checked: true };
         let received = transfer::receive(body, into, part, |at| progress.reach(at)).await;
@@ -258,7 +255,7 @@ async fn link(
     Ok(Saved { entry: file.clone(), at, other })
 }
 
-/// Nothing that comes from a host is writable by everyone, and a private file stays private.
+/// Never makes a download world-writable, and keeps a private file private.
 fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io::Result<()> {
     let mode = entry.mode.unwrap_or(if entry.executable { 0o755 } else { 0o644 }) & 0o775;
     let mode = if old_mode.is_some_and(|old| old & 0o077 == 0) { mode & 0o700 } else { mode };

@@ -1,4 +1,4 @@
-//! Describing files on this machine as a manifest does.
+//! Describes local files as manifest entries.
 
 use std::{
     fs::{File, Metadata},
@@ -28,7 +28,6 @@ pub(super) fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
     )
 }
 
-/// The hash of a file's first `bytes`, or of all of a shorter one.
 pub(super) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
     let hash = move || {
         Some(B256::new(

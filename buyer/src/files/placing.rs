@@ -1,4 +1,4 @@
-//! Where what was fetched goes on this machine, and what becomes of a file that is there.
+//! Decides where a downloaded file goes, and what happens to a local file of the same name.
 
 use std::{
     collections::BTreeMap,
@@ -18,21 +18,20 @@ use crate::jobfile::SKY_WORKDIR;
 
 const LOG_EXTENSIONS: [&str; 9] =
     ["csv", "err", "jsonl", "log", "ndjson", "out", "tsv", "txt", "wandb"];
-/// Copies of one file that are kept beside it.
 const MAX_COPIES: usize = 100;
 
-/// What to do about a file that is here and differs.
+/// What to do when a local file has the same name as a download, and different content.
 #[derive(Clone, Copy)]
 pub(crate) enum Existing<'a> {
-    /// As `cp` does.
+    /// Overwrite it, as `cp` does.
     Replace,
-    /// The same, in a folder of our own. A file that a running job changes too fast is passed over.
+    /// Overwrite it, in a checkpoint folder. Skip any file that the running job changes too fast.
     Snapshot,
     /// Replace it only if the job was given it and it has not changed since. Otherwise keep both.
     Keep(LeaseId, &'a History),
 }
 
-/// What a job has been sent, and what its earlier leases have brought home.
+/// What a job has been sent, and the outputs of its earlier leases.
 #[derive(Default, Clone)]
 pub(crate) struct History {
     pub(crate) sent: Manifest,
@@ -43,11 +42,11 @@ pub(crate) struct History {
 pub(crate) struct EarlierOutput {
     pub(crate) entry: FileEntry,
     pub(crate) lease: LeaseId,
-    /// Whether the next lease began with it.
+    /// Whether the next lease started with this file, from the checkpoint.
     pub(crate) is_carried: bool,
 }
 
-/// Whether it is named as a record that a job adds to, and not as state that it starts from.
+/// Whether a file's name suggests a log that a job appends to, rather than state that it loads.
 pub(crate) fn is_log(path: &WorkPath) -> bool {
     let name = path.name().to_ascii_lowercase();
     name == "log"
@@ -55,9 +54,9 @@ pub(crate) fn is_log(path: &WorkPath) -> bool {
         || name.rsplit_once('.').is_some_and(|(_, it)| LOG_EXTENSIONS.contains(&it))
 }
 
-/// The text for a link that is to be made at `to`, if it cannot lead out of the chosen folder.
+/// Returns the target for a link to be created at `to`, unless it could lead out of the folder.
 ///
-/// It may only climb and then descend. A `..` after a name could climb out of another link's folder.
+/// All `..` parts must come first, since a `..` after a name could climb out through another link.
 pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
     let text = Path::new(
         link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?,
@@ -86,8 +85,8 @@ fn beside(path: &Path, suffix: impl std::fmt::Display) -> PathBuf {
 }
 
 impl Existing<'_> {
-    /// Makes the folders of a path, and gives their real place. Nothing of a job's is written through
-    /// a link, which could lead into `.git`.
+    /// Creates the folders of a path, and returns the path that was used. A job's outputs are never
+    /// written through a link, which could lead into `.git`.
     pub(super) fn make_folders(
         self,
         root: &Dir,
@@ -116,7 +115,7 @@ impl Existing<'_> {
         Ok(made)
     }
 
-    /// Gives a whole `draft` of `new` its name. Gives that name, and the other file if both are kept.
+    /// Moves a complete `draft` into place. Returns its path, and the other file if both are kept.
     pub(super) async fn place(
         self,
         root: &Dir,
@@ -136,7 +135,7 @@ impl Existing<'_> {
         let is_ours = |it: &FileEntry| is_same(&ours, it, to);
 
         if let Some(earlier) = earlier.get(&new.path).filter(|it| is_ours(&it.entry)) {
-            // State that was carried has been continued. A log has only if it still begins as it did.
+            // New state replaces carried state. A log does only if it starts with the old one.
             let start =
                 async || local::hash(root.open(draft).map(|it| it.into_std()), ours.bytes).await;
             let is_continued =
@@ -159,7 +158,7 @@ impl Existing<'_> {
     }
 }
 
-/// Whether what is here at `at` is known to be that entry. With no hash, nothing is known.
+/// Whether the local entry at `at` is known to equal `entry`. A file with no hash never is.
 pub(super) fn is_same(ours: &FileEntry, entry: &FileEntry, at: &Path) -> bool {
     match (ours.kind, entry.kind) {
         (FileKind::File, FileKind::File) => ours.hash.is_some() && ours.hash == entry.hash,
@@ -171,7 +170,6 @@ pub(super) fn is_same(ours: &FileEntry, entry: &FileEntry, at: &Path) -> bool {
     }
 }
 
-/// What is at a path here, under the name of `like`.
 async fn describe(root: &Dir, at: &Path, like: &FileEntry) -> Option<FileEntry> {
     let metadata = root.symlink_metadata(at).ok()?;
     let kind = match metadata.file_type() {

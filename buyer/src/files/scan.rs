@@ -1,4 +1,4 @@
-//! Listing what to upload, and checking that all of it can be sent, before anything is paid.
+//! Lists the files to upload, and checks before anything is paid that all of them can be sent.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -24,10 +24,9 @@ use super::{
 };
 use crate::text::{amount, some_of};
 
-/// Something to put in the work folder.
 #[derive(Clone)]
 pub(crate) struct Upload {
-    /// It has no hash yet.
+    /// The entry has no hash yet.
     pub(crate) entry: FileEntry,
     pub(crate) content: Content,
 }
@@ -41,21 +40,20 @@ pub(crate) enum Content {
 #[derive(Default)]
 pub(crate) struct Scan {
     pub(crate) uploads: Vec<Upload>,
-    /// What ignore files left out. Of a folder, only the folder is named.
+    /// The paths that ignore files excluded. A folder is listed without its contents.
     pub(crate) skipped: Vec<String>,
-    /// Credentials that nobody named.
+    /// Credentials that are left out because the user did not name them.
     pub(crate) withheld: Vec<String>,
     /// Special files, and names that no work folder can have.
     pub(crate) refused: Vec<String>,
-    /// Links that go as they are, without what they lead to.
+    /// Links that are sent even though their targets are not.
     loose_links: Vec<String>,
-    /// Where it all comes from.
     pub(crate) sources: Vec<PathBuf>,
-    /// The kind of file whose rules did the skipping.
+    /// The name of the ignore file that was applied.
     rules: &'static str,
     /// Folders from which nothing is sent.
     never: Vec<PathBuf>,
-    /// What the user has named, and so is sent whatever it is.
+    /// Paths that the user named, which are sent even if they are ignored or are credentials.
     included: Vec<PathBuf>,
 }
 
@@ -70,7 +68,6 @@ impl Scan {
         Self { never, included, ..Self::default() }
     }
 
-    /// Files and links.
     pub(crate) fn files(&self) -> usize {
         self.uploads.iter().filter(|upload| upload.entry.kind != FileKind::Folder).count()
     }
@@ -86,7 +83,7 @@ impl Scan {
         amount(self.files(), self.bytes()) + &from.unwrap_or_default()
     }
 
-    /// Lines for people, each with its heading. `naming` is how this command is told to send one.
+    /// Returns a topic and a text for each kind of omission. `naming` says how to include a path.
     pub(crate) fn remarks(&self, naming: &str) -> Vec<(&'static str, String)> {
         let all = [
             (
@@ -112,7 +109,7 @@ impl Scan {
             .collect()
     }
 
-    /// Adds a file, or all of a folder, under the name `to`. It replaces what had that name.
+    /// Adds a file or a whole folder under the name `to`, replacing any upload of that name.
     pub(crate) fn add(
         &mut self,
         source: &Path,
@@ -146,12 +143,12 @@ impl Scan {
         add().with_context(|| format!("cannot upload {}", source.display()))
     }
 
-    /// Whether it has been named, by a path in `folder`.
+    /// Whether the user included `path`, or a parent of it, by a path inside `folder`.
     fn is_included(&self, path: &Path, folder: &Path) -> bool {
         self.included.iter().any(|it| path.starts_with(it) && it.starts_with(folder))
     }
 
-    /// Says whether it is sent.
+    /// Returns whether the entry will be sent.
     fn add_one(
         &mut self,
         root: &Path,
@@ -213,7 +210,7 @@ impl Scan {
         Ok(true)
     }
 
-    /// Each folder comes just before what it holds.
+    /// In the returned set, each folder comes just before its contents.
     fn walk(&mut self, root: &Path, obeys_rules: bool) -> anyhow::Result<BTreeSet<PathBuf>> {
         let (mut kept, mut walk) = (BTreeSet::new(), self.walker(root, obeys_rules));
         let mut tracked = Vec::new();
@@ -221,7 +218,7 @@ impl Scan {
             walk.add_custom_ignore_filename(".skyignore");
             self.rules = ".skyignore";
         } else if obeys_rules {
-            // The rules of the folders above count only as far as git would read them.
+            // Parent folders' rules apply only where git would read them.
             let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
             walk.git_ignore(true)
                 .git_exclude(true)
@@ -242,7 +239,7 @@ impl Scan {
                 );
             }
         }
-        // git's rules do not apply to what it tracks.
+        // Ignore rules do not apply to files that git tracks.
         let is_there = |path: &PathBuf| {
             path.symlink_metadata().is_ok()
                 && path.parent().is_some_and(|it| it.canonicalize().is_ok_and(|real| real == it))
@@ -283,10 +280,10 @@ impl Scan {
     }
 }
 
-/// With no git here, there are none.
+/// Returns nothing if git is not installed.
 fn tracked_files(root: &Path) -> Vec<PathBuf> {
     let mut git = Command::new("git");
-    // A repository's own settings could name a program to run.
+    // Turn off fsmonitor, by which a repository's settings could name a program to run.
     git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"])
         .current_dir(root);
     let listed = git.stdin(Stdio::null()).output().map(|it| it.stdout).unwrap_or_default();
@@ -297,7 +294,7 @@ fn tracked_files(root: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// A link's own text, unless that finds its way to `real` through what is above the folder.
+/// Returns a link's target, rewritten as a path inside `root` if it is absolute or leaves `root`.
 fn link_within(link: &Path, real: &Path, root: &Path) -> anyhow::Result<PathBuf> {
     let (text, depth) = (fs::read_link(link)?, link.strip_prefix(root)?.components().count() - 1);
     let step = |depth: usize, part| match part {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::event::ByteCounter;
 
-/// Fetches into `out` what a provider lists under `a`, which answers any download with `body`.
+/// Downloads `a` into `out` from a provider that lists `listed` and answers with `body`.
 async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "version = 1\nid = 'test'\nloopback_only = true\npeers = []").unwrap();

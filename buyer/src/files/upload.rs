@@ -1,4 +1,4 @@
-//! Sending files to a work folder.
+//! Uploads files to a work folder.
 
 use std::{collections::BTreeMap, fs::File, io::Write, sync::atomic::Ordering};
 
@@ -24,7 +24,7 @@ use super::{
 use crate::event::ByteCounter;
 
 impl Remote<'_> {
-    /// Uploads everything that `present` does not have already, and gives the manifest of what was sent.
+    /// Uploads whatever `present` lacks, and returns the manifest of all the uploads.
     pub(crate) async fn upload(
         &self,
         uploads: &[Upload],
@@ -72,7 +72,7 @@ impl Remote<'_> {
         let sent =
             manifest(sending.buffer_unordered(TRANSFERS_AT_ONCE).try_collect::<Vec<_>>().await?);
 
-        // Each entry changes its folder's time, so folders come after what they hold.
+        // Creating an entry changes its folder's time, so folders come after their contents.
         for entries in Vec::from_iter(sent.values().rev().cloned()).chunks(ChangeTree::MAX_PATHS) {
             self.change(&ChangeTree { entries: entries.into(), remove: Vec::new() }).await?;
         }
@@ -97,7 +97,7 @@ impl Remote<'_> {
             .context("cannot make the upload's folders and links")
     }
 
-    /// What has arrived of each upload that was cut off.
+    /// Lists the bytes that have arrived of each interrupted upload.
     async fn drafts(&self) -> anyhow::Result<BTreeMap<WorkPath, u64>> {
         let drafts = self.page("/transfers").await?.page.items;
         Ok(drafts.into_iter().map(|draft| (draft.path, draft.bytes)).collect())
@@ -132,7 +132,7 @@ impl Remote<'_> {
         };
         let entry = tokio::select! {
             entry = sending => entry?,
-            () = progress.stalled(part) => anyhow::bail!("the provider takes no more of it"),
+            () = progress.stalled(part) => anyhow::bail!("the upload has stalled"),
         };
         self.resumed.fetch_add(part.offset, Ordering::Relaxed);
         Ok(entry)
@@ -140,8 +140,8 @@ impl Remote<'_> {
 }
 
 impl Progress {
-    /// Returns once an upload has got no further for as long as its receiver would wait, after
-    /// all that is buffered has arrived.
+    /// Returns once an upload has made no progress for the receiver's timeout plus the time that
+    /// its buffers take to drain.
     async fn stalled(&self, part: Part) {
         loop {
             let before = self.steps.load(Ordering::Relaxed);

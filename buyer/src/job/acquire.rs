@@ -24,19 +24,17 @@ use crate::{
     spec::{JobSpec, Mode},
 };
 
-/// After a turn that came to nothing.
+/// The delay after a node offered this bid a provider that could not be rented.
 const PAUSE: Duration = Duration::from_secs(1);
-/// Longer than anyone waits, and short enough to add to a clock.
+/// Caps a wait so that adding it to a clock cannot overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// What came of one try at renting.
 enum Attempt {
     Rented(Box<Rented>),
     RetryLater(anyhow::Error),
 }
 
 impl<'a> JobRun<'a> {
-    /// Reads and checks the job. It pays nothing.
     pub(super) async fn new(
         spec: &'a JobSpec,
         buyer: &'a Buyer,
@@ -103,7 +101,6 @@ impl<'a> JobRun<'a> {
         })
     }
 
-    /// Matches and pays.
     pub(super) async fn acquire(&mut self) -> anyhow::Result<Rented> {
         market::inform(&mut self.search.demands, &self.buyer.config.home, self.buyer.network())
             .await?;
@@ -133,7 +130,7 @@ impl<'a> JobRun<'a> {
         let (buyer, provider) = (self.buyer, self.earlier.as_ref().map(|it| it.provider).or(at));
         let address = buyer.wallet.address();
         let (answers, free) = tokio::join!(self.search.ask(buyer, provider), buyer.funds());
-        // Once a bid stands, a node or a chain that is away for a moment does not end it.
+        // A brief outage of a node or the chain must not end a standing bid.
         let has_begun = self.wait.is_some() && self.stopper.is_committed();
         let (answers, free) = match (answers, free) {
             (Err(away), _) | (_, Err(away)) if has_begun => return Ok(Attempt::RetryLater(away)),
@@ -200,7 +197,7 @@ impl<'a> JobRun<'a> {
         }
     }
 
-    /// When the money runs out, for a job that has no time limit of its own.
+    /// Says when the money will run out, for a job that has no time limit of its own.
     fn how_long(&self, plan: &PaymentPlan) -> String {
         let (seconds, what) = match plan.tariff.seconds_for(self.free) {
             seconds if self.free < plan.budget => {

@@ -1,7 +1,7 @@
-//! Our copy of a job's state: all that it has written, or one folder.
+//! Keeps a local copy of a job's state: all that it has written, or one folder.
 //!
-//! The copy is replaced only by a better one. A job that is in the middle of saving shows either as
-//! files that change while they are fetched, or as having less state than it had.
+//! The copy is not replaced while the job seems to be in the middle of saving. That shows either as
+//! files that change while they are fetched, or as less state than the job had before.
 
 use std::{
     cell::{Cell, RefCell},
@@ -29,30 +29,29 @@ use crate::{
     jobfile::MOUNTS,
 };
 
-/// How often a pull begins again because the job wrote meanwhile.
+/// How many times a pull fetches the files if the job keeps writing them.
 const ROUNDS: usize = 3;
-/// How long the files must stay as they are, to count as saved.
+/// How long the files must stay unchanged to count as saved.
 const STILL: Duration = Duration::from_millis(500);
-/// After this many pulls, a job that never rests, or has less state than before, is taken as it is.
+/// After this many pulls, accept the state of a job that never stops writing or has shrunk.
 const DOUBTS: usize = 3;
-/// Python makes it again, from the sources.
+/// Python regenerates these from the sources.
 const NOT_STATE: [&str; 1] = ["__pycache__"];
 
 /// Unless it is [discarded](Self::discard), the copy stays on disk, and the user is told where.
 pub(super) struct Checkpoint {
     /// `None` for the whole work folder.
     folder: Option<WorkPath>,
-    /// Where copies are made.
     store: PathBuf,
     events: Events,
-    /// What each lease is sent in any case.
+    /// The uploads that each lease gets with or without a checkpoint.
     base: RefCell<Manifest>,
     newest: RefCell<Option<Copy>>,
-    /// An older copy, with files that the job has deleted and put nothing in place of.
+    /// An older copy, which has files that the job deleted and did not replace.
     older: RefCell<Option<Copy>>,
-    /// Pulls in a row during which the job wrote.
+    /// The number of consecutive pulls during which the job wrote.
     restless: Cell<usize>,
-    /// The last state that was less than the copy, and how many such there have been.
+    /// The last state that was smaller than the copy, and how many such states have been seen.
     shrunk: RefCell<(Manifest, usize)>,
 }
 
@@ -64,16 +63,15 @@ struct Copy {
 #[derive(Clone)]
 struct State {
     entries: Manifest,
-    /// What the job has deleted of its upload.
     removed: BTreeSet<WorkPath>,
 }
 
-/// The files that a job would start from.
+/// The files that a job would load on a restart, which excludes logs.
 fn saves(entries: &Manifest) -> impl Iterator<Item = &FileEntry> {
     entries.values().filter(|it| it.kind.is_file() && !is_log(&it.path))
 }
 
-/// Those of `these` that `those` do not have.
+/// The state files of `these` that are missing or different in `those`.
 fn not_in<'a>(these: &'a Manifest, those: &'a Manifest) -> impl Iterator<Item = &'a FileEntry> {
     saves(these).filter(|it| !those.get(&it.path).is_some_and(|other| it.has_content_of(other)))
 }
@@ -89,8 +87,8 @@ fn without_digits(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
 }
 
-/// The size of the files that `new` has nothing like: no file of the same content, nor one of nearly that
-/// size whose name differs only in its numbers.
+/// The size of the files that have no successor in `new`. A successor has the same content, or is
+/// at least 90% as large and has a name that differs only in its digits.
 fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
     let pattern = |it: &FileEntry| without_digits(it.path.as_str());
     let (mut largest, hashes) =
@@ -136,7 +134,7 @@ impl Checkpoint {
             path.as_str() != Sales::NOTICE_FILE
                 && !path.as_str().split('/').any(|it| NOT_STATE.contains(&it))
         };
-        // A mount is out of the work folder while its job runs.
+        // A mount is moved out of the work folder while the job runs, so it is not deleted.
         let is_gone = |path: &&WorkPath| {
             !entries.contains_key(*path) && is_state(path) && !path.as_str().starts_with(MOUNTS)
         };
@@ -148,8 +146,8 @@ impl Checkpoint {
         Ok(State { entries, removed })
     }
 
-    /// Adds what the copy has of any file or folder that is gone altogether, if that leaves less state.
-    /// It may be the only save, or have been a download: either way, what the job has saved since can count.
+    /// Adds the copy's version of each file or folder that is gone entirely, if the state shrank.
+    /// It may have been the only save or just a download. Either way, newer saves can then count.
     fn carry_over(&self, entries: &mut Manifest) {
         let family = |path: &WorkPath| {
             let depth = self.folder.as_ref().map_or(0, |it| it.as_str().split('/').count());
@@ -166,8 +164,8 @@ impl Checkpoint {
         }
     }
 
-    /// Fetches the job's state as it was at one moment. A failure leaves the last copy as it is.
-    /// `saved_in` has the outputs of a lease that has ended.
+    /// Fetches a consistent snapshot of the job's state. A failure leaves the last copy unchanged.
+    /// `saved_in` is the folder with the outputs, if the lease has ended.
     pub(super) async fn pull(
         &self,
         client: &LeaseClient,
@@ -203,7 +201,7 @@ impl Checkpoint {
                 not_in(&after.entries, &fetched).chain(not_in(&state.entries, &after.entries));
             moving = differing.map(|it| it.path.clone()).collect();
             if moving.is_empty() || round == ROUNDS {
-                // A file that is growing is half written, and one that has lost bytes is being written again.
+                // A growing file is half written, and a shrunken one is being rewritten.
                 let is_torn = |it: &FileEntry| {
                     moving.contains(&it.path)
                         && (after.entries.get(&it.path).is_some_and(|now| now.bytes > it.bytes)
@@ -235,7 +233,7 @@ impl Checkpoint {
         self.commit(&remote, limits, Copy { root, state }).await
     }
 
-    /// A job that goes on saving less has simply become smaller. Its last state gives no such proof.
+    /// Rejects a shrunken state until `DOUBTS` different ones are seen. A last state adds none.
     fn doubt_if_shrunk(
         &self,
         held: &Manifest,
@@ -250,12 +248,12 @@ impl Checkpoint {
         last.clone_from(new);
         ensure!(
             *count >= DOUBTS && saves(new).next().is_some(),
-            "the job has less of it than before, as in the middle of saving"
+            "the job's state has shrunk, so it may be in the middle of saving"
         );
         Ok(())
     }
 
-    /// Brings `fetched` up to the files of `wanted`. A log is fetched once.
+    /// Fetches the files of `wanted` that `fetched` lacks. A log is fetched only once.
     async fn fetch(
         &self,
         remote: &Remote<'_>,
@@ -286,7 +284,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Takes a file that has not changed from the last copy, and says whether it could.
+    /// Hard-links an unchanged file from the last copy, and returns whether that worked.
     fn link(&self, file: &FileEntry, into: &Path) -> bool {
         let (newest, to) = (self.newest.borrow(), into.join(file.path.as_str()));
         let has = |copy: &&Copy| {
@@ -299,7 +297,7 @@ impl Checkpoint {
         })
     }
 
-    /// Makes the copy's folder hold just its state, for a user who is given it.
+    /// Makes `copy` the newest, after making its folder match its state, as the user may get it.
     async fn commit(&self, remote: &Remote<'_>, limits: &Limits, copy: Copy) -> anyhow::Result<()> {
         let (root, entries) = (copy.root.path(), &copy.state.entries);
         let is_listed = |path: &Path| {
@@ -328,7 +326,6 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Where the copy is, if there is one.
     pub(super) fn path(&self) -> Option<PathBuf> {
         self.newest.borrow().as_ref().or(self.older.borrow().as_ref()).map(|it| self.path_of(it))
     }
@@ -339,12 +336,10 @@ impl Checkpoint {
             .map_or(root.path().to_owned(), |folder| root.path().join(folder.as_str()))
     }
 
-    /// The size of the copy, if there is one.
     pub(super) fn bytes(&self) -> Option<u64> {
         Some(self.newest.borrow().as_ref()?.state.entries.values().map(|file| file.bytes).sum())
     }
 
-    /// Whether the next lease begins with this very entry.
     pub(super) fn carries(&self, entry: &FileEntry) -> bool {
         self.newest
             .borrow()
@@ -353,7 +348,7 @@ impl Checkpoint {
             .is_some_and(|it| it.has_content_of(entry))
     }
 
-    /// Deletes each copy that has nothing which these outputs lack.
+    /// Deletes each copy that has nothing beyond these outputs.
     pub(super) fn discard_if_among(&self, outputs: &Manifest) {
         let has_more = |it: &Copy| lost_bytes(&it.state.entries, outputs) > 0;
         self.newest
@@ -362,7 +357,7 @@ impl Checkpoint {
         self.older.borrow_mut().take_if(|it| !has_more(it));
     }
 
-    /// Puts the copy in place of what it supersedes, and gives its paths.
+    /// Adds the copy to `uploads` in place of what it supersedes, and returns its paths.
     pub(super) fn add_to(&self, uploads: &mut Vec<Upload>) -> BTreeSet<WorkPath> {
         let Some(Copy { root, state: State { entries, removed } }) = &*self.newest.borrow() else {
             return BTreeSet::new();

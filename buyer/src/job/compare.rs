@@ -22,40 +22,47 @@ use crate::{
 
 const DEFAULT_TRIAL: Duration = Duration::from_secs(60);
 
-/// A model or a profile, and the demand that found it.
+/// A GPU model or MIG profile, and the demand that found it.
 struct Kind {
     gpu: Label,
     slice: Option<Label>,
-    /// The least that a lease on its best offer costs.
     least: Usdc,
     demand: Demand,
 }
 
-/// One kind of card's result.
+/// The result of a trial on one kind of card.
 #[derive(Debug, Serialize)]
-#[allow(missing_docs, reason = "the fields are those of its receipt")]
 pub struct Trial {
+    /// The GPU model.
     pub gpu: Label,
+    /// The MIG profile, for a slice.
     pub slice: Option<Label>,
+    /// The number of devices.
     pub count: u32,
+    /// The lease's id, if it has a receipt.
     pub lease: Option<LeaseId>,
+    /// The price of one device for an hour.
     pub price_per_hour: Option<Usdc>,
+    /// The metered time.
     pub seconds: Option<u64>,
-    /// What the trial may have cost, if it has no receipt.
+    /// The charge, or the most that the trial may have cost if it has no receipt.
     pub charged: Usdc,
+    /// The number of units of work that the job reported.
     pub units: Option<u64>,
+    /// The name of the unit, such as `frames`.
     pub unit: Option<Label>,
-    /// In a long run, so with no minimum charge in it.
+    /// The cost of a unit in a long run, so without the minimum charge.
     pub cost_per_unit: Option<String>,
+    /// Why the trial has no result.
     pub error: Option<String>,
-    /// Thousandths of a unit in an hour of one card.
+    /// The thousandths of a unit that one card does in an hour.
     #[serde(skip)]
     millis: Option<u64>,
 }
 
 impl Buyer {
-    /// Tries a job briefly on the best `most` kinds of card, within its one budget, and returns the
-    /// cheapest first. Later jobs can rank by the unit that it counts.
+    /// Tries a job briefly on the best `most` kinds of card, within one budget, and returns the
+    /// results with the cheapest first. Later jobs can rank offers by the unit that it counts.
     pub fn compare(self: &Arc<Self>, spec: JobSpec, most: usize) -> Handle<Vec<Trial>> {
         let (buyer, spec) = (
             self.clone(),
@@ -76,7 +83,7 @@ impl Buyer {
             let (mut trials, mut left) = (Vec::new(), spec.budget);
             for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {
                 if !job.stopper.is_stopped() {
-                    // A budget that is too small for all goes to the first.
+                    // If the budget cannot cover every trial, the earlier ones get it.
                     let share =
                         Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
                     let trial = try_on(&mut job, kind, share).await;
@@ -103,13 +110,12 @@ impl Buyer {
     }
 }
 
-/// The kinds of the best offers, in their order.
 async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
     let buyer = job.buyer;
     market::inform(&mut job.search.demands, &buyer.config.home, buyer.network()).await?;
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
     for (plain, mut asked) in job.search.demands.iter().zip(job.search.asked(None)?) {
-        // One model can fill a whole answer, so those that are known are left out of the next.
+        // One model can fill a whole response, so each query excludes the models already found.
         for _ in 0..most {
             let found = buyer.market.look(&asked, node_client::MAX_OFFERS).await?;
             let (listings, known) =
@@ -142,7 +148,7 @@ async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
     Ok(all.into_iter().map(|(_, kind)| kind).take(most).collect())
 }
 
-/// `None` for a provider's text that would not stay one value.
+/// Builds a condition. Returns `None` if the provider's text would break out of its quotes.
 fn condition(test: &str, value: &str) -> Option<gpumart_market::Query> {
     format!("{test}\"{value}\"").parse().ok().filter(|_| !value.contains('"'))
 }
@@ -155,7 +161,7 @@ async fn try_on(job: &mut JobRun<'_>, kind: Kind, budget: Usdc) -> Trial {
     job.budget = Budget::new(budget);
     let receipt = async {
         for (test, value) in [("gpu=", &*gpu), ("slice=", slice.as_deref().unwrap_or("none"))] {
-            demand.query.and(condition(test, value).context("its name cannot be asked for")?);
+            demand.query.and(condition(test, value).context("its name is invalid in a query")?);
         }
         job.search.demands = vec![demand];
         lease(job).await
@@ -225,7 +231,7 @@ impl Trial {
     }
 }
 
-/// Puts the cheapest first, and gives the unit. A result in another unit is none.
+/// Sorts the cheapest first, and returns the unit. A result in another unit becomes an error.
 fn rank(trials: &mut [Trial]) -> Option<Label> {
     let unit = trials.iter().find_map(|trial| trial.unit.clone());
     for other in trials.iter_mut().filter(|it| it.unit.is_some() && it.unit != unit) {

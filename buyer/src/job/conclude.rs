@@ -15,7 +15,7 @@ use crate::{
     session::Session,
 };
 
-/// Where outputs go, in a folder for each lease, unless another place is named.
+/// The default folder for outputs, which has a subfolder for each job.
 pub const DEFAULT_OUT: &str = "gpumart-out";
 
 /// A lease that was settled. Its JSON is the receipt, with the files that were saved.
@@ -28,21 +28,21 @@ pub struct Finished {
     /// Where two files of one name were both kept: the one that was saved, and the other.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kept_both: Vec<[PathBuf; 2]>,
-    /// Our last copy of the job's state, if that has been kept.
+    /// The local copy of the job's last state, if it has been kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<PathBuf>,
     #[serde(skip)]
     pub(super) saved: Vec<Saved>,
-    /// The leases on which the job ran before it went back to the market.
+    /// The leases that the job had before this one.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<serde_json::Value>,
     /// The receipt.
     #[serde(skip)]
     pub receipt: Signed<Receipt>,
-    /// Whether the job was given its files, and all that it made has been saved.
+    /// Whether the job got its upload, and all of its outputs were saved.
     #[serde(skip)]
     pub(super) is_saved: bool,
-    /// What failed on this side, such as saving the files.
+    /// What failed on the buyer's side, such as saving the files.
     #[serde(skip)]
     pub fault: Option<Error>,
 }

@@ -1,4 +1,4 @@
-//! `--resume`: taking up an ended lease's work folder, and bringing it up to this machine's.
+//! Implements `--resume`: takes over an ended lease's work folder, and syncs local changes to it.
 
 use std::{
     collections::BTreeMap,
@@ -21,15 +21,14 @@ use crate::{
     text::some_of,
 };
 
-/// The lease whose work folder a new one takes up.
 pub(super) struct ResumeSource {
     pub(super) provider: PeerKey,
     pub(super) bytes: u64,
     take: TakeWork,
     sent: Manifest,
-    /// The folder that it was run from.
+    /// The local folder that the earlier lease was run from.
     workdir: Option<PathBuf>,
-    /// The source of each entry that `cp` sent it.
+    /// The local source of each entry that `cp` sent to it.
     copied: BTreeMap<WorkPath, PathBuf>,
 }
 
@@ -60,10 +59,10 @@ impl ResumeSource {
         })
     }
 
-    /// Moves the folder to a new lease, and gives what is then there as we sent it.
+    /// Moves the work folder to a new lease, and returns the uploaded entries that are unchanged.
     ///
-    /// What the earlier lease made or changed is its work. That is taken out of `uploads`, and is
-    /// this lease's output too. The rest follows `workdir`, even where that has lost a file.
+    /// Files that the earlier lease created or changed are removed from `uploads`, and count as the
+    /// new lease's outputs too. All other files follow `workdir`, including its deletions.
     pub(super) async fn take_up(
         &self,
         client: &LeaseClient,
@@ -81,7 +80,7 @@ impl ResumeSource {
         });
         let (made, mut unchanged) = (manifest(made), manifest(unchanged));
 
-        // A mode that the job has set stays, unless it has been changed here too.
+        // Keep a mode that the job has set, unless the local mode has changed too.
         for Upload { entry, .. } in uploads.iter_mut() {
             if let Some((there, sent)) = unchanged.get(&entry.path).zip(self.sent.get(&entry.path))
                 && (entry.kind, entry.mode) == (there.kind, sent.mode)
@@ -130,7 +129,7 @@ impl ResumeSource {
         let deleted = Vec::from_iter(deleted.map(|it| it.path.to_string()));
         for (head, names, why) in [
             ("kept", kept, "changed in that lease, and so not replaced by yours"),
-            ("deleted", deleted, "as they have been here"),
+            ("deleted", deleted, "because they were deleted locally"),
         ] {
             if !names.is_empty() {
                 events.notice(head, format!("{}: {why}", some_of(&names, names.len())));
@@ -139,7 +138,7 @@ impl ResumeSource {
         Ok(unchanged)
     }
 
-    /// Whether it was sent from the folder that is being run, or a copy of that, and is gone from both.
+    /// Whether a path was sent from `workdir` or the earlier lease's, and is gone from both.
     fn is_deleted_here(&self, path: &WorkPath, workdir: &Path) -> bool {
         let (here, is_gone) =
             (workdir.join(path.as_str()), |path: &Path| path.symlink_metadata().is_err());
@@ -156,7 +155,6 @@ impl ResumeSource {
             }
     }
 
-    /// The sources of what `cp` sent, for the lease after this one.
     pub(super) fn source_of(&self, path: &WorkPath) -> Option<&Path> {
         self.copied.get(path).map(PathBuf::as_path)
     }

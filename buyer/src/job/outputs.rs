@@ -1,4 +1,4 @@
-//! Bringing home what a job has made or changed.
+//! Downloads the files that a job has created or changed.
 
 use std::{collections::BTreeSet, path::Path};
 
@@ -18,16 +18,15 @@ use crate::{
     text::{amount, some_of},
 };
 
-/// Folders that tools fill, and that hold code which this machine would run unasked. A WASI job's
-/// outputs lack only the first.
+/// Folders that tools generate, which hold code that this machine could run without being asked.
+/// For a WASI job, only the first is left out.
 const NOT_OUTPUTS: [&str; 4] = [".git", ".venv", "__pycache__", "node_modules"];
 
 #[derive(Default)]
 pub(super) struct Outputs {
     pub(super) saved: Vec<Saved>,
-    /// Whether the job was given its files, and no output is missing for its size.
+    /// Whether the job got its upload, and no output was left out for lack of space.
     pub(super) is_whole: bool,
-    /// Whether the host had deleted some.
     pub(super) were_trimmed: bool,
 }
 
@@ -54,7 +53,7 @@ pub(super) async fn save(
     let (mut changed, unchanged): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|it| is_changed(it, &sent));
 
-    // If a job has passed its limit, its largest files are the likeliest cause.
+    // Take small files first, since the largest are the likeliest cause of passing the limit.
     changed.sort_by_key(|file| file.bytes);
     let (mut wanted, mut caches, mut too_large) = (Vec::new(), BTreeSet::new(), Vec::new());
     let mut room = terms.limits.disk_mib.saturating_mul(MIB);
@@ -99,7 +98,7 @@ pub(super) async fn save(
     if wanted.is_empty() {
         return Ok(outputs);
     }
-    // The folders that outputs lie in come as they are, too.
+    // Also fetch the outputs' parent folders, for their modes and times.
     let around: BTreeSet<_> = wanted.iter().flat_map(|it| parents(&it.file.path)).collect();
     wanted.extend(
         unchanged

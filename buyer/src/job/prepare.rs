@@ -1,4 +1,4 @@
-//! Reading and checking all that a run needs from this machine, before anything is paid.
+//! Reads and checks everything local that a job needs, before anything is paid.
 
 use std::{
     collections::BTreeMap,
@@ -26,36 +26,33 @@ use crate::{
     spec::{Input, JobSpec, Mode},
 };
 
-/// Where a program that is too large for the request goes in the work folder.
+/// The path in the work folder of a program that is uploaded instead of sent in the request.
 const PROGRAM_PATH: &str = ".gpumart-program.wasm";
-/// How `run` is told to send what it would leave out.
 pub(super) const INCLUDING: &str = "--include PATH";
 const MAX_LABELS: usize = 16;
 /// The variables by which a SkyPilot file logs in to a registry.
 const SKYPILOT_LOGIN: [&str; 3] =
     ["SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER"];
-/// A job file's disk is the least that it needs, so up to here the default serves it better.
+/// A job file's disk size is a minimum, so the default limit is used unless the file needs more.
 const DEFAULT_DISK_MIB: u64 = 256 * 1024;
 
 /// The job, from the flags and the file together. A flag overrules the file.
 pub(super) struct ResolvedJob {
     pub(super) job: Job,
     pub(super) runtime: &'static str,
-    /// Empty if there is none.
     pub(super) file: JobFile,
     pub(super) needs_internet: bool,
     /// Whether the job names no image, and so gets the one that suits its card.
     pub(super) has_default_image: bool,
-    /// How many hosts.
     pub(super) nodes: u32,
-    /// Variables that the file names, and leaves for the command line to fill.
+    /// Variables that have no value in the file or on the command line.
     pub(super) missing: Vec<String>,
     /// What is sent only once the hardware has been checked.
     pub(super) withheld: Option<JobSecrets>,
-    /// The folder to upload, by its real path if it is there.
+    /// The folder to upload, as a canonical path if it exists.
     pub(super) workdir: Option<PathBuf>,
     pub(super) may_be_spot: bool,
-    /// One that is too large for the request.
+    /// A WASI program that is uploaded instead of sent in the request.
     program: Option<Vec<u8>>,
 }
 
@@ -152,7 +149,7 @@ impl JobSpec {
         } else {
             ensure!(job.image.is_some(), "name a JOB.yaml, a PROGRAM.wasm, or an --image");
         }
-        // The default images are public, and at more than one registry.
+        // The default images are public and on several registries, so send no login for them.
         job.registry.take_if(|_| has_default_image);
         if job.image.is_none() {
             job.grace_seconds = None;
@@ -223,7 +220,7 @@ impl JobSpec {
             );
             scan.uploads.push(Upload { entry, content: Content::Memory(program.clone().into()) });
         }
-        // Of two for one path, the later is sent.
+        // If two uploads have the same path, the later one wins.
         let by_path: BTreeMap<WorkPath, _> =
             scan.uploads.drain(..).map(|it| (it.entry.path.clone(), it)).collect();
         scan.uploads.extend(by_path.into_values());
@@ -232,7 +229,7 @@ impl JobSpec {
         Ok(scan)
     }
 
-    /// The variables and the secrets. A name that is a secret anywhere is one, wherever its value is from.
+    /// Returns the variables and the secrets. A name is a secret if the file or the spec says so.
     fn variables(&self, file: &JobFile, missing: &mut Vec<String>) -> (Values, Values) {
         let mut all: Variables = file.env.clone().into_iter().chain(file.secrets.clone()).collect();
         let secrets = self.secrets.iter().map(|(name, value)| (name, &value.0));
@@ -247,7 +244,7 @@ impl JobSpec {
         })
     }
 
-    /// A job file's ports take their own numbers here, or else any that are free.
+    /// Listens on the spec's ports, and on the file's under the same numbers or else free ones.
     pub(super) async fn listen(&self, resolved: &ResolvedJob) -> anyhow::Result<Ports> {
         let mut ports = Ports::default();
         for mapping in &self.ports {
@@ -267,7 +264,7 @@ impl JobSpec {
         Some(Window { start: self.start?, seconds: job.limits.seconds? })
     }
 
-    /// Refuses what would fail only after it had been paid for.
+    /// Builds the lease request, and refuses a job that would otherwise fail only after payment.
     pub(super) fn request(
         &self,
         resolved: &ResolvedJob,
@@ -284,7 +281,7 @@ impl JobSpec {
         }
         ensure!(
             self.checkpoint.is_none() || self.is_attended(),
-            "--checkpoint needs `run` in the foreground, which is what moves the job"
+            "--checkpoint needs `run` in the foreground, to move the job to another host"
         );
         ensure!(
             self.start.is_none() || self.time.is_some(),
@@ -373,7 +370,7 @@ fn read_program(path: &Path) -> anyhow::Result<Program> {
     }?)
 }
 
-/// Opening a named pipe would use up its writer, so only a file is tried.
+/// Opening a named pipe would consume its writer, so only a regular file is opened.
 fn check_input(path: &Path) -> anyhow::Result<fs::Metadata> {
     let metadata = fs::metadata(path)?;
     ensure!(!metadata.is_dir(), "it is a folder");
@@ -381,7 +378,7 @@ fn check_input(path: &Path) -> anyhow::Result<fs::Metadata> {
     Ok(metadata)
 }
 
-/// A path of `--include`, from the uploaded folder or else from the current one.
+/// Resolves an `--include` path against the uploaded folder, or else the current one.
 fn included(path: &Path, folder: Option<&Path>, sources: &[PathBuf]) -> anyhow::Result<PathBuf> {
     let mut places = folder
         .map(|it| it.join(path))
@@ -394,7 +391,7 @@ fn included(path: &Path, folder: Option<&Path>, sources: &[PathBuf]) -> anyhow::
     })
 }
 
-/// Checks that a folder could be made and written to, and makes nothing.
+/// Checks that a folder could be created and written to, without creating it.
 fn check_writable(folder: &Path) -> anyhow::Result<()> {
     let folder = std::path::absolute(folder)?;
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);

@@ -1,4 +1,4 @@
-//! Shows a job as it was understood, without renting anything.
+//! Shows how a job was parsed, without renting anything.
 
 use gpumart_net::Home;
 use gpumart_protocol::printable;
@@ -10,14 +10,14 @@ use crate::{
     spec::JobSpec,
 };
 
-/// A job as it was understood.
+/// The result of a dry run.
 #[derive(Debug)]
 pub struct Preview {
     /// Whether it could be submitted as it is.
     pub runnable: bool,
-    /// For programs, as `run --dry-run --json` prints it.
+    /// The details as `run --dry-run --json` prints them.
     pub details: serde_json::Value,
-    /// For people: each a topic and its text.
+    /// The details for people, as pairs of a topic and a text.
     pub rows: Vec<(&'static str, String)>,
 }
 

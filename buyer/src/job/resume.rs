@@ -1,4 +1,4 @@
-//! Taking a job back to the market when its lease is pre-empted or fails.
+//! Moves a job to a new lease when its lease is pre-empted or fails.
 
 use std::{path::Path, time::Duration};
 
@@ -19,10 +19,9 @@ use crate::{
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(3600);
 const LAST_CALL: Duration = Duration::from_secs(3);
-/// Leases in a row on which the job did not run. They may cost nothing, so no budget ends them.
+/// Limits consecutive leases on which the job never ran. They may be free, so a budget would not.
 const MAX_FRUITLESS: usize = 5;
 
-/// The leases that a job has left behind.
 #[derive(Default)]
 pub(super) struct PastLeases {
     leases: Vec<Value>,
@@ -31,14 +30,13 @@ pub(super) struct PastLeases {
 }
 
 impl PastLeases {
-    /// Notes a lease that has been settled, and that another follows.
     pub(super) fn add(&mut self, ended: &Finished) -> anyhow::Result<()> {
         self.leases.push(serde_json::to_value(ended.receipt.document())?);
         Ok(())
     }
 }
 
-/// Whether a provider is silent while the nodes are not. Otherwise the fault may be this machine's.
+/// Whether the provider is silent while the nodes answer, which rules out a local network fault.
 async fn is_gone(session: &Session<'_>, rented: &Rented) -> bool {
     let (provider, nodes) = tokio::join!(
         within(LAST_CALL, session.client.status(0, None)),
@@ -48,7 +46,6 @@ async fn is_gone(session: &Session<'_>, rented: &Rented) -> bool {
 }
 
 impl JobRun<'_> {
-    /// Adds the job's earlier leases to its last.
     pub(super) fn close(&mut self, last: Finished) -> Finished {
         let PastLeases { leases, cost, .. } = std::mem::take(&mut self.past);
         if !leases.is_empty() {
@@ -58,7 +55,6 @@ impl JobRun<'_> {
         Finished { earlier: leases, ..last }
     }
 
-    /// Reports what a job that cannot go on has cost, and left.
     pub(super) fn report_giving_up(&self) {
         if !self.past.leases.is_empty() {
             let checkpoint = self.checkpoint.as_ref().and_then(Checkpoint::path);
@@ -70,7 +66,6 @@ impl JobRun<'_> {
         self.checkpoint.is_some() && !self.stopper.is_stopped()
     }
 
-    /// What the job has been sent, and has brought home, on its leases so far.
     pub(super) fn history(&self) -> History {
         History {
             sent: self.checkpoint.as_ref().map(Checkpoint::base).unwrap_or_default(),
@@ -78,8 +73,8 @@ impl JobRun<'_> {
         }
     }
 
-    /// Whether a job that its host has failed to start is to be offered to the others. One with a
-    /// checkpoint goes back to the market in any case.
+    /// Decides whether to try other hosts after one failed to start the job. A job with a
+    /// checkpoint is left to `resumes_after`.
     pub(super) fn tries_another_host(
         &mut self,
         rented: &Rented,
@@ -101,7 +96,7 @@ impl JobRun<'_> {
         goes_on
     }
 
-    /// Whether the job is to go on elsewhere, after a lease that ended with this receipt.
+    /// Decides whether the job continues on a new lease after this one, and prepares for that.
     pub(super) async fn resumes_after(
         &mut self,
         (session, rented): (&Session<'_>, &Rented),
@@ -113,7 +108,7 @@ impl JobRun<'_> {
             *reason == EndReason::Preempted || reputation::is_providers_doing(reason);
         let Some(checkpoint) = &self.checkpoint else { return Ok(false) };
         if !is_cut_short || !self.may_resume() {
-            // A job that did not succeed may have left less than our copy has.
+            // A job that failed may have left less state than the checkpoint has.
             let outputs = manifest(ended.saved.iter().map(|it| it.entry.clone()));
             if ended.is_saved && receipt.exit_code == Some(0) {
                 checkpoint.discard();
@@ -127,7 +122,7 @@ impl JobRun<'_> {
             && let Err(error) =
                 checkpoint.pull(&session.client, &rented.terms.limits, Some(out)).await
         {
-            tracing::warn!("the job's last state was not taken: {error:#}");
+            tracing::warn!("the job's last state was not fetched: {error:#}");
         }
         for saved in ended.saved.iter().filter(|it| it.at == Path::new(it.entry.path.as_str())) {
             let earlier =
@@ -159,7 +154,7 @@ impl JobRun<'_> {
 
         let why = fault.root_cause();
         let rest =
-            format!("it can take {signed} USDC; `gpumart wallet reclaim {id}` frees the rest");
+            format!("it may cost {signed} USDC; `gpumart wallet reclaim {id}` frees the rest");
         self.events.notice("lost", format!("lease {id}: {why}"));
         self.events.notice("", rest);
         let provider = lease.record.provider;
@@ -189,7 +184,7 @@ impl JobRun<'_> {
         }
         self.budget.settle(&rented.lease.record.plan, cost);
         self.wait.get_or_insert(DEFAULT_WAIT);
-        // Some of the time is better than none, now that the job has begun.
+        // Once the job has begun, a budget that covers only part of the time is still useful.
         self.request.needs_all_time = false;
         self.history.earlier.values_mut().for_each(|it| {
             it.is_carried = self.checkpoint.as_ref().is_some_and(|copy| copy.carries(&it.entry))

@@ -1,4 +1,4 @@
-//! From what a job needs to the offers that have it.
+//! Turns a job's needs into demands, and finds the offers that match them.
 
 use std::collections::BTreeMap;
 
@@ -16,32 +16,31 @@ use crate::{
     spec::JobSpec,
 };
 
-/// The match and its fallbacks, for each kind of card.
+/// How many offers to request for each kind of card: the best match and its fallbacks.
 const MATCHES: usize = 16;
-/// Nodes rank spot offers by their least bids, so a buyer with its own ranks more of them again.
+/// Nodes rank spot offers by their minimum bids, so a buyer with its own bid re-ranks more of them.
 const MATCHES_FOR_A_BID: usize = 128;
 /// A host that leaves sooner is not worth a minimum charge.
 const LEAST_STAY_S: u64 = 60;
 
-/// Demands, any of which will do.
+/// Alternative demands, any of which can run the job.
 #[derive(Clone)]
 pub(super) struct OfferSearch {
     pub(super) demands: Vec<Demand>,
-    /// Whether an earlier demand comes before a cheaper offer.
+    /// Whether the order of the demands takes precedence over price.
     ordered: bool,
-    /// What is paid, whatever an offer asks.
+    /// The price to pay, whatever an offer asks.
     bid: Option<Usdc>,
-    /// What each asks for beyond what the buyer typed.
     runtime: &'static str,
     nodes: u32,
-    /// The conditions that the job's image implies, and why.
+    /// The conditions that the job's image implies, each with its reason.
     pub(super) implied: Vec<(String, String)>,
     /// The providers that have failed to start this job.
     pub(super) avoided: Vec<PeerKey>,
 }
 
 impl JobSpec {
-    /// `by_priority` says whether that decides pre-emption, and not a bid.
+    /// `by_priority` is set on a network where members' priorities decide pre-emption, not bids.
     pub(super) fn search(
         &self,
         resolved: &ResolvedJob,
@@ -73,7 +72,7 @@ impl JobSpec {
         }
         let spread = rand::random();
         for (demand, is_spot) in &mut demands {
-            // An offer gives its share of the host for one card.
+            // An offer states its share of the host per card.
             let cards = u64::from(demand.count);
             let mut more = Vec::from_iter(
                 file.cpu_millis.map(|all| format!("cpus>={}", all.div_ceil(cards) as f64 / 1000.0)),
@@ -95,7 +94,7 @@ impl JobSpec {
             match self.bid {
                 Some(bid) if *is_spot => more.push(format!("price<={bid}")),
                 Some(bid) => more.push(format!("{SPOT} price<={bid}")),
-                // Two jobs that each bid just enough would push each other off in turn.
+                // Two jobs that each bid the minimum would keep pre-empting each other.
                 None if *is_spot && !by_priority => more.push("preempts=0".to_owned()),
                 None => more.extend(window.map(|_| "type=reserved".to_owned())),
             }
@@ -134,12 +133,11 @@ fn conditions(gpu: &Gpu) -> String {
     model.into_iter().chain(vram).collect::<Vec<_>>().join(" ")
 }
 
-/// What the nodes had for each demand.
 pub(super) struct Answers {
     asked: Vec<Demand>,
     ordered: bool,
     bid: Option<Usdc>,
-    /// As the buyer put them, for explaining a miss.
+    /// The demands without the added conditions, for explaining why nothing matched.
     shown: Vec<Demand>,
     found: Vec<node_client::BidResults>,
     nodes: u32,
@@ -153,7 +151,6 @@ impl OfferSearch {
         format!("{}{more}", self.demands[0].query)
     }
 
-    /// The demands as they are sent.
     pub(super) fn asked(&self, provider: Option<PeerKey>) -> anyhow::Result<Vec<Demand>> {
         let mut more = vec![format!("runtime={}", self.runtime)];
         more.extend(provider.map(|key| format!("provider={key}")));
@@ -199,7 +196,7 @@ impl Answers {
         why.map(line).unwrap_or_default()
     }
 
-    /// Each offer with how many of it to take, best first.
+    /// Lists the matching offers, best first, each with the number of devices to rent.
     pub(super) fn matches(&self) -> anyhow::Result<Vec<(Listing<'_>, u32)>> {
         let mut all = Vec::new();
         for (demand, found) in self.asked.iter().zip(&self.found) {
@@ -207,7 +204,7 @@ impl Answers {
             if self.bid.is_some() {
                 matches.sort_by_key(|listing| demand.lease_rank(listing, self.bid));
             }
-            // None is dropped, or one node's dead offers could crowd out another's live ones.
+            // Keep all matches, or one node's dead offers could crowd out another's live ones.
             all.extend(matches.into_iter().map(|listing| (listing, demand)));
         }
         if all.is_empty() {
@@ -237,7 +234,7 @@ impl Answers {
 }
 
 /// Keeps the first few matches of each provider that has room for all `nodes` on hosts of one kind
-/// and price. It chooses the other hosts itself.
+/// and price. The provider chooses the other hosts itself.
 fn keep_clusters(all: &mut Vec<(Listing<'_>, &Demand)>, nodes: u32) -> anyhow::Result<()> {
     const TRIES: u32 = 2;
     let kind = |(Listing { announcement, offer, .. }, demand): &(Listing<'_>, &Demand)| {

@@ -31,16 +31,16 @@ use crate::{
     text::{amount, show_finding},
 };
 
-/// After Ctrl-C, how long the rest of the output may hold up the receipt.
+/// After a stop, how long the rest of the output may delay the receipt.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
-/// Against a provider that does not wait when it is asked to.
+/// Prevents a busy loop if a provider answers a long poll at once.
 const PULL_PAUSE: Duration = Duration::from_millis(20);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) enum LeaseEnd {
-    /// The job has all that it needs from us but payments.
+    /// The job has started, and needs nothing more from the buyer but payments.
     Detached,
-    /// With what went wrong on our side, for which the lease was stopped.
+    /// Holds the local error, if the lease was stopped because of one.
     Ended(Option<anyhow::Error>),
 }
 
@@ -59,7 +59,6 @@ impl JobRun<'_> {
     }
 }
 
-/// One of a job's leases.
 struct LeaseRun<'a> {
     job: &'a JobRun<'a>,
     session: &'a Session<'a>,
@@ -84,7 +83,7 @@ impl LeaseRun<'_> {
         };
         let (mut ended, mut fault) = (false, None);
         tokio::select! {
-            // In this order, the start is shown before whatever follows it.
+            // This order reports the start before any event that follows it.
             biased;
             fed = feeding => match fed {
                 Ok(()) => return Ok(LeaseEnd::Detached),
@@ -142,12 +141,12 @@ impl LeaseRun<'_> {
         tokio::select! { both = async { tokio::try_join!(ending, paying) } => both.map(drop), never = telling => never }
     }
 
-    /// Keeps the checkpoint fresh, until the provider has been silent for too long.
+    /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
     async fn guard(&self) -> anyhow::Error {
         let Some(checkpoint) = &self.job.checkpoint else { return pending().await };
         let (spec, client) = (self.job.spec, &self.session.client);
         let pull = async {
-            // Until the job has its files, the folder holds no state of its own.
+            // Until the upload is done, the work folder has no state to save.
             while self.session.sent().is_none() {
                 sleep(PULL_PAUSE.max(spec.checkpoint_every() / 10)).await;
             }
@@ -159,7 +158,7 @@ impl LeaseRun<'_> {
                     Ok(()) => (spec.checkpoint_every(), 0),
                     Err(_) => (spec.checkpoint_every() / 2, failures + 1),
                 };
-                // One failure is usual, since a pull can meet the job as it saves.
+                // One failure is normal, since a pull can overlap with a save.
                 if let (Err(error), 2) = (pulled, failures) {
                     tracing::warn!("the checkpoint was not fetched: {error:#}");
                 }
@@ -186,7 +185,7 @@ impl LeaseRun<'_> {
         }
     }
 
-    /// Whether a container, or a lease that waited or was being verified, has ended before its job ran.
+    /// Whether a container, waiting lease or verified lease ended before its job ran.
     async fn never_served(&self) -> anyhow::Result<bool> {
         if self.job.request.job.image.is_none()
             && self.job.spec.verify.is_none()
@@ -267,7 +266,7 @@ impl LeaseRun<'_> {
         Ok(())
     }
 
-    /// Fills the work folder, and gives what of it is not the job's own work.
+    /// Fills the work folder, and returns the entries that are not the job's own outputs.
     async fn fill(&self) -> anyhow::Result<Manifest> {
         let (client, mut uploads) = (&self.session.client, self.job.scan.uploads.clone());
         let carried =
@@ -307,7 +306,6 @@ impl LeaseRun<'_> {
         Ok(present)
     }
 
-    /// Shows the pull until the container has started, or has failed to.
     async fn follow_pull(&self) -> anyhow::Result<LeaseState> {
         loop {
             let LeaseStatus { state, pull, .. } =

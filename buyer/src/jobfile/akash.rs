@@ -21,13 +21,13 @@ const SERVICE: [&str; 9] = [
     "depends-on",
 ];
 const EXPOSE: [&str; 6] = ["port", "as", "proto", "to", "accept", "http_options"];
-/// Models that come both as SXM modules and as PCIe cards. Others' names do not say which.
+/// Models that come both as SXM modules and as PCIe cards. Other models' names have no form.
 const IN_TWO_FORMS: [&str; 3] = ["V100", "A100", "H100"];
 
-/// More than a job's whole environment may take.
+/// This is more than a job's whole environment may hold.
 const MAX_VALUE_BYTES: usize = 256 * 1024;
 
-/// Fills `$(NAME)` as Kubernetes does, on which Akash runs: `$$` is one `$`, and an unknown name stays.
+/// Expands `$(NAME)` as Kubernetes does for Akash: `$$` is one `$`, and an unknown name stays.
 pub(super) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>) -> String {
     let (mut filled, mut rest) = (String::new(), text);
     while let Some((before, after)) =

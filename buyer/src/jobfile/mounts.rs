@@ -7,11 +7,11 @@ use gpumart_protocol::{Job, WorkPath, printable};
 
 use super::JobFile;
 
-/// Where they are uploaded, in the work folder.
+/// The folder inside the work folder that mounts are uploaded to.
 pub(crate) const MOUNTS: &str = ".gpumart-mounts";
-/// Where a task runs, if its user is root. Any other has a link to the work folder in its home.
+/// Where a task runs as root. Any other user gets a link to the work folder in its home.
 pub(crate) const SKY_WORKDIR: &str = "/root/sky_workdir";
-/// Folders that an image needs. A mount would hide what is in them, so files are moved into them.
+/// Folders that an image needs. A mount would hide their contents, so files are moved in instead.
 const IMAGES_OWN: [&str; 14] = [
     "/bin",
     "/etc",
@@ -29,7 +29,7 @@ const IMAGES_OWN: [&str; 14] = [
     "/var",
 ];
 
-/// Puts in the values of `$NAME` and `${NAME}`. An unknown name stays.
+/// Expands `$NAME` and `${NAME}`, and leaves an unknown name as it is.
 fn fill(text: &str, env: &BTreeMap<String, String>) -> String {
     let mut parts = text.split('$');
     let start = parts.next().unwrap_or_default().to_owned();
@@ -54,7 +54,7 @@ impl JobFile {
                 .map(|(source, typed)| (source, fill(&typed, env)))
                 .enumerate(),
         );
-        // One that lies in another is uploaded into that, after it.
+        // A nested mount is uploaded into its parent mount, so parents come first.
         all.sort_by_key(|(_, (_, target))| Path::new(target).components().count());
         let mut placed = Vec::<(String, WorkPath)>::new();
         for (number, (source, target)) in all {
@@ -83,7 +83,7 @@ impl JobFile {
                 continue;
             }
             placed.push((plain.clone(), upload.clone()));
-            // Only the container knows its home folder, and its user can write there, in /tmp and in /dev/shm.
+            // The start script moves these: only it knows `~`, and it can write to all of them.
             if ["~", "/tmp/", "/dev/shm"].iter().any(|it| plain.starts_with(it))
                 || IMAGES_OWN.contains(&&*plain)
             {

@@ -3,8 +3,8 @@
 pub(super) const UNKNOWN: &str =
     "no country is known for it; pass --country, which takes its place";
 
-/// Each country, and the regions in it. Hyphens matter: `eu-west-1` is in Ireland, and `eu-west1` in France.
-/// A name that ends in `*` stands for all that begin so.
+/// Each country's regions. Hyphens matter: `eu-west-1` is in Ireland, and `eu-west1` in France. A
+/// name that ends in `*` is a prefix.
 const REGIONS: [(&str, &str); 38] = [
     ("AE", "me-central-1 me-dubai-1 me-abudhabi-1 uae*"),
     ("AT", "austria*"),

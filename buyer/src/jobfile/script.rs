@@ -1,4 +1,4 @@
-//! Which programs a shell script calls, as far as can be told without running it.
+//! Finds the programs that a shell script calls, as far as that is possible without running it.
 
 /// Words after which a command begins.
 const PREFIXES: [&str; 17] = [
@@ -7,8 +7,8 @@ const PREFIXES: [&str; 17] = [
 ];
 const ENGINES: [&str; 4] = ["docker", "docker-compose", "nvidia-docker", "podman"];
 
-/// Whether it surely needs a container engine. One that calls it only in a branch,
-/// one that tests for an engine first, or shrugs off its failure, does not.
+/// Whether a script certainly needs a container engine. It does not if it calls one only in a
+/// branch, tests for one first, or ignores the call's failure.
 pub(super) fn needs_engine(script: &str) -> bool {
     let all = commands(script);
     let is_engine = |word: &&str| ENGINES.contains(&word.rsplit('/').next().unwrap_or_default());
@@ -40,7 +40,7 @@ pub(super) fn needs_engine(script: &str) -> bool {
     !all.iter().any(tests) && all.iter().enumerate().any(is_sure)
 }
 
-/// A command's words, from its program on.
+/// Splits a command into words, skipping those before its program.
 fn words(command: &str) -> Vec<&str> {
     let mut follows_user = false;
     let is_prefix = |word: &&str| {
@@ -53,10 +53,10 @@ fn words(command: &str) -> Vec<&str> {
     command.split_whitespace().skip_while(is_prefix).collect()
 }
 
-/// Each simple command, with the character that ends it.
+/// Splits a script into simple commands, each with the character that ends it.
 fn commands(script: &str) -> Vec<(String, char)> {
     let (mut all, mut command, mut depth) = (Vec::<(String, char)>::new(), String::new(), 0);
-    // What closes the quotes or the array that is open, and what that holds so far.
+    // These are the character that closes the open quote or array, and the text inside it so far.
     let (mut quote, mut quoted) = (None, String::new());
     let mut lines = script.lines();
     while let Some(line) = lines.next() {
@@ -81,7 +81,7 @@ fn commands(script: &str) -> Vec<(String, char)> {
                 ('#', None) if command.is_empty() || command.ends_with(char::is_whitespace) => {
                     break;
                 }
-                // These were the patterns of a `case`.
+                // An unmatched `)` ends the patterns of a `case`, which are not commands.
                 (')', None) if depth == 0 => {
                     command.clear();
                     while all.pop_if(|(_, end)| *end == '|').is_some() {}

@@ -45,7 +45,6 @@ const HONOURED_RESOURCES: [&str; 16] = [
     "zone",
 ];
 const NO_CLOUDS: &str = "hosts are in no cloud; a region or --country chooses a place";
-/// How the names of machine images begin.
 const MACHINE_IMAGES: [&str; 8] =
     ["ami-", "projects/", "skypilot:", "ocid1.", "computeimage-", "r006-", "/", "https://"];
 const HARMLESS_RESOURCES: [(&str, &str); 8] = [
@@ -60,7 +59,6 @@ const HARMLESS_RESOURCES: [(&str, &str); 8] = [
 ];
 
 const SCRIPT: &str = include_str!("skypilot.sh");
-/// How the names of other vendors' accelerators begin.
 const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
 
 fn fields<'a>(
@@ -110,7 +108,7 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// From the current folder, as SkyPilot reads it.
+/// Expands `~`. As in SkyPilot, a relative path starts at the current folder.
 fn local_path(text: &str) -> anyhow::Result<PathBuf> {
     ensure!(!text.is_empty(), "it needs a path");
     match text.strip_prefix("~/").or((text == "~").then_some("")) {
@@ -176,7 +174,7 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// From a name, or from a map that has the key `docker`, or one image for all its regions.
+/// Reads `image_id`: a name, a map with the key `docker`, or a map of regions to one same image.
 fn container_image<'a>(node: &'a Node, resources: &Fields<'_>) -> anyhow::Result<Option<&'a str>> {
     let mut node = node;
     if node.is_map() {
@@ -203,7 +201,7 @@ fn container_image<'a>(node: &'a Node, resources: &Fields<'_>) -> anyhow::Result
     Ok(name.strip_prefix("docker:").or(Some(name).filter(|_| !is_machine)))
 }
 
-/// Reads `use_spot`, and the country of a region or a zone. What is not said stays as in `outer`.
+/// Reads `use_spot` and the country of a region or zone, with `outer` as the default.
 fn place(
     resources: &Fields<'_>,
     outer: Placement,
@@ -214,7 +212,7 @@ fn place(
         ..outer
     };
     file.warn(resources.get("cloud"), NO_CLOUDS);
-    // What follows these is the name of a cluster.
+    // After these, the next part is a cluster's name rather than a region.
     let is_cluster =
         |cloud: &str| ["k8s", "kubernetes", "slurm", "ssh"].contains(&&*cloud.to_lowercase());
     let in_cluster = resources.get("cloud").map_or(Ok(""), Node::text).map(is_cluster)?;
@@ -272,7 +270,7 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Reads what alternatives can differ in, and says whether that has accelerators.
+/// Reads an alternative's accelerators, and returns whether it has any.
 fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyhow::Result<bool> {
     HARMLESS_RESOURCES.iter().for_each(|(key, why)| file.warn(resources.get(key), why));
     let Some(node) = resources.get("accelerators").or(resources.get("gpus")) else {
@@ -284,7 +282,7 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
             file.add_gpu(Gpu { place, ..item.read(accelerator)? });
             continue;
         }
-        // `{L4:1, H100:1}` is a set of texts to YAML, and `{H100: 8}` a map.
+        // YAML reads `{L4:1, H100:1}` as a set of strings, and `{H100: 8}` as a map.
         for (name, number) in item.entries()? {
             let text =
                 if number.is_null() { name.clone() } else { format!("{name}:{}", number.text()?) };
@@ -298,7 +296,7 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
     Ok(true)
 }
 
-/// `H100`, `H100:8`, `80GB+`, or either of those after `nvidia:`.
+/// Reads `H100`, `H100:8` or `80GB+`, with an optional `nvidia:` prefix.
 fn accelerator(text: &str) -> anyhow::Result<Gpu> {
     let mut parts = text.split(':').map(str::trim).peekable();
     parts.next_if(|vendor| vendor.eq_ignore_ascii_case("nvidia"));

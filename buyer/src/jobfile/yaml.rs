@@ -1,4 +1,4 @@
-//! YAML as a tree of text that knows its lines. A scalar stays as it was typed: `1.10` is not `1.1`.
+//! Parses YAML into a tree of strings with line numbers. Scalars stay as typed, so `1.10` stays.
 
 use std::fmt::Display;
 
@@ -11,22 +11,19 @@ use serde::{
 use serde_saphyr::{Error as YamlError, Spanned};
 
 const MAX_DEPTH: usize = 32;
-/// Of all values, with aliases expanded. A few lines of them can name billions.
+/// Counts values with aliases expanded, since a few lines of aliases can expand to billions.
 const MAX_NODES: usize = 100_000;
 const MAX_TEXT_BYTES: usize = 8 << 20;
-/// How alike a known key must be to be suggested.
 const LEAST_LIKENESS: f64 = 0.8;
 
 #[derive(Clone)]
 pub(super) struct Node {
     /// The keys that lead to it, such as `resources.cpus`.
     pub(super) key: String,
-    /// The line of its key.
     pub(super) line: usize,
     value: Value,
 }
 
-/// Where they stand makes no difference.
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
         self.value == other.value
@@ -59,7 +56,6 @@ impl<'a> Fields<'a> {
         self.get(key).map(|node| node.read(parse)).transpose()
     }
 
-    /// The items of a list that may be left out.
     pub(super) fn items(&self, key: &str) -> &'a [Node] {
         self.get(key).map_or(&[], Node::items)
     }
@@ -116,7 +112,6 @@ impl Node {
         })
     }
 
-    /// One value is a list of one.
     pub(super) fn items(&self) -> &[Node] {
         match &self.value {
             Value::List(items) => items,
@@ -151,7 +146,7 @@ impl Node {
 
 pub(super) fn parse(text: &str) -> anyhow::Result<Node> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    // Text that was copied from a web page may have these in place of its spaces.
+    // Text copied from a web page may have non-breaking spaces in place of spaces.
     parse_exactly(&text).or_else(|error| parse_exactly(&text.replace('\u{a0}', " ")).or(Err(error)))
 }
 
@@ -196,7 +191,7 @@ impl Node {
         let value = match raw.value {
             Raw::Null => Value::Null,
             Raw::Text(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
-                bail!("line {line}: it is not UTF-8: save the file as that")
+                bail!("line {line}: it is not UTF-8: save the file as UTF-8")
             }
             Raw::Text(text) => Value::Text(text),
             Raw::Typed => {
@@ -222,7 +217,6 @@ impl Node {
     }
 }
 
-/// A value as the YAML reader gives it.
 enum Raw {
     Null,
     Text(String),

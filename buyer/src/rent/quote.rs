@@ -1,4 +1,4 @@
-//! From a match to its quote. Nothing here costs money.
+//! Gets a provider's quote for a match. Nothing here costs money.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use crate::{
 };
 
 const QUOTE_TIMEOUT: Duration = Duration::from_secs(25);
-/// What a job that must end before a reservation leaves for its quote and its payment.
+/// The time set aside for the quote and the payment when a job must end before a reservation.
 const PAYING_S: u64 = 30;
 
 /// A match whose provider has quoted what its offer says. Nothing is signed yet.
@@ -44,7 +44,7 @@ pub(super) fn price(listing: Listing<'_>, wanted: &LeaseRequest) -> Usdc {
     bid.unwrap_or(listing.offer.price_per_hour)
 }
 
-/// What may be spent, and the longest job that the provider has said it allows.
+/// The budget, and the longest job in seconds that the provider has said it allows.
 type Means = (Usdc, Option<u64>);
 
 fn plan(
@@ -72,7 +72,7 @@ fn plan(
             (tariff.charge(seconds), humantime::format_duration(Duration::from_secs(seconds)));
         let grace_s = wanted.job.grace_s();
         let whole = tariff.charge(seconds.saturating_add(grace_s));
-        // A long job whose budget ends with its time is told to stop that much sooner.
+        // If a long job's budget covers its time but not its grace, the job stops that much sooner.
         let least = if grace_s * 20 <= seconds { cost } else { whole };
         let with_grace = if whole > cost {
             format!(", or {whole} with its {grace_s} s to stop")
@@ -96,7 +96,7 @@ fn plan(
 
 type Order = (CreateLease, PaymentPlan, Limits);
 
-/// What to ask a provider for. This fails only for reasons of our own.
+/// Builds the request for a provider. It fails only for local reasons, such as the budget.
 pub(super) fn order(
     listing: Listing<'_>,
     count: u32,
@@ -116,7 +116,7 @@ pub(super) fn order(
         "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB"
     );
 
-    // A host's offers follow its free disk, so the job names what it has been offered.
+    // Offers change with the host's free disk, so the request pins the size that was offered.
     if !listing.host().runtimes.iter().any(|it| **it == *Job::KUBERNETES) {
         job.limits.disk_mib = Some(disk_mib);
     }
@@ -138,13 +138,13 @@ fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> LeaseClie
     LeaseClient::of_provider(&buyer.lanes, announcement.signer(), Contact::of(announcement))
 }
 
-/// Any answer will do.
+/// Checks that a provider is reachable. Even an error response counts.
 pub(super) async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result<()> {
     let client = client(buyer, listing);
     within(QUOTE_TIMEOUT, client.send(client.request(Method::GET, ""), ().into())).await.map(drop)
 }
 
-/// A job with no time limit of its own is cut to what a quota allows.
+/// Gets a quote, and shortens a job with no time limit of its own to what a quota allows.
 pub(super) async fn fitted_quote<'a>(
     buyer: &Buyer,
     (listing, wanted): (Listing<'a>, &LeaseRequest),

@@ -1,4 +1,4 @@
-//! What has been sent to a lease, by which its job's changes are told from ours.
+//! Records what was sent to a lease, so that the job's own changes can be identified.
 
 use std::{
     fs::{self, File},
@@ -13,9 +13,8 @@ use crate::{
     session::Session,
 };
 
-/// The work folder as the job found it.
+/// The manifest of the work folder when the job started.
 const UPLOADED: &str = "uploaded.json";
-/// The folder that it was made from.
 const WORKDIR: &str = "workdir";
 /// A line for each entry that `cp` has sent since, with its source.
 const COPIED: &str = "copied.jsonl";
@@ -58,7 +57,7 @@ impl Session<'_> {
         self.read(WORKDIR).map(PathBuf::from)
     }
 
-    /// Oldest first.
+    /// Lists what `cp` has sent, oldest first.
     pub(crate) fn copied(&self) -> Vec<(FileEntry, PathBuf)> {
         self.read(COPIED)
             .unwrap_or_default()
@@ -67,7 +66,7 @@ impl Session<'_> {
             .collect()
     }
 
-    /// The newest that was sent to each path, or `None` if the work folder was never filled.
+    /// The newest entry sent to each path, or `None` if the work folder was never filled.
     pub(crate) fn sent(&self) -> Option<Manifest> {
         let uploaded: Vec<FileEntry> = serde_json::from_str(&self.read(UPLOADED)?).ok()?;
         Some(manifest(
