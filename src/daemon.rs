@@ -1,11 +1,11 @@
-//! What the daemons do alike: say that they are ready, and wait to be told to stop.
+//! Helpers that the daemons share: printing the ready line, and waiting for a stop signal.
 
 use gpumart_buyer_cli::terminal::{note, print_json};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Prints the ready line, and words for people unless only JSON is wanted. The future that it
-/// gives ends at Ctrl-C or `SIGTERM`, even if that comes right after the line.
+/// Prints the JSON ready line, and `words` too unless the output or the log is JSON. The returned
+/// future ends at Ctrl-C or `SIGTERM`, even if that comes right after the line.
 pub(crate) fn ready(
     line: &Value,
     words: &str,
@@ -19,7 +19,7 @@ pub(crate) fn ready(
     Ok(stopped)
 }
 
-/// Catches Ctrl-C and `SIGTERM` from now on. The future ends at the first.
+/// Starts catching Ctrl-C and `SIGTERM`. The returned future ends at the first of them.
 pub(crate) fn stop_signal() -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -31,13 +31,13 @@ pub(crate) fn stop_signal() -> anyhow::Result<impl Future<Output = ()> + use<>> 
     })
 }
 
-/// A path as one word of a shell command.
+/// Quotes a path for a shell command.
 pub(crate) fn shell_word(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
     shlex::try_quote(&text).map_or_else(|_| text.to_string(), Into::into)
 }
 
-/// Reads the address of a proxy. Tokens travel to it, so it must have TLS unless it is local.
+/// Parses a proxy's URL. Tokens are sent to it, so it must use TLS unless it is local.
 pub(crate) fn public_url(text: &str) -> anyhow::Result<url::Url> {
     let url: url::Url = text.parse()?;
     let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
@@ -45,7 +45,7 @@ pub(crate) fn public_url(text: &str) -> anyhow::Result<url::Url> {
     anyhow::ensure!(is_safe, "leases' tokens would travel in the clear: use https");
     anyhow::ensure!(
         url.query().is_none() && url.fragment().is_none(),
-        "routes are added to its end"
+        "it cannot have a query or a fragment, since routes are appended to it"
     );
     Ok(url)
 }

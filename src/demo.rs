@@ -1,6 +1,6 @@
 //! `gpumart demo`: a whole market on loopback, and one lease on it.
 //!
-//! Each step is the command that it prints, run in this process, so the demo is also a tour.
+//! Each step prints a command and runs it in this process, so the demo also shows the commands.
 
 mod crowd;
 
@@ -35,7 +35,7 @@ const WANTED: &str = "--vram 9GB";
 /// Start a market on this machine, and rent from it
 #[derive(Debug, Args)]
 pub(crate) struct Demo {
-    /// Leave a lively market up until Ctrl-C, to watch in the explorer and to try commands on
+    /// Keep a busy market running until Ctrl-C, to watch in the explorer and to try commands on
     #[arg(long)]
     keep: bool,
     /// Where to save the picture
@@ -111,7 +111,7 @@ impl Demo {
                 () = stopped => {}
                 _ = hangup.recv() => {}
             }
-            // The crowd's leases are cut off, which nobody need be warned of.
+            // Stopping the simulated buyers aborts their leases, which would log useless warnings.
             crate::logging::mute();
             crowd.leave().await;
         } else if json {
@@ -123,7 +123,7 @@ impl Demo {
     }
 }
 
-/// Prints a command, and reads its flags.
+/// Prints a command as if a user had typed it, and parses its flags.
 fn typed<T: Args>(command: &str, flags: &str) -> anyhow::Result<T> {
     note(&format!("$ gpumart {command} {flags}"));
     parse(flags, &[])

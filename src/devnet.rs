@@ -25,7 +25,7 @@ use crate::daemon::{self, shell_word};
 /// Run a local network: a chain (or yours, with --rpc), a faucet and a first node
 #[derive(Debug, Args)]
 pub(crate) struct DevnetCommand {
-    /// The folder for its state and its network file. Use it again to carry on
+    /// The folder for its state and its network file. Reuse it to resume that devnet
     #[arg(long)]
     dir: PathBuf,
     /// Make a block this often [default: one for each transaction]
@@ -40,7 +40,7 @@ impl DevnetCommand {
     pub(crate) async fn run(self, rpc: Option<Endpoints>, json: bool) -> anyhow::Result<()> {
         anyhow::ensure!(
             rpc.is_none() || (self.block_time.is_none() && self.quirks.is_none()),
-            "your own chain has its own block time and quirks"
+            "--block-time and --quirks cannot be used with --rpc"
         );
         let mut devnet =
             Devnet::start(&self.dir, self.block_time, self.quirks.unwrap_or_default(), rpc).await?;
@@ -68,7 +68,7 @@ pub(crate) struct Devnet {
     pub(crate) rpc: String,
     pub(crate) http: String,
     pub(crate) node: Node,
-    /// Empty if the chain is somebody else's.
+    /// Runs the built-in chain. It is empty if `--rpc` names another.
     chain: JoinSet<anyhow::Result<()>>,
 }
 

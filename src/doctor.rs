@@ -31,7 +31,7 @@ use crate::{
 
 const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(4);
 
-/// Check that this machine can provide, and say how to mend what it lacks
+/// Check that this machine can provide, and say how to fix what it lacks
 #[derive(Debug, Args)]
 #[command(mut_args(|flag| match flag.get_id().as_str() {
     "gpu" | "no_slices" | "engine" | "cdi_dir" | "oci_runtime" | "allow_host_root" | "internet" => flag,
@@ -56,7 +56,7 @@ impl Doctor {
         network: Option<Network>,
         json: bool,
     ) -> anyhow::Result<u8> {
-        // So that a slice that it has made is destroyed.
+        // Catch the signals, so that any slice that a check has made is destroyed before the exit.
         let stopped = daemon::stop_signal()?;
         tokio::select! {
             code = self.check(home, network, json) => code,
@@ -146,7 +146,7 @@ async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
                 "turn on time synchronization: `timedatectl set-ntp true`",
             )
         }
-        None => Diagnosis::not_made("clock", "no node has told the time"),
+        None => Diagnosis::not_made("clock", "no node reported its time"),
     };
     Ok([Diagnosis::made("nodes", found, reach), check_port(home, &peer).await, clock])
 }
@@ -165,7 +165,7 @@ async fn check_port(home: &Home, asker: &Peer) -> Diagnosis {
     Diagnosis::made("port", found, &remedy)
 }
 
-/// What the nodes say of this home's running provider.
+/// Asks the nodes whether this home's running provider is reachable.
 async fn listed_reach(home: &Home, asker: &Peer) -> anyhow::Result<String> {
     let key = Secret::load_or_create(&home.folder("provider")?.join("identity.key"))?;
     let listed = node_client::provider(asker, Identity::from_seed(key.bytes()).key()).await?;

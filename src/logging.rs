@@ -1,4 +1,4 @@
-//! The log, on standard error.
+//! Sets up logging to standard error.
 
 use std::{
     io::{self, IsTerminal},
@@ -23,7 +23,7 @@ pub(crate) fn mute() {
     IS_MUTE.store(true, Relaxed);
 }
 
-/// Whether standard error is for a program to read, and so takes no words for people.
+/// Whether the log is JSON, in which case no plain text may go to standard error.
 pub(crate) fn is_json() -> bool {
     IS_JSON.load(Relaxed)
 }
@@ -33,7 +33,7 @@ pub(crate) fn start(format: Format, is_daemon: bool) {
     let default = if is_daemon { "gpumart=info" } else { "gpumart=warn" };
     let asked = std::env::var("GPUMART_LOG").unwrap_or(default.to_owned());
     let logger = tracing_subscriber::fmt()
-        // alloy logs the RPC server's whole address, which can hold a key.
+        // alloy logs the RPC server's whole URL, which can hold an API key.
         .with_env_filter(EnvFilter::new(format!("{asked},alloy=off")))
         .with_writer(io::stderr.with_filter(|_| !IS_MUTE.load(Relaxed)))
         .with_ansi(io::stderr().is_terminal())

@@ -1,4 +1,4 @@
-//! The `gpumart` binary: it reads the command line, and wires the crates up.
+//! The `gpumart` binary: it parses the command line, and wires the crates up.
 
 mod daemon;
 #[cfg(feature = "provider")]
@@ -56,7 +56,8 @@ struct Cli {
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "DIR")]
     #[arg(env = "GPUMART_HOME")]
     home: Option<PathBuf>,
-    /// Your own RPC servers, with commas between them, in place of the network's or a devnet's own [env: GPUMART_RPC]
+    /// Your own RPC servers, comma-separated, in place of the network's or a devnet's own
+    /// [env: GPUMART_RPC]
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "URL")]
     rpc: Option<Endpoints>,
     /// A first node, beside the network file's: /dns/NAME/tcp/PORT/p2p/ID [env: GPUMART_PEER]

@@ -1,4 +1,4 @@
-//! Shell completions and man pages, made from the command line's own definition.
+//! Generates shell completions and man pages from the command line's definition.
 
 use std::{fs, path::PathBuf};
 

@@ -51,7 +51,7 @@ impl NetworkCommand {
     }
 }
 
-/// Where a home keeps the file of its private network, which then need not be named.
+/// Returns the path of the home's private network file, which is used if no other is named.
 fn own_file(home: &Home) -> anyhow::Result<PathBuf> {
     Ok(home.folder("members")?.join("network.toml"))
 }
@@ -63,7 +63,7 @@ pub(crate) fn joined_file(home: &Home) -> Option<PathBuf> {
 /// Write the file of a new network, with this home's node as its first
 #[derive(Debug, Args)]
 pub(crate) struct Init {
-    /// Where leases are paid. A private network needs none: its prices are then only counted
+    /// Where leases are paid. A private network may have none: costs are then recorded, not paid
     #[arg(long, required_unless_present = "private")]
     chain: Option<KnownChain>,
     /// Let in only those whom this home invites

@@ -13,7 +13,7 @@ use crate::daemon;
 
 pub(crate) const DEFAULT_PORT: u16 = 7420;
 
-/// Carry the book of offers, and answer bids
+/// Run a node, which stores the book of offers and answers bids
 #[derive(Debug, Args)]
 pub(crate) struct NodeCommand {
     /// Where to serve the explorer and the HTTP API
@@ -22,13 +22,14 @@ pub(crate) struct NodeCommand {
     /// Where clients reach that API, if it is behind a TLS proxy
     #[arg(long, value_name = "URL", value_parser = daemon::public_url)]
     public_url: Option<Url>,
-    /// A libp2p address to listen on [default: TCP and QUIC on port 7420, by IPv4 and IPv6, or any on a devnet]
+    /// A libp2p address to listen on [default: TCP and QUIC on port 7420, by IPv4 and IPv6, or any
+    /// on a devnet]
     #[arg(long, value_name = "MULTIADDR")]
     listen: Vec<Multiaddr>,
-    /// Carry no connections for providers that cannot be dialed
+    /// Do not relay connections for providers that cannot be dialed
     #[arg(long)]
     no_relay: bool,
-    /// HTTP requests a second from one address that is not this machine's, or 0 for any
+    /// The most HTTP requests a second from each remote address, or 0 for no limit
     #[arg(long, value_name = "N", default_value_t = 50)]
     rate_limit: u32,
 }
@@ -42,7 +43,7 @@ impl NodeCommand {
         let own = network.first_nodes().into_iter().find(|node| node.peer == id);
         let listen = match own.filter(|_| network.loopback_only) {
             _ if !self.listen.is_empty() => self.listen,
-            // Any other port would do for the rest, but the first must be where the file says.
+            // On a loopback network, a first node must listen where the network file says.
             Some(own) => own.addresses,
             None => network.default_node_listen(DEFAULT_PORT),
         };

@@ -23,7 +23,7 @@ pub(crate) use self::containers::ContainerFlags;
 use crate::daemon;
 
 pub(crate) const DEFAULT_PORT: u16 = 7421;
-/// A guess, which an operator corrects with `--eth-price`.
+/// This is a guess, which an operator can correct with `--eth-price`.
 const ASSUMED_ETH_PRICE: Usdc = Usdc::from_micros(3_000_000_000);
 
 /// List this host's GPUs, and run the leases that buyers pay for
@@ -42,13 +42,13 @@ pub(crate) struct Provide {
     #[arg(long, value_parser = asking_price, allow_negative_numbers = true)]
     #[arg(required_unless_present_any = ["config", "spot_price"])]
     price: Option<Usdc>,
-    /// Sell spot leases too, from this bid up. They give way to higher bids and to other leases
+    /// Sell spot leases too, from this bid up. Higher bids and other leases pre-empt them
     #[arg(long, value_name = "PRICE", value_parser = asking_price, allow_negative_numbers = true)]
     spot_price: Option<Usdc>,
     /// Take reservations too, at this price
     #[arg(long, value_name = "PRICE", value_parser = asking_price, allow_negative_numbers = true)]
     reserved_price: Option<Usdc>,
-    /// Quotas, and prices for each model, profile and pool, which overrule the flags. A change holds at once
+    /// Quotas, and prices by model, profile and pool, which override flags. Edits apply at once
     #[arg(long, value_name = "FILE.toml")]
     config: Option<PathBuf>,
     /// Offer cards that do not exist, such as H100:8, on a network that allows it
@@ -69,7 +69,8 @@ pub(crate) struct Provide {
     /// The address to be paid at [default: this provider's own key]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pay_to: Option<Address>,
-    /// The least that a lease costs, which covers your gas [default: 0.01 to 0.10, as gas costs, or 0 with no chain]
+    /// The least that a lease costs, which covers your gas [default: 0.01 to 0.10, depending on
+    /// the price of gas, or 0 with no chain]
     #[arg(long, value_name = "USDC")]
     #[arg(value_parser = min_charge, allow_negative_numbers = true)]
     min_charge: Option<Usdc>,
@@ -91,7 +92,7 @@ pub(crate) struct Provide {
     /// USDC for one ETH, to weigh gas against the minimum charge [default: 3000 on Base, else 0]
     #[arg(long, value_name = "USDC")]
     eth_price: Option<Usdc>,
-    /// How often to claim what running leases have been metered
+    /// How often to claim the metered charges of running leases
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     claim_every: Duration,
     /// A libp2p address to listen on [default: TCP and QUIC on port 7421, or any on a devnet]
@@ -128,7 +129,7 @@ impl Provide {
         Ok(())
     }
 
-    /// Starts the provider, and gives the addresses of its ports for leases and for metrics.
+    /// Starts the provider, and returns the URLs of its lease API and its metrics, if served.
     pub(crate) async fn start(
         self,
         home: &Home,
@@ -194,7 +195,7 @@ impl Provide {
     }
 }
 
-/// A line for each kind of offer, with what all the hosts have free of it.
+/// Lists each kind of offer on a line, with the number that is free across all hosts.
 fn summary(provider: &Provider) -> String {
     let (hosts, mut kinds, mut count) = (provider.offers(), BTreeMap::<_, u32>::new(), 0);
     for (offers, sales) in &hosts {
@@ -217,13 +218,13 @@ fn summary(provider: &Provider) -> String {
 
 fn asking_price(text: &str) -> anyhow::Result<Usdc> {
     let price = Usdc::parse_price(text)?;
-    ensure!(price > Usdc::ZERO, "a price is above zero");
+    ensure!(price > Usdc::ZERO, "a price must be above zero");
     Ok(price)
 }
 
 fn min_charge(text: &str) -> anyhow::Result<Usdc> {
     let amount = text.parse()?;
-    ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it is at most {}", Tariff::MAX_MIN_CHARGE);
+    ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it must be at most {}", Tariff::MAX_MIN_CHARGE);
     Ok(amount)
 }
 
@@ -241,6 +242,6 @@ fn country(text: &str) -> anyhow::Result<Label> {
 fn score(text: &str) -> anyhow::Result<Score> {
     let (name, value) = text.split_once('=').context("a score is NAME=VALUE")?;
     let value = value.trim().parse::<f64>().ok().filter(|value| (0.001..1e12).contains(value));
-    let millis = (value.context("its value is a number from 0.001")? * 1000.0).round() as u64;
+    let millis = (value.context("the value must be at least 0.001")? * 1000.0).round() as u64;
     Ok(Score { name: name.trim().to_lowercase().parse()?, millis, basis: ScoreBasis::Declared })
 }

@@ -1,4 +1,4 @@
-//! `gpumart costs` and `earnings`: settled leases, summed.
+//! `gpumart costs` and `earnings`: sums settled leases.
 
 use std::{collections::BTreeMap, str::FromStr, time::SystemTime};
 
@@ -29,7 +29,6 @@ pub(crate) struct Report {
     csv: bool,
 }
 
-/// Whose report it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Buyer,
@@ -108,7 +107,7 @@ fn day_start(text: &str) -> anyhow::Result<u64> {
         .as_secs())
 }
 
-/// The sums of some leases, under their headings.
+/// Returns each total of these leases with its column heading.
 fn sums(leases: &[&Statement], side: Side) -> Vec<(String, Value)> {
     let mut sums = vec![
         ("leases".to_owned(), json!(leases.len())),
@@ -128,7 +127,7 @@ fn text((_, value): &(String, Value)) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// A spreadsheet runs a cell that begins like a formula, unless a quote comes first.
+/// Prefixes a quote to a cell that a spreadsheet would otherwise run as a formula.
 fn defuse(cell: String) -> String {
     if cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) {
         format!("'{cell}")
@@ -180,7 +179,7 @@ impl Report {
                 [head].into_iter().chain(lines).chain([total.iter().map(text).collect()]),
             ));
         }
-        // Where a spreadsheet splits at `;`, only quotes keep a label's text in one cell.
+        // Quote all text, since some spreadsheets also split cells at `;`.
         let mut csv = csv::WriterBuilder::new()
             .quote_style(csv::QuoteStyle::NonNumeric)
             .from_writer(Vec::new());

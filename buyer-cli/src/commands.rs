@@ -1,4 +1,4 @@
-//! The buyer's commands: their flags, and what they print.
+//! Defines the buyer's commands: their flags, and what they print.
 
 mod attach;
 mod audit;
@@ -7,11 +7,9 @@ mod cp;
 mod exec;
 mod follow;
 mod forward;
-
 mod leases;
 mod mcp;
 mod offers;
-
 mod run;
 mod selection;
 mod ssh;

@@ -1,20 +1,20 @@
-//! The home and the network of a command.
+//! Holds the settings that all commands share.
 
 use std::{path::PathBuf, sync::Arc};
 
 use gpumart_buyer::{Buyer, Config};
 use gpumart_net::{Home, Network};
 
-/// What every command is run in.
+/// The home, network and output format that a command runs with.
 #[derive(Debug, Clone)]
 pub struct Context {
-    /// Where keys and stores are.
+    /// The folder for keys and stores.
     pub home: Home,
-    /// Which market, with the user's own RPC address in it.
+    /// The network, with the user's own RPC servers and peers applied.
     pub network: Network,
-    /// The absolute path that it was read from.
+    /// The absolute path of the network file.
     pub network_file: PathBuf,
-    /// Whether the result is to be JSON.
+    /// Whether to print the result as JSON.
     pub json: bool,
 }
 
@@ -24,7 +24,7 @@ impl Context {
         Config { home, network, network_file, executable: std::env::current_exe().ok() }
     }
 
-    /// Opens the buyer of this home.
+    /// Opens a [`Buyer`] on this home and network.
     pub async fn buyer(&self) -> anyhow::Result<Arc<Buyer>> {
         Ok(Buyer::open(self.config()).await?)
     }

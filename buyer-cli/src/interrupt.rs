@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin, while there is money to settle.
+//! Catches Ctrl-C, `SIGTERM` and `SIGHUP`, so that open leases can settle before the exit.
 
 use gpumart_buyer::Stopper;
 use tokio::{
@@ -22,26 +22,26 @@ impl Interrupts {
         let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
         for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
             let (mut signals, caught, stopper) = (signal(kind)?, caught.clone(), stopper.clone());
-            // As a shell shows a process that the signal ended.
+            // A shell reports death by a signal as 128 plus the signal's number.
             let code = 128 + kind.as_raw_value() as u8;
             listening.spawn(async move {
                 while signals.recv().await.is_some() {
                     if !stopper.stop() {
                         die_by(kind);
                     }
-                    // A closing terminal may hang up more than once.
+                    // A closing terminal may send `SIGHUP` more than once, which must not exit.
                     if caught.send_replace(Some(code)).is_some() && Some(kind) != hangup {
-                        note("\nleft before the receipt; `gpumart ps` shows how the lease ends");
+                        note("\nexiting before the receipt; `gpumart ps` shows how the lease ends");
                         std::process::exit(code.into());
                     }
-                    note("\nstopping, and settling what is open; Ctrl-C again leaves at once");
+                    note("\nstopping, and settling open leases; Ctrl-C again exits at once");
                 }
             });
         }
         Ok(Self { exit_code, _listening: listening })
     }
 
-    /// What to exit with, if a signal has come.
+    /// Returns the exit code for the signal that was caught, if any.
     pub(crate) fn exit_code(&self) -> Option<u8> {
         *self.exit_code.borrow()
     }
@@ -51,7 +51,7 @@ impl Interrupts {
     }
 }
 
-/// Ends the process as the signal would have, so that a shell's loop ends too.
+/// Ends the process by the signal's default action, so that a calling shell's loop stops too.
 #[allow(unsafe_code)]
 fn die_by(signal: SignalKind) {
     // SAFETY: both calls take only numbers.
@@ -61,10 +61,10 @@ fn die_by(signal: SignalKind) {
     }
 }
 
-/// As it is under `nohup`, whose user wants the job to go on.
+/// `nohup` ignores `SIGHUP`, and its user wants the job to keep running.
 #[allow(unsafe_code)]
 fn is_hangup_ignored() -> bool {
-    // SAFETY: all zeroes is a `sigaction`, and with no new action the call only fills it in.
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);

@@ -1,6 +1,7 @@
-//! The buyer's [`commands`]: their flags, what they show on the [`terminal`], and the MCP server.
+//! The buyer's command line: flags, terminal output and the MCP server, over `gpumart-buyer`.
 //!
-//! Each is a thin user of `gpumart-buyer`. It turns flags into a call, and events into text.
+//! Each of the [`commands`] turns flags into a library call, and prints through [`terminal`].
+//! `context` holds the global flags, and `interrupt` lets a lease settle after Ctrl-C.
 
 pub mod commands;
 mod context;

@@ -1,4 +1,4 @@
-//! What people see: stages, tables and receipts. Results go to standard output, all else to
+//! Renders progress, tables and receipts. Results go to standard output, and everything else to
 //! standard error.
 
 mod output;
@@ -19,7 +19,7 @@ pub(crate) use self::{
     stages::Stages,
 };
 
-/// Prints a result. A reader that has gone, as `head` does, is no fault.
+/// Prints a result. A closed pipe, as after `head`, is not an error.
 pub fn print(text: &str) -> anyhow::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -34,12 +34,12 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
     print(&serde_json::to_string(value)?)
 }
 
-/// Prints what is not the result. Unlike `eprintln!`, it survives a terminal that has closed.
+/// Prints a line on standard error. Unlike `eprintln!`, it does not panic if that is closed.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Aligned columns with no rules.
+/// Formats rows as aligned columns with no borders.
 pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).add_rows(rows);
@@ -47,7 +47,7 @@ pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     table.trim_fmt()
 }
 
-/// The same, without as many of the `spare` columns as a narrow terminal has no room for.
+/// Like [`table`], but drops the `spare` columns in order until the table fits the terminal.
 pub(crate) fn fitted_table(mut rows: Vec<Vec<String>>, spare: &[&str]) -> String {
     let room = terminal_columns().unwrap_or(usize::MAX);
     for head in spare {
@@ -64,19 +64,19 @@ fn terminal_columns() -> Option<usize> {
     Some(size.ws_col.into()).filter(|columns| *columns > 0)
 }
 
-/// Lines of a name and its value, indented.
+/// Formats each name and its value as an indented line.
 pub fn facts<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let lines: Vec<_> =
         rows.into_iter().map(|(name, value)| format!("  {name:<10} {value}")).collect();
     lines.join("\n")
 }
 
-/// A check as a line of a table.
+/// Formats a check's name, outcome and detail as one table row.
 pub fn check_line(Check { name, result, detail }: &Check) -> String {
     hanging(&format!("{name:<13} {result:<9} "), detail)
 }
 
-/// A head and its text. On a terminal, the text wraps beside the head.
+/// Joins `head` and `text`. On a terminal, `text` wraps with a hanging indent.
 pub fn hanging(head: &str, text: &str) -> String {
     let room = terminal_columns().map(|all| all.saturating_sub(head.len())).filter(|it| *it >= 20);
     let indent = " ".repeat(head.len());
@@ -84,13 +84,13 @@ pub fn hanging(head: &str, text: &str) -> String {
     textwrap::fill(text, options.initial_indent(head).subsequent_indent(&indent))
 }
 
-/// Wei as a decimal amount of ETH.
+/// Formats wei as a decimal amount of ETH.
 pub fn eth(wei: u128) -> String {
     let fraction = format!("{:018}", wei % 10u128.pow(18));
     format!("{}.{:0<2}", wei / 10u128.pow(18), fraction.trim_end_matches('0'))
 }
 
-/// The end of a peer id, since all begin alike.
+/// Shortens a peer id to its last characters, since all ids start with the same ones.
 pub(crate) fn short_key(key: PeerKey) -> String {
     let id = key.to_string();
     format!("…{}", &id[id.len() - 8..])

@@ -1,4 +1,4 @@
-//! The simulated people of `demo --keep`: sellers whose prices drift, and buyers who come and go.
+//! Simulates a market for `demo --keep`: sellers whose prices drift, and buyers who keep renting.
 
 use std::{
     fs,
@@ -15,7 +15,7 @@ use super::parse;
 use crate::{devnet::Devnet, provide::Provide};
 
 const SLEEPER: &str = include_str!("../../tests/programs/sleep.wat");
-/// Each with the price about which it drifts.
+/// Each seller's flags, and the price that it drifts around.
 const SELLERS: [(&str, f64); 8] = [
     ("--simulate H100:8 --country US", 2.35),
     ("--simulate H100:4 --country FI", 2.05),
@@ -36,7 +36,7 @@ const BUYERS: [&str; 8] = [
     "--gpu L40S --spot",
     "--gpu RTX4090",
 ];
-/// They ask too little, and so their bids stand.
+/// These bid below the market, so their bids stay in the book.
 const BIDDERS: [&str; 3] = [
     "--gpu H100:4 --max-price 1.70",
     "--gpu H100:8 --max-price 1.45",
@@ -87,7 +87,7 @@ pub(super) async fn start(
 }
 
 fn set_price(file: &Path, price: f64) -> std::io::Result<()> {
-    // A slice costs sevenths of it.
+    // Round to a multiple of 0.035, so that a slice's price, in sevenths, is a round number.
     let price = (price / 0.035).round() * 0.035;
     fs::write(file, format!("price = {price:.3}\nspot_price = {:.3}\n", price * 0.4))
 }
@@ -108,7 +108,7 @@ struct Buyer {
 }
 
 impl Buyer {
-    /// In a process of its own, whose words nobody needs. What it cannot rent, it tries again later.
+    /// Runs a command in a child process, ignoring its output. A failed rental is retried later.
     async fn does(&self, line: &str) {
         let mut command = Command::new(&self.program);
         command.args(line.split(' ')).current_dir(&self.folder).kill_on_drop(true);

@@ -15,7 +15,7 @@ use gpumart_protocol::Usdc;
 
 pub(super) const ROUTE: &str = "/v1/faucet";
 const MAX_DRIP: Usdc = Usdc::from_micros(1_000_000 * 1_000_000);
-/// An address with less than this is given this much more: 10 ETH.
+/// 10 ETH, which is sent to an address that has less than that.
 const GAS_WEI: u64 = 10_000_000_000_000_000_000;
 
 struct Faucet {
@@ -32,7 +32,7 @@ async fn drip(State(faucet): State<Arc<Faucet>>, body: Body) -> Result<StatusCod
     let Drip { to, amount } = serde_json::from_slice(&read_body(body, 1024).await?)
         .map_err(|error| ApiError::bad_request("bad_request", error))?;
     if amount > MAX_DRIP {
-        return Err(ApiError::bad_request("bad_request", format!("it gives {MAX_DRIP} at most")));
+        return Err(ApiError::bad_request("bad_request", format!("the limit is {MAX_DRIP} USDC")));
     }
     let usdc = async {
         if amount > Usdc::ZERO {

@@ -22,17 +22,17 @@ fn members(context: &Context) -> anyhow::Result<Arc<Members>> {
     context.network.members()?.with_context(open)
 }
 
-/// A name is typed again in quotas and flags, and becomes a file's, so it has one spelling.
+/// Normalizes a name to one spelling, since it is reused in quotas, flags and file names.
 fn name(text: &str) -> anyhow::Result<Label> {
     let text = text.trim().to_lowercase();
     ensure!(Membership::is_name(&text), Membership::NAME_RULE);
-    ensure!(!text.starts_with("0x"), "in a quota, a name that begins with 0x is a wallet");
+    ensure!(!text.starts_with("0x"), "a name cannot begin with 0x, which marks a wallet in quotas");
     Ok(text.parse()?)
 }
 
 fn life(text: &str) -> anyhow::Result<Duration> {
     let life = parse_duration(text)?;
-    ensure!((1..=Membership::MAX_LIFETIME_S).contains(&life.as_secs()), "it is 1 s to 366 days");
+    ensure!((1..=Membership::MAX_LIFETIME_S).contains(&life.as_secs()), "write 1 s to 366 days");
     Ok(life)
 }
 
@@ -48,16 +48,16 @@ fn words(Membership { name, role, team, priority, expires_at, .. }: &Membership)
 /// As the owner, write the file with which someone joins
 #[derive(Debug, Args)]
 pub(crate) struct Invite {
-    /// Who, for quotas, reports and `revoke`
+    /// The member's name, for quotas, reports and `revoke`
     #[arg(value_parser = name)]
     name: Label,
-    /// viewer (reads the book), buyer (leases), provider (sells) or admin (all that, and runs nodes)
+    /// viewer (reads the book), buyer (leases), provider (sells) or admin (all, and runs nodes)
     #[arg(long, default_value = "buyer")]
     role: MemberRole,
-    /// Whom their leases are put down to
+    /// The team that their leases are charged to
     #[arg(long, value_parser = name)]
     team: Option<Label>,
-    /// From 0 to 100. With no chain, a spot lease gives way to a higher one
+    /// From 0 to 100. With no chain, a higher priority pre-empts a spot lease
     #[arg(long, default_value_t = 50)]
     #[arg(value_parser = clap::value_parser!(u8).range(..=i64::from(Membership::MAX_PRIORITY)))]
     priority: u8,
@@ -84,7 +84,7 @@ impl Invite {
         let (issued_ms, name) = (clock::now_ms(), name.clone());
         let expires_at = issued_ms / 1000 + life.as_secs();
         let fill = |key| Membership { name, key, role, team, priority, issued_ms, expires_at };
-        // Not the context's, whose RPC address may hold the owner's own key.
+        // Reload the network, since the context's RPC URL may hold the owner's API key.
         let (invitation, membership) =
             members.invite(&Network::load(&context.network_file)?, fill)?;
         invitation.save(&out)?;
@@ -106,12 +106,12 @@ impl Invite {
 /// Become a member, or renew a membership
 #[derive(Debug, Args)]
 pub(crate) struct Join {
-    /// What `gpumart network invite` wrote
+    /// The invitation that `gpumart network invite` wrote
     file: PathBuf,
     /// Write the network's file here [default: in the home, where it need not be named]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Even though this home is another member now, and would stop being that
+    /// Join even if that replaces this home's membership under another name
     #[arg(long)]
     force: bool,
 }
@@ -175,7 +175,7 @@ pub(crate) struct Revoke {
     /// The member
     #[arg(value_parser = name)]
     name: Label,
-    /// Even though this home has no record of inviting them
+    /// Revoke even if this home has no record of inviting them
     #[arg(long)]
     force: bool,
 }
@@ -185,12 +185,12 @@ impl Revoke {
         let (members, name) = (members(context)?, &self.name);
         ensure!(
             self.force || members.issued()?.iter().any(|it| it.name == *name),
-            "this home has invited no {name}\n  see `gpumart network members`, or pass --force"
+            "this home has not invited {name}\n  see `gpumart network members`, or pass --force"
         );
         let (peer, _) = Peer::start(&context.network, &Secret::random(), Role::Buyer, &[]).await?;
         members.revoke(name)?;
         let nodes = trade_revocations(&peer).await.with_context(|| {
-            format!("no node has heard that {name} is revoked, so run this again once one is up")
+            format!("no node has received the revocation of {name}: run this again once one is up")
         })?;
         if context.json {
             return print_json(&json!({ "name": name, "nodes": nodes }));

@@ -1,4 +1,4 @@
-//! What an operator tells a provider that is running.
+//! The subcommands of `provide`, with which an operator controls a running provider.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const POLL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
-    /// Show how the running provider is doing: its reach, earnings, cards and leases
+    /// Show how the running provider is doing: its reachability, earnings, cards and leases
     Status,
     /// List the running provider's open leases
     Leases,
@@ -34,7 +34,7 @@ pub(crate) enum Action {
     /// End a lease. It is billed for the time that it ran
     Evict {
         lease: LeaseId,
-        /// Words for its receipt
+        /// The reason to put on its receipt
         #[arg(long, default_value = "the provider ended the lease")]
         reason: String,
     },
@@ -75,7 +75,7 @@ impl Action {
 }
 
 fn show_status(standing: Standing, mut report: Report) -> anyhow::Result<()> {
-    /// A cluster has thousands.
+    /// Longer lists are left out, since a cluster can have thousands of cards.
     const MAX_CARDS: usize = 16;
 
     let Standing { peer_id, network, paused, reach, earned_today, earned } = standing;
@@ -107,7 +107,7 @@ fn show_cards(cards: Vec<CardState>) -> anyhow::Result<()> {
         [index.to_string(), gpu.to_string(), mig.to_owned(), leases.to_string(), uuid.to_string()]
     };
     let mut text = table([head].into_iter().chain(cards.iter().map(row)));
-    // Each node of a cluster counts from 0.
+    // Each node of a cluster numbers its cards from 0, so name those by UUID.
     let is_cluster = cards.iter().skip(1).any(|it| it.index == 0);
     let name = |it: &CardState| if is_cluster { it.uuid.to_string() } else { it.index.to_string() };
     for alike in cards.chunk_by(|a, b| a.held_back == b.held_back && a.index + 1 == b.index) {

@@ -1,4 +1,4 @@
-//! The flags by which an operator has containers run.
+//! The flags of `provide` and `doctor` that configure containers.
 
 use std::{env, net::Ipv4Addr, path::PathBuf, time::Duration};
 
@@ -24,13 +24,13 @@ pub(crate) struct ContainerFlags {
     /// Another OCI runtime that Docker knows, such as runsc for gVisor, or a RuntimeClass
     #[arg(long, value_name = "NAME")]
     oci_runtime: Option<String>,
-    /// On a public network, offer containers even if Docker makes their root this host's root
+    /// On a public network, offer containers even if Docker maps their root to this host's root
     #[arg(long)]
     allow_host_root: bool,
     /// Let containers reach the internet, from this host's address. Private networks stay closed
     #[arg(long)]
     internet: bool,
-    /// The most for each lease, to the internet and from it
+    /// Each lease's bandwidth limit, to the internet and from it
     #[arg(long, value_name = "MBIT/S", requires = "internet")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
     bandwidth: Option<u32>,
@@ -43,7 +43,7 @@ pub(crate) struct ContainerFlags {
     /// Pull from any registry on the internet, and not only the well-known ones
     #[arg(long, conflicts_with = "allow_image")]
     any_registry: bool,
-    /// What the images that leases pull may take between them
+    /// The most disk space for the images that leases pull
     #[arg(long, value_name = "SIZE", default_value = "100GiB", value_parser = parse_mib)]
     image_cache: u64,
     /// A cache to pull from before Docker Hub, or before the registry that is named
@@ -61,7 +61,7 @@ pub(crate) struct ContainerFlags {
 }
 
 impl ContainerFlags {
-    /// A simulation does not take over this machine's engine unasked.
+    /// Finds the engine and its settings. With `--simulate`, only `--engine` selects one.
     pub(crate) fn choose(
         self,
         is_simulated: bool,
@@ -87,7 +87,7 @@ impl ContainerFlags {
             return Ok(None);
         };
         let socket = socket.trim_start_matches("unix://");
-        ensure!(!socket.contains("://"), "--engine is a socket on this host, where the GPUs are");
+        ensure!(!socket.contains("://"), "--engine must be a Unix socket on this host");
         let (socket, cdi_folder) =
             (std::path::absolute(socket)?, std::path::absolute(&self.cdi_dir)?);
         let loopback_only = network.is_some_and(|it| it.loopback_only);
@@ -101,7 +101,7 @@ impl ContainerFlags {
         }))
     }
 
-    /// All but where the engine is.
+    /// Builds all settings except the engine's paths, which Kubernetes does not need.
     pub(super) fn for_pods(self, loopback_only: bool) -> anyhow::Result<Containers> {
         if let Some(server) =
             self.dns.iter().find(|it| it.is_private() || it.is_loopback() || it.is_link_local())

@@ -1,4 +1,4 @@
-//! The flags by which an operator sells a cluster.
+//! The flags of `provide` that sell a Kubernetes cluster.
 
 use clap::Args;
 use gpumart_protocol::Image;
@@ -7,7 +7,7 @@ use gpumart_runtime::{container::Containers, kubernetes::Kubernetes};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Kubernetes")]
 pub(super) struct KubernetesFlags {
-    /// Sell a cluster's nodes, and not this host. It is that of KUBECONFIG, or of this pod
+    /// Sell the nodes of a cluster (that of KUBECONFIG, or of this pod), and not this host
     #[arg(long, conflicts_with_all = ["simulate", "keep", "sell_in_use", "engine", "cdi_dir", "bandwidth", "image_cache"])]
     kubernetes: bool,
     /// Which nodes, by their labels
@@ -30,7 +30,7 @@ pub(super) struct KubernetesFlags {
     /// An image of BusyBox, which carries gpumart into each pod
     #[arg(long, value_name = "REF", requires = "kubernetes", default_value = "busybox:1.37")]
     helper_image: Image,
-    /// Sell without proof that network policies hold. Jobs may then reach the cluster's whole network
+    /// Sell without proof that network policies work. Jobs may then reach the cluster's network
     #[arg(long, requires = "kubernetes")]
     allow_open_network: bool,
 }

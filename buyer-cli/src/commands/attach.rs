@@ -1,4 +1,4 @@
-//! `gpumart attach`, and the hidden `pay` that it leaves running.
+//! `gpumart attach`, and the hidden `pay` command that pays for a lease in the background.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -29,7 +29,7 @@ pub struct Attach {
     /// Take over a lease from the file that `run --handoff` wrote
     #[arg(long, value_name = "FILE", conflicts_with = "lease")]
     handoff: Option<PathBuf>,
-    /// Only see to it that the lease is being paid for
+    /// Only make sure that the lease is being paid for
     #[arg(short, long, conflicts_with = "out")]
     detach: bool,
     /// Save the files that the job wrote here [default: gpumart-out/LEASE]
@@ -38,7 +38,7 @@ pub struct Attach {
 }
 
 impl Attach {
-    /// Runs the command, and gives its exit code, which is `run`'s.
+    /// Runs the command, and returns the exit code that `run` would.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let buyer = context.buyer().await?;
         let wanted = match &self.handoff {
@@ -67,7 +67,7 @@ pub struct Pay {
 impl Pay {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        // It outlives the terminal that started it, but not its ledger.
+        // Keep paying after the terminal closes, but stop if the home and its ledger are deleted.
         let _hangups = signal(SignalKind::hangup())?;
         let deleted = async {
             while !matches!(context.home.path().try_exists(), Ok(false)) {

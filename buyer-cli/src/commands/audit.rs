@@ -19,7 +19,7 @@ pub struct Audit {
     /// Its peer id, or the end of it that `offers` shows
     #[arg(required_unless_present = "watch", conflicts_with = "watch")]
     provider: Option<String>,
-    /// Go round the market at random times, until the budget is spent or Ctrl-C
+    /// Keep auditing providers at random times, until the budget is spent or Ctrl-C
     #[arg(long)]
     watch: bool,
     /// The mean time between audits
@@ -32,19 +32,19 @@ pub struct Audit {
     /// The most USDC to spend. Each lease costs its host's minimum charge
     #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
     budget: Usdc,
-    /// How long a verdict holds, up to 7 days
+    /// How long a verdict is valid, up to 7 days
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = verdict_life)]
     valid: u64,
 }
 
 fn verdict_life(text: &str) -> anyhow::Result<u64> {
     let life_s = parse_duration(text)?.as_secs();
-    ensure!((1..=Verdict::MAX_LIFETIME_S).contains(&life_s), "a verdict holds for 1 s to 7 days");
+    ensure!((1..=Verdict::MAX_LIFETIME_S).contains(&life_s), "a verdict lasts from 1 s to 7 days");
     Ok(life_s)
 }
 
 impl Audit {
-    /// Runs the command. A single audit exits with 1 unless it has passed.
+    /// Runs the command. A single audit exits with 1 unless the host passed.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let market = AuditTarget::Market(self.query.unwrap_or_default(), self.every);
         let audit = context.buyer().await?.audit(

@@ -10,7 +10,7 @@ use crate::{
     terminal::{facts, note, print_json},
 };
 
-/// Copy files or folders to or from a lease's work folder. Run again, it resumes
+/// Copy files or folders to or from a lease's work folder. Run it again to resume
 #[derive(Debug, Args)]
 #[command(
     after_help = "Examples:\n  gpumart cp data/ model.py box:\n  gpumart cp box:checkpoints ."
@@ -32,7 +32,7 @@ impl Cp {
         if context.json {
             print_json(&copied)?;
         }
-        ensure!(refused == 0, "not copied: {refused} of them, which are named above");
+        ensure!(refused == 0, "{refused} of the paths were not copied; they are named above");
         Ok(())
     }
 }

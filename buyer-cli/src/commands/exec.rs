@@ -27,13 +27,13 @@ use tokio::{
 use super::{Context, values::parse_variable};
 use crate::terminal::{note, print_frame, print_json};
 
-/// As a shell exits for a command that it cannot find.
+/// A shell's exit code for a command that it cannot find.
 const NOT_FOUND_EXIT_CODE: u8 = 127;
-/// As a shell shows a process that wrote to a closed pipe, and those that signals ended.
+/// A shell's exit codes for a process killed by `SIGPIPE`, `SIGINT` and `SIGTERM`.
 const CLOSED_PIPE_EXIT_CODE: u8 = 141;
 const INTERRUPTED_EXIT_CODE: u8 = 130;
 const TERMINATED_EXIT_CODE: u8 = 143;
-/// Of each stream, in a JSON result.
+/// The most bytes of each stream that `--json` buffers.
 const MAX_KEPT_BYTES: usize = 64 << 20;
 
 /// Run a command in a lease's container, or a shell
@@ -47,7 +47,7 @@ pub struct Exec {
     /// Set a variable. With no value, yours is passed on
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = parse_variable)]
     env: Vec<(String, String)>,
-    /// Give it a terminal [default: if your input and output are one]
+    /// Give it a terminal [default: if your input and output are a terminal]
     #[arg(short, long)]
     tty: bool,
     /// Give it no terminal
@@ -59,7 +59,7 @@ pub struct Exec {
 }
 
 impl Exec {
-    /// Runs the command, and gives its exit code.
+    /// Runs the command, and returns the remote command's exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let buyer = context.buyer().await?;
         let session = buyer.reach_running(&self.lease).await?;
@@ -107,7 +107,7 @@ impl Exec {
                 Err(error) if error.chain().count() == 1 && is_closed_pipe(&error) => CLOSED_PIPE_EXIT_CODE,
                 ended => ended?,
             },
-            // A command need not read its input.
+            // Ignore write errors, since the command may exit without reading its input.
             never = async { drop(feed(to).await); pending().await } => never,
             _ = interrupt.recv() => INTERRUPTED_EXIT_CODE,
             _ = terminate.recv() => TERMINATED_EXIT_CODE,
@@ -123,7 +123,7 @@ impl Exec {
     }
 }
 
-/// Sends our input, and our window's size when that changes.
+/// Forwards standard input, and each change of the terminal's size.
 async fn feed(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let (mut resized, mut input) = (signal(SignalKind::window_change())?, tokio::io::stdin());
     let (mut bytes, mut is_open) = (vec![0; MAX_PACKET_BYTES], true);
@@ -148,7 +148,7 @@ fn window() -> Window {
     })
 }
 
-/// Our terminal passes on every key, Ctrl-C too, until this is dropped.
+/// Keeps the terminal in raw mode until dropped, so that every key is forwarded, even Ctrl-C.
 struct RawMode(Termios);
 
 impl RawMode {

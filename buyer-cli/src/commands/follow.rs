@@ -15,7 +15,7 @@ use crate::{
     terminal::{Stages, facts, hanging, note, print, print_frame, print_json, show_receipt},
 };
 
-/// After Ctrl-C, how long a reader that has stalled may hold up the receipt.
+/// After Ctrl-C, how long a blocked write of the job's output may delay the receipt.
 const LAST_OUTPUT: Duration = Duration::from_secs(3);
 
 const FILES_SHOWN: usize = 5;
@@ -32,9 +32,9 @@ fn show(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
 /// How an operation ended.
 pub(super) struct Followed<T> {
     pub(super) result: Result<T, Error>,
-    /// What to exit with, if a signal stopped it.
+    /// The exit code to use, if a signal stopped the operation.
     pub(super) signal_code: Option<u8>,
-    /// Why its output could not be written, for which it was stopped.
+    /// The write error that made us stop the operation, if any.
     pub(super) output_error: Option<anyhow::Error>,
 }
 
@@ -92,13 +92,13 @@ fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Resul
                 _ => "",
             };
             stages.begin(&format!("{stage:?}").to_lowercase(), &(detail + hint));
-            // The job's output follows, which a spinner would draw over.
+            // End the spinner, since it would draw over the job's output.
             (stage == Stage::Running).then(|| stages.end());
         }
         Event::Progress { bytes, total_bytes } => stages.advance(bytes, total_bytes),
         Event::Notice { topic: None, text } => note(&text),
         Event::Notice { topic: Some(topic), text } => {
-            let hint = if topic == "stopping" { "; Ctrl-C leaves it to that" } else { "" };
+            let hint = if topic == "stopping" { "; Ctrl-C exits without waiting" } else { "" };
             note(&facts([(&*topic, text + hint)]));
         }
         Event::Ended { receipt, files, kept_both } => {
@@ -134,7 +134,7 @@ fn show_audit(
     let (mut rows, verdict) =
         (Vec::from_iter(unanswered.clone().map(|why| ("unchecked", why))), &view.verdict);
     if *earlier {
-        let why = if unanswered.is_some() { "" } else { ", which was on more than was free now" };
+        let why = if unanswered.is_some() { "" } else { ", which covered more than is free now" };
         rows.push(("standing", format!("your verdict of {}{why}", format_time(verdict.issued_at))));
     }
     match &verdict.failure {

@@ -1,4 +1,4 @@
-//! `gpumart forward` and `gpumart share`: two ways to a container's ports.
+//! `gpumart forward` and `gpumart share`: two ways to reach a container's ports.
 
 use anyhow::{Context as _, bail, ensure};
 use axum::{body::Bytes, http::Method};
@@ -15,7 +15,7 @@ use crate::terminal::{note, print, print_json, table};
 const WAIT_S: u64 = 30;
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
 
-/// Make a container's ports yours, until Ctrl-C
+/// Forward local ports to a container's ports, until Ctrl-C
 #[derive(Debug, Args)]
 pub struct Forward {
     /// The lease's name, or the start of its id
@@ -67,10 +67,10 @@ pub struct Share {
     /// The container's port
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
-    /// Take the port's address back, and cut its connections
+    /// Revoke the port's address, and close its connections
     #[arg(long, requires = "port")]
     revoke: bool,
-    /// The node to go through, which can read all that passes [default: a first node's own]
+    /// The node to go through, which can read the traffic [default: a first node's gateway]
     #[arg(long, value_name = "URL")]
     gateway: Option<Url>,
 }
@@ -129,7 +129,7 @@ impl Share {
             Some(url) => vec![url.clone()],
             None => buyer.gateways().await.context("name a gateway with --gateway")?,
         };
-        // The address is a secret, so it travels with TLS or not at all.
+        // The URL contains a secret, so allow only TLS or loopback.
         known.retain(|url| match (url.scheme(), url.host()) {
             ("https", _) => true,
             ("http", Some(Host::Ipv4(address))) => address.is_loopback(),

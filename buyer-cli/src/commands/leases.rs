@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-/// As long as providers keep an ended lease's logs.
+/// Matches how long providers keep an ended lease's logs.
 const RECENT_S: u64 = 24 * 3600;
 
 /// List your open leases, and those that ended in the last day

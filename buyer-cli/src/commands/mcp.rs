@@ -1,7 +1,7 @@
 //! `gpumart mcp`: the buyer as an MCP server, under a budget that the agent cannot raise.
 //!
-//! Jobs are detached, so a lease is paid for after the server has
-//! gone. What is spent is read from the ledger, so a restart of the server gives nothing back.
+//! Jobs are detached, so their leases are still paid for after the server exits. Spending is read
+//! from the ledger, so a restart of the server does not reset the budget.
 
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
@@ -30,11 +30,11 @@ use super::{
     selection::{Verifiers, verifiers},
 };
 
-/// The label that files a lease under a server's budget.
+/// The key of the label that counts a lease against a server's budget.
 const LABEL: &str = "mcp";
 const MAX_WAIT_S: u64 = 50;
 const WATCH_POLL: Duration = Duration::from_millis(500);
-/// Of each stream, so that a long log cannot flood the agent's context.
+/// Limits each stream, so that a long log cannot flood the agent's context.
 const MAX_OUTPUT_BYTES: usize = 16 * 1024;
 
 /// Serve an AI agent over MCP, on standard input and output
@@ -43,7 +43,7 @@ pub struct Mcp {
     /// The most USDC that the agent can ever spend under this name
     #[arg(long, value_name = "USDC", allow_negative_numbers = true)]
     budget: Usdc,
-    /// What the spending is counted under, as the label mcp=NAME
+    /// The name to count spending under, as the label mcp=NAME
     #[arg(long, default_value = "agent")]
     name: Label,
     /// Save each lease's files in a folder under this one
@@ -52,7 +52,7 @@ pub struct Mcp {
 }
 
 impl Mcp {
-    /// Serves until the client goes.
+    /// Serves until the client disconnects.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let (lock, buyer) =
             (context.home.folder("buyer")?.join("mcp.lock"), context.buyer().await?);
@@ -169,14 +169,14 @@ impl Server {
     }
 }
 
-/// Signed bytes mean nothing to a model.
+/// Converts a value to JSON without its `signed` bytes, which a model cannot use.
 fn readable(value: impl serde::Serialize) -> anyhow::Result<Value> {
     let mut value = serde_json::to_value(value)?;
     value.as_object_mut().map(|fields| fields.remove("signed"));
     Ok(value)
 }
 
-/// Any hardware, with the verifiers that the server's owner trusts.
+/// Returns a selection of any hardware that trusts the verifiers in `GPUMART_TRUST`.
 fn trusting() -> anyhow::Result<Selection> {
     let Verifiers(trust) = verifiers(&std::env::var("GPUMART_TRUST").unwrap_or_default())?;
     Ok(Selection { trust, ..Selection::default() })
@@ -204,7 +204,7 @@ impl Server {
     async fn start(&self, job: RunJob) -> anyhow::Result<Value> {
         let text = job.program_text.as_deref().map(scratch_file).transpose()?;
         let file = match (job.program_path, &text, &job.image) {
-            // It could name any folder of this machine for upload.
+            // A job file could upload any local folder.
             (Some(path), ..) if is_job_file(&path) => bail!("job files are not run here"),
             (Some(path), None, None) => Some(path),
             (None, Some(file), None) => Some(file.path().to_owned()),
@@ -293,7 +293,7 @@ impl Server {
         Ok(seen)
     }
 
-    /// The owner's other leases are none of the agent's business.
+    /// Looks up one of this agent's leases. The owner's other leases are hidden from it.
     async fn own(&self, lease: &str) -> anyhow::Result<LeaseRow> {
         let id: LeaseId = lease.parse()?;
         let is_ours =

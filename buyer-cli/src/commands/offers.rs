@@ -17,7 +17,7 @@ pub struct Offers {
     #[arg(long, value_name = "N", default_value_t = 100)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=node_client::MAX_OFFERS as i64))]
     limit: u16,
-    /// Sort the best 1,000 by these fields instead, such as gpu_ram-,dph. A `-` puts the most first
+    /// Sort the best 1,000 by these fields instead, such as gpu_ram-,dph. A `-` sorts descending
     #[arg(short, long, value_name = "FIELDS")]
     order: Option<Order>,
     #[command(flatten)]
@@ -37,7 +37,7 @@ impl Offers {
         Ok(())
     }
 
-    /// The offers, checked and ranked here. If there are none, says why on standard error.
+    /// Fetches, verifies and ranks the offers. If none matches, says why on standard error.
     pub async fn find(&self, context: &Context) -> anyhow::Result<Vec<OfferView>> {
         let (selection, query) = (Selection::from(self.selection.clone()), self.query.join(" "));
         match selection
@@ -52,7 +52,7 @@ impl Offers {
         }
     }
 
-    /// The offers for people. A column is left out if it would say nothing of any of them.
+    /// Formats the offers as a table, leaving out the columns that are empty for all of them.
     pub fn table(&self, offers: &[OfferView]) -> String {
         let per = self.selection.per.as_ref().map(|per| format!("PER {}", per.to_uppercase()));
         let mut rows = vec![Vec::new(); offers.len() + 1];

@@ -22,16 +22,12 @@ use crate::{
     terminal::{facts, note, print, print_json},
 };
 
-/// What `run` exits with when gpumart, and not the job, has failed.
+/// The exit code of `run` when gpumart, and not the job, has failed.
 pub const FAILURE_EXIT_CODE: u8 = 125;
-
-/// As `timeout` exits.
+/// The exit code of `timeout(1)`.
 const TIME_LIMIT_EXIT_CODE: u8 = 124;
-
-/// As a shell shows a process that was killed.
+/// A shell's exit codes for a process killed by `SIGKILL` and `SIGTERM`.
 const KILLED_EXIT_CODE: u8 = 137;
-
-/// As a shell shows one that was told to end.
 const STOPPED_EXIT_CODE: u8 = 143;
 
 /// Rent hardware, run a container or a WASI program on it, and settle
@@ -40,7 +36,7 @@ const STOPPED_EXIT_CODE: u8 = 143;
     after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d"
 )]
 pub struct Run {
-    /// Save the files that the job writes here, beside any of yours that differ [default: gpumart-out/LEASE]
+    /// Save the job's files here, keeping any of yours that differ [default: gpumart-out/LEASE]
     #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
     out: Option<PathBuf>,
     /// The job's standard input [default: yours, if it is a pipe or a file]
@@ -49,7 +45,7 @@ pub struct Run {
     /// Return once the job has started, and keep paying in the background
     #[arg(short, long, conflicts_with = "out")]
     detach: bool,
-    /// Make a port of the container yours while it runs
+    /// Forward a local port to the container while it runs
     #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
     port: Vec<Mapping>,
     #[command(flatten)]
@@ -75,12 +71,12 @@ impl From<Rent> for Run {
 }
 
 impl Run {
-    /// Whether it is to be [shown](Self::show), and not run.
+    /// Whether `--dry-run` was given, so that the job is only [shown](Self::show).
     pub fn is_dry(&self) -> bool {
         self.flags.dry_run
     }
 
-    /// The job that the flags specify.
+    /// Builds the job that the flags specify.
     pub fn spec(self) -> anyhow::Result<JobSpec> {
         let mode = match (self.is_box, self.detach) {
             (true, _) => Mode::Box,
@@ -88,14 +84,14 @@ impl Run {
             _ => Mode::Attended,
         };
         let spec = self.flags.spec(mode)?;
-        // A terminal is not the job's input, so that a run can go to the background.
+        // Do not read from a terminal, so that the run can be put in the background.
         let is_piped = !(self.detach || spec.handoff.is_some() || io::stdin().is_terminal());
         let stdin =
             self.stdin.map_or(if is_piped { Input::Inherit } else { Input::None }, Input::File);
         Ok(JobSpec { stdin, out: self.out, ports: self.port, ..spec })
     }
 
-    /// Prints the job, and uses no network.
+    /// Prints a preview of the job without using the network.
     pub fn show(self, home: &Home, json: bool) -> anyhow::Result<()> {
         let Preview { runnable, details, rows } = self.spec()?.preview(home)?;
         let verdict = if runnable { "This job can run." } else { "This job cannot run as it is." };
@@ -106,7 +102,7 @@ impl Run {
         }
     }
 
-    /// Runs the job, with its stages and its receipt on standard error. Gives the exit code too.
+    /// Runs the job, showing its progress and receipt. Returns its result and the exit code.
     pub async fn finish(self, context: &Context) -> anyhow::Result<(JobResult, u8)> {
         let spec = self.spec()?;
         let followed = follow_paid(context.buyer().await?.submit(spec), context).await?;
@@ -123,7 +119,7 @@ impl Run {
         Ok((result, code))
     }
 
-    /// Runs the command, and gives its exit code.
+    /// Runs the command, and returns its exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let is_box = self.is_box;
         let (result, code) = self.finish(context).await?;
@@ -143,7 +139,7 @@ pub(super) fn exit_code(Finished { receipt, fault, .. }: &Finished, signal_code:
     match (receipt.exit_code, &receipt.end_reason) {
         _ if fault.is_some() => FAILURE_EXIT_CODE,
         (None | Some(143), EndReason::Stopped) => signal_code.unwrap_or(STOPPED_EXIT_CODE),
-        // A shell keeps a code's low byte, and 256 must not pass for success.
+        // A shell keeps only the low byte of a code, and 256 must not look like success.
         (Some(code), _) => (code as u8).max((code != 0).into()),
         (None, EndReason::Idle) => STOPPED_EXIT_CODE,
         (None, EndReason::TimeLimit) => TIME_LIMIT_EXIT_CODE,
@@ -167,7 +163,7 @@ fn show_hints(Detached { lease, name, ports, .. }: &Detached, is_box: bool) {
     forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&facts([hint])));
 }
 
-/// Prints the result of a command that leaves its lease to the background.
+/// Prints the result of a command that leaves its lease running in the background.
 pub(super) fn announce(detached: &Detached, context: &Context) -> anyhow::Result<()> {
     let Detached { lease, name, most, .. } = detached;
     let name = name.as_ref().map_or(lease.to_string(), ToString::to_string);

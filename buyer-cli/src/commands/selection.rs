@@ -28,7 +28,7 @@ pub(super) struct SelectionFlags {
     /// Rank by the cost of a unit: gb of memory, a score such as tflops, or one from `compare`
     #[arg(long, value_name = "UNIT")]
     pub(super) per: Option<Label>,
-    /// Let a score that is only its provider's word rank beside checked ones
+    /// Rank scores that providers only declare equally with checked ones
     #[arg(long, requires = "per")]
     allow_declared: bool,
     /// The most USDC for a GPU-hour, or for a unit of --per
@@ -42,7 +42,7 @@ pub(super) struct SelectionFlags {
     trust: Vec<Verifiers>,
 }
 
-/// Peer ids with commas or spaces between them. A variable that is set may hold none.
+/// Peer ids separated by commas or spaces. The list may be empty, as `GPUMART_TRUST` can be.
 #[derive(Debug, Clone)]
 pub(super) struct Verifiers(pub(super) Vec<PeerKey>);
 

@@ -1,4 +1,4 @@
-//! `gpumart ssh`: OpenSSH's own client, with a lease's stream as its connection.
+//! `gpumart ssh`: runs OpenSSH's client over a tunnel to a lease's container.
 
 use std::{os::unix::process::CommandExt, path::Path};
 
@@ -13,12 +13,12 @@ use crate::terminal::{note, print, print_json};
 
 const SUFFIX: &str = ".gpumart";
 const BUFFER_BYTES: usize = 64 * 1024;
-/// The stream has proved who the provider is, and the container's key is new each time.
+/// Host keys are not checked: the tunnel authenticates the provider, and each key is new.
 const OPTIONS: [&str; 4] = [
     "StrictHostKeyChecking no",
     "UserKnownHostsFile /dev/null",
     "LogLevel ERROR",
-    // The host is a stranger's, and could use the agent's keys.
+    // The host is untrusted, and could use the agent's keys.
     "ForwardAgent no",
 ];
 
@@ -64,7 +64,7 @@ impl Ssh {
             let mut ssh = std::process::Command::new("ssh");
             ssh.args(options().flat_map(|option| ["-o".to_owned(), option]));
             let failed = ssh.arg(format!("{}{SUFFIX}", session.id)).args(self.args).exec();
-            return Err(failed).context("cannot run `ssh`; `gpumart exec` needs none");
+            return Err(failed).context("cannot run `ssh`; `gpumart exec` works without it");
         }
         let (from, mut to) =
             io::split(session.client.tunnel(Method::GET, "/ssh", Body::empty()).await?);
@@ -73,7 +73,7 @@ impl Ssh {
             to.shutdown().await
         };
         let (mut from, mut output) = (BufReader::with_capacity(BUFFER_BYTES, from), io::stdout());
-        // ssh tells of a connection that was cut.
+        // Errors are ignored, since ssh itself reports a broken connection.
         tokio::select! {
             _ = io::copy_buf(&mut from, &mut output) => Ok(()),
             Err(_) = send => Ok(()),
@@ -81,7 +81,7 @@ impl Ssh {
     }
 }
 
-/// For a shell, after ssh has put the host's name in place of `%n`.
+/// Builds the `ProxyCommand`, which ssh runs in a shell after replacing `%n` with the host name.
 fn proxy_command(context: &Context) -> anyhow::Result<String> {
     let word = |path: &Path| {
         let text = path.to_str().filter(|text| !text.contains(char::is_control));

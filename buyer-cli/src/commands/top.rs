@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use super::Context;
 use crate::terminal::{note, or_dash, print, print_json, table};
 
-/// As often as a provider reads them.
+/// Matches how often a provider samples its devices.
 const REFRESH: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: usize = 256 * 1024;
 const BAR_CELLS: usize = 10;
@@ -73,7 +73,7 @@ fn show(Metrics { devices, mean_utilization }: &Metrics) -> String {
         format!("{}{} {percent:>3}%", "━".repeat(filled), "·".repeat(BAR_CELLS - filled))
     };
     let row = |it: &Reading| {
-        // A UUID's first group tells a host's cards apart.
+        // The first group of a UUID is enough to tell a host's cards apart.
         let (uuid, place) = it.device.split_at(it.device.find('@').unwrap_or(it.device.len()));
         let is_uuid = uuid.len() == 40;
         let memory = it.memory_used_mib.zip(it.memory_mib);

@@ -1,4 +1,4 @@
-//! Flag values that several commands read alike.
+//! Parses the flag values that several commands share.
 
 use std::time::Duration;
 
@@ -33,26 +33,28 @@ pub fn parse_label(text: &str) -> anyhow::Result<(Label, Label)> {
 pub(super) fn parse_variable(text: &str) -> anyhow::Result<(String, String)> {
     match text.split_once('=') {
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        // The library's own error would quote a value that is not UTF-8.
-        None => Ok((text.to_owned(), std::env::var(text).ok().context("it is not set here")?)),
+        // Drop `std`'s error, which would quote a value that is not UTF-8.
+        None => {
+            Ok((text.to_owned(), std::env::var(text).ok().context("that variable is not set")?))
+        }
     }
 }
 
-/// Reads a time in UTC, which may end at its minute or its day. Gives Unix seconds.
+/// Reads a time in UTC as Unix seconds. Its seconds, or its whole time of day, may be left out.
 pub fn parse_time(text: &str) -> anyhow::Result<u64> {
     let bare = text.trim().trim_end_matches("+00:00").trim_end_matches(['Z', 'z']);
     let whole = |rest: &&str| humantime::parse_rfc3339_weak(&format!("{bare}{rest}")).ok();
     let time = ["", ":00", "T00:00:00"].iter().find_map(whole);
     let seconds =
         time.and_then(|time| Some(time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs()));
-    // Nine digits, so that `2025` is not taken for a time in 1970.
+    // A Unix time needs nine digits or more, so that `2025` is not taken for a time in 1970.
     let unix = || bare.parse().ok().filter(|seconds| (100_000_000..1 << 37).contains(seconds));
     seconds
         .or_else(unix)
         .ok_or_else(|| anyhow::anyhow!("write a time in UTC, such as 2027-01-31T18:00Z"))
 }
 
-/// Reads a time to come: a length from now, or a time in UTC. Gives Unix seconds.
+/// Reads a future time as Unix seconds: a duration from now, or a time in UTC.
 pub fn parse_moment(text: &str) -> anyhow::Result<u64> {
     let from_now = || Some(clock::now().saturating_add(parse_duration(text).ok()?.as_secs()));
     let moment = parse_time(text).ok().or_else(from_now);

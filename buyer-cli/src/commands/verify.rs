@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::parse_time;
 use crate::terminal::{check_line, print, print_json};
 
-/// Forty times the largest real file.
+/// This is forty times the largest real file.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Check a report that an NVIDIA chip has signed. It needs no network
@@ -28,13 +28,13 @@ pub struct Verify {
     /// The chip's five certificates in PEM, or the same JSON
     #[arg(long, value_name = "FILE")]
     chain: PathBuf,
-    /// The 32 bytes that the chip was asked with
+    /// The 32-byte nonce that was sent to the chip
     #[arg(long, value_name = "HEX", value_parser = nonce)]
     nonce: B256,
     /// A reference manifest (RIM). Give the driver's and the VBIOS's
     #[arg(long, value_name = "FILE", num_args = 1..)]
     manifest: Vec<PathBuf>,
-    /// An OCSP answer, raw or base64. Give one for each of the chain's middle three
+    /// An OCSP response, raw or base64. Give one for each of the chain's middle three certificates
     #[arg(long, value_name = "FILE", num_args = 1..)]
     ocsp: Vec<PathBuf>,
     /// Check as of this time in UTC, such as 2025-08-21T12:00Z [default: now]
@@ -97,7 +97,7 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The file, or one field of it if it is the JSON in which NVIDIA's tools save a card's evidence.
+/// Reads a file, or only its field `name` if it is the evidence JSON that NVIDIA's tools save.
 fn read_field(path: &Path, name: &str) -> anyhow::Result<Vec<u8>> {
     let file = read(path)?;
     let text = encoding::text(&file);

@@ -20,7 +20,7 @@ use zeroize::Zeroizing;
 use super::{Context, parse_address};
 use crate::terminal::{eth, facts, note, print, print_json};
 
-/// Of a keystore, or a password file.
+/// The largest keystore or password file.
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 /// Show your address and balances, and move your money or your key
@@ -77,16 +77,16 @@ struct Keystore {
     password_file: Option<PathBuf>,
 }
 
-/// An address's money, as the chain has it.
+/// An address's balances, as read from the chain.
 #[derive(Debug, Serialize)]
 pub struct Balances {
-    /// In EIP-55's mixed case.
+    /// The address, with its EIP-55 checksum.
     pub address: String,
-    /// What it can spend.
+    /// The USDC that it can spend.
     pub free: Usdc,
-    /// What is in its leases' channels, and not yet claimed or refunded.
+    /// The USDC in its leases' channels that is not yet claimed or refunded.
     pub escrowed: Usdc,
-    /// What it has for gas.
+    /// The ETH that it has for gas.
     pub eth: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     transaction: Option<B256>,
@@ -119,7 +119,7 @@ impl WalletCommand {
         print(&facts(rows))
     }
 
-    /// Does what was asked, and reads the balances of the address that it was about.
+    /// Performs the action, and returns the balances of the address that it applied to.
     pub async fn apply(&self, context: &Context) -> anyhow::Result<Balances> {
         let role = if self.provider { "provider" } else { "buyer" };
         let key_file = context.home.folder(role)?.join("wallet.key");
@@ -153,7 +153,7 @@ impl WalletCommand {
                     "USDC that is sent to that contract is lost"
                 );
                 let sent = Sender::new(chain.clone(), &secret).send_usdc(to, amount).await?;
-                // The money has moved, so nothing may fail now, or it would be sent again.
+                // The money has moved, so do not fail: the user would retry and send it twice.
                 let expected = Balances { free: before.free.saturating_sub(amount), ..before };
                 let after = balances(&buyer, address).await.unwrap_or(expected);
                 Ok(Balances { transaction: Some(sent.hash), ..after })
@@ -183,14 +183,14 @@ impl WalletCommand {
                 return Ok(());
             }
             // Each lease's keys are derived from the one that is being replaced.
-            ensure!(!self.provider, "this provider has a key; import into a new home");
+            ensure!(!self.provider, "this provider already has a key; import into a new home");
             let buyer = context.buyer().await?;
             for mut lease in buyer.open_leases().await? {
                 buyer.recover(&mut lease).await?;
                 let id = lease.channel.lease();
                 ensure!(
                     lease.settled.is_some(),
-                    "lease {id} is not settled, and needs the present key"
+                    "lease {id} is not settled, and needs the current key"
                 );
             }
             let kept = key_file.with_file_name(format!("wallet-{old}.key"));

@@ -8,7 +8,7 @@ use gpumart_protocol::{
 };
 use tokio::io::{self, AsyncWrite, AsyncWriteExt};
 
-/// Prints a frame where the job did, or on standard error if standard output is kept for JSON.
+/// Prints a frame on the job's stream, or on standard error if standard output is kept for JSON.
 pub(crate) async fn print_frame(frame: Frame, json: bool) -> io::Result<()> {
     async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()> {
         to.write_all(bytes).await?;
@@ -20,12 +20,12 @@ pub(crate) async fn print_frame(frame: Frame, json: bool) -> io::Result<()> {
     }
 }
 
-/// A log as one JSON value, printed as it arrives. Standard error waits in a file for its turn.
+/// Streams a log as one JSON object. Standard error is buffered in a file and printed last.
 pub(crate) struct JsonLog {
-    /// What comes before the first of standard output.
+    /// The start of the JSON object, until it has been printed.
     opening: String,
     stderr: std::fs::File,
-    /// For each stream, since a frame can end within a character.
+    /// One decoder per stream, since a frame can end in the middle of a character.
     decoders: [encoding_rs::Decoder; 2],
 }
 

@@ -1,4 +1,4 @@
-//! A receipt in words.
+//! Formats a receipt for the terminal.
 
 use gpumart_protocol::{
     BilledTo, Evidence, MeanUtilization, Receipt, Signed, Tariff, Tenant, Terms, Units, Usdc,

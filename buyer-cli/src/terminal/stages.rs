@@ -1,4 +1,4 @@
-//! The progress of a run.
+//! Shows the progress of a run.
 
 use std::{
     cell::RefCell,
@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::note;
 
-/// A run's stages, a line for each. On a terminal, the one under way has a spinner.
+/// Prints one line per stage. On a terminal, the current stage has a spinner.
 #[derive(Default)]
 pub(crate) struct Stages {
     under_way: RefCell<Option<ProgressBar>>,

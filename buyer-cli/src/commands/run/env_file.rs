@@ -1,11 +1,11 @@
-//! Files of `NAME=VALUE` lines, as dotenv libraries, SkyPilot and Docker read them.
+//! Parses files of `NAME=VALUE` lines, as dotenv libraries, SkyPilot and Docker do.
 
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use gpumart_net::read_text;
 
-/// More than a job's whole environment may take.
+/// This is more than a job's whole environment may take.
 const MAX_BYTES: u64 = 1 << 20;
 
 /// A name with no `=` takes its value from our own environment. No error quotes a value.
@@ -40,7 +40,7 @@ fn parse(
         };
         let value = match value.map(|it| (it, it.trim_start().chars().next())) {
             None => ours(name).with_context(|| {
-                format!("line {number} has no `=`, and names nothing that is set here")
+                format!("line {number} has no `=`, and names no variable that is set")
             })?,
             Some((value, Some(quote @ ('"' | '\'')))) => {
                 let rest =
@@ -98,7 +98,7 @@ fn quoted<'a>(lines: impl Iterator<Item = &'a str>, quote: char) -> Option<Strin
     None
 }
 
-/// Fills `${NAME}` and `${NAME:-DEFAULT}`. Any other `$` stays, since passwords have them.
+/// Expands `${NAME}` and `${NAME:-DEFAULT}`. Any other `$` is kept, since passwords contain them.
 fn expand(text: &str, known: impl Fn(&str) -> Option<String>) -> String {
     let mut parts = text.split("${");
     let start = parts.next().unwrap_or_default().to_owned();

@@ -37,13 +37,13 @@ pub(crate) struct Flags {
     /// A name for ps, logs and down
     #[arg(long)]
     name: Option<Label>,
-    /// File the cost under this, for `gpumart costs`
+    /// Label the lease, for `gpumart costs`
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(Label, Label)>,
     /// Like -d, and write a file with which another machine can pay: see attach
     #[arg(long, value_name = "FILE")]
     handoff: Option<PathBuf>,
-    /// Sign for this long at once, so that this machine can sleep. A dishonest host can keep it
+    /// Pay for this long up front, so that this machine can sleep. A dishonest host can keep it
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     prepay: Option<Duration>,
     /// The most USDC to spend
@@ -54,12 +54,12 @@ pub(crate) struct Flags {
     #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
     #[arg(allow_hyphen_values = true)]
     time: Option<Duration>,
-    /// Check the hardware yourself before any file or secret is sent, and end the lease if it fails,
+    /// Check the hardware yourself before any file or secret is sent, and end the lease if it fails
     /// or falls short of a level such as `attested`
     #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "simulated")]
     verify: Option<Level>,
-    /// Show what was understood, and stop. It needs no network
+    /// Show the job as gpumart reads it, and stop. It needs no network
     #[arg(long)]
     pub(crate) dry_run: bool,
     #[command(flatten)]
@@ -82,7 +82,7 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    /// Reads the variables that the flags name, and the files of them.
+    /// Builds the job, reading the variables and the variable files that the flags name.
     pub(crate) fn spec(self, mode: Mode) -> anyhow::Result<JobSpec> {
         let (env, secrets) = self.variables()?;
         let Self { market, container, files, .. } = self;
@@ -136,7 +136,7 @@ impl Flags {
         })
     }
 
-    /// The later value of a name counts. A name that is a secret anywhere is one.
+    /// Collects variables and secrets. The last value wins, and any source makes a name secret.
     fn variables(&self) -> anyhow::Result<(BTreeMap<String, String>, BTreeMap<String, Hidden>)> {
         let mut all = Vec::new();
         for (is_secret, paths) in [(false, &self.env_file), (true, &self.secret_file)] {
@@ -166,7 +166,7 @@ struct MarketFlags {
     /// If nothing matches, leave a standing bid for this long [default: 1h for a job that resumes]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     wait: Option<Duration>,
-    /// Like --spot, and pay this much for a GPU-hour, which pre-empts lower bids and keeps them off
+    /// Like --spot, and pay this much for a GPU-hour. A higher bid pre-empts lower ones
     #[arg(long, value_name = "PRICE", value_parser = Usdc::parse_price)]
     #[arg(allow_negative_numbers = true)]
     bid: Option<Usdc>,
@@ -174,8 +174,8 @@ struct MarketFlags {
     #[arg(long, value_name = "TIME", value_parser = parse_moment, requires = "time")]
     #[arg(conflicts_with_all = ["spot", "bid", "wait", "checkpoint", "verify", "prepay"])]
     start: Option<u64>,
-    /// What of its work folder the job goes back to the market with, if its lease is pre-empted or
-    /// fails. `.` is all that it has written [default for a spot job: .]
+    /// The part of the work folder that the job resumes from on a new lease, if it is pre-empted or
+    /// its lease fails. `.` is all that it has written [default for a spot job: .]
     #[arg(long, value_name = "DIR", value_parser = checkpoint_folder)]
     checkpoint: Option<CheckpointFolder>,
     /// How often to fetch the checkpoint, in case the provider vanishes
@@ -194,7 +194,7 @@ fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
     ))
 }
 
-/// Unlike other times, it may be zero.
+/// Parses the grace period which, unlike other durations, may be zero.
 fn grace(text: &str) -> anyhow::Result<Duration> {
     if matches!(text.trim(), "0" | "0s") { Ok(Duration::ZERO) } else { parse_duration(text) }
 }
@@ -247,10 +247,10 @@ struct FileFlags {
     /// Upload this part of the folder even if it is ignored, or is a credential
     #[arg(long, value_name = "PATH")]
     include: Vec<PathBuf>,
-    /// Upload what .gitignore names too, but for credentials
+    /// Upload what .gitignore names too, except credentials
     #[arg(long)]
     no_ignore: bool,
-    /// Rent the host of this ended lease, and take up its work folder
+    /// Rent the host of this ended lease, and reuse its work folder
     #[arg(long, value_name = "LEASE")]
     resume: Option<String>,
 }
