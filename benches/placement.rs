@@ -117,7 +117,7 @@ fn read_trace() -> Vec<(u32, f64)> {
 }
 
 fn main() {
-    let slices = Model::typed_as("H100").unwrap().slices();
+    let slices = Model::find("H100").unwrap().slices();
     let spans = |it: &gpumart_market::SliceModel| {
         it.starts.iter().map(|start| span(*start, it.size)).collect()
     };

@@ -4,17 +4,17 @@ use gpumart_buyer_cli::terminal::{note, print_json};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Prints the JSON ready line, and `words` too unless the output or the log is JSON. The returned
+/// Prints the JSON ready line, and `banner` too unless the output or the log is JSON. The returned
 /// future ends at Ctrl-C or `SIGTERM`, even if that comes right after the line.
 pub(crate) fn ready(
     line: &Value,
-    words: &str,
+    banner: &str,
     json: bool,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let stopped = stop_signal()?;
     print_json(line)?;
     if !json && !crate::logging::is_json() {
-        note(&format!("\n{words}\n"));
+        note(&format!("\n{banner}\n"));
     }
     Ok(stopped)
 }
@@ -32,7 +32,7 @@ pub(crate) fn stop_signal() -> anyhow::Result<impl Future<Output = ()> + use<>> 
 }
 
 /// Quotes a path for a shell command.
-pub(crate) fn shell_word(path: &std::path::Path) -> String {
+pub(crate) fn shell_quote(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
     shlex::try_quote(&text).map_or_else(|_| text.to_string(), Into::into)
 }

@@ -11,7 +11,7 @@ use clap::{Args, Command};
 use gpumart_buyer::JobResult;
 use gpumart_buyer_cli::{
     commands::{Context, Offers, Run, WalletCommand},
-    terminal::{facts, note, print_json},
+    terminal::{fields, note, print_json},
 };
 use gpumart_net::Home;
 use gpumart_payments::Chain;
@@ -19,7 +19,7 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    daemon::{self, shell_word},
+    daemon::{self, shell_quote},
     devnet::Devnet,
     provide::Provide,
 };
@@ -30,7 +30,7 @@ const PROVIDERS: [&str; 3] = [
     "--simulate A100-80GB:2 --mig --price 1.26 --country US",
     "--simulate RTX4090:4 --price 0.34 --country SE",
 ];
-const WANTED: &str = "--vram 9GB";
+const HARDWARE_FLAGS: &str = "--vram 9GB";
 
 /// Start a market on this machine, and rent from it
 #[derive(Debug, Args)]
@@ -52,7 +52,7 @@ impl Demo {
         let devnet = Devnet::start(home("devnet")?.path(), None, Default::default(), None).await?;
         let mut providers = Vec::new();
         for (number, flags) in PROVIDERS.iter().enumerate() {
-            let provide: Provide = typed("provide", flags)?;
+            let provide: Provide = echo_and_parse("provide", flags)?;
             providers
                 .push(provide.start(&home(&format!("host-{number}"))?, &devnet.network).await?.0);
         }
@@ -62,17 +62,17 @@ impl Demo {
             network_file: devnet.file.clone(),
             json,
         };
-        let before = typed::<WalletCommand>("wallet", "fund 5")?.apply(&buyer).await?;
+        let before = echo_and_parse::<WalletCommand>("wallet", "fund 5")?.apply(&buyer).await?;
 
         note("");
-        let offers: Offers = typed("offers", &format!("{WANTED} --limit 6"))?;
+        let offers: Offers = echo_and_parse("offers", &format!("{HARDWARE_FLAGS} --limit 6"))?;
         note(&(offers.table(&offers.find(&buyer).await?) + "\n"));
 
         let program = scratch.path().join("mandelbrot.wasm");
         fs::write(&program, PROGRAM)?;
-        note(&format!("$ gpumart run {WANTED} mandelbrot.wasm"));
+        note(&format!("$ gpumart run {HARDWARE_FLAGS} mandelbrot.wasm"));
         let paths = ["--out".into(), self.out, program.clone()];
-        let run = parse::<Run>(WANTED, &paths)?.finish(&buyer).await?;
+        let run = parse::<Run>(HARDWARE_FLAGS, &paths)?.finish(&buyer).await?;
         let (JobResult::Finished(finished), exit_code) = run else {
             anyhow::bail!("the run was detached")
         };
@@ -82,7 +82,7 @@ impl Demo {
         let earned =
             chain.balance(seller.map(|seller| seller.pay_to()).unwrap_or_default()).await?;
         note("\nBalances, read back from the chain");
-        note(&facts([
+        note(&fields([
             ("buyer", format!("{} USDC before, and {} now", before.free, after.free)),
             ("provider", format!("{earned} USDC")),
             ("in escrow", format!("{} USDC", after.escrowed)),
@@ -96,24 +96,24 @@ impl Demo {
             line["network"] = json!(devnet.file);
             line["home"] = json!(buyer.home.path());
             line["http"] = json!(devnet.http);
-            let words = format!(
+            let banner = format!(
                 "The market stays up until Ctrl-C, with simulated buyers and sellers. Watch it at\n  {}/\n\
                  To buy from it, run in another terminal:\n  \
                  export GPUMART_NETWORK={} GPUMART_HOME={}\n  cp {} job.wasm",
                 devnet.http,
-                shell_word(&devnet.file),
-                shell_word(buyer.home.path()),
-                shell_word(&program)
+                shell_quote(&devnet.file),
+                shell_quote(buyer.home.path()),
+                shell_quote(&program)
             );
             let (stopped, mut hangup) =
-                (daemon::ready(&line, &words, json)?, signal(SignalKind::hangup())?);
+                (daemon::ready(&line, &banner, json)?, signal(SignalKind::hangup())?);
             tokio::select! {
                 () = stopped => {}
                 _ = hangup.recv() => {}
             }
             // Stopping the simulated buyers aborts their leases, which would log useless warnings.
             crate::logging::mute();
-            crowd.leave().await;
+            crowd.stop().await;
         } else if json {
             print_json(&finished)?;
         }
@@ -124,7 +124,7 @@ impl Demo {
 }
 
 /// Prints a command as if a user had typed it, and parses its flags.
-fn typed<T: Args>(command: &str, flags: &str) -> anyhow::Result<T> {
+fn echo_and_parse<T: Args>(command: &str, flags: &str) -> anyhow::Result<T> {
     note(&format!("$ gpumart {command} {flags}"));
     parse(flags, &[])
 }

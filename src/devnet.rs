@@ -20,7 +20,7 @@ use serde_json::json;
 use tokio::task::JoinSet;
 use url::Url;
 
-use crate::daemon::{self, shell_word};
+use crate::daemon::{self, shell_quote};
 
 /// Run a local network: a chain (or yours, with --rpc), a faucet and a first node
 #[derive(Debug, Args)]
@@ -46,12 +46,12 @@ impl DevnetCommand {
             Devnet::start(&self.dir, self.block_time, self.quirks.unwrap_or_default(), rpc).await?;
         let Devnet { file, rpc, http, .. } = &devnet;
         let line = json!({ "network": file, "rpc": rpc, "token": TOKEN.to_string(), "http": http });
-        let words = format!(
+        let banner = format!(
             "The devnet is up. Its money is not real, and its explorer is at {http}/\nIn each other terminal, run:\n  export \
              GPUMART_NETWORK={}",
-            shell_word(file)
+            shell_quote(file)
         );
-        let stopped = daemon::ready(&line, &words, json)?;
+        let stopped = daemon::ready(&line, &banner, json)?;
         let outcome = tokio::select! {
             () = stopped => Ok(()),
             Some(failed) = devnet.chain.join_next() => failed?,
@@ -118,7 +118,7 @@ impl Devnet {
         let faucet = faucet::router(Chain::connect(spec.clone()).await?);
         network.chain = Some(spec);
 
-        let old = network.first_nodes().into_iter().next().map(|node| node.addresses);
+        let old = network.bootstrap_nodes().into_iter().next().map(|node| node.addresses);
         let listen = old.filter(|old| old.iter().all(is_free)).unwrap_or(network.default_listen(0));
         network.peers.clear();
         let mut node = Node::start(&home, &network, &listen, true).await?;

@@ -13,23 +13,23 @@ use gpumart_buyer_cli::terminal::{check_line, hanging, note, print, print_json};
 use gpumart_net::{
     Home, Network, Peer, Role,
     clock::{self, ClockError},
-    is_shut_out, node_client,
+    is_not_admitted, node_client,
 };
 use gpumart_payments::{Chain, Secret};
 use gpumart_protocol::Identity;
 use gpumart_provider::{
-    Instruction,
-    doctor::{self, Bench, Diagnosis},
+    ControlCommand,
+    doctor::{self, Diagnosis, TestRig},
 };
 use serde_json::json;
 use tokio::time::timeout;
 
 use crate::{
     daemon,
-    provide::{ContainerFlags, DEFAULT_PORT},
+    provide::{DEFAULT_PORT, EngineFlags},
 };
 
-const DIAL_BACK_PATIENCE: Duration = Duration::from_secs(4);
+const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Check that this machine can provide, and say how to fix what it lacks
 #[derive(Debug, Args)]
@@ -45,7 +45,7 @@ pub(crate) struct Doctor {
     #[arg(long)]
     no_slices: bool,
     #[command(flatten)]
-    containers: ContainerFlags,
+    containers: EngineFlags,
 }
 
 impl Doctor {
@@ -83,20 +83,20 @@ impl Doctor {
         let scratch = tempfile::tempdir_in(&folder)?;
         let (of_driver, inventory) = doctor::driver();
         of_driver.into_iter().for_each(&mut report);
-        let cards = Instruction::Report.give(home).await.map(|running| running.cards).ok();
+        let cards = ControlCommand::Report.send(home).await.map(|running| running.cards).ok();
         report(doctor::health(cards.as_deref()));
         let worker = std::env::current_exe()?;
         let bench = inventory
             .map(|it| if self.no_slices { it.keep_sliced() } else { it })
-            .map(|it| Bench::open(it, cards.unwrap_or_default(), worker, &folder))
+            .map(|it| TestRig::open(it, cards.unwrap_or_default(), worker, &folder))
             .transpose()?;
-        report(match self.containers.choose(false, network.as_ref())? {
-            Some(chosen) => Bench::engine(bench.as_ref(), chosen, scratch.path()).await,
-            None => Diagnosis::not_made("engine", "--engine is none"),
+        report(match self.containers.config(false, network.as_ref())? {
+            Some(chosen) => TestRig::engine(bench.as_ref(), chosen, scratch.path()).await,
+            None => Diagnosis::skipped("engine", "--engine is none"),
         });
         match &bench {
             Some(bench) => bench.cuda().await?.into_iter().for_each(&mut report),
-            None => report(Diagnosis::not_made("cuda", "there is no driver")),
+            None => report(Diagnosis::skipped("cuda", "there is no driver")),
         }
         match &network {
             Some(network) => {
@@ -104,12 +104,12 @@ impl Doctor {
                 check_chain(home, network).await?.into_iter().for_each(&mut report);
             }
             None => ["nodes", "port", "clock", "chain", "gas"].into_iter().for_each(|name| {
-                report(Diagnosis::not_made(name, "no network is named: see --network"));
+                report(Diagnosis::skipped(name, "no network is named: see --network"));
             }),
         }
         match bench.as_ref().filter(|_| self.gpu) {
             Some(bench) => bench.exercise(scratch.path(), &mut report).await?,
-            None if self.gpu => report(Diagnosis::not_made("gpu", "there is no driver")),
+            None if self.gpu => report(Diagnosis::skipped("gpu", "there is no driver")),
             None => {}
         }
 
@@ -123,7 +123,7 @@ impl Doctor {
 
 async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 3]> {
     let (peer, _) = Peer::start(network, &Secret::random(), Role::Buyer, &[]).await?;
-    let nodes = network.first_nodes();
+    let nodes = network.bootstrap_nodes();
     let answers = join_all(nodes.iter().map(|node| node_client::clock_error(&peer, node))).await;
     let reached = answers.iter().flatten().count();
     let error = answers.iter().flatten().flatten().copied().min_by_key(|it| it.0.unsigned_abs());
@@ -133,36 +133,36 @@ async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
         _ => Ok(format!("{reached} of {} first nodes answer", nodes.len())),
     };
     let reach = match &found {
-        Err(error) if is_shut_out(error) => "ask the network's owner for an invitation",
+        Err(error) if is_not_admitted(error) => "ask the network's owner for an invitation",
         _ => "start the node, or open the firewall for its ports; the network file names them",
     };
     let clock = match error {
         Some(error) => {
             let text = format!("it is {error} the nearest node's");
             let found = if error.is_harmless() { Ok(text) } else { Err(anyhow::anyhow!(text)) };
-            Diagnosis::made(
+            Diagnosis::ran(
                 "clock",
                 found,
                 "turn on time synchronization: `timedatectl set-ntp true`",
             )
         }
-        None => Diagnosis::not_made("clock", "no node reported its time"),
+        None => Diagnosis::skipped("clock", "no node reported its time"),
     };
-    Ok([Diagnosis::made("nodes", found, reach), check_port(home, &peer).await, clock])
+    Ok([Diagnosis::ran("nodes", found, reach), check_port(home, &peer).await, clock])
 }
 
 async fn check_port(home: &Home, asker: &Peer) -> Diagnosis {
     if asker.network().loopback_only {
-        return Diagnosis::not_made("port", "on this network, any free port of loopback is used");
+        return Diagnosis::skipped("port", "on this network, any free port of loopback is used");
     }
-    let found = match Instruction::Report.give(home).await {
+    let found = match ControlCommand::Report.send(home).await {
         Ok(_) => listed_reach(home, asker).await,
-        Err(_) => trial_reach(asker.network()).await,
+        Err(_) => probe_reach(asker.network()).await,
     };
     let remedy = format!(
         "free TCP and UDP port {DEFAULT_PORT} and forward them, or name a node that relays with --peer"
     );
-    Diagnosis::made("port", found, &remedy)
+    Diagnosis::ran("port", found, &remedy)
 }
 
 /// Asks the nodes whether this home's running provider is reachable.
@@ -176,12 +176,12 @@ async fn listed_reach(home: &Home, asker: &Peer) -> anyhow::Result<String> {
 }
 
 /// Listens as a provider would, and has the nodes dial back.
-async fn trial_reach(network: &Network) -> anyhow::Result<String> {
+async fn probe_reach(network: &Network) -> anyhow::Result<String> {
     let free = TcpListener::bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT)).map(drop);
     free.with_context(|| format!("cannot listen on port {DEFAULT_PORT}"))?;
     let (key, listen) = (Secret::random(), network.default_listen(DEFAULT_PORT));
     let (peer, _) = Peer::start(network, &key, Role::Provider, &listen).await?;
-    let _ = timeout(DIAL_BACK_PATIENCE, peer.reach().wait_for(|it| !it.confirmed.is_empty())).await;
+    let _ = timeout(DIAL_BACK_TIMEOUT, peer.reach().wait_for(|it| !it.confirmed.is_empty())).await;
     let reach = peer.reach().borrow().clone();
     ensure!(reach.is_known(), "no node gets through to port {DEFAULT_PORT}, and none relays");
     Ok(format!("a provider would be reachable {reach}"))
@@ -189,7 +189,7 @@ async fn trial_reach(network: &Network) -> anyhow::Result<String> {
 
 async fn check_chain(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 2]> {
     if network.is_chainless() {
-        return Ok(["chain", "gas"].map(|it| Diagnosis::not_made(it, "this network has no chain")));
+        return Ok(["chain", "gas"].map(|it| Diagnosis::skipped(it, "this network has no chain")));
     }
     let connected = async {
         let chain = Chain::connect(network.require_chain()?).await?;
@@ -209,18 +209,16 @@ async fn check_chain(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
     let (chain, text) = match connected.await {
         Ok(both) => both,
         Err(error) => {
-            let unmade = Diagnosis::not_made("gas", "the chain cannot be read");
-            return Ok([Diagnosis::made("chain", Err(error), remedy), unmade]);
+            let skipped = Diagnosis::skipped("gas", "the chain cannot be read");
+            return Ok([Diagnosis::ran("chain", Err(error), remedy), skipped]);
         }
     };
     let key = Secret::load_or_create(&home.folder("provider")?.join("wallet.key"))?.address();
     let is_given =
         network.faucet.is_some() && chain.gas_balance(key).await.is_ok_and(|it| it.is_zero());
     let gas = match is_given {
-        true => {
-            Diagnosis::not_made("gas", "the network's faucet gives it when the provider starts")
-        }
+        true => Diagnosis::skipped("gas", "the network's faucet gives it when the provider starts"),
         false => doctor::gas(&chain, key).await,
     };
-    Ok([Diagnosis::made("chain", Ok(text), remedy), gas])
+    Ok([Diagnosis::ran("chain", Ok(text), remedy), gas])
 }

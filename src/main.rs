@@ -30,7 +30,7 @@ use gpumart_net::{Home, Network};
 use gpumart_payments::Endpoints;
 use libp2p::Multiaddr;
 
-use crate::report::{Report, Side};
+use crate::report::{ReportFlags, Side};
 
 #[cfg(feature = "provider")]
 use crate::provide::ProvideCommand;
@@ -92,13 +92,13 @@ enum Command {
     Verify(Verify),
     Wallet(WalletCommand),
     /// Sum what your leases have cost
-    Costs(Report),
+    Costs(ReportFlags),
     Mcp(Mcp),
     #[cfg(feature = "provider")]
     Provide(Box<ProvideCommand>),
     #[cfg(feature = "provider")]
     /// Sum what this home's provider has earned, and its gas
-    Earnings(Report),
+    Earnings(ReportFlags),
     #[cfg(feature = "provider")]
     Doctor(doctor::Doctor),
     Node(node::NodeCommand),
@@ -274,6 +274,6 @@ fn context(
         .rev()
         .filter(|peer| !peer.is_empty())
         .try_for_each(|peer| network.add_peer(peer.clone()))?;
-    network.enter(&home)?;
+    network.attach_home(&home)?;
     Ok(Context { network, network_file: std::path::absolute(file)?, home, json })
 }

@@ -20,7 +20,7 @@ use gpumart_protocol::Label;
 use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde_json::json;
 
-use crate::{daemon::shell_word, node::DEFAULT_PORT};
+use crate::{daemon::shell_quote, node::DEFAULT_PORT};
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum NetworkCommand {
@@ -134,7 +134,7 @@ impl Init {
         });
         let mut network = Network::new(id, local);
         network.chain = spec;
-        network.owner = private.then(|| Members::found(home, &network.id)).transpose()?;
+        network.owner = private.then(|| Members::create_owner(home, &network.id)).transpose()?;
         let any = (Ipv4Addr::LOCALHOST, 0);
         let [tcp, udp] = match local {
             true => [TcpListener::bind(any)?.local_addr()?, UdpSocket::bind(any)?.local_addr()?]
@@ -152,13 +152,14 @@ impl Init {
         if !local && ip.iter().all(IpAddr::is_loopback) {
             note("Only this machine can join, until `peers` has its public address: see --ip.");
         }
-        let flag = if is_own { String::new() } else { format!(" --network {}", shell_word(&file)) };
+        let flag =
+            if is_own { String::new() } else { format!(" --network {}", shell_quote(&file)) };
         let next = match private {
             true => "let others in with `gpumart network invite`",
             false => "give others the file",
         };
         note(&format!("Start the first node with `gpumart node{flag}`, and {next}."));
-        network.enter(home)?;
+        network.attach_home(home)?;
         if let Some(members) = network.members()? {
             let key = members.owner_key_file();
             note(&format!("The owner's key is {}: keep a copy of it.", key.display()));

@@ -40,7 +40,7 @@ impl NodeCommand {
         let mut listener = Listener::bind(&self.http, network).await?;
         listener.public_url = self.public_url;
         let id = Node::id_of(home)?;
-        let own = network.first_nodes().into_iter().find(|node| node.peer == id);
+        let own = network.bootstrap_nodes().into_iter().find(|node| node.peer == id);
         let listen = match own.filter(|_| network.loopback_only) {
             _ if !self.listen.is_empty() => self.listen,
             // On a loopback network, a first node must listen where the network file says.
@@ -53,8 +53,8 @@ impl NodeCommand {
 
         let line =
             json!({ "peer_id": node.peer_id(), "http": http, "addresses": node.addresses() });
-        let words = format!("This node of {} has its explorer at {http}/", network.id);
-        daemon::ready(&line, &words, *json)?.await;
+        let banner = format!("This node of {} has its explorer at {http}/", network.id);
+        daemon::ready(&line, &banner, *json)?.await;
         node.stop().await;
         Ok(())
     }

@@ -19,7 +19,7 @@ use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
 
-pub(crate) use self::containers::ContainerFlags;
+pub(crate) use self::containers::EngineFlags;
 use crate::daemon;
 
 pub(crate) const DEFAULT_PORT: u16 = 7421;
@@ -105,7 +105,7 @@ pub(crate) struct Provide {
     #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
     refuse_payer: Vec<Address>,
     #[command(flatten)]
-    containers: ContainerFlags,
+    containers: EngineFlags,
     #[command(flatten)]
     kubernetes: kubernetes::KubernetesFlags,
 }
@@ -114,17 +114,17 @@ impl Provide {
     pub(crate) async fn run(self, context: &Context) -> anyhow::Result<()> {
         let (provider, [http, metrics]) = self.start(&context.home, &context.network).await?;
         let pay_to = provider.pay_to().to_string();
-        let mut words = match context.network.is_chainless() {
+        let mut banner = match context.network.is_chainless() {
             true => "Prices are only counted. ".to_owned(),
             false => format!("Payments go to {pay_to}. "),
         };
-        words += &summary(&provider);
+        banner += &summary(&provider);
         let Host { runtimes, internet, .. } = provider.host();
         let names: Vec<&str> = runtimes.iter().map(|runtime| &**runtime).collect();
         let reach = if internet { "Containers reach" } else { "No job reaches" };
-        words += &format!("\nRuntimes: {}. {reach} the internet.", names.join(", "));
+        banner += &format!("\nRuntimes: {}. {reach} the internet.", names.join(", "));
         let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http, "metrics": metrics, "runtimes": runtimes });
-        daemon::ready(&line, &words, context.json)?.await;
+        daemon::ready(&line, &banner, context.json)?.await;
         provider.stop().await;
         Ok(())
     }
@@ -135,16 +135,16 @@ impl Provide {
         home: &Home,
         network: &Network,
     ) -> anyhow::Result<(Provider, [Option<String>; 2])> {
-        let supply = if self.kubernetes.is_chosen() {
+        let supply = if self.kubernetes.is_enabled() {
             Supply::Cluster(
-                self.kubernetes.choose(self.containers.for_pods(network.loopback_only)?),
+                self.kubernetes.config(self.containers.for_pods(network.loopback_only)?),
             )
         } else {
             let inventory = match self.simulate.is_empty() {
                 true => Inventory::from_nvml()?,
                 false => Inventory::simulated(&self.simulate, self.mig)?,
             };
-            let containers = self.containers.choose(!self.simulate.is_empty(), Some(network))?;
+            let containers = self.containers.config(!self.simulate.is_empty(), Some(network))?;
             Supply::Cards(inventory.keep(&self.keep)?.sell_in_use(&self.sell_in_use)?, containers)
         };
         let mut listener = match &self.http {

@@ -14,7 +14,7 @@ use gpumart_protocol::{Label, Usdc};
 use serde_json::{Map, Value, json};
 
 #[derive(Debug, Args)]
-pub(crate) struct Report {
+pub(crate) struct ReportFlags {
     /// What to sum by: day, gpu, provider (in earnings: payer), team, member, label or label:KEY
     #[arg(long, value_name = "KEY,…", value_delimiter = ',', default_value = "day")]
     by: Vec<Key>,
@@ -128,7 +128,7 @@ fn text((_, value): &(String, Value)) -> String {
 }
 
 /// Prefixes a quote to a cell that a spreadsheet would otherwise run as a formula.
-fn defuse(cell: String) -> String {
+fn escape_formula(cell: String) -> String {
     if cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) {
         format!("'{cell}")
     } else {
@@ -136,7 +136,7 @@ fn defuse(cell: String) -> String {
     }
 }
 
-impl Report {
+impl ReportFlags {
     pub(crate) fn print(&self, leases: &[Statement], side: Side, json: bool) -> anyhow::Result<()> {
         if side == Side::Provider
             && (!self.label.is_empty()
@@ -184,7 +184,7 @@ impl Report {
             .quote_style(csv::QuoteStyle::NonNumeric)
             .from_writer(Vec::new());
         for line in [head.collect()].into_iter().chain(lines) {
-            csv.write_record(line.into_iter().map(defuse))?;
+            csv.write_record(line.into_iter().map(escape_formula))?;
         }
         print(String::from_utf8(csv.into_inner()?)?.trim_end())
     }

@@ -16,7 +16,7 @@ use anyhow::{Context, ensure};
 use gpumart_protocol::{B256, PeerKey, printable};
 use serde::Serialize;
 
-use self::{chain::CertChain, spdm::Report};
+use self::{chain::CertChain, spdm::SpdmReport};
 
 /// The trusted root certificates, pinned by the SHA-256 of their DER.
 #[derive(Debug, Clone, Copy)]
@@ -87,7 +87,7 @@ pub struct Check {
 
 impl Check {
     /// Records a check that ran, and passed or failed.
-    pub fn made(name: &'static str, found: anyhow::Result<String>) -> Self {
+    pub fn ran(name: &'static str, found: anyhow::Result<String>) -> Self {
         let (result, detail) = match found {
             Ok(detail) => (CheckOutcome::Passed, detail),
             Err(error) => (CheckOutcome::Failed, format!("{error:#}")),
@@ -96,7 +96,7 @@ impl Check {
     }
 
     /// Records a check that was skipped.
-    pub fn not_made(name: &'static str, why: &str) -> Self {
+    pub fn skipped(name: &'static str, why: &str) -> Self {
         Self { name, result: CheckOutcome::NotMade, detail: printable(why) }
     }
 }
@@ -129,40 +129,40 @@ pub fn nonce_for(provider: PeerKey, salt: B256) -> B256 {
 }
 
 /// Runs every check that the inputs allow, as of the Unix time `at`.
-pub fn verify(exhibit: &ReportBundle<'_>, roots: &Roots, at: u64) -> Verification {
-    let (report, chain) = (Report::parse(exhibit.report), CertChain::from_pem(exhibit.chain));
+pub fn verify(bundle: &ReportBundle<'_>, roots: &Roots, at: u64) -> Verification {
+    let (report, chain) = (SpdmReport::parse(bundle.report), CertChain::from_pem(bundle.chain));
     let trusted = chain.as_ref().map_err(clone_error).and_then(|chain| {
         chain.require_length(chain::DEVICE_LENGTH)?;
         chain.verify(roots.device, at).map(|()| chain)
     });
     let (read, both) = (report.as_ref().ok(), report.as_ref().ok().zip(chain.as_ref().ok()));
     let check = |name, found: Option<anyhow::Result<String>>, lacking| match found {
-        Some(found) => Check::made(name, found),
-        None => Check::not_made(name, lacking),
+        Some(found) => Check::ran(name, found),
+        None => Check::skipped(name, lacking),
     };
     let (no_report, no_pair) =
         ("the report cannot be read", "the report or the chain cannot be read");
 
     let mut checks = vec![
-        Check::made("format", report.as_ref().map(Report::describe).map_err(clone_error)),
-        check("nonce", read.map(|report| check_nonce(report, exhibit.nonce)), no_report),
-        Check::made("chain", trusted.as_ref().map(|chain| chain.describe()).map_err(clone_error)),
+        Check::ran("format", report.as_ref().map(SpdmReport::describe).map_err(clone_error)),
+        check("nonce", read.map(|report| check_nonce(report, bundle.nonce)), no_report),
+        Check::ran("chain", trusted.as_ref().map(|chain| chain.describe()).map_err(clone_error)),
         check("signature", both.map(|(report, chain)| check_signature(report, chain)), no_pair),
         check("fwid", both.map(|(report, chain)| check_fwid(report, chain)), no_pair),
     ];
-    if exhibit.manifests.is_empty() {
-        let unmade = |name| Check::not_made(name, "no reference manifest was supplied");
-        checks.extend(["manifests", "measurements"].map(unmade));
+    if bundle.manifests.is_empty() {
+        let skipped = |name| Check::skipped(name, "no reference manifest was supplied");
+        checks.extend(["manifests", "measurements"].map(skipped));
     } else {
-        let manifests = manifest::open_all(exhibit.manifests, roots.manifest, at);
+        let manifests = manifest::open_all(bundle.manifests, roots.manifest, at);
         let compared = read.zip(manifests.as_ref().ok()).map(|(it, to)| manifest::compare(it, to));
-        checks.push(Check::made("manifests", manifests.map(|all| manifest::describe(&all))));
+        checks.push(Check::ran("manifests", manifests.map(|all| manifest::describe(&all))));
         checks.push(check("measurements", compared, "it needs a report and valid manifests"));
     }
-    checks.push(match (exhibit.revocations, &trusted) {
-        ([], _) => Check::not_made("revocation", "no OCSP answer was supplied"),
-        (_, Err(_)) => Check::not_made("revocation", "the chain is not valid"),
-        (answers, Ok(chain)) => Check::made("revocation", ocsp::check(chain, answers, at)),
+    checks.push(match (bundle.revocations, &trusted) {
+        ([], _) => Check::skipped("revocation", "no OCSP answer was supplied"),
+        (_, Err(_)) => Check::skipped("revocation", "the chain is not valid"),
+        (answers, Ok(chain)) => Check::ran("revocation", ocsp::check(chain, answers, at)),
     });
 
     let ok = checks.iter().all(|check| check.result != CheckOutcome::Failed);
@@ -179,13 +179,13 @@ fn clone_error(error: &anyhow::Error) -> anyhow::Error {
     anyhow::anyhow!("{error:#}")
 }
 
-fn check_nonce(report: &Report<'_>, asked: B256) -> anyhow::Result<String> {
+fn check_nonce(report: &SpdmReport<'_>, asked: B256) -> anyhow::Result<String> {
     let answered = hex::encode(report.nonce);
     ensure!(report.nonce == asked.as_slice(), "the report answers another nonce: {answered}");
     Ok("the report answers this nonce".to_owned())
 }
 
-fn check_signature(report: &Report<'_>, chain: &CertChain) -> anyhow::Result<String> {
+fn check_signature(report: &SpdmReport<'_>, chain: &CertChain) -> anyhow::Result<String> {
     ensure!(
         chain.leaf_has_signed(report.signed, report.signature),
         "the chain's leaf did not sign these bytes: the report is changed, or is another chip's"
@@ -193,7 +193,7 @@ fn check_signature(report: &Report<'_>, chain: &CertChain) -> anyhow::Result<Str
     Ok("the chain's leaf signed the report".to_owned())
 }
 
-fn check_fwid(report: &Report<'_>, chain: &CertChain) -> anyhow::Result<String> {
+fn check_fwid(report: &SpdmReport<'_>, chain: &CertChain) -> anyhow::Result<String> {
     let reported = report.field(spdm::FWID).context("the report names no firmware")?;
     ensure!(reported == chain.fwid()?, "the report and the leaf name different firmware");
     Ok("the report and the leaf name the same firmware".to_owned())

@@ -47,10 +47,10 @@ pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     table.trim_fmt()
 }
 
-/// Like [`table`], but drops the `spare` columns in order until the table fits the terminal.
-pub(crate) fn fitted_table(mut rows: Vec<Vec<String>>, spare: &[&str]) -> String {
+/// Like [`table`], but drops the `optional` columns in order until the table fits the terminal.
+pub(crate) fn fitted_table(mut rows: Vec<Vec<String>>, optional: &[&str]) -> String {
     let room = terminal_columns().unwrap_or(usize::MAX);
-    for head in spare {
+    for head in optional {
         let is_wide = table(rows.clone()).lines().any(|line| line.chars().count() > room);
         if let Some(at) = rows[0].iter().position(|it| is_wide && it == head) {
             rows.iter_mut().for_each(|row| drop(row.remove(at)));
@@ -65,7 +65,7 @@ fn terminal_columns() -> Option<usize> {
 }
 
 /// Formats each name and its value as an indented line.
-pub fn facts<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+pub fn fields<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let lines: Vec<_> =
         rows.into_iter().map(|(name, value)| format!("  {name:<10} {value}")).collect();
     lines.join("\n")

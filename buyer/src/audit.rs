@@ -41,7 +41,7 @@ pub(crate) struct Auditor<'a> {
     pub(crate) buyer: &'a Buyer,
     pub(crate) verifier: Identity,
     pub(crate) budget: Budget,
-    pub(crate) life_s: u64,
+    pub(crate) ttl_s: u64,
     events: Events,
     stopper: Stopper,
 }
@@ -151,11 +151,11 @@ impl Auditor<'_> {
         earlier: Option<Signed<Verdict>>,
     ) -> anyhow::Result<Audited> {
         let words = |error: anyhow::Error| Some(printable(&format!("{error:#}")));
-        let own_word = || leases.iter().map(Rented::own_word).collect();
+        let claimed = || leases.iter().map(Rented::claimed).collect();
         let (findings, failure, unanswered): (Vec<_>, _, _) = match examined {
             Ok(findings) => (findings, None, None),
-            Err(error) if error.is::<Inconclusive>() => (own_word(), None, words(error)),
-            Err(error) => (own_word(), words(error), None),
+            Err(error) if error.is::<Inconclusive>() => (claimed(), None, words(error)),
+            Err(error) => (claimed(), words(error), None),
         };
         // A host must not clear a failure by refusing the checks or by hiding the bad card, nor
         // lose a pass because fewer of its cards are free.
@@ -170,14 +170,14 @@ impl Auditor<'_> {
         let verdict = Verdict {
             sequence: clock::now_ms(),
             issued_at: clock::now(),
-            expires_at: clock::now() + self.life_s,
+            expires_at: clock::now() + self.ttl_s,
             provider: host.signer(),
             host: host.host.name.clone(),
             findings: merge(findings),
             failure,
         };
         let verdict = Signed::sign(&verdict, &self.buyer.network().id, &self.verifier)?;
-        node_client::file(&self.buyer.market.peer, &verdict)
+        node_client::post_verdict(&self.buyer.market.peer, &verdict)
             .await
             .context("cannot publish the verdict")?;
         Ok(Audited { verdict, unanswered, is_earlier: false, charged: Usdc::ZERO })

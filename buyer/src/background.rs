@@ -62,7 +62,7 @@ pub struct Detached {
 impl Buyer {
     /// Starts a background process that pays for a lease, unless one is already paying.
     pub async fn detach(&self, lease: &str) -> Result<Detached, Error> {
-        Ok(keep_paying(self, &self.reach(lease).await?.0)?)
+        Ok(keep_paying(self, &self.connect(lease).await?.0)?)
     }
 
     /// Pays for a lease until it is settled. This is what the background process runs.

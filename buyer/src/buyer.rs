@@ -72,7 +72,7 @@ impl MarketClient {
 async fn listen_for_revocations(peer: Peer) {
     while peer.network().owner.is_some() {
         tokio::time::sleep(REVOCATIONS_EVERY).await;
-        let _ = gpumart_net::revocations::trade_revocations(&peer).await;
+        let _ = gpumart_net::revocations::sync_revocations(&peer).await;
     }
 }
 

@@ -195,11 +195,11 @@ pub async fn within<T>(
 }
 
 /// Retries an idempotent call until the provider answers, even with an error, or time runs out.
-pub async fn retry<T, F>(patience: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
+pub async fn retry<T, F>(limit: Duration, call: impl Fn() -> F) -> anyhow::Result<T>
 where
     F: Future<Output = anyhow::Result<T>>,
 {
-    let (deadline, mut failures) = (Instant::now() + patience, 0);
+    let (deadline, mut failures) = (Instant::now() + limit, 0);
     loop {
         match call().await {
             Err(error) if !error.is::<ApiError>() && Instant::now() < deadline => {

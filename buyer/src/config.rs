@@ -24,7 +24,7 @@ impl Config {
     /// Reads a network file. `home` defaults to the one that the `gpumart` command uses.
     pub fn load(network_file: &Path, home: Option<PathBuf>) -> Result<Self, Error> {
         let (home, mut network) = (Home::new(home)?, Network::load(network_file)?);
-        network.enter(&home)?;
+        network.attach_home(&home)?;
         let network_file =
             std::path::absolute(network_file).context("cannot find the network file")?;
         Ok(Self { home, network, network_file, executable: None })

@@ -22,7 +22,7 @@ use crate::{
 const NOT_COPIED: &str = "links that lead outside, special files or odd names";
 
 #[derive(Debug, PartialEq, Eq)]
-struct There<'a> {
+struct RemotePath<'a> {
     lease: &'a str,
     /// `None` for the folder itself.
     path: Option<WorkPath>,
@@ -31,7 +31,7 @@ struct There<'a> {
     is_contents: bool,
 }
 
-impl<'a> There<'a> {
+impl<'a> RemotePath<'a> {
     /// Returns `None` for a local path. As with scp, one that has a colon is written `./NAME`.
     fn parse(text: &'a str) -> anyhow::Result<Option<Self>> {
         let parts =
@@ -83,10 +83,10 @@ impl Buyer {
 
     async fn copy_paths(&self, paths: &[String], events: Events) -> anyhow::Result<Copied> {
         let (target, sources) = paths.split_last().context("there is no destination")?;
-        let parsed = sources.iter().map(|source| There::parse(source));
-        let from: Vec<There<'_>> =
+        let parsed = sources.iter().map(|source| RemotePath::parse(source));
+        let from: Vec<RemotePath<'_>> =
             parsed.filter_map(Result::transpose).collect::<Result<_, _>>()?;
-        let to = There::parse(target)?;
+        let to = RemotePath::parse(target)?;
         let wanted = match (&to, &from[..]) {
             (Some(to), []) => to.lease,
             (None, [first, ..])
@@ -98,7 +98,7 @@ impl Buyer {
                 "copy from here to one lease, or from one lease to here: name it as LEASE:PATH"
             ),
         };
-        let (lease, session) = self.reach(wanted).await?;
+        let (lease, session) = self.connect(wanted).await?;
         let terms = self.terms(&lease)?;
         let digest = short_hash(&format!("{:?}{:?}", std::env::current_dir()?, paths));
         let copy = Copier {
@@ -123,7 +123,7 @@ impl Buyer {
 }
 
 /// The numbers of files, bytes and refused entries.
-type Counts = (usize, u64, usize);
+type Totals = (usize, u64, usize);
 
 struct Copier<'a> {
     remote: Remote<'a>,
@@ -144,7 +144,7 @@ impl Copier<'_> {
         Ok(is_there && !(source_is_folder && self.renames.exists()))
     }
 
-    async fn up(&self, sources: &[String], to: &There<'_>) -> anyhow::Result<Counts> {
+    async fn up(&self, sources: &[String], to: &RemotePath<'_>) -> anyhow::Result<Totals> {
         let (mut scan, mut present) =
             (Scan::new(&self.session.buyer.config.home, Vec::new(), Vec::new()), Vec::new());
         let exists_as_folder = !to.is_folder
@@ -172,7 +172,7 @@ impl Copier<'_> {
             present
                 .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
         }
-        check_apart(
+        check_distinct(
             scan.uploads
                 .iter()
                 .filter(|it| it.entry.kind != FileKind::Folder)
@@ -189,7 +189,7 @@ impl Copier<'_> {
             .for_each(|(topic, text)| self.events.notice(topic, text));
         let bar = self.events.begin_transfer(Stage::Uploading, amount(files, bytes), bytes);
         let sent = self.remote.upload(&scan.uploads, &manifest(present), &bar).await?;
-        self.session.keep_copied(scan.uploads.iter().filter_map(
+        self.session.save_copied(scan.uploads.iter().filter_map(
             |upload| match &upload.content {
                 Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
                 Content::Memory(_) => None,
@@ -198,10 +198,10 @@ impl Copier<'_> {
         Ok((files, bytes, scan.refused.len() + scan.withheld.len()))
     }
 
-    async fn down(&self, sources: &[There<'_>], target: &Path) -> anyhow::Result<Counts> {
+    async fn down(&self, sources: &[RemotePath<'_>], target: &Path) -> anyhow::Result<Totals> {
         let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
         let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
-        for There { path, is_contents, .. } in sources {
+        for RemotePath { path, is_contents, .. } in sources {
             let listing = self.remote.list(path.as_ref()).await?;
             let listing = listing.with_context(|| {
                 format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
@@ -244,7 +244,7 @@ impl Copier<'_> {
             refused = omitted.saturating_add(refused);
         }
         let files = || wanted.iter().filter(|it| it.file.kind != FileKind::Folder);
-        check_apart(files().map(|download| &*download.to))?;
+        check_distinct(files().map(|download| &*download.to))?;
         ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {NOT_COPIED}");
         let (files, bytes) = (files().count(), Download::total_bytes(&wanted));
         let bar = self.events.begin_transfer(Stage::Fetching, amount(files, bytes), bytes);
@@ -253,7 +253,7 @@ impl Copier<'_> {
     }
 }
 
-fn check_apart<'a>(mut places: impl Iterator<Item = &'a Path>) -> anyhow::Result<()> {
+fn check_distinct<'a>(mut places: impl Iterator<Item = &'a Path>) -> anyhow::Result<()> {
     let mut taken = std::collections::HashSet::new();
     match places.find(|place| !taken.insert(*place)) {
         Some(place) => bail!("two files would both be copied to {}", place.display()),
@@ -268,13 +268,15 @@ mod tests {
     #[test]
     fn a_leases_side_stays_in_its_work_folder() {
         let read = |text| {
-            There::parse(text).unwrap().map(|it| (it.path.map(|p| p.to_string()), it.is_folder))
+            RemotePath::parse(text)
+                .unwrap()
+                .map(|it| (it.path.map(|p| p.to_string()), it.is_folder))
         };
         assert_eq!(read("box:"), Some((None, true)));
         assert_eq!(read("box:./a//b/"), Some((Some("a/b".into()), true)));
         assert_eq!([read("./a:b"), read("plain")], [None, None]);
         for text in ["box:/etc/passwd", "box:~/x", "box:../x", "box:a/../../x"] {
-            assert!(There::parse(text).is_err(), "{text}");
+            assert!(RemotePath::parse(text).is_err(), "{text}");
         }
     }
 }

@@ -79,7 +79,7 @@ pub(crate) async fn examine(
             Evidence::Reported if chips.is_empty() => Level::Challenged,
             Evidence::Reported => Level::Attested,
         };
-        Finding { level, gops: rates.operations / 1_000_000_000, chips, ..rented.own_word() }
+        Finding { level, gops: rates.operations / 1_000_000_000, chips, ..rented.claimed() }
     };
     Ok(leases.iter().zip(chips.into_iter().zip(rates)).map(finding).collect())
 }
@@ -143,13 +143,13 @@ struct Tunnel<T> {
 }
 
 impl<T: Duplex> ProverLink for Tunnel<T> {
-    fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
+    fn call(&mut self, request: &Request, limit: Duration) -> anyhow::Result<Option<Reply>> {
         let exchange = async {
             self.lines.send(serde_json::to_string(request)?).await?;
             let line = self.lines.next().await.ok_or_else(|| anyhow!("the prover hung up"))??;
             Ok(serde_json::from_str(&line)?)
         };
-        self.runtime.block_on(async { timeout(patience, exchange).await }).ok().transpose()
+        self.runtime.block_on(async { timeout(limit, exchange).await }).ok().transpose()
     }
 
     fn now(&self) -> Duration {

@@ -27,7 +27,7 @@ use axum::{body::Bytes, http::Method};
 use futures::StreamExt;
 use gpumart_net::http::{
     ApiError,
-    transfer::{HASH_BYTES, Part},
+    transfer::{FileRange, HASH_BYTES},
 };
 use gpumart_protocol::{
     B256, Limits, WorkPath,
@@ -40,7 +40,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub(crate) use self::{
     download::{Download, Saved},
-    placing::{EarlierOutput, Existing, History, is_log, local_target},
+    placing::{EarlierOutput, Existing, FileHistory, is_log, local_target},
     scan::{Content, Scan, Upload},
 };
 use crate::{
@@ -56,7 +56,7 @@ const ALL_BUFFERS_BYTES: u32 = 8 << 20;
 /// How long those buffers take to drain at 500 kbit/s. A sender sees no progress meanwhile.
 const DRAIN_TIME: Duration = Duration::from_secs(135);
 /// How long a transfer is retried while it makes no progress.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Large enough for a full page of files with the longest paths.
 const MAX_LIST_BYTES: usize = 32 << 20;
 /// The limit on the total length of all paths in a listing.
@@ -133,7 +133,7 @@ impl<'a> Remote<'a> {
     }
 
     /// Waits until a file of this size can be transferred without starving the others.
-    async fn turn(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
+    async fn reserve_buffer(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
         self.buffers.acquire_many(bytes.min(STREAM_BUFFER_BYTES.into()) as u32).await.ok()
     }
 
@@ -144,7 +144,8 @@ impl<'a> Remote<'a> {
         // A transfer that starts at the end of the file returns only its hash.
         let route = format!("/transfers/{}?offset={}", escaped(&file.path), file.bytes);
         let body = self.client.call(Method::GET, &route, Bytes::new()).await.ok()?.into_body();
-        let timeout = Part { offset: file.bytes, end: file.bytes, checked: true }.patience();
+        let timeout =
+            FileRange { offset: file.bytes, end: file.bytes, checked: true }.start_timeout();
         let hash =
             tokio::time::timeout(timeout, axum::body::to_bytes(body, HASH_BYTES as usize)).await;
         B256::try_from(&hash.ok()?.ok()?[..]).ok()
@@ -171,7 +172,7 @@ impl<'a> Remote<'a> {
             }
             Ok(body)
         };
-        serde_json::from_slice(&retry(TRANSFER_PATIENCE, get).await?).map_err(|error| {
+        serde_json::from_slice(&retry(TRANSFER_TIMEOUT, get).await?).map_err(|error| {
             anyhow!("the provider's list of files is invalid: {}", printable(&error.to_string()))
         })
     }
@@ -242,26 +243,26 @@ impl<'a> Remote<'a> {
 }
 
 #[derive(Clone)]
-struct Progress {
+struct FileProgress {
     bar: ByteCounter,
     reached: Arc<AtomicU64>,
     /// Counts every advance, even over bytes that an earlier attempt already sent.
     steps: Arc<AtomicU64>,
 }
 
-impl Progress {
+impl FileProgress {
     fn of(bar: &ByteCounter) -> Self {
         Self { bar: bar.clone(), reached: Arc::default(), steps: Arc::default() }
     }
 
-    fn reach(&self, position: u64) {
+    fn advance_to(&self, position: u64) {
         self.steps.fetch_add(1, Ordering::Relaxed);
         self.bar.inc(position.saturating_sub(self.reached.fetch_max(position, Ordering::Relaxed)));
     }
 
     /// Retries an interrupted transfer for as long as it makes progress. A partial file that does
     /// not match the source has been deleted by then, so the transfer starts over, but only once.
-    async fn persist<T, F>(
+    async fn retry_transfer<T, F>(
         &self,
         is_mismatch: impl Fn(&anyhow::Error) -> bool,
         attempt: impl Fn(bool) -> F,
@@ -270,7 +271,7 @@ impl Progress {
         F: Future<Output = anyhow::Result<T>>,
     {
         let (mut mismatches, mut best, mut is_first) = (0, 0, true);
-        let mut deadline = tokio::time::Instant::now() + TRANSFER_PATIENCE;
+        let mut deadline = tokio::time::Instant::now() + TRANSFER_TIMEOUT;
         loop {
             let error = match attempt(std::mem::take(&mut is_first)).await {
                 Ok(done) => return Ok(done),
@@ -279,11 +280,11 @@ impl Progress {
             let (now, reached) =
                 (tokio::time::Instant::now(), self.reached.load(Ordering::Relaxed));
             if reached > best {
-                (best, deadline) = (reached, now + TRANSFER_PATIENCE);
+                (best, deadline) = (reached, now + TRANSFER_TIMEOUT);
             }
             if is_mismatch(&error) {
                 mismatches += 1;
-            } else if error.is::<ApiError>() || error.is::<Final>() {
+            } else if error.is::<ApiError>() || error.is::<Fatal>() {
                 return Err(error);
             }
             if mismatches > 1 || now > deadline {
@@ -297,8 +298,8 @@ impl Progress {
 /// Marks an error that a retry would not fix.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Final(String);
+struct Fatal(String);
 
-fn unreadable(error: std::io::Error) -> Final {
-    Final(error.to_string())
+fn unreadable(error: std::io::Error) -> Fatal {
+    Fatal(error.to_string())
 }

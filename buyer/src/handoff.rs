@@ -56,7 +56,7 @@ pub async fn import_handoff(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseI
     let id = channel.lease();
     if buyer.ledger.get::<RentalRecord>(id).await?.is_none() {
         let lease = LedgerEntry { opened_at, channel, record, settled: None };
-        Session::new(buyer, &lease)?.keep_uploaded(&manifest(uploaded), None)?;
+        Session::new(buyer, &lease)?.save_uploaded(&manifest(uploaded), None)?;
         buyer.ledger.write(&lease, None).await?;
     }
     Ok(id)

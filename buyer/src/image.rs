@@ -61,13 +61,13 @@ fn default_name(
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Needs {
+pub(crate) struct ImageNeeds {
     /// Query conditions, each with its reason.
     pub(crate) conditions: Vec<(String, String)>,
     pub(crate) bytes: Option<u64>,
 }
 
-impl Needs {
+impl ImageNeeds {
     /// Falls back on the image's tag if the registry does not answer, since a host may reach it.
     pub(crate) async fn of(image: &Image, login: Option<&Login>, home: &Home) -> Self {
         let cache = home.path().join("buyer/images");
@@ -163,7 +163,7 @@ mod tests {
         let archs = Vec::from_iter(archs.iter().map(ToString::to_string));
         let info = ImageInfo { digest, arch, bytes, archs, config: json!({ "Env": env }) };
         let needs =
-            Needs::read(&name.parse().unwrap(), Some(&info).filter(|it| !it.archs.is_empty()));
+            ImageNeeds::read(&name.parse().unwrap(), Some(&info).filter(|it| !it.archs.is_empty()));
         let text = Vec::from_iter(needs.conditions.into_iter().map(|(it, _)| it)).join(" ");
         text.parse::<gpumart_market::Query>().unwrap();
         text

@@ -37,7 +37,7 @@ use crate::{
     client::RESTART_TIMEOUT,
     error::ErrorKind,
     event::Events,
-    files::{History, Scan},
+    files::{FileHistory, Scan},
     handle::{Handle, Stopper},
     handoff,
     ports::Ports,
@@ -71,7 +71,7 @@ impl Buyer {
     pub fn attach(self: &Arc<Self>, lease: String, out: Option<PathBuf>) -> Handle<Finished> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
-            let (lease, session) = buyer.reach(&lease).await?;
+            let (lease, session) = buyer.connect(&lease).await?;
             background::keep_paying(&buyer, &lease)?;
             let print = async |frame| events.output(frame).await;
             tokio::select! {
@@ -79,7 +79,7 @@ impl Buyer {
             () = stopper.stopped() => return Err(ErrorKind::Stopped.because("the lease runs on")),
             }
             let terms = buyer.terms(&lease)?;
-            conclude(&session, &terms, (out.as_deref(), &History::default()), &events).await
+            conclude(&session, &terms, (out.as_deref(), &FileHistory::default()), &events).await
         })
     }
 }
@@ -102,7 +102,7 @@ struct JobRun<'a> {
     has_piped: Cell<bool>,
     /// The lease whose work folder is to be taken over, and whose host must therefore be rented.
     earlier: Option<ResumeSource>,
-    history: History,
+    history: FileHistory,
     past: PastLeases,
     /// The wallet's balance before the newest lease.
     free: Usdc,

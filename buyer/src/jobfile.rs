@@ -22,7 +22,7 @@ use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
 pub(crate) use self::mounts::{MOUNTS, SKY_WORKDIR};
-use self::yaml::Node;
+use self::yaml::Yaml;
 
 const MAX_BYTES: u64 = 1 << 20;
 /// Each choice of GPU costs one query to the nodes.
@@ -36,7 +36,7 @@ pub(crate) type Variables = BTreeMap<String, Option<String>>;
 pub(crate) struct JobFile {
     pub(crate) name: Option<Label>,
     /// Alternative GPUs. If there are none, any one card will do.
-    pub(crate) gpus: Vec<Gpu>,
+    pub(crate) gpus: Vec<GpuSpec>,
     /// Whether the first alternative on offer is preferred to the cheapest.
     pub(crate) ordered: bool,
     pub(crate) nodes: Option<u32>,
@@ -74,7 +74,7 @@ pub(crate) struct JobFile {
 
 /// A request for a number of whole cards.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Gpu {
+pub(crate) struct GpuSpec {
     /// The model in upper case, or `None` for any.
     pub(crate) model: Option<String>,
     /// `SXM` or `PCIE`.
@@ -116,7 +116,7 @@ impl JobFile {
     fn parse(text: &str) -> anyhow::Result<Self> {
         let (root, mut file) = (yaml::parse(text)?, Self::default());
         let is_akash =
-            |(key, _): &(String, Node)| matches!(&**key, "services" | "profiles" | "deployment");
+            |(key, _): &(String, Yaml)| matches!(&**key, "services" | "profiles" | "deployment");
         match root.entries()?.iter().any(is_akash) {
             true => akash::read(&root, &mut file)?,
             false => skypilot::read(&root, &mut file)?,
@@ -165,15 +165,15 @@ impl JobFile {
         all
     }
 
-    fn warn(&mut self, node: Option<&Node>, why: &'static str) {
+    fn warn(&mut self, node: Option<&Yaml>, why: &'static str) {
         self.note(node, why, false);
     }
 
-    fn refuse(&mut self, node: Option<&Node>, why: &'static str) {
+    fn refuse(&mut self, node: Option<&Yaml>, why: &'static str) {
         self.note(node, why, true);
     }
 
-    fn note(&mut self, node: Option<&Node>, why: &'static str, refused: bool) {
+    fn note(&mut self, node: Option<&Yaml>, why: &'static str, refused: bool) {
         self.notes.extend(node.map(|node| FileNote {
             key: node.key.clone(),
             line: node.line,
@@ -182,13 +182,13 @@ impl JobFile {
         }));
     }
 
-    fn add_gpu(&mut self, gpu: Gpu) {
+    fn add_gpu(&mut self, gpu: GpuSpec) {
         if !self.gpus.contains(&gpu) {
             self.gpus.push(gpu);
         }
     }
 
-    fn add_port(&mut self, port: u16, node: &Node) -> anyhow::Result<()> {
+    fn add_port(&mut self, port: u16, node: &Yaml) -> anyhow::Result<()> {
         if !self.ports.contains(&port) {
             self.ports.push(port);
         }

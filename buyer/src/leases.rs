@@ -107,7 +107,7 @@ impl Buyer {
     pub fn logs(self: &Arc<Self>, lease: String, follow: bool) -> Handle<()> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
-            let (lease, session) = buyer.reach(&lease).await?;
+            let (lease, session) = buyer.connect(&lease).await?;
             let timeout =
                 if follow && lease.settled.is_none() { RESTART_TIMEOUT } else { SHORT_TIMEOUT };
             tokio::select! {
@@ -119,7 +119,7 @@ impl Buyer {
 
     /// Ends a lease, by its name or the start of its id, and returns its checked receipt.
     pub async fn end(&self, lease: &str) -> Result<Signed<Receipt>, Error> {
-        let (lease, session) = self.reach(lease).await?;
+        let (lease, session) = self.connect(lease).await?;
         if lease.record.receipt.is_none() {
             session.cancel()?;
             let unheard = || {

@@ -10,13 +10,13 @@ use tokio::time::{sleep, timeout};
 use crate::{buyer::MarketClient, measured, reputation, trust};
 
 /// Long enough for a bid to survive two lost renewals in a row.
-const BID_LIFE_S: u64 = 90;
+const BID_TTL_S: u64 = 90;
 /// How often a bidder renews and also searches, so that no node or flood of bids can starve it.
-const LOOK_EVERY: Duration = Duration::from_secs(25);
+const SEARCH_EVERY: Duration = Duration::from_secs(25);
 const PAUSE: Duration = Duration::from_millis(500);
-const CANCEL_PATIENCE: Duration = Duration::from_secs(3);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) async fn inform(
+pub(crate) async fn add_local_data(
     demands: &mut [Demand],
     home: &Home,
     network: &Network,
@@ -33,35 +33,35 @@ pub(crate) async fn inform(
 }
 
 /// Strips the provider record unless a filter needs it, since nodes could link bids by it.
-fn discreet(demand: &Demand) -> Demand {
-    let mut told = demand.clone();
+fn redact(demand: &Demand) -> Demand {
+    let mut sent = demand.clone();
     if !demand.query.tests_reliability() {
-        told.preferences.record.clear();
+        sent.preferences.record.clear();
     }
-    told
+    sent
 }
 
 impl MarketClient {
     /// Asks the nodes for a demand's best offers. The buyer's bad experiences are revealed only if
     /// a provider that failed is among the best, and so may be crowding out others.
-    pub(crate) async fn look(
+    pub(crate) async fn search(
         &self,
         demand: &Demand,
         most: usize,
     ) -> anyhow::Result<node_client::BidResults> {
-        let mut told = discreet(demand);
-        let found = node_client::bid(&self.peer, &self.identity, &told, most).await?;
+        let mut sent = redact(demand);
+        let found = node_client::bid(&self.peer, &self.identity, &sent, most).await?;
         let mut failures = demand.preferences.record.clone();
         failures.retain(|_, outcomes| outcomes.bad > 0);
         let best = found.book.matches(demand, most, clock::now());
         let may_hide = best.len() == most
-            && told.preferences.record.is_empty()
+            && sent.preferences.record.is_empty()
             && best.iter().any(|listing| failures.contains_key(&listing.announcement.signer()));
         if !may_hide {
             return Ok(found);
         }
-        told.preferences.record = failures;
-        node_client::bid(&self.peer, &self.identity, &told, most).await
+        sent.preferences.record = failures;
+        node_client::bid(&self.peer, &self.identity, &sent, most).await
     }
 
     fn standing(&self, demands: &[Demand]) -> anyhow::Result<Signed<StandingBid>> {
@@ -69,9 +69,9 @@ impl MarketClient {
         let bid = StandingBid {
             sequence: clock::now_ms(),
             issued_at: clock::now(),
-            expires_at: clock::now() + BID_LIFE_S,
+            expires_at: clock::now() + BID_TTL_S,
             trust: demands.clone().next().map(|demand| demand.trust.clone()).unwrap_or_default(),
-            wants: demands.map(|demand| discreet(demand).want()).collect(),
+            wants: demands.map(|demand| redact(demand).want()).collect(),
         };
         Ok(Signed::sign(&bid, &self.peer.network().id, &self.identity)?)
     }
@@ -82,27 +82,28 @@ impl MarketClient {
         let bid = self.standing(demands);
         let wait = async {
             loop {
-                let told = match &bid {
-                    Ok(bid) => node_client::stand(&self.peer, bid).await,
+                let answer = match &bid {
+                    Ok(bid) => node_client::post_standing_bid(&self.peer, bid).await,
                     Err(error) => Err(anyhow::anyhow!("{error}")),
                 };
-                match told {
+                match answer {
                     Ok(Some(provider)) => return provider,
                     Ok(None) => sleep(PAUSE).await,
                     Err(error) => {
                         tracing::warn!("no node holds the bid, so polling for offers: {error:#}");
-                        sleep(LOOK_EVERY).await;
+                        sleep(SEARCH_EVERY).await;
                     }
                 }
             }
         };
-        timeout(LOOK_EVERY, wait).await.ok()
+        timeout(SEARCH_EVERY, wait).await.ok()
     }
 
     /// Errors are ignored, since a bid that is not renewed expires soon.
     pub(crate) async fn cancel_bid(&self) {
         if let Ok(empty) = self.standing(&[]) {
-            let _ = timeout(CANCEL_PATIENCE, node_client::stand(&self.peer, &empty)).await;
+            let _ =
+                timeout(CANCEL_TIMEOUT, node_client::post_standing_bid(&self.peer, &empty)).await;
         }
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct SpeedsFile {
     version: u32,
     /// Keyed by the unit's name in lower case.
     #[serde(default)]
@@ -22,11 +22,11 @@ fn path(home: &Home) -> PathBuf {
     home.path().join("buyer/measured.json")
 }
 
-fn read(home: &Home) -> anyhow::Result<File> {
+fn read(home: &Home) -> anyhow::Result<SpeedsFile> {
     let read = || {
         let file = match fs::read(path(home)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                File { version: VERSION, units: BTreeMap::new() }
+                SpeedsFile { version: VERSION, units: BTreeMap::new() }
             }
             bytes => serde_json::from_slice(&bytes?)?,
         };

@@ -24,7 +24,7 @@ use crate::{
 const WAIT_S: u64 = 5;
 /// The minimum time between status requests, and between retries.
 const PAUSE: Duration = Duration::from_secs(1);
-const OPENING_PATIENCE_S: u64 = 10;
+const OPEN_TIMEOUT_S: u64 = 10;
 /// How long before a reservation begins its first minute is paid for.
 const RESERVED_LEAD_S: u64 = 15;
 
@@ -89,7 +89,7 @@ pub async fn reopen(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<Le
         match env.create(&lease.channel, &promise).await {
             Err(error)
                 if !is_final_answer(&error)
-                    && env.now() < *deadline.get_or_insert(env.now() + OPENING_PATIENCE_S) => {}
+                    && env.now() < *deadline.get_or_insert(env.now() + OPEN_TIMEOUT_S) => {}
             answer => break answer?,
         }
         env.sleep(PAUSE).await;

@@ -11,7 +11,7 @@ use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
-use self::quote::{Quoted, fitted_quote, knock, order, price};
+use self::quote::{Quoted, fitted_quote, order, ping, price};
 use crate::{
     background::PayerLock,
     budget::Budget,
@@ -79,7 +79,7 @@ impl Buyer {
 pub(crate) struct NotRented {
     faults: String,
     /// Whether a later try could work, as when a provider was sold out or unreachable.
-    pub(crate) may_pass: bool,
+    pub(crate) is_transient: bool,
 }
 
 /// A lease that is paid for, on terms that were checked.
@@ -93,12 +93,12 @@ pub(crate) struct Rented {
     pub(crate) was_waiting: bool,
     /// Whether a quota has shortened its job's time.
     pub(crate) is_capped: bool,
-    _turn: PayerLock,
+    _lock: PayerLock,
 }
 
 impl Rented {
     /// Describes the hardware as its provider claims it, with no checks.
-    pub(crate) fn own_word(&self) -> Finding {
+    pub(crate) fn claimed(&self) -> Finding {
         let Offer { gpu, slice, vram_mib, evidence, .. } = self.offer.clone();
         let (count, level) = (self.terms.count, evidence.into());
         Finding { gpu, slice, vram_mib, count, level, gops: 0, chips: Vec::new() }
@@ -115,7 +115,7 @@ pub(crate) async fn rent(
     stopper: &Stopper,
 ) -> anyhow::Result<Rented> {
     stopper.commit();
-    let (mut faults, may_pass) = (Vec::<(String, String)>::new(), Cell::new(false));
+    let (mut faults, is_transient) = (Vec::<(String, String)>::new(), Cell::new(false));
     // The last `slow` matches have been skipped once for being slow, and are not skipped again.
     let (mut left, mut slow) = (matches.to_vec(), 0);
     while let Some(&first) = left.first() {
@@ -127,9 +127,9 @@ pub(crate) async fn rent(
             let shorter = |most_s| self::order(listing, count, request, (funds, Some(most_s)));
             let answer = match at {
                 0 => fitted_quote(buyer, (listing, request), order, shorter).await.map(Some),
-                _ => knock(buyer, listing).await.map(|()| None),
+                _ => ping(buyer, listing).await.map(|()| None),
             };
-            answer.inspect_err(|_| may_pass.set(true))
+            answer.inspect_err(|_| is_transient.set(true))
         };
         let grace =
             |at: usize| match price(left[at].0, request) > price(first.0, request).share(5, 4) {
@@ -159,7 +159,7 @@ pub(crate) async fn rent(
         slow = (slow + passed.len()).min(left.len());
         let (Some(quoted), what) = (quoted, name(first, request)) else { continue };
         let attempt = async {
-            let short = |_: &_| may_pass.set(may_pass.get() || expects_refunds);
+            let short = |_: &_| is_transient.set(is_transient.get() || expects_refunds);
             let (deposit, words) =
                 first_deposit(buyer, &quoted, request, free).await.inspect_err(short)?;
             ensure!(
@@ -167,7 +167,9 @@ pub(crate) async fn rent(
                 ErrorKind::Stopped.because("interrupted before any payment")
             );
             events.begin(Stage::Paying, format!("{what}, {words}"));
-            pay(buyer, quoted, request, deposit, budget).await.inspect_err(|_| may_pass.set(true))
+            pay(buyer, quoted, request, deposit, budget)
+                .await
+                .inspect_err(|_| is_transient.set(true))
         };
         match attempt.await {
             Ok(rented) => return Ok(rented),
@@ -175,7 +177,7 @@ pub(crate) async fn rent(
             Err(error) => faults.push((what, format!("{error:#}"))),
         }
         if budget.refusals() >= MAX_PAID_FAILURES {
-            may_pass.set(false);
+            is_transient.set(false);
             break;
         }
         free = buyer.free().await.unwrap_or(free);
@@ -185,7 +187,7 @@ pub(crate) async fn rent(
     let lines: String =
         faults.iter().take(FAULTS_SHOWN).map(|(what, why)| format!("\n  {what}: {why}")).collect();
     let faults = format!("no matching offer could be rented, of {tried} that were tried{lines}");
-    Err(NotRented { faults, may_pass: may_pass.get() }.into())
+    Err(NotRented { faults, is_transient: is_transient.get() }.into())
 }
 
 async fn first_deposit(
@@ -256,8 +258,8 @@ async fn pay(
         settled: None,
     };
     let session = Session::new(buyer, &lease)?;
-    let turn = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
-    session.keep_request(&quoted.body)?;
+    let lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
+    session.save_request(&quoted.body)?;
 
     let opened = async {
         let status = payer::open(&session, &mut lease, deposit).await?;
@@ -279,7 +281,7 @@ async fn pay(
                 reserved_from,
                 was_waiting,
                 is_capped,
-                _turn: turn,
+                _lock: lock,
             })
         }
         Err(error) => {

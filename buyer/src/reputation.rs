@@ -10,7 +10,7 @@ use crate::buyer::Lease;
 
 /// Only a provider's newest leases count, so that its record can recover or decline.
 const LEASES_REMEMBERED: u8 = 20;
-const MEMORY_S: u64 = 30 * 24 * 3600;
+const MAX_AGE_S: u64 = 30 * 24 * 3600;
 /// A bid has room for this many providers.
 const MAX_PROVIDERS: usize = 256;
 
@@ -25,7 +25,7 @@ pub(crate) fn note_failure(home: &Home, lease: LeaseId) {
     }
 }
 
-pub(crate) fn is_providers_doing(reason: &EndReason) -> bool {
+pub(crate) fn is_provider_fault(reason: &EndReason) -> bool {
     matches!(reason, EndReason::ProviderFailed | EndReason::HardwareFault | EndReason::Evicted)
 }
 
@@ -40,7 +40,7 @@ fn went_well(lease: &Lease, home: &Home, network: &Network) -> Option<bool> {
         return (lease.record.token.is_some() && is_reclaimed).then_some(false);
     };
     let receipt = receipt.open::<Receipt>(&network.id).ok()?;
-    if is_providers_doing(&receipt.end_reason) {
+    if is_provider_fault(&receipt.end_reason) {
         return Some(false);
     }
     (receipt.seconds > 0).then_some(true)
@@ -54,7 +54,7 @@ pub(crate) async fn record(
     if !path.exists() {
         return Ok(all);
     }
-    let since = clock::now().saturating_sub(MEMORY_S);
+    let since = clock::now().saturating_sub(MAX_AGE_S);
     let leases: Vec<Lease> = Ledger::open(&path, &network.id)?.list(since).await?;
     for lease in leases.iter().rev().filter(|lease| lease.opened_at >= since) {
         let known: Option<&Outcomes> = all.get(&lease.record.provider);

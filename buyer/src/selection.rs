@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use anyhow::ensure;
 use gpumart_market::{
-    CHECKED_SCORE, Demand, Hardware, Listing, Miss, OfferView, Order, WHOLE_CARDS,
+    CHECKED_SCORE, Demand, HardwareSpec, Listing, Miss, OfferView, SortOrder, WHOLE_CARDS,
 };
 use gpumart_net::{clock, node_client};
 use gpumart_protocol::{Label, Level, PeerKey, Preferences, Usdc, printable};
@@ -56,12 +56,13 @@ impl Selection {
         config: &Config,
         query: &str,
         limit: usize,
-        order: Option<&Order>,
+        order: Option<&SortOrder>,
     ) -> Result<Vec<OfferView>, Error> {
         let mut demand = self.demand(query, false)?;
-        market::inform(std::slice::from_mut(&mut demand), &config.home, &config.network).await?;
+        market::add_local_data(std::slice::from_mut(&mut demand), &config.home, &config.network)
+            .await?;
         let most = if order.is_some() { node_client::MAX_OFFERS } else { limit };
-        let found = MarketClient::join(&config.network).await?.look(&demand, most).await?;
+        let found = MarketClient::join(&config.network).await?.search(&demand, most).await?;
         let mut matches = found.book.matches(&demand, most, clock::now());
         if matches.is_empty() {
             return Err(ErrorKind::NoMatch.because(explain(&demand, &demand, &found)).into());
@@ -90,7 +91,7 @@ impl Selection {
 
     pub(super) fn demand(&self, query: &str, to_rent: bool) -> anyhow::Result<Demand> {
         let [gpu, slice, vram] = [&self.gpu, &self.slice, &self.vram].map(Option::as_deref);
-        let (mut query, count) = Hardware { gpu, slice, vram, query }.read(to_rent)?;
+        let (mut query, count) = HardwareSpec { gpu, slice, vram, query }.read(to_rent)?;
         let countries = Some(self.country.join(",")).filter(|list| !list.is_empty());
         let is_list = countries.iter().chain(&self.region).any(|it| it.contains(']'));
         ensure!(!is_list, "a country or a region is a code, such as DE or EU");

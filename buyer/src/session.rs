@@ -52,7 +52,7 @@ pub struct Session<'a> {
 
 impl Buyer {
     /// Finds a lease by its name or id, and opens a session with its provider.
-    pub async fn reach(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
+    pub async fn connect(&self, wanted: &str) -> anyhow::Result<(Lease, Session<'_>)> {
         let mut lease = self.find(wanted).await?;
         if lease.record.token.is_none() {
             self.recover(&mut lease).await?;
@@ -63,9 +63,9 @@ impl Buyer {
         Ok((lease, session))
     }
 
-    /// Like `reach`, but waits for the job to be running, and fails if it has ended.
-    pub async fn reach_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
-        let (lease, session) = self.reach(wanted).await?;
+    /// Like `connect`, but waits for the job to be running, and fails if it has ended.
+    pub async fn connect_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
+        let (lease, session) = self.connect(wanted).await?;
         let mut state = if lease.settled.is_some() { LeaseState::Ended } else { LeaseState::Held };
         while state < LeaseState::Running {
             let status = || session.client.status(START_WAIT_S, Some(LeaseState::Starting));
@@ -96,14 +96,14 @@ impl<'a> Session<'a> {
 
     /// Opens a session for an existing lease, whose provider may have changed its address.
     pub(crate) async fn find(buyer: &'a Buyer, lease: &Lease) -> anyhow::Result<Self> {
-        let revocations = gpumart_net::revocations::trade_revocations(&buyer.market.peer);
+        let revocations = gpumart_net::revocations::sync_revocations(&buyer.market.peer);
         let _ = tokio::time::timeout(crate::buyer::REVOCATIONS_EVERY, revocations).await;
         let session = Self::new(buyer, lease)?;
         session.client.locate().await;
         Ok(session)
     }
 
-    pub(crate) fn keep_request(&self, body: &[u8]) -> anyhow::Result<()> {
+    pub(crate) fn save_request(&self, body: &[u8]) -> anyhow::Result<()> {
         let path = self.buyer.file(self.id, REQUEST)?;
         write_private(&path, body).with_context(|| format!("cannot write {}", path.display()))
     }

@@ -22,13 +22,13 @@ use crate::{
 };
 
 /// Long enough for a deposit's authorization to expire and the channel's close to be mined.
-const RECEIPT_PATIENCE: Duration = Duration::from_secs(300);
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(300);
 /// How far the buyer's RPC server may lag behind the provider's.
-const CHAIN_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_CHAIN_LAG: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(250);
 const WAIT_S: u64 = 30;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(8);
-const LEAST_PROBE: Duration = Duration::from_millis(500);
+const MIN_PROBE: Duration = Duration::from_millis(500);
 /// Seconds are rounded up, on two clocks that may differ a little in rate.
 const CLOCK_SLACK_S: u64 = 2;
 
@@ -39,16 +39,16 @@ impl Session<'_> {
         if let Some(checked) = record.receipt {
             return Ok(checked.open(&self.buyer.network().id)?);
         }
-        let deadline = Instant::now() + RECEIPT_PATIENCE + Duration::from_secs(record.plan.grace_s);
+        let deadline = Instant::now() + RECEIPT_TIMEOUT + Duration::from_secs(record.plan.grace_s);
         loop {
-            let patience = deadline.saturating_duration_since(Instant::now());
+            let time_left = deadline.saturating_duration_since(Instant::now());
             if let Some(receipt) =
-                retry(patience, || self.client.status(WAIT_S, None)).await?.receipt
+                retry(time_left, || self.client.status(WAIT_S, None)).await?.receipt
             {
                 return self.accept(&receipt).await;
             }
             ensure!(
-                !patience.is_zero(),
+                !time_left.is_zero(),
                 "the provider has not settled: see `gpumart wallet reclaim`"
             );
             sleep(POLL).await;
@@ -97,7 +97,7 @@ impl Session<'_> {
         lease: &mut Lease,
         check: impl Fn(Settlement) -> anyhow::Result<()>,
     ) -> anyhow::Result<anyhow::Result<()>> {
-        let deadline = Instant::now() + CHAIN_PATIENCE;
+        let deadline = Instant::now() + MAX_CHAIN_LAG;
         loop {
             let checked = payer::reconcile(self, lease).await.and_then(|holdings| {
                 let locked = holdings.locked();
@@ -144,7 +144,7 @@ impl Buyer {
             // Scale the timeout by how long the nodes and the quote took, to allow for slow links.
             let began = Instant::now();
             client.locate().await;
-            let limit = LEAST_PROBE.max(began.elapsed() * 5).max(usual * 2).min(STATUS_TIMEOUT);
+            let limit = MIN_PROBE.max(began.elapsed() * 5).max(usual * 2).min(STATUS_TIMEOUT);
             within(limit, client.send(client.request(Method::GET, ""), Body::empty())).await.is_ok()
         };
         self.recover_if(lease, async { *probe.get_or_init(answers).await }).await
@@ -166,7 +166,7 @@ impl Buyer {
         let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
         if answers
             && lease.record.token.is_none()
-            && let Some(_turn) = PayerLock::take(self, id)?
+            && let Some(_lock) = PayerLock::take(self, id)?
         {
             *lease = self.reload(id).await?;
             let session = Session::find(self, lease).await?;

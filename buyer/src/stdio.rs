@@ -21,13 +21,13 @@ const PIECES_IN_CHUNK: usize = 16;
 pub(crate) async fn read_log(
     client: &LeaseClient,
     follow: bool,
-    patience: Duration,
+    limit: Duration,
     mut each: impl AsyncFnMut(Frame) -> io::Result<()>,
 ) -> anyhow::Result<()> {
     let mut offset = 0;
     loop {
         let route = format!("/logs?frames=true&follow={follow}&offset={offset}");
-        let answer = retry(patience, || client.call(Method::GET, &route, Bytes::new())).await?;
+        let answer = retry(limit, || client.call(Method::GET, &route, Bytes::new())).await?;
         let (mut chunks, mut unframed) = (answer.into_body().into_data_stream(), Vec::new());
         // A quiet job looks the same as a dead connection, so ask again after a silence.
         loop {

@@ -36,7 +36,7 @@ pub(crate) struct Block {
     pub(crate) transactions: Vec<MinedTransaction>,
 }
 
-pub(crate) struct Chain {
+pub(crate) struct SimChain {
     pub(crate) world: WorldState,
     /// The state before each of the latest blocks that changed it, by that block's number.
     earlier: VecDeque<(u64, WorldState)>,
@@ -54,7 +54,7 @@ pub(crate) struct Chain {
     journal: Option<Journal>,
 }
 
-impl Chain {
+impl SimChain {
     pub(crate) fn open(folder: &Path, mine_at_once: bool) -> anyhow::Result<Self> {
         let context = || format!("cannot open the chain in {}", folder.display());
         let (journal, genesis, records) = Journal::open(folder).with_context(context)?;

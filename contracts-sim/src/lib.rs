@@ -24,7 +24,7 @@ use alloy::{
 use anyhow::anyhow;
 
 pub use crate::rpc::Quirks;
-use crate::{chain::Chain, rpc::Endpoint};
+use crate::{chain::SimChain, rpc::Endpoint};
 
 /// The chain's EIP-155 id.
 pub const CHAIN_ID: u64 = 31337;
@@ -52,7 +52,7 @@ pub fn mint_call(to: Address, micros: u64) -> Bytes {
 /// A running chain.
 #[derive(Clone)]
 pub struct DevChain {
-    chain: Arc<Mutex<(Chain, Endpoint)>>,
+    chain: Arc<Mutex<(SimChain, Endpoint)>>,
     block_time: Option<Duration>,
 }
 
@@ -64,7 +64,7 @@ impl DevChain {
         block_time: Option<Duration>,
         quirks: Quirks,
     ) -> anyhow::Result<Self> {
-        let chain = Chain::open(folder, block_time.is_none() || quirks.seals_late())?;
+        let chain = SimChain::open(folder, block_time.is_none() || quirks.seals_late())?;
         let block_time = block_time.or(quirks.seals_late().then_some(BASE_BLOCK_TIME));
         let endpoint = Endpoint::new(quirks, &chain);
         Ok(Self { chain: Arc::new(Mutex::new((chain, endpoint))), block_time })
@@ -90,7 +90,7 @@ impl DevChain {
     /// Runs `work` on a blocking thread, with the chain, its endpoint and the Unix time.
     async fn with<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Chain, &mut Endpoint, u64) -> T + Send + 'static,
+        work: impl FnOnce(&mut SimChain, &mut Endpoint, u64) -> T + Send + 'static,
     ) -> anyhow::Result<T> {
         let chain = self.chain.clone();
         let run = move || {

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::public::Endpoint;
 pub use self::quirks::Quirks;
-use crate::{DevChain, chain::Chain};
+use crate::{DevChain, chain::SimChain};
 
 const MAX_BATCH: usize = 1000;
 
@@ -98,7 +98,7 @@ fn parse(body: &[u8]) -> Result<Value, RpcError> {
 }
 
 /// Answers a request, or a batch of them.
-pub(crate) fn answer(chain: &mut Chain, body: Value, now: u64) -> Value {
+pub(crate) fn answer(chain: &mut SimChain, body: Value, now: u64) -> Value {
     each(body, |it| methods::call(chain, &it.method, &it.params.unwrap_or_default(), now))
 }
 

@@ -121,14 +121,14 @@ pub fn headers(input: &[u8]) -> bool {
 pub fn report(input: &[u8]) -> bool {
     let (report, chain) = (report::encoding::binary(input), report::encoding::pem(input));
     let files = [input.to_vec()];
-    let exhibit = ReportBundle {
+    let bundle = ReportBundle {
         report: &report,
         chain: &chain,
         nonce: B256::ZERO,
         manifests: &files,
         revocations: &files,
     };
-    let verification = report::verify(&exhibit, &Roots::NVIDIA, NOW);
+    let verification = report::verify(&bundle, &Roots::NVIDIA, NOW);
     assert!(!verification.ok && verification.chip.is_none());
     verification.checks[0].result == CheckOutcome::Passed
 }

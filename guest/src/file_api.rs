@@ -69,11 +69,11 @@ pub trait FolderHolder: Send + Sync {
 }
 
 /// Runs a scan of a whole folder. A job can make scans slow and large, so only a few run at once.
-pub async fn walking<T: Send + 'static>(
+pub async fn run_scan<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    static TURNS: Semaphore = Semaphore::const_new(4);
-    let turn = TURNS.acquire().await;
+    static PERMITS: Semaphore = Semaphore::const_new(4);
+    let turn = PERMITS.acquire().await;
     blocking(move || (work(), turn).0).await
 }
 

@@ -7,7 +7,7 @@
 
 mod pod_agent;
 mod process;
-mod restraints;
+mod restrictions;
 mod sftp;
 mod spool;
 mod ssh;
@@ -42,7 +42,7 @@ use tokio::{
 
 use self::{
     pod_agent::PodAgent,
-    process::{Children, Launch, Streams},
+    process::{Children, Launch, ProcessIo},
 };
 use crate::{
     link::{self, GuestInfo, Reply, Request, SELF_VARIABLE, Stream, pod::DATA_FOLDER},
@@ -108,7 +108,7 @@ pub fn run(task: Option<InitTask>) -> ! {
 
 async fn serve() -> io::Result<()> {
     let (io, init) = (standard_streams()?, Init::new(None)?);
-    let stopped = stopping::engines_signal()?;
+    let stopped = stopping::engine_stop_signal()?;
     // When the engine stops the container, let the job save its work before the link closes.
     let ending = async {
         stopped.await;
@@ -122,7 +122,8 @@ async fn serve() -> io::Result<()> {
 
 /// Takes over stdin and stdout for the link, so that no child can write to it.
 fn standard_streams() -> io::Result<impl tunnel::Duplex> {
-    let (input, output) = (taken(rustix::stdio::stdin())?, taken(rustix::stdio::stdout())?);
+    let (input, output) =
+        (dup_nonblock(rustix::stdio::stdin())?, dup_nonblock(rustix::stdio::stdout())?);
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)?;
     rustix::stdio::dup2_stdout(&nothing)?;
@@ -133,7 +134,7 @@ fn standard_streams() -> io::Result<impl tunnel::Duplex> {
 }
 
 /// Duplicates a descriptor as non-blocking and close-on-exec.
-fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
+fn dup_nonblock(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
     let copy = fd.as_fd().try_clone_to_owned()?;
     rustix::io::ioctl_fionbio(&copy, true)?;
     Ok(copy)
@@ -141,11 +142,11 @@ fn taken(fd: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
 
 struct Init {
     children: Arc<Children>,
-    setting: OnceLock<Setting>,
+    job_env: OnceLock<JobEnv>,
     pod_agent: Option<Arc<PodAgent>>,
 }
 
-struct Setting {
+struct JobEnv {
     env: BTreeMap<OsString, OsString>,
     cwd: PathBuf,
 }
@@ -154,7 +155,7 @@ impl Init {
     fn new(pod_agent: Option<Arc<PodAgent>>) -> io::Result<Arc<Self>> {
         // Newer engines allow only 1,024 open files, too few for data loaders and servers.
         gpumart_net::raise_file_limit();
-        Ok(Arc::new(Self { children: Children::adopt()?, setting: OnceLock::new(), pod_agent }))
+        Ok(Arc::new(Self { children: Children::adopt()?, job_env: OnceLock::new(), pod_agent }))
     }
 
     async fn serve(self: Arc<Self>, link: impl tunnel::Duplex) {
@@ -166,8 +167,8 @@ impl Init {
         command: Vec<String>,
         env: BTreeMap<String, String>,
         cwd: PathBuf,
-    ) -> Option<Reply<Streams>> {
-        let cwd = &self.setting.get_or_init(|| Setting::new(env, cwd)).cwd;
+    ) -> Option<Reply<ProcessIo>> {
+        let cwd = &self.job_env.get_or_init(|| JobEnv::new(env, cwd)).cwd;
         let launch = Launch { is_job: true, cwd, ..self.launch(command) };
         (!launch.command.is_empty()).then(|| self.children.spawn(launch))
     }
@@ -176,11 +177,11 @@ impl Init {
         match link::receive(&mut stream).await? {
             Request::Survey { devices } => reply(&mut stream, Ok(survey(&devices))).await?,
             Request::Restrain { processors, may_preallocate } => {
-                let done = restraints::apply(&processors, may_preallocate);
+                let done = restrictions::apply(&processors, may_preallocate);
                 reply(&mut stream, done.map_err(|error| error.to_string())).await?;
             }
             Request::Start { command, env, cwd } => match self.start(command, env, cwd) {
-                Some(started) => return converse(stream, started).await,
+                Some(started) => return relay(stream, started).await,
                 None => reply(&mut stream, Ok(())).await?,
             },
             Request::Pod(request) => match &self.pod_agent {
@@ -197,7 +198,7 @@ impl Init {
                 let command = if exec.command.is_empty() { vec![shell()] } else { exec.command };
                 let mut launch = Launch { terminal: exec.terminal, ..self.launch(command) };
                 launch.env.extend(exec.env.into_iter().map(|(k, v)| (k.into(), v.into())));
-                return converse(stream, self.children.spawn(launch)).await;
+                return relay(stream, self.children.spawn(launch)).await;
             }
             Request::Port(port) => match connect(port).await {
                 Ok(connection) => {
@@ -218,12 +219,12 @@ impl Init {
     }
 
     fn launch(&self, command: Vec<String>) -> Launch<'static> {
-        let env = self.setting.get().map(|setting| setting.env.clone()).unwrap_or_default();
+        let env = self.job_env.get().map(|job_env| job_env.env.clone()).unwrap_or_default();
         Launch { command, env, cwd: Job::WORK_FOLDER.as_ref(), terminal: None, is_job: false }
     }
 }
 
-impl Setting {
+impl JobEnv {
     fn new(added: BTreeMap<String, String>, cwd: PathBuf) -> Self {
         let is_kept = |(name, _): &(OsString, _)| {
             let name = name.to_string_lossy();
@@ -239,16 +240,18 @@ async fn reply<T: serde::Serialize>(stream: &mut Stream, reply: Reply<T>) -> io:
 }
 
 /// Relays a command's packets until it exits or, for the job, until all its output is sent.
-async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()> {
+async fn relay(mut stream: Stream, started: Reply<ProcessIo>) -> io::Result<()> {
     reply(&mut stream, started.as_ref().map(drop).map_err(String::clone)).await?;
-    let Ok(Streams { input, mut output, is_job }) = started else { return stream.shutdown().await };
+    let Ok(ProcessIo { input, mut output, is_job }) = started else {
+        return stream.shutdown().await;
+    };
     let (mut from, mut to) = tokio::io::split(stream);
     let listen = async {
         loop {
             let _ = input.send(tunnel::read_packet(&mut from).await?).await;
         }
     };
-    let tell = async {
+    let forward = async {
         loop {
             // While its input is blocked, only a write detects that the caller has disconnected.
             let next = timeout(exec::HEARTBEAT, output.recv()).await;
@@ -266,7 +269,7 @@ async fn converse(mut stream: Stream, started: Reply<Streams>) -> io::Result<()>
     };
     tokio::select! {
         hung_up = listen => hung_up,
-        told = tell => told,
+        sent = forward => sent,
     }
 }
 

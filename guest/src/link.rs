@@ -185,10 +185,10 @@ pub const UNPAID_GRACE: Duration = Duration::from_secs(3);
 /// Whether init must not inherit this variable from the image. Such variables could make NVIDIA's
 /// runtime expose other cards, or make the loader run the image's code before metering starts.
 pub fn is_withheld(name: &str) -> bool {
-    is_nvidias(name) || name.starts_with("LD_") || name == "GLIBC_TUNABLES"
+    is_nvidia_var(name) || name.starts_with("LD_") || name == "GLIBC_TUNABLES"
 }
 
 /// Whether NVIDIA's container runtime reads this variable.
-pub fn is_nvidias(name: &str) -> bool {
+pub fn is_nvidia_var(name: &str) -> bool {
     name.starts_with("NVIDIA_")
 }

@@ -27,12 +27,12 @@ use gpumart_protocol::{
 };
 
 pub(crate) use self::{
-    hashing::{Hashing, KnownHashes},
-    usage::Usage,
+    hashing::{HashCache, Hashing},
+    usage::FolderUsage,
 };
 pub use self::{
     pack::{pack, unpack},
-    tree::Selection,
+    tree::ListQuery,
     usage::{Bounds, Uploads, deleted_but_open_bytes},
     watch::{Room, free_bytes, wait_for_growth},
 };
@@ -84,7 +84,7 @@ impl WorkDir {
             match self.0.create_dir(folder) {
                 Err(_) if self.0.is_dir(folder) => {}
                 Err(error) => return Err(error),
-                Ok(()) => self.give(&self.open_folder(folder)?)?,
+                Ok(()) => self.chown_to_owner(&self.open_folder(folder)?)?,
             }
         }
         Ok(())
@@ -92,7 +92,7 @@ impl WorkDir {
 
     pub(crate) fn commit(&self, drafts: &Self, path: &WorkPath) -> io::Result<()> {
         let (draft, _) = drafts.read(path)?;
-        self.give(&draft)?;
+        self.chown_to_owner(&draft)?;
         // Our own handle is `O_PATH`, which does not support `ioctl`.
         crate::disk_quota::join(&draft, self.0.open(".")?);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
@@ -102,7 +102,7 @@ impl WorkDir {
         Ok(())
     }
 
-    fn give(&self, file: &File) -> io::Result<()> {
+    fn chown_to_owner(&self, file: &File) -> io::Result<()> {
         let folder = self.0.dir_metadata()?;
         fchown(file, Some(folder.uid()), Some(folder.gid()))
     }
@@ -118,7 +118,7 @@ impl WorkDir {
 }
 
 /// Changes a whole folder's owner, without following symlinks. No job may be running in it.
-pub fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+pub fn chown_all(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     let owner = std::fs::metadata(folder).map(|it| std::os::unix::fs::MetadataExt::uid(&it))?;
     if owner == uid {
         return Ok(());
@@ -169,7 +169,7 @@ mod tests {
             assert!(folder.read(&path).is_err() && folder.create(&path, 0).is_err(), "{path}");
         }
         assert_eq!(fs::read(outer.path().join("wallet.key")).unwrap(), b"secret");
-        let list = folder.list(&Selection::default()).unwrap();
+        let list = folder.list(&ListQuery::default()).unwrap();
         let listed: Vec<_> = list.page.items.iter().map(|f| (f.path.as_str(), f.bytes)).collect();
         assert_eq!((listed, list.omitted), (vec![("a/kept", 5)], 3));
     }
@@ -198,7 +198,7 @@ mod tests {
             loop {
                 let page = folder
                     .page(
-                        &Selection { under: under.clone(), cursor, tree, ..Selection::default() },
+                        &ListQuery { under: under.clone(), cursor, tree, ..ListQuery::default() },
                         most,
                     )
                     .unwrap()

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Bound};
 
 use gpumart_protocol::{MAX_CLOCK_SKEW_S, OfferId, PeerKey, Signed, StandingBid};
 
-use crate::{Demand, HostKey, Refusal};
+use crate::{BookError, Demand, HostKey};
 
 /// The limit on open bids, since each costs a search in every clearing round.
 const MAX_OPEN: usize = 4096;
@@ -55,12 +55,12 @@ pub struct Bids {
 
 impl Bids {
     /// Inserts or replaces a key's bid. A renewal keeps its place in line; a changed bid loses it.
-    pub fn insert(&mut self, bid: Signed<StandingBid>, now: u64) -> Result<(), Refusal> {
+    pub fn insert(&mut self, bid: Signed<StandingBid>, now: u64) -> Result<(), BookError> {
         bid.check_validity(now)?;
         let (key, offered) = (bid.signer(), bid.sequence);
         let held = self.seen.get(&key).map(|seen| seen.sequence);
         if let Some(held) = held.filter(|held| *held >= offered) {
-            return Err(Refusal::Replayed { offered, held });
+            return Err(BookError::Replayed { offered, held });
         }
         let demands = bid.wants.iter().map(|want| Demand::read(want.clone(), bid.trust.clone()));
         let demands: Vec<Demand> = demands.collect::<Result<_, _>>()?;
@@ -68,7 +68,7 @@ impl Bids {
         if (is_new && self.open.len() >= MAX_OPEN)
             || (held.is_none() && self.seen.len() >= MAX_REMEMBERED_BIDS)
         {
-            return Err(Refusal::TooManyBids);
+            return Err(BookError::TooManyBids);
         }
         self.seen.insert(key, LastSeenBid { sequence: offered, issued_at: bid.issued_at });
         self.arrivals += 1;
@@ -104,7 +104,7 @@ impl Bids {
     }
 
     /// Records the awards of a clearing round.
-    pub fn tell(&mut self, awards: Vec<Award>) {
+    pub fn record_awards(&mut self, awards: Vec<Award>) {
         for award in awards {
             if let Some(open) = self.open.get_mut(&award.bidder) {
                 open.award = Some(award);

@@ -9,7 +9,7 @@ use gpumart_protocol::{
     Announcement, Evidence, Label, MAX_CLOCK_SKEW_S, MessageError, PeerKey, Signed, Verdict,
 };
 
-use crate::{Bids, QueryError, VerdictKey, Verdicts, host::Host, index::Index};
+use crate::{Bids, QueryError, VerdictKey, Verdicts, host::HostEntry, index::Index};
 
 /// Enough to make room for the largest announcement by evicting the smallest ones.
 const MAX_EVICTIONS: usize = 512;
@@ -24,7 +24,7 @@ pub type HostKey = (PeerKey, Label);
 /// Why the book did not take an announcement, a verdict or a bid.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
-pub enum Refusal {
+pub enum BookError {
     #[error(transparent)]
     Message(#[from] MessageError),
     #[error("the message is replayed: its sequence is {offered}, and the book has {held}")]
@@ -51,7 +51,7 @@ pub struct Book {
     verdicts: Verdicts,
     /// Each host's position in `slots`, which is how the index refers to it.
     hosts: BTreeMap<HostKey, u32>,
-    slots: Vec<Option<Box<Host>>>,
+    slots: Vec<Option<Box<HostEntry>>>,
     free_slots: Vec<u32>,
     pub(crate) index: Index,
     hosts_per_provider: BTreeMap<PeerKey, usize>,
@@ -67,7 +67,7 @@ pub struct Book {
     allow_simulated: bool,
 }
 
-fn charged_bytes(host: &Host) -> usize {
+fn charged_bytes(host: &HostEntry) -> usize {
     let scores: usize = host.listings().map(|listing| listing.offer.scores.len()).sum();
     host.announcement.bytes().len() + scores * SCORE_BYTES
 }
@@ -99,32 +99,32 @@ impl Book {
     }
 
     /// Inserts an announcement, replacing the host's older one.
-    pub fn insert(&mut self, new: Signed<Announcement>, now: u64) -> Result<(), Refusal> {
+    pub fn insert(&mut self, new: Signed<Announcement>, now: u64) -> Result<(), BookError> {
         new.check_validity(now)?;
         self.restore(new)
     }
 
     /// Inserts an announcement that was stored before a restart. It may have expired, and then
     /// serves only to reject replays of older ones.
-    pub fn restore(&mut self, new: Signed<Announcement>) -> Result<(), Refusal> {
-        let (key, mut new) = ((new.signer(), new.host.name.clone()), Box::new(Host::new(new)));
+    pub fn restore(&mut self, new: Signed<Announcement>) -> Result<(), BookError> {
+        let (key, mut new) = ((new.signer(), new.host.name.clone()), Box::new(HostEntry::new(new)));
         let simulated = new.listings().any(|it| it.offer.evidence == Evidence::Simulated);
         if simulated && !self.allow_simulated {
-            return Err(Refusal::Simulated);
+            return Err(BookError::Simulated);
         }
         let slot = self.hosts.get(&key).copied();
         let (old, offered) = (slot.map(|slot| self.host(slot)), new.announcement.sequence);
         if let Some(held) = old.map(|old| old.announcement.sequence).filter(|it| *it >= offered) {
-            return Err(Refusal::Replayed { offered, held });
+            return Err(BookError::Replayed { offered, held });
         }
         let (old_bytes, is_new) = (old.map_or(0, charged_bytes), old.is_none());
         if is_new && self.hosts_per_provider.get(&key.0) >= Some(&MAX_HOSTS_PER_PROVIDER) {
-            return Err(Refusal::Full);
+            return Err(BookError::Full);
         }
         new.is_established = self.established.contains(&key.0);
         new.kinds = new.shapes().into_iter().map(|shape| self.index.kind(shape)).collect();
         if !self.index.has_room(&new) || !self.make_room(&new, old_bytes, is_new) {
-            return Err(Refusal::Full);
+            return Err(BookError::Full);
         }
         self.bytes = self.bytes - old_bytes + charged_bytes(&new);
         new.set_verdicts(self.verdicts.on(&key));
@@ -138,7 +138,7 @@ impl Book {
         Ok(())
     }
 
-    fn make_room(&mut self, new: &Host, old_bytes: usize, is_new: bool) -> bool {
+    fn make_room(&mut self, new: &HostEntry, old_bytes: usize, is_new: bool) -> bool {
         for _ in 0..MAX_EVICTIONS {
             if self.bytes - old_bytes + charged_bytes(new) <= self.max_bytes
                 && self.hosts.len() + usize::from(is_new) <= self.max_hosts
@@ -218,7 +218,7 @@ impl Book {
         slot
     }
 
-    pub(crate) fn host(&self, slot: u32) -> &Host {
+    pub(crate) fn host(&self, slot: u32) -> &HostEntry {
         self.slots[slot as usize].as_deref().expect("only a held host's slot is named")
     }
 
@@ -236,13 +236,13 @@ impl Book {
         &mut self,
         new: Signed<Verdict>,
         now: u64,
-    ) -> Result<Vec<VerdictKey>, Refusal> {
+    ) -> Result<Vec<VerdictKey>, BookError> {
         new.check_validity(now)?;
         self.restore_verdict(new)
     }
 
     /// Like [`Self::insert_verdict`], for one stored before a restart, even if it has expired.
-    pub fn restore_verdict(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, Refusal> {
+    pub fn restore_verdict(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, BookError> {
         let key = Verdicts::key(&new);
         let evicted = self.verdicts.insert(new)?;
         evicted.iter().chain([&key]).for_each(|key| self.renew_audit(key));
@@ -298,7 +298,7 @@ impl Book {
         &self,
         after: Option<HostKey>,
         now: u64,
-    ) -> impl Iterator<Item = &Host> {
+    ) -> impl Iterator<Item = &HostEntry> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
         let held = self.hosts.range(range).map(|(_, slot)| self.host(*slot));
         held.filter(move |held| held.announcement.expires_at > now)
@@ -315,7 +315,7 @@ impl Book {
     }
 
     #[cfg(test)]
-    pub(crate) fn hosts(&self) -> impl Iterator<Item = &Host> {
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = &HostEntry> {
         self.slots.iter().flatten().map(|host| &**host)
     }
 }
@@ -343,7 +343,7 @@ mod tests {
         book.insert(priced(1, 2, "2"), NOW).unwrap();
         for offered in [1, 2] {
             let refusal = book.insert(priced(1, offered, "1"), NOW);
-            assert_eq!(refusal, Err(Refusal::Replayed { offered, held: 2 }));
+            assert_eq!(refusal, Err(BookError::Replayed { offered, held: 2 }));
         }
         assert_eq!(prices(&book, NOW), ["2.00"]);
     }
@@ -376,7 +376,7 @@ mod tests {
     fn a_full_book_refuses_new_hosts_and_still_takes_updates() {
         let mut book = Book { max_bytes: priced(1, 1, "3").bytes().len(), ..Book::new(false) };
         book.insert(priced(1, 1, "3"), NOW).unwrap();
-        assert_eq!(book.insert(priced(2, 1, "3"), NOW), Err(Refusal::Full));
+        assert_eq!(book.insert(priced(2, 1, "3"), NOW), Err(BookError::Full));
         book.insert(priced(1, 2, "2"), NOW).unwrap();
     }
 
@@ -402,7 +402,7 @@ mod tests {
         let mut message = (*priced(1, 1, "3")).clone();
         message.offers[0].evidence = Evidence::Simulated;
         let signed = sample::signed(1, &message);
-        assert_eq!(Book::new(false).insert(signed.clone(), NOW), Err(Refusal::Simulated));
+        assert_eq!(Book::new(false).insert(signed.clone(), NOW), Err(BookError::Simulated));
         assert_eq!(Book::new(true).insert(signed, NOW), Ok(()));
     }
 }

@@ -107,7 +107,7 @@ impl Model {
     }
 
     /// Finds the first model that matches a name as a person typed it.
-    pub fn typed_as(name: &str) -> Option<&'static Self> {
+    pub fn find(name: &str) -> Option<&'static Self> {
         let wanted = GpuName::wanted(name);
         Self::with_names().find(|(own, _)| own.is(&wanted)).map(|(_, model)| model)
     }
@@ -134,10 +134,10 @@ impl Model {
     /// or else the slowest of the variants that the name could stand for.
     pub fn claimed_by(name: &str) -> Option<&'static Self> {
         let read = GpuName::parse(name);
-        let kin = Self::with_names().filter(|(own, _)| own.is_same_model(&read));
-        let variants = kin.clone().filter(|(own, _)| own.is(&read));
+        let same_model = Self::with_names().filter(|(own, _)| own.is_same_model(&read));
+        let variants = same_model.clone().filter(|(own, _)| own.is(&read));
         let least = |(_, model): &(&GpuName, &Self)| (model.gflops, model.memory_gbs);
-        let nearest = || variants.min_by_key(least).or(kin.min_by_key(least));
+        let nearest = || variants.min_by_key(least).or(same_model.min_by_key(least));
         Self::named(&read).or_else(|| nearest().map(|(_, model)| model))
     }
 
@@ -189,7 +189,7 @@ mod tests {
             for name in model.reported_as.split('|').chain([model.name]) {
                 assert_eq!(Model::reported_as(name).map(|it| it.name), Some(model.name), "{name}");
             }
-            assert_eq!(Model::typed_as(model.name).map(|it| it.name), Some(model.name));
+            assert_eq!(Model::find(model.name).map(|it| it.name), Some(model.name));
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
-use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::Host, name::GpuName};
+use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::HostEntry, name::GpuName};
 
 /// Providers can invent models, so their number is capped. Catalogue models are always counted.
 const MAX_MODELS: usize = 256;
@@ -51,7 +51,7 @@ impl ModelTotals {
         slice.map_or(self.compute, |_| u64::from(compute_parts(slice)).min(self.compute))
     }
 
-    fn add(&mut self, gpu: &Label, host: &Host, cards: &[CardUse]) {
+    fn add(&mut self, gpu: &Label, host: &HostEntry, cards: &[CardUse]) {
         let provider = host.announcement.signer();
         self.providers += usize::from(self.last_provider.replace(provider) != Some(provider));
         self.hosts += 1;
@@ -131,7 +131,7 @@ impl Census {
         last.is_some()
     }
 
-    fn add(&mut self, host: &Host) {
+    fn add(&mut self, host: &HostEntry) {
         let Layout(cards) = host.announcement.addition().unwrap_or_default();
         let offered = host.announcement.offers.iter().map(|it| &it.gpu);
         let mut gpus = Vec::from_iter(offered.chain(cards.iter().map(|it| &it.gpu)));

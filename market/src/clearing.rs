@@ -11,11 +11,11 @@ impl Book {
     /// last. Each gets its best offer among the remaining hosts, at that offer's price. A host's
     /// offers share its cards, so a host is awarded to one bid at a time.
     ///
-    /// This changes no state: pass the result to [`Bids::tell`](crate::Bids::tell).
+    /// This changes no state: pass the result to [`Bids::record_awards`](crate::Bids::record_awards).
     pub fn clear(&self, now: u64) -> Vec<Award> {
-        let turns = self.bids.open(now).filter_map(|open| open.turn(now));
+        let turns = self.bids.open(now).filter_map(|open| open.live_award(now));
         let mut taken: BTreeSet<u32> = turns.filter_map(|award| self.slot(&award.host)).collect();
-        let waiting = self.bids.open(now).filter(|open| open.turn(now).is_none());
+        let waiting = self.bids.open(now).filter(|open| open.live_award(now).is_none());
         let matched = waiting.filter_map(|open| Some((open, self.best(open, &taken, now)?)));
         let mut queue = Vec::from_iter(matched);
         queue.sort_by_cached_key(|(open, (demand, found))| {
@@ -55,7 +55,7 @@ impl Book {
 }
 
 impl OpenBid {
-    fn turn(&self, now: u64) -> Option<&Award> {
+    fn live_award(&self, now: u64) -> Option<&Award> {
         self.award.as_ref().filter(|award| award.until > now)
     }
 }

@@ -4,7 +4,7 @@ use gpumart_protocol::{Label, Measured, PeerKey, Preferences, StandingBid, Usdc,
 
 use crate::{
     Basis, Book, LeaseType, Listing, Query, QueryError,
-    host::Host,
+    host::HostEntry,
     listing::OfferKind,
     query::{Field, Predicate},
     score::RateSource,
@@ -130,7 +130,7 @@ impl Demand {
     pub(crate) fn evaluate<'a>(
         &self,
         book: &Book,
-        (host, number): (&'a Host, usize),
+        (host, number): (&'a HostEntry, usize),
         (kind, source): (&OfferKind, RateSource<'_>),
         now: u64,
     ) -> Option<(RankKey, Listing<'a>)> {

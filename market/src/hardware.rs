@@ -7,7 +7,7 @@ pub const WHOLE_CARDS: &str = "slice=none";
 
 /// A model, a MIG profile, a size and a query, any of which may be left out.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Hardware<'a> {
+pub struct HardwareSpec<'a> {
     /// Such as `H100` or `H100:8`.
     pub gpu: Option<&'a str>,
     /// Such as `1g.10gb`.
@@ -18,7 +18,7 @@ pub struct Hardware<'a> {
     pub query: &'a str,
 }
 
-impl Hardware<'_> {
+impl HardwareSpec<'_> {
     /// Returns the combined query and the card count. With `to_rent` or a model, the query matches
     /// only whole cards unless it asks for a slice or a memory size.
     pub fn read(&self, to_rent: bool) -> Result<(Query, u32), QueryError> {

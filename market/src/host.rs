@@ -14,7 +14,7 @@ use crate::{
 const MAX_OFFERS_PER_TYPE: usize = 64;
 
 #[derive(Debug)]
-pub(crate) struct Host {
+pub(crate) struct HostEntry {
     pub(crate) announcement: Signed<Announcement>,
     /// The kind of each listing, while the host is in the index.
     pub(crate) kinds: Box<[Arc<OfferKind>]>,
@@ -65,7 +65,7 @@ impl ExtraListings {
     }
 }
 
-impl Host {
+impl HostEntry {
     pub(crate) fn new(announcement: Signed<Announcement>) -> Self {
         let more =
             announcement.addition().map(|sales| Box::new(ExtraListings::of(&announcement, sales)));

@@ -20,7 +20,7 @@ pub(crate) use self::{
 use crate::{
     Basis,
     demand::{cost, price_tiebreak},
-    host::Host,
+    host::HostEntry,
     listing::{OfferKind, OfferShape},
     query::NONE,
 };
@@ -60,7 +60,7 @@ fn scores(offer: &Offer) -> impl Iterator<Item = &Score> {
     offer.scores.iter().filter(|it| offer.score(&it.name).is_some_and(|it2| std::ptr::eq(*it, it2)))
 }
 
-fn entries(slot: u32, host: &Host) -> Vec<IndexEntry<'_>> {
+fn entries(slot: u32, host: &HostEntry) -> Vec<IndexEntry<'_>> {
     let mut all = Vec::new();
     for (number, (kind, listing)) in host.kinds.iter().zip(host.listings()).enumerate() {
         let price = listing.offer.price_per_hour.micros();
@@ -97,7 +97,7 @@ impl Index {
     }
 
     /// Whether a host fits under [`MAX_PARTITIONS`]. One that needs no new [`Partition`] always does.
-    pub(crate) fn has_room(&self, host: &Host) -> bool {
+    pub(crate) fn has_room(&self, host: &HostEntry) -> bool {
         let is_known =
             |it: &IndexEntry<'_>| place(self.view(&it.view), &it.kind.shape, it.basis).is_ok();
         self.partition_count < MAX_PARTITIONS << u8::from(host.is_established)
@@ -111,7 +111,7 @@ impl Index {
     }
 
     /// Replaces a host's rows. Most announcements only renew their offers, and change no row.
-    pub(crate) fn replace(&mut self, slot: u32, old: Option<&Host>, new: Option<&Host>) {
+    pub(crate) fn replace(&mut self, slot: u32, old: Option<&HostEntry>, new: Option<&HostEntry>) {
         let [old, new] = [old, new].map(|host| host.map_or(Vec::new(), |it| entries(slot, it)));
         if old != new {
             old.iter().for_each(|entry| self.remove(entry));
@@ -120,7 +120,7 @@ impl Index {
     }
 
     /// Updates each [`Sketch`] of a host after its verdicts or its `is_established` changed.
-    pub(crate) fn update_sketches(&mut self, slot: u32, host: &Host) {
+    pub(crate) fn update_sketches(&mut self, slot: u32, host: &HostEntry) {
         entries(slot, host).iter().for_each(|entry| self.put(entry));
     }
 

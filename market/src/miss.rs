@@ -46,7 +46,7 @@ impl Miss {
 enum DemandRule<'a> {
     Condition(&'a Condition),
     Count,
-    Stay,
+    Duration,
     Scored,
     Limit,
 }
@@ -56,7 +56,8 @@ impl Demand {
     fn rules(&self) -> Vec<DemandRule<'_>> {
         let mut conditions = Vec::from_iter(&self.query.conditions);
         conditions.sort_by_key(|condition| condition.name.field != Field::Type);
-        let others = [DemandRule::Count, DemandRule::Stay, DemandRule::Scored, DemandRule::Limit];
+        let others =
+            [DemandRule::Count, DemandRule::Duration, DemandRule::Scored, DemandRule::Limit];
         conditions.into_iter().map(DemandRule::Condition).chain(others).collect()
     }
 
@@ -70,7 +71,7 @@ impl Demand {
             match *rule {
                 DemandRule::Condition(condition) => conditions.push(condition),
                 DemandRule::Count => some.count = self.count,
-                DemandRule::Stay => some.seconds = self.seconds,
+                DemandRule::Duration => some.seconds = self.seconds,
                 DemandRule::Scored => {
                     (some.per, some.preferences.measured) = (self.per.clone(), measured.clone());
                 }
@@ -97,7 +98,9 @@ impl Demand {
                 let most = left.iter().map(|it| it.offer.max_count()).max().unwrap_or_default();
                 (format!("{} cards in one lease", self.count), vec![format!("{most} at most")])
             }
-            DemandRule::Stay => (format!("a host that stays for {} s", self.seconds), Vec::new()),
+            DemandRule::Duration => {
+                (format!("a host that stays for {} s", self.seconds), Vec::new())
+            }
             DemandRule::Scored => {
                 let scores = left.iter().flat_map(|it| &it.offer.scores).map(|it| &*it.name);
                 let mut names: BTreeSet<_> = scores.map(str::to_owned).collect();

@@ -139,7 +139,7 @@ fn words(mut text: &str) -> Vec<&str> {
 /// Whether the GPU named `held` is one that `wanted` asks for, however either is typed.
 ///
 /// `H100` matches every H100 and `H100-SXM` one variant. `RTX 3060` does not match `RTX 3060 Ti`.
-pub fn is_model(held: &str, wanted: &str) -> bool {
+pub fn matches_model(held: &str, wanted: &str) -> bool {
     GpuName::held(held).is(&GpuName::wanted(wanted))
 }
 
@@ -159,7 +159,8 @@ mod tests {
         let rows = Vec::from_iter(table.records().map(Result::unwrap));
         assert!(rows.len() > 200);
         for row in rows {
-            let found = Model::all().iter().map(|it| it.name).filter(|it| is_model(it, &row[1]));
+            let found =
+                Model::all().iter().map(|it| it.name).filter(|it| matches_model(it, &row[1]));
             let meant = row[2].split('|').filter(|it| !it.is_empty());
             assert_eq!(BTreeSet::from_iter(found), BTreeSet::from_iter(meant), "{}", &row[1]);
         }
@@ -190,7 +191,7 @@ mod tests {
             ("Quadro RTX 8000", "rtx8000", true),
             ("RTX 3060 Ti", "RTX 3060", false),
         ] {
-            assert_eq!(is_model(held, wanted), matches, "{wanted} against {held}");
+            assert_eq!(matches_model(held, wanted), matches, "{wanted} against {held}");
         }
     }
 }

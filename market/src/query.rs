@@ -131,9 +131,9 @@ impl fmt::Display for Query {
 
 /// A sort order in Vast.ai's syntax: comma-separated fields, with a trailing `-` for descending.
 #[derive(Debug, Clone)]
-pub struct Order(Vec<(FieldRef, bool)>);
+pub struct SortOrder(Vec<(FieldRef, bool)>);
 
-impl FromStr for Order {
+impl FromStr for SortOrder {
     type Err = QueryError;
 
     fn from_str(text: &str) -> Result<Self, QueryError> {
@@ -145,7 +145,7 @@ impl FromStr for Order {
     }
 }
 
-impl Order {
+impl SortOrder {
     /// Sorts the listings for a lease of `count`. Equal ones keep their order.
     pub fn sort(&self, listings: &mut [Listing<'_>], count: u32, now: u64) {
         for &(mut name, descends) in self.0.iter().rev() {

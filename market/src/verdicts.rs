@@ -15,7 +15,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 pub(crate) use self::audit::VerdictCoverage;
-use crate::{HostKey, Refusal};
+use crate::{BookError, HostKey};
 
 /// The limit for all verdicts together, which fits 65,536 of the usual size.
 const MAX_BYTES: usize = 64 << 20;
@@ -98,19 +98,19 @@ impl Verdicts {
 
     /// Inserts a verdict, replacing its verifier's older one on that host, and returns those
     /// evicted. The oldest are evicted first, so that a past flood cannot keep new verdicts out.
-    pub(crate) fn insert(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, Refusal> {
+    pub(crate) fn insert(&mut self, new: Signed<Verdict>) -> Result<Vec<VerdictKey>, BookError> {
         if new.signer() == new.provider {
-            return Err(Refusal::OwnVerdict);
+            return Err(BookError::OwnVerdict);
         }
         let key = Self::key(&new);
         let old = self.held.get(&key);
         if let Some(old) = old.filter(|old| old.sequence >= new.sequence) {
-            return Err(Refusal::Replayed { offered: new.sequence, held: old.sequence });
+            return Err(BookError::Replayed { offered: new.sequence, held: old.sequence });
         }
         let others =
             self.bytes_per_verifier.get(&key.0).unwrap_or(&0) - old.map_or(0, charged_bytes);
         if others + charged_bytes(&new) > MAX_BYTES_PER_VERIFIER {
-            return Err(Refusal::TooManyVerdicts);
+            return Err(BookError::TooManyVerdicts);
         }
         self.remove(&key);
         let mut evicted = Vec::new();

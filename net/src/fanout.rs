@@ -13,7 +13,7 @@ use crate::{
     contact::Contact,
     http,
     node_api::{MAX_LISTED_NODES, MAX_PAGE},
-    peer::{Peer, is_shut_out},
+    peer::{Peer, is_not_admitted},
 };
 
 const DISCOVER_EVERY: Duration = Duration::from_secs(20);
@@ -64,7 +64,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
     let overdue = Instant::now() + Duration::from_secs(wait_s) + 4 * HEDGE_AFTER;
     let mut nodes = peer.address_book().nodes();
     nodes.truncate(MAX_ASKED);
-    let is_sound = |at: &usize| nodes[*at].is_first || nodes[*at].failures == 0;
+    let is_sound = |at: &usize| nodes[*at].is_bootstrap || nodes[*at].failures == 0;
     let mut asked = (0..nodes.len().min(ASKED_AT_ONCE)).take_while(is_sound).count();
     let ask = |at: usize| ask_one(peer, &nodes[at].contact, method.clone(), route, body);
     let mut asking: FuturesUnordered<_> = (0..asked).map(ask).collect();
@@ -107,7 +107,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
 
 fn no_answer(peer: &Peer, faults: &[anyhow::Error]) -> anyhow::Error {
     let (id, text) = (&peer.network().id, |fault| printable(&format!("{fault:#}")));
-    match faults.iter().find(|fault| is_shut_out(fault)) {
+    match faults.iter().find(|fault| is_not_admitted(fault)) {
         Some(fault) => anyhow!("network {id} does not admit this home\n  {}", text(fault)),
         None => anyhow!(
             "no node of network {id} gave an answer\n  {}\n  is the node or devnet running?",

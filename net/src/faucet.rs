@@ -9,7 +9,7 @@ use crate::network::Network;
 /// A request to a faucet. The faucet also gives ETH to an address that has little.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Drip {
+pub struct FaucetRequest {
     /// Who gets it.
     pub to: Address,
     /// How much USDC.
@@ -17,7 +17,7 @@ pub struct Drip {
 }
 
 /// Asks the network's faucet, and returns once the money is mined.
-pub async fn ask(network: &Network, drip: Drip) -> anyhow::Result<()> {
+pub async fn ask(network: &Network, drip: FaucetRequest) -> anyhow::Result<()> {
     let Some(url) = &network.faucet else {
         bail!("network {} has no faucet: send the money to {} yourself", network.id, drip.to);
     };

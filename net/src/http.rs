@@ -4,7 +4,7 @@
 pub mod contain;
 mod error;
 pub mod openapi;
-mod pass;
+mod priority;
 pub mod transfer;
 pub mod tunnel;
 
@@ -24,7 +24,7 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::{error::ApiError, pass::Pass};
+pub use self::{error::ApiError, priority::ConnPriority};
 
 /// The time that a request's head, or a body that is read whole, may take to arrive.
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(30);

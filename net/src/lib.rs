@@ -36,7 +36,8 @@ pub use self::{
     members::{Member, Members},
     network::Network,
     peer::{
-        Gossip, Inbound, Inbox, Peer, PeerEvent, Reach, Role, SESSION_TIMEOUT, Topic, is_shut_out,
+        Gossip, Inbound, Inbox, Peer, PeerEvent, Reach, Role, SESSION_TIMEOUT, Topic,
+        is_not_admitted,
     },
     text::{read_bytes, read_text},
 };

@@ -78,18 +78,18 @@ impl Members {
         self.revoked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn stranger(&self, why: &str) -> ApiError {
+    pub(crate) fn not_a_member(&self, why: &str) -> ApiError {
         let message = format!("network {} is private, and {why}", self.network);
         ApiError::new(StatusCode::UNAUTHORIZED, "not_a_member", message)
     }
 
     /// Checks a credential from the connection of `holder`, or from a header if that is `None`.
     pub(crate) fn admit(&self, shown: &[u8], holder: Option<PeerKey>) -> Result<Member, ApiError> {
-        let unread = |_| self.stranger("the credential is not valid on it");
+        let unread = |_| self.not_a_member("the credential is not valid on it");
         let credential = Signed::<Credential>::open(shown, &self.network).map_err(unread)?;
         let member = self.open_membership(&credential.membership, credential.expires_at)?;
         if credential.signer() != member.membership.key || credential.holder != holder {
-            return Err(self.stranger("the credential belongs to another key"));
+            return Err(self.not_a_member("the credential belongs to another key"));
         }
         self.check(&member, Right::Read)
             .map(|()| Member { audience: credential.addition(), ..member })
@@ -106,9 +106,9 @@ impl Members {
 
     pub(crate) fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
         let membership = Signed::<Membership>::open(signed, &self.network)
-            .map_err(|_| self.stranger("the credential is not valid on it"))?;
+            .map_err(|_| self.not_a_member("the credential is not valid on it"))?;
         if membership.signer() != self.owner {
-            return Err(self.stranger("its owner did not sign this membership"));
+            return Err(self.not_a_member("its owner did not sign this membership"));
         }
         Ok(Member {
             membership: Membership::clone(&membership),

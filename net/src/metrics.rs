@@ -13,9 +13,9 @@ use crate::http::ApiError;
 
 /// The metrics of one scrape.
 #[derive(Default)]
-pub struct Metrics(Registry);
+pub struct Scrape(Registry);
 
-impl Metrics {
+impl Scrape {
     /// Adds a metric. It is a counter if its name ends in `_total`, and otherwise a gauge.
     pub fn one(&self, name: &str, help: &str, value: f64) {
         self.each::<0>(name, help, [], [([], value)]);
@@ -44,7 +44,7 @@ impl Metrics {
     }
 }
 
-impl IntoResponse for Metrics {
+impl IntoResponse for Scrape {
     fn into_response(self) -> Response {
         self.each(
             "build_info",
@@ -58,12 +58,12 @@ impl IntoResponse for Metrics {
     }
 }
 
-/// Serves `/healthz`, which always succeeds, and `/readyz`, which fails if `objection` gives one.
+/// Serves `/healthz`, which always succeeds, and `/readyz`, which fails if `why_unready` gives one.
 pub fn health(
-    objection: impl Fn() -> Option<&'static str> + Clone + Send + Sync + 'static,
+    why_unready: impl Fn() -> Option<&'static str> + Clone + Send + Sync + 'static,
 ) -> Router {
     let well = || Json(json!({ "ok": true }));
     let unready = |why| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", why);
-    let ready = async move || objection().map_or_else(|| Ok(well()), |why| Err(unready(why)));
+    let ready = async move || why_unready().map_or_else(|| Ok(well()), |why| Err(unready(why)));
     Router::new().route("/healthz", get(async move || well())).route("/readyz", get(ready))
 }

@@ -82,7 +82,7 @@ impl Network {
     }
 
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
-        self.peers.iter().try_for_each(|address| self.check_first(address))?;
+        self.peers.iter().try_for_each(|address| self.check_bootstrap(address))?;
         ensure!(
             !(self.is_on_base() && self.allow_simulated),
             "a network on Base allows no simulated GPUs"
@@ -97,14 +97,14 @@ impl Network {
 
     /// Adds a bootstrap node ahead of those from the file.
     pub fn add_peer(&mut self, address: Multiaddr) -> anyhow::Result<()> {
-        self.check_first(&address)?;
+        self.check_bootstrap(&address)?;
         self.peers.retain(|held| *held != address);
         self.peers.insert(0, address);
         Ok(())
     }
 
     /// Makes this network's peers use the address book and the membership stored in `home`.
-    pub fn enter(&mut self, home: &Home) -> anyhow::Result<()> {
+    pub fn attach_home(&mut self, home: &Home) -> anyhow::Result<()> {
         let name = &blake3::hash(self.id.as_bytes()).to_hex()[..16];
         self.address_book = Some(home.path().join(format!("nodes-{name}.json")));
         let members = self.owner.map(|owner| Members::open(home, &self.id, owner));
@@ -117,14 +117,14 @@ impl Network {
         Self { address_book: None, ..self.clone() }
     }
 
-    /// The members, or `None` on an open network. A private one needs [`Self::enter`] first.
+    /// The members, or `None` on an open network. A private one needs [`Self::attach_home`] first.
     pub fn members(&self) -> anyhow::Result<Option<Arc<Members>>> {
         let members = self.owner.map(|_| self.members.clone().ok_or(&self.id)).transpose();
         members.map_err(|id| anyhow::anyhow!("network {id} is private, and needs a member's home"))
     }
 
     /// Only a bootstrap node may have a DNS name, or any peer could make us look up any name.
-    fn check_first(&self, address: &Multiaddr) -> anyhow::Result<()> {
+    fn check_bootstrap(&self, address: &Multiaddr) -> anyhow::Result<()> {
         let has_id = matches!(address.iter().last(), Some(Protocol::P2p(_)));
         ensure!(has_id, "the peer {address} does not end in /p2p/ and its peer id");
         let Some(Protocol::Dns(name) | Protocol::Dns4(name) | Protocol::Dns6(name)) =
@@ -193,7 +193,7 @@ impl Network {
     }
 
     /// The bootstrap nodes, each with all of its addresses.
-    pub fn first_nodes(&self) -> Vec<Contact> {
+    pub fn bootstrap_nodes(&self) -> Vec<Contact> {
         let mut nodes: Vec<Contact> = Vec::new();
         for mut address in self.peers.iter().cloned() {
             let Some(Protocol::P2p(peer)) = address.pop() else { continue };
@@ -272,7 +272,7 @@ token_version = "2"
     #[test]
     fn a_file_saved_on_windows_reads_like_a_clean_one() {
         let clean = Network::parse(FILE).unwrap();
-        assert_eq!(clean.first_nodes().len(), 1);
+        assert_eq!(clean.bootstrap_nodes().len(), 1);
         let text = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
         let utf16 = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let folder = tempfile::tempdir().unwrap();

@@ -21,14 +21,14 @@ use crate::{
     fanout::{self, ANSWER_TIMEOUT},
     node_api::{GatewayLocation, MAX_PAGE, Matches, ProviderHosts, Sealed, Told},
     peer::Peer,
-    revocations::trade_revocations,
+    revocations::sync_revocations,
 };
 
 /// The most offers that one request can ask for.
 pub const MAX_OFFERS: usize = MAX_PAGE;
 /// How long to wait for discovery after a bid's answer, so that a short command finds nodes too.
-const DISCOVERY_PATIENCE: Duration = Duration::from_millis(100);
-const BID_LIFE_S: u64 = 120;
+const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(100);
+const BID_TTL_S: u64 = 120;
 const TURN_WAIT_S: u64 = 10;
 
 /// The nodes' answers to a bid.
@@ -48,7 +48,7 @@ pub async fn bid(
 ) -> anyhow::Result<BidResults> {
     let network = peer.network();
     let Want { query, count, seconds, per, limit, preferences } = demand.want();
-    let (issued_at, expires_at) = (now(), now() + BID_LIFE_S);
+    let (issued_at, expires_at) = (now(), now() + BID_TTL_S);
     let bid = Bid { issued_at, expires_at, query, count, seconds, per, limit };
     let more = Additions::default().and(Some(&preferences).filter(|it| **it != Default::default()));
     let bid = Signed::sign_with(&bid, more, &network.id, by)?;
@@ -57,10 +57,10 @@ pub async fn bid(
     let route = if keys.is_empty() { route } else { format!("{route}&trust={}", keys.join(",")) };
     let discovery = tokio::spawn({
         let peer = peer.clone();
-        async move { tokio::join!(discover(&peer), trade_revocations(&peer)) }
+        async move { tokio::join!(discover(&peer), sync_revocations(&peer)) }
     });
     let answers = fanout::ask::<Matches<Sealed>>(peer, Method::POST, &route, bid.bytes()).await;
-    let _ = timeout(DISCOVERY_PATIENCE, discovery).await;
+    let _ = timeout(DISCOVERY_TIMEOUT, discovery).await;
     let mut found = BidResults { book: Book::new(network.allow_simulated), miss: None };
     for mut answer in answers? {
         // One node must not crowd out the others.
@@ -81,7 +81,10 @@ pub async fn bid(
 
 /// Sends a standing bid to a few nodes, and waits a few seconds for its turn. Returns the provider
 /// that a node names, which is only advice.
-pub async fn stand(peer: &Peer, bid: &Signed<StandingBid>) -> anyhow::Result<Option<PeerKey>> {
+pub async fn post_standing_bid(
+    peer: &Peer,
+    bid: &Signed<StandingBid>,
+) -> anyhow::Result<Option<PeerKey>> {
     let wait_s = if bid.wants.is_empty() { 0 } else { TURN_WAIT_S };
     let route = format!("/v1/bids/standing?wait={wait_s}");
     let answers =
@@ -90,7 +93,7 @@ pub async fn stand(peer: &Peer, bid: &Signed<StandingBid>) -> anyhow::Result<Opt
 }
 
 /// Sends a verdict to a few nodes, which gossip it. Fails unless one accepts it.
-pub async fn file(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> {
+pub async fn post_verdict(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> {
     fanout::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
 }
 
@@ -112,7 +115,7 @@ pub async fn clock_fault(peer: &Peer) -> Option<ClockError> {
 }
 
 /// What the nodes know of a provider.
-pub struct Listed {
+pub struct ProviderStatus {
     /// Its newest announcement, of any host.
     pub newest: Option<Signed<Announcement>>,
     /// Whether any node has reached it.
@@ -120,9 +123,9 @@ pub struct Listed {
 }
 
 /// Asks where a provider is.
-pub async fn provider(peer: &Peer, provider: PeerKey) -> anyhow::Result<Listed> {
+pub async fn provider(peer: &Peer, provider: PeerKey) -> anyhow::Result<ProviderStatus> {
     let (hosts, is_reachable) = newest_hosts(peer, provider, "?limit=1").await?;
-    Ok(Listed { newest: hosts.into_iter().max_by_key(|it| it.sequence), is_reachable })
+    Ok(ProviderStatus { newest: hosts.into_iter().max_by_key(|it| it.sequence), is_reachable })
 }
 
 /// The newest announcement of each of a provider's hosts, up to a page of them.

@@ -4,7 +4,7 @@ mod admission;
 mod behaviour;
 
 mod address_book;
-mod gate;
+mod ip_limit;
 mod links;
 mod observed_addrs;
 mod reach;
@@ -40,7 +40,7 @@ use self::{
     slots::{Slot, Slots},
     swarm::{SwarmCommand, SwarmTask},
 };
-pub use self::{reach::Reach, refused::is_shut_out};
+pub use self::{reach::Reach, refused::is_not_admitted};
 use crate::{contact::Contact, http, members::Members, network::Network, server};
 
 /// The capacity of the queues of commands and of inbound streams.
@@ -103,7 +103,7 @@ impl Topic {
     }
 }
 
-/// A gossiped message, which is forwarded only after [`Peer::judge`] accepts it.
+/// A gossiped message, which is forwarded only after [`Peer::report_validity`] accepts it.
 #[derive(Debug)]
 pub struct Gossip {
     /// The topic that it arrived on.
@@ -146,7 +146,10 @@ impl Inbound {
         let members = admitted.as_ref().map(|admitted| admitted.members.clone());
         let streams = futures::stream::poll_fn(move |context| streams.poll_recv(context));
         let streams = futures::StreamExt::map(streams, |(peer, stream)| {
-            (stream.compat(), server::known(admitted.as_ref().and_then(|it| it.member(peer))))
+            (
+                stream.compat(),
+                server::extensions_of(admitted.as_ref().and_then(|it| it.member(peer))),
+            )
         });
         server::serve(streams, router, members, false).await;
     }
@@ -227,7 +230,7 @@ impl Peer {
             network.check_address(address)?;
             driver.listen(address).await?;
         }
-        let reach = driver.reacher.reach.subscribe();
+        let reach = driver.tracker.reach.subscribe();
         tokio::spawn(driver.run(command_receiver));
         Ok((Self { shared, commands, reach, streams: Arc::default() }, Inbox { events, streams }))
     }
@@ -283,8 +286,8 @@ impl Peer {
     }
 
     /// Closes all connections to `peer`.
-    pub async fn hang_up(&self, peer: PeerId) {
-        self.command(SwarmCommand::HangUp(peer)).await;
+    pub async fn disconnect(&self, peer: PeerId) {
+        self.command(SwarmCommand::Disconnect(peer)).await;
     }
 
     /// Gossips a message to the nodes that are connected now.
@@ -293,9 +296,9 @@ impl Peer {
     }
 
     /// Reports which messages are valid, so that gossipsub forwards those and scores their senders.
-    pub async fn judge(&self, verdicts: Vec<(Gossip, MessageAcceptance)>) {
+    pub async fn report_validity(&self, verdicts: Vec<(Gossip, MessageAcceptance)>) {
         let verdicts = verdicts.into_iter().map(|(it, verdict)| (it.id, it.source, verdict));
-        self.command(SwarmCommand::Judge(verdicts.collect())).await;
+        self.command(SwarmCommand::Validated(verdicts.collect())).await;
     }
 
     /// Sends one HTTP request on a stream of its own. The caller must put a timeout on the answer.

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const EVERY: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(10);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_NODES: usize = 8;
 /// The size of a revocation with the longest names, in base64.
 const MAX_ITEM_BYTES: usize = 512;
@@ -51,7 +51,7 @@ impl Members {
         tokio::task::spawn_blocking(take).await.unwrap_or(true)
     }
 
-    async fn trade(self: &Arc<Self>, peer: &Peer, node: &Contact) -> anyhow::Result<()> {
+    async fn sync(self: &Arc<Self>, peer: &Peer, node: &Contact) -> anyhow::Result<()> {
         for with_items in [false, true] {
             let ours = serde_json::to_vec(&self.list(with_items))?;
             if !self
@@ -79,11 +79,12 @@ async fn answer(State(members): State<Arc<Members>>, body: Body) -> Result<Json<
 
 /// Exchanges revocations with a few nodes, and returns how many of them then have all of ours.
 /// Returns 0 on an open network.
-pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
+pub async fn sync_revocations(peer: &Peer) -> anyhow::Result<usize> {
     let Some(members) = peer.members() else { return Ok(0) };
     let mut nodes = peer.address_book().nodes();
     nodes.truncate(MAX_NODES);
-    let trades = nodes.iter().map(|node| timeout(PATIENCE, members.trade(peer, &node.contact)));
+    let trades =
+        nodes.iter().map(|node| timeout(EXCHANGE_TIMEOUT, members.sync(peer, &node.contact)));
     let mut traded = Vec::from_iter(join_all(trades).await.into_iter().flatten());
     match traded.iter().flatten().count() {
         0 => traded.pop().unwrap_or(Err(anyhow::anyhow!("no node answers"))).map(|()| 0),
@@ -92,11 +93,11 @@ pub async fn trade_revocations(peer: &Peer) -> anyhow::Result<usize> {
 }
 
 /// Exchanges revocations with the connected nodes for ever. On an open network it returns at once.
-pub async fn keep_trading_revocations(peer: Peer) {
+pub async fn keep_syncing_revocations(peer: Peer) {
     while let Some(members) = peer.members() {
         let nodes = Vec::from_iter(peer.address_book().connected().map(|it| it.contact.clone()));
-        let trade = |node| timeout(PATIENCE, members.trade(&peer, node));
-        join_all(nodes.iter().take(MAX_NODES).map(trade)).await;
+        let sync = |node| timeout(EXCHANGE_TIMEOUT, members.sync(&peer, node));
+        join_all(nodes.iter().take(MAX_NODES).map(sync)).await;
         sleep(EVERY).await;
     }
 }

@@ -37,12 +37,12 @@ use tokio::{
 pub use self::listener::{Listener, Origin};
 use self::stall::StallTimeout;
 use crate::{
-    http::{ApiError, Pass, READ_TIMEOUT, tunnel},
+    http::{ApiError, ConnPriority, READ_TIMEOUT, tunnel},
     members::Members,
 };
 
 /// How many streams or connections one listener serves at once. At the limit, a new one evicts the
-/// oldest whose [`Pass`] is not marked as paid, or waits if all are.
+/// oldest whose [`ConnPriority`] is not marked as paid, or waits if all are.
 const MAX_OPEN_REQUESTS: usize = 1024;
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -50,7 +50,7 @@ const MAX_HEAD_BYTES: usize = 64 * 1024;
 /// `accept` fails when file descriptors run out, so wait for some to be closed.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub(crate) fn known<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
+pub(crate) fn extensions_of<T: Clone + Send + Sync + 'static>(fact: Option<T>) -> Extensions {
     let mut facts = Extensions::new();
     fact.into_iter().for_each(|fact| _ = facts.insert(fact));
     facts
@@ -72,7 +72,7 @@ pub fn accepted<T, A>(
 pub async fn serve_socket(socket: UnixListener, router: Router) {
     let connections = accepted(move |context| socket.poll_accept(context));
     let router = router.layer(map_request(async |request: Request| {
-        Pass::be_patient_with(&request);
+        ConnPriority::allow_stall(&request);
         request
     }));
     serve(Box::pin(connections.map(|io| (io, Extensions::new()))), router, None, false).await;
@@ -112,29 +112,30 @@ pub(crate) async fn serve(
     }
     let (service, server) = (TowerToHyperService::new(router), server(keep_alive));
 
-    let (mut requests, mut by_age) = (JoinSet::new(), VecDeque::<(AbortHandle, Pass)>::new());
+    let (mut requests, mut by_age) =
+        (JoinSet::new(), VecDeque::<(AbortHandle, ConnPriority)>::new());
     while let Some((io, facts)) = connections.next().await {
         while requests.try_join_next().is_some() {}
-        by_age.retain(|(task, pass)| !task.is_finished() && !pass.is_granted());
+        by_age.retain(|(task, priority)| !task.is_finished() && !priority.is_paid());
         if requests.len() >= MAX_OPEN_REQUESTS {
             by_age.pop_front().inspect(|(oldest, _)| oldest.abort());
             requests.join_next().await;
         }
-        let (service, pass) = (service.clone(), Pass::default());
-        let own = pass.clone();
+        let (service, priority) = (service.clone(), ConnPriority::default());
+        let own = priority.clone();
         let service = service_fn(move |mut request: hyper::Request<_>| {
             request.extensions_mut().insert(own.clone());
             request.extensions_mut().extend(facts.clone());
             service.call(request)
         });
-        let io = TokioIo::new(StallTimeout::new(io, pass.clone()));
+        let io = TokioIo::new(StallTimeout::new(io, priority.clone()));
         let serving = server.serve_connection(io, service).with_upgrades();
         let task = requests.spawn(async move {
             if let Err(error) = serving.await {
                 tracing::debug!("a request ended early: {error}");
             }
         });
-        by_age.push_back((task, pass));
+        by_age.push_back((task, priority));
     }
 }
 
@@ -150,8 +151,8 @@ mod tests {
     async fn a_flood_of_idle_requests_ends_its_own_and_never_a_paid_one() {
         let (begun, done) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
         let signals = (begun.clone(), done.clone());
-        let paid = async move |Extension(pass): Extension<Pass>| {
-            pass.grant();
+        let paid = async move |Extension(priority): Extension<ConnPriority>| {
+            priority.mark_paid();
             signals.0.notify_one();
             signals.1.notified().await;
         };

@@ -8,7 +8,7 @@ use axum::{
     extract::State,
     routing::{get, post},
 };
-use gpumart_market::{Demand, Listing, OfferView, Order};
+use gpumart_market::{Demand, Listing, OfferView, SortOrder};
 use gpumart_net::{
     clock::now,
     http::{ApiError, Params, read_body},
@@ -29,7 +29,7 @@ const MAX_SORTED: usize = 10_000;
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Search {
+pub(crate) struct OffersParams {
     /// Conditions, such as `gpu=H100 price<2`.
     #[serde(default)]
     q: String,
@@ -48,7 +48,7 @@ pub(crate) struct Search {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Bidding {
+pub(crate) struct BidParams {
     limit: Option<usize>,
     cursor: Option<String>,
     #[serde(default)]
@@ -75,28 +75,28 @@ pub(crate) type Answer<T> = Result<Json<T>, ApiError>;
 
 /// The offers that pass a query, best first.
 #[utoipa::path(
-    get, path = "/v1/offers", params(Search),
+    get, path = "/v1/offers", params(OffersParams),
     responses((status = OK, body = Matches<OfferView>)),
 )]
 pub(crate) async fn offers(
     State(store): State<Arc<Store>>,
-    Params(search): Params<Search>,
+    Params(search): Params<OffersParams>,
 ) -> Answer<Matches<OfferView>> {
-    let Search { q: query, per, allow_declared, .. } = search;
+    let OffersParams { q: query, per, allow_declared, .. } = search;
     let preferences = Preferences { allow_declared, ..Preferences::default() };
     let want = Want { query, count: 1, seconds: 0, per, limit: None, preferences };
     let demand = read(want, &search.trust)?;
-    let order = search.sort.map(|text| text.parse::<Order>()).transpose();
+    let order = search.sort.map(|text| text.parse::<SortOrder>()).transpose();
     let order = order.map_err(|error| ApiError::bad_request("bad_query", error))?;
     let (skip, is_slow) =
         (search.cursor.unwrap_or(0), order.is_some() || search.cursor > Some(MAX_PAGE));
     let find =
         move || ranked(&store, (&demand, order), skip, search.limit, OfferView::new).map(Json);
-    if is_slow { slowly(find).await? } else { find() }
+    if is_slow { run_scan(find).await? } else { find() }
 }
 
 /// Runs work that reads much of the book, one job at a time, on a blocking thread.
-pub(crate) async fn slowly<T: Send + 'static>(
+pub(crate) async fn run_scan<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
     static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
@@ -110,13 +110,13 @@ fn read(want: Want, trust: &str) -> Result<Demand, ApiError> {
 
 /// The offers that meet a signed bid. It reserves nothing.
 #[utoipa::path(
-    post, path = "/v1/bids", params(Bidding),
+    post, path = "/v1/bids", params(BidParams),
     request_body(content = Vec<u8>, content_type = "application/octet-stream"),
     responses((status = OK, body = Matches<OfferView>)),
 )]
 pub(crate) async fn bid(
     State(store): State<Arc<Store>>,
-    Params(paging): Params<Bidding>,
+    Params(paging): Params<BidParams>,
     body: Body,
 ) -> Answer<Matches<OfferView>> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
@@ -129,7 +129,7 @@ pub(crate) async fn bid(
 
 pub(crate) fn ranked<T>(
     store: &Store,
-    (demand, order): (&Demand, Option<Order>),
+    (demand, order): (&Demand, Option<SortOrder>),
     skip: usize,
     limit: Option<usize>,
     show: impl Fn(Listing<'_>) -> T,

@@ -8,7 +8,7 @@ use axum::{
     extract::State,
     routing::{get, post},
 };
-use gpumart_market::Refusal;
+use gpumart_market::BookError;
 use gpumart_net::{
     Peer, Topic,
     clock::now,
@@ -112,15 +112,15 @@ pub(crate) async fn stand(
     body: Body,
 ) -> Result<Json<Told>, ApiError> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
-    let bad = |why: Refusal| ApiError::bad_request("bad_message", why);
+    let bad = |why: BookError| ApiError::bad_request("bad_message", why);
     let bid =
         Signed::<StandingBid>::open(&bytes, store.network()).map_err(|error| bad(error.into()))?;
     let bidder = bid.signer();
     match store.insert_bid(bid, now()) {
         Ok(()) => peer.publish(Topic::Bids, &bytes).await,
-        Err(Refusal::Replayed { offered, held }) if offered == held => {}
-        Err(Refusal::Query(error)) => return Err(ApiError::bad_request("bad_query", error)),
-        Err(full @ Refusal::TooManyBids) => return Err(ApiError::conflict("busy", full)),
+        Err(BookError::Replayed { offered, held }) if offered == held => {}
+        Err(BookError::Query(error)) => return Err(ApiError::bad_request("bad_query", error)),
+        Err(full @ BookError::TooManyBids) => return Err(ApiError::conflict("busy", full)),
         Err(refusal) => return Err(bad(refusal)),
     }
     let deadline = Instant::now() + Duration::from_secs(wait.min(MAX_WAIT_S));

@@ -7,14 +7,14 @@ use std::{
 };
 
 use axum::{Router, middleware::from_fn_with_state};
-use gpumart_market::Refusal;
+use gpumart_market::BookError;
 use gpumart_net::{
     Home, Network, Peer, Role, RoleLock, Topic,
     clock::now,
     raise_file_limit, revocations,
     server::{
         self,
-        limit::{self, Limit},
+        limit::{self, RateLimit},
     },
 };
 use gpumart_payments::Secret;
@@ -39,7 +39,7 @@ const TIDY_EVERY: Duration = Duration::from_secs(10);
 /// How long a starting node waits for another's book, before it serves what it has.
 const FIRST_BOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most newly connected nodes that can wait for reconciliation.
-const MAX_NEWCOMERS: usize = 64;
+const MAX_NEW_NODES: usize = 64;
 
 /// A node's counters.
 #[derive(Debug, Clone, Copy)]
@@ -83,15 +83,15 @@ impl Node {
 
         let (mut tasks, gateway) = (JoinSet::new(), Arc::<OnceLock<_>>::default());
         let (summaries, (connected, newcomers)) =
-            (Summaries::new(store.clone()), mpsc::channel(MAX_NEWCOMERS));
-        let among_peers = gateway::signpost(gateway.clone()).merge(summaries.router());
+            (Summaries::new(store.clone()), mpsc::channel(MAX_NEW_NODES));
+        let among_peers = gateway::location_router(gateway.clone()).merge(summaries.router());
         let explorer = Explorer::new(peer.clone(), store.clone());
         tasks.spawn(explorer.clone().keep_counting());
         tasks.spawn(inbox.streams.serve(routes(&peer, &store, &explorer).merge(among_peers)));
         tasks.spawn(intake::keep_checking(peer.clone(), store.clone(), inbox.events, connected));
         tasks.spawn(probe::keep_probing(caller, store.clone()));
         tasks.spawn(bids::keep_clearing(store.clone()));
-        tasks.spawn(revocations::keep_trading_revocations(peer.clone()));
+        tasks.spawn(revocations::keep_syncing_revocations(peer.clone()));
         tasks.spawn(keep_tidy(store.clone()));
         let (fetched, mut has_book) = watch::channel(peer.address_book().is_empty());
         tasks.spawn(Reconciler::new(peer.clone(), summaries).run(newcomers, fetched));
@@ -129,7 +129,7 @@ impl Node {
     }
 
     /// Checks and stores an announcement as if it had been gossiped, but does not forward it.
-    pub fn take(&self, announcement: &[u8]) -> Result<(), Refusal> {
+    pub fn take(&self, announcement: &[u8]) -> Result<(), BookError> {
         self.store.take(Topic::Announcements, announcement, None, now())
     }
 
@@ -140,9 +140,9 @@ impl Node {
         let gateway = gateway::router(self.peer.clone(), self.store.clone());
         let api = explorer::for_any_origin(routes(&self.peer, &self.store, &self.explorer));
         let mut all =
-            api.merge(gateway).merge(more).merge(self.explorer.front(self.has_book.clone()));
+            api.merge(gateway).merge(more).merge(self.explorer.tcp_router(self.has_book.clone()));
         if let Some(rate) = rate {
-            all = all.layer(from_fn_with_state(Limit::new(rate), limit::check));
+            all = all.layer(from_fn_with_state(RateLimit::new(rate), limit::check));
         }
         self.tasks.spawn(listener.serve(all));
     }

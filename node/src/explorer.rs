@@ -24,7 +24,7 @@ use gpumart_protocol::{Label, PeerKey};
 use tokio::sync::watch;
 use utoipa::OpenApi;
 
-use self::{figures::Figures, history::History};
+use self::{figures::Stats, history::PriceHistory};
 use crate::{api, bids, gateway, nodes, store::Store, verdicts};
 
 #[derive(OpenApi)]
@@ -61,14 +61,14 @@ struct Document;
 pub(crate) struct Explorer {
     peer: Peer,
     store: Arc<Store>,
-    figures: watch::Sender<Arc<Figures>>,
-    history: Mutex<History>,
+    figures: watch::Sender<Arc<Stats>>,
+    history: Mutex<PriceHistory>,
     listeners: feed::Listeners,
 }
 
 impl Explorer {
     pub(crate) fn new(peer: Peer, store: Arc<Store>) -> Arc<Self> {
-        let history = History::load(store.history.clone()).into();
+        let history = PriceHistory::load(store.history.clone()).into();
         Arc::new(Self {
             peer,
             store,
@@ -94,11 +94,11 @@ impl Explorer {
     }
 
     /// The routes that are served only on TCP.
-    pub(crate) fn front(self: &Arc<Self>, has_book: watch::Receiver<bool>) -> Router {
-        let objection =
+    pub(crate) fn tcp_router(self: &Arc<Self>, has_book: watch::Receiver<bool>) -> Router {
+        let why_unready =
             move || (!*has_book.borrow()).then_some("no other node has sent its book yet");
         let scrape = Router::new().route("/metrics", get(monitor::scrape)).with_state(self.clone());
-        scrape.merge(page::router()).merge(metrics::health(objection))
+        scrape.merge(page::router()).merge(metrics::health(why_unready))
     }
 }
 

@@ -93,7 +93,7 @@ impl Feed {
         self.events.receiver_count()
     }
 
-    pub(crate) fn tell<T: Serialize>(&self, name: &str, data: impl FnOnce() -> T) {
+    pub(crate) fn emit<T: Serialize>(&self, name: &str, data: impl FnOnce() -> T) {
         if self.listeners() > 0
             && let Ok(event) = Event::default().event(name).json_data(data())
         {
@@ -115,7 +115,7 @@ impl Feed {
     pub(crate) fn note(&self, new: &Signed<Announcement>, is_news: bool, is_established: bool) {
         let (provider, host) = (new.signer(), &new.host.name);
         if is_news {
-            self.tell(
+            self.emit(
                 "host",
                 || json!({ "provider": provider, "host": host, "offers": new.offers.len() }),
             );
@@ -141,7 +141,7 @@ impl Feed {
             let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFETIME_S
                 && at <= new.issued_at + MAX_CLOCK_SKEW_S;
             if is_recent && self.tape().add(at_ms, &trade) {
-                self.tell("trade", || trade);
+                self.emit("trade", || trade);
             }
         }
     }

@@ -11,7 +11,7 @@ use axum::{
     http::HeaderMap,
     routing::{any, get, post},
 };
-use gpumart_market::{Demand, Hardware, Listing, OfferView};
+use gpumart_market::{Demand, HardwareSpec, Listing, OfferView};
 use gpumart_net::{
     Peer,
     clock::{self, now},
@@ -26,7 +26,7 @@ use tokio::sync::OnceCell;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{page_size, ranked, slowly},
+    api::{page_size, ranked, run_scan},
     store::Store,
 };
 
@@ -53,7 +53,7 @@ pub(crate) fn router(peer: Peer, store: Arc<Store>) -> Router {
         .with_state(Gateway { peer, bulk: Arc::default(), store })
 }
 
-pub(crate) fn signpost(url: Arc<OnceLock<url::Url>>) -> Router {
+pub(crate) fn location_router(url: Arc<OnceLock<url::Url>>) -> Router {
     let tell = async move || Json(GatewayLocation { url: url.get().cloned() });
     Router::new().route("/v1/gateway", get(tell))
 }
@@ -105,7 +105,7 @@ pub(crate) async fn quotes(
     let Wanted { query, gpu, slice, vram, count, seconds, per, max_price, .. } = wanted;
     let limit = max_price.as_deref().map(Usdc::parse_price).transpose();
     let limit = limit.map_err(|error| ApiError::bad_request("bad_request", error))?;
-    let hardware = Hardware {
+    let hardware = HardwareSpec {
         gpu: gpu.as_deref(),
         slice: slice.as_deref(),
         vram: vram.as_deref(),
@@ -135,7 +135,7 @@ pub(crate) async fn quotes(
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Browse {
+pub(crate) struct DiscoveryParams {
     #[serde(rename = "type")]
     kind: Option<String>,
     scheme: Option<String>,
@@ -150,21 +150,21 @@ pub(crate) struct Browse {
 
 /// The offers in x402's discovery format.
 #[utoipa::path(
-    get, path = "/discovery/resources", params(Browse),
+    get, path = "/discovery/resources", params(DiscoveryParams),
     responses((status = OK, body = Object)),
 )]
 pub(crate) async fn catalogue(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
-    Params(browse): Params<Browse>,
+    Params(browse): Params<DiscoveryParams>,
 ) -> Result<Json<Value>, ApiError> {
-    slowly(move || browse_all(&gateway, &headers, &browse)).await?
+    run_scan(move || browse_all(&gateway, &headers, &browse)).await?
 }
 
 fn browse_all(
     gateway: &Gateway,
     headers: &HeaderMap,
-    browse: &Browse,
+    browse: &DiscoveryParams,
 ) -> Result<Json<Value>, ApiError> {
     let (limit, offset, book) = (page_size(browse.limit)?, browse.offset, gateway.store.book());
     let chain = gateway.peer.network().chain.as_ref().filter(|chain| {

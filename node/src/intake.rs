@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use gpumart_market::Refusal;
+use gpumart_market::BookError;
 use gpumart_net::{Gossip, Peer, PeerEvent, Topic, clock::now};
 use gpumart_protocol::{MessageError, Right};
 use libp2p::{PeerId, gossipsub::MessageAcceptance};
@@ -36,7 +36,7 @@ pub(crate) async fn keep_checking(
         let mut waiting = Vec::new();
         for event in arrived.drain(..) {
             match event {
-                PeerEvent::Gossip(gossip) if may_tell(&peer, &gossip) => waiting.push(gossip),
+                PeerEvent::Gossip(gossip) if may_gossip(&peer, &gossip) => waiting.push(gossip),
                 // A message that is never validated is never forwarded.
                 PeerEvent::Gossip(_) => {}
                 PeerEvent::NodeConnected(node) => drop(connected.try_send(node)),
@@ -58,18 +58,21 @@ pub(crate) async fn keep_checking(
         for (taken, gossip) in &taken {
             // Do not log a duplicate, since reconciliation may have fetched the message first.
             let is_twin =
-                matches!(taken, Err(Refusal::Replayed { offered, held }) if offered == held);
+                matches!(taken, Err(BookError::Replayed { offered, held }) if offered == held);
             if let (Err(refusal), true) = (taken, logged < MAX_LOGGED_REFUSALS && !is_twin) {
                 tracing::warn!("refused gossip from {}: {refusal}", gossip.source);
                 logged += 1;
             }
         }
-        peer.judge(taken.into_iter().map(|(taken, it)| (it, acceptance(&taken))).collect()).await;
+        peer.report_validity(
+            taken.into_iter().map(|(taken, it)| (it, acceptance(&taken))).collect(),
+        )
+        .await;
     }
 }
 
 /// On a private network only nodes may forward gossip, and a provider may announce only itself.
-fn may_tell(peer: &Peer, gossip: &Gossip) -> bool {
+fn may_gossip(peer: &Peer, gossip: &Gossip) -> bool {
     // A message's signer follows its version and kind, and a peer id ends in its key.
     let is_own = |signer: &[u8]| gossip.source.as_ref().digest().ends_with(signer);
     let is_own =
@@ -79,12 +82,12 @@ fn may_tell(peer: &Peer, gossip: &Gossip) -> bool {
 
 /// A sender is blamed only for what no honest peer would forward. A newer format, a late arrival
 /// and a full book are not its fault.
-pub(crate) fn is_culpable(refusal: &Refusal) -> bool {
+pub(crate) fn is_culpable(refusal: &BookError) -> bool {
     use MessageError::{Forged, Invalid, Malformed, Oversized};
-    matches!(refusal, Refusal::Message(Forged | Invalid(_) | Malformed(_) | Oversized(_)))
+    matches!(refusal, BookError::Message(Forged | Invalid(_) | Malformed(_) | Oversized(_)))
 }
 
-fn acceptance(taken: &Result<(), Refusal>) -> MessageAcceptance {
+fn acceptance(taken: &Result<(), BookError>) -> MessageAcceptance {
     match taken {
         Ok(()) => MessageAcceptance::Accept,
         Err(refusal) if is_culpable(refusal) => MessageAcceptance::Reject,

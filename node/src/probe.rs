@@ -12,7 +12,7 @@ use gpumart_protocol::{Announcement, Signed};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use crate::{probe_queue::Asked, store::Store};
+use crate::{probe_queue::ProbeState, store::Store};
 
 const AT_ONCE: usize = 32;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,9 +27,9 @@ pub(crate) async fn keep_probing(caller: Peer, store: Arc<Store>) {
         let (provider, asked_at) = (announcement.signer(), Instant::now());
         let has_answered =
             matches!(timeout(ANSWER_TIMEOUT, quote(caller, &announcement)).await, Ok(Ok(())));
-        caller.hang_up(provider.peer_id()).await;
+        caller.disconnect(provider.peer_id()).await;
         let last = store.probe_queue.queues().asked.get(&provider).copied();
-        let is_excused = matches!(last, Some(Asked::Now { has_missed: false }))
+        let is_excused = matches!(last, Some(ProbeState::Now { has_missed: false }))
             && store.book().is_established(provider);
         if has_answered || !is_excused {
             store.establish(provider, has_answered.then_some(announcement), now());
@@ -38,9 +38,9 @@ pub(crate) async fn keep_probing(caller: Peer, store: Arc<Store>) {
             sleep(PAUSE_AFTER_SILENCE.saturating_sub(asked_at.elapsed())).await;
         }
         let asked = match (has_answered, is_excused) {
-            (true, _) => Asked::Answered,
-            (false, true) => Asked::Missed,
-            (false, false) => Asked::Silent,
+            (true, _) => ProbeState::Answered,
+            (false, true) => ProbeState::Missed,
+            (false, false) => ProbeState::Silent,
         };
         store.probe_queue.queues().asked.insert(provider, asked(Instant::now()));
     };

@@ -33,7 +33,7 @@ enum Priority {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Asked {
+pub(crate) enum ProbeState {
     Now {
         has_missed: bool,
     },
@@ -43,7 +43,7 @@ pub(crate) enum Asked {
     Silent(Instant),
 }
 
-impl Asked {
+impl ProbeState {
     fn is_due(self, is_direct: bool) -> bool {
         match self {
             Self::Now { .. } => false,
@@ -56,7 +56,7 @@ impl Asked {
 
 #[derive(Default)]
 pub(crate) struct Queues {
-    pub(crate) asked: HashMap<PeerKey, Asked>,
+    pub(crate) asked: HashMap<PeerKey, ProbeState>,
     /// Indexed by [`Priority`].
     waiting: [VecDeque<Signed<Announcement>>; 3],
     turn: usize,
@@ -71,7 +71,7 @@ impl Queues {
         })
     }
 
-    fn takes(&self, provider: PeerKey, priority: Priority) -> bool {
+    fn accepts(&self, provider: PeerKey, priority: Priority) -> bool {
         self.waiting[priority as usize].len() < MAX_WAITING
             && self
                 .asked
@@ -92,7 +92,7 @@ impl ProbeQueue {
     }
 
     /// Builds a request, if this announcement's provider is due to be probed.
-    pub(crate) fn form(
+    pub(crate) fn request(
         &self,
         announcement: &Signed<Announcement>,
         source: Option<PeerId>,
@@ -106,16 +106,16 @@ impl ProbeQueue {
             (false, true) => Priority::Established,
             (false, false) => Priority::Other,
         };
-        let is_due = self.queues().takes(provider, priority);
+        let is_due = self.queues().accepts(provider, priority);
         is_due.then(|| ProbeRequest { announcement: announcement.clone(), priority })
     }
 
     pub(crate) fn add(&self, ProbeRequest { announcement, priority }: ProbeRequest) {
         let mut queues = self.queues();
-        if queues.takes(announcement.signer(), priority) {
+        if queues.accepts(announcement.signer(), priority) {
             let has_missed =
-                matches!(queues.asked.get(&announcement.signer()), Some(Asked::Missed(_)));
-            queues.asked.insert(announcement.signer(), Asked::Now { has_missed });
+                matches!(queues.asked.get(&announcement.signer()), Some(ProbeState::Missed(_)));
+            queues.asked.insert(announcement.signer(), ProbeState::Now { has_missed });
             queues.waiting[priority as usize].push_back(announcement);
             self.arrived.notify_one();
         }
@@ -124,9 +124,9 @@ impl ProbeQueue {
     /// Drops the entries that have stopped delaying a probe, or whose provider has left the book.
     pub(crate) fn tidy(&self, is_established: impl Fn(PeerKey) -> bool) {
         self.queues().asked.retain(|provider, asked| match asked {
-            Asked::Missed(_) => is_established(*provider),
-            Asked::Answered(_) => is_established(*provider) && !asked.is_due(false),
-            Asked::Now { .. } | Asked::Silent(_) => !asked.is_due(false),
+            ProbeState::Missed(_) => is_established(*provider),
+            ProbeState::Answered(_) => is_established(*provider) && !asked.is_due(false),
+            ProbeState::Now { .. } | ProbeState::Silent(_) => !asked.is_due(false),
         });
     }
 
@@ -154,8 +154,8 @@ mod tests {
             let by = Identity::from_seed(blake3::hash(&number.to_be_bytes()).as_bytes());
             let it = Signed::sign(&sample::announcement(1, vec![]), &sample::network(), &by);
             let source = is_direct.then(|| by.key().peer_id());
-            let form = probe_queue.form(&it.unwrap(), source, is_established);
-            form.map(|form| probe_queue.add(form)).map(|()| by.key())
+            let request = probe_queue.request(&it.unwrap(), source, is_established);
+            request.map(|request| probe_queue.add(request)).map(|()| by.key())
         };
         let flood = Vec::from_iter((0..1100).filter_map(|number| apply(number, false, false)));
         let (known, caller) = (apply(2000, false, true), apply(2001, true, false));

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Context;
-use gpumart_market::{Book, HostKey, Refusal, VerdictKey, Verdicts};
+use gpumart_market::{Book, BookError, HostKey, VerdictKey, Verdicts};
 use gpumart_net::{Network, Topic};
 use gpumart_protocol::{Announcement, Label, Message, PeerKey, Signed, StandingBid, Verdict};
 use libp2p::PeerId;
@@ -103,10 +103,10 @@ impl Store {
     }
 
     /// Bids are not stored: their bidders renew them.
-    pub(crate) fn insert_bid(&self, new: Signed<StandingBid>, now: u64) -> Result<(), Refusal> {
+    pub(crate) fn insert_bid(&self, new: Signed<StandingBid>, now: u64) -> Result<(), BookError> {
         let bidder = new.signer();
         self.book_mut().bids.insert(new, now)?;
-        self.feed.tell("bid", || json!({ "bidder": bidder }));
+        self.feed.emit("bid", || json!({ "bidder": bidder }));
         Ok(())
     }
 
@@ -114,7 +114,7 @@ impl Store {
     pub(crate) fn clear(&self, now: u64) {
         let awards = self.book().clear(now);
         if !awards.is_empty() {
-            self.book_mut().bids.tell(awards);
+            self.book_mut().bids.record_awards(awards);
             self.cleared.notify_waiters();
         }
     }
@@ -129,9 +129,9 @@ impl Store {
         new: Signed<Announcement>,
         source: Option<PeerId>,
         now: u64,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), BookError> {
         let is_established = self.book().is_established(new.signer());
-        let application = self.probe_queue.form(&new, source, is_established);
+        let probe = self.probe_queue.request(&new, source, is_established);
         let key = (new.signer(), new.host.name.clone());
         let taken = {
             let mut book = self.book_mut();
@@ -143,8 +143,8 @@ impl Store {
             new.inspect(|new| self.feed.note(new, is_news, is_established));
             taken
         };
-        if let (Some(application), Ok(()) | Err(Refusal::Full)) = (application, &taken) {
-            self.probe_queue.add(application);
+        if let (Some(probe), Ok(()) | Err(BookError::Full)) = (probe, &taken) {
+            self.probe_queue.add(probe);
         }
         taken.map(|()| _ = self.unsaved().insert(key))
     }
@@ -172,12 +172,12 @@ impl Store {
         }
     }
 
-    pub(crate) fn insert_verdict(&self, new: Signed<Verdict>, now: u64) -> Result<(), Refusal> {
+    pub(crate) fn insert_verdict(&self, new: Signed<Verdict>, now: u64) -> Result<(), BookError> {
         let mut book = self.book_mut();
         for evicted in book.insert_verdict(new.clone(), now)? {
             log_failure(self.verdicts.remove(verdict_key_text(&evicted)));
         }
-        self.feed.tell("verdict", || json!({ "provider": new.provider, "host": new.host }));
+        self.feed.emit("verdict", || json!({ "provider": new.provider, "host": new.host }));
         log_failure(self.verdicts.insert(verdict_key_text(&Verdicts::key(&new)), new.bytes()));
         Ok(())
     }
@@ -189,7 +189,7 @@ impl Store {
         bytes: &[u8],
         source: Option<PeerId>,
         now: u64,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), BookError> {
         let take = || match topic {
             Topic::Announcements => self.insert(Signed::open(bytes, &self.network)?, source, now),
             Topic::Verdicts => self.insert_verdict(Signed::open(bytes, &self.network)?, now),
@@ -241,11 +241,11 @@ pub(crate) fn verdict_key_text((verifier, host): &VerdictKey) -> String {
 fn restore<T: Message>(
     tree: &sled::Tree,
     network: &Label,
-    mut keep: impl FnMut(Signed<T>) -> Result<(), Refusal>,
+    mut keep: impl FnMut(Signed<T>) -> Result<(), BookError>,
 ) -> sled::Result<()> {
     for row in tree {
         let (key, bytes) = row?;
-        if Signed::open(&bytes, network).map_err(Refusal::from).and_then(&mut keep).is_err() {
+        if Signed::open(&bytes, network).map_err(BookError::from).and_then(&mut keep).is_err() {
             tree.remove(key)?;
         }
     }

@@ -45,7 +45,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whatever a session has not fetched by then is left for the next one.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(120);
 /// Up to this many fetched messages are gossiped on, which heals our side of a partition at once.
-const MAX_RETOLD: usize = 256;
+const MAX_REGOSSIP: usize = 256;
 const MAX_CLAIMS: usize = 1 << 18;
 const CLAIM_TIME: Duration = Duration::from_secs(60);
 
@@ -138,7 +138,7 @@ impl Reconciler {
         if let Err(error) = &done {
             tracing::debug!("cannot reconcile with {peer}: {error:#}");
             if error.is::<Elapsed>() {
-                self.peer.hang_up(peer).await;
+                self.peer.disconnect(peer).await;
             }
         }
         (peer, done.is_ok())
@@ -172,15 +172,15 @@ impl Reconciler {
                 next.map(|next| (next, needed))
             };
             let (next, needed) = spawn_blocking(compare).await??;
-            let (retells, parts) = (needed.len() <= MAX_RETOLD, needed.chunks(MAX_FETCHED));
-            let fetches = Vec::from_iter(parts.map(|ids| self.fetch(node, ids, retells)));
+            let (regossip, parts) = (needed.len() <= MAX_REGOSSIP, needed.chunks(MAX_FETCHED));
+            let fetches = Vec::from_iter(parts.map(|ids| self.fetch(node, ids, regossip)));
             stream::iter(fetches).buffer_unordered(FETCHES_AT_ONCE).try_collect::<()>().await?;
             frame = next;
         }
         Ok(())
     }
 
-    async fn fetch(&self, node: &Contact, ids: &[Id], retells: bool) -> anyhow::Result<()> {
+    async fn fetch(&self, node: &Contact, ids: &[Id], regossip: bool) -> anyhow::Result<()> {
         let unclaimed = ids.iter().copied().filter(|id| self.claims().claim(*id)).collect();
         let mut claimed = Claimed(self, unclaimed);
         if claimed.1.is_empty() {
@@ -200,7 +200,7 @@ impl Reconciler {
         }
         for (message, is_news) in self.take(messages).await? {
             claimed.1.remove(&id_of(&message).context("a message has no signature")?);
-            if let Some(topic) = topic_of(&message).filter(|_| is_news && retells) {
+            if let Some(topic) = topic_of(&message).filter(|_| is_news && regossip) {
                 self.peer.publish(topic, &message).await;
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, Router, body::Body, extract::State, routing::get};
-use gpumart_market::{Refusal, VerdictKey, VerdictView, Verdicts};
+use gpumart_market::{BookError, VerdictKey, VerdictView, Verdicts};
 use gpumart_net::{
     Peer, Topic,
     clock::now,
@@ -53,13 +53,13 @@ pub(crate) async fn file(
     body: Body,
 ) -> Result<Json<VerdictView>, ApiError> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
-    let bad = |why: Refusal| ApiError::bad_request("bad_message", why);
+    let bad = |why: BookError| ApiError::bad_request("bad_message", why);
     let verdict =
         Signed::<Verdict>::open(&bytes, store.network()).map_err(|error| bad(error.into()))?;
     match store.insert_verdict(verdict.clone(), now()) {
         Ok(()) => peer.publish(Topic::Verdicts, &bytes).await,
         // The same verdict has already arrived by gossip from another node.
-        Err(Refusal::Replayed { offered, held }) if offered == held => {}
+        Err(BookError::Replayed { offered, held }) if offered == held => {}
         Err(refusal) => return Err(bad(refusal)),
     }
     Ok(Json(VerdictView::from(&verdict)))

@@ -26,7 +26,7 @@ pub struct Exec {
     /// Added to the job's environment.
     pub env: BTreeMap<String, String>,
     /// The size of a terminal to run it in, in place of pipes.
-    pub terminal: Option<Window>,
+    pub terminal: Option<TerminalSize>,
 }
 
 /// A terminal's size, in characters.
@@ -34,7 +34,7 @@ pub struct Exec {
 #[serde(deny_unknown_fields)]
 #[schema(as = TerminalSize)]
 #[allow(missing_docs)]
-pub struct Window {
+pub struct TerminalSize {
     pub columns: u16,
     pub rows: u16,
 }
@@ -47,7 +47,7 @@ pub enum Packet {
     /// Kinds 1 and 2: output.
     Output(Stream, Vec<u8>),
     /// Kind 3: columns, then rows, in two bytes each.
-    Resize(Window),
+    Resize(TerminalSize),
     /// Kind 4: the exit code as a shell shows it, in one byte.
     Exit(u8),
 }
@@ -58,7 +58,7 @@ impl Packet {
         let (kind, bytes) = match self {
             Self::Input(bytes) => (0, &bytes[..]),
             Self::Output(stream, bytes) => (*stream as u8, &bytes[..]),
-            Self::Resize(Window { columns, rows }) => {
+            Self::Resize(TerminalSize { columns, rows }) => {
                 (3, &[columns.to_be_bytes(), rows.to_be_bytes()].concat()[..])
             }
             Self::Exit(code) => (4, &[*code][..]),
@@ -72,7 +72,7 @@ impl Packet {
             (0, _) => Self::Input(bytes),
             (1, _) => Self::Output(Stream::Stdout, bytes),
             (2, _) => Self::Output(Stream::Stderr, bytes),
-            (3, &[a, b, c, d]) => Self::Resize(Window {
+            (3, &[a, b, c, d]) => Self::Resize(TerminalSize {
                 columns: u16::from_be_bytes([a, b]),
                 rows: u16::from_be_bytes([c, d]),
             }),
@@ -91,7 +91,10 @@ mod tests {
         for (packet, bytes) in [
             (Packet::Input(Vec::new()), &b"\0\0\0\0\0"[..]),
             (Packet::Output(Stream::Stderr, b"no".to_vec()), b"\x02\0\0\0\x02no"),
-            (Packet::Resize(Window { columns: 258, rows: 3 }), b"\x03\0\0\0\x04\x01\x02\0\x03"),
+            (
+                Packet::Resize(TerminalSize { columns: 258, rows: 3 }),
+                b"\x03\0\0\0\x04\x01\x02\0\x03",
+            ),
             (Packet::Exit(137), b"\x04\0\0\0\x01\x89"),
         ] {
             assert_eq!(packet.encode(), bytes);

@@ -76,8 +76,10 @@ pub(crate) fn check_validity(
 
 /// Checks that a message's lifetime is from 1 to `max_s` seconds.
 pub(crate) fn check_lifetime(issued_at: u64, expires_at: u64, max_s: u64) -> Result<(), Invalid> {
-    let life_s = expires_at.saturating_sub(issued_at);
-    require((1..=max_s).contains(&life_s), || format!("it lives {life_s} s, not 1 to {max_s}"))
+    let lifetime_s = expires_at.saturating_sub(issued_at);
+    require((1..=max_s).contains(&lifetime_s), || {
+        format!("it lives {lifetime_s} s, not 1 to {max_s}")
+    })
 }
 
 /// A message whose signature and rules have been checked, with the exact bytes that were signed.

@@ -26,7 +26,7 @@ pub(crate) use self::{
 use self::{
     grants::Grants,
     health::Health,
-    pools::{HostPool, Pools, Shape},
+    pools::{HostPool, Pools, Sku},
     selling::Selling,
 };
 use crate::{
@@ -36,7 +36,7 @@ use crate::{
 
 pub(crate) const WHOLE_CARD: Span = Span::MAX;
 /// Hardware is not offered on demand if a reservation leaves less time than this for a job.
-const LEAST_JOB_S: u64 = 60;
+const MIN_JOB_S: u64 = 60;
 
 /// What an order asks for: `count` of an offer, on each of `nodes` hosts.
 #[derive(Debug, Clone, Copy)]
@@ -64,7 +64,7 @@ pub(crate) struct Allocator {
 
 impl Allocator {
     fn shortest_lease(now: u64) -> Claim {
-        Claim::on_demand(LEAST_JOB_S, now)
+        Claim::on_demand(MIN_JOB_S, now)
     }
 
     pub(crate) fn has_room(&self, lot: Lot, claim: Claim, now: u64) -> bool {
@@ -73,7 +73,7 @@ impl Allocator {
 
     /// The longest on-demand time limit for `count` of an offer, if a reservation bounds it.
     pub(crate) fn longest_job_s(&self, id: OfferId, count: u32, now: u64) -> Option<u64> {
-        let gap = self.gap(self.pools.shape(id)?, now).filter(|gap| count > gap.unreserved)?;
+        let gap = self.gap(self.pools.sku(id)?, now).filter(|gap| count > gap.unreserved)?;
         Some(gap.until.saturating_sub(now))
     }
 
@@ -87,7 +87,7 @@ impl Allocator {
     ) -> Option<Grant> {
         let lot = lot.into();
         let (places, slice) =
-            (self.choose(lot, claim, now)?, self.pools.shape(lot.offer)?.offer.slice.clone());
+            (self.choose(lot, claim, now)?, self.pools.sku(lot.offer)?.offer.slice.clone());
         let waits = matches!(claim, Claim::Reserved { .. }) || !self.is_vacant(&places);
         let grant = Grant { places, slice, claim, waits, is_paid: false };
         self.grants.restore(lease, grant.clone());
@@ -97,14 +97,14 @@ impl Allocator {
     /// Picks the offer's own host first, then hosts where nothing is pre-empted. A host takes more
     /// than one of the lot's `nodes` only if there are too few hosts.
     fn choose(&self, lot: Lot, claim: Claim, now: u64) -> Option<Vec<Place>> {
-        let first = self.pools.shape(lot.offer)?;
-        let room = |shape, ceiling| self.open(shape, claim, ceiling, now).len() as u32 / lot.count;
+        let first = self.pools.sku(lot.offer)?;
+        let room = |sku, ceiling| self.open(sku, claim, ceiling, now).len() as u32 / lot.count;
         let mut hosts = Vec::from_iter(
-            self.pools.shapes().take_while(|_| lot.nodes > 1).filter(|it| it.can_join(first)),
+            self.pools.skus().take_while(|_| lot.nodes > 1).filter(|it| it.can_join(first)),
         );
-        hosts.sort_by_cached_key(|shape| room(shape, Some(Rank::NONE)) == 0);
+        hosts.sort_by_cached_key(|sku| room(sku, Some(Rank::NONE)) == 0);
         hosts.insert(0, first);
-        let rooms = Vec::from_iter(hosts.iter().map(|shape| room(shape, None)));
+        let rooms = Vec::from_iter(hosts.iter().map(|sku| room(sku, None)));
         let rounds =
             (0..lot.nodes).flat_map(|round| (0..).zip(&rooms).filter(move |it| *it.1 > round));
         let mut seats = BTreeMap::<usize, u32>::new();
@@ -119,12 +119,12 @@ impl Allocator {
     }
 
     /// Picks places on one host. Pre-empts spot leases only if it must, lowest rank first.
-    fn choose_on(&self, shape: &Shape, count: u32, claim: Claim, now: u64) -> Option<Vec<Place>> {
-        let ceilings = [Rank::NONE].into_iter().chain(self.spot_ranks(shape));
-        let mut choices = ceilings.map(|most| self.open(shape, claim, Some(most), now));
+    fn choose_on(&self, sku: &Sku, count: u32, claim: Claim, now: u64) -> Option<Vec<Place>> {
+        let ceilings = [Rank::NONE].into_iter().chain(self.spot_ranks(sku));
+        let mut choices = ceilings.map(|most| self.open(sku, claim, Some(most), now));
         let mut open = choices.find(|open| open.len() >= count as usize)?;
         open.sort_by_key(|place| self.grants.on(place).filter_map(|it| it.claim.rank()).max());
-        let chosen = if shape.offer.slice.is_some() {
+        let chosen = if sku.offer.slice.is_some() {
             let places: Vec<_> =
                 open.iter().map(|it| self.pools.cards[&it.card].places()).collect();
             let used = |place: &Place| self.used(&place.card) & !place.span;
@@ -184,7 +184,7 @@ impl Allocator {
     /// profile's placements never overlap, so all of these can be taken together.
     fn open<'a>(
         &self,
-        shape: &'a Shape,
+        sku: &'a Sku,
         claim: Claim,
         ceiling: Option<Rank>,
         now: u64,
@@ -198,11 +198,11 @@ impl Allocator {
                 && !self.health.has_failed(&place.card)
                 && !self.grants.on(place).any(stands)
         };
-        shape.places.iter().filter(is_open).collect()
+        sku.places.iter().filter(is_open).collect()
     }
 
-    fn spot_ranks(&self, shape: &Shape) -> BTreeSet<Rank> {
-        let grants = shape.places.iter().flat_map(|place| self.grants.on(place));
+    fn spot_ranks(&self, sku: &Sku) -> BTreeSet<Rank> {
+        let grants = sku.places.iter().flat_map(|place| self.grants.on(place));
         grants.filter_map(|grant| grant.claim.rank()).collect()
     }
 

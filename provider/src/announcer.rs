@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     allocator::{Allocator, HostOffers},
-    visibility::{LIFE_S, REPEAT_EVERY, Visibility},
+    visibility::{LIFETIME_S, REPEAT_EVERY, Visibility},
 };
 
 /// Spaces out announcements, so that a burst of leases does not make one each.
@@ -21,12 +21,12 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// Announcements between two pauses. A node drops a peer's gossip once 512 messages wait.
 const BATCH: usize = 16;
 /// Withdrawals are not repeated, so after this many the sender waits for a node to confirm them.
-const UNCONFIRMED: usize = 256;
+const MAX_UNCONFIRMED: usize = 256;
 /// The total for those waits, since Kubernetes kills a daemon 30 s after asking it to stop.
-const CONFIRMING_TIME: Duration = Duration::from_secs(10);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The last announcement of a host.
-struct Told {
+struct Announced {
     host_offers: HostOffers,
     at: Instant,
     /// When to repeat it.
@@ -40,7 +40,7 @@ pub(crate) struct Announcer {
     /// the buyers of open leases can still find their provider.
     common: Host,
     allocator: watch::Receiver<Allocator>,
-    told: BTreeMap<Label, Told>,
+    announced: BTreeMap<Label, Announced>,
     /// The hosts that have changed since their last announcement.
     changed: Vec<Label>,
     /// The runtimes of `common` that are working.
@@ -54,10 +54,10 @@ impl Announcer {
         common: Host,
         allocator: watch::Receiver<Allocator>,
     ) -> Self {
-        let (told, changed, runtimes) = Default::default();
+        let (announced, changed, runtimes) = Default::default();
         let mut announcer =
-            Self { visibility, identity, common, allocator, told, changed, runtimes };
-        announcer.look();
+            Self { visibility, identity, common, allocator, announced, changed, runtimes };
+        announcer.refresh();
         announcer
     }
 
@@ -65,17 +65,17 @@ impl Announcer {
     pub(crate) async fn run(&mut self, mut events: mpsc::Receiver<PeerEvent>) {
         let mut reach = self.visibility.peer.reach();
         loop {
-            let due = self.told.values().map(|told| told.due).min();
+            let due = self.announced.values().map(|announced| announced.due).min();
             let due = due.filter(|_| self.changed.is_empty()).unwrap_or_else(Instant::now);
             tokio::select! {
                 Ok(()) = self.allocator.changed() => {
                     let began = Instant::now();
-                    self.look();
+                    self.refresh();
                     // A large cluster is slow to scan, so limit that to half of a processor.
                     sleep(began.elapsed()).await;
                 }
                 Ok(()) = reach.changed() => self.repeat_all(),
-                () = self.visibility.again.notified() => self.repeat_all(),
+                () = self.visibility.reannounce.notified() => self.repeat_all(),
                 Some(event) = events.recv() => match event {
                     PeerEvent::NodeConnected(_) => self.repeat_all(),
                     PeerEvent::Gossip(_) => continue,
@@ -90,7 +90,9 @@ impl Announcer {
     }
 
     fn repeat_all(&mut self) {
-        self.told.values_mut().for_each(|told| told.due = told.due.min(Instant::now()));
+        self.announced
+            .values_mut()
+            .for_each(|announced| announced.due = announced.due.min(Instant::now()));
     }
 
     fn is_current(&self, name: &Label) -> bool {
@@ -99,7 +101,7 @@ impl Announcer {
             || (allocator.pools.hosts().next().is_none() && *name == self.common.name)
     }
 
-    fn look(&mut self) {
+    fn refresh(&mut self) {
         let allocator = self.allocator.borrow_and_update();
         let mut names = Vec::from_iter(allocator.pools.hosts().cloned());
         let runtimes = Vec::from_iter(
@@ -107,12 +109,12 @@ impl Announcer {
         );
         drop(allocator);
         names.extend(names.is_empty().then(|| self.common.name.clone()));
-        let gone = self.told.keys().filter(|name| !self.is_current(name));
-        let is_news = |name: &&Label| {
+        let gone = self.announced.keys().filter(|name| !self.is_current(name));
+        let is_changed = |name: &&Label| {
             let host_offers = self.allocator.borrow().host_offers(name, clock::now());
-            self.told.get(*name).is_none_or(|told| told.host_offers != host_offers)
+            self.announced.get(*name).is_none_or(|announced| announced.host_offers != host_offers)
         };
-        self.changed = gone.chain(names.iter().filter(is_news)).cloned().collect();
+        self.changed = gone.chain(names.iter().filter(is_changed)).cloned().collect();
         if std::mem::replace(&mut self.runtimes, runtimes) != self.runtimes {
             self.repeat_all();
         }
@@ -122,34 +124,37 @@ impl Announcer {
     pub(crate) async fn announce_due(&mut self) -> anyhow::Result<()> {
         let mut names = self.changed.split_off(self.changed.len().saturating_sub(BATCH));
         let now = Instant::now();
-        let mut due =
-            Vec::from_iter(self.told.iter().filter(|it| it.1.due <= now && !names.contains(it.0)));
-        due.sort_by_key(|(_, told)| told.at);
+        let mut due = Vec::from_iter(
+            self.announced.iter().filter(|it| it.1.due <= now && !names.contains(it.0)),
+        );
+        due.sort_by_key(|(_, announced)| announced.at);
         names.extend(due.into_iter().take(BATCH - names.len()).map(|(name, _)| name.clone()));
         let mut all = Ok(());
         for name in names {
             let host_offers = self.allocator.borrow().host_offers(&name, clock::now());
             all = all.and(self.announce(&name, host_offers.clone()).await);
             match self.is_current(&name) {
-                true => {
-                    self.told.insert(name, Told { host_offers, at: now, due: now + REPEAT_EVERY })
-                }
-                false => self.told.remove(&name),
+                true => self
+                    .announced
+                    .insert(name, Announced { host_offers, at: now, due: now + REPEAT_EVERY }),
+                false => self.announced.remove(&name),
             };
         }
         all
     }
 
     pub(crate) async fn withdraw(&self) {
-        let (visibility, mut left) = (&self.visibility, CONFIRMING_TIME);
-        for (count, (name, told)) in (1..).zip(&self.told) {
-            let nothing =
-                HostOffers { software: told.host_offers.software.clone(), ..HostOffers::default() };
+        let (visibility, mut left) = (&self.visibility, CONFIRM_TIMEOUT);
+        for (count, (name, announced)) in (1..).zip(&self.announced) {
+            let nothing = HostOffers {
+                software: announced.host_offers.software.clone(),
+                ..HostOffers::default()
+            };
             let _ = self.announce(name, nothing).await;
             if count % BATCH == 0 {
                 sleep(PAUSE).await;
             }
-            if count % UNCONFIRMED == 0 && !left.is_zero() {
+            if count % MAX_UNCONFIRMED == 0 && !left.is_zero() {
                 let began = Instant::now();
                 let _ = visibility.confirm(visibility.sequence(), false, left).await;
                 left = left.saturating_sub(began.elapsed());
@@ -189,7 +194,7 @@ impl Announcer {
         let announcement = Announcement {
             sequence: self.visibility.next_sequence(),
             issued_at: clock::now(),
-            expires_at: clock::now() + LIFE_S,
+            expires_at: clock::now() + LIFETIME_S,
             host,
             offers,
         };

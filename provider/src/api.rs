@@ -18,7 +18,7 @@ use axum::{
     routing::{any, delete, get, post, put},
 };
 use gpumart_guest::file_api::{self, FileApi};
-use gpumart_net::http::{ApiError, Params, Pass, blocking, openapi, path_part, read_body};
+use gpumart_net::http::{ApiError, ConnPriority, Params, blocking, openapi, path_part, read_body};
 use gpumart_protocol::{
     LeaseId,
     api::{JobSecrets, LeaseState, LeaseStatus},
@@ -64,7 +64,7 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
     ),
     components(schemas(gpumart_protocol::log::Stream))
 )]
-struct Document;
+struct ApiDoc;
 
 pub(crate) fn router(leases: Arc<Leases>) -> Router {
     let unserved = axum::middleware::from_fn_with_state(leases.clone(), paid::note_unserved);
@@ -88,7 +88,7 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/shares/{*rest}", any(shares::visit))
         .with_state(leases.clone())
         .merge(file_api::routes().route_layer(from_fn_with_state(leases, place::find)))
-        .merge(openapi::router(Document::openapi().merge_from(FileApi::openapi())))
+        .merge(openapi::router(ApiDoc::openapi().merge_from(FileApi::openapi())))
 }
 
 fn is_same_secret(shown: &str, kept: &str) -> bool {
@@ -116,7 +116,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
         }
         let lease = leases.find(id).await?.ok_or_else(unknown)?;
-        parts.extensions.get().inspect(|pass: &&Pass| pass.grant());
+        parts.extensions.get().inspect(|priority: &&ConnPriority| priority.mark_paid());
         lease.note_call();
         Ok(lease)
     }
@@ -180,7 +180,7 @@ async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
 )]
 async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseStatus> {
     leases.env.disk.claim(lease.terms.lease).await;
-    devices::dismiss_prover(&lease).await;
+    devices::stop_prover(&lease).await;
     lease.start().await;
     await_status(lease, COMMAND_WAIT_S, Some(LeaseState::Held)).await
 }
@@ -192,7 +192,7 @@ async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseSta
     responses((status = OK, body = LeaseStatus)),
 )]
 async fn end(lease: Lease) -> Json<LeaseStatus> {
-    devices::dismiss_prover(&lease).await;
+    devices::stop_prover(&lease).await;
     lease.stop().await;
     await_status(lease, COMMAND_WAIT_S, None).await
 }

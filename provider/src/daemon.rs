@@ -12,9 +12,9 @@ use std::{
 use anyhow::{Context, ensure};
 use gpumart_net::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
-    faucet::{self, Drip},
+    faucet::{self, FaucetRequest},
     raise_file_limit,
-    revocations::keep_trading_revocations,
+    revocations::keep_syncing_revocations,
     server::Listener,
 };
 use gpumart_payments::{Ledger, Payee, Rail, Secret};
@@ -44,7 +44,7 @@ use crate::{
     visibility::{self, Visibility},
 };
 
-const WITHDRAWAL_PATIENCE: Duration = Duration::from_secs(1);
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
 const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
 
 /// The operator's settings for a provider.
@@ -191,7 +191,7 @@ impl Provider {
             (api::router(leases.clone()), Arc::new(Visibility::new(peer.clone(), identity.key())));
         let monitor = Monitor { leases: leases.clone(), visibility: visibility.clone() };
         tasks.spawn(inbox.streams.serve(router.clone()));
-        tasks.spawn(keep_trading_revocations(peer));
+        tasks.spawn(keep_syncing_revocations(peer));
         tasks.spawn(
             Control {
                 leases: leases.clone(),
@@ -203,7 +203,7 @@ impl Provider {
         );
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
-        tasks.spawn(keep_house(leases.clone(), config.claim_every, sold_mib));
+        tasks.spawn(claim_and_sweep(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
         tasks.spawn(async move { own.env.keep_refunding_unserved().await });
         let own = leases.clone();
@@ -229,12 +229,11 @@ impl Provider {
             }
             announcer.withdraw().await;
             let visibility = announcer.visibility;
-            if visibility.confirm(visibility.sequence(), false, WITHDRAWAL_PATIENCE).await.is_err()
-            {
+            if visibility.confirm(visibility.sequence(), false, WITHDRAWAL_TIMEOUT).await.is_err() {
                 tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
             }
         });
-        let listed = visibility.confirm(first, true, visibility::PATIENCE).await;
+        let listed = visibility.confirm(first, true, visibility::LIST_TIMEOUT).await;
         if let Err(error) = &listed {
             tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
         }
@@ -289,7 +288,7 @@ async fn connect(network: &Network, secret: &Secret, config: &Config) -> anyhow:
     if let Ok(sender) = rail.sender() {
         sender.chain().check().await?;
         if sender.chain().gas_balance(sender.address()).await?.is_zero() {
-            let drip = Drip { to: sender.address(), amount: Usdc::ZERO };
+            let drip = FaucetRequest { to: sender.address(), amount: Usdc::ZERO };
             faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
         }
     }
@@ -317,7 +316,7 @@ fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> any
     Ok(())
 }
 
-async fn keep_house(leases: Arc<Leases<SystemEnv>>, claim_every: Duration, sold_mib: u64) {
+async fn claim_and_sweep(leases: Arc<Leases<SystemEnv>>, claim_every: Duration, sold_mib: u64) {
     let claim = async {
         loop {
             tokio::time::sleep(claim_every).await;
@@ -350,7 +349,7 @@ async fn watch_engine(leases: Arc<Leases<SystemEnv>>) {
         let checked = check().await;
         leases.allocator.send_if_modified(|allocator| {
             match (
-                std::mem::replace(&mut allocator.selling.is_engine_away, checked.is_err()),
+                std::mem::replace(&mut allocator.selling.is_engine_down, checked.is_err()),
                 checked,
             ) {
                 (false, Err(why)) => tracing::warn!("containers are not offered: {why:#}"),

@@ -58,7 +58,7 @@ impl GasPolicy {
     }
 
     /// Why selling must pause, if it must. Gas is set aside to close the `open` leases.
-    fn objection(&self, fees: Fees, balance_wei: u128, open: usize) -> Option<&'static str> {
+    fn pause_reason(&self, fees: Fees, balance_wei: u128, open: usize) -> Option<&'static str> {
         if fees.price_wei > self.max_fee_wei {
             Some("gas costs more than its cap")
         } else if self.lease_micros(fees) > self.max_min_charge.into() {
@@ -81,7 +81,7 @@ impl GasPolicy {
         let (l1_wei, age) = sender.l1_fee().unwrap_or_default();
         let fees = Fees { price_wei, l1_wei };
         let known = Fees { l1_wei: if age < L1_FEE_LASTS { l1_wei } else { 0 }, ..fees };
-        let objection = self.objection(known, balance_wei, leases.unsettled());
+        let pause_reason = self.pause_reason(known, balance_wei, leases.unsettled());
         leases.allocator.send_if_modified(|allocator| {
             let min_charge = self.min_charge(fees, allocator.selling.min_charge.current);
             let has_moved = min_charge != allocator.selling.min_charge.current;
@@ -89,7 +89,7 @@ impl GasPolicy {
                 tracing::info!("the minimum charge follows gas, to {min_charge} USDC");
                 allocator.selling.min_charge.set(min_charge, clock::now());
             }
-            match (std::mem::replace(&mut allocator.selling.paused, objection), objection) {
+            match (std::mem::replace(&mut allocator.selling.paused, pause_reason), pause_reason) {
                 (old, new) if old == new => return has_moved,
                 (_, Some(why)) => tracing::warn!("selling is paused: {why}"),
                 (_, None) => tracing::info!("selling again"),
@@ -129,17 +129,17 @@ mod tests {
         let fees = |price_wei| Fees { price_wei, l1_wei: 0 };
         // At 0.1 gwei, a lease's gas is 0.000035 ETH, which is 0.07 USDC.
         let (price, lease) = (100_000_000, 35_000_000_000_000);
-        assert_eq!(policy.objection(fees(price), lease * 5, 3), None);
-        assert!(policy.objection(fees(price), lease * 5, 4).unwrap().contains("too little ETH"));
+        assert_eq!(policy.pause_reason(fees(price), lease * 5, 3), None);
+        assert!(policy.pause_reason(fees(price), lease * 5, 4).unwrap().contains("too little ETH"));
         assert!(
             policy
-                .objection(fees(price + 10_000), u128::MAX, 0)
+                .pause_reason(fees(price + 10_000), u128::MAX, 0)
                 .unwrap()
                 .contains("minimum charge")
         );
         let test_money = GasPolicy { eth_price: Usdc::ZERO, ..policy };
-        assert_eq!(test_money.objection(fees(price * 10), u128::MAX, 0), None);
-        assert!(test_money.objection(fees(price * 11), u128::MAX, 0).unwrap().contains("cap"));
+        assert_eq!(test_money.pause_reason(fees(price * 10), u128::MAX, 0), None);
+        assert!(test_money.pause_reason(fees(price * 11), u128::MAX, 0).unwrap().contains("cap"));
     }
 
     #[test]

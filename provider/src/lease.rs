@@ -33,12 +33,12 @@ use self::{
     accounts::{Accounts, Day},
     state::Lifecycle,
     task::LeaseTask,
-    usage::Usage,
+    usage::Utilization,
 };
 pub use self::{
-    admission::Order,
-    env::{JobProcess, Later, LeaseEnv},
-    payment::Refusal,
+    admission::LeaseOrder,
+    env::{JobProcess, LeaseEnv, SendFuture},
+    payment::PayError,
 };
 pub(crate) use self::{seller::Seller, state::Event, task::Command};
 use crate::allocator::{Allocator, Claim, Grant};
@@ -46,7 +46,7 @@ use crate::allocator::{Allocator, Claim, Grant};
 /// How long an ended lease's logs and files stay.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
 /// Caps the connections through shares, so that the buyer always has some streams left.
-const MAX_VISITORS: usize = link::MAX_STREAMS - 32;
+const MAX_SHARE_STREAMS: usize = link::MAX_STREAMS - 32;
 
 /// What the ledger keeps of a lease, beside its channel.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ pub struct LeaseRecord {
     opened_by: B256,
     ended_at: Option<u64>,
     #[serde(default)]
-    usage: Usage,
+    usage: Utilization,
     #[serde(default)]
     last_day: Day,
     /// When the member's membership was issued, which decides whether a revocation applies.
@@ -106,11 +106,11 @@ pub struct Lease<J> {
     /// What uploads have put in the work folder. Its lock also orders writes to standard input.
     pub(crate) uploads: Arc<tokio::sync::Mutex<Uploads>>,
     /// A permit for each connection through a share.
-    pub(crate) visitors: Arc<Semaphore>,
+    pub(crate) share_permits: Arc<Semaphore>,
     /// Has one permit, held during a challenge or a report on its devices.
-    pub(crate) examiner: Arc<Semaphore>,
+    pub(crate) check_permit: Arc<Semaphore>,
     /// Cancelled when the buyer starts or ends the lease, which stops any prover.
-    pub(crate) hold_ends: CancellationToken,
+    pub(crate) hold_ended: CancellationToken,
     /// Use this only for the payer and payee, since its amounts are not kept up to date.
     pub(crate) channel: Arc<Channel>,
     pub(crate) member_since_ms: Option<u64>,
@@ -123,7 +123,7 @@ impl<J> Lease<J> {
 
     pub fn note_call(&self) {
         if self.state() == LeaseState::Held {
-            let _ = self.commands.try_send(Command::Apply(Event::Heard));
+            let _ = self.commands.try_send(Command::Apply(Event::Heartbeat));
         }
     }
 
@@ -247,7 +247,7 @@ impl<E: LeaseEnv> Leases<E> {
             written_seconds: entry.record.state.seconds(),
             last_tick: self.env.uptime(),
             stop_sent: None,
-            hurries_until: self.env.uptime(),
+            fast_until: self.env.uptime(),
             overdue_ms: 0,
             entry,
             status,
@@ -258,7 +258,7 @@ impl<E: LeaseEnv> Leases<E> {
     }
 
     /// A lease's handle, and the ends of its channels that a task would hold.
-    fn handle(&self, entry: &LedgerEntry<LeaseRecord>) -> anyhow::Result<Ends<E::Job>> {
+    fn handle(&self, entry: &LedgerEntry<LeaseRecord>) -> anyhow::Result<LeaseParts<E::Job>> {
         let (status_sender, status) = watch::channel(status_of(entry));
         let (commands, command_receiver) = mpsc::channel(task::QUEUE);
         let lease = Lease {
@@ -267,9 +267,9 @@ impl<E: LeaseEnv> Leases<E> {
             commands,
             job: self.env.job(entry.channel.lease()),
             uploads: Arc::default(),
-            visitors: Arc::new(Semaphore::new(MAX_VISITORS)),
-            examiner: Arc::new(Semaphore::new(1)),
-            hold_ends: CancellationToken::new(),
+            share_permits: Arc::new(Semaphore::new(MAX_SHARE_STREAMS)),
+            check_permit: Arc::new(Semaphore::new(1)),
+            hold_ended: CancellationToken::new(),
             channel: Arc::new(entry.channel.clone()),
             member_since_ms: entry.record.member_since_ms,
         };
@@ -277,4 +277,4 @@ impl<E: LeaseEnv> Leases<E> {
     }
 }
 
-type Ends<J> = (Lease<J>, watch::Sender<LeaseStatus>, mpsc::Receiver<Command>);
+type LeaseParts<J> = (Lease<J>, watch::Sender<LeaseStatus>, mpsc::Receiver<Command>);

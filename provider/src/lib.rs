@@ -35,6 +35,6 @@ mod worker_job;
 pub use self::{
     daemon::{Config, Provider},
     devices::{Inventory, SimulatedCards, Supply},
-    operator::{CardState, Instruction, OpenLease, Report, Standing, doctor, earnings},
+    operator::{CardState, ControlCommand, MarketStatus, OpenLease, Report, doctor, earnings},
     prices::{PriceSource, Rates},
 };

@@ -7,6 +7,6 @@ mod monitor;
 
 pub(crate) use self::{control::Control, monitor::Monitor};
 pub use self::{
-    control::{CardState, Instruction, OpenLease, Report, Standing},
+    control::{CardState, ControlCommand, MarketStatus, OpenLease, Report},
     earnings::earnings,
 };

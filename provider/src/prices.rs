@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_market::{is_model, is_within};
+use gpumart_market::{is_within, matches_model};
 use gpumart_net::read_text;
 use gpumart_protocol::{Label, Offer, Sales, Usdc};
 use serde::{Deserialize, Deserializer, de::Error};
@@ -17,7 +17,7 @@ use crate::quota;
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 256 * 1024;
 const DEFAULT_BOOKING_PERCENT: u8 = 10;
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 /// Prices in USDC an hour. A type of lease that has no price is not sold.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -74,7 +74,7 @@ fn percent(value: toml::Value) -> anyhow::Result<u8> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct PriceFile {
     #[serde(rename = "version")]
     _version: Option<i64>,
     price: Option<Price>,
@@ -82,7 +82,7 @@ struct File {
     reserved_price: Option<Price>,
     booking_percent: Option<toml::Value>,
     #[serde(default)]
-    gpu: Vec<Entry>,
+    gpu: Vec<GpuEntry>,
     #[serde(default)]
     pool: Vec<PoolEntry>,
     #[serde(default)]
@@ -128,7 +128,7 @@ impl Pool {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct GpuEntry {
     model: Label,
     slice: Option<Label>,
     price: Option<Price>,
@@ -166,13 +166,13 @@ impl Prices {
         if let Some(version) = version.filter(|version| *version != VERSION) {
             bail!("it has version {version}, and this gpumart reads version {VERSION}");
         }
-        let file: File = toml::from_str(text)?;
+        let file: PriceFile = toml::from_str(text)?;
         let rates = |all: [Option<Price>; 3]| {
             let [price, spot, reserved] = all.map(|price| price.map(|Price(price)| price));
             Rates { price, spot, reserved }
         };
         let mut rules: Vec<Rule> = Vec::new();
-        for Entry { model, slice, price, spot_price, reserved_price } in file.gpu {
+        for GpuEntry { model, slice, price, spot_price, reserved_price } in file.gpu {
             let slice = slice.map(|slice| Label::lossy(&slice.trim().to_lowercase()));
             let rule = Rule { model, slice, rates: rates([price, spot_price, reserved_price]) };
             let is_same =
@@ -236,7 +236,7 @@ impl Prices {
 
 impl Rule {
     fn is_for(&self, gpu: &str, slice: Option<&Label>) -> bool {
-        self.slice.as_ref() == slice && is_model(gpu, &self.model)
+        self.slice.as_ref() == slice && matches_model(gpu, &self.model)
     }
 
     fn is_within(&self, other: &Self) -> bool {
@@ -274,7 +274,7 @@ impl PriceSource {
         let Some(path) = &self.file else { return };
         let (mut handled, mut seen) = (Ok(first.clone()), Ok(first));
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_EVERY).await;
             let now = self.read(path).map_err(|error| format!("{error:#}"));
             if now == seen && now != handled {
                 match now.clone().and_then(|it| apply(&it).map_err(|error| error.to_string())) {

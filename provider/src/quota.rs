@@ -23,7 +23,7 @@ pub(crate) struct Customer {
 
 /// What one lease counts for under the quotas.
 #[derive(Debug, Clone)]
-pub(crate) struct Use {
+pub(crate) struct QuotaUse {
     pub(crate) customer: Customer,
     /// A slice counts as one GPU, and an ended lease has none.
     pub(crate) gpus: u32,
@@ -33,7 +33,7 @@ pub(crate) struct Use {
     pub(crate) spent: (u64, Usdc),
 }
 
-impl Use {
+impl QuotaUse {
     fn spent_on(&self, day: u64) -> Usdc {
         if self.spent.0 == day { self.spent.1 } else { Usdc::ZERO }
     }
@@ -42,7 +42,7 @@ impl Use {
 #[derive(Debug, Default)]
 pub(crate) struct Quotas {
     pub(crate) rules: Vec<Rule>,
-    uses: BTreeMap<LeaseId, Use>,
+    uses: BTreeMap<LeaseId, QuotaUse>,
 }
 
 fn refusal(whose: &str, what: String) -> ApiError {
@@ -50,7 +50,7 @@ fn refusal(whose: &str, what: String) -> ApiError {
 }
 
 impl Quotas {
-    pub(crate) fn note(&mut self, lease: LeaseId, new: Use, now: u64) {
+    pub(crate) fn note(&mut self, lease: LeaseId, new: QuotaUse, now: u64) {
         self.uses.insert(lease, new);
         self.uses.retain(|_, it| it.gpus > 0 || it.spent_on(now / DAY_S) > Usdc::ZERO);
     }
@@ -61,7 +61,7 @@ impl Quotas {
         rules.filter_map(|rule| Some((rule.lease_s?, rule.whose(customer)))).min()
     }
 
-    pub(crate) fn check(&self, new: &Use, seconds: u64, now: u64) -> Result<(), ApiError> {
+    pub(crate) fn check(&self, new: &QuotaUse, seconds: u64, now: u64) -> Result<(), ApiError> {
         let customer = &new.customer;
         if let Some((most_s, whose)) = self.longest_s(customer).filter(|it| seconds > it.0) {
             let mut refused = refusal(&whose, format!("lease for {most_s} s at a time"));
@@ -89,7 +89,7 @@ impl Quotas {
         (paid_s, amount): (u64, Usdc),
         now: u64,
     ) -> Result<(), ApiError> {
-        let Some(Use { customer, .. }) = self.uses.get(&lease) else { return Ok(()) };
+        let Some(QuotaUse { customer, .. }) = self.uses.get(&lease) else { return Ok(()) };
         match self.longest_s(customer) {
             Some((most_s, whose)) if paid_s > most_s + LENGTH_SLACK_S => {
                 Err(refusal(&whose, format!("lease for {most_s} s at a time")))
@@ -101,7 +101,7 @@ impl Quotas {
     /// Counts a payment in progress, so that no other payment uses the same allowance meanwhile.
     pub(crate) fn spend(&mut self, lease: LeaseId, amount: Usdc, now: u64) {
         let day = now / DAY_S;
-        let add = |it: &mut Use| it.spent = (day, it.spent_on(day).saturating_add(amount));
+        let add = |it: &mut QuotaUse| it.spent = (day, it.spent_on(day).saturating_add(amount));
         self.uses.entry(lease).and_modify(add);
     }
 
@@ -122,15 +122,15 @@ impl Quotas {
         &'a self,
         rule: &'a Rule,
         customer: &'a Customer,
-    ) -> impl Iterator<Item = &'a Use> {
+    ) -> impl Iterator<Item = &'a QuotaUse> {
         self.uses.values().filter(|it| rule.is_shared(customer, &it.customer))
     }
 
     /// The most GPUs that others hold at once during a new lease. An overdue lease still counts.
-    fn peak(&self, rule: &Rule, new: &Use, now: u64) -> u32 {
+    fn peak(&self, rule: &Rule, new: &QuotaUse, now: u64) -> u32 {
         let held = Vec::from_iter(self.under(rule, &new.customer).filter(|it| it.gpus > 0));
         let at = |moment: u64| {
-            let has = |it: &&&Use| (it.time.0..it.time.1.max(now + 1)).contains(&moment);
+            let has = |it: &&&QuotaUse| (it.time.0..it.time.1.max(now + 1)).contains(&moment);
             held.iter().filter(has).map(|it| it.gpus).sum()
         };
         let (from, until) = (new.time.0.max(now), new.time.1);

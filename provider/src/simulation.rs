@@ -22,7 +22,7 @@ use crate::{
     prices::Rates,
 };
 pub use crate::{
-    lease::{JobProcess, Later, Lease, LeaseEnv, LeaseRecord, Leases, Order, Refusal},
+    lease::{JobProcess, Lease, LeaseEnv, LeaseOrder, LeaseRecord, Leases, PayError, SendFuture},
     placement::{Candidate, best_slice, span},
 };
 
@@ -65,7 +65,7 @@ impl Cards {
     pub fn start(library: &Path, folder: &Path, open: &[(LeaseId, Place)]) -> anyhow::Result<Self> {
         let inventory = Inventory::detect(Driver::load_from(library, library.with_file_name(""))?)?;
         let allocator = allocator(&inventory, Usdc::from_micros(1));
-        let timeouts = SliceTimeouts { retry: Duration::ZERO, rest: Duration::ZERO };
+        let timeouts = SliceTimeouts { retry: Duration::ZERO, cooldown: Duration::ZERO };
         let nvidia = NvidiaDevices::open(&inventory, &allocator, folder, timeouts)?
             .expect("the cards are NVML's");
         for (lease, place) in open {

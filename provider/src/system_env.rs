@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::{
     devices::Devices,
     disk::Disk,
-    lease::{Later, LeaseEnv, LeaseRecord},
+    lease::{LeaseEnv, LeaseRecord, SendFuture},
     worker_job::WorkerJob,
 };
 
@@ -41,7 +41,12 @@ impl SystemEnv {
     }
 
     /// Books a transaction's gas to a lease, and logs its failure.
-    async fn book(&self, channel: &Channel, sent: &Result<Mined, ChainError>, shared_by: usize) {
+    async fn record_gas(
+        &self,
+        channel: &Channel,
+        sent: &Result<Mined, ChainError>,
+        shared_by: usize,
+    ) {
         if let Err(error) = sent {
             tracing::warn!(lease = %channel.lease(), "{error}");
         }
@@ -70,7 +75,7 @@ impl LeaseEnv for SystemEnv {
         tokio::time::sleep(time).await;
     }
 
-    fn spawn(&self, task: impl Later<()> + 'static) {
+    fn spawn(&self, task: impl SendFuture<()> + 'static) {
         tokio::spawn(task);
     }
 
@@ -162,7 +167,7 @@ impl LeaseEnv for SystemEnv {
         passed_dry_run: bool,
     ) -> Result<Mined, ChainError> {
         let sent = self.rail.sender()?.relay(channel, transfer, passed_dry_run).await;
-        self.book(channel, &sent, 1).await;
+        self.record_gas(channel, &sent, 1).await;
         sent
     }
 
@@ -173,7 +178,7 @@ impl LeaseEnv for SystemEnv {
         seen: &OnChainState,
     ) -> Result<Mined, ChainError> {
         let sent = self.rail.sender()?.close(&self.payee, channel, close, seen).await;
-        self.book(channel, &sent, 1).await;
+        self.record_gas(channel, &sent, 1).await;
         sent
     }
 
@@ -181,7 +186,7 @@ impl LeaseEnv for SystemEnv {
         let Ok(sender) = self.rail.sender() else { return };
         for (batch, sent) in sender.claim(&self.payee, claims).await {
             for (channel, _) in batch {
-                self.book(channel, &sent, batch.len()).await;
+                self.record_gas(channel, &sent, batch.len()).await;
             }
         }
     }

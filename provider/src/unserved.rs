@@ -24,7 +24,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(5);
 const MARGIN_S: u64 = 10;
 
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct Refund {
     version: u32,
     channel: Channel,
 }
@@ -51,7 +51,7 @@ impl SystemEnv {
         let path = folder.join(format!("{}.json", channel.id()));
         fs::create_dir_all(&folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-        draft.write_all(&serde_json::to_vec(&Note { version: VERSION, channel })?)?;
+        draft.write_all(&serde_json::to_vec(&Refund { version: VERSION, channel })?)?;
         draft.persist(path)?.sync_all()?;
         Ok(File::open(folder)?.sync_all()?)
     }
@@ -72,7 +72,7 @@ impl SystemEnv {
 
     /// The file stays until a later read shows the refund. Its nonce prevents a second refund.
     async fn refund_unserved(&self, path: &Path) -> anyhow::Result<()> {
-        let Note { version, channel } = serde_json::from_slice(&fs::read(path)?)?;
+        let Refund { version, channel } = serde_json::from_slice(&fs::read(path)?)?;
         ensure!(version == VERSION, "it has version {version}, and this gpumart reads {VERSION}");
         let transfer = channel.transfers().first().context("it has no transfer")?;
         if clock::now() < transfer.valid_before.saturating_add(MARGIN_S) {

@@ -14,22 +14,22 @@ use tokio::{
 };
 
 /// How long an announcement is valid.
-pub(crate) const LIFE_S: u64 = 90;
+pub(crate) const LIFETIME_S: u64 = 90;
 /// Two announcements in a row can be lost before the offers expire.
-pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFE_S / 3 - 2);
+pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFETIME_S / 3 - 2);
 const POLL: Duration = Duration::from_millis(20);
 const NUDGE_EVERY: Duration = Duration::from_secs(2);
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a node to dial us back, or to grant a relay reservation.
-const REACH_PATIENCE: Duration = Duration::from_secs(3);
+const REACH_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 #[error("no node has taken its announcement")]
-struct Untaken;
+struct NotListed;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no node gets through to it, so buyers try it last. It is reachable {0}")]
-struct Unreached(gpumart_net::Reach);
+struct NotReachable(gpumart_net::Reach);
 
 pub(crate) struct Visibility {
     pub(crate) peer: Peer,
@@ -37,7 +37,7 @@ pub(crate) struct Visibility {
     /// The highest sequence number that this key is known to have used.
     sequence: AtomicU64,
     /// Asks for another announcement.
-    pub(crate) again: Notify,
+    pub(crate) reannounce: Notify,
     /// Whether, at the last check, a node had the announcement and could reach this host.
     pub(crate) is_listed: AtomicBool,
 }
@@ -48,7 +48,7 @@ impl Visibility {
             peer,
             key,
             sequence: AtomicU64::new(0),
-            again: Notify::new(),
+            reannounce: Notify::new(),
             is_listed: false.into(),
         }
     }
@@ -56,7 +56,7 @@ impl Visibility {
     /// Waits a little to learn where buyers should dial.
     pub(crate) async fn learn_reach(&self) {
         if !self.peer.network().loopback_only {
-            let _ = timeout(REACH_PATIENCE, self.peer.reach().wait_for(|it| it.is_known())).await;
+            let _ = timeout(REACH_TIMEOUT, self.peer.reach().wait_for(|it| it.is_known())).await;
         }
     }
 
@@ -75,22 +75,24 @@ impl Visibility {
         &self,
         mut sequence: u64,
         must_reach: bool,
-        patience: Duration,
+        max_wait: Duration,
     ) -> anyhow::Result<()> {
-        let (deadline, mut nudged) = (Instant::now() + patience, Instant::now());
+        let (deadline, mut nudged) = (Instant::now() + max_wait, Instant::now());
         let mut fault = anyhow!("no node answers");
-        while let Ok(answer) = timeout_at(deadline, self.look(&mut sequence, must_reach)).await {
+        while let Ok(answer) =
+            timeout_at(deadline, self.check_listing(&mut sequence, must_reach)).await
+        {
             match answer {
                 Ok(()) => return Ok(()),
                 Err(error) => fault = error,
             }
             if nudged.elapsed() >= NUDGE_EVERY {
-                self.again.notify_one();
+                self.reannounce.notify_one();
                 nudged = Instant::now();
             }
             sleep(POLL.max(nudged.elapsed() / 4)).await;
         }
-        if fault.is::<Untaken>()
+        if fault.is::<NotListed>()
             && let Ok(Some(error)) =
                 timeout(NUDGE_EVERY, node_client::clock_fault(&self.peer)).await
         {
@@ -99,21 +101,21 @@ impl Visibility {
         Err(fault)
     }
 
-    async fn look(&self, sequence: &mut u64, must_reach: bool) -> anyhow::Result<()> {
+    async fn check_listing(&self, sequence: &mut u64, must_reach: bool) -> anyhow::Result<()> {
         let listed = node_client::provider(&self.peer, self.key).await?;
         let held = listed.newest.as_ref().map_or(0, |host| host.sequence);
         if self.sequence.fetch_max(held, Relaxed) < held {
             *sequence = held + 1;
-            self.again.notify_one();
+            self.reannounce.notify_one();
             bail!(
                 "the nodes have a later announcement by its key: does another host have that key?"
             );
         }
         if held < *sequence {
-            return Err(Untaken.into());
+            return Err(NotListed.into());
         }
         if must_reach && listed.newest.is_some() && !listed.is_reachable {
-            return Err(Unreached(self.peer.reach().borrow().clone()).into());
+            return Err(NotReachable(self.peer.reach().borrow().clone()).into());
         }
         Ok(())
     }
@@ -121,7 +123,7 @@ impl Visibility {
     /// Logs each change in how the host is reached or listed, and keeps learning of other nodes.
     pub(crate) async fn watch(&self) {
         let mut reach = self.peer.reach();
-        let tell = async {
+        let log_reach = async {
             loop {
                 tracing::info!("this host is reachable {}", *reach.borrow_and_update());
                 let _ = reach.changed().await;
@@ -132,7 +134,7 @@ impl Visibility {
             loop {
                 node_client::discover(&self.peer).await;
                 sleep(REPEAT_EVERY).await;
-                let listed = self.confirm(self.sequence(), true, PATIENCE).await;
+                let listed = self.confirm(self.sequence(), true, LIST_TIMEOUT).await;
                 match (&listed, self.is_listed.swap(listed.is_ok(), Relaxed)) {
                     (Ok(()), false) => tracing::info!("this host is listed"),
                     (Err(error), true) => {
@@ -140,11 +142,11 @@ impl Visibility {
                     }
                     _ => {}
                 }
-                if listed.is_err_and(|error| error.is::<Unreached>()) {
+                if listed.is_err_and(|error| error.is::<NotReachable>()) {
                     self.peer.doubt_reach().await;
                 }
             }
         };
-        tokio::join!(tell, check);
+        tokio::join!(log_reach, check);
     }
 }

@@ -29,7 +29,7 @@ use tokio::{process::Child, sync::Notify};
 use crate::{devices::Devices, lease::JobProcess};
 
 /// Pods outlive their worker, so a daemon restarts a dead worker up to this many times.
-const MAX_REVIVALS: u32 = 5;
+const MAX_RESPAWNS: u32 = 5;
 /// Long enough for a job to install what it needs, and then to reach its first CUDA call.
 const EARLY_MS: u64 = 300_000;
 
@@ -39,7 +39,7 @@ pub(crate) struct WorkerJob {
     pub(crate) folder: JobFolder,
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
-    revivals: Arc<AtomicU32>,
+    respawns: Arc<AtomicU32>,
     /// Set when the CUDA check of a failed job begins. The inner cell then gets any failure.
     recheck: Arc<OnceLock<Arc<OnceLock<Option<String>>>>>,
     /// Notified when a worker that this daemon started has exited.
@@ -53,13 +53,13 @@ impl WorkerJob {
         config: Arc<RuntimeConfig>,
         devices: Arc<dyn Devices>,
     ) -> Self {
-        let (revivals, recheck, exits) = Default::default();
+        let (respawns, recheck, exits) = Default::default();
         Self {
             lease,
             folder: JobFolder::of(leases, lease),
             config,
             devices,
-            revivals,
+            respawns,
             recheck,
             exits,
         }
@@ -67,7 +67,7 @@ impl WorkerJob {
 
     /// Decides how the lease ends. A job that fails early may have found no CUDA, so CUDA is tried
     /// on its hardware. Returns `None` while that check runs.
-    fn judge(&self, outcome: Outcome, ran_ms: Option<u64>) -> Option<Outcome> {
+    fn final_outcome(&self, outcome: Outcome, ran_ms: Option<u64>) -> Option<Outcome> {
         let has_failed = outcome.exit_code.is_some_and(|code| code != 0)
             && matches!(outcome.reason, EndReason::Exited | EndReason::Trapped);
         if (has_failed || outcome.reason == EndReason::ProviderFailed)
@@ -116,11 +116,11 @@ impl WorkerJob {
     }
 
     /// Restarts a remote job's dead worker, and returns whether it did.
-    fn revive(&self) -> bool {
+    fn respawn(&self) -> bool {
         let is_due = self.folder.config().is_ok_and(|config| config.is_remote())
             && !self.folder.stop_requested();
         is_due
-            && self.revivals.fetch_add(1, Ordering::Relaxed) < MAX_REVIVALS
+            && self.respawns.fetch_add(1, Ordering::Relaxed) < MAX_RESPAWNS
             && self.spawn(None).is_ok()
     }
 
@@ -200,13 +200,13 @@ impl JobProcess for WorkerJob {
         // Check the lock first, since a worker writes its last status before it releases the lock.
         let (alive, status) = (self.folder.worker_lives(), self.folder.status());
         let ran_ms = status.ran_ms;
-        if alive || (status.outcome.is_none() && self.revive()) {
+        if alive || (status.outcome.is_none() && self.respawn()) {
             return (ran_ms, None);
         }
         let lost = || Outcome::because(EndReason::ProviderFailed, "the job's worker died");
         let outcome = Some(status.outcome.clone().unwrap_or_else(lost));
         if !self.folder.container().exists() {
-            return (ran_ms, outcome.and_then(|outcome| self.judge(outcome, ran_ms)));
+            return (ran_ms, outcome.and_then(|outcome| self.final_outcome(outcome, ran_ms)));
         }
         // The device is free only once the container is gone. If this fails, the next poll retries.
         let noted = self.folder.write_status(&Status { outcome, ..status });
@@ -218,7 +218,7 @@ impl JobProcess for WorkerJob {
         self.exits.notified().await;
     }
 
-    fn can_leap(&self) -> bool {
+    fn can_jump(&self) -> bool {
         self.config.is_remote()
     }
 

@@ -41,14 +41,14 @@ pub(super) fn limit_memory(limits: &Limits) {
 
 /// Restricts this thread and its descendants to the lease's work folder and devices, with no
 /// network or privileges. Returns whether the kernel could enforce that.
-pub(super) fn enclose(
+pub(super) fn restrict(
     folder: &JobFolder,
     hardware: &Hardware,
     config: &RuntimeConfig,
 ) -> anyhow::Result<bool> {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     // The folder may come from a container that ran as another user.
-    workdir::hand_over(&folder.work(), (uid.as_raw(), gid.as_raw()))?;
+    workdir::chown_all(&folder.work(), (uid.as_raw(), gid.as_raw()))?;
     let minors = hardware.devices.iter().filter_map(|device| *config.cards.get(device)?);
     let node = |name: &str| config.driver_root.join("dev").join(name);
     let mut nodes = Vec::from_iter(minors.map(|minor| node(&format!("nvidia{minor}"))));
@@ -57,12 +57,12 @@ pub(super) fn enclose(
     if !nodes.is_empty() {
         nodes.extend(["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"].map(node));
     }
-    Ok(kernel::enclose(folder, &nodes).inspect_err(|why| eprintln!("unconfined: {why:#}")).is_ok())
+    Ok(kernel::restrict(folder, &nodes).inspect_err(|why| eprintln!("unconfined: {why:#}")).is_ok())
 }
 
 #[cfg(not(target_os = "linux"))]
 mod kernel {
-    pub(super) fn enclose(_: &super::JobFolder, _: &[std::path::PathBuf]) -> anyhow::Result<()> {
+    pub(super) fn restrict(_: &super::JobFolder, _: &[std::path::PathBuf]) -> anyhow::Result<()> {
         anyhow::bail!("this is not Linux")
     }
 }
@@ -131,7 +131,7 @@ mod kernel {
     const SIOCSPGRP: u64 = 0x8902;
     const THREADS: &str = "/proc/self/task";
 
-    pub(super) fn enclose(folder: &JobFolder, nodes: &[PathBuf]) -> anyhow::Result<()> {
+    pub(super) fn restrict(folder: &JobFolder, nodes: &[PathBuf]) -> anyhow::Result<()> {
         drop_capabilities()?;
         let all = AccessFs::from_all(ABI::V5);
         let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
@@ -219,7 +219,7 @@ mod tests {
         trusted.iter().for_each(|file| fs::write(file, "true").unwrap());
         // Landlock and seccomp restrict only the calling thread.
         let job = || {
-            kernel::enclose(&folder, &[]).unwrap();
+            kernel::restrict(&folder, &[]).unwrap();
             fs::write(folder.work().join("result"), "r").unwrap();
             for file in &trusted {
                 assert!(

@@ -19,11 +19,11 @@ pub(crate) use self::{
     agent_socket::AgentSocket,
     command::{environment, feed, invocation},
     pin::{NOT_PUBLIC, Pinned, cannot_pull, is_local},
-    source::{Source, is_passing_fault},
+    source::{Source, is_transient},
 };
 pub use self::{
     image_policy::{AccessPolicy, ImagePattern},
-    pin::engines_arch,
+    pin::oci_arch,
     settings::{Containers, Internet},
     source::{Mirror, read_logins},
 };

@@ -11,8 +11,8 @@ use std::{collections::BTreeMap, fmt};
 use gpumart_protocol::{Label, MIB};
 
 pub use self::blas::has_cublas;
-pub(crate) use self::driver::Card;
-use self::driver::{Function, Shape};
+pub(crate) use self::driver::CudaCard;
+use self::driver::{Function, LaunchDims};
 pub(super) use self::{imports::add_to_linker, prover::Gpu};
 use crate::{config::RuntimeConfig, job::Hardware};
 
@@ -24,7 +24,7 @@ const MAX_ARGUMENTS: usize = 64;
 
 /// The status codes in `gpumart_cuda.h`.
 #[derive(Debug, Clone, Copy)]
-enum Status {
+enum CudaStatus {
     NoDevice = 1,
     Invalid = 2,
     Quota = 3,
@@ -32,20 +32,20 @@ enum Status {
 }
 
 #[derive(Debug, Clone)]
-struct Failure(Status, String);
+struct CudaError(CudaStatus, String);
 
-impl fmt::Display for Failure {
+impl fmt::Display for CudaError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.1)
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for CudaError {}
 
-type Answer<T> = Result<T, Failure>;
+type CudaResult<T> = Result<T, CudaError>;
 
-fn require(holds: bool, status: Status, why: impl FnOnce() -> String) -> Answer<()> {
-    if holds { Ok(()) } else { Err(Failure(status, why())) }
+fn require(holds: bool, status: CudaStatus, why: impl FnOnce() -> String) -> CudaResult<()> {
+    if holds { Ok(()) } else { Err(CudaError(status, why())) }
 }
 
 /// Starts CUDA on each device, and checks a round trip of a few bytes through its memory.
@@ -70,9 +70,9 @@ type Argument = (u32, u64);
 
 pub(super) struct Cuda {
     /// The lease's cards, or why it can have none.
-    leased: Answer<Vec<Label>>,
+    leased: CudaResult<Vec<Label>>,
     /// The opened cards, once a call has needed the driver.
-    cards: Option<Answer<Vec<Card>>>,
+    cards: Option<CudaResult<Vec<CudaCard>>>,
     vram_bytes: u64,
     buffers: BTreeMap<u32, Buffer>,
     kernels: BTreeMap<u32, (u32, Function)>,
@@ -91,7 +91,8 @@ impl Cuda {
         } else {
             (!is_confined).then_some("this host's kernel cannot confine the worker")
         };
-        let none = |why| Err(Failure(Status::NoDevice, format!("there is no CUDA device: {why}")));
+        let none =
+            |why| Err(CudaError(CudaStatus::NoDevice, format!("there is no CUDA device: {why}")));
         Self {
             leased: obstacle.map_or_else(|| Ok(hardware.cuda_devices()), none),
             cards: None,
@@ -104,50 +105,50 @@ impl Cuda {
         }
     }
 
-    fn cards(&mut self) -> Answer<&[Card]> {
+    fn cards(&mut self) -> CudaResult<&[CudaCard]> {
         let open = || driver::open(&self.leased.clone()?);
         self.cards.get_or_insert_with(open).as_deref().map_err(Clone::clone)
     }
 
-    fn card(&mut self, device: u32) -> Answer<Card> {
+    fn card(&mut self, device: u32) -> CudaResult<CudaCard> {
         let cards = self.cards()?;
         let missing = || format!("there is no device {device}: the lease has {}", cards.len());
-        cards.get(device as usize).copied().ok_or_else(|| Failure(Status::Invalid, missing()))
+        cards.get(device as usize).copied().ok_or_else(|| CudaError(CudaStatus::Invalid, missing()))
     }
 
     /// Handles are never reused, so that a stale one cannot name another buffer.
-    fn new_handle(&mut self) -> Answer<u32> {
-        require(self.last_handle < u32::MAX, Status::Quota, || "no handles are left".into())?;
+    fn new_handle(&mut self) -> CudaResult<u32> {
+        require(self.last_handle < u32::MAX, CudaStatus::Quota, || "no handles are left".into())?;
         self.last_handle += 1;
         Ok(self.last_handle)
     }
 
-    fn buffer(&mut self, handle: u64) -> Answer<Buffer> {
+    fn buffer(&mut self, handle: u64) -> CudaResult<Buffer> {
         self.cards()?;
         let buffer = u32::try_from(handle).ok().and_then(|handle| self.buffers.get(&handle));
         buffer
             .copied()
-            .ok_or_else(|| Failure(Status::Invalid, format!("there is no buffer {handle}")))
+            .ok_or_else(|| CudaError(CudaStatus::Invalid, format!("there is no buffer {handle}")))
     }
 
-    fn range(&mut self, handle: u32, offset: u64, bytes: usize) -> Answer<(Card, u64)> {
+    fn range(&mut self, handle: u32, offset: u64, bytes: usize) -> CudaResult<(CudaCard, u64)> {
         let buffer = self.buffer(handle.into())?;
         let fits = offset.checked_add(bytes as u64).is_some_and(|end| end <= buffer.bytes);
-        require(fits, Status::Invalid, || {
+        require(fits, CudaStatus::Invalid, || {
             format!("{bytes} bytes at {offset} pass the end of a buffer of {}", buffer.bytes)
         })?;
         Ok((self.card(buffer.device)?, buffer.address + offset))
     }
 
-    fn alloc(&mut self, device: u32, bytes: u64) -> Answer<u32> {
+    fn alloc(&mut self, device: u32, bytes: u64) -> CudaResult<u32> {
         let card = self.card(device)?;
-        require(bytes > 0, Status::Invalid, || "a buffer cannot be empty".into())?;
-        require(self.buffers.len() < MAX_BUFFERS, Status::Quota, || {
+        require(bytes > 0, CudaStatus::Invalid, || "a buffer cannot be empty".into())?;
+        require(self.buffers.len() < MAX_BUFFERS, CudaStatus::Quota, || {
             format!("a job has at most {MAX_BUFFERS} buffers")
         })?;
         let held = self.buffers.values().filter(|it| it.device == device).map(|it| it.bytes);
         let left = self.vram_bytes - held.sum::<u64>();
-        require(bytes <= left, Status::Quota, || {
+        require(bytes <= left, CudaStatus::Quota, || {
             format!("{bytes} bytes are more than the {left} that the lease has left on the device")
         })?;
         let handle = self.new_handle()?;
@@ -155,29 +156,35 @@ impl Cuda {
         Ok(handle)
     }
 
-    fn free(&mut self, handle: u32) -> Answer<()> {
+    fn free(&mut self, handle: u32) -> CudaResult<()> {
         let (card, address) = self.range(handle, 0, 0)?;
         self.buffers.remove(&handle);
         card.free(address)
     }
 
-    fn load(&mut self, device: u32, ptx: &[u8], name: &[u8]) -> Answer<u32> {
+    fn load(&mut self, device: u32, ptx: &[u8], name: &[u8]) -> CudaResult<u32> {
         let card = self.card(device)?;
-        require(self.kernels.len() < MAX_KERNELS, Status::Quota, || {
+        require(self.kernels.len() < MAX_KERNELS, CudaStatus::Quota, || {
             format!("a job has at most {MAX_KERNELS} kernels")
         })?;
         let total = self.ptx_bytes + ptx.len();
-        require(ptx.len() <= MAX_PTX_BYTES && total <= MAX_ALL_PTX_BYTES, Status::Quota, || {
-            format!(
-                "PTX is limited to {MAX_PTX_BYTES} bytes at once, and {MAX_ALL_PTX_BYTES} in all"
-            )
-        })?;
+        require(
+            ptx.len() <= MAX_PTX_BYTES && total <= MAX_ALL_PTX_BYTES,
+            CudaStatus::Quota,
+            || {
+                format!(
+                    "PTX is limited to {MAX_PTX_BYTES} bytes at once, and {MAX_ALL_PTX_BYTES} in all"
+                )
+            },
+        )?;
         // The driver takes no length, and would trust the one inside a binary module.
         let text = |bytes: &[u8]| {
             let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
             let is_text = str::from_utf8(bytes).is_ok() && bytes.iter().all(is_text);
             let text = std::ffi::CString::new(bytes).ok().filter(|_| is_text);
-            text.ok_or_else(|| Failure(Status::Invalid, "PTX and kernel names must be text".into()))
+            text.ok_or_else(|| {
+                CudaError(CudaStatus::Invalid, "PTX and kernel names must be text".into())
+            })
         };
         let (function, handle) = (card.load(&text(ptx)?, &text(name)?)?, self.new_handle()?);
         self.ptx_bytes = total;
@@ -185,23 +192,28 @@ impl Cuda {
         Ok(handle)
     }
 
-    fn launch(&mut self, kernel: u32, shape: Shape, arguments: &[Argument]) -> Answer<()> {
+    fn launch(&mut self, kernel: u32, shape: LaunchDims, arguments: &[Argument]) -> CudaResult<()> {
         self.cards()?;
-        let missing = || Failure(Status::Invalid, format!("there is no kernel {kernel}"));
+        let missing = || CudaError(CudaStatus::Invalid, format!("there is no kernel {kernel}"));
         let (device, function) = *self.kernels.get(&kernel).ok_or_else(missing)?;
         let mut packed = Vec::new();
         for &(kind, value) in arguments {
             let bytes = match kind {
                 1 => {
                     let buffer = self.buffer(value)?;
-                    require(buffer.device == device, Status::Invalid, || {
+                    require(buffer.device == device, CudaStatus::Invalid, || {
                         format!("buffer {value} is on another device than kernel {kernel}")
                     })?;
                     buffer.address.to_le_bytes().to_vec()
                 }
                 2 => (value as u32).to_le_bytes().to_vec(),
                 3 => value.to_le_bytes().to_vec(),
-                _ => return Err(Failure(Status::Invalid, format!("unknown argument kind {kind}"))),
+                _ => {
+                    return Err(CudaError(
+                        CudaStatus::Invalid,
+                        format!("unknown argument kind {kind}"),
+                    ));
+                }
             };
             packed.resize(packed.len().next_multiple_of(bytes.len()), 0);
             packed.extend(bytes);

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use self::cdi::CdiSpec;
 pub(crate) use self::{
-    network::closed_ranges,
+    network::blocked_ranges,
     pull::Pulled,
     sandbox::{Container, ContainerSpec},
 };
@@ -48,7 +48,7 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DockerConfig {
     #[serde(flatten)]
-    pub(crate) chosen: Containers,
+    pub(crate) settings: Containers,
     /// A folder with one file for each image that a lease pulled.
     image_index: PathBuf,
     /// The file with the CDI spec of NVIDIA's toolkit. `None` if the cards are simulated.
@@ -77,7 +77,7 @@ impl Runtime for DockerConfig {
     }
 
     fn container_settings(&self) -> Option<&Containers> {
-        Some(&self.chosen)
+        Some(&self.settings)
     }
 
     async fn check_pull(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
@@ -123,22 +123,22 @@ impl DockerConfig {
 
 pub(crate) struct Engine {
     docker: Docker,
-    pub(crate) setup: DockerConfig,
+    pub(crate) config: DockerConfig,
 }
 
 impl Engine {
-    pub(crate) async fn connect(setup: DockerConfig) -> anyhow::Result<Self> {
-        let socket = setup.chosen.socket.to_string_lossy();
+    pub(crate) async fn connect(config: DockerConfig) -> anyhow::Result<Self> {
+        let socket = config.settings.socket.to_string_lossy();
         let docker = async {
             let docker = Docker::connect_with_unix(&socket, CALL_TIMEOUT_S, API_DEFAULT_VERSION)?;
             docker.negotiate_version().await
         };
         let docker = docker.await.with_context(|| format!("no engine answers at {socket}"))?;
-        Ok(Self { docker, setup })
+        Ok(Self { docker, config })
     }
 }
 
-fn engines_name(name: &str) -> String {
+fn engine_name(name: &str) -> String {
     format!("gpumart-{name}")
 }
 
@@ -149,7 +149,7 @@ fn status_of(error: &Error) -> Option<u16> {
     }
 }
 
-fn words_of(error: &Error) -> String {
+fn message_of(error: &Error) -> String {
     match error {
         Error::DockerResponseServerError { message, .. } => message.clone(),
         Error::DockerStreamError { error } => error.clone(),
@@ -158,6 +158,6 @@ fn words_of(error: &Error) -> String {
 }
 
 /// Treats a 404 from a removal as success.
-fn gone(removed: Result<(), Error>) -> Result<(), Error> {
+fn ignore_404(removed: Result<(), Error>) -> Result<(), Error> {
     removed.or_else(|error| if status_of(&error) == Some(404) { Ok(()) } else { Err(error) })
 }

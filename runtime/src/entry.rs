@@ -41,7 +41,7 @@ fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
         confine::yield_to_daemon();
         confine::limit_memory(&spec.limits);
         anyhow::ensure!(
-            confine::enclose(folder, &spec.hardware, &config)?,
+            confine::restrict(folder, &spec.hardware, &config)?,
             "this host's kernel cannot confine a worker"
         );
     }

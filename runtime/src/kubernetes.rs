@@ -94,7 +94,9 @@ impl Runtime for Kubernetes {
 }
 
 /// Treats a 404 from a deletion as success.
-pub(crate) async fn gone<T>(deleting: impl Future<Output = kube::Result<T>>) -> kube::Result<()> {
+pub(crate) async fn ignore_404<T>(
+    deleting: impl Future<Output = kube::Result<T>>,
+) -> kube::Result<()> {
     match deleting.await {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         other => other.map(drop),
@@ -107,14 +109,14 @@ pub struct Cluster {
     /// The underlying client.
     pub client: Client,
     /// The settings, with the context resolved so that workers ignore a later `use-context`.
-    pub chosen: Kubernetes,
+    pub settings: Kubernetes,
     server: String,
 }
 
 impl Cluster {
     /// Builds a client from the settings, without contacting the server.
-    pub async fn open(mut chosen: Kubernetes) -> anyhow::Result<Self> {
-        let is_named = chosen.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+    pub async fn open(mut settings: Kubernetes) -> anyhow::Result<Self> {
+        let is_named = settings.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let mut config = match Config::incluster().ok().filter(|_| !is_named) {
             Some(config) => config,
             None => {
@@ -123,9 +125,9 @@ impl Cluster {
                         "not in a pod, and no kubeconfig can be read: {error}\n  set KUBECONFIG"
                     )
                 })?;
-                chosen.context = chosen.context.or_else(|| file.current_context.clone());
+                settings.context = settings.context.or_else(|| file.current_context.clone());
                 let options =
-                    KubeConfigOptions { context: chosen.context.clone(), ..Default::default() };
+                    KubeConfigOptions { context: settings.context.clone(), ..Default::default() };
                 let config = Config::from_custom_kubeconfig(file, &options).await;
                 config.map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?
             }
@@ -133,25 +135,25 @@ impl Cluster {
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         config.connect_timeout = Some(CALL_TIMEOUT);
         let client = Client::try_from(config).context("cannot use the cluster's credentials")?;
-        Ok(Self { client, chosen, server })
+        Ok(Self { client, settings, server })
     }
 
     /// Selects the RuntimeClass `nvidia` if it exists, unless the operator named another. On k3s a
     /// pod gets no GPU without it. A dry run detects the class, as it fails for a missing one.
     pub async fn find_runtime(&mut self) {
-        let mut with_class = self.chosen.clone();
+        let mut with_class = self.settings.clone();
         if with_class.containers.runtime.replace(NVIDIA_RUNTIME.to_owned()).is_none()
             && let Ok(pod) = manifest::trial(&with_class)
             && self.create(&pod, true).await.is_ok()
         {
-            self.chosen = with_class;
+            self.settings = with_class;
         }
     }
 
     pub(crate) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
         &self,
     ) -> Api<K> {
-        Api::namespaced(self.client.clone(), &self.chosen.namespace)
+        Api::namespaced(self.client.clone(), &self.settings.namespace)
     }
 
     /// Awaits an API call with a timeout, and turns a failure into a message for the operator.

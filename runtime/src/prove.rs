@@ -11,7 +11,7 @@ use gpumart_attest::challenge::{Cpu, Device, Prover, Reply, Request};
 use gpumart_protocol::PeerKey;
 
 use super::{confine, cuda::Gpu};
-use crate::{job::JobFolder, kubernetes::manifest::Seat, task::exit_at_once};
+use crate::{job::JobFolder, kubernetes::manifest::NodeShare, task::exit_at_once};
 
 /// This fits the picks for 64 cards.
 const MAX_REQUEST_BYTES: u64 = 128 * 1024;
@@ -34,7 +34,7 @@ pub(super) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     if hardware.is_simulated() {
         confine::yield_to_daemon();
         serve(provider, &requests, Ok(hardware.devices.iter().map(|_| Cpu::default()).collect()))
-    } else if !Seat::all(&hardware).is_empty() {
+    } else if !NodeShare::all(&hardware).is_empty() {
         serve::<Cpu>(provider, &requests, Err(anyhow!("a cluster's cards take no challenges")))
     } else {
         serve(provider, &requests, Gpu::open(&hardware.cuda_devices()))

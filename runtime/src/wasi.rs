@@ -17,7 +17,7 @@ use std::{
 use gpumart_guest::workdir::Bounds;
 use gpumart_protocol::{EndReason, Job, printable};
 
-use self::report::Report;
+use self::report::Message;
 use crate::{
     job::{Outcome, Spec, job_input},
     runtime::Runtime,
@@ -25,7 +25,7 @@ use crate::{
     worker::{Capabilities, Worker},
 };
 
-const MAX_COMPLAINT_BYTES: u64 = 64 * 1024;
+const MAX_STDERR_BYTES: u64 = 64 * 1024;
 
 pub(crate) struct Wasi;
 
@@ -63,12 +63,12 @@ fn supervise(worker: &Worker) -> Outcome {
     };
     let mut has_started = false;
     loop {
-        match Report::read(&mut reports) {
-            Some(Report::Started) if !std::mem::replace(&mut has_started, true) => worker.start(),
-            Some(Report::Output(stream, bytes)) => worker.print(stream, &bytes),
-            Some(Report::Ended(outcome)) if has_started => return without_blaming_host(outcome),
-            Some(Report::Ended(outcome)) => return outcome,
-            Some(Report::Started) | None => return crashed(),
+        match Message::read(&mut reports) {
+            Some(Message::Started) if !std::mem::replace(&mut has_started, true) => worker.start(),
+            Some(Message::Output(stream, bytes)) => worker.print(stream, &bytes),
+            Some(Message::Ended(outcome)) if has_started => return without_blaming_host(outcome),
+            Some(Message::Ended(outcome)) => return outcome,
+            Some(Message::Started) | None => return crashed(),
         }
     }
 }
@@ -78,12 +78,12 @@ fn spawn(worker: &Worker) -> io::Result<impl Read + use<>> {
     command.stdin(job_input(&worker.folder, 0)?).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut slot = worker.child();
     let child = slot.insert(command.spawn()?);
-    let (reports, mut complaints) =
+    let (reports, mut stderr) =
         child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
     worker.disk.include(Vec::new(), format!("/proc/{}", child.id()).into());
     thread::spawn(move || {
-        let _ = io::copy(&mut complaints.by_ref().take(MAX_COMPLAINT_BYTES), &mut io::stderr());
-        io::copy(&mut complaints, &mut io::sink())
+        let _ = io::copy(&mut stderr.by_ref().take(MAX_STDERR_BYTES), &mut io::stderr());
+        io::copy(&mut stderr, &mut io::sink())
     });
     Ok(reports)
 }
@@ -102,11 +102,11 @@ mod tests {
     #[test]
     fn a_job_cannot_report_its_own_time_as_free() {
         let mut sent = Vec::new();
-        Report::Ended(Outcome { is_void: true, ..EndReason::HardwareFault.into() })
+        Message::Ended(Outcome { is_void: true, ..EndReason::HardwareFault.into() })
             .write(&mut sent)
             .unwrap();
-        let Some(Report::Ended(claimed)) = Report::read(&mut &sent[..]) else { panic!() };
+        let Some(Message::Ended(claimed)) = Message::read(&mut &sent[..]) else { panic!() };
         assert_eq!(without_blaming_host(claimed), EndReason::Trapped.into());
-        assert!(Report::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());
+        assert!(Message::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());
     }
 }

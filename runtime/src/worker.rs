@@ -3,9 +3,9 @@
 //! It runs none of the job's code: that runs in a container, or in a confined WASI process.
 //! Whichever thread finds a reason to end the job records it, and stops the job.
 
+mod counter;
 mod disk;
 mod mask;
-mod tally;
 
 use std::{
     fs::File,
@@ -25,7 +25,7 @@ use gpumart_protocol::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{disk::DiskUse, mask::Mask, tally::Tally};
+use self::{counter::UnitCounter, disk::DiskUse, mask::Mask};
 use crate::{
     job::{JobFolder, Outcome, Spec, Status},
     task::{WorkerTask, exit_at_once},
@@ -67,10 +67,10 @@ pub struct Worker {
     /// The reason for a stop, and when its grace period began.
     pub(crate) stopping: OnceLock<(Outcome, Instant)>,
     pub(crate) is_stopping: CancellationToken,
-    progress: Mutex<Progress>,
+    progress: Mutex<RunState>,
 }
 
-pub(crate) struct Progress {
+pub(crate) struct RunState {
     pub(crate) started: Option<Instant>,
     ended: Option<Instant>,
     pub(crate) confirmed_ms: Option<u64>,
@@ -79,13 +79,13 @@ pub(crate) struct Progress {
     pub(crate) pull: Option<Pull>,
     log: File,
     mask: Mask,
-    tally: Tally,
+    counter: UnitCounter,
     printed_bytes: u64,
 }
 
-impl Progress {
+impl RunState {
     fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        self.tally.read(stream, bytes);
+        self.counter.read(stream, bytes);
         let mut frames = bytes.chunks(MAX_FRAME_BYTES);
         frames.try_for_each(|chunk| {
             self.log.write_all(&Frame { stream, bytes: chunk.into() }.encode())
@@ -102,8 +102,8 @@ impl Worker {
         let log = File::options().append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
         // A job in pods may have had an earlier worker.
-        let (earlier, mut tally) = (folder.status(), Tally::default());
-        tally.units = earlier.units;
+        let (earlier, mut counter) = (folder.status(), UnitCounter::default());
+        counter.units = earlier.units;
         let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
         Ok(Self {
             capabilities,
@@ -114,7 +114,7 @@ impl Worker {
             child: Mutex::default(),
             is_stopping: CancellationToken::new(),
             stopping: OnceLock::new(),
-            progress: Mutex::new(Progress {
+            progress: Mutex::new(RunState {
                 started: None,
                 ended: None,
                 confirmed_ms: earlier.ran_ms,
@@ -122,13 +122,13 @@ impl Worker {
                 pull: None,
                 log,
                 mask,
-                tally,
+                counter,
                 printed_bytes,
             }),
         })
     }
 
-    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+    pub(crate) fn progress(&self) -> MutexGuard<'_, RunState> {
         self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -174,7 +174,7 @@ impl Worker {
         for stream in [Stream::Stdout, Stream::Stderr] {
             let held = progress.mask.release(stream);
             let _ = progress.write(stream, &held);
-            progress.tally.end(stream, outcome.reason == EndReason::Exited);
+            progress.counter.end(stream, outcome.reason == EndReason::Exited);
         }
         let outcome = self.stopping.get().map_or(outcome, |(why, _)| why.clone());
         let outcome =
@@ -197,13 +197,13 @@ impl Worker {
         exit_at_once(failed)
     }
 
-    fn metered_ms(&self, progress: &Progress) -> Option<u64> {
+    fn metered_ms(&self, progress: &RunState) -> Option<u64> {
         let now = progress.ended.unwrap_or_else(Instant::now);
         let passed_ms = progress.started.map(|at| (now - at).as_millis() as u64);
         if self.capabilities.is_remote { progress.confirmed_ms } else { passed_ms }
     }
 
-    fn report(&self, progress: &Progress, outcome: Option<Outcome>) -> io::Result<()> {
+    fn report(&self, progress: &RunState, outcome: Option<Outcome>) -> io::Result<()> {
         // The buyer does not pay for the moment that it takes us to notice the time limit.
         let (limit_ms, grace_ms) = (self.limits.seconds * 1000, self.grace.as_millis() as u64);
         let billed = |ms: u64| {
@@ -211,7 +211,7 @@ impl Worker {
         };
         let ran_ms = self.metered_ms(progress).map(billed);
         let (pid, pull) = (process::id() as i32, progress.pull);
-        let units = progress.tally.units.clone();
+        let units = progress.counter.units.clone();
         self.folder.write_status(&Status {
             pid,
             ran_ms,

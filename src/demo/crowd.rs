@@ -46,7 +46,7 @@ const BIDDERS: [&str; 3] = [
 pub(super) struct Crowd(JoinSet<()>);
 
 impl Crowd {
-    pub(super) async fn leave(mut self) {
+    pub(super) async fn stop(mut self) {
         self.0.shutdown().await;
     }
 }
@@ -66,20 +66,20 @@ pub(super) async fn start(
         tasks.spawn(drift(prices, usual));
     }
     fs::write(folder.join("sleep.wat"), SLEEPER)?;
-    let buyer = Buyer {
+    let buyer = SimBuyer {
         program: std::env::current_exe()?,
         folder: folder.to_owned(),
         network: devnet.file.clone(),
     };
-    buyer.does("wallet fund 100000").await;
-    for wish in
+    buyer.run("wallet fund 100000").await;
+    for flags in
         BUYERS.map(str::to_owned).into_iter().chain(BIDDERS.map(|it| format!("{it} --wait 1h")))
     {
         let buyer = buyer.clone();
         tasks.spawn(async move {
             loop {
                 sleep(Duration::from_millis(rand::random_range(0..8000))).await;
-                buyer.does(&format!("run sleep.wat {wish} -- {}", rand::random_range(5..40))).await;
+                buyer.run(&format!("run sleep.wat {flags} -- {}", rand::random_range(5..40))).await;
             }
         });
     }
@@ -101,15 +101,15 @@ async fn drift(file: PathBuf, usual: f64) {
 }
 
 #[derive(Clone)]
-struct Buyer {
+struct SimBuyer {
     program: PathBuf,
     folder: PathBuf,
     network: PathBuf,
 }
 
-impl Buyer {
+impl SimBuyer {
     /// Runs a command in a child process, ignoring its output. A failed rental is retried later.
-    async fn does(&self, line: &str) {
+    async fn run(&self, line: &str) {
         let mut command = Command::new(&self.program);
         command.args(line.split(' ')).current_dir(&self.folder).kill_on_drop(true);
         command

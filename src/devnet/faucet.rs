@@ -7,7 +7,7 @@ use alloy_primitives::{Bytes, U256};
 use axum::{Router, body::Body, extract::State, http::StatusCode, routing::post};
 use gpumart_contracts_sim::{TOKEN, admin_key, mint_call};
 use gpumart_net::{
-    faucet::Drip,
+    faucet::FaucetRequest,
     http::{ApiError, read_body},
 };
 use gpumart_payments::{Chain, ChainError, Sender};
@@ -29,7 +29,7 @@ pub(super) fn router(chain: Chain) -> Router {
 }
 
 async fn drip(State(faucet): State<Arc<Faucet>>, body: Body) -> Result<StatusCode, ApiError> {
-    let Drip { to, amount } = serde_json::from_slice(&read_body(body, 1024).await?)
+    let FaucetRequest { to, amount } = serde_json::from_slice(&read_body(body, 1024).await?)
         .map_err(|error| ApiError::bad_request("bad_request", error))?;
     if amount > MAX_DRIP {
         return Err(ApiError::bad_request("bad_request", format!("the limit is {MAX_DRIP} USDC")));

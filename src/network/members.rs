@@ -9,13 +9,13 @@ use gpumart_buyer_cli::{
     terminal::{note, print, print_json, table},
 };
 use gpumart_net::{
-    Home, Invitation, Members, Network, Peer, Role, clock, revocations::trade_revocations,
+    Home, Invitation, Members, Network, Peer, Role, clock, revocations::sync_revocations,
 };
 use gpumart_payments::Secret;
 use gpumart_protocol::{Label, MemberRole, Membership, Right};
 use serde_json::{Value, json};
 
-use crate::daemon::shell_word;
+use crate::daemon::shell_quote;
 
 fn members(context: &Context) -> anyhow::Result<Arc<Members>> {
     let open = || format!("network {} is open to all, and has no members", context.network.id);
@@ -30,17 +30,20 @@ fn name(text: &str) -> anyhow::Result<Label> {
     Ok(text.parse()?)
 }
 
-fn life(text: &str) -> anyhow::Result<Duration> {
-    let life = parse_duration(text)?;
-    ensure!((1..=Membership::MAX_LIFETIME_S).contains(&life.as_secs()), "write 1 s to 366 days");
-    Ok(life)
+fn parse_lifetime(text: &str) -> anyhow::Result<Duration> {
+    let lifetime = parse_duration(text)?;
+    ensure!(
+        (1..=Membership::MAX_LIFETIME_S).contains(&lifetime.as_secs()),
+        "write 1 s to 366 days"
+    );
+    Ok(lifetime)
 }
 
-fn view(Membership { name, role, team, priority, expires_at, .. }: &Membership) -> Value {
+fn to_json(Membership { name, role, team, priority, expires_at, .. }: &Membership) -> Value {
     json!({ "name": name, "role": role, "team": team, "priority": priority, "expires_at": expires_at })
 }
 
-fn words(Membership { name, role, team, priority, expires_at, .. }: &Membership) -> String {
+fn describe(Membership { name, role, team, priority, expires_at, .. }: &Membership) -> String {
     let team = team.iter().map(|team| format!(", team {team}")).collect::<String>();
     format!("{name} ({role}{team}, priority {priority}) until {}", clock::format_time(*expires_at))
 }
@@ -62,7 +65,7 @@ pub(crate) struct Invite {
     #[arg(value_parser = clap::value_parser!(u8).range(..=i64::from(Membership::MAX_PRIORITY)))]
     priority: u8,
     /// How long the membership lasts
-    #[arg(long = "for", value_name = "TIME", default_value = "90d", value_parser = life)]
+    #[arg(long = "for", value_name = "TIME", default_value = "90d", value_parser = parse_lifetime)]
     life: Duration,
     /// The file to write [default: NAME.invite]
     #[arg(long, value_name = "FILE")]
@@ -91,13 +94,13 @@ impl Invite {
 
         note(&format!(
             "Whoever has this file is {}.\nSend it privately, for `gpumart network join {}`.",
-            words(&membership),
-            shell_word(out.file_name().unwrap_or_default().as_ref())
+            describe(&membership),
+            shell_quote(out.file_name().unwrap_or_default().as_ref())
         ));
         if let Some(earlier) = earlier {
-            note(&format!("An earlier membership still holds: {}.", words(earlier)));
+            note(&format!("An earlier membership still holds: {}.", describe(earlier)));
         }
-        let mut shown = view(&membership);
+        let mut shown = to_json(&membership);
         shown["file"] = json!(std::path::absolute(&out)?);
         if context.json { print_json(&shown) } else { print(&out.display().to_string()) }
     }
@@ -129,11 +132,11 @@ impl Join {
         let membership = invitation.accept(home, self.force)?;
         network.save(&out)?;
         if json {
-            let mut shown = view(&membership);
+            let mut shown = to_json(&membership);
             (shown["network"], shown["id"]) = (json!(std::path::absolute(out)?), json!(network.id));
             return print_json(&shown);
         }
-        print(&format!("On network {}, this home is {}.", network.id, words(&membership)))?;
+        print(&format!("On network {}, this home is {}.", network.id, describe(&membership)))?;
         note(
             "The invitation holds your key: delete it, unless another machine of yours is to join.",
         );
@@ -154,7 +157,7 @@ pub(super) fn list(context: &Context) -> anyhow::Result<()> {
     let issued = members.issued()?;
     if context.json {
         let with_state = |membership: &Membership| {
-            let mut shown = view(membership);
+            let mut shown = to_json(membership);
             shown["state"] = state(&members, membership).into();
             shown
         };
@@ -189,7 +192,7 @@ impl Revoke {
         );
         let (peer, _) = Peer::start(&context.network, &Secret::random(), Role::Buyer, &[]).await?;
         members.revoke(name)?;
-        let nodes = trade_revocations(&peer).await.with_context(|| {
+        let nodes = sync_revocations(&peer).await.with_context(|| {
             format!("no node has received the revocation of {name}: run this again once one is up")
         })?;
         if context.json {
@@ -203,7 +206,7 @@ impl Revoke {
 #[derive(Debug, Args)]
 pub(crate) struct Token {
     /// How long it lasts, within your membership
-    #[arg(long = "for", value_name = "TIME", default_value = "24h", value_parser = life)]
+    #[arg(long = "for", value_name = "TIME", default_value = "24h", value_parser = parse_lifetime)]
     life: Duration,
     /// Make it for this provider's own HTTP port [default: for the nodes and their gateways]
     #[arg(long, value_name = "PEER_ID")]

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use gpumart_buyer_cli::terminal::{facts, hanging, note, print, print_json, table};
+use gpumart_buyer_cli::terminal::{fields, hanging, note, print, print_json, table};
 use gpumart_net::Home;
 use gpumart_protocol::{LeaseId, api::LeaseState};
-use gpumart_provider::{CardState, Instruction, OpenLease, Report, Standing};
+use gpumart_provider::{CardState, ControlCommand, MarketStatus, OpenLease, Report};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -48,19 +48,19 @@ impl Action {
             _ => false,
         };
         let instruction = match &self {
-            Self::Status => Instruction::Status,
-            Self::Leases | Self::Cards => Instruction::Report,
-            Self::Relist { card } => Instruction::Relist(card.clone()),
-            Self::Drain { .. } => Instruction::Drain(true),
-            Self::Resume => Instruction::Drain(false),
+            Self::Status => ControlCommand::Status,
+            Self::Leases | Self::Cards => ControlCommand::Report,
+            Self::Relist { card } => ControlCommand::Relist(card.clone()),
+            Self::Drain { .. } => ControlCommand::Drain(true),
+            Self::Resume => ControlCommand::Drain(false),
             Self::Evict { lease, reason } => {
-                Instruction::Evict { lease: *lease, reason: reason.clone() }
+                ControlCommand::Evict { lease: *lease, reason: reason.clone() }
             }
         };
-        let mut report = instruction.give(home).await?;
+        let mut report = instruction.send(home).await?;
         while report.leases.iter().any(is_awaited) {
             tokio::time::sleep(POLL).await;
-            report = Instruction::Report.give(home).await?;
+            report = ControlCommand::Report.send(home).await?;
         }
         match self {
             _ if json => print_json(&report),
@@ -74,15 +74,15 @@ impl Action {
     }
 }
 
-fn show_status(standing: Standing, mut report: Report) -> anyhow::Result<()> {
+fn show_status(standing: MarketStatus, mut report: Report) -> anyhow::Result<()> {
     /// Longer lists are left out, since a cluster can have thousands of cards.
     const MAX_CARDS: usize = 16;
 
-    let Standing { peer_id, network, paused, reach, earned_today, earned } = standing;
+    let MarketStatus { peer_id, network, paused, reach, earned_today, earned } = standing;
     let cards = std::mem::take(&mut report.cards);
     let count = |is: fn(&CardState) -> bool| cards.iter().filter(|card| is(card)).count();
     let (leased, held_back) = (count(|it| it.leases > 0), count(|it| it.held_back.is_some()));
-    let rows = facts([
+    let rows = fields([
         ("selling", paused.map_or("yes".to_owned(), |why| format!("no: {why}"))),
         ("reachable", reach),
         ("earned", format!("{earned_today} USDC today, and {earned} in all")),

@@ -13,7 +13,7 @@ const SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Containers")]
-pub(crate) struct ContainerFlags {
+pub(crate) struct EngineFlags {
     /// Docker's or Podman's socket, or `none` [default: DOCKER_HOST or the usual ones; with
     /// --simulate, none]
     #[arg(long, value_name = "SOCKET")]
@@ -60,9 +60,9 @@ pub(crate) struct ContainerFlags {
     pull_deadline: Duration,
 }
 
-impl ContainerFlags {
+impl EngineFlags {
     /// Finds the engine and its settings. With `--simulate`, only `--engine` selects one.
-    pub(crate) fn choose(
+    pub(crate) fn config(
         self,
         is_simulated: bool,
         network: Option<&Network>,

@@ -36,11 +36,11 @@ pub(super) struct KubernetesFlags {
 }
 
 impl KubernetesFlags {
-    pub(super) fn is_chosen(&self) -> bool {
+    pub(super) fn is_enabled(&self) -> bool {
         self.kubernetes
     }
 
-    pub(super) fn choose(self, containers: Containers) -> Kubernetes {
+    pub(super) fn config(self, containers: Containers) -> Kubernetes {
         let Self {
             selector,
             namespace,

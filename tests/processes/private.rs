@@ -231,7 +231,7 @@ fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
     forged.assert_refused(1, "its owner did not sign this membership");
     let refusal = block_on(async {
         let mut network = market.network();
-        network.enter(&Home::new(Some(market.path("viewer"))).unwrap()).unwrap();
+        network.attach_home(&Home::new(Some(market.path("viewer"))).unwrap()).unwrap();
         let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
         let listed = node_client::provider(&peer, text(&host.ready["peer_id"]).parse().unwrap())
             .await

@@ -17,7 +17,7 @@ use gpumart_protocol::{
     B256, Job, Label, OfferId, RequestedLimits, Usdc, Wasm,
     api::{CreateLease, LeaseState, LeaseStatus},
 };
-use gpumart_provider::simulation::{self, Leases, Refusal};
+use gpumart_provider::simulation::{self, Leases, PayError};
 
 use crate::{
     chain::Call,
@@ -294,10 +294,10 @@ impl Buyer {
                     };
                     answer.inspect(|_| rules::when_a_payment_is_taken(&sim, id, total)).map_err(
                         |refusal| match refusal {
-                            Refusal::Payment(why) => {
+                            PayError::Payment(why) => {
                                 anyhow!(ApiError::new(402.try_into().unwrap(), &why.code, &why))
                             }
-                            Refusal::Other(error) => anyhow!(error),
+                            PayError::Other(error) => anyhow!(error),
                         },
                     )
                 }

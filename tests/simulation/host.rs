@@ -10,7 +10,7 @@ use gpumart_payments::{
 use gpumart_protocol::{B256, EndReason, Label, LeaseId, Usdc};
 use gpumart_provider::{
     Inventory,
-    simulation::{self, Later, LeaseEnv, LeaseRecord, Leases},
+    simulation::{self, LeaseEnv, LeaseRecord, Leases, SendFuture},
 };
 use gpumart_runtime::job::{Hardware, Outcome, Spec};
 
@@ -158,7 +158,7 @@ impl LeaseEnv for Daemon {
         self.sim.sleep(time).await;
     }
 
-    fn spawn(&self, task: impl Later<()> + 'static) {
+    fn spawn(&self, task: impl SendFuture<()> + 'static) {
         drop(self.process.spawn(&self.sim, task));
     }
 

@@ -66,13 +66,13 @@ impl Commitment {
 impl Opening {
     /// Returns result `pick` of a list of `results` items, if the proof leads to `root`.
     pub(super) fn result(&self, root: B256, results: u64, pick: u64) -> Option<u64> {
-        let way = merkle_siblings(results, pick);
-        if self.chunk.len() != CHUNK_LEN || self.siblings.len() != way.len() {
+        let path = merkle_siblings(results, pick);
+        if self.chunk.len() != CHUNK_LEN || self.siblings.len() != path.len() {
             return None;
         }
         let mut hash = subtree(pick / CHUNK_RESULTS * CHUNK_BYTES, &self.chunk);
         let mut reached = blake3::hash(&self.chunk);
-        for ((_, is_left), sibling) in way.iter().zip(&self.siblings).rev() {
+        for ((_, is_left), sibling) in path.iter().zip(&self.siblings).rev() {
             let (left, right) = if *is_left { (sibling.0, hash) } else { (hash, sibling.0) };
             hash = hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash);
             reached = hazmat::merge_subtrees_root(&left, &right, Mode::Hash);

@@ -91,7 +91,7 @@ impl Memory {
     pub(super) fn recompute_walk(&self, filled: Seed, seed: Seed, walker: u64) -> u64 {
         let (key, mut segment) = (Self::segments_key(filled), [0; SEGMENT_WORDS]);
         self.walk(Self::walkers_key(seed), walker, |number, first| {
-            grow(key, number, &mut segment);
+            fill_segment(key, number, &mut segment);
             page_of(&segment, first)
         })
     }
@@ -106,7 +106,7 @@ fn below(x: u64, bound: u64) -> u64 {
     ((x >> 32) * bound) >> 32
 }
 
-pub(super) fn grow(key: u64, number: u64, segment: &mut [u64; SEGMENT_WORDS]) {
+pub(super) fn fill_segment(key: u64, number: u64, segment: &mut [u64; SEGMENT_WORDS]) {
     let mut x = word(key, number);
     segment[0] = x;
     for index in 1..SEGMENT_WORDS {

@@ -8,7 +8,7 @@ use gpumart_protocol::PeerKey;
 use super::{
     Challenge, HardwareClaim, Memory, Reply, Request, SAMPLES, Seed,
     commit::Commitment,
-    memory::{SEGMENT_WORDS, grow, page_of},
+    memory::{SEGMENT_WORDS, fill_segment, page_of},
 };
 
 /// A GPU or CPU that computes a challenge's results.
@@ -105,7 +105,7 @@ impl Device for Cpu {
         if let Challenge::Memory(task) = task {
             let key = Memory::segments_key(filled);
             self.segments.resize(task.segments as usize, [0; SEGMENT_WORDS]);
-            (0..).zip(&mut self.segments).for_each(|(number, to)| grow(key, number, to));
+            (0..).zip(&mut self.segments).for_each(|(number, to)| fill_segment(key, number, to));
         }
         self.task = Some(task);
         Ok(())

@@ -10,7 +10,7 @@ use gpumart_protocol::{Label, MIB, Offer, Score, ScoreBasis, sample};
 
 use super::{
     compute::{digest_row, dots, narrow},
-    memory::{PAGE_WORDS, SEGMENT_WORDS, grow, page_of},
+    memory::{PAGE_WORDS, SEGMENT_WORDS, fill_segment, page_of},
     *,
 };
 
@@ -195,7 +195,7 @@ fn with_half_the_memory(
 ) -> Vec<u64> {
     let (key, walkers_key) = (Memory::segments_key(filled), Memory::walkers_key(seed));
     let mut held = vec![[0; SEGMENT_WORDS]; task.segments as usize / 2];
-    (0..).zip(&mut held).for_each(|(number, segment)| grow(key, number, segment));
+    (0..).zip(&mut held).for_each(|(number, segment)| fill_segment(key, number, segment));
     let mut spare = [0; SEGMENT_WORDS];
     let mut read = |number: u64, first| match held.get(number as usize) {
         Some(segment) => page_of(segment, first),
@@ -225,7 +225,7 @@ fn one_that_grows_the_other_half_again_is_right_but_late() {
         let prove = move |_, filled, seed| {
             let mut words = task.walkers * task.hops * PAGE_WORDS as u64;
             let results = with_half_the_memory(task, filled, seed, |number, to| {
-                grow(Memory::segments_key(filled), number, to);
+                fill_segment(Memory::segments_key(filled), number, to);
                 words += 2 * SEGMENT_WORDS as u64 * u64::from(is_timed);
             });
             clock.fetch_add(words * 1_000_000 / words_per_s, Relaxed);

@@ -54,23 +54,23 @@ pub struct MeasuredRates {
 }
 
 /// Runs both challenges on all leases concurrently, so that one card cannot answer for several.
-pub fn examine<L: ProverLink>(exams: &mut [Verifier<L>]) -> anyhow::Result<Vec<MeasuredRates>> {
-    let compute = run_challenge(exams, |claim| Challenge::Compute(claim.compute()))?;
-    let memory = run_challenge(exams, |claim| Challenge::Memory(claim.memory()))?;
+pub fn examine<L: ProverLink>(verifiers: &mut [Verifier<L>]) -> anyhow::Result<Vec<MeasuredRates>> {
+    let compute = run_challenge(verifiers, |claim| Challenge::Compute(claim.compute()))?;
+    let memory = run_challenge(verifiers, |claim| Challenge::Memory(claim.memory()))?;
     let rates = |(operations, read_bytes)| MeasuredRates { operations, read_bytes };
     Ok(compute.into_iter().zip(memory).map(rates).collect())
 }
 
 /// Runs one challenge on all leases, and returns each lease's work per second.
 pub(super) fn run_challenge<L: ProverLink>(
-    exams: &mut [Verifier<L>],
+    verifiers: &mut [Verifier<L>],
     size: impl Fn(&HardwareClaim) -> Challenge,
 ) -> anyhow::Result<Vec<u64>> {
-    let tasks: Vec<Challenge> = exams.iter().map(|exam| size(&exam.claim)).collect();
+    let tasks: Vec<Challenge> = verifiers.iter().map(|verifier| size(&verifier.claim)).collect();
     let all = (|| {
-        in_parallel(exams, |index, exam| exam.prepare(tasks[index]))?;
-        let runs = in_parallel(exams, |index, exam| exam.run(tasks[index]))?;
-        in_parallel(exams, |index, exam| exam.check(tasks[index], &runs[index].0))?;
+        in_parallel(verifiers, |index, verifier| verifier.prepare(tasks[index]))?;
+        let runs = in_parallel(verifiers, |index, verifier| verifier.run(tasks[index]))?;
+        in_parallel(verifiers, |index, verifier| verifier.check(tasks[index], &runs[index].0))?;
         let rate = |(task, (_, took)): (&Challenge, &(_, Duration))| {
             (task.work() as f64 / took.as_secs_f64().max(1e-6)) as u64
         };

@@ -10,7 +10,7 @@ use bergshamra_xml::NodeSet;
 use gpumart_protocol::B256;
 use uppsala::{Document, NodeId, Parser};
 
-use super::{chain::CertChain, spdm::Report};
+use super::{chain::CertChain, spdm::SpdmReport};
 
 const SWID: &str = "http://standards.iso.org/iso/19770/-2/2015/schema.xsd";
 const DSIG: &str = "http://www.w3.org/2000/09/xmldsig#";
@@ -47,7 +47,7 @@ fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
     let attribute = |element, name: &str| {
         document.get_attribute(element, name).with_context(|| format!("it lacks a `{name}`"))
     };
-    let (payload, mut allowed) = (only(&document, top, SWID, &["Payload"])?, BTreeMap::new());
+    let (payload, mut allowed) = (only_child(&document, top, SWID, &["Payload"])?, BTreeMap::new());
     for resource in document.child_elements_by_name_ns(payload, SWID, "Resource") {
         if attribute(resource, "active")?.eq_ignore_ascii_case("true") {
             let hash = |number| Ok(hex::decode(attribute(resource, &format!("Hash{number}"))?)?);
@@ -56,12 +56,12 @@ fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
             allowed.insert(index, hashes.collect::<anyhow::Result<_>>()?);
         }
     }
-    let version = attribute(only(&document, top, SWID, &["Meta"])?, "colloquialVersion")?;
+    let version = attribute(only_child(&document, top, SWID, &["Meta"])?, "colloquialVersion")?;
     Ok(Manifest { version: version.to_owned(), allowed })
 }
 
 /// Follows `path` down from `from`, and fails unless each step matches exactly one child.
-fn only(
+fn only_child(
     document: &Document<'_>,
     from: NodeId,
     space: &str,
@@ -83,8 +83,8 @@ fn check_signature(
     root: B256,
     at: u64,
 ) -> anyhow::Result<()> {
-    let signature = only(document, top, DSIG, &["Signature"])?;
-    let part = |path: &[&str]| only(document, signature, DSIG, path);
+    let signature = only_child(document, top, DSIG, &["Signature"])?;
+    let part = |path: &[&str]| only_child(document, signature, DSIG, path);
     let bytes = |element| {
         let text: String = document.text_content_deep(element).split_whitespace().collect();
         BASE64_STANDARD.decode(text).context("its signature holds something that is not base64")
@@ -114,7 +114,7 @@ fn check_signature(
 }
 
 /// A manifest's index i is the report's block i + 1.
-pub(super) fn compare(report: &Report<'_>, manifests: &[Manifest]) -> anyhow::Result<String> {
+pub(super) fn compare(report: &SpdmReport<'_>, manifests: &[Manifest]) -> anyhow::Result<String> {
     let mut compared = 0;
     for (what, version) in [("driver", report.driver()), ("VBIOS", report.vbios())] {
         let version = version.with_context(|| format!("the report names no {what}"))?;

@@ -19,7 +19,7 @@ const NONCE_BYTES: usize = 32;
 /// ECDSA P-384's r and s.
 const SIGNATURE_BYTES: usize = 96;
 
-pub(super) struct Report<'a> {
+pub(super) struct SpdmReport<'a> {
     pub(super) nonce: &'a [u8],
     /// Each block's digest, by the block's own number, from 1.
     pub(super) digests: BTreeMap<usize, &'a [u8]>,
@@ -48,7 +48,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl<'a> Report<'a> {
+impl<'a> SpdmReport<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> anyhow::Result<Self> {
         let mut all = Reader(bytes);
         let request = all.take(REQUEST.len(), "the request")?;

@@ -14,7 +14,7 @@ use tokio::{
 use super::{
     Context,
     follow::follow,
-    run::{announce, exit_code},
+    run::{exit_code, print_detached},
 };
 use crate::terminal::{note, print_json};
 
@@ -46,7 +46,7 @@ impl Attach {
             None => self.lease.unwrap_or_default(),
         };
         if self.detach {
-            return announce(&buyer.detach(&wanted).await?, context).map(|()| 0);
+            return print_detached(&buyer.detach(&wanted).await?, context).map(|()| 0);
         }
         let followed = follow(buyer.attach(wanted, self.out), context, None).await?;
         followed.output_error.map_or(Ok(()), Err)?;

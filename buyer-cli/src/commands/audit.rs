@@ -33,14 +33,14 @@ pub struct Audit {
     #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
     budget: Usdc,
     /// How long a verdict is valid, up to 7 days
-    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = verdict_life)]
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_lifetime)]
     valid: u64,
 }
 
-fn verdict_life(text: &str) -> anyhow::Result<u64> {
-    let life_s = parse_duration(text)?.as_secs();
-    ensure!((1..=Verdict::MAX_LIFETIME_S).contains(&life_s), "a verdict lasts from 1 s to 7 days");
-    Ok(life_s)
+fn parse_lifetime(text: &str) -> anyhow::Result<u64> {
+    let seconds = parse_duration(text)?.as_secs();
+    ensure!((1..=Verdict::MAX_LIFETIME_S).contains(&seconds), "a verdict lasts from 1 s to 7 days");
+    Ok(seconds)
 }
 
 impl Audit {

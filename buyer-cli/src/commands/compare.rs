@@ -5,14 +5,14 @@ use clap::Args;
 use gpumart_buyer::{Mode, Trial, describe};
 use gpumart_protocol::Usdc;
 
-use super::{follow::follow_paid, run::Flags};
+use super::{follow::follow_paid, run::JobFlags};
 use crate::{
     context::Context,
     terminal::{note, or_dash, print, print_json, table},
 };
 
 /// Flags of `run` that make no sense in a trial.
-const HIDDEN: [&str; 10] = [
+const HIDDEN_FLAGS: [&str; 10] = [
     "wait",
     "name",
     "handoff",
@@ -27,7 +27,7 @@ const HIDDEN: [&str; 10] = [
 
 /// Try a job briefly on the best few kinds of card, and rank them by the cost of its units
 #[derive(Debug, Args)]
-#[command(mut_args(|arg| if HIDDEN.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
+#[command(mut_args(|arg| if HIDDEN_FLAGS.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
 #[command(mut_arg("time", |time| time.help("How long each trial may run [default: 60s]")))]
 #[command(mut_arg("budget", |budget| budget.help("The most USDC to spend on all trials")))]
 #[command(after_help = "The job prints its count so far, as in `gpumart-units: 120 frames`.\n\
@@ -38,7 +38,7 @@ pub struct Compare {
     #[arg(value_parser = clap::value_parser!(u8).range(1..=16))]
     kinds: u8,
     #[command(flatten)]
-    flags: Flags,
+    flags: JobFlags,
 }
 
 impl Compare {

@@ -7,7 +7,7 @@ use gpumart_buyer::{Copied, amount, human_bytes};
 use super::follow::follow;
 use crate::{
     context::Context,
-    terminal::{facts, note, print_json},
+    terminal::{fields, note, print_json},
 };
 
 /// Copy files or folders to or from a lease's work folder. Run it again to resume
@@ -28,7 +28,7 @@ impl Cp {
         let Copied { files, bytes, resumed_bytes, refused, .. } = copied;
         let earlier = (resumed_bytes > 0)
             .then(|| format!(", of which {} was there already", human_bytes(resumed_bytes)));
-        note(&facts([("copied", amount(files, bytes) + &earlier.unwrap_or_default())]));
+        note(&fields([("copied", amount(files, bytes) + &earlier.unwrap_or_default())]));
         if context.json {
             print_json(&copied)?;
         }

@@ -14,7 +14,7 @@ use gpumart_net::{
     http::tunnel::{read_packet, write_packet},
 };
 use gpumart_protocol::{
-    exec::{self, MAX_PACKET_BYTES, Packet, Window},
+    exec::{self, MAX_PACKET_BYTES, Packet, TerminalSize},
     log::{Frame, Stream},
 };
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
@@ -62,9 +62,9 @@ impl Exec {
     /// Runs the command, and returns the remote command's exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let buyer = context.buyer().await?;
-        let session = buyer.reach_running(&self.lease).await?;
+        let session = buyer.connect_running(&self.lease).await?;
         let at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal() && !context.json;
-        let terminal = (self.tty || (at_terminal && !self.no_tty)).then(window);
+        let terminal = (self.tty || (at_terminal && !self.no_tty)).then(terminal_size);
         let term =
             terminal.map(|_| ("TERM".into(), std::env::var("TERM").unwrap_or("xterm".into())));
         let env = term.into_iter().chain(self.env).collect();
@@ -108,7 +108,7 @@ impl Exec {
                 ended => ended?,
             },
             // Ignore write errors, since the command may exit without reading its input.
-            never = async { drop(feed(to).await); pending().await } => never,
+            never = async { drop(send_input(to).await); pending().await } => never,
             _ = interrupt.recv() => INTERRUPTED_EXIT_CODE,
             _ = terminate.recv() => TERMINATED_EXIT_CODE,
         };
@@ -124,7 +124,7 @@ impl Exec {
 }
 
 /// Forwards standard input, and each change of the terminal's size.
-async fn feed(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn send_input(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let (mut resized, mut input) = (signal(SignalKind::window_change())?, tokio::io::stdin());
     let (mut bytes, mut is_open) = (vec![0; MAX_PACKET_BYTES], true);
     loop {
@@ -134,15 +134,15 @@ async fn feed(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
                 is_open = read > 0;
                 Packet::Input(bytes[..read].to_vec())
             }
-            _ = resized.recv() => Packet::Resize(window()),
+            _ = resized.recv() => Packet::Resize(terminal_size()),
         };
         write_packet(&mut to, &packet).await?;
     }
 }
 
-fn window() -> Window {
+fn terminal_size() -> TerminalSize {
     let size = tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_col > 0);
-    size.map_or(Window { columns: 80, rows: 24 }, |size| Window {
+    size.map_or(TerminalSize { columns: 80, rows: 24 }, |size| TerminalSize {
         columns: size.ws_col,
         rows: size.ws_row,
     })

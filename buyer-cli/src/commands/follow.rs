@@ -12,25 +12,25 @@ use serde_json::json;
 use crate::{
     context::Context,
     interrupt::Interrupts,
-    terminal::{Stages, facts, hanging, note, print, print_frame, print_json, show_receipt},
+    terminal::{Stages, fields, hanging, note, print, print_frame, print_json, show_receipt},
 };
 
 /// After Ctrl-C, how long a blocked write of the job's output may delay the receipt.
-const LAST_OUTPUT: Duration = Duration::from_secs(3);
+const OUTPUT_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 const FILES_SHOWN: usize = 5;
 
-fn show(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
+fn show_files(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
     let more = Some(lines.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
     let rows = lines
         .take(FILES_SHOWN)
         .map(|line| (head, line))
         .chain(more.map(|more| ("", format!("and {more} more"))));
-    rows.for_each(|row| note(&facts([row])));
+    rows.for_each(|row| note(&fields([row])));
 }
 
 /// How an operation ended.
-pub(super) struct Followed<T> {
+pub(super) struct Outcome<T> {
     pub(super) result: Result<T, Error>,
     /// The exit code to use, if a signal stopped the operation.
     pub(super) signal_code: Option<u8>,
@@ -42,7 +42,7 @@ pub(super) struct Followed<T> {
 pub(super) async fn follow_paid<T: Send + 'static>(
     handle: Handle<T>,
     context: &Context,
-) -> anyhow::Result<Followed<T>> {
+) -> anyhow::Result<Outcome<T>> {
     let interrupts = Interrupts::catch(&handle.stopper())?;
     follow(handle, context, Some(interrupts)).await
 }
@@ -51,7 +51,7 @@ pub(super) async fn follow<T: Send + 'static>(
     mut handle: Handle<T>,
     context: &Context,
     mut interrupts: Option<Interrupts>,
-) -> anyhow::Result<Followed<T>> {
+) -> anyhow::Result<Outcome<T>> {
     let (stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
     while let Some(event) = handle.next_event().await {
         let shown = match event {
@@ -62,7 +62,7 @@ pub(super) async fn follow<T: Send + 'static>(
                         Some(it) => it.first().await,
                         None => pending().await,
                     }
-                    tokio::time::sleep(LAST_OUTPUT).await
+                    tokio::time::sleep(OUTPUT_FLUSH_TIMEOUT).await
                 };
                 tokio::select! {
                 written = print_frame(Frame { stream, bytes }, context.json) => written.context("cannot write the job's output"),
@@ -77,7 +77,7 @@ pub(super) async fn follow<T: Send + 'static>(
         }
     }
     let result = handle.wait().await;
-    Ok(Followed { result, signal_code: interrupts.and_then(|it| it.exit_code()), output_error })
+    Ok(Outcome { result, signal_code: interrupts.and_then(|it| it.exit_code()), output_error })
 }
 
 fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Result<()> {
@@ -99,14 +99,14 @@ fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Resul
         Event::Notice { topic: None, text } => note(&text),
         Event::Notice { topic: Some(topic), text } => {
             let hint = if topic == "stopping" { "; Ctrl-C exits without waiting" } else { "" };
-            note(&facts([(&*topic, text + hint)]));
+            note(&fields([(&*topic, text + hint)]));
         }
         Event::Ended { receipt, files, kept_both } => {
             if let Some(receipt) = receipt {
                 note(&format!("\n{}", show_receipt(&receipt.open(&context.network.id)?)));
             }
-            show("saved", files.iter().map(|path| path.display().to_string()));
-            show(
+            show_files("saved", files.iter().map(|path| path.display().to_string()));
+            show_files(
                 "kept both",
                 kept_both.iter().map(|[new, other]| {
                     format!(

@@ -29,7 +29,7 @@ impl Forward {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
-        let (session, mut ports) = (buyer.reach_running(&self.lease).await?, Ports::default());
+        let (session, mut ports) = (buyer.connect_running(&self.lease).await?, Ports::default());
         for mapping in self.ports {
             ports.listen(mapping).await?;
         }
@@ -79,7 +79,7 @@ impl Share {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
-        let (lease, session) = buyer.reach(&self.lease).await?;
+        let (lease, session) = buyer.connect(&self.lease).await?;
         let call =
             async |method, route: &str, body: Bytes| session.client.call(method, route, body).await;
         if let Some(port) = self.port.filter(|_| self.revoke) {

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use gpumart_buyer::{ErrorKind, Selection};
-use gpumart_market::{OfferView, Order};
+use gpumart_market::{OfferView, SortOrder};
 use gpumart_net::node_client;
 
 use super::{Context, selection::SelectionFlags};
@@ -19,7 +19,7 @@ pub struct Offers {
     limit: u16,
     /// Sort the best 1,000 by these fields instead, such as gpu_ram-,dph. A `-` sorts descending
     #[arg(short, long, value_name = "FIELDS")]
-    order: Option<Order>,
+    order: Option<SortOrder>,
     #[command(flatten)]
     selection: SelectionFlags,
 }

@@ -15,11 +15,11 @@ use gpumart_buyer::{
 use gpumart_net::Home;
 use gpumart_protocol::EndReason;
 
-pub(super) use self::flags::Flags;
+pub(super) use self::flags::JobFlags;
 use super::follow::follow_paid;
 use crate::{
     context::Context,
-    terminal::{facts, note, print, print_json},
+    terminal::{fields, note, print, print_json},
 };
 
 /// The exit code of `run` when gpumart, and not the job, has failed.
@@ -49,7 +49,7 @@ pub struct Run {
     #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
     port: Vec<Mapping>,
     #[command(flatten)]
-    flags: Flags,
+    flags: JobFlags,
     #[arg(skip)]
     is_box: bool,
 }
@@ -61,7 +61,7 @@ pub struct Run {
 #[command(after_help = "Example:\n  gpumart rent --gpu H100 --name box --idle 30m")]
 pub struct Rent {
     #[command(flatten)]
-    flags: Flags,
+    flags: JobFlags,
 }
 
 impl From<Rent> for Run {
@@ -98,7 +98,7 @@ impl Run {
         if json {
             print_json(&details)
         } else {
-            print(&format!("{}\n{verdict} Nothing was rented.", facts(rows)))
+            print(&format!("{}\n{verdict} Nothing was rented.", fields(rows)))
         }
     }
 
@@ -128,7 +128,7 @@ impl Run {
             JobResult::Finished(_) => {}
             JobResult::Detached(detached) => {
                 show_hints(&detached, is_box);
-                announce(&detached, context)?
+                print_detached(&detached, context)?
             }
         }
         Ok(code)
@@ -160,11 +160,11 @@ fn show_hints(Detached { lease, name, ports, .. }: &Detached, is_box: bool) {
         ("files", format!("gpumart cp FILE {name}:")),
         ("end it", format!("gpumart down {name}")),
     ];
-    forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&facts([hint])));
+    forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&fields([hint])));
 }
 
 /// Prints the result of a command that leaves its lease running in the background.
-pub(super) fn announce(detached: &Detached, context: &Context) -> anyhow::Result<()> {
+pub(super) fn print_detached(detached: &Detached, context: &Context) -> anyhow::Result<()> {
     let Detached { lease, name, most, .. } = detached;
     let name = name.as_ref().map_or(lease.to_string(), ToString::to_string);
     note(&format!("Paying in the background, up to {most} USDC. See `gpumart attach {name}`."));

@@ -59,7 +59,7 @@ impl Ssh {
         ensure!(!context.json, "ssh has no JSON result: use `gpumart exec --json`");
 
         let (buyer, wanted) = (context.buyer().await?, self.lease.unwrap_or_default());
-        let session = buyer.reach_running(wanted.strip_suffix(SUFFIX).unwrap_or(&wanted)).await?;
+        let session = buyer.connect_running(wanted.strip_suffix(SUFFIX).unwrap_or(&wanted)).await?;
         if !self.stdio {
             let mut ssh = std::process::Command::new("ssh");
             ssh.args(options().flat_map(|option| ["-o".to_owned(), option]));

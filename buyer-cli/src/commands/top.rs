@@ -16,7 +16,7 @@ use super::Context;
 use crate::terminal::{note, or_dash, print, print_json, table};
 
 /// Matches how often a provider samples its devices.
-const REFRESH: Duration = Duration::from_secs(1);
+const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: usize = 256 * 1024;
 const BAR_CELLS: usize = 10;
 
@@ -34,10 +34,10 @@ impl Top {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
-        let (_, session) = buyer.reach(&self.lease).await?;
-        let read = async |patience| -> anyhow::Result<Metrics> {
+        let (_, session) = buyer.connect(&self.lease).await?;
+        let read = async |timeout| -> anyhow::Result<Metrics> {
             let call = || session.client.call(Method::GET, "/metrics", Bytes::new());
-            read_json(retry(patience, call).await?, MAX_ANSWER_BYTES).await
+            read_json(retry(timeout, call).await?, MAX_ANSWER_BYTES).await
         };
         let first = read(SHORT_TIMEOUT).await?;
         if context.json {
@@ -50,7 +50,7 @@ impl Top {
         screen.set_style(ProgressStyle::with_template("{msg}")?);
         screen.set_message(show(&first));
         let error = loop {
-            tokio::time::sleep(REFRESH).await;
+            tokio::time::sleep(REFRESH_EVERY).await;
             match read(RESTART_TIMEOUT).await {
                 Ok(metrics) => screen.set_message(show(&metrics)),
                 Err(error) => break error,

@@ -52,7 +52,7 @@ impl Verify {
         let all = |paths: &[PathBuf]| {
             paths.iter().map(|path| read(path)).collect::<anyhow::Result<Vec<_>>>()
         };
-        let exhibit = ReportBundle {
+        let bundle = ReportBundle {
             report: &encoding::binary(&read_field(&self.report, "evidence")?),
             chain: &encoding::pem(&read_field(&self.chain, "certificate")?),
             nonce: self.nonce,
@@ -61,7 +61,7 @@ impl Verify {
                 all(&self.ocsp)?.iter().map(|file| encoding::binary(file)),
             ),
         };
-        let found = verify(&exhibit, &Roots::NVIDIA, self.at.unwrap_or_else(clock::now));
+        let found = verify(&bundle, &Roots::NVIDIA, self.at.unwrap_or_else(clock::now));
         if json {
             print_json(&found)?;
         } else {

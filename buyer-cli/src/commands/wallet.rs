@@ -9,7 +9,7 @@ use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
 use gpumart_buyer::{Buyer, Reclaim, reclaim};
 use gpumart_net::{
-    faucet::{self, Drip},
+    faucet::{self, FaucetRequest},
     read_text,
 };
 use gpumart_payments::{Secret, Sender};
@@ -18,7 +18,7 @@ use serde::Serialize;
 use zeroize::Zeroizing;
 
 use super::{Context, parse_address};
-use crate::terminal::{eth, facts, note, print, print_json};
+use crate::terminal::{eth, fields, note, print, print_json};
 
 /// The largest keystore or password file.
 const MAX_FILE_BYTES: u64 = 64 * 1024;
@@ -116,7 +116,7 @@ impl WalletCommand {
                 .filter(Vec::is_empty)
                 .map(|_| ("reclaim", "no deposit is stranded".to_owned())),
         );
-        print(&facts(rows))
+        print(&fields(rows))
     }
 
     /// Performs the action, and returns the balances of the address that it applied to.
@@ -141,7 +141,8 @@ impl WalletCommand {
         };
         match &self.action {
             &Some(Action::Fund { amount, to }) => {
-                faucet::ask(&context.network, Drip { to: to.unwrap_or(address), amount }).await?;
+                faucet::ask(&context.network, FaucetRequest { to: to.unwrap_or(address), amount })
+                    .await?;
                 balances(&buyer, to.unwrap_or(address)).await
             }
             &Some(Action::Send { amount, to }) => {

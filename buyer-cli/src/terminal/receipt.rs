@@ -5,7 +5,7 @@ use gpumart_protocol::{
     printable,
 };
 
-use super::{describe, facts};
+use super::{describe, fields};
 
 pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
     let simulated = if receipt.evidence == Evidence::Simulated { " (simulated)" } else { "" };
@@ -47,7 +47,7 @@ pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
         let each = units.cost_of_each(charged).map(|cost| format!(", at {cost} USDC each"));
         ("finished", format!("{} {}{}", units.count, units.name, each.unwrap_or_default()))
     });
-    let rows = facts(rows.into_iter().chain(money).chain(tenant).chain(units));
+    let rows = fields(rows.into_iter().chain(money).chain(tenant).chain(units));
     let how = if is_showback { "for which no money moves" } else { "checked against the chain" };
     format!("Receipt for lease {}, {how}\n{rows}", receipt.lease)
 }

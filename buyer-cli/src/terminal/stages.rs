@@ -13,7 +13,7 @@ use super::note;
 /// Prints one line per stage. On a terminal, the current stage has a spinner.
 #[derive(Default)]
 pub(crate) struct Stages {
-    under_way: RefCell<Option<ProgressBar>>,
+    spinner: RefCell<Option<ProgressBar>>,
 }
 
 impl Stages {
@@ -29,14 +29,13 @@ impl Stages {
             spinner.set_style(style);
         }
         spinner.enable_steady_tick(Duration::from_millis(80));
-        self.under_way.replace(Some(spinner));
+        self.spinner.replace(Some(spinner));
     }
 
     /// Turns the spinner into a bar.
     pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
         const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
-        if let (Some(bar), Ok(style)) =
-            (&*self.under_way.borrow(), ProgressStyle::with_template(BAR))
+        if let (Some(bar), Ok(style)) = (&*self.spinner.borrow(), ProgressStyle::with_template(BAR))
         {
             if bar.length().is_none() {
                 bar.set_style(style.progress_chars("━╸─"));
@@ -48,7 +47,7 @@ impl Stages {
 
     /// Leaves the current stage as a plain line, so that other output can follow it.
     pub(crate) fn end(&self) {
-        if let Some(spinner) = self.under_way.take() {
+        if let Some(spinner) = self.spinner.take() {
             spinner.finish_and_clear();
             note(&format!("  {}", spinner.message()));
         }

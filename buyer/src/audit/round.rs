@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A shorter suffix of a peer id could match a provider by chance.
-const SHORTEST_END: usize = 6;
+const MIN_SUFFIX: usize = 6;
 
 /// Whom to audit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -36,12 +36,12 @@ pub enum AuditTarget {
 
 impl Buyer {
     /// Briefly rents providers' free cards, checks them, and publishes verdicts that are valid for
-    /// `life_s`. Returns the newest report on each provider.
+    /// `ttl_s`. Returns the newest report on each provider.
     pub fn audit(
         self: &Arc<Self>,
         target: AuditTarget,
         budget: Usdc,
-        life_s: u64,
+        ttl_s: u64,
     ) -> Handle<Vec<AuditReport>> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
@@ -49,7 +49,7 @@ impl Buyer {
             let verifier = trust::verifier(&buyer.config.home)?;
             let any = Demand { trust: vec![verifier.key()], ..Demand::default() };
             let budget = Budget::new(budget);
-            let mut auditor = Auditor { buyer: &buyer, verifier, budget, life_s, events, stopper };
+            let mut auditor = Auditor { buyer: &buyer, verifier, budget, ttl_s, events, stopper };
             match target {
                 AuditTarget::Provider(wanted) => {
                     Ok(vec![audit(&mut auditor, find(&buyer, &wanted, &any).await?).await?])
@@ -138,8 +138,8 @@ async fn find(buyer: &Buyer, wanted: &str, anything: &Demand) -> anyhow::Result<
         return Ok(provider);
     }
     ensure!(
-        end.len() >= SHORTEST_END,
-        "a provider is its peer id, or the last {SHORTEST_END} or more characters of it"
+        end.len() >= MIN_SUFFIX,
+        "a provider is its peer id, or the last {MIN_SUFFIX} or more characters of it"
     );
     let mut found = providers(buyer, anything).await?;
     found.retain(|provider, _| provider.to_string().ends_with(end));

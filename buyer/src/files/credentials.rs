@@ -96,10 +96,10 @@ pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
     if file.metadata()?.len() <= MAX_BYTES {
         file.take(MAX_BYTES).read_to_end(&mut content)?;
     }
-    Ok(holds_one(&name, encoding_rs::UTF_8.decode(&content).0.as_ref()))
+    Ok(looks_secret(&name, encoding_rs::UTF_8.decode(&content).0.as_ref()))
 }
 
-fn holds_one(name: &str, text: &str) -> bool {
+fn looks_secret(name: &str, text: &str) -> bool {
     let first = text
         .lines()
         .map(str::trim)

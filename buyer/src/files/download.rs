@@ -22,7 +22,7 @@ use cap_std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_net::http::{
     ApiError,
-    transfer::{self, HASH_BYTES, Part},
+    transfer::{self, FileRange, HASH_BYTES},
 };
 use gpumart_protocol::{
     B256, Limits, MIB,
@@ -30,8 +30,8 @@ use gpumart_protocol::{
 };
 
 use super::{
-    Existing, Final, Progress, Remote, TRANSFERS_AT_ONCE, escaped, has_code, local, local_target,
-    short_hash, unreadable,
+    Existing, Fatal, FileProgress, Remote, TRANSFERS_AT_ONCE, escaped, has_code, local,
+    local_target, short_hash, unreadable,
 };
 use crate::{event::ByteCounter, text::human_bytes};
 
@@ -119,8 +119,8 @@ impl Remote<'_> {
                 .extend((is_new && made.iter().count() > 0).then_some((made, &download.file)));
         }
         let fetching = stream::iter(of_kind(FileKind::File)).map(|download| async move {
-            let _turn = self.turn(download.file.bytes).await;
-            match self.fetch(download, (folder, existing), room, &Progress::of(bar)).await {
+            let _permit = self.reserve_buffer(download.file.bytes).await;
+            match self.fetch(download, (folder, existing), room, &FileProgress::of(bar)).await {
                 Err(error)
                     if matches!(existing, Existing::Snapshot)
                         && (error.is::<ApiError>() || is_mismatch(&error)) =>
@@ -147,7 +147,7 @@ impl Remote<'_> {
         download @ Download { file, to, nearby }: &Download,
         (folder, existing): (&Dir, Existing<'_>),
         room: &AtomicU64,
-        progress: &Progress,
+        progress: &FileProgress,
     ) -> anyhow::Result<Saved> {
         let parent = existing.make_folders(folder, to.parent().unwrap_or(to), false)?;
         let [to, draft] =
@@ -168,7 +168,7 @@ impl Remote<'_> {
         {
             // The file may belong to another user, so setting its mode may fail.
             let _ = set_attributes(&folder.open(&to)?.into_std(), file, old_mode);
-            progress.reach(file.bytes);
+            progress.advance_to(file.bytes);
             self.resumed.fetch_add(file.bytes, Ordering::Relaxed);
             return Ok(Saved { entry: FileEntry { hash, ..file.clone() }, at: to, other: None });
         }
@@ -189,7 +189,7 @@ impl Remote<'_> {
                 self.receive(file, open()?, open()?.metadata()?.len(), room, progress).await;
             received.inspect_err(|error| _ = is_mismatch(error).then(|| folder.remove_file(&draft)))
         };
-        let hash = progress.persist(is_mismatch, attempt).await.inspect_err(|_| {
+        let hash = progress.retry_transfer(is_mismatch, attempt).await.inspect_err(|_| {
             if folder.metadata(&draft).is_ok_and(|draft| draft.len() == 0) {
                 let _ = folder.remove_file(&draft);
             }
@@ -211,19 +211,19 @@ impl Remote<'_> {
         into: File,
         offset: u64,
         room: &AtomicU64,
-        progress: &Progress,
+        progress: &FileProgress,
     ) -> anyhow::Result<B256> {
         let route = format!("/transfers/{}?offset={offset}", escaped(&file.path));
         let body = self.client.call(Method::GET, &route, Bytes::new()).await?.into_body();
 
         let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(HASH_BYTES));
-        let end = offset.saturating_add(rest.context(Final("the provider sent no length".into()))?);
+        let end = offset.saturating_add(rest.context(Fatal("the provider sent no length".into()))?);
         let take = |room: u64| room.checked_sub(end.saturating_sub(file.bytes));
         let fits = room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok();
-        ensure!(fits, Final("it is longer than it was listed, and does not fit".into()));
+        ensure!(fits, Fatal("it is longer than it was listed, and does not fit".into()));
 
-        let part = Part { offset, end, checked: true };
-        let received = transfer::receive(body, into, part, |at| progress.reach(at)).await;
+        let part = FileRange { offset, end, checked: true };
+        let received = transfer::receive(body, into, part, |at| progress.advance_to(at)).await;
         match received {
             Err(error) if error.raw_os_error().is_some() => Err(unreadable(error).into()),
             received => received

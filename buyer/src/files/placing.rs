@@ -28,12 +28,12 @@ pub(crate) enum Existing<'a> {
     /// Overwrite it, in a checkpoint folder. Skip any file that the running job changes too fast.
     Snapshot,
     /// Replace it only if the job was given it and it has not changed since. Otherwise keep both.
-    Keep(LeaseId, &'a History),
+    Keep(LeaseId, &'a FileHistory),
 }
 
 /// What a job has been sent, and the outputs of its earlier leases.
 #[derive(Default, Clone)]
-pub(crate) struct History {
+pub(crate) struct FileHistory {
     pub(crate) sent: Manifest,
     pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
 }
@@ -126,7 +126,7 @@ impl Existing<'_> {
         let rename = |from: &Path, to: &Path| {
             root.rename(from, root, to).with_context(|| format!("cannot write {}", to.display()))
         };
-        let Self::Keep(lease, History { sent, earlier }) = self else {
+        let Self::Keep(lease, FileHistory { sent, earlier }) = self else {
             return rename(draft, to).map(|()| (to.into(), None));
         };
         let Some(ours) = describe(root, to, new).await else {

@@ -52,7 +52,7 @@ pub(crate) struct Scan {
     /// The name of the ignore file that was applied.
     rules: &'static str,
     /// Folders from which nothing is sent.
-    never: Vec<PathBuf>,
+    excluded: Vec<PathBuf>,
     /// Paths that the user named, which are sent even if they are ignored or are credentials.
     included: Vec<PathBuf>,
 }
@@ -61,11 +61,11 @@ impl Scan {
     /// Nothing is sent from gpumart's own folders, nor from `outputs`. All paths are canonical.
     pub(crate) fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
         let roles = ["buyer", "provider", "node", "members"].into_iter();
-        let never = roles
+        let excluded = roles
             .filter_map(|role| home.path().join(role).canonicalize().ok())
             .chain(outputs)
             .collect();
-        Self { never, included, ..Self::default() }
+        Self { excluded, included, ..Self::default() }
     }
 
     pub(crate) fn files(&self) -> usize {
@@ -119,7 +119,10 @@ impl Scan {
         let mut add = || {
             let root = fs::canonicalize(source)?;
             ensure!(root.is_dir() || to.is_some(), "it is not a folder");
-            ensure!(!self.never.iter().any(|it| root.starts_with(it)), "gpumart keeps keys there");
+            ensure!(
+                !self.excluded.iter().any(|it| root.starts_with(it)),
+                "gpumart keeps keys there"
+            );
             let kept = self.walk(&root, obeys_rules)?;
             let mut withheld_folder: Option<&Path> = None;
             for path in &kept {
@@ -247,7 +250,7 @@ impl Scan {
         tracked.retain(|path| {
             !kept.contains(path)
                 && is_there(path)
-                && !self.never.iter().any(|it| path.starts_with(it))
+                && !self.excluded.iter().any(|it| path.starts_with(it))
         });
         for path in tracked.iter().chain(&self.included) {
             kept.extend(path.ancestors().take_while(|it| it.starts_with(root)).map(Path::to_owned));
@@ -257,10 +260,10 @@ impl Scan {
             let folders = kept.iter().filter(|path| !path.is_symlink());
             let all =
                 folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-            let never: HashSet<_> = self.never.iter().collect();
+            let excluded: HashSet<_> = self.excluded.iter().collect();
             for path in all
                 .map(|entry| entry.path())
-                .filter(|it| !kept.contains(it) && !never.contains(it) && !it.ends_with(".git"))
+                .filter(|it| !kept.contains(it) && !excluded.contains(it) && !it.ends_with(".git"))
             {
                 let mark = if path.is_dir() { "/" } else { "" };
                 self.skipped.push(format!("{}{mark}", path.strip_prefix(root)?.display()));
@@ -271,9 +274,9 @@ impl Scan {
     }
 
     fn walker(&self, root: &Path, skips_git: bool) -> WalkBuilder {
-        let (mut walk, never) = (WalkBuilder::new(root), self.never.clone());
+        let (mut walk, excluded) = (WalkBuilder::new(root), self.excluded.clone());
         walk.standard_filters(false).filter_entry(move |entry| {
-            !(never.iter().any(|it| it == entry.path())
+            !(excluded.iter().any(|it| it == entry.path())
                 || (skips_git && entry.path().ends_with(".git")))
         });
         walk
@@ -346,7 +349,7 @@ mod tests {
         }
         symlink(root.join("empty"), root.join("src/absolute")).unwrap();
         let new = |included: &[&str]| Scan {
-            never: vec![root.join("home")],
+            excluded: vec![root.join("home")],
             included: included.iter().map(|it| root.join(it)).collect(),
             ..Scan::default()
         };

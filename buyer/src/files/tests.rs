@@ -54,7 +54,7 @@ fn listing(files: &[(&str, u64)]) -> Value {
 async fn checked(content: &[u8]) -> Vec<u8> {
     let mut file = tempfile::tempfile().unwrap();
     std::io::Write::write_all(&mut file, content).unwrap();
-    let part = http::transfer::Part { offset: 0, end: content.len() as u64, checked: true };
+    let part = http::transfer::FileRange { offset: 0, end: content.len() as u64, checked: true };
     axum::body::to_bytes(http::transfer::send(file, part, drop), usize::MAX).await.unwrap().into()
 }
 

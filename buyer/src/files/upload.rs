@@ -10,7 +10,7 @@ use axum::{
 use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_net::http::{
     read_json,
-    transfer::{self, Part},
+    transfer::{self, FileRange},
 };
 use gpumart_protocol::{
     WorkPath,
@@ -18,7 +18,7 @@ use gpumart_protocol::{
 };
 
 use super::{
-    Content, DRAIN_TIME, MAX_LIST_BYTES, Manifest, Progress, Remote, TRANSFER_PATIENCE,
+    Content, DRAIN_TIME, FileProgress, MAX_LIST_BYTES, Manifest, Remote, TRANSFER_TIMEOUT,
     TRANSFERS_AT_ONCE, Upload, escaped, has_code, local, manifest, retry, unreadable,
 };
 use crate::event::ByteCounter;
@@ -34,7 +34,7 @@ impl Remote<'_> {
         let drafts = &self.drafts().await?;
         let sending = stream::iter(uploads).map(|upload| async move {
             let (entry @ FileEntry { path, bytes, .. }, progress) =
-                (&upload.entry, &Progress::of(bar));
+                (&upload.entry, &FileProgress::of(bar));
             if !entry.kind.is_file() {
                 return Ok(entry.clone());
             }
@@ -44,11 +44,11 @@ impl Remote<'_> {
                     tokio::join!(local::hash(File::open(source), u64::MAX), self.hash(there))
                 && hash == theirs
             {
-                progress.reach(*bytes);
+                progress.advance_to(*bytes);
                 self.resumed.fetch_add(*bytes, Ordering::Relaxed);
                 return Ok(FileEntry { hash, ..entry.clone() });
             }
-            let _turn = self.turn(*bytes).await;
+            let _permit = self.reserve_buffer(*bytes).await;
             let attempt = async |is_first| {
                 let offset = match is_first {
                     true => drafts.get(path).copied(),
@@ -60,7 +60,7 @@ impl Remote<'_> {
             let is_mismatch =
                 |error: &_| has_code(error, "mismatch") || has_code(error, "bad_offset");
             let sent = progress
-                .persist(is_mismatch, attempt)
+                .retry_transfer(is_mismatch, attempt)
                 .await
                 .with_context(|| format!("cannot upload {path}"))?;
             // The file may have changed since it was listed.
@@ -91,7 +91,7 @@ impl Remote<'_> {
     async fn change(&self, change: &ChangeTree) -> anyhow::Result<()> {
         let body = Bytes::from(serde_json::to_vec(change)?);
         let call = || self.client.call(Method::POST, "/tree", body.clone());
-        retry(TRANSFER_PATIENCE, call)
+        retry(TRANSFER_TIMEOUT, call)
             .await
             .map(drop)
             .context("cannot make the upload's folders and links")
@@ -107,7 +107,7 @@ impl Remote<'_> {
         &self,
         upload: &Upload,
         offset: u64,
-        progress: &Progress,
+        progress: &FileProgress,
     ) -> anyhow::Result<FileEntry> {
         let file = match &upload.content {
             Content::Local(path) => File::open(path),
@@ -117,7 +117,7 @@ impl Remote<'_> {
         };
         let file = file.map_err(unreadable)?;
         let end = file.metadata().map_err(unreadable)?.len();
-        let part = Part { offset: offset.min(end), end, checked: true };
+        let part = FileRange { offset: offset.min(end), end, checked: true };
         let FileEntry { path, executable, .. } = &upload.entry;
         let route =
             format!("/transfers/{}?offset={}&executable={executable}", escaped(path), part.offset);
@@ -127,7 +127,7 @@ impl Remote<'_> {
             .header(header::CONTENT_LENGTH, part.body_bytes());
         let moved = progress.clone();
         let sending = async {
-            let body = transfer::send(file, part, move |position| moved.reach(position));
+            let body = transfer::send(file, part, move |position| moved.advance_to(position));
             read_json(self.client.send(request, body).await?, MAX_LIST_BYTES).await
         };
         let entry = tokio::select! {
@@ -139,13 +139,13 @@ impl Remote<'_> {
     }
 }
 
-impl Progress {
+impl FileProgress {
     /// Returns once an upload has made no progress for the receiver's timeout plus the time that
     /// its buffers take to drain.
-    async fn stalled(&self, part: Part) {
+    async fn stalled(&self, part: FileRange) {
         loop {
             let before = self.steps.load(Ordering::Relaxed);
-            tokio::time::sleep(part.patience() + DRAIN_TIME).await;
+            tokio::time::sleep(part.start_timeout() + DRAIN_TIME).await;
             if self.steps.load(Ordering::Relaxed) == before {
                 return;
             }

@@ -15,9 +15,9 @@ use crate::{
     buyer::Buyer,
     error::{Error, ErrorKind},
     event::{Event, Events, Stage},
-    files::History,
+    files::FileHistory,
     handle::Stopper,
-    image::{DEFAULT_IMAGE_BYTES, Needs},
+    image::{DEFAULT_IMAGE_BYTES, ImageNeeds},
     jobfile::FileNote,
     market,
     rent::{Funds, LeaseRequest, NotRented, Rented, rent},
@@ -27,7 +27,7 @@ use crate::{
 /// The delay after a node offered this bid a provider that could not be rented.
 const PAUSE: Duration = Duration::from_secs(1);
 /// Caps a wait so that adding it to a clock cannot overflow.
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 enum Attempt {
     Rented(Box<Rented>),
@@ -66,7 +66,7 @@ impl<'a> JobRun<'a> {
         match &request.job.image {
             Some(_) if request.has_default_image => request.image_bytes = Some(DEFAULT_IMAGE_BYTES),
             Some(image) if !spec.no_image_check => {
-                let needs = Needs::of(image, resolved.login(), &buyer.config.home).await;
+                let needs = ImageNeeds::of(image, resolved.login(), &buyer.config.home).await;
                 (search.implied, request.image_bytes) = (needs.conditions, needs.bytes);
             }
             _ => {}
@@ -95,15 +95,19 @@ impl<'a> JobRun<'a> {
             checkpoint,
             has_piped: false.into(),
             earlier,
-            history: History::default(),
+            history: FileHistory::default(),
             past: PastLeases::default(),
             free: Usdc::ZERO,
         })
     }
 
     pub(super) async fn acquire(&mut self) -> anyhow::Result<Rented> {
-        market::inform(&mut self.search.demands, &self.buyer.config.home, self.buyer.network())
-            .await?;
+        market::add_local_data(
+            &mut self.search.demands,
+            &self.buyer.config.home,
+            self.buyer.network(),
+        )
+        .await?;
         self.events.begin(Stage::Matching, self.search.describe());
         let rented = match (self.try_now(None).await?, self.wait) {
             (Attempt::Rented(rented), _) => *rented,
@@ -115,14 +119,14 @@ impl<'a> JobRun<'a> {
                 );
             }
             (Attempt::RetryLater(miss), Some(wait)) => {
-                let rented = self.bid(miss, wait.min(LONGEST_WAIT)).await;
+                let rented = self.bid(miss, wait.min(MAX_WAIT)).await;
                 self.buyer.market.cancel_bid().await;
                 rented?
             }
         };
         self.events
             .send(Event::Rented { lease: rented.terms.lease, terms: rented.terms.document() });
-        self.state_risks(&rented);
+        self.report_risks(&rented);
         Ok(rented)
     }
 
@@ -169,7 +173,9 @@ impl<'a> JobRun<'a> {
         {
             Ok(rented) => Ok(Attempt::Rented(rented.into())),
             Err(error) => match error.downcast::<NotRented>()? {
-                why if why.may_pass => Ok(Attempt::RetryLater(ErrorKind::NotRented.because(why))),
+                why if why.is_transient => {
+                    Ok(Attempt::RetryLater(ErrorKind::NotRented.because(why)))
+                }
                 why => Err(ErrorKind::NotRented.because(why)),
             },
         }
@@ -217,7 +223,7 @@ impl<'a> JobRun<'a> {
         format!("{what} runs out in {length}, at about {}", format_time(clock::now() + seconds))
     }
 
-    fn state_risks(&self, rented: &Rented) {
+    fn report_risks(&self, rented: &Rented) {
         let (plan, host, spec) = (rented.lease.record.plan, &rented.host, self.spec);
         let signed = plan.first_payment();
         let prepaid = spec.prepay.map(|_| {

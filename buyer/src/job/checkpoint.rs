@@ -32,9 +32,9 @@ use crate::{
 /// How many times a pull fetches the files if the job keeps writing them.
 const ROUNDS: usize = 3;
 /// How long the files must stay unchanged to count as saved.
-const STILL: Duration = Duration::from_millis(500);
+const QUIET_TIME: Duration = Duration::from_millis(500);
 /// After this many pulls, accept the state of a job that never stops writing or has shrunk.
-const DOUBTS: usize = 3;
+const MAX_REJECTS: usize = 3;
 /// Python regenerates these from the sources.
 const NOT_STATE: [&str; 1] = ["__pycache__"];
 
@@ -46,34 +46,35 @@ pub(super) struct Checkpoint {
     events: Events,
     /// The uploads that each lease gets with or without a checkpoint.
     base: RefCell<Manifest>,
-    newest: RefCell<Option<Copy>>,
+    newest: RefCell<Option<LocalCopy>>,
     /// An older copy, which has files that the job deleted and did not replace.
-    older: RefCell<Option<Copy>>,
+    older: RefCell<Option<LocalCopy>>,
     /// The number of consecutive pulls during which the job wrote.
-    restless: Cell<usize>,
+    busy_pulls: Cell<usize>,
     /// The last state that was smaller than the copy, and how many such states have been seen.
     shrunk: RefCell<(Manifest, usize)>,
 }
 
-struct Copy {
+struct LocalCopy {
     root: TempDir,
-    state: State,
+    state: SavedState,
 }
 
 #[derive(Clone)]
-struct State {
+struct SavedState {
     entries: Manifest,
     removed: BTreeSet<WorkPath>,
 }
 
 /// The files that a job would load on a restart, which excludes logs.
-fn saves(entries: &Manifest) -> impl Iterator<Item = &FileEntry> {
+fn state_files(entries: &Manifest) -> impl Iterator<Item = &FileEntry> {
     entries.values().filter(|it| it.kind.is_file() && !is_log(&it.path))
 }
 
 /// The state files of `these` that are missing or different in `those`.
 fn not_in<'a>(these: &'a Manifest, those: &'a Manifest) -> impl Iterator<Item = &'a FileEntry> {
-    saves(these).filter(|it| !those.get(&it.path).is_some_and(|other| it.has_content_of(other)))
+    state_files(these)
+        .filter(|it| !those.get(&it.path).is_some_and(|other| it.has_content_of(other)))
 }
 
 /// Whether the job has deleted or rewritten clearly more than it has put in its place.
@@ -110,8 +111,8 @@ fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
 
 impl Checkpoint {
     pub(super) fn new(folder: Option<WorkPath>, store: PathBuf, events: Events) -> Self {
-        let (base, newest, older, restless, shrunk) = Default::default();
-        Self { folder, store, events, base, newest, older, restless, shrunk }
+        let (base, newest, older, busy_pulls, shrunk) = Default::default();
+        Self { folder, store, events, base, newest, older, busy_pulls, shrunk }
     }
 
     pub(super) fn note_sent(&self, sent: Manifest) {
@@ -126,7 +127,7 @@ impl Checkpoint {
         self.newest.borrow().as_ref().map(|it| it.state.entries.clone()).unwrap_or_default()
     }
 
-    async fn list(&self, remote: &Remote<'_>) -> anyhow::Result<State> {
+    async fn list(&self, remote: &Remote<'_>) -> anyhow::Result<SavedState> {
         let listing = remote.manifest(self.folder.as_ref(), &NOT_STATE).await?;
         ensure!(!listing.trimmed, "its host has deleted some of it");
         let (mut entries, base) = (manifest(listing.files), self.base.borrow());
@@ -143,7 +144,7 @@ impl Checkpoint {
         let removed = base.keys().filter(is_gone).filter(is_asked).cloned().collect();
         entries.retain(|path, entry| is_state(path) && is_changed(entry, &base));
         self.carry_over(&mut entries);
-        Ok(State { entries, removed })
+        Ok(SavedState { entries, removed })
     }
 
     /// Adds the copy's version of each file or folder that is gone entirely, if the state shrank.
@@ -154,7 +155,7 @@ impl Checkpoint {
             without_digits(path.as_str().split('/').nth(depth).unwrap_or_default())
         };
         let (held, present) =
-            (self.held(), BTreeSet::from_iter(saves(entries).map(|it| family(&it.path))));
+            (self.held(), BTreeSet::from_iter(state_files(entries).map(|it| family(&it.path))));
         let is_less = has_shrunk(&held, entries);
         let is_carried = |(path, _): &(WorkPath, _)| {
             (is_less || path.as_str().starts_with(MOUNTS)) && !present.contains(&family(path))
@@ -183,7 +184,7 @@ impl Checkpoint {
         {
             return Ok(());
         }
-        self.doubt_if_shrunk(&held, &state.entries, saved_in.is_some())?;
+        self.reject_if_shrunk(&held, &state.entries, saved_in.is_some())?;
 
         let (root, mut fetched) = (TempDir::with_prefix_in("", &self.store)?, Manifest::new());
         let mut moving = BTreeSet::new();
@@ -194,7 +195,7 @@ impl Checkpoint {
             // Any copy is better than none.
             let is_taken_as_is = saved_in.is_some() || held.is_empty();
             if !is_taken_as_is && not_in(&state.entries, &held).next().is_some() {
-                sleep_until(listed_at + STILL).await;
+                sleep_until(listed_at + QUIET_TIME).await;
             }
             let after = if is_taken_as_is { state.clone() } else { self.list(&remote).await? };
             let differing =
@@ -212,9 +213,9 @@ impl Checkpoint {
             }
             state = after;
         }
-        self.restless.update(|pulls| if moving.is_empty() { 0 } else { pulls + 1 });
+        self.busy_pulls.update(|pulls| if moving.is_empty() { 0 } else { pulls + 1 });
         ensure!(
-            moving.is_empty() || held.is_empty() || self.restless.get() >= DOUBTS,
+            moving.is_empty() || held.is_empty() || self.busy_pulls.get() >= MAX_REJECTS,
             "the job is in the middle of writing it"
         );
 
@@ -227,14 +228,14 @@ impl Checkpoint {
         }
         state.entries.retain(|_, it| !it.kind.is_file());
         state.entries.extend(fetched);
-        if self.shrunk.borrow().1 < DOUBTS {
-            self.doubt_if_shrunk(&held, &state.entries, true)?;
+        if self.shrunk.borrow().1 < MAX_REJECTS {
+            self.reject_if_shrunk(&held, &state.entries, true)?;
         }
-        self.commit(&remote, limits, Copy { root, state }).await
+        self.commit(&remote, limits, LocalCopy { root, state }).await
     }
 
-    /// Rejects a shrunken state until `DOUBTS` different ones are seen. A last state adds none.
-    fn doubt_if_shrunk(
+    /// Rejects a shrunken state until `MAX_REJECTS` different ones are seen. A last state adds none.
+    fn reject_if_shrunk(
         &self,
         held: &Manifest,
         new: &Manifest,
@@ -247,7 +248,7 @@ impl Checkpoint {
         *count += usize::from(!is_last && (*count == 0 || not_in(new, last).next().is_some()));
         last.clone_from(new);
         ensure!(
-            *count >= DOUBTS && saves(new).next().is_some(),
+            *count >= MAX_REJECTS && state_files(new).next().is_some(),
             "the job's state has shrunk, so it may be in the middle of saving"
         );
         Ok(())
@@ -287,7 +288,7 @@ impl Checkpoint {
     /// Hard-links an unchanged file from the last copy, and returns whether that worked.
     fn link(&self, file: &FileEntry, into: &Path) -> bool {
         let (newest, to) = (self.newest.borrow(), into.join(file.path.as_str()));
-        let has = |copy: &&Copy| {
+        let has = |copy: &&LocalCopy| {
             copy.state.entries.get(&file.path).is_some_and(|it| it.has_content_of(file))
         };
         newest.as_ref().filter(has).is_some_and(|copy| {
@@ -298,7 +299,12 @@ impl Checkpoint {
     }
 
     /// Makes `copy` the newest, after making its folder match its state, as the user may get it.
-    async fn commit(&self, remote: &Remote<'_>, limits: &Limits, copy: Copy) -> anyhow::Result<()> {
+    async fn commit(
+        &self,
+        remote: &Remote<'_>,
+        limits: &Limits,
+        copy: LocalCopy,
+    ) -> anyhow::Result<()> {
         let (root, entries) = (copy.root.path(), &copy.state.entries);
         let is_listed = |path: &Path| {
             path.strip_prefix(root)
@@ -314,7 +320,7 @@ impl Checkpoint {
         let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
         remote.download(&rest, limits, (root, Existing::Snapshot), &ByteCounter::default()).await?;
         self.shrunk.take();
-        let lost = |it: &Copy| lost_bytes(&it.state.entries, &copy.state.entries);
+        let lost = |it: &LocalCopy| lost_bytes(&it.state.entries, &copy.state.entries);
         self.older.replace(
             [self.newest.take(), self.older.take()]
                 .into_iter()
@@ -330,7 +336,7 @@ impl Checkpoint {
         self.newest.borrow().as_ref().or(self.older.borrow().as_ref()).map(|it| self.path_of(it))
     }
 
-    fn path_of(&self, Copy { root, .. }: &Copy) -> PathBuf {
+    fn path_of(&self, LocalCopy { root, .. }: &LocalCopy) -> PathBuf {
         self.folder
             .as_ref()
             .map_or(root.path().to_owned(), |folder| root.path().join(folder.as_str()))
@@ -350,7 +356,7 @@ impl Checkpoint {
 
     /// Deletes each copy that has nothing beyond these outputs.
     pub(super) fn discard_if_among(&self, outputs: &Manifest) {
-        let has_more = |it: &Copy| lost_bytes(&it.state.entries, outputs) > 0;
+        let has_more = |it: &LocalCopy| lost_bytes(&it.state.entries, outputs) > 0;
         self.newest
             .borrow_mut()
             .take_if(|it| !has_more(it) && not_in(&it.state.entries, outputs).next().is_none());
@@ -359,7 +365,9 @@ impl Checkpoint {
 
     /// Adds the copy to `uploads` in place of what it supersedes, and returns its paths.
     pub(super) fn add_to(&self, uploads: &mut Vec<Upload>) -> BTreeSet<WorkPath> {
-        let Some(Copy { root, state: State { entries, removed } }) = &*self.newest.borrow() else {
+        let Some(LocalCopy { root, state: SavedState { entries, removed } }) =
+            &*self.newest.borrow()
+        else {
             return BTreeSet::new();
         };
         let is_no_folder =

@@ -23,7 +23,7 @@ use crate::{
 const DEFAULT_TRIAL: Duration = Duration::from_secs(60);
 
 /// A GPU model or MIG profile, and the demand that found it.
-struct Kind {
+struct GpuKind {
     gpu: Label,
     slice: Option<Label>,
     least: Usdc,
@@ -110,14 +110,14 @@ impl Buyer {
     }
 }
 
-async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
+async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>> {
     let buyer = job.buyer;
-    market::inform(&mut job.search.demands, &buyer.config.home, buyer.network()).await?;
+    market::add_local_data(&mut job.search.demands, &buyer.config.home, buyer.network()).await?;
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
     for (plain, mut asked) in job.search.demands.iter().zip(job.search.asked(None)?) {
         // One model can fill a whole response, so each query excludes the models already found.
         for _ in 0..most {
-            let found = buyer.market.look(&asked, node_client::MAX_OFFERS).await?;
+            let found = buyer.market.search(&asked, node_client::MAX_OFFERS).await?;
             let (listings, known) =
                 (found.book.matches(&asked, node_client::MAX_OFFERS, clock::now()), all.len());
             for listing in listings.iter().filter(|it| it.standing.flag.is_none()) {
@@ -126,7 +126,7 @@ async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<Kind>> {
                 if all.len() < known + most && seen.insert((gpu.clone(), slice.clone())) {
                     all.push((
                         asked.lease_rank(listing, job.spec.bid),
-                        Kind { gpu, slice, least, demand: plain.clone() },
+                        GpuKind { gpu, slice, least, demand: plain.clone() },
                     ));
                 }
             }
@@ -153,8 +153,8 @@ fn condition(test: &str, value: &str) -> Option<gpumart_market::Query> {
     format!("{test}\"{value}\"").parse().ok().filter(|_| !value.contains('"'))
 }
 
-async fn try_on(job: &mut JobRun<'_>, kind: Kind, budget: Usdc) -> Trial {
-    let Kind { gpu, slice, mut demand, .. } = kind;
+async fn try_on(job: &mut JobRun<'_>, kind: GpuKind, budget: Usdc) -> Trial {
+    let GpuKind { gpu, slice, mut demand, .. } = kind;
     let count = demand.count;
 
     job.events.notice("trying", describe(count, &gpu, slice.as_ref()));

@@ -11,7 +11,7 @@ use super::outputs::{self, Outputs};
 use crate::{
     error::Error,
     event::{Event, Events, Stage},
-    files::{History, Saved},
+    files::{FileHistory, Saved},
     session::Session,
 };
 
@@ -61,7 +61,7 @@ impl Finished {
 pub(super) async fn conclude(
     session: &Session<'_>,
     terms: &Terms,
-    (out, history): (Option<&Path>, &History),
+    (out, history): (Option<&Path>, &FileHistory),
     events: &Events,
 ) -> anyhow::Result<Finished> {
     let how = match session.buyer.rail.method(Scheme::BatchSettlement).moves_money() {

@@ -34,7 +34,7 @@ pub(super) struct ResumeSource {
 
 impl ResumeSource {
     pub(super) async fn find(buyer: &Buyer, wanted: &str) -> anyhow::Result<Self> {
-        let (lease, session) = buyer.reach(wanted).await?;
+        let (lease, session) = buyer.connect(wanted).await?;
         let (id, status) =
             (session.id, retry(SHORT_TIMEOUT, || session.client.status(0, None)).await?);
         ensure!(
@@ -63,7 +63,7 @@ impl ResumeSource {
     ///
     /// Files that the earlier lease created or changed are removed from `uploads`, and count as the
     /// new lease's outputs too. All other files follow `workdir`, including its deletions.
-    pub(super) async fn take_up(
+    pub(super) async fn take_over(
         &self,
         client: &LeaseClient,
         uploads: &mut Vec<Upload>,

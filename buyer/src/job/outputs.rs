@@ -10,7 +10,7 @@ use gpumart_protocol::{
 use crate::{
     event::{Events, Stage},
     files::{
-        Download, Existing, History, Remote, RemoteListing, Saved, is_changed, local_target,
+        Download, Existing, FileHistory, Remote, RemoteListing, Saved, is_changed, local_target,
         parents,
     },
     jobfile::MOUNTS,
@@ -34,7 +34,7 @@ pub(super) struct Outputs {
 pub(super) async fn save(
     session: &Session<'_>,
     terms: &Terms,
-    (out, history): (&Path, &History),
+    (out, history): (&Path, &FileHistory),
     events: &Events,
 ) -> anyhow::Result<Outputs> {
     let Some(sent) = session.sent() else { return Ok(Outputs::default()) };
@@ -113,7 +113,7 @@ pub(super) async fn save(
         Download::total_bytes(&wanted),
     );
     let bar = events.begin_transfer(Stage::Fetching, amount(count, bytes), bytes);
-    let history = History {
+    let history = FileHistory {
         sent: history.sent.clone().into_iter().chain(sent).collect(),
         earlier: history.earlier.clone(),
     };

@@ -24,10 +24,10 @@ pub struct Preview {
 impl JobSpec {
     /// Reads and checks the job, and uses no network.
     pub fn preview(&self, home: &Home) -> Result<Preview, Error> {
-        Ok(self.understand(home).map_err(|why| ErrorKind::InvalidSpec.because(why))?)
+        Ok(self.build_preview(home).map_err(|why| ErrorKind::InvalidSpec.because(why))?)
     }
 
-    fn understand(&self, home: &Home) -> anyhow::Result<Preview> {
+    fn build_preview(&self, home: &Home) -> anyhow::Result<Preview> {
         let resolved = self.read()?;
         let (job, file, search) = (&resolved.job, &resolved.file, self.search(&resolved, false)?);
         let mut gpus: Vec<String> = match self.selection.names_hardware() {

@@ -11,22 +11,22 @@ use super::{JobRun, checkpoint::Checkpoint, conclude::Finished};
 use crate::{
     client::within,
     event::{Event, Stage},
-    files::{EarlierOutput, History, manifest},
+    files::{EarlierOutput, FileHistory, manifest},
     rent::Rented,
     reputation,
     session::Session,
 };
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(3600);
-const LAST_CALL: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Limits consecutive leases on which the job never ran. They may be free, so a budget would not.
-const MAX_FRUITLESS: usize = 5;
+const MAX_UNSTARTED: usize = 5;
 
 #[derive(Default)]
 pub(super) struct PastLeases {
     leases: Vec<Value>,
     cost: Usdc,
-    fruitless: usize,
+    unstarted: usize,
 }
 
 impl PastLeases {
@@ -39,8 +39,11 @@ impl PastLeases {
 /// Whether the provider is silent while the nodes answer, which rules out a local network fault.
 async fn is_gone(session: &Session<'_>, rented: &Rented) -> bool {
     let (provider, nodes) = tokio::join!(
-        within(LAST_CALL, session.client.status(0, None)),
-        within(LAST_CALL, node_client::provider(&session.buyer.market.peer, rented.terms.signer())),
+        within(PROBE_TIMEOUT, session.client.status(0, None)),
+        within(
+            PROBE_TIMEOUT,
+            node_client::provider(&session.buyer.market.peer, rented.terms.signer())
+        ),
     );
     provider.is_err() && nodes.is_ok()
 }
@@ -66,8 +69,8 @@ impl JobRun<'_> {
         self.checkpoint.is_some() && !self.stopper.is_stopped()
     }
 
-    pub(super) fn history(&self) -> History {
-        History {
+    pub(super) fn history(&self) -> FileHistory {
+        FileHistory {
             sent: self.checkpoint.as_ref().map(Checkpoint::base).unwrap_or_default(),
             ..self.history.clone()
         }
@@ -81,12 +84,12 @@ impl JobRun<'_> {
         Finished { receipt, .. }: &Finished,
     ) -> bool {
         let is_tied = self.spec.resume.is_some() || self.request.window.is_some();
-        let goes_on = reputation::is_providers_doing(&receipt.end_reason)
+        let goes_on = reputation::is_provider_fault(&receipt.end_reason)
             && receipt.end_reason != EndReason::Evicted
             && (receipt.seconds, receipt.charged) == (0, Usdc::ZERO)
             && !(is_tied || self.has_piped.get() || self.may_resume())
             && !self.stopper.is_stopped()
-            && self.search.avoided.len() + 1 < MAX_FRUITLESS;
+            && self.search.avoided.len() + 1 < MAX_UNSTARTED;
         if goes_on {
             self.search.avoided.push(rented.terms.signer());
             self.budget.settle(&rented.lease.record.plan, Usdc::ZERO);
@@ -104,8 +107,7 @@ impl JobRun<'_> {
     ) -> anyhow::Result<bool> {
         let receipt = ended.receipt.clone();
         let reason = &receipt.end_reason;
-        let is_cut_short =
-            *reason == EndReason::Preempted || reputation::is_providers_doing(reason);
+        let is_cut_short = *reason == EndReason::Preempted || reputation::is_provider_fault(reason);
         let Some(checkpoint) = &self.checkpoint else { return Ok(false) };
         if !is_cut_short || !self.may_resume() {
             // A job that failed may have left less state than the checkpoint has.
@@ -130,7 +132,7 @@ impl JobRun<'_> {
             self.history.earlier.insert(saved.entry.path.clone(), earlier);
         }
         self.past.add(ended)?;
-        self.go_back(rented, receipt.charged, receipt.seconds).map(|()| true)
+        self.requeue(rented, receipt.charged, receipt.seconds).map(|()| true)
     }
 
     /// Gives up on a provider that does not answer. All that was signed to it counts as spent.
@@ -163,15 +165,15 @@ impl JobRun<'_> {
         );
         let passed_s = clock::now().saturating_sub(lease.opened_at);
         let ran_s = passed_s.saturating_sub(self.spec.patience().as_secs());
-        self.go_back(rented, signed, ran_s)
+        self.requeue(rented, signed, ran_s)
     }
 
-    fn go_back(&mut self, rented: &Rented, cost: Usdc, seconds: u64) -> anyhow::Result<()> {
+    fn requeue(&mut self, rented: &Rented, cost: Usdc, seconds: u64) -> anyhow::Result<()> {
         self.past.cost = self.past.cost.saturating_add(cost);
-        self.past.fruitless = if seconds == 0 { self.past.fruitless + 1 } else { 0 };
+        self.past.unstarted = if seconds == 0 { self.past.unstarted + 1 } else { 0 };
         ensure!(
-            self.past.fruitless < MAX_FRUITLESS,
-            "{MAX_FRUITLESS} leases in a row ended before the job began"
+            self.past.unstarted < MAX_UNSTARTED,
+            "{MAX_UNSTARTED} leases in a row ended before the job began"
         );
         ensure!(
             !self.has_piped.get(),

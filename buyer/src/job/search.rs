@@ -11,7 +11,7 @@ use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 use super::prepare::ResolvedJob;
 use crate::{
     buyer::Buyer,
-    jobfile::{Gpu, Placement},
+    jobfile::{GpuSpec, Placement},
     selection::{SPOT, explain},
     spec::JobSpec,
 };
@@ -21,7 +21,7 @@ const MATCHES: usize = 16;
 /// Nodes rank spot offers by their minimum bids, so a buyer with its own bid re-ranks more of them.
 const MATCHES_FOR_A_BID: usize = 128;
 /// A host that leaves sooner is not worth a minimum charge.
-const LEAST_STAY_S: u64 = 60;
+const MIN_STAY_S: u64 = 60;
 
 /// Alternative demands, any of which can run the job.
 #[derive(Clone)]
@@ -100,7 +100,7 @@ impl JobSpec {
             }
             demand.query.and(more.join(" ").parse()?);
             let stay_s = window.map(|window| window.end().saturating_sub(clock::now()));
-            demand.seconds = stay_s.or(resolved.job.limits.seconds).unwrap_or(LEAST_STAY_S);
+            demand.seconds = stay_s.or(resolved.job.limits.seconds).unwrap_or(MIN_STAY_S);
             demand.preferences.spread = spread;
             let of_file = file.max_hourly.filter(|_| demand.per.is_none());
             let each =
@@ -126,14 +126,14 @@ impl JobSpec {
     }
 }
 
-fn conditions(gpu: &Gpu) -> String {
+fn conditions(gpu: &GpuSpec) -> String {
     let form = gpu.form.as_ref().map(|form| format!("-{form}")).unwrap_or_default();
     let model = gpu.model.as_ref().map(|model| format!("gpu={}{form}", model.replace(' ', "_")));
     let vram = gpu.vram_mib.map(|mib| format!("vram>={mib}MiB"));
     model.into_iter().chain(vram).collect::<Vec<_>>().join(" ")
 }
 
-pub(super) struct Answers {
+pub(super) struct SearchResults {
     asked: Vec<Demand>,
     ordered: bool,
     bid: Option<Usdc>,
@@ -166,15 +166,15 @@ impl OfferSearch {
         &self,
         buyer: &Buyer,
         provider: Option<PeerKey>,
-    ) -> anyhow::Result<Answers> {
+    ) -> anyhow::Result<SearchResults> {
         let asked = self.asked(provider)?;
         let most = match (self.nodes, self.bid) {
             (2.., _) => node_client::MAX_OFFERS,
             (_, Some(_)) => MATCHES_FOR_A_BID,
             (_, None) => MATCHES,
         };
-        let found = try_join_all(asked.iter().map(|it| buyer.market.look(it, most))).await?;
-        Ok(Answers {
+        let found = try_join_all(asked.iter().map(|it| buyer.market.search(it, most))).await?;
+        Ok(SearchResults {
             asked,
             ordered: self.ordered,
             bid: self.bid,
@@ -186,7 +186,7 @@ impl OfferSearch {
     }
 }
 
-impl Answers {
+impl SearchResults {
     fn blame_image(&self, found: &node_client::BidResults) -> String {
         let failed = found.miss.as_ref().and_then(|miss| miss.condition.as_ref());
         let why = self.implied.iter().find(|(condition, _)| Some(condition) == failed);

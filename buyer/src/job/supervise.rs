@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// After a stop, how long the rest of the output may delay the receipt.
-const LAST_OUTPUT: Duration = Duration::from_secs(3);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Prevents a busy loop if a provider answers a long poll at once.
 const PULL_PAUSE: Duration = Duration::from_millis(20);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
@@ -115,7 +115,7 @@ impl LeaseRun<'_> {
             Some(printed) => printed,
             None => tokio::select! {
                 printed = output => printed,
-                () = async { self.job.stopper.stopped().await; sleep(LAST_OUTPUT).await } => Ok(()),
+                () = async { self.job.stopper.stopped().await; sleep(DRAIN_TIMEOUT).await } => Ok(()),
             },
         };
         Ok(LeaseEnd::Ended(fault.or(printed.err().filter(|error| !is_closed_pipe(error)))))
@@ -129,7 +129,7 @@ impl LeaseRun<'_> {
         let paying = async {
             if grace_s > 0 { payer::until_ended(self.session, lease, drop).await } else { Ok(()) }
         };
-        let telling = async {
+        let notifying = async {
             sleep(WATCH_EVERY).await;
             if grace_s > 0 {
                 self.job
@@ -138,7 +138,7 @@ impl LeaseRun<'_> {
             }
             pending().await
         };
-        tokio::select! { both = async { tokio::try_join!(ending, paying) } => both.map(drop), never = telling => never }
+        tokio::select! { both = async { tokio::try_join!(ending, paying) } => both.map(drop), never = notifying => never }
     }
 
     /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
@@ -165,12 +165,14 @@ impl LeaseRun<'_> {
             }
         };
         let watch = async {
-            let mut is_told = false;
+            let mut is_reported = false;
             loop {
                 match within(spec.patience(), retry(spec.patience(), || client.status(0, None)))
                     .await
                 {
-                    Ok(status) if status.preempted && !std::mem::replace(&mut is_told, true) => {
+                    Ok(status)
+                        if status.preempted && !std::mem::replace(&mut is_reported, true) =>
+                    {
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);
                         self.job.events.notice("notice", why);
                     }
@@ -214,7 +216,7 @@ impl LeaseRun<'_> {
             retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone())).await?;
         }
         let uploaded = if is_held { self.fill().await? } else { Manifest::new() };
-        self.session.keep_uploaded(&uploaded, self.job.resolved.workdir.as_deref())?;
+        self.session.save_uploaded(&uploaded, self.job.resolved.workdir.as_deref())?;
         let work = self
             .rented
             .lease
@@ -274,7 +276,7 @@ impl LeaseRun<'_> {
         let mut present = Manifest::new();
         if let Some(earlier) = &self.earlier {
             present = earlier
-                .take_up(
+                .take_over(
                     client,
                     &mut uploads,
                     self.job.resolved.workdir.as_deref(),
@@ -300,7 +302,7 @@ impl LeaseRun<'_> {
         if let Some(earlier) = &self.earlier {
             let left = present.values().filter(|it| !sent.contains_key(&it.path));
             self.session
-                .keep_copied(left.filter_map(|it| Some((it, earlier.source_of(&it.path)?))))?;
+                .save_copied(left.filter_map(|it| Some((it, earlier.source_of(&it.path)?))))?;
         }
         present.extend(sent);
         Ok(present)

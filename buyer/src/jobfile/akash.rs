@@ -4,8 +4,8 @@ use anyhow::{Context, bail, ensure};
 use gpumart_protocol::{Hidden, Login, parse_mib};
 
 use super::{
-    Gpu, JobFile, count, cpu_millis, model_name, nominal_mib,
-    yaml::{Fields, Node},
+    GpuSpec, JobFile, count, cpu_millis, model_name, nominal_mib,
+    yaml::{Fields, Yaml},
 };
 
 const SDL: [&str; 6] = ["version", "services", "profiles", "deployment", "endpoints", "include"];
@@ -43,7 +43,7 @@ pub(super) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>)
     filled + rest
 }
 
-pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let sdl = root.fields(&SDL)?;
     file.refuse(sdl.get("endpoints"), "no public address is leased; see `gpumart share`");
     file.refuse(sdl.get("include"), "other files are not read");
@@ -83,7 +83,7 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
     resources(&profile.fields("resources", &["cpu", "memory", "storage", "gpu"])?, file)
 }
 
-fn service(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let service = node.fields(&SERVICE)?;
     file.image =
         Some(service.read("image", str::parse)?.ok_or_else(|| node.fault("it needs an `image`"))?);
@@ -128,7 +128,7 @@ fn service(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
         let volume = volume.fields(&["mount", "readOnly"])?;
         let mount = volume.get("mount").filter(|it| it.text().is_ok_and(|path| path != "/dev/shm"));
         file.warn(mount, "no volume is mounted: the job makes this folder, on its own disk");
-        if volume.get("readOnly").map_or(Ok(false), Node::is_true)? {
+        if volume.get("readOnly").map_or(Ok(false), Yaml::is_true)? {
             file.warn(volume.get("readOnly"), "no volume is mounted");
         }
     }
@@ -150,7 +150,7 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     for volume in resources.items("storage") {
         let volume = volume.fields(&["name", "size", "attributes"])?;
         let attributes = volume.fields("attributes", &["persistent", "class"])?;
-        if attributes.get("persistent").map_or(Ok(false), Node::is_true)? {
+        if attributes.get("persistent").map_or(Ok(false), Yaml::is_true)? {
             file.warn(attributes.get("persistent"), "only /work outlasts the lease; see --resume");
         }
         // Shared memory comes out of the lease's memory.
@@ -181,16 +181,16 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let form = form.filter(|_| {
             model.as_ref().is_some_and(|it| IN_TWO_FORMS.iter().any(|two| it.starts_with(two)))
         });
-        file.add_gpu(Gpu {
+        file.add_gpu(GpuSpec {
             model,
             form,
             vram_mib: card.read("ram", nominal_mib)?,
             count,
-            ..Gpu::default()
+            ..GpuSpec::default()
         });
     }
     if file.gpus.is_empty() {
-        file.add_gpu(Gpu { count, ..Gpu::default() });
+        file.add_gpu(GpuSpec { count, ..GpuSpec::default() });
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ pub(crate) const MOUNTS: &str = ".gpumart-mounts";
 /// Where a task runs as root. Any other user gets a link to the work folder in its home.
 pub(crate) const SKY_WORKDIR: &str = "/root/sky_workdir";
 /// Folders that an image needs. A mount would hide their contents, so files are moved in instead.
-const IMAGES_OWN: [&str; 14] = [
+const SYSTEM_FOLDERS: [&str; 14] = [
     "/bin",
     "/etc",
     "/home",
@@ -85,7 +85,7 @@ impl JobFile {
             placed.push((plain.clone(), upload.clone()));
             // The start script moves these: only it knows `~`, and it can write to all of them.
             if ["~", "/tmp/", "/dev/shm"].iter().any(|it| plain.starts_with(it))
-                || IMAGES_OWN.contains(&&*plain)
+                || SYSTEM_FOLDERS.contains(&&*plain)
             {
                 self.command.extend([format!("{}/{upload}", Job::WORK_FOLDER), plain]);
             } else {

@@ -6,9 +6,9 @@ use anyhow::{Context, ensure};
 use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
-    Gpu, JobFile, Placement, Variables, count, cpu_millis, model_name, nominal_mib, regions,
+    GpuSpec, JobFile, Placement, Variables, count, cpu_millis, model_name, nominal_mib, regions,
     script,
-    yaml::{Fields, Node},
+    yaml::{Fields, Yaml},
 };
 
 const HONOURED: [&str; 9] =
@@ -62,7 +62,7 @@ const SCRIPT: &str = include_str!("skypilot.sh");
 const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
 
 fn fields<'a>(
-    node: &'a Node,
+    node: &'a Yaml,
     honoured: &[&str],
     noted: &[&[(&str, &str)]],
 ) -> anyhow::Result<Fields<'a>> {
@@ -70,7 +70,7 @@ fn fields<'a>(
     node.fields(&honoured.iter().copied().chain(noted).collect::<Vec<_>>())
 }
 
-pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let task = fields(root, &HONOURED, &[&REFUSED, &HARMLESS])?;
     REFUSED.iter().for_each(|(key, why)| file.refuse(task.get(key), why));
     HARMLESS.iter().for_each(|(key, why)| file.warn(task.get(key), why));
@@ -90,7 +90,7 @@ pub(super) fn read(root: &Node, file: &mut JobFile) -> anyhow::Result<()> {
 
     file.work_mount = Some(super::SKY_WORKDIR.to_owned());
     file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
-    let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Node::text));
+    let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Yaml::text));
     file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());
     for node in ["setup", "run"].into_iter().filter_map(|key| task.get(key)) {
         file.refuse(
@@ -118,13 +118,13 @@ fn local_path(text: &str) -> anyhow::Result<PathBuf> {
 }
 
 fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {
-    let variable = |(name, node): &(String, Node)| {
+    let variable = |(name, node): &(String, Yaml)| {
         Ok((name.clone(), (!node.is_null()).then_some(node.text()?.to_owned())))
     };
     task.entries(key)?.iter().map(variable).collect()
 }
 
-fn resources(node: &Node, file: &mut JobFile) -> anyhow::Result<()> {
+fn resources(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let all = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
     file.place = place(&all, Placement::default(), file)?;
     choice(&all, file.place, file)?;
@@ -175,7 +175,7 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
 }
 
 /// Reads `image_id`: a name, a map with the key `docker`, or a map of regions to one same image.
-fn container_image<'a>(node: &'a Node, resources: &Fields<'_>) -> anyhow::Result<Option<&'a str>> {
+fn container_image<'a>(node: &'a Yaml, resources: &Fields<'_>) -> anyhow::Result<Option<&'a str>> {
     let mut node = node;
     if node.is_map() {
         let entries = node.entries()?;
@@ -208,14 +208,14 @@ fn place(
     file: &mut JobFile,
 ) -> anyhow::Result<Placement> {
     let mut place = Placement {
-        is_spot: resources.get("use_spot").map_or(Ok(outer.is_spot), Node::is_true)?,
+        is_spot: resources.get("use_spot").map_or(Ok(outer.is_spot), Yaml::is_true)?,
         ..outer
     };
     file.warn(resources.get("cloud"), NO_CLOUDS);
     // After these, the next part is a cluster's name rather than a region.
     let is_cluster =
         |cloud: &str| ["k8s", "kubernetes", "slurm", "ssh"].contains(&&*cloud.to_lowercase());
-    let in_cluster = resources.get("cloud").map_or(Ok(""), Node::text).map(is_cluster)?;
+    let in_cluster = resources.get("cloud").map_or(Ok(""), Yaml::text).map(is_cluster)?;
     for (key, node) in
         ["infra", "zone", "region"].into_iter().filter_map(|key| Some((key, resources.get(key)?)))
     {
@@ -240,12 +240,12 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let alternative = fields(node, &HONOURED_RESOURCES, &[&HARMLESS_RESOURCES])?;
         let place = place(&alternative, file.place, file)?;
         if !choice(&alternative, place, file)? {
-            let any_card = shared.is_empty().then(|| Gpu { count: 1, ..Gpu::default() });
+            let any_card = shared.is_empty().then(|| GpuSpec { count: 1, ..GpuSpec::default() });
             shared
                 .iter()
                 .cloned()
                 .chain(any_card)
-                .for_each(|gpu| file.add_gpu(Gpu { place, ..gpu }));
+                .for_each(|gpu| file.add_gpu(GpuSpec { place, ..gpu }));
         }
         if first.is_none() {
             sizes(&alternative, file)?;
@@ -279,17 +279,17 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
     file.ordered = node.is_list();
     for item in node.items() {
         if !item.is_map() {
-            file.add_gpu(Gpu { place, ..item.read(accelerator)? });
+            file.add_gpu(GpuSpec { place, ..item.read(accelerator)? });
             continue;
         }
         // YAML reads `{L4:1, H100:1}` as a set of strings, and `{H100: 8}` as a map.
         for (name, number) in item.entries()? {
             let text =
                 if number.is_null() { name.clone() } else { format!("{name}:{}", number.text()?) };
-            file.add_gpu(Gpu { place, ..accelerator(&text).map_err(|why| item.fault(why))? });
+            file.add_gpu(GpuSpec { place, ..accelerator(&text).map_err(|why| item.fault(why))? });
         }
     }
-    let is_others = |gpu: &Gpu| {
+    let is_others = |gpu: &GpuSpec| {
         gpu.model.as_ref().is_some_and(|it| NOT_NVIDIAS.iter().any(|start| it.starts_with(start)))
     };
     file.refuse(file.gpus.iter().all(is_others).then_some(node), "only NVIDIA's cards are sold");
@@ -297,7 +297,7 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
 }
 
 /// Reads `H100`, `H100:8` or `80GB+`, with an optional `nvidia:` prefix.
-fn accelerator(text: &str) -> anyhow::Result<Gpu> {
+fn accelerator(text: &str) -> anyhow::Result<GpuSpec> {
     let mut parts = text.split(':').map(str::trim).peekable();
     parts.next_if(|vendor| vendor.eq_ignore_ascii_case("nvidia"));
     let (name, number) = (parts.next().unwrap_or_default(), parts.next().unwrap_or("1"));
@@ -308,7 +308,7 @@ fn accelerator(text: &str) -> anyhow::Result<Gpu> {
     let is_size =
         size.starts_with(|c: char| c.is_ascii_digit()) && size.contains(['G', 'g', 'M', 'm']);
     match nominal_mib(size).ok().filter(|_| is_size) {
-        Some(mib) => Ok(Gpu { vram_mib: Some(mib), count, ..Gpu::default() }),
-        None => Ok(Gpu { model: Some(model_name(name)?), count, ..Gpu::default() }),
+        Some(mib) => Ok(GpuSpec { vram_mib: Some(mib), count, ..GpuSpec::default() }),
+        None => Ok(GpuSpec { model: Some(model_name(name)?), count, ..GpuSpec::default() }),
     }
 }

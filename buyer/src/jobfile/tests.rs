@@ -30,7 +30,7 @@ deployment:
 
 fn gpus(resources: &str) -> (String, bool) {
     let file = JobFile::parse(&format!("resources:\n  {resources}")).unwrap();
-    let show = |gpu: &Gpu| {
+    let show = |gpu: &GpuSpec| {
         let what = gpu.model.clone().or(gpu.vram_mib.map(|mib| mib.to_string()));
         format!("{}:{}", what.unwrap_or_default(), gpu.count)
     };
@@ -121,7 +121,7 @@ fn variables_fill_paths_and_leave_scripts_alone() {
 #[test]
 fn an_sdl_gives_its_service_and_its_profile() {
     let file = JobFile::parse(SDL).unwrap();
-    let card = |model: &str, form: Option<&str>, vram_mib| Gpu {
+    let card = |model: &str, form: Option<&str>, vram_mib| GpuSpec {
         model: Some(model.into()),
         form: form.map(Into::into),
         vram_mib,

@@ -14,17 +14,17 @@ const MAX_DEPTH: usize = 32;
 /// Counts values with aliases expanded, since a few lines of aliases can expand to billions.
 const MAX_NODES: usize = 100_000;
 const MAX_TEXT_BYTES: usize = 8 << 20;
-const LEAST_LIKENESS: f64 = 0.8;
+const MIN_SIMILARITY: f64 = 0.8;
 
 #[derive(Clone)]
-pub(super) struct Node {
+pub(super) struct Yaml {
     /// The keys that lead to it, such as `resources.cpus`.
     pub(super) key: String,
     pub(super) line: usize,
     value: Value,
 }
 
-impl PartialEq for Node {
+impl PartialEq for Yaml {
     fn eq(&self, other: &Self) -> bool {
         self.value == other.value
     }
@@ -34,17 +34,17 @@ impl PartialEq for Node {
 enum Value {
     Null,
     Text(String),
-    List(Vec<Node>),
-    Map(Vec<(String, Node)>),
+    List(Vec<Yaml>),
+    Map(Vec<(String, Yaml)>),
 }
 
 /// A map whose keys are all known.
 #[derive(Clone, Copy)]
-pub(super) struct Fields<'a>(&'a [(String, Node)]);
+pub(super) struct Fields<'a>(&'a [(String, Yaml)]);
 
 impl<'a> Fields<'a> {
     /// A key with no value counts as left out.
-    pub(super) fn get(&self, key: &str) -> Option<&'a Node> {
+    pub(super) fn get(&self, key: &str) -> Option<&'a Yaml> {
         self.0.iter().find(|(name, node)| name == key && !node.is_null()).map(|(_, node)| node)
     }
 
@@ -56,12 +56,12 @@ impl<'a> Fields<'a> {
         self.get(key).map(|node| node.read(parse)).transpose()
     }
 
-    pub(super) fn items(&self, key: &str) -> &'a [Node] {
-        self.get(key).map_or(&[], Node::items)
+    pub(super) fn items(&self, key: &str) -> &'a [Yaml] {
+        self.get(key).map_or(&[], Yaml::items)
     }
 
-    pub(super) fn entries(&self, key: &str) -> anyhow::Result<&'a [(String, Node)]> {
-        self.get(key).map_or(Ok(&[]), Node::entries)
+    pub(super) fn entries(&self, key: &str) -> anyhow::Result<&'a [(String, Yaml)]> {
+        self.get(key).map_or(Ok(&[]), Yaml::entries)
     }
 
     pub(super) fn fields(&self, key: &str, known: &[&str]) -> anyhow::Result<Self> {
@@ -69,7 +69,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-impl Node {
+impl Yaml {
     pub(super) fn fault(&self, why: impl Display) -> anyhow::Error {
         match &*self.key {
             "" => anyhow!("line {}: {why:#}", self.line),
@@ -112,7 +112,7 @@ impl Node {
         })
     }
 
-    pub(super) fn items(&self) -> &[Node] {
+    pub(super) fn items(&self) -> &[Yaml] {
         match &self.value {
             Value::List(items) => items,
             Value::Null => &[],
@@ -120,7 +120,7 @@ impl Node {
         }
     }
 
-    pub(super) fn entries(&self) -> anyhow::Result<&[(String, Node)]> {
+    pub(super) fn entries(&self) -> anyhow::Result<&[(String, Yaml)]> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
             Value::Null => Ok(&[]),
@@ -136,7 +136,7 @@ impl Node {
         let likeness =
             |known: &str| strsim::jaro_winkler(&key.to_lowercase(), &known.to_lowercase());
         let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        let hint = match nearest.filter(|nearest| likeness(nearest) >= LEAST_LIKENESS) {
+        let hint = match nearest.filter(|nearest| likeness(nearest) >= MIN_SIMILARITY) {
             Some(nearest) => format!("did you mean `{nearest}`?"),
             None => format!("the keys here are {}", known.join(", ")),
         };
@@ -144,13 +144,13 @@ impl Node {
     }
 }
 
-pub(super) fn parse(text: &str) -> anyhow::Result<Node> {
+pub(super) fn parse(text: &str) -> anyhow::Result<Yaml> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // Text copied from a web page may have non-breaking spaces in place of spaces.
     parse_exactly(&text).or_else(|error| parse_exactly(&text.replace('\u{a0}', " ")).or(Err(error)))
 }
 
-fn parse_exactly(text: &str) -> anyhow::Result<Node> {
+fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
     let budget = serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: MAX_NODES, max_total_scalar_bytes: MAX_TEXT_BYTES, enforce_alias_anchor_ratio: false };
     let options = serde_saphyr::options! { budget: budget, with_snippet: false, strict_indentation: false, non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough };
     let documents: Vec<Spanned<Raw>> = serde_saphyr::from_multiple_with_options(text, options)
@@ -169,7 +169,7 @@ fn parse_exactly(text: &str) -> anyhow::Result<Node> {
                 other => anyhow!("line {line}: it is not YAML: {}", printable(&other.to_string())),
             }
         })?;
-    let documents = documents.into_iter().map(|it| Node::of(it, String::new(), text));
+    let documents = documents.into_iter().map(|it| Yaml::of(it, String::new(), text));
     match &documents.collect::<anyhow::Result<Vec<_>>>()?[..] {
         [] => bail!("it is empty"),
         [only] => Ok(only.clone()),
@@ -177,7 +177,7 @@ fn parse_exactly(text: &str) -> anyhow::Result<Node> {
     }
 }
 
-impl Node {
+impl Yaml {
     fn of(raw: Spanned<Raw>, key: String, source: &str) -> anyhow::Result<Self> {
         let (line, span) = (raw.referenced.line() as usize, raw.defined.span());
         let entry = |(name, raw): (Spanned<String>, _)| {

@@ -45,13 +45,13 @@ pub(super) fn price(listing: Listing<'_>, wanted: &LeaseRequest) -> Usdc {
 }
 
 /// The budget, and the longest job in seconds that the provider has said it allows.
-type Means = (Usdc, Option<u64>);
+type Allowance = (Usdc, Option<u64>);
 
 fn plan(
     listing: Listing<'_>,
     count: u32,
     wanted: &LeaseRequest,
-    (budget, most_s): Means,
+    (budget, most_s): Allowance,
 ) -> anyhow::Result<PaymentPlan> {
     let listed = listing.offer.tariff(listing.host(), count.saturating_mul(wanted.nodes));
     let tariff = Tariff { price_per_hour: price(listing, wanted), ..listed };
@@ -94,15 +94,15 @@ fn plan(
     })
 }
 
-type Order = (CreateLease, PaymentPlan, Limits);
+type QuoteRequest = (CreateLease, PaymentPlan, Limits);
 
 /// Builds the request for a provider. It fails only for local reasons, such as the budget.
 pub(super) fn order(
     listing: Listing<'_>,
     count: u32,
     wanted: &LeaseRequest,
-    means: Means,
-) -> anyhow::Result<Order> {
+    means: Allowance,
+) -> anyhow::Result<QuoteRequest> {
     let (offer, plan) = (listing.offer, plan(listing, count, wanted, means)?);
     let limits = RequestedLimits { seconds: Some(plan.job_seconds), ..wanted.job.limits };
     let mut job = Job { limits, ..wanted.job.clone() };
@@ -139,7 +139,7 @@ fn client(buyer: &Buyer, Listing { announcement, .. }: Listing<'_>) -> LeaseClie
 }
 
 /// Checks that a provider is reachable. Even an error response counts.
-pub(super) async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result<()> {
+pub(super) async fn ping(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result<()> {
     let client = client(buyer, listing);
     within(QUOTE_TIMEOUT, client.send(client.request(Method::GET, ""), ().into())).await.map(drop)
 }
@@ -148,8 +148,8 @@ pub(super) async fn knock(buyer: &Buyer, listing: Listing<'_>) -> anyhow::Result
 pub(super) async fn fitted_quote<'a>(
     buyer: &Buyer,
     (listing, wanted): (Listing<'a>, &LeaseRequest),
-    order: Order,
-    shorter: impl Fn(u64) -> anyhow::Result<Order>,
+    order: QuoteRequest,
+    shorter: impl Fn(u64) -> anyhow::Result<QuoteRequest>,
 ) -> anyhow::Result<Quoted<'a>> {
     let (asked_s, quoted) = (order.1.job_seconds, quote(buyer, (listing, wanted), order).await);
     let refusal = quoted.as_ref().err().and_then(anyhow::Error::downcast_ref::<ApiError>);
@@ -165,7 +165,7 @@ pub(super) async fn fitted_quote<'a>(
 async fn quote<'a>(
     buyer: &Buyer,
     (listing, wanted): (Listing<'a>, &LeaseRequest),
-    (request, plan, limits): Order,
+    (request, plan, limits): QuoteRequest,
 ) -> anyhow::Result<Quoted<'a>> {
     let tenure = request.bid.map(|_| Tenure::Spot).or(request.reserve.map(Tenure::Reserved));
     let body = serde_json::to_vec(&request)?;

@@ -20,7 +20,7 @@ const WORKDIR: &str = "workdir";
 const COPIED: &str = "copied.jsonl";
 
 impl Session<'_> {
-    pub(crate) fn keep_uploaded(
+    pub(crate) fn save_uploaded(
         &self,
         files: &Manifest,
         workdir: Option<&Path>,
@@ -34,7 +34,7 @@ impl Session<'_> {
         Ok(fs::rename(draft, path)?)
     }
 
-    pub(crate) fn keep_copied<'a>(
+    pub(crate) fn save_copied<'a>(
         &self,
         copied: impl Iterator<Item = (&'a FileEntry, &'a Path)>,
     ) -> anyhow::Result<()> {

@@ -37,7 +37,7 @@ fn mint(nonce: u64, micros: u64) -> TxEip1559 {
     call_to(TOKEN, nonce, mint_call(USER, micros))
 }
 
-fn rpc(chain: &mut Chain, method: &str, params: Value) -> Value {
+fn rpc(chain: &mut SimChain, method: &str, params: Value) -> Value {
     crate::rpc::answer(chain, json!({ "id": 1, "method": method, "params": params }), NOW)
 }
 
@@ -49,12 +49,12 @@ fn list(value: &Value) -> &Vec<Value> {
     value.as_array().unwrap()
 }
 
-fn users_balance(chain: &mut Chain) -> U256 {
+fn users_balance(chain: &mut SimChain) -> U256 {
     let data = format!("0x70a08231{:x}", USER.into_word());
     parse(&rpc(chain, "eth_call", json!([{ "to": TOKEN, "data": data }]))["result"])
 }
 
-fn check_reads(chain: &mut Chain, step: &Value) {
+fn check_reads(chain: &mut SimChain, step: &Value) {
     for read in list(&step["reads"]) {
         let got = rpc(chain, "eth_call", json!([{ "to": read["to"], "data": read["data"] }]));
         assert_eq!(got["result"], read["result"], "{} after {}", read["call"], step["what"]);
@@ -69,7 +69,7 @@ fn the_contracts_answer_as_the_real_ones_did() {
     let (head, steps) = lines.split_first().unwrap();
     assert_eq!(steps.len(), 156);
     let folder = tempfile::tempdir().unwrap();
-    let chain = &mut Chain::open(folder.path(), true).unwrap();
+    let chain = &mut SimChain::open(folder.path(), true).unwrap();
     for (nonce, account) in (0..).zip(head["accounts"].as_object().unwrap().values()) {
         let value = U256::from(10u128.pow(20));
         let gas_money = TxEip1559 { value, ..call_to(parse(account), nonce, Bytes::new()) };
@@ -109,27 +109,27 @@ fn the_contracts_answer_as_the_real_ones_did() {
 #[test]
 fn state_and_clock_survive_a_restart_and_a_torn_write() {
     let folder = tempfile::tempdir().unwrap();
-    let mut chain = Chain::open(folder.path(), true).unwrap();
+    let mut chain = SimChain::open(folder.path(), true).unwrap();
     chain.submit(sent_by(ADMIN, mint(0, 5)), NOW).unwrap();
     rpc(&mut chain, "evm_increaseTime", json!([900]));
     let tip = chain.latest().header.hash();
-    assert!(Chain::open(folder.path(), true).is_err(), "two chains shared a folder");
+    assert!(SimChain::open(folder.path(), true).is_err(), "two chains shared a folder");
     drop(chain);
 
     let journal = folder.path().join("blocks.jsonl");
     fs::File::options().append(true).open(journal).unwrap().write_all(b"{\"timest").unwrap();
-    let mut chain = Chain::open(folder.path(), true).unwrap();
+    let mut chain = SimChain::open(folder.path(), true).unwrap();
     assert_eq!(chain.latest().header.hash(), tip);
     assert_eq!(chain.next_header(NOW + 5).timestamp, NOW + 905);
     chain.submit(sent_by(ADMIN, mint(1, 6)), NOW).unwrap();
     drop(chain);
-    assert_eq!(users_balance(&mut Chain::open(folder.path(), true).unwrap()), 11);
+    assert_eq!(users_balance(&mut SimChain::open(folder.path(), true).unwrap()), 11);
 }
 
 #[test]
 fn the_pool_orders_nonces_and_takes_only_a_dearer_replacement() {
     let folder = tempfile::tempdir().unwrap();
-    let chain = &mut Chain::open(folder.path(), false).unwrap();
+    let chain = &mut SimChain::open(folder.path(), false).unwrap();
     let mut submit = |sender, transaction| match chain.submit(sent_by(sender, transaction), NOW) {
         Ok(()) => "ok".to_owned(),
         Err(error) => error.to_string(),
@@ -152,7 +152,7 @@ fn the_pool_orders_nonces_and_takes_only_a_dearer_replacement() {
 #[test]
 fn bad_requests_get_json_rpc_errors() {
     let folder = tempfile::tempdir().unwrap();
-    let chain = &mut Chain::open(folder.path(), true).unwrap();
+    let chain = &mut SimChain::open(folder.path(), true).unwrap();
     chain.mine(NOW).unwrap();
     for (method, params, code) in [
         ("eth_nothing", json!([]), -32601),

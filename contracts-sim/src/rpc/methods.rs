@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{INVALID_PARAMS, NO_SUCH_METHOD, REFUSED, REVERTED, RpcError, view};
 use crate::{
     CHAIN_ID,
-    chain::{Block, Chain},
+    chain::{Block, SimChain},
     evm::WorldState,
 };
 
@@ -29,7 +29,7 @@ fn param<T: DeserializeOwned>(params: &[Value], index: usize) -> Result<T, RpcEr
 }
 
 pub(super) fn call(
-    chain: &mut Chain,
+    chain: &mut SimChain,
     method: &str,
     params: &[Value],
     now: u64,
@@ -74,7 +74,12 @@ pub(super) fn call(
 }
 
 /// Handles the methods that take a block as their last parameter.
-fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result<Value, RpcError> {
+fn read_state(
+    chain: &SimChain,
+    method: &str,
+    params: &[Value],
+    now: u64,
+) -> Result<Value, RpcError> {
     let at = || param::<Option<BlockId>>(params, if method == "eth_getStorageAt" { 2 } else { 1 });
     let state = || {
         let block = block(chain, at()?.unwrap_or_default());
@@ -106,7 +111,7 @@ fn read_state(chain: &Chain, method: &str, params: &[Value], now: u64) -> Result
     })
 }
 
-fn height(chain: &Chain, tag: BlockNumberOrTag) -> u64 {
+fn height(chain: &SimChain, tag: BlockNumberOrTag) -> u64 {
     match tag {
         BlockNumberOrTag::Number(number) => number,
         BlockNumberOrTag::Earliest => 0,
@@ -114,7 +119,7 @@ fn height(chain: &Chain, tag: BlockNumberOrTag) -> u64 {
     }
 }
 
-fn block(chain: &Chain, id: BlockId) -> Option<&Block> {
+fn block(chain: &SimChain, id: BlockId) -> Option<&Block> {
     match id {
         BlockId::Hash(hash) => chain.blocks.iter().rfind(|b| b.header.hash() == hash.block_hash),
         BlockId::Number(tag) => chain.blocks.get(usize::try_from(height(chain, tag)).ok()?),
@@ -122,7 +127,7 @@ fn block(chain: &Chain, id: BlockId) -> Option<&Block> {
 }
 
 /// This chain's base fee is constant.
-fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, RpcError> {
+fn fee_history(chain: &SimChain, params: &[Value], base_fee: u64) -> Result<Value, RpcError> {
     let newest = height(chain, param(params, 1)?).min(chain.latest().header.number);
     let count = param::<U64>(params, 0)?.to::<u64>().min(MAX_FEE_HISTORY).min(newest + 1);
     let percentiles = param::<Option<Vec<f64>>>(params, 2)?.unwrap_or_default().len().min(100);
@@ -136,7 +141,7 @@ fn fee_history(chain: &Chain, params: &[Value], base_fee: u64) -> Result<Value, 
     }))
 }
 
-fn logs(chain: &Chain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
+fn logs(chain: &SimChain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
     let (first, last) = match filter.block_option {
         FilterBlockOption::Range { from_block, to_block } => (
             height(chain, from_block.unwrap_or_default()),
@@ -156,7 +161,7 @@ fn logs(chain: &Chain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
     Ok(found)
 }
 
-fn send(chain: &mut Chain, raw: &[u8], now: u64) -> Result<B256, RpcError> {
+fn send(chain: &mut SimChain, raw: &[u8], now: u64) -> Result<B256, RpcError> {
     let invalid = |why: &dyn ToString| RpcError::new(INVALID_PARAMS, why.to_string());
     let transaction = TxEnvelope::decode_2718_exact(raw).map_err(|error| invalid(&error))?;
     if transaction.is_eip4844() || transaction.is_eip7702() {

@@ -20,11 +20,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{INVALID_PARAMS, Quirks, Request, RpcError, methods, reply};
-use crate::chain::Chain;
+use crate::chain::SimChain;
 
 const FLASHBLOCK: Duration = Duration::from_millis(200);
 const RATE_WINDOW: Duration = Duration::from_secs(1);
-const OVER_RATE: i32 = -32016;
+const RATE_LIMITED: i32 = -32016;
 const RANGE_TOO_WIDE: i32 = -32614;
 const NO_BLOCK: i32 = -32001;
 
@@ -39,11 +39,11 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) fn new(quirks: Quirks, chain: &Chain) -> Self {
+    pub(crate) fn new(quirks: Quirks, chain: &SimChain) -> Self {
         Self { quirks, sealed: [chain.latest().header.number; 2], ..Self::default() }
     }
 
-    pub(crate) fn seal(&mut self, chain: &Chain) {
+    pub(crate) fn seal(&mut self, chain: &SimChain) {
         if !self.quirks.stall {
             self.sealed = [self.sealed[1], chain.latest().header.number];
         }
@@ -55,11 +55,11 @@ impl Endpoint {
         Ok(Value::Null)
     }
 
-    pub(super) fn respond(&mut self, chain: &mut Chain, body: Value, now: u64) -> Response {
+    pub(super) fn respond(&mut self, chain: &mut SimChain, body: Value, now: u64) -> Response {
         let Quirks { rate, fail, drop, .. } = self.quirks;
         self.served.retain(|at| at.elapsed() < RATE_WINDOW);
         if rate.is_some_and(|most| self.served.len() >= most) {
-            let refusal = reply(&body["id"], Err(RpcError::new(OVER_RATE, "over rate limit")));
+            let refusal = reply(&body["id"], Err(RpcError::new(RATE_LIMITED, "over rate limit")));
             return (StatusCode::TOO_MANY_REQUESTS, Json(refusal)).into_response();
         }
         self.served.extend(rate.map(|_| Instant::now()));
@@ -76,7 +76,12 @@ impl Endpoint {
         (status, Json(answer)).into_response()
     }
 
-    fn call(&mut self, chain: &mut Chain, request: Request, now: u64) -> Result<Value, RpcError> {
+    fn call(
+        &mut self,
+        chain: &mut SimChain,
+        request: Request,
+        now: u64,
+    ) -> Result<Value, RpcError> {
         let (quirks, method) = (self.quirks, &*request.method);
         let mut params = request.params.unwrap_or_default();
         let is_behind = rand::random_bool(quirks.lag);

@@ -11,15 +11,15 @@ use axum::{
 };
 use gpumart_net::http::{
     ApiError, Params, blocking, path_part, read_body,
-    transfer::{self, Part},
+    transfer::{self, FileRange},
 };
 use gpumart_protocol::{
     WorkPath,
     api::{ChangeTree, FileList, LeaseState},
 };
 
-use super::{Files, folder_error, not_held, walking};
-use crate::workdir::{Hashing, KnownHashes, Selection, Uploads, Usage, WorkDir};
+use super::{Files, folder_error, not_held, run_scan};
+use crate::workdir::{FolderUsage, HashCache, Hashing, ListQuery, Uploads, WorkDir};
 
 /// An upload of this size remeasures the folder first, because the job may have filled it.
 const LARGE_BYTES: u64 = 16 << 20;
@@ -47,7 +47,7 @@ pub(super) fn length_of(body: &Body) -> Result<u64, ApiError> {
     })
 }
 
-pub(super) fn file_answer(part: Part, body: Body) -> Response {
+pub(super) fn file_answer(part: FileRange, body: Body) -> Response {
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, part.body_bytes().to_string()),
@@ -58,20 +58,20 @@ pub(super) fn file_answer(part: Part, body: Body) -> Response {
 /// Lists the files of the work folder.
 #[utoipa::path(
     get, path = "/v1/leases/{id}/files", operation_id = "files", security(("lease" = [])),
-    params(("id" = gpumart_protocol::LeaseId, Path), Selection),
+    params(("id" = gpumart_protocol::LeaseId, Path), ListQuery),
     responses((status = OK, body = FileList)),
 )]
 pub(super) async fn list(
     Extension(files): Extension<Files>,
-    Params(selection): Params<Selection>,
+    Params(selection): Params<ListQuery>,
 ) -> Result<Response, ApiError> {
     // Rehash an ended lease's files, because writes through mmap need not update a file's ctime.
     let known = match files.holder.state() {
-        LeaseState::Ended => KnownHashes::default(),
+        LeaseState::Ended => HashCache::default(),
         _ => files.uploads.lock().await.hashes.clone(),
     };
     let has_hashes = selection.hashes;
-    let (work, list) = walking(move || {
+    let (work, list) = run_scan(move || {
         let work = work_dir(&files)?;
         let list = work.list(&selection).map_err(|error| {
             selection.under.as_ref().map_or_else(|| folder_error(error), no_file)
@@ -87,7 +87,7 @@ pub(super) async fn list(
     let steps =
         futures::stream::try_unfold(Some(Hashing::new(work, list, known)), |hashing| async {
             let Some(mut hashing) = hashing else { return Ok(None) };
-            walking(move || {
+            run_scan(move || {
                 Ok(Some(match hashing.step() {
                     true => (serde_json::to_vec(&hashing.list).map_err(ApiError::internal)?, None),
                     false => (vec![b' '], Some(hashing)),
@@ -150,7 +150,7 @@ pub(super) async fn download(
 ) -> Result<Response, ApiError> {
     let path = work_path(&path_part(&mut parts, "path").await?)?;
     let (file, end) = work_dir(&files)?.read(&path).map_err(|_| no_file(&path))?;
-    let part = Part { offset: 0, end, checked: false };
+    let part = FileRange { offset: 0, end, checked: false };
     Ok(file_answer(part, transfer::send(file, part, drop)))
 }
 
@@ -182,7 +182,7 @@ pub(super) async fn upload(
     drop(uploads);
 
     let received =
-        transfer::receive(body, file, Part { offset: 0, end, checked: false }, drop).await;
+        transfer::receive(body, file, FileRange { offset: 0, end, checked: false }, drop).await;
     let entry = received.and_then(|_| work.entry(&path)).inspect_err(|_| drop(work.remove(&path)));
     Ok(Json(entry.map_err(|error| bad_upload(&path, &error))?).into_response())
 }
@@ -214,7 +214,7 @@ async fn reserve_many(
     let (limits, bounds) =
         (files.limits, uploads.bounds.map_or_else(|| files.holder.bounds(), Ok)?);
     uploads.bounds = Some(bounds);
-    uploads.under_way.retain(|_, (_, ended)| !ended.is_cancelled());
+    uploads.in_flight.retain(|_, (_, ended)| !ended.is_cancelled());
     let quick = uploads
         .counted
         .map(|usage| usage.plus(bytes, entries - 1 + path.as_str().split('/').count()));
@@ -227,13 +227,13 @@ async fn reserve_many(
     }
     let (work, path, drafts) = (work_dir(files)?, path.clone(), files.folder.drafts());
     let promised: Vec<_> =
-        uploads.under_way.iter().map(|(path, it)| (path.clone(), it.0)).collect();
+        uploads.in_flight.iter().map(|(path, it)| (path.clone(), it.0)).collect();
     let measure = move || {
         let drafts = WorkDir::open(&drafts).ok();
         let length = |folder: Option<&WorkDir>, path| {
             folder.and_then(|folder| folder.entry(path).ok()).map_or(0, |entry| entry.bytes)
         };
-        let drafted = drafts.as_ref().map_or(Usage::default(), |drafts| drafts.usage(bounds));
+        let drafted = drafts.as_ref().map_or(FolderUsage::default(), |drafts| drafts.usage(bounds));
         let mut usage = work.usage(bounds).plus(drafted.bytes, drafted.entries);
         for (path, bytes) in &promised {
             usage = usage.plus(bytes.saturating_sub(length(drafts.as_ref(), path)), 0);
@@ -243,7 +243,7 @@ async fn reserve_many(
         let usage = usage.plus(bytes, entries);
         usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
     };
-    let usage = walking(measure).await?;
+    let usage = run_scan(measure).await?;
     files.holder.make_room(usage.bytes).await?;
     uploads.counted = Some(usage);
     Ok(())

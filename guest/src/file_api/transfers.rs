@@ -18,7 +18,7 @@ use axum::{
 };
 use gpumart_net::http::{
     ApiError, Params, blocking, path_part,
-    transfer::{self, HASH_BYTES, Part},
+    transfer::{self, FileRange, HASH_BYTES},
 };
 use gpumart_protocol::api::{FileEntry, FileList, LeaseState};
 use serde::Deserialize;
@@ -30,9 +30,9 @@ use super::{
     files::{
         bad_upload, create_folder, file_answer, length_of, no_file, reserve, work_dir, work_path,
     },
-    folder_error, walking,
+    folder_error, run_scan,
 };
-use crate::workdir::{Selection, WorkDir};
+use crate::workdir::{ListQuery, WorkDir};
 
 const NOTE_ACTIVITY_EVERY: Duration = Duration::from_millis(500);
 
@@ -68,9 +68,9 @@ fn bad_offset(bytes: u64) -> ApiError {
     responses((status = OK, body = FileList)),
 )]
 pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<FileList>, ApiError> {
-    walking(move || {
+    run_scan(move || {
         let list =
-            WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(&Selection::default()));
+            WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(&ListQuery::default()));
         Ok(Json(list.unwrap_or_default()))
     })
     .await
@@ -92,7 +92,7 @@ pub(super) async fn send(
     if offset > end {
         return Err(bad_offset(end));
     }
-    let part = Part { offset, end, checked: true };
+    let part = FileRange { offset, end, checked: true };
     Ok(file_answer(part, transfer::send(file, part, activity(&files))))
 }
 
@@ -125,9 +125,9 @@ pub(super) async fn receive(
     let (ended, folder) = (CancellationToken::new(), files.folder.drafts());
     let _ending = ended.clone().drop_guard();
     let mut uploads = files.uploads.lock().await;
-    uploads.under_way.remove(&path).inspect(|(_, earlier)| earlier.cancel());
+    uploads.in_flight.remove(&path).inspect(|(_, earlier)| earlier.cancel());
     reserve(&files, &mut uploads, &path, end).await?;
-    uploads.under_way.insert(path.clone(), (end, ended.clone()));
+    uploads.in_flight.insert(path.clone(), (end, ended.clone()));
     let drafts = fs::create_dir_all(&folder).and_then(|()| WorkDir::open(&folder));
     let drafts = drafts.map_err(folder_error)?;
     let draft = drafts.reopen(&path).map_err(cannot)?;
@@ -135,7 +135,7 @@ pub(super) async fn receive(
 
     let draft = blocking(move || rewind(draft, offset, executable)).await?;
     let receiving =
-        transfer::receive(body, draft, Part { offset, end, checked: true }, activity(&files));
+        transfer::receive(body, draft, FileRange { offset, end, checked: true }, activity(&files));
     let received = ended.run_until_cancelled(receiving).await;
     let _turn = files.uploads.lock().await;
     let replaced = || ApiError::conflict("replaced", "another upload of this file has begun");

@@ -51,7 +51,7 @@ pub(super) struct PodAgent {
     begun: OnceLock<Reply<Option<mpsc::Sender<Packet>>>>,
     input_bytes: Mutex<u64>,
     uploads: Arc<Mutex<Uploads>>,
-    heard: Notify,
+    contact: Notify,
     quit: Notify,
     is_evicted: AtomicBool,
     grace_s: OnceLock<u64>,
@@ -60,7 +60,7 @@ pub(super) struct PodAgent {
 
 pub(super) async fn run_agent() -> io::Result<()> {
     let folder = DataFolder(DATA_FOLDER.into());
-    let (spool, (begun, input_bytes, heard, quit, is_evicted, disk_excess)) =
+    let (spool, (begun, input_bytes, contact, quit, is_evicted, disk_excess)) =
         (Spool::open(&folder.log())?, Default::default());
 
     let agent = Arc::new(PodAgent {
@@ -69,7 +69,7 @@ pub(super) async fn run_agent() -> io::Result<()> {
         begun,
         input_bytes,
         uploads: Arc::default(),
-        heard,
+        contact,
         quit,
         is_evicted,
         grace_s: OnceLock::new(),
@@ -79,10 +79,10 @@ pub(super) async fn run_agent() -> io::Result<()> {
     let links = accepted(|context| listener.poll_accept(context));
     let mut evicted = signal(SignalKind::terminate())?;
     let ending = async {
-        let patience = Duration::from_secs(ORPHAN_TIMEOUT_S);
+        let max_idle = Duration::from_secs(ORPHAN_TIMEOUT_S);
         tokio::select! {
             _ = evicted.recv() => agent.is_evicted.store(true, Relaxed),
-            () = async { while timeout(patience, agent.heard.notified()).await.is_ok() {} } => {
+            () = async { while timeout(max_idle, agent.contact.notified()).await.is_ok() {} } => {
                 let _ = fs::write(agent.folder.join(DISMISSED), "");
             }
         }
@@ -117,7 +117,7 @@ impl PodAgent {
         request: Request,
         mut stream: Stream,
     ) -> io::Result<()> {
-        self.heard.notify_one();
+        self.contact.notify_one();
         match request {
             Request::Unpack => {
                 reply(&mut stream, Ok(())).await?;

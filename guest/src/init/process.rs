@@ -12,7 +12,7 @@ use std::{
 };
 
 use gpumart_protocol::{
-    exec::{MAX_PACKET_BYTES, Packet, Window},
+    exec::{MAX_PACKET_BYTES, Packet, TerminalSize},
     log::Stream,
 };
 use rustix::{
@@ -27,7 +27,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 
-use super::{stopping, taken};
+use super::{dup_nonblock, stopping};
 use crate::link::Reply;
 
 const PACKETS_QUEUED: usize = 4;
@@ -38,13 +38,13 @@ pub(super) struct Launch<'a> {
     pub(super) command: Vec<String>,
     pub(super) env: BTreeMap<OsString, OsString>,
     pub(super) cwd: &'a Path,
-    pub(super) terminal: Option<Window>,
+    pub(super) terminal: Option<TerminalSize>,
     /// Whether its output is the container's log.
     pub(super) is_job: bool,
 }
 
 /// A running process's input and output. Dropping `output` sends it `SIGHUP`.
-pub(super) struct Streams {
+pub(super) struct ProcessIo {
     pub(super) input: mpsc::Sender<Packet>,
     pub(super) output: mpsc::Receiver<Packet>,
     pub(super) is_job: bool,
@@ -73,17 +73,17 @@ impl Children {
         Ok(children)
     }
 
-    pub(super) fn spawn(&self, launch: Launch<'_>) -> Reply<Streams> {
+    pub(super) fn spawn(&self, launch: Launch<'_>) -> Reply<ProcessIo> {
         self.try_spawn(&launch).map_err(|error| match launch.cwd.is_dir() {
             true => format!("cannot run `{}`: {error}", launch.command[0]),
             false => format!("there is no folder {}", launch.cwd.display()),
         })
     }
 
-    fn try_spawn(&self, launch: &Launch<'_>) -> io::Result<Streams> {
+    fn try_spawn(&self, launch: &Launch<'_>) -> io::Result<ProcessIo> {
         let mut command = Command::new(&launch.command[0]);
         command.args(&launch.command[1..]).env_clear().envs(&launch.env).current_dir(launch.cwd);
-        let (keyboard, screens) = match launch.terminal {
+        let (stdin, outputs) = match launch.terminal {
             Some(window) => on_terminal(&mut command, window)?,
             None => on_pipes(&mut command, launch.is_job)?,
         };
@@ -106,21 +106,21 @@ impl Children {
         // When memory runs out, the kernel should kill any other process before init.
         let _ = fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_pid()), "1000");
 
-        let (input, typed) = mpsc::channel(PACKETS_QUEUED);
-        let (shown, output) = mpsc::channel(PACKETS_QUEUED);
-        let feeding = tokio::spawn(feed(typed, keyboard, has_terminal)).abort_handle();
-        let process = Process { pid, exited, shown, has_terminal, is_job: launch.is_job };
+        let (input, packets) = mpsc::channel(PACKETS_QUEUED);
+        let (sender, output) = mpsc::channel(PACKETS_QUEUED);
+        let feeding = tokio::spawn(feed(packets, stdin, has_terminal)).abort_handle();
+        let process = Process { pid, exited, sender, has_terminal, is_job: launch.is_job };
         tokio::spawn(async move {
-            process.attend(screens).await;
+            process.supervise(outputs).await;
             feeding.abort();
         });
-        Ok(Streams { input, output, is_job: launch.is_job })
+        Ok(ProcessIo { input, output, is_job: launch.is_job })
     }
 }
 
-type Ends = (pipe::Sender, Vec<(Stream, pipe::Receiver)>);
+type Pipes = (pipe::Sender, Vec<(Stream, pipe::Receiver)>);
 
-fn on_pipes(command: &mut Command, is_job: bool) -> io::Result<Ends> {
+fn on_pipes(command: &mut Command, is_job: bool) -> io::Result<Pipes> {
     let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
     if is_job {
         // Images write to /proc/1/fd/1 to reach the container's log.
@@ -128,14 +128,14 @@ fn on_pipes(command: &mut Command, is_job: bool) -> io::Result<Ends> {
         rustix::stdio::dup2_stderr(&errors.1)?;
     }
     command.stdin(input.0).stdout(output.1).stderr(errors.1);
-    let screens = vec![
+    let outputs = vec![
         (Stream::Stdout, pipe::Receiver::from_owned_fd(output.0.into())?),
         (Stream::Stderr, pipe::Receiver::from_owned_fd(errors.0.into())?),
     ];
-    Ok((pipe::Sender::from_owned_fd(input.1.into())?, screens))
+    Ok((pipe::Sender::from_owned_fd(input.1.into())?, outputs))
 }
 
-fn on_terminal(command: &mut Command, window: Window) -> io::Result<Ends> {
+fn on_terminal(command: &mut Command, window: TerminalSize) -> io::Result<Pipes> {
     let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&ours)?;
     resize(&ours, window);
@@ -143,29 +143,29 @@ fn on_terminal(command: &mut Command, window: Window) -> io::Result<Ends> {
     let theirs: OwnedFd = rustix::fs::open(pty::ptsname(&ours, [])?, flags, 0.into())?;
     let theirs = File::from(theirs);
     command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
-    let screen = pipe::Receiver::from_owned_fd_unchecked(taken(&ours)?)?;
-    Ok((pipe::Sender::from_owned_fd_unchecked(ours)?, vec![(Stream::Stdout, screen)]))
+    let reader = pipe::Receiver::from_owned_fd_unchecked(dup_nonblock(&ours)?)?;
+    Ok((pipe::Sender::from_owned_fd_unchecked(ours)?, vec![(Stream::Stdout, reader)]))
 }
 
-fn resize(terminal: impl std::os::fd::AsFd, Window { columns, rows }: Window) {
+fn resize(terminal: impl std::os::fd::AsFd, TerminalSize { columns, rows }: TerminalSize) {
     let size = Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
     let _ = tcsetwinsize(terminal, size);
 }
 
-async fn feed(mut typed: mpsc::Receiver<Packet>, mut keyboard: pipe::Sender, has_terminal: bool) {
+async fn feed(mut packets: mpsc::Receiver<Packet>, mut stdin: pipe::Sender, has_terminal: bool) {
     const END_OF_INPUT: &[u8] = b"\x04";
-    while let Some(packet) = typed.recv().await {
+    while let Some(packet) = packets.recv().await {
         let bytes = match &packet {
             Packet::Input(bytes) if !bytes.is_empty() => bytes,
             Packet::Input(_) if has_terminal => END_OF_INPUT,
             Packet::Input(_) => return,
             Packet::Resize(window) => {
-                resize(&keyboard, *window);
+                resize(&stdin, *window);
                 continue;
             }
             _ => continue,
         };
-        if keyboard.write_all(bytes).await.is_err() {
+        if stdin.write_all(bytes).await.is_err() {
             return;
         }
     }
@@ -174,18 +174,18 @@ async fn feed(mut typed: mpsc::Receiver<Packet>, mut keyboard: pipe::Sender, has
 struct Process {
     pid: Pid,
     exited: watch::Receiver<Option<u8>>,
-    shown: mpsc::Sender<Packet>,
+    sender: mpsc::Sender<Packet>,
     has_terminal: bool,
     is_job: bool,
 }
 
 impl Process {
     /// Forwards the output, then the exit code. Background processes may keep the pipes open.
-    async fn attend(self, mut screens: Vec<(Stream, pipe::Receiver)>) {
+    async fn supervise(self, mut outputs: Vec<(Stream, pipe::Receiver)>) {
         let mut exited = self.exited.clone();
-        let showing = screens.iter_mut().map(|(stream, pipe)| self.show(*stream, pipe));
+        let forwards = outputs.iter_mut().map(|(stream, pipe)| self.forward(*stream, pipe));
         let hanging_up = async {
-            self.shown.closed().await;
+            self.sender.closed().await;
             let _ = kill_process_group(self.pid, Signal::HUP);
             std::future::pending().await
         };
@@ -198,29 +198,29 @@ impl Process {
         };
         let code = tokio::select! {
             code = ending => code,
-            (_, never) = async { tokio::join!(futures::future::join_all(showing), hanging_up) } => never,
+            (_, never) = async { tokio::join!(futures::future::join_all(forwards), hanging_up) } => never,
         };
         let mut bytes = vec![0; MAX_PACKET_BYTES];
-        for (stream, pipe) in &screens {
+        for (stream, pipe) in &outputs {
             let mut left = PIPE_BYTES;
             while let (1.., Ok(read @ 1..)) = (left, rustix::io::read(pipe, &mut bytes[..])) {
                 left = left.saturating_sub(read);
-                let _ = self.shown.send(Packet::Output(*stream, bytes[..read].to_vec())).await;
+                let _ = self.sender.send(Packet::Output(*stream, bytes[..read].to_vec())).await;
             }
         }
-        let _ = self.shown.send(Packet::Exit(code.unwrap_or(u8::MAX))).await;
+        let _ = self.sender.send(Packet::Exit(code.unwrap_or(u8::MAX))).await;
         if !self.has_terminal {
-            let showing = screens.iter_mut().map(|(stream, pipe)| self.show(*stream, pipe));
-            futures::future::join_all(showing).await;
+            let forwards = outputs.iter_mut().map(|(stream, pipe)| self.forward(*stream, pipe));
+            futures::future::join_all(forwards).await;
         }
     }
 
     /// Drains the pipe even with no listener, since closing it would kill the writer. Cancel-safe.
-    async fn show(&self, stream: Stream, pipe: &mut pipe::Receiver) {
+    async fn forward(&self, stream: Stream, pipe: &mut pipe::Receiver) {
         let mut bytes = vec![0; MAX_PACKET_BYTES];
         // Reserve a queue slot only once there is data to send.
         while pipe.readable().await.is_ok() {
-            let place = self.shown.reserve().await;
+            let place = self.sender.reserve().await;
             match (pipe.try_read(&mut bytes), place) {
                 (Ok(read @ 1..), Ok(place)) => {
                     place.send(Packet::Output(stream, bytes[..read].to_vec()));

@@ -18,7 +18,7 @@ use russh_sftp::{
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 use tokio::{net::unix::pipe, sync::oneshot};
 
-use super::taken;
+use super::dup_nonblock;
 
 const MAX_READ_BYTES: u32 = 128 * 1024;
 const NAMES_AT_ONCE: usize = 100;
@@ -26,16 +26,16 @@ const MODE_BITS: u32 = 0o7777;
 
 pub(super) async fn serve() -> io::Result<()> {
     let io = tokio::io::join(
-        pipe::Receiver::from_owned_fd_unchecked(taken(rustix::stdio::stdin())?)?,
-        pipe::Sender::from_owned_fd_unchecked(taken(rustix::stdio::stdout())?)?,
+        pipe::Receiver::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdin())?)?,
+        pipe::Sender::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdout())?)?,
     );
     let (_serving, finished) = oneshot::channel();
-    russh_sftp::server::run(io, Files { open: HashMap::new(), opened: 0, _serving }).await;
+    russh_sftp::server::run(io, SftpHandler { open: HashMap::new(), opened: 0, _serving }).await;
     let _ = finished.await;
     Ok(())
 }
 
-struct Files {
+struct SftpHandler {
     open: HashMap<String, Open>,
     opened: u64,
     /// Dropped with the handler, when the client has gone.
@@ -49,7 +49,7 @@ enum Open {
 
 struct Failure(StatusCode);
 
-type Answer<T> = Result<T, Failure>;
+type SftpResult<T> = Result<T, Failure>;
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
@@ -67,14 +67,14 @@ impl From<Failure> for StatusCode {
     }
 }
 
-impl Files {
-    fn keep(&mut self, id: u32, open: Open) -> Answer<Handle> {
+impl SftpHandler {
+    fn keep(&mut self, id: u32, open: Open) -> SftpResult<Handle> {
         self.opened += 1;
         self.open.insert(self.opened.to_string(), open);
         Ok(Handle { id, handle: self.opened.to_string() })
     }
 
-    fn file(&self, handle: &str) -> Answer<&File> {
+    fn file(&self, handle: &str) -> SftpResult<&File> {
         match self.open.get(handle) {
             Some(Open::File(file)) => Ok(file),
             _ => Err(Failure(StatusCode::Failure)),
@@ -82,7 +82,7 @@ impl Files {
     }
 }
 
-fn done(id: u32, result: io::Result<()>) -> Answer<Status> {
+fn done(id: u32, result: io::Result<()>) -> SftpResult<Status> {
     result?;
     let (error_message, language_tag) = Default::default();
     Ok(Status { id, status_code: StatusCode::Ok, error_message, language_tag })
@@ -93,7 +93,7 @@ fn attributes(metadata: &Metadata) -> FileAttributes {
     FileAttributes { permissions: Some(metadata.mode()), ..metadata.into() }
 }
 
-fn one_name(id: u32, path: PathBuf) -> Answer<Name> {
+fn one_name(id: u32, path: PathBuf) -> SftpResult<Name> {
     Ok(Name { id, files: vec![protocol::File::dummy(path.to_string_lossy())] })
 }
 
@@ -113,7 +113,7 @@ fn change(path: &Path, wanted: &FileAttributes) -> io::Result<()> {
     Ok(())
 }
 
-impl Handler for Files {
+impl Handler for SftpHandler {
     type Error = Failure;
 
     fn unimplemented(&self) -> Failure {
@@ -126,32 +126,44 @@ impl Handler for Files {
         path: String,
         flags: OpenFlags,
         wanted: FileAttributes,
-    ) -> Answer<Handle> {
+    ) -> SftpResult<Handle> {
         let mode = wanted.permissions.unwrap_or(0o666) & MODE_BITS;
         self.keep(id, Open::File(OpenOptions::from(flags).mode(mode).open(path)?))
     }
 
-    async fn opendir(&mut self, id: u32, path: String) -> Answer<Handle> {
+    async fn opendir(&mut self, id: u32, path: String) -> SftpResult<Handle> {
         self.keep(id, Open::Folder(fs::read_dir(path)?))
     }
 
-    async fn close(&mut self, id: u32, handle: String) -> Answer<Status> {
+    async fn close(&mut self, id: u32, handle: String) -> SftpResult<Status> {
         self.open.remove(&handle);
         done(id, Ok(()))
     }
 
-    async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Answer<Data> {
+    async fn read(
+        &mut self,
+        id: u32,
+        handle: String,
+        offset: u64,
+        length: u32,
+    ) -> SftpResult<Data> {
         let mut data = vec![0; length.min(MAX_READ_BYTES) as usize];
         let read = self.file(&handle)?.read_at(&mut data, offset)?;
         data.truncate(read);
         if read == 0 { Err(Failure(StatusCode::Eof)) } else { Ok(Data { id, data }) }
     }
 
-    async fn write(&mut self, id: u32, handle: String, at: u64, data: Vec<u8>) -> Answer<Status> {
+    async fn write(
+        &mut self,
+        id: u32,
+        handle: String,
+        at: u64,
+        data: Vec<u8>,
+    ) -> SftpResult<Status> {
         done(id, self.file(&handle)?.write_all_at(&data, at))
     }
 
-    async fn readdir(&mut self, id: u32, handle: String) -> Answer<Name> {
+    async fn readdir(&mut self, id: u32, handle: String) -> SftpResult<Name> {
         let Some(Open::Folder(entries)) = self.open.get_mut(&handle) else {
             return Err(Failure(StatusCode::Failure));
         };
@@ -163,19 +175,24 @@ impl Handler for Files {
         if files.is_empty() { Err(Failure(StatusCode::Eof)) } else { Ok(Name { id, files }) }
     }
 
-    async fn stat(&mut self, id: u32, path: String) -> Answer<Attrs> {
+    async fn stat(&mut self, id: u32, path: String) -> SftpResult<Attrs> {
         Ok(Attrs { id, attrs: attributes(&fs::metadata(path)?) })
     }
 
-    async fn lstat(&mut self, id: u32, path: String) -> Answer<Attrs> {
+    async fn lstat(&mut self, id: u32, path: String) -> SftpResult<Attrs> {
         Ok(Attrs { id, attrs: attributes(&fs::symlink_metadata(path)?) })
     }
 
-    async fn fstat(&mut self, id: u32, handle: String) -> Answer<Attrs> {
+    async fn fstat(&mut self, id: u32, handle: String) -> SftpResult<Attrs> {
         Ok(Attrs { id, attrs: attributes(&self.file(&handle)?.metadata()?) })
     }
 
-    async fn setstat(&mut self, id: u32, path: String, wanted: FileAttributes) -> Answer<Status> {
+    async fn setstat(
+        &mut self,
+        id: u32,
+        path: String,
+        wanted: FileAttributes,
+    ) -> SftpResult<Status> {
         done(id, change(path.as_ref(), &wanted))
     }
 
@@ -184,7 +201,7 @@ impl Handler for Files {
         id: u32,
         handle: String,
         wanted: FileAttributes,
-    ) -> Answer<Status> {
+    ) -> SftpResult<Status> {
         let file = self.file(&handle)?;
         // Truncate through the handle, since the file's mode may forbid reopening it.
         wanted.size.map(|size| file.set_len(size)).transpose()?;
@@ -192,34 +209,34 @@ impl Handler for Files {
         done(id, change(path.as_ref(), &FileAttributes { size: None, ..wanted }))
     }
 
-    async fn mkdir(&mut self, id: u32, path: String, wanted: FileAttributes) -> Answer<Status> {
+    async fn mkdir(&mut self, id: u32, path: String, wanted: FileAttributes) -> SftpResult<Status> {
         let mode = wanted.permissions.unwrap_or(0o777) & MODE_BITS;
         done(id, DirBuilder::new().mode(mode).create(path))
     }
 
-    async fn remove(&mut self, id: u32, path: String) -> Answer<Status> {
+    async fn remove(&mut self, id: u32, path: String) -> SftpResult<Status> {
         done(id, fs::remove_file(path))
     }
 
-    async fn rmdir(&mut self, id: u32, path: String) -> Answer<Status> {
+    async fn rmdir(&mut self, id: u32, path: String) -> SftpResult<Status> {
         done(id, fs::remove_dir(path))
     }
 
-    async fn rename(&mut self, id: u32, from: String, to: String) -> Answer<Status> {
+    async fn rename(&mut self, id: u32, from: String, to: String) -> SftpResult<Status> {
         done(id, fs::rename(from, to))
     }
 
     /// OpenSSH sends the target first, contrary to the SFTP draft, and other clients copy it.
-    async fn symlink(&mut self, id: u32, target: String, link: String) -> Answer<Status> {
+    async fn symlink(&mut self, id: u32, target: String, link: String) -> SftpResult<Status> {
         done(id, std::os::unix::fs::symlink(target, link))
     }
 
-    async fn readlink(&mut self, id: u32, path: String) -> Answer<Name> {
+    async fn readlink(&mut self, id: u32, path: String) -> SftpResult<Name> {
         one_name(id, fs::read_link(path)?)
     }
 
     /// The path need not exist, because scp resolves a folder before creating it.
-    async fn realpath(&mut self, id: u32, path: String) -> Answer<Name> {
+    async fn realpath(&mut self, id: u32, path: String) -> SftpResult<Name> {
         let path = Path::new(".").join(path);
         one_name(id, fs::canonicalize(&path).or_else(|_| std::path::absolute(&path))?)
     }

@@ -24,14 +24,14 @@ use crate::link;
 const MAX_LINE_BYTES: usize = 8192;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct State {
+pub(super) struct SpoolState {
     pub(super) bytes: u64,
     pub(super) exit: Option<(u8, Instant)>,
 }
 
 pub(super) struct Spool {
     file: File,
-    state: watch::Sender<State>,
+    state: watch::Sender<SpoolState>,
 }
 
 impl Spool {
@@ -42,7 +42,7 @@ impl Spool {
         Ok(Arc::new(Self { file, state: watch::Sender::default() }))
     }
 
-    pub(super) fn state(&self) -> watch::Receiver<State> {
+    pub(super) fn state(&self) -> watch::Receiver<SpoolState> {
         self.state.subscribe()
     }
 

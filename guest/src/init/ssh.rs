@@ -6,7 +6,7 @@ use std::{collections::VecDeque, sync::Arc};
 use futures::future::FusedFuture;
 use futures::{FutureExt, future::Fuse};
 use gpumart_protocol::{
-    exec::{MAX_PACKET_BYTES, Packet, Window},
+    exec::{MAX_PACKET_BYTES, Packet, TerminalSize},
     log::Stream,
 };
 use russh::{
@@ -22,7 +22,7 @@ use tokio::{
 
 use super::{
     Init,
-    process::{Launch, Streams},
+    process::{Launch, ProcessIo},
     shell,
 };
 use crate::link::{self, SELF_VARIABLE};
@@ -127,8 +127,8 @@ impl Handler for Server {
     }
 }
 
-fn window(columns: u32, rows: u32) -> Window {
-    Window { columns: columns as u16, rows: rows as u16 }
+fn window(columns: u32, rows: u32) -> TerminalSize {
+    TerminalSize { columns: columns as u16, rows: rows as u16 }
 }
 
 async fn session(init: Arc<Init>, mut channel: Channel<Msg>) {
@@ -166,26 +166,26 @@ async fn session(init: Arc<Init>, mut channel: Channel<Msg>) {
 }
 
 /// Wraps a TCP connection as process streams. An empty output packet marks EOF.
-fn as_packets(connection: TcpStream) -> Streams {
-    let ((input, mut typed), (shown, output)) = (mpsc::channel(1), mpsc::channel(1));
+fn as_packets(connection: TcpStream) -> ProcessIo {
+    let ((input, mut packets), (sender, output)) = (mpsc::channel(1), mpsc::channel(1));
     let (mut from, mut to) = connection.into_split();
     tokio::spawn(async move {
         let write = async {
-            while let Some(Packet::Input(bytes)) = typed.recv().await {
+            while let Some(Packet::Input(bytes)) = packets.recv().await {
                 if bytes.is_empty() || to.write_all(&bytes).await.is_err() {
                     break;
                 }
             }
-            drop((typed, to));
+            drop((packets, to));
         };
         let read = async {
             let mut bytes = vec![0; MAX_PACKET_BYTES];
             loop {
                 let read = tokio::select! {
                     read = from.read(&mut bytes) => read.unwrap_or(0),
-                    () = shown.closed() => 0,
+                    () = sender.closed() => 0,
                 };
-                let _ = shown.send(Packet::Output(Stream::Stdout, bytes[..read].to_vec())).await;
+                let _ = sender.send(Packet::Output(Stream::Stdout, bytes[..read].to_vec())).await;
                 if read == 0 {
                     break;
                 }
@@ -193,10 +193,10 @@ fn as_packets(connection: TcpStream) -> Streams {
         };
         tokio::join!(write, read);
     });
-    Streams { input, output, is_job: false }
+    ProcessIo { input, output, is_job: false }
 }
 
-async fn bridge(channel: Channel<Msg>, Streams { input, mut output, .. }: Streams) {
+async fn bridge(channel: Channel<Msg>, ProcessIo { input, mut output, .. }: ProcessIo) {
     let ((mut requests, client), mut backlog) = (channel.split(), VecDeque::new());
     let (mut sending, mut is_open) = (Box::pin(Fuse::terminated()), true);
     while is_open || !backlog.is_empty() {

@@ -16,7 +16,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 /// Set when the engine stops the container, which must not be reported as the job's own exit.
-static IS_ENGINES_STOP: AtomicBool = AtomicBool::new(false);
+static IS_ENGINE_STOP: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn terminate_all() {
     // Group 1 becomes `kill(-1)`, which signals every process, so it is safe only as a container's
@@ -32,12 +32,12 @@ pub(super) fn is_terminating() -> bool {
 
 /// Returns at a `SIGTERM` from outside the container. One from the job is ignored, as by any init.
 #[allow(unsafe_code)]
-pub(super) fn engines_signal() -> io::Result<impl Future<Output = ()>> {
+pub(super) fn engine_stop_signal() -> io::Result<impl Future<Output = ()>> {
     extern "C" fn note(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: the kernel passes a valid record, and a handler may call `raise`.
         unsafe {
             if (*info).si_pid() == 0 && (*info).si_code == 0 {
-                IS_ENGINES_STOP.store(true, Relaxed);
+                IS_ENGINE_STOP.store(true, Relaxed);
                 libc::raise(libc::SIGUSR1);
             }
         }
@@ -51,7 +51,7 @@ pub(super) fn engines_signal() -> io::Result<impl Future<Output = ()>> {
         libc::sigaction(libc::SIGTERM, &raw const action, std::ptr::null_mut());
     }
     Ok(async move {
-        while !IS_ENGINES_STOP.load(Relaxed) {
+        while !IS_ENGINE_STOP.load(Relaxed) {
             woken.recv().await;
         }
     })
@@ -60,11 +60,11 @@ pub(super) fn engines_signal() -> io::Result<impl Future<Output = ()>> {
 /// Whether any process is still running after `SIGTERM`.
 pub(super) fn is_saving() -> bool {
     let processes = || fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
-    is_terminating() && processes().any(|it| is_at_work(&it) == Some(true))
+    is_terminating() && processes().any(|it| is_busy(&it) == Some(true))
 }
 
 /// Ignores zombies, our own helpers, and interactive shells, which ignore `SIGTERM`.
-fn is_at_work(process: &Path) -> Option<bool> {
+fn is_busy(process: &Path) -> Option<bool> {
     let id = process.file_name()?.to_str().filter(|it| it.parse::<u32>().is_ok())?;
     let stat = fs::read_to_string(process.join("stat")).ok()?;
     let fields = Vec::from_iter(stat.rsplit_once(')')?.1.split_whitespace());
@@ -81,7 +81,7 @@ pub(super) async fn all_ended() {
 
 pub(super) async fn may_report_exit() {
     all_ended().await;
-    if IS_ENGINES_STOP.load(Relaxed) {
+    if IS_ENGINE_STOP.load(Relaxed) {
         std::future::pending::<()>().await;
     }
 }

@@ -27,9 +27,9 @@ type Stamp = (u64, u64, i64, i64);
 
 /// Hashes from earlier listings, so that a periodic checkpoint reads only what has changed.
 #[derive(Clone, Default)]
-pub(crate) struct KnownHashes(Arc<Mutex<HashMap<Stamp, B256>>>);
+pub(crate) struct HashCache(Arc<Mutex<HashMap<Stamp, B256>>>);
 
-impl KnownHashes {
+impl HashCache {
     fn lock(&self) -> MutexGuard<'_, HashMap<Stamp, B256>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -37,20 +37,20 @@ impl KnownHashes {
 
 pub(crate) struct Hashing {
     work: WorkDir,
-    known: KnownHashes,
+    known: HashCache,
     pub(crate) list: FileList,
     next: usize,
-    reading: Option<Reading>,
+    reading: Option<PartialHash>,
 }
 
-struct Reading {
+struct PartialHash {
     rest: Take<File>,
     hasher: blake3::Hasher,
     stamp: Option<Stamp>,
 }
 
 impl Hashing {
-    pub(crate) fn new(work: WorkDir, list: FileList, known: KnownHashes) -> Self {
+    pub(crate) fn new(work: WorkDir, list: FileList, known: HashCache) -> Self {
         Self { work, known, list, next: 0, reading: None }
     }
 
@@ -77,7 +77,7 @@ impl Hashing {
         self.next == self.list.page.items.len()
     }
 
-    fn open(&mut self) -> Option<Reading> {
+    fn open(&mut self) -> Option<PartialHash> {
         let listed = Some(&mut self.list.page.items[self.next]).filter(|it| it.kind.is_file())?;
         let (file, metadata) =
             self.work.open_file(&listed.path, cap_std::fs::OpenOptions::new().read(true)).ok()?;
@@ -87,14 +87,14 @@ impl Hashing {
         listed.hash = self.known.lock().get(&stamp).copied();
         let lasts = listed.bytes >= LEAST_KNOWN_BYTES
             && it.ctime().unsigned_abs() + SETTLED_S < clock::now();
-        listed.hash.is_none().then(|| Reading {
+        listed.hash.is_none().then(|| PartialHash {
             rest: file.take(listed.bytes),
             hasher: blake3::Hasher::new(),
             stamp: lasts.then_some(stamp),
         })
     }
 
-    fn finish(&mut self, Reading { hasher, stamp, .. }: &Reading) {
+    fn finish(&mut self, PartialHash { hasher, stamp, .. }: &PartialHash) {
         let (hash, mut known) = (B256::new(hasher.finalize().into()), self.known.lock());
         self.list.page.items[self.next].hash = Some(hash);
         if known.len() >= MAX_KNOWN {
@@ -107,7 +107,7 @@ impl Hashing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workdir::Selection;
+    use crate::workdir::ListQuery;
 
     #[test]
     fn a_file_that_spans_steps_has_its_own_hash_and_so_have_its_neighbours() {
@@ -117,8 +117,8 @@ mod tests {
             File::create(folder.path().join(name.to_string())).unwrap().set_len(*bytes).unwrap();
         }
         let work = WorkDir::open(folder.path()).unwrap();
-        let list = work.list(&Selection::default()).unwrap();
-        let mut hashing = Hashing::new(work, list, KnownHashes::default());
+        let list = work.list(&ListQuery::default()).unwrap();
+        let mut hashing = Hashing::new(work, list, HashCache::default());
         assert!(!hashing.step());
         while !hashing.step() {}
         let expected =

@@ -176,7 +176,7 @@ mod tests {
         pack(from.path(), &mut packed, u64::MAX).unwrap();
 
         unpack(&packed[..], to.path(), 1 << 20).unwrap();
-        let tree = crate::workdir::Selection { tree: true, ..Default::default() };
+        let tree = crate::workdir::ListQuery { tree: true, ..Default::default() };
         let [was, is] =
             [&from, &to].map(|it| WorkDir::open(it.path()).unwrap().list(&tree).unwrap());
         assert_eq!(was.page.items[..3], is.page.items[..3]);

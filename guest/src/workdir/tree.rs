@@ -27,7 +27,7 @@ const MAX_TARGET_BYTES: usize = 1024;
 #[derive(Clone, Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(default)]
-pub struct Selection {
+pub struct ListQuery {
     /// Only this file, or what is in this folder.
     pub(crate) under: Option<WorkPath>,
     /// Continue after this path, which is the previous page's `next`.
@@ -42,12 +42,12 @@ pub struct Selection {
 
 impl WorkDir {
     /// A page of entries, from the one after the cursor.
-    pub fn list(&self, selection: &Selection) -> io::Result<FileList> {
+    pub fn list(&self, selection: &ListQuery) -> io::Result<FileList> {
         self.page(selection, Limits::MAX_FILES)
     }
 
-    pub(super) fn page(&self, selection: &Selection, most: usize) -> io::Result<FileList> {
-        let Selection { under, cursor, tree, skip, .. } = selection;
+    pub(super) fn page(&self, selection: &ListQuery, most: usize) -> io::Result<FileList> {
+        let ListQuery { under, cursor, tree, skip, .. } = selection;
         let after = Path::new(cursor.as_ref().map_or("", WorkPath::as_str));
         let (mut items, mut next) = (Vec::<FileEntry>::new(), None);
         let (mut omitted, mut omitted_names) = (0, Vec::new());

@@ -11,7 +11,7 @@ use cap_std::fs::MetadataExt as _;
 use gpumart_protocol::{Limits, MIB, WorkPath};
 use tokio_util::sync::CancellationToken;
 
-use super::{KnownHashes, Room, WorkDir};
+use super::{HashCache, Room, WorkDir};
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -34,7 +34,7 @@ impl Bounds {
 
 /// A folder's measured size.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct FolderUsage {
     /// The bytes that count against the disk limit.
     pub bytes: u64,
     /// The bytes in its files' blocks, which is what deleting them frees.
@@ -44,7 +44,7 @@ pub struct Usage {
     depth: usize,
 }
 
-impl Usage {
+impl FolderUsage {
     /// Adds bytes and entries.
     pub fn plus(self, bytes: u64, entries: usize) -> Self {
         Self { bytes: self.bytes.saturating_add(bytes), entries: self.entries + entries, ..self }
@@ -84,10 +84,10 @@ pub struct Uploads {
     /// Cached, because it comes from the spec, which may hold a whole program.
     pub(crate) bounds: Option<Bounds>,
     /// The last measurement, plus all reservations since.
-    pub counted: Option<Usage>,
-    pub(crate) hashes: KnownHashes,
+    pub counted: Option<FolderUsage>,
+    pub(crate) hashes: HashCache,
     /// Each transfer's full length, until its token is cancelled.
-    pub(crate) under_way: BTreeMap<WorkPath, (u64, CancellationToken)>,
+    pub(crate) in_flight: BTreeMap<WorkPath, (u64, CancellationToken)>,
 }
 
 impl WorkDir {
@@ -99,8 +99,8 @@ impl WorkDir {
 
     /// Measures the folder, stopping just past the bounds and following no symlinks. Entries that
     /// vanish are skipped. A sparse file counts at its full length, as a download of it would.
-    pub fn usage(&self, bounds: Bounds) -> Usage {
-        let (mut usage, mut folders) = (Usage::default(), Vec::from_iter(self.0.entries()));
+    pub fn usage(&self, bounds: Bounds) -> FolderUsage {
+        let (mut usage, mut folders) = (FolderUsage::default(), Vec::from_iter(self.0.entries()));
         let mut linked = HashSet::new();
         while let Some(entries) = folders.last_mut() {
             let Some(Ok(entry)) = entries.next() else {

@@ -6,7 +6,7 @@ use gpumart_protocol::{Evidence, Job, Level};
 
 use crate::{
     Demand, Listing,
-    host::Host,
+    host::HostEntry,
     query::{Condition, Field, FieldValue, Literal, Predicate},
 };
 
@@ -59,7 +59,7 @@ fn of_runtime(name: &str) -> u8 {
 pub(super) struct Sketch(pub(super) [u8; COLUMNS]);
 
 impl Sketch {
-    pub(super) fn of(listing: &Listing<'_>, host: &Host) -> Self {
+    pub(super) fn of(listing: &Listing<'_>, host: &HostEntry) -> Self {
         let (is_audited, mut all) =
             (!host.audits.is_empty(), [host.is_established.into(); COLUMNS]);
         let is_real = listing.offer.evidence != Evidence::Simulated;

@@ -5,7 +5,7 @@ use gpumart_protocol::{
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::{Book, Demand, Hardware};
+use crate::{Book, Demand, HardwareSpec};
 
 /// Four RTX 4090s at 0.40 in Germany, for two more days, and a slice of an H100.
 fn book() -> Book {
@@ -20,7 +20,8 @@ fn book() -> Book {
 }
 
 fn finds(gpu: &str, text: &str) -> bool {
-    let (query, count) = Hardware { query: text, ..Hardware::default() }.read(false).unwrap();
+    let (query, count) =
+        HardwareSpec { query: text, ..HardwareSpec::default() }.read(false).unwrap();
     let (book, demand) = (book(), Demand { query, count, ..Demand::default() });
     let found = book.matches(&demand, 9, NOW);
     assert_eq!(found.is_empty(), book.explain(&demand, NOW).is_some(), "{text}");
@@ -128,7 +129,7 @@ fn an_order_sorts_by_each_field_in_turn() {
     for (order, first) in
         [("gpu_ram-", "RTX 4090"), ("country,dph", "H100 SXM"), ("num_gpus-", "RTX 4090")]
     {
-        order.parse::<Order>().unwrap().sort(&mut found, 1, NOW);
+        order.parse::<SortOrder>().unwrap().sort(&mut found, 1, NOW);
         assert_eq!(&*found[0].offer.gpu, first, "{order}");
     }
 }

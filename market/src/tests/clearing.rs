@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Book, Refusal};
+use crate::{Book, BookError};
 
 /// Each host has a card and a slice, which share its hardware.
 fn book(prices: &[&str]) -> Book {
@@ -22,7 +22,7 @@ fn round(book: &mut Book, after_s: u64) -> Vec<(u8, u8)> {
     let awards = book.clear(NOW + after_s);
     let seed = |of| (0..30).find(|seed| key(*seed) == of).unwrap();
     let pairs = awards.iter().map(|award| (seed(award.bidder), seed(award.host.0))).collect();
-    book.bids.tell(awards);
+    book.bids.record_awards(awards);
     pairs
 }
 
@@ -59,5 +59,5 @@ fn a_cancelled_bid_frees_its_host_and_cannot_be_replayed() {
     assert_eq!(round(book, 0), [(21, 1)]);
     book.bids.forget_expired(NOW + 599);
     let replayed = book.bids.insert(standing(20, 1, &[demand("")]), NOW + 599);
-    assert_eq!(replayed, Err(Refusal::Replayed { offered: 1, held: 2 }));
+    assert_eq!(replayed, Err(BookError::Replayed { offered: 1, held: 2 }));
 }

@@ -10,7 +10,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::*;
-use crate::{Award, Book, HostKey, Listing, host::Host, listing::OfferKind};
+use crate::{Award, Book, HostKey, Listing, host::HostEntry, listing::OfferKind};
 
 const PROVIDERS: u8 = 12;
 const VERIFIERS: [u8; 2] = [50, 51];
@@ -160,7 +160,7 @@ impl Dice {
 }
 
 /// The announcements that a book must hold, kept with no index.
-type Plain = BTreeMap<HostKey, Host>;
+type Plain = BTreeMap<HostKey, HostEntry>;
 
 fn host_of(listing: &Listing<'_>) -> HostKey {
     (listing.announcement.signer(), listing.host().name.clone())
@@ -243,7 +243,7 @@ fn play(seed: u64) -> (usize, usize) {
                 let announcement = dice.announcement(step, now);
                 book.insert(announcement.clone(), now).unwrap();
                 let name = (announcement.signer(), announcement.host.name.clone());
-                let mut host = Host::new(announcement);
+                let mut host = HostEntry::new(announcement);
                 host.kinds =
                     host.shapes().into_iter().map(|it| OfferKind::from(it).into()).collect();
                 host.set_verdicts(book.verdicts().on(&name));
@@ -275,7 +275,7 @@ fn play(seed: u64) -> (usize, usize) {
                 awards
                     .iter()
                     .for_each(|it| bids.get_mut(&it.bidder).unwrap().turn = Some(it.clone()));
-                book.bids.tell(awards);
+                book.bids.record_awards(awards);
             }
             _ => {
                 let (demand, most) = (dice.demand(), dice.pick(&[0, 1, 3, 10, usize::MAX]));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpumart_protocol::{Evidence, Finding, Level, PeerKey, Signed, Verdict};
 
 use super::{Flag, Standing, Verdicts};
-use crate::{Listing, compute_parts, host::Host};
+use crate::{Listing, compute_parts, host::HostEntry};
 
 #[derive(Debug)]
 pub(crate) struct VerdictCoverage {
@@ -18,7 +18,7 @@ pub(crate) struct VerdictCoverage {
 }
 
 impl VerdictCoverage {
-    pub(crate) fn of(verdict: &Signed<Verdict>, host: &Host) -> Self {
+    pub(crate) fn of(verdict: &Signed<Verdict>, host: &HostEntry) -> Self {
         Self {
             verifier: verdict.signer(),
             expires_at: verdict.expires_at,
@@ -33,7 +33,7 @@ impl Verdicts {
     /// Returns the standing of one of a host's listings, given the trusted verifiers.
     pub(crate) fn standing(
         &self,
-        (host, number): (&Host, usize),
+        (host, number): (&HostEntry, usize),
         trust: &[PeerKey],
         now: u64,
     ) -> Standing {
@@ -64,7 +64,7 @@ impl Verdicts {
 
 /// A verdict covers an offer only while the host lists no more of that shape than was audited at
 /// once. Otherwise one real card could be audited, and seven more listed beside it.
-fn coverage(host: &Host, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
+fn coverage(host: &HostEntry, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
     let offer = listing.offer;
     let is_alike = |finding: &&Finding| {
         (&finding.gpu, finding.slice.is_some()) == (&offer.gpu, offer.slice.is_some())

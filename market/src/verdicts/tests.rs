@@ -31,7 +31,7 @@ fn standings(book: &Book, now: u64) -> Vec<(Level, Option<Flag>)> {
     found.iter().map(|it| (it.standing.level, it.standing.flag)).collect()
 }
 
-fn file(book: &mut Book, by: u8, verdict: &Verdict) -> Result<(), Refusal> {
+fn file(book: &mut Book, by: u8, verdict: &Verdict) -> Result<(), BookError> {
     book.insert_verdict(sample::signed(by, verdict), NOW).map(drop)
 }
 
@@ -46,7 +46,7 @@ fn attested(provider: u8, chips: [u8; 2]) -> Verdict {
 fn only_a_trusted_verifier_raises_an_offer_and_only_until_its_verdict_expires() {
     let book = &mut book(&[(1, vec![h100s(2)])]);
     let verdict = Verdict { expires_at: NOW + 10, ..sample::verdict(1, 1) };
-    assert_eq!(file(book, 1, &verdict), Err(Refusal::OwnVerdict));
+    assert_eq!(file(book, 1, &verdict), Err(BookError::OwnVerdict));
     file(book, STRANGER, &verdict).unwrap();
     assert_eq!(standings(book, NOW), [(Level::Reported, None)]);
     file(book, TRUSTED, &verdict).unwrap();
@@ -116,7 +116,7 @@ fn a_failure_replaces_a_pass_which_cannot_be_replayed() {
     assert_eq!(standings(book, NOW), [(Level::Reported, Some(Flag::FailedAudit))]);
 
     assert_eq!(book.forget_verdicts(pass.expires_at - 1), []);
-    assert_eq!(file(book, TRUSTED, &pass), Err(Refusal::Replayed { offered: 1, held: 2 }));
+    assert_eq!(file(book, TRUSTED, &pass), Err(BookError::Replayed { offered: 1, held: 2 }));
     assert_eq!(book.forget_verdicts(NOW + 2 * Verdict::MAX_LIFETIME_S).len(), 1);
     assert_eq!((book.verdicts().bytes, book.verdicts().bytes_per_verifier.len()), (0, 0));
 }
@@ -141,7 +141,7 @@ fn one_verifier_cannot_fill_the_table_and_can_still_take_back_a_pass() {
     table.insert(sample::signed(TRUSTED, &sample::verdict(1, 1))).unwrap();
     table.bytes_per_verifier.insert(sample::identity(TRUSTED).key(), MAX_BYTES_PER_VERIFIER);
     let mut insert = |by, verdict| table.insert(sample::signed(by, &verdict)).map(drop);
-    assert_eq!(insert(TRUSTED, sample::verdict(2, 1)), Err(Refusal::TooManyVerdicts));
+    assert_eq!(insert(TRUSTED, sample::verdict(2, 1)), Err(BookError::TooManyVerdicts));
     assert_eq!(insert(STRANGER, sample::verdict(2, 1)), Ok(()));
     let failure = Some("x".repeat(400));
     assert_eq!(insert(TRUSTED, Verdict { failure, ..sample::verdict(1, 2) }), Ok(()));

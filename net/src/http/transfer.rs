@@ -20,7 +20,7 @@ const SLOWEST_BYTES_PER_S: u64 = 20 << 20;
 
 /// The part of a file that a body carries.
 #[derive(Debug, Clone, Copy)]
-pub struct Part {
+pub struct FileRange {
     /// Where it begins.
     pub offset: u64,
     /// The whole file's length.
@@ -29,9 +29,9 @@ pub struct Part {
     pub checked: bool,
 }
 
-impl Part {
+impl FileRange {
     /// How long to wait for the body's first bytes.
-    pub fn patience(self) -> Duration {
+    pub fn start_timeout(self) -> Duration {
         STALL_TIMEOUT + Duration::from_secs(self.offset / SLOWEST_BYTES_PER_S)
     }
 
@@ -83,7 +83,7 @@ impl Cursor {
 }
 
 /// Streams a part of a file as a body. `progress` is called with each position reached.
-pub fn send(file: File, part: Part, progress: impl Fn(u64) + Clone + Send + 'static) -> Body {
+pub fn send(file: File, part: FileRange, progress: impl Fn(u64) + Clone + Send + 'static) -> Body {
     let next = move |cursor: Option<Box<Cursor>>| {
         let progress = progress.clone();
         async move {
@@ -108,7 +108,7 @@ pub fn send(file: File, part: Part, progress: impl Fn(u64) + Clone + Send + 'sta
 pub async fn receive(
     body: Body,
     file: File,
-    part: Part,
+    part: FileRange,
     progress: impl Fn(u64),
 ) -> io::Result<B256> {
     let mismatch = |why: &str| io::Error::new(io::ErrorKind::InvalidData, why);
@@ -117,12 +117,12 @@ pub async fn receive(
     let mut writing = tokio::spawn(async { io::Result::Ok(cursor) });
     let (mut pieces, mut position) = (body.into_data_stream(), part.offset);
     let (mut chunk, mut hash) = (Vec::new(), Vec::new());
-    let mut patience = part.patience();
-    while let Some(piece) = timeout(patience, pieces.next()).await? {
+    let mut start_timeout = part.start_timeout();
+    while let Some(piece) = timeout(start_timeout, pieces.next()).await? {
         let piece = piece.map_err(io::Error::other)?;
         let (content, rest) =
             piece.split_at((part.end - position).min(piece.len() as u64) as usize);
-        (position, patience) = (position + content.len() as u64, STALL_TIMEOUT);
+        (position, start_timeout) = (position + content.len() as u64, STALL_TIMEOUT);
         chunk.extend_from_slice(content);
         hash.extend_from_slice(rest);
         if position - part.offset + hash.len() as u64 > part.body_bytes() {
@@ -159,9 +159,10 @@ mod tests {
     }
 
     async fn copy(source: &[u8], draft: &[u8], listed: u64) -> io::Result<Vec<u8>> {
-        let part = Part { offset: draft.len() as u64, end: source.len() as u64, checked: true };
+        let part =
+            FileRange { offset: draft.len() as u64, end: source.len() as u64, checked: true };
         let (body, mut copy, mut content) = (send(file(source), part, drop), file(draft), vec![]);
-        receive(body, copy.try_clone()?, Part { end: listed, ..part }, drop).await?;
+        receive(body, copy.try_clone()?, FileRange { end: listed, ..part }, drop).await?;
         copy.read_to_end(&mut content).map(|_| content)
     }
 

@@ -22,7 +22,7 @@ impl Lab {
         let (folder, mut network) =
             (tempfile::tempdir().unwrap(), Network::new(sample::network(), true));
         let home = Home::new(Some(folder.path().join("owner"))).unwrap();
-        let key = *network.owner.insert(Members::found(&home, &network.id).unwrap());
+        let key = *network.owner.insert(Members::create_owner(&home, &network.id).unwrap());
         Self { owner: Members::open(&home, &network.id, key).unwrap(), folder, network }
     }
 

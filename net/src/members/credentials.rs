@@ -58,7 +58,7 @@ pub(crate) fn open_member_key(
 
 impl Members {
     /// Makes the key of a new network's owner, in `home`.
-    pub fn found(home: &Home, network: &Label) -> anyhow::Result<PeerKey> {
+    pub fn create_owner(home: &Home, network: &Label) -> anyhow::Result<PeerKey> {
         let key = Secret::random();
         let owner = Identity::from_seed(key.bytes()).key();
         key.store(&folder(home, network, owner)?.join(OWNER_KEY))?;
@@ -90,7 +90,7 @@ impl Members {
         let Ok(owner) = self.owner_key() else {
             bail!(
                 "{}\n  ask its owner for an invitation, and run `gpumart network join FILE`",
-                self.stranger("this home is not a member")
+                self.not_a_member("this home is not a member")
             );
         };
         let issued_ms = now_ms();

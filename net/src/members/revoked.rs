@@ -63,7 +63,7 @@ impl Revoked {
     }
 
     fn is_news(&self, it: &Signed<Revocation>) -> bool {
-        it.signer() == self.owner && matters(it) && self.latest_ms(&it.name) < Some(it.issued_ms)
+        it.signer() == self.owner && is_live(it) && self.latest_ms(&it.name) < Some(it.issued_ms)
     }
 
     /// The revocation takes effect at once, even if writing it to disk fails.
@@ -71,7 +71,7 @@ impl Revoked {
         if !self.is_news(&revocation) {
             return Ok(());
         }
-        self.all.retain(|_, held| matters(held));
+        self.all.retain(|_, held| is_live(held));
         ensure!(
             self.all.len() < MAX_REVOKED || self.all.contains_key(&revocation.name),
             "a network has at most {MAX_REVOKED} revoked names in a year"
@@ -82,7 +82,7 @@ impl Revoked {
     }
 
     pub(crate) fn list(&self) -> impl Iterator<Item = &Signed<Revocation>> {
-        self.all.values().filter(|revocation| matters(revocation))
+        self.all.values().filter(|revocation| is_live(revocation))
     }
 
     /// A hash of the list. Peers with the same revocations get the same hash.
@@ -94,6 +94,6 @@ impl Revoked {
 }
 
 /// Whether a membership that it revokes could still be unexpired.
-fn matters(revocation: &Revocation) -> bool {
+fn is_live(revocation: &Revocation) -> bool {
     revocation.issued_ms / 1000 + Membership::MAX_LIFETIME_S >= now()
 }

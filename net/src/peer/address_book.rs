@@ -22,7 +22,7 @@ const MAX_ADDRESSES: usize = 8;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const BACKOFF: Backoff = Backoff::new(250, 60_000);
 /// Bootstrap nodes are retried sooner, since a partitioned network rejoins through them.
-const FIRST_NODES_BACKOFF: Backoff = Backoff::new(250, 2000);
+const BOOTSTRAP_BACKOFF: Backoff = Backoff::new(250, 2000);
 
 /// A node in the address book.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct KnownNode {
     pub(crate) failures: u8,
     /// Whether it is a bootstrap node, named by the network file or the user.
     #[serde(skip)]
-    pub(crate) is_first: bool,
+    pub(crate) is_bootstrap: bool,
     #[serde(skip)]
     pub(crate) is_connected: bool,
     /// Whether a daemon has chosen to stay connected to it.
@@ -44,9 +44,9 @@ pub struct KnownNode {
 }
 
 impl KnownNode {
-    fn new(contact: Contact, is_first: bool) -> Self {
+    fn new(contact: Contact, is_bootstrap: bool) -> Self {
         let (failures, is_connected, next_try) = Default::default();
-        Self { contact, failures, is_first, is_connected, is_kept: is_first, next_try }
+        Self { contact, failures, is_bootstrap, is_connected, is_kept: is_bootstrap, next_try }
     }
 }
 
@@ -70,7 +70,7 @@ pub struct AddressBook {
 
 impl AddressBook {
     pub(super) fn load(network: &Network, own: PeerId) -> Self {
-        let first = network.first_nodes().into_iter().filter(|node| node.peer != own);
+        let first = network.bootstrap_nodes().into_iter().filter(|node| node.peer != own);
         let entries = first.map(|node| KnownNode::new(node, true)).collect();
         let mut address_book =
             Self { network: network.clone(), own, entries, has_changed: false, asked_at: None };
@@ -90,7 +90,7 @@ impl AddressBook {
     /// The nodes, best first: the bootstrap nodes, then those that have failed least.
     pub(crate) fn nodes(&self) -> Vec<KnownNode> {
         let mut all = self.entries.clone();
-        all.sort_by_key(|it| if it.is_first { 0 } else { 1 + u16::from(it.failures) });
+        all.sort_by_key(|it| if it.is_bootstrap { 0 } else { 1 + u16::from(it.failures) });
         all
     }
 
@@ -126,11 +126,11 @@ impl AddressBook {
         let known = self.entries.iter().position(|entry| entry.contact.peer == peer);
         let worst = || {
             (0..self.entries.len())
-                .max_by_key(|at| (!self.entries[*at].is_first, self.entries[*at].failures))
+                .max_by_key(|at| (!self.entries[*at].is_bootstrap, self.entries[*at].failures))
         };
         if let Some(at) = known.or_else(|| worst().filter(|_| self.entries.len() >= MAX_NODES)) {
-            let KnownNode { contact, is_first, failures, .. } = &self.entries[at];
-            if *is_first
+            let KnownNode { contact, is_bootstrap, failures, .. } = &self.entries[at];
+            if *is_bootstrap
                 || *failures == 0
                 || (contact.peer, &contact.addresses) == (peer, &addresses)
             {
@@ -138,7 +138,7 @@ impl AddressBook {
             }
             self.entries.remove(at);
         }
-        let firsts = self.entries.iter().filter(|entry| entry.is_first).count();
+        let firsts = self.entries.iter().filter(|entry| entry.is_bootstrap).count();
         let at = rand::random_range(firsts..=self.entries.len());
         self.entries.insert(at, KnownNode::new(Contact { peer, addresses }, false));
         self.has_changed = true;
@@ -147,7 +147,8 @@ impl AddressBook {
 
     pub(super) fn note_connected(&mut self, peer: PeerId, is_connected: bool) {
         let Some(entry) = self.get_mut(peer) else { return };
-        let is_mended = is_connected && std::mem::take(&mut entry.failures) > 0 && !entry.is_first;
+        let is_mended =
+            is_connected && std::mem::take(&mut entry.failures) > 0 && !entry.is_bootstrap;
         entry.is_connected = is_connected;
         // Always pause, so that a node that disconnects at once is not redialed in a tight loop.
         entry.next_try = Some(Instant::now() + BACKOFF.pause(0));
@@ -156,10 +157,10 @@ impl AddressBook {
 
     pub(crate) fn note_failure(&mut self, peer: PeerId) {
         let Some(entry) = self.get_mut(peer).filter(|entry| !entry.is_connected) else { return };
-        let pause =
-            if entry.is_first { FIRST_NODES_BACKOFF } else { BACKOFF }.pause(entry.failures.into());
-        (entry.next_try, entry.is_kept) = (Some(Instant::now() + pause), entry.is_first);
-        let is_news = !entry.is_first && entry.failures < 8;
+        let pause = if entry.is_bootstrap { BOOTSTRAP_BACKOFF } else { BACKOFF }
+            .pause(entry.failures.into());
+        (entry.next_try, entry.is_kept) = (Some(Instant::now() + pause), entry.is_bootstrap);
+        let is_news = !entry.is_bootstrap && entry.failures < 8;
         entry.failures = entry.failures.saturating_add(1);
         self.has_changed |= is_news;
     }
@@ -168,7 +169,7 @@ impl AddressBook {
     pub(super) fn due(&mut self, wanted: usize) -> Vec<Contact> {
         let now = Instant::now();
         let is_due = |entry: &KnownNode| entry.next_try.is_none_or(|at| at <= now);
-        let is_hopeful = |it: &&KnownNode| it.is_kept && (it.failures == 0 || !it.is_first);
+        let is_hopeful = |it: &&KnownNode| it.is_kept && (it.failures == 0 || !it.is_bootstrap);
         let lacking = wanted.saturating_sub(self.entries.iter().filter(is_hopeful).count());
         let mut spare =
             Vec::from_iter(self.entries.iter_mut().filter(|it| !it.is_kept && is_due(it)));
@@ -186,7 +187,7 @@ impl AddressBook {
     pub(crate) fn save(&mut self) {
         let has_changed = std::mem::take(&mut self.has_changed);
         let Some(path) = self.network.address_book.as_ref().filter(|_| has_changed) else { return };
-        let nodes = self.entries.iter().filter(|entry| !entry.is_first).cloned().collect();
+        let nodes = self.entries.iter().filter(|entry| !entry.is_bootstrap).cloned().collect();
         let draft = path.with_extension(self.own.to_string());
         let written = serde_json::to_vec(&SavedNodes { version: VERSION, nodes })
             .map_err(Into::into)
@@ -217,7 +218,7 @@ mod tests {
     fn nodes_are_remembered_and_hearsay_replaces_only_what_has_failed() {
         let (folder, own) = (tempfile::tempdir().unwrap(), PeerId::random());
         let mut network = Network::new(Label::lossy("lab"), true);
-        network.enter(&Home::new(Some(folder.path().into())).unwrap()).unwrap();
+        network.attach_home(&Home::new(Some(folder.path().into())).unwrap()).unwrap();
         let mut address_book = AddressBook::load(&network, own);
         assert!(address_book.learn(node("192.0.2.1")).is_none());
         let all = Vec::from_iter((0..MAX_NODES).map(|_| node("127.0.0.1")));

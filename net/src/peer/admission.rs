@@ -30,9 +30,9 @@ const CREDENTIAL: u8 = 0;
 const REFUSAL: u8 = 1;
 const MAX_BYTES: usize = 2048;
 /// How long to keep a connection open so that the peer can read our refusal.
-const FAREWELL: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(2);
 /// How long an admitted peer is remembered before the swarm reports its connection.
-const SETTLING: Duration = Duration::from_secs(30);
+const ADMIT_GRACE: Duration = Duration::from_secs(30);
 
 /// The members at the other ends of a peer's connections.
 pub(crate) struct Admitted {
@@ -56,29 +56,30 @@ impl Admitted {
 
     pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), ApiError> {
         let member =
-            self.member(peer).ok_or_else(|| self.members.stranger("it is not a member"))?;
+            self.member(peer).ok_or_else(|| self.members.not_a_member("it is not a member"))?;
         self.members.check(&member, right)
     }
 
     /// Forgets disconnected peers, and returns the connected ones whose membership has ended.
     pub(super) fn lapsed(&self, is_connected: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
         let mut peers = self.peers();
-        peers.retain(|peer, (_, since)| is_connected(peer) || since.elapsed() < SETTLING);
+        peers.retain(|peer, (_, since)| is_connected(peer) || since.elapsed() < ADMIT_GRACE);
         let has_lapsed = |member| self.members.check(member, Right::Read).is_err();
         let lapsed = peers.iter().filter(|(peer, it)| is_connected(peer) && has_lapsed(&it.0));
         lapsed.map(|(peer, _)| *peer).collect()
     }
 
     /// The dialer speaks first, so a stranger learns no member's name by connecting.
-    pub(super) async fn greet(
+    pub(super) async fn handshake(
         self: Arc<Self>,
         (peer, mut muxer): (PeerId, StreamMuxerBox),
         end: ConnectedPoint,
     ) -> io::Result<(PeerId, StreamMuxerBox)> {
-        let leads = matches!(end, ConnectedPoint::Dialer { role_override: Endpoint::Dialer, .. });
+        let is_dialer =
+            matches!(end, ConnectedPoint::Dialer { role_override: Endpoint::Dialer, .. });
         let mut stream = poll_fn(|context| {
             let _ = muxer.poll_unpin(context)?;
-            match leads {
+            match is_dialer {
                 true => muxer.poll_outbound_unpin(context),
                 false => muxer.poll_inbound_unpin(context),
             }
@@ -93,7 +94,7 @@ impl Admitted {
         });
         let member = tokio::select! {
             biased;
-            member = self.exchange(peer, &mut stream, leads) => member?,
+            member = self.exchange(peer, &mut stream, is_dialer) => member?,
             error = carry => return Err(error),
         };
         self.peers().insert(peer, (member, Instant::now()));
@@ -104,11 +105,11 @@ impl Admitted {
         &self,
         peer: PeerId,
         stream: &mut SubstreamBox,
-        leads: bool,
+        is_dialer: bool,
     ) -> io::Result<Member> {
         let ours = self.members.credential(Some(self.own_key), u64::MAX);
         let ours = ours.map_err(|error| Refused::of_us(&error))?;
-        if leads {
+        if is_dialer {
             send(stream, CREDENTIAL, ours.bytes()).await?;
         }
         let (kind, shown) = receive(stream).await?;
@@ -116,14 +117,14 @@ impl Admitted {
             return Err(Refused::decode(&shown).into());
         }
         let key = peer.to_string().parse().map_err(io::Error::other)?;
-        match (self.members.admit(&shown, Some(key)), leads) {
+        match (self.members.admit(&shown, Some(key)), is_dialer) {
             (Ok(member), true) => Ok(member),
             (Ok(member), false) => send(stream, CREDENTIAL, ours.bytes()).await.map(|()| member),
             (Err(why), true) => Err(Refused::of_server(&why).into()),
             (Err(why), false) => {
                 let refused = Refused::of_them(&why);
                 send(stream, REFUSAL, &refused.encode()).await?;
-                let _ = timeout(FAREWELL, stream.read(&mut [0])).await;
+                let _ = timeout(LINGER, stream.read(&mut [0])).await;
                 Err(refused.into())
             }
         }

@@ -26,7 +26,7 @@ use libp2p::{
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Role, Topic, gate::Gate, observed_addrs::ObservedAddrs, streams::Streams};
+use super::{Role, Topic, ip_limit::IpLimit, observed_addrs::ObservedAddrs, streams::HttpStreams};
 use crate::network::Network;
 
 const MAX_INBOUND_CONNECTIONS: u32 = 1024;
@@ -46,7 +46,7 @@ const MAX_CIRCUIT_BYTES: u64 = 1 << 40;
 pub(super) struct Behaviour {
     // These two come first, so that the others never see a connection that is refused.
     limits: connection_limits::Behaviour,
-    gate: Gate,
+    ip_limit: IpLimit,
     pub(super) gossip: gossipsub::Behaviour,
     identify: ObservedAddrs,
     ping: ping::Behaviour,
@@ -56,7 +56,7 @@ pub(super) struct Behaviour {
     punching: dcutr::Behaviour,
     dial_back: Toggle<autonat::server::Behaviour>,
     reachability: Toggle<autonat::client::Behaviour>,
-    pub(super) streams: Streams,
+    pub(super) streams: HttpStreams,
 }
 
 pub(super) fn topic_name(network: &Network, topic: Topic) -> IdentTopic {
@@ -93,7 +93,7 @@ impl Behaviour {
         });
         Ok(Self {
             limits: connection_limits::Behaviour::new(limits),
-            gate: Gate::default(),
+            ip_limit: IpLimit::default(),
             gossip: gossip(network, is_node, copies)?,
             identify: identify::Behaviour::new(identify).into(),
             ping: ping::Behaviour::default(),
@@ -103,7 +103,7 @@ impl Behaviour {
             punching: dcutr::Behaviour::new(id),
             dial_back: is_node.then(autonat::server::Behaviour::default).into(),
             reachability: reachability.into(),
-            streams: Streams::new(inbound),
+            streams: HttpStreams::new(inbound),
         })
     }
 }
@@ -151,7 +151,7 @@ fn scoring(topics: &[IdentTopic]) -> PeerScoreParams {
     };
     PeerScoreParams {
         topics: topics.iter().map(|name| (name.hash(), topic.clone())).collect(),
-        // A cluster's providers share an address, and `Gate` already limits each address.
+        // A cluster's providers share an address, and `IpLimit` already limits each address.
         ip_colocation_factor_weight: 0.0,
         // In a flood, honest peers drop messages that they have promised too.
         behaviour_penalty_threshold: 10.0,

@@ -21,11 +21,11 @@ const PROOF_TIMEOUT: Duration = Duration::from_millis(1500);
 /// On TCP, a new stream waits behind all that the others are sending.
 const TCP_PROOF_TIMEOUT: Duration = Duration::from_secs(10);
 
-struct Link {
+struct Connection {
     id: ConnectionId,
     made: Instant,
     is_relayed: bool,
-    patience: Duration,
+    timeout: Duration,
     /// The address that we dialed, if we dialed the peer directly.
     dialed: Option<Multiaddr>,
     /// Our IP address, as that peer observes it.
@@ -33,7 +33,7 @@ struct Link {
     proof: Option<(Instant, oneshot::Receiver<anyhow::Result<Stream>>)>,
 }
 
-impl Link {
+impl Connection {
     fn is_in_doubt(&mut self) -> bool {
         self.proof.take_if(|(_, stream)| !matches!(stream.try_recv(), Err(TryRecvError::Empty)));
         self.proof.is_some()
@@ -42,7 +42,7 @@ impl Link {
 
 /// Each peer's connections, oldest first.
 #[derive(Default)]
-pub(super) struct Links(HashMap<PeerId, Vec<Link>>);
+pub(super) struct Links(HashMap<PeerId, Vec<Connection>>);
 
 impl Links {
     /// Records a connection, and returns the older ones that must be tested with a stream.
@@ -56,7 +56,7 @@ impl Links {
             (self.0.entry(peer).or_default(), Instant::now(), end.is_relayed());
         // Skip relayed ones: they can be busy for longer, and close with the relay's connection.
         let older = links.iter_mut().filter(|it| !it.is_relayed && it.proof.is_none());
-        let ask = |link: &mut Link| {
+        let ask = |link: &mut Connection| {
             let (reply, stream) = oneshot::channel();
             link.proof = Some((made, stream));
             (link.id, reply)
@@ -65,8 +65,16 @@ impl Links {
         let dialed =
             (end.is_dialer() && !is_relayed).then(|| bare(end.get_remote_address().clone()));
         let is_quic = end.get_remote_address().iter().any(|part| part == Protocol::QuicV1);
-        let patience = if is_quic { PROOF_TIMEOUT } else { TCP_PROOF_TIMEOUT };
-        links.push(Link { id, made, is_relayed, patience, dialed, seen_at: None, proof: None });
+        let timeout = if is_quic { PROOF_TIMEOUT } else { TCP_PROOF_TIMEOUT };
+        links.push(Connection {
+            id,
+            made,
+            is_relayed,
+            timeout,
+            dialed,
+            seen_at: None,
+            proof: None,
+        });
         proofs
     }
 
@@ -80,9 +88,9 @@ impl Links {
 
     /// The connections that did not open their test stream in time.
     pub(super) fn dead(&mut self) -> Vec<ConnectionId> {
-        let is_late = |link: &mut Link| {
+        let is_late = |link: &mut Connection| {
             link.is_in_doubt()
-                && link.proof.as_ref().is_some_and(|it| it.0.elapsed() > link.patience)
+                && link.proof.as_ref().is_some_and(|it| it.0.elapsed() > link.timeout)
         };
         self.0.values_mut().flatten().filter_map(|link| is_late(link).then_some(link.id)).collect()
     }

@@ -23,33 +23,33 @@ const MAX_CANDIDATES: usize = 256;
 
 pub(super) struct ObservedAddrs {
     identify: Behaviour,
-    witnesses: Witnesses,
+    observers: Observers,
 }
 
 #[derive(Default)]
-struct Witnesses {
+struct Observers {
     dialed: HashSet<ConnectionId>,
     /// Whether we dialed the peer of the last identify event. Its candidates come right after that.
-    is_believed: bool,
+    is_trusted: bool,
     candidates: HashSet<Multiaddr>,
 }
 
-impl Witnesses {
-    fn hear(&mut self, connection: ConnectionId) {
-        self.is_believed = self.dialed.contains(&connection);
+impl Observers {
+    fn on_identified(&mut self, connection: ConnectionId) {
+        self.is_trusted = self.dialed.contains(&connection);
     }
 
     fn admits(&mut self, address: &Multiaddr) -> bool {
-        if self.is_believed && self.candidates.len() < MAX_CANDIDATES {
+        if self.is_trusted && self.candidates.len() < MAX_CANDIDATES {
             self.candidates.insert(address.clone());
         }
-        self.is_believed && self.candidates.contains(address)
+        self.is_trusted && self.candidates.contains(address)
     }
 }
 
 impl From<Behaviour> for ObservedAddrs {
     fn from(identify: Behaviour) -> Self {
-        Self { identify, witnesses: Witnesses::default() }
+        Self { identify, observers: Observers::default() }
     }
 }
 
@@ -79,7 +79,7 @@ impl NetworkBehaviour for ObservedAddrs {
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
-        let dialed = &mut self.witnesses.dialed;
+        let dialed = &mut self.observers.dialed;
         match event {
             FromSwarm::ConnectionEstablished(new) if new.endpoint.is_dialer() => {
                 dialed.insert(new.connection_id)
@@ -104,9 +104,9 @@ impl NetworkBehaviour for ObservedAddrs {
             let action = ready!(self.identify.poll(context));
             match &action {
                 ToSwarm::GenerateEvent(Event::Received { connection_id, .. }) => {
-                    self.witnesses.hear(*connection_id);
+                    self.observers.on_identified(*connection_id);
                 }
-                ToSwarm::NewExternalAddrCandidate(at) if !self.witnesses.admits(at) => continue,
+                ToSwarm::NewExternalAddrCandidate(at) if !self.observers.admits(at) => continue,
                 _ => {}
             }
             return Poll::Ready(action);
@@ -120,13 +120,13 @@ mod tests {
 
     #[test]
     fn a_caller_is_not_believed_and_a_node_only_so_often() {
-        let (mut witnesses, [node, caller]) =
-            (Witnesses::default(), [1, 2].map(ConnectionId::new_unchecked));
-        witnesses.dialed.insert(node);
+        let (mut observers, [node, caller]) =
+            (Observers::default(), [1, 2].map(ConnectionId::new_unchecked));
+        observers.dialed.insert(node);
         let mut admitted = |connection| {
-            witnesses.hear(connection);
+            observers.on_identified(connection);
             let seen = (0..1000).map(|port| format!("/ip4/192.0.2.1/tcp/{port}").parse().unwrap());
-            seen.filter(|address| witnesses.admits(address)).count()
+            seen.filter(|address| observers.admits(address)).count()
         };
         assert_eq!([caller, node, node, caller].map(&mut admitted), [0, 256, 256, 0]);
     }

@@ -63,7 +63,7 @@ struct Relay {
 }
 
 #[derive(Default)]
-pub(super) struct Reacher {
+pub(super) struct ReachTracker {
     pub(super) reach: watch::Sender<Reach>,
     /// The addresses that have been proposed to AutoNAT and for hole punching.
     candidates: BTreeSet<Multiaddr>,
@@ -73,7 +73,7 @@ pub(super) struct Reacher {
     doubted_at: Option<Instant>,
 }
 
-impl Reacher {
+impl ReachTracker {
     /// Recomputes [`Reach`] after a change in our sockets, our observed addresses or the relays.
     pub(super) fn update(&mut self, swarm: &mut Swarm<Behaviour>, links: &Links, role: Role) {
         let mut listening = Vec::from_iter(swarm.listeners().filter(|it| !is_relayed(it)).cloned());

@@ -66,7 +66,7 @@ impl Refused {
 }
 
 /// Whether a request failed because this home is not, or no longer, a member of its network.
-pub fn is_shut_out(error: &anyhow::Error) -> bool {
+pub fn is_not_admitted(error: &anyhow::Error) -> bool {
     let codes = ["not_a_member", "membership_expired", REVOKED];
     error.downcast_ref().is_some_and(|it: &Refused| it.is_of_us)
         || error.downcast_ref().is_some_and(|it: &ApiError| codes.contains(&&*it.code))
@@ -94,7 +94,7 @@ mod tests {
     fn effects(refused: Refused) -> (bool, bool) {
         let wrapped = io::Error::other(format!("upgrade: {} (at last)", io::Error::from(refused)));
         let error = Refused::behind(&wrapped).unwrap().into_error().context("node");
-        (is_shut_out(&error), error.is::<ApiError>())
+        (is_not_admitted(&error), error.is::<ApiError>())
     }
 
     #[test]
@@ -108,7 +108,7 @@ mod tests {
             }
         }
         assert_eq!(effects(Refused::decode(b"\xff")), (true, false));
-        assert!(!is_shut_out(&anyhow::anyhow!("nothing answers at /dns/membership.example")));
+        assert!(!is_not_admitted(&anyhow::anyhow!("nothing answers at /dns/membership.example")));
     }
 
     #[test]

@@ -29,14 +29,14 @@ const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
 
 pub(super) type Reply = oneshot::Sender<anyhow::Result<Stream>>;
 
-pub(super) struct Streams {
+pub(super) struct HttpStreams {
     inbound: mpsc::Sender<(PeerId, Stream)>,
     /// Requests for streams to peers that are being dialed.
     waiting: HashMap<PeerId, Vec<Reply>>,
     actions: VecDeque<ToSwarm<Infallible, Reply>>,
 }
 
-impl Streams {
+impl HttpStreams {
     pub(super) fn new(inbound: mpsc::Sender<(PeerId, Stream)>) -> Self {
         Self { inbound, waiting: HashMap::new(), actions: VecDeque::new() }
     }
@@ -62,7 +62,7 @@ impl Streams {
     }
 }
 
-impl NetworkBehaviour for Streams {
+impl NetworkBehaviour for HttpStreams {
     type ConnectionHandler = Handler;
     type ToSwarm = Infallible;
 

@@ -19,7 +19,7 @@ use super::{
     Gossip, PeerEvent, Role, Shared, Topic,
     behaviour::{Behaviour, BehaviourEvent, routing_protocol, topic_name},
     links::Links,
-    reach::Reacher,
+    reach::ReachTracker,
     slots::Slots,
     streams::{Reply, refusal},
     transport,
@@ -33,7 +33,7 @@ use crate::{
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const UPKEEP_EVERY: Duration = Duration::from_millis(250);
 /// How long a connected node may take to send its subscriptions.
-const SUBSCRIPTION_PATIENCE: Duration = Duration::from_secs(2);
+const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long an unneeded connection stays open, so that the Kademlia query that made it can finish.
 const SPARE_CONNECTION_TIME: Duration = Duration::from_secs(30);
 const MAX_WAITING_PER_PEER: usize = 512;
@@ -41,8 +41,8 @@ const MAX_WAITING_PER_PEER: usize = 512;
 pub(super) enum SwarmCommand {
     Open(Contact, Reply),
     Publish(Topic, Vec<u8>),
-    Judge(Vec<(MessageId, PeerId, MessageAcceptance)>),
-    HangUp(PeerId),
+    Validated(Vec<(MessageId, PeerId, MessageAcceptance)>),
+    Disconnect(PeerId),
     Doubt,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct SwarmTask {
     /// In the order of [`Topic::ALL`].
     topics: [IdentTopic; Topic::ALL.len()],
     links: Links,
-    pub(super) reacher: Reacher,
+    pub(super) tracker: ReachTracker,
     resolving: JoinSet<Contact>,
     waiting: Slots<MAX_WAITING_PER_PEER>,
     events: mpsc::Sender<PeerEvent>,
@@ -85,12 +85,12 @@ impl SwarmTask {
         )?;
         let mut swarm = Swarm::new(transport, behaviour, shared.id, config);
         // A node behind a cloud's NAT learns its public address from the network file.
-        let own = network.first_nodes().into_iter().filter(|node| node.peer == shared.id);
+        let own = network.bootstrap_nodes().into_iter().filter(|node| node.peer == shared.id);
         own.flat_map(|node| node.addresses).for_each(|address| swarm.add_external_address(address));
 
         let topics = Topic::ALL.map(|topic| topic_name(network, topic));
-        let (links, reacher, resolving, waiting) = Default::default();
-        Ok(Self { swarm, role, shared, topics, links, reacher, resolving, waiting, events })
+        let (links, tracker, resolving, waiting) = Default::default();
+        Ok(Self { swarm, role, shared, topics, links, tracker, resolving, waiting, events })
     }
 
     fn topic(&self, hash: &TopicHash) -> Option<Topic> {
@@ -123,7 +123,7 @@ impl SwarmTask {
                     Some(command) => self.on_command(command),
                     None => return,
                 },
-                _ = upkeep.tick() => self.keep_up(),
+                _ = upkeep.tick() => self.on_tick(),
                 // The dial fails, harmlessly, if the node is already being dialed.
                 Some(Ok(node)) = self.resolving.join_next() => drop(self.swarm.dial(node.dial())),
                 event = self.swarm.select_next_some() => self.on_event(event),
@@ -131,7 +131,7 @@ impl SwarmTask {
         }
     }
 
-    fn keep_up(&mut self) {
+    fn on_tick(&mut self) {
         self.links.dead().into_iter().for_each(|id| _ = self.swarm.close_connection(id));
         if let Some(admitted) = &self.shared.admitted {
             let lapsed = admitted.lapsed(|peer| self.swarm.is_connected(peer));
@@ -159,7 +159,7 @@ impl SwarmTask {
             let Some(age) = self.links.age(peer) else { continue };
             // gossipsub sends its subscriptions only on a peer's first connection. A node that
             // still held a dead one of ours never sends them, so disconnect and dial it again.
-            let is_deaf = age >= SUBSCRIPTION_PATIENCE && !subscribed.contains(&peer);
+            let is_deaf = age >= SUBSCRIBE_TIMEOUT && !subscribed.contains(&peer);
             let is_spare = age >= SPARE_CONNECTION_TIME
                 && !meshed.contains(&peer)
                 && self.links.dialed(peer).is_some();
@@ -171,13 +171,13 @@ impl SwarmTask {
         }
         drop(address_book);
         if self.role == Role::Provider && !self.shared.network.loopback_only {
-            self.reacher.keep_relays(&mut self.swarm, &self.links, &kept);
+            self.tracker.keep_relays(&mut self.swarm, &self.links, &kept);
         }
         self.shared.neighbours.send_replace(subscribed);
     }
 
     fn update_reach(&mut self) {
-        self.reacher.update(&mut self.swarm, &self.links, self.role);
+        self.tracker.update(&mut self.swarm, &self.links, self.role);
     }
 
     fn on_command(&mut self, command: SwarmCommand) {
@@ -196,14 +196,14 @@ impl SwarmTask {
                     tracing::debug!("a message was not gossiped: {error}");
                 }
             }
-            SwarmCommand::Judge(verdicts) => {
+            SwarmCommand::Validated(verdicts) => {
                 let gossip = &mut self.swarm.behaviour_mut().gossip;
                 for (id, source, verdict) in verdicts {
                     gossip.report_message_validation_result(&id, &source, verdict);
                 }
             }
-            SwarmCommand::HangUp(peer) => drop(self.swarm.disconnect_peer_id(peer)),
-            SwarmCommand::Doubt => self.reacher.doubt(),
+            SwarmCommand::Disconnect(peer) => drop(self.swarm.disconnect_peer_id(peer)),
+            SwarmCommand::Doubt => self.tracker.doubt(),
         }
     }
 
@@ -221,9 +221,9 @@ impl SwarmTask {
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.update_reach()
             }
-            SwarmEvent::ListenerClosed { listener_id, .. } => self.reacher.note_closed(listener_id),
+            SwarmEvent::ListenerClosed { listener_id, .. } => self.tracker.note_closed(listener_id),
             SwarmEvent::ExternalAddrConfirmed { address } => {
-                self.reacher.note_confirmed(bare(address))
+                self.tracker.note_confirmed(bare(address))
             }
             SwarmEvent::ConnectionEstablished { peer_id, connection_id, endpoint, .. } => {
                 for (older, proof) in self.links.add(peer_id, connection_id, &endpoint) {
@@ -238,7 +238,7 @@ impl SwarmTask {
             SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
                 let mut address_book = self.shared.address_book();
                 let is_news =
-                    address_book.get(peer).is_some_and(|it| it.is_first && it.failures == 0);
+                    address_book.get(peer).is_some_and(|it| it.is_bootstrap && it.failures == 0);
                 match error {
                     DialError::WrongPeerId { obtained, address } if is_news => {
                         let address = bare(address);
@@ -278,7 +278,7 @@ impl SwarmTask {
                 if self.role.is_node()
                     && info.protocols.contains(&routing_protocol(&self.shared.network))
                 {
-                    self.meet(Contact { peer: peer_id, addresses: info.listen_addrs });
+                    self.add_route(Contact { peer: peer_id, addresses: info.listen_addrs });
                 }
             }
             BehaviourEvent::Routing(kad::Event::RoutingUpdated { peer, addresses, .. }) => {
@@ -288,7 +288,7 @@ impl SwarmTask {
                 relay_peer_id,
                 ..
             }) => {
-                self.reacher.note_accepted(relay_peer_id);
+                self.tracker.note_accepted(relay_peer_id);
             }
             BehaviourEvent::Punching(punch) => match punch.result {
                 Ok(_) => tracing::debug!("punched a hole to {}", punch.remote_peer_id),
@@ -300,7 +300,7 @@ impl SwarmTask {
     }
 
     /// Tells Kademlia a node's addresses. It does not know where a node that dialed us listens.
-    fn meet(&mut self, mut node: Contact) {
+    fn add_route(&mut self, mut node: Contact) {
         node.addresses.extend(self.links.dialed(node.peer).cloned());
         let peer = node.peer;
         self.learn(node);

@@ -67,20 +67,20 @@ pub(super) fn build(
 
     let both = streams.or_transport(quic).map(|either, _| either.into_inner()).boxed();
     let both = match admitted {
-        Some(admitted) => both.and_then(move |link, end| admitted.greet(link, end)).boxed(),
+        Some(admitted) => both.and_then(move |link, end| admitted.handshake(link, end)).boxed(),
         None => both,
     };
     let inner = TransportTimeout::new(both, DIAL_TIMEOUT).boxed();
-    Ok(Fence { inner, network: network.clone() }.boxed())
+    Ok(DialFilter { inner, network: network.clone() }.boxed())
 }
 
 /// Filters every dial, since Kademlia, AutoNAT and hole punching dial addresses that peers supply.
-struct Fence {
+struct DialFilter {
     inner: Connections,
     network: Network,
 }
 
-impl Transport for Fence {
+impl Transport for DialFilter {
     type Output = <Connections as Transport>::Output;
     type Error = io::Error;
     type ListenerUpgrade = <Connections as Transport>::ListenerUpgrade;

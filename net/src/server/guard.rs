@@ -50,7 +50,7 @@ pub(super) async fn check(
         request.extensions_mut().insert(member);
     }
     let member = request.extensions().get::<Member>().ok_or_else(|| {
-        members.stranger("a request needs `Gpumart-Member`: see `gpumart network token`")
+        members.not_a_member("a request needs `Gpumart-Member`: see `gpumart network token`")
     })?;
     members.check(member, right)?;
     Ok(next.run(request).await)

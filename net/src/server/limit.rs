@@ -19,9 +19,9 @@ const BURST_S: NonZeroU32 = NonZeroU32::new(5).unwrap();
 const MAX_IDLE: usize = 4096;
 
 /// A rate limiter, keyed by client address.
-pub struct Limit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
+pub struct RateLimit(DefaultKeyedRateLimiter<IpAddr>, NonZeroU32);
 
-impl Limit {
+impl RateLimit {
     /// Allows each address `per_second` requests a second.
     pub fn new(per_second: NonZeroU32) -> Arc<Self> {
         let quota = Quota::per_second(per_second).allow_burst(per_second.saturating_mul(BURST_S));
@@ -37,7 +37,7 @@ impl Limit {
 }
 
 /// Applies the limit, except to forwarded calls: a lease's payments must never be held up.
-pub async fn check(State(limit): State<Arc<Limit>>, request: Request, next: Next) -> Response {
+pub async fn check(State(limit): State<Arc<RateLimit>>, request: Request, next: Next) -> Response {
     let is_forwarded =
         request.uri().path().strip_prefix("/v1/providers/").is_some_and(|it| it.contains('/'));
     let origin = request.extensions().get().and_then(Origin::origin).filter(|_| !is_forwarded);

@@ -17,7 +17,7 @@ use gpumart_protocol::{Audience, PeerKey};
 use tokio::net::TcpListener;
 use url::Url;
 
-use super::{accepted, known, serve};
+use super::{accepted, extensions_of, serve};
 use crate::{http::BASE_URL, members::Members, network::Network, subnet::subnet};
 
 /// Where a request on a TCP port comes from.
@@ -37,11 +37,12 @@ impl Origin {
 
     /// Trusts `X-Forwarded-For` only from loopback, and only its last entry, which the proxy added.
     fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
-        let told = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
-        let address = told.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
+        let header =
+            headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
+        let address = header.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
         Self {
             address: address.unwrap_or(self.address),
-            is_local: self.is_local && told.is_none() && !is_expected,
+            is_local: self.is_local && header.is_none() && !is_expected,
         }
     }
 }
@@ -115,15 +116,16 @@ impl Listener {
                 .extensions()
                 .get()
                 .map(|it: &Origin| it.behind_proxy(request.headers(), public.is_some()));
-            request.extensions_mut().extend(known(client));
+            request.extensions_mut().extend(extensions_of(client));
             request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
             std::future::ready(request)
         }));
         let connections = connections.map(|io| {
             let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
-            let mut facts =
-                known(address.map(|address| Origin { address, is_local: address.is_loopback() }));
-            facts.extend(known(self.audience));
+            let mut facts = extensions_of(
+                address.map(|address| Origin { address, is_local: address.is_loopback() }),
+            );
+            facts.extend(extensions_of(self.audience));
             (io, facts)
         });
         serve(Box::pin(connections), router, self.members, true).await;

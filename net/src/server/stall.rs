@@ -12,22 +12,22 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use crate::http::Pass;
+use crate::http::ConnPriority;
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// This is long because a user may leave a lease's output in a pager overnight.
-const PATIENT_STALL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const LONG_STALL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct StallTimeout<T> {
     io: T,
-    pass: Pass,
+    priority: ConnPriority,
     /// Runs while a write makes no progress.
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
 impl<T> StallTimeout<T> {
-    pub(super) fn new(io: T, pass: Pass) -> Self {
-        Self { io, pass, deadline: None }
+    pub(super) fn new(io: T, priority: ConnPriority) -> Self {
+        Self { io, priority, deadline: None }
     }
 
     fn watch<R>(
@@ -39,7 +39,7 @@ impl<T> StallTimeout<T> {
             self.deadline = None;
             return polled;
         }
-        let limit = if self.pass.is_patient() { PATIENT_STALL_TIMEOUT } else { STALL_TIMEOUT };
+        let limit = if self.priority.allows_stall() { LONG_STALL_TIMEOUT } else { STALL_TIMEOUT };
         ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(context));
         Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "the caller has stopped reading")))
     }
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     /// Returns the seconds spent writing to a reader that pauses, and whether the write succeeded.
-    async fn write(pass: Pass, pause_s: u64) -> (u64, bool) {
+    async fn write(priority: ConnPriority, pause_s: u64) -> (u64, bool) {
         let ((ours, mut theirs), began) = (duplex(8), Instant::now());
         tokio::spawn(async move {
             loop {
@@ -94,16 +94,16 @@ mod tests {
                 let _ = theirs.read(&mut [0; 8]).await;
             }
         });
-        let written = StallTimeout::new(ours, pass).write_all(&[0; 32]).await;
+        let written = StallTimeout::new(ours, priority).write_all(&[0; 32]).await;
         (began.elapsed().as_secs(), written.is_ok())
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_reader_is_served_and_only_a_paid_one_may_stop() {
-        assert_eq!(write(Pass::default(), 50).await, (150, true));
-        assert_eq!(write(Pass::default(), 3600).await, (60, false));
-        let paid = Pass::default();
-        paid.grant();
+        assert_eq!(write(ConnPriority::default(), 50).await, (150, true));
+        assert_eq!(write(ConnPriority::default(), 3600).await, (60, false));
+        let paid = ConnPriority::default();
+        paid.mark_paid();
         assert_eq!(write(paid.clone(), 3600).await, (3 * 3600, true));
         assert_eq!(write(paid, 100_000).await, (24 * 3600, false));
     }

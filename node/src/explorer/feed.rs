@@ -25,7 +25,7 @@ use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
 
-use super::{Explorer, figures::Nothing};
+use super::{Explorer, figures::NoParams};
 use crate::{
     api::{Answer, page_size},
     feed::TradeView,
@@ -83,7 +83,7 @@ pub(super) async fn trades(
 pub(super) async fn events(
     State(explorer): State<Arc<Explorer>>,
     client: Option<Extension<Origin>>,
-    _: Params<Nothing>,
+    _: Params<NoParams>,
 ) -> Result<impl IntoResponse, ApiError> {
     let Some(place) = explorer.listeners.admit(client.and_then(|it| it.origin())) else {
         let message = format!(

@@ -81,14 +81,14 @@ impl ModelPrices {
 }
 
 #[derive(Default)]
-pub(super) struct Figures {
+pub(super) struct Stats {
     pub(super) capacity: Capacity,
     /// Sorted with the most cards first.
     pub(super) models: Vec<ModelPrices>,
     asks: BTreeMap<Label, BTreeMap<Usdc, u64>>,
 }
 
-impl Figures {
+impl Stats {
     fn of(census: Census, network: &Label, bids: usize) -> Self {
         let sum = |of: fn(&ModelTotals) -> u64| cards(census.models.values().map(of).sum());
         let Census { providers, hosts, offers, .. } = census;
@@ -130,32 +130,32 @@ impl Explorer {
         let mut census = Census::default();
         while census.count(&self.store.book(), now()) {}
         let bids = self.store.book().bids.list(None, now()).count();
-        let figures = Arc::new(Figures::of(census, self.store.network(), bids));
+        let figures = Arc::new(Stats::of(census, self.store.network(), bids));
         self.history.lock().unwrap_or_else(PoisonError::into_inner).add(&figures.models, now());
         self.figures.send_replace(figures.clone());
-        self.store.feed.tell("capacity", || &figures.capacity);
+        self.store.feed.emit("capacity", || &figures.capacity);
     }
 
     /// Expands a short name to the first catalogue model that it fits, unless an offer has it.
     pub(super) fn full_name(&self, gpu: Label) -> Label {
         let is_full = Model::is_listed(&gpu) || self.figures.borrow().asks.contains_key(&gpu);
-        Model::typed_as(&gpu).filter(|_| !is_full).map_or(gpu, |model| Label::lossy(model.name))
+        Model::find(&gpu).filter(|_| !is_full).map_or(gpu, |model| Label::lossy(model.name))
     }
 
-    pub(super) fn figures(&self) -> Arc<Figures> {
+    pub(super) fn figures(&self) -> Arc<Stats> {
         self.figures.borrow().clone()
     }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Nothing {}
+pub(super) struct NoParams {}
 
 /// How much hardware there is, and how much of it is leased.
 #[utoipa::path(get, path = "/v1/capacity", responses((status = OK, body = Capacity)))]
 pub(super) async fn capacity(
     State(explorer): State<Arc<Explorer>>,
-    _: Params<Nothing>,
+    _: Params<NoParams>,
 ) -> Json<Capacity> {
     Json(explorer.figures().capacity.clone())
 }

@@ -38,13 +38,13 @@ pub(super) struct Point {
 }
 
 #[derive(Default)]
-struct Past {
+struct Series {
     fine: VecDeque<Point>,
     coarse: VecDeque<Point>,
 }
 
-pub(super) struct History {
-    models: BTreeMap<Label, Past>,
+pub(super) struct PriceHistory {
+    models: BTreeMap<Label, Series>,
     tree: sled::Tree,
 }
 
@@ -61,9 +61,9 @@ fn push(points: &mut VecDeque<Point>, point: &Point, (step_s, keep_s): (u64, u64
     is_due
 }
 
-impl History {
+impl PriceHistory {
     pub(super) fn load(tree: sled::Tree) -> Self {
-        let mut models = BTreeMap::<Label, Past>::new();
+        let mut models = BTreeMap::<Label, Series>::new();
         for (key, value) in tree.iter().map_while(Result::ok) {
             let gpu = key
                 .split(|byte| *byte == 0)
@@ -93,7 +93,7 @@ impl History {
                 self.forget(&gpu, at.saturating_sub(COARSE.1));
             }
         }
-        let last_seen = |past: &Past| past.fine.back().or(past.coarse.back()).map(|it| it.at);
+        let last_seen = |past: &Series| past.fine.back().or(past.coarse.back()).map(|it| it.at);
         let others = self.models.iter().filter(|(gpu, _)| !Model::is_listed(gpu));
         let mut others =
             Vec::from_iter(others.map(|(gpu, past)| (Reverse(last_seen(past)), gpu.clone())));
@@ -111,7 +111,7 @@ impl History {
 
     fn since(&self, gpu: &Label, since: u64, now: u64) -> impl Iterator<Item = &Point> {
         let is_recent = since.saturating_add(FINE.1) >= now;
-        let points = self.models.get(gpu).into_iter().flat_map(move |Past { fine, coarse }| {
+        let points = self.models.get(gpu).into_iter().flat_map(move |Series { fine, coarse }| {
             // Fine points go back only to the node's start, so coarse ones fill in before them.
             let fine = fine.iter().filter(move |_| is_recent);
             let first = fine.clone().next().map_or(u64::MAX, |it| it.at);
@@ -162,7 +162,7 @@ mod tests {
         let tree =
             sled::Config::new().temporary(true).open().unwrap().open_tree("history").unwrap();
         let (mut history, gpu, end) =
-            (History::load(tree.clone()), Label::lossy("H200"), 31 * 86_400);
+            (PriceHistory::load(tree.clone()), Label::lossy("H200"), 31 * 86_400);
         (0..end - 7200)
             .step_by(600)
             .chain(end - 7200..=end)
@@ -171,7 +171,7 @@ mod tests {
             [end - 3600, 0].map(|since| history.since(&gpu, since, end).count()),
             [721, 4321]
         );
-        let restarted = History::load(tree.clone());
+        let restarted = PriceHistory::load(tree.clone());
         assert_eq!(
             [end - 3600, 0].map(|since| restarted.since(&gpu, since, end).count()),
             [7, 4321]

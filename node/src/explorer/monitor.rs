@@ -4,15 +4,15 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::extract::State;
 use gpumart_market::Model;
-use gpumart_net::metrics::Metrics;
+use gpumart_net::metrics::Scrape;
 
 use super::{Explorer, figures::Capacity};
 
 /// The node's metrics, for Prometheus.
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = OK, body = String, content_type = "text/plain")))]
-pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Metrics {
+pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Scrape {
     let (metrics, figures, Explorer { peer, store, .. }) =
-        (Metrics::default(), explorer.figures(), &*explorer);
+        (Scrape::default(), explorer.figures(), &*explorer);
     let Capacity { providers, hosts, offers, bids, .. } = figures.capacity;
     for (name, help, count) in [
         ("book_providers", "Providers with an unexpired announcement.", providers),

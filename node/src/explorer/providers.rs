@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Explorer;
-use crate::api::{Answer, Paging, bad_cursor, page_size, slowly};
+use crate::api::{Answer, Paging, bad_cursor, page_size, run_scan};
 
 /// The most models, countries or verdicts shown for one provider.
 const MAX_SHOWN: usize = 64;
@@ -80,7 +80,7 @@ pub(super) async fn list(
     let after: Option<PeerKey> =
         paging.cursor.map(|it| it.parse().map_err(|_| bad_cursor())).transpose()?;
     let size = page_size(paging.limit)?;
-    slowly(move || {
+    run_scan(move || {
         let (book, mut last) = (explorer.store.book(), after);
         let keys = book
             .announcements(after.map(|key| (key, Label::lossy(" "))), now())

@@ -11,7 +11,7 @@ use gpumart_net::{
     Contact, Member, Peer, Role,
     clock::now,
     http::{
-        ApiError, BASE_URL, Pass,
+        ApiError, BASE_URL, ConnPriority,
         contain::{self, only},
         read_body, tunnel,
     },
@@ -63,7 +63,7 @@ async fn forward(
     mut request: Request,
     is_sent: impl Fn(&str) -> bool,
 ) -> Result<Response, ApiError> {
-    Pass::be_patient_with(&request);
+    ConnPriority::allow_stall(&request);
     let caller = tunnel::Caller::of(&mut request);
     let (parts, body) = request.into_parts();
     let target = parts.uri.path_and_query().map_or("", |target| target.as_str());

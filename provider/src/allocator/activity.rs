@@ -7,12 +7,12 @@ use super::{Allocator, HostPool, WHOLE_CARD};
 use crate::card::Card;
 
 /// How long a trade stays in announcements, so that a lost announcement does not lose it.
-const TRADE_LIFE_S: u64 = 100;
+const TRADE_TTL_S: u64 = 100;
 
 impl Allocator {
     pub(super) fn trades(pool: &HostPool, now: u64) -> Trades {
         Trades(
-            pool.trades.iter().filter(|it| it.at_ms / 1000 + TRADE_LIFE_S > now).cloned().collect(),
+            pool.trades.iter().filter(|it| it.at_ms / 1000 + TRADE_TTL_S > now).cloned().collect(),
         )
     }
 
@@ -44,7 +44,7 @@ impl Allocator {
                 leased |= span;
             }
         }
-        let is_closed = self.selling.objection().is_some() || self.health.has_failed(&card.uuid);
+        let is_closed = self.selling.pause_reason().is_some() || self.health.has_failed(&card.uuid);
         let withheld =
             if is_closed { WHOLE_CARD } else { self.health.withheld(&card.uuid) } & !leased;
         for start in (0..size).filter(|start| withheld >> start & 1 == 1) {

@@ -3,7 +3,7 @@
 use gpumart_protocol::{Job, Sales, Tenant, Tenure, Terms, Usdc};
 
 /// A spot lease does not start on hardware whose next reservation begins sooner than this.
-const LEAST_SPOT_S: u64 = 4 * Sales::NOTICE_S;
+const MIN_SPOT_S: u64 = 4 * Sales::NOTICE_S;
 
 /// Decides which spot lease is pre-empted. A network uses only one of the two kinds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +102,7 @@ impl Claim {
             (Self::Spot(held), Self::Spot(rank)) => rank < held.next(),
             (Self::Spot(held), Self::OnDemand { priority, .. }) => held > Rank::Priority(priority),
             (Self::Spot(_), _) => false,
-            (_, Self::Spot(_)) => self.from() <= now + LEAST_SPOT_S,
+            (_, Self::Spot(_)) => self.from() <= now + MIN_SPOT_S,
             _ => self.from() < new.time().1 && new.from() < self.time().1.max(now + 1),
         }
     }

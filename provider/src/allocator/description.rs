@@ -35,9 +35,9 @@ impl<'a> Description<'a> {
 
         let slice = profile.map(|profile| profile.name.clone());
         let vram_mib = profile.map_or(card.vram_mib, |profile| profile.vram_mib);
-        let shape = format!("{}/{}/{vram_mib}", card.model, slice.as_deref().unwrap_or_default());
+        let sku = format!("{}/{}/{vram_mib}", card.model, slice.as_deref().unwrap_or_default());
         let offer = Offer {
-            id: OfferId::derive(self.provider, &self.host, &shape),
+            id: OfferId::derive(self.provider, &self.host, &sku),
             vendor: Label::lossy("nvidia"),
             gpu: card.model.clone(),
             slice,

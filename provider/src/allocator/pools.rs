@@ -14,7 +14,7 @@ use crate::{
 
 /// An offer, and every place that could serve it.
 #[derive(Debug)]
-pub(super) struct Shape {
+pub(super) struct Sku {
     pub(super) offer: Offer,
     pub(super) details: Details,
     pub(super) places: Vec<Place>,
@@ -25,7 +25,7 @@ pub(super) struct Shape {
     pub(super) rates: Rates,
 }
 
-impl Shape {
+impl Sku {
     /// Whether this is another host's offer that is at least as good as `first`, at equal prices.
     pub(super) fn can_join(&self, first: &Self) -> bool {
         let (ours, theirs) = (&self.offer, &first.offer);
@@ -51,7 +51,7 @@ pub(crate) struct Software {
 
 #[derive(Debug, Default)]
 pub(super) struct HostPool {
-    pub(super) shapes: Vec<Shape>,
+    pub(super) skus: Vec<Sku>,
     pub(super) software: Software,
     labels: NodeLabels,
     pub(super) cards: Vec<Label>,
@@ -65,14 +65,14 @@ impl HostPool {
             let (offer, share) = description.offer(card, profile);
             let spans = profile.map_or(&[WHOLE_CARD][..], |profile| &profile.placements);
             let places = spans.iter().map(|&span| Place { card: card.uuid.clone(), span });
-            match self.shapes.iter_mut().find(|shape| shape.offer.id == offer.id) {
-                Some(shape) => {
-                    shape.places.extend(places);
-                    shape.details = least(&shape.details, &card.details);
+            match self.skus.iter_mut().find(|sku| sku.offer.id == offer.id) {
+                Some(sku) => {
+                    sku.places.extend(places);
+                    sku.details = least(&sku.details, &card.details);
                 }
                 None => {
                     let (details, rates) = (card.details.clone(), Rates::default());
-                    self.shapes.push(Shape {
+                    self.skus.push(Sku {
                         first_disk_mib: offer.disk_mib,
                         offer,
                         details,
@@ -86,12 +86,12 @@ impl HostPool {
     }
 
     fn rates(&self, prices: &Prices) -> Vec<Rates> {
-        self.shapes.iter().map(|it| prices.rates_at(&self.labels, &it.offer, it.share)).collect()
+        self.skus.iter().map(|it| prices.rates_at(&self.labels, &it.offer, it.share)).collect()
     }
 
     fn reprice(&mut self, prices: &Prices) {
         let rates = self.rates(prices);
-        self.shapes.iter_mut().zip(rates).for_each(|(shape, rates)| shape.rates = rates);
+        self.skus.iter_mut().zip(rates).for_each(|(sku, rates)| sku.rates = rates);
     }
 }
 
@@ -100,7 +100,7 @@ pub(crate) struct Pools {
     pub(super) hosts: BTreeMap<Label, HostPool>,
     pub(super) cards: BTreeMap<Label, Card>,
     /// The host of each offer.
-    homes: BTreeMap<OfferId, Label>,
+    host_of: BTreeMap<OfferId, Label>,
     prices: Option<Prices>,
     last_trade_ms: u64,
 }
@@ -108,7 +108,7 @@ pub(crate) struct Pools {
 impl Pools {
     /// Returns an offer and its rates, even if it is sold out.
     pub(crate) fn offer(&self, id: OfferId) -> Option<(Offer, Rates)> {
-        self.shape(id).map(|shape| (shape.offer.clone(), shape.rates))
+        self.sku(id).map(|sku| (sku.offer.clone(), sku.rates))
     }
 
     pub(crate) fn card_count(&self) -> u64 {
@@ -132,7 +132,7 @@ impl Pools {
     pub(crate) fn note_trade(&mut self, offer: OfferId, mut trade: Trade) {
         self.last_trade_ms = trade.at_ms.max(self.last_trade_ms + 1);
         trade.at_ms = self.last_trade_ms;
-        if let Some(pool) = self.homes.get(&offer).and_then(|host| self.hosts.get_mut(host)) {
+        if let Some(pool) = self.host_of.get(&offer).and_then(|host| self.hosts.get_mut(host)) {
             pool.trades.push(trade);
             pool.trades.drain(..pool.trades.len().saturating_sub(Trades::MAX));
         }
@@ -153,14 +153,14 @@ impl Pools {
         self.prices.iter().for_each(|prices| pool.reprice(prices));
         pool.cards = cards.iter().map(|card| card.uuid.clone()).collect();
         self.cards.extend(cards.iter().map(|card| (card.uuid.clone(), card.clone())));
-        self.homes.extend(pool.shapes.iter().map(|shape| (shape.offer.id, name.clone())));
+        self.host_of.extend(pool.skus.iter().map(|sku| (sku.offer.id, name.clone())));
         self.hosts.insert(name.clone(), pool);
     }
 
     /// Removes a host, and returns its cards.
     pub(crate) fn remove_host(&mut self, name: &Label) -> Vec<Label> {
-        let HostPool { shapes, cards, .. } = self.hosts.remove(name).unwrap_or_default();
-        shapes.iter().for_each(|shape| _ = self.homes.remove(&shape.offer.id));
+        let HostPool { skus, cards, .. } = self.hosts.remove(name).unwrap_or_default();
+        skus.iter().for_each(|sku| _ = self.host_of.remove(&sku.offer.id));
         cards.iter().for_each(|card| _ = self.cards.remove(card));
         cards
     }
@@ -173,19 +173,19 @@ impl Pools {
         self.hosts.contains_key(name)
     }
 
-    pub(super) fn shapes(&self) -> impl Iterator<Item = &Shape> {
-        self.hosts.values().flat_map(|pool| &pool.shapes)
+    pub(super) fn skus(&self) -> impl Iterator<Item = &Sku> {
+        self.hosts.values().flat_map(|pool| &pool.skus)
     }
 
-    pub(super) fn shape(&self, id: OfferId) -> Option<&Shape> {
-        self.hosts[self.homes.get(&id)?].shapes.iter().find(|shape| shape.offer.id == id)
+    pub(super) fn sku(&self, id: OfferId) -> Option<&Sku> {
+        self.hosts[self.host_of.get(&id)?].skus.iter().find(|sku| sku.offer.id == id)
     }
 
     /// Scales each offer's disk, as the disk for sale has gone from `first_mib` to `now_mib`.
     pub(crate) fn scale_disk(&mut self, now_mib: u64, first_mib: u64) {
-        for shape in self.hosts.values_mut().flat_map(|pool| &mut pool.shapes) {
-            shape.offer.disk_mib =
-                (shape.first_disk_mib.saturating_mul(now_mib) / first_mib.max(1)).max(1);
+        for sku in self.hosts.values_mut().flat_map(|pool| &mut pool.skus) {
+            sku.offer.disk_mib =
+                (sku.first_disk_mib.saturating_mul(now_mib) / first_mib.max(1)).max(1);
         }
     }
 
@@ -196,7 +196,7 @@ impl Pools {
     /// Sets the prices for new leases, and returns warnings for the operator.
     pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<BTreeSet<String>> {
         let rates = self.hosts.values().flat_map(|pool| pool.rates(prices));
-        let all = Vec::from_iter(self.shapes().map(|shape| &shape.offer).zip(rates));
+        let all = Vec::from_iter(self.skus().map(|sku| &sku.offer).zip(rates));
         if let Some((Offer { gpu, .. }, _)) = all.first() {
             let is_priced = all.iter().any(|(_, rates)| *rates != Rates::default());
             ensure!(is_priced, "no card has a price: give one for {gpu}");
@@ -210,8 +210,8 @@ impl Pools {
                 rates.spot.zip(rates.price).is_some_and(|(spot, firm)| spot > firm);
             is_upside_down.then(|| format!("{} costs more as spot than on demand", offer.gpu))
         };
-        let shapes = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));
-        let unused = prices.unused(&shapes).into_iter().map(|it| format!("this host has no {it}"));
+        let skus = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));
+        let unused = prices.unused(&skus).into_iter().map(|it| format!("this host has no {it}"));
         let nodes = Vec::from_iter(self.hosts.values().map(|pool| &pool.labels));
         let empty = prices.empty_pools(&nodes).map(|it| format!("no node has the labels `{it}`"));
         let remarks = unused.chain(empty).chain(all.iter().filter_map(remark)).collect();

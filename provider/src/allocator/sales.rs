@@ -4,7 +4,7 @@ use gpumart_protocol::{
     Gap, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades, Usdc,
 };
 
-use super::{Allocator, Claim, Rank, Shape, Software};
+use super::{Allocator, Claim, Rank, Sku, Software};
 
 /// The most spot tiers in an announcement, which lists the lowest few and the highest.
 const MAX_TIERS: usize = 4;
@@ -27,20 +27,19 @@ pub(crate) struct HostOffers {
 impl Allocator {
     pub(crate) fn host_offers(&self, host: &Label, now: u64) -> HostOffers {
         let Some(pool) = self.pools.hosts.get(host) else { return HostOffers::default() };
-        let shapes = if self.selling.objection().is_none() { &pool.shapes[..] } else { &[] };
-        let list =
-            |it: &Shape| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
+        let skus = if self.selling.pause_reason().is_none() { &pool.skus[..] } else { &[] };
+        let list = |it: &Sku| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
         HostOffers {
-            offers: shapes.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
-            sales: self.sales(shapes, now),
+            offers: skus.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
+            sales: self.sales(skus, now),
             details: OfferDetails(
-                shapes.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
+                skus.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
             ),
             software: pool.software.clone(),
             layout: self.layout(pool),
             trades: Self::trades(pool, now),
             min_charge: self.selling.min_charge.current,
-            paused: self.selling.objection().map(|why| Paused(Label::lossy(why))),
+            paused: self.selling.pause_reason().map(|why| Paused(Label::lossy(why))),
         }
     }
 
@@ -49,20 +48,20 @@ impl Allocator {
         self.pools.hosts().flat_map(|host| self.host_offers(host, now).offers).collect()
     }
 
-    fn list(&self, shape: &Shape, claim: Claim, price_per_hour: Usdc, now: u64) -> Offer {
-        let open = self.open(shape, claim, None, now);
-        let interconnect = self.pools.interconnect(&open).filter(|_| shape.offer.slice.is_none());
-        Offer { available: open.len() as u32, interconnect, price_per_hour, ..shape.offer.clone() }
+    fn list(&self, sku: &Sku, claim: Claim, price_per_hour: Usdc, now: u64) -> Offer {
+        let open = self.open(sku, claim, None, now);
+        let interconnect = self.pools.interconnect(&open).filter(|_| sku.offer.slice.is_none());
+        Offer { available: open.len() as u32, interconnect, price_per_hour, ..sku.offer.clone() }
     }
 
-    fn sales(&self, shapes: &[Shape], now: u64) -> Sales {
+    fn sales(&self, skus: &[Sku], now: u64) -> Sales {
         let mut sales = Sales::default();
-        for shape in shapes {
-            sales.spot.extend(self.tiers(shape, now));
-            sales.gaps.extend(self.gap(shape, now));
+        for sku in skus {
+            sales.spot.extend(self.tiers(sku, now));
+            sales.gaps.extend(self.gap(sku, now));
             // No granted claim reaches this far, so only hardware that is unfit is left out.
             let some_day = Claim::Reserved { from: u64::MAX - 1, until: u64::MAX };
-            let reserved = shape.rates.reserved.map(|price| self.list(shape, some_day, price, now));
+            let reserved = sku.rates.reserved.map(|price| self.list(sku, some_day, price, now));
             sales.reserved.extend(reserved.filter(|offer| offer.available > 0));
         }
         sales.booking_percent =
@@ -70,15 +69,15 @@ impl Allocator {
         sales
     }
 
-    fn tiers(&self, shape: &Shape, now: u64) -> Vec<SpotOffer> {
-        let Some(floor) = shape.rates.spot else { return Vec::new() };
+    fn tiers(&self, sku: &Sku, now: u64) -> Vec<SpotOffer> {
+        let Some(floor) = sku.rates.spot else { return Vec::new() };
         let least = if self.is_by_priority { Rank::Priority(0) } else { Rank::Bid(floor) };
-        let ranks = self.spot_ranks(shape).into_iter().map(|rank| rank.next().max(least));
+        let ranks = self.spot_ranks(sku).into_iter().map(|rank| rank.next().max(least));
         let mut tiers: Vec<SpotOffer> = Vec::new();
         for rank in [least].into_iter().chain(ranks) {
             let price = if let Rank::Bid(bid) = rank { bid } else { floor };
-            let offer = self.list(shape, Claim::Spot(rank), price, now);
-            let unused = self.open(shape, Claim::Spot(rank), Some(Rank::NONE), now).len() as u32;
+            let offer = self.list(sku, Claim::Spot(rank), price, now);
+            let unused = self.open(sku, Claim::Spot(rank), Some(Rank::NONE), now).len() as u32;
             // A separate tier lets a buyer ask for only the hardware that needs no pre-emption.
             if tiers.is_empty() && (1..offer.available).contains(&unused) {
                 let offer = Offer { available: unused, ..offer.clone() };
@@ -92,12 +91,12 @@ impl Allocator {
         tiers
     }
 
-    pub(super) fn gap(&self, shape: &Shape, now: u64) -> Option<Gap> {
-        let open = self.open(shape, Self::shortest_lease(now), None, now);
+    pub(super) fn gap(&self, sku: &Sku, now: u64) -> Option<Gap> {
+        let open = self.open(sku, Self::shortest_lease(now), None, now);
         let next =
             |place| self.grants.on(place).map(|it| it.claim.from()).filter(|it| *it > now).min();
         let starts: Vec<u64> = open.iter().filter_map(|place| next(place)).collect();
         let until = starts.iter().min()?.saturating_sub(Terms::STARTUP_ALLOWANCE_S);
-        Some(Gap { offer: shape.offer.id, unreserved: (open.len() - starts.len()) as u32, until })
+        Some(Gap { offer: sku.offer.id, unreserved: (open.len() - starts.len()) as u32, until })
     }
 }

@@ -16,12 +16,12 @@ pub(crate) struct Selling {
     /// Whether CUDA starts only outside the confinement of WASI jobs.
     pub(crate) lacks_wasm_cuda: bool,
     /// Whether the container engine or the cluster is unavailable.
-    pub(crate) is_engine_away: bool,
+    pub(crate) is_engine_down: bool,
 }
 
 impl Selling {
     /// Why nothing is being sold, if that is so.
-    pub(crate) fn objection(&self) -> Option<&'static str> {
+    pub(crate) fn pause_reason(&self) -> Option<&'static str> {
         self.closed
             .or(self.paused)
             .or(self.is_disk_full.then_some("its disk is full"))
@@ -31,7 +31,7 @@ impl Selling {
     /// Whether one of the host's runtimes is working.
     pub(crate) fn runs(&self, runtime: &str) -> bool {
         match runtime {
-            Job::CONTAINER => !self.is_engine_away,
+            Job::CONTAINER => !self.is_engine_down,
             Job::WASM_CUDA => !self.lacks_wasm_cuda,
             _ => true,
         }

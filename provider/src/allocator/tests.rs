@@ -17,7 +17,7 @@ fn allocator(cards: &str, mig: bool) -> Allocator {
 const ANY_TIME: Claim = Claim::OnDemand { until: u64::MAX, priority: 0 };
 
 fn nth(allocator: &Allocator, index: usize) -> Offer {
-    allocator.pools.shapes().nth(index).unwrap().offer.clone()
+    allocator.pools.skus().nth(index).unwrap().offer.clone()
 }
 
 fn sales(allocator: &Allocator) -> Sales {
@@ -29,8 +29,8 @@ fn lease(number: u8) -> LeaseId {
 }
 
 fn take(allocator: &mut Allocator, number: u8, slice: &str) -> bool {
-    let shape = allocator.pools.shapes().find(|shape| shape.offer.slice.as_deref() == Some(slice));
-    allocator.take(lease(number), (shape.unwrap().offer.id, 1), ANY_TIME, 0).is_some()
+    let sku = allocator.pools.skus().find(|sku| sku.offer.slice.as_deref() == Some(slice));
+    allocator.take(lease(number), (sku.unwrap().offer.id, 1), ANY_TIME, 0).is_some()
 }
 
 fn on_offer(allocator: &Allocator) -> Vec<String> {
@@ -197,9 +197,9 @@ proptest! {
     ) {
         let mut allocator = allocator("A100:2", true);
         let mut compute = BTreeMap::new();
-        for (number, shape) in steps {
+        for (number, sku) in steps {
             allocator.grants.release(lease(number));
-            let offer = nth(&allocator, shape);
+            let offer = nth(&allocator, sku);
             let is_listed = allocator.offers(0).iter().any(|it| it.id == offer.id);
             prop_assert_eq!(allocator.take(lease(number), (offer.id, 1), ANY_TIME, 0).is_some(), is_listed);
             compute.insert(lease(number), offer.slice.unwrap()[..1].parse::<u32>().unwrap());
@@ -219,14 +219,14 @@ proptest! {
         steps in prop::collection::vec((0..3u8, 0..6usize, 0..2000u64, 1..2000u64), 1..60),
     ) {
         let mut allocator = allocator("A100", true);
-        for ((kind, shape, lead, length), number) in steps.into_iter().zip(0..) {
+        for ((kind, sku, lead, length), number) in steps.into_iter().zip(0..) {
             let now = u64::from(number) * 100;
             let claim = match kind {
                 0 => Claim::on_demand(length, now),
                 1 => Claim::Spot(Rank::Bid(Usdc::from_micros(length * 1000))),
                 _ => reserved(now + lead, now + lead + length),
             };
-            allocator.take(lease(number), (nth(&allocator, shape).id, 1), claim, now);
+            allocator.take(lease(number), (nth(&allocator, sku).id, 1), claim, now);
             allocator.grants.note_paid(lease(number));
 
             let is_over = |id: &LeaseId| match allocator.grants.by_lease[id].claim {

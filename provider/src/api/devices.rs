@@ -17,7 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{Lease, Leases, json_body, tunnels};
 
 /// Allows for both challenges at their slowest, plus the verifier's own work between them.
-const PROVER_LIFE: Duration = Duration::from_secs(600);
+const PROVER_TIMEOUT: Duration = Duration::from_secs(600);
 const PROVER_EXIT: Duration = Duration::from_secs(10);
 
 /// The current readings of the lease's devices.
@@ -51,7 +51,7 @@ pub(super) async fn reports(
     if lease.state() == LeaseState::Ended {
         return Err(ApiError::ended());
     }
-    let turn = examiner(&lease)?;
+    let turn = check_permit(&lease)?;
     let nonce = nonce_for(leases.seller.identity.key(), salt);
     blocking(move || {
         let signed = lease.job.devices.reports(&lease.terms.devices, nonce);
@@ -82,7 +82,7 @@ pub(super) async fn challenge(
             "a lease takes challenges only while it is held",
         ));
     }
-    let turn = examiner(&lease)?;
+    let turn = check_permit(&lease)?;
     let started = UnixStream::pair().and_then(|(near, far)| {
         near.set_nonblocking(true)?;
         Ok((tokio::net::UnixStream::from_std(near)?, lease.job.prove(far)?))
@@ -92,8 +92,8 @@ pub(super) async fn challenge(
         tokio::select! {
             _ = prover.wait() => {}
             _ = lease.status.wait_for(|status| status.state > LeaseState::Held) => {}
-            () = lease.hold_ends.cancelled() => {}
-            () = tokio::time::sleep(PROVER_LIFE) => {}
+            () = lease.hold_ended.cancelled() => {}
+            () = tokio::time::sleep(PROVER_TIMEOUT) => {}
         }
         let _ = prover.kill().await;
         drop(turn);
@@ -102,16 +102,16 @@ pub(super) async fn challenge(
 }
 
 /// Stops any prover, and waits until the devices' memory is free for the job or the next lease.
-pub(super) async fn dismiss_prover(lease: &Lease) {
-    lease.hold_ends.cancel();
-    let _ = tokio::time::timeout(PROVER_EXIT, lease.examiner.acquire()).await;
+pub(super) async fn stop_prover(lease: &Lease) {
+    lease.hold_ended.cancel();
+    let _ = tokio::time::timeout(PROVER_EXIT, lease.check_permit.acquire()).await;
 }
 
 /// Takes the permit to check a lease's devices. Fails while another lease may still be using them.
-fn examiner(lease: &Lease) -> Result<OwnedSemaphorePermit, ApiError> {
+fn check_permit(lease: &Lease) -> Result<OwnedSemaphorePermit, ApiError> {
     if lease.status.borrow().waiting {
         return Err(ApiError::conflict("waiting", "the lease does not have its devices yet"));
     }
-    let turn = lease.examiner.clone().try_acquire_owned();
+    let turn = lease.check_permit.clone().try_acquire_owned();
     turn.map_err(|_| ApiError::conflict("busy", "the lease's devices are being checked"))
 }

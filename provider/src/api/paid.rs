@@ -11,7 +11,7 @@ use axum::{
 };
 use gpumart_net::{
     Member,
-    http::{ApiError, Pass, base_url, blocking, read_body},
+    http::{ApiError, ConnPriority, base_url, blocking, read_body},
 };
 use gpumart_payments::{
     PaidResponse, Rejection,
@@ -26,21 +26,21 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use super::{Lease, Leases};
-use crate::lease::{LeaseEnv, Refusal};
+use crate::lease::{LeaseEnv, PayError};
 
 /// Fits the largest inline program in base64, plus the largest arguments.
 const MAX_CREATE_BYTES: usize = 1 << 20;
 const MAX_EXTEND_BYTES: usize = 1024;
 
 /// A request that may carry a payment.
-struct Call {
+struct PaidCall {
     url: String,
     uri: Uri,
     body: Bytes,
     payment: Option<Vec<u8>>,
 }
 
-impl Call {
+impl PaidCall {
     async fn read(
         uri: Uri,
         headers: HeaderMap,
@@ -90,7 +90,7 @@ pub(super) async fn note_unserved(
 )]
 pub(super) async fn create(
     State(leases): State<Arc<Leases>>,
-    Extension(pass): Extension<Pass>,
+    Extension(priority): Extension<ConnPriority>,
     member: Option<Extension<Member>>,
     uri: Uri,
     headers: HeaderMap,
@@ -101,7 +101,7 @@ pub(super) async fn create(
     let min_charge = header(CreateLease::MIN_CHARGE_HEADER).and_then(|it| it.parse().ok());
     let image_bytes = header(CreateLease::IMAGE_BYTES_HEADER).and_then(|it| it.parse().ok());
     let upload_bytes = header(CreateLease::UPLOAD_BYTES_HEADER).and_then(|it| it.parse().ok());
-    let call = Call::read(uri, headers, body, MAX_CREATE_BYTES).await?;
+    let call = PaidCall::read(uri, headers, body, MAX_CREATE_BYTES).await?;
     let mut order = leases.order(call.json()?, sha256(&call.body), min_charge)?;
     if let Some(Extension(member)) = member {
         order.place_for(&member.membership, leases.allocator.borrow().is_by_priority);
@@ -134,14 +134,14 @@ pub(super) async fn create(
         // The response holds the token, so digest the whole header: part of it is public on chain.
         let (request, payment) = (call.digest(payment), payee.authenticate(payment, None)?);
         // Signing is free, so shield only a known lease from floods. A cut-off try leaves one.
-        leases.find(payment.channel.lease()).await?.inspect(|_| pass.grant());
+        leases.find(payment.channel.lease()).await?.inspect(|_| priority.mark_paid());
         let token = leases.env.token(payment.channel.lease());
         Ok((leases.open(order, payment, request).await?, token))
     };
     match opened.await {
         Ok((answer, token)) => accepted(StatusCode::CREATED, answer, Some(token)),
-        Err(Refusal::Payment(rejection)) => Ok(payment_required(quote(), Some(rejection))),
-        Err(Refusal::Other(error)) => Err(error),
+        Err(PayError::Payment(rejection)) => Ok(payment_required(quote(), Some(rejection))),
+        Err(PayError::Other(error)) => Err(error),
     }
 }
 
@@ -167,7 +167,7 @@ pub(super) async fn extend(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let call = Call::read(uri, headers, body, MAX_EXTEND_BYTES).await?;
+    let call = PaidCall::read(uri, headers, body, MAX_EXTEND_BYTES).await?;
     let ExtendLease { seconds } = call.json()?;
     let (payee, mut rejection) = (&leases.env.payee, None);
     if let Some(payment) = &call.payment {
@@ -178,8 +178,8 @@ pub(super) async fn extend(
         };
         match bought.await {
             Ok(answer) => return accepted(StatusCode::OK, answer, None),
-            Err(Refusal::Payment(why)) => rejection = Some(why),
-            Err(Refusal::Other(error)) => return Err(error),
+            Err(PayError::Payment(why)) => rejection = Some(why),
+            Err(PayError::Other(error)) => return Err(error),
         }
     }
     let entry = leases.entry(lease.terms.lease).await?;

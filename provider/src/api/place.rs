@@ -11,7 +11,7 @@ use axum::{
 };
 use gpumart_guest::{
     DataFolder,
-    file_api::{Files, FolderHolder, folder_error, not_held, walking},
+    file_api::{Files, FolderHolder, folder_error, not_held, run_scan},
     link,
     workdir::{Bounds, WorkDir},
 };
@@ -21,11 +21,11 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus, TakeWork},
 };
 
-use super::{Lease, Leases, is_same_secret, json_body, tunnels::enter};
+use super::{Lease, Leases, is_same_secret, json_body, tunnels::connect_agent};
 use crate::disk::Disk;
 
 /// How long a call waits for a folder that is being copied to a pod, or back.
-const MOVE_PATIENCE: Duration = Duration::from_secs(20);
+const MOVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A work folder on the daemon's own disk.
 struct HostDisk {
@@ -74,8 +74,11 @@ pub(super) async fn find(
             matches!(it.state, LeaseState::Held | LeaseState::Ended) || it.waiting
         };
         if !is_here(&lease.status.borrow()) {
-            match enter(&lease, &link::Request::Pod(link::pod::Request::Files(lease.terms.limits)))
-                .await
+            match connect_agent(
+                &lease,
+                &link::Request::Pod(link::pod::Request::Files(lease.terms.limits)),
+            )
+            .await
             {
                 Ok(stream) => return forward(stream, request).await,
                 Err(error)
@@ -101,9 +104,8 @@ pub(super) async fn find(
 
 async fn wait_until(lease: &Lease, state: LeaseState) -> bool {
     let mut status = lease.status.clone();
-    let _ = tokio::time::timeout(MOVE_PATIENCE, status.wait_for(|it| it.state >= state))
-        .await
-        .map(drop);
+    let _ =
+        tokio::time::timeout(MOVE_TIMEOUT, status.wait_for(|it| it.state >= state)).await.map(drop);
     lease.state() >= state
 }
 
@@ -158,7 +160,7 @@ pub(super) async fn take(
             "some of that lease's files were deleted to make room",
         ));
     }
-    walking(move || {
+    run_scan(move || {
         let bounds = bounds(&taker)?;
         let usage = WorkDir::open(&earlier.job.folder.work()).map_err(folder_error)?.usage(bounds);
         if let Some(why) = usage.excess(&taker.terms.limits, bounds) {

@@ -21,7 +21,7 @@ use tokio::io::{copy, sink, split};
 
 use super::{
     Lease, Leases, is_same_secret, json_body,
-    tunnels::{check_is_container, enter, port_in},
+    tunnels::{check_is_container, connect_agent, port_in},
 };
 
 const MAX_SHARES: usize = 32;
@@ -105,9 +105,9 @@ pub(super) async fn visit(
     let (lease, share) =
         found.ok_or_else(|| ApiError::not_found("this share was revoked, or does not exist"))?;
     let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
-    let permit = lease.visitors.clone().try_acquire_owned().map_err(busy)?;
+    let permit = lease.share_permits.clone().try_acquire_owned().map_err(busy)?;
 
-    http::Pass::be_patient_with(&request);
+    http::ConnPriority::allow_stall(&request);
     let base = format!("{}/v1/shares/{key}", base_url(request.headers()));
     let prefix = base.splitn(4, '/').last().map(|path| format!("/{path}")).unwrap_or_default();
     let text = |text: String| HeaderValue::try_from(text).map_err(ApiError::internal);
@@ -118,7 +118,7 @@ pub(super) async fn visit(
     request.headers_mut().insert("x-forwarded-prefix", text(prefix)?);
 
     // The connection gets its own task, so that a revocation cuts off requests in progress.
-    let server = enter(&lease, &link::Request::Port(share.port)).await?;
+    let server = connect_agent(&lease, &link::Request::Port(share.port)).await?;
     let (near, far) = tokio::io::duplex(BUFFER_BYTES);
     let file = lease.job.folder.shares().join(share.port.to_string());
     tokio::spawn(async move {

@@ -37,7 +37,10 @@ pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
 }
 
 /// Connects to the container's agent, and returns the stream once it has accepted `request`.
-pub(super) async fn enter(lease: &Lease, request: &link::Request) -> Result<UnixStream, ApiError> {
+pub(super) async fn connect_agent(
+    lease: &Lease,
+    request: &link::Request,
+) -> Result<UnixStream, ApiError> {
     if lease.state() != LeaseState::Running {
         check_is_container(lease)?;
         return Err(ApiError::conflict("not_running", "the container has not started yet"));
@@ -68,7 +71,7 @@ async fn open(
     mut request: Request,
     to: link::Request,
 ) -> Result<Response, ApiError> {
-    caller(&mut request)?.accept(enter(lease, &to).await?)
+    caller(&mut request)?.accept(connect_agent(lease, &to).await?)
 }
 
 pub(super) async fn port_in(parts: &mut Parts) -> Result<u16, ApiError> {
@@ -110,7 +113,7 @@ pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiE
 pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response, ApiError> {
     let caller = Caller::of_ours(&mut request);
     let exec: Exec = json_body(request.into_body()).await?;
-    let mut stream = enter(&lease, &link::Request::Exec(exec)).await?;
+    let mut stream = connect_agent(&lease, &link::Request::Exec(exec)).await?;
     if let Some(caller) = caller {
         return caller.accept(stream);
     }

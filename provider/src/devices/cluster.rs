@@ -27,8 +27,8 @@ use crate::allocator::{Allocator, Description, Withheld};
 
 /// Leases come and go without a cluster event, so recount on a timer. That makes no API call.
 const RECOUNT_EVERY: Duration = Duration::from_secs(5);
-const LEAST_PAUSE: Duration = Duration::from_millis(100);
-const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(120);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(120);
 const PROVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 const UNREACHABLE: &str = "its cluster does not answer";
@@ -37,13 +37,13 @@ type Nodes = BTreeMap<String, Result<GpuNode, String>>;
 
 /// The resources that a pod requests on its node.
 #[derive(PartialEq)]
-struct Tenancy {
+struct PodUse {
     node: String,
     requests: Amounts,
     lease: Option<LeaseId>,
 }
 
-impl Tenancy {
+impl PodUse {
     fn of(pod: &Pod, our_namespace: &str) -> Option<Self> {
         let (spec, is_ours) =
             (pod.spec.as_ref()?, pod.namespace().as_deref() == Some(our_namespace));
@@ -66,7 +66,7 @@ impl Lister {
         &mut self,
         allocator: &mut Allocator,
         nodes: &Nodes,
-        pods: impl Iterator<Item = &'a Tenancy>,
+        pods: impl Iterator<Item = &'a PodUse>,
     ) -> bool {
         let mut has_changed = self.listed != *nodes;
         if has_changed {
@@ -147,7 +147,7 @@ pub(crate) struct ClusterWatch {
     allocator: watch::Sender<Allocator>,
     lister: Lister,
     nodes: watch::Receiver<Reflector<Result<GpuNode, String>>>,
-    pods: watch::Receiver<Reflector<Option<Tenancy>>>,
+    pods: watch::Receiver<Reflector<Option<PodUse>>>,
     fault: Option<String>,
     /// `Ok` if network policies are proved to be enforced, or else why they are not.
     isolation: Result<(), String>,
@@ -161,27 +161,27 @@ impl ClusterWatch {
         provider: PeerKey,
         declared: Vec<Score>,
     ) -> Self {
-        let (mut watches, (node_mirror, nodes), (pod_mirror, pods)) = (
+        let (mut watches, (node_sender, nodes), (pod_sender, pods)) = (
             JoinSet::new(),
             watch::channel(Reflector::default()),
             watch::channel(Reflector::default()),
         );
         let own = cluster.clone();
         watches.spawn(async move {
-            let (chosen, any) = (&own.chosen, watcher::Config::default());
+            let (settings, any) = (&own.settings, watcher::Config::default());
             let nodes =
-                (Api::<Node>::all(own.client.clone()), any.clone().labels(&chosen.selector));
+                (Api::<Node>::all(own.client.clone()), any.clone().labels(&settings.selector));
             let pods = (
                 Api::all(own.client.clone()),
                 any.fields("status.phase!=Succeeded,status.phase!=Failed"),
             );
             tokio::join!(
-                own.reflector(nodes, |it| node::read(it, &chosen.tolerations), &node_mirror),
-                own.reflector(pods, |it| Tenancy::of(&it, &chosen.namespace), &pod_mirror),
+                own.reflector(nodes, |it| node::read(it, &settings.tolerations), &node_sender),
+                own.reflector(pods, |it| PodUse::of(&it, &settings.namespace), &pod_sender),
             );
         });
         let lister = Lister { provider, declared, listed: Nodes::new() };
-        let is_waived = cluster.chosen.allow_open_network;
+        let is_waived = cluster.settings.allow_open_network;
         let isolation = is_waived
             .then_some(())
             .ok_or_else(|| "its network policy is not proved yet".to_owned());
@@ -196,7 +196,7 @@ impl ClusterWatch {
             let _ = self.pods.wait_for(|it| it.health.is_some()).await.map(drop);
         };
         let slow = |_| anyhow!("the cluster is too slow to list its nodes and pods");
-        tokio::time::timeout(FIRST_LIST_PATIENCE, listed).await.map_err(slow)?;
+        tokio::time::timeout(FIRST_LIST_TIMEOUT, listed).await.map_err(slow)?;
         self.update().map_err(|why| anyhow!(why))?;
         match self.lister.listed.first_key_value() {
             None => bail!("{}", self.why_none().await?),
@@ -226,7 +226,7 @@ impl ClusterWatch {
 
     async fn why_none(&self) -> anyhow::Result<String> {
         let (selector, api) =
-            (&self.cluster.chosen.selector, Api::<Node>::all(self.cluster.client.clone()));
+            (&self.cluster.settings.selector, Api::<Node>::all(self.cluster.client.clone()));
         let nodes = self.cluster.call(api.list_metadata(&ListParams::default().limit(500))).await?;
         let labels = nodes.iter().flat_map(ResourceExt::labels);
         let labels = BTreeSet::from_iter(labels.map(|(key, value)| format!("{key}={value}")));
@@ -251,7 +251,7 @@ impl ClusterWatch {
                 _ => {}
             }
             self.fault = fault;
-            sleep(LEAST_PAUSE.max(began.elapsed() * 4)).await;
+            sleep(MIN_PAUSE.max(began.elapsed() * 4)).await;
             tokio::select! {
                 _ = self.nodes.changed() => {}
                 _ = self.pods.changed() => {}
@@ -270,7 +270,7 @@ impl ClusterWatch {
             let unproved =
                 self.isolation.is_err().then_some("its cluster's network policy is not proved");
             let fault = health.is_err().then_some(UNREACHABLE).or(unproved);
-            allocator.selling.is_engine_away = health.is_err();
+            allocator.selling.is_engine_down = health.is_err();
             let has_changed =
                 std::mem::replace(&mut allocator.selling.cluster_fault, fault) != fault;
             self.lister.update(allocator, &nodes.items, pods.items.values().flatten())
@@ -294,14 +294,17 @@ impl Devices for ClusterDevices {
     }
 }
 
-pub(super) async fn open(chosen: Kubernetes, owner: SupplyOwner<'_>) -> anyhow::Result<OpenSupply> {
-    let (mut cluster, mut allocator) = (Cluster::open(chosen).await?, Allocator::default());
+pub(super) async fn open(
+    settings: Kubernetes,
+    owner: SupplyOwner<'_>,
+) -> anyhow::Result<OpenSupply> {
+    let (mut cluster, mut allocator) = (Cluster::open(settings).await?, Allocator::default());
     cluster.find_runtime().await;
-    (allocator.health.cards_may_leave, allocator.selling.is_engine_away) = (true, true);
+    (allocator.health.cards_may_leave, allocator.selling.is_engine_down) = (true, true);
     allocator.selling.cluster_fault = Some(UNREACHABLE);
-    let (modules, chosen) = (owner.folder.join("modules"), Some(cluster.chosen.clone()));
+    let (modules, settings) = (owner.folder.join("modules"), Some(cluster.settings.clone()));
     let runtimes =
-        RuntimeConfig { worker: owner.worker, modules, cluster: chosen, ..Default::default() };
+        RuntimeConfig { worker: owner.worker, modules, cluster: settings, ..Default::default() };
     let allocator = watch::Sender::new(allocator);
     let mut watch =
         ClusterWatch::start(cluster, allocator.clone(), owner.provider, owner.declared.into());

@@ -53,7 +53,7 @@ impl FromStr for SimulatedCards {
         let (name, count) = text.split_once(':').unwrap_or((text, "1"));
         let count = count.trim().parse().ok().filter(|count| (1..=MAX_CARDS).contains(count));
         let count = count.with_context(|| format!("the count after `:` is 1 to {MAX_CARDS}"))?;
-        let model = Model::typed_as(name).with_context(|| {
+        let model = Model::find(name).with_context(|| {
             format!(
                 "cannot simulate `{}`: name a card such as H100, A100-40GB or RTX4090",
                 printable(name)

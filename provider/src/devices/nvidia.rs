@@ -25,7 +25,7 @@ use anyhow::Context;
 use gpumart_protocol::{Label, LeaseId, api::Reading};
 use tokio::sync::watch::Sender;
 
-use self::{boot_state::BootState, cuda::Doubt, health::Fault, slices::Slices};
+use self::{boot_state::BootState, cuda::Suspect, health::Fault, slices::Slices};
 pub(crate) use self::{cuda::CudaCheck, trial::TrialSlice};
 use super::{
     inventory::Inventory,
@@ -41,12 +41,12 @@ pub(crate) struct SliceTimeouts {
     /// The pause between attempts to destroy a slice that is in a new one's way.
     pub(crate) retry: Duration,
     /// How long a card is withheld after it fails to make a slice.
-    pub(crate) rest: Duration,
+    pub(crate) cooldown: Duration,
 }
 
 impl Default for SliceTimeouts {
     fn default() -> Self {
-        Self { retry: Duration::from_millis(250), rest: Duration::from_secs(60) }
+        Self { retry: Duration::from_millis(250), cooldown: Duration::from_secs(60) }
     }
 }
 
@@ -60,8 +60,8 @@ pub(crate) struct NvidiaDevices {
     slices: Mutex<Slices>,
     faults: Mutex<BootState<Vec<Fault>>>,
     /// Cards that could not make a slice: since when, and why.
-    resting: Mutex<BTreeMap<Label, (Instant, String)>>,
-    doubts: Mutex<BTreeMap<Label, Doubt>>,
+    cooldowns: Mutex<BTreeMap<Label, (Instant, String)>>,
+    suspects: Mutex<BTreeMap<Label, Suspect>>,
     /// The made-up lease id of each trial slice.
     trials: Mutex<BTreeSet<LeaseId>>,
     /// Each ready slice's GPU instance id, for readers that must not wait for the `slices` lock.
@@ -92,8 +92,8 @@ impl NvidiaDevices {
             cards: inventory.cards.clone(),
             allocator: allocator.clone(),
             timeouts,
-            resting: Mutex::default(),
-            doubts: Mutex::default(),
+            cooldowns: Mutex::default(),
+            suspects: Mutex::default(),
             trials: Mutex::default(),
             instances: Mutex::default(),
             readings: Mutex::default(),
@@ -118,8 +118,8 @@ impl NvidiaDevices {
             .then(|| nvml::other_use(&self.driver, card))?
     }
 
-    fn doubt_of(&self, card: &Card) -> Option<String> {
-        lock(&self.doubts).get(&card.uuid).map(|doubt| doubt.why.clone())
+    fn cuda_fault(&self, card: &Card) -> Option<String> {
+        lock(&self.suspects).get(&card.uuid).map(|suspect| suspect.why.clone())
     }
 
     fn tidy_slices(&self, card: &Card) {
@@ -132,10 +132,10 @@ impl NvidiaDevices {
         let found = found.unwrap_or_else(|why| {
             Some(Withheld::all(format!("its slices cannot be listed: {why}")))
         });
-        let resting = lock(&self.resting)
+        let cooldowns = lock(&self.cooldowns)
             .get(&card.uuid)
             .map(|(_, why)| format!("it could not make a slice: {why}"));
-        self.withhold(card, resting.or(self.doubt_of(card)).map(Withheld::all).or(found));
+        self.withhold(card, cooldowns.or(self.cuda_fault(card)).map(Withheld::all).or(found));
         *lock(&self.instances) = slices.ready();
         self.allocator.send_if_modified(|allocator| {
             allocator.health.vanished = slices.vanished();

@@ -19,7 +19,7 @@ pub(crate) use nvml_wrapper::{Device, error::NvmlError};
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 
 pub(crate) use self::{
-    events::{Events, Xid},
+    events::{Xid, XidEvents},
     mig::GpuInstance,
     telemetry::{Sample, other_use, read},
 };
@@ -36,12 +36,12 @@ macro_rules! raw {
 use raw;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Handle(nvmlDevice_t);
+pub(super) struct RawDevice(nvmlDevice_t);
 
 // SAFETY: NVML's handles may be used from any thread.
-unsafe impl Send for Handle {}
+unsafe impl Send for RawDevice {}
 // SAFETY: as above.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for RawDevice {}
 
 /// The NVIDIA driver.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ pub(crate) struct Driver {
     /// The root of its `/proc` and `/dev` files. This is `/` except for a fake driver.
     pub(crate) root: PathBuf,
     /// Each card's handle, by UUID. NVML's own lookup fails for every card once any card is lost.
-    handles: BTreeMap<Label, Handle>,
+    handles: BTreeMap<Label, RawDevice>,
 }
 
 impl Driver {
@@ -67,7 +67,7 @@ impl Driver {
     }
 
     pub(crate) fn device(&self, uuid: &Label) -> Result<Device<'_>, NvmlError> {
-        let Handle(handle) = self.handles.get(uuid).ok_or(NvmlError::NotFound)?;
+        let RawDevice(handle) = self.handles.get(uuid).ok_or(NvmlError::NotFound)?;
         // SAFETY: this very `nvml` gave the handle, which holds until that is shut down.
         Ok(unsafe { Device::new(*handle, &self.nvml) })
     }
@@ -83,7 +83,7 @@ impl Driver {
 }
 
 /// Describes an error. nvml-wrapper has no variant for code 23, "insufficient resources".
-pub(crate) fn words(error: &NvmlError) -> String {
+pub(crate) fn explain(error: &NvmlError) -> String {
     match error {
         NvmlError::UnexpectedVariant(23) => "the card has no room for it".to_owned(),
         NvmlError::NoPermission => NO_RIGHTS.to_owned(),

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, fs, time::Duration};
 
-use gpumart_guest::workdir::{Bounds, Selection, WorkDir};
+use gpumart_guest::workdir::{Bounds, ListQuery, WorkDir};
 use gpumart_runtime::job::JobFolder;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -90,7 +90,7 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) -> bool {
     let work = WorkDir::open(&folder.work()).ok();
     // `None` is the log.
     let mut files = vec![(fs::metadata(folder.log()).map_or(0, |it| it.len()), None)];
-    let mut selection = Selection::default();
+    let mut selection = ListQuery::default();
     while let Some((work, Ok(list))) = work.as_ref().map(|work| (work, work.list(&selection))) {
         files.extend(
             list.page

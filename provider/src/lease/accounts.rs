@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{LeaseEnv, LeaseRecord, task::LeaseTask};
 use crate::{
     allocator::Claim,
-    quota::{Customer, DAY_S, Quotas, Use},
+    quota::{Customer, DAY_S, QuotaUse, Quotas},
 };
 
 /// The UTC day of a lease's last payment, and what it had signed before that day.
@@ -49,7 +49,7 @@ impl Accounts {
     pub(crate) fn count(&self, entry: &LedgerEntry<LeaseRecord>, terms: &Signed<Terms>, now: u64) {
         let LedgerEntry { channel, record, settled, .. } = entry;
         let total = settled.map_or(channel.signed(), |settled| settled.money.charged);
-        let counted = Use {
+        let counted = QuotaUse {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
             gpus: if record.state.outcome().is_none() { terms.count } else { 0 },
             time: Claim::of(terms).time(),

@@ -17,7 +17,7 @@ use crate::{
     allocator::{Claim, Grant, Lot},
     disk,
     prices::Rates,
-    quota::{Customer, DAY_S, Use},
+    quota::{Customer, DAY_S, QuotaUse},
 };
 
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.
@@ -29,7 +29,7 @@ const MAX_BOOKINGS: usize = 256;
 const MAX_LIVE: usize = 4096;
 
 /// A request for a lease that has been checked against its offer.
-pub struct Order {
+pub struct LeaseOrder {
     pub(crate) request: CreateLease,
     /// The first payment.
     pub(crate) amount: Usdc,
@@ -42,7 +42,7 @@ pub struct Order {
     member_since_ms: Option<u64>,
 }
 
-impl Order {
+impl LeaseOrder {
     fn claim(&self, now: u64) -> Claim {
         let holder = (self.tenure, self.customer.tenant.as_ref());
         Claim::new(holder, self.tariff.price_per_hour, self.limits.seconds, now)
@@ -54,13 +54,13 @@ impl Order {
     }
 
     /// Returns what the order would count for under the quotas, and its length in seconds.
-    fn to_count(&self, now: u64) -> (Use, u64) {
+    fn to_count(&self, now: u64) -> (QuotaUse, u64) {
         let (customer, gpus, time) =
             (self.customer.clone(), self.request.cards(), self.claim(now).time());
         let seconds = self.request.reserve.map_or(self.limits.seconds, |window| window.seconds);
         // A hold lasts for as long as it is paid, whatever its job's limit.
         let seconds = seconds.max(self.request.seconds);
-        (Use { customer, gpus, time, spent: (now / DAY_S, self.amount) }, seconds)
+        (QuotaUse { customer, gpus, time, spent: (now / DAY_S, self.amount) }, seconds)
     }
 
     /// Assigns the order to a member of a private network.
@@ -89,7 +89,7 @@ impl<E: LeaseEnv> Leases<E> {
         request: CreateLease,
         request_sha256: B256,
         min_charge: Option<Usdc>,
-    ) -> Result<Order, ApiError> {
+    ) -> Result<LeaseOrder, ApiError> {
         let (offer, rates) =
             self.allocator.borrow().pools.offer(request.offer).ok_or_else(|| {
                 let message = format!("this host has no offer {}", request.offer);
@@ -107,7 +107,7 @@ impl<E: LeaseEnv> Leases<E> {
             if !self.seller.runs(Job::CONTAINER) {
                 return Err(bad("this host runs no `image`: it offers no containers"));
             }
-            if self.allocator.borrow().selling.is_engine_away {
+            if self.allocator.borrow().selling.is_engine_down {
                 let message = "this host cannot start containers now";
                 return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
             }
@@ -134,7 +134,7 @@ impl<E: LeaseEnv> Leases<E> {
         }
         let amount = super::payment::price(&tariff, Usdc::ZERO, 0, request.seconds)?;
         let (customer, member_since_ms) = Default::default();
-        Ok(Order {
+        Ok(LeaseOrder {
             request,
             amount,
             request_sha256,
@@ -185,11 +185,11 @@ impl<E: LeaseEnv> Leases<E> {
     /// Checks that an order could start, without allocating anything.
     pub(crate) fn check_room(
         &self,
-        order: &mut Order,
+        order: &mut LeaseOrder,
         payer: Option<Address>,
     ) -> Result<(), ApiError> {
         order.customer.payer = payer;
-        if let Some(why) = self.allocator.borrow().selling.objection() {
+        if let Some(why) = self.allocator.borrow().selling.pause_reason() {
             let message = format!("this host is not selling now: {why}");
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "paused", message));
         }
@@ -219,7 +219,7 @@ impl<E: LeaseEnv> Leases<E> {
     /// the channel already has a task, returns that lease.
     pub(super) fn admit(
         self: &Arc<Self>,
-        order: Order,
+        order: LeaseOrder,
         channel: Channel,
         opened_by: B256,
     ) -> Result<Lease<E::Job>, ApiError> {
@@ -252,7 +252,7 @@ impl<E: LeaseEnv> Leases<E> {
         });
         let Grant { places, waits, .. } = taken.ok_or_else(|| sold_out(&order))?;
         let started = self.terms(&order, &channel, &places, now).and_then(|terms| {
-            let Order { mut request, offer, limits, member_since_ms, .. } = order;
+            let LeaseOrder { mut request, offer, limits, member_since_ms, .. } = order;
             // A spot job gets no long grace period, since whoever pre-empts it has to wait.
             request
                 .job
@@ -295,7 +295,7 @@ impl<E: LeaseEnv> Leases<E> {
 
     fn terms(
         &self,
-        order: &Order,
+        order: &LeaseOrder,
         channel: &Channel,
         places: &[Place],
         issued_at: u64,
@@ -329,7 +329,7 @@ impl<E: LeaseEnv> Leases<E> {
     }
 }
 
-fn sold_out(order: &Order) -> ApiError {
+fn sold_out(order: &LeaseOrder) -> ApiError {
     let slices = order.offer.slice.as_ref().map(|slice| format!("{slice} slices"));
     let has_priority = order.customer.tenant.as_ref().is_some_and(|it| it.priority.is_some());
     let when = match order.tenure {

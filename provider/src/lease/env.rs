@@ -14,9 +14,9 @@ use gpumart_runtime::job::{Outcome, Spec};
 use super::LeaseRecord;
 
 /// Shorthand for a future that is `Send`.
-pub trait Later<T>: Future<Output = T> + Send {}
+pub trait SendFuture<T>: Future<Output = T> + Send {}
 
-impl<T, F: Future<Output = T> + Send> Later<T> for F {}
+impl<T, F: Future<Output = T> + Send> SendFuture<T> for F {}
 
 /// The clock, disk, ledger and chain that leases use.
 pub trait LeaseEnv: Send + Sync + 'static {
@@ -32,9 +32,9 @@ pub trait LeaseEnv: Send + Sync + 'static {
     /// A monotonic clock.
     fn uptime(&self) -> Duration;
     /// Waits for `time` on the monotonic clock.
-    fn sleep(&self, time: Duration) -> impl Later<()>;
+    fn sleep(&self, time: Duration) -> impl SendFuture<()>;
     /// Runs a task for as long as the daemon lives.
-    fn spawn(&self, task: impl Later<()> + 'static);
+    fn spawn(&self, task: impl SendFuture<()> + 'static);
 
     /// A lease's job, which need not exist yet.
     fn job(&self, id: LeaseId) -> Self::Job;
@@ -46,7 +46,12 @@ pub trait LeaseEnv: Send + Sync + 'static {
         offered_mib
     }
     /// Reserves disk for a lease that has its hardware.
-    fn reserve_disk(&self, _: LeaseId, _mib: u64, _is_held: bool) -> impl Later<io::Result<()>> {
+    fn reserve_disk(
+        &self,
+        _: LeaseId,
+        _mib: u64,
+        _is_held: bool,
+    ) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }
     }
     /// Releases a lease's disk. An ended lease passes the bytes that it is promised to keep.
@@ -57,17 +62,20 @@ pub trait LeaseEnv: Send + Sync + 'static {
         &self,
         entry: &LedgerEntry<LeaseRecord>,
         answer: Option<PaidResponse>,
-    ) -> impl Later<anyhow::Result<()>>;
+    ) -> impl SendFuture<anyhow::Result<()>>;
     /// Reads a lease from the ledger.
-    fn entry(&self, id: LeaseId) -> impl Later<anyhow::Result<Option<LedgerEntry<LeaseRecord>>>>;
+    fn entry(
+        &self,
+        id: LeaseId,
+    ) -> impl SendFuture<anyhow::Result<Option<LedgerEntry<LeaseRecord>>>>;
     /// Reads the leases that are not final.
-    fn open_entries(&self) -> impl Later<anyhow::Result<Vec<LedgerEntry<LeaseRecord>>>>;
+    fn open_entries(&self) -> impl SendFuture<anyhow::Result<Vec<LedgerEntry<LeaseRecord>>>>;
     /// Reads the stored response to a paid request.
     fn answer(
         &self,
         id: LeaseId,
         request: B256,
-    ) -> impl Later<anyhow::Result<Option<PaidResponse>>>;
+    ) -> impl SendFuture<anyhow::Result<Option<PaidResponse>>>;
 
     /// How a channel is paid.
     fn method(&self, channel: &Channel) -> PaymentMethod {
@@ -75,29 +83,29 @@ pub trait LeaseEnv: Send + Sync + 'static {
     }
 
     /// Reads a channel's state on the chain, at a block no older than the channel has seen.
-    fn holdings(&self, channel: &Channel) -> impl Later<Result<OnChainState, ChainError>>;
+    fn holdings(&self, channel: &Channel) -> impl SendFuture<Result<OnChainState, ChainError>>;
     /// Tries a payment's transfer, at no cost.
     fn dry_run_transfer(
         &self,
         payment: &VerifiedPayment,
         transfer: &Transfer,
-    ) -> impl Later<Result<TransferDryRun, ChainError>>;
+    ) -> impl SendFuture<Result<TransferDryRun, ChainError>>;
     /// Sends a transfer, and returns at its first receipt. After an error it may still be mined.
     fn relay(
         &self,
         channel: &Channel,
         transfer: &Transfer,
         passed_dry_run: bool,
-    ) -> impl Later<Result<Mined, ChainError>>;
+    ) -> impl SendFuture<Result<Mined, ChainError>>;
     /// Sends the transaction that closes a channel, and waits until it is mined.
     fn close(
         &self,
         channel: &Channel,
         close: Close,
         seen: &OnChainState,
-    ) -> impl Later<Result<Mined, ChainError>>;
+    ) -> impl SendFuture<Result<Mined, ChainError>>;
     /// Raises each channel's claim to its total.
-    fn claim(&self, claims: &[(Channel, Usdc)]) -> impl Later<()>;
+    fn claim(&self, claims: &[(Channel, Usdc)]) -> impl SendFuture<()>;
     /// The header that acknowledges a payment.
     fn acknowledge(&self, channel: &Channel, amount: Usdc, mined: Option<B256>) -> String;
 }
@@ -105,9 +113,9 @@ pub trait LeaseEnv: Send + Sync + 'static {
 /// One lease's job. It runs on whether or not the daemon does.
 pub trait JobProcess: Clone + Send + Sync + 'static {
     /// Prepares the job's folder.
-    fn create(&self, spec: Spec) -> impl Later<io::Result<()>>;
+    fn create(&self, spec: Spec) -> impl SendFuture<io::Result<()>>;
     /// Makes the job's MIG slice, once its place is free. A failure is `ResourceBusy`.
-    fn equip(&self) -> impl Later<io::Result<()>> {
+    fn equip(&self) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }
     }
     /// Tells the job that it has been pre-empted.
@@ -123,11 +131,11 @@ pub trait JobProcess: Clone + Send + Sync + 'static {
     /// Its running time if it has started, and its outcome once it is gone.
     fn observe(&self) -> (Option<u64>, Option<Outcome>);
     /// Returns when the job's worker has exited, if that can be known without polling.
-    fn exited(&self) -> impl Later<()> {
+    fn exited(&self) -> impl SendFuture<()> {
         std::future::pending()
     }
     /// Whether the reported running time can stall while the job runs, and then jump ahead.
-    fn can_leap(&self) -> bool {
+    fn can_jump(&self) -> bool {
         false
     }
     /// How busy its devices are now, in percent, if that is known.

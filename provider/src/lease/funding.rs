@@ -12,8 +12,8 @@ use gpumart_runtime::job::Outcome;
 use super::LeaseEnv;
 
 /// How long to keep asking the chain about a transfer that has been sent.
-const FATE_TIMEOUT: Duration = Duration::from_secs(120);
-const FATE_POLL: Duration = Duration::from_secs(1);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const READ_POLL: Duration = Duration::from_secs(1);
 /// This is much shorter than a deposit's authorization and the escrow's withdrawal delay.
 const AUDIT_EVERY: Duration = Duration::from_secs(15);
 /// Added to a read's wait for a block, this gives a transfer ten seconds to be sealed.
@@ -33,7 +33,7 @@ impl<E> Copy for Funding<'_, E> {}
 
 impl<E: LeaseEnv> Funding<'_, E> {
     /// Checks a payment's amounts, and dry-runs its transfer if that is new.
-    pub(super) async fn vet(
+    pub(super) async fn verify(
         self,
         payment: &VerifiedPayment,
         channel: &Channel,
@@ -62,7 +62,7 @@ impl<E: LeaseEnv> Funding<'_, E> {
         let is_pending =
             |held: &OnChainState| held.pending.iter().any(|it| it.salt == transfer.salt);
         let mut hash = None;
-        if is_unsent || is_pending(&self.read_fate(channel).await?) {
+        if is_unsent || is_pending(&self.read_retrying(channel).await?) {
             let sent = self.0.relay(channel, transfer, is_unsent).await;
             channel.note_sent(&sent);
             if let (Ok(mined), true) = (&sent, is_unsent) {
@@ -71,7 +71,7 @@ impl<E: LeaseEnv> Funding<'_, E> {
             }
             hash = sent.ok().map(|mined| mined.hash);
         }
-        let holdings = self.read_fate(channel).await?;
+        let holdings = self.read_retrying(channel).await?;
         check_usable(channel, &holdings)?;
         if is_pending(&holdings) {
             let why = "it was not mined; if it is later, it is refunded";
@@ -81,11 +81,11 @@ impl<E: LeaseEnv> Funding<'_, E> {
         Ok(hash)
     }
 
-    async fn read_fate(self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
-        let deadline = self.0.uptime() + FATE_TIMEOUT;
+    async fn read_retrying(self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
+        let deadline = self.0.uptime() + READ_TIMEOUT;
         loop {
             match self.read(channel).await {
-                Err(_) if self.0.uptime() < deadline => self.0.sleep(FATE_POLL).await,
+                Err(_) if self.0.uptime() < deadline => self.0.sleep(READ_POLL).await,
                 read => {
                     return read
                         .map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error));

@@ -42,7 +42,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             }
             _ if state.is_waiting() && self.claim.from() <= now => {
                 self.overdue_ms += ms;
-                match self.move_in(now).await {
+                match self.try_occupy(now).await {
                     Ok(true) => Event::Equipped,
                     Ok(false) if self.overdue_ms < Terms::STARTUP_ALLOWANCE_S * 1000 => return,
                     Ok(false) => end(EndReason::ProviderFailed, "its hardware did not come free"),
@@ -61,7 +61,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
     }
 
     /// A buyer who gives up on a late reservation owes no fee.
-    pub(super) fn excuse(&self, event: Event) -> Event {
+    pub(super) fn waive_if_late(&self, event: Event) -> Event {
         match event {
             Event::End(why) if why.reason == EndReason::Stopped && self.is_late() => {
                 Event::End(Outcome::because(EndReason::ProviderFailed, "its hardware was late"))
@@ -77,7 +77,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         self.job.equip().await
     }
 
-    async fn move_in(&mut self, now: u64) -> std::io::Result<bool> {
+    async fn try_occupy(&mut self, now: u64) -> std::io::Result<bool> {
         let mut is_ours = false;
         self.leases.allocator.send_if_modified(|allocator| {
             is_ours = allocator.occupy(self.terms.lease, now);

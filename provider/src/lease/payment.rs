@@ -13,8 +13,8 @@ use gpumart_runtime::job::Outcome;
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
 use super::{
-    Command, Event, Lease, LeaseEnv, LeaseRecord, Leases, Order, env::JobProcess, funding::Funding,
-    status_of, task::LeaseTask,
+    Command, Event, Lease, LeaseEnv, LeaseOrder, LeaseRecord, Leases, env::JobProcess,
+    funding::Funding, status_of, task::LeaseTask,
 };
 
 pub(crate) struct Purchase {
@@ -30,20 +30,20 @@ pub(crate) struct Purchase {
 
 /// Why a paid request failed.
 #[derive(Debug)]
-pub enum Refusal {
+pub enum PayError {
     /// The payment is at fault, which calls for a 402.
     Payment(Rejection),
     /// Any other failure.
     Other(ApiError),
 }
 
-impl From<Rejection> for Refusal {
+impl From<Rejection> for PayError {
     fn from(rejection: Rejection) -> Self {
         Self::Payment(rejection)
     }
 }
 
-impl From<ApiError> for Refusal {
+impl From<ApiError> for PayError {
     fn from(error: ApiError) -> Self {
         Self::Other(error)
     }
@@ -118,10 +118,10 @@ impl<E: LeaseEnv> Leases<E> {
     /// Opens a lease with its first payment. `request` is a digest of the route, body and payment.
     pub async fn open(
         self: &Arc<Self>,
-        mut order: Order,
+        mut order: LeaseOrder,
         payment: VerifiedPayment,
         request: B256,
-    ) -> Result<PaidResponse, Refusal> {
+    ) -> Result<PaidResponse, PayError> {
         let (channel, seconds) = (&payment.channel, order.request.seconds);
         let scheme = channel.scheme();
         let (lease, dry_run) = match self.find(channel.lease()).await? {
@@ -131,7 +131,7 @@ impl<E: LeaseEnv> Leases<E> {
                 check_length(scheme, seconds)?;
                 order.check_method(self.env.method(channel))?;
                 self.check_room(&mut order, Some(channel.payer()))?;
-                match Funding(&self.env).vet(&payment, channel, order.amount).await {
+                match Funding(&self.env).verify(&payment, channel, order.amount).await {
                     Ok(dry_run) => (self.admit(order, channel.clone(), request)?, dry_run),
                     // The same request, sent twice at once, may have used the payment meanwhile.
                     Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
@@ -149,7 +149,7 @@ impl<E: LeaseEnv> Leases<E> {
         seconds: u64,
         payment: VerifiedPayment,
         request: B256,
-    ) -> Result<PaidResponse, Refusal> {
+    ) -> Result<PaidResponse, PayError> {
         let purchase = Purchase { request, payment, seconds, is_opening: false, dry_run: None };
         self.buy(lease, purchase).await?.ok_or_else(|| ApiError::ended().into())
     }
@@ -160,7 +160,7 @@ impl<E: LeaseEnv> Leases<E> {
         &self,
         lease: &Lease<E::Job>,
         purchase: Purchase,
-    ) -> Result<Option<PaidResponse>, Refusal> {
+    ) -> Result<Option<PaidResponse>, PayError> {
         let ((reply, answer), request) = (oneshot::channel(), purchase.request);
         if let Err(TrySendError::Full(_)) =
             lease.commands.try_send(Command::Pay(purchase.into(), reply))
@@ -179,12 +179,12 @@ impl<E: LeaseEnv> Leases<E> {
 }
 
 impl<E: LeaseEnv> LeaseTask<E> {
-    pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
+    pub(super) async fn pay(&mut self, purchase: &Purchase) -> Result<PaidResponse, PayError> {
         let taken = self.take(purchase).await;
         self.count();
         // If only the ledger failed, the money has moved, and the same request may come again.
         let may_repeat =
-            self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(Refusal::Other(_)));
+            self.entry.channel.deposited() > Usdc::ZERO && matches!(taken, Err(PayError::Other(_)));
         // Another request with the same payment may overtake the one that opened the lease.
         let LeaseRecord { state, opened_by, .. } = &self.entry.record;
         if state.is_funding() && *opened_by == purchase.request && !may_repeat {
@@ -194,7 +194,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         taken
     }
 
-    async fn take(&mut self, purchase: &Purchase) -> Result<PaidResponse, Refusal> {
+    async fn take(&mut self, purchase: &Purchase) -> Result<PaidResponse, PayError> {
         let Purchase { request, ref payment, seconds, is_opening, .. } = *purchase;
         let (leases, id) = (self.leases.clone(), self.terms.lease);
         if let Some(answer) = leases.env.answer(id, request).await.map_err(ApiError::internal)? {
@@ -223,13 +223,13 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 let mut channel = channel.clone();
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
-                    let holdings = self.meanwhile(leases.env.holdings(&channel)).await;
+                    let holdings = self.tick_during(leases.env.holdings(&channel)).await;
                     channel.observe(
                         &holdings.map_err(|e| Rejection::chain_unreadable(channel.scheme(), &e))?,
                     );
                     self.entry.channel = channel.clone();
                 }
-                self.meanwhile(Funding(&leases.env).vet(payment, &channel, amount)).await?
+                self.tick_during(Funding(&leases.env).verify(payment, &channel, amount)).await?
             }
         };
         let mined = match payment.transfer() {
@@ -272,7 +272,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         payment: &VerifiedPayment,
         transfer: &Transfer,
         dry_run: Option<TransferDryRun>,
-    ) -> Result<Option<B256>, Refusal> {
+    ) -> Result<Option<B256>, PayError> {
         let leases = self.leases.clone();
         // Write first, so that after a crash we look for the transfer and account for it.
         let mut expecting = self.entry.clone();
@@ -289,7 +289,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         let mut channel = self.entry.channel.clone();
         let is_unsent = dry_run.is_some_and(|it| it.is_unsent);
         let mined =
-            self.meanwhile(Funding(&leases.env).mine(&mut channel, transfer, is_unsent)).await;
+            self.tick_during(Funding(&leases.env).mine(&mut channel, transfer, is_unsent)).await;
         self.entry.channel = channel;
         Ok(mined?)
     }

@@ -37,7 +37,7 @@ pub(crate) enum Event {
     /// A spot lease must give way.
     Notice,
     /// The buyer made a call.
-    Heard,
+    Heartbeat,
     /// The job has run for this long in all.
     Ran { ms: u64 },
     /// The worker is gone. This event repeats until the lease ends.
@@ -148,7 +148,7 @@ impl Lifecycle {
                 self.notice_ms = Some(0);
                 self.handle(Event::End(EndReason::Preempted.into()))
             }
-            (_, Event::Heard) => {
+            (_, Event::Heartbeat) => {
                 self.silent_ms = 0;
                 None
             }

@@ -11,7 +11,7 @@ use gpumart_runtime::job::{Outcome, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    LeaseEnv, LeaseRecord, Leases, Refusal,
+    LeaseEnv, LeaseRecord, Leases, PayError,
     env::JobProcess,
     funding::Funding,
     payment::Purchase,
@@ -24,14 +24,14 @@ pub(super) const QUEUE: usize = 16;
 /// A longer gap between ticks means that this daemon was not serving, and is not billed.
 const LONGEST_TICK: Duration = Duration::from_secs(5);
 /// How long a lease polls its job quickly, after its worker has exited or been told to stop.
-const HURRY: Duration = Duration::from_secs(2);
+const FAST_POLL: Duration = Duration::from_secs(2);
 /// How long a worker gets to stop by itself, beyond its job's grace.
 const KILL_AFTER: Duration = Duration::from_secs(5);
 /// The most metered time that a power cut can lose.
 const WRITE_EVERY_S: u64 = 10;
 
 pub(crate) enum Command {
-    Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, Refusal>>),
+    Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, PayError>>),
     Apply(Event),
 }
 
@@ -47,7 +47,7 @@ pub(super) struct LeaseTask<E: LeaseEnv> {
     pub(super) written_seconds: u64,
     pub(super) last_tick: Duration,
     pub(super) stop_sent: Option<Duration>,
-    pub(super) hurries_until: Duration,
+    pub(super) fast_until: Duration,
     /// How long it has waited for hardware that was due.
     pub(super) overdue_ms: u64,
 }
@@ -80,7 +80,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                                         audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
                                     }
                                 }
-                                Command::Apply(event) => self.apply(self.excuse(event)).await,
+                                Command::Apply(event) => self.apply(self.waive_if_late(event)).await,
                             },
                             audited = &mut audit => {
                                 match audited {
@@ -93,7 +93,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                                 }
                                 audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
                             }
-                            () = job.exited() => self.hurries_until = leases.env.uptime() + HURRY,
+                            () = job.exited() => self.fast_until = leases.env.uptime() + FAST_POLL,
             () = leases.env.sleep(pause) => {}
                         }
         }
@@ -106,7 +106,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
     }
 
     /// Awaits `slow`, and keeps ticking meanwhile so that an unpaid job is still stopped.
-    pub(super) async fn meanwhile<T>(&mut self, slow: impl Future<Output = T>) -> T {
+    pub(super) async fn tick_during<T>(&mut self, slow: impl Future<Output = T>) -> T {
         let (leases, mut slow) = (self.leases.clone(), pin!(slow));
         while !self.entry.record.state.is_funding() {
             tokio::select! {
@@ -130,7 +130,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         } else {
             Duration::from_secs(state.paid_seconds()) / 20
         };
-        let pause = if is_starting || self.last_tick < self.hurries_until {
+        let pause = if is_starting || self.last_tick < self.fast_until {
             E::TICK
         } else {
             most.clamp(E::TICK, E::QUIET_TICK)
@@ -165,9 +165,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
             if let Some(ms) = ran_ms {
                 // The buyer had no chance to pay for time that the cluster reported late.
                 let state = &self.entry.record.state;
-                let leaps =
-                    self.job.can_leap() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
-                if leaps && state.seconds() <= state.paid_seconds() {
+                let jumps =
+                    self.job.can_jump() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
+                if jumps && state.seconds() <= state.paid_seconds() {
                     self.apply(Event::Restarted).await;
                 }
                 self.apply(Event::Ran { ms }).await;
@@ -211,7 +211,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             Some(Effect::Warn) => self.job.warn(),
             Some(Effect::Stop) => {
                 self.stop_sent.get_or_insert(self.leases.env.uptime());
-                self.hurries_until = self.leases.env.uptime() + HURRY;
+                self.fast_until = self.leases.env.uptime() + FAST_POLL;
                 self.job.request_stop()
             }
             // Release before publishing the end, so that whoever sees it can rent the hardware

@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Usage {
+pub(super) struct Utilization {
     percent_ms: u64,
     known_ms: u64,
 }
 
-impl Usage {
+impl Utilization {
     pub(super) fn add(&mut self, percent: u8, ms: u64) {
         self.percent_ms += u64::from(percent) * ms;
         self.known_ms += ms;
@@ -25,7 +25,7 @@ mod tests {
 
     #[test]
     fn the_mean_is_weighed_by_time_and_is_unknown_with_no_reading() {
-        let mut usage = Usage::default();
+        let mut usage = Utilization::default();
         assert_eq!(usage.mean(), None);
         usage.add(100, 3000);
         usage.add(3, 1000);

@@ -37,10 +37,10 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// An operator's command.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Instruction {
+pub enum ControlCommand {
     /// Asks for a report, and changes nothing.
     Report,
-    /// Asks for a report that includes the provider's [`Standing`].
+    /// Asks for a report that includes the provider's [`MarketStatus`].
     Status,
     /// Stops selling, or with `false` sells again.
     Drain(bool),
@@ -64,15 +64,15 @@ pub struct Report {
     pub leases: Vec<OpenLease>,
     /// The host's cards.
     pub cards: Vec<CardState>,
-    /// Present only in answer to [`Instruction::Status`].
+    /// Present only in answer to [`ControlCommand::Status`].
     #[serde(flatten)]
-    pub standing: Option<Standing>,
+    pub standing: Option<MarketStatus>,
 }
 
 /// How a provider is doing in the market.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Standing {
+pub struct MarketStatus {
     /// The provider's peer id.
     pub peer_id: PeerKey,
     /// The id of its network.
@@ -127,9 +127,9 @@ pub struct OpenLease {
     pub seconds: u64,
 }
 
-impl Instruction {
+impl ControlCommand {
     /// Sends the instruction to the provider that runs in `home`.
-    pub async fn give(&self, home: &Home) -> anyhow::Result<Report> {
+    pub async fn send(&self, home: &Home) -> anyhow::Result<Report> {
         let connection = socket::connect(&home.path().join("provider").join(SOCKET)).await;
         let connection = connection
             .with_context(|| format!("no provider is running in {}", home.path().display()))?;
@@ -155,9 +155,13 @@ impl Control {
         if self.update_selling() {
             tracing::warn!("this host is drained: `gpumart provide resume` sells again");
         }
-        let router = Router::new().route("/", post(obey)).with_state(self.clone());
+        let router = Router::new().route("/", post(execute)).with_state(self.clone());
         Ok(async move {
-            _ = tokio::join!(server::serve_socket(listener, router), self.leave(), self.expel())
+            _ = tokio::join!(
+                server::serve_socket(listener, router),
+                self.leave_on_time(),
+                self.evict_revoked()
+            )
         })
     }
 
@@ -174,7 +178,7 @@ impl Control {
         draining
     }
 
-    async fn leave(&self) {
+    async fn leave_on_time(&self) {
         let Some(until) = self.leases.seller.host.available_until else { return };
         // Poll the wall clock, since one long sleep would not follow its changes.
         while clock::now() < until {
@@ -189,7 +193,7 @@ impl Control {
         }
     }
 
-    async fn expel(&self) {
+    async fn evict_revoked(&self) {
         while let Some(members) = &self.members {
             let is_revoked = |lease: &&Lease<_>| {
                 let member = lease.terms.addition::<Tenant>().zip(lease.member_since_ms);
@@ -205,7 +209,7 @@ impl Control {
         }
     }
 
-    async fn standing(&self) -> Result<Standing, ApiError> {
+    async fn standing(&self) -> Result<MarketStatus, ApiError> {
         let entries =
             self.leases.env.ledger.list::<LeaseRecord>(0).await.map_err(ApiError::internal)?;
         let earned = |since| {
@@ -216,10 +220,10 @@ impl Control {
                 .map(|it| it.money.charged)
                 .sum()
         };
-        Ok(Standing {
+        Ok(MarketStatus {
             peer_id: self.leases.seller.identity.key(),
             network: self.leases.seller.network.clone(),
-            paused: self.monitor.objection().map(str::to_owned),
+            paused: self.monitor.pause_reason().map(str::to_owned),
             reach: self.monitor.visibility.peer.reach().borrow().to_string(),
             earned_today: earned(clock::now() / DAY_S * DAY_S),
             earned: earned(0),
@@ -256,23 +260,23 @@ impl Control {
     }
 }
 
-async fn obey(
+async fn execute(
     State(control): State<Control>,
-    Json(instruction): Json<Instruction>,
+    Json(instruction): Json<ControlCommand>,
 ) -> Result<Json<Report>, ApiError> {
     let marker = control.folder.join(DRAINING);
     let mut standing = None;
     match instruction {
-        Instruction::Status => standing = Some(control.standing().await?),
-        Instruction::Drain(true) => fs::write(marker, "").map_err(ApiError::internal)?,
-        Instruction::Drain(false) if marker.exists() => {
+        ControlCommand::Status => standing = Some(control.standing().await?),
+        ControlCommand::Drain(true) => fs::write(marker, "").map_err(ApiError::internal)?,
+        ControlCommand::Drain(false) if marker.exists() => {
             fs::remove_file(marker).map_err(ApiError::internal)?;
         }
-        Instruction::Evict { lease, reason } if !control.evict(lease, &reason).await => {
+        ControlCommand::Evict { lease, reason } if !control.evict(lease, &reason).await => {
             let message = format!("lease {lease} is not open on this host");
             return Err(ApiError::not_found(message));
         }
-        Instruction::Relist(name) => control.relist(&name)?,
+        ControlCommand::Relist(name) => control.relist(&name)?,
         _ => {}
     }
     let live: Vec<_> = control.leases.live().values().cloned().collect();

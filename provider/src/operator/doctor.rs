@@ -12,18 +12,18 @@ use gpumart_protocol::Address;
 use gpumart_runtime::has_cublas;
 use serde::Serialize;
 
-pub use self::bench::Bench;
+pub use self::bench::TestRig;
 use super::control::CardState;
 use crate::{
     devices::{
         Inventory,
-        nvml::{Driver, GpuInstance, NO_RIGHTS, words},
+        nvml::{Driver, GpuInstance, NO_RIGHTS, explain},
     },
     gas::GAS_PER_LEASE,
 };
 
 /// With gas for fewer leases than this, the open ones might not be closed.
-const LEAST_LEASES_OF_GAS: u128 = 10;
+const MIN_LEASES_OF_GAS: u128 = 10;
 const NO_CUBLAS: &str = "there is no libcublas. Leases need none, but audits do: install CUDA's toolkit, or name \
                          the library's folder in LD_LIBRARY_PATH";
 
@@ -39,14 +39,14 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     /// Records a check that ran. `remedy` is kept only if it failed.
-    pub fn made(name: &'static str, found: anyhow::Result<String>, remedy: &str) -> Self {
-        let check = Check::made(name, found);
+    pub fn ran(name: &'static str, found: anyhow::Result<String>, remedy: &str) -> Self {
+        let check = Check::ran(name, found);
         Self { remedy: (check.result == CheckOutcome::Failed).then(|| remedy.to_owned()), check }
     }
 
     /// Records a check that was skipped, and why.
-    pub fn not_made(name: &'static str, why: &str) -> Self {
-        Self { check: Check::not_made(name, why), remedy: None }
+    pub fn skipped(name: &'static str, why: &str) -> Self {
+        Self { check: Check::skipped(name, why), remedy: None }
     }
 }
 
@@ -58,12 +58,9 @@ pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
         Ok(inventory) => inventory,
         Err(error) => {
             let unmade =
-                ["mig", "cublas"].map(|name| Diagnosis::not_made(name, "there is no driver"));
+                ["mig", "cublas"].map(|name| Diagnosis::skipped(name, "there is no driver"));
             return (
-                [Diagnosis::made("driver", Err(error), install)]
-                    .into_iter()
-                    .chain(unmade)
-                    .collect(),
+                [Diagnosis::ran("driver", Err(error), install)].into_iter().chain(unmade).collect(),
                 None,
             );
         }
@@ -72,15 +69,15 @@ pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
     let rights = "run as root, or with read access to the driver's mig/config capability";
     let has_mig = inventory.cards.iter().any(|card| !card.profiles.is_empty());
     let mig = match inventory.left_out.iter().find(|why| why.ends_with(NO_RIGHTS)) {
-        Some(why) => Diagnosis::made("mig", Err(anyhow::anyhow!(why.clone())), rights),
-        None if has_mig => Diagnosis::made("mig", check_mig(&inventory), rights),
-        None => Diagnosis::not_made("mig", "no card is in MIG mode, which gpumart never changes"),
+        Some(why) => Diagnosis::ran("mig", Err(anyhow::anyhow!(why.clone())), rights),
+        None if has_mig => Diagnosis::ran("mig", check_mig(&inventory), rights),
+        None => Diagnosis::skipped("mig", "no card is in MIG mode, which gpumart never changes"),
     };
     let cublas = match has_cublas() {
-        true => Diagnosis::made("cublas", Ok("challenges can be answered".to_owned()), ""),
-        false => Diagnosis::not_made("cublas", NO_CUBLAS),
+        true => Diagnosis::ran("cublas", Ok("challenges can be answered".to_owned()), ""),
+        false => Diagnosis::skipped("cublas", NO_CUBLAS),
     };
-    let all = [Diagnosis::made("driver", describe(&inventory), unlisted), mig, cublas];
+    let all = [Diagnosis::ran("driver", describe(&inventory), unlisted), mig, cublas];
     (all.into(), Some(inventory))
 }
 
@@ -102,7 +99,7 @@ fn check_mig(inventory: &Inventory) -> anyhow::Result<String> {
     let (driver, mut instances) = (inventory.nvml.as_ref().context("the cards are simulated")?, 0);
     for card in inventory.cards.iter().filter(|card| !card.profiles.is_empty()) {
         let device = driver.device(&card.uuid)?;
-        let all = GpuInstance::all(&device).map_err(|error| anyhow::anyhow!(words(&error)));
+        let all = GpuInstance::all(&device).map_err(|error| anyhow::anyhow!(explain(&error)));
         instances += all.with_context(|| format!("card {}", card.index))?.len();
     }
     Ok(format!("this user may manage instances, of which there are {instances}"))
@@ -111,7 +108,7 @@ fn check_mig(inventory: &Inventory) -> anyhow::Result<String> {
 /// Checks that the running daemon, if there is one, has delisted none of its `cards`.
 pub fn health(cards: Option<&[CardState]>) -> Diagnosis {
     let Some(cards) = cards else {
-        return Diagnosis::not_made("health", "no provider is running in this home");
+        return Diagnosis::skipped("health", "no provider is running in this home");
     };
     let found = match cards.iter().find(|card| card.delisted) {
         Some(card) => Err(anyhow::anyhow!(
@@ -121,7 +118,7 @@ pub fn health(cards: Option<&[CardState]>) -> Diagnosis {
         )),
         None => Ok("the provider has delisted no card".to_owned()),
     };
-    Diagnosis::made(
+    Diagnosis::ran(
         "health",
         found,
         "stop the provider, reset the card, start it again, and run `gpumart provide relist`",
@@ -135,8 +132,8 @@ pub async fn gas(chain: &Chain, key: Address) -> Diagnosis {
         let leases =
             balance.saturating_to::<u128>() / price_wei.saturating_mul(GAS_PER_LEASE).max(1);
         let text = format!("{key} has ETH for {leases} leases, at {} gwei", price_wei as f64 / 1e9);
-        ensure!(leases >= LEAST_LEASES_OF_GAS, text);
+        ensure!(leases >= MIN_LEASES_OF_GAS, text);
         Ok(text)
     };
-    Diagnosis::made("gas", found.await, &format!("send a little ETH to {key} on this chain"))
+    Diagnosis::ran("gas", found.await, &format!("send a little ETH to {key} on this chain"))
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
 use axum::{Extension, Router, extract::State, http::StatusCode, routing::get};
 use gpumart_net::{
     http::ApiError,
-    metrics::{self, Metrics},
+    metrics::{self, Scrape},
     server::Origin,
 };
 use gpumart_protocol::{PartState, api::LeaseState};
@@ -30,21 +30,21 @@ impl Monitor {
         };
         let own = self.clone();
         let scrapes = Router::new().route("/metrics", get(scrape)).with_state(self.clone());
-        scrapes.merge(metrics::health(move || own.objection()))
+        scrapes.merge(metrics::health(move || own.pause_reason()))
     }
 
-    pub(crate) fn objection(&self) -> Option<&'static str> {
+    pub(crate) fn pause_reason(&self) -> Option<&'static str> {
         let unlisted =
             (!self.visibility.is_listed.load(Relaxed)).then_some("no node lists it as reachable");
-        self.leases.allocator.borrow().selling.objection().or(unlisted)
+        self.leases.allocator.borrow().selling.pause_reason().or(unlisted)
     }
 
-    fn metrics(&self) -> Metrics {
-        let (metrics, leases) = (Metrics::default(), &self.leases);
+    fn metrics(&self) -> Scrape {
+        let (metrics, leases) = (Scrape::default(), &self.leases);
         metrics.one(
             "provider_selling",
             "Whether it is listed, and takes leases.",
-            self.objection().is_none().into(),
+            self.pause_reason().is_none().into(),
         );
         let is_relayed = !self.visibility.peer.reach().borrow().relayed.is_empty();
         metrics.one("provider_relayed", "Whether buyers come through relays.", is_relayed.into());

@@ -10,7 +10,7 @@ use super::Customer;
 
 /// Whom a rule applies to. `None` is `*`: each team or buyer that has no rule of its own.
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Whom {
+enum Subject {
     Team(Option<String>),
     /// A member, or a wallet in lower case.
     Buyer(Option<String>),
@@ -18,7 +18,7 @@ enum Whom {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Rule {
-    whom: Whom,
+    whom: Subject,
     pub(super) gpus: Option<u32>,
     pub(super) lease_s: Option<u64>,
     pub(super) per_day: Option<Usdc>,
@@ -58,8 +58,8 @@ impl Rule {
         let name =
             |name: String| Some(printable(name.trim()).to_lowercase()).filter(|it| it != "*");
         let whom = match (entry.team, entry.buyer) {
-            (Some(team), None) => Whom::Team(name(team)),
-            (None, Some(buyer)) => Whom::Buyer(name(buyer)),
+            (Some(team), None) => Subject::Team(name(team)),
+            (None, Some(buyer)) => Subject::Buyer(name(buyer)),
             _ => bail!("a quota names one `team` or one `buyer`, or \"*\" for each"),
         };
         let mut rule = Self { whom, gpus: None, lease_s: None, per_day: None };
@@ -68,7 +68,7 @@ impl Rule {
         if let Some(wallet) = rule.wallet() {
             wallet.parse::<Address>().ok().context(of("a wallet is 0x and 40 hex digits"))?;
         }
-        if let Whom::Team(Some(name)) | Whom::Buyer(Some(name)) = &rule.whom {
+        if let Subject::Team(Some(name)) | Subject::Buyer(Some(name)) = &rule.whom {
             ensure!(Membership::is_name(name), "{}", of(Membership::NAME_RULE));
         }
         let gpus =
@@ -84,19 +84,19 @@ impl Rule {
     }
 
     fn wallet(&self) -> Option<&str> {
-        let Whom::Buyer(Some(name)) = &self.whom else { return None };
+        let Subject::Buyer(Some(name)) = &self.whom else { return None };
         name.starts_with("0x").then_some(name)
     }
 
     /// Whether it names members or teams, which an open network does not have.
     pub(crate) fn needs_members(&self) -> bool {
-        self.wallet().is_none() && self.whom != Whom::Buyer(None)
+        self.wallet().is_none() && self.whom != Subject::Buyer(None)
     }
 
     pub(crate) fn name(&self) -> String {
         match &self.whom {
-            Whom::Team(team) => format!("team {}", team.as_deref().unwrap_or("*")),
-            Whom::Buyer(buyer) => format!("buyer {}", buyer.as_deref().unwrap_or("*")),
+            Subject::Team(team) => format!("team {}", team.as_deref().unwrap_or("*")),
+            Subject::Buyer(buyer) => format!("buyer {}", buyer.as_deref().unwrap_or("*")),
         }
     }
 
@@ -106,10 +106,10 @@ impl Rule {
         let member = tenant.as_ref().map(|it| (false, it.member.to_string()));
         let team = tenant.as_ref().and_then(|it| it.team.as_ref()).map(|it| (true, it.to_string()));
         match &self.whom {
-            Whom::Team(Some(_)) => team,
-            Whom::Team(None) => team.or(member),
-            Whom::Buyer(_) if self.wallet().is_some() => wallet(),
-            Whom::Buyer(_) => member.or_else(wallet),
+            Subject::Team(Some(_)) => team,
+            Subject::Team(None) => team.or(member),
+            Subject::Buyer(_) if self.wallet().is_some() => wallet(),
+            Subject::Buyer(_) => member.or_else(wallet),
         }
     }
 
@@ -126,7 +126,7 @@ impl Rule {
     }
 
     fn names(&self, customer: &Customer) -> bool {
-        let (Whom::Team(name) | Whom::Buyer(name)) = &self.whom;
+        let (Subject::Team(name) | Subject::Buyer(name)) = &self.whom;
         self.key(customer).is_some_and(|(_, key)| Some(&key) == name.as_ref())
     }
 }
@@ -156,8 +156,8 @@ pub(super) fn for_customer<'a>(
         rules.iter().any(|it| discriminant(&it.whom) == discriminant(&each.whom) && may_name(it))
     };
     rules.iter().filter(move |rule| match rule.whom {
-        Whom::Team(None) => customer.tenant.is_some() && !has_own(rule),
-        Whom::Buyer(None) => !has_own(rule),
+        Subject::Team(None) => customer.tenant.is_some() && !has_own(rule),
+        Subject::Buyer(None) => !has_own(rule),
         _ => rule.names(customer),
     })
 }

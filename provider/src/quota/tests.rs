@@ -7,19 +7,19 @@ fn read(text: &str) -> anyhow::Result<Quotas> {
     Ok(Quotas { rules: Rule::read_all(file.remove("quota").unwrap())?, uses: BTreeMap::new() })
 }
 
-fn wish(who: &str, gpus: u32, time: (u64, u64), amount: &str) -> Use {
+fn request(who: &str, gpus: u32, time: (u64, u64), amount: &str) -> QuotaUse {
     let (member, team) = who.split_once('@').map_or((who, None), |(it, team)| (it, Some(team)));
     let tenant =
         Tenant { member: Label::lossy(member), team: team.map(Label::lossy), priority: None };
     let customer = Customer { tenant: Some(tenant), payer: Some(Address::repeat_byte(0xab)) };
-    Use { customer, gpus, time, spent: (0, amount.parse().unwrap()) }
+    QuotaUse { customer, gpus, time, spent: (0, amount.parse().unwrap()) }
 }
 
 fn lease(number: usize) -> LeaseId {
     LeaseId::of_channel(B256::repeat_byte(number as u8))
 }
 
-fn admit(quotas: &mut Quotas, new: Use) -> bool {
+fn admit(quotas: &mut Quotas, new: QuotaUse) -> bool {
     let fits = quotas.check(&new, 1, 0).is_ok();
     if fits {
         quotas.note(lease(quotas.uses.len()), new, 0);
@@ -42,7 +42,7 @@ fn a_member_is_held_to_its_own_rule_and_its_teams_and_a_star_is_for_each_other()
         ("vision", 1, true),
         ("vision", 1, false),
     ] {
-        assert_eq!(admit(quotas, wish(who, gpus, (0, 9), "0")), fits, "{who} asks for {gpus}");
+        assert_eq!(admit(quotas, request(who, gpus, (0, 9), "0")), fits, "{who} asks for {gpus}");
     }
 }
 
@@ -50,7 +50,7 @@ fn a_member_is_held_to_its_own_rule_and_its_teams_and_a_star_is_for_each_other()
 fn reservations_count_only_while_they_last() {
     let quotas = &mut read("{buyer = '*', gpus = 2}").unwrap();
     let times = [(100, 200), (200, 300), (0, 300), (0, 101), (0, 100), (299, 400), (300, 400)];
-    let fits = times.map(|time| admit(quotas, wish("ada", 1, time, "0")));
+    let fits = times.map(|time| admit(quotas, request("ada", 1, time, "0")));
     assert_eq!(fits, [true, true, true, false, true, false, true]);
 }
 
@@ -58,7 +58,7 @@ fn reservations_count_only_while_they_last() {
 fn spending_is_summed_over_leases_and_begins_again_each_day() {
     let wallet = Address::repeat_byte(0xab);
     let quotas = &mut read(&format!("{{buyer = '{wallet}', spend_per_day = 1.5}}")).unwrap();
-    let fits = ["1", "0.51", "0.4"].map(|it| admit(quotas, wish("ada", 1, (0, 9), it)));
+    let fits = ["1", "0.51", "0.4"].map(|it| admit(quotas, request("ada", 1, (0, 9), it)));
     assert_eq!(fits, [true, false, true]);
     let tenth = "0.1".parse().unwrap();
     assert!(quotas.check_more(lease(0), (0, tenth), 0).is_ok());
@@ -70,7 +70,7 @@ fn spending_is_summed_over_leases_and_begins_again_each_day() {
 #[test]
 fn a_lease_that_is_too_long_is_told_the_longest() {
     let text = "{team = 'vision', lease_length = '2h'}, {buyer = '*', lease_length = '9000s'}";
-    let (mut quotas, new) = (read(text).unwrap(), wish("ada@vision", 1, (0, 9), "0"));
+    let (mut quotas, new) = (read(text).unwrap(), request("ada@vision", 1, (0, 9), "0"));
     assert!(quotas.check(&new, 7200, 0).is_ok());
     assert_eq!(quotas.check(&new, 7201, 0).unwrap_err().most_seconds, Some(7200));
     quotas.note(lease(0), new, 0);

@@ -30,7 +30,7 @@ pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
         let Some(name) = library.file_name().and_then(OsStr::to_str) else { continue };
         fs::copy(&library, folder.join(name))?;
         if name.starts_with("ld-") {
-            forget_preloads(&folder.join(name))?;
+            disable_preloads(&folder.join(name))?;
             command = vec![format!("{inside}/{name}"), "--library-path".into(), inside.clone()];
         }
     }
@@ -50,7 +50,7 @@ pub(crate) fn pack(folder: &Path) -> io::Result<AgentBundle> {
 
 /// Like [`pack`], but also writes the bundle as a tar file, for a container on another machine.
 pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<AgentBundle> {
-    let (kit, mut archive) = (pack(folder)?, tar::Builder::new(to));
+    let (bundle, mut archive) = (pack(folder)?, tar::Builder::new(to));
     for entry in fs::read_dir(folder)? {
         let (name, is_own) = entry.map(|it| (it.file_name(), it.file_name() == "gpumart"))?;
         let path = if is_own { "/proc/self/exe".into() } else { folder.join(&name) };
@@ -60,7 +60,7 @@ pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<AgentBundle> {
         header.set_mode(0o755);
         archive.append_data(&mut header, name, File::open(path)?.take(bytes))?;
     }
-    archive.finish().map(|()| kit)
+    archive.finish().map(|()| bundle)
 }
 
 /// Where an executable's last segment ends. Its symbols follow, which no loader reads.
@@ -76,7 +76,7 @@ fn loaded_bytes(path: &Path) -> io::Result<u64> {
 }
 
 /// Blanks `PRELOAD_LIST` in our copy of the loader. A mount over that file could itself be covered.
-fn forget_preloads(loader: &Path) -> io::Result<()> {
+fn disable_preloads(loader: &Path) -> io::Result<()> {
     let mut code = fs::read(loader)?;
     while let Some(at) = code.windows(PRELOAD_LIST.len()).position(|text| text == PRELOAD_LIST) {
         code[at] = 0;

@@ -8,7 +8,7 @@ use std::{
 
 use bollard::models::ImageConfig;
 use futures::StreamExt;
-use gpumart_guest::link::{is_nvidias, is_withheld};
+use gpumart_guest::link::{is_nvidia_var, is_withheld};
 use gpumart_net::http::tunnel::write_packet;
 use gpumart_protocol::{
     EndReason, Job, Label,
@@ -73,7 +73,7 @@ pub(crate) fn environment(
     let own = job_variables(job).map(|(name, value)| (&**name, &**value));
     let devices = device_list(devices);
     let all = defaults.chain(withheld).chain(own).chain([("GPUMART_DEVICES", &*devices)]);
-    all.filter(|(name, _)| !is_nvidias(name))
+    all.filter(|(name, _)| !is_nvidia_var(name))
         .map(|(name, value)| (name.into(), value.into()))
         .collect()
 }

@@ -12,7 +12,7 @@ use gpumart_protocol::{EndReason, Image};
 use serde_json::from_value;
 
 use super::{Containers, Source};
-use crate::{docker::closed_ranges, job::Outcome};
+use crate::{docker::blocked_ranges, job::Outcome};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -42,9 +42,7 @@ impl Containers {
     /// The registry is asked each time, since the host may hold another buyer's private image.
     pub(crate) async fn pin(&self, source: &Source, cache: &Path) -> Result<Pinned, RegistryError> {
         let asking = async {
-            Registry::of(&source.image, source.login.as_ref())?
-                .describe(engines_arch(), cache)
-                .await
+            Registry::of(&source.image, source.login.as_ref())?.describe(oci_arch(), cache).await
         };
         let limit = TIMEOUT.min(Duration::from_secs(self.pull_deadline_s));
         let silent = |_| {
@@ -55,10 +53,10 @@ impl Containers {
         };
         let ImageInfo { digest, arch, config, .. } =
             tokio::time::timeout(limit, asking).await.unwrap_or_else(silent)?;
-        if arch != engines_arch() {
+        if arch != oci_arch() {
             return Err(RegistryError::Refused(format!(
                 "it is for {arch}, and this host is {}",
-                engines_arch()
+                oci_arch()
             )));
         }
         let [env, entrypoint, cmd] =
@@ -86,7 +84,7 @@ pub(crate) async fn is_local(registry: &str) -> bool {
 }
 
 /// This host's architecture, as image manifests name it.
-pub fn engines_arch() -> &'static str {
+pub fn oci_arch() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -111,7 +109,7 @@ pub(crate) const NOT_PUBLIC: [&str; 11] = [
 
 fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
-        IpAddr::V4(address) => !closed_ranges().iter().any(|range| range.contains(&address)),
+        IpAddr::V4(address) => !blocked_ranges().iter().any(|range| range.contains(&address)),
         IpAddr::V6(address) => address.segments()[0] & 0xe000 == 0x2000,
     }
 }

@@ -134,7 +134,7 @@ impl Containers {
 
 /// Engine messages for a failure of a registry, its token service, its CDN or the host's DNS. They
 /// are checked first, since the rest of such a message can look like a refusal.
-const PASSING_FAULTS: [&str; 10] = [
+const TRANSIENT_FAULTS: [&str; 10] = [
     "toomanyrequests",
     "too many requests",
     "rate limit",
@@ -152,10 +152,11 @@ const REFUSED_REQUESTS: [&str; 4] =
     ["anonymous token", "oauth token", "bearer token", "/manifests/"];
 
 /// Whether an engine's message describes a transient failure that is not the image's fault.
-pub(crate) fn is_passing_fault(words: &str) -> bool {
+pub(crate) fn is_transient(words: &str) -> bool {
     let words = words.to_lowercase();
     let says = |any: &[&str]| any.iter().any(|it| words.contains(it));
-    says(&PASSING_FAULTS) || says(&["403 forbidden", "403 (forbidden)"]) && !says(&REFUSED_REQUESTS)
+    says(&TRANSIENT_FAULTS)
+        || says(&["403 forbidden", "403 (forbidden)"]) && !says(&REFUSED_REQUESTS)
 }
 
 #[cfg(test)]

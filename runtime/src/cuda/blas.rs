@@ -14,7 +14,7 @@ use cudarc::cublas::sys::{
 };
 use libloading::Library;
 
-use super::driver::Card;
+use super::driver::CudaCard;
 
 /// We load cuBLAS ourselves, because cudarc finds no version newer than it was built for.
 const NAMES: [&str; 4] = ["libcublas.so", "libcublas.so.13", "libcublas.so.12", "libcublas.so.11"];
@@ -40,7 +40,7 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     paths.find_map(|path| unsafe { Library::new(path) }.ok())
 });
 
-pub(super) struct Blas(Card, cublasHandle_t, Gemm);
+pub(super) struct Blas(CudaCard, cublasHandle_t, Gemm);
 
 // SAFETY: a handle may be used from any thread, one at a time.
 unsafe impl Send for Blas {}
@@ -51,7 +51,7 @@ pub fn has_cublas() -> bool {
 }
 
 impl Blas {
-    pub(super) fn open(card: Card) -> anyhow::Result<Self> {
+    pub(super) fn open(card: CudaCard) -> anyhow::Result<Self> {
         let library =
             LIBRARY.as_ref().context("this host has no libcublas, which a challenge needs")?;
         card.enter()?;

@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::{DriverError, result, sys};
 use gpumart_protocol::Label;
 
-use super::{Answer, Failure, Status, require};
+use super::{CudaError, CudaResult, CudaStatus, require};
 
 /// The keys of `cuLaunchKernel`'s `extra`, which `cuda.h` defines as macros.
 const PARAM_END: usize = 0;
@@ -18,35 +18,36 @@ const PARAM_BUFFER_SIZE: usize = 2;
 const JIT_LOG_BYTES: usize = 2048;
 
 /// The grid and the block in three dimensions each, and the bytes of shared memory.
-pub(super) type Shape = [u32; 7];
+pub(super) type LaunchDims = [u32; 7];
 
 /// A card's primary context, which lives as long as the process.
 #[derive(Clone, Copy)]
-pub(crate) struct Card(sys::CUcontext);
+pub(crate) struct CudaCard(sys::CUcontext);
 
 /// A kernel, whose module is never unloaded.
 #[derive(Clone, Copy)]
 pub(super) struct Function(sys::CUfunction);
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Card {}
+unsafe impl Send for CudaCard {}
 // SAFETY: as above.
 unsafe impl Send for Function {}
 
-impl From<DriverError> for Failure {
+impl From<DriverError> for CudaError {
     fn from(error: DriverError) -> Self {
         let words = error.error_string().unwrap_or_default().to_string_lossy();
-        Self(Status::Driver, format!("{words} ({:?}, error {})", error.0, error.0 as u32))
+        Self(CudaStatus::Driver, format!("{words} ({:?}, error {})", error.0, error.0 as u32))
     }
 }
 
 /// Finds each card or slice by its UUID, since the driver's order is not NVML's.
-pub(super) fn open(uuids: &[Label]) -> Answer<Vec<Card>> {
+pub(super) fn open(uuids: &[Label]) -> CudaResult<Vec<CudaCard>> {
     let none = |why: &str| format!("there is no CUDA device: {why}");
     // SAFETY: this loads the driver's library, without which any other call would panic.
-    let has_cublas = unsafe { sys::is_culib_present() };
-    require(has_cublas, Status::NoDevice, || none("this host has no libcuda"))?;
-    result::init().map_err(|error| Failure(Status::NoDevice, none(&Failure::from(error).1)))?;
+    let has_libcuda = unsafe { sys::is_culib_present() };
+    require(has_libcuda, CudaStatus::NoDevice, || none("this host has no libcuda"))?;
+    result::init()
+        .map_err(|error| CudaError(CudaStatus::NoDevice, none(&CudaError::from(error).1)))?;
     let mut found = Vec::new();
     for ordinal in 0..result::device::get_count()? {
         let (device, mut uuid) = (result::device::get(ordinal)?, sys::CUuuid { bytes: [0; 16] });
@@ -58,22 +59,22 @@ pub(super) fn open(uuids: &[Label]) -> Answer<Vec<Card>> {
     let card = |uuid: &Label| {
         let digits = uuid.trim_start_matches("GPU-").trim_start_matches("MIG-").replace('-', "");
         let missing =
-            || Failure(Status::NoDevice, none(&format!("the driver does not list {uuid}")));
+            || CudaError(CudaStatus::NoDevice, none(&format!("the driver does not list {uuid}")));
         let (_, device) = found.iter().find(|(theirs, _)| *theirs == digits).ok_or_else(missing)?;
         // SAFETY: the device is the driver's own.
-        Ok(Card(unsafe { result::primary_ctx::retain(*device) }?))
+        Ok(CudaCard(unsafe { result::primary_ctx::retain(*device) }?))
     };
     uuids.iter().map(card).collect()
 }
 
-impl Card {
-    pub(super) fn enter(self) -> Answer<()> {
+impl CudaCard {
+    pub(super) fn enter(self) -> CudaResult<()> {
         // SAFETY: the context is never released.
         Ok(unsafe { result::ctx::set_current(self.0) }?)
     }
 
     /// The memory is zeroed, since it may hold an earlier lease's data.
-    pub(super) fn alloc(self, bytes: u64) -> Answer<u64> {
+    pub(super) fn alloc(self, bytes: u64) -> CudaResult<u64> {
         self.enter()?;
         // SAFETY: just the memory that was allocated is set.
         unsafe {
@@ -83,25 +84,25 @@ impl Card {
         }
     }
 
-    pub(super) fn free(self, address: u64) -> Answer<()> {
+    pub(super) fn free(self, address: u64) -> CudaResult<()> {
         self.enter()?;
         // SAFETY: the caller has forgotten the address, so it is freed once.
         Ok(unsafe { result::free_sync(address) }?)
     }
 
-    pub(super) fn write(self, address: u64, from: &[u8]) -> Answer<()> {
+    pub(super) fn write(self, address: u64, from: &[u8]) -> CudaResult<()> {
         self.enter()?;
         // SAFETY: the range lies within a live buffer.
         Ok(unsafe { result::memcpy_htod_sync(address, from) }?)
     }
 
-    pub(super) fn read(self, address: u64, to: &mut [u8]) -> Answer<()> {
+    pub(super) fn read(self, address: u64, to: &mut [u8]) -> CudaResult<()> {
         self.enter()?;
         // SAFETY: the range lies within a live buffer.
         Ok(unsafe { result::memcpy_dtoh_sync(to, address) }?)
     }
 
-    pub(super) fn load(self, ptx: &CStr, name: &CStr) -> Answer<Function> {
+    pub(super) fn load(self, ptx: &CStr, name: &CStr) -> CudaResult<Function> {
         use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
         self.enter()?;
         let (mut module, mut log) = (ptr::null_mut(), [0u8; JIT_LOG_BYTES]);
@@ -113,7 +114,7 @@ impl Card {
             unsafe { sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, keys, values) };
         loaded.result().map_err(|error| {
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-            Failure(Status::Driver, format!("{}: {}", Failure::from(error).1, log.trim()))
+            CudaError(CudaStatus::Driver, format!("{}: {}", CudaError::from(error).1, log.trim()))
         })?;
         // SAFETY: the module was just loaded, and is unloaded only if nothing refers to it.
         unsafe {
@@ -124,7 +125,12 @@ impl Card {
 
     /// Passes the arguments as one buffer with its length. Given a list of pointers, the driver
     /// would read as many as the guest's PTX declares.
-    pub(super) fn launch(self, function: Function, shape: Shape, packed: &mut [u8]) -> Answer<()> {
+    pub(super) fn launch(
+        self,
+        function: Function,
+        shape: LaunchDims,
+        packed: &mut [u8],
+    ) -> CudaResult<()> {
         self.enter()?;
         let ([gx, gy, gz, bx, by, bz, shared], mut length) = (shape, packed.len());
         let mut extra = [
@@ -144,7 +150,7 @@ impl Card {
         Ok(launched.result()?)
     }
 
-    pub(super) fn wait(self) -> Answer<()> {
+    pub(super) fn wait(self) -> CudaResult<()> {
         self.enter()?;
         Ok(result::ctx::synchronize()?)
     }

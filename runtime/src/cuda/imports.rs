@@ -3,7 +3,7 @@
 use gpumart_protocol::program::CUDA;
 use wasmtime::{Caller, Extern, Linker};
 
-use super::{Answer, Cuda, Failure, MAX_ARGUMENTS, Shape, Status, require};
+use super::{Cuda, CudaError, CudaResult, CudaStatus, LaunchDims, MAX_ARGUMENTS, require};
 
 const SHAPE_BYTES: u32 = 28;
 const ARGUMENT_BYTES: u32 = 16;
@@ -11,18 +11,18 @@ const ARGUMENT_BYTES: u32 = 16;
 struct Memory<'a>(&'a mut [u8]);
 
 impl Memory<'_> {
-    fn at(&mut self, pointer: u32, bytes: u32) -> Answer<&mut [u8]> {
+    fn at(&mut self, pointer: u32, bytes: u32) -> CudaResult<&mut [u8]> {
         let outside = || format!("{bytes} bytes at {pointer} are outside the program's memory");
         let range = self.0.get_mut(pointer as usize..pointer as usize + bytes as usize);
-        range.ok_or_else(|| Failure(Status::Invalid, outside()))
+        range.ok_or_else(|| CudaError(CudaStatus::Invalid, outside()))
     }
 
-    fn words(&mut self, pointer: u32, bytes: u32) -> Answer<Vec<u32>> {
+    fn words(&mut self, pointer: u32, bytes: u32) -> CudaResult<Vec<u32>> {
         Ok(self.at(pointer, bytes)?.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
     }
 
     /// The pointer is checked before `make` runs, so that no handle is created and then lost.
-    fn put(&mut self, pointer: u32, make: impl FnOnce() -> Answer<u32>) -> Answer<()> {
+    fn put(&mut self, pointer: u32, make: impl FnOnce() -> CudaResult<u32>) -> CudaResult<()> {
         self.at(pointer, 4)?.copy_from_slice(&make()?.to_le_bytes());
         Ok(())
     }
@@ -48,8 +48,8 @@ pub(crate) fn add_to_linker<T: 'static>(
         ($name:literal, |$cuda:ident, $memory:pat_param, $($arg:ident: $type:ty),*| $body:expr) => {
             linker.func_wrap(CUDA, $name, move |mut caller: Caller<'_, T>, $($arg: $type),*| {
                 let (cuda, memory) = parts(&mut caller, get);
-                let call = |$cuda: &mut Cuda, $memory: Memory<'_>| -> Answer<()> { $body };
-                call(cuda, memory).err().map_or(0, |Failure(status, why)| {
+                let call = |$cuda: &mut Cuda, $memory: Memory<'_>| -> CudaResult<()> { $body };
+                call(cuda, memory).err().map_or(0, |CudaError(status, why)| {
                     cuda.last_failure = why;
                     status as i32
                 })
@@ -81,17 +81,17 @@ pub(crate) fn add_to_linker<T: 'static>(
                      length: u32,
                      kernel: u32| {
         memory.at(kernel, 4)?;
-        require(length <= 4096, Status::Invalid, || "the kernel's name is too long".into())?;
+        require(length <= 4096, CudaStatus::Invalid, || "the kernel's name is too long".into())?;
         let name = memory.at(name, length)?.to_vec();
         let handle = cuda.load(device, memory.at(ptx, bytes)?, &name)?;
         memory.put(kernel, || Ok(handle))
     });
     import!("launch", |cuda, mut memory, kernel: u32, shape: u32, arguments: u32, count: u32| {
-        require(count as usize <= MAX_ARGUMENTS, Status::Quota, || {
+        require(count as usize <= MAX_ARGUMENTS, CudaStatus::Quota, || {
             format!("a kernel has at most {MAX_ARGUMENTS} arguments")
         })?;
         let shape = memory.words(shape, SHAPE_BYTES)?;
-        let shape: Shape = std::array::from_fn(|index| shape[index]);
+        let shape: LaunchDims = std::array::from_fn(|index| shape[index]);
         let words = memory.words(arguments, count * ARGUMENT_BYTES)?;
         let argument =
             |&[kind, _, low, high]: &[u32; 4]| (kind, u64::from(high) << 32 | u64::from(low));

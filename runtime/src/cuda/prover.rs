@@ -6,7 +6,7 @@ use gpumart_protocol::Label;
 
 use super::{
     blas::Blas,
-    driver::{self, Card, Function},
+    driver::{self, CudaCard, Function},
 };
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -17,7 +17,7 @@ const BATCH_ROWS: u64 = 4096;
 const BATCH_SEGMENTS: u64 = 1 << 16;
 
 pub(crate) struct Gpu {
-    card: Card,
+    card: CudaCard,
     fill: Function,
     narrow: Function,
     digest: Function,
@@ -32,7 +32,7 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub(crate) fn open(uuids: &[Label]) -> anyhow::Result<Vec<Self>> {
         let ptx = std::ffi::CStr::from_bytes_with_nul(PTX.as_bytes())?;
-        let open = |card: Card| {
+        let open = |card: CudaCard| {
             Ok(Self {
                 fill: card.load(ptx, c"challenge_fill")?,
                 narrow: card.load(ptx, c"challenge_narrow")?,

@@ -13,10 +13,10 @@ use gpumart_protocol::{Image, MIB};
 
 use super::{DockerConfig, Engine, status_of};
 
-const SPEED_LASTS: Duration = Duration::from_secs(6 * 3600);
+const SPEED_TTL: Duration = Duration::from_secs(6 * 3600);
 /// A pull sets the speed only if it would take the whole time limit at this many bytes a second. A
 /// smaller pull mostly measures round trips and retries, so it can only raise the speed.
-const TELLING_SPEED: u64 = 50_000;
+const SAMPLE_MIN_SPEED: u64 = 50_000;
 
 impl DockerConfig {
     fn speed_file(&self) -> PathBuf {
@@ -25,20 +25,20 @@ impl DockerConfig {
 
     fn speed(&self) -> Option<u64> {
         let age = fs::metadata(self.speed_file()).ok()?.modified().ok()?.elapsed().ok()?;
-        fs::read_to_string(self.speed_file()).ok()?.parse().ok().filter(|_| age < SPEED_LASTS)
+        fs::read_to_string(self.speed_file()).ok()?.parse().ok().filter(|_| age < SPEED_TTL)
     }
 
-    pub(super) fn note_speed(&self, bytes: u64, time: Duration) {
+    pub(super) fn record_speed(&self, bytes: u64, time: Duration) {
         let speed = (bytes as f64 / time.as_secs_f64()) as u64;
-        let tells = bytes >= self.chosen.pull_limit_s.saturating_mul(TELLING_SPEED);
-        if self.speed().map_or(tells, |best| speed > best) {
+        let is_large = bytes >= self.settings.pull_limit_s.saturating_mul(SAMPLE_MIN_SPEED);
+        if self.speed().map_or(is_large, |best| speed > best) {
             let _ = fs::write(self.speed_file(), speed.to_string());
         }
     }
 
     /// Refuses an image of this compressed size, if it would not fit or would come too slowly.
     pub(crate) async fn check_pull_time(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
-        let (cache_mib, limit_s) = (self.chosen.cache_mib, self.chosen.pull_limit_s);
+        let (cache_mib, limit_s) = (self.settings.cache_mib, self.settings.pull_limit_s);
         if bytes > cache_mib.saturating_mul(MIB) {
             let why = format!("this host keeps images of up to {cache_mib} MiB");
             return Err(ApiError::conflict("image_too_large", why));
@@ -58,7 +58,7 @@ impl DockerConfig {
     async fn has_pulled(&self, image: &Image) -> bool {
         let Ok(engine) = Engine::connect(self.clone()).await else { return false };
         let repositories = Vec::from_iter(
-            self.chosen.copies_of(image).iter().chain([image]).map(Image::repository),
+            self.settings.copies_of(image).iter().chain([image]).map(Image::repository),
         );
         let listed = engine
             .docker
@@ -82,8 +82,13 @@ impl DockerConfig {
 impl Engine {
     /// Records an image's size in its index entry, whose mtime is its last use and which is locked
     /// while in use. The operator's own images get no entry, and so are never removed.
-    pub(super) fn note_use(&self, id: &str, bytes: u64, is_new: bool) -> io::Result<Option<File>> {
-        let path = self.setup.entry_of(id);
+    pub(super) fn record_use(
+        &self,
+        id: &str,
+        bytes: u64,
+        is_new: bool,
+    ) -> io::Result<Option<File>> {
+        let path = self.config.entry_of(id);
         if !is_new && !path.exists() {
             return Ok(None);
         }
@@ -98,12 +103,12 @@ impl Engine {
             let bytes: u64 = fs::read_to_string(entry.path()).ok()?.parse().ok()?;
             Some((entry.metadata().ok()?.modified().ok()?, bytes, entry.path()))
         };
-        let entries = fs::read_dir(&self.setup.image_index).into_iter().flatten().flatten();
+        let entries = fs::read_dir(&self.config.image_index).into_iter().flatten().flatten();
         let mut entries: Vec<(SystemTime, u64, PathBuf)> = entries.filter_map(read).collect();
         entries.sort();
         let mut total: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
         for (_, bytes, path) in entries {
-            if total <= self.setup.chosen.cache_mib.saturating_mul(MIB) {
+            if total <= self.config.settings.cache_mib.saturating_mul(MIB) {
                 return;
             }
             let Some(_unused) = File::open(&path).ok().filter(|entry| entry.try_lock().is_ok())

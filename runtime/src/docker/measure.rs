@@ -34,10 +34,11 @@ impl Container<'_> {
         let mounts = fs::read_to_string(process.join("mountinfo")).unwrap_or_default();
         let root =
             mounts.lines().find(|line| line.split(' ').nth(4) == Some("/")).unwrap_or_default();
-        let told = found.graph_driver.map(|driver| driver.data).unwrap_or_default();
+        let reported = found.graph_driver.map(|driver| driver.data).unwrap_or_default();
         let find = |(key, option)| {
             let mounted = root.split(',').find_map(|it| it.strip_prefix(option));
-            told.get(key)
+            reported
+                .get(key)
                 .map(String::as_str)
                 .or(mounted)
                 .map(PathBuf::from)

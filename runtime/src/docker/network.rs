@@ -10,14 +10,14 @@ use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
 use ipnet::Ipv4Net;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::{Engine, engines_name, gone};
+use super::{Engine, engine_name, ignore_404};
 use crate::container::{Internet, NOT_PUBLIC};
 
 /// A subnet is picked at random, and another lease may have it.
 const SUBNET_TRIES: usize = 6;
 
 /// The ranges that jobs must not reach. They include the host's subnets, which may be public.
-pub(crate) fn closed_ranges() -> Vec<Ipv4Net> {
+pub(crate) fn blocked_ranges() -> Vec<Ipv4Net> {
     let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
     NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
 }
@@ -77,22 +77,22 @@ async fn nft(script: &str) -> anyhow::Result<()> {
 
 impl Engine {
     /// Installs a lease's firewall if it is missing. Reloading the host's firewall can remove it.
-    pub(crate) async fn guard(&self, name: &str) -> anyhow::Result<()> {
-        match &self.setup.chosen.internet {
+    pub(crate) async fn ensure_firewall(&self, name: &str) -> anyhow::Result<()> {
+        match &self.config.settings.internet {
             Some(internet)
                 if nft(&format!("list chain inet gpumart_{name} input")).await.is_err() =>
             {
-                nft(&rules(name, internet, &closed_ranges())).await
+                nft(&rules(name, internet, &blocked_ranges())).await
             }
             _ => Ok(()),
         }
     }
 
     pub(crate) async fn create_network(&self, name: &str) -> anyhow::Result<()> {
-        if self.setup.chosen.internet.is_none() {
+        if self.config.settings.internet.is_none() {
             return Ok(());
         }
-        let (guarded, bridged) = tokio::join!(self.guard(name), self.create_bridge(name));
+        let (guarded, bridged) = tokio::join!(self.ensure_firewall(name), self.create_bridge(name));
         guarded.and(bridged).context("cannot make its network")
     }
 
@@ -104,7 +104,7 @@ impl Engine {
             let subnet = Some(format!("198.19.{high}.{}/29", low & !7));
             let config = Some(vec![IpamConfig { subnet, ..Default::default() }]);
             let request = NetworkCreateRequest {
-                name: engines_name(name),
+                name: engine_name(name),
                 driver: Some("bridge".to_owned()),
                 enable_ipv6: Some(false),
                 ipam: Some(Ipam { config, ..Default::default() }),
@@ -123,11 +123,11 @@ impl Engine {
     pub(super) async fn check_bridge(&self, name: &str) -> anyhow::Result<()> {
         let (devices, bridge) = (tokio::fs::read_to_string("/proc/net/dev").await?, bridge(name));
         ensure!(devices.contains(&bridge), "its bridge {bridge} is not on this host's network");
-        self.guard(name).await
+        self.ensure_firewall(name).await
     }
 
     pub(super) async fn remove_network(&self, name: &str) -> anyhow::Result<()> {
-        gone(self.docker.remove_network(&engines_name(name)).await)?;
+        ignore_404(self.docker.remove_network(&engine_name(name)).await)?;
         // With the bridge gone, rules that stay do no harm.
         let _ = nft(&removal(name)).await;
         Ok(())

@@ -14,11 +14,11 @@ use crate::{container::Containers, job::Hardware};
 const IMAGE: &str = "localhost/gpumart-probe:latest";
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
 const LIMITS: Limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
-const PATIENCE: Duration = Duration::from_secs(120);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Starts a test container on each of `trials`. The error says why containers cannot be offered.
 pub async fn prepare(
-    chosen: Containers,
+    settings: Containers,
     trials: &[Hardware],
     folder: &Path,
 ) -> anyhow::Result<DockerConfig> {
@@ -33,33 +33,33 @@ pub async fn prepare(
     if let Some(file) = &toolkit_file {
         toolkit::generate(file).await?;
     }
-    let mut setup = DockerConfig { chosen, image_index, toolkit_file, is_podman: false };
+    let mut config = DockerConfig { settings, image_index, toolkit_file, is_podman: false };
 
     let trial = async {
-        let mut engine = Engine::connect(setup.clone()).await?;
+        let mut engine = Engine::connect(config.clone()).await?;
         let version = engine.docker.version().await?;
         let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
         ensure!(
-            !is_podman || setup.chosen.runtime.is_none(),
+            !is_podman || config.settings.runtime.is_none(),
             "Podman would ignore --oci-runtime: leave it out, and start `podman --runtime NAME system \
              service`"
         );
-        (setup.is_podman, engine.setup.is_podman) = (is_podman, is_podman);
+        (config.is_podman, engine.config.is_podman) = (is_podman, is_podman);
         let kind = if is_podman { "Podman" } else { "Docker" };
         let called = format!("{kind} {}", version.version.unwrap_or_default());
         for hardware in trials {
             engine.try_out(hardware, &folder.join("probe")).await.map_err(|error| { if error.is::<HostRoot>() { return error; } anyhow!(
                 "{called} cannot run a lease: {error:#}\n  it takes Podman 5, or Docker 26 with CDI \
                  turned on, looking for specs in {}",
-                setup.chosen.cdi_folder.display()
+                config.settings.cdi_folder.display()
             )
         })?;
         }
         tracing::info!("containers run on {called}");
         anyhow::Ok(())
     };
-    tokio::time::timeout(PATIENCE, trial).await.context("the engine does not answer")??;
-    Ok(setup)
+    tokio::time::timeout(PROBE_TIMEOUT, trial).await.context("the engine does not answer")??;
+    Ok(config)
 }
 
 impl Pulled {
@@ -71,8 +71,8 @@ impl Pulled {
 impl Engine {
     /// Daemons that share an engine take a lock, since concurrent imports fail with containerd.
     pub(super) async fn import_image(&self) -> anyhow::Result<()> {
-        fs::create_dir_all(&self.setup.chosen.cdi_folder)?;
-        let shared = fs::File::open(&self.setup.chosen.cdi_folder)?;
+        fs::create_dir_all(&self.config.settings.cdi_folder)?;
+        let shared = fs::File::open(&self.config.settings.cdi_folder)?;
         let _turn = tokio::task::spawn_blocking(|| shared.lock().map(|()| shared)).await??;
         if self.docker.inspect_image(IMAGE).await.is_err() {
             let (repo, tag) = IMAGE.split_once(':').unwrap_or_default();

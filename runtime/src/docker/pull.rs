@@ -16,14 +16,14 @@ use futures::StreamExt;
 use gpumart_net::registry::RegistryError;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
 
-use super::{Engine, status_of, words_of};
+use super::{Engine, message_of, status_of};
 use crate::{
-    container::{Source, cannot_pull, is_local, is_passing_fault},
+    container::{Source, cannot_pull, is_local, is_transient},
     job::Outcome,
 };
 
 /// Engine messages for a missing or forbidden image. They come with status 500 or mid-stream.
-const BUYERS_FAULTS: [&str; 10] = [
+const BUYER_FAULTS: [&str; 10] = [
     "forbidden",
     "not found",
     "manifest unknown",
@@ -50,7 +50,7 @@ const BAD_LAYERS: [&str; 10] = [
     "rootfs configuration",
 ];
 /// Engine messages for a failure of the host's disk. Some engines unpack as they fetch.
-const HOSTS_FAULTS: [&str; 4] =
+const HOST_FAULTS: [&str; 4] =
     ["no space left", "input/output error", "read-only file system", "disk quota exceeded"];
 /// A failure faster than this is a refused connection, not a timeout.
 const REFUSAL_TIME: Duration = Duration::from_secs(5);
@@ -69,10 +69,10 @@ impl Engine {
         login: Option<&Login>,
         progress: impl Fn(Pull),
     ) -> Result<Pulled, Outcome> {
-        let chosen = &self.setup.chosen;
-        chosen.check_registry(image).await?;
+        let settings = &self.config.settings;
+        settings.check_registry(image).await?;
         let origin = Source::origin(image, login);
-        for source in chosen.shortcuts(image, login).await {
+        for source in settings.shortcuts(image, login).await {
             match self.pull_from(image, (&source, &origin), &progress).await {
                 Err(failed) => eprintln!("{}: {}", source.image, failed.detail.unwrap_or_default()),
                 pulled => return pulled,
@@ -83,12 +83,12 @@ impl Engine {
 
     /// Returns the name for the engine, whose plain HTTP or own CAs may reach registries we cannot.
     async fn pin(&self, source: &Source, origin: &Source) -> Result<String, RegistryError> {
-        let (chosen, cache) =
-            (&self.setup.chosen, self.setup.image_index.with_file_name("manifests"));
+        let (settings, cache) =
+            (&self.config.settings, self.config.image_index.with_file_name("manifests"));
         let began = Instant::now();
-        match chosen.pin(source, &cache).await {
+        match settings.pin(source, &cache).await {
             // A mirror has the origin's manifests, by the same digests.
-            Err(RegistryError::Unreachable(_)) if source.image != origin.image => Ok(chosen
+            Err(RegistryError::Unreachable(_)) if source.image != origin.image => Ok(settings
                 .pin(origin, &cache)
                 .await?
                 .name
@@ -96,8 +96,8 @@ impl Engine {
             // A local registry that the operator has listed cannot hold a buyer's manifest.
             Err(RegistryError::Unreachable(_))
                 if began.elapsed() < REFUSAL_TIME
-                    && !chosen.images.is_empty()
-                    && !self.setup.is_podman
+                    && !settings.images.is_empty()
+                    && !self.config.is_podman
                     && is_local(source.image.registry()).await =>
             {
                 Ok(source.image.full())
@@ -114,17 +114,17 @@ impl Engine {
     ) -> Result<Pulled, Outcome> {
         let fault = |reason, why: &str| cannot_pull(image, reason, why);
         let (bad, ours) = (|why: &str| fault(EndReason::BadImage, why), EndReason::ProviderFailed);
-        let chosen = &self.setup.chosen;
+        let settings = &self.config.settings;
         let name =
-            self.pin(source, origin).await.map_err(|error| chosen.unpinned(image, &error))?;
-        let registrys = chosen.blame(image);
+            self.pin(source, origin).await.map_err(|error| settings.unpinned(image, &error))?;
+        let pull_fault = settings.blame(image);
         let too_large =
-            || bad(&format!("this host keeps images of up to {} MiB", chosen.cache_mib));
-        let most_bytes = chosen.cache_mib.saturating_mul(MIB);
+            || bad(&format!("this host keeps images of up to {} MiB", settings.cache_mib));
+        let most_bytes = settings.cache_mib.saturating_mul(MIB);
         let list = async || {
             let all = ListImagesOptions { all: true, ..Default::default() };
             let listed = self.docker.list_images(Some(all)).await;
-            listed.map_err(|error| fault(ours.clone(), &words_of(&error)))
+            listed.map_err(|error| fault(ours.clone(), &message_of(&error)))
         };
         let earlier = list().await?;
 
@@ -136,9 +136,9 @@ impl Engine {
         });
         let options = CreateImageOptions { from_image: Some(name.clone()), ..Default::default() };
         let mut events = self.docker.create_image(Some(options), None, credentials);
-        let (mut layers, began) = (Layers::default(), Instant::now());
+        let (mut layers, began) = (PullProgress::default(), Instant::now());
         let (deadline, longest) =
-            (Duration::from_secs(chosen.pull_deadline_s), chosen.longest_pull());
+            (Duration::from_secs(settings.pull_deadline_s), settings.longest_pull());
         let pulled = loop {
             let left = deadline.saturating_sub(layers.moved.unwrap_or(began).elapsed());
             let event =
@@ -146,37 +146,39 @@ impl Engine {
             match event {
                 None => {
                     break Err(fault(
-                        registrys,
+                        pull_fault,
                         &format!("it made no progress for {} s", deadline.as_secs()),
                     ));
                 }
                 Some(None) => break Ok(()),
                 Some(Some(Err(error))) => {
-                    let reason = chosen.excuse(image, blame(&error, &registrys), began.elapsed());
-                    break Err(fault(reason, &words_of(&error)));
+                    let reason =
+                        settings.excuse(image, blame(&error, &pull_fault), began.elapsed());
+                    break Err(fault(reason, &message_of(&error)));
                 }
                 Some(Some(Ok(event))) => layers.note(event),
             }
             if layers.total().total_bytes > most_bytes {
                 break Err(too_large());
             } else if began.elapsed() > longest {
-                break Err(fault(registrys, &format!("it took over {} s", longest.as_secs())));
+                break Err(fault(pull_fault, &format!("it took over {} s", longest.as_secs())));
             }
             progress(layers.total());
         };
         // An untrusted or stalled registry says nothing about this host's bandwidth.
-        if chosen.trusts(image) && (pulled.is_ok() || began.elapsed() > longest) {
-            self.setup.note_speed(layers.total().bytes, layers.downloaded.unwrap_or(began) - began);
+        if settings.trusts(image) && (pulled.is_ok() || began.elapsed() > longest) {
+            self.config
+                .record_speed(layers.total().bytes, layers.downloaded.unwrap_or(began) - began);
         }
         pulled?;
 
         let found = self.docker.inspect_image(&name).await;
-        let found = found.map_err(|error| fault(ours.clone(), &words_of(&error)))?;
+        let found = found.map_err(|error| fault(ours.clone(), &message_of(&error)))?;
         let id = found.id.unwrap_or_default();
         // With the containerd image store, only the list counts the unpacked layers.
         let listed = list().await?.into_iter().find(|image| image.id == id);
         let bytes = listed.map(|image| image.size).max(found.size).unwrap_or(0) as u64;
-        let in_use = self.note_use(&id, bytes, earlier.iter().all(|image| image.id != id));
+        let in_use = self.record_use(&id, bytes, earlier.iter().all(|image| image.id != id));
         let in_use = in_use.map_err(|error| fault(ours, &error.to_string()))?;
 
         if bytes > most_bytes {
@@ -187,27 +189,27 @@ impl Engine {
     }
 }
 
-/// Assigns blame for a failed pull. `registrys` is the reason to use if the registry failed.
-fn blame(error: &Error, registrys: &EndReason) -> EndReason {
-    let words = words_of(error).to_lowercase();
+/// Assigns blame for a failed pull. `pull_fault` is the reason to use if the registry failed.
+fn blame(error: &Error, pull_fault: &EndReason) -> EndReason {
+    let words = message_of(error).to_lowercase();
     let says = |faults: &[&str]| faults.iter().any(|fault| words.contains(fault));
     let is_answer = status_of(error).is_some() || matches!(error, Error::DockerStreamError { .. });
-    if !is_answer || says(&HOSTS_FAULTS) {
+    if !is_answer || says(&HOST_FAULTS) {
         EndReason::ProviderFailed
-    } else if says(&["no such host", "connection reset"]) || is_passing_fault(&words) {
-        registrys.clone()
+    } else if says(&["no such host", "connection reset"]) || is_transient(&words) {
+        pull_fault.clone()
     } else if matches!(status_of(error), Some(400..=404))
-        || says(&BUYERS_FAULTS)
+        || says(&BUYER_FAULTS)
         || says(&BAD_LAYERS)
     {
         EndReason::BadImage
     } else {
-        registrys.clone()
+        pull_fault.clone()
     }
 }
 
 #[derive(Default)]
-struct Layers {
+struct PullProgress {
     arrived: BTreeMap<String, Pull>,
     /// Each layer's last event. Some engines repeat events while nothing arrives.
     said: BTreeMap<String, (Option<String>, u64)>,
@@ -216,7 +218,7 @@ struct Layers {
     downloaded: Option<Instant>,
 }
 
-impl Layers {
+impl PullProgress {
     fn note(&mut self, event: CreateImageInfo) {
         let (id, detail) =
             (event.id.unwrap_or_default(), event.progress_detail.unwrap_or_default());
@@ -250,7 +252,7 @@ mod tests {
 
     #[test]
     fn progress_counts_downloads_and_not_unpacking() {
-        let mut layers = Layers::default();
+        let mut layers = PullProgress::default();
         let mut note = |id: &str, status: &str, current: i64, total: i64| {
             let detail = serde_json::json!({ "current": current, "total": total });
             let event = serde_json::json!({ "id": id, "status": status, "progressDetail": detail });
@@ -275,7 +277,7 @@ mod tests {
             ("HEAD request to https://ghcr.io/v2/a/b/manifests/latest: 403 Forbidden", false),
             ("docker.io/library/app:53: not found", false),
         ] {
-            assert_eq!(is_passing_fault(words), is_passing, "{words}");
+            assert_eq!(is_transient(words), is_passing, "{words}");
         }
     }
 }

@@ -21,16 +21,16 @@ use crate::{
     worker::Worker,
 };
 
-const GUARD_EVERY: Duration = Duration::from_secs(5);
+const FIREWALL_CHECK_EVERY: Duration = Duration::from_secs(5);
 
 pub(super) async fn start(
     worker: &Worker,
     spec: &Spec,
-    setup: &DockerConfig,
+    config: &DockerConfig,
 ) -> Result<Outcome, Outcome> {
     let (job, folder, name) = (&spec.job, &worker.folder, worker.folder.name());
     let image = job.image.as_ref().context("the job has no image").map_err(failed)?;
-    let engine = Engine::connect(setup.clone())
+    let engine = Engine::connect(config.clone())
         .await
         .context("its engine does not answer")
         .map_err(failed)?;
@@ -67,9 +67,9 @@ pub(super) async fn start(
         .map_err(|(reason, error)| Outcome { reason, ..failed(error) })?;
     let prepared = async {
         let mut layers = container.layers().await?;
-        workdir::hand_over(&folder.work(), container.owner)?;
+        workdir::chown_all(&folder.work(), container.owner)?;
         if !mounts.is_empty() {
-            workdir::hand_over(&folder.mounts(), container.owner)?;
+            workdir::chown_all(&folder.mounts(), container.owner)?;
             layers.folders.push(folder.mounts());
         }
         let is_enforced = worker.disk.include(layers.folders, layers.processes) && layers.is_whole;
@@ -83,8 +83,8 @@ pub(super) async fn start(
     let (mut stream, agent_socket, is_measured, is_enforced) = prepared.await.map_err(failed)?;
     let processors = processors::choose(folder, spec.hardware.cpu_millis)
         .map_err(|error| failed(error.into()))?;
-    let restraints = Request::Restrain { processors, may_preallocate: is_enforced };
-    container.link.call::<()>(&restraints).await.map_err(|error| failed(error.into()))?;
+    let restrictions = Request::Restrain { processors, may_preallocate: is_enforced };
+    container.link.call::<()>(&restrictions).await.map_err(|error| failed(error.into()))?;
     if worker.stopping.get().is_some() {
         return Err(EndReason::Stopped.into());
     }
@@ -100,13 +100,13 @@ pub(super) async fn start(
     }
     let running = Running { worker, job, container: &container, is_measured };
     let upkeep = async {
-        let guard = async {
-            if engine.setup.chosen.internet.is_none() {
+        let ensure_firewall = async {
+            if engine.config.settings.internet.is_none() {
                 pending::<()>().await;
             }
             loop {
-                sleep(GUARD_EVERY).await;
-                if let Err(error) = engine.guard(&name).await {
+                sleep(FIREWALL_CHECK_EVERY).await;
+                if let Err(error) = engine.ensure_firewall(&name).await {
                     eprintln!("{error:#}");
                     return Outcome::because(EndReason::ProviderFailed, "its firewall is gone");
                 }
@@ -120,7 +120,7 @@ pub(super) async fn start(
             tokio::join!(running.measure(), idle, serve);
         };
         tokio::select! {
-            outcome = guard => outcome,
+            outcome = ensure_firewall => outcome,
             () = rest => pending().await,
         }
     };

@@ -24,7 +24,7 @@ use gpumart_protocol::{EndReason, Job, Limits, MIB};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use super::{Engine, Pulled, cdi, engines_name, gone, words_of};
+use super::{Engine, Pulled, cdi, engine_name, ignore_404, message_of};
 use crate::{container::agent_bundle, job::Hardware};
 
 /// What package managers, sshd and a server on port 80 need. None exposes the kernel or network.
@@ -54,7 +54,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
 /// An engine learns of a new CDI spec a moment after it is written.
 const CDI_TRIES: usize = 20;
 const CDI_PAUSE: Duration = Duration::from_millis(50);
-const MAX_COMPLAINT_BYTES: usize = 1024;
+const MAX_STDERR_BYTES: usize = 1024;
 
 pub(crate) struct ContainerSpec<'a> {
     /// Sixteen hex digits, used in the names of all its resources.
@@ -97,7 +97,7 @@ impl Engine {
             Ok(container) => return Ok(container),
             Err(error) => error,
         };
-        let (id, empty) = (engines_name(plan.name), Pulled::empty());
+        let (id, empty) = (engine_name(plan.name), Pulled::empty());
         let control = async {
             self.remove_container(&id).await?;
             self.import_image().await?;
@@ -116,43 +116,43 @@ impl Engine {
     /// Call [`Self::create_network`] before this, and [`Self::remove`] afterwards even on failure.
     pub(crate) async fn start(&self, plan: &ContainerSpec<'_>) -> anyhow::Result<Container<'_>> {
         let spec =
-            cdi::CdiSpec::new(plan.name, plan.hardware, self.setup.toolkit().await?.as_ref())?;
+            cdi::CdiSpec::new(plan.name, plan.hardware, self.config.toolkit().await?.as_ref())?;
         let (paths, numbers): (Vec<PathBuf>, Vec<u64>) = spec.nodes()?.into_iter().unzip();
         let names = spec.names();
-        spec.write(&self.setup.chosen.cdi_folder, plan.name)
+        spec.write(&self.config.settings.cdi_folder, plan.name)
             .context("cannot write its CDI spec")?;
-        let (body, id) = (self.describe(plan, names)?, engines_name(plan.name));
+        let (body, id) = (self.describe(plan, names)?, engine_name(plan.name));
 
-        let (mut tries, complaint) = (0, Arc::default());
+        let (mut tries, errors) = (0, Arc::default());
         let link = loop {
             tries += 1;
-            match self.launch(&id, body.clone(), &complaint).await {
+            match self.launch(&id, body.clone(), &errors).await {
                 Ok(link) => break link,
                 Err(error)
-                    if tries < CDI_TRIES && words_of(&error).contains("unresolvable CDI") =>
+                    if tries < CDI_TRIES && message_of(&error).contains("unresolvable CDI") =>
                 {
                     self.remove_container(&id).await?;
                     sleep(CDI_PAUSE).await;
                 }
-                Err(error) => return Err(anyhow!(words_of(&error))),
+                Err(error) => return Err(anyhow!(message_of(&error))),
             }
         };
-        if self.setup.chosen.internet.is_some() {
+        if self.config.settings.internet.is_some() {
             self.check_bridge(plan.name).await?;
         }
 
         let request = Request::Survey { devices: paths.clone() };
         let survey = timeout(SURVEY_TIMEOUT, link.call::<GuestInfo>(&request)).await;
         let survey = survey.ok().and_then(Result::ok).with_context(|| {
-            let complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
-            format!("its first process does not answer: {}", String::from_utf8_lossy(&complaint))
+            let errors = errors.lock().unwrap_or_else(PoisonError::into_inner);
+            format!("its first process does not answer: {}", String::from_utf8_lossy(&errors))
         })?;
         for (index, (path, number)) in paths.iter().zip(numbers).enumerate() {
             let arrived = survey.devices.get(index) == Some(&Some(number));
             ensure!(arrived, "the device {} did not arrive in the container", path.display());
         }
         let (root, owner) = survey.on_host.context("its user has no id on the host")?;
-        ensure!(root != 0 || self.setup.chosen.allow_host_root, HostRoot);
+        ensure!(root != 0 || self.config.settings.allow_host_root, HostRoot);
         Ok(Container { engine: self, id, link, owner })
     }
 
@@ -161,17 +161,17 @@ impl Engine {
         plan: &ContainerSpec<'_>,
         device_ids: Vec<String>,
     ) -> anyhow::Result<ContainerCreateBody> {
-        let (chosen, kit_folder) = (&self.setup.chosen, plan.folder.join("kit"));
-        let mut kit =
-            agent_bundle::pack(&kit_folder).context("cannot copy this executable's libraries")?;
+        let (settings, bundle_dir) = (&self.config.settings, plan.folder.join("kit"));
+        let mut bundle =
+            agent_bundle::pack(&bundle_dir).context("cannot copy this executable's libraries")?;
         let mut network = "none".to_owned();
-        if let Some(internet) = &chosen.internet {
+        if let Some(internet) = &settings.internet {
             let lines = internet.dns.iter().map(|server| format!("nameserver {server}\n"));
-            let file = kit_folder.join("resolv.conf");
+            let file = bundle_dir.join("resolv.conf");
             fs::write(&file, lines.collect::<String>())?;
             fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
-            kit.mounts.push((file, "/etc/resolv.conf".to_owned()));
-            network = engines_name(plan.name);
+            bundle.mounts.push((file, "/etc/resolv.conf".to_owned()));
+            network = engine_name(plan.name);
         }
         let mount = |(source, target): (PathBuf, String), read_only| Mount {
             typ: Some(MountType::BIND),
@@ -181,7 +181,7 @@ impl Engine {
             ..Default::default()
         };
         let work = mount((plan.folder.join("work"), Job::WORK_FOLDER.to_owned()), false);
-        let mounts = kit
+        let mounts = bundle
             .mounts
             .into_iter()
             .map(|pair| mount(pair, true))
@@ -193,7 +193,7 @@ impl Engine {
         let blanked = names.filter(|name| is_withheld(name) && *name != "NVIDIA_VISIBLE_DEVICES");
         let mut env: Vec<String> = blanked.map(|name| format!("{name}=")).collect();
         env.push("NVIDIA_VISIBLE_DEVICES=void".to_owned());
-        env.push(format!("{SELF_VARIABLE}={}", serde_json::to_string(&kit.command)?));
+        env.push(format!("{SELF_VARIABLE}={}", serde_json::to_string(&bundle.command)?));
 
         let devices = DeviceRequest {
             driver: Some("cdi".to_owned()),
@@ -207,24 +207,24 @@ impl Engine {
             // Distributed training looks up its own host's name.
             extra_hosts: Some(vec![format!("{}:127.0.0.1", plan.name)]),
             // Docker's own resolver would ask the host's.
-            dns: chosen
+            dns: settings
                 .internet
                 .as_ref()
                 .map(|it| it.dns.iter().map(ToString::to_string).collect()),
-            runtime: chosen.runtime.clone(),
+            runtime: settings.runtime.clone(),
             // Docker maps ids only if its whole daemon does.
-            userns_mode: self.setup.is_podman.then(|| {
+            userns_mode: self.config.is_podman.then(|| {
                 let map = format!("0:{FIRST_HOST_ID}:{MAPPED_IDS}");
                 format!("auto:size={MAPPED_IDS},uidmapping={map},gidmapping={map}")
             }),
             ..confinement(plan)
         };
         // An entry point with no arguments would be given the image's.
-        let arguments = kit.command.split_off(1);
+        let arguments = bundle.command.split_off(1);
         Ok(ContainerCreateBody {
             image: Some(plan.image.id.clone()),
             hostname: Some(plan.name.to_owned()),
-            entrypoint: Some(kit.command),
+            entrypoint: Some(bundle.command),
             cmd: Some(arguments),
             env: Some(env),
             healthcheck: Some(HealthConfig {
@@ -248,7 +248,7 @@ impl Engine {
         &self,
         id: &str,
         body: ContainerCreateBody,
-        complaint: &Arc<Mutex<Vec<u8>>>,
+        errors: &Arc<Mutex<Vec<u8>>>,
     ) -> Result<Link, bollard::errors::Error> {
         let named = CreateContainerOptions { name: Some(id.to_owned()), ..Default::default() };
         self.docker.create_container(Some(named), body).await?;
@@ -261,13 +261,13 @@ impl Engine {
         };
         let streams = self.docker.attach_container(id, Some(all)).await?;
         self.docker.start_container(id, None).await?;
-        let complaint = complaint.clone();
+        let errors = errors.clone();
         let output = streams.output.map_err(io::Error::other).map_ok(move |output| match output {
             LogOutput::StdOut { message } => message,
             other => {
-                let mut complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
-                complaint.extend(other.into_bytes());
-                complaint.truncate(MAX_COMPLAINT_BYTES);
+                let mut errors = errors.lock().unwrap_or_else(PoisonError::into_inner);
+                errors.extend(other.into_bytes());
+                errors.truncate(MAX_STDERR_BYTES);
                 Bytes::new()
             }
         });
@@ -275,9 +275,9 @@ impl Engine {
     }
 
     pub(crate) async fn remove(&self, name: &str) -> anyhow::Result<()> {
-        self.remove_container(&engines_name(name)).await?;
-        let _ = fs::remove_file(cdi::file(&self.setup.chosen.cdi_folder, name));
-        if self.setup.chosen.internet.is_some() {
+        self.remove_container(&engine_name(name)).await?;
+        let _ = fs::remove_file(cdi::file(&self.config.settings.cdi_folder, name));
+        if self.config.settings.internet.is_some() {
             self.remove_network(name).await?;
         }
         Ok(())
@@ -287,7 +287,7 @@ impl Engine {
         // Podman would first wait for a container to stop by itself.
         let _ = self.docker.kill_container(id, None).await;
         let options = RemoveContainerOptions { force: true, v: true, link: false };
-        Ok(gone(self.docker.remove_container(id, Some(options)).await)?)
+        Ok(ignore_404(self.docker.remove_container(id, Some(options)).await)?)
     }
 }
 

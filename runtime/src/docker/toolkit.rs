@@ -19,12 +19,8 @@ pub(super) async fn generate(file: &Path) -> anyhow::Result<CdiSpec> {
     command.args(["cdi", "generate", "--format=json", "--device-name-strategy=uuid"]);
     let output = command.kill_on_drop(true).output().await;
     let output = output.context("cannot run `nvidia-ctk`, of NVIDIA's container toolkit")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "nvidia-ctk: {}",
-        complaint.lines().last().unwrap_or_default()
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "nvidia-ctk: {}", stderr.lines().last().unwrap_or_default());
     let spec: CdiSpec =
         serde_json::from_slice(&output.stdout).context("nvidia-ctk printed no CDI spec")?;
     if let Some(path) = spec.missing_mount() {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::{io::AsyncReadExt, time::sleep};
 
 use super::{
-    Cluster, gone,
+    Cluster, ignore_404,
     manifest::{self, KEEPER, LEASE_LABEL},
 };
 
@@ -25,7 +25,7 @@ const APPLY_TIMEOUT: Duration = Duration::from_secs(15);
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL: Duration = Duration::from_millis(250);
 
-struct Proof<'a> {
+struct IsolationTest<'a> {
     cluster: &'a Cluster,
     /// The fake lease ids of the two pods.
     server: String,
@@ -38,48 +38,48 @@ impl Cluster {
     pub async fn prove_isolation(&self, node: &str, id: &str) -> anyhow::Result<()> {
         let [server, client, by_range, by_any] =
             ["server", "client", "range", "any"].map(|it| format!("proof-{id}-{it}"));
-        let proof = Proof { cluster: self, server, client, opening: [by_range, by_any] };
+        let proof = IsolationTest { cluster: self, server, client, opening: [by_range, by_any] };
         proof.clear().await?;
         let proved = proof.run(node).await;
         proof.clear().await.and(proved)
     }
 }
 
-impl Proof<'_> {
+impl IsolationTest<'_> {
     async fn run(&self, node: &str) -> anyhow::Result<()> {
-        let (cluster, chosen) = (self.cluster, &self.cluster.chosen);
+        let (cluster, settings) = (self.cluster, &self.cluster.settings);
         let anyone = json!({ "policyTypes": ["Ingress"], "ingress": [{}] });
         for (lease, policy) in [
             (&self.server, manifest::policy_of(&self.server, &self.server, anyone)?),
-            (&self.client, manifest::policy(chosen, &self.client)?),
+            (&self.client, manifest::policy(settings, &self.client)?),
         ] {
             let owner = cluster.create(&policy, false).await?;
             let script = format!("trap exit TERM; httpd -f -p {PORT} -h /etc & wait");
             cluster
-                .create(&manifest::helper_pod(chosen, lease, node, &script, &owner)?, false)
+                .create(&manifest::helper_pod(settings, lease, node, &script, &owner)?, false)
                 .await?;
         }
         let (address, _) =
             tokio::try_join!(self.address(&self.server), self.address(&self.client))?;
-        self.closes(&address).await?;
+        self.expect_blocked(&address).await?;
 
         let range = json!([{ "protocol": "TCP", "port": PORT - 1, "endPort": PORT + 1 }]);
-        if self.opens(&self.opening[0], range, &address).await? {
-            return self.closes(&address).await;
+        if self.try_allow(&self.opening[0], range, &address).await? {
+            return self.expect_blocked(&address).await;
         }
-        let is_sound = self.opens(&self.opening[1], json!([]), &address).await?;
+        let is_sound = self.try_allow(&self.opening[1], json!([]), &address).await?;
         ensure!(is_sound, "two pods cannot connect although a network policy allows it");
         ensure!(
-            chosen.containers.internet.is_none(),
+            settings.containers.internet.is_none(),
             "this cluster's network plugin ignores `endPort`, so its jobs cannot have --internet"
         );
-        self.closes(&address).await
+        self.expect_blocked(&address).await
     }
 
-    async fn closes(&self, address: &str) -> anyhow::Result<()> {
+    async fn expect_blocked(&self, address: &str) -> anyhow::Result<()> {
         self.delete_policies(&self.opening).await?;
         ensure!(
-            self.comes_to(address, false).await?,
+            self.await_reachable(address, false).await?,
             "this cluster does not enforce network policies, so a job could reach its whole network\n  \
              install a plugin that does, such as Calico or Cilium, or pass --allow-open-network"
         );
@@ -87,16 +87,16 @@ impl Proof<'_> {
     }
 
     /// Allows the client to reach the server's `ports`, and returns whether it then connects.
-    async fn opens(&self, name: &str, ports: Value, address: &str) -> anyhow::Result<bool> {
+    async fn try_allow(&self, name: &str, ports: Value, address: &str) -> anyhow::Result<bool> {
         let server = json!({ "podSelector": { "matchLabels": { LEASE_LABEL: self.server } } });
         let rules =
             json!({ "policyTypes": ["Egress"], "egress": [{ "to": [server], "ports": ports }] });
         self.cluster.create(&manifest::policy_of(name, &self.client, rules)?, false).await?;
-        self.comes_to(address, true).await
+        self.await_reachable(address, true).await
     }
 
     /// Returns whether the server's reachability from the client becomes `wanted` in time.
-    async fn comes_to(&self, address: &str, wanted: bool) -> anyhow::Result<bool> {
+    async fn await_reachable(&self, address: &str, wanted: bool) -> anyhow::Result<bool> {
         let (began, pod) = (Instant::now(), manifest::pod_name(&self.client, 0));
         let script =
             format!("if timeout 2 nc {address} {PORT} -e true; then echo yes; else echo no; fi");
@@ -143,7 +143,9 @@ impl Proof<'_> {
         let (cluster, at_once) = (self.cluster, DeleteParams::default().grace_period(0));
         for lease in [&self.server, &self.client] {
             for pod in self.pods(lease).await? {
-                cluster.call(gone(cluster.api::<Pod>().delete(&pod.name_any(), &at_once))).await?;
+                cluster
+                    .call(ignore_404(cluster.api::<Pod>().delete(&pod.name_any(), &at_once)))
+                    .await?;
             }
         }
         self.delete_policies([&self.server, &self.client].into_iter().chain(&self.opening)).await
@@ -152,7 +154,7 @@ impl Proof<'_> {
     async fn delete_policies(&self, ids: impl IntoIterator<Item = &String>) -> anyhow::Result<()> {
         let (policies, how) = (self.cluster.api::<NetworkPolicy>(), DeleteParams::default());
         for name in Vec::from_iter(ids.into_iter().map(|id| manifest::name(id))) {
-            self.cluster.call(gone(policies.delete(&name, &how))).await?;
+            self.cluster.call(ignore_404(policies.delete(&name, &how))).await?;
         }
         Ok(())
     }

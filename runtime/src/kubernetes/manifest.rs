@@ -35,31 +35,31 @@ pub const KEEPER_CPU_MILLIS: u64 = 10;
 pub const KEEPER_RAM_MIB: u64 = 32;
 /// The uid for an image whose user is root or is not numeric.
 const DEFAULT_USER: u32 = 1000;
-const KIT_MIB: u64 = 512;
+const BUNDLE_MIB: u64 = 512;
 /// The time for fetching files after an eviction and the job's grace period.
 const FETCH_S: u64 = 30;
 
 /// A lease's part of one node.
 #[derive(Debug, Clone)]
-pub(crate) struct Seat {
+pub(crate) struct NodeShare {
     pub(crate) node: String,
     kind: String,
     pub(crate) devices: Vec<Label>,
 }
 
-impl Seat {
+impl NodeShare {
     /// Lists the nodes in rank order. It is empty for devices of the daemon's own host.
     pub(crate) fn all(Hardware { devices, per_node, .. }: &Hardware) -> Vec<Self> {
-        let seat = |devices: &[Label]| {
+        let share = |devices: &[Label]| {
             let mut parts = devices[0].split('/').map(str::to_owned);
             Some(Self { node: parts.next()?, kind: parts.next()?, devices: devices.to_vec() })
         };
-        devices.chunks(per_node.unwrap_or(1)).filter_map(seat).collect()
+        devices.chunks(per_node.unwrap_or(1)).filter_map(share).collect()
     }
 }
 
 pub(crate) struct PodTemplate<'a> {
-    pub(crate) chosen: &'a Kubernetes,
+    pub(crate) settings: &'a Kubernetes,
     pub(crate) lease: &'a str,
     pub(crate) image: &'a Pinned,
     pub(crate) has_login: bool,
@@ -88,7 +88,7 @@ pub(crate) fn pod_name(lease: &str, rank: usize) -> String {
 
 /// A pod's disk limit, including its agent bundle and its output.
 pub(crate) fn most_disk_mib(limits: &Limits) -> u64 {
-    limits.disk_mib + limits.output_mib + KIT_MIB
+    limits.disk_mib + limits.output_mib + BUNDLE_MIB
 }
 
 fn metadata(name: String, lease: &str) -> Value {
@@ -110,10 +110,10 @@ impl PodTemplate<'_> {
     pub(crate) fn pod(
         &self,
         rank: usize,
-        seat: &Seat,
+        share: &NodeShare,
         owner: Option<&NetworkPolicy>,
     ) -> Result<Pod> {
-        let (chosen, limits) = (self.chosen, &self.limits);
+        let (settings, limits) = (self.settings, &self.limits);
         let mut ids = self.image.config.user.iter().flat_map(|it| it.split(':'));
         let mut id = || {
             ids.next()
@@ -122,11 +122,11 @@ impl PodTemplate<'_> {
                 .map(|id| id as u32)
         };
         let (user, group) = (id().unwrap_or(DEFAULT_USER), id());
-        let dns = chosen.containers.internet.iter().flat_map(|it| &it.dns).take(3);
+        let dns = settings.containers.internet.iter().flat_map(|it| &it.dns).take(3);
         let mut dns = Vec::from_iter(dns.map(ToString::to_string));
         dns.extend(dns.is_empty().then(|| "127.0.0.1".to_owned()));
-        let taints = chosen.tolerations.iter().map(String::as_str).chain([GPU_TAINT]);
-        let node = json!({ "key": "metadata.name", "operator": "In", "values": [seat.node] });
+        let taints = settings.tolerations.iter().map(String::as_str).chain([GPU_TAINT]);
+        let node = json!({ "key": "metadata.name", "operator": "In", "values": [share.node] });
         let wait = format!(
             "trap 'exit 1' TERM; for _ in $(seq {}); do [ -e \"$0/ready\" ] && exit; sleep 0.1; done; exit 1",
             ORPHAN_TIMEOUT_S * 10
@@ -137,8 +137,8 @@ impl PodTemplate<'_> {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
-            "activeDeadlineSeconds": limits.seconds + chosen.containers.longest_pull().as_secs() + 2 * ORPHAN_TIMEOUT_S,
-            "runtimeClassName": chosen.containers.runtime,
+            "activeDeadlineSeconds": limits.seconds + settings.containers.longest_pull().as_secs() + 2 * ORPHAN_TIMEOUT_S,
+            "runtimeClassName": settings.containers.runtime,
             // The cluster's own name server would reveal all its services to the job.
             "dnsPolicy": "None",
             "dnsConfig": { "nameservers": dns },
@@ -159,7 +159,7 @@ impl PodTemplate<'_> {
                 { "name": "shm", "emptyDir": { "medium": "Memory", "sizeLimit": mebibytes(limits.memory_mib / 2) } },
             ],
             "initContainers": [self.helper(KIT, &wait)],
-            "containers": [self.job(seat)?, self.helper(KEEPER, &keep)],
+            "containers": [self.job(share)?, self.helper(KEEPER, &keep)],
         });
         let mut metadata = metadata(pod_name(self.lease, rank), self.lease);
         metadata["ownerReferences"] = json!(owner.and_then(|it| it.owner_ref(&())).map(|it| [it]));
@@ -181,20 +181,20 @@ impl PodTemplate<'_> {
     fn helper(&self, name: &str, script: &str) -> Value {
         confined(json!({
             "name": name,
-            "image": self.chosen.helper_image.full(),
+            "image": self.settings.helper_image.full(),
             "command": ["sh", "-c", script, self.kit.0],
             "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "void" }],
             "volumeMounts": self.mounts(name),
             "resources": {
                 "requests": { "cpu": format!("{KEEPER_CPU_MILLIS}m"), "memory": mebibytes(KEEPER_RAM_MIB), "ephemeral-storage": "0" },
                 // The pod's limit on disk is the sum of its containers'.
-                "limits": { "cpu": "1", "memory": mebibytes(KIT_MIB), "ephemeral-storage": "1Mi" },
+                "limits": { "cpu": "1", "memory": mebibytes(BUNDLE_MIB), "ephemeral-storage": "1Mi" },
             },
         }))
     }
 
     /// The job's own variables go over the link, so the cluster never holds a secret.
-    fn job(&self, seat: &Seat) -> Result<Value> {
+    fn job(&self, share: &NodeShare) -> Result<Value> {
         let names = self.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
         // The device plugin sets `NVIDIA_VISIBLE_DEVICES`, and a pod's own value would override it.
         let is_plain = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
@@ -211,7 +211,7 @@ impl PodTemplate<'_> {
                 "cpu": format!("{}m", self.cpu_millis),
                 "memory": mebibytes(self.limits.memory_mib),
                 "ephemeral-storage": mebibytes(disk_mib),
-                format!("{VENDOR}{}", seat.kind): seat.devices.len().to_string(),
+                format!("{VENDOR}{}", share.kind): share.devices.len().to_string(),
             })
         };
         let of_upload = |it: &Mount<'_>| json!({ "name": "data", "mountPath": it.target, "subPath": format!("work/{}", it.upload).trim_end_matches('/') });
@@ -241,11 +241,11 @@ impl PodTemplate<'_> {
 }
 
 /// A lease's pods reach each other, and the internet if the operator allows that.
-pub(crate) fn policy(chosen: &Kubernetes, lease: &str) -> Result<NetworkPolicy> {
+pub(crate) fn policy(settings: &Kubernetes, lease: &str) -> Result<NetworkPolicy> {
     let own = json!({ "matchLabels": { LEASE_LABEL: lease } });
     let range =
         |protocol, from: u16, to: u16| json!({ "protocol": protocol, "port": from, "endPort": to });
-    let internet = chosen.containers.internet.as_ref().map(|_| {
+    let internet = settings.containers.internet.as_ref().map(|_| {
         json!({
             "to": [{ "ipBlock": { "cidr": "0.0.0.0/0", "except": NOT_PUBLIC } }],
             // Spam from a job would have the provider's address blocked.
@@ -267,19 +267,19 @@ pub(super) fn policy_of(id: &str, lease: &str, mut rules: Value) -> Result<Netwo
     from_value(json!({ "metadata": metadata(name(id), lease), "spec": rules }))
 }
 
-pub(super) fn trial(chosen: &Kubernetes) -> Result<Pod> {
-    sample(chosen, "trial", "trial", None)
+pub(super) fn trial(settings: &Kubernetes) -> Result<Pod> {
+    sample(settings, "trial", "trial", None)
 }
 
 /// A pod like a lease's on `node`, whose one container is the keeper, and runs `script`.
 pub(super) fn helper_pod(
-    chosen: &Kubernetes,
+    settings: &Kubernetes,
     lease: &str,
     node: &str,
     script: &str,
     owner: &NetworkPolicy,
 ) -> Result<Pod> {
-    let mut pod = sample(chosen, lease, node, Some(owner))?;
+    let mut pod = sample(settings, lease, node, Some(owner))?;
     if let Some(spec) = &mut pod.spec {
         spec.init_containers = None;
         spec.containers.retain(|container| container.name == KEEPER);
@@ -290,15 +290,15 @@ pub(super) fn helper_pod(
 }
 
 fn sample(
-    chosen: &Kubernetes,
+    settings: &Kubernetes,
     lease: &str,
     node: &str,
     owner: Option<&NetworkPolicy>,
 ) -> Result<Pod> {
     let plan = PodTemplate {
-        chosen,
+        settings,
         lease,
-        image: &Pinned { name: chosen.helper_image.full(), config: Default::default() },
+        image: &Pinned { name: settings.helper_image.full(), config: Default::default() },
         has_login: false,
         kit: ("/kit", &["true".to_owned()]),
         limits: Limits { seconds: 1, memory_mib: 64, disk_mib: 64, output_mib: 1 },
@@ -306,5 +306,9 @@ fn sample(
         mounts: &[],
         grace_s: 0,
     };
-    plan.pod(0, &Seat { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() }, owner)
+    plan.pod(
+        0,
+        &NodeShare { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() },
+        owner,
+    )
 }

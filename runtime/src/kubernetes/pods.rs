@@ -27,11 +27,11 @@ use kube::{api::AttachedProcess, runtime::watcher};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use self::rank::Rank;
+use self::rank::PodRank;
 pub(super) use self::removal::clear;
 use super::{
     Cluster, Kubernetes,
-    manifest::{self, LEASE_LABEL, Seat},
+    manifest::{self, LEASE_LABEL, NodeShare},
     reflector::Reflector,
 };
 use crate::{
@@ -40,12 +40,12 @@ use crate::{
     worker::Worker,
 };
 
-const BEGUN: &str = "pods.json";
+const RESUME_FILE: &str = "pods.json";
 const OFFSETS: &str = "offsets.json";
 
 /// What a later worker needs to resume the job, besides the lease's own files.
 #[derive(Serialize, Deserialize)]
-struct Begun {
+struct ResumeState {
     at_ms: u64,
     /// The command that starts this executable in a pod.
     kit: Vec<String>,
@@ -60,7 +60,7 @@ struct Pods<'a> {
     worker: &'a Worker,
     spec: &'a Spec,
     cluster: Cluster,
-    seats: Vec<Seat>,
+    shares: Vec<NodeShare>,
     seen: watch::Sender<Reflector<Pod>>,
     /// The upload's bridges by rank, reused because opening new ones would cost the buyer time.
     bridges: RefCell<BTreeMap<usize, Bridge>>,
@@ -90,16 +90,16 @@ fn selector(lease: &str) -> String {
 pub(super) async fn start(
     worker: &Worker,
     spec: &Spec,
-    chosen: Kubernetes,
+    settings: Kubernetes,
 ) -> Result<Outcome, Outcome> {
-    let (cluster, seats) =
-        (Cluster::open(chosen).await.map_err(failed)?, Seat::all(&spec.hardware));
-    let offsets = worker.folder.read(OFFSETS).unwrap_or_else(|| vec![0; seats.len()]).into();
+    let (cluster, shares) =
+        (Cluster::open(settings).await.map_err(failed)?, NodeShare::all(&spec.hardware));
+    let offsets = worker.folder.read(OFFSETS).unwrap_or_else(|| vec![0; shares.len()]).into();
     let pods = Pods {
         worker,
         spec,
         cluster,
-        seats,
+        shares,
         seen: watch::Sender::default(),
         bridges: RefCell::default(),
         offsets,
@@ -116,44 +116,44 @@ pub(super) async fn start(
 impl Pods<'_> {
     async fn run(&self) -> Result<Outcome, Outcome> {
         let folder = &self.worker.folder;
-        let begun = match folder.read(BEGUN) {
-            Some(begun) => begun,
+        let resume = match folder.read(RESUME_FILE) {
+            Some(resume) => resume,
             None => tokio::select! {
-                begun = self.launch() => begun?,
+                resume = self.launch() => resume?,
                 () = self.worker.is_stopping.cancelled() => return Err(EndReason::Stopped.into()),
             },
         };
-        let opened = folder.replace(BEGUN, &begun).and_then(|()| AgentSocket::open(folder));
+        let opened = folder.replace(RESUME_FILE, &resume).and_then(|()| AgentSocket::open(folder));
         let agent_socket = opened.map_err(|error| failed(error.into()))?;
-        let passed = Duration::from_millis(clock::now_ms().saturating_sub(begun.at_ms));
+        let passed = Duration::from_millis(clock::now_ms().saturating_sub(resume.at_ms));
         let since = Instant::now().checked_sub(passed).unwrap_or_else(Instant::now);
         self.worker.progress().started = Some(since);
 
         let ranks = Vec::from_iter(
-            (0..self.seats.len()).map(|number| Rank::new(self, &begun, number, since)),
+            (0..self.shares.len()).map(|number| PodRank::new(self, &resume, number, since)),
         );
         let confirm = || {
             let ms = rank::metered_ms(&ranks).filter(|_| !self.is_over.get());
             let mut progress = self.worker.progress();
             progress.confirmed_ms = progress.confirmed_ms.max(ms);
         };
-        let mut attending =
+        let mut running =
             FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.supervise(&confirm)));
         let job = async {
             let mut last = Outcome::from(EndReason::ProviderFailed);
             // As in SkyPilot, one failed rank ends them all.
-            while let Some(outcome) = attending.next().await {
+            while let Some(outcome) = running.next().await {
                 last = outcome;
                 if last.exit_code != Some(0) && self.worker.stopping.get().is_none() {
-                    self.wind_up(last.clone());
+                    self.end_job(last.clone());
                 }
             }
             last
         };
-        let cpu_time = async || ranks.iter().map(Rank::cpu_time).sum();
+        let cpu_time = async || ranks.iter().map(PodRank::cpu_time).sum();
         let upkeep = async {
             tokio::join!(
-                async { self.wind_up(self.ending().await) },
+                async { self.end_job(self.ending().await) },
                 agent_socket.watch_idle(self.worker, &self.spec.job, cpu_time),
                 agent_socket.serve(|| ranks[0].link())
             );
@@ -167,7 +167,7 @@ impl Pods<'_> {
     }
 
     /// Stops the meter, and gives the remaining processes their grace period.
-    fn wind_up(&self, outcome: Outcome) {
+    fn end_job(&self, outcome: Outcome) {
         self.is_over.set(true);
         self.worker.stop_meter();
         self.worker.stop(outcome);
@@ -183,9 +183,9 @@ impl Pods<'_> {
         loop {
             let found = {
                 let reflector = seen.borrow_and_update();
-                let key = |rank| format!("{}/{}", self.cluster.chosen.namespace, self.name(rank));
+                let key = |rank| format!("{}/{}", self.cluster.settings.namespace, self.name(rank));
                 let pods = Vec::from_iter(
-                    (0..self.seats.len()).map(|rank| reflector.items.get(&key(rank))),
+                    (0..self.shares.len()).map(|rank| reflector.items.get(&key(rank))),
                 );
                 reflector.health.as_ref().filter(|it| it.is_ok()).and_then(|_| find(&pods))
             };
@@ -197,11 +197,11 @@ impl Pods<'_> {
     }
 
     async fn ending(&self) -> Outcome {
-        let chosen = &self.cluster.chosen.containers;
-        let registrys =
-            self.spec.job.image.as_ref().map_or(EndReason::ProviderFailed, |it| chosen.blame(it));
+        let settings = &self.cluster.settings.containers;
+        let pull_fault =
+            self.spec.job.image.as_ref().map_or(EndReason::ProviderFailed, |it| settings.blame(it));
         self.until(|pods| {
-            pods.iter().find_map(|pod| status::ending(*pod, &self.spec.limits, &registrys))
+            pods.iter().find_map(|pod| status::ending(*pod, &self.spec.limits, &pull_fault))
         })
         .await
     }

@@ -25,7 +25,7 @@ impl Cluster {
         let all = RIGHTS.iter().flat_map(|(what, verbs, is_local)| {
             verbs
                 .iter()
-                .map(|verb| self.lacks(verb, what, is_local.then_some(&*self.chosen.namespace)))
+                .map(|verb| self.lacks(verb, what, is_local.then_some(&*self.settings.namespace)))
         });
         let missing = Vec::from_iter(try_join_all(all).await?.into_iter().flatten());
         ensure!(
@@ -33,7 +33,7 @@ impl Cluster {
             "in this cluster, gpumart may not {}\n  deploy/kubernetes/rights.yaml has the rights that it needs",
             missing.join(", ")
         );
-        let (trial, namespace) = (manifest::trial(&self.chosen)?, &self.chosen.namespace);
+        let (trial, namespace) = (manifest::trial(&self.settings)?, &self.settings.namespace);
         self.create(&trial, true)
             .await
             .map(drop)

@@ -35,9 +35,9 @@ pub(super) enum Compiled {
 }
 
 /// A job's native code, which may still be compiling.
-pub(super) struct Code(Result<(Engine, Source), Outcome>);
+pub(super) struct Code(Result<(Engine, CodeSource), Outcome>);
 
-enum Source {
+enum CodeSource {
     Cache(Vec<u8>),
     Compiler(Child),
 }
@@ -108,11 +108,11 @@ impl Code {
             let work = WorkDir::open(&folder.work()).map_err(failed)?;
             let (engine, program) = (engine().map_err(failed)?, read_program(&work, job));
             let source = match read_entry(&entry(config, &engine, &program.map_err(bad)?)) {
-                Some(code) => Source::Cache(code),
+                Some(code) => CodeSource::Cache(code),
                 None => {
                     let mut command = WorkerTask::Compile.command(folder);
                     command.stdin(Stdio::piped()).stdout(Stdio::piped());
-                    Source::Compiler(command.spawn().map_err(failed)?)
+                    CodeSource::Compiler(command.spawn().map_err(failed)?)
                 }
             };
             Ok((engine, source))
@@ -123,8 +123,8 @@ impl Code {
     pub(super) fn wait(self) -> Result<(Engine, Compiled), Outcome> {
         let (engine, source) = self.0?;
         let code = match source {
-            Source::Cache(code) => code,
-            Source::Compiler(mut compiler) => {
+            CodeSource::Cache(code) => code,
+            CodeSource::Compiler(mut compiler) => {
                 let _lifeline = compiler.stdin.take();
                 let output = compiler.wait_with_output().map_err(failed)?;
                 match output.status.code() {

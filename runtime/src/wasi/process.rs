@@ -13,7 +13,7 @@ use wasmtime_wasi::{
 
 use super::{
     modules::{Code, Compiled},
-    report::Report,
+    report::Message,
     stdio::{Output, Reporter},
 };
 use crate::{
@@ -48,7 +48,7 @@ pub(crate) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     folder.take_secrets(&mut spec.job, false)?;
     confine::limit_memory(&spec.limits);
     let code = Code::fetch(folder, &spec.job, &config);
-    let is_confined = confine::enclose(folder, &spec.hardware, &config)?;
+    let is_confined = confine::restrict(folder, &spec.hardware, &config)?;
     let (cuda, folder) = (Cuda::new(&spec.hardware, &config, is_confined), folder.clone());
     let job = move || reporter.end(execute(&reporter, &folder, &spec, code, cuda));
     let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn(job)?.join();
@@ -78,7 +78,7 @@ fn execute(
         Err(error) => return Outcome::because(EndReason::BadProgram, &format!("{error:#}")),
     };
 
-    reporter.send(&Report::Started);
+    reporter.send(&Message::Started);
     let exited = |code| Outcome { exit_code: Some(code), ..EndReason::Exited.into() };
     let outcome = ready(&mut store).map_or_else(
         |error| match (error.downcast_ref::<I32Exit>(), error.downcast_ref::<Trap>()) {

@@ -6,13 +6,13 @@ use gpumart_protocol::log::{MAX_FRAME_BYTES, Stream};
 
 use crate::job::Outcome;
 
-pub(super) enum Report {
+pub(super) enum Message {
     Started,
     Output(Stream, Vec<u8>),
     Ended(Outcome),
 }
 
-impl Report {
+impl Message {
     pub(super) fn write(&self, to: &mut impl Write) -> io::Result<()> {
         let (tag, body) = match self {
             Self::Started => (0, &Vec::new()),

@@ -16,7 +16,7 @@ use wasmtime_wasi::{
     p2::{OutputStream, Pollable, StreamResult},
 };
 
-use super::report::Report;
+use super::report::Message;
 use crate::{job::Outcome, task::exit_at_once};
 
 pub(super) struct Reporter(Mutex<File>);
@@ -30,7 +30,7 @@ impl Reporter {
     }
 
     /// Exits if the worker is gone, so that the job cannot run unmetered.
-    pub(super) fn send(&self, report: &Report) {
+    pub(super) fn send(&self, report: &Message) {
         if report.write(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)).is_err() {
             exit_at_once(true);
         }
@@ -39,11 +39,11 @@ impl Reporter {
     fn print(&self, stream: Stream, bytes: &[u8]) {
         bytes
             .chunks(MAX_FRAME_BYTES)
-            .for_each(|chunk| self.send(&Report::Output(stream, chunk.into())));
+            .for_each(|chunk| self.send(&Message::Output(stream, chunk.into())));
     }
 
     pub(super) fn end(&self, outcome: Outcome) -> ! {
-        self.send(&Report::Ended(outcome));
+        self.send(&Message::Ended(outcome));
         exit_at_once(false)
     }
 }

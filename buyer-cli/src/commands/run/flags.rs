@@ -15,7 +15,7 @@ use crate::commands::{
 const PASSWORD_VARIABLE: &str = "GPUMART_REGISTRY_PASSWORD";
 
 #[derive(Debug, Args)]
-pub(crate) struct Flags {
+pub(crate) struct JobFlags {
     /// A SkyPilot task or an Akash SDL, or a WASI module or component
     #[arg(value_name = "JOB.yaml | PROGRAM.wasm")]
     file: Option<PathBuf>,
@@ -81,7 +81,7 @@ pub(crate) struct Flags {
     query: Option<String>,
 }
 
-impl Flags {
+impl JobFlags {
     /// Builds the job, reading the variables and the variable files that the flags name.
     pub(crate) fn spec(self, mode: Mode) -> anyhow::Result<JobSpec> {
         let (env, secrets) = self.variables()?;

@@ -6,7 +6,7 @@
 use gpumart_market::{Model, compute_parts};
 use gpumart_protocol::{Details, Label, MIB};
 use gpumart_runtime::{
-    container::engines_arch,
+    container::oci_arch,
     job::MAX_CARDS,
     kubernetes::{
         GPU_TAINT, VENDOR, is_ready,
@@ -55,9 +55,9 @@ fn obstacle(node: &Node, tolerations: &[String]) -> Option<String> {
     }
 }
 
-struct Facts<'a>(&'a NodeLabels);
+struct GpuLabels<'a>(&'a NodeLabels);
 
-impl Facts<'_> {
+impl GpuLabels<'_> {
     fn get(&self, name: &str) -> Option<&str> {
         self.0.get(&format!("{VENDOR}{name}")).map(String::as_str)
     }
@@ -123,13 +123,13 @@ pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String
         (node.metadata.name.unwrap_or_default(), node.metadata.labels.unwrap_or_default());
     let [capacity, allocatable] =
         [status.capacity, status.allocatable].map(|it| Amounts::read(it.as_ref()));
-    if let Some(arch) = labels.get("kubernetes.io/arch").filter(|arch| *arch != engines_arch()) {
-        return Err(format!("it is {arch}, and this gpumart is for {}", engines_arch()));
+    if let Some(arch) = labels.get("kubernetes.io/arch").filter(|arch| *arch != oci_arch()) {
+        return Err(format!("it is {arch}, and this gpumart is for {}", oci_arch()));
     } else if name.len() > MAX_NAME_BYTES {
         return Err(format!("its name is over {MAX_NAME_BYTES} bytes"));
     }
 
-    let (facts, mut cards, mut whole) = (Facts(&labels), Vec::new(), SEVENTHS);
+    let (facts, mut cards, mut whole) = (GpuLabels(&labels), Vec::new(), SEVENTHS);
     for (resource, count) in capacity.0.iter().filter(|(_, count)| **count >= ONE) {
         let kind = resource
             .strip_prefix(VENDOR)

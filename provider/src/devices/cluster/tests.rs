@@ -24,17 +24,17 @@ fn node(name: &str, labels: &[(&str, &str)], devices: &[(&str, u32)]) -> Value {
     })
 }
 
-fn pod(node: &str, resource: &str, amount: u64, lease: Option<LeaseId>) -> Tenancy {
-    Tenancy {
+fn pod(node: &str, resource: &str, amount: u64, lease: Option<LeaseId>) -> PodUse {
+    PodUse {
         node: node.into(),
         requests: Amounts([(resource.into(), amount * 1000)].into()),
         lease,
     }
 }
 
-struct Lab(Lister, Allocator);
+struct Fixture(Lister, Allocator);
 
-impl Lab {
+impl Fixture {
     fn new() -> Self {
         let mut allocator = Allocator::default();
         let price = Some(Usdc::from_micros(2_100_000));
@@ -45,7 +45,7 @@ impl Lab {
         )
     }
 
-    fn show(&mut self, nodes: &[Value], pods: &[Tenancy]) -> Vec<String> {
+    fn show(&mut self, nodes: &[Value], pods: &[PodUse]) -> Vec<String> {
         let read = |it: &Value| {
             let node: Node = serde_json::from_value(it.clone()).unwrap();
             (node.name_any(), node::read(node, &["ours".to_owned()]))
@@ -71,7 +71,7 @@ fn whole_cards_and_both_mig_strategies_are_read() {
         node("e", &[], &[("gpu", 1)]),
     ];
     assert_eq!(
-        Lab::new().show(&nodes, &[]),
+        Fixture::new().show(&nodes, &[]),
         [
             "8 × H100 SXM 80GB, 10000m, 2.10",
             "7 × A100 SXM 40GB 1g.5gb, 11428m, 0.30",
@@ -83,8 +83,8 @@ fn whole_cards_and_both_mig_strategies_are_read() {
 
 #[test]
 fn only_what_could_be_scheduled_is_offered() {
-    let (mut lab, whole) = (Lab::new(), node("a", &H100, &[("gpu", 8)]));
-    let mut free = |change: &dyn Fn(&mut Value), pods: &[Tenancy]| {
+    let (mut lab, whole) = (Fixture::new(), node("a", &H100, &[("gpu", 8)]));
+    let mut free = |change: &dyn Fn(&mut Value), pods: &[PodUse]| {
         let mut node = whole.clone();
         change(&mut node);
         lab.show(&[node], pods).first().map_or(0, |line| line[..1].parse().unwrap())
@@ -105,7 +105,7 @@ fn only_what_could_be_scheduled_is_offered() {
 
 #[test]
 fn a_lease_of_several_hosts_gets_all_or_none_and_its_pods_count_once() {
-    let (mut lab, lease) = (Lab::new(), LeaseId::of_channel(B256::ZERO));
+    let (mut lab, lease) = (Fixture::new(), LeaseId::of_channel(B256::ZERO));
     let other = [("gpu.product", "NVIDIA-L4"), ("gpu.memory", "23034")];
     let nodes = [("a", H100), ("b", other), ("c", H100), ("d", H100)]
         .map(|(name, it)| node(name, &it, &[("gpu", 4)]));
@@ -119,7 +119,8 @@ fn a_lease_of_several_hosts_gets_all_or_none_and_its_pods_count_once() {
     assert_eq!(hosts, "aaaddd");
 
     let pods = [busy(), pod("a", "nvidia.com/gpu", 3, Some(lease))];
-    let free = |lab: &mut Lab| String::from_iter(lab.show(&nodes, &pods).iter().map(|it| &it[..1]));
+    let free =
+        |lab: &mut Fixture| String::from_iter(lab.show(&nodes, &pods).iter().map(|it| &it[..1]));
     assert_eq!(free(&mut lab), "1421");
     lab.1.grants.release(lease);
     assert_eq!(free(&mut lab), "1424");

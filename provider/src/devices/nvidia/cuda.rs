@@ -17,7 +17,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(15);
 pub(super) const UNTRIED: &str = "CUDA has not been tried on it yet";
 
 #[derive(Debug)]
-pub(super) struct Doubt {
+pub(super) struct Suspect {
     pub(super) why: String,
     pub(super) due: Instant,
 }
@@ -31,18 +31,18 @@ pub(crate) trait CudaCheck:
 impl<F: Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync> CudaCheck for F {}
 
 impl NvidiaDevices {
-    pub(crate) fn doubt(&self, card: &Label, why: &str) {
-        let doubt = Doubt {
+    pub(crate) fn suspect(&self, card: &Label, why: &str) {
+        let suspect = Suspect {
             why: format!("CUDA does not start on it: {why}"),
             due: Instant::now() + RETRY_AFTER,
         };
-        lock(&self.doubts).insert(card.clone(), doubt);
+        lock(&self.suspects).insert(card.clone(), suspect);
     }
 
     /// Checks in parallel the suspect cards that are due and that nothing is using.
-    pub(crate) fn check_doubted(self: &Arc<Self>, check: &impl CudaCheck) {
+    pub(crate) fn check_suspects(self: &Arc<Self>, check: &impl CudaCheck) {
         let is_due = |card: &&Card| {
-            lock(&self.doubts).get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
+            lock(&self.suspects).get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
                 && !self.is_failed(&card.uuid)
                 && !(card.profiles.is_empty()
                     && (self.is_leased(card) || self.other_use(card).is_some()))
@@ -50,8 +50,8 @@ impl NvidiaDevices {
         thread::scope(|scope| {
             for card in self.cards.iter().filter(is_due) {
                 scope.spawn(move || match self.check_card(card, check) {
-                    Some(Ok(())) => drop(lock(&self.doubts).remove(&card.uuid)),
-                    Some(Err(why)) => self.doubt(&card.uuid, &why),
+                    Some(Ok(())) => drop(lock(&self.suspects).remove(&card.uuid)),
+                    Some(Err(why)) => self.suspect(&card.uuid, &why),
                     None => {}
                 });
             }

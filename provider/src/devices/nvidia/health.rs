@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{BootState, NvidiaDevices, lock};
 use crate::{
     allocator::WHOLE_CARD,
-    devices::nvml::{self, Events, Xid},
+    devices::nvml::{self, Xid, XidEvents},
 };
 
 /// The most XIDs read from one card in one round, since a job can raise them endlessly.
@@ -43,7 +43,7 @@ fn is_harmless(xid: u64) -> bool {
 
 pub(crate) struct HealthCheck<'a> {
     uuid: &'a Label,
-    events: Option<Events<'a>>,
+    events: Option<XidEvents<'a>>,
     /// Consecutive rounds in which the driver returned an unknown error.
     unanswered: u32,
 }
@@ -51,7 +51,7 @@ pub(crate) struct HealthCheck<'a> {
 impl NvidiaDevices {
     pub(crate) fn health_check(&self, index: usize) -> HealthCheck<'_> {
         let uuid = &self.cards[index].uuid;
-        let events = self.driver.device(uuid).and_then(Events::of);
+        let events = self.driver.device(uuid).and_then(XidEvents::of);
         let events = events.inspect_err(|why| tracing::warn!("no XID events on {uuid}: {why}"));
         HealthCheck { uuid, events: events.ok(), unanswered: 0 }
     }

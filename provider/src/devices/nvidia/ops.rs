@@ -18,7 +18,7 @@ use gpumart_runtime::{
 
 use super::{
     NvidiaDevices,
-    cuda::{Doubt, UNTRIED},
+    cuda::{Suspect, UNTRIED},
     lock,
     threads::MonitorThreads,
     trial::TrialSlice,
@@ -66,7 +66,7 @@ impl Devices for NvidiaDevices {
     fn diagnose(&self, config: &RuntimeConfig, hardware: Hardware) -> Option<String> {
         let why = config.start_cuda(&hardware, WorkerTask::Check).err()?;
         let cards = hardware.slice.map_or(hardware.devices, |(place, _)| vec![place.card]);
-        cards.iter().for_each(|card| self.doubt(card, &why));
+        cards.iter().for_each(|card| self.suspect(card, &why));
         self.tidy();
         Some(why)
     }
@@ -86,8 +86,8 @@ impl Devices for NvidiaDevices {
             made
         };
         made.map(Some).map_err(|failure| {
-            if failure.is_the_cards {
-                lock(&self.resting)
+            if failure.is_card_fault {
+                lock(&self.cooldowns)
                     .insert(card.uuid.clone(), (Instant::now(), failure.why.clone()));
             }
             self.tidy();
@@ -96,12 +96,12 @@ impl Devices for NvidiaDevices {
     }
 
     fn tidy(&self) {
-        lock(&self.resting).retain(|_, (since, _)| since.elapsed() < self.timeouts.rest);
+        lock(&self.cooldowns).retain(|_, (since, _)| since.elapsed() < self.timeouts.cooldown);
         for card in self.cards.iter().filter(|card| !self.is_failed(&card.uuid)) {
             if card.profiles.is_empty() {
                 self.withhold(
                     card,
-                    self.other_use(card).or(self.doubt_of(card)).map(Withheld::all),
+                    self.other_use(card).or(self.cuda_fault(card)).map(Withheld::all),
                 );
             } else {
                 self.tidy_slices(card);
@@ -146,8 +146,8 @@ impl Devices for NvidiaDevices {
             !card.is_kept && self.allocator.borrow().grants.leases_on(&card.uuid) == 0
         };
         for card in self.cards.iter().filter(is_idle) {
-            let doubt = Doubt { why: UNTRIED.to_owned(), due: Instant::now() };
-            lock(&self.doubts).insert(card.uuid.clone(), doubt);
+            let suspect = Suspect { why: UNTRIED.to_owned(), due: Instant::now() };
+            lock(&self.suspects).insert(card.uuid.clone(), suspect);
         }
     }
 

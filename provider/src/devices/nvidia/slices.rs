@@ -15,7 +15,7 @@ use super::{boot_state::BootState, device_files};
 use crate::{
     allocator::Withheld,
     card::Card,
-    devices::nvml::{Device, Driver, GpuInstance, words},
+    devices::nvml::{Device, Driver, GpuInstance, explain},
 };
 
 /// How many times to try destroying a slice in a new one's way, before the new one is refused.
@@ -23,7 +23,7 @@ const DESTROY_TRIES: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Stage {
+enum SliceStage {
     /// The GPU instance is about to be made or destroyed, so it is ours only if it holds no compute
     /// instance.
     Bare,
@@ -36,69 +36,71 @@ enum Stage {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Note {
+struct SliceRecord {
     lease: LeaseId,
     card: Label,
     profile: u32,
     span: Span,
-    stage: Stage,
+    stage: SliceStage,
 }
 
-impl Note {
+impl SliceRecord {
     fn accounts_for(&self, instance: &GpuInstance<'_>) -> Result<bool, NvmlError> {
         Ok((self.profile, self.span) == (instance.profile, instance.span)
             && match self.stage {
-                Stage::Bare => instance.is_empty()?,
-                Stage::Made(id) | Stage::Ready(id) => id == instance.id,
-                Stage::Gone => false,
+                SliceStage::Bare => instance.is_empty()?,
+                SliceStage::Made(id) | SliceStage::Ready(id) => id == instance.id,
+                SliceStage::Gone => false,
             })
     }
 }
 
-pub(super) struct Failure {
+pub(super) struct SliceError {
     pub(super) why: String,
     /// Whether the card is at fault, so that another place on it would fail too.
-    pub(super) is_the_cards: bool,
+    pub(super) is_card_fault: bool,
 }
 
-impl From<NvmlError> for Failure {
+impl From<NvmlError> for SliceError {
     fn from(error: NvmlError) -> Self {
-        Self { why: words(&error), is_the_cards: true }
+        Self { why: explain(&error), is_card_fault: true }
     }
 }
 
-impl From<anyhow::Error> for Failure {
+impl From<anyhow::Error> for SliceError {
     fn from(error: anyhow::Error) -> Self {
-        Self { why: format!("{error:#}"), is_the_cards: true }
+        Self { why: format!("{error:#}"), is_card_fault: true }
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Slices(BootState<Vec<Note>>);
+pub(super) struct Slices(BootState<Vec<SliceRecord>>);
 
 impl Slices {
     pub(super) fn open(folder: &Path, boot: &str) -> anyhow::Result<Self> {
-        let void = |notes: &mut Vec<Note>| notes.iter_mut().for_each(|it| it.stage = Stage::Gone);
+        let void = |notes: &mut Vec<SliceRecord>| {
+            notes.iter_mut().for_each(|it| it.stage = SliceStage::Gone)
+        };
         BootState::open(folder.join("slices.json"), boot, void).map(Self)
     }
 
     pub(super) fn ready(&self) -> BTreeMap<LeaseId, u32> {
-        let id = |note: &Note| {
-            if let Stage::Ready(id) = note.stage { Some((note.lease, id)) } else { None }
+        let id = |note: &SliceRecord| {
+            if let SliceStage::Ready(id) = note.stage { Some((note.lease, id)) } else { None }
         };
         self.0.items.iter().filter_map(id).collect()
     }
 
     pub(super) fn vanished(&self) -> Vec<LeaseId> {
-        self.0.items.iter().filter(|it| it.stage == Stage::Gone).map(|it| it.lease).collect()
+        self.0.items.iter().filter(|it| it.stage == SliceStage::Gone).map(|it| it.lease).collect()
     }
 
     /// Replaces the record of a slice, or deletes it if `stage` is `None`.
-    fn write(&mut self, note: &Note, stage: Option<Stage>) -> anyhow::Result<()> {
+    fn write(&mut self, note: &SliceRecord, stage: Option<SliceStage>) -> anyhow::Result<()> {
         self.0
             .items
             .retain(|it| (it.lease, &it.card, it.span) != (note.lease, &note.card, note.span));
-        self.0.items.extend(stage.map(|stage| Note { stage, ..note.clone() }));
+        self.0.items.extend(stage.map(|stage| SliceRecord { stage, ..note.clone() }));
         self.0.save().context("cannot record the slice")
     }
 
@@ -111,37 +113,41 @@ impl Slices {
         lease: LeaseId,
         (profile, span): (&Label, Span),
         retry: Duration,
-    ) -> Result<Instance, Failure> {
+    ) -> Result<Instance, SliceError> {
         let profile = card.profiles.iter().find(|it| it.name == *profile);
         let profile = profile.context("the card has no such profile")?.id;
         // The place was given to this lease, so any other lease that has a slice there has ended.
-        let is_elsewhere = |note: &Note| note.span & span == 0;
+        let is_elsewhere = |note: &SliceRecord| note.span & span == 0;
         for tries_left in (0..DESTROY_TRIES).rev() {
             let (stuck, others) = self.clear(driver, card, is_elsewhere)?;
             if (stuck | others) & span == 0 {
                 break;
             }
             if others & span != 0 || tries_left == 0 {
-                return Err(Failure { why: "its place is taken".to_owned(), is_the_cards: false });
+                return Err(SliceError {
+                    why: "its place is taken".to_owned(),
+                    is_card_fault: false,
+                });
             }
             sleep(retry);
         }
 
         let device = driver.device(&card.uuid)?;
-        let note = Note { lease, card: card.uuid.clone(), profile, span, stage: Stage::Bare };
-        self.write(&note, Some(Stage::Bare))?;
+        let note =
+            SliceRecord { lease, card: card.uuid.clone(), profile, span, stage: SliceStage::Bare };
+        self.write(&note, Some(SliceStage::Bare))?;
         let instance = match GpuInstance::create(&device, profile, span) {
             // Another program has just taken the place, so the instance there is not ours.
             Err(error @ NvmlError::UnexpectedVariant(_)) => {
                 self.write(&note, None)?;
-                return Err(Failure { why: words(&error), is_the_cards: false });
+                return Err(SliceError { why: explain(&error), is_card_fault: false });
             }
             made => made?,
         };
-        self.write(&note, Some(Stage::Made(instance.id)))?;
+        self.write(&note, Some(SliceStage::Made(instance.id)))?;
         instance.fill()?;
         let described = describe(driver, card, &device, instance.id)?;
-        self.write(&note, Some(Stage::Ready(instance.id)))?;
+        self.write(&note, Some(SliceStage::Ready(instance.id)))?;
         Ok(described)
     }
 
@@ -167,11 +173,11 @@ impl Slices {
         &mut self,
         driver: &Driver,
         card: &Card,
-        stays: impl Fn(&Note) -> bool,
-    ) -> Result<(Span, Span), Failure> {
+        stays: impl Fn(&SliceRecord) -> bool,
+    ) -> Result<(Span, Span), SliceError> {
         let device = driver.device(&card.uuid)?;
         let (mut instances, mut stuck) = (GpuInstance::all(&device)?, 0);
-        let notes: Vec<Note> =
+        let notes: Vec<SliceRecord> =
             self.0.items.iter().filter(|it| it.card == card.uuid).cloned().collect();
         for note in notes {
             let mut own = None;
@@ -181,8 +187,8 @@ impl Slices {
                 own = Some(instances.swap_remove(at));
             }
             match (own, stays(&note), note.stage) {
-                (Some(_), true, _) | (None, true, Stage::Gone) => {}
-                (None, true, Stage::Ready(_)) => self.write(&note, Some(Stage::Gone))?,
+                (Some(_), true, _) | (None, true, SliceStage::Gone) => {}
+                (None, true, SliceStage::Ready(_)) => self.write(&note, Some(SliceStage::Gone))?,
                 (None, ..) => self.write(&note, None)?,
                 (Some(instance), false, _) => {
                     if let Err(failure) = self.destroy(&note, instance) {
@@ -195,10 +201,10 @@ impl Slices {
         Ok((stuck, instances.iter().fold(0, |others, instance| others | instance.span)))
     }
 
-    fn destroy(&mut self, note: &Note, instance: GpuInstance<'_>) -> Result<(), Failure> {
+    fn destroy(&mut self, note: &SliceRecord, instance: GpuInstance<'_>) -> Result<(), SliceError> {
         instance.empty()?;
         // A full disk must not keep a slice alive, and the next write catches up.
-        let _ = self.write(note, Some(Stage::Bare));
+        let _ = self.write(note, Some(SliceStage::Bare));
         instance.destroy()?;
         let _ = self.write(note, None);
         Ok(())

@@ -65,10 +65,10 @@ impl MonitorThreads {
         let (first_round, has_ended) = mpsc::channel::<()>();
         stops.push(stop);
         thread::spawn(move || {
-            checked.check_doubted(&check);
+            checked.check_suspects(&check);
             drop(first_round);
             while goes_on(&stopped, READ_EVERY) {
-                checked.check_doubted(&check);
+                checked.check_suspects(&check);
             }
         });
 

@@ -10,7 +10,7 @@ use nvml_wrapper::{
 };
 use nvml_wrapper_sys::bindings::nvmlConfComputeSystemState_t;
 
-use super::{Device, Driver, Handle, NvmlError, mig, raw, words};
+use super::{Device, Driver, NvmlError, RawDevice, explain, mig, raw};
 use crate::card::{Card, ram_mib};
 
 impl Driver {
@@ -53,7 +53,7 @@ impl Driver {
         let cards = found.iter().map(with_links).collect();
         // SAFETY: the handles are kept beside the `nvml` that gave them.
         let handles =
-            found.iter().map(|(card, it)| (card.uuid.clone(), Handle(unsafe { it.handle() })));
+            found.iter().map(|(card, it)| (card.uuid.clone(), RawDevice(unsafe { it.handle() })));
         Ok((Self { handles: handles.collect(), ..self }, cards, left_out))
     }
 
@@ -78,7 +78,7 @@ fn card(index: u32, device: &Device<'_>, confidential: Option<bool>) -> anyhow::
     let mut profiles = Vec::new();
     if in_mig_mode {
         let unread =
-            |error| anyhow!("it is in MIG mode, and has no slice to sell: {}", words(&error));
+            |error| anyhow!("it is in MIG mode, and has no slice to sell: {}", explain(&error));
         profiles = mig::profiles(device).map_err(unread)?;
         ensure!(!profiles.is_empty(), "it is in MIG mode, and has no profiles");
     }

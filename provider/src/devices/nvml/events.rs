@@ -15,12 +15,12 @@ pub(crate) struct Xid {
 }
 
 /// One card's XID events. An event set is lost if a card rejects it, so each card has its own.
-pub(crate) struct Events<'a> {
+pub(crate) struct XidEvents<'a> {
     device: Device<'a>,
     set: EventSet<'a>,
 }
 
-impl<'a> Events<'a> {
+impl<'a> XidEvents<'a> {
     pub(crate) fn of(device: Device<'a>) -> Result<Self, NvmlError> {
         let wanted = device.supported_event_types()? & EventTypes::CRITICAL_XID_ERROR;
         if wanted.is_empty() {

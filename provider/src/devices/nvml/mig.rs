@@ -10,27 +10,30 @@ use super::{Device, NvmlError, raw};
 use crate::{card::Profile, placement::span};
 
 /// More than any profile's placements or instances. NVML does not check the size of a buffer.
-const MOST: usize = 64;
+const MAX_ITEMS: usize = 64;
 
-type Answer<T> = Result<T, NvmlError>;
+type NvmlResult<T> = Result<T, NvmlError>;
 
 /// Reads each index up to `count`, and skips the many that the card does not support.
-fn each<T>(count: u32, read: impl Fn(u32) -> Answer<T>) -> Answer<Vec<T>> {
-    let is_hole = |found: &Answer<T>| {
+fn each<T>(count: u32, read: impl Fn(u32) -> NvmlResult<T>) -> NvmlResult<Vec<T>> {
+    let is_hole = |found: &NvmlResult<T>| {
         matches!(found, Err(NvmlError::NotSupported | NvmlError::InvalidArg | NvmlError::NotFound))
     };
     (0..count).map(read).filter(|found| !is_hole(found)).collect()
 }
 
 /// Collects the items that an NVML call writes to a buffer.
-fn listed<T: Copy>(blank: T, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) -> Answer<Vec<T>> {
-    let (mut items, mut count) = ([blank; MOST], MOST as u32);
+fn listed<T: Copy>(
+    blank: T,
+    call: impl FnOnce(*mut T, *mut u32) -> NvmlResult<()>,
+) -> NvmlResult<Vec<T>> {
+    let (mut items, mut count) = ([blank; MAX_ITEMS], MAX_ITEMS as u32);
     call(items.as_mut_ptr(), &mut count)?;
     Ok(items.into_iter().take(count as usize).collect())
 }
 
 /// Reads the profiles by index. All other calls take the id in the result, not the index.
-fn profile_infos(device: &Device<'_>) -> Answer<Vec<nvmlGpuInstanceProfileInfo_v2_t>> {
+fn profile_infos(device: &Device<'_>) -> NvmlResult<Vec<nvmlGpuInstanceProfileInfo_v2_t>> {
     // SAFETY: the struct holds only integers, and is of the version that it states.
     each(NVML_GPU_INSTANCE_PROFILE_COUNT, |index| unsafe {
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = zeroed();
@@ -45,7 +48,7 @@ fn profile_infos(device: &Device<'_>) -> Answer<Vec<nvmlGpuInstanceProfileInfo_v
 
 /// The profiles that are sold. Those such as `1g.10gb+me` are left out, since they also take media
 /// engines, which a span does not account for.
-pub(crate) fn profiles(device: &Device<'_>) -> Answer<Vec<Profile>> {
+pub(crate) fn profiles(device: &Device<'_>) -> NvmlResult<Vec<Profile>> {
     let mut profiles = Vec::new();
     for info in profile_infos(device)? {
         let name: Vec<u8> = info.name.iter().map(|c| *c as u8).take_while(|c| *c != 0).collect();
@@ -90,7 +93,7 @@ pub(crate) struct MigDevice<'a> {
 }
 
 impl<'a> GpuInstance<'a> {
-    fn read(device: &'a Device<'a>, handle: nvmlGpuInstance_t) -> Answer<Self> {
+    fn read(device: &'a Device<'a>, handle: nvmlGpuInstance_t) -> NvmlResult<Self> {
         // SAFETY: the struct holds integers and a pointer, and NVML has just given the handle.
         let info = unsafe {
             let mut info: nvmlGpuInstanceInfo_t = zeroed();
@@ -101,7 +104,7 @@ impl<'a> GpuInstance<'a> {
     }
 
     /// Lists a card's instances, whoever made them. No other call lists an empty instance.
-    pub(crate) fn all(device: &'a Device<'a>) -> Answer<Vec<Self>> {
+    pub(crate) fn all(device: &'a Device<'a>) -> NvmlResult<Vec<Self>> {
         let mut handles = Vec::new();
         for info in profile_infos(device)? {
             // SAFETY: the list has room for them all.
@@ -112,7 +115,7 @@ impl<'a> GpuInstance<'a> {
         handles.into_iter().map(|handle| Self::read(device, handle)).collect()
     }
 
-    pub(crate) fn create(device: &'a Device<'a>, profile: u32, span: Span) -> Answer<Self> {
+    pub(crate) fn create(device: &'a Device<'a>, profile: u32, span: Span) -> NvmlResult<Self> {
         let place =
             nvmlGpuInstancePlacement_t { start: span.trailing_zeros(), size: span.count_ones() };
         let mut handle = ptr::null_mut();
@@ -131,7 +134,7 @@ impl<'a> GpuInstance<'a> {
         Self::read(device, handle)
     }
 
-    fn compute_profiles(&self) -> Answer<Vec<nvmlComputeInstanceProfileInfo_t>> {
+    fn compute_profiles(&self) -> NvmlResult<Vec<nvmlComputeInstanceProfileInfo_t>> {
         let engines = NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
         // SAFETY: the struct holds only integers.
         each(NVML_COMPUTE_INSTANCE_PROFILE_COUNT, |index| unsafe {
@@ -151,7 +154,7 @@ impl<'a> GpuInstance<'a> {
 
     /// Creates one compute instance with all of its multiprocessors. Two profiles can have the same
     /// slice count and still differ in multiprocessors.
-    pub(crate) fn fill(&self) -> Answer<()> {
+    pub(crate) fn fill(&self) -> NvmlResult<()> {
         let profiles = self.compute_profiles()?.into_iter();
         let fullest = profiles.max_by_key(|it| (it.sliceCount, it.multiprocessorCount));
         let (id, mut made) = (fullest.ok_or(NvmlError::NotSupported)?.id, ptr::null_mut());
@@ -164,7 +167,7 @@ impl<'a> GpuInstance<'a> {
         }
     }
 
-    fn compute_instances(&self) -> Answer<Vec<nvmlComputeInstance_t>> {
+    fn compute_instances(&self) -> NvmlResult<Vec<nvmlComputeInstance_t>> {
         let mut handles = Vec::new();
         for info in self.compute_profiles()? {
             // SAFETY: the list has room for them all.
@@ -178,24 +181,24 @@ impl<'a> GpuInstance<'a> {
         Ok(handles)
     }
 
-    pub(crate) fn is_empty(&self) -> Answer<bool> {
+    pub(crate) fn is_empty(&self) -> NvmlResult<bool> {
         Ok(self.compute_instances()?.is_empty())
     }
 
-    pub(crate) fn empty(&self) -> Answer<()> {
+    pub(crate) fn empty(&self) -> NvmlResult<()> {
         // SAFETY: each handle was just listed, and is not used again.
         let destroy =
             |handle| unsafe { raw!(self.device.nvml(), nvmlComputeInstanceDestroy(handle)) };
         self.compute_instances()?.into_iter().try_for_each(destroy)
     }
 
-    pub(crate) fn destroy(self) -> Answer<()> {
+    pub(crate) fn destroy(self) -> NvmlResult<()> {
         // SAFETY: the handle is not used again.
         unsafe { raw!(self.device.nvml(), nvmlGpuInstanceDestroy(self.handle)) }
     }
 
     /// Finds the MIG device of this instance. NVML's device count is a maximum, so it has gaps.
-    pub(crate) fn device_of<'b>(card: &Device<'b>, id: u32) -> Answer<MigDevice<'b>> {
+    pub(crate) fn device_of<'b>(card: &Device<'b>, id: u32) -> NvmlResult<MigDevice<'b>> {
         for device in each(card.mig_device_count()?, |index| card.mig_device_by_index(index))? {
             let (mut own_id, mut compute_id) = (0, 0);
             // SAFETY: each writes one number.

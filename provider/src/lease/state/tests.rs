@@ -37,7 +37,7 @@ fn only_the_job_is_metered_within_the_allowance() {
 #[test]
 fn the_meter_starts_when_the_allowance_runs_out() {
     let mut state = paid(true, 60);
-    feed(&mut state, [Tick { ms: 590_000 }, Heard, Tick { ms: 40_000 }, Start]);
+    feed(&mut state, [Tick { ms: 590_000 }, Heartbeat, Tick { ms: 40_000 }, Start]);
     feed(&mut state, [Ran { ms: 5000 }, ended(EndReason::Exited)]);
     assert_eq!(bill(&state), ("exited".into(), 35, 35_000));
 }

@@ -27,7 +27,7 @@ const NO_CUDA: &str = "for error 802, start nvidia-fabricmanager; for 803 or 804
 
 /// A host's real cards, opened as a daemon would open them. The slices that it makes are destroyed
 /// when it is dropped, or by the next run after a crash.
-pub struct Bench {
+pub struct TestRig {
     pub(super) inventory: Inventory,
     pub(super) nvidia: Arc<NvidiaDevices>,
     pub(super) config: Arc<RuntimeConfig>,
@@ -35,7 +35,7 @@ pub struct Bench {
     for_sale: Vec<CardState>,
 }
 
-impl Drop for Bench {
+impl Drop for TestRig {
     fn drop(&mut self) {
         // After Ctrl-C, a check may still have its slice.
         let began = Instant::now();
@@ -46,7 +46,7 @@ impl Drop for Bench {
     }
 }
 
-impl Bench {
+impl TestRig {
     /// Opens the cards. `worker` is this executable, and `folder` must persist between runs.
     pub fn open(
         mut inventory: Inventory,
@@ -98,14 +98,14 @@ impl Bench {
                 Some(checked?.and(confined.into_inner().unwrap_or_else(PoisonError::into_inner)))
             };
             let diagnosis = match self.obstacle(card) {
-                Some(why) => Diagnosis::not_made("cuda", &why),
+                Some(why) => Diagnosis::skipped("cuda", &why),
                 None => match spawn_blocking(check).await? {
-                    Some(checked) => Diagnosis::made(
+                    Some(checked) => Diagnosis::ran(
                         "cuda",
                         checked.map(|()| "CUDA starts".to_owned()).map_err(|why| anyhow!(why)),
                         NO_CUDA,
                     ),
-                    None => Diagnosis::not_made("cuda", "it has no room for a slice"),
+                    None => Diagnosis::skipped("cuda", "it has no room for a slice"),
                 },
             };
             all.push(diagnosis.of_card(card));
@@ -118,7 +118,7 @@ impl Bench {
     /// device stands in for a card.
     pub async fn engine(bench: Option<&Self>, chosen: Containers, scratch: &Path) -> Diagnosis {
         if bench.is_some_and(|it| it.inventory.cards.iter().all(|card| card.is_kept)) {
-            return Diagnosis::not_made("engine", "no card is free to make a slice for it");
+            return Diagnosis::skipped("engine", "no card is free to make a slice for it");
         }
         let tried = async {
             let stand_in = Inventory::simulated(&["T4".parse()?], false)?;
@@ -142,7 +142,7 @@ impl Bench {
         let tried: anyhow::Result<String> = tried.await;
         let remap = "add \"userns-remap\": \"default\" to /etc/docker/daemon.json, and run `systemctl restart docker`. That hides the images and containers that Docker has now, and ends running leases, so drain first";
         let is_host_root = tried.as_ref().is_err_and(|error| error.is::<HostRoot>());
-        let diagnosis = Diagnosis::made("engine", tried, if is_host_root { remap } else { remedy });
+        let diagnosis = Diagnosis::ran("engine", tried, if is_host_root { remap } else { remedy });
         bench.inspect(|bench| bench.nvidia.tidy());
         diagnosis
     }

@@ -21,12 +21,12 @@ use gpumart_runtime::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{Bench, Diagnosis, NO_CUBLAS};
+use super::{Diagnosis, NO_CUBLAS, TestRig};
 use crate::{
     card::{Card, Resources},
     devices::{
         Simulated,
-        nvml::{self, Driver, Events},
+        nvml::{self, Driver, XidEvents},
     },
     disk::Disk,
     lease::JobProcess,
@@ -40,7 +40,7 @@ const REPORT_IT: &str = "if `nvidia-smi` and other CUDA programs work here, repo
 const TOO_SLOW: &str = "stop other work on the card, and look for a power or clock limit in \
                         `nvidia-smi -q -d PERFORMANCE`";
 
-impl Bench {
+impl TestRig {
     /// Runs the checks, and reports each result with its card. `scratch` is an empty folder.
     pub async fn exercise(
         &self,
@@ -49,25 +49,25 @@ impl Bench {
     ) -> anyhow::Result<()> {
         let driver = self.inventory.nvml.as_ref().context("the cards are simulated")?;
         let description = self.inventory.describe(
-            nobody(),
+            dummy_key(),
             &[],
             Resources::measure(Disk::open(scratch.to_owned()).balance().sold_mib())?,
         );
         for card in &self.inventory.cards {
             let mut report = |diagnosis: Diagnosis| report(diagnosis.of_card(card));
-            report(Diagnosis::made("telemetry", telemetry(driver, card), REPORT_IT));
+            report(Diagnosis::ran("telemetry", telemetry(driver, card), REPORT_IT));
             let events = driver
                 .device(&card.uuid)
-                .and_then(Events::of)
+                .and_then(XidEvents::of)
                 .map(|_| "its XIDs can be watched".into());
-            report(Diagnosis::made(
+            report(Diagnosis::ran(
                 "events",
                 events.map_err(Into::into),
                 "a fault would go unseen: update the driver",
             ));
             report(match card.details.confidential {
-                Some(true) => Diagnosis::made("report", signed_report(driver, card), REPORT_IT),
-                _ => Diagnosis::not_made("report", "it is not in confidential-compute mode"),
+                Some(true) => Diagnosis::ran("report", signed_report(driver, card), REPORT_IT),
+                _ => Diagnosis::skipped("report", "it is not in confidential-compute mode"),
             });
 
             let mut obstacle = self.obstacle(card);
@@ -82,22 +82,22 @@ impl Bench {
             if let Some(why) = obstacle {
                 ["wasi", "challenge"]
                     .into_iter()
-                    .for_each(|name| report(Diagnosis::not_made(name, &why)));
+                    .for_each(|name| report(Diagnosis::skipped(name, &why)));
                 continue;
             }
             let offer = description.offer(card, card.profiles.first()).0;
             let lease = LeaseId::of_channel(B256::new(rand::random()));
             let job = WorkerJob::new(lease, scratch, self.config.clone(), Arc::new(Simulated));
             let hardware = card.trial_hardware(slice.as_ref().map(|it| it.instance.clone()));
-            report(Diagnosis::made("wasi", run_saxpy(&job, hardware, &offer).await, REPORT_IT));
+            report(Diagnosis::ran("wasi", run_saxpy(&job, hardware, &offer).await, REPORT_IT));
             if !has_cublas() {
-                report(Diagnosis::not_made("challenge", NO_CUBLAS));
+                report(Diagnosis::skipped("challenge", NO_CUBLAS));
                 continue;
             }
             let challenged = challenge(&job, &offer).await;
             let is_slow =
                 challenged.as_ref().is_err_and(|why| format!("{why:#}").contains("deadline"));
-            report(Diagnosis::made(
+            report(Diagnosis::ran(
                 "challenge",
                 challenged,
                 if is_slow { TOO_SLOW } else { REPORT_IT },
@@ -108,7 +108,7 @@ impl Bench {
 }
 
 /// A placeholder for the provider's key.
-fn nobody() -> PeerKey {
+fn dummy_key() -> PeerKey {
     Identity::from_seed(&[0; 32]).key()
 }
 
@@ -131,9 +131,9 @@ fn signed_report(driver: &Driver, card: &Card) -> anyhow::Result<String> {
     let nonce = B256::new(rand::random());
     let signed = driver.report(&card.uuid, nonce)?;
     let chain = &encoding::pem(signed.chain.as_bytes());
-    let exhibit =
+    let bundle =
         ReportBundle { report: &signed.report, chain, nonce, manifests: &[], revocations: &[] };
-    match verify(&exhibit, &Roots::NVIDIA, clock::now()).failure() {
+    match verify(&bundle, &Roots::NVIDIA, clock::now()).failure() {
         Some(check) => bail!("{}: {}", check.name, check.detail),
         None => Ok("its report chains to NVIDIA's root".to_owned()),
     }
@@ -144,7 +144,7 @@ async fn run_saxpy(job: &WorkerJob, hardware: Hardware, offer: &Offer) -> anyhow
     let mut program =
         Job { wasm: Some(Wasm::inline(SAXPY)), args: vec!["100000".into()], ..Job::default() };
     program.limits.seconds = Some(JOB_SECONDS);
-    let hardware = Hardware { provider: Some(nobody()), ..hardware };
+    let hardware = Hardware { provider: Some(dummy_key()), ..hardware };
     let limits = program.grant(offer, 1)?;
     job.create(Spec::new(program, limits, hardware)).await?;
     job.launch()?;
@@ -173,7 +173,7 @@ async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
     let (link, claim) = (Pipe(BufReader::new(near), Instant::now()), HardwareClaim::of(offer));
     let exam = Verifier {
         link,
-        provider: nobody(),
+        provider: dummy_key(),
         claim,
         devices: 1,
         secret: Seed(B256::new(rand::random())),
@@ -193,9 +193,9 @@ async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
 struct Pipe(BufReader<UnixStream>, Instant);
 
 impl ProverLink for Pipe {
-    fn call(&mut self, request: &Request, patience: Duration) -> anyhow::Result<Option<Reply>> {
+    fn call(&mut self, request: &Request, timeout: Duration) -> anyhow::Result<Option<Reply>> {
         let (stream, mut line) = (self.0.get_mut(), String::new());
-        stream.set_read_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
         stream.write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         match self.0.read_line(&mut line) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),

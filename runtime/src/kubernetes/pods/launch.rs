@@ -20,7 +20,7 @@ use gpumart_protocol::{EndReason, Image, WorkPath, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
-use super::{Begun, Bridge, Pods, removal, status};
+use super::{Bridge, Pods, ResumeState, removal, status};
 use crate::{
     container::{Pinned, Source, agent_bundle, failed, invocation},
     job::{MAX_CARDS, Outcome},
@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// How long a pod may be unschedulable, and how long it may be pending before a stop is free.
-const PENDING_PATIENCE: Duration = Duration::from_secs(30);
+const PENDING_TIMEOUT: Duration = Duration::from_secs(30);
 /// A container is running a moment before its first process listens.
 const LINK_TRIES: usize = 20;
 /// Creates each mount source (a folder if it ends in `/`). The kubelet would make root own them.
@@ -54,9 +54,9 @@ async fn check_devices(link: &Link, leased: usize) -> anyhow::Result<()> {
 }
 
 impl Pods<'_> {
-    pub(super) async fn launch(&self) -> Result<Begun, Outcome> {
-        let (job, folder, chosen) = (&self.spec.job, &self.worker.folder, &self.cluster.chosen);
-        let named = job.image.as_ref().filter(|_| !self.seats.is_empty());
+    pub(super) async fn launch(&self) -> Result<ResumeState, Outcome> {
+        let (job, folder, settings) = (&self.spec.job, &self.worker.folder, &self.cluster.settings);
+        let named = job.image.as_ref().filter(|_| !self.shares.is_empty());
         let named = named.context("its lease is not for a cluster").map_err(failed)?;
         let cache = folder.config().map_err(failed)?.modules.with_file_name("manifests");
         let (image, source) = self.pin(named, &cache).await?;
@@ -70,7 +70,7 @@ impl Pods<'_> {
             .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
         let kit = kit.map_err(|error| ours("cannot pack the agent bundle")(error.into()))?;
         let plan = PodTemplate {
-            chosen,
+            settings,
             lease: &lease,
             image: &image,
             has_login: source.login.is_some(),
@@ -82,7 +82,7 @@ impl Pods<'_> {
         };
         self.create(&plan, &source).await.map_err(ours("the cluster did not create its pod"))?;
 
-        let deadline = Duration::from_secs(chosen.containers.pull_deadline_s);
+        let deadline = Duration::from_secs(settings.containers.pull_deadline_s);
         let late = |reason, time: Duration| {
             Outcome::because(reason, &format!("its pod did not start in {} s", time.as_secs()))
         };
@@ -92,7 +92,7 @@ impl Pods<'_> {
                 timeout(deadline, self.schedule())
                     .await
                     .map_err(|_| late(EndReason::ProviderFailed, deadline))??;
-                try_join_all((0..self.seats.len()).map(|rank| self.prepare(rank, &plan, &archive)))
+                try_join_all((0..self.shares.len()).map(|rank| self.prepare(rank, &plan, &archive)))
                     .await
             };
             tokio::select! {
@@ -102,11 +102,11 @@ impl Pods<'_> {
             }
         };
         // Kubernetes does not show a pull's progress.
-        let longest = chosen.containers.longest_pull();
+        let longest = settings.containers.longest_pull();
         let ready = timeout(longest, ready).await;
         let _ = fs::remove_file(archive);
-        let addresses = ready.map_err(|_| late(chosen.containers.blame(named), longest))??;
-        Ok(Begun {
+        let addresses = ready.map_err(|_| late(settings.containers.blame(named), longest))??;
+        Ok(ResumeState {
             at_ms: clock::now_ms(),
             kit: kit.command,
             command,
@@ -118,16 +118,20 @@ impl Pods<'_> {
 
     /// Reads the image's config, which Kubernetes does not expose, and picks the source to pull.
     async fn pin(&self, image: &Image, cache: &Path) -> Result<(Pinned, Source), Outcome> {
-        let (chosen, login) = (&self.cluster.chosen.containers, self.spec.job.registry.as_ref());
-        chosen.check_registry(image).await?;
-        for source in chosen.shortcuts(image, login).await {
-            match chosen.pin(&source, cache).await {
+        let (settings, login) =
+            (&self.cluster.settings.containers, self.spec.job.registry.as_ref());
+        settings.check_registry(image).await?;
+        for source in settings.shortcuts(image, login).await {
+            match settings.pin(&source, cache).await {
                 Ok(pinned) => return Ok((pinned, source)),
                 Err(why) => eprintln!("{}: {why}", source.image),
             }
         }
         let origin = Source::origin(image, login);
-        Ok((chosen.pin(&origin, cache).await.map_err(|why| chosen.unpinned(image, &why))?, origin))
+        Ok((
+            settings.pin(&origin, cache).await.map_err(|why| settings.unpinned(image, &why))?,
+            origin,
+        ))
     }
 
     fn mounts(&self) -> anyhow::Result<Vec<manifest::Mount<'_>>> {
@@ -160,12 +164,13 @@ impl Pods<'_> {
             self.until(|pods| pods.iter().all(Option::is_none).then_some(())).await;
         }
         File::create(marker)?;
-        let policy = cluster.create(&manifest::policy(&cluster.chosen, plan.lease)?, false).await?;
+        let policy =
+            cluster.create(&manifest::policy(&cluster.settings, plan.lease)?, false).await?;
         if let Some(login) = &source.login {
             cluster.create(&plan.secret(&source.image, login)?, false).await?;
         }
-        for (rank, seat) in self.seats.iter().enumerate() {
-            cluster.create(&plan.pod(rank, seat, Some(&policy))?, false).await?;
+        for (rank, share) in self.shares.iter().enumerate() {
+            cluster.create(&plan.pod(rank, share, Some(&policy))?, false).await?;
         }
         Ok(())
     }
@@ -181,14 +186,14 @@ impl Pods<'_> {
             loop {
                 self.until(refusal).await;
                 excuse(pending());
-                sleep(PENDING_PATIENCE).await;
+                sleep(PENDING_TIMEOUT).await;
                 if let Some(why) = self.until(|pods| Some(refusal(pods))).await {
                     return Err(ours("the cluster has no room for its pod")(anyhow!(why)));
                 }
             }
         };
         let slow = async {
-            sleep(PENDING_PATIENCE).await;
+            sleep(PENDING_TIMEOUT).await;
             excuse(pending());
             std::future::pending().await
         };
@@ -210,7 +215,7 @@ impl Pods<'_> {
         plan: &PodTemplate<'_>,
         archive: &Path,
     ) -> Result<String, Outcome> {
-        self.send_kit(rank, plan, archive).await.map_err(ours("its pod cannot be reached"))?;
+        self.send_bundle(rank, plan, archive).await.map_err(ours("its pod cannot be reached"))?;
         let address = self
             .until(|pods| {
                 pods[rank].filter(|it| status::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
@@ -218,11 +223,11 @@ impl Pods<'_> {
             .await;
         self.send_files(rank, plan.kit.1).await.map_err(ours("its files did not reach its pod"))?;
         let link = self.bridges.borrow()[&rank].link.clone();
-        check_devices(&link, self.seats[rank].devices.len()).await.map_err(failed)?;
+        check_devices(&link, self.shares[rank].devices.len()).await.map_err(failed)?;
         Ok(address)
     }
 
-    async fn send_kit(
+    async fn send_bundle(
         &self,
         rank: usize,
         plan: &PodTemplate<'_>,

@@ -25,7 +25,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Begun, Bridge, OFFSETS, Pods};
+use super::{Bridge, OFFSETS, Pods, ResumeState};
 use crate::{
     container::{environment, feed, not_found, out_of_memory},
     job::Outcome,
@@ -36,25 +36,25 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// After this long without a heartbeat, the pod's node is checked.
-const DOUBT_AFTER: Duration = Duration::from_secs(10);
+const NODE_CHECK_AFTER: Duration = Duration::from_secs(10);
 /// How long a running pod may send no heartbeat. The job can cause that, so the time is billed.
-const SILENCE_PATIENCE: Duration = Duration::from_secs(120);
-const DRAIN_PATIENCE: Duration = Duration::from_secs(60);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Rank<'a> {
+pub(super) struct PodRank<'a> {
     pods: &'a Pods<'a>,
-    begun: &'a Begun,
+    resume: &'a ResumeState,
     number: usize,
     since: Instant,
     link: RefCell<Option<Link>>,
     confirmed_ms: Cell<Option<u64>>,
     is_done: Cell<bool>,
     cpu_us: Cell<Option<u64>>,
-    heard: Cell<Instant>,
+    last_seen: Cell<Instant>,
 }
 
 /// The job's running time: the minimum over unfinished pods, or the maximum once all are done.
-pub(super) fn metered_ms(ranks: &[Rank<'_>]) -> Option<u64> {
+pub(super) fn metered_ms(ranks: &[PodRank<'_>]) -> Option<u64> {
     let running = ranks.iter().filter(|it| !it.is_done.get()).map(|it| it.confirmed_ms.get());
     running.min().unwrap_or_else(|| ranks.iter().filter_map(|it| it.confirmed_ms.get()).max())
 }
@@ -70,19 +70,24 @@ async fn open<T: DeserializeOwned>(
     timeout(ANSWER_TIMEOUT, ask).await.context("it does not answer")?
 }
 
-impl<'a> Rank<'a> {
-    pub(super) fn new(pods: &'a Pods<'a>, begun: &'a Begun, number: usize, since: Instant) -> Self {
+impl<'a> PodRank<'a> {
+    pub(super) fn new(
+        pods: &'a Pods<'a>,
+        resume: &'a ResumeState,
+        number: usize,
+        since: Instant,
+    ) -> Self {
         let (link, confirmed_ms, is_done, cpu_us) = Default::default();
         Self {
             pods,
-            begun,
+            resume,
             number,
             since,
             link,
             confirmed_ms,
             is_done,
             cpu_us,
-            heard: Instant::now().into(),
+            last_seen: Instant::now().into(),
         }
     }
 
@@ -105,7 +110,7 @@ impl<'a> Rank<'a> {
         let (cluster, mut last_fault, mut excused) =
             (&self.pods.cluster, String::new(), Instant::now());
         loop {
-            let fault = match self.converse(meter).await {
+            let fault = match self.run_link(meter).await {
                 Ok(outcome) => return outcome,
                 Err(error) => format!("{error:#}"),
             };
@@ -113,14 +118,14 @@ impl<'a> Rank<'a> {
             if fault != std::mem::replace(&mut last_fault, fault.clone()) {
                 eprintln!("rank {} has no link: {fault}", self.number);
             }
-            if self.heard.get().elapsed() >= DOUBT_AFTER {
+            if self.last_seen.get().elapsed() >= NODE_CHECK_AFTER {
                 let nodes = Api::<Node>::all(cluster.client.clone());
-                match cluster.call(nodes.get_opt(&self.pods.seats[self.number].node)).await {
+                match cluster.call(nodes.get_opt(&self.pods.shares[self.number].node)).await {
                     Err(_) => excused = Instant::now(),
                     Ok(found) if !found.as_ref().is_some_and(is_ready) => {
                         return Outcome::because(EndReason::HardwareFault, "its node is lost");
                     }
-                    Ok(_) if self.heard.get().max(excused).elapsed() > SILENCE_PATIENCE => {
+                    Ok(_) if self.last_seen.get().max(excused).elapsed() > HEARTBEAT_TIMEOUT => {
                         self.confirm(0, meter);
                         return Outcome::because(
                             EndReason::ProviderFailed,
@@ -135,12 +140,12 @@ impl<'a> Rank<'a> {
     }
 
     /// Runs the job over one link, until the job ends or the link breaks.
-    async fn converse(&self, meter: &impl Fn()) -> anyhow::Result<Outcome> {
+    async fn run_link(&self, meter: &impl Fn()) -> anyhow::Result<Outcome> {
         let (pods, worker) = (self.pods, self.pods.worker);
         let first = pods.bridges.borrow_mut().remove(&self.number);
         let Bridge { link, .. } = &match first {
             Some(bridge) => bridge,
-            None => Bridge::open(&pods.cluster, &pods.name(self.number), &self.begun.kit).await?,
+            None => Bridge::open(&pods.cluster, &pods.name(self.number), &self.resume.kit).await?,
         };
         if let Err(why) = open::<()>(link, pod::Request::Begin(self.begin())).await?.0 {
             return Ok(not_found(&why));
@@ -160,19 +165,19 @@ impl<'a> Rank<'a> {
             link.call::<()>(&Request::Terminate).await
         };
         tokio::select! {
-            outcome = self.take_pulses(link, meter) => outcome,
+            outcome = self.poll_heartbeats(link, meter) => outcome,
             Err(error) = self.follow(link) => Err(error),
             never = async { let _held = tokio::join!(input, stop); pending().await } => never,
         }
     }
 
     fn begin(&self) -> Begin {
-        let (Pods { spec, seats, .. }, Begun { command, cwd, addresses, .. }) =
-            (self.pods, self.begun);
-        let devices = &seats[self.number].devices;
-        let mut env = environment(spec, self.begun.image_env.as_deref(), devices, false);
+        let (Pods { spec, shares, .. }, ResumeState { command, cwd, addresses, .. }) =
+            (self.pods, self.resume);
+        let devices = &shares[self.number].devices;
+        let mut env = environment(spec, self.resume.image_env.as_deref(), devices, false);
         let place = [
-            ("NUM_NODES", seats.len().to_string()),
+            ("NUM_NODES", shares.len().to_string()),
             ("NODE_RANK", self.number.to_string()),
             ("NODE_IPS", addresses.join("\n")),
             ("NUM_GPUS_PER_NODE", devices.len().to_string()),
@@ -181,7 +186,7 @@ impl<'a> Rank<'a> {
         env.extend(place.map(|(name, value)| (format!("SKYPILOT_{name}"), value)));
         let prefix =
             if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
-        let prefix = (seats.len() > 1).then_some(prefix);
+        let prefix = (shares.len() > 1).then_some(prefix);
         Begin {
             command: command.clone(),
             env,
@@ -212,24 +217,24 @@ impl<'a> Rank<'a> {
         }
     }
 
-    async fn take_pulses(&self, link: &Link, meter: &impl Fn()) -> anyhow::Result<Outcome> {
+    async fn poll_heartbeats(&self, link: &Link, meter: &impl Fn()) -> anyhow::Result<Outcome> {
         let (Pods { worker, spec, .. }, mut knows_exit) = (self.pods, false);
         let notice = worker.folder.work().join(Sales::NOTICE_FILE);
         loop {
             let request = pod::Request::Heartbeat { has_notice: notice.exists(), knows_exit };
             let heartbeat: Heartbeat = open(link, request).await?.0.map_err(|why| anyhow!(why))?;
-            self.heard.set(Instant::now());
+            self.last_seen.set(Instant::now());
             self.cpu_us.set(heartbeat.cpu_us);
             knows_exit = heartbeat.exit.is_some();
             // The heartbeat is the first notice, as the kubelet reports an eviction late.
             if heartbeat.is_evicted {
-                self.pods.wind_up(Outcome::because(
+                self.pods.end_job(Outcome::because(
                     EndReason::Evicted,
                     "Kubernetes has stopped its pod",
                 ));
             } else if let Some(why) = &heartbeat.disk_excess {
                 self.confirm(0, meter);
-                self.pods.wind_up(Outcome::because(EndReason::DiskLimit, why));
+                self.pods.end_job(Outcome::because(EndReason::DiskLimit, why));
             }
             let is_stopping =
                 worker.stopping.get().is_some() && heartbeat.is_terminating.unwrap_or(true);
@@ -238,7 +243,7 @@ impl<'a> Rank<'a> {
                 heartbeat.exit.filter(|it| is_over(it) && !heartbeat.is_saving)
             else {
                 self.confirm(0, meter);
-                if is_stopping && self.begun.command.is_empty() && !heartbeat.is_saving {
+                if is_stopping && self.resume.command.is_empty() && !heartbeat.is_saving {
                     return Ok(EndReason::Stopped.into());
                 }
                 continue;
@@ -250,7 +255,7 @@ impl<'a> Rank<'a> {
                     sleep(DRAIN_POLL).await;
                 }
             };
-            let _ = timeout(DRAIN_PATIENCE, drained).await;
+            let _ = timeout(DRAIN_TIMEOUT, drained).await;
             return Ok(match (code, heartbeat.memory_kills) {
                 (1.., 1..) => out_of_memory(&spec.limits, Some(code.into())),
                 _ => Outcome { exit_code: Some(code.into()), ..EndReason::Exited.into() },

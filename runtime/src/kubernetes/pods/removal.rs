@@ -33,34 +33,34 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{BEGUN, Begun, Bridge, selector, status};
+use super::{Bridge, RESUME_FILE, ResumeState, selector, status};
 use crate::{
     job::{JobFolder, Outcome},
     kubernetes::{
-        Cluster, Kubernetes, gone,
+        Cluster, Kubernetes, ignore_404,
         manifest::{self, JOB, KEEPER},
     },
 };
 
 const POLL: Duration = Duration::from_millis(250);
-const QUIT_PATIENCE: Duration = Duration::from_secs(20);
-const STALL_PATIENCE: Duration = Duration::from_secs(60);
+const QUIT_TIMEOUT: Duration = Duration::from_secs(20);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// A pod that remains after this long is on a dead node, and is deleted by force.
-const DELETE_PATIENCE: Duration = Duration::from_secs(30);
+const DELETE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The space on this machine's disk that is kept free for the ledger.
 const SPARE_MIB: u64 = 1024;
 const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
 const LOST: &str = "the job's files could not be fetched from its pod";
 
 /// It fails only if the cluster does not answer, and is safe to retry.
-pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Result<()> {
+pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::Result<()> {
     let _ = fs::remove_file(folder.join("kit.tar"));
     if !folder.container().exists() {
         return Ok(());
     }
-    let (cluster, lease) = (Cluster::open(chosen).await?, folder.name());
+    let (cluster, lease) = (Cluster::open(settings).await?, folder.name());
     let is_lost = folder.status().outcome.is_some_and(|it| it.reason == EndReason::HardwareFault);
-    if let Some(Begun { kit, .. }) = folder.read(BEGUN) {
+    if let Some(ResumeState { kit, .. }) = folder.read(RESUME_FILE) {
         let first = manifest::pod_name(&lease, 0);
         let others =
             list(&cluster, &lease).await?.into_iter().filter(|pod| pod.name_any() != first);
@@ -69,7 +69,7 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
             Ok(left_out) => {
                 for path in left_out {
                     let path = printable(&path);
-                    tell(
+                    append_log(
                         folder,
                         &format!("{path} is not kept: it does not fit, or cannot be read"),
                     );
@@ -77,7 +77,7 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
             }
             Err(error) => {
                 eprintln!("its work folder is lost: {error:#}");
-                tell(folder, LOST);
+                append_log(folder, LOST);
                 // Report failure if the job succeeded but its outputs could not be fetched.
                 let mut status = folder.status();
                 if status.outcome.as_ref().is_some_and(|it| it.exit_code == Some(0)) {
@@ -86,9 +86,9 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
                 }
             }
         }
-        fs::remove_file(folder.join(BEGUN))?;
+        fs::remove_file(folder.join(RESUME_FILE))?;
         if !is_lost {
-            keeper_does(&cluster, &first, &format!("touch {DATA_FOLDER}/{DISMISSED}")).await;
+            exec_in_keeper(&cluster, &first, &format!("touch {DATA_FOLDER}/{DISMISSED}")).await;
         }
     }
     if is_lost {
@@ -97,7 +97,7 @@ pub(crate) async fn clear(folder: &JobFolder, chosen: Kubernetes) -> anyhow::Res
     delete(&cluster, &lease).await
 }
 
-fn tell(folder: &JobFolder, line: &str) {
+fn append_log(folder: &JobFolder, line: &str) {
     let frame = Frame { stream: Stream::Stderr, bytes: format!("gpumart: {line}\n").into() };
     let log = File::options().append(true).open(folder.log());
     let _ = log.and_then(|mut log| log.write_all(&frame.encode()));
@@ -116,7 +116,7 @@ async fn keep_fetching(
         let pod = list(cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
         // The lost node may not be the first pod's, so check whether that pod still answers.
         if !pod.is_some_and(|pod| status::is_running(&pod, KEEPER))
-            || (is_lost && !keeper_does(cluster, &first, "true").await)
+            || (is_lost && !exec_in_keeper(cluster, &first, "true").await)
         {
             return Ok(Err(anyhow!("its pod is gone")));
         }
@@ -136,10 +136,10 @@ async fn keep_fetching(
 }
 
 /// Runs a command in the keeper container, and returns whether it finished in time.
-async fn keeper_does(cluster: &Cluster, pod: &str, command: &str) -> bool {
+async fn exec_in_keeper(cluster: &Cluster, pod: &str, command: &str) -> bool {
     let words = command.split(' ').map(str::to_owned).collect();
     let Ok(process) = cluster.exec((pod, KEEPER), words).await else { return false };
-    timeout(QUIT_PATIENCE, process.join()).await.is_ok()
+    timeout(QUIT_TIMEOUT, process.join()).await.is_ok()
 }
 
 async fn list(cluster: &Cluster, lease: &str) -> anyhow::Result<Vec<Pod>> {
@@ -152,7 +152,7 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
     let (first, began) = (manifest::pod_name(lease, 0), Instant::now());
     if let Ok(bridge) = Bridge::open(cluster, &first, kit).await {
         let _ =
-            timeout(QUIT_PATIENCE, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
+            timeout(QUIT_TIMEOUT, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
     }
     // A pod that is being deleted does not update its status until all of it is killed.
     let runs_on = |it: &Pod| {
@@ -161,7 +161,7 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
             && status::is_running(it, JOB)
     };
     while list(cluster, lease).await?.iter().any(runs_on) {
-        ensure!(began.elapsed() < QUIT_PATIENCE, "its container does not end");
+        ensure!(began.elapsed() < QUIT_TIMEOUT, "its container does not end");
         sleep(POLL).await;
     }
     Ok(())
@@ -188,7 +188,7 @@ async fn fetch(
     let ((reader, writer), into) = (std::io::pipe()?, new.0.clone());
     let unpacking = tokio::task::spawn_blocking(move || workdir::unpack(reader, &into, most_bytes));
     let (mut to, mut bytes) = (pipe::Sender::from_owned_fd(writer.into())?, vec![0; 64 * 1024]);
-    while let Ok(Ok(read @ 1..)) = timeout(STALL_PATIENCE, from.read(&mut bytes)).await {
+    while let Ok(Ok(read @ 1..)) = timeout(STALL_TIMEOUT, from.read(&mut bytes)).await {
         if to.write_all(&bytes[..read]).await.is_err() {
             break;
         }
@@ -209,7 +209,7 @@ async fn delete_pods(
 ) -> anyhow::Result<()> {
     let (api, how) = (cluster.api::<Pod>(), DeleteParams::default().grace_period(grace_s));
     for pod in pods {
-        cluster.call(gone(api.delete(&pod.name_any(), &how))).await?;
+        cluster.call(ignore_404(api.delete(&pod.name_any(), &how))).await?;
     }
     Ok(())
 }
@@ -218,11 +218,11 @@ async fn delete_pods(
 pub(super) async fn delete(cluster: &Cluster, lease: &str) -> anyhow::Result<()> {
     delete_pods(cluster, list(cluster, lease).await?.into_iter(), 1).await?;
     let began = Instant::now();
-    while !list(cluster, lease).await?.is_empty() && began.elapsed() < DELETE_PATIENCE {
+    while !list(cluster, lease).await?.is_empty() && began.elapsed() < DELETE_TIMEOUT {
         sleep(POLL).await;
     }
     delete_pods(cluster, list(cluster, lease).await?.into_iter(), 0).await?;
     let (name, how) = (manifest::name(lease), DeleteParams::default());
-    cluster.call(gone(cluster.api::<Secret>().delete(&name, &how))).await?;
-    cluster.call(gone(cluster.api::<NetworkPolicy>().delete(&name, &how))).await
+    cluster.call(ignore_404(cluster.api::<Secret>().delete(&name, &how))).await?;
+    cluster.call(ignore_404(cluster.api::<NetworkPolicy>().delete(&name, &how))).await
 }

@@ -5,7 +5,7 @@ use gpumart_protocol::{EndReason, Limits, Terms};
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
 
 use crate::{
-    container::{is_passing_fault, out_of_memory},
+    container::{is_transient, out_of_memory},
     job::Outcome,
     kubernetes::manifest::JOB,
 };
@@ -26,12 +26,16 @@ pub(super) fn unschedulable(pod: &Pod) -> Option<&str> {
     Some(refused.message.as_deref().unwrap_or_default())
 }
 
-/// Returns the outcome if the pod has ended. `registrys` is the reason to use for a failed pull.
-pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) -> Option<Outcome> {
+/// Returns the outcome if the pod has ended. `pull_fault` is the reason to use for a failed pull.
+pub(super) fn ending(
+    pod: Option<&Pod>,
+    limits: &Limits,
+    pull_fault: &EndReason,
+) -> Option<Outcome> {
     let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
         return Some(Outcome::because(EndReason::Evicted, "its pod was deleted"));
     };
-    let told = |reason, words: &str, theirs: &Option<String>| {
+    let end = |reason, words: &str, theirs: &Option<String>| {
         eprintln!("{words}: {}", theirs.as_deref().unwrap_or_default());
         Some(Outcome::because(reason, words))
     };
@@ -40,15 +44,15 @@ pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) 
         let message = status.message.as_deref().unwrap_or_default();
         if message.contains("exceed") && !message.contains("node was low") {
             let words = format!("the job's files are limited to {} MiB", limits.disk_mib);
-            return told(EndReason::DiskLimit, &words, &status.message);
+            return end(EndReason::DiskLimit, &words, &status.message);
         }
-        return told(EndReason::Evicted, "its node has evicted its pod", &status.message);
+        return end(EndReason::Evicted, "its node has evicted its pod", &status.message);
     }
     for (name, state) in states(pod) {
         if let Some(ended) = state.terminated.as_ref().filter(|_| name == JOB) {
             return match ended.reason.as_deref() {
                 Some("OOMKilled") => Some(out_of_memory(limits, None)),
-                _ => told(EndReason::ProviderFailed, "its container was stopped", &ended.message),
+                _ => end(EndReason::ProviderFailed, "its container was stopped", &ended.message),
             };
         }
         let Some(waiting) = &state.waiting else { continue };
@@ -61,15 +65,15 @@ pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) 
                     pod.metadata.creation_timestamp.as_ref().map_or(0, |it| it.0.as_second());
                 let is_early =
                     clock::now().saturating_sub(born as u64) <= Terms::STARTUP_ALLOWANCE_S;
-                let reason = if is_passing_fault(words) && is_early {
+                let reason = if is_transient(words) && is_early {
                     EndReason::ProviderFailed
                 } else {
-                    registrys.clone()
+                    pull_fault.clone()
                 };
-                return told(reason, "its node cannot pull the image", &waiting.message);
+                return end(reason, "its node cannot pull the image", &waiting.message);
             }
             reason if reason == "ImagePullBackOff" || reason.ends_with("Error") => {
-                return told(
+                return end(
                     EndReason::ProviderFailed,
                     &format!("its pod cannot start: {reason}"),
                     &waiting.message,
@@ -79,7 +83,7 @@ pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, registrys: &EndReason) 
         }
     }
     let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
-    is_over.then(|| told(EndReason::ProviderFailed, "its pod has failed", &status.message))?
+    is_over.then(|| end(EndReason::ProviderFailed, "its pod has failed", &status.message))?
 }
 
 #[cfg(test)]

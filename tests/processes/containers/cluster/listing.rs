@@ -109,6 +109,6 @@ fn no_server_no_rights_and_an_unknown_label_are_each_explained() {
     refused(&own, "--selector 'a b'", "Kubernetes refuses");
     refused(&own, "--oci-runtime kata", "RuntimeClass \"kata\" not found");
     market.kubectl("label node rig nvidia.com/gpu.memory-");
-    refused(&own, "", "Of rig: it has no label nvidia.com/gpu.memory");
+    refused(&own, "", "Node rig: it has no label nvidia.com/gpu.memory");
     market.kubectl("label node rig nvidia.com/gpu.memory=81559");
 }

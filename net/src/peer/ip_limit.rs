@@ -19,15 +19,15 @@ use crate::{contact::ip_of, subnet::subnet};
 const MAX_PER_ADDRESS: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(super) struct IpLimit {
     inbound: HashMap<ConnectionId, IpAddr>,
 }
 
-fn site_of(address: &Multiaddr) -> Option<IpAddr> {
+fn subnet_of(address: &Multiaddr) -> Option<IpAddr> {
     subnet(ip_of(address)?)
 }
 
-impl NetworkBehaviour for Gate {
+impl NetworkBehaviour for IpLimit {
     type ConnectionHandler = dummy::ConnectionHandler;
     type ToSwarm = Infallible;
 
@@ -37,7 +37,7 @@ impl NetworkBehaviour for Gate {
         _: &Multiaddr,
         from: &Multiaddr,
     ) -> Result<(), ConnectionDenied> {
-        let Some(subnet) = site_of(from) else { return Ok(()) };
+        let Some(subnet) = subnet_of(from) else { return Ok(()) };
         if self.inbound.values().filter(|held| **held == subnet).count() >= MAX_PER_ADDRESS {
             return Err(ConnectionDenied::new("its address has too many connections"));
         }
@@ -89,11 +89,13 @@ mod tests {
 
     #[test]
     fn one_site_gets_its_share_and_no_more() {
-        let (mut gate, mut ids) = (Gate::default(), (0..).map(ConnectionId::new_unchecked));
+        let (mut ip_limit, mut ids) = (IpLimit::default(), (0..).map(ConnectionId::new_unchecked));
         let mut admitted = |address: &dyn Fn(u32) -> String| {
             let knock = |n: &u32| {
                 let from: Multiaddr = address(*n).parse().unwrap();
-                gate.handle_pending_inbound_connection(ids.next().unwrap(), &from, &from).is_ok()
+                ip_limit
+                    .handle_pending_inbound_connection(ids.next().unwrap(), &from, &from)
+                    .is_ok()
             };
             (0..100).filter(knock).count()
         };

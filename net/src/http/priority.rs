@@ -7,31 +7,31 @@ use std::sync::{
 
 use axum::extract::Request;
 
-const PATIENT: u8 = 1;
+const SLOW_READER: u8 = 1;
 const PAID: u8 = 2;
 
 /// A connection's priority. The server puts it in each request's extensions.
 #[derive(Debug, Clone, Default)]
-pub struct Pass(Arc<AtomicU8>);
+pub struct ConnPriority(Arc<AtomicU8>);
 
-impl Pass {
+impl ConnPriority {
     /// Marks the caller as having paid, so that a flood of other requests cannot evict this one.
-    pub fn grant(&self) {
+    pub fn mark_paid(&self) {
         self.0.store(PAID, Relaxed);
     }
 
     /// Lets the caller stop reading for a long time, even though it has shown no lease token.
-    pub fn be_patient_with(request: &Request) {
+    pub fn allow_stall(request: &Request) {
         if let Some(Self(earned)) = request.extensions().get() {
-            earned.fetch_max(PATIENT, Relaxed);
+            earned.fetch_max(SLOW_READER, Relaxed);
         }
     }
 
-    pub(crate) fn is_granted(&self) -> bool {
+    pub(crate) fn is_paid(&self) -> bool {
         self.0.load(Relaxed) == PAID
     }
 
-    pub(crate) fn is_patient(&self) -> bool {
-        self.0.load(Relaxed) >= PATIENT
+    pub(crate) fn allows_stall(&self) -> bool {
+        self.0.load(Relaxed) >= SLOW_READER
     }
 }

@@ -6,12 +6,12 @@ use gpumart_protocol::{Units, log::Stream};
 const MAX_LINE_BYTES: usize = 192;
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct UnitCounter {
     lines: [Vec<u8>; 2],
     pub(super) units: Option<Units>,
 }
 
-impl Tally {
+impl UnitCounter {
     pub(super) fn read(&mut self, stream: Stream, bytes: &[u8]) {
         // A progress bar ends its lines with a carriage return.
         for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
@@ -43,13 +43,13 @@ mod tests {
         let output = b"gpumart-units: 3 frames\nnoise\rgpumart-units: 12 Frames\r\n\
             say gpumart-units: 9\ngpumart-units: many\ngpumart-units: 1";
         for size in 1..output.len() {
-            let mut tally = Tally::default();
+            let mut counter = UnitCounter::default();
             for chunk in output.chunks(size) {
-                tally.read(Stream::Stdout, chunk);
-                tally.read(Stream::Stderr, b"x");
+                counter.read(Stream::Stdout, chunk);
+                counter.read(Stream::Stderr, b"x");
             }
-            tally.end(Stream::Stdout, false);
-            assert_eq!(tally.units, "12 frames".parse().ok(), "in pieces of {size}");
+            counter.end(Stream::Stdout, false);
+            assert_eq!(counter.units, "12 frames".parse().ok(), "in pieces of {size}");
         }
     }
 }
