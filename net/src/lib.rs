@@ -11,6 +11,7 @@ mod contact;
 mod descriptors;
 pub mod fanout;
 pub mod faucet;
+mod file;
 mod home;
 pub mod http;
 mod invitation;
@@ -24,13 +25,13 @@ pub mod registry;
 pub mod revocations;
 pub mod server;
 mod subnet;
-mod text;
 
 pub use libp2p::Multiaddr;
 
 pub use self::{
     contact::Contact,
     descriptors::raise_file_limit,
+    file::{read_bytes, read_text, replace_file},
     home::{Home, RoleLock},
     invitation::Invitation,
     members::{Member, Members},
@@ -39,5 +40,4 @@ pub use self::{
         Gossip, Inbound, Inbox, Peer, PeerEvent, Reach, Role, SESSION_TIMEOUT, Topic,
         is_not_admitted,
     },
-    text::{read_bytes, read_text},
 };

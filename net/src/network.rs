@@ -14,7 +14,7 @@ use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{contact::Contact, home::Home, members::Members, text::read_text};
+use crate::{contact::Contact, file::read_text, home::Home, members::Members};
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;

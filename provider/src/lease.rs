@@ -121,12 +121,14 @@ impl<J> Lease<J> {
         self.status.borrow().state
     }
 
+    /// Notes that its buyer made a call, so that a held lease does not count as abandoned.
     pub fn note_call(&self) {
         if self.state() == LeaseState::Held {
             let _ = self.commands.try_send(Command::Apply(Event::Heartbeat));
         }
     }
 
+    /// Ends the hold, so that the job starts.
     pub async fn start(&self) {
         let _ = self.commands.send(Command::Apply(Event::Start)).await;
     }

@@ -11,7 +11,7 @@ use gpumart_protocol::{
 use serde::Deserialize;
 
 use super::{Members, revoked::Log};
-use crate::{clock::now_ms, home::Home, text::read_text};
+use crate::{clock::now_ms, file::read_text, home::Home};
 
 pub(crate) const INVITATION_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 128 * 1024;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     contact::{Contact, bare, outward},
+    file::read_text,
     network::Network,
-    text::read_text,
 };
 
 const VERSION: u32 = 1;

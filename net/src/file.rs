@@ -1,6 +1,10 @@
-//! Reads files that users supply, with a size limit.
+//! Reads small files within a size limit, and replaces them whole.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::Path,
+};
 
 use anyhow::ensure;
 
@@ -16,4 +20,11 @@ pub fn read_bytes(path: &Path, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
 /// Like [`read_bytes`], for text that may have a byte-order mark or be in UTF-16.
 pub fn read_text(path: &Path, max_bytes: u64) -> anyhow::Result<String> {
     Ok(encoding_rs::UTF_8.decode(&read_bytes(path, max_bytes)?).0.into_owned())
+}
+
+/// Writes a draft and renames it, so that a reader never sees half a file. It does not sync.
+pub fn replace_file(path: &Path, bytes: impl AsRef<[u8]>) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("{:08x}.draft", rand::random::<u32>()));
+    let written = fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, path));
+    written.inspect_err(|_| _ = fs::remove_file(&draft))
 }
