@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Address, Invalid, Label, Message, MessageError, OfferId, Tariff, Usdc, require,
+    Addition, Address, Invalid, Label, Message, MessageError, OfferId, Tariff, Usdc, require,
     signed::{check_lifetime, check_validity},
 };
 
@@ -198,4 +198,28 @@ impl Message for Announcement {
             offer.validate()
         })
     }
+}
+
+/// Further details of the cards in each of a host's offers.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OfferDetails(pub Vec<(OfferId, Details)>);
+
+impl Addition for OfferDetails {
+    type Of = Announcement;
+    const TAG: u16 = 2;
+}
+
+/// A card's details from its driver. A field is null if the driver does not report it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Details {
+    /// Such as `9.0`.
+    pub compute_capability: Option<Label>,
+    /// The newest PCIe generation that the card and its slot share.
+    pub pcie_generation: Option<u8>,
+    /// The maximum number of PCIe lanes.
+    pub pcie_lanes: Option<u8>,
+    /// Whether its memory corrects errors.
+    pub ecc: Option<bool>,
+    /// Whether it is in confidential-compute mode.
+    pub confidential: Option<bool>,
 }

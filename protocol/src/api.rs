@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use crate::tree::{ChangeTree, FileEntry, FileKind, FileList};
-use crate::{B256, Document, Hidden, Job, Label, LeaseId, Login, OfferId, Usdc, Window};
+pub use crate::tree::{FileEntry, FileKind};
+use crate::{B256, Document, Hidden, Job, Label, LeaseId, Login, OfferId, Usdc, Window, WorkPath};
 
 /// The most standard input that one job can be sent.
 pub const MAX_STDIN_BYTES: u64 = 256 << 20;
@@ -256,4 +256,36 @@ pub struct Page<T> {
     pub items: Vec<T>,
     /// What to pass as `cursor` for the next page, if there is one.
     pub next: Option<String>,
+}
+
+/// A page of a work folder's manifest.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct FileList {
+    /// The entries. A WASI job's entries always fit on one page.
+    #[serde(flatten)]
+    pub page: Page<FileEntry>,
+    /// How many are left out: special files, names that no [`WorkPath`] can hold, and without
+    /// `tree`, links.
+    pub omitted: usize,
+    /// The first few of those, made printable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub omitted_names: Vec<String>,
+    /// Whether the host has deleted some of an ended lease's files, to make room.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trimmed: bool,
+}
+
+/// Changes a work folder's structure and metadata, but not the content of its files.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChangeTree {
+    /// The paths to delete first. A folder is deleted only if it is empty.
+    pub remove: Vec<WorkPath>,
+    /// Folders and links to create, and existing files, in order. Each gets its mode and time.
+    pub entries: Vec<FileEntry>,
+}
+
+impl ChangeTree {
+    /// The most paths in one request.
+    pub const MAX_PATHS: usize = 1000;
 }

@@ -3,9 +3,8 @@
 use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use utoipa::ToSchema;
 
-use crate::{Announcement, Label, Message, OfferId, Receipt, codec};
+use crate::codec;
 
 /// A tagged addition to a message, which a peer that does not know the tag can skip.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +20,7 @@ pub struct Extension {
 /// The value of an extension that this gpumart knows. None is critical.
 pub trait Addition: Serialize + DeserializeOwned {
     /// The kind of message that carries it.
-    type Of: Message;
+    type Of;
     /// Its tag.
     const TAG: u16;
 }
@@ -54,37 +53,4 @@ impl Extension {
     pub(crate) fn find<A: Addition>(all: &[Self]) -> Option<A> {
         codec::decode(&all.iter().find(|extension| extension.tag == A::TAG)?.value).ok()
     }
-}
-
-/// The share of a job's time in which its devices were busy, in percent, as the provider reports.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MeanUtilization(pub u8);
-
-impl Addition for MeanUtilization {
-    type Of = Receipt;
-    const TAG: u16 = 1;
-}
-
-/// Further details of the cards in each of a host's offers.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OfferDetails(pub Vec<(OfferId, Details)>);
-
-impl Addition for OfferDetails {
-    type Of = Announcement;
-    const TAG: u16 = 2;
-}
-
-/// A card's details from its driver. A field is null if the driver does not report it.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Details {
-    /// Such as `9.0`.
-    pub compute_capability: Option<Label>,
-    /// The newest PCIe generation that the card and its slot share.
-    pub pcie_generation: Option<u8>,
-    /// The maximum number of PCIe lanes.
-    pub pcie_lanes: Option<u8>,
-    /// Whether its memory corrects errors.
-    pub ecc: Option<bool>,
-    /// Whether it is in confidential-compute mode.
-    pub confidential: Option<bool>,
 }

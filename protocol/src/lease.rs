@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Addition, Address, B256, BilledTo, Evidence, Label, LeaseId, Limits, MeanUtilization, Message,
-    OfferId, Signed, Tariff, Tenant, Tenure, Units, Usdc,
+    Addition, Address, B256, Evidence, Label, LeaseId, Limits, Message, OfferId, Signed, Tariff,
+    Units, Usdc, Window,
 };
 
 /// What the provider promises, once the deposit is mined.
@@ -74,6 +74,32 @@ impl Message for Terms {
         );
         [fields, Tenant::fields(terms.addition())].concat()
     }
+}
+
+/// The type of a lease that is not on demand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tenure {
+    /// Runs until someone pays more.
+    Spot,
+    /// Runs for a booked time.
+    Reserved(Window),
+}
+
+impl Tenure {
+    /// A lease's `type`. One with no tenure is on demand.
+    pub fn name(tenure: Option<Self>) -> &'static str {
+        match tenure {
+            None => "on-demand",
+            Some(Self::Spot) => "spot",
+            Some(Self::Reserved(_)) => "reserved",
+        }
+    }
+}
+
+impl Addition for Tenure {
+    type Of = Terms;
+    const TAG: u16 = 4;
 }
 
 /// How many bytes of an ended lease's files and log are guaranteed to stay for `keep_files_s`. The
@@ -156,6 +182,53 @@ impl Message for Receipt {
             ("cost_per_unit", units.and_then(|units| units.cost_of_each(receipt.charged)).into()),
         ];
         [fields, Tenant::fields(receipt.addition().map(|BilledTo(tenant)| tenant))].concat()
+    }
+}
+
+/// The share of a job's time in which its devices were busy, in percent, as the provider reports.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MeanUtilization(pub u8);
+
+impl Addition for MeanUtilization {
+    type Of = Receipt;
+    const TAG: u16 = 1;
+}
+
+impl Addition for Units {
+    type Of = Receipt;
+    const TAG: u16 = 5;
+}
+
+/// The member who has a lease.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenant {
+    /// Its name.
+    pub member: Label,
+    /// Its team.
+    pub team: Option<Label>,
+    /// Its priority, where that decides pre-emption.
+    pub priority: Option<u8>,
+}
+
+impl Addition for Tenant {
+    type Of = Terms;
+    const TAG: u16 = 7;
+}
+
+/// The [`Tenant`] on a receipt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BilledTo(pub Tenant);
+
+impl Addition for BilledTo {
+    type Of = Receipt;
+    const TAG: u16 = 8;
+}
+
+impl Tenant {
+    fn fields(this: Option<Self>) -> Vec<(&'static str, serde_json::Value)> {
+        let both =
+            |it: Self| [("member", (*it.member).into()), ("team", it.team.as_deref().into())];
+        this.into_iter().flat_map(both).collect()
     }
 }
 

@@ -41,21 +41,22 @@ mod verdict;
 pub use alloy_primitives::{Address, B256, b256};
 
 pub use activity::{CardUse, Layout, Part, PartState, Paused, Trade, Trades};
-pub use announcement::{Announcement, Evidence, Host, Offer, Score, ScoreBasis};
+pub use announcement::{
+    Announcement, Details, Evidence, Host, Offer, OfferDetails, Score, ScoreBasis,
+};
 pub use backoff::Backoff;
 pub use bid::{Bid, Measured, Outcomes, Preferences, StandingBid, Want};
-pub use extension::{Addition, Additions, Details, Extension, MeanUtilization, OfferDetails};
+pub use codec::{MAX_MESSAGE_BYTES, MessageError};
+pub use extension::{Addition, Additions, Extension};
 pub use id::{Identity, LeaseId, OfferId, PeerKey};
 pub use image::Image;
 pub use job::{Hidden, Job, Limits, Login, RequestedLimits, Wasm};
-pub use lease::{EndReason, Receipt, Retention, Terms};
-pub use member::{
-    Audience, BilledTo, Credential, MemberRole, Membership, Revocation, Right, Tenant,
-};
+pub use lease::{BilledTo, EndReason, MeanUtilization, Receipt, Retention, Tenant, Tenure, Terms};
+pub use member::{Audience, Credential, MemberRole, Membership, Revocation, Right};
 pub use money::{AmountError, Usdc};
 pub use path::WorkPath;
-pub use sales::{Gap, Sales, SpotOffer, Tenure, Window};
-pub use signed::{Document, MAX_MESSAGE_BYTES, Message, MessageError, Signed};
+pub use sales::{Gap, Sales, SpotOffer, Window};
+pub use signed::{Document, Message, Signed};
 pub use size::{MIB, parse_mib};
 pub use tariff::Tariff;
 pub use text::{Label, printable};

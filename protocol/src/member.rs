@@ -6,8 +6,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Addition, Invalid, Label, Message, PeerKey, Receipt, Terms, printable, require,
-    signed::check_lifetime,
+    Addition, Invalid, Label, Message, PeerKey, printable, require, signed::check_lifetime,
 };
 
 /// A member's role, which decides its rights.
@@ -165,37 +164,4 @@ pub struct Revocation {
 
 impl Message for Revocation {
     const KIND: u8 = 9;
-}
-
-/// The member who has a lease.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tenant {
-    /// Its name.
-    pub member: Label,
-    /// Its team.
-    pub team: Option<Label>,
-    /// Its priority, where that decides pre-emption.
-    pub priority: Option<u8>,
-}
-
-impl Addition for Tenant {
-    type Of = Terms;
-    const TAG: u16 = 7;
-}
-
-/// The [`Tenant`] on a receipt.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BilledTo(pub Tenant);
-
-impl Addition for BilledTo {
-    type Of = Receipt;
-    const TAG: u16 = 8;
-}
-
-impl Tenant {
-    pub(crate) fn fields(this: Option<Self>) -> Vec<(&'static str, serde_json::Value)> {
-        let both =
-            |it: Self| [("member", (*it.member).into()), ("team", it.team.as_deref().into())];
-        this.into_iter().flat_map(both).collect()
-    }
 }

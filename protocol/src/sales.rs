@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Addition, Announcement, Offer, OfferId, Tariff, Terms, Usdc};
+use crate::{Addition, Announcement, Offer, OfferId, Tariff, Usdc};
 
 /// What a host sells beside its on-demand offers. A shape has the same id in each.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,32 +77,6 @@ impl Window {
         let whole = Tariff { min_charge: Usdc::ZERO, ..term }.charge(self.seconds);
         Tariff { min_charge: whole.share(booking_percent.into(), 100).max(term.min_charge), ..term }
     }
-}
-
-/// The type of a lease that is not on demand.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Tenure {
-    /// Runs until someone pays more.
-    Spot,
-    /// Runs for a booked time.
-    Reserved(Window),
-}
-
-impl Tenure {
-    /// A lease's `type`. One with no tenure is on demand.
-    pub fn name(tenure: Option<Self>) -> &'static str {
-        match tenure {
-            None => "on-demand",
-            Some(Self::Spot) => "spot",
-            Some(Self::Reserved(_)) => "reserved",
-        }
-    }
-}
-
-impl Addition for Tenure {
-    type Of = Terms;
-    const TAG: u16 = 4;
 }
 
 #[cfg(test)]

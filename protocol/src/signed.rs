@@ -10,14 +10,12 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Addition, Additions, Extension, Identity, Invalid, Label, MAX_CLOCK_SKEW_S, PeerKey, codec,
+    Addition, Additions, Extension, Identity, Invalid, Label, MAX_CLOCK_SKEW_S, PeerKey,
+    codec::{self, MAX_MESSAGE_BYTES, MessageError, VERSION},
     require,
 };
 
-/// The largest signed message. A host with 64 offers fits.
-pub const MAX_MESSAGE_BYTES: usize = 16 * 1024;
 const MAX_EXTENSIONS: usize = 16;
-const VERSION: u8 = 1;
 
 /// Something that peers sign.
 pub trait Message: Serialize + DeserializeOwned {
@@ -33,30 +31,6 @@ pub trait Message: Serialize + DeserializeOwned {
     fn extension_fields(_: &Signed<Self>) -> Vec<(&'static str, serde_json::Value)> {
         Vec::new()
     }
-}
-
-/// Why a message was refused.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "each variant's message documents it")]
-pub enum MessageError {
-    #[error("the message is oversized: {0} bytes, and the limit is {MAX_MESSAGE_BYTES}")]
-    Oversized(usize),
-    #[error("the message is malformed: {0}")]
-    Malformed(String),
-    #[error("the message has format version {0}, and this gpumart reads {VERSION}")]
-    UnknownVersion(u8),
-    #[error("the message is of kind {found}, not {expected}")]
-    OtherKind { found: u8, expected: u8 },
-    #[error("the message is forged: its signature is not its signer's, or is for another network")]
-    Forged,
-    #[error("the message needs extension {0}, which this gpumart does not know")]
-    UnknownExtension(u16),
-    #[error("the message is invalid: {0}")]
-    Invalid(#[from] Invalid),
-    #[error("the message expired {0} s ago")]
-    Expired(u64),
-    #[error("the message is dated {0} s in the future: its signer's clock or ours is wrong")]
-    FutureDated(u64),
 }
 
 /// Checks that `now` is within a message's validity period, allowing for clock skew.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{B256, WorkPath, api::Page};
+use crate::{B256, WorkPath};
 
 /// The type of a [`FileEntry`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -76,36 +76,4 @@ impl FileEntry {
         (self.kind, &self.target) == (other.kind, &other.target)
             && (is_same_file || !self.kind.is_file())
     }
-}
-
-/// A page of a work folder's manifest.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct FileList {
-    /// The entries. A WASI job's entries always fit on one page.
-    #[serde(flatten)]
-    pub page: Page<FileEntry>,
-    /// How many are left out: special files, names that no [`WorkPath`] can hold, and without
-    /// `tree`, links.
-    pub omitted: usize,
-    /// The first few of those, made printable.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub omitted_names: Vec<String>,
-    /// Whether the host has deleted some of an ended lease's files, to make room.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub trimmed: bool,
-}
-
-/// Changes a work folder's structure and metadata, but not the content of its files.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct ChangeTree {
-    /// The paths to delete first. A folder is deleted only if it is empty.
-    pub remove: Vec<WorkPath>,
-    /// Folders and links to create, and existing files, in order. Each gets its mode and time.
-    pub entries: Vec<FileEntry>,
-}
-
-impl ChangeTree {
-    /// The most paths in one request.
-    pub const MAX_PATHS: usize = 1000;
 }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Addition, Invalid, Label, Receipt, Usdc};
+use crate::{Invalid, Label, Usdc};
 
 /// Frames, tokens, images or whatever else a job counts, as the job and its provider report them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,11 +13,6 @@ pub struct Units {
     pub count: u64,
     /// The unit's name.
     pub name: Label,
-}
-
-impl Addition for Units {
-    type Of = Receipt;
-    const TAG: u16 = 5;
 }
 
 impl Units {
