@@ -5,43 +5,19 @@ use std::{
     ops::Bound,
 };
 
-use gpumart_protocol::{
-    Announcement, Evidence, Label, MAX_CLOCK_SKEW_S, MessageError, PeerKey, Signed, Verdict,
-};
+use gpumart_protocol::{Announcement, Evidence, Label, MAX_CLOCK_SKEW_S, PeerKey, Signed, Verdict};
 
-use crate::{Bids, QueryError, VerdictKey, Verdicts, host::HostEntry, index::Index};
+use crate::{
+    Bids, VerdictKey, Verdicts,
+    error::{BookError, MAX_HOSTS_PER_PROVIDER},
+    host::{HostEntry, HostKey},
+    index::Index,
+};
 
 /// Enough to make room for the largest announcement by evicting the smallest ones.
 const MAX_EVICTIONS: usize = 512;
 /// The extra bytes that each score is charged for its row in the index.
 const SCORE_BYTES: usize = 48;
-/// One key may list a large cluster, but not fill the book.
-const MAX_HOSTS_PER_PROVIDER: usize = 4096;
-
-/// Names a host: its provider, and the name that the provider gave it.
-pub type HostKey = (PeerKey, Label);
-
-/// Why the book did not take an announcement, a verdict or a bid.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "each variant's message documents it")]
-pub enum BookError {
-    #[error(transparent)]
-    Message(#[from] MessageError),
-    #[error("the message is replayed: its sequence is {offered}, and the book has {held}")]
-    Replayed { offered: u64, held: u64 },
-    #[error("the announcement offers simulated GPUs, which this network does not allow")]
-    Simulated,
-    #[error("the book is full, or this provider has {MAX_HOSTS_PER_PROVIDER} hosts in it")]
-    Full,
-    #[error("a provider cannot sign a verdict on its own host")]
-    OwnVerdict,
-    #[error("this verifier has reached its limit of stored verdicts")]
-    TooManyVerdicts,
-    #[error("the book has no room for more standing bids")]
-    TooManyBids,
-    #[error(transparent)]
-    Query(#[from] QueryError),
-}
 
 /// The offers, bids and verdicts that one peer knows of.
 #[derive(Debug)]
@@ -354,7 +330,7 @@ mod tests {
         book.insert(priced(1, 1, "3"), NOW).unwrap();
         assert_eq!((prices(&book, NOW + 89).len(), prices(&book, NOW + 90).len()), (1, 0));
         let late = book.insert(priced(2, 1, "3"), NOW + 95);
-        assert_eq!(late, Err(MessageError::Expired(5).into()));
+        assert_eq!(late, Err(gpumart_protocol::MessageError::Expired(5).into()));
     }
 
     #[test]

@@ -3,9 +3,9 @@
 use gpumart_protocol::{Label, Measured, PeerKey, Preferences, StandingBid, Usdc, Want};
 
 use crate::{
-    Basis, Book, LeaseType, Listing, Query, QueryError,
+    Basis, LeaseType, Listing, Query, QueryError, Verdicts,
     host::HostEntry,
-    listing::OfferKind,
+    kind::OfferKind,
     query::{Field, Predicate},
     score::RateSource,
 };
@@ -129,9 +129,11 @@ impl Demand {
     #[inline]
     pub(crate) fn evaluate<'a>(
         &self,
-        book: &Book,
-        (host, number): (&'a HostEntry, usize),
-        (kind, source): (&OfferKind, RateSource<'_>),
+        verdicts: &Verdicts,
+        host: &'a HostEntry,
+        number: usize,
+        kind: &OfferKind,
+        source: RateSource<'_>,
         now: u64,
     ) -> Option<(RankKey, Listing<'a>)> {
         let mut listing = host.listing(number);
@@ -143,11 +145,11 @@ impl Demand {
             return None;
         }
         if !host.audits.is_empty() && !self.trust.is_empty() {
-            listing.standing = book.verdicts().standing((host, number), &self.trust, now);
+            listing.standing = verdicts.standing(host, number, &self.trust, now);
         }
         listing.is_established = host.is_established;
         listing.reliability = self.reliability(&listing);
-        listing.rate = source.rate(kind, &listing)?;
+        listing.rate = source.rate(kind, listing.offer, listing.standing.gops)?;
         // Compare the cost per unit with the limit by cross-multiplying, to avoid rounding.
         let (price, millis) = (u128::from(listing.offer.price_per_hour), listing.rate.millis);
         let fits = self.limit.is_none_or(|it| price * 1000 <= u128::from(it) * u128::from(millis))

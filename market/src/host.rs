@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use gpumart_protocol::{Announcement, Offer, OfferDetails, PeerKey, Sales, Signed, Verdict};
+use gpumart_protocol::{Announcement, Label, Offer, OfferDetails, PeerKey, Sales, Signed, Verdict};
 
 use crate::{
     LeaseType, Listing, Sale,
-    listing::{OfferKind, OfferShape},
-    verdicts::VerdictCoverage,
+    coverage::VerdictCoverage,
+    kind::{OfferKind, OfferShape},
 };
 
 /// The limit on spot offers, and on reserved ones. It keeps a listing's number within a byte.
 const MAX_OFFERS_PER_TYPE: usize = 64;
+
+/// Names a host: its provider, and the name that the provider gave it.
+pub type HostKey = (PeerKey, Label);
 
 #[derive(Debug)]
 pub(crate) struct HostEntry {
@@ -103,15 +106,19 @@ impl HostEntry {
         self.listings().map(shape).collect()
     }
 
+    fn coverage(&self, verdict: &Signed<Verdict>) -> VerdictCoverage {
+        VerdictCoverage::of(verdict, &Vec::from_iter(self.listings().map(|it| it.offer)))
+    }
+
     pub(crate) fn set_verdicts<'a>(&mut self, all: impl Iterator<Item = &'a Signed<Verdict>>) {
-        self.audits = all.map(|verdict| VerdictCoverage::of(verdict, self)).collect();
+        self.audits = all.map(|verdict| self.coverage(verdict)).collect();
     }
 
     /// Replaces or removes one verifier's verdict on this host.
     pub(crate) fn set_verdict(&mut self, verifier: PeerKey, verdict: Option<&Signed<Verdict>>) {
         let mut audits = std::mem::take(&mut self.audits).into_vec();
         audits.retain(|audit| audit.verifier != verifier);
-        audits.extend(verdict.map(|verdict| VerdictCoverage::of(verdict, self)));
+        audits.extend(verdict.map(|verdict| self.coverage(verdict)));
         self.audits = audits.into();
     }
 }

@@ -21,7 +21,7 @@ use crate::{
     Basis,
     demand::{cost, price_tiebreak},
     host::HostEntry,
-    listing::{OfferKind, OfferShape},
+    kind::{OfferKind, OfferShape},
     query::NONE,
 };
 

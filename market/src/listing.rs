@@ -1,40 +1,14 @@
-//! Defines a listing, which is one offer as a buyer sees it, and its kind of hardware.
+//! Defines a listing, which is one offer as a buyer sees it.
 
 use std::fmt;
 
 use gpumart_protocol::{
-    Announcement, Details, Gap, Host, Label, Offer, OfferDetails, Signed, Usdc,
+    Announcement, Details, Gap, Host, Level, Offer, OfferDetails, Outcomes, Signed, Usdc,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Model, Rate, Standing, name::GpuName};
-
-/// How a listing is sold.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
-#[serde(rename_all = "kebab-case")]
-#[allow(missing_docs)]
-pub enum LeaseType {
-    OnDemand,
-    Spot,
-    Reserved,
-}
-
-impl LeaseType {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::OnDemand => "on-demand",
-            Self::Spot => "spot",
-            Self::Reserved => "reserved",
-        }
-    }
-}
-
-impl fmt::Display for LeaseType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+use crate::{Basis, CHECKED_SCORE, LeaseType, Model, Rate};
 
 /// An offer's terms of sale, from the announcement's extension.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -58,6 +32,44 @@ impl Sale {
         booking_percent: 0,
         gap: None,
     };
+}
+
+/// A reason to distrust an offer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Flag {
+    /// A trusted verifier's newest audit of its host failed.
+    FailedAudit,
+    /// One of its host's chips has also been attested for another host.
+    SharedChip,
+}
+
+impl fmt::Display for Flag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::FailedAudit => "failed audit",
+            Self::SharedChip => "shared chip",
+        })
+    }
+}
+
+/// How well an offer is verified, given a set of trusted verifiers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Standing {
+    /// The evidence level. A flagged offer keeps only the level that it claims itself.
+    pub level: Level,
+    /// Its measured rate, in billions of int8 operations a second.
+    pub gops: Option<u64>,
+    /// The reason to distrust it, if any.
+    pub flag: Option<Flag>,
+    pub(crate) audits: Outcomes,
+}
+
+impl Standing {
+    /// The standing of an offer with no verdict.
+    pub fn of(offer: &Offer) -> Self {
+        Self { level: offer.evidence.into(), gops: None, flag: None, audits: Outcomes::default() }
+    }
 }
 
 /// One offer, with the signed announcement that it came from.
@@ -100,6 +112,15 @@ impl<'a> Listing<'a> {
         all.into_iter().find(|(id, _)| *id == self.offer.id).map(|(_, it)| it).unwrap_or_default()
     }
 
+    /// Returns each score's name, value in thousandths, and basis.
+    pub fn scores(&self) -> Vec<(&'a str, u64, Basis)> {
+        let (offer, slice) = (self.offer, self.offer.slice.as_ref());
+        let gflops = Model::claimed_by(&offer.gpu).map(|model| model.share(model.gflops, slice));
+        let own = offer.scores.iter().filter(|it| !it.name.eq_ignore_ascii_case(CHECKED_SCORE));
+        let own = own.map(move |score| (&*score.name, score.millis, Basis::of(score, gflops)));
+        own.chain(self.standing.gops.map(|gops| (CHECKED_SCORE, gops, Basis::Checked))).collect()
+    }
+
     /// The host that the offer is on.
     pub fn host(&self) -> &'a Host {
         &self.announcement.host
@@ -118,64 +139,5 @@ impl<'a> Listing<'a> {
     /// The earlier of [`Self::reserved_from`] and the time when the host leaves the market.
     pub fn until(&self, count: u32) -> Option<u64> {
         self.host().available_until.into_iter().chain(self.reserved_from(count)).min()
-    }
-}
-
-/// The offer properties by which the index groups listings.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct OfferShape {
-    pub(crate) lease_type: LeaseType,
-    pub(crate) vram_mib: u64,
-    pub(crate) gpu: Label,
-    pub(crate) slice: Option<Label>,
-    pub(crate) vendor: Label,
-    capability: Option<Label>,
-    pub(crate) confidential: bool,
-}
-
-impl OfferShape {
-    pub(crate) fn of(offer: &Offer, lease_type: LeaseType, details: Option<&Details>) -> Self {
-        Self {
-            lease_type,
-            vram_mib: offer.vram_mib,
-            gpu: offer.gpu.clone(),
-            slice: offer.slice.clone(),
-            vendor: offer.vendor.clone(),
-            capability: details.and_then(|it| it.compute_capability.clone()),
-            confidential: details.is_some_and(|it| it.confidential == Some(true)),
-        }
-    }
-}
-
-/// A [`OfferShape`], with the values that are slow to derive from it.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct OfferKind {
-    pub(crate) shape: OfferShape,
-    pub(crate) name: GpuName,
-    /// From the catalogue's data sheet.
-    pub(crate) gflops: Option<u64>,
-    pub(crate) memory_gbs: Option<u64>,
-    /// As Vast.ai writes it: 860 for 8.6.
-    pub(crate) capability: Option<u64>,
-}
-
-impl From<OfferShape> for OfferKind {
-    fn from(shape: OfferShape) -> Self {
-        let (model, slice) = (Model::claimed_by(&shape.gpu), shape.slice.as_ref());
-        let reported = shape.capability.as_ref().and_then(|text| text.split_once('.'));
-        let reported = reported.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
-        let capability: Option<(u8, u8)> = reported.or(model.map(|model| model.capability));
-        let mut name = GpuName::held(&shape.gpu);
-        // Some models come in several sizes under one name.
-        if slice.is_none() && !shape.gpu.to_ascii_lowercase().ends_with("gb") {
-            name.add_memory(shape.vram_mib);
-        }
-        Self {
-            name,
-            gflops: model.map(|model| model.share(model.gflops, slice)),
-            memory_gbs: model.map(|model| model.share(model.memory_gbs, slice)),
-            capability: capability.map(|(a, b)| u64::from(a) * 100 + u64::from(b) * 10),
-            shape,
-        }
     }
 }

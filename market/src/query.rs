@@ -16,7 +16,7 @@ pub(crate) use self::{
 };
 use crate::{
     Listing,
-    listing::{OfferKind, OfferShape},
+    kind::{OfferKind, OfferShape},
     name::GpuName,
 };
 

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use gpumart_protocol::{MIB, Measured, Score, ScoreBasis};
+use gpumart_protocol::{MIB, Measured, Offer, Score, ScoreBasis};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Listing, Model, listing::OfferKind};
+use crate::kind::OfferKind;
 
 /// The score that only a verdict can set: trillions of int8 operations a second.
 pub const CHECKED_SCORE: &str = "checked_tops";
@@ -105,27 +105,17 @@ impl<'a> RateSource<'a> {
         }
     }
 
-    pub(crate) fn rate(self, kind: &OfferKind, listing: &Listing<'_>) -> Option<Rate> {
+    /// Returns an offer's rate. `gops` is what the trusted verifiers have measured.
+    pub(crate) fn rate(self, kind: &OfferKind, offer: &Offer, gops: Option<u64>) -> Option<Rate> {
         let offered = |name| {
-            let score = listing.offer.score(name)?;
+            let score = offer.score(name)?;
             Some(Rate { millis: score.millis, basis: Some(Basis::of(score, kind.gflops)) })
         };
         match self {
             Self::Fixed(rate) => Some(rate),
             Self::Memory => Some(Rate { millis: self.most_millis(kind), basis: None }),
-            Self::Verdict(or) => listing.standing.gops.map(Rate::checked).or_else(|| offered(or?)),
+            Self::Verdict(or) => gops.map(Rate::checked).or_else(|| offered(or?)),
             Self::Offer(name) => offered(name),
         }
-    }
-}
-
-impl<'a> Listing<'a> {
-    /// Returns each score's name, value in thousandths, and basis.
-    pub fn scores(&self) -> Vec<(&'a str, u64, Basis)> {
-        let (offer, slice) = (self.offer, self.offer.slice.as_ref());
-        let gflops = Model::claimed_by(&offer.gpu).map(|model| model.share(model.gflops, slice));
-        let own = offer.scores.iter().filter(|it| !it.name.eq_ignore_ascii_case(CHECKED_SCORE));
-        let own = own.map(move |score| (&*score.name, score.millis, Basis::of(score, gflops)));
-        own.chain(self.standing.gops.map(|gops| (CHECKED_SCORE, gops, Basis::Checked))).collect()
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     Book, Demand, Listing,
     demand::{RankKey, cost, size},
     index::{ColumnFilter, IndexRow, Partition, RowBlock, ViewKey},
-    listing::OfferKind,
+    kind::OfferKind,
     query::Literal,
     score::RateSource,
 };
@@ -111,10 +111,10 @@ impl<'a, 'b> TopKSearch<'a, 'b> {
                 && (RankKey { tiebreak: self.demand.tiebreak(row.id), ..bound }) <= self.best.cutoff
                 && !skips(slot)
             {
-                let (listed, kind) = ((self.book.host(slot), number), (cursor.kind, cursor.source));
-                if let Some((rank, listing)) =
-                    self.demand.evaluate(self.book, listed, kind, self.now)
-                {
+                let (verdicts, host) = (self.book.verdicts(), self.book.host(slot));
+                let RowCursor { kind, source, .. } = *cursor;
+                let found = self.demand.evaluate(verdicts, host, number, kind, source, self.now);
+                if let Some((rank, listing)) = found {
                     self.best.keep(RankedListing { rank, listing, slot, number: number as u8 });
                 }
             }

@@ -1,21 +1,13 @@
 //! Stores each verifier's newest verdict on each host, and applies the trusted ones to offers.
 
-mod audit;
-
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     ops::Bound,
 };
 
-use gpumart_protocol::{
-    Announcement, B256, Level, MAX_CLOCK_SKEW_S, Offer, Outcomes, PeerKey, Signed, Verdict,
-};
-use serde::Serialize;
-use utoipa::ToSchema;
+use gpumart_protocol::{Announcement, B256, Evidence, MAX_CLOCK_SKEW_S, PeerKey, Signed, Verdict};
 
-pub(crate) use self::audit::VerdictCoverage;
-use crate::{BookError, HostKey};
+use crate::{BookError, Flag, HostKey, Listing, Standing, host::HostEntry};
 
 /// The limit for all verdicts together, which fits 65,536 of the usual size.
 const MAX_BYTES: usize = 64 << 20;
@@ -28,44 +20,6 @@ const MAX_CHIP_CONFLICTS: usize = 4;
 
 /// Names a verdict: its verifier, and the host.
 pub type VerdictKey = (PeerKey, HostKey);
-
-/// A reason to distrust an offer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Flag {
-    /// A trusted verifier's newest audit of its host failed.
-    FailedAudit,
-    /// One of its host's chips has also been attested for another host.
-    SharedChip,
-}
-
-impl fmt::Display for Flag {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::FailedAudit => "failed audit",
-            Self::SharedChip => "shared chip",
-        })
-    }
-}
-
-/// How well an offer is verified, given a set of trusted verifiers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Standing {
-    /// The evidence level. A flagged offer keeps only the level that it claims itself.
-    pub level: Level,
-    /// Its measured rate, in billions of int8 operations a second.
-    pub gops: Option<u64>,
-    /// The reason to distrust it, if any.
-    pub flag: Option<Flag>,
-    pub(crate) audits: Outcomes,
-}
-
-impl Standing {
-    /// The standing of an offer with no verdict.
-    pub fn of(offer: &Offer) -> Self {
-        Self { level: offer.evidence.into(), gops: None, flag: None, audits: Outcomes::default() }
-    }
-}
 
 /// The verdicts that one peer knows of, from any verifier. Trust is decided per demand.
 #[derive(Debug)]
@@ -185,6 +139,38 @@ impl Verdicts {
     pub fn on(&self, host: &HostKey) -> impl Iterator<Item = &Signed<Verdict>> {
         let verifiers = self.by_host.get(host).into_iter().flatten();
         verifiers.filter_map(|by| self.held.get(&(*by, host.clone())))
+    }
+
+    /// Returns the standing of one of a host's listings, given the trusted verifiers.
+    pub(crate) fn standing(
+        &self,
+        host: &HostEntry,
+        number: usize,
+        trust: &[PeerKey],
+        now: u64,
+    ) -> Standing {
+        let Listing { announcement, offer, mut standing, .. } = host.listing(number);
+        let (mut best, mut has_chips) = (None, false);
+        for audit in &host.audits {
+            if audit.expires_at > now && trust.contains(&audit.verifier) {
+                let coverage = audit.coverage[number].filter(|_| !audit.has_failed);
+                standing.audits.good += u8::from(coverage.is_some());
+                standing.audits.bad += u8::from(audit.has_failed);
+                (best, has_chips) = (best.max(coverage), has_chips || audit.has_chips);
+            }
+        }
+        let is_other_host = |verdict: &&Signed<Verdict>| {
+            (verdict.provider, &verdict.host) != (announcement.signer(), &announcement.host.name)
+        };
+        if standing.audits.bad > 0 {
+            standing.flag = Some(Flag::FailedAudit);
+        } else if has_chips && self.relevant_to(announcement, trust, now).iter().any(is_other_host)
+        {
+            standing.flag = Some(Flag::SharedChip);
+        } else if let Some((level, gops)) = best.filter(|_| offer.evidence != Evidence::Simulated) {
+            (standing.level, standing.gops) = (level, Some(gops));
+        }
+        standing
     }
 
     /// The trusted verdicts on a host, then those on other hosts that name one of its chips.

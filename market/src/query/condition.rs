@@ -6,7 +6,7 @@ use super::{
     QueryError,
     field::{Field, FieldRef, FieldValue},
 };
-use crate::{Listing, listing::OfferKind, name::GpuName};
+use crate::{Listing, kind::OfferKind, name::GpuName};
 
 const SIGNS: &str = "= != < <= > >= in notin";
 

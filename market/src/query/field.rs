@@ -2,7 +2,7 @@
 
 use gpumart_protocol::{Label, Level, OfferId, PeerKey};
 
-use crate::{Listing, listing::OfferKind, name::GpuName};
+use crate::{Listing, kind::OfferKind, name::GpuName};
 
 /// A property of an offer or of its host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

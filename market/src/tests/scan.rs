@@ -10,7 +10,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::*;
-use crate::{Award, Book, HostKey, Listing, host::HostEntry, listing::OfferKind};
+use crate::{Award, Book, HostKey, Listing, host::HostEntry, kind::OfferKind};
 
 const PROVIDERS: u8 = 12;
 const VERIFIERS: [u8; 2] = [50, 51];
@@ -172,11 +172,10 @@ fn scan<'a>(plain: &'a Plain, book: &Book, demand: &Demand, now: u64) -> Vec<Lis
     for (name, host) in plain {
         for (number, kind) in host.kinds.iter().enumerate() {
             let (source, measured) = demand.source();
-            let judged =
-                demand.evaluate(book, (host, number), (kind, source.for_kind(measured, kind)), now);
-            all.extend(
-                judged.filter(|_| demand.admits(kind)).map(|it| ((it.0, name, number), it.1)),
-            );
+            let source = source.for_kind(measured, kind);
+            let judged = demand.evaluate(book.verdicts(), host, number, kind, source, now);
+            let admitted = judged.filter(|_| demand.admits(kind));
+            all.extend(admitted.map(|(rank, listing)| ((rank, name, number), listing)));
         }
     }
     all.sort_by_key(|(order, it)| (!book.is_established(it.announcement.signer()), *order));

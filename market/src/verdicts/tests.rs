@@ -1,5 +1,5 @@
 use gpumart_protocol::{
-    Evidence, Finding, Label, Score, ScoreBasis,
+    Finding, Label, Level, Offer, Score, ScoreBasis,
     sample::{self, NOW},
 };
 

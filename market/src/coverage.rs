@@ -2,70 +2,36 @@
 
 use std::collections::BTreeMap;
 
-use gpumart_protocol::{Evidence, Finding, Level, PeerKey, Signed, Verdict};
+use gpumart_protocol::{Finding, Level, Offer, PeerKey, Signed, Verdict};
 
-use super::{Flag, Standing, Verdicts};
-use crate::{Listing, compute_parts, host::HostEntry};
+use crate::compute_parts;
 
 #[derive(Debug)]
 pub(crate) struct VerdictCoverage {
     pub(crate) verifier: PeerKey,
-    expires_at: u64,
-    has_failed: bool,
-    has_chips: bool,
+    pub(crate) expires_at: u64,
+    pub(crate) has_failed: bool,
+    pub(crate) has_chips: bool,
     /// For each listing that the verdict covers, its level and its measured rate.
-    coverage: Box<[Option<(Level, u64)>]>,
+    pub(crate) coverage: Box<[Option<(Level, u64)>]>,
 }
 
 impl VerdictCoverage {
-    pub(crate) fn of(verdict: &Signed<Verdict>, host: &HostEntry) -> Self {
+    /// `offers` has the offer of each of the host's listings, in order.
+    pub(crate) fn of(verdict: &Signed<Verdict>, offers: &[&Offer]) -> Self {
         Self {
             verifier: verdict.signer(),
             expires_at: verdict.expires_at,
             has_failed: verdict.failure.is_some(),
             has_chips: verdict.chips().next().is_some(),
-            coverage: host.listings().map(|listing| coverage(host, listing, verdict)).collect(),
+            coverage: offers.iter().map(|offer| coverage(offer, offers, verdict)).collect(),
         }
-    }
-}
-
-impl Verdicts {
-    /// Returns the standing of one of a host's listings, given the trusted verifiers.
-    pub(crate) fn standing(
-        &self,
-        (host, number): (&HostEntry, usize),
-        trust: &[PeerKey],
-        now: u64,
-    ) -> Standing {
-        let Listing { announcement, offer, mut standing, .. } = host.listing(number);
-        let (mut best, mut has_chips) = (None, false);
-        for audit in &host.audits {
-            if audit.expires_at > now && trust.contains(&audit.verifier) {
-                let coverage = audit.coverage[number].filter(|_| !audit.has_failed);
-                standing.audits.good += u8::from(coverage.is_some());
-                standing.audits.bad += u8::from(audit.has_failed);
-                (best, has_chips) = (best.max(coverage), has_chips || audit.has_chips);
-            }
-        }
-        let is_other_host = |verdict: &&Signed<Verdict>| {
-            (verdict.provider, &verdict.host) != (announcement.signer(), &announcement.host.name)
-        };
-        if standing.audits.bad > 0 {
-            standing.flag = Some(Flag::FailedAudit);
-        } else if has_chips && self.relevant_to(announcement, trust, now).iter().any(is_other_host)
-        {
-            standing.flag = Some(Flag::SharedChip);
-        } else if let Some((level, gops)) = best.filter(|_| offer.evidence != Evidence::Simulated) {
-            (standing.level, standing.gops) = (level, Some(gops));
-        }
-        standing
     }
 }
 
 /// A verdict covers an offer only while the host lists no more of that shape than was audited at
 /// once. Otherwise one real card could be audited, and seven more listed beside it.
-fn coverage(host: &HostEntry, listing: Listing<'_>, verdict: &Verdict) -> Option<(Level, u64)> {
-    let offer = listing.offer;
+fn coverage(offer: &Offer, offers: &[&Offer], verdict: &Verdict) -> Option<(Level, u64)> {
     let is_alike = |finding: &&Finding| {
         (&finding.gpu, finding.slice.is_some()) == (&offer.gpu, offer.slice.is_some())
             && finding.level >= Level::Challenged
@@ -77,7 +43,7 @@ fn coverage(host: &HostEntry, listing: Listing<'_>, verdict: &Verdict) -> Option
 
     // The same cards are listed for each type of lease and for each spot bid, under one id.
     let mut listed = BTreeMap::<_, (u128, u128)>::new();
-    for it in host.listings().map(|other| other.offer) {
+    for &it in offers {
         if (&it.gpu, &it.slice) == (&offer.gpu, &offer.slice) {
             let (mib, most) = listed.entry(it.id).or_default();
             if it.id != offer.id || std::ptr::eq(it, offer) {

@@ -1,0 +1,94 @@
+//! Groups offers into kinds, by their hardware and by how they are sold.
+
+use std::fmt;
+
+use gpumart_protocol::{Details, Label, Offer};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{Model, name::GpuName};
+
+/// How a listing is sold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs)]
+pub enum LeaseType {
+    OnDemand,
+    Spot,
+    Reserved,
+}
+
+impl LeaseType {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::OnDemand => "on-demand",
+            Self::Spot => "spot",
+            Self::Reserved => "reserved",
+        }
+    }
+}
+
+impl fmt::Display for LeaseType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The offer properties by which the index groups listings.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct OfferShape {
+    pub(crate) lease_type: LeaseType,
+    pub(crate) vram_mib: u64,
+    pub(crate) gpu: Label,
+    pub(crate) slice: Option<Label>,
+    pub(crate) vendor: Label,
+    capability: Option<Label>,
+    pub(crate) confidential: bool,
+}
+
+impl OfferShape {
+    pub(crate) fn of(offer: &Offer, lease_type: LeaseType, details: Option<&Details>) -> Self {
+        Self {
+            lease_type,
+            vram_mib: offer.vram_mib,
+            gpu: offer.gpu.clone(),
+            slice: offer.slice.clone(),
+            vendor: offer.vendor.clone(),
+            capability: details.and_then(|it| it.compute_capability.clone()),
+            confidential: details.is_some_and(|it| it.confidential == Some(true)),
+        }
+    }
+}
+
+/// An [`OfferShape`], with the values that are slow to derive from it.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct OfferKind {
+    pub(crate) shape: OfferShape,
+    pub(crate) name: GpuName,
+    /// From the catalogue's data sheet.
+    pub(crate) gflops: Option<u64>,
+    pub(crate) memory_gbs: Option<u64>,
+    /// As Vast.ai writes it: 860 for 8.6.
+    pub(crate) capability: Option<u64>,
+}
+
+impl From<OfferShape> for OfferKind {
+    fn from(shape: OfferShape) -> Self {
+        let (model, slice) = (Model::claimed_by(&shape.gpu), shape.slice.as_ref());
+        let reported = shape.capability.as_ref().and_then(|text| text.split_once('.'));
+        let reported = reported.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+        let capability: Option<(u8, u8)> = reported.or(model.map(|model| model.capability));
+        let mut name = GpuName::held(&shape.gpu);
+        // Some models come in several sizes under one name.
+        if slice.is_none() && !shape.gpu.to_ascii_lowercase().ends_with("gb") {
+            name.add_memory(shape.vram_mib);
+        }
+        Self {
+            name,
+            gflops: model.map(|model| model.share(model.gflops, slice)),
+            memory_gbs: model.map(|model| model.share(model.memory_gbs, slice)),
+            capability: capability.map(|(a, b)| u64::from(a) * 100 + u64::from(b) * 10),
+            shape,
+        }
+    }
+}
