@@ -1,6 +1,6 @@
 //! Defines the announcement, in which a provider describes one host and its offers.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -114,22 +114,14 @@ pub enum ScoreBasis {
 }
 
 /// The evidence that an offer can claim for its hardware. Higher levels need a verifier's verdict.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Evidence {
     /// The card is simulated.
     Simulated,
     /// Reported by NVML, and signed by the provider.
     Reported,
-}
-
-impl fmt::Display for Evidence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Simulated => "simulated",
-            Self::Reported => "reported",
-        })
-    }
 }
 
 impl Announcement {
@@ -188,9 +180,7 @@ impl Message for Announcement {
             format!("its minimum charge of {} is over {}", host.min_charge, Tariff::MAX_MIN_CHARGE)
         })?;
         let is_code = |code: &str| code.len() == 2 && code.bytes().all(|c| c.is_ascii_uppercase());
-        require(host.country.as_deref().is_none_or(is_code), || {
-            "its country is not two capitals".to_owned()
-        })?;
+        require(host.country.as_deref().is_none_or(is_code), || "its country is not two capitals")?;
         require(offers.len() <= MAX_OFFERS, || format!("it has more than {MAX_OFFERS} offers"))?;
         let mut ids = BTreeSet::new();
         offers.iter().try_for_each(|offer| {

@@ -1,6 +1,6 @@
 //! The JSON bodies of the lease API.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -78,6 +78,8 @@ pub struct ExtendLease {
 /// A lease's state. It only moves forward through these values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[derive(strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum LeaseState {
     /// Waiting for uploads.
     Held,
@@ -87,17 +89,6 @@ pub enum LeaseState {
     Running,
     /// The hardware is free again. A receipt follows.
     Ended,
-}
-
-impl fmt::Display for LeaseState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Held => "held",
-            Self::Starting => "starting",
-            Self::Running => "running",
-            Self::Ended => "ended",
-        })
-    }
 }
 
 /// A lease, as its provider reports it.

@@ -43,7 +43,7 @@ impl Message for Bid {
 
     fn validate(&self) -> Result<(), Invalid> {
         check_lifetime(self.issued_at, self.expires_at, Self::MAX_LIFETIME_S)?;
-        require(self.count > 0, || "it asks for no cards".to_owned())
+        require(self.count > 0, || "it asks for no cards")
     }
 }
 
@@ -139,6 +139,6 @@ impl Message for StandingBid {
         require(self.wants.len().max(self.trust.len()) <= Self::MAX_LISTED, || {
             format!("it has more than {} wants or verifiers", Self::MAX_LISTED)
         })?;
-        require(self.wants.iter().all(|want| want.count > 0), || "it asks for no cards".to_owned())
+        require(self.wants.iter().all(|want| want.count > 0), || "it asks for no cards")
     }
 }

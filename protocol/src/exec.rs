@@ -88,13 +88,11 @@ mod tests {
 
     #[test]
     fn each_packet_has_its_documented_bytes() {
+        let size = TerminalSize { columns: 258, rows: 3 };
         for (packet, bytes) in [
             (Packet::Input(Vec::new()), &b"\0\0\0\0\0"[..]),
             (Packet::Output(Stream::Stderr, b"no".to_vec()), b"\x02\0\0\0\x02no"),
-            (
-                Packet::Resize(TerminalSize { columns: 258, rows: 3 }),
-                b"\x03\0\0\0\x04\x01\x02\0\x03",
-            ),
+            (Packet::Resize(size), b"\x03\0\0\0\x04\x01\x02\0\x03"),
             (Packet::Exit(137), b"\x04\0\0\0\x01\x89"),
         ] {
             assert_eq!(packet.encode(), bytes);

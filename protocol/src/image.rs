@@ -1,6 +1,6 @@
 //! Parses and validates the name of a container image.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 512;
 const DEFAULT_REGISTRY: &str = "docker.io";
 
 /// `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`, as Docker reads it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct Image(String);
 
@@ -105,12 +105,6 @@ impl FromStr for Image {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         text.to_owned().try_into()
-    }
-}
-
-impl fmt::Display for Image {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

@@ -110,9 +110,8 @@ impl Wasm {
     /// The program, if the request carries it.
     pub fn inline_bytes(&self) -> Result<Option<Vec<u8>>, Invalid> {
         let Self::Base64(text) = self else { return Ok(None) };
-        let bytes = BASE64_STANDARD
-            .decode(text)
-            .map_err(|error| Invalid(format!("the program is not in base64: {error}")))?;
+        let malformed = |error| Invalid(format!("the program is not in base64: {error}"));
+        let bytes = BASE64_STANDARD.decode(text).map_err(malformed)?;
         require(bytes.len() <= Self::MAX_INLINE_BYTES, || {
             format!("a program of over {} bytes must be uploaded", Self::MAX_INLINE_BYTES)
         })?;
@@ -166,9 +165,8 @@ impl Job {
 
     /// Checks that the job is a program or an image, and that its options are valid for that.
     pub fn validate(&self) -> Result<(), Invalid> {
-        require(self.wasm.is_some() != self.image.is_some(), || {
-            "a job has either `wasm` or `image`".to_owned()
-        })?;
+        let has_one = self.wasm.is_some() != self.image.is_some();
+        require(has_one, || "a job has either `wasm` or `image`")?;
         let of_containers = [
             ("command", !self.command.is_empty()),
             ("registry", self.registry.is_some()),
@@ -182,7 +180,7 @@ impl Job {
         for (key, is_set) in of_containers {
             require(!is_set || self.image.is_some(), || format!("`{key}` needs an `image`"))?;
         }
-        require(self.idle_seconds != Some(0), || "`idle_seconds` must be 1 or more".to_owned())?;
+        require(self.idle_seconds != Some(0), || "`idle_seconds` must be 1 or more")?;
 
         require(self.grace_s() <= Self::MAX_GRACE_S, || {
             format!("a job has at most {} s of grace", Self::MAX_GRACE_S)
@@ -199,9 +197,8 @@ impl Job {
         require(bytes <= MAX_ARGUMENT_BYTES, || {
             format!("arguments and environment take {bytes} bytes, over {MAX_ARGUMENT_BYTES}")
         })?;
-        require(!texts().any(|text| text.contains('\0')), || {
-            "an argument or variable holds a NUL byte".to_owned()
-        })?;
+        let has_nul = texts().any(|text| text.contains('\0'));
+        require(!has_nul, || "an argument or variable holds a NUL byte")?;
         match names().find(|name| name.is_empty() || name.contains('=')) {
             Some(name) => Err(Invalid(format!("`{}` cannot name a variable", printable(name)))),
             None => Ok(()),

@@ -69,9 +69,8 @@ impl Message for Terms {
         let window = if let Some(Tenure::Reserved(window)) = tenure { Some(window) } else { None };
         let kind = Tenure::name(tenure);
         let mut fields = vec![("type", kind.into()), ("reserved", serde_json::json!(window))];
-        fields.extend(
-            terms.addition().map(|it: Retention| ("keep_bytes_per_hour", it.bytes_per_hour.into())),
-        );
+        let retention = terms.addition::<Retention>();
+        fields.extend(retention.map(|it| ("keep_bytes_per_hour", it.bytes_per_hour.into())));
         [fields, Tenant::fields(terms.addition())].concat()
     }
 }
@@ -226,9 +225,8 @@ impl Addition for BilledTo {
 
 impl Tenant {
     fn fields(this: Option<Self>) -> Vec<(&'static str, serde_json::Value)> {
-        let both =
-            |it: Self| [("member", (*it.member).into()), ("team", it.team.as_deref().into())];
-        this.into_iter().flat_map(both).collect()
+        let Some(Self { member, team, .. }) = this else { return Vec::new() };
+        vec![("member", (*member).into()), ("team", team.as_deref().into())]
     }
 }
 

@@ -71,8 +71,8 @@ pub const MAX_CLOCK_SKEW_S: u64 = 60;
 #[error("{0}")]
 pub struct Invalid(String);
 
-fn require(holds: bool, rule: impl FnOnce() -> String) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err(Invalid(rule())) }
+fn require<S: Into<String>>(holds: bool, rule: impl FnOnce() -> S) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(rule().into())) }
 }
 
 /// Serializes a newtype through `Display` and `FromStr` in JSON, and as its inner value in binary.

@@ -49,9 +49,8 @@ impl Frame {
         let (mut frames, mut rest) = (Vec::new(), &buffer[..]);
         while let Some((&[tag, a, b, c, d], tail)) = rest.split_first_chunk() {
             let length = u32::from_be_bytes([a, b, c, d]) as usize;
-            require(matches!(tag, 1 | 2) && length <= MAX_FRAME_BYTES, || {
-                "the log is damaged, or the offset is not at a frame".to_owned()
-            })?;
+            let is_frame = matches!(tag, 1 | 2) && length <= MAX_FRAME_BYTES;
+            require(is_frame, || "the log is damaged, or the offset is not at a frame")?;
             let Some((bytes, tail)) = tail.split_at_checked(length) else { break };
             let stream = if tag == 1 { Stream::Stdout } else { Stream::Stderr };
             frames.push(Self { stream, bytes: bytes.to_vec() });

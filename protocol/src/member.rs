@@ -1,7 +1,7 @@
 //! Defines access to a private network. The owner signs a [`Membership`] or a [`Revocation`], and a
 //! member presents its membership inside a [`Credential`].
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,8 +10,9 @@ use crate::{
 };
 
 /// A member's role, which decides its rights.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum MemberRole {
     /// Reads the book.
     Viewer,
@@ -24,23 +25,19 @@ pub enum MemberRole {
 }
 
 /// An action that a role may be allowed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
 #[allow(missing_docs)]
+#[strum(serialize_all = "snake_case")]
 pub enum Right {
+    #[strum(to_string = "read the book")]
     Read,
     Lease,
     Sell,
+    #[strum(to_string = "run a node")]
     RunNode,
 }
 
 impl MemberRole {
-    const NAMES: [(Self, &str); 4] = [
-        (Self::Viewer, "viewer"),
-        (Self::Buyer, "buyer"),
-        (Self::Provider, "provider"),
-        (Self::Admin, "admin"),
-    ];
-
     /// Whether it has a right.
     pub fn may(self, right: Right) -> bool {
         matches!(
@@ -53,30 +50,14 @@ impl MemberRole {
     }
 }
 
-impl fmt::Display for MemberRole {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::NAMES[*self as usize].1)
-    }
-}
-
 impl FromStr for MemberRole {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
-        found.map(|(role, _)| *role).ok_or_else(|| {
+        let roles = [Self::Viewer, Self::Buyer, Self::Provider, Self::Admin];
+        let is_named = |role: &Self| role.to_string().eq_ignore_ascii_case(text.trim());
+        roles.into_iter().find(is_named).ok_or_else(|| {
             Invalid(format!("`{}` is not admin, provider, buyer or viewer", printable(text)))
-        })
-    }
-}
-
-impl fmt::Display for Right {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Read => "read the book",
-            Self::Lease => "lease",
-            Self::Sell => "sell",
-            Self::RunNode => "run a node",
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Paths in a work folder.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +9,7 @@ use crate::{Invalid, printable, text::is_control};
 /// A relative path of plain names joined by `/`, which cannot escape its folder.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
+#[derive(derive_more::Display)]
 pub struct WorkPath(String);
 
 impl WorkPath {
@@ -55,12 +56,6 @@ impl FromStr for WorkPath {
 
     fn from_str(path: &str) -> Result<Self, Invalid> {
         path.to_owned().try_into()
-    }
-}
-
-impl fmt::Display for WorkPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
     }
 }
 

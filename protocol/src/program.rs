@@ -28,9 +28,8 @@ impl Program {
     /// Reads a module or a component, text or binary, and checks that it is a WASI command.
     pub fn read(file: &[u8]) -> Result<Self, Invalid> {
         require(file.len() as u64 <= MAX_BYTES, || format!("it is over {MAX_BYTES} bytes"))?;
-        require(wat::Detect::from_bytes(file).is_wasm(), || {
-            "it is not WebAssembly, in binary or in text".to_owned()
-        })?;
+        let is_wasm = wat::Detect::from_bytes(file).is_wasm();
+        require(is_wasm, || "it is not WebAssembly, in binary or in text")?;
         require(file.starts_with(b"\0asm") || file.len() <= MAX_TEXT_BYTES, || {
             format!("as text it is over {MAX_TEXT_BYTES} bytes: assemble it first")
         })?;
@@ -74,10 +73,8 @@ fn not_valid(error: impl ToString) -> Invalid {
 }
 
 fn foreign_import(name: &str) -> String {
-    format!(
-        "it imports `{}`, and a job can import only WASI and the calls of gpumart_cuda.h",
-        printable(name)
-    )
+    let name = printable(name);
+    format!("it imports `{name}`, and a job can import only WASI and the calls of gpumart_cuda.h")
 }
 
 fn check_module(binary: &[u8]) -> Result<(), Invalid> {
@@ -100,7 +97,7 @@ fn check_module(binary: &[u8]) -> Result<(), Invalid> {
             _ => {}
         }
     }
-    require(starts, || "it exports no `_start`, so it is not a WASI command".to_owned())
+    require(starts, || "it exports no `_start`, so it is not a WASI command")
 }
 
 fn check_component(binary: &[u8]) -> Result<(), Invalid> {
@@ -125,7 +122,7 @@ fn check_component(binary: &[u8]) -> Result<(), Invalid> {
             _ => {}
         }
     }
-    require(runs, || "it exports no `wasi:cli/run` 0.2, so it is not a WASI command".to_owned())
+    require(runs, || "it exports no `wasi:cli/run` 0.2, so it is not a WASI command")
 }
 
 #[cfg(test)]

@@ -7,12 +7,16 @@ use utoipa::{
 
 use crate::{Document, Hidden, Image, Label, LeaseId, OfferId, PeerKey, Usdc, WorkPath};
 
+fn text() -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String)
+}
+
 macro_rules! string_schemas {
     ($($name:ident, $pattern:expr, $words:literal;)*) => {$(
         impl PartialSchema for $name {
             fn schema() -> RefOr<Schema> {
                 let pattern: Option<&str> = $pattern;
-                ObjectBuilder::new().schema_type(Type::String).pattern(pattern).description(Some($words)).into()
+                text().pattern(pattern).description(Some($words)).into()
             }
         }
 
@@ -33,7 +37,6 @@ string_schemas! {
 
 impl PartialSchema for Document {
     fn schema() -> RefOr<Schema> {
-        let text = || ObjectBuilder::new().schema_type(Type::String);
         let words =
             "Terms or a receipt: readable fields, and in `signed` the signed bytes in base64.";
         let fields = ObjectBuilder::new().property("provider", text()).property("signed", text());

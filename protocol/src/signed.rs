@@ -4,7 +4,7 @@
 //! version (1) | kind (1) | signer (32) | signature (64) | body: network, message, extensions
 //! ```
 
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -57,8 +57,9 @@ pub(crate) fn check_lifetime(issued_at: u64, expires_at: u64, max_s: u64) -> Res
 }
 
 /// A message whose signature and rules have been checked, with the exact bytes that were signed.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Deref)]
 pub struct Signed<T> {
+    #[deref]
     message: T,
     extensions: Vec<Extension>,
     signer: PeerKey,
@@ -158,14 +159,6 @@ impl<T: Message> Signed<T> {
         let mut fields = serde_json::to_value(&self.message).expect("our types have a JSON form");
         T::extension_fields(self).into_iter().for_each(|(name, value)| fields[name] = value);
         Document { fields, provider: self.signer, signed: self.base64() }
-    }
-}
-
-impl<T> Deref for Signed<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.message
     }
 }
 

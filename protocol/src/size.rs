@@ -13,13 +13,10 @@ pub const MIB: u64 = 1 << 20;
 pub fn parse_mib(text: &str) -> Result<u64, Invalid> {
     let text = text.trim();
     let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "GB" } else { "" };
-    match format!("{text}{unit}").parse::<ByteSize>() {
-        Ok(size) => Ok(size.as_u64().div_ceil(MIB)),
-        Err(_) => Err(Invalid(format!(
-            "`{}` is not a size: write one such as 9GB, 24GiB or 512MB",
-            printable(text)
-        ))),
-    }
+    let size = format!("{text}{unit}").parse::<ByteSize>();
+    let hint = "write one such as 9GB, 24GiB or 512MB";
+    let refuse = |_| Invalid(format!("`{}` is not a size: {hint}", printable(text)));
+    size.map(|size| size.as_u64().div_ceil(MIB)).map_err(refuse)
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! Makes untrusted text from peers safe to print.
 
-use std::{fmt, ops::Deref, str::FromStr};
+use std::str::FromStr;
 
+use derive_more::{Deref, Display};
 use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, require};
@@ -12,6 +13,8 @@ const MAX_PRINTABLE_CHARS: usize = 400;
 /// A short name, such as a GPU model: 1 to 128 bytes with no control characters.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
+#[derive(Deref, Display)]
+#[deref(forward)]
 pub struct Label(String);
 
 impl Label {
@@ -44,24 +47,11 @@ impl FromStr for Label {
     }
 }
 
-impl Deref for Label {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
-
 /// Control characters, and the marks that break a line or reverse its direction.
 pub(crate) fn is_control(c: char) -> bool {
     c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A peer's text as one bounded line that is safe to print.

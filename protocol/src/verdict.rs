@@ -1,6 +1,6 @@
 //! Defines the verdict, in which a verifier reports its audit of a host's hardware.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -13,6 +13,8 @@ use crate::{
 /// How strong the evidence for a device is, from weakest to strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[derive(strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Level {
     /// The card is simulated.
     Simulated,
@@ -35,17 +37,6 @@ impl From<Evidence> for Level {
             Evidence::Simulated => Self::Simulated,
             Evidence::Reported => Self::Reported,
         }
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Simulated => "simulated",
-            Self::Reported => "reported",
-            Self::Challenged => "challenged",
-            Self::Attested => "attested",
-        })
     }
 }
 
@@ -123,14 +114,12 @@ impl Message for Verdict {
         require((1..=Self::MAX_FINDINGS).contains(&self.findings.len()), || {
             format!("it does not have 1 to {} findings", Self::MAX_FINDINGS)
         })?;
-        require(self.failure.as_ref().is_none_or(|why| *why == printable(why)), || {
-            "its failure is not one printable line".to_owned()
-        })?;
+        let is_printable = self.failure.as_ref().is_none_or(|why| *why == printable(why));
+        require(is_printable, || "its failure is not one printable line")?;
         self.findings.iter().try_for_each(|finding| {
             let chips = if finding.level == Level::Attested { finding.count as usize } else { 0 };
-            require(finding.chips.len() == chips, || {
-                "a finding does not name one chip for each attested card".to_owned()
-            })
+            let names_all = finding.chips.len() == chips;
+            require(names_all, || "a finding does not name one chip for each attested card")
         })
     }
 }

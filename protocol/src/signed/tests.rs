@@ -1,7 +1,7 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::{sample, *};
+use crate::{sample::NOW, *};
 
 fn signed_bytes<T: Message>(message: &T, extensions: &[Extension]) -> Vec<u8> {
     seal(message, extensions, &sample::network(), &sample::identity(1))
@@ -21,8 +21,8 @@ fn announcement() -> Announcement {
 
 fn bid() -> Bid {
     Bid {
-        issued_at: sample::NOW,
-        expires_at: sample::NOW + 60,
+        issued_at: NOW,
+        expires_at: NOW + 60,
         query: "gpu=H100".to_owned(),
         count: 2,
         seconds: 3600,
@@ -35,7 +35,7 @@ fn terms() -> Terms {
     let Announcement { host, offers, .. } = announcement();
     Terms {
         lease: LeaseId::of_channel(B256::repeat_byte(0xc4)),
-        issued_at: sample::NOW,
+        issued_at: NOW,
         offer: offers[0].id,
         gpu: offers[0].gpu.clone(),
         slice: offers[0].slice.clone(),
@@ -75,7 +75,7 @@ fn details() -> OfferDetails {
 fn sales() -> Sales {
     let offer = announcement().offers.remove(0);
     Sales {
-        gaps: vec![Gap { offer: offer.id, unreserved: 1, until: sample::NOW + 900 }],
+        gaps: vec![Gap { offer: offer.id, unreserved: 1, until: NOW + 900 }],
         spot: vec![SpotOffer { offer: offer.clone(), preempts: 1 }],
         reserved: vec![offer],
         booking_percent: 10,
@@ -94,13 +94,8 @@ fn preferences() -> Preferences {
 fn standing_bid() -> StandingBid {
     let Bid { issued_at, expires_at, query, count, seconds, per, limit } = bid();
     let wants = vec![Want { query, count, seconds, per, limit, preferences: preferences() }];
-    StandingBid {
-        sequence: 3,
-        issued_at,
-        expires_at,
-        wants,
-        trust: vec![sample::identity(3).key()],
-    }
+    let trust = vec![sample::identity(3).key()];
+    StandingBid { sequence: 3, issued_at, expires_at, wants, trust }
 }
 
 fn layout() -> Layout {
@@ -111,7 +106,7 @@ fn layout() -> Layout {
 
 fn trades() -> Trades {
     let Receipt { gpu, slice, count, price_per_hour, seconds, .. } = sample::receipt();
-    let (at_ms, lease_type) = (sample::NOW * 1000, Label::lossy("spot"));
+    let (at_ms, lease_type) = (NOW * 1000, Label::lossy("spot"));
     Trades(vec![Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds }])
 }
 
@@ -126,14 +121,14 @@ fn membership() -> Membership {
         role: MemberRole::Buyer,
         team: tenant().team,
         priority: 70,
-        issued_ms: sample::NOW * 1000,
-        expires_at: sample::NOW + 86_400,
+        issued_ms: NOW * 1000,
+        expires_at: NOW + 86_400,
     }
 }
 
 fn credential() -> Credential {
     let (membership, holder) = (signed_bytes(&membership(), &[]), Some(sample::identity(2).key()));
-    Credential { membership, holder, expires_at: sample::NOW + 3600 }
+    Credential { membership, holder, expires_at: NOW + 3600 }
 }
 
 #[test]
@@ -155,7 +150,7 @@ fn a_verdict_must_be_whole_and_printable() {
         short_of_chips,
         failed("\x1b[2J"),
         Verdict { findings: vec![], ..verdict() },
-        Verdict { expires_at: sample::NOW + Verdict::MAX_LIFETIME_S + 1, ..verdict() },
+        Verdict { expires_at: NOW + Verdict::MAX_LIFETIME_S + 1, ..verdict() },
     ] {
         assert!(matches!(sign(bad), Err(MessageError::Invalid(_))));
     }
@@ -164,6 +159,7 @@ fn a_verdict_must_be_whole_and_printable() {
 /// Released peers send these bytes. If this fails, the change needs an extension instead.
 #[test]
 fn the_wire_format_is_frozen() {
+    let window = Window { start: NOW, seconds: 60 };
     let messages = [
         signed_bytes(&announcement(), &[]),
         signed_bytes(&bid(), &[]),
@@ -174,16 +170,13 @@ fn the_wire_format_is_frozen() {
         signed_bytes(&announcement(), &[Extension::of(&details())]),
         signed_bytes(&announcement(), &[Extension::of(&sales())]),
         signed_bytes(&terms(), &[Extension::of(&Tenure::Spot)]),
-        signed_bytes(
-            &terms(),
-            &[Extension::of(&Tenure::Reserved(Window { start: sample::NOW, seconds: 60 }))],
-        ),
+        signed_bytes(&terms(), &[Extension::of(&Tenure::Reserved(window))]),
         signed_bytes(&sample::receipt(), &[Extension::of(&"120 frames".parse::<Units>().unwrap())]),
         signed_bytes(&bid(), &[Extension::of(&preferences())]),
         signed_bytes(&standing_bid(), &[]),
         signed_bytes(&membership(), &[]),
         signed_bytes(&credential(), &[]),
-        signed_bytes(&Revocation { name: tenant().member, issued_ms: sample::NOW * 1000 }, &[]),
+        signed_bytes(&Revocation { name: tenant().member, issued_ms: NOW * 1000 }, &[]),
         signed_bytes(&terms(), &[Extension::of(&tenant())]),
         signed_bytes(&sample::receipt(), &[Extension::of(&BilledTo(tenant()))]),
         signed_bytes(&announcement(), &[Extension::of(&layout()), Extension::of(&trades())]),
