@@ -39,6 +39,12 @@ pub(crate) struct OpenBid {
     pub(crate) award: Option<Award>,
 }
 
+impl OpenBid {
+    pub(crate) fn live_award(&self, now: u64) -> Option<&Award> {
+        self.award.as_ref().filter(|award| award.until > now)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 struct LastSeenBid {
     sequence: u64,
@@ -114,6 +120,6 @@ impl Bids {
 
     /// Returns a bidder's award, unless it has ended.
     pub fn award(&self, bidder: PeerKey, now: u64) -> Option<&Award> {
-        self.open.get(&bidder)?.award.as_ref().filter(|award| award.until > now)
+        self.open.get(&bidder)?.live_award(now)
     }
 }

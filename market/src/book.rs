@@ -19,8 +19,8 @@ const MAX_EVICTIONS: usize = 512;
 /// The extra bytes that each score is charged for its row in the index.
 const SCORE_BYTES: usize = 48;
 
-/// The offers, bids and verdicts that one peer knows of.
-#[derive(Debug)]
+/// The offers, bids and verdicts that one peer knows of. The default book has room for no host.
+#[derive(Debug, Default)]
 pub struct Book {
     /// The bids that wait for capacity.
     pub bids: Bids,
@@ -56,22 +56,7 @@ impl Book {
 
     /// Creates an empty book with limits on its hosts and on the bytes of their announcements.
     pub fn bounded(allow_simulated: bool, max_hosts: usize, max_bytes: usize) -> Self {
-        Self {
-            bids: Bids::default(),
-            verdicts: Verdicts::default(),
-            hosts: BTreeMap::new(),
-            slots: Vec::new(),
-            free_slots: Vec::new(),
-            index: Index::default(),
-            hosts_per_provider: BTreeMap::new(),
-            bytes: 0,
-            max_bytes,
-            max_hosts,
-            established: BTreeSet::new(),
-            unestablished: BTreeSet::new(),
-            evicted: Vec::new(),
-            allow_simulated,
-        }
+        Self { allow_simulated, max_hosts, max_bytes, ..Self::default() }
     }
 
     /// Inserts an announcement, replacing the host's older one.
@@ -154,11 +139,11 @@ impl Book {
         for slot in Vec::from_iter(self.slots_of(provider)) {
             let Some(host) = &mut self.slots[slot as usize] else { continue };
             host.is_established = has_answered;
-            let _ = if has_answered {
-                self.unestablished.remove(&slot)
+            if has_answered {
+                self.unestablished.remove(&slot);
             } else {
-                self.unestablished.insert(slot)
-            };
+                self.unestablished.insert(slot);
+            }
             self.index.update_sketches(slot, host);
         }
     }
@@ -251,9 +236,9 @@ impl Book {
             };
             self.index.replace(slot, Some(host), None);
             host.kinds = Box::default();
-            old.extend(
-                (host.announcement.issued_at.saturating_add(memory_s) <= now).then_some(slot),
-            );
+            if host.announcement.issued_at.saturating_add(memory_s) <= now {
+                old.push(slot);
+            }
         }
         let mut keys = std::mem::take(&mut self.evicted);
         keys.extend(old.into_iter().map(|slot| self.remove(slot)));
@@ -358,8 +343,8 @@ mod tests {
 
     #[test]
     fn a_provider_that_answers_ranks_first_and_no_flood_pushes_it_out() {
-        let (mut book, key) =
-            (Book::bounded(false, 4, usize::MAX), |seed| sample::identity(seed).key());
+        let mut book = Book::bounded(false, 4, usize::MAX);
+        let key = |seed| sample::identity(seed).key();
         book.insert(priced(1, 1, "3"), NOW).unwrap();
         book.establish(key(1), true);
         let taken = (10..99).filter(|seed| book.insert(priced(*seed, 1, "1"), NOW).is_ok()).count();

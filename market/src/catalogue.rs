@@ -141,21 +141,27 @@ impl Model {
         Self::named(&read).or_else(|| nearest().map(|(_, model)| model))
     }
 
-    /// Scales a whole card's figure by a slice's share of the card's compute.
-    pub(crate) fn share(&self, of_card: u64, slice: Option<&Label>) -> u64 {
-        let whole = self.geometry.iter().map(|row| row.2).max().unwrap_or(7);
-        let parts = slice.map_or(whole, |_| compute_parts(slice).min(whole));
-        of_card * u64::from(parts) / u64::from(whole)
-    }
-
     /// Its MIG profiles, smallest first.
     pub fn slices(&self) -> Vec<SliceModel> {
-        let slice =
-            |(&(index, id, compute, size, starts), &(name, vram_mib)): (&Geometry, &(&str, _))| {
-                SliceModel { name: name.to_owned(), index, id, vram_mib, compute, size, starts }
-            };
-        self.geometry.iter().zip(&self.slices).map(slice).collect()
+        let mut all = Vec::new();
+        for (row, &(name, vram_mib)) in self.geometry.iter().zip(&self.slices) {
+            let (index, id, compute, size, starts) = *row;
+            all.push(SliceModel { name: name.into(), index, id, vram_mib, compute, size, starts });
+        }
+        all
     }
+}
+
+/// How many compute slices a whole card has. A model with no known MIG profiles counts as seven.
+pub(crate) fn whole_compute(model: Option<&Model>) -> u32 {
+    model.and_then(|it| it.geometry.iter().map(|row| row.2).max()).unwrap_or(7)
+}
+
+/// Scales a whole card's figure by a slice's share of the card's compute.
+pub fn slice_share(model: Option<&Model>, of_card: u64, slice: Option<&Label>) -> u64 {
+    let whole = whole_compute(model);
+    let parts = slice.map_or(whole, |_| compute_parts(slice).min(whole));
+    of_card * u64::from(parts) / u64::from(whole)
 }
 
 /// The compute slices that a MIG profile's name claims: 3 for `3g.40gb`, and 1 for a whole card.

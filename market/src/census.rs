@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 
 use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
-use crate::{Book, HostKey, LeaseType, Model, compute_parts, host::HostEntry, name::GpuName};
+use crate::{
+    Book, HostKey, LeaseType, Model, catalogue::whole_compute, compute_parts, host::HostEntry,
+    name::GpuName,
+};
 
 /// Providers can invent models, so their number is capped. Catalogue models are always counted.
 const MAX_MODELS: usize = 256;
@@ -142,8 +145,7 @@ impl Census {
                 self.models.len() < MAX_MODELS && self.new_models < MAX_NEW_MODELS_PER_PROVIDER;
             if !self.models.contains_key(gpu) && (has_room || Model::is_listed(gpu)) {
                 self.new_models += usize::from(!Model::is_listed(gpu));
-                let slices = Model::claimed_by(gpu).map(Model::slices).unwrap_or_default();
-                let compute = slices.iter().map(|it| it.compute).max().unwrap_or(7).into();
+                let compute = whole_compute(Model::claimed_by(gpu)).into();
                 self.models.insert(gpu.clone(), ModelTotals { compute, ..ModelTotals::default() });
             }
             if let Some(tally) = self.models.get_mut(gpu) {
@@ -158,10 +160,8 @@ impl Book {
     pub fn bid_depth(&self, gpu: &Label, now: u64) -> BTreeMap<Usdc, u64> {
         let (name, mut levels) = (GpuName::held(gpu), BTreeMap::new());
         for open in self.bids.open(now) {
-            let fits = open
-                .demands
-                .iter()
-                .filter(|it| it.per.is_none() && it.query.allows_card(gpu, &name));
+            let hourly = open.demands.iter().filter(|it| it.per.is_none());
+            let fits = hourly.filter(|it| it.query.allows_card(gpu, &name));
             if let Some((limit, count)) = fits.filter_map(|it| Some((it.limit?, it.count))).max() {
                 *levels.entry(level(limit)).or_default() +=
                     (u64::from(count) * 1000).min(MAX_HOST_MILLIS);
@@ -182,15 +182,12 @@ mod tests {
 
     const GPU: &str = "H100 SXM 80GB";
 
-    fn put(book: &mut Book, (seed, host): (u8, usize), offer: Offer, layout: Option<&Layout>) {
+    fn put(book: &mut Book, seed: u8, host: usize, offer: Offer, layout: Option<&Layout>) {
         let mut it = sample::announcement(1, vec![offer]);
         it.host.name = Label::lossy(&host.to_string());
         let more = Additions::default().and(layout);
-        book.insert(
-            Signed::sign_with(&it, more, &sample::network(), &sample::identity(seed)).unwrap(),
-            NOW,
-        )
-        .unwrap();
+        let signed = Signed::sign_with(&it, more, &sample::network(), &sample::identity(seed));
+        book.insert(signed.unwrap(), NOW).unwrap();
     }
 
     fn census(book: &Book) -> Census {
@@ -203,34 +200,25 @@ mod tests {
     fn made_up_models_hide_no_real_one() {
         let mut book = Book::new(false);
         for (seed, host) in (0..40).flat_map(|seed| (0..10).map(move |host| (seed, host))) {
-            put(
-                &mut book,
-                (seed, host),
-                sample::offer(&format!("X{seed} {host}"), None, "1"),
-                None,
-            );
+            put(&mut book, seed, host, sample::offer(&format!("X{seed} {host}"), None, "1"), None);
             let counted = census(&book).models.len();
             assert!(counted <= MAX_MODELS.min(usize::from(seed + 1) * MAX_NEW_MODELS_PER_PROVIDER));
         }
-        (40..60).for_each(|seed| put(&mut book, (seed, 0), sample::offer(GPU, None, "2"), None));
+        (40..60).for_each(|seed| put(&mut book, seed, 0, sample::offer(GPU, None, "2"), None));
         assert_eq!(census(&book).models[&Label::lossy(GPU)].providers, 20);
     }
 
     #[test]
     fn many_hosts_do_not_move_the_index_and_a_slice_counts_as_its_share() {
-        let (mut book, card) =
-            (Book::new(false), |price| Offer { available: 1, ..sample::offer(GPU, None, price) });
-        (0..600).for_each(|host| put(&mut book, (1, host), card("0.10"), None));
-        put(&mut book, (2, 0), card("3"), None);
+        let mut book = Book::new(false);
+        let card = |price| Offer { available: 1, ..sample::offer(GPU, None, price) };
+        (0..600).for_each(|host| put(&mut book, 1, host, card("0.10"), None));
+        put(&mut book, 2, 0, card("3"), None);
         let part = |start, size, state| Part { start, size, slice: None, state };
         let parts = vec![part(0, 4, PartState::Leased), part(4, 2, PartState::Withheld)];
         let layout = Layout(vec![CardUse { gpu: Label::lossy(GPU), slice: None, size: 8, parts }]);
-        put(
-            &mut book,
-            (3, 0),
-            Offer { available: 1, ..sample::offer(GPU, Some("1g.10gb"), "0.30") },
-            Some(&layout),
-        );
+        let slice = Offer { available: 1, ..sample::offer(GPU, Some("1g.10gb"), "0.30") };
+        put(&mut book, 3, 0, slice, Some(&layout));
 
         let all = census(&book);
         let tally = &all.models[&Label::lossy(GPU)];

@@ -11,7 +11,7 @@ impl Book {
     /// last. Each gets its best offer among the remaining hosts, at that offer's price. A host's
     /// offers share its cards, so a host is awarded to one bid at a time.
     ///
-    /// This changes no state: pass the result to [`Bids::record_awards`](crate::Bids::record_awards).
+    /// This changes no state: pass the result to [`crate::Bids::record_awards`].
     pub fn clear(&self, now: u64) -> Vec<Award> {
         let turns = self.bids.open(now).filter_map(|open| open.live_award(now));
         let mut taken: BTreeSet<u32> = turns.filter_map(|award| self.slot(&award.host)).collect();
@@ -51,12 +51,6 @@ impl Book {
             let found = self.search(demand, 1, now, |slot| taken.contains(&slot)).pop()?;
             found.listing.standing.flag.is_none().then_some((demand, found))
         })
-    }
-}
-
-impl OpenBid {
-    fn live_award(&self, now: u64) -> Option<&Award> {
-        self.award.as_ref().filter(|award| award.until > now)
     }
 }
 

@@ -97,7 +97,7 @@ impl Demand {
     /// Whether a listing of this kind could match.
     pub(crate) fn admits(&self, kind: &OfferKind) -> bool {
         self.query.conditions.iter().all(|it| it.allows_kind(kind, self.count))
-            && (kind.shape.lease_type == LeaseType::OnDemand || self.query.tests(Field::Type))
+            && (kind.shape.lease_type == LeaseType::OnDemand || self.query.tests_type())
             && (kind.shape.slice.is_none() || self.count <= 1)
     }
 
@@ -109,8 +109,7 @@ impl Demand {
 
     /// Returns the lowest and the highest price per card that the query allows.
     pub(crate) fn prices(&self) -> (u64, u64) {
-        let on_price = self.query.conditions.iter().filter(|it| it.name.field == Field::Price);
-        on_price.fold((0, u64::MAX), |bounds, condition| {
+        self.query.on(Field::Price).fold((0, u64::MAX), |bounds, condition| {
             match (&condition.test, condition.name.scale(self.count)) {
                 (&Predicate::Between(least, most), scale @ 1..) => {
                     let most = if most < u64::MAX { most / scale } else { most };
@@ -195,15 +194,10 @@ impl Demand {
 
     /// Returns a sort key that compares matches across demands. A spot `bid` replaces the price.
     pub fn lease_rank(&self, listing: &Listing<'_>, bid: Option<Usdc>) -> impl Ord + use<> {
-        let RankKey { class, cost, .. } =
-            self.rank(listing, bid.unwrap_or(listing.offer.price_per_hour));
+        let rank = self.rank(listing, bid.unwrap_or(listing.offer.price_per_hour));
         let cards = if self.per.is_some() { 1 } else { self.count };
         let preempts = listing.offer.available.saturating_sub(listing.sale.preempts) < self.count;
-        (
-            !listing.is_established,
-            class,
-            (f64::from_bits(cost) * f64::from(cards)).to_bits(),
-            preempts,
-        )
+        let lease_cost = f64::from_bits(rank.cost) * f64::from(cards);
+        (!listing.is_established, rank.class, lease_cost.to_bits(), preempts)
     }
 }

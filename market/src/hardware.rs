@@ -28,10 +28,8 @@ impl HardwareSpec<'_> {
         };
         let gpu = self.gpu.unwrap_or_default();
         if count == 0 {
-            return Err(QueryError::new(
-                gpu,
-                "the count after `:` is a whole number, as in H100:8",
-            ));
+            let why = "the count after `:` is a whole number, as in H100:8";
+            return Err(QueryError::new(gpu, why));
         }
         if count > 1 && self.slice.is_some() {
             return Err(QueryError::new(gpu, "a lease has one slice, or whole cards"));

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use gpumart_protocol::{Announcement, Label, Offer, OfferDetails, PeerKey, Sales, Signed, Verdict};
 
 use crate::{
-    LeaseType, Listing, Sale,
+    LeaseType::{OnDemand, Reserved, Spot},
+    Listing, Sale,
     coverage::VerdictCoverage,
     kind::{OfferKind, OfferShape},
 };
@@ -56,13 +57,10 @@ impl ExtraListings {
         let on_demand = announcement.offers.iter().map(|offer| Sale {
             preempts: tiers(offer.id).map(|tier| tier.preempts).max().unwrap_or(0),
             gap: gaps.iter().find(|gap| gap.offer == offer.id).copied(),
-            ..sale(offer, LeaseType::OnDemand)
+            ..sale(offer, OnDemand)
         });
-        let bids = spot
-            .iter()
-            .map(|it| Sale { preempts: it.preempts, ..sale(&it.offer, LeaseType::Spot) });
-        let terms =
-            reserved.iter().map(|it| Sale { booking_percent, ..sale(it, LeaseType::Reserved) });
+        let bids = spot.iter().map(|it| Sale { preempts: it.preempts, ..sale(&it.offer, Spot) });
+        let terms = reserved.iter().map(|it| Sale { booking_percent, ..sale(it, Reserved) });
         let sales = on_demand.chain(bids).chain(terms).collect();
         Self { offers: spot.into_iter().map(|it| it.offer).chain(reserved).collect(), sales }
     }
@@ -70,15 +68,9 @@ impl ExtraListings {
 
 impl HostEntry {
     pub(crate) fn new(announcement: Signed<Announcement>) -> Self {
-        let more =
-            announcement.addition().map(|sales| Box::new(ExtraListings::of(&announcement, sales)));
-        Self {
-            announcement,
-            kinds: Box::default(),
-            audits: Box::default(),
-            is_established: false,
-            more,
-        }
+        let more = announcement.addition().map(|it| Box::new(ExtraListings::of(&announcement, it)));
+        let (kinds, audits) = Default::default();
+        Self { announcement, kinds, audits, is_established: false, more }
     }
 
     pub(crate) fn len(&self) -> usize {

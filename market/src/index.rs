@@ -1,9 +1,9 @@
 //! Indexes listings, so that a search reads only likely matches, best first.
 //!
 //! A [`ViewKey`] selects all listings or one country's, sorted by price, or those with one score,
-//! sorted by cost per unit. Within it, listings of one [`OfferKind`] share a [`Partition`], so a condition
-//! on the model or its memory is checked once for all. Each row of a [`SortedRows`] has a [`Sketch`], one
-//! byte per common field, which lets a [`ColumnFilter`] filter 64 rows at a time.
+//! sorted by cost per unit. Within it, listings of one [`OfferKind`] share a [`Partition`], so a
+//! condition on the model or its memory is checked once for all. Each row of a [`SortedRows`] has a
+//! [`Sketch`], one byte per common field, which lets a [`ColumnFilter`] filter 64 rows at a time.
 
 mod sketch;
 mod sorted_rows;
@@ -25,8 +25,8 @@ use crate::{
     query::NONE,
 };
 
-/// Caps memory: a [`Partition`] with one row takes 2 KB, and providers can invent models and scores.
-/// Established providers may use up to twice this number.
+/// Caps memory: a [`Partition`] with one row takes 2 KB, and providers can invent models and
+/// scores. Established providers may use up to twice this number.
 const MAX_PARTITIONS: usize = 32_768;
 
 /// Selects a set of listings and their sort order. Names are in lower case.
@@ -96,7 +96,7 @@ impl Index {
         self.views.get(view).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether a host fits under [`MAX_PARTITIONS`]. One that needs no new [`Partition`] always does.
+    /// Whether a host fits under [`MAX_PARTITIONS`]. One that needs no new partition always does.
     pub(crate) fn has_room(&self, host: &HostEntry) -> bool {
         let is_known =
             |it: &IndexEntry<'_>| place(self.view(&it.view), &it.kind.shape, it.basis).is_ok();
@@ -127,10 +127,8 @@ impl Index {
     fn put(&mut self, IndexEntry { view, kind, basis, row, sketch }: &IndexEntry<'_>) {
         let view = self.views.entry(view.clone()).or_default();
         let at = place(view, &kind.shape, *basis).unwrap_or_else(|at| {
-            view.insert(
-                at,
-                Partition { kind: Arc::clone(kind), basis: *basis, sorted_rows: Box::default() },
-            );
+            let (kind, basis) = (Arc::clone(kind), *basis);
+            view.insert(at, Partition { kind, basis, sorted_rows: Box::default() });
             self.partition_count += 1;
             at
         });
@@ -139,7 +137,7 @@ impl Index {
 
     fn remove(&mut self, entry: &IndexEntry<'_>) {
         let view = self.views.get_mut(&entry.view).expect("a row is removed as it was added");
-        let at = place(view, &entry.kind.shape, entry.basis).expect("its shelf is in its rack");
+        let at = place(view, &entry.kind.shape, entry.basis).expect("a row has a partition");
         view[at].sorted_rows.remove(&entry.row);
         if view[at].sorted_rows.blocks().is_empty() {
             view.remove(at);

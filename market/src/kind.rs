@@ -1,37 +1,21 @@
 //! Groups offers into kinds, by their hardware and by how they are sold.
 
-use std::fmt;
-
 use gpumart_protocol::{Details, Label, Offer};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Model, name::GpuName};
+use crate::{Model, name::GpuName, slice_share};
 
 /// How a listing is sold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs)]
+#[derive(strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum LeaseType {
     OnDemand,
     Spot,
     Reserved,
-}
-
-impl LeaseType {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::OnDemand => "on-demand",
-            Self::Spot => "spot",
-            Self::Reserved => "reserved",
-        }
-    }
-}
-
-impl fmt::Display for LeaseType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
 }
 
 /// The offer properties by which the index groups listings.
@@ -85,8 +69,8 @@ impl From<OfferShape> for OfferKind {
         }
         Self {
             name,
-            gflops: model.map(|model| model.share(model.gflops, slice)),
-            memory_gbs: model.map(|model| model.share(model.memory_gbs, slice)),
+            gflops: model.map(|it| slice_share(model, it.gflops, slice)),
+            memory_gbs: model.map(|it| slice_share(model, it.memory_gbs, slice)),
             capability: capability.map(|(a, b)| u64::from(a) * 100 + u64::from(b) * 10),
             shape,
         }

@@ -35,7 +35,7 @@ mod view;
 
 pub use bids::{Award, Bids};
 pub use book::Book;
-pub use catalogue::{Model, SliceModel, compute_parts, is_within, matches_model};
+pub use catalogue::{Model, SliceModel, compute_parts, is_within, matches_model, slice_share};
 pub use census::{Census, ModelTotals};
 pub use demand::Demand;
 pub use error::BookError;

@@ -1,14 +1,12 @@
 //! Defines a listing, which is one offer as a buyer sees it.
 
-use std::fmt;
-
 use gpumart_protocol::{
     Announcement, Details, Gap, Host, Level, Offer, OfferDetails, Outcomes, Signed, Usdc,
 };
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Basis, CHECKED_SCORE, LeaseType, Model, Rate};
+use crate::{Basis, CHECKED_SCORE, LeaseType, Model, Rate, slice_share};
 
 /// An offer's terms of sale, from the announcement's extension.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,22 +33,15 @@ impl Sale {
 }
 
 /// A reason to distrust an offer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     /// A trusted verifier's newest audit of its host failed.
+    #[strum(to_string = "failed audit")]
     FailedAudit,
     /// One of its host's chips has also been attested for another host.
+    #[strum(to_string = "shared chip")]
     SharedChip,
-}
-
-impl fmt::Display for Flag {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::FailedAudit => "failed audit",
-            Self::SharedChip => "shared chip",
-        })
-    }
 }
 
 /// How well an offer is verified, given a set of trusted verifiers.
@@ -94,16 +85,8 @@ pub struct Listing<'a> {
 impl<'a> Listing<'a> {
     /// Creates an on-demand listing with no verdicts applied.
     pub fn new(announcement: &'a Signed<Announcement>, offer: &'a Offer) -> Self {
-        let (sale, standing) = (&Sale::PLAIN, Standing::of(offer));
-        Self {
-            announcement,
-            offer,
-            sale,
-            standing,
-            reliability: None,
-            is_established: false,
-            rate: Rate::HOUR,
-        }
+        let (sale, standing, rate) = (&Sale::PLAIN, Standing::of(offer), Rate::HOUR);
+        Self { announcement, offer, sale, standing, reliability: None, is_established: false, rate }
     }
 
     /// The driver's details of the offer's cards.
@@ -114,8 +97,8 @@ impl<'a> Listing<'a> {
 
     /// Returns each score's name, value in thousandths, and basis.
     pub fn scores(&self) -> Vec<(&'a str, u64, Basis)> {
-        let (offer, slice) = (self.offer, self.offer.slice.as_ref());
-        let gflops = Model::claimed_by(&offer.gpu).map(|model| model.share(model.gflops, slice));
+        let (offer, model) = (self.offer, Model::claimed_by(&self.offer.gpu));
+        let gflops = model.map(|it| slice_share(model, it.gflops, offer.slice.as_ref()));
         let own = offer.scores.iter().filter(|it| !it.name.eq_ignore_ascii_case(CHECKED_SCORE));
         let own = own.map(move |score| (&*score.name, score.millis, Basis::of(score, gflops)));
         own.chain(self.standing.gops.map(|gops| (CHECKED_SCORE, gops, Basis::Checked))).collect()

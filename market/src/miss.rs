@@ -19,7 +19,7 @@ const MAX_ALTERNATIVES: usize = 8;
 const MAX_PAUSE_REASONS: usize = 3;
 
 /// Why a demand matched nothing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Miss {
     /// The condition that removed the last offers, or none if the book has no offers.
     pub condition: Option<String>,
@@ -137,9 +137,7 @@ impl Book {
         let left = self.matches(&demand.with(&rules[..failed]), Miss::MAX_COUNTED, now);
         let paused = self.reasons_for_pausing(now);
         if left.is_empty() {
-            let miss =
-                Miss { condition: None, offers: 0, instead: Vec::new(), limit: None, paused };
-            return Some((miss, left));
+            return Some((Miss { paused, ..Miss::default() }, left));
         }
         let others = demand.with(rules[..failed].iter().chain(&rules[failed + 1..]));
         let mut nearest = self.matches(&others, Miss::MAX_NEAREST, now);

@@ -46,55 +46,51 @@ impl Query {
     /// Whether the query says which offer, MIG profile or GPU memory it wants. Only then may a
     /// buyer be given a slice.
     pub(crate) fn admits_slices(&self) -> bool {
-        let mut names = self.conditions.iter().map(|condition| condition.name);
-        names.any(|name| {
-            matches!(name.field, Field::Slice | Field::Vram | Field::Offer) && !name.is_total
-        })
+        let fields = [Field::Slice, Field::Vram, Field::Offer];
+        self.conditions.iter().any(|it| fields.contains(&it.name.field) && !it.name.is_total)
     }
 
     /// Whether a whole card of a model could pass it.
     pub(crate) fn allows_card(&self, gpu: &Label, name: &GpuName) -> bool {
-        self.conditions.iter().all(|it| match it.name.field {
-            Field::Gpu => it.allows(FieldValue::Model(gpu, name), 1),
-            Field::Slice => it.allows(FieldValue::Word(NONE), 1),
-            _ => true,
-        })
+        self.on(Field::Gpu).all(|it| it.allows(FieldValue::Model(gpu, name), 1))
+            && self.on(Field::Slice).all(|it| it.allows(FieldValue::Word(NONE), 1))
     }
 
-    pub(crate) fn tests(&self, field: Field) -> bool {
-        self.conditions.iter().any(|condition| condition.name.field == field)
+    /// The conditions on a field.
+    pub(crate) fn on(&self, field: Field) -> impl Iterator<Item = &Condition> {
+        self.conditions.iter().filter(move |condition| condition.name.field == field)
     }
 
     /// The allowed countries in lower case, if a condition lists them.
     pub(crate) fn countries(&self) -> Option<&[Literal]> {
-        self.conditions.iter().find_map(|condition| match (condition.name.field, &condition.test) {
-            (Field::Country, Predicate::OneOf(choices)) => Some(&choices[..]),
+        self.on(Field::Country).find_map(|condition| match &condition.test {
+            Predicate::OneOf(choices) => Some(&choices[..]),
             _ => None,
         })
     }
 
     /// Whether it tests `reliability`, which needs the buyer's own record of providers.
     pub fn tests_reliability(&self) -> bool {
-        self.tests(Field::Reliability)
+        self.on(Field::Reliability).next().is_some()
     }
 
     /// Whether it chooses between on-demand, spot and reserved offers.
     pub fn tests_type(&self) -> bool {
-        self.tests(Field::Type)
+        self.on(Field::Type).next().is_some()
     }
 
     /// Whether the price conditions allow `price` per card in a lease of `count` cards.
     pub fn allows_price(&self, price: Usdc, count: u32) -> bool {
-        let mut on_price = self.conditions.iter().filter(|it| it.name.field == Field::Price);
-        on_price.all(|it| it.allows(FieldValue::Number(Some(price.micros())), count))
+        self.allows_number(Field::Price, price.micros(), count)
+    }
+
+    fn allows_number(&self, field: Field, number: u64, count: u32) -> bool {
+        self.on(field).all(|it| it.allows(FieldValue::Number(Some(number)), count))
     }
 
     /// The fewest cards that `num_gpus` allows.
     pub fn min_count(&self) -> u32 {
-        let counts = || self.conditions.iter().filter(|it| it.name.field == Field::Count);
-        let fits = |count: &u32| {
-            counts().all(|it| it.allows(FieldValue::Number(Some((*count).into())), 1))
-        };
+        let fits = |count: &u32| self.allows_number(Field::Count, (*count).into(), 1);
         (1..=values::MAX_COUNT).find(fits).unwrap_or(1)
     }
 

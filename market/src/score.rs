@@ -1,7 +1,5 @@
 //! Works out how many benchmark units an hour of an offer yields, and the basis for that figure.
 
-use std::fmt;
-
 use gpumart_protocol::{MIB, Measured, Offer, Score, ScoreBasis};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -18,23 +16,16 @@ const MEMORY: [&str; 2] = ["gb", "vram"];
 /// Where a score comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[derive(strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Basis {
     /// Measured by a trusted verifier or by the buyer.
     Checked,
     /// No higher than the maker's figure in gpumart's own catalogue.
+    #[strum(to_string = "data sheet")]
     DataSheet,
     /// The provider's unchecked claim.
     Declared,
-}
-
-impl fmt::Display for Basis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Checked => "checked",
-            Self::DataSheet => "data sheet",
-            Self::Declared => "declared",
-        })
-    }
 }
 
 impl Basis {

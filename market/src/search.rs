@@ -1,7 +1,8 @@
 //! Finds the best few listings for a demand.
 //!
 //! A row's sort key bounds its rank, since verdicts and a bad record only make a rank worse. The
-//! search always reads the `SortedRows` with the best bound, and ends when no row can beat the results.
+//! search always reads the `SortedRows` with the best bound, and ends when no row can beat the
+//! results.
 
 mod best;
 
@@ -130,9 +131,8 @@ impl<'a, 'b> TopKSearch<'a, 'b> {
         let (demand, index, mut all) = (self.demand, &self.book.index, Vec::new());
         let (source, measured) = demand.source();
         let mut add = |view: &'b [Partition]| {
-            for Partition { kind, basis, sorted_rows } in
-                view.iter().filter(|it| demand.admits(&it.kind))
-            {
+            let admitted = view.iter().filter(|it| demand.admits(&it.kind));
+            for Partition { kind, basis, sorted_rows } in admitted {
                 let source = source.for_kind(measured, kind);
                 // A verdict's rate depends on who is trusted, so no rows are sorted by it.
                 let is_by_score = matches!(source, RateSource::Offer(_));
@@ -160,8 +160,8 @@ impl<'a, 'b> TopKSearch<'a, 'b> {
             None => add(index.view(&ViewKey::Price)),
             Some(countries) => {
                 for (at, country) in countries.iter().enumerate() {
-                    if let (Literal::Word(code), false) =
-                        (country, countries[..at].contains(country))
+                    if let Literal::Word(code) = country
+                        && !countries[..at].contains(country)
                     {
                         add(index.view(&ViewKey::Country(code.clone())));
                     }

@@ -22,7 +22,7 @@ const MAX_CHIP_CONFLICTS: usize = 4;
 pub type VerdictKey = (PeerKey, HostKey);
 
 /// The verdicts that one peer knows of, from any verifier. Trust is decided per demand.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Verdicts {
     held: BTreeMap<VerdictKey, Signed<Verdict>>,
     by_age: BTreeSet<(u64, VerdictKey)>,
@@ -30,14 +30,6 @@ pub struct Verdicts {
     chips: BTreeMap<(B256, PeerKey), BTreeSet<HostKey>>,
     bytes_per_verifier: BTreeMap<PeerKey, usize>,
     bytes: usize,
-    max_bytes: usize,
-}
-
-impl Default for Verdicts {
-    fn default() -> Self {
-        let (held, by_age, by_host, chips, bytes_per_verifier, bytes) = Default::default();
-        Self { held, by_age, by_host, chips, bytes_per_verifier, bytes, max_bytes: MAX_BYTES }
-    }
 }
 
 fn charged_bytes(verdict: &Signed<Verdict>) -> usize {
@@ -68,7 +60,7 @@ impl Verdicts {
         }
         self.remove(&key);
         let mut evicted = Vec::new();
-        while self.bytes + charged_bytes(&new) > self.max_bytes
+        while self.bytes + charged_bytes(&new) > MAX_BYTES
             && let Some((_, oldest)) = self.by_age.first().cloned()
         {
             self.remove(&oldest);
@@ -112,10 +104,7 @@ impl Verdicts {
     /// expired failure keeps an earlier pass from being replayed.
     pub(crate) fn forget_expired(&mut self, now: u64) -> Vec<VerdictKey> {
         let memory_s = Verdict::MAX_LIFETIME_S + MAX_CLOCK_SKEW_S;
-        let old = self
-            .by_age
-            .iter()
-            .take_while(|(issued_at, _)| issued_at.saturating_add(memory_s) <= now);
+        let old = self.by_age.iter().take_while(|(at, _)| at.saturating_add(memory_s) <= now);
         let keys: Vec<_> = old.map(|(_, key)| key.clone()).collect();
         keys.iter().for_each(|key| self.remove(key));
         keys

@@ -63,6 +63,7 @@ impl OfferView {
     /// Shows a listing that has matched.
     pub fn new(listing: Listing<'_>) -> Self {
         let (offer, host, sale) = (listing.offer.clone(), listing.host(), listing.sale);
+        let is_reserved = sale.lease_type == LeaseType::Reserved;
         let score = |(name, millis, basis): (&str, u64, Basis)| ScoreView {
             name: Label::lossy(name),
             value: millis as f64 / 1000.0,
@@ -80,8 +81,7 @@ impl OfferView {
             lease_type: sale.lease_type,
             preempts: sale.preempts,
             min_bid: sale.min_bid,
-            booking_percent: (sale.lease_type == LeaseType::Reserved)
-                .then_some(sale.booking_percent),
+            booking_percent: is_reserved.then_some(sale.booking_percent),
             unit_cost: listing.unit_cost(),
             unit_basis: listing.rate.basis,
             reliability: listing.reliability.map(|millis| f64::from(millis) / 1000.0),

@@ -1,6 +1,6 @@
 //! Summarises a listing in one byte per common field, and filters listings by those bytes.
 //!
-//! A [`ColumnFilter`] may pass a listing that fails its condition, but never rejects one that meets it.
+//! A [`ColumnFilter`] may pass a listing that fails its condition, but never rejects a match.
 
 use gpumart_protocol::{Evidence, Job, Level};
 
@@ -60,15 +60,13 @@ pub(super) struct Sketch(pub(super) [u8; COLUMNS]);
 
 impl Sketch {
     pub(super) fn of(listing: &Listing<'_>, host: &HostEntry) -> Self {
-        let (is_audited, mut all) =
-            (!host.audits.is_empty(), [host.is_established.into(); COLUMNS]);
+        let mut all = [host.is_established.into(); COLUMNS];
+        let is_audited = !host.audits.is_empty();
         let is_real = listing.offer.evidence != Evidence::Simulated;
         all[..FIELDS.len()].copy_from_slice(&FIELDS.map(|field| match field.of(listing, 1, 0) {
             Some(FieldValue::Number(number)) => of_number(field, number.unwrap_or(0)),
             Some(FieldValue::Word(word)) => of_word(word),
-            Some(FieldValue::Words(names)) => {
-                names.iter().fold(0, |bits, it| bits | of_runtime(it))
-            }
+            Some(FieldValue::Words(list)) => list.iter().fold(0, |bits, it| bits | of_runtime(it)),
             Some(FieldValue::Key(key)) => key.bytes()[0],
             Some(FieldValue::Levels(..)) if is_audited && is_real => AUDITED,
             Some(FieldValue::Levels(own, _)) => own as u8,

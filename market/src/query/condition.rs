@@ -115,33 +115,28 @@ impl Condition {
 
     /// Converts a condition written for `meant` cards to allow the same offers for `count` cards.
     pub(crate) fn for_count(&self, meant: u32, count: u32) -> Self {
-        let mut fitted = self.clone();
-        if meant != count {
-            let scale = self.name.scale(meant).max(1);
-            fitted.name.is_total = false;
-            let each = |choice: &Literal| match choice {
-                Literal::Number(all) => {
-                    all.is_multiple_of(scale).then(|| Literal::Number(all / scale))
-                }
-                other => Some(other.clone()),
-            };
-            fitted.test = match &self.test {
-                _ if self.name.field == Field::Count => {
-                    let holds = self.allows(FieldValue::Number(Some(meant.into())), meant);
-                    if holds { Predicate::Any } else { Predicate::OneOf(Vec::new()) }
-                }
-                Predicate::Between(least, u64::MAX) => {
-                    Predicate::Between(least.div_ceil(scale), u64::MAX)
-                }
-                Predicate::Between(least, most) => {
-                    Predicate::Between(least.div_ceil(scale), most / scale)
-                }
-                Predicate::OneOf(all) => Predicate::OneOf(all.iter().filter_map(each).collect()),
-                Predicate::NoneOf(all) => Predicate::NoneOf(all.iter().filter_map(each).collect()),
-                Predicate::Any => Predicate::Any,
-            };
+        if meant == count {
+            return self.clone();
         }
-        fitted
+        let scale = self.name.scale(meant).max(1);
+        let each = |choice: &Literal| match choice {
+            Literal::Number(all) => all.is_multiple_of(scale).then(|| Literal::Number(all / scale)),
+            other => Some(other.clone()),
+        };
+        let test = match &self.test {
+            _ if self.name.field == Field::Count => {
+                let holds = self.allows(FieldValue::Number(Some(meant.into())), meant);
+                if holds { Predicate::Any } else { Predicate::OneOf(Vec::new()) }
+            }
+            Predicate::Between(least, most) => {
+                let most = if *most < u64::MAX { most / scale } else { *most };
+                Predicate::Between(least.div_ceil(scale), most)
+            }
+            Predicate::OneOf(all) => Predicate::OneOf(all.iter().filter_map(each).collect()),
+            Predicate::NoneOf(all) => Predicate::NoneOf(all.iter().filter_map(each).collect()),
+            Predicate::Any => Predicate::Any,
+        };
+        Self { name: FieldRef { is_total: false, ..self.name }, test, text: self.text.clone() }
     }
 
     /// Reads one condition from the front of `text`, and returns the rest too.

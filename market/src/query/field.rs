@@ -160,7 +160,7 @@ impl Field {
     pub(crate) fn of_kind(self, kind: &OfferKind, count: u32) -> Option<FieldValue<'_>> {
         let shape = &kind.shape;
         Some(match self {
-            Self::Type => FieldValue::Word(shape.lease_type.name()),
+            Self::Type => FieldValue::Word(shape.lease_type.into()),
             Self::Gpu => FieldValue::Model(&shape.gpu, &kind.name),
             Self::Vendor => FieldValue::Word(&shape.vendor),
             Self::Slice => word(&shape.slice),

@@ -31,6 +31,7 @@ fn finds(gpu: &str, text: &str) -> bool {
 #[test]
 fn applies_each_field_and_operator() {
     let [ours, other] = [1, 2].map(|seed| format!("provider={}", sample::identity(seed).key()));
+    let id = sample::offer("H100 SXM", Some("1g.10gb"), "1").id;
     for (yes, no) in [
         ("gpu!='a<b'", "gpu='a<b'"),
         ("gpu_name=H100_SXM", "gpu='H100 NVL'"),
@@ -49,10 +50,7 @@ fn applies_each_field_and_operator() {
         ("type=on-demand", "type=spot"),
         ("total_flops>100", "total_flops>150"),
         (&ours, &other),
-        (
-            &format!("offer={}", sample::offer("H100 SXM", Some("1g.10gb"), "1").id),
-            "offer=0123456789abcdef",
-        ),
+        (&format!("offer={id}"), "offer=0123456789abcdef"),
     ] {
         assert!(finds("H100 SXM", yes) && !finds("H100 SXM", no), "{yes} / {no}");
     }
@@ -126,9 +124,8 @@ fn an_error_points_at_its_condition() {
 fn an_order_sorts_by_each_field_in_turn() {
     let book = book();
     let mut found = book.matches(&Demand::default(), 9, NOW);
-    for (order, first) in
-        [("gpu_ram-", "RTX 4090"), ("country,dph", "H100 SXM"), ("num_gpus-", "RTX 4090")]
-    {
+    let firsts = [("gpu_ram-", "RTX 4090"), ("country,dph", "H100 SXM"), ("num_gpus-", "RTX 4090")];
+    for (order, first) in firsts {
         order.parse::<SortOrder>().unwrap().sort(&mut found, 1, NOW);
         assert_eq!(&*found[0].offer.gpu, first, "{order}");
     }

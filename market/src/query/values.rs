@@ -1,6 +1,6 @@
 //! Parses and formats each field's values.
 
-use gpumart_protocol::{Level, MIB, Usdc, parse_mib};
+use gpumart_protocol::{Invalid, Level, MIB, Usdc, parse_mib};
 
 use super::{
     condition::Literal,
@@ -14,6 +14,8 @@ const EU: [&str; 27] = [
     "LT", "LU", "LV", "MT", "NL", "PL", "PT", "RO", "SE", "SI", "SK",
 ];
 const EEA_BEYOND_EU: [&str; 3] = ["IS", "LI", "NO"];
+const BOOLEANS: [Field; 5] =
+    [Field::Internet, Field::Confidential, Field::Verified, Field::Rentable, Field::Rented];
 /// The most cards in one lease that a query can ask for.
 pub(super) const MAX_COUNT: u32 = 1024;
 
@@ -52,17 +54,12 @@ impl Field {
     /// Reads a value of any other field.
     pub(super) fn choices(self, text: &str) -> Result<Vec<Literal>, String> {
         let lower = text.to_ascii_lowercase();
+        let one = |read: Result<_, Invalid>| read.map(|it| vec![it]).map_err(|e| e.to_string());
         let word = match (self, &*lower) {
             (Self::Gpu, _) => return Ok(vec![Literal::Model(GpuName::wanted(text))]),
-            (Self::Provider, _) => {
-                return Ok(vec![Literal::Key(text.parse().map_err(|e| format!("{e}"))?)]);
-            }
-            (Self::Offer, _) => {
-                return Ok(vec![Literal::Id(text.parse().map_err(|e| format!("{e}"))?)]);
-            }
-            (Self::Evidence, _) => {
-                return Ok(vec![Literal::Level(text.parse().map_err(|e| format!("{e}"))?)]);
-            }
+            (Self::Provider, _) => return one(text.parse().map(Literal::Key)),
+            (Self::Offer, _) => return one(text.parse().map(Literal::Id)),
+            (Self::Evidence, _) => return one(text.parse().map(Literal::Level)),
             (Self::Region, "eu" | "eea") => {
                 let all = EU.iter().chain(EEA_BEYOND_EU.iter().filter(|_| lower == "eea"));
                 return Ok(all.map(|code| Literal::Word((*code).to_owned())).collect());
@@ -74,14 +71,7 @@ impl Field {
                 let is_code = code.len() == 2 && code.bytes().all(|it| it.is_ascii_alphabetic());
                 is_code.then_some(code).ok_or("a country is its two-letter code, such as DE")?
             }
-            (
-                Self::Internet
-                | Self::Confidential
-                | Self::Verified
-                | Self::Rentable
-                | Self::Rented,
-                is,
-            ) => match is {
+            (_, is) if BOOLEANS.contains(&self) => match is {
                 "true" | "yes" => "true",
                 "false" | "no" => "false",
                 _ => return Err("write true or false".to_owned()),

@@ -51,10 +51,8 @@ fn per(unit: &str) -> Demand {
 #[test]
 fn ranks_per_gpu_hour_within_the_limit() {
     assert_eq!(prices(&demand("")), ["0.30", "1.20", "1.89"]);
-    assert_eq!(
-        prices(&Demand { limit: "1.89".parse().ok(), ..demand("vram>20") }),
-        ["1.20", "1.89"]
-    );
+    let limited = Demand { limit: "1.89".parse().ok(), ..demand("vram>20") };
+    assert_eq!(prices(&limited), ["1.20", "1.89"]);
 }
 
 #[test]
@@ -129,11 +127,8 @@ fn spot_and_reserved_offers_are_matched_only_when_asked_for() {
     };
     let mut book = Book::new(false);
     let announce = |sequence, sales: &Sales| {
-        hosted(
-            1,
-            sample::announcement(sequence, vec![at("2")]),
-            Additions::default().and(Some(sales)),
-        )
+        let more = Additions::default().and(Some(sales));
+        hosted(1, sample::announcement(sequence, vec![at("2")]), more)
     };
     book.insert(announce(1, &sales), NOW).unwrap();
     assert_eq!(prices_in(&book, &demand("min_bid<=0.70 preempts=1")), ["2.00"]);

@@ -44,8 +44,8 @@ impl Dice {
     }
 
     fn offer(&mut self) -> Offer {
-        let (gpu, slice) =
-            (self.pick(&["H100", "H100", "H100 PCIe", "L4"]), self.maybe(5, |_| "1g.10gb"));
+        let gpu = self.pick(&["H100", "H100", "H100 PCIe", "L4"]);
+        let slice = self.maybe(5, |_| "1g.10gb");
         let score = |dice: &mut Self| Score {
             name: dice.label(&["tflops", "TFLOPS", "octane", "tops"]),
             millis: dice.pick(&[1, 100_000, 121_000, 200_000, 990_000]),
@@ -69,8 +69,8 @@ impl Dice {
     }
 
     fn announcement(&mut self, sequence: u64, now: u64) -> Signed<Announcement> {
-        let (mut it, (seed, name)) =
-            (sample::announcement(sequence, self.some(4, Self::offer)), self.host());
+        let mut it = sample::announcement(sequence, self.some(4, Self::offer));
+        let (seed, name) = self.host();
         (it.issued_at, it.expires_at) = (now, now + self.pick(&[5, 90, 600]));
         (it.host.name, it.host.internet) = (name, self.below(2) == 0);
         it.host.country = self.maybe(1, |dice| dice.label(&["DE", "SE", "US", "NO"]));
@@ -78,16 +78,14 @@ impl Dice {
         it.host.runtimes = self.some(2, |dice| dice.label(&["wasm", "container", "vm"]));
         it.host.min_charge = Usdc::from_micros(self.pick(&[0, 10_000, 10_000]));
         it.host.available_until = self.maybe(4, |dice| now + dice.below(2000));
+        let spot =
+            |dice: &mut Self| SpotOffer { offer: dice.offer(), preempts: dice.pick(&[0, 1]) };
+        let gap = it.offers.first().map(|it| Gap { offer: it.id, unreserved: 1, until: now + 500 });
         let sales = self.maybe(3, |dice| Sales {
-            spot: dice
-                .some(3, |dice| SpotOffer { offer: dice.offer(), preempts: dice.pick(&[0, 1]) }),
+            spot: dice.some(3, spot),
             reserved: dice.some(2, Self::offer),
             booking_percent: 10,
-            gaps: Vec::from_iter(it.offers.first().map(|it| Gap {
-                offer: it.id,
-                unreserved: 1,
-                until: now + 500,
-            })),
+            gaps: Vec::from_iter(gap),
         });
         hosted(seed, it, Additions::default().and(sales.as_ref()))
     }
@@ -95,8 +93,8 @@ impl Dice {
     fn verdict(&mut self, sequence: u64, now: u64) -> Signed<Verdict> {
         let ((seed, host), failure) = (self.host(), self.maybe(4, |_| "slow".to_owned()));
         let mut it = Verdict { host, failure, ..sample::verdict(seed, sequence) };
-        (it.findings[0].count, it.findings[0].gops) =
-            (self.pick(&[2, 99]), 1 + self.below(3) * 100_000);
+        it.findings[0].count = self.pick(&[2, 99]);
+        it.findings[0].gops = 1 + self.below(3) * 100_000;
         it.expires_at = now + self.pick(&[50, 86_400]);
         Signed::unsigned(it, Additions::default(), *key(self.pick(&VERIFIERS)).bytes())
     }
@@ -111,17 +109,13 @@ impl Dice {
                 format!("{}{compare}{}", self.pick(&["cpus", "cpu_cores"]), self.pick(&[4, 8, 32]))
             }
             3 => format!("{}{compare}{}MiB", self.pick(&["ram", "cpu_ram"]), self.below(70_000)),
-            4 => format!(
-                "{}{compare}{}",
-                self.pick(&["available", "num_gpus"]),
-                self.pick(&[1, 2, 17])
-            ),
+            4 => {
+                let field = self.pick(&["available", "num_gpus"]);
+                format!("{field}{compare}{}", self.pick(&[1, 2, 17]))
+            }
             5 => {
-                format!(
-                    "country {} [de,{}]",
-                    self.pick(&["in", "nin"]),
-                    self.pick(&["SE", "none", "DE"])
-                )
+                let operator = self.pick(&["in", "nin"]);
+                format!("country {operator} [de,{}]", self.pick(&["SE", "none", "DE"]))
             }
             6 => format!("region{is}{}", self.pick(&["EU", "EEA"])),
             7 => format!("evidence{is}{}", self.pick(&["simulated", "reported", "challenged"])),
@@ -149,11 +143,8 @@ impl Dice {
             |dice: &mut Self| Outcomes { good: dice.below(3) as u8, bad: dice.below(3) as u8 };
         it.preferences.record =
             self.some(3, |dice| (key(dice.host().0), outcomes(dice))).into_iter().collect();
-        let own = self.maybe(5, |dice| Measured {
-            gpu: dice.label(&["L4"]),
-            slice: None,
-            millis: 150_000,
-        });
+        let gpu = self.maybe(5, |dice| dice.label(&["L4"]));
+        let own = gpu.map(|gpu| Measured { gpu, slice: None, millis: 150_000 });
         it.preferences.measured.extend(own);
         it
     }
@@ -212,12 +203,8 @@ fn check_round(
         let Some(first) = best(bid, &taken) else { continue };
         let limit = bid.demand.limit.map_or(Usdc::MAX, |it| it.share(first.rate.millis, 1000));
         let limit = limit.micros().min(bid.demand.prices().1);
-        queue.push((
-            bid.turn.as_ref().map(|missed| missed.until),
-            u64::MAX - limit,
-            bid.age,
-            bidder,
-        ));
+        let missed_at = bid.turn.as_ref().map(|missed| missed.until);
+        queue.push((missed_at, u64::MAX - limit, bid.age, bidder));
     }
     queue.sort();
     let mut due = Vec::new();
@@ -250,9 +237,9 @@ fn play(seed: u64) -> (usize, usize) {
             }
             9 | 10 => {
                 book.insert_verdict(dice.verdict(step, now), now).unwrap();
-                plain
-                    .iter_mut()
-                    .for_each(|(name, host)| host.set_verdicts(book.verdicts().on(name)));
+                for (name, host) in &mut plain {
+                    host.set_verdicts(book.verdicts().on(name));
+                }
             }
             11 => {
                 now += dice.below(25);
@@ -260,8 +247,8 @@ fn play(seed: u64) -> (usize, usize) {
                 dice.maybe(2, |_| book.forget_expired(now));
             }
             12 | 13 => {
-                let (bidder, demands) =
-                    (100 + dice.below(20) as u8, Vec::from_iter(dice.maybe(1, Dice::demand)));
+                let bidder = 100 + dice.below(20) as u8;
+                let demands = Vec::from_iter(dice.maybe(1, Dice::demand));
                 let demands = &demands[..dice.pick(&[0, 1, 1, 1])];
                 book.bids.insert(standing(bidder, step, demands), now).unwrap();
                 let turn = bids.remove(&key(bidder)).and_then(|old| old.turn);
@@ -271,22 +258,20 @@ fn play(seed: u64) -> (usize, usize) {
             14 => {
                 let awards = check_round(&plain, &book, &bids, now);
                 cleared += awards.len();
-                awards
-                    .iter()
-                    .for_each(|it| bids.get_mut(&it.bidder).unwrap().turn = Some(it.clone()));
+                for award in &awards {
+                    bids.get_mut(&award.bidder).unwrap().turn = Some(award.clone());
+                }
                 book.bids.record_awards(awards);
             }
             _ => {
                 let (demand, most) = (dice.demand(), dice.pick(&[0, 1, 3, 10, usize::MAX]));
-                let (found, all) =
-                    (book.matches(&demand, most, now), scan(&plain, &book, &demand, now));
+                let found = book.matches(&demand, most, now);
+                let all = scan(&plain, &book, &demand, now);
                 assert_eq!(shown(&found), shown(&all[..most.min(all.len())]), "{demand:?}");
                 assert_eq!(book.explain(&demand, now).is_some(), all.is_empty(), "{demand:?}");
                 for Listing { offer, rate, .. } in &found {
-                    let allowed = demand
-                        .limit
-                        .map_or(u128::MAX, |it| u128::from(it) * u128::from(rate.millis));
-                    assert!(u128::from(offer.price_per_hour) * 1000 <= allowed);
+                    let allowed = demand.limit.map(|it| u128::from(it) * u128::from(rate.millis));
+                    assert!(allowed.is_none_or(|it| u128::from(offer.price_per_hour) * 1000 <= it));
                     assert!(offer.max_count() >= demand.count);
                 }
                 matched += found.len();

@@ -149,14 +149,14 @@ fn one_verifier_cannot_fill_the_table_and_can_still_take_back_a_pass() {
 
 #[test]
 fn a_full_table_drops_its_oldest() {
-    let mut table = Verdicts { max_bytes: 2 * MIN_VERDICT_BYTES, ..Verdicts::default() };
+    let mut table = Verdicts { bytes: MAX_BYTES - 2 * MIN_VERDICT_BYTES, ..Verdicts::default() };
     let issued =
         |by, at| sample::signed(by, &Verdict { issued_at: NOW + at, ..sample::verdict(1, 1) });
     for (by, at) in [(50, 5), (51, 0)] {
         assert_eq!(table.insert(issued(by, at)), Ok(vec![]));
     }
     assert_eq!(table.insert(issued(52, 9)), Ok(vec![Verdicts::key(&issued(51, 0))]));
-    assert_eq!((table.list(None, NOW).count(), table.bytes), (2, 2 * MIN_VERDICT_BYTES));
+    assert_eq!((table.list(None, NOW).count(), table.bytes), (2, MAX_BYTES));
 }
 
 #[test]
@@ -181,8 +181,6 @@ fn a_flagged_offer_ranks_last_however_cheap() {
     let book = &mut book(&[(1, vec![sample::offer("H100", None, "0.01")]), (2, vec![h100s(1)])]);
     let failure = Some("too slow".to_owned());
     file(book, TRUSTED, &Verdict { failure, ..sample::verdict(1, 1) }).unwrap();
-    assert_eq!(
-        standings(book, NOW),
-        [(Level::Reported, None), (Level::Reported, Some(Flag::FailedAudit))]
-    );
+    let flagged = (Level::Reported, Some(Flag::FailedAudit));
+    assert_eq!(standings(book, NOW), [(Level::Reported, None), flagged]);
 }
