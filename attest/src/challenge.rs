@@ -1,9 +1,9 @@
 //! Sets timed work that only the claimed hardware can finish, and that is cheap to verify.
 //!
-//! A [`Challenge`] is sized from a [`HardwareClaim`]. It has many independent results: rows multiplied by a
-//! chain of matrices (`compute`), or random walks over a card's memory (`memory`). The [`Prover`]
-//! must commit to all of them before a deadline (`commit`). Only then does the verifier (`verifier`)
-//! pick [`SAMPLES`] of them and recompute those.
+//! A [`Challenge`] is sized from a [`HardwareClaim`]. It has many independent results: rows
+//! multiplied by a chain of matrices (`compute`), or random walks over a card's memory (`memory`).
+//! The [`Prover`] must commit to all of them before a deadline (`commit`). Only then does the
+//! verifier (`verifier`) pick [`SAMPLES`] of them and recompute those.
 
 mod commit;
 mod compute;
@@ -32,8 +32,9 @@ const MAX_RESULTS: u64 = 1 << 24;
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Work for each device of a lease.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Challenge {
     Compute(Compute),
@@ -67,20 +68,11 @@ impl Challenge {
         }
     }
 
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Compute(_) => "compute",
-            Self::Memory(_) => "memory",
-        }
-    }
-
     /// Checks the task's sizes, so that later arithmetic on them cannot overflow.
     fn validate(&self) -> anyhow::Result<()> {
         let (results, step) = (self.results(), commit::CHUNK_RESULTS);
-        ensure!(
-            (step..=MAX_RESULTS).contains(&results) && results.is_multiple_of(step),
-            "a task has a multiple of {step} results, up to {MAX_RESULTS}"
-        );
+        let is_valid = (step..=MAX_RESULTS).contains(&results) && results.is_multiple_of(step);
+        ensure!(is_valid, "a task has a multiple of {step} results, up to {MAX_RESULTS}");
         match self {
             Self::Compute(task) => task.validate(),
             Self::Memory(task) => task.validate(),

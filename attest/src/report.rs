@@ -10,10 +10,8 @@ mod manifest;
 mod ocsp;
 mod spdm;
 
-use std::fmt;
-
 use anyhow::{Context, ensure};
-use gpumart_protocol::{B256, PeerKey, printable};
+use gpumart_protocol::{B256, PeerKey, b256, printable};
 use serde::Serialize;
 
 use self::{chain::CertChain, spdm::SpdmReport};
@@ -30,12 +28,8 @@ pub struct Roots {
 impl Roots {
     /// "NVIDIA Device Identity CA" and "NVIDIA CoRIM signing Root CA".
     pub const NVIDIA: Self = Self {
-        device: gpumart_protocol::b256!(
-            "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48"
-        ),
-        manifest: gpumart_protocol::b256!(
-            "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1"
-        ),
+        device: b256!("102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48"),
+        manifest: b256!("12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1"),
     };
 }
 
@@ -55,23 +49,16 @@ pub struct ReportBundle<'a> {
 }
 
 /// The outcome of a check.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum CheckOutcome {
+    #[strum(to_string = "passed")]
     Passed,
+    #[strum(to_string = "FAILED")]
     Failed,
+    #[strum(to_string = "not made")]
     NotMade,
-}
-
-impl fmt::Display for CheckOutcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Passed => "passed",
-            Self::Failed => "FAILED",
-            Self::NotMade => "not made",
-        })
-    }
 }
 
 /// One check.
@@ -140,8 +127,8 @@ pub fn verify(bundle: &ReportBundle<'_>, roots: &Roots, at: u64) -> Verification
         Some(found) => Check::ran(name, found),
         None => Check::skipped(name, lacking),
     };
-    let (no_report, no_pair) =
-        ("the report cannot be read", "the report or the chain cannot be read");
+    let no_report = "the report cannot be read";
+    let no_pair = "the report or the chain cannot be read";
 
     let mut checks = vec![
         Check::ran("format", report.as_ref().map(SpdmReport::describe).map_err(clone_error)),
@@ -167,12 +154,8 @@ pub fn verify(bundle: &ReportBundle<'_>, roots: &Roots, at: u64) -> Verification
 
     let ok = checks.iter().all(|check| check.result != CheckOutcome::Failed);
     let chain = trusted.ok().filter(|_| ok);
-    Verification {
-        ok,
-        checks,
-        chip: chain.map(CertChain::chip),
-        family: chain.map(CertChain::family),
-    }
+    let (chip, family) = (chain.map(CertChain::chip), chain.map(CertChain::family));
+    Verification { ok, checks, chip, family }
 }
 
 fn clone_error(error: &anyhow::Error) -> anyhow::Error {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpumart_market::{Model, compute_parts};
+use gpumart_market::{Model, slice_share};
 use gpumart_protocol::{Evidence, MIB, Offer};
 
 use super::{Challenge, Compute, MAX_RESULTS, Memory, commit::CHUNK_RESULTS};
@@ -49,13 +49,7 @@ impl HardwareClaim {
             return Self::SIMULATED;
         }
         let model = Model::claimed_by(&offer.gpu);
-        let whole = model.and_then(|model| model.slices().pop()).map_or(7, |slice| slice.compute);
-        let share = |of_card: u64| match &offer.slice {
-            Some(slice) => {
-                of_card * u64::from(compute_parts(Some(slice)).min(whole)) / u64::from(whole)
-            }
-            None => of_card,
-        };
+        let share = |of_card| slice_share(model, of_card, offer.slice.as_ref());
         let scored = offer.score("tflops").map(|score| score.millis);
         // A few models are slower in int8 than in FP16, so their scores are scaled down to match.
         let gflops = match model {
@@ -95,8 +89,8 @@ impl HardwareClaim {
     /// desktop, and some more for the driver, cuBLAS and the walkers.
     pub fn memory(&self) -> Memory {
         let spare = self.memory_bytes / 16 + SPARE_BYTES.min(self.memory_bytes / 4);
-        let (hops, segments) =
-            (Memory::MAX_HOPS, (self.memory_bytes - spare) / Memory::SEGMENT_BYTES);
+        let segments = (self.memory_bytes - spare) / Memory::SEGMENT_BYTES;
+        let hops = Memory::MAX_HOPS;
         let walkers = self.read_bytes.saturating_mul(WORK_S) / (hops * Memory::PAGE_BYTES);
         Memory { segments: segments.max(1), walkers: in_chunks(walkers), hops }
     }

@@ -11,6 +11,7 @@ use gpumart_protocol::{Label, MIB, Offer, Score, ScoreBasis, sample};
 use super::{
     compute::{digest_row, dots, narrow},
     memory::{PAGE_WORDS, SEGMENT_WORDS, fill_segment, page_of},
+    verifier::run_challenge,
     *,
 };
 
@@ -46,13 +47,8 @@ impl<D: Device> ProverLink for Local<D> {
 fn exam<D: Device>(devices: Vec<D>, number: u64) -> Verifier<Local<D>> {
     let count = devices.len();
     let link = Local { prover: Prover::new(provider(), devices), clock_us: Arc::default() };
-    Verifier {
-        link,
-        provider: provider(),
-        claim: HardwareClaim::SIMULATED,
-        devices: count,
-        secret: seed(number),
-    }
+    let claim = HardwareClaim::SIMULATED;
+    Verifier { link, provider: provider(), claim, devices: count, secret: seed(number) }
 }
 
 /// A device whose results come from a function of the task and its two seeds.
@@ -76,14 +72,15 @@ fn honest(task: Challenge, filled: Seed, seed: Seed) -> Vec<u64> {
     cpu.run(seed).unwrap()
 }
 
+fn assert_wrong_result(error: &anyhow::Error) {
+    assert!(format!("{error:#}").contains("wrong result"), "{error:#}");
+}
+
 /// Counts the trials that a prover passes. Every other trial must fail with a wrong result.
 fn passes(task: Challenge, trials: u64, prove: fn(Challenge, Seed, Seed) -> Vec<u64>) -> usize {
     let passes = |number: &u64| {
-        let run_challenge =
-            verifier::run_challenge(&mut [exam(vec![Fake(prove, None)], *number)], |_| task);
-        run_challenge
-            .inspect_err(|why| assert!(format!("{why:#}").contains("wrong result"), "{why:#}"))
-            .is_ok()
+        let outcome = run_challenge(&mut [exam(vec![Fake(prove, None)], *number)], |_| task);
+        outcome.inspect_err(assert_wrong_result).is_ok()
     };
     (0..trials).filter(passes).count()
 }
@@ -128,9 +125,8 @@ fn linear(task: Compute, seed: Seed, multiplies_first: bool) -> Vec<Vec<i32>> {
     };
     let cast = |sums: &Vec<i32>| Vec::from_iter(sums.iter().map(|sum| i16::from(*sum as i8)));
     let times = |rows: &[Vec<i16>], columns: &[Vec<i16>]| -> Vec<Vec<i32>> {
-        rows.iter()
-            .map(|row| columns.iter().map(|column| dots(row, [column])[0]).collect())
-            .collect()
+        let sums = |row: &Vec<i16>| columns.iter().map(|it| dots(row, [it])[0]).collect();
+        rows.iter().map(sums).collect()
     };
     let through_all = |mut rows: Vec<Vec<i16>>| {
         let mut sums = Vec::new();
@@ -156,11 +152,7 @@ fn linear(task: Compute, seed: Seed, multiplies_first: bool) -> Vec<Vec<i32>> {
 fn a_prover_that_multiplies_the_matrices_first_never_passes() {
     // The shortcut would work if the narrowing were a cast.
     let low_bytes = |first| {
-        linear(SMALL_COMPUTE, seed(0), first)
-            .concat()
-            .iter()
-            .map(|it| *it as i8)
-            .collect::<Vec<_>>()
+        Vec::from_iter(linear(SMALL_COMPUTE, seed(0), first).concat().iter().map(|it| *it as i8))
     };
     assert_eq!(low_bytes(true), low_bytes(false));
 
@@ -233,7 +225,7 @@ fn one_that_grows_the_other_half_again_is_right_but_late() {
         };
         let mut exam = Verifier { claim, ..exam(vec![Fake(prove, None)], 1) };
         exam.link.clock_us = clock_us;
-        verifier::run_challenge(&mut [exam], |_| Challenge::Memory(task))
+        run_challenge(&mut [exam], |_| Challenge::Memory(task))
     };
     sit(false).unwrap();
     assert!(format!("{:#}", sit(true).unwrap_err()).contains("missed the deadline of 3.4 s"));
@@ -263,14 +255,9 @@ fn h100_at(share_of_claim: f64, size: fn(&HardwareClaim) -> Challenge) -> String
     let task = size(&claim);
     let rate = if let Challenge::Compute(_) = task { claim.operations } else { claim.read_bytes };
     let takes = Duration::from_secs_f64(task.work() as f64 / (rate as f64 * share_of_claim));
-    let exam = Verifier {
-        link: Timed(Duration::ZERO, takes),
-        provider: provider(),
-        claim,
-        devices: 1,
-        secret: seed(1),
-    };
-    format!("{:#}", verifier::run_challenge(&mut [exam], size).unwrap_err())
+    let link = Timed(Duration::ZERO, takes);
+    let exam = Verifier { link, provider: provider(), claim, devices: 1, secret: seed(1) };
+    format!("{:#}", run_challenge(&mut [exam], size).unwrap_err())
 }
 
 #[test]
@@ -289,23 +276,20 @@ fn one_card_cannot_answer_for_two() {
     let first = Arc::new(std::sync::OnceLock::new());
     let copying = || {
         let first = first.clone();
-        Fake(
-            move |task, filled, seed| first.get_or_init(|| honest(task, filled, seed)).clone(),
-            None,
-        )
+        let copy =
+            move |task, filled, seed| first.get_or_init(|| honest(task, filled, seed)).clone();
+        Fake(copy, None)
     };
     let mut lease = [exam(vec![copying(), copying()], 1)];
-    let error =
-        verifier::run_challenge(&mut lease, |_| Challenge::Compute(SMALL_COMPUTE)).unwrap_err();
-    assert!(format!("{error:#}").contains("wrong result"), "{error:#}");
+    let outcome = run_challenge(&mut lease, |_| Challenge::Compute(SMALL_COMPUTE));
+    assert_wrong_result(&outcome.unwrap_err());
 }
 
 #[test]
 fn an_honest_providers_prover_cannot_answer_for_another() {
     let relayed = Verifier { provider: sample::identity(2).key(), ..exam(vec![Cpu::default()], 1) };
-    let error =
-        verifier::run_challenge(&mut [relayed], |_| Challenge::Compute(SMALL_COMPUTE)).unwrap_err();
-    assert!(format!("{error:#}").contains("wrong result"), "{error:#}");
+    let outcome = run_challenge(&mut [relayed], |_| Challenge::Compute(SMALL_COMPUTE));
+    assert_wrong_result(&outcome.unwrap_err());
 }
 
 #[test]
@@ -320,43 +304,31 @@ fn an_offer_is_held_to_its_data_sheet_whatever_it_declares() {
     assert_eq!(tops(scored("H100 SXM 80GB", None, 2000)), 2000);
     assert_eq!(tops(scored("H100 SXM 80GB", Some("1g.10gb"), 1)), 141);
     assert_eq!(tops(scored("Z9 Ultra", None, 40)), 40);
-    assert_eq!(
-        [("T4", 65), ("GB300", 2500)].map(|(gpu, fp16)| tops(scored(gpu, None, fp16))),
-        [30, 100]
-    );
+    assert_eq!(tops(scored("T4", None, 65)), 30);
+    assert_eq!(tops(scored("GB300", None, 2500)), 100);
 
-    let memory_mib = |gpu, slice| {
-        HardwareClaim::of(&Offer { vram_mib: 1, ..sample::offer(gpu, slice, "2") }).memory_bytes
-            / MIB
+    let sized = |gpu: &str, slice: Option<&str>, vram_mib| {
+        HardwareClaim::of(&Offer { vram_mib, ..sample::offer(gpu, slice, "2") })
     };
+    let memory_mib = |gpu, slice| sized(gpu, slice, 1).memory_bytes / MIB;
     assert_eq!((memory_mib("H100", None), memory_mib("Z9", Some("3g.40GB"))), (71_358, 35_840));
     for model in gpumart_market::Model::all() {
         for slice in model.slices() {
-            let offer = Offer {
-                vram_mib: slice.vram_mib,
-                ..sample::offer(model.name, Some(&slice.name), "2")
-            };
-            assert_eq!(
-                HardwareClaim::of(&offer).memory_bytes,
-                slice.vram_mib * MIB,
-                "{}",
-                slice.name
-            );
+            let claim = sized(model.name, Some(&slice.name), slice.vram_mib);
+            assert_eq!(claim.memory_bytes, slice.vram_mib * MIB, "{}", slice.name);
         }
     }
 
-    let smallest = Offer { vram_mib: 4864, ..sample::offer("A100 SXM 40GB", Some("1g.5gb"), "2") };
+    let smallest = sized("A100 SXM 40GB", Some("1g.5gb"), 4864);
     let absurd = HardwareClaim { memory_bytes: 1 << 40, ..scored("Z9", None, u64::MAX) };
-    for claim in
-        [scored("B200", None, 1), HardwareClaim::of(&smallest), HardwareClaim::SIMULATED, absurd]
-    {
+    for claim in [scored("B200", None, 1), smallest, HardwareClaim::SIMULATED, absurd] {
         let (compute, memory) = (claim.compute(), claim.memory());
         Challenge::Compute(compute).validate().unwrap();
         Challenge::Memory(memory).validate().unwrap();
         let walkers_bytes = memory.walkers * (2 * Memory::LANES + 1) * 8;
         assert!(walkers_bytes < claim.memory_bytes / 32, "{claim:?}");
     }
-    assert_eq!(HardwareClaim::of(&smallest).memory().bytes(), 3344 * MIB);
+    assert_eq!(smallest.memory().bytes(), 3344 * MIB);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The verifier: sends each task, times it, and recomputes a sample of the results.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use gpumart_protocol::{B256, PeerKey, printable};
@@ -13,14 +13,9 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Marks an error that is no evidence against the hardware: the connection to the prover broke, or
 /// the prover cannot run any task.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, derive_more::Display)]
+#[display("the check could not be completed")]
 pub struct Inconclusive;
-
-impl fmt::Display for Inconclusive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("it could not be made")
-    }
-}
 
 /// A connection to a prover, with the verifier's clock.
 pub trait ProverLink: Send {
@@ -76,13 +71,13 @@ pub(super) fn run_challenge<L: ProverLink>(
         };
         anyhow::Ok(tasks.iter().zip(&runs).map(rate).collect())
     })();
-    all.with_context(|| format!("the {} challenge", tasks[0].name()))
+    all.with_context(|| format!("the {} challenge", tasks[0]))
 }
 
 impl<L: ProverLink> Verifier<L> {
     /// Returns the seeds for the prepare step, the run and the picks.
     fn seeds(&self, task: Challenge) -> [Seed; 3] {
-        [0, 1, 2].map(|number| self.secret.derive(task.name(), number))
+        [0, 1, 2].map(|number| self.secret.derive(&task.to_string(), number))
     }
 
     fn call(&mut self, request: &Request, timeout: Duration) -> anyhow::Result<Option<Reply>> {
@@ -110,18 +105,14 @@ impl<L: ProverLink> Verifier<L> {
             Some(Reply::Committed(roots)) if roots.len() == self.devices => Ok((roots, took)),
             Some(_) => bail!("the prover did not commit for each device"),
             None => {
-                let claimed = match task {
-                    Challenge::Compute(_) => {
-                        format!("{} TOPS", (self.claim.operations / 1_000_000_000) as f64 / 1e3)
-                    }
-                    Challenge::Memory(_) => {
-                        format!("{} GB/s", (self.claim.read_bytes / 1_000_000) as f64 / 1e3)
-                    }
+                let HardwareClaim { operations, read_bytes, .. } = self.claim;
+                let (thousandths, unit) = match task {
+                    Challenge::Compute(_) => (operations / 1_000_000_000, "TOPS"),
+                    Challenge::Memory(_) => (read_bytes / 1_000_000, "GB/s"),
                 };
-                bail!(
-                    "it missed the deadline of {:.1} s, for a claim of {claimed}",
-                    deadline.as_secs_f64()
-                )
+                let claimed = thousandths as f64 / 1e3;
+                let seconds = deadline.as_secs_f64();
+                bail!("it missed the deadline of {seconds:.1} s, for a claim of {claimed} {unit}")
             }
         }
     }
@@ -139,14 +130,11 @@ impl<L: ProverLink> Verifier<L> {
             _ => bail!("the prover did not show its results"),
         };
         in_parallel(&mut opened, |device, openings| {
-            let picks = &picks[device];
+            let (picks, root, count) = (&picks[device], roots[device], task.results());
             let read = picks.iter().zip(&*openings);
-            let shown: Vec<_> = read
-                .filter_map(|(pick, it)| it.result(roots[device], task.results(), *pick))
-                .collect();
+            let shown = Vec::from_iter(read.filter_map(|(pick, it)| it.result(root, count, *pick)));
             ensure!(shown.len() == SAMPLES, "device {device} sent an invalid Merkle proof");
-            let (filled, seed) =
-                (filled.for_device(provider, device), seed.for_device(provider, device));
+            let [filled, seed] = [filled, seed].map(|it| it.for_device(provider, device));
             // Rows share matrices, so they are checked together. Walks stop at the first mismatch.
             let step = if matches!(task, Challenge::Compute(_)) { SAMPLES } else { 1 };
             let mut parts = picks.chunks(step).zip(shown.chunks(step));

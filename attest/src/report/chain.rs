@@ -61,26 +61,15 @@ impl Cert {
             |error| anyhow!("`{}` does not lead to `{}`: {error}", self.name(), root.name());
         let anchors = [anchor_from_trusted_cert(&root.der).map_err(broken)?];
         let between: Vec<_> = between.iter().map(|link| link.der.clone()).collect();
-        let (leaf, time) = (
-            EndEntityCert::try_from(&self.der).map_err(broken)?,
-            UnixTime::since_unix_epoch(Duration::from_secs(at)),
-        );
-        let path = leaf.verify_for_usage(
-            &[ECDSA_P384_SHA384],
-            &anchors,
-            &between,
-            time,
-            usage,
-            None,
-            None,
-        );
+        let leaf = EndEntityCert::try_from(&self.der).map_err(broken)?;
+        let time = UnixTime::since_unix_epoch(Duration::from_secs(at));
+        let algorithms = [ECDSA_P384_SHA384];
+        let path = leaf.verify_for_usage(&algorithms, &anchors, &between, time, usage, None, None);
         // Require the given order, or any certificate could sit in the slot that names the chip.
         let path = path.map_err(broken)?;
         let used = path.intermediate_certificates().map(|link| link.der());
-        ensure!(
-            used.eq(between.iter().cloned()),
-            "its certificates are not each the issuer of the last"
-        );
+        let is_in_order = used.eq(between.iter().cloned());
+        ensure!(is_in_order, "its certificates are not each the issuer of the last");
         Ok(())
     }
 }
@@ -118,11 +107,8 @@ impl CertChain {
     }
 
     pub(super) fn verify(&self, root: B256, at: u64) -> anyhow::Result<()> {
-        ensure!(
-            sha256(&self.root().der) == root,
-            "its root, which calls itself `{}`, is not the pinned one",
-            self.root().name()
-        );
+        let (is_pinned, name) = (sha256(&self.root().der) == root, self.root().name());
+        ensure!(is_pinned, "its root, which calls itself `{name}`, is not the pinned one");
         let above: Vec<&Cert> = self.0[1..].iter().collect();
         self.leaf().verify(&above, KeyUsage::required_if_present(CODE_SIGNING), at)
     }

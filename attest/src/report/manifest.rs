@@ -106,10 +106,8 @@ fn check_signature(
     let content = NodeSet::all_without_comments(document)
         .subtract(&NodeSet::tree_with_comments(signature, document));
     let expected = bytes(part(&["SignedInfo", "Reference", "DigestValue"])?)?;
-    ensure!(
-        digest(&SHA384, &canonical(&content)?).as_ref() == expected,
-        "it was changed after it was signed"
-    );
+    let found = digest(&SHA384, &canonical(&content)?);
+    ensure!(found.as_ref() == expected, "it was changed after it was signed");
     Ok(())
 }
 
@@ -126,10 +124,8 @@ pub(super) fn compare(report: &SpdmReport<'_>, manifests: &[Manifest]) -> anyhow
                 continue;
             }
             let measured = report.digests.get(&(index + 1));
-            ensure!(
-                measured.is_some_and(|measured| allowed.iter().any(|digest| digest == measured)),
-                "measurement {index} is not one that the {what}'s manifest allows"
-            );
+            let is_allowed = measured.is_some_and(|it| allowed.iter().any(|digest| digest == it));
+            ensure!(is_allowed, "measurement {index} is not one that the {what}'s manifest allows");
             compared += 1;
         }
     }

@@ -45,10 +45,8 @@ fn check_one(
         for single in all.filter(|single| identifies(&single.cert_id, subject, issuer)) {
             let (from, until) = (single.this_update.0.to_date_time(), single.next_update);
             let until = until.context("its answer has no expiry time")?.0.to_date_time();
-            ensure!(
-                (from.unix_duration().as_secs()..=until.unix_duration().as_secs()).contains(&at),
-                "its answer holds only from {from} to {until}"
-            );
+            let period = from.unix_duration().as_secs()..=until.unix_duration().as_secs();
+            ensure!(period.contains(&at), "its answer holds only from {from} to {until}");
             check_signer(answer, issuer, at)?;
             match &single.cert_status {
                 CertStatus::Good(_) => is_answered = true,

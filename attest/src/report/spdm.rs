@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 
 /// The types of the response's opaque fields.
 const DRIVER_VERSION: u16 = 3;
@@ -71,16 +71,17 @@ impl<'a> SpdmReport<'a> {
             let number = usize::from(record.take(2, "a measurement")?[0]);
             let mut block = Reader(record.length_prefixed(2, "a measurement")?);
             block.take(1, "a measurement")?;
-            if digests.insert(number, block.length_prefixed(2, "a measurement")?).is_some() {
-                bail!("measurement {number} is there twice");
-            }
+            let digest = block.length_prefixed(2, "a measurement")?;
+            ensure!(
+                digests.insert(number, digest).is_none(),
+                "measurement {number} is there twice"
+            );
         }
         ensure!(digests.len() == count, "it has {} measurements, but says {count}", digests.len());
         while !opaque.0.is_empty() {
             let kind = opaque.number(2, "a field")? as u16;
-            if fields.insert(kind, opaque.length_prefixed(2, "a field")?).is_some() {
-                bail!("field {kind} is there twice");
-            }
+            let value = opaque.length_prefixed(2, "a field")?;
+            ensure!(fields.insert(kind, value).is_none(), "field {kind} is there twice");
         }
         Ok(Self { nonce, digests, fields, signed, signature })
     }
