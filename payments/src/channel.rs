@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ChainError, ChainSpec, Mined,
-    x402::{ChannelConfig, Requirements, Scheme},
+    x402::{
+        Authorization, ChannelConfig, Deposit, Erc3009, ExactAuthorization, ExactPayload,
+        Requirements, Scheme,
+    },
 };
 
 /// The buyer's or the provider's record of a payment channel.
@@ -65,6 +68,27 @@ pub struct Transfer {
     /// Whether a sealed block's logs have shown that it reached its payee.
     #[serde(default)]
     pub(crate) is_proved: bool,
+}
+
+impl From<Deposit> for Transfer {
+    fn from(Deposit { amount, authorization }: Deposit) -> Self {
+        let Erc3009 { valid_after, valid_before, salt, signature } = authorization.erc3009;
+        Self { amount, valid_after, valid_before, salt, signature, ..Self::default() }
+    }
+}
+
+impl From<Transfer> for Deposit {
+    fn from(Transfer { amount, valid_after, valid_before, salt, signature, .. }: Transfer) -> Self {
+        let erc3009 = Erc3009 { valid_after, valid_before, salt, signature };
+        Self { amount, authorization: Authorization { erc3009 } }
+    }
+}
+
+impl From<ExactPayload> for Transfer {
+    fn from(ExactPayload { authorization, signature }: ExactPayload) -> Self {
+        let ExactAuthorization { value, valid_after, valid_before, nonce, .. } = authorization;
+        Self { amount: value, valid_after, valid_before, salt: nonce, signature, ..Self::default() }
+    }
 }
 
 /// A channel's state on the chain, all read at one block.

@@ -3,16 +3,19 @@
 //! Each lease has one [`Channel`], whose accounting does no I/O: an escrow channel in the
 //! `batch-settlement` scheme, or a series of plain transfers in `exact`. A buyer's [`Wallet`] pays
 //! an HTTP 402 quote, a provider's [`Payee`] verifies the payment, and [`x402`] defines their
-//! messages. [`Chain`] reads the contracts, a [`Sender`] calls them, and each side writes to its
-//! [`Ledger`] before it sends or acknowledges a payment.
+//! messages. All of them know the chain only by its [`ChainSpec`] and its ABI. Above them,
+//! [`Chain`] reads the contracts and a [`Sender`] calls them. Each side writes to its [`Ledger`]
+//! before it sends or acknowledges a payment.
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used)]
 #![cfg_attr(not(test), deny(clippy::arithmetic_side_effects))]
 
+mod abi;
 mod chain;
 mod channel;
 mod entry;
 mod keystore;
 mod ledger;
+mod outcome;
 mod payee;
 mod rail;
 #[cfg(feature = "sample")]
@@ -20,18 +23,19 @@ mod rail;
 pub mod sample;
 mod secret;
 mod signature;
+mod spec;
 mod verified;
 mod wallet;
 pub mod x402;
 
-pub use chain::{
-    Chain, ChainError, ChainSpec, Endpoints, Mined, Sender, TransferDryRun, http_client,
-};
+pub use chain::{Chain, Sender, http_client};
 pub use channel::{Channel, Close, OnChainState, Settlement, Transfer, Withdrawal};
 pub use entry::{FINALITY_S, LedgerEntry, Settled, Statement};
 pub use ledger::{Ledger, LedgerError, PaidResponse};
+pub use outcome::{ChainError, Mined};
 pub use payee::Payee;
 pub use rail::{PaymentMethod, Rail};
 pub use secret::{KeyFileError, Secret, write_private};
-pub use verified::{Rejection, VerifiedPayment};
+pub use spec::{ChainSpec, Endpoints};
+pub use verified::{Rejection, TransferDryRun, VerifiedPayment};
 pub use wallet::{BadQuote, UnsignedPayment, Wallet};

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     ChainSpec, Channel, Rejection, Secret, VerifiedPayment,
-    chain::abi::{self, Escrow, Token},
+    abi::{self, Escrow, Token},
     channel::Payout,
     signature::{sign, signer_of, voucher_digest},
     x402::{
@@ -60,7 +60,7 @@ impl Payee {
     /// Quotes a new lease of `seconds` in each scheme that allows it. `nonce` must be random.
     pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
         let schemes =
-            Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.spec.supports(*it));
+            Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.supports(*it));
         required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
     }
 
@@ -77,6 +77,11 @@ impl Payee {
             extra.insert("voucherState".to_owned(), voucher);
         }
         required(url, [way], amount)
+    }
+
+    /// Whether `scheme` is supported. `exact` needs a real chain to back its transfers.
+    fn supports(&self, scheme: Scheme) -> bool {
+        self.spec.id != 0 || scheme == Scheme::BatchSettlement
     }
 
     fn requirements(&self, scheme: Scheme, nonce: B256) -> Requirements {
@@ -121,7 +126,7 @@ impl Payee {
             Payment::decode(header).map_err(malformed)?;
         let known = |scheme: &Scheme| {
             accepted.scheme == scheme.name()
-                && self.spec.supports(*scheme)
+                && self.supports(*scheme)
                 && open.is_none_or(|open| open.scheme == *scheme)
         };
         let scheme = Scheme::ALL.into_iter().find(known).filter(|_| x402_version == x402::VERSION);

@@ -7,21 +7,7 @@ use alloy::{
 };
 use gpumart_protocol::Usdc;
 
-use crate::{
-    ChainSpec, Channel, Secret, Transfer,
-    chain::abi,
-    x402::{ChannelConfig, Scheme},
-};
-
-impl ChannelConfig {
-    pub(crate) fn id(&self, spec: &ChainSpec) -> B256 {
-        abi::ChannelConfig::from(self).eip712_signing_hash(&spec.escrow_domain())
-    }
-
-    pub(crate) fn voucher_signer(&self) -> Address {
-        if self.payer_authorizer.is_zero() { self.payer } else { self.payer_authorizer }
-    }
-}
+use crate::{ChainSpec, Channel, Secret, Transfer, abi, x402::Scheme};
 
 pub(crate) fn voucher_digest(spec: &ChainSpec, channel: B256, amount: Usdc) -> B256 {
     abi::Voucher { channelId: channel, maxClaimableAmount: amount.into() }

@@ -1,9 +1,9 @@
 //! Validates and credits a payment whose signatures were checked. Uses no I/O, clock or keys.
 
-use alloy::primitives::Bytes;
+use alloy::primitives::{B256, Bytes};
 use gpumart_protocol::Usdc;
 
-use crate::{Channel, Transfer, TransferDryRun, x402::Scheme};
+use crate::{ChainError, Channel, OnChainState, Transfer, x402::Scheme};
 
 /// An authorization must stay valid for the few blocks that it takes to mine.
 const MIN_AUTHORIZATION_S: u64 = 6;
@@ -58,12 +58,31 @@ impl Rejection {
     pub fn spent(scheme: Scheme) -> Self {
         Self::new(scheme, "spent", "this payment is replayed: it is already spent")
     }
+
+    /// Rejects a payment because the chain is unreadable, without revealing the RPC server's URL.
+    pub fn chain_unreadable(scheme: Scheme, error: &ChainError) -> Self {
+        tracing::warn!("a payment could not be checked: {error}");
+        Self::new(scheme, "rpc_read_failed", "the provider cannot read the chain")
+    }
 }
 
 impl Scheme {
     pub(crate) fn require(self, holds: bool, fault: &str, message: &str) -> Result<(), Rejection> {
         if holds { Ok(()) } else { Err(Rejection::new(self, fault, message)) }
     }
+}
+
+/// The result of simulating a transfer that its channel has not recorded yet.
+#[derive(Debug, Clone, Default)]
+pub struct TransferDryRun {
+    /// The escrow's state without the channel's transfers, with the block and its time.
+    pub holdings: OnChainState,
+    /// Whether the transfer is valid but unsent. If false with no `refusal`, it is already mined.
+    pub is_unsent: bool,
+    /// The transaction that made this `exact` payment, if someone else has already sent it.
+    pub transaction: Option<B256>,
+    /// Why the payment must be rejected.
+    pub refusal: Option<Rejection>,
 }
 
 /// A payment addressed to this provider, with a valid voucher. Its amount is not yet checked.

@@ -1,11 +1,15 @@
 //! The messages of x402 v2, which travel as base64 JSON in HTTP headers.
 
-use crate::{ChainSpec, Transfer};
-use alloy::primitives::{Address, B256, Bytes};
+use alloy::{
+    primitives::{Address, B256, Bytes, aliases::U40},
+    sol_types::SolStruct,
+};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_protocol::{Usdc, printable};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+
+use crate::{ChainSpec, abi};
 
 /// The header of a 402: what to pay.
 pub const PAYMENT_REQUIRED: &str = "payment-required";
@@ -175,6 +179,44 @@ pub(crate) struct ChannelConfig {
     pub(crate) salt: B256,
 }
 
+impl ChannelConfig {
+    pub(crate) fn id(&self, spec: &ChainSpec) -> B256 {
+        abi::ChannelConfig::from(self).eip712_signing_hash(&spec.escrow_domain())
+    }
+
+    pub(crate) fn voucher_signer(&self) -> Address {
+        if self.payer_authorizer.is_zero() { self.payer } else { self.payer_authorizer }
+    }
+}
+
+impl From<&ChannelConfig> for abi::ChannelConfig {
+    fn from(config: &ChannelConfig) -> Self {
+        Self {
+            payer: config.payer,
+            payerAuthorizer: config.payer_authorizer,
+            receiver: config.receiver,
+            receiverAuthorizer: config.receiver_authorizer,
+            token: config.token,
+            withdrawDelay: U40::from(config.withdraw_delay),
+            salt: config.salt,
+        }
+    }
+}
+
+impl From<abi::ChannelConfig> for ChannelConfig {
+    fn from(config: abi::ChannelConfig) -> Self {
+        Self {
+            payer: config.payer,
+            payer_authorizer: config.payerAuthorizer,
+            receiver: config.receiver,
+            receiver_authorizer: config.receiverAuthorizer,
+            token: config.token,
+            withdraw_delay: config.withdrawDelay.saturating_to(),
+            salt: config.salt,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Voucher {
@@ -208,24 +250,10 @@ pub(crate) struct Erc3009 {
     pub(crate) signature: Bytes,
 }
 
-impl From<Deposit> for Transfer {
-    fn from(Deposit { amount, authorization }: Deposit) -> Self {
-        let Erc3009 { valid_after, valid_before, salt, signature } = authorization.erc3009;
-        Self { amount, valid_after, valid_before, salt, signature, ..Self::default() }
-    }
-}
-
-impl From<Transfer> for Deposit {
-    fn from(Transfer { amount, valid_after, valid_before, salt, signature, .. }: Transfer) -> Self {
-        let erc3009 = Erc3009 { valid_after, valid_before, salt, signature };
-        Self { amount, authorization: Authorization { erc3009 } }
-    }
-}
-
 #[derive(Debug, Clone, Deserialize)]
 pub(crate) struct ExactPayload {
     pub(crate) authorization: ExactAuthorization,
-    signature: Bytes,
+    pub(crate) signature: Bytes,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -234,19 +262,12 @@ pub(crate) struct ExactAuthorization {
     pub(crate) from: Address,
     pub(crate) to: Address,
     #[serde(with = "atomic")]
-    value: Usdc,
+    pub(crate) value: Usdc,
     #[serde(with = "alloy::serde::displayfromstr")]
-    valid_after: u64,
+    pub(crate) valid_after: u64,
     #[serde(with = "alloy::serde::displayfromstr")]
-    valid_before: u64,
+    pub(crate) valid_before: u64,
     pub(crate) nonce: B256,
-}
-
-impl From<ExactPayload> for Transfer {
-    fn from(ExactPayload { authorization, signature }: ExactPayload) -> Self {
-        let ExactAuthorization { value, valid_after, valid_before, nonce, .. } = authorization;
-        Self { amount: value, valid_after, valid_before, salt: nonce, signature, ..Self::default() }
-    }
 }
 
 /// A provider's acknowledgement of a payment.

@@ -6,26 +6,19 @@ use alloy::{
 };
 use gpumart_protocol::Usdc;
 
-use super::{
-    ChainError, Mined, Sender,
-    abi::{COLLECTOR, ESCROW, Escrow, Token},
-    dry_run::TRANSFER_GAS,
-};
+use super::Sender;
 use crate::{
-    Channel, Close, OnChainState, Payee, Rejection, Transfer, Withdrawal, channel::Payout,
+    ChainError, Channel, Close, Mined, OnChainState, Payee, Transfer, Withdrawal,
+    abi::{COLLECTOR, ESCROW, Escrow, Token},
+    channel::Payout,
     x402::Scheme,
 };
 
 /// A full batch uses about 3 million gas.
 const MAX_CLAIMS_IN_BATCH: usize = 50;
-
-impl Rejection {
-    /// Rejects a payment because the chain is unreadable, without revealing the RPC server's URL.
-    pub fn chain_unreadable(scheme: Scheme, error: &ChainError) -> Self {
-        tracing::warn!("a payment could not be checked: {error}");
-        Self::new(scheme, "rpc_read_failed", "the provider cannot read the chain")
-    }
-}
+/// The gas limit for a transfer that passed simulation. A deposit takes 160,000, which leaves a
+/// smart wallet enough to check a passkey.
+pub(super) const TRANSFER_GAS: u64 = 700_000;
 
 impl Sender {
     /// Sends a deposit or an `exact` payment. Unless `passed_dry_run`, it is first simulated at the

@@ -1,36 +1,19 @@
 //! Simulates a payment's transfer with `eth_call`, before any hardware or gas is spent on it.
 
-use alloy::{
-    primitives::B256,
-    sol_types::{SolCall, decode_revert_reason},
-};
+use alloy::sol_types::{SolCall, decode_revert_reason};
 use gpumart_protocol::{Usdc, printable};
 
 use super::{
-    ChainError, Sender,
-    abi::{Multicall, SmartWallet, Token},
-    calls::transfer_call,
+    Sender,
+    calls::{TRANSFER_GAS, transfer_call},
     holdings::{escrow_calls, escrow_state},
     read::call,
 };
-use crate::{OnChainState, Rejection, Transfer, VerifiedPayment, x402::Scheme};
-
-/// The gas limit for a transfer that passed simulation. A deposit takes 160,000, which leaves a
-/// smart wallet enough to check a passkey.
-pub(super) const TRANSFER_GAS: u64 = 700_000;
-
-/// The result of simulating a transfer that its channel has not recorded yet.
-#[derive(Debug, Clone, Default)]
-pub struct TransferDryRun {
-    /// The escrow's state without the channel's transfers, with the block and its time.
-    pub holdings: OnChainState,
-    /// Whether the transfer is valid but unsent. If false with no `refusal`, it is already mined.
-    pub is_unsent: bool,
-    /// The transaction that made this `exact` payment, if someone else has already sent it.
-    pub transaction: Option<B256>,
-    /// Why the payment must be rejected.
-    pub refusal: Option<Rejection>,
-}
+use crate::{
+    ChainError, Rejection, Transfer, TransferDryRun, VerifiedPayment,
+    abi::{Multicall, SmartWallet, Token},
+    x402::Scheme,
+};
 
 impl Sender {
     /// Simulates `transfer`, with the reads that would explain its failure, all at one block.

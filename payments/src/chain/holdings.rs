@@ -3,11 +3,15 @@
 use gpumart_protocol::Usdc;
 
 use super::{
-    Chain, ChainError,
-    abi::{ESCROW, Escrow, Multicall, Token},
+    Chain,
     read::{CallResults, call},
 };
-use crate::{Channel, OnChainState, channel::Payout, x402::Scheme};
+use crate::{
+    ChainError, Channel, OnChainState,
+    abi::{ESCROW, Escrow, Multicall, Token},
+    channel::Payout,
+    x402::Scheme,
+};
 
 impl Chain {
     /// Reads a channel and its transfers at a single block, no older than [`Channel::floor`].

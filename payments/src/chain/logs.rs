@@ -10,11 +10,11 @@ use alloy::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{
-    Chain, ChainError,
+use super::Chain;
+use crate::{
+    ChainError, Channel, OnChainState, Transfer,
     abi::{COLLECTOR, ESCROW, Escrow, Token},
 };
-use crate::{Channel, OnChainState, Transfer};
 
 /// The log query ranges that public servers allow, in blocks. After a refusal, the next is used.
 const LOG_RANGES: [u64; 4] = [2000, 500, 100, 10];

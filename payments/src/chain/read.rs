@@ -10,8 +10,9 @@ use alloy::{
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Chain, ChainError,
+use super::Chain;
+use crate::{
+    ChainError,
     abi::{MULTICALL, Multicall},
 };
 

@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{Chain, ChainError};
+use super::Chain;
+use crate::ChainError;
 
 /// Several tries are needed, because each may reach a replica that lacks the block.
 const TRIES: u32 = 8;

@@ -18,8 +18,8 @@ use alloy::{
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Chain, ChainError, receipt::Receipt, request};
-use crate::Secret;
+use super::{Chain, receipt::Receipt, request};
+use crate::{ChainError, Mined, Secret};
 
 /// Matches the lifetime of a deposit's authorization.
 const MINING_TIMEOUT: Duration = Duration::from_secs(120);
@@ -44,17 +44,6 @@ const MAX_NONCE_CLASHES: u32 = 64;
 const MAX_FAILURES: usize = 3;
 const FAILURE_WINDOW: Duration = Duration::from_secs(3600);
 const FAILURES_KEPT: usize = 1024;
-
-/// A transaction that has a receipt. Its block may not be sealed yet.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Mined {
-    /// Its hash.
-    pub hash: B256,
-    /// Its block's number.
-    pub block: u64,
-    /// What it cost, with the L1 fee.
-    pub fee_wei: u64,
-}
 
 /// Sends transactions from one key. Nonces are assigned serially, but receipts awaited in parallel.
 pub struct Sender {

@@ -4,8 +4,6 @@
 //! and the fallback treats a rate limit that arrives as a JSON-RPC error as a success.
 
 use std::{
-    fmt,
-    str::FromStr,
     sync::atomic::{AtomicUsize, Ordering},
     time::Duration,
 };
@@ -19,14 +17,12 @@ use alloy::{
     },
 };
 use gpumart_protocol::{Backoff, printable};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use url::{Host, Url};
 
-use super::ChainError;
+use crate::{ChainError, Endpoints};
 
-const MAX_ENDPOINTS: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const BACKOFF: Backoff = Backoff::new(100, 2000);
 /// How long to retry a request while servers are rate-limiting, failing, or unreachable.
@@ -37,82 +33,6 @@ const RETRY_UNREACHABLE_FOR: Duration = Duration::from_secs(1);
 const TRANSIENT_ERRORS: [&str; 6] =
     ["block not found", "header not found", "unknown block", "current head", "backend", "timeout"];
 const INTERNAL_ERROR: i64 = -32603;
-
-/// One or more servers of one chain. The first is used until it fails, and then the next.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Endpoints(Vec<Url>);
-
-impl Endpoints {
-    fn parse<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self, String> {
-        let url = |text: &str| match Url::parse(text) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
-            Ok(_) => Err("an RPC address begins with http:// or https://".to_owned()),
-            Err(error) => Err(format!("an RPC address is not a URL: {error}")),
-        };
-        let texts = texts.map(str::trim).filter(|text| !text.is_empty());
-        let urls = texts.map(url).collect::<Result<Vec<_>, _>>()?;
-        let fits = (1..=MAX_ENDPOINTS).contains(&urls.len());
-        fits.then_some(Self(urls)).ok_or(format!("name 1 to {MAX_ENDPOINTS} RPC addresses"))
-    }
-
-    /// The URLs, in failover order. There is at least one.
-    pub fn urls(&self) -> &[Url] {
-        &self.0
-    }
-}
-
-impl From<Url> for Endpoints {
-    fn from(url: Url) -> Self {
-        Self(vec![url])
-    }
-}
-
-/// Splits at commas, except for a comma inside a URL.
-impl FromStr for Endpoints {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut urls: Vec<String> = Vec::new();
-        for part in text.trim_end_matches([',', ' ']).split(',') {
-            match urls.last_mut() {
-                Some(url) if !part.contains("://") => url.extend([",", part]),
-                _ => urls.push(part.to_owned()),
-            }
-        }
-        Self::parse(urls.iter().map(String::as_str))
-    }
-}
-
-impl fmt::Display for Endpoints {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.0.iter().map(Url::as_str)).join(","))
-    }
-}
-
-impl Serialize for Endpoints {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match &self.0[..] {
-            [only] => only.serialize(to),
-            all => all.serialize(to),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Endpoints {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "an RPC address, or a list of them")]
-        enum Written {
-            One(String),
-            Several(Vec<String>),
-        }
-        match Written::deserialize(from)? {
-            Written::One(text) => text.parse(),
-            Written::Several(texts) => Self::parse(texts.iter().map(String::as_str)),
-        }
-        .map_err(de::Error::custom)
-    }
-}
 
 /// An HTTP client for a server that a network file names.
 pub fn http_client(url: &Url) -> reqwest::Result<reqwest::Client> {
@@ -144,7 +64,7 @@ impl Rpc {
             let client = http_client(url).map_err(|error| unreachable(url, &error))?;
             Ok((url.clone(), RpcClient::new(Http::with_client(client, url.clone()), false)))
         };
-        let servers = endpoints.0.iter().map(server).collect::<Result<_, _>>()?;
+        let servers = endpoints.urls().iter().map(server).collect::<Result<_, _>>()?;
         Ok(Self { servers, current: AtomicUsize::new(0) })
     }
 
@@ -248,18 +168,4 @@ fn unreachable(url: &Url, error: &(dyn std::error::Error + 'static)) -> ChainErr
 fn root_cause(url: &Url, error: &(dyn std::error::Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     printable(&root.to_string().replace(url.as_str(), &url.origin().ascii_serialization()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_is_split_only_between_addresses() {
-        let count = |text: &str| text.parse::<Endpoints>().map(|it| it.urls().len());
-        assert_eq!(count("https://a.example, http://b.example:8545,"), Ok(2));
-        assert_eq!(count("https://a.example/?keys=1,2"), Ok(1));
-        assert!(count("wss://a.example").is_err_and(|why| why.contains("http://")));
-        assert!(count("").is_err_and(|why| why.contains("1 to 8")));
-    }
 }

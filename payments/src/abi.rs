@@ -2,9 +2,7 @@
 
 #![allow(clippy::too_many_arguments, reason = "the contracts fix their calls")]
 
-use alloy::primitives::{Address, address, aliases::U40};
-
-use crate::x402;
+use alloy::primitives::{Address, address};
 
 /// x402 deploys these two at the same addresses on every chain.
 pub(crate) const ESCROW: Address = address!("0x4020074e9dF2ce1deE5A9C1b5c3f541D02a10003");
@@ -85,33 +83,5 @@ alloy::sol! {
     /// ERC-1271. A wallet accepts a signature by returning the function's selector.
     interface SmartWallet {
         function isValidSignature(bytes32 digest, bytes signature) view returns (bytes4);
-    }
-}
-
-impl From<&x402::ChannelConfig> for ChannelConfig {
-    fn from(config: &x402::ChannelConfig) -> Self {
-        Self {
-            payer: config.payer,
-            payerAuthorizer: config.payer_authorizer,
-            receiver: config.receiver,
-            receiverAuthorizer: config.receiver_authorizer,
-            token: config.token,
-            withdrawDelay: U40::from(config.withdraw_delay),
-            salt: config.salt,
-        }
-    }
-}
-
-impl From<ChannelConfig> for x402::ChannelConfig {
-    fn from(config: ChannelConfig) -> Self {
-        Self {
-            payer: config.payer,
-            payer_authorizer: config.payerAuthorizer,
-            receiver: config.receiver,
-            receiver_authorizer: config.receiverAuthorizer,
-            token: config.token,
-            withdraw_delay: config.withdrawDelay.saturating_to(),
-            salt: config.salt,
-        }
     }
 }
