@@ -10,7 +10,7 @@ use alloy::{
     eips::{Decodable2718, Encodable2718},
     primitives::{Address, B256, Log, keccak256, logs_bloom},
 };
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 
 use crate::{
     evm::WorldState,
@@ -36,6 +36,7 @@ pub(crate) struct Block {
     pub(crate) transactions: Vec<MinedTransaction>,
 }
 
+#[derive(Default)]
 pub(crate) struct SimChain {
     pub(crate) world: WorldState,
     /// The state before each of the latest blocks that changed it, by that block's number.
@@ -59,18 +60,9 @@ impl SimChain {
         let context = || format!("cannot open the chain in {}", folder.display());
         let (journal, genesis, records) = Journal::open(folder).with_context(context)?;
         let (world, header) = WorldState::from_genesis(&genesis).with_context(context)?;
-        let mut chain = Self {
-            world,
-            earlier: VecDeque::new(),
-            oldest_state: 0,
-            blocks: vec![Block { header: header.seal_slow(), transactions: Vec::new() }],
-            locations: HashMap::new(),
-            pool: BTreeMap::new(),
-            mine_at_once,
-            ahead_s: 0,
-            next_timestamp: None,
-            journal: Some(journal),
-        };
+        let blocks = vec![Block { header: header.seal_slow(), transactions: Vec::new() }];
+        let journal = Some(journal);
+        let mut chain = Self { world, blocks, mine_at_once, journal, ..Self::default() };
         for record in records {
             chain.replay(record).with_context(context)?;
         }
@@ -136,8 +128,8 @@ impl SimChain {
     }
 
     pub(crate) fn submit(&mut self, new: Recovered<TxEnvelope>, now: u64) -> anyhow::Result<()> {
-        let key = (new.signer(), new.nonce());
-        ensure!(key.1 >= self.world.account(key.0).nonce, "nonce too low");
+        let key @ (sender, nonce) = (new.signer(), new.nonce());
+        ensure!(nonce >= self.world.account(sender).nonce, "nonce too low");
         match self.pool.get(&key) {
             Some(old) if old.tx_hash() == new.tx_hash() => bail!("already known"),
             Some(old) => {
@@ -148,12 +140,11 @@ impl SimChain {
         }
         let most_gas = new.max_fee_per_gas().saturating_mul(new.gas_limit().into());
         let cost = new.value().saturating_add(most_gas.try_into()?);
-        ensure!(self.world.account(key.0).balance >= cost, "insufficient funds for gas and value");
-        self.world.trial(&self.next_header(now), &new).map_err(|error| anyhow!(error))?;
+        ensure!(self.world.account(sender).balance >= cost, "insufficient funds for gas and value");
+        self.world.trial(&self.next_header(now), &new)?;
 
         self.pool.insert(key, new);
-        while self.mine_at_once && self.pool.contains_key(&(key.0, self.world.account(key.0).nonce))
-        {
+        while self.mine_at_once && self.pending_nonce(sender) > self.world.account(sender).nonce {
             self.mine(now)?;
         }
         Ok(())
@@ -200,9 +191,8 @@ impl SimChain {
         let mut header = self.header_at(record.timestamp);
         let mut mined = Vec::new();
         for (sender, raw) in record.transactions {
-            let transaction =
-                Recovered::new_unchecked(TxEnvelope::decode_2718_exact(&raw)?, sender);
-            mined.push(self.execute(&mut header, transaction)?);
+            let transaction = TxEnvelope::decode_2718_exact(&raw)?;
+            mined.push(self.execute(&mut header, Recovered::new_unchecked(transaction, sender))?);
         }
         self.ahead_s = record.ahead_s;
         self.seal(header, mined);
@@ -214,7 +204,7 @@ impl SimChain {
         header: &mut Header,
         transaction: Recovered<TxEnvelope>,
     ) -> anyhow::Result<MinedTransaction> {
-        let trial = self.world.trial(header, &transaction).map_err(|error| anyhow!(error))?;
+        let trial = self.world.trial(header, &transaction)?;
         let result = self.world.commit(trial);
         let (success, gas_used) = (result.is_success(), result.tx_gas_used());
         header.gas_used += gas_used;

@@ -8,7 +8,7 @@ use alloy::{
     primitives::{Address, Bytes, TxKind, U64, U256},
     rpc::types::TransactionRequest,
 };
-use anyhow::Context as _;
+use anyhow::{Context as _, Result, anyhow};
 use revm::{
     Context, DatabaseCommit, DatabaseRef, ExecuteEvm, MainBuilder, MainContext,
     context::{
@@ -42,12 +42,12 @@ struct Allocation {
 }
 
 /// Every account, as of one block.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct WorldState(InMemoryDB);
 
 impl WorldState {
     /// The state and the header of block 0.
-    pub(crate) fn from_genesis(json: &str) -> anyhow::Result<(Self, Header)> {
+    pub(crate) fn from_genesis(json: &str) -> Result<(Self, Header)> {
         let genesis: Genesis = serde_json::from_str(json).context("the genesis file is damaged")?;
         let mut db = InMemoryDB::default();
         for (address, Allocation { balance, nonce, code, storage }) in genesis.alloc {
@@ -86,7 +86,7 @@ impl WorldState {
         &self,
         block: &Header,
         transaction: &Recovered<TxEnvelope>,
-    ) -> Result<ResultAndState, String> {
+    ) -> Result<ResultAndState> {
         let env = TxEnv {
             tx_type: transaction.ty(),
             caller: transaction.signer(),
@@ -116,7 +116,7 @@ impl WorldState {
         block: &Header,
         call: &TransactionRequest,
         gas: u64,
-    ) -> Result<ExecutionResult, String> {
+    ) -> Result<ExecutionResult> {
         let env = TxEnv {
             caller: call.from.unwrap_or_default(),
             gas_limit: gas,
@@ -134,12 +134,7 @@ impl WorldState {
         self.run(block, env, relax).map(|trial| trial.result)
     }
 
-    fn run(
-        &self,
-        block: &Header,
-        env: TxEnv,
-        relax: fn(&mut CfgEnv),
-    ) -> Result<ResultAndState, String> {
+    fn run(&self, block: &Header, env: TxEnv, relax: fn(&mut CfgEnv)) -> Result<ResultAndState> {
         let mut config = CfgEnv::new_with_spec(SpecId::CANCUN).with_chain_id(CHAIN_ID);
         relax(&mut config);
         let block = BlockEnv {
@@ -150,6 +145,6 @@ impl WorldState {
             ..BlockEnv::default()
         };
         let context = Context::mainnet().with_ref_db(&self.0).with_cfg(config).with_block(block);
-        context.build_mainnet().transact(env).map_err(|error| error.to_string())
+        context.build_mainnet().transact(env).map_err(|error| anyhow!("{error}"))
     }
 }

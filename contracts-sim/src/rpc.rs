@@ -34,6 +34,8 @@ struct Request {
     params: Option<Vec<Value>>,
 }
 
+type RpcResult<T = Value> = Result<T, RpcError>;
+
 #[derive(Debug, Serialize)]
 struct RpcError {
     code: i32,
@@ -88,7 +90,7 @@ async fn serve_direct(State(chain): State<DevChain>, body: body::Bytes) -> Json<
     Json(answered.await.unwrap_or_else(|fault| reply(&Value::Null, Err(fault))))
 }
 
-fn parse(body: &[u8]) -> Result<Value, RpcError> {
+fn parse(body: &[u8]) -> RpcResult {
     match serde_json::from_slice(body).map_err(|error| RpcError::new(NOT_JSON, error))? {
         Value::Array(batch) if !(1..=MAX_BATCH).contains(&batch.len()) => {
             Err(RpcError::new(INVALID_REQUEST, format!("a batch has 1 to {MAX_BATCH} requests")))
@@ -102,7 +104,7 @@ pub(crate) fn answer(chain: &mut SimChain, body: Value, now: u64) -> Value {
     each(body, |it| methods::call(chain, &it.method, &it.params.unwrap_or_default(), now))
 }
 
-fn each(body: Value, mut call: impl FnMut(Request) -> Result<Value, RpcError>) -> Value {
+fn each(body: Value, mut call: impl FnMut(Request) -> RpcResult) -> Value {
     let mut one = |body: Value| {
         let request = Request::deserialize(&body).map_err(|e| RpcError::new(INVALID_REQUEST, e));
         reply(&body["id"], request.and_then(&mut call))
@@ -113,7 +115,7 @@ fn each(body: Value, mut call: impl FnMut(Request) -> Result<Value, RpcError>) -
     }
 }
 
-fn reply(id: &Value, result: Result<Value, RpcError>) -> Value {
+fn reply(id: &Value, result: RpcResult) -> Value {
     match result {
         Ok(result) => json!({ "jsonrpc": "2.0", "id": id, "result": result }),
         Err(error) => json!({ "jsonrpc": "2.0", "id": id, "error": error }),

@@ -8,9 +8,7 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::{Card, Driver, Instance, Machine, NvmlStatus};
-
-type NvmlResult<T = ()> = Result<T, NvmlStatus>;
+use crate::{Card, Driver, Instance, Machine, NvmlStatus, machine::NvmlResult};
 
 /// Defines C functions whose bodies receive the [`Machine`] and return an [`NvmlResult`].
 macro_rules! calls {
@@ -89,9 +87,8 @@ fn set<T>(to: &mut T, value: T) -> NvmlResult {
 
 /// Checks a struct's `version` field, which NVML builds from its size and a version number.
 fn check_version<T>(stated: u32, number: u32) -> NvmlResult {
-    (stated == size_of::<T>() as u32 | number << 24)
-        .then_some(())
-        .ok_or(NvmlStatus::VersionMismatch)
+    let expected = size_of::<T>() as u32 | number << 24;
+    if stated == expected { Ok(()) } else { Err(NvmlStatus::VersionMismatch) }
 }
 
 fn write_text(to: *mut c_char, room: u32, text: &str) -> NvmlResult {

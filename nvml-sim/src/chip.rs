@@ -39,9 +39,8 @@ fn certify(name: &str, is_ca: bool, by: Option<&Issuer>) -> Issuer {
     if is_ca {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     } else {
-        params
-            .custom_extensions
-            .push(CustomExtension::from_oid_content(&FWID_EXTENSION, FWID.into()));
+        let fwid = CustomExtension::from_oid_content(&FWID_EXTENSION, FWID.into());
+        params.custom_extensions.push(fwid);
     }
     let key = KeyPair::generate_for(&PKCS_ECDSA_P384_SHA384).expect("ring has P-384");
     let certificate = match by {
@@ -92,15 +91,11 @@ impl Chip {
         }
         let length_prefixed = |bytes: &[u8]| [&(bytes.len() as u16).to_le_bytes(), bytes].concat();
         let block = [&[1, 1, 51, 0, 1][..], &length_prefixed(&[0xd1; 48])].concat();
-        let field = self
-            .fwid
-            .as_ref()
-            .map(|it| [&FWID_FIELD.to_le_bytes()[..], &length_prefixed(it)].concat());
+        let field = |fwid: &[u8]| [&FWID_FIELD.to_le_bytes()[..], &length_prefixed(fwid)].concat();
+        let fields = length_prefixed(&self.fwid.as_deref().map(field).unwrap_or_default());
         let request = [&[0x11, 0xe0, 1, 0xff][..], nonce, &[0]].concat();
         let header = [0x11, 0x60, 0, 0, 1, block.len() as u8, 0, 0];
-        let signed =
-            [&request[..], &header, &block, &[7; 32], &length_prefixed(&field.unwrap_or_default())]
-                .concat();
+        let signed = [&request[..], &header, &block, &[7; 32], &fields].concat();
 
         let random = SystemRandom::new();
         let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_FIXED_SIGNING, &self.key, &random);

@@ -6,8 +6,9 @@ use std::{
     io::{self, Read},
     os::unix::fs::{FileExt, symlink},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
 };
+
+use parking_lot::Mutex;
 
 use crate::Machine;
 
@@ -26,10 +27,8 @@ impl Driver {
         let (caps, nodes) = (folder.join("proc/driver/nvidia-caps"), folder.join("dev"));
         [&caps, &nodes.join("nvidia-caps")].into_iter().try_for_each(fs::create_dir_all)?;
         // The library is copied, because it locates its state from its own path.
-        fs::copy(
-            std::env::current_exe()?.with_file_name("libgpumart_nvml_sim.so"),
-            driver.library(),
-        )?;
+        let built = std::env::current_exe()?.with_file_name("libgpumart_nvml_sim.so");
+        fs::copy(built, driver.library())?;
         fs::write(folder.join(STATE), serde_json::to_vec(machine)?)?;
 
         let mut minors = "config 1\nmonitor 2\n".to_owned();
@@ -44,9 +43,8 @@ impl Driver {
                 }
             }
         }
-        ["nvidiactl", "nvidia-uvm"]
-            .iter()
-            .try_for_each(|it| symlink("/dev/null", nodes.join(it)))?;
+        symlink("/dev/null", nodes.join("nvidiactl"))?;
+        symlink("/dev/null", nodes.join("nvidia-uvm"))?;
         // Not a symlink, so that a worker's permission to open the other nodes does not cover it.
         fs::write(nodes.join("nvidia-uvm-tools"), "")?;
         fs::write(caps.join("mig-minors"), minors)?;
@@ -71,7 +69,7 @@ impl Driver {
         file.lock()?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
-        let last = LAST.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let last = LAST.lock().take();
         let before = match last.filter(|(known, _)| *known == bytes) {
             Some((_, machine)) => machine,
             None => serde_json::from_slice(&bytes)?,
@@ -85,7 +83,7 @@ impl Driver {
             bytes.resize(length.max(bytes.len()), b' ');
             file.write_all_at(&bytes, 0)?;
         }
-        *LAST.lock().unwrap_or_else(PoisonError::into_inner) = Some((bytes, machine));
+        *LAST.lock() = Some((bytes, machine));
         Ok(result)
     }
 }

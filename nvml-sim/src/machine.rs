@@ -1,14 +1,14 @@
 //! Describes a host's cards, their MIG instances, and the faults to inject.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, PoisonError},
-};
+use std::collections::BTreeMap;
 
 use gpumart_market::{Model, SliceModel};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::Chip;
+
+pub(crate) type NvmlResult<T = ()> = Result<T, NvmlStatus>;
 
 /// NVML's errors, by their codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,12 +144,7 @@ impl Machine {
     }
 
     /// Makes a GPU instance with no compute instance, as the driver or the card's owner would.
-    pub fn create(
-        &mut self,
-        card: usize,
-        profile: u32,
-        start: u32,
-    ) -> Result<&mut Instance, NvmlStatus> {
+    pub fn create(&mut self, card: usize, profile: u32, start: u32) -> NvmlResult<&mut Instance> {
         let card = &mut self.cards[card];
         let &SliceModel { size, starts, .. } = card.profile(|it| it.id == profile)?;
         if !starts.contains(&start) {
@@ -173,29 +168,21 @@ impl Card {
     /// has a `+me` variant with media engines.
     pub(crate) fn profiles(&self) -> &'static [SliceModel] {
         static BY_NAME: Mutex<BTreeMap<String, &[SliceModel]>> = Mutex::new(BTreeMap::new());
+        let twin =
+            |it: &SliceModel| SliceModel { name: it.name.clone() + "+me", index: 7, id: 20, ..*it };
         let look_up = || {
-            let mut profiles =
-                Model::reported_as(&self.name).map(Model::slices).unwrap_or_default();
-            let twin = |it: &SliceModel| SliceModel {
-                name: it.name.clone() + "+me",
-                index: 7,
-                id: 20,
-                ..*it
-            };
+            let model = Model::reported_as(&self.name);
+            let mut profiles = model.map(Model::slices).unwrap_or_default();
             profiles.extend(profiles.first().map(twin));
             &*profiles.leak()
         };
-        BY_NAME
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(self.name.clone())
-            .or_insert_with(look_up)
+        BY_NAME.lock().entry(self.name.clone()).or_insert_with(look_up)
     }
 
     pub(crate) fn profile(
         &self,
         wanted: impl Fn(&SliceModel) -> bool,
-    ) -> Result<&'static SliceModel, NvmlStatus> {
+    ) -> NvmlResult<&'static SliceModel> {
         self.profiles().iter().find(|it| self.mig && wanted(it)).ok_or(NvmlStatus::NotSupported)
     }
 

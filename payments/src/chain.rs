@@ -10,7 +10,7 @@ mod rpc;
 mod sender;
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicUsize},
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -19,6 +19,7 @@ use alloy::{
     rpc::types::TransactionRequest,
 };
 use gpumart_protocol::Usdc;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use self::{read::Head, rpc::Rpc};
@@ -53,7 +54,7 @@ impl Chain {
         chain.check().await.map(|()| chain)
     }
 
-    /// Verifies that the contracts are deployed, and that each server that responds has the right chain id.
+    /// Verifies that the contracts are deployed, and the chain id of each server that responds.
     pub async fn check(&self) -> Result<(), ChainError> {
         let spec = self.spec();
         for url in spec.rpc.urls() {

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The buyer's or the provider's record of a payment channel.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Channel {
     pub(crate) id: B256,
     pub(crate) scheme: Scheme,
@@ -159,11 +159,8 @@ impl OnChainState {
     /// The totals so far. A cancelled authorization counts as a deposit that was refunded.
     pub fn flows(&self) -> Settlement {
         let deposited = self.used.max(self.balance);
-        Settlement {
-            deposited,
-            charged: self.claimed,
-            refunded: deposited.saturating_sub(self.balance),
-        }
+        let refunded = deposited.saturating_sub(self.balance);
+        Settlement { deposited, charged: self.claimed, refunded }
     }
 
     /// The outcome, if nothing is in escrow and nothing can still arrive.
@@ -174,31 +171,8 @@ impl OnChainState {
 
 impl Channel {
     pub(crate) fn escrowed(spec: &ChainSpec, config: ChannelConfig, quote: Requirements) -> Self {
-        Self::empty(config.id(spec), Scheme::BatchSettlement, config, quote)
-    }
-
-    pub(crate) fn empty(
-        id: B256,
-        scheme: Scheme,
-        config: ChannelConfig,
-        quote: Requirements,
-    ) -> Self {
-        let (signed, voucher_signature, transfers, deposited, claimed) = Default::default();
-        let (floor, pay_to, kept) = Default::default();
-        Self {
-            id,
-            scheme,
-            config,
-            quote,
-            signed,
-            voucher_signature,
-            transfers,
-            deposited,
-            claimed,
-            floor,
-            pay_to,
-            kept,
-        }
+        let (id, scheme) = (config.id(spec), Scheme::BatchSettlement);
+        Self { id, scheme, config, quote, ..Self::default() }
     }
 
     /// The channel's id in the escrow. For an `exact` lease, it is derived from the first payment.
@@ -277,7 +251,7 @@ impl Channel {
     }
 
     /// Returns the final charge. An `exact` lease pays for all the time that it bought, unless the
-    /// provider cut it short. That amount is stored, because reading [`OnChainState`] depends on it.
+    /// provider cut it short. That amount is stored, since reading [`OnChainState`] depends on it.
     pub fn finalize_charge(&mut self, metered: Usdc, is_providers_fault: bool) -> Usdc {
         match (self.scheme, self.pay_to) {
             (Scheme::BatchSettlement, _) => metered,
@@ -301,8 +275,8 @@ impl Channel {
 
     /// The total to claim for a `charge`, if that is more than has been claimed.
     pub fn claim(&self, charge: Usdc, holdings: &OnChainState) -> Option<Usdc> {
-        Some(charge.min(self.signed).min(holdings.balance))
-            .filter(|total| *total > holdings.claimed)
+        let total = charge.min(self.signed).min(holdings.balance);
+        (total > holdings.claimed).then_some(total)
     }
 
     /// What is left to do to close the channel at `charge`.

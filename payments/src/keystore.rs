@@ -4,6 +4,7 @@ use std::{io, path::Path};
 
 use alloy::signers::k256::elliptic_curve::rand_core::OsRng;
 use eth_keystore::KeystoreError;
+use serde_json::Value;
 use zeroize::Zeroizing;
 
 use crate::{KeyFileError, Secret, write_private};
@@ -31,11 +32,9 @@ impl Secret {
     /// Decrypts the key from the text of a keystore file.
     pub fn import(keystore: &str, password: &str) -> io::Result<Self> {
         let refuse = io::Error::other::<&str>;
-        let json: serde_json::Value = serde_json::from_str(keystore).unwrap_or_default();
+        let json: Value = serde_json::from_str(keystore).unwrap_or_default();
         let number = |name: &str| {
-            json.pointer(&format!("/crypto/kdfparams/{name}"))
-                .and_then(serde_json::Value::as_u64)
-                .unwrap_or(1)
+            json.pointer(&format!("/crypto/kdfparams/{name}")).and_then(Value::as_u64).unwrap_or(1)
         };
         let work = ["n", "r", "p"].map(number).into_iter().fold(1, u64::saturating_mul);
         if work > MAX_SCRYPT_WORK || number("c") > MAX_ROUNDS || number("dklen") > 64 {
@@ -49,7 +48,6 @@ impl Secret {
         let key = match std::panic::catch_unwind(|| eth_keystore::decrypt_key(path, password)) {
             Ok(Ok(key)) => Zeroizing::new(key),
             Ok(Err(KeystoreError::MacMismatch)) => return Err(refuse("the password is wrong")),
-
             _ => return Err(refuse("it is not a version 3 keystore")),
         };
         let key = <[u8; 32]>::try_from(key.as_slice());

@@ -6,12 +6,13 @@ use std::{
     mem::take,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::Duration,
 };
 
 use alloy::primitives::{Address, B256};
 use gpumart_protocol::{LeaseId, Usdc};
+use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params, types::Value};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
@@ -60,13 +61,8 @@ impl Ledger {
     /// Opens the ledger at `path`, or makes one that only its owner can read.
     pub fn open(path: &Path, network: &str) -> Result<Self, LedgerError> {
         let connection = connect(path).map_err(|why| LedgerError { path: path.into(), why })?;
-        let connection = Arc::new(Mutex::new(connection));
-        Ok(Self {
-            path: path.into(),
-            network: network.to_owned(),
-            connection,
-            waiting: Arc::default(),
-        })
+        let (network, connection) = (network.to_owned(), Arc::new(Mutex::new(connection)));
+        Ok(Self { path: path.into(), network, connection, waiting: Arc::default() })
     }
 
     /// Writes a lease, and the answer that acknowledges its newest payment, to disk together.
@@ -83,14 +79,14 @@ impl Ledger {
             channel.transfers.last().filter(|_| channel.scheme == Scheme::Exact).map(|t| t.salt);
         self.write_with(move |transaction, network| {
             let keys = [Value::from(id.clone()), Value::from(network.to_owned())];
-            let changed = transaction
-                .prepare_cached(
-                    "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+            let mut upsert = transaction.prepare_cached(
+                "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
                  ON CONFLICT DO UPDATE SET channel = ?4, record = ?5, settled_at = ?6,
                      deposited = ?7, charged = ?8, refunded = ?9, is_final = ?10
                  WHERE NOT is_final",
-                )?
-                .execute(rusqlite::params_from_iter(keys.into_iter().chain(columns?)))?;
+            )?;
+            let row = keys.into_iter().chain(columns?);
+            let changed = upsert.execute(rusqlite::params_from_iter(row))?;
             if changed == 0 && is_open {
                 return Err(format!("lease {id} is closed").into());
             }
@@ -102,10 +98,8 @@ impl Ledger {
                 }
             }
             if let Some(PaidResponse { request, header, body }) = answer {
-                let row = params![id, request.0, header, body];
-                transaction
-                    .prepare_cached("INSERT INTO answers VALUES (?1, ?2, ?3, ?4)")?
-                    .execute(row)?;
+                let sql = "INSERT INTO answers VALUES (?1, ?2, ?3, ?4)";
+                transaction.prepare_cached(sql)?.execute(params![id, request.0, header, body])?;
                 let mut prune = transaction.prepare_cached(
                     "DELETE FROM answers WHERE rowid IN (
                          SELECT rowid FROM answers WHERE lease = ?1
@@ -177,10 +171,8 @@ impl Ledger {
             let read = |row: &Row<'_>| {
                 Ok(PaidResponse { request, header: row.get(0)?, body: row.get(1)? })
             };
-            Ok(connection
-                .prepare_cached(sql)?
-                .query_row(params![id.to_string(), request.0], read)
-                .optional()?)
+            let mut find = connection.prepare_cached(sql)?;
+            Ok(find.query_row(params![id.to_string(), request.0], read).optional()?)
         })
         .await
     }
@@ -191,10 +183,8 @@ impl Ledger {
     {
         let sql = format!("SELECT * FROM leases WHERE network = ?1 AND {test} ORDER BY rowid");
         self.with(move |connection, network| {
-            connection
-                .prepare_cached(&sql)?
-                .query_and_then(params![network, value], entry)?
-                .collect()
+            let mut find = connection.prepare_cached(&sql)?;
+            find.query_and_then(params![network, value], entry)?.collect()
         })
         .await
     }
@@ -207,15 +197,15 @@ impl Ledger {
     ) -> Result<(), LedgerError> {
         let (report, written) = oneshot::channel();
         let is_first = {
-            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut waiting = self.waiting.lock();
             waiting.push((Box::new(work), report));
             waiting.len() == 1
         };
         if is_first {
             let Self { connection, network, waiting, .. } = self.clone();
             tokio::task::spawn_blocking(move || {
-                let mut connection = connection.lock().unwrap_or_else(PoisonError::into_inner);
-                let writes = take(&mut *waiting.lock().unwrap_or_else(PoisonError::into_inner));
+                let mut connection = connection.lock();
+                let writes = take(&mut *waiting.lock());
                 commit(&mut connection, &network, writes);
             });
         }
@@ -229,12 +219,9 @@ impl Ledger {
         work: impl FnOnce(&mut Connection, &str) -> Result<T, BoxError> + Send + 'static,
     ) -> Result<T, LedgerError> {
         let Self { connection, network, path, .. } = self.clone();
-        let done = tokio::task::spawn_blocking(move || {
-            work(&mut connection.lock().unwrap_or_else(PoisonError::into_inner), &network)
-        });
-        done.await
-            .unwrap_or_else(|panic| Err(panic.into()))
-            .map_err(|why| LedgerError { path, why })
+        let done = tokio::task::spawn_blocking(move || work(&mut connection.lock(), &network));
+        let done = done.await.unwrap_or_else(|panic| Err(panic.into()));
+        done.map_err(|why| LedgerError { path, why })
     }
 }
 
@@ -295,18 +282,15 @@ fn integer(value: u64) -> Value {
 
 /// The columns of `leases` that follow its keys.
 fn columns<R: Serialize>(entry: &LedgerEntry<R>) -> Result<Vec<Value>, serde_json::Error> {
-    let settled =
-        entry.settled.map_or([const { Value::Null }; 4], |Settled { at, money, .. }| {
-            [at, money.deposited.micros(), money.charged.micros(), money.refunded.micros()]
-                .map(integer)
-        });
-    let (channel, record) =
-        (serde_json::to_string(&entry.channel)?, serde_json::to_string(&entry.record)?);
-    Ok([integer(entry.opened_at), channel.into(), record.into()]
-        .into_iter()
-        .chain(settled)
-        .chain([entry.is_final().into()])
-        .collect())
+    let channel = serde_json::to_string(&entry.channel)?;
+    let record = serde_json::to_string(&entry.record)?;
+    let mut columns = vec![integer(entry.opened_at), channel.into(), record.into()];
+    let numbers = |Settled { at, money, .. }| {
+        [at, money.deposited.micros(), money.charged.micros(), money.refunded.micros()].map(integer)
+    };
+    columns.extend(entry.settled.map_or([const { Value::Null }; 4], numbers));
+    columns.push(entry.is_final().into());
+    Ok(columns)
 }
 
 fn entry<R: DeserializeOwned>(row: &Row<'_>) -> Result<LedgerEntry<R>, BoxError> {

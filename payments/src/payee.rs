@@ -1,7 +1,7 @@
 //! The provider's side: issues quotes, verifies signatures, and signs claims and refunds.
 
 use alloy::{
-    primitives::{Address, B256, U256, b256, keccak256},
+    primitives::{Address, B256, Bytes, U256, b256, keccak256},
     sol_types::{SolCall, SolStruct, SolValue},
 };
 use gpumart_protocol::{Usdc, printable};
@@ -26,6 +26,8 @@ const ERC_6492_SUFFIX: B256 =
     b256!("0x6492649264926492649264926492649264926492649264926492649264926492");
 /// A passkey signature takes about 600 bytes. The provider pays to publish each byte.
 const MAX_SIGNATURE_BYTES: usize = 2048;
+
+type AuthResult = Result<VerifiedPayment, Rejection>;
 
 /// A provider's side of its channels.
 ///
@@ -61,14 +63,14 @@ impl Payee {
     pub fn quote(&self, url: String, amount: Usdc, seconds: u64, nonce: B256) -> PaymentRequired {
         let schemes =
             Scheme::ALL.into_iter().filter(|it| it.can_buy(seconds) && self.supports(*it));
-        required(url, schemes.map(|scheme| self.requirements(scheme, nonce)), amount)
+        required(url, schemes.map(|scheme| self.requirements(scheme, nonce)).collect(), amount)
     }
 
     /// Quotes a further payment on an open channel, with the state that a client needs to resync.
     pub fn quote_renewal(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
         let mut way = channel.quote.clone();
-        if let (Scheme::BatchSettlement, Some(extra)) = (channel.scheme, way.extra.as_object_mut())
-        {
+        let is_escrowed = channel.scheme == Scheme::BatchSettlement;
+        if let Some(extra) = way.extra.as_object_mut().filter(|_| is_escrowed) {
             let voucher = json!({
                 "signedMaxClaimable": channel.signed.micros().to_string(),
                 "signature": channel.voucher_signature,
@@ -76,7 +78,7 @@ impl Payee {
             extra.insert("channelState".to_owned(), channel_state(channel));
             extra.insert("voucherState".to_owned(), voucher);
         }
-        required(url, [way], amount)
+        required(url, vec![way], amount)
     }
 
     /// Whether `scheme` is supported. `exact` needs a real chain to back its transfers.
@@ -85,8 +87,8 @@ impl Payee {
     }
 
     fn requirements(&self, scheme: Scheme, nonce: B256) -> Requirements {
-        let mut way =
-            Requirements::new(scheme, &self.spec, self.receiver(scheme, nonce), Usdc::ZERO);
+        let receiver = self.receiver(scheme, nonce);
+        let mut way = Requirements::new(scheme, &self.spec, receiver, Usdc::ZERO);
         if let Some(extra) = way.extra.as_object_mut() {
             // The payment becomes public on the chain but this nonce does not, so an observer
             // cannot replay the request to obtain the lease's token.
@@ -117,11 +119,7 @@ impl Payee {
 
     /// Checks all of a `PAYMENT-SIGNATURE` header that does not depend on the channel's state.
     /// An `open` channel keeps the scheme and the payee that it was opened with.
-    pub fn authenticate(
-        &self,
-        header: &[u8],
-        open: Option<&Channel>,
-    ) -> Result<VerifiedPayment, Rejection> {
+    pub fn authenticate(&self, header: &[u8], open: Option<&Channel>) -> AuthResult {
         let Payment { x402_version, accepted, payload } =
             Payment::decode(header).map_err(malformed)?;
         let known = |scheme: &Scheme| {
@@ -142,30 +140,18 @@ impl Payee {
         let nonce = nonce.map_err(|_| malformed("`accepted` does not echo the quote's `extra`"))?;
         let pay_to = open.map_or_else(|| self.receiver(scheme, nonce), |it| it.config.receiver);
         let mut payment = match scheme {
-            Scheme::BatchSettlement => self.escrowed(
-                EscrowPayload::deserialize(&payload).map_err(malformed)?,
-                nonce,
-                open,
-            )?,
-            Scheme::Exact => {
-                self.exact(ExactPayload::deserialize(&payload).map_err(malformed)?, nonce, open)?
-            }
+            Scheme::BatchSettlement => self.escrowed(&payload, nonce, open)?,
+            Scheme::Exact => self.exact(&payload, nonce, open)?,
         };
         let VerifiedPayment { channel, transfer, .. } = &payment;
-        scheme.require(
-            channel.config.receiver == pay_to,
-            "receiver_mismatch",
-            "it is for another payee",
-        )?;
+        let is_to_us = channel.config.receiver == pay_to;
+        scheme.require(is_to_us, "receiver_mismatch", "it is for another payee")?;
         if let Some(transfer) = transfer {
             let (signature, fault) = (&transfer.signature, "receive_authorization_signature");
             let undeployed = "this smart wallet is not deployed yet: send it any transaction first";
             scheme.require(!signature.ends_with(&ERC_6492_SUFFIX.0), fault, undeployed)?;
-            scheme.require(
-                signature.len() <= MAX_SIGNATURE_BYTES,
-                fault,
-                "the signature is too long",
-            )?;
+            let fits = signature.len() <= MAX_SIGNATURE_BYTES;
+            scheme.require(fits, fault, "the signature is too long")?;
             let signer = signer_of(signature, transfer.digest(&self.spec, channel));
             payment.is_signed_by_key = signer == Some(channel.payer());
         }
@@ -176,57 +162,36 @@ impl Payee {
         Ok(payment)
     }
 
-    fn escrowed(
-        &self,
-        payload: EscrowPayload,
-        nonce: B256,
-        open: Option<&Channel>,
-    ) -> Result<VerifiedPayment, Rejection> {
+    fn escrowed(&self, payload: &Value, nonce: B256, open: Option<&Channel>) -> AuthResult {
         let scheme = Scheme::BatchSettlement;
-        let EscrowPayload { kind, channel_config: config, voucher, deposit } = payload;
+        let EscrowPayload { kind, channel_config: config, voucher, deposit } =
+            EscrowPayload::deserialize(payload).map_err(malformed)?;
         let expected = if deposit.is_some() { "deposit" } else { "voucher" };
-        scheme.require(
-            kind == expected,
-            "payload_type",
-            "its type must be `deposit` if it has a deposit, and otherwise `voucher`",
-        )?;
+        let why = "its type must be `deposit` if it has a deposit, and otherwise `voucher`";
+        scheme.require(kind == expected, "payload_type", why)?;
 
         // A renewal matches the open channel, so the authorizer need not be derived again.
         let channel = match open.filter(|open| open.config == config) {
-            Some(open) => Channel::empty(open.id, scheme, config, open.quote.clone()),
+            Some(open) => {
+                let quote = open.quote.clone();
+                Channel { id: open.id, scheme, config, quote, ..Channel::default() }
+            }
             None => {
-                let pay_to = open.map_or(self.pay_to, |channel| channel.config.receiver);
-                let ours = config.receiver_authorizer == self.authorizer(nonce).address();
-                let delay = config.withdraw_delay == WITHDRAW_DELAY_S;
-                scheme.require(
-                    config.token == self.spec.token,
-                    "token_mismatch",
-                    "it is in another token",
-                )?;
-                scheme.require(
-                    config.receiver == pay_to,
-                    "receiver_mismatch",
-                    "it is for another payee",
-                )?;
-                scheme.require(
-                    ours,
-                    "receiver_authorizer_mismatch",
-                    "its `receiverAuthorizer` is not from one of this provider's quotes",
-                )?;
-                scheme.require(
-                    delay,
-                    "withdraw_delay_mismatch",
-                    "its `withdrawDelay` is not the quoted one",
-                )?;
+                let in_token = config.token == self.spec.token;
+                scheme.require(in_token, "token_mismatch", "it is in another token")?;
+                let is_to_us = config.receiver == open.map_or(self.pay_to, |it| it.config.receiver);
+                scheme.require(is_to_us, "receiver_mismatch", "it is for another payee")?;
+                let is_ours = config.receiver_authorizer == self.authorizer(nonce).address();
+                let why = "its `receiverAuthorizer` is not from one of this provider's quotes";
+                scheme.require(is_ours, "receiver_authorizer_mismatch", why)?;
+                let has_our_delay = config.withdraw_delay == WITHDRAW_DELAY_S;
+                let why = "its `withdrawDelay` is not the quoted one";
+                scheme.require(has_our_delay, "withdraw_delay_mismatch", why)?;
                 Channel::escrowed(&self.spec, config, self.requirements(scheme, nonce))
             }
         };
-        let named = voucher.channel_id == channel.id;
-        scheme.require(
-            named,
-            "channel_id_mismatch",
-            "its channel id does not match its `channelConfig`",
-        )?;
+        let why = "its channel id does not match its `channelConfig`";
+        scheme.require(voucher.channel_id == channel.id, "channel_id_mismatch", why)?;
         let digest = voucher_digest(&self.spec, channel.id, voucher.max_claimable_amount);
         let signed = signer_of(&voucher.signature, digest) == Some(channel.config.voucher_signer());
         // Only a key may sign vouchers: a contract could revoke its signature after being served.
@@ -238,38 +203,22 @@ impl Payee {
         };
         scheme.require(signed, "voucher_signature", why)?;
         let voucher = Some((voucher.max_claimable_amount, voucher.signature));
-        Ok(VerifiedPayment {
-            channel,
-            voucher,
-            transfer: deposit.map(Into::into),
-            is_signed_by_key: true,
-        })
+        let transfer = deposit.map(Into::into);
+        Ok(VerifiedPayment { channel, voucher, transfer, is_signed_by_key: true })
     }
 
-    fn exact(
-        &self,
-        payload: ExactPayload,
-        nonce: B256,
-        open: Option<&Channel>,
-    ) -> Result<VerifiedPayment, Rejection> {
+    fn exact(&self, payload: &Value, nonce: B256, open: Option<&Channel>) -> AuthResult {
+        let payload = ExactPayload::deserialize(payload).map_err(malformed)?;
         let (scheme, paid) = (Scheme::Exact, &payload.authorization);
         let same_payer = open.is_none_or(|open| open.payer() == paid.from);
         scheme.require(same_payer, "invalid_payload", "a lease has one payer")?;
-        let config = ChannelConfig {
-            payer: paid.from,
-            receiver: paid.to,
-            token: self.spec.token,
-            ..ChannelConfig::default()
-        };
+        let (payer, receiver, token) = (paid.from, paid.to, self.spec.token);
+        let config = ChannelConfig { payer, receiver, token, ..ChannelConfig::default() };
         let id = open.map_or_else(|| keccak256((paid.from, paid.nonce).abi_encode()), Channel::id);
-        let channel = Channel::empty(id, scheme, config, self.requirements(scheme, nonce));
-        let channel = Channel { pay_to: Some(self.pay_to), ..channel };
-        Ok(VerifiedPayment {
-            channel,
-            voucher: None,
-            transfer: Some(payload.into()),
-            is_signed_by_key: true,
-        })
+        let (quote, pay_to) = (self.requirements(scheme, nonce), Some(self.pay_to));
+        let channel = Channel { id, scheme, config, quote, pay_to, ..Channel::default() };
+        let transfer = Some(payload.into());
+        Ok(VerifiedPayment { channel, voucher: None, transfer, is_signed_by_key: true })
     }
 
     /// Encodes the `PAYMENT-RESPONSE` header for a payment of `amount` credited to `channel`.
@@ -314,10 +263,8 @@ impl Payee {
         amount: Usdc,
     ) -> Option<Vec<u8>> {
         let from = channel.config.receiver;
-        let key = match self.gas_key.clone().filter(|key| key.address() == from) {
-            Some(own) => own,
-            None => self.derived_receiver(quote_nonce(channel)),
-        };
+        let own = self.gas_key.clone().filter(|key| key.address() == from);
+        let key = own.unwrap_or_else(|| self.derived_receiver(quote_nonce(channel)));
         let to = match payout {
             Payout::Forward => channel.forwards_to()?,
             Payout::Refund => channel.payer(),
@@ -331,7 +278,7 @@ impl Payee {
         Some(Token::transferWithAuthorizationCall::new(call).abi_encode())
     }
 
-    fn approve(&self, channel: &Channel, what: &impl SolStruct) -> alloy::primitives::Bytes {
+    fn approve(&self, channel: &Channel, what: &impl SolStruct) -> Bytes {
         let digest = what.eip712_signing_hash(&self.spec.escrow_domain());
         sign(&self.authorizer(quote_nonce(channel)), digest)
     }
@@ -347,19 +294,10 @@ fn malformed(why: impl ToString) -> Rejection {
     Rejection::new(Scheme::Exact, "invalid_payload", message)
 }
 
-fn required(
-    url: String,
-    ways: impl IntoIterator<Item = Requirements>,
-    amount: Usdc,
-) -> PaymentRequired {
+fn required(url: String, ways: Vec<Requirements>, amount: Usdc) -> PaymentRequired {
     let priced = |way| Requirements { amount: amount.micros().to_string(), ..way };
-    let accepts = ways.into_iter().map(priced).collect();
-    PaymentRequired {
-        x402_version: x402::VERSION,
-        error: None,
-        resource: Resource { url },
-        accepts,
-    }
+    let (resource, accepts) = (Resource { url }, ways.into_iter().map(priced).collect());
+    PaymentRequired { x402_version: x402::VERSION, error: None, resource, accepts }
 }
 
 /// The refund and withdrawal fields are constant, because both happen only when a lease ends.

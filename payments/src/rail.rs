@@ -55,11 +55,8 @@ impl PaymentMethod {
 
     /// The settlement at this charge, if reaching it takes no transaction.
     pub fn instant_settlement(self, charged: Usdc) -> Option<Settlement> {
-        (self == Self::Showback).then_some(Settlement {
-            deposited: charged,
-            charged,
-            refunded: Usdc::ZERO,
-        })
+        let money = Settlement { deposited: charged, charged, refunded: Usdc::ZERO };
+        (self == Self::Showback).then_some(money)
     }
 }
 

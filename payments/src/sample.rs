@@ -6,7 +6,7 @@ use alloy::primitives::{Address, B256};
 use crate::{
     Channel, VerifiedPayment,
     wallet::UnsignedPayment,
-    x402::{ChannelConfig, Requirements, Scheme},
+    x402::{ChannelConfig, Requirements},
 };
 
 pub const WITHDRAW_DELAY_S: u32 = 900;
@@ -15,13 +15,14 @@ pub fn channel(number: u8) -> Channel {
     let payer = Address::repeat_byte(number);
     let config = ChannelConfig { payer, withdraw_delay: WITHDRAW_DELAY_S, ..Default::default() };
     let quote = Requirements { max_timeout_seconds: 120, ..Default::default() };
-    Channel::empty(B256::repeat_byte(number), Scheme::BatchSettlement, config, quote)
+    Channel { id: B256::repeat_byte(number), config, quote, ..Channel::default() }
 }
 
 /// The payment that a provider would get by authenticating the signed `promise`.
 pub fn verified_payment(of: &Channel, promise: &UnsignedPayment) -> VerifiedPayment {
+    let Channel { id, scheme, config, quote, .. } = of.clone();
     VerifiedPayment {
-        channel: Channel::empty(of.id, of.scheme, of.config.clone(), of.quote.clone()),
+        channel: Channel { id, scheme, config, quote, ..Channel::default() },
         voucher: Some((promise.total, Default::default())),
         transfer: promise.deposit.clone(),
         is_signed_by_key: true,

@@ -103,49 +103,31 @@ impl VerifiedPayment {
     pub fn check(&self, channel: &Channel, amount: Usdc, now: u64) -> Result<(), Rejection> {
         let scheme = self.channel.scheme;
         let (due, total) = (channel.signed.saturating_add(amount), self.total(channel));
-        scheme.require(
-            channel.id == self.channel.id,
-            "channel_id_mismatch",
-            "it is for another lease",
-        )?;
+        let is_same = channel.id == self.channel.id;
+        scheme.require(is_same, "channel_id_mismatch", "it is for another lease")?;
         if total != due {
             let message = format!("the payment is replayed or wrong: total is {total}, not {due}");
             return Err(Rejection::new(scheme, "cumulative_amount_mismatch", message));
         }
-        let mut covered = channel.deposited;
-        if let Some(transfer) = &self.transfer {
-            covered = covered.saturating_add(transfer.amount);
-        }
+        let covered = channel.deposited.saturating_add(self.incoming());
         // Skip a transfer that we already sent: it may have been mined before it expired.
         if let Some(transfer) = self.new_transfer(channel) {
+            let fault = "payload_authorization_valid_after";
+            let has_begun = transfer.valid_after < now;
+            scheme.require(has_begun, fault, "the authorization is not valid yet")?;
             let left_s = transfer.valid_before.saturating_sub(now);
-            let (after, before) =
-                ("payload_authorization_valid_after", "payload_authorization_valid_before");
-            scheme.require(
-                transfer.valid_after < now,
-                after,
-                "the authorization is not valid yet",
-            )?;
-            scheme.require(
-                left_s >= MIN_AUTHORIZATION_S,
-                before,
-                "the authorization has expired",
-            )?;
-            scheme.require(
-                left_s <= MAX_AUTHORIZATION_S,
-                before,
-                "the authorization lasts too long",
-            )?;
+            let fault = "payload_authorization_valid_before";
+            let has_time = left_s >= MIN_AUTHORIZATION_S;
+            scheme.require(has_time, fault, "the authorization has expired")?;
+            let is_short = left_s <= MAX_AUTHORIZATION_S;
+            scheme.require(is_short, fault, "the authorization lasts too long")?;
             let room = channel.transfers.len() < MAX_TRANSFERS;
             scheme.require(room, "invalid_payload", "the lease has reached its transfer limit")?;
             let clash = channel.transfers.iter().any(|old| old.salt == transfer.salt);
             scheme.require(!clash, "spent", "the authorization's nonce is replayed")?;
         }
-        scheme.require(
-            total <= covered,
-            "cumulative_exceeds_balance",
-            "the voucher is above the deposit",
-        )
+        let why = "the voucher is above the deposit";
+        scheme.require(total <= covered, "cumulative_exceeds_balance", why)
     }
 
     /// The transfer that must be mined before the payment counts.
@@ -163,12 +145,8 @@ impl VerifiedPayment {
         let (unused_at, transaction) = (dry_run.holdings.block, dry_run.transaction);
         let new = self.new_transfer(channel).cloned();
         let is_proved = transaction.is_some();
-        channel.transfers.extend(new.map(|new| Transfer {
-            unused_at,
-            transaction,
-            is_proved,
-            ..new
-        }));
+        let new = new.map(|new| Transfer { unused_at, transaction, is_proved, ..new });
+        channel.transfers.extend(new);
         channel.note_read(&dry_run.holdings);
     }
 
@@ -184,12 +162,8 @@ impl VerifiedPayment {
     /// Credits the payment to `channel`, if the mined deposits cover it.
     pub fn credit(&self, channel: &mut Channel) -> Result<(), Rejection> {
         let total = self.total(channel);
-        let uncovered = "the payment is replayed, or what is mined does not cover it";
-        channel.scheme.require(
-            total <= channel.deposited,
-            "cumulative_exceeds_balance",
-            uncovered,
-        )?;
+        let why = "the payment is replayed, or what is mined does not cover it";
+        channel.scheme.require(total <= channel.deposited, "cumulative_exceeds_balance", why)?;
         channel.signed = total;
         if let Some((_, signature)) = &self.voucher {
             channel.voucher_signature = signature.clone();
@@ -199,12 +173,15 @@ impl VerifiedPayment {
 
     /// The total paid on `channel`, including this payment.
     pub fn total(&self, channel: &Channel) -> Usdc {
-        match (&self.voucher, &self.transfer) {
-            (Some((total, _)), _) => *total,
-            (None, transfer) => {
-                channel.signed.saturating_add(transfer.iter().map(|paid| paid.amount).sum())
-            }
+        match &self.voucher {
+            Some((total, _)) => *total,
+            None => channel.signed.saturating_add(self.incoming()),
         }
+    }
+
+    /// The amount of its transfer, or zero if it has none.
+    fn incoming(&self) -> Usdc {
+        self.transfer().map_or(Usdc::ZERO, |transfer| transfer.amount)
     }
 }
 

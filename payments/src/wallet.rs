@@ -54,11 +54,8 @@ impl Wallet {
     ) -> Result<Channel, BadQuote> {
         let (scheme, network) = (Scheme::BatchSettlement.name(), self.spec.caip2());
         let ours = |way: &&Requirements| way.scheme == scheme && way.network == network;
-        let way = quote
-            .accepts
-            .iter()
-            .find(ours)
-            .ok_or_else(|| BadQuote(format!("has no {scheme} payment on {network}")))?;
+        let way = quote.accepts.iter().find(ours);
+        let way = way.ok_or_else(|| BadQuote(format!("has no {scheme} payment on {network}")))?;
         let extra = Extra::deserialize(&way.extra)
             .map_err(|error| BadQuote(format!("is malformed: {error}")))?;
 
@@ -103,15 +100,12 @@ impl Wallet {
             let signature = sign(&self.secret, deposit.digest(&self.spec, channel));
             Transfer { signature, ..deposit }.into()
         });
-        let signature = sign(voucher_key, voucher_digest(&self.spec, channel.id, promise.total));
+        let (channel_id, total) = (channel.id, promise.total);
+        let signature = sign(voucher_key, voucher_digest(&self.spec, channel_id, total));
         let payload = EscrowPayload {
             kind: if deposit.is_some() { "deposit" } else { "voucher" }.to_owned(),
             channel_config: channel.config.clone(),
-            voucher: Voucher {
-                channel_id: channel.id,
-                max_claimable_amount: promise.total,
-                signature,
-            },
+            voucher: Voucher { channel_id, max_claimable_amount: total, signature },
             deposit,
         };
         let amount = promise.amount.micros().to_string();

@@ -27,10 +27,11 @@ const MAX_EXACT_S: u64 = 600;
 const MAX_HEADER_BYTES: usize = 16 * 1024;
 
 /// A way to pay.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scheme {
     /// Vouchers on an escrow channel. The unused deposit is refunded.
+    #[default]
     BatchSettlement,
     /// Plain transfers. They are refunded only if the provider fails.
     Exact,

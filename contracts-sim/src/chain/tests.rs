@@ -21,16 +21,8 @@ fn sent_by(sender: Address, transaction: TxEip1559) -> Recovered<TxEnvelope> {
 }
 
 fn call_to(to: Address, nonce: u64, input: Bytes) -> TxEip1559 {
-    let (chain_id, gas_limit, max_fee_per_gas) = (CHAIN_ID, 3_000_000, FEE);
-    TxEip1559 {
-        chain_id,
-        nonce,
-        gas_limit,
-        max_fee_per_gas,
-        to: to.into(),
-        input,
-        ..Default::default()
-    }
+    let usual = TxEip1559 { chain_id: CHAIN_ID, gas_limit: 3_000_000, ..Default::default() };
+    TxEip1559 { nonce, max_fee_per_gas: FEE, to: to.into(), input, ..usual }
 }
 
 fn mint(nonce: u64, micros: u64) -> TxEip1559 {
@@ -81,9 +73,8 @@ fn the_contracts_answer_as_the_real_ones_did() {
     let recorded = steps.iter().flat_map(|step| list(&step["logs"]));
     let topics: BTreeSet<B256> = recorded.map(|log| parse(&log["topics"][0])).collect();
     let shape = |logs: &Value| -> Vec<(Address, Vec<B256>, Bytes)> {
-        let logs = list(logs)
-            .iter()
-            .map(|l| (parse(&l["address"]), parse(&l["topics"]), parse(&l["data"])));
+        let fields = |l: &Value| (parse(&l["address"]), parse(&l["topics"]), parse(&l["data"]));
+        let logs = list(logs).iter().map(fields);
         logs.filter(|log: &(_, Vec<_>, _)| log.0 != TOKEN || topics.contains(&log.1[0])).collect()
     };
     for step in steps {

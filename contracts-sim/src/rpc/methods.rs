@@ -11,7 +11,7 @@ use revm::context::result::ExecutionResult;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{INVALID_PARAMS, NO_SUCH_METHOD, REFUSED, REVERTED, RpcError, view};
+use super::{INVALID_PARAMS, NO_SUCH_METHOD, REFUSED, REVERTED, RpcError, RpcResult, view};
 use crate::{
     CHAIN_ID,
     chain::{Block, SimChain},
@@ -23,17 +23,12 @@ const TIP_WEI: u64 = 1_000_000;
 const MAX_LOGS: usize = 10_000;
 const MAX_FEE_HISTORY: u64 = 1024;
 
-fn param<T: DeserializeOwned>(params: &[Value], index: usize) -> Result<T, RpcError> {
+fn param<T: DeserializeOwned>(params: &[Value], index: usize) -> RpcResult<T> {
     T::deserialize(params.get(index).unwrap_or(&Value::Null))
         .map_err(|error| RpcError::new(INVALID_PARAMS, format!("parameter {index}: {error}")))
 }
 
-pub(super) fn call(
-    chain: &mut SimChain,
-    method: &str,
-    params: &[Value],
-    now: u64,
-) -> Result<Value, RpcError> {
+pub(super) fn call(chain: &mut SimChain, method: &str, params: &[Value], now: u64) -> RpcResult {
     let base_fee = chain.latest().header.base_fee_per_gas.unwrap_or_default();
     Ok(match method {
         "web3_clientVersion" => json!(concat!("gpumart-devnet/", env!("CARGO_PKG_VERSION"))),
@@ -74,26 +69,19 @@ pub(super) fn call(
 }
 
 /// Handles the methods that take a block as their last parameter.
-fn read_state(
-    chain: &SimChain,
-    method: &str,
-    params: &[Value],
-    now: u64,
-) -> Result<Value, RpcError> {
+fn read_state(chain: &SimChain, method: &str, params: &[Value], now: u64) -> RpcResult {
     let at = || param::<Option<BlockId>>(params, if method == "eth_getStorageAt" { 2 } else { 1 });
     let state = || {
         let block = block(chain, at()?.unwrap_or_default());
-        let mut header =
-            block.ok_or(RpcError::new(REFUSED, "header not found"))?.header.inner().clone();
+        let block = block.ok_or(RpcError::new(REFUSED, "header not found"))?;
+        let mut header = block.header.inner().clone();
         let world = chain.world_at(header.number);
+        let world = world.ok_or(RpcError::new(REFUSED, "that block's state is no longer kept"))?;
         // Use the next block's time at the latest block, so that deadlines pass on an idle chain.
         if header.number == chain.latest().header.number {
             header.timestamp = chain.next_header(now).timestamp;
         }
-        Ok::<_, RpcError>((
-            world.ok_or(RpcError::new(REFUSED, "that block's state is no longer kept"))?,
-            header,
-        ))
+        Ok::<_, RpcError>((world, header))
     };
     Ok(match method {
         "eth_getBalance" => json!(state()?.0.account(param(params, 0)?).balance),
@@ -127,7 +115,7 @@ fn block(chain: &SimChain, id: BlockId) -> Option<&Block> {
 }
 
 /// This chain's base fee is constant.
-fn fee_history(chain: &SimChain, params: &[Value], base_fee: u64) -> Result<Value, RpcError> {
+fn fee_history(chain: &SimChain, params: &[Value], base_fee: u64) -> RpcResult {
     let newest = height(chain, param(params, 1)?).min(chain.latest().header.number);
     let count = param::<U64>(params, 0)?.to::<u64>().min(MAX_FEE_HISTORY).min(newest + 1);
     let percentiles = param::<Option<Vec<f64>>>(params, 2)?.unwrap_or_default().len().min(100);
@@ -141,15 +129,14 @@ fn fee_history(chain: &SimChain, params: &[Value], base_fee: u64) -> Result<Valu
     }))
 }
 
-fn logs(chain: &SimChain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
-    let (first, last) = match filter.block_option {
-        FilterBlockOption::Range { from_block, to_block } => (
-            height(chain, from_block.unwrap_or_default()),
-            height(chain, to_block.unwrap_or_default()),
-        ),
+fn logs(chain: &SimChain, filter: &Filter) -> RpcResult<Vec<Log>> {
+    let [first, last] = match filter.block_option {
+        FilterBlockOption::Range { from_block, to_block } => {
+            [from_block, to_block].map(|tag| height(chain, tag.unwrap_or_default()))
+        }
         FilterBlockOption::AtBlockHash(hash) => {
             let block = block(chain, hash.into()).ok_or(RpcError::new(REFUSED, "unknown block"))?;
-            (block.header.number, block.header.number)
+            [block.header.number; 2]
         }
     };
     let blocks = chain.blocks.iter().filter(|block| (first..=last).contains(&block.header.number));
@@ -161,7 +148,7 @@ fn logs(chain: &SimChain, filter: &Filter) -> Result<Vec<Log>, RpcError> {
     Ok(found)
 }
 
-fn send(chain: &mut SimChain, raw: &[u8], now: u64) -> Result<B256, RpcError> {
+fn send(chain: &mut SimChain, raw: &[u8], now: u64) -> RpcResult<B256> {
     let invalid = |why: &dyn ToString| RpcError::new(INVALID_PARAMS, why.to_string());
     let transaction = TxEnvelope::decode_2718_exact(raw).map_err(|error| invalid(&error))?;
     if transaction.is_eip4844() || transaction.is_eip7702() {
@@ -173,12 +160,10 @@ fn send(chain: &mut SimChain, raw: &[u8], now: u64) -> Result<B256, RpcError> {
 }
 
 /// Runs a call, and returns its output and the gas that it used.
-fn output(
-    (world, header): &(&WorldState, Header),
-    call: &TransactionRequest,
-) -> Result<(Bytes, u64), RpcError> {
+fn output(state: &(&WorldState, Header), call: &TransactionRequest) -> RpcResult<(Bytes, u64)> {
+    let (world, header) = state;
     let gas = call.gas.unwrap_or(u64::MAX).min(header.gas_limit);
-    match world.call(header, call, gas).map_err(|error| RpcError::new(REFUSED, error))? {
+    match world.call(header, call, gas)? {
         ExecutionResult::Success { output, gas, .. } => {
             Ok((output.into_data(), gas.total_gas_spent()))
         }
@@ -192,7 +177,7 @@ fn output(
 }
 
 /// A call needs more gas than it uses, because each nested call reserves a 64th (EIP-150).
-fn estimate(state: &(&WorldState, Header), call: &TransactionRequest) -> Result<u64, RpcError> {
+fn estimate(state: &(&WorldState, Header), call: &TransactionRequest) -> RpcResult<u64> {
     let ((world, header), (_, spent)) = (state, output(state, call)?);
     let succeeds = |gas| world.call(header, call, gas).is_ok_and(|done| done.is_success());
     let (mut gas, mut step) = (spent, spent / 32);

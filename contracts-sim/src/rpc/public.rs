@@ -19,7 +19,7 @@ use axum::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{INVALID_PARAMS, Quirks, Request, RpcError, methods, reply};
+use super::{INVALID_PARAMS, Quirks, Request, RpcError, RpcResult, methods, reply};
 use crate::chain::SimChain;
 
 const FLASHBLOCK: Duration = Duration::from_millis(200);
@@ -49,7 +49,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn change(&mut self, params: &[Value]) -> Result<Value, RpcError> {
+    pub(super) fn change(&mut self, params: &[Value]) -> RpcResult {
         let changed = self.quirks.with(params.first().and_then(Value::as_str).unwrap_or_default());
         self.quirks = changed.map_err(|error| RpcError::new(INVALID_PARAMS, error))?;
         Ok(Value::Null)
@@ -76,12 +76,7 @@ impl Endpoint {
         (status, Json(answer)).into_response()
     }
 
-    fn call(
-        &mut self,
-        chain: &mut SimChain,
-        request: Request,
-        now: u64,
-    ) -> Result<Value, RpcError> {
+    fn call(&mut self, chain: &mut SimChain, request: Request, now: u64) -> RpcResult {
         let (quirks, method) = (self.quirks, &*request.method);
         let mut params = request.params.unwrap_or_default();
         let is_behind = rand::random_bool(quirks.lag);
@@ -122,15 +117,11 @@ fn number(tag: &Value) -> Option<u64> {
 }
 
 /// Caps a method's block parameter at `head`. Even `pending` excludes unsealed blocks.
-fn cap_block(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), RpcError> {
+fn cap_block(method: &str, params: &mut Vec<Value>, head: u64) -> RpcResult<()> {
     let at = match method {
         "eth_getBlockByNumber" => 0,
-        "eth_call"
-        | "eth_estimateGas"
-        | "eth_feeHistory"
-        | "eth_getBalance"
-        | "eth_getCode"
-        | "eth_getTransactionCount" => 1,
+        "eth_call" | "eth_estimateGas" | "eth_feeHistory" => 1,
+        "eth_getBalance" | "eth_getCode" | "eth_getTransactionCount" => 1,
         "eth_getStorageAt" => 2,
         _ => return Ok(()),
     };
@@ -144,19 +135,16 @@ fn cap_block(method: &str, params: &mut Vec<Value>, head: u64) -> Result<(), Rpc
 }
 
 /// Rejects a log query whose range is too wide, and silently truncates any other at `head`.
-fn limit_log_range(filter: &mut Value, head: u64, quirks: Quirks) -> Result<(), RpcError> {
+fn limit_log_range(filter: &mut Value, head: u64, quirks: Quirks) -> RpcResult<()> {
     let Some(filter) = filter.as_object_mut().filter(|it| it.contains_key("fromBlock")) else {
         return Ok(());
     };
     let [first, last] = ["fromBlock", "toBlock"].map(|end| filter.get(end).and_then(number));
     let last = last.unwrap_or(head);
-    if let Some(most) =
-        quirks.logs.filter(|most| last.saturating_sub(first.unwrap_or(head)) > *most)
-    {
-        return Err(RpcError::new(
-            RANGE_TOO_WIDE,
-            format!("eth_getLogs is limited to a {most} range"),
-        ));
+    let width = last.saturating_sub(first.unwrap_or(head));
+    if let Some(most) = quirks.logs.filter(|most| width > *most) {
+        let why = format!("eth_getLogs is limited to a {most} range");
+        return Err(RpcError::new(RANGE_TOO_WIDE, why));
     }
     filter.insert("toBlock".to_owned(), json!(U64::from(last.min(head))));
     Ok(())

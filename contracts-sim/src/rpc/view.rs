@@ -2,7 +2,7 @@
 
 use alloy::{
     consensus::transaction::{Recovered, TransactionInfo},
-    consensus::{Header, Receipt, ReceiptEnvelope, Sealed, Transaction as _, TxEnvelope},
+    consensus::{Receipt, ReceiptEnvelope, Transaction as _, TxEnvelope},
     rpc::types::{self, BlockTransactions, Log, Transaction, TransactionReceipt},
 };
 
@@ -11,11 +11,8 @@ use crate::chain::Block;
 pub(super) fn block(block: &Block, full: bool) -> types::Block {
     let transactions = (0..block.transactions.len()).map(|index| transaction(block, index));
     let transactions = BlockTransactions::Full(transactions.collect());
-    let header: Sealed<Header> = block.header.clone();
-    types::Block::new(
-        types::Header::from_consensus(header, None, None),
-        if full { transactions } else { transactions.into_hashes() },
-    )
+    let header = types::Header::from_consensus(block.header.clone(), None, None);
+    types::Block::new(header, if full { transactions } else { transactions.into_hashes() })
 }
 
 pub(super) fn transaction(block: &Block, index: usize) -> Transaction {

@@ -91,16 +91,21 @@ calls! {
         set(&mut to.ccFeature, is_on.into())
     }
 
-    fn nvmlDeviceGetConfComputeGpuCertificate(machine, device: Handle, to: &mut nvmlConfComputeGpuCertificate_t) {
+    fn nvmlDeviceGetConfComputeGpuCertificate(
+        machine, device: Handle, to: &mut nvmlConfComputeGpuCertificate_t
+    ) {
         let chain = &device.card(machine)?.chip.as_ref().ok_or(NvmlStatus::NotSupported)?.chain;
         to.attestationCertChainSize = chain.len() as u32;
         let room = &mut to.attestationCertChain;
         write_all(room.as_mut_ptr(), room.len() as u32, chain.as_bytes())
     }
 
-    fn nvmlDeviceGetConfComputeGpuAttestationReport(machine, device: Handle, to: &mut nvmlConfComputeGpuAttestationReport_t) {
+    fn nvmlDeviceGetConfComputeGpuAttestationReport(
+        machine, device: Handle, to: &mut nvmlConfComputeGpuAttestationReport_t
+    ) {
         machine.reports_asked += 1;
-        let report = device.card(machine)?.chip.as_ref().ok_or(NvmlStatus::NotSupported)?.report(&to.nonce);
+        let chip = device.card(machine)?.chip.as_ref().ok_or(NvmlStatus::NotSupported)?;
+        let report = chip.report(&to.nonce);
         to.attestationReportSize = report.len() as u32;
         let room = &mut to.attestationReport;
         write_all(room.as_mut_ptr(), room.len() as u32, &report)

@@ -32,7 +32,9 @@ calls! {
         set(pending, *current)
     }
 
-    fn nvmlDeviceGetGpuInstanceProfileInfoV(machine, device: Handle, index: u32, to: &mut nvmlGpuInstanceProfileInfo_v2_t) {
+    fn nvmlDeviceGetGpuInstanceProfileInfoV(
+        machine, device: Handle, index: u32, to: &mut nvmlGpuInstanceProfileInfo_v2_t
+    ) {
         check_version::<nvmlGpuInstanceProfileInfo_v2_t>(to.version, 2)?;
         let profile = device.card(machine)?.profile(|it| it.index == index)?;
         (to.id, to.sliceCount, to.memorySizeMB) = (profile.id, profile.compute, profile.vram_mib);
@@ -40,7 +42,9 @@ calls! {
         write_text(to.name.as_mut_ptr(), to.name.len() as u32, &format!("MIG {}", profile.name))
     }
 
-    fn nvmlDeviceGetGpuInstancePossiblePlacements_v2(machine, device: Handle, id: u32, to: *mut nvmlGpuInstancePlacement_t, count: &mut u32) {
+    fn nvmlDeviceGetGpuInstancePossiblePlacements_v2(
+        machine, device: Handle, id: u32, to: *mut nvmlGpuInstancePlacement_t, count: &mut u32
+    ) {
         require_privilege(machine)?;
         let profile = device.card(machine)?.profile(|it| it.id == id)?;
         let place = |start: &u32| nvmlGpuInstancePlacement_t { start: *start, size: profile.size };
@@ -48,7 +52,9 @@ calls! {
         write_all(to, std::mem::replace(count, places.len() as u32), &places)
     }
 
-    fn nvmlDeviceCreateGpuInstanceWithPlacement(machine, device: Handle, id: u32, place: &nvmlGpuInstancePlacement_t, to: &mut Handle) {
+    fn nvmlDeviceCreateGpuInstanceWithPlacement(
+        machine, device: Handle, id: u32, place: &nvmlGpuInstancePlacement_t, to: &mut Handle
+    ) {
         require_privilege(machine)?;
         if device.card(machine)?.profile(|it| it.id == id)?.size != place.size {
             return Err(NvmlStatus::InvalidArgument);
@@ -81,7 +87,9 @@ calls! {
         Ok(())
     }
 
-    fn nvmlGpuInstanceGetComputeInstanceProfileInfo(machine, instance: Handle, index: u32, _: u32, to: &mut nvmlComputeInstanceProfileInfo_t) {
+    fn nvmlGpuInstanceGetComputeInstanceProfileInfo(
+        machine, instance: Handle, index: u32, _: u32, to: &mut nvmlComputeInstanceProfileInfo_t
+    ) {
         (to.sliceCount, to.multiprocessorCount) = compute_profile(machine, instance, index)?;
         to.instanceCount = 1;
         set(&mut to.id, COMPUTE_ID_BASE + index)
@@ -97,7 +105,9 @@ calls! {
         }
     }
 
-    fn nvmlGpuInstanceGetComputeInstances(machine, instance: Handle, id: u32, to: *mut Handle, count: &mut u32) {
+    fn nvmlGpuInstanceGetComputeInstances(
+        machine, instance: Handle, id: u32, to: *mut Handle, count: &mut u32
+    ) {
         require_privilege(machine)?;
         let has_one = instance.instance(machine)?.compute == Some(id.wrapping_sub(COMPUTE_ID_BASE));
         *count = has_one.into();

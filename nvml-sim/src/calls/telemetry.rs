@@ -38,11 +38,15 @@ calls! {
         set(to, whole_card(machine, device)?.celsius)
     }
 
-    fn nvmlDeviceGetComputeRunningProcesses_v3(machine, device: Handle, room: &mut u32, to: *mut nvmlProcessInfo_t) {
+    fn nvmlDeviceGetComputeRunningProcesses_v3(
+        machine, device: Handle, room: &mut u32, to: *mut nvmlProcessInfo_t
+    ) {
         list_processes(device.card(machine)?.processes, room, to)
     }
 
-    fn nvmlDeviceGetGraphicsRunningProcesses_v3(machine, device: Handle, room: &mut u32, to: *mut nvmlProcessInfo_t) {
+    fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+        machine, device: Handle, room: &mut u32, to: *mut nvmlProcessInfo_t
+    ) {
         list_processes(device.card(machine)?.drawing, room, to)
     }
 

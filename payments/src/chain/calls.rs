@@ -1,7 +1,7 @@
 //! Sends the transactions that move money: a provider's on its channels, and a payer's withdrawals.
 
 use alloy::{
-    primitives::{Address, U256},
+    primitives::{Address, Bytes, U256},
     sol_types::{SolCall, SolValue},
 };
 use gpumart_protocol::Usdc;
@@ -30,19 +30,17 @@ impl Sender {
         passed_dry_run: bool,
     ) -> Result<Mined, ChainError> {
         let (to, data) = transfer_call(channel, transfer);
-        let (data, mut sent) = (alloy::primitives::Bytes::from(data), None);
+        let mut first = None;
         if passed_dry_run {
-            let first = self.transact(to, U256::ZERO, data.clone(), TRANSFER_GAS).await;
-            // Retry if unmined: its nonce may be taken, and resending an authorization is safe.
-            let is_decided = !matches!(first, Err(ChainError::NotMined(_)));
-            sent = is_decided.then(|| first.map(|(mined, _)| mined));
+            first = Some(self.transact(to, U256::ZERO, data.clone(), TRANSFER_GAS).await);
         }
-        let sent = match sent {
-            Some(sent) => sent,
-            None => {
+        let sent = match first {
+            // Retry if unmined: its nonce may be taken, and resending an authorization is safe.
+            None | Some(Err(ChainError::NotMined(_))) => {
                 self.forget_nonces();
                 self.send_at(Some(channel.floor).filter(|it| *it > 0), to, data).await
             }
+            Some(sent) => sent.map(|(mined, _)| mined),
         };
         if let Err(ChainError::Failed(_)) = sent {
             // Do not count the failure against the payer if someone else sent the transfer first.
@@ -74,11 +72,10 @@ impl Sender {
             close.refund.map(|amount| payee.refund_call(channel, amount, seen.refund_nonce));
         let pay_out = Some(pay_out_call(channel));
         let mut sent = Err(ChainError::Reverts("there is nothing to send".to_owned()));
-        for (refund, pay_out) in
-            [(&refund, &pay_out), (&refund, &None), (&None, &pay_out), (&None, &None)]
-        {
-            if matches!(sent, Err(ChainError::Reverts(_))) && (claim.is_some() || refund.is_some())
-            {
+        let tries = [(&refund, &pay_out), (&refund, &None), (&None, &pay_out), (&None, &None)];
+        for (refund, pay_out) in tries {
+            let moves_money = claim.is_some() || refund.is_some();
+            if moves_money && matches!(sent, Err(ChainError::Reverts(_))) {
                 let calls = [&claim, refund, pay_out].into_iter().flatten().cloned();
                 sent = self.multicall(Some(seen.block), calls).await;
             }
@@ -111,8 +108,8 @@ impl Sender {
         payee: &Payee,
         claims: &'a [(Channel, Usdc)],
     ) -> Vec<(&'a [(Channel, Usdc)], Result<Mined, ChainError>)> {
-        let (mut batches, mut done) =
-            (Vec::from_iter(claims.chunks(MAX_CLAIMS_IN_BATCH)), Vec::new());
+        let mut batches = Vec::from_iter(claims.chunks(MAX_CLAIMS_IN_BATCH));
+        let mut done = Vec::new();
         while let Some(batch) = batches.pop() {
             let calls = batch.iter().map(|(channel, total)| payee.claim_call(channel, *total));
             let calls: Vec<_> = calls.collect();
@@ -165,7 +162,7 @@ fn pay_out_call(channel: &Channel) -> Vec<u8> {
     Escrow::settleCall::new((channel.config.receiver, channel.config.token)).abi_encode()
 }
 
-pub(super) fn transfer_call(channel: &Channel, transfer: &Transfer) -> (Address, Vec<u8>) {
+pub(super) fn transfer_call(channel: &Channel, transfer: &Transfer) -> (Address, Bytes) {
     let Transfer { amount, salt, ref signature, .. } = *transfer;
     let [value, after, before] =
         [amount.micros(), transfer.valid_after, transfer.valid_before].map(U256::from);
@@ -174,11 +171,11 @@ pub(super) fn transfer_call(channel: &Channel, transfer: &Transfer) -> (Address,
         Scheme::BatchSettlement => {
             let data = (after, before, salt, signature).abi_encode_params().into();
             let deposit = (config.into(), amount.into(), COLLECTOR, data);
-            (ESCROW, Escrow::depositCall::new(deposit).abi_encode())
+            (ESCROW, Escrow::depositCall::new(deposit).abi_encode().into())
         }
         Scheme::Exact => {
             let payment = (config.payer, config.receiver, value, after, before, salt, signature);
-            (config.token, Token::transferWithAuthorizationCall::new(payment).abi_encode())
+            (config.token, Token::transferWithAuthorizationCall::new(payment).abi_encode().into())
         }
     }
 }

@@ -31,7 +31,7 @@ impl Sender {
             call(token, &Token::authorizationStateCall { owner, nonce: transfer.nonce(channel) }),
         ]);
         // The smart wallet's signature check comes last, so it uses none of the transfer's gas.
-        calls.push(Multicall::Call { target, data: data.into() });
+        calls.push(Multicall::Call { target, data });
         let signed = (transfer.digest(chain.spec(), channel), transfer.signature.clone());
         let asking = call(owner, &SmartWallet::isValidSignatureCall::new(signed));
         calls.extend((!payment.is_signed_by_key).then_some(asking));
@@ -40,8 +40,8 @@ impl Sender {
             tokio::join!(chain.read(0, calls, Some((self.address(), TRANSFER_GAS))), self.fees());
         let mut reading = reading?;
 
-        let mut dry_run =
-            TransferDryRun { holdings: escrow_state(&mut reading)?, ..Default::default() };
+        let holdings = escrow_state(&mut reading)?;
+        let mut dry_run = TransferDryRun { holdings, ..Default::default() };
         let free = Usdc::from_micros(reading.next::<Token::balanceOfCall>()?.saturating_to());
         let is_used = reading.next::<Token::authorizationStateCall>()?;
         let (_, trial) = reading.next_raw()?;

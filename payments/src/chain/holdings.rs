@@ -20,8 +20,8 @@ impl Chain {
             |owner, nonce| call(self.spec().token, &Token::authorizationStateCall { owner, nonce });
         let payouts = [Payout::Forward, Payout::Refund];
         let mut calls = Vec::from(escrow_calls(channel));
-        calls
-            .extend(channel.transfers.iter().map(|it| is_used(channel.payer(), it.nonce(channel))));
+        let nonces = channel.transfers.iter().map(|it| it.nonce(channel));
+        calls.extend(nonces.map(|nonce| is_used(channel.payer(), nonce)));
         if channel.scheme == Scheme::Exact {
             calls.extend(payouts.map(|it| is_used(channel.config.receiver, it.nonce(channel))));
         }

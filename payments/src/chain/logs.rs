@@ -109,14 +109,11 @@ impl Chain {
         let filter = filter.event_signature(Token::Transfer::SIGNATURE_HASH);
         let mut channels: Vec<Channel> = Vec::new();
         for deposit in self.logs(filter, since..=self.height().await?, usize::MAX).await? {
-            let logs =
-                self.sealed_receipt(deposit.transaction_hash.unwrap_or_default()).await?.logs;
-            let created = logs.iter().filter(|log| log.address() == ESCROW);
-            for event in
-                created.filter_map(|log| Escrow::ChannelCreated::decode_log(&log.inner).ok())
-            {
-                let channel =
-                    Channel::escrowed(self.spec(), event.data.config.into(), Default::default());
+            let receipt = self.sealed_receipt(deposit.transaction_hash.unwrap_or_default()).await?;
+            for log in receipt.logs.iter().filter(|log| log.address() == ESCROW) {
+                let Ok(event) = Escrow::ChannelCreated::decode_log(&log.inner) else { continue };
+                let config = event.data.config.into();
+                let channel = Channel::escrowed(self.spec(), config, Default::default());
                 if channel.payer() == payer && !channels.contains(&channel) {
                     channels.push(channel);
                 }

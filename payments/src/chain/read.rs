@@ -1,6 +1,6 @@
 //! Reads contracts through Multicall3, so that each response includes its chain id and block.
 
-use std::{sync::PoisonError, time::Duration, vec};
+use std::{time::Duration, vec};
 
 use alloy::{
     primitives::{Address, Bytes},
@@ -89,8 +89,8 @@ impl Chain {
             let answer: Bytes = self.rpc().ask("eth_call", json!([request, "latest"])).await?;
             let answer = decode::<Multicall::tryBlockAndAggregateCall>(MULTICALL, &answer)?;
             let results = Vec::from_iter(targets.iter().copied().zip(answer.results)).into_iter();
-            let mut reading =
-                CallResults { block: answer.number.saturating_to(), time: 0, results };
+            let block = answer.number.saturating_to();
+            let mut reading = CallResults { block, time: 0, results };
             self.check_id(reading.next::<Multicall::getChainIdCall>()?.saturating_to())?;
             reading.time =
                 reading.next::<Multicall::getCurrentBlockTimestampCall>()?.saturating_to();
@@ -110,12 +110,12 @@ impl Chain {
     }
 
     pub(super) fn head(&self) -> Option<Head> {
-        *self.0.head.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.0.head.lock()
     }
 
     /// Records a read's block, and returns the highest block seen so far.
     fn note_head(&self, &CallResults { block, time, .. }: &CallResults) -> u64 {
-        let mut head = self.0.head.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut head = self.0.head.lock();
         let higher = head.filter(|old| old.block > block);
         head.insert(higher.unwrap_or(Head { block, time, seen: Instant::now() })).block
     }

@@ -4,7 +4,8 @@
 //! and the fallback treats a rate limit that arrives as a JSON-RPC error as a success.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering},
+    error::Error,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -69,7 +70,7 @@ impl Rpc {
     }
 
     pub(super) fn rotate(&self) {
-        self.current.fetch_add(1, Ordering::Relaxed);
+        self.current.fetch_add(1, Relaxed);
     }
 
     pub(super) async fn ask<T: RpcRecv>(
@@ -89,7 +90,7 @@ impl Rpc {
     ) -> (Result<T, ChainError>, bool) {
         let (began, mut is_repeat, mut tries) = (Instant::now(), false, 0);
         loop {
-            let turn = self.current.load(Ordering::Relaxed);
+            let turn = self.current.load(Relaxed);
             let (url, client) = &self.servers[turn % self.servers.len()];
             let error = match client.request(method, &params).await {
                 Ok(answer) => return (Ok(answer), is_repeat),
@@ -99,8 +100,7 @@ impl Rpc {
                 return (Err(explain(url, error)), is_repeat);
             };
             // Concurrent failures advance to the next server once, rather than once each.
-            let _ =
-                self.current.compare_exchange(turn, turn + 1, Ordering::Relaxed, Ordering::Relaxed);
+            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
             (is_repeat, tries) = (is_repeat || timeout == RETRY_FAILING_FOR, tries + 1);
             if tries % self.servers.len() != 0 {
                 continue;
@@ -111,8 +111,8 @@ impl Rpc {
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
             let pause = BACKOFF.pause((tries / self.servers.len() - 1) as u32);
             // Add jitter, so that clients that share a rate limit do not keep colliding.
-            sleep(hint.min(RETRY_FAILING_FOR).max(pause.mul_f64(rand::random_range(0.5..1.5))))
-                .await;
+            let pause = pause.mul_f64(rand::random_range(0.5..1.5));
+            sleep(hint.min(RETRY_FAILING_FOR).max(pause)).await;
         }
     }
 }
@@ -157,15 +157,13 @@ fn explain(url: &Url, error: TransportError) -> ChainError {
     }
 }
 
-fn unreachable(url: &Url, error: &(dyn std::error::Error + 'static)) -> ChainError {
-    ChainError::Unreachable {
-        server: url.origin().ascii_serialization(),
-        why: root_cause(url, error),
-    }
+fn unreachable(url: &Url, error: &(dyn Error + 'static)) -> ChainError {
+    let server = url.origin().ascii_serialization();
+    ChainError::Unreachable { server, why: root_cause(url, error) }
 }
 
 /// Replaces the server's URL with its origin, because an RPC URL often contains an API key.
-fn root_cause(url: &Url, error: &(dyn std::error::Error + 'static)) -> String {
+fn root_cause(url: &Url, error: &(dyn Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     printable(&root.to_string().replace(url.as_str(), &url.origin().ascii_serialization()))
 }

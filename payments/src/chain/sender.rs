@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -15,6 +14,7 @@ use alloy::{
     rpc::types::FeeHistory,
     signers::local::PrivateKeySigner,
 };
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -80,7 +80,7 @@ struct NonceGuard<'a>(&'a Sender, u64);
 
 impl Drop for NonceGuard<'_> {
     fn drop(&mut self) {
-        self.0.state().in_flight.remove(&self.1);
+        self.0.state.lock().in_flight.remove(&self.1);
     }
 }
 
@@ -109,7 +109,7 @@ impl Sender {
 
     /// The L1 fee of its latest transaction in wei, and how long ago that was.
     pub fn l1_fee(&self) -> Option<(u128, Duration)> {
-        self.state().l1_fee.map(|(wei, at)| (wei, at.elapsed()))
+        self.state.lock().l1_fee.map(|(wei, at)| (wei, at.elapsed()))
     }
 
     /// Sends a call, and waits until every later read will reflect it. A call that would revert is
@@ -157,14 +157,15 @@ impl Sender {
     }
 
     pub(super) async fn fees(&self) -> Result<Eip1559Estimation, ChainError> {
-        if let Some((fees, _)) = self.state().fees.filter(|(_, at)| at.elapsed() < FEE_CACHE_TTL) {
+        let cached = self.state.lock().fees;
+        if let Some((fees, _)) = cached.filter(|(_, at)| at.elapsed() < FEE_CACHE_TTL) {
             return Ok(fees);
         }
         let history: FeeHistory =
             self.chain.rpc().ask("eth_feeHistory", json!(["0xa", "latest", [20]])).await?;
         let base_fee = history.next_block_base_fee().unwrap_or_default();
         let fees = eip1559_default_estimator(base_fee, &history.reward.unwrap_or_default());
-        self.state().fees = Some((fees, Instant::now()));
+        self.state.lock().fees = Some((fees, Instant::now()));
         Ok(fees)
     }
 
@@ -190,7 +191,7 @@ impl Sender {
         };
         let (hash, _flight) = self.submit(&mut transaction).await?;
         let (hash, receipt) = self.await_receipt(&mut transaction, hash).await?;
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.nonce_floor = state.nonce_floor.max(Some(transaction.nonce.saturating_add(1)));
         let l1_fee = receipt.l1_fee.filter(|_| transaction.input.len() <= MAX_LEASE_CALL_BYTES);
         state.l1_fee = l1_fee.map(|wei| (wei.to(), Instant::now())).or(state.l1_fee);
@@ -205,13 +206,13 @@ impl Sender {
         transaction: &mut TxEip1559,
     ) -> Result<(B256, NonceGuard<'_>), ChainError> {
         let _turn = self.nonce_lock.lock().await;
-        let known = self.state().nonce_floor;
+        let known = self.state.lock().nonce_floor;
         let mut least = match known {
             Some(floor) => floor,
             None => self.next_nonce("pending").await?,
         };
         for _ in 0..MAX_NONCE_CLASHES {
-            let nonce = self.state().take_nonce(least);
+            let nonce = self.state.lock().take_nonce(least);
             let flight = NonceGuard(self, nonce);
             transaction.nonce = nonce;
             let (hash, sent, is_repeat) = self.broadcast(transaction).await;
@@ -225,7 +226,7 @@ impl Sender {
                 return Err(ChainError::NoGas(self.address()));
             } else if !is_taken {
                 // The base fee may have risen above our bid.
-                self.state().fees = None;
+                self.state.lock().fees = None;
                 return Err(ChainError::Refused(why));
             }
             // Another process has used this key, or the count came from a server that lags.
@@ -241,7 +242,7 @@ impl Sender {
 
     /// Clears the cached nonce, as the chain may have dropped a transaction after its receipt.
     pub(super) fn forget_nonces(&self) {
-        self.state().nonce_floor = None;
+        self.state.lock().nonce_floor = None;
     }
 
     async fn await_receipt(
@@ -251,7 +252,7 @@ impl Sender {
     ) -> Result<(B256, Receipt), ChainError> {
         let (began, mut bumped) = (Instant::now(), Instant::now());
         let (mut hashes, mut pause, mut overtaken) = (vec![first], FIRST_POLL, false);
-        if self.state().gives_early_receipts {
+        if self.state.lock().gives_early_receipts {
             sleep(FLASHBLOCK).await;
         }
         while began.elapsed() < MINING_TIMEOUT {
@@ -286,7 +287,7 @@ impl Sender {
         transaction.max_fee_per_gas = raised(transaction.max_fee_per_gas);
         transaction.max_priority_fee_per_gas = raised(transaction.max_priority_fee_per_gas.max(1));
         // Fill a nonce abandoned here or before a restart, or it would block all later ones.
-        if !self.state().in_flight.contains(&next) {
+        if !self.state.lock().in_flight.contains(&next) {
             let (to, gas_limit) = (self.address().into(), PLAIN_TRANSFER_GAS);
             let (value, input) = Default::default();
             let filler =
@@ -310,7 +311,7 @@ impl Sender {
     }
 
     pub(super) fn note_failure(&self, payer: Address) {
-        let failures = &mut self.state().failures;
+        let failures = &mut self.state.lock().failures;
         failures.truncate(FAILURES_KEPT);
         failures.push_front((payer, Instant::now()));
     }
@@ -320,11 +321,7 @@ impl Sender {
     pub(super) fn has_too_many_failures(&self, payer: Address) -> bool {
         let counts =
             |(who, at): &&(Address, Instant)| *who == payer && at.elapsed() < FAILURE_WINDOW;
-        self.state().failures.iter().filter(counts).count() >= MAX_FAILURES
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().failures.iter().filter(counts).count() >= MAX_FAILURES
     }
 }
 

@@ -2,12 +2,8 @@ use super::*;
 use crate::payee::tests::first_payment;
 
 fn open_entry(salt: u8) -> LedgerEntry<String> {
-    LedgerEntry {
-        opened_at: 1,
-        channel: first_payment(salt).0,
-        record: "open".into(),
-        settled: None,
-    }
+    let (channel, _) = first_payment(salt);
+    LedgerEntry { opened_at: 1, channel, record: "open".into(), settled: None }
 }
 
 #[tokio::test]

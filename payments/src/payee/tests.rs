@@ -100,6 +100,7 @@ fn refusal_with(pointer: &str, value: Value) -> String {
 
 #[test]
 fn each_forgery_gets_the_protocols_error() {
+    let deposit_signature = "/payload/deposit/authorization/erc3009Authorization/signature";
     let other = || json!(Address::repeat_byte(9));
     for (pointer, value, code) in [
         ("/x402Version", json!(1), "unsupported_scheme"),
@@ -113,11 +114,7 @@ fn each_forgery_gets_the_protocols_error() {
         ("/payload/channelConfig/withdrawDelay", json!(900), "withdraw_delay_mismatch"),
         ("/payload/channelConfig/payer", other(), "channel_id_mismatch"),
         ("/payload/voucher/maxClaimableAmount", json!("25000"), "voucher_signature"),
-        (
-            "/payload/deposit/authorization/erc3009Authorization/signature",
-            json!(ERC_6492_SUFFIX),
-            "receive_authorization_signature",
-        ),
+        (deposit_signature, json!(ERC_6492_SUFFIX), "receive_authorization_signature"),
     ] {
         assert_eq!(refusal_with(pointer, value), code, "{pointer}");
     }
