@@ -1,5 +1,6 @@
 //! Helpers that the daemons share: printing the ready line, and waiting for a stop signal.
 
+use anyhow::ensure;
 use gpumart_buyer_cli::terminal::{note, print_json};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,10 +43,8 @@ pub(crate) fn public_url(text: &str) -> anyhow::Result<url::Url> {
     let url: url::Url = text.parse()?;
     let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
     let is_safe = url.scheme() == "https" || (url.scheme() == "http" && is_local);
-    anyhow::ensure!(is_safe, "leases' tokens would travel in the clear: use https");
-    anyhow::ensure!(
-        url.query().is_none() && url.fragment().is_none(),
-        "it cannot have a query or a fragment, since routes are appended to it"
-    );
+    ensure!(is_safe, "leases' tokens would travel in the clear: use https");
+    let is_bare = url.query().is_none() && url.fragment().is_none();
+    ensure!(is_bare, "it cannot have a query or a fragment, since routes are appended to it");
     Ok(url)
 }

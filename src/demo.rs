@@ -53,15 +53,11 @@ impl Demo {
         let mut providers = Vec::new();
         for (number, flags) in PROVIDERS.iter().enumerate() {
             let provide: Provide = echo_and_parse("provide", flags)?;
-            providers
-                .push(provide.start(&home(&format!("host-{number}"))?, &devnet.network).await?.0);
+            let home = home(&format!("host-{number}"))?;
+            providers.push(provide.start(&home, &devnet.network).await?.0);
         }
-        let buyer = Context {
-            home: home("buyer")?,
-            network: devnet.network.clone(),
-            network_file: devnet.file.clone(),
-            json,
-        };
+        let (network, network_file) = (devnet.network.clone(), devnet.file.clone());
+        let buyer = Context { home: home("buyer")?, network, network_file, json };
         let before = echo_and_parse::<WalletCommand>("wallet", "fund 5")?.apply(&buyer).await?;
 
         note("");
@@ -90,14 +86,15 @@ impl Demo {
         ensure!(exit_code == 0, "the demo's job failed");
 
         if self.keep {
-            let (sellers, crowd) = crowd::start(scratch.path(), &devnet).await?;
+            let (sellers, mut crowd) = crowd::start(scratch.path(), &devnet).await?;
             providers.extend(sellers);
             let mut line = serde_json::to_value(&finished)?;
             line["network"] = json!(devnet.file);
             line["home"] = json!(buyer.home.path());
             line["http"] = json!(devnet.http);
             let banner = format!(
-                "The market stays up until Ctrl-C, with simulated buyers and sellers. Watch it at\n  {}/\n\
+                "The market stays up until Ctrl-C, with simulated buyers and sellers. \
+                 Watch it at\n  {}/\n\
                  To buy from it, run in another terminal:\n  \
                  export GPUMART_NETWORK={} GPUMART_HOME={}\n  cp {} job.wasm",
                 devnet.http,
@@ -105,15 +102,15 @@ impl Demo {
                 shell_quote(buyer.home.path()),
                 shell_quote(&program)
             );
-            let (stopped, mut hangup) =
-                (daemon::ready(&line, &banner, json)?, signal(SignalKind::hangup())?);
+            let stopped = daemon::ready(&line, &banner, json)?;
+            let mut hangup = signal(SignalKind::hangup())?;
             tokio::select! {
                 () = stopped => {}
                 _ = hangup.recv() => {}
             }
             // Stopping the simulated buyers aborts their leases, which would log useless warnings.
             crate::logging::mute();
-            crowd.stop().await;
+            crowd.shutdown().await;
         } else if json {
             print_json(&finished)?;
         }

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::ensure;
 use clap::Args;
 use gpumart_buyer_cli::commands::parse_duration;
 use gpumart_contracts_sim::{CHAIN_ID, DevChain, Quirks, TOKEN, TOKEN_NAME, TOKEN_VERSION};
@@ -38,17 +39,15 @@ pub(crate) struct DevnetCommand {
 
 impl DevnetCommand {
     pub(crate) async fn run(self, rpc: Option<Endpoints>, json: bool) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            rpc.is_none() || (self.block_time.is_none() && self.quirks.is_none()),
-            "--block-time and --quirks cannot be used with --rpc"
-        );
+        let is_clash = rpc.is_some() && (self.block_time.is_some() || self.quirks.is_some());
+        ensure!(!is_clash, "--block-time and --quirks cannot be used with --rpc");
         let mut devnet =
             Devnet::start(&self.dir, self.block_time, self.quirks.unwrap_or_default(), rpc).await?;
         let Devnet { file, rpc, http, .. } = &devnet;
         let line = json!({ "network": file, "rpc": rpc, "token": TOKEN.to_string(), "http": http });
         let banner = format!(
-            "The devnet is up. Its money is not real, and its explorer is at {http}/\nIn each other terminal, run:\n  export \
-             GPUMART_NETWORK={}",
+            "The devnet is up. Its money is not real, and its explorer is at {http}/\n\
+             In each other terminal, run:\n  export GPUMART_NETWORK={}",
             shell_quote(file)
         );
         let stopped = daemon::ready(&line, &banner, json)?;
@@ -88,20 +87,17 @@ impl Devnet {
         } else {
             Network::new(Label::lossy(&format!("devnet-{:08x}", rand::random::<u32>())), true)
         };
-        anyhow::ensure!(
-            network.loopback_only && network.allow_simulated,
-            "{} is not a devnet's network file, and would be overwritten",
-            file.display()
-        );
+        let is_devnet = network.loopback_only && network.allow_simulated;
+        let name = file.display();
+        ensure!(is_devnet, "{name} is not a devnet's network file, and would be overwritten");
 
         let mut tasks = JoinSet::new();
         let rpc = match rpc {
             Some(url) => url,
             None => {
                 let chain = DevChain::open(&home.folder("chain")?, block_time, quirks)?;
-                let listener =
-                    rebind(network.chain.as_ref().and_then(|old| old.rpc.urls().first()), &network)
-                        .await?;
+                let old = network.chain.as_ref().and_then(|old| old.rpc.urls().first());
+                let listener = rebind(old, &network).await?;
                 let (url, serving) = (listener.url.clone(), listener.serve(chain.router()));
                 tasks.spawn(async move {
                     tokio::select! {

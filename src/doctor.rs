@@ -66,19 +66,17 @@ impl Doctor {
 
     async fn check(self, home: &Home, network: Option<Network>, json: bool) -> anyhow::Result<u8> {
         let mut all = Vec::new();
-        let mut report =
-            |diagnosis: Diagnosis| {
-                let mut text = check_line(&diagnosis.check);
-                text.extend(diagnosis.remedy.iter().map(|remedy| {
-                    format!("\n{}", hanging(&format!("{:24}", "  to mend it"), remedy))
-                }));
-                if json {
-                    note(&text)
-                } else {
-                    _ = print(&text)
-                }
-                all.push(diagnosis);
-            };
+        let mut report = |diagnosis: Diagnosis| {
+            let mut text = check_line(&diagnosis.check);
+            if let Some(remedy) = &diagnosis.remedy {
+                text += &format!("\n{}", hanging(&format!("{:24}", "  to mend it"), remedy));
+            }
+            match json {
+                true => note(&text),
+                false => _ = print(&text),
+            }
+            all.push(diagnosis);
+        };
         let (folder, _only_one) = home.claim("doctor")?;
         let scratch = tempfile::tempdir_in(&folder)?;
         let (of_driver, inventory) = doctor::driver();
@@ -122,7 +120,7 @@ impl Doctor {
 }
 
 async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosis; 3]> {
-    let (peer, _) = Peer::start(network, &Secret::random(), Role::Buyer, &[]).await?;
+    let peer = Peer::sibling(network, false).await?;
     let nodes = network.bootstrap_nodes();
     let answers = join_all(nodes.iter().map(|node| node_client::clock_error(&peer, node))).await;
     let reached = answers.iter().flatten().count();
@@ -140,11 +138,8 @@ async fn check_peers(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
         Some(error) => {
             let text = format!("it is {error} the nearest node's");
             let found = if error.is_harmless() { Ok(text) } else { Err(anyhow::anyhow!(text)) };
-            Diagnosis::ran(
-                "clock",
-                found,
-                "turn on time synchronization: `timedatectl set-ntp true`",
-            )
+            let remedy = "turn on time synchronization: `timedatectl set-ntp true`";
+            Diagnosis::ran("clock", found, remedy)
         }
         None => Diagnosis::skipped("clock", "no node reported its time"),
     };
@@ -194,16 +189,10 @@ async fn check_chain(home: &Home, network: &Network) -> anyhow::Result<[Diagnosi
     let connected = async {
         let chain = Chain::connect(network.require_chain()?).await?;
         let ahead_s = chain.time(0).await?.saturating_sub(clock::now());
-        ensure!(
-            ClockError(ahead_s.cast_signed()).is_harmless(),
-            "its newest block is dated {ahead_s} s ahead of this clock"
-        );
-        let text = format!(
-            "chain {} has the escrow and the token, at block {}",
-            chain.spec().id,
-            chain.height().await?
-        );
-        Ok((chain, text))
+        let is_harmless = ClockError(ahead_s.cast_signed()).is_harmless();
+        ensure!(is_harmless, "its newest block is dated {ahead_s} s ahead of this clock");
+        let (id, height) = (chain.spec().id, chain.height().await?);
+        Ok((chain, format!("chain {id} has the escrow and the token, at block {height}")))
     };
     let remedy = "check the network file's [chain], or name a server of your own with --rpc";
     let (chain, text) = match connected.await {

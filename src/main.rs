@@ -17,7 +17,7 @@ mod report;
 
 use std::{path::PathBuf, process};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer_cli::{
     commands::{
@@ -151,13 +151,11 @@ fn main() {
         command => logging::start(cli.log_format, matches!(command, Command::Node(_))),
     }
 
-    let failure = if matches!(
-        cli.command,
-        Command::Run(_) | Command::Rent(_) | Command::Attach(_) | Command::Exec(_)
-    ) {
-        FAILURE_EXIT_CODE
-    } else {
-        1
+    let failure = match cli.command {
+        Command::Run(_) | Command::Rent(_) | Command::Attach(_) | Command::Exec(_) => {
+            FAILURE_EXIT_CODE
+        }
+        _ => 1,
     };
     let finished = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let finished = runtime.block_on(cli.run());
@@ -175,9 +173,10 @@ fn main() {
 impl Cli {
     async fn run(self) -> anyhow::Result<u8> {
         let Self { command, json, network, home, rpc, peer, .. } = self;
-        let context = || context(network.clone(), home.clone(), rpc.clone(), &peer, json);
+        let home = || Home::new(home.clone());
+        let context = || context(network.clone(), home()?, rpc.clone(), &peer, json);
         let run = async |run: Run| match run.is_dry() {
-            true => run.show(&Home::new(home.clone())?, json).map(|()| 0),
+            true => run.show(&home()?, json).map(|()| 0),
             false => run.run(&context()?).await,
         };
         match command {
@@ -189,7 +188,7 @@ impl Cli {
             Command::Verify(verify) => return verify.run(json),
             #[cfg(feature = "provider")]
             Command::Doctor(doctor) => {
-                let home = Home::new(home.clone())?;
+                let home = home()?;
                 let named = network.clone().or_else(|| network::joined_file(&home));
                 let network = named.map(|_| context()).transpose()?.map(|it| it.network);
                 return doctor.run(&home, network, json).await;
@@ -208,15 +207,10 @@ impl Cli {
             #[cfg(feature = "provider")]
             Command::Earnings(report) => {
                 let Context { home, network, .. } = context()?;
-                report.print(
-                    &gpumart_provider::earnings(&home, &network).await?,
-                    Side::Provider,
-                    json,
-                )
+                let leases = gpumart_provider::earnings(&home, &network).await?;
+                report.print(&leases, Side::Provider, json)
             }
-            Command::Network(command) => {
-                command.run(&Home::new(home.clone())?, context, json).await
-            }
+            Command::Network(command) => command.run(&home()?, context, json).await,
             #[cfg(feature = "provider")]
             Command::Demo(demo) => demo.run(json).await,
             Command::Offers(offers) => offers.run(&context()?).await,
@@ -226,9 +220,7 @@ impl Cli {
             Command::Wallet(wallet) => wallet.run(&context()?).await,
             #[cfg(feature = "provider")]
             Command::Provide(provide) => match *provide {
-                ProvideCommand { action: Some(action), .. } => {
-                    action.run(&Home::new(home)?, json).await
-                }
+                ProvideCommand { action: Some(action), .. } => action.run(&home()?, json).await,
                 ProvideCommand { daemon, .. } => daemon.run(&context()?).await,
             },
             Command::Completions(completions) => completions.run(Self::command(), json),
@@ -247,21 +239,19 @@ impl Cli {
 
 fn context(
     file: Option<PathBuf>,
-    home: Option<PathBuf>,
+    home: Home,
     rpc: Option<Endpoints>,
     peers: &[Multiaddr],
     json: bool,
 ) -> anyhow::Result<Context> {
-    let home = Home::new(home)?;
     let file = file.or_else(|| network::joined_file(&home)).context(
         "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet --dir \
          DIR` starts a local one, and `gpumart network join FILE` takes an invitation",
     )?;
     let mut network = Network::load(&file)?;
     let from_env = std::env::var("GPUMART_RPC").ok().filter(|url| !url.is_empty());
-    let from_env = from_env
-        .map(|url| url.parse().map_err(|why| anyhow::anyhow!("in GPUMART_RPC, {why}")))
-        .transpose()?;
+    let parse = |url: String| url.parse().map_err(|why| anyhow!("in GPUMART_RPC, {why}"));
+    let from_env = from_env.map(parse).transpose()?;
     if let (Some(chain), Some(own)) = (&mut network.chain, rpc.or(from_env)) {
         chain.rpc = own;
     }
@@ -269,11 +259,9 @@ fn context(
     for text in from_env.split(',').map(str::trim).filter(|text| !text.is_empty()).rev() {
         network.add_peer(text.parse().with_context(|| format!("GPUMART_PEER has `{text}`"))?)?;
     }
-    peers
-        .iter()
-        .rev()
-        .filter(|peer| !peer.is_empty())
-        .try_for_each(|peer| network.add_peer(peer.clone()))?;
+    for peer in peers.iter().rev().filter(|peer| !peer.is_empty()) {
+        network.add_peer(peer.clone())?;
+    }
     network.attach_home(&home)?;
     Ok(Context { network, network_file: std::path::absolute(file)?, home, json })
 }

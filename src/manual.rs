@@ -18,15 +18,10 @@ pub(crate) struct Completions {
 impl Completions {
     pub(crate) fn run(self, command: Command, json: bool) -> anyhow::Result<()> {
         // The generators would offer the hidden commands too.
-        let shown = command.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
-        let (mut shown, mut script) = (
-            Command::new("gpumart")
-                .version(VERSION)
-                .args(command.get_arguments())
-                .subcommands(shown),
-            Vec::new(),
-        );
-        clap_complete::generate(self.shell, &mut shown, "gpumart", &mut script);
+        let visible = command.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
+        let top = Command::new("gpumart").version(VERSION).args(command.get_arguments());
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut top.subcommands(visible), "gpumart", &mut script);
         let script = String::from_utf8(script)?;
         if json { print_json(&serde_json::json!({ "script": script })) } else { print(&script) }
     }

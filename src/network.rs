@@ -91,33 +91,17 @@ pub(crate) enum KnownChain {
 
 impl KnownChain {
     fn spec(self) -> anyhow::Result<(&'static str, ChainSpec)> {
-        let (name, id, rpc, token, token_name) = match self {
-            Self::Base => (
-                "base",
-                ChainSpec::BASE_ID,
-                "https://mainnet.base.org",
-                "0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913",
-                "USD Coin",
-            ),
-            Self::BaseSepolia => (
-                "base-sepolia",
-                84532,
-                "https://sepolia.base.org",
-                "0x036CbD53842c5426634e7929541eC2318f3dCF7e",
-                "USDC",
-            ),
+        let (name, id, rpc) = match self {
+            Self::Base => ("base", ChainSpec::BASE_ID, "https://mainnet.base.org"),
+            Self::BaseSepolia => ("base-sepolia", 84532, "https://sepolia.base.org"),
         };
+        let (token, token_name) = match self {
+            Self::Base => ("0x833589fCD6eDb6E08f4c7C32D4f71b54bdA02913", "USD Coin"),
+            Self::BaseSepolia => ("0x036CbD53842c5426634e7929541eC2318f3dCF7e", "USDC"),
+        };
+        let rpc = rpc.parse::<url::Url>()?.into();
         let (token_name, token_version) = (token_name.to_owned(), "2".to_owned());
-        Ok((
-            name,
-            ChainSpec {
-                id,
-                rpc: rpc.parse::<url::Url>()?.into(),
-                token: token.parse()?,
-                token_name,
-                token_version,
-            },
-        ))
+        Ok((name, ChainSpec { id, rpc, token: token.parse()?, token_name, token_version }))
     }
 }
 
@@ -127,8 +111,8 @@ impl Init {
         let is_own = private && out.is_none();
         let out = if is_own { own_file(home)? } else { out.unwrap_or("network.toml".into()) };
         ensure!(!out.exists(), "{} exists already: name another file with --out", out.display());
-        let ((name, spec), peer) =
-            (chain.map(KnownChain::spec).transpose()?.unzip(), Node::id_of(home)?);
+        let (name, spec) = chain.map(KnownChain::spec).transpose()?.unzip();
+        let peer = Node::id_of(home)?;
         let id = id.unwrap_or_else(|| {
             Label::lossy(&format!("{}-{:08x}", name.unwrap_or("private"), rand::random::<u32>()))
         });

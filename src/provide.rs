@@ -107,7 +107,7 @@ pub(crate) struct Provide {
     #[command(flatten)]
     containers: EngineFlags,
     #[command(flatten)]
-    kubernetes: kubernetes::KubernetesFlags,
+    cluster: kubernetes::KubernetesFlags,
 }
 
 impl Provide {
@@ -123,7 +123,10 @@ impl Provide {
         let names: Vec<&str> = runtimes.iter().map(|runtime| &**runtime).collect();
         let reach = if internet { "Containers reach" } else { "No job reaches" };
         banner += &format!("\nRuntimes: {}. {reach} the internet.", names.join(", "));
-        let line = json!({ "peer_id": provider.key(), "pay_to": pay_to, "http": http, "metrics": metrics, "runtimes": runtimes });
+        let line = json!({
+            "peer_id": provider.key(), "pay_to": pay_to, "http": http, "metrics": metrics,
+            "runtimes": runtimes,
+        });
         daemon::ready(&line, &banner, context.json)?.await;
         provider.stop().await;
         Ok(())
@@ -135,10 +138,9 @@ impl Provide {
         home: &Home,
         network: &Network,
     ) -> anyhow::Result<(Provider, [Option<String>; 2])> {
-        let supply = if self.kubernetes.is_enabled() {
-            Supply::Cluster(
-                self.kubernetes.config(self.containers.for_pods(network.loopback_only)?),
-            )
+        let supply = if self.cluster.kubernetes {
+            let containers = self.containers.for_pods(network.loopback_only)?;
+            Supply::Cluster(self.cluster.config(containers))
         } else {
             let inventory = match self.simulate.is_empty() {
                 true => Inventory::from_nvml()?,
@@ -147,31 +149,21 @@ impl Provide {
             let containers = self.containers.config(!self.simulate.is_empty(), Some(network))?;
             Supply::Cards(inventory.keep(&self.keep)?.sell_in_use(&self.sell_in_use)?, containers)
         };
-        let mut listener = match &self.http {
-            Some(address) => Some(Listener::bind(address, network).await?),
-            None => None,
-        };
+        let mut listener = bind(self.http, network).await?;
         if let Some(listener) = &mut listener {
             listener.public_url = self.public_url;
         }
         let least = if network.is_chainless() { Usdc::ZERO } else { Tariff::DEFAULT_MIN_CHARGE };
+        let eth_price = if network.is_on_base() { ASSUMED_ETH_PRICE } else { Usdc::ZERO };
+        let flags =
+            Rates { price: self.price, spot: self.spot_price, reserved: self.reserved_price };
+        let listen = Some(self.listen).filter(|addresses| !addresses.is_empty());
         let config = Config {
             max_fee_wei: self.max_fee,
-            eth_price: self.eth_price.unwrap_or(if network.is_on_base() {
-                ASSUMED_ETH_PRICE
-            } else {
-                Usdc::ZERO
-            }),
+            eth_price: self.eth_price.unwrap_or(eth_price),
             claim_every: self.claim_every,
             supply,
-            prices: PriceSource {
-                flags: Rates {
-                    price: self.price,
-                    spot: self.spot_price,
-                    reserved: self.reserved_price,
-                },
-                file: self.config,
-            },
+            prices: PriceSource { flags, file: self.config },
             refused_payers: self.refuse_payer,
             until: self.until,
             min_charge: self.min_charge.unwrap_or(least),
@@ -179,20 +171,18 @@ impl Provide {
             scores: self.score,
             country: self.country,
             pay_to: self.pay_to,
-            listen: if self.listen.is_empty() {
-                network.default_listen(DEFAULT_PORT)
-            } else {
-                self.listen
-            },
+            listen: listen.unwrap_or_else(|| network.default_listen(DEFAULT_PORT)),
             worker: std::env::current_exe().context("cannot find the gpumart executable")?,
         };
-        let metrics = match &self.metrics {
-            Some(address) => Some(Listener::bind(address, network).await?),
-            None => None,
-        };
+        let metrics = bind(self.metrics, network).await?;
         let origins = [&listener, &metrics].map(|it| it.as_ref().map(Listener::origin));
         Ok((Provider::start(home, network, config, (listener, metrics)).await?, origins))
     }
+}
+
+async fn bind(address: Option<String>, network: &Network) -> anyhow::Result<Option<Listener>> {
+    let Some(address) = address else { return Ok(None) };
+    Listener::bind(&address, network).await.map(Some)
 }
 
 /// Lists each kind of offer on a line, with the number that is free across all hosts.
@@ -203,9 +193,8 @@ fn summary(provider: &Provider) -> String {
         let reserved = sales.reserved.iter().map(|offer| (offer, ", reserved"));
         for (offer, how) in offers.iter().map(|it| (it, "")).chain(spot).chain(reserved) {
             let what = describe(1, &offer.gpu, offer.slice.as_ref());
-            *kinds
-                .entry((how, what, offer.price_per_hour, offer.evidence.to_string()))
-                .or_default() += offer.available;
+            let kind = (how, what, offer.price_per_hour, offer.evidence.to_string());
+            *kinds.entry(kind).or_default() += offer.available;
             count += 1;
         }
     }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, str::FromStr, time::SystemTime};
 
 use anyhow::{Context as _, bail};
 use clap::Args;
+use csv::{QuoteStyle, WriterBuilder};
 use gpumart_buyer_cli::{
     commands::parse_label,
     terminal::{eth, print, print_json, table},
@@ -81,19 +82,15 @@ impl Key {
     fn of(&self, lease: &Statement) -> String {
         match self {
             Self::Day => clock::format_time(lease.opened_at)[..10].to_owned(),
-            Self::Gpu => lease
-                .slice
-                .iter()
-                .fold(lease.gpu.to_string(), |gpu, slice| format!("{gpu} {slice}")),
+            Self::Gpu if let Some(slice) = &lease.slice => format!("{} {slice}", lease.gpu),
+            Self::Gpu => lease.gpu.to_string(),
             Self::Party => lease.party.clone(),
             Self::Team => lease.tenant.iter().filter_map(|it| it.team.as_deref()).collect(),
             Self::Member => lease.tenant.iter().map(|it| &*it.member).collect(),
-            Self::Labels => lease
-                .labels
-                .iter()
-                .map(|(key, value)| format!("{key}={value}"))
-                .collect::<Vec<_>>()
-                .join(" "),
+            Self::Labels => {
+                let pairs = lease.labels.iter().map(|(key, value)| format!("{key}={value}"));
+                Vec::from_iter(pairs).join(" ")
+            }
             Self::Label(key) => lease.labels.get(key).map(ToString::to_string).unwrap_or_default(),
         }
     }
@@ -101,10 +98,8 @@ impl Key {
 
 fn day_start(text: &str) -> anyhow::Result<u64> {
     let time = humantime::parse_rfc3339(&format!("{}T00:00:00Z", text.trim())).ok();
-    Ok(time
-        .context("write a day such as 2026-12-01")?
-        .duration_since(SystemTime::UNIX_EPOCH)?
-        .as_secs())
+    let time = time.context("write a day such as 2026-12-01")?;
+    Ok(time.duration_since(SystemTime::UNIX_EPOCH)?.as_secs())
 }
 
 /// Returns each total of these leases with its column heading.
@@ -115,10 +110,8 @@ fn sums(leases: &[&Statement], side: Side) -> Vec<(String, Value)> {
         ("charged".to_owned(), json!(leases.iter().map(|lease| lease.charged).sum::<Usdc>())),
     ];
     if side == Side::Provider {
-        sums.push((
-            "gas_eth".to_owned(),
-            json!(eth(leases.iter().map(|lease| lease.gas_wei).sum())),
-        ));
+        let gas_wei = leases.iter().map(|lease| lease.gas_wei).sum();
+        sums.push(("gas_eth".to_owned(), json!(eth(gas_wei))));
     }
     sums
 }
@@ -129,19 +122,14 @@ fn text((_, value): &(String, Value)) -> String {
 
 /// Prefixes a quote to a cell that a spreadsheet would otherwise run as a formula.
 fn escape_formula(cell: String) -> String {
-    if cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) {
-        format!("'{cell}")
-    } else {
-        cell
-    }
+    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+    if is_formula { format!("'{cell}") } else { cell }
 }
 
 impl ReportFlags {
     pub(crate) fn print(&self, leases: &[Statement], side: Side, json: bool) -> anyhow::Result<()> {
-        if side == Side::Provider
-            && (!self.label.is_empty()
-                || self.by.iter().any(|key| matches!(key, Key::Labels | Key::Label(_))))
-        {
+        let by_label = self.by.iter().any(|key| matches!(key, Key::Labels | Key::Label(_)));
+        if side == Side::Provider && (by_label || !self.label.is_empty()) {
             bail!("labels stay with the buyer, so earnings have none");
         }
         let is_wanted = |lease: &&Statement| {
@@ -151,10 +139,8 @@ impl ReportFlags {
         let leases: Vec<&Statement> = leases.iter().filter(is_wanted).collect();
         let mut groups: BTreeMap<Vec<String>, Vec<&Statement>> = BTreeMap::new();
         for lease in &leases {
-            groups
-                .entry(self.by.iter().map(|key| key.of(lease)).collect())
-                .or_default()
-                .push(lease);
+            let keys = self.by.iter().map(|key| key.of(lease)).collect();
+            groups.entry(keys).or_default().push(lease);
         }
         let row = |keys: Vec<String>, leases: &[&Statement]| -> Vec<(String, Value)> {
             let keys =
@@ -175,14 +161,11 @@ impl ReportFlags {
             let head = head.map(|heading| heading.to_uppercase()).collect();
             let or_dash = |cell: String| if cell.is_empty() { "-".to_owned() } else { cell };
             let lines = lines.map(|line| line.into_iter().map(or_dash).collect::<Vec<_>>());
-            return print(&table(
-                [head].into_iter().chain(lines).chain([total.iter().map(text).collect()]),
-            ));
+            let total = total.iter().map(text).collect();
+            return print(&table([head].into_iter().chain(lines).chain([total])));
         }
         // Quote all text, since some spreadsheets also split cells at `;`.
-        let mut csv = csv::WriterBuilder::new()
-            .quote_style(csv::QuoteStyle::NonNumeric)
-            .from_writer(Vec::new());
+        let mut csv = WriterBuilder::new().quote_style(QuoteStyle::NonNumeric).from_writer(vec![]);
         for line in [head.collect()].into_iter().chain(lines) {
             csv.write_record(line.into_iter().map(escape_formula))?;
         }

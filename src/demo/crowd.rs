@@ -43,38 +43,26 @@ const BIDDERS: [&str; 3] = [
     "--gpu A100:2 --max-price 0.95",
 ];
 
-pub(super) struct Crowd(JoinSet<()>);
-
-impl Crowd {
-    pub(super) async fn stop(mut self) {
-        self.0.shutdown().await;
-    }
-}
-
+/// Returns the sellers, and the tasks that move their prices and rent from them.
 pub(super) async fn start(
     folder: &Path,
     devnet: &Devnet,
-) -> anyhow::Result<(Vec<Provider>, Crowd)> {
+) -> anyhow::Result<(Vec<Provider>, JoinSet<()>)> {
     let (mut sellers, mut tasks) = (Vec::new(), JoinSet::new());
     for (number, (flags, usual)) in SELLERS.into_iter().enumerate() {
-        let (home, prices) =
-            (folder.join(format!("seller-{number}")), folder.join(format!("prices-{number}.toml")));
+        let home = folder.join(format!("seller-{number}"));
+        let prices = folder.join(format!("prices-{number}.toml"));
         set_price(&prices, usual)?;
-        let provide =
-            parse::<Provide>(&format!("{flags} --config"), std::slice::from_ref(&prices))?;
+        let provide: Provide = parse(&format!("{flags} --config"), std::slice::from_ref(&prices))?;
         sellers.push(provide.start(&Home::new(Some(home))?, &devnet.network).await?.0);
         tasks.spawn(drift(prices, usual));
     }
     fs::write(folder.join("sleep.wat"), SLEEPER)?;
-    let buyer = SimBuyer {
-        program: std::env::current_exe()?,
-        folder: folder.to_owned(),
-        network: devnet.file.clone(),
-    };
+    let program = std::env::current_exe()?;
+    let buyer = SimBuyer { program, folder: folder.to_owned(), network: devnet.file.clone() };
     buyer.run("wallet fund 100000").await;
-    for flags in
-        BUYERS.map(str::to_owned).into_iter().chain(BIDDERS.map(|it| format!("{it} --wait 1h")))
-    {
+    let bidders = BIDDERS.map(|flags| format!("{flags} --wait 1h"));
+    for flags in BUYERS.map(str::to_owned).into_iter().chain(bidders) {
         let buyer = buyer.clone();
         tasks.spawn(async move {
             loop {
@@ -83,7 +71,7 @@ pub(super) async fn start(
             }
         });
     }
-    Ok((sellers, Crowd(tasks)))
+    Ok((sellers, tasks))
 }
 
 fn set_price(file: &Path, price: f64) -> std::io::Result<()> {
@@ -112,11 +100,10 @@ impl SimBuyer {
     async fn run(&self, line: &str) {
         let mut command = Command::new(&self.program);
         command.args(line.split(' ')).current_dir(&self.folder).kill_on_drop(true);
-        command
-            .env("GPUMART_HOME", self.folder.join("crowd"))
-            .env("GPUMART_NETWORK", &self.network);
+        command.env("GPUMART_HOME", self.folder.join("crowd"));
+        command.env("GPUMART_NETWORK", &self.network);
         command.env_remove("GPUMART_RPC").env_remove("GPUMART_PEER");
-        let _ =
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status().await;
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        let _ = command.status().await;
     }
 }

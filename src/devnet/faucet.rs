@@ -18,17 +18,12 @@ const MAX_DRIP: Usdc = Usdc::from_micros(1_000_000 * 1_000_000);
 /// 10 ETH, which is sent to an address that has less than that.
 const GAS_WEI: u64 = 10_000_000_000_000_000_000;
 
-struct Faucet {
-    chain: Chain,
-    admin: Sender,
-}
-
 pub(super) fn router(chain: Chain) -> Router {
-    let faucet = Faucet { admin: Sender::new(chain.clone(), &admin_key().into()), chain };
-    Router::new().route(ROUTE, post(drip)).with_state(Arc::new(faucet))
+    let admin = Sender::new(chain, &admin_key().into());
+    Router::new().route(ROUTE, post(drip)).with_state(Arc::new(admin))
 }
 
-async fn drip(State(faucet): State<Arc<Faucet>>, body: Body) -> Result<StatusCode, ApiError> {
+async fn drip(State(admin): State<Arc<Sender>>, body: Body) -> Result<StatusCode, ApiError> {
     let FaucetRequest { to, amount } = serde_json::from_slice(&read_body(body, 1024).await?)
         .map_err(|error| ApiError::bad_request("bad_request", error))?;
     if amount > MAX_DRIP {
@@ -36,13 +31,13 @@ async fn drip(State(faucet): State<Arc<Faucet>>, body: Body) -> Result<StatusCod
     }
     let usdc = async {
         if amount > Usdc::ZERO {
-            faucet.admin.send(TOKEN, U256::ZERO, mint_call(to, amount.micros())).await?;
+            admin.send(TOKEN, U256::ZERO, mint_call(to, amount.micros())).await?;
         }
         Ok(())
     };
     let eth = async {
-        if faucet.chain.gas_balance(to).await? < GAS_WEI {
-            faucet.admin.send(to, U256::from(GAS_WEI), Bytes::new()).await?;
+        if admin.chain().gas_balance(to).await? < GAS_WEI {
+            admin.send(to, U256::from(GAS_WEI), Bytes::new()).await?;
         }
         Ok(())
     };

@@ -8,10 +8,7 @@ use gpumart_buyer_cli::{
     commands::{Context, parse_duration},
     terminal::{note, print, print_json, table},
 };
-use gpumart_net::{
-    Home, Invitation, Members, Network, Peer, Role, clock, revocations::sync_revocations,
-};
-use gpumart_payments::Secret;
+use gpumart_net::{Home, Invitation, Members, Network, Peer, clock, revocations::sync_revocations};
 use gpumart_protocol::{Label, MemberRole, Membership, Right};
 use serde_json::{Value, json};
 
@@ -32,10 +29,8 @@ fn name(text: &str) -> anyhow::Result<Label> {
 
 fn parse_lifetime(text: &str) -> anyhow::Result<Duration> {
     let lifetime = parse_duration(text)?;
-    ensure!(
-        (1..=Membership::MAX_LIFETIME_S).contains(&lifetime.as_secs()),
-        "write 1 s to 366 days"
-    );
+    let is_allowed = (1..=Membership::MAX_LIFETIME_S).contains(&lifetime.as_secs());
+    ensure!(is_allowed, "write 1 s to 366 days");
     Ok(lifetime)
 }
 
@@ -88,8 +83,8 @@ impl Invite {
         let expires_at = issued_ms / 1000 + life.as_secs();
         let fill = |key| Membership { name, key, role, team, priority, issued_ms, expires_at };
         // Reload the network, since the context's RPC URL may hold the owner's API key.
-        let (invitation, membership) =
-            members.invite(&Network::load(&context.network_file)?, fill)?;
+        let network = Network::load(&context.network_file)?;
+        let (invitation, membership) = members.invite(&network, fill)?;
         invitation.save(&out)?;
 
         note(&format!(
@@ -124,11 +119,8 @@ impl Join {
         let invitation = Invitation::load(&self.file)?;
         let (network, out) = (&invitation.network, self.out.map_or(super::own_file(home), Ok)?);
         let is_same = |old: Network| (&old.id, old.owner) == (&network.id, network.owner);
-        ensure!(
-            !out.exists() || Network::load(&out).is_ok_and(is_same),
-            "{} is not this network's file: name another with --out",
-            out.display()
-        );
+        let is_free = !out.exists() || Network::load(&out).is_ok_and(is_same);
+        ensure!(is_free, "{} is not this network's file: name another with --out", out.display());
         let membership = invitation.accept(home, self.force)?;
         network.save(&out)?;
         if json {
@@ -190,7 +182,7 @@ impl Revoke {
             self.force || members.issued()?.iter().any(|it| it.name == *name),
             "this home has not invited {name}\n  see `gpumart network members`, or pass --force"
         );
-        let (peer, _) = Peer::start(&context.network, &Secret::random(), Role::Buyer, &[]).await?;
+        let peer = Peer::sibling(&context.network, false).await?;
         members.revoke(name)?;
         let nodes = sync_revocations(&peer).await.with_context(|| {
             format!("no node has received the revocation of {name}: run this again once one is up")

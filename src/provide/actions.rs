@@ -93,11 +93,10 @@ fn show_status(standing: MarketStatus, mut report: Report) -> anyhow::Result<()>
     if cards.len() <= MAX_CARDS {
         print("").and_then(|()| show_cards(cards))?;
     }
-    if report.leases.is_empty() {
-        Ok(())
-    } else {
-        print("").and_then(|()| show(Report { draining: false, ..report }))
+    if !report.leases.is_empty() {
+        print("").and_then(|()| show(Report { draining: false, ..report }))?;
     }
+    Ok(())
 }
 
 fn show_cards(cards: Vec<CardState>) -> anyhow::Result<()> {
@@ -129,14 +128,8 @@ fn show(Report { draining, leases, .. }: Report) -> anyhow::Result<()> {
     let row = |OpenLease { lease, state, payer, member, devices, image, seconds }| {
         let devices: Vec<&str> = devices.iter().map(|device| &**device).collect();
         let image = image.map_or("-".to_owned(), |image| image.to_string());
-        [
-            lease.to_string(),
-            state.to_string(),
-            seconds.to_string(),
-            member.map_or(payer.to_string(), |member| member.to_string()),
-            devices.join(","),
-            image,
-        ]
+        let payer = member.map_or(payer.to_string(), |member| member.to_string());
+        [lease.to_string(), state.to_string(), seconds.to_string(), payer, devices.join(","), image]
     };
     print(&table([head].into_iter().chain(leases.into_iter().map(row))))
 }

@@ -1,6 +1,11 @@
 //! The flags of `provide` and `doctor` that configure containers.
 
-use std::{env, net::Ipv4Addr, path::PathBuf, time::Duration};
+use std::{
+    env,
+    net::Ipv4Addr,
+    path::{Path, PathBuf, absolute},
+    time::Duration,
+};
 
 use anyhow::{bail, ensure};
 use clap::Args;
@@ -67,45 +72,25 @@ impl EngineFlags {
         is_simulated: bool,
         network: Option<&Network>,
     ) -> anyhow::Result<Option<Containers>> {
-        let usual = || {
-            SOCKETS
-                .into_iter()
-                .find(|path| PathBuf::from(path).exists())
-                .unwrap_or(SOCKETS[0])
-                .to_owned()
-        };
-        let found = || {
-            env::var("DOCKER_HOST")
-                .ok()
-                .filter(|it| it.starts_with("unix://"))
-                .unwrap_or_else(usual)
-        };
-        let Some(socket) =
-            self.engine.clone().or((!is_simulated).then(found)).filter(|it| it != "none")
-        else {
+        let socket = self.engine.clone().or_else(|| (!is_simulated).then(usual_socket));
+        let Some(socket) = socket.filter(|it| it != "none") else {
             ensure!(!self.internet, "--internet is for containers: name an --engine");
             return Ok(None);
         };
         let socket = socket.trim_start_matches("unix://");
         ensure!(!socket.contains("://"), "--engine must be a Unix socket on this host");
-        let (socket, cdi_folder) =
-            (std::path::absolute(socket)?, std::path::absolute(&self.cdi_dir)?);
+        let (socket, cdi_folder) = (absolute(socket)?, absolute(&self.cdi_dir)?);
         let loopback_only = network.is_some_and(|it| it.loopback_only);
         let allow_host_root =
             self.allow_host_root || loopback_only || network.is_some_and(|it| it.owner.is_some());
-        Ok(Some(Containers {
-            socket,
-            cdi_folder,
-            allow_host_root,
-            ..self.for_pods(loopback_only)?
-        }))
+        let settings = self.for_pods(loopback_only)?;
+        Ok(Some(Containers { socket, cdi_folder, allow_host_root, ..settings }))
     }
 
     /// Builds all settings except the engine's paths, which Kubernetes does not need.
     pub(super) fn for_pods(self, loopback_only: bool) -> anyhow::Result<Containers> {
-        if let Some(server) =
-            self.dns.iter().find(|it| it.is_private() || it.is_loopback() || it.is_link_local())
-        {
+        let is_private = |it: &&Ipv4Addr| it.is_private() || it.is_loopback() || it.is_link_local();
+        if let Some(server) = self.dns.iter().find(is_private) {
             bail!("--dns {server} is private, and so out of a container's reach");
         }
         self.registry_login.as_deref().map(read_logins).transpose()?;
@@ -122,7 +107,14 @@ impl EngineFlags {
             pull_limit_s: self.pull_limit.as_secs().max(1),
             mirrors: self.registry_mirror,
             allow_host_root: false,
-            logins: self.registry_login.map(std::path::absolute).transpose()?,
+            logins: self.registry_login.map(absolute).transpose()?,
         })
     }
+}
+
+/// The socket that `DOCKER_HOST` names, or else the first usual one that exists.
+fn usual_socket() -> String {
+    let named = env::var("DOCKER_HOST").ok().filter(|it| it.starts_with("unix://"));
+    let found = SOCKETS.into_iter().find(|path| Path::new(path).exists());
+    named.unwrap_or_else(|| found.unwrap_or(SOCKETS[0]).to_owned())
 }

@@ -8,15 +8,12 @@ use gpumart_runtime::{container::Containers, kubernetes::Kubernetes};
 #[command(next_help_heading = "Kubernetes")]
 pub(super) struct KubernetesFlags {
     /// Sell the nodes of a cluster (that of KUBECONFIG, or of this pod), and not this host
-    #[arg(long, conflicts_with_all = ["simulate", "keep", "sell_in_use", "engine", "cdi_dir", "bandwidth", "image_cache"])]
-    kubernetes: bool,
+    #[arg(long, conflicts_with_all = ["simulate", "keep", "sell_in_use"])]
+    #[arg(conflicts_with_all = ["engine", "cdi_dir", "bandwidth", "image_cache"])]
+    pub(super) kubernetes: bool,
     /// Which nodes, by their labels
-    #[arg(
-        long,
-        value_name = "SELECTOR",
-        requires = "kubernetes",
-        default_value = "nvidia.com/gpu.product"
-    )]
+    #[arg(long, value_name = "SELECTOR", requires = "kubernetes")]
+    #[arg(default_value = "nvidia.com/gpu.product")]
     selector: String,
     /// Where the leases' pods go
     #[arg(long, value_name = "NAME", requires = "kubernetes", default_value = "gpumart-leases")]
@@ -36,27 +33,14 @@ pub(super) struct KubernetesFlags {
 }
 
 impl KubernetesFlags {
-    pub(super) fn is_enabled(&self) -> bool {
-        self.kubernetes
-    }
-
     pub(super) fn config(self, containers: Containers) -> Kubernetes {
-        let Self {
-            selector,
-            namespace,
-            context,
-            tolerate: tolerations,
-            helper_image,
-            allow_open_network,
-            ..
-        } = self;
         Kubernetes {
-            context,
-            selector,
-            namespace,
-            tolerations,
-            helper_image,
-            allow_open_network,
+            context: self.context,
+            selector: self.selector,
+            namespace: self.namespace,
+            tolerations: self.tolerate,
+            helper_image: self.helper_image,
+            allow_open_network: self.allow_open_network,
             containers,
         }
     }
