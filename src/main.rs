@@ -56,8 +56,8 @@ struct Cli {
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "DIR")]
     #[arg(env = "GPUMART_HOME")]
     home: Option<PathBuf>,
-    /// Your own RPC servers, comma-separated, in place of the network's or a devnet's own
-    /// [env: GPUMART_RPC]
+    /// Your own RPC servers, comma-separated, in place of the network's [env: GPUMART_RPC].
+    /// `devnet` reads only the flag, and uses them in place of its own chain
     #[arg(long, global = true, help_heading = "Everywhere", value_name = "URL")]
     rpc: Option<Endpoints>,
     /// A first node, beside the network file's: /dns/NAME/tcp/PORT/p2p/ID [env: GPUMART_PEER]
