@@ -5,14 +5,12 @@
 mod credentials;
 mod revoked;
 
-use std::{
-    path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::path::PathBuf;
 
 use axum::http::StatusCode;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_protocol::{Audience, Credential, Label, Membership, PeerKey, Right, Signed};
+use parking_lot::Mutex;
 
 use self::revoked::Revoked;
 pub(crate) use self::{
@@ -52,7 +50,7 @@ pub struct Members {
     pub(crate) network: Label,
     pub(crate) owner: PeerKey,
     pub(crate) folder: PathBuf,
-    revoked: Mutex<Revoked>,
+    pub(crate) revoked: Mutex<Revoked>,
 }
 
 impl PartialEq for Members {
@@ -72,10 +70,6 @@ impl Members {
         let folder = credentials::folder(home, network, owner)?;
         let revoked = Revoked::load(folder.join("revoked"), network, owner)?.into();
         Ok(Self { network: network.clone(), owner, folder, revoked })
-    }
-
-    pub(crate) fn revoked(&self) -> MutexGuard<'_, Revoked> {
-        self.revoked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn not_a_member(&self, why: &str) -> ApiError {
@@ -137,6 +131,6 @@ impl Members {
 
     /// Whether the memberships issued to `name` at `at_ms` or earlier have been revoked.
     pub fn is_revoked(&self, name: &Label, at_ms: u64) -> bool {
-        self.revoked().latest_ms(name) >= Some(at_ms)
+        self.revoked.lock().latest_ms(name) >= Some(at_ms)
     }
 }

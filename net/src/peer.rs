@@ -16,7 +16,7 @@ mod transport;
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -30,6 +30,7 @@ use libp2p::{
     Multiaddr, PeerId, Stream,
     gossipsub::{MessageAcceptance, MessageId},
 };
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{compat::FuturesAsyncReadCompatExt, io::InspectReader};
 
@@ -167,12 +168,6 @@ struct Shared {
     has_sessions: bool,
 }
 
-impl Shared {
-    fn address_book(&self) -> MutexGuard<'_, AddressBook> {
-        self.address_book.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// Our end of the network. The swarm stops when the last clone is dropped.
 #[derive(Clone)]
 pub struct Peer {
@@ -262,7 +257,7 @@ impl Peer {
 
     /// Locks the list of known nodes.
     pub fn address_book(&self) -> MutexGuard<'_, AddressBook> {
-        self.shared.address_book()
+        self.shared.address_book.lock()
     }
 
     /// The network's members, or `None` on an open network.
@@ -303,7 +298,7 @@ impl Peer {
 
     /// Sends one HTTP request on a stream of its own. The caller must put a timeout on the answer.
     pub async fn request(&self, to: &Contact, request: Request<Body>) -> anyhow::Result<Response> {
-        let slot = self.streams.lock().unwrap_or_else(PoisonError::into_inner).take(to.peer);
+        let slot = self.streams.lock().take(to.peer);
         let slot = slot.with_context(|| format!("{MAX_STREAMS} streams to it are open"))?;
         let (server, mut to) = (to.peer, to.clone().resolve().await);
         let swarm = self.shared.has_sessions.then(|| self.clone());

@@ -31,7 +31,7 @@ struct List {
 
 impl Members {
     fn list(&self, with_items: bool) -> List {
-        let revoked = self.revoked();
+        let revoked = self.revoked.lock();
         let items = revoked.list().filter(|_| with_items).map(Signed::base64).collect();
         List { digest: revoked.digest(), items }
     }
@@ -42,11 +42,11 @@ impl Members {
         let take = move || {
             let items = theirs.items.iter().take(MAX_REVOKED);
             for it in items.filter_map(|text| Signed::open_base64(text, &this.network).ok()) {
-                if let Err(error) = this.revoked().add(it) {
+                if let Err(error) = this.revoked.lock().add(it) {
                     tracing::error!("cannot store a revocation: {error:#}");
                 }
             }
-            this.revoked().digest() != theirs.digest
+            this.revoked.lock().digest() != theirs.digest
         };
         tokio::task::spawn_blocking(take).await.unwrap_or(true)
     }

@@ -10,7 +10,7 @@ mod monitor;
 mod page;
 mod providers;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::{
     Router,
@@ -21,6 +21,7 @@ use axum::{
 };
 use gpumart_net::{Peer, http::openapi, metrics};
 use gpumart_protocol::{Label, PeerKey};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use utoipa::OpenApi;
 

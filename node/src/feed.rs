@@ -1,14 +1,12 @@
 //! Keeps recent activity: a stream of events, and the trades that providers report.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use axum::response::sse::Event;
 use gpumart_protocol::{
     Announcement, Label, Layout, MAX_CLOCK_SKEW_S, PeerKey, Sales, Signed, Trade, Trades, Usdc,
 };
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::broadcast;
@@ -71,7 +69,7 @@ impl Tape {
 
 pub(crate) struct Feed {
     events: broadcast::Sender<Event>,
-    tape: Mutex<Tape>,
+    pub(crate) tape: Mutex<Tape>,
 }
 
 impl Default for Feed {
@@ -81,10 +79,6 @@ impl Default for Feed {
 }
 
 impl Feed {
-    pub(crate) fn tape(&self) -> MutexGuard<'_, Tape> {
-        self.tape.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn listen(&self) -> broadcast::Receiver<Event> {
         self.events.subscribe()
     }
@@ -140,7 +134,7 @@ impl Feed {
             };
             let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFETIME_S
                 && at <= new.issued_at + MAX_CLOCK_SKEW_S;
-            if is_recent && self.tape().add(at_ms, &trade) {
+            if is_recent && self.tape.lock().add(at_ms, &trade) {
                 self.emit("trade", || trade);
             }
         }

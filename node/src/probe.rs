@@ -28,7 +28,7 @@ pub(crate) async fn keep_probing(caller: Peer, store: Arc<Store>) {
         let has_answered =
             matches!(timeout(ANSWER_TIMEOUT, quote(caller, &announcement)).await, Ok(Ok(())));
         caller.disconnect(provider.peer_id()).await;
-        let last = store.probe_queue.queues().asked.get(&provider).copied();
+        let last = store.probe_queue.queues.lock().asked.get(&provider).copied();
         let is_excused = matches!(last, Some(ProbeState::Now { has_missed: false }))
             && store.book().is_established(provider);
         if has_answered || !is_excused {
@@ -42,7 +42,7 @@ pub(crate) async fn keep_probing(caller: Peer, store: Arc<Store>) {
             (false, true) => ProbeState::Missed,
             (false, false) => ProbeState::Silent,
         };
-        store.probe_queue.queues().asked.insert(provider, asked(Instant::now()));
+        store.probe_queue.queues.lock().asked.insert(provider, asked(Instant::now()));
     };
     let probe_queue = stream::repeat(()).then(|()| store.probe_queue.next());
     probe_queue.for_each_concurrent(AT_ONCE, probe).await;

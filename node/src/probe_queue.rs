@@ -2,12 +2,12 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use gpumart_protocol::{Announcement, PeerKey, Signed};
 use libp2p::PeerId;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 /// The capacity of each queue. A provider that finds it full is queued at a later announcement.
@@ -82,15 +82,11 @@ impl Queues {
 
 #[derive(Default)]
 pub(crate) struct ProbeQueue {
-    queues: Mutex<Queues>,
+    pub(crate) queues: Mutex<Queues>,
     arrived: Notify,
 }
 
 impl ProbeQueue {
-    pub(crate) fn queues(&self) -> MutexGuard<'_, Queues> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Builds a request, if this announcement's provider is due to be probed.
     pub(crate) fn request(
         &self,
@@ -106,12 +102,12 @@ impl ProbeQueue {
             (false, true) => Priority::Established,
             (false, false) => Priority::Other,
         };
-        let is_due = self.queues().accepts(provider, priority);
+        let is_due = self.queues.lock().accepts(provider, priority);
         is_due.then(|| ProbeRequest { announcement: announcement.clone(), priority })
     }
 
     pub(crate) fn add(&self, ProbeRequest { announcement, priority }: ProbeRequest) {
-        let mut queues = self.queues();
+        let mut queues = self.queues.lock();
         if queues.accepts(announcement.signer(), priority) {
             let has_missed =
                 matches!(queues.asked.get(&announcement.signer()), Some(ProbeState::Missed(_)));
@@ -123,7 +119,7 @@ impl ProbeQueue {
 
     /// Drops the entries that have stopped delaying a probe, or whose provider has left the book.
     pub(crate) fn tidy(&self, is_established: impl Fn(PeerKey) -> bool) {
-        self.queues().asked.retain(|provider, asked| match asked {
+        self.queues.lock().asked.retain(|provider, asked| match asked {
             ProbeState::Missed(_) => is_established(*provider),
             ProbeState::Answered(_) => is_established(*provider) && !asked.is_due(false),
             ProbeState::Now { .. } | ProbeState::Silent(_) => !asked.is_due(false),
@@ -132,7 +128,7 @@ impl ProbeQueue {
 
     pub(crate) async fn next(&self) -> Signed<Announcement> {
         loop {
-            let first = self.queues().pop();
+            let first = self.queues.lock().pop();
             match first {
                 Some(announcement) => return announcement,
                 None => self.arrived.notified().await,

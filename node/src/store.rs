@@ -6,10 +6,7 @@ use std::{
     collections::HashSet,
     fs,
     path::Path,
-    sync::{
-        Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use anyhow::Context;
@@ -17,6 +14,7 @@ use gpumart_market::{Book, BookError, HostKey, VerdictKey, Verdicts};
 use gpumart_net::{Network, Topic};
 use gpumart_protocol::{Announcement, Label, Message, PeerKey, Signed, StandingBid, Verdict};
 use libp2p::PeerId;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use serde_json::json;
 use tokio::sync::Notify;
 
@@ -95,17 +93,13 @@ impl Store {
     }
 
     pub(crate) fn book(&self) -> RwLockReadGuard<'_, Book> {
-        self.book.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn book_mut(&self) -> RwLockWriteGuard<'_, Book> {
-        self.book.write().unwrap_or_else(PoisonError::into_inner)
+        self.book.read()
     }
 
     /// Bids are not stored: their bidders renew them.
     pub(crate) fn insert_bid(&self, new: Signed<StandingBid>, now: u64) -> Result<(), BookError> {
         let bidder = new.signer();
-        self.book_mut().bids.insert(new, now)?;
+        self.book.write().bids.insert(new, now)?;
         self.feed.emit("bid", || json!({ "bidder": bidder }));
         Ok(())
     }
@@ -114,13 +108,9 @@ impl Store {
     pub(crate) fn clear(&self, now: u64) {
         let awards = self.book().clear(now);
         if !awards.is_empty() {
-            self.book_mut().bids.record_awards(awards);
+            self.book.write().bids.record_awards(awards);
             self.cleared.notify_waiters();
         }
-    }
-
-    fn unsaved(&self) -> MutexGuard<'_, HashSet<HostKey>> {
-        self.unsaved.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Probes a provider even if the book is full, since the book makes room for one that answers.
@@ -134,7 +124,7 @@ impl Store {
         let probe = self.probe_queue.request(&new, source, is_established);
         let key = (new.signer(), new.host.name.clone());
         let taken = {
-            let mut book = self.book_mut();
+            let mut book = self.book.write();
             let is_news = self.feed.listeners() > 0 && Feed::is_news(book.announcement(&key), &new);
             let taken = book.insert(new, now);
             let new = (taken.is_ok() && (is_news || is_established))
@@ -146,7 +136,7 @@ impl Store {
         if let (Some(probe), Ok(()) | Err(BookError::Full)) = (probe, &taken) {
             self.probe_queue.add(probe);
         }
-        taken.map(|()| _ = self.unsaved().insert(key))
+        taken.map(|()| _ = self.unsaved.lock().insert(key))
     }
 
     pub(crate) fn establish(
@@ -155,7 +145,7 @@ impl Store {
         answered: Option<Signed<Announcement>>,
         now: u64,
     ) {
-        let (mut book, has_answered) = (self.book_mut(), answered.is_some());
+        let (mut book, has_answered) = (self.book.write(), answered.is_some());
         let is_news = book.is_established(provider) != has_answered;
         book.establish(provider, has_answered);
         let host = answered.and_then(|announcement| {
@@ -163,7 +153,7 @@ impl Store {
             book.insert(announcement, now).ok().map(|()| key)
         });
         drop(book);
-        self.unsaved().extend(host);
+        self.unsaved.lock().extend(host);
         if is_news {
             log_failure(match has_answered {
                 true => self.established.insert(provider.to_string(), &[]),
@@ -173,7 +163,7 @@ impl Store {
     }
 
     pub(crate) fn insert_verdict(&self, new: Signed<Verdict>, now: u64) -> Result<(), BookError> {
-        let mut book = self.book_mut();
+        let mut book = self.book.write();
         for evicted in book.insert_verdict(new.clone(), now)? {
             log_failure(self.verdicts.remove(verdict_key_text(&evicted)));
         }
@@ -202,7 +192,7 @@ impl Store {
 
     /// Forgets what has expired, and brings the stored copy up to date.
     pub(crate) fn tidy(&self, now: u64) {
-        let mut book = self.book_mut();
+        let mut book = self.book.write();
         book.bids.forget_expired(now);
         for key in book.forget_verdicts(now) {
             log_failure(self.verdicts.remove(verdict_key_text(&key)));
@@ -214,7 +204,7 @@ impl Store {
         lapsed
             .iter()
             .for_each(|provider| log_failure(self.established.remove(provider.to_string())));
-        let changed = std::mem::take(&mut *self.unsaved());
+        let changed = std::mem::take(&mut *self.unsaved.lock());
         for key in gone.into_iter().chain(changed) {
             let bytes = self.book().announcement(&key).map(Signed::shared_bytes);
             log_failure(match bytes {

@@ -5,7 +5,7 @@ mod summary;
 
 use std::{
     collections::HashSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -26,6 +26,7 @@ use gpumart_net::{
 use gpumart_protocol::{Announcement, MAX_MESSAGE_BYTES, Message, Right, StandingBid, Verdict};
 use libp2p::PeerId;
 use negentropy::Id;
+use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio::{
     sync::{mpsc, watch},
@@ -71,7 +72,7 @@ struct Claimed<'a>(&'a Reconciler, HashSet<Id>);
 
 impl Drop for Claimed<'_> {
     fn drop(&mut self) {
-        let mut claims = self.0.claims();
+        let mut claims = self.0.claims.lock();
         self.1.iter().for_each(|id| _ = claims.new.remove(id) | claims.old.remove(id));
     }
 }
@@ -86,10 +87,6 @@ impl Reconciler {
     pub(crate) fn new(peer: Peer, summaries: Arc<Summaries>) -> Self {
         let claims = Claims { new: HashSet::new(), old: HashSet::new(), since: Instant::now() };
         Self { peer, summaries, claims: Mutex::new(claims) }
-    }
-
-    fn claims(&self) -> MutexGuard<'_, Claims> {
-        self.claims.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs for ever. `has_book` is set once some node's whole book has been fetched.
@@ -181,7 +178,7 @@ impl Reconciler {
     }
 
     async fn fetch(&self, node: &Contact, ids: &[Id], regossip: bool) -> anyhow::Result<()> {
-        let unclaimed = ids.iter().copied().filter(|id| self.claims().claim(*id)).collect();
+        let unclaimed = ids.iter().copied().filter(|id| self.claims.lock().claim(*id)).collect();
         let mut claimed = Claimed(self, unclaimed);
         if claimed.1.is_empty() {
             return Ok(());

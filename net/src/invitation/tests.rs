@@ -87,7 +87,7 @@ fn a_revocation_is_the_owners_lasts_and_spares_a_later_membership() {
     let (lab, name) = (Lab::new(), Label::lossy("ada"));
     let first = lab.join("ada").credential(None, u64::MAX).unwrap();
     let forged = sample::signed(2, &Revocation { name: name.clone(), issued_ms: u64::MAX / 2 });
-    lab.owner.revoked().add(forged).unwrap();
+    lab.owner.revoked.lock().add(forged).unwrap();
     assert_eq!(lab.refusal(&first, None), None);
 
     std::fs::write(lab.owner.folder.join("revoked"), "AQk a line that a crash cut").unwrap();

@@ -153,7 +153,7 @@ impl Members {
         let owner = self.owner_key()?;
         ensure!(*membership.name != *OWNER_NAME, "the name `{OWNER_NAME}` is taken");
         // If the clock was set back, an earlier revocation must not cover the new membership.
-        let after_ms = self.revoked().latest_ms(&membership.name).map_or(0, |ms| ms + 1);
+        let after_ms = self.revoked.lock().latest_ms(&membership.name).map_or(0, |ms| ms + 1);
         membership.issued_ms = membership.issued_ms.max(after_ms);
         let signed = Signed::sign(&membership, &self.network, &owner)?;
         Log(self.folder.join("issued")).append(&signed).map(|()| signed)
@@ -171,6 +171,6 @@ impl Members {
         let issued = self.issued()?.into_iter().filter(|it| it.name == *name);
         let issued_ms = issued.map(|it| it.issued_ms).fold(now_ms(), u64::max);
         let revocation = Revocation { name: name.clone(), issued_ms };
-        self.revoked().add(Signed::sign(&revocation, &self.network, &self.owner_key()?)?)
+        self.revoked.lock().add(Signed::sign(&revocation, &self.network, &self.owner_key()?)?)
     }
 }

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     future::poll_fn,
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -18,6 +18,7 @@ use libp2p::{
         muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox},
     },
 };
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::refused::Refused;
@@ -46,12 +47,8 @@ impl Admitted {
         Self { members, own_key, peers: Mutex::default() }
     }
 
-    fn peers(&self) -> MutexGuard<'_, HashMap<PeerId, (Member, Instant)>> {
-        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn member(&self, peer: PeerId) -> Option<Member> {
-        self.peers().get(&peer).map(|(member, _)| member.clone())
+        self.peers.lock().get(&peer).map(|(member, _)| member.clone())
     }
 
     pub(crate) fn check(&self, peer: PeerId, right: Right) -> Result<(), ApiError> {
@@ -62,7 +59,7 @@ impl Admitted {
 
     /// Forgets disconnected peers, and returns the connected ones whose membership has ended.
     pub(super) fn lapsed(&self, is_connected: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
-        let mut peers = self.peers();
+        let mut peers = self.peers.lock();
         peers.retain(|peer, (_, since)| is_connected(peer) || since.elapsed() < ADMIT_GRACE);
         let has_lapsed = |member| self.members.check(member, Right::Read).is_err();
         let lapsed = peers.iter().filter(|(peer, it)| is_connected(peer) && has_lapsed(&it.0));
@@ -97,7 +94,7 @@ impl Admitted {
             member = self.exchange(peer, &mut stream, is_dialer) => member?,
             error = carry => return Err(error),
         };
-        self.peers().insert(peer, (member, Instant::now()));
+        self.peers.lock().insert(peer, (member, Instant::now()));
         Ok((peer, muxer))
     }
 

@@ -144,7 +144,7 @@ impl SwarmTask {
     }
 
     fn keep_nodes(&mut self) {
-        let mut address_book = self.shared.address_book();
+        let mut address_book = self.shared.address_book.lock();
         address_book.save();
         let due = address_book.due(if self.role.is_node() { 8 } else { 3 });
         due.into_iter().for_each(|node| _ = self.resolving.spawn(node.resolve()));
@@ -229,14 +229,14 @@ impl SwarmTask {
                 for (older, proof) in self.links.add(peer_id, connection_id, &endpoint) {
                     self.swarm.behaviour_mut().streams.open(peer_id, older, proof);
                 }
-                self.shared.address_book().note_connected(peer_id, true);
+                self.shared.address_book.lock().note_connected(peer_id, true);
             }
             SwarmEvent::ConnectionClosed { peer_id, connection_id, num_established, .. } => {
                 self.links.remove(peer_id, connection_id);
-                self.shared.address_book().note_connected(peer_id, num_established > 0);
+                self.shared.address_book.lock().note_connected(peer_id, num_established > 0);
             }
             SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
-                let mut address_book = self.shared.address_book();
+                let mut address_book = self.shared.address_book.lock();
                 let is_news =
                     address_book.get(peer).is_some_and(|it| it.is_bootstrap && it.failures == 0);
                 match error {
@@ -305,7 +305,7 @@ impl SwarmTask {
         let peer = node.peer;
         self.learn(node);
         let known =
-            self.shared.address_book().get(peer).map(|entry| entry.contact.addresses.clone());
+            self.shared.address_book.lock().get(peer).map(|entry| entry.contact.addresses.clone());
         if let Some(routing) = self.swarm.behaviour_mut().routing.as_mut() {
             known.into_iter().flatten().for_each(|address| _ = routing.add_address(&peer, address));
         }
@@ -313,7 +313,7 @@ impl SwarmTask {
 
     fn learn(&mut self, node: Contact) {
         let is_connected = self.swarm.is_connected(&node.peer);
-        if let Some(entry) = self.shared.address_book().learn(node) {
+        if let Some(entry) = self.shared.address_book.lock().learn(node) {
             entry.is_connected = is_connected;
         }
     }
@@ -330,7 +330,7 @@ impl SwarmTask {
                 if self.topic(&topic) == Some(Topic::Announcements) =>
             {
                 // A provider announces on this event, and anyone can subscribe, so skip strangers.
-                if !self.role.is_node() && self.shared.address_book().get(peer_id).is_none() {
+                if !self.role.is_node() && self.shared.address_book.lock().get(peer_id).is_none() {
                     return;
                 }
                 PeerEvent::NodeConnected(peer_id)

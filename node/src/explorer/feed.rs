@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     net::IpAddr,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Weak},
 };
 
 use axum::{
@@ -21,6 +21,7 @@ use gpumart_net::{
     server::Origin,
 };
 use gpumart_protocol::{Label, PeerKey, api::Page};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
@@ -40,7 +41,7 @@ pub(super) struct Listeners(Mutex<Vec<Weak<Option<IpAddr>>>>);
 
 impl Listeners {
     fn admit(&self, from: Option<IpAddr>) -> Option<Arc<Option<IpAddr>>> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         all.retain(|it| it.strong_count() > 0);
         let same = all.iter().filter_map(Weak::upgrade).filter(|it| from.is_some() && **it == from);
         let has_room = same.count() < MAX_LISTENERS_AT_ONE_ADDRESS && all.len() < MAX_LISTENERS;
@@ -67,7 +68,7 @@ pub(super) async fn trades(
     Params(filter): Params<Filter>,
 ) -> Answer<Page<TradeView>> {
     let gpu = filter.gpu.map(|gpu| explorer.full_name(gpu));
-    let (tape, size) = (explorer.store.feed.tape(), page_size(filter.limit)?);
+    let (tape, size) = (explorer.store.feed.tape.lock(), page_size(filter.limit)?);
     let mut found =
         tape.trades.range(..=filter.cursor.unwrap_or(u64::MAX)).rev().filter(|(_, it)| {
             filter.provider.is_none_or(|key| key == it.provider)

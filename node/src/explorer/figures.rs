@@ -1,11 +1,6 @@
 //! Capacity, prices and depth, from a census that is taken every few seconds.
 
-use std::{
-    cmp::Reverse,
-    collections::BTreeMap,
-    sync::{Arc, PoisonError},
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use axum::{Json, extract::State};
 use gpumart_market::{Census, Model, ModelTotals};
@@ -131,7 +126,7 @@ impl Explorer {
         while census.count(&self.store.book(), now()) {}
         let bids = self.store.book().bids.list(None, now()).count();
         let figures = Arc::new(Stats::of(census, self.store.network(), bids));
-        self.history.lock().unwrap_or_else(PoisonError::into_inner).add(&figures.models, now());
+        self.history.lock().add(&figures.models, now());
         self.figures.send_replace(figures.clone());
         self.store.feed.emit("capacity", || &figures.capacity);
     }

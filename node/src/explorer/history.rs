@@ -3,7 +3,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, VecDeque},
-    sync::{Arc, PoisonError},
+    sync::Arc,
 };
 
 use axum::{Json, extract::State};
@@ -142,8 +142,7 @@ pub(super) async fn points(
     Params(span): Params<Span>,
 ) -> Answer<Page<Point>> {
     let gpu = explorer.full_name(span.gpu);
-    let (history, size) =
-        (explorer.history.lock().unwrap_or_else(PoisonError::into_inner), page_size(span.limit)?);
+    let (history, size) = (explorer.history.lock(), page_size(span.limit)?);
     let mut points = history.since(&gpu, span.since, now()).filter(|it| Some(it.at) >= span.cursor);
     let items = points.by_ref().take(size).cloned().collect();
     Ok(Json(Page { items, next: points.next().map(|it| it.at.to_string()) }))

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -15,6 +15,7 @@ use gpumart_net::{
 };
 use gpumart_protocol::MAX_MESSAGE_BYTES;
 use negentropy::{ID_SIZE, Id, Negentropy, NegentropyStorageVector};
+use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::store::Store;
@@ -81,7 +82,7 @@ impl Summaries {
 
     /// Blocks while it makes a new summary, if the latest is stale.
     pub(super) fn current(&self) -> Arc<Summary> {
-        let mut newest = self.newest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut newest = self.newest.lock();
         newest.take_if(|(stale_at, _)| *stale_at <= Instant::now());
         let make = || {
             let (began, held) = (Instant::now(), held(&self.store.book(), now()));
