@@ -34,7 +34,7 @@ pub async fn discover(peer: &Peer) {
         return;
     }
 
-    let pages = ask::<Page<Contact>>(peer, Method::GET, "/v1/nodes", &[]).await.unwrap_or_default();
+    let pages: Vec<Page<Contact>> = get(peer, "/v1/nodes").await.unwrap_or_default();
     let mut address_book = peer.address_book();
     address_book.asked_at = Some(Instant::now().into_std());
     for node in pages.into_iter().flat_map(|page| page.items.into_iter().take(MAX_LISTED_NODES)) {
@@ -43,18 +43,14 @@ pub async fn discover(peer: &Peer) {
     address_book.save();
 }
 
-/// Asks a few nodes at once, and returns their answers. Fails only if every node tried fails.
-pub(crate) async fn ask<T: DeserializeOwned>(
-    peer: &Peer,
-    method: Method,
-    route: &str,
-    body: &[u8],
-) -> anyhow::Result<Vec<T>> {
-    ask_to_wait(peer, method, route, body, 0).await
+/// Like [`ask`], for a plain `GET`.
+pub(crate) async fn get<T: DeserializeOwned>(peer: &Peer, route: &str) -> anyhow::Result<Vec<T>> {
+    ask(peer, Method::GET, route, &[], 0).await
 }
 
-/// Like [`ask`], for a long poll that may take `wait_s` to answer.
-pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
+/// Asks a few nodes at once, and returns their answers. Fails only if every node tried fails.
+/// `wait_s` is how long a long poll may take to answer.
+pub(crate) async fn ask<T: DeserializeOwned>(
     peer: &Peer,
     method: Method,
     route: &str,
@@ -69,6 +65,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
     let ask = |at: usize| ask_one(peer, &nodes[at].contact, method.clone(), route, body);
     let mut asking: FuturesUnordered<_> = (0..asked).map(ask).collect();
     let (mut answers, mut faults) = (Vec::new(), Vec::new());
+    let is_connected = || peer.address_book().connected().next().is_some();
     while answers.is_empty() {
         match timeout(HEDGE_AFTER, asking.next()).await {
             Ok(Some(Ok(answer))) => {
@@ -78,11 +75,7 @@ pub(crate) async fn ask_to_wait<T: DeserializeOwned>(
             Ok(Some(Err(fault))) => faults.push(fault),
             Ok(None) if nodes.is_empty() => bail!("the network file lists no peers"),
             Ok(None) if asked == nodes.len() => return Err(no_answer(peer, &faults)),
-            Err(_)
-                if Instant::now() < overdue && peer.address_book().connected().next().is_some() =>
-            {
-                continue;
-            }
+            Err(_) if Instant::now() < overdue && is_connected() => continue,
             Ok(None) | Err(_) => {}
         }
         if asked < nodes.len() {

@@ -19,11 +19,9 @@ use axum::{
 };
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    time::timeout,
-};
+use tokio::time::timeout;
 
+use self::tunnel::Duplex;
 pub use self::{error::ApiError, priority::ConnPriority};
 
 /// The time that a request's head, or a body that is read whole, may take to arrive.
@@ -40,10 +38,7 @@ pub fn base_url(headers: &HeaderMap) -> String {
 }
 
 /// Sends one request on a connection of its own.
-pub async fn exchange<T>(io: T, mut request: Request<Body>) -> anyhow::Result<Response>
-where
-    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
+pub async fn exchange<T: Duplex>(io: T, mut request: Request<Body>) -> anyhow::Result<Response> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
     tokio::spawn(connection.with_upgrades());
     let headers = request.headers_mut();

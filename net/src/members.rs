@@ -53,14 +53,6 @@ pub struct Members {
     pub(crate) revoked: Mutex<Revoked>,
 }
 
-impl PartialEq for Members {
-    fn eq(&self, other: &Self) -> bool {
-        self.folder == other.folder
-    }
-}
-
-impl Eq for Members {}
-
 pub(crate) fn refusal(code: &str, message: String) -> ApiError {
     ApiError::new(StatusCode::FORBIDDEN, code, message)
 }
@@ -85,17 +77,15 @@ impl Members {
         if credential.signer() != member.membership.key || credential.holder != holder {
             return Err(self.not_a_member("the credential belongs to another key"));
         }
-        self.check(&member, Right::Read)
-            .map(|()| Member { audience: credential.addition(), ..member })
+        self.check(&member, Right::Read)?;
+        Ok(Member { audience: credential.addition(), ..member })
     }
 
     /// Parses a gateway's [`Member::introduction`]. The caller must have checked the gateway.
     pub(crate) fn admit_introduced(&self, introduction: &str) -> Result<Member, ApiError> {
         let (until, signed) = introduction.split_once(' ').unwrap_or_default();
-        self.open_membership(
-            &BASE64_STANDARD.decode(signed).unwrap_or_default(),
-            until.parse().unwrap_or(0),
-        )
+        let signed = BASE64_STANDARD.decode(signed).unwrap_or_default();
+        self.open_membership(&signed, until.parse().unwrap_or(0))
     }
 
     pub(crate) fn open_membership(&self, signed: &[u8], until: u64) -> Result<Member, ApiError> {
@@ -104,12 +94,8 @@ impl Members {
         if membership.signer() != self.owner {
             return Err(self.not_a_member("its owner did not sign this membership"));
         }
-        Ok(Member {
-            membership: Membership::clone(&membership),
-            until,
-            audience: None,
-            signed: signed.into(),
-        })
+        let membership = Membership::clone(&membership);
+        Ok(Member { membership, until, audience: None, signed: signed.into() })
     }
 
     /// Checks that a member is neither revoked nor expired, and has a right.

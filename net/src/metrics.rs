@@ -46,12 +46,8 @@ impl Scrape {
 
 impl IntoResponse for Scrape {
     fn into_response(self) -> Response {
-        self.each(
-            "build_info",
-            "The daemon's version.",
-            ["version"],
-            [([env!("CARGO_PKG_VERSION")], 1.0)],
-        );
+        let version = env!("CARGO_PKG_VERSION");
+        self.each("build_info", "The daemon's version.", ["version"], [([version], 1.0)]);
         let text =
             TextEncoder::new().encode_to_string(&self.0.gather()).map_err(ApiError::internal);
         text.map(|text| ([(header::CONTENT_TYPE, TEXT_FORMAT)], text)).into_response()

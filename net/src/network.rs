@@ -1,8 +1,7 @@
 //! The network file: which market to join, and how.
 
 use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
+    net::{Ipv4Addr, Ipv6Addr, UdpSocket},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,13 +13,18 @@ use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{contact::Contact, file::read_text, home::Home, members::Members};
+use crate::{
+    contact::{Contact, ip_of},
+    file::{read_text, replace_file},
+    home::Home,
+    members::Members,
+};
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 /// The settings of one market, as its network file holds them.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
     version: i64,
@@ -50,19 +54,17 @@ pub struct Network {
 impl Network {
     /// A network with no peers or chain. `devnet` sets `allow_simulated` and `loopback_only`.
     pub fn new(id: Label, devnet: bool) -> Self {
-        let (owner, peers, faucet, chain, address_book, members) = Default::default();
-        let (allow_simulated, loopback_only) = (devnet, devnet);
         Self {
             version: VERSION,
             id,
-            owner,
-            peers,
-            allow_simulated,
-            loopback_only,
-            faucet,
-            chain,
-            address_book,
-            members,
+            owner: None,
+            peers: Vec::new(),
+            allow_simulated: devnet,
+            loopback_only: devnet,
+            faucet: None,
+            chain: None,
+            address_book: None,
+            members: None,
         }
     }
 
@@ -83,10 +85,8 @@ impl Network {
 
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
         self.peers.iter().try_for_each(|address| self.check_bootstrap(address))?;
-        ensure!(
-            !(self.is_on_base() && self.allow_simulated),
-            "a network on Base allows no simulated GPUs"
-        );
+        let is_sound = !(self.is_on_base() && self.allow_simulated);
+        ensure!(is_sound, "a network on Base allows no simulated GPUs");
         Ok(())
     }
 
@@ -127,16 +127,13 @@ impl Network {
     fn check_bootstrap(&self, address: &Multiaddr) -> anyhow::Result<()> {
         let has_id = matches!(address.iter().last(), Some(Protocol::P2p(_)));
         ensure!(has_id, "the peer {address} does not end in /p2p/ and its peer id");
-        let Some(Protocol::Dns(name) | Protocol::Dns4(name) | Protocol::Dns6(name)) =
-            address.iter().next()
-        else {
-            return self.check_address(address);
+        let name = match address.iter().next() {
+            Some(Protocol::Dns(name) | Protocol::Dns4(name) | Protocol::Dns6(name)) => name,
+            _ => return self.check_address(address),
         };
-        ensure!(
-            name == "localhost" || !self.loopback_only,
-            "{address} is not localhost, and network {} is loopback_only",
-            self.id
-        );
+        if self.loopback_only && name != "localhost" {
+            bail!("{address} is not localhost, and network {} is loopback_only", self.id);
+        }
         let numeric = address.replace(0, |_| Some(Protocol::Ip4(Ipv4Addr::LOCALHOST)));
         let is_whole = numeric.is_some_and(|it| self.check_address(&it).is_ok());
         ensure!(is_whole, "{address} is not like /dns/NAME/tcp/PORT or /dns/NAME/udp/PORT/quic-v1");
@@ -153,20 +150,15 @@ impl Network {
 
     /// Writes a network file atomically.
     pub fn save(&self, path: &Path) -> anyhow::Result<()> {
-        let (text, draft) = (toml::to_string_pretty(self)?, path.with_extension("draft"));
-        let written = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path));
+        let written = replace_file(path, toml::to_string_pretty(self)?);
         written.with_context(|| format!("cannot write the network file {}", path.display()))
     }
 
     /// Returns the chain, or an error that says why there is none.
     pub fn require_chain(&self) -> anyhow::Result<ChainSpec> {
-        ensure!(
-            !self.is_chainless(),
-            "network {} has no chain, so there is nothing to fund",
-            self.id
-        );
-        let chain = self.chain.clone();
-        chain.with_context(|| format!("network {} names no [chain] to pay on", self.id))
+        let id = &self.id;
+        ensure!(!self.is_chainless(), "network {id} has no chain, so there is nothing to fund");
+        self.chain.clone().with_context(|| format!("network {id} names no [chain] to pay on"))
     }
 
     /// Whether prices are only counted, as on a private network that has no chain.
@@ -207,11 +199,8 @@ impl Network {
 
     /// The default listen addresses: TCP and QUIC on `port`, or on any loopback port on a devnet.
     pub fn default_listen(&self, port: u16) -> Vec<Multiaddr> {
-        let (ip, port) = if self.loopback_only {
-            (Ipv4Addr::LOCALHOST, 0)
-        } else {
-            (Ipv4Addr::UNSPECIFIED, port)
-        };
+        let ip = if self.loopback_only { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+        let port = if self.loopback_only { 0 } else { port };
         let on = |transport| Multiaddr::from(ip).with(transport);
         vec![on(Protocol::Tcp(port)), on(Protocol::Udp(port)).with(Protocol::QuicV1)]
     }
@@ -231,19 +220,13 @@ impl Network {
         // libp2p's transports parse an address from its end, so every part must be checked.
         let mut parts: Vec<_> = address.iter().collect();
         parts.pop_if(|last| matches!(last, Protocol::P2p(_)));
-        let ip: IpAddr = match parts.split_first() {
-            Some((ip, [Protocol::Tcp(_)] | [Protocol::Udp(_), Protocol::QuicV1])) => match ip {
-                Protocol::Ip4(ip) => (*ip).into(),
-                Protocol::Ip6(ip) => (*ip).into(),
-                _ => bail!("{address} does not begin with an IP address"),
-            },
-            _ => bail!("{address} is not like /ip4/IP/tcp/PORT or /ip4/IP/udp/PORT/quic-v1"),
+        let ([_, Protocol::Tcp(_)] | [_, Protocol::Udp(_), Protocol::QuicV1]) = parts[..] else {
+            bail!("{address} is not like /ip4/IP/tcp/PORT or /ip4/IP/udp/PORT/quic-v1");
         };
-        ensure!(
-            ip.is_loopback() || !self.loopback_only,
-            "{address} is not on loopback, and network {} is loopback_only",
-            self.id
-        );
+        let Some(ip) = ip_of(address) else { bail!("{address} does not begin with an IP address") };
+        if self.loopback_only && !ip.is_loopback() {
+            bail!("{address} is not on loopback, and network {} is loopback_only", self.id);
+        }
         Ok(())
     }
 }
@@ -278,11 +261,11 @@ token_version = "2"
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("network.toml");
         for bytes in [text.into_bytes(), utf16] {
-            fs::write(&path, bytes).unwrap();
-            assert_eq!(Network::load(&path).unwrap(), clean);
+            std::fs::write(&path, bytes).unwrap();
+            assert_eq!(format!("{:?}", Network::load(&path).unwrap()), format!("{clean:?}"));
         }
         clean.save(&path).unwrap();
-        assert_eq!(Network::load(&path).unwrap(), clean);
+        assert_eq!(format!("{:?}", Network::load(&path).unwrap()), format!("{clean:?}"));
     }
 
     #[test]

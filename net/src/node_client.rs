@@ -59,7 +59,7 @@ pub async fn bid(
         let peer = peer.clone();
         async move { tokio::join!(discover(&peer), sync_revocations(&peer)) }
     });
-    let answers = fanout::ask::<Matches<Sealed>>(peer, Method::POST, &route, bid.bytes()).await;
+    let answers = fanout::ask::<Matches<Sealed>>(peer, Method::POST, &route, bid.bytes(), 0).await;
     let _ = timeout(DISCOVERY_TIMEOUT, discovery).await;
     let mut found = BidResults { book: Book::new(network.allow_simulated), miss: None };
     for mut answer in answers? {
@@ -68,9 +68,8 @@ pub async fn bid(
         answer.nearest.truncate(Miss::MAX_NEAREST);
         fill(&mut found.book, peer, &answer.items);
         fill(&mut found.book, peer, &answer.nearest);
-        for verdict in
-            answer.verdicts.iter().filter_map(|it| Signed::open_base64(it, &network.id).ok())
-        {
+        let open = |text: &String| Signed::open_base64(text, &network.id).ok();
+        for verdict in answer.verdicts.iter().filter_map(open) {
             // It may have expired just now, or have come from another node too.
             let _ = found.book.insert_verdict(verdict, now());
         }
@@ -87,14 +86,13 @@ pub async fn post_standing_bid(
 ) -> anyhow::Result<Option<PeerKey>> {
     let wait_s = if bid.wants.is_empty() { 0 } else { TURN_WAIT_S };
     let route = format!("/v1/bids/standing?wait={wait_s}");
-    let answers =
-        fanout::ask_to_wait::<Told>(peer, Method::POST, &route, bid.bytes(), wait_s).await?;
+    let answers = fanout::ask::<Told>(peer, Method::POST, &route, bid.bytes(), wait_s).await?;
     Ok(answers.into_iter().find_map(|told| told.turn).map(|turn| turn.provider))
 }
 
 /// Sends a verdict to a few nodes, which gossip it. Fails unless one accepts it.
 pub async fn post_verdict(peer: &Peer, verdict: &Signed<Verdict>) -> anyhow::Result<()> {
-    fanout::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes()).await.map(drop)
+    fanout::ask::<Sealed>(peer, Method::POST, "/v1/verdicts", verdict.bytes(), 0).await.map(drop)
 }
 
 /// How far our clock is ahead of a node's, if the node sends a `Date` header.
@@ -140,7 +138,7 @@ async fn newest_hosts(
 ) -> anyhow::Result<(Vec<Signed<Announcement>>, bool)> {
     let route = format!("/v1/providers/{provider}{query}");
     let (mut book, mut is_reachable) = (Book::new(peer.network().allow_simulated), false);
-    for answer in fanout::ask::<ProviderHosts>(peer, Method::GET, &route, &[]).await? {
+    for answer in fanout::get::<ProviderHosts>(peer, &route).await? {
         fill(&mut book, peer, &answer.hosts);
         is_reachable |= answer.reachable;
     }
@@ -149,7 +147,7 @@ async fn newest_hosts(
 
 /// The addresses that a few nodes give for their own gateways.
 pub async fn gateways(peer: &Peer) -> anyhow::Result<Vec<url::Url>> {
-    let answers = fanout::ask::<GatewayLocation>(peer, Method::GET, "/v1/gateway", &[]).await?;
+    let answers = fanout::get::<GatewayLocation>(peer, "/v1/gateway").await?;
     Ok(answers.into_iter().filter_map(|answer| answer.url).collect())
 }
 

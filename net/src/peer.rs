@@ -24,6 +24,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use axum::{body::Body, extract::Request, response::Response};
+use futures::StreamExt;
 use gpumart_payments::Secret;
 use gpumart_protocol::{Identity, Right};
 use libp2p::{
@@ -84,7 +85,8 @@ impl Role {
 }
 
 /// What is gossiped.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum Topic {
     Announcements,
@@ -94,14 +96,6 @@ pub enum Topic {
 
 impl Topic {
     pub(crate) const ALL: [Self; 3] = [Self::Announcements, Self::Verdicts, Self::Bids];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Announcements => "announcements",
-            Self::Verdicts => "verdicts",
-            Self::Bids => "bids",
-        }
-    }
 }
 
 /// A gossiped message, which is forwarded only after [`Peer::report_validity`] accepts it.
@@ -145,13 +139,9 @@ impl Inbound {
     pub async fn serve(self, router: axum::Router) {
         let Self { mut streams, admitted } = self;
         let members = admitted.as_ref().map(|admitted| admitted.members.clone());
+        let facts = |peer| server::extensions_of(admitted.as_ref().and_then(|it| it.member(peer)));
         let streams = futures::stream::poll_fn(move |context| streams.poll_recv(context));
-        let streams = futures::StreamExt::map(streams, |(peer, stream)| {
-            (
-                stream.compat(),
-                server::extensions_of(admitted.as_ref().and_then(|it| it.member(peer))),
-            )
-        });
+        let streams = streams.map(|(peer, stream)| (stream.compat(), facts(peer)));
         server::serve(streams, router, members, false).await;
     }
 }
@@ -162,7 +152,7 @@ struct Shared {
     address_book: Mutex<AddressBook>,
     /// The connected peers that subscribe to announcements, as nodes do.
     neighbours: watch::Sender<Vec<PeerId>>,
-    copies: Arc<AtomicU64>,
+    copies: AtomicU64,
     /// `None` on an open network.
     admitted: Option<Arc<Admitted>>,
     has_sessions: bool,
@@ -209,14 +199,12 @@ impl Peer {
         members.as_ref().map(|members| members.check_own(role.right())).transpose()?;
         let admitted = members.map(|members| Arc::new(Admitted::new(members, own_key)));
         let streams = Inbound { streams, admitted: admitted.clone() };
-        let (address_book, (neighbours, copies)) =
-            (Mutex::new(AddressBook::load(network, id)), Default::default());
         let shared = Arc::new(Shared {
             id,
             network: network.clone(),
-            address_book,
-            neighbours,
-            copies,
+            address_book: Mutex::new(AddressBook::load(network, id)),
+            neighbours: watch::Sender::default(),
+            copies: AtomicU64::default(),
             admitted,
             has_sessions,
         });
@@ -312,11 +300,9 @@ impl Peer {
         let stream = stream.context("the connection closed")??.compat();
         // A request can carry a job's secrets, so send none to a member who may not sell.
         self.check(server, Right::Sell).map_err(|why| Refused::of_them(&why).into_error())?;
-        http::exchange(
-            InspectReader::new(stream, move |_| _ = (Arc::as_ptr(&slot), &swarm)),
-            request,
-        )
-        .await
+        // The stream holds the slot and the swarm until it is dropped.
+        let stream = InspectReader::new(stream, move |_| _ = (Arc::as_ptr(&slot), &swarm));
+        http::exchange(stream, request).await
     }
 
     async fn command(&self, command: SwarmCommand) {

@@ -63,10 +63,9 @@ impl From<OciDistributionError> for RegistryError {
                 if is_denial { no_access() } else { Self::Failing(words) }
             }
             Error::RegistryError { envelope, .. } => {
-                let is_busy =
-                    envelope.errors.iter().any(|it| it.code == OciErrorCode::Toomanyrequests);
-                let words =
-                    printable(envelope.errors.first().map_or("it is refused", |it| &it.message));
+                let errors = envelope.errors;
+                let is_busy = errors.iter().any(|it| it.code == OciErrorCode::Toomanyrequests);
+                let words = printable(errors.first().map_or("it is refused", |it| &it.message));
                 if is_busy { Self::Failing(words) } else { Self::Refused(words) }
             }
             Error::ImageManifestNotFoundError(_) | Error::ServerError { code: 400..=404, .. } => {
@@ -86,10 +85,6 @@ impl From<OciDistributionError> for RegistryError {
             _ => Self::Failing(words),
         }
     }
-}
-
-fn has_urls(urls: &Option<Vec<String>>) -> bool {
-    urls.as_ref().is_some_and(|urls| !urls.is_empty())
 }
 
 /// A registry client for one image.
@@ -128,10 +123,8 @@ impl Registry {
         let digest = self.digest().await?;
         // The key includes the repository, or one registry could poison another's digest.
         let (registry, repository) = (self.reference.registry(), self.reference.repository());
-        let key = blake3::hash(
-            format!("{registry}/{repository}@{digest} {arch} with no urls").as_bytes(),
-        );
-        let file = cache.join(format!("{}.json", key.to_hex()));
+        let key = format!("{registry}/{repository}@{digest} {arch} with no urls");
+        let file = cache.join(format!("{}.json", blake3::hash(key.as_bytes()).to_hex()));
         if let Some(known) = fs::read(&file).ok().and_then(|it| serde_json::from_slice(&it).ok()) {
             return Ok(known);
         }
@@ -166,21 +159,19 @@ impl Registry {
         let OciManifest::Image(manifest) = manifest else { return Err(bad("it is not an image")) };
 
         // A container engine would fetch these URLs from the host's network, wherever they point.
-        if manifest.layers.iter().chain([&manifest.config]).any(|it| has_urls(&it.urls)) {
+        let files = manifest.layers.iter().chain([&manifest.config]);
+        if files.flat_map(|it| &it.urls).any(|urls| !urls.is_empty()) {
             return Err(bad("its manifest names files outside its registry"));
         }
         // The manifest proved the right to pull, so any error but a 404 is a failure of the CDN.
         let failing = |error: &dyn ToString| RegistryError::Failing(printable(&error.to_string()));
         let blob = self.client.pull_blob_stream(&self.reference, &manifest.config).await;
-        let blob = blob.map_err(|error| match &error {
-            OciDistributionError::RequestError(cause)
-                if cause.status().is_some_and(|it| it == 404) =>
-            {
-                bad("its config is missing")
-            }
-            _ => failing(&error),
-        });
-        let (mut blob, mut text) = (blob?, Vec::new());
+        if let Err(OciDistributionError::RequestError(cause)) = &blob
+            && cause.status().is_some_and(|it| it == 404)
+        {
+            return Err(bad("its config is missing"));
+        }
+        let (mut blob, mut text) = (blob.map_err(|error| failing(&error))?, Vec::new());
         while let Some(piece) = blob.try_next().await.map_err(|error| failing(&error))? {
             text.extend(piece);
             if text.len() > MAX_CONFIG_BYTES {

@@ -54,10 +54,9 @@ impl Members {
     async fn sync(self: &Arc<Self>, peer: &Peer, node: &Contact) -> anyhow::Result<()> {
         for with_items in [false, true] {
             let ours = serde_json::to_vec(&self.list(with_items))?;
-            if !self
-                .take(fanout::ask_one(peer, node, Method::POST, REVOCATIONS_ROUTE, &ours).await?)
-                .await
-            {
+            let theirs =
+                fanout::ask_one(peer, node, Method::POST, REVOCATIONS_ROUTE, &ours).await?;
+            if !self.take(theirs).await {
                 return Ok(());
             }
         }

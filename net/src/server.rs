@@ -99,13 +99,9 @@ pub(crate) async fn serve(
     keep_alive: bool,
 ) {
     let no_route = async || ApiError::not_found("no such route");
-    let no_method = async || {
-        ApiError::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "bad_method",
-            "this route takes other methods",
-        )
-    };
+    let message = "this route takes other methods";
+    let no_method =
+        async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "bad_method", message);
     let mut router = router.fallback(no_route).method_not_allowed_fallback(no_method);
     if let Some(members) = members {
         router = router.layer(from_fn_with_state(members, guard::check));

@@ -15,7 +15,8 @@ use utoipa::ToSchema;
 const MAX_ERROR_BYTES: usize = 64 * 1024;
 
 /// An error response. Its body is `{"error": {"code": …, "message": …}}`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     /// The HTTP status.
     pub status: StatusCode,
@@ -77,14 +78,6 @@ impl ApiError {
         Err(Self { most_seconds: error["most_seconds"].as_u64(), ..refusal })
     }
 }
-
-impl fmt::Display for ApiError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for ApiError {}
 
 /// The body of every answer that is not a success.
 #[derive(Serialize, ToSchema)]

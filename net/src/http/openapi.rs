@@ -4,7 +4,7 @@ use axum::{Json, Router, routing::get};
 use utoipa::{
     ToSchema,
     openapi::{
-        Content, OpenApi, Ref, ResponseBuilder,
+        Content, OpenApi, PathItem, Ref, RefOr, ResponseBuilder,
         security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme},
     },
 };
@@ -18,28 +18,21 @@ struct Common;
 /// Serves `/openapi.json`.
 pub fn router(mut document: OpenApi) -> Router {
     document.merge(<Common as utoipa::OpenApi>::openapi());
-    let refusal = Content::new(Some(Ref::from_schema_name(Refusal::name())));
-    let refusal = ResponseBuilder::new()
-        .description("A refusal")
-        .content("application/json", refusal)
-        .build();
-    for item in document.paths.paths.values_mut() {
-        for operation in
-            [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
-        {
-            let answers = &mut operation.responses.responses;
-            answers
-                .extend(["4XX", "5XX"].map(|status| (status.to_owned(), refusal.clone().into())));
+    let content = Content::new(Some(Ref::from_schema_name(Refusal::name())));
+    let refusal = ResponseBuilder::new().description("A refusal");
+    let refusal = refusal.content("application/json", content).build();
+    let refusals = ["4XX", "5XX"].map(|status| (status.to_owned(), RefOr::T(refusal.clone())));
+    for PathItem { get, post, put, delete, .. } in document.paths.paths.values_mut() {
+        for operation in [get, post, put, delete].into_iter().flatten() {
+            operation.responses.responses.extend(refusals.clone());
             operation.tags = None;
         }
     }
-    let member = ApiKeyValue::with_description(
-        "Gpumart-Member",
-        "On a private network: `gpumart network token`.",
-    );
+    let hint = "On a private network: `gpumart network token`.";
+    let member = ApiKey::Header(ApiKeyValue::with_description("Gpumart-Member", hint));
+    let lease = Http::new(HttpAuthScheme::Bearer);
     let components = document.components.get_or_insert_default();
-    components.add_security_scheme("member", SecurityScheme::ApiKey(ApiKey::Header(member)));
-    components
-        .add_security_scheme("lease", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme("member", SecurityScheme::ApiKey(member));
+    components.add_security_scheme("lease", SecurityScheme::Http(lease));
     Router::new().route("/openapi.json", get(async move || Json(document)))
 }

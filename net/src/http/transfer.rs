@@ -177,12 +177,13 @@ mod tests {
 
     #[tokio::test]
     async fn a_wrong_draft_or_length_is_found_out() {
-        for (draft, listed, why) in [
+        let cases = [
             ("jello", 11, "checksum"),
             ("", 10, "longer"),
             ("", 12, "checksum"),
             ("", 99, "shorter"),
-        ] {
+        ];
+        for (draft, listed, why) in cases {
             let error = copy(b"hello world", draft.as_bytes(), listed).await.unwrap_err();
             assert!(is_mismatch(&error) && error.to_string().contains(why), "{error}");
         }

@@ -19,8 +19,8 @@ struct Lab {
 
 impl Lab {
     fn new() -> Self {
-        let (folder, mut network) =
-            (tempfile::tempdir().unwrap(), Network::new(sample::network(), true));
+        let folder = tempfile::tempdir().unwrap();
+        let mut network = Network::new(sample::network(), true);
         let home = Home::new(Some(folder.path().join("owner"))).unwrap();
         let key = *network.owner.insert(Members::create_owner(&home, &network.id).unwrap());
         Self { owner: Members::open(&home, &network.id, key).unwrap(), folder, network }
@@ -56,26 +56,26 @@ impl Lab {
 fn a_credential_is_good_only_for_whom_and_while_it_was_made_for() {
     let (lab, holder) = (Lab::new(), Some(sample::identity(1).key()));
     let ada = lab.join("ada");
-    let (bound, token) =
-        (ada.credential(holder, u64::MAX).unwrap(), ada.credential(None, u64::MAX).unwrap());
+    let bound = ada.credential(holder, None, u64::MAX).unwrap();
+    let token = ada.token(None, u64::MAX).unwrap();
     assert_eq!([lab.refusal(&bound, holder), lab.refusal(&token, None)], [None, None]);
 
     let thief = Some(sample::identity(2).key());
     let resigned = sample::signed(2, &Credential { holder: thief, ..Credential::clone(&bound) });
-    let foreign = Lab::new().join("ada").credential(holder, u64::MAX).unwrap();
+    let foreign = Lab::new().join("ada").credential(holder, None, u64::MAX).unwrap();
     for (shown, by) in
         [(&bound, thief), (&bound, None), (&token, thief), (&resigned, thief), (&foreign, holder)]
     {
         assert_eq!(lab.refusal(shown, by).unwrap(), "not_a_member");
     }
-    let old = ada.credential(None, now()).unwrap();
+    let old = ada.token(None, now()).unwrap();
     assert_eq!(lab.refusal(&old, None).unwrap(), "membership_expired");
 }
 
 #[test]
 fn what_a_gateway_tells_a_provider_is_no_token() {
     let lab = Lab::new();
-    let token = lab.join("ada").credential(None, u64::MAX).unwrap();
+    let token = lab.join("ada").token(None, u64::MAX).unwrap();
     let introduction = lab.owner.admit(token.bytes(), None).unwrap().introduction();
     assert_eq!(&*lab.owner.admit_introduced(&introduction).unwrap().membership.name, "ada");
     let shown = BASE64_STANDARD.decode(introduction.split_once(' ').unwrap().1).unwrap();
@@ -85,7 +85,7 @@ fn what_a_gateway_tells_a_provider_is_no_token() {
 #[test]
 fn a_revocation_is_the_owners_lasts_and_spares_a_later_membership() {
     let (lab, name) = (Lab::new(), Label::lossy("ada"));
-    let first = lab.join("ada").credential(None, u64::MAX).unwrap();
+    let first = lab.join("ada").token(None, u64::MAX).unwrap();
     let forged = sample::signed(2, &Revocation { name: name.clone(), issued_ms: u64::MAX / 2 });
     lab.owner.revoked.lock().add(forged).unwrap();
     assert_eq!(lab.refusal(&first, None), None);
@@ -94,5 +94,5 @@ fn a_revocation_is_the_owners_lasts_and_spares_a_later_membership() {
     lab.owner.revoke(&name).unwrap();
     let restarted = lab.open("owner").1;
     assert_eq!(restarted.admit(first.bytes(), None).unwrap_err().code, "membership_revoked");
-    assert_eq!(lab.refusal(&lab.join("ada").credential(None, u64::MAX).unwrap(), None), None);
+    assert_eq!(lab.refusal(&lab.join("ada").token(None, u64::MAX).unwrap(), None), None);
 }

@@ -47,8 +47,8 @@ pub(crate) fn open_member_key(
     network: &Label,
     owner: Option<PeerKey>,
 ) -> anyhow::Result<(Identity, Signed<Membership>)> {
-    let identity =
-        Identity::from_seed(Secret::from_hex(key.trim()).context("its key is damaged")?.bytes());
+    let key = Secret::from_hex(key.trim()).context("its key is damaged")?;
+    let identity = Identity::from_seed(key.bytes());
     let membership = Signed::<Membership>::open_base64(membership.trim(), network)
         .context("its membership is damaged")?;
     ensure!(Some(membership.signer()) == owner, "the owner has not signed it");
@@ -106,26 +106,18 @@ impl Members {
         Signed::sign(&membership, &self.network, &owner).map(|it| (owner, it)).map_err(Into::into)
     }
 
-    /// Signs a credential that lets `holder`, or any bearer if that is `None`, act for this home.
-    /// It lasts no longer than the membership.
-    pub fn credential(
-        &self,
-        holder: Option<PeerKey>,
-        until: u64,
-    ) -> anyhow::Result<Signed<Credential>> {
-        self.sign_credential(holder, None, until)
-    }
-
     /// Signs an HTTP token for one provider's own port, or else for the nodes and their gateways.
     pub fn token(
         &self,
         provider: Option<PeerKey>,
         until: u64,
     ) -> anyhow::Result<Signed<Credential>> {
-        self.sign_credential(None, provider.map(Audience), until)
+        self.credential(None, provider.map(Audience), until)
     }
 
-    fn sign_credential(
+    /// Signs a credential that lets `holder`, or any bearer if that is `None`, act for this home.
+    /// It lasts no longer than the membership.
+    pub(crate) fn credential(
         &self,
         holder: Option<PeerKey>,
         audience: Option<Audience>,
@@ -134,17 +126,13 @@ impl Members {
         let (key, membership) = self.own()?;
         let expires_at = until.min(membership.expires_at);
         let credential = Credential { membership: membership.bytes().into(), holder, expires_at };
-        Ok(Signed::sign_with(
-            &credential,
-            Additions::default().and(audience.as_ref()),
-            &self.network,
-            &key,
-        )?)
+        let additions = Additions::default().and(audience.as_ref());
+        Ok(Signed::sign_with(&credential, additions, &self.network, &key)?)
     }
 
     /// Checks that this home has a right, going by the revocations that it knows of.
     pub fn check_own(&self, right: Right) -> anyhow::Result<Membership> {
-        let member = self.admit(self.credential(None, u64::MAX)?.bytes(), None)?;
+        let member = self.admit(self.token(None, u64::MAX)?.bytes(), None)?;
         self.check(&member, right)?;
         Ok(member.membership)
     }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     contact::{Contact, bare, outward},
-    file::read_text,
+    file::{read_text, replace_file},
     network::Network,
 };
 
@@ -74,8 +74,7 @@ impl AddressBook {
         let entries = first.map(|node| KnownNode::new(node, true)).collect();
         let mut address_book =
             Self { network: network.clone(), own, entries, has_changed: false, asked_at: None };
-        let text =
-            network.address_book.as_ref().and_then(|path| read_text(path, MAX_FILE_BYTES).ok());
+        let text = network.address_book.as_ref().and_then(|it| read_text(it, MAX_FILE_BYTES).ok());
         let file = text.and_then(|text| serde_json::from_str::<SavedNodes>(&text).ok());
         let mut stored = file.filter(|it| it.version == VERSION).map_or(Vec::new(), |it| it.nodes);
         stored.shuffle(&mut rand::rng());
@@ -124,16 +123,12 @@ impl AddressBook {
             return None;
         }
         let known = self.entries.iter().position(|entry| entry.contact.peer == peer);
-        let worst = || {
-            (0..self.entries.len())
-                .max_by_key(|at| (!self.entries[*at].is_bootstrap, self.entries[*at].failures))
-        };
+        let badness = |at: &usize| (!self.entries[*at].is_bootstrap, self.entries[*at].failures);
+        let worst = || (0..self.entries.len()).max_by_key(badness);
         if let Some(at) = known.or_else(|| worst().filter(|_| self.entries.len() >= MAX_NODES)) {
             let KnownNode { contact, is_bootstrap, failures, .. } = &self.entries[at];
-            if *is_bootstrap
-                || *failures == 0
-                || (contact.peer, &contact.addresses) == (peer, &addresses)
-            {
+            let is_same = contact.peer == peer && contact.addresses == addresses;
+            if *is_bootstrap || *failures == 0 || is_same {
                 return None;
             }
             self.entries.remove(at);
@@ -188,16 +183,12 @@ impl AddressBook {
         let has_changed = std::mem::take(&mut self.has_changed);
         let Some(path) = self.network.address_book.as_ref().filter(|_| has_changed) else { return };
         let nodes = self.entries.iter().filter(|entry| !entry.is_bootstrap).cloned().collect();
-        let draft = path.with_extension(self.own.to_string());
-        let written = serde_json::to_vec(&SavedNodes { version: VERSION, nodes })
-            .map_err(Into::into)
-            .and_then(|bytes| {
-                path.parent().map_or(Ok(()), fs::create_dir_all)?;
-                fs::write(&draft, bytes)
-            });
-        if let Err(error) = written.and_then(|()| fs::rename(&draft, path)) {
+        let write = || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            replace_file(path, serde_json::to_vec(&SavedNodes { version: VERSION, nodes })?)
+        };
+        if let Err(error) = write() {
             tracing::debug!("cannot write {}: {error}", path.display());
-            let _ = fs::remove_file(draft);
         }
     }
 }

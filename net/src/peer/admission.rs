@@ -104,7 +104,7 @@ impl Admitted {
         stream: &mut SubstreamBox,
         is_dialer: bool,
     ) -> io::Result<Member> {
-        let ours = self.members.credential(Some(self.own_key), u64::MAX);
+        let ours = self.members.credential(Some(self.own_key), None, u64::MAX);
         let ours = ours.map_err(|error| Refused::of_us(&error))?;
         if is_dialer {
             send(stream, CREDENTIAL, ours.bytes()).await?;
@@ -139,9 +139,8 @@ async fn receive(stream: &mut SubstreamBox) -> io::Result<(u8, Vec<u8>)> {
     let [kind, length @ ..] = head;
     let mut bytes = vec![0; u16::from_be_bytes(length).into()];
     if kind > REFUSAL || bytes.len() > MAX_BYTES {
-        return Err(
-            Refused::of_them(&refusal("not_a_member", "it sent no credential".into())).into()
-        );
+        let why = refusal("not_a_member", "it sent no credential".into());
+        return Err(Refused::of_them(&why).into());
     }
     stream.read_exact(&mut bytes).await.map(|()| (kind, bytes))
 }

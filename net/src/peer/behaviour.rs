@@ -2,10 +2,7 @@
 
 use std::{
     num::NonZeroU32,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -26,7 +23,9 @@ use libp2p::{
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-use super::{Role, Topic, ip_limit::IpLimit, observed_addrs::ObservedAddrs, streams::HttpStreams};
+use super::{
+    Role, Shared, Topic, ip_limit::IpLimit, observed_addrs::ObservedAddrs, streams::HttpStreams,
+};
 use crate::network::Network;
 
 const MAX_INBOUND_CONNECTIONS: u32 = 1024;
@@ -60,7 +59,7 @@ pub(super) struct Behaviour {
 }
 
 pub(super) fn topic_name(network: &Network, topic: Topic) -> IdentTopic {
-    IdentTopic::new(format!("/gpumart/{}/{}", network.id, topic.name()))
+    IdentTopic::new(format!("/gpumart/{}/{topic}", network.id))
 }
 
 /// The name of the Kademlia protocol, which only nodes speak.
@@ -71,14 +70,13 @@ pub(super) fn routing_protocol(network: &Network) -> StreamProtocol {
 
 impl Behaviour {
     pub(super) fn new(
-        network: &Network,
+        shared: &Arc<Shared>,
         key: &Keypair,
         role: Role,
         circuits: relay::client::Behaviour,
         inbound: mpsc::Sender<(PeerId, Stream)>,
-        copies: Arc<AtomicU64>,
     ) -> anyhow::Result<Self> {
-        let (id, is_node) = (key.public().to_peer_id(), role.is_node());
+        let (id, network, is_node) = (shared.id, &shared.network, role.is_node());
         let limits = ConnectionLimits::default()
             .with_max_established_incoming(Some(MAX_INBOUND_CONNECTIONS))
             .with_max_pending_incoming(Some(MAX_PENDING_CONNECTIONS))
@@ -94,7 +92,7 @@ impl Behaviour {
         Ok(Self {
             limits: connection_limits::Behaviour::new(limits),
             ip_limit: IpLimit::default(),
-            gossip: gossip(network, is_node, copies)?,
+            gossip: gossip(shared, is_node)?,
             identify: identify::Behaviour::new(identify).into(),
             ping: ping::Behaviour::default(),
             routing: is_node.then(|| routing(network, id)).into(),
@@ -109,17 +107,14 @@ impl Behaviour {
 }
 
 /// Our messages carry their own signatures, so envelopes are anonymous and ids are content hashes.
-fn gossip(
-    network: &Network,
-    is_node: bool,
-    copies: Arc<AtomicU64>,
-) -> anyhow::Result<gossipsub::Behaviour> {
+fn gossip(shared: &Arc<Shared>, is_node: bool) -> anyhow::Result<gossipsub::Behaviour> {
+    let (network, shared) = (&shared.network, shared.clone());
     let config = gossipsub::ConfigBuilder::default()
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .validate_messages()
         .message_id_fn(move |message| {
             // Count here, since gossipsub exposes duplicates nowhere else.
-            copies.fetch_add(1, Relaxed);
+            shared.copies.fetch_add(1, Relaxed);
             MessageId::new(&Sha256::digest(&message.data))
         })
         .max_transmit_size(MAX_GOSSIP_FRAME_BYTES)
@@ -206,9 +201,7 @@ mod tests {
                 < gossipsub::PeerScoreThresholds::default().graylist_threshold
         };
         let cases = [(8.0, 0.0), (9.0, 0.0), (9.0, 50.0), (9.0, 70.0)];
-        assert_eq!(
-            cases.map(|(count, after_s)| is_ignored(count, after_s)),
-            [false, true, true, false]
-        );
+        let ignored = cases.map(|(count, after_s)| is_ignored(count, after_s));
+        assert_eq!(ignored, [false, true, true, false]);
     }
 }

@@ -23,10 +23,6 @@ pub(super) struct IpLimit {
     inbound: HashMap<ConnectionId, IpAddr>,
 }
 
-fn subnet_of(address: &Multiaddr) -> Option<IpAddr> {
-    subnet(ip_of(address)?)
-}
-
 impl NetworkBehaviour for IpLimit {
     type ConnectionHandler = dummy::ConnectionHandler;
     type ToSwarm = Infallible;
@@ -37,7 +33,7 @@ impl NetworkBehaviour for IpLimit {
         _: &Multiaddr,
         from: &Multiaddr,
     ) -> Result<(), ConnectionDenied> {
-        let Some(subnet) = subnet_of(from) else { return Ok(()) };
+        let Some(subnet) = ip_of(from).and_then(subnet) else { return Ok(()) };
         if self.inbound.values().filter(|held| **held == subnet).count() >= MAX_PER_ADDRESS {
             return Err(ConnectionDenied::new("its address has too many connections"));
         }
@@ -92,10 +88,8 @@ mod tests {
         let (mut ip_limit, mut ids) = (IpLimit::default(), (0..).map(ConnectionId::new_unchecked));
         let mut admitted = |address: &dyn Fn(u32) -> String| {
             let knock = |n: &u32| {
-                let from: Multiaddr = address(*n).parse().unwrap();
-                ip_limit
-                    .handle_pending_inbound_connection(ids.next().unwrap(), &from, &from)
-                    .is_ok()
+                let (id, from) = (ids.next().unwrap(), address(*n).parse::<Multiaddr>().unwrap());
+                ip_limit.handle_pending_inbound_connection(id, &from, &from).is_ok()
             };
             (0..100).filter(knock).count()
         };

@@ -52,8 +52,8 @@ impl Links {
         id: ConnectionId,
         end: &ConnectedPoint,
     ) -> Vec<(ConnectionId, Reply)> {
-        let (links, made, is_relayed) =
-            (self.0.entry(peer).or_default(), Instant::now(), end.is_relayed());
+        let (links, made) = (self.0.entry(peer).or_default(), Instant::now());
+        let (is_relayed, remote) = (end.is_relayed(), end.get_remote_address());
         // Skip relayed ones: they can be busy for longer, and close with the relay's connection.
         let older = links.iter_mut().filter(|it| !it.is_relayed && it.proof.is_none());
         let ask = |link: &mut Connection| {
@@ -62,19 +62,11 @@ impl Links {
             (link.id, reply)
         };
         let proofs = older.map(ask).collect();
-        let dialed =
-            (end.is_dialer() && !is_relayed).then(|| bare(end.get_remote_address().clone()));
-        let is_quic = end.get_remote_address().iter().any(|part| part == Protocol::QuicV1);
+        let dialed = (end.is_dialer() && !is_relayed).then(|| bare(remote.clone()));
+        let is_quic = remote.iter().any(|part| part == Protocol::QuicV1);
         let timeout = if is_quic { PROOF_TIMEOUT } else { TCP_PROOF_TIMEOUT };
-        links.push(Connection {
-            id,
-            made,
-            is_relayed,
-            timeout,
-            dialed,
-            seen_at: None,
-            proof: None,
-        });
+        let link = Connection { id, made, is_relayed, timeout, dialed, seen_at: None, proof: None };
+        links.push(link);
         proofs
     }
 

@@ -1,6 +1,6 @@
 //! Why two peers of a private network did not connect, as an error that callers can tell apart.
 
-use std::{fmt, io};
+use std::io;
 
 use gpumart_protocol::printable;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,8 @@ const MARK: &str = "not admitted: ";
 const REVOKED: &str = "membership_revoked";
 
 /// One peer's reason for refusing a connection with the other.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{}", printable(.message))]
 pub(super) struct Refused {
     /// The same code as in an [`ApiError`].
     code: String,
@@ -77,14 +78,6 @@ impl From<Refused> for io::Error {
         Self::other(format!("{MARK}{}", String::from_utf8_lossy(&refused.encode())))
     }
 }
-
-impl fmt::Display for Refused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&printable(&self.message))
-    }
-}
-
-impl std::error::Error for Refused {}
 
 #[cfg(test)]
 mod tests {

@@ -112,10 +112,9 @@ impl NetworkBehaviour for HttpStreams {
 fn explain(error: &DialError) -> anyhow::Error {
     match error {
         DialError::Transport(tries) => {
-            refusal(tries).map(Refused::into_error).unwrap_or_else(|| {
-                let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
-                anyhow!("nothing answers at {}", addresses.join(" or "))
-            })
+            let addresses: Vec<_> = tries.iter().map(|(at, _)| without_peer(at)).collect();
+            let silence = || anyhow!("nothing answers at {}", addresses.join(" or "));
+            refusal(tries).map_or_else(silence, Refused::into_error)
         }
         DialError::WrongPeerId { .. } => anyhow!("another peer answers at its address"),
         other => anyhow!("{other}"),

@@ -24,10 +24,7 @@ use super::{
     streams::{Reply, refusal},
     transport,
 };
-use crate::{
-    contact::{Contact, bare, ip_of, is_relayed},
-    network::Network,
-};
+use crate::contact::{Contact, bare, ip_of, is_relayed};
 
 /// Longer than the pause between a buyer's payments, so that a lease keeps its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -67,22 +64,14 @@ impl SwarmTask {
         events: mpsc::Sender<PeerEvent>,
         inbound: mpsc::Sender<(PeerId, Stream)>,
     ) -> anyhow::Result<Self> {
-        let (key, network): (_, &Network) =
-            (Keypair::ed25519_from_bytes(*key.bytes())?, &shared.network);
+        let (key, network) = (Keypair::ed25519_from_bytes(*key.bytes())?, &shared.network);
         let (circuits, relayed) = relay::client::new(shared.id);
         let config = swarm::Config::with_tokio_executor()
             .with_idle_connection_timeout(IDLE_TIMEOUT)
             // Dial in parallel, so a provider's private addresses do not delay its relayed ones.
             .with_dial_concurrency_factor(NonZeroU8::new(16).expect("it is not zero"));
-        let behaviour =
-            Behaviour::new(network, &key, role, relayed, inbound, shared.copies.clone())?;
-        let transport = transport::build(
-            network,
-            &key,
-            (role, shared.has_sessions),
-            circuits,
-            shared.admitted.clone(),
-        )?;
+        let behaviour = Behaviour::new(&shared, &key, role, relayed, inbound)?;
+        let transport = transport::build(&shared, &key, role, circuits)?;
         let mut swarm = Swarm::new(transport, behaviour, shared.id, config);
         // A node behind a cloud's NAT learns its public address from the network file.
         let own = network.bootstrap_nodes().into_iter().filter(|node| node.peer == shared.id);
@@ -160,9 +149,8 @@ impl SwarmTask {
             // gossipsub sends its subscriptions only on a peer's first connection. A node that
             // still held a dead one of ours never sends them, so disconnect and dial it again.
             let is_deaf = age >= SUBSCRIBE_TIMEOUT && !subscribed.contains(&peer);
-            let is_spare = age >= SPARE_CONNECTION_TIME
-                && !meshed.contains(&peer)
-                && self.links.dialed(peer).is_some();
+            let is_dialed = self.links.dialed(peer).is_some();
+            let is_spare = is_dialed && age >= SPARE_CONNECTION_TIME && !meshed.contains(&peer);
             if if node.is_kept { is_deaf } else { is_spare } {
                 let _ = self.swarm.disconnect_peer_id(peer);
             } else if node.is_kept {
@@ -191,8 +179,7 @@ impl SwarmTask {
             },
             SwarmCommand::Publish(topic, bytes) => {
                 let topic = self.topics[topic as usize].clone();
-                let sent = self.swarm.behaviour_mut().gossip.publish(topic, bytes);
-                if let Err(error) = sent {
+                if let Err(error) = self.swarm.behaviour_mut().gossip.publish(topic, bytes) {
                     tracing::debug!("a message was not gossiped: {error}");
                 }
             }
@@ -257,37 +244,28 @@ impl SwarmTask {
     }
 
     fn on_protocol_event(&mut self, event: BehaviourEvent) {
+        use identify::Event::Received;
+        use ping::Failure::Timeout;
+        use relay::client::Event::ReservationReqAccepted;
         match event {
             // A machine that vanishes leaves its TCP connections open, and they block a redial.
-            BehaviourEvent::Ping(ping::Event {
-                connection,
-                result: Err(ping::Failure::Timeout),
-                ..
-            }) => {
+            BehaviourEvent::Ping(ping::Event { connection, result: Err(Timeout), .. }) => {
                 self.swarm.close_connection(connection);
             }
-            BehaviourEvent::Identify(identify::Event::Received {
-                connection_id,
-                peer_id,
-                info,
-            }) => {
+            BehaviourEvent::Identify(Received { connection_id, peer_id, info }) => {
                 self.links.note_seen(peer_id, connection_id, ip_of(&info.observed_addr));
                 if self.links.dialed(peer_id).is_some() {
                     self.update_reach();
                 }
-                if self.role.is_node()
-                    && info.protocols.contains(&routing_protocol(&self.shared.network))
-                {
+                let routing = routing_protocol(&self.shared.network);
+                if self.role.is_node() && info.protocols.contains(&routing) {
                     self.add_route(Contact { peer: peer_id, addresses: info.listen_addrs });
                 }
             }
             BehaviourEvent::Routing(kad::Event::RoutingUpdated { peer, addresses, .. }) => {
                 self.learn(Contact { peer, addresses: addresses.into_vec() });
             }
-            BehaviourEvent::Circuits(relay::client::Event::ReservationReqAccepted {
-                relay_peer_id,
-                ..
-            }) => {
+            BehaviourEvent::Circuits(ReservationReqAccepted { relay_peer_id, .. }) => {
                 self.tracker.note_accepted(relay_peer_id);
             }
             BehaviourEvent::Punching(punch) => match punch.result {
@@ -305,7 +283,7 @@ impl SwarmTask {
         let peer = node.peer;
         self.learn(node);
         let known =
-            self.shared.address_book.lock().get(peer).map(|entry| entry.contact.addresses.clone());
+            self.shared.address_book.lock().get(peer).map(|it| it.contact.addresses.clone());
         if let Some(routing) = self.swarm.behaviour_mut().routing.as_mut() {
             known.into_iter().flatten().for_each(|address| _ = routing.add_address(&peer, address));
         }

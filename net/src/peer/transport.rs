@@ -3,7 +3,6 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -19,7 +18,7 @@ use libp2p::{
     noise, quic, relay, tcp, yamux,
 };
 
-use super::{MAX_STREAMS, Role, SESSION_TIMEOUT, admission::Admitted};
+use super::{MAX_STREAMS, Role, SESSION_TIMEOUT, Shared};
 use crate::network::Network;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,6 +26,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 
 type Connections = Boxed<(PeerId, StreamMuxerBox)>;
+type Failure = TransportError<io::Error>;
 
 /// How many unread streams it takes to stall a QUIC connection. Each holds its window in memory, so
 /// the roles that accept connections from anyone allow fewer.
@@ -39,11 +39,10 @@ fn stalled_streams(role: Role) -> u32 {
 }
 
 pub(super) fn build(
-    network: &Network,
+    shared: &Shared,
     key: &Keypair,
-    (role, has_sessions): (Role, bool),
+    role: Role,
     circuits: relay::client::Transport,
-    admitted: Option<Arc<Admitted>>,
 ) -> anyhow::Result<Connections> {
     let mut muxer = yamux::Config::default();
     // yamux closes a connection that exceeds this, and still counts streams that have just ended.
@@ -57,7 +56,7 @@ pub(super) fn build(
     let mut config = quic::Config::new(key);
     config.max_concurrent_stream_limit = 2 * MAX_STREAMS as u32;
     // The shorter of the two ends' timeouts applies, so a provider's matters only for sessions.
-    if has_sessions || role == Role::Provider {
+    if shared.has_sessions || role == Role::Provider {
         config.max_idle_timeout = SESSION_TIMEOUT.as_millis() as u32;
     }
     config.max_stream_data = STREAM_WINDOW_BYTES;
@@ -66,12 +65,12 @@ pub(super) fn build(
         quic::tokio::Transport::new(config).map(|(peer, it), _| (peer, StreamMuxerBox::new(it)));
 
     let both = streams.or_transport(quic).map(|either, _| either.into_inner()).boxed();
-    let both = match admitted {
+    let both = match shared.admitted.clone() {
         Some(admitted) => both.and_then(move |link, end| admitted.handshake(link, end)).boxed(),
         None => both,
     };
     let inner = TransportTimeout::new(both, DIAL_TIMEOUT).boxed();
-    Ok(DialFilter { inner, network: network.clone() }.boxed())
+    Ok(DialFilter { inner, network: shared.network.clone() }.boxed())
 }
 
 /// Filters every dial, since Kademlia, AutoNAT and hole punching dial addresses that peers supply.
@@ -86,11 +85,7 @@ impl Transport for DialFilter {
     type ListenerUpgrade = <Connections as Transport>::ListenerUpgrade;
     type Dial = <Connections as Transport>::Dial;
 
-    fn listen_on(
-        &mut self,
-        id: ListenerId,
-        at: Multiaddr,
-    ) -> Result<(), TransportError<io::Error>> {
+    fn listen_on(&mut self, id: ListenerId, at: Multiaddr) -> Result<(), Failure> {
         self.inner.listen_on(id, at)
     }
 
@@ -98,11 +93,7 @@ impl Transport for DialFilter {
         self.inner.remove_listener(id)
     }
 
-    fn dial(
-        &mut self,
-        to: Multiaddr,
-        how: DialOpts,
-    ) -> Result<Self::Dial, TransportError<io::Error>> {
+    fn dial(&mut self, to: Multiaddr, how: DialOpts) -> Result<Self::Dial, Failure> {
         match self.network.may_dial(&to) {
             true => self.inner.dial(to, how),
             false => Err(TransportError::MultiaddrNotSupported(to)),

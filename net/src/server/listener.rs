@@ -37,13 +37,10 @@ impl Origin {
 
     /// Trusts `X-Forwarded-For` only from loopback, and only its last entry, which the proxy added.
     fn behind_proxy(self, headers: &HeaderMap, is_expected: bool) -> Self {
-        let header =
-            headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
-        let address = header.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
-        Self {
-            address: address.unwrap_or(self.address),
-            is_local: self.is_local && header.is_none() && !is_expected,
-        }
+        let last = headers.get_all("x-forwarded-for").iter().next_back().filter(|_| self.is_local);
+        let address = last.and_then(|it| forwarded(it.to_str().ok()?.rsplit(',').next()?.trim()));
+        let is_local = self.is_local && last.is_none() && !is_expected;
+        Self { address: address.unwrap_or(self.address), is_local }
     }
 }
 
@@ -82,19 +79,11 @@ impl Listener {
         };
         let bind = async {
             let at = tokio::net::lookup_host(full).await?.next().context("it has no address")?;
-            anyhow::ensure!(
-                at.ip().is_loopback() || !network.loopback_only,
-                "network {} is loopback_only",
-                network.id
-            );
+            let is_allowed = at.ip().is_loopback() || !network.loopback_only;
+            anyhow::ensure!(is_allowed, "network {} is loopback_only", network.id);
             let socket = TcpListener::bind(at).await?;
-            Ok(Self {
-                url: format!("http://{}", socket.local_addr()?).parse()?,
-                socket,
-                public_url: None,
-                audience: None,
-                members: network.members()?,
-            })
+            let url = format!("http://{}", socket.local_addr()?).parse()?;
+            Ok(Self { socket, url, public_url: None, members: network.members()?, audience: None })
         };
         bind.await.with_context(|| format!("cannot serve HTTP on {address}"))
     }
@@ -112,19 +101,16 @@ impl Listener {
         let public = public.and_then(|url| HeaderValue::try_from(url).ok());
         let router = router.layer(map_request(move |mut request: Request| {
             request.headers_mut().remove(BASE_URL);
-            let client = request
-                .extensions()
-                .get()
-                .map(|it: &Origin| it.behind_proxy(request.headers(), public.is_some()));
+            let origin = request.extensions().get::<Origin>();
+            let client = origin.map(|it| it.behind_proxy(request.headers(), public.is_some()));
             request.extensions_mut().extend(extensions_of(client));
             request.headers_mut().extend(public.clone().map(|url| (BASE_URL, url)));
             std::future::ready(request)
         }));
         let connections = connections.map(|io| {
             let address = io.peer_addr().map(|it| it.ip().to_canonical()).ok();
-            let mut facts = extensions_of(
-                address.map(|address| Origin { address, is_local: address.is_loopback() }),
-            );
+            let origin = address.map(|address| Origin { address, is_local: address.is_loopback() });
+            let mut facts = extensions_of(origin);
             facts.extend(extensions_of(self.audience));
             (io, facts)
         });

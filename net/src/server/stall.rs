@@ -18,6 +18,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// This is long because a user may leave a lease's output in a pager overnight.
 const LONG_STALL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
+type Polled<T> = Poll<io::Result<T>>;
+
 pub(super) struct StallTimeout<T> {
     io: T,
     priority: ConnPriority,
@@ -30,11 +32,7 @@ impl<T> StallTimeout<T> {
         Self { io, priority, deadline: None }
     }
 
-    fn watch<R>(
-        &mut self,
-        context: &mut Context<'_>,
-        polled: Poll<io::Result<R>>,
-    ) -> Poll<io::Result<R>> {
+    fn watch<R>(&mut self, context: &mut Context<'_>, polled: Polled<R>) -> Polled<R> {
         if polled.is_ready() {
             self.deadline = None;
             return polled;
@@ -50,7 +48,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for StallTimeout<T> {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+    ) -> Polled<()> {
         Pin::new(&mut self.io).poll_read(context, buffer)
     }
 }
@@ -60,17 +58,17 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for StallTimeout<T> {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
+    ) -> Polled<usize> {
         let polled = Pin::new(&mut self.io).poll_write(context, bytes);
         self.watch(context, polled)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
         let polled = Pin::new(&mut self.io).poll_flush(context);
         self.watch(context, polled)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled<()> {
         let polled = Pin::new(&mut self.io).poll_shutdown(context);
         self.watch(context, polled)
     }
