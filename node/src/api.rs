@@ -20,7 +20,7 @@ use gpumart_protocol::{
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::store::{Store, key_text};
+use crate::store::{Store, key_text, parse_key};
 
 const DEFAULT_PAGE: usize = 100;
 /// Any order but the index's needs all the offers at once, with the book locked, so it is capped.
@@ -63,6 +63,13 @@ pub(crate) struct Paging {
     pub(crate) cursor: Option<String>,
 }
 
+impl Paging {
+    /// Reads a cursor that names the last item before its page.
+    pub(crate) fn after<T>(&self, parse: fn(&str) -> Option<T>) -> Result<Option<T>, ApiError> {
+        self.cursor.as_deref().map(|cursor| parse(cursor).ok_or_else(bad_cursor)).transpose()
+    }
+}
+
 pub(crate) fn router(store: Arc<Store>) -> Router {
     Router::new()
         .route("/v1/offers", get(offers))
@@ -90,8 +97,7 @@ pub(crate) async fn offers(
     let order = order.map_err(|error| ApiError::bad_request("bad_query", error))?;
     let (skip, is_slow) =
         (search.cursor.unwrap_or(0), order.is_some() || search.cursor > Some(MAX_PAGE));
-    let find =
-        move || ranked(&store, (&demand, order), skip, search.limit, OfferView::new).map(Json);
+    let find = move || ranked(&store, &demand, order, skip, search.limit, OfferView::new).map(Json);
     if is_slow { run_scan(find).await? } else { find() }
 }
 
@@ -120,16 +126,16 @@ pub(crate) async fn bid(
     body: Body,
 ) -> Answer<Matches<OfferView>> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
-    let bid = Signed::<Bid>::open(&bytes, store.network())
-        .and_then(|bid| bid.check_validity(now()).map(|()| bid))
-        .map_err(|error| ApiError::bad_request("bad_message", error))?;
+    let bid = Signed::<Bid>::open(&bytes, &store.network).map_err(bad_message)?;
+    bid.check_validity(now()).map_err(bad_message)?;
     let demand = read(Want::from(&bid), &paging.trust)?;
-    ranked(&store, (&demand, None), offset(paging.cursor)?, paging.limit, OfferView::new).map(Json)
+    ranked(&store, &demand, None, offset(paging.cursor)?, paging.limit, OfferView::new).map(Json)
 }
 
 pub(crate) fn ranked<T>(
     store: &Store,
-    (demand, order): (&Demand, Option<SortOrder>),
+    demand: &Demand,
+    order: Option<SortOrder>,
     skip: usize,
     limit: Option<usize>,
     show: impl Fn(Listing<'_>) -> T,
@@ -168,11 +174,7 @@ pub(crate) async fn announcements(
     State(store): State<Arc<Store>>,
     Params(paging): Params<Paging>,
 ) -> Answer<Page<Sealed>> {
-    let host_key = |cursor: String| {
-        let (provider, host) = cursor.split_once('/')?;
-        Some((provider.parse().ok()?, host.parse().ok()?))
-    };
-    let after = paging.cursor.map(|cursor| host_key(cursor).ok_or_else(bad_cursor)).transpose()?;
+    let after = paging.after(parse_key)?;
     let (book, size) = (store.book(), page_size(paging.limit)?);
     let found: Vec<_> = book.announcements(after, now()).take(size).collect();
     let last = found.get(size - 1).map(|last| (last.signer(), last.host.name.clone()));
@@ -191,6 +193,10 @@ pub(crate) fn offset(cursor: Option<String>) -> Result<usize, ApiError> {
     cursor.map_or(Ok(0), |cursor| cursor.parse()).map_err(|_| bad_cursor())
 }
 
-pub(crate) fn bad_cursor() -> ApiError {
+pub(crate) fn bad_message(why: impl ToString) -> ApiError {
+    ApiError::bad_request("bad_message", why)
+}
+
+fn bad_cursor() -> ApiError {
     ApiError::bad_request("bad_parameter", "the cursor is not the `next` of a page")
 }

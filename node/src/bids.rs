@@ -8,7 +8,7 @@ use axum::{
     extract::State,
     routing::{get, post},
 };
-use gpumart_market::BookError;
+use gpumart_market::{Award, BookError};
 use gpumart_net::{
     Peer, Topic,
     clock::now,
@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{Paging, bad_cursor, page_size},
+    api::{Answer, Paging, bad_message, page_size},
     store::Store,
 };
 
@@ -50,14 +50,11 @@ struct WantView {
 
 impl From<&Signed<StandingBid>> for BidView {
     fn from(bid: &Signed<StandingBid>) -> Self {
-        let view = |Want { query, count, seconds, per, limit, .. }| WantView {
-            query,
-            count,
-            seconds,
-            per,
-            limit,
+        let view = |want: &Want| {
+            let Want { query, count, seconds, per, limit, .. } = want.clone();
+            WantView { query, count, seconds, per, limit }
         };
-        let wants = bid.wants.iter().cloned().map(view).collect();
+        let wants = bid.wants.iter().map(view).collect();
         Self { bidder: bid.signer(), expires_at: bid.expires_at, wants, signed: bid.base64() }
     }
 }
@@ -92,8 +89,8 @@ pub(crate) async fn keep_clearing(store: Arc<Store>) {
 pub(crate) async fn list(
     State((_, store)): State<(Peer, Arc<Store>)>,
     Params(paging): Params<Paging>,
-) -> Result<Json<Page<BidView>>, ApiError> {
-    let after = paging.cursor.map(|cursor| cursor.parse().map_err(|_| bad_cursor())).transpose()?;
+) -> Answer<Page<BidView>> {
+    let after = paging.after(|cursor| cursor.parse::<PeerKey>().ok())?;
     let (book, size) = (store.book(), page_size(paging.limit)?);
     let items: Vec<_> = book.bids.list(after, now()).take(size).map(BidView::from).collect();
     let next = items.get(size - 1).map(|last| last.bidder.to_string());
@@ -110,27 +107,22 @@ pub(crate) async fn stand(
     State((peer, store)): State<(Peer, Arc<Store>)>,
     Params(Wait { wait }): Params<Wait>,
     body: Body,
-) -> Result<Json<Told>, ApiError> {
+) -> Answer<Told> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;
-    let bad = |why: BookError| ApiError::bad_request("bad_message", why);
-    let bid =
-        Signed::<StandingBid>::open(&bytes, store.network()).map_err(|error| bad(error.into()))?;
+    let bid = Signed::<StandingBid>::open(&bytes, &store.network).map_err(bad_message)?;
     let bidder = bid.signer();
     match store.insert_bid(bid, now()) {
         Ok(()) => peer.publish(Topic::Bids, &bytes).await,
         Err(BookError::Replayed { offered, held }) if offered == held => {}
         Err(BookError::Query(error)) => return Err(ApiError::bad_request("bad_query", error)),
         Err(full @ BookError::TooManyBids) => return Err(ApiError::conflict("busy", full)),
-        Err(refusal) => return Err(bad(refusal)),
+        Err(refusal) => return Err(bad_message(refusal)),
     }
     let deadline = Instant::now() + Duration::from_secs(wait.min(MAX_WAIT_S));
+    let view = |it: &Award| TurnView { offer: it.offer, provider: it.host.0, until: it.until };
     loop {
         let cleared = store.cleared.notified();
-        let turn = store.book().bids.award(bidder, now()).map(|award| TurnView {
-            offer: award.offer,
-            provider: award.host.0,
-            until: award.until,
-        });
+        let turn = store.book().bids.award(bidder, now()).map(view);
         if turn.is_some() || timeout_at(deadline, cleared).await.is_err() {
             return Ok(Json(Told { turn }));
         }

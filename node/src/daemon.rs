@@ -77,13 +77,11 @@ impl Node {
         let store = Arc::new(Store::open(&folder.join("book"), network)?);
         let (peer, inbox) = Peer::start(network, &key, Role::Node { relays }, listen).await?;
 
-        let (caller, _) =
-            Peer::start(&network.without_address_book(), &Secret::random(), Role::Buyer, &[])
-                .await?;
+        let caller = Peer::sibling(&network.without_address_book(), false).await?;
 
         let (mut tasks, gateway) = (JoinSet::new(), Arc::<OnceLock<_>>::default());
-        let (summaries, (connected, newcomers)) =
-            (Summaries::new(store.clone()), mpsc::channel(MAX_NEW_NODES));
+        let summaries = Summaries::new(store.clone());
+        let (connected, newcomers) = mpsc::channel(MAX_NEW_NODES);
         let among_peers = gateway::location_router(gateway.clone()).merge(summaries.router());
         let explorer = Explorer::new(peer.clone(), store.clone());
         tasks.spawn(explorer.clone().keep_counting());

@@ -70,13 +70,8 @@ pub(crate) struct Explorer {
 impl Explorer {
     pub(crate) fn new(peer: Peer, store: Arc<Store>) -> Arc<Self> {
         let history = PriceHistory::load(store.history.clone()).into();
-        Arc::new(Self {
-            peer,
-            store,
-            figures: watch::Sender::default(),
-            history,
-            listeners: Default::default(),
-        })
+        let (figures, listeners) = Default::default();
+        Arc::new(Self { peer, store, figures, history, listeners })
     }
 
     /// The routes that are served both on libp2p and on TCP.
@@ -106,9 +101,8 @@ impl Explorer {
 /// Allows any origin to read the answers. This is safe, as no browser adds a member's token itself.
 pub(crate) fn for_any_origin(router: Router) -> Router {
     router.layer(map_response(async |mut answer: Response| {
-        answer
-            .headers_mut()
-            .insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+        let any = HeaderValue::from_static("*");
+        answer.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, any);
         answer
     }))
 }

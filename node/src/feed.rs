@@ -37,6 +37,24 @@ pub(crate) struct TradeView {
     self_reported: bool,
 }
 
+impl TradeView {
+    fn new(provider: PeerKey, host: Label, trade: Trade) -> Self {
+        Self {
+            id: format!("{provider}:{}", trade.at_ms),
+            at: trade.at_ms / 1000,
+            provider,
+            host,
+            gpu: trade.gpu,
+            slice: trade.slice,
+            count: trade.count,
+            lease_type: trade.lease_type,
+            price_per_hour: trade.price_per_hour,
+            seconds: trade.seconds,
+            self_reported: true,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Tape {
     /// Keyed by order of arrival.
@@ -109,31 +127,14 @@ impl Feed {
     pub(crate) fn note(&self, new: &Signed<Announcement>, is_news: bool, is_established: bool) {
         let (provider, host) = (new.signer(), &new.host.name);
         if is_news {
-            self.emit(
-                "host",
-                || json!({ "provider": provider, "host": host, "offers": new.offers.len() }),
-            );
+            let offers = new.offers.len();
+            self.emit("host", || json!({ "provider": provider, "host": host, "offers": offers }));
         }
         let Trades(trades) = is_established.then(|| new.addition()).flatten().unwrap_or_default();
-        for Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds } in
-            trades.into_iter().take(Trades::MAX)
-        {
-            let (at, host) = (at_ms / 1000, host.clone());
-            let trade = TradeView {
-                id: format!("{provider}:{at_ms}"),
-                at,
-                provider,
-                host,
-                gpu,
-                slice,
-                count,
-                lease_type,
-                price_per_hour,
-                seconds,
-                self_reported: true,
-            };
-            let is_recent = at.abs_diff(new.issued_at) <= Announcement::MAX_LIFETIME_S
-                && at <= new.issued_at + MAX_CLOCK_SKEW_S;
+        for trade in trades.into_iter().take(Trades::MAX) {
+            let (at_ms, trade) = (trade.at_ms, TradeView::new(provider, host.clone(), trade));
+            let is_recent = trade.at.abs_diff(new.issued_at) <= Announcement::MAX_LIFETIME_S
+                && trade.at <= new.issued_at + MAX_CLOCK_SKEW_S;
             if is_recent && self.tape.lock().add(at_ms, &trade) {
                 self.emit("trade", || trade);
             }
@@ -150,22 +151,11 @@ mod tests {
     #[test]
     fn a_trade_counts_once_and_no_provider_fills_the_tape() {
         let (mut tape, name) = (Tape::default(), Label::lossy("a"));
+        let (gpu, lease_type, price_per_hour) = (name.clone(), name.clone(), Usdc::ZERO);
+        let trade =
+            Trade { at_ms: 0, gpu, slice: None, count: 1, lease_type, price_per_hour, seconds: 1 };
         let mut report = |seed, count: u64| {
-            let (provider, [host, gpu, lease_type]) =
-                (sample::identity(seed).key(), [(); 3].map(|()| name.clone()));
-            let trade = TradeView {
-                id: String::new(),
-                at: 0,
-                provider,
-                host,
-                gpu,
-                slice: None,
-                count: 1,
-                lease_type,
-                price_per_hour: Usdc::ZERO,
-                seconds: 1,
-                self_reported: true,
-            };
+            let trade = TradeView::new(sample::identity(seed).key(), name.clone(), trade.clone());
             ((0..count).filter(|at_ms| tape.add(*at_ms, &trade)).count(), tape.trades.len())
         };
         assert_eq!([report(0, 3), report(0, 4), report(1, 2000)], [(3, 3), (1, 4), (2000, 504)]);

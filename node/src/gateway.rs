@@ -19,14 +19,14 @@ use gpumart_net::{
     node_api::{GatewayLocation, Matches},
 };
 use gpumart_payments::x402;
-use gpumart_protocol::{Label, PeerKey, Preferences, Usdc};
+use gpumart_protocol::{Label, Offer, PeerKey, Preferences, Usdc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{page_size, ranked, run_scan},
+    api::{Answer, page_size, ranked, run_scan},
     store::Store,
 };
 
@@ -98,35 +98,25 @@ pub(crate) async fn quotes(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Matches<Quote>>, ApiError> {
+) -> Answer<Matches<Quote>> {
     let body = read_body(body, MAX_QUOTE_BYTES).await?;
     let wanted: Wanted = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
         .map_err(|error| ApiError::bad_request("bad_request", error))?;
     let Wanted { query, gpu, slice, vram, count, seconds, per, max_price, .. } = wanted;
     let limit = max_price.as_deref().map(Usdc::parse_price).transpose();
     let limit = limit.map_err(|error| ApiError::bad_request("bad_request", error))?;
-    let hardware = HardwareSpec {
-        gpu: gpu.as_deref(),
-        slice: slice.as_deref(),
-        vram: vram.as_deref(),
-        query: &query,
-    };
+    let [gpu, slice, vram] = [&gpu, &slice, &vram].map(Option::as_deref);
+    let hardware = HardwareSpec { gpu, slice, vram, query: &query };
     let (query, named) = hardware.read(false).map_err(|e| ApiError::bad_request("bad_query", e))?;
-    let demand = Demand {
-        query,
-        count: count.unwrap_or(named).max(1),
-        seconds,
-        per,
-        limit,
-        trust: Vec::new(),
-        preferences: Preferences { allow_declared: wanted.allow_declared, ..Default::default() },
-    };
+    let count = count.unwrap_or(named).max(1);
+    let preferences = Preferences { allow_declared: wanted.allow_declared, ..Default::default() };
+    let demand = Demand { query, count, seconds, per, limit, trust: Vec::new(), preferences };
     let quote = |listing: Listing<'_>| Quote {
         offer: OfferView::new(listing),
         lease_url: lease_url(&headers, listing.announcement.signer()),
     };
     let mut found =
-        ranked(&gateway.store, (&demand, None), 0, wanted.limit.or(Some(DEFAULT_QUOTES)), quote)?;
+        ranked(&gateway.store, &demand, None, 0, wanted.limit.or(Some(DEFAULT_QUOTES)), quote)?;
     found.next = None;
     Ok(Json(found))
 }
@@ -157,15 +147,11 @@ pub(crate) async fn catalogue(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     Params(browse): Params<DiscoveryParams>,
-) -> Result<Json<Value>, ApiError> {
+) -> Answer<Value> {
     run_scan(move || browse_all(&gateway, &headers, &browse)).await?
 }
 
-fn browse_all(
-    gateway: &Gateway,
-    headers: &HeaderMap,
-    browse: &DiscoveryParams,
-) -> Result<Json<Value>, ApiError> {
+fn browse_all(gateway: &Gateway, headers: &HeaderMap, browse: &DiscoveryParams) -> Answer<Value> {
     let (limit, offset, book) = (page_size(browse.limit)?, browse.offset, gateway.store.book());
     let chain = gateway.peer.network().chain.as_ref().filter(|chain| {
         let is = |filter: &Option<String>, ours: &[&str]| {
@@ -183,16 +169,19 @@ fn browse_all(
     let item = |listing: &Listing<'_>| {
         let (offer, host) = (listing.offer, listing.host());
         let amount = offer.tariff(host, 1).charge(ADVERTISED_S);
+        let Offer { id, gpu, evidence, price_per_hour, .. } = offer;
+        let slice = offer.slice.as_deref().unwrap_or("card");
+        let description = format!(
+            "{gpu} {slice} ({evidence}), at {price_per_hour} USDC an hour. \
+             POST {{\"offer\": \"{id}\", \"seconds\": {ADVERTISED_S}, \"job\": …}}"
+        );
         json!({
             "x402Version": 2,
             "type": "http",
             "resource": lease_url(headers, listing.announcement.signer()),
             "accepts": chain.map(|chain| x402::advertise(chain, host.pay_to, amount)),
             "lastUpdated": clock::format_time(listing.announcement.issued_at),
-            "description": format!(
-                "{} {} ({}), at {} USDC an hour. POST {{\"offer\": \"{}\", \"seconds\": {ADVERTISED_S}, \"job\": …}}",
-                offer.gpu, offer.slice.as_deref().unwrap_or("card"), offer.evidence, offer.price_per_hour, offer.id
-            ),
+            "description": description,
             "mimeType": "application/json",
             "metadata": OfferView::new(*listing),
         })

@@ -42,15 +42,14 @@ pub(crate) async fn keep_checking(
                 PeerEvent::NodeConnected(node) => drop(connected.try_send(node)),
             }
         }
-        let check = |_| {
-            let (batch, store) =
-                (Vec::from_iter(waiting.drain(..waiting.len().min(BATCH))), store.clone());
+        let mut checks = Vec::new();
+        while !waiting.is_empty() {
+            let batch = Vec::from_iter(waiting.drain(..waiting.len().min(BATCH)));
+            let store = store.clone();
             let take =
                 move |it: Gossip| (store.take(it.topic, &it.bytes, Some(it.source), now()), it);
-            (!batch.is_empty())
-                .then(|| spawn_blocking(|| Vec::from_iter(batch.into_iter().map(take))))
-        };
-        let checks = Vec::from_iter((0..threads).map_while(check));
+            checks.push(spawn_blocking(|| Vec::from_iter(batch.into_iter().map(take))));
+        }
         let taken = Vec::from_iter(join_all(checks).await.into_iter().flatten().flatten());
         if period.elapsed() >= LOG_PERIOD {
             (period, logged) = (Instant::now(), 0);
@@ -64,10 +63,8 @@ pub(crate) async fn keep_checking(
                 logged += 1;
             }
         }
-        peer.report_validity(
-            taken.into_iter().map(|(taken, it)| (it, acceptance(&taken))).collect(),
-        )
-        .await;
+        let verdicts = taken.into_iter().map(|(taken, it)| (it, acceptance(&taken))).collect();
+        peer.report_validity(verdicts).await;
     }
 }
 

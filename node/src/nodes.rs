@@ -14,11 +14,7 @@ pub(crate) fn router(peer: Peer) -> Router {
     responses((status = OK, body = Page<Contact>)),
 )]
 pub(crate) async fn list(State(peer): State<Peer>) -> Json<Page<Contact>> {
-    let items = peer
-        .address_book()
-        .connected()
-        .take(MAX_LISTED_NODES)
-        .map(|it| it.contact.clone())
-        .collect();
-    Json(Page { items, next: None })
+    let address_book = peer.address_book();
+    let nodes = address_book.connected().take(MAX_LISTED_NODES);
+    Json(Page { items: nodes.map(|it| it.contact.clone()).collect(), next: None })
 }

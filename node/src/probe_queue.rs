@@ -72,11 +72,9 @@ impl Queues {
     }
 
     fn accepts(&self, provider: PeerKey, priority: Priority) -> bool {
+        let is_direct = priority == Priority::Direct;
         self.waiting[priority as usize].len() < MAX_WAITING
-            && self
-                .asked
-                .get(&provider)
-                .is_none_or(|asked| asked.is_due(priority == Priority::Direct))
+            && self.asked.get(&provider).is_none_or(|asked| asked.is_due(is_direct))
     }
 }
 
@@ -107,11 +105,10 @@ impl ProbeQueue {
     }
 
     pub(crate) fn add(&self, ProbeRequest { announcement, priority }: ProbeRequest) {
-        let mut queues = self.queues.lock();
-        if queues.accepts(announcement.signer(), priority) {
-            let has_missed =
-                matches!(queues.asked.get(&announcement.signer()), Some(ProbeState::Missed(_)));
-            queues.asked.insert(announcement.signer(), ProbeState::Now { has_missed });
+        let (mut queues, provider) = (self.queues.lock(), announcement.signer());
+        if queues.accepts(provider, priority) {
+            let has_missed = matches!(queues.asked.get(&provider), Some(ProbeState::Missed(_)));
+            queues.asked.insert(provider, ProbeState::Now { has_missed });
             queues.waiting[priority as usize].push_back(announcement);
             self.arrived.notify_one();
         }

@@ -26,7 +26,7 @@ const MAX_HOSTS: usize = 1 << 18;
 const MAX_BYTES: usize = 128 << 20;
 
 pub(crate) struct Store {
-    network: Label,
+    pub(crate) network: Label,
     book: RwLock<Book>,
     tree: sled::Tree,
     verdicts: sled::Tree,
@@ -45,51 +45,44 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn open(path: &Path, network: &Network) -> anyhow::Result<Self> {
-        Self::load(path, network)
-            .or_else(|error| {
-                tracing::warn!("the stored book is damaged, and is set aside: {error}");
-                let aside = path.with_extension("damaged");
-                let _ = fs::remove_dir_all(&aside);
-                fs::rename(path, aside)?;
-                Self::load(path, network)
-            })
-            .with_context(|| format!("cannot open the book in {}", path.display()))
+        let start_anew = |error: sled::Error| {
+            tracing::warn!("the stored book is damaged, and is set aside: {error}");
+            let aside = path.with_extension("damaged");
+            let _ = fs::remove_dir_all(&aside);
+            fs::rename(path, aside)?;
+            Self::load(path, network)
+        };
+        let store = Self::load(path, network).or_else(start_anew);
+        store.with_context(|| format!("cannot open the book in {}", path.display()))
     }
 
     fn load(path: &Path, network: &Network) -> sled::Result<Self> {
         let db = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?;
-        let tree = db.open_tree(format!("announcements/1/{}", network.id))?;
-        let verdicts = db.open_tree(format!("verdicts/1/{}", network.id))?;
+        let open = |name: &str| db.open_tree(format!("{name}/1/{}", network.id));
+        let (tree, verdicts) = (open("announcements")?, open("verdicts")?);
+        let established = open("established")?;
         let mut book = Book::bounded(network.allow_simulated, MAX_HOSTS, MAX_BYTES);
-        let established = db.open_tree(format!("established/1/{}", network.id))?;
         for key in established.iter().keys() {
-            String::from_utf8_lossy(&key?)
-                .parse()
-                .into_iter()
-                .for_each(|it| book.establish(it, true));
+            if let Ok(provider) = String::from_utf8_lossy(&key?).parse() {
+                book.establish(provider, true);
+            }
         }
         restore(&tree, &network.id, |announcement| book.restore(announcement))?;
         restore(&verdicts, &network.id, |verdict| book.restore_verdict(verdict).map(drop))?;
-        let (book, (unsaved, probe_queue, cleared, reconciled_bytes, judged, feed)) =
-            (RwLock::new(book), Default::default());
         Ok(Self {
             network: network.id.clone(),
-            book,
+            book: RwLock::new(book),
             tree,
             verdicts,
             established,
-            unsaved,
-            probe_queue,
-            cleared,
-            reconciled_bytes,
-            judged,
-            feed,
-            history: db.open_tree(format!("history/1/{}", network.id))?,
+            unsaved: Mutex::default(),
+            probe_queue: ProbeQueue::default(),
+            cleared: Notify::new(),
+            reconciled_bytes: AtomicU64::default(),
+            judged: Default::default(),
+            feed: Feed::default(),
+            history: open("history")?,
         })
-    }
-
-    pub(crate) fn network(&self) -> &Label {
-        &self.network
     }
 
     pub(crate) fn book(&self) -> RwLockReadGuard<'_, Book> {
@@ -123,16 +116,13 @@ impl Store {
         let is_established = self.book().is_established(new.signer());
         let probe = self.probe_queue.request(&new, source, is_established);
         let key = (new.signer(), new.host.name.clone());
-        let taken = {
-            let mut book = self.book.write();
-            let is_news = self.feed.listeners() > 0 && Feed::is_news(book.announcement(&key), &new);
-            let taken = book.insert(new, now);
-            let new = (taken.is_ok() && (is_news || is_established))
-                .then(|| book.announcement(&key))
-                .flatten();
-            new.inspect(|new| self.feed.note(new, is_news, is_established));
-            taken
-        };
+        let mut book = self.book.write();
+        let is_news = self.feed.listeners() > 0 && Feed::is_news(book.announcement(&key), &new);
+        let taken = book.insert(new, now);
+        if taken.is_ok() && (is_news || is_established) {
+            book.announcement(&key).inspect(|new| self.feed.note(new, is_news, is_established));
+        }
+        drop(book);
         if let (Some(probe), Ok(()) | Err(BookError::Full)) = (probe, &taken) {
             self.probe_queue.add(probe);
         }
@@ -201,9 +191,7 @@ impl Store {
         let lapsed =
             Vec::from_iter(gone.iter().map(|key| key.0).filter(|it| !book.is_established(*it)));
         drop(book);
-        lapsed
-            .iter()
-            .for_each(|provider| log_failure(self.established.remove(provider.to_string())));
+        lapsed.iter().for_each(|key| log_failure(self.established.remove(key.to_string())));
         let changed = std::mem::take(&mut *self.unsaved.lock());
         for key in gone.into_iter().chain(changed) {
             let bytes = self.book().announcement(&key).map(Signed::shared_bytes);
@@ -225,6 +213,16 @@ pub(crate) fn key_text((provider, host): &HostKey) -> String {
 
 pub(crate) fn verdict_key_text((verifier, host): &VerdictKey) -> String {
     format!("{verifier}/{}", key_text(host))
+}
+
+pub(crate) fn parse_key(text: &str) -> Option<HostKey> {
+    let (provider, host) = text.split_once('/')?;
+    Some((provider.parse().ok()?, host.parse().ok()?))
+}
+
+pub(crate) fn parse_verdict_key(text: &str) -> Option<VerdictKey> {
+    let (verifier, host) = text.split_once('/')?;
+    Some((verifier.parse().ok()?, parse_key(host)?))
 }
 
 /// Hands each row to `keep`, and deletes those that are refused.

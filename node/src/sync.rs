@@ -160,8 +160,8 @@ impl Reconciler {
         let ours = spawn_blocking(move || summaries.current()).await?;
         let mut frame = Some(ours.comparison().initiate()?);
         while let Some(sent) = frame.take() {
-            let (theirs, ours) =
-                (self.call(node, COMPARE, sent, MAX_FRAME_BYTES).await?, ours.clone());
+            let theirs = self.call(node, COMPARE, sent, MAX_FRAME_BYTES).await?;
+            let ours = ours.clone();
             let compare = move || {
                 let (mut comparison, mut needed) = (ours.comparison(), Vec::new());
                 comparison.set_initiator();
@@ -186,13 +186,10 @@ impl Reconciler {
         let body = claimed.1.iter().flat_map(|id| id.to_bytes()).collect();
         let mut rest = self.call(node, FETCH, body, MAX_FETCHED * (2 + MAX_MESSAGE_BYTES)).await?;
         let mut messages = Vec::new();
-        while let Some(length) =
-            rest.first_chunk().map(|it| 2 + usize::from(u16::from_be_bytes(*it)))
-        {
-            ensure!(
-                length <= rest.len() && messages.len() < ids.len(),
-                "its messages are malformed"
-            );
+        while let Some(head) = rest.first_chunk::<2>() {
+            let length = 2 + usize::from(u16::from_be_bytes(*head));
+            let is_sound = length <= rest.len() && messages.len() < ids.len();
+            ensure!(is_sound, "its messages are malformed");
             messages.push(rest.split_to(length).slice(2..));
         }
         for (message, is_news) in self.take(messages).await? {

@@ -47,9 +47,6 @@ pub(super) fn run(address: SocketAddr) -> String {
     let mut times = clients.map(|it| it.join().unwrap()).concat();
     times.sort();
     let (rate, at) = (times.len() / SECONDS as usize, |share| times[times.len() * share / 100]);
-    format!(
-        "{CLIENTS} clients: {rate} requests a second, median {:.1?}, p99 {:.1?}",
-        at(50),
-        at(99)
-    )
+    let (median, p99) = (at(50), at(99));
+    format!("{CLIENTS} clients: {rate} requests a second, median {median:.1?}, p99 {p99:.1?}")
 }

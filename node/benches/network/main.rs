@@ -123,10 +123,8 @@ async fn book() {
         ours += began.elapsed();
     }
     let (rate, ratio) = (HOSTS as f64 / ours.as_secs_f64(), bare.div_duration_f64(ours));
-    println!(
-        "Ingest on one thread: {rate:.0} a second, {:.0}% of bare verify_strict",
-        ratio * 100.0
-    );
+    let percent = ratio * 100.0;
+    println!("Ingest on one thread: {rate:.0} a second, {percent:.0}% of bare verify_strict");
     sleep(Duration::from_secs(15)).await;
     println!("{HOSTS} hosts of {} bytes take {} MiB", bytes / HOSTS, resident_mib() - empty_mib);
 
@@ -143,18 +141,15 @@ async fn book() {
     (0..100).for_each(|_| full.take(&announcement()).unwrap());
     until(|| fresh.counts().hosts == HOSTS + 100).await;
     let spent = fresh.counts().reconciled_bytes - before;
-    println!(
-        "100 scattered differences: {spent} bytes, {:.2}% of the book",
-        spent as f64 * 100.0 / bytes as f64
-    );
+    let percent = spent as f64 * 100.0 / bytes as f64;
+    println!("100 scattered differences: {spent} bytes, {percent:.2}% of the book");
 
     let mut times = Vec::new();
     for _ in 0..TURNS {
         let (key, began, demand) = (Secret::random(), Instant::now(), Demand::default());
         let (buyer, _) = Peer::start(&network, &key, Role::Buyer, &[]).await.unwrap();
-        let found = node_client::bid(&buyer, &Identity::from_seed(key.bytes()), &demand, 100)
-            .await
-            .unwrap();
+        let identity = Identity::from_seed(key.bytes());
+        let found = node_client::bid(&buyer, &identity, &demand, 100).await.unwrap();
         assert_eq!(found.book.matches(&demand, 100, clock::now()).len(), 100);
         times.push(began.elapsed());
     }
@@ -212,10 +207,8 @@ async fn explorer() {
     browser.current_dir(tools).args(["explorer.mjs", url.as_str(), "--time"]);
     let output = spawn_blocking(move || browser.output()).await.unwrap().unwrap();
     assert!(output.status.success(), "{output:?}");
-    println!(
-        "The page's first offers: median {} ms",
-        String::from_utf8_lossy(&output.stdout).trim()
-    );
+    let median = String::from_utf8_lossy(&output.stdout);
+    println!("The page's first offers: median {} ms", median.trim());
 }
 
 fn main() {

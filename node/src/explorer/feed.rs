@@ -69,11 +69,11 @@ pub(super) async fn trades(
 ) -> Answer<Page<TradeView>> {
     let gpu = filter.gpu.map(|gpu| explorer.full_name(gpu));
     let (tape, size) = (explorer.store.feed.tape.lock(), page_size(filter.limit)?);
-    let mut found =
-        tape.trades.range(..=filter.cursor.unwrap_or(u64::MAX)).rev().filter(|(_, it)| {
-            filter.provider.is_none_or(|key| key == it.provider)
-                && gpu.as_ref().is_none_or(|gpu| *gpu == it.gpu)
-        });
+    let newest_first = tape.trades.range(..=filter.cursor.unwrap_or(u64::MAX)).rev();
+    let mut found = newest_first.filter(|(_, it)| {
+        filter.provider.is_none_or(|key| key == it.provider)
+            && gpu.as_ref().is_none_or(|gpu| *gpu == it.gpu)
+    });
     let items = found.by_ref().take(size).map(|(_, trade)| trade.clone()).collect();
     Ok(Json(Page { items, next: found.next().map(|(place, _)| place.to_string()) }))
 }
@@ -87,20 +87,19 @@ pub(super) async fn events(
     _: Params<NoParams>,
 ) -> Result<impl IntoResponse, ApiError> {
     let Some(place) = explorer.listeners.admit(client.and_then(|it| it.origin())) else {
-        let message = format!(
-            "a node has {MAX_LISTENERS} listeners at most, and {MAX_LISTENERS_AT_ONE_ADDRESS} at one address"
-        );
+        let (all, each) = (MAX_LISTENERS, MAX_LISTENERS_AT_ONE_ADDRESS);
+        let message = format!("a node has {all} listeners at most, and {each} at one address");
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", message));
     };
-    let events =
-        stream::unfold((explorer.store.feed.listen(), place), async |(mut events, place)| {
-            let event = match events.recv().await {
-                Ok(event) => event,
-                Err(RecvError::Lagged(_)) => Event::default().event("lagged").data("{}"),
-                Err(RecvError::Closed) => return None,
-            };
-            Some((Ok::<_, Infallible>(event), (events, place)))
-        });
+    let listener = (explorer.store.feed.listen(), place);
+    let events = stream::unfold(listener, async |(mut events, place)| {
+        let event = match events.recv().await {
+            Ok(event) => event,
+            Err(RecvError::Lagged(_)) => Event::default().event("lagged").data("{}"),
+            Err(RecvError::Closed) => return None,
+        };
+        Some((Ok::<_, Infallible>(event), (events, place)))
+    });
     // Without this header, nginx would buffer the events.
     Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())))
 }

@@ -59,19 +59,9 @@ pub(crate) struct ModelPrices {
 impl ModelPrices {
     pub(super) fn new(gpu: Label, tally: &ModelTotals) -> Self {
         let [low, index, high] = tally.prices().map_or([None; 3], |all| all.map(Some));
-        let [cards, free, leased] =
-            [tally.millis, tally.free_millis, tally.leased_millis].map(cards);
-        Self {
-            gpu,
-            index,
-            low,
-            high,
-            providers: tally.providers,
-            hosts: tally.hosts,
-            cards,
-            free,
-            leased,
-        }
+        let ModelTotals { providers, hosts, millis, free_millis, leased_millis, .. } = *tally;
+        let [cards, free, leased] = [millis, free_millis, leased_millis].map(cards);
+        Self { gpu, index, low, high, providers, hosts, cards, free, leased }
     }
 }
 
@@ -87,28 +77,15 @@ impl Stats {
     fn of(census: Census, network: &Label, bids: usize) -> Self {
         let sum = |of: fn(&ModelTotals) -> u64| cards(census.models.values().map(of).sum());
         let Census { providers, hosts, offers, .. } = census;
-        let (all, free, leased) =
-            (sum(|it| it.millis), sum(|it| it.free_millis), sum(|it| it.leased_millis));
-        let capacity = Capacity {
-            network: network.to_string(),
-            at: now(),
-            providers,
-            hosts,
-            offers,
-            bids,
-            cards: all,
-            free,
-            leased,
-        };
+        let (network, at, cards) = (network.to_string(), now(), sum(|it| it.millis));
+        let (free, leased) = (sum(|it| it.free_millis), sum(|it| it.leased_millis));
+        let capacity =
+            Capacity { network, at, providers, hosts, offers, bids, cards, free, leased };
         let mut tallies = Vec::from_iter(census.models);
         tallies.sort_by_key(|(_, tally)| Reverse(tally.millis));
-        let models =
-            tallies.iter().map(|(gpu, tally)| ModelPrices::new(gpu.clone(), tally)).collect();
-        Self {
-            capacity,
-            models,
-            asks: tallies.into_iter().map(|(gpu, it)| (gpu, it.asks)).collect(),
-        }
+        let models = tallies.iter().map(|(gpu, it)| ModelPrices::new(gpu.clone(), it)).collect();
+        let asks = tallies.into_iter().map(|(gpu, it)| (gpu, it.asks)).collect();
+        Self { capacity, models, asks }
     }
 }
 
@@ -125,7 +102,7 @@ impl Explorer {
         let mut census = Census::default();
         while census.count(&self.store.book(), now()) {}
         let bids = self.store.book().bids.list(None, now()).count();
-        let figures = Arc::new(Stats::of(census, self.store.network(), bids));
+        let figures = Arc::new(Stats::of(census, &self.store.network, bids));
         self.history.lock().add(&figures.models, now());
         self.figures.send_replace(figures.clone());
         self.store.feed.emit("capacity", || &figures.capacity);

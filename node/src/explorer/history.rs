@@ -65,10 +65,8 @@ impl PriceHistory {
     pub(super) fn load(tree: sled::Tree) -> Self {
         let mut models = BTreeMap::<Label, Series>::new();
         for (key, value) in tree.iter().map_while(Result::ok) {
-            let gpu = key
-                .split(|byte| *byte == 0)
-                .next()
-                .and_then(|it| str::from_utf8(it).ok()?.parse().ok());
+            let gpu = key.split(|byte| *byte == 0).next();
+            let gpu = gpu.and_then(|it| str::from_utf8(it).ok()?.parse().ok());
             if let Some((gpu, point)) = gpu.zip(serde_json::from_slice(&value).ok()) {
                 models.entry(gpu).or_default().coarse.push_back(point);
             }
@@ -87,9 +85,8 @@ impl PriceHistory {
             let past = self.models.entry(gpu.clone()).or_default();
             push(&mut past.fine, &point, FINE);
             if push(&mut past.coarse, &point, COARSE) {
-                log_failure(
-                    self.tree.insert(key(&gpu, at), serde_json::to_vec(&point).unwrap_or_default()),
-                );
+                let row = serde_json::to_vec(&point).unwrap_or_default();
+                log_failure(self.tree.insert(key(&gpu, at), row));
                 self.forget(&gpu, at.saturating_sub(COARSE.1));
             }
         }
@@ -158,28 +155,18 @@ mod tests {
 
     #[test]
     fn the_past_is_bounded_in_time_and_in_models_and_outlasts_a_restart() {
-        let tree =
-            sled::Config::new().temporary(true).open().unwrap().open_tree("history").unwrap();
-        let (mut history, gpu, end) =
-            (PriceHistory::load(tree.clone()), Label::lossy("H200"), 31 * 86_400);
-        (0..end - 7200)
-            .step_by(600)
-            .chain(end - 7200..=end)
-            .for_each(|at| history.add(&[model("H200")], at));
-        assert_eq!(
-            [end - 3600, 0].map(|since| history.since(&gpu, since, end).count()),
-            [721, 4321]
-        );
-        let restarted = PriceHistory::load(tree.clone());
-        assert_eq!(
-            [end - 3600, 0].map(|since| restarted.since(&gpu, since, end).count()),
-            [7, 4321]
-        );
+        let db = sled::Config::new().temporary(true).open().unwrap();
+        let tree = db.open_tree("history").unwrap();
+        let mut history = PriceHistory::load(tree.clone());
+        let (gpu, end) = (Label::lossy("H200"), 31 * 86_400);
+        let times = (0..end - 7200).step_by(600).chain(end - 7200..=end);
+        times.for_each(|at| history.add(&[model("H200")], at));
+        let counts = |of: &PriceHistory| [end - 3600, 0].map(|at| of.since(&gpu, at, end).count());
+        assert_eq!(counts(&history), [721, 4321]);
+        assert_eq!(counts(&PriceHistory::load(tree.clone())), [7, 4321]);
 
         history.add(&Vec::from_iter((0..99).map(|number| model(&number.to_string()))), end + 5);
-        assert_eq!(
-            (history.models.len(), tree.len()),
-            (MAX_OTHER_MODELS + 1, MAX_OTHER_MODELS + 4321)
-        );
+        assert_eq!(history.models.len(), MAX_OTHER_MODELS + 1);
+        assert_eq!(tree.len(), MAX_OTHER_MODELS + 4321);
     }
 }

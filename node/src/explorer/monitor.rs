@@ -25,48 +25,26 @@ pub(super) async fn scrape(State(explorer): State<Arc<Explorer>>) -> Scrape {
         metrics.one(name, help, count as f64);
     }
     let cards = figures.models.iter().flat_map(|it| {
-        let states = [
-            ("free", it.free),
-            ("leased", it.leased),
-            ("withheld", (it.cards - it.free - it.leased).max(0.0)),
-        ];
+        let withheld = (it.cards - it.free - it.leased).max(0.0);
+        let states = [("free", it.free), ("leased", it.leased), ("withheld", withheld)];
         // Providers can make up model names, which would create unboundedly many series.
         let gpu = if Model::is_listed(&it.gpu) { &*it.gpu } else { "other" };
         states.map(|(state, cards)| ([gpu, state], (cards * 1000.0).round() / 1000.0))
     });
-    metrics.each(
-        "book_cards",
-        "Cards of each model. A slice counts as a fraction of one.",
-        ["gpu", "state"],
-        cards,
-    );
-    let prices = figures
-        .models
-        .iter()
-        .filter(|it| Model::is_listed(&it.gpu))
-        .filter_map(|it| Some(([&*it.gpu], it.index?.micros() as f64 / 1e6)));
-    metrics.each(
-        "price_index_usdc",
-        "The median of the providers' lowest prices for a card-hour.",
-        ["gpu"],
-        prices,
-    );
+    let help = "Cards of each model. A slice counts as a fraction of one.";
+    metrics.each("book_cards", help, ["gpu", "state"], cards);
+
+    let listed = figures.models.iter().filter(|it| Model::is_listed(&it.gpu));
+    let prices = listed.filter_map(|it| Some(([&*it.gpu], it.index?.micros() as f64 / 1e6)));
+    let help = "The median of the providers' lowest prices for a card-hour.";
+    metrics.each("price_index_usdc", help, ["gpu"], prices);
+
     let [taken, refused] = store.judged.each_ref().map(|count| count.load(Relaxed) as f64);
-    metrics.each(
-        "messages_total",
-        "Signed messages that peers have sent.",
-        ["outcome"],
-        [(["taken"], taken), (["refused"], refused)],
-    );
-    metrics.one(
-        "gossip_copies_total",
-        "Gossip messages received or published, counting duplicates.",
-        peer.gossip_copies() as f64,
-    );
-    metrics.one(
-        "reconciled_bytes_total",
-        "Body bytes of its reconciliation requests and their answers.",
-        store.reconciled_bytes.load(Relaxed) as f64,
-    );
+    let outcomes = [(["taken"], taken), (["refused"], refused)];
+    metrics.each("messages_total", "Signed messages that peers have sent.", ["outcome"], outcomes);
+    let help = "Gossip messages received or published, counting duplicates.";
+    metrics.one("gossip_copies_total", help, peer.gossip_copies() as f64);
+    let help = "Body bytes of its reconciliation requests and their answers.";
+    metrics.one("reconciled_bytes_total", help, store.reconciled_bytes.load(Relaxed) as f64);
     metrics
 }

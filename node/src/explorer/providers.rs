@@ -13,13 +13,13 @@ use gpumart_net::{
     node_api::MAX_PAGE,
 };
 use gpumart_protocol::{
-    Announcement, CardUse, Evidence, Host, Label, Layout, PeerKey, Signed, Verdict, api::Page,
+    Announcement, CardUse, Evidence, Label, Layout, PeerKey, Signed, Verdict, api::Page,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Explorer;
-use crate::api::{Answer, Paging, bad_cursor, page_size, run_scan};
+use crate::api::{Answer, Paging, page_size, run_scan};
 
 /// The most models, countries or verdicts shown for one provider.
 const MAX_SHOWN: usize = 64;
@@ -42,10 +42,8 @@ pub(super) struct ProviderSummary {
 }
 
 fn evidence<'a>(hosts: impl Iterator<Item = &'a Signed<Announcement>>) -> Option<Evidence> {
-    hosts
-        .flat_map(|it| &it.offers)
-        .map(|it| it.evidence)
-        .min_by_key(|it| *it != Evidence::Simulated)
+    let claims = hosts.flat_map(|it| &it.offers).map(|it| it.evidence);
+    claims.min_by_key(|it| *it != Evidence::Simulated)
 }
 
 fn verdicts_on<'a>(book: &'a Book, hosts: &[&Signed<Announcement>]) -> Vec<&'a Signed<Verdict>> {
@@ -77,14 +75,12 @@ pub(super) async fn list(
     State(explorer): State<Arc<Explorer>>,
     Params(paging): Params<Paging>,
 ) -> Answer<Page<ProviderSummary>> {
-    let after: Option<PeerKey> =
-        paging.cursor.map(|it| it.parse().map_err(|_| bad_cursor())).transpose()?;
+    let after = paging.after(|cursor| cursor.parse::<PeerKey>().ok())?;
     let size = page_size(paging.limit)?;
     run_scan(move || {
         let (book, mut last) = (explorer.store.book(), after);
-        let keys = book
-            .announcements(after.map(|key| (key, Label::lossy(" "))), now())
-            .map(Signed::signer);
+        let start = after.map(|key| (key, Label::lossy(" ")));
+        let keys = book.announcements(start, now()).map(Signed::signer);
         let keys = keys.filter(|key| last.replace(*key) != Some(*key)).take(size);
         let items = Vec::from_iter(keys.map(|key| summary(&book, key)));
         Json(Page { next: items.get(size - 1).map(|it| it.provider.to_string()), items })
@@ -113,21 +109,18 @@ struct HostView {
 
 impl HostView {
     fn of(it: &Signed<Announcement>) -> Self {
-        let Host { name, country, arch, driver, cuda, runtimes, internet, relayed, .. } =
-            it.host.clone();
-        let (Layout(cards), evidence) =
-            (it.addition().unwrap_or_default(), evidence([it].into_iter()));
+        let (host, Layout(cards)) = (it.host.clone(), it.addition().unwrap_or_default());
         Self {
-            name,
-            country,
-            arch,
-            driver,
-            cuda,
-            runtimes,
-            internet,
-            relayed,
+            name: host.name,
+            country: host.country,
+            arch: host.arch,
+            driver: host.driver,
+            cuda: host.cuda,
+            runtimes: host.runtimes,
+            internet: host.internet,
+            relayed: host.relayed,
             expires_at: it.expires_at,
-            evidence,
+            evidence: evidence([it].into_iter()),
             cards,
             signed: it.base64(),
         }
@@ -170,10 +163,6 @@ pub(super) async fn one(
     let mut verdicts = verdicts_on(&book, &hosts);
     verdicts.sort_by_key(|it| Reverse(it.issued_at));
     let verdicts = verdicts.into_iter().take(MAX_SHOWN).map(VerdictView::from).collect();
-    Ok(Json(ProviderView {
-        provider: key,
-        hosts: hosts.into_iter().map(HostView::of).collect(),
-        reachable: book.is_established(key),
-        verdicts,
-    }))
+    let hosts = hosts.into_iter().map(HostView::of).collect();
+    Ok(Json(ProviderView { provider: key, hosts, reachable: book.is_established(key), verdicts }))
 }

@@ -8,7 +8,7 @@ use axum::{
     response::Response,
 };
 use gpumart_net::{
-    Contact, Member, Peer, Role,
+    Contact, Member, Peer,
     clock::now,
     http::{
         ApiError, BASE_URL, ConnPriority,
@@ -17,7 +17,7 @@ use gpumart_net::{
     },
     server::guard,
 };
-use gpumart_payments::{Secret, x402};
+use gpumart_payments::x402;
 use gpumart_protocol::api::CreateLease;
 
 use super::{Gateway, provider_url};
@@ -36,21 +36,17 @@ const LEASE_REQUEST_HEADERS: [&str; 6] = [
 const LEASE_ANSWER_HEADERS: [&str; 5] =
     ["content-length", "content-type", "upgrade", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
 
-pub(super) async fn lease_call(
-    State(gateway): State<Gateway>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    let mut answer =
-        forward(&gateway, request, |name| LEASE_REQUEST_HEADERS.contains(&name)).await?;
+type Relayed = Result<Response, ApiError>;
+
+pub(super) async fn lease_call(State(gateway): State<Gateway>, request: Request) -> Relayed {
+    let sent = |name: &str| LEASE_REQUEST_HEADERS.contains(&name);
+    let mut answer = forward(&gateway, request, sent).await?;
     let kept = |name: &str| LEASE_ANSWER_HEADERS.contains(&name);
     contain::contain(&mut answer, kept, "sandbox; default-src 'none'");
     Ok(answer)
 }
 
-pub(super) async fn share_call(
-    State(gateway): State<Gateway>,
-    request: Request,
-) -> Result<Response, ApiError> {
+pub(super) async fn share_call(State(gateway): State<Gateway>, request: Request) -> Relayed {
     // Cookies on this origin belong to whatever else is served from it.
     let sent = |name: &str| !matches!(name, "cookie" | "host" | "proxy-authorization");
     let mut answer = forward(&gateway, request, sent).await?;
@@ -58,11 +54,7 @@ pub(super) async fn share_call(
     Ok(answer)
 }
 
-async fn forward(
-    gateway: &Gateway,
-    mut request: Request,
-    is_sent: impl Fn(&str) -> bool,
-) -> Result<Response, ApiError> {
+async fn forward(gateway: &Gateway, mut request: Request, is_sent: fn(&str) -> bool) -> Relayed {
     ConnPriority::allow_stall(&request);
     let caller = tunnel::Caller::of(&mut request);
     let (parts, body) = request.into_parts();
@@ -74,12 +66,9 @@ async fn forward(
     if parts.uri.path().split('/').any(climbs) {
         return Err(ApiError::bad_request("bad_path", "only lease calls are forwarded"));
     }
-    let contact = gateway
-        .store
-        .book()
-        .hosts_of(provider, now())
-        .max_by_key(|it| it.sequence)
-        .map(Contact::of);
+    let store = &gateway.store;
+    let contact =
+        store.book().hosts_of(provider, now()).max_by_key(|it| it.sequence).map(Contact::of);
     let unknown =
         || ApiError::new(StatusCode::NOT_FOUND, "no_such_provider", "it is not in the book");
     let contact = contact.ok_or_else(unknown)?;
@@ -98,11 +87,8 @@ async fn forward(
         let introduction = member.introduction().try_into().map_err(ApiError::internal)?;
         onward.headers_mut().insert(guard::HEADER, introduction);
     }
-    let start_bulk = async || {
-        let started =
-            Peer::start(gateway.peer.network(), &Secret::random(), Role::Buyer, &[]).await;
-        started.map(|(peer, _)| peer).map_err(ApiError::internal)
-    };
+    let start_bulk =
+        async || Peer::sibling(gateway.peer.network(), false).await.map_err(ApiError::internal);
     let peer =
         if is_brief { &gateway.peer } else { gateway.bulk.get_or_try_init(start_bulk).await? };
     let answer = tokio::time::timeout(FORWARD_TIMEOUT, peer.request(&contact, onward)).await;

@@ -93,10 +93,8 @@ impl Summaries {
     }
 
     pub(crate) fn router(self: &Arc<Self>) -> Router {
-        Router::new()
-            .route(COMPARE, post(compare))
-            .route(FETCH, post(fetch))
-            .with_state(self.clone())
+        let routes = Router::new().route(COMPARE, post(compare));
+        routes.route(FETCH, post(fetch)).with_state(self.clone())
     }
 
     async fn serve<T: Send + 'static>(
