@@ -131,7 +131,7 @@ impl Reconciler {
             self.peer.check(peer, Right::RunNode)?;
             self.pull(&node).await
         };
-        let done = timeout(SESSION_TIMEOUT, session).await.unwrap_or(Ok(()));
+        let done = in_time(session).await;
         if let Err(error) = &done {
             tracing::debug!("cannot reconcile with {peer}: {error:#}");
             if error.is::<Elapsed>() {
@@ -214,6 +214,12 @@ impl Reconciler {
     }
 }
 
+/// Fails a session that runs out of time, since it has only part of the book. The error is not
+/// [`Elapsed`], which would close a connection that is only slow.
+async fn in_time(session: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    timeout(SESSION_TIMEOUT, session).await.ok().context("the session ran out of time")?
+}
+
 /// Returns `None` for a kind of message that only newer peers know.
 fn topic_of(message: &[u8]) -> Option<Topic> {
     match *message.get(1)? {
@@ -221,5 +227,15 @@ fn topic_of(message: &[u8]) -> Option<Topic> {
         Verdict::KIND => Some(Topic::Verdicts),
         StandingBid::KIND => Some(Topic::Bids),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_session_that_runs_out_of_time_fails_and_keeps_its_connection() {
+        assert!(!in_time(std::future::pending()).await.unwrap_err().is::<Elapsed>());
     }
 }
