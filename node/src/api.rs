@@ -18,6 +18,7 @@ use gpumart_protocol::{
     Bid, Label, MAX_MESSAGE_BYTES, PeerKey, Preferences, Signed, Want, api::Page,
 };
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 use utoipa::IntoParams;
 
 use crate::store::{Store, key_text, parse_key};
@@ -25,6 +26,7 @@ use crate::store::{Store, key_text, parse_key};
 const DEFAULT_PAGE: usize = 100;
 /// Any order but the index's needs all the offers at once, with the book locked, so it is capped.
 const MAX_SORTED: usize = 10_000;
+static SCAN_TURN: Semaphore = Semaphore::const_new(1);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -105,8 +107,7 @@ pub(crate) async fn offers(
 pub(crate) async fn run_scan<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
-    static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
-    let turn = TURNS.acquire().await;
+    let turn = SCAN_TURN.acquire().await;
     tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(ApiError::internal)
 }
 
@@ -129,7 +130,9 @@ pub(crate) async fn bid(
     let bid = Signed::<Bid>::open(&bytes, &store.network).map_err(bad_message)?;
     bid.check_validity(now()).map_err(bad_message)?;
     let demand = read(Want::from(&bid), &paging.trust)?;
-    ranked(&store, &demand, None, offset(paging.cursor)?, paging.limit, OfferView::new).map(Json)
+    let (skip, limit) = (offset(paging.cursor)?, paging.limit);
+    let find = move || ranked(&store, &demand, None, skip, limit, OfferView::new).map(Json);
+    if skip > MAX_PAGE { run_scan(find).await? } else { find() }
 }
 
 pub(crate) fn ranked<T>(
@@ -199,4 +202,32 @@ pub(crate) fn bad_message(why: impl ToString) -> ApiError {
 
 fn bad_cursor() -> ApiError {
     ApiError::bad_request("bad_parameter", "the cursor is not the `next` of a page")
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use gpumart_protocol::sample;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_bid_for_a_far_page_waits_for_its_turn_to_scan() {
+        let folder = tempfile::tempdir().unwrap();
+        let network = gpumart_net::Network::new(sample::network(), true);
+        let store = Arc::new(Store::open(folder.path(), &network).unwrap());
+        let (issued_at, expires_at, query) = (now(), now() + 60, String::new());
+        let any =
+            Bid { issued_at, expires_at, query, count: 1, seconds: 0, per: None, limit: None };
+        let page = |skip: usize| {
+            let cursor = Some(skip.to_string());
+            let paging = BidParams { limit: None, cursor, trust: String::new() };
+            let body = Body::from(sample::signed(1, &any).bytes().to_vec());
+            bid(State(store.clone()), Params(paging), body)
+        };
+        assert!(page(999_999_999).await.is_ok());
+        let _turn = SCAN_TURN.acquire().await;
+        assert!(page(MAX_PAGE).now_or_never().unwrap().is_ok());
+        assert!(page(MAX_PAGE + 1).now_or_never().is_none());
+    }
 }
