@@ -26,7 +26,8 @@ use crate::{
 
 /// The label that holds an object's lease id.
 pub const LEASE_LABEL: &str = "gpumart/lease";
-pub(crate) const KIT: &str = "kit";
+/// The container that receives the agent bundle.
+pub(crate) const BUNDLE: &str = "kit";
 pub(crate) const JOB: &str = "job";
 pub(crate) const KEEPER: &str = "keeper";
 /// The CPU that a pod's keeper container requests.
@@ -64,7 +65,7 @@ pub(crate) struct PodTemplate<'a> {
     pub(crate) image: &'a Pinned,
     pub(crate) has_login: bool,
     /// The agent bundle's mount path, and the command that starts it.
-    pub(crate) kit: (&'a str, &'a [String]),
+    pub(crate) bundle: (&'a str, &'a [String]),
     pub(crate) limits: Limits,
     pub(crate) cpu_millis: u32,
     pub(crate) mounts: &'a [Mount<'a>],
@@ -158,7 +159,7 @@ impl PodTemplate<'_> {
                 { "name": "data", "emptyDir": {} },
                 { "name": "shm", "emptyDir": { "medium": "Memory", "sizeLimit": mebibytes(limits.memory_mib / 2) } },
             ],
-            "initContainers": [self.helper(KIT, &wait)],
+            "initContainers": [self.helper(BUNDLE, &wait)],
             "containers": [self.job(share)?, self.helper(KEEPER, &keep)],
         });
         let mut metadata = metadata(pod_name(self.lease, rank), self.lease);
@@ -173,7 +174,7 @@ impl PodTemplate<'_> {
 
     fn mounts(&self, container: &str) -> Vec<Value> {
         vec![
-            json!({ "name": "kit", "mountPath": self.kit.0, "readOnly": container != KIT }),
+            json!({ "name": "kit", "mountPath": self.bundle.0, "readOnly": container != BUNDLE }),
             json!({ "name": "data", "mountPath": DATA_FOLDER }),
         ]
     }
@@ -182,7 +183,7 @@ impl PodTemplate<'_> {
         confined(json!({
             "name": name,
             "image": self.settings.helper_image.full(),
-            "command": ["sh", "-c", script, self.kit.0],
+            "command": ["sh", "-c", script, self.bundle.0],
             "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "void" }],
             "volumeMounts": self.mounts(name),
             "resources": {
@@ -200,7 +201,7 @@ impl PodTemplate<'_> {
         let is_plain = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
         let blanked =
             names.filter(|it| is_withheld(it) && *it != "NVIDIA_VISIBLE_DEVICES" && is_plain(it));
-        let own = serde_json::to_string(self.kit.1)?;
+        let own = serde_json::to_string(self.bundle.1)?;
         let env = blanked.map(|name| (name, "")).chain([(SELF_VARIABLE, &*own)]);
         let more = [
             json!({ "name": "data", "mountPath": Job::WORK_FOLDER, "subPath": "work" }),
@@ -221,7 +222,7 @@ impl PodTemplate<'_> {
         Ok(confined(json!({
             "name": JOB,
             "image": self.image.name,
-            "command": self.kit.1,
+            "command": self.bundle.1,
             "args": ["reside"],
             "workingDir": "/",
             "env": Vec::from_iter(env.map(|(name, value)| json!({ "name": name, "value": value }))),
@@ -300,7 +301,7 @@ fn sample(
         lease,
         image: &Pinned { name: settings.helper_image.full(), config: Default::default() },
         has_login: false,
-        kit: ("/kit", &["true".to_owned()]),
+        bundle: ("/kit", &["true".to_owned()]),
         limits: Limits { seconds: 1, memory_mib: 64, disk_mib: 64, output_mib: 1 },
         cpu_millis: 100,
         mounts: &[],

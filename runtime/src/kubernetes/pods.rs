@@ -48,7 +48,8 @@ const OFFSETS: &str = "offsets.json";
 struct ResumeState {
     at_ms: u64,
     /// The command that starts this executable in a pod.
-    kit: Vec<String>,
+    #[serde(rename = "kit")]
+    bundle: Vec<String>,
     command: Vec<String>,
     cwd: PathBuf,
     image_env: Option<Vec<String>>,
@@ -75,9 +76,9 @@ struct Bridge {
 }
 
 impl Bridge {
-    async fn open(cluster: &Cluster, pod: &str, kit: &[String]) -> anyhow::Result<Self> {
+    async fn open(cluster: &Cluster, pod: &str, bundle: &[String]) -> anyhow::Result<Self> {
         let mut process =
-            cluster.exec((pod, manifest::JOB), [kit, &["bridge".to_owned()]].concat()).await?;
+            cluster.exec((pod, manifest::JOB), [bundle, &["bridge".to_owned()]].concat()).await?;
         let (from, to) = process.stdout().zip(process.stdin()).context("it has no streams")?;
         Ok(Self { link: Link::over(tokio::io::join(from, to)), _process: process })
     }

@@ -24,7 +24,7 @@ use super::{Bridge, Pods, ResumeState, removal, status};
 use crate::{
     container::{Pinned, Source, agent_bundle, failed, invocation},
     job::{MAX_CARDS, Outcome},
-    kubernetes::manifest::{self, JOB, KIT, PodTemplate},
+    kubernetes::manifest::{self, BUNDLE, JOB, PodTemplate},
 };
 
 /// How long a pod may be unschedulable, and how long it may be pending before a stop is free.
@@ -66,15 +66,15 @@ impl Pods<'_> {
         let (command, cwd) = invocation(job, &image.config)?;
 
         let (lease, archive) = (folder.name(), folder.join("kit.tar"));
-        let kit = File::create(&archive)
+        let bundle = File::create(&archive)
             .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
-        let kit = kit.map_err(|error| ours("cannot pack the agent bundle")(error.into()))?;
+        let bundle = bundle.map_err(|error| ours("cannot pack the agent bundle")(error.into()))?;
         let plan = PodTemplate {
             settings,
             lease: &lease,
             image: &image,
             has_login: source.login.is_some(),
-            kit: (&kit.mounts[0].1, &kit.command),
+            bundle: (&bundle.mounts[0].1, &bundle.command),
             limits: self.spec.limits,
             cpu_millis: self.spec.hardware.cpu_millis,
             mounts: &mounts,
@@ -108,7 +108,7 @@ impl Pods<'_> {
         let addresses = ready.map_err(|_| late(settings.containers.blame(named), longest))??;
         Ok(ResumeState {
             at_ms: clock::now_ms(),
-            kit: kit.command,
+            bundle: bundle.command,
             command,
             cwd,
             image_env: image.config.env,
@@ -198,7 +198,7 @@ impl Pods<'_> {
             std::future::pending().await
         };
         let has_begun = |pods: &[Option<&_>]| {
-            pods.iter().all(|it| it.is_some_and(|it| status::is_running(it, KIT))).then_some(())
+            pods.iter().all(|it| it.is_some_and(|it| status::is_running(it, BUNDLE))).then_some(())
         };
         tokio::select! {
             () = self.until(has_begun) => excuse(None),
@@ -221,7 +221,9 @@ impl Pods<'_> {
                 pods[rank].filter(|it| status::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
             })
             .await;
-        self.send_files(rank, plan.kit.1).await.map_err(ours("its files did not reach its pod"))?;
+        self.send_files(rank, plan.bundle.1)
+            .await
+            .map_err(ours("its files did not reach its pod"))?;
         let link = self.bridges.borrow()[&rank].link.clone();
         check_devices(&link, self.shares[rank].devices.len()).await.map_err(failed)?;
         Ok(address)
@@ -233,7 +235,7 @@ impl Pods<'_> {
         plan: &PodTemplate<'_>,
         archive: &Path,
     ) -> anyhow::Result<()> {
-        let folder = plan.kit.0;
+        let folder = plan.bundle.0;
         let mut archive = tokio::fs::File::open(archive).await?;
         // Not every cluster forwards EOF, so `head` ends the input. `dd` drains what `tar` leaves.
         let bytes = archive.metadata().await?.len();
@@ -248,7 +250,7 @@ impl Pods<'_> {
             .into_iter()
             .chain(plan.mounts.iter().map(place))
             .collect();
-        let mut process = self.cluster.exec((&self.name(rank), KIT), command).await?;
+        let mut process = self.cluster.exec((&self.name(rank), BUNDLE), command).await?;
         let (mut from, mut to) =
             process.stdout().zip(process.stdin()).context("it has no streams")?;
         let mut said = Vec::new();
@@ -260,9 +262,9 @@ impl Pods<'_> {
         Ok(())
     }
 
-    async fn send_files(&self, rank: usize, kit: &[String]) -> anyhow::Result<()> {
+    async fn send_files(&self, rank: usize, bundle: &[String]) -> anyhow::Result<()> {
         let ask = async || {
-            let bridge = Bridge::open(&self.cluster, &self.name(rank), kit).await?;
+            let bridge = Bridge::open(&self.cluster, &self.name(rank), bundle).await?;
             let mut stream = bridge.link.open().await?;
             link::ask::<()>(&mut stream, &Request::Pod(pod::Request::Unpack))
                 .await?

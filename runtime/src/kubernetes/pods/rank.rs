@@ -145,7 +145,9 @@ impl<'a> PodRank<'a> {
         let first = pods.bridges.borrow_mut().remove(&self.number);
         let Bridge { link, .. } = &match first {
             Some(bridge) => bridge,
-            None => Bridge::open(&pods.cluster, &pods.name(self.number), &self.resume.kit).await?,
+            None => {
+                Bridge::open(&pods.cluster, &pods.name(self.number), &self.resume.bundle).await?
+            }
         };
         if let Err(why) = open::<()>(link, pod::Request::Begin(self.begin())).await?.0 {
             return Ok(not_found(&why));

@@ -60,12 +60,12 @@ pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::R
     }
     let (cluster, lease) = (Cluster::open(settings).await?, folder.name());
     let is_lost = folder.status().outcome.is_some_and(|it| it.reason == EndReason::HardwareFault);
-    if let Some(ResumeState { kit, .. }) = folder.read(RESUME_FILE) {
+    if let Some(ResumeState { bundle, .. }) = folder.read(RESUME_FILE) {
         let first = manifest::pod_name(&lease, 0);
         let others =
             list(&cluster, &lease).await?.into_iter().filter(|pod| pod.name_any() != first);
         delete_pods(&cluster, others, 1).await?;
-        match keep_fetching(&cluster, folder, &kit, is_lost).await? {
+        match keep_fetching(&cluster, folder, &bundle, is_lost).await? {
             Ok(left_out) => {
                 for path in left_out {
                     let path = printable(&path);
@@ -107,7 +107,7 @@ fn append_log(folder: &JobFolder, line: &str) {
 async fn keep_fetching(
     cluster: &Cluster,
     folder: &JobFolder,
-    kit: &[String],
+    bundle: &[String],
     is_lost: bool,
 ) -> anyhow::Result<anyhow::Result<Vec<String>>> {
     let (lease, mut pauses) = (folder.name(), FETCH_PAUSES_S.into_iter());
@@ -121,8 +121,8 @@ async fn keep_fetching(
             return Ok(Err(anyhow!("its pod is gone")));
         }
         let fetched = async {
-            quit(cluster, &lease, kit).await?;
-            fetch(cluster, folder, kit).await
+            quit(cluster, &lease, bundle).await?;
+            fetch(cluster, folder, bundle).await
         };
         match (fetched.await, pauses.next()) {
             (Ok(left_out), _) => return Ok(Ok(left_out)),
@@ -148,9 +148,9 @@ async fn list(cluster: &Cluster, lease: &str) -> anyhow::Result<Vec<Pod>> {
 }
 
 /// Ends the job's container, so that nothing runs unmetered while its files are fetched.
-async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<()> {
+async fn quit(cluster: &Cluster, lease: &str, bundle: &[String]) -> anyhow::Result<()> {
     let (first, began) = (manifest::pod_name(lease, 0), Instant::now());
-    if let Ok(bridge) = Bridge::open(cluster, &first, kit).await {
+    if let Ok(bridge) = Bridge::open(cluster, &first, bundle).await {
         let _ =
             timeout(QUIT_TIMEOUT, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
     }
@@ -171,14 +171,14 @@ async fn quit(cluster: &Cluster, lease: &str, kit: &[String]) -> anyhow::Result<
 async fn fetch(
     cluster: &Cluster,
     folder: &JobFolder,
-    kit: &[String],
+    bundle: &[String],
 ) -> anyhow::Result<Vec<String>> {
     let [new, old] = ["work.new", "work.old"].map(|name| JobFolder::at(folder.join(name)));
     new.remove().await;
     fs::create_dir(&new.0)?;
     let room_mib = (workdir::free_bytes(folder.path())? / MIB).saturating_sub(SPARE_MIB);
     let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
-    let command = [kit, &["pack".to_owned()]].concat();
+    let command = [bundle, &["pack".to_owned()]].concat();
     let mut process =
         cluster.exec((&manifest::pod_name(&folder.name(), 0), KEEPER), command).await?;
     let (mut from, mut input) =
