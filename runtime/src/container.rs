@@ -2,8 +2,10 @@
 //!
 //! An image is checked against the `image_policy`, and `pin` resolves its digest at a `source`. The
 //! `agent_bundle` puts this executable in the container as its first process, which starts the
-//! job's `command`. The daemon reaches the container through the `agent_socket`.
+//! job's `command`. The daemon reaches the container through the `agent_socket`. The
+//! `addresses` of private networks are closed to buyers.
 
+mod addresses;
 pub(crate) mod agent_bundle;
 mod agent_socket;
 mod command;
@@ -16,16 +18,17 @@ use gpumart_protocol::{EndReason, Limits};
 use tokio::runtime;
 
 pub(crate) use self::{
+    addresses::{NOT_PUBLIC, blocked_ranges, is_local},
     agent_socket::AgentSocket,
     command::{environment, feed, invocation},
-    pin::{NOT_PUBLIC, Pinned, cannot_pull, is_local},
+    pin::{Pinned, cannot_pull},
     source::{Source, is_transient},
 };
 pub use self::{
     image_policy::{AccessPolicy, ImagePattern},
     pin::oci_arch,
-    settings::{Containers, Internet},
-    source::{Mirror, read_logins},
+    settings::{Containers, Internet, Mirror},
+    source::read_logins,
 };
 use crate::job::Outcome;
 

@@ -27,12 +27,11 @@ use gpumart_protocol::{Image, Job};
 use serde::{Deserialize, Serialize};
 
 use self::cdi::CdiSpec;
+pub use self::{probe::prepare, sandbox::HostRoot};
 pub(crate) use self::{
-    network::blocked_ranges,
     pull::Pulled,
     sandbox::{Container, ContainerSpec},
 };
-pub use self::{probe::prepare, sandbox::HostRoot};
 use crate::{
     container::{Containers, block_on, failed},
     job::{JobFolder, Outcome, Spec},

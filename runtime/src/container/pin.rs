@@ -4,15 +4,15 @@
 //! own logins to any registry. So we query the registry first, with only the buyer's login, and
 //! give the engine the digest that we read.
 
-use std::{net::IpAddr, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use bollard::models::ImageConfig;
 use gpumart_net::registry::{ImageInfo, Registry, RegistryError};
 use gpumart_protocol::{EndReason, Image};
 use serde_json::from_value;
 
-use super::{Containers, Source};
-use crate::{docker::blocked_ranges, job::Outcome};
+use super::{Containers, Source, is_local};
+use crate::job::Outcome;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -77,61 +77,11 @@ impl Containers {
     }
 }
 
-pub(crate) async fn is_local(registry: &str) -> bool {
-    let host = registry.split(':').next().unwrap_or_default();
-    let addresses = tokio::net::lookup_host((host, 443)).await;
-    addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
-}
-
 /// This host's architecture, as image manifests name it.
 pub fn oci_arch() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
         other => other,
-    }
-}
-
-/// Private, shared, loopback, link-local, reserved and multicast ranges, and Azure's host address.
-pub(crate) const NOT_PUBLIC: [&str; 11] = [
-    "0.0.0.0/8",
-    "10.0.0.0/8",
-    "100.64.0.0/10",
-    "127.0.0.0/8",
-    "168.63.129.16/32",
-    "169.254.0.0/16",
-    "172.16.0.0/12",
-    "192.0.0.0/24",
-    "192.168.0.0/16",
-    "198.18.0.0/15",
-    "224.0.0.0/3",
-];
-
-fn is_public(address: IpAddr) -> bool {
-    match address.to_canonical() {
-        IpAddr::V4(address) => !blocked_ranges().iter().any(|range| range.contains(&address)),
-        IpAddr::V6(address) => address.segments()[0] & 0xe000 == 0x2000,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_registry_on_this_host_is_local_by_any_name() {
-        for registry in ["localhost:5000", "127.0.0.1", "127.1:80", "10.0.0.8:5000"] {
-            assert!(is_local(registry).await, "{registry}");
-        }
-        assert!(!is_local("1.1.1.1:5000").await);
-    }
-
-    #[test]
-    fn only_the_internet_is_public() {
-        for address in ["127.0.0.1", "10.1.2.3", "169.254.1.1", "::1", "fd00::1", "::ffff:10.0.0.1"]
-        {
-            assert!(!is_public(address.parse().unwrap()), "{address}");
-        }
-        assert!(["1.1.1.1", "2606:4700::1"].iter().all(|it| is_public(it.parse().unwrap())));
     }
 }

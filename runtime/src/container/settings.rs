@@ -1,14 +1,12 @@
 //! An operator's settings for containers, on an engine or in a cluster.
 
-use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
+use std::{net::Ipv4Addr, path::PathBuf, str::FromStr, time::Duration};
 
+use anyhow::ensure;
 use gpumart_protocol::{EndReason, Image, Terms};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    image_policy::{self, ImagePattern},
-    source::Mirror,
-};
+use super::image_policy::{self, ImagePattern};
 
 /// The operator's settings for running containers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,6 +48,11 @@ impl Containers {
         Duration::from_secs(self.pull_limit_s.saturating_mul(2).max(self.pull_deadline_s))
     }
 
+    /// The image's name at each mirror, in the order to try them.
+    pub(crate) fn copies_of(&self, image: &Image) -> Vec<Image> {
+        self.mirrors.iter().filter_map(|mirror| mirror.copy_of(image)).collect()
+    }
+
     pub(crate) fn trusts(&self, image: &Image) -> bool {
         image_policy::trusts(&self.images, image)
     }
@@ -75,4 +78,63 @@ pub struct Internet {
     pub dns: Vec<Ipv4Addr>,
     /// A lease's bandwidth limit in megabits per second, in each direction.
     pub mbps: Option<u32>,
+}
+
+/// A mirror, written as `[REGISTRY=]HOST[:PORT][/PATH]`. `REGISTRY` defaults to Docker Hub.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mirror {
+    registry: String,
+    prefix: String,
+}
+
+impl FromStr for Mirror {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (registry, prefix) = text.split_once('=').unwrap_or(("docker.io", text));
+        let [registry, prefix] = [registry, prefix].map(without_scheme);
+        for name in [registry, prefix] {
+            let sample: Image = format!("{name}/image").parse()?;
+            ensure!(
+                name.starts_with(sample.registry()),
+                "`{name}` does not begin with a registry's host"
+            );
+        }
+        Ok(Self { registry: registry.to_owned(), prefix: prefix.to_owned() })
+    }
+}
+
+pub(super) fn without_scheme(address: &str) -> &str {
+    address.trim().split_once("://").map_or(address.trim(), |(_, rest)| rest).trim_end_matches('/')
+}
+
+impl Mirror {
+    fn copy_of(&self, image: &Image) -> Option<Image> {
+        let name = image.full();
+        let rest = name.strip_prefix(&self.registry)?.strip_prefix('/')?;
+        format!("{}/{rest}", self.prefix).parse().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_stands_in_for_its_own_registry_only() {
+        for (mirror, image, copy) in [
+            ("https://cache.lan/", "ubuntu", Some("cache.lan/library/ubuntu:latest")),
+            (
+                "nvcr.io=cache.lan:5000/ngc",
+                "nvcr.io/nvidia/cuda:13",
+                Some("cache.lan:5000/ngc/nvidia/cuda:13"),
+            ),
+            ("cache.lan", "ghcr.io/a/b", None),
+            ("nvcr.io=cache.lan", "nvcr.io.example/a", None),
+        ] {
+            let found = mirror.parse::<Mirror>().unwrap().copy_of(&image.parse().unwrap());
+            assert_eq!(found.map(|it| it.full()).as_deref(), copy);
+        }
+        assert!("cache".parse::<Mirror>().is_err());
+    }
 }

@@ -1,53 +1,17 @@
 //! Where an image is pulled from, and with whose login.
 
-use std::{collections::BTreeMap, path::Path, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_net::registry::Registry;
 use gpumart_protocol::{Hidden, Image, Login};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::Containers;
+use super::settings::{Containers, without_scheme};
 
 const MAX_LOGINS_BYTES: u64 = 1 << 20;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// A mirror, written as `[REGISTRY=]HOST[:PORT][/PATH]`. `REGISTRY` defaults to Docker Hub.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Mirror {
-    registry: String,
-    prefix: String,
-}
-
-impl FromStr for Mirror {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let (registry, prefix) = text.split_once('=').unwrap_or(("docker.io", text));
-        let [registry, prefix] = [registry, prefix].map(without_scheme);
-        for name in [registry, prefix] {
-            let sample: Image = format!("{name}/image").parse()?;
-            ensure!(
-                name.starts_with(sample.registry()),
-                "`{name}` does not begin with a registry's host"
-            );
-        }
-        Ok(Self { registry: registry.to_owned(), prefix: prefix.to_owned() })
-    }
-}
-
-fn without_scheme(address: &str) -> &str {
-    address.trim().split_once("://").map_or(address.trim(), |(_, rest)| rest).trim_end_matches('/')
-}
-
-impl Mirror {
-    fn copy_of(&self, image: &Image) -> Option<Image> {
-        let name = image.full();
-        let rest = name.strip_prefix(&self.registry)?.strip_prefix('/')?;
-        format!("{}/{rest}", self.prefix).parse().ok()
-    }
-}
 
 /// The logins in a file that `docker login` or `podman login` has written, by registry.
 pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
@@ -104,11 +68,6 @@ impl Source {
 }
 
 impl Containers {
-    /// The image's name at each mirror, in the order to try them.
-    pub(crate) fn copies_of(&self, image: &Image) -> Vec<Image> {
-        self.mirrors.iter().filter_map(|mirror| mirror.copy_of(image)).collect()
-    }
-
     /// Lists the sources to try before the origin: the mirrors, then the registry with the
     /// operator's login. That login only lifts a rate limit, so it is used only for public images.
     /// A buyer's own login is sent only to the origin.
@@ -184,23 +143,5 @@ mod tests {
         assert!(passwords.eq(["docker.io right", "quay.io plain"]));
         let refusal = read(serde_json::json!({ "ghcr.io": {} })).err().unwrap();
         assert!(format!("{refusal:#}").contains("credential helper"));
-    }
-
-    #[test]
-    fn a_mirror_stands_in_for_its_own_registry_only() {
-        for (mirror, image, copy) in [
-            ("https://cache.lan/", "ubuntu", Some("cache.lan/library/ubuntu:latest")),
-            (
-                "nvcr.io=cache.lan:5000/ngc",
-                "nvcr.io/nvidia/cuda:13",
-                Some("cache.lan:5000/ngc/nvidia/cuda:13"),
-            ),
-            ("cache.lan", "ghcr.io/a/b", None),
-            ("nvcr.io=cache.lan", "nvcr.io.example/a", None),
-        ] {
-            let found = mirror.parse::<Mirror>().unwrap().copy_of(&image.parse().unwrap());
-            assert_eq!(found.map(|it| it.full()).as_deref(), copy);
-        }
-        assert!("cache".parse::<Mirror>().is_err());
     }
 }

@@ -3,7 +3,7 @@
 //! The rules are in a table of their own. nftables drops what any table drops, so they hold beside
 //! the engine's rules and the operator's, and under a runtime with its own network stack.
 
-use std::{fmt::Write, net::Ipv4Addr, process::Stdio};
+use std::{fmt::Write, process::Stdio};
 
 use anyhow::{Context, ensure};
 use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
@@ -11,28 +11,10 @@ use ipnet::Ipv4Net;
 use tokio::{io::AsyncWriteExt, process::Command};
 
 use super::{Engine, engine_name, ignore_404};
-use crate::container::{Internet, NOT_PUBLIC};
+use crate::container::{Internet, blocked_ranges};
 
 /// A subnet is picked at random, and another lease may have it.
 const SUBNET_TRIES: usize = 6;
-
-/// The ranges that jobs must not reach. They include the host's subnets, which may be public.
-pub(crate) fn blocked_ranges() -> Vec<Ipv4Net> {
-    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
-    NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
-}
-
-fn on_link(routes: &str) -> impl Iterator<Item = Ipv4Net> {
-    routes.lines().filter_map(|line| {
-        let address = |column: usize| {
-            let number = u32::from_str_radix(line.split_whitespace().nth(column)?, 16).ok()?;
-            Some(Ipv4Addr::from(number.to_ne_bytes()))
-        };
-        let range = Ipv4Net::with_netmask(address(1)?, address(7)?).ok()?;
-        // A VPN routes halves of the whole internet to its device.
-        (address(2)?.is_unspecified() && range.prefix_len() >= 8).then_some(range)
-    })
-}
 
 /// An interface name is limited to 15 bytes.
 fn bridge(name: &str) -> String {
@@ -131,20 +113,5 @@ impl Engine {
         // With the bridge gone, rules that stay do no harm.
         let _ = nft(&removal(name)).await;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    #[cfg(target_endian = "little")]
-    fn the_hosts_own_links_are_read_from_its_routes() {
-        let routes = "Iface Destination Gateway Flags RefCnt Use Metric Mask\n\
-            eth0 00000000 017100CB 0003 0 0 0 00000000\n\
-            eth0 007100CB 00000000 0001 0 0 0 00FFFFFF\n\
-            tun0 00000080 00000000 0001 0 0 0 00000080";
-        assert_eq!(on_link(routes).collect::<Vec<_>>(), ["203.0.113.0/24".parse().unwrap()]);
     }
 }
