@@ -28,7 +28,7 @@ pub fn create(work: &Path, lease: LeaseId) {
 
 /// Adds a file or empty folder to `work`'s project, if any, since renames cannot cross projects.
 pub fn join(file: &File, work: impl AsFd) {
-    if let Some(project) = kernel::project(work).filter(|it| *it >= FIRST_PROJECT) {
+    if let Some(project @ FIRST_PROJECT..) = kernel::project(work) {
         kernel::assign(file, project);
     }
 }
@@ -36,11 +36,8 @@ pub fn join(file: &File, work: impl AsFd) {
 /// Applies one disk limit to `work` and the `others` together, or lifts it if `limits` is `None`.
 /// Returns whether the kernel enforces it for all of them.
 pub fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) -> bool {
-    let Some(project) =
-        File::open(work).ok().and_then(kernel::project).filter(|it| *it >= FIRST_PROJECT)
-    else {
-        return false;
-    };
+    let project = File::open(work).ok().and_then(kernel::project);
+    let Some(project @ FIRST_PROJECT..) = project else { return false };
     // The quota has some slack, so that the worker sees the limit exceeded and can report it.
     let bytes = limits.map_or(0, |it| (it.disk_mib + it.disk_mib / 50 + 1).saturating_mul(MIB));
     let hold = |folder: &Path| {
@@ -52,9 +49,8 @@ pub fn enforce(work: &Path, others: &[PathBuf], limits: Option<&Limits>) -> bool
     while let Some(folder) = folders.pop() {
         is_held &= hold(&folder);
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        folders.extend(
-            entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()),
-        );
+        let inner = entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir()));
+        folders.extend(inner.map(|it| it.path()));
     }
     is_held
 }
@@ -117,16 +113,8 @@ mod kernel {
         // SAFETY: the record is all integers.
         let mut quota: libc::dqblk = unsafe { std::mem::zeroed() };
         (quota.dqb_bhardlimit, quota.dqb_valid) = (bytes / QUOTA_BLOCK_BYTES, libc::QIF_BLIMITS);
-        let command = libc::QCMD(libc::Q_SETQUOTA, PROJECT_QUOTA);
+        let (fd, command) = (file.as_raw_fd(), libc::QCMD(libc::Q_SETQUOTA, PROJECT_QUOTA));
         // SAFETY: the call only reads the record.
-        unsafe {
-            libc::syscall(
-                libc::SYS_quotactl_fd,
-                file.as_raw_fd(),
-                command,
-                project,
-                &raw const quota,
-            ) == 0
-        }
+        unsafe { libc::syscall(libc::SYS_quotactl_fd, fd, command, project, &raw const quota) == 0 }
     }
 }

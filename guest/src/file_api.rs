@@ -80,11 +80,8 @@ pub async fn run_scan<T: Send + 'static>(
 /// Converts a failure to open a lease's folder. A missing folder becomes 410 Gone.
 pub fn folder_error(error: std::io::Error) -> ApiError {
     if error.kind() == std::io::ErrorKind::NotFound {
-        return ApiError::new(
-            StatusCode::GONE,
-            "gone",
-            "the lease's files are no longer kept, or a later lease has taken them over",
-        );
+        let why = "the lease's files are no longer kept, or a later lease has taken them over";
+        return ApiError::new(StatusCode::GONE, "gone", why);
     }
     ApiError::internal(error)
 }

@@ -22,7 +22,6 @@ use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    str::FromStr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -56,7 +55,8 @@ const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
 
 /// A helper mode of this executable inside a container. With no task, it serves as init.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum InitTask {
     /// Serve SFTP on the standard streams.
     Sftp,
@@ -66,20 +66,6 @@ pub enum InitTask {
     Bridge,
     /// Write a pod's work folder to standard output.
     Pack,
-}
-
-impl FromStr for InitTask {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let all = [
-            ("sftp", Self::Sftp),
-            ("reside", Self::Reside),
-            ("bridge", Self::Bridge),
-            ("pack", Self::Pack),
-        ];
-        all.into_iter().find(|it| it.0 == name).map(|it| it.1).ok_or("no such task")
-    }
 }
 
 /// Serves a container, or does a task, and exits.
@@ -122,15 +108,12 @@ async fn serve() -> io::Result<()> {
 
 /// Takes over stdin and stdout for the link, so that no child can write to it.
 fn standard_streams() -> io::Result<impl tunnel::Duplex> {
-    let (input, output) =
-        (dup_nonblock(rustix::stdio::stdin())?, dup_nonblock(rustix::stdio::stdout())?);
+    let input = pipe::Receiver::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdin())?)?;
+    let output = pipe::Sender::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdout())?)?;
     let nothing = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&nothing)?;
     rustix::stdio::dup2_stdout(&nothing)?;
-    Ok(tokio::io::join(
-        pipe::Receiver::from_owned_fd_unchecked(input)?,
-        pipe::Sender::from_owned_fd_unchecked(output)?,
-    ))
+    Ok(tokio::io::join(input, output))
 }
 
 /// Duplicates a descriptor as non-blocking and close-on-exec.
@@ -228,7 +211,7 @@ impl JobEnv {
     fn new(added: BTreeMap<String, String>, cwd: PathBuf) -> Self {
         let is_kept = |(name, _): &(OsString, _)| {
             let name = name.to_string_lossy();
-            !(crate::link::is_withheld(&name) || name == SELF_VARIABLE)
+            !(link::is_withheld(&name) || name == SELF_VARIABLE)
         };
         let added = added.into_iter().map(|(name, value)| (name.into(), value.into()));
         Self { env: env::vars_os().filter(is_kept).chain(added).collect(), cwd }
@@ -252,14 +235,9 @@ async fn relay(mut stream: Stream, started: Reply<ProcessIo>) -> io::Result<()> 
         }
     };
     let forward = async {
-        loop {
-            // While its input is blocked, only a write detects that the caller has disconnected.
-            let next = timeout(exec::HEARTBEAT, output.recv()).await;
-            let Some(packet) =
-                next.unwrap_or(Some(Packet::Output(log::Stream::Stdout, Vec::new())))
-            else {
-                break;
-            };
+        // While its input is blocked, only a write detects that the caller has disconnected.
+        let beat = || Some(Packet::Output(log::Stream::Stdout, Vec::new()));
+        while let Some(packet) = timeout(exec::HEARTBEAT, output.recv()).await.unwrap_or(beat()) {
             tunnel::write_packet(&mut to, &packet).await?;
             if matches!(packet, Packet::Exit(_)) && !is_job {
                 break;
@@ -276,13 +254,8 @@ async fn relay(mut stream: Stream, started: Reply<ProcessIo>) -> io::Result<()> 
 fn survey(devices: &[PathBuf]) -> GuestInfo {
     let number = |path| Some(File::open(path).ok()?.metadata().ok()?.rdev());
     let devices = devices.iter().map(number).collect();
-    let ids = || {
-        Some((
-            on_host("uid", 0)?,
-            (on_host("uid", getuid().as_raw())?, on_host("gid", getgid().as_raw())?),
-        ))
-    };
-    GuestInfo { on_host: ids(), devices }
+    let owner = on_host("uid", getuid().as_raw()).zip(on_host("gid", getgid().as_raw()));
+    GuestInfo { on_host: on_host("uid", 0).zip(owner), devices }
 }
 
 /// Maps a container's uid or gid to the host's. With no map, as under gVisor, they are equal.

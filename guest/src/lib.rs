@@ -3,12 +3,15 @@
 //! [`init`] is every container's first process. It starts the job, and serves commands, ssh and
 //! ports over its [`link`] to the worker. A pod's init also serves the [`file_api`], as the daemon
 //! does for other leases. Both keep a [`workdir`] in a [`DataFolder`], within a [`disk_quota`].
+//! Init and a WASI job's process both restrict themselves with `seccomp`.
 
 pub mod disk_quota;
 pub mod file_api;
 mod folder;
 pub mod init;
 pub mod link;
+#[cfg(target_os = "linux")]
+pub mod seccomp;
 pub mod workdir;
 
 pub use self::folder::DataFolder;

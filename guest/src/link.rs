@@ -8,6 +8,7 @@ pub mod pod;
 
 use std::{collections::BTreeMap, future::poll_fn, io, path::PathBuf, task::Poll, time::Duration};
 
+use futures::ready;
 use gpumart_net::http::tunnel::Duplex;
 use gpumart_protocol::exec::Exec;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -142,10 +143,7 @@ impl Link {
                         return Poll::Ready(());
                     };
                     let _ = reply.send(stream);
-                } else if !matches!(
-                    std::task::ready!(connection.poll_next_inbound(context)),
-                    Some(Ok(_))
-                ) {
+                } else if let None | Some(Err(_)) = ready!(connection.poll_next_inbound(context)) {
                     return Poll::Ready(());
                 }
             }

@@ -46,12 +46,8 @@ impl WorkDir {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
     }
 
-    fn open_file(
-        &self,
-        path: &WorkPath,
-        options: &mut OpenOptions,
-    ) -> io::Result<(File, Metadata)> {
-        let file = self.0.open_with(path.as_str(), options.custom_flags(libc::O_NONBLOCK))?;
+    fn open_file(&self, path: &WorkPath, how: &mut OpenOptions) -> io::Result<(File, Metadata)> {
+        let file = self.0.open_with(path.as_str(), how.custom_flags(libc::O_NONBLOCK))?;
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other("it is not a regular file"));
@@ -133,16 +129,10 @@ fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
         kind if kind.is_symlink() => FileKind::Link,
         _ => FileKind::File,
     };
-    let modified = metadata.modified().map(|time| time.into_std());
-    let since_epoch =
-        modified.ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-    FileEntry::new(
-        path,
-        kind,
-        metadata.len(),
-        since_epoch.unwrap_or_default().as_micros() as u64,
-        metadata.mode(),
-    )
+    let modified = metadata.modified().ok().map(|time| time.into_std());
+    let since_epoch = modified.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+    let modified_us = since_epoch.unwrap_or_default().as_micros() as u64;
+    FileEntry::new(path, kind, metadata.len(), modified_us, metadata.mode())
 }
 
 #[cfg(test)]
@@ -193,26 +183,18 @@ mod tests {
         }
         let folder = WorkDir::open(work.path()).unwrap();
         let all = |under: Option<&str>, most, tree| {
-            let (under, mut cursor, mut listed): (Option<WorkPath>, _, _) =
-                (under.map(|it| it.parse().unwrap()), None, vec![]);
+            let under = under.map(|it| it.parse().unwrap());
+            let (mut query, mut listed) = (ListQuery { under, tree, ..Default::default() }, vec![]);
             loop {
-                let page = folder
-                    .page(
-                        &ListQuery { under: under.clone(), cursor, tree, ..ListQuery::default() },
-                        most,
-                    )
-                    .unwrap()
-                    .page;
+                let page = folder.page(&query, most).unwrap().page;
                 listed.extend(page.items.iter().map(|file| file.path.to_string()));
                 let Some(next) = page.next else { return listed };
-                cursor = next.parse().ok();
+                query.cursor = next.parse().ok();
             }
         };
         assert_eq!(all(None, 1, false), paths);
-        assert_eq!(
-            all(None, 1, true),
-            ["a", "a/b", "a/b/1", "a/b/2", "a/c", "a.txt", "a0", "a0/d", "z"]
-        );
+        let tree = ["a", "a/b", "a/b/1", "a/b/2", "a/c", "a.txt", "a0", "a0/d", "z"];
+        assert_eq!(all(None, 1, true), tree);
         assert_eq!(all(Some("a"), 2, false), paths[..3]);
         assert_eq!(all(Some("a/c"), 2, false), ["a/c"]);
     }
@@ -224,9 +206,8 @@ mod tests {
         fs::write(work.path().join("a"), vec![1; 3 << 20]).unwrap();
         fs::hard_link(work.path().join("a"), work.path().join("b")).unwrap();
         assert_eq!(bytes(), 3);
-        let (empty, keep) =
-            (File::create(work.path().join("c")), rustix::fs::FallocateFlags::KEEP_SIZE);
-        rustix::fs::fallocate(empty.unwrap(), keep, 0, 4 << 20).unwrap();
+        let empty = File::create(work.path().join("c")).unwrap();
+        rustix::fs::fallocate(empty, rustix::fs::FallocateFlags::KEEP_SIZE, 0, 4 << 20).unwrap();
         assert_eq!(bytes(), 7);
     }
 
@@ -234,9 +215,8 @@ mod tests {
     fn a_folder_too_deep_to_measure_is_past_the_limit() {
         let work = tempfile::tempdir().unwrap();
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        let excess = || {
-            WorkDir::open(work.path()).unwrap().usage(Bounds::WASI).excess(&limits, Bounds::WASI)
-        };
+        let usage = || WorkDir::open(work.path()).unwrap().usage(Bounds::WASI);
+        let excess = || usage().excess(&limits, Bounds::WASI);
         fs::create_dir_all(work.path().join("d/".repeat(32))).unwrap();
         assert_eq!(excess(), None);
         fs::create_dir_all(work.path().join("d/".repeat(40))).unwrap();

@@ -100,9 +100,7 @@ pub(super) async fn list(
 
 /// Deletes entries, makes folders and links, and sets modes and times.
 #[utoipa::path(
-    post,
-    path = "/v1/leases/{id}/tree",
-    security(("lease" = [])),
+    post, path = "/v1/leases/{id}/tree", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),
     request_body = ChangeTree,
     responses((status = NO_CONTENT)),
@@ -115,10 +113,8 @@ pub(super) async fn change(
         serde_json::from_slice(&read_body(body, MAX_CHANGE_BYTES).await?)
             .map_err(|error| ApiError::bad_request("bad_request", error))?;
     if remove.len() + entries.len() > ChangeTree::MAX_PATHS {
-        return Err(ApiError::oversized(format!(
-            "a request may have at most {} paths",
-            ChangeTree::MAX_PATHS
-        )));
+        let why = format!("a request may have at most {} paths", ChangeTree::MAX_PATHS);
+        return Err(ApiError::oversized(why));
     }
     if files.holder.state() == LeaseState::Ended {
         return Err(ApiError::ended());
@@ -126,13 +122,13 @@ pub(super) async fn change(
     let (work, mut uploads) = (work_dir(&files)?, files.uploads.lock().await);
     let new = Vec::from_iter(entries.iter().filter(|it| work.entry(&it.path).is_err()));
     if let Some(first) = new.first() {
-        reserve_many(&files, &mut uploads, &first.path, 0, new.len()).await?;
+        reserve(&files, &mut uploads, &first.path, 0, new.len()).await?;
     }
     blocking(move || {
         remove.iter().for_each(|path| work.prune(path));
-        entries
-            .iter()
-            .try_for_each(|it| work.apply(it).map_err(|error| bad_upload(&it.path, &error)))?;
+        for entry in &entries {
+            work.apply(entry).map_err(|error| bad_upload(&entry.path, &error))?;
+        }
         Ok(StatusCode::NO_CONTENT)
     })
     .await
@@ -177,57 +173,45 @@ pub(super) async fn upload(
     }
     let (path, work) = (work_path(&text)?, work_dir(&files)?);
     let mut uploads = files.uploads.lock().await;
-    reserve(&files, &mut uploads, &path, end).await?;
+    reserve(&files, &mut uploads, &path, end, 1).await?;
     let file = work.create(&path, end).map_err(|error| bad_upload(&path, &error))?;
     drop(uploads);
 
-    let received =
-        transfer::receive(body, file, FileRange { offset: 0, end, checked: false }, drop).await;
+    let whole = FileRange { offset: 0, end, checked: false };
+    let received = transfer::receive(body, file, whole, drop).await;
     let entry = received.and_then(|_| work.entry(&path)).inspect_err(|_| drop(work.remove(&path)));
     Ok(Json(entry.map_err(|error| bad_upload(&path, &error))?).into_response())
 }
 
 pub(super) async fn create_folder(files: &Files, path: &WorkPath) -> Result<Response, ApiError> {
-    reserve(files, &mut *files.uploads.lock().await, path, 0).await?;
+    reserve(files, &mut *files.uploads.lock().await, path, 0, 1).await?;
     work_dir(files)?.create_folders(path.as_str()).map_err(|error| bad_upload(path, &error))?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-/// Reserves space for one upload, if it fits the limits. The running count overestimates after a
+/// Reserves space for new entries, if they fit the limits. The running count overestimates after a
 /// file is replaced or a folder is shared, so the folder is measured before a refusal.
 pub(super) async fn reserve(
     files: &Files,
     uploads: &mut Uploads,
     path: &WorkPath,
     bytes: u64,
-) -> Result<(), ApiError> {
-    reserve_many(files, uploads, path, bytes, 1).await
-}
-
-async fn reserve_many(
-    files: &Files,
-    uploads: &mut Uploads,
-    path: &WorkPath,
-    bytes: u64,
     entries: usize,
 ) -> Result<(), ApiError> {
-    let (limits, bounds) =
-        (files.limits, uploads.bounds.map_or_else(|| files.holder.bounds(), Ok)?);
+    let limits = files.limits;
+    let bounds = uploads.bounds.map_or_else(|| files.holder.bounds(), Ok)?;
     uploads.bounds = Some(bounds);
     uploads.in_flight.retain(|_, (_, ended)| !ended.is_cancelled());
-    let quick = uploads
-        .counted
-        .map(|usage| usage.plus(bytes, entries - 1 + path.as_str().split('/').count()));
+    let with_parents = entries - 1 + path.as_str().split('/').count();
+    let quick = uploads.counted.map(|usage| usage.plus(bytes, with_parents));
     let is_current = bytes < LARGE_BYTES || files.holder.state() == LeaseState::Held;
-    if let Some(usage) = quick.filter(|usage| is_current && usage.excess(&limits, bounds).is_none())
-    {
+    if let Some(usage) = quick.filter(|it| is_current && it.excess(&limits, bounds).is_none()) {
         files.holder.make_room(usage.bytes).await?;
         uploads.counted = quick;
         return Ok(());
     }
     let (work, path, drafts) = (work_dir(files)?, path.clone(), files.folder.drafts());
-    let promised: Vec<_> =
-        uploads.in_flight.iter().map(|(path, it)| (path.clone(), it.0)).collect();
+    let promised = Vec::from_iter(uploads.in_flight.iter().map(|(path, it)| (path.clone(), it.0)));
     let measure = move || {
         let drafts = WorkDir::open(&drafts).ok();
         let length = |folder: Option<&WorkDir>, path| {

@@ -6,7 +6,7 @@ use std::{
     fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -21,6 +21,7 @@ use gpumart_net::http::{
     transfer::{self, FileRange, HASH_BYTES},
 };
 use gpumart_protocol::api::{FileEntry, FileList, LeaseState};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 use utoipa::IntoParams;
@@ -49,7 +50,7 @@ pub(super) struct Resume {
 fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
     let (marker, last) = (files.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
     move |_| {
-        let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = last.lock();
         if last.is_none_or(|at| at.elapsed() > NOTE_ACTIVITY_EVERY) {
             *last = Some(Instant::now());
             let _ = fs::write(&marker, ".");
@@ -68,12 +69,8 @@ fn bad_offset(bytes: u64) -> ApiError {
     responses((status = OK, body = FileList)),
 )]
 pub(super) async fn drafts(Extension(files): Extension<Files>) -> Result<Json<FileList>, ApiError> {
-    run_scan(move || {
-        let list =
-            WorkDir::open(&files.folder.drafts()).and_then(|it| it.list(&ListQuery::default()));
-        Ok(Json(list.unwrap_or_default()))
-    })
-    .await
+    let list = move || WorkDir::open(&files.folder.drafts())?.list(&ListQuery::default());
+    run_scan(move || Ok(Json(list().unwrap_or_default()))).await
 }
 
 /// Downloads a file from an offset, followed by its BLAKE3 hash.
@@ -126,7 +123,7 @@ pub(super) async fn receive(
     let _ending = ended.clone().drop_guard();
     let mut uploads = files.uploads.lock().await;
     uploads.in_flight.remove(&path).inspect(|(_, earlier)| earlier.cancel());
-    reserve(&files, &mut uploads, &path, end).await?;
+    reserve(&files, &mut uploads, &path, end, 1).await?;
     uploads.in_flight.insert(path.clone(), (end, ended.clone()));
     let drafts = fs::create_dir_all(&folder).and_then(|()| WorkDir::open(&folder));
     let drafts = drafts.map_err(folder_error)?;

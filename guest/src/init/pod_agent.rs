@@ -60,20 +60,17 @@ pub(super) struct PodAgent {
 
 pub(super) async fn run_agent() -> io::Result<()> {
     let folder = DataFolder(DATA_FOLDER.into());
-    let (spool, (begun, input_bytes, contact, quit, is_evicted, disk_excess)) =
-        (Spool::open(&folder.log())?, Default::default());
-
     let agent = Arc::new(PodAgent {
+        spool: Spool::open(&folder.log())?,
         folder,
-        spool,
-        begun,
-        input_bytes,
+        begun: OnceLock::new(),
+        input_bytes: Mutex::new(0),
         uploads: Arc::default(),
-        contact,
-        quit,
-        is_evicted,
+        contact: Notify::new(),
+        quit: Notify::new(),
+        is_evicted: AtomicBool::new(false),
         grace_s: OnceLock::new(),
-        disk_excess,
+        disk_excess: Arc::default(),
     });
     let (init, listener) = (Init::new(Some(agent.clone()))?, UnixListener::bind(SOCKET)?);
     let links = accepted(|context| listener.poll_accept(context));
@@ -102,8 +99,8 @@ pub(super) async fn run_agent() -> io::Result<()> {
 pub(super) async fn bridge() -> io::Result<()> {
     // The link must outlast the signal that asks every process to end.
     let _ignored = signal(SignalKind::terminate())?;
-    let (mut near, mut far) =
-        (tokio::io::split(standard_streams()?), UnixStream::connect(SOCKET).await?.into_split());
+    let mut near = tokio::io::split(standard_streams()?);
+    let mut far = UnixStream::connect(SOCKET).await?.into_split();
     tokio::select! {
         sent = tokio::io::copy(&mut near.0, &mut far.1) => sent.map(drop),
         sent = tokio::io::copy(&mut far.0, &mut near.1) => sent.map(drop),
@@ -143,12 +140,8 @@ impl PodAgent {
             }
             Request::Files(limits) => {
                 reply(&mut stream, Ok(())).await?;
-                let files = Files {
-                    folder: self.folder.clone(),
-                    limits,
-                    uploads: self.uploads.clone(),
-                    holder: Arc::new(PodVolume),
-                };
+                let (folder, uploads) = (self.folder.clone(), self.uploads.clone());
+                let files = Files { folder, limits, uploads, holder: Arc::new(PodVolume) };
                 server::serve_one(stream, file_api::routes().layer(Extension(files))).await;
                 return Ok(());
             }
@@ -198,9 +191,8 @@ impl PodAgent {
             let _ = WorkDir::open(&self.folder.work()).and_then(|work| work.reopen(&path));
         }
         let mut state = self.spool.state();
-        let _ = timeout(HEARTBEAT_EVERY, state.wait_for(|it| it.exit.is_some() && !knows_exit))
-            .await
-            .map(drop);
+        let exited = state.wait_for(|it| it.exit.is_some() && !knows_exit);
+        let _ = timeout(HEARTBEAT_EVERY, exited).await.map(drop);
         let state = *state.borrow();
         let exit = state.exit.map(|(code, at)| (code, at.elapsed().as_millis() as u64));
         Heartbeat {

@@ -5,17 +5,20 @@ use std::{
     ffi::OsString,
     fs::{self, File},
     io,
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::unix::process::CommandExt,
     path::Path,
     process::Command,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
+use futures::future::join_all;
 use gpumart_protocol::{
     exec::{MAX_PACKET_BYTES, Packet, TerminalSize},
     log::Stream,
 };
+use parking_lot::Mutex;
 use rustix::{
+    fs::OFlags,
     process::{Pid, Signal, WaitOptions, kill_process_group, wait},
     pty::{self, OpenptFlags},
     termios::{Winsize, tcsetwinsize},
@@ -55,12 +58,12 @@ pub(super) struct Children(Mutex<HashMap<Pid, watch::Sender<Option<u8>>>>);
 
 impl Children {
     pub(super) fn adopt() -> io::Result<Arc<Self>> {
-        let (children, mut deaths) =
-            (Arc::new(Self(Mutex::default())), signal(SignalKind::child())?);
+        let children = Arc::new(Self(Mutex::default()));
+        let mut deaths = signal(SignalKind::child())?;
         let reaper = children.clone();
         tokio::spawn(async move {
             while deaths.recv().await.is_some() {
-                let mut waiting = reaper.0.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut waiting = reaper.0.lock();
                 while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
                     let code =
                         status.exit_status().or(status.terminating_signal().map(|n| 128 + n));
@@ -100,7 +103,7 @@ impl Children {
             });
         }
         let (exit, exited) = watch::channel(None);
-        let mut waiting = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = self.0.lock();
         let pid = Pid::from_child(&command.spawn()?);
         waiting.insert(pid, exit);
         // When memory runs out, the kernel should kill any other process before init.
@@ -139,9 +142,8 @@ fn on_terminal(command: &mut Command, window: TerminalSize) -> io::Result<Pipes>
     let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&ours)?;
     resize(&ours, window);
-    let flags = rustix::fs::OFlags::RDWR | rustix::fs::OFlags::NOCTTY | rustix::fs::OFlags::CLOEXEC;
-    let theirs: OwnedFd = rustix::fs::open(pty::ptsname(&ours, [])?, flags, 0.into())?;
-    let theirs = File::from(theirs);
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let theirs = File::from(rustix::fs::open(pty::ptsname(&ours, [])?, flags, 0.into())?);
     command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
     let reader = pipe::Receiver::from_owned_fd_unchecked(dup_nonblock(&ours)?)?;
     Ok((pipe::Sender::from_owned_fd_unchecked(ours)?, vec![(Stream::Stdout, reader)]))
@@ -198,7 +200,7 @@ impl Process {
         };
         let code = tokio::select! {
             code = ending => code,
-            (_, never) = async { tokio::join!(futures::future::join_all(forwards), hanging_up) } => never,
+            (_, never) = async { tokio::join!(join_all(forwards), hanging_up) } => never,
         };
         let mut bytes = vec![0; MAX_PACKET_BYTES];
         for (stream, pipe) in &outputs {
@@ -210,8 +212,7 @@ impl Process {
         }
         let _ = self.sender.send(Packet::Exit(code.unwrap_or(u8::MAX))).await;
         if !self.has_terminal {
-            let forwards = outputs.iter_mut().map(|(stream, pipe)| self.forward(*stream, pipe));
-            futures::future::join_all(forwards).await;
+            join_all(outputs.iter_mut().map(|(stream, pipe)| self.forward(*stream, pipe))).await;
         }
     }
 

@@ -12,10 +12,7 @@ const MOST_PREALLOCATED: u64 = 256 << 20;
 /// Call it on the thread that starts the job. `processors` are indices into its allowed CPUs.
 #[cfg(target_os = "linux")]
 pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Result<()> {
-    use seccompiler::{
-        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-        SeccompRule,
-    };
+    use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
     pin(processors);
     if may_preallocate {
@@ -26,21 +23,9 @@ pub(super) fn apply(processors: &[usize], may_preallocate: bool) -> anyhow::Resu
     let is_large =
         SeccompCondition::new(3, SeccompCmpArgLen::Qword, SeccompCmpOp::Gt, MOST_PREALLOCATED)?;
     let punches = SeccompCmpOp::MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64);
-    let allocates = SeccompRule::new(vec![
-        SeccompCondition::new(1, SeccompCmpArgLen::Dword, punches, 0)?,
-        is_large,
-    ])?;
-    let (calls, refuse) = (
-        [(libc::SYS_fallocate, vec![allocates])].into(),
-        SeccompAction::Errno(libc::EOPNOTSUPP as u32),
-    );
-    let filter = SeccompFilter::new(
-        calls,
-        SeccompAction::Allow,
-        refuse,
-        std::env::consts::ARCH.try_into()?,
-    )?;
-    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+    let allocates = SeccompCondition::new(1, SeccompCmpArgLen::Dword, punches, 0)?;
+    let rule = SeccompRule::new(vec![allocates, is_large])?;
+    crate::seccomp::refuse([(libc::SYS_fallocate, vec![rule])].into(), libc::EOPNOTSUPP)
 }
 
 /// Errors are ignored: the engine's CPU quota still applies, and the job just sees more CPUs.
@@ -51,9 +36,8 @@ fn pin(processors: &[usize]) {
     unsafe {
         let [mut allowed, mut chosen]: [libc::cpu_set_t; 2] = std::mem::zeroed();
         libc::sched_getaffinity(0, size_of_val(&allowed), &raw mut allowed);
-        let all = Vec::from_iter(
-            (0..8 * size_of_val(&allowed)).filter(|cpu| libc::CPU_ISSET(*cpu, &allowed)),
-        );
+        let possible = 0..8 * size_of_val(&allowed);
+        let all = Vec::from_iter(possible.filter(|cpu| libc::CPU_ISSET(*cpu, &allowed)));
         let wanted = processors.iter().filter_map(|number| all.get(number % all.len().max(1)));
         wanted.for_each(|cpu| libc::CPU_SET(*cpu, &mut chosen));
         libc::sched_setaffinity(0, size_of_val(&chosen), &raw const chosen);

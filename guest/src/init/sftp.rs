@@ -16,19 +16,16 @@ use russh_sftp::{
     server::Handler,
 };
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
-use tokio::{net::unix::pipe, sync::oneshot};
+use tokio::sync::oneshot;
 
-use super::dup_nonblock;
+use super::standard_streams;
 
 const MAX_READ_BYTES: u32 = 128 * 1024;
 const NAMES_AT_ONCE: usize = 100;
 const MODE_BITS: u32 = 0o7777;
 
 pub(super) async fn serve() -> io::Result<()> {
-    let io = tokio::io::join(
-        pipe::Receiver::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdin())?)?,
-        pipe::Sender::from_owned_fd_unchecked(dup_nonblock(rustix::stdio::stdout())?)?,
-    );
+    let io = standard_streams()?;
     let (_serving, finished) = oneshot::channel();
     russh_sftp::server::run(io, SftpHandler { open: HashMap::new(), opened: 0, _serving }).await;
     let _ = finished.await;
@@ -49,7 +46,7 @@ enum Open {
 
 struct Failure(StatusCode);
 
-type SftpResult<T> = Result<T, Failure>;
+type Result<T> = std::result::Result<T, Failure>;
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
@@ -68,13 +65,13 @@ impl From<Failure> for StatusCode {
 }
 
 impl SftpHandler {
-    fn keep(&mut self, id: u32, open: Open) -> SftpResult<Handle> {
+    fn keep(&mut self, id: u32, open: Open) -> Result<Handle> {
         self.opened += 1;
         self.open.insert(self.opened.to_string(), open);
         Ok(Handle { id, handle: self.opened.to_string() })
     }
 
-    fn file(&self, handle: &str) -> SftpResult<&File> {
+    fn file(&self, handle: &str) -> Result<&File> {
         match self.open.get(handle) {
             Some(Open::File(file)) => Ok(file),
             _ => Err(Failure(StatusCode::Failure)),
@@ -82,7 +79,7 @@ impl SftpHandler {
     }
 }
 
-fn done(id: u32, result: io::Result<()>) -> SftpResult<Status> {
+fn done(id: u32, result: io::Result<()>) -> Result<Status> {
     result?;
     let (error_message, language_tag) = Default::default();
     Ok(Status { id, status_code: StatusCode::Ok, error_message, language_tag })
@@ -93,19 +90,19 @@ fn attributes(metadata: &Metadata) -> FileAttributes {
     FileAttributes { permissions: Some(metadata.mode()), ..metadata.into() }
 }
 
-fn one_name(id: u32, path: PathBuf) -> SftpResult<Name> {
+fn one_name(id: u32, path: PathBuf) -> Result<Name> {
     Ok(Name { id, files: vec![protocol::File::dummy(path.to_string_lossy())] })
 }
 
-fn change(path: &Path, wanted: &FileAttributes) -> io::Result<()> {
-    if let Some(size) = wanted.size {
+fn change(path: &Path, attrs: &FileAttributes) -> io::Result<()> {
+    if let Some(size) = attrs.size {
         File::options().write(true).open(path)?.set_len(size)?;
     }
-    std::os::unix::fs::chown(path, wanted.uid, wanted.gid)?;
-    if let Some(mode) = wanted.permissions {
+    std::os::unix::fs::chown(path, attrs.uid, attrs.gid)?;
+    if let Some(mode) = attrs.permissions {
         fs::set_permissions(path, fs::Permissions::from_mode(mode & MODE_BITS))?;
     }
-    if let (Some(accessed), Some(modified)) = (wanted.atime, wanted.mtime) {
+    if let (Some(accessed), Some(modified)) = (attrs.atime, attrs.mtime) {
         let [last_access, last_modification] =
             [accessed, modified].map(|seconds| Timespec { tv_sec: seconds.into(), tv_nsec: 0 });
         utimensat(CWD, path, &Timestamps { last_access, last_modification }, AtFlags::empty())?;
@@ -125,45 +122,33 @@ impl Handler for SftpHandler {
         id: u32,
         path: String,
         flags: OpenFlags,
-        wanted: FileAttributes,
-    ) -> SftpResult<Handle> {
-        let mode = wanted.permissions.unwrap_or(0o666) & MODE_BITS;
+        attrs: FileAttributes,
+    ) -> Result<Handle> {
+        let mode = attrs.permissions.unwrap_or(0o666) & MODE_BITS;
         self.keep(id, Open::File(OpenOptions::from(flags).mode(mode).open(path)?))
     }
 
-    async fn opendir(&mut self, id: u32, path: String) -> SftpResult<Handle> {
+    async fn opendir(&mut self, id: u32, path: String) -> Result<Handle> {
         self.keep(id, Open::Folder(fs::read_dir(path)?))
     }
 
-    async fn close(&mut self, id: u32, handle: String) -> SftpResult<Status> {
+    async fn close(&mut self, id: u32, handle: String) -> Result<Status> {
         self.open.remove(&handle);
         done(id, Ok(()))
     }
 
-    async fn read(
-        &mut self,
-        id: u32,
-        handle: String,
-        offset: u64,
-        length: u32,
-    ) -> SftpResult<Data> {
+    async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Result<Data> {
         let mut data = vec![0; length.min(MAX_READ_BYTES) as usize];
         let read = self.file(&handle)?.read_at(&mut data, offset)?;
         data.truncate(read);
         if read == 0 { Err(Failure(StatusCode::Eof)) } else { Ok(Data { id, data }) }
     }
 
-    async fn write(
-        &mut self,
-        id: u32,
-        handle: String,
-        at: u64,
-        data: Vec<u8>,
-    ) -> SftpResult<Status> {
+    async fn write(&mut self, id: u32, handle: String, at: u64, data: Vec<u8>) -> Result<Status> {
         done(id, self.file(&handle)?.write_all_at(&data, at))
     }
 
-    async fn readdir(&mut self, id: u32, handle: String) -> SftpResult<Name> {
+    async fn readdir(&mut self, id: u32, handle: String) -> Result<Name> {
         let Some(Open::Folder(entries)) = self.open.get_mut(&handle) else {
             return Err(Failure(StatusCode::Failure));
         };
@@ -175,68 +160,58 @@ impl Handler for SftpHandler {
         if files.is_empty() { Err(Failure(StatusCode::Eof)) } else { Ok(Name { id, files }) }
     }
 
-    async fn stat(&mut self, id: u32, path: String) -> SftpResult<Attrs> {
+    async fn stat(&mut self, id: u32, path: String) -> Result<Attrs> {
         Ok(Attrs { id, attrs: attributes(&fs::metadata(path)?) })
     }
 
-    async fn lstat(&mut self, id: u32, path: String) -> SftpResult<Attrs> {
+    async fn lstat(&mut self, id: u32, path: String) -> Result<Attrs> {
         Ok(Attrs { id, attrs: attributes(&fs::symlink_metadata(path)?) })
     }
 
-    async fn fstat(&mut self, id: u32, handle: String) -> SftpResult<Attrs> {
+    async fn fstat(&mut self, id: u32, handle: String) -> Result<Attrs> {
         Ok(Attrs { id, attrs: attributes(&self.file(&handle)?.metadata()?) })
     }
 
-    async fn setstat(
-        &mut self,
-        id: u32,
-        path: String,
-        wanted: FileAttributes,
-    ) -> SftpResult<Status> {
-        done(id, change(path.as_ref(), &wanted))
+    async fn setstat(&mut self, id: u32, path: String, attrs: FileAttributes) -> Result<Status> {
+        done(id, change(path.as_ref(), &attrs))
     }
 
-    async fn fsetstat(
-        &mut self,
-        id: u32,
-        handle: String,
-        wanted: FileAttributes,
-    ) -> SftpResult<Status> {
+    async fn fsetstat(&mut self, id: u32, handle: String, attrs: FileAttributes) -> Result<Status> {
         let file = self.file(&handle)?;
         // Truncate through the handle, since the file's mode may forbid reopening it.
-        wanted.size.map(|size| file.set_len(size)).transpose()?;
+        attrs.size.map(|size| file.set_len(size)).transpose()?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        done(id, change(path.as_ref(), &FileAttributes { size: None, ..wanted }))
+        done(id, change(path.as_ref(), &FileAttributes { size: None, ..attrs }))
     }
 
-    async fn mkdir(&mut self, id: u32, path: String, wanted: FileAttributes) -> SftpResult<Status> {
-        let mode = wanted.permissions.unwrap_or(0o777) & MODE_BITS;
+    async fn mkdir(&mut self, id: u32, path: String, attrs: FileAttributes) -> Result<Status> {
+        let mode = attrs.permissions.unwrap_or(0o777) & MODE_BITS;
         done(id, DirBuilder::new().mode(mode).create(path))
     }
 
-    async fn remove(&mut self, id: u32, path: String) -> SftpResult<Status> {
+    async fn remove(&mut self, id: u32, path: String) -> Result<Status> {
         done(id, fs::remove_file(path))
     }
 
-    async fn rmdir(&mut self, id: u32, path: String) -> SftpResult<Status> {
+    async fn rmdir(&mut self, id: u32, path: String) -> Result<Status> {
         done(id, fs::remove_dir(path))
     }
 
-    async fn rename(&mut self, id: u32, from: String, to: String) -> SftpResult<Status> {
+    async fn rename(&mut self, id: u32, from: String, to: String) -> Result<Status> {
         done(id, fs::rename(from, to))
     }
 
     /// OpenSSH sends the target first, contrary to the SFTP draft, and other clients copy it.
-    async fn symlink(&mut self, id: u32, target: String, link: String) -> SftpResult<Status> {
+    async fn symlink(&mut self, id: u32, target: String, link: String) -> Result<Status> {
         done(id, std::os::unix::fs::symlink(target, link))
     }
 
-    async fn readlink(&mut self, id: u32, path: String) -> SftpResult<Name> {
+    async fn readlink(&mut self, id: u32, path: String) -> Result<Name> {
         one_name(id, fs::read_link(path)?)
     }
 
     /// The path need not exist, because scp resolves a folder before creating it.
-    async fn realpath(&mut self, id: u32, path: String) -> SftpResult<Name> {
+    async fn realpath(&mut self, id: u32, path: String) -> Result<Name> {
         let path = Path::new(".").join(path);
         one_name(id, fs::canonicalize(&path).or_else(|_| std::path::absolute(&path))?)
     }

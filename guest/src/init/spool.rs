@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io,
+    iter::zip,
     os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
@@ -64,9 +65,7 @@ impl Spool {
                     self.write(stream, &bytes);
                 }
                 Packet::Exit(code) => {
-                    for (stream, line) in
-                        [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut lines)
-                    {
+                    for (stream, line) in zip([Stream::Stdout, Stream::Stderr], &mut lines) {
                         if let Some(prefix) = prefix.as_ref().filter(|_| !line.is_empty()) {
                             self.write(stream, &whole_lines(line, b"\n", prefix));
                         }

@@ -3,8 +3,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use futures::future::FusedFuture;
-use futures::{FutureExt, future::Fuse};
+use futures::future::{Fuse, FusedFuture, FutureExt};
 use gpumart_protocol::{
     exec::{MAX_PACKET_BYTES, Packet, TerminalSize},
     log::Stream,

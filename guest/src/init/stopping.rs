@@ -9,7 +9,6 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, getpid, kill_process_group};
-
 use tokio::signal::unix::{SignalKind, signal};
 
 const POLL: Duration = Duration::from_millis(20);

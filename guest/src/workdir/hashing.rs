@@ -5,11 +5,13 @@ use std::{
     fs::File,
     io::{Read, Take},
     os::unix::fs::MetadataExt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
+use cap_std::fs::OpenOptions;
 use gpumart_net::clock;
 use gpumart_protocol::{B256, MIB, api::FileList};
+use parking_lot::Mutex;
 
 use super::{WorkDir, entry};
 
@@ -26,14 +28,7 @@ const SETTLED_S: u64 = 2;
 type Stamp = (u64, u64, i64, i64);
 
 /// Hashes from earlier listings, so that a periodic checkpoint reads only what has changed.
-#[derive(Clone, Default)]
-pub(crate) struct HashCache(Arc<Mutex<HashMap<Stamp, B256>>>);
-
-impl HashCache {
-    fn lock(&self) -> MutexGuard<'_, HashMap<Stamp, B256>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub(crate) type HashCache = Arc<Mutex<HashMap<Stamp, B256>>>;
 
 pub(crate) struct Hashing {
     work: WorkDir,
@@ -80,18 +75,15 @@ impl Hashing {
     fn open(&mut self) -> Option<PartialHash> {
         let listed = Some(&mut self.list.page.items[self.next]).filter(|it| it.kind.is_file())?;
         let (file, metadata) =
-            self.work.open_file(&listed.path, cap_std::fs::OpenOptions::new().read(true)).ok()?;
+            self.work.open_file(&listed.path, OpenOptions::new().read(true)).ok()?;
         *listed = entry(listed.path.clone(), &metadata);
         let it = file.metadata().ok()?;
         let stamp = (it.ino(), listed.bytes, it.ctime(), it.ctime_nsec());
         listed.hash = self.known.lock().get(&stamp).copied();
         let lasts = listed.bytes >= LEAST_KNOWN_BYTES
             && it.ctime().unsigned_abs() + SETTLED_S < clock::now();
-        listed.hash.is_none().then(|| PartialHash {
-            rest: file.take(listed.bytes),
-            hasher: blake3::Hasher::new(),
-            stamp: lasts.then_some(stamp),
-        })
+        let (rest, stamp) = (file.take(listed.bytes), lasts.then_some(stamp));
+        listed.hash.is_none().then(|| PartialHash { rest, hasher: blake3::Hasher::new(), stamp })
     }
 
     fn finish(&mut self, PartialHash { hasher, stamp, .. }: &PartialHash) {

@@ -28,24 +28,10 @@ const MAX_NAMED: usize = 10;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
-    Folder {
-        path: String,
-        #[serde(default)]
-        mode_and_time: Option<(u32, SystemTime)>,
-    },
-    File {
-        path: String,
-        bytes: u64,
-        mode: u32,
-        modified: SystemTime,
-    },
-    Link {
-        path: String,
-        target: String,
-    },
-    LeftOut {
-        path: String,
-    },
+    Folder { path: String, mode_and_time: Option<(u32, SystemTime)> },
+    File { path: String, bytes: u64, mode: u32, modified: SystemTime },
+    Link { path: String, target: String },
+    LeftOut { path: String },
     End,
 }
 
@@ -93,10 +79,8 @@ fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option
             metadata.modified().ok().map(|it| (mode, it.max(SystemTime::UNIX_EPOCH)));
         return Some((Entry::Folder { path, mode_and_time }, None));
     } else if !metadata.is_file() {
-        return Some((
-            Entry::Link { path, target: fs::read_link(at).ok()?.to_str()?.into() },
-            None,
-        ));
+        let target = fs::read_link(at).ok()?.to_str()?.into();
+        return Some((Entry::Link { path, target }, None));
     } else if mode & 0o400 == 0 {
         let _ = fs::set_permissions(at, Permissions::from_mode(mode | 0o400));
     }
@@ -132,16 +116,14 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
                 }
                 return Ok(left_out);
             }
-            Entry::LeftOut { path } => {
-                left_out.extend((left_out.len() < MAX_NAMED).then_some(path))
-            }
+            Entry::LeftOut { .. } if left_out.len() >= MAX_NAMED => {}
+            Entry::LeftOut { path } => left_out.push(path),
             // The folder may exist: a pod's mount points are made before their content arrives.
             Entry::Folder { path, mode_and_time } => {
                 folder.create_dir_all(&path)?;
                 folder_bytes += path.len();
-                folders.extend(
-                    mode_and_time.filter(|_| folder_bytes < MAX_FOLDER_BYTES).map(|it| (path, it)),
-                );
+                let kept = mode_and_time.filter(|_| folder_bytes < MAX_FOLDER_BYTES);
+                folders.extend(kept.map(|it| (path, it)));
             }
             Entry::Link { path, target } => folder.symlink_contents(target, path)?,
             Entry::File { path, mode, modified, .. } => {
@@ -205,12 +187,8 @@ mod tests {
         fs::create_dir(&work).unwrap();
         let stream =
             |entry: Entry| [&serde_json::to_string(&entry).unwrap(), "\n\"end\"\n"].concat();
-        unpack(
-            stream(Entry::Link { path: "up".into(), target: out.clone() }).as_bytes(),
-            &work,
-            999,
-        )
-        .unwrap();
+        let link = Entry::Link { path: "up".into(), target: out.clone() };
+        unpack(stream(link).as_bytes(), &work, 999).unwrap();
         for path in ["../x".to_owned(), "up/x".to_owned(), out + "/x"] {
             let file = Entry::File { path, bytes: 0, mode: 0, modified: SystemTime::now() };
             assert!(unpack(stream(file).as_bytes(), &work, 999).is_err());

@@ -14,7 +14,7 @@ use gpumart_protocol::{
     api::{FileEntry, FileKind, FileList, Page},
     printable,
 };
-use rustix::fs::{AtFlags, Gid, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, Gid, Timespec, Timestamps, Uid, chownat, utimensat};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -66,9 +66,8 @@ impl WorkDir {
             let metadata =
                 is_asked.then(|| self.0.metadata(&path).ok()).flatten().unwrap_or(metadata);
             let found = self.describe(&path, &metadata);
-            if found.as_ref().is_some_and(|it| {
-                it.kind == FileKind::Folder && skip.split(',').all(|name| name != it.path.name())
-            }) {
+            let folder = found.as_ref().filter(|it| it.kind == FileKind::Folder);
+            if folder.is_some_and(|it| skip.split(',').all(|name| name != it.path.name())) {
                 waiting.extend(self.children(&path));
             }
             match found.filter(|it| *tree || it.kind != FileKind::Link) {
@@ -81,9 +80,9 @@ impl WorkDir {
                 Some(found) => items.push(found),
                 None => {
                     omitted += 1;
-                    omitted_names.extend(
-                        (omitted <= OMITTED_NAMED).then(|| printable(&path.to_string_lossy())),
-                    );
+                    if omitted <= OMITTED_NAMED {
+                        omitted_names.push(printable(&path.to_string_lossy()));
+                    }
                 }
             }
         }
@@ -94,10 +93,9 @@ impl WorkDir {
     fn describe(&self, path: &Path, metadata: &Metadata) -> Option<FileEntry> {
         let found = entry(path.to_str()?.parse().ok()?, metadata);
         if metadata.is_symlink() {
-            let target =
-                self.0.read_link_contents(path).ok()?.into_os_string().into_string().ok()?;
-            return (target.len() <= MAX_TARGET_BYTES)
-                .then_some(FileEntry { target: Some(target), ..found });
+            let target = self.0.read_link_contents(path).ok()?;
+            let target = target.to_str().filter(|it| it.len() <= MAX_TARGET_BYTES)?;
+            return Some(FileEntry { target: Some(target.to_owned()), ..found });
         }
         (metadata.is_file() || metadata.is_dir()).then_some(found)
     }
@@ -121,7 +119,7 @@ impl WorkDir {
         let modified = Duration::from_micros(entry.modified_us);
         // The owner keeps the permissions that are needed to fetch or delete the entry.
         let (opened, kept_bits) = match entry.kind {
-            FileKind::Link => return self.link(entry, modified),
+            FileKind::Link => return self.link(&entry.path, entry.target.as_deref(), modified),
             FileKind::File => (self.read(&entry.path)?.0, 0o400),
             FileKind::Folder => {
                 self.create_folders(entry.path.as_str())?;
@@ -141,45 +139,30 @@ impl WorkDir {
     }
 
     /// Any target is safe: the job could make the same link, and the host never follows one out.
-    fn link(
-        &self,
-        FileEntry { path, target, .. }: &FileEntry,
-        modified: Duration,
-    ) -> io::Result<()> {
-        let target = target.as_ref().filter(|it| it.len() <= MAX_TARGET_BYTES);
-        let target = target
-            .ok_or_else(|| io::Error::other("a link needs a `target` of up to 1,024 bytes"))?;
+    fn link(&self, path: &WorkPath, target: Option<&str>, modified: Duration) -> io::Result<()> {
+        let Some(target) = target.filter(|it| it.len() <= MAX_TARGET_BYTES) else {
+            return Err(io::Error::other("a link needs a `target` of up to 1,024 bytes"));
+        };
         let parent = path.as_str().rsplit_once('/').unwrap_or_default().0;
         self.create_folders(parent)?;
         let _ = self.remove(path);
         self.0.symlink_contents(target, path.as_str())?;
 
-        let (parent, owner, itself) =
-            (self.open_folder(parent)?, self.0.dir_metadata()?, AtFlags::SYMLINK_NOFOLLOW);
-        rustix::fs::chownat(
-            &parent,
-            path.name(),
-            Some(Uid::from_raw(owner.uid())),
-            Some(Gid::from_raw(owner.gid())),
-            itself,
-        )?;
+        let (parent, owner) = (self.open_folder(parent)?, self.0.dir_metadata()?);
+        let (uid, gid) = (Uid::from_raw(owner.uid()), Gid::from_raw(owner.gid()));
+        chownat(&parent, path.name(), Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         let time = Timespec::try_from(modified).map_err(io::Error::other)?;
-        Ok(rustix::fs::utimensat(
-            &parent,
-            path.name(),
-            &Timestamps { last_access: time, last_modification: time },
-            itself,
-        )?)
+        let times = Timestamps { last_access: time, last_modification: time };
+        Ok(utimensat(&parent, path.name(), &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     /// Moves a file or a folder to another work folder. A link is refused.
     pub fn move_to(&self, path: &WorkPath, other: &Self, name: &WorkPath) -> io::Result<()> {
         self.0.rename(path.as_str(), &other.0, name.as_str())?;
         let moved = other.0.symlink_metadata(name.as_str())?;
-        if moved.is_file() || moved.is_dir() {
-            Ok(())
-        } else {
-            Err(io::Error::other("it is neither a file nor a folder"))
+        match moved.is_file() || moved.is_dir() {
+            true => Ok(()),
+            false => Err(io::Error::other("it is neither a file nor a folder")),
         }
     }
 }

@@ -58,10 +58,8 @@ impl FolderUsage {
     /// Returns the room left under the limits, or a message naming the limit that is exceeded.
     pub fn room(&self, limits: &Limits, bounds: Bounds) -> Result<Room, String> {
         self.excess(limits, bounds).map_or(Ok(()), Err)?;
-        Ok(Room {
-            bytes: limits.disk_mib.saturating_mul(MIB) - self.bytes,
-            entries: (bounds.entries - self.entries) as u64,
-        })
+        let bytes = limits.disk_mib.saturating_mul(MIB) - self.bytes;
+        Ok(Room { bytes, entries: (bounds.entries - self.entries) as u64 })
     }
 
     /// Returns a message naming the limit that is exceeded, if any.
@@ -134,10 +132,8 @@ pub fn deleted_but_open_bytes(tables: impl Iterator<Item = PathBuf>) -> u64 {
     for open in tables.flat_map(|table| fs::read_dir(table).into_iter().flatten().flatten()) {
         let Ok(metadata) = fs::metadata(open.path()) else { continue };
         if metadata.is_file() && metadata.nlink() == 0 && !is_memory(&open.path()) {
-            deleted.insert(
-                (metadata.dev(), metadata.ino()),
-                metadata.len().max(metadata.blocks() * BLOCK_BYTES),
-            );
+            let bytes = metadata.len().max(metadata.blocks() * BLOCK_BYTES);
+            deleted.insert((metadata.dev(), metadata.ino()), bytes);
         }
     }
     deleted.into_values().fold(0, u64::saturating_add)
