@@ -1,6 +1,6 @@
 //! A host's settings for its workers, which each lease keeps as `site.json`.
 
-use std::{collections::BTreeMap, fs::File, io, path::PathBuf};
+use std::{collections::BTreeMap, env, fs::File, io, path::PathBuf};
 
 use anyhow::Context;
 use gpumart_protocol::Label;
@@ -46,8 +46,7 @@ impl RuntimeConfig {
     /// Builds a worker's command. Its own process group shields it from the daemon's Ctrl-C.
     pub fn command(&self, folder: &JobFolder, task: Option<WorkerTask>) -> io::Result<Command> {
         let log = File::options().create(true).append(true).open(folder.join("worker.log"))?;
-        let kept =
-            KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let kept = KEPT_VARIABLES.into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
         let mut command = Command::new(&self.worker);
         command.arg("worker").arg(folder.path()).args(task.map(WorkerTask::name));
         command.process_group(0).stderr(log);
@@ -59,9 +58,8 @@ impl RuntimeConfig {
         if !matches!(task, Some(WorkerTask::Clear)) {
             let devices = folder.spec().map_err(io::Error::other)?.hardware.cuda_devices();
             // The driver must not even try the other cards, which the worker cannot open.
-            command
-                .env("CUDA_VISIBLE_DEVICES", device_list(&devices))
-                .env("CUDA_CACHE_DISABLE", "1");
+            command.env("CUDA_VISIBLE_DEVICES", device_list(&devices));
+            command.env("CUDA_CACHE_DISABLE", "1");
         }
         Ok(command)
     }

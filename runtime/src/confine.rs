@@ -78,14 +78,12 @@ mod kernel {
     };
 
     use anyhow::ensure;
+    use gpumart_guest::seccomp::refuse;
     use landlock::{
         ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr,
         Scope, make_bitflags, path_beneath_rules,
     };
-    use seccompiler::{
-        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-        SeccompRule,
-    };
+    use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
     use super::JobFolder;
 
@@ -157,17 +155,11 @@ mod kernel {
 
         let mut calls = BTreeMap::from_iter(REFUSED_CALLS.iter().map(|call| (*call, Vec::new())));
         let rule = |argument, test, value: u64| {
-            anyhow::Ok(SeccompRule::new(vec![SeccompCondition::new(
-                argument,
-                SeccompCmpArgLen::Dword,
-                test,
-                value,
-            )?])?)
+            let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;
+            anyhow::Ok(SeccompRule::new(vec![condition])?)
         };
-        let (is, is_not) = (
-            |at, value| rule(at, SeccompCmpOp::Eq, value),
-            |at, value| rule(at, SeccompCmpOp::Ne, value),
-        );
+        let is = |at, value| rule(at, SeccompCmpOp::Eq, value);
+        let is_not = |at, value| rule(at, SeccompCmpOp::Ne, value);
         calls.extend([
             (libc::SYS_socket, vec![is_not(0, libc::AF_UNIX as u64)?]),
             // Forbid forks, so that the worker has only one process to kill.
@@ -184,12 +176,6 @@ mod kernel {
         refuse(calls, libc::EPERM)?;
         // The driver looks for an MPS server, and goes on if there is no such socket.
         refuse([(libc::SYS_connect, Vec::new())].into(), libc::ENOENT)
-    }
-
-    fn refuse(calls: BTreeMap<i64, Vec<SeccompRule>>, errno: i32) -> anyhow::Result<()> {
-        let (refuse, arch) = (SeccompAction::Errno(errno as u32), env::consts::ARCH);
-        let filter = SeccompFilter::new(calls, SeccompAction::Allow, refuse, arch.try_into()?)?;
-        Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
     }
 
     #[allow(unsafe_code)]
@@ -222,10 +208,8 @@ mod tests {
             kernel::restrict(&folder, &[]).unwrap();
             fs::write(folder.work().join("result"), "r").unwrap();
             for file in &trusted {
-                assert!(
-                    fs::write(file, "false").is_err() && fs::remove_file(file).is_err(),
-                    "{file:?}"
-                );
+                assert!(fs::write(file, "false").is_err(), "{file:?}");
+                assert!(fs::remove_file(file).is_err(), "{file:?}");
             }
             assert!(fs::write(folder.container(), "").is_err());
             assert!(rustix::process::set_parent_process_death_signal(None).is_err());

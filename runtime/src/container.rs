@@ -20,7 +20,7 @@ use tokio::runtime;
 pub(crate) use self::{
     addresses::{NOT_PUBLIC, blocked_ranges, is_local},
     agent_socket::AgentSocket,
-    command::{environment, feed, invocation},
+    command::{blanked_variables, environment, feed, invocation},
     pin::{Pinned, cannot_pull},
     source::{Source, is_transient},
 };
@@ -35,20 +35,17 @@ use crate::job::Outcome;
 const NOT_FOUND: i32 = 127;
 
 /// Logs the whole error. The buyer gets only its outermost message, without this host's paths.
-pub(super) fn failed(error: anyhow::Error) -> Outcome {
+pub(super) fn failed(error: impl Into<anyhow::Error>) -> Outcome {
+    let error: anyhow::Error = error.into();
     eprintln!("{error:#}");
     let words = error.to_string();
-    let is_shown = |word: &&str| !word.contains('/') || word.starts_with("/dev/");
-    let words: Vec<_> =
-        words.split(' ').map(|word| Some(word).filter(is_shown).unwrap_or("…")).collect();
-    Outcome::because(
-        EndReason::ProviderFailed,
-        &format!("cannot start the container: {}", words.join(" ")),
-    )
+    let is_shown = |word: &str| !word.contains('/') || word.starts_with("/dev/");
+    let words = Vec::from_iter(words.split(' ').map(|it| if is_shown(it) { it } else { "…" }));
+    Outcome::provider_failed(&format!("cannot start the container: {}", words.join(" ")))
 }
 
 pub(super) fn not_found(why: &str) -> Outcome {
-    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::because(EndReason::BadProgram, why) }
+    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::bad_program(why) }
 }
 
 pub(crate) fn out_of_memory(limits: &Limits, exit_code: Option<i32>) -> Outcome {

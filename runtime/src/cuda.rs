@@ -6,13 +6,12 @@ mod driver;
 mod imports;
 mod prover;
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, ffi::CString};
 
 use gpumart_protocol::{Label, MIB};
 
 pub use self::blas::has_cublas;
-pub(crate) use self::driver::CudaCard;
-use self::driver::{Function, LaunchDims};
+use self::driver::{CudaCard, Function, LaunchDims};
 pub(super) use self::{imports::add_to_linker, prover::Gpu};
 use crate::{config::RuntimeConfig, job::Hardware};
 
@@ -31,16 +30,17 @@ enum CudaStatus {
     Driver = 4,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{1}")]
 struct CudaError(CudaStatus, String);
 
-impl fmt::Display for CudaError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
-    }
+fn invalid(why: impl Into<String>) -> CudaError {
+    CudaError(CudaStatus::Invalid, why.into())
 }
 
-impl std::error::Error for CudaError {}
+fn no_device(why: &str) -> CudaError {
+    CudaError(CudaStatus::NoDevice, format!("there is no CUDA device: {why}"))
+}
 
 type CudaResult<T> = Result<T, CudaError>;
 
@@ -68,10 +68,10 @@ struct Buffer {
 
 type Argument = (u32, u64);
 
+#[derive(Default)]
 pub(super) struct Cuda {
-    /// The lease's cards, or why it can have none.
-    leased: CudaResult<Vec<Label>>,
-    /// The opened cards, once a call has needed the driver.
+    leased: Vec<Label>,
+    /// The opened cards, once a call has needed the driver, or why the lease can have none.
     cards: Option<CudaResult<Vec<CudaCard>>>,
     vram_bytes: u64,
     buffers: BTreeMap<u32, Buffer>,
@@ -91,29 +91,20 @@ impl Cuda {
         } else {
             (!is_confined).then_some("this host's kernel cannot confine the worker")
         };
-        let none =
-            |why| Err(CudaError(CudaStatus::NoDevice, format!("there is no CUDA device: {why}")));
-        Self {
-            leased: obstacle.map_or_else(|| Ok(hardware.cuda_devices()), none),
-            cards: None,
-            vram_bytes: hardware.vram_mib * MIB,
-            buffers: BTreeMap::new(),
-            kernels: BTreeMap::new(),
-            last_handle: 0,
-            ptx_bytes: 0,
-            last_failure: String::new(),
-        }
+        let cards = obstacle.map(|why| Err(no_device(why)));
+        let vram_bytes = hardware.vram_mib * MIB;
+        Self { leased: hardware.cuda_devices(), cards, vram_bytes, ..Self::default() }
     }
 
     fn cards(&mut self) -> CudaResult<&[CudaCard]> {
-        let open = || driver::open(&self.leased.clone()?);
+        let open = || driver::open(&self.leased);
         self.cards.get_or_insert_with(open).as_deref().map_err(Clone::clone)
     }
 
     fn card(&mut self, device: u32) -> CudaResult<CudaCard> {
         let cards = self.cards()?;
         let missing = || format!("there is no device {device}: the lease has {}", cards.len());
-        cards.get(device as usize).copied().ok_or_else(|| CudaError(CudaStatus::Invalid, missing()))
+        cards.get(device as usize).copied().ok_or_else(|| invalid(missing()))
     }
 
     /// Handles are never reused, so that a stale one cannot name another buffer.
@@ -126,9 +117,7 @@ impl Cuda {
     fn buffer(&mut self, handle: u64) -> CudaResult<Buffer> {
         self.cards()?;
         let buffer = u32::try_from(handle).ok().and_then(|handle| self.buffers.get(&handle));
-        buffer
-            .copied()
-            .ok_or_else(|| CudaError(CudaStatus::Invalid, format!("there is no buffer {handle}")))
+        buffer.copied().ok_or_else(|| invalid(format!("there is no buffer {handle}")))
     }
 
     fn range(&mut self, handle: u32, offset: u64, bytes: usize) -> CudaResult<(CudaCard, u64)> {
@@ -168,23 +157,18 @@ impl Cuda {
             format!("a job has at most {MAX_KERNELS} kernels")
         })?;
         let total = self.ptx_bytes + ptx.len();
-        require(
-            ptx.len() <= MAX_PTX_BYTES && total <= MAX_ALL_PTX_BYTES,
-            CudaStatus::Quota,
-            || {
-                format!(
-                    "PTX is limited to {MAX_PTX_BYTES} bytes at once, and {MAX_ALL_PTX_BYTES} in all"
-                )
-            },
-        )?;
+        let fits = ptx.len() <= MAX_PTX_BYTES && total <= MAX_ALL_PTX_BYTES;
+        require(fits, CudaStatus::Quota, || {
+            format!(
+                "PTX is limited to {MAX_PTX_BYTES} bytes at once, and {MAX_ALL_PTX_BYTES} in all"
+            )
+        })?;
         // The driver takes no length, and would trust the one inside a binary module.
         let text = |bytes: &[u8]| {
             let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
             let is_text = str::from_utf8(bytes).is_ok() && bytes.iter().all(is_text);
-            let text = std::ffi::CString::new(bytes).ok().filter(|_| is_text);
-            text.ok_or_else(|| {
-                CudaError(CudaStatus::Invalid, "PTX and kernel names must be text".into())
-            })
+            let text = CString::new(bytes).ok().filter(|_| is_text);
+            text.ok_or_else(|| invalid("PTX and kernel names must be text"))
         };
         let (function, handle) = (card.load(&text(ptx)?, &text(name)?)?, self.new_handle()?);
         self.ptx_bytes = total;
@@ -194,7 +178,7 @@ impl Cuda {
 
     fn launch(&mut self, kernel: u32, shape: LaunchDims, arguments: &[Argument]) -> CudaResult<()> {
         self.cards()?;
-        let missing = || CudaError(CudaStatus::Invalid, format!("there is no kernel {kernel}"));
+        let missing = || invalid(format!("there is no kernel {kernel}"));
         let (device, function) = *self.kernels.get(&kernel).ok_or_else(missing)?;
         let mut packed = Vec::new();
         for &(kind, value) in arguments {
@@ -208,12 +192,7 @@ impl Cuda {
                 }
                 2 => (value as u32).to_le_bytes().to_vec(),
                 3 => value.to_le_bytes().to_vec(),
-                _ => {
-                    return Err(CudaError(
-                        CudaStatus::Invalid,
-                        format!("unknown argument kind {kind}"),
-                    ));
-                }
+                _ => return Err(invalid(format!("unknown argument kind {kind}"))),
             };
             packed.resize(packed.len().next_multiple_of(bytes.len()), 0);
             packed.extend(bytes);

@@ -33,12 +33,10 @@ pub enum CudaSupport {
 impl RuntimeConfig {
     /// Starts CUDA as a WASI job would and, if that fails, as a container would. It blocks.
     pub fn check_cuda(&self, hardware: &Hardware) -> Result<CudaSupport, String> {
-        match self.start_cuda(hardware, WorkerTask::CheckConfined) {
-            Ok(()) => Ok(CudaSupport::Works),
-            Err(why) => self
-                .start_cuda(hardware, WorkerTask::Check)
-                .map(|()| CudaSupport::OnlyUnconfined(why)),
-        }
+        let Err(why) = self.start_cuda(hardware, WorkerTask::CheckConfined) else {
+            return Ok(CudaSupport::Works);
+        };
+        self.start_cuda(hardware, WorkerTask::Check).map(|()| CudaSupport::OnlyUnconfined(why))
     }
 
     /// Runs one check task in a worker and waits for it. The error says why CUDA did not start.
@@ -50,8 +48,8 @@ impl RuntimeConfig {
             folder.replace("spec.json", &Spec::new(Job::default(), LIMITS, hardware.clone()))?;
             folder.replace("site.json", self)?;
             let mut command = self.command(&folder, Some(task))?.into_std();
-            let (mut worker, began) =
-                (command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?, Instant::now());
+            let mut worker = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+            let began = Instant::now();
             let status = loop {
                 match worker.try_wait()? {
                     Some(status) => break status,

@@ -67,12 +67,8 @@ impl Runtime for DockerConfig {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            has_guest: true,
-            is_remote: false,
-            rereads_secrets: false,
-            bounds: Bounds::CONTAINER,
-        }
+        let bounds = Bounds::CONTAINER;
+        Capabilities { has_guest: true, is_remote: false, rereads_secrets: false, bounds }
     }
 
     fn container_settings(&self) -> Option<&Containers> {
@@ -83,8 +79,8 @@ impl Runtime for DockerConfig {
         self.check_pull_time(image, bytes).await
     }
 
-    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome {
-        block_on(run::start(worker, spec, self)).map_err(failed).flatten().unwrap_or_else(|it| it)
+    fn run(&self, worker: &Worker, spec: &Spec) -> Result<Outcome, Outcome> {
+        block_on(run::start(worker, spec, self)).map_err(failed)?
     }
 
     fn clear(&self, folder: &JobFolder) -> anyhow::Result<()> {

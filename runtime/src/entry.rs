@@ -2,8 +2,6 @@
 
 use std::{fs, path::Path, process, sync::Arc, thread, time::Duration};
 
-use gpumart_protocol::EndReason;
-
 use crate::{
     confine, cuda,
     job::{JobFolder, Outcome, Status},
@@ -30,9 +28,8 @@ pub fn run(folder: &Path, task: Option<WorkerTask>) -> ! {
             exit_at_once(checked.inspect_err(|why| println!("{why:#}")).is_err())
         }
     };
-    process::exit(
-        done.inspect_err(|error| eprintln!("the worker failed: {error:#}")).is_err().into(),
-    )
+    let done = done.inspect_err(|error| eprintln!("the worker failed: {error:#}"));
+    process::exit(done.is_err().into())
 }
 
 fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
@@ -40,10 +37,8 @@ fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
     if is_confined {
         confine::yield_to_daemon();
         confine::limit_memory(&spec.limits);
-        anyhow::ensure!(
-            confine::restrict(folder, &spec.hardware, &config)?,
-            "this host's kernel cannot confine a worker"
-        );
+        let is_enforced = confine::restrict(folder, &spec.hardware, &config)?;
+        anyhow::ensure!(is_enforced, "this host's kernel cannot confine a worker");
     }
     cuda::check(&spec.hardware.cuda_devices())
 }
@@ -51,7 +46,7 @@ fn check(folder: &JobFolder, is_confined: bool) -> anyhow::Result<()> {
 fn supervise(folder: JobFolder) -> anyhow::Result<()> {
     let (mut spec, config) = (folder.spec()?, folder.config()?);
     let Some(capabilities) = config.select(&spec.job).map(|it| it.capabilities()) else {
-        let why = Outcome::because(EndReason::ProviderFailed, "this host no longer runs such jobs");
+        let why = Outcome::provider_failed("this host no longer runs such jobs");
         return Ok(folder.write_status(&Status { outcome: Some(why), ..Status::default() })?);
     };
     folder.take_secrets(&mut spec.job, capabilities.rereads_secrets)?;
@@ -66,7 +61,7 @@ fn supervise(folder: JobFolder) -> anyhow::Result<()> {
     let own = worker.clone();
     let job = thread::spawn(move || {
         let runtime = config.select(&spec.job).expect("it was selected above");
-        let outcome = runtime.run(&own, &spec);
+        let (Ok(outcome) | Err(outcome)) = runtime.run(&own, &spec);
         own.stop_meter();
         let over_limit = (!capabilities.is_remote).then(|| own.disk.measure().err()).flatten();
         own.finish(over_limit.unwrap_or(outcome))

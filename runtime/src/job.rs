@@ -32,6 +32,7 @@ mod hardware;
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     fs::{self, File},
     io::{self, Seek, SeekFrom},
     os::fd::OwnedFd,
@@ -96,6 +97,18 @@ impl Outcome {
     pub fn because(reason: EndReason, detail: &str) -> Self {
         Self { detail: Some(printable(detail)), ..reason.into() }
     }
+
+    pub(crate) fn exited(code: i32) -> Self {
+        Self { exit_code: Some(code), ..EndReason::Exited.into() }
+    }
+
+    pub(crate) fn bad_program(why: impl Display) -> Self {
+        Self::because(EndReason::BadProgram, &format!("{why:#}"))
+    }
+
+    pub(crate) fn provider_failed(why: &str) -> Self {
+        Self::because(EndReason::ProviderFailed, why)
+    }
 }
 
 impl From<EndReason> for Outcome {
@@ -128,16 +141,8 @@ pub fn poll_pause(since: Instant) -> Duration {
 }
 
 /// A lease's folder on its host.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Deref)]
 pub struct JobFolder(DataFolder);
-
-impl std::ops::Deref for JobFolder {
-    type Target = DataFolder;
-
-    fn deref(&self) -> &DataFolder {
-        &self.0
-    }
-}
 
 impl JobFolder {
     /// The folder at this path.
@@ -282,9 +287,7 @@ impl JobFolder {
 
     /// Replaces a JSON file atomically.
     pub fn replace(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
-        let draft = self.join(&format!("{name}.draft"));
-        fs::write(&draft, serde_json::to_vec(value)?)?;
-        fs::rename(draft, self.join(name))
+        gpumart_net::replace_file(&self.join(name), serde_json::to_vec(value)?)
     }
 }
 

@@ -11,7 +11,7 @@ mod rights;
 
 use std::{error::Error, fmt::Debug, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow};
 use gpumart_guest::workdir::Bounds;
 use gpumart_protocol::{Image, Job};
 use k8s_openapi::{
@@ -19,8 +19,8 @@ use k8s_openapi::{
     api::core::v1::{Node, Pod},
 };
 use kube::{
-    Api, Client, Config, Resource,
-    api::{AttachParams, AttachedProcess, PostParams},
+    Api, Client, Config, Resource, ResourceExt,
+    api::{AttachParams, AttachedProcess, DeleteParams, ListParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -69,37 +69,20 @@ impl Runtime for Kubernetes {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            has_guest: true,
-            is_remote: true,
-            rereads_secrets: true,
-            bounds: Bounds::CONTAINER,
-        }
+        let bounds = Bounds::CONTAINER;
+        Capabilities { has_guest: true, is_remote: true, rereads_secrets: true, bounds }
     }
 
     fn container_settings(&self) -> Option<&Containers> {
         Some(&self.containers)
     }
 
-    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome {
-        block_on(pods::start(worker, spec, self.clone()))
-            .map_err(failed)
-            .flatten()
-            .unwrap_or_else(|it| it)
+    fn run(&self, worker: &Worker, spec: &Spec) -> Result<Outcome, Outcome> {
+        block_on(pods::start(worker, spec, self.clone())).map_err(failed)?
     }
 
-    fn clear(&self, folder: &JobFolder) -> anyhow::Result<()> {
+    fn clear(&self, folder: &JobFolder) -> Result<()> {
         block_on(pods::clear(folder, self.clone()))?
-    }
-}
-
-/// Treats a 404 from a deletion as success.
-pub(crate) async fn ignore_404<T>(
-    deleting: impl Future<Output = kube::Result<T>>,
-) -> kube::Result<()> {
-    match deleting.await {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        other => other.map(drop),
     }
 }
 
@@ -115,15 +98,13 @@ pub struct Cluster {
 
 impl Cluster {
     /// Builds a client from the settings, without contacting the server.
-    pub async fn open(mut settings: Kubernetes) -> anyhow::Result<Self> {
+    pub async fn open(mut settings: Kubernetes) -> Result<Self> {
         let is_named = settings.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
         let mut config = match Config::incluster().ok().filter(|_| !is_named) {
             Some(config) => config,
             None => {
-                let file = Kubeconfig::read().map_err(|error| {
-                    anyhow!(
-                        "not in a pod, and no kubeconfig can be read: {error}\n  set KUBECONFIG"
-                    )
+                let file = Kubeconfig::read().map_err(|why| {
+                    anyhow!("not in a pod, and no kubeconfig can be read: {why}\n  set KUBECONFIG")
                 })?;
                 settings.context = settings.context.or_else(|| file.current_context.clone());
                 let options =
@@ -150,19 +131,15 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
-        &self,
-    ) -> Api<K> {
+    fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.settings.namespace)
     }
 
     /// Awaits an API call with a timeout, and turns a failure into a message for the operator.
-    pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
         let silent = |_| anyhow!("the Kubernetes API server at {} does not answer", self.server);
-        timeout(CALL_TIMEOUT, call)
-            .await
-            .map_err(silent)?
-            .map_err(|error| anyhow!(self.explain(&error)))
+        let answer = timeout(CALL_TIMEOUT, call).await.map_err(silent)?;
+        answer.map_err(|error| anyhow!(self.explain(&error)))
     }
 
     fn explain(&self, error: &kube::Error) -> String {
@@ -183,7 +160,7 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn create<K>(&self, object: &K, dry_run: bool) -> anyhow::Result<K>
+    async fn create<K>(&self, object: &K, dry_run: bool) -> Result<K>
     where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
         K: Clone + Debug + Serialize + DeserializeOwned,
@@ -192,16 +169,34 @@ impl Cluster {
         self.call(self.api::<K>().create(&options, object)).await
     }
 
+    /// Deletes an object, which may be gone already.
+    async fn delete<K>(&self, name: &str, grace_s: Option<u32>) -> Result<()>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+        K: Clone + Debug + DeserializeOwned,
+    {
+        let options = DeleteParams { grace_period_seconds: grace_s, ..Default::default() };
+        self.call(self.api::<K>().delete_opt(name, &options)).await.map(drop)
+    }
+
+    async fn pods(&self, lease: &str) -> Result<Vec<Pod>> {
+        let own = ListParams::default().labels(&manifest::selector(lease));
+        Ok(self.call(self.api::<Pod>().list(&own)).await?.items)
+    }
+
+    async fn delete_pods(&self, lease: &str, grace_s: u32) -> Result<()> {
+        for pod in self.pods(lease).await? {
+            self.delete::<Pod>(&pod.name_any(), Some(grace_s)).await?;
+        }
+        Ok(())
+    }
+
     /// Starts a command in a pod, with standard input and output. Dropping the result disconnects.
-    pub(crate) async fn exec(
-        &self,
-        (pod, container): (&str, &str),
-        command: Vec<String>,
-    ) -> anyhow::Result<AttachedProcess> {
+    async fn exec(&self, pod: &str, container: &str, argv: Vec<String>) -> Result<AttachedProcess> {
         let streams = AttachParams::default().container(container).stdin(true).stderr(false);
         let streams =
             streams.max_stdin_buf_size(EXEC_BUFFER_BYTES).max_stdout_buf_size(EXEC_BUFFER_BYTES);
-        self.call(self.api::<Pod>().exec(pod, command, &streams)).await
+        self.call(self.api::<Pod>().exec(pod, argv, &streams)).await
     }
 }
 

@@ -33,7 +33,8 @@ pub trait Runtime: Send + Sync {
     }
 
     /// Runs a job to its end on the calling thread, and starts the worker's meter when it begins.
-    fn run(&self, worker: &Worker, spec: &Spec) -> Outcome;
+    /// An error is an outcome too, which lets a step that fails end the job with `?`.
+    fn run(&self, worker: &Worker, spec: &Spec) -> Result<Outcome, Outcome>;
 
     /// Removes what an ended job has left outside its folder. It is called until it succeeds.
     fn clear(&self, _folder: &JobFolder) -> anyhow::Result<()> {

@@ -1,11 +1,12 @@
 //! The helper modes of the worker process.
 
-use std::{os::unix::process::CommandExt, path::Path, process::Command, str::FromStr};
+use std::{os::unix::process::CommandExt, path::Path, process::Command};
 
 use crate::job::JobFolder;
 
 /// What a worker process can be started to do, other than supervising its job.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum WorkerTask {
     /// Compile the job's WASI program, as a child of its worker.
     Compile,
@@ -23,14 +24,7 @@ pub enum WorkerTask {
 
 impl WorkerTask {
     pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Compile => "compile",
-            Self::Wasi => "wasi",
-            Self::Clear => "clear",
-            Self::Prove => "prove",
-            Self::Check => "check",
-            Self::CheckConfined => "check-confined",
-        }
+        self.into()
     }
 
     /// Runs the task in this same executable, even if an upgrade has replaced its file.
@@ -40,17 +34,6 @@ impl WorkerTask {
         let mut command = Command::new(own.as_deref().unwrap_or(running));
         command.arg0("gpumart").arg("worker").arg(folder.path()).arg(self.name());
         command
-    }
-}
-
-impl FromStr for WorkerTask {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        [Self::Compile, Self::Wasi, Self::Clear, Self::Prove, Self::Check, Self::CheckConfined]
-            .into_iter()
-            .find(|task| task.name() == name)
-            .ok_or("no such task")
     }
 }
 

@@ -39,36 +39,24 @@ impl Runtime for Wasi {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            has_guest: false,
-            is_remote: false,
-            rereads_secrets: true,
-            bounds: Bounds::WASI,
-        }
+        let bounds = Bounds::WASI;
+        Capabilities { has_guest: false, is_remote: false, rereads_secrets: true, bounds }
     }
 
-    fn run(&self, worker: &Worker, _: &Spec) -> Outcome {
-        supervise(worker)
-    }
-}
-
-fn supervise(worker: &Worker) -> Outcome {
-    let crashed = || Outcome::because(EndReason::ProviderFailed, "the runtime crashed");
-    let mut reports = match spawn(worker) {
-        Ok(reports) => BufReader::new(reports),
-        Err(error) => {
-            eprintln!("cannot start the job's process: {error}");
-            return crashed();
-        }
-    };
-    let mut has_started = false;
-    loop {
-        match Message::read(&mut reports) {
-            Some(Message::Started) if !std::mem::replace(&mut has_started, true) => worker.start(),
-            Some(Message::Output(stream, bytes)) => worker.print(stream, &bytes),
-            Some(Message::Ended(outcome)) if has_started => return without_blaming_host(outcome),
-            Some(Message::Ended(outcome)) => return outcome,
-            Some(Message::Started) | None => return crashed(),
+    fn run(&self, worker: &Worker, _: &Spec) -> Result<Outcome, Outcome> {
+        let crashed = || Outcome::provider_failed("the runtime crashed");
+        let reports =
+            spawn(worker).inspect_err(|why| eprintln!("cannot start the job's process: {why}"));
+        let mut reports = BufReader::new(reports.map_err(|_| crashed())?);
+        let mut has_started = false;
+        loop {
+            match Message::read(&mut reports).ok_or_else(crashed)? {
+                Message::Started if !std::mem::replace(&mut has_started, true) => worker.start(),
+                Message::Started => return Err(crashed()),
+                Message::Output(stream, bytes) => worker.print(stream, &bytes),
+                Message::Ended(outcome) if has_started => return Ok(without_blaming_host(outcome)),
+                Message::Ended(outcome) => return Err(outcome),
+            }
         }
     }
 }
@@ -76,7 +64,7 @@ fn supervise(worker: &Worker) -> Outcome {
 fn spawn(worker: &Worker) -> io::Result<impl Read + use<>> {
     let mut command = WorkerTask::Wasi.command(&worker.folder);
     command.stdin(job_input(&worker.folder, 0)?).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut slot = worker.child();
+    let mut slot = worker.child.lock();
     let child = slot.insert(command.spawn()?);
     let (reports, mut stderr) =
         child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
@@ -102,9 +90,8 @@ mod tests {
     #[test]
     fn a_job_cannot_report_its_own_time_as_free() {
         let mut sent = Vec::new();
-        Message::Ended(Outcome { is_void: true, ..EndReason::HardwareFault.into() })
-            .write(&mut sent)
-            .unwrap();
+        let free = Outcome { is_void: true, ..EndReason::HardwareFault.into() };
+        Message::Ended(free).write(&mut sent).unwrap();
         let Some(Message::Ended(claimed)) = Message::read(&mut &sent[..]) else { panic!() };
         assert_eq!(without_blaming_host(claimed), EndReason::Trapped.into());
         assert!(Message::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());

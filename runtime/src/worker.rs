@@ -12,7 +12,7 @@ use std::{
     io::{self, Write},
     os::unix::process::CommandExt,
     process::{self, Child},
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
@@ -23,6 +23,7 @@ use gpumart_protocol::{
     api::Pull,
     log::{Frame, MAX_FRAME_BYTES, Stream},
 };
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::{counter::UnitCounter, disk::DiskUse, mask::Mask};
@@ -63,34 +64,25 @@ pub struct Worker {
     pub(crate) limits: Limits,
     grace: Duration,
     capabilities: Capabilities,
-    child: Mutex<Option<Child>>,
+    log: File,
+    pub(crate) child: Mutex<Option<Child>>,
     /// The reason for a stop, and when its grace period began.
     pub(crate) stopping: OnceLock<(Outcome, Instant)>,
     pub(crate) is_stopping: CancellationToken,
-    progress: Mutex<RunState>,
+    pub(crate) progress: Mutex<RunState>,
 }
 
+#[derive(Default)]
 pub(crate) struct RunState {
     pub(crate) started: Option<Instant>,
-    ended: Option<Instant>,
+    pub(crate) ended: Option<Instant>,
     pub(crate) confirmed_ms: Option<u64>,
     /// The outcome that replaces a stop's while the provider has not yet started the job.
     pub(crate) excuse: Option<Outcome>,
     pub(crate) pull: Option<Pull>,
-    log: File,
     mask: Mask,
     counter: UnitCounter,
     printed_bytes: u64,
-}
-
-impl RunState {
-    fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        self.counter.read(stream, bytes);
-        let mut frames = bytes.chunks(MAX_FRAME_BYTES);
-        frames.try_for_each(|chunk| {
-            self.log.write_all(&Frame { stream, bytes: chunk.into() }.encode())
-        })
-    }
 }
 
 impl Worker {
@@ -102,44 +94,32 @@ impl Worker {
         let log = File::options().append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
         // A job in pods may have had an earlier worker.
-        let (earlier, mut counter) = (folder.status(), UnitCounter::default());
-        counter.units = earlier.units;
-        let printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
+        let earlier = folder.status();
+        let mut progress = RunState { mask, confirmed_ms: earlier.ran_ms, ..RunState::default() };
+        progress.counter.units = earlier.units;
+        progress.printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
         Ok(Self {
             capabilities,
             disk: DiskUse::open(&folder, spec, capabilities.bounds)?,
             folder,
             limits: spec.limits,
             grace: Duration::from_secs(spec.job.grace_s()),
+            log,
             child: Mutex::default(),
             is_stopping: CancellationToken::new(),
             stopping: OnceLock::new(),
-            progress: Mutex::new(RunState {
-                started: None,
-                ended: None,
-                confirmed_ms: earlier.ran_ms,
-                excuse: None,
-                pull: None,
-                log,
-                mask,
-                counter,
-                printed_bytes,
-            }),
+            progress: Mutex::new(progress),
         })
     }
 
-    pub(crate) fn progress(&self) -> MutexGuard<'_, RunState> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn start(&self) {
-        let mut progress = self.progress();
+        let mut progress = self.progress.lock();
         progress.started = Some(Instant::now());
         let _ = self.report(&progress, None);
     }
 
     pub(crate) fn stop_meter(&self) {
-        self.progress().ended.get_or_insert_with(Instant::now);
+        self.progress.lock().ended.get_or_insert_with(Instant::now);
     }
 
     /// Ends the job. A container first gets its grace period.
@@ -154,26 +134,21 @@ impl Worker {
     /// Whether a stopped job's grace period is over. It gets the full period only while it is paid
     /// for, or within a fifth of that, or if its cluster evicted it.
     fn is_grace_over(&self, since: Instant, metered_s: u64, paid_s: u64) -> bool {
-        let progress = self.progress();
+        let progress = self.progress.lock();
         let is_metered = progress.started.is_some() && progress.ended.is_none();
         let is_paid = is_metered && metered_s <= paid_s + (paid_s / 5).min(MAX_CREDIT_S);
-        let is_evicted =
-            self.stopping.get().is_some_and(|(why, _)| why.reason == EndReason::Evicted);
-        since.elapsed()
-            > if is_paid || is_evicted { self.grace } else { self.grace.min(UNPAID_GRACE) }
-    }
-
-    pub(crate) fn child(&self) -> MutexGuard<'_, Option<Child>> {
-        self.child.lock().unwrap_or_else(PoisonError::into_inner)
+        let is_evicted = self.stopping.get().is_some_and(|it| it.0.reason == EndReason::Evicted);
+        let grace = if is_paid || is_evicted { self.grace } else { self.grace.min(UNPAID_GRACE) };
+        since.elapsed() > grace
     }
 
     /// Records the outcome and exits. It keeps the progress lock, so no log frame is half written.
     pub(crate) fn finish(&self, outcome: Outcome) -> ! {
-        let mut progress = self.progress();
-        self.child().iter_mut().for_each(|child| _ = child.kill());
+        let mut progress = self.progress.lock();
+        self.child.lock().iter_mut().for_each(|child| _ = child.kill());
         for stream in [Stream::Stdout, Stream::Stderr] {
             let held = progress.mask.release(stream);
-            let _ = progress.write(stream, &held);
+            let _ = self.append(&mut progress, stream, &held);
             progress.counter.end(stream, outcome.reason == EndReason::Exited);
         }
         let outcome = self.stopping.get().map_or(outcome, |(why, _)| why.clone());
@@ -185,14 +160,12 @@ impl Worker {
     /// A container's worker execs the `Clear` task, and so keeps its lock during the removal.
     fn leave(&self, failed: bool) -> ! {
         // Its device is free only once its process is gone.
-        if let Some(child) = &mut *self.child() {
+        if let Some(child) = &mut *self.child.lock() {
             let _ = child.kill().and_then(|()| child.wait());
         }
         if self.capabilities.has_guest {
-            eprintln!(
-                "cannot remove the container: {}",
-                WorkerTask::Clear.command(&self.folder).exec()
-            );
+            let error = WorkerTask::Clear.command(&self.folder).exec();
+            eprintln!("cannot remove the container: {error}");
         }
         exit_at_once(failed)
     }
@@ -211,30 +184,26 @@ impl Worker {
         };
         let ran_ms = self.metered_ms(progress).map(billed);
         let (pid, pull) = (process::id() as i32, progress.pull);
-        let units = progress.counter.units.clone();
-        self.folder.write_status(&Status {
-            pid,
-            ran_ms,
-            outcome,
-            pull,
-            units,
-            disk_bytes: self.disk.last_bytes(),
-        })
+        let (units, disk_bytes) = (progress.counter.units.clone(), self.disk.last_bytes());
+        self.folder.write_status(&Status { pid, ran_ms, outcome, pull, units, disk_bytes })
+    }
+
+    fn append(&self, progress: &mut RunState, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        progress.counter.read(stream, bytes);
+        let mut frames = bytes.chunks(MAX_FRAME_BYTES).map(|it| Frame { stream, bytes: it.into() });
+        frames.try_for_each(|frame| (&self.log).write_all(&frame.encode()))
     }
 
     pub(crate) fn print(&self, stream: Stream, bytes: &[u8]) {
-        let mut progress = self.progress();
+        let mut progress = self.progress.lock();
         let room = (self.limits.output_mib * MIB - progress.printed_bytes) as usize;
         let kept = &bytes[..bytes.len().min(room)];
         progress.printed_bytes += kept.len() as u64;
         let masked = progress.mask.apply(stream, kept);
-        let logged = progress.write(stream, &masked);
+        let logged = self.append(&mut progress, stream, &masked);
         drop(progress);
         if let Err(error) = logged {
-            self.finish(Outcome::because(
-                EndReason::ProviderFailed,
-                &format!("cannot write the log: {error}"),
-            ));
+            self.finish(Outcome::provider_failed(&format!("cannot write the log: {error}")));
         }
         if kept.len() < bytes.len() {
             let detail = format!("output is limited to {} MiB", self.limits.output_mib);
@@ -247,13 +216,13 @@ impl Worker {
         loop {
             // Exit if the job's time cannot be recorded or its folder is gone. The log is checked
             // because our own reports can keep a deleted folder from disappearing.
-            if !self.folder.log().exists() || self.report(&self.progress(), None).is_err() {
+            if !self.folder.log().exists() || self.report(&self.progress.lock(), None).is_err() {
                 self.leave(true);
             }
             paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
-            let ran = self.progress().started.map_or(Duration::ZERO, |at| at.elapsed());
+            let ran = self.progress.lock().started.map_or(Duration::ZERO, |at| at.elapsed());
             let left = Duration::from_secs(self.limits.seconds).saturating_sub(ran);
-            let metered_s = self.metered_ms(&self.progress()).unwrap_or(0) / 1000;
+            let metered_s = self.metered_ms(&self.progress.lock()).unwrap_or(0) / 1000;
             let is_unpaid = metered_s > paid_seconds + ORPHAN_GRACE_S;
             if !is_unpaid {
                 last_paid = Instant::now();
@@ -271,7 +240,7 @@ impl Worker {
             } else if self.folder.stop_requested() {
                 self.stop(EndReason::Stopped.into());
             } else if !job_lives() {
-                self.finish(Outcome::because(EndReason::ProviderFailed, "the runtime crashed"));
+                self.finish(Outcome::provider_failed("the runtime crashed"));
             }
             let is_steady = self.stopping.get().is_none() && !self.capabilities.is_remote;
             let pause =

@@ -67,12 +67,8 @@ pub(crate) fn archive(folder: &Path, to: &File) -> io::Result<AgentBundle> {
 fn loaded_bytes(path: &Path) -> io::Result<u64> {
     let file = ReadCache::new(File::open(path)?);
     let elf = NativeElfFile::parse(&file).map_err(io::Error::other)?;
-    Ok(elf
-        .segments()
-        .map(|it| it.file_range())
-        .map(|(start, bytes)| start + bytes)
-        .max()
-        .unwrap_or(0))
+    let ends = elf.segments().map(|it| it.file_range()).map(|(start, bytes)| start + bytes);
+    Ok(ends.max().unwrap_or(0))
 }
 
 /// Blanks `PRELOAD_LIST` in our copy of the loader. A mount over that file could itself be covered.

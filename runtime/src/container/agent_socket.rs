@@ -70,13 +70,11 @@ impl AgentSocket {
             || since_transfer().is_some_and(|it| it < allowed)
         {
             sleep(pause).await;
-            let (before, now) = (used, cpu_time().await);
+            let now = cpu_time().await;
+            let worked = now.zip(used).map(|(now, before)| now.saturating_sub(before));
             used = now;
             // What cannot be measured counts as work.
-            let rests = now
-                .zip(before)
-                .is_some_and(|(now, before)| now.saturating_sub(before) < pause / BUSY_SHARE);
-            if self.open.get() > 0 || !rests {
+            if self.open.get() > 0 || worked.is_none_or(|it| it >= pause / BUSY_SHARE) {
                 self.last_used.set(Instant::now());
             }
         }

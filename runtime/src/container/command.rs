@@ -11,7 +11,7 @@ use futures::StreamExt;
 use gpumart_guest::link::{is_nvidia_var, is_withheld};
 use gpumart_net::http::tunnel::write_packet;
 use gpumart_protocol::{
-    EndReason, Job, Label,
+    Job, Label,
     exec::{MAX_PACKET_BYTES, Packet},
 };
 use tokio::{io::AsyncWrite, net::unix::pipe};
@@ -44,14 +44,17 @@ pub(crate) fn invocation(
         (command, args) => [command, args].concat(),
     };
     if words.is_empty() && !job.keep_alive {
-        return Err(Outcome::because(
-            EndReason::BadProgram,
-            "neither the image nor the job has a command",
-        ));
+        return Err(Outcome::bad_program("neither the image nor the job has a command"));
     }
     let own = Path::new("/").join(config.working_dir.as_deref().unwrap_or_default());
     let default = if is_buyers { Job::WORK_FOLDER } else { "." };
     Ok((words, own.join(job.cwd.as_deref().unwrap_or(default))))
+}
+
+/// The image's variables that its container must start with blank, since init must not get them.
+pub(crate) fn blanked_variables(config: &ImageConfig) -> impl Iterator<Item = &str> {
+    let names = config.env.iter().flatten().filter_map(|it| it.split('=').next());
+    names.filter(|name| is_withheld(name) && *name != "NVIDIA_VISIBLE_DEVICES")
 }
 
 /// Returns the variables to add to init's. `is_pinned` means that the job sees only its own CPUs.
@@ -73,9 +76,8 @@ pub(crate) fn environment(
     let own = job_variables(job).map(|(name, value)| (&**name, &**value));
     let devices = device_list(devices);
     let all = defaults.chain(withheld).chain(own).chain([("GPUMART_DEVICES", &*devices)]);
-    all.filter(|(name, _)| !is_nvidia_var(name))
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect()
+    let kept = all.filter(|(name, _)| !is_nvidia_var(name));
+    kept.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 pub(crate) async fn feed(

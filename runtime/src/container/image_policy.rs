@@ -30,10 +30,11 @@ pub(crate) fn trusts(listed: &[ImagePattern], image: &Image) -> bool {
 }
 
 fn is_well_known(registry: &str) -> bool {
-    let is_amazons = matches!(registry.split('.').collect::<Vec<_>>()[..], [_, "dkr", "ecr", region, "amazonaws", "com"] if !region.starts_with("s3"));
-    let is = |known: &&str| {
-        if known.starts_with('.') { registry.ends_with(known) } else { registry == *known }
+    let is_amazons = match Vec::from_iter(registry.split('.'))[..] {
+        [_, "dkr", "ecr", region, "amazonaws", "com"] => !region.starts_with("s3"),
+        _ => false,
     };
+    let is = |it: &&str| registry == *it || (it.starts_with('.') && registry.ends_with(it));
     is_amazons || WELL_KNOWN_REGISTRIES.iter().any(is)
 }
 
@@ -115,16 +116,11 @@ mod tests {
     fn by_default_only_well_known_registries_are_asked() {
         let admits =
             |image: &str| AccessPolicy::default().check_container(&image.parse().unwrap()).is_ok();
-        assert!(
-            ["ubuntu", "eu.gcr.io/a/b", "1.dkr.ecr.eu-west-1.amazonaws.com/a"]
-                .into_iter()
-                .all(admits)
-        );
-        assert!(
-            !["127.0.0.1:5000/a", "evilgcr.io/a", "ghcr.io:81/a", "a.dkr.ecr.s3.amazonaws.com/a"]
-                .into_iter()
-                .any(admits)
-        );
+        let known = ["ubuntu", "eu.gcr.io/a/b", "1.dkr.ecr.eu-west-1.amazonaws.com/a"];
+        assert!(known.into_iter().all(admits));
+        let others =
+            ["127.0.0.1:5000/a", "evilgcr.io/a", "ghcr.io:81/a", "a.dkr.ecr.s3.amazonaws.com/a"];
+        assert!(!others.into_iter().any(admits));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use serde_json::from_value;
 use super::{Containers, Source, is_local};
 use crate::job::Outcome;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT_S: u64 = 60;
 
 /// An image by its digest, so that what runs is what was read.
 pub(crate) struct Pinned {
@@ -30,11 +30,8 @@ impl Containers {
     /// An engine pulls from the host's own network, which a buyer must not reach through it.
     pub(crate) async fn check_registry(&self, image: &Image) -> Result<(), Outcome> {
         if !self.trusts(image) && !self.local_registries && is_local(image.registry()).await {
-            return Err(cannot_pull(
-                image,
-                EndReason::BadImage,
-                "its registry is not on the internet",
-            ));
+            let why = "its registry is not on the internet";
+            return Err(cannot_pull(image, EndReason::BadImage, why));
         }
         Ok(())
     }
@@ -44,20 +41,13 @@ impl Containers {
         let asking = async {
             Registry::of(&source.image, source.login.as_ref())?.describe(oci_arch(), cache).await
         };
-        let limit = TIMEOUT.min(Duration::from_secs(self.pull_deadline_s));
-        let silent = |_| {
-            Err(RegistryError::Unreachable(format!(
-                "it made no progress for {} s",
-                limit.as_secs()
-            )))
-        };
-        let ImageInfo { digest, arch, config, .. } =
-            tokio::time::timeout(limit, asking).await.unwrap_or_else(silent)?;
+        let limit_s = TIMEOUT_S.min(self.pull_deadline_s);
+        let silent = |_| RegistryError::Unreachable(format!("it made no progress for {limit_s} s"));
+        let answer = tokio::time::timeout(Duration::from_secs(limit_s), asking).await;
+        let ImageInfo { digest, arch, config, .. } = answer.map_err(silent)??;
         if arch != oci_arch() {
-            return Err(RegistryError::Refused(format!(
-                "it is for {arch}, and this host is {}",
-                oci_arch()
-            )));
+            let why = format!("it is for {arch}, and this host is {}", oci_arch());
+            return Err(RegistryError::Refused(why));
         }
         let [env, entrypoint, cmd] =
             ["Env", "Entrypoint", "Cmd"].map(|key| from_value(config[key].clone()).ok());

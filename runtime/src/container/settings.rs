@@ -95,10 +95,8 @@ impl FromStr for Mirror {
         let [registry, prefix] = [registry, prefix].map(without_scheme);
         for name in [registry, prefix] {
             let sample: Image = format!("{name}/image").parse()?;
-            ensure!(
-                name.starts_with(sample.registry()),
-                "`{name}` does not begin with a registry's host"
-            );
+            let has_host = name.starts_with(sample.registry());
+            ensure!(has_host, "`{name}` does not begin with a registry's host");
         }
         Ok(Self { registry: registry.to_owned(), prefix: prefix.to_owned() })
     }
@@ -122,13 +120,10 @@ mod tests {
 
     #[test]
     fn a_mirror_stands_in_for_its_own_registry_only() {
+        let cuda = "cache.lan:5000/ngc/nvidia/cuda:13";
         for (mirror, image, copy) in [
             ("https://cache.lan/", "ubuntu", Some("cache.lan/library/ubuntu:latest")),
-            (
-                "nvcr.io=cache.lan:5000/ngc",
-                "nvcr.io/nvidia/cuda:13",
-                Some("cache.lan:5000/ngc/nvidia/cuda:13"),
-            ),
+            ("nvcr.io=cache.lan:5000/ngc", "nvcr.io/nvidia/cuda:13", Some(cuda)),
             ("cache.lan", "ghcr.io/a/b", None),
             ("nvcr.io=cache.lan", "nvcr.io.example/a", None),
         ] {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gpumart_net::registry::Registry;
 use gpumart_protocol::{Hidden, Image, Login};
@@ -27,8 +27,8 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
         password: Option<String>,
     }
     let read = || {
-        let File { auths } =
-            serde_json::from_str(&gpumart_net::read_text(file, MAX_LOGINS_BYTES)?)?;
+        let text = gpumart_net::read_text(file, MAX_LOGINS_BYTES)?;
+        let File { auths } = serde_json::from_str(&text)?;
         let mut logins = BTreeMap::new();
         // A browser login also stores tokens under these names, and they are not passwords.
         for (server, entry) in auths.into_iter().filter(|(server, _)| !server.ends_with("-token")) {
@@ -39,18 +39,15 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
                 }
                 _ => continue,
             };
-            let (username, password) =
-                pair.split_once(':').context("a login is not USER:PASSWORD")?;
+            let (name, password) = pair.split_once(':').context("a login is not USER:PASSWORD")?;
             let host = without_scheme(&server).split('/').next().unwrap_or_default();
             let host = if host.ends_with(".docker.io") { "docker.io" } else { host };
-            let login =
-                Login { username: username.to_owned(), password: Hidden(password.to_owned()) };
+            let login = Login { username: name.to_owned(), password: Hidden(password.to_owned()) };
             logins.insert(host.to_owned(), login);
         }
-        ensure!(
-            !logins.is_empty(),
-            "it has no logins, and those in a credential helper cannot be read"
-        );
+        if logins.is_empty() {
+            bail!("it has no logins, and those in a credential helper cannot be read");
+        }
         anyhow::Ok(logins)
     };
     read().with_context(|| format!("cannot read the logins in {}", file.display()))
@@ -59,12 +56,6 @@ pub fn read_logins(file: &Path) -> anyhow::Result<BTreeMap<String, Login>> {
 pub(crate) struct Source {
     pub(crate) image: Image,
     pub(crate) login: Option<Login>,
-}
-
-impl Source {
-    pub(crate) fn origin(image: &Image, login: Option<&Login>) -> Self {
-        Self { image: image.clone(), login: login.cloned() }
-    }
 }
 
 impl Containers {

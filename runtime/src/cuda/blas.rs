@@ -57,12 +57,9 @@ impl Blas {
         card.enter()?;
         let mut handle = ptr::null_mut();
         // SAFETY: these are the types in `cublas_api.h`, and the library is never unloaded.
-        let (status, gemm) = unsafe {
-            (
-                library.get::<Create>("cublasCreate_v2")?(&mut handle),
-                *library.get::<Gemm>("cublasGemmEx")?,
-            )
-        };
+        let status = unsafe { library.get::<Create>("cublasCreate_v2")?(&mut handle) };
+        // SAFETY: as above.
+        let gemm = unsafe { *library.get::<Gemm>("cublasGemmEx")? };
         ensure!(status == 0, "cuBLAS does not start: its status is {status}");
         Ok(Self(card, handle, gemm))
     }

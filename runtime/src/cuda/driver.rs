@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::{DriverError, result, sys};
 use gpumart_protocol::Label;
 
-use super::{CudaError, CudaResult, CudaStatus, require};
+use super::{CudaError, CudaResult, CudaStatus, no_device};
 
 /// The keys of `cuLaunchKernel`'s `extra`, which `cuda.h` defines as macros.
 const PARAM_END: usize = 0;
@@ -22,7 +22,7 @@ pub(super) type LaunchDims = [u32; 7];
 
 /// A card's primary context, which lives as long as the process.
 #[derive(Clone, Copy)]
-pub(crate) struct CudaCard(sys::CUcontext);
+pub(super) struct CudaCard(sys::CUcontext);
 
 /// A kernel, whose module is never unloaded.
 #[derive(Clone, Copy)]
@@ -42,12 +42,11 @@ impl From<DriverError> for CudaError {
 
 /// Finds each card or slice by its UUID, since the driver's order is not NVML's.
 pub(super) fn open(uuids: &[Label]) -> CudaResult<Vec<CudaCard>> {
-    let none = |why: &str| format!("there is no CUDA device: {why}");
     // SAFETY: this loads the driver's library, without which any other call would panic.
-    let has_libcuda = unsafe { sys::is_culib_present() };
-    require(has_libcuda, CudaStatus::NoDevice, || none("this host has no libcuda"))?;
-    result::init()
-        .map_err(|error| CudaError(CudaStatus::NoDevice, none(&CudaError::from(error).1)))?;
+    if !unsafe { sys::is_culib_present() } {
+        return Err(no_device("this host has no libcuda"));
+    }
+    result::init().map_err(|error| no_device(&CudaError::from(error).1))?;
     let mut found = Vec::new();
     for ordinal in 0..result::device::get_count()? {
         let (device, mut uuid) = (result::device::get(ordinal)?, sys::CUuuid { bytes: [0; 16] });
@@ -58,8 +57,7 @@ pub(super) fn open(uuids: &[Label]) -> CudaResult<Vec<CudaCard>> {
     }
     let card = |uuid: &Label| {
         let digits = uuid.trim_start_matches("GPU-").trim_start_matches("MIG-").replace('-', "");
-        let missing =
-            || CudaError(CudaStatus::NoDevice, none(&format!("the driver does not list {uuid}")));
+        let missing = || no_device(&format!("the driver does not list {uuid}"));
         let (_, device) = found.iter().find(|(theirs, _)| *theirs == digits).ok_or_else(missing)?;
         // SAFETY: the device is the driver's own.
         Ok(CudaCard(unsafe { result::primary_ctx::retain(*device) }?))

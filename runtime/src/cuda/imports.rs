@@ -3,7 +3,7 @@
 use gpumart_protocol::program::CUDA;
 use wasmtime::{Caller, Extern, Linker};
 
-use super::{Cuda, CudaError, CudaResult, CudaStatus, LaunchDims, MAX_ARGUMENTS, require};
+use super::{Cuda, CudaError, CudaResult, CudaStatus, LaunchDims, MAX_ARGUMENTS, invalid, require};
 
 const SHAPE_BYTES: u32 = 28;
 const ARGUMENT_BYTES: u32 = 16;
@@ -14,7 +14,7 @@ impl Memory<'_> {
     fn at(&mut self, pointer: u32, bytes: u32) -> CudaResult<&mut [u8]> {
         let outside = || format!("{bytes} bytes at {pointer} are outside the program's memory");
         let range = self.0.get_mut(pointer as usize..pointer as usize + bytes as usize);
-        range.ok_or_else(|| CudaError(CudaStatus::Invalid, outside()))
+        range.ok_or_else(|| invalid(outside()))
     }
 
     fn words(&mut self, pointer: u32, bytes: u32) -> CudaResult<Vec<u32>> {

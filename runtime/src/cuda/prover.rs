@@ -62,19 +62,15 @@ impl Gpu {
 
     fn multiply(&self, task: Compute, seed: Seed) -> anyhow::Result<()> {
         let ([weights, rows, sums, results], width) = (self.buffers()?, task.width);
-        let layers = (0..task.depth)
-            .map(|layer| (weights + layer * width * width, Compute::layer_keys(seed, layer)));
-        let layers: Vec<_> = layers.collect();
+        let layer = |at: u64| (weights + at * width * width, Compute::layer_keys(seed, at));
+        let layers = Vec::from_iter((0..task.depth).map(layer));
         for (matrix, (key, _)) in &layers {
             self.launch(self.fill, width * width / 8, &[*matrix, *key, 0])?;
         }
         for first in (0..task.rows).step_by(BATCH_ROWS as usize) {
             let count = BATCH_ROWS.min(task.rows - first);
-            self.launch(
-                self.fill,
-                count * width / 8,
-                &[rows, Compute::rows_key(seed), first * width / 8],
-            )?;
+            let arguments = [rows, Compute::rows_key(seed), first * width / 8];
+            self.launch(self.fill, count * width / 8, &arguments)?;
             for (matrix, (_, salt)) in &layers {
                 self.blas.multiply(rows, *matrix, sums, count, width)?;
                 self.launch(self.narrow, count * width / 4, &[rows, sums, width, (*salt).into()])?;
@@ -123,11 +119,8 @@ impl Device for Gpu {
             Challenge::Memory(task) => {
                 let (memory, key) = (self.buffers()?[0], Memory::segments_key(filled));
                 for first in (0..task.segments).step_by(BATCH_SEGMENTS as usize) {
-                    self.launch(
-                        self.grow,
-                        BATCH_SEGMENTS.min(task.segments - first),
-                        &[memory, key, first],
-                    )?;
+                    let count = BATCH_SEGMENTS.min(task.segments - first);
+                    self.launch(self.grow, count, &[memory, key, first])?;
                 }
             }
         }

@@ -7,7 +7,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
+use bollard::{
+    errors::Error,
+    models::ImageSummary,
+    query_parameters::{ListImagesOptions, RemoveImageOptions},
+};
 use gpumart_net::http::ApiError;
 use gpumart_protocol::{Image, MIB};
 
@@ -48,30 +52,22 @@ impl DockerConfig {
             return Ok(());
         }
         let time = humantime::format_duration(Duration::from_secs(seconds));
-        Err(ApiError::conflict(
-            "too_slow",
-            format!("this host would take about {time} to pull {image}"),
-        ))
+        let why = format!("this host would take about {time} to pull {image}");
+        Err(ApiError::conflict("too_slow", why))
     }
 
     /// Only images that leases pulled count, so that a quote reveals none of the operator's own.
     async fn has_pulled(&self, image: &Image) -> bool {
         let Ok(engine) = Engine::connect(self.clone()).await else { return false };
-        let repositories = Vec::from_iter(
-            self.settings.copies_of(image).iter().chain([image]).map(Image::repository),
-        );
-        let listed = engine
-            .docker
-            .list_images(Some(ListImagesOptions { all: true, ..Default::default() }))
-            .await;
+        let copies = self.settings.copies_of(image);
+        let repositories = Vec::from_iter(copies.iter().chain([image]).map(Image::repository));
+        let listed = engine.images().await.unwrap_or_default();
         // Images are pulled by digest, and another version of one mostly shares its layers.
         let is_ours = |name: &String| {
             name.parse::<Image>().is_ok_and(|it| repositories.contains(&it.repository()))
         };
-        listed
-            .into_iter()
-            .flatten()
-            .any(|it| it.repo_digests.iter().any(is_ours) && self.entry_of(&it.id).exists())
+        let mut related = listed.iter().filter(|it| it.repo_digests.iter().any(is_ours));
+        related.any(|it| self.entry_of(&it.id).exists())
     }
 
     fn entry_of(&self, id: &str) -> PathBuf {
@@ -80,14 +76,13 @@ impl DockerConfig {
 }
 
 impl Engine {
+    pub(super) async fn images(&self) -> Result<Vec<ImageSummary>, Error> {
+        self.docker.list_images(Some(ListImagesOptions { all: true, ..Default::default() })).await
+    }
+
     /// Records an image's size in its index entry, whose mtime is its last use and which is locked
     /// while in use. The operator's own images get no entry, and so are never removed.
-    pub(super) fn record_use(
-        &self,
-        id: &str,
-        bytes: u64,
-        is_new: bool,
-    ) -> io::Result<Option<File>> {
+    pub(super) fn mark_used(&self, id: &str, bytes: u64, is_new: bool) -> io::Result<Option<File>> {
         let path = self.config.entry_of(id);
         if !is_new && !path.exists() {
             return Ok(None);
@@ -111,13 +106,10 @@ impl Engine {
             if total <= self.config.settings.cache_mib.saturating_mul(MIB) {
                 return;
             }
-            let Some(_unused) = File::open(&path).ok().filter(|entry| entry.try_lock().is_ok())
-            else {
-                continue;
-            };
+            let unused = File::open(&path).ok().filter(|entry| entry.try_lock().is_ok());
             // Podman rejects a bare digest as a malformed name.
             let id = format!("sha256:{}", path.file_name().unwrap_or_default().display());
-            if self.remove_image(&id).await {
+            if unused.is_some() && self.remove_image(&id).await {
                 let _ = fs::remove_file(&path);
                 total -= bytes;
             }

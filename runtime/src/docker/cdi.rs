@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -74,20 +74,15 @@ struct CdiMount {
 impl CdiSpec {
     /// Copies a real card's entry, and the driver's libraries and control nodes, from the toolkit.
     /// A slice's entry is built here, since the toolkit's goes stale whenever slices change.
-    pub(super) fn new(
-        name: &str,
-        hardware: &Hardware,
-        toolkit: Option<&Self>,
-    ) -> anyhow::Result<Self> {
+    pub(super) fn new(name: &str, hardware: &Hardware, toolkit: Option<&Self>) -> Result<Self> {
         let mut devices = Vec::new();
         for (index, uuid) in hardware.devices.iter().enumerate() {
             let container_edits = match (&hardware.instance, toolkit) {
                 (Some(instance), _) => Edits::of(&instance.nodes),
                 (None, Some(toolkit)) => {
                     let card = toolkit.devices.iter().find(|card| card.name == **uuid);
-                    card.with_context(|| format!("NVIDIA's toolkit does not list {uuid}"))?
-                        .container_edits
-                        .without_display()
+                    let missing = || format!("NVIDIA's toolkit does not list {uuid}");
+                    card.with_context(missing)?.container_edits.without_display()
                 }
                 (None, None) => {
                     let path = format!("/dev/gpumart-{}", uuid.trim_start_matches("GPU-")).into();
@@ -111,7 +106,7 @@ impl CdiSpec {
     }
 
     /// Lists each device node's path in the container, with its device number.
-    pub(super) fn nodes(&self) -> anyhow::Result<Vec<(PathBuf, u64)>> {
+    pub(super) fn nodes(&self) -> Result<Vec<(PathBuf, u64)>> {
         let edits =
             self.devices.iter().map(|it| &it.container_edits).chain([&self.container_edits]);
         let mut nodes = Vec::new();
@@ -131,20 +126,17 @@ impl CdiSpec {
         self.devices.iter_mut().try_for_each(|it| it.container_edits.mount_renamed_nodes())?;
         self.container_edits.mount_renamed_nodes()?;
         fs::create_dir_all(folder)?;
-        let draft = file(folder, name).with_extension("draft");
-        fs::write(&draft, serde_json::to_vec(&self)?)?;
-        fs::rename(draft, file(folder, name))
+        gpumart_net::replace_file(&file(folder, name), serde_json::to_vec(&self)?)
     }
 }
 
 impl Edits {
     fn of(files: &[DeviceFile]) -> Self {
-        let node = |DeviceFile { path, on_host }| DeviceNode {
-            path,
-            host_path: Some(on_host),
-            rest: Map::new(),
+        let node = |file: &DeviceFile| {
+            let (path, host_path) = (file.path.clone(), Some(file.on_host.clone()));
+            DeviceNode { path, host_path, rest: Map::new() }
         };
-        Self { device_nodes: files.iter().cloned().map(node).collect(), ..Self::default() }
+        Self { device_nodes: files.iter().map(node).collect(), ..Self::default() }
     }
 
     /// Leaves out the nodes that drive the owner's display, and the hooks that name them.
@@ -163,12 +155,10 @@ impl Edits {
         for node in &mut self.device_nodes {
             if let Some(on_host) = node.host_path.as_ref().filter(|it| **it != node.path) {
                 let host_path = fs::canonicalize(on_host)?;
-                let rest = [
-                    ("containerPath".into(), json!(node.path)),
-                    ("options".into(), json!(["bind"])),
-                ];
+                let rest = [("containerPath", json!(node.path)), ("options", json!(["bind"]))];
+                let rest = Map::from_iter(rest.map(|(key, value)| (key.to_owned(), value)));
                 *node = DeviceNode { path: host_path.clone(), ..DeviceNode::default() };
-                self.mounts.push(CdiMount { host_path, rest: Map::from_iter(rest) });
+                self.mounts.push(CdiMount { host_path, rest });
             }
         }
         Ok(())
@@ -187,25 +177,31 @@ mod tests {
 
     fn toolkit() -> Value {
         let node = |path: &str, host: &str| json!({ "path": path, "hostPath": host });
-        let card = |name: &str, nodes: Value| json!({ "name": name, "containerEdits": { "deviceNodes": nodes } });
+        let card = |name: &str, nodes: Value| {
+            let edits = json!({ "deviceNodes": nodes });
+            json!({ "name": name, "containerEdits": edits })
+        };
+        let [dri, modeset] =
+            ["/dev/dri/card9", "/dev/nvidia-modeset"].map(|it| json!({ "path": it }));
+        let link = "../card9::/dev/dri/by-path/pci-card";
         json!({
             "cdiVersion": "0.3.0",
             "kind": "nvidia.com/gpu",
             "devices": [
                 card("GPU-a", json!([node("/dev/nvidia0", "/dev/zero")])),
-                card("GPU-b", json!([node("/dev/nvidia1", "/dev/full"), { "path": "/dev/dri/card9" }])),
+                card("GPU-b", json!([node("/dev/nvidia1", "/dev/full"), dri])),
                 card("GPU-c", json!([node("/dev/nvidia2", "/dev/gone")])),
                 card("all", json!([node("/dev/nvidia0", "/dev/zero")])),
             ],
             "containerEdits": {
-                "deviceNodes": [node("/dev/nvidiactl", "/dev/null"), { "path": "/dev/nvidia-modeset" }],
-                "hooks": [{ "path": "/hook", "args": ["--link", "../card9::/dev/dri/by-path/pci-card"] }],
+                "deviceNodes": [node("/dev/nvidiactl", "/dev/null"), modeset],
+                "hooks": [{ "path": "/hook", "args": ["--link", link] }],
                 "mounts": [{ "hostPath": "/usr/lib/libcuda.so.1" }],
             },
         })
     }
 
-    fn spec(device: &str) -> anyhow::Result<CdiSpec> {
+    fn spec(device: &str) -> Result<CdiSpec> {
         let hardware = Hardware { devices: vec![Label::lossy(device)], ..Hardware::default() };
         CdiSpec::new("1f", &hardware, Some(&serde_json::from_value(toolkit()).unwrap()))
     }
@@ -215,19 +211,12 @@ mod tests {
         let spec = spec("GPU-b").unwrap();
         assert_eq!(spec.names(), ["gpumart.local/gpu=lease-1f-0"]);
         let number = |path| fs::metadata(path).unwrap().rdev();
-        assert_eq!(
-            spec.nodes().unwrap(),
-            [
-                ("/dev/nvidia1".into(), number("/dev/full")),
-                ("/dev/nvidiactl".into(), number("/dev/null"))
-            ]
-        );
+        let nodes = [("/dev/nvidia1", "/dev/full"), ("/dev/nvidiactl", "/dev/null")];
+        assert_eq!(spec.nodes().unwrap(), nodes.map(|(at, host)| (at.into(), number(host))));
         let text = serde_json::to_string(&spec).unwrap();
         assert!(text.contains("libcuda.so.1") && text.contains("0.5.0"), "{text}");
-        assert!(
-            !["nvidia0", "nvidia2", "/dev/dri", "modeset"].iter().any(|it| text.contains(it)),
-            "{text}"
-        );
+        let others = ["nvidia0", "nvidia2", "/dev/dri", "modeset"];
+        assert!(!others.iter().any(|it| text.contains(it)), "{text}");
     }
 
     #[test]

@@ -35,11 +35,8 @@ pub(super) fn put_back(folder: &JobFolder) {
             let _ = work.create_folders(upload.as_str().rsplit_once('/').unwrap_or_default().0);
             // The job may have put something else in the upload's place.
             if work.entry(upload).is_ok() || mounts.move_to(&name, &work, upload).is_err() {
-                let _ = mounts.move_to(
-                    &name,
-                    &work,
-                    &format!("mount-{number}.{:08x}", rand::random::<u32>()).parse()?,
-                );
+                let other = format!("mount-{number}.{:08x}", rand::random::<u32>()).parse()?;
+                let _ = mounts.move_to(&name, &work, &other);
             }
         }
         anyhow::Ok(std::process::Command::new("rm").arg("-rf").arg(folder.mounts()).status()?)

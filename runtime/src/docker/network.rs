@@ -60,14 +60,11 @@ async fn nft(script: &str) -> anyhow::Result<()> {
 impl Engine {
     /// Installs a lease's firewall if it is missing. Reloading the host's firewall can remove it.
     pub(crate) async fn ensure_firewall(&self, name: &str) -> anyhow::Result<()> {
-        match &self.config.settings.internet {
-            Some(internet)
-                if nft(&format!("list chain inet gpumart_{name} input")).await.is_err() =>
-            {
-                nft(&rules(name, internet, &blocked_ranges())).await
-            }
-            _ => Ok(()),
+        let Some(internet) = &self.config.settings.internet else { return Ok(()) };
+        if nft(&format!("list chain inet gpumart_{name} input")).await.is_ok() {
+            return Ok(());
         }
+        nft(&rules(name, internet, &blocked_ranges())).await
     }
 
     pub(crate) async fn create_network(&self, name: &str) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 use bollard::query_parameters::CreateImageOptions;
 use futures::TryStreamExt;
 use gpumart_protocol::Limits;
@@ -13,7 +13,6 @@ use crate::{container::Containers, job::Hardware};
 /// The image is empty, since the agent bundle is all that a container needs.
 const IMAGE: &str = "localhost/gpumart-probe:latest";
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
-const LIMITS: Limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Starts a test container on each of `trials`. The error says why containers cannot be offered.
@@ -22,13 +21,11 @@ pub async fn prepare(
     trials: &[Hardware],
     folder: &Path,
 ) -> anyhow::Result<DockerConfig> {
-    ensure!(
-        rustix::process::geteuid().is_root(),
-        "the daemon must run as root, to manage files that jobs make as any user"
-    );
+    let is_root = rustix::process::geteuid().is_root();
+    ensure!(is_root, "the daemon must run as root, to manage files that jobs make as any user");
     let is_real = !trials.iter().any(Hardware::is_simulated);
-    let (image_index, toolkit_file) =
-        (folder.join("images"), is_real.then(|| folder.join("toolkit.json")));
+    let image_index = folder.join("images");
+    let toolkit_file = is_real.then(|| folder.join("toolkit.json"));
     fs::create_dir_all(&image_index)?;
     if let Some(file) = &toolkit_file {
         toolkit::generate(file).await?;
@@ -41,19 +38,22 @@ pub async fn prepare(
         let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
         ensure!(
             !is_podman || config.settings.runtime.is_none(),
-            "Podman would ignore --oci-runtime: leave it out, and start `podman --runtime NAME system \
-             service`"
+            "Podman would ignore --oci-runtime: leave it out, and start `podman --runtime NAME \
+             system service`"
         );
         (config.is_podman, engine.config.is_podman) = (is_podman, is_podman);
         let kind = if is_podman { "Podman" } else { "Docker" };
         let called = format!("{kind} {}", version.version.unwrap_or_default());
         for hardware in trials {
-            engine.try_out(hardware, &folder.join("probe")).await.map_err(|error| { if error.is::<HostRoot>() { return error; } anyhow!(
-                "{called} cannot run a lease: {error:#}\n  it takes Podman 5, or Docker 26 with CDI \
-                 turned on, looking for specs in {}",
-                config.settings.cdi_folder.display()
-            )
-        })?;
+            match engine.try_out(hardware, &folder.join("probe")).await {
+                Ok(()) => {}
+                Err(error) if error.is::<HostRoot>() => return Err(error),
+                Err(error) => bail!(
+                    "{called} cannot run a lease: {error:#}\n  it takes Podman 5, or Docker 26 \
+                     with CDI turned on, looking for specs in {}",
+                    config.settings.cdi_folder.display()
+                ),
+            }
         }
         tracing::info!("containers run on {called}");
         anyhow::Ok(())
@@ -79,10 +79,8 @@ impl Engine {
             let [from_src, repo, tag] = ["-", repo, tag].map(|text| Some(text.to_owned()));
             let options = CreateImageOptions { from_src, repo, tag, ..Default::default() };
             let tar = bollard::body_full(EMPTY_TAR[..].into());
-            self.docker
-                .create_image(Some(options), Some(tar), None)
-                .try_collect::<Vec<_>>()
-                .await?;
+            let events = self.docker.create_image(Some(options), Some(tar), None);
+            events.try_collect::<Vec<_>>().await?;
         }
         Ok(())
     }
@@ -93,21 +91,13 @@ impl Engine {
         self.remove(name).await?;
         fs::create_dir_all(folder.join("work"))?;
         self.import_image().await?;
-        let image = Pulled::empty();
-        let plan = ContainerSpec {
-            name,
-            folder,
-            image: &image,
-            hardware,
-            limits: LIMITS,
-            mounts: &[],
-            grace_s: 0,
+        let image = &Pulled::empty();
+        let limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
+        let plan = ContainerSpec { name, folder, image, hardware, limits, mounts: &[], grace_s: 0 };
+        let started = match self.create_network(name).await {
+            Ok(()) => self.start(&plan).await,
+            Err(error) => Err(error),
         };
-        let started = async {
-            self.create_network(name).await?;
-            self.start(&plan).await
-        }
-        .await;
         let removed = self.remove(name).await;
         let _ = fs::remove_dir_all(folder);
         started.and(removed)

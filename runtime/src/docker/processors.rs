@@ -11,14 +11,12 @@ const FILE: &str = "cpus";
 
 /// Picks the CPUs that the fewest running containers use, as indices into the allowed CPUs.
 pub(super) fn choose(folder: &JobFolder, cpu_millis: u32) -> io::Result<Vec<usize>> {
-    let (all, leases) =
-        (std::thread::available_parallelism()?.get(), folder.path().with_file_name(""));
+    let all = std::thread::available_parallelism()?.get();
+    let leases = folder.path().with_file_name("");
     let turn = File::open(&leases)?;
     turn.lock()?;
-    let others = fs::read_dir(leases)?
-        .flatten()
-        .map(|it| JobFolder::at(it.path()))
-        .filter(|it| it.container().exists());
+    let others = fs::read_dir(leases)?.flatten().map(|it| JobFolder::at(it.path()));
+    let others = others.filter(|it| it.container().exists());
     let taken = Vec::from_iter(others.filter_map(|it| it.read::<Vec<usize>>(FILE)).flatten());
     // Start at random, so that two daemons on one machine do not pick the same CPUs.
     let first = rand::random_range(0..all);

@@ -10,11 +10,12 @@ use bollard::{
     auth::DockerCredentials,
     errors::Error,
     models::{CreateImageInfo, ImageConfig},
-    query_parameters::{CreateImageOptions, ListImagesOptions},
+    query_parameters::CreateImageOptions,
 };
 use futures::StreamExt;
 use gpumart_net::registry::RegistryError;
 use gpumart_protocol::{EndReason, Image, Login, MIB, api::Pull};
+use tokio::time::timeout;
 
 use super::{Engine, message_of, status_of};
 use crate::{
@@ -71,28 +72,27 @@ impl Engine {
     ) -> Result<Pulled, Outcome> {
         let settings = &self.config.settings;
         settings.check_registry(image).await?;
-        let origin = Source::origin(image, login);
+        let origin = Source { image: image.clone(), login: login.cloned() };
         for source in settings.shortcuts(image, login).await {
-            match self.pull_from(image, (&source, &origin), &progress).await {
+            match self.pull_from(&source, &origin, &progress).await {
                 Err(failed) => eprintln!("{}: {}", source.image, failed.detail.unwrap_or_default()),
                 pulled => return pulled,
             }
         }
-        self.pull_from(image, (&origin, &origin), &progress).await
+        self.pull_from(&origin, &origin, &progress).await
     }
 
     /// Returns the name for the engine, whose plain HTTP or own CAs may reach registries we cannot.
     async fn pin(&self, source: &Source, origin: &Source) -> Result<String, RegistryError> {
-        let (settings, cache) =
-            (&self.config.settings, self.config.image_index.with_file_name("manifests"));
+        let settings = &self.config.settings;
+        let cache = self.config.image_index.with_file_name("manifests");
         let began = Instant::now();
         match settings.pin(source, &cache).await {
             // A mirror has the origin's manifests, by the same digests.
-            Err(RegistryError::Unreachable(_)) if source.image != origin.image => Ok(settings
-                .pin(origin, &cache)
-                .await?
-                .name
-                .replacen(&origin.image.repository(), &source.image.repository(), 1)),
+            Err(RegistryError::Unreachable(_)) if source.image != origin.image => {
+                let name = settings.pin(origin, &cache).await?.name;
+                Ok(name.replacen(&origin.image.repository(), &source.image.repository(), 1))
+            }
             // A local registry that the operator has listed cannot hold a buyer's manifest.
             Err(RegistryError::Unreachable(_))
                 if began.elapsed() < REFUSAL_TIME
@@ -108,25 +108,18 @@ impl Engine {
 
     async fn pull_from(
         &self,
-        image: &Image,
-        (source, origin): (&Source, &Source),
+        source: &Source,
+        origin: &Source,
         progress: &impl Fn(Pull),
     ) -> Result<Pulled, Outcome> {
+        let (image, settings) = (&origin.image, &self.config.settings);
         let fault = |reason, why: &str| cannot_pull(image, reason, why);
-        let (bad, ours) = (|why: &str| fault(EndReason::BadImage, why), EndReason::ProviderFailed);
-        let settings = &self.config.settings;
-        let name =
-            self.pin(source, origin).await.map_err(|error| settings.unpinned(image, &error))?;
+        let engine_fault = |error: Error| fault(EndReason::ProviderFailed, &message_of(&error));
+        let name = self.pin(source, origin).await.map_err(|why| settings.unpinned(image, &why))?;
         let pull_fault = settings.blame(image);
-        let too_large =
-            || bad(&format!("this host keeps images of up to {} MiB", settings.cache_mib));
+        let size_limit = format!("this host keeps images of up to {} MiB", settings.cache_mib);
         let most_bytes = settings.cache_mib.saturating_mul(MIB);
-        let list = async || {
-            let all = ListImagesOptions { all: true, ..Default::default() };
-            let listed = self.docker.list_images(Some(all)).await;
-            listed.map_err(|error| fault(ours.clone(), &message_of(&error)))
-        };
-        let earlier = list().await?;
+        let earlier = self.images().await.map_err(engine_fault)?;
 
         let credentials = source.login.as_ref().map(|login| DockerCredentials {
             username: Some(login.username.clone()),
@@ -137,18 +130,14 @@ impl Engine {
         let options = CreateImageOptions { from_image: Some(name.clone()), ..Default::default() };
         let mut events = self.docker.create_image(Some(options), None, credentials);
         let (mut layers, began) = (PullProgress::default(), Instant::now());
-        let (deadline, longest) =
-            (Duration::from_secs(settings.pull_deadline_s), settings.longest_pull());
+        let deadline = Duration::from_secs(settings.pull_deadline_s);
+        let longest = settings.longest_pull();
         let pulled = loop {
             let left = deadline.saturating_sub(layers.moved.unwrap_or(began).elapsed());
-            let event =
-                tokio::time::timeout(left, events.next()).await.ok().filter(|_| !left.is_zero());
-            match event {
+            match timeout(left, events.next()).await.ok().filter(|_| !left.is_zero()) {
                 None => {
-                    break Err(fault(
-                        pull_fault,
-                        &format!("it made no progress for {} s", deadline.as_secs()),
-                    ));
+                    let why = format!("it made no progress for {} s", deadline.as_secs());
+                    break Err(fault(pull_fault, &why));
                 }
                 Some(None) => break Ok(()),
                 Some(Some(Err(error))) => {
@@ -159,7 +148,7 @@ impl Engine {
                 Some(Some(Ok(event))) => layers.note(event),
             }
             if layers.total().total_bytes > most_bytes {
-                break Err(too_large());
+                break Err(fault(EndReason::BadImage, &size_limit));
             } else if began.elapsed() > longest {
                 break Err(fault(pull_fault, &format!("it took over {} s", longest.as_secs())));
             }
@@ -167,25 +156,23 @@ impl Engine {
         };
         // An untrusted or stalled registry says nothing about this host's bandwidth.
         if settings.trusts(image) && (pulled.is_ok() || began.elapsed() > longest) {
-            self.config
-                .record_speed(layers.total().bytes, layers.downloaded.unwrap_or(began) - began);
+            let time = layers.downloaded.unwrap_or(began) - began;
+            self.config.record_speed(layers.total().bytes, time);
         }
         pulled?;
 
-        let found = self.docker.inspect_image(&name).await;
-        let found = found.map_err(|error| fault(ours.clone(), &message_of(&error)))?;
+        let found = self.docker.inspect_image(&name).await.map_err(engine_fault)?;
         let id = found.id.unwrap_or_default();
         // With the containerd image store, only the list counts the unpacked layers.
-        let listed = list().await?.into_iter().find(|image| image.id == id);
+        let listed = self.images().await.map_err(engine_fault)?.into_iter().find(|it| it.id == id);
         let bytes = listed.map(|image| image.size).max(found.size).unwrap_or(0) as u64;
-        let in_use = self.record_use(&id, bytes, earlier.iter().all(|image| image.id != id));
-        let in_use = in_use.map_err(|error| fault(ours, &error.to_string()))?;
-
+        let in_use = self.mark_used(&id, bytes, earlier.iter().all(|image| image.id != id));
+        let in_use =
+            in_use.map_err(|error| fault(EndReason::ProviderFailed, &error.to_string()))?;
         if bytes > most_bytes {
-            Err(too_large())
-        } else {
-            Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
+            return Err(fault(EndReason::BadImage, &size_limit));
         }
+        Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
     }
 }
 
@@ -194,14 +181,11 @@ fn blame(error: &Error, pull_fault: &EndReason) -> EndReason {
     let words = message_of(error).to_lowercase();
     let says = |faults: &[&str]| faults.iter().any(|fault| words.contains(fault));
     let is_answer = status_of(error).is_some() || matches!(error, Error::DockerStreamError { .. });
+    let is_passing = says(&["no such host", "connection reset"]) || is_transient(&words);
+    let is_refused = matches!(status_of(error), Some(400..=404)) || says(&BUYER_FAULTS);
     if !is_answer || says(&HOST_FAULTS) {
         EndReason::ProviderFailed
-    } else if says(&["no such host", "connection reset"]) || is_transient(&words) {
-        pull_fault.clone()
-    } else if matches!(status_of(error), Some(400..=404))
-        || says(&BUYER_FAULTS)
-        || says(&BAD_LAYERS)
-    {
+    } else if !is_passing && (is_refused || says(&BAD_LAYERS)) {
         EndReason::BadImage
     } else {
         pull_fault.clone()
@@ -220,8 +204,8 @@ struct PullProgress {
 
 impl PullProgress {
     fn note(&mut self, event: CreateImageInfo) {
-        let (id, detail) =
-            (event.id.unwrap_or_default(), event.progress_detail.unwrap_or_default());
+        let id = event.id.unwrap_or_default();
+        let detail = event.progress_detail.unwrap_or_default();
         let [bytes, total_bytes] =
             [detail.current, detail.total].map(|n| n.unwrap_or(0).max(0) as u64);
         let layer = self.arrived.entry(id.clone()).or_default();
@@ -268,11 +252,10 @@ mod tests {
 
     #[test]
     fn a_403_is_a_passing_fault_only_from_a_cdn() {
+        let cdn = "failed open: unexpected status from GET request to https://cdn.example/data: \
+            403 Forbidden";
         for (words, is_passing) in [
-            (
-                "failed open: unexpected status from GET request to https://cdn.example/data: 403 Forbidden",
-                true,
-            ),
+            (cdn, true),
             ("failed to fetch anonymous token: unexpected status: 403 Forbidden", false),
             ("HEAD request to https://ghcr.io/v2/a/b/manifests/latest: 403 Forbidden", false),
             ("docker.io/library/app:53: not found", false),

@@ -30,26 +30,21 @@ pub(super) async fn start(
 ) -> Result<Outcome, Outcome> {
     let (job, folder, name) = (&spec.job, &worker.folder, worker.folder.name());
     let image = job.image.as_ref().context("the job has no image").map_err(failed)?;
-    let engine = Engine::connect(config.clone())
-        .await
-        .context("its engine does not answer")
-        .map_err(failed)?;
-    File::create(folder.container()).map_err(|error| failed(error.into()))?;
+    let engine = Engine::connect(config.clone()).await.context("its engine does not answer");
+    let engine = engine.map_err(failed)?;
+    File::create(folder.container()).map_err(failed)?;
     // Only the pull can be cancelled. Creation calls must finish, or cleanup could miss them.
-    let pull = async {
-        tokio::select! {
-            pulled = engine.pull(image, job.registry.as_ref(), |it| worker.progress().pull = Some(it)) => pulled,
-            () = worker.is_stopping.cancelled() => Err(EndReason::Stopped.into()),
-        }
-    };
+    let note = |pull| worker.progress.lock().pull = Some(pull);
+    let pull = engine.pull(image, job.registry.as_ref(), note);
+    let pull = worker.is_stopping.run_until_cancelled(pull);
     let (image, network) = tokio::join!(pull, engine.create_network(&name));
-    let (image, ()) = (image?, network.map_err(failed)?);
+    let image = image.ok_or(EndReason::Stopped)??;
+    network.map_err(failed)?;
     engine.trim_images().await;
-    worker.progress().pull = None;
+    worker.progress.lock().pull = None;
     let (command, cwd) = invocation(job, &image.config)?;
 
-    let mounts = &mounts::take_out(folder, job)
-        .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
+    let mounts = mounts::take_out(folder, job).map_err(Outcome::bad_program)?;
     let again = job.work_mount.clone().map(|target| (folder.work(), target));
     let all_mounts = Vec::from_iter(again.into_iter().chain(mounts.iter().cloned()));
     let plan = ContainerSpec {
@@ -61,71 +56,49 @@ pub(super) async fn start(
         mounts: &all_mounts,
         grace_s: job.grace_s(),
     };
-    let container = engine
-        .start_or_blame(&plan)
-        .await
-        .map_err(|(reason, error)| Outcome { reason, ..failed(error) })?;
-    let prepared = async {
-        let mut layers = container.layers().await?;
-        workdir::chown_all(&folder.work(), container.owner)?;
-        if !mounts.is_empty() {
-            workdir::chown_all(&folder.mounts(), container.owner)?;
-            layers.folders.push(folder.mounts());
-        }
-        let is_enforced = worker.disk.include(layers.folders, layers.processes) && layers.is_whole;
-        anyhow::Ok((
-            container.link.open().await?,
-            AgentSocket::open(folder)?,
-            layers.is_whole,
-            is_enforced,
-        ))
-    };
-    let (mut stream, agent_socket, is_measured, is_enforced) = prepared.await.map_err(failed)?;
-    let processors = processors::choose(folder, spec.hardware.cpu_millis)
-        .map_err(|error| failed(error.into()))?;
+    let container = engine.start_or_blame(&plan).await?;
+    let mut layers = container.layers().await.map_err(failed)?;
+    workdir::chown_all(&folder.work(), container.owner).map_err(failed)?;
+    if !mounts.is_empty() {
+        workdir::chown_all(&folder.mounts(), container.owner).map_err(failed)?;
+        layers.folders.push(folder.mounts());
+    }
+    let is_enforced = worker.disk.include(layers.folders, layers.processes) && layers.is_whole;
+    let mut stream = container.link.open().await.map_err(failed)?;
+    let agent_socket = AgentSocket::open(folder).map_err(failed)?;
+    let processors = processors::choose(folder, spec.hardware.cpu_millis).map_err(failed)?;
     let restrictions = Request::Restrain { processors, may_preallocate: is_enforced };
-    container.link.call::<()>(&restrictions).await.map_err(|error| failed(error.into()))?;
+    container.link.call::<()>(&restrictions).await.map_err(failed)?;
     if worker.stopping.get().is_some() {
         return Err(EndReason::Stopped.into());
     }
     worker.start();
-    let (has_command, env) = (
-        !command.is_empty(),
-        environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true),
-    );
+    let has_command = !command.is_empty();
+    let env = environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true);
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
         Ok(Ok(())) => {}
         Ok(Err(why)) => return Err(not_found(&why)),
         Err(_) => return Err(lost(worker, &container).await),
     }
-    let running = Running { worker, job, container: &container, is_measured };
-    let upkeep = async {
-        let ensure_firewall = async {
-            if engine.config.settings.internet.is_none() {
-                pending::<()>().await;
+    let running = Running { worker, job, container: &container, is_measured: layers.is_whole };
+    let keep_firewall = async {
+        loop {
+            sleep(FIREWALL_CHECK_EVERY).await;
+            if let Err(error) = engine.ensure_firewall(&name).await {
+                eprintln!("{error:#}");
+                return Outcome::provider_failed("its firewall is gone");
             }
-            loop {
-                sleep(FIREWALL_CHECK_EVERY).await;
-                if let Err(error) = engine.ensure_firewall(&name).await {
-                    eprintln!("{error:#}");
-                    return Outcome::because(EndReason::ProviderFailed, "its firewall is gone");
-                }
-            }
-        };
-        let rest = async {
-            let (idle, serve) = (
-                agent_socket.watch_idle(worker, job, async || container.cpu_time().await),
-                agent_socket.serve(|| Some(container.link.clone())),
-            );
-            tokio::join!(running.measure(), idle, serve);
-        };
-        tokio::select! {
-            outcome = ensure_firewall => outcome,
-            () = rest => pending().await,
         }
+    };
+    let upkeep = async {
+        let idle = agent_socket.watch_idle(worker, job, async || container.cpu_time().await);
+        let serve = agent_socket.serve(|| Some(container.link.clone()));
+        tokio::join!(running.measure(), idle, serve);
+        pending().await
     };
     Ok(tokio::select! {
         outcome = running.supervise(has_command.then_some(stream)) => outcome,
-        outcome = upkeep => outcome,
+        outcome = keep_firewall, if config.settings.internet.is_some() => outcome,
+        never = upkeep => never,
     })
 }

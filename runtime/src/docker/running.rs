@@ -25,7 +25,7 @@ const STATE_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) async fn lost(worker: &Worker, container: &Container<'_>) -> Outcome {
     match tokio::time::timeout(STATE_TIMEOUT, container.last_state()).await {
         Ok(Some(state)) if state.oom_killed == Some(true) => out_of_memory(&worker.limits, None),
-        _ => Outcome::because(EndReason::ProviderFailed, "the container or its engine was stopped"),
+        _ => Outcome::provider_failed("the container or its engine was stopped"),
     }
 }
 
@@ -66,15 +66,12 @@ impl Running<'_> {
     async fn follow(&self, stream: link::Stream, on_exit: impl Fn()) -> Option<Outcome> {
         let (mut from, mut to) = tokio::io::split(stream);
         let feed = feed(&self.worker.folder, 0, &mut to);
+        let stays_up = || self.job.keep_alive && self.worker.stopping.get().is_none();
         let log = async {
             loop {
                 match read_packet(&mut from).await.ok()? {
                     Packet::Output(stream, bytes) => self.worker.print(stream, &bytes),
-                    Packet::Exit(0)
-                        if self.job.keep_alive && self.worker.stopping.get().is_none() =>
-                    {
-                        on_exit()
-                    }
+                    Packet::Exit(0) if stays_up() => on_exit(),
                     Packet::Exit(code) => return Some(self.exited(code.into()).await),
                     _ => {}
                 }
@@ -95,7 +92,7 @@ impl Running<'_> {
             // A write past the file size limit kills the writer, so check the disk usage.
             let _ = tokio::time::timeout(MEASURE_EVERY, self.measure_once()).await;
         }
-        Outcome { exit_code: Some(code), ..EndReason::Exited.into() }
+        Outcome::exited(code)
     }
 
     async fn measure_once(&self) {

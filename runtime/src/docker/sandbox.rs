@@ -4,13 +4,14 @@ use std::{
     fs, io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bollard::{
     container::LogOutput,
+    errors::Error,
     models::{
         ContainerCreateBody, DeviceRequest, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum,
         HostConfigLogConfig, Mount, MountType, ResourcesUlimits,
@@ -19,13 +20,17 @@ use bollard::{
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
-use gpumart_guest::link::{GuestInfo, Link, Request, SELF_VARIABLE, is_withheld};
+use gpumart_guest::link::{GuestInfo, Link, Request, SELF_VARIABLE};
 use gpumart_protocol::{EndReason, Job, Limits, MIB};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
 use super::{Engine, Pulled, cdi, engine_name, ignore_404, message_of};
-use crate::{container::agent_bundle, job::Hardware};
+use crate::{
+    container::{agent_bundle, blanked_variables, failed},
+    job::{Hardware, Outcome},
+};
 
 /// What package managers, sshd and a server on port 80 need. None exposes the kernel or network.
 const CAPABILITIES: [&str; 11] = [
@@ -73,7 +78,9 @@ pub(crate) struct ContainerSpec<'a> {
 /// The error for an engine that maps a container's root to the host's root.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "a container's root would be this host's root. Add \"userns-remap\": \"default\" to /etc/docker/daemon.json and restart Docker, or use Podman, or accept the risk with --allow-host-root"
+    "a container's root would be this host's root. Add \"userns-remap\": \"default\" to \
+     /etc/docker/daemon.json and restart Docker, or use Podman, or accept the risk with \
+     --allow-host-root"
 )]
 pub struct HostRoot;
 
@@ -92,7 +99,7 @@ impl Engine {
     pub(crate) async fn start_or_blame(
         &self,
         plan: &ContainerSpec<'_>,
-    ) -> Result<Container<'_>, (EndReason, anyhow::Error)> {
+    ) -> Result<Container<'_>, Outcome> {
         let first = match self.start(plan).await {
             Ok(container) => return Ok(container),
             Err(error) => error,
@@ -105,46 +112,44 @@ impl Engine {
             self.remove_container(&id).await
         };
         if control.await.is_err() {
-            return Err((EndReason::ProviderFailed, first));
+            return Err(failed(first));
         }
         self.start(plan).await.map_err(|error| match error.to_string().contains("no space left") {
-            true => (EndReason::ProviderFailed, error),
-            false => (EndReason::BadImage, error),
+            true => failed(error),
+            false => Outcome { reason: EndReason::BadImage, ..failed(error) },
         })
     }
 
     /// Call [`Self::create_network`] before this, and [`Self::remove`] afterwards even on failure.
-    pub(crate) async fn start(&self, plan: &ContainerSpec<'_>) -> anyhow::Result<Container<'_>> {
-        let spec =
-            cdi::CdiSpec::new(plan.name, plan.hardware, self.config.toolkit().await?.as_ref())?;
+    pub(crate) async fn start(&self, plan: &ContainerSpec<'_>) -> Result<Container<'_>> {
+        let (settings, toolkit) = (&self.config.settings, self.config.toolkit().await?);
+        let spec = cdi::CdiSpec::new(plan.name, plan.hardware, toolkit.as_ref())?;
         let (paths, numbers): (Vec<PathBuf>, Vec<u64>) = spec.nodes()?.into_iter().unzip();
         let names = spec.names();
-        spec.write(&self.config.settings.cdi_folder, plan.name)
-            .context("cannot write its CDI spec")?;
+        spec.write(&settings.cdi_folder, plan.name).context("cannot write its CDI spec")?;
         let (body, id) = (self.describe(plan, names)?, engine_name(plan.name));
 
         let (mut tries, errors) = (0, Arc::default());
+        let is_unknown = |error: &Error| message_of(error).contains("unresolvable CDI");
         let link = loop {
             tries += 1;
             match self.launch(&id, body.clone(), &errors).await {
                 Ok(link) => break link,
-                Err(error)
-                    if tries < CDI_TRIES && message_of(&error).contains("unresolvable CDI") =>
-                {
+                Err(error) if tries < CDI_TRIES && is_unknown(&error) => {
                     self.remove_container(&id).await?;
                     sleep(CDI_PAUSE).await;
                 }
                 Err(error) => return Err(anyhow!(message_of(&error))),
             }
         };
-        if self.config.settings.internet.is_some() {
+        if settings.internet.is_some() {
             self.check_bridge(plan.name).await?;
         }
 
         let request = Request::Survey { devices: paths.clone() };
         let survey = timeout(SURVEY_TIMEOUT, link.call::<GuestInfo>(&request)).await;
         let survey = survey.ok().and_then(Result::ok).with_context(|| {
-            let errors = errors.lock().unwrap_or_else(PoisonError::into_inner);
+            let errors = errors.lock();
             format!("its first process does not answer: {}", String::from_utf8_lossy(&errors))
         })?;
         for (index, (path, number)) in paths.iter().zip(numbers).enumerate() {
@@ -152,15 +157,11 @@ impl Engine {
             ensure!(arrived, "the device {} did not arrive in the container", path.display());
         }
         let (root, owner) = survey.on_host.context("its user has no id on the host")?;
-        ensure!(root != 0 || self.config.settings.allow_host_root, HostRoot);
+        ensure!(root != 0 || settings.allow_host_root, HostRoot);
         Ok(Container { engine: self, id, link, owner })
     }
 
-    fn describe(
-        &self,
-        plan: &ContainerSpec<'_>,
-        device_ids: Vec<String>,
-    ) -> anyhow::Result<ContainerCreateBody> {
+    fn describe(&self, plan: &ContainerSpec<'_>, ids: Vec<String>) -> Result<ContainerCreateBody> {
         let (settings, bundle_dir) = (&self.config.settings, plan.folder.join("kit"));
         let mut bundle =
             agent_bundle::pack(&bundle_dir).context("cannot copy this executable's libraries")?;
@@ -181,36 +182,26 @@ impl Engine {
             ..Default::default()
         };
         let work = mount((plan.folder.join("work"), Job::WORK_FOLDER.to_owned()), false);
-        let mounts = bundle
-            .mounts
-            .into_iter()
-            .map(|pair| mount(pair, true))
-            .chain([work])
-            .chain(plan.mounts.iter().map(|pair| mount(pair.clone(), false)));
+        let own = bundle.mounts.into_iter().map(|pair| mount(pair, true));
+        let uploads = plan.mounts.iter().map(|pair| mount(pair.clone(), false));
 
         // The job's own variables go over the link, so the engine never sees a secret.
-        let names = plan.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
-        let blanked = names.filter(|name| is_withheld(name) && *name != "NVIDIA_VISIBLE_DEVICES");
-        let mut env: Vec<String> = blanked.map(|name| format!("{name}=")).collect();
+        let blanked = blanked_variables(&plan.image.config);
+        let mut env = Vec::from_iter(blanked.map(|name| format!("{name}=")));
         env.push("NVIDIA_VISIBLE_DEVICES=void".to_owned());
         env.push(format!("{SELF_VARIABLE}={}", serde_json::to_string(&bundle.command)?));
 
-        let devices = DeviceRequest {
-            driver: Some("cdi".to_owned()),
-            device_ids: Some(device_ids),
-            ..Default::default()
-        };
+        let (driver, device_ids) = (Some("cdi".to_owned()), Some(ids));
+        let devices = DeviceRequest { driver, device_ids, ..Default::default() };
+        let servers = settings.internet.as_ref().map(|it| &it.dns);
         let host_config = HostConfig {
             device_requests: Some(vec![devices]),
-            mounts: Some(mounts.collect()),
+            mounts: Some(own.chain([work]).chain(uploads).collect()),
             network_mode: Some(network),
             // Distributed training looks up its own host's name.
             extra_hosts: Some(vec![format!("{}:127.0.0.1", plan.name)]),
             // Docker's own resolver would ask the host's.
-            dns: settings
-                .internet
-                .as_ref()
-                .map(|it| it.dns.iter().map(ToString::to_string).collect()),
+            dns: servers.map(|it| it.iter().map(ToString::to_string).collect()),
             runtime: settings.runtime.clone(),
             // Docker maps ids only if its whole daemon does.
             userns_mode: self.config.is_podman.then(|| {
@@ -221,16 +212,14 @@ impl Engine {
         };
         // An entry point with no arguments would be given the image's.
         let arguments = bundle.command.split_off(1);
+        let no_check = HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() };
         Ok(ContainerCreateBody {
             image: Some(plan.image.id.clone()),
             hostname: Some(plan.name.to_owned()),
             entrypoint: Some(bundle.command),
             cmd: Some(arguments),
             env: Some(env),
-            healthcheck: Some(HealthConfig {
-                test: Some(vec!["NONE".into()]),
-                ..Default::default()
-            }),
+            healthcheck: Some(no_check),
             labels: Some([("gpumart.lease".to_owned(), plan.name.to_owned())].into()),
             attach_stdin: Some(true),
             attach_stdout: Some(true),
@@ -249,7 +238,7 @@ impl Engine {
         id: &str,
         body: ContainerCreateBody,
         errors: &Arc<Mutex<Vec<u8>>>,
-    ) -> Result<Link, bollard::errors::Error> {
+    ) -> Result<Link, Error> {
         let named = CreateContainerOptions { name: Some(id.to_owned()), ..Default::default() };
         self.docker.create_container(Some(named), body).await?;
         let all = AttachContainerOptions {
@@ -265,7 +254,7 @@ impl Engine {
         let output = streams.output.map_err(io::Error::other).map_ok(move |output| match output {
             LogOutput::StdOut { message } => message,
             other => {
-                let mut errors = errors.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut errors = errors.lock();
                 errors.extend(other.into_bytes());
                 errors.truncate(MAX_STDERR_BYTES);
                 Bytes::new()
@@ -274,7 +263,7 @@ impl Engine {
         Ok(Link::over(tokio::io::join(StreamReader::new(output), streams.input)))
     }
 
-    pub(crate) async fn remove(&self, name: &str) -> anyhow::Result<()> {
+    pub(crate) async fn remove(&self, name: &str) -> Result<()> {
         self.remove_container(&engine_name(name)).await?;
         let _ = fs::remove_file(cdi::file(&self.config.settings.cdi_folder, name));
         if self.config.settings.internet.is_some() {
@@ -283,7 +272,7 @@ impl Engine {
         Ok(())
     }
 
-    async fn remove_container(&self, id: &str) -> anyhow::Result<()> {
+    async fn remove_container(&self, id: &str) -> Result<()> {
         // Podman would first wait for a container to stop by itself.
         let _ = self.docker.kill_container(id, None).await;
         let options = RemoveContainerOptions { force: true, v: true, link: false };

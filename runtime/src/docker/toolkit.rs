@@ -26,7 +26,6 @@ pub(super) async fn generate(file: &Path) -> anyhow::Result<CdiSpec> {
     if let Some(path) = spec.missing_mount() {
         anyhow::bail!("nvidia-ctk names {}, which is not there", path.display());
     }
-    let draft = file.with_extension(format!("{}.draft", std::process::id()));
-    fs::write(&draft, &output.stdout).and_then(|()| fs::rename(draft, file))?;
+    gpumart_net::replace_file(file, &output.stdout)?;
     Ok(spec)
 }

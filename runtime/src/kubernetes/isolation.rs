@@ -6,17 +6,13 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use k8s_openapi::api::{core::v1::Pod, networking::v1::NetworkPolicy};
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, ListParams},
-};
+use anyhow::{Context, bail, ensure};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde_json::{Value, json};
 use tokio::{io::AsyncReadExt, time::sleep};
 
 use super::{
-    Cluster, ignore_404,
+    Cluster,
     manifest::{self, KEEPER, LEASE_LABEL},
 };
 
@@ -55,9 +51,8 @@ impl IsolationTest<'_> {
         ] {
             let owner = cluster.create(&policy, false).await?;
             let script = format!("trap exit TERM; httpd -f -p {PORT} -h /etc & wait");
-            cluster
-                .create(&manifest::helper_pod(settings, lease, node, &script, &owner)?, false)
-                .await?;
+            let pod = manifest::helper_pod(settings, lease, node, &script, &owner)?;
+            cluster.create(&pod, false).await?;
         }
         let (address, _) =
             tokio::try_join!(self.address(&self.server), self.address(&self.client))?;
@@ -80,8 +75,9 @@ impl IsolationTest<'_> {
         self.delete_policies(&self.opening).await?;
         ensure!(
             self.await_reachable(address, false).await?,
-            "this cluster does not enforce network policies, so a job could reach its whole network\n  \
-             install a plugin that does, such as Calico or Cilium, or pass --allow-open-network"
+            "this cluster does not enforce network policies, so a job could reach its whole \
+             network\n  install a plugin that does, such as Calico or Cilium, or pass \
+             --allow-open-network"
         );
         Ok(())
     }
@@ -101,12 +97,10 @@ impl IsolationTest<'_> {
         let script =
             format!("if timeout 2 nc {address} {PORT} -e true; then echo yes; else echo no; fi");
         while began.elapsed() < APPLY_TIMEOUT {
-            let mut process = self
-                .cluster
-                .exec((&pod, KEEPER), ["sh", "-c", &script].map(str::to_owned).into())
-                .await?;
-            let (mut output, mut said) =
-                (process.stdout().context("it has no output")?, String::new());
+            let command = ["sh", "-c", &script].map(str::to_owned).into();
+            let mut process = self.cluster.exec(&pod, KEEPER, command).await?;
+            let mut output = process.stdout().context("it has no output")?;
+            let mut said = String::new();
             tokio::time::timeout(APPLY_TIMEOUT, output.read_to_string(&mut said)).await??;
             if said.trim() == if wanted { "yes" } else { "no" } {
                 return Ok(true);
@@ -119,8 +113,8 @@ impl IsolationTest<'_> {
     async fn address(&self, lease: &str) -> anyhow::Result<String> {
         let began = Instant::now();
         while began.elapsed() < START_TIMEOUT {
-            let status =
-                self.pods(lease).await?.pop().and_then(|pod| pod.status).unwrap_or_default();
+            let pod = self.cluster.pods(lease).await?.pop();
+            let status = pod.and_then(|pod| pod.status).unwrap_or_default();
             match (status.phase.as_deref(), status.pod_ip) {
                 (Some("Running"), Some(address)) => return Ok(address),
                 (Some("Failed" | "Succeeded"), _) => {
@@ -129,32 +123,18 @@ impl IsolationTest<'_> {
                 _ => sleep(POLL).await,
             }
         }
-        Err(anyhow!(
-            "a pod of the helper image does not start, so the network policy cannot be tested"
-        ))
-    }
-
-    async fn pods(&self, lease: &str) -> anyhow::Result<Vec<Pod>> {
-        let own = ListParams::default().labels(&format!("{LEASE_LABEL}={lease}"));
-        Ok(self.cluster.call(self.cluster.api::<Pod>().list(&own)).await?.items)
+        bail!("a pod of the helper image does not start, so the network policy cannot be tested")
     }
 
     async fn clear(&self) -> anyhow::Result<()> {
-        let (cluster, at_once) = (self.cluster, DeleteParams::default().grace_period(0));
-        for lease in [&self.server, &self.client] {
-            for pod in self.pods(lease).await? {
-                cluster
-                    .call(ignore_404(cluster.api::<Pod>().delete(&pod.name_any(), &at_once)))
-                    .await?;
-            }
-        }
+        self.cluster.delete_pods(&self.server, 0).await?;
+        self.cluster.delete_pods(&self.client, 0).await?;
         self.delete_policies([&self.server, &self.client].into_iter().chain(&self.opening)).await
     }
 
     async fn delete_policies(&self, ids: impl IntoIterator<Item = &String>) -> anyhow::Result<()> {
-        let (policies, how) = (self.cluster.api::<NetworkPolicy>(), DeleteParams::default());
         for name in Vec::from_iter(ids.into_iter().map(|id| manifest::name(id))) {
-            self.cluster.call(ignore_404(policies.delete(&name, &how))).await?;
+            self.cluster.delete::<NetworkPolicy>(&name, None).await?;
         }
         Ok(())
     }

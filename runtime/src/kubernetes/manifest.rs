@@ -7,7 +7,7 @@
 //! | `keeper` | BusyBox | outlives the job, so that its files can be fetched however it ends |
 
 use gpumart_guest::link::{
-    SELF_VARIABLE, is_withheld,
+    SELF_VARIABLE,
     pod::{DATA_FOLDER, DISMISSED, ORPHAN_TIMEOUT_S},
 };
 use gpumart_protocol::{Image, Job, Label, Limits, Login};
@@ -20,7 +20,7 @@ use serde_json::{Result, Value, from_value, json};
 
 use super::{GPU_TAINT, Kubernetes, VENDOR};
 use crate::{
-    container::{NOT_PUBLIC, Pinned},
+    container::{NOT_PUBLIC, Pinned, blanked_variables},
     job::Hardware,
 };
 
@@ -35,7 +35,7 @@ pub const KEEPER_CPU_MILLIS: u64 = 10;
 /// The memory that a pod's keeper container requests.
 pub const KEEPER_RAM_MIB: u64 = 32;
 /// The uid for an image whose user is root or is not numeric.
-const DEFAULT_USER: u32 = 1000;
+const DEFAULT_USER: i32 = 1000;
 const BUNDLE_MIB: u64 = 512;
 /// The time for fetching files after an eviction and the job's grace period.
 const FETCH_S: u64 = 30;
@@ -87,13 +87,18 @@ pub(crate) fn pod_name(lease: &str, rank: usize) -> String {
     format!("gpumart-{lease}-{rank}")
 }
 
+pub(super) fn selector(lease: &str) -> String {
+    format!("{LEASE_LABEL}={lease}")
+}
+
 /// A pod's disk limit, including its agent bundle and its output.
 pub(crate) fn most_disk_mib(limits: &Limits) -> u64 {
     limits.disk_mib + limits.output_mib + BUNDLE_MIB
 }
 
 fn metadata(name: String, lease: &str) -> Value {
-    json!({ "name": name, "labels": { LEASE_LABEL: lease, "app.kubernetes.io/managed-by": "gpumart" } })
+    let labels = json!({ LEASE_LABEL: lease, "app.kubernetes.io/managed-by": "gpumart" });
+    json!({ "name": name, "labels": labels })
 }
 
 fn mebibytes(mib: u64) -> String {
@@ -115,21 +120,23 @@ impl PodTemplate<'_> {
         owner: Option<&NetworkPolicy>,
     ) -> Result<Pod> {
         let (settings, limits) = (self.settings, &self.limits);
-        let mut ids = self.image.config.user.iter().flat_map(|it| it.split(':'));
-        let mut id = || {
-            ids.next()
-                .and_then(|it| it.parse::<i32>().ok())
-                .filter(|id| *id > 0)
-                .map(|id| id as u32)
-        };
-        let (user, group) = (id().unwrap_or(DEFAULT_USER), id());
+        let ids = self.image.config.user.iter().flat_map(|it| it.split(':'));
+        let mut ids = ids.map(|it| it.parse::<i32>().ok().filter(|id| *id > 0));
+        let user = ids.next().flatten().unwrap_or(DEFAULT_USER);
+        let group = ids.next().flatten().unwrap_or(user);
         let dns = settings.containers.internet.iter().flat_map(|it| &it.dns).take(3);
         let mut dns = Vec::from_iter(dns.map(ToString::to_string));
         dns.extend(dns.is_empty().then(|| "127.0.0.1".to_owned()));
         let taints = settings.tolerations.iter().map(String::as_str).chain([GPU_TAINT]);
+        let tolerations =
+            Vec::from_iter(taints.map(|key| json!({ "key": key, "operator": "Exists" })));
+        let secret = self.has_login.then(|| json!({ "name": name(self.lease) }));
+        let pull_s = settings.containers.longest_pull().as_secs();
+        let shm = json!({ "medium": "Memory", "sizeLimit": mebibytes(limits.memory_mib / 2) });
         let node = json!({ "key": "metadata.name", "operator": "In", "values": [share.node] });
         let wait = format!(
-            "trap 'exit 1' TERM; for _ in $(seq {}); do [ -e \"$0/ready\" ] && exit; sleep 0.1; done; exit 1",
+            "trap 'exit 1' TERM; for _ in $(seq {}); do [ -e \"$0/ready\" ] && exit; \
+             sleep 0.1; done; exit 1",
             ORPHAN_TIMEOUT_S * 10
         );
         let keep = format!("until [ -e {DATA_FOLDER}/{DISMISSED} ]; do sleep 0.5; done");
@@ -138,7 +145,7 @@ impl PodTemplate<'_> {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
-            "activeDeadlineSeconds": limits.seconds + settings.containers.longest_pull().as_secs() + 2 * ORPHAN_TIMEOUT_S,
+            "activeDeadlineSeconds": limits.seconds + pull_s + 2 * ORPHAN_TIMEOUT_S,
             "runtimeClassName": settings.containers.runtime,
             // The cluster's own name server would reveal all its services to the job.
             "dnsPolicy": "None",
@@ -146,18 +153,18 @@ impl PodTemplate<'_> {
             "securityContext": {
                 "runAsNonRoot": true,
                 "runAsUser": user,
-                "runAsGroup": group.unwrap_or(user),
+                "runAsGroup": group,
                 "seccompProfile": { "type": "RuntimeDefault" },
             },
             "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": {
                 "nodeSelectorTerms": [{ "matchFields": [node] }],
             } } },
-            "tolerations": Vec::from_iter(taints.map(|key| json!({ "key": key, "operator": "Exists" }))),
-            "imagePullSecrets": Vec::from_iter(self.has_login.then(|| json!({ "name": name(self.lease) }))),
+            "tolerations": tolerations,
+            "imagePullSecrets": Vec::from_iter(secret),
             "volumes": [
                 { "name": "kit", "emptyDir": {} },
                 { "name": "data", "emptyDir": {} },
-                { "name": "shm", "emptyDir": { "medium": "Memory", "sizeLimit": mebibytes(limits.memory_mib / 2) } },
+                { "name": "shm", "emptyDir": shm },
             ],
             "initContainers": [self.helper(BUNDLE, &wait)],
             "containers": [self.job(share)?, self.helper(KEEPER, &keep)],
@@ -180,6 +187,10 @@ impl PodTemplate<'_> {
     }
 
     fn helper(&self, name: &str, script: &str) -> Value {
+        let (cpu, memory) = (format!("{KEEPER_CPU_MILLIS}m"), mebibytes(KEEPER_RAM_MIB));
+        // The pod's limit on disk is the sum of its containers'.
+        let limits =
+            json!({ "cpu": "1", "memory": mebibytes(BUNDLE_MIB), "ephemeral-storage": "1Mi" });
         confined(json!({
             "name": name,
             "image": self.settings.helper_image.full(),
@@ -187,26 +198,27 @@ impl PodTemplate<'_> {
             "env": [{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "void" }],
             "volumeMounts": self.mounts(name),
             "resources": {
-                "requests": { "cpu": format!("{KEEPER_CPU_MILLIS}m"), "memory": mebibytes(KEEPER_RAM_MIB), "ephemeral-storage": "0" },
-                // The pod's limit on disk is the sum of its containers'.
-                "limits": { "cpu": "1", "memory": mebibytes(BUNDLE_MIB), "ephemeral-storage": "1Mi" },
+                "requests": { "cpu": cpu, "memory": memory, "ephemeral-storage": "0" },
+                "limits": limits,
             },
         }))
     }
 
     /// The job's own variables go over the link, so the cluster never holds a secret.
     fn job(&self, share: &NodeShare) -> Result<Value> {
-        let names = self.image.config.env.iter().flatten().filter_map(|it| it.split('=').next());
         // The device plugin sets `NVIDIA_VISIBLE_DEVICES`, and a pod's own value would override it.
         let is_plain = |name: &str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-        let blanked =
-            names.filter(|it| is_withheld(it) && *it != "NVIDIA_VISIBLE_DEVICES" && is_plain(it));
+        let blanked = blanked_variables(&self.image.config).filter(|it| is_plain(it));
         let own = serde_json::to_string(self.bundle.1)?;
         let env = blanked.map(|name| (name, "")).chain([(SELF_VARIABLE, &*own)]);
-        let more = [
-            json!({ "name": "data", "mountPath": Job::WORK_FOLDER, "subPath": "work" }),
-            json!({ "name": "shm", "mountPath": "/dev/shm" }),
-        ];
+        let mut mounts = self.mounts(JOB);
+        mounts.push(json!({ "name": "data", "mountPath": Job::WORK_FOLDER, "subPath": "work" }));
+        mounts.push(json!({ "name": "shm", "mountPath": "/dev/shm" }));
+        for Mount { target, upload, .. } in self.mounts {
+            let source = format!("work/{upload}");
+            let source = source.trim_end_matches('/');
+            mounts.push(json!({ "name": "data", "mountPath": target, "subPath": source }));
+        }
         let amounts = |disk_mib| {
             json!({
                 "cpu": format!("{}m", self.cpu_millis),
@@ -215,10 +227,7 @@ impl PodTemplate<'_> {
                 format!("{VENDOR}{}", share.kind): share.devices.len().to_string(),
             })
         };
-        let of_upload = |it: &Mount<'_>| json!({ "name": "data", "mountPath": it.target, "subPath": format!("work/{}", it.upload).trim_end_matches('/') });
-        let mounts =
-            [&self.mounts(JOB)[..], &more, &Vec::from_iter(self.mounts.iter().map(of_upload))]
-                .concat();
+        let (least_mib, most_mib) = (self.limits.disk_mib, most_disk_mib(&self.limits));
         Ok(confined(json!({
             "name": JOB,
             "image": self.image.name,
@@ -227,12 +236,13 @@ impl PodTemplate<'_> {
             "workingDir": "/",
             "env": Vec::from_iter(env.map(|(name, value)| json!({ "name": name, "value": value }))),
             "volumeMounts": mounts,
-            "resources": { "requests": amounts(self.limits.disk_mib), "limits": amounts(most_disk_mib(&self.limits)) },
+            "resources": { "requests": amounts(least_mib), "limits": amounts(most_mib) },
         })))
     }
 
     pub(crate) fn secret(&self, image: &Image, login: &Login) -> Result<Secret> {
-        let auths = json!({ image.registry(): { "username": login.username, "password": login.password.0 } });
+        let login = json!({ "username": login.username, "password": login.password.0 });
+        let auths = json!({ image.registry(): login });
         from_value(json!({
             "metadata": metadata(name(self.lease), self.lease),
             "type": "kubernetes.io/dockerconfigjson",
@@ -307,9 +317,6 @@ fn sample(
         mounts: &[],
         grace_s: 0,
     };
-    plan.pod(
-        0,
-        &NodeShare { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() },
-        owner,
-    )
+    let share = NodeShare { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() };
+    plan.pod(0, &share, owner)
 }

@@ -10,7 +10,7 @@ mod removal;
 mod status;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     collections::BTreeMap,
     future::pending,
     path::PathBuf,
@@ -31,7 +31,7 @@ use self::rank::PodRank;
 pub(super) use self::removal::clear;
 use super::{
     Cluster, Kubernetes,
-    manifest::{self, LEASE_LABEL, NodeShare},
+    manifest::{self, NodeShare},
     reflector::Reflector,
 };
 use crate::{
@@ -67,7 +67,6 @@ struct Pods<'a> {
     bridges: RefCell<BTreeMap<usize, Bridge>>,
     /// How much of each rank's output is in the log.
     offsets: RefCell<Vec<u64>>,
-    is_over: Cell<bool>,
 }
 
 struct Bridge {
@@ -77,15 +76,11 @@ struct Bridge {
 
 impl Bridge {
     async fn open(cluster: &Cluster, pod: &str, bundle: &[String]) -> anyhow::Result<Self> {
-        let mut process =
-            cluster.exec((pod, manifest::JOB), [bundle, &["bridge".to_owned()]].concat()).await?;
+        let command = [bundle, &["bridge".to_owned()]].concat();
+        let mut process = cluster.exec(pod, manifest::JOB, command).await?;
         let (from, to) = process.stdout().zip(process.stdin()).context("it has no streams")?;
         Ok(Self { link: Link::over(tokio::io::join(from, to)), _process: process })
     }
-}
-
-fn selector(lease: &str) -> String {
-    format!("{LEASE_LABEL}={lease}")
 }
 
 pub(super) async fn start(
@@ -93,21 +88,13 @@ pub(super) async fn start(
     spec: &Spec,
     settings: Kubernetes,
 ) -> Result<Outcome, Outcome> {
-    let (cluster, shares) =
-        (Cluster::open(settings).await.map_err(failed)?, NodeShare::all(&spec.hardware));
+    let cluster = Cluster::open(settings).await.map_err(failed)?;
+    let shares = NodeShare::all(&spec.hardware);
     let offsets = worker.folder.read(OFFSETS).unwrap_or_else(|| vec![0; shares.len()]).into();
-    let pods = Pods {
-        worker,
-        spec,
-        cluster,
-        shares,
-        seen: watch::Sender::default(),
-        bridges: RefCell::default(),
-        offsets,
-        is_over: false.into(),
-    };
-    let own =
-        (pods.cluster.api(), watcher::Config::default().labels(&selector(&worker.folder.name())));
+    let (seen, bridges) = (watch::Sender::default(), RefCell::default());
+    let pods = Pods { worker, spec, cluster, shares, seen, bridges, offsets };
+    let filter = watcher::Config::default().labels(&manifest::selector(&worker.folder.name()));
+    let own = (pods.cluster.api(), filter);
     tokio::select! {
         outcome = pods.run() => outcome,
         () = pods.cluster.reflector(own, |pod| pod, &pods.seen) => pending().await,
@@ -116,30 +103,29 @@ pub(super) async fn start(
 
 impl Pods<'_> {
     async fn run(&self) -> Result<Outcome, Outcome> {
-        let folder = &self.worker.folder;
+        let Worker { folder, is_stopping, .. } = self.worker;
         let resume = match folder.read(RESUME_FILE) {
             Some(resume) => resume,
-            None => tokio::select! {
-                resume = self.launch() => resume?,
-                () = self.worker.is_stopping.cancelled() => return Err(EndReason::Stopped.into()),
-            },
+            None => {
+                let launched = is_stopping.run_until_cancelled(self.launch()).await;
+                launched.ok_or(EndReason::Stopped)??
+            }
         };
         let opened = folder.replace(RESUME_FILE, &resume).and_then(|()| AgentSocket::open(folder));
-        let agent_socket = opened.map_err(|error| failed(error.into()))?;
+        let agent_socket = opened.map_err(failed)?;
         let passed = Duration::from_millis(clock::now_ms().saturating_sub(resume.at_ms));
         let since = Instant::now().checked_sub(passed).unwrap_or_else(Instant::now);
-        self.worker.progress().started = Some(since);
+        self.worker.progress.lock().started = Some(since);
 
-        let ranks = Vec::from_iter(
-            (0..self.shares.len()).map(|number| PodRank::new(self, &resume, number, since)),
-        );
+        let numbers = 0..self.shares.len();
+        let ranks = Vec::from_iter(numbers.map(|it| PodRank::new(self, &resume, it, since)));
         let confirm = || {
-            let ms = rank::metered_ms(&ranks).filter(|_| !self.is_over.get());
-            let mut progress = self.worker.progress();
+            let mut progress = self.worker.progress.lock();
+            let ms = rank::metered_ms(&ranks).filter(|_| progress.ended.is_none());
             progress.confirmed_ms = progress.confirmed_ms.max(ms);
         };
         let mut running =
-            FuturesUnordered::from_iter(ranks.iter().map(|rank| rank.supervise(&confirm)));
+            FuturesUnordered::from_iter(ranks.iter().map(|it| it.supervise(&confirm)));
         let job = async {
             let mut last = Outcome::from(EndReason::ProviderFailed);
             // As in SkyPilot, one failed rank ends them all.
@@ -169,7 +155,6 @@ impl Pods<'_> {
 
     /// Stops the meter, and gives the remaining processes their grace period.
     fn end_job(&self, outcome: Outcome) {
-        self.is_over.set(true);
         self.worker.stop_meter();
         self.worker.stop(outcome);
     }
@@ -185,9 +170,8 @@ impl Pods<'_> {
             let found = {
                 let reflector = seen.borrow_and_update();
                 let key = |rank| format!("{}/{}", self.cluster.settings.namespace, self.name(rank));
-                let pods = Vec::from_iter(
-                    (0..self.shares.len()).map(|rank| reflector.items.get(&key(rank))),
-                );
+                let keys = (0..self.shares.len()).map(key);
+                let pods = Vec::from_iter(keys.map(|key| reflector.items.get(&key)));
                 reflector.health.as_ref().filter(|it| it.is_ok()).and_then(|_| find(&pods))
             };
             match found {
@@ -198,12 +182,8 @@ impl Pods<'_> {
     }
 
     async fn ending(&self) -> Outcome {
-        let settings = &self.cluster.settings.containers;
-        let pull_fault =
-            self.spec.job.image.as_ref().map_or(EndReason::ProviderFailed, |it| settings.blame(it));
-        self.until(|pods| {
-            pods.iter().find_map(|pod| status::ending(*pod, &self.spec.limits, &pull_fault))
-        })
-        .await
+        let (Spec { job, limits, .. }, settings) = (self.spec, &self.cluster.settings.containers);
+        let fault = job.image.as_ref().map_or(EndReason::ProviderFailed, |it| settings.blame(it));
+        self.until(|pods| pods.iter().find_map(|pod| status::ending(*pod, limits, &fault))).await
     }
 }

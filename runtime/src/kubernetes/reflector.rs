@@ -54,17 +54,14 @@ impl Cluster {
                     Some(Ok(Event::Init)) => listed.clear(),
                     Some(Ok(Event::InitApply(it))) => _ = listed.insert(key(&it), digest(it)),
                     Some(Ok(Event::InitDone)) => {
-                        reflector.send_replace(Reflector {
-                            items: std::mem::take(&mut listed),
-                            health: Some(Ok(())),
-                        });
+                        let items = std::mem::take(&mut listed);
+                        reflector.send_replace(Reflector { items, health: Some(Ok(())) });
                         failures = 0;
                     }
                     Some(Ok(Event::Apply(it))) => {
                         let (key, item) = (key(&it), digest(it));
                         if reflector.borrow().items.get(&key) != Some(&item) {
-                            reflector
-                                .send_modify(|reflector| _ = reflector.items.insert(key, item));
+                            reflector.send_modify(|copy| _ = copy.items.insert(key, item));
                         }
                     }
                     Some(Ok(Event::Delete(it))) => {

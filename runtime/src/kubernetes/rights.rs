@@ -1,6 +1,6 @@
 //! Checks at start-up that we have every permission that a lease needs in the cluster.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use kube::Api;
@@ -21,35 +21,29 @@ const RIGHTS: [(&str, &[&str], bool); 6] = [
 
 impl Cluster {
     /// Fails with a list of the missing permissions, or if a dry run of a lease's pod is refused.
-    pub async fn check_rights(&self) -> anyhow::Result<()> {
+    pub async fn check_rights(&self) -> Result<()> {
+        let namespace = self.settings.namespace.as_str();
         let all = RIGHTS.iter().flat_map(|(what, verbs, is_local)| {
-            verbs
-                .iter()
-                .map(|verb| self.lacks(verb, what, is_local.then_some(&*self.settings.namespace)))
+            verbs.iter().map(|verb| self.lacks(verb, what, *is_local))
         });
         let missing = Vec::from_iter(try_join_all(all).await?.into_iter().flatten());
         ensure!(
             missing.is_empty(),
-            "in this cluster, gpumart may not {}\n  deploy/kubernetes/rights.yaml has the rights that it needs",
+            "in this cluster, gpumart may not {}\n  \
+             deploy/kubernetes/rights.yaml has the rights that it needs",
             missing.join(", ")
         );
-        let (trial, namespace) = (manifest::trial(&self.settings)?, &self.settings.namespace);
-        self.create(&trial, true)
-            .await
-            .map(drop)
-            .with_context(|| format!("no lease could start in namespace {namespace}"))
+        let tried = self.create(&manifest::trial(&self.settings)?, true).await;
+        tried.map(drop).with_context(|| format!("no lease could start in namespace {namespace}"))
     }
 
-    async fn lacks(
-        &self,
-        verb: &str,
-        what: &str,
-        namespace: Option<&str>,
-    ) -> anyhow::Result<Option<String>> {
+    async fn lacks(&self, verb: &str, what: &str, is_local: bool) -> Result<Option<String>> {
+        let namespace = is_local.then_some(&self.settings.namespace);
         let (resource, subresource) = what.split_once('/').unwrap_or((what, ""));
         let group = if resource == "networkpolicies" { "networking.k8s.io" } else { "" };
         let asked = json!({
-            "verb": verb, "group": group, "resource": resource, "subresource": subresource, "namespace": namespace,
+            "verb": verb, "group": group, "resource": resource, "subresource": subresource,
+            "namespace": namespace,
         });
         let review = serde_json::from_value(json!({ "spec": { "resourceAttributes": asked } }))?;
         let reviews = Api::<SelfSubjectAccessReview>::all(self.client.clone());

@@ -15,7 +15,7 @@ use std::{
 use anyhow::Context;
 use gpumart_guest::workdir::WorkDir;
 use gpumart_protocol::{
-    EndReason, Job, Wasm,
+    Job, Wasm,
     program::{self, Program},
 };
 use wasmtime::{Config, Engine, Module, Precompiled, component::Component};
@@ -35,7 +35,7 @@ pub(super) enum Compiled {
 }
 
 /// A job's native code, which may still be compiling.
-pub(super) struct Code(Result<(Engine, CodeSource), Outcome>);
+pub(super) struct Code(Engine, CodeSource);
 
 enum CodeSource {
     Cache(Vec<u8>),
@@ -75,10 +75,7 @@ fn read_entry(path: &Path) -> Option<Vec<u8>> {
 fn write_entry(path: &Path, code: &[u8], cache_bytes: u64) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::NotFound)?;
     fs::create_dir_all(folder)?;
-    let draft = path.with_extension(process::id().to_string());
-    let mut file = File::create(&draft)?;
-    file.write_all(code).and_then(|()| file.write_all(blake3::hash(code).as_bytes()))?;
-    fs::rename(draft, path)?;
+    gpumart_net::replace_file(path, [code, blake3::hash(code).as_bytes().as_slice()].concat())?;
 
     let dated = |entry: fs::DirEntry| {
         let metadata = entry.metadata().ok()?;
@@ -98,30 +95,28 @@ fn write_entry(path: &Path, code: &[u8], cache_bytes: u64) -> io::Result<()> {
 
 fn failed(error: impl std::fmt::Display) -> Outcome {
     eprintln!("cannot compile: {error:#}");
-    Outcome::because(EndReason::ProviderFailed, "the compiler failed")
+    Outcome::provider_failed("the compiler failed")
 }
 
 impl Code {
-    pub(super) fn fetch(folder: &JobFolder, job: &Job, config: &RuntimeConfig) -> Self {
-        let fetch = || {
-            let bad = |error| Outcome::because(EndReason::BadProgram, &format!("{error:#}"));
-            let work = WorkDir::open(&folder.work()).map_err(failed)?;
-            let (engine, program) = (engine().map_err(failed)?, read_program(&work, job));
-            let source = match read_entry(&entry(config, &engine, &program.map_err(bad)?)) {
-                Some(code) => CodeSource::Cache(code),
-                None => {
-                    let mut command = WorkerTask::Compile.command(folder);
-                    command.stdin(Stdio::piped()).stdout(Stdio::piped());
-                    CodeSource::Compiler(command.spawn().map_err(failed)?)
-                }
-            };
-            Ok((engine, source))
-        };
-        Self(fetch())
+    pub(super) fn fetch(
+        folder: &JobFolder,
+        job: &Job,
+        config: &RuntimeConfig,
+    ) -> Result<Self, Outcome> {
+        let work = WorkDir::open(&folder.work()).map_err(failed)?;
+        let engine = engine().map_err(failed)?;
+        let program = read_program(&work, job).map_err(Outcome::bad_program)?;
+        if let Some(code) = read_entry(&entry(config, &engine, &program)) {
+            return Ok(Self(engine, CodeSource::Cache(code)));
+        }
+        let mut command = WorkerTask::Compile.command(folder);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        Ok(Self(engine, CodeSource::Compiler(command.spawn().map_err(failed)?)))
     }
 
     pub(super) fn wait(self) -> Result<(Engine, Compiled), Outcome> {
-        let (engine, source) = self.0?;
+        let Self(engine, source) = self;
         let code = match source {
             CodeSource::Cache(code) => code,
             CodeSource::Compiler(mut compiler) => {
@@ -130,8 +125,7 @@ impl Code {
                 match output.status.code() {
                     Some(0) => output.stdout,
                     Some(BAD_PROGRAM) => {
-                        let why = String::from_utf8_lossy(&output.stdout);
-                        return Err(Outcome::because(EndReason::BadProgram, &why));
+                        return Err(Outcome::bad_program(String::from_utf8_lossy(&output.stdout)));
                     }
                     _ => return Err(failed(output.status)),
                 }

@@ -1,9 +1,9 @@
 //! The process that runs a job's program in wasmtime.
 
-use std::{fs::File, sync::Arc, thread};
+use std::{convert::Infallible, fs::File, sync::Arc, thread};
 
 use gpumart_protocol::{EndReason, MIB, log::Stream};
-use wasmtime::{Engine, Linker, ResourceLimiter, Store, Trap, component};
+use wasmtime::{Linker, ResourceLimiter, Result, Store, Trap, component};
 use wasmtime_wasi::{
     FsPerms, I32Exit, WasiCtx, WasiCtxView, WasiView,
     cli::InputFile,
@@ -27,7 +27,7 @@ const TRAP_EXIT_CODE: i32 = 134;
 const STACK_BYTES: usize = 16 << 20;
 
 /// A program that is compiled and linked. Calling it runs the job, and gives its exit code.
-type Ready = Box<dyn FnOnce(&mut Store<Guest>) -> wasmtime::Result<i32>>;
+type Ready = Box<dyn FnOnce(&mut Store<Guest>) -> Result<i32>>;
 
 struct Guest {
     wasi: WasiP1Ctx,
@@ -43,14 +43,17 @@ impl WasiView for Guest {
 
 pub(crate) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     confine::die_with_parent();
-    let (mut spec, config, reporter) =
-        (folder.spec()?, folder.config()?, Arc::new(Reporter::take_stdout()?));
+    let (mut spec, config) = (folder.spec()?, folder.config()?);
+    let reporter = Arc::new(Reporter::take_stdout()?);
     folder.take_secrets(&mut spec.job, false)?;
     confine::limit_memory(&spec.limits);
     let code = Code::fetch(folder, &spec.job, &config);
     let is_confined = confine::restrict(folder, &spec.hardware, &config)?;
     let (cuda, folder) = (Cuda::new(&spec.hardware, &config, is_confined), folder.clone());
-    let job = move || reporter.end(execute(&reporter, &folder, &spec, code, cuda));
+    let job = move || {
+        let Err(outcome) = code.and_then(|code| execute(&reporter, &folder, &spec, code, cuda));
+        reporter.end(outcome)
+    };
     let _ = thread::Builder::new().stack_size(STACK_BYTES).spawn(job)?.join();
     anyhow::bail!("the runtime panicked")
 }
@@ -61,48 +64,35 @@ fn execute(
     spec: &Spec,
     code: Code,
     cuda: Cuda,
-) -> Outcome {
-    let (engine, compiled) = match code.wait() {
-        Ok(ready) => ready,
-        Err(outcome) => return outcome,
-    };
-    let mut store = match sandbox(reporter, folder, spec, &engine, cuda) {
-        Ok(store) => store,
-        Err(error) => {
-            eprintln!("cannot make the sandbox: {error:#}");
-            return Outcome::because(EndReason::ProviderFailed, "the sandbox could not be made");
-        }
-    };
-    let ready = match link(compiled) {
-        Ok(ready) => ready,
-        Err(error) => return Outcome::because(EndReason::BadProgram, &format!("{error:#}")),
-    };
+) -> Result<Infallible, Outcome> {
+    let (engine, compiled) = code.wait()?;
+    let guest = sandbox(reporter, folder, spec, cuda).map_err(|error| {
+        eprintln!("cannot make the sandbox: {error:#}");
+        Outcome::provider_failed("the sandbox could not be made")
+    })?;
+    let mut store = Store::new(&engine, guest);
+    store.limiter(|guest| &mut guest.memory);
+    let ready = link(compiled).map_err(Outcome::bad_program)?;
 
     reporter.send(&Message::Started);
-    let exited = |code| Outcome { exit_code: Some(code), ..EndReason::Exited.into() };
-    let outcome = ready(&mut store).map_or_else(
-        |error| match (error.downcast_ref::<I32Exit>(), error.downcast_ref::<Trap>()) {
-            (Some(exit), _) => exited(exit.0),
-            (None, trap) => {
-                let cause = trap.map_or_else(|| error.root_cause().to_string(), Trap::to_string);
-                let trapped = Outcome::because(EndReason::Trapped, &cause);
-                Outcome { exit_code: Some(TRAP_EXIT_CODE), ..trapped }
-            }
-        },
-        exited,
-    );
+    let outcome = ready(&mut store).map_or_else(|error| aborted(&error), Outcome::exited);
     // Exit without dropping the store, so that the buyer is not billed for freeing it.
     reporter.end(outcome)
 }
 
+/// The outcome of a program that called `exit` or trapped, and so did not return.
+fn aborted(error: &wasmtime::Error) -> Outcome {
+    if let Some(exit) = error.downcast_ref::<I32Exit>() {
+        return Outcome::exited(exit.0);
+    }
+    let trap = error.downcast_ref::<Trap>();
+    let cause = trap.map_or_else(|| error.root_cause().to_string(), Trap::to_string);
+    Outcome { exit_code: Some(TRAP_EXIT_CODE), ..Outcome::because(EndReason::Trapped, &cause) }
+}
+
 /// The job gets its streams, its arguments and its work folder as `/`. It gets no network.
-fn sandbox(
-    reporter: &Arc<Reporter>,
-    folder: &JobFolder,
-    Spec { job, limits, .. }: &Spec,
-    engine: &Engine,
-    cuda: Cuda,
-) -> wasmtime::Result<Store<Guest>> {
+fn sandbox(reporter: &Arc<Reporter>, folder: &JobFolder, spec: &Spec, cuda: Cuda) -> Result<Guest> {
+    let Spec { job, limits, .. } = spec;
     let mut wasi = WasiCtx::builder();
     wasi.stdin(InputFile::new(File::from(rustix::stdio::stdin().try_clone_to_owned()?)))
         .stdout(Output(reporter.clone(), Stream::Stdout))
@@ -119,19 +109,17 @@ fn sandbox(
 
     let memory =
         MemoryBudget { reporter: reporter.clone(), limit_mib: limits.memory_mib, used_bytes: 0 };
-    let mut store = Store::new(engine, Guest { wasi: wasi.build_p1(), memory, cuda });
-    store.limiter(|guest| &mut guest.memory);
-    Ok(store)
+    Ok(Guest { wasi: wasi.build_p1(), memory, cuda })
 }
 
-fn link(compiled: Compiled) -> wasmtime::Result<Ready> {
+fn link(compiled: Compiled) -> Result<Ready> {
     match compiled {
         Compiled::Module(module) => {
             let mut linker = Linker::new(module.engine());
             cuda::add_to_linker(&mut linker, |guest: &mut Guest| &mut guest.cuda)?;
             p1::add_to_linker_sync(&mut linker, |guest: &mut Guest| &mut guest.wasi)?;
             // wasmtime's own `proc_exit` turns a code of 126 or more into a trap.
-            let exit = |code: i32| wasmtime::Result::<()>::Err(I32Exit(code).into());
+            let exit = |code: i32| Result::<()>::Err(I32Exit(code).into());
             linker.allow_shadowing(true).func_wrap("wasi_snapshot_preview1", "proc_exit", exit)?;
             let linked = linker.instantiate_pre(&module)?;
             Ok(Box::new(move |store| {
@@ -178,21 +166,11 @@ impl MemoryBudget {
 }
 
 impl ResourceLimiter for MemoryBudget {
-    fn memory_growing(
-        &mut self,
-        now: usize,
-        to: usize,
-        most: Option<usize>,
-    ) -> wasmtime::Result<bool> {
+    fn memory_growing(&mut self, now: usize, to: usize, most: Option<usize>) -> Result<bool> {
         Ok(self.grow(now, to, most, 1))
     }
 
-    fn table_growing(
-        &mut self,
-        now: usize,
-        to: usize,
-        most: Option<usize>,
-    ) -> wasmtime::Result<bool> {
+    fn table_growing(&mut self, now: usize, to: usize, most: Option<usize>) -> Result<bool> {
         Ok(self.grow(now, to, most, size_of::<usize>()))
     }
 }

@@ -1,15 +1,10 @@
 //! Passes a WASI job's output to its worker.
 
-use std::{
-    fs::File,
-    io,
-    pin::Pin,
-    sync::{Arc, Mutex, PoisonError},
-    task::{Context, Poll},
-};
+use std::{fs::File, io, sync::Arc};
 
 use bytes::Bytes;
 use gpumart_protocol::log::{MAX_FRAME_BYTES, Stream};
+use parking_lot::Mutex;
 use tokio::io::AsyncWrite;
 use wasmtime_wasi::{
     cli::{IsTerminal, StdoutStream},
@@ -31,15 +26,9 @@ impl Reporter {
 
     /// Exits if the worker is gone, so that the job cannot run unmetered.
     pub(super) fn send(&self, report: &Message) {
-        if report.write(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)).is_err() {
+        if report.write(&mut *self.0.lock()).is_err() {
             exit_at_once(true);
         }
-    }
-
-    fn print(&self, stream: Stream, bytes: &[u8]) {
-        bytes
-            .chunks(MAX_FRAME_BYTES)
-            .for_each(|chunk| self.send(&Message::Output(stream, chunk.into())));
     }
 
     pub(super) fn end(&self, outcome: Outcome) -> ! {
@@ -64,7 +53,7 @@ impl StdoutStream for Output {
     }
 
     fn async_stream(&self) -> Box<dyn AsyncWrite + Send + Sync> {
-        Box::new(self.clone())
+        unreachable!("only WASI 0.3 asks for this stream, and it is not linked")
     }
 }
 
@@ -75,7 +64,9 @@ impl Pollable for Output {
 
 impl OutputStream for Output {
     fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
-        self.0.print(self.1, &bytes);
+        for chunk in bytes.chunks(MAX_FRAME_BYTES) {
+            self.0.send(&Message::Output(self.1, chunk.into()));
+        }
         Ok(())
     }
 
@@ -85,24 +76,5 @@ impl OutputStream for Output {
 
     fn check_write(&mut self) -> StreamResult<usize> {
         Ok(MAX_FRAME_BYTES)
-    }
-}
-
-impl AsyncWrite for Output {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.0.print(self.1, bytes);
-        Poll::Ready(Ok(bytes.len()))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
     }
 }

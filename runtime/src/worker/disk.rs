@@ -42,27 +42,23 @@ struct Outside {
 impl DiskUse {
     pub(super) fn open(folder: &JobFolder, spec: &Spec, bounds: Bounds) -> io::Result<Self> {
         let processors = std::thread::available_parallelism()?.get() as u64;
-        let (outside, by_engine, last_bytes) = Default::default();
         Ok(Self {
             work: folder.work(),
             opened: WorkDir::open(&folder.work())?,
             limits: spec.limits,
             bounds,
             share_millis: u64::from(spec.hardware.cpu_millis) / processors,
-            outside,
-            by_engine,
-            last_bytes,
+            outside: OnceLock::new(),
+            by_engine: AtomicU64::new(0),
+            last_bytes: AtomicU64::new(0),
         })
     }
 
     /// Adds folders and processes to measure. Returns whether a kernel quota covers all folders.
     pub(crate) fn include(&self, folders: Vec<PathBuf>, processes: PathBuf) -> bool {
         let is_enforced = disk_quota::enforce(&self.work, &folders, Some(&self.limits));
-        let free = folders
-            .iter()
-            .filter(|it| self.is_on_other_disk(it))
-            .filter_map(|it| free_bytes(it).ok())
-            .min();
+        let elsewhere = folders.iter().filter(|it| self.is_on_other_disk(it));
+        let free = elsewhere.filter_map(|it| free_bytes(it).ok()).min();
         let other_disk_bytes = free.map_or(u64::MAX, |free| free / 2000 * self.share_millis);
         self.outside.get_or_init(|| Outside { folders, processes, other_disk_bytes });
         is_enforced
@@ -82,25 +78,20 @@ impl DiskUse {
         let mut written = Instant::now();
         loop {
             let outside = self.outside.get();
-            let mut disks = vec![self.work.clone()];
-            disks.extend(
-                outside
-                    .and_then(|it| it.folders.iter().find(|it| self.is_on_other_disk(it)))
-                    .cloned(),
-            );
+            let mut folders = outside.into_iter().flat_map(|it| &it.folders);
+            let other = folders.find(|it| self.is_on_other_disk(it));
+            let disks = Vec::from_iter([&self.work].into_iter().chain(other).cloned());
             let has_begun = || outside.is_none() && self.outside.get().is_some();
-            if let Err(outcome) =
-                wait_for_growth(&disks, &mut written, || self.measure(), has_begun)
-            {
-                return outcome;
+            if let Err(why) = wait_for_growth(&disks, &mut written, || self.measure(), has_begun) {
+                return why;
             }
         }
     }
 
     pub(crate) fn measure(&self) -> Result<Room, Outcome> {
         let past = |why: String| Outcome::because(EndReason::DiskLimit, &why);
-        let (mut usage, mut other_room) =
-            (self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0), u64::MAX);
+        let mut usage = self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0);
+        let mut other_room = u64::MAX;
         if let Some(Outside { folders, processes, other_disk_bytes }) = self.outside.get() {
             other_room = *other_disk_bytes;
             for folder in folders {
@@ -108,26 +99,22 @@ impl DiskUse {
                     WorkDir::open(folder).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
                 let bytes = if found.is_whole(Bounds::CONTAINER) { found.bytes } else { u64::MAX };
                 usage = usage.plus(bytes, 0);
-                usage.allocated += if self.is_on_other_disk(folder) { 0 } else { found.allocated };
-                other_room = other_room.saturating_sub(if self.is_on_other_disk(folder) {
-                    bytes
-                } else {
-                    0
-                });
+                match self.is_on_other_disk(folder) {
+                    true => other_room = other_room.saturating_sub(bytes),
+                    false => usage.allocated += found.allocated,
+                }
             }
             let each = fs::read_dir(processes).into_iter().flatten().flatten().map(|it| it.path());
-            let tables = each
-                .chain([processes.clone()])
-                .flat_map(|it| ["fd", "map_files"].map(|table| it.join(table)));
+            let each = each.chain([processes.clone()]);
+            let tables = each.flat_map(|it| ["fd", "map_files"].map(|table| it.join(table)));
             usage = usage.plus(deleted_but_open_bytes(tables), 0);
         }
         self.last_bytes.store(usage.allocated.min(usage.bytes), Relaxed);
         let room = usage.room(&self.limits, self.bounds).map_err(past)?;
         if let Some(outside) = self.outside.get().filter(|_| other_room == 0) {
-            return Err(past(format!(
-                "on this host, files outside /work are limited to {} MiB",
-                outside.other_disk_bytes / MIB
-            )));
+            let mib = outside.other_disk_bytes / MIB;
+            let why = format!("on this host, files outside /work are limited to {mib} MiB");
+            return Err(past(why));
         }
         Ok(Room { bytes: room.bytes.min(other_room), ..room })
     }

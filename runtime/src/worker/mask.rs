@@ -6,6 +6,7 @@ use gpumart_protocol::log::Stream;
 const LEAST_BYTES: usize = 6;
 const MASK: &[u8] = b"***";
 
+#[derive(Default)]
 pub(super) struct Mask {
     /// Longest first.
     secrets: Vec<Vec<u8>>,
@@ -67,12 +68,9 @@ mod tests {
         for cut in 0..printed.len() {
             let mut mask = Mask::new(["hunter2", "hunter2-long", "1"].into_iter());
             let (first, second) = printed.split_at(cut);
-            let logged = [
-                mask.apply(Stream::Stdout, first),
-                mask.apply(Stream::Stdout, second),
-                mask.release(Stream::Stdout),
-            ];
-            assert_eq!(String::from_utf8(logged.concat()).unwrap(), "a *** *** hunt 1 ***-l");
+            let mut logged = [first, second].map(|it| mask.apply(Stream::Stdout, it)).concat();
+            logged.extend(mask.release(Stream::Stdout));
+            assert_eq!(String::from_utf8(logged).unwrap(), "a *** *** hunt 1 ***-l");
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::try_join_all;
 use gpumart_guest::{
     link::{
@@ -16,7 +16,7 @@ use gpumart_guest::{
     workdir,
 };
 use gpumart_net::clock;
-use gpumart_protocol::{EndReason, Image, WorkPath, api::FileKind};
+use gpumart_protocol::{EndReason, Image, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
@@ -24,7 +24,7 @@ use super::{Bridge, Pods, ResumeState, removal, status};
 use crate::{
     container::{Pinned, Source, agent_bundle, failed, invocation},
     job::{MAX_CARDS, Outcome},
-    kubernetes::manifest::{self, BUNDLE, JOB, PodTemplate},
+    kubernetes::manifest::{self, BUNDLE, JOB, Mount, PodTemplate},
 };
 
 /// How long a pod may be unschedulable, and how long it may be pending before a stop is free.
@@ -41,15 +41,13 @@ fn ours(words: &'static str) -> impl Fn(anyhow::Error) -> Outcome {
 }
 
 /// Without NVIDIA's runtime a pod still starts, but with no cards or with all of them.
-async fn check_devices(link: &Link, leased: usize) -> anyhow::Result<()> {
+async fn check_devices(link: &Link, leased: usize) -> Result<()> {
     let cards = (0..MAX_CARDS).map(|minor| format!("/dev/nvidia{minor}"));
     let devices = cards.chain(["/dev/nvidiactl".to_owned()]).map(PathBuf::from).collect();
     let GuestInfo { mut devices, .. } = link.call(&Request::Survey { devices }).await?;
     let (has_driver, found) = (devices.pop().flatten().is_some(), devices.iter().flatten().count());
-    ensure!(
-        has_driver && found == leased,
-        "its pod has {found} of the node's cards, and not {leased}"
-    );
+    let is_right = has_driver && found == leased;
+    ensure!(is_right, "its pod has {found} of the node's cards, and not {leased}");
     Ok(())
 }
 
@@ -60,15 +58,13 @@ impl Pods<'_> {
         let named = named.context("its lease is not for a cluster").map_err(failed)?;
         let cache = folder.config().map_err(failed)?.modules.with_file_name("manifests");
         let (image, source) = self.pin(named, &cache).await?;
-        let mounts = self
-            .mounts()
-            .map_err(|why| Outcome::because(EndReason::BadProgram, &format!("{why:#}")))?;
+        let mounts = self.mounts().map_err(Outcome::bad_program)?;
         let (command, cwd) = invocation(job, &image.config)?;
 
         let (lease, archive) = (folder.name(), folder.join("kit.tar"));
         let bundle = File::create(&archive)
             .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
-        let bundle = bundle.map_err(|error| ours("cannot pack the agent bundle")(error.into()))?;
+        let bundle = bundle.context("cannot pack the agent bundle").map_err(failed)?;
         let plan = PodTemplate {
             settings,
             lease: &lease,
@@ -89,11 +85,10 @@ impl Pods<'_> {
         let ready = async {
             self.until(|pods| pods.iter().all(Option::is_some).then_some(())).await;
             let prepare = async {
-                timeout(deadline, self.schedule())
-                    .await
-                    .map_err(|_| late(EndReason::ProviderFailed, deadline))??;
-                try_join_all((0..self.shares.len()).map(|rank| self.prepare(rank, &plan, &archive)))
-                    .await
+                let scheduled = timeout(deadline, self.schedule()).await;
+                scheduled.map_err(|_| late(EndReason::ProviderFailed, deadline))??;
+                let ranks = 0..self.shares.len();
+                try_join_all(ranks.map(|rank| self.prepare(rank, &plan, &archive))).await
             };
             tokio::select! {
                 biased;
@@ -106,20 +101,14 @@ impl Pods<'_> {
         let ready = timeout(longest, ready).await;
         let _ = fs::remove_file(archive);
         let addresses = ready.map_err(|_| late(settings.containers.blame(named), longest))??;
-        Ok(ResumeState {
-            at_ms: clock::now_ms(),
-            bundle: bundle.command,
-            command,
-            cwd,
-            image_env: image.config.env,
-            addresses,
-        })
+        let (at_ms, image_env) = (clock::now_ms(), image.config.env);
+        Ok(ResumeState { at_ms, bundle: bundle.command, command, cwd, image_env, addresses })
     }
 
     /// Reads the image's config, which Kubernetes does not expose, and picks the source to pull.
     async fn pin(&self, image: &Image, cache: &Path) -> Result<(Pinned, Source), Outcome> {
-        let (settings, login) =
-            (&self.cluster.settings.containers, self.spec.job.registry.as_ref());
+        let settings = &self.cluster.settings.containers;
+        let login = self.spec.job.registry.as_ref();
         settings.check_registry(image).await?;
         for source in settings.shortcuts(image, login).await {
             match settings.pin(&source, cache).await {
@@ -127,37 +116,28 @@ impl Pods<'_> {
                 Err(why) => eprintln!("{}: {why}", source.image),
             }
         }
-        let origin = Source::origin(image, login);
-        Ok((
-            settings.pin(&origin, cache).await.map_err(|why| settings.unpinned(image, &why))?,
-            origin,
-        ))
+        let origin = Source { image: image.clone(), login: login.cloned() };
+        let pinned = settings.pin(&origin, cache).await;
+        Ok((pinned.map_err(|why| settings.unpinned(image, &why))?, origin))
     }
 
-    fn mounts(&self) -> anyhow::Result<Vec<manifest::Mount<'_>>> {
-        let work = workdir::WorkDir::open(&self.worker.folder.work())?;
-        let mount = |(target, upload)| {
-            let kind =
-                work.entry(upload).ok().map(|it| it.kind).filter(|kind| *kind != FileKind::Link);
-            let kind = kind.with_context(|| {
-                format!("cannot mount {upload}: it is neither a file nor a folder")
-            })?;
-            Ok(manifest::Mount {
-                target: String::as_str(target),
-                upload: WorkPath::as_str(upload),
-                is_file: kind.is_file(),
-            })
-        };
-        let again = self
-            .spec
-            .job
-            .work_mount
-            .iter()
-            .map(|target| Ok(manifest::Mount { target, upload: "", is_file: false }));
-        again.chain(self.spec.job.mounts.iter().map(mount)).collect()
+    fn mounts(&self) -> Result<Vec<Mount<'_>>> {
+        let (job, work) = (&self.spec.job, workdir::WorkDir::open(&self.worker.folder.work())?);
+        let mut mounts = Vec::new();
+        if let Some(target) = &job.work_mount {
+            mounts.push(Mount { target, upload: "", is_file: false });
+        }
+        for (target, upload) in &job.mounts {
+            let kind = work.entry(upload).ok().map(|it| it.kind);
+            let Some(kind) = kind.filter(|it| *it != FileKind::Link) else {
+                bail!("cannot mount {upload}: it is neither a file nor a folder");
+            };
+            mounts.push(Mount { target, upload: upload.as_str(), is_file: kind.is_file() });
+        }
+        Ok(mounts)
     }
 
-    async fn create(&self, plan: &PodTemplate<'_>, source: &Source) -> anyhow::Result<()> {
+    async fn create(&self, plan: &PodTemplate<'_>, source: &Source) -> Result<()> {
         let (cluster, marker) = (&self.cluster, self.worker.folder.container());
         if marker.exists() {
             removal::delete(cluster, plan.lease).await?;
@@ -177,7 +157,7 @@ impl Pods<'_> {
 
     /// Waits until every pod is scheduled and its init container is running.
     async fn schedule(&self) -> Result<(), Outcome> {
-        let excuse = |outcome| self.worker.progress().excuse = outcome;
+        let excuse = |outcome| self.worker.progress.lock().excuse = outcome;
         let pending = || Some(Outcome::because(EndReason::Evicted, "its pod was still pending"));
         let refusal = |pods: &[Option<&_>]| {
             pods.iter().find_map(|pod| status::unschedulable((*pod)?).map(str::to_owned))
@@ -216,59 +196,49 @@ impl Pods<'_> {
         archive: &Path,
     ) -> Result<String, Outcome> {
         self.send_bundle(rank, plan, archive).await.map_err(ours("its pod cannot be reached"))?;
-        let address = self
-            .until(|pods| {
-                pods[rank].filter(|it| status::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
-            })
-            .await;
-        self.send_files(rank, plan.bundle.1)
-            .await
-            .map_err(ours("its files did not reach its pod"))?;
+        let address = self.until(|pods| {
+            pods[rank].filter(|it| status::is_running(it, JOB))?.status.as_ref()?.pod_ip.clone()
+        });
+        let address = address.await;
+        let sent = self.send_files(rank, plan.bundle.1).await;
+        sent.map_err(ours("its files did not reach its pod"))?;
         let link = self.bridges.borrow()[&rank].link.clone();
         check_devices(&link, self.shares[rank].devices.len()).await.map_err(failed)?;
         Ok(address)
     }
 
-    async fn send_bundle(
-        &self,
-        rank: usize,
-        plan: &PodTemplate<'_>,
-        archive: &Path,
-    ) -> anyhow::Result<()> {
+    async fn send_bundle(&self, rank: usize, plan: &PodTemplate<'_>, archive: &Path) -> Result<()> {
         let folder = plan.bundle.0;
         let mut archive = tokio::fs::File::open(archive).await?;
         // Not every cluster forwards EOF, so `head` ends the input. `dd` drains what `tar` leaves.
         let bytes = archive.metadata().await?.len();
         let script = format!(
-            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS} && echo done && touch ready"
+            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} \
+             && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS} \
+             && echo done && touch ready"
         );
-        let place = |it: &manifest::Mount<'_>| {
-            format!("{DATA_FOLDER}/work/{}{}", it.upload, if it.is_file { "" } else { "/" })
-        };
-        let command = ["sh", "-c", &script, "sh"]
-            .map(str::to_owned)
-            .into_iter()
-            .chain(plan.mounts.iter().map(place))
-            .collect();
-        let mut process = self.cluster.exec((&self.name(rank), BUNDLE), command).await?;
+        let mut command = Vec::from(["sh", "-c", &script, "sh"].map(str::to_owned));
+        for Mount { upload, is_file, .. } in plan.mounts {
+            command.push(format!("{DATA_FOLDER}/work/{upload}{}", if *is_file { "" } else { "/" }));
+        }
+        let mut process = self.cluster.exec(&self.name(rank), BUNDLE, command).await?;
         let (mut from, mut to) =
             process.stdout().zip(process.stdin()).context("it has no streams")?;
         let mut said = Vec::new();
         tokio::select! {
             read = tokio::io::copy(&mut from, &mut said) => read?,
-            failed = async { tokio::io::copy(&mut archive, &mut to).await?; std::future::pending::<std::io::Result<u64>>().await } => failed?,
+            Err(error) = tokio::io::copy(&mut archive, &mut to) => return Err(error.into()),
         };
         ensure!(said == b"done\n", "the helper image did not unpack the agent bundle");
         Ok(())
     }
 
-    async fn send_files(&self, rank: usize, bundle: &[String]) -> anyhow::Result<()> {
+    async fn send_files(&self, rank: usize, bundle: &[String]) -> Result<()> {
         let ask = async || {
             let bridge = Bridge::open(&self.cluster, &self.name(rank), bundle).await?;
             let mut stream = bridge.link.open().await?;
-            link::ask::<()>(&mut stream, &Request::Pod(pod::Request::Unpack))
-                .await?
-                .map_err(|why| anyhow!(why))?;
+            let reply = link::ask::<()>(&mut stream, &Request::Pod(pod::Request::Unpack)).await?;
+            reply.map_err(|why| anyhow!(why))?;
             anyhow::Ok((bridge, stream))
         };
         let mut asked = ask().await;

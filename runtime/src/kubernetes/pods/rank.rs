@@ -78,17 +78,8 @@ impl<'a> PodRank<'a> {
         since: Instant,
     ) -> Self {
         let (link, confirmed_ms, is_done, cpu_us) = Default::default();
-        Self {
-            pods,
-            resume,
-            number,
-            since,
-            link,
-            confirmed_ms,
-            is_done,
-            cpu_us,
-            last_seen: Instant::now().into(),
-        }
+        let last_seen = Cell::new(Instant::now());
+        Self { pods, resume, number, since, link, confirmed_ms, is_done, cpu_us, last_seen }
     }
 
     pub(super) fn link(&self) -> Option<Link> {
@@ -107,8 +98,8 @@ impl<'a> PodRank<'a> {
 
     /// Returns once this rank has ended. `meter` is called whenever more time is confirmed.
     pub(super) async fn supervise(&self, meter: &impl Fn()) -> Outcome {
-        let (cluster, mut last_fault, mut excused) =
-            (&self.pods.cluster, String::new(), Instant::now());
+        let cluster = &self.pods.cluster;
+        let (mut last_fault, mut excused) = (String::new(), Instant::now());
         loop {
             let fault = match self.run_link(meter).await {
                 Ok(outcome) => return outcome,
@@ -127,10 +118,7 @@ impl<'a> PodRank<'a> {
                     }
                     Ok(_) if self.last_seen.get().max(excused).elapsed() > HEARTBEAT_TIMEOUT => {
                         self.confirm(0, meter);
-                        return Outcome::because(
-                            EndReason::ProviderFailed,
-                            "its container does not answer",
-                        );
+                        return Outcome::provider_failed("its container does not answer");
                     }
                     Ok(_) => {}
                 }
@@ -174,8 +162,8 @@ impl<'a> PodRank<'a> {
     }
 
     fn begin(&self) -> Begin {
-        let (Pods { spec, shares, .. }, ResumeState { command, cwd, addresses, .. }) =
-            (self.pods, self.resume);
+        let Pods { spec, shares, .. } = self.pods;
+        let ResumeState { command, cwd, addresses, .. } = self.resume;
         let devices = &shares[self.number].devices;
         let mut env = environment(spec, self.resume.image_env.as_deref(), devices, false);
         let place = [
@@ -189,14 +177,8 @@ impl<'a> PodRank<'a> {
         let prefix =
             if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
         let prefix = (shares.len() > 1).then_some(prefix);
-        Begin {
-            command: command.clone(),
-            env,
-            cwd: cwd.clone(),
-            prefix,
-            limits: spec.limits,
-            grace_s: Some(spec.job.grace_s()),
-        }
+        let (limits, grace_s) = (spec.limits, Some(spec.job.grace_s()));
+        Begin { command: command.clone(), env, cwd: cwd.clone(), prefix, limits, grace_s }
     }
 
     fn offset(&self) -> u64 {
@@ -230,10 +212,8 @@ impl<'a> PodRank<'a> {
             knows_exit = heartbeat.exit.is_some();
             // The heartbeat is the first notice, as the kubelet reports an eviction late.
             if heartbeat.is_evicted {
-                self.pods.end_job(Outcome::because(
-                    EndReason::Evicted,
-                    "Kubernetes has stopped its pod",
-                ));
+                let why = "Kubernetes has stopped its pod";
+                self.pods.end_job(Outcome::because(EndReason::Evicted, why));
             } else if let Some(why) = &heartbeat.disk_excess {
                 self.confirm(0, meter);
                 self.pods.end_job(Outcome::because(EndReason::DiskLimit, why));
@@ -241,9 +221,8 @@ impl<'a> PodRank<'a> {
             let is_stopping =
                 worker.stopping.get().is_some() && heartbeat.is_terminating.unwrap_or(true);
             let is_over = |(code, _): &(u8, u64)| *code != 0 || !spec.job.keep_alive || is_stopping;
-            let Some((code, ago_ms)) =
-                heartbeat.exit.filter(|it| is_over(it) && !heartbeat.is_saving)
-            else {
+            let exit = heartbeat.exit.filter(|it| is_over(it) && !heartbeat.is_saving);
+            let Some((code, ago_ms)) = exit else {
                 self.confirm(0, meter);
                 if is_stopping && self.resume.command.is_empty() && !heartbeat.is_saving {
                     return Ok(EndReason::Stopped.into());
@@ -260,7 +239,7 @@ impl<'a> PodRank<'a> {
             let _ = timeout(DRAIN_TIMEOUT, drained).await;
             return Ok(match (code, heartbeat.memory_kills) {
                 (1.., 1..) => out_of_memory(&spec.limits, Some(code.into())),
-                _ => Outcome { exit_code: Some(code.into()), ..EndReason::Exited.into() },
+                _ => Outcome::exited(code.into()),
             });
         }
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpumart_guest::{
     link::{
         Request,
@@ -23,21 +23,18 @@ use k8s_openapi::api::{
     core::v1::{Pod, Secret},
     networking::v1::NetworkPolicy,
 };
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, ListParams},
-};
+use kube::ResourceExt;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::unix::pipe,
     time::{sleep, timeout},
 };
 
-use super::{Bridge, RESUME_FILE, ResumeState, selector, status};
+use super::{Bridge, RESUME_FILE, ResumeState, status};
 use crate::{
     job::{JobFolder, Outcome},
     kubernetes::{
-        Cluster, Kubernetes, ignore_404,
+        Cluster, Kubernetes,
         manifest::{self, JOB, KEEPER},
     },
 };
@@ -53,7 +50,7 @@ const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
 const LOST: &str = "the job's files could not be fetched from its pod";
 
 /// It fails only if the cluster does not answer, and is safe to retry.
-pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::Result<()> {
+pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> Result<()> {
     let _ = fs::remove_file(folder.join("kit.tar"));
     if !folder.container().exists() {
         return Ok(());
@@ -62,17 +59,14 @@ pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::R
     let is_lost = folder.status().outcome.is_some_and(|it| it.reason == EndReason::HardwareFault);
     if let Some(ResumeState { bundle, .. }) = folder.read(RESUME_FILE) {
         let first = manifest::pod_name(&lease, 0);
-        let others =
-            list(&cluster, &lease).await?.into_iter().filter(|pod| pod.name_any() != first);
-        delete_pods(&cluster, others, 1).await?;
+        for pod in cluster.pods(&lease).await?.iter().filter(|pod| pod.name_any() != first) {
+            cluster.delete::<Pod>(&pod.name_any(), Some(1)).await?;
+        }
         match keep_fetching(&cluster, folder, &bundle, is_lost).await? {
             Ok(left_out) => {
-                for path in left_out {
-                    let path = printable(&path);
-                    append_log(
-                        folder,
-                        &format!("{path} is not kept: it does not fit, or cannot be read"),
-                    );
+                for path in left_out.iter().map(|path| printable(path)) {
+                    let line = format!("{path} is not kept: it does not fit, or cannot be read");
+                    append_log(folder, &line);
                 }
             }
             Err(error) => {
@@ -81,7 +75,7 @@ pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::R
                 // Report failure if the job succeeded but its outputs could not be fetched.
                 let mut status = folder.status();
                 if status.outcome.as_ref().is_some_and(|it| it.exit_code == Some(0)) {
-                    status.outcome = Some(Outcome::because(EndReason::ProviderFailed, LOST));
+                    status.outcome = Some(Outcome::provider_failed(LOST));
                     folder.write_status(&status)?;
                 }
             }
@@ -92,7 +86,7 @@ pub(crate) async fn clear(folder: &JobFolder, settings: Kubernetes) -> anyhow::R
         }
     }
     if is_lost {
-        delete_pods(&cluster, list(&cluster, &lease).await?.into_iter(), 0).await?;
+        cluster.delete_pods(&lease, 0).await?;
     }
     delete(&cluster, &lease).await
 }
@@ -109,11 +103,11 @@ async fn keep_fetching(
     folder: &JobFolder,
     bundle: &[String],
     is_lost: bool,
-) -> anyhow::Result<anyhow::Result<Vec<String>>> {
+) -> Result<Result<Vec<String>>> {
     let (lease, mut pauses) = (folder.name(), FETCH_PAUSES_S.into_iter());
     let first = manifest::pod_name(&lease, 0);
     loop {
-        let pod = list(cluster, &lease).await?.into_iter().find(|pod| pod.name_any() == first);
+        let pod = cluster.pods(&lease).await?.into_iter().find(|pod| pod.name_any() == first);
         // The lost node may not be the first pod's, so check whether that pod still answers.
         if !pod.is_some_and(|pod| status::is_running(&pod, KEEPER))
             || (is_lost && !exec_in_keeper(cluster, &first, "true").await)
@@ -130,7 +124,7 @@ async fn keep_fetching(
                 eprintln!("cannot fetch its work folder yet: {error:#}");
                 sleep(Duration::from_secs(pause_s)).await;
             }
-            (Err(error), None) => return list(cluster, &lease).await.map(|_| Err(error)),
+            (Err(error), None) => return cluster.pods(&lease).await.map(|_| Err(error)),
         }
     }
 }
@@ -138,29 +132,21 @@ async fn keep_fetching(
 /// Runs a command in the keeper container, and returns whether it finished in time.
 async fn exec_in_keeper(cluster: &Cluster, pod: &str, command: &str) -> bool {
     let words = command.split(' ').map(str::to_owned).collect();
-    let Ok(process) = cluster.exec((pod, KEEPER), words).await else { return false };
+    let Ok(process) = cluster.exec(pod, KEEPER, words).await else { return false };
     timeout(QUIT_TIMEOUT, process.join()).await.is_ok()
 }
 
-async fn list(cluster: &Cluster, lease: &str) -> anyhow::Result<Vec<Pod>> {
-    let own = ListParams::default().labels(&selector(lease));
-    Ok(cluster.call(cluster.api::<Pod>().list(&own)).await?.items)
-}
-
 /// Ends the job's container, so that nothing runs unmetered while its files are fetched.
-async fn quit(cluster: &Cluster, lease: &str, bundle: &[String]) -> anyhow::Result<()> {
+async fn quit(cluster: &Cluster, lease: &str, bundle: &[String]) -> Result<()> {
     let (first, began) = (manifest::pod_name(lease, 0), Instant::now());
     if let Ok(bridge) = Bridge::open(cluster, &first, bundle).await {
-        let _ =
-            timeout(QUIT_TIMEOUT, bridge.link.call::<()>(&Request::Pod(pod::Request::Quit))).await;
+        let request = Request::Pod(pod::Request::Quit);
+        let _ = timeout(QUIT_TIMEOUT, bridge.link.call::<()>(&request)).await;
     }
     // A pod that is being deleted does not update its status until all of it is killed.
-    let runs_on = |it: &Pod| {
-        it.name_any() == first
-            && it.metadata.deletion_timestamp.is_none()
-            && status::is_running(it, JOB)
-    };
-    while list(cluster, lease).await?.iter().any(runs_on) {
+    let runs_on =
+        |it: &Pod| it.metadata.deletion_timestamp.is_none() && status::is_running(it, JOB);
+    while cluster.pods(lease).await?.iter().any(|it| it.name_any() == first && runs_on(it)) {
         ensure!(began.elapsed() < QUIT_TIMEOUT, "its container does not end");
         sleep(POLL).await;
     }
@@ -168,24 +154,20 @@ async fn quit(cluster: &Cluster, lease: &str, bundle: &[String]) -> anyhow::Resu
 }
 
 /// The local work folder is replaced only after a complete download.
-async fn fetch(
-    cluster: &Cluster,
-    folder: &JobFolder,
-    bundle: &[String],
-) -> anyhow::Result<Vec<String>> {
+async fn fetch(cluster: &Cluster, folder: &JobFolder, bundle: &[String]) -> Result<Vec<String>> {
     let [new, old] = ["work.new", "work.old"].map(|name| JobFolder::at(folder.join(name)));
     new.remove().await;
-    fs::create_dir(&new.0)?;
+    fs::create_dir(new.path())?;
     let room_mib = (workdir::free_bytes(folder.path())? / MIB).saturating_sub(SPARE_MIB);
     let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
     let command = [bundle, &["pack".to_owned()]].concat();
-    let mut process =
-        cluster.exec((&manifest::pod_name(&folder.name(), 0), KEEPER), command).await?;
+    let first = manifest::pod_name(&folder.name(), 0);
+    let mut process = cluster.exec(&first, KEEPER, command).await?;
     let (mut from, mut input) =
         process.stdout().zip(process.stdin()).context("it has no streams")?;
     input.write_all(format!("{most_bytes}\n").as_bytes()).await?;
 
-    let ((reader, writer), into) = (std::io::pipe()?, new.0.clone());
+    let ((reader, writer), into) = (std::io::pipe()?, new.path().to_owned());
     let unpacking = tokio::task::spawn_blocking(move || workdir::unpack(reader, &into, most_bytes));
     let (mut to, mut bytes) = (pipe::Sender::from_owned_fd(writer.into())?, vec![0; 64 * 1024]);
     while let Ok(Ok(read @ 1..)) = timeout(STALL_TIMEOUT, from.read(&mut bytes)).await {
@@ -195,34 +177,21 @@ async fn fetch(
     }
     drop(to);
     let swapped = unpacking.await?.and_then(|left_out| {
-        fs::rename(folder.work(), &old.0)?;
-        fs::rename(&new.0, folder.work()).map(|()| left_out)
+        fs::rename(folder.work(), old.path())?;
+        fs::rename(new.path(), folder.work()).map(|()| left_out)
     });
     tokio::join!(new.remove(), old.remove());
     Ok(swapped?)
 }
 
-async fn delete_pods(
-    cluster: &Cluster,
-    pods: impl Iterator<Item = Pod>,
-    grace_s: u32,
-) -> anyhow::Result<()> {
-    let (api, how) = (cluster.api::<Pod>(), DeleteParams::default().grace_period(grace_s));
-    for pod in pods {
-        cluster.call(ignore_404(api.delete(&pod.name_any(), &how))).await?;
-    }
-    Ok(())
-}
-
 /// Returns once the devices are free. The policy goes last, so that no pod is ever without it.
-pub(super) async fn delete(cluster: &Cluster, lease: &str) -> anyhow::Result<()> {
-    delete_pods(cluster, list(cluster, lease).await?.into_iter(), 1).await?;
+pub(super) async fn delete(cluster: &Cluster, lease: &str) -> Result<()> {
+    cluster.delete_pods(lease, 1).await?;
     let began = Instant::now();
-    while !list(cluster, lease).await?.is_empty() && began.elapsed() < DELETE_TIMEOUT {
+    while !cluster.pods(lease).await?.is_empty() && began.elapsed() < DELETE_TIMEOUT {
         sleep(POLL).await;
     }
-    delete_pods(cluster, list(cluster, lease).await?.into_iter(), 0).await?;
-    let (name, how) = (manifest::name(lease), DeleteParams::default());
-    cluster.call(ignore_404(cluster.api::<Secret>().delete(&name, &how))).await?;
-    cluster.call(ignore_404(cluster.api::<NetworkPolicy>().delete(&name, &how))).await
+    cluster.delete_pods(lease, 0).await?;
+    cluster.delete::<Secret>(&manifest::name(lease), None).await?;
+    cluster.delete::<NetworkPolicy>(&manifest::name(lease), None).await
 }

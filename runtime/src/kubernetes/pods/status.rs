@@ -26,12 +26,8 @@ pub(super) fn unschedulable(pod: &Pod) -> Option<&str> {
     Some(refused.message.as_deref().unwrap_or_default())
 }
 
-/// Returns the outcome if the pod has ended. `pull_fault` is the reason to use for a failed pull.
-pub(super) fn ending(
-    pod: Option<&Pod>,
-    limits: &Limits,
-    pull_fault: &EndReason,
-) -> Option<Outcome> {
+/// Returns the outcome if the pod has ended. `blame` is the reason to use for a failed pull.
+pub(super) fn ending(pod: Option<&Pod>, limits: &Limits, blame: &EndReason) -> Option<Outcome> {
     let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else {
         return Some(Outcome::because(EndReason::Evicted, "its pod was deleted"));
     };
@@ -61,23 +57,15 @@ pub(super) fn ending(
             "ImagePullBackOff" if name == JOB => {
                 let words = waiting.message.as_deref().unwrap_or_default();
                 // Only an early failure is excused: a buyer's own registry could stall for hours.
-                let born =
-                    pod.metadata.creation_timestamp.as_ref().map_or(0, |it| it.0.as_second());
-                let is_early =
-                    clock::now().saturating_sub(born as u64) <= Terms::STARTUP_ALLOWANCE_S;
-                let reason = if is_transient(words) && is_early {
-                    EndReason::ProviderFailed
-                } else {
-                    pull_fault.clone()
-                };
+                let born = pod.metadata.creation_timestamp.as_ref().map(|it| it.0.as_second());
+                let age_s = clock::now().saturating_sub(born.unwrap_or(0) as u64);
+                let is_excused = is_transient(words) && age_s <= Terms::STARTUP_ALLOWANCE_S;
+                let reason = if is_excused { EndReason::ProviderFailed } else { blame.clone() };
                 return end(reason, "its node cannot pull the image", &waiting.message);
             }
             reason if reason == "ImagePullBackOff" || reason.ends_with("Error") => {
-                return end(
-                    EndReason::ProviderFailed,
-                    &format!("its pod cannot start: {reason}"),
-                    &waiting.message,
-                );
+                let words = format!("its pod cannot start: {reason}");
+                return end(EndReason::ProviderFailed, &words, &waiting.message);
             }
             _ => {}
         }
@@ -95,39 +83,33 @@ mod tests {
     #[test]
     fn only_what_the_job_did_is_put_down_to_its_buyer() {
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        let of = |name: &str, state: Value| json!({ "containerStatuses": [{ "name": name, "state": state, "image": "", "imageID": "", "ready": true, "restartCount": 0 }] });
+        let of = |name: &str, state: Value| {
+            json!({ "containerStatuses": [{
+                "name": name, "state": state,
+                "image": "", "imageID": "", "ready": true, "restartCount": 0,
+            }] })
+        };
         let evicted =
             |message: &str| json!({ "phase": "Failed", "reason": "Evicted", "message": message });
         let waiting = |reason: &str| json!({ "waiting": { "reason": reason } });
+        let killed = json!({ "terminated": { "exitCode": 137, "reason": "OOMKilled" } });
+        let over_limit = "Pod ephemeral local storage usage exceeds the total limit";
+        let node_low = "The node was low on resource: memory. Usage exceeds its request";
+        let refused = json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError" });
         for (status, reason) in [
             (of("job", json!({ "running": {} })), None),
             (of("job", waiting("ErrImagePull")), None),
             (of("keeper", json!({ "terminated": { "exitCode": 0 } })), None),
             (of("job", waiting("ImagePullBackOff")), Some(EndReason::BadImage)),
             (of("keeper", waiting("ImagePullBackOff")), Some(EndReason::ProviderFailed)),
-            (
-                of("job", json!({ "terminated": { "exitCode": 137, "reason": "OOMKilled" } })),
-                Some(EndReason::MemoryLimit),
-            ),
-            (
-                evicted("Pod ephemeral local storage usage exceeds the total limit"),
-                Some(EndReason::DiskLimit),
-            ),
-            (
-                evicted("The node was low on resource: memory. Usage exceeds its request"),
-                Some(EndReason::Evicted),
-            ),
-            (
-                json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError" }),
-                Some(EndReason::ProviderFailed),
-            ),
+            (of("job", killed), Some(EndReason::MemoryLimit)),
+            (evicted(over_limit), Some(EndReason::DiskLimit)),
+            (evicted(node_low), Some(EndReason::Evicted)),
+            (refused, Some(EndReason::ProviderFailed)),
         ] {
             let pod = serde_json::from_value(json!({ "status": status })).unwrap();
-            assert_eq!(
-                ending(Some(&pod), &limits, &EndReason::BadImage).map(|it| it.reason),
-                reason,
-                "{status}"
-            );
+            let outcome = ending(Some(&pod), &limits, &EndReason::BadImage);
+            assert_eq!(outcome.map(|it| it.reason), reason, "{status}");
         }
     }
 }
