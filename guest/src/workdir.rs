@@ -37,6 +37,9 @@ pub use self::{
     watch::{Room, free_bytes, wait_for_growth},
 };
 
+/// A uid that no account has, and that no container's user maps to.
+const NO_OWNER: u32 = u32::MAX - 1;
+
 /// A handle to a folder. No path that is opened through it can lead outside.
 pub struct WorkDir(Dir);
 
@@ -119,7 +122,9 @@ pub fn chown_all(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     if owner == uid {
         return Ok(());
     }
-    let mut entries = walkdir::WalkDir::new(folder).into_iter();
+    // The folder gets its owner last and has none until then, so an interrupted change is redone.
+    let _ = lchown(folder, Some(NO_OWNER), None);
+    let mut entries = walkdir::WalkDir::new(folder).contents_first(true).into_iter();
     entries.try_for_each(|entry| lchown(entry?.path(), Some(uid), Some(gid)))
 }
 
@@ -171,6 +176,19 @@ mod tests {
         rustix::fs::mknodat(rustix::fs::CWD, work.path().join("pipe"), kind, mode, 0).unwrap();
         let (folder, path) = (WorkDir::open(work.path()).unwrap(), "pipe".parse().unwrap());
         assert!(folder.read(&path).is_err() && folder.create(&path, 0).is_err());
+    }
+
+    #[test]
+    fn an_interrupted_change_of_owner_is_not_taken_as_done() {
+        let work = tempfile::tempdir().unwrap();
+        // Each change fails part way, at a path that is too long to open.
+        let long = format!("{}/", "x".repeat(250)).repeat(10);
+        let [outer, inner] = ["a", "b"].map(|name| work.path().join(name).join(&long));
+        fs::create_dir_all(&outer).and_then(|()| fs::create_dir_all(inner)).unwrap();
+        fs::rename(work.path().join("b"), outer.join("b")).unwrap();
+        for id in [7, 7, 0] {
+            assert!(chown_all(work.path(), (id, id)).is_err(), "{id}");
+        }
     }
 
     #[test]
