@@ -9,7 +9,7 @@ mod mask;
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::process::CommandExt,
     process::{self, Child},
     sync::OnceLock,
@@ -85,19 +85,29 @@ pub(crate) struct RunState {
     printed_bytes: u64,
 }
 
+/// Counts the output in a log without its frames' headers, or all of the log if it is damaged.
+fn logged_bytes(log: &File) -> io::Result<u64> {
+    let (mut unframed, mut bytes) = (Vec::new(), 0);
+    while log.take(MIB).read_to_end(&mut unframed)? > 0 {
+        let Ok(frames) = Frame::drain(&mut unframed) else { return Ok(log.metadata()?.len()) };
+        bytes += frames.iter().map(|frame| frame.bytes.len() as u64).sum::<u64>();
+    }
+    Ok(bytes)
+}
+
 impl Worker {
     pub(crate) fn open(
         folder: JobFolder,
         spec: &Spec,
         capabilities: Capabilities,
     ) -> io::Result<Self> {
-        let log = File::options().append(true).open(folder.log())?;
+        let log = File::options().read(true).append(true).open(folder.log())?;
         let mask = Mask::new(spec.job.secrets.values().map(|secret| &*secret.0));
         // A job in pods may have had an earlier worker.
         let earlier = folder.status();
         let mut progress = RunState { mask, confirmed_ms: earlier.ran_ms, ..RunState::default() };
         progress.counter.units = earlier.units;
-        progress.printed_bytes = log.metadata()?.len().min(spec.limits.output_mib * MIB);
+        progress.printed_bytes = logged_bytes(&log)?.min(spec.limits.output_mib * MIB);
         Ok(Self {
             capabilities,
             disk: DiskUse::open(&folder, spec, capabilities.bounds)?,
@@ -247,5 +257,18 @@ impl Worker {
                 if is_steady { (ran / 10).clamp(WATCH_EVERY, LONGEST_PAUSE) } else { WATCH_EVERY };
             thread::park_timeout(if left.is_zero() { pause } else { left.min(pause) });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frame_headers_do_not_count_as_earlier_output() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let frame = Frame { stream: Stream::Stdout, bytes: b"y\n".to_vec() };
+        std::fs::write(&log, frame.encode().repeat(200_000)).unwrap();
+        assert_eq!(logged_bytes(log.as_file()).unwrap(), 400_000);
     }
 }
