@@ -52,7 +52,9 @@ impl SystemEnv {
         fs::create_dir_all(&folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
         draft.write_all(&serde_json::to_vec(&Refund { version: VERSION, channel })?)?;
-        draft.persist(path)?.sync_all()?;
+        // Sync before the rename, or a power cut could leave an empty file that is never refunded.
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
         Ok(File::open(folder)?.sync_all()?)
     }
 
