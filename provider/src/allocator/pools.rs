@@ -138,7 +138,7 @@ impl Pools {
         }
     }
 
-    /// Adds a host, replacing any host of the same name.
+    /// Adds a host. It replaces any host of the same name, and keeps that one's trades.
     pub(crate) fn put_host(
         &mut self,
         description: &Description<'_>,
@@ -146,9 +146,9 @@ impl Pools {
         software: Software,
         labels: NodeLabels,
     ) {
-        let (name, mut pool) =
-            (&description.host, HostPool { software, labels, ..HostPool::default() });
-        self.remove_host(name);
+        let name = &description.host;
+        let trades = self.remove_host(name);
+        let mut pool = HostPool { software, labels, trades, ..HostPool::default() };
         cards.iter().filter(|card| !card.is_kept).for_each(|card| pool.add(card, description));
         self.prices.iter().for_each(|prices| pool.reprice(prices));
         pool.cards = cards.iter().map(|card| card.uuid.clone()).collect();
@@ -157,12 +157,12 @@ impl Pools {
         self.hosts.insert(name.clone(), pool);
     }
 
-    /// Removes a host, and returns its cards.
-    pub(crate) fn remove_host(&mut self, name: &Label) -> Vec<Label> {
-        let HostPool { skus, cards, .. } = self.hosts.remove(name).unwrap_or_default();
+    /// Removes a host, and returns its trades.
+    pub(crate) fn remove_host(&mut self, name: &Label) -> Vec<Trade> {
+        let HostPool { skus, cards, trades, .. } = self.hosts.remove(name).unwrap_or_default();
         skus.iter().for_each(|sku| _ = self.host_of.remove(&sku.offer.id));
         cards.iter().for_each(|card| _ = self.cards.remove(card));
-        cards
+        trades
     }
 
     pub(crate) fn hosts(&self) -> impl Iterator<Item = &Label> {

@@ -90,12 +90,16 @@ impl Lister {
 
     fn relist(&mut self, allocator: &mut Allocator, nodes: &Nodes) {
         self.listed.retain(|name, old| {
-            let is_same = nodes.get(name) == Some(old);
-            if !is_same {
-                let cards = allocator.pools.remove_host(&Label::lossy(name));
-                cards.iter().for_each(|card| _ = allocator.health.withheld.remove(card));
+            if nodes.get(name) == Some(old) {
+                return true;
             }
-            is_same
+            let cards = old.iter().flat_map(|node| &node.cards);
+            cards.for_each(|(card, _)| _ = allocator.health.withheld.remove(&card.uuid));
+            // A node that is still sold is replaced below, which keeps its trades.
+            if nodes.get(name).is_none_or(Result::is_err) {
+                allocator.pools.remove_host(&Label::lossy(name));
+            }
+            false
         });
         for (name, node) in nodes {
             match node {

@@ -1,4 +1,4 @@
-use gpumart_protocol::{B256, Offer, Usdc, sample};
+use gpumart_protocol::{B256, Offer, Trade, Usdc, sample};
 use serde_json::{Value, json};
 
 use super::*;
@@ -129,6 +129,19 @@ fn a_lease_of_several_hosts_gets_all_or_none_and_its_pods_count_once() {
     let lot = Lot { offer, count: 2, nodes: 3 };
     let doubled = lab.1.take(lease, lot, Claim::on_demand(9, 0), 0).unwrap();
     assert_eq!(String::from_iter(doubled.places.iter().map(|it| &it.card[..1])), "aaaacc");
+}
+
+#[test]
+fn a_node_that_changes_keeps_its_trades() {
+    let (mut lab, mut node) = (Fixture::new(), node("a", &H100, &[("gpu", 8)]));
+    lab.show(std::slice::from_ref(&node), &[]);
+    let Offer { id, gpu, slice, price_per_hour, .. } = lab.1.offers(0).remove(0);
+    let lease_type = Label::lossy("spot");
+    let trade = Trade { at_ms: 1, gpu, slice, count: 1, lease_type, price_per_hour, seconds: 9 };
+    lab.1.pools.note_trade(id, trade.clone());
+    node["metadata"]["labels"]["pool"] = "training".into();
+    lab.show(&[node], &[]);
+    assert_eq!(lab.1.host_offers(&Label::lossy("a"), 0).trades.0, [trade]);
 }
 
 #[test]
