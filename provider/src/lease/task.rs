@@ -63,39 +63,40 @@ impl<E: LeaseEnv> LeaseTask<E> {
             self.apply(Event::Restarted).await;
         }
         let mut is_sealed = true;
-        let mut audit = Box::pin(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
+        let next_audit = |channel, is_sealed| Funding(&leases.env).audit(channel, is_sealed);
+        let mut audit = Box::pin(next_audit(self.entry.channel.clone(), is_sealed));
         while self.entry.record.state.outcome().is_none() {
             let Some(pause) = self.until_tick() else {
                 self.tick().await;
                 continue;
             };
             tokio::select! {
-                            biased;
-                            Some(command) = commands.recv() => match command {
-                                Command::Pay(purchase, reply) => {
-                                    let deposited = self.entry.channel.deposited();
-                                    let _ = reply.send(self.pay(&purchase).await);
-                                    if self.entry.channel.deposited() != deposited {
-                                        is_sealed = false;
-                                        audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
-                                    }
-                                }
-                                Command::Apply(event) => self.apply(self.waive_if_late(event)).await,
-                            },
-                            audited = &mut audit => {
-                                match audited {
-                                    Ok(Some(holdings)) => {
-                                        is_sealed = true;
-                                        self.entry.channel.note_read(&holdings);
-                                    }
-                                    Ok(None) => {}
-                                    Err(why) => self.apply(Event::End(why)).await,
-                                }
-                                audit.set(Funding(&leases.env).audit(self.entry.channel.clone(), is_sealed));
-                            }
-                            () = job.exited() => self.fast_until = leases.env.uptime() + FAST_POLL,
-            () = leases.env.sleep(pause) => {}
+                biased;
+                Some(command) = commands.recv() => match command {
+                    Command::Pay(purchase, reply) => {
+                        let deposited = self.entry.channel.deposited();
+                        let _ = reply.send(self.pay(&purchase).await);
+                        if self.entry.channel.deposited() != deposited {
+                            is_sealed = false;
+                            audit.set(next_audit(self.entry.channel.clone(), is_sealed));
                         }
+                    }
+                    Command::Apply(event) => self.apply(self.waive_if_late(event)).await,
+                },
+                audited = &mut audit => {
+                    match audited {
+                        Ok(Some(holdings)) => {
+                            is_sealed = true;
+                            self.entry.channel.note_read(&holdings);
+                        }
+                        Ok(None) => {}
+                        Err(why) => self.apply(Event::End(why)).await,
+                    }
+                    audit.set(next_audit(self.entry.channel.clone(), is_sealed));
+                }
+                () = job.exited() => self.fast_until = leases.env.uptime() + FAST_POLL,
+                () = leases.env.sleep(pause) => {}
+            }
         }
         drop((commands, audit));
 
