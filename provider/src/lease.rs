@@ -230,8 +230,8 @@ impl<E: LeaseEnv> Leases<E> {
         Ok(())
     }
 
-    fn release(&self, id: LeaseId) {
-        self.env.release_disk(id, None);
+    fn release(&self, id: LeaseId, sure_bytes: Option<u64>) {
+        self.env.release_disk(id, sure_bytes);
         self.allocator.send_if_modified(|allocator| allocator.grants.release(id));
     }
 

@@ -287,7 +287,7 @@ impl<E: LeaseEnv> Leases<E> {
             let entry = LedgerEntry { opened_at: self.env.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
         });
-        let lease = started.inspect_err(|_| self.release(id)).map_err(ApiError::internal)?;
+        let lease = started.inspect_err(|_| self.release(id, None)).map_err(ApiError::internal)?;
         quotas.note(id, counted, now);
         live.insert(id, lease.clone());
         Ok(lease)

@@ -219,11 +219,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
             // again. The nodes learn of it a moment later.
             Some(Effect::Close) => {
                 self.report_trade();
-                self.leases.env.release_disk(
-                    self.terms.lease,
-                    self.entry.record.sure_bytes(&self.leases.seller.network),
-                );
-                self.leases.release(self.terms.lease);
+                let sure_bytes = self.entry.record.sure_bytes(&self.leases.seller.network);
+                self.leases.release(self.terms.lease, sure_bytes);
                 self.count();
                 self.job.close();
                 Ok(())
