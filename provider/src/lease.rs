@@ -38,7 +38,7 @@ use self::{
 pub use self::{
     admission::LeaseOrder,
     env::{JobProcess, LeaseEnv, SendFuture},
-    payment::PayError,
+    task::PayError,
 };
 pub(crate) use self::{seller::Seller, state::Event, task::Command};
 use crate::allocator::{Allocator, Claim, Grant};

@@ -132,7 +132,7 @@ impl<E: LeaseEnv> Leases<E> {
         if let (None, Some(longest_s)) = (request.job.limits.seconds, longest_s) {
             limits.seconds = limits.seconds.min(longest_s.max(1));
         }
-        let amount = super::payment::price(&tariff, Usdc::ZERO, 0, request.seconds)?;
+        let amount = price(&tariff, Usdc::ZERO, 0, request.seconds)?;
         let (customer, member_since_ms) = Default::default();
         Ok(LeaseOrder {
             request,
@@ -327,6 +327,20 @@ impl<E: LeaseEnv> Leases<E> {
         let more = more.and(Some(&disk::retention(of_card.saturating_mul(terms.count.into()))));
         Ok(Signed::sign_with(&terms, more, &self.seller.network, &self.seller.identity)?.document())
     }
+}
+
+/// What `seconds` more cost on a lease that has `signed` for `paid_seconds`.
+pub(super) fn price(
+    tariff: &Tariff,
+    signed: Usdc,
+    paid_seconds: u64,
+    seconds: u64,
+) -> Result<Usdc, ApiError> {
+    let total = paid_seconds.saturating_add(seconds);
+    if seconds == 0 || total > Limits::MAX_SECONDS {
+        return Err(bad(format!("a lease is paid for 1 to {} seconds", Limits::MAX_SECONDS)));
+    }
+    Ok(tariff.payment(signed, total))
 }
 
 fn sold_out(order: &LeaseOrder) -> ApiError {

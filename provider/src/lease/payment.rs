@@ -8,61 +8,18 @@ use gpumart_payments::{
     Channel, LedgerEntry, PaidResponse, PaymentMethod, Rejection, Transfer, TransferDryRun,
     VerifiedPayment, x402::Scheme,
 };
-use gpumart_protocol::{B256, EndReason, Limits, Tariff, Tenant, Usdc};
+use gpumart_protocol::{B256, EndReason, Tariff, Tenant, Usdc};
 use gpumart_runtime::job::Outcome;
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
 use super::{
-    Command, Event, Lease, LeaseEnv, LeaseOrder, LeaseRecord, Leases, env::JobProcess,
-    funding::Funding, status_of, task::LeaseTask,
+    Event, Lease, LeaseEnv, LeaseRecord, Leases,
+    admission::{LeaseOrder, price},
+    env::JobProcess,
+    funding::Funding,
+    status_of,
+    task::{Command, LeaseTask, PayError, Purchase},
 };
-
-pub(crate) struct Purchase {
-    /// A digest of its route, body and payment.
-    request: B256,
-    payment: VerifiedPayment,
-    seconds: u64,
-    /// Whether it opens the lease, as opposed to extending it.
-    is_opening: bool,
-    /// A new lease's transfer is dry-run before the lease gets its hardware.
-    dry_run: Option<TransferDryRun>,
-}
-
-/// Why a paid request failed.
-#[derive(Debug)]
-pub enum PayError {
-    /// The payment is at fault, which calls for a 402.
-    Payment(Rejection),
-    /// Any other failure.
-    Other(ApiError),
-}
-
-impl From<Rejection> for PayError {
-    fn from(rejection: Rejection) -> Self {
-        Self::Payment(rejection)
-    }
-}
-
-impl From<ApiError> for PayError {
-    fn from(error: ApiError) -> Self {
-        Self::Other(error)
-    }
-}
-
-/// What `seconds` more cost on a lease that has `signed` for `paid_seconds`.
-pub(super) fn price(
-    tariff: &Tariff,
-    signed: Usdc,
-    paid_seconds: u64,
-    seconds: u64,
-) -> Result<Usdc, ApiError> {
-    let total = paid_seconds.saturating_add(seconds);
-    if seconds == 0 || total > Limits::MAX_SECONDS {
-        let message = format!("a lease is paid for 1 to {} seconds", Limits::MAX_SECONDS);
-        return Err(ApiError::bad_request("bad_request", message));
-    }
-    Ok(tariff.payment(signed, total))
-}
 
 fn check_length(scheme: Scheme, seconds: u64) -> Result<(), ApiError> {
     let message =

@@ -2,19 +2,19 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use gpumart_payments::{LedgerEntry, PaidResponse};
+use gpumart_net::http::ApiError;
+use gpumart_payments::{LedgerEntry, PaidResponse, Rejection, TransferDryRun, VerifiedPayment};
 use gpumart_protocol::{
-    EndReason, Label, Signed, Tenure, Terms, Trade,
+    B256, EndReason, Label, Signed, Tenure, Terms, Trade,
     api::{LeaseState, LeaseStatus},
 };
 use gpumart_runtime::job::{Outcome, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    LeaseEnv, LeaseRecord, Leases, PayError,
+    LeaseEnv, LeaseRecord, Leases,
     env::JobProcess,
     funding::Funding,
-    payment::Purchase,
     state::{Effect, Event},
     status_of,
 };
@@ -33,6 +33,27 @@ const WRITE_EVERY_S: u64 = 10;
 pub(crate) enum Command {
     Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, PayError>>),
     Apply(Event),
+}
+
+pub(crate) struct Purchase {
+    /// A digest of its route, body and payment.
+    pub(super) request: B256,
+    pub(super) payment: VerifiedPayment,
+    pub(super) seconds: u64,
+    /// Whether it opens the lease, as opposed to extending it.
+    pub(super) is_opening: bool,
+    /// A new lease's transfer is dry-run before the lease gets its hardware.
+    pub(super) dry_run: Option<TransferDryRun>,
+}
+
+/// Why a paid request failed.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub enum PayError {
+    /// The payment is at fault, which calls for a 402.
+    Payment(#[from] Rejection),
+    /// Any other failure.
+    Other(#[from] ApiError),
 }
 
 pub(super) struct LeaseTask<E: LeaseEnv> {
