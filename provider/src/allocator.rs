@@ -86,8 +86,8 @@ impl Allocator {
         now: u64,
     ) -> Option<Grant> {
         let lot = lot.into();
-        let (places, slice) =
-            (self.choose(lot, claim, now)?, self.pools.sku(lot.offer)?.offer.slice.clone());
+        let places = self.choose(lot, claim, now)?;
+        let slice = self.pools.sku(lot.offer)?.offer.slice.clone();
         let waits = matches!(claim, Claim::Reserved { .. }) || !self.is_vacant(&places);
         let grant = Grant { places, slice, claim, waits, is_paid: false };
         self.grants.restore(lease, grant.clone());
@@ -97,25 +97,22 @@ impl Allocator {
     /// Picks the offer's own host first, then hosts where nothing is pre-empted. A host takes more
     /// than one of the lot's `nodes` only if there are too few hosts.
     fn choose(&self, lot: Lot, claim: Claim, now: u64) -> Option<Vec<Place>> {
-        let first = self.pools.sku(lot.offer)?;
-        let room = |sku, ceiling| self.open(sku, claim, ceiling, now).len() as u32 / lot.count;
-        let mut hosts = Vec::from_iter(
-            self.pools.skus().take_while(|_| lot.nodes > 1).filter(|it| it.can_join(first)),
-        );
+        let Lot { offer, count, nodes } = lot;
+        let first = self.pools.sku(offer)?;
+        let room = |sku, ceiling| self.open(sku, claim, ceiling, now).len() as u32 / count;
+        let others = self.pools.skus().take_while(|_| nodes > 1).filter(|it| it.can_join(first));
+        let mut hosts = Vec::from_iter(others);
         hosts.sort_by_cached_key(|sku| room(sku, Some(Rank::NONE)) == 0);
         hosts.insert(0, first);
         let rooms = Vec::from_iter(hosts.iter().map(|sku| room(sku, None)));
-        let rounds =
-            (0..lot.nodes).flat_map(|round| (0..).zip(&rooms).filter(move |it| *it.1 > round));
+        let rounds = (0..nodes).flat_map(|round| (0..).zip(&rooms).filter(move |it| *it.1 > round));
         let mut seats = BTreeMap::<usize, u32>::new();
-        rounds.take(lot.nodes as usize).for_each(|(host, _)| *seats.entry(host).or_default() += 1);
-        let is_whole = seats.contains_key(&0) && seats.values().sum::<u32>() == lot.nodes;
-        let on = |(host, seats): (usize, u32)| {
-            self.choose_on(hosts[host], seats * lot.count, claim, now)
-        };
-        is_whole
-            .then(|| seats.into_iter().map(on).collect::<Option<Vec<_>>>())?
-            .map(|all| all.concat())
+        rounds.take(nodes as usize).for_each(|(host, _)| *seats.entry(host).or_default() += 1);
+        if !seats.contains_key(&0) || seats.values().sum::<u32>() != nodes {
+            return None;
+        }
+        let on = |(at, seats): (usize, u32)| self.choose_on(hosts[at], seats * count, claim, now);
+        Some(seats.into_iter().map(on).collect::<Option<Vec<_>>>()?.concat())
     }
 
     /// Picks places on one host. Pre-empts spot leases only if it must, lowest rank first.
@@ -125,8 +122,7 @@ impl Allocator {
         let mut open = choices.find(|open| open.len() >= count as usize)?;
         open.sort_by_key(|place| self.grants.on(place).filter_map(|it| it.claim.rank()).max());
         let chosen = if sku.offer.slice.is_some() {
-            let places: Vec<_> =
-                open.iter().map(|it| self.pools.cards[&it.card].places()).collect();
+            let places = Vec::from_iter(open.iter().map(|it| self.pools.cards[&it.card].places()));
             let used = |place: &Place| self.used(&place.card) & !place.span;
             let candidates: Vec<_> = (open.iter().zip(&places))
                 .map(|(it, places)| Candidate { span: it.span, used: used(it), places })
@@ -151,27 +147,22 @@ impl Allocator {
     /// Why a lease's hardware has stopped working, if it has.
     pub(crate) fn fault(&self, lease: LeaseId) -> Option<String> {
         let grant = self.grants.by_lease.get(&lease).filter(|grant| !grant.waits)?;
-        grant.places.iter().find_map(|Place { card, span }| {
-            let mut faults = self.health.faults.iter();
-            match faults.find(|(at, _)| at.card == *card && at.span & span != 0) {
+        let Health { faults, vanished, cards_may_leave, .. } = &self.health;
+        grant.places.iter().find_map(|place @ Place { card, .. }| {
+            match faults.iter().find(|(at, _)| at.overlaps(place)) {
                 Some((_, why)) => Some(format!("{card} failed: {why}")),
-                None if !self.health.cards_may_leave && !self.pools.cards.contains_key(card) => {
+                None if !cards_may_leave && !self.pools.cards.contains_key(card) => {
                     Some(format!("{card} is gone"))
                 }
-                None => self
-                    .health
-                    .vanished
-                    .contains(&lease)
-                    .then(|| format!("its slice of {card} is gone")),
+                None => vanished.contains(&lease).then(|| format!("its slice of {card} is gone")),
             }
         })
     }
 
     /// Lists the cards in the driver's order, each with the reason if any of it is not for sale.
     pub(crate) fn conditions(&self) -> Vec<(&Card, Option<String>)> {
-        let why = |card: &Card| match self.health.faults.iter().find(|(at, _)| at.card == card.uuid)
-        {
-            Some((_, why)) => Some(format!("it is delisted: {why}")),
+        let why = |card: &Card| match self.health.fault_on(&card.uuid) {
+            Some(why) => Some(format!("it is delisted: {why}")),
             None if card.is_kept => Some("its owner keeps it".to_owned()),
             None => self.health.withheld.get(&card.uuid).map(|withheld| withheld.why.clone()),
         };
@@ -193,10 +184,8 @@ impl Allocator {
             it.claim.blocks(claim, now) || ceiling.is_some_and(|most| it.claim.rank() > Some(most))
         };
         let is_open = |place: &&Place| {
-            let is_withheld = self.health.withheld(&place.card) & place.span != 0;
-            !is_withheld
-                && !self.health.has_failed(&place.card)
-                && !self.grants.on(place).any(stands)
+            let is_withheld = self.health.unsold(&place.card) & place.span != 0;
+            !is_withheld && !self.grants.on(place).any(stands)
         };
         sku.places.iter().filter(is_open).collect()
     }

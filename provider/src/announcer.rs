@@ -90,9 +90,7 @@ impl Announcer {
     }
 
     fn repeat_all(&mut self) {
-        self.announced
-            .values_mut()
-            .for_each(|announced| announced.due = announced.due.min(Instant::now()));
+        self.announced.values_mut().for_each(|it| it.due = it.due.min(Instant::now()));
     }
 
     fn is_current(&self, name: &Label) -> bool {
@@ -104,9 +102,8 @@ impl Announcer {
     fn refresh(&mut self) {
         let allocator = self.allocator.borrow_and_update();
         let mut names = Vec::from_iter(allocator.pools.hosts().cloned());
-        let runtimes = Vec::from_iter(
-            self.common.runtimes.iter().filter(|it| allocator.selling.runs(it)).cloned(),
-        );
+        let mut runtimes = self.common.runtimes.clone();
+        runtimes.retain(|it| allocator.selling.runs(it));
         drop(allocator);
         names.extend(names.is_empty().then(|| self.common.name.clone()));
         let gone = self.announced.keys().filter(|name| !self.is_current(name));
@@ -124,19 +121,17 @@ impl Announcer {
     pub(crate) async fn announce_due(&mut self) -> anyhow::Result<()> {
         let mut names = self.changed.split_off(self.changed.len().saturating_sub(BATCH));
         let now = Instant::now();
-        let mut due = Vec::from_iter(
-            self.announced.iter().filter(|it| it.1.due <= now && !names.contains(it.0)),
-        );
+        let due = self.announced.iter().filter(|it| it.1.due <= now && !names.contains(it.0));
+        let mut due = Vec::from_iter(due);
         due.sort_by_key(|(_, announced)| announced.at);
         names.extend(due.into_iter().take(BATCH - names.len()).map(|(name, _)| name.clone()));
         let mut all = Ok(());
         for name in names {
             let host_offers = self.allocator.borrow().host_offers(&name, clock::now());
             all = all.and(self.announce(&name, host_offers.clone()).await);
+            let announced = Announced { host_offers, at: now, due: now + REPEAT_EVERY };
             match self.is_current(&name) {
-                true => self
-                    .announced
-                    .insert(name, Announced { host_offers, at: now, due: now + REPEAT_EVERY }),
+                true => self.announced.insert(name, announced),
                 false => self.announced.remove(&name),
             };
         }
@@ -146,11 +141,8 @@ impl Announcer {
     pub(crate) async fn withdraw(&self) {
         let (visibility, mut left) = (&self.visibility, CONFIRM_TIMEOUT);
         for (count, (name, announced)) in (1..).zip(&self.announced) {
-            let nothing = HostOffers {
-                software: announced.host_offers.software.clone(),
-                ..HostOffers::default()
-            };
-            let _ = self.announce(name, nothing).await;
+            let software = announced.host_offers.software.clone();
+            let _ = self.announce(name, HostOffers { software, ..HostOffers::default() }).await;
             if count % BATCH == 0 {
                 sleep(PAUSE).await;
             }
@@ -164,32 +156,21 @@ impl Announcer {
 
     /// Signs and gossips an announcement. One with no offers withdraws the earlier ones.
     async fn announce(&self, name: &Label, host_offers: HostOffers) -> anyhow::Result<()> {
-        let HostOffers {
-            offers,
-            mut sales,
-            mut details,
-            software,
-            mut layout,
-            mut trades,
-            min_charge,
-            paused,
-        } = host_offers;
+        let HostOffers { offers, mut sales, mut details, mut layout, mut trades, .. } = host_offers;
         let (peer, reach) = (&self.visibility.peer, self.visibility.peer.reach().borrow().clone());
-        let addresses =
-            reach.addresses().into_iter().filter_map(|it| it.to_string().parse::<Label>().ok());
+        let addresses = reach.addresses().into_iter().filter_map(|it| it.to_string().parse().ok());
         let host = Host {
             name: name.clone(),
             addresses: addresses.take(Host::MAX_ADDRESSES).collect(),
             relayed: !reach.relayed.is_empty(),
-            driver: software.driver,
-            cuda: software.cuda,
-            min_charge,
+            driver: host_offers.software.driver,
+            cuda: host_offers.software.cuda,
+            min_charge: host_offers.min_charge,
             runtimes: self.runtimes.clone(),
             ..self.common.clone()
         };
         let spot = sales.spot.iter().map(|tier| &tier.offer);
-        let listed =
-            Vec::from_iter(offers.iter().chain(spot).chain(&sales.reserved).map(|it| it.id));
+        let listed = Vec::from_iter(spot.chain(&offers).chain(&sales.reserved).map(|it| it.id));
         details.0.retain(|(id, it)| *it != Default::default() && listed.contains(id));
         let announcement = Announcement {
             sequence: self.visibility.next_sequence(),
@@ -204,12 +185,11 @@ impl Announcer {
                 .and(Some(&sales).filter(|it| **it != Sales::default()))
                 .and(Some(&layout).filter(|it| !it.0.is_empty()))
                 .and(Some(&trades).filter(|it| !it.0.is_empty()))
-                .and(paused.as_ref());
+                .and(host_offers.paused.as_ref());
+            let has_activity = !layout.0.is_empty() || !trades.0.is_empty();
             match Signed::sign_with(&announcement, more, &peer.network().id, &self.identity) {
-                Err(MessageError::Oversized(_))
-                    if !(layout.0.is_empty() && trades.0.is_empty()) =>
-                {
-                    (layout, trades) = Default::default();
+                Err(MessageError::Oversized(_)) if has_activity => {
+                    (layout, trades) = Default::default()
                 }
                 // A host with very many offers lists as many spot and reserved ones as fit.
                 Err(MessageError::Oversized(_))

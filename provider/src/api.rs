@@ -25,12 +25,14 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
+use tokio::time::timeout;
 use utoipa::{IntoParams, OpenApi};
 
 use crate::{lease, system_env::SystemEnv, worker_job::WorkerJob};
 
 type Lease = lease::Lease<WorkerJob>;
 type Leases = lease::Leases<SystemEnv>;
+type ApiResult<T> = Result<T, ApiError>;
 
 /// The longest that a call waits for a lease to change.
 const MAX_WAIT_S: u64 = 60;
@@ -67,7 +69,7 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
 struct ApiDoc;
 
 pub(crate) fn router(leases: Arc<Leases>) -> Router {
-    let unserved = axum::middleware::from_fn_with_state(leases.clone(), paid::note_unserved);
+    let unserved = from_fn_with_state(leases.clone(), paid::note_unserved);
     Router::new()
         .route("/v1/leases", post(paid::create).layer(unserved.clone()))
         .route("/v1/leases/{id}", get(status).delete(end))
@@ -95,23 +97,25 @@ fn is_same_secret(shown: &str, kept: &str) -> bool {
     shown.as_bytes().ct_eq(kept.as_bytes()).into()
 }
 
-async fn json_body<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
-    let bytes = read_body(body, MAX_JSON_BYTES).await?;
-    serde_json::from_slice(&bytes).map_err(|error| ApiError::bad_request("bad_request", error))
+async fn json_body<T: DeserializeOwned>(body: Body) -> ApiResult<T> {
+    parse_json(&read_body(body, MAX_JSON_BYTES).await?)
+}
+
+fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+    serde_json::from_slice(bytes).map_err(|error| ApiError::bad_request("bad_request", error))
 }
 
 /// A handler that takes a [`Lease`] is called only with that lease's token.
 impl FromRequestParts<Arc<Leases>> for Lease {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, leases: &Arc<Leases>) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, leases: &Arc<Leases>) -> ApiResult<Self> {
         let unknown = || ApiError::not_found("there is no such lease");
         let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
-        if !(is_same_secret(token.trim(), &leases.env.token(id))
-            && scheme.eq_ignore_ascii_case("bearer"))
-        {
+        let is_token = is_same_secret(token.trim(), &leases.env.token(id));
+        if !is_token || !scheme.eq_ignore_ascii_case("bearer") {
             let message = "this call needs the lease's token, as `Authorization: Bearer …`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
         }
@@ -145,30 +149,26 @@ async fn status(lease: Lease, Params(wait): Params<Wait>) -> Json<LeaseStatus> {
 
 /// Replaces the variables, secrets and registry login of a held lease's job.
 #[utoipa::path(
-    put,
-    path = "/v1/leases/{id}/secrets",
-    security(("lease" = [])),
+    put, path = "/v1/leases/{id}/secrets", security(("lease" = [])),
     params(("id" = LeaseId, Path)),
     request_body = JobSecrets,
     responses((status = NO_CONTENT)),
 )]
-async fn secrets(lease: Lease, body: Body) -> Result<StatusCode, ApiError> {
+async fn secrets(lease: Lease, body: Body) -> ApiResult<StatusCode> {
     let JobSecrets { secrets, env, registry } = json_body(body).await?;
     let (folder, _turn) = (lease.job.folder.clone(), lease.uploads.lock().await);
     if lease.state() != LeaseState::Held {
         return Err(ApiError::conflict("not_held", "secrets are sent while the lease is held"));
     }
-    blocking(move || {
-        folder
-            .change_spec(|spec| {
-                (spec.job.secrets, spec.job.env, spec.job.registry) = (secrets, env, registry);
-                spec.job.validate().map_err(|why| ApiError::bad_request("bad_request", why))?;
-                let _ = std::fs::remove_file(folder.secrets());
-                folder.put_secrets(&mut spec.job).map_err(ApiError::internal)
-            })
-            .map_err(ApiError::internal)?
-    })
-    .await?;
+    let change = move || {
+        folder.change_spec(|spec| {
+            (spec.job.secrets, spec.job.env, spec.job.registry) = (secrets, env, registry);
+            spec.job.validate().map_err(|why| ApiError::bad_request("bad_request", why))?;
+            let _ = std::fs::remove_file(folder.secrets());
+            folder.put_secrets(&mut spec.job).map_err(ApiError::internal)
+        })
+    };
+    blocking(move || change().map_err(ApiError::internal)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -205,8 +205,7 @@ async fn await_status(
     let arrived = |status: &LeaseStatus| {
         status.receipt.is_some() || past.is_some_and(|past| status.state > past)
     };
-    let _ =
-        tokio::time::timeout(Duration::from_secs(seconds), lease.status.wait_for(arrived)).await;
+    let _ = timeout(Duration::from_secs(seconds), lease.status.wait_for(arrived)).await;
     let mut status = lease.status.borrow().clone();
     if status.state == LeaseState::Starting {
         status.pull = lease.job.folder.status().pull;

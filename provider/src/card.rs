@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpumart_market::SliceModel;
+use gpumart_market::{Model, SliceModel};
 use gpumart_protocol::{Details, Label, MIB};
 use gpumart_runtime::job::{Hardware, Instance, Span};
 
@@ -31,11 +31,27 @@ pub(crate) struct Card {
 }
 
 impl Card {
+    /// A whole card with no links or details. A `known` model's name replaces the given one.
+    pub(crate) fn new(uuid: &str, name: &str, known: Option<&Model>, vram_mib: u64) -> Self {
+        Self {
+            index: 0,
+            uuid: Label::lossy(uuid),
+            minor: None,
+            model: Label::lossy(known.map_or(name.trim_start_matches("NVIDIA "), |it| it.name)),
+            vram_mib,
+            gflops: known.map(|model| model.gflops),
+            profiles: Vec::new(),
+            details: Details::default(),
+            links: BTreeSet::new(),
+            is_kept: false,
+            is_sold_in_use: false,
+        }
+    }
+
     /// Lists every placement of every profile, each with that profile's compute slices.
     pub(crate) fn places(&self) -> Vec<(Span, u32)> {
-        let places =
-            self.profiles.iter().map(|it| it.placements.iter().map(|span| (*span, it.compute)));
-        places.flatten().collect()
+        let all = self.profiles.iter();
+        all.flat_map(|it| it.placements.iter().map(|span| (*span, it.compute))).collect()
     }
 
     /// Whether the host's own kernel manages its memory, and so may fill that with the page cache.

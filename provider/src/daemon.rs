@@ -3,13 +3,13 @@
 mod sweep;
 
 use std::{
-    fs,
+    fs, mem,
     path::PathBuf,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use gpumart_net::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, FaucetRequest},
@@ -100,11 +100,8 @@ impl Provider {
         config: Config,
         (http, metrics): (Option<Listener>, Option<Listener>),
     ) -> anyhow::Result<Self> {
-        ensure!(
-            !config.supply.is_simulated() || network.allow_simulated,
-            "network {} allows no simulated GPUs",
-            network.id
-        );
+        let (id, is_simulated) = (&network.id, config.supply.is_simulated());
+        ensure!(!is_simulated || network.allow_simulated, "network {id} allows no simulated GPUs");
         network.members()?.map(|members| members.check_own(Right::Sell)).transpose()?;
         raise_file_limit();
         let (folder, lock) = home.claim("provider")?;
@@ -131,8 +128,8 @@ impl Provider {
             allocator.selling.min_charge = MinCharge::fixed(config.min_charge);
         });
         let containers = runtimes.runtimes().into_iter().find_map(|it| it.container_settings());
-        let host =
-            describe(&config, &runtimes, containers, config.pay_to.unwrap_or(secret.address()));
+        let pay_to = config.pay_to.unwrap_or(secret.address());
+        let host = describe(&config, &runtimes, containers, pay_to);
         let policy = AccessPolicy {
             any_registry: containers.is_some_and(|it| it.any_registry),
             images: containers.map(|chosen| chosen.images.clone()).unwrap_or_default(),
@@ -151,18 +148,9 @@ impl Provider {
             secret,
             rail,
         };
-        let leases = Arc::new(Leases {
-            env,
-            seller: Seller {
-                network: network.id.clone(),
-                host: host.clone(),
-                policy,
-                identity: identity.clone(),
-            },
-            allocator,
-            accounts: Default::default(),
-            live: Default::default(),
-        });
+        let seller =
+            Seller { network: id.clone(), host: host.clone(), policy, identity: identity.clone() };
+        let leases = Leases::new(env, seller, allocator);
         for entry in &today {
             leases.accounts.count(entry, &entry.record.terms.open(&network.id)?, clock::now());
         }
@@ -177,14 +165,8 @@ impl Provider {
         let folders = leases.env.folder.clone();
         // A job that keeps only its GPU busy is not idle.
         let on_busy = move |lease| _ = fs::write(JobFolder::of(&folders, lease).active(), ".");
-        tasks.spawn(
-            leases
-                .env
-                .devices
-                .clone()
-                .monitor(leases.env.config.clone(), Box::new(on_busy))
-                .await?,
-        );
+        let SystemEnv { devices, config: runtimes, .. } = &leases.env;
+        tasks.spawn(devices.clone().monitor(runtimes.clone(), Box::new(on_busy)).await?);
 
         let (peer, inbox) = Peer::start(network, &peer_key, Role::Provider, &config.listen).await?;
         let (router, visibility) =
@@ -192,15 +174,9 @@ impl Provider {
         let monitor = Monitor { leases: leases.clone(), visibility: visibility.clone() };
         tasks.spawn(inbox.streams.serve(router.clone()));
         tasks.spawn(keep_syncing_revocations(peer));
-        tasks.spawn(
-            Control {
-                leases: leases.clone(),
-                folder,
-                members: network.members()?,
-                monitor: monitor.clone(),
-            }
-            .start()?,
-        );
+        let members = network.members()?;
+        let control = Control { leases: leases.clone(), folder, members, monitor: monitor.clone() };
+        tasks.spawn(control.start()?);
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(claim_and_sweep(leases.clone(), config.claim_every, sold_mib));
@@ -209,9 +185,8 @@ impl Provider {
         let own = leases.clone();
         tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
         if let Some(listener) = http {
-            tasks.spawn(
-                listener.of_provider(identity.key()).serve(router.merge(monitor.router(true))),
-            );
+            let router = router.merge(monitor.router(true));
+            tasks.spawn(listener.of_provider(identity.key()).serve(router));
         }
         if let Some(listener) = metrics {
             tasks.spawn(listener.open_to_all().serve(monitor.router(false)));
@@ -262,12 +237,8 @@ impl Provider {
     /// Each host's on-demand offers, with its spot and reserved ones.
     pub fn offers(&self) -> Vec<(Vec<Offer>, Sales)> {
         let allocator = self.leases.allocator.borrow();
-        allocator
-            .pools
-            .hosts()
-            .map(|host| allocator.host_offers(host, clock::now()))
-            .map(|it| (it.offers, it.sales))
-            .collect()
+        let hosts = allocator.pools.hosts().map(|host| allocator.host_offers(host, clock::now()));
+        hosts.map(|it| (it.offers, it.sales)).collect()
     }
 
     /// Withdraws the offers and stops serving. Jobs keep running, and the next start adopts them.
@@ -275,7 +246,7 @@ impl Provider {
         let _ = self.withdraw.send(());
         let _ = self.announcing.await;
         self.tasks.shutdown().await;
-        match self.leases.unsettled() {
+        match self.leases.unsettled().len() {
             0 => {}
             open => tracing::warn!("{open} leases are open: start again soon, to bill and settle"),
         }
@@ -297,17 +268,14 @@ async fn connect(network: &Network, secret: &Secret, config: &Config) -> anyhow:
 
 fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
     if let Some(rule) = prices.quotas.iter().find(|rule| rule.needs_members() && !is_private) {
-        anyhow::bail!(
-            "the quota of {} needs a private network: here a buyer is a wallet, 0x…",
-            rule.name()
-        );
+        let name = rule.name();
+        bail!("the quota of {name} needs a private network: here a buyer is a wallet, 0x…");
     }
     let mut remarks = Ok(Default::default());
     leases.allocator.send_modify(|allocator| remarks = allocator.pools.reprice(prices));
     remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
-    if std::mem::replace(&mut leases.accounts.quotas().rules, prices.quotas.clone())
-        != prices.quotas
-    {
+    let earlier = mem::replace(&mut leases.accounts.quotas.lock().rules, prices.quotas.clone());
+    if earlier != prices.quotas {
         prices.quotas.iter().for_each(|rule| tracing::info!("the quota of {rule}"));
         if prices.quotas.is_empty() {
             tracing::warn!("all quotas have been removed");
@@ -348,10 +316,7 @@ async fn watch_engine(leases: Arc<Leases<SystemEnv>>) {
         tokio::time::sleep(ENGINE_CHECK_EVERY).await;
         let checked = check().await;
         leases.allocator.send_if_modified(|allocator| {
-            match (
-                std::mem::replace(&mut allocator.selling.is_engine_down, checked.is_err()),
-                checked,
-            ) {
+            match (mem::replace(&mut allocator.selling.is_engine_down, checked.is_err()), checked) {
                 (false, Err(why)) => tracing::warn!("containers are not offered: {why:#}"),
                 (true, Ok(_)) => tracing::info!("containers are offered again"),
                 _ => return false,
@@ -368,6 +333,7 @@ fn describe(
     pay_to: Address,
 ) -> Host {
     let internet = containers.and_then(|chosen| chosen.internet.as_ref());
+    let names = runtimes.runtimes().into_iter().flat_map(|it| it.names());
     Host {
         name: Label::lossy(HOST_NAME),
         addresses: Vec::new(),
@@ -378,12 +344,7 @@ fn describe(
         country: config.country.clone(),
         network_mbps: internet.and_then(|internet| internet.mbps),
         internet: internet.is_some(),
-        runtimes: runtimes
-            .runtimes()
-            .iter()
-            .flat_map(|it| it.names())
-            .map(|it| Label::lossy(it))
-            .collect(),
+        runtimes: names.map(|it| Label::lossy(it)).collect(),
         available_until: config.until,
         keep_files_s: KEEP_FILES_S,
         min_charge: config.min_charge,

@@ -30,7 +30,7 @@ use gpumart_runtime::{
 use tokio::sync::watch;
 
 pub use self::inventory::{Inventory, SimulatedCards};
-use self::nvidia::{NvidiaDevices, SliceTimeouts, TrialSlice};
+use self::nvidia::{NvidiaDevices, TrialSlice};
 use crate::{allocator::Allocator, card::Resources};
 
 /// Is called with each lease whose devices are busy.
@@ -134,15 +134,11 @@ impl Supply {
             Self::Cluster(chosen) => return cluster::open(chosen.clone(), owner).await,
         };
         inventory.left_out.iter().for_each(|why| tracing::warn!("{why}"));
-        let description =
-            inventory.describe(owner.provider, owner.declared, Resources::measure(owner.disk_mib)?);
+        let resources = Resources::measure(owner.disk_mib)?;
+        let description = inventory.describe(owner.provider, owner.declared, resources);
         let allocator = watch::Sender::new(inventory.allocator(&description));
-        let devices: Arc<dyn Devices> = match NvidiaDevices::open(
-            inventory,
-            &allocator,
-            owner.folder,
-            SliceTimeouts::default(),
-        )? {
+        let nvidia = NvidiaDevices::open(inventory, &allocator, owner.folder, Default::default())?;
+        let devices: Arc<dyn Devices> = match nvidia {
             Some(nvidia) => Arc::new(nvidia),
             None => Arc::new(Simulated),
         };

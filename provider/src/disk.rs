@@ -10,12 +10,12 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use gpumart_guest::workdir::free_bytes;
 use gpumart_protocol::{LeaseId, MIB, Retention};
 use gpumart_runtime::job::JobFolder;
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use self::pool::Kept;
@@ -32,6 +32,7 @@ pub(crate) fn retention(share_mib: u64) -> Retention {
     Retention { bytes_per_hour: share_mib.saturating_mul(MIB) / (4 * Retention::MAX_HOURS) }
 }
 
+#[derive(Default)]
 pub(crate) struct Disk {
     /// Holds one folder for each lease.
     folder: PathBuf,
@@ -86,32 +87,25 @@ impl Balance {
 
     /// The bytes that must be freed before leases can use `reserved` in total.
     fn shortage(self, reserved: u64) -> u64 {
-        reserved
-            .saturating_add(self.coming + self.percent(HEADROOM_PERCENT))
-            .saturating_sub(self.used + self.free)
+        let needed = reserved.saturating_add(self.coming + self.percent(HEADROOM_PERCENT));
+        needed.saturating_sub(self.used + self.free)
     }
 
     /// Whether the running leases and a new one of this size could all reach their limits.
     pub(crate) fn has_room(self, bytes: u64) -> bool {
         // A lease that waits for hardware replaces another, so the total has an upper bound.
         let most = self.percent(SOLD_PERCENT).max(self.reserved).max(bytes);
+        let needed = self.reserved.saturating_add(bytes).min(most);
         // Ignore pending uploads: they leave this much room, and may have arrived unmeasured.
-        self.free > 0
-            && Self { coming: 0, ..self }.shortage(self.reserved.saturating_add(bytes).min(most))
-                <= self.evictable
+        self.free > 0 && Self { coming: 0, ..self }.shortage(needed) <= self.evictable
     }
 }
 
 impl Disk {
     pub(crate) fn open(folder: PathBuf) -> Self {
-        let disk = Self {
-            folder,
-            account: Mutex::default(),
-            evictions: Default::default(),
-            ended: Default::default(),
-        };
+        let disk = Self { folder, ..Self::default() };
         let kept = disk.leases().into_iter().filter_map(|id| Some((id, Kept::load(&disk.of(id))?)));
-        disk.account().kept = kept.collect();
+        disk.account.lock().kept = kept.collect();
         disk
     }
 
@@ -124,62 +118,46 @@ impl Disk {
         JobFolder::of(&self.folder, id)
     }
 
-    fn account(&self) -> MutexGuard<'_, Account> {
-        self.account.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn balance(&self) -> Balance {
-        let (account, free) = (self.account(), free_bytes(&self.folder).unwrap_or(0));
+        let (account, free) = (self.account.lock(), free_bytes(&self.folder).unwrap_or(0));
         let used = |id: &LeaseId| {
             let reported = self.of(*id).status().disk_bytes;
-            account
-                .measured
-                .get(id)
-                .filter(|(_, then)| *then == reported)
-                .map_or(reported, |(bytes, _)| *bytes)
+            let measured = account.measured.get(id).filter(|(_, then)| *then == reported);
+            measured.map_or(reported, |(bytes, _)| *bytes)
         };
-        let uploads =
-            Vec::from_iter(account.waiting.iter().map(|(id, declared)| (used(id), *declared)));
-        let unmeasured =
-            Vec::from_iter(account.unmeasured.iter().map(|(id, sure)| (used(id), *sure)));
-        let kept = || {
-            account
-                .kept
-                .values()
-                .map(|it| (it.bytes, it.sure_bytes))
-                .chain(unmeasured.iter().copied())
-        };
+        let with_use = |(id, bytes): (&LeaseId, &u64)| (used(id), *bytes);
+        let uploads = Vec::from_iter(account.waiting.iter().map(with_use));
+        let kept = account.kept.values().map(|it| (it.bytes, it.sure_bytes));
+        let kept = Vec::from_iter(kept.chain(account.unmeasured.iter().map(with_use)));
         Balance {
             free,
             reserved: account.reserved.values().sum(),
             used: account.reserved.iter().map(|(id, limit)| used(id).min(*limit)).sum(),
             unclaimed: account.unclaimed.iter().filter_map(|id| account.reserved.get(id)).sum(),
             waiting: uploads.iter().map(|(arrived, _)| arrived).sum(),
-            coming: uploads
-                .iter()
-                .map(|(arrived, declared)| declared.saturating_sub(*arrived))
-                .sum(),
-            kept: kept().map(|(bytes, _)| bytes).sum(),
-            evictable: kept().map(|(bytes, sure)| bytes.saturating_sub(sure)).sum(),
+            coming: uploads.iter().map(|(arrived, all)| all.saturating_sub(*arrived)).sum(),
+            kept: kept.iter().map(|(bytes, _)| bytes).sum(),
+            evictable: kept.iter().map(|(bytes, sure)| bytes.saturating_sub(*sure)).sum(),
         }
     }
 
     /// Whether waiting leases could upload this much more, and leave room for all that is sold.
     pub(crate) async fn has_spare(&self, bytes: u64) -> bool {
-        let fits = || {
-            let balance = self.balance();
-            let sold = balance.percent(SOLD_PERCENT).max(balance.reserved);
-            balance.shortage(sold.saturating_add(bytes)) <= balance.evictable
-        };
-        if !fits() {
+        self.fits(|it| it.percent(SOLD_PERCENT).max(it.reserved).saturating_add(bytes)).await
+    }
+
+    /// Whether evictions could make room for leases to use the `needed` bytes in total.
+    async fn fits(&self, needed: impl Fn(Balance) -> u64) -> bool {
+        let fits = |balance: Balance| balance.shortage(needed(balance)) <= balance.evictable;
+        if !fits(self.balance()) {
             self.measure_live().await;
         }
-        fits()
+        fits(self.balance())
     }
 
     /// Lets a waiting lease upload `bytes` in total, if there is that much to spare.
     pub(crate) async fn lend(&self, id: LeaseId, bytes: u64) -> bool {
-        let before = self.account().waiting.insert(id, bytes);
+        let before = self.account.lock().waiting.insert(id, bytes);
         if self.has_spare(0).await {
             self.make_room(0).await;
             return true;
@@ -189,12 +167,12 @@ impl Disk {
     }
 
     pub(crate) fn restore_waiting(&self, id: LeaseId, bytes: u64) {
-        self.account().waiting.insert(id, bytes);
+        self.account.lock().waiting.insert(id, bytes);
     }
 
     /// Records a reservation without checking it, as for a lease that ran before a restart.
     pub(crate) fn restore(&self, id: LeaseId, bytes: u64) {
-        let mut account = self.account();
+        let mut account = self.account.lock();
         account.waiting.remove(&id);
         account.reserved.insert(id, bytes);
     }
@@ -202,15 +180,8 @@ impl Disk {
     /// Reserves a lease's disk limit. Unless the lease is held, evicts kept files to make room.
     pub(crate) async fn reserve(&self, id: LeaseId, bytes: u64, is_held: bool) -> io::Result<()> {
         self.restore(id, bytes);
-        self.account().unclaimed.insert(id);
-        let fits = || {
-            let balance = self.balance();
-            balance.shortage(balance.reserved) <= balance.evictable
-        };
-        if !fits() {
-            self.measure_live().await;
-        }
-        if fits() && (is_held || self.claim(id).await) {
+        self.account.lock().unclaimed.insert(id);
+        if self.fits(|it| it.reserved).await && (is_held || self.claim(id).await) {
             return Ok(());
         }
         self.release(id);
@@ -219,12 +190,12 @@ impl Disk {
 
     /// Makes room before a lease's first write, and returns whether there is enough.
     pub(crate) async fn claim(&self, id: LeaseId) -> bool {
-        let is_first = self.account().unclaimed.remove(&id);
+        let is_first = self.account.lock().unclaimed.remove(&id);
         !is_first || self.make_room(0).await
     }
 
     pub(crate) fn release(&self, id: LeaseId) {
-        let mut account = self.account();
+        let mut account = self.account.lock();
         account.reserved.remove(&id);
         account.unclaimed.remove(&id);
         account.waiting.remove(&id);
@@ -234,7 +205,7 @@ impl Disk {
     /// Adds an ended lease's folder to the pool, unless it is there already.
     pub(crate) fn keep(&self, id: LeaseId, sure_bytes: u64) {
         self.release(id);
-        let mut account = self.account();
+        let mut account = self.account.lock();
         if !account.kept.contains_key(&id) {
             account.unmeasured.insert(id, sure_bytes);
             self.ended.notify_one();
@@ -243,7 +214,7 @@ impl Disk {
 
     /// Forgets a folder that was deleted, or whose files another lease has taken over.
     pub(crate) fn forget(&self, id: LeaseId) {
-        let mut account = self.account();
+        let mut account = self.account.lock();
         account.kept.remove(&id);
         account.unmeasured.remove(&id);
         Kept::unload(&self.of(id));
@@ -261,7 +232,7 @@ impl Disk {
         let _turn = self.evictions.lock().await;
         self.measure().await;
         self.measure_live().await;
-        let mut order = Vec::from_iter(self.account().kept.clone());
+        let mut order = Vec::from_iter(self.account.lock().kept.clone());
         let small_bytes = self.balance().percent(1) / 10;
         order.sort_by_cached_key(|(id, kept)| kept.rank(&self.of(*id), small_bytes));
         for (id, kept) in order.into_iter().filter(|(_, kept)| kept.bytes > kept.sure_bytes) {
@@ -271,7 +242,7 @@ impl Disk {
             }
             tracing::warn!(lease = %id, "some of its kept files are deleted, to make room");
             let kept = kept.trim(self.of(id), wanted).await;
-            self.account().kept.insert(id, kept);
+            self.account.lock().kept.insert(id, kept);
         }
         shortage() == 0
     }
@@ -280,7 +251,7 @@ impl Disk {
     /// and until then its writes look like lost disk. So call this before any eviction or refusal.
     pub(crate) async fn measure_live(&self) {
         let live = {
-            let account = self.account();
+            let account = self.account.lock();
             Vec::from_iter(account.reserved.keys().chain(account.waiting.keys()).copied())
         };
         for id in live {
@@ -290,7 +261,7 @@ impl Disk {
                 (pool::allocated(&folder).max(reported), reported)
             };
             let Ok(found) = spawn_blocking(measure).await else { continue };
-            let mut account = self.account();
+            let mut account = self.account.lock();
             if account.reserved.contains_key(&id) || account.waiting.contains_key(&id) {
                 account.measured.insert(id, found);
             }
@@ -298,13 +269,12 @@ impl Disk {
     }
 
     pub(crate) async fn measure(&self) {
-        let unmeasured = self.account().unmeasured.clone();
+        let unmeasured = self.account.lock().unmeasured.clone();
         for (id, sure_bytes) in unmeasured {
             let folder = self.of(id);
-            let Ok(kept) = spawn_blocking(move || Kept::measure(&folder, sure_bytes)).await else {
-                continue;
-            };
-            let mut account = self.account();
+            let measure = move || Kept::measure(&folder, sure_bytes);
+            let Ok(kept) = spawn_blocking(measure).await else { continue };
+            let mut account = self.account.lock();
             if account.unmeasured.remove(&id).is_some() {
                 account.kept.insert(id, kept);
             }
@@ -332,10 +302,8 @@ mod tests {
         let (share_mib, day_s) = (96_000, 24 * 3600);
         for seconds in [1, 600, day_s, 30 * day_s] {
             let ended = day_s / seconds + 1;
-            assert!(
-                ended * retention(share_mib).bytes(seconds) <= share_mib * MIB / 2,
-                "{seconds}"
-            );
+            let promised = ended * retention(share_mib).bytes(seconds);
+            assert!(promised <= share_mib * MIB / 2, "{seconds}");
         }
         assert_eq!(retention(share_mib).bytes(3600), 1000 * MIB);
     }

@@ -81,7 +81,7 @@ impl GasPolicy {
         let (l1_wei, age) = sender.l1_fee().unwrap_or_default();
         let fees = Fees { price_wei, l1_wei };
         let known = Fees { l1_wei: if age < L1_FEE_LASTS { l1_wei } else { 0 }, ..fees };
-        let pause_reason = self.pause_reason(known, balance_wei, leases.unsettled());
+        let pause_reason = self.pause_reason(known, balance_wei, leases.unsettled().len());
         leases.allocator.send_if_modified(|allocator| {
             let min_charge = self.min_charge(fees, allocator.selling.min_charge.current);
             let has_moved = min_charge != allocator.selling.min_charge.current;
@@ -120,23 +120,15 @@ mod tests {
     #[test]
     fn selling_pauses_when_gas_is_dear_or_short() {
         let [eth_price, min_charge] = ["2000", "0.07"].map(|amount| amount.parse().unwrap());
-        let policy = GasPolicy {
-            max_fee_wei: 1_000_000_000,
-            eth_price,
-            min_charge,
-            max_min_charge: min_charge,
-        };
+        let max_fee_wei = 1_000_000_000;
+        let policy = GasPolicy { max_fee_wei, eth_price, min_charge, max_min_charge: min_charge };
         let fees = |price_wei| Fees { price_wei, l1_wei: 0 };
         // At 0.1 gwei, a lease's gas is 0.000035 ETH, which is 0.07 USDC.
         let (price, lease) = (100_000_000, 35_000_000_000_000);
         assert_eq!(policy.pause_reason(fees(price), lease * 5, 3), None);
         assert!(policy.pause_reason(fees(price), lease * 5, 4).unwrap().contains("too little ETH"));
-        assert!(
-            policy
-                .pause_reason(fees(price + 10_000), u128::MAX, 0)
-                .unwrap()
-                .contains("minimum charge")
-        );
+        let dear = policy.pause_reason(fees(price + 10_000), u128::MAX, 0);
+        assert!(dear.unwrap().contains("minimum charge"));
         let test_money = GasPolicy { eth_price: Usdc::ZERO, ..policy };
         assert_eq!(test_money.pause_reason(fees(price * 10), u128::MAX, 0), None);
         assert!(test_money.pause_reason(fees(price * 11), u128::MAX, 0).unwrap().contains("cap"));

@@ -12,10 +12,7 @@ mod state;
 mod task;
 mod usage;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use gpumart_guest::{link, workdir::Uploads};
 use gpumart_net::http::ApiError;
@@ -25,6 +22,7 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus},
 };
 use gpumart_runtime::job::{Place, Spec};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -47,6 +45,8 @@ use crate::allocator::{Allocator, Claim, Grant};
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
 /// Caps the connections through shares, so that the buyer always has some streams left.
 const MAX_SHARE_STREAMS: usize = link::MAX_STREAMS - 32;
+
+pub(crate) type LeaseEntry = LedgerEntry<LeaseRecord>;
 
 /// What the ledger keeps of a lease, beside its channel.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ impl LeaseRecord {
     }
 }
 
-fn status_of(entry: &LedgerEntry<LeaseRecord>) -> LeaseStatus {
+fn status_of(entry: &LeaseEntry) -> LeaseStatus {
     let LeaseRecord { state, usage, terms, receipt, .. } = &entry.record;
     LeaseStatus {
         id: entry.channel.lease(),
@@ -150,8 +150,9 @@ pub struct Leases<E: LeaseEnv> {
 }
 
 impl<E: LeaseEnv> Leases<E> {
-    pub(crate) fn live(&self) -> MutexGuard<'_, BTreeMap<LeaseId, Lease<E::Job>>> {
-        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn new(env: E, seller: Seller, allocator: watch::Sender<Allocator>) -> Arc<Self> {
+        let (accounts, live) = Default::default();
+        Arc::new(Self { env, seller, allocator, accounts, live })
     }
 
     /// The offers that can start on demand.
@@ -160,20 +161,18 @@ impl<E: LeaseEnv> Leases<E> {
         self.allocator.borrow().offers(self.env.now())
     }
 
-    pub(crate) fn unsettled(&self) -> usize {
-        self.live().values().filter(|lease| lease.status.borrow().receipt.is_none()).count()
+    pub(crate) fn unsettled(&self) -> Vec<Lease<E::Job>> {
+        let live = self.live.lock();
+        live.values().filter(|lease| lease.status.borrow().receipt.is_none()).cloned().collect()
     }
 
-    pub(crate) async fn entry(
-        &self,
-        id: LeaseId,
-    ) -> Result<Option<LedgerEntry<LeaseRecord>>, ApiError> {
+    pub(crate) async fn entry(&self, id: LeaseId) -> Result<Option<LeaseEntry>, ApiError> {
         self.env.entry(id).await.map_err(ApiError::internal)
     }
 
     /// Looks up a lease among the live ones, and then in the ledger.
     pub async fn find(&self, id: LeaseId) -> Result<Option<Lease<E::Job>>, ApiError> {
-        if let Some(lease) = self.live().get(&id) {
+        if let Some(lease) = self.live.lock().get(&id) {
             return Ok(Some(lease.clone()));
         }
         let Some(entry) = self.entry(id).await? else { return Ok(None) };
@@ -202,9 +201,8 @@ impl<E: LeaseEnv> Leases<E> {
             }
         }
         for entry in entries {
-            let id = entry.channel.lease();
-            let mut live = self.live();
-            live.insert(id, self.start(entry, None)?);
+            let mut live = self.live.lock();
+            live.insert(entry.channel.lease(), self.start(entry, None)?);
         }
         Ok(())
     }
@@ -214,12 +212,10 @@ impl<E: LeaseEnv> Leases<E> {
         let mut claims = Vec::new();
         // Use the meter in the ledger, since a claim must not exceed what a restart would charge.
         for LedgerEntry { channel, record, .. } in self.env.open_entries().await? {
-            if record.state.phase() == LeaseState::Running
-                && self.env.method(&channel).claims_early()
-            {
-                let charge = record
-                    .state
-                    .charge(&record.terms.open::<Terms>(&self.seller.network)?.tariff());
+            let is_running = record.state.phase() == LeaseState::Running;
+            if is_running && self.env.method(&channel).claims_early() {
+                let terms = record.terms.open::<Terms>(&self.seller.network)?;
+                let charge = record.state.charge(&terms.tariff());
                 // A channel that cannot be read now waits for the next round.
                 let holdings = self.env.holdings(&channel).await.ok();
                 let total = holdings.and_then(|holdings| channel.claim(charge, &holdings));
@@ -237,7 +233,7 @@ impl<E: LeaseEnv> Leases<E> {
 
     fn start(
         self: &Arc<Self>,
-        entry: LedgerEntry<LeaseRecord>,
+        entry: LeaseEntry,
         new: Option<Spec>,
     ) -> anyhow::Result<Lease<E::Job>> {
         let (lease, status, commands) = self.handle(&entry)?;
@@ -260,7 +256,7 @@ impl<E: LeaseEnv> Leases<E> {
     }
 
     /// A lease's handle, and the ends of its channels that a task would hold.
-    fn handle(&self, entry: &LedgerEntry<LeaseRecord>) -> anyhow::Result<LeaseParts<E::Job>> {
+    fn handle(&self, entry: &LeaseEntry) -> anyhow::Result<LeaseParts<E::Job>> {
         let (status_sender, status) = watch::channel(status_of(entry));
         let (commands, command_receiver) = mpsc::channel(task::QUEUE);
         let lease = Lease {

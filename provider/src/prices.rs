@@ -189,22 +189,13 @@ impl Prices {
             Pool::new(it.nodes, rates([it.price, it.spot_price, it.reserved_price]))
         };
         let pools = file.pool.into_iter().map(pool).collect::<Result<_, _>>()?;
-        Ok(Self {
-            any_card,
-            rules,
-            pools,
-            booking_percent,
-            quotas: quota::Rule::read_all(file.quota)?,
-        })
+        let quotas = quota::Rule::read_all(file.quota)?;
+        Ok(Self { any_card, rules, pools, booking_percent, quotas })
     }
 
     /// Like [`rates`](Self::rates), but overridden by the first pool that the node is in.
-    pub(crate) fn rates_at(
-        &self,
-        node: &NodeLabels,
-        offer: &Offer,
-        (parts, whole): (u64, u64),
-    ) -> Rates {
+    pub(crate) fn rates_at(&self, node: &NodeLabels, offer: &Offer, share: (u64, u64)) -> Rates {
+        let (parts, whole) = share;
         let pool = self.pools.iter().find(|pool| pool.has(node)).map(|pool| pool.rates);
         let otherwise = self.rates(&offer.gpu, offer.slice.as_ref(), parts, whole);
         pool.unwrap_or_default().share(parts, whole).or(otherwise)

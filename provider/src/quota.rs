@@ -72,11 +72,9 @@ impl Quotas {
             let held = self.peak(rule, new, now);
             if let Some(most) = rule.gpus.filter(|most| held.saturating_add(new.gpus) > *most) {
                 let what = format!("have {most} GPU{} at once", if most == 1 { "" } else { "s" });
-                let whose = rule.whose(customer);
-                return Err(refusal(
-                    &format!("{whose} has {held}, asks for {}, and", new.gpus),
-                    what,
-                ));
+                let whose =
+                    format!("{} has {held}, asks for {}, and", rule.whose(customer), new.gpus);
+                return Err(refusal(&whose, what));
             }
         }
         self.check_spend(customer, new.spent.1, now)

@@ -34,13 +34,8 @@ pub fn host<E: LeaseEnv>(env: E, inventory: &Inventory, price_per_hour: Usdc) ->
         (sample::identity(1), sample::announcement(0, Vec::new()));
     host.runtimes.push(Label::lossy(Job::CONTAINER));
     let policy = AccessPolicy { any_registry: true, ..AccessPolicy::default() };
-    Arc::new(Leases {
-        env,
-        seller: Seller { network: sample::network(), host, policy, identity },
-        allocator: allocator(inventory, price_per_hour),
-        accounts: Default::default(),
-        live: Default::default(),
-    })
+    let seller = Seller { network: sample::network(), host, policy, identity };
+    Leases::new(env, seller, allocator(inventory, price_per_hour))
 }
 
 fn allocator(inventory: &Inventory, price_per_hour: Usdc) -> watch::Sender<Allocator> {
@@ -54,7 +49,7 @@ fn allocator(inventory: &Inventory, price_per_hour: Usdc) -> watch::Sender<Alloc
     watch::Sender::new(allocator)
 }
 
-/// A daemon's allocator and cards, with no money and no threads. Its caller takes each of their steps.
+/// A daemon's allocator and cards, with no money and no threads. Its caller drives each step.
 pub struct Cards {
     allocator: watch::Sender<Allocator>,
     nvidia: NvidiaDevices,
@@ -69,13 +64,8 @@ impl Cards {
         let nvidia = NvidiaDevices::open(&inventory, &allocator, folder, timeouts)?
             .expect("the cards are NVML's");
         for (lease, place) in open {
-            let grant = Grant {
-                places: vec![place.clone()],
-                slice: None,
-                claim: CLAIM,
-                waits: false,
-                is_paid: true,
-            };
+            let places = vec![place.clone()];
+            let grant = Grant { places, slice: None, claim: CLAIM, waits: false, is_paid: true };
             allocator.send_modify(|allocator| allocator.grants.restore(*lease, grant));
         }
         nvidia.tidy();
@@ -89,14 +79,12 @@ impl Cards {
 
     /// Takes a place for an offer, and makes its slice. The lease has the place either way.
     pub fn begin(&self, lease: LeaseId, offer: &Offer) -> (Place, anyhow::Result<Instance>) {
-        let mut places = None;
-        self.allocator
-            .send_modify(|allocator| places = allocator.take(lease, (offer.id, 1), CLAIM, 0));
-        let place = places.expect("the offer is free").places.remove(0);
-        let made =
-            self.nvidia.create_slice(lease, &place, offer.slice.as_ref().expect("it is a slice"));
-        let made = made.map(|instance| instance.expect("a real card has one"));
-        (place, made)
+        let mut grant = None;
+        self.allocator.send_modify(|it| grant = it.take(lease, (offer.id, 1), CLAIM, 0));
+        let place = grant.expect("the offer is free").places.remove(0);
+        let profile = offer.slice.as_ref().expect("it is a slice");
+        let made = self.nvidia.create_slice(lease, &place, profile);
+        (place, made.map(|instance| instance.expect("a real card has one")))
     }
 
     /// Frees a lease's place. Its slice stays until the next [`tidy`](Self::tidy).

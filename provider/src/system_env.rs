@@ -4,8 +4,8 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use gpumart_net::clock;
 use gpumart_payments::{
-    ChainError, Channel, Close, Ledger, LedgerEntry, Mined, OnChainState, PaidResponse, Payee,
-    PaymentMethod, Rail, Rejection, Secret, Transfer, TransferDryRun, VerifiedPayment,
+    ChainError, Channel, Close, Ledger, Mined, OnChainState, PaidResponse, Payee, PaymentMethod,
+    Rail, Rejection, Secret, Transfer, TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
 use gpumart_runtime::RuntimeConfig;
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::{
     devices::Devices,
     disk::Disk,
-    lease::{LeaseEnv, LeaseRecord, SendFuture},
+    lease::{LeaseEntry, LeaseEnv, SendFuture},
     worker_job::WorkerJob,
 };
 
@@ -91,11 +91,8 @@ impl LeaseEnv for SystemEnv {
 
     fn disk_per_card_mib(&self, offered_mib: u64, cards: u64) -> u64 {
         // A remote job's files are kept on the daemon's disk, and not on that of its node.
-        if self.config.is_remote() {
-            self.disk.balance().sold_mib() / cards.max(1)
-        } else {
-            offered_mib
-        }
+        let share_here = || self.disk.balance().sold_mib() / cards.max(1);
+        if self.config.is_remote() { share_here() } else { offered_mib }
     }
 
     async fn reserve_disk(&self, id: LeaseId, mib: u64, is_held: bool) -> std::io::Result<()> {
@@ -115,19 +112,15 @@ impl LeaseEnv for SystemEnv {
         }
     }
 
-    async fn write(
-        &self,
-        entry: &LedgerEntry<LeaseRecord>,
-        answer: Option<PaidResponse>,
-    ) -> anyhow::Result<()> {
+    async fn write(&self, entry: &LeaseEntry, answer: Option<PaidResponse>) -> anyhow::Result<()> {
         Ok(self.ledger.write(entry, answer).await?)
     }
 
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<LeaseRecord>>> {
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LeaseEntry>> {
         Ok(self.ledger.get(id).await?)
     }
 
-    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<LeaseRecord>>> {
+    async fn open_entries(&self) -> anyhow::Result<Vec<LeaseEntry>> {
         Ok(self.ledger.list(u64::MAX).await?)
     }
 
@@ -149,8 +142,8 @@ impl LeaseEnv for SystemEnv {
         transfer: &Transfer,
     ) -> Result<TransferDryRun, ChainError> {
         let Ok(sender) = self.rail.sender() else { return Ok(TransferDryRun::default()) };
-        let (mut dry_run, channel) =
-            (sender.dry_run_transfer(payment, transfer).await?, &payment.channel);
+        let mut dry_run = sender.dry_run_transfer(payment, transfer).await?;
+        let channel = &payment.channel;
         // A payment that is already mined counts only if no other lease has had it.
         if dry_run.transaction.is_some()
             && self.ledger.has_transfer(channel.payer(), transfer.salt).await.unwrap_or(false)

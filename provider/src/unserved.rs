@@ -84,11 +84,8 @@ impl SystemEnv {
             let holdings = self.holdings(&channel).await?;
             if let Some(close) = channel.close(Usdc::ZERO, &holdings) {
                 self.close(&channel, close, &holdings).await?;
-                tracing::info!(
-                    "paid {} USDC back to {}, who was refused",
-                    transfer.amount,
-                    channel.payer()
-                );
+                let (amount, payer) = (transfer.amount, channel.payer());
+                tracing::info!("paid {amount} USDC back to {payer}, who was refused");
                 return Ok(());
             }
         }

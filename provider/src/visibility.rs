@@ -44,13 +44,8 @@ pub(crate) struct Visibility {
 
 impl Visibility {
     pub(crate) fn new(peer: Peer, key: PeerKey) -> Self {
-        Self {
-            peer,
-            key,
-            sequence: AtomicU64::new(0),
-            reannounce: Notify::new(),
-            is_listed: false.into(),
-        }
+        let (sequence, reannounce, is_listed) = Default::default();
+        Self { peer, key, sequence, reannounce, is_listed }
     }
 
     /// Waits a little to learn where buyers should dial.

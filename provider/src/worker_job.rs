@@ -8,7 +8,7 @@ use std::{
     process::Stdio,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
 };
 
@@ -17,7 +17,7 @@ use gpumart_guest::{
     workdir::{WorkDir, free_bytes},
 };
 use gpumart_net::http::ApiError;
-use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units, api::Reading};
+use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units};
 use gpumart_runtime::{
     Capabilities, RuntimeConfig, WorkerTask,
     job::{JobFolder, Outcome, Spec, Status},
@@ -40,8 +40,8 @@ pub(crate) struct WorkerJob {
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
     respawns: Arc<AtomicU32>,
-    /// Set when the CUDA check of a failed job begins. The inner cell then gets any failure.
-    recheck: Arc<OnceLock<Arc<OnceLock<Option<String>>>>>,
+    /// Whether the CUDA check of a failed job has begun, and once it is done, any failure.
+    recheck: Arc<(AtomicBool, OnceLock<Option<String>>)>,
     /// Notified when a worker that this daemon started has exited.
     exits: Arc<Notify>,
 }
@@ -54,15 +54,8 @@ impl WorkerJob {
         devices: Arc<dyn Devices>,
     ) -> Self {
         let (respawns, recheck, exits) = Default::default();
-        Self {
-            lease,
-            folder: JobFolder::of(leases, lease),
-            config,
-            devices,
-            respawns,
-            recheck,
-            exits,
-        }
+        let folder = JobFolder::of(leases, lease);
+        Self { lease, folder, config, devices, respawns, recheck, exits }
     }
 
     /// Decides how the lease ends. A job that fails early may have found no CUDA, so CUDA is tried
@@ -73,32 +66,23 @@ impl WorkerJob {
         if (has_failed || outcome.reason == EndReason::ProviderFailed)
             && free_bytes(self.folder.path()).is_ok_and(|free| free < MIB)
         {
-            return Some(Outcome {
-                is_void: ran_ms < Some(EARLY_MS),
-                ..Outcome::because(EndReason::ProviderFailed, "the host's disk is full")
-            });
+            let full = Outcome::because(EndReason::ProviderFailed, "the host's disk is full");
+            return Some(Outcome { is_void: ran_ms < Some(EARLY_MS), ..full });
         }
         if !has_failed || ran_ms >= Some(EARLY_MS) {
             return Some(outcome);
         }
-        let verdict = self.recheck.get_or_init(|| {
-            let (Self { config, folder, devices, exits, .. }, verdict) =
-                (self.clone(), Arc::<OnceLock<_>>::default());
-            let own = verdict.clone();
+        let (has_begun, verdict) = &*self.recheck;
+        if !has_begun.swap(true, Ordering::Relaxed) {
+            let Self { config, folder, devices, recheck, exits, .. } = self.clone();
             std::thread::spawn(move || {
-                let why =
-                    folder.spec().ok().and_then(|spec| devices.diagnose(&config, spec.hardware));
-                own.set(why).inspect(|()| exits.notify_one())
+                let why = folder.spec().ok().and_then(|it| devices.diagnose(&config, it.hardware));
+                recheck.1.set(why).inspect(|()| exits.notify_one())
             });
-            verdict
-        });
-        Some(verdict.get()?.as_ref().map_or(outcome, |why| Outcome {
-            is_void: true,
-            ..Outcome::because(
-                EndReason::HardwareFault,
-                &format!("CUDA does not start on this host: {why}"),
-            )
-        }))
+        }
+        let Some(why) = verdict.get()? else { return Some(outcome) };
+        let why = format!("CUDA does not start on this host: {why}");
+        Some(Outcome { is_void: true, ..Outcome::because(EndReason::HardwareFault, &why) })
     }
 
     fn spawn(&self, task: Option<WorkerTask>) -> io::Result<()> {
@@ -127,22 +111,14 @@ impl WorkerJob {
     /// Starts a prover for the lease's devices, which speaks on `stream`.
     pub(crate) fn prove(&self, stream: UnixStream) -> io::Result<Child> {
         let stream = OwnedFd::from(stream);
-        self.config
-            .command(&self.folder, Some(WorkerTask::Prove))?
-            .stdin(stream.try_clone()?)
-            .stdout(stream)
-            .kill_on_drop(true)
-            .spawn()
+        let mut command = self.config.command(&self.folder, Some(WorkerTask::Prove))?;
+        command.stdin(stream.try_clone()?).stdout(stream).kill_on_drop(true).spawn()
     }
 
     /// The capabilities of the job's runtime, or `None` if this host lacks that runtime.
     pub(crate) fn capabilities(&self) -> Result<Option<Capabilities>, ApiError> {
         let job = self.folder.spec().map_err(ApiError::internal)?.job;
         Ok(self.config.select(&job).map(|runtime| runtime.capabilities()))
-    }
-
-    pub(crate) fn readings(&self) -> Option<Vec<Reading>> {
-        self.devices.readings(self.lease)
     }
 }
 
@@ -191,7 +167,7 @@ impl JobProcess for WorkerJob {
     }
 
     fn utilization(&self) -> Option<u8> {
-        let readings = self.readings()?;
+        let readings = self.devices.readings(self.lease)?;
         let all: Option<usize> = readings.iter().map(|it| it.utilization.map(usize::from)).sum();
         Some(all?.checked_div(readings.len())? as u8)
     }

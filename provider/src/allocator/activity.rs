@@ -11,9 +11,8 @@ const TRADE_TTL_S: u64 = 100;
 
 impl Allocator {
     pub(super) fn trades(pool: &HostPool, now: u64) -> Trades {
-        Trades(
-            pool.trades.iter().filter(|it| it.at_ms / 1000 + TRADE_TTL_S > now).cloned().collect(),
-        )
+        let recent = pool.trades.iter().filter(|it| it.at_ms / 1000 + TRADE_TTL_S > now);
+        Trades(recent.cloned().collect())
     }
 
     pub(crate) fn card_uses(&self) -> Vec<CardUse> {
@@ -21,9 +20,8 @@ impl Allocator {
     }
 
     pub(super) fn layout(&self, pool: &HostPool) -> Layout {
-        let cards =
-            pool.cards.iter().map(|uuid| &self.pools.cards[uuid]).filter(|card| !card.is_kept);
-        Layout(cards.map(|card| self.card_use(card)).collect())
+        let cards = pool.cards.iter().map(|uuid| &self.pools.cards[uuid]);
+        Layout(cards.filter(|card| !card.is_kept).map(|card| self.card_use(card)).collect())
     }
 
     fn card_use(&self, card: &Card) -> CardUse {
@@ -33,29 +31,19 @@ impl Allocator {
         let (mut parts, mut leased) = (Vec::new(), 0);
         for grant in self.grants.grants_on(&card.uuid).filter(|grant| !grant.waits) {
             for span in grant.places.iter().filter(|it| it.card == card.uuid).map(|it| it.span) {
-                let (start, size) =
-                    (span.trailing_zeros() as u8, size.min(span.count_ones() as u8));
-                parts.push(Part {
-                    start,
-                    size,
-                    slice: grant.slice.clone(),
-                    state: PartState::Leased,
-                });
+                let start = span.trailing_zeros() as u8;
+                let (size, slice) = (size.min(span.count_ones() as u8), grant.slice.clone());
+                parts.push(Part { start, size, slice, state: PartState::Leased });
                 leased |= span;
             }
         }
-        let is_closed = self.selling.pause_reason().is_some() || self.health.has_failed(&card.uuid);
-        let withheld =
-            if is_closed { WHOLE_CARD } else { self.health.withheld(&card.uuid) } & !leased;
-        for start in (0..size).filter(|start| withheld >> start & 1 == 1) {
-            match parts
-                .last_mut()
-                .filter(|it| it.state == PartState::Withheld && it.start + it.size == start)
-            {
+        let is_closed = self.selling.pause_reason().is_some();
+        let unsold = if is_closed { WHOLE_CARD } else { self.health.unsold(&card.uuid) } & !leased;
+        let state = PartState::Withheld;
+        for start in (0..size).filter(|start| unsold >> start & 1 == 1) {
+            match parts.last_mut().filter(|it| it.state == state && it.start + it.size == start) {
                 Some(last) => last.size += 1,
-                None => {
-                    parts.push(Part { start, size: 1, slice: None, state: PartState::Withheld })
-                }
+                None => parts.push(Part { start, size: 1, slice: None, state }),
             }
         }
         parts.sort_by_key(|part| part.start);

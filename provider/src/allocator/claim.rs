@@ -1,6 +1,6 @@
 //! The time and rank that a lease is promised, and which of these claims conflict.
 
-use gpumart_protocol::{Job, Sales, Tenant, Tenure, Terms, Usdc};
+use gpumart_protocol::{Job, Sales, Signed, Tenant, Tenure, Terms, Usdc};
 
 /// A spot lease does not start on hardware whose next reservation begins sooner than this.
 const MIN_SPOT_S: u64 = 4 * Sales::NOTICE_S;
@@ -43,7 +43,8 @@ pub(crate) enum Claim {
 
 impl Claim {
     pub(crate) fn new(
-        (tenure, tenant): (Option<Tenure>, Option<&Tenant>),
+        tenure: Option<Tenure>,
+        tenant: Option<&Tenant>,
         price: Usdc,
         job_seconds: u64,
         now: u64,
@@ -58,17 +59,13 @@ impl Claim {
     }
 
     pub(crate) fn on_demand(job_seconds: u64, now: u64) -> Self {
-        Self::new((None, None), Usdc::ZERO, job_seconds, now)
+        Self::new(None, None, Usdc::ZERO, job_seconds, now)
     }
 
-    pub(crate) fn of(terms: &gpumart_protocol::Signed<Terms>) -> Self {
+    pub(crate) fn of(terms: &Signed<Terms>) -> Self {
         let (tenure, tenant) = (terms.addition(), terms.addition());
-        Self::new(
-            (tenure, tenant.as_ref()),
-            terms.price_per_hour,
-            terms.limits.seconds,
-            terms.issued_at,
-        )
+        let (price, seconds) = (terms.price_per_hour, terms.limits.seconds);
+        Self::new(tenure, tenant.as_ref(), price, seconds, terms.issued_at)
     }
 
     /// Extends the claim by however much the job's grace period exceeds the default.

@@ -27,10 +27,8 @@ impl<'a> Description<'a> {
         let share = |of_card: u64| (of_card.saturating_mul(parts) / whole).max(1);
 
         let name = Label::lossy("tflops");
-        let data_sheet =
-            card.gflops.map(|millis| Score { name, millis, basis: ScoreBasis::DataSheet });
-        let data_sheet =
-            data_sheet.filter(|ours| self.declared.iter().all(|s| s.name != ours.name));
+        let gflops = card.gflops.filter(|_| self.declared.iter().all(|it| it.name != name));
+        let data_sheet = gflops.map(|millis| Score { name, millis, basis: ScoreBasis::DataSheet });
         let scores = data_sheet.into_iter().chain(self.declared.iter().cloned());
 
         let slice = profile.map(|profile| profile.name.clone());
@@ -58,10 +56,7 @@ impl<'a> Description<'a> {
 /// A slice costs its share of the card's compute. One that takes twice the room of another with the
 /// same compute, as `1g.20gb` does, costs twice as much.
 fn price_share(card: &Card, profile: &Profile, whole: u64) -> (u64, u64) {
-    let width = |profile: &Profile| {
-        profile.placements.first().map_or(1, |span| u64::from(span.count_ones()))
-    };
-    let leanest =
-        card.profiles.iter().filter(|other| other.compute == profile.compute).map(width).min();
+    let width = |it: &Profile| u64::from(it.placements.first().map_or(1, |span| span.count_ones()));
+    let leanest = card.profiles.iter().filter(|it| it.compute == profile.compute).map(width).min();
     ((u64::from(profile.compute) * width(profile) / leanest.unwrap_or(1)).min(whole), whole)
 }

@@ -33,8 +33,14 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    pub(super) fn has_failed(&self, card: &Label) -> bool {
-        self.faults.iter().any(|(at, _)| at.card == *card)
+    /// Why a card is delisted, if it is.
+    pub(crate) fn fault_on(&self, card: &Label) -> Option<&str> {
+        self.faults.iter().find(|(at, _)| at.card == *card).map(|(_, why)| why.as_str())
+    }
+
+    /// The part of a card that is withheld, or all of it if it is delisted.
+    pub(super) fn unsold(&self, card: &Label) -> Span {
+        if self.fault_on(card).is_some() { WHOLE_CARD } else { self.withheld(card) }
     }
 
     pub(super) fn withheld(&self, card: &Label) -> Span {

@@ -70,17 +70,14 @@ impl HostPool {
                     sku.places.extend(places);
                     sku.details = least(&sku.details, &card.details);
                 }
-                None => {
-                    let (details, rates) = (card.details.clone(), Rates::default());
-                    self.skus.push(Sku {
-                        first_disk_mib: offer.disk_mib,
-                        offer,
-                        details,
-                        places: places.collect(),
-                        share,
-                        rates,
-                    });
-                }
+                None => self.skus.push(Sku {
+                    first_disk_mib: offer.disk_mib,
+                    offer,
+                    details: card.details.clone(),
+                    places: places.collect(),
+                    share,
+                    rates: Rates::default(),
+                }),
             }
         }
     }
@@ -206,8 +203,7 @@ impl Pools {
             if *rates == Rates::default() {
                 return Some(format!("{name} has no price, and is not offered"));
             }
-            let is_upside_down =
-                rates.spot.zip(rates.price).is_some_and(|(spot, firm)| spot > firm);
+            let is_upside_down = rates.spot? > rates.price?;
             is_upside_down.then(|| format!("{} costs more as spot than on demand", offer.gpu))
         };
         let skus = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));

@@ -29,12 +29,11 @@ impl Allocator {
         let Some(pool) = self.pools.hosts.get(host) else { return HostOffers::default() };
         let skus = if self.selling.pause_reason().is_none() { &pool.skus[..] } else { &[] };
         let list = |it: &Sku| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
+        let details = skus.iter().map(|it| (it.offer.id, it.details.clone()));
         HostOffers {
             offers: skus.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
             sales: self.sales(skus, now),
-            details: OfferDetails(
-                skus.iter().map(|it| (it.offer.id, it.details.clone())).collect(),
-            ),
+            details: OfferDetails(details.collect()),
             software: pool.software.clone(),
             layout: self.layout(pool),
             trades: Self::trades(pool, now),

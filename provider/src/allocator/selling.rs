@@ -22,10 +22,8 @@ pub(crate) struct Selling {
 impl Selling {
     /// Why nothing is being sold, if that is so.
     pub(crate) fn pause_reason(&self) -> Option<&'static str> {
-        self.closed
-            .or(self.paused)
-            .or(self.is_disk_full.then_some("its disk is full"))
-            .or(self.cluster_fault)
+        let disk_full = self.is_disk_full.then_some("its disk is full");
+        self.closed.or(self.paused).or(disk_full).or(self.cluster_fault)
     }
 
     /// Whether one of the host's runtimes is working.

@@ -43,12 +43,8 @@ fn on_offer(allocator: &Allocator) -> Vec<String> {
 
 #[test]
 fn a_long_grace_is_part_of_a_claim() {
-    let (first, next) =
-        (Claim::Reserved { from: 100, until: 400 }, Claim::Reserved { from: 640, until: 900 });
-    assert_eq!(
-        [30, 270, 600].map(|grace_s| first.with_grace(grace_s).blocks(next, 0)),
-        [false, false, true]
-    );
+    let blocks = |grace_s| reserved(100, 400).with_grace(grace_s).blocks(reserved(640, 900), 0);
+    assert_eq!([30, 270, 600].map(blocks), [false, false, true]);
 }
 
 #[test]
@@ -97,9 +93,10 @@ fn onlookers_are_shown_each_part_of_a_card_that_is_not_free() {
     let parts = card.parts.iter().map(|it| {
         format!("{}+{} {:?} {}", it.start, it.size, it.state, it.slice.as_deref().unwrap_or("-"))
     });
+    assert_eq!(card.size, 8);
     assert_eq!(
-        (card.size, Vec::from_iter(parts).join(", ")),
-        (8, "0+4 Leased 4g.40gb, 4+2 Leased 1g.20gb, 6+2 Withheld -".into())
+        Vec::from_iter(parts),
+        ["0+4 Leased 4g.40gb", "4+2 Leased 1g.20gb", "6+2 Withheld -"]
     );
 }
 
@@ -131,10 +128,8 @@ fn claim(allocator: &mut Allocator, number: u8, claim: Claim) -> Option<bool> {
 #[test]
 fn the_lowest_spot_bid_gives_way_and_only_to_a_lease_that_has_paid() {
     let allocator = &mut allocator("H100:3", false);
-    assert_eq!(
-        [(1, "1"), (2, "0.80")].map(|(n, bid)| claim(allocator, n, spot(bid))),
-        [Some(false); 2]
-    );
+    assert_eq!(claim(allocator, 1, spot("1")), Some(false));
+    assert_eq!(claim(allocator, 2, spot("0.80")), Some(false));
     let tier = |it: &gpumart_protocol::SpotOffer| {
         format!("{} at {}, {} taken", it.offer.available, it.offer.price_per_hour, it.preempts)
     };
@@ -144,8 +139,7 @@ fn the_lowest_spot_bid_gives_way_and_only_to_a_lease_that_has_paid() {
 
     assert_eq!(claim(allocator, 3, ANY_TIME), Some(false));
     assert_eq!(claim(allocator, 4, spot("0.807")), None);
-    let yields =
-        |allocator: &Allocator| [1, 2].map(|number| allocator.grants.must_yield(lease(number), 0));
+    let yields = |allocator: &Allocator| [1, 2].map(|n| allocator.grants.must_yield(lease(n), 0));
     assert!(allocator.take(lease(4), (nth(allocator, 0).id, 1), spot("2"), 0).unwrap().waits);
     assert_eq!(yields(allocator), [false, false]);
     allocator.grants.note_paid(lease(4));
@@ -201,7 +195,8 @@ proptest! {
             allocator.grants.release(lease(number));
             let offer = nth(&allocator, sku);
             let is_listed = allocator.offers(0).iter().any(|it| it.id == offer.id);
-            prop_assert_eq!(allocator.take(lease(number), (offer.id, 1), ANY_TIME, 0).is_some(), is_listed);
+            let grant = allocator.take(lease(number), (offer.id, 1), ANY_TIME, 0);
+            prop_assert_eq!(grant.is_some(), is_listed);
             compute.insert(lease(number), offer.slice.unwrap()[..1].parse::<u32>().unwrap());
 
             for card in ["GPU-simulated-0", "GPU-simulated-1"].map(Label::lossy) {
@@ -233,13 +228,14 @@ proptest! {
                 Claim::Spot(_) => allocator.grants.must_yield(*id, now),
                 Claim::OnDemand { until, .. } | Claim::Reserved { until, .. } => until <= now,
             };
-            let (over, left): (Vec<_>, Vec<_>) = allocator.grants.by_lease.keys().copied().partition(is_over);
+            let ids = allocator.grants.by_lease.keys().copied();
+            let (over, left): (Vec<_>, Vec<_>) = ids.partition(is_over);
             over.into_iter().for_each(|id| _ = allocator.grants.release(id));
             for id in left {
                 let Grant { waits, claim, .. } = allocator.grants.by_lease[&id];
                 prop_assert!(!waits || claim.from() > now || allocator.occupy(id, now), "{claim:?}");
             }
-            let spans = Vec::from_iter(allocator.grants.leased().into_values().map(|places| places[0].span));
+            let spans = Vec::from_iter(allocator.grants.leased().values().map(|it| it[0].span));
             let all = spans.iter().fold(0, |all, span| all | span);
             prop_assert_eq!(spans.iter().map(|it| it.count_ones()).sum::<u32>(), all.count_ones());
         }

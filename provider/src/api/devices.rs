@@ -14,7 +14,7 @@ use gpumart_net::http::{ApiError, blocking};
 use gpumart_protocol::api::{AskReports, LeaseState, Metrics, Reading, Reports};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Lease, Leases, json_body, tunnels};
+use super::{ApiResult, Lease, Leases, json_body, tunnels};
 
 /// Allows for both challenges at their slowest, plus the verifier's own work between them.
 const PROVER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -26,12 +26,12 @@ const PROVER_EXIT: Duration = Duration::from_secs(10);
     params(("id" = gpumart_protocol::LeaseId, Path)),
     responses((status = OK, body = Metrics)),
 )]
-pub(crate) async fn metrics(lease: Lease) -> Result<Json<Metrics>, ApiError> {
+pub(crate) async fn metrics(lease: Lease) -> ApiResult<Json<Metrics>> {
     if lease.state() == LeaseState::Ended {
         return Err(ApiError::ended());
     }
     let unknown = || lease.terms.devices.iter().cloned().map(Reading::unknown).collect();
-    let devices = lease.job.readings().unwrap_or_else(unknown);
+    let devices = lease.job.devices.readings(lease.terms.lease).unwrap_or_else(unknown);
     Ok(Json(Metrics { devices, mean_utilization: lease.status.borrow().mean_utilization }))
 }
 
@@ -46,7 +46,7 @@ pub(super) async fn reports(
     State(leases): State<Arc<Leases>>,
     lease: Lease,
     body: Body,
-) -> Result<Json<Reports>, ApiError> {
+) -> ApiResult<Json<Reports>> {
     let AskReports { salt } = json_body(body).await?;
     if lease.state() == LeaseState::Ended {
         return Err(ApiError::ended());
@@ -71,16 +71,11 @@ pub(super) async fn reports(
     params(("id" = gpumart_protocol::LeaseId, Path)),
     responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
 )]
-pub(super) async fn challenge(
-    mut lease: Lease,
-    mut request: Request,
-) -> Result<Response, ApiError> {
+pub(super) async fn challenge(mut lease: Lease, mut request: Request) -> ApiResult<Response> {
     let caller = tunnels::caller(&mut request)?;
     if lease.state() != LeaseState::Held {
-        return Err(ApiError::conflict(
-            "not_held",
-            "a lease takes challenges only while it is held",
-        ));
+        let message = "a lease takes challenges only while it is held";
+        return Err(ApiError::conflict("not_held", message));
     }
     let turn = check_permit(&lease)?;
     let started = UnixStream::pair().and_then(|(near, far)| {
@@ -108,7 +103,7 @@ pub(super) async fn stop_prover(lease: &Lease) {
 }
 
 /// Takes the permit to check a lease's devices. Fails while another lease may still be using them.
-fn check_permit(lease: &Lease) -> Result<OwnedSemaphorePermit, ApiError> {
+fn check_permit(lease: &Lease) -> ApiResult<OwnedSemaphorePermit> {
     if lease.status.borrow().waiting {
         return Err(ApiError::conflict("waiting", "the lease does not have its devices yet"));
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use axum::{
     Extension, Json,
-    body::{Body, Bytes},
-    extract::State,
-    http::{HeaderMap, StatusCode, Uri},
+    body::Bytes,
+    extract::{Request, State},
+    http::{StatusCode, Uri, request::Parts},
     response::{IntoResponse, Response},
 };
 use gpumart_net::{
@@ -22,10 +22,9 @@ use gpumart_protocol::{
     api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
     program::Program,
 };
-use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::{Lease, Leases};
+use super::{ApiResult, Lease, Leases, parse_json};
 use crate::lease::{LeaseEnv, PayError};
 
 /// Fits the largest inline program in base64, plus the largest arguments.
@@ -41,12 +40,8 @@ struct PaidCall {
 }
 
 impl PaidCall {
-    async fn read(
-        uri: Uri,
-        headers: HeaderMap,
-        body: Body,
-        limit: usize,
-    ) -> Result<Self, ApiError> {
+    async fn read(request: Request, limit: usize) -> ApiResult<Self> {
+        let (Parts { uri, headers, .. }, body) = request.into_parts();
         let body = read_body(body, limit).await?;
         let payment = headers.get(x402::PAYMENT_SIGNATURE).map(|it| it.as_bytes().to_vec());
         Ok(Self { url: base_url(&headers) + uri.path(), uri, body, payment })
@@ -55,10 +50,6 @@ impl PaidCall {
     /// Identifies this request and its `payment`, so that a repeat is recognized.
     fn digest(&self, payment: &[u8]) -> B256 {
         sha256(&[self.uri.path().as_bytes(), &self.body, payment].map(Sha256::digest).concat())
-    }
-
-    fn json<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        serde_json::from_slice(&self.body).map_err(|e| ApiError::bad_request("bad_request", e))
     }
 }
 
@@ -69,7 +60,7 @@ fn sha256(bytes: &[u8]) -> B256 {
 /// Records a refused request's payment for refund, since anyone may have sent it to the chain.
 pub(super) async fn note_unserved(
     State(leases): State<Arc<Leases>>,
-    request: axum::extract::Request,
+    request: Request,
     next: axum::middleware::Next,
 ) -> Response {
     let payment = request.headers().get(x402::PAYMENT_SIGNATURE).cloned();
@@ -85,24 +76,24 @@ pub(super) async fn note_unserved(
 /// Opens a lease, or quotes one.
 #[utoipa::path(
     post, path = "/v1/leases", request_body = CreateLease,
-    params(("PAYMENT-SIGNATURE" = Option<String>, Header, description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
+    params(("PAYMENT-SIGNATURE" = Option<String>, Header,
+        description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
     responses((status = CREATED, body = LeaseStatus)),
 )]
 pub(super) async fn create(
     State(leases): State<Arc<Leases>>,
     Extension(priority): Extension<ConnPriority>,
     member: Option<Extension<Member>>,
-    uri: Uri,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, ApiError> {
+    request: Request,
+) -> ApiResult<Response> {
+    let headers = request.headers();
     let header = |name| headers.get(name).and_then(|it| it.to_str().ok());
     let payer = header(CreateLease::PAYER_HEADER).and_then(|it| it.parse().ok());
     let min_charge = header(CreateLease::MIN_CHARGE_HEADER).and_then(|it| it.parse().ok());
     let image_bytes = header(CreateLease::IMAGE_BYTES_HEADER).and_then(|it| it.parse().ok());
     let upload_bytes = header(CreateLease::UPLOAD_BYTES_HEADER).and_then(|it| it.parse().ok());
-    let call = PaidCall::read(uri, headers, body, MAX_CREATE_BYTES).await?;
-    let mut order = leases.order(call.json()?, sha256(&call.body), min_charge)?;
+    let call = PaidCall::read(request, MAX_CREATE_BYTES).await?;
+    let mut order = leases.order(parse_json(&call.body)?, sha256(&call.body), min_charge)?;
     if let Some(Extension(member)) = member {
         order.place_for(&member.membership, leases.allocator.borrow().is_by_priority);
     }
@@ -117,15 +108,12 @@ pub(super) async fn create(
         if let Some(bytes) = upload_bytes
             && !leases.env.disk.has_spare(bytes).await
         {
-            return Err(ApiError::conflict(
-                "no_disk",
-                "this host has no room to store that upload until the reserved time",
-            ));
+            let message = "this host has no room to store that upload until the reserved time";
+            return Err(ApiError::conflict("no_disk", message));
         }
         let job = &order.request.job;
-        if let (Some(runtime), Some(image), Some(bytes)) =
-            (leases.env.config.select(job), &job.image, image_bytes)
-        {
+        let runtime = leases.env.config.select(job);
+        if let (Some(runtime), Some(image), Some(bytes)) = (runtime, &job.image, image_bytes) {
             runtime.check_pull(image, bytes).await?;
         }
         return Ok(payment_required(quote(), None));
@@ -145,7 +133,7 @@ pub(super) async fn create(
     }
 }
 
-async fn check_program(wasm: &Wasm) -> Result<(), ApiError> {
+async fn check_program(wasm: &Wasm) -> ApiResult<()> {
     let bad = |why| ApiError::bad_request("bad_program", format!("cannot run the program: {why}"));
     match wasm.inline_bytes().map_err(bad)? {
         Some(file) => blocking(move || Program::read(&file).map(drop).map_err(bad)).await,
@@ -156,19 +144,21 @@ async fn check_program(wasm: &Wasm) -> Result<(), ApiError> {
 /// Buys more time.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/extend", security(("lease" = [])),
-    params(("id" = gpumart_protocol::LeaseId, Path), ("PAYMENT-SIGNATURE" = Option<String>, Header, description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
+    params(
+        ("id" = gpumart_protocol::LeaseId, Path),
+        ("PAYMENT-SIGNATURE" = Option<String>, Header,
+            description = "An x402 v2 payment. Without one, the answer is a 402 with a quote"),
+    ),
     request_body = ExtendLease,
     responses((status = OK, body = LeaseStatus)),
 )]
 pub(super) async fn extend(
     State(leases): State<Arc<Leases>>,
     lease: Lease,
-    uri: Uri,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let call = PaidCall::read(uri, headers, body, MAX_EXTEND_BYTES).await?;
-    let ExtendLease { seconds } = call.json()?;
+    request: Request,
+) -> ApiResult<Response> {
+    let call = PaidCall::read(request, MAX_EXTEND_BYTES).await?;
+    let ExtendLease { seconds } = parse_json(&call.body)?;
     let (payee, mut rejection) = (&leases.env.payee, None);
     if let Some(payment) = &call.payment {
         let bought = async {
@@ -189,11 +179,7 @@ pub(super) async fn extend(
     Ok(payment_required(payee.quote_renewal(call.url, amount, &entry.channel), rejection))
 }
 
-fn accepted(
-    code: StatusCode,
-    answer: PaidResponse,
-    token: Option<String>,
-) -> Result<Response, ApiError> {
+fn accepted(code: StatusCode, answer: PaidResponse, token: Option<String>) -> ApiResult<Response> {
     let status: LeaseStatus = serde_json::from_str(&answer.body).map_err(ApiError::internal)?;
     let header = [(x402::PAYMENT_RESPONSE, answer.header)];
     Ok((code, header, Json(LeaseStatus { token, ..status })).into_response())
@@ -201,11 +187,10 @@ fn accepted(
 
 fn payment_required(mut quote: PaymentRequired, rejection: Option<Rejection>) -> Response {
     let status = StatusCode::PAYMENT_REQUIRED;
+    let unpaid = "pay as the PAYMENT-REQUIRED header says";
     let body = match &rejection {
         Some(rejection) => ApiError::new(status, &rejection.code, rejection),
-        None => {
-            ApiError::new(status, "payment_required", "pay as the PAYMENT-REQUIRED header says")
-        }
+        None => ApiError::new(status, "payment_required", unpaid),
     };
     quote.error = rejection.map(|rejection| rejection.code);
     ([(x402::PAYMENT_REQUIRED, quote.encode())], body).into_response()

@@ -1,11 +1,11 @@
 //! Routes file calls to a lease's work folder, which is on this machine or in the job's pod.
 
-use std::{fs, io, sync::Arc, time::Duration};
+use std::{fs, io::ErrorKind::DirectoryNotEmpty, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header},
+    http::{HeaderValue, StatusCode, header::CONTENT_TYPE},
     middleware::Next,
     response::Response,
 };
@@ -21,7 +21,10 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus, TakeWork},
 };
 
-use super::{Lease, Leases, is_same_secret, json_body, tunnels::connect_agent};
+use super::{
+    ApiResult, Lease, Leases, is_same_secret, json_body,
+    tunnels::{connect_agent, no_answer},
+};
 use crate::disk::Disk;
 
 /// How long a call waits for a folder that is being copied to a pod, or back.
@@ -39,12 +42,12 @@ impl FolderHolder for HostDisk {
         self.lease.state()
     }
 
-    fn bounds(&self) -> Result<Bounds, ApiError> {
+    fn bounds(&self) -> ApiResult<Bounds> {
         bounds(&self.lease)
     }
 
     /// A lease that waits for its hardware has no disk reserved, so it gets only spare room.
-    async fn make_room(&self, bytes: u64) -> Result<(), ApiError> {
+    async fn make_room(&self, bytes: u64) -> ApiResult<()> {
         let (id, waits) = (self.lease.terms.lease, self.lease.status.borrow().waiting);
         if !waits {
             self.disk.claim(id).await;
@@ -56,7 +59,7 @@ impl FolderHolder for HostDisk {
     }
 }
 
-fn bounds(lease: &Lease) -> Result<Bounds, ApiError> {
+fn bounds(lease: &Lease) -> ApiResult<Bounds> {
     Ok(lease.job.capabilities()?.map_or(Bounds::CONTAINER, |it| it.bounds))
 }
 
@@ -65,7 +68,7 @@ pub(super) async fn find(
     lease: Lease,
     mut request: Request,
     next: Next,
-) -> Result<Response, ApiError> {
+) -> ApiResult<Response> {
     if lease.job.config.is_remote() {
         if lease.state() == LeaseState::Starting && !lease.status.borrow().waiting {
             wait_until(&lease, LeaseState::Running).await;
@@ -74,54 +77,37 @@ pub(super) async fn find(
             matches!(it.state, LeaseState::Held | LeaseState::Ended) || it.waiting
         };
         if !is_here(&lease.status.borrow()) {
-            match connect_agent(
-                &lease,
-                &link::Request::Pod(link::pod::Request::Files(lease.terms.limits)),
-            )
-            .await
-            {
+            let files = link::Request::Pod(link::pod::Request::Files(lease.terms.limits));
+            match connect_agent(&lease, &files).await {
                 Ok(stream) => return forward(stream, request).await,
-                Err(error)
-                    if lease.state() == LeaseState::Starting
-                        || !wait_until(&lease, LeaseState::Ended).await =>
-                {
-                    return Err(error);
-                }
+                Err(error) if lease.state() == LeaseState::Starting => return Err(error),
+                Err(error) if !wait_until(&lease, LeaseState::Ended).await => return Err(error),
                 Err(_) => {}
             }
         }
     }
     let (folder, uploads) = (DataFolder::clone(&lease.job.folder), lease.uploads.clone());
     let (limits, disk) = (lease.terms.limits, leases.env.disk.clone());
-    request.extensions_mut().insert(Files {
-        folder,
-        limits,
-        uploads,
-        holder: Arc::new(HostDisk { lease, disk }),
-    });
+    let holder = Arc::new(HostDisk { lease, disk });
+    request.extensions_mut().insert(Files { folder, limits, uploads, holder });
     Ok(next.run(request).await)
 }
 
 async fn wait_until(lease: &Lease, state: LeaseState) -> bool {
     let mut status = lease.status.clone();
-    let _ =
-        tokio::time::timeout(MOVE_TIMEOUT, status.wait_for(|it| it.state >= state)).await.map(drop);
+    let _ = tokio::time::timeout(MOVE_TIMEOUT, status.wait_for(|it| it.state >= state)).await;
     lease.state() >= state
 }
 
 /// Strips the headers in both directions, since the job can take over the pod's end.
-async fn forward(pod: tokio::net::UnixStream, mut request: Request) -> Result<Response, ApiError> {
+async fn forward(pod: tokio::net::UnixStream, mut request: Request) -> ApiResult<Response> {
     request.headers_mut().clear();
-    let answer =
-        http::exchange(pod, request).await.ok().filter(|it| !it.status().is_informational());
-    let lost =
-        || ApiError::new(StatusCode::BAD_GATEWAY, "no_answer", "the container does not answer");
-    let mut answer = answer.ok_or_else(lost)?;
-    let is_json =
-        answer.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == "application/json");
+    let answer = http::exchange(pod, request).await.ok();
+    let mut answer = answer.filter(|it| !it.status().is_informational()).ok_or_else(no_answer)?;
+    let is_json = answer.headers().get(CONTENT_TYPE).is_some_and(|it| it == "application/json");
     let kind = if is_json { "application/json" } else { "application/octet-stream" };
     answer.headers_mut().clear();
-    answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     Ok(answer)
 }
 
@@ -136,12 +122,10 @@ pub(super) async fn take(
     State(leases): State<Arc<Leases>>,
     lease: Lease,
     body: Body,
-) -> Result<StatusCode, ApiError> {
+) -> ApiResult<StatusCode> {
     let TakeWork { lease: id, token } = json_body(body).await?;
-    let earlier = match is_same_secret(&token, &leases.env.token(id)) {
-        true => leases.find(id).await?,
-        false => None,
-    };
+    let is_token = is_same_secret(&token, &leases.env.token(id));
+    let earlier = if is_token { leases.find(id).await? } else { None };
     let unknown = || ApiError::not_found("no lease has that token");
     let (earlier, mut uploads) = (earlier.ok_or_else(unknown)?, lease.uploads.lock().await);
     let (taker, note) = (lease.clone(), lease.job.folder.taken());
@@ -154,11 +138,8 @@ pub(super) async fn take(
     uploads.counted = None;
     let (_no_eviction, disk) = (leases.env.disk.evictions.lock().await, leases.env.disk.clone());
     if earlier.job.folder.trimmed().exists() {
-        return Err(ApiError::new(
-            StatusCode::GONE,
-            "gone",
-            "some of that lease's files were deleted to make room",
-        ));
+        let message = "some of that lease's files were deleted to make room";
+        return Err(ApiError::new(StatusCode::GONE, "gone", message));
     }
     run_scan(move || {
         let bounds = bounds(&taker)?;
@@ -170,14 +151,11 @@ pub(super) async fn take(
             return Err(not_held());
         }
         // A rename replaces a folder only if that is empty.
-        fs::rename(earlier.job.folder.work(), taker.job.folder.work()).map_err(
-            |error| match error.kind() {
-                io::ErrorKind::DirectoryNotEmpty => {
-                    ApiError::conflict("not_empty", "this lease has files already")
-                }
-                _ => folder_error(error),
-            },
-        )?;
+        let not_empty = || ApiError::conflict("not_empty", "this lease has files already");
+        match fs::rename(earlier.job.folder.work(), taker.job.folder.work()) {
+            Err(error) if error.kind() == DirectoryNotEmpty => return Err(not_empty()),
+            moved => moved.map_err(folder_error)?,
+        }
         disk.forget(id);
         if taker.status.borrow().waiting {
             disk.restore_waiting(taker.terms.lease, usage.bytes);

@@ -13,6 +13,7 @@ use axum::{
 };
 use gpumart_guest::{file_api::folder_error, link};
 use gpumart_net::http::{self, ApiError, base_url, tunnel};
+use gpumart_payments::write_private;
 use gpumart_protocol::{
     LeaseId,
     api::{CreateShare, Page, Share},
@@ -20,7 +21,7 @@ use gpumart_protocol::{
 use tokio::io::{copy, sink, split};
 
 use super::{
-    Lease, Leases, is_same_secret, json_body,
+    ApiResult, Lease, Leases, is_same_secret, json_body,
     tunnels::{check_is_container, connect_agent, port_in},
 };
 
@@ -58,7 +59,7 @@ pub(super) async fn list(lease: Lease) -> Json<Page<Share>> {
     request_body = CreateShare,
     responses((status = OK, body = Share)),
 )]
-pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiError> {
+pub(super) async fn create(lease: Lease, body: Body) -> ApiResult<Json<Share>> {
     let CreateShare { port } = json_body(body).await?;
     check_is_container(&lease)?;
     let (_turn, shares) = (lease.uploads.lock().await, shares_of(&lease));
@@ -72,8 +73,7 @@ pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiE
     let key = format!("{}{:032x}", lease.terms.lease, rand::random::<u128>());
     let folder = lease.job.folder.shares();
     fs::create_dir_all(&folder).map_err(folder_error)?;
-    gpumart_payments::write_private(&folder.join(port.to_string()), key.as_bytes())
-        .map_err(folder_error)?;
+    write_private(&folder.join(port.to_string()), key.as_bytes()).map_err(folder_error)?;
     Ok(Json(Share { port, key }))
 }
 
@@ -83,7 +83,7 @@ pub(super) async fn create(lease: Lease, body: Body) -> Result<Json<Share>, ApiE
     params(("id" = LeaseId, Path), ("port" = u16, Path)),
     responses((status = NO_CONTENT)),
 )]
-pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> Result<StatusCode, ApiError> {
+pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> ApiResult<StatusCode> {
     let port = port_in(&mut parts).await?;
     fs::remove_file(lease.job.folder.shares().join(port.to_string()))
         .map_err(|_| ApiError::not_found(format!("port {port} is not shared")))?;
@@ -93,17 +93,15 @@ pub(super) async fn revoke(lease: Lease, mut parts: Parts) -> Result<StatusCode,
 pub(super) async fn visit(
     State(leases): State<Arc<Leases>>,
     mut request: Request,
-) -> Result<Response, ApiError> {
+) -> ApiResult<Response> {
     let target = request.uri().path_and_query().map_or("", |target| target.as_str()).to_owned();
     let rest = target.strip_prefix("/v1/shares/").unwrap_or_default();
     let (key, route) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
     let id = key.get(..LEASE_DIGITS).and_then(|digits| digits.parse::<LeaseId>().ok());
-    let found = id.and_then(|id| leases.live().get(&id).cloned()).and_then(|lease| {
-        let share = shares_of(&lease).into_iter().find(|share| is_same_secret(key, &share.key))?;
-        Some((lease, share))
-    });
-    let (lease, share) =
-        found.ok_or_else(|| ApiError::not_found("this share was revoked, or does not exist"))?;
+    let unknown = || ApiError::not_found("this share was revoked, or does not exist");
+    let lease = id.and_then(|id| leases.live.lock().get(&id).cloned()).ok_or_else(unknown)?;
+    let share = shares_of(&lease).into_iter().find(|share| is_same_secret(key, &share.key));
+    let share = share.ok_or_else(unknown)?;
     let busy = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "busy", "too many connections");
     let permit = lease.share_permits.clone().try_acquire_owned().map_err(busy)?;
 
@@ -129,8 +127,10 @@ pub(super) async fn visit(
         };
         // HTTP has no use for a half-closed connection, and a server might keep one for ever.
         let ((mut asked, mut answer), (mut from, mut to)) = (split(far), server.into_split());
+        let send =
+            async { copy(&mut asked, &mut to).await.or(copy(&mut asked, &mut sink()).await) };
         tokio::select! {
-            _ = async { copy(&mut asked, &mut to).await.or(copy(&mut asked, &mut sink()).await) } => {}
+            _ = send => {}
             _ = copy(&mut from, &mut answer) => {}
             () = revoked => {}
         }

@@ -26,7 +26,7 @@ use tokio::{
 };
 use utoipa::IntoParams;
 
-use super::Lease;
+use super::{ApiResult, Lease};
 
 const READ_BYTES: usize = 256 * 1024;
 
@@ -50,10 +50,7 @@ pub(super) struct LogView {
     params(("id" = gpumart_protocol::LeaseId, Path), LogView),
     responses((status = OK, content((String = "text/plain"), (Vec<u8> = "application/octet-stream")))),
 )]
-pub(super) async fn logs(
-    lease: Lease,
-    Params(view): Params<LogView>,
-) -> Result<Response, ApiError> {
+pub(super) async fn logs(lease: Lease, Params(view): Params<LogView>) -> ApiResult<Response> {
     let mut file = File::open(lease.job.folder.log()).await.map_err(folder_error)?;
     let bad_offset = |_| ApiError::bad_request("bad_parameter", "the offset is too large");
     file.seek(SeekFrom::Start(view.offset)).await.map_err(bad_offset)?;
@@ -132,7 +129,7 @@ pub(super) async fn stdin(
     lease: Lease,
     Params(input): Params<Input>,
     body: Body,
-) -> Result<StatusCode, ApiError> {
+) -> ApiResult<StatusCode> {
     let bytes = read_body(body, MAX_STDIN_CHUNK_BYTES).await?;
     let end = input.offset.saturating_add(bytes.len() as u64);
     if end > MAX_STDIN_BYTES {

@@ -19,14 +19,14 @@ use gpumart_runtime::socket;
 use serde_json::json;
 use tokio::{net::UnixStream, time::timeout};
 
-use super::{Lease, json_body};
+use super::{ApiResult, Lease, json_body};
 
 /// This is long because a container whose processors are all busy is slow to answer.
 const ANSWER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
 /// The limit on stdout and on stderr, when `exec` returns them as JSON.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
-pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
+pub(super) fn check_is_container(lease: &Lease) -> ApiResult<()> {
     if lease.state() == LeaseState::Ended {
         return Err(ApiError::ended());
     }
@@ -37,10 +37,7 @@ pub(super) fn check_is_container(lease: &Lease) -> Result<(), ApiError> {
 }
 
 /// Connects to the container's agent, and returns the stream once it has accepted `request`.
-pub(super) async fn connect_agent(
-    lease: &Lease,
-    request: &link::Request,
-) -> Result<UnixStream, ApiError> {
+pub(super) async fn connect_agent(lease: &Lease, request: &link::Request) -> ApiResult<UnixStream> {
     if lease.state() != LeaseState::Running {
         check_is_container(lease)?;
         return Err(ApiError::conflict("not_running", "the container has not started yet"));
@@ -49,32 +46,30 @@ pub(super) async fn connect_agent(
         let mut stream = socket::connect(&lease.job.folder.agent_socket()).await?;
         std::io::Result::Ok(link::ask::<()>(&mut stream, request).await?.map(|()| stream))
     };
-    let failed = |code, why: &str| ApiError::new(StatusCode::BAD_GATEWAY, code, why);
+    let refused = |why| ApiError::new(StatusCode::BAD_GATEWAY, "refused", why);
     match timeout(ANSWER_TIMEOUT, ask).await {
-        Ok(Ok(reply)) => reply.map_err(|why| failed("refused", &why)),
-        _ => {
-            check_is_container(lease).and(Err(failed("no_answer", "the container does not answer")))
-        }
+        Ok(Ok(reply)) => reply.map_err(refused),
+        _ => check_is_container(lease).and(Err(no_answer())),
     }
 }
 
+pub(super) fn no_answer() -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, "no_answer", "the container does not answer")
+}
+
 /// Requires that the request asks to upgrade to a tunnel.
-pub(super) fn caller(request: &mut Request) -> Result<Caller, ApiError> {
+pub(super) fn caller(request: &mut Request) -> ApiResult<Caller> {
     Caller::of_ours(request).ok_or_else(|| {
         let message = format!("this route is a tunnel: send `Upgrade: {}`", tunnel::PROTOCOL);
         ApiError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message)
     })
 }
 
-async fn open(
-    lease: &Lease,
-    mut request: Request,
-    to: link::Request,
-) -> Result<Response, ApiError> {
+async fn open(lease: &Lease, mut request: Request, to: link::Request) -> ApiResult<Response> {
     caller(&mut request)?.accept(connect_agent(lease, &to).await?)
 }
 
-pub(super) async fn port_in(parts: &mut Parts) -> Result<u16, ApiError> {
+pub(super) async fn port_in(parts: &mut Parts) -> ApiResult<u16> {
     let port = path_part(parts, "port").await?.parse().ok().filter(|port| *port > 0);
     port.ok_or_else(|| ApiError::bad_request("bad_path", "a port is 1 to 65535"))
 }
@@ -85,11 +80,7 @@ pub(super) async fn port_in(parts: &mut Parts) -> Result<u16, ApiError> {
     params(("id" = gpumart_protocol::LeaseId, Path), ("port" = u16, Path)),
     responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
 )]
-pub(super) async fn port(
-    lease: Lease,
-    mut parts: Parts,
-    request: Request,
-) -> Result<Response, ApiError> {
+pub(super) async fn port(lease: Lease, mut parts: Parts, request: Request) -> ApiResult<Response> {
     open(&lease, request, link::Request::Port(port_in(&mut parts).await?)).await
 }
 
@@ -99,7 +90,7 @@ pub(super) async fn port(
     params(("id" = gpumart_protocol::LeaseId, Path)),
     responses((status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
 )]
-pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiError> {
+pub(super) async fn ssh(lease: Lease, request: Request) -> ApiResult<Response> {
     open(&lease, request, link::Request::Ssh).await
 }
 
@@ -108,9 +99,12 @@ pub(super) async fn ssh(lease: Lease, request: Request) -> Result<Response, ApiE
     post, path = "/v1/leases/{id}/exec", security(("lease" = [])),
     params(("id" = gpumart_protocol::LeaseId, Path)),
     request_body = Exec,
-    responses((status = OK, body = Object), (status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel")),
+    responses(
+        (status = OK, body = Object),
+        (status = SWITCHING_PROTOCOLS, description = "With `Upgrade: tcp`, a tunnel"),
+    ),
 )]
-pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response, ApiError> {
+pub(super) async fn exec(lease: Lease, mut request: Request) -> ApiResult<Response> {
     let caller = Caller::of_ours(&mut request);
     let exec: Exec = json_body(request.into_body()).await?;
     let mut stream = connect_agent(&lease, &link::Request::Exec(exec)).await?;
@@ -132,7 +126,8 @@ pub(super) async fn exec(lease: Lease, mut request: Request) -> Result<Response,
             Packet::Exit(exit_code) => {
                 let [stdout, stderr] = printed.each_ref().map(|it| String::from_utf8_lossy(it));
                 let answer = json!({
-                    "exit_code": exit_code, "stdout": stdout, "stderr": stderr, "truncated": truncated,
+                    "exit_code": exit_code, "stdout": stdout, "stderr": stderr,
+                    "truncated": truncated,
                 });
                 return Ok(Json(answer).into_response());
             }

@@ -1,6 +1,6 @@
 //! Deletes old leases' folders, and keeps the offered disk in line with the free space.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use gpumart_net::clock;
 use gpumart_protocol::MIB;
@@ -16,21 +16,20 @@ const CHECKS_PER_SWEEP: u32 = 120;
 
 /// Accounts for the folders that an earlier daemon left. Call it once the leases are adopted.
 pub(super) async fn restore(leases: &Leases<SystemEnv>) {
-    if !leases.env.config.is_remote() {
+    let SystemEnv { disk, config, .. } = &leases.env;
+    if !config.is_remote() {
         let present = leases.allocator.borrow().grants.leased();
-        for (id, lease) in leases.live().iter() {
+        for (id, lease) in leases.live.lock().iter() {
             if lease.status.borrow().waiting {
-                leases.env.disk.restore_waiting(*id, 0);
+                disk.restore_waiting(*id, 0);
             } else if present.contains_key(id) {
-                leases.env.disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
+                disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
             }
         }
     }
-    for id in leases.env.disk.leases() {
-        let entry = leases.entry(id).await.ok().flatten();
-        entry
-            .and_then(|it| it.record.sure_bytes(&leases.seller.network))
-            .inspect(|sure| leases.env.disk.keep(id, *sure));
+    for id in disk.leases() {
+        let Ok(Some(entry)) = leases.entry(id).await else { continue };
+        entry.record.sure_bytes(&leases.seller.network).inspect(|sure| disk.keep(id, *sure));
     }
 }
 
@@ -57,8 +56,7 @@ pub(super) async fn keep_checking(leases: &Leases<SystemEnv>, sold_mib: u64) {
                     offered_mib = now_mib;
                 }
                 let is_full = is_full || now_mib == 0;
-                std::mem::replace(&mut allocator.selling.is_disk_full, is_full) != is_full
-                    || has_moved
+                mem::replace(&mut allocator.selling.is_disk_full, is_full) != is_full || has_moved
             });
         }
     }

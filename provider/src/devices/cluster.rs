@@ -45,8 +45,8 @@ struct PodUse {
 
 impl PodUse {
     fn of(pod: &Pod, our_namespace: &str) -> Option<Self> {
-        let (spec, is_ours) =
-            (pod.spec.as_ref()?, pod.namespace().as_deref() == Some(our_namespace));
+        let spec = pod.spec.as_ref()?;
+        let is_ours = pod.namespace().as_deref() == Some(our_namespace);
         let lease =
             pod.labels().get(LEASE_LABEL).filter(|_| is_ours).and_then(|it| it.parse().ok());
         Some(Self { node: spec.node_name.clone()?, requests: Amounts::of_pod(spec), lease })
@@ -74,9 +74,7 @@ impl Lister {
         }
         // Our leases are counted by their grants, which exist before their pods do.
         let mut others = BTreeMap::<&str, Amounts>::new();
-        for pod in
-            pods.filter(|pod| !pod.lease.is_some_and(|lease| allocator.grants.is_granted(lease)))
-        {
+        for pod in pods.filter(|pod| !pod.lease.is_some_and(|id| allocator.grants.is_granted(id))) {
             others.entry(&pod.node).or_default().add(&pod.requests);
         }
         for (name, node) in nodes {
@@ -115,12 +113,8 @@ impl Lister {
                         compute: *compute,
                     };
                     let cards = Vec::from_iter(cards.iter().map(|(card, _)| card.clone()));
-                    allocator.pools.put_host(
-                        &description,
-                        &cards,
-                        software.clone(),
-                        labels.clone(),
-                    );
+                    let (software, labels) = (software.clone(), labels.clone());
+                    allocator.pools.put_host(&description, &cards, software, labels);
                 }
             }
             self.listed.insert(name.clone(), node.clone());
@@ -159,36 +153,23 @@ pub(crate) struct ClusterWatch {
 }
 
 impl ClusterWatch {
-    fn start(
-        cluster: Cluster,
-        allocator: watch::Sender<Allocator>,
-        provider: PeerKey,
-        declared: Vec<Score>,
-    ) -> Self {
-        let (mut watches, (node_sender, nodes), (pod_sender, pods)) = (
-            JoinSet::new(),
-            watch::channel(Reflector::default()),
-            watch::channel(Reflector::default()),
-        );
-        let own = cluster.clone();
+    fn start(cluster: Cluster, allocator: watch::Sender<Allocator>, lister: Lister) -> Self {
+        let (node_sender, nodes) = watch::channel(Reflector::default());
+        let (pod_sender, pods) = watch::channel(Reflector::default());
+        let (mut watches, own) = (JoinSet::new(), cluster.clone());
         watches.spawn(async move {
             let (settings, any) = (&own.settings, watcher::Config::default());
-            let nodes =
-                (Api::<Node>::all(own.client.clone()), any.clone().labels(&settings.selector));
-            let pods = (
-                Api::all(own.client.clone()),
-                any.fields("status.phase!=Succeeded,status.phase!=Failed"),
-            );
+            let selected = any.clone().labels(&settings.selector);
+            let unfinished = any.fields("status.phase!=Succeeded,status.phase!=Failed");
+            let nodes = (Api::<Node>::all(own.client.clone()), selected);
+            let pods = (Api::all(own.client.clone()), unfinished);
             tokio::join!(
                 own.reflector(nodes, |it| node::read(it, &settings.tolerations), &node_sender),
                 own.reflector(pods, |it| PodUse::of(&it, &settings.namespace), &pod_sender),
             );
         });
-        let lister = Lister { provider, declared, listed: Nodes::new() };
-        let is_waived = cluster.settings.allow_open_network;
-        let isolation = is_waived
-            .then_some(())
-            .ok_or_else(|| "its network policy is not proved yet".to_owned());
+        let unproved = Err("its network policy is not proved yet".to_owned());
+        let isolation = if cluster.settings.allow_open_network { Ok(()) } else { unproved };
         Self { cluster, allocator, lister, nodes, pods, isolation, fault: None, _watches: watches }
     }
 
@@ -217,11 +198,9 @@ impl ClusterWatch {
 
     /// Returns whether a proof was attempted. That needs a node where a pod can start.
     async fn prove_isolation(&mut self) -> bool {
-        let is_open = |(_, node): &(_, &Result<GpuNode, _>)| {
-            node.as_ref().is_ok_and(|it| it.obstacle.is_none())
-        };
-        let node = self.lister.listed.iter().find(is_open).filter(|_| self.isolation.is_err());
-        let Some((node, _)) = node else { return false };
+        let mut nodes = self.lister.listed.iter();
+        let open = nodes.find(|(_, node)| node.as_ref().is_ok_and(|it| it.obstacle.is_none()));
+        let Some((node, _)) = open.filter(|_| self.isolation.is_err()) else { return false };
         let id = blake3::hash(&self.lister.provider.bytes()[..]).to_hex();
         let proved = self.cluster.prove_isolation(node, &id[..12]).await;
         self.isolation = proved.map_err(|why| format!("{why:#}"));
@@ -229,8 +208,8 @@ impl ClusterWatch {
     }
 
     async fn why_none(&self) -> anyhow::Result<String> {
-        let (selector, api) =
-            (&self.cluster.settings.selector, Api::<Node>::all(self.cluster.client.clone()));
+        let selector = &self.cluster.settings.selector;
+        let api = Api::<Node>::all(self.cluster.client.clone());
         let nodes = self.cluster.call(api.list_metadata(&ListParams::default().limit(500))).await?;
         let labels = nodes.iter().flat_map(ResourceExt::labels);
         let labels = BTreeSet::from_iter(labels.map(|(key, value)| format!("{key}={value}")));
@@ -242,11 +221,10 @@ impl ClusterWatch {
         loop {
             if Instant::now() >= next_proof && self.prove_isolation().await {
                 next_proof = Instant::now() + PROVE_AGAIN_AFTER;
-                self.isolation.iter().for_each(|()| tracing::info!("network policies work"));
-                _ = self
-                    .isolation
-                    .as_ref()
-                    .inspect_err(|why| tracing::warn!("selling is paused: {why}"));
+                match &self.isolation {
+                    Ok(()) => tracing::info!("network policies work"),
+                    Err(why) => tracing::warn!("selling is paused: {why}"),
+                }
             }
             let (began, fault) = (Instant::now(), self.update().err());
             match (&fault, &self.fault) {
@@ -267,18 +245,16 @@ impl ClusterWatch {
     fn update(&mut self) -> Result<(), String> {
         let (nodes, pods) = (self.nodes.borrow_and_update(), self.pods.borrow_and_update());
         let unlisted = || Err("the cluster has not answered yet".to_owned());
-        let [of_nodes, of_pods] =
-            [&nodes.health, &pods.health].map(|it| it.clone().unwrap_or_else(unlisted));
-        let health = of_nodes.and(of_pods);
+        let health_of = |it: &Option<Result<(), String>>| it.clone().unwrap_or_else(unlisted);
+        let health = health_of(&nodes.health).and(health_of(&pods.health));
+        let unproved =
+            self.isolation.is_err().then_some("its cluster's network policy is not proved");
+        let fault = health.is_err().then_some(UNREACHABLE).or(unproved);
         self.allocator.send_if_modified(|allocator| {
-            let unproved =
-                self.isolation.is_err().then_some("its cluster's network policy is not proved");
-            let fault = health.is_err().then_some(UNREACHABLE).or(unproved);
             allocator.selling.is_engine_down = health.is_err();
-            let has_changed =
-                std::mem::replace(&mut allocator.selling.cluster_fault, fault) != fault;
-            self.lister.update(allocator, &nodes.items, pods.items.values().flatten())
-                || has_changed
+            let earlier = std::mem::replace(&mut allocator.selling.cluster_fault, fault);
+            let pods = pods.items.values().flatten();
+            self.lister.update(allocator, &nodes.items, pods) || earlier != fault
         });
         health
     }
@@ -310,8 +286,9 @@ pub(super) async fn open(
     let runtimes =
         RuntimeConfig { worker: owner.worker, modules, cluster: settings, ..Default::default() };
     let allocator = watch::Sender::new(allocator);
-    let mut watch =
-        ClusterWatch::start(cluster, allocator.clone(), owner.provider, owner.declared.into());
+    let declared = owner.declared.into();
+    let lister = Lister { provider: owner.provider, declared, listed: Nodes::new() };
+    let mut watch = ClusterWatch::start(cluster, allocator.clone(), lister);
     match watch.first().await {
         Err(error) if owner.has_open_leases => {
             tracing::warn!("starting only because leases are open: {error:#}")
@@ -325,10 +302,8 @@ pub(super) async fn open(
 fn near_misses(selector: &str, labels: &BTreeSet<String>) -> String {
     let is_known =
         |term: &&str| labels.iter().any(|it| it == term || it.starts_with(&format!("{term}=")));
-    let unknown = selector
-        .split(',')
-        .map(str::trim)
-        .filter(|term| !term.contains(['!', '(', ')']) && !is_known(term));
+    let terms = selector.split(',').map(str::trim);
+    let unknown = terms.filter(|term| !term.contains(['!', '(', ')']) && !is_known(term));
     let nearest = |term: &str| {
         let likeness = |label: &&String| (strsim::jaro_winkler(term, label) * 1000.0) as u32;
         let label = labels.iter().max_by_key(likeness)?;

@@ -1,7 +1,6 @@
 //! The cards of the daemon's own host: detected through NVML, or simulated.
 
 use std::{
-    collections::BTreeSet,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
@@ -9,7 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use gpumart_market::Model;
-use gpumart_protocol::{Details, Evidence, Label, PeerKey, Score, printable};
+use gpumart_protocol::{Evidence, Label, PeerKey, Score, printable};
 use gpumart_runtime::{
     RuntimeConfig,
     container::Containers,
@@ -53,12 +52,9 @@ impl FromStr for SimulatedCards {
         let (name, count) = text.split_once(':').unwrap_or((text, "1"));
         let count = count.trim().parse().ok().filter(|count| (1..=MAX_CARDS).contains(count));
         let count = count.with_context(|| format!("the count after `:` is 1 to {MAX_CARDS}"))?;
-        let model = Model::find(name).with_context(|| {
-            format!(
-                "cannot simulate `{}`: name a card such as H100, A100-40GB or RTX4090",
-                printable(name)
-            )
-        })?;
+        let hint = "name a card such as H100, A100-40GB or RTX4090";
+        let unknown = || format!("cannot simulate `{}`: {hint}", printable(name));
+        let model = Model::find(name).with_context(unknown)?;
         Ok(Self { model, count })
     }
 }
@@ -73,14 +69,8 @@ impl Inventory {
     pub(crate) fn detect(nvml: Driver) -> anyhow::Result<Self> {
         let [driver, cuda] = nvml.versions();
         let (nvml, cards, left_out) = nvml.detect()?;
-        Ok(Self {
-            cards,
-            evidence: Evidence::Reported,
-            driver,
-            cuda,
-            left_out,
-            nvml: Some(Arc::new(nvml)),
-        })
+        let nvml = Some(Arc::new(nvml));
+        Ok(Self { cards, evidence: Evidence::Reported, driver, cuda, left_out, nvml })
     }
 
     /// Keeps cards off the market, each by its index or its UUID.
@@ -88,10 +78,8 @@ impl Inventory {
         for name in names {
             self.card_to("keep", name)?.is_kept = true;
         }
-        ensure!(
-            self.cards.iter().any(|card| !card.is_kept),
-            "every card is kept, and none is left to sell"
-        );
+        let is_any_sold = self.cards.iter().any(|card| !card.is_kept);
+        ensure!(is_any_sold, "every card is kept, and none is left to sell");
         Ok(self)
     }
 
@@ -111,10 +99,9 @@ impl Inventory {
     }
 
     fn card_to(&mut self, verb: &str, name: &str) -> anyhow::Result<&mut Card> {
-        let card = self.cards.iter_mut().find(|card| card.is_named(name));
-        card.with_context(|| {
-            format!("cannot {verb} `{}`: no card has that index or UUID", printable(name))
-        })
+        let unknown =
+            || format!("cannot {verb} `{}`: no card has that index or UUID", printable(name));
+        self.cards.iter_mut().find(|card| card.is_named(name)).with_context(unknown)
     }
 
     /// Describes what the cards have in common. They share the host's `resources` equally.
@@ -124,8 +111,8 @@ impl Inventory {
         declared: &'a [Score],
         resources: Resources,
     ) -> Description<'a> {
-        let (host, resources) =
-            (Label::lossy(HOST_NAME), resources.share(1, self.cards.len() as u64));
+        let host = Label::lossy(HOST_NAME);
+        let resources = resources.share(1, self.cards.len() as u64);
         Description { provider, host, declared, evidence: self.evidence, resources, compute: 1 }
     }
 
@@ -141,13 +128,8 @@ impl Inventory {
         let whole = self.cards.iter().filter(|it| self.nvml.is_some() && it.profiles.is_empty());
         let cards = whole.map(|card| (card.uuid.clone(), card.minor)).collect();
         let driver_root = self.nvml.as_ref().map_or("/".into(), |driver| driver.root.clone());
-        RuntimeConfig {
-            worker,
-            modules: folder.join("modules"),
-            cards,
-            driver_root,
-            ..Default::default()
-        }
+        let modules = folder.join("modules");
+        RuntimeConfig { worker, modules, cards, driver_root, ..Default::default() }
     }
 
     /// Starts a container on the whole cards and on a slice, as a lease would.
@@ -157,51 +139,37 @@ impl Inventory {
         chosen: Containers,
         folder: &Path,
     ) -> anyhow::Result<DockerConfig> {
-        let is_whole =
-            |card: &&Card| !card.is_kept && (self.nvml.is_none() || card.profiles.is_empty());
-        let whole =
-            Vec::from_iter(self.cards.iter().filter(is_whole).map(|card| card.uuid.clone()));
+        let sold = self.cards.iter().filter(|card| !card.is_kept);
+        let whole = sold.filter(|card| self.nvml.is_none() || card.profiles.is_empty());
+        let whole = Vec::from_iter(whole.map(|card| card.uuid.clone()));
         let slice = tokio::task::spawn_blocking(|| devices.trial_slice()).await?;
         // A card that cannot make a slice is held back, and the whole ones are still sold.
         let slice = slice.or_else(|why| if whole.is_empty() { Err(why) } else { Ok(None) })?;
-        let of_slice =
-            slice.iter().map(|it| (vec![it.instance.uuid.clone()], Some(it.instance.clone())));
-        let trials = [(whole, None)].into_iter().filter(|it| !it.0.is_empty()).chain(of_slice);
-        let trial = |(devices, instance)| Hardware {
-            devices,
-            instance,
-            cpu_millis: 1000,
-            ..Hardware::default()
-        };
-        docker::prepare(chosen, &Vec::from_iter(trials.map(trial)), folder).await
+        let base = Hardware { cpu_millis: 1000, ..Hardware::default() };
+        let trial = |devices, instance| Hardware { devices, instance, ..base.clone() };
+        let mut trials = Vec::from_iter((!whole.is_empty()).then(|| trial(whole, None)));
+        let instances = slice.iter().map(|it| &it.instance);
+        trials.extend(instances.map(|it| trial(vec![it.uuid.clone()], Some(it.clone()))));
+        docker::prepare(chosen, &trials, folder).await
     }
 
     /// Makes simulated cards, in MIG mode if `mig` is set.
     pub fn simulated(groups: &[SimulatedCards], mig: bool) -> anyhow::Result<Self> {
         let mut cards = Vec::new();
-        for SimulatedCards { model, count } in groups {
+        for &SimulatedCards { model, count } in groups {
             let profiles: Vec<_> =
                 model.slices().into_iter().filter(|_| mig).map(Profile::from).collect();
             ensure!(!mig || !profiles.is_empty(), "the {} has no MIG mode", model.name);
-            for _ in 0..*count {
-                cards.push(Card {
-                    index: cards.len() as u32,
-                    uuid: Label::lossy(&format!("GPU-simulated-{}", cards.len())),
-                    minor: None,
-                    model: Label::lossy(model.name),
-                    vram_mib: model.vram_mib,
-                    gflops: Some(model.gflops),
-                    profiles: profiles.clone(),
-                    details: Details::default(),
-                    links: BTreeSet::new(),
-                    is_kept: false,
-                    is_sold_in_use: false,
-                });
+            for _ in 0..count {
+                let (index, profiles) = (cards.len() as u32, profiles.clone());
+                let uuid = format!("GPU-simulated-{index}");
+                let card = Card::new(&uuid, model.name, Some(model), model.vram_mib);
+                cards.push(Card { index, profiles, ..card });
             }
         }
         ensure!(cards.len() <= MAX_CARDS as usize, "a host has at most {MAX_CARDS} cards");
-        let ((driver, left_out, nvml), cuda) =
-            (Default::default(), Some(Label::lossy(SIMULATED_CUDA)));
+        let (driver, left_out, nvml) = Default::default();
+        let cuda = Some(Label::lossy(SIMULATED_CUDA));
         Ok(Self { cards, evidence: Evidence::Simulated, driver, cuda, left_out, nvml })
     }
 }

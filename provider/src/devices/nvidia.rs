@@ -17,12 +17,13 @@ mod trial;
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
 use gpumart_protocol::{Label, LeaseId, api::Reading};
+use parking_lot::Mutex;
 use tokio::sync::watch::Sender;
 
 use self::{boot_state::BootState, cuda::Suspect, health::Fault, slices::Slices};
@@ -71,10 +72,6 @@ pub(crate) struct NvidiaDevices {
     reports: Mutex<BTreeMap<Label, Instant>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl NvidiaDevices {
     /// Returns `None` for simulated cards. Destroys no slice, as the open leases are not known yet.
     pub(crate) fn open(
@@ -99,8 +96,8 @@ impl NvidiaDevices {
             readings: Mutex::default(),
             reports: Mutex::default(),
         };
-        nvidia.show_faults(&lock(&nvidia.faults));
-        *lock(&nvidia.instances) = lock(&nvidia.slices).ready();
+        nvidia.show_faults(&nvidia.faults.lock());
+        *nvidia.instances.lock() = nvidia.slices.lock().ready();
         Ok(Some(nvidia))
     }
 
@@ -119,24 +116,21 @@ impl NvidiaDevices {
     }
 
     fn cuda_fault(&self, card: &Card) -> Option<String> {
-        lock(&self.suspects).get(&card.uuid).map(|suspect| suspect.why.clone())
+        self.suspects.lock().get(&card.uuid).map(|suspect| suspect.why.clone())
     }
 
     fn tidy_slices(&self, card: &Card) {
-        let mut slices = lock(&self.slices);
+        let mut slices = self.slices.lock();
         // Read this under the lock, since a lease enters the allocator before its slice is made.
-        let mut open: Vec<LeaseId> =
-            self.allocator.borrow().grants.leased().keys().copied().collect();
-        open.extend(lock(&self.trials).iter());
+        let mut open = Vec::from_iter(self.allocator.borrow().grants.leased().into_keys());
+        open.extend(self.trials.lock().iter());
         let found = slices.sweep(&self.driver, card, |lease| open.contains(&lease));
-        let found = found.unwrap_or_else(|why| {
-            Some(Withheld::all(format!("its slices cannot be listed: {why}")))
-        });
-        let cooldowns = lock(&self.cooldowns)
-            .get(&card.uuid)
-            .map(|(_, why)| format!("it could not make a slice: {why}"));
-        self.withhold(card, cooldowns.or(self.cuda_fault(card)).map(Withheld::all).or(found));
-        *lock(&self.instances) = slices.ready();
+        let unlisted = |why| Some(Withheld::all(format!("its slices cannot be listed: {why}")));
+        let found = found.unwrap_or_else(unlisted);
+        let cooldown = self.cooldowns.lock().get(&card.uuid).cloned();
+        let cooldown = cooldown.map(|(_, why)| format!("it could not make a slice: {why}"));
+        self.withhold(card, cooldown.or(self.cuda_fault(card)).map(Withheld::all).or(found));
+        *self.instances.lock() = slices.ready();
         self.allocator.send_if_modified(|allocator| {
             allocator.health.vanished = slices.vanished();
             false
@@ -158,11 +152,7 @@ impl NvidiaDevices {
 
     /// Whether the whole card has failed. A call on it could hang, and delay the other cards.
     fn is_failed(&self, uuid: &Label) -> bool {
-        self.allocator
-            .borrow()
-            .health
-            .faults
-            .iter()
-            .any(|(at, _)| (&at.card, at.span) == (uuid, WHOLE_CARD))
+        let allocator = self.allocator.borrow();
+        allocator.health.faults.iter().any(|(at, _)| (&at.card, at.span) == (uuid, WHOLE_CARD))
     }
 }

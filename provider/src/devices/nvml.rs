@@ -76,9 +76,9 @@ impl Driver {
     pub(crate) fn report(&self, uuid: &Label, nonce: B256) -> Result<SignedReport, NvmlError> {
         let device = self.device(uuid)?;
         let chain = device.confidential_compute_gpu_certificate()?.attestation_cert_chain;
-        let report =
-            device.confidential_compute_gpu_attestation_report(nonce.0)?.attestation_report;
-        Ok(SignedReport { report, chain: String::from_utf8_lossy(&chain).into_owned() })
+        let signed = device.confidential_compute_gpu_attestation_report(nonce.0)?;
+        let chain = String::from_utf8_lossy(&chain).into_owned();
+        Ok(SignedReport { report: signed.attestation_report, chain })
     }
 }
 

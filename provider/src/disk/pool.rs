@@ -37,13 +37,11 @@ impl Kept {
 
     /// Measures an ended lease's files, and saves the result. This blocks.
     pub(super) fn measure(folder: &JobFolder, sure_bytes: u64) -> Self {
-        let usage =
-            WorkDir::open(&folder.work()).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
+        let work = WorkDir::open(&folder.work());
+        let usage = work.map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
         let log_bytes = fs::metadata(folder.log()).map_or(0, |it| it.len());
-        let kept = Self {
-            bytes: usage.allocated + usage.entries as u64 * ENTRY_BYTES + log_bytes,
-            sure_bytes,
-        };
+        let bytes = usage.allocated + usage.entries as u64 * ENTRY_BYTES + log_bytes;
+        let kept = Self { bytes, sure_bytes };
         // Without this file, the next daemon measures again.
         let _ = folder.replace(FILE, &kept);
         kept
@@ -53,16 +51,10 @@ impl Kept {
     /// go first, then those not being fetched, then those that have paid least for their room.
     pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
         let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
-        let is_fresh = [folder.active(), folder.join("status.json")]
-            .into_iter()
-            .filter_map(age)
-            .any(|it| it < FRESH);
-        (
-            self.bytes < small_bytes,
-            !folder.trimmed().exists(),
-            is_fresh,
-            Reverse(self.bytes.saturating_mul(1000) / self.sure_bytes.max(1)),
-        )
+        let marks = [folder.active(), folder.join("status.json")];
+        let is_fresh = marks.into_iter().filter_map(age).any(|it| it < FRESH);
+        let excess = self.bytes.saturating_mul(1000) / self.sure_bytes.max(1);
+        (self.bytes < small_bytes, !folder.trimmed().exists(), is_fresh, Reverse(excess))
     }
 
     /// Frees `wanted` bytes, or all that is not promised. The largest files go first, but a file
@@ -92,12 +84,8 @@ fn delete_largest(folder: &JobFolder, mut wanted: u64, mut spare: u64) -> bool {
     let mut files = vec![(fs::metadata(folder.log()).map_or(0, |it| it.len()), None)];
     let mut selection = ListQuery::default();
     while let Some((work, Ok(list))) = work.as_ref().map(|work| (work, work.list(&selection))) {
-        files.extend(
-            list.page
-                .items
-                .into_iter()
-                .map(|file| (work.freed_by_removing(&file.path), Some(file.path))),
-        );
+        let paths = list.page.items.into_iter().map(|file| file.path);
+        files.extend(paths.map(|path| (work.freed_by_removing(&path), Some(path))));
         selection.cursor = list.page.next.and_then(|next| next.parse().ok());
         if selection.cursor.is_none() {
             break;
@@ -136,9 +124,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_trim_keeps_to_the_promise_where_smaller_files_are_enough() {
-        for (wanted_kib, sure_kib, left) in
-            [(10, 800, [true, false, true]), (600, 400, [false, true, true])]
-        {
+        let cases = [(10, 800, [true, false, true]), (600, 400, [false, true, true])];
+        for (wanted_kib, sure_kib, left) in cases {
             let root = tempfile::tempdir().unwrap();
             let folder = JobFolder::at(root.path().to_owned());
             fs::create_dir(folder.work()).unwrap();

@@ -1,16 +1,13 @@
 //! Keeps each lease's quota usage in step with the ledger.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::BTreeMap;
 
 use gpumart_net::http::ApiError;
-use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Signed, Terms, Usdc};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{LeaseEnv, LeaseRecord, task::LeaseTask};
+use super::{LeaseEntry, LeaseEnv, task::LeaseTask};
 use crate::{
     allocator::Claim,
     quota::{Customer, DAY_S, QuotaUse, Quotas},
@@ -41,13 +38,9 @@ pub(crate) struct Accounts {
 }
 
 impl Accounts {
-    pub(crate) fn quotas(&self) -> MutexGuard<'_, Quotas> {
-        self.quotas.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// An open lease counts for all that it has signed, and a settled one for its charge.
-    pub(crate) fn count(&self, entry: &LedgerEntry<LeaseRecord>, terms: &Signed<Terms>, now: u64) {
-        let LedgerEntry { channel, record, settled, .. } = entry;
+    pub(crate) fn count(&self, entry: &LeaseEntry, terms: &Signed<Terms>, now: u64) {
+        let LeaseEntry { channel, record, settled, .. } = entry;
         let total = settled.map_or(channel.signed(), |settled| settled.money.charged);
         let counted = QuotaUse {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
@@ -55,18 +48,18 @@ impl Accounts {
             time: Claim::of(terms).time(),
             spent: (record.last_day.number, total.saturating_sub(record.last_day.signed_before)),
         };
-        self.quotas().note(terms.lease, counted, now);
+        self.quotas.lock().note(terms.lease, counted, now);
     }
 
     pub(crate) fn check_more(
         &self,
-        entry: &LedgerEntry<LeaseRecord>,
+        entry: &LeaseEntry,
         seconds: u64,
         amount: Usdc,
         now: u64,
     ) -> Result<(), ApiError> {
         let more = (entry.record.state.paid_seconds() + seconds, amount);
-        self.quotas().check_more(entry.channel.lease(), more, now)
+        self.quotas.lock().check_more(entry.channel.lease(), more, now)
     }
 }
 
@@ -81,12 +74,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
     /// Checks a further payment against the quotas, and holds it until the next `count`.
     pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
         let (lease, now) = (self.terms.lease, self.leases.env.now());
-        let mut quotas = self.leases.accounts.quotas();
-        quotas.check_more(
-            lease,
-            (self.entry.record.state.paid_seconds() + seconds, amount),
-            now,
-        )?;
+        let paid_s = self.entry.record.state.paid_seconds() + seconds;
+        let mut quotas = self.leases.accounts.quotas.lock();
+        quotas.check_more(lease, (paid_s, amount), now)?;
         quotas.spend(lease, amount, now);
         Ok(())
     }

@@ -44,9 +44,9 @@ pub struct LeaseOrder {
 
 impl LeaseOrder {
     fn claim(&self, now: u64) -> Claim {
-        let holder = (self.tenure, self.customer.tenant.as_ref());
-        Claim::new(holder, self.tariff.price_per_hour, self.limits.seconds, now)
-            .with_grace(self.request.job.grace_s())
+        let (tenant, price) = (self.customer.tenant.as_ref(), self.tariff.price_per_hour);
+        let claim = Claim::new(self.tenure, tenant, price, self.limits.seconds, now);
+        claim.with_grace(self.request.job.grace_s())
     }
 
     fn lot(&self) -> Lot {
@@ -55,8 +55,8 @@ impl LeaseOrder {
 
     /// Returns what the order would count for under the quotas, and its length in seconds.
     fn to_count(&self, now: u64) -> (QuotaUse, u64) {
-        let (customer, gpus, time) =
-            (self.customer.clone(), self.request.cards(), self.claim(now).time());
+        let (customer, gpus) = (self.customer.clone(), self.request.cards());
+        let time = self.claim(now).time();
         let seconds = self.request.reserve.map_or(self.limits.seconds, |window| window.seconds);
         // A hold lasts for as long as it is paid, whatever its job's limit.
         let seconds = seconds.max(self.request.seconds);
@@ -74,9 +74,8 @@ impl LeaseOrder {
     /// Spot and reserved time can be pre-empted or never come, so it must be refundable.
     pub(super) fn check_method(&self, method: PaymentMethod) -> Result<(), ApiError> {
         if self.tenure.is_some() && !method.refunds_unused_time() {
-            return Err(bad(
-                "a spot or reserved lease is paid by `batch-settlement`, which refunds",
-            ));
+            let why = "a spot or reserved lease is paid by `batch-settlement`, which refunds";
+            return Err(bad(why));
         }
         Ok(())
     }
@@ -90,11 +89,10 @@ impl<E: LeaseEnv> Leases<E> {
         request_sha256: B256,
         min_charge: Option<Usdc>,
     ) -> Result<LeaseOrder, ApiError> {
-        let (offer, rates) =
-            self.allocator.borrow().pools.offer(request.offer).ok_or_else(|| {
-                let message = format!("this host has no offer {}", request.offer);
-                ApiError::new(StatusCode::NOT_FOUND, "no_such_offer", message)
-            })?;
+        let Some((offer, rates)) = self.allocator.borrow().pools.offer(request.offer) else {
+            let message = format!("this host has no offer {}", request.offer);
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "no_such_offer", message));
+        };
         if request.count == 0 || (offer.slice.is_some() && request.count > 1) {
             return Err(bad("a lease has one slice, or one or more whole cards"));
         }
@@ -114,17 +112,15 @@ impl<E: LeaseEnv> Leases<E> {
             self.seller.policy.check_container(image)?;
         }
         let mut limits = request.job.grant(&offer, request.count).map_err(bad)?;
-        let min_charge =
-            self.allocator.borrow().selling.min_charge.for_buyer(min_charge, self.env.now());
+        let now = self.env.now();
+        let min_charge = self.allocator.borrow().selling.min_charge.for_buyer(min_charge, now);
         let (tenure, tariff) = self.tariff(&request, rates, min_charge)?;
         // A job with no time limit of its own gets the longest that is available.
         let longest_s = match tenure {
             None => {
                 let extra_s = request.job.grace_s().saturating_sub(Job::DEFAULT_GRACE_S);
-                self.allocator
-                    .borrow()
-                    .longest_job_s(offer.id, request.count, self.env.now())
-                    .map(|it| it.saturating_sub(extra_s))
+                let gap_s = self.allocator.borrow().longest_job_s(offer.id, request.count, now);
+                gap_s.map(|it| it.saturating_sub(extra_s))
             }
             Some(Tenure::Spot) => None,
             Some(Tenure::Reserved(window)) => Some(window.seconds),
@@ -133,7 +129,6 @@ impl<E: LeaseEnv> Leases<E> {
             limits.seconds = limits.seconds.min(longest_s.max(1));
         }
         let amount = price(&tariff, Usdc::ZERO, 0, request.seconds)?;
-        let (customer, member_since_ms) = Default::default();
         Ok(LeaseOrder {
             request,
             amount,
@@ -142,8 +137,8 @@ impl<E: LeaseEnv> Leases<E> {
             limits,
             tariff,
             tenure,
-            customer,
-            member_since_ms,
+            customer: Customer::default(),
+            member_since_ms: None,
         })
     }
 
@@ -172,10 +167,8 @@ impl<E: LeaseEnv> Leases<E> {
                 if !(1..=Limits::MAX_SECONDS).contains(&window.seconds) {
                     return Err(bad("a reservation lasts from 1 second to 30 days"));
                 }
-                let (term, percent) = (
-                    at(rates.reserved, "by reservation")?,
-                    self.allocator.borrow().pools.booking_percent(),
-                );
+                let term = at(rates.reserved, "by reservation")?;
+                let percent = self.allocator.borrow().pools.booking_percent();
                 Ok((Some(Tenure::Reserved(window)), window.tariff(term, percent)))
             }
             (Some(_), Some(_)) => Err(bad("a lease has a `bid` or a `reserve`, and not both")),
@@ -197,20 +190,18 @@ impl<E: LeaseEnv> Leases<E> {
         if let Some(Tenure::Reserved(window)) = order.tenure {
             self.seller.check_window(window, now)?;
         }
-        let longest = self.accounts.quotas().longest_s(&order.customer);
+        let longest = self.accounts.quotas.lock().longest_s(&order.customer);
         if let (None, Some((longest_s, _))) = (order.request.job.limits.seconds, longest) {
             order.limits.seconds = order.limits.seconds.min(longest_s);
         }
         let (counted, seconds) = order.to_count(now);
-        self.accounts.quotas().check(&counted, seconds, now)?;
+        self.accounts.quotas.lock().check(&counted, seconds, now)?;
         if !self.allocator.borrow().has_room(order.lot(), order.claim(now), now) {
             return Err(sold_out(order));
         }
         if !self.env.has_disk(order.request.job.limits.disk_mib, order.limits.disk_mib) {
-            return Err(ApiError::conflict(
-                "no_disk",
-                "this host has too little free disk for the job",
-            ));
+            let message = "this host has too little free disk for the job";
+            return Err(ApiError::conflict("no_disk", message));
         }
         Ok(())
     }
@@ -223,7 +214,7 @@ impl<E: LeaseEnv> Leases<E> {
         channel: Channel,
         opened_by: B256,
     ) -> Result<Lease<E::Job>, ApiError> {
-        let (id, mut live) = (channel.lease(), self.live());
+        let (id, mut live) = (channel.lease(), self.live.lock());
         if let Some(lease) = live.get(&id) {
             return Ok(lease.clone());
         }
@@ -232,10 +223,10 @@ impl<E: LeaseEnv> Leases<E> {
             let all = live.values().filter(|lease| lease.state() < LeaseState::Running);
             all.filter(|lease| is_booking(lease.terms.addition()) == is_booking(order.tenure))
         };
-        if unstarted().count()
-            >= if is_booking(order.tenure) { MAX_BOOKINGS } else { MAX_UNSTARTED }
-            || unstarted().filter(|l| l.channel.payer() == channel.payer()).count()
-                >= MAX_UNSTARTED_PER_PAYER
+        let most = if is_booking(order.tenure) { MAX_BOOKINGS } else { MAX_UNSTARTED };
+        let of_payer = unstarted().filter(|it| it.channel.payer() == channel.payer()).count();
+        if unstarted().count() >= most
+            || of_payer >= MAX_UNSTARTED_PER_PAYER
             || live.len() >= MAX_LIVE
         {
             let message = "too many leases are waiting to start or to settle on this host";
@@ -243,7 +234,7 @@ impl<E: LeaseEnv> Leases<E> {
         }
 
         // Check and count under one lock, so that concurrent requests cannot exceed a quota.
-        let (mut taken, now, mut quotas) = (None, self.env.now(), self.accounts.quotas());
+        let (mut taken, now, mut quotas) = (None, self.env.now(), self.accounts.quotas.lock());
         let (counted, seconds) = order.to_count(now);
         quotas.check(&counted, seconds, now)?;
         self.allocator.send_if_modified(|allocator| {
@@ -254,10 +245,8 @@ impl<E: LeaseEnv> Leases<E> {
         let started = self.terms(&order, &channel, &places, now).and_then(|terms| {
             let LeaseOrder { mut request, offer, limits, member_since_ms, .. } = order;
             // A spot job gets no long grace period, since whoever pre-empts it has to wait.
-            request
-                .job
-                .grace_seconds
-                .take_if(|grace| request.bid.is_some() && *grace > Job::DEFAULT_GRACE_S);
+            let is_spot = request.bid.is_some();
+            request.job.grace_seconds.take_if(|grace| is_spot && *grace > Job::DEFAULT_GRACE_S);
             let mut state =
                 if waits { Lifecycle::waiting(request.hold) } else { Lifecycle::new(request.hold) };
             state.grace_s = request.job.grace_s();
@@ -272,17 +261,16 @@ impl<E: LeaseEnv> Leases<E> {
                 instance: None,
                 provider: Some(self.seller.identity.key()),
             };
-            let (ended_at, usage, last_day, receipt) = Default::default();
             let record = LeaseRecord {
                 state,
                 places,
                 opened_by,
-                ended_at,
-                usage,
-                last_day,
+                ended_at: None,
+                usage: Default::default(),
+                last_day: Default::default(),
                 member_since_ms,
                 terms,
-                receipt,
+                receipt: None,
             };
             let entry = LedgerEntry { opened_at: self.env.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
@@ -320,11 +308,11 @@ impl<E: LeaseEnv> Leases<E> {
             startup_allowance_s: Terms::STARTUP_ALLOWANCE_S,
             keep_files_s: KEEP_FILES_S,
         };
-        let more =
-            Additions::default().and(order.tenure.as_ref()).and(order.customer.tenant.as_ref());
-        let of_card =
-            self.env.disk_per_card_mib(offer.disk_mib, self.allocator.borrow().pools.card_count());
-        let more = more.and(Some(&disk::retention(of_card.saturating_mul(terms.count.into()))));
+        let cards = self.allocator.borrow().pools.card_count();
+        let of_card = self.env.disk_per_card_mib(offer.disk_mib, cards);
+        let retention = disk::retention(of_card.saturating_mul(terms.count.into()));
+        let more = Additions::default().and(order.tenure.as_ref());
+        let more = more.and(order.customer.tenant.as_ref()).and(Some(&retention));
         Ok(Signed::sign_with(&terms, more, &self.seller.network, &self.seller.identity)?.document())
     }
 }

@@ -5,13 +5,13 @@
 use std::{io, time::Duration};
 
 use gpumart_payments::{
-    ChainError, Channel, Close, LedgerEntry, Mined, OnChainState, PaidResponse, PaymentMethod,
-    Transfer, TransferDryRun, VerifiedPayment,
+    ChainError, Channel, Close, Mined, OnChainState, PaidResponse, PaymentMethod, Transfer,
+    TransferDryRun, VerifiedPayment,
 };
 use gpumart_protocol::{B256, LeaseId, Units, Usdc};
 use gpumart_runtime::job::{Outcome, Spec};
 
-use super::LeaseRecord;
+use super::LeaseEntry;
 
 /// Shorthand for a future that is `Send`.
 pub trait SendFuture<T>: Future<Output = T> + Send {}
@@ -60,16 +60,13 @@ pub trait LeaseEnv: Send + Sync + 'static {
     /// Writes a lease to the ledger, with the response to its newest payment.
     fn write(
         &self,
-        entry: &LedgerEntry<LeaseRecord>,
+        entry: &LeaseEntry,
         answer: Option<PaidResponse>,
     ) -> impl SendFuture<anyhow::Result<()>>;
     /// Reads a lease from the ledger.
-    fn entry(
-        &self,
-        id: LeaseId,
-    ) -> impl SendFuture<anyhow::Result<Option<LedgerEntry<LeaseRecord>>>>;
+    fn entry(&self, id: LeaseId) -> impl SendFuture<anyhow::Result<Option<LeaseEntry>>>;
     /// Reads the leases that are not final.
-    fn open_entries(&self) -> impl SendFuture<anyhow::Result<Vec<LedgerEntry<LeaseRecord>>>>;
+    fn open_entries(&self) -> impl SendFuture<anyhow::Result<Vec<LeaseEntry>>>;
     /// Reads the stored response to a paid request.
     fn answer(
         &self,

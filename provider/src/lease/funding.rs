@@ -20,134 +20,124 @@ const AUDIT_EVERY: Duration = Duration::from_secs(15);
 const SEALED_AFTER: Duration = Duration::from_millis(2500);
 const RESEND_TIMEOUT: Duration = Duration::from_millis(7500);
 
-/// The operations on a channel's deposits, which need only the environment.
-pub(super) struct Funding<'a, E>(pub(super) &'a E);
+/// Checks a payment's amounts, and dry-runs its transfer if that is new.
+pub(super) async fn verify(
+    env: &impl LeaseEnv,
+    payment: &VerifiedPayment,
+    channel: &Channel,
+    amount: Usdc,
+) -> Result<Option<TransferDryRun>, Rejection> {
+    let Some(transfer) = payment.new_transfer(channel) else {
+        return payment.check(channel, amount, env.now()).map(|()| None);
+    };
+    let dry_run = env.dry_run_transfer(payment, transfer).await;
+    let dry_run = dry_run.map_err(|why| Rejection::chain_unreadable(channel.scheme(), &why))?;
+    payment.check(channel, amount, env.now().max(dry_run.holdings.time))?;
+    dry_run.refusal.clone().map_or(Ok(()), Err)?;
+    check_usable(channel, &dry_run.holdings).map(|()| Some(dry_run))
+}
 
-impl<E> Clone for Funding<'_, E> {
-    fn clone(&self) -> Self {
-        *self
+/// Gets a transfer mined, and credits the channel. One that was unsent at its dry run counts
+/// from our own first receipt. Otherwise the chain's state decides, since anyone may send it,
+/// and it can land after a timeout.
+pub(super) async fn mine(
+    env: &impl LeaseEnv,
+    channel: &mut Channel,
+    transfer: &Transfer,
+    is_unsent: bool,
+) -> Result<Option<B256>, Rejection> {
+    let is_pending = |held: &OnChainState| held.pending.iter().any(|it| it.salt == transfer.salt);
+    let mut hash = None;
+    if is_unsent || is_pending(&read_retrying(env, channel).await?) {
+        let sent = env.relay(channel, transfer, is_unsent).await;
+        channel.note_sent(&sent);
+        if let (Ok(mined), true) = (&sent, is_unsent) {
+            channel.credit_receipt(transfer, *mined);
+            return Ok(Some(mined.hash));
+        }
+        hash = sent.ok().map(|mined| mined.hash);
+    }
+    let holdings = read_retrying(env, channel).await?;
+    check_usable(channel, &holdings)?;
+    if is_pending(&holdings) {
+        let why = "it was not mined; if it is later, it is refunded";
+        return Err(Rejection::new(channel.scheme(), "deposit_transaction_failed", why));
+    }
+    channel.observe(&holdings);
+    Ok(hash)
+}
+
+async fn read_retrying(
+    env: &impl LeaseEnv,
+    channel: &mut Channel,
+) -> Result<OnChainState, Rejection> {
+    let deadline = env.uptime() + READ_TIMEOUT;
+    loop {
+        match read(env, channel).await {
+            Err(_) if env.uptime() < deadline => env.sleep(READ_POLL).await,
+            found => {
+                return found.map_err(|why| Rejection::chain_unreadable(channel.scheme(), &why));
+            }
+        }
     }
 }
 
-impl<E> Copy for Funding<'_, E> {}
+pub(super) async fn read(
+    env: &impl LeaseEnv,
+    channel: &mut Channel,
+) -> Result<OnChainState, ChainError> {
+    env.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
+}
 
-impl<E: LeaseEnv> Funding<'_, E> {
-    /// Checks a payment's amounts, and dry-runs its transfer if that is new.
-    pub(super) async fn verify(
-        self,
-        payment: &VerifiedPayment,
-        channel: &Channel,
-        amount: Usdc,
-    ) -> Result<Option<TransferDryRun>, Rejection> {
-        let Some(transfer) = payment.new_transfer(channel) else {
-            return payment.check(channel, amount, self.0.now()).map(|()| None);
-        };
-        let dry_run = self.0.dry_run_transfer(payment, transfer).await;
-        let dry_run =
-            dry_run.map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error))?;
-        payment.check(channel, amount, self.0.now().max(dry_run.holdings.time))?;
-        dry_run.refusal.clone().map_or(Ok(()), Err)?;
-        check_usable(channel, &dry_run.holdings).map(|()| Some(dry_run))
+/// Reads a channel after a pause, which is short while its last transfer may be unsealed.
+/// Returns its state on the chain if that could be read, or why the lease must end.
+pub(super) async fn audit(
+    env: &impl LeaseEnv,
+    mut channel: Channel,
+    is_sealed: bool,
+) -> Result<Option<OnChainState>, Outcome> {
+    env.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
+    let holdings = match read(env, &mut channel).await {
+        Ok(holdings) => holdings,
+        Err(ChainError::Behind(_)) if !is_sealed => {
+            let why = "the block with its payment was not sealed in time";
+            return Err(Outcome::because(EndReason::ProviderFailed, why));
+        }
+        Err(_) => return Ok(None),
+    };
+    if holdings.withdrawal_begun_at.is_some() {
+        return Err(Outcome::because(EndReason::Unpaid, "the payer began a withdrawal"));
     }
+    let restored = tokio::select! {
+        biased;
+        restored = restore(env, &mut channel, holdings.clone()) => restored.ok(),
+        () = env.sleep(RESEND_TIMEOUT) => None,
+    };
+    // The balance decides, since an authorization that its payer has cancelled counts as used.
+    match restored.filter(|holdings| holdings.balance >= channel.deposited()) {
+        None => Err(Outcome::because(EndReason::Unpaid, "the chain lost a deposit")),
+        whole => Ok(whole),
+    }
+}
 
-    /// Gets a transfer mined, and credits the channel. One that was unsent at its dry run counts
-    /// from our own first receipt. Otherwise the chain's state decides, since anyone may send it,
-    /// and it can land after a timeout.
-    pub(super) async fn mine(
-        self,
-        channel: &mut Channel,
-        transfer: &Transfer,
-        is_unsent: bool,
-    ) -> Result<Option<B256>, Rejection> {
-        let is_pending =
-            |held: &OnChainState| held.pending.iter().any(|it| it.salt == transfer.salt);
-        let mut hash = None;
-        if is_unsent || is_pending(&self.read_retrying(channel).await?) {
-            let sent = self.0.relay(channel, transfer, is_unsent).await;
+/// Resends the credited transfers that the chain has lost, if they have not expired.
+pub(super) async fn restore(
+    env: &impl LeaseEnv,
+    channel: &mut Channel,
+    holdings: OnChainState,
+) -> Result<OnChainState, ChainError> {
+    let mut lost = channel.lost(&holdings);
+    if lost == Usdc::ZERO {
+        return Ok(holdings);
+    }
+    for transfer in &holdings.pending {
+        if lost > Usdc::ZERO {
+            let sent = env.relay(channel, transfer, false).await;
             channel.note_sent(&sent);
-            if let (Ok(mined), true) = (&sent, is_unsent) {
-                channel.credit_receipt(transfer, *mined);
-                return Ok(Some(mined.hash));
-            }
-            hash = sent.ok().map(|mined| mined.hash);
-        }
-        let holdings = self.read_retrying(channel).await?;
-        check_usable(channel, &holdings)?;
-        if is_pending(&holdings) {
-            let why = "it was not mined; if it is later, it is refunded";
-            return Err(Rejection::new(channel.scheme(), "deposit_transaction_failed", why));
-        }
-        channel.observe(&holdings);
-        Ok(hash)
-    }
-
-    async fn read_retrying(self, channel: &mut Channel) -> Result<OnChainState, Rejection> {
-        let deadline = self.0.uptime() + READ_TIMEOUT;
-        loop {
-            match self.read(channel).await {
-                Err(_) if self.0.uptime() < deadline => self.0.sleep(READ_POLL).await,
-                read => {
-                    return read
-                        .map_err(|error| Rejection::chain_unreadable(channel.scheme(), &error));
-                }
-            }
+            lost = lost.saturating_sub(sent.map_or(Usdc::ZERO, |_| transfer.amount));
         }
     }
-
-    pub(super) async fn read(self, channel: &mut Channel) -> Result<OnChainState, ChainError> {
-        self.0.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
-    }
-
-    /// Reads a channel after a pause, which is short while its last transfer may be unsealed.
-    /// Returns its state on the chain if that could be read, or why the lease must end.
-    pub(super) async fn audit(
-        self,
-        mut channel: Channel,
-        is_sealed: bool,
-    ) -> Result<Option<OnChainState>, Outcome> {
-        self.0.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
-        let holdings = match self.read(&mut channel).await {
-            Ok(holdings) => holdings,
-            Err(ChainError::Behind(_)) if !is_sealed => {
-                let why = "the block with its payment was not sealed in time";
-                return Err(Outcome::because(EndReason::ProviderFailed, why));
-            }
-            Err(_) => return Ok(None),
-        };
-        if holdings.withdrawal_begun_at.is_some() {
-            return Err(Outcome::because(EndReason::Unpaid, "the payer began a withdrawal"));
-        }
-        let restored = tokio::select! {
-            biased;
-            restored = self.restore(&mut channel, holdings.clone()) => restored.ok(),
-            () = self.0.sleep(RESEND_TIMEOUT) => None,
-        };
-        // The balance decides, since an authorization that its payer has cancelled counts as used.
-        match restored.filter(|holdings| holdings.balance >= channel.deposited()) {
-            None => Err(Outcome::because(EndReason::Unpaid, "the chain lost a deposit")),
-            whole => Ok(whole),
-        }
-    }
-
-    /// Resends the credited transfers that the chain has lost, if they have not expired.
-    pub(super) async fn restore(
-        self,
-        channel: &mut Channel,
-        holdings: OnChainState,
-    ) -> Result<OnChainState, ChainError> {
-        let mut lost = channel.lost(&holdings);
-        if lost == Usdc::ZERO {
-            return Ok(holdings);
-        }
-        for transfer in &holdings.pending {
-            if lost > Usdc::ZERO {
-                let sent = self.0.relay(channel, transfer, false).await;
-                channel.note_sent(&sent);
-                lost = lost.saturating_sub(sent.map_or(Usdc::ZERO, |_| transfer.amount));
-            }
-        }
-        self.read(channel).await
-    }
+    read(env, channel).await
 }
 
 fn check_usable(channel: &Channel, holdings: &OnChainState) -> Result<(), Rejection> {

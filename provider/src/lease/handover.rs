@@ -1,6 +1,6 @@
 //! Passing hardware from one lease to the next: a spot lease's notice, and a reservation's time.
 
-use gpumart_protocol::{EndReason, Terms};
+use gpumart_protocol::{EndReason, Job, Terms};
 use gpumart_runtime::job::Outcome;
 
 use super::{Event, LeaseEnv, env::JobProcess, task::LeaseTask};
@@ -18,10 +18,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
         // Stop a job early enough to save its work before a reservation begins. A longer grace is
         // already part of its claim, and a short reservation must keep most of its time.
-        let early_s = state
-            .grace_s
-            .min(gpumart_protocol::Job::DEFAULT_GRACE_S)
-            .min(self.terms.limits.seconds / 4);
+        let early_s = state.grace_s.min(Job::DEFAULT_GRACE_S).min(self.terms.limits.seconds / 4);
         let must_yield =
             self.leases.allocator.borrow().grants.must_yield(self.terms.lease, now + early_s);
         let end = |reason, why: &str| Event::End(Outcome::because(reason, why));

@@ -16,18 +16,15 @@ use super::{
     Event, Lease, LeaseEnv, LeaseRecord, Leases,
     admission::{LeaseOrder, price},
     env::JobProcess,
-    funding::Funding,
+    funding,
+    seller::bad,
     status_of,
     task::{Command, LeaseTask, PayError, Purchase},
 };
 
 fn check_length(scheme: Scheme, seconds: u64) -> Result<(), ApiError> {
-    let message =
-        "unused time of an `exact` payment is not refunded, so it buys 600 seconds at most";
-    scheme
-        .can_buy(seconds)
-        .then_some(())
-        .ok_or_else(|| ApiError::bad_request("bad_request", message))
+    let why = "unused time of an `exact` payment is not refunded, so it buys 600 seconds at most";
+    if scheme.can_buy(seconds) { Ok(()) } else { Err(bad(why)) }
 }
 
 fn not_recorded(error: anyhow::Error) -> ApiError {
@@ -57,11 +54,8 @@ impl LeaseRecord {
     ) -> Result<Usdc, ApiError> {
         let least = self.price(seconds, tariff, channel)?;
         let is_refunded = PaymentMethod::from(channel.scheme()).refunds_unused_time();
-        Ok(if is_refunded {
-            Tariff { min_charge: least, ..*tariff }.charge(seconds)
-        } else {
-            least
-        })
+        let rounded_up = Tariff { min_charge: least, ..*tariff }.charge(seconds);
+        Ok(if is_refunded { rounded_up } else { least })
     }
 
     /// The least that pays for `seconds` more.
@@ -88,7 +82,7 @@ impl<E: LeaseEnv> Leases<E> {
                 check_length(scheme, seconds)?;
                 order.check_method(self.env.method(channel))?;
                 self.check_room(&mut order, Some(channel.payer()))?;
-                match Funding(&self.env).verify(&payment, channel, order.amount).await {
+                match funding::verify(&self.env, &payment, channel, order.amount).await {
                     Ok(dry_run) => (self.admit(order, channel.clone(), request)?, dry_run),
                     // The same request, sent twice at once, may have used the payment meanwhile.
                     Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
@@ -119,19 +113,15 @@ impl<E: LeaseEnv> Leases<E> {
         purchase: Purchase,
     ) -> Result<Option<PaidResponse>, PayError> {
         let ((reply, answer), request) = (oneshot::channel(), purchase.request);
-        if let Err(TrySendError::Full(_)) =
-            lease.commands.try_send(Command::Pay(purchase.into(), reply))
-        {
-            return Err(
-                ApiError::conflict("busy", "too many calls are waiting for this lease").into()
-            );
+        let command = Command::Pay(purchase.into(), reply);
+        if let Err(TrySendError::Full(_)) = lease.commands.try_send(command) {
+            let message = "too many calls are waiting for this lease";
+            return Err(ApiError::conflict("busy", message).into());
         }
-        match answer.await {
-            Ok(answer) => answer.map(Some),
-            Err(_) => {
-                Ok(self.env.answer(lease.terms.lease, request).await.map_err(ApiError::internal)?)
-            }
+        if let Ok(answer) = answer.await {
+            return answer.map(Some);
         }
+        Ok(self.env.answer(lease.terms.lease, request).await.map_err(ApiError::internal)?)
     }
 }
 
@@ -181,12 +171,12 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 // A deposit may have been mined after we gave up on it.
                 if payment.transfer().is_none() && payment.total(&channel) > channel.deposited() {
                     let holdings = self.tick_during(leases.env.holdings(&channel)).await;
-                    channel.observe(
-                        &holdings.map_err(|e| Rejection::chain_unreadable(channel.scheme(), &e))?,
-                    );
+                    let unreadable = |why| Rejection::chain_unreadable(channel.scheme(), &why);
+                    let holdings = holdings.map_err(unreadable)?;
+                    channel.observe(&holdings);
                     self.entry.channel = channel.clone();
                 }
-                self.tick_during(Funding(&leases.env).verify(payment, &channel, amount)).await?
+                self.tick_during(funding::verify(&leases.env, payment, &channel, amount)).await?
             }
         };
         let mined = match payment.transfer() {
@@ -245,8 +235,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
 
         let mut channel = self.entry.channel.clone();
         let is_unsent = dry_run.is_some_and(|it| it.is_unsent);
-        let mined =
-            self.tick_during(Funding(&leases.env).mine(&mut channel, transfer, is_unsent)).await;
+        let mine = funding::mine(&leases.env, &mut channel, transfer, is_unsent);
+        let mined = self.tick_during(mine).await;
         self.entry.channel = channel;
         Ok(mined?)
     }

@@ -3,16 +3,15 @@
 //! Each attempt begins by reading the escrow, so one that a crash, a time-out or a reorganisation
 //! cut short is finished by the next, and nothing is claimed or refunded twice.
 
-use std::{sync::PoisonError, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use gpumart_payments::{FINALITY_S, Settlement};
-use gpumart_protocol::Backoff;
 use gpumart_protocol::{
-    Additions, B256, BilledTo, Document, MeanUtilization, Receipt, Signed, Terms,
+    Additions, B256, Backoff, BilledTo, Document, MeanUtilization, Receipt, Signed,
 };
 
-use super::{LeaseEnv, env::JobProcess, funding::Funding, task::LeaseTask};
+use super::{LeaseEnv, Seller, env::JobProcess, funding, task::LeaseTask};
 
 const BACKOFF: Backoff = Backoff::new(1000, 5000);
 
@@ -48,8 +47,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
             return Ok(settlement);
         }
         let charge = channel.finalize_charge(metered, state.is_providers_fault());
-        let holdings = Funding(&leases.env).read(channel).await?;
-        let mut holdings = Funding(&leases.env).restore(channel, holdings).await?;
+        let holdings = funding::read(env, channel).await?;
+        let mut holdings = funding::restore(env, channel, holdings).await?;
         // An `exact` lease's money moves only once, so all of it must be there.
         let is_whole = method.refunds_unused_time() || holdings.pending.is_empty();
         if let Some(close) = channel.close(charge, &holdings).filter(|_| is_whole) {
@@ -60,7 +59,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             let sent = env.close(channel, close, &holdings).await;
             channel.note_sent(&sent);
             *mined = Some(sent?.hash);
-            holdings = Funding(&leases.env).read(channel).await?;
+            holdings = funding::read(env, channel).await?;
         }
         ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
         let money = holdings.settlement();
@@ -77,9 +76,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
             settled.record.receipt = Some(self.receipt(money, *mined)?);
         }
         env.write(&settled, None).await?;
-        if let (None, Some(outcome)) = (&self.entry.record.receipt, settled.record.state.outcome())
-        {
-            let mut totals = leases.accounts.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let outcome = settled.record.state.outcome();
+        if let Some(outcome) = outcome.filter(|_| self.entry.record.receipt.is_none()) {
+            let mut totals = leases.accounts.totals.lock();
             let (count, charged) = totals.entry(outcome.reason.to_string()).or_default();
             (*count, *charged) = (*count + 1, charged.saturating_add(money.charged));
         }
@@ -91,34 +90,23 @@ impl<E: LeaseEnv> LeaseTask<E> {
             let outcome = self.entry.record.state.outcome();
             let reason = outcome.map(|it| it.reason.to_string());
             let detail = outcome.and_then(|it| it.detail.as_deref());
-            tracing::info!(%lease, reason, detail, "settled after {seconds} s, for {} USDC", money.charged);
+            let charged = money.charged;
+            tracing::info!(%lease, reason, detail, "settled after {seconds} s, for {charged} USDC");
         }
         Ok(())
     }
 
     fn receipt(&self, money: Settlement, transaction: Option<B256>) -> anyhow::Result<Document> {
-        let record = &self.entry.record;
+        let (record, terms) = (&self.entry.record, &self.terms);
         let outcome = record.state.outcome().context("the lease has not ended")?.clone();
-        let Terms {
-            lease,
-            gpu,
-            slice,
-            evidence,
-            count,
-            price_per_hour,
-            min_charge,
-            scheme,
-            channel,
-            ..
-        } = Terms::clone(&self.terms);
         let receipt = Receipt {
-            lease,
-            gpu,
-            slice,
-            evidence,
-            count,
-            price_per_hour,
-            min_charge,
+            lease: terms.lease,
+            gpu: terms.gpu.clone(),
+            slice: terms.slice.clone(),
+            evidence: terms.evidence,
+            count: terms.count,
+            price_per_hour: terms.price_per_hour,
+            min_charge: terms.min_charge,
             seconds: record.state.seconds(),
             deposited: money.deposited,
             charged: money.charged,
@@ -127,14 +115,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
             end_reason: outcome.reason,
             detail: outcome.detail,
             ended_at: record.ended_at.unwrap_or_default(),
-            scheme,
-            channel,
+            scheme: terms.scheme.clone(),
+            channel: terms.channel,
             transaction,
         };
-        let (mean, leases) = (record.usage.mean().map(MeanUtilization), &self.leases);
+        let mean = record.usage.mean().map(MeanUtilization);
         let more = Additions::default().and(mean.as_ref()).and(self.job.units().as_ref());
         let more = more.and(self.terms.addition().map(BilledTo).as_ref());
-        Ok(Signed::sign_with(&receipt, more, &leases.seller.network, &leases.seller.identity)?
-            .document())
+        let Seller { network, identity, .. } = &self.leases.seller;
+        Ok(Signed::sign_with(&receipt, more, network, identity)?.document())
     }
 }

@@ -9,13 +9,14 @@ const GRACE_MS: u64 = 60_000;
 /// A held lease that has used its start-up allowance ends after this long without a call.
 const SILENCE_MS: u64 = 60_000;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Phase {
     /// The hardware is set aside, and the first deposit is being mined.
     Funding {
         hold: bool,
     },
+    #[default]
     Held,
     /// The job starts as soon as the lease has its hardware.
     Queued,
@@ -61,7 +62,7 @@ pub(crate) enum Effect {
     Close,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Lifecycle {
     phase: Phase,
     paid_seconds: u64,
@@ -92,20 +93,7 @@ pub(crate) struct Lifecycle {
 
 impl Lifecycle {
     pub(crate) fn new(hold: bool) -> Self {
-        Self {
-            phase: Phase::Funding { hold },
-            paid_seconds: 0,
-            waited_ms: 0,
-            ran_ms: None,
-            stopping: None,
-            waits: false,
-            pulls_free: false,
-            grace_s: 0,
-            notice_ms: None,
-            silent_ms: 0,
-            catch_up_ms: GRACE_MS,
-            refused: None,
-        }
+        Self { phase: Phase::Funding { hold }, catch_up_ms: GRACE_MS, ..Self::default() }
     }
 
     /// Like `new`, for a lease that gets its hardware later.

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use gpumart_net::http::ApiError;
-use gpumart_payments::{LedgerEntry, PaidResponse, Rejection, TransferDryRun, VerifiedPayment};
+use gpumart_payments::{PaidResponse, Rejection, TransferDryRun, VerifiedPayment};
 use gpumart_protocol::{
     B256, EndReason, Label, Signed, Tenure, Terms, Trade,
     api::{LeaseState, LeaseStatus},
@@ -12,9 +12,9 @@ use gpumart_runtime::job::{Outcome, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    LeaseEnv, LeaseRecord, Leases,
+    LeaseEntry, LeaseEnv, LeaseRecord, Leases,
     env::JobProcess,
-    funding::Funding,
+    funding,
     state::{Effect, Event},
     status_of,
 };
@@ -58,7 +58,7 @@ pub enum PayError {
 
 pub(super) struct LeaseTask<E: LeaseEnv> {
     pub(super) leases: Arc<Leases<E>>,
-    pub(super) entry: LedgerEntry<LeaseRecord>,
+    pub(super) entry: LeaseEntry,
     pub(super) terms: Arc<Signed<Terms>>,
     pub(super) claim: Claim,
     pub(super) job: E::Job,
@@ -84,7 +84,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             self.apply(Event::Restarted).await;
         }
         let mut is_sealed = true;
-        let next_audit = |channel, is_sealed| Funding(&leases.env).audit(channel, is_sealed);
+        let next_audit = |channel, is_sealed| funding::audit(&leases.env, channel, is_sealed);
         let mut audit = Box::pin(next_audit(self.entry.channel.clone(), is_sealed));
         while self.entry.record.state.outcome().is_none() {
             let Some(pause) = self.until_tick() else {
@@ -124,7 +124,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         if self.new.is_none() {
             self.settle().await;
         }
-        leases.live().remove(&self.terms.lease);
+        leases.live.lock().remove(&self.terms.lease);
     }
 
     /// Awaits `slow`, and keeps ticking meanwhile so that an unpaid job is still stopped.
@@ -143,21 +143,17 @@ impl<E: LeaseEnv> LeaseTask<E> {
     }
 
     fn until_tick(&self) -> Option<Duration> {
-        let is_starting = self.entry.record.state.has_worker()
-            && self.entry.record.state.phase() == LeaseState::Starting;
-        // Tick more often for a lease that is short, has notice, or waits for hardware.
         let state = &self.entry.record.state;
-        let most = if state.has_notice() || state.is_waiting() {
+        let is_starting = state.has_worker() && state.phase() == LeaseState::Starting;
+        // Tick more often for a lease that is short, has notice, or waits for hardware.
+        let most = if is_starting || self.last_tick < self.fast_until {
+            E::TICK
+        } else if state.has_notice() || state.is_waiting() {
             E::QUIET_TICK / 4
         } else {
             Duration::from_secs(state.paid_seconds()) / 20
         };
-        let pause = if is_starting || self.last_tick < self.fast_until {
-            E::TICK
-        } else {
-            most.clamp(E::TICK, E::QUIET_TICK)
-        };
-        let due = self.last_tick + pause;
+        let due = self.last_tick + most.clamp(E::TICK, E::QUIET_TICK);
         due.checked_sub(self.leases.env.uptime()).filter(|pause| !pause.is_zero())
     }
 
@@ -194,12 +190,10 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 }
                 self.apply(Event::Ran { ms }).await;
             }
-            match outcome {
-                Some(outcome) => self.apply(Event::JobEnded(outcome)).await,
-                None if self.stop_sent.is_some_and(|at| now > at + grace + KILL_AFTER) => {
-                    self.job.kill()
-                }
-                None => {}
+            if let Some(outcome) = outcome {
+                self.apply(Event::JobEnded(outcome)).await;
+            } else if self.stop_sent.is_some_and(|at| now > at + grace + KILL_AFTER) {
+                self.job.kill();
             }
         }
         self.apply(Event::Tick { ms }).await;
@@ -216,9 +210,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
             record.ended_at = Some(self.leases.env.now());
         }
         // If this write fails, a restart only repeats the effect, so the failure is just logged.
-        if self.new.is_none()
-            && (effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S)
-        {
+        let is_due =
+            effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S;
+        if self.new.is_none() && is_due {
             self.written_seconds = seconds;
             if let Err(error) = self.leases.env.write(&self.entry, None).await {
                 tracing::error!(lease = %self.terms.lease, "{error}");
@@ -268,8 +262,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
     }
 
     pub(super) fn note_paid(&self) {
+        let lease = self.terms.lease;
         if let Err(error) = self.job.note_paid(self.entry.record.state.paid_seconds()) {
-            tracing::error!(lease = %self.terms.lease, "cannot tell the worker what is paid: {error}");
+            tracing::error!(%lease, "cannot tell the worker what is paid: {error}");
         }
     }
 

@@ -71,7 +71,6 @@ pub struct Report {
 
 /// How a provider is doing in the market.
 #[derive(Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct MarketStatus {
     /// The provider's peer id.
     pub peer_id: PeerKey,
@@ -89,7 +88,6 @@ pub struct MarketStatus {
 
 /// A card, as its provider's operator sees it.
 #[derive(Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct CardState {
     /// Its number in `nvidia-smi`.
     pub index: u32,
@@ -109,7 +107,6 @@ pub struct CardState {
 
 /// A lease, as its provider's operator sees it.
 #[derive(Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct OpenLease {
     /// Its id.
     pub lease: LeaseId,
@@ -157,11 +154,8 @@ impl Control {
         }
         let router = Router::new().route("/", post(execute)).with_state(self.clone());
         Ok(async move {
-            _ = tokio::join!(
-                server::serve_socket(listener, router),
-                self.leave_on_time(),
-                self.evict_revoked()
-            )
+            let serve = server::serve_socket(listener, router);
+            _ = tokio::join!(serve, self.leave_on_time(), self.evict_revoked());
         })
     }
 
@@ -186,10 +180,10 @@ impl Control {
         }
         self.update_selling();
         tracing::info!("the time of --until has come: selling stops, and open leases end");
-        let open: Vec<LeaseId> = self.leases.live().keys().copied().collect();
+        let open: Vec<LeaseId> = self.leases.live.lock().keys().copied().collect();
+        let reason = "the host has left the market, at the time that its offer gave";
         for lease in open {
-            self.evict(lease, "the host has left the market, at the time that its offer gave")
-                .await;
+            self.evict(lease, reason).await;
         }
     }
 
@@ -200,7 +194,7 @@ impl Control {
                 member.is_some_and(|(it, since_ms)| members.is_revoked(&it.member, since_ms))
             };
             let revoked = Vec::from_iter(
-                self.leases.live().values().filter(is_revoked).map(|it| it.terms.lease),
+                self.leases.live.lock().values().filter(is_revoked).map(|it| it.terms.lease),
             );
             for lease in revoked {
                 self.evict(lease, "its member is revoked").await;
@@ -210,16 +204,10 @@ impl Control {
     }
 
     async fn standing(&self) -> Result<MarketStatus, ApiError> {
-        let entries =
-            self.leases.env.ledger.list::<LeaseRecord>(0).await.map_err(ApiError::internal)?;
-        let earned = |since| {
-            entries
-                .iter()
-                .filter_map(|it| it.settled)
-                .filter(|it| it.at >= since)
-                .map(|it| it.money.charged)
-                .sum()
-        };
+        let ledger = &self.leases.env.ledger;
+        let entries = ledger.list::<LeaseRecord>(0).await.map_err(ApiError::internal)?;
+        let settled = || entries.iter().filter_map(|it| it.settled);
+        let earned = |since| settled().filter(|it| it.at >= since).map(|it| it.money.charged).sum();
         Ok(MarketStatus {
             peer_id: self.leases.seller.identity.key(),
             network: self.leases.seller.network.clone(),
@@ -239,22 +227,14 @@ impl Control {
             mig: !card.profiles.is_empty(),
             leases: allocator.grants.leases_on(&card.uuid),
             held_back,
-            delisted: allocator.health.faults.iter().any(|(at, _)| at.card == card.uuid),
+            delisted: allocator.health.fault_on(&card.uuid).is_some(),
         };
         allocator.conditions().into_iter().map(state).collect()
     }
 
-    fn relist(&self, name: &str) -> Result<(), ApiError> {
-        if !self.leases.env.devices.relist(name).map_err(ApiError::internal)? {
-            let message = format!("no delisted card has the index or UUID `{name}`");
-            return Err(ApiError::not_found(message));
-        }
-        Ok(())
-    }
-
     /// Ends a lease, and returns whether it was open.
     async fn evict(&self, id: LeaseId, reason: &str) -> bool {
-        let Some(lease) = self.leases.live().get(&id).cloned() else { return false };
+        let Some(lease) = self.leases.live.lock().get(&id).cloned() else { return false };
         let end = Event::End(Outcome::because(EndReason::Evicted, reason));
         lease.commands.send(Command::Apply(end)).await.is_ok()
     }
@@ -264,7 +244,7 @@ async fn execute(
     State(control): State<Control>,
     Json(instruction): Json<ControlCommand>,
 ) -> Result<Json<Report>, ApiError> {
-    let marker = control.folder.join(DRAINING);
+    let (marker, devices) = (control.folder.join(DRAINING), &control.leases.env.devices);
     let mut standing = None;
     match instruction {
         ControlCommand::Status => standing = Some(control.standing().await?),
@@ -276,12 +256,13 @@ async fn execute(
             let message = format!("lease {lease} is not open on this host");
             return Err(ApiError::not_found(message));
         }
-        ControlCommand::Relist(name) => control.relist(&name)?,
+        ControlCommand::Relist(name) if !devices.relist(&name).map_err(ApiError::internal)? => {
+            let message = format!("no delisted card has the index or UUID `{name}`");
+            return Err(ApiError::not_found(message));
+        }
         _ => {}
     }
-    let live: Vec<_> = control.leases.live().values().cloned().collect();
-    let open = live.into_iter().filter(|lease| lease.status.borrow().receipt.is_none());
-    let leases = open.map(|lease| OpenLease {
+    let leases = control.leases.unsettled().into_iter().map(|lease| OpenLease {
         lease: lease.terms.lease,
         state: lease.state(),
         payer: lease.channel.payer(),

@@ -24,8 +24,8 @@ use crate::{
 
 /// With gas for fewer leases than this, the open ones might not be closed.
 const MIN_LEASES_OF_GAS: u128 = 10;
-const NO_CUBLAS: &str = "there is no libcublas. Leases need none, but audits do: install CUDA's toolkit, or name \
-                         the library's folder in LD_LIBRARY_PATH";
+const NO_CUBLAS: &str = "there is no libcublas. Leases need none, but audits do: install CUDA's \
+                         toolkit, or name the library's folder in LD_LIBRARY_PATH";
 
 /// The result of a check, with a remedy if it failed.
 #[derive(Debug, Clone, Serialize)]
@@ -57,12 +57,9 @@ pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
     let inventory = match Driver::load().and_then(Inventory::detect) {
         Ok(inventory) => inventory,
         Err(error) => {
-            let unmade =
-                ["mig", "cublas"].map(|name| Diagnosis::skipped(name, "there is no driver"));
-            return (
-                [Diagnosis::ran("driver", Err(error), install)].into_iter().chain(unmade).collect(),
-                None,
-            );
+            let skipped = |name| Diagnosis::skipped(name, "there is no driver");
+            let failed = Diagnosis::ran("driver", Err(error), install);
+            return (vec![failed, skipped("mig"), skipped("cublas")], None);
         }
     };
     let unlisted = "look for Xid lines in `dmesg`, and reset the card or reboot";
@@ -111,18 +108,14 @@ pub fn health(cards: Option<&[CardState]>) -> Diagnosis {
         return Diagnosis::skipped("health", "no provider is running in this home");
     };
     let found = match cards.iter().find(|card| card.delisted) {
-        Some(card) => Err(anyhow::anyhow!(
-            "card {}: {}",
-            card.index,
-            card.held_back.as_deref().unwrap_or_default()
-        )),
+        Some(CardState { index, held_back, .. }) => {
+            Err(anyhow::anyhow!("card {index}: {}", held_back.as_deref().unwrap_or_default()))
+        }
         None => Ok("the provider has delisted no card".to_owned()),
     };
-    Diagnosis::ran(
-        "health",
-        found,
-        "stop the provider, reset the card, start it again, and run `gpumart provide relist`",
-    )
+    let remedy =
+        "stop the provider, reset the card, start it again, and run `gpumart provide relist`";
+    Diagnosis::ran("health", found, remedy)
 }
 
 /// Checks that the provider's key can pay for gas.

@@ -1,6 +1,6 @@
 //! A provider's Prometheus metrics and health routes.
 
-use std::sync::{Arc, PoisonError, atomic::Ordering::Relaxed};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::{Extension, Router, extract::State, http::StatusCode, routing::get};
 use gpumart_net::{
@@ -11,6 +11,9 @@ use gpumart_net::{
 use gpumart_protocol::{PartState, api::LeaseState};
 
 use crate::{lease::Leases, system_env::SystemEnv, visibility::Visibility};
+
+const NOT_LOCAL: &str =
+    "on this port, only a program on the provider's own machine gets metrics: see --metrics";
 
 #[derive(Clone)]
 pub(crate) struct Monitor {
@@ -23,10 +26,10 @@ impl Monitor {
     pub(crate) fn router(&self, is_for_buyers: bool) -> Router {
         let scrape = async move |State(monitor): State<Self>,
                                  Extension(client): Extension<Origin>| {
-            let message = "on this port, only a program on the provider's own machine gets metrics: see --metrics";
-            (client.is_local || !is_for_buyers)
-                .then(|| monitor.metrics())
-                .ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "not_local", message))
+            if is_for_buyers && !client.is_local {
+                return Err(ApiError::new(StatusCode::FORBIDDEN, "not_local", NOT_LOCAL));
+            }
+            Ok(monitor.metrics())
         };
         let own = self.clone();
         let scrapes = Router::new().route("/metrics", get(scrape)).with_state(self.clone());
@@ -41,11 +44,8 @@ impl Monitor {
 
     fn metrics(&self) -> Scrape {
         let (metrics, leases) = (Scrape::default(), &self.leases);
-        metrics.one(
-            "provider_selling",
-            "Whether it is listed, and takes leases.",
-            self.pause_reason().is_none().into(),
-        );
+        let help = "Whether it is listed, and takes leases.";
+        metrics.one("provider_selling", help, self.pause_reason().is_none().into());
         let is_relayed = !self.visibility.peer.reach().borrow().relayed.is_empty();
         metrics.one("provider_relayed", "Whether buyers come through relays.", is_relayed.into());
 
@@ -55,29 +55,15 @@ impl Monitor {
                 .map(|state| card.size_in(state) as f64 / f64::from(card.size));
             let states =
                 [("free", 1.0 - leased - withheld), ("leased", leased), ("withheld", withheld)];
-            states.map(|(state, share)| {
-                ([&*card.gpu, card.slice.as_deref().unwrap_or_default(), state], share)
-            })
+            let slice = card.slice.as_deref().unwrap_or_default();
+            states.map(|(state, share)| ([&*card.gpu, slice, state], share))
         });
-        metrics.each(
-            "provider_cards",
-            "Its cards, by their memory, and a cluster's slices.",
-            ["gpu", "slice", "state"],
-            rows,
-        );
-        metrics.one(
-            "provider_faults",
-            "Faults that keep a card delisted.",
-            leases.allocator.borrow().health.faults.len() as f64,
-        );
+        let help = "Its cards, by their memory, and a cluster's slices.";
+        metrics.each("provider_cards", help, ["gpu", "slice", "state"], rows);
+        let faults = leases.allocator.borrow().health.faults.len();
+        metrics.one("provider_faults", "Faults that keep a card delisted.", faults as f64);
 
-        let live = Vec::from_iter(
-            leases
-                .live()
-                .values()
-                .filter(|it| it.status.borrow().receipt.is_none())
-                .map(|it| it.state()),
-        );
+        let live = Vec::from_iter(leases.unsettled().iter().map(|lease| lease.state()));
         let states = [
             ("held", LeaseState::Held),
             ("starting", LeaseState::Starting),
@@ -87,7 +73,7 @@ impl Monitor {
         let rows = states
             .map(|(name, state)| ([name], live.iter().filter(|it| **it == state).count() as f64));
         metrics.each("provider_leases", "Leases that are not settled.", ["state"], rows);
-        let totals = leases.accounts.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let totals = leases.accounts.totals.lock();
         let rows = totals.iter().map(|(reason, (count, _))| ([&**reason], *count as f64));
         metrics.each("provider_settled_leases_total", "Settled leases.", ["end_reason"], rows);
         let earned = totals.values().map(|(_, charged)| charged.micros()).sum::<u64>() as f64 / 1e6;

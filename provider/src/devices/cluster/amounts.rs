@@ -96,7 +96,10 @@ mod tests {
 
     #[test]
     fn a_pod_needs_its_largest_init_container_and_all_of_its_sidecars() {
-        let asks = |cpu: &str, memory: &str| json!({ "name": "a", "resources": { "requests": { "cpu": cpu, "memory": memory } } });
+        let asks = |cpu: &str, memory: &str| {
+            let requests = json!({ "cpu": cpu, "memory": memory });
+            json!({ "name": "a", "resources": { "requests": requests } })
+        };
         let mut sidecar = asks("1", "1");
         sidecar["restartPolicy"] = "Always".into();
         let pod = json!({

@@ -76,17 +76,15 @@ impl GpuLabels<'_> {
 
     /// Builds the card for a resource such as `gpu` or `mig-1g.10gb`, and its model's slice count.
     fn card(&self, kind: &str) -> Result<(Card, u32), String> {
-        let product =
-            self.need(&format!("{kind}.product")).or_else(|_| self.need("gpu.product"))?;
+        let product = self.need(&format!("{kind}.product")).or(self.need("gpu.product"))?;
         let replicas = self.get(&format!("{kind}.replicas")).and_then(|it| it.parse::<u32>().ok());
         if product.ends_with("-SHARED") || kind.ends_with(".shared") || replicas > Some(1) {
-            return Err("its GPUs are shared by time-slicing or MPS, which keep no tenants apart"
-                .to_owned());
+            let why = "its GPUs are shared by time-slicing or MPS, which keep no tenants apart";
+            return Err(why.to_owned());
         }
-        let (name, slice) =
-            product.split_once("-MIG-").map_or((product, None), |it| (it.0, Some(it.1)));
-        let (name, slice) =
-            (name.replace('-', " "), kind.strip_prefix("mig-").or(slice).map(Label::lossy));
+        let (name, slice) = product.split_once("-MIG-").unzip();
+        let name = name.unwrap_or(product).replace('-', " ");
+        let slice = kind.strip_prefix("mig-").or(slice).map(Label::lossy);
         let memory = self.need(&format!("{kind}.memory"))?;
         let vram_mib =
             memory.parse().map_err(|_| format!("its {VENDOR}{kind}.memory is not a number"))?;
@@ -98,19 +96,9 @@ impl GpuLabels<'_> {
         };
         let compute_capability = self.version("", "gpu.compute", &["major", "minor"]);
         let card = Card {
-            index: 0,
-            uuid: Label::lossy(kind),
-            minor: None,
-            model: Label::lossy(
-                known.map_or(name.trim_start_matches("NVIDIA "), |model| model.name),
-            ),
-            vram_mib,
-            gflops: known.map(|model| model.gflops),
             profiles: slice.map(profile).into_iter().collect(),
             details: Details { compute_capability, ..Details::default() },
-            links: Default::default(),
-            is_kept: false,
-            is_sold_in_use: false,
+            ..Card::new(kind, &name, known, vram_mib)
         };
         Ok((card, whole.unwrap_or(SEVENTHS)))
     }
@@ -119,8 +107,8 @@ impl GpuLabels<'_> {
 /// Reads a node, or says why none of it can be sold.
 pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String> {
     let (obstacle, status) = (obstacle(&node, tolerations), node.status.unwrap_or_default());
-    let (name, labels) =
-        (node.metadata.name.unwrap_or_default(), node.metadata.labels.unwrap_or_default());
+    let name = node.metadata.name.unwrap_or_default();
+    let labels = node.metadata.labels.unwrap_or_default();
     let [capacity, allocatable] =
         [status.capacity, status.allocatable].map(|it| Amounts::read(it.as_ref()));
     if let Some(arch) = labels.get("kubernetes.io/arch").filter(|arch| *arch != oci_arch()) {
@@ -131,22 +119,18 @@ pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String
 
     let (facts, mut cards, mut whole) = (GpuLabels(&labels), Vec::new(), SEVENTHS);
     for (resource, count) in capacity.0.iter().filter(|(_, count)| **count >= ONE) {
-        let kind = resource
-            .strip_prefix(VENDOR)
-            .filter(|it| it.starts_with("gpu") || it.starts_with("mig-"));
-        let Some(kind) = kind else { continue };
+        let is_gpu = |kind: &&str| kind.starts_with("gpu") || kind.starts_with("mig-");
+        let Some(kind) = resource.strip_prefix(VENDOR).filter(is_gpu) else { continue };
         let card;
         (card, whole) = facts.card(kind)?;
         for number in 0..(count / ONE).min(MAX_CARDS.into()) {
-            let (index, uuid) =
-                (cards.len() as u32, Label::lossy(&format!("{name}/{kind}/{number}")));
-            cards.push((Card { index, uuid, ..card.clone() }, resource));
+            let uuid = Label::lossy(&format!("{name}/{kind}/{number}"));
+            cards.push((Card { index: cards.len() as u32, uuid, ..card.clone() }, resource));
         }
     }
     if cards.is_empty() {
-        return Err(format!(
-            "it has no {VENDOR}gpu or {VENDOR}mig-*: is the GPU operator running?"
-        ));
+        let why = format!("it has no {VENDOR}gpu or {VENDOR}mig-*: is the GPU operator running?");
+        return Err(why);
     }
 
     let sold = |name: &str, unit: u64| {
@@ -168,14 +152,10 @@ pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String
         ];
         (card, Amounts(requests.map(|(name, amount)| (name.to_owned(), amount)).into()))
     };
-    let software = Software {
-        driver: facts.version(
-            "cuda.driver-version.full",
-            "cuda.driver",
-            &["major", "minor", "rev"],
-        ),
-        cuda: facts.version("cuda.runtime-version.full", "cuda.runtime", &["major", "minor"]),
-    };
+    let driver =
+        facts.version("cuda.driver-version.full", "cuda.driver", &["major", "minor", "rev"]);
+    let cuda = facts.version("cuda.runtime-version.full", "cuda.runtime", &["major", "minor"]);
+    let software = Software { driver, cuda };
     let cards = cards.into_iter().map(with_requests).collect();
     Ok(GpuNode { cards, allocatable, per_card: (per_card, whole), software, labels, obstacle })
 }

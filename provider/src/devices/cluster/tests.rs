@@ -12,9 +12,9 @@ const H100: [(&str, &str); 2] = [("gpu.product", "NVIDIA-H100-80GB-HBM3"), ("gpu
 fn node(name: &str, labels: &[(&str, &str)], devices: &[(&str, u32)]) -> Value {
     let mut has =
         json!({ "cpu": "100", "memory": "1000Gi", "ephemeral-storage": "2Ti", "pods": "110" });
-    devices
-        .iter()
-        .for_each(|(kind, count)| has[format!("nvidia.com/{kind}")] = count.to_string().into());
+    for (kind, count) in devices {
+        has[format!("nvidia.com/{kind}")] = count.to_string().into();
+    }
     let labels =
         BTreeMap::from_iter(labels.iter().map(|(key, value)| (format!("nvidia.com/{key}"), value)));
     let conditions = json!([{ "type": "Ready", "status": "True" }]);
@@ -25,11 +25,8 @@ fn node(name: &str, labels: &[(&str, &str)], devices: &[(&str, u32)]) -> Value {
 }
 
 fn pod(node: &str, resource: &str, amount: u64, lease: Option<LeaseId>) -> PodUse {
-    PodUse {
-        node: node.into(),
-        requests: Amounts([(resource.into(), amount * 1000)].into()),
-        lease,
-    }
+    let requests = Amounts([(resource.into(), amount * 1000)].into());
+    PodUse { node: node.into(), requests, lease }
 }
 
 struct Fixture(Lister, Allocator);
@@ -39,10 +36,8 @@ impl Fixture {
         let mut allocator = Allocator::default();
         let price = Some(Usdc::from_micros(2_100_000));
         allocator.pools.reprice(&Rates { price, ..Rates::default() }.into()).unwrap();
-        Self(
-            Lister { provider: sample::identity(1).key(), declared: vec![], listed: Nodes::new() },
-            allocator,
-        )
+        let provider = sample::identity(1).key();
+        Self(Lister { provider, declared: vec![], listed: Nodes::new() }, allocator)
     }
 
     fn show(&mut self, nodes: &[Value], pods: &[PodUse]) -> Vec<String> {
@@ -90,9 +85,8 @@ fn only_what_could_be_scheduled_is_offered() {
         lab.show(&[node], pods).first().map_or(0, |line| line[..1].parse().unwrap())
     };
     let tainted = |key: &'static str| {
-        move |it: &mut Value| {
-            it["spec"] = json!({ "taints": [{ "key": key, "effect": "NoSchedule" }] })
-        }
+        let spec = json!({ "taints": [{ "key": key, "effect": "NoSchedule" }] });
+        move |it: &mut Value| it["spec"] = spec.clone()
     };
     assert_eq!(free(&|_| {}, &[pod("a", "nvidia.com/gpu", 3, None), pod("b", "cpu", 99, None)]), 5);
     assert_eq!(free(&|_| {}, &[pod("a", "cpu", 75, None)]), 2);
@@ -147,8 +141,6 @@ fn a_node_that_changes_keeps_its_trades() {
 #[test]
 fn a_mistyped_label_is_shown_the_nearest() {
     let labels = ["pool=training", "zone=a"].map(str::to_owned).into();
-    assert_eq!(
-        near_misses("zone,pol=training", &labels),
-        "\n  none has `pol=training`; the nearest is `pool=training`"
-    );
+    let hint = near_misses("zone,pol=training", &labels);
+    assert_eq!(hint, "\n  none has `pol=training`; the nearest is `pool=training`");
 }

@@ -60,8 +60,6 @@ impl<T: Default + Serialize + DeserializeOwned> BootState<T> {
 
     pub(super) fn save(&self) -> io::Result<()> {
         let stored = Stored { version: VERSION, boot: self.boot.clone(), items: &self.items };
-        let draft = self.path.with_extension("draft");
-        fs::write(&draft, serde_json::to_vec(&stored)?)?;
-        fs::rename(draft, &self.path)
+        gpumart_net::replace_file(&self.path, serde_json::to_vec(&stored)?)
     }
 }

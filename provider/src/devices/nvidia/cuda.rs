@@ -10,7 +10,7 @@ use std::{
 use gpumart_protocol::Label;
 use gpumart_runtime::job::Instance;
 
-use super::{NvidiaDevices, lock};
+use super::NvidiaDevices;
 use crate::card::Card;
 
 const RETRY_AFTER: Duration = Duration::from_secs(15);
@@ -23,26 +23,20 @@ pub(super) struct Suspect {
 }
 
 /// Starts CUDA on a card, or on a slice of it.
-pub(crate) trait CudaCheck:
-    Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync
-{
-}
-
-impl<F: Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync> CudaCheck for F {}
+pub(crate) type CudaCheck =
+    Box<dyn Fn(&Card, Option<Instance>) -> Result<(), String> + Send + Sync>;
 
 impl NvidiaDevices {
     pub(crate) fn suspect(&self, card: &Label, why: &str) {
-        let suspect = Suspect {
-            why: format!("CUDA does not start on it: {why}"),
-            due: Instant::now() + RETRY_AFTER,
-        };
-        lock(&self.suspects).insert(card.clone(), suspect);
+        let why = format!("CUDA does not start on it: {why}");
+        let due = Instant::now() + RETRY_AFTER;
+        self.suspects.lock().insert(card.clone(), Suspect { why, due });
     }
 
     /// Checks in parallel the suspect cards that are due and that nothing is using.
-    pub(crate) fn check_suspects(self: &Arc<Self>, check: &impl CudaCheck) {
+    pub(crate) fn check_suspects(self: &Arc<Self>, check: &CudaCheck) {
         let is_due = |card: &&Card| {
-            lock(&self.suspects).get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
+            self.suspects.lock().get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
                 && !self.is_failed(&card.uuid)
                 && !(card.profiles.is_empty()
                     && (self.is_leased(card) || self.other_use(card).is_some()))
@@ -50,7 +44,7 @@ impl NvidiaDevices {
         thread::scope(|scope| {
             for card in self.cards.iter().filter(is_due) {
                 scope.spawn(move || match self.check_card(card, check) {
-                    Some(Ok(())) => drop(lock(&self.suspects).remove(&card.uuid)),
+                    Some(Ok(())) => drop(self.suspects.lock().remove(&card.uuid)),
                     Some(Err(why)) => self.suspect(&card.uuid, &why),
                     None => {}
                 });
@@ -62,7 +56,7 @@ impl NvidiaDevices {
     pub(crate) fn check_card(
         self: &Arc<Self>,
         card: &Card,
-        check: &impl CudaCheck,
+        check: &CudaCheck,
     ) -> Option<Result<(), String>> {
         if card.profiles.is_empty() {
             return Some(check(card, None));

@@ -14,11 +14,9 @@ pub(super) fn of_slice(
     instance: u32,
     compute: u32,
 ) -> anyhow::Result<Vec<DeviceFile>> {
-    let table =
-        fs::read_to_string(root.join(MINORS)).with_context(|| format!("cannot read /{MINORS}"))?;
+    let table = fs::read_to_string(root.join(MINORS)).context(format!("cannot read /{MINORS}"))?;
     let node = |name: &str| {
-        let on_host =
-            root.join(name).canonicalize().with_context(|| format!("there is no /{name}"))?;
+        let on_host = root.join(name).canonicalize().context(format!("there is no /{name}"))?;
         anyhow::Ok(DeviceFile { path: Path::new("/").join(name), on_host })
     };
     let mut nodes = vec![node(&format!("dev/nvidia{card}"))?];
@@ -30,9 +28,8 @@ pub(super) fn of_slice(
         let name = format!("dev/nvidia-caps/nvidia-cap{minor}");
         if !root.join(&name).exists() {
             // The kernel does not create capability files, so run the driver's helper.
-            let file =
-                root.join(format!("proc/driver/nvidia/capabilities/gpu{card}/mig/{capability}"));
-            let _ = Command::new("nvidia-modprobe").arg("-f").arg(file).output();
+            let file = format!("proc/driver/nvidia/capabilities/gpu{card}/mig/{capability}");
+            let _ = Command::new("nvidia-modprobe").arg("-f").arg(root.join(file)).output();
         }
         nodes.push(node(&name).context("nvidia-modprobe is missing, or made no device file")?);
     }

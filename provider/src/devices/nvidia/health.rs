@@ -5,7 +5,7 @@ use gpumart_runtime::job::Place;
 use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
-use super::{BootState, NvidiaDevices, lock};
+use super::{BootState, NvidiaDevices};
 use crate::{
     allocator::WHOLE_CARD,
     devices::nvml::{self, Xid, XidEvents},
@@ -31,8 +31,8 @@ fn is_harmless(xid: u64) -> bool {
     let is_the_jobs = matches!(xid, 13 | 31 | 43 | 45 | 68 | 109);
     let needs_a_restart = matches!(
         xid,
-        8 | 11 | 25 | 32 | 39..=41 | 60 | 69..=72 | 75..=77 | 80 | 82..=86 | 88 | 89 | 96..=105 | 126..=135 | 139
-    );
+        8 | 11 | 25 | 32 | 39..=41 | 60 | 69..=72 | 75..=77 | 80 | 82..=86 | 88 | 89
+    ) || matches!(xid, 96..=105 | 126..=135 | 139);
     let needs_nothing = matches!(
         xid,
         14 | 37 | 38 | 44 | 63 | 66 | 67 | 92 | 93 | 106
@@ -56,10 +56,8 @@ impl NvidiaDevices {
         HealthCheck { uuid, events: events.ok(), unanswered: 0 }
     }
 
-    pub(crate) fn check_health(
-        &self,
-        HealthCheck { uuid, events, unanswered }: &mut HealthCheck<'_>,
-    ) {
+    pub(crate) fn check_health(&self, check: &mut HealthCheck<'_>) {
+        let HealthCheck { uuid, events, unanswered } = check;
         let xids = events.iter().flat_map(|events| std::iter::from_fn(|| events.next()));
         for Xid { number, instance } in xids.take(MAX_XIDS).filter(|it| !is_harmless(it.number)) {
             let span = instance.and_then(|id| self.span_of(uuid, id)).unwrap_or(WHOLE_CARD);
@@ -82,12 +80,9 @@ impl NvidiaDevices {
     }
 
     fn note_fault(&self, uuid: &Label, span: u8, why: String) {
-        let (mut faults, place) = (lock(&self.faults), Place { card: uuid.clone(), span });
-        if faults
-            .items
-            .iter()
-            .any(|known| known.place.card == *uuid && known.place.span & span == span)
-        {
+        let (mut faults, place) = (self.faults.lock(), Place { card: uuid.clone(), span });
+        let covers = |known: &Fault| known.place.card == *uuid && known.place.span & span == span;
+        if faults.items.iter().any(covers) {
             return;
         }
         tracing::error!("{uuid} is delisted, until a reboot or `gpumart provide relist`: {why}");

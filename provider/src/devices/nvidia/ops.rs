@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use futures::future::{BoxFuture, pending};
 use gpumart_protocol::{
     B256, Label, LeaseId,
@@ -15,11 +15,11 @@ use gpumart_runtime::{
     CudaSupport, RuntimeConfig, WorkerTask,
     job::{Hardware, Instance, Place},
 };
+use tokio::task::spawn_blocking;
 
 use super::{
     NvidiaDevices,
-    cuda::{Suspect, UNTRIED},
-    lock,
+    cuda::{CudaCheck, Suspect, UNTRIED},
     threads::MonitorThreads,
     trial::TrialSlice,
 };
@@ -43,7 +43,7 @@ impl Devices for NvidiaDevices {
     ) -> anyhow::Result<BoxFuture<'static, ()>> {
         let allocator = self.allocator.clone();
         // `wasm-cuda` is offered only while CUDA starts in a confined worker.
-        let check = move |card: &Card, instance| {
+        let check: CudaCheck = Box::new(move |card: &Card, instance| {
             let found = config.check_cuda(&card.trial_hardware(instance))?;
             if let CudaSupport::OnlyUnconfined(why) = &found {
                 tracing::warn!("WASI jobs get no CUDA here, so `wasm-cuda` is not offered: {why}");
@@ -53,10 +53,8 @@ impl Devices for NvidiaDevices {
                 std::mem::replace(&mut it.selling.lacks_wasm_cuda, lacks) != lacks
             });
             Ok(())
-        };
-        let threads =
-            tokio::task::spawn_blocking(move || MonitorThreads::start(&self, check, on_busy))
-                .await?;
+        });
+        let threads = spawn_blocking(move || MonitorThreads::start(&self, check, on_busy)).await?;
         Ok(Box::pin(async move {
             let _threads = threads;
             pending().await
@@ -78,17 +76,15 @@ impl Devices for NvidiaDevices {
         profile: &Label,
     ) -> anyhow::Result<Option<Instance>> {
         let card = self.card(&place.card)?;
-        let made = {
-            let mut slices = lock(&self.slices);
-            let made =
-                slices.make(&self.driver, card, lease, (profile, place.span), self.timeouts.retry);
-            *lock(&self.instances) = slices.ready();
-            made
-        };
+        let mut slices = self.slices.lock();
+        let made =
+            slices.make(&self.driver, card, lease, (profile, place.span), self.timeouts.retry);
+        *self.instances.lock() = slices.ready();
+        drop(slices);
         made.map(Some).map_err(|failure| {
             if failure.is_card_fault {
-                lock(&self.cooldowns)
-                    .insert(card.uuid.clone(), (Instant::now(), failure.why.clone()));
+                let cooldown = (Instant::now(), failure.why.clone());
+                self.cooldowns.lock().insert(card.uuid.clone(), cooldown);
             }
             self.tidy();
             anyhow!("cannot make a {profile} slice: {}", failure.why)
@@ -96,13 +92,11 @@ impl Devices for NvidiaDevices {
     }
 
     fn tidy(&self) {
-        lock(&self.cooldowns).retain(|_, (since, _)| since.elapsed() < self.timeouts.cooldown);
+        self.cooldowns.lock().retain(|_, (since, _)| since.elapsed() < self.timeouts.cooldown);
         for card in self.cards.iter().filter(|card| !self.is_failed(&card.uuid)) {
             if card.profiles.is_empty() {
-                self.withhold(
-                    card,
-                    self.other_use(card).or(self.cuda_fault(card)).map(Withheld::all),
-                );
+                let why = self.other_use(card).or(self.cuda_fault(card));
+                self.withhold(card, why.map(Withheld::all));
             } else {
                 self.tidy_slices(card);
             }
@@ -110,18 +104,15 @@ impl Devices for NvidiaDevices {
     }
 
     fn readings(&self, lease: LeaseId) -> Option<Vec<Reading>> {
-        lock(&self.readings).get(&lease).cloned()
+        self.readings.lock().get(&lease).cloned()
     }
 
     fn reports(&self, cards: &[Label], nonce: B256) -> Option<anyhow::Result<Vec<SignedReport>>> {
         let signs = |uuid| self.card(uuid).is_ok_and(|it| it.details.confidential == Some(true));
         let report = |uuid: &Label| {
-            let mut due = lock(&self.reports);
+            let mut due = self.reports.lock();
             let wait = due.get(uuid).map(|at| at.saturating_duration_since(Instant::now()));
-            anyhow::ensure!(
-                wait <= Some(REPORT_PAUSE),
-                "{uuid} has recently failed to sign a report"
-            );
+            ensure!(wait <= Some(REPORT_PAUSE), "{uuid} has recently failed to sign a report");
             std::thread::sleep(wait.unwrap_or_default());
             let report = self.driver.report(uuid, nonce);
             let pause = if report.is_ok() { REPORT_PAUSE } else { FAILED_REPORT_PAUSE };
@@ -135,29 +126,24 @@ impl Devices for NvidiaDevices {
         let Some(card) = self.cards.iter().find(|card| card.is_named(name)) else {
             return Ok(false);
         };
-        let mut faults = lock(&self.faults);
+        let mut faults = self.faults.lock();
         let was_delisted = faults.items.extract_if(.., |it| it.place.card == card.uuid).count() > 0;
         self.show_faults(&faults);
         faults.save().map(|()| was_delisted)
     }
 
     fn recheck_idle_cards(&self) {
-        let is_idle = |card: &&Card| {
-            !card.is_kept && self.allocator.borrow().grants.leases_on(&card.uuid) == 0
-        };
-        for card in self.cards.iter().filter(is_idle) {
+        for card in self.cards.iter().filter(|card| !card.is_kept && !self.is_leased(card)) {
             let suspect = Suspect { why: UNTRIED.to_owned(), due: Instant::now() };
-            lock(&self.suspects).insert(card.uuid.clone(), suspect);
+            self.suspects.lock().insert(card.uuid.clone(), suspect);
         }
     }
 
     fn trial_slice(self: Arc<Self>) -> anyhow::Result<Option<TrialSlice>> {
         let mut found = Ok(None);
         for card in self.cards.iter().filter(|card| !card.is_kept && !card.profiles.is_empty()) {
-            found = self
-                .trial_on(card)
-                .and_then(|made| made.map_or_else(|| self.borrow_slice(card), Ok))
-                .map(Some);
+            let made = self.trial_on(card).transpose();
+            found = made.unwrap_or_else(|| self.borrow_slice(card)).map(Some);
             if found.is_ok() {
                 break;
             }

@@ -78,9 +78,8 @@ pub(super) struct Slices(BootState<Vec<SliceRecord>>);
 
 impl Slices {
     pub(super) fn open(folder: &Path, boot: &str) -> anyhow::Result<Self> {
-        let void = |notes: &mut Vec<SliceRecord>| {
-            notes.iter_mut().for_each(|it| it.stage = SliceStage::Gone)
-        };
+        let void =
+            |all: &mut Vec<SliceRecord>| all.iter_mut().for_each(|it| it.stage = SliceStage::Gone);
         BootState::open(folder.join("slices.json"), boot, void).map(Self)
     }
 
@@ -97,10 +96,9 @@ impl Slices {
 
     /// Replaces the record of a slice, or deletes it if `stage` is `None`.
     fn write(&mut self, note: &SliceRecord, stage: Option<SliceStage>) -> anyhow::Result<()> {
-        self.0
-            .items
-            .retain(|it| (it.lease, &it.card, it.span) != (note.lease, &note.card, note.span));
-        self.0.items.extend(stage.map(|stage| SliceRecord { stage, ..note.clone() }));
+        let records = &mut self.0.items;
+        records.retain(|it| (it.lease, &it.card, it.span) != (note.lease, &note.card, note.span));
+        records.extend(stage.map(|stage| SliceRecord { stage, ..note.clone() }));
         self.0.save().context("cannot record the slice")
     }
 
@@ -124,10 +122,8 @@ impl Slices {
                 break;
             }
             if others & span != 0 || tries_left == 0 {
-                return Err(SliceError {
-                    why: "its place is taken".to_owned(),
-                    is_card_fault: false,
-                });
+                let why = "its place is taken".to_owned();
+                return Err(SliceError { why, is_card_fault: false });
             }
             sleep(retry);
         }
@@ -177,8 +173,7 @@ impl Slices {
     ) -> Result<(Span, Span), SliceError> {
         let device = driver.device(&card.uuid)?;
         let (mut instances, mut stuck) = (GpuInstance::all(&device)?, 0);
-        let notes: Vec<SliceRecord> =
-            self.0.items.iter().filter(|it| it.card == card.uuid).cloned().collect();
+        let notes = Vec::from_iter(self.0.items.iter().filter(|it| it.card == card.uuid).cloned());
         for note in notes {
             let mut own = None;
             if let Some(at) = instances.iter().position(|it| it.span == note.span)
@@ -191,8 +186,8 @@ impl Slices {
                 (None, true, SliceStage::Ready(_)) => self.write(&note, Some(SliceStage::Gone))?,
                 (None, ..) => self.write(&note, None)?,
                 (Some(instance), false, _) => {
-                    if let Err(failure) = self.destroy(&note, instance) {
-                        tracing::debug!(lease = %note.lease, "cannot free its slice: {}", failure.why);
+                    if let Err(SliceError { why, .. }) = self.destroy(&note, instance) {
+                        tracing::debug!(lease = %note.lease, "cannot free its slice: {why}");
                         stuck |= note.span;
                     }
                 }

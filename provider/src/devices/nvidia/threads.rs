@@ -14,9 +14,9 @@ use std::{
 use gpumart_protocol::{LeaseId, api::Reading};
 use gpumart_runtime::job::Place;
 
-use super::{CudaCheck, NvidiaDevices, lock};
+use super::{CudaCheck, NvidiaDevices};
 use crate::devices::{
-    Devices,
+    Devices, OnBusy,
     nvml::{self, Sample},
 };
 
@@ -38,15 +38,11 @@ fn goes_on(stop: &Receiver<()>, pause: Duration) -> bool {
 impl MonitorThreads {
     /// Blocks until CUDA has been tried. Call it once the open leases are in the allocator.
     /// `on_busy` is called with each lease whose devices are busy.
-    pub(crate) fn start(
-        nvidia: &Arc<NvidiaDevices>,
-        check: impl CudaCheck + 'static,
-        on_busy: impl Fn(LeaseId) + Send + 'static,
-    ) -> Self {
+    pub(crate) fn start(nvidia: &Arc<NvidiaDevices>, check: CudaCheck, on_busy: OnBusy) -> Self {
         let (mut stops, listening) = (Vec::new(), Arc::new(Barrier::new(nvidia.cards.len() + 1)));
         for index in 0..nvidia.cards.len() {
-            let (nvidia, listening, (stop, stopped)) =
-                (nvidia.clone(), listening.clone(), mpsc::channel());
+            let (nvidia, listening) = (nvidia.clone(), listening.clone());
+            let (stop, stopped) = mpsc::channel();
             stops.push(stop);
             thread::spawn(move || {
                 let mut health_check = nvidia.health_check(index);
@@ -73,8 +69,8 @@ impl MonitorThreads {
         });
 
         let is_idle = nvidia.allocator.borrow().grants.leased().is_empty();
-        let _ =
-            has_ended.recv_timeout(if is_idle { Duration::MAX } else { FIRST_ROUND_WITH_LEASES });
+        let timeout = if is_idle { Duration::MAX } else { FIRST_ROUND_WITH_LEASES };
+        let _ = has_ended.recv_timeout(timeout);
         nvidia.tidy();
 
         let (nvidia, (stop, stopped)) = (nvidia.clone(), mpsc::channel());
@@ -91,18 +87,14 @@ impl MonitorThreads {
 }
 
 impl NvidiaDevices {
-    fn read_all<'a>(
-        &'a self,
-        samples: &mut BTreeMap<LeaseId, Sample<'a>>,
-        on_busy: &impl Fn(LeaseId),
-    ) {
-        let leased = self.allocator.borrow().grants.leased().clone();
-        let instances = lock(&self.instances).clone();
+    fn read_all<'a>(&'a self, samples: &mut BTreeMap<LeaseId, Sample<'a>>, on_busy: &OnBusy) {
+        let leased = self.allocator.borrow().grants.leased();
+        let instances = self.instances.lock().clone();
         samples.retain(|lease, _| leased.contains_key(lease));
         let mut all = BTreeMap::new();
         for (lease, places) in leased {
-            let (instance, sample) =
-                (instances.get(&lease).copied(), samples.entry(lease).or_default());
+            let instance = instances.get(&lease).copied();
+            let sample = samples.entry(lease).or_default();
             let read = |place: &Place| {
                 let is_slice = self.card(&place.card).is_ok_and(|card| !card.profiles.is_empty());
                 match self.driver.device(&place.card) {
@@ -119,6 +111,6 @@ impl NvidiaDevices {
             }
             all.insert(lease, readings);
         }
-        *lock(&self.readings) = all;
+        *self.readings.lock() = all;
     }
 }

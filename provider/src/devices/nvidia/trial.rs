@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use gpumart_protocol::{B256, LeaseId};
 use gpumart_runtime::job::Instance;
 
-use super::{NvidiaDevices, lock, slices};
+use super::{NvidiaDevices, slices};
 use crate::{card::Card, devices::nvml::GpuInstance};
 
 /// A slice for a check. Once it is dropped, the next `tidy` destroys it.
@@ -18,25 +18,23 @@ pub(crate) struct TrialSlice {
 
 impl Drop for TrialSlice {
     fn drop(&mut self) {
-        lock(&self.nvidia.trials).remove(&self.id);
+        self.nvidia.trials.lock().remove(&self.id);
     }
 }
 
 impl NvidiaDevices {
     /// Makes the smallest slice at a place that the driver shows as free, if there is one.
     pub(crate) fn trial_on(self: &Arc<Self>, card: &Card) -> anyhow::Result<Option<TrialSlice>> {
-        let mut slices = lock(&self.slices);
+        let mut slices = self.slices.lock();
         let device = self.driver.device(&card.uuid)?;
         let used = GpuInstance::all(&device)?.iter().fold(0, |used, instance| used | instance.span);
         let Some(profile) = card.profiles.first() else { return Ok(None) };
-        let Some(&span) = profile.placements.iter().find(|span| *span & used == 0) else {
-            return Ok(None);
-        };
+        let free = profile.placements.iter().find(|span| *span & used == 0);
+        let Some(&span) = free else { return Ok(None) };
         let id = LeaseId::of_channel(B256::new(rand::random()));
         let made = slices.make(&self.driver, card, id, (&profile.name, span), self.timeouts.retry);
-        let instance =
-            made.map_err(|failure| anyhow!("cannot make a slice to try: {}", failure.why))?;
-        lock(&self.trials).insert(id);
+        let instance = made.map_err(|it| anyhow!("cannot make a slice to try: {}", it.why))?;
+        self.trials.lock().insert(id);
         Ok(Some(TrialSlice { nvidia: self.clone(), id, instance }))
     }
 

@@ -70,7 +70,6 @@ impl Driver {
 
 fn card(index: u32, device: &Device<'_>, confidential: Option<bool>) -> anyhow::Result<Card> {
     let name = device.name()?;
-    let known = Model::reported_as(&name);
     let in_mig_mode = match device.mig_mode() {
         Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => false,
         mode => mode?.current != 0,
@@ -99,17 +98,6 @@ fn card(index: u32, device: &Device<'_>, confidential: Option<bool>) -> anyhow::
         (Err(NvmlError::NotSupported), _) => ram_mib()? / 8 * 7,
         (memory, _) => memory?.total / MIB,
     };
-    Ok(Card {
-        index,
-        uuid: Label::lossy(&device.uuid()?),
-        minor: device.minor_number().ok(),
-        model: Label::lossy(known.map_or(name.trim_start_matches("NVIDIA "), |model| model.name)),
-        vram_mib,
-        gflops: known.map(|model| model.gflops),
-        profiles,
-        details,
-        links: Default::default(),
-        is_kept: false,
-        is_sold_in_use: false,
-    })
+    let card = Card::new(&device.uuid()?, &name, Model::reported_as(&name), vram_mib);
+    Ok(Card { index, minor: device.minor_number().ok(), profiles, details, ..card })
 }

@@ -4,6 +4,7 @@ use std::{mem::zeroed, ptr};
 
 use gpumart_protocol::Label;
 use gpumart_runtime::job::Span;
+use nvml_wrapper::Nvml;
 use nvml_wrapper_sys::bindings::*;
 
 use super::{Device, NvmlError, raw};
@@ -38,10 +39,8 @@ fn profile_infos(device: &Device<'_>) -> NvmlResult<Vec<nvmlGpuInstanceProfileIn
     each(NVML_GPU_INSTANCE_PROFILE_COUNT, |index| unsafe {
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = zeroed();
         info.version = size_of_val(&info) as u32 | 2 << 24;
-        raw!(
-            device.nvml(),
-            nvmlDeviceGetGpuInstanceProfileInfoV(device.handle(), index, &mut info)
-        )?;
+        let (nvml, card) = (device.nvml(), device.handle());
+        raw!(nvml, nvmlDeviceGetGpuInstanceProfileInfoV(card, index, &mut info))?;
         Ok(info)
     })
 }
@@ -56,19 +55,12 @@ pub(crate) fn profiles(device: &Device<'_>) -> NvmlResult<Vec<Profile>> {
         if !name.ends_with("gb") || info.sliceCount == 0 {
             continue;
         }
+        let blank = nvmlGpuInstancePlacement_t { start: 0, size: 0 };
         // SAFETY: the list has room for them all. nvml-wrapper's own call always gives none.
-        let places =
-            listed(nvmlGpuInstancePlacement_t { start: 0, size: 0 }, |to, count| unsafe {
-                raw!(
-                    device.nvml(),
-                    nvmlDeviceGetGpuInstancePossiblePlacements_v2(
-                        device.handle(),
-                        info.id,
-                        to,
-                        count
-                    )
-                )
-            })?;
+        let places = listed(blank, |to, count| unsafe {
+            let (nvml, card) = (device.nvml(), device.handle());
+            raw!(nvml, nvmlDeviceGetGpuInstancePossiblePlacements_v2(card, info.id, to, count))
+        })?;
         let spans = places.iter().map(|place| span(place.start, place.size));
         let placements = spans.filter(|span| *span != 0).collect();
         let (id, vram_mib, compute) = (info.id, info.memorySizeMB, info.sliceCount);
@@ -79,7 +71,7 @@ pub(crate) fn profiles(device: &Device<'_>) -> NvmlResult<Vec<Profile>> {
 
 /// A GPU instance that existed when it was listed or made.
 pub(crate) struct GpuInstance<'a> {
-    device: &'a Device<'a>,
+    nvml: &'a Nvml,
     handle: nvmlGpuInstance_t,
     pub(crate) id: u32,
     /// The driver's id for its profile.
@@ -100,7 +92,7 @@ impl<'a> GpuInstance<'a> {
             raw!(device.nvml(), nvmlGpuInstanceGetInfo(handle, &mut info)).map(|()| info)?
         };
         let span = span(info.placement.start, info.placement.size);
-        Ok(Self { device, handle, id: info.id, profile: info.profileId, span })
+        Ok(Self { nvml: device.nvml(), handle, id: info.id, profile: info.profileId, span })
     }
 
     /// Lists a card's instances, whoever made them. No other call lists an empty instance.
@@ -121,32 +113,21 @@ impl<'a> GpuInstance<'a> {
         let mut handle = ptr::null_mut();
         // SAFETY: it reads the placement, and writes a handle.
         unsafe {
-            raw!(
-                device.nvml(),
-                nvmlDeviceCreateGpuInstanceWithPlacement(
-                    device.handle(),
-                    profile,
-                    &place,
-                    &mut handle
-                )
-            )
+            let (nvml, card) = (device.nvml(), device.handle());
+            raw!(nvml, nvmlDeviceCreateGpuInstanceWithPlacement(card, profile, &place, &mut handle))
         }?;
         Self::read(device, handle)
     }
 
     fn compute_profiles(&self) -> NvmlResult<Vec<nvmlComputeInstanceProfileInfo_t>> {
+        let Self { nvml, handle, .. } = *self;
         let engines = NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
         // SAFETY: the struct holds only integers.
         each(NVML_COMPUTE_INSTANCE_PROFILE_COUNT, |index| unsafe {
             let mut info = zeroed();
             raw!(
-                self.device.nvml(),
-                nvmlGpuInstanceGetComputeInstanceProfileInfo(
-                    self.handle,
-                    index,
-                    engines,
-                    &mut info
-                )
+                nvml,
+                nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, &mut info)
             )?;
             Ok(info)
         })
@@ -159,12 +140,7 @@ impl<'a> GpuInstance<'a> {
         let fullest = profiles.max_by_key(|it| (it.sliceCount, it.multiprocessorCount));
         let (id, mut made) = (fullest.ok_or(NvmlError::NotSupported)?.id, ptr::null_mut());
         // SAFETY: it writes a handle.
-        unsafe {
-            raw!(
-                self.device.nvml(),
-                nvmlGpuInstanceCreateComputeInstance(self.handle, id, &mut made)
-            )
-        }
+        unsafe { raw!(self.nvml, nvmlGpuInstanceCreateComputeInstance(self.handle, id, &mut made)) }
     }
 
     fn compute_instances(&self) -> NvmlResult<Vec<nvmlComputeInstance_t>> {
@@ -172,10 +148,7 @@ impl<'a> GpuInstance<'a> {
         for info in self.compute_profiles()? {
             // SAFETY: the list has room for them all.
             handles.extend(listed(ptr::null_mut(), |to, count| unsafe {
-                raw!(
-                    self.device.nvml(),
-                    nvmlGpuInstanceGetComputeInstances(self.handle, info.id, to, count)
-                )
+                raw!(self.nvml, nvmlGpuInstanceGetComputeInstances(self.handle, info.id, to, count))
             })?);
         }
         Ok(handles)
@@ -187,14 +160,13 @@ impl<'a> GpuInstance<'a> {
 
     pub(crate) fn empty(&self) -> NvmlResult<()> {
         // SAFETY: each handle was just listed, and is not used again.
-        let destroy =
-            |handle| unsafe { raw!(self.device.nvml(), nvmlComputeInstanceDestroy(handle)) };
+        let destroy = |handle| unsafe { raw!(self.nvml, nvmlComputeInstanceDestroy(handle)) };
         self.compute_instances()?.into_iter().try_for_each(destroy)
     }
 
     pub(crate) fn destroy(self) -> NvmlResult<()> {
         // SAFETY: the handle is not used again.
-        unsafe { raw!(self.device.nvml(), nvmlGpuInstanceDestroy(self.handle)) }
+        unsafe { raw!(self.nvml, nvmlGpuInstanceDestroy(self.handle)) }
     }
 
     /// Finds the MIG device of this instance. NVML's device count is a maximum, so it has gaps.
@@ -203,12 +175,10 @@ impl<'a> GpuInstance<'a> {
             let (mut own_id, mut compute_id) = (0, 0);
             // SAFETY: each writes one number.
             unsafe {
-                raw!(card.nvml(), nvmlDeviceGetGpuInstanceId(device.handle(), &mut own_id))?;
+                let (nvml, slice) = (card.nvml(), device.handle());
+                raw!(nvml, nvmlDeviceGetGpuInstanceId(slice, &mut own_id))?;
                 if own_id == id {
-                    raw!(
-                        card.nvml(),
-                        nvmlDeviceGetComputeInstanceId(device.handle(), &mut compute_id)
-                    )?;
+                    raw!(nvml, nvmlDeviceGetComputeInstanceId(slice, &mut compute_id))?;
                     return Ok(MigDevice { device, compute_id });
                 }
             }

@@ -24,9 +24,7 @@ pub(crate) fn read<'a>(
     sample: &mut Sample<'a>,
 ) -> Reading {
     let (memory, percent) = match instance {
-        None => {
-            (card.memory_info(), card.utilization_rates().ok().map(|rates| f64::from(rates.gpu)))
-        }
+        None => (card.memory_info(), card.utilization_rates().ok().map(|it| f64::from(it.gpu))),
         Some(id) => {
             let older = std::mem::replace(sample, card.gpm_mig_sample(id).ok());
             let busy = older.zip(sample.as_ref()).and_then(|(older, newer)| {
@@ -37,12 +35,10 @@ pub(crate) fn read<'a>(
             (GpuInstance::device_of(card, id).and_then(|slice| slice.device.memory_info()), busy)
         }
     };
-    let memory = memory.ok();
+    let (memory, percent) = (memory.ok(), percent.filter(|it| it.is_finite()));
     Reading {
         device: name,
-        utilization: percent
-            .filter(|it| it.is_finite())
-            .map(|it| it.clamp(0.0, 100.0).round() as u8),
+        utilization: percent.map(|it| it.clamp(0.0, 100.0).round() as u8),
         memory_used_mib: memory.as_ref().map(|memory| memory.used / MIB),
         memory_mib: memory.map(|memory| memory.total / MIB),
         power_watts: card.power_usage().ok().map(|milliwatts| (milliwatts + 500) / 1000),

@@ -115,11 +115,9 @@ fn an_eviction_costs_the_time_that_the_job_ran_and_nothing_before_that() {
 fn nothing_is_billed_after_a_hardware_fault_however_the_job_then_ends() {
     let fault = || Event::End(Outcome::because(EndReason::HardwareFault, "XID 79"));
     let crashed = Outcome { exit_code: Some(1), ..EndReason::Exited.into() };
-    for (ran_ms, was_stopping, seconds) in
-        [(Some(4500), false, 5), (Some(4500), true, 5), (None, false, 0)]
-    {
-        let mut state = Lifecycle::new(false);
-        state.handle(Event::Paid { seconds: 60 });
+    let cases = [(Some(4500), false, 5), (Some(4500), true, 5), (None, false, 0)];
+    for (ran_ms, was_stopping, seconds) in cases {
+        let mut state = paid(false, 60);
         ran_ms.map(|ms| state.handle(Event::Ran { ms }));
         was_stopping.then(|| state.handle(Event::End(EndReason::Stopped.into())));
         assert_eq!(state.handle(fault()), Some(Effect::Stop));

@@ -2,7 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -16,14 +16,14 @@ use crate::{
     card::Card,
     devices::{
         Devices, Inventory, Simulated,
-        nvidia::{NvidiaDevices, SliceTimeouts},
+        nvidia::{CudaCheck, NvidiaDevices, SliceTimeouts},
     },
     operator::control::CardState,
 };
 
 const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
-const NO_CUDA: &str = "for error 802, start nvidia-fabricmanager; for 803 or 804, reboot into the new driver; \
-                       otherwise load nvidia-uvm with `nvidia-modprobe -u -c 0`";
+const NO_CUDA: &str = "for error 802, start nvidia-fabricmanager; for 803 or 804, reboot into the \
+                       new driver; otherwise load nvidia-uvm with `nvidia-modprobe -u -c 0`";
 
 /// A host's real cards, opened as a daemon would open them. The slices that it makes are destroyed
 /// when it is dropped, or by the next run after a crash.
@@ -58,12 +58,8 @@ impl TestRig {
         for card in inventory.cards.iter_mut().filter(|card| !card.profiles.is_empty()) {
             card.is_kept |= is_taken(&for_sale, card);
         }
-        let nvidia = NvidiaDevices::open(
-            &inventory,
-            &watch::Sender::default(),
-            folder,
-            SliceTimeouts::default(),
-        )?;
+        let (allocator, timeouts) = (watch::Sender::default(), SliceTimeouts::default());
+        let nvidia = NvidiaDevices::open(&inventory, &allocator, folder, timeouts)?;
         let nvidia = Arc::new(nvidia.ok_or_else(|| anyhow!("the cards are simulated"))?);
         let config = Arc::new(inventory.runtime_config(worker, folder));
         Ok(Self { inventory, nvidia, config, for_sale })
@@ -72,9 +68,7 @@ impl TestRig {
     pub(super) fn obstacle(&self, card: &Card) -> Option<String> {
         match is_taken(&self.for_sale, card) {
             true => Some("it is leased or delisted".to_owned()),
-            false if card.is_kept => {
-                Some("it is in MIG mode, and no slice is to be made".to_owned())
-            }
+            false if card.is_kept => Some("it is in MIG mode, and no slice is to be made".into()),
             false => card.profiles.is_empty().then(|| self.nvidia.other_use(card))?,
         }
     }
@@ -84,27 +78,19 @@ impl TestRig {
         let mut all = Vec::new();
         for card in &self.inventory.cards {
             let (nvidia, config, own) = (self.nvidia.clone(), self.config.clone(), card.clone());
-            let check = move || {
-                let confined = Mutex::new(Ok(()));
-                let checked = nvidia.check_card(&own, &|card: &_, instance| {
-                    if let CudaSupport::OnlyUnconfined(why) =
-                        config.check_cuda(&card.trial_hardware(instance))?
-                    {
-                        *confined.lock().unwrap_or_else(PoisonError::into_inner) =
-                            Err(format!("in a WASI job's worker, {why}"));
+            let check: CudaCheck = Box::new(move |card: &Card, instance| {
+                match config.check_cuda(&card.trial_hardware(instance))? {
+                    CudaSupport::Works => Ok(()),
+                    CudaSupport::OnlyUnconfined(why) => {
+                        Err(format!("in a WASI job's worker, {why}"))
                     }
-                    Ok(())
-                });
-                Some(checked?.and(confined.into_inner().unwrap_or_else(PoisonError::into_inner)))
-            };
+                }
+            });
             let diagnosis = match self.obstacle(card) {
                 Some(why) => Diagnosis::skipped("cuda", &why),
-                None => match spawn_blocking(check).await? {
-                    Some(checked) => Diagnosis::ran(
-                        "cuda",
-                        checked.map(|()| "CUDA starts".to_owned()).map_err(|why| anyhow!(why)),
-                        NO_CUDA,
-                    ),
+                None => match spawn_blocking(move || nvidia.check_card(&own, &check)).await? {
+                    Some(Ok(())) => Diagnosis::ran("cuda", Ok("CUDA starts".to_owned()), NO_CUDA),
+                    Some(Err(why)) => Diagnosis::ran("cuda", Err(anyhow!(why)), NO_CUDA),
                     None => Diagnosis::skipped("cuda", "it has no room for a slice"),
                 },
             };
@@ -140,7 +126,9 @@ impl TestRig {
         let remedy = "as root, start Podman 5 or Docker 26 with CDI on, install NVIDIA's container \
                       toolkit, and name the socket with --engine. WASI jobs need none of that";
         let tried: anyhow::Result<String> = tried.await;
-        let remap = "add \"userns-remap\": \"default\" to /etc/docker/daemon.json, and run `systemctl restart docker`. That hides the images and containers that Docker has now, and ends running leases, so drain first";
+        let remap = "add \"userns-remap\": \"default\" to /etc/docker/daemon.json, and run \
+                     `systemctl restart docker`. That hides the images and containers that Docker \
+                     has now, and ends running leases, so drain first";
         let is_host_root = tried.as_ref().is_err_and(|error| error.is::<HostRoot>());
         let diagnosis = Diagnosis::ran("engine", tried, if is_host_root { remap } else { remedy });
         bench.inspect(|bench| bench.nvidia.tidy());

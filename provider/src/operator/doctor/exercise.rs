@@ -48,23 +48,14 @@ impl TestRig {
         mut report: impl FnMut(Diagnosis),
     ) -> anyhow::Result<()> {
         let driver = self.inventory.nvml.as_ref().context("the cards are simulated")?;
-        let description = self.inventory.describe(
-            dummy_key(),
-            &[],
-            Resources::measure(Disk::open(scratch.to_owned()).balance().sold_mib())?,
-        );
+        let resources = Resources::measure(Disk::open(scratch.to_owned()).balance().sold_mib())?;
+        let description = self.inventory.describe(dummy_key(), &[], resources);
         for card in &self.inventory.cards {
             let mut report = |diagnosis: Diagnosis| report(diagnosis.of_card(card));
             report(Diagnosis::ran("telemetry", telemetry(driver, card), REPORT_IT));
-            let events = driver
-                .device(&card.uuid)
-                .and_then(XidEvents::of)
-                .map(|_| "its XIDs can be watched".into());
-            report(Diagnosis::ran(
-                "events",
-                events.map_err(Into::into),
-                "a fault would go unseen: update the driver",
-            ));
+            let events = driver.device(&card.uuid).and_then(XidEvents::of);
+            let events = events.map(|_| "its XIDs can be watched".into()).map_err(Into::into);
+            report(Diagnosis::ran("events", events, "a fault would go unseen: update the driver"));
             report(match card.details.confidential {
                 Some(true) => Diagnosis::ran("report", signed_report(driver, card), REPORT_IT),
                 _ => Diagnosis::skipped("report", "it is not in confidential-compute mode"),
@@ -80,9 +71,8 @@ impl TestRig {
                 }
             }
             if let Some(why) = obstacle {
-                ["wasi", "challenge"]
-                    .into_iter()
-                    .for_each(|name| report(Diagnosis::skipped(name, &why)));
+                report(Diagnosis::skipped("wasi", &why));
+                report(Diagnosis::skipped("challenge", &why));
                 continue;
             }
             let offer = description.offer(card, card.profiles.first()).0;
@@ -97,11 +87,8 @@ impl TestRig {
             let challenged = challenge(&job, &offer).await;
             let is_slow =
                 challenged.as_ref().is_err_and(|why| format!("{why:#}").contains("deadline"));
-            report(Diagnosis::ran(
-                "challenge",
-                challenged,
-                if is_slow { TOO_SLOW } else { REPORT_IT },
-            ));
+            let remedy = if is_slow { TOO_SLOW } else { REPORT_IT };
+            report(Diagnosis::ran("challenge", challenged, remedy));
         }
         Ok(())
     }
@@ -157,12 +144,8 @@ async fn run_saxpy(job: &WorkerJob, hardware: Hardware, offer: &Offer) -> anyhow
     let frames = Frame::drain(&mut std::fs::read(job.folder.log())?)?;
     let printed: Vec<u8> = frames.into_iter().flat_map(|frame| frame.bytes).collect();
     let printed = String::from_utf8_lossy(&printed).trim().to_owned();
-    ensure!(
-        outcome.exit_code == Some(0),
-        "{}: {printed} {}",
-        outcome.reason,
-        outcome.detail.unwrap_or_default()
-    );
+    let detail = outcome.detail.unwrap_or_default();
+    ensure!(outcome.exit_code == Some(0), "{}: {printed} {detail}", outcome.reason);
     Ok(printed)
 }
 
@@ -171,13 +154,8 @@ async fn challenge(job: &WorkerJob, offer: &Offer) -> anyhow::Result<String> {
     let (near, far) = UnixStream::pair()?;
     let mut prover = job.prove(far)?;
     let (link, claim) = (Pipe(BufReader::new(near), Instant::now()), HardwareClaim::of(offer));
-    let exam = Verifier {
-        link,
-        provider: dummy_key(),
-        claim,
-        devices: 1,
-        secret: Seed(B256::new(rand::random())),
-    };
+    let secret = Seed(B256::new(rand::random()));
+    let exam = Verifier { link, provider: dummy_key(), claim, devices: 1, secret };
     let examined = spawn_blocking(move || examine(&mut [exam])).await;
     let _ = prover.kill().await;
     let rates = examined??[0];
