@@ -18,10 +18,8 @@ async fn main() -> anyhow::Result<()> {
         }
     }
     if let JobResult::Finished(end) = job.wait().await? {
-        println!(
-            "{} s on {} cost {} USDC",
-            end.receipt.seconds, end.receipt.gpu, end.receipt.charged
-        );
+        let receipt = end.receipt;
+        println!("{} s on {} cost {} USDC", receipt.seconds, receipt.gpu, receipt.charged);
     }
     Ok(())
 }

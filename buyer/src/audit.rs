@@ -19,7 +19,7 @@ use crate::{
     buyer::Buyer,
     client::{SHORT_TIMEOUT, retry},
     error::ErrorKind,
-    event::{Events, Stage},
+    event::{AuditReport, Events, Stage},
     examine::examine,
     handle::Stopper,
     rent::{LeaseRequest, Rented, rent},
@@ -29,57 +29,42 @@ use crate::{
 /// A provider lets one payer hold at most this many leases.
 const MAX_LEASES: usize = 32;
 
-pub(crate) struct Audited {
-    pub(crate) verdict: Signed<Verdict>,
-    /// Why the checks could not be made. The verdict then repeats the host's own claims.
-    pub(crate) unanswered: Option<String>,
-    pub(crate) is_earlier: bool,
-    pub(crate) charged: Usdc,
-}
-
-pub(crate) struct Auditor<'a> {
-    pub(crate) buyer: &'a Buyer,
-    pub(crate) verifier: Identity,
-    pub(crate) budget: Budget,
-    pub(crate) ttl_s: u64,
+struct Auditor<'a> {
+    buyer: &'a Buyer,
+    verifier: Identity,
+    budget: Budget,
+    ttl_s: u64,
     events: Events,
     stopper: Stopper,
 }
 
 impl Auditor<'_> {
-    pub(crate) async fn audit(&mut self, host: &Signed<Announcement>) -> anyhow::Result<Audited> {
-        let events = &self.events.clone();
+    async fn audit(&mut self, host: &Signed<Announcement>) -> anyhow::Result<AuditReport> {
         let (needed, left) = (least_cost(host), self.budget.left(clock::now()));
         ensure!(
             needed <= left,
             "auditing all its free devices costs {needed} USDC, and --budget has {left}"
         );
-        events.begin(Stage::Auditing, host.signer().to_string());
+        self.events.begin(Stage::Auditing, host.signer().to_string());
         let earlier = self.earlier(host).await?;
-        let leases = self.rent_all(host, events).await?;
+        let leases = self.rent_all(host).await?;
         let sessions = leases.iter().map(|rented| Session::new(self.buyer, &rented.lease));
         let sessions: Vec<Session<'_>> = sessions.collect::<anyhow::Result<_>>()?;
 
         let devices: usize = leases.iter().map(|rented| rented.terms.devices.len()).sum();
-        events.begin(
-            Stage::Checking,
-            format!("reports, arithmetic and memory, on {devices} at once"),
-        );
+        let checks = format!("reports, arithmetic and memory, on {devices} at once");
+        self.events.begin(Stage::Checking, checks);
         let subjects: Vec<_> = leases.iter().zip(sessions.iter().map(|it| &it.client)).collect();
-        let examined = tokio::select! {
-            biased;
-            () = self.stopper.stopped() => None,
-            examined = examine(&subjects, self.buyer.network()) => Some(examined),
-        };
+        let examined = self.stopper.until_stopped(examine(&subjects, self.buyer.network())).await;
         // Publish first, so that a failing host cannot delay its verdict by not settling.
         let published = match examined {
             Some(examined) => self.publish(host, &leases, examined, earlier).await,
             None => Err(ErrorKind::Stopped.because("interrupted before a verdict")),
         };
-        events.begin(Stage::Settling, "the charge is claimed, and the rest refunded");
+        self.events.begin(Stage::Settling, "the charge is claimed, and the rest refunded");
         let charged = join_all(sessions.iter().zip(&leases).map(settle)).await;
         let charged = charged.into_iter().fold(Usdc::ZERO, Usdc::saturating_add);
-        published.map(|audited| Audited { charged, ..audited })
+        published.map(|report| AuditReport { charged, ..report })
     }
 
     /// Finds this verifier's unexpired verdict on a host.
@@ -87,26 +72,18 @@ impl Auditor<'_> {
         &self,
         host: &Signed<Announcement>,
     ) -> anyhow::Result<Option<Signed<Verdict>>> {
-        let (query, trust) =
-            (format!("provider={}", host.signer()).parse()?, vec![self.verifier.key()]);
-        let (market, demand) = (&self.buyer.market, Demand { query, trust, ..Demand::default() });
-        let found =
-            node_client::bid(&market.peer, &market.identity, &demand, node_client::MAX_OFFERS)
-                .await?;
+        let query = format!("provider={}", host.signer()).parse()?;
+        let demand = Demand { query, trust: vec![self.verifier.key()], ..Demand::default() };
+        let found = self.buyer.market.ask(&demand, node_client::MAX_OFFERS).await?;
 
         let verdicts = found.book.verdicts().relevant_to(host, &demand.trust, clock::now());
-        Ok(verdicts
-            .into_iter()
-            .find(|verdict| verdict.provider == host.signer() && verdict.host == host.host.name)
-            .cloned())
+        let mut on_provider = verdicts.into_iter().filter(|it| it.provider == host.signer());
+        Ok(on_provider.find(|it| it.host == host.host.name).cloned())
     }
 
     /// Rents one lease per model of whole cards, and one per slice, the largest first.
-    async fn rent_all(
-        &mut self,
-        host: &Signed<Announcement>,
-        events: &Events,
-    ) -> anyhow::Result<Vec<Rented>> {
+    async fn rent_all(&mut self, host: &Signed<Announcement>) -> anyhow::Result<Vec<Rented>> {
+        let Self { buyer, budget, events, stopper, .. } = self;
         // The lease is never started, so its program need not exist.
         let mut job = Job { wasm: Some(Wasm::Path("audit.wasm".parse()?)), ..Job::default() };
         job.limits.seconds = Some(1);
@@ -119,11 +96,10 @@ impl Auditor<'_> {
         let (mut leases, mut first_fault) = (Vec::new(), None);
         for offer in offers {
             let wanted = [(Listing::new(host, offer), offer.max_count())];
-            for _ in
-                0..(offer.available / offer.max_count()).min((MAX_LEASES - leases.len()) as u32)
-            {
-                let funds = (&mut self.budget, self.buyer.funds().await?);
-                match rent(self.buyer, &wanted, &request, funds, events, &self.stopper).await {
+            let room = (MAX_LEASES - leases.len()) as u32;
+            for _ in 0..(offer.available / offer.max_count()).min(room) {
+                let funds = buyer.funds().await?;
+                match rent(buyer, &wanted, &request, budget, funds, events, stopper).await {
                     Ok(rented) => leases.push(rented),
                     Err(error) => {
                         // A slice is expected to fail when a larger slice has taken its place.
@@ -149,7 +125,7 @@ impl Auditor<'_> {
         leases: &[Rented],
         examined: anyhow::Result<Vec<Finding>>,
         earlier: Option<Signed<Verdict>>,
-    ) -> anyhow::Result<Audited> {
+    ) -> anyhow::Result<AuditReport> {
         let words = |error: anyhow::Error| Some(printable(&format!("{error:#}")));
         let claimed = || leases.iter().map(Rented::claimed).collect();
         let (findings, failure, unanswered): (Vec<_>, _, _) = match examined {
@@ -164,8 +140,15 @@ impl Auditor<'_> {
             (_, Some(_)) => earlier.failure.is_some(),
             _ => is_less(&findings, &earlier.findings),
         };
+        let report = |verdict: &Signed<Verdict>, is_earlier| AuditReport {
+            ok: verdict.failure.is_none() && unanswered.is_none(),
+            unanswered: unanswered.clone(),
+            earlier: is_earlier,
+            charged: Usdc::ZERO,
+            verdict: verdict.into(),
+        };
         if let Some(verdict) = earlier.filter(stands) {
-            return Ok(Audited { verdict, unanswered, is_earlier: true, charged: Usdc::ZERO });
+            return Ok(report(&verdict, true));
         }
         let verdict = Verdict {
             sequence: clock::now_ms(),
@@ -177,15 +160,13 @@ impl Auditor<'_> {
             failure,
         };
         let verdict = Signed::sign(&verdict, &self.buyer.network().id, &self.verifier)?;
-        node_client::post_verdict(&self.buyer.market.peer, &verdict)
-            .await
-            .context("cannot publish the verdict")?;
-        Ok(Audited { verdict, unanswered, is_earlier: false, charged: Usdc::ZERO })
+        let posted = node_client::post_verdict(&self.buyer.market.peer, &verdict).await;
+        posted.map(|_| report(&verdict, false)).context("cannot publish the verdict")
     }
 }
 
 /// The minimum cost of auditing a host. It can be higher if a partly leased card fits more slices.
-pub(crate) fn least_cost(host: &Announcement) -> Usdc {
+fn least_cost(host: &Announcement) -> Usdc {
     let mut largest = BTreeMap::new();
     for offer in &host.offers {
         let kept = largest.entry((&offer.gpu, offer.slice.is_some())).or_insert(offer);
@@ -205,10 +186,8 @@ fn size(offer: &Offer) -> (u64, u32) {
 /// Whether `now` has less memory of some model than `before`, allowing 1% for loss to slicing.
 fn is_less(now: &[Finding], before: &[Finding]) -> bool {
     let mib = |all: &[Finding], gpu: &Label| -> u128 {
-        all.iter()
-            .filter(|it| it.gpu == *gpu)
-            .map(|it| u128::from(it.count) * u128::from(it.vram_mib))
-            .sum()
+        let of_model = all.iter().filter(|it| it.gpu == *gpu);
+        of_model.map(|it| u128::from(it.count) * u128::from(it.vram_mib)).sum()
     };
     before.iter().any(|it| mib(now, &it.gpu) < mib(before, &it.gpu) * 99 / 100)
 }

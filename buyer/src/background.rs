@@ -70,9 +70,8 @@ impl Buyer {
         let mut lease = self.reload(id).await?;
         let session = Session::find(self, &lease).await?;
         // A held lease's `run` died during the upload, and no other process can start the job.
-        if retry(RESTART_TIMEOUT, || session.client.status(0, None)).await?.state
-            == LeaseState::Held
-        {
+        let status = retry(RESTART_TIMEOUT, || session.client.status(0, None)).await?;
+        if status.state == LeaseState::Held {
             session.client.end().await?;
         }
         payer::until_ended(&session, &mut lease, drop).await?;
@@ -83,8 +82,8 @@ impl Buyer {
 /// Starts `gpumart pay` for a lease, unless some process is paying for it. The child inherits the
 /// locked file as its standard error, so the lock is held with no gap.
 pub(crate) fn keep_paying(buyer: &Buyer, lease: &Lease) -> anyhow::Result<Detached> {
-    let (id, RentalRecord { name, provider, gpu, slice, plan, receipt, .. }) =
-        (lease.channel.lease(), lease.record.clone());
+    let RentalRecord { name, provider, gpu, slice, plan, receipt, .. } = lease.record.clone();
+    let id = lease.channel.lease();
     if receipt.is_none()
         && let Some(PayerLock(log)) = PayerLock::take(buyer, id)?
     {
@@ -94,15 +93,6 @@ pub(crate) fn keep_paying(buyer: &Buyer, lease: &Lease) -> anyhow::Result<Detach
         command.spawn().context("cannot start paying in the background")?;
     }
     let (Tariff { count, price_per_hour, .. }, most) = (plan.tariff, plan.most());
-    Ok(Detached {
-        lease: id,
-        name,
-        provider,
-        gpu,
-        slice,
-        count,
-        price_per_hour,
-        most,
-        ports: Vec::new(),
-    })
+    let ports = Vec::new();
+    Ok(Detached { lease: id, name, provider, gpu, slice, count, price_per_hour, most, ports })
 }

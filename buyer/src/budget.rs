@@ -96,20 +96,12 @@ impl PaymentPlan {
     /// Adds a grace period. If the budget is what ends the job, the job is shortened to pay for it.
     pub(crate) fn with_grace(self, grace_s: u64, is_fixed: bool) -> Self {
         let affordable_s = self.tariff.seconds_for(self.budget);
-        let spare_s = if is_fixed && self.job_seconds.saturating_add(grace_s) <= affordable_s {
-            0
-        } else {
-            grace_s.min(affordable_s / 2)
-        };
+        let is_covered = is_fixed && self.job_seconds.saturating_add(grace_s) <= affordable_s;
+        let spare_s = if is_covered { 0 } else { grace_s.min(affordable_s / 2) };
         let job_seconds = self.job_seconds.min(affordable_s.saturating_sub(spare_s));
         let first_s = AHEAD_S.min(job_seconds.saturating_add(grace_s)).min(affordable_s);
-        Self {
-            job_seconds,
-            first_seconds: self.first_seconds.max(covered(&self.tariff, first_s)),
-            grace_s,
-            is_fixed,
-            ..self
-        }
+        let first_seconds = self.first_seconds.max(covered(&self.tariff, first_s));
+        Self { job_seconds, first_seconds, grace_s, is_fixed, ..self }
     }
 
     /// Whether the job will be ended by its budget rather than by a time limit.
@@ -210,8 +202,8 @@ mod tests {
             for metered_s in 0..=job_seconds {
                 let meter = Meter { metered_s, waited_s: 0, paid_s };
                 if let Some(target_s) = plan.renewal(meter) {
-                    (paid_s, signed) =
-                        (target_s, signed.saturating_add(plan.tariff.payment(signed, target_s)));
+                    paid_s = target_s;
+                    signed = signed.saturating_add(plan.tariff.payment(signed, target_s));
                 }
                 assert_eq!(signed, plan.tariff.charge(paid_s));
                 if signed > deposited {
@@ -230,10 +222,8 @@ mod tests {
     #[test]
     fn the_time_to_stop_is_paid_for_within_the_budget() {
         let open = plan("36", "1", None).unwrap().with_grace(30, false);
-        assert_eq!(
-            (open.job_seconds, open.most(), open.is_bound_by_budget()),
-            (70, usdc("1"), true)
-        );
+        assert_eq!((open.job_seconds, open.most()), (70, usdc("1")));
+        assert!(open.is_bound_by_budget());
         let fixed = plan("36", "1", Some(10)).unwrap().with_grace(30, true);
         assert_eq!((fixed.job_seconds, fixed.first_seconds, fixed.most()), (10, 40, usdc("0.40")));
         assert_eq!(plan("36", "1", Some(100)).unwrap().with_grace(30, true).most(), usdc("1"));
@@ -243,10 +233,8 @@ mod tests {
     fn a_deposit_is_what_the_wallet_has_if_that_covers_the_voucher() {
         let plan = plan("0.30", "10", None).unwrap();
         let deposit = |free| plan.deposit(Usdc::ZERO, usdc("0.01"), usdc(free));
-        assert_eq!(
-            ["5", "0.02", "0.009"].map(deposit),
-            [Some(usdc("0.05")), Some(usdc("0.02")), None]
-        );
+        let deposits = ["5", "0.02", "0.009"].map(deposit);
+        assert_eq!(deposits, [Some(usdc("0.05")), Some(usdc("0.02")), None]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use gpumart_net::{Multiaddr, Network, Peer, Role, clock, node_client};
 use gpumart_payments::{Chain, Ledger, LedgerEntry, Rail, Secret, Wallet};
 use gpumart_protocol::{
@@ -155,12 +155,8 @@ impl Buyer {
     }
 
     pub(crate) fn terms(&self, lease: &Lease) -> anyhow::Result<Signed<Terms>> {
-        Ok(lease
-            .record
-            .terms
-            .as_ref()
-            .context("the lease has no terms")?
-            .open(&self.network().id)?)
+        let terms = lease.record.terms.as_ref().context("the lease has no terms")?;
+        Ok(terms.open(&self.network().id)?)
     }
 
     /// Finds the newest lease with this name, or else the one whose id has this prefix.
@@ -171,15 +167,11 @@ impl Buyer {
             return Ok(named.clone());
         }
         let prefix = wanted.to_ascii_lowercase();
-        leases.retain(|lease| {
-            !prefix.is_empty() && lease.channel.lease().to_string().starts_with(&prefix)
-        });
-        match (leases.pop(), leases.len()) {
-            (Some(lease), 0) => Ok(lease),
-            (Some(_), _) => bail!("several leases' ids begin with `{wanted}`: type more of it"),
-            _ => {
-                bail!("you have no lease `{}`\n  `gpumart ps --all` lists them", printable(wanted))
-            }
-        }
+        leases.retain(|lease| lease.channel.lease().to_string().starts_with(&prefix));
+        let missing = format!("you have no lease `{}`", printable(wanted));
+        let found = leases.pop().filter(|_| !prefix.is_empty());
+        let found = found.context(missing + "\n  `gpumart ps --all` lists them")?;
+        ensure!(leases.is_empty(), "several leases' ids begin with `{wanted}`: type more of it");
+        Ok(found)
     }
 }

@@ -1,9 +1,6 @@
 //! The lease API, from the buyer's side.
 
-use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use axum::{
@@ -20,12 +17,11 @@ use gpumart_net::{
     },
     node_client,
 };
-use gpumart_payments::x402::{self, Header, Payment};
-use gpumart_protocol::Backoff;
 use gpumart_protocol::{
-    PeerKey,
+    Backoff, PeerKey,
     api::{LeaseState, LeaseStatus},
 };
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -79,11 +75,11 @@ impl LeaseClient {
 
     /// Asks the nodes for the provider's addresses, which may have changed with a restart.
     pub(crate) async fn locate(&self) {
-        if let Ok(Ok(listed)) =
-            timeout(LOCATE_TIMEOUT, node_client::provider(&self.lanes.main, self.provider)).await
+        let listing = node_client::provider(&self.lanes.main, self.provider);
+        if let Ok(Ok(listed)) = timeout(LOCATE_TIMEOUT, listing).await
             && let Some(host) = &listed.newest
         {
-            *self.contact.lock().unwrap_or_else(PoisonError::into_inner) = Contact::of(host);
+            *self.contact.lock() = Contact::of(host);
         }
     }
 
@@ -93,7 +89,7 @@ impl LeaseClient {
     }
 
     async fn send_on(&self, lane: Lane, request: Builder, body: Body) -> anyhow::Result<Response> {
-        let to = self.contact.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let to = self.contact.lock().clone();
         let answer = self.lanes.peer(lane).await?.request(&to, request.body(body)?).await;
         if answer.is_err() {
             self.lanes.renew(lane).await;
@@ -102,10 +98,20 @@ impl LeaseClient {
         answer.with_context(|| format!("cannot reach provider {}", self.provider))
     }
 
+    /// Checks that the provider is reachable. Even an error response counts.
+    pub(crate) async fn ping(&self, limit: Duration) -> anyhow::Result<()> {
+        within(limit, self.send(self.request(Method::GET, ""), Body::empty())).await.map(drop)
+    }
+
     /// Calls a route of the lease. An error response becomes an [`ApiError`].
     pub async fn call(&self, method: Method, route: &str, body: Bytes) -> anyhow::Result<Response> {
         let answer = within(ANSWER_TIMEOUT, self.send(self.request(method, route), body.into()));
         Ok(ApiError::check(answer.await?).await?)
+    }
+
+    /// Like `call`, for a `GET`.
+    pub async fn get(&self, route: &str) -> anyhow::Result<Response> {
+        self.call(Method::GET, route, Bytes::new()).await
     }
 
     /// Calls a route that upgrades to a two-way stream.
@@ -116,8 +122,8 @@ impl LeaseClient {
         body: Body,
     ) -> anyhow::Result<impl Duplex + use<>> {
         let request = self.request(method, route).header(header::UPGRADE, tunnel::PROTOCOL);
-        tunnel::open(within(ANSWER_TIMEOUT, self.send_on(Lane::Sessions, request, body)).await?)
-            .await
+        let answer = within(ANSWER_TIMEOUT, self.send_on(Lane::Sessions, request, body)).await?;
+        tunnel::open(answer).await
     }
 
     /// Returns the status once the lease is settled or beyond `past`, or else after `wait_s`.
@@ -138,11 +144,12 @@ impl LeaseClient {
         past: LeaseState,
     ) -> anyhow::Result<LeaseStatus> {
         let request = self.request(Method::GET, &format!("?wait={wait_s}&past={past}"));
-        self.exchange(lane, Duration::from_secs(wait_s) + STATUS_SLACK, request, Body::empty())
-            .await
+        let limit = Duration::from_secs(wait_s) + STATUS_SLACK;
+        self.exchange(lane, limit, request, Body::empty()).await
     }
 
-    async fn exchange(
+    /// Sends a request that is answered with a status, and redials the lane if it is not answered.
+    pub(crate) async fn exchange(
         &self,
         lane: Lane,
         limit: Duration,
@@ -166,18 +173,6 @@ impl LeaseClient {
 
     async fn status_call(&self, method: Method, route: &str) -> anyhow::Result<LeaseStatus> {
         read_json(self.call(method, route, Bytes::new()).await?, MAX_STATUS_BYTES).await
-    }
-
-    /// Makes a paid call. Repeating the same call costs nothing more.
-    pub(crate) async fn pay(
-        &self,
-        (lane, limit): (Lane, Duration),
-        request: Builder,
-        body: &[u8],
-        payment: &Payment,
-    ) -> anyhow::Result<LeaseStatus> {
-        let request = request.header(x402::PAYMENT_SIGNATURE, payment.encode());
-        self.exchange(lane, limit, request, body.to_vec().into()).await
     }
 }
 

@@ -33,11 +33,8 @@ impl Config {
     /// Prepares to run the executable with the same home and network. An RPC address can contain a
     /// key, so it is passed in the environment, where other users cannot see it.
     pub(crate) fn command(&self) -> anyhow::Result<tokio::process::Command> {
-        let mut command = tokio::process::Command::new(
-            self.executable
-                .as_ref()
-                .context("a detached job needs the `gpumart` executable, to pay for it")?,
-        );
+        let missing = "a detached job needs the `gpumart` executable, to pay for it";
+        let mut command = tokio::process::Command::new(self.executable.as_ref().context(missing)?);
         command.env("GPUMART_HOME", self.home.path()).env("GPUMART_NETWORK", &self.network_file);
         command.envs(self.network.chain.iter().map(|chain| ("GPUMART_RPC", chain.rpc.to_string())));
         let peers = self.network.peers.iter().map(ToString::to_string);

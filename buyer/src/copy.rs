@@ -13,13 +13,14 @@ use crate::{
     buyer::Buyer,
     error::ErrorKind,
     event::{Events, Stage},
-    files::{Content, Download, Existing, Remote, Scan, local_target, manifest, short_hash},
+    files::{
+        Content, Download, Existing, OMITTED, Remote, RemoteListing, Scan, local_target, manifest,
+        short_hash,
+    },
     handle::Handle,
     session::Session,
     text::{amount, human_bytes, some_of},
 };
-
-const NOT_COPIED: &str = "links that lead outside, special files or odd names";
 
 #[derive(Debug, PartialEq, Eq)]
 struct RemotePath<'a> {
@@ -39,18 +40,15 @@ impl<'a> RemotePath<'a> {
         let Some((lease, typed)) = parts else { return Ok(None) };
         ensure!(
             !typed.starts_with(['/', '~']),
-            "`{}` is absolute: paths start in the work folder, {}\n  scp reaches the rest: see `gpumart ssh --config`",
+            "`{}` is absolute: paths start in the work folder, {}\n  \
+             scp reaches the rest: see `gpumart ssh --config`",
             printable(typed),
             Job::WORK_FOLDER
         );
         let names: Vec<_> = typed.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
         let path = (!names.is_empty()).then(|| names.join("/").parse()).transpose()?;
-        Ok(Some(Self {
-            lease,
-            is_folder: path.is_none() || typed.ends_with('/'),
-            is_contents: typed.ends_with("/."),
-            path,
-        }))
+        let is_folder = path.is_none() || typed.ends_with('/');
+        Ok(Some(Self { lease, path, is_folder, is_contents: typed.ends_with("/.") }))
     }
 }
 
@@ -74,10 +72,8 @@ impl Buyer {
     pub fn copy(self: &Arc<Self>, paths: Vec<String>) -> Handle<Copied> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
-            tokio::select! {
-            copied = buyer.copy_paths(&paths, events) => copied,
-            () = stopper.stopped() => Err(ErrorKind::Stopped.because("the copy is not complete")),
-            }
+            let copied = stopper.until_stopped(buyer.copy_paths(&paths, events)).await;
+            copied.ok_or_else(|| ErrorKind::Stopped.because("the copy is not complete"))?
         })
     }
 
@@ -87,13 +83,11 @@ impl Buyer {
         let from: Vec<RemotePath<'_>> =
             parsed.filter_map(Result::transpose).collect::<Result<_, _>>()?;
         let to = RemotePath::parse(target)?;
+        let are_all_on =
+            |lease: &str| from.iter().filter(|it| it.lease == lease).count() == sources.len();
         let wanted = match (&to, &from[..]) {
             (Some(to), []) => to.lease,
-            (None, [first, ..])
-                if from.len() == sources.len() && from.iter().all(|it| it.lease == first.lease) =>
-            {
-                first.lease
-            }
+            (None, [first, ..]) if are_all_on(first.lease) => first.lease,
             _ => bail!(
                 "copy from here to one lease, or from one lease to here: name it as LEASE:PATH"
             ),
@@ -106,19 +100,14 @@ impl Buyer {
             terms: &terms,
             events,
             session: &session,
-            renames: self.file(session.id, &format!("cp-{digest}"))?,
+            renames: session.file(&format!("cp-{digest}"))?,
         };
         let (files, bytes, refused) = match &to {
             Some(to) => copy.up(sources, to).await?,
             None => copy.down(&from, target.as_ref()).await?,
         };
-        Ok(Copied {
-            lease: session.id,
-            files,
-            bytes,
-            resumed_bytes: copy.remote.resumed_bytes(),
-            refused,
-        })
+        let resumed_bytes = copy.remote.resumed_bytes();
+        Ok(Copied { lease: session.id, files, bytes, resumed_bytes, refused })
     }
 }
 
@@ -145,56 +134,40 @@ impl Copier<'_> {
     }
 
     async fn up(&self, sources: &[String], to: &RemotePath<'_>) -> anyhow::Result<Totals> {
-        let (mut scan, mut present) =
-            (Scan::new(&self.session.buyer.config.home, Vec::new(), Vec::new()), Vec::new());
+        let mut scan = Scan::new(&self.session.buyer.config.home, Vec::new(), Vec::new());
+        let (place, mut present) = (to.path.as_ref(), Vec::new());
         let exists_as_folder = !to.is_folder
-            && self.remote.list(to.path.as_ref()).await?.is_some_and(|there| {
-                there.files.first().is_none_or(|file| {
-                    Some(&file.path) != to.path.as_ref() || file.kind == FileKind::Folder
-                })
-            });
+            && self.remote.list(place).await?.is_some_and(|it| !is_one_file(&it, place));
         for typed in sources {
             // `.` and `DIR/.` have no name, and mean the folder's contents.
             let source = Path::new(typed);
-            let name = source
-                .file_name()
-                .filter(|_| !typed.ends_with("/."))
-                .map(|it| it.to_string_lossy());
+            let name = source.file_name().filter(|_| !typed.ends_with("/."));
             let is_into = to.is_folder
                 || sources.len() > 1
                 || self.goes_into(exists_as_folder, source.is_dir())?;
-            let path = match (name.as_deref().filter(|_| is_into), &to.path) {
-                (Some(name), Some(folder)) => Some(format!("{folder}/{name}").parse()?),
-                (Some(name), None) => Some(name.parse()?),
+            let path = match (name.filter(|_| is_into), &to.path) {
+                (Some(name), Some(folder)) => Some(format!("{folder}/{}", name.display()).parse()?),
+                (Some(name), None) => Some(name.to_string_lossy().parse()?),
                 (None, path) => path.clone(),
             };
             scan.add(source, path.as_ref(), false)?;
-            present
-                .extend(self.remote.list(path.as_ref()).await?.into_iter().flat_map(|it| it.files));
+            present.extend(self.remote.list(path.as_ref()).await?.unwrap_or_default().files);
         }
-        check_distinct(
-            scan.uploads
-                .iter()
-                .filter(|it| it.entry.kind != FileKind::Folder)
-                .map(|it| Path::new(it.entry.path.as_str())),
-        )?;
+        let named = scan.uploads.iter().filter(|it| it.entry.kind != FileKind::Folder);
+        check_distinct(named.map(|it| Path::new(it.entry.path.as_str())))?;
         let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
-        ensure!(
-            bytes <= disk_mib.saturating_mul(MIB),
-            "{} is over the lease's disk of {disk_mib} MiB",
-            human_bytes(bytes)
-        );
-        scan.remarks("naming it as a source")
-            .into_iter()
-            .for_each(|(topic, text)| self.events.notice(topic, text));
+        let fits = bytes <= disk_mib.saturating_mul(MIB);
+        ensure!(fits, "{} is over the lease's disk of {disk_mib} MiB", human_bytes(bytes));
+        for (topic, text) in scan.remarks("naming it as a source") {
+            self.events.notice(topic, text);
+        }
         let bar = self.events.begin_transfer(Stage::Uploading, amount(files, bytes), bytes);
         let sent = self.remote.upload(&scan.uploads, &manifest(present), &bar).await?;
-        self.session.save_copied(scan.uploads.iter().filter_map(
-            |upload| match &upload.content {
-                Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
-                Content::Memory(_) => None,
-            },
-        ))?;
+        let copied = scan.uploads.iter().filter_map(|upload| match &upload.content {
+            Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
+            Content::Memory(_) => None,
+        });
+        self.session.save_copied(copied)?;
         Ok((files, bytes, scan.refused.len() + scan.withheld.len()))
     }
 
@@ -202,21 +175,18 @@ impl Copier<'_> {
         let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
         let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
         for RemotePath { path, is_contents, .. } in sources {
-            let listing = self.remote.list(path.as_ref()).await?;
-            let listing = listing.with_context(|| {
-                format!("the lease has no {}", path.as_ref().map_or("", WorkPath::as_str))
-            })?;
-            let is_file = listing.files.first().is_some_and(|file| {
-                Some(&file.path) == path.as_ref() && file.kind != FileKind::Folder
-            });
+            let path = path.as_ref();
+            let missing = || format!("the lease has no {}", path.map_or("", WorkPath::as_str));
+            let listing = self.remote.list(path).await?.with_context(missing)?;
+            let is_file = is_one_file(&listing, path);
             if listing.trimmed {
-                self.events
-                    .notice("note", "the host has deleted some of the lease's files to make room");
+                let text = "the host has deleted some of the lease's files to make room";
+                self.events.notice("note", text);
             }
             let (mut omitted, mut names) = (listing.omitted, listing.omitted_names);
             let mut base = PathBuf::new();
             if is_folder || self.goes_into(target.is_dir(), !is_file)? {
-                base.extend(path.as_ref().filter(|_| !is_contents).map(WorkPath::name));
+                base.extend(path.filter(|_| !is_contents).map(WorkPath::name));
             } else if is_file {
                 // A link that the user names as the destination is followed.
                 let target = target.canonicalize().unwrap_or(target.to_owned());
@@ -225,11 +195,8 @@ impl Copier<'_> {
             }
             // If the source is a file, ignore anything else that the provider lists.
             for file in listing.files.into_iter().take(if is_file { 1 } else { usize::MAX }) {
-                let rest =
-                    path.as_ref().map_or(Some(file.path.as_str()), |path| file.path.below(path));
-                let to = rest
-                    .filter(|rest| !rest.is_empty())
-                    .map_or(base.clone(), |rest| base.join(rest));
+                let rest = path.map_or(Some(file.path.as_str()), |path| file.path.below(path));
+                let to = rest.filter(|it| !it.is_empty()).map_or(base.clone(), |it| base.join(it));
                 if file.kind == FileKind::Link && local_target(&file, &to).is_none() {
                     omitted = omitted.saturating_add(1);
                     names.push(file.path.to_string());
@@ -238,19 +205,23 @@ impl Copier<'_> {
                 }
             }
             if omitted > 0 {
-                self.events
-                    .notice("refused", format!("{}: {NOT_COPIED}", some_of(&names, omitted)));
+                self.events.notice("refused", format!("{}: {OMITTED}", some_of(&names, omitted)));
             }
             refused = omitted.saturating_add(refused);
         }
         let files = || wanted.iter().filter(|it| it.file.kind != FileKind::Folder);
         check_distinct(files().map(|download| &*download.to))?;
-        ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {NOT_COPIED}");
+        ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {OMITTED}");
         let (files, bytes) = (files().count(), Download::total_bytes(&wanted));
         let bar = self.events.begin_transfer(Stage::Fetching, amount(files, bytes), bytes);
-        self.remote.download(&wanted, &self.terms.limits, (&out, Existing::Replace), &bar).await?;
+        self.remote.download(&wanted, &self.terms.limits, &out, Existing::Replace, &bar).await?;
         Ok((files, bytes, refused))
     }
+}
+
+/// Whether the listing of `path` shows a file or a link there, and not a folder.
+fn is_one_file(listing: &RemoteListing, path: Option<&WorkPath>) -> bool {
+    listing.files.first().is_some_and(|it| Some(&it.path) == path && it.kind != FileKind::Folder)
 }
 
 fn check_distinct<'a>(mut places: impl Iterator<Item = &'a Path>) -> anyhow::Result<()> {
@@ -268,9 +239,8 @@ mod tests {
     #[test]
     fn a_leases_side_stays_in_its_work_folder() {
         let read = |text| {
-            RemotePath::parse(text)
-                .unwrap()
-                .map(|it| (it.path.map(|p| p.to_string()), it.is_folder))
+            let remote = RemotePath::parse(text).unwrap();
+            remote.map(|it| (it.path.map(|path| path.to_string()), it.is_folder))
         };
         assert_eq!(read("box:"), Some((None, true)));
         assert_eq!(read("box:./a//b/"), Some((Some("a/b".into()), true)));

@@ -133,15 +133,10 @@ impl Events {
         }
     }
 
-    pub(crate) fn begin_transfer(
-        &self,
-        stage: Stage,
-        detail: String,
-        total_bytes: u64,
-    ) -> ByteCounter {
+    pub(crate) fn begin_transfer(&self, stage: Stage, detail: String, bytes: u64) -> ByteCounter {
         self.begin(stage, detail);
-        self.progress(0, total_bytes);
-        ByteCounter { events: Some(self.0.downgrade()), bytes: Arc::default(), total_bytes }
+        self.progress(0, bytes);
+        ByteCounter { events: Some(self.0.downgrade()), bytes: Arc::default(), total_bytes: bytes }
     }
 
     pub(crate) async fn output(&self, Frame { stream, bytes }: Frame) -> io::Result<()> {
@@ -149,10 +144,8 @@ impl Events {
         while self.0.capacity() <= QUEUE - BUSY && !self.0.is_closed() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        self.0
-            .send(Event::Output { stream, bytes })
-            .await
-            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+        let sent = self.0.send(Event::Output { stream, bytes }).await;
+        sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 

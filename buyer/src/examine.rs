@@ -53,8 +53,8 @@ pub(crate) async fn examine(
 ) -> anyhow::Result<Vec<Finding>> {
     let roots = roots(network)?;
     try_join_all(leases.iter().map(|(_, client)| handover(client))).await.context(Inconclusive)?;
-    let chips =
-        try_join_all(leases.iter().map(|(rented, client)| chips(rented, client, &roots))).await?;
+    let reports = leases.iter().map(|(rented, client)| chips(rented, client, &roots));
+    let chips = try_join_all(reports).await?;
     let all: Vec<B256> = chips.concat();
     ensure!(BTreeSet::from_iter(&all).len() == all.len(), "one chip signed for two cards");
 
@@ -98,16 +98,14 @@ async fn chips(rented: &Rented, client: &LeaseClient, roots: &Roots) -> anyhow::
     if offer.slice.is_some() || offer.evidence == Evidence::Simulated {
         return Ok(Vec::new());
     }
-    let asked =
-        client.call(Method::POST, "/reports", serde_json::to_vec(&AskReports { salt })?.into());
-    let Reports { reports } = match asked.await {
+    let body = serde_json::to_vec(&AskReports { salt })?;
+    let answer = match client.call(Method::POST, "/reports", body.into()).await {
         Err(error) if has_code(&error, "not_confidential") || has_code(&error, "no_report") => {
             return Ok(Vec::new());
         }
-        answer => {
-            read_json(answer.context(Inconclusive)?, MAX_REPLY_BYTES).await.context(Inconclusive)?
-        }
+        answer => answer.context(Inconclusive)?,
     };
+    let Reports { reports } = read_json(answer, MAX_REPLY_BYTES).await.context(Inconclusive)?;
     ensure!(reports.len() == rented.terms.devices.len(), "there is not one report for each card");
     let nonce = report::nonce_for(rented.terms.signer(), salt);
     let chip = |(index, signed): (usize, &gpumart_protocol::api::SignedReport)| {

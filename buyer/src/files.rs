@@ -22,9 +22,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
-use axum::{body::Bytes, http::Method};
-use futures::StreamExt;
+use anyhow::{Context, anyhow, ensure};
+use axum::body::to_bytes;
+use futures::{FutureExt, StreamExt};
 use gpumart_net::http::{
     ApiError,
     transfer::{FileRange, HASH_BYTES},
@@ -36,7 +36,10 @@ use gpumart_protocol::{
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Instant, sleep, timeout},
+};
 
 pub(crate) use self::{
     download::{Download, Saved},
@@ -61,6 +64,8 @@ const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_LIST_BYTES: usize = 32 << 20;
 /// The limit on the total length of all paths in a listing.
 const MAX_PATHS_BYTES: usize = 256 << 20;
+/// What is never downloaded, in words.
+pub(crate) const OMITTED: &str = "links that lead outside, special files or odd names";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
 pub(crate) type Manifest = BTreeMap<WorkPath, FileEntry>;
@@ -106,30 +111,17 @@ fn escaped(path: &WorkPath) -> impl std::fmt::Display {
 
 /// Hashes any text to sixteen hex digits, for use in a file name.
 pub(crate) fn short_hash(text: &str) -> String {
-    Sha256::digest(text).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(text)[..8])
 }
 
 impl<'a> Remote<'a> {
     pub(crate) fn of(client: &'a LeaseClient) -> Self {
-        Self {
-            client,
-            resumed: AtomicU64::new(0),
-            buffers: Semaphore::new(ALL_BUFFERS_BYTES as usize),
-        }
+        let buffers = Semaphore::new(ALL_BUFFERS_BYTES as usize);
+        Self { client, resumed: AtomicU64::new(0), buffers }
     }
 
     pub(crate) fn resumed_bytes(&self) -> u64 {
         self.resumed.load(Ordering::Relaxed)
-    }
-
-    /// The size of the work folder that a new lease would take over. Fails if it is incomplete.
-    pub(crate) async fn kept_bytes(&self) -> anyhow::Result<u64> {
-        let RemoteListing { files, trimmed, .. } = self.list(None).await?.unwrap_or_default();
-        ensure!(
-            !trimmed,
-            "its host has deleted some of its files to make room; `gpumart cp` fetches the rest"
-        );
-        Ok(files.iter().fold(0, |total, file| total.saturating_add(file.bytes)))
     }
 
     /// Waits until a file of this size can be transferred without starving the others.
@@ -143,28 +135,19 @@ impl<'a> Remote<'a> {
         }
         // A transfer that starts at the end of the file returns only its hash.
         let route = format!("/transfers/{}?offset={}", escaped(&file.path), file.bytes);
-        let body = self.client.call(Method::GET, &route, Bytes::new()).await.ok()?.into_body();
-        let timeout =
-            FileRange { offset: file.bytes, end: file.bytes, checked: true }.start_timeout();
-        let hash =
-            tokio::time::timeout(timeout, axum::body::to_bytes(body, HASH_BYTES as usize)).await;
+        let body = self.client.get(&route).await.ok()?.into_body();
+        let range = FileRange { offset: file.bytes, end: file.bytes, checked: true };
+        let hash = timeout(range.start_timeout(), to_bytes(body, HASH_BYTES as usize)).await;
         B256::try_from(&hash.ok()?.ok()?[..]).ok()
     }
 
     async fn page(&self, route: &str) -> anyhow::Result<FileList> {
         // Retry a body that is cut off, but not one that is malformed.
         let get = || async {
-            let mut pieces = self
-                .client
-                .call(Method::GET, route, Bytes::new())
-                .await?
-                .into_body()
-                .into_data_stream();
+            let mut pieces = self.client.get(route).await?.into_body().into_data_stream();
             let mut body = Vec::new();
             // Hashing large files is slow, so the provider sends spaces to keep the call alive.
-            while let Some(piece) =
-                within(ANSWER_TIMEOUT, async { Ok(pieces.next().await) }).await?
-            {
+            while let Some(piece) = within(ANSWER_TIMEOUT, pieces.next().map(Ok)).await? {
                 body.extend(piece.context("the list of files was cut off")?);
                 if body.len() > MAX_LIST_BYTES {
                     break;
@@ -191,10 +174,8 @@ impl<'a> Remote<'a> {
         under: Option<&WorkPath>,
         skipped: &[&str],
     ) -> anyhow::Result<RemoteListing> {
-        Ok(self
-            .list_with(under, &format!("hashes=true&skip={}&", skipped.join(",")))
-            .await?
-            .unwrap_or_default())
+        let options = format!("hashes=true&skip={}&", skipped.join(","));
+        Ok(self.list_with(under, &options).await?.unwrap_or_default())
     }
 
     async fn list_with(
@@ -206,22 +187,17 @@ impl<'a> Remote<'a> {
         let (mut listing, mut cursor) = (RemoteListing::default(), String::new());
         let mut path_bytes = 0;
         loop {
-            let FileList { page, omitted, omitted_names, trimmed } = match self
-                .page(&format!("/files?tree=true&{options}{asked}{cursor}"))
-                .await
-            {
+            let route = format!("/files?tree=true&{options}{asked}{cursor}");
+            let FileList { page, omitted, omitted_names, trimmed } = match self.page(&route).await {
                 Err(error) if under.is_some() && has_code(&error, "not_found") => return Ok(None),
                 page => page?,
             };
             // A provider could list files that were not asked for, or list files without end.
             let is_whole_page = page.items.len() >= Limits::MAX_FILES;
-            let is_asked =
-                |file: &FileEntry| under.is_none_or(|under| file.path.below(under).is_some());
-            path_bytes += page
-                .items
-                .iter()
-                .map(|file| file.path.as_str().len() + file.target.as_ref().map_or(0, String::len))
-                .sum::<usize>();
+            let is_asked = |file: &FileEntry| under.is_none_or(|it| file.path.below(it).is_some());
+            for FileEntry { path, target, .. } in &page.items {
+                path_bytes += path.as_str().len() + target.as_ref().map_or(0, String::len);
+            }
             listing.files.extend(page.items.into_iter().filter(is_asked));
             if listing.omitted == 0 {
                 listing.omitted_names = omitted_names;
@@ -231,13 +207,9 @@ impl<'a> Remote<'a> {
             let fits =
                 listing.files.len() <= Limits::MAX_CONTAINER_FILES && path_bytes <= MAX_PATHS_BYTES;
             ensure!(fits, "the provider lists more files than a work folder can have");
-            match page.next {
-                Some(next) if is_whole_page => {
-                    cursor = format!("cursor={}", escaped(&next.parse()?))
-                }
-                Some(_) => bail!("the provider's list of files is cut short"),
-                None => return Ok(Some(listing)),
-            }
+            let Some(next) = page.next else { return Ok(Some(listing)) };
+            ensure!(is_whole_page, "the provider's list of files is cut short");
+            cursor = format!("cursor={}", escaped(&next.parse()?));
         }
     }
 }
@@ -271,14 +243,13 @@ impl FileProgress {
         F: Future<Output = anyhow::Result<T>>,
     {
         let (mut mismatches, mut best, mut is_first) = (0, 0, true);
-        let mut deadline = tokio::time::Instant::now() + TRANSFER_TIMEOUT;
+        let mut deadline = Instant::now() + TRANSFER_TIMEOUT;
         loop {
             let error = match attempt(std::mem::take(&mut is_first)).await {
                 Ok(done) => return Ok(done),
                 Err(error) => error,
             };
-            let (now, reached) =
-                (tokio::time::Instant::now(), self.reached.load(Ordering::Relaxed));
+            let (now, reached) = (Instant::now(), self.reached.load(Ordering::Relaxed));
             if reached > best {
                 (best, deadline) = (reached, now + TRANSFER_TIMEOUT);
             }
@@ -290,7 +261,7 @@ impl FileProgress {
             if mismatches > 1 || now > deadline {
                 return Err(error);
             }
-            tokio::time::sleep(BACKOFF.pause(0)).await;
+            sleep(BACKOFF.pause(0)).await;
         }
     }
 }

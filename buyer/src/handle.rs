@@ -87,4 +87,9 @@ impl Stopper {
     pub(crate) async fn stopped(&self) {
         self.token.cancelled().await;
     }
+
+    /// Returns `None` if the operation is stopped before `work` is done.
+    pub(crate) async fn until_stopped<F: Future>(&self, work: F) -> Option<F::Output> {
+        self.token.run_until_cancelled(work).await
+    }
 }

@@ -42,10 +42,8 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
         record: RentalRecord { voucher_key, opened_uptime_s: None, ..lease.record.clone() },
         uploaded: session.sent().unwrap_or_default().into_values().collect(),
     };
-    let written = write_private(path, &serde_json::to_vec(&handoff)?);
-    written.with_context(|| {
-        format!("lease {} runs, but {} was not written", session.id, path.display())
-    })
+    let unwritten = || format!("lease {} runs, but {} was not written", session.id, path.display());
+    write_private(path, &serde_json::to_vec(&handoff)?).with_context(unwritten)
 }
 
 /// Adds the lease in a handoff file to this home's ledger, unless it is already there.

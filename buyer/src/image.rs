@@ -84,10 +84,9 @@ impl ImageNeeds {
         };
         let mut conditions = Vec::new();
         if let Some(ImageInfo { archs, .. }) = info {
-            let known = Vec::from_iter(
-                ["amd64", "arm64"].into_iter().filter(|it| archs.iter().any(|its| its == it)),
-            );
-            if let [only] = known[..] {
+            let known =
+                ["amd64", "arm64"].into_iter().filter(|it| archs.iter().any(|its| its == it));
+            if let [only] = Vec::from_iter(known)[..] {
                 conditions.push((format!("cpu_arch={only}"), format!("is built only for {only}")));
             }
         }
@@ -98,9 +97,8 @@ impl ImageNeeds {
         let required = variable("NVIDIA_REQUIRE_CUDA")
             .and_then(|it| it.split([' ', ',']).find_map(|it| version(it.strip_prefix("cuda>=")?)));
         // As in NVIDIA's runtime, `CUDA_VERSION` is the requirement if none is stated.
-        if let Some((major, minor)) =
-            required.or(stated).max(built_with.map(|(major, _)| (major, 0)))
-        {
+        let driver = required.or(stated).max(built_with.map(|(major, _)| (major, 0)));
+        if let Some((major, minor)) = driver {
             let why = format!("needs a driver for CUDA {major}.{minor} or later");
             conditions.push((format!("cuda>={major}.{minor}"), why));
         }
@@ -112,25 +110,25 @@ impl ImageNeeds {
             Some((11, _)) => (None, Some(9)),
             Some(_) => (None, Some(8)),
         };
-        let mut whose = built_with.map(|(major, minor)| format!("has CUDA {major}.{minor}, which"));
+        let mut whose = match built_with {
+            Some((major, minor)) => format!("has CUDA {major}.{minor}, which has"),
+            None => "has".to_owned(),
+        };
         if let Some(list) = variable("TORCH_CUDA_ARCH_LIST").filter(|_| built_with.is_some()) {
             let kernels = Vec::from_iter(list.split([' ', ';']).filter_map(version));
             let newest = kernels.iter().max().filter(|_| !list.contains("PTX"));
             least = least.max(kernels.iter().min().copied());
             below = below.into_iter().chain(newest.map(|(major, _)| major.saturating_add(1))).min();
-            whose = None;
+            whose = "has".to_owned();
         }
-        let whose = whose.map_or("has".to_owned(), |it| format!("{it} has"));
-        conditions.extend(least.filter(|(major, minor)| *major < 100 && *minor < 10).map(
-            |(major, minor)| {
-                let why = format!("{whose} no kernels below compute capability {major}.{minor}");
-                (format!("compute_cap>={major}{minor}0"), why)
-            },
-        ));
-        conditions.extend(below.map(|major| {
+        if let Some((major @ 0..100, minor @ 0..10)) = least {
+            let why = format!("{whose} no kernels below compute capability {major}.{minor}");
+            conditions.push((format!("compute_cap>={major}{minor}0"), why));
+        }
+        if let Some(major) = below {
             let why = format!("{whose} no kernels for compute capability {major}.0 or later");
-            (format!("compute_cap<{major}00"), why)
-        }));
+            conditions.push((format!("compute_cap<{major}00"), why));
+        }
         Self { conditions, bytes: info.map(|it| it.bytes) }
     }
 }
@@ -177,24 +175,16 @@ mod tests {
             "NVIDIA_REQUIRE_CUDA=cuda>=9.0",
             "TORCH_CUDA_ARCH_LIST=8.0 9.0 12.0+PTX",
         ];
+        let old_kernels = ["CUDA_VERSION=12.8.0", "TORCH_CUDA_ARCH_LIST=7.5;9.0"];
+        let pytorch = "pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime";
         let (amd, both) = (&["amd64"][..], &["amd64", "arm64"][..]);
         for (name, archs, env, expected) in [
             ("ubuntu", both, &[][..], ""),
             ("a", &["arm64", "s390x"], &[], "cpu_arch=arm64"),
             ("a", both, &["CUDA_VERSION=12.4.1", require], "cuda>=12.4 compute_cap<1000"),
             ("a", both, &ngc, "cuda>=13.0 compute_cap>=800"),
-            (
-                "a",
-                both,
-                &["CUDA_VERSION=12.8.0", "TORCH_CUDA_ARCH_LIST=7.5;9.0"],
-                "cuda>=12.8 compute_cap>=750 compute_cap<1000",
-            ),
-            (
-                "pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime",
-                amd,
-                &[],
-                "cpu_arch=amd64 cuda>=12.0",
-            ),
+            ("a", both, &old_kernels, "cuda>=12.8 compute_cap>=750 compute_cap<1000"),
+            (pytorch, amd, &[], "cpu_arch=amd64 cuda>=12.0"),
             ("nvidia/cuda:11.3.1-base-ubuntu20.04", &[], &[], "cuda>=11.0 compute_cap<900"),
             ("lmsysorg/sglang:v0.5-cu130", &[], &[], "cuda>=13.0 compute_cap>=750"),
         ] {

@@ -17,12 +17,13 @@ mod resume;
 mod search;
 mod supervise;
 
-use std::{cell::Cell, path::PathBuf, sync::Arc, time::Duration};
+use std::{cell::Cell, collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use gpumart_protocol::Usdc;
+use gpumart_protocol::{Usdc, WorkPath};
+use serde_json::json;
 
 use self::{
-    checkpoint::Checkpoint, conclude::conclude, earlier::ResumeSource, prepare::ResolvedJob,
+    checkpoint::Checkpoint, conclude::default_out, earlier::ResumeSource, prepare::ResolvedJob,
     resume::PastLeases, search::OfferSearch, supervise::LeaseEnd,
 };
 pub use self::{
@@ -37,7 +38,7 @@ use crate::{
     client::RESTART_TIMEOUT,
     error::ErrorKind,
     event::Events,
-    files::{FileHistory, Scan},
+    files::{EarlierOutput, FileHistory, Scan},
     handle::{Handle, Stopper},
     handoff,
     ports::Ports,
@@ -74,12 +75,12 @@ impl Buyer {
             let (lease, session) = buyer.connect(&lease).await?;
             background::keep_paying(&buyer, &lease)?;
             let print = async |frame| events.output(frame).await;
-            tokio::select! {
-            read = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print) => read?,
-            () = stopper.stopped() => return Err(ErrorKind::Stopped.because("the lease runs on")),
-            }
+            let reading = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print);
+            let read = stopper.until_stopped(reading).await;
+            read.ok_or_else(|| ErrorKind::Stopped.because("the lease runs on"))??;
             let terms = buyer.terms(&lease)?;
-            conclude(&session, &terms, (out.as_deref(), &FileHistory::default()), &events).await
+            let out = out.unwrap_or_else(|| default_out(&session));
+            session.conclude(&terms, &out, FileHistory::default(), &events).await
         })
     }
 }
@@ -102,7 +103,7 @@ struct JobRun<'a> {
     has_piped: Cell<bool>,
     /// The lease whose work folder is to be taken over, and whose host must therefore be rented.
     earlier: Option<ResumeSource>,
-    history: FileHistory,
+    earlier_outputs: BTreeMap<WorkPath, EarlierOutput>,
     past: PastLeases,
     /// The wallet's balance before the newest lease.
     free: Usdc,
@@ -114,7 +115,7 @@ impl JobRun<'_> {
         let last = loop {
             let rented = match (self.acquire().await, unstarted.take()) {
                 (Ok(rented), last) => {
-                    last.map(|last| self.past.add(&last)).transpose()?;
+                    self.past.leases.extend(last.map(|last| json!(last.document)));
                     rented
                 }
                 (Err(why), None) => return Err(why),
@@ -125,26 +126,21 @@ impl JobRun<'_> {
             };
             let session = Session::new(self.buyer, &rented.lease)?;
             // The outputs of all of a job's leases go to one folder.
-            let out = out.get_or_insert_with(|| format!("{DEFAULT_OUT}/{}", session.id).into());
+            let out = out.get_or_insert_with(|| default_out(&session));
             match self.supervise(&session, &rented).await {
                 Ok(LeaseEnd::Detached) => {
                     return self.detach(&session, rented).await.map(JobResult::Detached);
                 }
                 Ok(LeaseEnd::Ended(fault)) => {
-                    let mut ended = conclude(
-                        &session,
-                        &rented.terms,
-                        (Some(out), &self.history()),
-                        &self.events,
-                    )
-                    .await?;
+                    let (terms, history) = (&rented.terms, self.history());
+                    let mut ended = session.conclude(terms, out, history, &self.events).await?;
                     if fault.is_none() && self.tries_another_host(&rented, &ended) {
                         unstarted = Some(ended);
-                    } else if !self.resumes_after((&session, &rented), (&mut ended, out)).await? {
+                    } else if !self.resumes_after(&session, &rented, &mut ended, out).await? {
                         break ended.with(fault, &self.events);
                     }
                 }
-                Err(fault) => self.abandon((&session, &rented), fault).await?,
+                Err(fault) => self.abandon(&session, &rented, fault).await?,
             }
         };
         Ok(JobResult::Finished(self.close(last).into()))

@@ -134,11 +134,9 @@ impl JobFile {
     ) -> anyhow::Result<()> {
         if self.expands_arguments {
             for word in self.command.iter_mut().chain(&mut self.args) {
-                if let Some(name) = secrets.keys().find(|name| word.contains(&format!("$({name})")))
-                {
-                    bail!(
-                        "`$({name})` would put a secret in the command, where it is stored and shown"
-                    );
+                if let Some(name) = secrets.keys().find(|it| word.contains(&format!("$({it})"))) {
+                    let harm = "would put a secret in the command, where it is stored and shown";
+                    bail!("`$({name})` {harm}");
                 }
                 *word = akash::expand(word, |name| env.get(name));
             }
@@ -156,10 +154,8 @@ impl JobFile {
     }
 
     pub(crate) fn places(&self) -> Vec<Placement> {
-        let mut all = Vec::new();
-        for place in
-            self.gpus.iter().map(|gpu| gpu.place).chain(self.gpus.is_empty().then_some(self.place))
-        {
+        let mut all = Vec::from_iter(self.gpus.is_empty().then_some(self.place));
+        for place in self.gpus.iter().map(|gpu| gpu.place) {
             all.extend((!all.contains(&place)).then_some(place));
         }
         all
@@ -174,12 +170,9 @@ impl JobFile {
     }
 
     fn note(&mut self, node: Option<&Yaml>, why: &'static str, refused: bool) {
-        self.notes.extend(node.map(|node| FileNote {
-            key: node.key.clone(),
-            line: node.line,
-            why,
-            refused,
-        }));
+        if let Some(Yaml { key, line, .. }) = node {
+            self.notes.push(FileNote { key: key.clone(), line: *line, why, refused });
+        }
     }
 
     fn add_gpu(&mut self, gpu: GpuSpec) {

@@ -59,11 +59,8 @@ pub struct LeaseRow {
 impl Buyer {
     /// Refreshes and lists the leases that are open, or were settled at `since` or later.
     pub async fn leases(&self, since: u64) -> Result<Vec<LeaseRow>, Error> {
-        Ok(recover_all(self, since)
-            .await?
-            .into_iter()
-            .map(|(lease, found)| row(self, lease, found))
-            .collect())
+        let all = recover_all(self, since).await?;
+        Ok(all.into_iter().map(|(lease, found)| row(self, lease, found)).collect())
     }
 
     /// Refreshes one lease from its provider and the chain.
@@ -108,12 +105,11 @@ impl Buyer {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
             let (lease, session) = buyer.connect(&lease).await?;
-            let timeout =
-                if follow && lease.settled.is_none() { RESTART_TIMEOUT } else { SHORT_TIMEOUT };
-            tokio::select! {
-            read = stdio::read_log(&session.client, follow, timeout, async |it| events.output(it).await) => read,
-            () = stopper.stopped() => Ok(()),
-            }
+            let is_live = follow && lease.settled.is_none();
+            let timeout = if is_live { RESTART_TIMEOUT } else { SHORT_TIMEOUT };
+            let print = async |frame| events.output(frame).await;
+            let reading = stdio::read_log(&session.client, follow, timeout, print);
+            stopper.until_stopped(reading).await.unwrap_or(Ok(()))
         })
     }
 
@@ -122,13 +118,10 @@ impl Buyer {
         let (lease, session) = self.connect(lease).await?;
         if lease.record.receipt.is_none() {
             session.cancel()?;
-            let unheard = || {
-                format!(
-                    "lease {} is paid for no further, and ends when its paid time does",
-                    session.id
-                )
-            };
-            retry(SHORT_TIMEOUT, || session.client.end()).await.with_context(unheard)?;
+            let id = session.id;
+            let unheard =
+                format!("lease {id} is paid for no further, and ends when its paid time does");
+            retry(SHORT_TIMEOUT, || session.client.end()).await.context(unheard)?;
         }
         Ok(session.finish().await?)
     }

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use gpumart_market::Demand;
-use gpumart_net::{Home, Network, clock, node_client};
+use gpumart_net::{
+    clock,
+    node_client::{self, BidResults},
+};
 use gpumart_protocol::{PeerKey, Signed, StandingBid};
 use tokio::time::{sleep, timeout};
 
-use crate::{buyer::MarketClient, measured, reputation, trust};
+use crate::{buyer::MarketClient, config::Config, measured, reputation, trust};
 
 /// Long enough for a bid to survive two lost renewals in a row.
 const BID_TTL_S: u64 = 90;
@@ -16,12 +19,8 @@ const SEARCH_EVERY: Duration = Duration::from_secs(25);
 const PAUSE: Duration = Duration::from_millis(500);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) async fn add_local_data(
-    demands: &mut [Demand],
-    home: &Home,
-    network: &Network,
-) -> anyhow::Result<()> {
-    let record = reputation::record(home, network).await?;
+pub(crate) async fn add_local_data(demands: &mut [Demand], config: &Config) -> anyhow::Result<()> {
+    let (home, record) = (&config.home, reputation::record(config).await?);
     for demand in demands {
         trust::add_own(demand, home)?;
         demand.preferences.record = record.clone();
@@ -42,15 +41,16 @@ fn redact(demand: &Demand) -> Demand {
 }
 
 impl MarketClient {
+    /// Sends a demand to the nodes as it is.
+    pub(crate) async fn ask(&self, demand: &Demand, most: usize) -> anyhow::Result<BidResults> {
+        node_client::bid(&self.peer, &self.identity, demand, most).await
+    }
+
     /// Asks the nodes for a demand's best offers. The buyer's bad experiences are revealed only if
     /// a provider that failed is among the best, and so may be crowding out others.
-    pub(crate) async fn search(
-        &self,
-        demand: &Demand,
-        most: usize,
-    ) -> anyhow::Result<node_client::BidResults> {
+    pub(crate) async fn search(&self, demand: &Demand, most: usize) -> anyhow::Result<BidResults> {
         let mut sent = redact(demand);
-        let found = node_client::bid(&self.peer, &self.identity, &sent, most).await?;
+        let found = self.ask(&sent, most).await?;
         let mut failures = demand.preferences.record.clone();
         failures.retain(|_, outcomes| outcomes.bad > 0);
         let best = found.book.matches(demand, most, clock::now());
@@ -61,7 +61,7 @@ impl MarketClient {
             return Ok(found);
         }
         sent.preferences.record = failures;
-        node_client::bid(&self.peer, &self.identity, &sent, most).await
+        self.ask(&sent, most).await
     }
 
     fn standing(&self, demands: &[Demand]) -> anyhow::Result<Signed<StandingBid>> {

@@ -129,9 +129,8 @@ pub async fn until_ended(
             Ok(status) => status,
             Err(error) => {
                 let paid_ahead_s = meter.paid_s.saturating_sub(meter.metered_s);
-                if is_final_answer(&error)
-                    || env.now() > heard_at.max(starts_at) + paid_ahead_s + RESTART_TIMEOUT_S
-                {
+                let deadline = heard_at.max(starts_at) + paid_ahead_s + RESTART_TIMEOUT_S;
+                if is_final_answer(&error) || env.now() > deadline {
                     return Err(error);
                 }
                 let what =
@@ -165,11 +164,11 @@ pub async fn until_ended(
         }
         // Until a reservation is about to begin, its booking fee is all that is signed.
         let is_early = env.now() + RESERVED_LEAD_S < starts_at && seen < LeaseState::Running;
-        match if is_early { Ok(()) } else { renew(env, lease, meter).await } {
-            Err(error) if !has_code(&error, "ended") => {
-                warn(format!("cannot pay past {} s", meter.paid_s), &error);
-            }
-            _ => {}
+        if !is_early
+            && let Err(error) = renew(env, lease, meter).await
+            && !has_code(&error, "ended")
+        {
+            warn(format!("cannot pay past {} s", meter.paid_s), &error);
         }
         if !is_news {
             env.sleep(PAUSE).await;

@@ -76,9 +76,8 @@ impl Ports {
     /// Forwards connections forever, each on its own stream so that one failure affects no other.
     pub async fn serve(&self, client: &LeaseClient) {
         let accepting = self.0.iter().map(|(listener, mapping)| {
-            stream::poll_fn(move |context| {
-                listener.poll_accept(context).map(|it| Some((it, mapping.port)))
-            })
+            let port = mapping.port;
+            stream::poll_fn(move |cx| listener.poll_accept(cx).map(|it| Some((it, port))))
         });
         let connections = stream::select_all(accepting).chain(stream::pending());
         let carry = async |connection: TcpStream, port| {
@@ -88,14 +87,13 @@ impl Ports {
             let _ = tunnel::join(connection, far).await;
             anyhow::Ok(())
         };
-        let serve = async |(accepted, port): (std::io::Result<(TcpStream, _)>, u16)| match accepted
-        {
-            Ok((connection, _)) => {
-                if let Err(error) = carry(connection, port).await {
-                    tracing::warn!("port {port}: {error:#}");
-                }
+        let serve = async |(accepted, port): (std::io::Result<(TcpStream, _)>, u16)| {
+            let Ok((connection, _)) = accepted else {
+                return tokio::time::sleep(ACCEPT_PAUSE).await;
+            };
+            if let Err(error) = carry(connection, port).await {
+                tracing::warn!("port {port}: {error:#}");
             }
-            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         };
         connections.for_each_concurrent(MAX_CONNECTIONS, serve).await;
     }
@@ -113,13 +111,9 @@ mod tests {
             ("0.0.0.0:9:80", "0.0.0.0:9", 80),
             ("[::1]:9:80", "[::1]:9", 80),
         ] {
-            assert_eq!(
-                typed.parse::<Mapping>().unwrap(),
-                Mapping { local: local.parse().unwrap(), port }
-            );
+            let expected = Mapping { local: local.parse().unwrap(), port };
+            assert_eq!(typed.parse::<Mapping>().unwrap(), expected);
         }
-        assert!(
-            ["", "0", "x", "70000", "a:1:2"].iter().all(|typed| typed.parse::<Mapping>().is_err())
-        );
+        assert!(["", "0", "x", "70000", "a:1:2"].iter().all(|it| it.parse::<Mapping>().is_err()));
     }
 }

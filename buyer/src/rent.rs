@@ -7,11 +7,10 @@ use std::{cell::Cell, collections::BTreeMap, time::Duration};
 use anyhow::{Context, bail, ensure};
 use gpumart_market::{LeaseType, Listing};
 use gpumart_net::{Contact, clock};
-use gpumart_payments::LedgerEntry;
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
-use self::quote::{Quoted, fitted_quote, order, ping, price};
+use self::quote::{Candidate, Quoted, price};
 use crate::{
     background::PayerLock,
     budget::Budget,
@@ -65,11 +64,8 @@ pub(crate) struct Funds {
 impl Buyer {
     pub(crate) async fn funds(&self) -> anyhow::Result<Funds> {
         // In this order, a refund that lands in between is not missed by both.
-        let expects_refunds = self
-            .open_leases()
-            .await?
-            .iter()
-            .any(|it| it.settled.is_none() && it.record.token.is_some());
+        let may_refund = |it: &Lease| it.settled.is_none() && it.record.token.is_some();
+        let expects_refunds = self.open_leases().await?.iter().any(may_refund);
         Ok(Funds { free: self.free().await?, expects_refunds })
     }
 }
@@ -110,7 +106,8 @@ pub(crate) async fn rent(
     buyer: &Buyer,
     matches: &[(Listing<'_>, u32)],
     request: &LeaseRequest,
-    (budget, Funds { mut free, expects_refunds }): (&mut Budget, Funds),
+    budget: &mut Budget,
+    Funds { mut free, expects_refunds }: Funds,
     events: &Events,
     stopper: &Stopper,
 ) -> anyhow::Result<Rented> {
@@ -123,21 +120,17 @@ pub(crate) async fn rent(
         // A quote request carries the job's secrets, so the other providers are only pinged.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
-            let order = order(listing, count, request, (funds, None))?;
-            let shorter = |most_s| self::order(listing, count, request, (funds, Some(most_s)));
+            let candidate = Candidate { buyer, listing, count, wanted: request, budget: funds };
+            let order = candidate.order(None)?;
             let answer = match at {
-                0 => fitted_quote(buyer, (listing, request), order, shorter).await.map(Some),
-                _ => ping(buyer, listing).await.map(|()| None),
+                0 => candidate.fitted_quote(order).await.map(Some),
+                _ => candidate.ping().await.map(|()| None),
             };
             answer.inspect_err(|_| is_transient.set(true))
         };
-        let grace =
-            |at: usize| match price(left[at].0, request) > price(first.0, request).share(5, 4) {
-                true => GRACE_IF_MUCH_CHEAPER,
-                false => GRACE,
-            };
-        let best = stagger::best_of((left.len() - slow).max(1), ask, grace, &mut unquoted);
-        let best = best.await;
+        let is_dear = |at: usize| price(left[at].0, request) > price(first.0, request).share(5, 4);
+        let grace = |at| if is_dear(at) { GRACE_IF_MUCH_CHEAPER } else { GRACE };
+        let best = stagger::best_of((left.len() - slow).max(1), ask, grace, &mut unquoted).await;
         let mut passed = Vec::new();
         let before = best.as_ref().map_or(unquoted.len(), |(place, _)| *place);
         for (at, it) in std::mem::take(&mut left).into_iter().enumerate() {
@@ -147,11 +140,8 @@ pub(crate) async fn rent(
                 None => left.push(it),
             }
         }
-        if let Some(cheapest) = passed.first() {
-            events.begin(
-                Stage::Skipping,
-                format!("{}: it is slow to answer", name(*cheapest, request)),
-            );
+        if let Some(cheapest) = passed.first().map(|it| name(*it, request)) {
+            events.begin(Stage::Skipping, format!("{cheapest}: it is slow to answer"));
         }
         left.extend(&passed);
         let quoted = best.and_then(|(_, quoted)| quoted);
@@ -162,14 +152,12 @@ pub(crate) async fn rent(
             let short = |_: &_| is_transient.set(is_transient.get() || expects_refunds);
             let (deposit, words) =
                 first_deposit(buyer, &quoted, request, free).await.inspect_err(short)?;
-            ensure!(
-                !stopper.is_stopped(),
-                ErrorKind::Stopped.because("interrupted before any payment")
-            );
+            if stopper.is_stopped() {
+                return Err(ErrorKind::Stopped.because("interrupted before any payment"));
+            }
             events.begin(Stage::Paying, format!("{what}, {words}"));
-            pay(buyer, quoted, request, deposit, budget)
-                .await
-                .inspect_err(|_| is_transient.set(true))
+            let paid = pay(buyer, quoted, request, deposit, budget).await;
+            paid.inspect_err(|_| is_transient.set(true))
         };
         match attempt.await {
             Ok(rented) => return Ok(rented),
@@ -251,14 +239,10 @@ async fn pay(
         terms: None,
         receipt: None,
     };
-    let mut lease = LedgerEntry {
-        opened_at: clock::now(),
-        channel: quoted.channel.clone(),
-        record,
-        settled: None,
-    };
+    let channel = quoted.channel.clone();
+    let mut lease = Lease { opened_at: clock::now(), channel, record, settled: None };
     let session = Session::new(buyer, &lease)?;
-    let lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
+    let _lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
     session.save_request(&quoted.body)?;
 
     let opened = async {
@@ -273,16 +257,7 @@ async fn pay(
             let (host, offer) = (announcement.host.clone(), offer.clone());
             let reserved_from = quoted.listing.reserved_from(terms.count / request.nodes);
             let is_capped = quoted.is_capped;
-            Ok(Rented {
-                lease,
-                terms,
-                host,
-                offer,
-                reserved_from,
-                was_waiting,
-                is_capped,
-                _lock: lock,
-            })
+            Ok(Rented { lease, terms, host, offer, reserved_from, was_waiting, is_capped, _lock })
         }
         Err(error) => {
             if lease.record.token.is_some() {

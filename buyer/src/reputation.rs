@@ -6,7 +6,7 @@ use gpumart_net::{Home, Network, clock};
 use gpumart_payments::Ledger;
 use gpumart_protocol::{EndReason, LeaseId, Outcomes, PeerKey, Receipt};
 
-use crate::buyer::Lease;
+use crate::{buyer::Lease, config::Config};
 
 /// Only a provider's newest leases count, so that its record can recover or decline.
 const LEASES_REMEMBERED: u8 = 20;
@@ -46,10 +46,8 @@ fn went_well(lease: &Lease, home: &Home, network: &Network) -> Option<bool> {
     (receipt.seconds > 0).then_some(true)
 }
 
-pub(crate) async fn record(
-    home: &Home,
-    network: &Network,
-) -> anyhow::Result<BTreeMap<PeerKey, Outcomes>> {
+pub(crate) async fn record(config: &Config) -> anyhow::Result<BTreeMap<PeerKey, Outcomes>> {
+    let Config { home, network, .. } = config;
     let (path, mut all) = (home.path().join("buyer/ledger.sqlite"), BTreeMap::new());
     if !path.exists() {
         return Ok(all);

@@ -59,8 +59,7 @@ impl Selection {
         order: Option<&SortOrder>,
     ) -> Result<Vec<OfferView>, Error> {
         let mut demand = self.demand(query, false)?;
-        market::add_local_data(std::slice::from_mut(&mut demand), &config.home, &config.network)
-            .await?;
+        market::add_local_data(std::slice::from_mut(&mut demand), config).await?;
         let most = if order.is_some() { node_client::MAX_OFFERS } else { limit };
         let found = MarketClient::join(&config.network).await?.search(&demand, most).await?;
         let mut matches = found.book.matches(&demand, most, clock::now());
@@ -151,21 +150,20 @@ fn reason(demand: &Demand, miss: Option<Miss>) -> String {
     if !instead.is_empty() {
         let _ = write!(text, "; they have: {}", printable(&instead.join(", ")));
     }
+    let lowered = condition.to_lowercase();
+    let checks = ["challenged", "attested", "verified", CHECKED_SCORE];
+    let needs_verdict = checks.iter().any(|it| lowered.contains(it));
     if let Some(limit) = limit {
         let _ = write!(text, "\n  try --max-price {limit}");
     } else if condition == "internet=true" {
         text.push_str("\n  a job file asks for the internet, unless you pass --offline");
-    } else if ["challenged", "attested", "verified", CHECKED_SCORE]
-        .iter()
-        .any(|it| condition.to_lowercase().contains(it))
-    {
-        text.push_str(match demand.trust.is_empty() {
-            true => {
-                "\n  that needs a verdict: name a verifier with --trust, or see `gpumart audit`"
-            }
-            false => "\n  no verifier that you trust has a current verdict that covers them",
-        });
-    } else if condition.to_lowercase().starts_with("reliability") {
+    } else if needs_verdict && demand.trust.is_empty() {
+        text.push_str(
+            "\n  that needs a verdict: name a verifier with --trust, or see `gpumart audit`",
+        );
+    } else if needs_verdict {
+        text.push_str("\n  no verifier that you trust has a current verdict that covers them");
+    } else if lowered.starts_with("reliability") {
         text.push_str("\n  only your own leases and trusted audits give a provider a reliability");
     } else if condition == WHOLE_CARDS {
         text.push_str("\n  those are MIG slices: ask for one with --slice or --vram");

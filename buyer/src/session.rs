@@ -4,13 +4,17 @@ mod sent;
 
 use std::{
     fs,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
 use axum::http::{Method, request::Builder};
 use gpumart_net::clock;
-use gpumart_payments::{Channel, OnChainState, Secret, UnsignedPayment, write_private};
+use gpumart_payments::{
+    Channel, OnChainState, Secret, UnsignedPayment, write_private,
+    x402::{self, Header},
+};
 use gpumart_protocol::{
     LeaseId, Usdc,
     api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
@@ -82,11 +86,10 @@ impl<'a> Session<'a> {
             Some(handed) => Secret::from_hex(handed).context("the lease's key is damaged")?,
             None => buyer.wallet.voucher_key(&lease.channel),
         };
-        let client = LeaseClient::of_lease(&buyer.lanes, lease);
         Ok(Self {
             buyer,
             id: lease.channel.lease(),
-            client,
+            client: LeaseClient::of_lease(&buyer.lanes, lease),
             voucher_key,
             min_charge: lease.record.plan.tariff.min_charge,
             began: Instant::now(),
@@ -103,19 +106,27 @@ impl<'a> Session<'a> {
         Ok(session)
     }
 
+    pub(crate) fn file(&self, kind: &str) -> anyhow::Result<PathBuf> {
+        self.buyer.file(self.id, kind)
+    }
+
+    fn read(&self, kind: &str) -> Option<String> {
+        fs::read_to_string(self.file(kind).ok()?).ok()
+    }
+
     pub(crate) fn save_request(&self, body: &[u8]) -> anyhow::Result<()> {
-        let path = self.buyer.file(self.id, REQUEST)?;
+        let path = self.file(REQUEST)?;
         write_private(&path, body).with_context(|| format!("cannot write {}", path.display()))
     }
 
     pub(crate) fn forget_request(&self) {
-        let _ = self.buyer.file(self.id, REQUEST).map(fs::remove_file);
+        let _ = self.file(REQUEST).map(fs::remove_file);
     }
 
     /// Stops paying for more than the job's grace period, even if the provider is unreachable.
     pub(crate) fn cancel(&self) -> anyhow::Result<()> {
         if self.cancelled_at().is_none() {
-            fs::write(self.buyer.file(self.id, CANCELLED)?, self.now().to_string())?;
+            fs::write(self.file(CANCELLED)?, self.now().to_string())?;
         }
         Ok(())
     }
@@ -124,22 +135,18 @@ impl<'a> Session<'a> {
         if self.began.elapsed() < SHARES_CONNECTION_FOR { Lane::Main } else { Lane::Payments }
     }
 
+    /// Makes a paid call. Repeating the same call costs nothing more.
     async fn pay(
         &self,
         request: Builder,
-        body: &[u8],
+        body: Vec<u8>,
         channel: &Channel,
         promise: &UnsignedPayment,
     ) -> anyhow::Result<LeaseStatus> {
         let limit = if promise.deposit.is_some() { DEPOSIT_TIMEOUT } else { VOUCHER_TIMEOUT };
-        self.client
-            .pay(
-                (self.payers_lane(), limit),
-                request,
-                body,
-                &self.buyer.wallet.sign(channel, promise, &self.voucher_key),
-            )
-            .await
+        let payment = self.buyer.wallet.sign(channel, promise, &self.voucher_key);
+        let request = request.header(x402::PAYMENT_SIGNATURE, payment.encode());
+        self.client.exchange(self.payers_lane(), limit, request, body.into()).await
     }
 }
 
@@ -152,7 +159,7 @@ impl PayerEnv for Session<'_> {
     }
 
     fn cancelled_at(&self) -> Option<u64> {
-        fs::read_to_string(self.buyer.file(self.id, CANCELLED).ok()?).ok()?.parse().ok()
+        self.read(CANCELLED)?.parse().ok()
     }
 
     async fn end(&self) {
@@ -178,10 +185,8 @@ impl PayerEnv for Session<'_> {
     }
 
     async fn free(&self, channel: &Channel) -> anyhow::Result<Usdc> {
-        ensure!(
-            channel.payer() == self.buyer.wallet.address(),
-            "only the wallet that opened it can top it up"
-        );
+        let is_ours = channel.payer() == self.buyer.wallet.address();
+        ensure!(is_ours, "only the wallet that opened it can top it up");
         self.buyer.free().await
     }
 
@@ -192,7 +197,7 @@ impl PayerEnv for Session<'_> {
     ) -> anyhow::Result<LeaseStatus> {
         let request = self.client.request(Method::POST, "");
         let request = request.header(CreateLease::MIN_CHARGE_HEADER, self.min_charge.to_string());
-        self.pay(request, &fs::read(self.buyer.file(self.id, REQUEST)?)?, channel, promise).await
+        self.pay(request, fs::read(self.file(REQUEST)?)?, channel, promise).await
     }
 
     async fn extend(
@@ -201,14 +206,9 @@ impl PayerEnv for Session<'_> {
         promise: &UnsignedPayment,
         seconds: u64,
     ) -> anyhow::Result<()> {
-        self.pay(
-            self.client.request(Method::POST, "/extend"),
-            &serde_json::to_vec(&ExtendLease { seconds })?,
-            channel,
-            promise,
-        )
-        .await
-        .map(drop)
+        let body = serde_json::to_vec(&ExtendLease { seconds })?;
+        self.pay(self.client.request(Method::POST, "/extend"), body, channel, promise).await?;
+        Ok(())
     }
 
     async fn status(&self, wait_s: u64, past: LeaseState) -> anyhow::Result<LeaseStatus> {

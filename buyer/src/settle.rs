@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use axum::{body::Body, http::Method};
 use gpumart_net::clock;
 use gpumart_payments::{FINALITY_S, OnChainState, Settlement};
 use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
@@ -42,15 +41,12 @@ impl Session<'_> {
         let deadline = Instant::now() + RECEIPT_TIMEOUT + Duration::from_secs(record.plan.grace_s);
         loop {
             let time_left = deadline.saturating_duration_since(Instant::now());
-            if let Some(receipt) =
-                retry(time_left, || self.client.status(WAIT_S, None)).await?.receipt
-            {
+            let status = retry(time_left, || self.client.status(WAIT_S, None)).await?;
+            if let Some(receipt) = status.receipt {
                 return self.accept(&receipt).await;
             }
-            ensure!(
-                !time_left.is_zero(),
-                "the provider has not settled: see `gpumart wallet reclaim`"
-            );
+            let unsettled = "the provider has not settled: see `gpumart wallet reclaim`";
+            ensure!(!time_left.is_zero(), unsettled);
             sleep(POLL).await;
         }
     }
@@ -58,23 +54,16 @@ impl Session<'_> {
     /// Checks a receipt and stores it. The ledger records the chain's amounts even if it is false.
     async fn accept(&self, document: &Document) -> anyhow::Result<Signed<Receipt>> {
         let mut lease = self.buyer.reload(self.id).await?;
-        let receipt: Signed<Receipt> =
-            document.open(&self.buyer.network().id).context("bad receipt")?;
+        let receipt = document.open::<Receipt>(&self.buyer.network().id).context("bad receipt")?;
         let ours = (lease.record.provider, self.id, lease.channel.id());
-        ensure!(
-            (receipt.signer(), receipt.lease, receipt.channel) == ours,
-            "the receipt is for another lease"
-        );
+        let is_ours = (receipt.signer(), receipt.lease, receipt.channel) == ours;
+        ensure!(is_ours, "the receipt is for another lease");
 
         let plan = lease.record.plan;
         let passed_s = plan.passed_s(lease.opened_at, self.now());
         let is_fair = |money| check(&receipt, &plan.tariff, money, passed_s);
-        let checked = match self
-            .buyer
-            .rail
-            .method(lease.channel.scheme())
-            .instant_settlement(receipt.charged)
-        {
+        let method = self.buyer.rail.method(lease.channel.scheme());
+        let checked = match method.instant_settlement(receipt.charged) {
             Some(money) => is_fair(money).inspect(|()| {
                 if lease.settled.is_none() {
                     lease.observe(Some(money), clock::now())
@@ -136,16 +125,14 @@ impl Buyer {
         probes: &Probes,
     ) -> anyhow::Result<Recovered> {
         let probe = probes.lock().entry(lease.record.provider).or_default().clone();
-        let (client, usual) = (
-            LeaseClient::of_lease(&self.lanes, lease),
-            Duration::from_millis(lease.record.answer_ms),
-        );
+        let client = LeaseClient::of_lease(&self.lanes, lease);
+        let usual = Duration::from_millis(lease.record.answer_ms);
         let answers = async || {
             // Scale the timeout by how long the nodes and the quote took, to allow for slow links.
             let began = Instant::now();
             client.locate().await;
             let limit = MIN_PROBE.max(began.elapsed() * 5).max(usual * 2).min(STATUS_TIMEOUT);
-            within(limit, client.send(client.request(Method::GET, ""), Body::empty())).await.is_ok()
+            client.ping(limit).await.is_ok()
         };
         self.recover_if(lease, async { *probe.get_or_init(answers).await }).await
     }
@@ -157,9 +144,8 @@ impl Buyer {
     ) -> anyhow::Result<Recovered> {
         let (id, mut found) = (lease.channel.lease(), Recovered::default());
         let is_checked = lease.record.receipt.is_some();
-        if lease.is_final()
-            || lease.settled.is_some_and(|s| is_checked && clock::now() < s.at + FINALITY_S)
-        {
+        let is_fresh = lease.settled.is_some_and(|it| clock::now() < it.at + FINALITY_S);
+        if lease.is_final() || (is_checked && is_fresh) {
             return Ok(found);
         }
         let answers = !is_checked && answers.await;
@@ -211,10 +197,8 @@ fn check(
         chain.refunded
     );
     let fair = tariff.charge(seconds.min(passed_s + passed_s / 1000 + CLOCK_SLACK_S));
-    ensure!(
-        charged <= fair,
-        "the provider overcharged: it took {charged} USDC, and {fair} was due"
-    );
+    let is_fair = charged <= fair;
+    ensure!(is_fair, "the provider overcharged: it took {charged} USDC, and {fair} was due");
     Ok(())
 }
 

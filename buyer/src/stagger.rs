@@ -72,13 +72,9 @@ mod tests {
                 tries[at].1.then_some(()).ok_or(())
             };
             let (began, mut faults) = (Instant::now(), BTreeMap::new());
-            let won = best_of(tries.len(), start, |_| Duration::from_secs(3), &mut faults)
-                .await
-                .map(|(at, ())| at);
-            assert_eq!(
-                (won, faults.len(), began.elapsed().as_millis()),
-                (winner, failed, waited_ms)
-            );
+            let won = best_of(tries.len(), start, |_| Duration::from_secs(3), &mut faults).await;
+            assert_eq!(won.map(|(at, ())| at), winner);
+            assert_eq!((faults.len(), began.elapsed().as_millis()), (failed, waited_ms));
         }
     }
 }

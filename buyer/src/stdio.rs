@@ -27,7 +27,7 @@ pub(crate) async fn read_log(
     let mut offset = 0;
     loop {
         let route = format!("/logs?frames=true&follow={follow}&offset={offset}");
-        let answer = retry(limit, || client.call(Method::GET, &route, Bytes::new())).await?;
+        let answer = retry(limit, || client.get(&route)).await?;
         let (mut chunks, mut unframed) = (answer.into_body().into_data_stream(), Vec::new());
         // A quiet job looks the same as a dead connection, so ask again after a silence.
         loop {

@@ -33,6 +33,11 @@ pub(crate) fn some_of(names: &[String], total: usize) -> String {
     }
 }
 
+/// Names a few of `names` and says `why`, unless there are none.
+pub(crate) fn remark(names: &[String], why: &str) -> Option<String> {
+    (!names.is_empty()).then(|| format!("{}: {why}", some_of(names, names.len())))
+}
+
 /// Formats a count of files and their size, such as `3 files, 1.20 MiB`.
 pub fn amount(files: usize, bytes: u64) -> String {
     format!("{files} file{}, {}", if files == 1 { "" } else { "s" }, human_bytes(bytes))

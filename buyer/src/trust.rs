@@ -24,10 +24,7 @@ pub(crate) fn add_own(demand: &mut Demand, home: &Home) -> anyhow::Result<()> {
     }
     demand.trust.sort();
     demand.trust.dedup();
-    let most = Demand::MAX_TRUSTED;
-    ensure!(
-        demand.trust.len() <= most,
-        "at most {most} verifiers can be trusted, your own among them"
-    );
+    let (count, most) = (demand.trust.len(), Demand::MAX_TRUSTED);
+    ensure!(count <= most, "at most {most} verifiers can be trusted, your own among them");
     Ok(())
 }

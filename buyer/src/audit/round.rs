@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use gpumart_market::{Demand, Listing, VerdictView};
+use gpumart_market::{Demand, Listing};
 use gpumart_net::{clock, node_client};
 use gpumart_protocol::{PeerKey, Usdc};
 use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    audit::{Audited, Auditor, least_cost},
+    audit::{Auditor, least_cost},
     budget::Budget,
     buyer::Buyer,
     event::{AuditReport, Event},
@@ -117,17 +117,12 @@ async fn affordable(
     let found: BTreeSet<_> =
         all.iter().filter(|(_, cost)| **cost <= left).map(|(key, _)| *key).collect();
     let is_spent = found.is_empty() && (!all.is_empty() || left == Usdc::ZERO);
-    Ok((
-        found,
-        is_spent
-            .then(|| format!("The {what} has {left} USDC left, which pays for no more audits.")),
-    ))
+    let why = format!("The {what} has {left} USDC left, which pays for no more audits.");
+    Ok((found, is_spent.then_some(why)))
 }
 
 async fn providers(buyer: &Buyer, demand: &Demand) -> anyhow::Result<BTreeMap<PeerKey, Usdc>> {
-    let market = &buyer.market;
-    let found =
-        node_client::bid(&market.peer, &market.identity, demand, node_client::MAX_OFFERS).await?;
+    let found = buyer.market.ask(demand, node_client::MAX_OFFERS).await?;
     let cost = |it: Listing<'_>| (it.announcement.signer(), least_cost(it.announcement));
     Ok(found.book.matches(demand, usize::MAX, clock::now()).into_iter().map(cost).collect())
 }
@@ -145,28 +140,18 @@ async fn find(buyer: &Buyer, wanted: &str, anything: &Demand) -> anyhow::Result<
     found.retain(|provider, _| provider.to_string().ends_with(end));
     let shown = gpumart_protocol::printable(wanted);
     ensure!(found.len() <= 1, "more than one provider's id ends in `{shown}`: type more of it");
-    let missing = || {
+    found.into_keys().next().with_context(|| {
         format!(
             "no provider with an offer has an id that ends in `{shown}`\n  see `gpumart offers`"
         )
-    };
-    found.into_keys().next().with_context(missing)
+    })
 }
 
 async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey) -> anyhow::Result<AuditReport> {
     let hosts = node_client::hosts(&auditor.buyer.market.peer, provider).await?;
     let chosen = hosts.iter().filter(|host| !host.offers.is_empty()).choose(&mut rand::rng());
     let host = chosen.with_context(|| format!("provider {provider} has nothing on offer now"))?;
-    let Audited { verdict, unanswered, is_earlier, charged } = auditor.audit(host).await?;
-
-    let ok = verdict.failure.is_none() && unanswered.is_none();
-    let report = AuditReport {
-        ok,
-        unanswered,
-        earlier: is_earlier,
-        charged,
-        verdict: VerdictView::from(&verdict),
-    };
+    let report = auditor.audit(host).await?;
     auditor.events.send(Event::Audited(report.clone().into()));
     Ok(report)
 }

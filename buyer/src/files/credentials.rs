@@ -80,16 +80,14 @@ fn original(name: &str) -> String {
 
 pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
     let own_name = path.file_name().unwrap_or_default().to_string_lossy();
-    let (name, usual) =
-        (original(&own_name).to_lowercase(), path.with_file_name(original(&own_name)));
-    let is_dotenv =
-        name.starts_with(".env.") || name.starts_with(".env-") || name.starts_with(".env_");
+    let usual = path.with_file_name(original(&own_name));
+    let name = original(&own_name).to_lowercase();
+    let is_dotenv = [".env.", ".env-", ".env_"].iter().any(|start| name.starts_with(start));
     let has_extension = name.rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&it));
     let is_template = name.split(['.', '-', '_']).any(|part| TEMPLATES.contains(&part));
     let file = File::open(path)?;
-    if FILES.iter().any(|end| usual.ends_with(end))
-        || ((is_dotenv || has_extension) && !is_template)
-    {
+    let is_listed = FILES.iter().any(|end| usual.ends_with(end));
+    if is_listed || ((is_dotenv || has_extension) && !is_template) {
         return Ok(true);
     }
     let mut content = Vec::new();
@@ -100,11 +98,8 @@ pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
 }
 
 fn looks_secret(name: &str, text: &str) -> bool {
-    let first = text
-        .lines()
-        .map(str::trim)
-        .find(|line| !line.is_empty() && !line.starts_with(['#', ';']))
-        .unwrap_or_default();
+    let is_content = |line: &&str| !line.is_empty() && !line.starts_with(['#', ';']);
+    let first = text.lines().map(str::trim).find(is_content).unwrap_or_default();
     let begins = |starts: &[&str]| starts.iter().any(|start| first.starts_with(start));
     let has_line = |start: &str| text.lines().any(|line| line.trim_start().starts_with(start));
     let has_keys = |keys: &[&str]| keys.iter().all(|key| text.contains(&format!("\"{key}\"")));
@@ -126,22 +121,16 @@ fn looks_secret(name: &str, text: &str) -> bool {
         || first.contains("Access key ID,Secret access key");
     let is_kubeconfig = has_line("client-key-data:") && has_line("clusters:");
     let has_password = |line: &str| {
-        line.split_once("://")
-            .and_then(|(_, rest)| rest.split('/').next())
-            .is_some_and(|it| it.contains('@') && !it.starts_with("git@"))
+        let host = line.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+        host.is_some_and(|it| it.contains('@') && !it.starts_with("git@"))
     };
     let is_login = match name {
         ".npmrc" => text.contains("_auth"),
         "config" if has_line("[core]") => text.lines().any(has_password) || has_line("extraheader"),
         _ => false,
     };
-    is_pem
-        || begins(&["AGE-SECRET-KEY-"])
-        || is_ours
-        || is_json
-        || is_aws
-        || is_kubeconfig
-        || is_login
+    let is_age = begins(&["AGE-SECRET-KEY-"]);
+    is_pem || is_age || is_ours || is_json || is_aws || is_kubeconfig || is_login
 }
 
 #[cfg(test)]
@@ -181,12 +170,9 @@ mod tests {
             ("config", "[core]\n[remote]\nurl = https://me:token@example.org/a", true),
             ("config", "[core]\n[remote]\nurl = ssh://git@example.org/a", false),
         ] {
-            std::fs::write(folder.path().join(name), content).unwrap();
-            assert_eq!(
-                is_credential(&folder.path().join(name)).unwrap(),
-                expected,
-                "{name}: {content}"
-            );
+            let path = folder.path().join(name);
+            std::fs::write(&path, content).unwrap();
+            assert_eq!(is_credential(&path).unwrap(), expected, "{name}: {content}");
         }
     }
 }

@@ -11,10 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use axum::{
-    body::{Bytes, HttpBody},
-    http::Method,
-};
+use axum::body::HttpBody;
 use cap_std::{
     ambient_authority,
     fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt},
@@ -66,6 +63,13 @@ impl Download {
         self.to.with_file_name(format!(".gpumart-{digits}.part"))
     }
 
+    /// Creates its folders, and returns the paths of the file and of its draft.
+    fn make_room(&self, folder: &Dir, existing: Existing<'_>) -> anyhow::Result<[PathBuf; 2]> {
+        let (to, is_link) = (&self.to, self.file.kind == FileKind::Link);
+        let parent = existing.make_folders(folder, to.parent().unwrap_or(to), is_link)?;
+        Ok([to, &self.draft()].map(|it| parent.join(it.file_name().unwrap_or_default())))
+    }
+
     /// The disk space that it needs beyond its partial file or the file that it replaces.
     fn missing_bytes(&self, folder: &Dir) -> u64 {
         let length = |path: &Path| folder.symlink_metadata(path).map_or(0, |it| it.len());
@@ -83,28 +87,24 @@ impl Remote<'_> {
         &self,
         wanted: &[Download],
         limits: &Limits,
-        (out, existing): (&Path, Existing<'_>),
+        out: &Path,
+        existing: Existing<'_>,
         bar: &ByteCounter,
     ) -> anyhow::Result<Vec<Saved>> {
-        let total = Download::total_bytes(wanted);
-        let room = limits.disk_mib.saturating_mul(MIB).checked_sub(total).with_context(|| {
-            format!(
-                "the provider lists {}, over the lease's {} MiB",
-                human_bytes(total),
-                limits.disk_mib
-            )
+        let (total, disk_mib) = (Download::total_bytes(wanted), limits.disk_mib);
+        let room = disk_mib.saturating_mul(MIB).checked_sub(total).with_context(|| {
+            format!("the provider lists {}, over the lease's {disk_mib} MiB", human_bytes(total))
         })?;
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
         let folder = &Dir::open_ambient_dir(out, ambient_authority())?;
         let disk = rustix::fs::statvfs(out)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(SPARE_BYTES);
-        let needed = wanted.iter().map(|download| download.missing_bytes(folder)).sum();
+        let needed: u64 = wanted.iter().map(|download| download.missing_bytes(folder)).sum();
+        let [need, have] = [needed, free].map(human_bytes);
         ensure!(
             needed <= free,
-            "the files need {}, and {} has only {} free",
-            human_bytes(needed),
-            out.display(),
-            human_bytes(free)
+            "the files need {need}, and {} has only {have} free",
+            out.display()
         );
         let room = &AtomicU64::new(room.min(free - needed));
         let of_kind = |kind| wanted.iter().filter(move |it| it.file.kind == kind);
@@ -112,21 +112,17 @@ impl Remote<'_> {
         let mut new_folders = Vec::new();
         for download in of_kind(FileKind::Folder) {
             let is_new = folder.symlink_metadata(&download.to).is_err();
-            let made = existing
-                .make_folders(folder, &download.to, false)
-                .with_context(|| cannot(download))?;
-            new_folders
-                .extend((is_new && made.iter().count() > 0).then_some((made, &download.file)));
+            let made = existing.make_folders(folder, &download.to, false);
+            let made = made.with_context(|| cannot(download))?;
+            if is_new && made.iter().count() > 0 {
+                new_folders.push((made, &download.file));
+            }
         }
         let fetching = stream::iter(of_kind(FileKind::File)).map(|download| async move {
             let _permit = self.reserve_buffer(download.file.bytes).await;
-            match self.fetch(download, (folder, existing), room, &FileProgress::of(bar)).await {
-                Err(error)
-                    if matches!(existing, Existing::Snapshot)
-                        && (error.is::<ApiError>() || is_mismatch(&error)) =>
-                {
-                    Ok(None)
-                }
+            let is_snapshot = matches!(existing, Existing::Snapshot);
+            match self.fetch(download, folder, existing, room, &FileProgress::of(bar)).await {
+                Err(why) if is_snapshot && (why.is::<ApiError>() || is_mismatch(&why)) => Ok(None),
                 fetched => fetched.map(Some).with_context(|| cannot(download)),
             }
         });
@@ -144,26 +140,21 @@ impl Remote<'_> {
     /// A file is renamed into place only when complete, so a failure damages no existing file.
     async fn fetch(
         &self,
-        download @ Download { file, to, nearby }: &Download,
-        (folder, existing): (&Dir, Existing<'_>),
+        download @ Download { file, nearby, .. }: &Download,
+        folder: &Dir,
+        existing: Existing<'_>,
         room: &AtomicU64,
         progress: &FileProgress,
     ) -> anyhow::Result<Saved> {
-        let parent = existing.make_folders(folder, to.parent().unwrap_or(to), false)?;
-        let [to, draft] =
-            [to, &download.draft()].map(|it| parent.join(it.file_name().unwrap_or_default()));
+        let [to, draft] = download.make_room(folder, existing)?;
         let ours = folder.symlink_metadata(&to).ok();
-        ensure!(
-            matches!(existing, Existing::Keep(..)) || ours.as_ref().is_none_or(|it| !it.is_dir()),
-            "{} is there, and is a folder",
-            to.display()
-        );
+        let is_free =
+            matches!(existing, Existing::Keep(..)) || ours.as_ref().is_none_or(|it| !it.is_dir());
+        ensure!(is_free, "{} is there, and is a folder", to.display());
         let old_mode = ours.as_ref().filter(|it| it.is_file()).map(|it| it.mode());
         if ours.is_some_and(|it| it.is_file() && it.len() == file.bytes)
-            && let (hash @ Some(_), theirs) = tokio::join!(
-                local::hash(folder.open(&to).map(|it| it.into_std()), u64::MAX),
-                self.hash(file)
-            )
+            && let (hash @ Some(_), theirs) =
+                tokio::join!(local::hash_in(folder, &to, u64::MAX), self.hash(file))
             && hash == theirs
         {
             // The file may belong to another user, so setting its mode may fail.
@@ -176,9 +167,8 @@ impl Remote<'_> {
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let open =
-            || folder.open_with(&draft, &options).map(|draft| draft.into_std()).map_err(unreadable);
-        if let Some(mut near) =
-            nearby.as_ref().filter(|it| it.is_file()).and_then(|it| File::open(it).ok())
+            || folder.open_with(&draft, &options).map(|it| it.into_std()).map_err(unreadable);
+        if let Some(Ok(mut near)) = nearby.as_ref().filter(|it| it.is_file()).map(File::open)
             && near.metadata()?.len() == file.bytes
         {
             // Used as the partial file, it is checked by hash and deleted if it differs.
@@ -214,7 +204,7 @@ impl Remote<'_> {
         progress: &FileProgress,
     ) -> anyhow::Result<B256> {
         let route = format!("/transfers/{}?offset={offset}", escaped(&file.path));
-        let body = self.client.call(Method::GET, &route, Bytes::new()).await?.into_body();
+        let body = self.client.get(&route).await?.into_body();
 
         let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(HASH_BYTES));
         let end = offset.saturating_add(rest.context(Fatal("the provider sent no length".into()))?);
@@ -223,13 +213,12 @@ impl Remote<'_> {
         ensure!(fits, Fatal("it is longer than it was listed, and does not fit".into()));
 
         let part = FileRange { offset, end, checked: true };
-        let received = transfer::receive(body, into, part, |at| progress.advance_to(at)).await;
-        match received {
-            Err(error) if error.raw_os_error().is_some() => Err(unreadable(error).into()),
-            received => received
-                .inspect(|_| _ = self.resumed.fetch_add(offset, Ordering::Relaxed))
-                .map_err(io::Error::into),
-        }
+        let hash = match transfer::receive(body, into, part, |at| progress.advance_to(at)).await {
+            Err(error) if error.raw_os_error().is_some() => return Err(unreadable(error).into()),
+            received => received?,
+        };
+        self.resumed.fetch_add(offset, Ordering::Relaxed);
+        Ok(hash)
     }
 }
 
@@ -237,30 +226,22 @@ fn is_mismatch(error: &anyhow::Error) -> bool {
     has_code(error, "bad_offset") || error.downcast_ref().is_some_and(transfer::is_mismatch)
 }
 
-async fn link(
-    download @ Download { file, to, .. }: &Download,
-    folder: &Dir,
-    existing: Existing<'_>,
-) -> anyhow::Result<Saved> {
-    let target = local_target(file, to).context("it leads out of the folder")?;
-    let parent = existing.make_folders(folder, to.parent().unwrap_or(to), true)?;
-    let [to, draft] =
-        [to, &download.draft()].map(|it| parent.join(it.file_name().unwrap_or_default()));
+async fn link(download: &Download, folder: &Dir, existing: Existing<'_>) -> anyhow::Result<Saved> {
+    let entry = download.file.clone();
+    let target = local_target(&entry, &download.to).context("it leads out of the folder")?;
+    let [to, draft] = download.make_room(folder, existing)?;
     let _ = folder.remove_file(&draft);
     folder.symlink_contents(target, &draft)?;
-    let (at, other) = existing
-        .place(folder, &draft, file, &to)
-        .await
-        .inspect_err(|_| _ = folder.remove_file(&draft))?;
-    Ok(Saved { entry: file.clone(), at, other })
+    let placed = existing.place(folder, &draft, &entry, &to).await;
+    let (at, other) = placed.inspect_err(|_| _ = folder.remove_file(&draft))?;
+    Ok(Saved { entry, at, other })
 }
 
 /// Never makes a download world-writable, and keeps a private file private.
 fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io::Result<()> {
     let mode = entry.mode.unwrap_or(if entry.executable { 0o755 } else { 0o644 }) & 0o775;
     let mode = if old_mode.is_some_and(|old| old & 0o077 == 0) { mode & 0o700 } else { mode };
-    opened.set_permissions(Permissions::from_mode(
-        mode | if entry.kind.is_file() { 0o400 } else { 0o700 },
-    ))?;
+    let least = if entry.kind.is_file() { 0o400 } else { 0o700 };
+    opened.set_permissions(Permissions::from_mode(mode | least))?;
     opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_micros(entry.modified_us))
 }

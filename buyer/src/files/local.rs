@@ -4,9 +4,11 @@ use std::{
     fs::{File, Metadata},
     io::{self, Read},
     os::unix::fs::MetadataExt,
+    path::Path,
     time::UNIX_EPOCH,
 };
 
+use cap_std::fs::Dir;
 use gpumart_protocol::{
     B256, WorkPath,
     api::{FileEntry, FileKind},
@@ -19,20 +21,18 @@ pub(super) fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
         _ => FileKind::File,
     };
     let modified = metadata.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    FileEntry::new(
-        path,
-        kind,
-        metadata.len(),
-        modified.unwrap_or_default().as_micros() as u64,
-        metadata.mode(),
-    )
+    let modified_us = modified.unwrap_or_default().as_micros() as u64;
+    FileEntry::new(path, kind, metadata.len(), modified_us, metadata.mode())
 }
 
 pub(super) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
     let hash = move || {
-        Some(B256::new(
-            blake3::Hasher::new().update_reader(file.ok()?.take(bytes)).ok()?.finalize().into(),
-        ))
+        let hash = blake3::Hasher::new().update_reader(file.ok()?.take(bytes)).ok()?.finalize();
+        Some(B256::new(hash.into()))
     };
     tokio::task::spawn_blocking(hash).await.ok()?
+}
+
+pub(super) async fn hash_in(folder: &Dir, path: &Path, bytes: u64) -> Option<B256> {
+    hash(folder.open(path).map(|it| it.into_std()), bytes).await
 }

@@ -6,10 +6,10 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use cap_std::fs::Dir;
 use gpumart_protocol::{
-    B256, Job, LeaseId, WorkPath,
+    Job, LeaseId, WorkPath,
     api::{FileEntry, FileKind},
 };
 
@@ -32,7 +32,7 @@ pub(crate) enum Existing<'a> {
 }
 
 /// What a job has been sent, and the outputs of its earlier leases.
-#[derive(Default, Clone)]
+#[derive(Default)]
 pub(crate) struct FileHistory {
     pub(crate) sent: Manifest,
     pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
@@ -58,22 +58,16 @@ pub(crate) fn is_log(path: &WorkPath) -> bool {
 ///
 /// All `..` parts must come first, since a `..` after a name could climb out through another link.
 pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
-    let text = Path::new(
-        link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?,
-    );
-    let target =
-        match text.strip_prefix(Job::WORK_FOLDER).or_else(|_| text.strip_prefix(SKY_WORKDIR)) {
-            Ok(rest) => {
-                let folder = Path::new(link.path.as_str()).parent()?;
-                let shared =
-                    folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
-                let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
-                Some(PathBuf::from_iter(climb.chain(rest.iter().skip(shared))))
-                    .filter(|it| it.iter().count() > 0)
-                    .unwrap_or(".".into())
-            }
-            Err(_) => text.to_owned(),
-        };
+    let text =
+        link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?;
+    let mut target = PathBuf::from(text);
+    if let Ok(rest) = target.strip_prefix(Job::WORK_FOLDER).or(target.strip_prefix(SKY_WORKDIR)) {
+        let folder = Path::new(link.path.as_str()).parent()?;
+        let shared = folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
+        let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
+        let relative = PathBuf::from_iter(climb.chain(rest.iter().skip(shared)));
+        target = if relative.iter().count() > 0 { relative } else { ".".into() };
+    }
     let mut parts = target.components().filter(|it| *it != Component::CurDir).peekable();
     let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     let descends = parts.all(|it| matches!(it, Component::Normal(_)));
@@ -102,15 +96,9 @@ impl Existing<'_> {
                 Self::Replace if !is_for_link && root.is_dir(&made) => continue,
                 _ => {}
             }
-            match root.create_dir(&made) {
-                Err(_) if is_blocked(&made) => {
-                    bail!("{} is there, and is not a folder", made.display())
-                }
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                    return Err(error.into());
-                }
-                _ => {}
-            }
+            let Err(error) = root.create_dir(&made) else { continue };
+            ensure!(!is_blocked(&made), "{} is there, and is not a folder", made.display());
+            ensure!(error.kind() == io::ErrorKind::AlreadyExists, error);
         }
         Ok(made)
     }
@@ -126,30 +114,26 @@ impl Existing<'_> {
         let rename = |from: &Path, to: &Path| {
             root.rename(from, root, to).with_context(|| format!("cannot write {}", to.display()))
         };
-        let Self::Keep(lease, FileHistory { sent, earlier }) = self else {
-            return rename(draft, to).map(|()| (to.into(), None));
-        };
-        let Some(ours) = describe(root, to, new).await else {
-            return rename(draft, to).map(|()| (to.into(), None));
-        };
+        let replace = |other| rename(draft, to).map(|()| (to.to_owned(), other));
+        let Self::Keep(lease, FileHistory { sent, earlier }) = self else { return replace(None) };
+        let Some(ours) = describe(root, to, new).await else { return replace(None) };
         let is_ours = |it: &FileEntry| is_same(&ours, it, to);
 
         if let Some(earlier) = earlier.get(&new.path).filter(|it| is_ours(&it.entry)) {
             // New state replaces carried state. A log does only if it starts with the old one.
-            let start =
-                async || local::hash(root.open(draft).map(|it| it.into_std()), ours.bytes).await;
+            let start = async || local::hash_in(root, draft, ours.bytes).await;
             let is_continued =
                 earlier.is_carried && (!is_log(&new.path) || start().await == ours.hash);
             let aside = (!is_continued).then(|| beside(to, earlier.lease));
             aside.iter().try_for_each(|aside| rename(to, aside))?;
-            return rename(draft, to).map(|()| (to.into(), aside));
+            return replace(aside);
         }
         if is_ours(new) || sent.get(&new.path).is_some_and(is_ours) {
-            return rename(draft, to).map(|()| (to.into(), None));
+            return replace(None);
         }
         for copy in 1..=MAX_COPIES {
             let name =
-                if copy == 1 { beside(to, lease) } else { beside(to, format!("{lease}.{copy}")) };
+                beside(to, if copy == 1 { lease.to_string() } else { format!("{lease}.{copy}") });
             if describe(root, &name, new).await.is_none_or(|it| is_same(&it, new, &name)) {
                 return rename(draft, &name).map(|()| (name, Some(to.into())));
             }
@@ -178,16 +162,9 @@ async fn describe(root: &Dir, at: &Path, like: &FileEntry) -> Option<FileEntry> 
         _ => FileKind::Folder,
     };
     let target = root.read_link_contents(at).ok().map(|it| it.to_string_lossy().into_owned());
-    let hash: Option<B256> = if kind.is_file() {
-        local::hash(root.open(at).map(|it| it.into_std()), u64::MAX).await
-    } else {
-        None
-    };
-    Some(FileEntry {
-        hash,
-        target,
-        ..FileEntry::new(like.path.clone(), kind, metadata.len(), 0, 0)
-    })
+    let hash = if kind.is_file() { local::hash_in(root, at, u64::MAX).await } else { None };
+    let entry = FileEntry::new(like.path.clone(), kind, metadata.len(), 0, 0);
+    Some(FileEntry { hash, target, ..entry })
 }
 
 #[cfg(test)]
@@ -208,15 +185,10 @@ mod tests {
             ("python", "/usr/bin/python3", None),
             ("near", "/workspace/a", None),
         ] {
-            let link = FileEntry {
-                target: Some(target.into()),
-                ..FileEntry::new(path.parse().unwrap(), FileKind::Link, 0, 0, 0)
-            };
-            assert_eq!(
-                local_target(&link, path.as_ref()),
-                expected.map(PathBuf::from),
-                "{path} -> {target}"
-            );
+            let mut link = FileEntry::new(path.parse().unwrap(), FileKind::Link, 0, 0, 0);
+            link.target = Some(target.into());
+            let found = local_target(&link, path.as_ref());
+            assert_eq!(found, expected.map(PathBuf::from), "{path} -> {target}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Lists the files to upload, and checks before anything is paid that all of them can be sent.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::BTreeSet,
     ffi::OsStr,
     fs,
     os::unix::ffi::OsStrExt,
@@ -22,7 +22,7 @@ use super::{
     credentials::{is_credential, is_credential_folder, is_for_credentials},
     local,
 };
-use crate::text::{amount, some_of};
+use crate::text::{amount, remark, some_of};
 
 #[derive(Clone)]
 pub(crate) struct Upload {
@@ -61,11 +61,8 @@ impl Scan {
     /// Nothing is sent from gpumart's own folders, nor from `outputs`. All paths are canonical.
     pub(crate) fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
         let roles = ["buyer", "provider", "node", "members"].into_iter();
-        let excluded = roles
-            .filter_map(|role| home.path().join(role).canonicalize().ok())
-            .chain(outputs)
-            .collect();
-        Self { excluded, included, ..Self::default() }
+        let own = roles.filter_map(|role| home.path().join(role).canonicalize().ok());
+        Self { excluded: own.chain(outputs).collect(), included, ..Self::default() }
     }
 
     pub(crate) fn files(&self) -> usize {
@@ -85,28 +82,15 @@ impl Scan {
 
     /// Returns a topic and a text for each kind of omission. `naming` says how to include a path.
     pub(crate) fn remarks(&self, naming: &str) -> Vec<(&'static str, String)> {
+        let ignored = format!("by {}; {naming} sends one, and --no-ignore all", self.rules);
+        let secret = format!("credentials go only when named; {naming} sends one");
         let all = [
-            (
-                "skipped",
-                &self.skipped,
-                format!("by {}; {naming} sends one, and --no-ignore all", self.rules),
-            ),
-            (
-                "withheld",
-                &self.withheld,
-                format!("credentials go only when named; {naming} sends one"),
-            ),
-            (
-                "refused",
-                &self.refused,
-                "a special file, or a name that a work folder cannot have".to_owned(),
-            ),
-            ("links", &self.loose_links, "what these lead to is not in the upload".to_owned()),
+            ("skipped", &self.skipped, ignored.as_str()),
+            ("withheld", &self.withheld, secret.as_str()),
+            ("refused", &self.refused, "a special file, or a name that a work folder cannot have"),
+            ("links", &self.loose_links, "what these lead to is not in the upload"),
         ];
-        let named = all.into_iter().filter(|(_, names, _)| !names.is_empty());
-        named
-            .map(|(head, names, why)| (head, format!("{}: {why}", some_of(names, names.len()))))
-            .collect()
+        all.into_iter().filter_map(|(head, names, why)| Some((head, remark(names, why)?))).collect()
     }
 
     /// Adds a file or a whole folder under the name `to`, replacing any upload of that name.
@@ -119,24 +103,18 @@ impl Scan {
         let mut add = || {
             let root = fs::canonicalize(source)?;
             ensure!(root.is_dir() || to.is_some(), "it is not a folder");
-            ensure!(
-                !self.excluded.iter().any(|it| root.starts_with(it)),
-                "gpumart keeps keys there"
-            );
+            ensure!(!self.is_excluded(&root), "gpumart keeps keys there");
             let kept = self.walk(&root, obeys_rules)?;
             let mut withheld_folder: Option<&Path> = None;
             for path in &kept {
                 let name = path.strip_prefix(&root)?;
-                if withheld_folder
-                    .is_some_and(|it| path.starts_with(it) && !self.is_included(path, it))
-                {
+                let withheld_parent = withheld_folder.filter(|it| path.starts_with(it));
+                if withheld_parent.is_some_and(|it| !self.is_included(path, it)) {
                     continue;
                 }
-                if !self
-                    .add_one(&root, name, to, &kept)
-                    .with_context(|| format!("cannot read {path:?}"))?
-                    && !withheld_folder.is_some_and(|it| path.starts_with(it))
-                {
+                let added = self.add_one(&root, name, to, &kept);
+                let is_sent = added.with_context(|| format!("cannot read {path:?}"))?;
+                if !is_sent && withheld_parent.is_none() {
                     withheld_folder = Some(path);
                 }
             }
@@ -144,6 +122,10 @@ impl Scan {
             anyhow::Ok(())
         };
         add().with_context(|| format!("cannot upload {}", source.display()))
+    }
+
+    fn is_excluded(&self, path: &Path) -> bool {
+        self.excluded.iter().any(|it| path.starts_with(it))
     }
 
     /// Whether the user included `path`, or a parent of it, by a path inside `folder`.
@@ -160,56 +142,45 @@ impl Scan {
         kept: &BTreeSet<PathBuf>,
     ) -> anyhow::Result<bool> {
         let is_root = name.as_os_str().is_empty();
-        let (source, shown) = (
-            if is_root { root.to_owned() } else { root.join(name) },
-            name.to_string_lossy().into_owned(),
-        );
+        let source = if is_root { root.to_owned() } else { root.join(name) };
+        let shown = name.to_string_lossy().into_owned();
         let path = match to {
             Some(to) if is_root => Some(to.clone()),
             None if is_root => return Ok(true),
-            _ => Path::new(to.map_or("", WorkPath::as_str))
-                .join(name)
-                .to_str()
-                .and_then(|it| it.parse().ok()),
+            Some(to) => name.to_str().and_then(|name| format!("{to}/{name}").parse().ok()),
+            None => name.to_str().and_then(|name| name.parse().ok()),
         };
         let metadata = fs::symlink_metadata(&source)?;
-        let Some(path) =
-            path.filter(|_| metadata.is_file() || metadata.is_dir() || metadata.is_symlink())
-        else {
+        let is_ordinary = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
+        let Some(path) = path.filter(|_| is_ordinary) else {
             self.refused.push(if is_root { root.display().to_string() } else { shown });
             return Ok(false);
         };
 
-        let (mut target, is_named) =
-            (None, is_root || self.included.contains(&source) || is_for_credentials(root));
-        let is_named = is_named
+        let is_named = is_root
+            || self.included.contains(&source)
+            || is_for_credentials(root)
             || self.included.iter().any(|it| source.starts_with(it) && is_for_credentials(it));
+        let mut target = None;
         if metadata.is_symlink() {
-            let real = fs::canonicalize(&source).ok().filter(|it| it.starts_with(root));
-            match real {
-                Some(real) if kept.contains(&real) => {
-                    target = Some(link_within(&source, &real, root)?)
-                }
-                _ => {
+            let real = fs::canonicalize(&source).ok();
+            target = match real.filter(|it| it.starts_with(root) && kept.contains(it)) {
+                Some(real) => Some(link_within(&source, &real, root)?),
+                None => {
                     self.loose_links.push(shown.clone());
-                    target = Some(fs::read_link(&source)?);
+                    Some(fs::read_link(&source)?)
                 }
-            }
+            };
         }
-        let is_secret = if metadata.is_file() {
-            is_credential(&source)?
-        } else {
-            metadata.is_dir() && is_credential_folder(&source)
-        };
+        let is_secret = (metadata.is_file() && is_credential(&source)?)
+            || (metadata.is_dir() && is_credential_folder(&source));
         if is_secret && !is_named {
             self.withheld.push(shown + if metadata.is_dir() { "/" } else { "" });
             return Ok(false);
         }
         let target = target.map(|it| it.to_string_lossy().into_owned());
-        self.uploads.push(Upload {
-            entry: FileEntry { target, ..local::entry(path, &metadata) },
-            content: Content::Local(source),
-        });
+        let entry = FileEntry { target, ..local::entry(path, &metadata) };
+        self.uploads.push(Upload { entry, content: Content::Local(source) });
         Ok(true)
     }
 
@@ -223,11 +194,8 @@ impl Scan {
         } else if obeys_rules {
             // Parent folders' rules apply only where git would read them.
             let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
-            walk.git_ignore(true)
-                .git_exclude(true)
-                .require_git(in_repository)
-                .parents(in_repository)
-                .git_global(in_repository);
+            walk.git_ignore(true).git_exclude(true);
+            walk.require_git(in_repository).parents(in_repository).git_global(in_repository);
             self.rules = ".gitignore";
             tracked.extend(in_repository.then(|| tracked_files(root)).into_iter().flatten());
         }
@@ -235,11 +203,8 @@ impl Scan {
         for walk in included.map(|it| self.walker(it, false)).chain([walk]) {
             for entry in walk.build() {
                 kept.insert(entry?.into_path());
-                ensure!(
-                    kept.len() < Limits::MAX_CONTAINER_FILES,
-                    "it has {} files or more",
-                    kept.len()
-                );
+                let count = kept.len();
+                ensure!(count < Limits::MAX_CONTAINER_FILES, "it has {count} files or more");
             }
         }
         // Ignore rules do not apply to files that git tracks.
@@ -247,24 +212,16 @@ impl Scan {
             path.symlink_metadata().is_ok()
                 && path.parent().is_some_and(|it| it.canonicalize().is_ok_and(|real| real == it))
         };
-        tracked.retain(|path| {
-            !kept.contains(path)
-                && is_there(path)
-                && !self.excluded.iter().any(|it| path.starts_with(it))
-        });
+        tracked.retain(|path| !kept.contains(path) && is_there(path) && !self.is_excluded(path));
         for path in tracked.iter().chain(&self.included) {
             kept.extend(path.ancestors().take_while(|it| it.starts_with(root)).map(Path::to_owned));
         }
 
         if obeys_rules {
             let folders = kept.iter().filter(|path| !path.is_symlink());
-            let all =
-                folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-            let excluded: HashSet<_> = self.excluded.iter().collect();
-            for path in all
-                .map(|entry| entry.path())
-                .filter(|it| !kept.contains(it) && !excluded.contains(it) && !it.ends_with(".git"))
-            {
+            let all = folders.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
+            let unkept = all.filter(|it| !kept.contains(it) && !self.excluded.contains(it));
+            for path in unkept.filter(|it| !it.ends_with(".git")) {
                 let mark = if path.is_dir() { "/" } else { "" };
                 self.skipped.push(format!("{}{mark}", path.strip_prefix(root)?.display()));
             }
@@ -276,8 +233,8 @@ impl Scan {
     fn walker(&self, root: &Path, skips_git: bool) -> WalkBuilder {
         let (mut walk, excluded) = (WalkBuilder::new(root), self.excluded.clone());
         walk.standard_filters(false).filter_entry(move |entry| {
-            !(excluded.iter().any(|it| it == entry.path())
-                || (skips_git && entry.path().ends_with(".git")))
+            let path = entry.path();
+            !(excluded.iter().any(|it| it == path) || (skips_git && path.ends_with(".git")))
         });
         walk
     }
@@ -287,14 +244,11 @@ impl Scan {
 fn tracked_files(root: &Path) -> Vec<PathBuf> {
     let mut git = Command::new("git");
     // Turn off fsmonitor, by which a repository's settings could name a program to run.
-    git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"])
-        .current_dir(root);
-    let listed = git.stdin(Stdio::null()).output().map(|it| it.stdout).unwrap_or_default();
-    listed
-        .split(|byte| *byte == 0)
-        .filter(|it| !it.is_empty())
-        .map(|name| root.join(OsStr::from_bytes(name)))
-        .collect()
+    git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"]);
+    git.current_dir(root).stdin(Stdio::null());
+    let listed = git.output().map(|it| it.stdout).unwrap_or_default();
+    let names = listed.split(|byte| *byte == 0).filter(|it| !it.is_empty());
+    names.map(|name| root.join(OsStr::from_bytes(name))).collect()
 }
 
 /// Returns a link's target, rewritten as a path inside `root` if it is absolute or leaves `root`.
@@ -309,8 +263,8 @@ fn link_within(link: &Path, real: &Path, root: &Path) -> anyhow::Result<PathBuf>
     if text.components().try_fold(depth, step).is_some() {
         return Ok(text);
     }
-    Ok(PathBuf::from(if depth == 0 { "./".to_owned() } else { "../".repeat(depth) })
-        .join(real.strip_prefix(root)?))
+    let climb = if depth == 0 { "./".to_owned() } else { "../".repeat(depth) };
+    Ok(PathBuf::from(climb).join(real.strip_prefix(root)?))
 }
 
 #[cfg(test)]
@@ -326,27 +280,15 @@ mod tests {
         for folder in ["src", "data", "empty", "home", ".git", ".aws"] {
             fs::create_dir_all(root.join(folder)).unwrap();
         }
-        for file in [
-            "src/a.py",
-            "src/a.log",
-            "data/big",
-            "home/wallet.key",
-            ".git/HEAD",
-            "../secret",
-            ".aws/a",
-            ".aws/b",
-        ] {
+        let keys = ["home/wallet.key", "../secret", ".aws/a", ".aws/b"];
+        for file in ["src/a.py", "src/a.log", "data/big", ".git/HEAD"].into_iter().chain(keys) {
             fs::write(root.join(file), "123").unwrap();
         }
         fs::write(root.join(".gitignore"), "\u{feff}data/\r\n*.log\r\n").unwrap();
-        for (target, link) in [
-            ("../secret", "out"),
-            ("src/a.py", "in"),
-            ("home/wallet.key", "key"),
-            ("data/big", "copy"),
-        ] {
-            symlink(target, root.join(link)).unwrap();
-        }
+        symlink("../secret", root.join("out")).unwrap();
+        symlink("src/a.py", root.join("in")).unwrap();
+        symlink("home/wallet.key", root.join("key")).unwrap();
+        symlink("data/big", root.join("copy")).unwrap();
         symlink(root.join("empty"), root.join("src/absolute")).unwrap();
         let new = |included: &[&str]| Scan {
             excluded: vec![root.join("home")],
@@ -356,39 +298,31 @@ mod tests {
         let scan = |obeys_rules, included| {
             let mut scan = new(included);
             scan.add(&root, None, obeys_rules).unwrap();
-            let show = |Upload { entry, .. }: &Upload| {
-                format!(
-                    "{}{}",
-                    entry.path,
-                    entry.target.as_ref().map(|it| format!(">{it}")).unwrap_or_default()
-                )
+            let show = |Upload { entry, .. }: &Upload| match &entry.target {
+                Some(target) => format!("{}>{target}", entry.path),
+                None => entry.path.to_string(),
             };
             (scan.uploads.iter().map(show).collect::<Vec<_>>().join(" "), scan)
         };
         let (sent, found) = scan(true, &[]);
         assert_eq!(
             sent,
-            ".gitignore copy>data/big empty in>src/a.py key>home/wallet.key out>../secret src src/a.py src/absolute>../empty"
+            ".gitignore copy>data/big empty in>src/a.py key>home/wallet.key out>../secret \
+             src src/a.py src/absolute>../empty"
         );
         assert_eq!(
             [found.skipped, found.withheld, found.loose_links],
             [&["data/", "src/a.log"][..], &[".aws/"], &["copy", "key", "out"]]
         );
         let all = scan(false, &[]).0;
-        assert!(
-            all.contains(".git/HEAD") && all.contains("copy>data/big") && !all.contains(".aws"),
-            "{all}"
-        );
-        assert!(
-            scan(true, &[".aws/b", "data"])
-                .0
-                .starts_with(".aws/b .gitignore copy>data/big data data/big")
-        );
+        assert!(all.contains(".git/HEAD") && all.contains("copy>data/big"), "{all}");
+        assert!(!all.contains(".aws"), "{all}");
+        let included = scan(true, &[".aws/b", "data"]).0;
+        assert!(included.starts_with(".aws/b .gitignore copy>data/big data data/big"));
         fs::create_dir_all(root.join("src/.aws")).unwrap();
         fs::write(root.join("src/.aws/cache"), "").unwrap();
         assert!(!scan(true, &["src"]).0.contains(".aws"));
-        assert!(
-            new(&[]).add(&root.join("home/wallet.key"), "k".parse().ok().as_ref(), false).is_err()
-        );
+        let key = root.join("home/wallet.key");
+        assert!(new(&[]).add(&key, "k".parse().ok().as_ref(), false).is_err());
     }
 }

@@ -9,7 +9,7 @@ use gpumart_protocol::Identity;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::event::ByteCounter;
+use crate::lanes::Lanes;
 
 /// Downloads `a` into `out` from a provider that lists `listed` and answers with `body`.
 async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
@@ -26,29 +26,23 @@ async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, 
 
     let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
     let contact = Contact { peer: provider.id(), addresses: provider.addresses() };
-    let client = LeaseClient::of_provider(
-        &crate::lanes::Lanes::new(peer).into(),
-        Identity::from_seed(key.bytes()).key(),
-        contact,
-    );
+    let signer = Identity::from_seed(key.bytes()).key();
+    let client = LeaseClient::of_provider(&Lanes::new(peer).into(), signer, contact);
     let remote = Remote::of(&client);
     let fetch = async {
         let files = remote.list(Some(&"a".parse()?)).await?.unwrap().files;
         let wanted: Vec<_> = files.into_iter().map(Download::of).collect();
         let limits = Limits { seconds: 1, memory_mib: 1, disk_mib: 1, output_mib: 1 };
-        remote
-            .download(&wanted, &limits, (out, Existing::Replace), &ByteCounter::default())
-            .await?;
+        remote.download(&wanted, &limits, out, Existing::Replace, &ByteCounter::default()).await?;
         anyhow::Ok(wanted.iter().map(|it| it.file.path.to_string()).collect())
     };
     fetch.await.map_err(|error| format!("{error:#}"))
 }
 
 fn listing(files: &[(&str, u64)]) -> Value {
-    files
-        .iter()
-        .map(|(path, bytes)| json!({ "path": path, "bytes": bytes, "modified_us": 0 }))
-        .collect()
+    let entry =
+        |&(path, bytes): &(&str, u64)| json!({ "path": path, "bytes": bytes, "modified_us": 0 });
+    files.iter().map(entry).collect()
 }
 
 async fn checked(content: &[u8]) -> Vec<u8> {
@@ -88,8 +82,6 @@ async fn nothing_is_written_that_a_provider_should_not_have_sent() {
     }
 
     let fetched = fetch(listing(&[("a/x", 5), (".bashrc", 5), ("ab", 5)]), hello, &out).await;
-    assert_eq!(
-        (fetched.unwrap(), files_in(scratch.path())),
-        (vec!["a/x".into()], vec!["out/a/x".into()])
-    );
+    assert_eq!(fetched.unwrap(), ["a/x"]);
+    assert_eq!(files_in(scratch.path()), ["out/a/x"]);
 }

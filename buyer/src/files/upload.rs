@@ -33,8 +33,8 @@ impl Remote<'_> {
     ) -> anyhow::Result<Manifest> {
         let drafts = &self.drafts().await?;
         let sending = stream::iter(uploads).map(|upload| async move {
-            let (entry @ FileEntry { path, bytes, .. }, progress) =
-                (&upload.entry, &FileProgress::of(bar));
+            let entry @ FileEntry { path, bytes, .. } = &upload.entry;
+            let progress = &FileProgress::of(bar);
             if !entry.kind.is_file() {
                 return Ok(entry.clone());
             }
@@ -54,15 +54,12 @@ impl Remote<'_> {
                     true => drafts.get(path).copied(),
                     false => self.drafts().await?.get(path).copied(),
                 };
-                self.send(upload, offset.filter(|offset| offset <= bytes).unwrap_or(0), progress)
-                    .await
+                let offset = offset.filter(|offset| offset <= bytes).unwrap_or(0);
+                self.send(upload, offset, progress).await
             };
-            let is_mismatch =
-                |error: &_| has_code(error, "mismatch") || has_code(error, "bad_offset");
-            let sent = progress
-                .retry_transfer(is_mismatch, attempt)
-                .await
-                .with_context(|| format!("cannot upload {path}"))?;
+            let is_mismatch = |it: &_| has_code(it, "mismatch") || has_code(it, "bad_offset");
+            let sent = progress.retry_transfer(is_mismatch, attempt).await;
+            let sent = sent.with_context(|| format!("cannot upload {path}"))?;
             // The file may have changed since it was listed.
             anyhow::Ok(match sent.hash {
                 Some(_) => FileEntry { hash: sent.hash, bytes: sent.bytes, ..entry.clone() },
@@ -91,10 +88,8 @@ impl Remote<'_> {
     async fn change(&self, change: &ChangeTree) -> anyhow::Result<()> {
         let body = Bytes::from(serde_json::to_vec(change)?);
         let call = || self.client.call(Method::POST, "/tree", body.clone());
-        retry(TRANSFER_TIMEOUT, call)
-            .await
-            .map(drop)
-            .context("cannot make the upload's folders and links")
+        let changed = retry(TRANSFER_TIMEOUT, call).await;
+        changed.map(drop).context("cannot make the upload's folders and links")
     }
 
     /// Lists the bytes that have arrived of each interrupted upload.
@@ -121,10 +116,8 @@ impl Remote<'_> {
         let FileEntry { path, executable, .. } = &upload.entry;
         let route =
             format!("/transfers/{}?offset={}&executable={executable}", escaped(path), part.offset);
-        let request = self
-            .client
-            .request(Method::PUT, &route)
-            .header(header::CONTENT_LENGTH, part.body_bytes());
+        let request = self.client.request(Method::PUT, &route);
+        let request = request.header(header::CONTENT_LENGTH, part.body_bytes());
         let moved = progress.clone();
         let sending = async {
             let body = transfer::send(file, part, move |position| moved.advance_to(position));

@@ -1,21 +1,20 @@
 //! Gets a job a lease: at once, or when its standing bid is filled.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::ensure;
 use gpumart_net::clock::{self, format_time};
-use gpumart_protocol::{Job, Limits, PeerKey, Right, Tenure, Usdc};
-use tokio::time::{Instant, sleep, sleep_until};
+use gpumart_protocol::{Host, Job, Limits, PeerKey, Right, Tenure, Usdc};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     JobRun, checkpoint::Checkpoint, earlier::ResumeSource, prepare::INCLUDING, resume::PastLeases,
 };
 use crate::{
     budget::{Budget, PaymentPlan},
-    buyer::Buyer,
+    buyer::{Buyer, RentalRecord},
     error::{Error, ErrorKind},
     event::{Event, Events, Stage},
-    files::FileHistory,
     handle::Stopper,
     image::{DEFAULT_IMAGE_BYTES, ImageNeeds},
     jobfile::FileNote,
@@ -74,11 +73,8 @@ impl<'a> JobRun<'a> {
         let mut checkpoint = None;
         if spec.is_attended() && (resolved.may_be_spot || spec.checkpoint.is_some()) {
             let folder = spec.checkpoint.clone().and_then(|it| it.0);
-            checkpoint = Some(Checkpoint::new(
-                folder,
-                buyer.config.home.folder("buyer/checkpoints")?,
-                events.clone(),
-            ));
+            let store = buyer.config.home.folder("buyer/checkpoints")?;
+            checkpoint = Some(Checkpoint::new(folder, store, events.clone()));
         }
         Ok(Self {
             spec,
@@ -95,28 +91,21 @@ impl<'a> JobRun<'a> {
             checkpoint,
             has_piped: false.into(),
             earlier,
-            history: FileHistory::default(),
+            earlier_outputs: BTreeMap::new(),
             past: PastLeases::default(),
             free: Usdc::ZERO,
         })
     }
 
     pub(super) async fn acquire(&mut self) -> anyhow::Result<Rented> {
-        market::add_local_data(
-            &mut self.search.demands,
-            &self.buyer.config.home,
-            self.buyer.network(),
-        )
-        .await?;
+        market::add_local_data(&mut self.search.demands, &self.buyer.config).await?;
         self.events.begin(Stage::Matching, self.search.describe());
         let rented = match (self.try_now(None).await?, self.wait) {
             (Attempt::Rented(rented), _) => *rented,
             (Attempt::RetryLater(miss), None) if self.spec.start.is_some() => return Err(miss),
             (Attempt::RetryLater(miss), None) => {
                 let Error { kind, message } = miss.into();
-                return Err(
-                    kind.because(format!("{message}\n  --wait 1h would leave a standing bid"))
-                );
+                return Err(kind.because(message + "\n  --wait 1h would leave a standing bid"));
             }
             (Attempt::RetryLater(miss), Some(wait)) => {
                 let rented = self.bid(miss, wait.min(MAX_WAIT)).await;
@@ -124,8 +113,8 @@ impl<'a> JobRun<'a> {
                 rented?
             }
         };
-        self.events
-            .send(Event::Rented { lease: rented.terms.lease, terms: rented.terms.document() });
+        let terms = &rented.terms;
+        self.events.send(Event::Rented { lease: terms.lease, terms: terms.document() });
         self.report_risks(&rented);
         Ok(rented)
     }
@@ -140,7 +129,7 @@ impl<'a> JobRun<'a> {
             (Err(away), _) | (_, Err(away)) if has_begun => return Ok(Attempt::RetryLater(away)),
             (answers, free) => (answers?, free),
         };
-        let matches = match answers.matches().map_err(|why| ErrorKind::NoMatch.because(why)) {
+        let matches = match answers.matches() {
             Err(miss) if self.wait.is_none() => return Ok(Attempt::RetryLater(miss)),
             matches => matches,
         };
@@ -161,24 +150,13 @@ impl<'a> JobRun<'a> {
             Ok(matches) => matches,
             Err(miss) => return Ok(Attempt::RetryLater(miss)),
         };
-        match rent(
-            buyer,
-            &matches,
-            &self.request,
-            (&mut self.budget, funds),
-            &self.events,
-            &self.stopper,
-        )
-        .await
-        {
-            Ok(rented) => Ok(Attempt::Rented(rented.into())),
-            Err(error) => match error.downcast::<NotRented>()? {
-                why if why.is_transient => {
-                    Ok(Attempt::RetryLater(ErrorKind::NotRented.because(why)))
-                }
-                why => Err(ErrorKind::NotRented.because(why)),
-            },
-        }
+        let Self { request, budget, events, stopper, .. } = self;
+        let why = match rent(buyer, &matches, request, budget, funds, events, stopper).await {
+            Ok(rented) => return Ok(Attempt::Rented(rented.into())),
+            Err(error) => error.downcast::<NotRented>()?,
+        };
+        let error = ErrorKind::NotRented.because(&why);
+        if why.is_transient { Ok(Attempt::RetryLater(error)) } else { Err(error) }
     }
 
     async fn bid(&mut self, mut miss: anyhow::Error, wait: Duration) -> anyhow::Result<Rented> {
@@ -188,13 +166,11 @@ impl<'a> JobRun<'a> {
         self.events.say(format!("  {miss:#}").replace('\n', "\n  "));
         self.events.begin(Stage::Waiting, format!("a bid stands until {until}"));
         loop {
-            let turn = tokio::select! {
-                           turn = self.buyer.market.await_turn(&demands) => turn,
-                           () = sleep_until(deadline) => {
-            return Err(ErrorKind::NoMatch.because(format!("the bid was not filled by {until}: {miss:#}")));
-            },
-                           () = self.stopper.stopped() => return Err(ErrorKind::Stopped.because("the bid is cancelled")),
-                       };
+            let waiting = timeout_at(deadline, self.buyer.market.await_turn(&demands));
+            let turn = self.stopper.until_stopped(waiting).await;
+            let turn = turn.ok_or_else(|| ErrorKind::Stopped.because("the bid is cancelled"))?;
+            let unfilled = || format!("the bid was not filled by {until}: {miss:#}");
+            let turn = turn.map_err(|_| ErrorKind::NoMatch.because(unfilled()))?;
             match self.try_now(turn).await? {
                 Attempt::Rented(rented) => return Ok(*rented),
                 Attempt::RetryLater(newer) if turn.is_none() => miss = newer,
@@ -205,64 +181,50 @@ impl<'a> JobRun<'a> {
 
     /// Says when the money will run out, for a job that has no time limit of its own.
     fn how_long(&self, plan: &PaymentPlan) -> String {
-        let (seconds, what) = match plan.tariff.seconds_for(self.free) {
-            seconds if self.free < plan.budget => {
-                (seconds, format!("the wallet's {} USDC", self.free))
-            }
-            _ => (
-                plan.tariff.seconds_for(plan.budget),
-                format!("the --budget of {} USDC", plan.budget),
-            ),
-        };
-        let seconds = seconds.min(Limits::MAX_SECONDS);
-        let length = humantime::format_duration(Duration::from_secs(if seconds < 600 {
-            seconds
-        } else {
-            seconds / 60 * 60
-        }));
-        format!("{what} runs out in {length}, at about {}", format_time(clock::now() + seconds))
+        let what = if self.free < plan.budget { "the wallet's" } else { "the --budget of" };
+        let money = self.free.min(plan.budget);
+        let seconds = plan.tariff.seconds_for(money).min(Limits::MAX_SECONDS);
+        let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
+        let length = humantime::format_duration(Duration::from_secs(rounded_s));
+        let end = format_time(clock::now() + seconds);
+        format!("{what} {money} USDC runs out in {length}, at about {end}")
     }
 
     fn report_risks(&self, rented: &Rented) {
-        let (plan, host, spec) = (rented.lease.record.plan, &rented.host, self.spec);
-        let signed = plan.first_payment();
-        let prepaid = spec.prepay.map(|_| {
-            ("prepaid", format!("{signed} USDC is signed in advance. An honest host refunds what is not used; a dishonest one can keep all of it"))
-        });
-        let booked = plan.starts_at.map(|_| {
-            ("booked", format!("a fee of {signed} USDC is signed now, and counts toward the bill. A dishonest host can keep it"))
-        });
-        let leaves = host.available_until.filter(|until| *until < clock::now() + plan.job_seconds);
-        let leaves = leaves.map(|until| {
+        let (plan, spec) = (rented.lease.record.plan, self.spec);
+        let Host { available_until, internet, runtimes, .. } = &rented.host;
+        let (signed, seconds) = (plan.first_payment(), plan.job_seconds);
+        let note = |text: &str| self.events.notice("note", text);
+        if spec.time.is_none() && spec.mode != Mode::Trial {
+            self.events.notice("money", self.how_long(&plan));
+        }
+        if spec.prepay.is_some() {
+            let risk =
+                "An honest host refunds what is not used; a dishonest one can keep all of it";
+            self.events.notice("prepaid", format!("{signed} USDC is signed in advance. {risk}"));
+        }
+        if plan.starts_at.is_some() {
+            let fee = format!("a fee of {signed} USDC is signed now, and counts toward the bill");
+            self.events.notice("booked", fee + ". A dishonest host can keep it");
+        }
+        if let Some(until) = available_until.filter(|until| *until < clock::now() + seconds) {
             let time = format_time(until);
-            ("note", format!("the host leaves at {time}, which ends the lease; see --for"))
-        });
-        let cut = rented.reserved_from.filter(|_| spec.time.is_none()).map(|_| {
-            let seconds = plan.job_seconds;
-            (
-                "note",
-                format!("a reservation follows, so the job has {seconds} s at most; see --for"),
-            )
-        });
-        let stays = (rented.terms.addition() == Some(Tenure::Spot) && self.spec.is_detached())
-            .then(|| {
-                ("note", "in the background, a job that is pre-empted does not resume".to_owned())
-            });
-        let offline = (self.request.job.image.is_some() && !host.internet && !spec.offline)
-            .then(|| ("note", "this host gives its jobs no internet; see --internet".to_owned()));
-        let is_pod = host.runtimes.iter().any(|runtime| **runtime == *Job::KUBERNETES);
-        let unprivileged = is_pod.then(|| ("note", "on this host, a job is not root".to_owned()));
-        let capped = rented.is_capped.then(|| {
-            ("note", format!("a quota gives the job {} s at most; see --for", plan.job_seconds))
-        });
-        let money = (spec.time.is_none() && self.spec.mode != Mode::Trial)
-            .then(|| ("money", self.how_long(&plan)));
-        for (topic, text) in
-            [money, prepaid, booked, leaves, cut, capped, stays, offline, unprivileged]
-                .into_iter()
-                .flatten()
-        {
-            self.events.notice(topic, text);
+            note(&format!("the host leaves at {time}, which ends the lease; see --for"));
+        }
+        if rented.reserved_from.is_some() && spec.time.is_none() {
+            note(&format!("a reservation follows, so the job has {seconds} s at most; see --for"));
+        }
+        if rented.is_capped {
+            note(&format!("a quota gives the job {seconds} s at most; see --for"));
+        }
+        if rented.terms.addition() == Some(Tenure::Spot) && spec.is_detached() {
+            note("in the background, a job that is pre-empted does not resume");
+        }
+        if self.request.job.image.is_some() && !internet && !spec.offline {
+            note("this host gives its jobs no internet; see --internet");
+        }
+        if runtimes.iter().any(|runtime| **runtime == *Job::KUBERNETES) {
+            note("on this host, a job is not root");
         }
     }
 }
@@ -272,11 +234,10 @@ async fn check_name_is_free(buyer: &Buyer, request: &LeaseRequest) -> anyhow::Re
     for mut lease in buyer.open_leases().await? {
         if lease.record.name.as_ref() == Some(name) {
             buyer.recover(&mut lease).await?;
-            let is_open = lease.record.token.is_some()
-                && lease.record.receipt.is_none()
-                && lease.settled.is_none();
+            let RentalRecord { token, receipt, .. } = &lease.record;
+            let is_over = token.is_none() || receipt.is_some() || lease.settled.is_some();
             ensure!(
-                !is_open,
+                is_over,
                 "an open lease is named `{name}`\n  end it with `gpumart down {name}`"
             );
         }

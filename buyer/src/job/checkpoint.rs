@@ -45,7 +45,7 @@ pub(super) struct Checkpoint {
     store: PathBuf,
     events: Events,
     /// The uploads that each lease gets with or without a checkpoint.
-    base: RefCell<Manifest>,
+    pub(super) base: RefCell<Manifest>,
     newest: RefCell<Option<LocalCopy>>,
     /// An older copy, which has files that the job deleted and did not replace.
     older: RefCell<Option<LocalCopy>>,
@@ -92,35 +92,24 @@ fn without_digits(name: &str) -> String {
 /// at least 90% as large and has a name that differs only in its digits.
 fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
     let pattern = |it: &FileEntry| without_digits(it.path.as_str());
-    let (mut largest, hashes) =
-        (BTreeMap::new(), HashSet::<_>::from_iter(new.values().filter_map(|it| it.hash)));
+    let hashes: HashSet<_> = new.values().filter_map(|it| it.hash).collect();
+    let mut largest = BTreeMap::<_, u64>::new();
     for file in new.values() {
-        largest
-            .entry(pattern(file))
-            .and_modify(|it: &mut u64| *it = file.bytes.max(*it))
-            .or_insert(file.bytes);
+        let bytes = largest.entry(pattern(file)).or_insert(0);
+        *bytes = file.bytes.max(*bytes);
     }
     let is_replaced = |it: &FileEntry| {
         it.hash.is_some_and(|hash| hashes.contains(&hash))
             || largest.get(&pattern(it)).is_some_and(|bytes| *bytes >= it.bytes - it.bytes / 10)
     };
-    old.values()
-        .filter(|it| it.kind.is_file() && !is_replaced(it))
-        .fold(0, |sum, it| sum.saturating_add(it.bytes))
+    let lost = old.values().filter(|it| it.kind.is_file() && !is_replaced(it));
+    lost.fold(0, |sum, it| sum.saturating_add(it.bytes))
 }
 
 impl Checkpoint {
     pub(super) fn new(folder: Option<WorkPath>, store: PathBuf, events: Events) -> Self {
         let (base, newest, older, busy_pulls, shrunk) = Default::default();
         Self { folder, store, events, base, newest, older, busy_pulls, shrunk }
-    }
-
-    pub(super) fn note_sent(&self, sent: Manifest) {
-        self.base.borrow_mut().extend(sent);
-    }
-
-    pub(super) fn base(&self) -> Manifest {
-        self.base.borrow().clone()
     }
 
     fn held(&self) -> Manifest {
@@ -175,13 +164,8 @@ impl Checkpoint {
     ) -> anyhow::Result<()> {
         let (remote, held) = (Remote::of(client), self.held());
         let mut state = self.list(&remote).await?;
-        if state.entries == held
-            && self
-                .newest
-                .borrow()
-                .as_ref()
-                .map_or(state.removed.is_empty(), |it| it.state.removed == state.removed)
-        {
+        let removed = self.newest.borrow().as_ref().map(|it| it.state.removed.clone());
+        if state.entries == held && state.removed == removed.unwrap_or_default() {
             return Ok(());
         }
         self.reject_if_shrunk(&held, &state.entries, saved_in.is_some())?;
@@ -190,7 +174,7 @@ impl Checkpoint {
         let mut moving = BTreeSet::new();
         for round in 1..=ROUNDS {
             let listed_at = Instant::now();
-            self.fetch(&remote, limits, (&state.entries, &mut fetched), root.path(), saved_in)
+            self.fetch(&remote, limits, &state.entries, &mut fetched, root.path(), saved_in)
                 .await?;
             // Any copy is better than none.
             let is_taken_as_is = saved_in.is_some() || held.is_empty();
@@ -219,11 +203,8 @@ impl Checkpoint {
             "the job is in the middle of writing it"
         );
 
-        let whole = moving
-            .iter()
-            .filter(|path| !fetched.contains_key(*path))
-            .filter_map(|path| held.get(path));
-        for file in Vec::from_iter(whole) {
+        let torn = Vec::from_iter(moving.iter().filter(|path| !fetched.contains_key(*path)));
+        for file in torn.into_iter().filter_map(|path| held.get(path)) {
             fetched.extend(self.link(file, root.path()).then(|| (file.path.clone(), file.clone())));
         }
         state.entries.retain(|_, it| !it.kind.is_file());
@@ -234,7 +215,7 @@ impl Checkpoint {
         self.commit(&remote, limits, LocalCopy { root, state }).await
     }
 
-    /// Rejects a shrunken state until `MAX_REJECTS` different ones are seen. A last state adds none.
+    /// Rejects a shrunken state until `MAX_REJECTS` different ones are seen. A last one adds none.
     fn reject_if_shrunk(
         &self,
         held: &Manifest,
@@ -259,28 +240,27 @@ impl Checkpoint {
         &self,
         remote: &Remote<'_>,
         limits: &Limits,
-        (wanted, fetched): (&Manifest, &mut Manifest),
+        wanted: &Manifest,
+        fetched: &mut Manifest,
         root: &Path,
         saved_in: Option<&Path>,
     ) -> anyhow::Result<()> {
         let mut missing = Vec::new();
         for file in wanted.values().filter(|it| it.kind.is_file()) {
-            if fetched.get(&file.path).is_some_and(|it| is_log(&it.path) || it.has_content_of(file))
-            {
+            let earlier = fetched.get(&file.path);
+            if earlier.is_some_and(|it| is_log(&it.path) || it.has_content_of(file)) {
                 continue;
             }
             if self.link(file, root) {
                 fetched.insert(file.path.clone(), file.clone());
             } else {
-                missing.push(Download {
-                    nearby: saved_in.map(|it| it.join(file.path.as_str())),
-                    ..Download::of(file.clone())
-                });
+                let nearby = saved_in.map(|it| it.join(file.path.as_str()));
+                missing.push(Download { nearby, ..Download::of(file.clone()) });
             }
         }
         let existing = if saved_in.is_some() { Existing::Replace } else { Existing::Snapshot };
         let saved =
-            remote.download(&missing, limits, (root, existing), &ByteCounter::default()).await?;
+            remote.download(&missing, limits, root, existing, &ByteCounter::default()).await?;
         fetched.extend(manifest(saved.into_iter().map(|it| it.entry)));
         Ok(())
     }
@@ -288,10 +268,7 @@ impl Checkpoint {
     /// Hard-links an unchanged file from the last copy, and returns whether that worked.
     fn link(&self, file: &FileEntry, into: &Path) -> bool {
         let (newest, to) = (self.newest.borrow(), into.join(file.path.as_str()));
-        let has = |copy: &&LocalCopy| {
-            copy.state.entries.get(&file.path).is_some_and(|it| it.has_content_of(file))
-        };
-        newest.as_ref().filter(has).is_some_and(|copy| {
+        newest.as_ref().filter(|_| self.carries(file)).is_some_and(|copy| {
             let _ = fs::remove_file(&to);
             to.parent().is_some_and(|parent| fs::create_dir_all(parent).is_ok())
                 && fs::hard_link(copy.root.path().join(file.path.as_str()), &to).is_ok()
@@ -307,10 +284,8 @@ impl Checkpoint {
     ) -> anyhow::Result<()> {
         let (root, entries) = (copy.root.path(), &copy.state.entries);
         let is_listed = |path: &Path| {
-            path.strip_prefix(root)
-                .ok()
-                .and_then(|it| it.to_str()?.parse().ok())
-                .is_some_and(|it: WorkPath| entries.contains_key(&it))
+            let name = path.strip_prefix(root).ok().and_then(|it| it.to_str()?.parse().ok());
+            name.is_some_and(|it: WorkPath| entries.contains_key(&it))
         };
         let all = ignore::WalkBuilder::new(root).standard_filters(false).build().flatten();
         all.filter(|it| !is_listed(it.path())).for_each(|it| _ = fs::remove_file(it.path()));
@@ -318,16 +293,11 @@ impl Checkpoint {
             it.kind == FileKind::Folder || local_target(it, it.path.as_str().as_ref()).is_some()
         };
         let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
-        remote.download(&rest, limits, (root, Existing::Snapshot), &ByteCounter::default()).await?;
+        remote.download(&rest, limits, root, Existing::Snapshot, &ByteCounter::default()).await?;
         self.shrunk.take();
         let lost = |it: &LocalCopy| lost_bytes(&it.state.entries, &copy.state.entries);
-        self.older.replace(
-            [self.newest.take(), self.older.take()]
-                .into_iter()
-                .flatten()
-                .filter(|it| lost(it) > 0)
-                .max_by_key(lost),
-        );
+        let former = [self.newest.take(), self.older.take()].into_iter().flatten();
+        self.older.replace(former.filter(|it| lost(it) > 0).max_by_key(lost));
         self.newest.replace(Some(copy));
         Ok(())
     }
@@ -337,9 +307,8 @@ impl Checkpoint {
     }
 
     fn path_of(&self, LocalCopy { root, .. }: &LocalCopy) -> PathBuf {
-        self.folder
-            .as_ref()
-            .map_or(root.path().to_owned(), |folder| root.path().join(folder.as_str()))
+        let root = root.path();
+        self.folder.as_ref().map_or(root.to_owned(), |folder| root.join(folder.as_str()))
     }
 
     pub(super) fn bytes(&self) -> Option<u64> {
@@ -347,29 +316,24 @@ impl Checkpoint {
     }
 
     pub(super) fn carries(&self, entry: &FileEntry) -> bool {
-        self.newest
-            .borrow()
-            .as_ref()
-            .and_then(|it| it.state.entries.get(&entry.path))
-            .is_some_and(|it| it.has_content_of(entry))
+        let newest = self.newest.borrow();
+        let held = newest.as_ref().and_then(|it| it.state.entries.get(&entry.path));
+        held.is_some_and(|it| it.has_content_of(entry))
     }
 
     /// Deletes each copy that has nothing beyond these outputs.
     pub(super) fn discard_if_among(&self, outputs: &Manifest) {
         let has_more = |it: &LocalCopy| lost_bytes(&it.state.entries, outputs) > 0;
-        self.newest
-            .borrow_mut()
-            .take_if(|it| !has_more(it) && not_in(&it.state.entries, outputs).next().is_none());
+        let differs = |it: &LocalCopy| not_in(&it.state.entries, outputs).next().is_some();
+        self.newest.borrow_mut().take_if(|it| !has_more(it) && !differs(it));
         self.older.borrow_mut().take_if(|it| !has_more(it));
     }
 
     /// Adds the copy to `uploads` in place of what it supersedes, and returns its paths.
     pub(super) fn add_to(&self, uploads: &mut Vec<Upload>) -> BTreeSet<WorkPath> {
-        let Some(LocalCopy { root, state: SavedState { entries, removed } }) =
-            &*self.newest.borrow()
-        else {
-            return BTreeSet::new();
-        };
+        let newest = self.newest.borrow();
+        let Some(LocalCopy { root, state }) = &*newest else { return BTreeSet::new() };
+        let SavedState { entries, removed } = state;
         let is_no_folder =
             |path: WorkPath| entries.get(&path).is_some_and(|it| it.kind != FileKind::Folder);
         uploads.retain(|Upload { entry: FileEntry { path, .. }, .. }| {
@@ -394,10 +358,8 @@ impl Drop for Checkpoint {
     fn drop(&mut self) {
         for (which, copy) in [("the last", self.newest.take()), ("an earlier", self.older.take())] {
             let Some(copy) = copy else { continue };
-            self.events.notice(
-                "kept",
-                format!("{which} checkpoint, in {}", self.path_of(&copy).display()),
-            );
+            let path = self.path_of(&copy);
+            self.events.notice("kept", format!("{which} checkpoint, in {}", path.display()));
             let _ = copy.root.keep();
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use gpumart_market::Demand;
-use gpumart_net::{clock, node_client};
+use gpumart_net::{clock, node_client::MAX_OFFERS};
 use gpumart_protocol::{EndReason, Label, LeaseId, Measured, Receipt, Signed, Units, Usdc};
 use serde::Serialize;
 
@@ -64,17 +64,16 @@ impl Buyer {
     /// Tries a job briefly on the best `most` kinds of card, within one budget, and returns the
     /// results with the cheapest first. Later jobs can rank offers by the unit that it counts.
     pub fn compare(self: &Arc<Self>, spec: JobSpec, most: usize) -> Handle<Vec<Trial>> {
-        let (buyer, spec) = (
-            self.clone(),
-            JobSpec { mode: Mode::Trial, time: spec.time.or(Some(DEFAULT_TRIAL)), ..spec },
-        );
+        let buyer = self.clone();
+        let spec = JobSpec { mode: Mode::Trial, time: spec.time.or(Some(DEFAULT_TRIAL)), ..spec };
         Handle::spawn(async move |events, stopper| {
             let is_short = spec.prepay.or(spec.wait).is_none() && spec.start.is_none();
             let is_plain = spec.name.is_none()
                 && spec.handoff.is_none()
                 && spec.checkpoint.is_none()
                 && spec.resume.is_none();
-            let why = "a trial takes no --name, --handoff, --prepay, --wait, --start, --checkpoint or --resume";
+            let why = "a trial takes no --name, --handoff, --prepay, --wait, --start, \
+                       --checkpoint or --resume";
             ensure!(is_short && is_plain, ErrorKind::InvalidSpec.because(why));
             let mut job = JobRun::new(&spec, &buyer, events, stopper).await?;
             job.request.name = None;
@@ -82,28 +81,18 @@ impl Buyer {
             let kinds = kinds(&mut job, most).await?;
             let (mut trials, mut left) = (Vec::new(), spec.budget);
             for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {
-                if !job.stopper.is_stopped() {
-                    // If the budget cannot cover every trial, the earlier ones get it.
-                    let share =
-                        Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
-                    let trial = try_on(&mut job, kind, share).await;
-                    left = left.saturating_sub(trial.charged);
-                    trials.push(trial);
+                if job.stopper.is_stopped() {
+                    break;
                 }
+                // If the budget cannot cover every trial, the earlier ones get it.
+                let share = Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
+                let trial = try_on(&mut job, kind, share).await;
+                left = left.saturating_sub(trial.charged);
+                trials.push(trial);
             }
             if let Some(unit) = rank(&mut trials) {
-                let result = |it: &Trial| {
-                    Some(Measured {
-                        gpu: it.gpu.clone(),
-                        slice: it.slice.clone(),
-                        millis: it.millis?,
-                    })
-                };
-                measured::save(
-                    &buyer.config.home,
-                    &unit,
-                    trials.iter().filter_map(result).collect(),
-                )?;
+                let results = trials.iter().filter_map(Trial::measured).collect();
+                measured::save(&buyer.config.home, &unit, results)?;
             }
             Ok(trials)
         })
@@ -112,25 +101,22 @@ impl Buyer {
 
 async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>> {
     let buyer = job.buyer;
-    market::add_local_data(&mut job.search.demands, &buyer.config.home, buyer.network()).await?;
+    market::add_local_data(&mut job.search.demands, &buyer.config).await?;
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
     for (plain, mut asked) in job.search.demands.iter().zip(job.search.asked(None)?) {
         // One model can fill a whole response, so each query excludes the models already found.
         for _ in 0..most {
-            let found = buyer.market.search(&asked, node_client::MAX_OFFERS).await?;
-            let (listings, known) =
-                (found.book.matches(&asked, node_client::MAX_OFFERS, clock::now()), all.len());
+            let (found, known) = (buyer.market.search(&asked, MAX_OFFERS).await?, all.len());
+            let listings = found.book.matches(&asked, MAX_OFFERS, clock::now());
             for listing in listings.iter().filter(|it| it.standing.flag.is_none()) {
                 let (gpu, slice) = (listing.offer.gpu.clone(), listing.offer.slice.clone());
                 let least = listing.offer.tariff(listing.host(), asked.count).charge(1);
                 if all.len() < known + most && seen.insert((gpu.clone(), slice.clone())) {
-                    all.push((
-                        asked.lease_rank(listing, job.spec.bid),
-                        GpuKind { gpu, slice, least, demand: plain.clone() },
-                    ));
+                    let kind = GpuKind { gpu, slice, least, demand: plain.clone() };
+                    all.push((asked.lease_rank(listing, job.spec.bid), kind));
                 }
             }
-            if listings.len() < node_client::MAX_OFFERS || all.len() == known {
+            if listings.len() < MAX_OFFERS || all.len() == known {
                 break;
             }
             let others = all[known..].iter().map(|(_, kind)| condition("gpu!=", &kind.gpu));
@@ -138,11 +124,7 @@ async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>
         }
     }
     if all.is_empty() {
-        job.search
-            .ask(buyer, None)
-            .await?
-            .matches()
-            .map_err(|why| ErrorKind::NoMatch.because(why))?;
+        job.search.ask(buyer, None).await?.matches()?;
     }
     all.sort_by(|(one, _), (other, _)| one.cmp(other));
     Ok(all.into_iter().map(|(_, kind)| kind).take(most).collect())
@@ -167,22 +149,19 @@ async fn try_on(job: &mut JobRun<'_>, kind: GpuKind, budget: Usdc) -> Trial {
         lease(job).await
     };
     let receipt = receipt.await;
-    let (lease, price_per_hour, seconds, units, unit, cost_per_unit, error, millis) =
-        Default::default();
-    let charged = budget.saturating_sub(job.budget.left(clock::now()));
     let mut trial = Trial {
         gpu,
         slice,
         count,
-        lease,
-        price_per_hour,
-        seconds,
-        charged,
-        units,
-        unit,
-        cost_per_unit,
-        error,
-        millis,
+        lease: None,
+        price_per_hour: None,
+        seconds: None,
+        charged: budget.saturating_sub(job.budget.left(clock::now())),
+        units: None,
+        unit: None,
+        cost_per_unit: None,
+        error: None,
+        millis: None,
     };
     trial.error =
         receipt.and_then(|receipt| trial.read(&receipt)).err().map(|it| format!("{it:#}"));
@@ -206,6 +185,10 @@ async fn lease(job: &mut JobRun<'_>) -> anyhow::Result<Signed<Receipt>> {
 }
 
 impl Trial {
+    fn measured(&self) -> Option<Measured> {
+        Some(Measured { gpu: self.gpu.clone(), slice: self.slice.clone(), millis: self.millis? })
+    }
+
     fn read(&mut self, receipt: &Signed<Receipt>) -> anyhow::Result<()> {
         let Receipt { lease, seconds, price_per_hour, count, .. } = **receipt;
         (self.gpu, self.lease) = (receipt.gpu.clone(), Some(lease));
@@ -221,12 +204,11 @@ impl Trial {
         let units = units
             .with_context(|| format!("it printed no line such as `{} 12 frames`", Units::PREFIX))?;
         let card_seconds = u128::from(seconds) * u128::from(count.max(1));
-        let millis =
-            u64::try_from(u128::from(units.count) * 3_600_000 / card_seconds).unwrap_or(u64::MAX);
-        let in_1000_hours = Units { count: millis.max(1), ..units.clone() };
+        let millis = u128::from(units.count) * 3_600_000 / card_seconds;
+        let millis = u64::try_from(millis).unwrap_or(u64::MAX).max(1);
+        let in_1000_hours = Units { count: millis, ..units.clone() };
         self.cost_per_unit = in_1000_hours.cost_of_each(price_per_hour.share(1000, 1));
-        (self.units, self.unit, self.millis) =
-            (Some(units.count), Some(units.name), Some(millis.max(1)));
+        (self.units, self.unit, self.millis) = (Some(units.count), Some(units.name), Some(millis));
         Ok(())
     }
 }

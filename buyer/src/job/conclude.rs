@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::anyhow;
 use gpumart_payments::x402::Scheme;
 use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
 use serde::Serialize;
 
-use super::outputs::{self, Outputs};
+use super::outputs;
 use crate::{
     error::Error,
     event::{Event, Events, Stage},
@@ -57,64 +57,60 @@ impl Finished {
     }
 }
 
-/// Saves an ended lease's files while it is being settled.
-pub(super) async fn conclude(
-    session: &Session<'_>,
-    terms: &Terms,
-    (out, history): (Option<&Path>, &FileHistory),
-    events: &Events,
-) -> anyhow::Result<Finished> {
-    let how = match session.buyer.rail.method(Scheme::BatchSettlement).moves_money() {
-        false => "the charge is counted",
-        true => "the charge is claimed, and the rest refunded",
-    };
-    events.begin(Stage::Settling, how);
-    let out = out.map_or_else(|| format!("{DEFAULT_OUT}/{}", session.id).into(), Path::to_owned);
-    let (receipt, saved) =
-        tokio::join!(session.finish(), outputs::save(session, terms, (&out, history), events));
+pub(super) fn default_out(session: &Session<'_>) -> PathBuf {
+    format!("{DEFAULT_OUT}/{}", session.id).into()
+}
 
-    let (outputs, fault) = match saved.with_context(|| {
-        format!(
+impl Session<'_> {
+    /// Saves an ended lease's files while it is being settled.
+    pub(super) async fn conclude(
+        &self,
+        terms: &Terms,
+        out: &Path,
+        history: FileHistory,
+        events: &Events,
+    ) -> anyhow::Result<Finished> {
+        let how = match self.buyer.rail.method(Scheme::BatchSettlement).moves_money() {
+            false => "the charge is counted",
+            true => "the charge is claimed, and the rest refunded",
+        };
+        events.begin(Stage::Settling, how);
+        let saving = outputs::save(self, terms, out, history, events);
+        let (receipt, outputs) = tokio::join!(self.finish(), saving);
+
+        let trimmed = || anyhow!("the host had deleted some of the job's files to make room");
+        let unsaved = format!(
             "cannot save the job's files (`gpumart attach {} --out DIR` tries again)",
-            session.id
-        )
-    }) {
-        Ok(outputs) if outputs.were_trimmed => (
-            outputs,
-            Some(anyhow::anyhow!("the host had deleted some of the job's files to make room")),
-        ),
-        Ok(outputs) => (outputs, None),
-        Err(fault) => (Outputs::default(), Some(fault)),
-    };
-    let Outputs { saved, is_whole: is_saved, .. } = outputs;
-    let files = Vec::from_iter(saved.iter().map(|it| out.join(&it.at)));
-    let kept_both = Vec::from_iter(
-        saved.iter().filter_map(|it| Some([&it.at, it.other.as_ref()?].map(|it| out.join(it)))),
-    );
-    let document = receipt.as_ref().ok().map(Signed::document);
-    events.send(Event::Ended {
-        receipt: document,
-        files: files.clone(),
-        kept_both: kept_both.clone(),
-    });
-    let (receipt, plan) = (receipt?, session.buyer.reload(session.id).await?.record.plan);
-    if receipt.end_reason == EndReason::TimeLimit && plan.is_bound_by_budget() {
-        events
-            .say(format!("The budget of {} USDC bought no more time: see --budget.", plan.budget));
+            self.id
+        );
+        let (saved, is_saved, fault) = match outputs {
+            Ok(it) => (it.saved, it.is_whole, it.were_trimmed.then(trimmed)),
+            Err(fault) => (Vec::new(), false, Some(fault.context(unsaved))),
+        };
+        let files = Vec::from_iter(saved.iter().map(|it| out.join(&it.at)));
+        let both = |it: &Saved| Some([out.join(&it.at), out.join(it.other.as_ref()?)]);
+        let kept_both = Vec::from_iter(saved.iter().filter_map(both));
+        events.send(Event::Ended {
+            receipt: receipt.as_ref().ok().map(Signed::document),
+            files: files.clone(),
+            kept_both: kept_both.clone(),
+        });
+        let (receipt, plan) = (receipt?, self.buyer.reload(self.id).await?.record.plan);
+        if receipt.end_reason == EndReason::TimeLimit && plan.is_bound_by_budget() {
+            let budget = plan.budget;
+            events.say(format!("The budget of {budget} USDC bought no more time: see --budget."));
+        }
+        let finished = Finished {
+            document: receipt.document(),
+            files,
+            kept_both,
+            checkpoint: None,
+            saved,
+            earlier: Vec::new(),
+            receipt,
+            is_saved,
+            fault: None,
+        };
+        Ok(finished.with(fault, events))
     }
-
-    let (document, earlier) = (receipt.document(), Vec::new());
-
-    Ok(Finished {
-        document,
-        files,
-        kept_both,
-        checkpoint: None,
-        saved,
-        earlier,
-        receipt,
-        is_saved,
-        fault: None,
-    }
-    .with(fault, events))
 }

@@ -18,7 +18,7 @@ use crate::{
     event::{Events, Stage},
     files::{Manifest, Remote, Upload, manifest, parents},
     jobfile::MOUNTS,
-    text::some_of,
+    text::remark,
 };
 
 pub(super) struct ResumeSource {
@@ -35,27 +35,23 @@ pub(super) struct ResumeSource {
 impl ResumeSource {
     pub(super) async fn find(buyer: &Buyer, wanted: &str) -> anyhow::Result<Self> {
         let (lease, session) = buyer.connect(wanted).await?;
-        let (id, status) =
-            (session.id, retry(SHORT_TIMEOUT, || session.client.status(0, None)).await?);
-        ensure!(
-            status.state == LeaseState::Ended,
-            "lease {id} has not ended\n  end it with `gpumart down {id}`"
-        );
-        let bytes = Remote::of(&session.client)
-            .kept_bytes()
-            .await
-            .with_context(|| format!("cannot resume lease {id}"))?;
+        let (id, client) = (session.id, &session.client);
+        let state = retry(SHORT_TIMEOUT, || client.status(0, None)).await?.state;
+        let has_ended = state == LeaseState::Ended;
+        ensure!(has_ended, "lease {id} has not ended\n  end it with `gpumart down {id}`");
+        let cannot = || format!("cannot resume lease {id}");
+        let kept = Remote::of(client).list(None).await.with_context(cannot)?.unwrap_or_default();
+        let why =
+            "its host has deleted some of its files to make room; `gpumart cp` fetches the rest";
+        ensure!(!kept.trimmed, "{}: {why}", cannot());
+        let copied = session.copied().into_iter().map(|(entry, source)| (entry.path, source));
         Ok(Self {
             provider: lease.record.provider,
-            bytes,
+            bytes: kept.files.iter().fold(0, |total, file| total.saturating_add(file.bytes)),
             take: TakeWork { lease: id, token: lease.record.token.unwrap_or_default() },
             sent: session.sent().unwrap_or_default(),
             workdir: session.workdir(),
-            copied: session
-                .copied()
-                .into_iter()
-                .map(|(entry, source)| (entry.path, source))
-                .collect(),
+            copied: copied.collect(),
         })
     }
 
@@ -98,26 +94,22 @@ impl ResumeSource {
                 || parents(path).any(|it| made.contains_key(&it))
                 || (*kind != FileKind::Folder && holds_work(path))
         };
-        let kept = Vec::from_iter(
-            uploads
-                .extract_if(.., |it| is_in_the_way(&it.entry))
-                .map(|it| it.entry.path.to_string()),
-        );
+        let kept = uploads.extract_if(.., |it| is_in_the_way(&it.entry));
+        let kept = Vec::from_iter(kept.map(|it| it.entry.path.to_string()));
 
         let kinds: BTreeMap<_, _> =
             uploads.iter().map(|it| (&it.entry.path, it.entry.kind)).collect();
+        let is_mount = |path: WorkPath| {
+            path.as_str().starts_with(MOUNTS)
+                && path.as_str() != MOUNTS
+                && kinds.contains_key(&path)
+        };
+        let is_deleted = |path: &WorkPath| {
+            parents(path).any(is_mount) || workdir.is_some_and(|it| self.is_deleted_here(path, it))
+        };
         let is_stale = |it: &&FileEntry| match kinds.get(&it.path) {
             Some(kind) => *kind != it.kind,
-            None => {
-                let is_mount = |path: &WorkPath| {
-                    path.as_str().starts_with(MOUNTS)
-                        && path.as_str() != MOUNTS
-                        && kinds.contains_key(path)
-                };
-                self.sent.contains_key(&it.path)
-                    && (parents(&it.path).any(|it| is_mount(&it))
-                        || workdir.is_some_and(|root| self.is_deleted_here(&it.path, root)))
-            }
+            None => self.sent.contains_key(&it.path) && is_deleted(&it.path),
         };
         let stale = manifest(unchanged.values().filter(is_stale).cloned());
         remote.remove(stale.keys().cloned().collect()).await?;
@@ -127,32 +119,24 @@ impl ResumeSource {
             .values()
             .filter(|it| it.kind != FileKind::Folder && !kinds.contains_key(&it.path));
         let deleted = Vec::from_iter(deleted.map(|it| it.path.to_string()));
-        for (head, names, why) in [
-            ("kept", kept, "changed in that lease, and so not replaced by yours"),
-            ("deleted", deleted, "because they were deleted locally"),
-        ] {
-            if !names.is_empty() {
-                events.notice(head, format!("{}: {why}", some_of(&names, names.len())));
-            }
+        if let Some(text) = remark(&kept, "changed in that lease, and so not replaced by yours") {
+            events.notice("kept", text);
+        }
+        if let Some(text) = remark(&deleted, "because they were deleted locally") {
+            events.notice("deleted", text);
         }
         Ok(unchanged)
     }
 
     /// Whether a path was sent from `workdir` or the earlier lease's, and is gone from both.
     fn is_deleted_here(&self, path: &WorkPath, workdir: &Path) -> bool {
-        let (here, is_gone) =
-            (workdir.join(path.as_str()), |path: &Path| path.symlink_metadata().is_err());
-        is_gone(&here)
-            && match self.copied.get(path) {
-                Some(source) => *source == here,
-                None => {
-                    !path.as_str().starts_with(MOUNTS)
-                        && self
-                            .workdir
-                            .as_ref()
-                            .is_some_and(|it| it.is_dir() && is_gone(&it.join(path.as_str())))
-                }
-            }
+        let is_gone_from = |root: &Path| root.join(path.as_str()).symlink_metadata().is_err();
+        let old_workdir = self.workdir.as_deref().filter(|it| it.is_dir());
+        let was_sent_from_here = match self.copied.get(path) {
+            Some(source) => *source == workdir.join(path.as_str()),
+            None => !path.as_str().starts_with(MOUNTS) && old_workdir.is_some_and(is_gone_from),
+        };
+        was_sent_from_here && is_gone_from(workdir)
     }
 
     pub(super) fn source_of(&self, path: &WorkPath) -> Option<&Path> {

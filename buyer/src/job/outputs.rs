@@ -10,12 +10,12 @@ use gpumart_protocol::{
 use crate::{
     event::{Events, Stage},
     files::{
-        Download, Existing, FileHistory, Remote, RemoteListing, Saved, is_changed, local_target,
-        parents,
+        Download, Existing, FileHistory, OMITTED, Remote, RemoteListing, Saved, is_changed,
+        local_target, parents,
     },
     jobfile::MOUNTS,
     session::Session,
-    text::{amount, some_of},
+    text::{amount, remark, some_of},
 };
 
 /// Folders that tools generate, which hold code that this machine could run without being asked.
@@ -34,32 +34,29 @@ pub(super) struct Outputs {
 pub(super) async fn save(
     session: &Session<'_>,
     terms: &Terms,
-    (out, history): (&Path, &FileHistory),
+    out: &Path,
+    mut history: FileHistory,
     events: &Events,
 ) -> anyhow::Result<Outputs> {
     let Some(sent) = session.sent() else { return Ok(Outputs::default()) };
     let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
-    let (remote, left_out) = (
-        Remote::of(&session.client),
-        &NOT_OUTPUTS[..if is_container { NOT_OUTPUTS.len() } else { 1 }],
-    );
+    let left_out = if is_container { &NOT_OUTPUTS[..] } else { &NOT_OUTPUTS[..1] };
+    let remote = Remote::of(&session.client);
     let RemoteListing { files, mut omitted, mut omitted_names, trimmed } =
         remote.manifest(None, left_out).await?;
     let cache_of = |entry: &FileEntry| {
-        left_out
-            .iter()
-            .find(|folder| entry.path.as_str().split('/').any(|it| it.eq_ignore_ascii_case(folder)))
+        let names = || entry.path.as_str().split('/');
+        left_out.iter().find(|folder| names().any(|it| it.eq_ignore_ascii_case(folder)))
     };
     let (mut changed, unchanged): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|it| is_changed(it, &sent));
 
+    changed.retain(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()));
     // Take small files first, since the largest are the likeliest cause of passing the limit.
     changed.sort_by_key(|file| file.bytes);
     let (mut wanted, mut caches, mut too_large) = (Vec::new(), BTreeSet::new(), Vec::new());
     let mut room = terms.limits.disk_mib.saturating_mul(MIB);
-    for file in
-        changed.into_iter().filter(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()))
-    {
+    for file in changed {
         if let Some(folder) = cache_of(&file) {
             caches.insert(*folder);
         } else if file.kind == FileKind::Link
@@ -74,51 +71,32 @@ pub(super) async fn save(
             too_large.push(file.path.to_string());
         }
     }
+    let caches = Vec::from_iter(caches).join(", ");
     let remarks = [
-        (omitted > 0).then(|| {
-            format!(
-                "{}: links that lead outside, special files or odd names",
-                some_of(&omitted_names, omitted)
-            )
-        }),
-        (!too_large.is_empty())
-            .then(|| format!("{}: past the disk limit", some_of(&too_large, too_large.len()))),
-        (!caches.is_empty())
-            .then(|| format!("{}: see `gpumart cp`", Vec::from_iter(caches).join(", "))),
+        (omitted > 0).then(|| format!("{}: {OMITTED}", some_of(&omitted_names, omitted))),
+        remark(&too_large, "past the disk limit"),
+        (!caches.is_empty()).then(|| format!("{caches}: see `gpumart cp`")),
     ];
     for remark in remarks.into_iter().flatten() {
         events.notice("left", format!("not brought back: {remark}"));
     }
 
-    let mut outputs = Outputs {
-        saved: Vec::new(),
-        is_whole: too_large.is_empty() && !trimmed,
-        were_trimmed: trimmed,
-    };
+    let is_whole = too_large.is_empty() && !trimmed;
+    let mut outputs = Outputs { saved: Vec::new(), is_whole, were_trimmed: trimmed };
     if wanted.is_empty() {
         return Ok(outputs);
     }
     // Also fetch the outputs' parent folders, for their modes and times.
     let around: BTreeSet<_> = wanted.iter().flat_map(|it| parents(&it.file.path)).collect();
-    wanted.extend(
-        unchanged
-            .into_iter()
-            .filter(|it| it.kind == FileKind::Folder && around.contains(&it.path))
-            .map(Download::of),
-    );
+    let folders = unchanged.into_iter().filter(|it| it.kind == FileKind::Folder);
+    wanted.extend(folders.filter(|it| around.contains(&it.path)).map(Download::of));
     wanted.sort_by(|one, other| one.file.path.cmp(&other.file.path));
 
-    let (count, bytes) = (
-        wanted.iter().filter(|it| it.file.kind != FileKind::Folder).count(),
-        Download::total_bytes(&wanted),
-    );
+    let count = wanted.iter().filter(|it| it.file.kind != FileKind::Folder).count();
+    let bytes = Download::total_bytes(&wanted);
     let bar = events.begin_transfer(Stage::Fetching, amount(count, bytes), bytes);
-    let history = FileHistory {
-        sent: history.sent.clone().into_iter().chain(sent).collect(),
-        earlier: history.earlier.clone(),
-    };
-    outputs.saved = remote
-        .download(&wanted, &terms.limits, (out, Existing::Keep(session.id, &history)), &bar)
-        .await?;
+    history.sent.extend(sent);
+    let existing = Existing::Keep(session.id, &history);
+    outputs.saved = remote.download(&wanted, &terms.limits, out, existing, &bar).await?;
     Ok(outputs)
 }

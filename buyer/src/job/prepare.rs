@@ -3,7 +3,9 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    os::fd::AsFd,
+    io::stdin,
+    mem::take,
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
@@ -60,11 +62,7 @@ impl ResolvedJob {
     /// Takes the variables and the login out of the request, until the hardware has been checked.
     pub(super) fn withhold_secrets(&mut self) {
         let Job { secrets, env, registry, .. } = &mut self.job;
-        let all = JobSecrets {
-            secrets: std::mem::take(secrets),
-            env: std::mem::take(env),
-            registry: registry.take(),
-        };
+        let all = JobSecrets { secrets: take(secrets), env: take(env), registry: registry.take() };
         self.withheld = Some(all).filter(|it| *it != JobSecrets::default());
     }
 
@@ -110,20 +108,16 @@ impl JobSpec {
             path.is_none() || self.args.is_empty(),
             "a job file has its own command, and takes nothing after `--`"
         );
-        ensure!(
-            job.limits.seconds.unwrap_or(0) <= Limits::MAX_SECONDS,
-            "--for is limited to 30 days"
-        );
+        ensure!(job.limits.seconds <= Some(Limits::MAX_SECONDS), "--for is limited to 30 days");
         ensure!(
             file.scripts.is_none() || self.entrypoint.is_none(),
             "--entrypoint would replace the file's `setup` and `run`"
         );
         if program.is_none() {
-            job.registry = self
-                .registry
-                .clone()
-                .map_or_else(|| skypilot_login(&mut job), |it| Ok(Some(it)))?
-                .or(file.login.take());
+            job.registry = match &self.registry {
+                Some(login) => Some(login.clone()),
+                None => skypilot_login(&mut job)?.or(file.login.take()),
+            };
         }
 
         let (mut runtime, mut large) = (Job::CONTAINER, None);
@@ -131,7 +125,8 @@ impl JobSpec {
         if let Some(path) = program {
             ensure!(
                 job.image.is_none() && self.mode != Mode::Box,
-                "{} is no job file; a container's command goes after `--`, as in: --image REF -- python train.py",
+                "{} is no job file; a container's command goes after `--`, as in: \
+                 --image REF -- python train.py",
                 path.display()
             );
             ensure!(self.ports.is_empty(), "a WASI program has no ports");
@@ -157,26 +152,22 @@ impl JobSpec {
         job.validate()?;
         let may_be_spot =
             self.selection.spot || self.bid.is_some() || file.places().iter().any(|it| it.is_spot);
-        ensure!(
-            !may_be_spot || job.grace_s() <= Job::DEFAULT_GRACE_S,
-            "a spot job has at most {} s of --grace",
-            Job::DEFAULT_GRACE_S
-        );
+        let most_s = Job::DEFAULT_GRACE_S;
+        let stops_in_time = !may_be_spot || job.grace_s() <= most_s;
+        ensure!(stops_in_time, "a spot job has at most {most_s} s of --grace");
         let workdir = self.workdir.clone().or(file.workdir.clone()).filter(|_| !self.no_upload);
-        let workdir = workdir.map(|it| it.canonicalize().unwrap_or(it));
-        let needs_internet = self.internet || (path.is_some() && !self.offline);
         let nodes = self.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
         Ok(ResolvedJob {
             job,
             runtime,
             file,
-            needs_internet,
+            needs_internet: self.internet || (path.is_some() && !self.offline),
             has_default_image,
             nodes,
             missing,
             withheld: None,
-            workdir,
+            workdir: workdir.map(|it| it.canonicalize().unwrap_or(it)),
             may_be_spot,
             program: large,
         })
@@ -185,25 +176,20 @@ impl JobSpec {
     /// Lists the uploads. gpumart's keys and earlier outputs are never among them.
     pub(super) fn scan(&self, resolved: &ResolvedJob, home: &Home) -> anyhow::Result<Scan> {
         let is_container = resolved.job.image.is_some();
-        let folder = &resolved.workdir;
-        let (mounts, own) =
-            (&resolved.file.mounts, dirs::home_dir().and_then(|it| it.canonicalize().ok()));
+        let (folder, mounts) = (&resolved.workdir, &resolved.file.mounts);
+        let own = dirs::home_dir().and_then(|it| it.canonicalize().ok());
         let sources = folder.iter().chain(mounts.iter().map(|(source, _)| source));
         let sources: Vec<_> = sources.filter_map(|it| it.canonicalize().ok()).collect();
         ensure!(
             !own.is_some_and(|own| sources.iter().any(|it| own.starts_with(it))),
-            "this would upload your whole home folder\n  name a project's folder with --workdir, or pass --no-upload"
+            "this would upload your whole home folder\n  \
+             name a project's folder with --workdir, or pass --no-upload"
         );
         let outputs = self.out.as_deref().into_iter().chain([Path::new(DEFAULT_OUT)]);
         let outputs = outputs.filter_map(|it| it.canonicalize().ok());
-        let outputs =
-            outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out))).collect();
-        let included = self
-            .include
-            .iter()
-            .map(|path| included(path, folder.as_deref(), &sources))
-            .collect::<Result<_, _>>()?;
-        let mut scan = Scan::new(home, outputs, included);
+        let outputs = outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out)));
+        let included = self.include.iter().map(|path| included(path, folder.as_deref(), &sources));
+        let mut scan = Scan::new(home, outputs.collect(), included.collect::<Result<_, _>>()?);
         if let Some(folder) = folder {
             scan.add(folder, None, !self.no_ignore)?;
         }
@@ -211,13 +197,8 @@ impl JobSpec {
             scan.add(source, Some(to), false)?;
         }
         if let Some(program) = &resolved.program {
-            let entry = FileEntry::new(
-                PROGRAM_PATH.parse()?,
-                FileKind::File,
-                program.len() as u64,
-                clock::now_ms() * 1000,
-                0o644,
-            );
+            let (bytes, now_us) = (program.len() as u64, clock::now_ms() * 1000);
+            let entry = FileEntry::new(PROGRAM_PATH.parse()?, FileKind::File, bytes, now_us, 0o644);
             scan.uploads.push(Upload { entry, content: Content::Memory(program.clone().into()) });
         }
         // If two uploads have the same path, the later one wins.
@@ -233,11 +214,10 @@ impl JobSpec {
     fn variables(&self, file: &JobFile, missing: &mut Vec<String>) -> (Values, Values) {
         let mut all: Variables = file.env.clone().into_iter().chain(file.secrets.clone()).collect();
         let secrets = self.secrets.iter().map(|(name, value)| (name, &value.0));
-        all.extend(
-            self.env.iter().chain(secrets).map(|(name, value)| (name.clone(), Some(value.clone()))),
-        );
-        missing
-            .extend(all.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name.clone()));
+        for (name, value) in self.env.iter().chain(secrets) {
+            all.insert(name.clone(), Some(value.clone()));
+        }
+        missing.extend(all.keys().filter(|name| all[*name].is_none()).cloned());
         let given = all.into_iter().filter_map(|(name, value)| Some((name, value?)));
         given.partition(|(name, _)| {
             !file.secrets.contains_key(name) && !self.secrets.contains_key(name)
@@ -276,7 +256,8 @@ impl JobSpec {
         ensure!(lines.is_empty(), "the job file asks for what a lease cannot do{lines}");
         if let Some(name) = resolved.missing.first().map(|name| gpumart_protocol::printable(name)) {
             bail!(
-                "the job file leaves {name} without a value\n  pass yours with --secret {name}, or --env {name}=VALUE"
+                "the job file leaves {name} without a value\n  \
+                 pass yours with --secret {name}, or --env {name}=VALUE"
             );
         }
         ensure!(
@@ -295,31 +276,26 @@ impl JobSpec {
                 .with_context(|| format!("cannot save files in {}", out.display()))?;
         }
         if let Some(file) = &self.handoff {
-            ensure!(
-                scan.uploads.len() <= handoff::MAX_FILES,
-                "a handoff file lists at most {} uploaded files",
-                handoff::MAX_FILES
-            );
+            let (count, most) = (scan.uploads.len(), handoff::MAX_FILES);
+            ensure!(count <= most, "a handoff file lists at most {most} uploaded files");
             ensure!(!file.exists(), "{} exists already", file.display());
             let folder = std::path::absolute(file)?.with_file_name("");
             ensure!(folder.is_dir(), "there is no folder {}", folder.display());
             check_writable(&folder).with_context(|| format!("cannot write {}", file.display()))?;
         }
+        let metadata = |descriptor: OwnedFd| File::from(descriptor).metadata();
         let input = match &self.stdin {
             Input::None => None,
             Input::File(file) => {
                 Some(check_input(file).with_context(|| format!("cannot read {}", file.display()))?)
             }
-            Input::Inherit => std::io::stdin()
-                .as_fd()
-                .try_clone_to_owned()
-                .and_then(|it| File::from(it).metadata())
-                .ok(),
+            Input::Inherit => stdin().as_fd().try_clone_to_owned().and_then(metadata).ok(),
         };
         let input_bytes = input.filter(fs::Metadata::is_file).map_or(0, |it| it.len());
         ensure!(
             input_bytes <= MAX_STDIN_BYTES,
-            "the job's input is {input_bytes} bytes, and standard input is limited to {} MiB\n  upload it with --workdir instead",
+            "the job's input is {input_bytes} bytes, and standard input is limited to {} MiB\n  \
+             upload it with --workdir instead",
             MAX_STDIN_BYTES >> 20
         );
         let labels: BTreeMap<_, _> =
@@ -334,7 +310,6 @@ impl JobSpec {
             deposits_all: self.handoff.is_some(),
             needs_all_time: self.time.is_some() && self.mode != Mode::Trial,
             upload_bytes: (is_held || self.verify.is_some()).then(|| scan.bytes()),
-
             bid: self.bid,
             window: self.window(&resolved.job),
             nodes: resolved.nodes,
@@ -347,10 +322,9 @@ impl JobSpec {
 type Values = BTreeMap<String, String>;
 
 fn skypilot_login(job: &mut Job) -> anyhow::Result<Option<Login>> {
-    let take =
-        |name: &str| job.env.remove(name).or(job.secrets.remove(name).map(|secret| secret.0));
+    let remove = |name: &str| job.env.remove(name).or(job.secrets.remove(name).map(|it| it.0));
     let [username, password, server] =
-        SKYPILOT_LOGIN.map(take).map(|it| it.filter(|it| !it.is_empty()));
+        SKYPILOT_LOGIN.map(remove).map(|it| it.filter(|it| !it.is_empty()));
     if let (Some(server), Some(image)) = (server, &mut job.image)
         && image.registry() == "docker.io"
         && !server.contains("docker.io")
@@ -362,12 +336,10 @@ fn skypilot_login(job: &mut Job) -> anyhow::Result<Option<Login>> {
 
 fn read_program(path: &Path) -> anyhow::Result<Program> {
     let file = read_bytes(path, program::MAX_BYTES)?;
-    let is_binary = file.starts_with(b"\0asm");
-    Ok(if is_binary {
-        Program::read(&file)
-    } else {
-        Program::read(encoding_rs::UTF_8.decode(&file).0.as_bytes())
-    }?)
+    if file.starts_with(b"\0asm") {
+        return Ok(Program::read(&file)?);
+    }
+    Ok(Program::read(encoding_rs::UTF_8.decode(&file).0.as_bytes())?)
 }
 
 /// Opening a named pipe would consume its writer, so only a regular file is opened.
@@ -380,11 +352,8 @@ fn check_input(path: &Path) -> anyhow::Result<fs::Metadata> {
 
 /// Resolves an `--include` path against the uploaded folder, or else the current one.
 fn included(path: &Path, folder: Option<&Path>, sources: &[PathBuf]) -> anyhow::Result<PathBuf> {
-    let mut places = folder
-        .map(|it| it.join(path))
-        .into_iter()
-        .chain([path.to_owned()])
-        .filter_map(|it| it.canonicalize().ok());
+    let places = folder.map(|it| it.join(path)).into_iter().chain([path.to_owned()]);
+    let mut places = places.filter_map(|it| it.canonicalize().ok());
     let found = places.find(|place| sources.iter().any(|source| place.starts_with(source)));
     found.with_context(|| {
         format!("--include {}: the uploaded folder has no such file", path.display())

@@ -1,5 +1,6 @@
 //! Shows how a job was parsed, without renting anything.
 
+use gpumart_market::Demand;
 use gpumart_net::Home;
 use gpumart_protocol::printable;
 use serde_json::json;
@@ -43,77 +44,80 @@ impl JobSpec {
         let runnable =
             scan.is_ok() && resolved.missing.is_empty() && file.notes.iter().all(|it| !it.refused);
 
-        let choice = |it: &gpumart_market::Demand| json!({ "query": it.query.to_string(), "count": it.count, "max_price": it.limit });
+        let choice = |it: &Demand| {
+            let query = it.query.to_string();
+            json!({ "query": query, "count": it.count, "max_price": it.limit })
+        };
+        let command = [&job.command[..], &job.args].concat();
+        let env = Vec::from_iter(job.env.keys().cloned());
+        let secrets = Vec::from_iter(job.secrets.keys().cloned());
+        let upload = match &scan {
+            Ok(scan) => json!({
+                "from": scan.sources,
+                "files": scan.files(),
+                "bytes": scan.bytes(),
+                "skipped": scan.skipped,
+                "withheld": scan.withheld,
+                "refused": scan.refused,
+            }),
+            Err(error) => json!({ "error": error }),
+        };
         let details = json!({
-                        "gpus": gpus,
-                        "count": search.demands[0].count,
-                        "nodes": resolved.nodes,
-                        "image": job.image,
-                        "default_image": resolved.has_default_image,
-                        "unsupported": unsupported,
-                        "notes": file.notes,
-                        "runnable": runnable,
-                        "runtime": resolved.runtime,
-                        "name": self.name.as_ref().or(file.name.as_ref()),
-                        "choices": search.demands.iter().map(choice).collect::<Vec<_>>(),
-                        "command": job.command.iter().chain(&job.args).collect::<Vec<_>>(),
-                        "env": job.env.keys().collect::<Vec<_>>(),
-                        "secrets": job.secrets.keys().collect::<Vec<_>>(),
-                        "missing": resolved.missing,
-                        "ports": file.ports,
-                        "upload": match &scan {
-                            Ok(scan) => json!({ "from": scan.sources, "files": scan.files(), "bytes": scan.bytes(), "skipped": scan.skipped, "withheld": scan.withheld, "refused": scan.refused }),
-                            Err(error) => json!({ "error": error }),
-                        },
+            "gpus": gpus,
+            "count": search.demands[0].count,
+            "nodes": resolved.nodes,
+            "image": job.image,
+            "default_image": resolved.has_default_image,
+            "unsupported": unsupported,
+            "notes": file.notes,
+            "runnable": runnable,
+            "runtime": resolved.runtime,
+            "name": self.name.as_ref().or(file.name.as_ref()),
+            "choices": search.demands.iter().map(choice).collect::<Vec<_>>(),
+            "command": command,
+            "env": env,
+            "secrets": secrets,
+            "missing": resolved.missing,
+            "ports": file.ports,
+            "upload": upload,
         });
 
         let mut rows = Vec::new();
-        for (index, demand) in search.demands.iter().enumerate() {
-            let head = if index == 0 {
-                "hardware"
-            } else if file.ordered {
-                "or else"
-            } else {
-                "or"
-            };
-            let limit =
-                demand.limit.map(|limit| format!(", at {limit} or less")).unwrap_or_default();
-            rows.push((head, format!("{} × {}{limit}", demand.count, demand.query)));
+        let or = if file.ordered { "or else" } else { "or" };
+        for (index, Demand { query, count, limit, .. }) in search.demands.iter().enumerate() {
+            let limit = limit.map(|limit| format!(", at {limit} or less")).unwrap_or_default();
+            let head = if index == 0 { "hardware" } else { or };
+            rows.push((head, format!("{count} × {query}{limit}")));
         }
-        rows.extend(
-            (resolved.nodes > 1).then(|| ("hosts", format!("{}, each with that", resolved.nodes))),
-        );
-        rows.push(
-            job.image
-                .as_ref()
-                .map_or(("runtime", resolved.runtime.into()), |it| ("image", it.to_string())),
-        );
-        rows.extend(
-            resolved.has_default_image.then(|| ("", "or the default that suits the card".into())),
-        );
-        let join = |words: Vec<String>, with| {
-            Some(printable(words.join(with).trim())).filter(|it| !it.is_empty())
+        if resolved.nodes > 1 {
+            rows.push(("hosts", format!("{}, each with that", resolved.nodes)));
+        }
+        let image = job.image.as_ref().map(|image| ("image", image.to_string()));
+        rows.push(image.unwrap_or(("runtime", resolved.runtime.into())));
+        if resolved.has_default_image {
+            rows.push(("", "or the default that suits the card".into()));
+        }
+        let mut texts = match file.scripts.clone() {
+            Some([setup, run]) => vec![("setup", setup), ("run", run)],
+            None => vec![("command", command.join(" "))],
         };
-        let lists = match &file.scripts {
-            Some([setup, run]) => {
-                vec![("setup", vec![setup.clone()], ""), ("run", vec![run.clone()], "")]
-            }
-            None => vec![("command", [&job.command[..], &job.args].concat(), " ")],
-        };
-        let lists = lists.into_iter().chain([
-            ("env", job.env.keys().cloned().collect(), ", "),
-            ("secrets", job.secrets.keys().cloned().collect(), ", "),
-            ("missing", resolved.missing.clone(), ", "),
-            ("ports", file.ports.iter().map(u16::to_string).collect(), ", "),
-        ]);
-        rows.extend(lists.filter_map(|(head, words, with)| Some((head, join(words, with)?))));
+        let ports = Vec::from_iter(file.ports.iter().map(u16::to_string));
+        let lists = [
+            ("env", &env),
+            ("secrets", &secrets),
+            ("missing", &resolved.missing),
+            ("ports", &ports),
+        ];
+        texts.extend(lists.map(|(head, words)| (head, words.join(", "))));
+        let texts = texts.into_iter().map(|(head, text)| (head, printable(text.trim())));
+        rows.extend(texts.filter(|(_, text)| !text.is_empty()));
         match &scan {
-            Ok(scan) if scan.uploads.is_empty() => rows.extend(scan.remarks(INCLUDING)),
-            Ok(scan) => rows
-                .extend([("upload", scan.describe())].into_iter().chain(scan.remarks(INCLUDING))),
+            Ok(scan) if scan.uploads.is_empty() => {}
+            Ok(scan) => rows.push(("upload", scan.describe())),
             Err(error) => rows.push(("upload", error.clone())),
         }
-        rows.extend(file.notes.iter().map(crate::jobfile::FileNote::row));
+        rows.extend(scan.iter().flat_map(|scan| scan.remarks(INCLUDING)));
+        rows.extend(file.notes.iter().map(|note| note.row()));
         Ok(Preview { runnable, details, rows })
     }
 }

@@ -24,27 +24,16 @@ const MAX_UNSTARTED: usize = 5;
 
 #[derive(Default)]
 pub(super) struct PastLeases {
-    leases: Vec<Value>,
+    pub(super) leases: Vec<Value>,
     cost: Usdc,
     unstarted: usize,
 }
 
-impl PastLeases {
-    pub(super) fn add(&mut self, ended: &Finished) -> anyhow::Result<()> {
-        self.leases.push(serde_json::to_value(ended.receipt.document())?);
-        Ok(())
-    }
-}
-
 /// Whether the provider is silent while the nodes answer, which rules out a local network fault.
 async fn is_gone(session: &Session<'_>, rented: &Rented) -> bool {
-    let (provider, nodes) = tokio::join!(
-        within(PROBE_TIMEOUT, session.client.status(0, None)),
-        within(
-            PROBE_TIMEOUT,
-            node_client::provider(&session.buyer.market.peer, rented.terms.signer())
-        ),
-    );
+    let nodes = node_client::provider(&session.buyer.market.peer, rented.terms.signer());
+    let provider = within(PROBE_TIMEOUT, session.client.status(0, None));
+    let (provider, nodes) = tokio::join!(provider, within(PROBE_TIMEOUT, nodes));
     provider.is_err() && nodes.is_ok()
 }
 
@@ -70,19 +59,14 @@ impl JobRun<'_> {
     }
 
     pub(super) fn history(&self) -> FileHistory {
-        FileHistory {
-            sent: self.checkpoint.as_ref().map(Checkpoint::base).unwrap_or_default(),
-            ..self.history.clone()
-        }
+        let sent = self.checkpoint.as_ref().map(|it| it.base.borrow().clone());
+        FileHistory { sent: sent.unwrap_or_default(), earlier: self.earlier_outputs.clone() }
     }
 
     /// Decides whether to try other hosts after one failed to start the job. A job with a
     /// checkpoint is left to `resumes_after`.
-    pub(super) fn tries_another_host(
-        &mut self,
-        rented: &Rented,
-        Finished { receipt, .. }: &Finished,
-    ) -> bool {
+    pub(super) fn tries_another_host(&mut self, rented: &Rented, ended: &Finished) -> bool {
+        let receipt = &ended.receipt;
         let is_tied = self.spec.resume.is_some() || self.request.window.is_some();
         let goes_on = reputation::is_provider_fault(&receipt.end_reason)
             && receipt.end_reason != EndReason::Evicted
@@ -102,8 +86,10 @@ impl JobRun<'_> {
     /// Decides whether the job continues on a new lease after this one, and prepares for that.
     pub(super) async fn resumes_after(
         &mut self,
-        (session, rented): (&Session<'_>, &Rented),
-        (ended, out): (&mut Finished, &Path),
+        session: &Session<'_>,
+        rented: &Rented,
+        ended: &mut Finished,
+        out: &Path,
     ) -> anyhow::Result<bool> {
         let receipt = ended.receipt.clone();
         let reason = &receipt.end_reason;
@@ -120,25 +106,26 @@ impl JobRun<'_> {
             ended.checkpoint = checkpoint.path();
             return Ok(false);
         }
+        let limits = &rented.terms.limits;
         if receipt.seconds > 0
-            && let Err(error) =
-                checkpoint.pull(&session.client, &rented.terms.limits, Some(out)).await
+            && let Err(error) = checkpoint.pull(&session.client, limits, Some(out)).await
         {
             tracing::warn!("the job's last state was not fetched: {error:#}");
         }
         for saved in ended.saved.iter().filter(|it| it.at == Path::new(it.entry.path.as_str())) {
             let earlier =
                 EarlierOutput { entry: saved.entry.clone(), lease: session.id, is_carried: false };
-            self.history.earlier.insert(saved.entry.path.clone(), earlier);
+            self.earlier_outputs.insert(saved.entry.path.clone(), earlier);
         }
-        self.past.add(ended)?;
+        self.past.leases.push(json!(ended.document));
         self.requeue(rented, receipt.charged, receipt.seconds).map(|()| true)
     }
 
     /// Gives up on a provider that does not answer. All that was signed to it counts as spent.
     pub(super) async fn abandon(
         &mut self,
-        (session, rented): (&Session<'_>, &Rented),
+        session: &Session<'_>,
+        rented: &Rented,
         fault: anyhow::Error,
     ) -> anyhow::Result<()> {
         let id = session.id;
@@ -160,9 +147,9 @@ impl JobRun<'_> {
         self.events.notice("lost", format!("lease {id}: {why}"));
         self.events.notice("", rest);
         let provider = lease.record.provider;
-        self.past.leases.push(
-            json!({ "lease": id, "provider": provider, "end_reason": "lost", "at_most": signed }),
-        );
+        let lost =
+            json!({ "lease": id, "provider": provider, "end_reason": "lost", "at_most": signed });
+        self.past.leases.push(lost);
         let passed_s = clock::now().saturating_sub(lease.opened_at);
         let ran_s = passed_s.saturating_sub(self.spec.patience().as_secs());
         self.requeue(rented, signed, ran_s)
@@ -171,13 +158,12 @@ impl JobRun<'_> {
     fn requeue(&mut self, rented: &Rented, cost: Usdc, seconds: u64) -> anyhow::Result<()> {
         self.past.cost = self.past.cost.saturating_add(cost);
         self.past.unstarted = if seconds == 0 { self.past.unstarted + 1 } else { 0 };
-        ensure!(
-            self.past.unstarted < MAX_UNSTARTED,
-            "{MAX_UNSTARTED} leases in a row ended before the job began"
-        );
+        let may_try = self.past.unstarted < MAX_UNSTARTED;
+        ensure!(may_try, "{MAX_UNSTARTED} leases in a row ended before the job began");
         ensure!(
             !self.has_piped.get(),
-            "the job cannot resume: its input came from a pipe, and is gone\n  pass it with --stdin FILE"
+            "the job cannot resume: its input came from a pipe, and is gone\n  \
+             pass it with --stdin FILE"
         );
         if let Some(limit) = &mut self.request.job.limits.seconds {
             let left = limit.checked_sub(seconds).filter(|left| *left > 0);
@@ -188,7 +174,7 @@ impl JobRun<'_> {
         self.wait.get_or_insert(DEFAULT_WAIT);
         // Once the job has begun, a budget that covers only part of the time is still useful.
         self.request.needs_all_time = false;
-        self.history.earlier.values_mut().for_each(|it| {
+        self.earlier_outputs.values_mut().for_each(|it| {
             it.is_carried = self.checkpoint.as_ref().is_some_and(|copy| copy.carries(&it.entry))
         });
         let saved = self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.bytes());

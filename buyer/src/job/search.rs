@@ -5,12 +5,16 @@ use std::collections::BTreeMap;
 use anyhow::{bail, ensure};
 use futures::future::try_join_all;
 use gpumart_market::{Demand, Listing, Query};
-use gpumart_net::{clock, node_client};
+use gpumart_net::{
+    clock,
+    node_client::{BidResults, MAX_OFFERS},
+};
 use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 
 use super::prepare::ResolvedJob;
 use crate::{
     buyer::Buyer,
+    error::ErrorKind,
     jobfile::{GpuSpec, Placement},
     selection::{SPOT, explain},
     spec::JobSpec,
@@ -24,7 +28,6 @@ const MATCHES_FOR_A_BID: usize = 128;
 const MIN_STAY_S: u64 = 60;
 
 /// Alternative demands, any of which can run the job.
-#[derive(Clone)]
 pub(super) struct OfferSearch {
     pub(super) demands: Vec<Demand>,
     /// Whether the order of the demands takes precedence over price.
@@ -48,10 +51,8 @@ impl JobSpec {
     ) -> anyhow::Result<OfferSearch> {
         let file = &resolved.file;
         let query = self.query.as_deref().unwrap_or_default();
-        ensure!(
-            !query.parse::<Query>()?.tests_type(),
-            "`type` is for `offers`: rent with --spot, --bid or --start"
-        );
+        let names_type = query.parse::<Query>()?.tests_type();
+        ensure!(!names_type, "`type` is for `offers`: rent with --spot, --bid or --start");
         ensure!(
             !by_priority || self.bid.is_none(),
             "on this network your priority decides pre-emption, and no bid: use --spot"
@@ -74,22 +75,16 @@ impl JobSpec {
         for (demand, is_spot) in &mut demands {
             // An offer states its share of the host per card.
             let cards = u64::from(demand.count);
-            let mut more = Vec::from_iter(
-                file.cpu_millis.map(|all| format!("cpus>={}", all.div_ceil(cards) as f64 / 1000.0)),
-            );
+            let cpus = file.cpu_millis.map(|all| all.div_ceil(cards) as f64 / 1000.0);
+            let mut more = Vec::from_iter(cpus.map(|cpus| format!("cpus>={cpus}")));
             if resolved.job.image.is_some() {
-                let sizes = [
-                    ("ram", self.memory_mib.or(file.memory_mib)),
-                    ("disk", self.disk_mib.or(file.disk_mib)),
-                ];
-                more.extend(sizes.iter().filter_map(|(field, mib)| {
-                    Some(format!("{field}>={}MiB", (*mib)?.div_ceil(cards)))
-                }));
+                let share = |field: &str, mib: u64| format!("{field}>={}MiB", mib.div_ceil(cards));
+                more.extend(self.memory_mib.or(file.memory_mib).map(|mib| share("ram", mib)));
+                more.extend(self.disk_mib.or(file.disk_mib).map(|mib| share("disk", mib)));
             }
             more.extend(resolved.needs_internet.then(|| "internet=true".to_owned()));
-            more.extend(
-                (self.verify == Some(Level::Attested)).then(|| "confidential=true".to_owned()),
-            );
+            let needs_reports = self.verify == Some(Level::Attested);
+            more.extend(needs_reports.then(|| "confidential=true".to_owned()));
             let window = self.window(&resolved.job);
             match self.bid {
                 Some(bid) if *is_spot => more.push(format!("price<={bid}")),
@@ -133,15 +128,11 @@ fn conditions(gpu: &GpuSpec) -> String {
     model.into_iter().chain(vram).collect::<Vec<_>>().join(" ")
 }
 
-pub(super) struct SearchResults {
+pub(super) struct SearchResults<'a> {
+    search: &'a OfferSearch,
+    /// The search's demands with the added conditions.
     asked: Vec<Demand>,
-    ordered: bool,
-    bid: Option<Usdc>,
-    /// The demands without the added conditions, for explaining why nothing matched.
-    shown: Vec<Demand>,
-    found: Vec<node_client::BidResults>,
-    nodes: u32,
-    implied: Vec<(String, String)>,
+    found: Vec<BidResults>,
 }
 
 impl OfferSearch {
@@ -166,68 +157,54 @@ impl OfferSearch {
         &self,
         buyer: &Buyer,
         provider: Option<PeerKey>,
-    ) -> anyhow::Result<SearchResults> {
+    ) -> anyhow::Result<SearchResults<'_>> {
         let asked = self.asked(provider)?;
         let most = match (self.nodes, self.bid) {
-            (2.., _) => node_client::MAX_OFFERS,
+            (2.., _) => MAX_OFFERS,
             (_, Some(_)) => MATCHES_FOR_A_BID,
             (_, None) => MATCHES,
         };
         let found = try_join_all(asked.iter().map(|it| buyer.market.search(it, most))).await?;
-        Ok(SearchResults {
-            asked,
-            ordered: self.ordered,
-            bid: self.bid,
-            shown: self.demands.clone(),
-            found,
-            nodes: self.nodes,
-            implied: self.implied.clone(),
-        })
+        Ok(SearchResults { search: self, asked, found })
+    }
+
+    fn blame_image(&self, found: &BidResults) -> Option<String> {
+        let failed = found.miss.as_ref()?.condition.as_ref()?;
+        let (_, why) = self.implied.iter().find(|(condition, _)| condition == failed)?;
+        Some(format!("\n  the image {why}; name another, or pass --no-image-check"))
     }
 }
 
-impl SearchResults {
-    fn blame_image(&self, found: &node_client::BidResults) -> String {
-        let failed = found.miss.as_ref().and_then(|miss| miss.condition.as_ref());
-        let why = self.implied.iter().find(|(condition, _)| Some(condition) == failed);
-        let line = |(_, why): &(_, _)| {
-            format!("\n  the image {why}; name another, or pass --no-image-check")
-        };
-        why.map(line).unwrap_or_default()
-    }
-
+impl SearchResults<'_> {
     /// Lists the matching offers, best first, each with the number of devices to rent.
     pub(super) fn matches(&self) -> anyhow::Result<Vec<(Listing<'_>, u32)>> {
-        let mut all = Vec::new();
+        let (search, mut all) = (self.search, Vec::new());
         for (demand, found) in self.asked.iter().zip(&self.found) {
-            let mut matches = found.book.matches(demand, node_client::MAX_OFFERS, clock::now());
-            if self.bid.is_some() {
-                matches.sort_by_key(|listing| demand.lease_rank(listing, self.bid));
+            let mut matches = found.book.matches(demand, MAX_OFFERS, clock::now());
+            if search.bid.is_some() {
+                matches.sort_by_key(|listing| demand.lease_rank(listing, search.bid));
             }
             // Keep all matches, or one node's dead offers could crowd out another's live ones.
             all.extend(matches.into_iter().map(|listing| (listing, demand)));
         }
         if all.is_empty() {
-            let all = self.shown.iter().zip(&self.asked).zip(&self.found);
+            let all = search.demands.iter().zip(&self.asked).zip(&self.found);
             let misses = all.map(|((shown, asked), found)| {
-                explain(shown, asked, found) + &self.blame_image(found)
+                explain(shown, asked, found) + &search.blame_image(found).unwrap_or_default()
             });
-            bail!(misses.collect::<Vec<_>>().join("\n"));
+            bail!(ErrorKind::NoMatch.because(misses.collect::<Vec<_>>().join("\n")));
         }
-        let flags: Vec<_> = all
-            .extract_if(.., |(it, _)| it.standing.flag.is_some())
-            .filter_map(|(it, _)| it.standing.flag)
-            .collect();
-        if let Some(flag) = flags.first().filter(|_| all.is_empty()) {
-            bail!(
-                "a verifier that you trust has flagged each offer that matches: {flag}\n  see `gpumart offers`"
-            );
+        let first_flag = all[0].0.standing.flag;
+        all.retain(|(listing, _)| listing.standing.flag.is_none());
+        if let Some(flag) = first_flag.filter(|_| all.is_empty()) {
+            let why = "a verifier that you trust has flagged each offer that matches";
+            bail!(ErrorKind::NoMatch.because(format!("{why}: {flag}\n  see `gpumart offers`")));
         }
-        if self.nodes > 1 {
-            keep_clusters(&mut all, self.nodes)?;
+        if search.nodes > 1 {
+            keep_clusters(&mut all, search.nodes)?;
         }
-        if !self.ordered && self.found.len() > 1 {
-            all.sort_by_key(|(listing, demand)| demand.lease_rank(listing, self.bid));
+        if !search.ordered && self.found.len() > 1 {
+            all.sort_by_key(|(listing, demand)| demand.lease_rank(listing, search.bid));
         }
         Ok(all.into_iter().map(|(listing, demand)| (listing, demand.count)).collect())
     }
@@ -249,9 +226,7 @@ fn keep_clusters(all: &mut Vec<(Listing<'_>, &Demand)>, nodes: u32) -> anyhow::R
         hosts[&kind(it)] >= nodes && *place < TRIES
     });
     let most = hosts.values().max().unwrap_or(&0);
-    ensure!(
-        !all.is_empty(),
-        "no cluster has whole cards free for {nodes} such nodes: the most is {most}"
-    );
+    let why = format!("no cluster has whole cards free for {nodes} such nodes: the most is {most}");
+    ensure!(!all.is_empty(), ErrorKind::NoMatch.because(why));
     Ok(())
 }

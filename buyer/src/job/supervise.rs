@@ -4,6 +4,7 @@ use std::{future::pending, pin::pin, time::Duration};
 
 use anyhow::{Context, ensure};
 use axum::{body::Bytes, http::Method};
+use futures::FutureExt;
 use gpumart_attest::challenge::Inconclusive;
 use gpumart_net::clock::format_time;
 use gpumart_protocol::{
@@ -81,6 +82,7 @@ impl LeaseRun<'_> {
             self.feed().await?;
             if is_detached { Ok(()) } else { pending().await }
         };
+        let report = |now| _ = state.send_replace(now);
         let (mut ended, mut fault) = (false, None);
         tokio::select! {
             // This order reports the start before any event that follows it.
@@ -89,7 +91,7 @@ impl LeaseRun<'_> {
                 Ok(()) => return Ok(LeaseEnd::Detached),
                 Err(error) => fault = Some(error),
             },
-            paid = payer::until_ended(self.session, &mut lease, |now| _ = state.send_replace(now)) => {
+            paid = payer::until_ended(self.session, &mut lease, report) => {
                 paid?;
                 if is_detached && !self.never_served().await? {
                     return Ok(LeaseEnd::Detached);
@@ -108,14 +110,18 @@ impl LeaseRun<'_> {
                 }
                 pending().await
             };
-            tokio::select! { stopped = self.stop(&mut lease) => stopped?, never = printing => never }
+            tokio::select! {
+                stopped = self.stop(&mut lease) => stopped?,
+                never = printing => never,
+            }
         }
         state.send_replace(LeaseState::Ended);
+        let given_up = self.job.stopper.stopped().then(|()| sleep(DRAIN_TIMEOUT));
         let printed = match printed {
             Some(printed) => printed,
             None => tokio::select! {
                 printed = output => printed,
-                () = async { self.job.stopper.stopped().await; sleep(DRAIN_TIMEOUT).await } => Ok(()),
+                () = given_up => Ok(()),
             },
         };
         Ok(LeaseEnd::Ended(fault.or(printed.err().filter(|error| !is_closed_pipe(error)))))
@@ -132,13 +138,15 @@ impl LeaseRun<'_> {
         let notifying = async {
             sleep(WATCH_EVERY).await;
             if grace_s > 0 {
-                self.job
-                    .events
-                    .notice("stopping", format!("the job has {grace_s} s to save its work"));
+                let text = format!("the job has {grace_s} s to save its work");
+                self.job.events.notice("stopping", text);
             }
             pending().await
         };
-        tokio::select! { both = async { tokio::try_join!(ending, paying) } => both.map(drop), never = notifying => never }
+        tokio::select! {
+            both = async { tokio::try_join!(ending, paying) } => both.map(drop),
+            never = notifying => never,
+        }
     }
 
     /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
@@ -165,14 +173,11 @@ impl LeaseRun<'_> {
             }
         };
         let watch = async {
-            let mut is_reported = false;
+            let (patience, mut is_reported) = (spec.patience(), false);
             loop {
-                match within(spec.patience(), retry(spec.patience(), || client.status(0, None)))
-                    .await
-                {
-                    Ok(status)
-                        if status.preempted && !std::mem::replace(&mut is_reported, true) =>
-                    {
+                match within(patience, retry(patience, || client.status(0, None))).await {
+                    Ok(status) if status.preempted && !is_reported => {
+                        is_reported = true;
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);
                         self.job.events.notice("notice", why);
                     }
@@ -189,13 +194,11 @@ impl LeaseRun<'_> {
 
     /// Whether a container, waiting lease or verified lease ended before its job ran.
     async fn never_served(&self) -> anyhow::Result<bool> {
-        if self.job.request.job.image.is_none()
-            && self.job.spec.verify.is_none()
-            && !self.rented.was_waiting
-        {
+        let JobRun { request, spec, .. } = self.job;
+        if request.job.image.is_none() && spec.verify.is_none() && !self.rented.was_waiting {
             return Ok(false);
         }
-        Ok(self.job.spec.mode == Mode::Box || self.status(0, None).await?.seconds == 0)
+        Ok(spec.mode == Mode::Box || self.status(0, None).await?.seconds == 0)
     }
 
     async fn status(&self, wait_s: u64, past: Option<LeaseState>) -> anyhow::Result<LeaseStatus> {
@@ -204,28 +207,22 @@ impl LeaseRun<'_> {
 
     /// Fills the work folder, starts the job, and sends it its input.
     async fn feed(&self) -> anyhow::Result<()> {
+        let JobRun { spec, request, resolved, has_piped, .. } = self.job;
         let (client, id) = (&self.session.client, self.session.id);
-        let is_held = self.job.request.upload_bytes.is_some();
-        if self.job.spec.verify.is_some() {
-            self.verify()
-                .await
-                .context("the hardware is not verified, and no file or secret was sent")?;
+        let is_held = request.upload_bytes.is_some();
+        if spec.verify.is_some() {
+            let unverified = "the hardware is not verified, and no file or secret was sent";
+            self.verify().await.context(unverified)?;
         }
-        if let Some(secrets) = &self.job.resolved.withheld {
+        if let Some(secrets) = &resolved.withheld {
             let body = Bytes::from(serde_json::to_vec(secrets)?);
             retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone())).await?;
         }
         let uploaded = if is_held { self.fill().await? } else { Manifest::new() };
-        self.session.save_uploaded(&uploaded, self.job.resolved.workdir.as_deref())?;
-        let work = self
-            .rented
-            .lease
-            .record
-            .image
-            .as_ref()
-            .map_or("compiling".to_owned(), |it| format!("pulling {it}"));
-        let starts_at = self.rented.lease.record.plan.starts_at;
-        let work = match starts_at {
+        self.session.save_uploaded(&uploaded, resolved.workdir.as_deref())?;
+        let record = &self.rented.lease.record;
+        let work = record.image.as_ref().map_or("compiling".into(), |it| format!("pulling {it}"));
+        let work = match record.plan.starts_at {
             Some(at) => format!("reserved from {}", format_time(at)),
             None if self.rented.was_waiting => format!("a spot job gives way, and then {work}"),
             None => work,
@@ -234,18 +231,14 @@ impl LeaseRun<'_> {
         if is_held {
             retry(RESTART_TIMEOUT, || client.start()).await?;
         }
-        if self.job.request.job.image.is_some()
-            && starts_at.is_none()
-            && self.follow_pull().await? == LeaseState::Ended
-        {
+        let pulls_now = request.job.image.is_some() && record.plan.starts_at.is_none();
+        if pulls_now && self.follow_pull().await? == LeaseState::Ended {
             pending::<()>().await;
         }
-        match &self.job.spec.stdin {
+        match &spec.stdin {
             Input::File(file) => stdio::send_input(client, File::open(file).await?).await,
             Input::Inherit => {
-                let note = |read: &[u8]| {
-                    self.job.has_piped.set(self.job.has_piped.get() || !read.is_empty())
-                };
+                let note = |read: &[u8]| has_piped.set(has_piped.get() || !read.is_empty());
                 stdio::send_input(client, InspectReader::new(tokio::io::stdin(), note)).await
             }
             Input::None => Ok(()),
@@ -259,9 +252,9 @@ impl LeaseRun<'_> {
         if findings.as_ref().is_err_and(|error| !error.is::<Inconclusive>()) {
             reputation::note_failure(&self.session.buyer.config.home, self.session.id);
         }
+        let least = self.job.spec.selection.evidence.max(self.job.spec.verify);
         for finding in findings? {
-            let asked =
-                self.job.spec.selection.evidence.max(self.job.spec.verify).unwrap_or(finding.level);
+            let asked = least.unwrap_or(finding.level);
             ensure!(finding.level >= asked, "it is {}, and not {asked}", finding.level);
             self.job.events.begin(Stage::Verified, show_finding(&finding));
         }
@@ -270,39 +263,31 @@ impl LeaseRun<'_> {
 
     /// Fills the work folder, and returns the entries that are not the job's own outputs.
     async fn fill(&self) -> anyhow::Result<Manifest> {
-        let (client, mut uploads) = (&self.session.client, self.job.scan.uploads.clone());
-        let carried =
-            self.job.checkpoint.as_ref().map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        let JobRun { scan, checkpoint, resolved, events, .. } = self.job;
+        let (client, mut uploads) = (&self.session.client, scan.uploads.clone());
+        let carried = checkpoint.as_ref().map(|it| it.add_to(&mut uploads)).unwrap_or_default();
         let mut present = Manifest::new();
         if let Some(earlier) = &self.earlier {
-            present = earlier
-                .take_over(
-                    client,
-                    &mut uploads,
-                    self.job.resolved.workdir.as_deref(),
-                    &self.job.events,
-                )
-                .await?;
+            let workdir = resolved.workdir.as_deref();
+            present = earlier.take_over(client, &mut uploads, workdir, events).await?;
         }
         let mut sent = Manifest::new();
         if !uploads.is_empty() {
             let bytes = uploads.iter().map(|it| it.entry.bytes).sum();
+            let files = uploads.iter().filter(|it| it.entry.kind.is_file()).count();
             let what = match carried.is_empty() {
-                true => self.job.scan.describe(),
-                false => format!(
-                    "{}, with the checkpoint",
-                    amount(uploads.iter().filter(|it| it.entry.kind.is_file()).count(), bytes)
-                ),
+                true => scan.describe(),
+                false => format!("{}, with the checkpoint", amount(files, bytes)),
             };
-            let bar = self.job.events.begin_transfer(Stage::Uploading, what, bytes);
+            let bar = events.begin_transfer(Stage::Uploading, what, bytes);
             sent = Remote::of(client).upload(&uploads, &present, &bar).await?;
         }
         sent.retain(|path, _| !carried.contains(path));
-        self.job.checkpoint.as_ref().inspect(|it| it.note_sent(sent.clone()));
+        checkpoint.as_ref().inspect(|it| it.base.borrow_mut().extend(sent.clone()));
         if let Some(earlier) = &self.earlier {
             let left = present.values().filter(|it| !sent.contains_key(&it.path));
-            self.session
-                .save_copied(left.filter_map(|it| Some((it, earlier.source_of(&it.path)?))))?;
+            let copied = left.filter_map(|it| Some((it, earlier.source_of(&it.path)?)));
+            self.session.save_copied(copied)?;
         }
         present.extend(sent);
         Ok(present)
@@ -326,8 +311,7 @@ impl LeaseRun<'_> {
         let has_ended =
             *state.wait_for(|state| *state >= LeaseState::Running).await? == LeaseState::Ended;
         if !(has_ended && self.never_served().await?) {
-            let devices: Vec<&str> =
-                self.rented.terms.devices.iter().map(|device| &**device).collect();
+            let devices = Vec::from_iter(self.rented.terms.devices.iter().map(|it| &**it));
             self.job.events.begin(Stage::Running, format!("on {}", devices.join(", ")));
 
             for Mapping { local, port } in self.job.ports.mappings() {

@@ -1,6 +1,6 @@
 //! Akash's SDL, with one service.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use gpumart_protocol::{Hidden, Login, parse_mib};
 
 use super::{
@@ -74,10 +74,8 @@ pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         file.warn(placement.get("signedBy"), "Akash's auditors have not seen these hosts");
     }
     let wanted = deployed.get("profile").ok_or_else(|| placed.fault("it needs a `profile`"))?;
-    let profile = profiles
-        .entries("compute")?
-        .iter()
-        .find(|(name, _)| wanted.text().is_ok_and(|it| it == name));
+    let is_wanted = |name: &str| wanted.text().is_ok_and(|it| it == name);
+    let profile = profiles.entries("compute")?.iter().find(|(name, _)| is_wanted(name));
     let (_, profile) = profile.ok_or_else(|| wanted.fault("it is not under `profiles.compute`"))?;
     let profile = profile.fields(&["resources"])?;
     resources(&profile.fields("resources", &["cpu", "memory", "storage", "gpu"])?, file)
@@ -87,13 +85,8 @@ fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let service = node.fields(&SERVICE)?;
     file.image =
         Some(service.read("image", str::parse)?.ok_or_else(|| node.fault("it needs an `image`"))?);
-    let words = |key| {
-        service
-            .items(key)
-            .iter()
-            .map(|word| Ok(word.text()?.to_owned()))
-            .collect::<anyhow::Result<_>>()
-    };
+    let word = |node: &Yaml| node.text().map(str::to_owned);
+    let words = |key| service.items(key).iter().map(word).collect::<anyhow::Result<_>>();
     (file.command, file.args, file.cwd) = (words("command")?, words("args")?, Some(".".to_owned()));
     file.expands_arguments = true;
     for pair in service.items("env") {
@@ -107,9 +100,7 @@ fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     }
     for node in service.items("expose") {
         let expose = node.fields(&EXPOSE)?;
-        if expose.read("proto", |proto| anyhow::Ok(proto.eq_ignore_ascii_case("udp")))?
-            == Some(true)
-        {
+        if expose.text("proto")?.trim().eq_ignore_ascii_case("udp") {
             file.refuse(expose.get("proto"), "only TCP reaches a job");
         }
         let port =
@@ -128,15 +119,13 @@ fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         let volume = volume.fields(&["mount", "readOnly"])?;
         let mount = volume.get("mount").filter(|it| it.text().is_ok_and(|path| path != "/dev/shm"));
         file.warn(mount, "no volume is mounted: the job makes this folder, on its own disk");
-        if volume.get("readOnly").map_or(Ok(false), Yaml::is_true)? {
+        if volume.flag("readOnly")? == Some(true) {
             file.warn(volume.get("readOnly"), "no volume is mounted");
         }
     }
     let login = service.fields("credentials", &["host", "username", "password", "email"])?;
     if let (Some(username), Some(password)) = (login.get("username"), login.get("password")) {
-        let (username, password) =
-            (username.text()?.to_owned(), Hidden(password.text()?.to_owned()));
-        file.login = Some(Login { username, password });
+        file.login = Some(Login { username: word(username)?, password: Hidden(word(password)?) });
     }
     Ok(())
 }
@@ -150,7 +139,7 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     for volume in resources.items("storage") {
         let volume = volume.fields(&["name", "size", "attributes"])?;
         let attributes = volume.fields("attributes", &["persistent", "class"])?;
-        if attributes.get("persistent").map_or(Ok(false), Yaml::is_true)? {
+        if attributes.flag("persistent")? == Some(true) {
             file.warn(attributes.get("persistent"), "only /work outlasts the lease; see --resume");
         }
         // Shared memory comes out of the lease's memory.
@@ -170,24 +159,15 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     }
     for node in vendors.items("nvidia") {
         let card = node.fields(&["model", "ram", "interface"])?;
-        let model = card
-            .read("model", |name| (name != "*").then(|| model_name(name)).transpose())?
-            .flatten();
-        let form = card.read("interface", |form| {
-            let form =
-                ["SXM", "PCIE"].into_iter().find(|it| form.to_ascii_uppercase().starts_with(it));
-            form.map(str::to_owned).context("write sxm or pcie")
+        let model = card.read("model", |it| (it != "*").then(|| model_name(it)).transpose())?;
+        let form = card.read("interface", |text| {
+            let text = text.to_ascii_uppercase();
+            ["SXM", "PCIE"].into_iter().find(|it| text.starts_with(it)).ok_or("write sxm or pcie")
         })?;
-        let form = form.filter(|_| {
-            model.as_ref().is_some_and(|it| IN_TWO_FORMS.iter().any(|two| it.starts_with(two)))
-        });
-        file.add_gpu(GpuSpec {
-            model,
-            form,
-            vram_mib: card.read("ram", nominal_mib)?,
-            count,
-            ..GpuSpec::default()
-        });
+        let (model, vram_mib) = (model.flatten(), card.read("ram", nominal_mib)?);
+        let has_forms = |model: &String| IN_TWO_FORMS.iter().any(|it| model.starts_with(it));
+        let form = form.filter(|_| model.as_ref().is_some_and(has_forms)).map(str::to_owned);
+        file.add_gpu(GpuSpec { model, form, vram_mib, count, ..GpuSpec::default() });
     }
     if file.gpus.is_empty() {
         file.add_gpu(GpuSpec { count, ..GpuSpec::default() });

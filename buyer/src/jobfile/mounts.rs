@@ -43,17 +43,12 @@ fn fill(text: &str, env: &BTreeMap<String, String>) -> String {
 
 impl JobFile {
     pub(super) fn place_mounts(&mut self, env: &BTreeMap<String, String>) -> anyhow::Result<()> {
-        for path in
-            self.workdir.iter_mut().chain(self.file_mounts.iter_mut().map(|(source, _)| source))
-        {
+        let sources = self.file_mounts.iter_mut().map(|(source, _)| source);
+        for path in self.workdir.iter_mut().chain(sources) {
             *path = path.to_str().map_or(path.clone(), |text| fill(text, env).into());
         }
-        let mut all = Vec::from_iter(
-            std::mem::take(&mut self.file_mounts)
-                .into_iter()
-                .map(|(source, typed)| (source, fill(&typed, env)))
-                .enumerate(),
-        );
+        let all = self.file_mounts.drain(..).map(|(source, typed)| (source, fill(&typed, env)));
+        let mut all = Vec::from_iter(all.enumerate());
         // A nested mount is uploaded into its parent mount, so parents come first.
         all.sort_by_key(|(_, (_, target))| Path::new(target).components().count());
         let mut placed = Vec::<(String, WorkPath)>::new();
@@ -84,9 +79,8 @@ impl JobFile {
             }
             placed.push((plain.clone(), upload.clone()));
             // The start script moves these: only it knows `~`, and it can write to all of them.
-            if ["~", "/tmp/", "/dev/shm"].iter().any(|it| plain.starts_with(it))
-                || SYSTEM_FOLDERS.contains(&&*plain)
-            {
+            let is_writable = ["~", "/tmp/", "/dev/shm"].iter().any(|it| plain.starts_with(it));
+            if is_writable || SYSTEM_FOLDERS.contains(&&*plain) {
                 self.command.extend([format!("{}/{upload}", Job::WORK_FOLDER), plain]);
             } else {
                 self.mounted.insert(plain, upload.clone());

@@ -27,13 +27,15 @@ const REGIONS: [(&str, &str); 38] = [
     ("IL", "il-* me-west1 me-west-1 israel*"),
     (
         "IN",
-        "ap-south-1 ap-south-2 ap-mumbai-1 ap-hyderabad-1 asia-south1 asia-south2 asia-south-1 centralindia southindia westindia",
+        "ap-south-1 ap-south-2 ap-mumbai-1 ap-hyderabad-1 asia-south1 asia-south2 asia-south-1 \
+         centralindia southindia westindia",
     ),
     ("IS", "eu-north2"),
     ("IT", "eu-south-1 eu-milan-1 europe-south-1 europe-west8 europe-west12 italy*"),
     (
         "JP",
-        "ap-northeast-1 ap-northeast-3 ap-tokyo-1 ap-osaka-1 asia-northeast1 asia-northeast2 asia-northeast-* japan*",
+        "ap-northeast-1 ap-northeast-3 ap-tokyo-1 ap-osaka-1 asia-northeast1 asia-northeast2 \
+         asia-northeast-* japan*",
     ),
     ("KR", "ap-northeast-2 ap-seoul-1 ap-chuncheon-1 asia-northeast3 korea*"),
     ("MX", "mx-* northamerica-south1 mexico*"),
@@ -55,10 +57,8 @@ const REGIONS: [(&str, &str); 38] = [
 pub(super) fn country(place: &str) -> Option<[u8; 2]> {
     let place = place.trim().to_ascii_lowercase();
     // A zone is its region and a letter.
-    let region = place
-        .strip_suffix(|it: char| it.is_ascii_alphabetic())
-        .unwrap_or(&place)
-        .trim_end_matches('-');
+    let region = place.strip_suffix(|it: char| it.is_ascii_alphabetic()).unwrap_or(&place);
+    let region = region.trim_end_matches('-');
     let is = |name: &str| {
         name.strip_suffix('*')
             .map_or(name == place || name == region, |start| place.starts_with(start))
@@ -69,10 +69,8 @@ pub(super) fn country(place: &str) -> Option<[u8; 2]> {
         [code] | ["eu" | "eur" | "ap" | "oc", code, _] => Some(code),
         _ => None,
     };
-    let code = listed
-        .or(named)
-        .filter(|it| *it != "eu" && it.bytes().all(|it| it.is_ascii_alphabetic()))?;
-    code.to_ascii_uppercase().as_bytes().try_into().ok()
+    let is_code = |it: &&str| *it != "eu" && it.bytes().all(|it| it.is_ascii_alphabetic());
+    listed.or(named).filter(is_code)?.to_ascii_uppercase().as_bytes().try_into().ok()
 }
 
 #[cfg(test)]
@@ -90,11 +88,7 @@ mod tests {
             ("EU-RO-1", "RO"),
             ("cz", "CZ"),
         ] {
-            assert_eq!(
-                super::country(place).as_ref().map(|it| &it[..]),
-                Some(code.as_bytes()),
-                "{place}"
-            );
+            assert_eq!(super::country(place).expect(place), code.as_bytes(), "{place}");
         }
         assert_eq!(["mars-1", "eu", "eu-west-9", ""].map(super::country), [None; 4]);
     }

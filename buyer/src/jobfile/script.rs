@@ -30,11 +30,9 @@ pub(super) fn needs_engine(script: &str) -> bool {
             Some("fi" | "esac") => depth = depth.saturating_sub(1),
             _ => {}
         }
-        let follows_test =
-            at.checked_sub(1).and_then(|it| all.get(it)).is_some_and(|(text, end)| {
-                matches!(end, '&' | '|')
-                    && matches!(words(text).first(), Some(&("[" | "[[" | "test")))
-            });
+        let follows_test = all[..at].last().is_some_and(|(text, end)| {
+            matches!(end, '&' | '|') && matches!(words(text).first(), Some(&("[" | "[[" | "test")))
+        });
         depth == 0 && !follows_test && words(text).first().is_some_and(is_engine) && !is_excused(at)
     };
     !all.iter().any(tests) && all.iter().enumerate().any(is_sure)
@@ -67,10 +65,8 @@ fn commands(script: &str) -> Vec<(String, char)> {
                 ('"' | '\'', None) => quote = Some(c),
                 ('(', None) if command.ends_with('=') => quote = Some(')'),
                 (_, Some(close)) if c == close => {
-                    let substituted = quoted
-                        .split_once("$(")
-                        .filter(|_| close == '"')
-                        .and_then(|(_, it)| it.split(')').next());
+                    let opened = quoted.split_once("$(").filter(|_| close == '"');
+                    let substituted = opened.and_then(|(_, it)| it.split(')').next());
                     let inner =
                         command.trim_end().ends_with("sh -c").then_some(&*quoted).or(substituted);
                     all.extend(inner.map(commands).unwrap_or_default());
@@ -91,11 +87,8 @@ fn commands(script: &str) -> Vec<(String, char)> {
                     all.push((std::mem::take(&mut command), c));
                 }
                 ('<', None) if chars.as_str().starts_with('<') && !command.ends_with('<') => {
-                    let word = chars.as_str()[1..]
-                        .trim_start_matches('-')
-                        .split_whitespace()
-                        .next()
-                        .unwrap_or_default();
+                    let rest = chars.as_str()[1..].trim_start_matches('-');
+                    let word = rest.split_whitespace().next().unwrap_or_default();
                     document_end = Some(word.trim_matches(['"', '\'', '\\']))
                         .filter(|it| it.starts_with(|c: char| c.is_alphabetic() || c == '_'));
                     command.push(c);

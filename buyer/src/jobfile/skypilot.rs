@@ -90,13 +90,11 @@ pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
 
     file.work_mount = Some(super::SKY_WORKDIR.to_owned());
     file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
-    let [setup, run] = ["setup", "run"].map(|key| task.get(key).map_or(Ok(""), Yaml::text));
+    let [setup, run] = ["setup", "run"].map(|key| task.text(key));
     file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());
-    for node in ["setup", "run"].into_iter().filter_map(|key| task.get(key)) {
-        file.refuse(
-            Some(node).filter(|it| it.text().is_ok_and(script::needs_engine)),
-            "it calls docker, and a job is a container already: name the image as `image_id`",
-        );
+    for key in ["setup", "run"] {
+        let why = "it calls docker, and a job is a container already: name the image as `image_id`";
+        file.refuse(task.get(key).filter(|it| it.text().is_ok_and(script::needs_engine)), why);
     }
     for (target, source) in task.entries("file_mounts")? {
         if source.is_map() || source.text()?.contains("://") {
@@ -170,7 +168,6 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     for (key, node) in all.entries("labels")? {
         file.labels.insert(key.parse().map_err(|why| node.fault(why))?, node.read(str::parse)?);
     }
-
     Ok(())
 }
 
@@ -179,9 +176,8 @@ fn container_image<'a>(node: &'a Yaml, resources: &Fields<'_>) -> anyhow::Result
     let mut node = node;
     if node.is_map() {
         let entries = node.entries()?;
-        let alike = entries
-            .first()
-            .filter(|(_, first)| entries.iter().all(|(_, it)| it.text().ok() == first.text().ok()));
+        let are_all = |text: Option<&str>| entries.iter().all(|(_, it)| it.text().ok() == text);
+        let alike = entries.first().filter(|(_, first)| are_all(first.text().ok()));
         let Some((_, chosen)) = entries.iter().find(|(key, _)| key == "docker").or(alike) else {
             return Ok(None);
         };
@@ -189,12 +185,8 @@ fn container_image<'a>(node: &'a Yaml, resources: &Fields<'_>) -> anyhow::Result
     }
     let name = node.text()?.trim();
     // On Nebius, any bare name is a family of machine images. Azure's have four parts.
-    let names_nebius = |key| {
-        resources
-            .get(key)
-            .and_then(|it| it.text().ok())
-            .is_some_and(|it| it.to_lowercase().starts_with("nebius"))
-    };
+    let names_nebius =
+        |key| resources.text(key).is_ok_and(|it| it.to_lowercase().starts_with("nebius"));
     let is_machine = MACHINE_IMAGES.iter().any(|start| name.starts_with(start))
         || (name.matches(':').count() == 3 && !name.contains(['/', '@']))
         || (!name.contains(['/', ':']) && ["infra", "cloud"].into_iter().any(names_nebius));
@@ -202,23 +194,16 @@ fn container_image<'a>(node: &'a Yaml, resources: &Fields<'_>) -> anyhow::Result
 }
 
 /// Reads `use_spot` and the country of a region or zone, with `outer` as the default.
-fn place(
-    resources: &Fields<'_>,
-    outer: Placement,
-    file: &mut JobFile,
-) -> anyhow::Result<Placement> {
-    let mut place = Placement {
-        is_spot: resources.get("use_spot").map_or(Ok(outer.is_spot), Yaml::is_true)?,
-        ..outer
-    };
-    file.warn(resources.get("cloud"), NO_CLOUDS);
+fn place(fields: &Fields<'_>, outer: Placement, file: &mut JobFile) -> anyhow::Result<Placement> {
+    let is_spot = fields.flag("use_spot")?.unwrap_or(outer.is_spot);
+    let mut place = Placement { is_spot, ..outer };
+    file.warn(fields.get("cloud"), NO_CLOUDS);
     // After these, the next part is a cluster's name rather than a region.
     let is_cluster =
         |cloud: &str| ["k8s", "kubernetes", "slurm", "ssh"].contains(&&*cloud.to_lowercase());
-    let in_cluster = resources.get("cloud").map_or(Ok(""), Yaml::text).map(is_cluster)?;
-    for (key, node) in
-        ["infra", "zone", "region"].into_iter().filter_map(|key| Some((key, resources.get(key)?)))
-    {
+    let in_cluster = is_cluster(fields.text("cloud")?);
+    for key in ["infra", "zone", "region"] {
+        let Some(node) = fields.get(key) else { continue };
         let mut parts = node.text()?.trim().trim_matches('/').split('/');
         let in_cluster = in_cluster || (key == "infra" && parts.next().is_some_and(is_cluster));
         match parts.find(|part| *part != "*").filter(|_| !in_cluster).map(regions::country) {
@@ -241,28 +226,19 @@ fn alternatives(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let place = place(&alternative, file.place, file)?;
         if !choice(&alternative, place, file)? {
             let any_card = shared.is_empty().then(|| GpuSpec { count: 1, ..GpuSpec::default() });
-            shared
-                .iter()
-                .cloned()
-                .chain(any_card)
-                .for_each(|gpu| file.add_gpu(GpuSpec { place, ..gpu }));
+            for gpu in shared.iter().cloned().chain(any_card) {
+                file.add_gpu(GpuSpec { place, ..gpu });
+            }
         }
         if first.is_none() {
             sizes(&alternative, file)?;
         }
         let first = first.get_or_insert(alternative);
-        let may_differ = |key: &&str| {
-            matches!(
-                *key,
-                "accelerators" | "gpus" | "use_spot" | "infra" | "cloud" | "region" | "zone"
-            )
-        };
-        for key in HONOURED_RESOURCES.into_iter().filter(|key| !may_differ(key)) {
+        let may_differ = ["accelerators", "gpus", "use_spot", "infra", "cloud", "region", "zone"];
+        let why = "alternatives can differ only in `accelerators`, `use_spot` and their place";
+        for key in HONOURED_RESOURCES.into_iter().filter(|key| !may_differ.contains(key)) {
             if alternative.get(key) != first.get(key) {
-                file.refuse(
-                    alternative.get(key).or(first.get(key)),
-                    "alternatives can differ only in `accelerators`, `use_spot` and their place",
-                );
+                file.refuse(alternative.get(key).or(first.get(key)), why);
             }
         }
     }

@@ -38,12 +38,8 @@ fn gpus(resources: &str) -> (String, bool) {
 }
 
 fn notes(text: &str) -> Vec<(String, usize, bool)> {
-    JobFile::parse(text)
-        .unwrap()
-        .notes
-        .into_iter()
-        .map(|it| (it.key, it.line, it.refused))
-        .collect()
+    let notes = JobFile::parse(text).unwrap().notes;
+    notes.into_iter().map(|it| (it.key, it.line, it.refused)).collect()
 }
 
 #[test]
@@ -89,11 +85,8 @@ fn what_cannot_be_honoured_is_named_with_its_line() {
     ];
     assert_eq!(notes(text), expected.map(|(key, line, refused)| (key.to_owned(), line, refused)));
     assert_eq!(notes("num_nodes: 16"), []);
-    assert!(notes(&SDL.replace("count: 1", "count: 3")).contains(&(
-        "deployment.app.anywhere.count".into(),
-        25,
-        true
-    )));
+    let of_copies = notes(&SDL.replace("count: 1", "count: 3"));
+    assert!(of_copies.contains(&("deployment.app.anywhere.count".into(), 25, true)));
 }
 
 #[test]
@@ -101,17 +94,14 @@ fn alternatives_may_repeat_what_they_share_and_no_more() {
     let text = "resources:\n  any_of:\n  - {accelerators: L4, memory: 8+}\n  - {accelerators: T4, memory: 8+}";
     assert_eq!((JobFile::parse(text).unwrap().memory_mib, notes(text)), (Some(8192), vec![]));
     assert_eq!(notes(&text.replacen("8+", "9", 1)), [("resources.any_of.memory".into(), 4, true)]);
-    assert_eq!(
-        notes("resources: {accelerators: tpu-v4-8}"),
-        [("resources.accelerators".into(), 1, true)]
-    );
+    let of_tpu = notes("resources: {accelerators: tpu-v4-8}");
+    assert_eq!(of_tpu, [("resources.accelerators".into(), 1, true)]);
 }
 
 #[test]
 fn variables_fill_paths_and_leave_scripts_alone() {
-    let mut file =
-        JobFile::parse("workdir: $S-a\nfile_mounts: {'/ck/${S}/$T': '${S}b'}\nrun: echo $S")
-            .unwrap();
+    let text = "workdir: $S-a\nfile_mounts: {'/ck/${S}/$T': '${S}b'}\nrun: echo $S";
+    let mut file = JobFile::parse(text).unwrap();
     file.fill(&[("S".to_owned(), "7".to_owned())].into(), &BTreeMap::new()).unwrap();
     assert_eq!((file.workdir.unwrap(), &*file.mounts[0].0), ("7-a".into(), Path::new("7b")));
     assert_eq!(file.command[5..], ["echo $S"]);
@@ -175,16 +165,12 @@ fn spot_and_a_region_are_honoured_for_each_alternative() {
     let places = |text: &str| JobFile::parse(text).unwrap().places();
     let place =
         |is_spot, country: Option<&[u8; 2]>| Placement { is_spot, country: country.copied() };
-    assert_eq!(
-        places("resources: {use_spot: true, region: eu-west-1}"),
-        [place(true, Some(b"IE"))]
-    );
+    let in_ireland = places("resources: {use_spot: true, region: eu-west-1}");
+    assert_eq!(in_ireland, [place(true, Some(b"IE"))]);
     assert_eq!(places("resources: {infra: k8s/us-east}"), [place(false, None)]);
     let text = "resources:\n  accelerators: L4\n  infra: aws/*/us-east-1a\n  any_of: [{use_spot: true}, {infra: gcp/europe-west4}]";
-    assert_eq!(
-        (places(text), notes(text)),
-        (vec![place(true, Some(b"US")), place(false, Some(b"NL"))], vec![])
-    );
+    assert_eq!(places(text), [place(true, Some(b"US")), place(false, Some(b"NL"))]);
+    assert_eq!(notes(text), []);
 
     let mut file = JobFile::parse("resources: {region: mars-1}").unwrap();
     assert!(file.notes[0].refused);
@@ -195,10 +181,8 @@ fn spot_and_a_region_are_honoured_for_each_alternative() {
 #[test]
 fn a_bare_image_is_a_containers_unless_it_is_a_machines() {
     let image = |id: &str| {
-        JobFile::parse(&format!("resources:\n  image_id: {id}"))
-            .unwrap()
-            .image
-            .map(|it| it.to_string())
+        let file = JobFile::parse(&format!("resources:\n  image_id: {id}")).unwrap();
+        file.image.map(|it| it.to_string())
     };
     for id in [
         "ubuntu:24.04",
@@ -225,9 +209,8 @@ fn an_sdls_arguments_have_their_variables_filled() {
     let text =
         SDL.replace("[serve]", "['$(A) $(B) $$(A) $(date) $A $']").replace("EMPTY=", "'B=$(A)!'");
     let mut file = JobFile::parse(&text).unwrap();
-    let env = BTreeMap::from_iter(
-        file.env.clone().into_iter().map(|(name, value)| (name, value.unwrap())),
-    );
+    let env = file.env.clone().into_iter().map(|(name, value)| (name, value.unwrap()));
+    let env = BTreeMap::from_iter(env);
     assert!(JobFile::parse(&text).unwrap().fill(&BTreeMap::new(), &env).is_err());
     file.fill(&env, &BTreeMap::new()).unwrap();
     assert_eq!(file.args, ["b=c b=c! $(A) $(date) $A $"]);

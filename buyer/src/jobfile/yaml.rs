@@ -56,6 +56,19 @@ impl<'a> Fields<'a> {
         self.get(key).map(|node| node.read(parse)).transpose()
     }
 
+    pub(super) fn flag(&self, key: &str) -> anyhow::Result<Option<bool>> {
+        self.read(key, |text| match &*text.to_ascii_lowercase() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" => Ok(false),
+            _ => Err("write true or false"),
+        })
+    }
+
+    /// A key that is left out is empty.
+    pub(super) fn text(&self, key: &str) -> anyhow::Result<&'a str> {
+        self.get(key).map_or(Ok(""), Yaml::text)
+    }
+
     pub(super) fn items(&self, key: &str) -> &'a [Yaml] {
         self.get(key).map_or(&[], Yaml::items)
     }
@@ -104,14 +117,6 @@ impl Yaml {
         parse(self.text()?.trim()).map_err(|why| self.fault(why))
     }
 
-    pub(super) fn is_true(&self) -> anyhow::Result<bool> {
-        self.read(|text| match &*text.to_ascii_lowercase() {
-            "true" | "yes" | "on" => Ok(true),
-            "false" | "no" | "off" => Ok(false),
-            _ => Err("write true or false"),
-        })
-    }
-
     pub(super) fn items(&self) -> &[Yaml] {
         match &self.value {
             Value::List(items) => items,
@@ -151,24 +156,20 @@ pub(super) fn parse(text: &str) -> anyhow::Result<Yaml> {
 }
 
 fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
-    let budget = serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: MAX_NODES, max_total_scalar_bytes: MAX_TEXT_BYTES, enforce_alias_anchor_ratio: false };
-    let options = serde_saphyr::options! { budget: budget, with_snippet: false, strict_indentation: false, non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough };
-    let documents: Vec<Spanned<Raw>> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| {
-            let line = error.location().map_or(1, |it| it.line());
-            match error {
-                YamlError::DuplicateMappingKey { key: Some(key), .. } => {
-                    anyhow!("line {line}: `{}`: it is given twice", printable(&key))
-                }
-                YamlError::Budget { .. } => {
-                    anyhow!("line {line}: it is too large or too deep, with its aliases")
-                }
-                YamlError::RecursiveReferencesRequireWeakTypes { .. } => {
-                    anyhow!("line {line}: an alias refers to itself")
-                }
-                other => anyhow!("line {line}: it is not YAML: {}", printable(&other.to_string())),
-            }
-        })?;
+    let budget = serde_saphyr::budget! {
+        max_depth: MAX_DEPTH,
+        max_nodes: MAX_NODES,
+        max_total_scalar_bytes: MAX_TEXT_BYTES,
+        enforce_alias_anchor_ratio: false
+    };
+    let options = serde_saphyr::options! {
+        budget: budget,
+        with_snippet: false,
+        strict_indentation: false,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough
+    };
+    let documents: Vec<Spanned<Raw>> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(explain)?;
     let documents = documents.into_iter().map(|it| Yaml::of(it, String::new(), text));
     match &documents.collect::<anyhow::Result<Vec<_>>>()?[..] {
         [] => bail!("it is empty"),
@@ -177,17 +178,27 @@ fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
     }
 }
 
+fn explain(error: YamlError) -> anyhow::Error {
+    let why = match &error {
+        YamlError::DuplicateMappingKey { key: Some(key), .. } => {
+            format!("`{}`: it is given twice", printable(key))
+        }
+        YamlError::Budget { .. } => "it is too large or too deep, with its aliases".into(),
+        YamlError::RecursiveReferencesRequireWeakTypes { .. } => "an alias refers to itself".into(),
+        other => format!("it is not YAML: {}", printable(&other.to_string())),
+    };
+    anyhow!("line {}: {why}", error.location().map_or(1, |it| it.line()))
+}
+
 impl Yaml {
     fn of(raw: Spanned<Raw>, key: String, source: &str) -> anyhow::Result<Self> {
         let (line, span) = (raw.referenced.line() as usize, raw.defined.span());
         let entry = |(name, raw): (Spanned<String>, _)| {
-            let key =
-                format!("{key}.{}", printable(&name.value)).trim_start_matches('.').to_owned();
-            Ok((
-                name.value,
-                Self { line: name.referenced.line() as usize, ..Self::of(raw, key, source)? },
-            ))
+            let key = format!("{key}.{}", printable(&name.value));
+            let node = Self::of(raw, key.trim_start_matches('.').to_owned(), source)?;
+            Ok((name.value, Self { line: name.referenced.line() as usize, ..node }))
         };
+        let item = |raw| Self::of(raw, key.clone(), source);
         let value = match raw.value {
             Raw::Null => Value::Null,
             Raw::Text(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
@@ -195,20 +206,11 @@ impl Yaml {
             }
             Raw::Text(text) => Value::Text(text),
             Raw::Typed => {
-                let bytes = span
-                    .byte_offset()
-                    .zip(span.byte_len())
-                    .map(|(at, n)| at as usize..(at + n) as usize);
-                Value::Text(
-                    bytes.and_then(|it| source.get(it)).context("a value cannot be found")?.into(),
-                )
+                let bytes = span.byte_offset().zip(span.byte_len());
+                let typed = bytes.and_then(|(at, n)| source.get(at as usize..(at + n) as usize));
+                Value::Text(typed.context("a value cannot be found")?.into())
             }
-            Raw::List(items) => Value::List(
-                items
-                    .into_iter()
-                    .map(|it| Self::of(it, key.clone(), source))
-                    .collect::<Result<_, _>>()?,
-            ),
+            Raw::List(items) => Value::List(items.into_iter().map(item).collect::<Result<_, _>>()?),
             Raw::Map(entries) => {
                 Value::Map(entries.into_iter().map(entry).collect::<anyhow::Result<_>>()?)
             }
@@ -257,9 +259,8 @@ impl<'de> Visitor<'de> for Raw {
         Ok(Self::Typed)
     }
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose())
-            .collect::<Result<_, _>>()
-            .map(Self::List)
+        let items = std::iter::from_fn(|| items.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Self::List)
     }
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
         std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Self::Map)

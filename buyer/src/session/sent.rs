@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use gpumart_net::replace_file;
 use gpumart_protocol::api::FileEntry;
 
 use crate::{
@@ -26,31 +27,19 @@ impl Session<'_> {
         workdir: Option<&Path>,
     ) -> anyhow::Result<()> {
         if let Some(text) = workdir.and_then(Path::to_str) {
-            fs::write(self.buyer.file(self.id, WORKDIR)?, text)?;
+            fs::write(self.file(WORKDIR)?, text)?;
         }
-        let (path, draft) =
-            (self.buyer.file(self.id, UPLOADED)?, self.buyer.file(self.id, "draft")?);
-        fs::write(&draft, serde_json::to_vec(&Vec::from_iter(files.values()))?)?;
-        Ok(fs::rename(draft, path)?)
+        let json = serde_json::to_vec(&Vec::from_iter(files.values()))?;
+        Ok(replace_file(&self.file(UPLOADED)?, json)?)
     }
 
     pub(crate) fn save_copied<'a>(
         &self,
         copied: impl Iterator<Item = (&'a FileEntry, &'a Path)>,
     ) -> anyhow::Result<()> {
-        let lines: String = copied
-            .filter_map(|it| serde_json::to_string(&it).ok())
-            .map(|line| line + "\n")
-            .collect();
-        Ok(File::options()
-            .create(true)
-            .append(true)
-            .open(self.buyer.file(self.id, COPIED)?)?
-            .write_all(lines.as_bytes())?)
-    }
-
-    fn read(&self, kind: &str) -> Option<String> {
-        fs::read_to_string(self.buyer.file(self.id, kind).ok()?).ok()
+        let lines = copied.filter_map(|it| Some(serde_json::to_string(&it).ok()? + "\n"));
+        let mut file = File::options().create(true).append(true).open(self.file(COPIED)?)?;
+        Ok(file.write_all(lines.collect::<String>().as_bytes())?)
     }
 
     pub(crate) fn workdir(&self) -> Option<PathBuf> {
@@ -59,18 +48,14 @@ impl Session<'_> {
 
     /// Lists what `cp` has sent, oldest first.
     pub(crate) fn copied(&self) -> Vec<(FileEntry, PathBuf)> {
-        self.read(COPIED)
-            .unwrap_or_default()
-            .lines()
-            .filter_map(|line| serde_json::from_str(line).ok())
-            .collect()
+        let text = self.read(COPIED).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
     /// The newest entry sent to each path, or `None` if the work folder was never filled.
     pub(crate) fn sent(&self) -> Option<Manifest> {
         let uploaded: Vec<FileEntry> = serde_json::from_str(&self.read(UPLOADED)?).ok()?;
-        Some(manifest(
-            uploaded.into_iter().chain(self.copied().into_iter().map(|(entry, _)| entry)),
-        ))
+        let copied = self.copied().into_iter().map(|(entry, _)| entry);
+        Some(manifest(uploaded.into_iter().chain(copied)))
     }
 }
