@@ -47,11 +47,8 @@ impl Audit {
     /// Runs the command. A single audit exits with 1 unless the host passed.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let market = AuditTarget::Market(self.query.unwrap_or_default(), self.every);
-        let audit = context.buyer().await?.audit(
-            self.provider.map_or(market, AuditTarget::Provider),
-            self.budget,
-            self.valid,
-        );
+        let target = self.provider.map_or(market, AuditTarget::Provider);
+        let audit = context.buyer().await?.audit(target, self.budget, self.valid);
         let reports = follow_paid(audit, context).await?.result?;
         let only = reports.first().filter(|_| !self.watch);
         if context.json {

@@ -50,10 +50,8 @@ impl Compare {
             follow_paid(context.buyer().await?.compare(spec, self.kinds.into()), context).await?;
         let trials = followed.result?;
         if context.json { print_json(&trials) } else { print(&show(&trials)) }?;
-        note(&format!(
-            "The trials cost {} USDC.",
-            trials.iter().map(|it| it.charged).sum::<Usdc>()
-        ));
+        let cost: Usdc = trials.iter().map(|it| it.charged).sum();
+        note(&format!("The trials cost {cost} USDC."));
         let Some(unit) = trials.first().and_then(|best| best.unit.as_ref()) else {
             return Ok(followed.signal_code.unwrap_or(1));
         };
@@ -67,13 +65,8 @@ fn show(trials: &[Trial]) -> String {
     let what = |trial: &Trial| describe(trial.count, &trial.gpu, trial.slice.as_ref());
     let rows = trials.iter().map(|it| {
         let units = it.units.zip(it.unit.as_ref()).map(|(count, unit)| format!("{count} {unit}"));
-        [
-            what(it),
-            or_dash(it.price_per_hour),
-            or_dash(it.seconds),
-            or_dash(units),
-            or_dash(it.cost_per_unit.as_ref()),
-        ]
+        let each = or_dash(it.cost_per_unit.as_ref());
+        [what(it), or_dash(it.price_per_hour), or_dash(it.seconds), or_dash(units), each]
     });
     let errors =
         trials.iter().filter_map(|it| Some(format!("\n{}: {}", what(it), it.error.as_ref()?)));

@@ -5,7 +5,7 @@ use std::{
     io::{self, IsTerminal},
 };
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use axum::http::Method;
 use clap::Args;
 use gpumart_buyer::{has_code, is_closed_pipe, within};
@@ -69,14 +69,14 @@ impl Exec {
             terminal.map(|_| ("TERM".into(), std::env::var("TERM").unwrap_or("xterm".into())));
         let env = term.into_iter().chain(self.env).collect();
         let request = serde_json::to_vec(&exec::Exec { command: self.command, env, terminal })?;
-        let (mut from, to) =
-            match session.client.tunnel(Method::POST, "/exec", request.into()).await {
-                Err(error) if has_code(&error, "refused") => {
-                    note(&format!("error: {error}"));
-                    return Ok(NOT_FOUND_EXIT_CODE);
-                }
-                opened => tokio::io::split(opened?),
-            };
+        let opened = session.client.tunnel(Method::POST, "/exec", request.into()).await;
+        let (mut from, to) = match opened {
+            Err(error) if has_code(&error, "refused") => {
+                note(&format!("error: {error}"));
+                return Ok(NOT_FOUND_EXIT_CODE);
+            }
+            opened => tokio::io::split(opened?),
+        };
 
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -89,10 +89,7 @@ impl Exec {
                     Packet::Output(stream, bytes) if context.json => {
                         let kept = &mut kept[usize::from(stream == Stream::Stderr)];
                         kept.extend(bytes);
-                        anyhow::ensure!(
-                            kept.len() <= MAX_KEPT_BYTES,
-                            "its output is too large for --json"
-                        );
+                        ensure!(kept.len() <= MAX_KEPT_BYTES, "its output is too large for --json");
                     }
                     Packet::Output(stream, bytes) => {
                         print_frame(Frame { stream, bytes }, false).await?
@@ -102,9 +99,11 @@ impl Exec {
                 }
             }
         };
+        let is_closed_here =
+            |error: &anyhow::Error| error.chain().count() == 1 && is_closed_pipe(error);
         let exit_code = tokio::select! {
             ended = listen => match ended {
-                Err(error) if error.chain().count() == 1 && is_closed_pipe(&error) => CLOSED_PIPE_EXIT_CODE,
+                Err(error) if is_closed_here(&error) => CLOSED_PIPE_EXIT_CODE,
                 ended => ended?,
             },
             // Ignore write errors, since the command may exit without reading its input.
@@ -115,9 +114,9 @@ impl Exec {
         drop(raw);
         if context.json {
             let [stdout, stderr] = kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes));
-            print_json(
-                &json!({ "lease": session.id, "exit_code": exit_code, "stdout": stdout, "stderr": stderr }),
-            )?;
+            print_json(&json!({
+                "lease": session.id, "exit_code": exit_code, "stdout": stdout, "stderr": stderr
+            }))?;
         }
         Ok(exit_code)
     }
@@ -142,10 +141,8 @@ async fn send_input(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
 
 fn terminal_size() -> TerminalSize {
     let size = tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_col > 0);
-    size.map_or(TerminalSize { columns: 80, rows: 24 }, |size| TerminalSize {
-        columns: size.ws_col,
-        rows: size.ws_row,
-    })
+    let (columns, rows) = size.map_or((80, 24), |size| (size.ws_col, size.ws_row));
+    TerminalSize { columns, rows }
 }
 
 /// Keeps the terminal in raw mode until dropped, so that every key is forwarded, even Ctrl-C.

@@ -21,12 +21,11 @@ const OUTPUT_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 const FILES_SHOWN: usize = 5;
 
 fn show_files(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
-    let more = Some(lines.len().saturating_sub(FILES_SHOWN)).filter(|more| *more > 0);
-    let rows = lines
-        .take(FILES_SHOWN)
-        .map(|line| (head, line))
-        .chain(more.map(|more| ("", format!("and {more} more"))));
-    rows.for_each(|row| note(&fields([row])));
+    let more = lines.len().saturating_sub(FILES_SHOWN);
+    lines.take(FILES_SHOWN).for_each(|line| note(&fields([(head, line)])));
+    if more > 0 {
+        note(&fields([("", format!("and {more} more"))]));
+    }
 }
 
 /// How an operation ended.
@@ -52,7 +51,7 @@ pub(super) async fn follow<T: Send + 'static>(
     context: &Context,
     mut interrupts: Option<Interrupts>,
 ) -> anyhow::Result<Outcome<T>> {
-    let (stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
+    let (mut stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
     while let Some(event) = handle.next_event().await {
         let shown = match event {
             Event::Output { .. } if is_muted => Ok(()),
@@ -64,12 +63,13 @@ pub(super) async fn follow<T: Send + 'static>(
                     }
                     tokio::time::sleep(OUTPUT_FLUSH_TIMEOUT).await
                 };
+                let printing = print_frame(Frame { stream, bytes }, context.json);
                 tokio::select! {
-                written = print_frame(Frame { stream, bytes }, context.json) => written.context("cannot write the job's output"),
-                () = stalled => { is_muted = true; Ok(()) }
+                    written = printing => written.context("cannot write the job's output"),
+                    () = stalled => { is_muted = true; Ok(()) }
                 }
             }
-            event => show_event(event, &stages, context),
+            event => show_event(event, &mut stages, context),
         };
         if let Err(error) = shown {
             handle.stopper().stop();
@@ -80,7 +80,7 @@ pub(super) async fn follow<T: Send + 'static>(
     Ok(Outcome { result, signal_code: interrupts.and_then(|it| it.exit_code()), output_error })
 }
 
-fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Result<()> {
+fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::Result<()> {
     if !matches!(event, Event::Progress { .. } | Event::Rented { .. }) {
         stages.end();
     }
@@ -106,16 +106,11 @@ fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Resul
                 note(&format!("\n{}", show_receipt(&receipt.open(&context.network.id)?)));
             }
             show_files("saved", files.iter().map(|path| path.display().to_string()));
-            show_files(
-                "kept both",
-                kept_both.iter().map(|[new, other]| {
-                    format!(
-                        "this lease's is {}, and the one that was here is {}",
-                        new.display(),
-                        other.display()
-                    )
-                }),
-            );
+            let both = kept_both.iter().map(|[new, other]| {
+                let (new, other) = (new.display(), other.display());
+                format!("this lease's is {new}, and the one that was here is {other}")
+            });
+            show_files("kept both", both);
         }
         Event::Fault { error } => note(&format!("error: {error}")),
         Event::GaveUp { earlier, checkpoint } if context.json => {
@@ -128,11 +123,10 @@ fn show_event(event: Event, stages: &Stages, context: &Context) -> anyhow::Resul
     Ok(())
 }
 
-fn show_audit(
-    AuditReport { unanswered, earlier, charged, verdict: view, .. }: &AuditReport,
-) -> String {
-    let (mut rows, verdict) =
-        (Vec::from_iter(unanswered.clone().map(|why| ("unchecked", why))), &view.verdict);
+fn show_audit(report: &AuditReport) -> String {
+    let AuditReport { unanswered, earlier, charged, verdict: view, .. } = report;
+    let verdict = &view.verdict;
+    let mut rows = Vec::from_iter(unanswered.clone().map(|why| ("unchecked", why)));
     if *earlier {
         let why = if unanswered.is_some() { "" } else { ", which covered more than is free now" };
         rows.push(("standing", format!("your verdict of {}{why}", format_time(verdict.issued_at))));

@@ -1,6 +1,6 @@
 //! `gpumart forward` and `gpumart share`: two ways to reach a container's ports.
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use axum::{body::Bytes, http::Method};
 use clap::Args;
 use gpumart_buyer::{Buyer, Mapping, Ports, RESTART_TIMEOUT, retry};
@@ -34,14 +34,16 @@ impl Forward {
             ports.listen(mapping).await?;
         }
         if context.json {
-            let one = |Mapping { local, port }| json!({ "port": port, "local": local, "url": format!("http://{local}") });
-            print_json(
-                &json!({ "lease": session.id, "ports": ports.mappings().map(one).collect::<Vec<_>>() }),
-            )?;
+            let one = |Mapping { local, port }| {
+                let url = format!("http://{local}");
+                json!({ "port": port, "local": local, "url": url })
+            };
+            let all = Vec::from_iter(ports.mappings().map(one));
+            print_json(&json!({ "lease": session.id, "ports": all }))?;
         } else {
-            ports
-                .mappings()
-                .try_for_each(|it| print(&format!("{} leads to port {}", it.local, it.port)))?;
+            for Mapping { local, port } in ports.mappings() {
+                print(&format!("{local} leads to port {port}"))?;
+            }
             note("Ctrl-C stops forwarding, and leaves the lease running.");
         }
         let ended = async {
@@ -80,31 +82,27 @@ impl Share {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
         let (lease, session) = buyer.connect(&self.lease).await?;
-        let call =
-            async |method, route: &str, body: Bytes| session.client.call(method, route, body).await;
+        let (id, client) = (session.id, &session.client);
         if let Some(port) = self.port.filter(|_| self.revoke) {
-            call(Method::DELETE, &format!("/shares/{port}"), Bytes::new()).await?;
+            client.call(Method::DELETE, &format!("/shares/{port}"), Bytes::new()).await?;
             return match context.json {
-                true => print_json(&json!({ "lease": session.id, "port": port, "revoked": true })),
+                true => print_json(&json!({ "lease": id, "port": port, "revoked": true })),
                 false => print(&format!("Port {port} is no longer shared.")),
             };
         }
 
         let gateway = self.gateway(&buyer).await?;
         let show = |Shared { port, key }| {
-            ensure!(
-                key.len() <= 128 && key.bytes().all(|c| c.is_ascii_alphanumeric()),
-                "the provider's key is malformed"
-            );
+            let is_plain = key.len() <= 128 && key.bytes().all(|c| c.is_ascii_alphanumeric());
+            ensure!(is_plain, "the provider's key is malformed");
             let base = gateway.as_str().trim_end_matches('/');
             Ok((port, format!("{base}/v1/providers/{}/v1/shares/{key}/", lease.record.provider)))
         };
         let as_json =
-            |(port, url): &(u16, String)| json!({ "lease": session.id, "port": port, "url": url });
+            |(port, url): &(u16, String)| json!({ "lease": id, "port": port, "url": url });
         let Some(port) = self.port else {
             let page: Page<Shared> =
-                read_json(call(Method::GET, "/shares", Bytes::new()).await?, MAX_ANSWER_BYTES)
-                    .await?;
+                read_json(client.get("/shares").await?, MAX_ANSWER_BYTES).await?;
             let shares: Vec<_> = page.items.into_iter().map(show).collect::<anyhow::Result<_>>()?;
             if context.json {
                 return print_json(&shares.iter().map(as_json).collect::<Vec<_>>());
@@ -112,15 +110,12 @@ impl Share {
             let rows = shares.into_iter().map(|(port, url)| [port.to_string(), url]);
             return print(&table([["PORT", "URL"].map(str::to_owned)].into_iter().chain(rows)));
         };
-        let answer =
-            call(Method::POST, "/shares", serde_json::to_vec(&CreateShare { port })?.into())
-                .await?;
+        let body = serde_json::to_vec(&CreateShare { port })?;
+        let answer = client.call(Method::POST, "/shares", body.into()).await?;
         let share = show(read_json(answer, MAX_ANSWER_BYTES).await?)?;
         if context.json { print_json(&as_json(&share)) } else { print(&share.1) }?;
-        note(&format!(
-            "Whoever has this address reaches port {port}, until `gpumart share {} {port} --revoke`.",
-            session.id
-        ));
+        let revoke = format!("gpumart share {id} {port} --revoke");
+        note(&format!("Whoever has this address reaches port {port}, until `{revoke}`."));
         Ok(())
     }
 
@@ -136,9 +131,7 @@ impl Share {
             ("http", Some(Host::Ipv6(address))) => address.is_loopback(),
             (scheme, host) => scheme == "http" && host == Some(Host::Domain("localhost")),
         });
-        match known.into_iter().next() {
-            Some(url) => Ok(url),
-            None => bail!("no gateway has an https or loopback address: name one with --gateway"),
-        }
+        let missing = "no gateway has an https or loopback address: name one with --gateway";
+        known.into_iter().next().context(missing)
     }
 }

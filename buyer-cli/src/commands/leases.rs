@@ -75,10 +75,8 @@ impl Logs {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
         let id = buyer.find(&self.lease).await?.channel.lease();
-        let (mut logs, mut json) = (
-            buyer.logs(id.to_string(), self.follow),
-            context.json.then(|| JsonLog::new(id)).transpose()?,
-        );
+        let mut logs = buyer.logs(id.to_string(), self.follow);
+        let mut json = context.json.then(|| JsonLog::new(id)).transpose()?;
         let print = async {
             while let Some(Event::Output { stream, bytes }) = logs.next_event().await {
                 let frame = Frame { stream, bytes };
@@ -102,10 +100,8 @@ impl Down {
             return print_json(&receipt.document());
         }
         print(&show_receipt(&receipt))?;
-        note(&format!(
-            "While the host keeps its files, `gpumart attach {}` saves them.",
-            receipt.lease
-        ));
+        let id = receipt.lease;
+        note(&format!("While the host keeps its files, `gpumart attach {id}` saves them."));
         Ok(())
     }
 }

@@ -161,9 +161,8 @@ impl McpServer {
     #[tool(description = "End a lease now, and get its receipt. What was not used is refunded.")]
     async fn end_lease(&self, Parameters(End { lease }): Parameters<End>) -> CallToolResult {
         let end = async {
-            Ok(
-                json!({ "receipt": to_json(self.buyer.end(&self.own_lease(&lease).await?.lease.to_string()).await?.document())? }),
-            )
+            let id = self.own_lease(&lease).await?.lease.to_string();
+            Ok(json!({ "receipt": to_json(self.buyer.end(&id).await?.document())? }))
         };
         self.answer(end.await).await
     }
@@ -220,10 +219,12 @@ impl McpServer {
         let (budget, left) = (job.budget.parse::<Usdc>()?, self.budget_left().await?);
         ensure!(
             budget <= left,
-            "a budget of {budget} USDC is over the {left} that is left, which only its owner can raise"
+            "a budget of {budget} USDC is over the {left} that is left, \
+             which only its owner can raise"
         );
 
         let max_price = job.max_price.as_deref().map(Usdc::parse_price).transpose()?;
+        let (gpu, slice, vram) = (job.gpu, job.slice, job.vram);
         let spec = JobSpec {
             mode: Mode::Detached,
             file,
@@ -234,13 +235,7 @@ impl McpServer {
             budget,
             time: job.seconds.map(Duration::from_secs),
             query: job.query,
-            selection: Selection {
-                gpu: job.gpu,
-                slice: job.slice,
-                vram: job.vram,
-                max_price,
-                ..base_selection()?
-            },
+            selection: Selection { gpu, slice, vram, max_price, ..base_selection()? },
             ..JobSpec::default()
         };
         match self.buyer.submit(spec).wait().await? {
@@ -249,18 +244,15 @@ impl McpServer {
         }
     }
 
-    async fn search(
-        &self,
-        Search { query, gpu, slice, vram, limit }: Search,
-    ) -> anyhow::Result<Value> {
-        let (selection, limit) =
-            (Selection { gpu, slice, vram, ..base_selection()? }, limit.unwrap_or(10).into());
+    async fn search(&self, search: Search) -> anyhow::Result<Value> {
+        let Search { query, gpu, slice, vram, limit } = search;
+        let selection = Selection { gpu, slice, vram, ..base_selection()? };
+        let (query, limit) = (query.unwrap_or_default(), usize::from(limit.unwrap_or(10)));
         ensure!((1..=MAX_OFFERS).contains(&limit), "limit is 1 to {MAX_OFFERS}");
-        let offers =
-            match selection.offers(&self.config, &query.unwrap_or_default(), limit, None).await {
-                Err(miss) if miss.kind == ErrorKind::NoMatch => Vec::new(),
-                offers => offers?,
-            };
+        let offers = match selection.offers(&self.config, &query, limit, None).await {
+            Err(miss) if miss.kind == ErrorKind::NoMatch => Vec::new(),
+            offers => offers?,
+        };
         Ok(json!({ "offers": offers.iter().map(to_json).collect::<Result<Vec<_>, _>>()? }))
     }
 
@@ -298,22 +290,14 @@ impl McpServer {
         let id: LeaseId = lease.parse()?;
         let is_ours =
             |it: &Lease| it.record.labels.get(&Label::lossy(LABEL)) == Some(&self.flags.name);
-        let found = self
-            .buyer
-            .find(&id.to_string())
-            .await
-            .ok()
-            .filter(|it| it.channel.lease() == id && is_ours(it));
-        Ok(self
-            .buyer
-            .refresh(found.with_context(|| format!("this agent has no lease {id}"))?)
-            .await?)
+        let found = self.buyer.find(&id.to_string()).await.ok();
+        let found = found.filter(|it| it.channel.lease() == id && is_ours(it));
+        let lease = found.with_context(|| format!("this agent has no lease {id}"))?;
+        Ok(self.buyer.refresh(lease).await?)
     }
 
     async fn budget_left(&self) -> anyhow::Result<Usdc> {
-        Ok(self
-            .flags
-            .budget
-            .saturating_sub(self.buyer.spent_under(&Label::lossy(LABEL), &self.flags.name).await?))
+        let spent = self.buyer.spent_under(&Label::lossy(LABEL), &self.flags.name).await?;
+        Ok(self.flags.budget.saturating_sub(spent))
     }
 }

@@ -95,11 +95,8 @@ impl Run {
     pub fn show(self, home: &Home, json: bool) -> anyhow::Result<()> {
         let Preview { runnable, details, rows } = self.spec()?.preview(home)?;
         let verdict = if runnable { "This job can run." } else { "This job cannot run as it is." };
-        if json {
-            print_json(&details)
-        } else {
-            print(&format!("{}\n{verdict} Nothing was rented.", fields(rows)))
-        }
+        let text = format!("{}\n{verdict} Nothing was rented.", fields(rows));
+        if json { print_json(&details) } else { print(&text) }
     }
 
     /// Runs the job, showing its progress and receipt. Returns its result and the exit code.
@@ -151,9 +148,8 @@ pub(super) fn exit_code(Finished { receipt, fault, .. }: &Finished, signal_code:
 }
 
 fn show_hints(Detached { lease, name, ports, .. }: &Detached, is_box: bool) {
-    let name = name
-        .as_ref()
-        .map_or(lease.to_string(), |name| shlex::try_quote(name).unwrap_or_default().into());
+    let quoted = name.as_ref().map(|name| shlex::try_quote(name).unwrap_or_default());
+    let name = quoted.map_or(lease.to_string(), String::from);
     let forwards = ports.iter().map(|port| ("port", format!("gpumart forward {name} {port}")));
     let of_box = [
         ("shell", format!("gpumart ssh {name}")),

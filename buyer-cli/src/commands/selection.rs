@@ -53,32 +53,18 @@ pub(super) fn verifiers(text: &str) -> anyhow::Result<Verifiers> {
 
 impl From<SelectionFlags> for Selection {
     fn from(flags: SelectionFlags) -> Self {
-        let SelectionFlags {
-            gpu,
-            slice,
-            vram,
-            country,
-            region,
-            spot,
-            per,
-            allow_declared,
-            max_price,
-            evidence,
-            trust,
-        } = flags;
-        let trust = trust.into_iter().flat_map(|Verifiers(keys)| keys).collect();
         Self {
-            gpu,
-            slice,
-            vram,
-            country,
-            region,
-            spot,
-            per,
-            allow_declared,
-            max_price,
-            evidence,
-            trust,
+            gpu: flags.gpu,
+            slice: flags.slice,
+            vram: flags.vram,
+            country: flags.country,
+            region: flags.region,
+            spot: flags.spot,
+            per: flags.per,
+            allow_declared: flags.allow_declared,
+            max_price: flags.max_price,
+            evidence: flags.evidence,
+            trust: flags.trust.into_iter().flat_map(|Verifiers(keys)| keys).collect(),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::{
     time::Duration,
 };
 
-use axum::{body::Bytes, http::Method};
 use clap::Args;
 use gpumart_buyer::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry};
 use gpumart_net::http::read_json;
@@ -36,8 +35,8 @@ impl Top {
         let buyer = context.buyer().await?;
         let (_, session) = buyer.connect(&self.lease).await?;
         let read = async |timeout| -> anyhow::Result<Metrics> {
-            let call = || session.client.call(Method::GET, "/metrics", Bytes::new());
-            read_json(retry(timeout, call).await?, MAX_ANSWER_BYTES).await
+            let answer = retry(timeout, || session.client.get("/metrics")).await?;
+            read_json(answer, MAX_ANSWER_BYTES).await
         };
         let first = read(SHORT_TIMEOUT).await?;
         if context.json {

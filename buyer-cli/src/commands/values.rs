@@ -1,6 +1,6 @@
 //! Parses the flag values that several commands share.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use gpumart_net::clock;
@@ -31,13 +31,11 @@ pub fn parse_label(text: &str) -> anyhow::Result<(Label, Label)> {
 
 /// Reads `NAME=VALUE`, or a `NAME` that has a value in our own environment.
 pub(super) fn parse_variable(text: &str) -> anyhow::Result<(String, String)> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        // Drop `std`'s error, which would quote a value that is not UTF-8.
-        None => {
-            Ok((text.to_owned(), std::env::var(text).ok().context("that variable is not set")?))
-        }
+    if let Some((name, value)) = text.split_once('=') {
+        return Ok((name.to_owned(), value.to_owned()));
     }
+    // Drop `std`'s error, which would quote a value that is not UTF-8.
+    Ok((text.to_owned(), std::env::var(text).ok().context("that variable is not set")?))
 }
 
 /// Reads a time in UTC as Unix seconds. Its seconds, or its whole time of day, may be left out.
@@ -45,13 +43,10 @@ pub fn parse_time(text: &str) -> anyhow::Result<u64> {
     let bare = text.trim().trim_end_matches("+00:00").trim_end_matches(['Z', 'z']);
     let whole = |rest: &&str| humantime::parse_rfc3339_weak(&format!("{bare}{rest}")).ok();
     let time = ["", ":00", "T00:00:00"].iter().find_map(whole);
-    let seconds =
-        time.and_then(|time| Some(time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs()));
+    let seconds = time.and_then(|it| Some(it.duration_since(UNIX_EPOCH).ok()?.as_secs()));
     // A Unix time needs nine digits or more, so that `2025` is not taken for a time in 1970.
     let unix = || bare.parse().ok().filter(|seconds| (100_000_000..1 << 37).contains(seconds));
-    seconds
-        .or_else(unix)
-        .ok_or_else(|| anyhow::anyhow!("write a time in UTC, such as 2027-01-31T18:00Z"))
+    seconds.or_else(unix).context("write a time in UTC, such as 2027-01-31T18:00Z")
 }
 
 /// Reads a future time as Unix seconds: a duration from now, or a time in UTC.

@@ -1,15 +1,11 @@
 //! `gpumart verify`.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, bail};
 use clap::Args;
 use gpumart_attest::report::{Check, ReportBundle, Roots, encoding, verify};
-use gpumart_net::clock;
+use gpumart_net::{clock, read_bytes};
 use gpumart_protocol::B256;
 use serde_json::Value;
 
@@ -57,9 +53,7 @@ impl Verify {
             chain: &encoding::pem(&read_field(&self.chain, "certificate")?),
             nonce: self.nonce,
             manifests: &all(&self.manifest)?,
-            revocations: &Vec::from_iter(
-                all(&self.ocsp)?.iter().map(|file| encoding::binary(file)),
-            ),
+            revocations: &Vec::from_iter(all(&self.ocsp)?.iter().map(|it| encoding::binary(it))),
         };
         let found = verify(&bundle, &Roots::NVIDIA, self.at.unwrap_or_else(clock::now));
         if json {
@@ -85,16 +79,7 @@ impl Verify {
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let done =
-        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    done.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(
-        bytes.len() as u64 <= MAX_FILE_BYTES,
-        "{} is over {MAX_FILE_BYTES} bytes",
-        path.display()
-    );
-    Ok(bytes)
+    read_bytes(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Reads a file, or only its field `name` if it is the evidence JSON that NVIDIA's tools save.
@@ -104,16 +89,11 @@ fn read_field(path: &Path, name: &str) -> anyhow::Result<Vec<u8>> {
     if !text.trim_start().starts_with(['[', '{']) {
         return Ok(file);
     }
-    let parsed =
-        serde_json::from_str(&text).with_context(|| format!("{} is not JSON", path.display()));
-    let card = match parsed? {
+    let shown = path.display();
+    let card = match serde_json::from_str(&text).with_context(|| format!("{shown} is not JSON"))? {
         Value::Array(mut cards) if cards.len() == 1 => cards.remove(0),
-        Value::Array(cards) => {
-            bail!("{} has {} cards' evidence: give one", path.display(), cards.len())
-        }
+        Value::Array(cards) => bail!("{shown} has {} cards' evidence: give one", cards.len()),
         card => card,
     };
-    let field =
-        card[name].as_str().with_context(|| format!("{} has no `{name}`", path.display()))?;
-    Ok(field.into())
+    Ok(card[name].as_str().with_context(|| format!("{shown} has no `{name}`"))?.into())
 }

@@ -103,19 +103,13 @@ impl WalletCommand {
         }
         let Balances { address, free, escrowed, eth, transaction, reclaims } = balances;
         let [free, escrowed] = [free, escrowed].map(|amount| format!("{amount} USDC"));
-        let mut rows = vec![
-            ("address", address),
-            ("free", free),
-            ("escrowed", escrowed),
-            ("gas", eth + " ETH"),
-        ];
+        let mut rows = vec![("address", address), ("free", free), ("escrowed", escrowed)];
+        rows.push(("gas", eth + " ETH"));
         rows.extend(transaction.map(|hash| ("sent in", hash.to_string())));
         rows.extend(reclaims.iter().flatten().map(|reclaim| ("reclaim", reclaim.describe())));
-        rows.extend(
-            reclaims
-                .filter(Vec::is_empty)
-                .map(|_| ("reclaim", "no deposit is stranded".to_owned())),
-        );
+        if reclaims.is_some_and(|all| all.is_empty()) {
+            rows.push(("reclaim", "no deposit is stranded".to_owned()));
+        }
         print(&fields(rows))
     }
 
@@ -141,18 +135,16 @@ impl WalletCommand {
         };
         match &self.action {
             &Some(Action::Fund { amount, to }) => {
-                faucet::ask(&context.network, FaucetRequest { to: to.unwrap_or(address), amount })
-                    .await?;
-                balances(&buyer, to.unwrap_or(address)).await
+                let to = to.unwrap_or(address);
+                faucet::ask(&context.network, FaucetRequest { to, amount }).await?;
+                balances(&buyer, to).await
             }
             &Some(Action::Send { amount, to }) => {
                 let _turn = one_at_a_time()?;
                 let before = balances(&buyer, address).await?;
                 ensure!(amount <= before.free, "the wallet has {} USDC, not {amount}", before.free);
-                ensure!(
-                    !chain.spec().is_contract(to),
-                    "USDC that is sent to that contract is lost"
-                );
+                let is_lost = chain.spec().is_contract(to);
+                ensure!(!is_lost, "USDC that is sent to that contract is lost");
                 let sent = Sender::new(chain.clone(), &secret).send_usdc(to, amount).await?;
                 // The money has moved, so do not fail: the user would retry and send it twice.
                 let expected = Balances { free: before.free.saturating_sub(amount), ..before };
@@ -188,11 +180,8 @@ impl WalletCommand {
             let buyer = context.buyer().await?;
             for mut lease in buyer.open_leases().await? {
                 buyer.recover(&mut lease).await?;
-                let id = lease.channel.lease();
-                ensure!(
-                    lease.settled.is_some(),
-                    "lease {id} is not settled, and needs the current key"
-                );
+                let (id, is_settled) = (lease.channel.lease(), lease.settled.is_some());
+                ensure!(is_settled, "lease {id} is not settled, and needs the current key");
             }
             let kept = key_file.with_file_name(format!("wallet-{old}.key"));
             fs::rename(key_file, &kept)?;
@@ -204,8 +193,7 @@ impl WalletCommand {
 
 async fn balances(buyer: &Buyer, address: Address) -> anyhow::Result<Balances> {
     let (chain, mut escrowed) = (buyer.chain()?, Usdc::ZERO);
-    for lease in buyer.open_leases().await?.iter().filter(|lease| lease.channel.payer() == address)
-    {
+    for lease in buyer.open_leases().await?.iter().filter(|it| it.channel.payer() == address) {
         escrowed = escrowed.saturating_add(chain.holdings(&lease.channel).await?.locked());
     }
     let (free, wei) = tokio::try_join!(chain.balance(address), chain.gas_balance(address))?;

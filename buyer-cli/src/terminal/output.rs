@@ -32,11 +32,8 @@ pub(crate) struct JsonLog {
 impl JsonLog {
     pub(crate) fn new(lease: LeaseId) -> io::Result<Self> {
         let decoders = [(); 2].map(|()| encoding_rs::UTF_8.new_decoder_without_bom_handling());
-        Ok(Self {
-            opening: format!(r#"{{"lease":"{lease}","stdout":""#),
-            stderr: tempfile::tempfile()?,
-            decoders,
-        })
+        let opening = format!(r#"{{"lease":"{lease}","stdout":""#);
+        Ok(Self { opening, stderr: tempfile::tempfile()?, decoders })
     }
 
     pub(crate) fn add(&mut self, frame: &Frame) -> io::Result<()> {
@@ -59,9 +56,8 @@ impl JsonLog {
     }
 
     pub(crate) fn finish(mut self) -> io::Result<()> {
-        [Stream::Stdout, Stream::Stderr]
-            .into_iter()
-            .try_for_each(|stream| self.write(stream, &[], true))?;
+        self.write(Stream::Stdout, &[], true)?;
+        self.write(Stream::Stderr, &[], true)?;
         let mut stdout = std::io::stdout().lock();
         stdout.write_all(br#"","stderr":""#)?;
         self.stderr.rewind()?;

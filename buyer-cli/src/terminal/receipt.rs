@@ -19,18 +19,9 @@ pub(crate) fn show_receipt(receipt: &Signed<Receipt>) -> String {
         due if charged < due && seconds > 0 => " (all that was signed)",
         _ => "",
     };
-    let busy = receipt
-        .addition()
-        .map(|MeanUtilization(mean)| format!(", {mean}% busy"))
-        .unwrap_or_default();
-    let rows = [
-        ("hardware", format!("{hardware}{simulated}")),
-        ("ended", ended),
-        (
-            "metered",
-            format!("{} s at {} USDC an hour{busy}", receipt.seconds, receipt.price_per_hour),
-        ),
-    ];
+    let mut metered = format!("{seconds} s at {price_per_hour} USDC an hour");
+    metered.extend(receipt.addition().map(|MeanUtilization(mean)| format!(", {mean}% busy")));
+    let rows = [("hardware", hardware + simulated), ("ended", ended), ("metered", metered)];
     let is_showback = *receipt.scheme == *Terms::SHOWBACK;
     let money = match is_showback {
         true => vec![("counted", format!("{charged} USDC{why}"))],

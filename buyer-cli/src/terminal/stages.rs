@@ -1,7 +1,6 @@
 //! Shows the progress of a run.
 
 use std::{
-    cell::RefCell,
     io::{self, IsTerminal},
     time::Duration,
 };
@@ -13,11 +12,11 @@ use super::note;
 /// Prints one line per stage. On a terminal, the current stage has a spinner.
 #[derive(Default)]
 pub(crate) struct Stages {
-    spinner: RefCell<Option<ProgressBar>>,
+    spinner: Option<ProgressBar>,
 }
 
 impl Stages {
-    pub(crate) fn begin(&self, stage: &str, detail: &str) {
+    pub(crate) fn begin(&mut self, stage: &str, detail: &str) {
         self.end();
         let line = format!("{stage:<10} {detail}");
         let spinner = ProgressBar::new_spinner().with_message(line.clone());
@@ -29,14 +28,14 @@ impl Stages {
             spinner.set_style(style);
         }
         spinner.enable_steady_tick(Duration::from_millis(80));
-        self.spinner.replace(Some(spinner));
+        self.spinner = Some(spinner);
     }
 
     /// Turns the spinner into a bar.
     pub(crate) fn advance(&self, bytes: u64, total_bytes: u64) {
-        const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
-        if let (Some(bar), Ok(style)) = (&*self.spinner.borrow(), ProgressStyle::with_template(BAR))
-        {
+        const BAR: &str = "{spinner:.cyan} {wide_msg} {bar:16.cyan/dim} \
+                           {percent:>3}% {bytes_per_sec:>12.dim} {eta:>3.dim}";
+        if let (Some(bar), Ok(style)) = (&self.spinner, ProgressStyle::with_template(BAR)) {
             if bar.length().is_none() {
                 bar.set_style(style.progress_chars("━╸─"));
             }
@@ -46,7 +45,7 @@ impl Stages {
     }
 
     /// Leaves the current stage as a plain line, so that other output can follow it.
-    pub(crate) fn end(&self) {
+    pub(crate) fn end(&mut self) {
         if let Some(spinner) = self.spinner.take() {
             spinner.finish_and_clear();
             note(&format!("  {}", spinner.message()));

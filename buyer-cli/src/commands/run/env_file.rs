@@ -19,8 +19,8 @@ fn parse(
     text: &str,
     ours: impl Fn(&str) -> Option<String>,
 ) -> anyhow::Result<Vec<(String, String)>> {
-    let (text, mut all) =
-        (text.replace("\r\n", "\n").replace('\r', "\n"), Vec::<(String, String)>::new());
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut all = Vec::<(String, String)>::new();
     let mut lines = text.lines().zip(1..);
     while let Some((line, number)) = lines.next() {
         let line = line.trim_start();
@@ -29,9 +29,8 @@ fn parse(
         }
         let line =
             line.strip_prefix("export").filter(|it| it.starts_with([' ', '\t'])).unwrap_or(line);
-        let (name, value) = line
-            .split_once('=')
-            .map_or((line.trim(), None), |(name, value)| (name.trim(), Some(value)));
+        let (name, value) = line.split_once('=').unzip();
+        let name = name.unwrap_or(line).trim();
         let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
         ensure!(is_name, "line {number} is not NAME=VALUE");
@@ -50,20 +49,13 @@ fn parse(
                 })?;
                 if quote == '"' { expand(&text, known) } else { text }
             }
-            Some((value, _)) => expand(
-                value
-                    .split(" #")
-                    .next()
-                    .and_then(|it| it.split("\t#").next())
-                    .unwrap_or_default()
-                    .trim(),
-                known,
-            ),
+            Some((value, _)) => {
+                let comment = [" #", "\t#"].into_iter().filter_map(|it| value.find(it)).min();
+                expand(value[..comment.unwrap_or(value.len())].trim(), known)
+            }
         };
-        ensure!(
-            value.len() as u64 <= MAX_BYTES,
-            "the value on line {number} is over {MAX_BYTES} bytes"
-        );
+        let fits = value.len() as u64 <= MAX_BYTES;
+        ensure!(fits, "the value on line {number} is over {MAX_BYTES} bytes");
         all.push((name.to_owned(), value));
     }
     Ok(all)
@@ -77,9 +69,8 @@ fn quoted<'a>(lines: impl Iterator<Item = &'a str>, quote: char) -> Option<Strin
         while let Some(c) = chars.next() {
             match (c, chars.clone().next()) {
                 _ if c == quote => {
-                    return Some(text).filter(|_| {
-                        chars.as_str().trim().chars().next().is_none_or(|it| it == '#')
-                    });
+                    let rest = chars.as_str().trim();
+                    return (rest.is_empty() || rest.starts_with('#')).then_some(text);
                 }
                 ('\\', Some(next @ ('n' | 't' | 'r' | '"' | '\\'))) if quote == '"' => {
                     text.push(match next {
@@ -103,14 +94,11 @@ fn expand(text: &str, known: impl Fn(&str) -> Option<String>) -> String {
     let mut parts = text.split("${");
     let start = parts.next().unwrap_or_default().to_owned();
     parts.fold(start, |filled, part| {
-        let value = part.split_once('}').filter(|_| filled.len() as u64 <= MAX_BYTES).and_then(
-            |(inner, rest)| {
-                let (name, default) = inner
-                    .split_once(":-")
-                    .map_or((inner, None), |(name, it)| (name, Some(it.to_owned())));
-                Some(known(name).or(default)? + rest)
-            },
-        );
+        let reference = part.split_once('}').filter(|_| filled.len() as u64 <= MAX_BYTES);
+        let value = reference.and_then(|(inner, rest)| {
+            let (name, default) = inner.split_once(":-").unzip();
+            Some(known(name.unwrap_or(inner)).or(default.map(str::to_owned))? + rest)
+        });
         filled + &value.unwrap_or(format!("${{{part}"))
     })
 }

@@ -87,9 +87,8 @@ impl JobFlags {
         let (env, secrets) = self.variables()?;
         let Self { market, container, files, .. } = self;
         let login = |username| {
-            let password = std::env::var(PASSWORD_VARIABLE)
-                .ok()
-                .with_context(|| format!("--registry-user needs {PASSWORD_VARIABLE}"))?;
+            let missing = format!("--registry-user needs {PASSWORD_VARIABLE}");
+            let password = std::env::var(PASSWORD_VARIABLE).ok().context(missing)?;
             anyhow::Ok(Login { username, password: Hidden(password) })
         };
         let uploads_here =
@@ -146,10 +145,8 @@ impl JobFlags {
         }
         for (flag, texts) in [("env", &self.env), ("secret", &self.secret)] {
             for text in texts {
-                all.push((
-                    parse_variable(text).with_context(|| format!("--{flag} {text}"))?,
-                    flag == "secret",
-                ));
+                let pair = parse_variable(text).with_context(|| format!("--{flag} {text}"))?;
+                all.push((pair, flag == "secret"));
             }
         }
         let mut env = BTreeMap::from_iter(all.iter().map(|(pair, _)| pair.clone()));
@@ -189,9 +186,8 @@ struct MarketFlags {
 fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
     let text = format!("{}/", text.trim_end_matches('/'));
     let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(&text);
-    Ok(CheckpointFolder(
-        (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse()).transpose()?,
-    ))
+    let folder = (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse());
+    Ok(CheckpointFolder(folder.transpose()?))
 }
 
 /// Parses the grace period which, unlike other durations, may be zero.
