@@ -53,7 +53,7 @@ pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::f
 pub type Lease = LedgerEntry<RentalRecord>;
 
 /// A buyer's connection to the network. It uses a new key each time, so bids cannot be linked.
-pub struct MarketClient {
+pub(crate) struct MarketClient {
     pub(crate) peer: Peer,
     pub(crate) identity: Identity,
     /// Keeps the revocations current, so that a revoked provider is paid no more.

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     buyer::{Buyer, Lease, RentalRecord},
+    error::Error,
     files::manifest,
     session::Session,
 };
@@ -46,8 +47,14 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
     write_private(path, &serde_json::to_vec(&handoff)?).with_context(unwritten)
 }
 
-/// Adds the lease in a handoff file to this home's ledger, unless it is already there.
-pub async fn import_handoff(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
+impl Buyer {
+    /// Adds the lease in a handoff file to this home's ledger, unless it is already there.
+    pub async fn import_handoff(&self, path: &Path) -> Result<LeaseId, Error> {
+        Ok(import(self, path).await?)
+    }
+}
+
+async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
     let Handoff { network, opened_at, channel, record, uploaded, .. } =
         read(path).with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(network == buyer.network().id, "that lease is on network {network}");

@@ -36,7 +36,7 @@ mod market;
 mod measured;
 mod payer;
 mod ports;
-pub mod reclaim;
+mod reclaim;
 mod rent;
 mod reputation;
 mod selection;
@@ -54,19 +54,18 @@ mod trust;
 pub use self::{
     audit::AuditTarget,
     background::Detached,
-    buyer::{Buyer, Lease, MarketClient},
+    buyer::{Buyer, Lease},
     client::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry, within},
     config::Config,
     copy::Copied,
     error::{Error, ErrorKind},
     event::{AuditReport, Event, Stage},
     handle::{Handle, Stopper},
-    handoff::import_handoff,
     job::{DEFAULT_OUT, Finished, JobResult, Preview, Trial},
     jobfile::is_job_file,
     leases::LeaseRow,
     ports::{Mapping, Ports},
-    reclaim::{Reclaim, reclaim},
+    reclaim::Reclaim,
     selection::Selection,
     session::Session,
     spec::{CheckpointFolder, Input, JobSpec, Mode},

@@ -3,14 +3,15 @@
 use anyhow::Context;
 use futures::future::join_all;
 use gpumart_net::clock::{self, format_time};
-use gpumart_payments::{Channel, OnChainState, Sender, Withdrawal};
+use gpumart_payments::{Channel, Withdrawal};
 use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
 use serde::Serialize;
 
 use crate::{
     background::PayerLock,
-    buyer::Buyer,
+    buyer::{Buyer, Lease},
     client::RESTART_TIMEOUT_S,
+    error::Error,
     payer::{self, PayerEnv},
     session::Session,
     settle::Recovered,
@@ -35,68 +36,82 @@ impl Reclaim {
     }
 }
 
-/// Takes the next withdrawal step for each lease that is not being served, or for the `named` lease
-/// whatever its provider says. With `since_block`, it includes channels that are on the chain but
-/// not in the ledger. `skipped` is called with the reason for each lease that is left alone.
-pub async fn reclaim(
-    buyer: &Buyer,
-    named: Option<&str>,
-    since_block: Option<u64>,
-    skipped: impl Fn(&str),
-) -> anyhow::Result<Vec<Reclaim>> {
-    let (chain, address) = (buyer.chain()?, buyer.wallet.address());
-    let (sender, note) = (buyer.rail.sender()?, &skipped);
-    let mut leases = match named {
-        Some(name) => vec![buyer.find(name).await?],
-        None => buyer.open_leases().await?,
-    };
-    leases.retain(|lease| lease.channel.payer() == address);
-    let mut unknown = match since_block {
-        Some(block) => chain.channels_of(address, block).await?,
-        None => Vec::new(),
-    };
-    unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
+impl Buyer {
+    /// Takes the next withdrawal step for each lease that is not being served, or for the `named`
+    /// lease whatever its provider says. With `since_block`, it includes channels that are on the
+    /// chain but not in the ledger. `skipped` gets the reason for each lease that is left alone.
+    pub async fn reclaim(
+        &self,
+        named: Option<&str>,
+        since_block: Option<u64>,
+        skipped: impl Fn(&str),
+    ) -> Result<Vec<Reclaim>, Error> {
+        let (chain, address) = (self.chain()?, self.wallet.address());
+        let mut leases = match named {
+            Some(name) => vec![self.find(name).await?],
+            None => self.open_leases().await?,
+        };
+        leases.retain(|lease| lease.channel.payer() == address);
+        let mut unknown = match since_block {
+            Some(block) => chain.channels_of(address, block).await.map_err(anyhow::Error::from)?,
+            None => Vec::new(),
+        };
+        unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
 
-    let known = leases.into_iter().map(|mut lease| async move {
-        let Recovered { status, holdings } = buyer.recover(&mut lease).await?;
-        let is_opening =
-            lease.record.token.is_none() && PayerLock::take(buyer, lease.channel.lease())?.is_none();
-        let is_served = is_opening || status.as_ref().is_some_and(|status| status.state != LeaseState::Ended);
-        if is_served && named.is_none() {
-            let id = lease.channel.lease();
-            note(&format!("Lease {id} is being served, and is left alone unless you name it."));
-            return Ok(None);
-        }
-        // A withdrawal makes a provider end the lease, and this one may only be restarting.
-let plan = lease.record.plan;
-let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s));
-let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_TIMEOUT_S;
-let is_untouched = |it: &OnChainState| it.withdrawal_begun_at.is_none() && it.locked() > Usdc::ZERO && it.time.max(clock::now()) < ends_by;
-let is_silent = status.is_none() && lease.record.token.is_some() && lease.record.receipt.is_none();
-let session = Session::new(buyer, &lease)?;
-if is_silent && named.is_none() && session.cancelled_at().is_none() && holdings.as_ref().is_none_or(is_untouched) {
-let (id, until) = (session.id, format_time(ends_by));
-note(&format!("The provider of lease {id} does not answer, and its job may run on until {until}.\n  It is left alone until then, unless you name it."));
-return Ok(None); }
-let reclaim = step(buyer, sender, &lease.channel).await?;
-        payer::reconcile(&session, &mut lease).await?;
-        anyhow::Ok(reclaim)
-    });
-    let found = unknown.iter().map(|channel| step(buyer, sender, channel));
-    // Join them all, so that one failure does not cancel the others.
-    let (known, found) = tokio::join!(join_all(known), join_all(found));
-    known.into_iter().chain(found).filter_map(Result::transpose).collect()
+        let known = leases.into_iter().map(|it| reclaim_lease(self, it, named.is_some(), &skipped));
+        let found = unknown.iter().map(|channel| step(self, channel));
+        // Join them all, so that one failure does not cancel the others.
+        let (known, found) = tokio::join!(join_all(known), join_all(found));
+        let all = known.into_iter().chain(found).filter_map(Result::transpose);
+        Ok(all.collect::<anyhow::Result<_>>()?)
+    }
 }
 
-async fn step(
+async fn reclaim_lease(
     buyer: &Buyer,
-    sender: &Sender,
-    channel: &Channel,
+    mut lease: Lease,
+    is_named: bool,
+    skipped: impl Fn(&str),
 ) -> anyhow::Result<Option<Reclaim>> {
+    let Recovered { status, holdings } = buyer.recover(&mut lease).await?;
+    let (id, plan) = (lease.channel.lease(), lease.record.plan);
+    let is_opening = lease.record.token.is_none() && PayerLock::take(buyer, id)?.is_none();
+    let is_served = is_opening || status.as_ref().is_some_and(|it| it.state != LeaseState::Ended);
+    if is_served && !is_named {
+        skipped(&format!("Lease {id} is being served, and is left alone unless you name it."));
+        return Ok(None);
+    }
+    // A withdrawal makes a provider end the lease, and this one may only be restarting.
+    let paid_s =
+        plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s);
+    let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(paid_s);
+    let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_TIMEOUT_S;
+    let is_untouched = holdings.is_none_or(|it| {
+        it.withdrawal_begun_at.is_none()
+            && it.locked() > Usdc::ZERO
+            && it.time.max(clock::now()) < ends_by
+    });
+    let is_silent =
+        status.is_none() && lease.record.token.is_some() && lease.record.receipt.is_none();
+    let session = Session::new(buyer, &lease)?;
+    if is_silent && is_untouched && !is_named && session.cancelled_at().is_none() {
+        let until = format_time(ends_by);
+        skipped(&format!(
+            "The provider of lease {id} does not answer, and its job may run on until {until}.\n  \
+             It is left alone until then, unless you name it."
+        ));
+        return Ok(None);
+    }
+    let reclaim = step(buyer, &lease.channel).await?;
+    payer::reconcile(&session, &mut lease).await?;
+    Ok(reclaim)
+}
+
+async fn step(buyer: &Buyer, channel: &Channel) -> anyhow::Result<Option<Reclaim>> {
     let (chain, lease) = (buyer.chain()?, channel.lease());
     let before = chain.holdings(channel).await?;
     let Some(next) = channel.withdrawal(&before) else { return Ok(None) };
-    let sent = sender.withdraw(channel, next).await;
+    let sent = buyer.rail.sender()?.withdraw(channel, next).await;
     let after = chain.holdings(channel).await?;
     let ready_at = match channel.withdrawal(&after) {
         // The step fails if the provider settled meanwhile, but then the deposit is back too.

@@ -4,7 +4,6 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::bail;
 use clap::Args;
-use gpumart_buyer::import_handoff;
 use gpumart_protocol::LeaseId;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -42,7 +41,7 @@ impl Attach {
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let buyer = context.buyer().await?;
         let wanted = match &self.handoff {
-            Some(file) => import_handoff(&buyer, file).await?.to_string(),
+            Some(file) => buyer.import_handoff(file).await?.to_string(),
             None => self.lease.unwrap_or_default(),
         };
         if self.detach {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
-use gpumart_buyer::{Buyer, Reclaim, reclaim};
+use gpumart_buyer::{Buyer, Reclaim};
 use gpumart_net::{
     faucet::{self, FaucetRequest},
     read_text,
@@ -154,7 +154,7 @@ impl WalletCommand {
             Some(Action::Reclaim { lease, since_block }) => {
                 ensure!(!self.provider, "a provider makes no deposits");
                 let _turn = one_at_a_time()?;
-                let reclaims = Some(reclaim(&buyer, lease.as_deref(), *since_block, note).await?);
+                let reclaims = Some(buyer.reclaim(lease.as_deref(), *since_block, note).await?);
                 Ok(Balances { reclaims, ..balances(&buyer, address).await? })
             }
             _ => balances(&buyer, address).await,
