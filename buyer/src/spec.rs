@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, WorkPath};
+use anyhow::ensure;
+use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, WorkPath, api::CreateLease};
 use serde::{Deserialize, Serialize};
 
 use crate::{ports::Mapping, selection::Selection};
@@ -127,6 +128,30 @@ pub enum Input {
 pub struct CheckpointFolder(pub Option<WorkPath>);
 
 impl JobSpec {
+    /// Refuses the values and combinations that the command line's parser refuses too.
+    pub(crate) fn check_options(&self) -> anyhow::Result<()> {
+        let most = CreateLease::MAX_NODES;
+        ensure!(self.nodes.is_none_or(|it| (1..=most).contains(&it)), "--nodes is 1 to {most}");
+        let shortest = self.checkpoint_every().min(self.patience());
+        ensure!(!shortest.is_zero(), "--checkpoint-every and --patience must be above zero");
+        if self.start.is_some() {
+            ensure!(self.time.is_some(), "a reservation needs --start and --for");
+            let is_spot = self.selection.spot || self.bid.is_some();
+            ensure!(!is_spot && self.wait.is_none(), "--start takes no --spot, --bid or --wait");
+            ensure!(
+                self.checkpoint.is_none() && self.verify.is_none() && self.prepay.is_none(),
+                "--start takes no --checkpoint, --verify or --prepay"
+            );
+        }
+        let needs_follower = !self.ports.is_empty() || self.out.is_some();
+        ensure!(!(needs_follower && self.is_detached()), "a detached job takes no --port or --out");
+        ensure!(!(self.internet && self.offline), "--offline contradicts --internet");
+        ensure!(!(self.no_upload && self.workdir.is_some()), "--no-upload contradicts --workdir");
+        let Selection { allow_declared, per, .. } = &self.selection;
+        ensure!(!allow_declared || per.is_some(), "--allow-declared needs --per");
+        Ok(())
+    }
+
     pub(crate) fn is_detached(&self) -> bool {
         matches!(self.mode, Mode::Detached | Mode::Box) || self.handoff.is_some()
     }
@@ -141,5 +166,71 @@ impl JobSpec {
 
     pub(crate) fn patience(&self) -> Duration {
         self.patience.unwrap_or(Duration::from_secs(120))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_net::Home;
+    use serde_json::{from_str, json, to_string};
+
+    use super::*;
+    use crate::error::ErrorKind;
+
+    const MINUTE: Option<Duration> = Some(Duration::from_secs(60));
+
+    fn plain() -> JobSpec {
+        JobSpec { image: Some("ubuntu".parse().unwrap()), ..JobSpec::default() }
+    }
+
+    #[test]
+    fn a_spec_survives_json() {
+        let spec = JobSpec {
+            secrets: [("TOKEN".into(), Hidden("hunter2".into()))].into(),
+            stdin: Input::File("input".into()),
+            budget: "0.50".parse().unwrap(),
+            time: MINUTE,
+            checkpoint: Some(CheckpointFolder(Some("state".parse().unwrap()))),
+            ports: vec![Mapping::on_loopback(0, 80)],
+            ..plain()
+        };
+        let read: JobSpec = from_str(&to_string(&spec).unwrap()).unwrap();
+        assert_eq!(json!(read), json!(spec));
+    }
+
+    #[test]
+    fn options_that_the_command_line_refuses_are_invalid() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::new(Some(folder.path().into())).unwrap();
+        let reserved = || JobSpec { start: Some(1 << 32), time: MINUTE, ..plain() };
+        let detached = || JobSpec { mode: Mode::Detached, ..plain() };
+        for good in [plain(), reserved(), detached()] {
+            good.preview(&home).unwrap();
+        }
+        let spot = Selection { spot: true, ..Selection::default() };
+        let declared = Selection { allow_declared: true, ..Selection::default() };
+        for (bad, flag) in [
+            (JobSpec { nodes: Some(0), ..plain() }, "--nodes"),
+            (JobSpec { nodes: Some(CreateLease::MAX_NODES + 1), ..plain() }, "--nodes"),
+            (JobSpec { patience: Some(Duration::ZERO), ..plain() }, "--patience"),
+            (JobSpec { time: None, ..reserved() }, "--for"),
+            (JobSpec { selection: spot, ..reserved() }, "--spot"),
+            (JobSpec { bid: Some(Usdc::MAX), ..reserved() }, "--bid"),
+            (JobSpec { wait: MINUTE, ..reserved() }, "--wait"),
+            (JobSpec { checkpoint: Some(CheckpointFolder(None)), ..reserved() }, "--checkpoint"),
+            (JobSpec { verify: Some(Level::Attested), ..reserved() }, "--verify"),
+            (JobSpec { prepay: MINUTE, ..reserved() }, "--prepay"),
+            (JobSpec { ports: vec![Mapping::on_loopback(0, 80)], ..detached() }, "--port"),
+            (JobSpec { out: Some("a".into()), handoff: Some("b".into()), ..plain() }, "--out"),
+            (JobSpec { internet: true, offline: true, ..plain() }, "--offline"),
+            (JobSpec { no_upload: true, workdir: Some("a".into()), ..plain() }, "--no-upload"),
+            (JobSpec { selection: declared, ..plain() }, "--per"),
+        ] {
+            let error = bad.preview(&home).unwrap_err();
+            assert!(
+                error.kind == ErrorKind::InvalidSpec && error.message.contains(flag),
+                "{error}"
+            );
+        }
     }
 }

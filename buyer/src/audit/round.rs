@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, ensure};
 use gpumart_market::{Demand, Listing};
 use gpumart_net::{clock, node_client};
-use gpumart_protocol::{PeerKey, Usdc};
+use gpumart_protocol::{PeerKey, Usdc, Verdict};
 use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,7 @@ use crate::{
     audit::{Auditor, least_cost},
     budget::Budget,
     buyer::Buyer,
+    error::ErrorKind,
     event::{AuditReport, Event},
     handle::Handle,
     trust,
@@ -45,6 +46,8 @@ impl Buyer {
     ) -> Handle<Vec<AuditReport>> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
+            let is_valid = (1..=Verdict::MAX_LIFETIME_S).contains(&ttl_s);
+            ensure!(is_valid, ErrorKind::InvalidSpec.because("a verdict lasts from 1 s to 7 days"));
             stopper.commit();
             let verifier = trust::verifier(&buyer.config.home)?;
             let any = Demand { trust: vec![verifier.key()], ..Demand::default() };

@@ -73,6 +73,7 @@ impl ResolvedJob {
 
 impl JobSpec {
     pub(super) fn read(&self) -> anyhow::Result<ResolvedJob> {
+        self.check_options()?;
         let (path, program) = match self.file.as_deref() {
             Some(path) if is_job_file(path) => (Some(path), None),
             program => (None, program),
@@ -263,10 +264,6 @@ impl JobSpec {
         ensure!(
             self.checkpoint.is_none() || self.is_attended(),
             "--checkpoint needs `run` in the foreground, to move the job to another host"
-        );
-        ensure!(
-            self.start.is_none() || self.time.is_some(),
-            "a reservation needs --start and --for"
         );
         let horizon = clock::now() + Window::HORIZON_S;
         ensure!(self.start <= Some(horizon), "--start is at most 30 days from now");
