@@ -77,6 +77,9 @@ async fn listen_for_revocations(peer: Peer) {
 }
 
 /// A wallet, its ledger, and a connection to the market.
+///
+/// Its operations need a multi-threaded tokio runtime. Those that return a
+/// [`Handle`](crate::Handle) panic if they are called outside a runtime.
 pub struct Buyer {
     pub(crate) market: MarketClient,
     pub(crate) lanes: Arc<Lanes>,

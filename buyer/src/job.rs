@@ -17,8 +17,11 @@ mod resume;
 mod search;
 mod supervise;
 
-use std::{cell::Cell, collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    cell::Cell, collections::BTreeMap, future::pending, path::PathBuf, sync::Arc, time::Duration,
+};
 
+use anyhow::bail;
 use gpumart_protocol::{Usdc, WorkPath};
 use serde_json::json;
 
@@ -32,12 +35,12 @@ pub use self::{
     preview::Preview,
 };
 use crate::{
-    background::{self, Detached},
+    background::{self, Detached, PayerLock},
     budget::Budget,
     buyer::Buyer,
     client::RESTART_TIMEOUT,
     error::ErrorKind,
-    event::Events,
+    event::{Event, Events},
     files::{EarlierOutput, FileHistory, Scan},
     handle::{Handle, Stopper},
     handoff,
@@ -67,17 +70,33 @@ impl Buyer {
         })
     }
 
-    /// Follows a lease to its end, and saves its files in `out`. A background process pays for the
-    /// lease, so dropping the handle leaves it running.
+    /// Follows a lease to its end, and saves its files in `out`. Dropping the handle does not end
+    /// the lease. Unless it has a payer already, a background process pays for it, or with no
+    /// [executable](crate::Config::executable), this operation does for as long as it runs.
     pub fn attach(self: &Arc<Self>, lease: String, out: Option<PathBuf>) -> Handle<Finished> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
             let (lease, session) = buyer.connect(&lease).await?;
-            background::keep_paying(&buyer, &lease)?;
+            let mut lock = None;
+            if buyer.config.executable.is_some() {
+                background::keep_paying(&buyer, &lease)?;
+            } else if lease.record.receipt.is_none() {
+                lock = PayerLock::take(&buyer, session.id)?;
+            }
+            let paying = async {
+                if lock.is_some()
+                    && let Err(error) = buyer.pay(session.id).await
+                {
+                    events.send(Event::Fault { error });
+                }
+                pending::<()>().await;
+            };
             let print = async |frame| events.output(frame).await;
-            let reading = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print);
-            let read = stopper.until_stopped(reading).await;
-            read.ok_or_else(|| ErrorKind::Stopped.because("the lease runs on"))??;
+            tokio::select! {
+                read = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print) => read?,
+                () = paying => {}
+                () = stopper.stopped() => bail!(ErrorKind::Stopped.because("the lease runs on")),
+            }
             let terms = buyer.terms(&lease)?;
             let out = out.unwrap_or_else(|| default_out(&session));
             session.conclude(&terms, &out, FileHistory::default(), &events).await
