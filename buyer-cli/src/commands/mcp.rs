@@ -189,12 +189,15 @@ fn scratch_file(text: &str) -> anyhow::Result<NamedTempFile> {
 
 impl McpServer {
     async fn answer(&self, result: anyhow::Result<Value>) -> CallToolResult {
-        match (result, self.budget_left().await) {
-            (Ok(mut value), Ok(left)) => {
-                value["budget_left"] = json!(left);
+        match result {
+            Ok(mut value) => {
+                // A job may have started, so its lease is reported even if this fails.
+                if let Ok(left) = self.budget_left().await {
+                    value["budget_left"] = json!(left);
+                }
                 CallToolResult::structured(value)
             }
-            (Err(error), _) | (_, Err(error)) => {
+            Err(error) => {
                 CallToolResult::structured_error(json!({ "error": format!("{error:#}") }))
             }
         }
