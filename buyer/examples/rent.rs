@@ -12,7 +12,7 @@ async fn main() -> anyhow::Result<()> {
     let mut job = buyer.submit(JobSpec { file, budget: "0.50".parse()?, ..JobSpec::default() });
     while let Some(event) = job.next_event().await {
         match event {
-            Event::Stage { stage, detail } => eprintln!("{stage:?}: {detail}"),
+            Event::Stage { stage, detail } => eprintln!("{stage}: {detail}"),
             Event::Output { bytes, .. } => print!("{}", String::from_utf8_lossy(&bytes)),
             _ => {}
         }

@@ -52,8 +52,9 @@ pub enum Event {
 }
 
 /// A step of an operation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Stage {
     /// Renting a provider's free devices for an audit.
     Auditing,
@@ -163,6 +164,42 @@ impl ByteCounter {
         let bytes = self.bytes.fetch_add(more, Relaxed) + more;
         if let Some(events) = self.events.as_ref().and_then(mpsc::WeakSender::upgrade) {
             Events(events).progress(bytes, self.total_bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpumart_protocol::sample;
+    use serde_json::{from_str, json, to_string};
+
+    use super::*;
+    use crate::error::ErrorKind;
+
+    #[test]
+    fn each_kind_of_event_survives_json() {
+        let receipt = sample::signed(1, &sample::receipt());
+        let report = AuditReport {
+            ok: true,
+            unanswered: None,
+            earlier: false,
+            charged: receipt.charged,
+            verdict: VerdictView::from(&sample::signed(2, &sample::verdict(1, 1))),
+        };
+        let (files, kept_both) = (vec!["a".into()], vec![["a.1".into(), "a".into()]]);
+        for event in [
+            Event::Stage { stage: Stage::Paying, detail: "1 × H100".into() },
+            Event::Progress { bytes: 1, total_bytes: u64::MAX },
+            Event::Notice { topic: Some("money".into()), text: "it runs out".into() },
+            Event::Rented { lease: receipt.lease, terms: receipt.document() },
+            Event::Output { stream: Stream::Stderr, bytes: vec![0, 255] },
+            Event::Ended { receipt: Some(receipt.document()), files, kept_both },
+            Event::Fault { error: ErrorKind::LeaseLost.because("it is gone").into() },
+            Event::GaveUp { earlier: vec![json!(receipt.document())], checkpoint: None },
+            Event::Audited(report.into()),
+        ] {
+            let read: Event = from_str(&to_string(&event).unwrap()).unwrap();
+            assert_eq!(json!(read), json!(event));
         }
     }
 }

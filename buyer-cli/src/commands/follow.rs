@@ -91,7 +91,7 @@ fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::R
                 Stage::Waiting => "; Ctrl-C cancels it",
                 _ => "",
             };
-            stages.begin(&format!("{stage:?}").to_lowercase(), &(detail + hint));
+            stages.begin(&stage.to_string(), &(detail + hint));
             // End the spinner, since it would draw over the job's output.
             (stage == Stage::Running).then(|| stages.end());
         }
