@@ -43,7 +43,7 @@ impl Auditor<'_> {
         let (needed, left) = (least_cost(host), self.budget.left(clock::now()));
         ensure!(
             needed <= left,
-            "auditing all its free devices costs {needed} USDC, and --budget has {left}"
+            "auditing all its free devices takes {needed} USDC, and --budget has {left}"
         );
         self.events.begin(Stage::Auditing, host.signer().to_string());
         let earlier = self.earlier(host).await?;

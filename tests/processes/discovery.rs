@@ -174,8 +174,12 @@ fn a_provider_and_doctor_say_when_the_clock_is_wrong() {
     let (key, listen) = (Secret::random(), network.default_listen(0));
     let role = Role::Node { relays: false };
     let (behind, inbox) = runtime.block_on(Peer::start(&network, &key, role, &listen)).unwrap();
-    let lists_nobody =
-        async || ([(DATE, "Sat, 01 Jan 2000 00:00:00 GMT")], Json(json!({ "hosts": [] })));
+    let lists_nobody = async || {
+        (
+            [(DATE, "Sat, 01 Jan 2000 00:00:00 GMT")],
+            Json(json!({ "hosts": [], "reachable": false })),
+        )
+    };
     let router = Router::new().route("/{*any}", axum::routing::get(lists_nobody));
     runtime.spawn(inbox.streams.serve(router));
     network.peers = vec![format!("{}/p2p/{}", behind.addresses()[0], behind.id()).parse().unwrap()];

@@ -179,7 +179,11 @@ fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
 }
 
 fn explain(error: YamlError) -> anyhow::Error {
-    let why = match &error {
+    let mut cause = &error;
+    while let YamlError::AliasError { error, .. } = cause {
+        cause = error;
+    }
+    let why = match cause {
         YamlError::DuplicateMappingKey { key: Some(key), .. } => {
             format!("`{}`: it is given twice", printable(key))
         }

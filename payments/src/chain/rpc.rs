@@ -164,6 +164,6 @@ fn unreachable(url: &Url, error: &(dyn Error + 'static)) -> ChainError {
 
 /// Replaces the server's URL with its origin, because an RPC URL often contains an API key.
 fn root_cause(url: &Url, error: &(dyn Error + 'static)) -> String {
-    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
     printable(&root.to_string().replace(url.as_str(), &url.origin().ascii_serialization()))
 }
