@@ -228,9 +228,14 @@ impl Channel {
         self.floor
     }
 
+    /// Marks reads from before this block as stale.
+    pub fn raise_floor(&mut self, block: u64) {
+        self.floor = self.floor.max(block);
+    }
+
     /// Records a read's block and proven transfers, so that a later stale read cannot undo them.
     pub fn note_read(&mut self, holdings: &OnChainState) {
-        self.floor = self.floor.max(holdings.block);
+        self.raise_floor(holdings.block);
         for transfer in &mut self.transfers {
             transfer.is_proved |= holdings.proved.contains(&transfer.salt);
         }
@@ -239,7 +244,7 @@ impl Channel {
     /// Raises the floor to the block of a transaction on this channel, even if it failed.
     pub fn note_sent(&mut self, sent: &Result<Mined, ChainError>) {
         if let Ok(mined) | Err(ChainError::Failed(mined)) = sent {
-            self.floor = self.floor.max(mined.block);
+            self.raise_floor(mined.block);
         }
     }
 

@@ -139,6 +139,10 @@ impl JobProcess for WorkerJob {
         tokio::task::spawn_blocking(create).await?
     }
 
+    fn exists(&self) -> bool {
+        self.folder.spec().is_ok()
+    }
+
     async fn equip(&self) -> io::Result<()> {
         let Self { lease, folder, devices, .. } = self.clone();
         let make = move |spec: &mut Spec| {

@@ -166,7 +166,12 @@ impl Buyer {
             if let Some(upload_ms) = self.order.upload_ms {
                 self.sim.sleep_ms(upload_ms).await;
                 self.sim.state().buyers.get_mut(&self.number).unwrap().has_uploaded = true;
-                while self.on_lease(async |lease| lease.start().await).await.is_err() {
+                // As the route does, this answers once the hold has ended.
+                let start = |mut lease: simulation::Lease<_>| async move {
+                    lease.start().await;
+                    drop(lease.status.wait_for(|it| it.state > LeaseState::Held).await);
+                };
+                while self.on_lease(start).await.is_err() {
                     self.sim.sleep_ms(1000).await;
                 }
             }

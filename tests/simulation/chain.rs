@@ -36,8 +36,8 @@ pub(crate) struct Chain {
     accounts: BTreeMap<B256, BTreeMap<u64, Account>>,
     /// While no block is sealed: the last that was, and until when.
     stall: (u64, u64),
-    /// The most that each channel ever had deposited, undone or not.
-    pub(crate) peak: BTreeMap<B256, u64>,
+    /// Each channel's deposits that were ever mined, undone or not.
+    pub(crate) ever_mined: BTreeMap<B256, BTreeMap<B256, u64>>,
     /// How many reorganisations each channel has had.
     pub(crate) reorgs: BTreeMap<B256, u64>,
 }
@@ -211,13 +211,7 @@ impl Sim {
     fn mine(&self, channel: B256, call: &Call) -> Option<u64> {
         let after = self.account(channel).after(call, self.chain_now())?;
         self.tell(|| format!("mined for {}: {call:?}", channel[0]));
-        let deposited: u64 = after.deposits.values().sum();
-        self.state()
-            .chain
-            .peak
-            .entry(channel)
-            .and_modify(|peak| *peak = deposited.max(*peak))
-            .or_insert(deposited);
+        self.state().chain.ever_mined.entry(channel).or_default().extend(after.deposits.clone());
         Some(self.set_account(channel, after))
     }
 

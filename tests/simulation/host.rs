@@ -330,6 +330,10 @@ impl simulation::JobProcess for Job {
         Ok(())
     }
 
+    fn exists(&self) -> bool {
+        self.0.state().host.jobs.contains_key(&self.1)
+    }
+
     async fn equip(&self) -> io::Result<()> {
         self.change(|run, now_ms| _ = run.equipped_ms.get_or_insert(now_ms))
     }

@@ -132,11 +132,15 @@ fn each_planted_bug_breaks_its_rule() {
     }
 }
 
-/// In these, the provider crashes after writing a payment and before telling the worker of it.
 #[test]
 fn seeds_that_once_failed_pass() {
+    // The provider crashes after writing a payment and before telling the worker of it.
     for seed in [31_802, 44_043] {
         assert_eq!(simulate(Sim::new(seed, None, false, false)).err(), None);
+    }
+    // A resent deposit's block is lost; a failed write before a launch; a crash before a notice.
+    for seed in [811, 823, 15_195] {
+        assert_eq!(run(seed, None).err(), None);
     }
 }
 

@@ -77,7 +77,9 @@ pub(crate) fn when_a_payment_is_taken(sim: &Sim, channel: B256, total: Usdc) {
     sim.require(stored >= Some(total), || {
         format!("{id}: a payment was acknowledged before it was on disk")
     });
-    let mined = sim.state().chain.peak.get(&channel).copied().unwrap_or(0);
+    let has_job = sim.state().host.jobs.contains_key(&id);
+    sim.require(has_job, || format!("{id}: a payment was taken for a job that does not exist"));
+    let mined = sim.state().chain.ever_mined.get(&channel).map_or(0, |all| all.values().sum());
     sim.require(mined >= total.micros(), || {
         format!("{id}: a payment was acknowledged with no deposit mined")
     });

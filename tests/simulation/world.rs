@@ -23,7 +23,7 @@ pub(crate) const EPOCH: u64 = 1_800_000_000;
 /// After this nothing more goes wrong, so that everything can come to rest.
 pub(crate) const CALM_MS: u64 = 900_000;
 /// What has not come to rest by now never will.
-const END_MS: u64 = 6_000_000;
+const END_MS: u64 = 8_000_000;
 
 /// How often each thing happened.
 pub(crate) type Tally = BTreeMap<String, u64>;

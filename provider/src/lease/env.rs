@@ -111,6 +111,8 @@ pub trait LeaseEnv: Send + Sync + 'static {
 pub trait JobProcess: Clone + Send + Sync + 'static {
     /// Prepares the job's folder.
     fn create(&self, spec: Spec) -> impl SendFuture<io::Result<()>>;
+    /// Whether `create` has finished, in this run of the daemon or an earlier one.
+    fn exists(&self) -> bool;
     /// Makes the job's MIG slice, once its place is free. A failure is `ResourceBusy`.
     fn equip(&self) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }

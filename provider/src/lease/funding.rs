@@ -1,6 +1,9 @@
 //! Sends a payment's transfer to the chain, and checks that it stays there.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use gpumart_payments::{
     ChainError, Channel, OnChainState, Rejection, Transfer, TransferDryRun, VerifiedPayment,
@@ -90,11 +93,13 @@ pub(super) async fn read(
 }
 
 /// Reads a channel after a pause, which is short while its last transfer may be unsealed.
-/// Returns its state on the chain if that could be read, or why the lease must end.
+/// Returns its state on the chain if that could be read, or why the lease must end. It works on a
+/// copy and may be cancelled, so it raises `floor` to the block of each transfer that it resends.
 pub(super) async fn audit(
     env: &impl LeaseEnv,
     mut channel: Channel,
     is_sealed: bool,
+    floor: &AtomicU64,
 ) -> Result<Option<OnChainState>, Outcome> {
     env.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
     let holdings = match read(env, &mut channel).await {
@@ -108,9 +113,10 @@ pub(super) async fn audit(
     if holdings.withdrawal_begun_at.is_some() {
         return Err(Outcome::because(EndReason::Unpaid, "the payer began a withdrawal"));
     }
+    let on_sent = |block| _ = floor.fetch_max(block, Relaxed);
     let restored = tokio::select! {
         biased;
-        restored = restore(env, &mut channel, holdings.clone()) => restored.ok(),
+        restored = restore(env, &mut channel, holdings.clone(), on_sent) => restored.ok(),
         () = env.sleep(RESEND_TIMEOUT) => None,
     };
     // The balance decides, since an authorization that its payer has cancelled counts as used.
@@ -125,6 +131,7 @@ pub(super) async fn restore(
     env: &impl LeaseEnv,
     channel: &mut Channel,
     holdings: OnChainState,
+    on_sent: impl Fn(u64),
 ) -> Result<OnChainState, ChainError> {
     let mut lost = channel.lost(&holdings);
     if lost == Usdc::ZERO {
@@ -134,6 +141,7 @@ pub(super) async fn restore(
         if lost > Usdc::ZERO {
             let sent = env.relay(channel, transfer, false).await;
             channel.note_sent(&sent);
+            on_sent(channel.floor());
             lost = lost.saturating_sub(sent.map_or(Usdc::ZERO, |_| transfer.amount));
         }
     }

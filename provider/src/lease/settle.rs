@@ -48,7 +48,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
         let charge = channel.finalize_charge(metered, state.is_providers_fault());
         let holdings = funding::read(env, channel).await?;
-        let mut holdings = funding::restore(env, channel, holdings).await?;
+        let mut holdings = funding::restore(env, channel, holdings, drop).await?;
         // An `exact` lease's money moves only once, so all of it must be there.
         let is_whole = method.refunds_unused_time() || holdings.pending.is_empty();
         if let Some(close) = channel.close(charge, &holdings).filter(|_| is_whole) {

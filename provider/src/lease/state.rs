@@ -170,7 +170,9 @@ impl Lifecycle {
 
             (_, Event::Restarted) => {
                 self.catch_up_ms = GRACE_MS;
-                self.stopping.is_some().then_some(Effect::Stop)
+                // A crash may have come between writing either of these and doing it.
+                let warns = self.has_notice() && self.phase == Phase::Running;
+                if self.is_stopping() { Some(Effect::Stop) } else { warns.then_some(Effect::Warn) }
             }
             (_, Event::Tick { ms }) => self.tick(ms),
             (_, Event::Start | Event::Ran { .. }) => None,

@@ -1,6 +1,10 @@
 //! The task that owns one lease: it feeds the state machine, and carries out its effects.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use gpumart_net::http::ApiError;
 use gpumart_payments::{PaidResponse, Rejection, TransferDryRun, VerifiedPayment};
@@ -82,9 +86,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 self.note_paid();
             }
             self.apply(Event::Restarted).await;
+            // Or between the first write and the job's creation. Nothing has been paid by then.
+            if self.entry.record.state.is_funding() && !job.exists() {
+                let why = Outcome::because(EndReason::ProviderFailed, "the job was not created");
+                self.apply(Event::End(why)).await;
+            }
         }
-        let mut is_sealed = true;
-        let next_audit = |channel, is_sealed| funding::audit(&leases.env, channel, is_sealed);
+        let (mut is_sealed, floor) = (true, AtomicU64::new(0));
+        let next_audit = |channel, sealed| funding::audit(&leases.env, channel, sealed, &floor);
         let mut audit = Box::pin(next_audit(self.entry.channel.clone(), is_sealed));
         while self.entry.record.state.outcome().is_none() {
             let Some(pause) = self.until_tick() else {
@@ -120,6 +129,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             }
         }
         drop((commands, audit));
+        self.entry.channel.raise_floor(floor.into_inner());
 
         if self.new.is_none() {
             self.settle().await;
@@ -205,17 +215,19 @@ impl<E: LeaseEnv> LeaseTask<E> {
         // A lease that waits must start after a restart too, if its buyer has asked for that.
         let must_last =
             record.state.is_waiting() && matches!(event, Event::Start | Event::Equipped);
-        let (effect, seconds) = (record.state.handle(event), record.state.seconds());
+        let (mut effect, seconds) = (record.state.handle(event), record.state.seconds());
         if effect == Some(Effect::Close) {
             record.ended_at = Some(self.leases.env.now());
         }
-        // If this write fails, a restart only repeats the effect, so the failure is just logged.
         let is_due =
             effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S;
         if self.new.is_none() && is_due {
             self.written_seconds = seconds;
             if let Err(error) = self.leases.env.write(&self.entry, None).await {
                 tracing::error!(lease = %self.terms.lease, "{error}");
+                // A restart may repeat any other effect, but would run the job twice. With no worker,
+                // the next tick ends the lease as the provider's fault.
+                effect.take_if(|it| *it == Effect::Launch);
             }
         }
         self.carry_out(effect);
