@@ -192,3 +192,21 @@ fn no_crate_holds_over_a_fifth_of_the_source() {
     let all: usize = sizes.iter().map(|size| size.1).sum();
     assert!(sizes.iter().all(|size| size.1 * 5 <= all), "of {all} lines: {sizes:?}");
 }
+
+#[test]
+fn the_architecture_page_names_what_exists() {
+    let page = fs::read_to_string(folder("docs/architecture.md")).unwrap();
+    let (parts, mut homes) = (Vec::from_iter(page.split('`')), 0);
+    for (at, path) in parts.iter().enumerate().filter(|(_, it)| it.contains("src/")) {
+        assert!(folder(path).exists(), "there is no {path}");
+        if [" in ", " of "].contains(&parts[at - 1]) {
+            let (name, text) = (parts[at - 2], fs::read_to_string(folder(path)).unwrap());
+            let defines = |kind| {
+                [" ", "(", "<", ":"].iter().any(|end| text.contains(&format!("{kind} {name}{end}")))
+            };
+            assert!(["fn", "struct", "trait"].into_iter().any(defines), "{path} has no `{name}`");
+            homes += 1;
+        }
+    }
+    assert!(homes > 30, "only {homes} were found");
+}

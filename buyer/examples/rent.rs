@@ -1,5 +1,5 @@
-//! Rents the cheapest card, runs a WASI program on it, and prints what that cost:
-//! `cargo run --example rent -- NETWORK.toml PROGRAM.wasm [HOME]`.
+//! Rents the cheapest card or slice, runs a WASI program on it, and prints what that cost:
+//! `cargo run -p gpumart-buyer --example rent -- NETWORK.toml PROGRAM.wasm [HOME]`.
 
 use gpumart_buyer::{Buyer, Config, Event, JobResult, JobSpec};
 
@@ -9,7 +9,9 @@ async fn main() -> anyhow::Result<()> {
     let (network, file) = (paths.next().unwrap_or_default(), paths.next());
     let buyer = Buyer::open(Config::load(&network, paths.next())?).await?;
 
-    let mut job = buyer.submit(JobSpec { file, budget: "0.50".parse()?, ..JobSpec::default() });
+    let mut spec = JobSpec { file, budget: "0.50".parse()?, ..JobSpec::default() };
+    spec.selection.vram = Some("4GB".into());
+    let mut job = buyer.submit(spec);
     while let Some(event) = job.next_event().await {
         match event {
             Event::Stage { stage, detail } => eprintln!("{stage}: {detail}"),
@@ -18,8 +20,7 @@ async fn main() -> anyhow::Result<()> {
         }
     }
     if let JobResult::Finished(end) = job.wait().await? {
-        let receipt = end.receipt;
-        println!("{} s on {} cost {} USDC", receipt.seconds, receipt.gpu, receipt.charged);
+        println!("{} s cost {} USDC", end.receipt.seconds, end.receipt.charged);
     }
     Ok(())
 }

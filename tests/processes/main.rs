@@ -32,6 +32,7 @@ mod jobs;
 mod kills;
 mod lease_api;
 mod leases;
+mod library;
 mod mig;
 mod monitoring;
 mod namespaces;
