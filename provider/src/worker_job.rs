@@ -139,8 +139,8 @@ impl JobProcess for WorkerJob {
         tokio::task::spawn_blocking(create).await?
     }
 
-    fn exists(&self) -> bool {
-        self.folder.spec().is_ok()
+    fn is_prepared(&self) -> bool {
+        self.folder.join("paid").exists()
     }
 
     async fn equip(&self) -> io::Result<()> {

@@ -48,6 +48,7 @@ pub(crate) struct Run {
     pub(crate) warned_ms: Option<u64>,
     pub(crate) closed_ms: Option<u64>,
     pub(crate) paid_s: u64,
+    is_prepared: bool,
     limit_ms: u64,
     /// When its first instruction runs, once it is launched.
     pub(crate) starts_ms: Option<u64>,
@@ -330,11 +331,16 @@ impl simulation::JobProcess for Job {
         Ok(())
     }
 
-    fn exists(&self) -> bool {
-        self.0.state().host.jobs.contains_key(&self.1)
+    fn is_prepared(&self) -> bool {
+        self.0.state().host.jobs.get(&self.1).is_some_and(|run| run.is_prepared)
     }
 
     async fn equip(&self) -> io::Result<()> {
+        // Making a slice takes time, in which the daemon may crash.
+        let is_slice = self.0.state().host.jobs[&self.1].places[0].1 != u8::MAX;
+        if is_slice {
+            self.0.sleep_ms(1500).await;
+        }
         self.change(|run, now_ms| _ = run.equipped_ms.get_or_insert(now_ms))
     }
 
@@ -377,7 +383,7 @@ impl simulation::JobProcess for Job {
     }
 
     fn note_paid(&self, seconds: u64) -> io::Result<()> {
-        self.change(|run, _| run.paid_s = seconds)
+        self.change(|run, _| (run.paid_s, run.is_prepared) = (seconds, true))
     }
 
     fn request_stop(&self) -> io::Result<()> {

@@ -138,8 +138,9 @@ fn seeds_that_once_failed_pass() {
     for seed in [31_802, 44_043] {
         assert_eq!(simulate(Sim::new(seed, None, false, false)).err(), None);
     }
-    // A resent deposit's block is lost; a failed write before a launch; a crash before a notice.
-    for seed in [811, 823, 15_195] {
+    // A resent deposit's block is lost; a write fails before a launch; a crash comes before the job
+    // is created; and one before a notice.
+    for seed in [811, 823, 1142, 15_195] {
         assert_eq!(run(seed, None).err(), None);
     }
 }

@@ -99,6 +99,7 @@ pub(crate) fn at_a_launch(sim: &Sim, id: LeaseId) {
         format!("{:?} is in two leases", ours.places)
     });
 
+    sim.require(ours.equipped_ms.is_some(), || format!("{id} started without its hardware"));
     let (order, buyer) = (order(sim, id), buyer_of(sim, id));
     let has_uploaded = sim.state().buyers[&buyer].has_uploaded;
     sim.require(order.upload_ms.is_none() || has_uploaded, || {

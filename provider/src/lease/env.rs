@@ -111,8 +111,8 @@ pub trait LeaseEnv: Send + Sync + 'static {
 pub trait JobProcess: Clone + Send + Sync + 'static {
     /// Prepares the job's folder.
     fn create(&self, spec: Spec) -> impl SendFuture<io::Result<()>>;
-    /// Whether `create` has finished, in this run of the daemon or an earlier one.
-    fn exists(&self) -> bool;
+    /// Whether `note_paid` has been called, which a lease first does once its job is prepared.
+    fn is_prepared(&self) -> bool;
     /// Makes the job's MIG slice, once its place is free. A failure is `ResourceBusy`.
     fn equip(&self) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }

@@ -126,7 +126,8 @@ pub(super) async fn audit(
     }
 }
 
-/// Resends the credited transfers that the chain has lost, if they have not expired.
+/// Resends the credited transfers that the chain has lost, if they have not expired. After each,
+/// `on_sent` gets the channel's new floor.
 pub(super) async fn restore(
     env: &impl LeaseEnv,
     channel: &mut Channel,

@@ -40,7 +40,11 @@ impl<E: LeaseEnv> LeaseTask<E> {
             _ if state.is_waiting() && self.claim.from() <= now => {
                 self.overdue_ms += ms;
                 match self.try_occupy(now).await {
-                    Ok(true) => Event::Equipped,
+                    Ok(true) => {
+                        // The time that its slice took to make is not its buyer's.
+                        self.last_tick = self.leases.env.uptime();
+                        Event::Equipped
+                    }
                     Ok(false) if self.overdue_ms < Terms::STARTUP_ALLOWANCE_S * 1000 => return,
                     Ok(false) => end(EndReason::ProviderFailed, "its hardware did not come free"),
                     Err(error) => end(EndReason::ProviderFailed, &error.to_string()),

@@ -231,6 +231,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             if !self.entry.record.state.is_waiting() {
                 self.equip().await.map_err(not_prepared)?;
             }
+            self.job.note_paid(0).map_err(not_prepared)?;
         }
 
         let mut channel = self.entry.channel.clone();

@@ -2,7 +2,10 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -81,16 +84,16 @@ impl<E: LeaseEnv> LeaseTask<E> {
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         let (leases, job) = (self.leases.clone(), self.job.clone());
         if self.new.is_none() {
-            // A crash may have come between a payment's write and telling the worker of it.
+            // A crash may have come before the job had its folder and slice. Nothing is paid by then.
+            if self.entry.record.state.is_funding() && !job.is_prepared() {
+                let why = Outcome::because(EndReason::ProviderFailed, "the job was not prepared");
+                self.apply(Event::End(why)).await;
+            }
+            // Or between a payment's write and telling the worker of it.
             if self.entry.record.state.phase() != LeaseState::Ended {
                 self.note_paid();
             }
             self.apply(Event::Restarted).await;
-            // Or between the first write and the job's creation. Nothing has been paid by then.
-            if self.entry.record.state.is_funding() && !job.exists() {
-                let why = Outcome::because(EndReason::ProviderFailed, "the job was not created");
-                self.apply(Event::End(why)).await;
-            }
         }
         let (mut is_sealed, floor) = (true, AtomicU64::new(0));
         let next_audit = |channel, sealed| funding::audit(&leases.env, channel, sealed, &floor);
@@ -114,6 +117,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                     Command::Apply(event) => self.apply(self.waive_if_late(event)).await,
                 },
                 audited = &mut audit => {
+                    self.entry.channel.raise_floor(floor.load(Relaxed));
                     match audited {
                         Ok(Some(holdings)) => {
                             is_sealed = true;
@@ -225,8 +229,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
             self.written_seconds = seconds;
             if let Err(error) = self.leases.env.write(&self.entry, None).await {
                 tracing::error!(lease = %self.terms.lease, "{error}");
-                // A restart may repeat any other effect, but would run the job twice. With no worker,
-                // the next tick ends the lease as the provider's fault.
+                // A restart may repeat any other effect, but would run the job twice. With no
+                // worker, the next tick ends the lease as the provider's fault.
                 effect.take_if(|it| *it == Effect::Launch);
             }
         }
