@@ -37,9 +37,6 @@ pub use self::{
     watch::{Room, free_bytes, wait_for_growth},
 };
 
-/// A uid that no account has, and that no container's user maps to.
-const NO_OWNER: u32 = u32::MAX - 1;
-
 /// A handle to a folder. No path that is opened through it can lead outside.
 pub struct WorkDir(Dir);
 
@@ -118,14 +115,15 @@ impl WorkDir {
 
 /// Changes a whole folder's owner, without following symlinks. No job may be running in it.
 pub fn chown_all(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
-    let owner = std::fs::metadata(folder).map(|it| std::os::unix::fs::MetadataExt::uid(&it))?;
-    if owner == uid {
-        return Ok(());
+    // The folder comes first, since uploads copy its owner. Every entry is looked at, since an
+    // earlier change may have been interrupted.
+    for entry in walkdir::WalkDir::new(folder) {
+        let entry = entry?;
+        if std::os::unix::fs::MetadataExt::uid(&entry.metadata()?) != uid {
+            lchown(entry.path(), Some(uid), Some(gid))?;
+        }
     }
-    // The folder gets its owner last and has none until then, so an interrupted change is redone.
-    let _ = lchown(folder, Some(NO_OWNER), None);
-    let mut entries = walkdir::WalkDir::new(folder).contents_first(true).into_iter();
-    entries.try_for_each(|entry| lchown(entry?.path(), Some(uid), Some(gid)))
+    Ok(())
 }
 
 fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
