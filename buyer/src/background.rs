@@ -32,6 +32,11 @@ impl PayerLock {
             Err(TryLockError::Error(error)) => Err(error.into()),
         }
     }
+
+    /// Unlocks at once. Closing alone may not, while another thread's new child shares the file.
+    pub(crate) fn release(self) -> std::io::Result<()> {
+        self.0.unlock()
+    }
 }
 
 /// A lease that is paid for in the background.

@@ -23,6 +23,7 @@ pub struct Config {
 impl Config {
     /// Reads a network file. `home` defaults to the one that the `gpumart` command uses.
     pub fn load(network_file: &Path, home: Option<PathBuf>) -> Result<Self, Error> {
+        let home = home.or_else(|| std::env::var_os("GPUMART_HOME").map(PathBuf::from));
         let (home, mut network) = (Home::new(home)?, Network::load(network_file)?);
         network.attach_home(&home)?;
         let network_file =

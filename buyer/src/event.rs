@@ -38,7 +38,7 @@ pub enum Event {
     Notice { topic: Option<String>, text: String },
     /// A lease is paid for, on these signed terms.
     Rented { lease: LeaseId, terms: Document },
-    /// The job printed this. No output is lost: the job's log waits for a slow reader.
+    /// The job printed this. The log waits for a slow reader, unless the job was stopped.
     Output { stream: Stream, bytes: Vec<u8> },
     /// A lease has ended, with this checked receipt and these saved files. Each `kept_both` pair is
     /// a saved file and the different file that had the same name.

@@ -44,6 +44,11 @@ impl<T: Send + 'static> Handle<T> {
         self.events.recv().await
     }
 
+    /// Whether the operation has ended. Some of its events may still be unread.
+    pub fn is_finished(&self) -> bool {
+        self.events.is_closed()
+    }
+
     /// Returns a [`Stopper`], which can stop the operation from another task.
     pub fn stopper(&self) -> Stopper {
         self.stopper.clone()

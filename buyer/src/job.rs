@@ -167,7 +167,7 @@ impl JobRun<'_> {
 
     async fn detach(&self, session: &Session<'_>, rented: Rented) -> anyhow::Result<Detached> {
         let lease = self.buyer.reload(session.id).await?;
-        drop(rented);
+        rented.lock.release()?;
         let detached = background::keep_paying(self.buyer, &lease)?;
         if let Some(file) = &self.spec.handoff {
             handoff::export(session, &lease, file)?;

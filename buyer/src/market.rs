@@ -7,7 +7,7 @@ use gpumart_net::{
     clock,
     node_client::{self, BidResults},
 };
-use gpumart_protocol::{PeerKey, Signed, StandingBid};
+use gpumart_protocol::{Identity, PeerKey, Signed, StandingBid};
 use tokio::time::{sleep, timeout};
 
 use crate::{buyer::MarketClient, config::Config, measured, reputation, trust};
@@ -64,7 +64,12 @@ impl MarketClient {
         self.ask(&sent, most).await
     }
 
-    fn standing(&self, demands: &[Demand]) -> anyhow::Result<Signed<StandingBid>> {
+    /// Nodes keep one standing bid for each key, so each job has its own `bidder`.
+    fn standing(
+        &self,
+        bidder: &Identity,
+        demands: &[Demand],
+    ) -> anyhow::Result<Signed<StandingBid>> {
         let demands = demands.iter().take(StandingBid::MAX_LISTED);
         let bid = StandingBid {
             sequence: clock::now_ms(),
@@ -73,13 +78,17 @@ impl MarketClient {
             trust: demands.clone().next().map(|demand| demand.trust.clone()).unwrap_or_default(),
             wants: demands.map(|demand| redact(demand).want()).collect(),
         };
-        Ok(Signed::sign(&bid, &self.peer.network().id, &self.identity)?)
+        Ok(Signed::sign(&bid, &self.peer.network().id, bidder)?)
     }
 
     /// Places or renews a standing bid. Returns the provider that a node says this bid may try, or
     /// `None` when it is time to search anyway.
-    pub(crate) async fn await_turn(&self, demands: &[Demand]) -> Option<PeerKey> {
-        let bid = self.standing(demands);
+    pub(crate) async fn await_turn(
+        &self,
+        bidder: &Identity,
+        demands: &[Demand],
+    ) -> Option<PeerKey> {
+        let bid = self.standing(bidder, demands);
         let wait = async {
             loop {
                 let answer = match &bid {
@@ -100,8 +109,8 @@ impl MarketClient {
     }
 
     /// Errors are ignored, since a bid that is not renewed expires soon.
-    pub(crate) async fn cancel_bid(&self) {
-        if let Ok(empty) = self.standing(&[]) {
+    pub(crate) async fn cancel_bid(&self, bidder: &Identity) {
+        if let Ok(empty) = self.standing(bidder, &[]) {
             let _ =
                 timeout(CANCEL_TIMEOUT, node_client::post_standing_bid(&self.peer, &empty)).await;
         }

@@ -89,7 +89,7 @@ pub(crate) struct Rented {
     pub(crate) was_waiting: bool,
     /// Whether a quota has shortened its job's time.
     pub(crate) is_capped: bool,
-    _lock: PayerLock,
+    pub(crate) lock: PayerLock,
 }
 
 impl Rented {
@@ -242,7 +242,7 @@ async fn pay(
     let channel = quoted.channel.clone();
     let mut lease = Lease { opened_at: clock::now(), channel, record, settled: None };
     let session = Session::new(buyer, &lease)?;
-    let _lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
+    let lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
     session.save_request(&quoted.body)?;
 
     let opened = async {
@@ -257,7 +257,7 @@ async fn pay(
             let (host, offer) = (announcement.host.clone(), offer.clone());
             let reserved_from = quoted.listing.reserved_from(terms.count / request.nodes);
             let is_capped = quoted.is_capped;
-            Ok(Rented { lease, terms, host, offer, reserved_from, was_waiting, is_capped, _lock })
+            Ok(Rented { lease, terms, host, offer, reserved_from, was_waiting, is_capped, lock })
         }
         Err(error) => {
             if lease.record.token.is_some() {

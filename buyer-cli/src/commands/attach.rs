@@ -4,7 +4,6 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::bail;
 use clap::Args;
-use gpumart_buyer::{ErrorKind, is_closed_pipe};
 use gpumart_protocol::LeaseId;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -49,12 +48,8 @@ impl Attach {
             return print_detached(&buyer.detach(&wanted).await?, context).map(|()| 0);
         }
         let followed = follow(buyer.attach(wanted, self.out), context, None).await?;
-        let finished = match (followed.output_error, followed.result) {
-            (Some(error), _) if !is_closed_pipe(&error) => return Err(error),
-            // As for `logs`, a reader such as `head` may leave early. The lease runs on.
-            (Some(_), Err(error)) if error.kind == ErrorKind::Stopped => return Ok(0),
-            (_, result) => result?,
-        };
+        followed.output_error.map_or(Ok(()), Err)?;
+        let finished = followed.result?;
         if context.json {
             print_json(&finished)?;
         }

@@ -49,7 +49,9 @@ impl Audit {
         let market = AuditTarget::Market(self.query.unwrap_or_default(), self.every);
         let target = self.provider.map_or(market, AuditTarget::Provider);
         let audit = context.buyer().await?.audit(target, self.budget, self.valid);
-        let reports = follow_paid(audit, context).await?.result?;
+        let followed = follow_paid(audit, context).await?;
+        followed.output_error.map_or(Ok(()), Err)?;
+        let reports = followed.result?;
         let only = reports.first().filter(|_| !self.watch);
         if context.json {
             only.map_or_else(|| print_json(&reports), print_json)?;

@@ -52,7 +52,8 @@ impl Compare {
         if context.json { print_json(&trials) } else { print(&show(&trials)) }?;
         let cost: Usdc = trials.iter().map(|it| it.charged).sum();
         note(&format!("The trials cost {cost} USDC."));
-        let Some(unit) = trials.first().and_then(|best| best.unit.as_ref()) else {
+        let unit = trials.first().and_then(|best| best.unit.as_ref());
+        let Some(unit) = unit.filter(|_| !followed.has_fault) else {
             return Ok(followed.signal_code.unwrap_or(1));
         };
         note(&format!("`--per {}` now ranks by these results.", shlex::try_quote(unit)?));

@@ -18,6 +18,7 @@ use crate::{
 /// After Ctrl-C, how long a blocked write of the job's output may delay the receipt.
 const OUTPUT_FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
+const FINISH_POLL: Duration = Duration::from_millis(100);
 const FILES_SHOWN: usize = 5;
 
 fn show_files(head: &'static str, lines: impl ExactSizeIterator<Item = String>) {
@@ -35,6 +36,8 @@ pub(super) struct Outcome<T> {
     pub(super) signal_code: Option<u8>,
     /// The write error that made us stop the operation, if any.
     pub(super) output_error: Option<anyhow::Error>,
+    /// Whether a fault was shown that did not stop the operation.
+    pub(super) has_fault: bool,
 }
 
 /// Shows the events of an operation that spends money. Ctrl-C stops it, and waits for it to settle.
@@ -52,7 +55,9 @@ pub(super) async fn follow<T: Send + 'static>(
     mut interrupts: Option<Interrupts>,
 ) -> anyhow::Result<Outcome<T>> {
     let (mut stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
+    let mut has_fault = false;
     while let Some(event) = handle.next_event().await {
+        has_fault |= matches!(event, Event::Fault { .. });
         let shown = match event {
             Event::Output { .. } if is_muted => Ok(()),
             Event::Output { stream, bytes } => {
@@ -60,6 +65,10 @@ pub(super) async fn follow<T: Send + 'static>(
                     match &mut interrupts {
                         Some(it) => it.first().await,
                         None => pending().await,
+                    }
+                    // The job may print more while it stops, and the reader may come back for that.
+                    while !handle.is_finished() {
+                        tokio::time::sleep(FINISH_POLL).await;
                     }
                     tokio::time::sleep(OUTPUT_FLUSH_TIMEOUT).await
                 };
@@ -77,7 +86,8 @@ pub(super) async fn follow<T: Send + 'static>(
         }
     }
     let result = handle.wait().await;
-    Ok(Outcome { result, signal_code: interrupts.and_then(|it| it.exit_code()), output_error })
+    let signal_code = interrupts.and_then(|it| it.exit_code());
+    Ok(Outcome { result, signal_code, output_error, has_fault })
 }
 
 fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use gpumart_buyer::{
-    Buyer, Config, DEFAULT_OUT, ErrorKind, Event, Input, JobResult, JobSpec, Lease, LeaseRow, Mode,
+    Buyer, DEFAULT_OUT, ErrorKind, Event, Input, JobResult, JobSpec, Lease, LeaseRow, Mode,
     Selection, is_job_file,
 };
 use gpumart_net::{clock, node_client::MAX_OFFERS};
@@ -23,7 +23,11 @@ use rmcp::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
 use super::{
     Context,
@@ -52,13 +56,21 @@ pub struct Mcp {
 }
 
 impl Mcp {
-    /// Serves until the client disconnects.
+    /// Serves until the client disconnects or sends `SIGTERM`.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let (lock, buyer) =
-            (context.home.folder("buyer")?.join("mcp.lock"), context.buyer().await?);
-        let server = McpServer { flags: self, config: context.config(), buyer, lock };
-        server.serve(rmcp::transport::stdio()).await?.waiting().await?;
-        Ok(())
+        let (starting, mut terminate) =
+            (Arc::new(Mutex::new(())), signal(SignalKind::terminate())?);
+        let server =
+            McpServer { flags: self, context: context.clone(), starting: starting.clone() };
+        let serve =
+            async { anyhow::Ok(server.serve(rmcp::transport::stdio()).await?.waiting().await?) };
+        let served = tokio::select! {
+            served = serve => served.map(drop),
+            _ = terminate.recv() => Ok(()),
+        };
+        // A job that is starting is paid for by this process, until it has a background payer.
+        drop(starting.lock().await);
+        served
     }
 }
 
@@ -126,9 +138,17 @@ struct End {
 
 struct McpServer {
     flags: Mcp,
-    config: Config,
+    context: Context,
+    /// Held while one of this server's jobs starts.
+    starting: Arc<Mutex<()>>,
+}
+
+/// One call of a tool. Each has a new buyer, with the wallet as it is now and a new peer key.
+#[derive(Clone)]
+struct ToolCall {
+    flags: Mcp,
+    context: Context,
     buyer: Arc<Buyer>,
-    lock: PathBuf,
 }
 
 #[tool_handler(
@@ -141,30 +161,26 @@ impl ServerHandler for McpServer {}
 impl McpServer {
     #[tool(description = "List the GPUs and MIG slices that can be rented now, cheapest first.")]
     async fn search_offers(&self, Parameters(search): Parameters<Search>) -> CallToolResult {
-        self.answer(self.search(search).await).await
+        self.answer(|call| call.search(search)).await
     }
 
     #[tool(
         description = "Rent the cheapest matching hardware and start a container or a WASI job on it. This spends money, and returns once the job has started."
     )]
     async fn run_job(&self, Parameters(job): Parameters<RunJob>) -> CallToolResult {
-        self.answer(self.start(job).await).await
+        self.answer(|call| call.start(job, self.starting.clone())).await
     }
 
     #[tool(
         description = "Get a lease's state and the end of its output, and once it is settled its receipt and files."
     )]
     async fn watch_lease(&self, Parameters(watch): Parameters<Watch>) -> CallToolResult {
-        self.answer(self.watch(watch).await).await
+        self.answer(|call| call.watch(watch)).await
     }
 
     #[tool(description = "End a lease now, and get its receipt. What was not used is refunded.")]
     async fn end_lease(&self, Parameters(End { lease }): Parameters<End>) -> CallToolResult {
-        let end = async {
-            let id = self.own_lease(&lease).await?.lease.to_string();
-            Ok(json!({ "receipt": to_json(self.buyer.end(&id).await?.document())? }))
-        };
-        self.answer(end.await).await
+        self.answer(|call| call.end(lease)).await
     }
 }
 
@@ -188,26 +204,40 @@ fn scratch_file(text: &str) -> anyhow::Result<NamedTempFile> {
 }
 
 impl McpServer {
-    async fn answer(&self, result: anyhow::Result<Value>) -> CallToolResult {
-        match result {
-            Ok(mut value) => {
-                // A job may have started, so its lease is reported even if this fails.
-                if let Ok(left) = self.budget_left().await {
-                    value["budget_left"] = json!(left);
-                }
-                CallToolResult::structured(value)
+    /// Runs a tool in a task of its own, which finishes even if the client cancels the call.
+    async fn answer<F>(&self, tool: impl FnOnce(ToolCall) -> F) -> CallToolResult
+    where
+        F: Future<Output = anyhow::Result<Value>> + Send + 'static,
+    {
+        let answer = async {
+            let (flags, context) = (self.flags.clone(), self.context.clone());
+            let call = ToolCall { flags, buyer: context.buyer().await?, context };
+            let mut value = tokio::spawn(tool(call.clone())).await??;
+            // A job may have started, so its lease is reported even if this fails.
+            if let Ok(left) = call.budget_left().await {
+                value["budget_left"] = json!(left);
             }
-            Err(error) => {
-                CallToolResult::structured_error(json!({ "error": format!("{error:#}") }))
-            }
-        }
+            anyhow::Ok(value)
+        };
+        let failure =
+            |error| CallToolResult::structured_error(json!({ "error": format!("{error:#}") }));
+        answer.await.map_or_else(failure, CallToolResult::structured)
+    }
+}
+
+impl ToolCall {
+    async fn end(self, lease: String) -> anyhow::Result<Value> {
+        let id = self.own_lease(&lease).await?.lease.to_string();
+        Ok(json!({ "receipt": to_json(self.buyer.end(&id).await?.document())? }))
     }
 
-    async fn start(&self, job: RunJob) -> anyhow::Result<Value> {
+    async fn start(self, job: RunJob, starting: Arc<Mutex<()>>) -> anyhow::Result<Value> {
         let text = job.program_text.as_deref().map(scratch_file).transpose()?;
         let file = match (job.program_path, &text, &job.image) {
             // A job file could upload any local folder.
             (Some(path), ..) if is_job_file(&path) => bail!("job files are not run here"),
+            // `/dev/stdin` is the connection to the client.
+            (Some(path), ..) if !path.is_file() => bail!("there is no file {}", path.display()),
             (Some(path), None, None) => Some(path),
             (None, Some(file), None) => Some(file.path().to_owned()),
             (None, None, Some(_)) => None,
@@ -216,7 +246,8 @@ impl McpServer {
         let stdin = job.stdin.as_deref().map(scratch_file).transpose()?;
 
         // One job starts at a time, across all servers, so that two cannot spend the same money.
-        let lock = File::create(&self.lock)?;
+        let _starting = starting.lock().await;
+        let lock = File::create(self.context.home.folder("buyer")?.join("mcp.lock"))?;
         let _turn = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         self.buyer.leases(clock::now()).await?;
         let (budget, left) = (job.budget.parse::<Usdc>()?, self.budget_left().await?);
@@ -247,21 +278,25 @@ impl McpServer {
         }
     }
 
-    async fn search(&self, search: Search) -> anyhow::Result<Value> {
+    async fn search(self, search: Search) -> anyhow::Result<Value> {
         let Search { query, gpu, slice, vram, limit } = search;
         let selection = Selection { gpu, slice, vram, ..base_selection()? };
         let (query, limit) = (query.unwrap_or_default(), usize::from(limit.unwrap_or(10)));
         ensure!((1..=MAX_OFFERS).contains(&limit), "limit is 1 to {MAX_OFFERS}");
-        let offers = match selection.offers(&self.config, &query, limit, None).await {
+        let offers = match selection.offers(&self.context.config(), &query, limit, None).await {
             Err(miss) if miss.kind == ErrorKind::NoMatch => Vec::new(),
             offers => offers?,
         };
         Ok(json!({ "offers": offers.iter().map(to_json).collect::<Result<Vec<_>, _>>()? }))
     }
 
-    async fn watch(&self, Watch { lease, wait_seconds }: Watch) -> anyhow::Result<Value> {
+    async fn watch(self, Watch { lease, wait_seconds }: Watch) -> anyhow::Result<Value> {
         let deadline = Instant::now() + Duration::from_secs(wait_seconds.min(MAX_WAIT_S));
         let mut row = self.own_lease(&lease).await?;
+        if row.charged.is_none() {
+            // Its payer may be missing, after a reboot or a server that was killed.
+            let _ = self.buyer.detach(&row.lease.to_string()).await;
+        }
         while row.charged.is_none() && Instant::now() < deadline {
             sleep(WATCH_POLL).await;
             row = self.own_lease(&lease).await?;

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::ensure;
 use gpumart_net::clock::{self, format_time};
-use gpumart_protocol::{Host, Job, Limits, PeerKey, Right, Tenure, Usdc};
+use gpumart_payments::Secret;
+use gpumart_protocol::{Host, Identity, Job, Limits, PeerKey, Right, Tenure, Usdc};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
@@ -108,8 +109,9 @@ impl<'a> JobRun<'a> {
                 return Err(kind.because(message + "\n  --wait 1h would leave a standing bid"));
             }
             (Attempt::RetryLater(miss), Some(wait)) => {
-                let rented = self.bid(miss, wait.min(MAX_WAIT)).await;
-                self.buyer.market.cancel_bid().await;
+                let bidder = Identity::from_seed(Secret::random().bytes());
+                let rented = self.bid(&bidder, miss, wait.min(MAX_WAIT)).await;
+                self.buyer.market.cancel_bid(&bidder).await;
                 rented?
             }
         };
@@ -159,14 +161,19 @@ impl<'a> JobRun<'a> {
         if why.is_transient { Ok(Attempt::RetryLater(error)) } else { Err(error) }
     }
 
-    async fn bid(&mut self, mut miss: anyhow::Error, wait: Duration) -> anyhow::Result<Rented> {
+    async fn bid(
+        &mut self,
+        bidder: &Identity,
+        mut miss: anyhow::Error,
+        wait: Duration,
+    ) -> anyhow::Result<Rented> {
         let (deadline, until) = (Instant::now() + wait, format_time(clock::now() + wait.as_secs()));
         let demands = self.search.asked(self.earlier.as_ref().map(|it| it.provider))?;
         self.stopper.commit();
         self.events.say(format!("  {miss:#}").replace('\n', "\n  "));
         self.events.begin(Stage::Waiting, format!("a bid stands until {until}"));
         loop {
-            let waiting = timeout_at(deadline, self.buyer.market.await_turn(&demands));
+            let waiting = timeout_at(deadline, self.buyer.market.await_turn(bidder, &demands));
             let turn = self.stopper.until_stopped(waiting).await;
             let turn = turn.ok_or_else(|| ErrorKind::Stopped.because("the bid is cancelled"))?;
             let unfilled = || format!("the bid was not filled by {until}: {miss:#}");

@@ -9,6 +9,7 @@ use gpumart_protocol::{EndReason, Label, LeaseId, Measured, Receipt, Signed, Uni
 use serde::Serialize;
 
 use super::{JobRun, supervise::LeaseEnd};
+use crate::event::Event;
 use crate::{
     budget::Budget,
     buyer::Buyer,
@@ -92,7 +93,10 @@ impl Buyer {
             }
             if let Some(unit) = rank(&mut trials) {
                 let results = trials.iter().filter_map(Trial::measured).collect();
-                measured::save(&buyer.config.home, &unit, results)?;
+                // The trials are paid for, so their results are returned even if they cannot be kept.
+                if let Err(error) = measured::save(&buyer.config.home, &unit, results) {
+                    job.events.send(Event::Fault { error: error.into() });
+                }
             }
             Ok(trials)
         })
