@@ -10,7 +10,7 @@ use gpumart_net::{Contact, clock};
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
-use self::quote::{Candidate, Quoted, price};
+use self::quote::{QuoteTarget, Quoted, price};
 use crate::{
     background::PayerLock,
     budget::Budget,
@@ -120,7 +120,7 @@ pub(crate) async fn rent(
         // A quote request carries the job's secrets, so the other providers are only pinged.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
-            let candidate = Candidate { buyer, listing, count, wanted: request, budget: funds };
+            let candidate = QuoteTarget { buyer, listing, count, wanted: request, budget: funds };
             let order = candidate.order(None)?;
             let answer = match at {
                 0 => candidate.fitted_quote(order).await.map(Some),

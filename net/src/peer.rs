@@ -146,7 +146,7 @@ impl Inbound {
     }
 }
 
-struct Shared {
+struct PeerState {
     id: PeerId,
     network: Network,
     address_book: Mutex<AddressBook>,
@@ -161,7 +161,7 @@ struct Shared {
 /// Our end of the network. The swarm stops when the last clone is dropped.
 #[derive(Clone)]
 pub struct Peer {
-    shared: Arc<Shared>,
+    shared: Arc<PeerState>,
     commands: mpsc::Sender<SwarmCommand>,
     reach: watch::Receiver<Reach>,
     streams: Arc<Mutex<Slots<MAX_STREAMS>>>,
@@ -199,7 +199,7 @@ impl Peer {
         members.as_ref().map(|members| members.check_own(role.right())).transpose()?;
         let admitted = members.map(|members| Arc::new(Admitted::new(members, own_key)));
         let streams = Inbound { streams, admitted: admitted.clone() };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(PeerState {
             id,
             network: network.clone(),
             address_book: Mutex::new(AddressBook::load(network, id)),

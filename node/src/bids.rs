@@ -62,7 +62,7 @@ impl From<&Signed<StandingBid>> for BidView {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Wait {
+pub(crate) struct BidWait {
     #[serde(default)]
     wait: u64,
 }
@@ -99,13 +99,13 @@ pub(crate) async fn list(
 
 /// Files, renews or cancels a bid, and waits for its turn. The same bytes may be sent again.
 #[utoipa::path(
-    post, path = "/v1/bids/standing", params(Wait),
+    post, path = "/v1/bids/standing", params(BidWait),
     request_body(content = Vec<u8>, content_type = "application/octet-stream"),
     responses((status = OK, body = Told)),
 )]
 pub(crate) async fn stand(
     State((peer, store)): State<(Peer, Arc<Store>)>,
-    Params(Wait { wait }): Params<Wait>,
+    Params(BidWait { wait }): Params<BidWait>,
     body: Body,
 ) -> Answer<Told> {
     let bytes = read_body(body, MAX_MESSAGE_BYTES).await?;

@@ -57,7 +57,7 @@ use crate::{api, bids, gateway, nodes, store::Store, verdicts};
     ),
     components(schemas(Label, PeerKey))
 )]
-struct Document;
+struct ApiDoc;
 
 pub(crate) struct Explorer {
     peer: Peer,
@@ -86,7 +86,7 @@ impl Explorer {
             .route("/v1/trades", get(feed::trades))
             .route("/v1/events", get(feed::events))
             .with_state(self.clone())
-            .merge(openapi::router(Document::openapi()))
+            .merge(openapi::router(ApiDoc::openapi()))
     }
 
     /// The routes that are served only on TCP.

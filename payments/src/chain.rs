@@ -31,9 +31,9 @@ const TIME_CACHE_TTL: Duration = Duration::from_secs(5);
 
 /// A client of one chain.
 #[derive(Clone)]
-pub struct Chain(Arc<Shared>);
+pub struct Chain(Arc<ChainClient>);
 
-struct Shared {
+struct ChainClient {
     spec: ChainSpec,
     rpc: Rpc,
     head: Mutex<Option<Head>>,
@@ -45,7 +45,7 @@ impl Chain {
     /// Makes no request. Each read checks the chain's id, and that the contracts are deployed.
     pub fn new(spec: ChainSpec) -> Result<Self, ChainError> {
         let (rpc, (head, log_range)) = (Rpc::new(&spec.rpc)?, Default::default());
-        Ok(Self(Arc::new(Shared { spec, rpc, head, log_range })))
+        Ok(Self(Arc::new(ChainClient { spec, rpc, head, log_range })))
     }
 
     /// Creates a client, and [checks](Self::check) its chain.

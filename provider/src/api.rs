@@ -129,7 +129,7 @@ impl FromRequestParts<Arc<Leases>> for Lease {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Wait {
+struct StatusQuery {
     /// Seconds to wait for the receipt.
     #[serde(default)]
     wait: u64,
@@ -140,10 +140,10 @@ struct Wait {
 /// A lease's status, and once it is settled, its receipt.
 #[utoipa::path(
     get, path = "/v1/leases/{id}", security(("lease" = [])),
-    params(("id" = LeaseId, Path), Wait),
+    params(("id" = LeaseId, Path), StatusQuery),
     responses((status = OK, body = LeaseStatus)),
 )]
-async fn status(lease: Lease, Params(wait): Params<Wait>) -> Json<LeaseStatus> {
+async fn status(lease: Lease, Params(wait): Params<StatusQuery>) -> Json<LeaseStatus> {
     await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
 }
 

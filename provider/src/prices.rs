@@ -137,7 +137,7 @@ struct GpuEntry {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-struct Rule {
+struct PriceRule {
     model: Label,
     slice: Option<Label>,
     rates: Rates,
@@ -146,7 +146,7 @@ struct Rule {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Prices {
     any_card: Rates,
-    rules: Vec<Rule>,
+    rules: Vec<PriceRule>,
     pools: Vec<Pool>,
     pub(crate) booking_percent: u8,
     pub(crate) quotas: Vec<quota::Rule>,
@@ -171,12 +171,14 @@ impl Prices {
             let [price, spot, reserved] = all.map(|price| price.map(|Price(price)| price));
             Rates { price, spot, reserved }
         };
-        let mut rules: Vec<Rule> = Vec::new();
+        let mut rules: Vec<PriceRule> = Vec::new();
         for GpuEntry { model, slice, price, spot_price, reserved_price } in file.gpu {
             let slice = slice.map(|slice| Label::lossy(&slice.trim().to_lowercase()));
-            let rule = Rule { model, slice, rates: rates([price, spot_price, reserved_price]) };
-            let is_same =
-                |it: &Rule| it.slice == rule.slice && it.is_within(&rule) && rule.is_within(it);
+            let rule =
+                PriceRule { model, slice, rates: rates([price, spot_price, reserved_price]) };
+            let is_same = |it: &PriceRule| {
+                it.slice == rule.slice && it.is_within(&rule) && rule.is_within(it)
+            };
             ensure!(!rules.iter().any(is_same), "{} has two entries", rule.name());
             ensure!(rule.rates != Rates::default(), "the entry for {} has no price", rule.name());
             // A variant comes before its model, wherever it stands in the file.
@@ -218,14 +220,14 @@ impl Prices {
 
     /// Names the entries that match none of these models and slices, as after a typo.
     pub(crate) fn unused(&self, shapes: &[(&Label, Option<&Label>)]) -> Vec<String> {
-        let is_used = |rule: &Rule| {
+        let is_used = |rule: &PriceRule| {
             shapes.iter().any(|(gpu, slice)| rule.is_for(gpu, None) || rule.is_for(gpu, *slice))
         };
-        self.rules.iter().filter(|rule| !is_used(rule)).map(Rule::name).collect()
+        self.rules.iter().filter(|rule| !is_used(rule)).map(PriceRule::name).collect()
     }
 }
 
-impl Rule {
+impl PriceRule {
     fn is_for(&self, gpu: &str, slice: Option<&Label>) -> bool {
         self.slice.as_ref() == slice && matches_model(gpu, &self.model)
     }

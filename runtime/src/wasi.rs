@@ -17,7 +17,7 @@ use std::{
 use gpumart_guest::workdir::Bounds;
 use gpumart_protocol::{EndReason, Job, printable};
 
-use self::report::Message;
+use self::report::JobReport;
 use crate::{
     job::{Outcome, Spec, job_input},
     runtime::Runtime,
@@ -50,12 +50,14 @@ impl Runtime for Wasi {
         let mut reports = BufReader::new(reports.map_err(|_| crashed())?);
         let mut has_started = false;
         loop {
-            match Message::read(&mut reports).ok_or_else(crashed)? {
-                Message::Started if !std::mem::replace(&mut has_started, true) => worker.start(),
-                Message::Started => return Err(crashed()),
-                Message::Output(stream, bytes) => worker.print(stream, &bytes),
-                Message::Ended(outcome) if has_started => return Ok(without_blaming_host(outcome)),
-                Message::Ended(outcome) => return Err(outcome),
+            match JobReport::read(&mut reports).ok_or_else(crashed)? {
+                JobReport::Started if !std::mem::replace(&mut has_started, true) => worker.start(),
+                JobReport::Started => return Err(crashed()),
+                JobReport::Output(stream, bytes) => worker.print(stream, &bytes),
+                JobReport::Ended(outcome) if has_started => {
+                    return Ok(without_blaming_host(outcome));
+                }
+                JobReport::Ended(outcome) => return Err(outcome),
             }
         }
     }
@@ -91,9 +93,9 @@ mod tests {
     fn a_job_cannot_report_its_own_time_as_free() {
         let mut sent = Vec::new();
         let free = Outcome { is_void: true, ..EndReason::HardwareFault.into() };
-        Message::Ended(free).write(&mut sent).unwrap();
-        let Some(Message::Ended(claimed)) = Message::read(&mut &sent[..]) else { panic!() };
+        JobReport::Ended(free).write(&mut sent).unwrap();
+        let Some(JobReport::Ended(claimed)) = JobReport::read(&mut &sent[..]) else { panic!() };
         assert_eq!(without_blaming_host(claimed), EndReason::Trapped.into());
-        assert!(Message::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());
+        assert!(JobReport::read(&mut &[1, 255, 255, 255, 255, 0][..]).is_none());
     }
 }

@@ -20,7 +20,7 @@ use tempfile::TempDir;
 use crate::anvil::Anvil;
 
 /// Only a hang takes this long. No test measures time by it.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 
 const BASE_KNOBS: &str = "flash=1 lag=0.2 logs=500 rate=10 rtt=0.03 faults";
 
@@ -28,7 +28,7 @@ pub(crate) const ONE_SLICED_H100: &str = "--simulate H100 --mig --price 2.10";
 
 #[track_caller]
 pub(crate) fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return found;

@@ -1,6 +1,10 @@
 //! gpumart against programs that others wrote. `scripts/wider-tests` installs them and runs these.
 
-use std::process::Command;
+use std::{
+    process::Command,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 
@@ -17,6 +21,11 @@ fn esbuild_minifies_typescript_on_the_cheaper_of_two_providers() {
     run.send(
         "export function add(left: number, right: number): number {\n  return left + right;\n}\n",
     );
+    // Compiling it takes minutes, since a debug build's Cranelift is not optimized.
+    let deadline = Instant::now() + Duration::from_secs(500);
+    while !run.stderr().contains("running") && !run.has_exited() && Instant::now() < deadline {
+        sleep(Duration::from_millis(200));
+    }
     let exit = run.finish();
     assert_eq!(exit.stdout, "export function add(n,r){return n+r}\n", "{}", exit.stderr);
 

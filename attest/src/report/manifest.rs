@@ -18,26 +18,30 @@ const MAX_DEPTH: u32 = 16;
 /// The index of the video decoder's firmware, which is not measured when the decoder is off.
 const NVDEC0_INDEX: usize = 35;
 
-pub(super) struct Manifest {
+pub(super) struct ReferenceManifest {
     /// The driver or VBIOS version.
     version: String,
     /// The digests that each active index may have.
     allowed: BTreeMap<usize, Vec<Vec<u8>>>,
 }
 
-pub(super) fn open_all(files: &[Vec<u8>], root: B256, at: u64) -> anyhow::Result<Vec<Manifest>> {
+pub(super) fn open_all(
+    files: &[Vec<u8>],
+    root: B256,
+    at: u64,
+) -> anyhow::Result<Vec<ReferenceManifest>> {
     let open = |(xml, number): (&Vec<u8>, usize)| {
         open(&super::encoding::text(xml), root, at).with_context(|| format!("manifest {number}"))
     };
     files.iter().zip(1..).map(open).collect()
 }
 
-pub(super) fn describe(manifests: &[Manifest]) -> String {
+pub(super) fn describe(manifests: &[ReferenceManifest]) -> String {
     let versions: Vec<&str> = manifests.iter().map(|manifest| &*manifest.version).collect();
     format!("signed under the pinned root: {}", versions.join(", "))
 }
 
-fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
+fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<ReferenceManifest> {
     let parser = Parser::new().with_forbid_dtd(true).with_max_depth(MAX_DEPTH);
     let document = parser.parse(xml).map_err(|error| anyhow!("it is not XML: {error}"))?;
     let top = document.document_element().context("it is empty")?;
@@ -57,7 +61,7 @@ fn open(xml: &str, root: B256, at: u64) -> anyhow::Result<Manifest> {
         }
     }
     let version = attribute(only_child(&document, top, SWID, &["Meta"])?, "colloquialVersion")?;
-    Ok(Manifest { version: version.to_owned(), allowed })
+    Ok(ReferenceManifest { version: version.to_owned(), allowed })
 }
 
 /// Follows `path` down from `from`, and fails unless each step matches exactly one child.
@@ -112,7 +116,10 @@ fn check_signature(
 }
 
 /// A manifest's index i is the report's block i + 1.
-pub(super) fn compare(report: &SpdmReport<'_>, manifests: &[Manifest]) -> anyhow::Result<String> {
+pub(super) fn compare(
+    report: &SpdmReport<'_>,
+    manifests: &[ReferenceManifest],
+) -> anyhow::Result<String> {
     let mut compared = 0;
     for (what, version) in [("driver", report.driver()), ("VBIOS", report.vbios())] {
         let version = version.with_context(|| format!("the report names no {what}"))?;

@@ -30,7 +30,7 @@ fn show_files(head: &'static str, lines: impl ExactSizeIterator<Item = String>) 
 }
 
 /// How an operation ended.
-pub(super) struct Outcome<T> {
+pub(super) struct Followed<T> {
     pub(super) result: Result<T, Error>,
     /// The exit code to use, if a signal stopped the operation.
     pub(super) signal_code: Option<u8>,
@@ -44,7 +44,7 @@ pub(super) struct Outcome<T> {
 pub(super) async fn follow_paid<T: Send + 'static>(
     handle: Handle<T>,
     context: &Context,
-) -> anyhow::Result<Outcome<T>> {
+) -> anyhow::Result<Followed<T>> {
     let interrupts = Interrupts::catch(&handle.stopper())?;
     follow(handle, context, Some(interrupts)).await
 }
@@ -53,7 +53,7 @@ pub(super) async fn follow<T: Send + 'static>(
     mut handle: Handle<T>,
     context: &Context,
     mut interrupts: Option<Interrupts>,
-) -> anyhow::Result<Outcome<T>> {
+) -> anyhow::Result<Followed<T>> {
     let (mut stages, mut output_error, mut is_muted) = (Stages::default(), None, false);
     let mut has_fault = false;
     while let Some(event) = handle.next_event().await {
@@ -87,7 +87,7 @@ pub(super) async fn follow<T: Send + 'static>(
     }
     let result = handle.wait().await;
     let signal_code = interrupts.and_then(|it| it.exit_code());
-    Ok(Outcome { result, signal_code, output_error, has_fault })
+    Ok(Followed { result, signal_code, output_error, has_fault })
 }
 
 fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::Result<()> {

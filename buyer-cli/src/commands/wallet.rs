@@ -27,14 +27,14 @@ const MAX_FILE_BYTES: u64 = 64 * 1024;
 #[derive(Debug, Args)]
 pub struct WalletCommand {
     #[command(subcommand)]
-    action: Option<Action>,
+    action: Option<WalletAction>,
     /// Use this home's provider's key, which pays its gas and by default gets its earnings
     #[arg(long, global = true)]
     provider: bool,
 }
 
 #[derive(Debug, Subcommand)]
-enum Action {
+enum WalletAction {
     /// Get USDC, and ETH for gas, from a devnet's faucet
     Fund {
         /// How much USDC
@@ -117,11 +117,11 @@ impl WalletCommand {
     pub async fn apply(&self, context: &Context) -> anyhow::Result<Balances> {
         let role = if self.provider { "provider" } else { "buyer" };
         let key_file = context.home.folder(role)?.join("wallet.key");
-        if let Some(Action::Import(keystore)) = &self.action {
+        if let Some(WalletAction::Import(keystore)) = &self.action {
             self.import(context, keystore, &key_file).await?;
         }
         let secret = Secret::load_or_create(&key_file)?;
-        if let Some(Action::Export(keystore)) = &self.action {
+        if let Some(WalletAction::Export(keystore)) = &self.action {
             secret.export(&keystore.file, &keystore.password(true)?)?;
             note(&format!("The key is in {}.", keystore.file.display()));
         }
@@ -134,12 +134,12 @@ impl WalletCommand {
             tokio::task::block_in_place(|| lock.lock().map(|()| lock))
         };
         match &self.action {
-            &Some(Action::Fund { amount, to }) => {
+            &Some(WalletAction::Fund { amount, to }) => {
                 let to = to.unwrap_or(address);
                 faucet::ask(&context.network, FaucetRequest { to, amount }).await?;
                 balances(&buyer, to).await
             }
-            &Some(Action::Send { amount, to }) => {
+            &Some(WalletAction::Send { amount, to }) => {
                 let _turn = one_at_a_time()?;
                 let before = balances(&buyer, address).await?;
                 ensure!(amount <= before.free, "the wallet has {} USDC, not {amount}", before.free);
@@ -151,7 +151,7 @@ impl WalletCommand {
                 let after = balances(&buyer, address).await.unwrap_or(expected);
                 Ok(Balances { transaction: Some(sent.hash), ..after })
             }
-            Some(Action::Reclaim { lease, since_block }) => {
+            Some(WalletAction::Reclaim { lease, since_block }) => {
                 ensure!(!self.provider, "a provider makes no deposits");
                 let _turn = one_at_a_time()?;
                 let reclaims = Some(buyer.reclaim(lease.as_deref(), *since_block, note).await?);

@@ -44,7 +44,7 @@ pub(super) fn price(listing: Listing<'_>, wanted: &LeaseRequest) -> Usdc {
 
 /// A match, with what is wanted of it.
 #[derive(Clone, Copy)]
-pub(super) struct Candidate<'a> {
+pub(super) struct QuoteTarget<'a> {
     pub(super) buyer: &'a Buyer,
     pub(super) listing: Listing<'a>,
     pub(super) count: u32,
@@ -54,7 +54,7 @@ pub(super) struct Candidate<'a> {
 
 type Order = (CreateLease, PaymentPlan, Limits);
 
-impl<'a> Candidate<'a> {
+impl<'a> QuoteTarget<'a> {
     /// `most_s` is the longest job that the provider has said it allows.
     fn plan(self, most_s: Option<u64>) -> anyhow::Result<PaymentPlan> {
         let Self { listing, count, wanted, budget, .. } = self;

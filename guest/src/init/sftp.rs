@@ -44,11 +44,11 @@ enum Open {
     Folder(ReadDir),
 }
 
-struct Failure(StatusCode);
+struct SftpError(StatusCode);
 
-type Result<T> = std::result::Result<T, Failure>;
+type Result<T> = std::result::Result<T, SftpError>;
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for SftpError {
     fn from(error: io::Error) -> Self {
         Self(match error.kind() {
             io::ErrorKind::NotFound => StatusCode::NoSuchFile,
@@ -58,8 +58,8 @@ impl From<io::Error> for Failure {
     }
 }
 
-impl From<Failure> for StatusCode {
-    fn from(failure: Failure) -> Self {
+impl From<SftpError> for StatusCode {
+    fn from(failure: SftpError) -> Self {
         failure.0
     }
 }
@@ -74,7 +74,7 @@ impl SftpHandler {
     fn file(&self, handle: &str) -> Result<&File> {
         match self.open.get(handle) {
             Some(Open::File(file)) => Ok(file),
-            _ => Err(Failure(StatusCode::Failure)),
+            _ => Err(SftpError(StatusCode::Failure)),
         }
     }
 }
@@ -111,10 +111,10 @@ fn change(path: &Path, attrs: &FileAttributes) -> io::Result<()> {
 }
 
 impl Handler for SftpHandler {
-    type Error = Failure;
+    type Error = SftpError;
 
-    fn unimplemented(&self) -> Failure {
-        Failure(StatusCode::OpUnsupported)
+    fn unimplemented(&self) -> SftpError {
+        SftpError(StatusCode::OpUnsupported)
     }
 
     async fn open(
@@ -141,7 +141,7 @@ impl Handler for SftpHandler {
         let mut data = vec![0; length.min(MAX_READ_BYTES) as usize];
         let read = self.file(&handle)?.read_at(&mut data, offset)?;
         data.truncate(read);
-        if read == 0 { Err(Failure(StatusCode::Eof)) } else { Ok(Data { id, data }) }
+        if read == 0 { Err(SftpError(StatusCode::Eof)) } else { Ok(Data { id, data }) }
     }
 
     async fn write(&mut self, id: u32, handle: String, at: u64, data: Vec<u8>) -> Result<Status> {
@@ -150,14 +150,14 @@ impl Handler for SftpHandler {
 
     async fn readdir(&mut self, id: u32, handle: String) -> Result<Name> {
         let Some(Open::Folder(entries)) = self.open.get_mut(&handle) else {
-            return Err(Failure(StatusCode::Failure));
+            return Err(SftpError(StatusCode::Failure));
         };
         let file = |entry: fs::DirEntry| {
             let attributes = attributes(&entry.metadata().ok()?);
             Some(protocol::File::new(entry.file_name().to_string_lossy(), attributes))
         };
         let files: Vec<_> = entries.flatten().filter_map(file).take(NAMES_AT_ONCE).collect();
-        if files.is_empty() { Err(Failure(StatusCode::Eof)) } else { Ok(Name { id, files }) }
+        if files.is_empty() { Err(SftpError(StatusCode::Eof)) } else { Ok(Name { id, files }) }
     }
 
     async fn stat(&mut self, id: u32, path: String) -> Result<Attrs> {

@@ -24,7 +24,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
 use super::{
-    Role, Shared, Topic, ip_limit::IpLimit, observed_addrs::ObservedAddrs, streams::HttpStreams,
+    PeerState, Role, Topic, ip_limit::IpLimit, observed_addrs::ObservedAddrs, streams::HttpStreams,
 };
 use crate::network::Network;
 
@@ -70,7 +70,7 @@ pub(super) fn routing_protocol(network: &Network) -> StreamProtocol {
 
 impl Behaviour {
     pub(super) fn new(
-        shared: &Arc<Shared>,
+        shared: &Arc<PeerState>,
         key: &Keypair,
         role: Role,
         circuits: relay::client::Behaviour,
@@ -107,7 +107,7 @@ impl Behaviour {
 }
 
 /// Our messages carry their own signatures, so envelopes are anonymous and ids are content hashes.
-fn gossip(shared: &Arc<Shared>, is_node: bool) -> anyhow::Result<gossipsub::Behaviour> {
+fn gossip(shared: &Arc<PeerState>, is_node: bool) -> anyhow::Result<gossipsub::Behaviour> {
     let (network, shared) = (&shared.network, shared.clone());
     let config = gossipsub::ConfigBuilder::default()
         .validation_mode(gossipsub::ValidationMode::Anonymous)

@@ -14,7 +14,7 @@ use libp2p::{
 };
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::streams::Reply;
+use super::streams::StreamReply;
 use crate::contact::bare;
 
 const PROOF_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -51,7 +51,7 @@ impl Links {
         peer: PeerId,
         id: ConnectionId,
         end: &ConnectedPoint,
-    ) -> Vec<(ConnectionId, Reply)> {
+    ) -> Vec<(ConnectionId, StreamReply)> {
         let (links, made) = (self.0.entry(peer).or_default(), Instant::now());
         let (is_relayed, remote) = (end.is_relayed(), end.get_remote_address());
         // Skip relayed ones: they can be busy for longer, and close with the relay's connection.

@@ -27,13 +27,13 @@ use crate::contact::{Contact, is_relayed};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/http/1.1");
 
-pub(super) type Reply = oneshot::Sender<anyhow::Result<Stream>>;
+pub(super) type StreamReply = oneshot::Sender<anyhow::Result<Stream>>;
 
 pub(super) struct HttpStreams {
     inbound: mpsc::Sender<(PeerId, Stream)>,
     /// Requests for streams to peers that are being dialed.
-    waiting: HashMap<PeerId, Vec<Reply>>,
-    actions: VecDeque<ToSwarm<Infallible, Reply>>,
+    waiting: HashMap<PeerId, Vec<StreamReply>>,
+    actions: VecDeque<ToSwarm<Infallible, StreamReply>>,
 }
 
 impl HttpStreams {
@@ -46,12 +46,12 @@ impl HttpStreams {
         self.actions.push_back(ToSwarm::NewExternalAddrCandidate(address));
     }
 
-    pub(super) fn open(&mut self, peer_id: PeerId, connection: ConnectionId, event: Reply) {
+    pub(super) fn open(&mut self, peer_id: PeerId, connection: ConnectionId, event: StreamReply) {
         let handler = NotifyHandler::One(connection);
         self.actions.push_back(ToSwarm::NotifyHandler { peer_id, handler, event });
     }
 
-    pub(super) fn dial_and_open(&mut self, contact: Contact, reply: Reply) {
+    pub(super) fn dial_and_open(&mut self, contact: Contact, reply: StreamReply) {
         self.waiting.entry(contact.peer).or_default().push(reply);
         self.actions.push_back(ToSwarm::Dial { opts: contact.dial() });
     }
@@ -104,7 +104,7 @@ impl NetworkBehaviour for HttpStreams {
     }
 
     /// Actions are added only by the task that polls the swarm, so there is nobody to wake.
-    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Infallible, Reply>> {
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Infallible, StreamReply>> {
         self.actions.pop_front().map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -138,18 +138,18 @@ fn without_peer(address: &Multiaddr) -> String {
 pub(super) struct Handler {
     peer: PeerId,
     inbound: mpsc::Sender<(PeerId, Stream)>,
-    wanted: Vec<Reply>,
+    wanted: Vec<StreamReply>,
 }
 
 type Upgrade = ReadyUpgrade<StreamProtocol>;
 
 impl ConnectionHandler for Handler {
-    type FromBehaviour = Reply;
+    type FromBehaviour = StreamReply;
     type ToBehaviour = Infallible;
     type InboundProtocol = Upgrade;
     type OutboundProtocol = Upgrade;
     type InboundOpenInfo = ();
-    type OutboundOpenInfo = Reply;
+    type OutboundOpenInfo = StreamReply;
 
     fn listen_protocol(&self) -> SubstreamProtocol<Upgrade> {
         SubstreamProtocol::new(Upgrade::new(PROTOCOL), ())
@@ -158,18 +158,21 @@ impl ConnectionHandler for Handler {
     fn poll(
         &mut self,
         _: &mut Context<'_>,
-    ) -> Poll<ConnectionHandlerEvent<Upgrade, Reply, Infallible>> {
+    ) -> Poll<ConnectionHandlerEvent<Upgrade, StreamReply, Infallible>> {
         self.wanted.pop().map_or(Poll::Pending, |reply| {
             let protocol = SubstreamProtocol::new(Upgrade::new(PROTOCOL), reply);
             Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol })
         })
     }
 
-    fn on_behaviour_event(&mut self, reply: Reply) {
+    fn on_behaviour_event(&mut self, reply: StreamReply) {
         self.wanted.push(reply);
     }
 
-    fn on_connection_event(&mut self, event: ConnectionEvent<'_, Upgrade, Upgrade, (), Reply>) {
+    fn on_connection_event(
+        &mut self,
+        event: ConnectionEvent<'_, Upgrade, Upgrade, (), StreamReply>,
+    ) {
         // A send fails if the queue is full or the asker has gone, and the stream is then reset.
         match event {
             ConnectionEvent::FullyNegotiatedInbound(new) => {

@@ -16,12 +16,12 @@ use libp2p::{
 use tokio::{sync::mpsc, task::JoinSet};
 
 use super::{
-    Gossip, PeerEvent, Role, Shared, Topic,
+    Gossip, PeerEvent, PeerState, Role, Topic,
     behaviour::{Behaviour, BehaviourEvent, routing_protocol, topic_name},
     links::Links,
     reach::ReachTracker,
     slots::Slots,
-    streams::{Reply, refusal},
+    streams::{StreamReply, refusal},
     transport,
 };
 use crate::contact::{Contact, bare, ip_of, is_relayed};
@@ -36,7 +36,7 @@ const SPARE_CONNECTION_TIME: Duration = Duration::from_secs(30);
 const MAX_WAITING_PER_PEER: usize = 512;
 
 pub(super) enum SwarmCommand {
-    Open(Contact, Reply),
+    Open(Contact, StreamReply),
     Publish(Topic, Vec<u8>),
     Validated(Vec<(MessageId, PeerId, MessageAcceptance)>),
     Disconnect(PeerId),
@@ -46,7 +46,7 @@ pub(super) enum SwarmCommand {
 pub(super) struct SwarmTask {
     swarm: Swarm<Behaviour>,
     role: Role,
-    shared: Arc<Shared>,
+    shared: Arc<PeerState>,
     /// In the order of [`Topic::ALL`].
     topics: [IdentTopic; Topic::ALL.len()],
     links: Links,
@@ -60,7 +60,7 @@ impl SwarmTask {
     pub(super) fn new(
         key: &Secret,
         role: Role,
-        shared: Arc<Shared>,
+        shared: Arc<PeerState>,
         events: mpsc::Sender<PeerEvent>,
         inbound: mpsc::Sender<(PeerId, Stream)>,
     ) -> anyhow::Result<Self> {

@@ -18,7 +18,7 @@ use libp2p::{
     noise, quic, relay, tcp, yamux,
 };
 
-use super::{MAX_STREAMS, Role, SESSION_TIMEOUT, Shared};
+use super::{MAX_STREAMS, PeerState, Role, SESSION_TIMEOUT};
 use crate::network::Network;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 
 type Connections = Boxed<(PeerId, StreamMuxerBox)>;
-type Failure = TransportError<io::Error>;
+type DialError = TransportError<io::Error>;
 
 /// How many unread streams it takes to stall a QUIC connection. Each holds its window in memory, so
 /// the roles that accept connections from anyone allow fewer.
@@ -39,7 +39,7 @@ fn stalled_streams(role: Role) -> u32 {
 }
 
 pub(super) fn build(
-    shared: &Shared,
+    shared: &PeerState,
     key: &Keypair,
     role: Role,
     circuits: relay::client::Transport,
@@ -85,7 +85,7 @@ impl Transport for DialFilter {
     type ListenerUpgrade = <Connections as Transport>::ListenerUpgrade;
     type Dial = <Connections as Transport>::Dial;
 
-    fn listen_on(&mut self, id: ListenerId, at: Multiaddr) -> Result<(), Failure> {
+    fn listen_on(&mut self, id: ListenerId, at: Multiaddr) -> Result<(), DialError> {
         self.inner.listen_on(id, at)
     }
 
@@ -93,7 +93,7 @@ impl Transport for DialFilter {
         self.inner.remove_listener(id)
     }
 
-    fn dial(&mut self, to: Multiaddr, how: DialOpts) -> Result<Self::Dial, Failure> {
+    fn dial(&mut self, to: Multiaddr, how: DialOpts) -> Result<Self::Dial, DialError> {
         match self.network.may_dial(&to) {
             true => self.inner.dial(to, how),
             false => Err(TransportError::MultiaddrNotSupported(to)),

@@ -121,7 +121,7 @@ impl PriceHistory {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Span {
+pub(super) struct TimeRange {
     /// A model's name from `/v1/prices`, or a short form such as `H100`.
     gpu: Label,
     /// In Unix seconds. Points are 5 s apart if this is in the last hour, and otherwise 10 minutes.
@@ -133,10 +133,10 @@ pub(super) struct Span {
 }
 
 /// One model's price history, oldest first.
-#[utoipa::path(get, path = "/v1/prices/history", operation_id = "history", params(Span), responses((status = OK, body = Page<Point>)))]
+#[utoipa::path(get, path = "/v1/prices/history", operation_id = "history", params(TimeRange), responses((status = OK, body = Page<Point>)))]
 pub(super) async fn points(
     State(explorer): State<Arc<Explorer>>,
-    Params(span): Params<Span>,
+    Params(span): Params<TimeRange>,
 ) -> Answer<Page<Point>> {
     let gpu = explorer.full_name(span.gpu);
     let (history, size) = (explorer.history.lock(), page_size(span.limit)?);

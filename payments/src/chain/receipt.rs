@@ -19,7 +19,7 @@ const PAUSE: Duration = Duration::from_millis(300);
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Receipt {
+pub(super) struct TxReceipt {
     block_hash: Option<B256>,
     pub(super) block_number: U64,
     pub(super) status: U64,
@@ -30,7 +30,7 @@ pub(super) struct Receipt {
     pub(super) logs: Vec<Log>,
 }
 
-impl Receipt {
+impl TxReceipt {
     /// Whether this is only the sequencer's preconfirmation, from a block that is not yet sealed.
     pub(super) fn is_preconfirmed(&self) -> bool {
         self.block_hash.is_none_or(|hash| hash.is_zero())
@@ -43,12 +43,12 @@ impl Receipt {
 }
 
 impl Chain {
-    pub(super) async fn receipt(&self, hash: B256) -> Result<Option<Receipt>, ChainError> {
+    pub(super) async fn receipt(&self, hash: B256) -> Result<Option<TxReceipt>, ChainError> {
         self.rpc().ask("eth_getTransactionReceipt", json!([hash])).await
     }
 
     /// The receipt of a transaction that is known to be in a sealed block.
-    pub(super) async fn sealed_receipt(&self, hash: B256) -> Result<Receipt, ChainError> {
+    pub(super) async fn sealed_receipt(&self, hash: B256) -> Result<TxReceipt, ChainError> {
         for _ in 0..TRIES {
             match self.receipt(hash).await? {
                 Some(receipt) if !receipt.is_preconfirmed() => return Ok(receipt),

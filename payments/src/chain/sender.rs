@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Chain, receipt::Receipt, request};
+use super::{Chain, receipt::TxReceipt, request};
 use crate::{ChainError, Mined, Secret};
 
 /// Matches the lifetime of a deposit's authorization.
@@ -176,7 +176,7 @@ impl Sender {
         value: U256,
         input: Bytes,
         gas_limit: u64,
-    ) -> Result<(Mined, Receipt), ChainError> {
+    ) -> Result<(Mined, TxReceipt), ChainError> {
         let fees = self.fees().await?;
         let max_fee_per_gas = fees.max_fee_per_gas.min(self.max_fee_wei);
         let mut transaction = TxEip1559 {
@@ -249,7 +249,7 @@ impl Sender {
         &self,
         transaction: &mut TxEip1559,
         first: B256,
-    ) -> Result<(B256, Receipt), ChainError> {
+    ) -> Result<(B256, TxReceipt), ChainError> {
         let (began, mut bumped) = (Instant::now(), Instant::now());
         let (mut hashes, mut pause, mut overtaken) = (vec![first], FIRST_POLL, false);
         if self.state.lock().gives_early_receipts {
@@ -325,7 +325,7 @@ impl Sender {
     }
 }
 
-fn outcome(hash: B256, receipt: &Receipt) -> Result<Mined, ChainError> {
+fn outcome(hash: B256, receipt: &TxReceipt) -> Result<Mined, ChainError> {
     let mined = Mined { hash, block: receipt.block_number.to(), fee_wei: receipt.fee_wei() };
     if receipt.status.is_zero() { Err(ChainError::Failed(mined)) } else { Ok(mined) }
 }

@@ -111,7 +111,7 @@ impl Tail {
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Input {
+pub(super) struct StdinQuery {
     /// Where the body goes in the whole input, so that a repeated request adds nothing.
     offset: u64,
     /// Whether this is the end of the input.
@@ -121,13 +121,13 @@ pub(super) struct Input {
 /// Adds to the job's standard input.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/stdin", security(("lease" = [])),
-    params(("id" = gpumart_protocol::LeaseId, Path), Input),
+    params(("id" = gpumart_protocol::LeaseId, Path), StdinQuery),
     request_body(content = Vec<u8>, content_type = "application/octet-stream"),
     responses((status = NO_CONTENT)),
 )]
 pub(super) async fn stdin(
     lease: Lease,
-    Params(input): Params<Input>,
+    Params(input): Params<StdinQuery>,
     body: Body,
 ) -> ApiResult<StatusCode> {
     let bytes = read_body(body, MAX_STDIN_CHUNK_BYTES).await?;

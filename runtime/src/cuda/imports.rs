@@ -8,9 +8,9 @@ use super::{Cuda, CudaError, CudaResult, CudaStatus, LaunchDims, MAX_ARGUMENTS, 
 const SHAPE_BYTES: u32 = 28;
 const ARGUMENT_BYTES: u32 = 16;
 
-struct Memory<'a>(&'a mut [u8]);
+struct WasmMemory<'a>(&'a mut [u8]);
 
-impl Memory<'_> {
+impl WasmMemory<'_> {
     fn at(&mut self, pointer: u32, bytes: u32) -> CudaResult<&mut [u8]> {
         let outside = || format!("{bytes} bytes at {pointer} are outside the program's memory");
         let range = self.0.get_mut(pointer as usize..pointer as usize + bytes as usize);
@@ -31,12 +31,12 @@ impl Memory<'_> {
 fn parts<'a, T: 'static>(
     caller: &'a mut Caller<'_, T>,
     cuda: fn(&mut T) -> &mut Cuda,
-) -> (&'a mut Cuda, Memory<'a>) {
+) -> (&'a mut Cuda, WasmMemory<'a>) {
     let (memory, guest) = match caller.get_export("memory") {
         Some(Extern::Memory(memory)) => memory.data_and_store_mut(caller),
         _ => (&mut [][..], caller.data_mut()),
     };
-    (cuda(guest), Memory(memory))
+    (cuda(guest), WasmMemory(memory))
 }
 
 pub(crate) fn add_to_linker<T: 'static>(
@@ -48,7 +48,7 @@ pub(crate) fn add_to_linker<T: 'static>(
         ($name:literal, |$cuda:ident, $memory:pat_param, $($arg:ident: $type:ty),*| $body:expr) => {
             linker.func_wrap(CUDA, $name, move |mut caller: Caller<'_, T>, $($arg: $type),*| {
                 let (cuda, memory) = parts(&mut caller, get);
-                let call = |$cuda: &mut Cuda, $memory: Memory<'_>| -> CudaResult<()> { $body };
+                let call = |$cuda: &mut Cuda, $memory: WasmMemory<'_>| -> CudaResult<()> { $body };
                 call(cuda, memory).err().map_or(0, |CudaError(status, why)| {
                     cuda.last_failure = why;
                     status as i32

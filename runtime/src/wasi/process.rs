@@ -13,7 +13,7 @@ use wasmtime_wasi::{
 
 use super::{
     modules::{Code, Compiled},
-    report::Message,
+    report::JobReport,
     stdio::{Output, Reporter},
 };
 use crate::{
@@ -74,7 +74,7 @@ fn execute(
     store.limiter(|guest| &mut guest.memory);
     let ready = link(compiled).map_err(Outcome::bad_program)?;
 
-    reporter.send(&Message::Started);
+    reporter.send(&JobReport::Started);
     let outcome = ready(&mut store).map_or_else(|error| aborted(&error), Outcome::exited);
     // Exit without dropping the store, so that the buyer is not billed for freeing it.
     reporter.end(outcome)

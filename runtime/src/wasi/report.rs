@@ -6,13 +6,13 @@ use gpumart_protocol::log::{MAX_FRAME_BYTES, Stream};
 
 use crate::job::Outcome;
 
-pub(super) enum Message {
+pub(super) enum JobReport {
     Started,
     Output(Stream, Vec<u8>),
     Ended(Outcome),
 }
 
-impl Message {
+impl JobReport {
     pub(super) fn write(&self, to: &mut impl Write) -> io::Result<()> {
         let (tag, body) = match self {
             Self::Started => (0, &Vec::new()),

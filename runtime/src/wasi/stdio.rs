@@ -11,7 +11,7 @@ use wasmtime_wasi::{
     p2::{OutputStream, Pollable, StreamResult},
 };
 
-use super::report::Message;
+use super::report::JobReport;
 use crate::{job::Outcome, task::exit_at_once};
 
 pub(super) struct Reporter(Mutex<File>);
@@ -25,14 +25,14 @@ impl Reporter {
     }
 
     /// Exits if the worker is gone, so that the job cannot run unmetered.
-    pub(super) fn send(&self, report: &Message) {
+    pub(super) fn send(&self, report: &JobReport) {
         if report.write(&mut *self.0.lock()).is_err() {
             exit_at_once(true);
         }
     }
 
     pub(super) fn end(&self, outcome: Outcome) -> ! {
-        self.send(&Message::Ended(outcome));
+        self.send(&JobReport::Ended(outcome));
         exit_at_once(false)
     }
 }
@@ -65,7 +65,7 @@ impl Pollable for Output {
 impl OutputStream for Output {
     fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
         for chunk in bytes.chunks(MAX_FRAME_BYTES) {
-            self.0.send(&Message::Output(self.1, chunk.into()));
+            self.0.send(&JobReport::Output(self.1, chunk.into()));
         }
         Ok(())
     }
