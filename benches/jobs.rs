@@ -51,6 +51,9 @@ fn main() {
             json!({ "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists() })
         );
     }
+    if env::args().any(|word| word == "starts") {
+        return println!("{}", json!({ "start_ms_offline": starts("", "--network=none") }));
+    }
     let figures = json!({
         "start_ms_offline": starts("", "--network=none"),
         "start_ms_with_internet": starts("--internet", "--network=bridge"),
