@@ -45,6 +45,13 @@ const ROUNDS: usize = 4;
 const STEP: Usdc = Usdc::from_micros(1000);
 
 fn main() {
+    if std::env::args().any(|word| word == "renewals") {
+        let [ours, stock] = renewals();
+        return println!(
+            "{}",
+            json!({ "gpumart": ours.round(), "stock": stock.round(), "ratio": ours / stock })
+        );
+    }
     let [instant, slow] = ["", "--block-time 2s"].map(|flags| starts(&Market::with(flags)));
     let early = starts(&Market::on_anvil(&[], Some("flash=1")));
     let [ours, stock] = renewals();

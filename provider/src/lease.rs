@@ -27,6 +27,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
+#[cfg(feature = "simulation")]
+pub use self::admission::LeaseOrder;
 use self::{
     accounts::{Accounts, Day},
     state::Lifecycle,
@@ -34,7 +36,6 @@ use self::{
     usage::Utilization,
 };
 pub use self::{
-    admission::LeaseOrder,
     env::{JobProcess, LeaseEnv, SendFuture},
     task::PayError,
 };
