@@ -197,7 +197,7 @@ where
     let (deadline, mut failures) = (Instant::now() + limit, 0);
     loop {
         match call().await {
-            Err(error) if !error.is::<ApiError>() && Instant::now() < deadline => {
+            Err(error) if !ApiError::is_refusal(&error) && Instant::now() < deadline => {
                 sleep(BACKOFF.pause(failures)).await;
                 failures += 1;
             }

@@ -255,7 +255,7 @@ impl FileProgress {
             }
             if is_mismatch(&error) {
                 mismatches += 1;
-            } else if error.is::<ApiError>() || error.is::<Fatal>() {
+            } else if ApiError::is_refusal(&error) || error.is::<Fatal>() {
                 return Err(error);
             }
             if mismatches > 1 || now > deadline {

@@ -101,9 +101,8 @@ pub async fn reopen(env: &impl PayerEnv, lease: &mut Lease) -> anyhow::Result<Le
 }
 
 fn is_final_answer(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(|refusal: &ApiError| {
-        refusal.status.is_client_error() || refusal.code == "paused"
-    })
+    let is_lasting = |it: &ApiError| it.status.is_client_error() || it.code == "paused";
+    ApiError::is_refusal(error) && error.downcast_ref().is_some_and(is_lasting)
 }
 
 /// Pays for a lease until it has ended, and calls `report` with each state that it reads.

@@ -50,16 +50,15 @@ pub async fn exchange<T: Duplex>(io: T, mut request: Request<Body>) -> anyhow::R
 
 /// Reads a whole body of at most `limit` bytes.
 pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
-    let broken = |why: &dyn ToString| ApiError::bad_request("bad_body", why.to_string());
     match timeout(READ_TIMEOUT, axum::body::to_bytes(body, limit)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(error)) => Err(match error.into_inner() {
             error if error.is::<http_body_util::LengthLimitError>() => {
                 ApiError::oversized(format!("the body is oversized: the limit is {limit} bytes"))
             }
-            error => broken(&error),
+            error => ApiError::bad_request("bad_body", error),
         }),
-        Err(_) => Err(broken(&"the body did not arrive in time")),
+        Err(_) => Err(ApiError::interrupted("the body did not arrive in time")),
     }
 }
 

@@ -1,33 +1,62 @@
-//! A buyer against a provider that lies about its files.
+//! A buyer against a provider that lies about its files, or does not get them.
 
 use std::{fs, os::unix::fs::symlink, path::Path};
 
-use axum::{Json, Router, extract::Request, routing::get};
+use axum::{
+    Json, Router,
+    body::Bytes,
+    extract::Request,
+    routing::{get, post, put},
+};
 use gpumart_net::{Contact, Network, Peer, Role, http};
 use gpumart_payments::Secret;
-use gpumart_protocol::Identity;
+use gpumart_protocol::{Identity, api::FileKind};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::lanes::Lanes;
 
-/// Downloads `a` into `out` from a provider that lists `listed` and answers with `body`.
-async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
+/// Returns a client of a provider that answers with `router`.
+async fn client_of(router: Router) -> (LeaseClient, Peer) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "version = 1\nid = 'test'\nloopback_only = true\npeers = []").unwrap();
     let (network, key) = (Network::load(file.path()).unwrap(), Secret::random());
     let listen = ["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
     let (provider, inbox) = Peer::start(&network, &key, Role::Provider, &listen).await.unwrap();
-    let list = json!({ "items": listed, "next": null, "omitted": 0 });
-    let router = Router::new()
-        .route("/v1/leases/files", get(async move || Json(list)))
-        .route("/v1/leases/transfers/{*path}", get(async move |_: Request| body));
     tokio::spawn(inbox.streams.serve(router));
 
     let (peer, _) = Peer::start(&network, &Secret::random(), Role::Buyer, &[]).await.unwrap();
     let contact = Contact { peer: provider.id(), addresses: provider.addresses() };
     let signer = Identity::from_seed(key.bytes()).key();
-    let client = LeaseClient::of_provider(&Lanes::new(peer).into(), signer, contact);
+    (LeaseClient::of_provider(&Lanes::new(peer).into(), signer, contact), provider)
+}
+
+#[tokio::test]
+async fn an_upload_that_the_provider_saw_stall_is_sent_again() {
+    let entry = FileEntry::new("a".parse().unwrap(), FileKind::File, 1, 0, 0o644);
+    let (tries, received) = (Arc::new(AtomicU64::new(0)), entry.clone());
+    let counted = tries.clone();
+    let receive = async move |_: Bytes| match counted.fetch_add(1, Ordering::Relaxed) {
+        0 => Err(ApiError::interrupted("no more of it arrived")),
+        _ => Ok(Json(received)),
+    };
+    let router = Router::new()
+        .route("/v1/leases/transfers", get(async || Json(FileList::default())))
+        .route("/v1/leases/transfers/{*path}", put(receive))
+        .route("/v1/leases/tree", post(async || ()));
+    let (client, _provider) = client_of(router).await;
+    let uploads = [Upload { entry, content: Content::Memory(b"x".to_vec().into()) }];
+    Remote::of(&client).upload(&uploads, &Manifest::new(), &ByteCounter::default()).await.unwrap();
+    assert_eq!(tries.load(Ordering::Relaxed), 2);
+}
+
+/// Downloads `a` into `out` from a provider that lists `listed` and answers with `body`.
+async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
+    let list = json!({ "items": listed, "next": null, "omitted": 0 });
+    let router = Router::new()
+        .route("/v1/leases/files", get(async move || Json(list)))
+        .route("/v1/leases/transfers/{*path}", get(async move |_: Request| body));
+    let (client, _provider) = client_of(router).await;
     let remote = Remote::of(&client);
     let fetch = async {
         let files = remote.list(Some(&"a".parse()?)).await?.unwrap().files;

@@ -38,7 +38,10 @@ pub(super) fn no_file(path: &WorkPath) -> ApiError {
 }
 
 pub(super) fn bad_upload(path: &WorkPath, error: &io::Error) -> ApiError {
-    ApiError::bad_request("bad_upload", format!("{path}: {error}"))
+    match error.kind() {
+        io::ErrorKind::TimedOut => ApiError::interrupted(format!("{path}: no more of it arrived")),
+        _ => ApiError::bad_request("bad_upload", format!("{path}: {error}")),
+    }
 }
 
 pub(super) fn length_of(body: &Body) -> Result<u64, ApiError> {

@@ -54,6 +54,16 @@ impl ApiError {
         Self::conflict("ended", "the lease has ended")
     }
 
+    /// The 408 for a request whose body stopped arriving, which the client can send again.
+    pub fn interrupted(message: impl ToString) -> Self {
+        Self::new(StatusCode::REQUEST_TIMEOUT, "interrupted", message)
+    }
+
+    /// Whether an error is the server's answer to a request, which would be the same again.
+    pub fn is_refusal(error: &anyhow::Error) -> bool {
+        error.downcast_ref().is_some_and(|it: &Self| it.status != StatusCode::REQUEST_TIMEOUT)
+    }
+
     /// A 413.
     pub fn oversized(message: impl ToString) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "oversized", message)
