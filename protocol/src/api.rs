@@ -38,9 +38,14 @@ pub struct CreateLease {
     /// For a reserved lease, the time to reserve.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Window>,
+    /// The version of this API that the buyer needs. A host with an older one gives no quote.
+    #[serde(default = "one")]
+    pub min_api_version: u32,
 }
 
 impl CreateLease {
+    /// This API's version, which rises when a route is added that a paid lease may need.
+    pub const API_VERSION: u32 = 2;
     /// The most hosts of one lease.
     pub const MAX_NODES: u32 = 16;
     /// Names the wallet that would pay, so that the buyer learns of a refusal before it signs.

@@ -276,6 +276,7 @@ impl Buyer {
             hold: upload_ms.is_some() && !self.sim.has(Bug::HoldIsIgnored),
             bid: is_spot.then_some(price),
             reserve,
+            min_api_version: CreateLease::API_VERSION,
         };
         let (sim, total, id) = (self.sim.clone(), promise.total, channel.id());
 

@@ -123,6 +123,7 @@ impl<'a> QuoteTarget<'a> {
             hold: wanted.upload_bytes.is_some(),
             bid: (listing.sale.lease_type == LeaseType::Spot).then_some(plan.tariff.price_per_hour),
             reserve: plan.starts_at.and(wanted.window),
+            min_api_version: CreateLease::API_VERSION,
         };
         Ok((request, plan, limits))
     }

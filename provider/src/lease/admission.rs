@@ -89,6 +89,9 @@ impl<E: LeaseEnv> Leases<E> {
         request_sha256: B256,
         min_charge: Option<Usdc>,
     ) -> Result<LeaseOrder, ApiError> {
+        if request.min_api_version > CreateLease::API_VERSION {
+            return Err(bad("this host runs an older gpumart than the buyer needs"));
+        }
         let Some((offer, rates)) = self.allocator.borrow().pools.offer(request.offer) else {
             let message = format!("this host has no offer {}", request.offer);
             return Err(ApiError::new(StatusCode::NOT_FOUND, "no_such_offer", message));
