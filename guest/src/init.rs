@@ -246,9 +246,11 @@ async fn relay(mut stream: Stream, started: Reply<ProcessIo>) -> io::Result<()> 
         to.shutdown().await
     };
     tokio::select! {
-        hung_up = listen => hung_up,
-        sent = forward => sent,
+        hung_up = listen => return hung_up,
+        sent = forward => sent?,
     }
+    // Closing with input still arriving would reset the stream, and lose the last of the output.
+    tokio::io::copy(&mut from, &mut tokio::io::sink()).await.map(drop)
 }
 
 fn survey(devices: &[PathBuf]) -> GuestInfo {

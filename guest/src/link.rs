@@ -5,6 +5,7 @@
 //! job can take over the guest's end, so nothing from there is trusted once the job has started.
 
 pub mod pod;
+mod stream;
 
 use std::{collections::BTreeMap, future::poll_fn, io, path::PathBuf, task::Poll, time::Duration};
 
@@ -16,8 +17,10 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{mpsc, oneshot},
 };
-use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 use yamux::{Config, Connection, Mode};
+
+pub use self::stream::Stream;
 
 /// The variable that holds, as JSON, the command that starts this executable in the container.
 pub const SELF_VARIABLE: &str = "GPUMART_INSIDE";
@@ -28,9 +31,6 @@ const YAMUX_STREAMS: usize = 2 * MAX_STREAMS;
 const YAMUX_WINDOW_BYTES: usize = 192 << 20;
 /// This must fit the largest arguments and environment, JSON-escaped.
 const MAX_MESSAGE_BYTES: u32 = 1 << 20;
-
-/// One stream of a link.
-pub type Stream = Compat<yamux::Stream>;
 
 /// The first message on a stream. A worker outlives an upgrade of its daemon, so the encodings of
 /// `Exec`, `Port` and `Ssh` are part of the lease folder's format.
@@ -155,7 +155,7 @@ impl Link {
     pub async fn open(&self) -> io::Result<Stream> {
         let (reply, stream) = oneshot::channel();
         let _ = self.0.send(reply).await;
-        Ok(stream.await.map_err(|_| io::Error::other("the container has stopped"))?.compat())
+        stream.await.map(Stream::new).map_err(|_| io::Error::other("the container has stopped"))
     }
 
     /// Sends a request that has only a reply, and returns that reply.
@@ -173,7 +173,7 @@ impl Link {
 pub(crate) async fn accept(io: impl Duplex, serve: impl Fn(Stream)) {
     let mut connection = connection(io, Mode::Server);
     while let Some(Ok(stream)) = poll_fn(|context| connection.poll_next_inbound(context)).await {
-        serve(stream.compat());
+        serve(Stream::new(stream));
     }
 }
 

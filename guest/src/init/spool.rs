@@ -95,6 +95,7 @@ impl Spool {
             let bytes = &mut bytes[..(end - offset).min(MAX_FRAME_BYTES as u64) as usize];
             self.file.read_exact_at(bytes, offset)?;
             to.write_all(bytes).await?;
+            to.flush().await?;
             offset += bytes.len() as u64;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! A request that becomes a stream of bytes in both directions, by HTTP's `Upgrade`.
 
-use std::io;
+use std::{io, time::Duration};
 
 use anyhow::ensure;
 use axum::{
@@ -14,13 +14,17 @@ use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::Semaphore,
+    time::sleep,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::ApiError;
 
 /// The `Upgrade` header of the lease API's tunnels.
 pub const PROTOCOL: &str = "tcp";
 const BUFFER_BYTES: usize = 64 * 1024;
+/// Once one direction of a tunnel has failed, the other has this long to deliver what it holds.
+const LINGER: Duration = Duration::from_secs(1);
 /// A tunnel does not count as one of its listener's open requests, so it needs its own limit.
 static OPEN: Semaphore = Semaphore::const_new(4096);
 
@@ -89,10 +93,35 @@ pub async fn open(answer: Response) -> anyhow::Result<impl Duplex> {
     Ok(TokioIo::new(upgrade::on(answer).await?))
 }
 
-/// Copies each to the other, until both have finished or one fails.
-pub async fn join(mut a: impl Duplex, mut b: impl Duplex) -> io::Result<()> {
-    tokio::io::copy_bidirectional_with_sizes(&mut a, &mut b, BUFFER_BYTES, BUFFER_BYTES).await?;
-    Ok(())
+/// Copies each to the other, until both have finished or one fails. A server that answers and
+/// closes in the middle of an upload still has its answer passed on.
+pub async fn join(a: impl Duplex, b: impl Duplex) -> io::Result<()> {
+    let ((from_a, to_a), (from_b, to_b)) = (tokio::io::split(a), tokio::io::split(b));
+    let failure = CancellationToken::new();
+    let (there, back) =
+        tokio::join!(pass_on(from_a, to_b, &failure), pass_on(from_b, to_a, &failure));
+    there.and(back)
+}
+
+/// Carries one direction of a tunnel. Either direction reports its failure through `failure`.
+async fn pass_on(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    failure: &CancellationToken,
+) -> io::Result<()> {
+    let copy = async {
+        let mut bytes = vec![0; BUFFER_BYTES];
+        while let read @ 1.. = from.read(&mut bytes).await? {
+            to.write_all(&bytes[..read]).await?;
+            to.flush().await?;
+        }
+        // A failed tunnel must be reset, and yamux resets no stream that was half-closed.
+        if failure.is_cancelled() { Ok(()) } else { to.shutdown().await }
+    };
+    tokio::select! {
+        copied = copy => copied.inspect_err(|_| failure.cancel()),
+        () = async { failure.cancelled().await; sleep(LINGER).await } => Ok(()),
+    }
 }
 
 /// Reads the next packet of a command's tunnel.
@@ -113,4 +142,22 @@ pub async fn read_packet(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Pack
 pub async fn write_packet(to: &mut (impl AsyncWrite + Unpin), packet: &Packet) -> io::Result<()> {
     to.write_all(&packet.encode()).await?;
     to.flush().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_answer_arrives_though_the_upload_can_no_longer_be_written() {
+        let ((mut client, near), (far, mut server)) =
+            (tokio::io::duplex(64), tokio::io::duplex(64));
+        client.write_all(b"an upload").await.unwrap();
+        server.write_all(b"too large").await.unwrap();
+        drop(server);
+        assert!(join(near, far).await.is_err());
+        let mut answer = String::new();
+        client.read_to_string(&mut answer).await.unwrap();
+        assert_eq!(answer, "too large");
+    }
 }

@@ -80,13 +80,17 @@ fn exec_has_streams_codes_and_a_terminal() {
 
     // A caller that leaves takes its command along.
     // That holds even while more input waits than the command will ever read.
-    let mut waiting = market
-        .spawn_after("exec </dev/zero", "exec box sh -c 'sleep 1; echo began; exec sleep 999'");
-    waiting.expect("began");
-    drop(waiting);
-    crate::harness::until("the hang-up", || {
-        (market.exec("buyer", "pidof sleep").code == Some(1)).then_some(())
-    });
+    // The file is too large for the command's pipe, and small enough to reach the container whole.
+    market.write("input", vec![0; 500_000]);
+    for input in ["exec </dev/zero", "exec <input"] {
+        let mut waiting =
+            market.spawn_after(input, "exec box sh -c 'sleep 1; echo began; exec sleep 999'");
+        waiting.expect("began");
+        drop(waiting);
+        crate::harness::until("the hang-up", || {
+            (market.exec("buyer", "pidof sleep").code == Some(1)).then_some(())
+        });
+    }
     market.json("buyer", "down box");
 }
 

@@ -178,6 +178,9 @@ fn a_stopped_job_can_save_its_work_and_one_that_will_not_is_killed() {
 fn a_box_ends_itself_only_when_nobody_is_in_it_and_nothing_works() {
     let (market, _host) = selling("");
     market.rent("buyer", "busybox", "--idle 6s");
+    // A command that ends with its input unread leaves no connection behind.
+    let unread = market.spawn_after("exec </dev/zero", "exec box sh -c 'sleep 1; echo ended'");
+    assert_eq!(unread.finish().output(), "ended\n");
     market
         .exec(
             "buyer",
