@@ -1,5 +1,5 @@
 //! A container's start beside `docker run`, a WASI job beside plain wasmtime, `cp` beside scp,
-//! and a host with idle leases beside one with none.
+//! a host with idle leases beside one with none, and a sweep beside `xargs`.
 //!
 //! See docs/performance.md for the command. The two sides take turns. The last line is JSON.
 
@@ -50,6 +50,9 @@ fn main() {
             "{}",
             json!({ "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists() })
         );
+    }
+    if env::args().any(|word| word == "sweep") {
+        return println!("{}", json!({ "sweep": sweep(), "many_jobs": many_jobs() }));
     }
     if env::args().any(|word| word == "starts") {
         return println!("{}", json!({ "start_ms_offline": starts("", "--network=none") }));
@@ -245,7 +248,7 @@ fn host_percent() -> f64 {
     let ticks = || {
         let of = |process: fs::DirEntry| {
             let words = fs::read_to_string(process.path().join("cmdline")).ok()?;
-            let is_hosts = !words.split('\0').any(|word| matches!(word, "pay" | "devnet"));
+            let is_hosts = !words.split('\0').any(|word| matches!(word, "engine" | "devnet"));
             let stat = fs::read_to_string(process.path().join("stat")).ok().filter(|_| is_hosts)?;
             stat.split_once(' ')?.0.parse().ok().filter(|id: &u32| *id != std::process::id())?;
             Some(
@@ -282,7 +285,7 @@ fn idle() -> Value {
     }
     let boxes = host_percent();
     (0..BOXES).for_each(|number| _ = market.json("buyer", &format!("down box{number}")));
-    (0..SLEEPERS).for_each(|_| _ = market.run("sleep", "-d -- 999").finish().json(0));
+    (0..SLEEPERS).for_each(|_| _ = market.run("sleep", "-d --budget 1 -- 999").finish().json(0));
     let sleepers = host_percent();
     json!({ "no_lease": none, "each_box_of_5000_files": (boxes - none) / f64::from(BOXES), "each_sleeping_lease": (sleepers - none) / f64::from(SLEEPERS) })
 }
@@ -290,7 +293,7 @@ fn idle() -> Value {
 /// A stopped provider is the worst kind of dead: its ports refuse nothing.
 fn lists() -> Value {
     let (market, host) = host("--simulate H100:20");
-    (0..20).for_each(|_| _ = market.run("sleep", "-d -- 999").finish().json(0));
+    (0..20).for_each(|_| _ = market.run("sleep", "-d --budget 1 -- 999").finish().json(0));
     let time = || {
         medians(ROUNDS, || {
             ["ps", "costs"].map(|line| {
@@ -302,4 +305,75 @@ fn lists() -> Value {
     host.process.signal(rustix::process::Signal::STOP);
     let [ps, costs] = time();
     json!({ "ps": ps, "ps_alive": ps_alive, "costs": costs, "costs_alive": costs_alive })
+}
+
+/// Waits for the engine to finish all of its jobs and leave, and gives its peak memory.
+fn engine_peak_mib(market: &Market) -> f64 {
+    let (pid, mut peak) = (market.json("buyer", "engine")["pid"].as_u64().unwrap() as u32, 0.0);
+    while let Some(now) = peak_mib(pid) {
+        peak = now;
+        sleep(Duration::from_millis(50));
+    }
+    peak
+}
+
+/// A thousand tasks of one second on ten leases, from the command to the last refund.
+fn sweep() -> Value {
+    const TASKS: usize = 1000;
+    let ((market, _host), image) =
+        (host("--simulate H100:9"), format!("{}/busybox", rig("REGISTRY")));
+    let shell = |script: &str| {
+        let began = Instant::now();
+        assert!(
+            Command::new("sh")
+                .args(["-ec", script])
+                .stdout(Stdio::null())
+                .status()
+                .unwrap()
+                .success()
+        );
+        began.elapsed().as_secs_f64()
+    };
+    shell(&format!(
+        "for n in $(seq 0 9); do docker run -d --network none --name plain$n {image} sleep 9999; done"
+    ));
+    let xargs_s = shell(&format!(
+        "for n in $(seq {TASKS}); do echo plain$((n % 10)) sleep 1; done | xargs -P 10 -L 1 docker exec"
+    ));
+    shell("docker rm -f $(seq -f plain%g 0 9)");
+
+    let began = Instant::now();
+    let line = format!(
+        "run -d --name it --no-upload --image {image} --each n=1..{TASKS} --parallel 10 -- sleep 1"
+    );
+    market.json("buyer", &line);
+    let (attached, engine_mib, ours_s) = std::thread::scope(|scope| {
+        let peak = scope.spawn(|| engine_peak_mib(&market));
+        let attached = market.json("buyer", "attach it");
+        let ours_s = began.elapsed().as_secs_f64();
+        (attached, peak.join().unwrap(), ours_s)
+    });
+    assert_eq!(
+        (attached["tasks"].as_array().unwrap().len(), attached["leases"].as_array().unwrap().len()),
+        (TASKS, 10)
+    );
+    json!({ "gpumart_s": ours_s, "xargs_s": xargs_s, "share_of_its_rate": xargs_s / ours_s, "engine_peak_mib": engine_mib })
+}
+
+/// Jobs are queued one by one with no host, and then run on a host with ten cards.
+fn many_jobs() -> Value {
+    let [few, many] = [20, 200].map(|count| {
+        let market = Market::start();
+        market.json("buyer", "wallet fund 1000");
+        let began = Instant::now();
+        (0..count).for_each(|_| _ = market.run("hello", "-d --wait 1h --budget 1").finish().json(0));
+        let (submit_s, began) = (began.elapsed().as_secs_f64(), Instant::now());
+        let _host = market.provide("host", "--simulate H100:10 --price 2");
+        let engine_mib = engine_peak_mib(&market);
+        let (run_s, jobs) = (began.elapsed().as_secs_f64(), market.json("buyer", "jobs"));
+        assert_eq!(jobs.as_array().unwrap().iter().filter(|it| it["state"] == "succeeded").count(), count);
+        json!({ "jobs": count, "submit_s": submit_s, "run_s": run_s, "engine_peak_mib": engine_mib })
+    });
+    let ratio = |name: &str| many[name].as_f64().unwrap() / few[name].as_f64().unwrap();
+    json!({ "submit_ratio": ratio("submit_s"), "run_ratio": ratio("run_s"), "few": few, "many": many })
 }

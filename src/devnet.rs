@@ -11,10 +11,12 @@ use std::{
 use anyhow::ensure;
 use clap::Args;
 use gpumart_buyer_cli::commands::parse_duration;
-use gpumart_contracts_sim::{CHAIN_ID, DevChain, Quirks, TOKEN, TOKEN_NAME, TOKEN_VERSION};
+use gpumart_contracts_sim::{
+    CHAIN_ID, DevChain, Quirks, TOKEN, TOKEN_NAME, TOKEN_VERSION, admin_key,
+};
 use gpumart_net::{Home, Network, server::Listener};
-use gpumart_node::Node;
-use gpumart_payments::{Chain, ChainSpec, Endpoints};
+use gpumart_node::{Node, NodeOptions};
+use gpumart_payments::{Chain, ChainSpec, Endpoints, Secret};
 use gpumart_protocol::Label;
 use libp2p::{Multiaddr, multiaddr::Protocol};
 use serde_json::json;
@@ -117,7 +119,12 @@ impl Devnet {
         let old = network.bootstrap_nodes().into_iter().next().map(|node| node.addresses);
         let listen = old.filter(|old| old.iter().all(is_free)).unwrap_or(network.default_listen(0));
         network.peers.clear();
-        let mut node = Node::start(&home, &network, &listen, true).await?;
+        // The admin has the chain's ETH, so its key pays for the withdrawals that the node relays.
+        let gas_key = home.folder("node")?.join("wallet.key");
+        if !gas_key.exists() {
+            Secret::from(admin_key()).store(&gas_key)?;
+        }
+        let mut node = Node::start(&home, &network, &listen, NodeOptions::default()).await?;
         let listener = rebind(network.faucet.as_ref(), &network).await?;
         let http = listener.origin();
         network.faucet = Some(listener.url.join(faucet::ROUTE)?);

@@ -21,8 +21,8 @@ use anyhow::{Context as _, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer_cli::{
     commands::{
-        Attach, Audit, Compare, Context, Cp, Down, Exec, FAILURE_EXIT_CODE, Forward, Logs, Mcp,
-        Offers, Pay, Ps, Rent, Run, Share, Ssh, Top, Verify, WalletCommand,
+        Attach, Audit, Compare, Context, Cp, Down, EngineCommand, Exec, Extend, FAILURE_EXIT_CODE,
+        Forward, Jobs, Logs, Mcp, Offers, Ps, Rent, Run, Share, Ssh, Top, Verify, WalletCommand,
     },
     terminal::note,
 };
@@ -79,6 +79,7 @@ enum Command {
     Rent(Box<Rent>),
     Compare(Box<Compare>),
     Attach(Attach),
+    Jobs(Jobs),
     Ps(Ps),
     Logs(Logs),
     Exec(Exec),
@@ -87,7 +88,9 @@ enum Command {
     Forward(Forward),
     Share(Share),
     Top(Top),
+    Extend(Extend),
     Down(Down),
+    Engine(EngineCommand),
     Audit(Audit),
     Verify(Verify),
     Wallet(WalletCommand),
@@ -110,8 +113,6 @@ enum Command {
     Completions(manual::Completions),
     #[command(hide = true)]
     Manpages(manual::Manpages),
-    #[command(hide = true)]
-    Pay(Pay),
     #[cfg(feature = "provider")]
     /// Run one lease's job. Only a provider starts this
     #[command(hide = true)]
@@ -148,6 +149,7 @@ fn main() {
         Command::Inside { task } => gpumart_guest::init::run(*task),
         #[cfg(feature = "provider")]
         Command::Provide(_) | Command::Devnet(_) => logging::start(cli.log_format, true),
+        Command::Engine(engine) => logging::start(cli.log_format, engine.is_daemon()),
         command => logging::start(cli.log_format, matches!(command, Command::Node(_))),
     }
 
@@ -199,7 +201,9 @@ impl Cli {
             Command::Forward(forward) => forward.run(&context()?).await,
             Command::Share(share) => share.run(&context()?).await,
             Command::Attach(attach) => return attach.run(&context()?).await,
-            Command::Pay(pay) => pay.run(&context()?).await,
+            Command::Engine(engine) => engine.run(&context()?).await,
+            Command::Jobs(jobs) => jobs.run(&context()?).await,
+            Command::Extend(extend) => extend.run(&context()?).await,
             Command::Mcp(mcp) => mcp.run(&context()?).await,
             Command::Costs(report) => {
                 report.print(&context()?.buyer().await?.costs().await?, Side::Buyer, json)

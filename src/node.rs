@@ -4,7 +4,7 @@ use axum::Router;
 use clap::Args;
 use gpumart_buyer_cli::commands::Context;
 use gpumart_net::server::Listener;
-use gpumart_node::Node;
+use gpumart_node::{DEFAULT_MAX_KEPT, Node, NodeOptions};
 use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
@@ -29,6 +29,9 @@ pub(crate) struct NodeCommand {
     /// Do not relay connections for providers that cannot be dialed
     #[arg(long)]
     no_relay: bool,
+    /// The most leases to pay for while their buyers are away
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_KEPT)]
+    max_kept: usize,
     /// The most HTTP requests a second from each remote address, or 0 for no limit
     #[arg(long, value_name = "N", default_value_t = 50)]
     rate_limit: u32,
@@ -47,12 +50,12 @@ impl NodeCommand {
             Some(own) => own.addresses,
             None => network.default_node_listen(DEFAULT_PORT),
         };
-        let mut node = Node::start(home, network, &listen, !self.no_relay).await?;
+        let options = NodeOptions { relays: !self.no_relay, max_kept: self.max_kept };
+        let mut node = Node::start(home, network, &listen, options).await?;
         let http = listener.origin();
         node.serve(listener, Router::new(), self.rate_limit.try_into().ok());
 
-        let line =
-            json!({ "peer_id": node.peer_id(), "http": http, "addresses": node.addresses() });
+        let line = json!({ "peer_id": node.peer_id(), "http": http, "addresses": node.addresses(), "gas_address": Node::gas_address(home)?.to_string() });
         let banner = format!("This node of {} has its explorer at {http}/", network.id);
         daemon::ready(&line, &banner, *json)?.await;
         node.stop().await;

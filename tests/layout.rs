@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Each crate, and those that it may import. It may also import whatever they may.
-const LAYERS: [(&str, &[&str]); 12] = [
+const LAYERS: [(&str, &[&str]); 14] = [
     ("protocol", &[]),
     ("market", &["protocol"]),
     ("attest", &["market"]),
@@ -18,7 +18,9 @@ const LAYERS: [(&str, &[&str]); 12] = [
     ("guest", &["net"]),
     ("runtime", &["guest", "attest"]),
     ("provider", &["runtime"]),
-    ("buyer", &["net", "attest"]),
+    ("jobs", &["net"]),
+    ("jobfile", &["jobs"]),
+    ("buyer", &["jobfile", "attest"]),
     ("buyer-cli", &["buyer"]),
     ("contracts-sim", &["protocol"]),
 ];

@@ -2,8 +2,10 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use gpumart_buyer::{Buyer, Config};
+use gpumart_buyer::{Buyer, Config, Error};
 use gpumart_net::{Home, Network};
+
+use crate::terminal::note;
 
 /// The home, network and output format that a command runs with.
 #[derive(Debug, Clone)]
@@ -24,8 +26,21 @@ impl Context {
         Config { home, network, network_file, executable: std::env::current_exe().ok() }
     }
 
-    /// Opens a [`Buyer`] on this home and network.
+    /// Opens a [`Buyer`] on this home and network, and starts the engine if it has work waiting.
     pub async fn buyer(&self) -> anyhow::Result<Arc<Buyer>> {
-        Ok(Buyer::open(self.config()).await?)
+        let buyer = Buyer::open(self.config()).await?;
+        warn_of(buyer.revive_engine().await);
+        Ok(buyer)
+    }
+
+    /// Starts the engine if it has work waiting, for a command that opens no [`Buyer`].
+    pub(crate) async fn revive_engine(&self) {
+        warn_of(self.config().revive_engine().await);
+    }
+}
+
+fn warn_of(revived: Result<(), Error>) {
+    if let Err(error) = revived {
+        note(&format!("warning: your open jobs have no engine: {error}"));
     }
 }

@@ -1,6 +1,7 @@
 //! Renders progress, tables and receipts. Results go to standard output, and everything else to
 //! standard error.
 
+mod job;
 mod output;
 mod receipt;
 mod stages;
@@ -14,6 +15,7 @@ use gpumart_protocol::PeerKey;
 use serde::Serialize;
 
 pub(crate) use self::{
+    job::{show_job, show_jobs, show_progress},
     output::{JsonLog, print_frame},
     receipt::show_receipt,
     stages::Stages,

@@ -7,6 +7,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
 use gpumart_attest::challenge::Inconclusive;
+use gpumart_jobs::ErrorKind;
 use gpumart_market::{Demand, Listing, compute_parts};
 use gpumart_net::{clock, node_client};
 use gpumart_protocol::{
@@ -15,10 +16,9 @@ use gpumart_protocol::{
 
 pub use self::round::AuditTarget;
 use crate::{
-    budget::Budget,
+    budget::{Account, Budget},
     buyer::Buyer,
     client::{SHORT_TIMEOUT, retry},
-    error::ErrorKind,
     event::{AuditReport, Events, Stage},
     examine::examine,
     handle::Stopper,
@@ -40,7 +40,7 @@ struct Auditor<'a> {
 
 impl Auditor<'_> {
     async fn audit(&mut self, host: &Signed<Announcement>) -> anyhow::Result<AuditReport> {
-        let (needed, left) = (least_cost(host), self.budget.left(clock::now()));
+        let (needed, left) = (least_cost(host), self.budget.left());
         ensure!(
             needed <= left,
             "auditing all its free devices takes {needed} USDC, and --budget has {left}"
@@ -99,7 +99,7 @@ impl Auditor<'_> {
             let room = (MAX_LEASES - leases.len()) as u32;
             for _ in 0..(offer.available / offer.max_count()).min(room) {
                 let funds = buyer.funds().await?;
-                match rent(buyer, &wanted, &request, budget, funds, events, stopper).await {
+                match rent(buyer, &wanted, &request, &*budget, funds, events, stopper).await {
                     Ok(rented) => leases.push(rented),
                     Err(error) => {
                         // A slice is expected to fail when a larger slice has taken its place.

@@ -3,19 +3,22 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, ensure};
+use gpumart_jobs::Error;
 use gpumart_net::{Multiaddr, Network, Peer, Role, clock, node_client};
-use gpumart_payments::{Chain, Ledger, LedgerEntry, Rail, Secret, Wallet};
+use gpumart_payments::{Chain, JobFilter, Ledger, LedgerEntry, PaymentPlan, Rail, Secret, Wallet};
 use gpumart_protocol::{
     Document, Identity, Image, Label, LeaseId, PeerKey, Signed, Terms, Usdc, printable,
 };
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{budget::PaymentPlan, config::Config, error::Error, lanes::Lanes};
+use crate::{changes::Changes, config::Config, lanes::Lanes, lock::Lock};
 
 /// What the ledger keeps of a lease, beside its channel. It holds secrets, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RentalRecord {
+    /// The job that it belongs to. An audit's has none.
+    pub job: Option<String>,
     /// The name that the buyer gave the lease.
     pub name: Option<Label>,
     /// The labels that its cost is reported under.
@@ -45,6 +48,12 @@ pub struct RentalRecord {
     pub terms: Option<Document>,
     /// The signed receipt, once it has been checked.
     pub receipt: Option<Document>,
+}
+
+impl AsMut<PaymentPlan> for RentalRecord {
+    fn as_mut(&mut self) -> &mut PaymentPlan {
+        &mut self.plan
+    }
 }
 
 pub(crate) const REVOCATIONS_EVERY: std::time::Duration = std::time::Duration::from_secs(2);
@@ -86,6 +95,7 @@ pub struct Buyer {
 
     pub(crate) wallet: Wallet,
     pub(crate) ledger: Ledger,
+    pub(crate) changes: Changes,
     pub(crate) config: Config,
     pub(crate) rail: Rail,
 }
@@ -100,7 +110,8 @@ impl Buyer {
             let (rail, wallet) = (network.rail(&secret)?, Wallet::new(secret, network.paid_on()?));
             let ledger = Ledger::open(&folder.join("ledger.sqlite"), &network.id)?;
             let lanes = Arc::new(Lanes::new(market.peer.clone()));
-            anyhow::Ok(Arc::new(Self { market, lanes, wallet, ledger, rail, config }))
+            let changes = Changes::new(ledger.clone());
+            anyhow::Ok(Arc::new(Self { market, lanes, wallet, ledger, changes, rail, config }))
         };
         Ok(open.await?)
     }
@@ -124,6 +135,11 @@ impl Buyer {
         Ok(self.config.home.folder("buyer/leases")?.join(format!("{id}.{kind}")))
     }
 
+    /// Takes the lock that its holder needs to open a lease, or to pay for it.
+    pub(crate) fn lock_lease(&self, id: LeaseId) -> anyhow::Result<Option<Lock>> {
+        Lock::take(&self.file(id, "log")?)
+    }
+
     /// Lists the leases whose settlement is not final.
     pub async fn open_leases(&self) -> anyhow::Result<Vec<Lease>> {
         Ok(self.ledger.list(u64::MAX).await?)
@@ -132,7 +148,7 @@ impl Buyer {
     /// The amount that the wallet must still deposit for open leases of a fixed length.
     pub(crate) async fn committed(&self) -> anyhow::Result<Usdc> {
         let owed = |Lease { channel, record: RentalRecord { plan, .. }, .. }: &Lease| {
-            plan.most().saturating_sub(channel.transfers().iter().map(|it| it.amount).sum())
+            plan.most().saturating_sub(channel.authorized())
         };
         let is_live = |it: &&Lease| {
             let plan = &it.record.plan;
@@ -162,11 +178,21 @@ impl Buyer {
         Ok(terms.open(&self.network().id)?)
     }
 
-    /// Finds the newest lease with this name, or else the one whose id has this prefix.
+    /// Finds the newest lease with this name or of this job, or else the one whose id has this prefix.
     pub async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
         let mut leases: Vec<Lease> = self.ledger.list(0).await?;
         leases.retain(|lease| lease.record.token.is_some() || lease.settled.is_none());
-        if let Some(named) = leases.iter().rfind(|l| l.record.name.as_deref() == Some(wanted)) {
+        let newest =
+            self.ledger.jobs::<serde::de::IgnoredAny>(JobFilter::Named(wanted)).await?.pop();
+        if let Some(job) = newest {
+            leases.retain(|it| it.record.job.as_ref() == Some(&job.id));
+            let none = format!(
+                "job `{}` has had no lease\n  `gpumart jobs` shows its state",
+                printable(wanted)
+            );
+            return leases.pop().context(none);
+        }
+        if let Some(named) = leases.iter().rfind(|it| it.record.name.as_deref() == Some(wanted)) {
             return Ok(named.clone());
         }
         let prefix = wanted.to_ascii_lowercase();

@@ -16,12 +16,14 @@ use gpumart_net::{
         tunnel::{self, Duplex},
     },
     node_client,
+    payer::RESTART_TIMEOUT_S,
 };
 use gpumart_protocol::{
     Backoff, PeerKey,
     api::{LeaseState, LeaseStatus},
 };
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -71,6 +73,10 @@ impl LeaseClient {
             Some(token) => request.header(header::AUTHORIZATION, format!("Bearer {token}")),
             None => request,
         }
+    }
+
+    pub(crate) fn addresses(&self) -> Vec<gpumart_net::Multiaddr> {
+        self.contact.lock().addresses.clone()
     }
 
     /// Asks the nodes for the provider's addresses, which may have changed with a restart.
@@ -163,6 +169,16 @@ impl LeaseClient {
         read_json(answer?, MAX_STATUS_BYTES).await
     }
 
+    /// Makes a call with a JSON body, or none, and reads its JSON answer.
+    pub(crate) async fn json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        route: &str,
+        body: Bytes,
+    ) -> anyhow::Result<T> {
+        read_json(self.call(method, route, body).await?, MAX_STATUS_BYTES).await
+    }
+
     pub(crate) async fn start(&self) -> anyhow::Result<LeaseStatus> {
         self.status_call(Method::POST, "/start").await
     }
@@ -172,7 +188,7 @@ impl LeaseClient {
     }
 
     async fn status_call(&self, method: Method, route: &str) -> anyhow::Result<LeaseStatus> {
-        read_json(self.call(method, route, Bytes::new()).await?, MAX_STATUS_BYTES).await
+        self.json(method, route, Bytes::new()).await
     }
 }
 
@@ -206,8 +222,6 @@ where
     }
 }
 
-/// How long a provider may be unreachable. Its job can run for ten minutes past the paid time.
-pub(crate) const RESTART_TIMEOUT_S: u64 = 660;
 /// The retry timeout for a call that must survive a provider's restart.
 pub const RESTART_TIMEOUT: Duration = Duration::from_secs(RESTART_TIMEOUT_S);
 /// The retry timeout for a call that a person is waiting on.

@@ -1,11 +1,13 @@
 //! Where a buyer keeps its state, and which market it buys on.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
+use gpumart_jobs::Error;
 use gpumart_net::{Home, Network};
-
-use crate::error::Error;
 
 /// A buyer's home and network.
 #[derive(Debug, Clone)]
@@ -16,7 +18,7 @@ pub struct Config {
     pub network: Network,
     /// The absolute path of the network file.
     pub network_file: PathBuf,
-    /// The `gpumart` executable, which pays for detached jobs. Without it, none can be started.
+    /// The `gpumart` executable, which is the engine. Without it, no job can be detached.
     pub executable: Option<PathBuf>,
 }
 
@@ -31,15 +33,30 @@ impl Config {
         Ok(Self { home, network, network_file, executable: None })
     }
 
-    /// Prepares to run the executable with the same home and network. An RPC address can contain a
-    /// key, so it is passed in the environment, where other users cannot see it.
-    pub(crate) fn command(&self) -> anyhow::Result<tokio::process::Command> {
-        let missing = "a detached job needs the `gpumart` executable, to pay for it";
-        let mut command = tokio::process::Command::new(self.executable.as_ref().context(missing)?);
-        command.env("GPUMART_HOME", self.home.path()).env("GPUMART_NETWORK", &self.network_file);
-        command.envs(self.network.chain.iter().map(|chain| ("GPUMART_RPC", chain.rpc.to_string())));
-        let peers = self.network.peers.iter().map(ToString::to_string);
-        command.env("GPUMART_PEER", Vec::from_iter(peers).join(","));
-        Ok(command)
+    /// The folder of this network's engine and of its open jobs, which only its owner can enter.
+    pub(crate) fn jobs_folder(&self) -> anyhow::Result<PathBuf> {
+        self.home.folder(&format!(
+            "buyer/jobs/{}",
+            &blake3::hash(self.network.id.as_bytes()).to_hex()[..16]
+        ))
+    }
+
+    pub(crate) fn require_executable(&self) -> anyhow::Result<&Path> {
+        self.executable
+            .as_deref()
+            .context("a detached job needs the `gpumart` executable, as its engine")
+    }
+
+    /// The variables that give another process the same home and network. An RPC address can
+    /// contain a key, so it goes in the environment, where other users cannot see it.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let peers = Vec::from_iter(self.network.peers.iter().map(ToString::to_string));
+        let rpc = self.network.chain.iter().map(|it| ("GPUMART_RPC", it.rpc.to_string().into()));
+        let own = [
+            ("GPUMART_HOME", self.home.path().into()),
+            ("GPUMART_NETWORK", self.network_file.clone().into()),
+            ("GPUMART_PEER", peers.join(",").into()),
+        ];
+        own.into_iter().chain(rpc).collect()
     }
 }

@@ -6,12 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use gpumart_jobs::ErrorKind;
 use gpumart_protocol::{Job, LeaseId, MIB, Terms, WorkPath, api::FileKind, printable};
 use serde::Serialize;
 
 use crate::{
     buyer::Buyer,
-    error::ErrorKind,
     event::{Events, Stage},
     files::{
         Content, Download, Existing, OMITTED, Remote, RemoteListing, Scan, local_target, manifest,

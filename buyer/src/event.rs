@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use gpumart_jobs::Error;
 use gpumart_market::VerdictView;
 use gpumart_protocol::{
     Document, LeaseId, Usdc,
@@ -17,8 +18,6 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
-
-use crate::error::Error;
 
 /// How many events can be unread. Further events are dropped until the reader catches up.
 const QUEUE: usize = 1024;
@@ -47,6 +46,10 @@ pub enum Event {
     Fault { error: Error },
     /// A job cannot go on after these leases. Its last state is in `checkpoint`.
     GaveUp { earlier: Vec<serde_json::Value>, checkpoint: Option<PathBuf> },
+    /// How far a sweep has come.
+    Sweep(SweepProgress),
+    /// A task of a sweep has ended, and will not run again.
+    TaskEnded { name: String, exit_code: Option<i32>, log: Option<PathBuf> },
     /// A provider has been audited.
     Audited(Box<AuditReport>),
 }
@@ -86,6 +89,21 @@ pub enum Stage {
     Retrying,
 }
 
+/// A sweep at one moment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SweepProgress {
+    /// The number of its tasks.
+    pub tasks: usize,
+    /// How many have exited with 0.
+    pub succeeded: usize,
+    /// How many have failed for good.
+    pub failed: usize,
+    /// About what it has cost.
+    pub estimate: Usdc,
+    /// Each open lease, with the name of its task and the seconds for which it has had that.
+    pub leases: Vec<(LeaseId, Option<(String, u64)>)>,
+}
+
 /// The result of one audit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AuditReport {
@@ -109,6 +127,11 @@ impl Events {
     pub(crate) fn channel() -> (Self, mpsc::Receiver<Event>) {
         let (sender, receiver) = mpsc::channel(QUEUE);
         (Self(sender), receiver)
+    }
+
+    /// Events that nobody reads.
+    pub(crate) fn muted() -> Self {
+        Self::channel().0
     }
 
     pub(crate) fn send(&self, event: Event) {
@@ -174,7 +197,7 @@ mod tests {
     use serde_json::{from_str, json, to_string};
 
     use super::*;
-    use crate::error::ErrorKind;
+    use gpumart_jobs::ErrorKind;
 
     #[test]
     fn each_kind_of_event_survives_json() {

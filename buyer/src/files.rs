@@ -43,6 +43,7 @@ use tokio::{
 
 pub(crate) use self::{
     download::{Download, Saved},
+    local::{sync_files, write_durably},
     placing::{EarlierOutput, Existing, FileHistory, is_log, local_target},
     scan::{Content, Scan, Upload},
 };
@@ -95,7 +96,7 @@ pub(crate) struct Remote<'a> {
     buffers: Semaphore,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct RemoteListing {
     pub(crate) files: Vec<FileEntry>,
     /// The number of special files and invalid names that the host left out.
@@ -166,6 +167,12 @@ impl<'a> Remote<'a> {
         under: Option<&WorkPath>,
     ) -> anyhow::Result<Option<RemoteListing>> {
         self.list_with(under, "").await
+    }
+
+    /// Lists the whole folder, without the contents of the `skipped` folders.
+    pub(crate) async fn list_all(&self, skipped: &[&str]) -> anyhow::Result<RemoteListing> {
+        let options = format!("skip={}&", skipped.join(","));
+        Ok(self.list_with(None, &options).await?.unwrap_or_default())
     }
 
     /// Like `list`, with each file's hash, and without the contents of the `skipped` folders.

@@ -6,13 +6,11 @@ use std::sync::{
 };
 
 use anyhow::Context;
+use gpumart_jobs::Error;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{
-    error::Error,
-    event::{Event, Events},
-};
+use crate::event::{Event, Events};
 
 const STACK_BYTES: usize = 8 << 20;
 

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use gpumart_jobs::Error;
 use gpumart_net::read_text;
 use gpumart_payments::{Channel, LedgerEntry, write_private};
 use gpumart_protocol::{Label, LeaseId, api::FileEntry};
@@ -13,7 +14,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     buyer::{Buyer, Lease, RentalRecord},
-    error::Error,
     files::manifest,
     session::Session,
 };
@@ -40,7 +40,12 @@ pub(super) fn export(session: &Session<'_>, lease: &Lease, path: &Path) -> anyho
         network: session.buyer.network().id.clone(),
         opened_at: lease.opened_at,
         channel: lease.channel.clone(),
-        record: RentalRecord { voucher_key, opened_uptime_s: None, ..lease.record.clone() },
+        record: RentalRecord {
+            voucher_key,
+            opened_uptime_s: None,
+            job: None,
+            ..lease.record.clone()
+        },
         uploaded: session.sent().unwrap_or_default().into_values().collect(),
     };
     let unwritten = || format!("lease {} runs, but {} was not written", session.id, path.display());
@@ -60,7 +65,9 @@ async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
     ensure!(network == buyer.network().id, "that lease is on network {network}");
     let id = channel.lease();
     if buyer.ledger.get::<RentalRecord>(id).await?.is_none() {
-        let lease = LedgerEntry { opened_at, channel, record, settled: None };
+        let mut lease = LedgerEntry { opened_at, channel, record, settled: None };
+        // Its keepers belong to the machine that opened it.
+        lease.record.plan.is_kept = false;
         Session::new(buyer, &lease)?.save_uploaded(&manifest(uploaded), None)?;
         buyer.ledger.write(&lease, None).await?;
     }

@@ -60,7 +60,7 @@ fn default_name(
     found.map(|(name, ..)| name)
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct ImageNeeds {
     /// Query conditions, each with its reason.
     pub(crate) conditions: Vec<(String, String)>,

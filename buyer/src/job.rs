@@ -1,177 +1,351 @@
-//! Takes a job from its spec to its receipt.
+//! Takes a job from its spec to its end: the real [`JobEnv`](gpumart_jobs::JobEnv), in `env`.
 //!
-//! `prepare` reads and checks it locally, and `search` turns it into demands. Then, for each of its
-//! leases, `acquire` matches and pays, `supervise` runs the lease, and `conclude` saves the
-//! `outputs` and checks the receipt. `resume` decides whether the job continues elsewhere, from its
-//! `checkpoint`. `earlier` takes over the work folder of an ended lease.
+//! `prepare` reads and checks a spec, `search` turns it into demands, and `work` captures it. The
+//! job then has a `header` and a `journal` in the ledger, and one process at a time drives it. For
+//! each of its leases, `acquire` matches and pays, `supervise` runs the lease or its `tasks`, and
+//! `conclude` saves the `outputs` and checks the receipt, or `tidy` clears up after its loss. A job
+//! resumes from its `checkpoint`, or from an `earlier` lease's work folder. Any process can `view`
+//! a job, `manage` it, or `attach` to it.
 
 mod acquire;
+mod attach;
 mod checkpoint;
 mod compare;
 mod conclude;
 mod earlier;
+mod env;
+mod header;
+mod journal;
+mod manage;
 mod outputs;
 mod prepare;
 mod preview;
-mod resume;
 mod search;
 mod supervise;
+mod tasks;
+mod tidy;
+mod view;
+mod work;
 
 use std::{
-    cell::Cell, collections::BTreeMap, future::pending, path::PathBuf, sync::Arc, time::Duration,
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    fs,
+    future::pending,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
 };
 
-use anyhow::bail;
-use gpumart_protocol::{Usdc, WorkPath};
-use serde_json::json;
+use anyhow::{Context, ensure};
+use gpumart_jobfile::FileNote;
+use gpumart_jobs::{Entry, ErrorKind, drive};
+use gpumart_market::Demand;
+use gpumart_net::clock;
+use gpumart_payments::{JobRow, write_private};
+use gpumart_protocol::{LeaseId, Right};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
-use self::{
-    checkpoint::Checkpoint, conclude::default_out, earlier::ResumeSource, prepare::ResolvedJob,
-    resume::PastLeases, search::OfferSearch, supervise::LeaseEnd,
-};
+use self::{checkpoint::Checkpoint, header::Out, journal::COMMAND, prepare::INCLUDING, work::Work};
 pub use self::{
     compare::Trial,
-    conclude::{DEFAULT_OUT, Finished},
+    conclude::Finished,
+    header::DEFAULT_OUT,
+    manage::Extension,
     preview::Preview,
+    view::{Detached, JobResult, JobView, TaskView},
+};
+pub(crate) use self::{
+    conclude::FETCHED,
+    journal::{ENGINE, Journal},
+    manage::Target,
 };
 use crate::{
-    background::{self, Detached, PayerLock},
-    budget::Budget,
     buyer::Buyer,
-    client::RESTART_TIMEOUT,
-    error::ErrorKind,
-    event::{Event, Events},
-    files::{EarlierOutput, FileHistory, Scan},
+    event::Events,
+    files::FileHistory,
     handle::{Handle, Stopper},
     handoff,
+    lock::Lock,
     ports::Ports,
-    rent::{LeaseRequest, Rented},
+    rent::Rented,
     session::Session,
     spec::JobSpec,
-    stdio,
 };
 
-/// The outcome of a submitted job.
-#[derive(Debug)]
-pub enum JobResult {
-    /// Its last lease is settled.
-    Finished(Box<Finished>),
-    /// It has started, and is paid for in the background.
-    Detached(Detached),
-}
+/// The most jobs that a home has open on one network.
+const MAX_OPEN_JOBS: usize = 1000;
+/// After this long, a foreground job has the engine stand by, in case its command is killed.
+const STANDBY_AFTER: Duration = Duration::from_secs(5);
+/// The file in a job's folder with the URL of `--notify`, which may hold a secret.
+const NOTIFY: &str = "notify";
+const HISTORY: &str = "outputs.json";
 
 impl Buyer {
     /// Starts a job. Everything that can be known to fail is refused before anything is paid.
     pub fn submit(self: &Arc<Self>, spec: JobSpec) -> Handle<JobResult> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
-            let mut job = JobRun::new(&spec, &buyer, events, stopper).await?;
-            job.run_to_end().await.inspect_err(|_| job.report_giving_up())
+            let mut work = prepare_work(spec, &buyer, &events)?;
+            let steps = work.steps.iter().map(|it| &it.resolved);
+            let ports =
+                work.spec.listen(steps).await.map_err(|why| ErrorKind::InvalidSpec.because(why))?;
+            let (journal, lock) = draft(&buyer, &mut work).await?;
+            let job =
+                JobRun { ports, ..JobRun::submitted(&buyer, &work, journal, events, stopper)? };
+            job.attend(lock).await
         })
     }
 
-    /// Follows a lease to its end, and saves its files in `out`. Dropping the handle does not end
-    /// the lease. Unless it has a payer already, a background process pays for it, or with no
-    /// [executable](crate::Config::executable), this operation does for as long as it runs.
-    pub fn attach(self: &Arc<Self>, lease: String, out: Option<PathBuf>) -> Handle<Finished> {
-        let buyer = self.clone();
-        Handle::spawn(async move |events, stopper| {
-            let (lease, session) = buyer.connect(&lease).await?;
-            let mut lock = None;
-            if buyer.config.executable.is_some() {
-                background::keep_paying(&buyer, &lease)?;
-            } else if lease.record.receipt.is_none() {
-                lock = PayerLock::take(&buyer, session.id)?;
-            }
-            let paying = async {
-                if lock.is_some()
-                    && let Err(error) = buyer.pay(session.id).await
-                {
-                    events.send(Event::Fault { error });
-                }
-                pending::<()>().await;
-            };
-            let print = async |frame| events.output(frame).await;
-            tokio::select! {
-                read = stdio::read_log(&session.client, true, RESTART_TIMEOUT, print) => read?,
-                () = paying => {}
-                () = stopper.stopped() => bail!(ErrorKind::Stopped.because("the lease runs on")),
-            }
-            let terms = buyer.terms(&lease)?;
-            let out = out.unwrap_or_else(|| default_out(&session));
-            session.conclude(&terms, &out, FileHistory::default(), &events).await
-        })
-    }
-}
-
-struct JobRun<'a> {
-    spec: &'a JobSpec,
-    buyer: &'a Buyer,
-    events: Events,
-    stopper: Stopper,
-    resolved: ResolvedJob,
-    search: OfferSearch,
-    scan: Scan,
-    request: LeaseRequest,
-    ports: Ports,
-    budget: Budget,
-    wait: Option<Duration>,
-    /// Only a job that can resume on another lease has a checkpoint.
-    checkpoint: Option<Checkpoint>,
-    /// Whether any of this process's standard input has gone to a lease.
-    has_piped: Cell<bool>,
-    /// The lease whose work folder is to be taken over, and whose host must therefore be rented.
-    earlier: Option<ResumeSource>,
-    earlier_outputs: BTreeMap<WorkPath, EarlierOutput>,
-    past: PastLeases,
-    /// The wallet's balance before the newest lease.
-    free: Usdc,
-}
-
-impl JobRun<'_> {
-    async fn run_to_end(&mut self) -> anyhow::Result<JobResult> {
-        let (mut out, mut unstarted) = (self.spec.out.clone(), None::<Finished>);
-        let last = loop {
-            let rented = match (self.acquire().await, unstarted.take()) {
-                (Ok(rented), last) => {
-                    self.past.leases.extend(last.map(|last| json!(last.document)));
-                    rented
-                }
-                (Err(why), None) => return Err(why),
-                (Err(why), Some(last)) => {
-                    self.events.say(format!("No other host can take the job: {why:#}"));
-                    break last;
-                }
-            };
-            let session = Session::new(self.buyer, &rented.lease)?;
-            // The outputs of all of a job's leases go to one folder.
-            let out = out.get_or_insert_with(|| default_out(&session));
-            match self.supervise(&session, &rented).await {
-                Ok(LeaseEnd::Detached) => {
-                    return self.detach(&session, rented).await.map(JobResult::Detached);
-                }
-                Ok(LeaseEnd::Ended(fault)) => {
-                    let (terms, history) = (&rented.terms, self.history());
-                    let mut ended = session.conclude(terms, out, history, &self.events).await?;
-                    if fault.is_none() && self.tries_another_host(&rented, &ended) {
-                        unstarted = Some(ended);
-                    } else if !self.resumes_after(&session, &rented, &mut ended, out).await? {
-                        break ended.with(fault, &self.events);
-                    }
-                }
-                Err(fault) => self.abandon(&session, &rented, fault).await?,
+    /// Carries an open job on until nothing is left to do for it. The caller holds its `lock`.
+    pub(crate) async fn carry_on(
+        &self,
+        id: &str,
+        lock: Lock,
+        events: Events,
+    ) -> anyhow::Result<()> {
+        let journal =
+            Journal::find(self, id).await?.with_context(|| format!("there is no {id}"))?;
+        let needs_work = journal.read(|job| job.rules.is_captured && !job.is_finished());
+        let work = needs_work.then(|| Work::load(&self.job_folder(id)?, self)).transpose();
+        // Its leases are still served if its files cannot be read.
+        let work = match work {
+            Ok(work) => work,
+            Err(error) => {
+                journal.record(Entry::Barred { error: error.into() }).await.map(|()| None)?
             }
         };
-        Ok(JobResult::Finished(self.close(last).into()))
+        let job = JobRun::new(self, work.as_ref(), journal, events, Stopper::default())?;
+        job.journal.follow(self, drive(&job)).await?;
+        job.close(lock).await
+    }
+}
+
+fn prepare_work(spec: JobSpec, buyer: &Buyer, events: &Events) -> anyhow::Result<Work> {
+    let work = Work::prepare(spec, buyer).map_err(|why| ErrorKind::InvalidSpec.because(why))?;
+    for step in &work.steps {
+        let remarks =
+            step.resolved.file.notes.iter().map(FileNote::row).chain(step.scan.remarks(INCLUDING));
+        remarks.for_each(|(topic, text)| events.notice(topic, text));
+    }
+    buyer.network().members()?.map(|members| members.check_own(Right::Lease)).transpose()?;
+    Ok(work)
+}
+
+/// Gives a job its id, and captures it if it may need its files later.
+async fn draft(buyer: &Buyer, work: &mut Work) -> anyhow::Result<(Journal, Lock)> {
+    let (id, name) = (format!("job-{}", hex::encode(rand::random::<[u8; 6]>())), work.name());
+    if let Some(name) = &name {
+        manage::check_name_is_free(buyer, name).await?;
+    }
+    let has_room = buyer.ledger.open_jobs().await?.len() < MAX_OPEN_JOBS;
+    ensure!(
+        has_room,
+        "this home has {MAX_OPEN_JOBS} open jobs\n  one sweep can run many tasks: see --each"
+    );
+    if let Some(wanted) = &mut work.spec.resume {
+        *wanted = buyer.find(wanted).await?.channel.lease().to_string();
+    }
+    let header = work.header()?;
+    let lock = buyer.lock_job(&id, COMMAND)?.context("another process has this job")?;
+    if header.rules.is_captured {
+        let folder = buyer.job_folder(&id)?;
+        work.capture(&folder).inspect_err(|_| _ = fs::remove_dir_all(&folder))?;
+    }
+    Ok((Journal::draft(buyer, JobRow { id, name, submitted_at: clock::now(), header }), lock))
+}
+
+/// How the process that drives a job stands to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It submitted the job, and follows it to its end.
+    Attending,
+    /// It submitted the job, and leaves it to the engine once that has started or is queued.
+    Detaching,
+    Unattended,
+}
+
+/// A job, in the process that drives it.
+struct JobRun<'a> {
+    buyer: &'a Buyer,
+    journal: Journal,
+    /// `None` if the job was not captured, and its command has gone.
+    work: Option<&'a Work>,
+    role: Role,
+    events: Events,
+    stopper: Stopper,
+    folder: PathBuf,
+    out: Option<Out>,
+    ports: Ports,
+    /// The one demand that a trial is narrowed to.
+    narrowed: Option<Demand>,
+    checkpoint: Option<Checkpoint>,
+    /// The outputs that the current step's earlier leases have left.
+    history: RefCell<FileHistory>,
+    /// The leases that this process has just opened, and has yet to serve.
+    rented: RefCell<BTreeMap<LeaseId, Rented>>,
+    /// The lease whose output is being printed, and how far that has come.
+    printed: (Cell<Option<LeaseId>>, Cell<u64>),
+    /// The lease whose outputs failed to be saved, and how often.
+    unsaved: Cell<Option<(LeaseId, u32)>>,
+    /// Cancelled once a detached job can be left to the engine.
+    handover: CancellationToken,
+}
+
+impl<'a> JobRun<'a> {
+    fn new(
+        buyer: &'a Buyer,
+        work: Option<&'a Work>,
+        journal: Journal,
+        events: Events,
+        stopper: Stopper,
+    ) -> anyhow::Result<Self> {
+        let (id, mut checkpoint) = (journal.id(), None);
+        let folder = buyer.job_folder(id)?;
+        if let Some(work) = work.filter(|work| work.steps.iter().any(|it| work.has_checkpoint(it)))
+        {
+            let (part, store) = (
+                work.spec.checkpoint.clone().and_then(|it| it.0),
+                buyer.config.home.folder("buyer/checkpoints")?,
+            );
+            checkpoint = Some(Checkpoint::open(part, store, id, folder.join("checkpoint.json")));
+        }
+        let history =
+            fs::read(folder.join(HISTORY)).ok().and_then(|it| serde_json::from_slice(&it).ok());
+        Ok(Self {
+            buyer,
+            work,
+            role: Role::Unattended,
+            events,
+            stopper,
+            folder,
+            out: journal.header().out.clone(),
+            ports: Ports::default(),
+            narrowed: None,
+            checkpoint,
+            history: history.unwrap_or_default(),
+            rented: RefCell::default(),
+            printed: Default::default(),
+            unsaved: Cell::default(),
+            handover: CancellationToken::new(),
+            journal,
+        })
     }
 
-    async fn detach(&self, session: &Session<'_>, rented: Rented) -> anyhow::Result<Detached> {
-        let lease = self.buyer.reload(session.id).await?;
-        rented.lock.release()?;
-        let detached = background::keep_paying(self.buyer, &lease)?;
-        if let Some(file) = &self.spec.handoff {
-            handoff::export(session, &lease, file)?;
+    fn submitted(
+        buyer: &'a Buyer,
+        work: &'a Work,
+        journal: Journal,
+        events: Events,
+        stopper: Stopper,
+    ) -> anyhow::Result<Self> {
+        let role = if work.spec.is_detached() { Role::Detaching } else { Role::Attending };
+        Ok(Self {
+            role,
+            out: work.out(),
+            ..Self::new(buyer, Some(work), journal, events, stopper)?
+        })
+    }
+
+    /// Stores what another process would need, before the job enters the ledger.
+    async fn store(&self) -> anyhow::Result<()> {
+        self.stopper.commit();
+        let Some(work) = self.work else { return Ok(()) };
+        if self.journal.is_saved().await {
+            return Ok(());
         }
-        Ok(Detached { ports: self.resolved.file.ports.clone(), ..detached })
+        if self.journal.header().rules.is_captured {
+            work.store(&self.folder)?;
+        }
+        if let Some(url) = work.spec.notify.as_ref().filter(|_| !self.folder.join(NOTIFY).exists())
+        {
+            fs::create_dir_all(&self.folder)?;
+            write_private(&self.folder.join(NOTIFY), url.0.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Drives the job for the process that submitted it, and leaves the rest to the engine.
+    async fn attend(self, lock: Lock) -> anyhow::Result<JobResult> {
+        let (buyer, journal) = (self.buyer, &self.journal);
+        let stopping = async {
+            self.stopper.stopped().await;
+            // The lease must end even if the disk is full.
+            if let Err(error) = journal.record(Entry::Cancelled).await {
+                tracing::warn!("{error:#}");
+            }
+            pending().await
+        };
+        let handing_over = async {
+            self.handover.cancelled().await;
+            if self.stopper.is_stopped() {
+                pending::<()>().await;
+            }
+        };
+        let standing_by = async {
+            let delay = if self.role == Role::Detaching { Duration::ZERO } else { STANDBY_AFTER };
+            journal.until_saved().await;
+            sleep(delay).await;
+            if buyer.config.executable.is_some() {
+                let _ = buyer.config.wake_engine().await;
+            }
+            pending().await
+        };
+        let tasks = view::TaskReport::new(journal, self.out.as_ref(), &self.events);
+        let driving = async {
+            tokio::select! {
+                biased;
+                () = handing_over => Ok(true),
+                driven = drive(&self) => driven.map(|()| false),
+                () = journal.until(|job| job.is_finished() && !job.must_notify(clock::now())) => Ok(false),
+                never = tasks.keep_reporting() => never,
+                never = stopping => never,
+                never = standing_by => never,
+            }
+        };
+        let driven = journal.follow(buyer, driving).await;
+        tasks.report();
+        let result = match driven {
+            Ok(true) => self.detach().await.map(|it| JobResult::Detached(it.into())),
+            Err(error) if !journal.read(|job| job.is_finished()) => Err(error),
+            _ => view::result(buyer, journal, self.out.as_ref(), &self.events).await,
+        };
+        let (id, is_open) =
+            (journal.id().to_owned(), journal.read(|job| !job.is_closed(clock::now())));
+        if !is_open || !journal.is_saved().await {
+            self.close(lock).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            return result;
+        }
+        drop((self, lock));
+        match &result {
+            Ok(JobResult::Detached(_)) => {
+                let stranded = format!("{id} is open, and nothing on this machine carries it on");
+                buyer.config.await_engine(&buyer.ledger, &id).await.context(stranded)?;
+            }
+            _ => drop(buyer.config.wake_engine().await),
+        }
+        result
+    }
+
+    async fn detach(&self) -> anyhow::Result<Detached> {
+        let mut detached = view::detached(self.buyer, &self.journal, None).await?;
+        let Some(work) = self.work else { return Ok(detached) };
+        detached.ports.clone_from(&work.steps[0].resolved.file.ports);
+        if let Some((file, id)) = work.spec.handoff.as_ref().zip(detached.lease) {
+            let lease = self.buyer.reload(id).await?;
+            handoff::export(&Session::new(self.buyer, &lease)?, &lease, file)?;
+        }
+        Ok(detached)
+    }
+
+    async fn close(&self, lock: Lock) -> anyhow::Result<()> {
+        if self.journal.is_saved().await {
+            self.buyer.ledger.close_job(self.journal.id(), clock::now()).await?;
+        }
+        let _ =
+            (fs::remove_dir_all(&self.folder), fs::remove_file(self.folder.with_extension("lock")));
+        drop(lock);
+        Ok(())
     }
 }

@@ -4,24 +4,27 @@
 //! job's [`Event`]s, and then its [`JobResult`] or an [`Error`]. `examples/rent.rs` is a whole
 //! program. Everything that a node or a provider says is checked.
 //!
-//! `job` takes a job from its spec to its receipt. It finds offers through `market`, which ranks by
-//! `reputation` and `measured` speeds. `rent` tries the matches until a provider takes a payment,
-//! `payer` keeps paying within the `budget`, and `settle` checks the receipt. A [`Session`] is one
-//! lease, whose API `client` carries `files`, `ports` and `stdio`. `jobfile` reads SkyPilot's and
-//! Akash's files, and `examine` checks hardware for a job or an `audit`.
+//! A job is a journal in the ledger, and `gpumart-jobs` decides from that what it needs next. `job` does
+//! those things, in the process that submitted it or in the `engine`, which `launcher` starts. It
+//! finds offers through `market`, which ranks by `reputation` and `measured` speeds. `rent` tries
+//! the matches until a provider takes a payment, `payer` funds the lease, and `settle` checks the
+//! receipt. A [`Session`] is one lease, whose API `client` carries `files`, `ports` and `stdio`.
+//! `examine` checks hardware for a job or an
+//! `audit`.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
 )]
 
 mod audit;
-mod background;
 mod budget;
 mod buyer;
+mod changes;
 mod client;
 mod config;
 mod copy;
-mod error;
+mod ending;
+mod engine;
 mod event;
 mod examine;
 mod files;
@@ -29,9 +32,10 @@ mod handle;
 mod handoff;
 mod image;
 mod job;
-mod jobfile;
 mod lanes;
+mod launcher;
 mod leases;
+mod lock;
 mod market;
 mod measured;
 mod payer;
@@ -48,27 +52,34 @@ pub mod simulation;
 mod spec;
 mod stagger;
 mod stdio;
+mod sweep;
 mod text;
 mod trust;
 
+pub use gpumart_jobfile::is_job_file;
+pub use gpumart_jobs::{Error, ErrorKind, JobStatus};
+
 pub use self::{
     audit::AuditTarget,
-    background::Detached,
     buyer::{Buyer, Lease},
     client::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry, within},
     config::Config,
     copy::Copied,
-    error::{Error, ErrorKind},
-    event::{AuditReport, Event, Stage},
+    ending::Ended,
+    engine::run_engine,
+    event::{AuditReport, Event, Stage, SweepProgress},
     handle::{Handle, Stopper},
-    job::{DEFAULT_OUT, Finished, JobResult, Preview, Trial},
-    jobfile::is_job_file,
-    leases::LeaseRow,
+    job::{
+        DEFAULT_OUT, Detached, Extension, Finished, JobResult, JobView, Preview, TaskView, Trial,
+    },
+    launcher::EngineInfo,
+    leases::{BOX_WARNING_S, LeaseRow},
     ports::{Mapping, Ports},
     reclaim::Reclaim,
     selection::Selection,
     session::Session,
     spec::{CheckpointFolder, Input, JobSpec, Mode},
     stdio::is_closed_pipe,
-    text::{amount, describe, human_bytes, show_finding},
+    sweep::Axis,
+    text::{amount, describe, human_bytes, rough_time, show_finding},
 };

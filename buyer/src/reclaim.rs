@@ -2,17 +2,19 @@
 
 use anyhow::Context;
 use futures::future::join_all;
-use gpumart_net::clock::{self, format_time};
-use gpumart_payments::{Channel, Withdrawal};
+use gpumart_jobs::Error;
+use gpumart_net::{
+    clock::{self, format_time},
+    keeper_api::{self, RelayWithdrawal},
+    payer::{PayerEnv, RESTART_TIMEOUT_S},
+};
+use gpumart_payments::{ChainError, Channel, Secret, Withdrawal};
 use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
 use serde::Serialize;
 
 use crate::{
-    background::PayerLock,
     buyer::{Buyer, Lease},
-    client::RESTART_TIMEOUT_S,
-    error::Error,
-    payer::{self, PayerEnv},
+    payer,
     session::Session,
     settle::Recovered,
 };
@@ -32,7 +34,7 @@ impl Reclaim {
         let Self { lease, amount, ready_at } = self;
         let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
         let at = format_time(*at);
-        format!("{amount} USDC of lease {lease} is being withdrawn: run this again after {at}")
+        format!("{amount} USDC of lease {lease} is being withdrawn, and can be taken from {at}")
     }
 }
 
@@ -59,7 +61,8 @@ impl Buyer {
         unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
 
         let known = leases.into_iter().map(|it| reclaim_lease(self, it, named.is_some(), &skipped));
-        let found = unknown.iter().map(|channel| step(self, channel));
+        let found =
+            unknown.iter().map(async |it| step(self, it, &self.wallet.voucher_key(it)).await);
         // Join them all, so that one failure does not cancel the others.
         let (known, found) = tokio::join!(join_all(known), join_all(found));
         let all = known.into_iter().chain(found).filter_map(Result::transpose);
@@ -75,15 +78,15 @@ async fn reclaim_lease(
 ) -> anyhow::Result<Option<Reclaim>> {
     let Recovered { status, holdings } = buyer.recover(&mut lease).await?;
     let (id, plan) = (lease.channel.lease(), lease.record.plan);
-    let is_opening = lease.record.token.is_none() && PayerLock::take(buyer, id)?.is_none();
+    let is_opening = lease.record.token.is_none() && buyer.lock_lease(id)?.is_none();
     let is_served = is_opening || status.as_ref().is_some_and(|it| it.state != LeaseState::Ended);
     if is_served && !is_named {
         skipped(&format!("Lease {id} is being served, and is left alone unless you name it."));
         return Ok(None);
     }
     // A withdrawal makes a provider end the lease, and this one may only be restarting.
-    let paid_s =
-        plan.tariff.seconds_for(lease.channel.signed()).min(plan.job_seconds + plan.grace_s);
+    let payable = if plan.is_kept { lease.channel.authorized() } else { lease.channel.signed() };
+    let paid_s = plan.tariff.seconds_for(payable).min(plan.job_seconds + plan.grace_s);
     let paid_until = plan.starts_at.unwrap_or(0).max(lease.opened_at).saturating_add(paid_s);
     let ends_by = paid_until + Terms::STARTUP_ALLOWANCE_S + RESTART_TIMEOUT_S;
     let is_untouched = holdings.is_none_or(|it| {
@@ -102,16 +105,46 @@ async fn reclaim_lease(
         ));
         return Ok(None);
     }
-    let reclaim = step(buyer, &lease.channel).await?;
+    let reclaim = step(buyer, &lease.channel, &session.voucher_key).await?;
     payer::reconcile(&session, &mut lease).await?;
     Ok(reclaim)
 }
 
-async fn step(buyer: &Buyer, channel: &Channel) -> anyhow::Result<Option<Reclaim>> {
+/// Sends a step with the wallet's own ETH, or else through a node.
+async fn send(
+    buyer: &Buyer,
+    channel: &Channel,
+    key: &Secret,
+    step: Withdrawal,
+) -> anyhow::Result<()> {
+    let (chain, address) = (buyer.chain()?, buyer.wallet.address());
+    if matches!(step, Withdrawal::WaitUntil(_)) {
+        return Ok(());
+    }
+    if channel.payer() == address && !chain.gas_balance(address).await?.is_zero() {
+        match buyer.rail.sender()?.withdraw(channel, step).await {
+            Err(ChainError::NoGas(_)) => {}
+            sent => return Ok(sent?),
+        }
+    }
+    let wanted = RelayWithdrawal {
+        channel: channel.bare(),
+        delegation: chain.delegate(channel, key).await?,
+    };
+    let relayed = keeper_api::relay_withdrawal(&buyer.market.peer, &wanted).await;
+    relayed.with_context(|| format!("{address} has no ETH for gas, and no node would pay it"))
+}
+
+/// Takes the next step of a channel's withdrawal. `key` is its voucher key.
+pub(crate) async fn step(
+    buyer: &Buyer,
+    channel: &Channel,
+    key: &Secret,
+) -> anyhow::Result<Option<Reclaim>> {
     let (chain, lease) = (buyer.chain()?, channel.lease());
     let before = chain.holdings(channel).await?;
     let Some(next) = channel.withdrawal(&before) else { return Ok(None) };
-    let sent = buyer.rail.sender()?.withdraw(channel, next).await;
+    let sent = send(buyer, channel, key, next).await;
     let after = chain.holdings(channel).await?;
     let ready_at = match channel.withdrawal(&after) {
         // The step fails if the provider settled meanwhile, but then the deposit is back too.

@@ -5,6 +5,7 @@ mod quote;
 use std::{cell::Cell, collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use gpumart_jobs::ErrorKind;
 use gpumart_market::{LeaseType, Listing};
 use gpumart_net::{Contact, clock};
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
@@ -12,13 +13,13 @@ use sha2::{Digest, Sha256};
 
 use self::quote::{QuoteTarget, Quoted, price};
 use crate::{
-    background::PayerLock,
-    budget::Budget,
+    budget::Account,
     buyer::{Buyer, Lease, RentalRecord},
-    error::ErrorKind,
     event::{Events, Stage},
+    files::Manifest,
     handle::Stopper,
-    payer::{self, PayerEnv},
+    lock::Lock,
+    payer,
     session::Session,
     stagger,
     text::describe,
@@ -32,14 +33,20 @@ const GRACE: Duration = Duration::from_secs(3);
 const GRACE_IF_MUCH_CHEAPER: Duration = Duration::from_secs(8);
 
 /// The parts of a lease request that are the same for every match.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct LeaseRequest {
+    /// The id of the job that the lease is for.
+    pub(crate) owner: Option<String>,
     pub(crate) job: Job,
     pub(crate) name: Option<Label>,
     pub(crate) labels: BTreeMap<Label, Label>,
     pub(crate) prepay_s: u64,
     /// Whether to deposit all that the job could cost, for a payer that cannot top up.
     pub(crate) deposits_all: bool,
+    /// Whether keepers will pay for it, so that its deposit must last.
+    pub(crate) is_kept: bool,
+    /// How many more leases the job wants after this one, for which the wallet must have some left.
+    pub(crate) siblings: u32,
     /// Whether the budget and the wallet must cover all of the job's time limit.
     pub(crate) needs_all_time: bool,
     /// The size of the upload, if the lease is to be held until that is done.
@@ -89,7 +96,7 @@ pub(crate) struct Rented {
     pub(crate) was_waiting: bool,
     /// Whether a quota has shortened its job's time.
     pub(crate) is_capped: bool,
-    pub(crate) lock: PayerLock,
+    pub(crate) _lock: Lock,
 }
 
 impl Rented {
@@ -106,7 +113,7 @@ pub(crate) async fn rent(
     buyer: &Buyer,
     matches: &[(Listing<'_>, u32)],
     request: &LeaseRequest,
-    budget: &mut Budget,
+    budget: &impl Account,
     Funds { mut free, expects_refunds }: Funds,
     events: &Events,
     stopper: &Stopper,
@@ -116,7 +123,7 @@ pub(crate) async fn rent(
     // The last `slow` matches have been skipped once for being slow, and are not skipped again.
     let (mut left, mut slow) = (matches.to_vec(), 0);
     while let Some(&first) = left.first() {
-        let (funds, mut unquoted) = (budget.left(clock::now()), BTreeMap::new());
+        let (funds, mut unquoted) = (budget.left(), BTreeMap::new());
         // A quote request carries the job's secrets, so the other providers are only pinged.
         let ask = async |at: usize| {
             let (listing, count) = left[at];
@@ -161,7 +168,9 @@ pub(crate) async fn rent(
         };
         match attempt.await {
             Ok(rented) => return Ok(rented),
-            Err(error) if stopper.is_stopped() => return Err(error),
+            Err(error) if stopper.is_stopped() || ErrorKind::Stopped.is_of(&error) => {
+                return Err(error);
+            }
             Err(error) => faults.push((what, format!("{error:#}"))),
         }
         if budget.refusals() >= MAX_PAID_FAILURES {
@@ -177,6 +186,10 @@ pub(crate) async fn rent(
     let faults = format!("no matching offer could be rented, of {tried} that were tried{lines}");
     Err(NotRented { faults, is_transient: is_transient.get() }.into())
 }
+
+/// Explains an empty wallet to a buyer who has open leases.
+pub(crate) const HELD: &str =
+    "\n  a detached job deposits up to its --budget, unless it has --no-keeper";
 
 async fn first_deposit(
     buyer: &Buyer,
@@ -200,9 +213,16 @@ async fn first_deposit(
         );
     }
     let needed = if request.deposits_all { plan.most() } else { plan.first_payment() };
-    let deposit = plan.deposit(Usdc::ZERO, needed, free);
-    let deposit = deposit
-        .with_context(|| format!("the wallet has {free} USDC, and {needed} must be deposited"))?;
+    let mut spare = free;
+    if plan.is_kept && !plan.is_fixed {
+        spare =
+            free.saturating_sub(buyer.committed().await?).share(1, u64::from(request.siblings) + 1);
+    }
+    let deposit = plan.deposit(Usdc::ZERO, needed, spare.max(needed).min(free));
+    let Some(deposit) = deposit else {
+        let held = if buyer.funds().await?.expects_refunds { HELD } else { "" };
+        anyhow::bail!("the wallet has {free} USDC, and {needed} must be deposited{held}");
+    };
     Ok((deposit, format!("with {deposit} in escrow")))
 }
 
@@ -220,10 +240,11 @@ async fn pay(
     quoted: Quoted<'_>,
     request: &LeaseRequest,
     deposit: Usdc,
-    budget: &mut Budget,
+    budget: &impl Account,
 ) -> anyhow::Result<Rented> {
     let (announcement, offer) = (quoted.listing.announcement, quoted.listing.offer);
     let record = RentalRecord {
+        job: request.owner.clone(),
         name: request.name.clone(),
         labels: request.labels.clone(),
         provider: announcement.signer(),
@@ -242,10 +263,14 @@ async fn pay(
     let channel = quoted.channel.clone();
     let mut lease = Lease { opened_at: clock::now(), channel, record, settled: None };
     let session = Session::new(buyer, &lease)?;
-    let lock = PayerLock::take(buyer, session.id)?.context("another command has this lease")?;
-    session.save_request(&quoted.body)?;
+    let lock = buyer.lock_lease(session.id)?.context("another command has this lease")?;
+    budget.open(&lease).await?;
 
     let opened = async {
+        session.save_request(&quoted.body)?;
+        if request.upload_bytes.is_none() {
+            session.save_uploaded(&Manifest::new(), None)?;
+        }
         let status = payer::open(&session, &mut lease, deposit).await?;
         session.forget_request();
         let terms = status.terms.open(&buyer.network().id)?;
@@ -253,25 +278,25 @@ async fn pay(
     };
     match opened.await {
         Ok((terms, was_waiting)) => {
-            budget.spend(lease.channel.signed());
             let (host, offer) = (announcement.host.clone(), offer.clone());
             let reserved_from = quoted.listing.reserved_from(terms.count / request.nodes);
             let is_capped = quoted.is_capped;
-            Ok(Rented { lease, terms, host, offer, reserved_from, was_waiting, is_capped, lock })
+            Ok(Rented {
+                lease,
+                terms,
+                host,
+                offer,
+                reserved_from,
+                was_waiting,
+                is_capped,
+                _lock: lock,
+            })
         }
         Err(error) => {
             if lease.record.token.is_some() {
                 let _ = Session::new(buyer, &lease)?.client.end().await;
             }
-            // Unless the chain shows the deposit unused, count the payment as spent for good.
-            let until = match session.holdings(&lease.channel).await {
-                Ok(held) if held.used == Usdc::ZERO => {
-                    let ends = held.pending.iter().map(|deposit| deposit.valid_before).max();
-                    clock::now() + ends.unwrap_or(0).saturating_sub(held.time)
-                }
-                _ => u64::MAX,
-            };
-            budget.count_refused(lease.channel.signed(), until);
+            budget.refuse(session.id, lease.channel.signed()).await?;
             Err(error)
         }
     }
@@ -299,10 +324,10 @@ fn check_terms(terms: &Signed<Terms>, quoted: &Quoted<'_>) -> anyhow::Result<()>
 
 #[cfg(test)]
 mod tests {
+    use gpumart_payments::PaymentPlan;
     use gpumart_protocol::{B256, Limits, Tenure, sample};
 
     use super::*;
-    use crate::budget::PaymentPlan;
 
     #[test]
     fn terms_must_be_for_what_was_quoted() {

@@ -25,7 +25,7 @@ pub(crate) fn note_failure(home: &Home, lease: LeaseId) {
     }
 }
 
-pub(crate) fn is_provider_fault(reason: &EndReason) -> bool {
+fn is_provider_fault(reason: &EndReason) -> bool {
     matches!(reason, EndReason::ProviderFailed | EndReason::HardwareFault | EndReason::Evicted)
 }
 

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::ensure;
+use gpumart_jobs::{Error, ErrorKind};
 use gpumart_market::{
     CHECKED_SCORE, Demand, HardwareSpec, Listing, Miss, OfferView, SortOrder, WHOLE_CARDS,
 };
@@ -10,13 +11,7 @@ use gpumart_net::{clock, node_client};
 use gpumart_protocol::{Label, Level, PeerKey, Preferences, Usdc, printable};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    buyer::MarketClient,
-    config::Config,
-    error::{Error, ErrorKind},
-    market,
-    text::describe,
-};
+use crate::{buyer::MarketClient, config::Config, market, text::describe};
 
 pub(super) const SPOT: &str = "type=spot";
 

@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::http::{Method, request::Builder};
-use gpumart_net::clock;
+use gpumart_net::{clock, payer::PayerEnv};
 use gpumart_payments::{
-    Channel, OnChainState, Secret, UnsignedPayment, write_private,
+    Channel, OnChainState, Secret, Transfer, UnsignedPayment, write_private,
     x402::{self, Header},
 };
 use gpumart_protocol::{
@@ -21,10 +21,10 @@ use gpumart_protocol::{
 };
 
 use crate::{
-    buyer::{Buyer, Lease},
+    buyer::{Buyer, Lease, RentalRecord},
     client::{LeaseClient, SHORT_TIMEOUT, retry},
     lanes::Lane,
-    payer::PayerEnv,
+    payer::{self, WalletEnv},
     showback,
 };
 
@@ -110,7 +110,7 @@ impl<'a> Session<'a> {
         self.buyer.file(self.id, kind)
     }
 
-    fn read(&self, kind: &str) -> Option<String> {
+    pub(crate) fn read(&self, kind: &str) -> Option<String> {
         fs::read_to_string(self.file(kind).ok()?).ok()
     }
 
@@ -151,6 +151,8 @@ impl<'a> Session<'a> {
 }
 
 impl PayerEnv for Session<'_> {
+    type Record = RentalRecord;
+
     /// Uses the uptime too, so that setting the clock back cannot make an honest meter look fast.
     fn now(&self) -> u64 {
         let steady =
@@ -174,6 +176,32 @@ impl PayerEnv for Session<'_> {
         Ok(self.buyer.ledger.write(lease, None).await?)
     }
 
+    async fn top_up(
+        &self,
+        lease: &Lease,
+        taken: Usdc,
+        total: Usdc,
+    ) -> anyhow::Result<Option<Transfer>> {
+        payer::top_up(self, lease, taken, total).await
+    }
+
+    async fn extend(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+        seconds: u64,
+    ) -> anyhow::Result<()> {
+        let body = serde_json::to_vec(&ExtendLease { seconds })?;
+        self.pay(self.client.request(Method::POST, "/extend"), body, channel, promise).await?;
+        Ok(())
+    }
+
+    async fn status(&self, wait_s: u64, past: LeaseState) -> anyhow::Result<LeaseStatus> {
+        self.client.watch(self.payers_lane(), wait_s, past).await
+    }
+}
+
+impl WalletEnv for Session<'_> {
     async fn chain_time(&self) -> anyhow::Result<u64> {
         Ok(self.buyer.rail.time(clock::now()).await?)
     }
@@ -200,18 +228,7 @@ impl PayerEnv for Session<'_> {
         self.pay(request, fs::read(self.file(REQUEST)?)?, channel, promise).await
     }
 
-    async fn extend(
-        &self,
-        channel: &Channel,
-        promise: &UnsignedPayment,
-        seconds: u64,
-    ) -> anyhow::Result<()> {
-        let body = serde_json::to_vec(&ExtendLease { seconds })?;
-        self.pay(self.client.request(Method::POST, "/extend"), body, channel, promise).await?;
-        Ok(())
-    }
-
-    async fn status(&self, wait_s: u64, past: LeaseState) -> anyhow::Result<LeaseStatus> {
-        self.client.watch(self.payers_lane(), wait_s, past).await
+    async fn committed(&self) -> anyhow::Result<Usdc> {
+        self.buyer.committed().await
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use gpumart_net::clock;
+use gpumart_net::{clock, payer::PayerEnv};
 use gpumart_payments::{FINALITY_S, OnChainState, Settlement};
 use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
 use tokio::{
@@ -12,10 +12,9 @@ use tokio::{
 };
 
 use crate::{
-    background::PayerLock,
     buyer::{Buyer, Lease},
     client::{LeaseClient, SHORT_TIMEOUT, retry, within},
-    payer::{self, PayerEnv},
+    payer::{self, WalletEnv},
     reputation,
     session::Session,
 };
@@ -152,7 +151,7 @@ impl Buyer {
         let warn = |error: anyhow::Error| tracing::warn!("lease {id}: {error:#}");
         if answers
             && lease.record.token.is_none()
-            && let Some(_lock) = PayerLock::take(self, id)?
+            && let Some(_lock) = self.lock_lease(id)?
         {
             *lease = self.reload(id).await?;
             let session = Session::find(self, lease).await?;

@@ -1,7 +1,6 @@
-//! Exports what the simulation needs to run this crate's payer in a simulated environment.
+//! Exports what the simulation needs to run this crate's payer in a world of its own.
 
 pub use crate::{
-    budget::PaymentPlan,
     buyer::{Lease, RentalRecord},
-    payer::{PayerEnv, open, reconcile, reopen, until_ended},
+    payer::{WalletEnv, open, reconcile, reopen, top_up},
 };

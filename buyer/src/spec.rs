@@ -3,10 +3,15 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
+use gpumart_jobs::{StepRules, SweepRules};
 use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, WorkPath, api::CreateLease};
 use serde::{Deserialize, Serialize};
 
-use crate::{ports::Mapping, selection::Selection};
+use crate::{
+    ports::Mapping,
+    selection::Selection,
+    sweep::{self, Axis},
+};
 
 /// A job. Each field is the `gpumart run` flag with the same name, and overrules `file`. Its
 /// serialized form holds the job's secrets.
@@ -93,6 +98,20 @@ pub struct JobSpec {
     pub resume: Option<String>,
     /// The folder to save the outputs in.
     pub out: Option<PathBuf>,
+    /// With no `out`, the folder in which the job gets one of its own. It is `gpumart-out` unless set.
+    pub out_parent: Option<PathBuf>,
+    /// The variables of a sweep, which runs one task for each combination of their values.
+    pub each: Vec<Axis>,
+    /// The most leases that a sweep has at once.
+    pub parallel: Option<u32>,
+    /// How many times to run the job, or a task, again after it fails by itself.
+    pub retries: Option<u32>,
+    /// Never starts the job again on another host, once it has begun.
+    pub no_restart: bool,
+    /// Has only this machine pay for a detached job.
+    pub no_keeper: bool,
+    /// The URL to post the job's end to.
+    pub notify: Option<Hidden>,
 }
 
 /// How long the submitting process follows its job.
@@ -102,7 +121,7 @@ pub enum Mode {
     /// Until the receipt, with the job's output and files, as `run` does.
     #[default]
     Attended,
-    /// Until the job has started. A background process then pays, as for `run -d`.
+    /// Until the job has started or is queued. The engine then carries it on, as for `run -d`.
     Detached,
     /// Like `Detached`, for a container that stays up after its command, as for `rent`.
     Box,
@@ -143,12 +162,66 @@ impl JobSpec {
                 "--start takes no --checkpoint, --verify or --prepay"
             );
         }
-        let needs_follower = !self.ports.is_empty() || self.out.is_some();
-        ensure!(!(needs_follower && self.is_detached()), "a detached job takes no --port or --out");
+        ensure!(self.ports.is_empty() || !self.is_detached(), "a detached job takes no --port");
+        let is_tied = self.mode == Mode::Box || self.handoff.is_some();
+        ensure!(
+            !is_tied
+                || (self.out.is_none()
+                    && self.checkpoint.is_none()
+                    && self.retries.is_none()
+                    && self.each.is_empty()),
+            "a box, or a job with --handoff, takes no --out, --checkpoint, --retries or --each"
+        );
+        ensure!(
+            self.retries <= Some(StepRules::MAX_RETRIES),
+            "--retries is {} at most",
+            StepRules::MAX_RETRIES
+        );
+        let is_single = self.start.is_some() || self.resume.is_some();
+        ensure!(!is_single || self.retries.is_none(), "--retries takes no --start or --resume");
+        ensure!(
+            !self.no_restart || self.checkpoint.is_none(),
+            "--no-restart contradicts --checkpoint"
+        );
+        if let Some(Hidden(url)) = &self.notify {
+            let is_http =
+                url::Url::parse(url).is_ok_and(|it| matches!(it.scheme(), "http" | "https"));
+            ensure!(is_http, "--notify takes an http:// or https:// URL");
+        }
+        self.check_sweep()?;
         ensure!(!(self.internet && self.offline), "--offline contradicts --internet");
         ensure!(!(self.no_upload && self.workdir.is_some()), "--no-upload contradicts --workdir");
         let Selection { allow_declared, per, .. } = &self.selection;
         ensure!(!allow_declared || per.is_some(), "--allow-declared needs --per");
+        Ok(())
+    }
+
+    fn check_sweep(&self) -> anyhow::Result<()> {
+        if self.each.is_empty() {
+            ensure!(self.parallel.is_none(), "--parallel needs --each");
+            return Ok(());
+        }
+        sweep::count(&self.each)?;
+        let most = SweepRules::MAX_PARALLEL;
+        ensure!(
+            self.parallel.is_none_or(|it| (1..=most).contains(&it)),
+            "--parallel is 1 to {most}"
+        );
+        let given = self
+            .each
+            .iter()
+            .find(|it| self.env.contains_key(&it.name) || self.secrets.contains_key(&it.name));
+        if let Some(Axis { name, .. }) = given {
+            anyhow::bail!("--each {name} is also given by --env or --secret");
+        }
+        let is_plain = self.start.is_none() && self.resume.is_none() && self.checkpoint.is_none();
+        ensure!(
+            is_plain
+                && self.ports.is_empty()
+                && !self.no_restart
+                && !matches!(self.stdin, Input::File(_)),
+            "--each takes no --start, --resume, --checkpoint, --no-restart, --port or --stdin"
+        );
         Ok(())
     }
 
@@ -175,7 +248,7 @@ mod tests {
     use serde_json::{from_str, json, to_string};
 
     use super::*;
-    use crate::error::ErrorKind;
+    use gpumart_jobs::ErrorKind;
 
     const MINUTE: Option<Duration> = Some(Duration::from_secs(60));
 

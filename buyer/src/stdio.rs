@@ -1,6 +1,6 @@
 //! Reads a remote job's output, and sends it its input.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use anyhow::Context;
 use axum::{body::Bytes, http::Method};
@@ -17,16 +17,17 @@ use crate::client::{ANSWER_TIMEOUT, BACKOFF, LeaseClient, RESTART_TIMEOUT, has_c
 
 const PIECES_IN_CHUNK: usize = 16;
 
-/// Hands each frame of a job's log to `each`, once and in order, across lost connections.
+/// Hands each frame of a job's log to `each`, once and in order, across lost connections. It
+/// begins at `offset`, and moves that on.
 pub(crate) async fn read_log(
     client: &LeaseClient,
+    offset: &Cell<u64>,
     follow: bool,
     limit: Duration,
     mut each: impl AsyncFnMut(Frame) -> io::Result<()>,
 ) -> anyhow::Result<()> {
-    let mut offset = 0;
     loop {
-        let route = format!("/logs?frames=true&follow={follow}&offset={offset}");
+        let route = format!("/logs?frames=true&follow={follow}&offset={}", offset.get());
         let answer = retry(limit, || client.get(&route)).await?;
         let (mut chunks, mut unframed) = (answer.into_body().into_data_stream(), Vec::new());
         // A quiet job looks the same as a dead connection, so ask again after a silence.
@@ -37,7 +38,7 @@ pub(crate) async fn read_log(
                 Ok(Some(Err(_))) | Err(_) => break,
             }
             for frame in Frame::drain(&mut unframed)? {
-                offset += frame.encoded_len();
+                offset.update(|it| it + frame.encoded_len());
                 each(frame).await.context("cannot write the job's output")?;
             }
         }

@@ -47,3 +47,9 @@ pub fn amount(files: usize, bytes: u64) -> String {
 pub fn human_bytes(bytes: u64) -> String {
     format!("{:.2}", bytesize::ByteSize(bytes).display().iec())
 }
+
+/// A length of time, in whole minutes once it is long.
+pub fn rough_time(seconds: u64) -> String {
+    let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
+    humantime::format_duration(std::time::Duration::from_secs(rounded_s)).to_string()
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use alloy::{
-    consensus::{Header, Transaction, TxEnvelope, transaction::Recovered},
+    consensus::{Header, Transaction, TxEnvelope, TxType, transaction::Recovered},
     eips::Typed2718,
     primitives::{Address, Bytes, TxKind, U64, U256},
     rpc::types::TransactionRequest,
@@ -87,7 +87,7 @@ impl WorldState {
         block: &Header,
         transaction: &Recovered<TxEnvelope>,
     ) -> Result<ResultAndState> {
-        let env = TxEnv {
+        let mut env = TxEnv {
             tx_type: transaction.ty(),
             caller: transaction.signer(),
             gas_limit: transaction.gas_limit(),
@@ -101,6 +101,7 @@ impl WorldState {
             access_list: transaction.access_list().cloned().unwrap_or_default(),
             ..TxEnv::default()
         };
+        env.set_signed_authorization(transaction.authorization_list().unwrap_or_default().to_vec());
         // The pool enforces nonce order, and must be able to simulate a future nonce.
         self.run(block, env, |config| config.disable_nonce_check = true)
     }
@@ -117,7 +118,7 @@ impl WorldState {
         call: &TransactionRequest,
         gas: u64,
     ) -> Result<ExecutionResult> {
-        let env = TxEnv {
+        let mut env = TxEnv {
             caller: call.from.unwrap_or_default(),
             gas_limit: gas,
             kind: call.to.unwrap_or(TxKind::Create),
@@ -126,6 +127,10 @@ impl WorldState {
             chain_id: Some(CHAIN_ID),
             ..TxEnv::default()
         };
+        if let Some(list) = call.authorization_list.clone() {
+            (env.tx_type, env.gas_priority_fee) = (TxType::Eip7702.into(), Some(0));
+            env.set_signed_authorization(list);
+        }
         let relax = |config: &mut CfgEnv| {
             config.disable_nonce_check = true;
             config.disable_base_fee = true;
@@ -135,7 +140,7 @@ impl WorldState {
     }
 
     fn run(&self, block: &Header, env: TxEnv, relax: fn(&mut CfgEnv)) -> Result<ResultAndState> {
-        let mut config = CfgEnv::new_with_spec(SpecId::CANCUN).with_chain_id(CHAIN_ID);
+        let mut config = CfgEnv::new_with_spec(SpecId::PRAGUE).with_chain_id(CHAIN_ID);
         relax(&mut config);
         let block = BlockEnv {
             number: U256::from(block.number),

@@ -167,6 +167,12 @@ impl Init {
                 Some(started) => return relay(stream, started).await,
                 None => reply(&mut stream, Ok(())).await?,
             },
+            Request::Task { command, env } => {
+                let mut launch = self.launch(command);
+                launch.cwd = self.job_env.get().map_or(launch.cwd, |it| &it.cwd);
+                launch.env.extend(env.into_iter().map(|(k, v)| (k.into(), v.into())));
+                return relay(stream, self.children.spawn(launch)).await;
+            }
             Request::Pod(request) => match &self.pod_agent {
                 Some(pod_agent) => return pod_agent.answer(&self, request, stream).await,
                 None => reply::<()>(&mut stream, Err("not running in a pod".to_owned())).await?,

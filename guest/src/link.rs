@@ -58,6 +58,13 @@ pub enum Request {
         /// The working folder.
         cwd: PathBuf,
     },
+    /// Runs a command in the job's own folder and environment, as one task. Packets follow.
+    Task {
+        /// The program and its arguments.
+        command: Vec<String>,
+        /// Variables to add to the job's.
+        env: BTreeMap<String, String>,
+    },
     /// Sends `SIGTERM` to every process. The reply comes once they have ended.
     Terminate,
     /// The reply is how many processes the kernel has killed for memory.

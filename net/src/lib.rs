@@ -3,6 +3,7 @@
 //! A role reads a [`Network`] file, keeps its keys in a [`Home`], and runs a [`Peer`]: a libp2p
 //! swarm that gossips signed messages and carries [`http`] on its streams. [`server`] serves that
 //! HTTP, on streams and on TCP. [`node_client`] calls the nodes' API, several nodes at a time.
+//! A buyer and its keepers pay for a lease with the same [`payer`].
 //! A private network admits only its [`Members`], who join by an [`Invitation`] and leave by
 //! [`revocations`].
 
@@ -15,15 +16,18 @@ mod file;
 mod home;
 pub mod http;
 mod invitation;
+pub mod keeper_api;
 mod members;
 pub mod metrics;
 mod network;
 pub mod node_api;
 pub mod node_client;
+pub mod payer;
 mod peer;
 pub mod registry;
 pub mod revocations;
 pub mod server;
+pub mod socket;
 mod subnet;
 
 pub use libp2p::Multiaddr;

@@ -17,8 +17,8 @@ use gpumart_net::{
         limit::{self, RateLimit},
     },
 };
-use gpumart_payments::Secret;
-use gpumart_protocol::Identity;
+use gpumart_payments::{Chain, Secret, Sender};
+use gpumart_protocol::{Address, Identity};
 use libp2p::{Multiaddr, PeerId, multiaddr::Protocol};
 use tokio::{
     sync::{mpsc, watch},
@@ -29,10 +29,12 @@ use tokio::{
 use crate::{
     api, bids,
     explorer::{self, Explorer},
-    gateway, intake, nodes, probe,
+    gateway, intake,
+    keeper::{DEFAULT_MAX_KEPT, Keeper},
+    nodes, probe,
     store::Store,
     sync::{Reconciler, Summaries},
-    verdicts,
+    verdicts, withdrawals,
 };
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -52,6 +54,21 @@ pub struct Counts {
     pub reconciled_bytes: u64,
 }
 
+/// What a node does for others, besides serving the book.
+#[derive(Debug, Clone, Copy)]
+pub struct NodeOptions {
+    /// Whether it relays connections for providers that cannot be dialed.
+    pub relays: bool,
+    /// The most leases that it pays for while their buyers are away.
+    pub max_kept: usize,
+}
+
+impl Default for NodeOptions {
+    fn default() -> Self {
+        Self { relays: true, max_kept: DEFAULT_MAX_KEPT }
+    }
+}
+
 /// A running node. It stops when this is dropped.
 pub struct Node {
     peer: Peer,
@@ -69,7 +86,7 @@ impl Node {
         home: &Home,
         network: &Network,
         listen: &[Multiaddr],
-        relays: bool,
+        NodeOptions { relays, max_kept }: NodeOptions,
     ) -> anyhow::Result<Self> {
         raise_file_limit();
         let (folder, lock) = home.claim("node")?;
@@ -82,7 +99,17 @@ impl Node {
         let (mut tasks, gateway) = (JoinSet::new(), Arc::<OnceLock<_>>::default());
         let summaries = Summaries::new(store.clone());
         let (connected, newcomers) = mpsc::channel(MAX_NEW_NODES);
-        let among_peers = gateway::location_router(gateway.clone()).merge(summaries.router());
+        let mut among_peers = gateway::location_router(gateway.clone()).merge(summaries.router());
+        let chain = network.chain.clone().map(Chain::new).transpose()?;
+        if let Some(chain) = chain.clone() {
+            among_peers =
+                among_peers.merge(withdrawals::router(Sender::new(chain, &gas_key(home)?)));
+        }
+        if let Ok(spec) = network.paid_on() {
+            let keeper =
+                Keeper::start(&folder, &peer, store.clone(), spec, chain, max_kept).await?;
+            among_peers = among_peers.merge(keeper.router());
+        }
         let explorer = Explorer::new(peer.clone(), store.clone());
         tasks.spawn(explorer.clone().keep_counting());
         tasks.spawn(inbox.streams.serve(routes(&peer, &store, &explorer).merge(among_peers)));
@@ -104,6 +131,11 @@ impl Node {
     pub fn id_of(home: &Home) -> anyhow::Result<PeerId> {
         let key = Secret::load_or_create(&home.folder("node")?.join("identity.key"))?;
         Ok(Identity::from_seed(key.bytes()).key().peer_id())
+    }
+
+    /// The address whose ETH, if it has any, pays for buyers' withdrawals.
+    pub fn gas_address(home: &Home) -> anyhow::Result<Address> {
+        Ok(gas_key(home)?.address())
     }
 
     /// Its id.
@@ -150,6 +182,10 @@ impl Node {
         self.tasks.shutdown().await;
         self.store.tidy(now());
     }
+}
+
+fn gas_key(home: &Home) -> anyhow::Result<Secret> {
+    Ok(Secret::load_or_create(&home.folder("node")?.join("wallet.key"))?)
 }
 
 /// The routes that are served both on libp2p and on TCP.

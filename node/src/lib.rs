@@ -1,8 +1,9 @@
-//! The node, which relays and serves the book of offers. It holds no money.
+//! The node, which relays and serves the book of offers.
 //!
 //! A [`Node`] keeps the book in its `store`, and serves it through `api`, `bids` and `verdicts`.
 //! `intake` checks gossip, `sync` fetches what gossip missed, and `probe` finds the providers that
-//! answer. The `gateway` is for programs that speak only HTTP, and the `explorer` for people.
+//! answer. The `gateway` is for programs that speak only HTTP, and the `explorer` for people. For
+//! buyers that name it, it is a `keeper` of their leases, and pays the gas of their `withdrawals`.
 
 mod api;
 mod bids;
@@ -11,11 +12,16 @@ mod explorer;
 mod feed;
 mod gateway;
 mod intake;
+mod keeper;
 mod nodes;
 mod probe;
 mod probe_queue;
 mod store;
 mod sync;
 mod verdicts;
+mod withdrawals;
 
-pub use self::daemon::{Counts, Node};
+pub use self::{
+    daemon::{Counts, Node, NodeOptions},
+    keeper::DEFAULT_MAX_KEPT,
+};

@@ -1,6 +1,7 @@
 //! Reads the token and escrow contracts over Ethereum's JSON-RPC, the same way on every chain.
 
 mod calls;
+mod delegation;
 mod dry_run;
 mod holdings;
 mod logs;
@@ -22,8 +23,8 @@ use gpumart_protocol::Usdc;
 use parking_lot::Mutex;
 use serde_json::json;
 
+pub use self::{delegation::Delegation, rpc::http_client, sender::Sender};
 use self::{read::Head, rpc::Rpc};
-pub use self::{rpc::http_client, sender::Sender};
 use crate::{ChainError, ChainSpec, abi};
 
 /// How long the chain's time is cached after a read.

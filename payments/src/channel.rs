@@ -212,7 +212,7 @@ impl Channel {
 
     /// Simulates an open channel's state without a chain: each deposit counts once authorized.
     pub fn promised(&self) -> OnChainState {
-        let balance = self.transfers.iter().map(|transfer| transfer.amount).sum();
+        let balance = self.authorized();
         OnChainState { balance, used: balance, ..OnChainState::default() }
     }
 

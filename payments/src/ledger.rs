@@ -1,5 +1,7 @@
 //! Stores a buyer's or a provider's leases and their money durably, in SQLite.
 
+mod jobs;
+
 use std::{
     collections::BTreeMap,
     fs::OpenOptions,
@@ -17,9 +19,12 @@ use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params, 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
+pub use self::jobs::{JobFilter, JobRow};
 use crate::{LedgerEntry, Settled, Settlement, x402::Scheme};
 
-const VERSION: u32 = 1;
+/// A ledger's version is the number of these that it has had.
+const MIGRATIONS: [&str; 2] =
+    [include_str!("ledger/1-leases.sql"), include_str!("ledger/2-jobs.sql")];
 /// How long one process waits for another's write.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Responses kept per lease, besides the one to its creation. Clients retry only recent requests.
@@ -127,6 +132,21 @@ impl Ledger {
         R: DeserializeOwned + Send + 'static,
     {
         self.select("(NOT is_final OR settled_at >= ?2)", integer(since)).await
+    }
+
+    /// Waits for the writes that have begun, even those whose callers were cancelled.
+    pub async fn sync(&self) -> Result<(), LedgerError> {
+        self.write_with(|_, _| Ok(())).await
+    }
+
+    /// Deletes the leases that were settled before `before`, and all but the newest `most` others.
+    pub async fn prune(&self, before: u64, most: u32) -> Result<(), LedgerError> {
+        self.write_with(move |transaction, _| {
+            let sql = "DELETE FROM leases WHERE is_final AND (settled_at < ?1 OR id IN (
+                           SELECT id FROM leases WHERE is_final ORDER BY settled_at DESC LIMIT -1 OFFSET ?2))";
+            Ok(transaction.execute(sql, params![integer(before), most]).map(drop)?)
+        })
+        .await
     }
 
     /// Records gas that was spent on a lease.
@@ -264,14 +284,15 @@ fn connect(path: &Path) -> Result<Connection, BoxError> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if version > VERSION {
+    if version as usize > MIGRATIONS.len() {
         return Err(format!("its version, {version}, needs a newer gpumart").into());
     }
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
-    if version == 0 {
-        let schema = include_str!("ledger/schema.sql");
-        connection.execute_batch(&format!("BEGIN; {schema} PRAGMA user_version = 1; COMMIT"))?;
+    // A keeper deletes the keys of a lease that has ended.
+    connection.pragma_update(None, "secure_delete", "ON")?;
+    for (next, sql) in (1..).zip(MIGRATIONS).skip(version as usize) {
+        connection.execute_batch(&format!("BEGIN; {sql} PRAGMA user_version = {next}; COMMIT"))?;
     }
     Ok(connection)
 }

@@ -8,8 +8,8 @@ use crate::{
     ChainSpec, Channel, Secret, Transfer,
     signature::{sign, voucher_digest},
     x402::{
-        self, ChannelConfig, EscrowPayload, Extra, Payment, PaymentRequired, Requirements, Scheme,
-        Voucher,
+        self, ChannelConfig, Deposit, EscrowPayload, Extra, Payment, PaymentRequired, Requirements,
+        Scheme, Voucher,
     },
 };
 
@@ -100,17 +100,7 @@ impl Wallet {
             let signature = sign(&self.secret, deposit.digest(&self.spec, channel));
             Transfer { signature, ..deposit }.into()
         });
-        let (channel_id, total) = (channel.id, promise.total);
-        let signature = sign(voucher_key, voucher_digest(&self.spec, channel_id, total));
-        let payload = EscrowPayload {
-            kind: if deposit.is_some() { "deposit" } else { "voucher" }.to_owned(),
-            channel_config: channel.config.clone(),
-            voucher: Voucher { channel_id, max_claimable_amount: total, signature },
-            deposit,
-        };
-        let amount = promise.amount.micros().to_string();
-        let accepted = Requirements { amount, ..channel.quote.clone() };
-        Payment { x402_version: x402::VERSION, accepted, payload: serde_json::json!(payload) }
+        channel.payment(&self.spec, promise, voucher_key, deposit)
     }
 }
 
@@ -126,6 +116,55 @@ pub struct UnsignedPayment {
 }
 
 impl Channel {
+    /// Whether this is the channel that its id names, and `key` signs its vouchers and is no wallet.
+    pub fn is_paid_by(&self, spec: &ChainSpec, key: Address) -> bool {
+        let ChannelConfig { payer, payer_authorizer, token, .. } = self.config;
+        let is_sound = self.scheme == Scheme::BatchSettlement && self.config.id(spec) == self.id;
+        is_sound && token == spec.token && key == payer_authorizer && key != payer
+    }
+
+    /// The channel with only its configuration and its quote, for another party to pay on.
+    #[must_use]
+    pub fn bare(&self) -> Self {
+        let Self { id, scheme, config, quote, .. } = self.clone();
+        Self { id, scheme, config, quote, ..Self::default() }
+    }
+
+    /// The sum of the deposits that were authorized, mined or not.
+    pub fn authorized(&self) -> Usdc {
+        self.transfers.iter().map(|transfer| transfer.amount).sum()
+    }
+
+    /// Signs a voucher with no deposit, which takes no wallet.
+    pub fn sign_voucher(
+        &self,
+        spec: &ChainSpec,
+        promise: &UnsignedPayment,
+        key: &Secret,
+    ) -> Payment {
+        self.payment(spec, promise, key, None)
+    }
+
+    fn payment(
+        &self,
+        spec: &ChainSpec,
+        promise: &UnsignedPayment,
+        voucher_key: &Secret,
+        deposit: Option<Deposit>,
+    ) -> Payment {
+        let (channel_id, total) = (self.id, promise.total);
+        let signature = sign(voucher_key, voucher_digest(spec, channel_id, total));
+        let payload = EscrowPayload {
+            kind: if deposit.is_some() { "deposit" } else { "voucher" }.to_owned(),
+            channel_config: self.config.clone(),
+            voucher: Voucher { channel_id, max_claimable_amount: total, signature },
+            deposit,
+        };
+        let amount = promise.amount.micros().to_string();
+        let accepted = Requirements { amount, ..self.quote.clone() };
+        Payment { x402_version: x402::VERSION, accepted, payload: serde_json::json!(payload) }
+    }
+
     /// Creates an unsigned deposit of `amount`, valid for as long as the provider's quote asks.
     pub fn authorize(&self, amount: Usdc, now: u64) -> Transfer {
         Transfer {

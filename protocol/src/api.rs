@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 pub use crate::tree::{FileEntry, FileKind};
@@ -45,7 +46,7 @@ pub struct CreateLease {
 
 impl CreateLease {
     /// This API's version, which rises when a route is added that a paid lease may need.
-    pub const API_VERSION: u32 = 2;
+    pub const API_VERSION: u32 = 3;
     /// The most hosts of one lease.
     pub const MAX_NODES: u32 = 16;
     /// Names the wallet that would pay, so that the buyer learns of a refusal before it signs.
@@ -78,6 +79,51 @@ fn is_one(count: &u32) -> bool {
 pub struct ExtendLease {
     /// How many seconds to add.
     pub seconds: u64,
+}
+
+/// Raises a job's time limit. The time must still be paid for.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RaiseLimit {
+    /// The new limit, from the job's start.
+    pub seconds: u64,
+}
+
+/// Derives a lease's keeper token from its token. That one can only read the status and extend.
+pub fn keeper_token(token: &str) -> String {
+    hex::encode(Sha256::new().chain_update("gpumart keeper token\0").chain_update(token).finalize())
+}
+
+/// One run of the job of a lease that `runs_tasks`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TaskRequest {
+    /// Its place among the lease's tasks, from 1. A request that repeats a number starts nothing.
+    pub number: u64,
+    /// Added to the job's environment.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Its time limit. A task that passes it ends the lease.
+    #[serde(default)]
+    pub seconds: Option<u64>,
+}
+
+/// A lease's newest task.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TaskStatus {
+    /// Its number, or 0 before the first has started.
+    pub number: u64,
+    /// Where its output begins in the framed log.
+    pub log_offset: u64,
+    /// Its exit code, once it has run to its end. A task that the lease's end cut short has none.
+    pub exit_code: Option<i32>,
+    /// How long it ran, once it has an exit code.
+    pub ms: u64,
+}
+
+impl TaskStatus {
+    /// The exit code of a task that passed its time limit, as from `timeout(1)`.
+    pub const TIMED_OUT: i32 = 124;
 }
 
 /// A lease's state. It only moves forward through these values.

@@ -46,7 +46,11 @@ pub struct Job {
     /// Whether the container stays up after its command succeeds. With no command, it runs nothing.
     #[serde(skip_serializing_if = "is_default")]
     pub keep_alive: bool,
-    /// Ends a container that has had no connection and done no work for this long.
+    /// Whether the job runs once for each task that the buyer sends, and not by itself.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runs_tasks: bool,
+    /// Ends a container that has had no connection and done no work for this long, or a lease that
+    /// has had no task and no transfer.
     #[serde(skip_serializing_if = "is_default")]
     pub idle_seconds: Option<u64>,
     /// How long a container may take to save its work after `SIGTERM`. That time is billed.
@@ -175,12 +179,17 @@ impl Job {
             ("grace_seconds", self.grace_seconds.is_some()),
             ("mounts", !self.mounts.is_empty()),
             ("work_mount", self.work_mount.is_some()),
-            ("idle_seconds", self.idle_seconds.is_some()),
+            ("idle_seconds", self.idle_seconds.is_some() && !self.runs_tasks),
         ];
         for (key, is_set) in of_containers {
             require(!is_set || self.image.is_some(), || format!("`{key}` needs an `image`"))?;
         }
         require(self.idle_seconds != Some(0), || "`idle_seconds` must be 1 or more")?;
+        let fits_tasks = self.idle_seconds.is_some() && !self.keep_alive && !self.stdin;
+        require(
+            !self.runs_tasks || fits_tasks,
+            || "`runs_tasks` needs `idle_seconds`, and takes no `keep_alive` or `stdin`",
+        )?;
 
         require(self.grace_s() <= Self::MAX_GRACE_S, || {
             format!("a job has at most {} s of grace", Self::MAX_GRACE_S)
@@ -221,6 +230,7 @@ mod tests {
             (r#"{"image": "ubuntu", "privileged": true}"#, "`privileged`"),
             (r#"{"image": "ubuntu", "wasm": {"path": "a"}}"#, "either"),
             (r#"{}"#, "either"),
+            (r#"{"image": "a", "runs_tasks": true}"#, "needs `idle_seconds`"),
             (r#"{"image": "a", "grace_seconds": 601}"#, "at most 600 s"),
             (r#"{"image": "a", "mounts": {"/proc/x": "a"}}"#, "nothing can be mounted"),
             (r#"{"image": "a", "mounts": {"/a/../sys": "a"}}"#, "nothing can be mounted"),

@@ -49,6 +49,8 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// How long outputs that nobody has fetched stay on a host, as far as it has room for them.
+    pub const KEEP_UNFETCHED_S: u64 = 7 * 24 * 3600;
     /// The `scheme` on a network with no chain, where a charge is counted and no money moves.
     pub const SHOWBACK: &str = "showback";
     /// The free start-up time. Providers grant this, and buyers assume it whatever the terms say.

@@ -5,6 +5,7 @@ mod paid;
 mod place;
 mod shares;
 mod stdio;
+mod tasks;
 mod tunnels;
 
 use std::{sync::Arc, time::Duration};
@@ -21,7 +22,7 @@ use gpumart_guest::file_api::{self, FileApi};
 use gpumart_net::http::{ApiError, ConnPriority, Params, blocking, openapi, path_part, read_body};
 use gpumart_protocol::{
     LeaseId,
-    api::{JobSecrets, LeaseState, LeaseStatus},
+    api::{JobSecrets, LeaseState, LeaseStatus, RaiseLimit, keeper_token},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
@@ -50,6 +51,10 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
         status,
         start,
         end,
+        raise_limit,
+        fetched,
+        tasks::start,
+        tasks::status,
         devices::metrics,
         devices::reports,
         devices::challenge,
@@ -75,6 +80,9 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}", get(status).delete(end))
         .route("/v1/leases/{id}/extend", post(paid::extend).layer(unserved))
         .route("/v1/leases/{id}/start", post(start))
+        .route("/v1/leases/{id}/limit", post(raise_limit))
+        .route("/v1/leases/{id}/fetched", post(fetched))
+        .route("/v1/leases/{id}/task", get(tasks::status).put(tasks::start))
         .route("/v1/leases/{id}/metrics", get(devices::metrics))
         .route("/v1/leases/{id}/reports", post(devices::reports))
         .route("/v1/leases/{id}/challenge", get(devices::challenge))
@@ -105,24 +113,48 @@ fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
     serde_json::from_slice(bytes).map_err(|error| ApiError::bad_request("bad_request", error))
 }
 
+/// Finds the lease that a request names. Returns whether its token is the lease's own, and not
+/// the keeper token.
+async fn authorize(parts: &mut Parts, leases: &Leases) -> ApiResult<(Lease, bool)> {
+    let unknown = || ApiError::not_found("there is no such lease");
+    let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
+    let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let (scheme, shown) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
+    let token = leases.env.token(id);
+    let is_buyers = is_same_secret(shown.trim(), &token);
+    let is_token = is_buyers || is_same_secret(shown.trim(), &keeper_token(&token));
+    if !is_token || !scheme.eq_ignore_ascii_case("bearer") {
+        let message = "this call needs the lease's token, as `Authorization: Bearer …`";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
+    }
+    let lease = leases.find(id).await?.ok_or_else(unknown)?;
+    parts.extensions.get().inspect(|priority: &&ConnPriority| priority.mark_paid());
+    // A keeper cannot upload, so its calls must not keep a hold from being abandoned.
+    is_buyers.then(|| lease.note_call());
+    Ok((lease, is_buyers))
+}
+
 /// A handler that takes a [`Lease`] is called only with that lease's token.
 impl FromRequestParts<Arc<Leases>> for Lease {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, leases: &Arc<Leases>) -> ApiResult<Self> {
-        let unknown = || ApiError::not_found("there is no such lease");
-        let id: LeaseId = path_part(parts, "id").await?.parse().map_err(|_| unknown())?;
-        let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let (scheme, token) = header.and_then(|value| value.split_once(' ')).unwrap_or_default();
-        let is_token = is_same_secret(token.trim(), &leases.env.token(id));
-        if !is_token || !scheme.eq_ignore_ascii_case("bearer") {
-            let message = "this call needs the lease's token, as `Authorization: Bearer …`";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
-        }
-        let lease = leases.find(id).await?.ok_or_else(unknown)?;
-        parts.extensions.get().inspect(|priority: &&ConnPriority| priority.mark_paid());
-        lease.note_call();
-        Ok(lease)
+        let (lease, is_buyers) = authorize(parts, leases).await?;
+        let message = "a keeper token can only read the status and extend";
+        is_buyers
+            .then_some(lease)
+            .ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "keeper_token", message))
+    }
+}
+
+/// A lease whose caller has its token, or its keeper token.
+struct PaidLease(Lease);
+
+impl FromRequestParts<Arc<Leases>> for PaidLease {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, leases: &Arc<Leases>) -> ApiResult<Self> {
+        Ok(Self(authorize(parts, leases).await?.0))
     }
 }
 
@@ -143,7 +175,10 @@ struct StatusQuery {
     params(("id" = LeaseId, Path), StatusQuery),
     responses((status = OK, body = LeaseStatus)),
 )]
-async fn status(lease: Lease, Params(wait): Params<StatusQuery>) -> Json<LeaseStatus> {
+async fn status(
+    PaidLease(lease): PaidLease,
+    Params(wait): Params<StatusQuery>,
+) -> Json<LeaseStatus> {
     await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
 }
 
@@ -195,6 +230,32 @@ async fn end(lease: Lease) -> Json<LeaseStatus> {
     devices::stop_prover(&lease).await;
     lease.stop().await;
     await_status(lease, COMMAND_WAIT_S, None).await
+}
+
+/// Raises the job's time limit.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/limit", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    request_body = RaiseLimit,
+    responses((status = NO_CONTENT)),
+)]
+async fn raise_limit(lease: Lease, body: Body) -> ApiResult<StatusCode> {
+    let RaiseLimit { seconds } = json_body(body).await?;
+    lease.raise_limit(seconds).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Says that an ended lease's outputs are saved, so that they need not stay for seven days.
+#[utoipa::path(
+    post, path = "/v1/leases/{id}/fetched", security(("lease" = [])),
+    params(("id" = LeaseId, Path)),
+    responses((status = NO_CONTENT)),
+)]
+async fn fetched(lease: Lease) -> ApiResult<StatusCode> {
+    if lease.state() != LeaseState::Ended {
+        return Err(ApiError::conflict("not_ended", "the lease has not ended"));
+    }
+    std::fs::File::create(lease.job.folder.fetched()).map_err(file_api::folder_error)?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn await_status(

@@ -212,6 +212,13 @@ impl Disk {
         }
     }
 
+    /// Lets all of an ended lease's files give way, now that its terms' time is over.
+    pub(crate) fn end_promise(&self, id: LeaseId) {
+        let mut account = self.account.lock();
+        account.kept.entry(id).and_modify(|kept| kept.sure_bytes = 0);
+        account.unmeasured.entry(id).and_modify(|sure_bytes| *sure_bytes = 0);
+    }
+
     /// Forgets a folder that was deleted, or whose files another lease has taken over.
     pub(crate) fn forget(&self, id: LeaseId) {
         let mut account = self.account.lock();

@@ -5,6 +5,7 @@ mod admission;
 mod env;
 mod funding;
 mod handover;
+mod limit;
 mod payment;
 mod seller;
 mod settle;
@@ -42,7 +43,7 @@ pub use self::{
 pub(crate) use self::{seller::Seller, state::Event, task::Command};
 use crate::allocator::{Allocator, Claim, Grant};
 
-/// How long an ended lease's logs and files stay.
+/// How long an ended lease's logs and files are sure to stay, and how long once they are fetched.
 pub(crate) const KEEP_FILES_S: u64 = 24 * 3600;
 /// Caps the connections through shares, so that the buyer always has some streams left.
 const MAX_SHARE_STREAMS: usize = link::MAX_STREAMS - 32;
@@ -64,6 +65,8 @@ pub struct LeaseRecord {
     last_day: Day,
     /// When the member's membership was issued, which decides whether a revocation applies.
     member_since_ms: Option<u64>,
+    /// The job's time limit, if its buyer has raised it above that of the terms.
+    raised_limit_s: Option<u64>,
     /// The signed terms.
     pub terms: Document,
     /// The signed receipt.
@@ -71,6 +74,10 @@ pub struct LeaseRecord {
 }
 
 impl LeaseRecord {
+    fn claim(&self, terms: &Signed<Terms>) -> Claim {
+        Claim::of(terms, self.raised_limit_s.unwrap_or(terms.limits.seconds))
+    }
+
     /// The bytes of its files promised to be kept, once it has ended. With no retention term, all.
     pub(crate) fn sure_bytes(&self, network: &Label) -> Option<u64> {
         self.state.outcome()?;
@@ -194,7 +201,7 @@ impl<E: LeaseEnv> Leases<E> {
                 let grant = Grant {
                     slice: terms.slice.clone(),
                     places: record.places.clone(),
-                    claim: Claim::of(&terms).with_grace(record.state.grace_s),
+                    claim: record.claim(&terms).with_grace(record.state.grace_s),
                     waits: record.state.is_waiting(),
                     is_paid: !record.state.is_funding(),
                 };
@@ -241,7 +248,7 @@ impl<E: LeaseEnv> Leases<E> {
         let task = LeaseTask {
             leases: self.clone(),
             terms: lease.terms.clone(),
-            claim: Claim::of(&lease.terms),
+            claim: entry.record.claim(&lease.terms),
             job: lease.job.clone(),
             written_seconds: entry.record.state.seconds(),
             last_tick: self.env.uptime(),

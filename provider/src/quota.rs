@@ -80,6 +80,21 @@ impl Quotas {
         self.check_spend(customer, new.spent.1, now)
     }
 
+    /// Checks that a lease may last for `seconds` in all, and so hold its GPUs for `time`.
+    pub(crate) fn check_longer(
+        &mut self,
+        lease: LeaseId,
+        time: (u64, u64),
+        seconds: u64,
+        now: u64,
+    ) -> Result<(), ApiError> {
+        let Some(old) = self.uses.remove(&lease) else { return Ok(()) };
+        let checked =
+            self.check(&QuotaUse { time, spent: (0, Usdc::ZERO), ..old.clone() }, seconds, now);
+        self.uses.insert(lease, old);
+        checked
+    }
+
     /// Checks that a lease may pay `amount` more, and so have paid for `paid_s`.
     pub(crate) fn check_more(
         &self,

@@ -16,12 +16,11 @@ use gpumart_guest::{
     disk_quota,
     workdir::{WorkDir, free_bytes},
 };
-use gpumart_net::http::ApiError;
+use gpumart_net::{http::ApiError, socket};
 use gpumart_protocol::{EndReason, LeaseId, MIB, Sales, Units};
 use gpumart_runtime::{
     Capabilities, RuntimeConfig, WorkerTask,
     job::{JobFolder, Outcome, Spec, Status},
-    socket,
 };
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{process::Child, sync::Notify};
@@ -198,7 +197,7 @@ impl JobProcess for WorkerJob {
         self.exits.notified().await;
     }
 
-    fn can_jump(&self) -> bool {
+    fn is_remote(&self) -> bool {
         self.config.is_remote()
     }
 
@@ -220,6 +219,10 @@ impl JobProcess for WorkerJob {
 
     fn note_paid(&self, seconds: u64) -> io::Result<()> {
         self.folder.replace("paid", &seconds)
+    }
+
+    fn note_limit(&self, seconds: u64) -> io::Result<()> {
+        self.folder.replace("limit", &seconds)
     }
 
     fn close(&self) {

@@ -2,7 +2,7 @@
 //!
 //! An image is checked against the `image_policy`, and `pin` resolves its digest at a `source`. The
 //! `agent_bundle` puts this executable in the container as its first process, which starts the
-//! job's `command`. The daemon reaches the container through the `agent_socket`. The
+//! job's `command`, or runs it for each of its `tasks`. The daemon reaches the container through the `agent_socket`. The
 //! `addresses` of private networks are closed to buyers.
 
 mod addresses;
@@ -13,6 +13,7 @@ mod image_policy;
 mod pin;
 mod settings;
 mod source;
+mod tasks;
 
 use gpumart_protocol::{EndReason, Limits};
 use tokio::runtime;
@@ -20,9 +21,10 @@ use tokio::runtime;
 pub(crate) use self::{
     addresses::{NOT_PUBLIC, blocked_ranges, is_local},
     agent_socket::AgentSocket,
-    command::{blanked_variables, environment, feed, invocation},
+    command::{blanked_variables, environment, feed, invocation, not_found},
     pin::{Pinned, cannot_pull},
     source::{Source, is_transient},
+    tasks::run_tasks,
 };
 pub use self::{
     image_policy::{AccessPolicy, ImagePattern},
@@ -32,8 +34,6 @@ pub use self::{
 };
 use crate::job::Outcome;
 
-const NOT_FOUND: i32 = 127;
-
 /// Logs the whole error. The buyer gets only its outermost message, without this host's paths.
 pub(super) fn failed(error: impl Into<anyhow::Error>) -> Outcome {
     let error: anyhow::Error = error.into();
@@ -42,10 +42,6 @@ pub(super) fn failed(error: impl Into<anyhow::Error>) -> Outcome {
     let is_shown = |word: &str| !word.contains('/') || word.starts_with("/dev/");
     let words = Vec::from_iter(words.split(' ').map(|it| if is_shown(it) { it } else { "…" }));
     Outcome::provider_failed(&format!("cannot start the container: {}", words.join(" ")))
-}
-
-pub(super) fn not_found(why: &str) -> Outcome {
-    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::bad_program(why) }
 }
 
 pub(crate) fn out_of_memory(limits: &Limits, exit_code: Option<i32>) -> Outcome {

@@ -2,10 +2,12 @@
 
 use std::{fs, path::Path, process, sync::Arc, thread, time::Duration};
 
+use gpumart_net::socket;
+
 use crate::{
     confine, cuda,
     job::{JobFolder, Outcome, Status},
-    prove, socket,
+    prove,
     task::{WorkerTask, exit_at_once},
     wasi,
     worker::Worker,

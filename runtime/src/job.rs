@@ -44,7 +44,9 @@ use std::{
 use anyhow::ensure;
 use gpumart_guest::DataFolder;
 use gpumart_protocol::{
-    EndReason, Hidden, Job, LeaseId, Limits, Login, Units, api::Pull, printable,
+    EndReason, Hidden, Job, LeaseId, Limits, Login, Units,
+    api::{Pull, TaskRequest, TaskStatus},
+    printable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -198,6 +200,35 @@ impl JobFolder {
     /// The file with the job's secrets.
     pub fn secrets(&self) -> PathBuf {
         self.join("secrets.json")
+    }
+
+    /// Exists once the buyer has saved the job's outputs.
+    pub fn fetched(&self) -> PathBuf {
+        self.join("fetched")
+    }
+
+    /// The time since the last transfer of a file.
+    pub(crate) fn since_transfer(&self) -> Option<Duration> {
+        fs::metadata(self.active()).ok()?.modified().ok()?.elapsed().ok()
+    }
+
+    /// The newest task that the buyer has sent.
+    pub fn task(&self) -> Option<TaskRequest> {
+        self.read("task.json")
+    }
+
+    /// Gives the worker its next task.
+    pub fn put_task(&self, task: &TaskRequest) -> io::Result<()> {
+        self.replace("task.json", task)
+    }
+
+    /// The newest task that the worker has started.
+    pub fn task_status(&self) -> TaskStatus {
+        self.read("task-status.json").unwrap_or_default()
+    }
+
+    pub(crate) fn put_task_status(&self, status: &TaskStatus) -> io::Result<()> {
+        self.replace("task-status.json", status)
     }
 
     /// The lease's id.

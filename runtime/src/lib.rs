@@ -17,7 +17,6 @@ pub mod kubernetes;
 mod prove;
 mod runtime;
 mod select;
-pub mod socket;
 mod task;
 mod wasi;
 mod worker;

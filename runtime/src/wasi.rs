@@ -12,20 +12,23 @@ use std::{
     io::{self, BufReader, Read},
     process::Stdio,
     thread,
+    time::Instant,
 };
 
 use gpumart_guest::workdir::Bounds;
-use gpumart_protocol::{EndReason, Job, printable};
+use gpumart_protocol::{EndReason, Job, log::Stream, printable};
 
 use self::report::JobReport;
 use crate::{
-    job::{Outcome, Spec, job_input},
+    job::{Outcome, Spec, job_input, poll_pause},
     runtime::Runtime,
     task::WorkerTask,
     worker::{Capabilities, Worker},
 };
 
 const MAX_STDERR_BYTES: u64 = 64 * 1024;
+/// The exit code of a task that passed the memory limit, as a shell shows `SIGKILL`.
+const KILLED_EXIT_CODE: i32 = 137;
 
 pub(crate) struct Wasi;
 
@@ -43,22 +46,45 @@ impl Runtime for Wasi {
         Capabilities { has_guest: false, is_remote: false, rereads_secrets: true, bounds }
     }
 
-    fn run(&self, worker: &Worker, _: &Spec) -> Result<Outcome, Outcome> {
-        let crashed = || Outcome::provider_failed("the runtime crashed");
-        let reports =
-            spawn(worker).inspect_err(|why| eprintln!("cannot start the job's process: {why}"));
-        let mut reports = BufReader::new(reports.map_err(|_| crashed())?);
-        let mut has_started = false;
+    fn run(&self, worker: &Worker, Spec { job, .. }: &Spec) -> Result<Outcome, Outcome> {
+        if !job.runs_tasks {
+            return run_program(worker, || worker.start());
+        }
+        worker.start();
+        let mut since = Instant::now();
         loop {
-            match JobReport::read(&mut reports).ok_or_else(crashed)? {
-                JobReport::Started if !std::mem::replace(&mut has_started, true) => worker.start(),
-                JobReport::Started => return Err(crashed()),
-                JobReport::Output(stream, bytes) => worker.print(stream, &bytes),
-                JobReport::Ended(outcome) if has_started => {
-                    return Ok(without_blaming_host(outcome));
-                }
-                JobReport::Ended(outcome) => return Err(outcome),
+            if worker.next_task(job, since)?.is_none() {
+                thread::sleep(poll_pause(since));
+                continue;
             }
+            let outcome = run_program(worker, || {})?;
+            // The next task gets the device only once this one's process is gone.
+            if let Some(mut child) = worker.child.lock().take() {
+                let _ = child.kill().and_then(|()| child.wait());
+            }
+            if let Some(detail) = &outcome.detail {
+                worker.print(Stream::Stderr, format!("{}: {detail}\n", outcome.reason).as_bytes());
+            }
+            worker.end_task(outcome.exit_code.unwrap_or(KILLED_EXIT_CODE))?;
+            since = Instant::now();
+        }
+    }
+}
+
+/// Runs the program once. An error means that it did not start, or that its runtime crashed.
+fn run_program(worker: &Worker, on_start: impl Fn()) -> Result<Outcome, Outcome> {
+    let crashed = || Outcome::provider_failed("the runtime crashed");
+    let reports =
+        spawn(worker).inspect_err(|why| eprintln!("cannot start the job's process: {why}"));
+    let mut reports = BufReader::new(reports.map_err(|_| crashed())?);
+    let mut has_started = false;
+    loop {
+        match JobReport::read(&mut reports).ok_or_else(crashed)? {
+            JobReport::Started if !std::mem::replace(&mut has_started, true) => on_start(),
+            JobReport::Started => return Err(crashed()),
+            JobReport::Output(stream, bytes) => worker.print(stream, &bytes),
+            JobReport::Ended(outcome) if has_started => return Ok(without_blaming_host(outcome)),
+            JobReport::Ended(outcome) => return Err(outcome),
         }
     }
 }

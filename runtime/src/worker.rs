@@ -6,13 +6,17 @@
 mod counter;
 mod disk;
 mod mask;
+mod tasks;
 
 use std::{
     fs::File,
     io::{self, Read, Write},
     os::unix::process::CommandExt,
     process::{self, Child},
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -26,7 +30,7 @@ use gpumart_protocol::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use self::{counter::UnitCounter, disk::DiskUse, mask::Mask};
+use self::{counter::UnitCounter, disk::DiskUse, mask::Mask, tasks::RunningTask};
 use crate::{
     job::{JobFolder, Outcome, Spec, Status},
     task::{WorkerTask, exit_at_once},
@@ -62,6 +66,8 @@ pub struct Worker {
     pub(crate) folder: JobFolder,
     pub(crate) disk: DiskUse,
     pub(crate) limits: Limits,
+    /// The time limit, which the buyer may have raised since the start.
+    limit_s: AtomicU64,
     grace: Duration,
     capabilities: Capabilities,
     log: File,
@@ -80,6 +86,7 @@ pub(crate) struct RunState {
     /// The outcome that replaces a stop's while the provider has not yet started the job.
     pub(crate) excuse: Option<Outcome>,
     pub(crate) pull: Option<Pull>,
+    task: Option<RunningTask>,
     mask: Mask,
     counter: UnitCounter,
     printed_bytes: u64,
@@ -113,6 +120,7 @@ impl Worker {
             disk: DiskUse::open(&folder, spec, capabilities.bounds)?,
             folder,
             limits: spec.limits,
+            limit_s: spec.limits.seconds.into(),
             grace: Duration::from_secs(spec.job.grace_s()),
             log,
             child: Mutex::default(),
@@ -188,7 +196,8 @@ impl Worker {
 
     fn report(&self, progress: &RunState, outcome: Option<Outcome>) -> io::Result<()> {
         // The buyer does not pay for the moment that it takes us to notice the time limit.
-        let (limit_ms, grace_ms) = (self.limits.seconds * 1000, self.grace.as_millis() as u64);
+        let (limit_ms, grace_ms) =
+            (self.limit_s.load(Relaxed) * 1000, self.grace.as_millis() as u64);
         let billed = |ms: u64| {
             ms.clamp(1, if ms < limit_ms + STOP_MS { limit_ms } else { limit_ms + grace_ms })
         };
@@ -231,7 +240,10 @@ impl Worker {
             }
             paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
             let ran = self.progress.lock().started.map_or(Duration::ZERO, |at| at.elapsed());
-            let left = Duration::from_secs(self.limits.seconds).saturating_sub(ran);
+            self.limit_s.fetch_max(self.folder.read("limit").unwrap_or(0), Relaxed);
+            let limit_s = self.limit_s.load(Relaxed);
+            let left = Duration::from_secs(limit_s).saturating_sub(ran);
+            let task_left = self.enforce_task_limit();
             let metered_s = self.metered_ms(&self.progress.lock()).unwrap_or(0) / 1000;
             let is_unpaid = metered_s > paid_seconds + ORPHAN_GRACE_S;
             if !is_unpaid {
@@ -242,7 +254,7 @@ impl Worker {
                     self.finish(why.clone());
                 }
             } else if left.is_zero() {
-                let detail = format!("the job is limited to {} s", self.limits.seconds);
+                let detail = format!("the job is limited to {limit_s} s");
                 self.stop(Outcome::because(EndReason::TimeLimit, &detail));
             } else if is_unpaid && (!self.capabilities.is_remote || last_paid.elapsed() > CATCH_UP)
             {
@@ -255,6 +267,7 @@ impl Worker {
             let is_steady = self.stopping.get().is_none() && !self.capabilities.is_remote;
             let pause =
                 if is_steady { (ran / 10).clamp(WATCH_EVERY, LONGEST_PAUSE) } else { WATCH_EVERY };
+            let pause = pause.min(task_left);
             thread::park_timeout(if left.is_zero() { pause } else { left.min(pause) });
         }
     }

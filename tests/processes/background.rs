@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{Market, text, until, usdc};
@@ -15,21 +15,6 @@ fn signed(market: &Market, home: &str) -> u64 {
     let path = market.path(home).join("buyer/ledger.sqlite");
     let ledger = gpumart_payments::Ledger::open(&path, &market.network().id).unwrap();
     crate::chain::block_on(ledger.list::<Value>(0)).unwrap()[0].channel.signed().micros()
-}
-
-/// Kills the background payer that a run of ours started.
-fn kill_payer(market: &Market, lease: &Value) {
-    let log = market.path("buyer/buyer/leases").join(format!("{}.log", text(lease)));
-    let pid = until("the payer's id", || {
-        fs::read_to_string(&log)
-            .ok()?
-            .strip_prefix("paying, as process ")?
-            .lines()
-            .next()?
-            .parse()
-            .ok()
-    });
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
 }
 
 #[test]
@@ -59,8 +44,9 @@ fn a_detached_run_is_paid_for_and_attach_brings_its_results() {
 #[test]
 fn another_machine_pays_with_only_the_leases_key() {
     let (market, _host) = Market::selling(HOST);
-    let run = market.run("sleep", "--handoff lease.json --budget 7 -- 1000").finish().json(0);
-    kill_payer(&market, &run["lease"]);
+    let run =
+        market.run("sleep", "--handoff lease.json --no-keeper --budget 7 -- 1000").finish().json(0);
+    market.signal_engine("buyer", Signal::KILL);
     let (file, key) = (market.path("lease.json"), market.path("buyer/buyer/wallet.key"));
     let wallet: Value = serde_json::from_slice(&fs::read(key).unwrap()).unwrap();
     assert!(!fs::read_to_string(&file).unwrap().contains(text(&wallet["secret"])));

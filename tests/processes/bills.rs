@@ -29,7 +29,7 @@ fn time_that_the_money_cannot_buy_is_refused_with_its_sum() {
     assert_eq!([market.json("buyer", "ps"), market.json("poor", "ps")], [json!([]), json!([])]);
 
     // Two jobs cannot count on the same money.
-    run("buyer", "--gpu H100:3 --for 10h --budget 70 -d").json(0);
+    run("buyer", "--gpu H100:3 --for 10h --budget 70 -d --no-keeper").json(0);
     run("buyer", "--gpu H100:3 --for 10h --budget 70 -d")
         .assert_refused(125, "your other leases need");
 

@@ -12,6 +12,7 @@ mod remapping;
 mod running;
 mod slices;
 mod slow_link;
+mod sweeps;
 mod toolkit;
 
 use std::{env, process::Command};

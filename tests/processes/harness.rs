@@ -331,6 +331,25 @@ impl Market {
         self.spawn("buyer", &format!("run '{}' --json --vram 1GB {flags}", program(name)))
     }
 
+    /// Signals the engine that a command of ours started in `home`, and returns its id.
+    pub(crate) fn signal_engine(&self, home: &str, signal: Signal) -> Pid {
+        let pid = until("an engine", || self.json(home, "engine")["pid"].as_i64());
+        let pid = Pid::from_raw(pid as i32).unwrap();
+        kill_process(pid, signal).unwrap();
+        pid
+    }
+
+    /// Waits until a job of `buyer`'s is in `state`, and returns its row.
+    #[track_caller]
+    pub(crate) fn await_job(&self, name: &str, state: &str) -> Value {
+        until(state, || {
+            let job = self.json("buyer", &format!("jobs {name}"))[0].take();
+            let is_over = !job["ended_at"].is_null();
+            assert!(job["state"] == state || !is_over, "it is not {state}: {job:#}");
+            (job["state"] == state).then_some(job)
+        })
+    }
+
     pub(crate) fn offers(&self, flags: &str) -> Vec<Value> {
         serde_json::from_value(self.json("anyone", &format!("offers {flags}"))).unwrap()
     }

@@ -28,7 +28,7 @@ fn a_fault_delists_its_card_until_the_operator_relists_it_and_a_crash_delists_no
     let market = Market::start();
     let rig = Rig::new(&market, "host", &Machine::of(&[Z9; 3]));
     let host = rig.provide("");
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     ["first", "second"].into_iter().for_each(|name| _ = market.occupy(name, "--gpu Z9-Ultra"));
     for number in [13, 31, 43, 45, 68, 109] {
         (0..3).for_each(|card| rig.with(|it| it.xids.push(Xid { card, number, instance: None })));
@@ -59,7 +59,7 @@ fn a_lost_card_ends_its_lease_even_if_it_went_while_the_daemon_was_away() {
     let market = Market::start();
     let rig = Rig::new(&market, "host", &Machine::of(&[Z9; 3]));
     let host = rig.provide("");
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     let leases = ["first", "second"].map(|name| market.occupy(name, "--gpu Z9-Ultra"));
 
     rig.with(|it| it.cards[0].lost = true);
@@ -84,7 +84,7 @@ fn an_error_within_one_slice_ends_only_its_lease_and_delists_the_card() {
     let market = Market::start();
     let rig = Rig::new(&market, "host", &machine(&[H100], &[0]));
     let _host = rig.provide("");
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     ["spared", "hit"].into_iter().for_each(|name| _ = market.occupy(name, "--slice 2g.20gb"));
 
     raise(&rig, 0, 94, Some(rig.with(|it| it.cards[0].instances[1].id)));

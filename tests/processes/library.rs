@@ -97,6 +97,7 @@ fn attach_needs_no_executable() {
         let id = other.import_handoff(&market.path("lease.json")).await.unwrap().to_string();
         assert_eq!(id, text(&lease["lease"]));
         let end = other.attach(id, Some(market.path("out"))).wait().await.unwrap();
+        let JobResult::Finished(end) = end else { panic!("{end:?}") };
         assert_eq!(end.receipt.end_reason, EndReason::TimeLimit);
     });
 }

@@ -82,7 +82,7 @@ fn recorded_hosts_are_listed_and_read_as_nvidia_smi_showed_them() {
         assert_eq!(rows(&market.offers(""), &fields), [offer]);
         rig.spawn("doctor --engine none").expect(versions);
 
-        market.json("buyer", "wallet fund 10");
+        market.json("buyer", "wallet fund 100");
         market.occupy("job", &format!("--gpu {name}"));
         let device = || market.json("buyer", "top job")["devices"][0].clone();
         let read = until("a reading", || Some(device()).filter(|it| !it["memory_mib"].is_null()));
@@ -105,7 +105,7 @@ fn a_lease_gets_linked_cards_and_none_that_the_owner_keeps_or_uses() {
         [json!([5, "nvlink-partial"])]
     );
 
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     market.occupy("pair", "--gpu Z9-Ultra:2");
     let uuids = [2, 5].map(|index| &machine.cards[index].uuid);
     assert_eq!(market.json("host", "provide leases")["leases"][0]["devices"], json!(uuids));
@@ -133,7 +133,7 @@ fn top_and_the_receipt_show_what_is_known_and_never_0_for_what_is_not() {
     machine.refusals.push(("GetMemoryInfo".to_owned(), NvmlStatus::NoPermission));
     let rig = Rig::new(&market, "host", &machine);
     let _host = rig.provide("");
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     for (name, flags) in
         [("hopper", "--slice 2g.20gb"), ("whole", "--gpu Z9-Ultra"), ("ampere", "--slice 1g.6gb")]
     {

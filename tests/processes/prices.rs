@@ -21,7 +21,7 @@ fn prices_reload_without_a_restart_and_a_lease_keeps_its_own() {
     let listed = || json!(Vec::from_iter(market.offers("").iter().map(|it| &it["price_per_hour"])));
     assert_eq!(listed(), json!(["0.50", "2.10"]));
 
-    market.json("buyer", "wallet fund 10");
+    market.json("buyer", "wallet fund 100");
     let run =
         |flags| market.json("buyer", &format!("run '{}' --gpu H100 {flags}", program("sleep")));
     run("-d --name early -- 600");

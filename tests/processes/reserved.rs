@@ -42,7 +42,7 @@ fn reservations_overlap_nothing_and_sign_only_their_fee() {
 
     // A lease on demand must end in time for them, and then holds its own time against others.
     market.run("hello", "--for 2h").finish().assert_refused(125, "a host that stays for 7200 s");
-    let filler = market.run("sleep", "--budget 500 -d -- 600").finish();
+    let filler = market.run("sleep", "--budget 500 -d --no-keeper -- 600").finish();
     assert!(filler.stderr.contains("a reservation follows"), "{filler:?}");
     book(3600, "").assert_refused(125, "for some of that time");
 

@@ -84,6 +84,23 @@ fn the_released_homes_open_whole_and_carry_on() {
 }
 
 #[test]
+fn a_lease_that_the_release_left_open_is_adopted() {
+    let (mut market, said) = released();
+    market.start_devnet("");
+    let _host = market.provide("host", "--simulate H100 --config prices.toml");
+    // Any command starts the engine, which finds the lease.
+    market.json("buyer", "offers");
+    until("an engine", || market.json("buyer", "engine")["pid"].as_u64());
+    until("its end", || market.json("buyer", "engine")["pid"].is_null().then_some(()));
+    let jobs = market.json("buyer", "jobs --all");
+    let [job] = &jobs.as_array().unwrap()[..] else { panic!("{jobs}") };
+    assert_eq!(json!([job["leases"], job["state"]]), json!([[said["open_lease"]], "failed"]));
+    let receipt = market.json("buyer", &format!("down {}", text(&job["job"])));
+    assert_eq!(job["charged"], receipt["charged"]);
+    market.assert_billed(&receipt);
+}
+
+#[test]
 fn the_released_private_network_keeps_its_members_and_their_costs() {
     let (market, said) = released();
     // Its node's ports are in its members' papers, and another test may have them. So none is started.

@@ -7,11 +7,15 @@ use anyhow::{Context, anyhow, bail};
 use futures::future::select;
 use gpumart_buyer::{
     simulation as payer,
-    simulation::{Lease, PayerEnv, PaymentPlan, RentalRecord},
+    simulation::{Lease, RentalRecord, WalletEnv},
 };
-use gpumart_net::http::ApiError;
+use gpumart_net::{
+    http::ApiError,
+    payer::{PayerEnv, until_ended},
+};
 use gpumart_payments::{
-    Channel, LedgerEntry, OnChainState, PaidResponse, UnsignedPayment, Withdrawal, sample,
+    Channel, LedgerEntry, OnChainState, PaidResponse, PaymentPlan, Transfer, UnsignedPayment,
+    Withdrawal, sample,
 };
 use gpumart_protocol::{
     B256, Job, Label, OfferId, RequestedLimits, Usdc, Wasm,
@@ -124,6 +128,7 @@ impl Buyer {
             opened_uptime_s: None,
             answer_ms: 0,
             name: None,
+            job: None,
             labels: Default::default(),
             provider: gpumart_protocol::sample::identity(1).key(),
             addresses: Vec::new(),
@@ -177,7 +182,7 @@ impl Buyer {
             }
             pending().await
         };
-        select(pin!(payer::until_ended(self, lease, drop)), pin!(upload)).await.factor_first().0
+        select(pin!(until_ended(self, lease, drop)), pin!(upload)).await.factor_first().0
     }
 
     /// A call that carries the lease's token.
@@ -319,7 +324,35 @@ impl Buyer {
     }
 }
 
+impl WalletEnv for Buyer {
+    async fn chain_time(&self) -> anyhow::Result<u64> {
+        Ok(self.sim.rpc().await.map(|()| self.sim.chain_now().max(self.now()))?)
+    }
+
+    async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState> {
+        Ok(self.sim.holdings(channel).await?)
+    }
+
+    async fn free(&self, _: &Channel) -> anyhow::Result<Usdc> {
+        Ok(self.sim.rpc().await.map(|()| Usdc::MAX)?)
+    }
+
+    async fn create(
+        &self,
+        channel: &Channel,
+        promise: &UnsignedPayment,
+    ) -> anyhow::Result<LeaseStatus> {
+        self.pay(channel, promise, None).await
+    }
+
+    async fn committed(&self) -> anyhow::Result<Usdc> {
+        Ok(Usdc::ZERO)
+    }
+}
+
 impl PayerEnv for Buyer {
+    type Record = RentalRecord;
+
     fn now(&self) -> u64 {
         EPOCH + self.sim.now_ms() / 1000 + self.skew_s - 30
     }
@@ -345,24 +378,13 @@ impl PayerEnv for Buyer {
         self.sim.write("buyer", || self.process.crash(), write).await
     }
 
-    async fn chain_time(&self) -> anyhow::Result<u64> {
-        Ok(self.sim.rpc().await.map(|()| self.sim.chain_now().max(self.now()))?)
-    }
-
-    async fn holdings(&self, channel: &Channel) -> anyhow::Result<OnChainState> {
-        Ok(self.sim.holdings(channel).await?)
-    }
-
-    async fn free(&self, _: &Channel) -> anyhow::Result<Usdc> {
-        Ok(self.sim.rpc().await.map(|()| Usdc::MAX)?)
-    }
-
-    async fn create(
+    async fn top_up(
         &self,
-        channel: &Channel,
-        promise: &UnsignedPayment,
-    ) -> anyhow::Result<LeaseStatus> {
-        self.pay(channel, promise, None).await
+        lease: &Lease,
+        taken: Usdc,
+        total: Usdc,
+    ) -> anyhow::Result<Option<Transfer>> {
+        payer::top_up(self, lease, taken, total).await
     }
 
     async fn extend(

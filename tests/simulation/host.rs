@@ -386,6 +386,10 @@ impl simulation::JobProcess for Job {
         self.change(|run, _| (run.paid_s, run.is_prepared) = (seconds, true))
     }
 
+    fn note_limit(&self, seconds: u64) -> io::Result<()> {
+        self.change(|run, _| run.limit_ms = seconds * 1000)
+    }
+
     fn request_stop(&self) -> io::Result<()> {
         self.kill();
         Ok(())

@@ -5,13 +5,14 @@
 //! doubled, clocks are skewed, blocks are slow, receipts come before their blocks, replicas lag, and the
 //! chain undoes its last seconds. Buyers rent cards and slices on demand, as spot and by
 //! reservation, hold them for uploads, and name images. Signatures are left out, and so are HTTP,
-//! SQLite and the contracts, which the other tests run.
+//! SQLite and the contracts, which the other tests run. `jobs` does the like for whole jobs.
 //!
 //! `GPUMART_SEEDS=100000` runs more seeds, and `GPUMART_SEED=17` runs one and tells its story.
 
 mod buyer;
 mod chain;
 mod host;
+mod jobs;
 mod order;
 mod rules;
 mod world;
@@ -19,6 +20,9 @@ mod world;
 use std::{env, thread};
 
 use world::{Bug, Sim, Tally};
+
+/// What has not come to rest by now never will.
+const END_MS: u64 = 8_000_000;
 
 fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().expect("a whole number"))
@@ -33,13 +37,13 @@ fn simulate(sim: Sim) -> Result<Tally, String> {
     for number in 0..sim.between(1, if sim.is_varied { 5 } else { 3 }) {
         sim.spawn(buyer::live(sim.clone(), number as u8 + 1));
     }
-    sim.run();
+    sim.run(END_MS, async {});
     rules::at_the_end(&sim);
     sim.verdict()
 }
 
-#[test]
-fn every_rule_holds() {
+/// Runs the seeds, and requires that each of the `trials` happened in some of them.
+fn run_seeds(run: fn(u64, Option<Bug>) -> Result<Tally, String>, trials: &[&str]) {
     let seeds = match setting("GPUMART_SEED") {
         Some(seed) => seed..seed + 1,
         None => 0..setting("GPUMART_SEEDS").unwrap_or(2000),
@@ -66,6 +70,12 @@ fn every_rule_holds() {
     println!("{} seeds: {total:#?}", seeds.end - seeds.start);
 
     // Rules that were never put to the test would hold too.
+    let untried: Vec<_> = trials.iter().filter(|trial| !total.contains_key(**trial)).collect();
+    assert!(seeds.count() < 1000 || untried.is_empty(), "never happened: {untried:?}");
+}
+
+#[test]
+fn every_rule_holds() {
     let trials = [
         "provider crashed at a write",
         "buyer crashed at a write",
@@ -97,8 +107,55 @@ fn every_rule_holds() {
         "start-up was billed",
         "notice given",
     ];
-    let untried: Vec<_> = trials.iter().filter(|trial| !total.contains_key(**trial)).collect();
-    assert!(seeds.count() < 1000 || untried.is_empty(), "never happened: {untried:?}");
+    run_seeds(run, &trials);
+}
+
+fn run_job(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+    jobs::simulate(seed, bug, setting("GPUMART_SEED").is_some())
+}
+
+#[test]
+fn every_rule_of_a_job_holds() {
+    let trials = [
+        "engine crashed at a write",
+        "keeper crashed at a write",
+        "write failed",
+        "engine killed",
+        "machine slept",
+        "keeper killed",
+        "a keeper paid",
+        "keeper dismissed",
+        "payment refused",
+        "limit raised",
+        "lease lost",
+        "deposit withdrawn",
+        "a lost lease's outputs came home",
+        "end posted",
+        "lease ended: idle",
+        "lease ended: unpaid",
+        "lease ended: preempted",
+        "job succeeded",
+        "job failed",
+        "job cancelled",
+        "sweep succeeded",
+        "sweep failed",
+        "sweep cancelled",
+    ];
+    run_seeds(run_job, &trials);
+}
+
+#[test]
+fn each_bug_planted_in_a_job_breaks_its_rule() {
+    for (bug, rule) in [
+        (Bug::LeaseIsOpenedOffTheJournal, "no job to own it"),
+        (Bug::OutputsAreNotSynced, "a result was lost"),
+        (Bug::KeeperForgetsWhatItSigned, "past the budget"),
+        (Bug::KeeperPaysTooLate, "unpaid with a keeper up"),
+    ] {
+        let caught =
+            (0..20_000).any(|seed| run_job(seed, Some(bug)).is_err_and(|why| why.contains(rule)));
+        assert!(caught, "{bug:?} was not caught as `{rule}`");
+    }
 }
 
 fn add(sum: &mut Tally, more: Tally) {
@@ -149,5 +206,6 @@ fn seeds_that_once_failed_pass() {
 fn a_seed_replays() {
     for seed in 0..20 {
         assert_eq!(run(seed, None), run(seed, None));
+        assert_eq!(run_job(seed, None), run_job(seed, None));
     }
 }

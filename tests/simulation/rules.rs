@@ -1,7 +1,6 @@
 //! What must always hold, judged by what really happened and not by what either side recorded.
 
-use gpumart_buyer::simulation::PaymentPlan;
-use gpumart_payments::{Settlement, UnsignedPayment, sample};
+use gpumart_payments::{PaymentPlan, Settlement, UnsignedPayment, sample};
 use gpumart_protocol::{B256, EndReason, LeaseId, Receipt, Usdc, Window};
 
 use crate::{

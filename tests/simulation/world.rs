@@ -12,7 +12,7 @@ use futures::{
     channel::oneshot,
     executor::LocalPool,
     future::{AbortHandle, BoxFuture, abortable},
-    task::SpawnExt,
+    task::{LocalSpawnExt, SpawnExt},
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
@@ -22,8 +22,6 @@ use crate::{buyer::Books, chain::Chain, host::Host};
 pub(crate) const EPOCH: u64 = 1_800_000_000;
 /// After this nothing more goes wrong, so that everything can come to rest.
 pub(crate) const CALM_MS: u64 = 900_000;
-/// What has not come to rest by now never will.
-const END_MS: u64 = 8_000_000;
 
 /// How often each thing happened.
 pub(crate) type Tally = BTreeMap<String, u64>;
@@ -46,6 +44,10 @@ pub(crate) enum Bug {
     ReservationStartsEarly,
     NoticeIsNotGiven,
     PullIsBilled,
+    LeaseIsOpenedOffTheJournal,
+    OutputsAreNotSynced,
+    KeeperForgetsWhatItSigned,
+    KeeperPaysTooLate,
 }
 
 pub(crate) struct State {
@@ -214,15 +216,16 @@ impl Sim {
         self.state().starting.push(task.boxed());
     }
 
-    /// Runs until nothing is waiting for anything.
-    pub(crate) fn run(&self) {
+    /// Runs `first` and all that is spawned, until nothing waits for anything or it is `end_ms`.
+    pub(crate) fn run(&self, end_ms: u64, first: impl Future<Output = ()> + 'static) {
         let mut pool = LocalPool::new();
+        pool.spawner().spawn_local(first).unwrap();
         loop {
             pool.run_until_stalled();
             let mut state = self.state();
             if state.starting.is_empty() {
                 let Some(((at, _), wake)) =
-                    state.timers.pop_first().filter(|((at, _), _)| *at < END_MS)
+                    state.timers.pop_first().filter(|((at, _), _)| *at < end_ms)
                 else {
                     return;
                 };

@@ -24,7 +24,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{Context, values::parse_variable};
+use super::{Context, values::parse_variable, warning::keep_warning};
 use crate::terminal::{note, print_frame, print_json};
 
 /// A shell's exit code for a command that it cannot find.
@@ -108,6 +108,7 @@ impl Exec {
             },
             // Ignore write errors, since the command may exit without reading its input.
             never = async { drop(send_input(to).await); pending().await } => never,
+            never = keep_warning(&buyer, session.id) => never,
             _ = interrupt.recv() => INTERRUPTED_EXIT_CODE,
             _ = terminate.recv() => TERMINATED_EXIT_CODE,
         };

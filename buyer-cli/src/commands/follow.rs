@@ -12,7 +12,10 @@ use serde_json::json;
 use crate::{
     context::Context,
     interrupt::Interrupts,
-    terminal::{Stages, fields, hanging, note, print, print_frame, print_json, show_receipt},
+    terminal::{
+        Stages, fields, hanging, note, or_dash, print, print_frame, print_json, show_progress,
+        show_receipt,
+    },
 };
 
 /// After Ctrl-C, how long a blocked write of the job's output may delay the receipt.
@@ -85,12 +88,21 @@ pub(super) async fn follow<T: Send + 'static>(
             (is_muted, output_error) = (true, Some(error));
         }
     }
+    drop(stages);
     let result = handle.wait().await;
     let signal_code = interrupts.and_then(|it| it.exit_code());
     Ok(Followed { result, signal_code, output_error, has_fault })
 }
 
 fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::Result<()> {
+    // A sweep's leases come and go, and its table shows them.
+    if stages.has_table() {
+        match &event {
+            Event::Stage { .. } | Event::Progress { .. } | Event::Ended { .. } => return Ok(()),
+            Event::Sweep(_) => {}
+            _ => stages.clear_table(),
+        }
+    }
     if !matches!(event, Event::Progress { .. } | Event::Rented { .. }) {
         stages.end();
     }
@@ -121,6 +133,12 @@ fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::R
                 format!("this lease's is {new}, and the one that was here is {other}")
             });
             show_files("kept both", both);
+        }
+        Event::Sweep(progress) => stages.show_table(show_progress(&progress)),
+        Event::TaskEnded { name, exit_code: Some(0), .. } => note(&fields([("done", name)])),
+        Event::TaskEnded { name, exit_code, log } => {
+            let log = log.map(|it| format!(": see {}", it.display())).unwrap_or_default();
+            note(&fields([("failed", format!("{name} exited with {}{log}", or_dash(exit_code)))]));
         }
         Event::Fault { error } => note(&format!("error: {error}")),
         Event::GaveUp { earlier, checkpoint } if context.json => {

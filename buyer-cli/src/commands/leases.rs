@@ -1,81 +1,139 @@
 //! `gpumart ps`, `logs` and `down`.
 
+use anyhow::ensure;
 use clap::Args;
-use gpumart_buyer::{Event, describe, is_closed_pipe};
+use futures::{StreamExt, stream};
+use gpumart_buyer::{BOX_WARNING_S, Ended, Event, LeaseRow, is_closed_pipe, rough_time};
 use gpumart_net::clock::{self, format_time};
-use gpumart_protocol::log::Frame;
+use gpumart_protocol::{Label, log::Frame};
+use serde_json::{Value, json};
 
+use super::{parse_label, warning::box_warning};
 use crate::{
     context::Context,
     terminal::{
-        JsonLog, fitted_table, note, or_dash, print, print_frame, print_json, show_receipt,
+        JsonLog, fitted_table, note, or_dash, print, print_frame, print_json, show_job,
+        show_receipt,
     },
 };
 
 /// Matches how long providers keep an ended lease's logs.
 const RECENT_S: u64 = 24 * 3600;
+const ENDED_AT_ONCE: usize = 16;
 
-/// List your open leases, and those that ended in the last day
+/// The earliest end of what a listing shows.
+pub(super) fn listed_since(shows_all: bool) -> u64 {
+    if shows_all { 0 } else { clock::now().saturating_sub(RECENT_S) }
+}
+
+/// List your open leases and queued jobs, and the leases that ended in the last day
 #[derive(Debug, Args)]
 pub struct Ps {
     /// List every lease
     #[arg(short, long)]
     all: bool,
+    /// List only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Label, Label)>,
 }
 
 impl Ps {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let since = if self.all { 0 } else { clock::now().saturating_sub(RECENT_S) };
-        let rows = context.buyer().await?.leases(since).await?;
-        if context.json {
-            return print_json(&rows);
+        let buyer = context.buyer().await?;
+        let mut rows = buyer.leases(listed_since(self.all)).await?;
+        rows.retain(|row| self.label.iter().all(|(key, value)| row.labels.get(key) == Some(value)));
+        if context.json { print_json(&rows) } else { print(&show_leases(&rows)) }?;
+        for id in
+            rows.iter().filter(|it| it.is_box && it.charged.is_none()).filter_map(|it| it.lease)
+        {
+            let left_s = buyer.box_time_left(id).await.filter(|it| *it <= BOX_WARNING_S);
+            left_s.inspect(|it| note(&box_warning(id, *it)));
         }
-        let head = ["LEASE", "NAME", "STATE", "HARDWARE", "USDC/H", "SECONDS", "CHARGED", "END"];
-        let lines = rows.into_iter().map(|row| {
-            let code = row.exit_code.map(|code| format!(" ({code})")).unwrap_or_default();
-            [
-                row.lease.to_string(),
-                or_dash(row.name),
-                match row.starts_at.filter(|at| *at > clock::now() && row.charged.is_none()) {
-                    Some(at) => format!("from {}", format_time(at)),
-                    None => row.state,
-                },
-                describe(row.count, &row.gpu, row.slice.as_ref()),
-                row.price_per_hour.to_string(),
-                or_dash(row.seconds),
-                or_dash(row.charged),
-                or_dash(row.end_reason) + &code,
-            ]
-        });
-        let rows = [head.map(str::to_owned)].into_iter().chain(lines).map(Vec::from).collect();
-        print(&fitted_table(rows, &["USDC/H", "SECONDS"]))
+        Ok(())
     }
+}
+
+fn show_leases(rows: &[LeaseRow]) -> String {
+    let head = ["LEASE", "NAME", "STATE", "HARDWARE", "USDC/H", "SECONDS", "CHARGED", "END"];
+    let lines = rows.iter().map(|row| {
+        let code = row.exit_code.map(|code| format!(" ({code})")).unwrap_or_default();
+        [
+            or_dash(row.lease.map(|it| it.to_string()).or(row.job.clone())),
+            or_dash(row.name.as_ref()),
+            match row.starts_at.filter(|at| *at > clock::now() && row.charged.is_none()) {
+                Some(at) => format!("from {}", format_time(at)),
+                None => row.state.clone(),
+            },
+            row.hardware.clone(),
+            or_dash(row.price_per_hour),
+            or_dash(row.seconds),
+            or_dash(row.charged),
+            or_dash(row.end_reason.as_ref()) + &code,
+        ]
+    });
+    let lines = [head.map(str::to_owned)].into_iter().chain(lines).map(Vec::from).collect();
+    let table = fitted_table(lines, &["USDC/H", "SECONDS"]);
+    let remarks = Vec::from_iter(rows.iter().filter_map(remark));
+    if remarks.is_empty() { table } else { format!("{table}\n\n{}", remarks.join("\n")) }
+}
+
+/// Who pays for an open lease and until when, or how long an ended one's files wait.
+fn remark(row: &LeaseRow) -> Option<String> {
+    let name = row.name.clone().or(row.lease.map(|it| it.to_string()))?;
+    if let Some(until) = row.files_until {
+        return Some(format!(
+            "{name}: its host keeps its files until {}; see `gpumart attach`",
+            format_time(until)
+        ));
+    }
+    let until = row.paid_until?;
+    let payer = match row.payer.as_deref() {
+        Some("engine") => "the engine pays",
+        Some(_) => "its command pays",
+        None => "nothing on this machine pays",
+    };
+    let away = match row.keepers.len() {
+        0 => "with no keeper it is paid".into(),
+        1 => "if this machine is away, 1 keeper does".into(),
+        count => format!("if this machine is away, {count} keepers do"),
+    };
+    let left = rough_time(until.saturating_sub(clock::now()));
+    Some(format!("{name}: {payer}; {away} until {} ({left})", format_time(until)))
 }
 
 /// Print what a job has printed
 #[derive(Debug, Args)]
 pub struct Logs {
-    /// The lease's name, or the start of its id
+    /// The job's name or id, or the start of a lease's id
     lease: String,
-    /// Keep printing until the lease ends
+    /// Keep printing until the job ends
     #[arg(short, long)]
     follow: bool,
 }
 
-/// End a lease, and print its receipt
+/// End a job or a lease, and print its receipt
 #[derive(Debug, Args)]
 pub struct Down {
-    /// The lease's name, or the start of its id
-    lease: String,
+    /// The job's name or id, or the start of a lease's id
+    #[arg(required_unless_present = "all")]
+    lease: Option<String>,
+    /// End every job that is running or queued
+    #[arg(short, long, conflicts_with = "lease")]
+    all: bool,
 }
 
 impl Logs {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
-        let id = buyer.find(&self.lease).await?.channel.lease();
-        let mut logs = buyer.logs(id.to_string(), self.follow);
+        let id = match buyer.job(&self.lease).await {
+            Ok(job) if job.job == self.lease || job.name.as_ref() == Some(&self.lease) => {
+                job.leases.last().copied()
+            }
+            _ => Some(buyer.find(&self.lease).await?.channel.lease()),
+        };
+        let mut logs = buyer.logs(self.lease, self.follow);
         let mut json = context.json.then(|| JsonLog::new(id)).transpose()?;
         let print = async {
             while let Some(Event::Output { stream, bytes }) = logs.next_event().await {
@@ -95,13 +153,57 @@ impl Logs {
 impl Down {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
-        let receipt = context.buyer().await?.end(&self.lease).await?;
-        if context.json {
-            return print_json(&receipt.document());
+        let buyer = context.buyer().await?;
+        if let Some(wanted) = self.lease {
+            let ended = buyer.end(&wanted).await?;
+            return if context.json { print_json(&to_json(&ended)) } else { show_ended(&ended) };
         }
-        print(&show_receipt(&receipt))?;
-        let id = receipt.lease;
-        note(&format!("While the host keeps its files, `gpumart attach {id}` saves them."));
+        let open = buyer.jobs(u64::MAX).await?.into_iter().filter(|it| !it.state.is_over());
+        let ending = stream::iter(open)
+            .map(async |it| (buyer.end(&it.job).await, it.name.unwrap_or(it.job)));
+        let (mut ending, mut results, mut failures) =
+            (ending.buffered(ENDED_AT_ONCE), Vec::new(), 0);
+        while let Some((ended, name)) = ending.next().await {
+            match ended {
+                Ok(ended) => {
+                    results.push(to_json(&ended));
+                    (!context.json).then(|| show_ended(&ended)).transpose()?;
+                }
+                Err(error) => {
+                    note(&format!("error: {name}: {error}"));
+                    failures += 1;
+                }
+            }
+        }
+        if context.json {
+            print_json(&results)?;
+        } else if results.is_empty() && failures == 0 {
+            note("No job is open.");
+        }
+        ensure!(failures == 0, "{failures} of your jobs did not end cleanly");
         Ok(())
     }
+}
+
+fn to_json(ended: &Ended) -> Value {
+    match ended {
+        Ended::Lease(receipt, _) => json!(receipt.document()),
+        Ended::Job(job) => json!(job),
+    }
+}
+
+fn show_ended(ended: &Ended) -> anyhow::Result<()> {
+    let (receipt, out) = match ended {
+        Ended::Lease(receipt, out) => (receipt, out),
+        Ended::Job(job) => return print(&show_job(job)),
+    };
+    print(&show_receipt(receipt))?;
+    note(&match out {
+        Some(out) => format!("Any files that it wrote are saved in {}.", out.display()),
+        None => format!(
+            "While the host keeps its files, `gpumart attach {}` saves them.",
+            receipt.lease
+        ),
+    });
+    Ok(())
 }

@@ -8,8 +8,8 @@ use std::{fs::File, io::Write, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use gpumart_buyer::{
-    Buyer, DEFAULT_OUT, ErrorKind, Event, Input, JobResult, JobSpec, Lease, LeaseRow, Mode,
-    Selection, is_job_file,
+    Buyer, DEFAULT_OUT, Ended, ErrorKind, Event, Input, JobResult, JobSpec, Lease, Mode, Selection,
+    is_job_file,
 };
 use gpumart_net::{clock, node_client::MAX_OFFERS};
 use gpumart_protocol::{Label, LeaseId, Usdc, log::Stream};
@@ -53,6 +53,9 @@ pub struct Mcp {
     /// Save each lease's files in a folder under this one
     #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
     out: PathBuf,
+    /// Deposit little, and pay only from this machine. Leases end if the machine sleeps
+    #[arg(long)]
+    no_keeper: bool,
 }
 
 impl Mcp {
@@ -68,7 +71,7 @@ impl Mcp {
             served = serve => served.map(drop),
             _ = terminate.recv() => Ok(()),
         };
-        // A job that is starting is paid for by this process, until it has a background payer.
+        // A job that is starting is driven by this process, until the engine has it.
         drop(starting.lock().await);
         served
     }
@@ -191,6 +194,14 @@ fn to_json(value: impl serde::Serialize) -> anyhow::Result<Value> {
     Ok(value)
 }
 
+fn result_json(result: JobResult) -> anyhow::Result<Value> {
+    match result {
+        JobResult::Detached(detached) => to_json(detached),
+        JobResult::Finished(finished) => to_json(finished),
+        JobResult::Tasks(job) => to_json(job),
+    }
+}
+
 /// Returns a selection of any hardware that trusts the verifiers in `GPUMART_TRUST`.
 fn base_selection() -> anyhow::Result<Selection> {
     let Verifiers(trust) = verifiers(&std::env::var("GPUMART_TRUST").unwrap_or_default())?;
@@ -227,8 +238,11 @@ impl McpServer {
 
 impl ToolCall {
     async fn end(self, lease: String) -> anyhow::Result<Value> {
-        let id = self.own_lease(&lease).await?.lease.to_string();
-        Ok(json!({ "receipt": to_json(self.buyer.end(&id).await?.document())? }))
+        let id = self.own_lease(&lease).await?.channel.lease();
+        let Ended::Lease(receipt, _) = self.buyer.end(&id.to_string()).await? else {
+            bail!("lease {id} has no receipt")
+        };
+        Ok(json!({ "receipt": to_json(receipt.document())? }))
     }
 
     async fn start(self, job: RunJob, starting: Arc<Mutex<()>>) -> anyhow::Result<Value> {
@@ -269,13 +283,14 @@ impl ToolCall {
             budget,
             time: job.seconds.map(Duration::from_secs),
             query: job.query,
+            // The agent knows a job by its one lease.
+            no_restart: true,
+            no_keeper: self.flags.no_keeper,
+            out_parent: Some(self.flags.out.clone()),
             selection: Selection { gpu, slice, vram, max_price, ..base_selection()? },
             ..JobSpec::default()
         };
-        match self.buyer.submit(spec).wait().await? {
-            JobResult::Detached(detached) => to_json(detached),
-            JobResult::Finished(finished) => to_json(finished),
-        }
+        result_json(self.buyer.submit(spec).wait().await?)
     }
 
     async fn search(self, search: Search) -> anyhow::Result<Value> {
@@ -292,16 +307,13 @@ impl ToolCall {
 
     async fn watch(self, Watch { lease, wait_seconds }: Watch) -> anyhow::Result<Value> {
         let deadline = Instant::now() + Duration::from_secs(wait_seconds.min(MAX_WAIT_S));
-        let mut row = self.own_lease(&lease).await?;
-        if row.charged.is_none() {
-            // Its payer may be missing, after a reboot or a server that was killed.
-            let _ = self.buyer.detach(&row.lease.to_string()).await;
-        }
+        let id = self.own_lease(&lease).await?.channel.lease().to_string();
+        let look = async || anyhow::Ok(self.buyer.refresh(self.own_lease(&lease).await?).await?);
+        let mut row = look().await?;
         while row.charged.is_none() && Instant::now() < deadline {
             sleep(WATCH_POLL).await;
-            row = self.own_lease(&lease).await?;
+            row = look().await?;
         }
-        let id = row.lease.to_string();
         let mut seen =
             json!({ "lease": id, "state": row.state, "seconds": row.seconds, "files": [] });
         let (mut logs, mut tails) = (self.buyer.logs(id.clone(), false), [Vec::new(), Vec::new()]);
@@ -317,21 +329,20 @@ impl ToolCall {
         [seen["stdout"], seen["stderr"]] = tails.map(|tail| String::from_utf8_lossy(&tail).into());
         if row.charged.is_some() {
             let out = std::path::absolute(self.flags.out.join(&id))?;
-            let receipt = to_json(self.buyer.attach(id, Some(out)).wait().await?)?;
+            let receipt = result_json(self.buyer.attach(id, Some(out)).wait().await?)?;
             (seen["files"], seen["receipt"]) = (receipt["files"].clone(), receipt);
         }
         Ok(seen)
     }
 
     /// Looks up one of this agent's leases. The owner's other leases are hidden from it.
-    async fn own_lease(&self, lease: &str) -> anyhow::Result<LeaseRow> {
+    async fn own_lease(&self, lease: &str) -> anyhow::Result<Lease> {
         let id: LeaseId = lease.parse()?;
         let is_ours =
             |it: &Lease| it.record.labels.get(&Label::lossy(LABEL)) == Some(&self.flags.name);
         let found = self.buyer.find(&id.to_string()).await.ok();
         let found = found.filter(|it| it.channel.lease() == id && is_ours(it));
-        let lease = found.with_context(|| format!("this agent has no lease {id}"))?;
-        Ok(self.buyer.refresh(lease).await?)
+        found.with_context(|| format!("this agent has no lease {id}"))
     }
 
     async fn budget_left(&self) -> anyhow::Result<Usdc> {

@@ -27,6 +27,7 @@ pub struct Offers {
 impl Offers {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
+        context.revive_engine().await;
         let offers = self.find(context).await?;
         if context.json {
             return print_json(&offers);

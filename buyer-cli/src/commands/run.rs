@@ -10,16 +10,17 @@ use std::{
 
 use clap::Args;
 use gpumart_buyer::{
-    Detached, Finished, Input, JobResult, JobSpec, Mapping, Mode, Preview, is_closed_pipe,
+    Axis, Detached, Finished, Input, JobResult, JobSpec, JobStatus, JobView, Mapping, Mode,
+    Preview, is_closed_pipe,
 };
 use gpumart_net::Home;
-use gpumart_protocol::EndReason;
+use gpumart_protocol::{EndReason, Hidden};
 
 pub(super) use self::flags::JobFlags;
 use super::follow::follow_paid;
 use crate::{
     context::Context,
-    terminal::{fields, note, print, print_json},
+    terminal::{fields, note, print, print_json, show_job},
 };
 
 /// The exit code of `run` when gpumart, and not the job, has failed.
@@ -33,7 +34,7 @@ const STOPPED_EXIT_CODE: u8 = 143;
 /// Rent hardware, run a container or a WASI program on it, and settle
 #[derive(Debug, Args)]
 #[command(
-    after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d"
+    after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d --out results\n  gpumart run task.yaml --each lr=1e-3,1e-4 --each seed=1..5 --parallel 4"
 )]
 pub struct Run {
     /// Save the job's files here, keeping any of yours that differ [default: gpumart-out/LEASE]
@@ -42,16 +43,48 @@ pub struct Run {
     /// The job's standard input [default: yours, if it is a pipe or a file]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
-    /// Return once the job has started, and keep paying in the background
-    #[arg(short, long, conflicts_with = "out")]
+    /// Return once the job has started or is queued. It is paid for, and its files are saved
+    #[arg(short, long)]
     detach: bool,
     /// Forward a local port to the container while it runs
     #[arg(short, long, value_name = "[LOCAL:]PORT", conflicts_with_all = ["detach", "handoff"])]
     port: Vec<Mapping>,
     #[command(flatten)]
     flags: JobFlags,
+    #[command(flatten)]
+    unattended: UnattendedFlags,
+    #[command(flatten)]
+    tasks: TaskFlags,
     #[arg(skip)]
     is_box: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Unattended")]
+struct UnattendedFlags {
+    /// Deposit little, and pay only from this machine. The lease ends if the machine sleeps
+    #[arg(long)]
+    no_keeper: bool,
+    /// Post the job as JSON to this address when it ends
+    #[arg(long, value_name = "URL")]
+    notify: Option<String>,
+}
+
+#[derive(Debug, Default, Args)]
+#[command(next_help_heading = "Sweeps and retries")]
+struct TaskFlags {
+    /// Run a task for each value, such as lr=1e-3,1e-4 or seed=1..5. Several make every combination
+    #[arg(long, value_name = "NAME=VALUES")]
+    each: Vec<Axis>,
+    /// The most leases that a sweep has at once [default: 4]
+    #[arg(long, value_name = "N")]
+    parallel: Option<u32>,
+    /// Run the job, or a sweep's task, up to this many more times if it fails by itself
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Never start the job again from the beginning, if its host fails
+    #[arg(long)]
+    no_restart: bool,
 }
 
 /// Rent a container to work in, with exec, ssh, cp and forward, until `down`
@@ -62,11 +95,14 @@ pub struct Run {
 pub struct Rent {
     #[command(flatten)]
     flags: JobFlags,
+    #[command(flatten)]
+    unattended: UnattendedFlags,
 }
 
 impl From<Rent> for Run {
-    fn from(Rent { flags }: Rent) -> Self {
-        Self { out: None, stdin: None, detach: true, port: Vec::new(), flags, is_box: true }
+    fn from(Rent { flags, unattended }: Rent) -> Self {
+        let (port, tasks) = Default::default();
+        Self { out: None, stdin: None, detach: true, port, flags, unattended, tasks, is_box: true }
     }
 }
 
@@ -85,10 +121,14 @@ impl Run {
         };
         let spec = self.flags.spec(mode)?;
         // Do not read from a terminal, so that the run can be put in the background.
-        let is_piped = !(self.detach || spec.handoff.is_some() || io::stdin().is_terminal());
+        let TaskFlags { each, parallel, retries, no_restart } = self.tasks;
+        let is_unread = self.detach || spec.handoff.is_some() || !each.is_empty();
+        let is_piped = !(is_unread || io::stdin().is_terminal());
         let stdin =
             self.stdin.map_or(if is_piped { Input::Inherit } else { Input::None }, Input::File);
-        Ok(JobSpec { stdin, out: self.out, ports: self.port, ..spec })
+        let UnattendedFlags { no_keeper, notify } = self.unattended;
+        let spec = JobSpec { each, parallel, retries, no_restart, no_keeper, ..spec };
+        Ok(JobSpec { stdin, out: self.out, ports: self.port, notify: notify.map(Hidden), ..spec })
     }
 
     /// Prints a preview of the job without using the network.
@@ -105,13 +145,12 @@ impl Run {
         let followed = follow_paid(context.buyer().await?.submit(spec), context).await?;
         let result = followed.result?;
         let unwritten = followed.output_error.filter(|error| !is_closed_pipe(error));
-        let code = match (&result, unwritten) {
-            (_, Some(error)) => {
+        let code = match unwritten {
+            Some(error) => {
                 note(&format!("error: {error:#}"));
                 FAILURE_EXIT_CODE
             }
-            (JobResult::Finished(finished), _) => exit_code(finished, followed.signal_code),
-            (JobResult::Detached(_), _) => 0,
+            None => exit_code(&result, followed.signal_code),
         };
         Ok((result, code))
     }
@@ -120,19 +159,42 @@ impl Run {
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let is_box = self.is_box;
         let (result, code) = self.finish(context).await?;
-        match result {
-            JobResult::Finished(finished) if context.json => print_json(&finished)?,
-            JobResult::Finished(_) => {}
-            JobResult::Detached(detached) => {
-                show_hints(&detached, is_box);
-                print_detached(&detached, context)?
-            }
+        if let JobResult::Detached(detached) = &result {
+            show_hints(detached, is_box);
         }
-        Ok(code)
+        print_result(&result, context).map(|()| code)
     }
 }
 
-pub(super) fn exit_code(Finished { receipt, fault, .. }: &Finished, signal_code: Option<u8>) -> u8 {
+pub(super) fn print_result(result: &JobResult, context: &Context) -> anyhow::Result<()> {
+    match result {
+        JobResult::Finished(finished) if context.json => print_json(finished),
+        // Its receipt was shown when its lease ended.
+        JobResult::Finished(_) => Ok(()),
+        JobResult::Tasks(job) if context.json => print_json(job),
+        JobResult::Tasks(job) => print(&show_job(job)),
+        JobResult::Detached(detached) => print_detached(detached, context),
+    }
+}
+
+pub(super) fn exit_code(result: &JobResult, signal_code: Option<u8>) -> u8 {
+    match result {
+        JobResult::Finished(finished) => lease_exit_code(finished, signal_code),
+        JobResult::Tasks(job) => tasks_exit_code(job, signal_code),
+        JobResult::Detached(_) => 0,
+    }
+}
+
+fn tasks_exit_code(job: &JobView, signal_code: Option<u8>) -> u8 {
+    match job.state {
+        JobStatus::Succeeded => 0,
+        JobStatus::Cancelled => signal_code.unwrap_or(STOPPED_EXIT_CODE),
+        _ if job.has_fault => FAILURE_EXIT_CODE,
+        _ => 1,
+    }
+}
+
+fn lease_exit_code(Finished { receipt, fault, .. }: &Finished, signal_code: Option<u8>) -> u8 {
     match (receipt.exit_code, &receipt.end_reason) {
         _ if fault.is_some() => FAILURE_EXIT_CODE,
         (None | Some(143), EndReason::Stopped) => signal_code.unwrap_or(STOPPED_EXIT_CODE),
@@ -147,9 +209,15 @@ pub(super) fn exit_code(Finished { receipt, fault, .. }: &Finished, signal_code:
     }
 }
 
-fn show_hints(Detached { lease, name, ports, .. }: &Detached, is_box: bool) {
-    let quoted = name.as_ref().map(|name| shlex::try_quote(name).unwrap_or_default());
-    let name = quoted.map_or(lease.to_string(), String::from);
+/// A word for a shell, by which other commands find the job.
+fn handle(Detached { job, lease, name, has_tasks, .. }: &Detached) -> String {
+    let id = lease.filter(|_| !has_tasks).map(|it| it.to_string()).or(job.clone());
+    let quoted = name.as_ref().and_then(|name| shlex::try_quote(name).ok());
+    quoted.map_or(id.unwrap_or_default(), String::from)
+}
+
+fn show_hints(detached: &Detached, is_box: bool) {
+    let (name, ports) = (handle(detached), &detached.ports);
     let forwards = ports.iter().map(|port| ("port", format!("gpumart forward {name} {port}")));
     let of_box = [
         ("shell", format!("gpumart ssh {name}")),
@@ -159,10 +227,12 @@ fn show_hints(Detached { lease, name, ports, .. }: &Detached, is_box: bool) {
     forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&fields([hint])));
 }
 
-/// Prints the result of a command that leaves its lease running in the background.
+/// Prints the result of a command that leaves its job to the engine.
 pub(super) fn print_detached(detached: &Detached, context: &Context) -> anyhow::Result<()> {
-    let Detached { lease, name, most, .. } = detached;
-    let name = name.as_ref().map_or(lease.to_string(), ToString::to_string);
-    note(&format!("Paying in the background, up to {most} USDC. See `gpumart attach {name}`."));
-    if context.json { print_json(detached) } else { print(&lease.to_string()) }
+    let Detached { job, lease, most, out, has_tasks, .. } = detached;
+    out.iter().for_each(|it| note(&fields([("outputs", it.display().to_string())])));
+    let doing = if lease.is_some() { "Paying in the background," } else { "Queued, to spend" };
+    note(&format!("{doing} up to {most} USDC. See `gpumart attach {}`.", handle(detached)));
+    let id = lease.filter(|_| !has_tasks).map(|it| it.to_string()).or(job.clone());
+    if context.json { print_json(detached) } else { print(&id.unwrap_or_default()) }
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use serde_json::json;
 use tokio::io::{self, AsyncWriteExt, BufReader};
 
-use super::Context;
+use super::{Context, warning::keep_warning};
 use crate::terminal::{note, print, print_json};
 
 const SUFFIX: &str = ".gpumart";
@@ -77,6 +77,7 @@ impl Ssh {
         tokio::select! {
             _ = io::copy_buf(&mut from, &mut output) => Ok(()),
             Err(_) = send => Ok(()),
+            never = keep_warning(&buyer, session.id) => never,
         }
     }
 }

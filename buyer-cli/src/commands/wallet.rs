@@ -53,7 +53,7 @@ enum WalletAction {
         #[arg(long, value_name = "ADDR", value_parser = parse_address)]
         to: Address,
     },
-    /// Take back the deposits that providers have not refunded. This needs a little ETH
+    /// Take back the deposits that providers have not refunded. With no ETH, a node pays the gas
     Reclaim {
         /// Only this lease, even if its provider says that it still runs
         #[arg(conflicts_with = "since_block")]

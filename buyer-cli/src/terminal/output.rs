@@ -30,9 +30,9 @@ pub(crate) struct JsonLog {
 }
 
 impl JsonLog {
-    pub(crate) fn new(lease: LeaseId) -> io::Result<Self> {
+    pub(crate) fn new(lease: Option<LeaseId>) -> io::Result<Self> {
         let decoders = [(); 2].map(|()| encoding_rs::UTF_8.new_decoder_without_bom_handling());
-        let opening = format!(r#"{{"lease":"{lease}","stdout":""#);
+        let opening = format!(r#"{{"lease":{},"stdout":""#, serde_json::json!(lease));
         Ok(Self { opening, stderr: tempfile::tempfile()?, decoders })
     }
 

@@ -13,6 +13,9 @@ use super::note;
 #[derive(Default)]
 pub(crate) struct Stages {
     spinner: Option<ProgressBar>,
+    /// A sweep's live table, which only a terminal shows.
+    table: Option<ProgressBar>,
+    has_table: bool,
 }
 
 impl Stages {
@@ -44,6 +47,25 @@ impl Stages {
         }
     }
 
+    /// Whether a table has taken the place of the stages.
+    pub(crate) fn has_table(&self) -> bool {
+        self.has_table
+    }
+
+    /// Draws `text` over the table that is there.
+    pub(crate) fn show_table(&mut self, text: String) {
+        self.has_table = true;
+        let plain =
+            ProgressStyle::with_template("{msg}").unwrap_or(ProgressStyle::default_spinner());
+        let table = self.table.get_or_insert_with(|| ProgressBar::no_length().with_style(plain));
+        table.set_message(text);
+    }
+
+    /// Erases the table, so that a line can be printed where it was.
+    pub(crate) fn clear_table(&mut self) {
+        self.table.take().inspect(|it| it.finish_and_clear());
+    }
+
     /// Leaves the current stage as a plain line, so that other output can follow it.
     pub(crate) fn end(&mut self) {
         if let Some(spinner) = self.spinner.take() {
@@ -55,6 +77,7 @@ impl Stages {
 
 impl Drop for Stages {
     fn drop(&mut self) {
+        self.clear_table();
         self.end();
     }
 }

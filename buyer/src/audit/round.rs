@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use gpumart_jobs::ErrorKind;
 use gpumart_market::{Demand, Listing};
 use gpumart_net::{clock, node_client};
 use gpumart_protocol::{PeerKey, Usdc, Verdict};
@@ -15,9 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     audit::{Auditor, least_cost},
-    budget::Budget,
+    budget::{Account, Budget},
     buyer::Buyer,
-    error::ErrorKind,
     event::{AuditReport, Event},
     handle::Handle,
     trust,
@@ -114,7 +114,7 @@ async fn affordable(
     auditor: &Auditor<'_>,
     demand: &Demand,
 ) -> anyhow::Result<(BTreeSet<PeerKey>, Option<String>)> {
-    let (buyer, budget) = (auditor.buyer, auditor.budget.left(clock::now()));
+    let (buyer, budget) = (auditor.buyer, auditor.budget.left());
     let (all, free) = (providers(buyer, demand).await?, buyer.free().await?);
     let (what, left) = if free < budget { ("wallet", free) } else { ("budget", budget) };
     let found: BTreeSet<_> =

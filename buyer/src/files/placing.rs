@@ -8,13 +8,14 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use cap_std::fs::Dir;
+use gpumart_jobfile::SKY_WORKDIR;
 use gpumart_protocol::{
     Job, LeaseId, WorkPath,
     api::{FileEntry, FileKind},
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Manifest, local};
-use crate::jobfile::SKY_WORKDIR;
 
 const LOG_EXTENSIONS: [&str; 9] =
     ["csv", "err", "jsonl", "log", "ndjson", "out", "tsv", "txt", "wandb"];
@@ -32,13 +33,13 @@ pub(crate) enum Existing<'a> {
 }
 
 /// What a job has been sent, and the outputs of its earlier leases.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct FileHistory {
     pub(crate) sent: Manifest,
     pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct EarlierOutput {
     pub(crate) entry: FileEntry,
     pub(crate) lease: LeaseId,

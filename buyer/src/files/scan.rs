@@ -65,6 +65,11 @@ impl Scan {
         Self { excluded: own.chain(outputs).collect(), included, ..Self::default() }
     }
 
+    /// Uploads that were listed earlier.
+    pub(crate) fn of(uploads: Vec<Upload>, sources: Vec<PathBuf>) -> Self {
+        Self { uploads, sources, ..Self::default() }
+    }
+
     pub(crate) fn files(&self) -> usize {
         self.uploads.iter().filter(|upload| upload.entry.kind != FileKind::Folder).count()
     }

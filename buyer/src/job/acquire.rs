@@ -1,145 +1,225 @@
 //! Gets a job a lease: at once, or when its standing bid is filled.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{fs, time::Duration};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use gpumart_jobs::{Entry, Error, ErrorKind, Phase, Want};
 use gpumart_net::clock::{self, format_time};
-use gpumart_payments::Secret;
-use gpumart_protocol::{Host, Identity, Job, Limits, PeerKey, Right, Tenure, Usdc};
-use tokio::time::{Instant, sleep, timeout_at};
+use gpumart_payments::{PaymentPlan, Secret};
+use gpumart_protocol::{Host, Identity, Job, Label, LeaseId, Limits, PeerKey, Tenure, Usdc};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, timeout_at},
+};
 
 use super::{
-    JobRun, checkpoint::Checkpoint, earlier::ResumeSource, prepare::INCLUDING, resume::PastLeases,
+    JobRun, Role,
+    earlier::ResumeSource,
+    search::OfferSearch,
+    view::WAITING,
+    work::{Step, Work},
 };
 use crate::{
-    budget::{Budget, PaymentPlan},
-    buyer::{Buyer, RentalRecord},
-    error::{Error, ErrorKind},
+    budget::Account,
+    buyer::Lease,
     event::{Event, Events, Stage},
-    handle::Stopper,
-    image::{DEFAULT_IMAGE_BYTES, ImageNeeds},
-    jobfile::FileNote,
+    image::ImageNeeds,
     market,
-    rent::{Funds, LeaseRequest, NotRented, Rented, rent},
-    spec::{JobSpec, Mode},
+    rent::{Funds, HELD, LeaseRequest, NotRented, Rented, rent},
+    spec::Mode,
+    text::rough_time,
 };
 
 /// The delay after a node offered this bid a provider that could not be rented.
 const PAUSE: Duration = Duration::from_secs(1);
 /// Caps a wait so that adding it to a clock cannot overflow.
-const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_WAIT_S: u64 = 365 * 24 * 3600;
+/// Beyond this many, a process's waiting jobs take turns at the nodes, in the order of their coming.
+static BIDDING: Semaphore = Semaphore::const_new(32);
 
 enum Attempt {
     Rented(Box<Rented>),
     RetryLater(anyhow::Error),
 }
 
-impl<'a> JobRun<'a> {
-    pub(super) async fn new(
-        spec: &'a JobSpec,
-        buyer: &'a Buyer,
-        events: Events,
-        stopper: Stopper,
-    ) -> anyhow::Result<Self> {
-        let prepare = async {
-            let mut resolved = spec.read()?;
-            if spec.verify.is_some() {
-                resolved.withhold_secrets();
-            }
-            let search = spec.search(&resolved, buyer.network().ranks_by_priority())?;
-            let scan = spec.scan(&resolved, &buyer.config.home)?;
-            let (request, ports) = (spec.request(&resolved, &scan)?, spec.listen(&resolved).await?);
-            spec.is_detached().then(|| buyer.config.command()).transpose()?;
-            anyhow::Ok((resolved, search, scan, request, ports))
-        };
-        let (resolved, mut search, scan, mut request, ports) =
-            prepare.await.map_err(|why| ErrorKind::InvalidSpec.because(why))?;
-        let remarks = resolved.file.notes.iter().map(FileNote::row).chain(scan.remarks(INCLUDING));
-        remarks.for_each(|(topic, text)| events.notice(topic, text));
-        buyer.network().members()?.map(|members| members.check_own(Right::Lease)).transpose()?;
-        check_name_is_free(buyer, &request).await?;
-        let earlier = match &spec.resume {
-            Some(wanted) => Some(ResumeSource::find(buyer, wanted).await?),
-            None => None,
-        };
-        request.upload_bytes = request.upload_bytes.max(earlier.as_ref().map(|it| it.bytes));
-        match &request.job.image {
-            Some(_) if request.has_default_image => request.image_bytes = Some(DEFAULT_IMAGE_BYTES),
-            Some(image) if !spec.no_image_check => {
-                let needs = ImageNeeds::of(image, resolved.login(), &buyer.config.home).await;
-                (search.implied, request.image_bytes) = (needs.conditions, needs.bytes);
-            }
-            _ => {}
-        }
-        let mut checkpoint = None;
-        if spec.is_attended() && (resolved.may_be_spot || spec.checkpoint.is_some()) {
-            let folder = spec.checkpoint.clone().and_then(|it| it.0);
-            let store = buyer.config.home.folder("buyer/checkpoints")?;
-            checkpoint = Some(Checkpoint::new(folder, store, events.clone()));
-        }
-        Ok(Self {
-            spec,
-            buyer,
-            events,
-            stopper,
-            resolved,
-            search,
-            scan,
-            request,
-            ports,
-            budget: Budget::new(spec.budget),
-            wait: spec.wait,
-            checkpoint,
-            has_piped: false.into(),
-            earlier,
-            earlier_outputs: BTreeMap::new(),
-            past: PastLeases::default(),
-            free: Usdc::ZERO,
-        })
+impl Account for JobRun<'_> {
+    fn left(&self) -> Usdc {
+        self.journal.read(|job| job.want(clock::now())).map_or(Usdc::ZERO, |it| it.budget)
     }
 
-    pub(super) async fn acquire(&mut self) -> anyhow::Result<Rented> {
-        market::add_local_data(&mut self.search.demands, &self.buyer.config).await?;
-        self.events.begin(Stage::Matching, self.search.describe());
-        let rented = match (self.try_now(None).await?, self.wait) {
-            (Attempt::Rented(rented), _) => *rented,
-            (Attempt::RetryLater(miss), None) if self.spec.start.is_some() => return Err(miss),
-            (Attempt::RetryLater(miss), None) => {
-                let Error { kind, message } = miss.into();
-                return Err(kind.because(message + "\n  --wait 1h would leave a standing bid"));
-            }
-            (Attempt::RetryLater(miss), Some(wait)) => {
-                let bidder = Identity::from_seed(Secret::random().bytes());
-                let rented = self.bid(&bidder, miss, wait.min(MAX_WAIT)).await;
-                self.buyer.market.cancel_bid(&bidder).await;
-                rented?
-            }
-        };
+    fn refusals(&self) -> usize {
+        self.journal.read(|job| job.refusals)
+    }
+
+    async fn open(&self, Lease { channel, record, .. }: &Lease) -> anyhow::Result<()> {
+        self.store().await?;
+        let is_wanted = self
+            .journal
+            .record_with(|job| job.opening(channel.lease(), record.provider, record.plan));
+        ensure!(is_wanted.await?, ErrorKind::Stopped.because("interrupted before any payment"));
+        Ok(())
+    }
+
+    async fn refuse(&self, lease: LeaseId, signed: Usdc) -> anyhow::Result<()> {
+        self.journal.record(Entry::Refused { lease, signed }).await
+    }
+}
+
+/// One search for a lease.
+struct Rental<'a> {
+    job: &'a JobRun<'a>,
+    work: &'a Work,
+    step: &'a Step,
+    want: &'a Want,
+    search: OfferSearch,
+    request: LeaseRequest,
+    /// The provider that must be rented, since it has the work folder of `--resume`.
+    provider: Option<PeerKey>,
+    events: Events,
+    /// The wallet's balance before the lease.
+    free: Usdc,
+}
+
+impl JobRun<'_> {
+    pub(super) async fn acquire(&self, want: &Want) -> anyhow::Result<()> {
+        if self.role == Role::Detaching && self.journal.read(|job| job.live().next().is_some()) {
+            // The engine rents a sweep's other leases.
+            self.journal.until(|job| job.live().next().is_none()).await;
+            return Ok(());
+        }
+        let work = self.work.context("its command has gone, and nothing else has its files")?;
+        let mut rental = Rental::new(self, work, want).await?;
+        rental.announce();
+        let rented = rental.run().await;
+        let _ = fs::remove_file(self.folder.join(WAITING));
+        if let Err(why) = &rented
+            && want.is_again
+            && want.wait_s.is_none()
+        {
+            rental.events.say(format!("No other host can take the job: {why:#}"));
+        }
+        let rented = rented?;
         let terms = &rented.terms;
         self.events.send(Event::Rented { lease: terms.lease, terms: terms.document() });
-        self.report_risks(&rented);
-        Ok(rented)
+        rental.report_risks(&rented);
+        self.rented.borrow_mut().insert(terms.lease, rented);
+        Ok(())
+    }
+}
+
+impl<'a> Rental<'a> {
+    async fn new(job: &'a JobRun<'a>, work: &'a Work, want: &'a Want) -> anyhow::Result<Self> {
+        let (buyer, spec, step) = (job.buyer, &work.spec, &work.steps[want.step]);
+        let (mut search, mut request) =
+            (step.search.clone(), spec.request(&step.resolved, &step.scan));
+        (request.owner, request.name) =
+            (Some(job.journal.id().to_owned()), job.journal.row.name.as_deref().map(Label::lossy));
+        (search.avoided, request.siblings) = (want.avoided.clone(), want.count - 1);
+        job.narrowed.iter().for_each(|demand| search.demands = vec![demand.clone()]);
+        // Once the job has begun, a budget that covers only part of the time is still useful.
+        request.needs_all_time &= !want.is_again;
+        if let Some(bytes) = job.checkpoint.as_ref().and_then(|it| it.bytes()) {
+            request.upload_bytes = Some(step.scan.bytes() + bytes);
+        }
+        let mut provider = None;
+        if let Some(wanted) = spec.resume.as_ref().filter(|_| !want.is_again) {
+            let earlier = ResumeSource::find(buyer, wanted).await?;
+            (provider, request.upload_bytes) =
+                (Some(earlier.provider), request.upload_bytes.max(Some(earlier.bytes)));
+        }
+        let ImageNeeds { conditions, bytes } = step.image_needs(spec, buyer).await;
+        (search.implied, request.image_bytes) = (conditions, bytes);
+        market::add_local_data(&mut search.demands, &buyer.config).await?;
+        // A sweep's table shows its leases, so only a search that holds up the whole job is told.
+        let is_told = job.journal.read(|job| job.live().next().is_none());
+        let events = if is_told { job.events.clone() } else { Events::muted() };
+        Ok(Self { job, work, step, want, search, request, provider, events, free: Usdc::ZERO })
+    }
+
+    fn announce(&self) {
+        let (journal, events) = (&self.job.journal, &self.events);
+        let last = journal.read(|job| job.opened().next_back().map(|it| it.phase.clone()));
+        let saved = self.job.checkpoint.as_ref().and_then(|it| it.bytes());
+        let from = if saved.is_some() { "its checkpoint" } else { "the start, with no checkpoint" };
+        last.iter().for_each(|_| events.say(""));
+        match last.filter(|_| self.want.is_again) {
+            Some(Phase::Ended(end))
+                if (end.seconds, end.charged) == (0, Usdc::ZERO) && self.want.wait_s.is_none() =>
+            {
+                events.begin(Stage::Retrying, "that host has failed, and cost nothing");
+            }
+            Some(_) => {
+                let left = journal.read(|job| job.free());
+                events.begin(
+                    Stage::Resuming,
+                    format!("from {from}, with {left} USDC of the budget left"),
+                );
+            }
+            None if self.work.steps.len() > 1 => {
+                events.notice("step", journal.header().task_name(self.want.step as u32));
+            }
+            None => {}
+        }
+        events.begin(Stage::Matching, self.search.describe());
+    }
+
+    async fn run(&mut self) -> anyhow::Result<Rented> {
+        match (self.try_now(None).await?, self.want.wait_s) {
+            (Attempt::Rented(rented), _) => Ok(*rented),
+            (Attempt::RetryLater(miss), None) if self.work.spec.start.is_some() => Err(miss),
+            (Attempt::RetryLater(miss), None) => {
+                let Error { kind, message } = miss.into();
+                Err(kind.because(message + "\n  --wait 1h would leave a standing bid"))
+            }
+            (Attempt::RetryLater(miss), Some(wait_s)) => {
+                let bidder = Identity::from_seed(Secret::random().bytes());
+                let rented = self.bid(&bidder, miss, wait_s.min(MAX_WAIT_S)).await;
+                self.job.buyer.market.cancel_bid(&bidder).await;
+                rented
+            }
+        }
+    }
+
+    /// Runs `work` unless the job stops wanting a lease first.
+    async fn while_wanted<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
+        tokio::select! {
+            biased;
+            () = self.job.journal.until(|job| job.want(clock::now()).is_none()) => {
+                Err(ErrorKind::Stopped.because("the bid is cancelled"))
+            }
+            done = work => Ok(done),
+        }
     }
 
     async fn try_now(&mut self, at: Option<PeerKey>) -> anyhow::Result<Attempt> {
-        let (buyer, provider) = (self.buyer, self.earlier.as_ref().map(|it| it.provider).or(at));
-        let address = buyer.wallet.address();
-        let (answers, free) = tokio::join!(self.search.ask(buyer, provider), buyer.funds());
-        // A brief outage of a node or the chain must not end a standing bid.
-        let has_begun = self.wait.is_some() && self.stopper.is_committed();
+        let (job, provider) = (self.job, self.provider.or(at));
+        let (buyer, address) = (job.buyer, job.buyer.wallet.address());
+        // The job's time limit may have been raised while it waited.
+        if let Some(seconds) = job.journal.read(|job| job.want(clock::now())?.seconds)
+            && self.request.window.is_none()
+        {
+            self.request.job.limits.seconds = Some(seconds);
+            self.search.demands.iter_mut().for_each(|demand| demand.seconds = seconds);
+        }
+        let search = self.search.clone();
+        let asking = async { tokio::join!(search.ask(buyer, provider), buyer.funds()) };
+        let (answers, free) = self.while_wanted(asking).await?;
+        // A brief outage of a node or the chain must not end a job that can wait.
+        let waits = self.want.wait_s.is_some();
+        let has_begun = waits && job.journal.is_saved().await;
         let (answers, free) = match (answers, free) {
             (Err(away), _) | (_, Err(away)) if has_begun => return Ok(Attempt::RetryLater(away)),
             (answers, free) => (answers?, free),
         };
         let matches = match answers.matches() {
-            Err(miss) if self.wait.is_none() => return Ok(Attempt::RetryLater(miss)),
+            Err(miss) if !waits => return Ok(Attempt::RetryLater(miss)),
             matches => matches,
         };
         let funds @ Funds { free, expects_refunds } = free?;
         self.free = free;
         if free == Usdc::ZERO && expects_refunds {
             let why = "the wallet is empty until your other leases refund their deposits";
-            return Ok(Attempt::RetryLater(ErrorKind::EmptyWallet.because(why)));
+            return Ok(Attempt::RetryLater(ErrorKind::EmptyWallet.because(why.to_owned() + HELD)));
         }
         if free == Usdc::ZERO {
             let faucet = buyer.network().faucet.as_ref();
@@ -152,8 +232,9 @@ impl<'a> JobRun<'a> {
             Ok(matches) => matches,
             Err(miss) => return Ok(Attempt::RetryLater(miss)),
         };
-        let Self { request, budget, events, stopper, .. } = self;
-        let why = match rent(buyer, &matches, request, budget, funds, events, stopper).await {
+        let why = match rent(buyer, &matches, &self.request, job, funds, &self.events, &job.stopper)
+            .await
+        {
             Ok(rented) => return Ok(Attempt::Rented(rented.into())),
             Err(error) => error.downcast::<NotRented>()?,
         };
@@ -165,19 +246,36 @@ impl<'a> JobRun<'a> {
         &mut self,
         bidder: &Identity,
         mut miss: anyhow::Error,
-        wait: Duration,
+        wait_s: u64,
     ) -> anyhow::Result<Rented> {
-        let (deadline, until) = (Instant::now() + wait, format_time(clock::now() + wait.as_secs()));
-        let demands = self.search.asked(self.earlier.as_ref().map(|it| it.provider))?;
-        self.stopper.commit();
+        let (job, until) = (self.job, format_time(clock::now() + wait_s));
+        let (deadline, demands) =
+            (Instant::now() + Duration::from_secs(wait_s), self.search.asked(self.provider)?);
+        job.store().await?;
+        job.journal.save().await?;
         self.events.say(format!("  {miss:#}").replace('\n', "\n  "));
-        self.events.begin(Stage::Waiting, format!("a bid stands until {until}"));
+        // A handoff file needs a lease, so its command stays until there is one.
+        let leaves = job.role == Role::Detaching && self.work.spec.handoff.is_none();
+        match leaves {
+            true => self.events.notice("queued", format!("it waits for a host until {until}")),
+            false => self.events.begin(Stage::Waiting, format!("a bid stands until {until}")),
+        }
         loop {
-            let waiting = timeout_at(deadline, self.buyer.market.await_turn(bidder, &demands));
-            let turn = self.stopper.until_stopped(waiting).await;
-            let turn = turn.ok_or_else(|| ErrorKind::Stopped.because("the bid is cancelled"))?;
+            let _ = fs::write(job.folder.join(WAITING), format!("{miss:#}"));
+            leaves.then(|| job.handover.cancel());
+            let waiting = timeout_at(deadline, async {
+                let _turn = BIDDING.acquire().await;
+                if leaves {
+                    std::future::pending().await
+                } else {
+                    job.buyer.market.await_turn(bidder, &demands).await
+                }
+            });
             let unfilled = || format!("the bid was not filled by {until}: {miss:#}");
-            let turn = turn.map_err(|_| ErrorKind::NoMatch.because(unfilled()))?;
+            let turn = self
+                .while_wanted(waiting)
+                .await?
+                .map_err(|_| ErrorKind::NoMatch.because(unfilled()))?;
             match self.try_now(turn).await? {
                 Attempt::Rented(rented) => return Ok(*rented),
                 Attempt::RetryLater(newer) if turn.is_none() => miss = newer,
@@ -191,18 +289,16 @@ impl<'a> JobRun<'a> {
         let what = if self.free < plan.budget { "the wallet's" } else { "the --budget of" };
         let money = self.free.min(plan.budget);
         let seconds = plan.tariff.seconds_for(money).min(Limits::MAX_SECONDS);
-        let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
-        let length = humantime::format_duration(Duration::from_secs(rounded_s));
-        let end = format_time(clock::now() + seconds);
+        let (length, end) = (rough_time(seconds), format_time(clock::now() + seconds));
         format!("{what} {money} USDC runs out in {length}, at about {end}")
     }
 
     fn report_risks(&self, rented: &Rented) {
-        let (plan, spec) = (rented.lease.record.plan, self.spec);
+        let (plan, spec) = (rented.lease.record.plan, &self.work.spec);
         let Host { available_until, internet, runtimes, .. } = &rented.host;
         let (signed, seconds) = (plan.first_payment(), plan.job_seconds);
         let note = |text: &str| self.events.notice("note", text);
-        if spec.time.is_none() && spec.mode != Mode::Trial {
+        if spec.time.is_none() && spec.mode != Mode::Trial && spec.each.is_empty() {
             self.events.notice("money", self.how_long(&plan));
         }
         if spec.prepay.is_some() {
@@ -224,8 +320,12 @@ impl<'a> JobRun<'a> {
         if rented.is_capped {
             note(&format!("a quota gives the job {seconds} s at most; see --for"));
         }
-        if rented.terms.addition() == Some(Tenure::Spot) && spec.is_detached() {
-            note("in the background, a job that is pre-empted does not resume");
+        if rented.terms.addition() == Some(Tenure::Spot)
+            && spec.each.is_empty()
+            && !self.work.has_checkpoint(self.step)
+            && spec.mode != Mode::Trial
+        {
+            note("if it is pre-empted, it does not resume");
         }
         if self.request.job.image.is_some() && !internet && !spec.offline {
             note("this host gives its jobs no internet; see --internet");
@@ -234,20 +334,4 @@ impl<'a> JobRun<'a> {
             note("on this host, a job is not root");
         }
     }
-}
-
-async fn check_name_is_free(buyer: &Buyer, request: &LeaseRequest) -> anyhow::Result<()> {
-    let Some(name) = &request.name else { return Ok(()) };
-    for mut lease in buyer.open_leases().await? {
-        if lease.record.name.as_ref() == Some(name) {
-            buyer.recover(&mut lease).await?;
-            let RentalRecord { token, receipt, .. } = &lease.record;
-            let is_over = token.is_none() || receipt.is_some() || lease.settled.is_some();
-            ensure!(
-                is_over,
-                "an open lease is named `{name}`\n  end it with `gpumart down {name}`"
-            );
-        }
-    }
-    Ok(())
 }

@@ -12,10 +12,12 @@ use std::{
 };
 
 use anyhow::ensure;
+use gpumart_jobfile::MOUNTS;
 use gpumart_protocol::{
     Limits, Sales, WorkPath,
     api::{FileEntry, FileKind},
 };
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep_until};
 
@@ -24,9 +26,8 @@ use crate::{
     event::{ByteCounter, Events},
     files::{
         Content, Download, Existing, Manifest, Remote, Upload, is_changed, is_log, local_target,
-        manifest, parents,
+        manifest, parents, sync_files, write_durably,
     },
-    jobfile::MOUNTS,
 };
 
 /// How many times a pull fetches the files if the job keeps writing them.
@@ -38,12 +39,15 @@ const MAX_REJECTS: usize = 3;
 /// Python regenerates these from the sources.
 const NOT_STATE: [&str; 1] = ["__pycache__"];
 
-/// Unless it is [discarded](Self::discard), the copy stays on disk, and the user is told where.
+/// The copy outlasts this process. It stays on disk until it is [discarded](Self::discard).
 pub(super) struct Checkpoint {
     /// `None` for the whole work folder.
     folder: Option<WorkPath>,
+    /// Holds each copy, in a folder whose name begins with the job's id.
     store: PathBuf,
-    events: Events,
+    job: String,
+    /// The file that names the copies.
+    index: PathBuf,
     /// The uploads that each lease gets with or without a checkpoint.
     pub(super) base: RefCell<Manifest>,
     newest: RefCell<Option<LocalCopy>>,
@@ -55,12 +59,13 @@ pub(super) struct Checkpoint {
     shrunk: RefCell<(Manifest, usize)>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct LocalCopy {
-    root: TempDir,
+    root: PathBuf,
     state: SavedState,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 struct SavedState {
     entries: Manifest,
     removed: BTreeSet<WorkPath>,
@@ -107,9 +112,31 @@ fn lost_bytes(old: &Manifest, new: &Manifest) -> u64 {
 }
 
 impl Checkpoint {
-    pub(super) fn new(folder: Option<WorkPath>, store: PathBuf, events: Events) -> Self {
-        let (base, newest, older, busy_pulls, shrunk) = Default::default();
-        Self { folder, store, events, base, newest, older, busy_pulls, shrunk }
+    /// Opens a job's checkpoint, with the copies that an earlier process made.
+    pub(super) fn open(
+        folder: Option<WorkPath>,
+        store: PathBuf,
+        job: &str,
+        index: PathBuf,
+    ) -> Self {
+        let stored = fs::read(&index).ok().and_then(|it| serde_json::from_slice(&it).ok());
+        let ((base, newest, older), (busy_pulls, shrunk)) =
+            (stored.unwrap_or_default(), Default::default());
+        Self { folder, store, job: job.to_owned(), index, base, newest, older, busy_pulls, shrunk }
+    }
+
+    /// Writes which copies there are, and only then deletes the job's others.
+    pub(super) fn store(&self) -> anyhow::Result<()> {
+        write_durably(&self.index, &(&self.base, &self.newest, &self.older))?;
+        let kept =
+            [&self.newest, &self.older].map(|it| it.borrow().as_ref().map(|it| it.root.clone()));
+        let all = fs::read_dir(&self.store)?.flatten();
+        for copy in all.filter(|it| it.file_name().to_string_lossy().starts_with(&self.job)) {
+            if !kept.contains(&Some(copy.path())) {
+                let _ = fs::remove_dir_all(copy.path());
+            }
+        }
+        Ok(())
     }
 
     fn held(&self) -> Manifest {
@@ -170,7 +197,8 @@ impl Checkpoint {
         }
         self.reject_if_shrunk(&held, &state.entries, saved_in.is_some())?;
 
-        let (root, mut fetched) = (TempDir::with_prefix_in("", &self.store)?, Manifest::new());
+        let (root, mut fetched) =
+            (TempDir::with_prefix_in(format!("{}-", self.job), &self.store)?, Manifest::new());
         let mut moving = BTreeSet::new();
         for round in 1..=ROUNDS {
             let listed_at = Instant::now();
@@ -212,7 +240,7 @@ impl Checkpoint {
         if self.shrunk.borrow().1 < MAX_REJECTS {
             self.reject_if_shrunk(&held, &state.entries, true)?;
         }
-        self.commit(&remote, limits, LocalCopy { root, state }).await
+        self.commit(&remote, limits, root, state).await
     }
 
     /// Rejects a shrunken state until `MAX_REJECTS` different ones are seen. A last one adds none.
@@ -271,7 +299,7 @@ impl Checkpoint {
         newest.as_ref().filter(|_| self.carries(file)).is_some_and(|copy| {
             let _ = fs::remove_file(&to);
             to.parent().is_some_and(|parent| fs::create_dir_all(parent).is_ok())
-                && fs::hard_link(copy.root.path().join(file.path.as_str()), &to).is_ok()
+                && fs::hard_link(copy.root.join(file.path.as_str()), &to).is_ok()
         })
     }
 
@@ -280,9 +308,10 @@ impl Checkpoint {
         &self,
         remote: &Remote<'_>,
         limits: &Limits,
-        copy: LocalCopy,
+        draft: TempDir,
+        state: SavedState,
     ) -> anyhow::Result<()> {
-        let (root, entries) = (copy.root.path(), &copy.state.entries);
+        let (root, entries) = (draft.path(), &state.entries);
         let is_listed = |path: &Path| {
             let name = path.strip_prefix(root).ok().and_then(|it| it.to_str()?.parse().ok());
             name.is_some_and(|it: WorkPath| entries.contains_key(&it))
@@ -294,12 +323,14 @@ impl Checkpoint {
         };
         let rest = Vec::from_iter(entries.values().filter(is_safe).cloned().map(Download::of));
         remote.download(&rest, limits, root, Existing::Snapshot, &ByteCounter::default()).await?;
+        sync_files(&Vec::from_iter(entries.keys().map(|it| root.join(it.as_str()))))?;
+        let copy = LocalCopy { root: draft.keep(), state };
         self.shrunk.take();
         let lost = |it: &LocalCopy| lost_bytes(&it.state.entries, &copy.state.entries);
         let former = [self.newest.take(), self.older.take()].into_iter().flatten();
         self.older.replace(former.filter(|it| lost(it) > 0).max_by_key(lost));
         self.newest.replace(Some(copy));
-        Ok(())
+        self.store()
     }
 
     pub(super) fn path(&self) -> Option<PathBuf> {
@@ -307,7 +338,6 @@ impl Checkpoint {
     }
 
     fn path_of(&self, LocalCopy { root, .. }: &LocalCopy) -> PathBuf {
-        let root = root.path();
         self.folder.as_ref().map_or(root.to_owned(), |folder| root.join(folder.as_str()))
     }
 
@@ -343,24 +373,23 @@ impl Checkpoint {
         });
         uploads.extend(entries.values().map(|entry| Upload {
             entry: entry.clone(),
-            content: Content::Local(root.path().join(entry.path.as_str())),
+            content: Content::Local(root.join(entry.path.as_str())),
         }));
         entries.keys().cloned().collect()
     }
 
     pub(super) fn discard(&self) {
+        self.base.take();
         self.older.take();
         self.newest.take();
     }
-}
 
-impl Drop for Checkpoint {
-    fn drop(&mut self) {
-        for (which, copy) in [("the last", self.newest.take()), ("an earlier", self.older.take())] {
-            let Some(copy) = copy else { continue };
-            let path = self.path_of(&copy);
-            self.events.notice("kept", format!("{which} checkpoint, in {}", path.display()));
-            let _ = copy.root.keep();
+    /// Tells the user where the copies are that were not discarded.
+    pub(super) fn report(&self, events: &Events) {
+        for (which, copy) in [("the last", &self.newest), ("an earlier", &self.older)] {
+            if let Some(path) = copy.borrow().as_ref().map(|it| self.path_of(it)) {
+                events.notice("kept", format!("{which} checkpoint, in {}", path.display()));
+            }
         }
     }
 }

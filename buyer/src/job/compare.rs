@@ -3,20 +3,18 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use gpumart_jobs::{ErrorKind, JobState};
 use gpumart_market::Demand;
 use gpumart_net::{clock, node_client::MAX_OFFERS};
 use gpumart_protocol::{EndReason, Label, LeaseId, Measured, Receipt, Signed, Units, Usdc};
 use serde::Serialize;
 
-use super::{JobRun, supervise::LeaseEnd};
-use crate::event::Event;
+use super::{JobRun, draft, journal::Journal, prepare_work, view::JobResult, work::Work};
 use crate::{
-    budget::Budget,
     buyer::Buyer,
-    error::ErrorKind,
-    handle::Handle,
+    event::{Event, Events},
+    handle::{Handle, Stopper},
     market, measured,
-    session::Session,
     spec::{JobSpec, Mode},
     text::describe,
 };
@@ -72,22 +70,25 @@ impl Buyer {
             let is_plain = spec.name.is_none()
                 && spec.handoff.is_none()
                 && spec.checkpoint.is_none()
-                && spec.resume.is_none();
+                && spec.resume.is_none()
+                && spec.each.is_empty()
+                && spec.retries.is_none();
             let why = "a trial takes no --name, --handoff, --prepay, --wait, --start, \
-                       --checkpoint or --resume";
+                       --checkpoint, --resume, --each or --retries";
             ensure!(is_short && is_plain, ErrorKind::InvalidSpec.because(why));
-            let mut job = JobRun::new(&spec, &buyer, events, stopper).await?;
-            job.request.name = None;
-            job.request.labels.insert(Label::lossy("purpose"), Label::lossy("compare"));
-            let kinds = kinds(&mut job, most).await?;
-            let (mut trials, mut left) = (Vec::new(), spec.budget);
+            let mut spec = spec;
+            spec.labels.insert(Label::lossy("purpose"), Label::lossy("compare"));
+            let (budget, mut work) = (spec.budget, prepare_work(spec, &buyer, &events)?);
+            let kinds = kinds(&buyer, &work, most).await?;
+            let (mut trials, mut left) = (Vec::new(), budget);
             for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {
-                if job.stopper.is_stopped() {
+                if stopper.is_stopped() {
                     break;
                 }
                 // If the budget cannot cover every trial, the earlier ones get it.
                 let share = Usdc::from_micros(left.micros() / untried).max(kind.least).min(left);
-                let trial = try_on(&mut job, kind, share).await;
+                work.spec.budget = share;
+                let trial = try_on(&buyer, &mut work, kind, &events, &stopper).await;
                 left = left.saturating_sub(trial.charged);
                 trials.push(trial);
             }
@@ -95,7 +96,7 @@ impl Buyer {
                 let results = trials.iter().filter_map(Trial::measured).collect();
                 // The trials are paid for, so their results are returned even if they cannot be kept.
                 if let Err(error) = measured::save(&buyer.config.home, &unit, results) {
-                    job.events.send(Event::Fault { error: error.into() });
+                    events.send(Event::Fault { error: error.into() });
                 }
             }
             Ok(trials)
@@ -103,11 +104,13 @@ impl Buyer {
     }
 }
 
-async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>> {
-    let buyer = job.buyer;
-    market::add_local_data(&mut job.search.demands, &buyer.config).await?;
+async fn kinds(buyer: &Buyer, work: &Work, most: usize) -> anyhow::Result<Vec<GpuKind>> {
+    let mut search = work.steps[0].search.clone();
+    search.implied = work.steps[0].image_needs(&work.spec, buyer).await.conditions;
+    let plain_demands = search.demands.clone();
+    market::add_local_data(&mut search.demands, &buyer.config).await?;
     let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
-    for (plain, mut asked) in job.search.demands.iter().zip(job.search.asked(None)?) {
+    for (plain, mut asked) in plain_demands.iter().zip(search.asked(None)?) {
         // One model can fill a whole response, so each query excludes the models already found.
         for _ in 0..most {
             let (found, known) = (buyer.market.search(&asked, MAX_OFFERS).await?, all.len());
@@ -117,7 +120,7 @@ async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>
                 let least = listing.offer.tariff(listing.host(), asked.count).charge(1);
                 if all.len() < known + most && seen.insert((gpu.clone(), slice.clone())) {
                     let kind = GpuKind { gpu, slice, least, demand: plain.clone() };
-                    all.push((asked.lease_rank(listing, job.spec.bid), kind));
+                    all.push((asked.lease_rank(listing, work.spec.bid), kind));
                 }
             }
             if listings.len() < MAX_OFFERS || all.len() == known {
@@ -128,7 +131,7 @@ async fn kinds(job: &mut JobRun<'_>, most: usize) -> anyhow::Result<Vec<GpuKind>
         }
     }
     if all.is_empty() {
-        job.search.ask(buyer, None).await?.matches()?;
+        search.ask(buyer, None).await?.matches()?;
     }
     all.sort_by(|(one, _), (other, _)| one.cmp(other));
     Ok(all.into_iter().map(|(_, kind)| kind).take(most).collect())
@@ -139,18 +142,35 @@ fn condition(test: &str, value: &str) -> Option<gpumart_market::Query> {
     format!("{test}\"{value}\"").parse().ok().filter(|_| !value.contains('"'))
 }
 
-async fn try_on(job: &mut JobRun<'_>, kind: GpuKind, budget: Usdc) -> Trial {
+async fn try_on(
+    buyer: &Buyer,
+    work: &mut Work,
+    kind: GpuKind,
+    events: &Events,
+    stopper: &Stopper,
+) -> Trial {
     let GpuKind { gpu, slice, mut demand, .. } = kind;
-    let count = demand.count;
+    let (count, mut charged) = (demand.count, Usdc::ZERO);
 
-    job.events.notice("trying", describe(count, &gpu, slice.as_ref()));
-    job.budget = Budget::new(budget);
+    events.notice("trying", describe(count, &gpu, slice.as_ref()));
     let receipt = async {
         for (test, value) in [("gpu=", &*gpu), ("slice=", slice.as_deref().unwrap_or("none"))] {
             demand.query.and(condition(test, value).context("its name is invalid in a query")?);
         }
-        job.search.demands = vec![demand];
-        lease(job).await
+        let (journal, lock) = draft(buyer, work).await?;
+        let (id, job) = (
+            journal.id().to_owned(),
+            JobRun::submitted(buyer, work, journal, events.clone(), stopper.clone())?,
+        );
+        let result = JobRun { narrowed: Some(demand), ..job }.attend(lock).await;
+        charged =
+            Journal::find(buyer, &id).await?.map_or(Usdc::ZERO, |it| it.read(JobState::committed));
+        match result? {
+            JobResult::Finished(finished) => {
+                finished.fault.map_or(Ok(finished.receipt), |it| Err(it.into()))
+            }
+            _ => bail!("it gave no receipt"),
+        }
     };
     let receipt = receipt.await;
     let mut trial = Trial {
@@ -160,7 +180,7 @@ async fn try_on(job: &mut JobRun<'_>, kind: GpuKind, budget: Usdc) -> Trial {
         lease: None,
         price_per_hour: None,
         seconds: None,
-        charged: budget.saturating_sub(job.budget.left(clock::now())),
+        charged,
         units: None,
         unit: None,
         cost_per_unit: None,
@@ -170,22 +190,6 @@ async fn try_on(job: &mut JobRun<'_>, kind: GpuKind, budget: Usdc) -> Trial {
     trial.error =
         receipt.and_then(|receipt| trial.read(&receipt)).err().map(|it| format!("{it:#}"));
     trial
-}
-
-async fn lease(job: &mut JobRun<'_>) -> anyhow::Result<Signed<Receipt>> {
-    let rented = job.acquire().await?;
-    let session = Session::new(job.buyer, &rented.lease)?;
-    let attended = job.supervise(&session, &rented).await;
-    let receipt = match &attended {
-        Ok(_) => session.finish().await,
-        Err(error) => Err(anyhow::anyhow!("{error:#}")),
-    };
-    let signed = job.buyer.reload(session.id).await?.channel.signed();
-    job.budget.settle(&rented.lease.record.plan, receipt.as_ref().map_or(signed, |it| it.charged));
-    match attended {
-        Ok(LeaseEnd::Ended(Some(fault))) => Err(fault),
-        _ => receipt,
-    }
 }
 
 impl Trial {

@@ -1,28 +1,47 @@
 //! Ends a lease: saves the job's files, and checks the receipt.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::anyhow;
-use gpumart_payments::x402::Scheme;
-use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
-use serde::Serialize;
-
-use super::outputs;
-use crate::{
-    error::Error,
-    event::{Event, Events, Stage},
-    files::{FileHistory, Saved},
-    session::Session,
+use std::{
+    cell::Cell,
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
 };
 
-/// The default folder for outputs, which has a subfolder for each job.
-pub const DEFAULT_OUT: &str = "gpumart-out";
+use anyhow::{Context, anyhow, bail};
+use axum::{body::Bytes, http::Method};
+use gpumart_jobs::{Concluded, Error, LeaseEnd, LeaseOutcome};
+use gpumart_net::{clock, replace_file};
+use gpumart_payments::{ChainError, LedgerError, x402::Scheme};
+use gpumart_protocol::{Document, EndReason, Receipt, Signed, Terms};
+use serde::{Deserialize, Serialize};
+
+use super::{HISTORY, JobRun, Role, outputs, supervise::LeaseRun};
+use crate::{
+    client::{SHORT_TIMEOUT, within},
+    event::{Event, Events, Stage},
+    files::{EarlierOutput, FileHistory, Saved, manifest, write_durably},
+    reputation,
+    session::Session,
+    stdio,
+};
+
+/// A lease's files with what was saved of it, and with its log.
+pub(super) const SAVED: &str = "saved.json";
+pub(super) const LOG: &str = "output";
+/// A lease's file with the time at which its outputs were saved.
+pub(crate) const FETCHED: &str = "fetched";
+/// A longer log stays on its host only.
+const MAX_LOG_BYTES: u64 = 16 << 20;
+/// How often an unattended job's outputs are tried for while their provider answers.
+const SAVE_TRIES: u32 = 3;
 
 /// A lease that was settled. Its JSON is the receipt, with the files that were saved.
 #[derive(Debug, Serialize)]
 pub struct Finished {
     #[serde(flatten)]
     pub(super) document: Document,
+    /// The id of its job.
+    pub job: Option<String>,
     /// The outputs that were saved.
     pub files: Vec<PathBuf>,
     /// Where two files of one name were both kept: the one that was saved, and the other.
@@ -31,86 +50,323 @@ pub struct Finished {
     /// The local copy of the job's last state, if it has been kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<PathBuf>,
-    #[serde(skip)]
-    pub(super) saved: Vec<Saved>,
     /// The leases that the job had before this one.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<serde_json::Value>,
     /// The receipt.
     #[serde(skip)]
     pub receipt: Signed<Receipt>,
-    /// Whether the job got its upload, and all of its outputs were saved.
-    #[serde(skip)]
-    pub(super) is_saved: bool,
     /// What failed on the buyer's side, such as saving the files.
     #[serde(skip)]
     pub fault: Option<Error>,
 }
 
-impl Finished {
-    pub(super) fn with(mut self, fault: Option<anyhow::Error>, events: &Events) -> Self {
-        if let Some(error) = fault.map(Error::from) {
-            events.send(Event::Fault { error: error.clone() });
-            self.fault = Some(error);
+/// What was saved of a lease, with paths relative to the folder of its outputs.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct SavedFiles {
+    pub(super) files: Vec<PathBuf>,
+    kept_both: Vec<[PathBuf; 2]>,
+    /// A line for each kind of file that was not brought back.
+    pub(super) left: Vec<String>,
+}
+
+impl SavedFiles {
+    pub(super) fn load(path: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(path).ok()?).ok()
+    }
+
+    pub(super) fn finished(
+        &self,
+        receipt: Signed<Receipt>,
+        out: &Path,
+        fault: Option<Error>,
+    ) -> Finished {
+        Finished {
+            document: receipt.document(),
+            job: None,
+            files: self.files.iter().map(|it| out.join(it)).collect(),
+            kept_both: self
+                .kept_both
+                .iter()
+                .map(|both| both.each_ref().map(|it| out.join(it)))
+                .collect(),
+            checkpoint: None,
+            earlier: Vec::new(),
+            receipt,
+            fault,
         }
-        self
     }
 }
 
-pub(super) fn default_out(session: &Session<'_>) -> PathBuf {
-    format!("{DEFAULT_OUT}/{}", session.id).into()
+impl Finished {
+    pub(super) fn report(&self, events: &Events) {
+        let (files, kept_both) = (self.files.clone(), self.kept_both.clone());
+        events.send(Event::Ended { receipt: Some(self.document.clone()), files, kept_both });
+        self.fault.clone().into_iter().for_each(|error| events.send(Event::Fault { error }));
+    }
+}
+
+/// An ended lease's outputs and its receipt, either of which may have failed.
+pub(super) struct Conclusion {
+    pub(super) receipt: anyhow::Result<Signed<Receipt>>,
+    pub(super) files: SavedFiles,
+    saved: Vec<Saved>,
+    /// Whether the job got its upload, and all of its outputs were saved.
+    is_whole: bool,
+    /// Why the outputs are not saved, and whether another try could save them.
+    pub(super) fault: Option<(anyhow::Error, bool)>,
+}
+
+impl Conclusion {
+    /// Reports the lease's end, and gives its result.
+    pub(super) fn finish(
+        self,
+        out: &Path,
+        fault: Option<anyhow::Error>,
+        events: &Events,
+    ) -> anyhow::Result<Finished> {
+        let own = self.fault.map(|(error, _)| Error::from(error));
+        let receipt = self.receipt.inspect_err(|_| {
+            let files = self.files.files.iter().map(|it| out.join(it)).collect();
+            events.send(Event::Ended { receipt: None, files, kept_both: Vec::new() });
+        })?;
+        let mut finished = self.files.finished(receipt, out, own);
+        finished.report(events);
+        if let Some(error) = fault.map(Error::from) {
+            events.send(Event::Fault { error: error.clone() });
+            finished.fault = Some(error);
+        }
+        Ok(finished)
+    }
 }
 
 impl Session<'_> {
-    /// Saves an ended lease's files while it is being settled.
+    /// Saves an ended lease's files in `out`, if there is one, while the lease is being settled.
     pub(super) async fn conclude(
         &self,
         terms: &Terms,
-        out: &Path,
+        out: Option<&Path>,
         history: FileHistory,
         events: &Events,
-    ) -> anyhow::Result<Finished> {
+    ) -> Conclusion {
         let how = match self.buyer.rail.method(Scheme::BatchSettlement).moves_money() {
             false => "the charge is counted",
             true => "the charge is claimed, and the rest refunded",
         };
         events.begin(Stage::Settling, how);
-        let saving = outputs::save(self, terms, out, history, events);
+        let saving = async {
+            let Some(out) = out else { return Ok(Default::default()) };
+            let outputs = outputs::save(self, terms, out, history, events).await?;
+            if outputs.is_whole {
+                self.mark_fetched().await;
+            }
+            anyhow::Ok(outputs)
+        };
         let (receipt, outputs) = tokio::join!(self.finish(), saving);
-
-        let trimmed = || anyhow!("the host had deleted some of the job's files to make room");
         let unsaved = format!(
             "cannot save the job's files (`gpumart attach {} --out DIR` tries again)",
             self.id
         );
-        let (saved, is_saved, fault) = match outputs {
-            Ok(it) => (it.saved, it.is_whole, it.were_trimmed.then(trimmed)),
-            Err(fault) => (Vec::new(), false, Some(fault.context(unsaved))),
+        let (outputs, fault) = match outputs {
+            Ok(it) if it.were_trimmed => (
+                it,
+                Some((anyhow!("the host had deleted some of the job's files to make room"), false)),
+            ),
+            Ok(it) => (it, None),
+            Err(fault) => (Default::default(), Some((fault.context(unsaved), true))),
         };
-        let files = Vec::from_iter(saved.iter().map(|it| out.join(&it.at)));
-        let both = |it: &Saved| Some([out.join(&it.at), out.join(it.other.as_ref()?)]);
-        let kept_both = Vec::from_iter(saved.iter().filter_map(both));
-        events.send(Event::Ended {
-            receipt: receipt.as_ref().ok().map(Signed::document),
-            files: files.clone(),
-            kept_both: kept_both.clone(),
-        });
-        let (receipt, plan) = (receipt?, self.buyer.reload(self.id).await?.record.plan);
-        if receipt.end_reason == EndReason::TimeLimit && plan.is_bound_by_budget() {
-            let budget = plan.budget;
-            events.say(format!("The budget of {budget} USDC bought no more time: see --budget."));
+        let files = SavedFiles {
+            files: outputs.saved.iter().map(|it| it.at.clone()).collect(),
+            kept_both: outputs
+                .saved
+                .iter()
+                .filter_map(|it| Some([it.at.clone(), it.other.clone()?]))
+                .collect(),
+            left: outputs.left,
+        };
+        Conclusion { receipt, files, saved: outputs.saved, is_whole: outputs.is_whole, fault }
+    }
+
+    /// Lets the host delete the lease's files after a day. If this fails, they only stay longer.
+    pub(super) async fn mark_fetched(&self) {
+        let _ =
+            within(SHORT_TIMEOUT, self.client.call(Method::POST, "/fetched", Bytes::new())).await;
+        let _ = self.file(FETCHED).map(|it| fs::write(it, clock::now().to_string()));
+    }
+
+    /// Keeps a copy of the log, since nobody may read it before its host deletes it.
+    async fn save_log(&self) -> anyhow::Result<()> {
+        let (path, offset) = (self.file(LOG)?, Cell::new(0));
+        let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+        let write = async |frame: gpumart_protocol::log::Frame| match offset.get() > MAX_LOG_BYTES {
+            true => Err(io::ErrorKind::FileTooLarge.into()),
+            false => draft.write_all(&frame.encode()),
+        };
+        stdio::read_log(&self.client, &offset, false, SHORT_TIMEOUT, write).await?;
+        Ok(draft.persist(path).map(drop)?)
+    }
+}
+
+impl JobRun<'_> {
+    pub(super) fn change_history(
+        &self,
+        change: impl FnOnce(&mut FileHistory),
+    ) -> anyhow::Result<()> {
+        let mut history = self.history.borrow_mut();
+        let was_empty = history.earlier.is_empty();
+        change(&mut history);
+        if (was_empty && history.earlier.is_empty()) || !self.journal.header().rules.is_captured {
+            return Ok(());
         }
-        let finished = Finished {
-            document: receipt.document(),
-            files,
-            kept_both,
-            checkpoint: None,
-            saved,
-            earlier: Vec::new(),
-            receipt,
-            is_saved,
-            fault: None,
+        write_durably(&self.folder.join(HISTORY), &*history)
+    }
+
+    /// The folder of the job's outputs, if it saves any.
+    pub(super) fn out(&self) -> Option<PathBuf> {
+        self.journal.read(|job| self.out.as_ref()?.of(self.journal.id(), job))
+    }
+}
+
+impl LeaseRun<'_> {
+    pub(super) async fn conclude(&self) -> anyhow::Result<Concluded> {
+        let (job, session, id) = (self.job, &self.session, self.session.id);
+        let (header, checkpoint) = (job.journal.header(), self.checkpoint());
+        // A sweep's outputs have been saved task by task.
+        let out = job
+            .out()
+            .filter(|_| header.rules.sweep.is_none())
+            .map(|it| header.task_out(&it, self.step as u32));
+        let sent = checkpoint.map(|it| it.base.borrow().clone()).unwrap_or_default();
+        let history = FileHistory { sent, ..job.history.borrow().clone() };
+        let mut ended = session.conclude(&self.terms, out.as_deref(), history, &self.events).await;
+
+        if job.role == Role::Unattended
+            && let Some((error, _)) = ended.fault.take_if(|(_, may_mend)| *may_mend)
+        {
+            let tries = job.unsaved.get().filter(|it| it.0 == id).map_or(1, |it| it.1 + 1);
+            if !self.answers().await {
+                return Err(error);
+            } else if tries < SAVE_TRIES {
+                job.unsaved.set(Some((id, tries)));
+                return Err(error);
+            }
+            ended.fault = Some((error, true));
+        }
+        if let Err(error) = &ended.receipt
+            && (error.is::<ChainError>() || error.is::<LedgerError>() || !self.answers().await)
+        {
+            bail!("lease {id} has no receipt yet: {error:#}");
+        }
+        if out.is_some() && ended.fault.is_none() {
+            replace_file(&session.file(SAVED)?, serde_json::to_vec(&ended.files)?)
+                .context("cannot list the saved files")?;
+        }
+        if job.role == Role::Unattended && out.is_some() {
+            let _ = session.save_log().await;
+        }
+        let (saved, is_whole) = (std::mem::take(&mut ended.saved), ended.is_whole);
+        // An upload that fails because the lease was cut short is no fault of its own.
+        let was_cut = ended.receipt.as_ref().is_ok_and(|it| {
+            it.end_reason.is_providers_fault()
+                || matches!(it.end_reason, EndReason::Unpaid | EndReason::Abandoned)
+        });
+        let fault = self.fault.take().filter(|_| !was_cut);
+        // A trial's receipt is shown as a row of the comparison.
+        let is_trial = job.narrowed.is_some();
+        let events = if is_trial { &Events::muted() } else { &self.events };
+        let Finished { receipt, fault, .. } =
+            match ended.finish(out.as_deref().unwrap_or(Path::new("")), fault, events) {
+                Ok(finished) => finished,
+                Err(error) => return Ok(Concluded::Disputed(error.into())),
+            };
+        let Receipt { exit_code, seconds, charged, .. } = *receipt;
+        let end =
+            LeaseEnd { reason: receipt.end_reason.clone(), exit_code, seconds, charged, fault };
+        let plan = job.journal.read(|job| job.lease(id).map(|it| it.plan));
+        if let Some(plan) = plan
+            .filter(|it| !is_trial && end.reason == EndReason::TimeLimit && it.is_bound_by_budget())
+        {
+            self.events.say(format!(
+                "The budget of {} USDC bought no more time: see --budget.",
+                plan.budget
+            ));
+        }
+        match header.rules.sweep {
+            Some(_)
+                if job.journal.read(|job| job.lease(id).is_some_and(|it| it.running.is_none())) =>
+            {
+                session.mark_fetched().await
+            }
+            Some(_) => {}
+            None => self.carry_over(&end, out.as_deref(), &saved, is_whole).await?,
+        }
+        Ok(Concluded::Ended(end))
+    }
+
+    /// Keeps what the job's next lease will need, or else drops what its outputs make needless.
+    async fn carry_over(
+        &self,
+        end: &LeaseEnd,
+        out: Option<&Path>,
+        saved: &[Saved],
+        is_whole: bool,
+    ) -> anyhow::Result<()> {
+        let (job, id, checkpoint) = (self.job, self.session.id, self.checkpoint());
+        if !job.journal.read(|job| job.goes_on_after(id, end, clock::now())) {
+            if let Some(checkpoint) = checkpoint.filter(|_| is_whole) {
+                // A job that failed may have left less state than the checkpoint has.
+                match end.exit_code {
+                    Some(0) => checkpoint.discard(),
+                    _ => checkpoint
+                        .discard_if_among(&manifest(saved.iter().map(|it| it.entry.clone()))),
+                }
+                checkpoint.store()?;
+            }
+            return job.change_history(|history| history.earlier.clear());
+        }
+        if let Some(checkpoint) = checkpoint.filter(|_| end.seconds > 0)
+            && let Err(error) = checkpoint.pull(&self.session.client, &self.terms.limits, out).await
+        {
+            tracing::warn!("the job's last state was not fetched: {error:#}");
+        }
+        job.change_history(|history| {
+            for Saved { entry, .. } in
+                saved.iter().filter(|it| it.at == Path::new(it.entry.path.as_str()))
+            {
+                let earlier = EarlierOutput { entry: entry.clone(), lease: id, is_carried: false };
+                history.earlier.insert(entry.path.clone(), earlier);
+            }
+        })?;
+        self.bar_if_piped().await
+    }
+
+    /// Gives up on a lease. All that was signed to it counts as spent, until the chain says less.
+    pub(super) async fn abandon(&self, why: &Error) -> anyhow::Result<LeaseOutcome> {
+        let (buyer, id, journal) = (self.job.buyer, self.session.id, &self.job.journal);
+        let mut lease = buyer.reload(id).await?;
+        let signed = lease.channel.signed();
+        let deposited = if lease.record.plan.is_kept {
+            lease.channel.authorized().min(lease.record.plan.budget)
+        } else {
+            signed
         };
-        Ok(finished.with(fault, events))
+        // The rest of the budget goes to the next lease, even if this one comes back.
+        if !lease.is_final() {
+            lease.record.plan.stop_at(signed);
+            buyer.ledger.write(&lease, None).await?;
+        }
+        self.bar_if_piped().await?;
+        if !journal.read(|job| job.is_stopping()) {
+            reputation::note_failure(&buyer.config.home, id);
+            let cause = why.message.rsplit(": ").next().unwrap_or_default();
+            self.job.events.notice("lost", format!("lease {id}: {cause}"));
+            self.job.events.notice(
+                "",
+                format!("it may cost {signed} USDC; the rest of its deposit is taken back"),
+            );
+        }
+        let passed_s = clock::now().saturating_sub(lease.opened_at);
+        let ran_s = passed_s.saturating_sub(journal.header().patience_s.unwrap_or(0));
+        Ok(LeaseOutcome { signed, deposited, seconds: ran_s })
     }
 }

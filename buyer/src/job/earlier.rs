@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::{body::Bytes, http::Method};
+use gpumart_jobfile::MOUNTS;
 use gpumart_protocol::{
     PeerKey, WorkPath,
     api::{FileEntry, FileKind, LeaseState, TakeWork},
@@ -17,7 +18,6 @@ use crate::{
     client::{LeaseClient, RESTART_TIMEOUT, SHORT_TIMEOUT, retry},
     event::{Events, Stage},
     files::{Manifest, Remote, Upload, manifest, parents},
-    jobfile::MOUNTS,
     text::remark,
 };
 

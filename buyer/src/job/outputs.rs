@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path};
 
+use gpumart_jobfile::MOUNTS;
 use gpumart_protocol::{
     MIB, Sales, Terms,
     api::{FileEntry, FileKind},
@@ -10,10 +11,9 @@ use gpumart_protocol::{
 use crate::{
     event::{Events, Stage},
     files::{
-        Download, Existing, FileHistory, OMITTED, Remote, RemoteListing, Saved, is_changed,
-        local_target, parents,
+        Download, Existing, FileHistory, Manifest, OMITTED, Remote, RemoteListing, Saved,
+        is_changed, local_target, parents,
     },
-    jobfile::MOUNTS,
     session::Session,
     text::{amount, remark, some_of},
 };
@@ -28,28 +28,46 @@ pub(super) struct Outputs {
     /// Whether the job got its upload, and no output was left out for lack of space.
     pub(super) is_whole: bool,
     pub(super) were_trimmed: bool,
+    /// A line for each kind of file that was not brought back.
+    pub(super) left: Vec<String>,
 }
 
-/// Saves what differs from what was sent, up to the lease's disk limit.
+/// The folders whose contents are never a job's outputs.
+pub(super) fn left_out(is_container: bool) -> &'static [&'static str] {
+    if is_container { &NOT_OUTPUTS[..] } else { &NOT_OUTPUTS[..1] }
+}
+
+/// Saves an ended lease's outputs: what differs from what was sent.
 pub(super) async fn save(
     session: &Session<'_>,
     terms: &Terms,
     out: &Path,
-    mut history: FileHistory,
+    history: FileHistory,
     events: &Events,
 ) -> anyhow::Result<Outputs> {
     let Some(sent) = session.sent() else { return Ok(Outputs::default()) };
-    let is_container = session.buyer.reload(session.id).await?.record.image.is_some();
-    let left_out = if is_container { &NOT_OUTPUTS[..] } else { &NOT_OUTPUTS[..1] };
-    let remote = Remote::of(&session.client);
-    let RemoteListing { files, mut omitted, mut omitted_names, trimmed } =
-        remote.manifest(None, left_out).await?;
+    let left_out = left_out(session.buyer.reload(session.id).await?.record.image.is_some());
+    let listing = Remote::of(&session.client).manifest(None, left_out).await?;
+    save_changes(session, terms, (listing, left_out), &sent, out, history, events).await
+}
+
+/// Saves the entries of a listing that differ from `sent`, up to the lease's disk limit.
+pub(super) async fn save_changes(
+    session: &Session<'_>,
+    terms: &Terms,
+    (listing, left_out): (RemoteListing, &[&str]),
+    sent: &Manifest,
+    out: &Path,
+    mut history: FileHistory,
+    events: &Events,
+) -> anyhow::Result<Outputs> {
+    let RemoteListing { files, mut omitted, mut omitted_names, trimmed } = listing;
     let cache_of = |entry: &FileEntry| {
         let names = || entry.path.as_str().split('/');
         left_out.iter().find(|folder| names().any(|it| it.eq_ignore_ascii_case(folder)))
     };
     let (mut changed, unchanged): (Vec<_>, Vec<_>) =
-        files.into_iter().partition(|it| is_changed(it, &sent));
+        files.into_iter().partition(|it| is_changed(it, sent));
 
     changed.retain(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()));
     // Take small files first, since the largest are the likeliest cause of passing the limit.
@@ -77,12 +95,12 @@ pub(super) async fn save(
         remark(&too_large, "past the disk limit"),
         (!caches.is_empty()).then(|| format!("{caches}: see `gpumart cp`")),
     ];
-    for remark in remarks.into_iter().flatten() {
-        events.notice("left", format!("not brought back: {remark}"));
-    }
+    let left =
+        Vec::from_iter(remarks.into_iter().flatten().map(|it| format!("not brought back: {it}")));
+    left.iter().for_each(|it| events.notice("left", it));
 
     let is_whole = too_large.is_empty() && !trimmed;
-    let mut outputs = Outputs { saved: Vec::new(), is_whole, were_trimmed: trimmed };
+    let mut outputs = Outputs { saved: Vec::new(), is_whole, were_trimmed: trimmed, left };
     if wanted.is_empty() {
         return Ok(outputs);
     }
@@ -95,8 +113,9 @@ pub(super) async fn save(
     let count = wanted.iter().filter(|it| it.file.kind != FileKind::Folder).count();
     let bytes = Download::total_bytes(&wanted);
     let bar = events.begin_transfer(Stage::Fetching, amount(count, bytes), bytes);
-    history.sent.extend(sent);
+    history.sent.extend(sent.clone());
     let existing = Existing::Keep(session.id, &history);
-    outputs.saved = remote.download(&wanted, &terms.limits, out, existing, &bar).await?;
+    outputs.saved =
+        Remote::of(&session.client).download(&wanted, &terms.limits, out, existing, &bar).await?;
     Ok(outputs)
 }

@@ -1,7 +1,7 @@
 //! Reads and checks everything local that a job needs, before anything is paid.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::stdin,
     mem::take,
@@ -10,28 +10,33 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use gpumart_jobfile::{JobFile, Variables, is_job_file};
 use gpumart_net::{Home, clock, read_bytes};
 use gpumart_protocol::{
-    Hidden, Job, Limits, Login, RequestedLimits, Wasm, Window, WorkPath,
+    Hidden, Job, Label, Limits, Login, RequestedLimits, Wasm, Window, WorkPath,
     api::{FileEntry, FileKind, JobSecrets, MAX_STDIN_BYTES},
     program::{self, Program},
 };
 
-use super::conclude::DEFAULT_OUT;
+use super::header::DEFAULT_OUT;
 use crate::{
     files::{Content, Scan, Upload},
     handoff,
     image::DEFAULT_IMAGE,
-    jobfile::{JobFile, Variables, is_job_file},
     ports::{Mapping, Ports},
     rent::LeaseRequest,
     spec::{Input, JobSpec, Mode},
+    sweep::Axis,
 };
 
 /// The path in the work folder of a program that is uploaded instead of sent in the request.
 const PROGRAM_PATH: &str = ".gpumart-program.wasm";
 pub(super) const INCLUDING: &str = "--include PATH";
 const MAX_LABELS: usize = 16;
+/// How long a sweep's lease waits for its next task, as while the engine's machine sleeps.
+const SWEEP_IDLE_S: u64 = 120;
+/// Stands for a sweep's variable while the file is read, to show where the file would use it.
+const VARYING: &str = "{varying}";
 /// The variables by which a SkyPilot file logs in to a registry.
 const SKYPILOT_LOGIN: [&str; 3] =
     ["SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER"];
@@ -49,13 +54,15 @@ pub(super) struct ResolvedJob {
     pub(super) nodes: u32,
     /// Variables that have no value in the file or on the command line.
     pub(super) missing: Vec<String>,
+    /// Whether its file describes a pool, and nothing says what to run there.
+    pub(super) lacks_run: bool,
     /// What is sent only once the hardware has been checked.
     pub(super) withheld: Option<JobSecrets>,
     /// The folder to upload, as a canonical path if it exists.
     pub(super) workdir: Option<PathBuf>,
     pub(super) may_be_spot: bool,
     /// A WASI program that is uploaded instead of sent in the request.
-    program: Option<Vec<u8>>,
+    pub(super) program: Option<Vec<u8>>,
 }
 
 impl ResolvedJob {
@@ -72,31 +79,68 @@ impl ResolvedJob {
 }
 
 impl JobSpec {
-    pub(super) fn read(&self) -> anyhow::Result<ResolvedJob> {
+    /// Reads the job: one step, or each of a pipeline's.
+    pub(super) fn read(&self) -> anyhow::Result<Vec<ResolvedJob>> {
         self.check_options()?;
+        let path = self.file.as_deref().filter(|it| is_job_file(it));
+        let files = path.map_or(Ok(vec![JobFile::default()]), JobFile::load)?;
+        let is_plain =
+            matches!(self.mode, Mode::Attended | Mode::Detached) && self.handoff.is_none();
+        ensure!(
+            files.len() == 1
+                || (is_plain
+                    && self.each.is_empty()
+                    && self.start.is_none()
+                    && self.resume.is_none()),
+            "a pipeline is only for `run`, and takes no --each, --handoff, --start or --resume"
+        );
+        let is_pipeline = files.len() > 1;
+        files.into_iter().map(|file| self.read_step(file, is_pipeline)).collect()
+    }
+
+    fn read_step(&self, mut file: JobFile, is_in_pipeline: bool) -> anyhow::Result<ResolvedJob> {
         let (path, program) = match self.file.as_deref() {
             Some(path) if is_job_file(path) => (Some(path), None),
             program => (None, program),
         };
-        let mut file = path.map(JobFile::load).transpose()?.unwrap_or_default();
+        let is_sweep = !self.each.is_empty();
+        let lacks_run = file.workers.is_some()
+            && file.scripts.as_ref().is_some_and(|[_, run]| run.trim().is_empty());
+        if lacks_run && !self.args.is_empty() {
+            file.set_run(&self.args)?;
+        }
         let mut missing = Vec::new();
-        let (env, secrets) = self.variables(&file, &mut missing);
+        let (mut env, secrets) = self.variables(&file, &mut missing);
         file.fill(&env, &secrets)?;
+        self.take_out_axes(&mut env, &file)?;
         file.overrule(self.selection.names_place(), self.start.is_some());
         let seconds = |time: std::time::Duration| time.as_millis().div_ceil(1000) as u64;
         let mut job = Job {
             image: self.image.clone().or(file.image.clone()),
             command: self.entrypoint.clone().map_or(file.command.clone(), |it| vec![it]),
-            args: if self.args.is_empty() { file.args.clone() } else { self.args.clone() },
+            args: if self.args.is_empty() || lacks_run {
+                file.args.clone()
+            } else {
+                self.args.clone()
+            },
             env,
             secrets: secrets.into_iter().map(|(name, value)| (name, Hidden(value))).collect(),
             cwd: self.cwd.clone().or(file.cwd.clone()),
             keep_alive: self.mode == Mode::Box,
-            idle_seconds: self.idle.map(seconds),
+            runs_tasks: is_sweep,
+            idle_seconds: match self.idle.map(seconds) {
+                own if is_sweep => own.or(file.idle_s).or(Some(SWEEP_IDLE_S)),
+                own => own.or(file.idle_s.filter(|_| self.mode == Mode::Box)),
+            },
             grace_seconds: self.grace.map(seconds).filter(|it| *it != Job::DEFAULT_GRACE_S),
             mounts: file.mounted.clone(),
             work_mount: file.work_mount.clone(),
-            stdin: self.stdin != Input::None,
+            stdin: match self.stdin {
+                Input::None => false,
+                Input::File(_) => true,
+                // A pipe can feed only one run.
+                Input::Inherit => !is_sweep && !is_in_pipeline,
+            },
             limits: RequestedLimits {
                 seconds: self.time.map(seconds),
                 memory_mib: self.memory_mib,
@@ -106,7 +150,7 @@ impl JobSpec {
             ..Job::default()
         };
         ensure!(
-            path.is_none() || self.args.is_empty(),
+            path.is_none() || self.args.is_empty() || lacks_run,
             "a job file has its own command, and takes nothing after `--`"
         );
         ensure!(job.limits.seconds <= Some(Limits::MAX_SECONDS), "--for is limited to 30 days");
@@ -156,10 +200,14 @@ impl JobSpec {
         let most_s = Job::DEFAULT_GRACE_S;
         let stops_in_time = !may_be_spot || job.grace_s() <= most_s;
         ensure!(stops_in_time, "a spot job has at most {most_s} s of --grace");
+        // A sweep's time limit is each task's, and its leases run for what their budgets buy.
+        job.limits.seconds.take_if(|_| is_sweep);
         let workdir = self.workdir.clone().or(file.workdir.clone()).filter(|_| !self.no_upload);
         let nodes = self.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
+        ensure!(nodes == 1 || !is_sweep, "a sweep's task runs on one host");
         Ok(ResolvedJob {
+            lacks_run: lacks_run && self.args.is_empty() && self.mode != Mode::Box,
             job,
             runtime,
             file,
@@ -171,6 +219,28 @@ impl JobSpec {
             workdir: workdir.map(|it| it.canonicalize().unwrap_or(it)),
             may_be_spot,
             program: large,
+        })
+    }
+
+    /// Refuses what depends on the caller's process, which the engine cannot see.
+    pub(crate) fn check_for_engine(&self) -> anyhow::Result<()> {
+        let is_alone = self.is_detached() && self.stdin != Input::Inherit;
+        ensure!(is_alone, "the engine takes a job in mode `detached` or `box`, with no pipe");
+        let has_out = self.out.is_some() || self.out_parent.is_some() || self.mode == Mode::Box;
+        ensure!(has_out, "the job needs `out` or `out_parent`");
+        let check = |path: &PathBuf| {
+            ensure!(
+                path.is_absolute(),
+                "the engine needs absolute paths, and not {}",
+                path.display()
+            );
+            Ok(())
+        };
+        let input = if let Input::File(path) = &self.stdin { Some(path) } else { None };
+        let own = [&self.file, &self.out, &self.out_parent, &self.handoff].into_iter().flatten();
+        own.chain(input).chain(&self.include).try_for_each(check)?;
+        self.read()?.iter().try_for_each(|step| {
+            step.workdir.iter().chain(step.file.mounts.iter().map(|it| &it.0)).try_for_each(check)
         })
     }
 
@@ -186,7 +256,12 @@ impl JobSpec {
             "this would upload your whole home folder\n  \
              name a project's folder with --workdir, or pass --no-upload"
         );
-        let outputs = self.out.as_deref().into_iter().chain([Path::new(DEFAULT_OUT)]);
+        let outputs = self
+            .out
+            .iter()
+            .chain(&self.out_parent)
+            .map(PathBuf::as_path)
+            .chain([Path::new(DEFAULT_OUT)]);
         let outputs = outputs.filter_map(|it| it.canonicalize().ok());
         let outputs = outputs.filter(|out| !sources.iter().any(|source| source.starts_with(out)));
         let included = self.include.iter().map(|path| included(path, folder.as_deref(), &sources));
@@ -218,6 +293,7 @@ impl JobSpec {
         for (name, value) in self.env.iter().chain(secrets) {
             all.insert(name.clone(), Some(value.clone()));
         }
+        all.extend(self.each.iter().map(|axis| (axis.name.clone(), Some(VARYING.to_owned()))));
         missing.extend(all.keys().filter(|name| all[*name].is_none()).cloned());
         let given = all.into_iter().filter_map(|(name, value)| Some((name, value?)));
         given.partition(|(name, _)| {
@@ -225,15 +301,37 @@ impl JobSpec {
         })
     }
 
+    /// Removes a sweep's variables from the job's, and refuses one that a whole lease depends on.
+    fn take_out_axes(&self, env: &mut Values, file: &JobFile) -> anyhow::Result<()> {
+        for Axis { name, .. } in &self.each {
+            ensure!(env.remove(name).is_some(), "--each {name} is one of the file's secrets");
+        }
+        let shared = format!(
+            "{:?}",
+            (&file.workdir, &file.mounts, &file.mounted, &file.args, &file.command)
+        );
+        ensure!(
+            self.each.is_empty() || !shared.contains(VARYING),
+            "tasks share their leases, so --each cannot vary the file's `workdir`, mounts or arguments"
+        );
+        Ok(())
+    }
+
     /// Listens on the spec's ports, and on the file's under the same numbers or else free ones.
-    pub(super) async fn listen(&self, resolved: &ResolvedJob) -> anyhow::Result<Ports> {
+    pub(super) async fn listen<'a>(
+        &self,
+        steps: impl Iterator<Item = &'a ResolvedJob>,
+    ) -> anyhow::Result<Ports> {
         let mut ports = Ports::default();
         for mapping in &self.ports {
             ports.listen(*mapping).await?;
         }
-        let is_left =
-            |port: &&u16| self.is_attended() && self.ports.iter().all(|it| it.port != **port);
-        for &port in resolved.file.ports.iter().filter(is_left) {
+        let is_left = |port: &&u16| {
+            self.is_attended()
+                && self.each.is_empty()
+                && self.ports.iter().all(|it| it.port != **port)
+        };
+        for &port in BTreeSet::from_iter(steps.flat_map(|it| &it.file.ports).filter(is_left)) {
             if ports.listen(Mapping::on_loopback(port, port)).await.is_err() {
                 ports.listen(Mapping::on_loopback(0, port)).await?;
             }
@@ -245,12 +343,8 @@ impl JobSpec {
         Some(Window { start: self.start?, seconds: job.limits.seconds? })
     }
 
-    /// Builds the lease request, and refuses a job that would otherwise fail only after payment.
-    pub(super) fn request(
-        &self,
-        resolved: &ResolvedJob,
-        scan: &Scan,
-    ) -> anyhow::Result<LeaseRequest> {
+    /// Refuses a job that would otherwise fail only after payment.
+    pub(super) fn check(&self, resolved: &ResolvedJob, scan: &Scan) -> anyhow::Result<()> {
         let refused = resolved.file.notes.iter().filter(|note| note.refused);
         let lines: String =
             refused.map(|it| format!("\n  line {}: `{}`: {}", it.line, it.key, it.why)).collect();
@@ -262,12 +356,13 @@ impl JobSpec {
             );
         }
         ensure!(
-            self.checkpoint.is_none() || self.is_attended(),
-            "--checkpoint needs `run` in the foreground, to move the job to another host"
+            !resolved.lacks_run,
+            "the file describes a pool: give its tasks a command after `--`, and --each"
         );
         let horizon = clock::now() + Window::HORIZON_S;
         ensure!(self.start <= Some(horizon), "--start is at most 30 days from now");
-        let out = self.out.as_deref().unwrap_or(Path::new(DEFAULT_OUT));
+        let out =
+            self.out.as_deref().or(self.out_parent.as_deref()).unwrap_or(Path::new(DEFAULT_OUT));
         if self.mode != Mode::Box && self.mode != Mode::Trial {
             check_writable(out)
                 .with_context(|| format!("cannot save files in {}", out.display()))?;
@@ -295,24 +390,34 @@ impl JobSpec {
              upload it with --workdir instead",
             MAX_STDIN_BYTES >> 20
         );
-        let labels: BTreeMap<_, _> =
-            resolved.file.labels.clone().into_iter().chain(self.labels.clone()).collect();
-        ensure!(labels.len() <= MAX_LABELS, "a lease has at most {MAX_LABELS} labels");
+        ensure!(
+            self.labels_with(resolved).len() <= MAX_LABELS,
+            "a lease has at most {MAX_LABELS} labels"
+        );
+        Ok(())
+    }
+
+    pub(super) fn labels_with(&self, resolved: &ResolvedJob) -> BTreeMap<Label, Label> {
+        resolved.file.labels.clone().into_iter().chain(self.labels.clone()).collect()
+    }
+
+    /// The request for a step's first lease, but for the job's name and id.
+    pub(super) fn request(&self, resolved: &ResolvedJob, scan: &Scan) -> LeaseRequest {
         let is_held = !scan.uploads.is_empty() || self.resume.is_some();
-        Ok(LeaseRequest {
+        LeaseRequest {
             job: resolved.job.clone(),
-            name: self.name.clone().or(resolved.file.name.clone()),
-            labels,
+            labels: self.labels_with(resolved),
+            is_kept: self.is_detached() && !self.no_keeper,
             prepay_s: self.prepay.map_or(0, |time| time.as_secs()),
             deposits_all: self.handoff.is_some(),
-            needs_all_time: self.time.is_some() && self.mode != Mode::Trial,
+            needs_all_time: resolved.job.limits.seconds.is_some() && self.mode != Mode::Trial,
             upload_bytes: (is_held || self.verify.is_some()).then(|| scan.bytes()),
             bid: self.bid,
             window: self.window(&resolved.job),
             nodes: resolved.nodes,
             has_default_image: resolved.has_default_image,
-            image_bytes: None,
-        })
+            ..LeaseRequest::default()
+        }
     }
 }
 

@@ -1,15 +1,13 @@
 //! Shows how a job was parsed, without renting anything.
 
+use gpumart_jobs::{Error, ErrorKind};
 use gpumart_market::Demand;
 use gpumart_net::Home;
 use gpumart_protocol::printable;
 use serde_json::json;
 
-use super::prepare::INCLUDING;
-use crate::{
-    error::{Error, ErrorKind},
-    spec::JobSpec,
-};
+use super::prepare::{INCLUDING, ResolvedJob};
+use crate::{spec::JobSpec, sweep};
 
 /// The result of a dry run.
 #[derive(Debug)]
@@ -28,8 +26,34 @@ impl JobSpec {
         Ok(self.build_preview(home).map_err(|why| ErrorKind::InvalidSpec.because(why))?)
     }
 
+    /// A pipeline's details are its first step's, with all of them under `steps`.
     fn build_preview(&self, home: &Home) -> anyhow::Result<Preview> {
-        let resolved = self.read()?;
+        let steps = self.read()?;
+        let name = self.name.clone().or(steps[0].file.pipeline.clone());
+        let mut steps = steps
+            .into_iter()
+            .map(|it| self.preview_step(it, home))
+            .collect::<anyhow::Result<Vec<_>>>()?;
+        if steps.len() == 1 {
+            return Ok(steps.remove(0));
+        }
+        let (runnable, mut details) =
+            (steps.iter().all(|it| it.runnable), steps[0].details.clone());
+        for key in ["unsupported", "notes", "missing"] {
+            let all = steps.iter().filter_map(|it| it.details[key].as_array()).flatten();
+            details[key] = all.cloned().collect();
+        }
+        (details["runnable"], details["name"]) = (json!(runnable), json!(name));
+        details["steps"] = steps.iter().map(|it| it.details.clone()).collect();
+        let rows = (1..).zip(steps).flat_map(|(number, step): (u32, _)| {
+            let name =
+                step.details["name"].as_str().map(|it| format!(", {it}")).unwrap_or_default();
+            [("step", format!("{number}{name}"))].into_iter().chain(step.rows)
+        });
+        Ok(Preview { runnable, details, rows: rows.collect() })
+    }
+
+    fn preview_step(&self, resolved: ResolvedJob, home: &Home) -> anyhow::Result<Preview> {
         let (job, file, search) = (&resolved.job, &resolved.file, self.search(&resolved, false)?);
         let mut gpus: Vec<String> = match self.selection.names_hardware() {
             true => self.selection.model().into_iter().collect(),
@@ -41,8 +65,10 @@ impl JobSpec {
         unsupported.retain(|key| seen.insert((*key).to_owned()));
         // A file may be checked on a machine that lacks its folders.
         let scan = self.scan(&resolved, home).map_err(|error| format!("{error:#}"));
-        let runnable =
-            scan.is_ok() && resolved.missing.is_empty() && file.notes.iter().all(|it| !it.refused);
+        let runnable = scan.is_ok()
+            && !resolved.lacks_run
+            && resolved.missing.is_empty()
+            && file.notes.iter().all(|it| !it.refused);
 
         let choice = |it: &Demand| {
             let query = it.query.to_string();
@@ -62,6 +88,8 @@ impl JobSpec {
             }),
             Err(error) => json!({ "error": error }),
         };
+        let tasks = sweep::count(&self.each)?;
+        let parallel = self.parallel.or(file.workers).unwrap_or(sweep::DEFAULT_PARALLEL).min(tasks);
         let details = json!({
             "gpus": gpus,
             "count": search.demands[0].count,
@@ -80,6 +108,10 @@ impl JobSpec {
             "missing": resolved.missing,
             "ports": file.ports,
             "upload": upload,
+            "tasks": tasks,
+            "parallel": parallel,
+            "retries": self.retries.or(file.retries).unwrap_or(0),
+            "idle_seconds": job.idle_seconds.or(file.idle_s),
         });
 
         let mut rows = Vec::new();
@@ -88,6 +120,12 @@ impl JobSpec {
             let limit = limit.map(|limit| format!(", at {limit} or less")).unwrap_or_default();
             let head = if index == 0 { "hardware" } else { or };
             rows.push((head, format!("{count} × {query}{limit}")));
+        }
+        if !self.each.is_empty() {
+            rows.push(("sweep", format!("{tasks} tasks, on up to {parallel} leases")));
+        }
+        if resolved.lacks_run {
+            rows.push(("missing", "a command after `--`, for the pool's tasks".into()));
         }
         if resolved.nodes > 1 {
             rows.push(("hosts", format!("{}, each with that", resolved.nodes)));

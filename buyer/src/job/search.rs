@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{bail, ensure};
 use futures::future::try_join_all;
+use gpumart_jobfile::{GpuSpec, Placement};
+use gpumart_jobs::ErrorKind;
 use gpumart_market::{Demand, Listing, Query};
 use gpumart_net::{
     clock,
@@ -14,8 +16,6 @@ use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 use super::prepare::ResolvedJob;
 use crate::{
     buyer::Buyer,
-    error::ErrorKind,
-    jobfile::{GpuSpec, Placement},
     selection::{SPOT, explain},
     spec::JobSpec,
 };
@@ -28,6 +28,7 @@ const MATCHES_FOR_A_BID: usize = 128;
 const MIN_STAY_S: u64 = 60;
 
 /// Alternative demands, any of which can run the job.
+#[derive(Clone)]
 pub(super) struct OfferSearch {
     pub(super) demands: Vec<Demand>,
     /// Whether the order of the demands takes precedence over price.

@@ -1,28 +1,41 @@
 //! Runs a paid lease until it ends: uploads, input, output, payments, and stopping it.
 
-use std::{future::pending, pin::pin, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    fs,
+    future::pending,
+    pin::pin,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use axum::{body::Bytes, http::Method};
 use futures::FutureExt;
 use gpumart_attest::challenge::Inconclusive;
-use gpumart_net::clock::format_time;
+use gpumart_jobs::{Entry, Error, ErrorKind, JobState};
+use gpumart_net::{clock::format_time, node_client, payer};
+use gpumart_payments::PaymentPlan;
 use gpumart_protocol::{
-    Sales,
+    LeaseId, Sales, Signed, Terms, Usdc,
     api::{LeaseState, LeaseStatus},
 };
 use tokio::{fs::File, sync::watch, time::sleep};
-use tokio_util::io::InspectReader;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 
-use super::{JobRun, earlier::ResumeSource};
+use super::{
+    JobRun, Role,
+    checkpoint::Checkpoint,
+    earlier::ResumeSource,
+    work::{Step, Work},
+};
 use crate::{
-    buyer::Lease,
+    buyer::{Lease, RentalRecord},
     client::{RESTART_TIMEOUT, SHORT_TIMEOUT, retry, within},
-    error::{Error, ErrorKind},
-    event::Stage,
+    event::{Events, Stage},
     examine::examine,
-    files::{Manifest, Remote},
-    payer,
+    files::{Manifest, Remote, RemoteListing},
+    lock::Lock,
+    payer::{WalletEnv, reopen},
     ports::Mapping,
     rent::Rented,
     reputation,
@@ -37,71 +50,154 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Prevents a busy loop if a provider answers a long poll at once.
 const PULL_PAUSE: Duration = Duration::from_millis(20);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A lease's files that say that some of a pipe has gone to it, and that all of its input has.
+const PIPED: &str = "piped";
+const INPUT_SENT: &str = "input-sent";
 
-pub(super) enum LeaseEnd {
-    /// The job has started, and needs nothing more from the buyer but payments.
-    Detached,
-    /// Holds the local error, if the lease was stopped because of one.
-    Ended(Option<anyhow::Error>),
+/// One of a job's leases, while it is served.
+pub(super) struct LeaseRun<'a> {
+    pub(super) job: &'a JobRun<'a>,
+    pub(super) session: Session<'a>,
+    /// The lease as it was when its serving began.
+    pub(super) lease: Lease,
+    pub(super) terms: Signed<Terms>,
+    pub(super) step: usize,
+    /// `None` unless this process has just opened it.
+    rented: Option<Rented>,
+    _lock: Option<Lock>,
+    /// A sweep's leases report nothing themselves.
+    pub(super) events: Events,
+    pub(super) state: watch::Sender<LeaseState>,
+    /// Cancelled once its job has been started, and once its keepers have been asked.
+    pub(super) is_fed: CancellationToken,
+    pub(super) is_kept: CancellationToken,
+    /// Whether a keeper found that it had ended already.
+    pub(super) was_brief: Cell<bool>,
+    /// The local error for which it was stopped.
+    pub(super) fault: RefCell<Option<anyhow::Error>>,
+    /// Its work folder before any task, and after the last.
+    pub(super) baseline: RefCell<Option<Manifest>>,
+    pub(super) listing: RefCell<Option<RemoteListing>>,
 }
 
-impl JobRun<'_> {
+impl<'a> LeaseRun<'a> {
+    /// `Err` in the result is what was signed for a lease that was never opened.
+    pub(super) async fn connect(
+        job: &'a JobRun<'a>,
+        id: LeaseId,
+    ) -> anyhow::Result<Result<Self, Usdc>> {
+        let (buyer, rented) = (job.buyer, job.rented.borrow_mut().remove(&id));
+        let mut lock = None;
+        while rented.is_none() && lock.is_none() {
+            lock = buyer.lock_lease(id)?;
+            if lock.is_none() {
+                sleep(PULL_PAUSE * 10).await;
+            }
+        }
+        let Some(lease) = &mut buyer.ledger.get::<RentalRecord>(id).await? else {
+            return Ok(Err(Usdc::ZERO));
+        };
+        if lease.record.token.is_none() {
+            let session = Session::find(buyer, lease).await?;
+            // Unless it is still wanted, a payment is sent again only if it has been taken.
+            let is_wanted = job.work.is_some() && !job.journal.read(JobState::is_stopping);
+            let is_sent =
+                is_wanted || session.holdings(&lease.channel).await?.locked() > Usdc::ZERO;
+            if !is_sent || reopen(&session, lease).await.is_err() {
+                return Ok(Err(lease.channel.signed()));
+            }
+            session.forget_request();
+        }
+        let session = match rented {
+            Some(_) => Session::new(buyer, lease)?,
+            None => Session::find(buyer, lease).await?,
+        };
+        let (is_sweep, step) = job
+            .journal
+            .read(|job| (job.rules.sweep.is_some(), job.lease(id).map_or(0, |it| it.step)));
+        let (is_fed, is_kept, was_brief, fault, baseline, listing) = Default::default();
+        Ok(Ok(Self {
+            job,
+            session,
+            terms: buyer.terms(lease)?,
+            lease: lease.clone(),
+            step,
+            rented,
+            _lock: lock,
+            events: if is_sweep { Events::muted() } else { job.events.clone() },
+            state: watch::Sender::new(LeaseState::Held),
+            is_fed,
+            is_kept,
+            was_brief,
+            fault,
+            baseline,
+            listing,
+        }))
+    }
+
+    pub(super) fn work(&self) -> Option<(&'a Work, &'a Step)> {
+        self.job.work.map(|work| (work, &work.steps[self.step]))
+    }
+
+    pub(super) fn checkpoint(&self) -> Option<&'a Checkpoint> {
+        let (work, step) = self.work()?;
+        self.job.checkpoint.as_ref().filter(|_| work.has_checkpoint(step))
+    }
+
     /// An error means that the lease may not have ended.
-    pub(super) async fn supervise(
-        &mut self,
-        session: &Session<'_>,
-        rented: &Rented,
-    ) -> anyhow::Result<LeaseEnd> {
-        let (earlier, id) = (self.earlier.take(), session.id);
+    pub(super) async fn supervise(&self) -> anyhow::Result<()> {
+        let id = self.session.id;
         let message =
             format!("lease {id} may still run and cost money; end it with `gpumart down {id}`");
-        let lease = LeaseRun { job: self, session, rented, earlier };
-        lease.run().await.context(Error { kind: ErrorKind::LeaseLost, message })
+        self.run().await.context(Error { kind: ErrorKind::LeaseLost, message })
     }
-}
 
-struct LeaseRun<'a> {
-    job: &'a JobRun<'a>,
-    session: &'a Session<'a>,
-    rented: &'a Rented,
-    earlier: Option<ResumeSource>,
-}
-
-impl LeaseRun<'_> {
-    async fn run(&self) -> anyhow::Result<LeaseEnd> {
-        let (state, mut lease) = (watch::Sender::new(LeaseState::Held), self.rented.lease.clone());
-        let is_detached = self.job.spec.is_detached();
-        let mut output = pin!(self.print_output(state.subscribe()));
-        let mut printed = is_detached.then_some(Ok(()));
+    async fn run(&self) -> anyhow::Result<()> {
+        let (job, id, mut lease) = (self.job, self.session.id, self.lease.clone());
+        let prints = job.role == Role::Attending && job.journal.header().rules.sweep.is_none();
+        let mut output = pin!(self.print_output());
+        let mut printed = (!prints).then_some(Ok(()));
         let printing = async {
-            if is_detached || printed.insert((&mut output).await).is_ok() {
+            if !prints || printed.insert((&mut output).await).is_ok() {
                 pending::<()>().await;
             }
         };
         let feeding = async {
             self.feed().await?;
-            if is_detached { Ok(()) } else { pending().await }
+            self.is_fed.cancel();
+            if job.role == Role::Detaching {
+                if self.lease.record.plan.is_kept {
+                    self.is_kept.cancelled().await;
+                }
+                job.handover.cancel();
+            }
+            pending::<anyhow::Result<()>>().await
         };
-        let report = |now| _ = state.send_replace(now);
-        let (mut ended, mut fault) = (false, None);
+        let mut ended = false;
         tokio::select! {
             // This order reports the start before any event that follows it.
             biased;
-            fed = feeding => match fed {
-                Ok(()) => return Ok(LeaseEnd::Detached),
-                Err(error) => fault = Some(error),
-            },
-            paid = payer::until_ended(self.session, &mut lease, report) => {
+            Err(error) = feeding => {
+                // A broken link is not the job's end: the upload goes on once it is back.
+                if job.role == Role::Unattended && !self.answers().await {
+                    return Err(error);
+                }
+                self.fault.replace(Some(error));
+            }
+            paid = self.pay(&mut lease) => {
                 paid?;
-                if is_detached && !self.never_served().await? {
-                    return Ok(LeaseEnd::Detached);
+                if job.role == Role::Detaching && !job.stopper.is_stopped() && !self.never_served().await? {
+                    job.handover.cancel();
+                    job.stopper.stopped().await;
                 }
                 ended = true;
             }
             () = printing => {}
-            () = self.job.ports.serve(&self.session.client) => {}
+            () = job.ports.serve(&self.session.client) => {}
             gone = self.guard() => return Err(gone),
-            () = self.job.stopper.stopped() => {}
+            () = job.journal.until(|job| job.must_stop(id)) => {}
+            () = job.stopper.stopped() => {}
         }
         if !ended {
             let printing = async {
@@ -115,8 +211,8 @@ impl LeaseRun<'_> {
                 never = printing => never,
             }
         }
-        state.send_replace(LeaseState::Ended);
-        let given_up = self.job.stopper.stopped().then(|()| sleep(DRAIN_TIMEOUT));
+        self.state.send_replace(LeaseState::Ended);
+        let given_up = job.stopper.stopped().then(|()| sleep(DRAIN_TIMEOUT));
         let printed = match printed {
             Some(printed) => printed,
             None => tokio::select! {
@@ -124,7 +220,27 @@ impl LeaseRun<'_> {
                 () = given_up => Ok(()),
             },
         };
-        Ok(LeaseEnd::Ended(fault.or(printed.err().filter(|error| !is_closed_pipe(error)))))
+        if let Some(error) = printed.err().filter(|error| !is_closed_pipe(error)) {
+            self.fault.borrow_mut().get_or_insert(error);
+        }
+        Ok(())
+    }
+
+    /// Pays until the lease has ended, by whatever plan the journal has for it.
+    async fn pay(&self, lease: &mut Lease) -> anyhow::Result<()> {
+        let (journal, id) = (&self.job.journal, self.session.id);
+        let planned = |job: &JobState| job.lease(id).map(|it| it.plan);
+        loop {
+            let plan: PaymentPlan = journal.read(planned).context("the lease is not the job's")?;
+            if std::mem::replace(&mut lease.record.plan, plan) != plan {
+                self.session.buyer.ledger.write(lease, None).await?;
+            }
+            tokio::select! {
+                biased;
+                paid = payer::until_ended(&self.session, lease, |now| _ = self.state.send_replace(now)) => return paid,
+                () = journal.until(|job| planned(job) != Some(plan)) => {}
+            }
+        }
     }
 
     /// Ends the lease, and pays for the time that its job takes to save its work.
@@ -133,13 +249,13 @@ impl LeaseRun<'_> {
         let grace_s = lease.record.plan.grace_s;
         let ending = async { retry(SHORT_TIMEOUT, || self.session.client.end()).await.map(drop) };
         let paying = async {
-            if grace_s > 0 { payer::until_ended(self.session, lease, drop).await } else { Ok(()) }
+            if grace_s > 0 { payer::until_ended(&self.session, lease, drop).await } else { Ok(()) }
         };
         let notifying = async {
             sleep(WATCH_EVERY).await;
             if grace_s > 0 {
                 let text = format!("the job has {grace_s} s to save its work");
-                self.job.events.notice("stopping", text);
+                self.events.notice("stopping", text);
             }
             pending().await
         };
@@ -151,20 +267,28 @@ impl LeaseRun<'_> {
 
     /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
     async fn guard(&self) -> anyhow::Error {
-        let Some(checkpoint) = &self.job.checkpoint else { return pending().await };
-        let (spec, client) = (self.job.spec, &self.session.client);
+        let Some(patience) = self.job.journal.header().patience_s.map(Duration::from_secs) else {
+            return pending().await;
+        };
+        let client = &self.session.client;
         let pull = async {
+            let Some((checkpoint, (work, _))) = self.checkpoint().zip(self.work()) else {
+                return pending().await;
+            };
+            let every = work.spec.checkpoint_every();
             // Until the upload is done, the work folder has no state to save.
             while self.session.sent().is_none() {
-                sleep(PULL_PAUSE.max(spec.checkpoint_every() / 10)).await;
+                sleep(PULL_PAUSE.max(every / 10)).await;
             }
-            let (mut pause, mut failures) = (spec.checkpoint_every(), 0);
+            // A process that takes a job over may have slept through many pulls.
+            let (mut pause, mut failures) =
+                (if self.rented.is_some() { every } else { every / 10 }, 0);
             loop {
                 sleep(pause).await;
-                let pulled = checkpoint.pull(client, &self.rented.terms.limits, None).await;
+                let pulled = checkpoint.pull(client, &self.terms.limits, None).await;
                 (pause, failures) = match &pulled {
-                    Ok(()) => (spec.checkpoint_every(), 0),
-                    Err(_) => (spec.checkpoint_every() / 2, failures + 1),
+                    Ok(()) => (every, 0),
+                    Err(_) => (every / 2, failures + 1),
                 };
                 // One failure is normal, since a pull can overlap with a save.
                 if let (Err(error), 2) = (pulled, failures) {
@@ -173,13 +297,13 @@ impl LeaseRun<'_> {
             }
         };
         let watch = async {
-            let (patience, mut is_reported) = (spec.patience(), false);
+            let mut is_reported = false;
             loop {
                 match within(patience, retry(patience, || client.status(0, None))).await {
                     Ok(status) if status.preempted && !is_reported => {
                         is_reported = true;
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);
-                        self.job.events.notice("notice", why);
+                        self.events.notice("notice", why);
                     }
                     Ok(_) => sleep(WATCH_EVERY).await,
                     Err(error) => return error,
@@ -192,84 +316,164 @@ impl LeaseRun<'_> {
         }
     }
 
+    pub(super) async fn answers(&self) -> bool {
+        within(SHORT_TIMEOUT, retry(SHORT_TIMEOUT, || self.session.client.status(0, None)))
+            .await
+            .is_ok()
+    }
+
+    /// Whether the provider is silent while the nodes answer, which rules out a local network fault.
+    pub(super) async fn is_gone(&self) -> bool {
+        let nodes = || {
+            within(
+                PROBE_TIMEOUT,
+                node_client::provider(&self.session.buyer.market.peer, self.terms.signer()),
+            )
+        };
+        // The link may come or go meanwhile, as when a machine wakes, so the nodes are asked twice.
+        nodes().await.is_ok() && !self.answers().await && nodes().await.is_ok()
+    }
+
     /// Whether a container, waiting lease or verified lease ended before its job ran.
     async fn never_served(&self) -> anyhow::Result<bool> {
-        let JobRun { request, spec, .. } = self.job;
-        if request.job.image.is_none() && spec.verify.is_none() && !self.rented.was_waiting {
+        let is_verified = self.job.work.is_some_and(|it| it.spec.verify.is_some());
+        let was_waiting = self.rented.as_ref().is_some_and(|it| it.was_waiting);
+        if self.lease.record.image.is_none() && !is_verified && !was_waiting {
             return Ok(false);
         }
-        Ok(spec.mode == Mode::Box || self.status(0, None).await?.seconds == 0)
+        Ok(self.job.journal.header().rules.is_box || self.status(0, None).await?.seconds == 0)
     }
 
     async fn status(&self, wait_s: u64, past: Option<LeaseState>) -> anyhow::Result<LeaseStatus> {
         retry(RESTART_TIMEOUT, || self.session.client.status(wait_s, past)).await
     }
 
-    /// Fills the work folder, starts the job, and sends it its input.
+    /// Fills the work folder, starts the job, and sends it its input, as far as that is not done.
     async fn feed(&self) -> anyhow::Result<()> {
-        let JobRun { spec, request, resolved, has_piped, .. } = self.job;
-        let (client, id) = (&self.session.client, self.session.id);
-        let is_held = request.upload_bytes.is_some();
-        if spec.verify.is_some() {
-            let unverified = "the hardware is not verified, and no file or secret was sent";
-            self.verify().await.context(unverified)?;
+        let (client, id, record) = (&self.session.client, self.session.id, &self.lease.record);
+        let is_held = match &self.rented {
+            Some(_) => self.session.sent().is_none(),
+            None => self.status(0, None).await?.state == LeaseState::Held,
+        };
+        if is_held {
+            let (work, step) = self.work().context("its command was stopped during the upload")?;
+            if work.spec.verify.is_some() {
+                let unverified = "the hardware is not verified, and no file or secret was sent";
+                self.verify(work).await.context(unverified)?;
+            }
+            if let Some(secrets) = &step.resolved.withheld {
+                let body = Bytes::from(serde_json::to_vec(secrets)?);
+                retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone()))
+                    .await?;
+            }
+            self.session
+                .save_uploaded(&self.fill(work, step).await?, step.resolved.workdir.as_deref())?;
         }
-        if let Some(secrets) = &resolved.withheld {
-            let body = Bytes::from(serde_json::to_vec(secrets)?);
-            retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone())).await?;
-        }
-        let uploaded = if is_held { self.fill().await? } else { Manifest::new() };
-        self.session.save_uploaded(&uploaded, resolved.workdir.as_deref())?;
-        let record = &self.rented.lease.record;
         let work = record.image.as_ref().map_or("compiling".into(), |it| format!("pulling {it}"));
         let work = match record.plan.starts_at {
             Some(at) => format!("reserved from {}", format_time(at)),
-            None if self.rented.was_waiting => format!("a spot job gives way, and then {work}"),
+            None if self.rented.as_ref().is_some_and(|it| it.was_waiting) => {
+                format!("a spot job gives way, and then {work}")
+            }
             None => work,
         };
-        self.job.events.begin(Stage::Starting, format!("lease {id}: {work}"));
+        self.events.begin(Stage::Starting, format!("lease {id}: {work}"));
         if is_held {
             retry(RESTART_TIMEOUT, || client.start()).await?;
         }
-        let pulls_now = request.job.image.is_some() && record.plan.starts_at.is_none();
+        let pulls_now = record.image.is_some() && record.plan.starts_at.is_none();
         if pulls_now && self.follow_pull().await? == LeaseState::Ended {
             pending::<()>().await;
         }
-        match &spec.stdin {
-            Input::File(file) => stdio::send_input(client, File::open(file).await?).await,
-            Input::Inherit => {
-                let note = |read: &[u8]| has_piped.set(has_piped.get() || !read.is_empty());
-                stdio::send_input(client, InspectReader::new(tokio::io::stdin(), note)).await
-            }
-            Input::None => Ok(()),
-        }
+        self.send_input().await
     }
 
-    async fn verify(&self) -> anyhow::Result<()> {
-        self.job.events.begin(Stage::Checking, "reports, arithmetic and memory");
-        let lease = [(self.rented, &self.session.client)];
+    async fn send_input(&self) -> anyhow::Result<()> {
+        let (session, has_pipe) = (&self.session, self.job.journal.header().has_pipe);
+        let input = self
+            .work()
+            .filter(|(_, step)| step.resolved.job.stdin)
+            .map(|(work, _)| &work.spec.stdin);
+        if (input.is_none() && !self.job.journal.header().has_input)
+            || session.read(INPUT_SENT).is_some()
+        {
+            return Ok(());
+        }
+        let is_noted = Cell::new(false);
+        let note = |read: &[u8]| {
+            if has_pipe && !read.is_empty() && !is_noted.replace(true) {
+                let _ = session.file(PIPED).map(|it| fs::write(it, ""));
+            }
+        };
+        match input
+            .filter(|_| !has_pipe || (self.rented.is_some() && self.job.role != Role::Unattended))
+        {
+            Some(Input::File(file)) => {
+                stdio::send_input(
+                    &session.client,
+                    InspectReader::new(File::open(file).await?, note),
+                )
+                .await?
+            }
+            Some(_) => {
+                stdio::send_input(&session.client, InspectReader::new(tokio::io::stdin(), note))
+                    .await?
+            }
+            // A job that took a part of its input for all of it would give a wrong result.
+            None if !has_pipe || self.has_piped() => {
+                anyhow::bail!("its command was stopped before all of its input was sent")
+            }
+            None => stdio::send_input(&session.client, tokio::io::empty()).await?,
+        }
+        Ok(fs::write(session.file(INPUT_SENT)?, "")?)
+    }
+
+    fn has_piped(&self) -> bool {
+        self.session.read(PIPED).is_some()
+    }
+
+    /// Keeps the job from another lease, if this one has used up some of its input.
+    pub(super) async fn bar_if_piped(&self) -> anyhow::Result<()> {
+        if !self.has_piped() {
+            return Ok(());
+        }
+        let why = "the job cannot resume: its input came from a pipe, and is gone\n  pass it with --stdin FILE";
+        self.job.journal.record(Entry::Barred { error: anyhow::anyhow!(why).into() }).await
+    }
+
+    async fn verify(&self, work: &Work) -> anyhow::Result<()> {
+        let rented = self.rented.as_ref().context("its check was cut off")?;
+        self.events.begin(Stage::Checking, "reports, arithmetic and memory");
+        let lease = [(rented, &self.session.client)];
         let findings = examine(&lease, self.session.buyer.network()).await;
         if findings.as_ref().is_err_and(|error| !error.is::<Inconclusive>()) {
             reputation::note_failure(&self.session.buyer.config.home, self.session.id);
         }
-        let least = self.job.spec.selection.evidence.max(self.job.spec.verify);
+        let least = work.spec.selection.evidence.max(work.spec.verify);
         for finding in findings? {
             let asked = least.unwrap_or(finding.level);
             ensure!(finding.level >= asked, "it is {}, and not {asked}", finding.level);
-            self.job.events.begin(Stage::Verified, show_finding(&finding));
+            self.events.begin(Stage::Verified, show_finding(&finding));
         }
         Ok(())
     }
 
     /// Fills the work folder, and returns the entries that are not the job's own outputs.
-    async fn fill(&self) -> anyhow::Result<Manifest> {
-        let JobRun { scan, checkpoint, resolved, events, .. } = self.job;
+    async fn fill(
+        &self,
+        work: &Work,
+        Step { scan, resolved, .. }: &Step,
+    ) -> anyhow::Result<Manifest> {
+        let (checkpoint, events) = (self.checkpoint(), &self.events);
         let (client, mut uploads) = (&self.session.client, scan.uploads.clone());
-        let carried = checkpoint.as_ref().map(|it| it.add_to(&mut uploads)).unwrap_or_default();
-        let mut present = Manifest::new();
-        if let Some(earlier) = &self.earlier {
-            let workdir = resolved.workdir.as_deref();
-            present = earlier.take_over(client, &mut uploads, workdir, events).await?;
+        let carried = checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        let is_first = self.job.journal.read(|job| job.opened().count() == 1);
+        let (mut present, mut earlier) = (Manifest::new(), None);
+        if let Some(wanted) = work.spec.resume.as_ref().filter(|_| is_first) {
+            let earlier = earlier.insert(ResumeSource::find(self.session.buyer, wanted).await?);
+            present = earlier
+                .take_over(client, &mut uploads, resolved.workdir.as_deref(), events)
+                .await?;
         }
         let mut sent = Manifest::new();
         if !uploads.is_empty() {
@@ -283,8 +487,17 @@ impl LeaseRun<'_> {
             sent = Remote::of(client).upload(&uploads, &present, &bar).await?;
         }
         sent.retain(|path, _| !carried.contains(path));
-        checkpoint.as_ref().inspect(|it| it.base.borrow_mut().extend(sent.clone()));
-        if let Some(earlier) = &self.earlier {
+        if let Some(checkpoint) = checkpoint {
+            checkpoint.base.borrow_mut().extend(sent.clone());
+            checkpoint.store()?;
+            self.job.change_history(|history| {
+                history
+                    .earlier
+                    .values_mut()
+                    .for_each(|it| it.is_carried = checkpoint.carries(&it.entry));
+            })?;
+        }
+        if let Some(earlier) = &earlier {
             let left = present.values().filter(|it| !sent.contains_key(&it.path));
             let copied = left.filter_map(|it| Some((it, earlier.source_of(&it.path)?)));
             self.session.save_copied(copied)?;
@@ -301,27 +514,31 @@ impl LeaseRun<'_> {
                 return Ok(state);
             }
             if let Some(pull) = pull.filter(|pull| pull.total_bytes > 0) {
-                self.job.events.progress(pull.bytes, pull.total_bytes);
+                self.events.progress(pull.bytes, pull.total_bytes);
             }
             sleep(PULL_PAUSE).await;
         }
     }
 
-    async fn print_output(&self, mut state: watch::Receiver<LeaseState>) -> anyhow::Result<()> {
+    async fn print_output(&self) -> anyhow::Result<()> {
+        let (job, mut state) = (self.job, self.state.subscribe());
         let has_ended =
             *state.wait_for(|state| *state >= LeaseState::Running).await? == LeaseState::Ended;
+        let (lease, offset) = &job.printed;
+        if lease.replace(Some(self.session.id)) != Some(self.session.id) {
+            offset.set(0);
+        }
         if !(has_ended && self.never_served().await?) {
-            let devices = Vec::from_iter(self.rented.terms.devices.iter().map(|it| &**it));
-            self.job.events.begin(Stage::Running, format!("on {}", devices.join(", ")));
-
-            for Mapping { local, port } in self.job.ports.mappings() {
-                self.job.events.notice("port", format!("{local} leads to port {port}"));
+            let devices = Vec::from_iter(self.terms.devices.iter().map(|it| &**it));
+            self.events.begin(Stage::Running, format!("on {}", devices.join(", ")));
+            for Mapping { local, port } in job.ports.mappings() {
+                self.events.notice("port", format!("{local} leads to port {port}"));
             }
         }
-        let print = async |frame| match self.job.spec.mode == Mode::Trial {
+        let print = async |frame| match job.work.is_some_and(|it| it.spec.mode == Mode::Trial) {
             true => Ok(()),
-            false => self.job.events.output(frame).await,
+            false => self.events.output(frame).await,
         };
-        stdio::read_log(&self.session.client, true, RESTART_TIMEOUT, print).await
+        stdio::read_log(&self.session.client, offset, true, RESTART_TIMEOUT, print).await
     }
 }

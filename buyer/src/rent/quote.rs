@@ -7,14 +7,13 @@ use axum::http::Method;
 use gpumart_market::{LeaseType, Listing};
 use gpumart_net::{Contact, clock, http::ApiError};
 use gpumart_payments::{
-    Channel,
+    Channel, PaymentPlan,
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{B256, Image, Job, Limits, MIB, Tariff, Tenure, Usdc, api::CreateLease};
 
 use super::LeaseRequest;
 use crate::{
-    budget::PaymentPlan,
     buyer::Buyer,
     client::{LeaseClient, within},
     image,
@@ -98,7 +97,8 @@ impl<'a> QuoteTarget<'a> {
     /// Builds the request for a provider. It fails only for local reasons, such as the budget.
     pub(super) fn order(self, most_s: Option<u64>) -> anyhow::Result<Order> {
         let Self { listing, count, wanted, .. } = self;
-        let (offer, plan) = (listing.offer, self.plan(most_s)?);
+        let (offer, plan) =
+            (listing.offer, PaymentPlan { is_kept: wanted.is_kept, ..self.plan(most_s)? });
         let mut job = wanted.job.clone();
         job.limits.seconds = Some(plan.job_seconds);
         if wanted.has_default_image {

@@ -151,7 +151,7 @@ fn logs(chain: &SimChain, filter: &Filter) -> RpcResult<Vec<Log>> {
 fn send(chain: &mut SimChain, raw: &[u8], now: u64) -> RpcResult<B256> {
     let invalid = |why: &dyn ToString| RpcError::new(INVALID_PARAMS, why.to_string());
     let transaction = TxEnvelope::decode_2718_exact(raw).map_err(|error| invalid(&error))?;
-    if transaction.is_eip4844() || transaction.is_eip7702() {
+    if transaction.is_eip4844() {
         return Err(RpcError::new(REFUSED, "transaction type not supported"));
     }
     let hash = *transaction.tx_hash();

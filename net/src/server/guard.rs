@@ -32,6 +32,7 @@ pub(super) async fn check(
         return Ok(next.run(request).await);
     }
     let right = right_for(request.method(), path);
+    let is_for_keepers = is_keepers_call(request.method(), path);
     if let Some(shown) = request.headers_mut().remove(HEADER) {
         let shown = shown.to_str().unwrap_or_default().trim();
         let member = match request.extensions().get::<Member>() {
@@ -52,7 +53,9 @@ pub(super) async fn check(
     let member = request.extensions().get::<Member>().ok_or_else(|| {
         members.not_a_member("a request needs `Gpumart-Member`: see `gpumart network token`")
     })?;
-    members.check(member, right)?;
+    if !(is_for_keepers && members.check(member, Right::RunNode).is_ok()) {
+        members.check(member, right)?;
+    }
     Ok(next.run(request).await)
 }
 
@@ -79,4 +82,12 @@ fn right_for(method: &Method, path: &str) -> Right {
         _ if [Method::GET, Method::HEAD].contains(method) => Right::Read,
         _ => Right::Lease,
     }
+}
+
+/// A keeper is a node, which may rent nothing, but reads and extends the leases that it keeps.
+fn is_keepers_call(method: &Method, path: &str) -> bool {
+    path.strip_prefix("/v1/leases/").is_some_and(|rest| match rest.split_once('/') {
+        None => method == Method::GET,
+        Some((_, route)) => route == "extend",
+    })
 }

@@ -41,7 +41,10 @@ fn announcement() -> Vec<u8> {
 async fn node(network: &Network) -> (Node, TempDir) {
     let folder = TempDir::new().unwrap();
     let home = Home::new(Some(folder.path().into())).unwrap();
-    (Node::start(&home, network, &network.default_listen(0), true).await.unwrap(), folder)
+    (
+        Node::start(&home, network, &network.default_listen(0), Default::default()).await.unwrap(),
+        folder,
+    )
 }
 
 async fn first_node() -> (Network, (Node, TempDir)) {

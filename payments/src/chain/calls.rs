@@ -130,14 +130,7 @@ impl Sender {
 
     /// Sends the next step of a payer's withdrawal. `WaitUntil` sends nothing.
     pub async fn withdraw(&self, channel: &Channel, step: Withdrawal) -> Result<(), ChainError> {
-        let config = (&channel.config).into();
-        let data = match step {
-            Withdrawal::Begin(amount) => {
-                Escrow::initiateWithdrawCall { config, amount: amount.into() }.abi_encode()
-            }
-            Withdrawal::Finish => Escrow::finalizeWithdrawCall { config }.abi_encode(),
-            Withdrawal::WaitUntil(_) => return Ok(()),
-        };
+        let Some(data) = withdrawal_call(channel, step) else { return Ok(()) };
         self.send(ESCROW, U256::ZERO, data.into()).await.map(drop)
     }
 
@@ -154,6 +147,17 @@ impl Sender {
     ) -> Result<Mined, ChainError> {
         let calls = calls.into_iter().map(Into::into).collect();
         self.send_at(block, ESCROW, Escrow::multicallCall { calls }.abi_encode().into()).await
+    }
+}
+
+pub(super) fn withdrawal_call(channel: &Channel, step: Withdrawal) -> Option<Vec<u8>> {
+    let config = (&channel.config).into();
+    match step {
+        Withdrawal::Begin(amount) => {
+            Some(Escrow::initiateWithdrawCall { config, amount: amount.into() }.abi_encode())
+        }
+        Withdrawal::Finish => Some(Escrow::finalizeWithdrawCall { config }.abi_encode()),
+        Withdrawal::WaitUntil(_) => None,
     }
 }
 

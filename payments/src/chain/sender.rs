@@ -6,8 +6,10 @@ use std::{
 };
 
 use alloy::{
-    consensus::{SignableTransaction, TxEip1559, TxEnvelope},
-    eips::{BlockNumberOrTag, Encodable2718, eip1559::Eip1559Estimation},
+    consensus::{TxEip1559, TxEip7702, TypedTransaction},
+    eips::{
+        BlockNumberOrTag, Encodable2718, eip1559::Eip1559Estimation, eip7702::SignedAuthorization,
+    },
     network::TxSignerSync,
     primitives::{Address, B256, Bytes, U64, U256},
     providers::utils::eip1559_default_estimator,
@@ -75,6 +77,31 @@ impl State {
     }
 }
 
+/// A transaction, whose nonce and fees change until it is mined.
+struct Draft {
+    call: TxEip1559,
+    delegation: Option<SignedAuthorization>,
+}
+
+impl Draft {
+    fn typed(&self) -> TypedTransaction {
+        let Some(delegation) = self.delegation.clone() else { return self.call.clone().into() };
+        let call = self.call.clone();
+        TypedTransaction::from(TxEip7702 {
+            chain_id: call.chain_id,
+            nonce: call.nonce,
+            gas_limit: call.gas_limit,
+            max_fee_per_gas: call.max_fee_per_gas,
+            max_priority_fee_per_gas: call.max_priority_fee_per_gas,
+            to: call.to.into_to().unwrap_or_default(),
+            value: call.value,
+            access_list: call.access_list,
+            authorization_list: vec![delegation],
+            input: call.input,
+        })
+    }
+}
+
 /// Keeps a nonce in `in_flight` until the call that uses it returns or is cancelled.
 struct NonceGuard<'a>(&'a Sender, u64);
 
@@ -119,6 +146,14 @@ impl Sender {
     pub async fn send(&self, to: Address, wei: U256, data: Bytes) -> Result<Mined, ChainError> {
         let (gas, _) = tokio::try_join!(self.estimate(to, wei, &data, None), self.fees())?;
         let (mined, receipt) = self.transact(to, wei, data, gas).await?;
+        self.await_seal(mined, &receipt).await
+    }
+
+    pub(super) async fn await_seal(
+        &self,
+        mined: Mined,
+        receipt: &TxReceipt,
+    ) -> Result<Mined, ChainError> {
         // A rollup seals blocks on a timer, and its public replicas can lag by one block.
         if receipt.l1_fee.is_some() || receipt.is_preconfirmed() {
             let _ = self.chain.read(mined.block, Vec::new(), None).await;
@@ -177,23 +212,31 @@ impl Sender {
         input: Bytes,
         gas_limit: u64,
     ) -> Result<(Mined, TxReceipt), ChainError> {
+        let call = TxEip1559 { gas_limit, to: to.into(), value, input, ..TxEip1559::default() };
+        self.transact_with(call, None).await
+    }
+
+    /// Like `transact`, in an EIP-7702 transaction if there is a `delegation`.
+    pub(super) async fn transact_with(
+        &self,
+        call: TxEip1559,
+        delegation: Option<SignedAuthorization>,
+    ) -> Result<(Mined, TxReceipt), ChainError> {
         let fees = self.fees().await?;
         let max_fee_per_gas = fees.max_fee_per_gas.min(self.max_fee_wei);
-        let mut transaction = TxEip1559 {
+        let call = TxEip1559 {
             chain_id: self.chain.spec().id,
-            gas_limit,
             max_fee_per_gas,
             max_priority_fee_per_gas: fees.max_priority_fee_per_gas.min(max_fee_per_gas),
-            to: to.into(),
-            value,
-            input,
-            ..TxEip1559::default()
+            ..call
         };
+        let mut transaction = Draft { call, delegation };
         let (hash, _flight) = self.submit(&mut transaction).await?;
         let (hash, receipt) = self.await_receipt(&mut transaction, hash).await?;
         let mut state = self.state.lock();
-        state.nonce_floor = state.nonce_floor.max(Some(transaction.nonce.saturating_add(1)));
-        let l1_fee = receipt.l1_fee.filter(|_| transaction.input.len() <= MAX_LEASE_CALL_BYTES);
+        state.nonce_floor = state.nonce_floor.max(Some(transaction.call.nonce.saturating_add(1)));
+        let l1_fee =
+            receipt.l1_fee.filter(|_| transaction.call.input.len() <= MAX_LEASE_CALL_BYTES);
         state.l1_fee = l1_fee.map(|wei| (wei.to(), Instant::now())).or(state.l1_fee);
         state.gives_early_receipts |= receipt.is_preconfirmed();
         drop(state);
@@ -201,10 +244,7 @@ impl Sender {
     }
 
     /// Assigns a free nonce to a transaction, and broadcasts it.
-    async fn submit(
-        &self,
-        transaction: &mut TxEip1559,
-    ) -> Result<(B256, NonceGuard<'_>), ChainError> {
+    async fn submit(&self, transaction: &mut Draft) -> Result<(B256, NonceGuard<'_>), ChainError> {
         let _turn = self.nonce_lock.lock().await;
         let known = self.state.lock().nonce_floor;
         let mut least = match known {
@@ -214,7 +254,7 @@ impl Sender {
         for _ in 0..MAX_NONCE_CLASHES {
             let nonce = self.state.lock().take_nonce(least);
             let flight = NonceGuard(self, nonce);
-            transaction.nonce = nonce;
+            transaction.call.nonce = nonce;
             let (hash, sent, is_repeat) = self.broadcast(transaction).await;
             // A server that did not respond may still have accepted the transaction.
             let Err(ChainError::Refused(why)) = sent else { return Ok((hash, flight)) };
@@ -247,7 +287,7 @@ impl Sender {
 
     async fn await_receipt(
         &self,
-        transaction: &mut TxEip1559,
+        transaction: &mut Draft,
         first: B256,
     ) -> Result<(B256, TxReceipt), ChainError> {
         let (began, mut bumped) = (Instant::now(), Instant::now());
@@ -265,8 +305,8 @@ impl Sender {
                 bumped = Instant::now();
                 match self.next_nonce("latest").await {
                     // Give up: the nonce was used a whole interval ago, and we have no receipt.
-                    Ok(next) if next > transaction.nonce && overtaken => break,
-                    Ok(next) if next > transaction.nonce => overtaken = true,
+                    Ok(next) if next > transaction.call.nonce && overtaken => break,
+                    Ok(next) if next > transaction.call.nonce => overtaken = true,
                     Ok(next) => {
                         let hash = self.bump(transaction, next).await;
                         hashes.extend(Some(hash).filter(|hash| !hashes.contains(hash)));
@@ -282,26 +322,27 @@ impl Sender {
     }
 
     /// Resends a transaction with fees 25% higher. `next` is the nonce that the chain expects next.
-    async fn bump(&self, transaction: &mut TxEip1559, next: u64) -> B256 {
+    async fn bump(&self, transaction: &mut Draft, next: u64) -> B256 {
         let raised = |fee: u128| fee.saturating_add(fee.div_ceil(4)).min(self.max_fee_wei);
-        transaction.max_fee_per_gas = raised(transaction.max_fee_per_gas);
-        transaction.max_priority_fee_per_gas = raised(transaction.max_priority_fee_per_gas.max(1));
+        transaction.call.max_fee_per_gas = raised(transaction.call.max_fee_per_gas);
+        transaction.call.max_priority_fee_per_gas =
+            raised(transaction.call.max_priority_fee_per_gas.max(1));
         // Fill a nonce abandoned here or before a restart, or it would block all later ones.
         if !self.state.lock().in_flight.contains(&next) {
             let (to, gas_limit) = (self.address().into(), PLAIN_TRANSFER_GAS);
             let (value, input) = Default::default();
             let filler =
-                TxEip1559 { nonce: next, to, gas_limit, value, input, ..transaction.clone() };
-            let _ = self.broadcast(&filler).await;
+                TxEip1559 { nonce: next, to, gas_limit, value, input, ..transaction.call.clone() };
+            let _ = self.broadcast(&Draft { call: filler, delegation: None }).await;
         }
         self.broadcast(transaction).await.0
     }
 
     /// Returns the hash, the server's response, and whether an earlier attempt may have arrived.
-    async fn broadcast(&self, transaction: &TxEip1559) -> (B256, Result<B256, ChainError>, bool) {
-        let mut transaction = transaction.clone();
+    async fn broadcast(&self, transaction: &Draft) -> (B256, Result<B256, ChainError>, bool) {
+        let mut transaction = transaction.typed();
         let signed = match self.key.sign_transaction_sync(&mut transaction) {
-            Ok(signature) => TxEnvelope::from(transaction.into_signed(signature)),
+            Ok(signature) => transaction.into_envelope(signature),
             Err(error) => return (B256::ZERO, Err(ChainError::Refused(error.to_string())), false),
         };
         let raw = json!([Bytes::from(signed.encoded_2718())]);

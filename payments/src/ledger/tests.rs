@@ -56,7 +56,7 @@ async fn one_exact_payment_cannot_pay_two_leases() {
 fn a_newer_ledger_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("ledger.sqlite");
-    Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    Connection::open(&path).unwrap().pragma_update(None, "user_version", 3).unwrap();
     let error = Ledger::open(&path, "a").err().unwrap().to_string();
     assert!(error.contains("needs a newer gpumart"), "{error}");
 }

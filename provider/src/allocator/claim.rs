@@ -62,10 +62,9 @@ impl Claim {
         Self::new(None, None, Usdc::ZERO, job_seconds, now)
     }
 
-    pub(crate) fn of(terms: &Signed<Terms>) -> Self {
+    pub(crate) fn of(terms: &Signed<Terms>, job_seconds: u64) -> Self {
         let (tenure, tenant) = (terms.addition(), terms.addition());
-        let (price, seconds) = (terms.price_per_hour, terms.limits.seconds);
-        Self::new(tenure, tenant.as_ref(), price, seconds, terms.issued_at)
+        Self::new(tenure, tenant.as_ref(), terms.price_per_hour, job_seconds, terms.issued_at)
     }
 
     /// Extends the claim by however much the job's grace period exceeds the default.

@@ -47,6 +47,18 @@ impl Grants {
         })
     }
 
+    /// Gives a lease a longer claim, unless that would run into a reservation of its hardware.
+    pub(crate) fn prolong(&mut self, lease: LeaseId, claim: Claim, now: u64) -> bool {
+        let Some(ours) = self.by_lease.get(&lease) else { return false };
+        let blocks =
+            |it: &Grant| matches!(it.claim, Claim::Reserved { .. }) && it.claim.blocks(claim, now);
+        if claim.rank().is_none() && ours.places.iter().flat_map(|it| self.on(it)).any(blocks) {
+            return false;
+        }
+        self.by_lease.entry(lease).and_modify(|grant| grant.claim = claim);
+        true
+    }
+
     /// Frees a lease's places, and returns whether it had any.
     pub(crate) fn release(&mut self, lease: LeaseId) -> bool {
         let Some(Grant { places, .. }) = self.by_lease.remove(&lease) else { return false };

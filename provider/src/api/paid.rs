@@ -24,7 +24,7 @@ use gpumart_protocol::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{ApiResult, Lease, Leases, parse_json};
+use super::{ApiResult, Leases, PaidLease, parse_json};
 use crate::lease::{LeaseEnv, PayError};
 
 /// Fits the largest inline program in base64, plus the largest arguments.
@@ -154,7 +154,7 @@ async fn check_program(wasm: &Wasm) -> ApiResult<()> {
 )]
 pub(super) async fn extend(
     State(leases): State<Arc<Leases>>,
-    lease: Lease,
+    PaidLease(lease): PaidLease,
     request: Request,
 ) -> ApiResult<Response> {
     let call = PaidCall::read(request, MAX_EXTEND_BYTES).await?;

@@ -7,15 +7,17 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use gpumart_guest::link;
-use gpumart_net::http::{
-    ApiError, path_part,
-    tunnel::{self, Caller},
+use gpumart_net::{
+    http::{
+        ApiError, path_part,
+        tunnel::{self, Caller},
+    },
+    socket,
 };
 use gpumart_protocol::{
     api::LeaseState,
     exec::{Exec, Packet},
 };
-use gpumart_runtime::socket;
 use serde_json::json;
 use tokio::{net::UnixStream, time::timeout};
 

@@ -1,9 +1,12 @@
 //! Deletes old leases' folders, and keeps the offered disk in line with the free space.
 
-use std::{mem, time::Duration};
+use std::{
+    fs, mem,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use gpumart_net::clock;
-use gpumart_protocol::MIB;
+use gpumart_protocol::{MIB, Terms};
 use gpumart_runtime::job::JobFolder;
 
 use crate::{
@@ -66,9 +69,21 @@ async fn sweep(leases: &Leases<SystemEnv>) {
     let SystemEnv { disk, folder, .. } = &leases.env;
     for id in disk.leases() {
         let Ok(Some(entry)) = leases.entry(id).await else { continue };
-        if entry.settled.is_some_and(|settled| settled.at + KEEP_FILES_S < clock::now()) {
-            JobFolder::of(folder, id).remove().await;
+        let Some(settled) = entry.settled else { continue };
+        let (folder, now) = (JobFolder::of(folder, id), clock::now());
+        let fetched = fs::metadata(folder.fetched()).and_then(|it| it.modified()).ok();
+        let fetched_at = fetched.and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        if kept_until(settled.at, fetched_at.map(|it| it.as_secs())) < now {
+            folder.remove().await;
             disk.forget(id);
+        } else if settled.at + KEEP_FILES_S < now {
+            disk.end_promise(id);
         }
     }
+}
+
+/// Files stay for a day after they are fetched, and for a week at most.
+fn kept_until(settled_at: u64, fetched_at: Option<u64>) -> u64 {
+    let last = settled_at + Terms::KEEP_UNFETCHED_S;
+    fetched_at.map_or(last, |at| last.min(at.max(settled_at) + KEEP_FILES_S))
 }

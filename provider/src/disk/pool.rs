@@ -47,14 +47,15 @@ impl Kept {
         kept
     }
 
-    /// The eviction order, lowest first. Tiny folders go last. Of the rest, those already trimmed
-    /// go first, then those not being fetched, then those that have paid least for their room.
+    /// The eviction order, lowest first. Tiny folders go last. Of the rest, those already fetched
+    /// go first, then those already trimmed, then those not being fetched, then those that have paid least for their room.
     pub(super) fn rank(&self, folder: &JobFolder, small_bytes: u64) -> impl Ord + use<> {
         let age = |path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
         let marks = [folder.active(), folder.join("status.json")];
         let is_fresh = marks.into_iter().filter_map(age).any(|it| it < FRESH);
         let excess = self.bytes.saturating_mul(1000) / self.sure_bytes.max(1);
-        (self.bytes < small_bytes, !folder.trimmed().exists(), is_fresh, Reverse(excess))
+        let [is_unfetched, is_whole] = [folder.fetched(), folder.trimmed()].map(|it| !it.exists());
+        (self.bytes < small_bytes, is_unfetched, is_whole, is_fresh, Reverse(excess))
     }
 
     /// Frees `wanted` bytes, or all that is not promised. The largest files go first, but a file

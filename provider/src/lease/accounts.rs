@@ -8,10 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{LeaseEntry, LeaseEnv, task::LeaseTask};
-use crate::{
-    allocator::Claim,
-    quota::{Customer, DAY_S, QuotaUse, Quotas},
-};
+use crate::quota::{Customer, DAY_S, QuotaUse, Quotas};
 
 /// The UTC day of a lease's last payment, and what it had signed before that day.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -45,7 +42,7 @@ impl Accounts {
         let counted = QuotaUse {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
             gpus: if record.state.outcome().is_none() { terms.count } else { 0 },
-            time: Claim::of(terms).time(),
+            time: record.claim(terms).time(),
             spent: (record.last_day.number, total.saturating_sub(record.last_day.signed_before)),
         };
         self.quotas.lock().note(terms.lease, counted, now);

@@ -272,6 +272,7 @@ impl<E: LeaseEnv> Leases<E> {
                 usage: Default::default(),
                 last_day: Default::default(),
                 member_since_ms,
+                raised_limit_s: None,
                 terms,
                 receipt: None,
             };

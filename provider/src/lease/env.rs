@@ -133,8 +133,8 @@ pub trait JobProcess: Clone + Send + Sync + 'static {
     fn exited(&self) -> impl SendFuture<()> {
         std::future::pending()
     }
-    /// Whether the reported running time can stall while the job runs, and then jump ahead.
-    fn can_jump(&self) -> bool {
+    /// Whether it runs on another machine. Its reported time can then stall, and jump ahead.
+    fn is_remote(&self) -> bool {
         false
     }
     /// How busy its devices are now, in percent, if that is known.
@@ -143,6 +143,8 @@ pub trait JobProcess: Clone + Send + Sync + 'static {
     }
     /// Tells the job's worker how much time is paid for.
     fn note_paid(&self, seconds: u64) -> io::Result<()>;
+    /// Tells the job's worker of a higher time limit.
+    fn note_limit(&self, seconds: u64) -> io::Result<()>;
     /// Asks the job to stop.
     fn request_stop(&self) -> io::Result<()>;
     /// Kills the job's worker.

@@ -40,6 +40,7 @@ const WRITE_EVERY_S: u64 = 10;
 pub(crate) enum Command {
     Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, PayError>>),
     Apply(Event),
+    RaiseLimit(u64, oneshot::Sender<Result<(), ApiError>>),
 }
 
 pub(crate) struct Purchase {
@@ -114,6 +115,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                             audit.set(next_audit(self.entry.channel.clone(), is_sealed));
                         }
                     }
+                    Command::RaiseLimit(seconds, reply) => _ = reply.send(self.raise_limit(seconds).await),
                     Command::Apply(event) => self.apply(self.waive_if_late(event)).await,
                 },
                 audited = &mut audit => {
@@ -198,7 +200,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                 // The buyer had no chance to pay for time that the cluster reported late.
                 let state = &self.entry.record.state;
                 let jumps =
-                    self.job.can_jump() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
+                    self.job.is_remote() && ms > state.ran_ms() + LONGEST_TICK.as_millis() as u64;
                 if jumps && state.seconds() <= state.paid_seconds() {
                     self.apply(Event::Restarted).await;
                 }

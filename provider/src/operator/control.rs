@@ -10,6 +10,7 @@ use axum::{
     http::header,
     routing::post,
 };
+use gpumart_net::socket;
 use gpumart_net::{
     Home, Members, clock,
     http::{self, ApiError},
@@ -18,7 +19,7 @@ use gpumart_net::{
 use gpumart_protocol::{
     Address, EndReason, Image, Label, LeaseId, PeerKey, Tenant, Usdc, api::LeaseState,
 };
-use gpumart_runtime::{job::Outcome, socket};
+use gpumart_runtime::job::Outcome;
 use serde::{Deserialize, Serialize};
 
 use super::monitor::Monitor;

@@ -2,19 +2,18 @@
 
 use std::{
     cell::Cell,
-    fs, io,
+    io,
     time::{Duration, Instant},
 };
 
 use futures::StreamExt;
 use gpumart_guest::link::{self, Link, MAX_STREAMS, Reply};
-use gpumart_net::{http::tunnel, server::accepted};
+use gpumart_net::{http::tunnel, server::accepted, socket};
 use gpumart_protocol::{EndReason, Job};
 use tokio::{net::UnixListener, time::sleep};
 
 use crate::{
     job::{JobFolder, Outcome},
-    socket,
     worker::Worker,
 };
 
@@ -62,12 +61,13 @@ impl AgentSocket {
         job: &Job,
         cpu_time: impl AsyncFn() -> Option<Duration>,
     ) {
-        let Some(allowed) = job.idle_seconds.map(Duration::from_secs) else { return };
+        let Some(allowed) = job.idle_seconds.filter(|_| !job.runs_tasks).map(Duration::from_secs)
+        else {
+            return;
+        };
         let (pause, mut used) = ((allowed / 4).min(LONGEST_IDLE_CHECK), None);
-        let since_transfer =
-            || fs::metadata(worker.folder.active()).ok()?.modified().ok()?.elapsed().ok();
         while self.last_used.get().elapsed() < allowed
-            || since_transfer().is_some_and(|it| it < allowed)
+            || worker.folder.since_transfer().is_some_and(|it| it < allowed)
         {
             sleep(pause).await;
             let now = cpu_time().await;

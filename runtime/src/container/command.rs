@@ -23,6 +23,8 @@ use crate::job::{JobFolder, Outcome, Spec, device_list, job_input, job_variables
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
 
+const NOT_FOUND: i32 = 127;
+
 /// Python buffers output to a pipe, and loses it if it is killed.
 const PYTHON_DEFAULT: (&str, &str) = ("PYTHONUNBUFFERED", "1");
 
@@ -93,4 +95,8 @@ pub(crate) async fn feed(
         }
     }
     write_packet(to, &Packet::Input(Vec::new())).await
+}
+
+pub(crate) fn not_found(why: &str) -> Outcome {
+    Outcome { exit_code: Some(NOT_FOUND), ..Outcome::bad_program(why) }
 }

@@ -16,7 +16,7 @@ use super::{
     sandbox::ContainerSpec,
 };
 use crate::{
-    container::{AgentSocket, environment, failed, invocation, not_found},
+    container::{AgentSocket, environment, failed, invocation, not_found, run_tasks},
     job::{Outcome, Spec},
     worker::Worker,
 };
@@ -73,6 +73,8 @@ pub(super) async fn start(
         return Err(EndReason::Stopped.into());
     }
     worker.start();
+    let (command, of_tasks) =
+        if job.runs_tasks { (Vec::new(), command) } else { (command, Vec::new()) };
     let has_command = !command.is_empty();
     let env = environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true);
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
@@ -93,7 +95,8 @@ pub(super) async fn start(
     let upkeep = async {
         let idle = agent_socket.watch_idle(worker, job, async || container.cpu_time().await);
         let serve = agent_socket.serve(|| Some(container.link.clone()));
-        tokio::join!(running.measure(), idle, serve);
+        let tasks = run_tasks(worker, job, &of_tasks, || Some(container.link.clone()));
+        tokio::join!(running.measure(), idle, serve, tasks);
         pending().await
     };
     Ok(tokio::select! {

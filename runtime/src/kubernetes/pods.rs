@@ -35,7 +35,7 @@ use super::{
     reflector::Reflector,
 };
 use crate::{
-    container::{AgentSocket, failed},
+    container::{AgentSocket, failed, run_tasks},
     job::{Outcome, Spec},
     worker::Worker,
 };
@@ -142,7 +142,8 @@ impl Pods<'_> {
             tokio::join!(
                 async { self.end_job(self.ending().await) },
                 agent_socket.watch_idle(self.worker, &self.spec.job, cpu_time),
-                agent_socket.serve(|| ranks[0].link())
+                agent_socket.serve(|| ranks[0].link()),
+                run_tasks(self.worker, &self.spec.job, &resume.command, || ranks[0].link())
             );
             pending().await
         };

@@ -45,7 +45,9 @@ pub(crate) fn run(folder: &JobFolder) -> anyhow::Result<()> {
     confine::die_with_parent();
     let (mut spec, config) = (folder.spec()?, folder.config()?);
     let reporter = Arc::new(Reporter::take_stdout()?);
-    folder.take_secrets(&mut spec.job, false)?;
+    let runs_tasks = spec.job.runs_tasks;
+    folder.take_secrets(&mut spec.job, runs_tasks)?;
+    spec.job.env.extend(folder.task().map(|task| task.env).unwrap_or_default());
     confine::limit_memory(&spec.limits);
     let code = Code::fetch(folder, &spec.job, &config);
     let is_confined = confine::restrict(folder, &spec.hardware, &config)?;

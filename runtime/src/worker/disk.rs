@@ -5,7 +5,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
-        OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Instant,
@@ -16,6 +16,7 @@ use gpumart_guest::{
     workdir::{Bounds, Room, WorkDir, deleted_but_open_bytes, free_bytes, wait_for_growth},
 };
 use gpumart_protocol::{EndReason, Limits, MIB};
+use parking_lot::Mutex;
 
 use crate::job::{JobFolder, Outcome, Spec};
 
@@ -25,7 +26,7 @@ pub(crate) struct DiskUse {
     limits: Limits,
     bounds: Bounds,
     share_millis: u64,
-    outside: OnceLock<Outside>,
+    outside: Mutex<Option<Arc<Outside>>>,
     /// The writable layer's size according to the engine, when we cannot measure it.
     pub(crate) by_engine: AtomicU64,
     last_bytes: AtomicU64,
@@ -48,7 +49,7 @@ impl DiskUse {
             limits: spec.limits,
             bounds,
             share_millis: u64::from(spec.hardware.cpu_millis) / processors,
-            outside: OnceLock::new(),
+            outside: Mutex::default(),
             by_engine: AtomicU64::new(0),
             last_bytes: AtomicU64::new(0),
         })
@@ -60,7 +61,7 @@ impl DiskUse {
         let elsewhere = folders.iter().filter(|it| self.is_on_other_disk(it));
         let free = elsewhere.filter_map(|it| free_bytes(it).ok()).min();
         let other_disk_bytes = free.map_or(u64::MAX, |free| free / 2000 * self.share_millis);
-        self.outside.get_or_init(|| Outside { folders, processes, other_disk_bytes });
+        *self.outside.lock() = Some(Arc::new(Outside { folders, processes, other_disk_bytes }));
         is_enforced
     }
 
@@ -77,11 +78,11 @@ impl DiskUse {
     pub(crate) fn watch(&self) -> Outcome {
         let mut written = Instant::now();
         loop {
-            let outside = self.outside.get();
-            let mut folders = outside.into_iter().flat_map(|it| &it.folders);
+            let outside = self.outside.lock().clone();
+            let mut folders = outside.iter().flat_map(|it| &it.folders);
             let other = folders.find(|it| self.is_on_other_disk(it));
             let disks = Vec::from_iter([&self.work].into_iter().chain(other).cloned());
-            let has_begun = || outside.is_none() && self.outside.get().is_some();
+            let has_begun = || outside.is_none() && self.outside.lock().is_some();
             if let Err(why) = wait_for_growth(&disks, &mut written, || self.measure(), has_begun) {
                 return why;
             }
@@ -92,7 +93,8 @@ impl DiskUse {
         let past = |why: String| Outcome::because(EndReason::DiskLimit, &why);
         let mut usage = self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0);
         let mut other_room = u64::MAX;
-        if let Some(Outside { folders, processes, other_disk_bytes }) = self.outside.get() {
+        let outside = self.outside.lock().clone();
+        if let Some(Outside { folders, processes, other_disk_bytes }) = outside.as_deref() {
             other_room = *other_disk_bytes;
             for folder in folders {
                 let found =
@@ -111,7 +113,7 @@ impl DiskUse {
         }
         self.last_bytes.store(usage.allocated.min(usage.bytes), Relaxed);
         let room = usage.room(&self.limits, self.bounds).map_err(past)?;
-        if let Some(outside) = self.outside.get().filter(|_| other_room == 0) {
+        if let Some(outside) = self.outside.lock().clone().filter(|_| other_room == 0) {
             let mib = outside.other_disk_bytes / MIB;
             let why = format!("on this host, files outside /work are limited to {mib} MiB");
             return Err(past(why));

@@ -53,3 +53,73 @@ fn long_the_example_learns_on_a_slice_and_its_weights_come_home() {
     assert_eq!(owners.map(|it| market.balance(it)), [100_000_000 - charged, charged, 0]);
     until("no slice", || host.instances().is_empty().then_some(()));
 }
+
+#[test]
+#[ignore = "needs PyTorch: run scripts/slow-tests"]
+fn long_a_detached_spot_job_that_is_preempted_and_loses_a_host_learns_the_same_weights() {
+    let flags = host_flags("--spot-price 3.60");
+    let (market, _first) = Market::selling(&flags);
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/finetune");
+    market.shell(&format!("cp -r '{example}' finetune")).finish().output();
+    let start = |name: &str| {
+        let job = format!(
+            "run task.yaml --json --slice 4g.24gb --image {} --offline --env STEPS=400",
+            image("pytorch")
+        );
+        let line = format!(
+            "{job} -d --spot --checkpoint-every 5s --patience 15s --name {name} --out ../{name}"
+        );
+        market.spawn_after("cd finetune", &line).finish().json(0)
+    };
+    // Waits until the job's lease of this number has trained for a while, and returns its id.
+    let await_steps = |name: &str, number: usize| {
+        let leases = || market.json("buyer", &format!("jobs {name}"))[0]["leases"].take();
+        let lease = until("a lease", || leases()[number].as_str().map(str::to_owned));
+        let steps = || losses(&market.call("buyer", &format!("logs {lease}")).stdout).len();
+        until("its steps", || {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            (steps() > 40).then_some(lease.clone())
+        })
+    };
+    let finish = |name: &str| {
+        let mut attached = market.spawn("buyer", &format!("attach --json {name}"));
+        while !attached.has_exited() {
+            let seen = attached.stderr().len();
+            until("a step", || {
+                (attached.has_exited() || attached.stderr().len() > seen).then_some(())
+            });
+        }
+        attached.finish()
+    };
+    start("calm");
+    finish("calm").json(0);
+
+    start("rough");
+    await_steps("rough", 0);
+    let second = market.provide("second", &host_flags("--spot-price 7.20"));
+    market.json("other", "wallet fund 100");
+    market.json("second", "provide drain");
+    until("one host", || (market.offers("--slice 4g.24gb").len() == 1).then_some(()));
+    let sleep = crate::harness::program("sleep");
+    market.json("other", &format!("run '{sleep}' --slice 4g.24gb -d --name firm -- 9999"));
+    market.json("second", "provide resume");
+    let lease = await_steps("rough", 1);
+    // As in a power cut, the daemon and the container both go.
+    drop(second);
+    market.shell(&format!("docker rm -f $(docker ps -q --filter name={lease})")).finish().output();
+    market.json("other", "down firm");
+    await_steps("rough", 2);
+
+    let exit = finish("rough");
+    let receipt = exit.json(0);
+    let ends = Vec::from_iter(
+        receipt["earlier"].as_array().unwrap().iter().map(|it| text(&it["end_reason"])),
+    );
+    assert_eq!(ends, ["preempted", "lost"]);
+    let resumed = exit.stderr.lines().find(|it| it.starts_with("resuming after step")).unwrap();
+    let [calm, rough] = ["calm", "rough"]
+        .map(|it| blake3::hash(&market.read(&format!("{it}/model/model.safetensors"))));
+    println!("{resumed}; the weights are {calm} and {rough}");
+    assert_eq!(calm, rough);
+    market.assert_billed(&receipt);
+}

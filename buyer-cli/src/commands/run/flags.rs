@@ -34,10 +34,10 @@ pub(crate) struct JobFlags {
     /// Like --secret, for each line of such a file
     #[arg(long, value_name = "FILE")]
     secret_file: Vec<PathBuf>,
-    /// A name for ps, logs and down
+    /// A name for jobs, ps, logs, attach and down
     #[arg(long)]
     name: Option<Label>,
-    /// Label the lease, for `gpumart costs`
+    /// Label the job's leases, for `gpumart ps` and `gpumart costs`
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(Label, Label)>,
     /// Like -d, and write a file with which another machine can pay: see attach
@@ -115,7 +115,7 @@ impl JobFlags {
             start: market.start,
             checkpoint: market.checkpoint,
             checkpoint_every: Some(market.checkpoint_every),
-            patience: Some(market.patience),
+            patience: market.patience,
             image: container.image,
             registry: container.registry_user.map(login).transpose()?,
             nodes: container.nodes,
@@ -178,9 +178,9 @@ struct MarketFlags {
     /// How often to fetch the checkpoint, in case the provider vanishes
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "5m")]
     checkpoint_every: Duration,
-    /// How long a provider may be silent before a job with a checkpoint goes elsewhere
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "2m")]
-    patience: Duration,
+    /// How long a provider may be silent before a job with a checkpoint goes elsewhere [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    patience: Option<Duration>,
 }
 
 fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {

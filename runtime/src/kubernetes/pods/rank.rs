@@ -178,7 +178,8 @@ impl<'a> PodRank<'a> {
             if self.number == 0 { String::new() } else { format!("(rank {}) ", self.number) };
         let prefix = (shares.len() > 1).then_some(prefix);
         let (limits, grace_s) = (spec.limits, Some(spec.job.grace_s()));
-        Begin { command: command.clone(), env, cwd: cwd.clone(), prefix, limits, grace_s }
+        let command = if spec.job.runs_tasks { Vec::new() } else { command.clone() };
+        Begin { command, env, cwd: cwd.clone(), prefix, limits, grace_s }
     }
 
     fn offset(&self) -> u64 {

@@ -1,5 +1,11 @@
 use super::*;
 
+impl JobFile {
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        Ok(Self::parse_all(text)?.remove(0))
+    }
+}
+
 const SDL: &str = "\
 services:
   app:
@@ -142,7 +148,7 @@ fn a_fault_has_its_line_and_its_cause() {
         ("resources:\n  disk_size: lots", "line 2: `resources.disk_size`: `lots` is not a size"),
         ("resources:\n  ports: 1-9999", "up to 64 ports"),
         ("run: [a", "it is not YAML"),
-        ("run: a\n---\nrun: b", "line 3: a second document"),
+        ("execution: parallel\n---\nrun: a\n---\nrun: b", "job group"),
         ("# nothing", "it is empty"),
         ("just words", "KEY: VALUE"),
         ("run: caf\u{fffd}", "not UTF-8"),
@@ -214,4 +220,20 @@ fn an_sdls_arguments_have_their_variables_filled() {
     assert!(JobFile::parse(&text).unwrap().fill(&BTreeMap::new(), &env).is_err());
     file.fill(&env, &BTreeMap::new()).unwrap();
     assert_eq!(file.args, ["b=c b=c! $(A) $(date) $A $"]);
+}
+
+#[test]
+fn recovery_and_autostop_are_read_in_each_of_their_forms() {
+    let read = |resources: &str| {
+        let file = JobFile::parse(&format!("run: a\nresources: {{{resources}}}")).unwrap();
+        (file.retries, file.idle_s)
+    };
+    assert_eq!(read("job_recovery: FAILOVER"), (Some(0), None));
+    assert_eq!(read("job_recovery: none"), (None, None));
+    assert_eq!(read("job_recovery: {strategy: none}"), (None, None));
+    assert_eq!(read("job_recovery: {max_restarts_on_errors: 3}"), (Some(3), None));
+    assert_eq!(read("autostop: 10"), (None, Some(600)));
+    assert_eq!(read("autostop: 2h"), (None, Some(7200)));
+    assert_eq!(read("autostop: {idle_minutes: 5, down: true}"), (None, Some(300)));
+    assert_eq!(read("autostop: false"), (None, None));
 }

@@ -17,7 +17,8 @@ fn shortened(path: &Path) -> io::Result<(PathBuf, File)> {
     Ok((if near.exists() { near.join(name) } else { path.to_owned() }, folder))
 }
 
-pub(crate) fn listen_blocking(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
+/// Like [`listen`], outside an async runtime.
+pub fn listen_blocking(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
     let _ = fs::remove_file(path);
     let (path, _folder) = shortened(path)?;
     std::os::unix::net::UnixListener::bind(path)

@@ -9,7 +9,7 @@ const ENGINES: [&str; 4] = ["docker", "docker-compose", "nvidia-docker", "podman
 
 /// Whether a script certainly needs a container engine. It does not if it calls one only in a
 /// branch, tests for one first, or ignores the call's failure.
-pub(super) fn needs_engine(script: &str) -> bool {
+pub(crate) fn needs_engine(script: &str) -> bool {
     let all = commands(script);
     let is_engine = |word: &&str| ENGINES.contains(&word.rsplit('/').next().unwrap_or_default());
     let tests = |(text, end): &(String, char)| {

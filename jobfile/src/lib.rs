@@ -1,6 +1,7 @@
 //! Reads job files: SkyPilot's task YAML, which is the main format, and Akash's SDL.
 //!
 //! Each key is honoured, or is reported in a [`FileNote`], or is unknown and so an error.
+#![allow(missing_docs, reason = "most fields are named after the keys that set them")]
 
 mod akash;
 mod mounts;
@@ -21,113 +22,147 @@ use gpumart_net::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
-pub(crate) use self::mounts::{MOUNTS, SKY_WORKDIR};
+pub use self::mounts::{MOUNTS, SKY_WORKDIR};
 use self::yaml::Yaml;
 
 const MAX_BYTES: u64 = 1 << 20;
 /// Each choice of GPU costs one query to the nodes.
 const MAX_CHOICES: usize = 32;
 const MAX_PORTS: usize = 64;
+const MAX_STEPS: usize = 32;
 
 /// Variables by name. One with no value must be given one on the command line.
-pub(crate) type Variables = BTreeMap<String, Option<String>>;
+pub type Variables = BTreeMap<String, Option<String>>;
 
 #[derive(Debug, Default)]
-pub(crate) struct JobFile {
-    pub(crate) name: Option<Label>,
+pub struct JobFile {
+    pub name: Option<Label>,
     /// Alternative GPUs. If there are none, any one card will do.
-    pub(crate) gpus: Vec<GpuSpec>,
+    pub gpus: Vec<GpuSpec>,
     /// Whether the first alternative on offer is preferred to the cheapest.
-    pub(crate) ordered: bool,
-    pub(crate) nodes: Option<u32>,
-    pub(crate) image: Option<Image>,
-    pub(crate) command: Vec<String>,
-    pub(crate) args: Vec<String>,
+    pub ordered: bool,
+    pub nodes: Option<u32>,
+    pub image: Option<Image>,
+    pub command: Vec<String>,
+    pub args: Vec<String>,
     /// SkyPilot's `setup` and `run`, which the command wraps.
-    pub(crate) scripts: Option<[String; 2]>,
-    pub(crate) cwd: Option<String>,
-    pub(crate) env: Variables,
-    pub(crate) secrets: Variables,
-    pub(crate) login: Option<Login>,
-    pub(crate) workdir: Option<PathBuf>,
+    pub scripts: Option<[String; 2]>,
+    pub cwd: Option<String>,
+    pub env: Variables,
+    pub secrets: Variables,
+    pub login: Option<Login>,
+    pub workdir: Option<PathBuf>,
     /// SkyPilot's `file_mounts` as written: each source, and its path in the container.
     file_mounts: Vec<(PathBuf, String)>,
     /// The `file_mounts` that the host is to mount. [`Self::fill`] sets this.
-    pub(crate) mounted: BTreeMap<String, WorkPath>,
-    pub(crate) work_mount: Option<String>,
+    pub mounted: BTreeMap<String, WorkPath>,
+    pub work_mount: Option<String>,
     /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
     expands_arguments: bool,
     /// The placement of a job that names no GPUs.
     place: Placement,
     /// Extra uploads, each with its path in the work folder.
-    pub(crate) mounts: Vec<(PathBuf, WorkPath)>,
+    pub mounts: Vec<(PathBuf, WorkPath)>,
     /// This and the next two are minimums for each host.
-    pub(crate) cpu_millis: Option<u64>,
-    pub(crate) memory_mib: Option<u64>,
-    pub(crate) disk_mib: Option<u64>,
+    pub cpu_millis: Option<u64>,
+    pub memory_mib: Option<u64>,
+    pub disk_mib: Option<u64>,
     /// The maximum hourly price of the whole lease.
-    pub(crate) max_hourly: Option<Usdc>,
-    pub(crate) ports: Vec<u16>,
-    pub(crate) labels: BTreeMap<Label, Label>,
-    pub(crate) notes: Vec<FileNote>,
+    pub max_hourly: Option<Usdc>,
+    pub ports: Vec<u16>,
+    pub labels: BTreeMap<Label, Label>,
+    pub notes: Vec<FileNote>,
+    /// The name of the pipeline that this is a step of.
+    pub pipeline: Option<Label>,
+    /// How often to start it again after it fails by itself, if it is to recover at all.
+    pub retries: Option<u32>,
+    /// How long a box or a sweep's lease may be idle.
+    pub idle_s: Option<u64>,
+    /// The number of leases, if it describes a pool for a sweep's tasks.
+    pub workers: Option<u32>,
 }
 
 /// A request for a number of whole cards.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct GpuSpec {
+pub struct GpuSpec {
     /// The model in upper case, or `None` for any.
-    pub(crate) model: Option<String>,
+    pub model: Option<String>,
     /// `SXM` or `PCIE`.
-    pub(crate) form: Option<String>,
-    pub(crate) vram_mib: Option<u64>,
-    pub(crate) count: u32,
-    pub(crate) place: Placement,
+    pub form: Option<String>,
+    pub vram_mib: Option<u64>,
+    pub count: u32,
+    pub place: Placement,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Placement {
-    pub(crate) is_spot: bool,
-    pub(crate) country: Option<[u8; 2]>,
+pub struct Placement {
+    pub is_spot: bool,
+    pub country: Option<[u8; 2]>,
 }
 
 /// A key that cannot be honoured.
 #[derive(Debug, Serialize)]
-pub(crate) struct FileNote {
-    pub(crate) key: String,
-    pub(crate) line: usize,
-    pub(crate) why: &'static str,
+pub struct FileNote {
+    pub key: String,
+    pub line: usize,
+    pub why: &'static str,
     /// Whether ignoring the key would change what the job does, so that the job is refused.
-    pub(crate) refused: bool,
+    pub refused: bool,
 }
 
 impl FileNote {
-    pub(crate) fn row(&self) -> (&'static str, String) {
+    pub fn row(&self) -> (&'static str, String) {
         let head = if self.refused { "refused" } else { "ignored" };
         (head, format!("`{}` on line {}: {}", self.key, self.line, self.why))
     }
 }
 
 impl JobFile {
-    pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
-        let read = read_text(path, MAX_BYTES).and_then(|text| Self::parse(&text));
+    /// Reads a file's jobs: one, or the steps of a pipeline.
+    pub fn load(path: &Path) -> anyhow::Result<Vec<Self>> {
+        let read = read_text(path, MAX_BYTES).and_then(|text| Self::parse_all(&text));
         read.with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn parse(text: &str) -> anyhow::Result<Self> {
-        let (root, mut file) = (yaml::parse(text)?, Self::default());
-        let is_akash =
-            |(key, _): &(String, Yaml)| matches!(&**key, "services" | "profiles" | "deployment");
-        match root.entries()?.iter().any(is_akash) {
-            true => akash::read(&root, &mut file)?,
-            false => skypilot::read(&root, &mut file)?,
+    fn parse_all(text: &str) -> anyhow::Result<Vec<Self>> {
+        let mut documents = yaml::parse(text)?;
+        let has_header = documents.len() > 1 && skypilot::is_header(&documents[0]);
+        let header = has_header.then(|| documents.remove(0));
+        ensure!(documents.len() <= MAX_STEPS, "a pipeline has at most {MAX_STEPS} steps");
+        let read = |root: &Yaml| {
+            let mut file = Self::default();
+            let is_akash = |(key, _): &(String, Yaml)| {
+                matches!(&**key, "services" | "profiles" | "deployment")
+            };
+            match root.entries()?.iter().any(is_akash) {
+                true if documents.len() > 1 => {
+                    return Err(root.fault("an Akash file holds one job"));
+                }
+                true => akash::read(root, &mut file)?,
+                false => skypilot::read(root, &mut file)?,
+            }
+            ensure!(file.gpus.len() <= MAX_CHOICES, "it names over {MAX_CHOICES} kinds of GPU");
+            file.notes.sort_by_key(|note| note.line);
+            Ok(file)
+        };
+        let mut files = documents.iter().map(read).collect::<anyhow::Result<Vec<_>>>()?;
+        if let Some(header) = &header {
+            skypilot::read_header(header, &mut files[0])?;
+            files[0].notes.sort_by_key(|note| note.line);
         }
-        ensure!(file.gpus.len() <= MAX_CHOICES, "it names over {MAX_CHOICES} kinds of GPU");
-        file.notes.sort_by_key(|note| note.line);
-        Ok(file)
+        Ok(files)
+    }
+
+    /// Gives a pool's file, which has no `run`, a command to run.
+    pub fn set_run(&mut self, words: &[String]) -> anyhow::Result<()> {
+        let run = shlex::try_join(words.iter().map(|it| &**it))?;
+        self.command[skypilot::RUN_ARGUMENT].clone_from(&run);
+        self.scripts.iter_mut().for_each(|[_, own]| own.clone_from(&run));
+        Ok(())
     }
 
     /// Substitutes the variables wherever the file's own format would.
-    pub(crate) fn fill(
+    pub fn fill(
         &mut self,
         env: &BTreeMap<String, String>,
         secrets: &BTreeMap<String, String>,
@@ -145,7 +180,7 @@ impl JobFile {
     }
 
     /// Drops the file's countries if the spec names a place, and its spot choice for a reservation.
-    pub(crate) fn overrule(&mut self, has_country: bool, is_reserved: bool) {
+    pub fn overrule(&mut self, has_country: bool, is_reserved: bool) {
         for place in self.gpus.iter_mut().map(|gpu| &mut gpu.place).chain([&mut self.place]) {
             place.country.take_if(|_| has_country);
             place.is_spot &= !is_reserved;
@@ -153,7 +188,7 @@ impl JobFile {
         self.notes.retain(|note| !(has_country && note.why == regions::UNKNOWN));
     }
 
-    pub(crate) fn places(&self) -> Vec<Placement> {
+    pub fn places(&self) -> Vec<Placement> {
         let mut all = Vec::from_iter(self.gpus.is_empty().then_some(self.place));
         for place in self.gpus.iter().map(|gpu| gpu.place) {
             all.extend((!all.contains(&place)).then_some(place));

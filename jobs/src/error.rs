@@ -34,9 +34,14 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Makes an error of this kind, wrapped in the `anyhow::Error` that this crate uses inside.
-    pub(crate) fn because(self, cause: impl std::fmt::Display) -> anyhow::Error {
+    /// Makes an error of this kind, wrapped in the `anyhow::Error` that the buyer uses inside.
+    pub fn because(self, cause: impl std::fmt::Display) -> anyhow::Error {
         Error { kind: self, message: format!("{cause:#}") }.into()
+    }
+
+    /// Whether an error that [`Self::because`] made is of this kind.
+    pub fn is_of(self, error: &anyhow::Error) -> bool {
+        error.downcast_ref().is_some_and(|it: &Error| it.kind == self)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The country that a cloud's region or zone is in.
 
-pub(super) const UNKNOWN: &str =
+pub(crate) const UNKNOWN: &str =
     "no country is known for it; pass --country, which takes its place";
 
 /// Each country's regions. Hyphens matter: `eu-west-1` is in Ireland, and `eu-west1` in France. A
@@ -54,7 +54,7 @@ const REGIONS: [(&str, &str); 38] = [
     ("ZA", "af-south-1 af-johannesburg-1 africa-south1 southafrica*"),
 ];
 
-pub(super) fn country(place: &str) -> Option<[u8; 2]> {
+pub(crate) fn country(place: &str) -> Option<[u8; 2]> {
     let place = place.trim().to_ascii_lowercase();
     // A zone is its region and a letter.
     let region = place.strip_suffix(|it: char| it.is_ascii_alphabetic()).unwrap_or(&place);

@@ -1,9 +1,16 @@
 # shellcheck shell=sh disable=SC2016,SC3013,SC3028
 # Makes the machine that a SkyPilot task expects. Arguments: SETUP RUN [UPLOAD TARGET]...
 # It writes the scripts to files and then replaces itself, so that `ps` shows none of their text.
-mkdir -p /tmp && task=$(mktemp -d /tmp/sky_task.XXXXXX) && mkdir "$task/first" "$task/last" || exit
+# A sweep's lease runs it many times, in one folder, and GPUMART_PARTS names the parts to do.
+parts=${GPUMART_PARTS:-mounts setup run} task=/tmp/sky_task
+mkdir -p /tmp || exit
+[ -n "${GPUMART_PARTS-}" ] || task=$(mktemp -d /tmp/sky_task.XXXXXX) || exit
+mkdir -p "$task/first" "$task/last" || exit
 setup=$1 run=$2
 shift 2
+case $parts in *mounts*) ;; *) set -- ;; esac
+case $parts in *setup*) ;; *) setup= ;; esac
+case $parts in *run*) ;; *) run= ;; esac
 has() { command -v "$1" >/dev/null; }
 
 gpus=$(echo "$GPUMART_DEVICES" | tr , '\n' | wc -l)
@@ -15,7 +22,7 @@ export SKYPILOT_NUM_NODES="${SKYPILOT_NUM_NODES:-1}" SKYPILOT_NODE_RANK="${SKYPI
 export SKYPILOT_NODE_IPS="${SKYPILOT_NODE_IPS:-127.0.0.1}"
 export SKYPILOT_SETUP_NODE_RANK="$SKYPILOT_NODE_RANK" SKYPILOT_SETUP_NODE_IPS="$SKYPILOT_NODE_IPS"
 export LANG="${LANG:-C.UTF-8}" DEBIAN_FRONTEND=noninteractive USER="${USER:-$(id -un 2>/dev/null)}"
-[ -w "$HOME" ] || { export HOME="$task/home" && mkdir "$HOME"; }
+[ -w "$HOME" ] || { export HOME="$task/home" && mkdir -p "$HOME"; }
 if [ ~/sky_workdir -ef . ]; then cd ~/sky_workdir || exit; else ln -sn "$PWD" ~/sky_workdir 2>/dev/null; fi
 mkdir -p ~/sky_logs ~/.ssh
 
@@ -81,6 +88,6 @@ printf 'exec 2>&9 9>&-; . %s/start\n%s\n' "$task" "$setup" >"$task/1"
 printf 'exec 2>&9 9>&-; . %s/start\n%s\n' "$task" "$run" >"$task/2"
 if has bash; then shell='bash --norc -i'; else shell='sh'; fi
 cat >"$task/0" <<END
-$shell $task/1 9>&2 2>/dev/null </dev/null && exec $shell $task/2 9>&2 2>/dev/null
+${setup:+$shell $task/1 9>&2 2>/dev/null </dev/null && }exec $shell $task/2 9>&2 2>/dev/null
 END
 exec sh "$task/0"

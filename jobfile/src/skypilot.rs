@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use gpumart_jobs::{StepRules, SweepRules};
 use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
@@ -11,11 +12,21 @@ use super::{
     yaml::{Fields, Yaml},
 };
 
-const HONOURED: [&str; 9] =
-    ["name", "workdir", "num_nodes", "resources", "envs", "secrets", "file_mounts", "setup", "run"];
-const REFUSED: [(&str, &str); 5] = [
+const HEADER: [&str; 4] = ["name", "execution", "primary_tasks", "termination_delay"];
+const HONOURED: [&str; 10] = [
+    "name",
+    "pool",
+    "workdir",
+    "num_nodes",
+    "resources",
+    "envs",
+    "secrets",
+    "file_mounts",
+    "setup",
+    "run",
+];
+const REFUSED: [(&str, &str); 4] = [
     ("service", "there are no replicas or load balancers"),
-    ("pool", "there are no pools of workers"),
     ("volumes", "there are no volumes; see --resume"),
     ("inputs", "there are no buckets"),
     ("outputs", "there are no buckets"),
@@ -26,7 +37,9 @@ const HARMLESS: [(&str, &str); 3] = [
     ("event_callback", "no callback is run"),
 ];
 
-const HONOURED_RESOURCES: [&str; 16] = [
+const HONOURED_RESOURCES: [&str; 18] = [
+    "autostop",
+    "job_recovery",
     "accelerators",
     "gpus",
     "cpus",
@@ -47,18 +60,20 @@ const HONOURED_RESOURCES: [&str; 16] = [
 const NO_CLOUDS: &str = "hosts are in no cloud; a region or --country chooses a place";
 const MACHINE_IMAGES: [&str; 8] =
     ["ami-", "projects/", "skypilot:", "ocid1.", "computeimage-", "r006-", "/", "https://"];
-const HARMLESS_RESOURCES: [(&str, &str); 8] = [
+const HARMLESS_RESOURCES: [(&str, &str); 6] = [
     ("instance_type", "hosts have no types; `accelerators` chooses"),
     ("network_tier", "hosts have no network tiers"),
     ("disk_tier", "hosts have no disk tiers"),
     ("local_disk", "every disk is local"),
-    ("autostop", "the lease ends with `run`; see --idle"),
-    ("job_recovery", "a job that fails is not started again"),
-    ("priority", "there is no queue"),
+    ("priority", "the price decides which job waits"),
     ("accelerator_args", "it is for TPUs"),
 ];
 
 const SCRIPT: &str = include_str!("skypilot.sh");
+/// Where `run` is in the job's command.
+pub(crate) const RUN_ARGUMENT: usize = 5;
+/// SkyPilot's idle time for `autostop: true`.
+const DEFAULT_IDLE_S: u64 = 300;
 const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
 
 fn fields<'a>(
@@ -70,7 +85,95 @@ fn fields<'a>(
     node.fields(&honoured.iter().copied().chain(noted).collect::<Vec<_>>())
 }
 
-pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+/// Whether a file's first document only describes the others.
+pub(crate) fn is_header(root: &Yaml) -> bool {
+    root.fields(&HEADER).is_ok()
+}
+
+pub(crate) fn read_header(root: &Yaml, first: &mut JobFile) -> anyhow::Result<()> {
+    let header = root.fields(&HEADER)?;
+    first.pipeline = header.read("name", str::parse)?;
+    let is_group = header.read("execution", |text| match text {
+        "serial" => Ok(false),
+        "parallel" => Ok(true),
+        _ => Err("write serial or parallel"),
+    })?;
+    let why = "a job group's tasks must start together and reach each other, and leases cannot";
+    first.refuse(header.get("execution").filter(|_| is_group == Some(true)), why);
+    for key in ["primary_tasks", "termination_delay"] {
+        first.warn(header.get(key), "it is for job groups");
+    }
+    Ok(())
+}
+
+fn pool(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+    let sizes = ["workers", "max_workers", "min_workers"];
+    let scaling = ["queue_length_threshold", "upscale_delay_seconds", "downscale_delay_seconds"];
+    let pool = node.fields(&[sizes, scaling].concat())?;
+    for key in ["min_workers"].into_iter().chain(scaling) {
+        file.warn(
+            pool.get(key),
+            "a sweep has a lease for each waiting task, up to the most workers",
+        );
+    }
+    let most = pool.read("max_workers", count)?.or(pool.read("workers", count)?).unwrap_or(1);
+    ensure!(
+        (1..=SweepRules::MAX_PARALLEL).contains(&most),
+        node.fault(format!("a pool has 1 to {} workers", SweepRules::MAX_PARALLEL))
+    );
+    file.workers = Some(most);
+    Ok(())
+}
+
+/// Reads `job_recovery`: the name of a strategy, or a map.
+fn recovery(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+    let is_on = |name: &str| Ok::<_, String>(!name.trim().eq_ignore_ascii_case("none"));
+    if !node.is_map() {
+        file.retries = node.read(is_on)?.then_some(0);
+        return Ok(());
+    }
+    let recovery = node.fields(&["strategy", "max_restarts_on_errors", "recover_on_exit_codes"])?;
+    let retries = recovery.read("max_restarts_on_errors", count)?.unwrap_or(0);
+    ensure!(
+        retries <= StepRules::MAX_RETRIES,
+        node.fault(format!("a job is restarted {} times at most", StepRules::MAX_RETRIES))
+    );
+    file.retries =
+        (recovery.read("strategy", is_on)? != Some(false) || retries > 0).then_some(retries);
+    file.warn(
+        recovery.get("recover_on_exit_codes"),
+        "each failure counts toward `max_restarts_on_errors`",
+    );
+    Ok(())
+}
+
+/// Reads `autostop`: true or false, minutes, a time such as `10h`, or a map with `idle_minutes`.
+fn autostop(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+    let idle_s = |text: &str| match &*text.to_ascii_lowercase() {
+        "true" | "yes" | "on" => Ok(Some(DEFAULT_IDLE_S)),
+        "false" | "no" | "off" | "-1" => Ok(None),
+        time => {
+            let time = if time.parse::<u32>().is_ok() { format!("{time}m") } else { time.into() };
+            let time = humantime::parse_duration(&time)
+                .map_err(|_| "write minutes, or a time such as 10h");
+            time.map(|it| Some(it.as_secs().max(60)))
+        }
+    };
+    if !node.is_map() {
+        file.idle_s = node.read(idle_s)?;
+        return Ok(());
+    }
+    let autostop = node.fields(&["idle_minutes", "down", "wait_for", "hook", "hook_timeout"])?;
+    file.idle_s = autostop.read("idle_minutes", idle_s)?.unwrap_or(Some(DEFAULT_IDLE_S));
+    file.warn(
+        autostop.get("wait_for"),
+        "a lease is idle while it has no connection and does no work",
+    );
+    file.warn(autostop.get("hook"), "no hook is run; the job gets SIGTERM");
+    Ok(())
+}
+
+pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let task = fields(root, &HONOURED, &[&REFUSED, &HARMLESS])?;
     REFUSED.iter().for_each(|(key, why)| file.refuse(task.get(key), why));
     HARMLESS.iter().for_each(|(key, why)| file.warn(task.get(key), why));
@@ -79,6 +182,7 @@ pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         file.refuse(task.get("num_nodes"), "a lease has 1 to 16 hosts");
     }
     file.name = task.read("name", str::parse)?;
+    task.get("pool").map_or(Ok(()), |node| pool(node, file))?;
     match task.get("workdir") {
         Some(git) if git.is_map() => file.refuse(Some(git), "clone it, and name the folder"),
         _ => file.workdir = task.read("workdir", local_path)?,
@@ -148,6 +252,8 @@ fn sizes(all: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         }
         _ => file.memory_mib = all.read("memory", size_mib)?.or(file.memory_mib),
     }
+    all.get("job_recovery").map_or(Ok(()), |node| recovery(node, file))?;
+    all.get("autostop").map_or(Ok(()), |node| autostop(node, file))?;
     file.disk_mib = all.read("disk_size", size_mib)?.or(file.disk_mib);
     file.max_hourly =
         all.read("max_hourly_cost", gpumart_protocol::Usdc::parse_price)?.or(file.max_hourly);

@@ -17,10 +17,10 @@ const MAX_TEXT_BYTES: usize = 8 << 20;
 const MIN_SIMILARITY: f64 = 0.8;
 
 #[derive(Clone)]
-pub(super) struct Yaml {
+pub(crate) struct Yaml {
     /// The keys that lead to it, such as `resources.cpus`.
-    pub(super) key: String,
-    pub(super) line: usize,
+    pub(crate) key: String,
+    pub(crate) line: usize,
     value: Value,
 }
 
@@ -40,15 +40,15 @@ enum Value {
 
 /// A map whose keys are all known.
 #[derive(Clone, Copy)]
-pub(super) struct Fields<'a>(&'a [(String, Yaml)]);
+pub(crate) struct Fields<'a>(&'a [(String, Yaml)]);
 
 impl<'a> Fields<'a> {
     /// A key with no value counts as left out.
-    pub(super) fn get(&self, key: &str) -> Option<&'a Yaml> {
+    pub(crate) fn get(&self, key: &str) -> Option<&'a Yaml> {
         self.0.iter().find(|(name, node)| name == key && !node.is_null()).map(|(_, node)| node)
     }
 
-    pub(super) fn read<T, E: Display>(
+    pub(crate) fn read<T, E: Display>(
         &self,
         key: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
@@ -56,7 +56,7 @@ impl<'a> Fields<'a> {
         self.get(key).map(|node| node.read(parse)).transpose()
     }
 
-    pub(super) fn flag(&self, key: &str) -> anyhow::Result<Option<bool>> {
+    pub(crate) fn flag(&self, key: &str) -> anyhow::Result<Option<bool>> {
         self.read(key, |text| match &*text.to_ascii_lowercase() {
             "true" | "yes" | "on" => Ok(true),
             "false" | "no" | "off" => Ok(false),
@@ -65,44 +65,44 @@ impl<'a> Fields<'a> {
     }
 
     /// A key that is left out is empty.
-    pub(super) fn text(&self, key: &str) -> anyhow::Result<&'a str> {
+    pub(crate) fn text(&self, key: &str) -> anyhow::Result<&'a str> {
         self.get(key).map_or(Ok(""), Yaml::text)
     }
 
-    pub(super) fn items(&self, key: &str) -> &'a [Yaml] {
+    pub(crate) fn items(&self, key: &str) -> &'a [Yaml] {
         self.get(key).map_or(&[], Yaml::items)
     }
 
-    pub(super) fn entries(&self, key: &str) -> anyhow::Result<&'a [(String, Yaml)]> {
+    pub(crate) fn entries(&self, key: &str) -> anyhow::Result<&'a [(String, Yaml)]> {
         self.get(key).map_or(Ok(&[]), Yaml::entries)
     }
 
-    pub(super) fn fields(&self, key: &str, known: &[&str]) -> anyhow::Result<Self> {
+    pub(crate) fn fields(&self, key: &str, known: &[&str]) -> anyhow::Result<Self> {
         self.get(key).map_or(Ok(Self(&[])), |node| node.fields(known))
     }
 }
 
 impl Yaml {
-    pub(super) fn fault(&self, why: impl Display) -> anyhow::Error {
+    pub(crate) fn fault(&self, why: impl Display) -> anyhow::Error {
         match &*self.key {
             "" => anyhow!("line {}: {why:#}", self.line),
             key => anyhow!("line {}: `{key}`: {why:#}", self.line),
         }
     }
 
-    pub(super) fn is_null(&self) -> bool {
+    pub(crate) fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
     }
 
-    pub(super) fn is_map(&self) -> bool {
+    pub(crate) fn is_map(&self) -> bool {
         matches!(self.value, Value::Map(_))
     }
 
-    pub(super) fn is_list(&self) -> bool {
+    pub(crate) fn is_list(&self) -> bool {
         matches!(self.value, Value::List(_))
     }
 
-    pub(super) fn text(&self) -> anyhow::Result<&str> {
+    pub(crate) fn text(&self) -> anyhow::Result<&str> {
         match &self.value {
             Value::Text(text) => Ok(text),
             Value::Null => Ok(""),
@@ -110,14 +110,14 @@ impl Yaml {
         }
     }
 
-    pub(super) fn read<T, E: Display>(
+    pub(crate) fn read<T, E: Display>(
         &self,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> anyhow::Result<T> {
         parse(self.text()?.trim()).map_err(|why| self.fault(why))
     }
 
-    pub(super) fn items(&self) -> &[Yaml] {
+    pub(crate) fn items(&self) -> &[Yaml] {
         match &self.value {
             Value::List(items) => items,
             Value::Null => &[],
@@ -125,7 +125,7 @@ impl Yaml {
         }
     }
 
-    pub(super) fn entries(&self) -> anyhow::Result<&[(String, Yaml)]> {
+    pub(crate) fn entries(&self) -> anyhow::Result<&[(String, Yaml)]> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
             Value::Null => Ok(&[]),
@@ -133,7 +133,7 @@ impl Yaml {
         }
     }
 
-    pub(super) fn fields(&self, known: &[&str]) -> anyhow::Result<Fields<'_>> {
+    pub(crate) fn fields(&self, known: &[&str]) -> anyhow::Result<Fields<'_>> {
         let entries = self.entries()?;
         let Some((key, node)) = entries.iter().find(|(key, _)| !known.contains(&&**key)) else {
             return Ok(Fields(entries));
@@ -149,13 +149,14 @@ impl Yaml {
     }
 }
 
-pub(super) fn parse(text: &str) -> anyhow::Result<Yaml> {
+/// Returns a file's documents, of which there is at least one.
+pub(crate) fn parse(text: &str) -> anyhow::Result<Vec<Yaml>> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // Text copied from a web page may have non-breaking spaces in place of spaces.
     parse_exactly(&text).or_else(|error| parse_exactly(&text.replace('\u{a0}', " ")).or(Err(error)))
 }
 
-fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
+fn parse_exactly(text: &str) -> anyhow::Result<Vec<Yaml>> {
     let budget = serde_saphyr::budget! {
         max_depth: MAX_DEPTH,
         max_nodes: MAX_NODES,
@@ -171,11 +172,10 @@ fn parse_exactly(text: &str) -> anyhow::Result<Yaml> {
     let documents: Vec<Spanned<Raw>> =
         serde_saphyr::from_multiple_with_options(text, options).map_err(explain)?;
     let documents = documents.into_iter().map(|it| Yaml::of(it, String::new(), text));
-    match &documents.collect::<anyhow::Result<Vec<_>>>()?[..] {
-        [] => bail!("it is empty"),
-        [only] => Ok(only.clone()),
-        [_, second, ..] => Err(second.fault("a second document begins, and a file holds one job")),
-    }
+    let mut documents = documents.collect::<anyhow::Result<Vec<_>>>()?;
+    documents.retain(|it| !it.is_null());
+    anyhow::ensure!(!documents.is_empty(), "it is empty");
+    Ok(documents)
 }
 
 fn explain(error: YamlError) -> anyhow::Error {

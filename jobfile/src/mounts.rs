@@ -8,9 +8,9 @@ use gpumart_protocol::{Job, WorkPath, printable};
 use super::JobFile;
 
 /// The folder inside the work folder that mounts are uploaded to.
-pub(crate) const MOUNTS: &str = ".gpumart-mounts";
+pub const MOUNTS: &str = ".gpumart-mounts";
 /// Where a task runs as root. Any other user gets a link to the work folder in its home.
-pub(crate) const SKY_WORKDIR: &str = "/root/sky_workdir";
+pub const SKY_WORKDIR: &str = "/root/sky_workdir";
 /// Folders that an image needs. A mount would hide their contents, so files are moved in instead.
 const SYSTEM_FOLDERS: [&str; 14] = [
     "/bin",
@@ -42,7 +42,7 @@ fn fill(text: &str, env: &BTreeMap<String, String>) -> String {
 }
 
 impl JobFile {
-    pub(super) fn place_mounts(&mut self, env: &BTreeMap<String, String>) -> anyhow::Result<()> {
+    pub(crate) fn place_mounts(&mut self, env: &BTreeMap<String, String>) -> anyhow::Result<()> {
         let sources = self.file_mounts.iter_mut().map(|(source, _)| source);
         for path in self.workdir.iter_mut().chain(sources) {
             *path = path.to_str().map_or(path.clone(), |text| fill(text, env).into());

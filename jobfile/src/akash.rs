@@ -28,7 +28,7 @@ const IN_TWO_FORMS: [&str; 3] = ["V100", "A100", "H100"];
 const MAX_VALUE_BYTES: usize = 256 * 1024;
 
 /// Expands `$(NAME)` as Kubernetes does for Akash: `$$` is one `$`, and an unknown name stays.
-pub(super) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>) -> String {
+pub(crate) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>) -> String {
     let (mut filled, mut rest) = (String::new(), text);
     while let Some((before, after)) =
         rest.split_once('$').filter(|_| filled.len() <= MAX_VALUE_BYTES)
@@ -43,7 +43,7 @@ pub(super) fn expand<'a>(text: &str, value: impl Fn(&str) -> Option<&'a String>)
     filled + rest
 }
 
-pub(super) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let sdl = root.fields(&SDL)?;
     file.refuse(sdl.get("endpoints"), "no public address is leased; see `gpumart share`");
     file.refuse(sdl.get("include"), "other files are not read");

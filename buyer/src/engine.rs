@@ -1,0 +1,185 @@
+//! The engine: the process that drives every job whose own command does not.
+//!
+//! It keeps no state of its own. Each job is driven from its journal, on a thread of its own, so a
+//! crash loses nothing and a slow disk holds up no other job's payments.
+
+mod api;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use gpumart_jobs::Error;
+use gpumart_net::{raise_file_limit, server::serve_socket, socket};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    buyer::Buyer,
+    config::Config,
+    event::Event,
+    handle::Handle,
+    job::ENGINE,
+    launcher::{EngineInfo, LOCK, LOG, SOCKET, installed_ms},
+    lock::Lock,
+};
+
+/// How often it looks for jobs whose commands have gone.
+const SCAN_EVERY: Duration = Duration::from_secs(1);
+/// How long it stays with nothing open, so that a script's next job finds it running.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long it waits for an engine that is leaving.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
+const LOCK_POLL: Duration = Duration::from_millis(20);
+/// How long a job that cannot be driven is left alone.
+const FAILURE_PAUSE: Duration = Duration::from_secs(30);
+/// A folder with no job is left by a command that was killed, once it is this old.
+const LITTER_AGE: Duration = Duration::from_secs(60);
+const MAX_LOG_BYTES: u64 = 4 << 20;
+
+struct Engine {
+    buyer: Arc<Buyer>,
+    info: EngineInfo,
+    stays: bool,
+    woken: Notify,
+    stopped: CancellationToken,
+}
+
+/// Runs this home's engine on the config's network, until it is asked to stop. One that `stays`
+/// replaces any other. One that does not gives way to any other, and returns once no job is open.
+/// Its jobs' threads end only with the process.
+pub async fn run_engine(config: Config, stays: bool) -> Result<(), Error> {
+    Ok(run(config, stays).await?)
+}
+
+async fn run(config: Config, stays: bool) -> anyhow::Result<()> {
+    let (folder, deadline) = (config.jobs_folder()?, Instant::now() + LOCK_TIMEOUT);
+    let lock = loop {
+        match Lock::take(&folder.join(LOCK))? {
+            Some(lock) => break lock,
+            None if stays && config.stop_engine().await.is_some() => {}
+            None if !stays && config.engine().await.is_some() => return Ok(()),
+            None if Instant::now() > deadline => {
+                bail!("another engine holds {}, and does not answer", folder.display())
+            }
+            None => sleep(LOCK_POLL).await,
+        }
+    };
+    raise_file_limit();
+    let info = EngineInfo {
+        pid: std::process::id(),
+        socket: folder.join(SOCKET),
+        log: folder.join(LOG),
+        installed_ms: installed_ms(config.require_executable()?),
+    };
+    let (buyer, (woken, stopped)) = (Buyer::open(config).await?, Default::default());
+    let engine = Arc::new(Engine { buyer, info, stays, woken, stopped });
+    tracing::info!("the engine runs as process {}", engine.info.pid);
+    let mut driving = BTreeMap::new();
+    loop {
+        let listener =
+            socket::listen(&engine.info.socket).context("cannot make the engine's socket")?;
+        let _serving = AbortOnDropHandle::new(tokio::spawn(serve_socket(
+            listener,
+            api::router(engine.clone()),
+        )));
+        let is_stopped = engine
+            .stopped
+            .run_until_cancelled(engine.until_idle(&lock, &mut driving))
+            .await
+            .is_none();
+        // A command that finds no socket starts an engine, and one that found it is seen below.
+        let _ = fs::remove_file(&engine.info.socket);
+        if is_stopped || lock.is_deleted() || engine.buyer.ledger.open_jobs().await?.is_empty() {
+            // The next engine must not get the lock while this process still drives its jobs.
+            driving.retain(|_, it| !it.is_finished());
+            if !driving.is_empty() {
+                std::mem::forget(lock);
+            }
+            return Ok(());
+        }
+    }
+}
+
+type Driving = BTreeMap<String, tokio::task::JoinHandle<()>>;
+
+impl Engine {
+    async fn until_idle(&self, lock: &Lock, driving: &mut Driving) {
+        let (mut busy_at, mut is_woken) = (Instant::now(), true);
+        self.clear_litter().await;
+        while !lock.is_deleted() && (self.stays || busy_at.elapsed() < LINGER) {
+            match self.scan(driving, is_woken).await {
+                Ok(0) if Arc::strong_count(&self.buyer) == 1 => {}
+                Ok(_) => busy_at = Instant::now(),
+                Err(error) => {
+                    tracing::warn!("{error:#}");
+                    busy_at = Instant::now();
+                }
+            }
+            if fs::metadata(&self.info.log).is_ok_and(|it| it.len() > MAX_LOG_BYTES) {
+                let _ = File::create(&self.info.log);
+            }
+            is_woken = timeout(SCAN_EVERY, self.woken.notified()).await.is_ok();
+        }
+    }
+
+    /// Takes on each open job that nothing drives, and returns how many jobs are open.
+    async fn scan(&self, driving: &mut Driving, adopts: bool) -> anyhow::Result<usize> {
+        driving.retain(|_, it| !it.is_finished());
+        if adopts {
+            self.buyer.adopt_leases().await?;
+        }
+        let open = self.buyer.ledger.open_jobs().await?;
+        for id in &open {
+            if !driving.contains_key(id)
+                && let Some(lock) = self.buyer.lock_job(id, ENGINE)?
+            {
+                driving
+                    .insert(id.clone(), tokio::spawn(drive(self.buyer.clone(), id.clone(), lock)));
+            }
+        }
+        Ok(open.len())
+    }
+
+    /// Deletes the files of jobs that never entered the ledger, or that closed just before a crash.
+    async fn clear_litter(&self) {
+        let Ok(open) = self.buyer.ledger.open_jobs().await.map(BTreeSet::from_iter) else { return };
+        let is_old = |it: &fs::DirEntry| {
+            it.metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|it| it.elapsed().is_ok_and(|it| it > LITTER_AGE))
+        };
+        let all = fs::read_dir(self.info.log.with_file_name("")).into_iter().flatten().flatten();
+        for path in all.filter(is_old).map(|it| it.path()) {
+            let id = path.file_stem().unwrap_or_default().to_string_lossy();
+            if id.starts_with("job-") && !open.contains(&*id) && self.buyer.driver_of(&id).is_none()
+            {
+                let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+            }
+        }
+    }
+}
+
+async fn drive(buyer: Arc<Buyer>, id: String, lock: Lock) {
+    let own = id.clone();
+    let mut job = Handle::spawn(async move |events, _| buyer.carry_on(&own, lock, events).await);
+    while let Some(event) = job.next_event().await {
+        match event {
+            Event::Stage { stage, detail } => tracing::info!("{id}: {stage} {detail}"),
+            Event::Notice { text, .. } if !text.is_empty() => tracing::info!("{id}: {text}"),
+            Event::Fault { error } => tracing::warn!("{id}: {error}"),
+            _ => {}
+        }
+    }
+    if let Err(error) = job.wait().await {
+        tracing::error!("{id}: {error}");
+        sleep(FAILURE_PAUSE).await;
+    }
+}

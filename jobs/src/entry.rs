@@ -1,0 +1,133 @@
+//! What a job's journal holds. These types are stored in the ledger, so they can only grow.
+#![allow(missing_docs, reason = "each variant describes its fields")]
+
+use std::path::PathBuf;
+
+use gpumart_payments::PaymentPlan;
+use gpumart_protocol::{EndReason, LeaseId, PeerKey, Usdc};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+
+/// What was asked of a job when it was submitted.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Rules {
+    pub budget: Usdc,
+    /// The time limit of each step, or of each task of a sweep.
+    pub time_s: Option<u64>,
+    /// How long to wait for a lease.
+    pub wait_s: Option<u64>,
+    /// The steps, which run one after another. Only a pipeline has several.
+    pub steps: Vec<StepRules>,
+    pub sweep: Option<SweepRules>,
+    pub is_box: bool,
+    /// Whether its files and secrets are stored, so that another process can rent for it.
+    pub is_captured: bool,
+    pub notifies: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct StepRules {
+    /// How many more tries a task gets after a failure of its own.
+    pub retries: u32,
+    pub recovery: Recovery,
+}
+
+impl StepRules {
+    pub const MAX_RETRIES: u32 = 100;
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct SweepRules {
+    pub tasks: u32,
+    /// The most leases at once.
+    pub parallel: u32,
+    /// Whether each lease runs a set-up before its first task.
+    pub has_setup: bool,
+}
+
+impl SweepRules {
+    pub const MAX_PARALLEL: u32 = 64;
+}
+
+/// When a job gets another lease, after one was cut short through no fault of the job's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Recovery {
+    #[default]
+    Never,
+    /// Only if its host failed before the job began.
+    IfUnstarted,
+    /// From the start, if another host can take it at once.
+    IfFree,
+    /// Always, and it waits for a host.
+    Always,
+}
+
+/// A task that a sweep's lease has been given.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// The task, or `None` for the lease's set-up.
+    pub task: Option<u32>,
+    /// Its place among the lease's tasks, from 1.
+    pub number: u64,
+}
+
+/// How a lease ended, by its checked receipt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeaseEnd {
+    pub reason: EndReason,
+    pub exit_code: Option<i32>,
+    pub seconds: u64,
+    pub charged: Usdc,
+    /// What failed on the buyer's side, such as saving the outputs.
+    pub fault: Option<Error>,
+}
+
+/// One thing that has happened to a job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "entry", rename_all = "snake_case")]
+pub enum Entry {
+    /// A lease's first payment is about to be signed. The plan's budget is set aside for it.
+    Opening { lease: LeaseId, provider: PeerKey, plan: PaymentPlan },
+    /// That payment opened no lease, but its provider may still take what was `signed`.
+    Refused { lease: LeaseId, signed: Usdc },
+    /// No lease could be rented.
+    NotRented { error: Error },
+    /// A keeper is about to get the lease's voucher key.
+    Enlisted { lease: LeaseId, keeper: String },
+    /// A keeper has stopped for good, having `signed` this much.
+    Dismissed { lease: LeaseId, keeper: String, signed: Usdc },
+    /// A lease may spend more, or run for longer.
+    Raised { lease: LeaseId, plan: PaymentPlan },
+    /// Its provider has raised its time limit.
+    Granted { lease: LeaseId, seconds: u64 },
+    /// Its provider will not.
+    Denied { lease: LeaseId, why: String },
+    /// A task is about to be sent to a lease.
+    Assigned { lease: LeaseId, assignment: Assignment },
+    /// That task has ended, and its log and outputs are on disk.
+    TaskEnded { lease: LeaseId, number: u64, exit_code: i32, ms: u64 },
+    /// A lease's work folder cannot be put back as it was, so it gets no more tasks.
+    Retired { lease: LeaseId },
+    /// A lease is settled, and its outputs are saved.
+    Ended { lease: LeaseId, end: LeaseEnd },
+    /// A lease is given up after about `seconds`. Its keepers can sign up to what is `deposited`.
+    Lost { lease: LeaseId, signed: Usdc, deposited: Usdc, seconds: u64, error: Error },
+    /// The withdrawal of a lost lease's deposit has begun.
+    Withdrawing { lease: LeaseId },
+    /// The chain has the final cost of a refused or lost lease.
+    Settled { lease: LeaseId, charged: Usdc },
+    /// The job gets no more leases, and fails for this reason if it needs one.
+    Barred { error: Error },
+    /// The job must stop for this reason.
+    Failed { error: Error },
+    /// Its owner has ended it.
+    Cancelled,
+    /// Its owner has raised its limits.
+    Extended { budget: Option<Usdc>, time_s: Option<u64> },
+    /// Its stored files and secrets are deleted. Its last `checkpoint` is kept, if that has more.
+    WrappedUp { checkpoint: Option<PathBuf> },
+    /// Its end has been posted.
+    Notified,
+}
