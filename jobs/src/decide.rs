@@ -178,12 +178,18 @@ impl JobState {
         after.recovers_from.is_some() && !after.is_cancelled
     }
 
-    /// Whether a lost lease may hold the only result of a job that has failed for want of it.
-    pub(crate) fn needs_outputs_of(&self, lease: &LeaseUse, now: u64) -> bool {
-        let is_last = self.opened().next_back().is_some_and(|it| it.id == lease.id);
-        let is_kept =
-            lease.ended_at.is_some_and(|at| now < at.saturating_add(Terms::KEEP_UNFETCHED_S));
-        is_last && is_kept && self.rules.sweep.is_none() && self.status() == JobStatus::Failed
+    /// Whether a lost lease may hold the job's only result. One that waits to run again needs only
+    /// that of a run that succeeded. `end` is `None` while the host is silent.
+    pub(crate) fn needs_outputs_of(&self, id: LeaseId, end: Option<&LeaseEnd>, now: u64) -> bool {
+        let last = self.opened().next_back().filter(|it| it.id == id && self.rules.sweep.is_none());
+        let kept_until =
+            last.and_then(|it| it.ended_at).map(|at| at.saturating_add(Terms::KEEP_UNFETCHED_S));
+        let is_wanted = match self.status() {
+            JobStatus::Failed => true,
+            JobStatus::Recovering => end.is_none_or(|it| self.is_good(it)),
+            _ => false,
+        };
+        is_wanted && kept_until.is_some_and(|it| now < it)
     }
 
     /// Whether the job has ended, and its result is ready for its owner.

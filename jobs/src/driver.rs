@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::{
     decide::{Action, Want},
     entry::{Assignment, Entry, LeaseEnd},
-    state::{JobState, JobStatus, LeaseUse, Phase},
+    state::{JobState, LeaseUse, Phase},
 };
 
 const KEEPERS: usize = 2;
@@ -34,6 +34,8 @@ const RENT_PAUSE: Duration = Duration::from_secs(15);
 const MAX_PAUSE_S: u64 = 60;
 /// An action that fails after this long is not failing again at once.
 const STEADY_S: u64 = 60;
+/// How long a host that has just settled a lost lease is given to answer.
+const RETURN_S: u64 = 180;
 /// How often a task's files are tried for while its provider answers.
 const TASK_TRIES: u32 = 3;
 
@@ -420,22 +422,29 @@ async fn finish_task<E: JobEnv>(
 }
 
 async fn tidy(env: &impl JobEnv, id: LeaseId) -> anyhow::Result<()> {
-    let began = env.now();
+    let (began, mut settled_at) = (env.now(), None);
+    let needs_outputs =
+        |end: Option<&LeaseEnd>| env.read(|job| job.needs_outputs_of(id, end, env.now()));
     while lease_of(env, id, |it| it.charged.is_none()) {
         dismiss_keepers(env, id).await?;
-        let needs_outputs =
-            || env.read(|job| job.lease(id).is_some_and(|it| job.needs_outputs_of(it, env.now())));
-        let (saves_outputs, is_withdrawing) =
-            (needs_outputs(), lease_of(env, id, |it| it.is_withdrawing));
-        let is_undecided = || env.read(|job| job.status() == JobStatus::Recovering);
-        let entry = match env.tidy(id, saves_outputs).await? {
+        let is_withdrawing = lease_of(env, id, |it| it.is_withdrawing);
+        let entry = match env.tidy(id, false).await? {
             Tidied::Withdrawing if !is_withdrawing => Some(Entry::Withdrawing { lease: id }),
-            Tidied::Ended(end) if saves_outputs => Some(Entry::Ended { lease: id, end }),
-            Tidied::Ended(LeaseEnd { charged, .. }) | Tidied::Settled(charged) => {
-                // A host that settled by itself may come back with the job's only outputs.
-                let holds_budget = lease_of(env, id, |it| !it.keepers.is_empty());
-                let may_be_needed = needs_outputs() || (is_undecided() && !holds_budget);
-                (is_withdrawing || !may_be_needed).then_some(Entry::Settled { lease: id, charged })
+            Tidied::Ended(end) if needs_outputs(Some(&end)) => match env.tidy(id, true).await? {
+                Tidied::Ended(end) => Some(Entry::Ended { lease: id, end }),
+                _ => None,
+            },
+            Tidied::Ended(end) => Some(Entry::Settled { lease: id, charged: end.charged }),
+            Tidied::Settled(charged) => {
+                // A host that has settled may answer soon, with the job's only outputs. It has a
+                // week to, unless it has outlasted a withdrawal or its keepers hold up the job.
+                let since = *settled_at.get_or_insert(env.now());
+                let is_late = charged == Usdc::ZERO || env.now() >= since.saturating_add(RETURN_S);
+                let holds_up = lease_of(env, id, |it| !it.keepers.is_empty())
+                    && env.read(JobState::is_recovering)
+                    && !env.read(JobState::is_stopping);
+                let gives_up = is_late && (is_withdrawing || holds_up);
+                (gives_up || !needs_outputs(None)).then_some(Entry::Settled { lease: id, charged })
             }
             Tidied::NotYet | Tidied::Withdrawing => None,
         };

@@ -329,8 +329,9 @@ impl JobState {
                 self.settle(place, end.charged);
                 if is_live {
                     self.end_lease(place, end, at);
-                } else if self.rules.sweep.is_none() && self.has_failed && self.is_good(&end) {
+                } else if self.is_good(&end) && self.awaits_only(step) {
                     // Its host came back, and the job had finished there.
+                    self.recovers_from = None;
                     self.finish_task(step as u32, end.exit_code, true);
                 }
             }
@@ -339,6 +340,14 @@ impl JobState {
             }
             _ => {}
         }
+    }
+
+    /// Whether a step is the job's last, and has no lease. A search for one may be under way, which
+    /// must not turn into a search for a later step.
+    fn awaits_only(&self, step: usize) -> bool {
+        self.rules.sweep.is_none()
+            && self.live.is_empty()
+            && step.saturating_add(1) == self.tasks.len()
     }
 
     fn open(&mut self, id: LeaseId, provider: PeerKey, plan: PaymentPlan, at: u64) {
@@ -465,7 +474,7 @@ impl JobState {
         }
     }
 
-    fn is_good(&self, end: &LeaseEnd) -> bool {
+    pub(crate) fn is_good(&self, end: &LeaseEnd) -> bool {
         let is_used_up =
             self.rules.is_box && matches!(end.reason, EndReason::Idle | EndReason::TimeLimit);
         end.fault.is_none()

@@ -200,6 +200,8 @@ fn seeds_that_once_failed_pass() {
     for seed in [811, 823, 1142, 15_195] {
         assert_eq!(run(seed, None).err(), None);
     }
+    // A lost host comes back with the job's result, while the job waits for another.
+    assert_eq!(run_job(3508, None).err(), None);
 }
 
 #[test]
