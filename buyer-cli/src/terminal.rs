@@ -38,7 +38,7 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
 
 /// Prints a line on standard error. Unlike `eprintln!`, it does not panic if that is closed.
 pub fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = stages::LIVE.suspend(|| writeln!(io::stderr(), "{text}"));
 }
 
 /// Formats rows as aligned columns with no borders.
@@ -62,7 +62,11 @@ pub(crate) fn fitted_table(mut rows: Vec<Vec<String>>, optional: &[&str]) -> Str
 }
 
 fn terminal_columns() -> Option<usize> {
-    let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
+    columns_of(io::stdout())
+}
+
+fn columns_of(terminal: impl std::os::fd::AsFd) -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(terminal).ok()?;
     Some(size.ws_col.into()).filter(|columns| *columns > 0)
 }
 

@@ -6,7 +6,7 @@
 mod api;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fs::{self, File},
     sync::Arc,
     time::Duration,
@@ -40,8 +40,6 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 /// How long a job that cannot be driven is left alone.
 const FAILURE_PAUSE: Duration = Duration::from_secs(30);
-/// A folder with no job is left by a command that was killed, once it is this old.
-const LITTER_AGE: Duration = Duration::from_secs(60);
 const MAX_LOG_BYTES: u64 = 4 << 20;
 
 struct Engine {
@@ -113,7 +111,7 @@ type Driving = BTreeMap<String, tokio::task::JoinHandle<()>>;
 impl Engine {
     async fn until_idle(&self, lock: &Lock, driving: &mut Driving) {
         let (mut busy_at, mut is_woken) = (Instant::now(), true);
-        self.clear_litter().await;
+        self.buyer.clear_litter().await;
         while !lock.is_deleted() && (self.stays || busy_at.elapsed() < LINGER) {
             match self.scan(driving, is_woken).await {
                 Ok(0) if Arc::strong_count(&self.buyer) == 1 => {}
@@ -146,24 +144,6 @@ impl Engine {
             }
         }
         Ok(open.len())
-    }
-
-    /// Deletes the files of jobs that never entered the ledger, or that closed just before a crash.
-    async fn clear_litter(&self) {
-        let Ok(open) = self.buyer.ledger.open_jobs().await.map(BTreeSet::from_iter) else { return };
-        let is_old = |it: &fs::DirEntry| {
-            it.metadata()
-                .and_then(|it| it.modified())
-                .is_ok_and(|it| it.elapsed().is_ok_and(|it| it > LITTER_AGE))
-        };
-        let all = fs::read_dir(self.info.log.with_file_name("")).into_iter().flatten().flatten();
-        for path in all.filter(is_old).map(|it| it.path()) {
-            let id = path.file_stem().unwrap_or_default().to_string_lossy();
-            if id.starts_with("job-") && !open.contains(&*id) && self.buyer.driver_of(&id).is_none()
-            {
-                let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
-            }
-        }
     }
 }
 

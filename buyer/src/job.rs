@@ -136,9 +136,10 @@ fn prepare_work(spec: JobSpec, buyer: &Buyer, events: &Events) -> anyhow::Result
 /// Gives a job its id, and captures it if it may need its files later.
 async fn draft(buyer: &Buyer, work: &mut Work) -> anyhow::Result<(Journal, Lock)> {
     let (id, name) = (format!("job-{}", hex::encode(rand::random::<[u8; 6]>())), work.name());
-    if let Some(name) = &name {
-        manage::check_name_is_free(buyer, name).await?;
-    }
+    let claim = match &name {
+        Some(name) => Some(manage::claim_name(buyer, name).await?),
+        None => None,
+    };
     let has_room = buyer.ledger.open_jobs().await?.len() < MAX_OPEN_JOBS;
     ensure!(
         has_room,
@@ -151,9 +152,11 @@ async fn draft(buyer: &Buyer, work: &mut Work) -> anyhow::Result<(Journal, Lock)
     let lock = buyer.lock_job(&id, COMMAND)?.context("another process has this job")?;
     if header.rules.is_captured {
         let folder = buyer.job_folder(&id)?;
+        buyer.clear_litter().await;
         work.capture(&folder).inspect_err(|_| _ = fs::remove_dir_all(&folder))?;
     }
-    Ok((Journal::draft(buyer, JobRow { id, name, submitted_at: clock::now(), header }), lock))
+    let row = JobRow { id, name, submitted_at: clock::now(), header };
+    Ok((Journal::draft(buyer, row, claim), lock))
 }
 
 /// How the process that drives a job stands to it.

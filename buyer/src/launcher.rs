@@ -1,6 +1,7 @@
 //! Finds this home's engine, and starts it or replaces it when there is work for it.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -32,6 +33,21 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 const START_POLL: Duration = Duration::from_millis(5);
 const MAX_ANSWER_BYTES: usize = 16 * 1024;
+/// The variables that the engine gets from the command that starts it.
+const PASSED_ON: [&str; 12] = [
+    "HOME",
+    "PATH",
+    "TMPDIR",
+    "GPUMART_LOG",
+    "GPUMART_LOG_FORMAT",
+    "RUST_BACKTRACE",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
 
 /// A running engine.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -51,6 +67,17 @@ pub(crate) fn installed_ms(executable: &Path) -> u64 {
     let changed =
         |it: fs::Metadata| Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
     fs::metadata(executable).map_or(0, |it| changed(it).as_millis() as u64)
+}
+
+#[allow(unsafe_code)]
+fn close_inherited_files(command: &mut tokio::process::Command) {
+    // SAFETY: `fcntl` takes only numbers, and may be called between `fork` and `exec`.
+    unsafe {
+        command.pre_exec(|| {
+            (3..1024).for_each(|file| _ = libc::fcntl(file, libc::F_SETFD, libc::FD_CLOEXEC));
+            Ok(())
+        });
+    }
 }
 
 /// Whether a lease is open, and no job has it.
@@ -103,11 +130,14 @@ impl Config {
         }
         let log = File::options().create(true).append(true).open(self.engine_log()?)?;
         let mut command = tokio::process::Command::new(executable);
-        command
-            .args(["engine", "run", "--until-idle"])
-            .envs(self.variables())
-            .current_dir("/")
-            .process_group(0);
+        command.args(["engine", "run", "--until-idle"]).current_dir("/").process_group(0);
+        // It outlives this command, and must not keep that one's secrets or locks.
+        let is_passed = |(name, _): &(OsString, _)| {
+            let name = name.to_string_lossy().to_ascii_uppercase();
+            PASSED_ON.contains(&&*name) || name.starts_with("GPUMART_TEST_")
+        };
+        command.env_clear().envs(std::env::vars_os().filter(is_passed)).envs(self.variables());
+        close_inherited_files(&mut command);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         command.spawn().context("cannot start the engine").map(|_| false)
     }

@@ -201,7 +201,7 @@ async fn recover_all(buyer: &Buyer, leases: Vec<Lease>) -> anyhow::Result<Vec<(L
 }
 
 fn receipt_of(buyer: &Buyer, lease: &Lease) -> Option<Signed<Receipt>> {
-    lease.record.receipt.as_ref()?.open(&buyer.network().id).ok()
+    buyer.receipt(lease)?.open(&buyer.network().id).ok()
 }
 
 fn row(

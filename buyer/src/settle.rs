@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use gpumart_net::{clock, payer::PayerEnv};
+use gpumart_net::{clock, payer::PayerEnv, replace_file};
 use gpumart_payments::{FINALITY_S, OnChainState, Settlement};
 use gpumart_protocol::{Document, PeerKey, Receipt, Signed, Tariff, Usdc, api::LeaseStatus};
 use tokio::{
@@ -29,15 +29,18 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(8);
 const MIN_PROBE: Duration = Duration::from_millis(500);
 /// Seconds are rounded up, on two clocks that may differ a little in rate.
 const CLOCK_SLACK_S: u64 = 2;
+/// A lease's file with a receipt that came after its row in the ledger had become final.
+const LATE_RECEIPT: &str = "receipt.json";
 
 impl Session<'_> {
     /// Waits for an ended lease's receipt, checks it, and closes the lease in the ledger.
     pub(crate) async fn finish(&self) -> anyhow::Result<Signed<Receipt>> {
-        let record = self.buyer.reload(self.id).await?.record;
-        if let Some(checked) = record.receipt {
+        let lease = self.buyer.reload(self.id).await?;
+        if let Some(checked) = self.buyer.receipt(&lease) {
             return Ok(checked.open(&self.buyer.network().id)?);
         }
-        let deadline = Instant::now() + RECEIPT_TIMEOUT + Duration::from_secs(record.plan.grace_s);
+        let deadline =
+            Instant::now() + RECEIPT_TIMEOUT + Duration::from_secs(lease.record.plan.grace_s);
         loop {
             let time_left = deadline.saturating_duration_since(Instant::now());
             let status = retry(time_left, || self.client.status(WAIT_S, None)).await?;
@@ -72,8 +75,11 @@ impl Session<'_> {
         };
         checked.inspect_err(|_| reputation::note_failure(&self.buyer.config.home, self.id))?;
         lease.record.receipt = Some(receipt.document());
-        if !lease.is_final() {
-            self.write(&lease).await?;
+        match lease.is_final() {
+            true => {
+                replace_file(&self.file(LATE_RECEIPT)?, serde_json::to_vec(&lease.record.receipt)?)?
+            }
+            false => self.write(&lease).await?,
         }
         Ok(receipt)
     }
@@ -111,6 +117,17 @@ pub struct Recovered {
 }
 
 impl Buyer {
+    /// A lease's checked receipt.
+    pub(crate) fn receipt(&self, lease: &Lease) -> Option<Document> {
+        let late = || {
+            serde_json::from_slice(
+                &std::fs::read(self.file(lease.channel.lease(), LATE_RECEIPT).ok()?).ok()?,
+            )
+            .ok()
+        };
+        lease.record.receipt.clone().or_else(|| lease.is_final().then(late)?)
+    }
+
     /// Finishes the work that a crash or an absence left undone: gets the answer to a first
     /// payment, fetches the receipt, and updates the ledger from the chain. Failures are logged.
     pub async fn recover(&self, lease: &mut Lease) -> anyhow::Result<Recovered> {

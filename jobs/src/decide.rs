@@ -14,7 +14,7 @@ const RECOVERY_WAIT_S: u64 = 3600;
 const REOFFER_WAIT_S: u64 = 60;
 /// A job that nothing drove for this long after its wait is not started, so as to surprise nobody.
 const STALE_S: u64 = 600;
-/// A sweep's lease gets more of the budget when it has this much time left.
+/// A sweep's lease gets more of the budget when it has this much time left, or half of its time.
 const RAISE_LEAD_S: u64 = 120;
 /// How long the post of a job's end is tried for.
 const NOTIFY_S: u64 = 3600;
@@ -133,8 +133,9 @@ impl JobState {
             self.free().micros().checked_div(self.live.len() as u64).filter(|_| is_spare)?;
         let raise = |lease: &LeaseUse| {
             let ends_at = lease.opened_at.saturating_add(lease.plan.job_seconds);
+            let lead_s = RAISE_LEAD_S.max(lease.plan.job_seconds / 2);
             let is_due = match self.rules.sweep {
-                Some(_) => lease.running.is_some() && now.saturating_add(RAISE_LEAD_S) >= ends_at,
+                Some(_) => lease.running.is_some() && now.saturating_add(lead_s) >= ends_at,
                 None => true,
             };
             // A share that buys no time would only be halved again and again.

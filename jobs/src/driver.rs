@@ -37,7 +37,9 @@ const STEADY_S: u64 = 60;
 /// How long a host that has just settled a lost lease is given to answer.
 const RETURN_S: u64 = 180;
 /// How often a task's files are tried for while its provider answers.
-const TASK_TRIES: u32 = 3;
+const TASK_TRIES: u32 = 5;
+/// The pauses between those tries add up to less than a lease's idle limit.
+const TASK_PAUSE: Duration = Duration::from_secs(15);
 
 /// How a lease that was served came to its end.
 #[derive(Debug)]
@@ -262,6 +264,7 @@ async fn serve<E: JobEnv>(env: &E, id: LeaseId) -> anyhow::Result<()> {
         Ok(lease) => lease,
         Err(signed) => return record(env, Entry::Refused { lease: id, signed }).await,
     };
+    let mut has_ended = false;
     let served = async {
         tokio::select! {
             biased;
@@ -270,19 +273,23 @@ async fn serve<E: JobEnv>(env: &E, id: LeaseId) -> anyhow::Result<()> {
             Err(error) = follow_limit(env, &lease, id) => return Err(error),
             Err(error) = run_tasks(env, &lease, id) => return Err(error),
         }
+        has_ended = true;
         if let Some((task, _)) = lease_of(env, id, |it| it.running) {
             finish_task(env, &lease, id, task).await?;
         }
         env.conclude(&lease).await
     };
-    let error: Error = match served.await {
+    let served = served.await;
+    // A lease that cannot be ended is given up, so that its keepers stop paying.
+    let must_end = !has_ended && env.read(|job| job.is_cancelled);
+    let error: Error = match served {
         Ok(Concluded::Ended(end)) => return record(env, Entry::Ended { lease: id, end }).await,
         Ok(Concluded::Disputed(error)) => {
             let is_alone = env.read(|job| job.rules.sweep.is_none());
             env.record_with(|_| is_alone.then(|| Entry::Failed { error: error.clone() })).await?;
             error
         }
-        Err(error) if env.read(|job| job.is_cancelled) || env.is_gone(&lease).await => error.into(),
+        Err(error) if must_end || env.is_gone(&lease).await => error.into(),
         Err(error) => return Err(error),
     };
     let LeaseOutcome { signed, deposited, seconds } = env.abandon(&lease, &error).await?;
@@ -410,10 +417,11 @@ async fn finish_task<E: JobEnv>(
             break;
         } else if !error.is::<Unsaved>() {
             return Err(error);
-        } else if tries >= TASK_TRIES {
+        } else if tries >= TASK_TRIES || env.read(JobState::is_stopping) {
             // The next task would delete these outputs, and could not save its own either.
             return record(env, Entry::Failed { error: error.into() }).await.map(|()| false);
         }
+        env.sleep(TASK_PAUSE).await;
     }
     let Some(exit_code) = status.exit_code else { return Ok(false) };
     record(env, Entry::TaskEnded { lease: id, number: task.number, exit_code, ms: status.ms })

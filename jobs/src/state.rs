@@ -111,6 +111,8 @@ pub struct TaskState {
     pub exit_code: Option<i32>,
     /// How many of its runs have failed by themselves.
     pub failures: u32,
+    /// The lease and the number of its last run, if that passed one of the lease's limits.
+    pub killed_in: Option<(LeaseId, u64)>,
     /// The running time of a step, over all of its leases.
     pub(crate) seconds: u64,
 }
@@ -443,7 +445,7 @@ impl JobState {
         let runs_again = self.retries(task, exit_code);
         let state = &mut self.tasks[task as usize];
         state.failures = state.failures.saturating_add((exit_code != 0).into());
-        state.exit_code = Some(exit_code);
+        (state.exit_code, state.killed_in) = (Some(exit_code), None);
         match runs_again {
             true => _ = self.pending.insert(task),
             false => self.finish_task(task, Some(exit_code), exit_code == 0),
@@ -484,7 +486,10 @@ impl JobState {
     fn end_lease(&mut self, place: usize, end: LeaseEnd, at: u64) {
         use EndReason::{BadImage, BadProgram, DiskLimit, MemoryLimit, OutputLimit, Stopped};
         if self.rules.sweep.is_some() {
-            if matches!(end.reason, DiskLimit | MemoryLimit | OutputLimit)
+            // A lease's disk and log also hold what its earlier tasks wrote.
+            let is_alone = self.leases[place].runs.is_empty();
+            if (end.reason == MemoryLimit
+                || (is_alone && matches!(end.reason, DiskLimit | OutputLimit)))
                 && let Some((assignment, since)) = self.leases[place].running.take()
             {
                 self.end_task(
@@ -493,6 +498,10 @@ impl JobState {
                     KILLED,
                     at.saturating_sub(since).saturating_mul(1000),
                 );
+                if let Some(task) = assignment.task {
+                    self.tasks[task as usize].killed_in =
+                        Some((self.leases[place].id, assignment.number));
+                }
             }
             self.leave(place, end.seconds, at);
             let id = self.leases[place].id;

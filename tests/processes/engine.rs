@@ -82,6 +82,92 @@ fn a_detached_job_resumes_after_its_host_fails_and_one_that_must_not_does_not() 
 }
 
 #[test]
+fn a_host_that_comes_back_with_the_result_makes_a_failed_job_succeed() {
+    let (market, host) = Market::selling(HOST);
+    market.run("sleep", "-d --name it --patience 5s -- 5").finish().json(0);
+    drop(host);
+    let detail = market.await_job("it", "failed")["detail"].take();
+    assert!(text(&detail).starts_with("its host fell silent"), "{detail}");
+    // The chain has settled the lease for good by the time that the engine looks.
+    let engine = market.signal_engine("buyer", Signal::STOP);
+    let host = market.provide("host", HOST);
+    until("its settlement", || (market.json("host", "earnings")[0]["leases"] == 1).then_some(()));
+    drop(host);
+    rustix::process::kill_process(engine, Signal::CONT).unwrap();
+    let ledger = gpumart_payments::Ledger::open(
+        &market.path("buyer/buyer/ledger.sqlite"),
+        &market.network().id,
+    )
+    .unwrap();
+    until("its finality", || {
+        market.json("buyer", "ps");
+        crate::chain::block_on(ledger.list::<Value>(0)).unwrap()[0].is_final().then_some(())
+    });
+
+    let _host = market.provide("host", HOST);
+    until("its success", || {
+        (market.json("buyer", "jobs it")[0]["state"] == "succeeded").then_some(())
+    });
+    let exit = market.call("buyer", "attach --json it");
+    market.assert_billed(&exit.json(0));
+    assert!(exit.stderr.contains("awake"), "{exit:?}");
+}
+
+#[test]
+fn outputs_that_cannot_be_saved_at_first_are_saved_even_after_down() {
+    let (market, _host) = Market::selling(HOST);
+    let lease = market.run("resume", "-d --name it --out out").finish().json(0);
+    until("its file", || {
+        market.path(&market.at_host(&lease, "work/checkpoint/state")).exists().then_some(())
+    });
+    market.write("out", "a file in the folder's place");
+    market.json("buyer", "down it");
+    let log = market.json("buyer", "engine")["log"].take();
+    until("a failure", || {
+        fs::read_to_string(text(&log)).unwrap().contains("tries again").then_some(())
+    });
+    fs::remove_file(market.path("out")).unwrap();
+    market.await_job("it", "cancelled");
+    assert_eq!(market.read("out/checkpoint/state"), b"begun ");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn two_commands_cannot_take_one_name_and_the_engine_inherits_nothing_of_theirs() {
+    let (market, _host) = Market::selling(HOST);
+    let start = |_| {
+        let line = format!("run '{}' -d --name same --secret KEY -- 600", program("sleep"));
+        let (ours, mut shell) = (market.command("buyer", &line), Command::new("sh"));
+        shell
+            .args(["-c", "exec \"$@\" 9>held", "sh"])
+            .arg(ours.get_program())
+            .args(ours.get_args());
+        shell.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell.env("KEY", "hunter2-hunter2");
+        Process::spawn(shell, market.scratch.path())
+    };
+    let mut codes = [0, 1].map(start).map(|it| it.finish().code);
+    codes.sort();
+    assert_eq!(codes, [Some(0), Some(125)]);
+    let engine = format!("/proc/{}", market.json("buyer", "engine")["pid"]);
+    assert!(!fs::read_to_string(format!("{engine}/environ")).unwrap().contains("hunter2"));
+    let files = fs::read_dir(format!("{engine}/fd")).unwrap().flatten();
+    assert!(files.filter_map(|it| fs::read_link(it.path()).ok()).all(|it| !it.ends_with("held")));
+    market.json("buyer", "down same");
+}
+
+#[test]
+fn a_private_networks_jobs_are_kept_and_a_revoked_members_job_fails() {
+    let market = Market::private();
+    let _host = market.provide("host", HOST);
+    market.admit("buyer", "--role buyer");
+    let job = market.run("sleep", "-d --name it -- 600").finish().json(0);
+    assert_eq!(job["keepers"].as_array().unwrap().len(), 1);
+    market.json("owner", "network revoke buyer");
+    market.await_job("it", "failed");
+}
+
+#[test]
 fn a_jobs_own_failure_is_retried_and_its_end_is_posted_until_that_is_answered() {
     let (market, _host) = Market::selling(HOST);
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -167,7 +253,7 @@ fn unfetched_outputs_have_a_deadline_of_a_week() {
         - job["submitted_at"].as_u64().unwrap())
         / 86_400;
     assert_eq!(days, 7);
-    assert!(market.call("buyer", "ps").stdout.contains("far: its host keeps its files until"));
+    assert!(market.call("buyer", "ps").stdout.contains("` saves its files until"));
     market.json("buyer", "attach far --out out");
     assert_eq!(
         (market.read("out/out.txt"), market.lease("far")["files_until"].take()),

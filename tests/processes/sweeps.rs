@@ -39,6 +39,12 @@ fn each_combination_is_a_task_with_its_log_and_its_part_of_the_bill() {
     assert_eq!(tasks(&job).iter().map(|it| usdc(&it["charged"])).sum::<u64>(), charged);
     assert_eq!(usdc(&market.json("buyer", "wallet")["free"]), 100_000_000 - charged);
     assert_eq!(market.call("buyer", "logs grid").stdout.matches("==> ").count(), 6);
+
+    // Another sweep into the same folder keeps the first one's logs.
+    let first = market.read("out/1-lr=1e-3,seed=1.log");
+    market.run("args", "--each lr=1e-3 --each seed=1 --out out -- other").finish().json(0);
+    assert_eq!(market.read("out/1-lr=1e-3,seed=1.1.log"), first);
+    assert_ne!(market.read("out/1-lr=1e-3,seed=1.log"), first);
 }
 
 #[test]
@@ -74,9 +80,21 @@ fn failed_tasks_are_retried_and_reported_and_the_budget_ends_a_sweep() {
 }
 
 #[test]
+fn a_task_that_fills_its_leases_log_fails_and_keeps_that_log() {
+    let (market, _host) = Market::selling(HOST);
+    let job = market.run("flood", "--each n=1,2 --parallel 1").finish().json(1);
+    for task in tasks(&job) {
+        assert_eq!(task["exit_code"], 137);
+        assert!(market.path(text(&task["log"])).exists(), "{task}");
+    }
+}
+
+#[test]
 fn a_detached_sweep_survives_its_engine_and_runs_no_task_twice() {
     let (market, _host) = Market::selling(HOST);
-    let job = market.run("sleep", "-d --each n=1..12 --parallel 2 --out out -- 1").finish().json(0);
+    let exit = market.run("sleep", "-d --each n=1..12 --parallel 2 --out out -- 1").finish();
+    let job = exit.json(0);
+    assert!(exit.stderr.contains("5.00 USDC is in escrow, and up to 10.00 will be"), "{exit:?}");
     let (id, done) =
         (text(&job["job"]), |n| market.path(&format!("out/{n:02}-n={n}.log")).exists());
     for number in [2, 6] {

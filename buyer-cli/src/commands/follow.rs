@@ -96,12 +96,10 @@ pub(super) async fn follow<T: Send + 'static>(
 
 fn show_event(event: Event, stages: &mut Stages, context: &Context) -> anyhow::Result<()> {
     // A sweep's leases come and go, and its table shows them.
-    if stages.has_table() {
-        match &event {
-            Event::Stage { .. } | Event::Progress { .. } | Event::Ended { .. } => return Ok(()),
-            Event::Sweep(_) => {}
-            _ => stages.clear_table(),
-        }
+    if stages.has_table()
+        && matches!(event, Event::Stage { .. } | Event::Progress { .. } | Event::Ended { .. })
+    {
+        return Ok(());
     }
     if !matches!(event, Event::Progress { .. } | Event::Rented { .. }) {
         stages.end();

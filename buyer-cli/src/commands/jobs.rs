@@ -61,8 +61,10 @@ impl Extend {
         if context.json {
             return print_json(&job);
         }
+        let is_sweep = job.tasks.iter().any(|it| !it.env.is_empty());
+        let who = if is_sweep { "run each task that has not begun yet" } else { "run" };
         let time =
-            seconds.map(|it| format!(", and run for {}", rough_time(it))).unwrap_or_default();
+            seconds.map(|it| format!(", and {who} for {}", rough_time(it))).unwrap_or_default();
         print(&format!(
             "{} may now spend {} USDC in all{time}.",
             job.name.unwrap_or(job.job),

@@ -74,19 +74,19 @@ fn show_leases(rows: &[LeaseRow]) -> String {
     });
     let lines = [head.map(str::to_owned)].into_iter().chain(lines).map(Vec::from).collect();
     let table = fitted_table(lines, &["USDC/H", "SECONDS"]);
-    let remarks = Vec::from_iter(rows.iter().filter_map(remark));
+    let remarks = Vec::from_iter(rows.iter().filter_map(|it| remark(it, rows)));
     if remarks.is_empty() { table } else { format!("{table}\n\n{}", remarks.join("\n")) }
 }
 
 /// Who pays for an open lease and until when, or how long an ended one's files wait.
-fn remark(row: &LeaseRow) -> Option<String> {
-    let name = row.name.clone().or(row.lease.map(|it| it.to_string()))?;
+fn remark(row: &LeaseRow, rows: &[LeaseRow]) -> Option<String> {
+    let id = row.lease?;
     if let Some(until) = row.files_until {
-        return Some(format!(
-            "{name}: its host keeps its files until {}; see `gpumart attach`",
-            format_time(until)
-        ));
+        return Some(format!("`gpumart attach {id}` saves its files until {}", format_time(until)));
     }
+    let is_unique =
+        rows.iter().filter(|it| it.name == row.name && it.paid_until.is_some()).count() == 1;
+    let name = row.name.clone().filter(|_| is_unique).unwrap_or(id.to_string());
     let until = row.paid_until?;
     let payer = match row.payer.as_deref() {
         Some("engine") => "the engine pays",
@@ -199,7 +199,7 @@ fn show_ended(ended: &Ended) -> anyhow::Result<()> {
     };
     print(&show_receipt(receipt))?;
     note(&match out {
-        Some(out) => format!("Any files that it wrote are saved in {}.", out.display()),
+        Some(out) => format!("The engine saves any files that it wrote in {}.", out.display()),
         None => format!(
             "While the host keeps its files, `gpumart attach {}` saves them.",
             receipt.lease

@@ -4,7 +4,7 @@ use gpumart_buyer::{JobStatus, JobView, SweepProgress, TaskView, rough_time};
 use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::{Usdc, printable};
 
-use super::{fields, fitted_table, or_dash, table};
+use super::{columns_of, fields, fitted_table, or_dash, table, terminal_columns};
 
 /// Keeps a live table within a small terminal.
 const LEASES_SHOWN: usize = 16;
@@ -24,6 +24,19 @@ fn cost(job: &JobView) -> String {
 fn state(state: JobStatus, exit_code: Option<i32>) -> String {
     let code = exit_code.filter(|_| state == JobStatus::Failed);
     format!("{state}{}", code.map(|it| format!(" ({it})")).unwrap_or_default())
+}
+
+/// Cuts the middle from a task's name, if the other columns leave too little room for it.
+fn shortened(name: &str, columns: Option<usize>, others: usize) -> String {
+    let (room, letters) = (
+        columns.unwrap_or(usize::MAX).saturating_sub(others).max(12),
+        Vec::from_iter(name.chars()),
+    );
+    if letters.len() <= room {
+        return name.to_owned();
+    }
+    let (start, end) = (&letters[..room / 2], &letters[letters.len() - (room - 1 - room / 2)..]);
+    start.iter().chain(&['…']).chain(end).collect()
 }
 
 fn count(job: &JobView, state: JobStatus) -> usize {
@@ -56,7 +69,12 @@ pub(crate) fn show_job(job: &JobView) -> String {
     let task_row = |task: &TaskView| {
         let failures = or_dash((task.failures > 0).then_some(task.failures));
         let charged = or_dash((task.charged > Usdc::ZERO).then_some(task.charged));
-        [task.name.clone(), state(task.state, task.exit_code), failures, charged]
+        [
+            shortened(&task.name, terminal_columns(), 36),
+            state(task.state, task.exit_code),
+            failures,
+            charged,
+        ]
     };
     let tasks =
         table(with_head(["TASK", "STATE", "FAILURES", "CHARGED"], job.tasks.iter().map(task_row)));
@@ -79,7 +97,9 @@ pub(crate) fn show_job(job: &JobView) -> String {
         ("state", Some(state(job.state, job.exit_code))),
         (
             "because",
-            job.detail.as_deref().map(|it| printable(it.lines().next().unwrap_or_default())),
+            job.detail.as_deref().map(|it| {
+                Vec::from_iter(it.lines().map(|it| printable(it.trim()))).join("\n             ")
+            }),
         ),
         ("tasks", (!counts.is_empty()).then(|| counts.join(", "))),
         ("submitted", Some(format_time(job.submitted_at))),
@@ -98,8 +118,12 @@ pub(crate) fn show_job(job: &JobView) -> String {
 pub(crate) fn show_progress(progress: &SweepProgress) -> String {
     let SweepProgress { tasks, succeeded, failed, estimate, leases } = progress;
     let rows = leases.iter().take(LEASES_SHOWN).map(|(lease, task)| {
-        let (name, time) =
-            task.as_ref().map(|(name, seconds)| (name, rough_time(*seconds))).unzip();
+        let (name, time) = task
+            .as_ref()
+            .map(|(name, seconds)| {
+                (shortened(name, columns_of(std::io::stderr()), 30), rough_time(*seconds))
+            })
+            .unzip();
         [lease.to_string(), or_dash(name), or_dash(time)]
     });
     let more = leases.len().checked_sub(LEASES_SHOWN).filter(|it| *it > 0);

@@ -2,12 +2,16 @@
 
 use std::{
     io::{self, IsTerminal},
+    sync::LazyLock,
     time::Duration,
 };
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::note;
+
+/// Holds a live table, above which other lines are printed.
+pub(super) static LIVE: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Prints one line per stage. On a terminal, the current stage has a spinner.
 #[derive(Default)]
@@ -15,7 +19,6 @@ pub(crate) struct Stages {
     spinner: Option<ProgressBar>,
     /// A sweep's live table, which only a terminal shows.
     table: Option<ProgressBar>,
-    has_table: bool,
 }
 
 impl Stages {
@@ -49,21 +52,16 @@ impl Stages {
 
     /// Whether a table has taken the place of the stages.
     pub(crate) fn has_table(&self) -> bool {
-        self.has_table
+        self.table.is_some()
     }
 
     /// Draws `text` over the table that is there.
     pub(crate) fn show_table(&mut self, text: String) {
-        self.has_table = true;
         let plain =
             ProgressStyle::with_template("{msg}").unwrap_or(ProgressStyle::default_spinner());
-        let table = self.table.get_or_insert_with(|| ProgressBar::no_length().with_style(plain));
+        let table =
+            self.table.get_or_insert_with(|| LIVE.add(ProgressBar::no_length().with_style(plain)));
         table.set_message(text);
-    }
-
-    /// Erases the table, so that a line can be printed where it was.
-    pub(crate) fn clear_table(&mut self) {
-        self.table.take().inspect(|it| it.finish_and_clear());
     }
 
     /// Leaves the current stage as a plain line, so that other output can follow it.
@@ -77,7 +75,7 @@ impl Stages {
 
 impl Drop for Stages {
     fn drop(&mut self) {
-        self.clear_table();
+        self.table.take().inspect(|it| it.finish_and_clear());
         self.end();
     }
 }

@@ -4,7 +4,7 @@ use std::{cell::Cell, future::pending, path::PathBuf, sync::Arc, time::Duration}
 
 use anyhow::{Context, bail, ensure};
 use futures::StreamExt;
-use gpumart_jobs::{Error, ErrorKind, JobState, JobStatus, Phase};
+use gpumart_jobs::{Error, ErrorKind, JobState, JobStatus, LeaseUse, Phase};
 use gpumart_protocol::{
     LeaseId,
     log::{Frame, Stream},
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     buyer::{Buyer, Lease},
-    client::{RESTART_TIMEOUT, SHORT_TIMEOUT},
+    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, within},
     event::{Events, Stage},
     files::FileHistory,
     handle::Handle,
@@ -101,8 +101,13 @@ impl Target {
         let (journal, named) =
             (self.job.as_ref()?, self.lease.as_ref().map(|it| it.channel.lease()));
         let stands_for_job = |job: &JobState, id| {
-            let is_first =
-                journal.header().is_detached && job.opened().next().is_some_and(|it| it.id == id);
+            // An ended job's lease may hold files that the job has not saved.
+            let is_unsaved = |it: &LeaseUse| {
+                has_tasks(&job.rules)
+                    || (matches!(it.phase, Phase::Lost(_)) && job.status() != JobStatus::Succeeded)
+            };
+            let first = job.opened().next().filter(|it| !(job.is_finished() && is_unsaved(it)));
+            let is_first = journal.header().is_detached && first.is_some_and(|it| it.id == id);
             let is_last = job
                 .opened()
                 .next_back()
@@ -165,6 +170,9 @@ async fn follow_job(
     journal.follow(buyer, following).await?;
     tasks.report();
 
+    if let Some(lease) = returned_lease(buyer, journal).await {
+        return follow_lease(buyer, &lease.to_string(), out.or(own()), events).await;
+    }
     let shown = out.clone().map(Out::Folder).or(match &header.out {
         Some(Out::Folder(_)) => header.out.clone(),
         _ if has_tasks(&header.rules) => header.out.clone(),
@@ -197,15 +205,27 @@ async fn follow_job(
     Ok(JobResult::Finished(Finished { earlier, checkpoint, ..again }.into()))
 }
 
+/// The job's last lease, if that was lost and its host answers again.
+async fn returned_lease(buyer: &Buyer, journal: &Journal) -> Option<LeaseId> {
+    let id = journal.read(|job| {
+        let last = job.opened().next_back().filter(|_| !has_tasks(&job.rules))?;
+        matches!(last.phase, Phase::Lost(_)).then_some(last.id)
+    })?;
+    let session = Session::find(buyer, &buyer.reload(id).await.ok()?).await.ok()?;
+    within(SHORT_TIMEOUT, session.client.status(0, None)).await.ok().map(|_| id)
+}
+
 /// Prints the saved log of each of a sweep's tasks, in the order in which they end.
 async fn print_tasks(journal: &Journal, follow: bool, events: &Events) -> anyhow::Result<()> {
     let header = journal.header();
     let out = journal.read(|job| header.out.as_ref()?.of(journal.id(), job)).unwrap_or_default();
     for at in 0.. {
         journal.until(|job| !follow || job.done.len() > at || job.is_finished()).await;
-        let Some(task) = journal.read(|job| job.done.get(at).copied()) else { break };
+        let done =
+            |job: &JobState| job.done.get(at).map(|it| (*it, job.tasks[*it as usize].killed_in));
+        let Some((task, cut)) = journal.read(done) else { break };
         let (path, heading) =
-            (header.task_log(&out, task), format!("==> {} <==\n", header.task_name(task)));
+            (header.task_log(&out, task, cut), format!("==> {} <==\n", header.task_name(task)));
         let file =
             File::open(&path).await.with_context(|| format!("cannot read {}", path.display()))?;
         let mut pieces = ReaderStream::new(heading.as_bytes().chain(file));
@@ -282,9 +302,13 @@ impl Buyer {
         if journal.header().rules.sweep.is_some() {
             return journal.follow(self, print_tasks(journal, follow, events)).await;
         }
-        let past = journal.read(|job| {
-            Vec::from_iter(job.opened().map(|it| (it.id, matches!(it.phase, Phase::Lost(_)))))
-        });
+        let returned = returned_lease(self, journal).await;
+        let past =
+            journal.read(|job| {
+                Vec::from_iter(job.opened().map(|it| {
+                    (it.id, matches!(it.phase, Phase::Lost(_)) && returned != Some(it.id))
+                }))
+            });
         for (at, (id, is_lost)) in
             past.iter().enumerate().take(past.len() - usize::from(follow && !past.is_empty()))
         {

@@ -33,7 +33,7 @@ pub(crate) const FETCHED: &str = "fetched";
 /// A longer log stays on its host only.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 /// How often an unattended job's outputs are tried for while their provider answers.
-const SAVE_TRIES: u32 = 3;
+const SAVE_TRIES: u32 = 8;
 
 /// A lease that was settled. Its JSON is the receipt, with the files that were saved.
 #[derive(Debug, Serialize)]

@@ -163,8 +163,15 @@ impl<'a> JobEnv for &'a JobRun<'a> {
         self.events.notice("kept", format!("{who} for up to {time} while this machine is away"));
         if self.buyer.chain().is_ok() {
             let risk = "A keeper and the host could take that together; see --no-keeper";
-            let most = lease.lease.record.plan.most_exposed();
-            let later = (most > plan.budget).then(|| format!(", and up to {most} after a refill"));
+            let each = lease.lease.record.plan.most_exposed();
+            let most = self.read(|job| match job.rules.sweep {
+                Some(sweep) => {
+                    let all = std::iter::repeat_n(each, sweep.parallel.min(sweep.tasks) as usize);
+                    all.sum::<Usdc>().min(job.rules.budget)
+                }
+                None => each,
+            });
+            let later = (most > plan.budget).then(|| format!(", and up to {most} will be"));
             let (now, later) = (plan.budget, later.unwrap_or_default());
             self.events.notice("", format!("{now} USDC is in escrow{later}. {risk}"));
         }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gpumart_jobs::{JobState, Rules};
-use gpumart_protocol::Label;
+use gpumart_protocol::{Label, LeaseId};
 use serde::{Deserialize, Serialize};
 
 use crate::sweep::{self, Axis};
@@ -81,8 +81,10 @@ impl Header {
         if has_tasks(&self.rules) { out.join(self.task_name(task)) } else { out.to_owned() }
     }
 
-    /// The file with the output of a sweep's task.
-    pub(super) fn task_log(&self, out: &Path, task: u32) -> PathBuf {
-        out.join(self.task_name(task) + ".log")
+    /// The file with the output of a sweep's task. A run that was `cut` short, or is followed by
+    /// another, has a file of its own, named after its lease and its number there.
+    pub(super) fn task_log(&self, out: &Path, task: u32, cut: Option<(LeaseId, u64)>) -> PathBuf {
+        let run = cut.map(|(lease, number)| format!(".{lease}-{number}")).unwrap_or_default();
+        out.join(format!("{}{run}.log", self.task_name(task)))
     }
 }

@@ -17,17 +17,25 @@ pub(crate) struct Journal {
     state: watch::Sender<JobState>,
     /// The number of the last entry read, or `None` while the job is not in the ledger.
     cursor: Mutex<Option<i64>>,
+    /// Keeps its name from other jobs until it is in the ledger.
+    claim: parking_lot::Mutex<Option<Lock>>,
 }
 
 impl Journal {
     /// A job that enters the ledger at its first payment or wait, so that a refusal leaves nothing.
-    pub(super) fn draft(buyer: &Buyer, row: JobRow<Header>) -> Self {
+    pub(super) fn draft(buyer: &Buyer, row: JobRow<Header>, claim: Option<Lock>) -> Self {
         let state = watch::Sender::new(JobState::new(row.header.rules.clone(), row.submitted_at));
-        Self { ledger: buyer.ledger.clone(), row, state, cursor: Mutex::new(None) }
+        Self {
+            ledger: buyer.ledger.clone(),
+            row,
+            state,
+            cursor: Mutex::new(None),
+            claim: claim.into(),
+        }
     }
 
     pub(crate) async fn load(buyer: &Buyer, row: JobRow<Header>) -> anyhow::Result<Self> {
-        let journal = Self { cursor: Mutex::new(Some(0)), ..Self::draft(buyer, row) };
+        let journal = Self { cursor: Mutex::new(Some(0)), ..Self::draft(buyer, row, None) };
         journal.refresh().await.map(|()| journal)
     }
 
@@ -105,7 +113,7 @@ impl Journal {
         let mut cursor = self.cursor.lock().await;
         if cursor.is_none() {
             self.ledger.add_job::<_, Entry>(&self.row, &[]).await?;
-            *cursor = Some(0);
+            (*cursor, *self.claim.lock()) = (Some(0), None);
             self.state.send_modify(|_| {});
         }
         Ok(())
@@ -123,7 +131,7 @@ impl Journal {
             (Some(_), _) => self.ledger.add_job_entry(self.id(), clock::now(), &entry).await?,
             (None, Entry::Opening { .. }) => {
                 self.ledger.add_job(&self.row, &[entry]).await?;
-                *cursor = Some(0);
+                (*cursor, *self.claim.lock()) = (Some(0), None);
             }
             (None, _) => self.state.send_modify(|job| job.apply(entry, clock::now())),
         }

@@ -1,6 +1,6 @@
 //! What any process can do with a job: find it, list it, raise its limits, or make one for a lease.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, fs, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use futures::future::try_join_all;
@@ -8,7 +8,7 @@ use gpumart_jobs::{Entry, Error, ErrorKind, JobState, Rules, StepRules};
 use gpumart_payments::{JobFilter, JobRow};
 use gpumart_protocol::{Label, Limits, Usdc, printable};
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{
     header::Header,
@@ -17,12 +17,17 @@ use super::{
 };
 use crate::{
     buyer::{Buyer, Lease},
+    files::short_hash,
     launcher::is_unowned,
+    lock::Lock,
     text::{describe, rough_time},
 };
 
 /// How long a command waits for a job's driver to catch up with what it knows.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(20);
+const CLAIM_POLL: Duration = Duration::from_millis(50);
+/// A folder with no job is left by a command that was killed, once it is this old.
+const LITTER_AGE: Duration = Duration::from_secs(60);
 
 /// A job's new limits. Each is a total from the job's start, and none can be lowered.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -89,6 +94,24 @@ impl Buyer {
             self.ledger.write(&lease, None).await?;
         }
         Ok(())
+    }
+
+    /// Deletes the files of jobs that never entered the ledger, or that closed just before a crash.
+    pub(crate) async fn clear_litter(&self) {
+        let Ok(open) = self.ledger.open_jobs().await.map(BTreeSet::from_iter) else { return };
+        let is_old = |it: &fs::DirEntry| {
+            it.metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|it| it.elapsed().is_ok_and(|it| it > LITTER_AGE))
+        };
+        let Ok(folder) = self.config.jobs_folder() else { return };
+        let all = fs::read_dir(folder).into_iter().flatten().flatten();
+        for path in all.filter(is_old).map(|it| it.path()) {
+            let id = path.file_stem().unwrap_or_default().to_string_lossy();
+            if id.starts_with("job-") && !open.contains(&*id) && self.driver_of(&id).is_none() {
+                let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+            }
+        }
     }
 
     /// Loads the jobs that are open, or were closed at `since` or later.
@@ -213,7 +236,19 @@ fn check(job: &JobState, Extension { budget, seconds }: Extension) -> anyhow::Re
     Ok(())
 }
 
-pub(super) async fn check_name_is_free(buyer: &Buyer, name: &str) -> anyhow::Result<()> {
+/// Takes a name for a new job, after any command that is submitting one of the same name.
+pub(super) async fn claim_name(buyer: &Buyer, name: &str) -> anyhow::Result<Lock> {
+    // Names share a few files, so that those need no deleting.
+    let path = buyer.config.jobs_folder()?.join(format!("name-{}.lock", &short_hash(name)[..3]));
+    loop {
+        match Lock::take(&path)? {
+            Some(claim) => return check_name_is_free(buyer, name).await.map(|()| claim),
+            None => sleep(CLAIM_POLL).await,
+        }
+    }
+}
+
+async fn check_name_is_free(buyer: &Buyer, name: &str) -> anyhow::Result<()> {
     buyer.adopt_leases().await?;
     let Some(journal) = Journal::find(buyer, name).await? else { return Ok(()) };
     let is_over = |job: &JobState| job.status().is_over() || job.is_stopping();

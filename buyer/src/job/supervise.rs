@@ -13,7 +13,7 @@ use axum::{body::Bytes, http::Method};
 use futures::FutureExt;
 use gpumart_attest::challenge::Inconclusive;
 use gpumart_jobs::{Entry, Error, ErrorKind, JobState};
-use gpumart_net::{clock::format_time, node_client, payer};
+use gpumart_net::{clock::format_time, http::ApiError, node_client, payer};
 use gpumart_payments::PaymentPlan;
 use gpumart_protocol::{
     LeaseId, Sales, Signed, Terms, Usdc,
@@ -323,7 +323,13 @@ impl<'a> LeaseRun<'a> {
     }
 
     /// Whether the provider is silent while the nodes answer, which rules out a local network fault.
+    /// One that has shut this buyer out, as after a revocation, is as good as gone.
     pub(super) async fn is_gone(&self) -> bool {
+        let status = within(PROBE_TIMEOUT, self.session.client.status(0, None)).await;
+        let is_shut_out = |it: &ApiError| matches!(it.status.as_u16(), 401 | 403);
+        if status.is_err_and(|it| it.downcast_ref().is_some_and(is_shut_out)) {
+            return true;
+        }
         let nodes = || {
             within(
                 PROBE_TIMEOUT,

@@ -3,9 +3,10 @@
 use std::{
     cell::Cell,
     collections::BTreeSet,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     future::pending,
     io::{self, Write},
+    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
@@ -17,6 +18,7 @@ use gpumart_protocol::{
     api::{FileEntry, FileKind, LeaseState, TaskRequest, TaskStatus},
     log::Frame,
 };
+use tempfile::NamedTempFile;
 
 use super::{outputs, supervise::LeaseRun};
 use crate::{
@@ -165,7 +167,8 @@ impl LeaseRun<'_> {
     ) -> anyhow::Result<()> {
         match self.save(task, status, is_last).await {
             Err(error) if self.answers().await => {
-                Err(Unsaved(format!("cannot save a task's files: {error:#}")).into())
+                let again = format!("`gpumart attach {} --out DIR` tries again", self.session.id);
+                Err(Unsaved(format!("cannot save a task's files ({again}): {error:#}")).into())
             }
             saved => saved,
         }
@@ -181,20 +184,16 @@ impl LeaseRun<'_> {
         let out = self.job.out().context("the sweep has no folder")?;
         let is_last = is_last && status.exit_code.is_some();
         let log = match task {
-            Some(task) if is_last => header.task_log(&out, task),
-            // A run that is not the task's last keeps its log, under a name of its own.
-            Some(task) => {
-                header.task_log(&out, task).with_extension(format!("{id}-{}.log", status.number))
-            }
+            Some(task) => header.task_log(&out, task, (!is_last).then_some((id, status.number))),
             None => out.join(format!("setup.{id}.log")),
         };
         fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
         let saving = async {
-            let Some(task) = task else { return Ok(Vec::new()) };
+            let Some(task) = task else { return Ok(Default::default()) };
             let listing = self.list().await?;
             self.listing.replace(Some(listing.clone()));
             if !is_last {
-                return Ok(Vec::new());
+                return Ok(Default::default());
             }
             let (folder, listing, baseline) =
                 (header.task_out(&out, task), (listing, self.left_out()), self.baseline()?);
@@ -210,34 +209,43 @@ impl LeaseRun<'_> {
             )
             .await?;
             anyhow::ensure!(!saved.were_trimmed, "the host had deleted some of them to make room");
-            Ok(saved.saved.iter().map(|it| folder.join(&it.at)).collect())
+            Ok((Vec::from_iter(saved.saved.iter().map(|it| folder.join(&it.at))), saved.left))
         };
-        let (mut files, is_logged) =
-            tokio::try_join!(saving, self.save_task_log(&log, status.log_offset, is_last))?;
-        files.extend(is_logged.then_some(log));
+        let ((mut files, left), mut printed) =
+            tokio::try_join!(saving, self.fetch_log(&out, status.log_offset))?;
+        for line in left {
+            writeln!(printed, "gpumart left on the host: {line}")?;
+        }
+        if is_last || printed.as_file().metadata()?.len() > 0 {
+            place_log(printed, &log).with_context(|| format!("cannot write {}", log.display()))?;
+            files.push(log);
+        }
         // The next task deletes the host's copies.
         Ok(tokio::task::spawn_blocking(move || sync_files(&files)).await??)
     }
 
-    /// Returns whether there is a file, which an empty log gets only if it `is_needed`.
-    async fn save_task_log(
-        &self,
-        path: &Path,
-        offset: u64,
-        is_needed: bool,
-    ) -> anyhow::Result<bool> {
-        let mut file = is_needed.then(|| File::create(path)).transpose()?;
-        let write = async |frame: Frame| -> io::Result<()> {
-            match &mut file {
-                Some(file) => file.write_all(&frame.bytes),
-                None => file.insert(File::create(path)?).write_all(&frame.bytes),
-            }
-        };
+    async fn fetch_log(&self, out: &Path, offset: u64) -> anyhow::Result<NamedTempFile> {
+        let mut file =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(out)?;
+        let write = async |frame: Frame| file.write_all(&frame.bytes);
         match stdio::read_log(&self.session.client, &Cell::new(offset), false, SHORT_TIMEOUT, write)
             .await
         {
             Err(error) if !has_code(&error, "gone") => Err(error),
-            _ => Ok(file.is_some()),
+            _ => Ok(file),
         }
     }
+}
+
+/// A different file that is at `path`, as from an earlier sweep, is kept as `NAME.1.log`.
+fn place_log(log: NamedTempFile, path: &Path) -> io::Result<()> {
+    let hash = |path: &Path| {
+        io::Result::Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize())
+    };
+    if path.exists() && hash(path)? != hash(log.path())? {
+        let names = (1_u32..).map(|it| path.with_extension(format!("{it}.log")));
+        let free = names.into_iter().find(|it| it.symlink_metadata().is_err());
+        fs::rename(path, free.unwrap_or_default())?;
+    }
+    Ok(log.persist(path).map(drop)?)
 }

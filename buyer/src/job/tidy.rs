@@ -31,7 +31,12 @@ impl JobRun<'_> {
             session.client.locate().await;
             let _ = within(SHORT_TIMEOUT, session.client.end()).await;
         }
-        if let Some(receipt) = &lease.record.receipt {
+        // Nothing else asks the provider of a lease that is final.
+        if lease.is_final() && lease.record.token.is_some() && buyer.receipt(&lease).is_none() {
+            session.client.locate().await;
+            let _ = within(SHORT_TIMEOUT, session.finish()).await;
+        }
+        if let Some(receipt) = buyer.receipt(&lease) {
             let Receipt { ref end_reason, exit_code, seconds, charged, .. } =
                 *receipt.open(&buyer.network().id)?;
             if !saves_outputs {
@@ -59,9 +64,13 @@ impl JobRun<'_> {
         let (since, is_refused) = since.unwrap_or_default();
         let wait_s = if status.is_some() || is_refused { SETTLING_S } else { SILENT_S };
         let is_due = |chain_time: u64| chain_time.max(clock::now()) >= since.unwrap_or(0) + wait_s;
-        if buyer.chain().is_ok()
-            && holdings.is_some_and(|it| it.locked() > Usdc::ZERO && is_due(it.time))
-        {
+        if buyer.chain().is_err() {
+            // Where no money moves, only a receipt could say less than was signed.
+            let is_given_up = clock::now() >= since.unwrap_or(0) + SETTLING_S;
+            let counted = if is_refused { Usdc::ZERO } else { lease.channel.signed() };
+            return Ok(if is_given_up { Tidied::Settled(counted) } else { Tidied::NotYet });
+        }
+        if holdings.is_some_and(|it| it.locked() > Usdc::ZERO && is_due(it.time)) {
             reclaim::step(buyer, &lease.channel, &session.voucher_key).await?;
             return Ok(Tidied::Withdrawing);
         }

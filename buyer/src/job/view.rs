@@ -158,7 +158,7 @@ fn tasks(journal: &Journal, job: &JobState, out: Option<&PathBuf>) -> Vec<TaskVi
         out: out.map(|it| header.task_out(it, number)),
         log: out
             .filter(|_| job.rules.sweep.is_some() && task.is_done)
-            .map(|it| header.task_log(it, number)),
+            .map(|it| header.task_log(it, number, task.killed_in)),
     };
     (0..).zip(&job.tasks).zip(job.task_costs()).map(view).collect()
 }
@@ -177,10 +177,16 @@ pub(super) fn job(buyer: &Buyer, journal: &Journal, out: Option<&Out>) -> JobVie
                 .ok()
                 .and_then(|it| fs::read_to_string(it.join(WAITING)).ok()),
             JobStatus::Failed => {
-                let reason = end.map(|it| format!("its lease ended as `{}`", it.reason));
-                fault
-                    .map(ToString::to_string)
-                    .or(reason.filter(|_| end.is_some_and(|it| it.exit_code.is_none())))
+                let reason = end
+                    .filter(|it| it.exit_code.is_none())
+                    .map(|it| format!("its lease ended as `{}`", it.reason));
+                let is_lost = last.is_some_and(|it| matches!(it.phase, Phase::Lost(_)));
+                let cut =
+                    if is_lost { Some("its host fell silent".into()) } else { reason.clone() };
+                match (fault, cut.filter(|_| job.is_recovering())) {
+                    (Some(miss), Some(cut)) => Some(format!("{cut}, and then: {miss}")),
+                    (fault, _) => fault.map(ToString::to_string).or(reason),
+                }
             }
             _ => None,
         };
@@ -254,10 +260,7 @@ impl Detached {
 
 async fn past_lease(buyer: &Buyer, lease: &LeaseUse) -> anyhow::Result<Value> {
     let receipt = buyer
-        .reload(lease.id)
-        .await?
-        .record
-        .receipt
+        .receipt(&buyer.reload(lease.id).await?)
         .filter(|_| matches!(lease.phase, Phase::Ended(_)));
     let lost = || json!({ "lease": lease.id, "provider": lease.provider, "end_reason": "lost", "at_most": lease.at_most() });
     Ok(receipt.map_or_else(lost, |it| json!(it)))
@@ -291,10 +294,12 @@ pub(super) async fn result(
         }
         let stopped = || {
             ErrorKind::Stopped.because(
-                if view.leases.is_empty() && journal.header().rules.wait_s.is_none() {
-                    "interrupted before any payment"
-                } else {
-                    "the bid is cancelled"
+                match (view.leases.is_empty(), journal.header().rules.wait_s) {
+                    (true, None) => "interrupted before any payment",
+                    (false, _) if !state.is_recovering() => {
+                        "the job is cancelled, and its host has given no receipt"
+                    }
+                    _ => "the bid is cancelled",
                 },
             )
         };
@@ -304,7 +309,7 @@ pub(super) async fn result(
         let cost: Usdc = state.opened().map(LeaseUse::at_most).sum();
         events.say(format!("In all, {} leases cost {cost} USDC.", earlier.len() + 1));
     }
-    let receipt = buyer.reload(*id).await?.record.receipt.context("the lease has no receipt")?;
+    let receipt = buyer.receipt(&buyer.reload(*id).await?).context("the lease has no receipt")?;
     let saved = SavedFiles::load(&buyer.file(*id, SAVED)?).unwrap_or_default();
     let finished = saved.finished(
         receipt.open(&buyer.network().id)?,
@@ -354,10 +359,8 @@ impl<'a> TaskReport<'a> {
             let (out, (told, mut succeeded)) =
                 (self.out.and_then(|it| it.of(self.journal.id(), job)), self.told.get());
             for &number in &job.done[told..] {
-                let (task, log) = (
-                    &job.tasks[number as usize],
-                    out.as_ref().map(|it| header.task_log(it, number)),
-                );
+                let task = &job.tasks[number as usize];
+                let log = out.as_ref().map(|it| header.task_log(it, number, task.killed_in));
                 succeeded += usize::from(task.is_good);
                 self.events.send(Event::TaskEnded {
                     name: header.task_name(number),
