@@ -392,8 +392,12 @@ impl JobState {
     /// A sweep goes on with the leases that it has. A job whose budget is held for a lost lease's
     /// keepers waits, since most of that will come free.
     pub(crate) fn outlasts_a_miss(&self) -> bool {
-        !self.live.is_empty()
-            || self.unsettled.iter().any(|at| !self.leases[*at].keepers.is_empty())
+        !self.live.is_empty() || self.awaits_keepers()
+    }
+
+    /// Whether a lost lease's deposit counts as spent, because a keeper of it does not answer.
+    pub fn awaits_keepers(&self) -> bool {
+        self.unsettled.iter().any(|at| !self.leases[*at].keepers.is_empty())
     }
 
     fn miss(&mut self, error: Error) {

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     buyer::{Lease, RentalRecord},
-    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, retry, within},
+    client::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry, within},
     event::{Events, Stage},
     examine::examine,
     files::{Manifest, Remote, RemoteListing},
@@ -327,7 +327,10 @@ impl<'a> LeaseRun<'a> {
     pub(super) async fn is_gone(&self) -> bool {
         let status = within(PROBE_TIMEOUT, self.session.client.status(0, None)).await;
         let is_shut_out = |it: &ApiError| matches!(it.status.as_u16(), 401 | 403);
-        if status.is_err_and(|it| it.downcast_ref().is_some_and(is_shut_out)) {
+        if let Some(error) = status.err().filter(|it| it.downcast_ref().is_some_and(is_shut_out)) {
+            if has_code(&error, "membership_revoked") {
+                let _ = self.job.journal.record(Entry::Failed { error: error.into() }).await;
+            }
             return true;
         }
         let nodes = || {

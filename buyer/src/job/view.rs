@@ -172,6 +172,9 @@ pub(super) fn job(buyer: &Buyer, journal: &Journal, out: Option<&Out>) -> JobVie
             last.and_then(|it| if let Phase::Ended(end) = &it.phase { Some(end) } else { None });
         let fault = job.error.as_ref().or(end.and_then(|it| it.fault.as_ref()));
         let detail = match state {
+            JobStatus::Recovering if job.awaits_keepers() && job.free() == Usdc::ZERO => Some(
+                "a silent keeper could still spend the budget; `extend --budget` adds to it".into(),
+            ),
             JobStatus::Queued | JobStatus::Recovering => buyer
                 .job_folder(&row.id)
                 .ok()
