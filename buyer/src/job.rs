@@ -2,10 +2,10 @@
 //!
 //! `prepare` reads and checks a spec, `search` turns it into demands, and `work` captures it. The
 //! job then has a `header` and a `journal` in the ledger, and one process at a time drives it. For
-//! each of its leases, `acquire` matches and pays, `supervise` runs the lease or its `tasks`, and
-//! `conclude` saves the `outputs` and checks the receipt, or `tidy` clears up after its loss. A job
-//! resumes from its `checkpoint`, or from an `earlier` lease's work folder. Any process can `view`
-//! a job, `manage` it, or `attach` to it.
+//! each of its leases, `acquire` matches and pays, `feed` starts it, `supervise` runs it or its
+//! `tasks`, and `conclude` saves the `outputs` and checks the receipt, or `tidy` clears up after
+//! its loss. A job resumes from its `checkpoint`, or from an `earlier` lease's work folder. Any
+//! process can `view` a job, `manage` it, or `attach` to it.
 
 mod acquire;
 mod attach;
@@ -14,6 +14,7 @@ mod compare;
 mod conclude;
 mod earlier;
 mod env;
+mod feed;
 mod header;
 mod journal;
 mod manage;

@@ -153,7 +153,10 @@ impl Yaml {
 pub(crate) fn parse(text: &str) -> anyhow::Result<Vec<Yaml>> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // Text copied from a web page may have non-breaking spaces in place of spaces.
-    parse_exactly(&text).or_else(|error| parse_exactly(&text.replace('\u{a0}', " ")).or(Err(error)))
+    match parse_exactly(&text) {
+        Ok(documents) if documents.iter().all(Yaml::is_map) => Ok(documents),
+        first => parse_exactly(&text.replace('\u{a0}', " ")).or(first),
+    }
 }
 
 fn parse_exactly(text: &str) -> anyhow::Result<Vec<Yaml>> {

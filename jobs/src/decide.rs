@@ -2,9 +2,9 @@
 
 use gpumart_protocol::{LeaseId, PeerKey, Tariff, Terms, Usdc};
 
-use crate::error::{Error, ErrorKind};
 use crate::{
     entry::{Assignment, Entry, LeaseEnd, Recovery},
+    error::{Error, ErrorKind},
     state::{JobState, JobStatus, LeaseUse, Phase, was_left_unpaid},
 };
 

@@ -10,13 +10,16 @@ mod costs;
 mod decide;
 mod driver;
 mod entry;
+mod env;
 mod error;
+mod keepers;
 mod state;
 
 pub use self::{
     decide::Want,
-    driver::{Concluded, JobEnv, LeaseOutcome, Tidied, Unsaved, drive},
+    driver::drive,
     entry::{Assignment, Entry, LeaseEnd, Recovery, Rules, StepRules, SweepRules},
+    env::{Concluded, JobEnv, LeaseOutcome, Tidied, Unsaved},
     error::{Error, ErrorKind},
     state::{JobState, JobStatus, LeaseUse, Phase, TaskState},
 };

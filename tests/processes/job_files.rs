@@ -55,6 +55,9 @@ fn a_file_reads_the_same_however_it_was_saved() {
     for saved in retyped.map(Vec::from).into_iter().chain([utf16(&windows), windows.into()]) {
         assert_eq!(call(saved, "--json").json(0), read);
     }
+    let pipeline =
+        |space| call(format!("name:{space}all\n---\nrun: a\n---\nrun: b"), "--json").json(0);
+    assert_eq!(pipeline('\u{a0}'), pipeline(' '));
 }
 
 #[test]
