@@ -148,7 +148,7 @@ fn a_fault_has_its_line_and_its_cause() {
         ("resources:\n  disk_size: lots", "line 2: `resources.disk_size`: `lots` is not a size"),
         ("resources:\n  ports: 1-9999", "up to 64 ports"),
         ("run: [a", "it is not YAML"),
-        ("execution: parallel\n---\nrun: a\n---\nrun: b", "job group"),
+        ("execution: both\n---\nrun: a\n---\nrun: b", "write serial or parallel"),
         ("# nothing", "it is empty"),
         ("just words", "KEY: VALUE"),
         ("run: caf\u{fffd}", "not UTF-8"),
