@@ -49,6 +49,14 @@ pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     table.trim_fmt()
 }
 
+/// Puts the columns' names above the rows.
+pub(crate) fn with_head<const N: usize>(
+    head: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<Vec<String>> {
+    [head.map(str::to_owned)].into_iter().chain(rows).map(Vec::from).collect()
+}
+
 /// Like [`table`], but drops the `optional` columns in order until the table fits the terminal.
 pub(crate) fn fitted_table(mut rows: Vec<Vec<String>>, optional: &[&str]) -> String {
     let room = terminal_columns().unwrap_or(usize::MAX);
@@ -75,6 +83,13 @@ pub fn fields<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let lines: Vec<_> =
         rows.into_iter().map(|(name, value)| format!("  {name:<10} {value}")).collect();
     lines.join("\n")
+}
+
+/// Like [`fields`], and leaves out those with no value.
+pub(crate) fn known_fields<'a>(
+    rows: impl IntoIterator<Item = (&'a str, Option<String>)>,
+) -> String {
+    fields(rows.into_iter().filter_map(|(name, value)| Some((name, value?))))
 }
 
 /// Formats a check's name, outcome and detail as one table row.

@@ -8,7 +8,7 @@ use gpumart_protocol::Usdc;
 use super::{follow::follow_paid, run::JobFlags};
 use crate::{
     context::Context,
-    terminal::{note, or_dash, print, print_json, table},
+    terminal::{note, or_dash, print, print_json, table, with_head},
 };
 
 /// Flags of `run` that make no sense in a trial.
@@ -62,7 +62,7 @@ impl Compare {
 }
 
 fn show(trials: &[Trial]) -> String {
-    let head = ["HARDWARE", "USDC/H", "SECONDS", "FINISHED", "USDC EACH"].map(str::to_owned);
+    let head = ["HARDWARE", "USDC/H", "SECONDS", "FINISHED", "USDC EACH"];
     let what = |trial: &Trial| describe(trial.count, &trial.gpu, trial.slice.as_ref());
     let rows = trials.iter().map(|it| {
         let units = it.units.zip(it.unit.as_ref()).map(|(count, unit)| format!("{count} {unit}"));
@@ -71,5 +71,5 @@ fn show(trials: &[Trial]) -> String {
     });
     let errors =
         trials.iter().filter_map(|it| Some(format!("\n{}: {}", what(it), it.error.as_ref()?)));
-    table([head].into_iter().chain(rows)) + &errors.collect::<String>()
+    table(with_head(head, rows)) + &errors.collect::<String>()
 }

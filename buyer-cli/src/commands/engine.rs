@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::login::LoginUnit;
 use crate::{
     context::Context,
-    terminal::{fields, print, print_json},
+    terminal::{known_fields, print, print_json},
 };
 
 /// Show the process that carries your jobs on. Any command starts it when it is needed
@@ -76,6 +76,6 @@ impl EngineCommand {
                 })),
             ),
         ];
-        print(&fields(rows.into_iter().filter_map(|(name, value)| Some((name, value?)))))
+        print(&known_fields(rows))
     }
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use url::{Host, Url};
 
 use super::Context;
-use crate::terminal::{note, print, print_json, table};
+use crate::terminal::{note, print, print_json, table, with_head};
 
 const WAIT_S: u64 = 30;
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
@@ -108,7 +108,7 @@ impl Share {
                 return print_json(&shares.iter().map(as_json).collect::<Vec<_>>());
             }
             let rows = shares.into_iter().map(|(port, url)| [port.to_string(), url]);
-            return print(&table([["PORT", "URL"].map(str::to_owned)].into_iter().chain(rows)));
+            return print(&table(with_head(["PORT", "URL"], rows)));
         };
         let body = serde_json::to_vec(&CreateShare { port })?;
         let answer = client.call(Method::POST, "/shares", body.into()).await?;

@@ -13,7 +13,7 @@ use crate::{
     context::Context,
     terminal::{
         JsonLog, fitted_table, note, or_dash, print, print_frame, print_json, show_job,
-        show_receipt,
+        show_receipt, with_head,
     },
 };
 
@@ -72,8 +72,7 @@ fn show_leases(rows: &[LeaseRow]) -> String {
             or_dash(row.end_reason.as_ref()) + &code,
         ]
     });
-    let lines = [head.map(str::to_owned)].into_iter().chain(lines).map(Vec::from).collect();
-    let table = fitted_table(lines, &["USDC/H", "SECONDS"]);
+    let table = fitted_table(with_head(head, lines), &["USDC/H", "SECONDS"]);
     let remarks = Vec::from_iter(rows.iter().filter_map(|it| remark(it, rows)));
     if remarks.is_empty() { table } else { format!("{table}\n\n{}", remarks.join("\n")) }
 }
@@ -84,10 +83,10 @@ fn remark(row: &LeaseRow, rows: &[LeaseRow]) -> Option<String> {
     if let Some(until) = row.files_until {
         return Some(format!("`gpumart attach {id}` saves its files until {}", format_time(until)));
     }
+    let until = row.paid_until?;
     let is_unique =
         rows.iter().filter(|it| it.name == row.name && it.paid_until.is_some()).count() == 1;
     let name = row.name.clone().filter(|_| is_unique).unwrap_or(id.to_string());
-    let until = row.paid_until?;
     let payer = match row.payer.as_deref() {
         Some("engine") => "the engine pays",
         Some(_) => "its command pays",

@@ -209,11 +209,15 @@ fn lease_exit_code(Finished { receipt, fault, .. }: &Finished, signal_code: Opti
     }
 }
 
+/// The lease's id, or the job's if it has no lease or many.
+fn shown_id(Detached { job, lease, has_tasks, .. }: &Detached) -> String {
+    lease.filter(|_| !has_tasks).map(|it| it.to_string()).or(job.clone()).unwrap_or_default()
+}
+
 /// A word for a shell, by which other commands find the job.
-fn handle(Detached { job, lease, name, has_tasks, .. }: &Detached) -> String {
-    let id = lease.filter(|_| !has_tasks).map(|it| it.to_string()).or(job.clone());
-    let quoted = name.as_ref().and_then(|name| shlex::try_quote(name).ok());
-    quoted.map_or(id.unwrap_or_default(), String::from)
+fn handle(detached: &Detached) -> String {
+    let quoted = detached.name.as_ref().and_then(|name| shlex::try_quote(name).ok());
+    quoted.map_or_else(|| shown_id(detached), String::from)
 }
 
 fn show_hints(detached: &Detached, is_box: bool) {
@@ -229,10 +233,9 @@ fn show_hints(detached: &Detached, is_box: bool) {
 
 /// Prints the result of a command that leaves its job to the engine.
 pub(super) fn print_detached(detached: &Detached, context: &Context) -> anyhow::Result<()> {
-    let Detached { job, lease, most, out, has_tasks, .. } = detached;
+    let Detached { lease, most, out, .. } = detached;
     out.iter().for_each(|it| note(&fields([("outputs", it.display().to_string())])));
     let doing = if lease.is_some() { "Paying in the background," } else { "Queued, to spend" };
     note(&format!("{doing} up to {most} USDC. See `gpumart attach {}`.", handle(detached)));
-    let id = lease.filter(|_| !has_tasks).map(|it| it.to_string()).or(job.clone());
-    if context.json { print_json(detached) } else { print(&id.unwrap_or_default()) }
+    if context.json { print_json(detached) } else { print(&shown_id(detached)) }
 }

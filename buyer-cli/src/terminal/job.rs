@@ -4,17 +4,10 @@ use gpumart_buyer::{JobStatus, JobView, SweepProgress, TaskView, rough_time};
 use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::{Usdc, printable};
 
-use super::{columns_of, fields, fitted_table, or_dash, table, terminal_columns};
+use super::{columns_of, fitted_table, known_fields, or_dash, table, terminal_columns, with_head};
 
 /// Keeps a live table within a small terminal.
 const LEASES_SHOWN: usize = 16;
-
-fn with_head<const N: usize>(
-    head: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> Vec<Vec<String>> {
-    [head.map(str::to_owned)].into_iter().chain(rows).map(Vec::from).collect()
-}
 
 /// A cost that includes open leases is marked as an estimate.
 fn cost(job: &JobView) -> String {
@@ -108,7 +101,7 @@ pub(crate) fn show_job(job: &JobView) -> String {
         ("outputs", job.out.as_ref().map(|it| it.display().to_string())),
         ("checkpoint", job.checkpoint.as_ref().map(|it| it.display().to_string())),
     ];
-    let rows = fields(rows.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    let rows = known_fields(rows);
     let name = job.name.as_ref().map(|it| format!(", {it}")).unwrap_or_default();
     let about = format!("Job {}{name}\n{rows}", job.job);
     if job.tasks.is_empty() { about } else { format!("{tasks}\n\n{about}") }

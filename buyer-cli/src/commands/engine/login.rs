@@ -59,14 +59,17 @@ impl LoginUnit {
             log: text(config.engine_log()?)?,
         };
         self.uninstall()?;
+        // The unit is private, since an RPC server's address can hold a key.
         let write = || {
-            let (last, link) =
-                (if IS_LAUNCHD { self.file.clone() } else { self.link() }, self.link());
-            fs::create_dir_all(last.with_file_name(""))?;
-            // An RPC server's address can hold a key.
-            let unit = if IS_LAUNCHD { launch.plist(&self.name) } else { launch.service() };
-            write_private(&self.file, unit.as_bytes())?;
-            anyhow::Ok(if IS_LAUNCHD { Ok(()) } else { symlink(&self.file, link) }?)
+            if IS_LAUNCHD {
+                fs::create_dir_all(self.file.with_file_name(""))?;
+                write_private(&self.file, launch.plist(&self.name).as_bytes())?;
+            } else {
+                fs::create_dir_all(self.link().with_file_name(""))?;
+                write_private(&self.file, launch.service().as_bytes())?;
+                symlink(&self.file, self.link())?;
+            }
+            anyhow::Ok(())
         };
         write().with_context(|| format!("cannot write {}", self.file.display()))
     }
