@@ -50,6 +50,18 @@ pub struct RentalRecord {
     pub receipt: Option<Document>,
 }
 
+impl RentalRecord {
+    /// Gains what another process has stored. Returns whether that includes the receipt.
+    fn catch_up(&mut self, stored: Self) -> bool {
+        let is_later = self.receipt.is_none() && stored.receipt.is_some();
+        self.job = self.job.take().or(stored.job);
+        self.token = self.token.take().or(stored.token);
+        self.terms = self.terms.take().or(stored.terms);
+        self.receipt = self.receipt.take().or(stored.receipt);
+        is_later
+    }
+}
+
 impl AsMut<PaymentPlan> for RentalRecord {
     fn as_mut(&mut self) -> &mut PaymentPlan {
         &mut self.plan
@@ -161,6 +173,11 @@ impl Buyer {
                 && it.channel.payer() == self.wallet.address()
         };
         Ok(self.open_leases().await?.iter().filter(is_live).map(owed).sum())
+    }
+
+    /// Writes a lease, and keeps what other processes have written since it was read.
+    pub(crate) async fn store(&self, lease: &Lease) -> anyhow::Result<()> {
+        Ok(self.ledger.merge(lease.clone(), RentalRecord::catch_up).await?)
     }
 
     /// Reads a lease from the ledger again, since another process may have changed it.

@@ -69,7 +69,7 @@ async fn import(buyer: &Buyer, path: &Path) -> anyhow::Result<LeaseId> {
         // Its keepers belong to the machine that opened it.
         lease.record.plan.is_kept = false;
         Session::new(buyer, &lease)?.save_uploaded(&manifest(uploaded), None)?;
-        buyer.ledger.write(&lease, None).await?;
+        buyer.store(&lease).await?;
     }
     Ok(id)
 }

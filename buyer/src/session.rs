@@ -173,7 +173,7 @@ impl PayerEnv for Session<'_> {
     }
 
     async fn write(&self, lease: &Lease) -> anyhow::Result<()> {
-        Ok(self.buyer.ledger.write(lease, None).await?)
+        self.buyer.store(lease).await
     }
 
     async fn top_up(

@@ -228,6 +228,20 @@ impl Channel {
         self.floor
     }
 
+    /// Gains a buyer's payments and reads from another copy. Returns whether that lacks a transfer.
+    pub(crate) fn catch_up(&mut self, mut other: Self) -> bool {
+        (self.signed, self.floor) = (self.signed.max(other.signed), self.floor.max(other.floor));
+        let known = other.transfers.len();
+        for transfer in std::mem::take(&mut self.transfers) {
+            match other.transfers.iter_mut().find(|it| it.salt == transfer.salt) {
+                Some(same) => same.is_proved |= transfer.is_proved,
+                None => other.transfers.push(transfer),
+            }
+        }
+        self.transfers = other.transfers;
+        self.transfers.len() > known
+    }
+
     /// Marks reads from before this block as stale.
     pub fn raise_floor(&mut self, block: u64) {
         self.floor = self.floor.max(block);

@@ -42,6 +42,18 @@ impl<R> LedgerEntry<R> {
         self.settled = money.map(|money| Settled { at, money, is_final });
     }
 
+    /// Gains what another copy of the lease has. See [`Ledger::merge`](crate::Ledger::merge).
+    pub(crate) fn catch_up(&mut self, other: Self, record: fn(&mut R, R) -> bool) {
+        let is_final = other.is_final();
+        let is_later =
+            record(&mut self.record, other.record) | (other.channel.floor > self.channel.floor);
+        // A transfer that the other has not seen may still be mined, after its outcome.
+        let has_news = self.channel.catch_up(other.channel);
+        if is_later && !has_news && !is_final {
+            self.settled = other.settled;
+        }
+    }
+
     /// Whether the outcome is final, so that the chain needs no more polling.
     pub fn is_final(&self) -> bool {
         self.settled.is_some_and(|settled| settled.is_final)

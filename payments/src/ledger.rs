@@ -78,30 +78,9 @@ impl Ledger {
         entry: &LedgerEntry<R>,
         answer: Option<PaidResponse>,
     ) -> Result<(), LedgerError> {
-        let (channel, is_open) = (&entry.channel, entry.settled.is_none());
-        let (id, payer, columns) = (channel.lease().to_string(), channel.payer(), columns(entry));
-        let nonce =
-            channel.transfers.last().filter(|_| channel.scheme == Scheme::Exact).map(|t| t.salt);
+        let (id, store) = (entry.channel.lease().to_string(), storing(entry));
         self.write_with(move |transaction, network| {
-            let keys = [Value::from(id.clone()), Value::from(network.to_owned())];
-            let mut upsert = transaction.prepare_cached(
-                "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
-                 ON CONFLICT DO UPDATE SET channel = ?4, record = ?5, settled_at = ?6,
-                     deposited = ?7, charged = ?8, refunded = ?9, is_final = ?10
-                 WHERE NOT is_final",
-            )?;
-            let row = keys.into_iter().chain(columns?);
-            let changed = upsert.execute(rusqlite::params_from_iter(row))?;
-            if changed == 0 && is_open {
-                return Err(format!("lease {id} is closed").into());
-            }
-            if let Some(nonce) = nonce {
-                let sql = "INSERT INTO transfers VALUES (?1, ?2, ?3)
-                           ON CONFLICT DO UPDATE SET lease = ?3 WHERE lease = ?3";
-                if transaction.execute(sql, params![payer.as_slice(), nonce.0, id])? == 0 {
-                    return Err("another lease has this payment".into());
-                }
-            }
+            store(transaction, network)?;
             if let Some(PaidResponse { request, header, body }) = answer {
                 let sql = "INSERT INTO answers VALUES (?1, ?2, ?3, ?4)";
                 transaction.prepare_cached(sql)?.execute(params![id, request.0, header, body])?;
@@ -114,6 +93,27 @@ impl Ledger {
                 prune.execute(params![id, RECENT_RESPONSES])?;
             }
             Ok(())
+        })
+        .await
+    }
+
+    /// Like [`Self::write`], for a lease that other processes write too. `entry` may be a stale
+    /// copy, so it first gains what the stored one has. `catch_up` does that for the record, and
+    /// returns whether the stored lease is known to be the later one.
+    pub async fn merge<R>(
+        &self,
+        mut entry: LedgerEntry<R>,
+        catch_up: fn(&mut R, R) -> bool,
+    ) -> Result<(), LedgerError>
+    where
+        R: Serialize + DeserializeOwned + Send + 'static,
+    {
+        self.write_with(move |transaction, network| {
+            let id = entry.channel.lease().to_string();
+            if let Some(stored) = select(transaction, network, "id = ?2", id.into())?.pop() {
+                entry.catch_up(stored, catch_up);
+            }
+            storing(&entry)(transaction, network)
         })
         .await
     }
@@ -197,16 +197,15 @@ impl Ledger {
         .await
     }
 
-    async fn select<R>(&self, test: &str, value: Value) -> Result<Vec<LedgerEntry<R>>, LedgerError>
+    async fn select<R>(
+        &self,
+        test: &'static str,
+        value: Value,
+    ) -> Result<Vec<LedgerEntry<R>>, LedgerError>
     where
         R: DeserializeOwned + Send + 'static,
     {
-        let sql = format!("SELECT * FROM leases WHERE network = ?1 AND {test} ORDER BY rowid");
-        self.with(move |connection, network| {
-            let mut find = connection.prepare_cached(&sql)?;
-            find.query_and_then(params![network, value], entry)?.collect()
-        })
-        .await
+        self.with(move |connection, network| select(connection, network, test, value)).await
     }
 
     /// Runs `work` atomically, and returns once it is on disk. Writes that arrive during a commit
@@ -243,6 +242,46 @@ impl Ledger {
         let done = done.await.unwrap_or_else(|panic| Err(panic.into()));
         done.map_err(|why| LedgerError { path, why })
     }
+}
+
+fn select<R: DeserializeOwned>(
+    connection: &Connection,
+    network: &str,
+    test: &str,
+    value: Value,
+) -> Result<Vec<LedgerEntry<R>>, BoxError> {
+    let sql = format!("SELECT * FROM leases WHERE network = ?1 AND {test} ORDER BY rowid");
+    connection.prepare_cached(&sql)?.query_and_then(params![network, value], entry)?.collect()
+}
+
+/// The work that stores a lease.
+fn storing<R: Serialize>(entry: &LedgerEntry<R>) -> Work {
+    let (channel, is_open) = (&entry.channel, entry.settled.is_none());
+    let (id, payer, columns) = (channel.lease().to_string(), channel.payer(), columns(entry));
+    let nonce =
+        channel.transfers.last().filter(|_| channel.scheme == Scheme::Exact).map(|t| t.salt);
+    Box::new(move |transaction, network| {
+        let keys = [Value::from(id.clone()), Value::from(network.to_owned())];
+        let mut upsert = transaction.prepare_cached(
+            "INSERT INTO leases VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+             ON CONFLICT DO UPDATE SET channel = ?4, record = ?5, settled_at = ?6,
+                 deposited = ?7, charged = ?8, refunded = ?9, is_final = ?10
+             WHERE NOT is_final",
+        )?;
+        let row = keys.into_iter().chain(columns?);
+        let changed = upsert.execute(rusqlite::params_from_iter(row))?;
+        if changed == 0 && is_open {
+            return Err(format!("lease {id} is closed").into());
+        }
+        if let Some(nonce) = nonce {
+            let sql = "INSERT INTO transfers VALUES (?1, ?2, ?3)
+                       ON CONFLICT DO UPDATE SET lease = ?3 WHERE lease = ?3";
+            if transaction.execute(sql, params![payer.as_slice(), nonce.0, id])? == 0 {
+                return Err("another lease has this payment".into());
+            }
+        }
+        Ok(())
+    })
 }
 
 /// Commits a group of writes. A failed write is rolled back alone, unless it aborted them all.

@@ -353,7 +353,7 @@ impl LeaseRun<'_> {
         // The rest of the budget goes to the next lease, even if this one comes back.
         if !lease.is_final() {
             lease.record.plan.stop_at(signed);
-            buyer.ledger.write(&lease, None).await?;
+            buyer.store(&lease).await?;
         }
         self.bar_if_piped().await?;
         if !journal.read(|job| job.is_stopping()) {

@@ -91,7 +91,7 @@ impl Buyer {
                     .await?;
             }
             record.job = Some(job);
-            self.ledger.write(&lease, None).await?;
+            self.store(&lease).await?;
         }
         Ok(())
     }

@@ -223,7 +223,7 @@ impl<'a> LeaseRun<'a> {
         loop {
             let plan: PaymentPlan = journal.read(planned).context("the lease is not the job's")?;
             if std::mem::replace(&mut lease.record.plan, plan) != plan {
-                self.session.buyer.ledger.write(lease, None).await?;
+                self.session.buyer.store(lease).await?;
             }
             tokio::select! {
                 biased;

@@ -24,6 +24,38 @@ async fn a_lease_survives_a_reopening_and_cannot_change_once_final() {
 }
 
 #[tokio::test]
+async fn merging_a_stale_copy_loses_no_payment_receipt_or_outcome() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
+    let merge = async |entry: &LedgerEntry<String>| {
+        let longer = |ours: &mut String, stored: String| {
+            (stored.len() > ours.len()).then(|| *ours = stored).is_some()
+        };
+        ledger.merge(entry.clone(), longer).await?;
+        Ok::<_, LedgerError>(ledger.get::<String>(entry.channel.lease()).await?.unwrap())
+    };
+    let pay = |entry: &LedgerEntry<String>, micros, salt| {
+        let (mut paid, salt) = (entry.clone(), B256::repeat_byte(salt));
+        paid.channel.signed = Usdc::from_micros(micros);
+        paid.channel.transfers.push(crate::Transfer { salt, ..Default::default() });
+        paid
+    };
+    let stale = open_entry(1);
+    let mut ended = LedgerEntry { record: "with a receipt".into(), ..pay(&stale, 1 << 40, 8) };
+    ended.observe(Some(Settlement::default()), 50);
+    merge(&ended).await.unwrap();
+    assert_eq!(merge(&stale).await.unwrap(), ended);
+
+    let reopened = merge(&pay(&stale, 1, 9)).await.unwrap();
+    assert_eq!(reopened, LedgerEntry { settled: None, ..pay(&ended, 1 << 40, 9) });
+
+    let mut ended = LedgerEntry { settled: ended.settled, ..reopened };
+    ended.observe(Some(Settlement::default()), 500);
+    merge(&ended).await.unwrap();
+    assert!(merge(&stale).await.is_err(), "a payer could sign what is not on disk");
+}
+
+#[tokio::test]
 async fn keeps_the_first_answer_and_the_recent_ones() {
     let folder = tempfile::tempdir().unwrap();
     let ledger = Ledger::open(&folder.path().join("ledger.sqlite"), "a").unwrap();
