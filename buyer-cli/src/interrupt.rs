@@ -1,5 +1,6 @@
 //! Catches Ctrl-C, `SIGTERM` and `SIGHUP`, so that open leases can settle before the exit.
 
+use futures::{FutureExt, future::select_all};
 use gpumart_buyer::Stopper;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -19,18 +20,16 @@ impl Interrupts {
     pub(crate) fn catch(stopper: &Stopper) -> std::io::Result<Self> {
         let (caught, exit_code) = watch::channel(None);
         let mut listening = JoinSet::new();
-        let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
-        for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
+        for kind in caught_signals() {
             let (mut signals, caught, stopper) = (signal(kind)?, caught.clone(), stopper.clone());
-            // A shell reports death by a signal as 128 plus the signal's number.
-            let code = 128 + kind.as_raw_value() as u8;
+            let code = self::exit_code(kind);
             listening.spawn(async move {
                 while signals.recv().await.is_some() {
                     if !stopper.stop() {
                         die_by(kind);
                     }
                     // A closing terminal may send `SIGHUP` more than once, which must not exit.
-                    if caught.send_replace(Some(code)).is_some() && Some(kind) != hangup {
+                    if caught.send_replace(Some(code)).is_some() && kind != SignalKind::hangup() {
                         note("\nexiting before the receipt; `gpumart ps` shows how the lease ends");
                         std::process::exit(code.into());
                     }
@@ -59,6 +58,26 @@ fn die_by(signal: SignalKind) {
         libc::signal(signal.as_raw_value(), libc::SIG_DFL);
         libc::raise(signal.as_raw_value());
     }
+}
+
+/// Returns at the first of the same signals, with a shell's exit code for it.
+pub(crate) fn first_signal() -> std::io::Result<impl Future<Output = u8>> {
+    let wait = |kind| {
+        let mut signals = signal(kind)?;
+        Ok(Box::pin(async move { signals.recv().map(|_| exit_code(kind)).await }))
+    };
+    let all: std::io::Result<Vec<_>> = caught_signals().map(wait).collect();
+    Ok(select_all(all?).map(|(code, ..)| code))
+}
+
+fn caught_signals() -> impl Iterator<Item = SignalKind> {
+    let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
+    [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup)
+}
+
+/// A shell reports death by a signal as 128 plus the signal's number.
+fn exit_code(signal: SignalKind) -> u8 {
+    128 + signal.as_raw_value() as u8
 }
 
 /// `nohup` ignores `SIGHUP`, and its user wants the job to keep running.

@@ -128,6 +128,11 @@ impl Buyer {
         Ok(open.await?)
     }
 
+    /// Closes every tunnel. Call it before exiting, or a host may keep them open for 100 s.
+    pub async fn hang_up(&self) {
+        self.lanes.hang_up().await;
+    }
+
     pub(crate) fn network(&self) -> &Network {
         self.market.peer.network()
     }

@@ -43,6 +43,12 @@ impl Lanes {
         Ok(slot.insert(peer).clone())
     }
 
+    pub(crate) async fn hang_up(&self) {
+        if let Some(peer) = &*self.sessions.lock().await {
+            peer.hang_up().await;
+        }
+    }
+
     /// Makes a lane's next request dial again. After an outage, that is quicker than waiting for
     /// the old connection to retransmit. Streams that are open on the old one continue.
     pub(crate) async fn renew(&self, lane: Lane) {

@@ -52,6 +52,8 @@ const GOSSIP_QUEUE: usize = 4096;
 const MAX_STREAMS: usize = 768;
 /// Allows for the slowest dial and stream negotiation.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
+/// Time for a closed QUIC connection's last packet to leave. libp2p does not report when it has.
+const HANG_UP_TIME: Duration = Duration::from_millis(30);
 /// The idle timeout of a command or a forwarded connection. Both transports back off exponentially
 /// while a link is down, so it takes this long to survive an outage of 45 s.
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(100);
@@ -271,6 +273,16 @@ impl Peer {
     /// Closes all connections to `peer`.
     pub async fn disconnect(&self, peer: PeerId) {
         self.command(SwarmCommand::Disconnect(peer)).await;
+    }
+
+    /// Tells its peers that this process is about to exit. The kernel does that for TCP, but a peer
+    /// on QUIC would wait out its idle timeout.
+    pub async fn hang_up(&self) {
+        let (reply, had_any) = oneshot::channel();
+        self.command(SwarmCommand::HangUp(reply)).await;
+        if had_any.await == Ok(true) {
+            tokio::time::sleep(HANG_UP_TIME).await;
+        }
     }
 
     /// Gossips a message to the nodes that are connected now.

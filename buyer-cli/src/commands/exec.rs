@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context as _, ensure};
 use axum::http::Method;
 use clap::Args;
-use gpumart_buyer::{has_code, is_closed_pipe, within};
+use gpumart_buyer::{Buyer, has_code, is_closed_pipe, within};
 use gpumart_net::{
     SESSION_TIMEOUT,
     http::tunnel::{read_packet, write_packet},
@@ -25,14 +25,15 @@ use tokio::{
 };
 
 use super::{Context, values::parse_variable, warning::keep_warning};
-use crate::terminal::{note, print_frame, print_json};
+use crate::{
+    interrupt::first_signal,
+    terminal::{note, print_frame, print_json},
+};
 
 /// A shell's exit code for a command that it cannot find.
 const NOT_FOUND_EXIT_CODE: u8 = 127;
-/// A shell's exit codes for a process killed by `SIGPIPE`, `SIGINT` and `SIGTERM`.
+/// A shell's exit code for a process killed by `SIGPIPE`.
 const CLOSED_PIPE_EXIT_CODE: u8 = 141;
-const INTERRUPTED_EXIT_CODE: u8 = 130;
-const TERMINATED_EXIT_CODE: u8 = 143;
 /// The most bytes of each stream that `--json` buffers.
 const MAX_KEPT_BYTES: usize = 64 << 20;
 
@@ -62,6 +63,12 @@ impl Exec {
     /// Runs the command, and returns the remote command's exit code.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let buyer = context.buyer().await?;
+        let ended = self.run_on(&buyer, context).await;
+        buyer.hang_up().await;
+        ended
+    }
+
+    async fn run_on(self, buyer: &Buyer, context: &Context) -> anyhow::Result<u8> {
         let session = buyer.connect_running(&self.lease).await?;
         let at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal() && !context.json;
         let terminal = (self.tty || (at_terminal && !self.no_tty)).then(terminal_size);
@@ -78,8 +85,7 @@ impl Exec {
             opened => tokio::io::split(opened?),
         };
 
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
+        let signalled = first_signal()?;
         let raw = terminal.and_then(|_| RawMode::enter());
         let mut kept = [Vec::new(), Vec::new()];
         let listen = async {
@@ -108,9 +114,8 @@ impl Exec {
             },
             // Ignore write errors, since the command may exit without reading its input.
             never = async { drop(send_input(to).await); pending().await } => never,
-            never = keep_warning(&buyer, session.id) => never,
-            _ = interrupt.recv() => INTERRUPTED_EXIT_CODE,
-            _ = terminate.recv() => TERMINATED_EXIT_CODE,
+            never = keep_warning(buyer, session.id) => never,
+            code = signalled => code,
         };
         drop(raw);
         if context.json {

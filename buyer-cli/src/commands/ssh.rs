@@ -9,7 +9,10 @@ use serde_json::json;
 use tokio::io::{self, AsyncWriteExt, BufReader};
 
 use super::{Context, warning::keep_warning};
-use crate::terminal::{note, print, print_json};
+use crate::{
+    interrupt::first_signal,
+    terminal::{note, print, print_json},
+};
 
 const SUFFIX: &str = ".gpumart";
 const BUFFER_BYTES: usize = 64 * 1024;
@@ -75,10 +78,14 @@ impl Ssh {
         let (mut from, mut output) = (BufReader::with_capacity(BUFFER_BYTES, from), io::stdout());
         // Errors are ignored, since ssh itself reports a broken connection.
         tokio::select! {
-            _ = io::copy_buf(&mut from, &mut output) => Ok(()),
-            Err(_) = send => Ok(()),
+            _ = io::copy_buf(&mut from, &mut output) => {}
+            Err(_) = send => {}
+            // ssh ends its proxy with `SIGHUP`.
+            _ = first_signal()? => {}
             never = keep_warning(&buyer, session.id) => never,
         }
+        buyer.hang_up().await;
+        Ok(())
     }
 }
 

@@ -25,7 +25,7 @@ struct Connection {
     id: ConnectionId,
     made: Instant,
     is_relayed: bool,
-    timeout: Duration,
+    is_quic: bool,
     /// The address that we dialed, if we dialed the peer directly.
     dialed: Option<Multiaddr>,
     /// Our IP address, as that peer observes it.
@@ -64,8 +64,7 @@ impl Links {
         let proofs = older.map(ask).collect();
         let dialed = (end.is_dialer() && !is_relayed).then(|| bare(remote.clone()));
         let is_quic = remote.iter().any(|part| part == Protocol::QuicV1);
-        let timeout = if is_quic { PROOF_TIMEOUT } else { TCP_PROOF_TIMEOUT };
-        let link = Connection { id, made, is_relayed, timeout, dialed, seen_at: None, proof: None };
+        let link = Connection { id, made, is_relayed, is_quic, dialed, seen_at: None, proof: None };
         links.push(link);
         proofs
     }
@@ -81,8 +80,8 @@ impl Links {
     /// The connections that did not open their test stream in time.
     pub(super) fn dead(&mut self) -> Vec<ConnectionId> {
         let is_late = |link: &mut Connection| {
-            link.is_in_doubt()
-                && link.proof.as_ref().is_some_and(|it| it.0.elapsed() > link.timeout)
+            let timeout = if link.is_quic { PROOF_TIMEOUT } else { TCP_PROOF_TIMEOUT };
+            link.is_in_doubt() && link.proof.as_ref().is_some_and(|it| it.0.elapsed() > timeout)
         };
         self.0.values_mut().flatten().filter_map(|link| is_late(link).then_some(link.id)).collect()
     }
@@ -93,6 +92,12 @@ impl Links {
         let sound =
             links.iter_mut().find_map(|it| (!it.is_relayed && !it.is_in_doubt()).then_some(it.id));
         sound.or(links.last().map(|link| link.id))
+    }
+
+    /// The peers with a QUIC connection.
+    pub(super) fn on_quic(&self) -> Vec<PeerId> {
+        let has_quic = |links: &[Connection]| links.iter().any(|it| it.is_quic);
+        self.0.iter().filter(|(_, links)| has_quic(links)).map(|(peer, _)| *peer).collect()
     }
 
     pub(super) fn age(&self, peer: PeerId) -> Option<Duration> {

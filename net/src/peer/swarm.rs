@@ -13,7 +13,10 @@ use libp2p::{
     kad, ping, relay,
     swarm::{self, DialError, SwarmEvent},
 };
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
 
 use super::{
     Gossip, PeerEvent, PeerState, Role, Topic,
@@ -40,6 +43,8 @@ pub(super) enum SwarmCommand {
     Publish(Topic, Vec<u8>),
     Validated(Vec<(MessageId, PeerId, MessageAcceptance)>),
     Disconnect(PeerId),
+    /// Closes the QUIC connections, and answers whether there were any.
+    HangUp(oneshot::Sender<bool>),
     Doubt,
 }
 
@@ -190,6 +195,11 @@ impl SwarmTask {
                 }
             }
             SwarmCommand::Disconnect(peer) => drop(self.swarm.disconnect_peer_id(peer)),
+            SwarmCommand::HangUp(reply) => {
+                let peers = self.links.on_quic();
+                peers.iter().for_each(|peer| _ = self.swarm.disconnect_peer_id(*peer));
+                let _ = reply.send(!peers.is_empty());
+            }
             SwarmCommand::Doubt => self.tracker.doubt(),
         }
     }

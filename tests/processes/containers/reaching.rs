@@ -6,6 +6,7 @@ use std::{
 };
 
 use reqwest::Method;
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::*;
@@ -77,21 +78,38 @@ fn exec_has_streams_codes_and_a_terminal() {
     shell.expect("^C");
     shell.send("exit 6\n");
     assert_eq!(shell.finish().code, Some(6));
+    market.json("buyer", "down box");
+}
 
-    // A caller that leaves takes its command along.
-    // That holds even while more input waits than the command will ever read.
+/// That holds even while more input waits than the command will ever read.
+fn a_caller_that_leaves_takes_its_command_along(listen: &str, signal: Signal) {
+    let (market, _host) = selling(&format!("--listen /ip4/127.0.0.1/{listen}"));
+    market.rent("buyer", "busybox", "");
     // The file is too large for the command's pipe, and small enough to reach the container whole.
     market.write("input", vec![0; 500_000]);
     for input in ["exec </dev/zero", "exec <input"] {
-        let mut waiting =
-            market.spawn_after(input, "exec box sh -c 'sleep 1; echo began; exec sleep 999'");
+        // A host that waited for its idle timeout would let the command end by itself.
+        let command = r#"trap "touch hung-up" HUP; sleep 1; echo began; sleep 80; touch ended"#;
+        let mut waiting = market.spawn_after(input, &format!("exec box sh -c '{command}'"));
         waiting.expect("began");
-        drop(waiting);
-        crate::harness::until("the hang-up", || {
-            (market.exec("buyer", "pidof sleep").code == Some(1)).then_some(())
-        });
+        waiting.signal(signal);
+        waiting.finish();
+        let ended = "until [ -e ended ]; do sleep 0.1; done; rm ended hung-up";
+        market.exec("buyer", ended).output();
     }
     market.json("buyer", "down box");
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn a_killed_exec_hangs_up_on_tcp() {
+    a_caller_that_leaves_takes_its_command_along("tcp/0", Signal::KILL);
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn an_interrupted_exec_hangs_up_on_quic() {
+    a_caller_that_leaves_takes_its_command_along("udp/0/quic-v1", Signal::INT);
 }
 
 #[test]
