@@ -85,8 +85,9 @@ pub(super) async fn run_agent() -> io::Result<()> {
         }
         stopping::terminate_all();
         let grace = agent.grace_s.get().map_or(UNPAID_GRACE, |it| Duration::from_secs(*it));
+        let _ = timeout(grace, stopping::all_ended()).await;
         // The worker needs a moment to learn why the pod is ending and to read its last output.
-        let _ = tokio::join!(timeout(grace, stopping::all_ended()), sleep(UNPAID_GRACE));
+        sleep(UNPAID_GRACE).await;
     };
     tokio::select! {
         () = links.for_each_concurrent(None, |link| init.clone().serve(link)) => {}
