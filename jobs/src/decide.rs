@@ -16,6 +16,8 @@ const REOFFER_WAIT_S: u64 = 60;
 const STALE_S: u64 = 600;
 /// A sweep's lease gets more of the budget when it has this much time left, or half of its time.
 const RAISE_LEAD_S: u64 = 120;
+/// Before then, it is raised only by an eighth or more, since each raise is journaled.
+const SMALLEST_EARLY_RAISE: u64 = 8;
 /// How long the post of a job's end is tried for.
 const NOTIFY_S: u64 = 3600;
 
@@ -121,7 +123,7 @@ impl JobState {
     }
 
     /// An entry that needs no I/O: a lease's share of unused budget, or the end of a stale job.
-    pub(crate) fn decision(&self, now: u64) -> Option<Entry> {
+    pub fn decision(&self, now: u64) -> Option<Entry> {
         let wait_s = self.rules.wait_s.unwrap_or(0).saturating_add(STALE_S);
         let is_stale = self.missing() > 0 && self.opened().next().is_none();
         if is_stale && now > self.submitted_at.saturating_add(wait_s) {
@@ -134,10 +136,12 @@ impl JobState {
         let raise = |lease: &LeaseUse| {
             let ends_at = lease.opened_at.saturating_add(lease.plan.job_seconds);
             let lead_s = RAISE_LEAD_S.max(lease.plan.job_seconds / 2);
-            let is_due = match self.rules.sweep {
-                Some(_) => lease.running.is_some() && now.saturating_add(lead_s) >= ends_at,
-                None => true,
-            };
+            // Once no task waits, nothing else could use the money, and this machine may soon sleep.
+            let is_last = lease.plan.is_kept
+                && self.pending.is_empty()
+                && share >= lease.plan.budget.micros() / SMALLEST_EARLY_RAISE;
+            let is_due = self.rules.sweep.is_none()
+                || (lease.running.is_some() && (is_last || now.saturating_add(lead_s) >= ends_at));
             // A share that buys no time would only be halved again and again.
             let buys_time = Usdc::from_micros(share)
                 >= Tariff { min_charge: Usdc::ZERO, ..lease.plan.tariff }.charge(1);
@@ -145,9 +149,9 @@ impl JobState {
             let budget = lease.plan.budget.saturating_add(Usdc::from_micros(share));
             let plan = lease.plan.raised(budget, self.time_left_s(lease.step));
             (is_due && is_news && lease.denial.is_none() && !self.must_stop(lease.id))
-                .then_some(Entry::Raised { lease: lease.id, plan })
+                .then_some((ends_at, Entry::Raised { lease: lease.id, plan }))
         };
-        self.live().find_map(raise)
+        self.live().filter_map(raise).min_by_key(|(ends_at, _)| *ends_at).map(|(_, entry)| entry)
     }
 
     /// Whether a lease's plan and its provider have caught up with the job's limits.
