@@ -74,7 +74,7 @@ pub(crate) async fn ask<T: DeserializeOwned>(
             }
             Ok(Some(Err(fault))) => faults.push(fault),
             Ok(None) if nodes.is_empty() => bail!("the network file lists no peers"),
-            Ok(None) if asked == nodes.len() => return Err(no_answer(peer, &faults)),
+            Ok(None) if asked == nodes.len() => return Err(no_answer(peer, faults)),
             Err(_) if Instant::now() < overdue && is_connected() => continue,
             Ok(None) | Err(_) => {}
         }
@@ -98,10 +98,12 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     Ok(answers)
 }
 
-fn no_answer(peer: &Peer, faults: &[anyhow::Error]) -> anyhow::Error {
+fn no_answer(peer: &Peer, mut faults: Vec<anyhow::Error>) -> anyhow::Error {
     let (id, text) = (&peer.network().id, |fault| printable(&format!("{fault:#}")));
-    match faults.iter().find(|fault| is_not_admitted(fault)) {
-        Some(fault) => anyhow!("network {id} does not admit this home\n  {}", text(fault)),
+    match faults.iter().position(is_not_admitted) {
+        Some(at) => {
+            faults.swap_remove(at).context(format!("network {id} does not admit this home"))
+        }
         None => anyhow!(
             "no node of network {id} gave an answer\n  {}\n  is the node or devnet running?",
             Vec::from_iter(faults.iter().take(ASKED_AT_ONCE).map(text)).join("\n  ")

@@ -157,14 +157,17 @@ fn two_commands_cannot_take_one_name_and_the_engine_inherits_nothing_of_theirs()
 }
 
 #[test]
-fn a_private_networks_jobs_are_kept_and_a_revoked_members_job_fails() {
+fn a_private_networks_jobs_are_kept_and_a_revoked_members_jobs_fail() {
     let market = Market::private();
     let _host = market.provide("host", HOST);
     market.admit("buyer", "--role buyer");
     let job = market.run("sleep", "-d --name it -- 600").finish().json(0);
     assert_eq!(job["keepers"].as_array().unwrap().len(), 1);
+    market.run("hello", "-d --name queued --gpu A30 --wait 1h").finish().json(0);
     market.json("owner", "network revoke buyer");
     market.await_job("it", "failed");
+    let queued = market.await_job("queued", "failed");
+    assert!(queued.to_string().contains("is revoked"), "{queued}");
 }
 
 #[test]

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     budget::Account,
     buyer::Lease,
+    client::has_code,
     event::{Event, Events, Stage},
     image::ImageNeeds,
     market,
@@ -208,6 +209,7 @@ impl<'a> Rental<'a> {
         let waits = self.want.wait_s.is_some();
         let has_begun = waits && job.journal.is_saved().await;
         let (answers, free) = match (answers, free) {
+            (Err(revoked), _) if has_code(&revoked, "membership_revoked") => return Err(revoked),
             (Err(away), _) | (_, Err(away)) if has_begun => return Ok(Attempt::RetryLater(away)),
             (answers, free) => (answers?, free),
         };
