@@ -217,3 +217,22 @@ purge_package() {
     [ -s "$file" ]
   done
 }
+
+# Lingering stands for a login at the next boot.
+install_login_unit() {
+  buyer engine install --json >engine.json
+  loginctl enable-linger root
+}
+
+# Whether the engine that answers is the login unit's, and not the process that is named.
+is_units_engine() {
+  local pid
+  pid=$(buyer engine --json | jq --exit-status .pid) && [ "$pid" != "$1" ] &&
+    grep "/$(basename "$(jq -r .login_unit engine.json)")\$" "/proc/$pid/cgroup" && echo "$pid" >engine.pid
+}
+
+login_unit_runs() {
+  await "the unit's engine" is_units_engine none
+  kill -KILL "$(<engine.pid)"
+  await "its restart" is_units_engine "$(<engine.pid)"
+}
