@@ -89,8 +89,9 @@ impl Rpc {
         params: Value,
     ) -> (Result<T, ChainError>, bool) {
         let (began, mut is_repeat, mut tries) = (Instant::now(), false, 0);
+        let mut failing_since = None;
         loop {
-            let turn = self.current.load(Relaxed);
+            let (turn, sent_at) = (self.current.load(Relaxed), Instant::now());
             let (url, client) = &self.servers[turn % self.servers.len()];
             let error = match client.request(method, &params).await {
                 Ok(answer) => return (Ok(answer), is_repeat),
@@ -99,13 +100,18 @@ impl Rpc {
             let Some(timeout) = retry_timeout(&error) else {
                 return (Err(explain(url, error)), is_repeat);
             };
+            // Waiting out a rate limit must not use up the time for other failures.
+            failing_since =
+                failing_since.or(Some(sent_at)).filter(|_| timeout != RETRY_RATE_LIMITED_FOR);
             // Concurrent failures advance to the next server once, rather than once each.
             let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
             (is_repeat, tries) = (is_repeat || timeout == RETRY_FAILING_FOR, tries + 1);
             if tries % self.servers.len() != 0 {
                 continue;
             }
-            if began.elapsed() >= timeout {
+            if began.elapsed() >= RETRY_RATE_LIMITED_FOR
+                || failing_since.is_some_and(|it| it.elapsed() >= timeout)
+            {
                 return (Err(unreachable(url, &error)), is_repeat);
             }
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
@@ -166,4 +172,36 @@ fn unreachable(url: &Url, error: &(dyn Error + 'static)) -> ChainError {
 fn root_cause(url: &Url, error: &(dyn Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
     printable(&root.to_string().replace(url.as_str(), &url.origin().ascii_serialization()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader, Write},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failure_during_a_long_rate_limit_is_retried() {
+        let [limited, dead] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let urls = [&limited, &dead].map(|it| format!("http://{}", it.local_addr().unwrap()));
+        drop(dead);
+        // The pauses after six refusals are longer than an unreachable server is tried for.
+        let statuses = ["429 Slow"; 6].into_iter().chain(["200 OK"]);
+        std::thread::spawn(move || {
+            for (status, stream) in statuses.zip(limited.incoming().flatten()) {
+                let mut reader = BufReader::new(&stream);
+                (&mut reader).lines().map(Result::unwrap).find(String::is_empty);
+                let mut bodies = serde_json::Deserializer::from_reader(reader).into_iter::<Value>();
+                let id = bodies.next().unwrap().unwrap()["id"].take();
+                let body = format!(r#"{{"jsonrpc": "2.0", "id": {id}, "result": 7}}"#);
+                let body = if status == "200 OK" { &body } else { "" };
+                write!(&stream, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{body}").unwrap();
+            }
+        });
+        let rpc = Rpc::new(&urls.join(",").parse().unwrap()).unwrap();
+        assert_eq!(rpc.ask::<u8>("eth_chainId", Value::Array(Vec::new())).await.unwrap(), 7);
+    }
 }
