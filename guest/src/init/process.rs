@@ -96,6 +96,10 @@ impl Children {
         unsafe {
             command.pre_exec(move || {
                 rustix::process::setsid()?;
+                // An engine under `nohup`, or in a script's background, may pass these on ignored.
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
                 if has_terminal {
                     rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
                 }
