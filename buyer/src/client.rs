@@ -33,6 +33,7 @@ use crate::{
 
 /// How long a response may take to begin, in addition to any wait that the call asks for.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a payer waits for a status beyond the wait that it asked for, before it redials.
 const STATUS_SLACK: Duration = Duration::from_secs(10);
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -130,6 +131,13 @@ impl LeaseClient {
         let request = self.request(method, route).header(header::UPGRADE, tunnel::PROTOCOL);
         let answer = within(ANSWER_TIMEOUT, self.send_on(Lane::Sessions, request, body)).await?;
         tunnel::open(answer).await
+    }
+
+    /// Waits until the provider has heard of the tunnels that were dropped. A QUIC connection's
+    /// close is one packet that may be lost, while a stream's reset is sent again until it arrives.
+    pub async fn confirm_dropped(&self) {
+        let call = self.send_on(Lane::Sessions, self.request(Method::GET, ""), Body::empty());
+        let _ = within(CONFIRM_TIMEOUT, call).await;
     }
 
     /// Returns the status once the lease is settled or beyond `past`, or else after `wait_s`.

@@ -87,6 +87,7 @@ impl Exec {
 
         let signalled = first_signal()?;
         let raw = terminal.and_then(|_| RawMode::enter());
+        let mut has_exited = false;
         let mut kept = [Vec::new(), Vec::new()];
         let listen = async {
             loop {
@@ -100,7 +101,10 @@ impl Exec {
                     Packet::Output(stream, bytes) => {
                         print_frame(Frame { stream, bytes }, false).await?
                     }
-                    Packet::Exit(code) => return anyhow::Ok(code),
+                    Packet::Exit(code) => {
+                        has_exited = true;
+                        return anyhow::Ok(code);
+                    }
                     _ => {}
                 }
             }
@@ -117,7 +121,10 @@ impl Exec {
             never = keep_warning(buyer, session.id) => never,
             code = signalled => code,
         };
-        drop(raw);
+        drop((raw, from));
+        if !has_exited {
+            session.client.confirm_dropped().await;
+        }
         if context.json {
             let [stdout, stderr] = kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes));
             print_json(&json!({
