@@ -1,4 +1,4 @@
-//! A container's start beside `docker run`, a WASI job beside plain wasmtime, `cp` beside scp,
+//! A container's start beside `docker run`, a WASI job beside plain wasmtime,
 //! a host with idle leases beside one with none, and a sweep beside `xargs`.
 //!
 //! See docs/performance.md for the command. The two sides take turns. The last line is JSON.
@@ -18,14 +18,13 @@ mod turns;
 
 use std::{
     env, fs,
-    io::{self, BufRead, BufReader, Read},
-    net::{TcpListener, TcpStream},
+    io::{self, BufRead, BufReader},
     process::{Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
 };
 
-use harness::{Daemon, Market, Process, until};
+use harness::{Daemon, Market, peak_mib};
 use serde_json::{Value, json};
 use wasmtime::{Engine, Linker, Module, Store};
 use wasmtime_wasi::{FsPerms, WasiCtx, p1};
@@ -35,7 +34,6 @@ const ROUNDS: usize = 5;
 const MANDELBROT: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mandelbrot/mandelbrot.wasm");
 const PICTURE: [&str; 2] = ["1600", "1000"];
-const FILE_MIB: u64 = 1024;
 const IDLE_TIME: Duration = Duration::from_secs(40);
 const SLEEPERS: u32 = 50;
 /// Given this, the benchmark's own executable is the plain wasmtime.
@@ -61,7 +59,7 @@ fn main() {
         "start_ms_offline": starts("", "--network=none"),
         "start_ms_with_internet": starts("--internet", "--network=bridge"),
         "wasi_ms": wasi(),
-        "copy": copies(), "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists(),
+        "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists(),
     });
     println!("{figures}");
 }
@@ -140,106 +138,6 @@ fn wasi() -> Value {
         [ours, plain].map(|command| time_lines(command, &market, ["wrote"])[0])
     });
     json!({ "gpumart_run": ours, "wasmtime": plain, "ratio": ours / plain })
-}
-
-/// The most memory that a process has had.
-fn peak_mib(pid: u32) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some((kib.parse::<f64>().ok()? / 1024.0).round())
-}
-
-/// A copy's MiB a second, and its peak memory. The copy is checked, and then deleted.
-fn time_copy(command: Command, market: &Market, copy: &str) -> [f64; 2] {
-    let (began, mut peak) = (Instant::now(), 0.0);
-    let mut process = Process::spawn(command, market.scratch.path());
-    while !process.has_exited() {
-        peak = peak_mib(process.id()).unwrap_or(peak);
-        sleep(Duration::from_millis(10));
-    }
-    let rate = FILE_MIB as f64 / began.elapsed().as_secs_f64();
-    assert_eq!(process.finish().code, Some(0));
-    assert!(
-        Command::new("cmp")
-            .args([market.path("source"), market.path(copy)])
-            .status()
-            .unwrap()
-            .success()
-    );
-    fs::remove_file(market.path(copy)).unwrap();
-    [rate, peak]
-}
-
-/// OpenSSH's own server, and the port that it has.
-fn sshd(market: &Market) -> (Process, u16) {
-    let key = market.path("key");
-    assert!(
-        Command::new("ssh-keygen")
-            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-            .arg(&key)
-            .status()
-            .unwrap()
-            .success()
-    );
-    let (port, key) =
-        (TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(), key.display());
-    let config = format!(
-        "ListenAddress 127.0.0.1:{port}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\nSubsystem sftp internal-sftp\n"
-    );
-    market.write("sshd_config", config);
-    let mut sshd = Command::new("sh");
-    sshd.args(["-c", "exec \"$(command -v sshd)\" -De -f \"$PWD/sshd_config\""]);
-    let sshd = Process::spawn(sshd, market.scratch.path());
-    until("sshd", || TcpStream::connect(("127.0.0.1", port)).ok());
-    (sshd, port)
-}
-
-fn copies() -> Value {
-    let (market, host) = host("");
-    let lease =
-        market.json("buyer", &format!("rent --name box --image {}/busybox", rig("REGISTRY")));
-    let mut random = blake3::Hasher::new().finalize_xof().take(FILE_MIB << 20);
-    io::copy(
-        &mut random,
-        &mut io::BufWriter::new(fs::File::create(market.path("source")).unwrap()),
-    )
-    .unwrap();
-    market.json("buyer", "cp source box:source");
-    let (_sshd, port) = sshd(&market);
-    let scp = |from: &str, to: &str| {
-        let mut scp = Command::new("scp");
-        scp.args(["-F", "none", "-i", "key", "-P", &port.to_string()]);
-        scp.args([
-            "-o",
-            "StrictHostKeyChecking no",
-            "-o",
-            "UserKnownHostsFile /dev/null",
-            from,
-            to,
-        ]);
-        time_copy(scp, &market, "copy")[0]
-    };
-    let there = |name: &str| format!("127.0.0.1:{}", market.path(name).display());
-    let mut buyer_mib = 0f64;
-    let [up, scp_up, down, scp_down] = medians(ROUNDS, || {
-        let mut cp = |line: &str, copy: &str| {
-            let [rate, peak] = time_copy(market.command("buyer", line), &market, copy);
-            buyer_mib = buyer_mib.max(peak);
-            rate
-        };
-        [
-            cp("cp source box:copy", &market.at_host(&lease, "work/copy")),
-            scp("source", &there("copy")),
-            cp("cp box:source copy", "copy"),
-            scp(&there("source"), "copy"),
-        ]
-    });
-    market.json("buyer", "down box");
-    json!({
-        "up_mib_per_s": { "cp": up, "scp": scp_up, "ratio": up / scp_up },
-        "down_mib_per_s": { "cp": down, "scp": scp_down, "ratio": down / scp_down },
-        "peak_mib": { "buyer": buyer_mib, "provider": peak_mib(host.process.id()) },
-    })
 }
 
 /// The processor time of all that the host runs, the engine included, in percent of one core. That

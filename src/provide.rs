@@ -101,6 +101,9 @@ pub(crate) struct Provide {
     /// When this host leaves the market, and its leases end: 12h, or 2027-01-31T18:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     until: Option<u64>,
+    /// The most disk space for buyers' uploads, kept for their next jobs [default: a fifth]
+    #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+    file_cache: Option<u64>,
     /// Give this wallet no lease
     #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
     refuse_payer: Vec<Address>,
@@ -165,6 +168,7 @@ impl Provide {
             supply,
             prices: PriceSource { flags, file: self.config },
             refused_payers: self.refuse_payer,
+            file_cache_mib: self.file_cache,
             until: self.until,
             min_charge: self.min_charge.unwrap_or(least),
             max_min_charge: self.min_charge.unwrap_or(Tariff::MAX_MIN_CHARGE),
@@ -233,4 +237,9 @@ fn score(text: &str) -> anyhow::Result<Score> {
     let value = value.trim().parse::<f64>().ok().filter(|value| (0.001..1e12).contains(value));
     let millis = (value.context("the value must be at least 0.001")? * 1000.0).round() as u64;
     Ok(Score { name: name.trim().to_lowercase().parse()?, millis, basis: ScoreBasis::Declared })
+}
+
+/// Unlike other sizes, this one may be zero.
+fn cache_size(text: &str) -> anyhow::Result<u64> {
+    Ok(if text.trim() == "0" { 0 } else { gpumart_protocol::parse_mib(text)? })
 }

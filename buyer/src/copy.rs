@@ -14,8 +14,7 @@ use crate::{
     buyer::Buyer,
     event::{Events, Stage},
     files::{
-        Content, Download, Existing, OMITTED, Remote, RemoteListing, Scan, local_target, manifest,
-        short_hash,
+        Content, Download, Existing, OMITTED, Remote, RemoteListing, Scan, local_target, short_hash,
     },
     handle::Handle,
     session::Session,
@@ -135,9 +134,10 @@ impl Copier<'_> {
 
     async fn up(&self, sources: &[String], to: &RemotePath<'_>) -> anyhow::Result<Totals> {
         let mut scan = Scan::new(&self.session.buyer.config.home, Vec::new(), Vec::new());
-        let (place, mut present) = (to.path.as_ref(), Vec::new());
-        let exists_as_folder = !to.is_folder
-            && self.remote.list(place).await?.is_some_and(|it| !is_one_file(&it, place));
+        let exists_as_folder = match &to.path {
+            Some(path) if !to.is_folder => self.remote.is_folder(path).await?,
+            _ => false,
+        };
         for typed in sources {
             // `.` and `DIR/.` have no name, and mean the folder's contents.
             let source = Path::new(typed);
@@ -151,10 +151,11 @@ impl Copier<'_> {
                 (None, path) => path.clone(),
             };
             scan.add(source, path.as_ref(), false)?;
-            present.extend(self.remote.list(path.as_ref()).await?.unwrap_or_default().files);
         }
         let named = scan.uploads.iter().filter(|it| it.entry.kind != FileKind::Folder);
-        check_distinct(named.map(|it| Path::new(it.entry.path.as_str())))?;
+        if sources.len() > 1 {
+            check_distinct(named.map(|it| Path::new(it.entry.path.as_str())))?;
+        }
         let (files, bytes, disk_mib) = (scan.files(), scan.bytes(), self.terms.limits.disk_mib);
         let fits = bytes <= disk_mib.saturating_mul(MIB);
         ensure!(fits, "{} is over the lease's disk of {disk_mib} MiB", human_bytes(bytes));
@@ -162,7 +163,8 @@ impl Copier<'_> {
             self.events.notice(topic, text);
         }
         let bar = self.events.begin_transfer(Stage::Uploading, amount(files, bytes), bytes);
-        let sent = self.remote.upload(&scan.uploads, &manifest(present), &bar).await?;
+        let sent = self.remote.upload(&scan.uploads, self.session.cache_key, &bar).await?;
+        scan.remember(&sent);
         let copied = scan.uploads.iter().filter_map(|upload| match &upload.content {
             Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
             Content::Memory(_) => None,

@@ -1,11 +1,14 @@
 //! Transfers folders, each described by a [`Manifest`], to and from a lease's work folder.
 //!
-//! `scan` lists what to `upload`, leaving out `credentials`. Each file is sent separately, can be
-//! resumed, and is checked by its hash. `placing` decides where each `download` goes, so that no
-//! local file is lost and no link leads outside the folder.
+//! `scan` lists what to `upload`, leaving out `credentials` and reading no file that is `known`.
+//! Only what the other side lacks is sent: small files in batches, and large ones in chunks. A
+//! `download` gets those through `fetch`. `placing` decides where each goes, so that no local file
+//! is lost and no link leads outside the folder.
 
 mod credentials;
 mod download;
+mod fetch;
+mod known;
 mod local;
 mod placing;
 mod scan;
@@ -31,7 +34,8 @@ use gpumart_net::http::{
 };
 use gpumart_protocol::{
     B256, Limits, WorkPath,
-    api::{FileEntry, FileList},
+    api::{FileEntry, FileKind, FileList},
+    batch::MAX_FRAMES,
     printable,
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -53,6 +57,8 @@ use crate::{
 };
 
 const TRANSFERS_AT_ONCE: usize = 8;
+const BATCHES_AT_ONCE: usize = 6;
+const BATCH_BYTES: u64 = 4 << 20;
 /// The bytes in flight on one stream, and on all streams. A QUIC connection buffers 10 MB, and
 /// beyond that some streams starve for minutes on a slow link.
 const STREAM_BUFFER_BYTES: u32 = 4 << 20;
@@ -86,6 +92,26 @@ pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
 
 pub(crate) fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
     path.as_str().match_indices('/').filter_map(|(at, _)| path.as_str()[..at].parse().ok())
+}
+
+/// Groups items in order, so that each group fits one request.
+fn batches<T>(
+    items: impl Iterator<Item = T>,
+    bytes_of: impl Fn(&T) -> u64,
+) -> impl Iterator<Item = Vec<T>> {
+    let mut items = items.fuse();
+    std::iter::from_fn(move || {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        // One frame is kept for the name of a large file.
+        while bytes < BATCH_BYTES
+            && batch.len() < MAX_FRAMES - 1
+            && let Some(item) = items.next()
+        {
+            bytes += bytes_of(&item);
+            batch.push(item);
+        }
+        (!batch.is_empty()).then_some(batch)
+    })
 }
 
 pub(crate) struct Remote<'a> {
@@ -123,6 +149,10 @@ impl<'a> Remote<'a> {
 
     pub(crate) fn resumed_bytes(&self) -> u64 {
         self.resumed.load(Ordering::Relaxed)
+    }
+
+    fn note_resumed(&self, bytes: u64) {
+        self.resumed.fetch_add(bytes, Ordering::Relaxed);
     }
 
     /// Waits until a file of this size can be transferred without starving the others.
@@ -167,6 +197,13 @@ impl<'a> Remote<'a> {
         under: Option<&WorkPath>,
     ) -> anyhow::Result<Option<RemoteListing>> {
         self.list_with(under, "").await
+    }
+
+    /// Whether a path is a folder, or a link to one.
+    pub(crate) async fn is_folder(&self, path: &WorkPath) -> anyhow::Result<bool> {
+        let options = format!("skip={}&", utf8_percent_encode(path.name(), ESCAPED));
+        let listing = self.list_with(Some(path), &options).await?.unwrap_or_default();
+        Ok(listing.files.first().is_some_and(|it| it.kind == FileKind::Folder))
     }
 
     /// Lists the whole folder, without the contents of the `skipped` folders.
@@ -239,20 +276,32 @@ impl FileProgress {
         self.bar.inc(position.saturating_sub(self.reached.fetch_max(position, Ordering::Relaxed)));
     }
 
+    /// Returns once there has been no progress for the receiver's `timeout`, plus the time that
+    /// the buffers take to drain.
+    async fn stalled(&self, timeout: Duration) {
+        loop {
+            let before = self.steps.load(Ordering::Relaxed);
+            sleep(timeout + DRAIN_TIME).await;
+            if self.steps.load(Ordering::Relaxed) == before {
+                return;
+            }
+        }
+    }
+
     /// Retries an interrupted transfer for as long as it makes progress. A partial file that does
     /// not match the source has been deleted by then, so the transfer starts over, but only once.
     async fn retry_transfer<T, F>(
         &self,
         is_mismatch: impl Fn(&anyhow::Error) -> bool,
-        attempt: impl Fn(bool) -> F,
+        attempt: impl Fn() -> F,
     ) -> anyhow::Result<T>
     where
         F: Future<Output = anyhow::Result<T>>,
     {
-        let (mut mismatches, mut best, mut is_first) = (0, 0, true);
+        let (mut mismatches, mut best) = (0, 0);
         let mut deadline = Instant::now() + TRANSFER_TIMEOUT;
         loop {
-            let error = match attempt(std::mem::take(&mut is_first)).await {
+            let error = match attempt().await {
                 Ok(done) => return Ok(done),
                 Err(error) => error,
             };

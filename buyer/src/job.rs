@@ -18,6 +18,7 @@ mod feed;
 mod header;
 mod journal;
 mod manage;
+mod output_filter;
 mod outputs;
 mod prepare;
 mod preview;

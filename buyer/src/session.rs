@@ -16,7 +16,7 @@ use gpumart_payments::{
     x402::{self, Header},
 };
 use gpumart_protocol::{
-    LeaseId, Usdc,
+    B256, LeaseId, Usdc,
     api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
 };
 
@@ -48,6 +48,8 @@ pub struct Session<'a> {
     /// The client for the provider's lease API.
     pub client: LeaseClient,
     pub(crate) voucher_key: Secret,
+    /// The secret under which the provider caches uploads.
+    pub(crate) cache_key: B256,
     min_charge: Usdc,
     began: Instant,
     /// The wall-clock time and the uptime at which the lease was opened.
@@ -91,6 +93,7 @@ impl<'a> Session<'a> {
             id: lease.channel.lease(),
             client: LeaseClient::of_lease(&buyer.lanes, lease),
             voucher_key,
+            cache_key: buyer.wallet.cache_key(lease.record.provider),
             min_charge: lease.record.plan.tariff.min_charge,
             began: Instant::now(),
             opened: lease.record.opened_uptime_s.map(|uptime_s| (lease.opened_at, uptime_s)),

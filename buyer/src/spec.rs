@@ -98,6 +98,8 @@ pub struct JobSpec {
     pub resume: Option<String>,
     /// The folder to save the outputs in.
     pub out: Option<PathBuf>,
+    /// Patterns, as in a `.gitignore`, for the outputs to save. With none, all but caches are saved.
+    pub outputs: Vec<String>,
     /// With no `out`, the folder in which the job gets one of its own. It is `gpumart-out` unless set.
     pub out_parent: Option<PathBuf>,
     /// The variables of a sweep, which runs one task for each combination of their values.

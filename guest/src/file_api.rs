@@ -1,5 +1,7 @@
 //! The lease API's routes for a work folder, served by the daemon or by a pod's agent.
 
+mod batch;
+mod fetch;
 mod files;
 mod transfers;
 
@@ -12,11 +14,12 @@ use axum::{
     routing::{get, post},
 };
 use gpumart_net::http::{ApiError, blocking};
-use gpumart_protocol::{Limits, api::LeaseState};
+use gpumart_protocol::{B256, Limits, api::LeaseState};
 use tokio::sync::{Mutex, Semaphore};
 use utoipa::OpenApi;
 
 use crate::{
+    file_cache::BuyerCache,
     folder::DataFolder,
     workdir::{Bounds, Uploads},
 };
@@ -24,6 +27,9 @@ use crate::{
 /// The OpenAPI description of the [`routes`].
 #[derive(OpenApi)]
 #[openapi(paths(
+    batch::put,
+    fetch::fetch,
+    fetch::recipe,
     files::list,
     files::download,
     files::upload,
@@ -37,6 +43,9 @@ pub struct FileApi;
 /// Builds the router. Each request must carry its lease's [`Files`] as an extension.
 pub fn routes() -> Router {
     Router::new()
+        .route("/v1/leases/{id}/batch", post(batch::put))
+        .route("/v1/leases/{id}/fetch", post(fetch::fetch))
+        .route("/v1/leases/{id}/chunks/{*path}", get(fetch::recipe))
         .route("/v1/leases/{id}/files", get(files::list))
         .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
         .route("/v1/leases/{id}/tree", post(files::change))
@@ -66,6 +75,10 @@ pub trait FolderHolder: Send + Sync {
     fn bounds(&self) -> Result<Bounds, ApiError>;
     /// Makes room on the disk for the folder to grow to `bytes`.
     async fn make_room(&self, bytes: u64) -> Result<(), ApiError>;
+    /// Opens the cache of the lease's buyer, if this machine has one. This blocks.
+    fn cache(&self, _key: B256) -> Option<BuyerCache> {
+        None
+    }
 }
 
 /// Runs a scan of a whole folder. A job can make scans slow and large, so only a few run at once.

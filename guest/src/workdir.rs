@@ -9,6 +9,7 @@ mod pack;
 mod tree;
 mod usage;
 mod watch;
+mod writer;
 
 use std::{
     fs::File,
@@ -28,7 +29,8 @@ use gpumart_protocol::{
 
 pub(crate) use self::{
     hashing::{HashCache, Hashing},
-    usage::FolderUsage,
+    usage::{Batches, FolderUsage},
+    writer::{Verified, Writer},
 };
 pub use self::{
     pack::{pack, unpack},
@@ -93,9 +95,13 @@ impl WorkDir {
         crate::disk_quota::join(&draft, self.0.open(".")?);
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         drafts.0.rename(path.as_str(), &self.0, path.as_str())?;
-        let mut folders = Path::new(path.as_str()).ancestors().skip(1);
-        let _ = folders.try_for_each(|folder| drafts.0.remove_dir(folder));
+        drafts.remove_empty_parents(path);
         Ok(())
+    }
+
+    fn remove_empty_parents(&self, path: &WorkPath) {
+        let mut folders = Path::new(path.as_str()).ancestors().skip(1);
+        let _ = folders.try_for_each(|folder| self.0.remove_dir(folder));
     }
 
     fn chown_to_owner(&self, file: &File) -> io::Result<()> {

@@ -3,6 +3,7 @@
 
 pub mod contain;
 mod error;
+pub mod frames;
 pub mod openapi;
 mod priority;
 pub mod transfer;

@@ -7,6 +7,7 @@
 //! A private network admits only its [`Members`], who join by an [`Invitation`] and leave by
 //! [`revocations`].
 
+pub mod chunks;
 pub mod clock;
 mod contact;
 mod descriptors;

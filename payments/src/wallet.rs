@@ -1,7 +1,7 @@
 //! The buyer's side: validates quotes, and signs deposits and vouchers.
 
 use alloy::primitives::{Address, B256};
-use gpumart_protocol::{Usdc, printable};
+use gpumart_protocol::{PeerKey, Usdc, printable};
 use serde::Deserialize;
 
 use crate::{
@@ -87,6 +87,11 @@ impl Wallet {
     /// The key that signs a channel's vouchers. It can spend that channel, and nothing else.
     pub fn voucher_key(&self, channel: &Channel) -> Secret {
         self.secret.derive(VOUCHER_KEY, channel.config.salt.as_slice())
+    }
+
+    /// The secret under which a provider caches this wallet's uploads.
+    pub fn cache_key(&self, provider: PeerKey) -> B256 {
+        B256::new(*self.secret.derive("cache key", provider.to_string().as_bytes()).bytes())
     }
 
     /// Signs a payment: the voucher with `voucher_key`, and any deposit with the wallet's key.

@@ -46,7 +46,7 @@ pub struct CreateLease {
 
 impl CreateLease {
     /// This API's version, which rises when a route is added that a paid lease may need.
-    pub const API_VERSION: u32 = 3;
+    pub const API_VERSION: u32 = 4;
     /// The most hosts of one lease.
     pub const MAX_NODES: u32 = 16;
     /// Names the wallet that would pay, so that the buyer learns of a refusal before it signs.

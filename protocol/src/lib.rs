@@ -12,6 +12,7 @@ mod activity;
 mod announcement;
 pub mod api;
 mod backoff;
+pub mod batch;
 mod bid;
 mod codec;
 pub mod exec;

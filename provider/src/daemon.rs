@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use gpumart_guest::file_cache::FileCache;
 use gpumart_net::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, FaucetRequest},
@@ -18,7 +19,9 @@ use gpumart_net::{
     server::Listener,
 };
 use gpumart_payments::{Ledger, Payee, Rail, Secret};
-use gpumart_protocol::{Address, Host, Identity, Label, Offer, PeerKey, Right, Sales, Score, Usdc};
+use gpumart_protocol::{
+    Address, Host, Identity, Label, MIB, Offer, PeerKey, Right, Sales, Score, Usdc,
+};
 use gpumart_runtime::{
     RuntimeConfig,
     container::{AccessPolicy, Containers},
@@ -70,6 +73,8 @@ pub struct Config {
     pub eth_price: Usdc,
     /// How often to claim the metered charges of running leases.
     pub claim_every: Duration,
+    /// A lower limit on the cache of uploads than its share of the disk.
+    pub file_cache_mib: Option<u64>,
     /// Wallets that are refused leases.
     pub refused_payers: Vec<Address>,
     /// When the host leaves the market, in Unix seconds.
@@ -110,7 +115,9 @@ impl Provider {
         let identity = Identity::from_seed(peer_key.bytes());
 
         let (rail, prices) = (connect(network, &secret, &config).await?, config.prices.load()?);
-        let disk = Arc::new(Disk::open(home.folder("provider/leases")?));
+        let cache = FileCache::open(home.folder("provider/cache")?);
+        let cache_bytes = config.file_cache_mib.map_or(u64::MAX, |it| it.saturating_mul(MIB));
+        let disk = Arc::new(Disk::open(home.folder("provider/leases")?, cache, cache_bytes));
         let sold_mib = disk.balance().sold_mib();
         let ledger = Ledger::open(&folder.join("ledger.sqlite"), &network.id)?;
         let today = ledger.list::<LeaseRecord>(clock::now() / DAY_S * DAY_S).await?;

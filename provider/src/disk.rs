@@ -3,6 +3,7 @@
 //! Of the space that leases could use, 45% is sold with the cards and 10% stays free. Ended leases
 //! keep their files in whatever is not reserved, and are evicted when a new lease needs the room.
 //! What their terms promise is never evicted, and totals at most half of what is sold.
+//! The cache of uploads has what is then left, and gives way before any of those files.
 
 mod pool;
 
@@ -10,9 +11,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     path::PathBuf,
+    sync::Arc,
 };
 
-use gpumart_guest::workdir::free_bytes;
+use gpumart_guest::{file_cache::FileCache, workdir::free_bytes};
 use gpumart_protocol::{LeaseId, MIB, Retention};
 use gpumart_runtime::job::JobFolder;
 use parking_lot::Mutex;
@@ -23,6 +25,7 @@ use self::pool::Kept;
 const SOLD_PERCENT: u64 = 45;
 /// For logs, the ledger, and what a job writes past its limit before it is stopped.
 const HEADROOM_PERCENT: u64 = 10;
+const CACHE_PERCENT: u64 = 20;
 
 /// The rate at which a lease earns kept storage, if `share_mib` of disk goes with its hardware.
 ///
@@ -37,6 +40,9 @@ pub(crate) struct Disk {
     /// Holds one folder for each lease.
     folder: PathBuf,
     account: Mutex<Account>,
+    pub(crate) cache: Arc<FileCache>,
+    /// The operator's limit on the cache, if it is lower than the usual share.
+    most_cache_bytes: u64,
     /// Held while files are deleted, so that no lease takes over their folder meanwhile.
     pub(crate) evictions: tokio::sync::Mutex<()>,
     /// Notified when a lease ends, since it may have written past its limit.
@@ -74,6 +80,8 @@ pub(crate) struct Balance {
     kept: u64,
     /// The part of `kept` that is not promised.
     evictable: u64,
+    /// The cache of uploads. It counts as `free`, since it shrinks whenever its space is needed.
+    cached: u64,
 }
 
 impl Balance {
@@ -91,19 +99,25 @@ impl Balance {
         needed.saturating_sub(self.used + self.free)
     }
 
+    /// The most that the cache may hold, if leases are to be able to use `reserved` in total.
+    fn cache_room(self, reserved: u64) -> u64 {
+        let needed = reserved.saturating_add(self.coming + self.percent(HEADROOM_PERCENT));
+        (self.used + self.free).saturating_sub(needed).min(self.percent(CACHE_PERCENT))
+    }
+
     /// Whether the running leases and a new one of this size could all reach their limits.
     pub(crate) fn has_room(self, bytes: u64) -> bool {
         // A lease that waits for hardware replaces another, so the total has an upper bound.
         let most = self.percent(SOLD_PERCENT).max(self.reserved).max(bytes);
         let needed = self.reserved.saturating_add(bytes).min(most);
         // Ignore pending uploads: they leave this much room, and may have arrived unmeasured.
-        self.free > 0 && Self { coming: 0, ..self }.shortage(needed) <= self.evictable
+        self.free > self.cached && Self { coming: 0, ..self }.shortage(needed) <= self.evictable
     }
 }
 
 impl Disk {
-    pub(crate) fn open(folder: PathBuf) -> Self {
-        let disk = Self { folder, ..Self::default() };
+    pub(crate) fn open(folder: PathBuf, cache: FileCache, most_cache_bytes: u64) -> Self {
+        let disk = Self { folder, cache: cache.into(), most_cache_bytes, ..Self::default() };
         let kept = disk.leases().into_iter().filter_map(|id| Some((id, Kept::load(&disk.of(id))?)));
         disk.account.lock().kept = kept.collect();
         disk
@@ -129,8 +143,10 @@ impl Disk {
         let uploads = Vec::from_iter(account.waiting.iter().map(with_use));
         let kept = account.kept.values().map(|it| (it.bytes, it.sure_bytes));
         let kept = Vec::from_iter(kept.chain(account.unmeasured.iter().map(with_use)));
+        let cached = self.cache.bytes();
         Balance {
-            free,
+            free: free + cached,
+            cached,
             reserved: account.reserved.values().sum(),
             used: account.reserved.iter().map(|(id, limit)| used(id).min(*limit)).sum(),
             unclaimed: account.unclaimed.iter().filter_map(|id| account.reserved.get(id)).sum(),
@@ -227,11 +243,16 @@ impl Disk {
         Kept::unload(&self.of(id));
     }
 
-    /// Trims the pool until the reservations and `more` fit, and returns whether they do.
+    /// Trims the cache and then the pool until the reservations and `more` fit, and returns whether
+    /// they do.
     pub(crate) async fn make_room(&self, more: u64) -> bool {
+        let wanted = |it: Balance| (it.reserved - it.unclaimed).saturating_add(more);
+        let (cache, balance) = (self.cache.clone(), self.balance());
+        let room = balance.cache_room(wanted(balance)).min(self.most_cache_bytes);
+        let _ = spawn_blocking(move || cache.resize(room)).await;
         let shortage = || {
             let balance = self.balance();
-            balance.shortage((balance.reserved - balance.unclaimed).saturating_add(more))
+            balance.shortage(wanted(balance))
         };
         if shortage() == 0 {
             return true;
@@ -302,6 +323,12 @@ mod tests {
         assert!(!taken.has_room(1));
         // A lease that will take another's place needs no room of its own.
         assert!(Balance { free: 500, ..taken }.has_room(450));
+    }
+
+    #[test]
+    fn the_cache_has_a_fifth_of_the_disk_and_none_of_what_is_reserved() {
+        let disk = Balance { free: 700, kept: 300, ..Balance::default() };
+        assert_eq!([0, 450, 650].map(|reserved| disk.cache_room(reserved)), [200, 150, 0]);
     }
 
     #[test]

@@ -60,8 +60,13 @@ impl Answer {
     }
 }
 
-pub(crate) fn request(method: Method, url: &str, headers: &[(&str, &str)], body: &str) -> Answer {
-    let mut request = http().request(method, url).body(body.to_owned());
+pub(crate) fn request(
+    method: Method,
+    url: &str,
+    headers: &[(&str, &str)],
+    body: impl AsRef<[u8]>,
+) -> Answer {
+    let mut request = http().request(method, url).body(body.as_ref().to_owned());
     for (name, value) in headers {
         request = request.header(*name, *value);
     }
@@ -109,7 +114,7 @@ impl Agent {
         method: Method,
         route: &str,
         headers: &[(&str, &str)],
-        body: &str,
+        body: impl AsRef<[u8]>,
     ) -> Answer {
         request(method, &format!("{}{route}", self.url), headers, body)
     }
@@ -127,7 +132,7 @@ impl Agent {
         method: Method,
         route: &str,
         payment: Option<&str>,
-        body: &str,
+        body: impl AsRef<[u8]>,
     ) -> Answer {
         let bearer = format!("Bearer {}", text(&lease["token"]));
         let mut headers = vec![("authorization", &*bearer)];

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::{PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
 };
 
 use reqwest::Method;
@@ -45,7 +45,8 @@ fn folders_go_both_ways_whole_and_a_second_copy_sends_nothing() {
 
     // A copy under a new name is resumed, and not nested. Any other folder is copied into.
     for line in ["data box:input", "box:input renamed-folder"] {
-        assert_eq!((cp(line)[2].clone(), cp(line)[2].clone()), (json!(0), json!(3_000_009)));
+        cp(line);
+        assert_eq!(cp(line), json!([3, 3_000_009, 3_000_009]));
     }
     cp("data/deep box:input");
     cp("data/deep/. box:flat/");
@@ -70,7 +71,7 @@ fn a_copy_that_was_killed_resumes_and_a_wrong_start_is_sent_again() {
     market.write("big", &content);
     let draft = market.at_host(&lease, "drafts/big");
     let begun = |name: &str| {
-        fs::metadata(market.path(name)).is_ok_and(|it| it.len() > 1 << 20).then_some(())
+        fs::metadata(market.path(name)).is_ok_and(|it| it.blocks() * 512 > 3 << 20).then_some(())
     };
     let resumed = |line| market.json("buyer", line)["resumed_bytes"].as_u64().unwrap();
 
@@ -89,10 +90,11 @@ fn a_copy_that_was_killed_resumes_and_a_wrong_start_is_sent_again() {
     assert!(market.read("back/big") == content);
     assert_eq!(fs::read_dir(market.path("back")).unwrap().count(), 1);
 
-    market.write("small", "the right content");
-    market.write(&market.at_host(&lease, "drafts/small"), "the wrong");
-    assert_eq!(resumed("cp small box:"), 0);
-    assert_eq!(market.read(&market.at_host(&lease, "work/small")), b"the right content");
+    let other = Vec::from_iter(content[..2 << 20].iter().map(|byte| !byte));
+    market.write("other", &other);
+    market.write(&market.at_host(&lease, "drafts/other"), &content[..2 << 20]);
+    assert_eq!(resumed("cp other box:"), 0);
+    assert!(market.read(&market.at_host(&lease, "work/other")) == other);
 }
 
 #[test]
@@ -147,6 +149,9 @@ fn the_provider_checks_what_any_client_sends() {
         (Method::PUT, "/transfers/%2Fetc%2Fx", &hash, 400, "bad_path"),
         (Method::GET, "/transfers/..%2Fspec.json", "", 400, "bad_path"),
         (Method::GET, "/files?under=..", "", 400, "bad_parameter"),
+        (Method::POST, "/batch", "\0\x01\0\0\0\0\x09", 400, "bad_frame"),
+        (Method::POST, "/batch", "\0\x01\0", 408, "interrupted"),
+        (Method::GET, "/chunks/..%2Fspec.json", "", 400, "bad_path"),
         (Method::PUT, "/transfers/a", "short", 400, "bad_upload"),
         (Method::PUT, "/transfers/a", &hash, 409, "mismatch"),
         (Method::PUT, "/transfers/a?offset=5", &hash, 409, "bad_offset"),

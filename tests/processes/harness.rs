@@ -354,3 +354,11 @@ impl Market {
         serde_json::from_value(self.json("anyone", &format!("offers {flags}"))).unwrap()
     }
 }
+
+/// The most memory that a process has had.
+#[allow(dead_code, reason = "the benchmarks use it")]
+pub(crate) fn peak_mib(pid: u32) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some((kib.parse::<f64>().ok()? / 1024.0).round())
+}

@@ -51,9 +51,9 @@ fn a_repeated_request_gets_its_answer_and_a_replayed_payment_gets_nothing() {
 fn a_bad_order_or_payment_changes_nothing() {
     let agent = Agent::start();
     let mut order = agent.order("hello", 10);
-    order["min_api_version"] = json!(3);
+    order["min_api_version"] = json!(4);
     for (pointer, value, status, code) in [
-        ("/min_api_version", json!(4), 400, "bad_request"),
+        ("/min_api_version", json!(5), 400, "bad_request"),
         ("/offer", json!("0000000000000000"), 404, "no_such_offer"),
         ("/seconds", json!(0), 400, "bad_request"),
         ("/job", json!({ "image": "ubuntu" }), 400, "bad_request"),

@@ -8,6 +8,7 @@ mod background;
 mod bad_input;
 mod bids;
 mod bills;
+mod caching;
 mod chain;
 mod checkpoints;
 mod containers;

@@ -40,6 +40,9 @@ pub struct Run {
     /// Save the job's files here, keeping any of yours that differ [default: gpumart-out/LEASE]
     #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
     out: Option<PathBuf>,
+    /// Save only the files that match, such as 'model/' or '*.csv'; '!PATTERN' leaves some out
+    #[arg(long, value_name = "GLOB", conflicts_with = "handoff")]
+    outputs: Vec<String>,
     /// The job's standard input [default: yours, if it is a pipe or a file]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
@@ -101,8 +104,18 @@ pub struct Rent {
 
 impl From<Rent> for Run {
     fn from(Rent { flags, unattended }: Rent) -> Self {
-        let (port, tasks) = Default::default();
-        Self { out: None, stdin: None, detach: true, port, flags, unattended, tasks, is_box: true }
+        let (port, outputs, tasks) = Default::default();
+        Self {
+            out: None,
+            outputs,
+            stdin: None,
+            detach: true,
+            port,
+            flags,
+            unattended,
+            tasks,
+            is_box: true,
+        }
     }
 }
 
@@ -127,7 +140,15 @@ impl Run {
         let stdin =
             self.stdin.map_or(if is_piped { Input::Inherit } else { Input::None }, Input::File);
         let UnattendedFlags { no_keeper, notify } = self.unattended;
-        let spec = JobSpec { each, parallel, retries, no_restart, no_keeper, ..spec };
+        let spec = JobSpec {
+            outputs: self.outputs,
+            each,
+            parallel,
+            retries,
+            no_restart,
+            no_keeper,
+            ..spec
+        };
         Ok(JobSpec { stdin, out: self.out, ports: self.port, notify: notify.map(Hidden), ..spec })
     }
 

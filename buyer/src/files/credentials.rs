@@ -2,11 +2,7 @@
 //!
 //! Only the formats that tools write count, so source code that mentions a key is still sent.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::Path,
-};
+use std::path::Path;
 
 const FOLDERS: [&str; 11] = [
     ".aws",
@@ -54,7 +50,7 @@ const EXTENSIONS: [&str; 6] = ["env", "jks", "p12", "pfx", "ppk", "tfstate"];
 const TEMPLATES: [&str; 6] = ["defaults", "dist", "example", "sample", "template", "tmpl"];
 const BACKUPS: [&str; 6] = [".backup", ".bak", ".old", ".orig", ".save", ".swp"];
 /// A key, with its certificates, is smaller than this.
-const MAX_BYTES: u64 = 64 * 1024;
+pub(super) const MAX_BYTES: u64 = 64 * 1024;
 
 pub(super) fn is_credential_folder(path: &Path) -> bool {
     FOLDERS.iter().any(|end| path.ends_with(end))
@@ -78,23 +74,18 @@ fn original(name: &str) -> String {
     BACKUPS.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name).to_owned()
 }
 
-pub(super) fn is_credential(path: &Path) -> io::Result<bool> {
+/// `content` is empty for a file of over [`MAX_BYTES`].
+pub(super) fn is_credential(path: &Path, content: &[u8]) -> bool {
     let own_name = path.file_name().unwrap_or_default().to_string_lossy();
     let usual = path.with_file_name(original(&own_name));
     let name = original(&own_name).to_lowercase();
     let is_dotenv = [".env.", ".env-", ".env_"].iter().any(|start| name.starts_with(start));
     let has_extension = name.rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&it));
     let is_template = name.split(['.', '-', '_']).any(|part| TEMPLATES.contains(&part));
-    let file = File::open(path)?;
     let is_listed = FILES.iter().any(|end| usual.ends_with(end));
-    if is_listed || ((is_dotenv || has_extension) && !is_template) {
-        return Ok(true);
-    }
-    let mut content = Vec::new();
-    if file.metadata()?.len() <= MAX_BYTES {
-        file.take(MAX_BYTES).read_to_end(&mut content)?;
-    }
-    Ok(looks_secret(&name, encoding_rs::UTF_8.decode(&content).0.as_ref()))
+    is_listed
+        || ((is_dotenv || has_extension) && !is_template)
+        || looks_secret(&name, encoding_rs::UTF_8.decode(content).0.as_ref())
 }
 
 fn looks_secret(name: &str, text: &str) -> bool {
@@ -139,7 +130,6 @@ mod tests {
 
     #[test]
     fn keys_are_told_from_files_that_only_speak_of_them() {
-        let folder = tempfile::tempdir().unwrap();
         for (name, content, expected) in [
             (".env.local", "A=1", true),
             ("prod.env", "A=1", true),
@@ -170,9 +160,11 @@ mod tests {
             ("config", "[core]\n[remote]\nurl = https://me:token@example.org/a", true),
             ("config", "[core]\n[remote]\nurl = ssh://git@example.org/a", false),
         ] {
-            let path = folder.path().join(name);
-            std::fs::write(&path, content).unwrap();
-            assert_eq!(is_credential(&path).unwrap(), expected, "{name}: {content}");
+            assert_eq!(
+                is_credential(name.as_ref(), content.as_bytes()),
+                expected,
+                "{name}: {content}"
+            );
         }
     }
 }

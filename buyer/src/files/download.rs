@@ -2,33 +2,33 @@
 //! the destination folder, and the total size cannot exceed the lease's disk.
 
 use std::{
+    cell::{Cell, RefCell},
     fs::{self, File, Permissions},
-    io,
+    io::{self, Read, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering},
+    rc::Rc,
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, ensure};
-use axum::body::HttpBody;
+use axum::body::Bytes;
 use cap_std::{
     ambient_authority,
-    fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt},
+    fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use gpumart_net::http::{
-    ApiError,
-    transfer::{self, FileRange, HASH_BYTES},
-};
+use gpumart_net::{chunks, http::ApiError};
 use gpumart_protocol::{
     B256, Limits, MIB,
     api::{FileEntry, FileKind},
+    batch::{Get, Got, SMALL_FILE_BYTES},
 };
 
 use super::{
-    Existing, Fatal, FileProgress, Remote, TRANSFERS_AT_ONCE, escaped, has_code, local,
-    local_target, short_hash, unreadable,
+    BATCHES_AT_ONCE, Existing, FileProgress, Remote, TRANSFERS_AT_ONCE, batches,
+    fetch::{Room, is_mismatch},
+    local, local_target, short_hash, unreadable,
 };
 use crate::{event::ByteCounter, text::human_bytes};
 
@@ -39,7 +39,7 @@ pub(crate) struct Download {
     pub(crate) file: FileEntry,
     /// The path relative to the destination folder.
     pub(crate) to: PathBuf,
-    /// A file on this machine that may have the same content.
+    /// A file on this machine that may have the same content, or much of it.
     pub(crate) nearby: Option<PathBuf>,
 }
 
@@ -63,11 +63,12 @@ impl Download {
         self.to.with_file_name(format!(".gpumart-{digits}.part"))
     }
 
-    /// Creates its folders, and returns the paths of the file and of its draft.
-    fn make_room(&self, folder: &Dir, existing: Existing<'_>) -> anyhow::Result<[PathBuf; 2]> {
-        let (to, is_link) = (&self.to, self.file.kind == FileKind::Link);
-        let parent = existing.make_folders(folder, to.parent().unwrap_or(to), is_link)?;
-        Ok([to, &self.draft()].map(|it| parent.join(it.file_name().unwrap_or_default())))
+    fn cannot(&self) -> String {
+        format!("cannot fetch {}", self.file.path)
+    }
+
+    fn open_nearby(&self) -> Option<File> {
+        File::open(self.nearby.as_ref().filter(|it| it.is_file())?).ok()
     }
 
     /// The disk space that it needs beyond its partial file or the file that it replaces.
@@ -99,142 +100,297 @@ impl Remote<'_> {
         let folder = &Dir::open_ambient_dir(out, ambient_authority())?;
         let disk = rustix::fs::statvfs(out)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(SPARE_BYTES);
-        let needed: u64 = wanted.iter().map(|download| download.missing_bytes(folder)).sum();
+        let missing_bytes = || wanted.iter().map(|download| download.missing_bytes(folder)).sum();
+        let needed = if total <= free / 2 { total } else { missing_bytes() };
         let [need, have] = [needed, free].map(human_bytes);
         ensure!(
             needed <= free,
             "the files need {need}, and {} has only {have} free",
             out.display()
         );
-        let room = &AtomicU64::new(room.min(free - needed));
+        let room = Room(room.min(free - needed).into());
+        let saver =
+            &Saver { remote: self, folder, existing, room, bar, parent: RefCell::default() };
+
         let of_kind = |kind| wanted.iter().filter(move |it| it.file.kind == kind);
-        let cannot = |it: &Download| format!("cannot fetch {}", it.file.path);
         let mut new_folders = Vec::new();
         for download in of_kind(FileKind::Folder) {
             let is_new = folder.symlink_metadata(&download.to).is_err();
             let made = existing.make_folders(folder, &download.to, false);
-            let made = made.with_context(|| cannot(download))?;
+            let made = made.with_context(|| download.cannot())?;
             if is_new && made.iter().count() > 0 {
                 new_folders.push((made, &download.file));
             }
         }
-        let fetching = stream::iter(of_kind(FileKind::File)).map(|download| async move {
-            let _permit = self.reserve_buffer(download.file.bytes).await;
+        let (small, mut single): (Vec<_>, Vec<_>) =
+            of_kind(FileKind::File).partition(|it| it.file.bytes <= SMALL_FILE_BYTES);
+        let all = stream::iter(batches(small.into_iter(), |it| it.file.bytes));
+        let mut outcomes = all.map(|it| saver.save_small(it)).buffer_unordered(BATCHES_AT_ONCE);
+        let mut saved = Vec::new();
+        while let Some((done, left)) = outcomes.try_next().await? {
+            saved.extend(done);
+            single.extend(left);
+        }
+        let fetching = stream::iter(single).map(|download| async move {
             let is_snapshot = matches!(existing, Existing::Snapshot);
-            match self.fetch(download, folder, existing, room, &FileProgress::of(bar)).await {
+            match saver.save_single(download).await {
                 Err(why) if is_snapshot && (why.is::<ApiError>() || is_mismatch(&why)) => Ok(None),
-                fetched => fetched.map(Some).with_context(|| cannot(download)),
+                fetched => fetched.map(Some).with_context(|| download.cannot()),
             }
         });
-        let fetched: Vec<_> = fetching.buffered(TRANSFERS_AT_ONCE).try_collect().await?;
-        let mut saved = Vec::from_iter(fetched.into_iter().flatten());
+        let fetched: Vec<_> = fetching.buffer_unordered(TRANSFERS_AT_ONCE).try_collect().await?;
+        saved.extend(fetched.into_iter().flatten());
+        saved.sort_by(|one, other| one.entry.path.cmp(&other.entry.path));
         for download in of_kind(FileKind::Link) {
-            saved.push(link(download, folder, existing).await.with_context(|| cannot(download))?);
+            saved.push(saver.link(download).await.with_context(|| download.cannot())?);
         }
         for (made, entry) in new_folders {
             set_attributes(&folder.open(made)?.into_std(), entry, None)?;
         }
         Ok(saved)
     }
+}
 
-    /// A file is renamed into place only when complete, so a failure damages no existing file.
-    async fn fetch(
-        &self,
-        download @ Download { file, nearby, .. }: &Download,
-        folder: &Dir,
-        existing: Existing<'_>,
-        room: &AtomicU64,
-        progress: &FileProgress,
-    ) -> anyhow::Result<Saved> {
-        let [to, draft] = download.make_room(folder, existing)?;
-        let ours = folder.symlink_metadata(&to).ok();
-        let is_free =
-            matches!(existing, Existing::Keep(..)) || ours.as_ref().is_none_or(|it| !it.is_dir());
-        ensure!(is_free, "{} is there, and is a folder", to.display());
-        let old_mode = ours.as_ref().filter(|it| it.is_file()).map(|it| it.mode());
-        if ours.is_some_and(|it| it.is_file() && it.len() == file.bytes)
-            && let (hash @ Some(_), theirs) =
-                tokio::join!(local::hash_in(folder, &to, u64::MAX), self.hash(file))
-            && hash == theirs
-        {
-            // The file may belong to another user, so setting its mode may fail.
-            let _ = set_attributes(&folder.open(&to)?.into_std(), file, old_mode);
-            progress.advance_to(file.bytes);
-            self.resumed.fetch_add(file.bytes, Ordering::Relaxed);
-            return Ok(Saved { entry: FileEntry { hash, ..file.clone() }, at: to, other: None });
-        }
+/// One download's settings.
+struct Saver<'a> {
+    remote: &'a Remote<'a>,
+    folder: &'a Dir,
+    existing: Existing<'a>,
+    room: Room,
+    bar: &'a ByteCounter,
+    /// The folder of the last file, which is likely that of the next.
+    parent: RefCell<Option<Rc<Parent>>>,
+}
 
+struct Parent {
+    /// The path that was asked for, and the one that was made, within the destination.
+    asked: PathBuf,
+    made: PathBuf,
+    opened: Dir,
+}
+
+/// Where one entry goes. It is written as a draft, and renamed only when it is complete.
+struct Place<'a> {
+    download: &'a Download,
+    parent: Rc<Parent>,
+    name: &'a Path,
+    /// The regular file that has its name now.
+    old: Option<Metadata>,
+}
+
+impl Place<'_> {
+    fn draft(&self) -> PathBuf {
+        self.download.draft().file_name().unwrap_or_default().into()
+    }
+
+    fn open_draft(&self, is_emptied: bool) -> anyhow::Result<File> {
         let mut options = OpenOptions::new();
-        options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let open =
-            || folder.open_with(&draft, &options).map(|it| it.into_std()).map_err(unreadable);
-        if let Some(Ok(mut near)) = nearby.as_ref().filter(|it| it.is_file()).map(File::open)
-            && near.metadata()?.len() == file.bytes
-        {
-            // Used as the partial file, it is checked by hash and deleted if it differs.
-            io::copy(&mut near, &mut open()?)?;
-        }
-        let attempt = async |_| {
-            let received =
-                self.receive(file, open()?, open()?.metadata()?.len(), room, progress).await;
-            received.inspect_err(|error| _ = is_mismatch(error).then(|| folder.remove_file(&draft)))
-        };
-        let hash = progress.retry_transfer(is_mismatch, attempt).await.inspect_err(|_| {
-            if folder.metadata(&draft).is_ok_and(|draft| draft.len() == 0) {
-                let _ = folder.remove_file(&draft);
-            }
-        })?;
+        options.read(true).write(true).create(true).truncate(is_emptied);
+        options.mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        Ok(self.parent.opened.open_with(self.draft(), &options).map_err(unreadable)?.into_std())
+    }
 
-        let whole = open()?;
-        let entry = FileEntry { hash: Some(hash), bytes: whole.metadata()?.len(), ..file.clone() };
-        set_attributes(&whole, file, old_mode)?;
-        // Sync before replacing a file, so that a power cut cannot lose both versions.
-        old_mode.map(|_| whole.sync_data()).transpose()?;
-        let (at, other) = existing.place(folder, &draft, &entry, &to).await?;
+    fn open_old(&self) -> Option<File> {
+        self.old
+            .as_ref()
+            .and_then(|_| self.parent.opened.open(self.name).ok())
+            .map(|it| it.into_std())
+    }
+
+    /// Accepts the file that is there, which has the right content.
+    fn keep_old(&self, hash: B256) -> Saved {
+        let (file, mode) = (&self.download.file, self.old.as_ref().map(Metadata::mode));
+        // The file may belong to another user, so setting its mode may fail.
+        let _ = self.open_old().map(|it| set_attributes(&it, file, mode));
+        let entry = FileEntry { hash: Some(hash), ..file.clone() };
+        Saved { entry, at: self.parent.made.join(self.name), other: None }
+    }
+}
+
+/// A small file on this machine that has the length of one that is wanted.
+struct Lookalike {
+    content: Vec<u8>,
+    hash: B256,
+    /// Whether it is at the destination.
+    is_in_place: bool,
+}
+
+impl Saver<'_> {
+    /// Creates the entry's folders.
+    fn place<'a>(&self, download: &'a Download) -> anyhow::Result<Place<'a>> {
+        let (to, is_link) = (&download.to, download.file.kind == FileKind::Link);
+        let (asked, name) =
+            (to.parent().unwrap_or(to), Path::new(to.file_name().unwrap_or_default()));
+        let parent = match self.parent.take().filter(|it| it.asked == asked && !is_link) {
+            Some(last) => last,
+            None => {
+                let made = self.existing.make_folders(self.folder, asked, is_link)?;
+                let opened = self.folder.open_dir(Path::new(".").join(&made))?;
+                Rc::new(Parent { asked: asked.into(), made, opened })
+            }
+        };
+        self.parent.replace(Some(parent.clone()));
+        let old = parent.opened.symlink_metadata(name).ok();
+        let is_free = matches!(self.existing, Existing::Keep(..))
+            || old.as_ref().is_none_or(|it| !it.is_dir());
+        ensure!(is_free, "{} is there, and is a folder", to.display());
+        Ok(Place { download, parent, name, old: old.filter(Metadata::is_file) })
+    }
+
+    /// Gives a complete draft its attributes and its name.
+    async fn finish(
+        &self,
+        place: &Place<'_>,
+        draft: Option<&File>,
+        entry: FileEntry,
+    ) -> anyhow::Result<Saved> {
+        let (Parent { made, opened, .. }, old_mode) =
+            (&*place.parent, place.old.as_ref().map(Metadata::mode));
+        if let Some(draft) = draft {
+            set_attributes(draft, &entry, old_mode)?;
+            // Sync before replacing a file, so that a power cut cannot lose both versions.
+            if old_mode.is_some() {
+                let draft = draft.try_clone()?;
+                tokio::task::spawn_blocking(move || draft.sync_data()).await??;
+            }
+        }
+        let (at, other) =
+            self.existing.place(opened, &place.draft(), &entry, &made.join(place.name)).await?;
         Ok(Saved { entry, at, other })
     }
 
-    /// A file may have grown since it was listed. The growth is taken out of `room`.
-    async fn receive(
-        &self,
-        file: &FileEntry,
-        into: File,
-        offset: u64,
-        room: &AtomicU64,
-        progress: &FileProgress,
-    ) -> anyhow::Result<B256> {
-        let route = format!("/transfers/{}?offset={offset}", escaped(&file.path));
-        let body = self.client.get(&route).await?.into_body();
-
-        let rest = body.size_hint().exact().and_then(|bytes| bytes.checked_sub(HASH_BYTES));
-        let end = offset.saturating_add(rest.context(Fatal("the provider sent no length".into()))?);
-        let take = |room: u64| room.checked_sub(end.saturating_sub(file.bytes));
-        let fits = room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok();
-        ensure!(fits, Fatal("it is longer than it was listed, and does not fit".into()));
-
-        let part = FileRange { offset, end, checked: true };
-        let hash = match transfer::receive(body, into, part, |at| progress.advance_to(at)).await {
-            Err(error) if error.raw_os_error().is_some() => return Err(unreadable(error).into()),
-            received => received?,
+    fn lookalike(&self, download: &Download) -> anyhow::Result<Option<Lookalike>> {
+        let (place, bytes) = (self.place(download)?, download.file.bytes);
+        let read = |(file, is_in_place): (Option<File>, bool)| {
+            let (file, mut content) = (file?, Vec::new());
+            file.metadata().ok().filter(|it| it.len() == bytes)?;
+            file.take(bytes).read_to_end(&mut content).ok()?;
+            let hash = chunks::hash(&content);
+            download.file.hash.is_none_or(|it| it == hash).then_some(Lookalike {
+                content,
+                hash,
+                is_in_place,
+            })
         };
-        self.resumed.fetch_add(offset, Ordering::Relaxed);
-        Ok(hash)
+        Ok(read((place.open_old(), true)).or_else(|| read((download.open_nearby(), false))))
+    }
+
+    /// Saves a batch of small files. Returns those that were saved, and those that did not come.
+    async fn save_small<'a>(
+        &self,
+        batch: Vec<&'a Download>,
+    ) -> anyhow::Result<(Vec<Saved>, Vec<&'a Download>)> {
+        let (mut saved, mut asked) = (Vec::new(), Vec::new());
+        for download in batch {
+            match self.lookalike(download).with_context(|| download.cannot())? {
+                Some(same) if download.file.hash.is_some() => {
+                    saved.push(
+                        self.reuse(download, &same).await.with_context(|| download.cannot())?,
+                    );
+                }
+                maybe => asked.push((download, maybe)),
+            }
+        }
+        let get = |(download, maybe): &(&Download, Option<Lookalike>)| {
+            Get::File(download.file.path.clone(), maybe.as_ref().map(|it| it.hash))
+        };
+        let (saved, left) = (RefCell::new(saved), RefCell::new(Vec::new()));
+        let take = async |at: usize, got, content: Bytes| {
+            let (download, maybe) = &asked[at];
+            let done = match (got, maybe) {
+                (Got::Content, _) => self.write(download, &content).await,
+                (Got::Same, Some(same)) => self.reuse(download, same).await,
+                _ => return Ok(left.borrow_mut().push(*download)),
+            };
+            Ok(saved.borrow_mut().push(done.with_context(|| download.cannot())?))
+        };
+        let bytes = asked.iter().map(|it| it.0.file.bytes).sum();
+        self.remote.fetch_batch(&Vec::from_iter(asked.iter().map(get)), bytes, take).await?;
+        Ok((saved.take(), left.take()))
+    }
+
+    async fn reuse(&self, download: &Download, same: &Lookalike) -> anyhow::Result<Saved> {
+        self.remote.note_resumed(download.file.bytes);
+        if !same.is_in_place {
+            return self.write(download, &same.content).await;
+        }
+        self.bar.inc(download.file.bytes);
+        Ok(self.place(download)?.keep_old(same.hash))
+    }
+
+    async fn write(&self, download: &Download, content: &[u8]) -> anyhow::Result<Saved> {
+        // The job's payments are made on this thread too.
+        tokio::task::coop::consume_budget().await;
+        let (place, bytes) = (self.place(download)?, content.len() as u64);
+        self.room.take(&download.file, bytes)?;
+        let entry = FileEntry { hash: Some(chunks::hash(content)), bytes, ..download.file.clone() };
+        let mut draft = place.open_draft(true)?;
+        let written = async {
+            draft.write_all(content)?;
+            self.finish(&place, Some(&draft), entry).await
+        };
+        self.bar.inc(bytes);
+        written.await.inspect_err(|_| _ = place.parent.opened.remove_file(place.draft()))
+    }
+
+    /// Saves a file by itself. A draft that an earlier try left is continued.
+    async fn save_single(&self, download: &Download) -> anyhow::Result<Saved> {
+        let (place, file, remote) = (self.place(download)?, &download.file, self.remote);
+        let (folder, progress) = (&place.parent.opened, &FileProgress::of(self.bar));
+        // With no hash in the listing, both sides have to read the file, so it must look unchanged.
+        let may_be_same = |old: &Metadata| {
+            let time = old.modified().ok().map(|it| it.into_std());
+            old.len() == file.bytes && (file.hash.is_some() || time == Some(modified(file)))
+        };
+        if place.old.as_ref().is_some_and(may_be_same)
+            && let (Some(hash), theirs) =
+                tokio::join!(local::hash_in(folder, place.name, u64::MAX), remote.hash(file))
+            && Some(hash) == theirs
+        {
+            progress.advance_to(file.bytes);
+            remote.note_resumed(file.bytes);
+            return Ok(place.keep_old(hash));
+        }
+
+        let may_patch = Cell::new(file.bytes > SMALL_FILE_BYTES);
+        let attempt = async || {
+            let (draft, bases) =
+                (place.open_draft(false)?, [place.open_old(), download.open_nearby()]);
+            let bases = Vec::from_iter(bases.into_iter().flatten());
+            let received = match may_patch.get() && !bases.is_empty() {
+                true => remote.patch(file, (draft, bases), &self.room, progress).await,
+                false => remote.receive(file, draft, &self.room, progress).await,
+            };
+            if received.as_ref().is_err_and(is_mismatch) {
+                may_patch.set(false);
+                let _ = folder.remove_file(place.draft());
+            }
+            received
+        };
+        let hash = progress.retry_transfer(is_mismatch, attempt).await.inspect_err(|_| {
+            if folder.metadata(place.draft()).is_ok_and(|draft| draft.len() == 0) {
+                let _ = folder.remove_file(place.draft());
+            }
+        })?;
+        let whole = place.open_draft(false)?;
+        let entry = FileEntry { hash: Some(hash), bytes: whole.metadata()?.len(), ..file.clone() };
+        self.finish(&place, Some(&whole), entry).await
+    }
+
+    async fn link(&self, download: &Download) -> anyhow::Result<Saved> {
+        let target =
+            local_target(&download.file, &download.to).context("it leads out of the folder")?;
+        let place = self.place(download)?;
+        let (folder, draft) = (&place.parent.opened, place.draft());
+        let _ = folder.remove_file(&draft);
+        folder.symlink_contents(target, &draft)?;
+        let placed = self.finish(&place, None, download.file.clone()).await;
+        placed.inspect_err(|_| _ = folder.remove_file(&draft))
     }
 }
 
-fn is_mismatch(error: &anyhow::Error) -> bool {
-    has_code(error, "bad_offset") || error.downcast_ref().is_some_and(transfer::is_mismatch)
-}
-
-async fn link(download: &Download, folder: &Dir, existing: Existing<'_>) -> anyhow::Result<Saved> {
-    let entry = download.file.clone();
-    let target = local_target(&entry, &download.to).context("it leads out of the folder")?;
-    let [to, draft] = download.make_room(folder, existing)?;
-    let _ = folder.remove_file(&draft);
-    folder.symlink_contents(target, &draft)?;
-    let placed = existing.place(folder, &draft, &entry, &to).await;
-    let (at, other) = placed.inspect_err(|_| _ = folder.remove_file(&draft))?;
-    Ok(Saved { entry, at, other })
+fn modified(entry: &FileEntry) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(entry.modified_us)
 }
 
 /// Never makes a download world-writable, and keeps a private file private.
@@ -243,5 +399,5 @@ fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io
     let mode = if old_mode.is_some_and(|old| old & 0o077 == 0) { mode & 0o700 } else { mode };
     let least = if entry.kind.is_file() { 0o400 } else { 0o700 };
     opened.set_permissions(Permissions::from_mode(mode | least))?;
-    opened.set_modified(SystemTime::UNIX_EPOCH + Duration::from_micros(entry.modified_us))
+    opened.set_modified(modified(entry))
 }

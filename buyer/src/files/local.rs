@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs::{File, Metadata},
-    io::{self, Read, Write},
+    io::{self, Write},
     os::unix::fs::MetadataExt,
     path::Path,
     time::UNIX_EPOCH,
@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::Context;
 use cap_std::fs::Dir;
+use gpumart_net::chunks::hash_file;
 use gpumart_protocol::{
     B256, WorkPath,
     api::{FileEntry, FileKind},
@@ -27,12 +28,8 @@ pub(super) fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
     FileEntry::new(path, kind, metadata.len(), modified_us, metadata.mode())
 }
 
-pub(super) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
-    let hash = move || {
-        let hash = blake3::Hasher::new().update_reader(file.ok()?.take(bytes)).ok()?.finalize();
-        Some(B256::new(hash.into()))
-    };
-    tokio::task::spawn_blocking(hash).await.ok()?
+pub(crate) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
+    tokio::task::spawn_blocking(move || hash_file(&file.ok()?, bytes).ok()).await.ok()?
 }
 
 pub(super) async fn hash_in(folder: &Dir, path: &Path, bytes: u64) -> Option<B256> {

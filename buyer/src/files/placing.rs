@@ -37,6 +37,9 @@ pub(crate) enum Existing<'a> {
 pub(crate) struct FileHistory {
     pub(crate) sent: Manifest,
     pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
+    /// The folder with the job's last checkpoint, which has much of what its outputs hold.
+    #[serde(skip)]
+    pub(crate) checkpoint: Option<PathBuf>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,6 +78,10 @@ pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
     (descends && climbs < to.components().count()).then_some(target)
 }
 
+fn name(path: &Path) -> &Path {
+    path.file_name().unwrap_or_default().as_ref()
+}
+
 fn beside(path: &Path, suffix: impl std::fmt::Display) -> PathBuf {
     format!("{}.{suffix}", path.display()).into()
 }
@@ -105,6 +112,7 @@ impl Existing<'_> {
     }
 
     /// Moves a complete `draft` into place. Returns its path, and the other file if both are kept.
+    /// `root` is the folder that holds both the draft and `to`.
     pub(super) async fn place(
         self,
         root: &Dir,
@@ -113,10 +121,13 @@ impl Existing<'_> {
         to: &Path,
     ) -> anyhow::Result<(PathBuf, Option<PathBuf>)> {
         let rename = |from: &Path, to: &Path| {
-            root.rename(from, root, to).with_context(|| format!("cannot write {}", to.display()))
+            root.rename(name(from), root, name(to))
+                .with_context(|| format!("cannot write {}", to.display()))
         };
         let replace = |other| rename(draft, to).map(|()| (to.to_owned(), other));
-        let Self::Keep(lease, FileHistory { sent, earlier }) = self else { return replace(None) };
+        let Self::Keep(lease, FileHistory { sent, earlier, .. }) = self else {
+            return replace(None);
+        };
         let Some(ours) = describe(root, to, new).await else { return replace(None) };
         let is_ours = |it: &FileEntry| is_same(&ours, it, to);
 
@@ -133,10 +144,10 @@ impl Existing<'_> {
             return replace(None);
         }
         for copy in 1..=MAX_COPIES {
-            let name =
+            let other =
                 beside(to, if copy == 1 { lease.to_string() } else { format!("{lease}.{copy}") });
-            if describe(root, &name, new).await.is_none_or(|it| is_same(&it, new, &name)) {
-                return rename(draft, &name).map(|()| (name, Some(to.into())));
+            if describe(root, &other, new).await.is_none_or(|it| is_same(&it, new, &other)) {
+                return rename(draft, &other).map(|()| (other, Some(to.into())));
             }
         }
         bail!("{} has {MAX_COPIES} other copies", to.display())
@@ -156,6 +167,7 @@ pub(super) fn is_same(ours: &FileEntry, entry: &FileEntry, at: &Path) -> bool {
 }
 
 async fn describe(root: &Dir, at: &Path, like: &FileEntry) -> Option<FileEntry> {
+    let at = name(at);
     let metadata = root.symlink_metadata(at).ok()?;
     let kind = match metadata.file_type() {
         kind if kind.is_file() => FileKind::File,

@@ -3,7 +3,8 @@
 use std::{
     collections::BTreeSet,
     ffi::OsStr,
-    fs,
+    fs::{self, File, Metadata},
+    io::Read,
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
     process::{Command, Stdio},
@@ -11,24 +12,34 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::body::Bytes;
-use gpumart_net::Home;
+use gpumart_net::{Home, chunks};
 use gpumart_protocol::{
-    Limits, WorkPath,
+    B256, Limits, WorkPath,
     api::{FileEntry, FileKind},
 };
 use ignore::WalkBuilder;
 
 use super::{
-    credentials::{is_credential, is_credential_folder, is_for_credentials},
+    Manifest,
+    credentials::{self, is_credential, is_credential_folder, is_for_credentials},
+    known::{self, KnownFiles, Stamp},
     local,
 };
 use crate::text::{amount, remark, some_of};
 
 #[derive(Clone)]
 pub(crate) struct Upload {
-    /// The entry has no hash yet.
+    /// A file's entry has a hash if that is known already.
     pub(crate) entry: FileEntry,
     pub(crate) content: Content,
+    /// The stamp under which to remember the hash, once the upload has worked that out.
+    stamp: Option<Stamp>,
+}
+
+impl Upload {
+    pub(crate) fn new(entry: FileEntry, content: Content) -> Self {
+        Self { entry, content, stamp: None }
+    }
 }
 
 #[derive(Clone)]
@@ -55,14 +66,17 @@ pub(crate) struct Scan {
     excluded: Vec<PathBuf>,
     /// Paths that the user named, which are sent even if they are ignored or are credentials.
     included: Vec<PathBuf>,
+    /// The folder with the lists of [`KnownFiles`].
+    lists: Option<PathBuf>,
 }
 
 impl Scan {
     /// Nothing is sent from gpumart's own folders, nor from `outputs`. All paths are canonical.
     pub(crate) fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
+        let lists = home.folder("buyer/hashes").ok();
         let roles = ["buyer", "provider", "node", "members"].into_iter();
         let own = roles.filter_map(|role| home.path().join(role).canonicalize().ok());
-        Self { excluded: own.chain(outputs).collect(), included, ..Self::default() }
+        Self { excluded: own.chain(outputs).collect(), included, lists, ..Self::default() }
     }
 
     /// Uploads that were listed earlier.
@@ -110,23 +124,36 @@ impl Scan {
             ensure!(root.is_dir() || to.is_some(), "it is not a folder");
             ensure!(!self.is_excluded(&root), "gpumart keeps keys there");
             let kept = self.walk(&root, obeys_rules)?;
+            self.sources.push(root.clone());
+            let mut known = KnownFiles::load(self.list().unwrap_or_default());
+            self.uploads.reserve(kept.len());
             let mut withheld_folder: Option<&Path> = None;
             for path in &kept {
-                let name = path.strip_prefix(&root)?;
                 let withheld_parent = withheld_folder.filter(|it| path.starts_with(it));
                 if withheld_parent.is_some_and(|it| !self.is_included(path, it)) {
                     continue;
                 }
-                let added = self.add_one(&root, name, to, &kept);
+                let added = self.add_one(&root, path, to, &kept, &mut known);
                 let is_sent = added.with_context(|| format!("cannot read {path:?}"))?;
                 if !is_sent && withheld_parent.is_none() {
                     withheld_folder = Some(path);
                 }
             }
-            self.sources.push(root);
+            known.save();
             anyhow::Ok(())
         };
         add().with_context(|| format!("cannot upload {}", source.display()))
+    }
+
+    /// All of a scan's sources share the list of its first.
+    fn list(&self) -> Option<PathBuf> {
+        Some(KnownFiles::list_of(self.lists.as_ref()?, self.sources.first()?))
+    }
+
+    /// Remembers the hashes that an upload has worked out.
+    pub(crate) fn remember(&self, sent: &Manifest) {
+        let record = |it: &Upload| Some((it.stamp?, sent.get(&it.entry.path)?.hash?));
+        self.list().inspect(|list| known::append(list, self.uploads.iter().filter_map(record)));
     }
 
     fn is_excluded(&self, path: &Path) -> bool {
@@ -142,57 +169,64 @@ impl Scan {
     fn add_one(
         &mut self,
         root: &Path,
-        name: &Path,
+        source: &Path,
         to: Option<&WorkPath>,
         kept: &BTreeSet<PathBuf>,
+        known: &mut KnownFiles,
     ) -> anyhow::Result<bool> {
-        let is_root = name.as_os_str().is_empty();
-        let source = if is_root { root.to_owned() } else { root.join(name) };
-        let shown = name.to_string_lossy().into_owned();
+        let name = &source.as_os_str().as_bytes()[root.as_os_str().len()..];
+        let name = OsStr::from_bytes(name.strip_prefix(b"/").unwrap_or(name));
+        let (is_root, shown) = (name.is_empty(), || name.to_string_lossy().into_owned());
         let path = match to {
             Some(to) if is_root => Some(to.clone()),
             None if is_root => return Ok(true),
             Some(to) => name.to_str().and_then(|name| format!("{to}/{name}").parse().ok()),
             None => name.to_str().and_then(|name| name.parse().ok()),
         };
-        let metadata = fs::symlink_metadata(&source)?;
+        let metadata = fs::symlink_metadata(source)?;
         let is_ordinary = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
         let Some(path) = path.filter(|_| is_ordinary) else {
-            self.refused.push(if is_root { root.display().to_string() } else { shown });
+            self.refused.push(if is_root { root.display().to_string() } else { shown() });
             return Ok(false);
         };
 
-        let is_named = is_root
-            || self.included.contains(&source)
-            || is_for_credentials(root)
-            || self.included.iter().any(|it| source.starts_with(it) && is_for_credentials(it));
         let mut target = None;
         if metadata.is_symlink() {
-            let real = fs::canonicalize(&source).ok();
+            let real = fs::canonicalize(source).ok();
             target = match real.filter(|it| it.starts_with(root) && kept.contains(it)) {
-                Some(real) => Some(link_within(&source, &real, root)?),
+                Some(real) => Some(link_within(source, &real, root)?),
                 None => {
-                    self.loose_links.push(shown.clone());
-                    Some(fs::read_link(&source)?)
+                    self.loose_links.push(shown());
+                    Some(fs::read_link(source)?)
                 }
             };
         }
-        let is_secret = (metadata.is_file() && is_credential(&source)?)
-            || (metadata.is_dir() && is_credential_folder(&source));
-        if is_secret && !is_named {
-            self.withheld.push(shown + if metadata.is_dir() { "/" } else { "" });
+        let Inspected { is_secret, hash, stamp } = match metadata.is_file() {
+            true => inspect(source, &metadata, known)?,
+            false => Inspected {
+                is_secret: metadata.is_dir() && is_credential_folder(source),
+                ..Inspected::default()
+            },
+        };
+        let is_named = || {
+            is_root
+                || self.included.iter().any(|it| it == source)
+                || is_for_credentials(root)
+                || self.included.iter().any(|it| source.starts_with(it) && is_for_credentials(it))
+        };
+        if is_secret && !is_named() {
+            self.withheld.push(shown() + if metadata.is_dir() { "/" } else { "" });
             return Ok(false);
         }
         let target = target.map(|it| it.to_string_lossy().into_owned());
-        let entry = FileEntry { target, ..local::entry(path, &metadata) };
-        self.uploads.push(Upload { entry, content: Content::Local(source) });
+        let entry = FileEntry { target, hash, ..local::entry(path, &metadata) };
+        self.uploads.push(Upload { entry, content: Content::Local(source.to_owned()), stamp });
         Ok(true)
     }
 
     /// In the returned set, each folder comes just before its contents.
     fn walk(&mut self, root: &Path, obeys_rules: bool) -> anyhow::Result<BTreeSet<PathBuf>> {
-        let (mut kept, mut walk) = (BTreeSet::new(), self.walker(root, obeys_rules));
-        let mut tracked = Vec::new();
+        let (mut walk, mut tracked) = (self.walker(root, obeys_rules), Vec::new());
         if obeys_rules && root.join(".skyignore").exists() {
             walk.add_custom_ignore_filename(".skyignore");
             self.rules = ".skyignore";
@@ -205,13 +239,15 @@ impl Scan {
             tracked.extend(in_repository.then(|| tracked_files(root)).into_iter().flatten());
         }
         let included = self.included.iter().filter(|it| it.starts_with(root));
+        let mut found = Vec::new();
         for walk in included.map(|it| self.walker(it, false)).chain([walk]) {
             for entry in walk.build() {
-                kept.insert(entry?.into_path());
-                let count = kept.len();
+                found.push(entry?.into_path());
+                let count = found.len();
                 ensure!(count < Limits::MAX_CONTAINER_FILES, "it has {count} files or more");
             }
         }
+        let mut kept = BTreeSet::from_iter(found);
         // Ignore rules do not apply to files that git tracks.
         let is_there = |path: &PathBuf| {
             path.symlink_metadata().is_ok()
@@ -223,7 +259,8 @@ impl Scan {
         }
 
         if obeys_rules {
-            let folders = kept.iter().filter(|path| !path.is_symlink());
+            let folders =
+                kept.iter().filter(|it| it.symlink_metadata().is_ok_and(|it| it.is_dir()));
             let all = folders.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
             let unkept = all.filter(|it| !kept.contains(it) && !self.excluded.contains(it));
             for path in unkept.filter(|it| !it.ends_with(".git")) {
@@ -239,10 +276,36 @@ impl Scan {
         let (mut walk, excluded) = (WalkBuilder::new(root), self.excluded.clone());
         walk.standard_filters(false).filter_entry(move |entry| {
             let path = entry.path();
-            !(excluded.iter().any(|it| it == path) || (skips_git && path.ends_with(".git")))
+            !(excluded.iter().any(|it| it.as_os_str() == path)
+                || (skips_git && path.ends_with(".git")))
         });
         walk
     }
+}
+
+#[derive(Default)]
+struct Inspected {
+    is_secret: bool,
+    hash: Option<B256>,
+    /// Set if the hash should be remembered once it is known.
+    stamp: Option<Stamp>,
+}
+
+/// Opens a file unless it is known. One that has to be read, as it may be a key, is hashed too.
+fn inspect(path: &Path, metadata: &Metadata, known: &mut KnownFiles) -> anyhow::Result<Inspected> {
+    let stamp = known::stamp(path, metadata);
+    if let hash @ Some(_) = stamp.and_then(|it| known.get(&it)) {
+        return Ok(Inspected { hash, ..Inspected::default() });
+    }
+    let (mut file, mut hash, mut content) = (File::open(path)?, None, Vec::new());
+    if metadata.len() <= credentials::MAX_BYTES {
+        content.resize(metadata.len() as usize, 0);
+        hash = file.read_exact(&mut content).ok().map(|()| chunks::hash(&content));
+    }
+    let is_secret = is_credential(path, &content);
+    let stamp = stamp.filter(|_| !is_secret);
+    stamp.zip(hash).inspect(|(stamp, hash)| known.put(*stamp, *hash));
+    Ok(Inspected { is_secret, hash, stamp: stamp.filter(|_| hash.is_none()) })
 }
 
 /// Returns nothing if git is not installed.

@@ -6,11 +6,14 @@ use axum::{
     Json, Router,
     body::Bytes,
     extract::Request,
-    routing::{get, post, put},
+    routing::{get, post},
 };
 use gpumart_net::{Contact, Network, Peer, Role, http};
 use gpumart_payments::Secret;
-use gpumart_protocol::{Identity, api::FileKind};
+use gpumart_protocol::{
+    Identity,
+    batch::{Got, Missing, write_frame},
+};
 use serde_json::{Value, json};
 
 use super::*;
@@ -34,26 +37,26 @@ async fn client_of(router: Router) -> (LeaseClient, Peer) {
 #[tokio::test]
 async fn an_upload_that_the_provider_saw_stall_is_sent_again() {
     let entry = FileEntry::new("a".parse().unwrap(), FileKind::File, 1, 0, 0o644);
-    let (tries, received) = (Arc::new(AtomicU64::new(0)), entry.clone());
+    let tries = Arc::new(AtomicU64::new(0));
     let counted = tries.clone();
     let receive = async move |_: Bytes| match counted.fetch_add(1, Ordering::Relaxed) {
         0 => Err(ApiError::interrupted("no more of it arrived")),
-        _ => Ok(Json(received)),
+        _ => Ok(Json(Missing::default())),
     };
-    let router = Router::new()
-        .route("/v1/leases/transfers", get(async || Json(FileList::default())))
-        .route("/v1/leases/transfers/{*path}", put(receive))
-        .route("/v1/leases/tree", post(async || ()));
-    let (client, _provider) = client_of(router).await;
-    let uploads = [Upload { entry, content: Content::Memory(b"x".to_vec().into()) }];
-    Remote::of(&client).upload(&uploads, &Manifest::new(), &ByteCounter::default()).await.unwrap();
+    let (client, _provider) =
+        client_of(Router::new().route("/v1/leases/batch", post(receive))).await;
+    let uploads = [Upload::new(entry, Content::Memory(b"x".to_vec().into()))];
+    Remote::of(&client).upload(&uploads, B256::ZERO, &ByteCounter::default()).await.unwrap();
     assert_eq!(tries.load(Ordering::Relaxed), 2);
 }
 
 /// Downloads `a` into `out` from a provider that lists `listed` and answers with `body`.
 async fn fetch(listed: Value, body: Vec<u8>, out: &Path) -> Result<Vec<String>, String> {
     let list = json!({ "items": listed, "next": null, "omitted": 0 });
+    // A body with no checksum is the answer to a batch.
+    let batch = if body.ends_with(b"framed") { Ok(body.clone()) } else { Err(ApiError::ended()) };
     let router = Router::new()
+        .route("/v1/leases/fetch", post(async move |_: Bytes| batch))
         .route("/v1/leases/files", get(async move || Json(list)))
         .route("/v1/leases/transfers/{*path}", get(async move |_: Request| body));
     let (client, _provider) = client_of(router).await;
@@ -95,6 +98,8 @@ async fn nothing_is_written_that_a_provider_should_not_have_sent() {
     symlink(&outside, out.join("a/link")).unwrap();
     let (hello, absolute) = (checked(b"hello").await, outside.join("x").display().to_string());
     let forged = [b"jello", &hello[5..]].concat();
+    let mut framed = Vec::new();
+    write_frame(&mut framed, &Got::Content, &[&[0; 3 << 19][..], b"framed"].concat());
     for (files, body, why) in [
         (&[("a/../../outside/x", 5)][..], &hello, "not a plain path"),
         (&[(&*absolute, 5)], &hello, "not a plain path"),
@@ -103,6 +108,7 @@ async fn nothing_is_written_that_a_provider_should_not_have_sent() {
         (&[("a/1", 600_000), ("a/2", 600_000)], &hello, "over the lease's 1 MiB"),
         (&[("a/1", u64::MAX), ("a/2", 2)], &hello, "over the lease's 1 MiB"),
         (&[("a/x", 5)], &checked(&vec![0; 2 << 20]).await, "longer than it was listed"),
+        (&[("a/x", 5)], &framed, "longer than it was listed"),
         (&[("a/x", 5)], &forged, "checksum is wrong"),
     ] {
         let error = fetch(listing(files), body.clone(), &out).await.unwrap_err();

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep_until};
 
+use super::output_filter::CACHES;
 use crate::{
     client::LeaseClient,
     event::{ByteCounter, Events},
@@ -36,8 +37,6 @@ const ROUNDS: usize = 3;
 const QUIET_TIME: Duration = Duration::from_millis(500);
 /// After this many pulls, accept the state of a job that never stops writing or has shrunk.
 const MAX_REJECTS: usize = 3;
-/// Python regenerates these from the sources.
-const NOT_STATE: [&str; 1] = ["__pycache__"];
 
 /// The copy outlasts this process. It stays on disk until it is [discarded](Self::discard).
 pub(super) struct Checkpoint {
@@ -144,12 +143,16 @@ impl Checkpoint {
     }
 
     async fn list(&self, remote: &Remote<'_>) -> anyhow::Result<SavedState> {
-        let listing = remote.manifest(self.folder.as_ref(), &NOT_STATE).await?;
+        // A cache is state only if the checkpoint's own folder is in it.
+        let is_around =
+            |name: &str| self.folder.iter().any(|it| it.as_str().split('/').any(|it| it == name));
+        let caches = Vec::from_iter(CACHES.into_iter().filter(|name| !is_around(name)));
+        let listing = remote.manifest(self.folder.as_ref(), &caches).await?;
         ensure!(!listing.trimmed, "its host has deleted some of it");
         let (mut entries, base) = (manifest(listing.files), self.base.borrow());
         let is_state = |path: &WorkPath| {
             path.as_str() != Sales::NOTICE_FILE
-                && !path.as_str().split('/').any(|it| NOT_STATE.contains(&it))
+                && !path.as_str().split('/').any(|it| caches.contains(&it))
         };
         // A mount is moved out of the work folder while the job runs, so it is not deleted.
         let is_gone = |path: &&WorkPath| {
@@ -273,7 +276,14 @@ impl Checkpoint {
         root: &Path,
         saved_in: Option<&Path>,
     ) -> anyhow::Result<()> {
-        let mut missing = Vec::new();
+        // A save is often much like the last, which has the same name or another number.
+        let (mut missing, held, held_root) = (Vec::new(), self.held(), self.root());
+        let numbered = BTreeMap::from_iter(held.keys().map(|it| (without_digits(it.as_str()), it)));
+        let forerunner = |FileEntry { path, .. }: &FileEntry| {
+            let same = held.contains_key(path).then_some(path);
+            let last = same.or_else(|| numbered.get(&without_digits(path.as_str())).copied())?;
+            Some(held_root.as_ref()?.join(last.as_str()))
+        };
         for file in wanted.values().filter(|it| it.kind.is_file()) {
             let earlier = fetched.get(&file.path);
             if earlier.is_some_and(|it| is_log(&it.path) || it.has_content_of(file)) {
@@ -282,7 +292,9 @@ impl Checkpoint {
             if self.link(file, root) {
                 fetched.insert(file.path.clone(), file.clone());
             } else {
-                let nearby = saved_in.map(|it| it.join(file.path.as_str()));
+                let output =
+                    saved_in.map(|it| it.join(file.path.as_str())).filter(|it| it.exists());
+                let nearby = output.or_else(|| forerunner(file));
                 missing.push(Download { nearby, ..Download::of(file.clone()) });
             }
         }
@@ -333,6 +345,11 @@ impl Checkpoint {
         self.store()
     }
 
+    /// The folder of the newest copy, which is laid out like the work folder.
+    pub(super) fn root(&self) -> Option<PathBuf> {
+        self.newest.borrow().as_ref().map(|it| it.root.clone())
+    }
+
     pub(super) fn path(&self) -> Option<PathBuf> {
         self.newest.borrow().as_ref().or(self.older.borrow().as_ref()).map(|it| self.path_of(it))
     }
@@ -371,10 +388,8 @@ impl Checkpoint {
                 || removed.contains(path)
                 || parents(path).any(is_no_folder))
         });
-        uploads.extend(entries.values().map(|entry| Upload {
-            entry: entry.clone(),
-            content: Content::Local(root.join(entry.path.as_str())),
-        }));
+        let source = |entry: &FileEntry| Content::Local(root.join(entry.path.as_str()));
+        uploads.extend(entries.values().map(|entry| Upload::new(entry.clone(), source(entry))));
         entries.keys().cloned().collect()
     }
 

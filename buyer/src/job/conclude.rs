@@ -157,7 +157,7 @@ impl Session<'_> {
         let saving = async {
             let Some(out) = out else { return Ok(Default::default()) };
             let outputs = outputs::save(self, terms, out, history, events).await?;
-            if outputs.is_whole {
+            if outputs.is_whole && !outputs.matched_nothing {
                 self.mark_fetched().await;
             }
             anyhow::Ok(outputs)
@@ -237,7 +237,8 @@ impl LeaseRun<'_> {
             .filter(|_| header.rules.sweep.is_none())
             .map(|it| header.task_out(&it, self.step as u32));
         let sent = checkpoint.map(|it| it.base.borrow().clone()).unwrap_or_default();
-        let history = FileHistory { sent, ..job.history.borrow().clone() };
+        let copy = checkpoint.and_then(|it| it.root());
+        let history = FileHistory { sent, checkpoint: copy, ..job.history.borrow().clone() };
         let mut ended = session.conclude(&self.terms, out.as_deref(), history, &self.events).await;
 
         if job.role == Role::Unattended

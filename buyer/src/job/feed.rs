@@ -25,7 +25,7 @@ use crate::{
     reputation,
     spec::Input,
     stdio::{self},
-    text::{amount, show_finding},
+    text::{amount, human_bytes, show_finding},
 };
 
 /// A lease's files that say that some of a pipe has gone to it, and that all of its input has.
@@ -169,9 +169,14 @@ impl LeaseRun<'_> {
                 false => format!("{}, with the checkpoint", amount(files, bytes)),
             };
             let bar = events.begin_transfer(Stage::Uploading, what, bytes);
-            sent = Remote::of(client).upload(&uploads, &present, &bar).await?;
+            let remote = Remote::of(client);
+            sent = remote.upload(&uploads, self.session.cache_key, &bar).await?;
+            if let had @ 1.. = remote.resumed_bytes() {
+                events.notice("cached", format!("the host had {} of it", human_bytes(had)));
+            }
         }
         sent.retain(|path, _| !carried.contains(path));
+        scan.remember(&sent);
         if let Some(checkpoint) = checkpoint {
             checkpoint.base.borrow_mut().extend(sent.clone());
             checkpoint.store()?;

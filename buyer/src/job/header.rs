@@ -23,6 +23,9 @@ pub(crate) struct Header {
     pub(crate) hardware: String,
     /// An absolute path, or `None` if no outputs are saved unasked.
     pub(crate) out: Option<Out>,
+    /// The patterns of `--outputs`.
+    #[serde(default)]
+    pub(crate) outputs: Vec<String>,
     pub(crate) each: Vec<Axis>,
     /// The folder name of each step of a pipeline.
     pub(crate) steps: Vec<String>,

@@ -8,6 +8,7 @@ use gpumart_protocol::{
     api::{FileEntry, FileKind},
 };
 
+use super::{journal::Journal, output_filter::OutputFilter};
 use crate::{
     event::{Events, Stage},
     files::{
@@ -28,6 +29,8 @@ pub(super) struct Outputs {
     /// Whether the job got its upload, and no output was left out for lack of space.
     pub(super) is_whole: bool,
     pub(super) were_trimmed: bool,
+    /// Whether the job wrote files, and `--outputs` matches none of them.
+    pub(super) matched_nothing: bool,
     /// A line for each kind of file that was not brought back.
     pub(super) left: Vec<String>,
 }
@@ -46,37 +49,60 @@ pub(super) async fn save(
     events: &Events,
 ) -> anyhow::Result<Outputs> {
     let Some(sent) = session.sent() else { return Ok(Outputs::default()) };
-    let left_out = left_out(session.buyer.reload(session.id).await?.record.image.is_some());
-    let listing = Remote::of(&session.client).manifest(None, left_out).await?;
-    save_changes(session, terms, (listing, left_out), &sent, out, history, events).await
+    let record = session.buyer.reload(session.id).await?.record;
+    let patterns = match &record.job {
+        Some(job) => Journal::find(session.buyer, job).await?.map(|it| it.header().outputs.clone()),
+        None => None,
+    };
+    let filter = OutputFilter::new(&patterns.unwrap_or_default(), session.workdir().as_deref())?;
+    let left_out = left_out(record.image.is_some());
+    let skipped = [left_out, &filter.unlisted(&sent)].concat();
+    let listing = Remote::of(&session.client).manifest(None, &skipped).await?;
+    save_changes(session, terms, (listing, left_out, &filter), &sent, out, history, events).await
 }
 
 /// Saves the entries of a listing that differ from `sent`, up to the lease's disk limit.
 pub(super) async fn save_changes(
     session: &Session<'_>,
     terms: &Terms,
-    (listing, left_out): (RemoteListing, &[&str]),
+    (listing, left_out, filter): (RemoteListing, &[&str], &OutputFilter),
     sent: &Manifest,
     out: &Path,
     mut history: FileHistory,
     events: &Events,
 ) -> anyhow::Result<Outputs> {
     let RemoteListing { files, mut omitted, mut omitted_names, trimmed } = listing;
-    let cache_of = |entry: &FileEntry| {
-        let names = || entry.path.as_str().split('/');
-        left_out.iter().find(|folder| names().any(|it| it.eq_ignore_ascii_case(folder)))
+    let folders = filter.caches(&files, sent);
+    let cache_of = |FileEntry { path, .. }: &FileEntry| {
+        let names = || path.as_str().split('/');
+        let tools =
+            left_out.iter().find(|folder| names().any(|it| it.eq_ignore_ascii_case(folder)));
+        let around = || parents(path).chain([path.clone()]).find(|it| folders.contains(it));
+        let other = || (!folders.is_empty()).then(around).flatten().map(|it| it.to_string());
+        tools.map(ToString::to_string).or_else(other)
     };
-    let (mut changed, unchanged): (Vec<_>, Vec<_>) =
+    let (mut changed, mut unchanged): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|it| is_changed(it, sent));
 
     changed.retain(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()));
     // Take small files first, since the largest are the likeliest cause of passing the limit.
     changed.sort_by_key(|file| file.bytes);
     let (mut wanted, mut caches, mut too_large) = (Vec::new(), BTreeSet::new(), Vec::new());
+    let (workdir, mut unwanted) = (session.workdir(), Vec::new());
+    let nearby = |file: &FileEntry| {
+        let held = history.checkpoint.iter().map(|it| it.join(file.path.as_str()));
+        let source = workdir.iter().filter(|_| sent.contains_key(&file.path));
+        held.chain(source.map(|it| it.join(file.path.as_str()))).find(|it| it.is_file())
+    };
     let mut room = terms.limits.disk_mib.saturating_mul(MIB);
     for file in changed {
         if let Some(folder) = cache_of(&file) {
-            caches.insert(*folder);
+            caches.insert(folder);
+        } else if !filter.wants(&file) {
+            match file.kind {
+                FileKind::Folder => unchanged.push(file),
+                _ => unwanted.push(file.path.to_string()),
+            }
         } else if file.kind == FileKind::Link
             && local_target(&file, file.path.as_str().as_ref()).is_none()
         {
@@ -84,23 +110,32 @@ pub(super) async fn save_changes(
             omitted_names.push(file.path.to_string());
         } else if let Some(left) = room.checked_sub(file.bytes) {
             room = left;
-            wanted.push(Download::of(file));
+            wanted.push(Download { nearby: nearby(&file), ..Download::of(file) });
         } else {
             too_large.push(file.path.to_string());
         }
     }
-    let caches = Vec::from_iter(caches).join(", ");
+    let matched_nothing = filter.is_selective() && wanted.is_empty() && !unwanted.is_empty();
     let remarks = [
         (omitted > 0).then(|| format!("{}: {OMITTED}", some_of(&omitted_names, omitted))),
         remark(&too_large, "past the disk limit"),
-        (!caches.is_empty()).then(|| format!("{caches}: see `gpumart cp`")),
+        remark(&Vec::from_iter(caches), "see `gpumart cp`"),
+        remark(
+            &unwanted,
+            if matched_nothing {
+                "--outputs matches no file; see `gpumart cp`"
+            } else {
+                "by --outputs"
+            },
+        ),
     ];
     let left =
         Vec::from_iter(remarks.into_iter().flatten().map(|it| format!("not brought back: {it}")));
     left.iter().for_each(|it| events.notice("left", it));
 
     let is_whole = too_large.is_empty() && !trimmed;
-    let mut outputs = Outputs { saved: Vec::new(), is_whole, were_trimmed: trimmed, left };
+    let mut outputs =
+        Outputs { saved: Vec::new(), is_whole, were_trimmed: trimmed, matched_nothing, left };
     if wanted.is_empty() {
         return Ok(outputs);
     }

@@ -18,7 +18,7 @@ use gpumart_protocol::{
     program::{self, Program},
 };
 
-use super::header::DEFAULT_OUT;
+use super::{header::DEFAULT_OUT, output_filter::OutputFilter};
 use crate::{
     files::{Content, Scan, Upload},
     handoff,
@@ -82,6 +82,7 @@ impl JobSpec {
     /// Reads the job: one step, or each of a pipeline's.
     pub(super) fn read(&self) -> anyhow::Result<Vec<ResolvedJob>> {
         self.check_options()?;
+        OutputFilter::new(&self.outputs, None)?;
         let path = self.file.as_deref().filter(|it| is_job_file(it));
         let files = path.map_or(Ok(vec![JobFile::default()]), JobFile::load)?;
         let is_plain =
@@ -275,7 +276,7 @@ impl JobSpec {
         if let Some(program) = &resolved.program {
             let (bytes, now_us) = (program.len() as u64, clock::now_ms() * 1000);
             let entry = FileEntry::new(PROGRAM_PATH.parse()?, FileKind::File, bytes, now_us, 0o644);
-            scan.uploads.push(Upload { entry, content: Content::Memory(program.clone().into()) });
+            scan.uploads.push(Upload::new(entry, Content::Memory(program.clone().into())));
         }
         // If two uploads have the same path, the later one wins.
         let by_path: BTreeMap<WorkPath, _> =

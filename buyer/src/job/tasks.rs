@@ -13,6 +13,7 @@ use std::{
 use anyhow::Context;
 use axum::{body::Bytes, http::Method};
 use gpumart_jobs::{Assignment, Unsaved};
+use gpumart_net::chunks::hash_file;
 use gpumart_protocol::{
     Sales,
     api::{FileEntry, FileKind, LeaseState, TaskRequest, TaskStatus},
@@ -20,7 +21,7 @@ use gpumart_protocol::{
 };
 use tempfile::NamedTempFile;
 
-use super::{outputs, supervise::LeaseRun};
+use super::{output_filter::OutputFilter, outputs, supervise::LeaseRun};
 use crate::{
     client::{RESTART_TIMEOUT, SHORT_TIMEOUT, has_code, retry},
     event::ByteCounter,
@@ -108,7 +109,7 @@ impl LeaseRun<'_> {
         let remote = Remote::of(&self.session.client);
         remote.remove(made).await?;
         if !originals.is_empty() {
-            remote.upload(&originals, &Manifest::new(), &ByteCounter::default()).await?;
+            remote.upload(&originals, self.session.cache_key, &ByteCounter::default()).await?;
         }
         Ok(true)
     }
@@ -195,8 +196,12 @@ impl LeaseRun<'_> {
             if !is_last {
                 return Ok(Default::default());
             }
-            let (folder, listing, baseline) =
-                (header.task_out(&out, task), (listing, self.left_out()), self.baseline()?);
+            let filter = OutputFilter::new(&header.outputs, self.session.workdir().as_deref())?;
+            let (folder, listing, baseline) = (
+                header.task_out(&out, task),
+                (listing, self.left_out(), &filter),
+                self.baseline()?,
+            );
             fs::create_dir_all(&folder)?;
             let saved = outputs::save_changes(
                 &self.session,
@@ -239,9 +244,7 @@ impl LeaseRun<'_> {
 
 /// A different file that is at `path`, as from an earlier sweep, is kept as `NAME.1.log`.
 fn place_log(log: NamedTempFile, path: &Path) -> io::Result<()> {
-    let hash = |path: &Path| {
-        io::Result::Ok(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize())
-    };
+    let hash = |path: &Path| hash_file(&File::open(path)?, u64::MAX);
     if path.exists() && hash(path)? != hash(log.path())? {
         let names = (1_u32..).map(|it| path.with_extension(format!("{it}.log")));
         let free = names.into_iter().find(|it| it.symlink_metadata().is_err());

@@ -187,6 +187,7 @@ impl Work {
             labels: spec.labels_with(&first.resolved),
             hardware: first.search.describe(),
             out: self.out().map(|it| it.absolute()).transpose()?,
+            outputs: spec.outputs.clone(),
             each: spec.each.clone(),
             steps: (1..).zip(&self.steps).map(step_name).collect(),
             patience_s: spec.patience.or(waits.then(|| spec.patience())).map(seconds),
@@ -202,7 +203,9 @@ impl Work {
         let (copies, mut made) = (folder.join(COPIES), BTreeMap::new());
         fs::create_dir_all(&copies)?;
         let mut all = Vec::new();
-        for Upload { entry, content } in self.steps.iter_mut().flat_map(|it| &mut it.scan.uploads) {
+        for Upload { entry, content, .. } in
+            self.steps.iter_mut().flat_map(|it| &mut it.scan.uploads)
+        {
             if !entry.kind.is_file() {
                 continue;
             }
@@ -219,8 +222,10 @@ impl Work {
                 }
             };
             let bytes = copied.and_then(|()| Ok(fs::metadata(&copy)?.len()));
-            entry.bytes = bytes
+            let bytes = bytes
                 .with_context(|| format!("cannot copy {} to {}", entry.path, folder.display()))?;
+            entry.hash.take_if(|_| bytes != entry.bytes);
+            entry.bytes = bytes;
             *content = Content::Local(copy.clone());
             all.push(copy);
         }
@@ -252,7 +257,7 @@ impl Work {
 
     /// Stores a captured job, with its secrets, for other processes.
     pub(super) fn store(&self, folder: &Path) -> anyhow::Result<()> {
-        let upload = |Upload { entry, content }: &Upload| match content {
+        let upload = |Upload { entry, content, .. }: &Upload| match content {
             Content::Local(copy) if entry.kind.is_file() => {
                 (entry.clone(), copy.file_name().unwrap_or_default().into())
             }
@@ -290,9 +295,8 @@ impl Work {
             .ok()
             .with_context(|| format!("{} is damaged", path.display()))?;
         let load = |(resolved, CapturedStep { workdir, sources, uploads })| {
-            let upload = |(entry, name): (_, PathBuf)| Upload {
-                entry,
-                content: Content::Local(folder.join(COPIES).join(name)),
+            let upload = |(entry, name): (_, PathBuf)| {
+                Upload::new(entry, Content::Local(folder.join(COPIES).join(name)))
             };
             let scan = Scan::of(uploads.into_iter().map(upload).collect(), sources);
             Step::new(&spec, ResolvedJob { workdir, ..resolved }, scan, buyer)

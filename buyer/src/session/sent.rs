@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -19,6 +20,8 @@ const UPLOADED: &str = "uploaded.json";
 const WORKDIR: &str = "workdir";
 /// A line for each entry that `cp` has sent since, with its source.
 const COPIED: &str = "copied.jsonl";
+/// A digest of the last lines that were added, so that a repeated copy adds none.
+const LAST_COPIED: &str = "copied.last";
 
 impl Session<'_> {
     pub(crate) fn save_uploaded(
@@ -37,9 +40,21 @@ impl Session<'_> {
         &self,
         copied: impl Iterator<Item = (&'a FileEntry, &'a Path)>,
     ) -> anyhow::Result<()> {
-        let lines = copied.filter_map(|it| Some(serde_json::to_string(&it).ok()? + "\n"));
+        let (copied, mut hasher) = (Vec::from_iter(copied), DefaultHasher::new());
+        for (FileEntry { path, mode, hash, target, .. }, source) in &copied {
+            (path.as_str(), mode, hash, target, source.as_os_str()).hash(&mut hasher);
+        }
+        let digest = hasher.finish().to_string();
+        if self.read(LAST_COPIED).is_some_and(|last| last == digest) {
+            return Ok(());
+        }
+        let _ = fs::remove_file(self.file(LAST_COPIED)?);
         let mut file = File::options().create(true).append(true).open(self.file(COPIED)?)?;
-        Ok(file.write_all(lines.collect::<String>().as_bytes())?)
+        for some in copied.chunks(1000) {
+            let lines = some.iter().filter_map(|it| Some(serde_json::to_string(it).ok()? + "\n"));
+            file.write_all(lines.collect::<String>().as_bytes())?;
+        }
+        Ok(fs::write(self.file(LAST_COPIED)?, digest)?)
     }
 
     pub(crate) fn workdir(&self) -> Option<PathBuf> {

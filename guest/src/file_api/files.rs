@@ -123,10 +123,8 @@ pub(super) async fn change(
         return Err(ApiError::ended());
     }
     let (work, mut uploads) = (work_dir(&files)?, files.uploads.lock().await);
-    let new = Vec::from_iter(entries.iter().filter(|it| work.entry(&it.path).is_err()));
-    if let Some(first) = new.first() {
-        reserve(&files, &mut uploads, &first.path, 0, new.len()).await?;
-    }
+    let new = entries.iter().map(|it| it.path.clone()).filter(|it| work.entry(it).is_err());
+    reserve(&files, &mut uploads, new.collect(), 0).await?;
     blocking(move || {
         remove.iter().for_each(|path| work.prune(path));
         for entry in &entries {
@@ -176,7 +174,7 @@ pub(super) async fn upload(
     }
     let (path, work) = (work_path(&text)?, work_dir(&files)?);
     let mut uploads = files.uploads.lock().await;
-    reserve(&files, &mut uploads, &path, end, 1).await?;
+    reserve(&files, &mut uploads, vec![path.clone()], end).await?;
     let file = work.create(&path, end).map_err(|error| bad_upload(&path, &error))?;
     drop(uploads);
 
@@ -187,7 +185,7 @@ pub(super) async fn upload(
 }
 
 pub(super) async fn create_folder(files: &Files, path: &WorkPath) -> Result<Response, ApiError> {
-    reserve(files, &mut *files.uploads.lock().await, path, 0, 1).await?;
+    reserve(files, &mut *files.uploads.lock().await, vec![path.clone()], 0).await?;
     work_dir(files)?.create_folders(path.as_str()).map_err(|error| bad_upload(path, &error))?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
@@ -197,15 +195,17 @@ pub(super) async fn create_folder(files: &Files, path: &WorkPath) -> Result<Resp
 pub(super) async fn reserve(
     files: &Files,
     uploads: &mut Uploads,
-    path: &WorkPath,
+    paths: Vec<WorkPath>,
     bytes: u64,
-    entries: usize,
 ) -> Result<(), ApiError> {
+    if paths.is_empty() {
+        return Ok(());
+    }
     let limits = files.limits;
     let bounds = uploads.bounds.map_or_else(|| files.holder.bounds(), Ok)?;
     uploads.bounds = Some(bounds);
     uploads.in_flight.retain(|_, (_, ended)| !ended.is_cancelled());
-    let with_parents = entries - 1 + path.as_str().split('/').count();
+    let with_parents = paths.iter().map(|it| it.as_str().split('/').count()).sum();
     let quick = uploads.counted.map(|usage| usage.plus(bytes, with_parents));
     let is_current = bytes < LARGE_BYTES || files.holder.state() == LeaseState::Held;
     if let Some(usage) = quick.filter(|it| is_current && it.excess(&limits, bounds).is_none()) {
@@ -213,7 +213,7 @@ pub(super) async fn reserve(
         uploads.counted = quick;
         return Ok(());
     }
-    let (work, path, drafts) = (work_dir(files)?, path.clone(), files.folder.drafts());
+    let (work, drafts) = (work_dir(files)?, files.folder.drafts());
     let promised = Vec::from_iter(uploads.in_flight.iter().map(|(path, it)| (path.clone(), it.0)));
     let measure = move || {
         let drafts = WorkDir::open(&drafts).ok();
@@ -225,9 +225,11 @@ pub(super) async fn reserve(
         for (path, bytes) in &promised {
             usage = usage.plus(bytes.saturating_sub(length(drafts.as_ref(), path)), 0);
         }
-        let replaced = length(Some(&work), &path).saturating_add(length(drafts.as_ref(), &path));
-        usage.bytes = usage.bytes.saturating_sub(replaced);
-        let usage = usage.plus(bytes, entries);
+        for path in &paths {
+            let replaced = length(Some(&work), path).saturating_add(length(drafts.as_ref(), path));
+            usage.bytes = usage.bytes.saturating_sub(replaced);
+        }
+        let usage = usage.plus(bytes, paths.iter().filter(|it| work.entry(it).is_err()).count());
         usage.excess(&limits, bounds).map_or(Ok(usage), |why| Err(ApiError::oversized(why)))
     };
     let usage = run_scan(measure).await?;

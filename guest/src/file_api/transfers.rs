@@ -47,7 +47,7 @@ pub(super) struct Resume {
 }
 
 /// Returns a progress callback that marks the lease as active, for the worker's idle check.
-fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
+pub(super) fn activity(files: &Files) -> impl Fn(u64) + Clone + Send + 'static {
     let (marker, last) = (files.folder.active(), Arc::new(Mutex::new(None::<Instant>)));
     move |_| {
         let mut last = last.lock();
@@ -123,7 +123,7 @@ pub(super) async fn receive(
     let _ending = ended.clone().drop_guard();
     let mut uploads = files.uploads.lock().await;
     uploads.in_flight.remove(&path).inspect(|(_, earlier)| earlier.cancel());
-    reserve(&files, &mut uploads, &path, end, 1).await?;
+    reserve(&files, &mut uploads, vec![path.clone()], end).await?;
     uploads.in_flight.insert(path.clone(), (end, ended.clone()));
     let drafts = fs::create_dir_all(&folder).and_then(|()| WorkDir::open(&folder));
     let drafts = drafts.map_err(folder_error)?;

@@ -5,13 +5,16 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use cap_std::fs::MetadataExt as _;
+use gpumart_net::chunks::Basis;
 use gpumart_protocol::{Limits, MIB, WorkPath};
 use tokio_util::sync::CancellationToken;
 
-use super::{HashCache, Room, WorkDir};
+use super::{HashCache, Room, Verified, WorkDir};
+use crate::file_cache::BuyerCache;
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -86,6 +89,17 @@ pub struct Uploads {
     pub(crate) hashes: HashCache,
     /// Each transfer's full length, until its token is cancelled.
     pub(crate) in_flight: BTreeMap<WorkPath, (u64, CancellationToken)>,
+    /// Locked while part of a batch is written, so that no draft changes once it has been checked.
+    pub(crate) batches: Arc<tokio::sync::Mutex<Batches>>,
+}
+
+/// What a lease's batches keep between requests.
+#[derive(Default)]
+pub(crate) struct Batches {
+    pub(crate) verified: Verified,
+    pub(crate) cache: Option<BuyerCache>,
+    /// The file that each unfinished large one will replace.
+    pub(crate) bases: BTreeMap<WorkPath, Vec<Basis>>,
 }
 
 impl WorkDir {

@@ -14,8 +14,8 @@ use tokio::{task::spawn_blocking, time::timeout};
 /// The length of the hash at the end of a body.
 pub const HASH_BYTES: u64 = blake3::OUT_LEN as u64;
 const CHUNK_BYTES: u64 = 512 * 1024;
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// The slowest disk allowed for. The sender must hash everything before the offset first.
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The slowest disk allowed for.
 const SLOWEST_BYTES_PER_S: u64 = 20 << 20;
 
 /// The part of a file that a body carries.
@@ -29,10 +29,15 @@ pub struct FileRange {
     pub checked: bool,
 }
 
+/// How long to wait for a peer that may first read this many bytes of its own disk.
+pub fn reading_timeout(bytes: u64) -> Duration {
+    STALL_TIMEOUT + Duration::from_secs(bytes / SLOWEST_BYTES_PER_S)
+}
+
 impl FileRange {
-    /// How long to wait for the body's first bytes.
+    /// How long to wait for the body's first bytes. The sender first hashes what is before them.
     pub fn start_timeout(self) -> Duration {
-        STALL_TIMEOUT + Duration::from_secs(self.offset / SLOWEST_BYTES_PER_S)
+        reading_timeout(self.offset)
     }
 
     /// The body's length.

@@ -37,7 +37,7 @@ const INTERNAL_ERROR: i64 = -32603;
 
 /// An HTTP client for a server that a network file names.
 pub fn http_client(url: &Url) -> reqwest::Result<reqwest::Client> {
-    let mut builder = reqwest::Client::builder().timeout(REQUEST_TIMEOUT);
+    let mut builder = reqwest::Client::builder().http1_only().timeout(REQUEST_TIMEOUT);
     let is_local = match url.host() {
         Some(Host::Ipv4(ip)) => ip.is_loopback(),
         Some(Host::Ipv6(ip)) => ip.is_loopback(),

@@ -12,12 +12,13 @@ use axum::{
 use gpumart_guest::{
     DataFolder,
     file_api::{Files, FolderHolder, folder_error, not_held, run_scan},
+    file_cache::BuyerCache,
     link,
     workdir::{Bounds, WorkDir},
 };
 use gpumart_net::http::{self, ApiError};
 use gpumart_protocol::{
-    Sales,
+    B256, Sales,
     api::{LeaseState, LeaseStatus, TakeWork},
 };
 
@@ -44,6 +45,10 @@ impl FolderHolder for HostDisk {
 
     fn bounds(&self) -> ApiResult<Bounds> {
         bounds(&self.lease)
+    }
+
+    fn cache(&self, key: B256) -> Option<BuyerCache> {
+        Some(self.disk.cache.of(&self.lease.channel.payer().to_string(), key))
     }
 
     /// A lease that waits for its hardware has no disk reserved, so it gets only spare room.

@@ -48,7 +48,9 @@ impl TestRig {
         mut report: impl FnMut(Diagnosis),
     ) -> anyhow::Result<()> {
         let driver = self.inventory.nvml.as_ref().context("the cards are simulated")?;
-        let resources = Resources::measure(Disk::open(scratch.to_owned()).balance().sold_mib())?;
+        let resources = Resources::measure(
+            Disk::open(scratch.to_owned(), Default::default(), 0).balance().sold_mib(),
+        )?;
         let description = self.inventory.describe(dummy_key(), &[], resources);
         for card in &self.inventory.cards {
             let mut report = |diagnosis: Diagnosis| report(diagnosis.of_card(card));
