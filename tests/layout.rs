@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Each crate, and those that it may import. It may also import whatever they may.
-const LAYERS: [(&str, &[&str]); 14] = [
+const LAYERS: [(&str, &[&str]); 15] = [
     ("protocol", &[]),
     ("market", &["protocol"]),
     ("attest", &["market"]),
@@ -20,7 +20,8 @@ const LAYERS: [(&str, &[&str]); 14] = [
     ("provider", &["runtime"]),
     ("jobs", &["net"]),
     ("jobfile", &["jobs"]),
-    ("buyer", &["jobfile", "attest"]),
+    ("storage", &["net"]),
+    ("buyer", &["jobfile", "attest", "storage"]),
     ("buyer-cli", &["buyer"]),
     ("contracts-sim", &["protocol"]),
 ];

@@ -33,6 +33,9 @@ pub struct RentalRecord {
     pub slice: Option<Label>,
     /// The job's image, if it is a container.
     pub image: Option<Image>,
+    /// Whether its job runs in a pod.
+    #[serde(default)]
+    pub is_in_cluster: bool,
     /// [`uptime_s`](gpumart_net::clock::uptime_s) at its opening, if that was on this machine.
     pub opened_uptime_s: Option<u64>,
     /// How long its provider took to give its quote.

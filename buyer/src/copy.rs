@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use gpumart_jobs::ErrorKind;
 use gpumart_protocol::{Job, LeaseId, MIB, Terms, WorkPath, api::FileKind, printable};
+use gpumart_storage::{Access, Bucket, Location, checkpoint};
 use serde::Serialize;
 
 use crate::{
@@ -54,8 +55,8 @@ impl<'a> RemotePath<'a> {
 /// The totals of a finished copy.
 #[derive(Debug, Serialize)]
 pub struct Copied {
-    /// The lease that was copied to or from.
-    pub lease: LeaseId,
+    /// The lease that was copied to or from, unless that was a bucket.
+    pub lease: Option<LeaseId>,
     /// The number of files and links.
     pub files: usize,
     /// Their total size.
@@ -78,6 +79,18 @@ impl Buyer {
 
     async fn copy_paths(&self, paths: &[String], events: Events) -> anyhow::Result<Copied> {
         let (target, sources) = paths.split_last().context("there is no destination")?;
+        if let [url] = sources
+            && Location::is_url(url)
+        {
+            ensure!(
+                RemotePath::parse(target)?.is_none(),
+                "a checkpoint is copied to this machine; a job takes it with --data"
+            );
+            let place = Bucket::open(&url.parse()?, &Access::from_env()).await?;
+            events.begin(Stage::Fetching, format!("the checkpoint in {place}"));
+            let (files, bytes) = checkpoint::download(&place, target.as_ref()).await?;
+            return Ok(Copied { lease: None, files, bytes, resumed_bytes: 0, refused: 0 });
+        }
         let parsed = sources.iter().map(|source| RemotePath::parse(source));
         let from: Vec<RemotePath<'_>> =
             parsed.filter_map(Result::transpose).collect::<Result<_, _>>()?;
@@ -106,7 +119,7 @@ impl Buyer {
             None => copy.down(&from, target.as_ref()).await?,
         };
         let resumed_bytes = copy.remote.resumed_bytes();
-        Ok(Copied { lease: session.id, files, bytes, resumed_bytes, refused })
+        Ok(Copied { lease: Some(session.id), files, bytes, resumed_bytes, refused })
     }
 }
 
@@ -167,7 +180,7 @@ impl Copier<'_> {
         scan.remember(&sent);
         let copied = scan.uploads.iter().filter_map(|upload| match &upload.content {
             Content::Local(source) => Some((sent.get(&upload.entry.path)?, &**source)),
-            Content::Memory(_) => None,
+            Content::Memory(_) | Content::Remote(_) => None,
         });
         self.session.save_copied(copied)?;
         Ok((files, bytes, scan.refused.len() + scan.withheld.len()))

@@ -3,8 +3,9 @@
 //! `scan` lists what to `upload`, leaving out `credentials` and reading no file that is `known`.
 //! Only what the other side lacks is sent: small files in batches, and large ones in chunks. A
 //! `download` gets those through `fetch`. `placing` decides where each goes, so that no local file
-//! is lost and no link leads outside the folder.
+//! is lost and no link leads outside the folder. What is in `buckets` goes straight to or from the host.
 
+mod buckets;
 mod credentials;
 mod download;
 mod fetch;
@@ -17,7 +18,6 @@ mod tests;
 mod upload;
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -26,7 +26,10 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use axum::body::to_bytes;
+use axum::{
+    body::{Bytes, to_bytes},
+    http::Method,
+};
 use futures::{FutureExt, StreamExt};
 use gpumart_net::http::{
     ApiError,
@@ -39,16 +42,20 @@ use gpumart_protocol::{
     printable,
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep, timeout},
 };
 
+pub(crate) use gpumart_protocol::checkpoint::Manifest;
+
 pub(crate) use self::{
+    buckets::is_worth_relisting,
     download::{Download, Saved},
     local::{sync_files, write_durably},
-    placing::{EarlierOutput, Existing, FileHistory, is_log, local_target},
+    placing::{EarlierOutput, Existing, FileHistory, local_target},
     scan::{Content, Scan, Upload},
 };
 use crate::{
@@ -74,8 +81,6 @@ const MAX_PATHS_BYTES: usize = 256 << 20;
 /// What is never downloaded, in words.
 pub(crate) const OMITTED: &str = "links that lead outside, special files or odd names";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
-
-pub(crate) type Manifest = BTreeMap<WorkPath, FileEntry>;
 
 pub(crate) fn manifest(entries: impl IntoIterator<Item = FileEntry>) -> Manifest {
     entries.into_iter().map(|entry| (entry.path.clone(), entry)).collect()
@@ -172,14 +177,20 @@ impl<'a> Remote<'a> {
         B256::try_from(&hash.ok()?.ok()?[..]).ok()
     }
 
-    async fn page(&self, route: &str) -> anyhow::Result<FileList> {
+    /// Makes a call that may be slow, during which the provider sends spaces before its JSON.
+    pub(crate) async fn slow_call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        route: &str,
+        body: Bytes,
+    ) -> anyhow::Result<T> {
         // Retry a body that is cut off, but not one that is malformed.
         let get = || async {
-            let mut pieces = self.client.get(route).await?.into_body().into_data_stream();
+            let answer = self.client.call(method.clone(), route, body.clone()).await?;
+            let mut pieces = answer.into_body().into_data_stream();
             let mut body = Vec::new();
-            // Hashing large files is slow, so the provider sends spaces to keep the call alive.
             while let Some(piece) = within(ANSWER_TIMEOUT, pieces.next().map(Ok)).await? {
-                body.extend(piece.context("the list of files was cut off")?);
+                body.extend(piece.context("the provider's answer was cut off")?);
                 if body.len() > MAX_LIST_BYTES {
                     break;
                 }
@@ -187,7 +198,7 @@ impl<'a> Remote<'a> {
             Ok(body)
         };
         serde_json::from_slice(&retry(TRANSFER_TIMEOUT, get).await?).map_err(|error| {
-            anyhow!("the provider's list of files is invalid: {}", printable(&error.to_string()))
+            anyhow!("the provider's answer is invalid: {}", printable(&error.to_string()))
         })
     }
 
@@ -197,6 +208,14 @@ impl<'a> Remote<'a> {
         under: Option<&WorkPath>,
     ) -> anyhow::Result<Option<RemoteListing>> {
         self.list_with(under, "").await
+    }
+
+    /// Lists a folder or a mount, with paths that start from it. Returns `None` if it is gone.
+    pub(crate) async fn list_root(&self, root: &WorkPath) -> anyhow::Result<Option<RemoteListing>> {
+        match self.list_with(None, &format!("root={}&", escaped(root))).await {
+            Err(error) if has_code(&error, "not_found") => Ok(None),
+            listing => listing,
+        }
     }
 
     /// Whether a path is a folder, or a link to one.
@@ -232,7 +251,10 @@ impl<'a> Remote<'a> {
         let mut path_bytes = 0;
         loop {
             let route = format!("/files?tree=true&{options}{asked}{cursor}");
-            let FileList { page, omitted, omitted_names, trimmed } = match self.page(&route).await {
+            let FileList { page, omitted, omitted_names, trimmed } = match self
+                .slow_call(Method::GET, &route, Bytes::new())
+                .await
+            {
                 Err(error) if under.is_some() && has_code(&error, "not_found") => return Ok(None),
                 page => page?,
             };

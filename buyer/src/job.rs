@@ -6,17 +6,25 @@
 //! `tasks`, and `conclude` saves the `outputs` and checks the receipt, or `tidy` clears up after
 //! its loss. A job resumes from its `checkpoint`, or from an `earlier` lease's work folder. Any
 //! process can `view` a job, `manage` it, or `attach` to it.
+//!
+//! A host fetches the job's remote `data` itself, and `locality` prefers one that has it. It sends
+//! files to buckets for `write_back`, `bucket_outputs` and a `bucket_checkpoint`.
 
 mod acquire;
 mod attach;
+mod bucket_checkpoint;
+mod bucket_outputs;
 mod checkpoint;
 mod compare;
 mod conclude;
+mod data;
 mod earlier;
 mod env;
 mod feed;
+mod git;
 mod header;
 mod journal;
+mod locality;
 mod manage;
 mod output_filter;
 mod outputs;
@@ -28,6 +36,7 @@ mod tasks;
 mod tidy;
 mod view;
 mod work;
+mod write_back;
 
 use std::{
     cell::{Cell, RefCell},
@@ -46,6 +55,7 @@ use gpumart_market::Demand;
 use gpumart_net::clock;
 use gpumart_payments::{JobRow, write_private};
 use gpumart_protocol::{LeaseId, Right};
+use gpumart_storage::Access;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -66,14 +76,14 @@ pub(crate) use self::{
 use crate::{
     buyer::Buyer,
     event::Events,
-    files::FileHistory,
+    files::{FileHistory, write_durably},
     handle::{Handle, Stopper},
     handoff,
     lock::Lock,
     ports::Ports,
     rent::Rented,
     session::Session,
-    spec::JobSpec,
+    spec::{JobSpec, is_in_bucket},
 };
 
 /// The most jobs that a home has open on one network.
@@ -89,7 +99,7 @@ impl Buyer {
     pub fn submit(self: &Arc<Self>, spec: JobSpec) -> Handle<JobResult> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
-            let mut work = prepare_work(spec, &buyer, &events)?;
+            let mut work = prepare_work(spec, &buyer, &events, &stopper).await?;
             let steps = work.steps.iter().map(|it| &it.resolved);
             let ports =
                 work.spec.listen(steps).await.map_err(|why| ErrorKind::InvalidSpec.because(why))?;
@@ -124,8 +134,15 @@ impl Buyer {
     }
 }
 
-fn prepare_work(spec: JobSpec, buyer: &Buyer, events: &Events) -> anyhow::Result<Work> {
-    let work = Work::prepare(spec, buyer).map_err(|why| ErrorKind::InvalidSpec.because(why))?;
+async fn prepare_work(
+    spec: JobSpec,
+    buyer: &Buyer,
+    events: &Events,
+    stopper: &Stopper,
+) -> anyhow::Result<Work> {
+    let work = stopper.until_stopped(Work::prepare(spec, buyer, events)).await;
+    let work = work.ok_or_else(|| ErrorKind::Stopped.because("interrupted before any payment"))?;
+    let work = work.map_err(|why| ErrorKind::InvalidSpec.because(why))?;
     for step in &work.steps {
         let remarks =
             step.resolved.file.notes.iter().map(FileNote::row).chain(step.scan.remarks(INCLUDING));
@@ -150,7 +167,11 @@ async fn draft(buyer: &Buyer, work: &mut Work) -> anyhow::Result<(Journal, Lock)
     if let Some(wanted) = &mut work.spec.resume {
         *wanted = buyer.find(wanted).await?.channel.lease().to_string();
     }
-    let header = work.header()?;
+    let mut header = work.header()?;
+    if header.rules.sweep.is_some() && work.spec.out.as_deref().is_some_and(is_in_bucket) {
+        let parent = work.spec.out_parent.clone().unwrap_or(DEFAULT_OUT.into());
+        header.logs = Some(std::path::absolute(parent.join(&id))?);
+    }
     let lock = buyer.lock_job(&id, COMMAND)?.context("another process has this job")?;
     if header.rules.is_captured {
         let folder = buyer.job_folder(&id)?;
@@ -208,8 +229,9 @@ impl<'a> JobRun<'a> {
     ) -> anyhow::Result<Self> {
         let (id, mut checkpoint) = (journal.id(), None);
         let folder = buyer.job_folder(id)?;
-        if let Some(work) = work.filter(|work| work.steps.iter().any(|it| work.has_checkpoint(it)))
-        {
+        if let Some(work) = work.filter(|work| {
+            work.spec.checkpoint_to.is_none() && work.steps.iter().any(|it| work.has_checkpoint(it))
+        }) {
             let (part, store) = (
                 work.spec.checkpoint.clone().and_then(|it| it.0),
                 buyer.config.home.folder("buyer/checkpoints")?,
@@ -262,6 +284,10 @@ impl<'a> JobRun<'a> {
         }
         if self.journal.header().rules.is_captured {
             work.store(&self.folder)?;
+        }
+        if work.needs_access() {
+            fs::create_dir_all(&self.folder)?;
+            write_durably(&self.folder.join(data::ACCESS), &Access::from_env())?;
         }
         if let Some(url) = work.spec.notify.as_ref().filter(|_| !self.folder.join(NOTIFY).exists())
         {

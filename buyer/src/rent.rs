@@ -11,7 +11,7 @@ use gpumart_net::{Contact, clock};
 use gpumart_protocol::{Finding, Host, Job, Label, Offer, Signed, Terms, Usdc, Window};
 use sha2::{Digest, Sha256};
 
-use self::quote::{QuoteTarget, Quoted, price};
+use self::quote::{QuoteTarget, Quoted, is_cluster, price};
 use crate::{
     budget::Account,
     buyer::{Buyer, Lease, RentalRecord},
@@ -252,6 +252,7 @@ async fn pay(
         gpu: offer.gpu.clone(),
         slice: offer.slice.clone(),
         image: quoted.image.clone(),
+        is_in_cluster: is_cluster(quoted.listing),
         opened_uptime_s: Some(clock::uptime_s()),
         answer_ms: quoted.answer_ms,
         plan: quoted.plan,

@@ -151,7 +151,7 @@ fn reason(demand: &Demand, miss: Option<Miss>) -> String {
     if let Some(limit) = limit {
         let _ = write!(text, "\n  try --max-price {limit}");
     } else if condition == "internet=true" {
-        text.push_str("\n  a job file asks for the internet, unless you pass --offline");
+        text.push_str("\n  a bucket or a URL needs the internet, and so does a job file unless you pass --offline");
     } else if needs_verdict && demand.trust.is_empty() {
         text.push_str(
             "\n  that needs a verdict: name a verifier with --trust, or see `gpumart audit`",

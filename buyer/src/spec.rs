@@ -1,10 +1,15 @@
 //! What a buyer asks to have run.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use gpumart_jobs::{StepRules, SweepRules};
 use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, WorkPath, api::CreateLease};
+use gpumart_storage::{BucketUrl, Location};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -60,6 +65,8 @@ pub struct JobSpec {
     pub start: Option<u64>,
     /// The state to fetch periodically, from which the job resumes on another host.
     pub checkpoint: Option<CheckpointFolder>,
+    /// The folder in a bucket that holds the checkpoint, in place of this machine.
+    pub checkpoint_to: Option<String>,
     /// How often to fetch the checkpoint. The default is five minutes.
     pub checkpoint_every: Option<Duration>,
     /// How long a provider may be silent before the job moves. The default is two minutes.
@@ -94,9 +101,11 @@ pub struct JobSpec {
     pub include: Vec<PathBuf>,
     /// Uploads ignored files too, except for credentials.
     pub no_ignore: bool,
+    /// Data that the host fetches, each as `URL[:PATH[:rw]]`.
+    pub data: Vec<String>,
     /// An ended lease whose host to rent, and whose work folder to take over.
     pub resume: Option<String>,
-    /// The folder to save the outputs in.
+    /// The folder to save the outputs in, which may be in a bucket.
     pub out: Option<PathBuf>,
     /// Patterns, as in a `.gitignore`, for the outputs to save. With none, all but caches are saved.
     pub outputs: Vec<String>,
@@ -191,10 +200,20 @@ impl JobSpec {
             ensure!(is_http, "--notify takes an http:// or https:// URL");
         }
         self.check_sweep()?;
+        self.check_buckets()?;
         ensure!(!(self.internet && self.offline), "--offline contradicts --internet");
         ensure!(!(self.no_upload && self.workdir.is_some()), "--no-upload contradicts --workdir");
         let Selection { allow_declared, per, .. } = &self.selection;
         ensure!(!allow_declared || per.is_some(), "--allow-declared needs --per");
+        Ok(())
+    }
+
+    fn check_buckets(&self) -> anyhow::Result<()> {
+        self.out.as_deref().map(bucket_at).transpose().context("--out")?;
+        let Some(url) = &self.checkpoint_to else { return Ok(()) };
+        url.parse::<BucketUrl>().context("--checkpoint-to")?;
+        let has_folder = self.checkpoint.as_ref().is_some_and(|it| it.0.is_some());
+        ensure!(has_folder, "--checkpoint-to needs --checkpoint DIR, with a folder other than `.`");
         Ok(())
     }
 
@@ -242,6 +261,15 @@ impl JobSpec {
     pub(crate) fn patience(&self) -> Duration {
         self.patience.unwrap_or(Duration::from_secs(120))
     }
+}
+
+/// The bucket that a folder for outputs is in, unless it is local.
+pub(crate) fn bucket_at(out: &Path) -> anyhow::Result<Option<BucketUrl>> {
+    out.to_str().filter(|it| Location::is_url(it)).map(str::parse).transpose()
+}
+
+pub(crate) fn is_in_bucket(out: &Path) -> bool {
+    out.to_str().is_some_and(Location::is_url)
 }
 
 #[cfg(test)]

@@ -3,24 +3,28 @@
 mod batch;
 mod fetch;
 mod files;
+mod remote;
+mod snapshots;
 mod transfers;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use axum::{
     Router,
     http::StatusCode,
-    routing::{get, post},
+    routing::{get, post, put},
 };
 use gpumart_net::http::{ApiError, blocking};
-use gpumart_protocol::{B256, Limits, api::LeaseState};
+use gpumart_protocol::{B256, Limits, WorkPath, api::LeaseState};
 use tokio::sync::{Mutex, Semaphore};
 use utoipa::OpenApi;
 
+pub use self::snapshots::resume_snapshots;
 use crate::{
     file_cache::BuyerCache,
     folder::DataFolder,
+    internet::Internet,
     workdir::{Bounds, Uploads},
 };
 
@@ -34,6 +38,9 @@ use crate::{
     files::download,
     files::upload,
     files::change,
+    remote::import,
+    remote::export,
+    snapshots::plan,
     transfers::drafts,
     transfers::send,
     transfers::receive
@@ -48,6 +55,9 @@ pub fn routes() -> Router {
         .route("/v1/leases/{id}/chunks/{*path}", get(fetch::recipe))
         .route("/v1/leases/{id}/files", get(files::list))
         .route("/v1/leases/{id}/files/{*path}", get(files::download).put(files::upload))
+        .route("/v1/leases/{id}/import", post(remote::import))
+        .route("/v1/leases/{id}/export", post(remote::export))
+        .route("/v1/leases/{id}/snapshots", put(snapshots::plan))
         .route("/v1/leases/{id}/tree", post(files::change))
         .route("/v1/leases/{id}/transfers", get(transfers::drafts))
         .route("/v1/leases/{id}/transfers/{*path}", get(transfers::send).put(transfers::receive))
@@ -75,6 +85,12 @@ pub trait FolderHolder: Send + Sync {
     fn bounds(&self) -> Result<Bounds, ApiError>;
     /// Makes room on the disk for the folder to grow to `bytes`.
     async fn make_room(&self, bytes: u64) -> Result<(), ApiError>;
+    /// The lease's access to the internet, if it has any.
+    fn internet(&self) -> Option<Internet>;
+    /// Where the upload that holds a path is kept while it is mounted, and the rest of that path.
+    fn mounted(&self, _path: &WorkPath) -> Option<(PathBuf, Option<WorkPath>)> {
+        None
+    }
     /// Opens the cache of the lease's buyer, if this machine has one. This blocks.
     fn cache(&self, _key: B256) -> Option<BuyerCache> {
         None

@@ -5,6 +5,7 @@
 //! dies, the link closes and this exits, so no container runs unmetered. In a pod it runs as the
 //! `pod_agent`, which keeps running when a link drops.
 
+mod models;
 mod pod_agent;
 mod process;
 mod restrictions;
@@ -220,7 +221,9 @@ impl JobEnv {
             !(link::is_withheld(&name) || name == SELF_VARIABLE)
         };
         let added = added.into_iter().map(|(name, value)| (name.into(), value.into()));
-        Self { env: env::vars_os().filter(is_kept).chain(added).collect(), cwd }
+        let mut env = env::vars_os().filter(is_kept).chain(added).collect();
+        models::link(&mut env, &cwd);
+        Self { env, cwd }
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod hashing;
 mod pack;
+mod reader;
 mod tree;
 mod usage;
 mod watch;
@@ -29,6 +30,7 @@ use gpumart_protocol::{
 
 pub(crate) use self::{
     hashing::{HashCache, Hashing},
+    reader::Reader,
     usage::{Batches, FolderUsage},
     writer::{Verified, Writer},
 };
@@ -46,6 +48,11 @@ impl WorkDir {
     /// Opens an existing folder.
     pub fn open(path: &Path) -> io::Result<Self> {
         Dir::open_ambient_dir(path, ambient_authority()).map(Self)
+    }
+
+    /// Opens a folder inside this one.
+    pub(crate) fn folder(&self, path: &WorkPath) -> io::Result<Self> {
+        self.0.open_dir(path.as_str()).map(Self)
     }
 
     fn open_file(&self, path: &WorkPath, how: &mut OpenOptions) -> io::Result<(File, Metadata)> {
@@ -67,6 +74,11 @@ impl WorkDir {
     pub fn reopen(&self, path: &WorkPath) -> io::Result<File> {
         self.create_folders(path.as_str().rsplit_once('/').unwrap_or_default().0)?;
         Ok(self.open_file(path, OpenOptions::new().read(true).write(true).create(true))?.0)
+    }
+
+    /// Opens an existing file for writing.
+    pub(crate) fn rewrite(&self, path: &WorkPath) -> io::Result<File> {
+        Ok(self.open_file(path, OpenOptions::new().write(true))?.0)
     }
 
     /// Makes a file at its final length, so that it counts in full while it is being written.

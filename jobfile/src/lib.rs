@@ -22,8 +22,8 @@ use gpumart_net::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
-pub use self::mounts::{MOUNTS, SKY_WORKDIR};
-use self::yaml::Yaml;
+pub use self::mounts::{DataMount, GitSource, MOUNTS, SKY_WORKDIR, model_upload};
+use self::{mounts::FileMount, yaml::Yaml};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// Each choice of GPU costs one query to the nodes.
@@ -52,8 +52,14 @@ pub struct JobFile {
     pub secrets: Variables,
     pub login: Option<Login>,
     pub workdir: Option<PathBuf>,
-    /// SkyPilot's `file_mounts` as written: each source, and its path in the container.
-    file_mounts: Vec<(PathBuf, String)>,
+    /// The repository to clone, in place of a `workdir`.
+    pub git: Option<GitSource>,
+    /// SkyPilot's `file_mounts` as written, and the data that the command line names.
+    file_mounts: Vec<FileMount>,
+    /// Those that are buckets or URLs. [`Self::fill`] sets this and the next two.
+    pub data: Vec<DataMount>,
+    /// Those that are models, each with its path in the container unless that is the default.
+    pub models: Vec<(String, Option<String>)>,
     /// The `file_mounts` that the host is to mount. [`Self::fill`] sets this.
     pub mounted: BTreeMap<String, WorkPath>,
     pub work_mount: Option<String>,

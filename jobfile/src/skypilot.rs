@@ -1,14 +1,13 @@
 //! SkyPilot's task YAML.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, ensure};
 use gpumart_jobs::{StepRules, SweepRules};
 use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
-    GpuSpec, JobFile, Placement, Variables, count, cpu_millis, model_name, nominal_mib, regions,
-    script,
+    GpuSpec, JobFile, Placement, Variables, count, cpu_millis, model_name,
+    mounts::{FileMount, GitSource, local_path},
+    nominal_mib, regions, script,
     yaml::{Fields, Yaml},
 };
 
@@ -28,8 +27,8 @@ const HONOURED: [&str; 10] = [
 const REFUSED: [(&str, &str); 4] = [
     ("service", "there are no replicas or load balancers"),
     ("volumes", "there are no volumes; see --resume"),
-    ("inputs", "there are no buckets"),
-    ("outputs", "there are no buckets"),
+    ("inputs", "name the bucket in `file_mounts`"),
+    ("outputs", "name the bucket in `file_mounts`, or with --out"),
 ];
 const HARMLESS: [(&str, &str); 3] = [
     ("config", "it configures SkyPilot itself"),
@@ -69,6 +68,8 @@ const HARMLESS_RESOURCES: [(&str, &str); 6] = [
     ("accelerator_args", "it is for TPUs"),
 ];
 
+/// SkyPilot's name of each store, and the scheme of its URLs.
+const STORES: [(&str, &str); 3] = [("s3", "s3"), ("gcs", "gs"), ("r2", "r2")];
 const SCRIPT: &str = include_str!("skypilot.sh");
 /// Where `run` is in the job's command.
 pub(crate) const RUN_ARGUMENT: usize = 5;
@@ -184,7 +185,7 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     file.name = task.read("name", str::parse)?;
     task.get("pool").map_or(Ok(()), |node| pool(node, file))?;
     match task.get("workdir") {
-        Some(git) if git.is_map() => file.refuse(Some(git), "clone it, and name the folder"),
+        Some(node) if node.is_map() => file.git = Some(git(node)?),
         _ => file.workdir = task.read("workdir", local_path)?,
     }
     (file.env, file.secrets) = (variables(&task, "envs")?, variables(&task, "secrets")?);
@@ -201,22 +202,68 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         file.refuse(task.get(key).filter(|it| it.text().is_ok_and(script::needs_engine)), why);
     }
     for (target, source) in task.entries("file_mounts")? {
-        if source.is_map() || source.text()?.contains("://") {
-            file.refuse(Some(source), "there are no buckets; fetch the data in `setup`");
-            continue;
-        }
-        file.file_mounts.push((source.read(local_path)?, target.clone()));
+        mount(target, source, file)?;
     }
     Ok(())
 }
 
-/// Expands `~`. As in SkyPilot, a relative path starts at the current folder.
-fn local_path(text: &str) -> anyhow::Result<PathBuf> {
-    ensure!(!text.is_empty(), "it needs a path");
-    match text.strip_prefix("~/").or((text == "~").then_some("")) {
-        Some(rest) => Ok(dirs::home_dir().context("there is no home folder")?.join(rest)),
-        None => Ok(text.into()),
+/// Reads one of `file_mounts`: a path, a URL, or a map that describes a bucket.
+fn mount(target: &str, node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+    let source = |node: &Yaml| node.read(|text| local_path(text).map(|_| text.to_owned()));
+    let mut mount = FileMount { target: target.into(), ..FileMount::default() };
+    if !node.is_map() {
+        file.file_mounts.push(FileMount { source: Some(source(node)?), ..mount });
+        return Ok(());
     }
+    let storage =
+        node.fields(&["name", "source", "store", "persistent", "mode", "config", "type"])?;
+    mount.writes_back = storage.read("mode", |text| match &*text.trim().to_ascii_uppercase() {
+        "MOUNT" | "MOUNT_CACHED" => Ok(true),
+        "COPY" => Ok(false),
+        _ => Err("write MOUNT, MOUNT_CACHED or COPY"),
+    })? != Some(false);
+    let scheme = STORES
+        .into_iter()
+        .find(|it| storage.text("store").is_ok_and(|text| text.trim().eq_ignore_ascii_case(it.0)));
+    file.refuse(storage.get("store").filter(|_| scheme.is_none()), "the stores are s3, gcs and r2");
+    if storage.flag("persistent")? == Some(false) {
+        file.warn(storage.get("persistent"), "no bucket is deleted");
+    }
+    for key in ["config", "type"] {
+        file.warn(storage.get(key), "a bucket is copied in and written back, so nothing is tuned");
+    }
+    mount.bucket =
+        storage.get("name").map(source).transpose()?.map(|name| (name, scheme.map(|it| it.1)));
+    match storage.get("source") {
+        Some(list) if list.is_list() => {
+            mount.has_list = true;
+            for item in list.items() {
+                let path = source(item)?;
+                let target = format!(
+                    "{target}/{}",
+                    path.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+                );
+                file.file_mounts.push(FileMount {
+                    target,
+                    source: Some(path),
+                    ..FileMount::default()
+                });
+            }
+        }
+        None if mount.bucket.is_none() => {
+            file.refuse(Some(node), "it needs a `name` or a `source`")
+        }
+        one => mount.source = one.map(source).transpose()?,
+    }
+    file.file_mounts.push(mount);
+    Ok(())
+}
+
+fn git(node: &Yaml) -> anyhow::Result<GitSource> {
+    let git = node.fields(&["url", "ref"])?;
+    let url =
+        git.get("url").ok_or_else(|| node.fault("it needs a `url`"))?.text()?.trim().to_owned();
+    Ok(GitSource { url, reference: git.read("ref", |it| anyhow::Ok(it.trim().to_owned()))? })
 }
 
 fn variables(task: &Fields<'_>, key: &str) -> anyhow::Result<Variables> {

@@ -29,7 +29,10 @@ mkdir -p ~/sky_logs ~/.ssh
 while [ $# -gt 0 ]; do
   case $2 in \~*) to=$HOME${2#?} ;; *) to=$2 ;; esac
   mkdir -p "$(dirname "$to")" || exit
-  if [ -d "$1" ] && [ -d "$to" ]; then
+  if [ "$1" != "${1%/}" ]; then
+    # A bucket's folder has to stay in the work folder. A folder that the image has there must be empty.
+    { [ ! -d "$to" ] || rmdir "$to"; } && ln -s "${1%/}" "$to"
+  elif [ -d "$1" ] && [ -d "$to" ]; then
     find "$1" -mindepth 1 -maxdepth 1 -exec sh -c 'cp -a "$@" "$0"' "$to" {} + && rm -rf "$1"
   else
     mv "$1" "$to"

@@ -82,12 +82,12 @@ fn values_stay_as_they_were_typed() {
 
 #[test]
 fn what_cannot_be_honoured_is_named_with_its_line() {
-    let text = "num_nodes: 17\nresources:\n  infra: aws\n  use_spot: false\n  image_id: ami-1\nfile_mounts:\n  /d: s3://b\n";
+    let text = "num_nodes: 17\nresources:\n  infra: aws\n  use_spot: false\n  image_id: ami-1\nfile_mounts:\n  /d: {name: b, store: oci}\n";
     let expected = [
         ("num_nodes", 1, true),
         ("resources.infra", 3, false),
         ("resources.image_id", 5, true),
-        ("file_mounts./d", 7, true),
+        ("file_mounts./d.store", 7, true),
     ];
     assert_eq!(notes(text), expected.map(|(key, line, refused)| (key.to_owned(), line, refused)));
     assert_eq!(notes("num_nodes: 16"), []);
@@ -236,4 +236,47 @@ fn recovery_and_autostop_are_read_in_each_of_their_forms() {
     assert_eq!(read("autostop: 2h"), (None, Some(7200)));
     assert_eq!(read("autostop: {idle_minutes: 5, down: true}"), (None, Some(300)));
     assert_eq!(read("autostop: false"), (None, None));
+}
+
+#[test]
+fn buckets_and_models_get_their_places() {
+    let text = "\
+workdir: {url: https://example.org/a.git, ref: $BRANCH}
+file_mounts:
+  /data: s3://sets/$SET
+  /data/more: {source: gs://more}
+  ~/out: {name: mine, store: gcs, mode: MOUNT_CACHED}
+  /code: {name: unused, source: [src, a/b.py], mode: COPY}
+  /seeded: {name: seeds, source: seeds}
+  /weights: hf://a/b@v1
+";
+    let mut file = JobFile::parse_all(text).unwrap().remove(0);
+    for typed in ["https://example.org:8443/a.bin?x=1", "r2://b/c/:./here:rw", "hf://c/d"] {
+        file.add_data(typed).unwrap();
+    }
+    let env = [("SET", "one"), ("BRANCH", "dev")].map(|(name, value)| (name.into(), value.into()));
+    file.fill(&env.into(), &BTreeMap::new()).unwrap();
+    let data = file.data.iter().map(|it| format!("{} {} {}", it.url, it.upload, it.writes_back));
+    let expected = [
+        "https://example.org:8443/a.bin?x=1 a.bin false",
+        "s3://sets/one .gpumart-mounts/0 false",
+        "gs://mine .gpumart-mounts/2 true",
+        "seeds .gpumart-mounts/6 true",
+        "r2://b/c/ here true",
+        "gs://more .gpumart-mounts/0/more true",
+    ];
+    assert_eq!(Vec::from_iter(data), expected);
+    let local =
+        Vec::from_iter(file.mounts.iter().map(|(from, to)| format!("{} {to}", from.display())));
+    assert_eq!(
+        local,
+        ["seeds .gpumart-mounts/6", "src .gpumart-mounts/5/src", "a/b.py .gpumart-mounts/5/b.py"]
+    );
+    assert_eq!(
+        file.models,
+        [("hf://c/d".into(), None), ("hf://a/b@v1".into(), Some("/weights".into()))]
+    );
+    assert_eq!(Vec::from_iter(file.mounted.keys()), ["/code", "/data", "/seeded"]);
+    assert!(file.command.ends_with(&["/work/.gpumart-mounts/2/".into(), "~/out".into()]));
+    assert_eq!(file.git.unwrap().reference.unwrap(), "dev");
 }

@@ -7,6 +7,8 @@
 //! A private network admits only its [`Members`], who join by an [`Invitation`] and leave by
 //! [`revocations`].
 
+pub mod addresses;
+pub mod checksum;
 pub mod chunks;
 pub mod clock;
 mod contact;
@@ -16,6 +18,7 @@ pub mod faucet;
 mod file;
 mod home;
 pub mod http;
+pub mod hub;
 mod invitation;
 pub mod keeper_api;
 mod members;

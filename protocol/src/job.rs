@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::limits::{Limits, RequestedLimits};
-use crate::{Image, Invalid, WorkPath, printable, require};
+use crate::{Image, Invalid, Model, WorkPath, printable, require};
 
 /// The limit on arguments, environment and secrets together, like a small Unix's `ARG_MAX`.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -59,6 +59,9 @@ pub struct Job {
     /// Absolute paths in the container, each with the upload that is to appear there.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<String, WorkPath>,
+    /// The models that the container reads.
+    #[serde(skip_serializing_if = "is_default")]
+    pub models: Vec<Model>,
     /// A second absolute path at which the container's work folder is mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub work_mount: Option<String>,
@@ -146,11 +149,29 @@ impl Job {
         self.image.as_ref().map_or(0, |_| self.grace_seconds.unwrap_or(Self::DEFAULT_GRACE_S))
     }
 
+    /// The models that the host supplies.
+    pub fn shared_models(&self) -> impl Iterator<Item = &Model> {
+        self.models.iter().filter(|it| !self.mounts.contains_key(&it.path))
+    }
+
     fn validate_mounts(&self) -> Result<(), Invalid> {
         require(self.mounts.len() <= Self::MAX_MOUNTS, || {
             format!("a job has up to {} mounts", Self::MAX_MOUNTS)
         })?;
-        for target in self.mounts.keys().chain(&self.work_mount) {
+        require(self.models.len() <= Model::MAX_PER_JOB, || {
+            format!("a job has up to {} models", Model::MAX_PER_JOB)
+        })?;
+        for model @ Model { path, .. } in &self.models {
+            model.validate()?;
+            let others = self.models.iter().map(|it| &it.path).chain(self.mounts.keys());
+            let inside = |it: &&String| it.strip_prefix(path).is_some_and(|it| it.starts_with('/'));
+            let is_alone = others.filter(inside).count() == 0
+                && self.models.iter().filter(|it| it.path == *path).count() == 1
+                && self.work_mount.as_ref() != Some(path);
+            require(is_alone, || format!("only the model can be at `{}`", printable(path)))?;
+        }
+        let models = self.models.iter().map(|it| &it.path);
+        for target in self.mounts.keys().chain(&self.work_mount).chain(models) {
             let path = target.strip_prefix('/').and_then(|it| it.parse::<WorkPath>().ok());
             let top = path.as_ref().and_then(|it| it.as_str().split('/').next());
             let is_free = |top: &str| {
@@ -178,6 +199,7 @@ impl Job {
             ("keep_alive", self.keep_alive),
             ("grace_seconds", self.grace_seconds.is_some()),
             ("mounts", !self.mounts.is_empty()),
+            ("models", !self.models.is_empty()),
             ("work_mount", self.work_mount.is_some()),
             ("idle_seconds", self.idle_seconds.is_some() && !self.runs_tasks),
         ];

@@ -156,7 +156,9 @@ impl Announcer {
 
     /// Signs and gossips an announcement. One with no offers withdraws the earlier ones.
     async fn announce(&self, name: &Label, host_offers: HostOffers) -> anyhow::Result<()> {
-        let HostOffers { offers, mut sales, mut details, mut layout, mut trades, .. } = host_offers;
+        let HostOffers {
+            offers, mut sales, mut details, mut layout, mut trades, mut holdings, ..
+        } = host_offers;
         let (peer, reach) = (&self.visibility.peer, self.visibility.peer.reach().borrow().clone());
         let addresses = reach.addresses().into_iter().filter_map(|it| it.to_string().parse().ok());
         let host = Host {
@@ -185,11 +187,13 @@ impl Announcer {
                 .and(Some(&sales).filter(|it| **it != Sales::default()))
                 .and(Some(&layout).filter(|it| !it.0.is_empty()))
                 .and(Some(&trades).filter(|it| !it.0.is_empty()))
+                .and(Some(&holdings).filter(|it| **it != Default::default()))
                 .and(host_offers.paused.as_ref());
-            let has_activity = !layout.0.is_empty() || !trades.0.is_empty();
+            let has_activity =
+                !layout.0.is_empty() || !trades.0.is_empty() || !holdings.ids.is_empty();
             match Signed::sign_with(&announcement, more, &peer.network().id, &self.identity) {
                 Err(MessageError::Oversized(_)) if has_activity => {
-                    (layout, trades) = Default::default()
+                    (layout, trades, holdings) = Default::default()
                 }
                 // A host with very many offers lists as many spot and reserved ones as fit.
                 Err(MessageError::Oversized(_))

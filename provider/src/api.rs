@@ -29,6 +29,7 @@ use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 use utoipa::{IntoParams, OpenApi};
 
+pub(crate) use self::place::resume_snapshots;
 use crate::{lease, system_env::SystemEnv, worker_job::WorkerJob};
 
 type Lease = lease::Lease<WorkerJob>;

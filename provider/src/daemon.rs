@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use gpumart_guest::file_cache::FileCache;
+use gpumart_guest::{file_cache::FileCache, internet::Internet};
 use gpumart_net::{
     Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
     faucet::{self, FaucetRequest},
@@ -48,6 +48,7 @@ use crate::{
 };
 
 const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+const HOLDINGS_CHECK_EVERY: Duration = Duration::from_secs(15);
 const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
 
 /// The operator's settings for a provider.
@@ -144,7 +145,9 @@ impl Provider {
         };
         // Hosts may share a wallet, and must not accept each other's quotes or tokens.
         let (secret, own) = (secret.derive("host", identity.key().to_string().as_bytes()), secret);
+        let internet = host.internet.then(|| Internet::new(host.network_mbps, false));
         let env = SystemEnv {
+            internet: internet.transpose().context("cannot prepare for leases' downloads")?,
             payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).with_key(own),
             ledger,
             folder: home.folder("provider/leases")?,
@@ -169,6 +172,7 @@ impl Provider {
         gas.check(&leases).await;
         leases.adopt().await?;
         sweep::restore(&leases).await;
+        api::resume_snapshots(&leases).await;
         let folders = leases.env.folder.clone();
         // A job that keeps only its GPU busy is not idle.
         let on_busy = move |lease| _ = fs::write(JobFolder::of(&folders, lease).active(), ".");
@@ -185,6 +189,7 @@ impl Provider {
         let control = Control { leases: leases.clone(), folder, members, monitor: monitor.clone() };
         tasks.spawn(control.start()?);
         tasks.spawn(watch_engine(leases.clone()));
+        tasks.spawn(watch_holdings(leases.clone()));
         tasks.spawn(gas.watch(leases.clone()));
         tasks.spawn(claim_and_sweep(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
@@ -330,6 +335,22 @@ async fn watch_engine(leases: Arc<Leases<SystemEnv>>) {
             }
             true
         });
+    }
+}
+
+/// Looks again whenever a lease comes or goes, so that the offers that follow it list what it brought.
+async fn watch_holdings(leases: Arc<Leases<SystemEnv>>) {
+    let (Some(docker), mut changes) = (&leases.env.config.containers, leases.allocator.subscribe())
+    else {
+        return;
+    };
+    loop {
+        let now = docker.holdings();
+        leases.allocator.send_if_modified(|it| {
+            mem::replace(&mut it.selling.holdings, now) != it.selling.holdings
+        });
+        changes.mark_unchanged();
+        let _ = tokio::time::timeout(HOLDINGS_CHECK_EVERY, changes.changed()).await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use gpumart_guest::internet::Internet;
 use gpumart_net::clock;
 use gpumart_payments::{
     ChainError, Channel, Close, Ledger, Mined, OnChainState, PaidResponse, Payee, PaymentMethod,
@@ -29,6 +30,7 @@ pub(crate) struct SystemEnv {
     /// Holds a folder for each lease.
     pub(crate) folder: PathBuf,
     pub(crate) disk: Arc<Disk>,
+    pub(crate) internet: Option<Internet>,
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
     pub(crate) started: Instant,

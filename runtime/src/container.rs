@@ -2,10 +2,8 @@
 //!
 //! An image is checked against the `image_policy`, and `pin` resolves its digest at a `source`. The
 //! `agent_bundle` puts this executable in the container as its first process, which starts the
-//! job's `command`, or runs it for each of its `tasks`. The daemon reaches the container through the `agent_socket`. The
-//! `addresses` of private networks are closed to buyers.
+//! job's `command`, or runs it for each of its `tasks`. The daemon reaches the container through the `agent_socket`.
 
-mod addresses;
 pub(crate) mod agent_bundle;
 mod agent_socket;
 mod command;
@@ -15,11 +13,11 @@ mod settings;
 mod source;
 mod tasks;
 
+pub(crate) use gpumart_net::addresses::{NOT_PUBLIC, blocked_ranges, is_local};
 use gpumart_protocol::{EndReason, Limits};
 use tokio::runtime;
 
 pub(crate) use self::{
-    addresses::{NOT_PUBLIC, blocked_ranges, is_local},
     agent_socket::AgentSocket,
     command::{blanked_variables, environment, feed, invocation, not_found},
     pin::{Pinned, cannot_pull},

@@ -1,12 +1,13 @@
 //! The runtime for containers, through the Docker API of Docker or Podman.
 //!
-//! `pull` brings an image into the `cache`. A `cdi` spec, derived from the `toolkit`'s, names the
+//! `pull` brings an image into the `cache`, and `models` public weights into theirs. A `cdi` spec, derived from the `toolkit`'s, names the
 //! lease's devices, and `network` gives it internet access if allowed. `sandbox` creates the
 //! container, `run` and `running` run its job, and `probe` tests all this at start-up.
 
 mod cache;
 mod cdi;
 mod measure;
+mod models;
 mod mounts;
 mod network;
 mod probe;
@@ -77,6 +78,10 @@ impl Runtime for DockerConfig {
 
     async fn check_pull(&self, image: &Image, bytes: u64) -> Result<(), ApiError> {
         self.check_pull_time(image, bytes).await
+    }
+
+    fn check_models(&self, job: &Job) -> Result<u64, ApiError> {
+        self.check_models(job.shared_models())
     }
 
     fn run(&self, worker: &Worker, spec: &Spec) -> Result<Outcome, Outcome> {

@@ -32,6 +32,12 @@ pub trait Runtime: Send + Sync {
         Ok(())
     }
 
+    /// Refuses a job whose models it cannot supply, and returns the size of those that it lacks.
+    fn check_models(&self, job: &Job) -> Result<u64, ApiError> {
+        let refusal = || ApiError::conflict("no_models", "here a model must be one of the mounts");
+        job.shared_models().next().map_or(Ok(0), |_| Err(refusal()))
+    }
+
     /// Runs a job to its end on the calling thread, and starts the worker's meter when it begins.
     /// An error is an outcome too, which lets a step that fails end the job with `?`.
     fn run(&self, worker: &Worker, spec: &Spec) -> Result<Outcome, Outcome>;

@@ -51,6 +51,12 @@ pub(crate) struct EngineFlags {
     /// The most disk space for the images that leases pull
     #[arg(long, value_name = "SIZE", default_value = "100GiB", value_parser = parse_mib)]
     image_cache: u64,
+    /// The most disk space for the public models that leases name [default: a fifth]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    model_cache: Option<u64>,
+    /// A mirror of Hugging Face's hub to fetch those from
+    #[arg(long, value_name = "URL", env = "HF_ENDPOINT")]
+    hub: Option<url::Url>,
     /// A cache to pull from before Docker Hub, or before the registry that is named
     #[arg(long, value_name = "[REGISTRY=]HOST[/PATH]", value_delimiter = ',')]
     registry_mirror: Vec<Mirror>,
@@ -103,6 +109,8 @@ impl EngineFlags {
             any_registry: self.any_registry || loopback_only,
             local_registries: loopback_only,
             cache_mib: self.image_cache,
+            model_cache_mib: self.model_cache,
+            hub: self.hub.map(Into::into),
             pull_deadline_s: self.pull_deadline.as_secs().max(1),
             pull_limit_s: self.pull_limit.as_secs().max(1),
             mirrors: self.registry_mirror,

@@ -7,7 +7,8 @@
 #   10.9.8.7                   a private address behind the router
 #   169.254.77.7               a link-local address
 #
-# All but the first two serve /hello and /big on port 8080.
+# All but the first two serve /hello and /big on port 8080. The internet also has an S3 server on
+# port 9000, and a model hub on 9001 with its CDN on 9002.
 
 # Not `ip netns exec`, which hides the cgroups.
 in_far() {

@@ -42,6 +42,28 @@ start_far_site() {
   serve site in_far "$rig_engines/tools/bin/busybox" httpd -f -p 8080 -h "$rig_state/site"
 }
 
+# A real S3 server, and a stand-in for Hugging Face. Tests wait for them, so that no others need to.
+start_far_storage() {
+  local far=198.51.100.7
+  mkdir "$rig_state/s3" "$GPUMART_TEST_MODELS"
+  cat >"$rig_state/s3.json" <<END
+{"identities": [
+  {"name": "owner", "actions": ["Admin", "Read", "List", "Write"],
+   "credentials": [{"accessKey": "owner", "secretKey": "owner-sesame"}]},
+  {"name": "reader", "actions": ["Read", "List"],
+   "credentials": [{"accessKey": "reader", "secretKey": "reader-sesame"}]}
+]}
+END
+  serve s3 in_far "$rig_engines/s3/bin/weed" server -dir "$rig_state/s3" -ip 127.0.0.1 \
+    -master.telemetry=false -master.volumeSizeLimitMB 1000 -volume.port 8079 -volume.max 1000 \
+    -volume.minFreeSpace 0 -s3 -s3.config "$rig_state/s3.json" -s3.localSocket /run/s3.sock \
+    -s3.port.iceberg 0 -filer.localSocket /run/filer.sock
+  serve s3-proxy in_far python3 "$rig_scripts/faulty_proxy.py" $far:9000 127.0.0.1:8333
+  serve model-hub in_far python3 "$rig_scripts/model_hub.py" $far:9001 $far:9002 \
+    "$GPUMART_TEST_MODELS"
+  serve model-cdn in_far python3 "$rig_scripts/faulty_proxy.py" $far:9002 $far:9001
+}
+
 # start_registry NAME ADDRESS [SETTING]: read-only, since every session shares the storage.
 start_registry() {
   cat >"$rig_state/$1.yml" <<END
@@ -172,6 +194,7 @@ start_servers() {
     podman-4) start_podman_4 ;;
   esac
   start_far_site
+  start_far_storage
   start_registry open "$GPUMART_TEST_REGISTRY"
   # shellcheck disable=SC2016 # This is the bcrypt hash of open-sesame.
   echo 'tester:$2b$04$ETx5Ss5TI0btbUG7bJqj3.F/.mcfIoBJx3cmcHeE9r5vsXuUaELB6' >"$rig_state/htpasswd"

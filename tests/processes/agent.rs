@@ -148,7 +148,7 @@ impl Agent {
 
     /// Asks for a quote, and signs its first payment.
     pub(crate) fn sign(&self, order: &Value, deposit: Usdc, now: u64) -> (Channel, String) {
-        let quote = self.send(Method::POST, "", &[], &order.to_string());
+        let quote = self.send(Method::POST, "", &[], order.to_string());
         assert_eq!(quote.refusal(402), "payment_required");
         let quote = PaymentRequired::decode(quote.headers["payment-required"].as_bytes()).unwrap();
         let amount = Usdc::from_micros(order["seconds"].as_u64().unwrap() * 10_000);
@@ -172,7 +172,7 @@ impl Agent {
     }
 
     pub(crate) fn create(&self, order: &Value, payment: &str) -> Answer {
-        self.send(Method::POST, "", &[("payment-signature", payment)], &order.to_string())
+        self.send(Method::POST, "", &[("payment-signature", payment)], order.to_string())
     }
 
     pub(crate) fn lease(&self, order: &Value) -> Value {

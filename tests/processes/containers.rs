@@ -2,10 +2,13 @@
 //! internet, in namespaces of its own.
 
 mod as_at_home;
+mod buckets;
 mod cluster;
 mod failures;
+mod far;
 mod finetune;
 mod isolation;
+mod models;
 mod reaching;
 mod registries;
 mod remapping;

@@ -83,7 +83,7 @@ pub(crate) fn header(payment: &Value) -> String {
 pub(crate) fn held(agent: &Agent) -> (Value, Value) {
     let mut order = agent.order("hello", 10);
     order["hold"] = true.into();
-    let quote = agent.send(Method::POST, "", &[], &order.to_string()).quote();
+    let quote = agent.send(Method::POST, "", &[], order.to_string()).quote();
     (order, quote)
 }
 
@@ -100,7 +100,7 @@ fn an_exact_lease_is_extended_in_kind_and_refunds_nothing() {
             Method::POST,
             "/extend",
             payment.map(header).as_deref(),
-            &json!({ "seconds": seconds }).to_string(),
+            json!({ "seconds": seconds }).to_string(),
         )
     };
     assert_eq!(extend(None, 601).refusal(400), "bad_request");
@@ -213,8 +213,7 @@ fn hosts_that_share_a_payee_do_not_both_serve_one_payment() {
     let twin = agent.market.provide("twin", &flags);
     order["offer"] = agent.market.offers("--gpu L4")[0]["id"].clone();
     let url = format!("{}/v1/leases", text(&twin.ready["http"]));
-    let answer =
-        request(Method::POST, &url, &[("payment-signature", &payment)], &order.to_string());
+    let answer = request(Method::POST, &url, &[("payment-signature", &payment)], order.to_string());
     assert_eq!(answer.refusal(402), "payload_recipient_mismatch");
 }
 
@@ -223,7 +222,7 @@ fn time_that_a_provider_does_not_serve_is_paid_back() {
     for flags in [String::new(), format!("--pay-to {SHARED}")] {
         let mut agent = Agent::behind_proxy(&flags);
         let order = agent.order("spin", 100);
-        let quote = agent.send(Method::POST, "", &[], &order.to_string()).quote();
+        let quote = agent.send(Method::POST, "", &[], order.to_string()).quote();
         let lease = agent.create(&order, &header(&pay(&agent, &quote, 1, |_| {}))).json(201);
         let log = || agent.call(&lease, Method::GET, "/logs", None, "").body;
         until("the job", || log().contains("spinning").then_some(()));

@@ -36,7 +36,7 @@ fn quotes_and_the_catalogue_carry_the_public_address_and_nothing_else_is_forward
     let node =
         Daemon::start(market.spawn("node", "node --public-url https://gpus.example/market/"));
     let ask = |method, route: &str, body: Value| {
-        request(method, &format!("{}{route}", text(&node.ready["http"])), &[], &body.to_string())
+        request(method, &format!("{}{route}", text(&node.ready["http"])), &[], body.to_string())
     };
     let provider = format!("/v1/providers/{}", text(&host.ready["peer_id"]));
     let lease_url = format!("https://gpus.example/market{provider}/v1/leases");

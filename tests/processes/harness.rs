@@ -1,6 +1,7 @@
 //! Starting processes, and waiting for them with a deadline.
 
 use std::{
+    collections::BTreeMap,
     env,
     fs::{self, File},
     io::Write,
@@ -214,6 +215,8 @@ pub(crate) struct Market {
     pub(crate) ready: Value,
     pub(crate) anvil: Option<Anvil>,
     pub(crate) scratch: TempDir,
+    /// More variables for the commands of `buyer`.
+    pub(crate) buyer_env: BTreeMap<&'static str, String>,
 }
 
 impl Market {
@@ -252,6 +255,7 @@ impl Market {
             ready: Value::Null,
             anvil: None,
             scratch: tempfile::tempdir().unwrap(),
+            buyer_env: BTreeMap::new(),
         }
     }
 
@@ -282,6 +286,7 @@ impl Market {
         let mut command = gpumart(line);
         command.env("GPUMART_HOME", self.path(home));
         command.env("GPUMART_NETWORK", text(&self.ready["network"]));
+        command.envs(self.buyer_env.iter().filter(|_| home == "buyer"));
         command
     }
 

@@ -63,7 +63,7 @@ fn a_bad_order_or_payment_changes_nothing() {
     ] {
         let mut bad = order.clone();
         *bad.pointer_mut(pointer).unwrap() = value;
-        assert_eq!(agent.send(Method::POST, "", &[], &bad.to_string()).refusal(status), code);
+        assert_eq!(agent.send(Method::POST, "", &[], bad.to_string()).refusal(status), code);
     }
 
     let now = clock::now();
@@ -170,7 +170,7 @@ fn of_two_requests_with_one_payment_one_is_served_and_a_twin_host_serves_none() 
         Method::POST,
         &url,
         &[("payment-signature", &payment)],
-        &order.to_string(),
+        order.to_string(),
     );
     assert_eq!(answer.refusal(402), "receiver_authorizer_mismatch");
 }

@@ -76,7 +76,7 @@ fn a_hold_cannot_be_paid_past_the_longest_lease() {
     let agent = Agent::of(market, host, None);
     let mut order = agent.order("hello", 21);
     (order["hold"], order["job"]["limits"]) = (true.into(), json!({ "seconds": 5 }));
-    assert_eq!(agent.send(Method::POST, "", &[], &order.to_string()).refusal(403), "quota");
+    assert_eq!(agent.send(Method::POST, "", &[], order.to_string()).refusal(403), "quota");
 
     order["seconds"] = 20.into();
     let lease = agent.lease(&order);

@@ -136,6 +136,7 @@ impl Buyer {
             slice: None,
             plan: self.plan,
             image: None,
+            is_in_cluster: false,
             voucher_key: None,
             token: None,
             terms: None,

@@ -16,7 +16,8 @@ use crate::{
     after_help = "Examples:\n  gpumart cp data/ model.py box:\n  gpumart cp box:checkpoints ."
 )]
 pub struct Cp {
-    /// The sources, then the destination. A lease's side is LEASE:PATH, from its work folder
+    /// The sources, then the destination. A lease's side is LEASE:PATH, from its work folder.
+    /// A source can also be the URL of a checkpoint in a bucket
     #[arg(required = true, num_args = 2.., value_name = "PATH")]
     paths: Vec<String>,
 }

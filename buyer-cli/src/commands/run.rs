@@ -37,8 +37,9 @@ const STOPPED_EXIT_CODE: u8 = 143;
     after_help = "Examples:\n  gpumart run --gpu H100 --image pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime -- python train.py\n  gpumart run task.yaml --budget 50 -d --out results\n  gpumart run task.yaml --each lr=1e-3,1e-4 --each seed=1..5 --parallel 4"
 )]
 pub struct Run {
-    /// Save the job's files here, keeping any of yours that differ [default: gpumart-out/LEASE]
-    #[arg(long, value_name = "DIR", conflicts_with = "handoff")]
+    /// Save the job's files here or in a bucket, keeping any of yours that differ [default:
+    /// gpumart-out/LEASE]
+    #[arg(long, value_name = "DIR | URL", conflicts_with = "handoff")]
     out: Option<PathBuf>,
     /// Save only the files that match, such as 'model/' or '*.csv'; '!PATTERN' leaves some out
     #[arg(long, value_name = "GLOB", conflicts_with = "handoff")]

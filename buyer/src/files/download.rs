@@ -300,9 +300,12 @@ impl Saver<'_> {
             let done = match (got, maybe) {
                 (Got::Content, _) => self.write(download, &content).await,
                 (Got::Same, Some(same)) => self.reuse(download, same).await,
-                _ => return Ok(left.borrow_mut().push(*download)),
+                _ => {
+                    left.borrow_mut().push(*download);
+                    return Ok(());
+                }
             };
-            Ok(saved.borrow_mut().push(done.with_context(|| download.cannot())?))
+            done.with_context(|| download.cannot()).map(|it| saved.borrow_mut().push(it))
         };
         let bytes = asked.iter().map(|it| it.0.file.bytes).sum();
         self.remote.fetch_batch(&Vec::from_iter(asked.iter().map(get)), bytes, take).await?;

@@ -187,7 +187,7 @@ impl Remote<'_> {
                 .await
         };
         let all = stream::iter(batches(all.into_iter(), |it| it.bytes.into()));
-        all.map(|it| fetch(it)).buffer_unordered(BATCHES_AT_ONCE).try_collect().await
+        all.map(&fetch).buffer_unordered(BATCHES_AT_ONCE).try_collect().await
     }
 }
 

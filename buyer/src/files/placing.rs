@@ -12,13 +12,12 @@ use gpumart_jobfile::SKY_WORKDIR;
 use gpumart_protocol::{
     Job, LeaseId, WorkPath,
     api::{FileEntry, FileKind},
+    checkpoint::is_log,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{Manifest, local};
 
-const LOG_EXTENSIONS: [&str; 9] =
-    ["csv", "err", "jsonl", "log", "ndjson", "out", "tsv", "txt", "wandb"];
 const MAX_COPIES: usize = 100;
 
 /// What to do when a local file has the same name as a download, and different content.
@@ -48,14 +47,6 @@ pub(crate) struct EarlierOutput {
     pub(crate) lease: LeaseId,
     /// Whether the next lease started with this file, from the checkpoint.
     pub(crate) is_carried: bool,
-}
-
-/// Whether a file's name suggests a log that a job appends to, rather than state that it loads.
-pub(crate) fn is_log(path: &WorkPath) -> bool {
-    let name = path.name().to_ascii_lowercase();
-    name == "log"
-        || name.contains("tfevents")
-        || name.rsplit_once('.').is_some_and(|(_, it)| LOG_EXTENSIONS.contains(&it))
 }
 
 /// Returns the target for a link to be created at `to`, unless it could lead out of the folder.

@@ -8,6 +8,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
     process::{Command, Stdio},
+    sync::Arc,
 };
 
 use anyhow::{Context, ensure};
@@ -17,6 +18,7 @@ use gpumart_protocol::{
     B256, Limits, WorkPath,
     api::{FileEntry, FileKind},
 };
+use gpumart_storage::{Listed, Object, Source};
 use ignore::WalkBuilder;
 
 use super::{
@@ -46,6 +48,20 @@ impl Upload {
 pub(crate) enum Content {
     Local(PathBuf),
     Memory(Bytes),
+    /// The host fetches it.
+    Remote(Arc<Object>),
+}
+
+impl From<Listed> for Upload {
+    fn from(Listed { entry, source }: Listed) -> Self {
+        Self::new(
+            entry,
+            match source {
+                Source::Remote(object) => Content::Remote(object.into()),
+                Source::Inline(content) => Content::Memory(content.into()),
+            },
+        )
+    }
 }
 
 #[derive(Default)]

@@ -47,6 +47,7 @@ impl Content {
     fn open(&self) -> io::Result<File> {
         match self {
             Self::Local(path) => File::open(path),
+            Self::Remote(_) => Err(io::ErrorKind::Unsupported.into()),
             Self::Memory(content) => tempfile::tempfile()
                 .and_then(|mut file| io::Write::write_all(&mut file, content).map(|()| file))
                 .and_then(|mut file| io::Seek::rewind(&mut file).map(|()| file)),
@@ -92,10 +93,10 @@ impl Remote<'_> {
         cache_key: B256,
         bar: &ByteCounter,
     ) -> anyhow::Result<Manifest> {
-        let (uploader, files) = (
-            Uploader { remote: self, cache_key, bar },
-            uploads.iter().filter(|it| it.entry.kind.is_file()),
-        );
+        let uploader = Uploader { remote: self, cache_key, bar };
+        let is_here =
+            |it: &&Upload| it.entry.kind.is_file() && !matches!(it.content, Content::Remote(_));
+        let files = uploads.iter().filter(is_here);
         let all = stream::iter(batches(files, |it| it.weight()));
         let mut outcomes = all.map(|it| uploader.send_small(it)).buffered(BATCHES_AT_ONCE);
         let (mut sent, mut large) = (Vec::with_capacity(uploads.len()), Vec::new());
@@ -105,6 +106,8 @@ impl Remote<'_> {
         }
         let all = stream::iter(&large).map(|it| uploader.send_large(it));
         sent.extend(all.buffer_unordered(TRANSFERS_AT_ONCE).try_collect::<Vec<_>>().await?);
+
+        sent.extend(self.import(uploads, bar).await?);
 
         // Creating an entry changes its folder's time, so folders come after their contents.
         let rest = uploads.iter().map(|it| &it.entry).filter(|it| !it.kind.is_file());
@@ -301,7 +304,7 @@ impl Uploader<'_> {
             };
             progress.retry_transfer(is_mismatch, attempt).await
         };
-        let sending = windows.map_ok(|it| send_window(it)).try_buffer_unordered(WINDOWS_AT_ONCE);
+        let sending = windows.map_ok(&send_window).try_buffer_unordered(WINDOWS_AT_ONCE);
         let had_bytes = sending.try_fold(0, async |all, bytes| Ok(all + bytes)).await?;
         Ok((chunker.lock().hash(), had_bytes))
     }

@@ -15,6 +15,7 @@ use tokio::{
 use super::{
     JobRun, Role,
     earlier::ResumeSource,
+    locality::Locality,
     search::OfferSearch,
     view::WAITING,
     work::{Step, Work},
@@ -119,8 +120,14 @@ impl<'a> Rental<'a> {
         job.narrowed.iter().for_each(|demand| search.demands = vec![demand.clone()]);
         // Once the job has begun, a budget that covers only part of the time is still useful.
         request.needs_all_time &= !want.is_again;
-        if let Some(bytes) = job.checkpoint.as_ref().and_then(|it| it.bytes()) {
-            request.upload_bytes = Some(step.scan.bytes() + bytes);
+        let saved_bytes = job.checkpoint.as_ref().and_then(|it| it.bytes());
+        if saved_bytes.is_some()
+            || step.data.needs_internet()
+            || !step.data.models.is_empty()
+            || spec.checkpoint_to.is_some()
+        {
+            request.upload_bytes =
+                Some(step.scan.bytes() + step.data.bytes + saved_bytes.unwrap_or(0));
         }
         let mut provider = None;
         if let Some(wanted) = spec.resume.as_ref().filter(|_| !want.is_again) {
@@ -130,6 +137,9 @@ impl<'a> Rental<'a> {
         }
         let ImageNeeds { conditions, bytes } = step.image_needs(spec, buyer).await;
         (search.implied, request.image_bytes) = (conditions, bytes);
+        let expected_s = want.seconds.filter(|_| spec.each.is_empty());
+        search.locality =
+            Locality::of(buyer, &step.resolved, step.scan.bytes(), bytes, expected_s).await;
         market::add_local_data(&mut search.demands, &buyer.config).await?;
         // A sweep's table shows its leases, so only a search that holds up the whole job is told.
         let is_told = job.journal.read(|job| job.live().next().is_none());
@@ -141,7 +151,13 @@ impl<'a> Rental<'a> {
         let (journal, events) = (&self.job.journal, &self.events);
         let last = journal.read(|job| job.opened().next_back().map(|it| it.phase.clone()));
         let saved = self.job.checkpoint.as_ref().and_then(|it| it.bytes());
-        let from = if saved.is_some() { "its checkpoint" } else { "the start, with no checkpoint" };
+        let from = match saved {
+            Some(_) => "its checkpoint",
+            None if self.work.spec.checkpoint_to.is_some() => {
+                "its checkpoint in the bucket, if it has one"
+            }
+            None => "the start, with no checkpoint",
+        };
         last.iter().for_each(|_| events.say(""));
         match last.filter(|_| self.want.is_again) {
             Some(Phase::Ended(end))
@@ -230,10 +246,11 @@ impl<'a> Rental<'a> {
             let why = format!("the wallet is empty: {address} has no USDC\n  {how}");
             return Err(ErrorKind::EmptyWallet.because(why));
         }
-        let matches = match matches {
+        let (matches, reason) = match matches {
             Ok(matches) => matches,
             Err(miss) => return Ok(Attempt::RetryLater(miss)),
         };
+        reason.into_iter().for_each(|it| self.events.notice("chose", it));
         let why = match rent(buyer, &matches, &self.request, job, funds, &self.events, &job.stopper)
             .await
         {

@@ -14,7 +14,7 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     conclude::{Finished, SAVED, SavedFiles},
-    header::{DEFAULT_OUT, Out, has_tasks},
+    header::{DEFAULT_OUT, Out, absolute, has_tasks},
     journal::{COMMAND, Journal},
     manage::Target,
     view::{self, Detached, JobResult, TaskReport},
@@ -26,6 +26,7 @@ use crate::{
     files::FileHistory,
     handle::Handle,
     session::Session,
+    spec::is_in_bucket,
     stdio::{self, is_closed_pipe},
 };
 
@@ -151,7 +152,7 @@ async fn follow_job(
 ) -> anyhow::Result<JobResult> {
     let (header, id) = (journal.header(), journal.id());
     let own = || journal.read(|job| header.out.as_ref()?.of(id, job));
-    let is_own = |path: &PathBuf| std::path::absolute(path).ok() == own();
+    let is_own = |path: &PathBuf| absolute(path).ok() == own();
     if has_tasks(&header.rules) {
         let place = own().unwrap_or_default();
         ensure!(
@@ -187,7 +188,7 @@ async fn follow_job(
     let lease = finished.receipt.lease;
     let saved = SavedFiles::load(&buyer.file(lease, SAVED)?);
     let is_there = wanted.as_ref().is_some_and(is_own)
-        && finished.files.iter().all(|it| it.symlink_metadata().is_ok());
+        && finished.files.iter().all(|it| is_in_bucket(it) || it.symlink_metadata().is_ok());
     if let Some(saved) = saved.as_ref().filter(|_| is_there) {
         saved.left.iter().for_each(|it| events.notice("left", it));
         finished.report(events);

@@ -16,6 +16,7 @@ use gpumart_jobfile::MOUNTS;
 use gpumart_protocol::{
     Limits, Sales, WorkPath,
     api::{FileEntry, FileKind},
+    checkpoint::{has_shrunk, is_log, not_in, state_files},
 };
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -23,12 +24,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::output_filter::CACHES;
 use crate::{
-    client::LeaseClient,
     event::{ByteCounter, Events},
     files::{
-        Content, Download, Existing, Manifest, Remote, Upload, is_changed, is_log, local_target,
-        manifest, parents, sync_files, write_durably,
+        Content, Download, Existing, Manifest, Remote, Upload, is_changed, local_target, manifest,
+        parents, sync_files, write_durably,
     },
+    session::Session,
 };
 
 /// How many times a pull fetches the files if the job keeps writing them.
@@ -68,24 +69,6 @@ struct LocalCopy {
 struct SavedState {
     entries: Manifest,
     removed: BTreeSet<WorkPath>,
-}
-
-/// The files that a job would load on a restart, which excludes logs.
-fn state_files(entries: &Manifest) -> impl Iterator<Item = &FileEntry> {
-    entries.values().filter(|it| it.kind.is_file() && !is_log(&it.path))
-}
-
-/// The state files of `these` that are missing or different in `those`.
-fn not_in<'a>(these: &'a Manifest, those: &'a Manifest) -> impl Iterator<Item = &'a FileEntry> {
-    state_files(these)
-        .filter(|it| !those.get(&it.path).is_some_and(|other| it.has_content_of(other)))
-}
-
-/// Whether the job has deleted or rewritten clearly more than it has put in its place.
-fn has_shrunk(old: &Manifest, new: &Manifest) -> bool {
-    let bytes = |these, those| not_in(these, those).map(|it| u128::from(it.bytes)).sum::<u128>();
-    bytes(new, old) * 10 < bytes(old, new) * 9
-        || (new.values().all(|it| !it.kind.is_file()) && old.values().any(|it| it.kind.is_file()))
 }
 
 fn without_digits(name: &str) -> String {
@@ -142,7 +125,11 @@ impl Checkpoint {
         self.newest.borrow().as_ref().map(|it| it.state.entries.clone()).unwrap_or_default()
     }
 
-    async fn list(&self, remote: &Remote<'_>) -> anyhow::Result<SavedState> {
+    async fn list(
+        &self,
+        remote: &Remote<'_>,
+        in_buckets: &[WorkPath],
+    ) -> anyhow::Result<SavedState> {
         // A cache is state only if the checkpoint's own folder is in it.
         let is_around =
             |name: &str| self.folder.iter().any(|it| it.as_str().split('/').any(|it| it == name));
@@ -152,6 +139,7 @@ impl Checkpoint {
         let (mut entries, base) = (manifest(listing.files), self.base.borrow());
         let is_state = |path: &WorkPath| {
             path.as_str() != Sales::NOTICE_FILE
+                && in_buckets.iter().all(|root| path.below(root).is_none())
                 && !path.as_str().split('/').any(|it| caches.contains(&it))
         };
         // A mount is moved out of the work folder while the job runs, so it is not deleted.
@@ -188,12 +176,13 @@ impl Checkpoint {
     /// `saved_in` is the folder with the outputs, if the lease has ended.
     pub(super) async fn pull(
         &self,
-        client: &LeaseClient,
+        session: &Session<'_>,
         limits: &Limits,
         saved_in: Option<&Path>,
     ) -> anyhow::Result<()> {
-        let (remote, held) = (Remote::of(client), self.held());
-        let mut state = self.list(&remote).await?;
+        let (remote, held) = (Remote::of(&session.client), self.held());
+        let in_buckets = session.written_back()?;
+        let mut state = self.list(&remote, &in_buckets).await?;
         let removed = self.newest.borrow().as_ref().map(|it| it.state.removed.clone());
         if state.entries == held && state.removed == removed.unwrap_or_default() {
             return Ok(());
@@ -212,7 +201,11 @@ impl Checkpoint {
             if !is_taken_as_is && not_in(&state.entries, &held).next().is_some() {
                 sleep_until(listed_at + QUIET_TIME).await;
             }
-            let after = if is_taken_as_is { state.clone() } else { self.list(&remote).await? };
+            let after = if is_taken_as_is {
+                state.clone()
+            } else {
+                self.list(&remote, &in_buckets).await?
+            };
             let differing =
                 not_in(&after.entries, &fetched).chain(not_in(&state.entries, &after.entries));
             moving = differing.map(|it| it.path.clone()).collect();

@@ -78,7 +78,8 @@ impl Buyer {
             ensure!(is_short && is_plain, ErrorKind::InvalidSpec.because(why));
             let mut spec = spec;
             spec.labels.insert(Label::lossy("purpose"), Label::lossy("compare"));
-            let (budget, mut work) = (spec.budget, prepare_work(spec, &buyer, &events)?);
+            let budget = spec.budget;
+            let mut work = prepare_work(spec, &buyer, &events, &stopper).await?;
             let kinds = kinds(&buyer, &work, most).await?;
             let (mut trials, mut left) = (Vec::new(), budget);
             for (untried, kind) in (1..=kinds.len() as u64).rev().zip(kinds) {

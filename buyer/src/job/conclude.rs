@@ -155,6 +155,9 @@ impl Session<'_> {
         };
         events.begin(Stage::Settling, how);
         let saving = async {
+            if self.sent().is_some() {
+                self.write_back(terms, true).await?;
+            }
             let Some(out) = out else { return Ok(Default::default()) };
             let outputs = outputs::save(self, terms, out, history, events).await?;
             if outputs.is_whole && !outputs.matched_nothing {
@@ -326,9 +329,16 @@ impl LeaseRun<'_> {
             return job.change_history(|history| history.earlier.clear());
         }
         if let Some(checkpoint) = checkpoint.filter(|_| end.seconds > 0)
-            && let Err(error) = checkpoint.pull(&self.session.client, &self.terms.limits, out).await
+            && let Err(error) = checkpoint.pull(&self.session, &self.terms.limits, out).await
         {
             tracing::warn!("the job's last state was not fetched: {error:#}");
+        }
+        // A pod takes no last copy.
+        if end.seconds > 0
+            && !self.lease.record.is_in_cluster
+            && let Err(error) = self.plan_snapshots().await
+        {
+            tracing::warn!("the job's last state was not saved: {error:#}");
         }
         job.change_history(|history| {
             for Saved { entry, .. } in

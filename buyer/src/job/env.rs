@@ -209,7 +209,12 @@ impl<'a> JobEnv for &'a JobRun<'a> {
     async fn wrap_up(&self) -> anyhow::Result<Option<PathBuf>> {
         Work::delete(&self.folder)?;
         let checkpoint = self.checkpoint.as_ref().inspect(|it| it.report(&self.events));
-        Ok(checkpoint.and_then(|it| it.path()))
+        // A bucket that cannot be reached now must not keep the job from ending.
+        let in_bucket = self.wrap_up_bucket().await.unwrap_or_else(|error| {
+            self.events.notice("note", format!("the job's checkpoints stay: {error:#}"));
+            None
+        });
+        Ok(checkpoint.and_then(|it| it.path()).or(in_bucket))
     }
 
     async fn notify(&self) -> anyhow::Result<()> {

@@ -13,6 +13,7 @@ use tokio_util::io::InspectReader;
 
 use super::{
     Role,
+    data::access_of,
     earlier::ResumeSource,
     supervise::{LeaseRun, PULL_PAUSE},
     work::{Step, Work},
@@ -21,9 +22,9 @@ use crate::{
     client::{RESTART_TIMEOUT, retry},
     event::Stage,
     examine::examine,
-    files::{Manifest, Remote},
+    files::{Manifest, Remote, is_worth_relisting},
     reputation,
-    spec::Input,
+    spec::{CheckpointFolder, Input},
     stdio::{self},
     text::{amount, human_bytes, show_finding},
 };
@@ -51,8 +52,11 @@ impl LeaseRun<'_> {
                 retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone()))
                     .await?;
             }
-            self.session
-                .save_uploaded(&self.fill(work, step).await?, step.resolved.workdir.as_deref())?;
+            let filled = match self.fill(work, step).await {
+                Err(error) if is_worth_relisting(&error) => self.fill(work, step).await?,
+                filled => filled?,
+            };
+            self.session.save_uploaded(&filled, step.resolved.workdir.as_deref())?;
         }
         let work = record.image.as_ref().map_or("compiling".into(), |it| format!("pulling {it}"));
         let work = match record.plan.starts_at {
@@ -70,6 +74,11 @@ impl LeaseRun<'_> {
         if pulls_now && self.follow_pull().await? == LeaseState::Ended {
             pending::<()>().await;
         }
+        // The host must have its URLs before this machine may sleep. A failure is tried again later.
+        if let Err(error) = self.plan_snapshots().await {
+            tracing::warn!("{error:#}");
+        }
+        self.has_begun.cancel();
         self.send_input().await
     }
 
@@ -147,11 +156,26 @@ impl LeaseRun<'_> {
     async fn fill(
         &self,
         work: &Work,
-        Step { scan, resolved, .. }: &Step,
+        Step { scan, resolved, data, .. }: &Step,
     ) -> anyhow::Result<Manifest> {
         let (checkpoint, events) = (self.checkpoint(), &self.events);
-        let (client, mut uploads) = (&self.session.client, scan.uploads.clone());
-        let carried = checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        let (client, access) = (&self.session.client, access_of(&self.job.folder));
+        let mut uploads =
+            data.list(&scan.uploads, self.lease.record.is_in_cluster, &access).await?;
+        self.session.save_mounts(data, &uploads)?;
+        let mut carried = checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
+        if let Some(CheckpointFolder(Some(folder))) = &work.spec.checkpoint
+            && self.job.restore(self.step, folder, &mut uploads).await?
+        {
+            let paths = uploads.iter().map(|it| it.entry.path.clone());
+            carried.extend(paths.filter(|it| it.below(folder).is_some()));
+            self.job.change_history(|history| {
+                history
+                    .earlier
+                    .iter_mut()
+                    .for_each(|(path, it)| it.is_carried = carried.contains(path));
+            })?;
+        }
         let is_first = self.job.journal.read(|job| job.opened().count() == 1);
         let (mut present, mut earlier) = (Manifest::new(), None);
         if let Some(wanted) = work.spec.resume.as_ref().filter(|_| is_first) {
@@ -165,6 +189,9 @@ impl LeaseRun<'_> {
             let bytes = uploads.iter().map(|it| it.entry.bytes).sum();
             let files = uploads.iter().filter(|it| it.entry.kind.is_file()).count();
             let what = match carried.is_empty() {
+                true if uploads.len() > scan.uploads.len() => {
+                    format!("{}, with the data", amount(files, bytes))
+                }
                 true => scan.describe(),
                 false => format!("{}, with the checkpoint", amount(files, bytes)),
             };
@@ -176,7 +203,8 @@ impl LeaseRun<'_> {
             }
         }
         sent.retain(|path, _| !carried.contains(path));
-        scan.remember(&sent);
+        // A source may have put its own file in the place of a local one.
+        data.sources.is_empty().then(|| scan.remember(&sent));
         if let Some(checkpoint) = checkpoint {
             checkpoint.base.borrow_mut().extend(sent.clone());
             checkpoint.store()?;

@@ -9,7 +9,10 @@ use gpumart_jobs::{JobState, Rules};
 use gpumart_protocol::{Label, LeaseId};
 use serde::{Deserialize, Serialize};
 
-use crate::sweep::{self, Axis};
+use crate::{
+    spec::is_in_bucket,
+    sweep::{self, Axis},
+};
 
 /// The default folder for outputs, which has a subfolder for each job.
 pub const DEFAULT_OUT: &str = "gpumart-out";
@@ -26,6 +29,10 @@ pub(crate) struct Header {
     /// The patterns of `--outputs`.
     #[serde(default)]
     pub(crate) outputs: Vec<String>,
+    /// The folder of a sweep's logs, if its outputs go to a bucket.
+    pub(crate) logs: Option<PathBuf>,
+    /// The place in a bucket for its checkpoint.
+    pub(crate) checkpoint_to: Option<String>,
     pub(crate) each: Vec<Axis>,
     /// The folder name of each step of a pipeline.
     pub(crate) steps: Vec<String>,
@@ -51,7 +58,7 @@ pub(crate) enum Out {
 impl Out {
     pub(super) fn absolute(&self) -> std::io::Result<Self> {
         Ok(match self {
-            Self::Folder(path) => Self::Folder(std::path::absolute(path)?),
+            Self::Folder(path) => Self::Folder(absolute(path)?),
             Self::Parent(path) => Self::Parent(std::path::absolute(path)?),
         })
     }
@@ -64,6 +71,11 @@ impl Out {
             Self::Parent(path) => Some(path.join(state.opened().next()?.id.to_string())),
         }
     }
+}
+
+/// Makes a folder for outputs absolute, unless it is in a bucket.
+pub(super) fn absolute(out: &Path) -> std::io::Result<PathBuf> {
+    if is_in_bucket(out) { Ok(out.into()) } else { std::path::absolute(out) }
 }
 
 /// Whether a job is a sweep or a pipeline.
@@ -88,6 +100,10 @@ impl Header {
     /// another, has a file of its own, named after its lease and its number there.
     pub(super) fn task_log(&self, out: &Path, task: u32, cut: Option<(LeaseId, u64)>) -> PathBuf {
         let run = cut.map(|(lease, number)| format!(".{lease}-{number}")).unwrap_or_default();
-        out.join(format!("{}{run}.log", self.task_name(task)))
+        self.log_folder(out).join(format!("{}{run}.log", self.task_name(task)))
+    }
+
+    pub(super) fn log_folder<'a>(&'a self, out: &'a Path) -> &'a Path {
+        self.logs.as_deref().unwrap_or(out)
     }
 }

@@ -8,7 +8,7 @@ use gpumart_protocol::{
     api::{FileEntry, FileKind},
 };
 
-use super::{journal::Journal, output_filter::OutputFilter};
+use super::{bucket_outputs, journal::Journal, output_filter::OutputFilter};
 use crate::{
     event::{Events, Stage},
     files::{
@@ -16,6 +16,7 @@ use crate::{
         is_changed, local_target, parents,
     },
     session::Session,
+    spec::bucket_at,
     text::{amount, remark, some_of},
 };
 
@@ -85,6 +86,8 @@ pub(super) async fn save_changes(
         files.into_iter().partition(|it| is_changed(it, sent));
 
     changed.retain(|it| ![Sales::NOTICE_FILE, MOUNTS].contains(&it.path.as_str()));
+    let (in_buckets, bucket) = (session.written_back()?, bucket_at(out)?);
+    changed.retain(|it| in_buckets.iter().all(|root| it.path.below(root).is_none()));
     // Take small files first, since the largest are the likeliest cause of passing the limit.
     changed.sort_by_key(|file| file.bytes);
     let (mut wanted, mut caches, mut too_large) = (Vec::new(), BTreeSet::new(), Vec::new());
@@ -104,7 +107,7 @@ pub(super) async fn save_changes(
                 _ => unwanted.push(file.path.to_string()),
             }
         } else if file.kind == FileKind::Link
-            && local_target(&file, file.path.as_str().as_ref()).is_none()
+            && (bucket.is_some() || local_target(&file, file.path.as_str().as_ref()).is_none())
         {
             omitted = omitted.saturating_add(1);
             omitted_names.push(file.path.to_string());
@@ -148,6 +151,11 @@ pub(super) async fn save_changes(
     let count = wanted.iter().filter(|it| it.file.kind != FileKind::Folder).count();
     let bytes = Download::total_bytes(&wanted);
     let bar = events.begin_transfer(Stage::Fetching, amount(count, bytes), bytes);
+    if let Some(url) = bucket {
+        let files = wanted.into_iter().map(|it| it.file).filter(|it| it.kind.is_file()).collect();
+        outputs.saved = bucket_outputs::save(session, &url, files, &history, &bar).await?;
+        return Ok(outputs);
+    }
     history.sent.extend(sent.clone());
     let existing = Existing::Keep(session.id, &history);
     outputs.saved =

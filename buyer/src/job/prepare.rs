@@ -18,14 +18,14 @@ use gpumart_protocol::{
     program::{self, Program},
 };
 
-use super::{header::DEFAULT_OUT, output_filter::OutputFilter};
+use super::{data, header::DEFAULT_OUT, output_filter::OutputFilter};
 use crate::{
     files::{Content, Scan, Upload},
     handoff,
     image::DEFAULT_IMAGE,
     ports::{Mapping, Ports},
     rent::LeaseRequest,
-    spec::{Input, JobSpec, Mode},
+    spec::{Input, JobSpec, Mode, is_in_bucket},
     sweep::Axis,
 };
 
@@ -112,6 +112,7 @@ impl JobSpec {
         }
         let mut missing = Vec::new();
         let (mut env, secrets) = self.variables(&file, &mut missing);
+        self.data.iter().try_for_each(|typed| file.add_data(typed))?;
         file.fill(&env, &secrets)?;
         self.take_out_axes(&mut env, &file)?;
         file.overrule(self.selection.names_place(), self.start.is_some());
@@ -196,6 +197,16 @@ impl JobSpec {
             job.grace_seconds = None;
         }
         job.validate()?;
+        data::check_urls(&file, &job)?;
+        let has_bucket =
+            self.checkpoint_to.is_some() || self.out.as_deref().is_some_and(is_in_bucket);
+        let needs_urls = has_bucket || file.data.iter().any(|it| !it.has_local_files);
+        ensure!(!(needs_urls && self.offline), "--offline contradicts a bucket or a URL");
+        let has_write_back = file.data.iter().any(|it| it.writes_back);
+        ensure!(
+            self.handoff.is_none() || !has_write_back,
+            "with --handoff, nothing could sign for writes to a bucket"
+        );
         let may_be_spot =
             self.selection.spot || self.bid.is_some() || file.places().iter().any(|it| it.is_spot);
         let most_s = Job::DEFAULT_GRACE_S;
@@ -203,6 +214,7 @@ impl JobSpec {
         ensure!(stops_in_time, "a spot job has at most {most_s} s of --grace");
         // A sweep's time limit is each task's, and its leases run for what their budgets buy.
         job.limits.seconds.take_if(|_| is_sweep);
+        file.git.take_if(|_| self.workdir.is_some() || self.no_upload);
         let workdir = self.workdir.clone().or(file.workdir.clone()).filter(|_| !self.no_upload);
         let nodes = self.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
@@ -212,7 +224,7 @@ impl JobSpec {
             job,
             runtime,
             file,
-            needs_internet: self.internet || (path.is_some() && !self.offline),
+            needs_internet: self.internet || needs_urls || (path.is_some() && !self.offline),
             has_default_image,
             nodes,
             missing,
@@ -231,7 +243,7 @@ impl JobSpec {
         ensure!(has_out, "the job needs `out` or `out_parent`");
         let check = |path: &PathBuf| {
             ensure!(
-                path.is_absolute(),
+                path.is_absolute() || is_in_bucket(path),
                 "the engine needs absolute paths, and not {}",
                 path.display()
             );
@@ -268,7 +280,8 @@ impl JobSpec {
         let included = self.include.iter().map(|path| included(path, folder.as_deref(), &sources));
         let mut scan = Scan::new(home, outputs.collect(), included.collect::<Result<_, _>>()?);
         if let Some(folder) = folder {
-            scan.add(folder, None, !self.no_ignore)?;
+            // A fresh checkout has nothing to ignore, and goes with its `.git`.
+            scan.add(folder, None, !self.no_ignore && resolved.file.git.is_none())?;
         }
         for (source, to) in mounts {
             scan.add(source, Some(to), false)?;
@@ -309,7 +322,16 @@ impl JobSpec {
         }
         let shared = format!(
             "{:?}",
-            (&file.workdir, &file.mounts, &file.mounted, &file.args, &file.command)
+            (
+                &file.workdir,
+                &file.git,
+                &file.mounts,
+                &file.mounted,
+                &file.data,
+                &file.models,
+                &file.args,
+                &file.command
+            )
         );
         ensure!(
             self.each.is_empty() || !shared.contains(VARYING),
@@ -364,7 +386,10 @@ impl JobSpec {
         ensure!(self.start <= Some(horizon), "--start is at most 30 days from now");
         let out =
             self.out.as_deref().or(self.out_parent.as_deref()).unwrap_or(Path::new(DEFAULT_OUT));
-        if self.mode != Mode::Box && self.mode != Mode::Trial {
+        // A sweep's logs stay on this machine.
+        let out = if is_in_bucket(out) { Path::new(DEFAULT_OUT) } else { out };
+        let is_local = !self.each.is_empty() || !self.out.as_deref().is_some_and(is_in_bucket);
+        if self.mode != Mode::Box && self.mode != Mode::Trial && is_local {
             check_writable(out)
                 .with_context(|| format!("cannot save files in {}", out.display()))?;
         }

@@ -4,9 +4,13 @@ use gpumart_jobs::{Error, ErrorKind};
 use gpumart_market::Demand;
 use gpumart_net::Home;
 use gpumart_protocol::printable;
+use gpumart_storage::Location;
 use serde_json::json;
 
-use super::prepare::{INCLUDING, ResolvedJob};
+use super::{
+    git,
+    prepare::{INCLUDING, ResolvedJob},
+};
 use crate::{spec::JobSpec, sweep};
 
 /// The result of a dry run.
@@ -90,6 +94,12 @@ impl JobSpec {
         };
         let tasks = sweep::count(&self.each)?;
         let parallel = self.parallel.or(file.workers).unwrap_or(sweep::DEFAULT_PARALLEL).min(tasks);
+        let shown =
+            |url: &String| url.parse::<Location>().map_or(printable(url), |it| it.to_string());
+        let models = file.models.iter().map(|(url, path)| (shown(url), path.clone(), false));
+        let data =
+            file.data.iter().map(|it| (shown(&it.url), Some(it.target.clone()), it.writes_back));
+        let data = Vec::from_iter(data.chain(models));
         let details = json!({
             "gpus": gpus,
             "count": search.demands[0].count,
@@ -108,6 +118,7 @@ impl JobSpec {
             "missing": resolved.missing,
             "ports": file.ports,
             "upload": upload,
+            "data": data.iter().map(|(url, target, writes_back)| json!({ "url": url, "path": target, "writes_back": writes_back })).collect::<Vec<_>>(),
             "tasks": tasks,
             "parallel": parallel,
             "retries": self.retries.or(file.retries).unwrap_or(0),
@@ -153,6 +164,13 @@ impl JobSpec {
             Ok(scan) if scan.uploads.is_empty() => {}
             Ok(scan) => rows.push(("upload", scan.describe())),
             Err(error) => rows.push(("upload", error.clone())),
+        }
+        rows.extend(file.git.iter().map(|it| ("workdir", git::shown(it))));
+        for (url, target, writes_back) in &data {
+            let to =
+                target.as_ref().map(|it| format!(", at {}", printable(it))).unwrap_or_default();
+            let how = if *writes_back { ", copied in and written back" } else { "" };
+            rows.push(("data", format!("{url}{to}{how}")));
         }
         rows.extend(scan.iter().flat_map(|scan| scan.remarks(INCLUDING)));
         rows.extend(file.notes.iter().map(|note| note.row()));

@@ -13,7 +13,7 @@ use gpumart_net::{
 };
 use gpumart_protocol::{Job, Level, PeerKey, Usdc};
 
-use super::prepare::ResolvedJob;
+use super::{locality::Locality, prepare::ResolvedJob};
 use crate::{
     buyer::Buyer,
     selection::{SPOT, explain},
@@ -24,6 +24,8 @@ use crate::{
 const MATCHES: usize = 16;
 /// Nodes rank spot offers by their minimum bids, so a buyer with its own bid re-ranks more of them.
 const MATCHES_FOR_A_BID: usize = 128;
+/// Nodes rank by price alone, and a dearer host may have the job's data.
+const MATCHES_FOR_DATA: usize = 64;
 /// A host that leaves sooner is not worth a minimum charge.
 const MIN_STAY_S: u64 = 60;
 
@@ -41,6 +43,7 @@ pub(super) struct OfferSearch {
     pub(super) implied: Vec<(String, String)>,
     /// The providers that have failed to start this job.
     pub(super) avoided: Vec<PeerKey>,
+    pub(super) locality: Locality,
 }
 
 impl JobSpec {
@@ -118,6 +121,7 @@ impl JobSpec {
             nodes: resolved.nodes,
             implied: Vec::new(),
             avoided: Vec::new(),
+            locality: Locality::default(),
         })
     }
 }
@@ -163,6 +167,7 @@ impl OfferSearch {
         let most = match (self.nodes, self.bid) {
             (2.., _) => MAX_OFFERS,
             (_, Some(_)) => MATCHES_FOR_A_BID,
+            (_, None) if self.locality.matters() => MATCHES_FOR_DATA,
             (_, None) => MATCHES,
         };
         let found = try_join_all(asked.iter().map(|it| buyer.market.search(it, most))).await?;
@@ -176,9 +181,12 @@ impl OfferSearch {
     }
 }
 
+/// An offer, and the number of its devices to rent.
+type Match<'a> = (Listing<'a>, u32);
+
 impl SearchResults<'_> {
-    /// Lists the matching offers, best first, each with the number of devices to rent.
-    pub(super) fn matches(&self) -> anyhow::Result<Vec<(Listing<'_>, u32)>> {
+    /// Lists the matching offers, best first. Says why, if the first is not the cheapest.
+    pub(super) fn matches(&self) -> anyhow::Result<(Vec<Match<'_>>, Option<String>)> {
         let (search, mut all) = (self.search, Vec::new());
         for (demand, found) in self.asked.iter().zip(&self.found) {
             let mut matches = found.book.matches(demand, MAX_OFFERS, clock::now());
@@ -207,7 +215,21 @@ impl SearchResults<'_> {
         if !search.ordered && self.found.len() > 1 {
             all.sort_by_key(|(listing, demand)| demand.lease_rank(listing, search.bid));
         }
-        Ok(all.into_iter().map(|(listing, demand)| (listing, demand.count)).collect())
+        let (cheapest, locality) = (all[0].0, &search.locality);
+        let waits = Vec::from_iter(all.iter().map(|it| locality.wait_ms(&it.0)));
+        if let Some(least_ms) =
+            waits.iter().min().filter(|least| waits.iter().any(|it| it != *least))
+        {
+            all.sort_by_cached_key(|(listing, demand)| {
+                let price = search.bid.unwrap_or(listing.offer.price_per_hour);
+                let price = locality.weigh(price, locality.wait_ms(listing), *least_ms);
+                let choice =
+                    self.asked.iter().position(|it| search.ordered && std::ptr::eq(it, *demand));
+                (choice, demand.lease_rank(listing, Some(price)))
+            });
+        }
+        let why = locality.explain(&all[0].0, &cheapest).filter(|_| search.bid.is_none());
+        Ok((all.into_iter().map(|(listing, demand)| (listing, demand.count)).collect(), why))
     }
 }
 

@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     JobRun, Role,
+    bucket_checkpoint::RENEW_EVERY,
     checkpoint::Checkpoint,
     work::{Step, Work},
 };
@@ -43,6 +44,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Prevents a busy loop if a provider answers a long poll at once.
 pub(super) const PULL_PAUSE: Duration = Duration::from_millis(20);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
+const WRITE_BACK_EVERY: Duration = Duration::from_secs(30);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One of a job's leases, while it is served.
@@ -61,6 +63,8 @@ pub(super) struct LeaseRun<'a> {
     pub(super) state: watch::Sender<LeaseState>,
     /// Cancelled once its job has been started, and once its keepers have been asked.
     pub(super) is_fed: CancellationToken,
+    /// The job has begun, though its input may stay open for as long as it runs.
+    pub(super) has_begun: CancellationToken,
     pub(super) is_kept: CancellationToken,
     /// Whether a keeper found that it had ended already.
     pub(super) was_brief: Cell<bool>,
@@ -106,7 +110,7 @@ impl<'a> LeaseRun<'a> {
         let (is_sweep, step) = job
             .journal
             .read(|job| (job.rules.sweep.is_some(), job.lease(id).map_or(0, |it| it.step)));
-        let (is_fed, is_kept, was_brief, fault, baseline, listing) = Default::default();
+        let (is_fed, has_begun, is_kept, was_brief, fault, baseline, listing) = Default::default();
         Ok(Ok(Self {
             job,
             session,
@@ -118,6 +122,7 @@ impl<'a> LeaseRun<'a> {
             events: if is_sweep { Events::muted() } else { job.events.clone() },
             state: watch::Sender::new(LeaseState::Held),
             is_fed,
+            has_begun,
             is_kept,
             was_brief,
             fault,
@@ -128,6 +133,10 @@ impl<'a> LeaseRun<'a> {
 
     pub(super) fn work(&self) -> Option<(&'a Work, &'a Step)> {
         self.job.work.map(|work| (work, &work.steps[self.step]))
+    }
+
+    pub(super) async fn plan_snapshots(&self) -> anyhow::Result<()> {
+        self.job.plan_snapshots(&self.session, self.lease.record.plan.is_kept).await
     }
 
     pub(super) fn checkpoint(&self) -> Option<&'a Checkpoint> {
@@ -186,6 +195,7 @@ impl<'a> LeaseRun<'a> {
             () = printing => {}
             () = job.ports.serve(&self.session.client) => {}
             gone = self.guard() => return Err(gone),
+            () = self.keep_writing_back() => {}
             () = job.journal.until(|job| job.must_stop(id)) => {}
             () = job.stopper.stopped() => {}
         }
@@ -255,6 +265,34 @@ impl<'a> LeaseRun<'a> {
         }
     }
 
+    /// Writes the job's changes back to its buckets, and renews its checkpoint's URLs, for ever.
+    async fn keep_writing_back(&self) {
+        self.has_begun.cancelled().await;
+        let every = self.work().map_or(WRITE_BACK_EVERY, |(work, _)| work.spec.checkpoint_every());
+        let has_mounts = self.session.written_back().is_ok_and(|it| !it.is_empty());
+        let has_checkpoint = self.job.journal.header().checkpoint_to.is_some();
+        let write_back = async || self.session.write_back(&self.terms, false).await;
+        tokio::join!(
+            self.repeat(has_mounts.then_some(every.min(WRITE_BACK_EVERY)), write_back),
+            self.repeat(has_checkpoint.then_some(every.min(RENEW_EVERY)), async || self
+                .plan_snapshots()
+                .await),
+        );
+    }
+
+    /// Does something after each pause, if there is one, and reports a failure that lasts.
+    async fn repeat(&self, pause: Option<Duration>, act: impl AsyncFn() -> anyhow::Result<()>) {
+        let (Some(pause), mut failures) = (pause, 0) else { return pending().await };
+        loop {
+            sleep(pause).await;
+            let done = act().await;
+            failures = if done.is_ok() { 0 } else { failures + 1 };
+            if let (Err(error), 2) = (done, failures) {
+                self.job.events.notice("note", format!("{error:#}"));
+            }
+        }
+    }
+
     /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
     async fn guard(&self) -> anyhow::Error {
         let Some(patience) = self.job.journal.header().patience_s.map(Duration::from_secs) else {
@@ -275,7 +313,7 @@ impl<'a> LeaseRun<'a> {
                 (if self.rented.is_some() { every } else { every / 10 }, 0);
             loop {
                 sleep(pause).await;
-                let pulled = checkpoint.pull(client, &self.terms.limits, None).await;
+                let pulled = checkpoint.pull(&self.session, &self.terms.limits, None).await;
                 (pause, failures) = match &pulled {
                     Ok(()) => (every, 0),
                     Err(_) => (every / 2, failures + 1),

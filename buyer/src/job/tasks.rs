@@ -29,6 +29,7 @@ use crate::{
         FileHistory, Manifest, Remote, RemoteListing, is_changed, manifest, sync_files,
         write_durably,
     },
+    spec::is_in_bucket,
     stdio, sweep,
 };
 
@@ -81,8 +82,10 @@ impl LeaseRun<'_> {
             Some(listing) => listing.files,
             None => self.list().await?.files,
         });
+        let in_buckets = self.session.written_back()?;
         let is_spared = |entry: &FileEntry| {
             entry.path.as_str() == Sales::NOTICE_FILE
+                || in_buckets.iter().any(|root| entry.path.below(root).is_some())
                 || self.left_out().contains(&entry.path.name())
         };
         let is_new = |it: &&FileEntry| {
@@ -183,12 +186,13 @@ impl LeaseRun<'_> {
     ) -> anyhow::Result<()> {
         let (header, id) = (self.job.journal.header(), self.session.id);
         let out = self.job.out().context("the sweep has no folder")?;
+        let logs = header.log_folder(&out);
         let is_last = is_last && status.exit_code.is_some();
         let log = match task {
             Some(task) => header.task_log(&out, task, (!is_last).then_some((id, status.number))),
-            None => out.join(format!("setup.{id}.log")),
+            None => logs.join(format!("setup.{id}.log")),
         };
-        fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
+        fs::create_dir_all(logs).with_context(|| format!("cannot make {}", logs.display()))?;
         let saving = async {
             let Some(task) = task else { return Ok(Default::default()) };
             let listing = self.list().await?;
@@ -202,7 +206,7 @@ impl LeaseRun<'_> {
                 (listing, self.left_out(), &filter),
                 self.baseline()?,
             );
-            fs::create_dir_all(&folder)?;
+            (!is_in_bucket(&folder)).then(|| fs::create_dir_all(&folder)).transpose()?;
             let saved = outputs::save_changes(
                 &self.session,
                 &self.terms,
@@ -217,7 +221,7 @@ impl LeaseRun<'_> {
             Ok((Vec::from_iter(saved.saved.iter().map(|it| folder.join(&it.at))), saved.left))
         };
         let ((mut files, left), mut printed) =
-            tokio::try_join!(saving, self.fetch_log(&out, status.log_offset))?;
+            tokio::try_join!(saving, self.fetch_log(logs, status.log_offset))?;
         for line in left {
             writeln!(printed, "gpumart left on the host: {line}")?;
         }

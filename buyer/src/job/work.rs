@@ -14,19 +14,24 @@ use std::{
 use anyhow::{Context, ensure};
 use gpumart_jobs::{Recovery, Rules, StepRules, SweepRules};
 use gpumart_protocol::api::{FileEntry, MAX_STDIN_BYTES};
+use gpumart_storage::Access;
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use super::{
+    data::{self, Data},
+    git,
     header::{DEFAULT_OUT, Header, Out},
     prepare::ResolvedJob,
     search::OfferSearch,
 };
 use crate::{
     buyer::Buyer,
+    event::Events,
     files::{Content, Scan, Upload, sync_files, write_durably},
     image::{DEFAULT_IMAGE_BYTES, ImageNeeds},
-    spec::{Input, JobSpec, Mode},
+    spec::{Input, JobSpec, Mode, is_in_bucket},
     sweep,
 };
 
@@ -38,6 +43,8 @@ const COPIES: &str = "files";
 pub(super) struct Work {
     pub(super) spec: JobSpec,
     pub(super) steps: Vec<Step>,
+    /// The folders that its git repositories are checked out in.
+    _checkouts: Vec<TempDir>,
 }
 
 /// A step of a pipeline, or all of any other job.
@@ -45,6 +52,7 @@ pub(super) struct Step {
     pub(super) resolved: ResolvedJob,
     pub(super) search: OfferSearch,
     pub(super) scan: Scan,
+    pub(super) data: Data,
     /// What the image's registry says that it needs, which is asked once.
     image_needs: OnceCell<ImageNeeds>,
 }
@@ -61,6 +69,8 @@ struct CapturedStep {
     sources: Vec<PathBuf>,
     /// Each upload, and the name of its copy.
     uploads: Vec<(FileEntry, PathBuf)>,
+    #[serde(default)]
+    data: Data,
 }
 
 impl Step {
@@ -74,7 +84,16 @@ impl Step {
             resolved.withhold_secrets();
         }
         let search = spec.search(&resolved, buyer.network().ranks_by_priority())?;
-        Ok(Self { resolved, search, scan, image_needs: OnceCell::new() })
+        Ok(Self { resolved, search, scan, data: Data::default(), image_needs: OnceCell::new() })
+    }
+
+    fn set_data(&mut self, data: Data, spec: &JobSpec, buyer: &Buyer) -> anyhow::Result<()> {
+        data.add_to(&mut self.resolved.job)?;
+        ensure!(!(spec.offline && data.needs_internet()), "--offline contradicts the job's data");
+        self.resolved.needs_internet |= data.needs_internet();
+        self.search = spec.search(&self.resolved, buyer.network().ranks_by_priority())?;
+        self.data = data;
+        Ok(())
     }
 
     pub(super) async fn image_needs(&self, spec: &JobSpec, buyer: &Buyer) -> ImageNeeds {
@@ -92,16 +111,42 @@ impl Step {
 }
 
 impl Work {
-    /// Reads and checks all that is local. Nothing that can be known to fail gets past it.
-    pub(super) fn prepare(spec: JobSpec, buyer: &Buyer) -> anyhow::Result<Self> {
+    /// Reads and checks all that is local, and then the job's remote data. Nothing that can be known
+    /// to fail gets past it.
+    pub(super) async fn prepare(
+        spec: JobSpec,
+        buyer: &Buyer,
+        events: &Events,
+    ) -> anyhow::Result<Self> {
+        let mut checkouts = Vec::new();
         let prepare = |resolved| {
             let mut step = Step::new(&spec, resolved, Scan::default(), buyer)?;
+            if let Some(source) = &step.resolved.file.git {
+                spec.check(&step.resolved, &step.scan)?;
+                events.notice("workdir", git::shown(source));
+                let checkout = git::check_out(source)?;
+                step.resolved.workdir = Some(checkout.path().canonicalize()?);
+                checkouts.push(checkout);
+            }
             step.scan = spec.scan(&step.resolved, &buyer.config.home)?;
             spec.check(&step.resolved, &step.scan).map(|()| step)
         };
-        let steps = spec.read()?.into_iter().map(prepare).collect::<anyhow::Result<_>>()?;
+        let mut steps: Vec<_> =
+            spec.read()?.into_iter().map(prepare).collect::<anyhow::Result<_>>()?;
         spec.is_detached().then(|| buyer.config.require_executable()).transpose()?;
-        Ok(Self { spec, steps })
+        let access = Access::from_env();
+        data::check_destinations(&spec, &access).await?;
+        for step in &mut steps {
+            step.set_data(Data::check(&step.resolved.file, &access, events).await?, &spec, buyer)?;
+        }
+        Ok(Self { spec, steps, _checkouts: checkouts })
+    }
+
+    /// Whether a process that carries the job on will need its submitter's credentials.
+    pub(super) fn needs_access(&self) -> bool {
+        self.spec.checkpoint_to.is_some()
+            || self.spec.out.as_deref().is_some_and(is_in_bucket)
+            || self.steps.iter().any(|it| !it.data.sources.is_empty() || !it.data.models.is_empty())
     }
 
     /// Whether a step's state is fetched while it runs, for it to resume from.
@@ -188,6 +233,8 @@ impl Work {
             hardware: first.search.describe(),
             out: self.out().map(|it| it.absolute()).transpose()?,
             outputs: spec.outputs.clone(),
+            logs: None,
+            checkpoint_to: spec.checkpoint_to.clone(),
             each: spec.each.clone(),
             steps: (1..).zip(&self.steps).map(step_name).collect(),
             patience_s: spec.patience.or(waits.then(|| spec.patience())).map(seconds),
@@ -212,6 +259,7 @@ impl Work {
             let mut copy = copies.join(all.len().to_string());
             let copied = match &*content {
                 Content::Memory(bytes) => fs::write(&copy, bytes),
+                Content::Remote(_) => continue,
                 Content::Local(source) if made.contains_key(source) => {
                     copy.clone_from(&made[source]);
                     Ok(())
@@ -263,7 +311,8 @@ impl Work {
             }
             _ => (entry.clone(), PathBuf::new()),
         };
-        let step = |Step { resolved, scan, .. }: &Step| CapturedStep {
+        let step = |Step { resolved, scan, data, .. }: &Step| CapturedStep {
+            data: data.clone(),
             workdir: resolved.workdir.clone().filter(|it| it.to_str().is_some()),
             sources: scan
                 .sources
@@ -294,15 +343,16 @@ impl Work {
         let Submission { spec, steps } = serde_json::from_slice(&text)
             .ok()
             .with_context(|| format!("{} is damaged", path.display()))?;
-        let load = |(resolved, CapturedStep { workdir, sources, uploads })| {
+        let load = |(resolved, CapturedStep { workdir, sources, uploads, data })| {
             let upload = |(entry, name): (_, PathBuf)| {
                 Upload::new(entry, Content::Local(folder.join(COPIES).join(name)))
             };
             let scan = Scan::of(uploads.into_iter().map(upload).collect(), sources);
-            Step::new(&spec, ResolvedJob { workdir, ..resolved }, scan, buyer)
+            let mut step = Step::new(&spec, ResolvedJob { workdir, ..resolved }, scan, buyer)?;
+            step.set_data(data, &spec, buyer).map(|()| step)
         };
         let steps = spec.read()?.into_iter().zip(steps).map(load).collect::<anyhow::Result<_>>()?;
-        Ok(Self { spec, steps })
+        Ok(Self { spec, steps, _checkouts: Vec::new() })
     }
 
     pub(super) fn delete(folder: &Path) -> io::Result<()> {

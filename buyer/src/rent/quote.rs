@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use axum::http::Method;
+use gpumart_jobfile::model_upload;
 use gpumart_market::{LeaseType, Listing};
 use gpumart_net::{Contact, clock, http::ApiError};
 use gpumart_payments::{
@@ -39,6 +40,10 @@ pub(super) struct Quoted<'a> {
 pub(super) fn price(listing: Listing<'_>, wanted: &LeaseRequest) -> Usdc {
     let bid = wanted.bid.filter(|_| listing.sale.lease_type == LeaseType::Spot);
     bid.unwrap_or(listing.offer.price_per_hour)
+}
+
+pub(super) fn is_cluster(listing: Listing<'_>) -> bool {
+    listing.host().runtimes.iter().any(|it| **it == *Job::KUBERNETES)
 }
 
 /// A match, with what is wanted of it.
@@ -104,14 +109,22 @@ impl<'a> QuoteTarget<'a> {
         if wanted.has_default_image {
             job.image = Some(image::default_for(&listing)?);
         }
+        let (is_cluster, mut upload_bytes) =
+            (is_cluster(listing), wanted.upload_bytes.unwrap_or(0));
+        // A cluster shares no models, so the lease fetches its own.
+        for (number, model) in wanted.job.models.iter().enumerate().filter(|_| is_cluster) {
+            ensure!(listing.host().internet, "a cluster needs the internet for a job's models");
+            if job.mounts.insert(model.path.clone(), model_upload(number)?).is_none() {
+                upload_bytes = upload_bytes.saturating_add(model.bytes);
+            }
+        }
         let limits = job.grant(offer, count)?;
-        let (upload_mib, disk_mib) =
-            (wanted.upload_bytes.unwrap_or(0).div_ceil(MIB), limits.disk_mib);
+        let (upload_mib, disk_mib) = (upload_bytes.div_ceil(MIB), limits.disk_mib);
         let fits = upload_mib <= disk_mib;
         ensure!(fits, "the upload is {upload_mib} MiB, over the --disk of {disk_mib} MiB");
 
         // Offers change with the host's free disk, so the request pins the size that was offered.
-        if !listing.host().runtimes.iter().any(|it| **it == *Job::KUBERNETES) {
+        if !is_cluster {
             job.limits.disk_mib = Some(disk_mib);
         }
         let request = CreateLease {

@@ -8,9 +8,10 @@ use std::{
 };
 
 use gpumart_net::replace_file;
-use gpumart_protocol::api::FileEntry;
+use gpumart_protocol::{LeaseId, api::FileEntry};
 
 use crate::{
+    buyer::Buyer,
     files::{Manifest, manifest},
     session::Session,
 };
@@ -22,6 +23,13 @@ const WORKDIR: &str = "workdir";
 const COPIED: &str = "copied.jsonl";
 /// A digest of the last lines that were added, so that a repeated copy adds none.
 const LAST_COPIED: &str = "copied.last";
+
+impl Buyer {
+    /// The local folder that a lease was run from.
+    pub(crate) fn workdir_of(&self, lease: LeaseId) -> Option<PathBuf> {
+        fs::read_to_string(self.file(lease, WORKDIR).ok()?).ok().map(PathBuf::from)
+    }
+}
 
 impl Session<'_> {
     pub(crate) fn save_uploaded(
@@ -58,7 +66,7 @@ impl Session<'_> {
     }
 
     pub(crate) fn workdir(&self) -> Option<PathBuf> {
-        self.read(WORKDIR).map(PathBuf::from)
+        self.buyer.workdir_of(self.id)
     }
 
     /// Lists what `cp` has sent, oldest first.

@@ -1,7 +1,7 @@
 //! Uploads in [batches](gpumart_protocol::batch). The buyer first names content by its hash, and then
 //! sends what neither the work folder nor its cache has.
 
-use std::{fs, io, os::unix::fs::FileExt};
+use std::{io, os::unix::fs::FileExt};
 
 use axum::{
     Extension, Json,
@@ -19,13 +19,8 @@ use gpumart_protocol::{
 };
 use tokio::sync::OwnedMutexGuard;
 
-use super::{
-    Files,
-    files::{reserve, work_dir},
-    folder_error,
-    transfers::activity,
-};
-use crate::workdir::{Batches, WorkDir, Writer};
+use super::{Files, files::reserve, folder_error, transfers::activity};
+use crate::workdir::{Batches, Writer};
 
 /// Frames are written in groups of this size.
 const GROUP_BYTES: usize = 1 << 20;
@@ -113,9 +108,7 @@ impl Plan {
         if batches.cache.as_ref().map(|it| it.key()) != key {
             batches.cache = key.and_then(|key| files.holder.cache(key));
         }
-        let (work, drafts) = (work_dir(files)?, files.folder.drafts());
-        let drafts = fs::create_dir_all(&drafts).and_then(|()| WorkDir::open(&drafts));
-        let writer = drafts.and_then(|it| Writer::new(work, it)).map_err(folder_error)?;
+        let writer = Writer::open(&files.folder).map_err(folder_error)?;
         let (steps, new, new_bytes) = Default::default();
         let mut plan = Self { request, batches, writer, steps, new, new_bytes };
         for (head, content) in frames {

@@ -29,6 +29,18 @@ pub(super) fn work_dir(files: &Files) -> Result<WorkDir, ApiError> {
     WorkDir::open(&files.folder.work()).map_err(folder_error)
 }
 
+/// Opens the work folder, or a folder in it. That may be a mount, which a running job has elsewhere.
+pub(super) fn root_dir(files: &Files, root: Option<&WorkPath>) -> Result<WorkDir, ApiError> {
+    let Some(root) = root else { return work_dir(files) };
+    let mounted = files.holder.mounted(root);
+    match mounted.and_then(|(mount, rest)| Some((WorkDir::open(&mount).ok()?, rest))) {
+        Some((mount, None)) => Ok(mount),
+        Some((mount, Some(rest))) => mount.folder(&rest),
+        None => work_dir(files)?.folder(root),
+    }
+    .map_err(|_| no_file(root))
+}
+
 pub(super) fn work_path(text: &str) -> Result<WorkPath, ApiError> {
     text.parse().map_err(|error| ApiError::bad_request("bad_path", error))
 }
@@ -75,7 +87,7 @@ pub(super) async fn list(
     };
     let has_hashes = selection.hashes;
     let (work, list) = run_scan(move || {
-        let work = work_dir(&files)?;
+        let work = root_dir(&files, selection.root.as_ref())?;
         let list = work.list(&selection).map_err(|error| {
             selection.under.as_ref().map_or_else(|| folder_error(error), no_file)
         })?;

@@ -32,6 +32,7 @@ use super::{Init, memory_kills, reply, spool::Spool, standard_streams, stopping}
 use crate::{
     file_api::{self, Files, FolderHolder},
     folder::DataFolder,
+    internet::Internet,
     link::{
         Reply, Stream, UNPAID_GRACE,
         pod::{Begin, DATA_FOLDER, DISMISSED, Heartbeat, ORPHAN_TIMEOUT_S, Request},
@@ -220,6 +221,12 @@ impl FolderHolder for PodVolume {
 
     fn bounds(&self) -> Result<Bounds, ApiError> {
         Ok(Bounds::CONTAINER)
+    }
+
+    /// The pod's network policy decides whether a request gets out.
+    fn internet(&self) -> Option<Internet> {
+        static INTERNET: OnceLock<Option<Internet>> = OnceLock::new();
+        INTERNET.get_or_init(|| Internet::new(None, true).ok()).clone()
     }
 
     async fn make_room(&self, _: u64) -> Result<(), ApiError> {

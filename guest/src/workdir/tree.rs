@@ -28,6 +28,8 @@ const MAX_TARGET_BYTES: usize = 1024;
 #[into_params(parameter_in = Query)]
 #[serde(default)]
 pub struct ListQuery {
+    /// List this folder or mount in place of the work folder, with paths that start from it.
+    pub(crate) root: Option<WorkPath>,
     /// Only this file, or what is in this folder.
     pub(crate) under: Option<WorkPath>,
     /// Continue after this path, which is the previous page's `next`.

@@ -14,7 +14,7 @@ use gpumart_protocol::{Limits, MIB, WorkPath};
 use tokio_util::sync::CancellationToken;
 
 use super::{HashCache, Room, Verified, WorkDir};
-use crate::file_cache::BuyerCache;
+use crate::{file_cache::BuyerCache, internet::Internet};
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -91,6 +91,9 @@ pub struct Uploads {
     pub(crate) in_flight: BTreeMap<WorkPath, (u64, CancellationToken)>,
     /// Locked while part of a batch is written, so that no draft changes once it has been checked.
     pub(crate) batches: Arc<tokio::sync::Mutex<Batches>>,
+    pub(crate) internet: Option<Internet>,
+    /// Whether a task takes the lease's snapshots.
+    pub(crate) takes_snapshots: bool,
 }
 
 /// What a lease's batches keep between requests.

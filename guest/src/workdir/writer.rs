@@ -14,6 +14,7 @@ use gpumart_net::chunks::hash_file;
 use gpumart_protocol::{Limits, WorkPath, api::FileEntry};
 
 use super::{WorkDir, entry};
+use crate::folder::DataFolder;
 
 /// The files that are known to have a hash, so that a repeated upload reads none of them.
 ///
@@ -64,7 +65,10 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(work: WorkDir, drafts: WorkDir) -> io::Result<Self> {
+    pub(crate) fn open(folder: &DataFolder) -> io::Result<Self> {
+        let work = WorkDir::open(&folder.work())?;
+        std::fs::create_dir_all(folder.drafts())?;
+        let drafts = WorkDir::open(&folder.drafts())?;
         let (root, draft_name) =
             (work.open_folder("")?, format!(".gpumart-{:016x}", rand::random::<u64>()));
         Ok(Self { work, drafts, root, parent: None, draft_name })
@@ -140,7 +144,8 @@ impl Writer {
         Ok(is_right)
     }
 
-    fn place(
+    /// Moves a complete draft of this name into place.
+    pub(crate) fn place(
         &mut self,
         draft: &File,
         name: &str,

@@ -181,6 +181,10 @@ fn the_wire_format_is_frozen() {
         signed_bytes(&sample::receipt(), &[Extension::of(&BilledTo(tenant()))]),
         signed_bytes(&announcement(), &[Extension::of(&layout()), Extension::of(&trades())]),
         signed_bytes(&announcement(), &[Extension::of(&crate::Paused(Label::lossy("no gas")))]),
+        signed_bytes(
+            &announcement(),
+            &[Extension::of(&crate::Holdings { ids: vec![7, 1 << 31], bytes_per_s: Some(1000) })],
+        ),
     ];
     let written = messages.map(|bytes| hex::encode(bytes) + "\n").concat();
     assert_eq!(written, include_str!("golden.hex"));

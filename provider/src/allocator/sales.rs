@@ -1,7 +1,8 @@
 //! Lists what each host offers: on demand, as spot, and by reservation.
 
 use gpumart_protocol::{
-    Gap, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades, Usdc,
+    Gap, Holdings, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades,
+    Usdc,
 };
 
 use super::{Allocator, Claim, Rank, Sku, Software};
@@ -22,6 +23,7 @@ pub(crate) struct HostOffers {
     pub(crate) trades: Trades,
     pub(crate) min_charge: Usdc,
     pub(crate) paused: Option<Paused>,
+    pub(crate) holdings: Holdings,
 }
 
 impl Allocator {
@@ -37,6 +39,7 @@ impl Allocator {
             software: pool.software.clone(),
             layout: self.layout(pool),
             trades: Self::trades(pool, now),
+            holdings: self.selling.holdings.clone(),
             min_charge: self.selling.min_charge.current,
             paused: self.selling.pause_reason().map(|why| Paused(Label::lossy(why))),
         }

@@ -116,6 +116,14 @@ pub(super) async fn create(
         if let (Some(runtime), Some(image), Some(bytes)) = (runtime, &job.image, image_bytes) {
             runtime.check_pull(image, bytes).await?;
         }
+        if let Some(bytes @ 1..) = runtime.map(|it| it.check_models(job)).transpose()?
+            && !leases.env.disk.has_spare(bytes).await
+        {
+            return Err(ApiError::conflict(
+                "no_disk",
+                "this host has no room for the job's models",
+            ));
+        }
         return Ok(payment_required(quote(), None));
     };
     let opened = async {

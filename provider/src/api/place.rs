@@ -1,6 +1,6 @@
 //! Routes file calls to a lease's work folder, which is on this machine or in the job's pod.
 
-use std::{fs, io::ErrorKind::DirectoryNotEmpty, sync::Arc, time::Duration};
+use std::{fs, io::ErrorKind::DirectoryNotEmpty, path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
@@ -11,14 +11,15 @@ use axum::{
 };
 use gpumart_guest::{
     DataFolder,
-    file_api::{Files, FolderHolder, folder_error, not_held, run_scan},
+    file_api::{self, Files, FolderHolder, folder_error, not_held, run_scan},
     file_cache::BuyerCache,
+    internet::Internet,
     link,
     workdir::{Bounds, WorkDir},
 };
 use gpumart_net::http::{self, ApiError};
 use gpumart_protocol::{
-    B256, Sales,
+    B256, Sales, WorkPath,
     api::{LeaseState, LeaseStatus, TakeWork},
 };
 
@@ -26,7 +27,7 @@ use super::{
     ApiResult, Lease, Leases, is_same_secret, json_body,
     tunnels::{connect_agent, no_answer},
 };
-use crate::disk::Disk;
+use crate::{disk::Disk, system_env::SystemEnv};
 
 /// How long a call waits for a folder that is being copied to a pod, or back.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -35,6 +36,7 @@ const MOVE_TIMEOUT: Duration = Duration::from_secs(20);
 struct HostDisk {
     lease: Lease,
     disk: Arc<Disk>,
+    internet: Option<Internet>,
 }
 
 #[async_trait::async_trait]
@@ -45,6 +47,18 @@ impl FolderHolder for HostDisk {
 
     fn bounds(&self) -> ApiResult<Bounds> {
         bounds(&self.lease)
+    }
+
+    fn internet(&self) -> Option<Internet> {
+        self.internet.clone()
+    }
+
+    fn mounted(&self, path: &WorkPath) -> Option<(PathBuf, Option<WorkPath>)> {
+        let folder = &self.lease.job.folder;
+        let uploads = folder.spec().ok()?.job.mounts.into_values();
+        let (number, rest) =
+            (0..).zip(uploads).find_map(|(at, it)| Some((at, path.below(&it)?)))?;
+        Some((folder.mounts().join(u32::to_string(&number)), rest.parse().ok()))
     }
 
     fn cache(&self, key: B256) -> Option<BuyerCache> {
@@ -91,11 +105,22 @@ pub(super) async fn find(
             }
         }
     }
-    let (folder, uploads) = (DataFolder::clone(&lease.job.folder), lease.uploads.clone());
-    let (limits, disk) = (lease.terms.limits, leases.env.disk.clone());
-    let holder = Arc::new(HostDisk { lease, disk });
-    request.extensions_mut().insert(Files { folder, limits, uploads, holder });
+    request.extensions_mut().insert(files_here(&leases, lease));
     Ok(next.run(request).await)
+}
+
+fn files_here(leases: &Leases, lease: Lease) -> Files {
+    let (folder, uploads) = (DataFolder::clone(&lease.job.folder), lease.uploads.clone());
+    let (limits, SystemEnv { disk, internet, .. }) = (lease.terms.limits, &leases.env);
+    let holder = Arc::new(HostDisk { lease, disk: disk.clone(), internet: internet.clone() });
+    Files { folder, limits, uploads, holder }
+}
+
+/// Goes on with the snapshots that an earlier daemon was taking.
+pub(crate) async fn resume_snapshots(leases: &Leases) {
+    for lease in leases.unsettled() {
+        file_api::resume_snapshots(files_here(leases, lease)).await;
+    }
 }
 
 async fn wait_until(lease: &Lease, state: LeaseState) -> bool {

@@ -11,7 +11,7 @@ use futures::StreamExt;
 use gpumart_guest::link::{is_nvidia_var, is_withheld};
 use gpumart_net::http::tunnel::write_packet;
 use gpumart_protocol::{
-    Job, Label,
+    Job, Label, Model,
     exec::{MAX_PACKET_BYTES, Packet},
 };
 use tokio::{io::AsyncWrite, net::unix::pipe};
@@ -79,7 +79,9 @@ pub(crate) fn environment(
     let devices = device_list(devices);
     let all = defaults.chain(withheld).chain(own).chain([("GPUMART_DEVICES", &*devices)]);
     let kept = all.filter(|(name, _)| !is_nvidia_var(name));
-    kept.map(|(name, value)| (name.into(), value.into())).collect()
+    let models = serde_json::to_string(&job.models).ok().filter(|_| !job.models.is_empty());
+    let models = models.map(|json| (Model::VARIABLE.into(), json));
+    kept.map(|(name, value)| (name.into(), value.into())).chain(models).collect()
 }
 
 pub(crate) async fn feed(

@@ -27,6 +27,11 @@ pub struct Containers {
     pub local_registries: bool,
     /// The total disk space for pulled images.
     pub cache_mib: u64,
+    /// A lower limit on the cache of models than its share of the disk.
+    #[serde(default)]
+    pub model_cache_mib: Option<u64>,
+    /// A mirror of Hugging Face's hub.
+    pub hub: Option<String>,
     /// How long a pull may go without progress.
     pub pull_deadline_s: u64,
     /// An image that would take longer than this to pull gets no quote.

@@ -12,8 +12,8 @@ use bollard::{
     models::ImageSummary,
     query_parameters::{ListImagesOptions, RemoveImageOptions},
 };
-use gpumart_net::http::ApiError;
-use gpumart_protocol::{Image, MIB};
+use gpumart_net::{http::ApiError, replace_file};
+use gpumart_protocol::{Holdings, Image, MIB};
 
 use super::{DockerConfig, Engine, status_of};
 
@@ -68,6 +68,34 @@ impl DockerConfig {
         };
         let mut related = listed.iter().filter(|it| it.repo_digests.iter().any(is_ours));
         related.any(|it| self.entry_of(&it.id).exists())
+    }
+
+    /// Holds a file for each public image's name, with the image that it last stood for.
+    fn names(&self) -> PathBuf {
+        self.image_index.with_file_name("image-names")
+    }
+
+    /// Notes a name that was pulled with no buyer's login.
+    pub(super) fn note_public(&self, image: &Image, id: &str) {
+        let path = self.names().join(format!("{:08x}", Holdings::image_id(image)));
+        let _ = fs::create_dir_all(self.names()).and_then(|()| replace_file(&path, id));
+    }
+
+    /// The public images and models that leases have brought here.
+    pub fn holdings(&self) -> Holdings {
+        let read = |name: fs::DirEntry| {
+            let id = u32::from_str_radix(name.file_name().to_str()?, 16).ok()?;
+            if !self.entry_of(&fs::read_to_string(name.path()).ok()?).exists() {
+                return fs::remove_file(name.path()).ok().and(None);
+            }
+            Some((name.metadata().ok()?.modified().ok()?, id))
+        };
+        let images = fs::read_dir(self.names()).into_iter().flatten().flatten().filter_map(read);
+        let mut all = Vec::from_iter(images.chain(self.held_models()));
+        all.sort();
+        let mut ids = Vec::from_iter(all.iter().rev().take(Holdings::MAX_IDS).map(|it| it.1));
+        ids.sort_unstable();
+        Holdings { ids, bytes_per_s: self.speed() }
     }
 
     fn entry_of(&self, id: &str) -> PathBuf {

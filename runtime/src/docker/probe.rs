@@ -93,7 +93,16 @@ impl Engine {
         self.import_image().await?;
         let image = &Pulled::empty();
         let limits = Limits { seconds: 60, memory_mib: 256, disk_mib: 16, output_mib: 1 };
-        let plan = ContainerSpec { name, folder, image, hardware, limits, mounts: &[], grace_s: 0 };
+        let plan = ContainerSpec {
+            name,
+            folder,
+            image,
+            hardware,
+            limits,
+            mounts: &[],
+            shared: &[],
+            grace_s: 0,
+        };
         let started = match self.create_network(name).await {
             Ok(()) => self.start(&plan).await,
             Err(error) => Err(error),

@@ -172,6 +172,9 @@ impl Engine {
         if bytes > most_bytes {
             return Err(fault(EndReason::BadImage, &size_limit));
         }
+        if origin.login.is_none() && in_use.is_some() {
+            self.config.note_public(image, &id);
+        }
         Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
     }
 }

@@ -36,9 +36,16 @@ pub(super) async fn start(
     // Only the pull can be cancelled. Creation calls must finish, or cleanup could miss them.
     let note = |pull| worker.progress.lock().pull = Some(pull);
     let pull = engine.pull(image, job.registry.as_ref(), note);
-    let pull = worker.is_stopping.run_until_cancelled(pull);
+    let pull = worker.is_stopping.run_until_cancelled(async {
+        let (image, mut models) = (pull.await?, Vec::new());
+        for model in job.shared_models() {
+            models.push((config.fetch_model(model, note).await?, model.path.clone()));
+        }
+        Ok::<_, Outcome>((image, models))
+    });
     let (image, network) = tokio::join!(pull, engine.create_network(&name));
-    let image = image.ok_or(EndReason::Stopped)??;
+    let (image, models) = image.ok_or(EndReason::Stopped)??;
+    let shared = Vec::from_iter(models.iter().map(|(it, path)| (it.folder.clone(), path.clone())));
     network.map_err(failed)?;
     engine.trim_images().await;
     worker.progress.lock().pull = None;
@@ -54,6 +61,7 @@ pub(super) async fn start(
         hardware: &spec.hardware,
         limits: spec.limits,
         mounts: &all_mounts,
+        shared: &shared,
         grace_s: job.grace_s(),
     };
     let container = engine.start_or_blame(&plan).await?;
@@ -76,7 +84,11 @@ pub(super) async fn start(
     let (command, of_tasks) =
         if job.runs_tasks { (Vec::new(), command) } else { (command, Vec::new()) };
     let has_command = !command.is_empty();
-    let env = environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true);
+    let mut env = environment(spec, image.config.env.as_deref(), &spec.hardware.devices, true);
+    if !job.models.is_empty() && config.settings.internet.is_none() {
+        // Hugging Face's libraries would otherwise try the hub for a while, for each file.
+        env.entry("HF_HUB_OFFLINE".to_owned()).or_insert("1".to_owned());
+    }
     match link::ask::<()>(&mut stream, &Request::Start { command, env, cwd }).await {
         Ok(Ok(())) => {}
         Ok(Err(why)) => return Err(not_found(&why)),

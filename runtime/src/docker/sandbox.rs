@@ -71,6 +71,8 @@ pub(crate) struct ContainerSpec<'a> {
     pub(crate) limits: Limits,
     /// Extra mounts, as source and target.
     pub(crate) mounts: &'a [(PathBuf, String)],
+    /// The same for mounts that are read-only.
+    pub(crate) shared: &'a [(PathBuf, String)],
     /// Its grace period when the engine stops it, as at a reboot.
     pub(crate) grace_s: u64,
 }
@@ -108,7 +110,7 @@ impl Engine {
         let control = async {
             self.remove_container(&id).await?;
             self.import_image().await?;
-            self.start(&ContainerSpec { image: &empty, mounts: &[], ..*plan }).await?;
+            self.start(&ContainerSpec { image: &empty, mounts: &[], shared: &[], ..*plan }).await?;
             self.remove_container(&id).await
         };
         if control.await.is_err() {
@@ -182,7 +184,7 @@ impl Engine {
             ..Default::default()
         };
         let work = mount((plan.folder.join("work"), Job::WORK_FOLDER.to_owned()), false);
-        let own = bundle.mounts.into_iter().map(|pair| mount(pair, true));
+        let own = bundle.mounts.into_iter().chain(plan.shared.to_vec()).map(|it| mount(it, true));
         let uploads = plan.mounts.iter().map(|pair| mount(pair.clone(), false));
 
         // The job's own variables go over the link, so the engine never sees a secret.

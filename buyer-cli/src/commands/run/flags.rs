@@ -114,6 +114,7 @@ impl JobFlags {
             bid: market.bid,
             start: market.start,
             checkpoint: market.checkpoint,
+            checkpoint_to: market.checkpoint_to,
             checkpoint_every: Some(market.checkpoint_every),
             patience: market.patience,
             image: container.image,
@@ -130,6 +131,7 @@ impl JobFlags {
             no_upload: files.no_upload,
             include: files.include,
             no_ignore: files.no_ignore,
+            data: files.data,
             resume: files.resume,
             ..JobSpec::default()
         })
@@ -175,6 +177,9 @@ struct MarketFlags {
     /// its lease fails. `.` is all that it has written [default for a spot job: .]
     #[arg(long, value_name = "DIR", value_parser = checkpoint_folder)]
     checkpoint: Option<CheckpointFolder>,
+    /// Have the host copy that folder to this place in a bucket, even while this machine sleeps
+    #[arg(long, value_name = "URL", requires = "checkpoint")]
+    checkpoint_to: Option<String>,
     /// How often to fetch the checkpoint, in case the provider vanishes
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "5m")]
     checkpoint_every: Duration,
@@ -184,6 +189,10 @@ struct MarketFlags {
 }
 
 fn checkpoint_folder(text: &str) -> anyhow::Result<CheckpointFolder> {
+    anyhow::ensure!(
+        !text.contains("://"),
+        "name the job's folder here, and the bucket with --checkpoint-to"
+    );
     let text = format!("{}/", text.trim_end_matches('/'));
     let inside = text.strip_prefix("/work/").or(text.strip_prefix("./")).unwrap_or(&text);
     let folder = (!inside.is_empty()).then(|| inside.trim_end_matches('/').parse());
@@ -246,6 +255,11 @@ struct FileFlags {
     /// Upload what .gitignore names too, except credentials
     #[arg(long)]
     no_ignore: bool,
+    /// Have the host fetch s3://, gs://, r2://, https:// or hf://MODEL[@REVISION]. PATH begins with
+    /// / or ./, and :rw writes the job's changes back to a bucket [default PATH: ./NAME, or
+    /// /models/NAME for a model]
+    #[arg(long, value_name = "URL[:PATH[:rw]]")]
+    data: Vec<String>,
     /// Rent the host of this ended lease, and reuse its work folder
     #[arg(long, value_name = "LEASE")]
     resume: Option<String>,

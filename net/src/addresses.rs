@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::Ipv4Net;
 
 /// Private, shared, loopback, link-local, reserved and multicast ranges, and Azure's host address.
-pub(crate) const NOT_PUBLIC: [&str; 11] = [
+pub const NOT_PUBLIC: [&str; 11] = [
     "0.0.0.0/8",
     "10.0.0.0/8",
     "100.64.0.0/10",
@@ -20,7 +20,7 @@ pub(crate) const NOT_PUBLIC: [&str; 11] = [
 ];
 
 /// The ranges that jobs must not reach. They include the host's subnets, which may be public.
-pub(crate) fn blocked_ranges() -> Vec<Ipv4Net> {
+pub fn blocked_ranges() -> Vec<Ipv4Net> {
     let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
     NOT_PUBLIC.iter().filter_map(|range| range.parse().ok()).chain(on_link(&routes)).collect()
 }
@@ -44,7 +44,23 @@ fn is_public(address: IpAddr) -> bool {
     }
 }
 
-pub(crate) async fn is_local(registry: &str) -> bool {
+/// Whether a job could connect to an address. It has no IPv6, and cannot reach its own host.
+pub fn is_open_to_jobs(address: IpAddr) -> bool {
+    // Only one of this machine's own addresses can be bound.
+    address.is_ipv4() && is_public(address) && std::net::UdpSocket::bind((address, 0)).is_err()
+}
+
+/// Whether an address is in a range that is private wherever one stands.
+pub fn is_private(address: IpAddr) -> bool {
+    let mut ranges = NOT_PUBLIC.iter().filter_map(|range| range.parse::<Ipv4Net>().ok());
+    match address.to_canonical() {
+        IpAddr::V4(address) => ranges.any(|range| range.contains(&address)),
+        other => !is_public(other),
+    }
+}
+
+/// Whether a `HOST[:PORT]` has an address that is not public.
+pub async fn is_local(registry: &str) -> bool {
     let host = registry.split(':').next().unwrap_or_default();
     let addresses = tokio::net::lookup_host((host, 443)).await;
     addresses.is_ok_and(|mut addresses| addresses.any(|address| !is_public(address.ip())))
