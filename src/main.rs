@@ -22,7 +22,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer_cli::{
     commands::{
         Attach, Audit, Compare, Context, Cp, Down, EngineCommand, Exec, Extend, FAILURE_EXIT_CODE,
-        Forward, Jobs, Logs, Mcp, Offers, Ps, Rent, Run, Share, Ssh, Top, Verify, WalletCommand,
+        Forward, Jobs, Logs, Mcp, Offers, Ps, Rent, Run, Share, Ssh, Start, Stop, Top, Verify,
+        Volumes, WalletCommand,
     },
     terminal::note,
 };
@@ -89,7 +90,10 @@ enum Command {
     Share(Share),
     Top(Top),
     Extend(Extend),
+    Stop(Stop),
+    Start(Start),
     Down(Down),
+    Volumes(Volumes),
     Engine(EngineCommand),
     Audit(Audit),
     Verify(Verify),
@@ -134,7 +138,7 @@ fn main() {
         // A script must be able to tell a bad flag of `run` from a job that exits with 2.
         let named = Cli::command().ignore_errors(true).try_get_matches();
         let is_run = named.is_ok_and(|matches| {
-            matches!(matches.subcommand_name(), Some("run" | "rent" | "attach" | "exec"))
+            matches!(matches.subcommand_name(), Some("run" | "rent" | "start" | "attach" | "exec"))
         });
         let failed = is_run && error.use_stderr();
         if failed && error.kind() == clap::error::ErrorKind::UnknownArgument {
@@ -154,9 +158,11 @@ fn main() {
     }
 
     let failure = match cli.command {
-        Command::Run(_) | Command::Rent(_) | Command::Attach(_) | Command::Exec(_) => {
-            FAILURE_EXIT_CODE
-        }
+        Command::Run(_)
+        | Command::Rent(_)
+        | Command::Start(_)
+        | Command::Attach(_)
+        | Command::Exec(_) => FAILURE_EXIT_CODE,
         _ => 1,
     };
     let finished = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
@@ -220,6 +226,9 @@ impl Cli {
             Command::Offers(offers) => offers.run(&context()?).await,
             Command::Ps(ps) => ps.run(&context()?).await,
             Command::Logs(logs) => logs.run(&context()?).await,
+            Command::Stop(stop) => stop.run(&context()?).await,
+            Command::Start(start) => return start.run(&context()?).await,
+            Command::Volumes(volumes) => volumes.run(&context()?).await,
             Command::Down(down) => down.run(&context()?).await,
             Command::Wallet(wallet) => wallet.run(&context()?).await,
             #[cfg(feature = "provider")]

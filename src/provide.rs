@@ -104,6 +104,12 @@ pub(crate) struct Provide {
     /// The most disk space for buyers' uploads, kept for their next jobs [default: a fifth]
     #[arg(long, value_name = "SIZE", value_parser = cache_size)]
     file_cache: Option<u64>,
+    /// The most disk space for buyers' volumes and stopped boxes, or 0 for none [default: 30%]
+    #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+    storage: Option<u64>,
+    /// The price of a volume, in USDC for a GB-day
+    #[arg(long, value_name = "USDC", default_value = "0.005", value_parser = Usdc::parse_price)]
+    storage_price: Usdc,
     /// Give this wallet no lease
     #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
     refuse_payer: Vec<Address>,
@@ -169,6 +175,8 @@ impl Provide {
             prices: PriceSource { flags, file: self.config },
             refused_payers: self.refuse_payer,
             file_cache_mib: self.file_cache,
+            storage_mib: self.storage,
+            storage_price: self.storage_price,
             until: self.until,
             min_charge: self.min_charge.unwrap_or(least),
             max_min_charge: self.min_charge.unwrap_or(Tariff::MAX_MIN_CHARGE),

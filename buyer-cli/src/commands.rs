@@ -18,6 +18,7 @@ mod ssh;
 mod top;
 mod values;
 mod verify;
+mod volumes;
 mod wallet;
 mod warning;
 
@@ -37,6 +38,7 @@ pub use ssh::Ssh;
 pub use top::Top;
 pub use values::{parse_address, parse_duration, parse_label, parse_moment, parse_time};
 pub use verify::Verify;
+pub use volumes::{Start, Stop, Volumes};
 pub use wallet::{Balances, WalletCommand};
 
 pub use crate::context::Context;

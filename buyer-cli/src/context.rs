@@ -30,12 +30,18 @@ impl Context {
     pub async fn buyer(&self) -> anyhow::Result<Arc<Buyer>> {
         let buyer = Buyer::open(self.config()).await?;
         warn_of(buyer.revive_engine().await);
+        self.warn_of_lapses();
         Ok(buyer)
     }
 
     /// Starts the engine if it has work waiting, for a command that opens no [`Buyer`].
     pub(crate) async fn revive_engine(&self) {
         warn_of(self.config().revive_engine().await);
+        self.warn_of_lapses();
+    }
+
+    fn warn_of_lapses(&self) {
+        self.config().volume_warnings().iter().for_each(|it| note(&format!("warning: {it}")));
     }
 }
 

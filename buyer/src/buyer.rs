@@ -36,6 +36,9 @@ pub struct RentalRecord {
     /// Whether its job runs in a pod.
     #[serde(default)]
     pub is_in_cluster: bool,
+    /// Whether it is a volume's, and so has no job.
+    #[serde(default)]
+    pub is_volume: bool,
     /// [`uptime_s`](gpumart_net::clock::uptime_s) at its opening, if that was on this machine.
     pub opened_uptime_s: Option<u64>,
     /// How long its provider took to give its quote.
@@ -54,6 +57,34 @@ pub struct RentalRecord {
 }
 
 impl RentalRecord {
+    /// The record of a lease that is about to be paid for.
+    pub fn new(
+        provider: PeerKey,
+        addresses: Vec<Multiaddr>,
+        gpu: Label,
+        plan: PaymentPlan,
+    ) -> Self {
+        Self {
+            job: None,
+            name: None,
+            labels: BTreeMap::new(),
+            provider,
+            addresses,
+            gpu,
+            slice: None,
+            image: None,
+            is_in_cluster: false,
+            is_volume: false,
+            opened_uptime_s: Some(clock::uptime_s()),
+            answer_ms: 0,
+            plan,
+            voucher_key: None,
+            token: None,
+            terms: None,
+            receipt: None,
+        }
+    }
+
     /// Gains what another process has stored. Returns whether that includes the receipt.
     fn catch_up(&mut self, stored: Self) -> bool {
         let is_later = self.receipt.is_none() && stored.receipt.is_some();
@@ -203,12 +234,20 @@ impl Buyer {
         Ok(terms.open(&self.network().id)?)
     }
 
-    /// Finds the newest lease with this name or of this job, or else the one whose id has this prefix.
+    /// Finds the newest lease with this name, of this job or of this volume, or else the one whose id has this prefix.
     pub async fn find(&self, wanted: &str) -> anyhow::Result<Lease> {
         let mut leases: Vec<Lease> = self.ledger.list(0).await?;
         leases.retain(|lease| lease.record.token.is_some() || lease.settled.is_none());
         let newest =
             self.ledger.jobs::<serde::de::IgnoredAny>(JobFilter::Named(wanted)).await?.pop();
+        // A volume's name counts unless a job of that name is open.
+        let volume = self.config.volume(wanted)?.and_then(|it| it.lease);
+        let is_open = |job: &String| {
+            leases.iter().any(|it| it.record.job.as_ref() == Some(job) && it.settled.is_none())
+        };
+        if let Some(id) = volume.filter(|_| !newest.as_ref().is_some_and(|job| is_open(&job.id))) {
+            return self.reload(id).await;
+        }
         if let Some(job) = newest {
             leases.retain(|it| it.record.job.as_ref() == Some(&job.id));
             let none = format!(
@@ -217,7 +256,10 @@ impl Buyer {
             );
             return leases.pop().context(none);
         }
-        if let Some(named) = leases.iter().rfind(|it| it.record.name.as_deref() == Some(wanted)) {
+        if let Some(named) = leases
+            .iter()
+            .rfind(|it| it.record.name.as_deref() == Some(wanted) && !it.record.is_volume)
+        {
             return Ok(named.clone());
         }
         let prefix = wanted.to_ascii_lowercase();

@@ -64,6 +64,8 @@ impl LeaseClient {
         if record.token.is_some() {
             client.base += &format!("/{}", lease.channel.lease());
             client.token.clone_from(&record.token);
+        } else if record.is_volume {
+            client.base += "/volume";
         }
         client
     }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use futures::future::OptionFuture;
 use gpumart_jobs::ErrorKind;
 use gpumart_protocol::{Job, LeaseId, MIB, Terms, WorkPath, api::FileKind, printable};
 use gpumart_storage::{Access, Bucket, Location, checkpoint};
@@ -38,6 +39,12 @@ impl<'a> RemotePath<'a> {
         let parts =
             text.split_once(':').filter(|(lease, _)| !lease.is_empty() && !lease.contains('/'));
         let Some((lease, typed)) = parts else { return Ok(None) };
+        ensure!(
+            !Location::is_url(text),
+            "`cp` only fetches checkpoints from a bucket; a job writes to one with --out"
+        );
+        let inside = typed.strip_prefix(Job::WORK_FOLDER).and_then(|it| it.strip_prefix('/'));
+        let typed = inside.unwrap_or(typed);
         ensure!(
             !typed.starts_with(['/', '~']),
             "`{}` is absolute: paths start in the work folder, {}\n  \
@@ -105,6 +112,9 @@ impl Buyer {
             ),
         };
         let (lease, session) = self.connect(wanted).await?;
+        // A volume must not move while it is being written to.
+        let name = lease.record.name.as_ref().filter(|_| lease.record.is_volume && to.is_some());
+        let _volume = OptionFuture::from(name.map(|it| self.lock_volume(it))).await.transpose()?;
         let terms = self.terms(&lease)?;
         let digest = short_hash(&format!("{:?}{:?}", std::env::current_dir()?, paths));
         let copy = Copier {

@@ -23,6 +23,8 @@ const DISMISS_TIMEOUT: Duration = Duration::from_secs(20);
 pub enum Ended {
     /// A lease, with its checked receipt. The engine saves its job's outputs in the folder.
     Lease(Box<Signed<Receipt>>, Option<PathBuf>),
+    /// The volume of a stopped box, with its checked receipt.
+    Volume(Box<Signed<Receipt>>),
     /// A job that had no lease, or many.
     Job(Box<JobView>),
 }
@@ -30,6 +32,10 @@ pub enum Ended {
 impl Buyer {
     /// Ends a job by its name or id, or a lease by the start of its id, together with its job.
     pub async fn end(&self, wanted: &str) -> Result<Ended, Error> {
+        if self.is_stopped(wanted)? && self.find(wanted).await?.record.is_volume {
+            let unheard = "its host does not answer; the engine takes the rest of its deposit back";
+            return Ok(Ended::Volume(self.delete_volume(wanted).await?.context(unheard)?.into()));
+        }
         let target = self.target(wanted).await?;
         let Some(journal) = target.followed() else {
             return Ok(Ended::Lease(self.end_lease(wanted).await?.into(), None));

@@ -1,4 +1,4 @@
-//! The engine: the process that drives every job whose own command does not.
+//! The engine: the process that drives every job whose own command does not, and pays for volumes.
 //!
 //! It keeps no state of its own. Each job is driven from its journal, on a thread of its own, so a
 //! crash loses nothing and a slow disk holds up no other job's payments.
@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use gpumart_jobs::Error;
-use gpumart_net::{raise_file_limit, server::serve_socket, socket};
+use gpumart_net::{clock, raise_file_limit, server::serve_socket, socket};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
@@ -40,6 +40,9 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 /// How long a job that cannot be driven is left alone.
 const FAILURE_PAUSE: Duration = Duration::from_secs(30);
+/// How often it asks the hosts of volumes, and how often if something is overdue.
+const TEND_EVERY: [Duration; 2] = [Duration::from_secs(600), Duration::from_secs(15)];
+const VOLUMES: &str = "volumes";
 const MAX_LOG_BYTES: u64 = 4 << 20;
 
 struct Engine {
@@ -95,7 +98,13 @@ async fn run(config: Config, stays: bool) -> anyhow::Result<()> {
             .is_none();
         // A command that finds no socket starts an engine, and one that found it is seen below.
         let _ = fs::remove_file(&engine.info.socket);
-        if is_stopped || lock.is_deleted() || engine.buyer.ledger.open_jobs().await?.is_empty() {
+        let is_idle = || async {
+            anyhow::Ok(
+                engine.buyer.ledger.open_jobs().await?.is_empty()
+                    && !engine.buyer.config.has_open_volumes(),
+            )
+        };
+        if is_stopped || lock.is_deleted() || is_idle().await? {
             // The next engine must not get the lock while this process still drives its jobs.
             driving.retain(|_, it| !it.is_finished());
             if !driving.is_empty() {
@@ -111,10 +120,12 @@ type Driving = BTreeMap<String, tokio::task::JoinHandle<()>>;
 impl Engine {
     async fn until_idle(&self, lock: &Lock, driving: &mut Driving) {
         let (mut busy_at, mut is_woken) = (Instant::now(), true);
+        let mut tended_at = None;
         self.buyer.clear_litter().await;
         while !lock.is_deleted() && (self.stays || busy_at.elapsed() < LINGER) {
+            let has_volumes = self.tend_volumes(driving, &mut tended_at);
             match self.scan(driving, is_woken).await {
-                Ok(0) if Arc::strong_count(&self.buyer) == 1 => {}
+                Ok(0) if !has_volumes && Arc::strong_count(&self.buyer) == 1 => {}
                 Ok(_) => busy_at = Instant::now(),
                 Err(error) => {
                     tracing::warn!("{error:#}");
@@ -126,6 +137,26 @@ impl Engine {
             }
             is_woken = timeout(SCAN_EVERY, self.woken.notified()).await.is_ok();
         }
+    }
+
+    /// Starts the volumes' upkeep if that is due, and returns whether any is open.
+    fn tend_volumes(&self, driving: &mut Driving, tended_at: &mut Option<u64>) -> bool {
+        // The wall clock also counts the time for which this machine has slept.
+        let (now, mut open) = (clock::now(), self.buyer.config.volumes());
+        open.retain(|it| it.is_open(now));
+        let pause = TEND_EVERY[usize::from(open.iter().any(|it| it.is_unsettled(now)))];
+        if !open.is_empty() && tended_at.is_none_or(|at| now.abs_diff(at) >= pause.as_secs()) {
+            let buyer = self.buyer.clone();
+            let tend = async move |events, _| {
+                buyer.tend_volumes(&events).await;
+                Ok(())
+            };
+            driving
+                .entry(VOLUMES.into())
+                .or_insert_with(|| tokio::spawn(log(VOLUMES.into(), Handle::spawn(tend))));
+            *tended_at = Some(now);
+        }
+        !open.is_empty()
     }
 
     /// Takes on each open job that nothing drives, and returns how many jobs are open.
@@ -149,7 +180,10 @@ impl Engine {
 
 async fn drive(buyer: Arc<Buyer>, id: String, lock: Lock) {
     let own = id.clone();
-    let mut job = Handle::spawn(async move |events, _| buyer.carry_on(&own, lock, events).await);
+    log(id, Handle::spawn(async move |events, _| buyer.carry_on(&own, lock, events).await)).await;
+}
+
+async fn log(id: String, mut job: Handle<()>) {
     while let Some(event) = job.next_event().await {
         match event {
             Event::Stage { stage, detail } => tracing::info!("{id}: {stage} {detail}"),

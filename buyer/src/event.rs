@@ -67,6 +67,10 @@ pub enum Stage {
     Waiting,
     /// Passing over a provider that is slow to answer.
     Skipping,
+    /// Copying a volume to another host.
+    Moving,
+    /// Saving a box's disk.
+    Saving,
     /// Making a lease's first payment.
     Paying,
     /// Checking the hardware's reports, speed and memory.

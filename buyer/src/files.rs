@@ -211,8 +211,12 @@ impl<'a> Remote<'a> {
     }
 
     /// Lists a folder or a mount, with paths that start from it. Returns `None` if it is gone.
-    pub(crate) async fn list_root(&self, root: &WorkPath) -> anyhow::Result<Option<RemoteListing>> {
-        match self.list_with(None, &format!("root={}&", escaped(root))).await {
+    pub(crate) async fn list_root(
+        &self,
+        root: &WorkPath,
+        hashes: bool,
+    ) -> anyhow::Result<Option<RemoteListing>> {
+        match self.list_with(None, &format!("hashes={hashes}&root={}&", escaped(root))).await {
             Err(error) if has_code(&error, "not_found") => Ok(None),
             listing => listing,
         }

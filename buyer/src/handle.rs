@@ -12,7 +12,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::event::{Event, Events};
 
-const STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES: usize = 16 << 20;
 
 /// An operation under way. Dropping it [stops](Stopper::stop) the operation.
 #[must_use]

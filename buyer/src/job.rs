@@ -8,7 +8,8 @@
 //! process can `view` a job, `manage` it, or `attach` to it.
 //!
 //! A host fetches the job's remote `data` itself, and `locality` prefers one that has it. It sends
-//! files to buckets for `write_back`, `bucket_outputs` and a `bucket_checkpoint`.
+//! files to buckets for `write_back`, `bucket_outputs` and a `bucket_checkpoint`. `mounting` gives a job
+//! its volumes, and `stopping` keeps a box in one.
 
 mod acquire;
 mod attach;
@@ -26,11 +27,13 @@ mod header;
 mod journal;
 mod locality;
 mod manage;
+mod mounting;
 mod output_filter;
 mod outputs;
 mod prepare;
 mod preview;
 mod search;
+mod stopping;
 mod supervise;
 mod tasks;
 mod tidy;
@@ -159,6 +162,12 @@ async fn draft(buyer: &Buyer, work: &mut Work) -> anyhow::Result<(Journal, Lock)
         Some(name) => Some(manage::claim_name(buyer, name).await?),
         None => None,
     };
+    if let Some(name) = name.as_ref().filter(|_| work.spec.restarts.is_none()) {
+        ensure!(
+            !buyer.is_stopped(name)?,
+            "a stopped box is named `{name}`\n  `gpumart start {name}` starts it, and `down` deletes it"
+        );
+    }
     let has_room = buyer.ledger.open_jobs().await?.len() < MAX_OPEN_JOBS;
     ensure!(
         has_room,
@@ -284,6 +293,10 @@ impl<'a> JobRun<'a> {
         }
         if self.journal.header().rules.is_captured {
             work.store(&self.folder)?;
+        }
+        if self.journal.header().rules.is_box {
+            fs::create_dir_all(&self.folder)?;
+            write_durably(&self.folder.join(stopping::SETTINGS), &work.settings())?;
         }
         if work.needs_access() {
             fs::create_dir_all(&self.folder)?;

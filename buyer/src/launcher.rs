@@ -82,7 +82,10 @@ fn close_inherited_files(command: &mut tokio::process::Command) {
 
 /// Whether a lease is open, and no job has it.
 pub(crate) fn is_unowned(lease: &Lease) -> bool {
-    lease.record.job.is_none() && lease.settled.is_none() && lease.record.receipt.is_none()
+    !lease.record.is_volume
+        && lease.record.job.is_none()
+        && lease.settled.is_none()
+        && lease.record.receipt.is_none()
 }
 
 impl Config {
@@ -161,14 +164,13 @@ impl Config {
 
     async fn revive_with(&self, ledger: &Ledger) -> anyhow::Result<()> {
         let (jobs, leases) = tokio::try_join!(ledger.open_jobs(), ledger.list(u64::MAX))?;
-        if self.executable.is_none() || (jobs.is_empty() && !leases.iter().any(is_unowned)) {
+        let has_other_work = leases.iter().any(is_unowned) || self.has_open_volumes();
+        if self.executable.is_none() || (jobs.is_empty() && !has_other_work) {
             return Ok(());
         }
         let folder = self.jobs_folder()?;
         let is_left = |job: &String| Lock::holder(&folder.join(format!("{job}.lock"))).is_none();
-        if Lock::holder(&folder.join(LOCK)).is_some()
-            || jobs.iter().any(is_left)
-            || leases.iter().any(is_unowned)
+        if Lock::holder(&folder.join(LOCK)).is_some() || jobs.iter().any(is_left) || has_other_work
         {
             self.wake_engine().await?;
         }

@@ -92,8 +92,15 @@ impl Buyer {
         let (all, journals) = (recover_all(self, leases).await?, self.journals(u64::MAX).await?);
         let by_id = BTreeMap::from_iter(journals.iter().map(|it| (it.id(), it)));
         let journal_of = |lease: &Lease| by_id.get(lease.record.job.as_deref()?).copied();
+        let mut stopped = self.config.volumes();
+        stopped.retain(|it| it.stopped.is_some());
+        let is_shown = |it: &Lease| {
+            !it.record.is_volume || stopped.iter().any(|own| own.lease == Some(it.channel.lease()))
+        };
         let mut rows = Vec::from_iter(
-            all.into_iter().map(|(lease, found)| row(self, journal_of(&lease), lease, found)),
+            all.into_iter()
+                .filter(|it| is_shown(&it.0))
+                .map(|(lease, found)| row(self, journal_of(&lease), lease, found)),
         );
         let waits = |it: &&Journal| {
             matches!(it.read(JobState::status), JobStatus::Queued | JobStatus::Recovering)
@@ -219,7 +226,7 @@ fn row(
     let used = live.and_then(|it| it.read(|job| job.live().find(|it| it.id == id).cloned()));
     let (plan, keepers) =
         used.as_ref().map_or((record.plan, Vec::new()), |it| (it.plan, it.keepers.clone()));
-    let open = status.as_ref().filter(|_| state != Some(LeaseState::Ended));
+    let open = status.as_ref().filter(|_| state != Some(LeaseState::Ended) && !record.is_volume);
     let when = |seconds: u64| {
         open.map(|it| {
             now.max(plan.starts_at.unwrap_or(0))
@@ -234,7 +241,12 @@ fn row(
         job: record.job,
         name: record.name.map(|it| it.to_string()),
         labels: record.labels,
-        state: state.map_or("unknown".to_owned(), |state| state.to_string()),
+        state: match state {
+            None => "unknown".into(),
+            Some(LeaseState::Ended) if record.is_volume => "lapsed".into(),
+            Some(_) if record.is_volume => "stopped".into(),
+            Some(state) => state.to_string(),
+        },
         starts_at: plan.starts_at,
         provider: Some(record.provider),
         hardware: describe(plan.tariff.count, &record.gpu, record.slice.as_ref()),

@@ -10,7 +10,7 @@
 //! the matches until a provider takes a payment, `payer` funds the lease, and `settle` checks the
 //! receipt. A [`Session`] is one lease, whose API `client` carries `files`, `ports` and `stdio`.
 //! `examine` checks hardware for a job or an
-//! `audit`.
+//! `audit`. `volumes` are leases that have no job.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -55,6 +55,7 @@ mod stdio;
 mod sweep;
 mod text;
 mod trust;
+mod volumes;
 
 pub use gpumart_jobfile::is_job_file;
 pub use gpumart_jobs::{Error, ErrorKind, JobStatus};
@@ -78,8 +79,9 @@ pub use self::{
     reclaim::Reclaim,
     selection::Selection,
     session::Session,
-    spec::{CheckpointFolder, Input, JobSpec, Mode},
+    spec::{CheckpointFolder, Input, JobSpec, Mode, StoppedBox},
     stdio::is_closed_pipe,
     sweep::Axis,
     text::{amount, describe, human_bytes, rough_time, show_finding},
+    volumes::{VolumeLimits, VolumeView},
 };

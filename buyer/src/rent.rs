@@ -71,7 +71,8 @@ pub(crate) struct Funds {
 impl Buyer {
     pub(crate) async fn funds(&self) -> anyhow::Result<Funds> {
         // In this order, a refund that lands in between is not missed by both.
-        let may_refund = |it: &Lease| it.settled.is_none() && it.record.token.is_some();
+        let may_refund =
+            |it: &Lease| it.settled.is_none() && it.record.token.is_some() && !it.record.is_volume;
         let expects_refunds = self.open_leases().await?.iter().any(may_refund);
         Ok(Funds { free: self.free().await?, expects_refunds })
     }
@@ -247,19 +248,16 @@ async fn pay(
         job: request.owner.clone(),
         name: request.name.clone(),
         labels: request.labels.clone(),
-        provider: announcement.signer(),
-        addresses: Contact::of(announcement).addresses,
-        gpu: offer.gpu.clone(),
         slice: offer.slice.clone(),
         image: quoted.image.clone(),
         is_in_cluster: is_cluster(quoted.listing),
-        opened_uptime_s: Some(clock::uptime_s()),
         answer_ms: quoted.answer_ms,
-        plan: quoted.plan,
-        voucher_key: None,
-        token: None,
-        terms: None,
-        receipt: None,
+        ..RentalRecord::new(
+            announcement.signer(),
+            Contact::of(announcement).addresses,
+            offer.gpu.clone(),
+            quoted.plan,
+        )
     };
     let channel = quoted.channel.clone();
     let mut lease = Lease { opened_at: clock::now(), channel, record, settled: None };

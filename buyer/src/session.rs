@@ -69,9 +69,21 @@ impl Buyer {
         Ok((lease, session))
     }
 
+    /// Refuses a volume, and says what to do with it instead.
+    pub(crate) fn check_has_job(&self, lease: &Lease, wanted: &str) -> anyhow::Result<()> {
+        let name = gpumart_protocol::printable(wanted);
+        ensure!(
+            !lease.record.is_volume || !self.is_stopped(wanted)?,
+            "`{name}` is stopped\n  `gpumart start {name}` starts it"
+        );
+        ensure!(!lease.record.is_volume, "`{name}` is a volume\n  see `gpumart volumes --help`");
+        Ok(())
+    }
+
     /// Like `connect`, but waits for the job to be running, and fails if it has ended.
     pub async fn connect_running(&self, wanted: &str) -> anyhow::Result<Session<'_>> {
         let (lease, session) = self.connect(wanted).await?;
+        self.check_has_job(&lease, wanted)?;
         let mut state = if lease.settled.is_some() { LeaseState::Ended } else { LeaseState::Held };
         while state < LeaseState::Running {
             let status = || session.client.status(START_WAIT_S, Some(LeaseState::Starting));

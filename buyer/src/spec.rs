@@ -7,9 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use gpumart_jobfile::VolumeMount;
 use gpumart_jobs::{StepRules, SweepRules};
-use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, WorkPath, api::CreateLease};
-use gpumart_storage::{BucketUrl, Location};
+use gpumart_protocol::{Hidden, Image, Job, Label, Level, Login, Usdc, WorkPath, api::CreateLease};
+use gpumart_storage::{BucketUrl, Location, Service};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -103,6 +104,10 @@ pub struct JobSpec {
     pub no_ignore: bool,
     /// Data that the host fetches, each as `URL[:PATH[:rw]]`.
     pub data: Vec<String>,
+    /// Volumes to mount, each as `NAME:PATH[:SIZE]`.
+    pub volumes: Vec<String>,
+    /// The stopped box that this one starts again. Only [`Buyer::start`](crate::Buyer::start) sets it.
+    pub restarts: Option<StoppedBox>,
     /// An ended lease whose host to rent, and whose work folder to take over.
     pub resume: Option<String>,
     /// The folder to save the outputs in, which may be in a bucket.
@@ -123,6 +128,17 @@ pub struct JobSpec {
     pub no_keeper: bool,
     /// The URL to post the job's end to.
     pub notify: Option<Hidden>,
+}
+
+/// What a box was given, whether by its flags or by its file.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoppedBox {
+    pub(crate) job: Job,
+    pub(crate) volumes: Vec<VolumeMount>,
+    /// Each kind of hardware that it may have, as a query, a count and a limit on the price.
+    pub(crate) hardware: Vec<(String, u32, Option<Usdc>)>,
+    /// The size of its disk.
+    pub(crate) bytes: u64,
 }
 
 /// How long the submitting process follows its job.
@@ -210,6 +226,14 @@ impl JobSpec {
 
     fn check_buckets(&self) -> anyhow::Result<()> {
         self.out.as_deref().map(bucket_at).transpose().context("--out")?;
+        let is_typo = |out: &Path| {
+            Service::ALL.iter().any(|(_, it)| out.starts_with(format!("{it}:")))
+                && !is_in_bucket(out)
+        };
+        ensure!(
+            !self.out.as_deref().is_some_and(is_typo),
+            "--out: a bucket's URL has two slashes, as in s3://BUCKET"
+        );
         let Some(url) = &self.checkpoint_to else { return Ok(()) };
         url.parse::<BucketUrl>().context("--checkpoint-to")?;
         let has_folder = self.checkpoint.as_ref().is_some_and(|it| it.0.is_some());

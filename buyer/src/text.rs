@@ -1,11 +1,12 @@
 //! Formats hardware, sizes and lists for people.
 
-use gpumart_protocol::{Finding, Label, Level, printable};
+use gpumart_protocol::{Finding, Label, Level, printable, volume::HARDWARE};
 
 /// Hardware in words, such as `2 × H100 PCIe` or `1g.10gb slice of H200`.
 pub fn describe(count: u32, gpu: &Label, slice: Option<&Label>) -> String {
     match slice {
         Some(slice) => format!("{slice} slice of {gpu}"),
+        None if **gpu == *HARDWARE => HARDWARE.into(),
         None => format!("{count} × {gpu}"),
     }
 }

@@ -57,7 +57,7 @@ metadata:
   namespace: gpumart-leases
 rules:
   - apiGroups: [""]
-    resources: [pods, secrets]
+    resources: [pods, secrets, persistentvolumeclaims]
     verbs: [create, delete]
   - apiGroups: [""]
     resources: [pods/exec]

@@ -5,6 +5,7 @@
 //! dies, the link closes and this exits, so no container runs unmetered. In a pod it runs as the
 //! `pod_agent`, which keeps running when a link drops.
 
+mod layer;
 mod models;
 mod pod_agent;
 mod process;
@@ -67,6 +68,10 @@ pub enum InitTask {
     Bridge,
     /// Write a pod's work folder to standard output.
     Pack,
+    /// Write the container's changes to standard output.
+    SaveLayer,
+    /// Apply the changes on standard input.
+    ApplyLayer,
 }
 
 /// Serves a container, or does a task, and exits.
@@ -78,6 +83,8 @@ pub fn run(task: Option<InitTask>) -> ! {
             Some(InitTask::Sftp) => runtime.block_on(sftp::serve()),
             Some(InitTask::Reside) => runtime.block_on(pod_agent::run_agent()),
             Some(InitTask::Bridge) => runtime.block_on(pod_agent::bridge()),
+            Some(InitTask::SaveLayer) => layer::save_own(),
+            Some(InitTask::ApplyLayer) => layer::apply(Path::new("/"), io::stdin()),
             Some(InitTask::Pack) => {
                 let output = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
                 // Its input is one line: how many bytes there is room for.
@@ -183,6 +190,12 @@ impl Init {
                 stopping::all_ended().await;
                 reply(&mut stream, Ok(())).await?;
             }
+            Request::Quiesce(grace_s) => {
+                stopping::quiesce(Duration::from_secs(grace_s)).await;
+                reply(&mut stream, Ok(())).await?;
+            }
+            Request::SaveLayer => return relay(stream, self.spawn_own("save-layer")).await,
+            Request::ApplyLayer => return relay(stream, self.spawn_own("apply-layer")).await,
             Request::MemoryKills => reply(&mut stream, Ok(memory_kills())).await?,
             Request::Exec(exec) => {
                 let command = if exec.command.is_empty() { vec![shell()] } else { exec.command };
@@ -206,6 +219,10 @@ impl Init {
             }
         }
         stream.shutdown().await
+    }
+
+    fn spawn_own(&self, task: &str) -> Reply<ProcessIo> {
+        self.children.spawn(Launch { env: BTreeMap::new(), ..self.launch(link::own_command(task)) })
     }
 
     fn launch(&self, command: Vec<String>) -> Launch<'static> {

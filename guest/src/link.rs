@@ -24,6 +24,14 @@ pub use self::stream::Stream;
 
 /// The variable that holds, as JSON, the command that starts this executable in the container.
 pub const SELF_VARIABLE: &str = "GPUMART_INSIDE";
+
+/// The command that has this executable do a task inside its container.
+pub(crate) fn own_command(task: &str) -> Vec<String> {
+    let own = std::env::var(SELF_VARIABLE).unwrap_or_default();
+    let own: Vec<String> = serde_json::from_str(&own).unwrap_or_default();
+    own.into_iter().chain([task.to_owned()]).collect()
+}
+
 /// The limit on a lease's concurrent commands, ssh connections and port connections.
 pub const MAX_STREAMS: usize = 256;
 /// yamux closes a connection that exceeds its limit, and closed streams still count for a while.
@@ -67,6 +75,12 @@ pub enum Request {
     },
     /// Sends `SIGTERM` to every process. The reply comes once they have ended.
     Terminate,
+    /// Ends every process, with `SIGKILL` after this many seconds. The container stays up.
+    Quiesce(u64),
+    /// Reads a JSON list of paths with their [`Change`]s, and writes them as a layer. Packets follow.
+    SaveLayer,
+    /// Reads a layer, and applies it. Packets follow.
+    ApplyLayer,
     /// The reply is how many processes the kernel has killed for memory.
     MemoryKills,
     /// Runs a command. Packets follow.
@@ -77,6 +91,19 @@ pub enum Request {
     Ssh,
     /// A request that only a pod's agent answers.
     Pod(pod::Request),
+}
+
+/// How a path differs from the container's image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Change {
+    /// It is one of the image's own volumes, in which the engine notes no changes.
+    Volume,
+    /// It is new, with all that is in it.
+    Added,
+    /// It has changed itself.
+    Modified,
+    /// It is gone.
+    Deleted,
 }
 
 /// What init sees from inside the container.

@@ -4,7 +4,7 @@ use anyhow::{bail, ensure};
 use gpumart_protocol::{Hidden, Login, parse_mib};
 
 use super::{
-    GpuSpec, JobFile, count, cpu_millis, model_name, nominal_mib,
+    GpuSpec, JobFile, VolumeMount, count, cpu_millis, model_name, nominal_mib,
     yaml::{Fields, Yaml},
 };
 
@@ -54,7 +54,7 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
             return Err(second.fault("a lease runs one service, and this is a second"));
         }
     };
-    service(node, file)?;
+    let mounts = service(node, file)?;
 
     let placements = sdl.entries("deployment")?.iter().find(|(deployed, _)| deployed == name);
     let (_, placements) = placements.ok_or_else(|| node.fault("it is not under `deployment`"))?;
@@ -78,10 +78,62 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     let profile = profiles.entries("compute")?.iter().find(|(name, _)| is_wanted(name));
     let (_, profile) = profile.ok_or_else(|| wanted.fault("it is not under `profiles.compute`"))?;
     let profile = profile.fields(&["resources"])?;
-    resources(&profile.fields("resources", &["cpu", "memory", "storage", "gpu"])?, file)
+    let wanted = profile.fields("resources", &["cpu", "memory", "storage", "gpu"])?;
+    storage(name, &wanted, mounts, file)?;
+    resources(&wanted, file)
 }
 
-fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+/// Persistent storage that is mounted becomes the volume `SERVICE-NAME`. The rest is the job's disk.
+fn storage(
+    service: &str,
+    resources: &Fields<'_>,
+    mounts: &[(String, Yaml)],
+    file: &mut JobFile,
+) -> anyhow::Result<()> {
+    let mut kept = Vec::new();
+    for volume in resources.items("storage") {
+        let volume = volume.fields(&["name", "size", "attributes"])?;
+        let attributes = volume.fields("attributes", &["persistent", "class"])?;
+        let (name, size_mib) = (volume.text("name")?, volume.read("size", parse_mib)?);
+        let is_persistent = attributes.flag("persistent")? == Some(true);
+        if is_persistent && mounts.iter().any(|it| it.0 == name) {
+            kept.push((name, size_mib));
+        // Shared memory comes out of the lease's memory.
+        } else if attributes
+            .get("class")
+            .is_none_or(|class| class.text().is_ok_and(|it| it != "ram"))
+        {
+            file.warn(
+                attributes.get("persistent").filter(|_| is_persistent),
+                "the service does not mount it",
+            );
+            file.disk_mib = Some(file.disk_mib.unwrap_or(0).saturating_add(size_mib.unwrap_or(0)));
+        }
+    }
+    for (name, node) in mounts {
+        let mount = node.fields(&["mount", "readOnly"])?;
+        let path = mount.text("mount")?;
+        match kept.iter().find(|it| it.0 == name) {
+            Some(&(_, size_mib)) => file.volumes.push(VolumeMount {
+                name: format!("{service}-{name}"),
+                path: path.into(),
+                size_mib,
+            }),
+            None if path == "/dev/shm" => {}
+            None => file.warn(
+                mount.get("mount"),
+                "it is not persistent: the job makes this folder, on its own disk",
+            ),
+        }
+        if mount.flag("readOnly")? == Some(true) {
+            file.warn(mount.get("readOnly"), "the job may write to it");
+        }
+    }
+    Ok(())
+}
+
+/// Returns the storage that it mounts.
+fn service<'a>(node: &'a Yaml, file: &mut JobFile) -> anyhow::Result<&'a [(String, Yaml)]> {
     let service = node.fields(&SERVICE)?;
     file.image =
         Some(service.read("image", str::parse)?.ok_or_else(|| node.fault("it needs an `image`"))?);
@@ -115,19 +167,11 @@ fn service(node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     }
     let params = service.fields("params", &["storage", "permissions"])?;
     file.refuse(params.get("permissions"), "there is no cluster to have rights in");
-    for (_, volume) in params.entries("storage")? {
-        let volume = volume.fields(&["mount", "readOnly"])?;
-        let mount = volume.get("mount").filter(|it| it.text().is_ok_and(|path| path != "/dev/shm"));
-        file.warn(mount, "no volume is mounted: the job makes this folder, on its own disk");
-        if volume.flag("readOnly")? == Some(true) {
-            file.warn(volume.get("readOnly"), "no volume is mounted");
-        }
-    }
     let login = service.fields("credentials", &["host", "username", "password", "email"])?;
     if let (Some(username), Some(password)) = (login.get("username"), login.get("password")) {
         file.login = Some(Login { username: word(username)?, password: Hidden(word(password)?) });
     }
-    Ok(())
+    params.entries("storage")
 }
 
 fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
@@ -136,18 +180,6 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     file.warn(cpu.get("attributes"), "a host's processor cannot be chosen");
     file.memory_mib =
         resources.fields("memory", &["size", "attributes"])?.read("size", parse_mib)?;
-    for volume in resources.items("storage") {
-        let volume = volume.fields(&["name", "size", "attributes"])?;
-        let attributes = volume.fields("attributes", &["persistent", "class"])?;
-        if attributes.flag("persistent")? == Some(true) {
-            file.warn(attributes.get("persistent"), "only /work outlasts the lease; see --resume");
-        }
-        // Shared memory comes out of the lease's memory.
-        if attributes.get("class").is_none_or(|class| class.text().is_ok_and(|it| it != "ram")) {
-            let mib = volume.read("size", parse_mib)?.unwrap_or(0);
-            file.disk_mib = Some(file.disk_mib.unwrap_or(0).saturating_add(mib));
-        }
-    }
 
     let gpu = resources.fields("gpu", &["units", "attributes"])?;
     let Some(count) = gpu.read("units", count)?.filter(|count| *count > 0) else { return Ok(()) };

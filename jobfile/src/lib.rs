@@ -10,6 +10,7 @@ mod script;
 mod skypilot;
 #[cfg(test)]
 mod tests;
+mod volumes;
 mod yaml;
 
 use std::{
@@ -22,8 +23,11 @@ use gpumart_net::read_text;
 use gpumart_protocol::{Image, Label, Login, Usdc, WorkPath, parse_mib};
 use serde::Serialize;
 
-pub use self::mounts::{DataMount, GitSource, MOUNTS, SKY_WORKDIR, model_upload};
 use self::{mounts::FileMount, yaml::Yaml};
+pub use self::{
+    mounts::{DataMount, GitSource, MOUNTS, SKY_WORKDIR, model_upload},
+    volumes::{VolumeMount, volume_name},
+};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// Each choice of GPU costs one query to the nodes.
@@ -62,6 +66,7 @@ pub struct JobFile {
     pub models: Vec<(String, Option<String>)>,
     /// The `file_mounts` that the host is to mount. [`Self::fill`] sets this.
     pub mounted: BTreeMap<String, WorkPath>,
+    pub volumes: Vec<VolumeMount>,
     pub work_mount: Option<String>,
     /// Whether `$(NAME)` in the command is a variable, as for Kubernetes.
     expands_arguments: bool,

@@ -58,6 +58,8 @@ pub struct DataMount {
     pub writes_back: bool,
     /// Whether local files are uploaded there too.
     pub has_local_files: bool,
+    /// Its name, if it has no source, and so is a volume unless the user has such a bucket.
+    pub volume: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -91,8 +93,9 @@ fn fill(text: &str, env: &BTreeMap<String, String>) -> String {
 impl JobFile {
     /// Adds the data of `--data URL[:PATH[:rw]]`. Call it before [`Self::fill`].
     pub fn add_data(&mut self, typed: &str) -> anyhow::Result<()> {
-        let (typed, writes_back) =
-            typed.strip_suffix(":rw").map_or((typed, false), |it| (it, true));
+        let (typed, writes_back) = typed
+            .strip_suffix(":rw")
+            .map_or((typed.strip_suffix(":ro").unwrap_or(typed), false), |it| (it, true));
         ensure!(!(writes_back && is_model(typed)), "a model cannot be written to");
         let start = typed.find("://").context("--data takes a URL, such as s3://BUCKET/PATH")? + 3;
         // A colon is also part of a URL before a port, and within a query.
@@ -127,6 +130,10 @@ impl JobFile {
         {
             *text = fill(text, env);
         }
+        for volume in &mut self.volumes {
+            (volume.name, volume.path) = (fill(&volume.name, env), fill(&volume.path, env));
+            volume.place(self.scripts.is_some().then_some(&mut self.command))?;
+        }
         let filled = |it: FileMount| FileMount {
             target: fill(&it.target, env),
             source: it.source.map(|it| fill(&it, env)),
@@ -160,6 +167,8 @@ impl JobFile {
         placed: &mut Vec<(String, WorkPath, bool)>,
     ) -> anyhow::Result<()> {
         let FileMount { target, source, bucket, writes_back, has_list } = mount;
+        let volume =
+            bucket.as_ref().filter(|_| source.is_none() && !has_list).map(|it| it.0.clone());
         let (url, local) = match source {
             Some(url) if url.contains("://") => (Some(url), None),
             local => {
@@ -220,6 +229,7 @@ impl JobFile {
             target,
             writes_back,
             has_local_files,
+            volume,
         }));
         Ok(())
     }

@@ -5,14 +5,15 @@ use gpumart_jobs::{StepRules, SweepRules};
 use gpumart_protocol::{api::CreateLease, parse_mib};
 
 use super::{
-    GpuSpec, JobFile, Placement, Variables, count, cpu_millis, model_name,
+    GpuSpec, JobFile, Placement, Variables, VolumeMount, count, cpu_millis, model_name,
     mounts::{FileMount, GitSource, local_path},
     nominal_mib, regions, script,
     yaml::{Fields, Yaml},
 };
 
 const HEADER: [&str; 4] = ["name", "execution", "primary_tasks", "termination_delay"];
-const HONOURED: [&str; 10] = [
+const HONOURED: [&str; 11] = [
+    "volumes",
     "name",
     "pool",
     "workdir",
@@ -24,9 +25,8 @@ const HONOURED: [&str; 10] = [
     "setup",
     "run",
 ];
-const REFUSED: [(&str, &str); 4] = [
+const REFUSED: [(&str, &str); 3] = [
     ("service", "there are no replicas or load balancers"),
-    ("volumes", "there are no volumes; see --resume"),
     ("inputs", "name the bucket in `file_mounts`"),
     ("outputs", "name the bucket in `file_mounts`, or with --out"),
 ];
@@ -204,6 +204,36 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
     for (target, source) in task.entries("file_mounts")? {
         mount(target, source, file)?;
     }
+    task.entries("volumes")?.iter().try_for_each(|(path, node)| volume(path, node, file))
+}
+
+/// Reads one of `volumes`: a name, or a map. One with no name lasts only as long as its task.
+fn volume(path: &str, node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
+    if !node.is_map() {
+        file.volumes.push(VolumeMount {
+            name: node.text()?.trim().into(),
+            path: path.into(),
+            size_mib: None,
+        });
+        return Ok(());
+    }
+    let volume = node.fields(&["name", "size", "sub_path", "type", "labels", "config"])?;
+    file.refuse(volume.get("sub_path"), "a volume is mounted whole");
+    for key in ["type", "labels", "config"] {
+        file.warn(volume.get(key), "a host has one kind of storage");
+    }
+    // SkyPilot reads a bare number as GB.
+    let size = |text: &str| {
+        parse_mib(&if text.parse::<f64>().is_ok() { format!("{text}GiB") } else { text.into() })
+    };
+    match (volume.text("name")?.trim(), volume.read("size", size)?) {
+        ("", _) => {
+            file.warn(Some(node), "it has no name: the job makes this folder, on its own disk")
+        }
+        (name, size_mib) => {
+            file.volumes.push(VolumeMount { name: name.into(), path: path.into(), size_mib })
+        }
+    }
     Ok(())
 }
 
@@ -222,6 +252,11 @@ fn mount(target: &str, node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         "COPY" => Ok(false),
         _ => Err("write MOUNT, MOUNT_CACHED or COPY"),
     })? != Some(false);
+    for (_, tuning) in storage.entries("config")?.iter().filter(|it| it.1.is_map()) {
+        let read_only = tuning.entries()?.iter().find(|it| it.0 == "read_only");
+        mount.writes_back &=
+            read_only.is_none_or(|it| it.1.text().is_ok_and(|it| it.eq_ignore_ascii_case("false")));
+    }
     let scheme = STORES
         .into_iter()
         .find(|it| storage.text("store").is_ok_and(|text| text.trim().eq_ignore_ascii_case(it.0)));
@@ -230,7 +265,7 @@ fn mount(target: &str, node: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         file.warn(storage.get("persistent"), "no bucket is deleted");
     }
     for key in ["config", "type"] {
-        file.warn(storage.get(key), "a bucket is copied in and written back, so nothing is tuned");
+        file.warn(storage.get(key), "a bucket is copied, so only `read_only` counts");
     }
     mount.bucket =
         storage.get("name").map(source).transpose()?.map(|name| (name, scheme.map(|it| it.1)));

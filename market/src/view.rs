@@ -1,6 +1,8 @@
 //! Offers and verdicts as the API and the CLI show them.
 
-use gpumart_protocol::{Details, Label, Level, OfferId, PeerKey, Signed, Usdc, Verdict};
+use gpumart_protocol::{
+    Details, Label, Level, OfferId, PeerKey, Signed, Usdc, Verdict, volume::Storage,
+};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -30,6 +32,8 @@ pub struct OfferView {
     /// Where that score comes from.
     pub unit_basis: Option<Basis>,
     pub min_charge: Usdc,
+    /// The price of its host's volumes, if it sells any.
+    pub storage_per_gb_day: Option<Usdc>,
     pub reliability: Option<f64>,
     /// Whether a node has got through to its provider.
     pub reachable: bool,
@@ -88,6 +92,10 @@ impl OfferView {
             reachable: listing.is_established,
             relayed: host.relayed,
             min_charge: host.min_charge,
+            storage_per_gb_day: listing
+                .announcement
+                .addition()
+                .map(|it: Storage| it.price_per_gb_day),
             country: host.country.clone(),
             evidence: listing.standing.level,
             flag: listing.standing.flag,

@@ -157,12 +157,23 @@ async fn renew<E: PayerEnv>(
 ) -> anyhow::Result<()> {
     let plan = *lease.record.as_mut();
     let Some(target_s) = plan.renewal(meter, env.standby_s()) else { return Ok(()) };
-    let (taken, total) = (plan.tariff.charge(meter.paid_s), plan.tariff.charge(target_s));
+    pay_until(env, lease, meter.paid_s, target_s).await
+}
+
+/// Raises a lease's paid time from `paid_s` to `target_s`.
+pub async fn pay_until<E: PayerEnv>(
+    env: &E,
+    lease: &mut LedgerEntry<E::Record>,
+    paid_s: u64,
+    target_s: u64,
+) -> anyhow::Result<()> {
+    let tariff = lease.record.as_mut().tariff;
+    let (taken, total) = (tariff.charge(paid_s), tariff.charge(target_s));
     let deposit = env.top_up(lease, taken, total).await?;
     // Update memory only after the write succeeds, or the next try would skip the write.
     let mut paying = lease.clone();
     let promise = paying.channel.promise(taken, total, deposit);
     env.write(&paying).await?;
     *lease = paying;
-    env.extend(&lease.channel, &promise, target_s - meter.paid_s).await
+    env.extend(&lease.channel, &promise, target_s - paid_s).await
 }

@@ -168,6 +168,9 @@ pub struct LeaseStatus {
     /// The share of the job's time so far in which its devices were busy, in percent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mean_utilization: Option<u8>,
+    /// The lease that is using it, if it is a volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writer: Option<LeaseId>,
     /// The signed [`Terms`](crate::Terms).
     pub terms: Document,
     /// The signed [`Receipt`](crate::Receipt), once the lease is settled.
@@ -246,7 +249,7 @@ impl Reading {
     }
 }
 
-/// Asks for the work folder of a lease that has ended on the same host.
+/// Asks for the files of another lease on the same host.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TakeWork {

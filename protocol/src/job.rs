@@ -154,6 +154,28 @@ impl Job {
         self.models.iter().filter(|it| !self.mounts.contains_key(&it.path))
     }
 
+    /// Checks that the job could also have volumes at these paths.
+    pub fn check_volumes<'a>(
+        &self,
+        paths: impl Iterator<Item = &'a String>,
+    ) -> Result<(), Invalid> {
+        require(self.image.is_some(), || "only a container has volumes")?;
+        let mut job = self.clone();
+        for (number, path) in paths.enumerate() {
+            let is_taken = self
+                .work_mount
+                .iter()
+                .chain(self.models.iter().map(|it| &it.path))
+                .any(|it| it == path);
+            let is_free = job
+                .mounts
+                .insert(path.clone(), format!(".gpumart-volume-{number}").parse()?)
+                .is_none();
+            require(is_free && !is_taken, || format!("two mounts are at `{}`", printable(path)))?;
+        }
+        job.validate_mounts()
+    }
+
     fn validate_mounts(&self) -> Result<(), Invalid> {
         require(self.mounts.len() <= Self::MAX_MOUNTS, || {
             format!("a job has up to {} mounts", Self::MAX_MOUNTS)

@@ -42,6 +42,7 @@ mod text;
 mod tree;
 mod units;
 mod verdict;
+pub mod volume;
 
 pub use alloy_primitives::{Address, B256, b256};
 

@@ -188,7 +188,8 @@ impl Announcer {
                 .and(Some(&layout).filter(|it| !it.0.is_empty()))
                 .and(Some(&trades).filter(|it| !it.0.is_empty()))
                 .and(Some(&holdings).filter(|it| **it != Default::default()))
-                .and(host_offers.paused.as_ref());
+                .and(host_offers.paused.as_ref())
+                .and(host_offers.storage.as_ref());
             let has_activity =
                 !layout.0.is_empty() || !trades.0.is_empty() || !holdings.ids.is_empty();
             match Signed::sign_with(&announcement, more, &peer.network().id, &self.identity) {

@@ -7,6 +7,7 @@ mod shares;
 mod stdio;
 mod tasks;
 mod tunnels;
+mod volumes;
 
 use std::{sync::Arc, time::Duration};
 
@@ -48,6 +49,7 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
     info(title = "gpumart provider", description = "The lease API. It is paid by x402."),
     paths(
         paid::create,
+        paid::create_volume,
         paid::extend,
         status,
         start,
@@ -69,6 +71,11 @@ const MAX_JSON_BYTES: usize = 256 * 1024;
         shares::list,
         shares::create,
         shares::revoke,
+        volumes::attach,
+        volumes::fill,
+        volumes::pack,
+        volumes::save,
+        volumes::unpack,
     ),
     components(schemas(gpumart_protocol::log::Stream))
 )]
@@ -78,6 +85,7 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
     let unserved = from_fn_with_state(leases.clone(), paid::note_unserved);
     Router::new()
         .route("/v1/leases", post(paid::create).layer(unserved.clone()))
+        .route("/v1/leases/volume", post(paid::create_volume).layer(unserved.clone()))
         .route("/v1/leases/{id}", get(status).delete(end))
         .route("/v1/leases/{id}/extend", post(paid::extend).layer(unserved))
         .route("/v1/leases/{id}/start", post(start))
@@ -91,6 +99,10 @@ pub(crate) fn router(leases: Arc<Leases>) -> Router {
         .route("/v1/leases/{id}/stdin", post(stdio::stdin))
         .route("/v1/leases/{id}/secrets", put(secrets))
         .route("/v1/leases/{id}/take", post(place::take))
+        .route("/v1/leases/{id}/attach", post(volumes::attach))
+        .route("/v1/leases/{id}/fill", post(volumes::fill))
+        .route("/v1/leases/{id}/archive", get(volumes::pack).put(volumes::unpack))
+        .route("/v1/leases/{id}/save", post(volumes::save))
         .route("/v1/leases/{id}/exec", post(tunnels::exec))
         .route("/v1/leases/{id}/ssh", get(tunnels::ssh))
         .route("/v1/leases/{id}/ports/{port}", get(tunnels::port))
@@ -135,6 +147,13 @@ async fn authorize(parts: &mut Parts, leases: &Leases) -> ApiResult<(Lease, bool
     Ok((lease, is_buyers))
 }
 
+/// Finds another lease of the caller's.
+async fn find_other(leases: &Leases, id: LeaseId, token: &str) -> ApiResult<Lease> {
+    let found =
+        if is_same_secret(token, &leases.env.token(id)) { leases.find(id).await? } else { None };
+    found.ok_or_else(|| ApiError::not_found("no lease has that token"))
+}
+
 /// A handler that takes a [`Lease`] is called only with that lease's token.
 impl FromRequestParts<Arc<Leases>> for Lease {
     type Rejection = ApiError;
@@ -177,10 +196,13 @@ struct StatusQuery {
     responses((status = OK, body = LeaseStatus)),
 )]
 async fn status(
+    State(leases): State<Arc<Leases>>,
     PaidLease(lease): PaidLease,
     Params(wait): Params<StatusQuery>,
 ) -> Json<LeaseStatus> {
-    await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await
+    let folder = lease.is_volume.then(|| lease.job.folder.clone());
+    let Json(status) = await_status(lease, wait.wait.min(MAX_WAIT_S), wait.past).await;
+    Json(LeaseStatus { writer: folder.and_then(|it| leases.writer_of(&it)), ..status })
 }
 
 /// Replaces the variables, secrets and registry login of a held lease's job.
@@ -221,16 +243,19 @@ async fn start(State(leases): State<Arc<Leases>>, lease: Lease) -> Json<LeaseSta
     await_status(lease, COMMAND_WAIT_S, Some(LeaseState::Held)).await
 }
 
-/// Ends the lease, and waits a little for its receipt.
+/// Ends the lease, and waits a little for its receipt. A volume's files are deleted.
 #[utoipa::path(
     delete, path = "/v1/leases/{id}", security(("lease" = [])),
     params(("id" = LeaseId, Path)),
     responses((status = OK, body = LeaseStatus)),
 )]
-async fn end(lease: Lease) -> Json<LeaseStatus> {
+async fn end(State(leases): State<Arc<Leases>>, lease: Lease) -> ApiResult<Json<LeaseStatus>> {
+    if lease.is_volume {
+        volumes::delete(&leases, &lease).await?;
+    }
     devices::stop_prover(&lease).await;
     lease.stop().await;
-    await_status(lease, COMMAND_WAIT_S, None).await
+    Ok(await_status(lease, COMMAND_WAIT_S, None).await)
 }
 
 /// Raises the job's time limit.

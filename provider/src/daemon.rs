@@ -20,7 +20,7 @@ use gpumart_net::{
 };
 use gpumart_payments::{Ledger, Payee, Rail, Secret};
 use gpumart_protocol::{
-    Address, Host, Identity, Label, MIB, Offer, PeerKey, Right, Sales, Score, Usdc,
+    Address, Host, Identity, Label, MIB, Offer, PeerKey, Right, Sales, Score, Usdc, volume::Storage,
 };
 use gpumart_runtime::{
     RuntimeConfig,
@@ -76,6 +76,10 @@ pub struct Config {
     pub claim_every: Duration,
     /// A lower limit on the cache of uploads than its share of the disk.
     pub file_cache_mib: Option<u64>,
+    /// The price of a volume's GB for a day.
+    pub storage_price: Usdc,
+    /// The most that volumes may take in all, if not their usual share of the disk.
+    pub storage_mib: Option<u64>,
     /// Wallets that are refused leases.
     pub refused_payers: Vec<Address>,
     /// When the host leaves the market, in Unix seconds.
@@ -158,8 +162,19 @@ impl Provider {
             secret,
             rail,
         };
-        let seller =
-            Seller { network: id.clone(), host: host.clone(), policy, identity: identity.clone() };
+        // A host that is to leave could not keep what it is paid to.
+        let keeps_boxes = env.config.containers.is_some();
+        let has_claims = env.config.cluster.as_ref().is_some_and(|it| it.storage_class.is_some());
+        let sells_storage = (keeps_boxes || has_claims) && config.until.is_none();
+        let storage_mib = config.storage_mib.unwrap_or(env.disk.balance().storage_mib());
+        let storage_mib = if sells_storage { storage_mib } else { 0 };
+        let seller = Seller {
+            network: id.clone(),
+            host: host.clone(),
+            policy,
+            identity: identity.clone(),
+            storage_mib,
+        };
         let leases = Leases::new(env, seller, allocator);
         for entry in &today {
             leases.accounts.count(entry, &entry.record.terms.open(&network.id)?, clock::now());
@@ -172,6 +187,11 @@ impl Provider {
         gas.check(&leases).await;
         leases.adopt().await?;
         sweep::restore(&leases).await;
+        let storage = Storage { price_per_gb_day: config.storage_price, free_mib: 0, keeps_boxes };
+        leases
+            .allocator
+            .send_modify(|it| it.selling.storage = (storage_mib > 0).then_some(storage));
+        sweep::offer_storage(&leases);
         api::resume_snapshots(&leases).await;
         let folders = leases.env.folder.clone();
         // A job that keeps only its GPU busy is not idle.

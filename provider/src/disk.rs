@@ -3,6 +3,7 @@
 //! Of the space that leases could use, 45% is sold with the cards and 10% stays free. Ended leases
 //! keep their files in whatever is not reserved, and are evicted when a new lease needs the room.
 //! What their terms promise is never evicted, and totals at most half of what is sold.
+//! Volumes, and uploads that wait for their hardware, have room in the rest.
 //! The cache of uploads has what is then left, and gives way before any of those files.
 
 mod pool;
@@ -26,6 +27,7 @@ const SOLD_PERCENT: u64 = 45;
 /// For logs, the ledger, and what a job writes past its limit before it is stopped.
 const HEADROOM_PERCENT: u64 = 10;
 const CACHE_PERCENT: u64 = 20;
+const STORAGE_PERCENT: u64 = 30;
 
 /// The rate at which a lease earns kept storage, if `share_mib` of disk goes with its hardware.
 ///
@@ -56,7 +58,7 @@ struct Account {
     /// The reserved leases that are held and have no files yet. Nothing is evicted for such a
     /// lease, since it may be about to take over an ended lease's folder.
     unclaimed: BTreeSet<LeaseId>,
-    /// What each lease that waits for its hardware may have uploaded.
+    /// The size of each volume, and what each lease that waits for its hardware may have uploaded.
     waiting: BTreeMap<LeaseId, u64>,
     /// Our last measurement of each live lease's folder, with what its worker reported then.
     measured: BTreeMap<LeaseId, (u64, u64)>,
@@ -91,6 +93,18 @@ impl Balance {
 
     pub(crate) fn sold_mib(self) -> u64 {
         self.percent(SOLD_PERCENT) / MIB
+    }
+
+    /// What volumes may take in all, unless the operator says otherwise.
+    pub(crate) fn storage_mib(self) -> u64 {
+        self.percent(STORAGE_PERCENT) / MIB
+    }
+
+    /// What a new volume could have.
+    pub(crate) fn spare_mib(self) -> u64 {
+        let kept_free =
+            self.percent(SOLD_PERCENT).max(self.reserved) + self.percent(HEADROOM_PERCENT);
+        (self.used + self.free + self.evictable).saturating_sub(kept_free + self.coming) / MIB
     }
 
     /// The bytes that must be freed before leases can use `reserved` in total.

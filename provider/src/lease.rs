@@ -12,6 +12,7 @@ mod settle;
 mod state;
 mod task;
 mod usage;
+mod volume;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -40,7 +41,7 @@ pub use self::{
     env::{JobProcess, LeaseEnv, SendFuture},
     task::PayError,
 };
-pub(crate) use self::{seller::Seller, state::Event, task::Command};
+pub(crate) use self::{seller::Seller, state::Event, task::Command, volume::VolumeOrder};
 use crate::allocator::{Allocator, Claim, Grant};
 
 /// How long an ended lease's logs and files are sure to stay, and how long once they are fetched.
@@ -74,6 +75,27 @@ pub struct LeaseRecord {
 }
 
 impl LeaseRecord {
+    fn new(state: Lifecycle, opened_by: B256, terms: Document) -> Self {
+        let (places, ended_at, usage, last_day, member_since_ms, raised_limit_s, receipt) =
+            Default::default();
+        Self {
+            state,
+            places,
+            opened_by,
+            ended_at,
+            usage,
+            last_day,
+            member_since_ms,
+            raised_limit_s,
+            terms,
+            receipt,
+        }
+    }
+
+    pub(crate) fn is_volume(&self) -> bool {
+        self.state.is_volume
+    }
+
     fn claim(&self, terms: &Signed<Terms>) -> Claim {
         Claim::of(terms, self.raised_limit_s.unwrap_or(terms.limits.seconds))
     }
@@ -97,6 +119,7 @@ fn status_of(entry: &LeaseEntry) -> LeaseStatus {
         waiting: state.is_waiting(),
         preempted: state.has_notice(),
         pull: None,
+        writer: None,
         mean_utilization: usage.mean(),
         terms: terms.clone(),
         receipt: receipt.clone(),
@@ -122,6 +145,7 @@ pub struct Lease<J> {
     /// Use this only for the payer and payee, since its amounts are not kept up to date.
     pub(crate) channel: Arc<Channel>,
     pub(crate) member_since_ms: Option<u64>,
+    pub(crate) is_volume: bool,
 }
 
 impl<J> Lease<J> {
@@ -196,7 +220,7 @@ impl<E: LeaseEnv> Leases<E> {
             if entry.settled.is_none() {
                 tracing::info!(lease = %id, "adopted");
             }
-            if record.state.outcome().is_none() {
+            if record.state.outcome().is_none() && !record.is_volume() {
                 let terms = record.terms.open::<Terms>(&self.seller.network)?;
                 let grant = Grant {
                     slice: terms.slice.clone(),
@@ -226,6 +250,9 @@ impl<E: LeaseEnv> Leases<E> {
                 let charge = record.state.charge(&terms.tariff());
                 // A channel that cannot be read now waits for the next round.
                 let holdings = self.env.holdings(&channel).await.ok();
+                // A volume earns so slowly that frequent claims would cost it all in gas.
+                let least = terms.min_charge.share(if record.is_volume() { 20 } else { 0 }, 1);
+                let holdings = holdings.filter(|it| charge.saturating_sub(it.claimed) >= least);
                 let total = holdings.and_then(|holdings| channel.claim(charge, &holdings));
                 claims.extend(total.map(|total| (channel, total)));
             }
@@ -278,6 +305,7 @@ impl<E: LeaseEnv> Leases<E> {
             hold_ended: CancellationToken::new(),
             channel: Arc::new(entry.channel.clone()),
             member_since_ms: entry.record.member_since_ms,
+            is_volume: entry.record.is_volume(),
         };
         Ok((lease, status_sender, command_receiver))
     }

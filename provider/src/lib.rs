@@ -31,6 +31,7 @@ mod system_env;
 mod unserved;
 mod visibility;
 mod worker_job;
+mod writers;
 
 pub use self::{
     daemon::{Config, Provider},

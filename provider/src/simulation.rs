@@ -34,7 +34,7 @@ pub fn host<E: LeaseEnv>(env: E, inventory: &Inventory, price_per_hour: Usdc) ->
         (sample::identity(1), sample::announcement(0, Vec::new()));
     host.runtimes.push(Label::lossy(Job::CONTAINER));
     let policy = AccessPolicy { any_registry: true, ..AccessPolicy::default() };
-    let seller = Seller { network: sample::network(), host, policy, identity };
+    let seller = Seller { network: sample::network(), host, policy, identity, storage_mib: 0 };
     Leases::new(env, seller, allocator(inventory, price_per_hour))
 }
 

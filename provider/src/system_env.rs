@@ -107,6 +107,20 @@ impl LeaseEnv for SystemEnv {
         Ok(())
     }
 
+    async fn has_spare_disk(&self, mib: u64) -> bool {
+        self.disk.has_spare(mib.saturating_mul(MIB)).await
+    }
+
+    async fn lend_disk(&self, id: LeaseId, mib: u64) -> std::io::Result<()> {
+        let full = || {
+            std::io::Error::new(
+                std::io::ErrorKind::QuotaExceeded,
+                "the host has too little free disk",
+            )
+        };
+        self.disk.lend(id, mib.saturating_mul(MIB)).await.then_some(()).ok_or_else(full)
+    }
+
     fn release_disk(&self, id: LeaseId, sure_bytes: Option<u64>) {
         match sure_bytes {
             Some(bytes) => self.disk.keep(id, bytes),

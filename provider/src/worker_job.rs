@@ -114,10 +114,10 @@ impl WorkerJob {
         command.stdin(stream.try_clone()?).stdout(stream).kill_on_drop(true).spawn()
     }
 
-    /// The capabilities of the job's runtime, or `None` if this host lacks that runtime.
+    /// The capabilities of the job's runtime, or `None` for a volume or if this host lacks it.
     pub(crate) fn capabilities(&self) -> Result<Option<Capabilities>, ApiError> {
-        let job = self.folder.spec().map_err(ApiError::internal)?.job;
-        Ok(self.config.select(&job).map(|runtime| runtime.capabilities()))
+        let Spec { job, is_volume, .. } = self.folder.spec().map_err(ApiError::internal)?;
+        Ok(self.config.select(&job).filter(|_| !is_volume).map(|runtime| runtime.capabilities()))
     }
 }
 
@@ -126,7 +126,11 @@ impl JobProcess for WorkerJob {
         let (folder, lease) = (self.folder.clone(), self.lease);
         let create = move || {
             fs::create_dir_all(folder.work())?;
-            disk_quota::create(&folder.work(), lease);
+            // A quota would keep another lease's folder from being moved into a volume.
+            match spec.is_volume {
+                true => drop(File::create(folder.volume())?),
+                false => disk_quota::create(&folder.work(), lease),
+            }
             File::create(folder.log())?;
             File::create(folder.stdin())?;
             if !spec.job.stdin {
@@ -165,6 +169,9 @@ impl JobProcess for WorkerJob {
     }
 
     fn launch(&self) -> io::Result<()> {
+        if self.folder.volume().exists() {
+            return Ok(());
+        }
         self.folder.replace("site.json", &*self.config)?;
         self.spawn(None)
     }
@@ -176,6 +183,11 @@ impl JobProcess for WorkerJob {
     }
 
     fn observe(&self) -> (Option<u64>, Option<Outcome>) {
+        if let Ok(made) = fs::metadata(self.folder.volume()).and_then(|it| it.modified()) {
+            let is_over = self.folder.stop_requested() || self.folder.deleted().exists();
+            let age = made.elapsed().unwrap_or_default();
+            return (Some(age.as_millis() as u64), is_over.then(|| EndReason::Stopped.into()));
+        }
         // Check the lock first, since a worker writes its last status before it releases the lock.
         let (alive, status) = (self.folder.worker_lives(), self.folder.status());
         let ran_ms = status.ran_ms;
@@ -198,7 +210,7 @@ impl JobProcess for WorkerJob {
     }
 
     fn is_remote(&self) -> bool {
-        self.config.is_remote()
+        self.config.is_remote() && !self.folder.volume().exists()
     }
 
     fn request_stop(&self) -> io::Result<()> {
@@ -234,5 +246,9 @@ impl JobProcess for WorkerJob {
             let _ = File::create(folder.stdin());
             [folder.shares(), folder.drafts()].map(fs::remove_dir_all)
         });
+        if self.folder.deleted().exists() {
+            let files = JobFolder::at(self.folder.work());
+            tokio::spawn(async move { files.remove().await });
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! `pull` brings an image into the `cache`, and `models` public weights into theirs. A `cdi` spec, derived from the `toolkit`'s, names the
 //! lease's devices, and `network` gives it internet access if allowed. `sandbox` creates the
-//! container, `run` and `running` run its job, and `probe` tests all this at start-up.
+//! container, `run` and `running` run its job with its `volumes`, and `probe` tests all this at start-up.
 
 mod cache;
 mod cdi;
@@ -17,6 +17,7 @@ mod run;
 mod running;
 mod sandbox;
 mod toolkit;
+mod volumes;
 
 use std::{path::PathBuf, time::Duration};
 
@@ -94,7 +95,7 @@ impl Runtime for DockerConfig {
             engine.remove(&folder.name()).await?;
             engine.trim_images().await;
             mounts::put_back(folder);
-            Ok(())
+            Ok(volumes::give_back(folder)?)
         })?
     }
 }

@@ -29,6 +29,7 @@
 //! | `active` | daemon | its mtime is the last transfer or GPU activity |
 
 mod hardware;
+mod volume;
 
 use std::{
     collections::BTreeMap,
@@ -50,7 +51,10 @@ use gpumart_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::hardware::{DeviceFile, Hardware, Instance, MAX_CARDS, Place, Span, device_list};
+pub use self::{
+    hardware::{DeviceFile, Hardware, Instance, MAX_CARDS, Place, Span, device_list},
+    volume::Attached,
+};
 
 const VERSION: u32 = 1;
 
@@ -65,6 +69,12 @@ pub struct Spec {
     /// The devices and CPU share that it has.
     #[serde(default)]
     pub hardware: Hardware,
+    /// Whether it is a volume, and so has no job to run.
+    #[serde(default)]
+    pub is_volume: bool,
+    /// The volumes that its job uses.
+    #[serde(default)]
+    pub volumes: Vec<Attached>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,7 +86,7 @@ struct Secrets {
 impl Spec {
     /// Creates a spec in the current format version.
     pub fn new(job: Job, limits: Limits, hardware: Hardware) -> Self {
-        Self { version: VERSION, job, limits, hardware }
+        Self { version: VERSION, job, limits, hardware, is_volume: false, volumes: Vec::new() }
     }
 }
 

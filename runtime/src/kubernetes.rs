@@ -1,8 +1,11 @@
 //! The runtime for jobs in a Kubernetes cluster, and the client of its API server.
 //!
 //! A daemon first checks its `rights`, and tests the pods' `isolation`. A lease's worker then makes
-//! the objects of `manifest`, and runs its `pods`. A `reflector` keeps a copy of watched objects.
+//! the objects of `manifest`, and runs its `pods`, `copying` files to and from them. Volumes are
+//! `claims`. A `reflector` keeps a copy of watched objects.
 
+mod claims;
+mod copying;
 mod isolation;
 pub mod manifest;
 mod pods;
@@ -55,6 +58,9 @@ pub struct Kubernetes {
     /// Whether to sell with no proof that network policies hold.
     #[serde(default)]
     pub allow_open_network: bool,
+    /// The StorageClass of volumes' claims. With none, no volumes are sold.
+    #[serde(default)]
+    pub storage_class: Option<String>,
     /// The container settings. Those that concern an engine are ignored.
     pub containers: Containers,
 }

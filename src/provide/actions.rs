@@ -25,7 +25,7 @@ pub(crate) enum Action {
     },
     /// Stop selling, and let the open leases finish
     Drain {
-        /// Return only when the last one is settled
+        /// Return only when the last one is settled. Volumes stay
         #[arg(long)]
         wait: bool,
     },
@@ -43,7 +43,7 @@ pub(crate) enum Action {
 impl Action {
     pub(crate) async fn run(self, home: &Home, json: bool) -> anyhow::Result<()> {
         let is_awaited = |open: &OpenLease| match &self {
-            Self::Drain { wait } => *wait,
+            Self::Drain { wait } => *wait && open.volume_mib.is_none(),
             Self::Evict { lease, .. } => open.lease == *lease && open.state != LeaseState::Ended,
             _ => false,
         };
@@ -125,8 +125,10 @@ fn show(Report { draining, leases, .. }: Report) -> anyhow::Result<()> {
         note("This host is not selling, until `gpumart provide resume`.");
     }
     let head = ["LEASE", "STATE", "SECONDS", "PAYER", "DEVICES", "IMAGE"].map(str::to_owned);
-    let row = |OpenLease { lease, state, payer, member, devices, image, seconds }| {
-        let devices: Vec<&str> = devices.iter().map(|device| &**device).collect();
+    let row = |OpenLease { lease, state, payer, member, devices, volume_mib, image, seconds }| {
+        let volume = volume_mib.map(|mib| format!("a volume of {mib} MiB"));
+        let devices =
+            Vec::from_iter(devices.iter().map(|device| &**device).chain(volume.as_deref()));
         let image = image.map_or("-".to_owned(), |image| image.to_string());
         let payer = member.map_or(payer.to_string(), |member| member.to_string());
         [lease.to_string(), state.to_string(), seconds.to_string(), payer, devices.join(","), image]

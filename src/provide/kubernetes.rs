@@ -27,6 +27,9 @@ pub(super) struct KubernetesFlags {
     /// An image of BusyBox, which carries gpumart into each pod
     #[arg(long, value_name = "REF", requires = "kubernetes", default_value = "busybox:1.37")]
     helper_image: Image,
+    /// Sell volumes, as claims of this StorageClass. Every node that is sold must reach its disks
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    storage_class: Option<String>,
     /// Sell without proof that network policies work. Jobs may then reach the cluster's network
     #[arg(long, requires = "kubernetes")]
     allow_open_network: bool,
@@ -41,6 +44,7 @@ impl KubernetesFlags {
             tolerations: self.tolerate,
             helper_image: self.helper_image,
             allow_open_network: self.allow_open_network,
+            storage_class: self.storage_class,
             containers,
         }
     }

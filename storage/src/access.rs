@@ -44,7 +44,11 @@ fn section(path: &std::path::Path, names: &[&str]) -> anyhow::Result<Profile> {
     let read = || {
         let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
         // A parser's message could quote a key.
-        let file = Ini::load_from_str_opt(&read_text(path, MAX_FILE_BYTES)?, options)
+        let text = read_text(path, MAX_FILE_BYTES)?;
+        let lines = text
+            .lines()
+            .map(|it| it.find(']').filter(|_| it.starts_with('[')).map_or(it, |end| &it[..=end]));
+        let file = Ini::load_from_str_opt(&Vec::from_iter(lines).join("\n"), options)
             .map_err(|error| anyhow::anyhow!("line {} is malformed", error.line))?;
         let is_named =
             |name: &str| names.contains(&&*Vec::from_iter(name.split_whitespace()).join(" "));
@@ -52,6 +56,12 @@ fn section(path: &std::path::Path, names: &[&str]) -> anyhow::Result<Profile> {
             .iter()
             .filter(|(name, _)| name.is_some_and(is_named))
             .flat_map(|(_, it)| it.iter());
+        // A key with no value heads one service's settings.
+        let mut service = "s3";
+        let found = found.filter(|(key, value)| {
+            service = if value.trim().is_empty() { key.trim() } else { service };
+            service == "s3" || key.trim() != "endpoint_url"
+        });
         anyhow::Ok(
             found
                 .map(|(key, value)| (key.trim().to_lowercase(), value.trim().to_owned()))
@@ -119,6 +129,13 @@ impl Access {
             &self.path("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
             &[name],
         )?);
+        if let Some(services) = profile.remove("services") {
+            let own = section(
+                &self.path("AWS_CONFIG_FILE", "~/.aws/config"),
+                &[&format!("services {services}")],
+            )?;
+            profile.extend(own.into_iter().filter(|it| it.0 == "endpoint_url"));
+        }
         let keys = match self.keys_in_variables("AWS") {
             None if INDIRECT.iter().any(|it| profile.contains_key(*it)) => {
                 Some(self.export_keys(name).await?)
@@ -233,6 +250,14 @@ pub(crate) mod tests {
         }
         let all = variables.iter().copied().chain([("HOME", home.to_str().unwrap())]);
         Access(all.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    #[tokio::test]
+    async fn a_profile_takes_only_s3s_endpoint_from_its_services() {
+        let home = tempfile::tempdir().unwrap();
+        let config = "[default] # mine\nservices = m\n[services m]\ns3 =\n  endpoint_url = http://a\nsqs =\n  endpoint_url = http://b\n";
+        let settings = access(home.path(), &[(".aws/config", config)], &[]).s3().await.unwrap();
+        assert_eq!(settings.endpoint.unwrap(), "http://a");
     }
 
     #[tokio::test]

@@ -27,6 +27,11 @@ const RETRY_TIME: Duration = Duration::from_secs(30);
 const MAX_RETRIES: usize = 4;
 const GCS: &str = "https://storage.googleapis.com";
 
+/// A bucket does not exist, or is closed to keys that are themselves good.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotYours(String);
+
 trait Store: ObjectStore + Signer + MultipartStore {}
 impl<T: ObjectStore + Signer + MultipartStore> Store for T {}
 
@@ -134,6 +139,7 @@ impl Bucket {
         let is_denied =
             matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. })
                 || code == Some("AccessDenied");
+        let is_final = matches!(code, Some("NoSuchBucket" | "AccessDenied"));
         let why = match (code, self.url.service) {
             (Some("NoSuchBucket"), _) => "there is no such bucket".into(),
             (_, Service::Gcs) if is_denied && !self.has_keys => {
@@ -148,7 +154,8 @@ impl Bucket {
             _ if matches!(error, Error::NotFound { .. }) => "it does not exist".into(),
             _ => anyhow::Error::new(error).root_cause().to_string(),
         };
-        anyhow!("{self}: {}", printable(&why))
+        let why = format!("{self}: {}", printable(&why));
+        if is_final { NotYours(why).into() } else { anyhow!(why) }
     }
 
     /// Describes an object, if there is one that may be read.
@@ -188,6 +195,12 @@ impl Bucket {
     pub async fn check_writable(&self) -> anyhow::Result<()> {
         ensure!(self.has_keys, "{self}: there are no keys with which to write to it");
         let key = self.key(&format!(".gpumart-{:016x}", rand::random::<u64>()))?;
+        // Some servers would make the bucket.
+        if let Some(Err(error)) = self.store.list(Some(&key)).next().await
+            && error.to_string().contains("NoSuchBucket")
+        {
+            return Err(self.explain(error));
+        }
         self.store.put(&key, Vec::new().into()).await.map_err(|it| self.explain(it))?;
         let _ = self.store.delete(&key).await;
         Ok(())

@@ -13,7 +13,7 @@ mod object;
 
 pub use self::{
     access::Access,
-    bucket::{Bucket, MultipartUpload},
+    bucket::{Bucket, MultipartUpload, NotYours},
     listing::{list, pin_model},
     location::{BucketUrl, Location, Service},
     object::{Listed, Object, Source},

@@ -43,6 +43,11 @@ impl FromStr for BucketUrl {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
+        ensure!(
+            Location::is_url(text.trim()),
+            "`{}` is no URL: write s3://, gs:// or r2://",
+            printable(text)
+        );
         match text.parse()? {
             Location::Bucket(url) => Ok(url),
             other => bail!("{other} is not in a bucket: write s3://, gs:// or r2://"),

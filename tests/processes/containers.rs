@@ -17,6 +17,7 @@ mod slices;
 mod slow_link;
 mod sweeps;
 mod toolkit;
+mod volumes;
 
 use std::{env, process::Command};
 

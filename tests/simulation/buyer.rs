@@ -137,6 +137,7 @@ impl Buyer {
             plan: self.plan,
             image: None,
             is_in_cluster: false,
+            is_volume: false,
             voucher_key: None,
             token: None,
             terms: None,

@@ -111,7 +111,7 @@ pub struct Logs {
     follow: bool,
 }
 
-/// End a job or a lease, and print its receipt
+/// End a job or a lease, or delete a stopped box, and print its receipt
 #[derive(Debug, Args)]
 pub struct Down {
     /// The job's name or id, or the start of a lease's id
@@ -186,7 +186,7 @@ impl Down {
 
 fn to_json(ended: &Ended) -> Value {
     match ended {
-        Ended::Lease(receipt, _) => json!(receipt.document()),
+        Ended::Lease(receipt, _) | Ended::Volume(receipt) => json!(receipt.document()),
         Ended::Job(job) => json!(job),
     }
 }
@@ -194,6 +194,7 @@ fn to_json(ended: &Ended) -> Value {
 fn show_ended(ended: &Ended) -> anyhow::Result<()> {
     let (receipt, out) = match ended {
         Ended::Lease(receipt, out) => (receipt, out),
+        Ended::Volume(receipt) => return print(&show_receipt(receipt)),
         Ended::Job(job) => return print(&show_job(job)),
     };
     print(&show_receipt(receipt))?;

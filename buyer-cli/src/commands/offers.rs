@@ -75,6 +75,7 @@ impl Offers {
         column("TYPE", &|it| is_mixed.then(|| it.lease_type.to_string()));
         column("IN USE", &|it| (it.preempts > 0).then(|| it.preempts.to_string()));
         column("FEE", &|it| it.booking_percent.map(|percent| format!("{percent}%")));
+        column("USDC/GB-DAY", &|it| it.storage_per_gb_day.map(|price| price.to_string()));
         column("COUNTRY", &|it| it.country.as_ref().map(ToString::to_string));
         column("EVIDENCE", &|it| {
             Some(it.flag.map_or(it.evidence.to_string(), |flag| flag.to_string().to_uppercase()))
@@ -83,6 +84,6 @@ impl Offers {
         let has_reachable = offers.iter().any(|it| it.reachable);
         column("NOTE", &|it| (has_reachable && !it.reachable).then(|| "unreached".to_owned()));
         column("PROVIDER", &|it| Some(short_key(it.provider)));
-        fitted_table(rows, &["PROVIDER", "VRAM"])
+        fitted_table(rows, &["USDC/GB-DAY", "PROVIDER", "VRAM"])
     }
 }

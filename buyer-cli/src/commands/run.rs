@@ -248,6 +248,7 @@ fn show_hints(detached: &Detached, is_box: bool) {
     let of_box = [
         ("shell", format!("gpumart ssh {name}")),
         ("files", format!("gpumart cp FILE {name}:")),
+        ("keep it", format!("gpumart stop {name}")),
         ("end it", format!("gpumart down {name}")),
     ];
     forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&fields([hint])));

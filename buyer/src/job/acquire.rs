@@ -16,6 +16,7 @@ use super::{
     JobRun, Role,
     earlier::ResumeSource,
     locality::Locality,
+    mounting::Places,
     search::OfferSearch,
     view::WAITING,
     work::{Step, Work},
@@ -77,6 +78,8 @@ struct Rental<'a> {
     request: LeaseRequest,
     /// The provider that must be rented, since it has the work folder of `--resume`.
     provider: Option<PeerKey>,
+    /// The provider of its volumes, which its bid is for.
+    home: Option<PeerKey>,
     events: Events,
     /// The wallet's balance before the lease.
     free: Usdc,
@@ -144,7 +147,18 @@ impl<'a> Rental<'a> {
         // A sweep's table shows its leases, so only a search that holds up the whole job is told.
         let is_told = job.journal.read(|job| job.live().next().is_none());
         let events = if is_told { job.events.clone() } else { Events::muted() };
-        Ok(Self { job, work, step, want, search, request, provider, events, free: Usdc::ZERO })
+        Ok(Self {
+            job,
+            work,
+            step,
+            want,
+            search,
+            request,
+            provider,
+            home: None,
+            events,
+            free: Usdc::ZERO,
+        })
     }
 
     fn announce(&self) {
@@ -208,7 +222,35 @@ impl<'a> Rental<'a> {
         }
     }
 
+    /// Tries the host of the job's volumes first. A job that cannot wait for that moves them.
     async fn try_now(&mut self, at: Option<PeerKey>) -> anyhow::Result<Attempt> {
+        let finding =
+            Places::find(self.job.buyer, &self.work.spec, &self.step.resolved, &self.events);
+        let places = match Box::pin(finding).await? {
+            Ok(places) => places,
+            Err(busy) => return Ok(Attempt::RetryLater(busy)),
+        };
+        let home = places.home().filter(|_| self.provider.is_none());
+        match Box::pin(self.try_at(home.or(at), &places)).await? {
+            Attempt::RetryLater(miss) if home.is_some() && self.want.wait_s.is_none() => {
+                self.search.avoided.extend(home);
+                match Box::pin(self.try_at(None, &places)).await? {
+                    Attempt::RetryLater(other) if ErrorKind::NoMatch.is_of(&other) => {
+                        Ok(Attempt::RetryLater(miss.context(
+                            "the host of its volume cannot take the job, and no other can",
+                        )))
+                    }
+                    moved => Ok(moved),
+                }
+            }
+            attempt => {
+                self.home = home;
+                Ok(attempt)
+            }
+        }
+    }
+
+    async fn try_at(&mut self, at: Option<PeerKey>, places: &Places) -> anyhow::Result<Attempt> {
         let (job, provider) = (self.job, self.provider.or(at));
         let (buyer, address) = (job.buyer, job.buyer.wallet.address());
         // The job's time limit may have been raised while it waited.
@@ -229,7 +271,8 @@ impl<'a> Rental<'a> {
             (Err(away), _) | (_, Err(away)) if has_begun => return Ok(Attempt::RetryLater(away)),
             (answers, free) => (answers?, free),
         };
-        let matches = match answers.matches() {
+        let matches = answers.matches().and_then(|mut it| places.narrow(&mut it.0).map(|()| it));
+        let matches = match matches {
             Err(miss) if !waits => return Ok(Attempt::RetryLater(miss)),
             matches => matches,
         };
@@ -246,11 +289,12 @@ impl<'a> Rental<'a> {
             let why = format!("the wallet is empty: {address} has no USDC\n  {how}");
             return Err(ErrorKind::EmptyWallet.because(why));
         }
-        let (matches, reason) = match matches {
+        let (mut matches, reason) = match matches {
             Ok(matches) => matches,
             Err(miss) => return Ok(Attempt::RetryLater(miss)),
         };
         reason.into_iter().for_each(|it| self.events.notice("chose", it));
+        self.while_wanted(places.gather(buyer, &mut matches, &self.events)).await??;
         let why = match rent(buyer, &matches, &self.request, job, funds, &self.events, &job.stopper)
             .await
         {
@@ -268,8 +312,10 @@ impl<'a> Rental<'a> {
         wait_s: u64,
     ) -> anyhow::Result<Rented> {
         let (job, until) = (self.job, format_time(clock::now() + wait_s));
-        let (deadline, demands) =
-            (Instant::now() + Duration::from_secs(wait_s), self.search.asked(self.provider)?);
+        let (deadline, demands) = (
+            Instant::now() + Duration::from_secs(wait_s),
+            self.search.asked(self.provider.or(self.home))?,
+        );
         job.store().await?;
         job.journal.save().await?;
         self.events.say(format!("  {miss:#}").replace('\n', "\n  "));

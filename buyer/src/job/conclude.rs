@@ -155,15 +155,14 @@ impl Session<'_> {
         };
         events.begin(Stage::Settling, how);
         let saving = async {
-            if self.sent().is_some() {
-                self.write_back(terms, true).await?;
-            }
-            let Some(out) = out else { return Ok(Default::default()) };
+            let written =
+                if self.sent().is_some() { self.write_back(terms, true).await } else { Ok(()) };
+            let Some(out) = out else { return Ok((Default::default(), written)) };
             let outputs = outputs::save(self, terms, out, history, events).await?;
-            if outputs.is_whole && !outputs.matched_nothing {
+            if outputs.is_whole && !outputs.matched_nothing && written.is_ok() {
                 self.mark_fetched().await;
             }
-            anyhow::Ok(outputs)
+            anyhow::Ok((outputs, written))
         };
         let (receipt, outputs) = tokio::join!(self.finish(), saving);
         let unsaved = format!(
@@ -171,11 +170,18 @@ impl Session<'_> {
             self.id
         );
         let (outputs, fault) = match outputs {
-            Ok(it) if it.were_trimmed => (
+            Ok((it, Err(fault))) => {
+                let id = self.id;
+                let how = format!(
+                    "a mount is not all saved (`gpumart attach {id}` tries again, and `cp` fetches it)"
+                );
+                (it, Some((fault.context(how), true)))
+            }
+            Ok((it, _)) if it.were_trimmed => (
                 it,
                 Some((anyhow!("the host had deleted some of the job's files to make room"), false)),
             ),
-            Ok(it) => (it, None),
+            Ok((it, _)) => (it, None),
             Err(fault) => (Default::default(), Some((fault.context(unsaved), true))),
         };
         let files = SavedFiles {

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use anyhow::{Context, bail, ensure};
-use gpumart_jobfile::{DataMount, JobFile, model_upload};
+use anyhow::{Context, ensure};
+use gpumart_jobfile::{DataMount, JobFile, VolumeMount, model_upload};
 use gpumart_protocol::{Job, Model, WorkPath, api::FileKind, printable};
-use gpumart_storage::{Access, Bucket, Location, Service, list, pin_model};
+use gpumart_storage::{Access, Bucket, Location, NotYours, Service, list, pin_model};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -41,6 +41,9 @@ pub(super) struct Data {
     pub(super) sources: Vec<DataSource>,
     /// Each model, and whether it is public.
     pub(super) models: Vec<(Model, bool)>,
+    /// The mounts that name no bucket of the user's, each with the upload that it was to be.
+    #[serde(default)]
+    volumes: Vec<(VolumeMount, WorkPath)>,
     /// What it added to a work folder when it was checked.
     pub(super) bytes: u64,
 }
@@ -51,7 +54,7 @@ pub(super) struct DataSource {
     pub(super) upload: WorkPath,
     pub(super) writes_back: bool,
     /// Whether a local file takes the place of an object of its name.
-    has_local_files: bool,
+    pub(super) has_local_files: bool,
 }
 
 /// Refuses a malformed URL, with no network.
@@ -86,39 +89,52 @@ pub(super) async fn check_destinations(spec: &JobSpec, access: &Access) -> anyho
     Ok(())
 }
 
-/// Finds a bucket that a job file gives only the name of.
-async fn find_bucket(name: &str, access: &Access) -> anyhow::Result<String> {
-    let mut misses = Vec::new();
+/// Finds the user's bucket of a name, at the service that its URL gives or else at any. A service
+/// that cannot say is an error, since the job must not start without the data that it may have.
+async fn find_bucket(name: &str, access: &Access) -> anyhow::Result<Option<String>> {
     for (service, scheme) in Service::ALL {
-        let url = format!("{scheme}://{name}");
-        if access.has_keys(service).await {
+        let url = if Location::is_url(name) { name.into() } else { format!("{scheme}://{name}") };
+        if url.starts_with(scheme) && access.has_keys(service).await {
             match Bucket::open(&url.parse()?, access).await?.check_writable().await {
-                Ok(()) => return Ok(url),
-                Err(why) => misses.push(why.to_string()),
+                Err(why) if why.is::<NotYours>() => {}
+                found => return found.map(|()| Some(url)),
             }
         }
     }
-    let why = if misses.is_empty() {
-        "there are no keys for any service".into()
-    } else {
-        misses.join("; ")
-    };
-    bail!("you have no bucket `{}`: {why}\n  make it with your cloud's own tools", printable(name))
+    Ok(None)
 }
 
 impl Data {
-    /// Finds out what could go wrong later, and says what each source will be.
+    /// Finds out what could go wrong later, and says what each source will be. The `earlier` steps
+    /// of a pipeline write to those places first.
     pub(super) async fn check(
         file: &JobFile,
+        earlier: &[String],
         access: &Access,
         events: &Events,
     ) -> anyhow::Result<Self> {
         let mut data = Self::default();
         for mount in &file.data {
-            if let Some((source, bytes)) = check_mount(mount, access, events).await? {
-                data.sources.push(source);
-                data.bytes = data.bytes.saturating_add(bytes);
-            }
+            let DataMount { url, target, upload, volume, .. } = mount;
+            let is_named = volume.is_some() || !Location::is_url(url);
+            let found = if is_named { find_bucket(url, access).await? } else { Some(url.clone()) };
+            let Some(url) = found else {
+                let what = if volume.is_some() { "a volume" } else { "uploaded from here" };
+                events.notice(
+                    "data",
+                    printable(&format!("{target} is {what}, since you have no bucket `{url}`")),
+                );
+                let mount = |name: &String| VolumeMount {
+                    name: name.clone(),
+                    path: target.clone(),
+                    size_mib: None,
+                };
+                data.volumes.extend(volume.iter().map(|name| (mount(name), upload.clone())));
+                continue;
+            };
+            let (source, bytes) = check_mount(mount, url, earlier, access, events).await?;
+            data.sources.push(source);
+            data.bytes = data.bytes.saturating_add(bytes);
         }
         for (url, path) in &file.models {
             let Location::Model(name, revision) = url.parse()? else { continue };
@@ -145,8 +161,15 @@ impl Data {
         Ok(data)
     }
 
-    /// Gives a job its models. One that is not public is a mount like any other.
-    pub(super) fn add_to(&self, job: &mut Job) -> anyhow::Result<()> {
+    /// Gives a job its volumes and its models. One that is not public is a mount like any other.
+    pub(super) fn add_to(
+        &self,
+        job: &mut Job,
+        volumes: &mut Vec<VolumeMount>,
+    ) -> anyhow::Result<()> {
+        for (mut volume, upload) in self.volumes.clone() {
+            volume.replace(&upload, job).map(|()| volumes.push(volume))?;
+        }
         for (number, (model, is_public)) in self.models.iter().enumerate() {
             ensure!(!job.mounts.contains_key(&model.path), "two mounts are at {}", model.path);
             if !is_public {
@@ -199,33 +222,21 @@ impl Data {
     }
 }
 
-/// Returns the source and its size, unless local files stand in for it.
+/// Returns the source and its size.
 async fn check_mount(
     mount: &DataMount,
+    url: String,
+    earlier: &[String],
     access: &Access,
     events: &Events,
-) -> anyhow::Result<Option<(DataSource, u64)>> {
-    let DataMount { url, upload, target, has_local_files, .. } = mount.clone();
-    let url = match Location::is_url(&url) {
-        true => url,
-        false => match find_bucket(&url, access).await {
-            Err(_) if has_local_files => {
-                events.notice(
-                    "data",
-                    format!(
-                        "{target} is uploaded from here, since you have no bucket `{}`",
-                        printable(&url)
-                    ),
-                );
-                return Ok(None);
-            }
-            found => found?,
-        },
-    };
+) -> anyhow::Result<(DataSource, u64)> {
+    let DataMount { upload, target, has_local_files, .. } = mount.clone();
     let location = url.parse()?;
     let listed = list(&location, &upload, access).await?;
     let files = || listed.iter().map(|it| &it.entry).filter(|it| it.kind.is_file());
-    let (mut writes_back, mut how) = (false, "");
+    let mut writes_back = false;
+    let mut how =
+        if mount.writes_back { "; only a folder in a bucket is written back" } else { "" };
     if let Location::Bucket(url) = &location
         && mount.writes_back
         && !listed[0].entry.kind.is_file()
@@ -237,11 +248,16 @@ async fn check_mount(
         };
     }
     ensure!(
-        writes_back || listed.len() > 1 || files().count() == 1,
+        writes_back
+            || earlier
+                .iter()
+                .any(|it| format!("{url}/").starts_with(&format!("{}/", it.trim_end_matches('/'))))
+            || listed.len() > 1
+            || files().count() == 1,
         "there is nothing at {location}"
     );
     let bytes = files().fold(0, |all, it| it.bytes.saturating_add(all));
     let size = amount(files().count(), bytes);
     events.notice("data", format!("{location}, {size}, is copied to {}{how}", printable(&target)));
-    Ok(Some((DataSource { url, upload, writes_back, has_local_files }, bytes)))
+    Ok((DataSource { url, upload, writes_back, has_local_files }, bytes))
 }

@@ -52,6 +52,7 @@ impl LeaseRun<'_> {
                 retry(RESTART_TIMEOUT, || client.call(Method::PUT, "/secrets", body.clone()))
                     .await?;
             }
+            Box::pin(self.session.attach_volumes(&work.spec, &step.resolved, &self.events)).await?;
             let filled = match self.fill(work, step).await {
                 Err(error) if is_worth_relisting(&error) => self.fill(work, step).await?,
                 filled => filled?,
@@ -73,6 +74,12 @@ impl LeaseRun<'_> {
         let pulls_now = record.image.is_some() && record.plan.starts_at.is_none();
         if pulls_now && self.follow_pull().await? == LeaseState::Ended {
             pending::<()>().await;
+        }
+        if let Some(name) = self
+            .work()
+            .and_then(|(work, _)| work.spec.restarts.as_ref().and(work.spec.name.as_ref()))
+        {
+            Box::pin(self.session.buyer.lock_volume(name).await?.forget_once_ended()).await;
         }
         // The host must have its URLs before this machine may sleep. A failure is tried again later.
         if let Err(error) = self.plan_snapshots().await {
@@ -162,7 +169,6 @@ impl LeaseRun<'_> {
         let (client, access) = (&self.session.client, access_of(&self.job.folder));
         let mut uploads =
             data.list(&scan.uploads, self.lease.record.is_in_cluster, &access).await?;
-        self.session.save_mounts(data, &uploads)?;
         let mut carried = checkpoint.map(|it| it.add_to(&mut uploads)).unwrap_or_default();
         if let Some(CheckpointFolder(Some(folder))) = &work.spec.checkpoint
             && self.job.restore(self.step, folder, &mut uploads).await?
@@ -202,6 +208,7 @@ impl LeaseRun<'_> {
                 events.notice("cached", format!("the host had {} of it", human_bytes(had)));
             }
         }
+        self.session.save_mounts(data, &uploads, &sent)?;
         sent.retain(|path, _| !carried.contains(path));
         // A source may have put its own file in the place of a local one.
         data.sources.is_empty().then(|| scan.remember(&sent));

@@ -53,6 +53,7 @@ impl Buyer {
             return Ok(Target { job: Some(job), lease: None });
         }
         let lease = self.find(wanted).await?;
+        self.check_has_job(&lease, wanted)?;
         let job = match &lease.record.job {
             Some(id) => Journal::find(self, id).await?,
             None => None,

@@ -113,6 +113,7 @@ impl JobSpec {
         let mut missing = Vec::new();
         let (mut env, secrets) = self.variables(&file, &mut missing);
         self.data.iter().try_for_each(|typed| file.add_data(typed))?;
+        self.volumes.iter().try_for_each(|typed| file.add_volume(typed))?;
         file.fill(&env, &secrets)?;
         self.take_out_axes(&mut env, &file)?;
         file.overrule(self.selection.names_place(), self.start.is_some());
@@ -167,6 +168,13 @@ impl JobSpec {
             };
         }
 
+        if let Some(stopped) = &self.restarts {
+            job = Job {
+                limits: RequestedLimits { seconds: job.limits.seconds, ..stopped.job.limits },
+                ..stopped.job.clone()
+            };
+            file.volumes.clone_from(&stopped.volumes);
+        }
         let (mut runtime, mut large) = (Job::CONTAINER, None);
         let has_default_image = job.image.is_none() && program.is_none();
         if let Some(path) = program {
@@ -200,7 +208,8 @@ impl JobSpec {
         data::check_urls(&file, &job)?;
         let has_bucket =
             self.checkpoint_to.is_some() || self.out.as_deref().is_some_and(is_in_bucket);
-        let needs_urls = has_bucket || file.data.iter().any(|it| !it.has_local_files);
+        let needs_urls =
+            has_bucket || file.data.iter().any(|it| !it.has_local_files && it.volume.is_none());
         ensure!(!(needs_urls && self.offline), "--offline contradicts a bucket or a URL");
         let has_write_back = file.data.iter().any(|it| it.writes_back);
         ensure!(
@@ -219,7 +228,7 @@ impl JobSpec {
         let nodes = self.nodes.or(file.nodes).unwrap_or(1);
         ensure!(nodes == 1 || job.image.is_some(), "only a container runs on several hosts");
         ensure!(nodes == 1 || !is_sweep, "a sweep's task runs on one host");
-        Ok(ResolvedJob {
+        let resolved = ResolvedJob {
             lacks_run: lacks_run && self.args.is_empty() && self.mode != Mode::Box,
             job,
             runtime,
@@ -232,7 +241,28 @@ impl JobSpec {
             workdir: workdir.map(|it| it.canonicalize().unwrap_or(it)),
             may_be_spot,
             program: large,
-        })
+        };
+        self.check_volumes(&resolved).map(|()| resolved)
+    }
+
+    pub(super) fn check_volumes(
+        &self,
+        ResolvedJob { job, file, nodes, .. }: &ResolvedJob,
+    ) -> anyhow::Result<()> {
+        if file.volumes.is_empty() {
+            return Ok(());
+        }
+        job.check_volumes(file.volumes.iter().map(|it| &it.path))?;
+        let names = BTreeSet::from_iter(file.volumes.iter().map(|it| &it.name));
+        ensure!(names.len() == file.volumes.len(), "a volume is mounted in only one place");
+        let is_alone =
+            *nodes == 1 && (self.each.is_empty() || self.parallel.or(file.workers) == Some(1));
+        ensure!(
+            is_alone,
+            "a volume has one writer, so its job has one host, and a sweep needs --parallel 1"
+        );
+        ensure!(self.mode != Mode::Trial, "a trial has no volumes");
+        Ok(())
     }
 
     /// Refuses what depends on the caller's process, which the engine cannot see.
@@ -329,6 +359,7 @@ impl JobSpec {
                 &file.mounted,
                 &file.data,
                 &file.models,
+                &file.volumes,
                 &file.args,
                 &file.command
             )
@@ -429,7 +460,8 @@ impl JobSpec {
 
     /// The request for a step's first lease, but for the job's name and id.
     pub(super) fn request(&self, resolved: &ResolvedJob, scan: &Scan) -> LeaseRequest {
-        let is_held = !scan.uploads.is_empty() || self.resume.is_some();
+        let has_volumes = self.restarts.is_some() || !resolved.file.volumes.is_empty();
+        let is_held = !scan.uploads.is_empty() || self.resume.is_some() || has_volumes;
         LeaseRequest {
             job: resolved.job.clone(),
             labels: self.labels_with(resolved),
@@ -437,7 +469,8 @@ impl JobSpec {
             prepay_s: self.prepay.map_or(0, |time| time.as_secs()),
             deposits_all: self.handoff.is_some(),
             needs_all_time: resolved.job.limits.seconds.is_some() && self.mode != Mode::Trial,
-            upload_bytes: (is_held || self.verify.is_some()).then(|| scan.bytes()),
+            upload_bytes: (is_held || self.verify.is_some())
+                .then(|| scan.bytes() + self.restarts.as_ref().map_or(0, |it| it.bytes)),
             bid: self.bid,
             window: self.window(&resolved.job),
             nodes: resolved.nodes,

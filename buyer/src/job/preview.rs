@@ -119,6 +119,7 @@ impl JobSpec {
             "ports": file.ports,
             "upload": upload,
             "data": data.iter().map(|(url, target, writes_back)| json!({ "url": url, "path": target, "writes_back": writes_back })).collect::<Vec<_>>(),
+            "volumes": file.volumes,
             "tasks": tasks,
             "parallel": parallel,
             "retries": self.retries.or(file.retries).unwrap_or(0),
@@ -172,6 +173,11 @@ impl JobSpec {
             let how = if *writes_back { ", copied in and written back" } else { "" };
             rows.push(("data", format!("{url}{to}{how}")));
         }
+        rows.extend(
+            file.volumes
+                .iter()
+                .map(|it| ("volume", printable(&format!("{}, at {}", it.name, it.path)))),
+        );
         rows.extend(scan.iter().flat_map(|scan| scan.remarks(INCLUDING)));
         rows.extend(file.notes.iter().map(|note| note.row()));
         Ok(Preview { runnable, details, rows })

@@ -24,7 +24,7 @@ use crate::{
 const MATCHES: usize = 16;
 /// Nodes rank spot offers by their minimum bids, so a buyer with its own bid re-ranks more of them.
 const MATCHES_FOR_A_BID: usize = 128;
-/// Nodes rank by price alone, and a dearer host may have the job's data.
+/// Nodes rank by price alone, and a dearer host may have the job's data, or room for its volumes.
 const MATCHES_FOR_DATA: usize = 64;
 /// A host that leaves sooner is not worth a minimum charge.
 const MIN_STAY_S: u64 = 60;
@@ -39,6 +39,7 @@ pub(super) struct OfferSearch {
     bid: Option<Usdc>,
     runtime: &'static str,
     nodes: u32,
+    has_volumes: bool,
     /// The conditions that the job's image implies, each with its reason.
     pub(super) implied: Vec<(String, String)>,
     /// The providers that have failed to start this job.
@@ -113,8 +114,21 @@ impl JobSpec {
                 );
             }
         }
+        let mut demands = Vec::from_iter(demands.into_iter().map(|(demand, _)| demand));
+        if let Some(stopped) = &self.restarts {
+            let again = |(query, count, limit): &(String, _, _)| {
+                anyhow::Ok(Demand {
+                    query: query.parse()?,
+                    count: *count,
+                    limit: *limit,
+                    ..demands[0].clone()
+                })
+            };
+            demands = stopped.hardware.iter().map(again).collect::<anyhow::Result<_>>()?;
+        }
         Ok(OfferSearch {
-            demands: demands.into_iter().map(|(demand, _)| demand).collect(),
+            demands,
+            has_volumes: self.restarts.is_some() || !file.volumes.is_empty(),
             ordered: file.ordered,
             bid: self.bid,
             runtime: if resolved.nodes > 1 { Job::KUBERNETES } else { resolved.runtime },
@@ -167,7 +181,7 @@ impl OfferSearch {
         let most = match (self.nodes, self.bid) {
             (2.., _) => MAX_OFFERS,
             (_, Some(_)) => MATCHES_FOR_A_BID,
-            (_, None) if self.locality.matters() => MATCHES_FOR_DATA,
+            (_, None) if self.locality.matters() || self.has_volumes => MATCHES_FOR_DATA,
             (_, None) => MATCHES,
         };
         let found = try_join_all(asked.iter().map(|it| buyer.market.search(it, most))).await?;
@@ -182,7 +196,7 @@ impl OfferSearch {
 }
 
 /// An offer, and the number of its devices to rent.
-type Match<'a> = (Listing<'a>, u32);
+pub(super) type Match<'a> = (Listing<'a>, u32);
 
 impl SearchResults<'_> {
     /// Lists the matching offers, best first. Says why, if the first is not the cheapest.

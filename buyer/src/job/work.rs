@@ -88,7 +88,8 @@ impl Step {
     }
 
     fn set_data(&mut self, data: Data, spec: &JobSpec, buyer: &Buyer) -> anyhow::Result<()> {
-        data.add_to(&mut self.resolved.job)?;
+        data.add_to(&mut self.resolved.job, &mut self.resolved.file.volumes)?;
+        spec.check_volumes(&self.resolved)?;
         ensure!(!(spec.offline && data.needs_internet()), "--offline contradicts the job's data");
         self.resolved.needs_internet |= data.needs_internet();
         self.search = spec.search(&self.resolved, buyer.network().ranks_by_priority())?;
@@ -136,8 +137,14 @@ impl Work {
         spec.is_detached().then(|| buyer.config.require_executable()).transpose()?;
         let access = Access::from_env();
         data::check_destinations(&spec, &access).await?;
+        let mut written = Vec::from_iter(
+            spec.out.iter().map(|it| it.display().to_string()).filter(|_| steps.len() > 1),
+        );
         for step in &mut steps {
-            step.set_data(Data::check(&step.resolved.file, &access, events).await?, &spec, buyer)?;
+            let data = Data::check(&step.resolved.file, &written, &access, events).await?;
+            written
+                .extend(data.sources.iter().filter(|it| it.writes_back).map(|it| it.url.clone()));
+            step.set_data(data, &spec, buyer)?;
         }
         Ok(Self { spec, steps, _checkouts: checkouts })
     }

@@ -18,7 +18,10 @@ use gpumart_storage::Bucket;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{data::Data, journal::Journal};
+use super::{
+    data::{Data, DataSource},
+    journal::Journal,
+};
 use crate::{
     buyer::Buyer,
     event::ByteCounter,
@@ -51,31 +54,38 @@ fn load(buyer: &Buyer, lease: LeaseId) -> anyhow::Result<Vec<Mount>> {
 }
 
 impl Session<'_> {
-    /// Notes what the buckets have given a lease.
-    pub(super) fn save_mounts(&self, data: &Data, uploads: &[Upload]) -> anyhow::Result<()> {
-        let mount = |url: &String, root: &WorkPath| {
-            let (local, fetched): (Vec<_>, Vec<_>) = uploads
-                .iter()
-                .filter(|it| it.entry.kind.is_file())
-                .partition(|it| matches!(it.content, Content::Local(_)));
-            let inside = |it: &Upload| {
-                Some(FileEntry {
-                    path: it.entry.path.below(root)?.parse().ok()?,
-                    hash: None,
-                    ..it.entry.clone()
-                })
-            };
-            Mount {
-                url: url.clone(),
-                root: root.clone(),
-                synced: manifest(fetched.into_iter().filter_map(inside)),
+    /// Notes what a lease's mounts began with. Local files go to a bucket only if they are its source.
+    pub(super) fn save_mounts(
+        &self,
+        data: &Data,
+        uploads: &[Upload],
+        sent: &Manifest,
+    ) -> anyhow::Result<()> {
+        let mount = |source: &DataSource| {
+            let mut mount = Mount {
+                url: source.url.clone(),
+                root: source.upload.clone(),
+                synced: Manifest::new(),
                 made: [].into(),
-                spared: local.into_iter().filter_map(inside).map(|it| it.path).collect(),
+                spared: [].into(),
+            };
+            for Upload { entry, content, .. } in uploads.iter().filter(|it| it.entry.kind.is_file())
+            {
+                let Some(path): Option<WorkPath> =
+                    entry.path.below(&mount.root).and_then(|it| it.parse().ok())
+                else {
+                    continue;
+                };
+                if source.has_local_files && matches!(content, Content::Local(_)) {
+                    mount.spared.insert(path);
+                } else {
+                    let entry = sent.get(&entry.path).unwrap_or(entry).clone();
+                    mount.synced.insert(path.clone(), FileEntry { path, ..entry });
+                }
             }
+            mount
         };
-        let all = Vec::from_iter(
-            data.sources.iter().filter(|it| it.writes_back).map(|it| mount(&it.url, &it.upload)),
-        );
+        let all = Vec::from_iter(data.sources.iter().filter(|it| it.writes_back).map(mount));
         if all.is_empty() { Ok(()) } else { write_durably(&self.file(MOUNTS)?, &all) }
     }
 
@@ -84,18 +94,21 @@ impl Session<'_> {
         Ok(load(self.buyer, self.id)?.into_iter().map(|it| it.root).collect())
     }
 
-    /// Sends each file that has changed and is now still. At the lease's end, that must be all.
+    /// Sends each file that has changed and is now still. At the lease's end, that must be all, and
+    /// contents are compared as well as times.
     pub(super) async fn write_back(&self, terms: &Terms, has_ended: bool) -> anyhow::Result<()> {
         let mut mounts = load(self.buyer, self.id)?;
         let roots = Vec::from_iter(mounts.iter().map(|it| it.root.clone()));
+        let mut result = Ok(());
         for at in 0..mounts.len() {
             let mount = &mut mounts[at];
             let written = self.write_mount(mount, &roots, terms, has_ended).await;
-            if written.with_context(|| format!("cannot write back to {}", mount.url))? {
-                write_durably(&self.file(MOUNTS)?, &mounts)?;
+            match written.with_context(|| format!("cannot write back to {}", mount.url)) {
+                Ok(true) => write_durably(&self.file(MOUNTS)?, &mounts)?,
+                written => result = result.and(written.map(drop)),
             }
         }
-        Ok(())
+        result
     }
 
     /// Returns whether anything was done.
@@ -110,14 +123,12 @@ impl Session<'_> {
         let inner =
             Vec::from_iter(roots.iter().filter_map(|it| it.below(root)?.parse::<WorkPath>().ok()));
         let list = async || {
-            let Some(listing) = remote.list_root(root).await? else { return Ok(None) };
+            let Some(listing) = remote.list_root(root, has_ended).await? else { return Ok(None) };
             ensure!(!listing.trimmed, "the host has deleted some of the job's files to make room");
             let is_own = |it: &FileEntry| {
                 it.kind.is_file() && inner.iter().all(|other| it.path.below(other).is_none())
             };
-            Ok(Some(manifest(
-                listing.files.into_iter().filter(is_own).map(|it| FileEntry { hash: None, ..it }),
-            )))
+            Ok(Some(manifest(listing.files.into_iter().filter(is_own))))
         };
         let Some(now) = list().await? else { return Ok(false) };
         let is_new =

@@ -4,7 +4,7 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{ErrorKind, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::{
@@ -78,7 +78,7 @@ pub(super) async fn internet(files: &Files) -> Result<Internet, ApiError> {
 }
 
 /// Answers with the work's result as JSON, after a space now and then to keep the client waiting.
-pub(super) fn when_done(
+pub fn when_done(
     files: &Files,
     work: impl Future<Output = impl Serialize> + Send + 'static,
 ) -> Response {
@@ -161,7 +161,12 @@ async fn import_one(
             let write = move || match files.holder.state() {
                 LeaseState::Ended => Err(std::io::Error::other("the lease has ended")),
                 _ => {
-                    Writer::open(&files.folder)?.drafts.rewrite(&path)?.write_all_at(&piece, offset)
+                    let drafts = Writer::open(&files.folder)?.drafts;
+                    let written = drafts.rewrite(&path)?.write_all_at(&piece, offset);
+                    // The host needs the room back, to settle the lease.
+                    written.inspect_err(|it| {
+                        _ = (it.kind() == ErrorKind::StorageFull).then(|| drafts.remove(&path))
+                    })
                 }
             };
             async { spawn_blocking(write).await? }

@@ -118,15 +118,8 @@ impl PodAgent {
     ) -> io::Result<()> {
         self.contact.notify_one();
         match request {
-            Request::Unpack => {
-                reply(&mut stream, Ok(())).await?;
-                let (work, mut from) = (self.folder.work(), SyncIoBridge::new(stream));
-                let unpack =
-                    move || (workdir::unpack(&mut from, &work, u64::MAX), from.into_inner());
-                let unpacked;
-                (unpacked, stream) = tokio::task::spawn_blocking(unpack).await?;
-                reply(&mut stream, unpacked.map(drop).map_err(|error| error.to_string())).await?;
-            }
+            Request::Unpack => return unpack(self.folder.work(), stream).await,
+            Request::UnpackAt(folder) => return unpack(folder, stream).await,
             Request::Begin(begin) => {
                 let begun = self.begun.get_or_init(|| self.begin(init, begin));
                 reply(&mut stream, begun.clone().map(drop)).await?;
@@ -208,6 +201,15 @@ impl PodAgent {
             disk_excess: self.disk_excess.get().cloned(),
         }
     }
+}
+
+async fn unpack(folder: PathBuf, mut stream: Stream) -> io::Result<()> {
+    reply(&mut stream, Ok(())).await?;
+    let mut from = SyncIoBridge::new(stream);
+    let unpack = move || (workdir::unpack(&mut from, &folder, u64::MAX), from.into_inner());
+    let (unpacked, mut stream) = tokio::task::spawn_blocking(unpack).await?;
+    reply(&mut stream, unpacked.map(drop).map_err(|error| error.to_string())).await?;
+    stream.shutdown().await
 }
 
 /// A pod's volume has its full size from the start, and is served only while its job runs.

@@ -24,7 +24,7 @@ use super::{
     process::{Launch, ProcessIo},
     shell,
 };
-use crate::link::{self, SELF_VARIABLE};
+use crate::link;
 
 const BACKLOG: usize = 16;
 /// While a channel's input is blocked, russh reads nothing, not even window adjustments. So more
@@ -146,9 +146,7 @@ async fn session(init: Arc<Init>, mut channel: Channel<Msg>) {
             }
             Some(ChannelMsg::RequestSubsystem { name, .. }) if name == "sftp" => {
                 launch.env.clear();
-                let own = std::env::var(SELF_VARIABLE).unwrap_or_default();
-                let own: Vec<String> = serde_json::from_str(&own).unwrap_or_default();
-                break own.into_iter().chain(["sftp".to_owned()]).collect();
+                break link::own_command("sftp");
             }
             Some(_) => {}
             None => return,

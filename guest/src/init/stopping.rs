@@ -5,7 +5,7 @@ use std::{
     fs, io,
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, getpid, kill_process_group};
@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 const POLL: Duration = Duration::from_millis(20);
 
+const KILL_TIME: Duration = Duration::from_secs(5);
 static IS_TERMINATING: AtomicBool = AtomicBool::new(false);
 /// Set when the engine stops the container, which must not be reported as the job's own exit.
 static IS_ENGINE_STOP: AtomicBool = AtomicBool::new(false);
@@ -58,8 +59,23 @@ pub(super) fn engine_stop_signal() -> io::Result<impl Future<Output = ()>> {
 
 /// Whether any process is still running after `SIGTERM`.
 pub(super) fn is_saving() -> bool {
-    let processes = || fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.path());
-    is_terminating() && processes().any(|it| is_busy(&it) == Some(true))
+    is_terminating() && is_any_busy()
+}
+
+fn is_any_busy() -> bool {
+    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.any(|it| is_busy(&it.path()) == Some(true))
+}
+
+/// Ends every process, and leaves the container fit to run more.
+pub(super) async fn quiesce(grace: Duration) {
+    for (signal, time) in [(Signal::TERM, grace), (Signal::KILL, KILL_TIME)] {
+        let _ = getpid().is_init().then(|| kill_process_group(Pid::INIT, signal));
+        let deadline = Instant::now() + time;
+        while is_any_busy() && Instant::now() < deadline {
+            tokio::time::sleep(POLL).await;
+        }
+    }
 }
 
 /// Ignores zombies, our own helpers, and interactive shells, which ignore `SIGTERM`.

@@ -21,6 +21,8 @@ pub const DISMISSED: &str = "dismissed";
 pub enum Request {
     /// Uploads the work folder. The packed folder follows, and then a second reply.
     Unpack,
+    /// The same for a volume that is mounted at this path.
+    UnpackAt(PathBuf),
     /// Starts the job. A repeat starts nothing and gets the same reply.
     Begin(Begin),
     /// The job's output follows, in frames, from this offset on.

@@ -1,16 +1,16 @@
-//! Streams a whole work folder to or from a pod: one JSON line per entry, followed by a file's
+//! Streams a whole folder, to or from a pod or a volume: one JSON line per entry, followed by a file's
 //! bytes. The format cannot change to tar, because an upgraded worker must still be able to fetch
 //! files from a running pod's older executable.
 
 use std::{
-    fs::{self, File, Metadata, Permissions},
+    fs::{File, Permissions},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
-    os::unix::fs::{MetadataExt, PermissionsExt},
-    path::Path,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
     time::SystemTime,
 };
 
-use cap_std::fs::OpenOptions;
+use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use gpumart_protocol::Limits;
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +35,7 @@ enum Entry {
     End,
 }
 
-/// Writes a folder, in which no job may be running, as a stream. It skips entries that are
+/// Writes a folder as a stream. It skips entries that are
 /// unreadable, not named in UTF-8 or beyond `most_bytes`, and names the first few of them.
 pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER_BYTES, to);
@@ -44,22 +44,24 @@ pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()
         to.write_all(b"\n")?;
         content.map_or(Ok(0), |mut content| io::copy(&mut content, &mut to))
     };
-    let (mut entries, mut named) = (0, 0);
+    let (WorkDir(folder), mut entries, mut named) = (WorkDir::open(folder)?, 0, 0);
     for is_large in [false, true] {
-        for found in walkdir::WalkDir::new(folder).min_depth(1) {
-            let (at, metadata) = match &found {
-                Ok(found) => (found.path(), found.metadata().ok()),
-                Err(error) => (error.path().unwrap_or(folder), None),
-            };
+        let mut left = names_in(&folder, Path::new(""))?;
+        while let Some(path) = left.pop() {
+            let mut metadata = folder.symlink_metadata(&path).ok();
+            if metadata.as_ref().is_some_and(Metadata::is_dir) {
+                metadata.take_if(|_| names_in(&folder, &path).map(|it| left.extend(it)).is_err());
+            }
             let bytes = metadata.as_ref().filter(|it| it.is_file()).map_or(0, Metadata::len);
             if is_large != (bytes >= LARGE_BYTES) {
                 continue;
             }
-            let path = at.strip_prefix(folder).unwrap_or(at);
             let fits =
                 bytes.max(ENTRY_BYTES) <= most_bytes && entries < Limits::MAX_CONTAINER_FILES;
             let known = path.to_str().zip(metadata).filter(|_| fits);
-            if let Some((entry, content)) = known.and_then(|(path, it)| describe(at, path, &it)) {
+            if let Some((entry, content)) =
+                known.and_then(|(path, it)| describe(&folder, path, &it))
+            {
                 (most_bytes, entries) = (most_bytes - bytes.max(ENTRY_BYTES), entries + 1);
                 write(entry, content)?;
             } else if named < MAX_NAMED {
@@ -72,20 +74,30 @@ pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()
     to.flush()
 }
 
-fn describe(at: &Path, path: &str, metadata: &Metadata) -> Option<(Entry, Option<io::Take<File>>)> {
-    let (path, bytes, mode) = (path.to_owned(), metadata.len(), metadata.mode());
+fn names_in(folder: &Dir, path: &Path) -> io::Result<Vec<PathBuf>> {
+    folder.read_dir(Path::new(".").join(path))?.map(|it| Ok(path.join(it?.file_name()))).collect()
+}
+
+fn describe(
+    folder: &Dir,
+    at: &str,
+    metadata: &Metadata,
+) -> Option<(Entry, Option<io::Take<File>>)> {
+    let (path, bytes, mode) = (at.to_owned(), metadata.len(), metadata.mode());
+    let modified = metadata.modified().ok()?.into_std().max(SystemTime::UNIX_EPOCH);
     if metadata.is_dir() {
-        let mode_and_time =
-            metadata.modified().ok().map(|it| (mode, it.max(SystemTime::UNIX_EPOCH)));
-        return Some((Entry::Folder { path, mode_and_time }, None));
+        return Some((Entry::Folder { path, mode_and_time: Some((mode, modified)) }, None));
     } else if !metadata.is_file() {
-        let target = fs::read_link(at).ok()?.to_str()?.into();
+        let target = folder.read_link_contents(at).ok()?.to_str()?.into();
         return Some((Entry::Link { path, target }, None));
     } else if mode & 0o400 == 0 {
-        let _ = fs::set_permissions(at, Permissions::from_mode(mode | 0o400));
+        let _ = folder.set_permissions(
+            at,
+            cap_std::fs::Permissions::from_std(Permissions::from_mode(mode | 0o400)),
+        );
     }
-    let modified = metadata.modified().ok()?.max(SystemTime::UNIX_EPOCH);
-    Some((Entry::File { path, bytes, mode, modified }, Some(File::open(at).ok()?.take(bytes))))
+    let file = folder.open_with(at, OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK));
+    Some((Entry::File { path, bytes, mode, modified }, Some(file.ok()?.into_std().take(bytes))))
 }
 
 /// Unpacks a stream into an empty folder, and returns the names that `pack` skipped. No stream can
@@ -143,6 +155,8 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
 
 #[cfg(test)]
 mod tests {
+    use std::{fs, os::unix::fs::MetadataExt};
+
     use std::os::unix::fs::symlink;
 
     use super::*;

@@ -185,6 +185,14 @@ fn the_wire_format_is_frozen() {
             &announcement(),
             &[Extension::of(&crate::Holdings { ids: vec![7, 1 << 31], bytes_per_s: Some(1000) })],
         ),
+        signed_bytes(
+            &announcement(),
+            &[Extension::of(&crate::volume::Storage {
+                price_per_gb_day: crate::Usdc::from_micros(5000),
+                free_mib: 1024,
+                keeps_boxes: true,
+            })],
+        ),
     ];
     let written = messages.map(|bytes| hex::encode(bytes) + "\n").concat();
     assert_eq!(written, include_str!("golden.hex"));

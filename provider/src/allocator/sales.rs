@@ -2,7 +2,7 @@
 
 use gpumart_protocol::{
     Gap, Holdings, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades,
-    Usdc,
+    Usdc, volume::Storage,
 };
 
 use super::{Allocator, Claim, Rank, Sku, Software};
@@ -24,6 +24,7 @@ pub(crate) struct HostOffers {
     pub(crate) min_charge: Usdc,
     pub(crate) paused: Option<Paused>,
     pub(crate) holdings: Holdings,
+    pub(crate) storage: Option<Storage>,
 }
 
 impl Allocator {
@@ -40,6 +41,7 @@ impl Allocator {
             layout: self.layout(pool),
             trades: Self::trades(pool, now),
             holdings: self.selling.holdings.clone(),
+            storage: self.selling.storage,
             min_charge: self.selling.min_charge.current,
             paused: self.selling.pause_reason().map(|why| Paused(Label::lossy(why))),
         }

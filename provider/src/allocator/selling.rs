@@ -1,11 +1,12 @@
 //! Whether a provider is selling, through which runtimes, and at what minimum charge.
 
-use gpumart_protocol::{Announcement, Holdings, Job, Usdc};
+use gpumart_protocol::{Announcement, Holdings, Job, Usdc, volume::Storage};
 
 #[derive(Debug, Default)]
 pub(crate) struct Selling {
     pub(crate) min_charge: MinCharge,
     pub(crate) holdings: Holdings,
+    pub(crate) storage: Option<Storage>,
     /// Why the operator has stopped selling, if so.
     pub(crate) closed: Option<&'static str>,
     /// Why gas has paused selling, if it has.

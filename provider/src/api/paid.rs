@@ -1,4 +1,4 @@
-//! The two calls that cost money: creating a lease, and extending it.
+//! The calls that cost money: creating a lease or a volume, and extending it.
 
 use std::sync::Arc;
 
@@ -14,18 +14,19 @@ use gpumart_net::{
     http::{ApiError, ConnPriority, base_url, blocking, read_body},
 };
 use gpumart_payments::{
-    PaidResponse, Rejection,
+    PaidResponse, Rejection, VerifiedPayment,
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
     B256, Wasm,
     api::{CreateLease, ExtendLease, LeaseState, LeaseStatus},
     program::Program,
+    volume::CreateVolume,
 };
 use sha2::{Digest, Sha256};
 
 use super::{ApiResult, Leases, PaidLease, parse_json};
-use crate::lease::{LeaseEnv, PayError};
+use crate::lease::{LeaseEnv, PayError, VolumeOrder};
 
 /// Fits the largest inline program in base64, plus the largest arguments.
 const MAX_CREATE_BYTES: usize = 1 << 20;
@@ -126,19 +127,62 @@ pub(super) async fn create(
         }
         return Ok(payment_required(quote(), None));
     };
+    let open = |payment, request| leases.open(order, payment, request);
+    open_paid(&leases, (&call, payment), &priority, open, quote).await
+}
+
+async fn open_paid<F: Future<Output = Result<PaidResponse, PayError>>>(
+    leases: &Leases,
+    (call, payment): (&PaidCall, &[u8]),
+    priority: &ConnPriority,
+    open: impl FnOnce(VerifiedPayment, B256) -> F,
+    quote: impl FnOnce() -> PaymentRequired,
+) -> ApiResult<Response> {
     let opened = async {
         // The response holds the token, so digest the whole header: part of it is public on chain.
-        let (request, payment) = (call.digest(payment), payee.authenticate(payment, None)?);
+        let (request, payment) =
+            (call.digest(payment), leases.env.payee.authenticate(payment, None)?);
         // Signing is free, so shield only a known lease from floods. A cut-off try leaves one.
         leases.find(payment.channel.lease()).await?.inspect(|_| priority.mark_paid());
         let token = leases.env.token(payment.channel.lease());
-        Ok((leases.open(order, payment, request).await?, token))
+        Ok((open(payment, request).await?, token))
     };
     match opened.await {
         Ok((answer, token)) => accepted(StatusCode::CREATED, answer, Some(token)),
         Err(PayError::Payment(rejection)) => Ok(payment_required(quote(), Some(rejection))),
         Err(PayError::Other(error)) => Err(error),
     }
+}
+
+/// Opens a volume, or quotes one. It is a lease with a work folder and no job.
+#[utoipa::path(
+    post, path = "/v1/leases/volume", request_body = CreateVolume,
+    params(("PAYMENT-SIGNATURE" = Option<String>, Header,
+        description = "An x402 v2 payment. Without one, the answer is a 402 with a quote")),
+    responses((status = CREATED, body = LeaseStatus)),
+)]
+pub(super) async fn create_volume(
+    State(leases): State<Arc<Leases>>,
+    Extension(priority): Extension<ConnPriority>,
+    member: Option<Extension<Member>>,
+    request: Request,
+) -> ApiResult<Response> {
+    let min_charge = request
+        .headers()
+        .get(CreateLease::MIN_CHARGE_HEADER)
+        .and_then(|it| it.to_str().ok()?.parse().ok());
+    let call = PaidCall::read(request, MAX_EXTEND_BYTES).await?;
+    let wanted: CreateVolume = parse_json(&call.body)?;
+    let mut order: VolumeOrder = leases.order_volume(wanted, sha256(&call.body), min_charge)?;
+    order.member = member.map(|Extension(it)| it.membership.clone());
+    let (payee, amount) = (&leases.env.payee, order.amount);
+    let quote = || payee.quote(call.url.clone(), amount, wanted.seconds, B256::new(rand::random()));
+    let Some(payment) = &call.payment else {
+        leases.check_volume_room(&order).await?;
+        return Ok(payment_required(quote(), None));
+    };
+    let open = |payment, request| leases.open_volume(order, payment, request);
+    open_paid(&leases, (&call, payment), &priority, open, quote).await
 }
 
 async fn check_program(wasm: &Wasm) -> ApiResult<()> {

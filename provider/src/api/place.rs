@@ -5,7 +5,7 @@ use std::{fs, io::ErrorKind::DirectoryNotEmpty, path::PathBuf, sync::Arc, time::
 use axum::{
     body::Body,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header::CONTENT_TYPE},
+    http::{HeaderValue, Method, StatusCode, header::CONTENT_TYPE},
     middleware::Next,
     response::Response,
 };
@@ -24,7 +24,7 @@ use gpumart_protocol::{
 };
 
 use super::{
-    ApiResult, Lease, Leases, is_same_secret, json_body,
+    ApiResult, Lease, Leases, find_other, json_body,
     tunnels::{connect_agent, no_answer},
 };
 use crate::{disk::Disk, system_env::SystemEnv};
@@ -88,7 +88,13 @@ pub(super) async fn find(
     mut request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    if lease.job.config.is_remote() {
+    let is_read = request.method() == Method::GET
+        || request.uri().path().ends_with("/fetch") && request.method() == Method::POST;
+    if lease.is_volume && !is_read {
+        leases.check_unused(&lease.job.folder)?;
+    }
+    leases.stage(&lease, !is_read).await?;
+    if lease.job.config.is_remote() && !lease.is_volume {
         if lease.state() == LeaseState::Starting && !lease.status.borrow().waiting {
             wait_until(&lease, LeaseState::Running).await;
         }
@@ -109,10 +115,12 @@ pub(super) async fn find(
     Ok(next.run(request).await)
 }
 
-fn files_here(leases: &Leases, lease: Lease) -> Files {
+pub(super) fn files_here(leases: &Leases, lease: Lease) -> Files {
     let (folder, uploads) = (DataFolder::clone(&lease.job.folder), lease.uploads.clone());
     let (limits, SystemEnv { disk, internet, .. }) = (lease.terms.limits, &leases.env);
-    let holder = Arc::new(HostDisk { lease, disk: disk.clone(), internet: internet.clone() });
+    // A volume's price does not cover traffic.
+    let internet = internet.clone().filter(|_| !lease.is_volume);
+    let holder = Arc::new(HostDisk { lease, disk: disk.clone(), internet });
     Files { folder, limits, uploads, holder }
 }
 
@@ -154,10 +162,14 @@ pub(super) async fn take(
     body: Body,
 ) -> ApiResult<StatusCode> {
     let TakeWork { lease: id, token } = json_body(body).await?;
-    let is_token = is_same_secret(&token, &leases.env.token(id));
-    let earlier = if is_token { leases.find(id).await? } else { None };
-    let unknown = || ApiError::not_found("no lease has that token");
-    let (earlier, mut uploads) = (earlier.ok_or_else(unknown)?, lease.uploads.lock().await);
+    let (earlier, mut uploads) =
+        (find_other(&leases, id, &token).await?, lease.uploads.lock().await);
+    if earlier.is_volume {
+        return Err(ApiError::conflict(
+            "is_volume",
+            "a job mounts a volume, and does not resume it",
+        ));
+    }
     let (taker, note) = (lease.clone(), lease.job.folder.taken());
     if fs::read_to_string(&note).is_ok_and(|taken| taken == id.to_string()) {
         return Ok(StatusCode::NO_CONTENT);

@@ -32,6 +32,9 @@ pub(super) fn check_is_container(lease: &Lease) -> ApiResult<()> {
     if lease.state() == LeaseState::Ended {
         return Err(ApiError::ended());
     }
+    if lease.is_volume {
+        return Err(ApiError::conflict("no_container", "a volume has no commands and no ports"));
+    }
     if lease.job.capabilities()?.is_some_and(|it| !it.has_guest) {
         return Err(ApiError::conflict("no_container", "a WASI job has no commands and no ports"));
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gpumart_net::clock;
-use gpumart_protocol::{MIB, Terms};
+use gpumart_protocol::{MIB, Terms, api::LeaseState, volume::KEEP_LAPSED_S};
 use gpumart_runtime::job::JobFolder;
 
 use crate::{
@@ -20,20 +20,34 @@ const CHECKS_PER_SWEEP: u32 = 120;
 /// Accounts for the folders that an earlier daemon left. Call it once the leases are adopted.
 pub(super) async fn restore(leases: &Leases<SystemEnv>) {
     let SystemEnv { disk, config, .. } = &leases.env;
-    if !config.is_remote() {
-        let present = leases.allocator.borrow().grants.leased();
-        for (id, lease) in leases.live.lock().iter() {
-            if lease.status.borrow().waiting {
-                disk.restore_waiting(*id, 0);
-            } else if present.contains_key(id) {
-                disk.restore(*id, lease.terms.limits.disk_mib.saturating_mul(MIB));
-            }
+    let present = leases.allocator.borrow().grants.leased();
+    for (id, lease) in leases.live.lock().iter() {
+        let bytes = lease.terms.limits.disk_mib.saturating_mul(MIB);
+        if lease.is_volume && lease.state() != LeaseState::Ended {
+            disk.restore_waiting(*id, bytes);
+        } else if lease.status.borrow().waiting && !config.is_remote() {
+            disk.restore_waiting(*id, 0);
+        } else if present.contains_key(id) && !config.is_remote() {
+            disk.restore(*id, bytes);
         }
     }
     for id in disk.leases() {
         let Ok(Some(entry)) = leases.entry(id).await else { continue };
         entry.record.sure_bytes(&leases.seller.network).inspect(|sure| disk.keep(id, *sure));
     }
+}
+
+/// Announces the storage that is unsold, if that has changed by over a tenth.
+pub(super) fn offer_storage(leases: &Leases<SystemEnv>) {
+    let free_mib = leases.unsold_storage_mib().min(leases.env.disk.balance().spare_mib());
+    leases.allocator.send_if_modified(|allocator| {
+        let stale = allocator
+            .selling
+            .storage
+            .as_mut()
+            .filter(|it| it.free_mib.abs_diff(free_mib) > it.free_mib / 10);
+        stale.map(|it| it.free_mib = free_mib).is_some()
+    });
 }
 
 /// Sweeps and measures the disk in a loop. `sold_mib` is the size that the first offers assumed.
@@ -46,6 +60,7 @@ pub(super) async fn keep_checking(leases: &Leases<SystemEnv>, sold_mib: u64) {
             disk.measure().await;
             // Images and the operator's own files take from the same disk.
             let is_full = !disk.make_room(0).await;
+            offer_storage(leases);
             let mut now_mib = disk.balance().sold_mib();
             if now_mib < offered_mib - offered_mib / 5 {
                 disk.measure_live().await;
@@ -73,10 +88,19 @@ async fn sweep(leases: &Leases<SystemEnv>) {
         let (folder, now) = (JobFolder::of(folder, id), clock::now());
         let fetched = fs::metadata(folder.fetched()).and_then(|it| it.modified()).ok();
         let fetched_at = fetched.and_then(|it| it.duration_since(UNIX_EPOCH).ok());
-        if kept_until(settled.at, fetched_at.map(|it| it.as_secs())) < now {
+        let is_volume = entry.record.is_volume();
+        let is_over = match is_volume {
+            true => {
+                (folder.deleted().exists() || settled.at + KEEP_LAPSED_S < now)
+                    && leases.writer_of(&folder).is_none()
+            }
+            false => kept_until(settled.at, fetched_at.map(|it| it.as_secs())) < now,
+        };
+        if is_over && leases.delete_claim(&folder).await {
             folder.remove().await;
             disk.forget(id);
-        } else if settled.at + KEEP_FILES_S < now {
+        } else if !is_volume && settled.at + KEEP_FILES_S < now {
+            let _ = fs::remove_file(folder.join(JobFolder::LAYER));
             disk.end_promise(id);
         }
     }

@@ -38,6 +38,10 @@ impl Accounts {
     /// An open lease counts for all that it has signed, and a settled one for its charge.
     pub(crate) fn count(&self, entry: &LeaseEntry, terms: &Signed<Terms>, now: u64) {
         let LeaseEntry { channel, record, settled, .. } = entry;
+        // Quotas share out hardware.
+        if record.is_volume() {
+            return;
+        }
         let total = settled.map_or(channel.signed(), |settled| settled.money.charged);
         let counted = QuotaUse {
             customer: Customer { tenant: terms.addition(), payer: Some(channel.payer()) },
@@ -70,6 +74,9 @@ impl<E: LeaseEnv> LeaseTask<E> {
 
     /// Checks a further payment against the quotas, and holds it until the next `count`.
     pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
+        if self.entry.record.is_volume() && self.leases.seller.storage_mib == 0 {
+            return Err(ApiError::conflict("not_sold", "this host no longer sells storage"));
+        }
         let (lease, now) = (self.terms.lease, self.leases.env.now());
         let paid_s = self.entry.record.state.paid_seconds() + seconds;
         let mut quotas = self.leases.accounts.quotas.lock();

@@ -26,7 +26,7 @@ const MAX_UNSTARTED_PER_PAYER: usize = 32;
 /// Reservations that wait for their start. They pay a booking fee, so they have their own limit.
 const MAX_BOOKINGS: usize = 256;
 /// Ended leases stay live until they are final, which takes long if the chain is down.
-const MAX_LIVE: usize = 4096;
+pub(super) const MAX_LIVE: usize = 4096;
 
 /// A request for a lease that has been checked against its offer.
 pub struct LeaseOrder {
@@ -131,7 +131,7 @@ impl<E: LeaseEnv> Leases<E> {
         if let (None, Some(longest_s)) = (request.job.limits.seconds, longest_s) {
             limits.seconds = limits.seconds.min(longest_s.max(1));
         }
-        let amount = price(&tariff, Usdc::ZERO, 0, request.seconds)?;
+        let amount = price(&tariff, Usdc::ZERO, &Lifecycle::default(), request.seconds)?;
         Ok(LeaseOrder {
             request,
             amount,
@@ -265,16 +265,9 @@ impl<E: LeaseEnv> Leases<E> {
                 provider: Some(self.seller.identity.key()),
             };
             let record = LeaseRecord {
-                state,
                 places,
-                opened_by,
-                ended_at: None,
-                usage: Default::default(),
-                last_day: Default::default(),
                 member_since_ms,
-                raised_limit_s: None,
-                terms,
-                receipt: None,
+                ..LeaseRecord::new(state, opened_by, terms)
             };
             let entry = LedgerEntry { opened_at: self.env.now(), channel, record, settled: None };
             self.start(entry, Some(Spec::new(request.job, limits, hardware)))
@@ -321,16 +314,17 @@ impl<E: LeaseEnv> Leases<E> {
     }
 }
 
-/// What `seconds` more cost on a lease that has `signed` for `paid_seconds`.
+/// What `seconds` more cost on a lease that has `signed` for its paid time.
 pub(super) fn price(
     tariff: &Tariff,
     signed: Usdc,
-    paid_seconds: u64,
+    state: &Lifecycle,
     seconds: u64,
 ) -> Result<Usdc, ApiError> {
-    let total = paid_seconds.saturating_add(seconds);
-    if seconds == 0 || total > Limits::MAX_SECONDS {
-        return Err(bad(format!("a lease is paid for 1 to {} seconds", Limits::MAX_SECONDS)));
+    let (total, most_s) =
+        (state.paid_seconds().saturating_add(seconds), state.most_seconds(tariff));
+    if seconds == 0 || total > most_s {
+        return Err(bad(format!("a lease is paid for 1 to {most_s} seconds")));
     }
     Ok(tariff.payment(signed, total))
 }

@@ -54,6 +54,14 @@ pub trait LeaseEnv: Send + Sync + 'static {
     ) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }
     }
+    /// Whether a volume of this size would leave room for all the disk that is sold with hardware.
+    fn has_spare_disk(&self, _mib: u64) -> impl SendFuture<bool> {
+        async { true }
+    }
+    /// Sets that room aside.
+    fn lend_disk(&self, _: LeaseId, _mib: u64) -> impl SendFuture<io::Result<()>> {
+        async { Ok(()) }
+    }
     /// Releases a lease's disk. An ended lease passes the bytes that it is promised to keep.
     fn release_disk(&self, _: LeaseId, _sure_bytes: Option<u64>) {}
 

@@ -29,6 +29,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
             return Err(bad("a lease lasts for 30 days at most"));
         } else if record.state.is_stopping() || record.state.is_funding() {
             return Err(ApiError::ended());
+        } else if record.is_volume() {
+            return fixed("a volume has no time limit");
         } else if matches!(self.claim, Claim::Reserved { .. }) {
             return fixed("a reservation ends with its reserved time");
         } else if self.job.is_remote() {

@@ -61,7 +61,7 @@ impl LeaseRecord {
     /// The least that pays for `seconds` more.
     fn price(&self, seconds: u64, tariff: &Tariff, channel: &Channel) -> Result<Usdc, ApiError> {
         check_length(channel.scheme(), seconds)?;
-        price(tariff, channel.signed(), self.state.paid_seconds(), seconds)
+        price(tariff, channel.signed(), &self.state, seconds)
     }
 }
 
@@ -73,17 +73,31 @@ impl<E: LeaseEnv> Leases<E> {
         payment: VerifiedPayment,
         request: B256,
     ) -> Result<PaidResponse, PayError> {
-        let (channel, seconds) = (&payment.channel, order.request.seconds);
-        let scheme = channel.scheme();
+        let (channel, seconds) = (payment.channel.clone(), order.request.seconds);
+        if self.find(channel.lease()).await?.is_none() {
+            check_length(channel.scheme(), seconds)?;
+            order.check_method(self.env.method(&channel))?;
+            self.check_room(&mut order, Some(channel.payer()))?;
+        }
+        let first = (order.amount, seconds);
+        self.open_with(payment, request, first, || self.admit(order, channel, request)).await
+    }
+
+    /// Takes the first payment, of an amount for some seconds. `admit` is called once that is sound.
+    pub(super) async fn open_with(
+        &self,
+        payment: VerifiedPayment,
+        request: B256,
+        (amount, seconds): (Usdc, u64),
+        admit: impl FnOnce() -> Result<Lease<E::Job>, ApiError>,
+    ) -> Result<PaidResponse, PayError> {
+        let (channel, scheme) = (&payment.channel, payment.channel.scheme());
         let (lease, dry_run) = match self.find(channel.lease()).await? {
             Some(lease) => (lease, None),
             None => {
                 self.seller.policy.check_payer(channel.payer())?;
-                check_length(scheme, seconds)?;
-                order.check_method(self.env.method(channel))?;
-                self.check_room(&mut order, Some(channel.payer()))?;
-                match funding::verify(&self.env, &payment, channel, order.amount).await {
-                    Ok(dry_run) => (self.admit(order, channel.clone(), request)?, dry_run),
+                match funding::verify(&self.env, &payment, channel, amount).await {
+                    Ok(dry_run) => (admit()?, dry_run),
                     // The same request, sent twice at once, may have used the payment meanwhile.
                     Err(refusal) => (self.find(channel.lease()).await?.ok_or(refusal)?, None),
                 }
@@ -207,7 +221,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
             let what = self.terms.slice.as_ref().unwrap_or(&self.terms.gpu);
             let member = self.terms.addition().map(|it: Tenant| it.member.to_string());
             let whom = member.unwrap_or_else(|| payment.channel.payer().to_string());
-            tracing::info!(lease = %id, "leased {} × {what} to {whom}", self.terms.count);
+            match self.entry.record.is_volume() {
+                true => {
+                    tracing::info!(lease = %id, "leased a volume of {} MiB to {whom}", self.terms.limits.disk_mib)
+                }
+                false => {
+                    tracing::info!(lease = %id, "leased {} × {what} to {whom}", self.terms.count)
+                }
+            }
         }
         self.carry_out(effect);
         Ok(answer)

@@ -16,6 +16,8 @@ pub(crate) struct Seller {
     pub(crate) host: Host,
     pub(crate) policy: AccessPolicy,
     pub(crate) identity: Identity,
+    /// The most that volumes may take in all.
+    pub(crate) storage_mib: u64,
 }
 
 impl Seller {

@@ -1,11 +1,14 @@
 //! A lease's state machine and meter: events in, effects out. No I/O, and no clock.
 
-use gpumart_protocol::{EndReason, Sales, Tariff, Terms, Usdc, api::LeaseState};
+use gpumart_protocol::{EndReason, Limits, Sales, Tariff, Terms, Usdc, api::LeaseState};
 use gpumart_runtime::job::Outcome;
 use serde::{Deserialize, Serialize};
 
 /// The longest that an unpaid job runs on, and the time that a buyer gets to pay after our restart.
 const GRACE_MS: u64 = 60_000;
+/// The same for a volume, if its host was away for long. Its meter is written only each hour.
+const VOLUME_GRACE_MS: u64 = 24 * 3_600_000;
+const LONG_ABSENCE_MS: u64 = 2 * 3_600_000;
 /// A held lease that has used its start-up allowance ends after this long without a call.
 const SILENCE_MS: u64 = 60_000;
 
@@ -78,6 +81,9 @@ pub(crate) struct Lifecycle {
     /// Whether the time that its container takes to start is free, however long that is.
     #[serde(default)]
     pub(crate) pulls_free: bool,
+    /// Whether it is a volume, whose meter runs for as long as it exists.
+    #[serde(default)]
+    pub(crate) is_volume: bool,
     /// How long its job may take to stop.
     #[serde(default)]
     pub(crate) grace_s: u64,
@@ -143,6 +149,9 @@ impl Lifecycle {
 
             (_, Event::Ran { .. }) if self.has_fault() => None,
             (Phase::Starting | Phase::Running, Event::Ran { ms }) => {
+                if self.is_volume && ms > self.ran_ms() + LONG_ABSENCE_MS {
+                    self.catch_up_ms = VOLUME_GRACE_MS;
+                }
                 (self.phase, self.ran_ms) = (Phase::Running, self.ran_ms.max(Some(ms)));
                 None
             }
@@ -156,6 +165,7 @@ impl Lifecycle {
             // The job ran on while the daemon was down, so give its buyer time to pay for that.
             (_, Event::JobEnded(_))
                 if self.catch_up_ms > 0
+                    && !self.is_volume
                     && self.stopping.is_none()
                     && self.seconds() > self.paid_seconds =>
             {
@@ -169,7 +179,7 @@ impl Lifecycle {
             }
 
             (_, Event::Restarted) => {
-                self.catch_up_ms = GRACE_MS;
+                self.catch_up_ms = self.catch_up_ms.max(GRACE_MS);
                 // A crash may have come between writing either of these and doing it.
                 let warns = self.has_notice() && self.phase == Phase::Running;
                 if self.is_stopping() { Some(Effect::Stop) } else { warns.then_some(Effect::Warn) }
@@ -241,6 +251,12 @@ impl Lifecycle {
     /// What the lease has cost, before it is capped at the amount signed.
     pub(crate) fn charge(&self, tariff: &Tariff) -> Usdc {
         if self.is_free() { Usdc::ZERO } else { tariff.charge(self.seconds()) }
+    }
+
+    /// The most time that may be paid for in all. A volume has no end, and so only a limit ahead.
+    pub(crate) fn most_seconds(&self, tariff: &Tariff) -> u64 {
+        let ahead_s = Limits::MAX_SECONDS.saturating_add(tariff.seconds_for(tariff.min_charge));
+        if self.is_volume { ahead_s.saturating_add(self.seconds()) } else { Limits::MAX_SECONDS }
     }
 
     pub(crate) fn paid_seconds(&self) -> u64 {

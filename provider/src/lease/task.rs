@@ -36,6 +36,8 @@ const FAST_POLL: Duration = Duration::from_secs(2);
 const KILL_AFTER: Duration = Duration::from_secs(5);
 /// The most metered time that a power cut can lose.
 const WRITE_EVERY_S: u64 = 10;
+/// A volume's meter is read from the clock, so none of its time can be lost.
+const WRITE_VOLUME_EVERY_S: u64 = 3600;
 
 pub(crate) enum Command {
     Pay(Box<Purchase>, oneshot::Sender<Result<PaidResponse, PayError>>),
@@ -225,8 +227,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
         if effect == Some(Effect::Close) {
             record.ended_at = Some(self.leases.env.now());
         }
-        let is_due =
-            effect.is_some() || must_last || seconds >= self.written_seconds + WRITE_EVERY_S;
+        let every_s = if record.is_volume() { WRITE_VOLUME_EVERY_S } else { WRITE_EVERY_S };
+        let is_due = effect.is_some() || must_last || seconds >= self.written_seconds + every_s;
         if self.new.is_none() && is_due {
             self.written_seconds = seconds;
             if let Err(error) = self.leases.env.write(&self.entry, None).await {
@@ -274,7 +276,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
         let lease_type = Label::lossy(Tenure::name(self.terms.addition()));
         let trade = Trade { at_ms, gpu, slice, count, lease_type, price_per_hour, seconds };
         self.leases.allocator.send_if_modified(|allocator| {
-            (seconds > 0).then(|| allocator.pools.note_trade(offer, trade));
+            (seconds > 0 && !self.entry.record.is_volume())
+                .then(|| allocator.pools.note_trade(offer, trade));
             false
         });
     }

@@ -119,6 +119,8 @@ pub struct OpenLease {
     pub member: Option<Label>,
     /// Its cards or its slice.
     pub devices: Vec<Label>,
+    /// Its size, if it is a volume.
+    pub volume_mib: Option<u64>,
     /// Its job's container image, if it has one.
     pub image: Option<Image>,
     /// The time metered so far.
@@ -269,6 +271,7 @@ async fn execute(
         payer: lease.channel.payer(),
         member: lease.terms.addition().map(|tenant: Tenant| tenant.member),
         devices: lease.terms.devices.clone(),
+        volume_mib: lease.is_volume.then_some(lease.terms.limits.disk_mib),
         image: lease.job.folder.spec().ok().and_then(|spec| spec.job.image),
         seconds: lease.status.borrow().seconds,
     });

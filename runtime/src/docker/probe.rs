@@ -64,7 +64,7 @@ pub async fn prepare(
 
 impl Pulled {
     pub(super) fn empty() -> Self {
-        Self { id: IMAGE.to_owned(), config: Default::default(), _in_use: None }
+        Self { id: IMAGE.to_owned(), digest: None, config: Default::default(), _in_use: None }
     }
 }
 

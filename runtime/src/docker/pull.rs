@@ -59,6 +59,7 @@ const REFUSAL_TIME: Duration = Duration::from_secs(5);
 /// An image that the engine has. While this lives, the cache keeps it.
 pub(crate) struct Pulled {
     pub(crate) id: String,
+    pub(super) digest: Option<String>,
     pub(crate) config: ImageConfig,
     pub(super) _in_use: Option<File>,
 }
@@ -175,7 +176,8 @@ impl Engine {
         if origin.login.is_none() && in_use.is_some() {
             self.config.note_public(image, &id);
         }
-        Ok(Pulled { id, config: found.config.unwrap_or_default(), _in_use: in_use })
+        let digest = name.split_once('@').map(|it| it.1.to_owned());
+        Ok(Pulled { id, digest, config: found.config.unwrap_or_default(), _in_use: in_use })
     }
 }
 

@@ -7,13 +7,14 @@ use gpumart_guest::{
     link::{self, Request},
     workdir,
 };
-use gpumart_protocol::EndReason;
-use tokio::time::sleep;
+use gpumart_protocol::{EndReason, Limits};
+use tokio::time::{sleep, timeout};
 
 use super::{
     DockerConfig, Engine, mounts, processors,
     running::{Running, lost},
     sandbox::ContainerSpec,
+    volumes,
 };
 use crate::{
     container::{AgentSocket, environment, failed, invocation, not_found, run_tasks},
@@ -51,15 +52,21 @@ pub(super) async fn start(
     worker.progress.lock().pull = None;
     let (command, cwd) = invocation(job, &image.config)?;
 
+    folder.replace(volumes::DIGEST, &image.digest).map_err(failed)?;
+    volumes::take_work(folder, spec).map_err(Outcome::bad_program)?;
+    let of_volumes = volumes::mounts(folder, spec);
     let mounts = mounts::take_out(folder, job).map_err(Outcome::bad_program)?;
     let again = job.work_mount.clone().map(|target| (folder.work(), target));
-    let all_mounts = Vec::from_iter(again.into_iter().chain(mounts.iter().cloned()));
+    let all_mounts =
+        Vec::from_iter(again.into_iter().chain(mounts.iter().chain(&of_volumes).cloned()));
+    // No file may be larger than the disk, which a volume may be.
+    let disk_mib = spec.volumes.iter().fold(spec.limits.disk_mib, |most, it| most.max(it.size_mib));
     let plan = ContainerSpec {
         name: &name,
         folder: folder.path(),
         image: &image,
         hardware: &spec.hardware,
-        limits: spec.limits,
+        limits: Limits { disk_mib, ..spec.limits },
         mounts: &all_mounts,
         shared: &shared,
         grace_s: job.grace_s(),
@@ -71,7 +78,18 @@ pub(super) async fn start(
         workdir::chown_all(&folder.mounts(), container.owner).map_err(failed)?;
         layers.folders.push(folder.mounts());
     }
-    let is_enforced = worker.disk.include(layers.folders, layers.processes) && layers.is_whole;
+    volumes::hand_over(&of_volumes, container.owner).map_err(failed)?;
+    let is_enforced = worker.disk.include(layers.folders, layers.processes)
+        && layers.is_whole
+        && of_volumes.is_empty();
+    let restore =
+        timeout(config.settings.longest_pull(), volumes::restore(folder, spec, &container));
+    let restored =
+        worker.is_stopping.run_until_cancelled(restore).await.ok_or(EndReason::Stopped)?;
+    restored
+        .unwrap_or_else(|late| Err(late.into()))
+        .context("cannot restore its disk")
+        .map_err(Outcome::bad_program)?;
     let mut stream = container.link.open().await.map_err(failed)?;
     let agent_socket = AgentSocket::open(folder).map_err(failed)?;
     let processors = processors::choose(folder, spec.hardware.cpu_millis).map_err(failed)?;
@@ -80,6 +98,7 @@ pub(super) async fn start(
     if worker.stopping.get().is_some() {
         return Err(EndReason::Stopped.into());
     }
+    volumes::note_started(folder, spec).map_err(failed)?;
     worker.start();
     let (command, of_tasks) =
         if job.runs_tasks { (Vec::new(), command) } else { (command, Vec::new()) };

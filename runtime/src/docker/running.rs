@@ -72,6 +72,9 @@ impl Running<'_> {
                 match read_packet(&mut from).await.ok()? {
                     Packet::Output(stream, bytes) => self.worker.print(stream, &bytes),
                     Packet::Exit(0) if stays_up() => on_exit(),
+                    Packet::Exit(_) if stays_up() && self.worker.folder.quiesced().exists() => {
+                        on_exit()
+                    }
                     Packet::Exit(code) => return Some(self.exited(code.into()).await),
                     _ => {}
                 }

@@ -69,7 +69,14 @@ pub(crate) struct PodTemplate<'a> {
     pub(crate) limits: Limits,
     pub(crate) cpu_millis: u32,
     pub(crate) mounts: &'a [Mount<'a>],
+    pub(crate) claims: &'a [ClaimMount],
     pub(crate) grace_s: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct ClaimMount {
+    pub(crate) name: String,
+    pub(crate) target: String,
 }
 
 pub(crate) struct Mount<'a> {
@@ -96,13 +103,25 @@ pub(crate) fn most_disk_mib(limits: &Limits) -> u64 {
     limits.disk_mib + limits.output_mib + BUNDLE_MIB
 }
 
-fn metadata(name: String, lease: &str) -> Value {
+pub(super) fn metadata(name: String, lease: &str) -> Value {
     let labels = json!({ LEASE_LABEL: lease, "app.kubernetes.io/managed-by": "gpumart" });
     json!({ "name": name, "labels": labels })
 }
 
 fn mebibytes(mib: u64) -> String {
     format!("{mib}Mi")
+}
+
+/// The kubelet gives a claim's files to the pod's group, whichever user wrote them.
+fn add_claim(pod: &mut Value, name: &str, group: i32) {
+    pod["securityContext"]["fsGroup"] = group.into();
+    let volume = json!({ "name": name, "persistentVolumeClaim": { "claimName": name } });
+    pod["volumes"].as_array_mut().into_iter().for_each(|all| all.push(volume.clone()));
+}
+
+/// The files are in a folder, and so apart from a disk's `lost+found`.
+fn claim_mount(name: &str, target: &str) -> Value {
+    json!({ "name": name, "mountPath": target, "subPath": "files" })
 }
 
 fn confined(mut container: Value) -> Value {
@@ -140,7 +159,7 @@ impl PodTemplate<'_> {
             ORPHAN_TIMEOUT_S * 10
         );
         let keep = format!("until [ -e {DATA_FOLDER}/{DISMISSED} ]; do sleep 0.5; done");
-        let spec = json!({
+        let mut spec = json!({
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
@@ -169,6 +188,7 @@ impl PodTemplate<'_> {
             "initContainers": [self.helper(BUNDLE, &wait)],
             "containers": [self.job(share)?, self.helper(KEEPER, &keep)],
         });
+        self.claims.iter().for_each(|it| add_claim(&mut spec, &it.name, group));
         let mut metadata = metadata(pod_name(self.lease, rank), self.lease);
         metadata["ownerReferences"] = json!(owner.and_then(|it| it.owner_ref(&())).map(|it| [it]));
         // Autoscalers would otherwise evict it to free its node.
@@ -219,6 +239,7 @@ impl PodTemplate<'_> {
             let source = source.trim_end_matches('/');
             mounts.push(json!({ "name": "data", "mountPath": target, "subPath": source }));
         }
+        mounts.extend(self.claims.iter().map(|it| claim_mount(&it.name, &it.target)));
         let amounts = |disk_mib| {
             json!({
                 "cpu": format!("{}m", self.cpu_millis),
@@ -300,6 +321,26 @@ pub(super) fn helper_pod(
     Ok(pod)
 }
 
+/// A pod on any node whose keeper has a claim as its work folder, and room for the agent bundle.
+pub(super) fn claim_reader(
+    settings: &Kubernetes,
+    lease: &str,
+    claim: &str,
+    bundle: &str,
+    owner: &NetworkPolicy,
+) -> Result<Pod> {
+    let pod = helper_pod(settings, lease, "", "trap exit TERM; sleep 86400 & wait", owner)?;
+    let mut pod = serde_json::to_value(pod)?;
+    let spec = &mut pod["spec"];
+    add_claim(spec, claim, DEFAULT_USER);
+    (spec["affinity"], spec["runtimeClassName"], spec["activeDeadlineSeconds"]) =
+        (Value::Null, Value::Null, 86_400.into());
+    let keeper = &mut spec["containers"][0];
+    keeper["volumeMounts"] = json!([{ "name": "kit", "mountPath": bundle }, claim_mount(claim, &format!("{DATA_FOLDER}/work"))]);
+    keeper["resources"]["limits"]["ephemeral-storage"] = mebibytes(BUNDLE_MIB).into();
+    from_value(pod)
+}
+
 fn sample(
     settings: &Kubernetes,
     lease: &str,
@@ -315,6 +356,7 @@ fn sample(
         limits: Limits { seconds: 1, memory_mib: 64, disk_mib: 64, output_mib: 1 },
         cpu_millis: 100,
         mounts: &[],
+        claims: &[],
         grace_s: 0,
     };
     let share = NodeShare { node: node.to_owned(), kind: "gpu".to_owned(), devices: Vec::new() };

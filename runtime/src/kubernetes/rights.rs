@@ -19,11 +19,14 @@ const RIGHTS: [(&str, &[&str], bool); 6] = [
     ("networkpolicies", &["create", "delete"], true),
 ];
 
+const CLAIM_RIGHTS: (&str, &[&str], bool) = ("persistentvolumeclaims", &["create", "delete"], true);
+
 impl Cluster {
     /// Fails with a list of the missing permissions, or if a dry run of a lease's pod is refused.
     pub async fn check_rights(&self) -> Result<()> {
         let namespace = self.settings.namespace.as_str();
-        let all = RIGHTS.iter().flat_map(|(what, verbs, is_local)| {
+        let for_volumes = self.settings.storage_class.is_some().then_some(&CLAIM_RIGHTS);
+        let all = RIGHTS.iter().chain(for_volumes).flat_map(|(what, verbs, is_local)| {
             verbs.iter().map(|verb| self.lacks(verb, what, *is_local))
         });
         let missing = Vec::from_iter(try_join_all(all).await?.into_iter().flatten());

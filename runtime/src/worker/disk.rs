@@ -18,11 +18,12 @@ use gpumart_guest::{
 use gpumart_protocol::{EndReason, Limits, MIB};
 use parking_lot::Mutex;
 
-use crate::job::{JobFolder, Outcome, Spec};
+use crate::job::{Attached, JobFolder, Outcome, Spec};
 
 pub(crate) struct DiskUse {
     work: PathBuf,
-    opened: WorkDir,
+    /// Each volume's folder and path in the container, with the most that it may hold.
+    volumes: Vec<(PathBuf, String, u64)>,
     limits: Limits,
     bounds: Bounds,
     share_millis: u64,
@@ -43,9 +44,15 @@ struct Outside {
 impl DiskUse {
     pub(super) fn open(folder: &JobFolder, spec: &Spec, bounds: Bounds) -> io::Result<Self> {
         let processors = std::thread::available_parallelism()?.get() as u64;
+        // One that a job has overfilled may not grow, but the next job must be able to empty it.
+        let volume = |it: &Attached| {
+            let (path, folder) = (it.path.clone()?, folder.beside(it.lease).work());
+            let most_bytes = it.size_mib.saturating_mul(MIB).max(volume_bytes(&folder));
+            Some((folder, path, most_bytes))
+        };
         Ok(Self {
             work: folder.work(),
-            opened: WorkDir::open(&folder.work())?,
+            volumes: spec.volumes.iter().filter_map(volume).collect(),
             limits: spec.limits,
             bounds,
             share_millis: u64::from(spec.hardware.cpu_millis) / processors,
@@ -91,7 +98,10 @@ impl DiskUse {
 
     pub(crate) fn measure(&self) -> Result<Room, Outcome> {
         let past = |why: String| Outcome::because(EndReason::DiskLimit, &why);
-        let mut usage = self.opened.usage(self.bounds).plus(self.by_engine.load(Relaxed), 0);
+        let mut usage = WorkDir::open(&self.work)
+            .map(|it| it.usage(self.bounds))
+            .unwrap_or_default()
+            .plus(self.by_engine.load(Relaxed), 0);
         let mut other_room = u64::MAX;
         let outside = self.outside.lock().clone();
         if let Some(Outside { folders, processes, other_disk_bytes }) = outside.as_deref() {
@@ -118,6 +128,17 @@ impl DiskUse {
             let why = format!("on this host, files outside /work are limited to {mib} MiB");
             return Err(past(why));
         }
+        for (folder, path, most_bytes) in &self.volumes {
+            let full =
+                || past(format!("the volume at {path} is limited to {} MiB", most_bytes / MIB));
+            other_room =
+                other_room.min(most_bytes.checked_sub(volume_bytes(folder)).ok_or_else(full)?);
+        }
         Ok(Room { bytes: room.bytes.min(other_room), ..room })
     }
+}
+
+fn volume_bytes(folder: &Path) -> u64 {
+    let found = WorkDir::open(folder).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
+    if found.is_whole(Bounds::CONTAINER) { found.bytes } else { u64::MAX }
 }

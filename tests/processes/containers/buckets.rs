@@ -137,6 +137,31 @@ run: |
 
 #[test]
 #[ignore = "needs an engine: run scripts/wider-tests"]
+fn write_back_sends_what_the_job_changed_and_no_more_and_its_failure_loses_no_output() {
+    let ((market, _host), bucket) = (with_keys(), Bucket::make("exact"));
+    for key in ["a/same", "b/folder/inner", "c/given"] {
+        bucket.put(key, "old");
+    }
+    market.write("project/a/local", "mine");
+    let task = "workdir: project
+file_mounts:
+  /b: {source: 's3://exact/b'}
+  a: {source: 's3://exact/a'}
+  /c: {source: 's3://exact/c', config: {mount: {read_only: true}}}
+run: |
+  touch -r a/same /tmp/time; printf new >a/same; touch -r /tmp/time a/same
+  rm -r /b/folder; echo file >/b/folder; echo 1 >/c/new; echo done >result";
+    market.write("task.yaml", task);
+    let line = format!("run task.yaml {SLICE} --image {} --out out", image("busybox"));
+    // This server cannot have an object with the name of a folder.
+    market.call("buyer", &line).assert_refused(125, "cannot write back to s3://exact/b");
+    assert_eq!(market.read("out/result"), b"done\n");
+    assert_eq!(bucket.keys(), ["a/same", "b/folder/inner", "c/given"]);
+    assert_eq!(bucket.get("a/same").unwrap(), b"new");
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
 fn what_is_missing_or_forbidden_is_found_before_paying() {
     let ((mut market, _host), bucket) = (with_keys(), Bucket::make("guarded"));
     bucket.put("there", "yes");
@@ -146,6 +171,8 @@ fn what_is_missing_or_forbidden_is_found_before_paying() {
     for (flags, cause) in [
         ("--data s3://guarded/missing", "there is nothing at s3://guarded/missing"),
         ("--data s3://no-such-bucket", "there is no such bucket"),
+        ("--out s3://no-such-bucket/out", "there is no such bucket"),
+        ("--out s3:/guarded", "two slashes"),
         (&format!("--data {SITE}/missing"), "404"),
         ("--data http://10.9.8.7:8080/hello", "a private address"),
         ("--data hf://nobody/nothing", "it does not exist"),

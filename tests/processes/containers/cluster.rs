@@ -1,6 +1,7 @@
 //! Leases as pods, on the real cluster of `scripts/with-engine kubernetes`. Each daemon has only
 //! the rights of the shipped manifest. The tests take turns, since they share its four cards.
 
+mod claims;
 mod faults;
 mod gate;
 mod listing;

@@ -210,6 +210,7 @@ impl Scene {
         self.on_host(id, |lease, now_ms| {
             let running = lease.started_ms.map_or(LeaseState::Held, |_| LeaseState::Running);
             Ok(LeaseStatus {
+                writer: None,
                 id,
                 token: None,
                 state: if lease.has_ended(now_ms) { LeaseState::Ended } else { running },

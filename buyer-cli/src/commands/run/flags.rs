@@ -132,6 +132,7 @@ impl JobFlags {
             include: files.include,
             no_ignore: files.no_ignore,
             data: files.data,
+            volumes: files.volume,
             resume: files.resume,
             ..JobSpec::default()
         })
@@ -260,6 +261,9 @@ struct FileFlags {
     /// /models/NAME for a model]
     #[arg(long, value_name = "URL[:PATH[:rw]]")]
     data: Vec<String>,
+    /// Mount a volume, which outlasts the lease. A new name makes one [default SIZE: 10GiB]
+    #[arg(long, value_name = "NAME:PATH[:SIZE]")]
+    volume: Vec<String>,
     /// Rent the host of this ended lease, and reuse its work folder
     #[arg(long, value_name = "LEASE")]
     resume: Option<String>,

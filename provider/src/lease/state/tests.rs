@@ -167,3 +167,18 @@ fn a_lease_that_a_quota_ends_says_so() {
         assert_eq!((&outcome.reason, outcome.detail.as_deref()), (&EndReason::Unpaid, detail));
     }
 }
+
+#[test]
+fn a_volume_whose_host_was_away_gets_a_day_to_be_paid_and_no_other_does() {
+    const HOUR_MS: u64 = 3_600_000;
+    for (jump_ms, hours_kept) in [(HOUR_MS, 0), (100 * HOUR_MS, 23)] {
+        let mut volume = Lifecycle { is_volume: true, ..Lifecycle::new(false) };
+        for event in [Event::Paid { seconds: 60 }, Event::Restarted, Event::Ran { ms: jump_ms }] {
+            volume.handle(event);
+        }
+        assert_eq!(
+            (0..99).position(|_| volume.handle(Event::Tick { ms: HOUR_MS }).is_some()),
+            Some(hours_kept)
+        );
+    }
+}

@@ -20,11 +20,14 @@ use gpumart_protocol::{EndReason, Image, api::FileKind};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::SyncIoBridge;
 
-use super::{Bridge, Pods, ResumeState, removal, status};
+use super::{Bridge, Pods, ResumeState, status};
 use crate::{
     container::{Pinned, Source, agent_bundle, failed, invocation},
-    job::{MAX_CARDS, Outcome},
-    kubernetes::manifest::{self, BUNDLE, JOB, Mount, PodTemplate},
+    job::{Attached, JobFolder, MAX_CARDS, Outcome},
+    kubernetes::{
+        claims, copying,
+        manifest::{self, BUNDLE, ClaimMount, JOB, Mount, PodTemplate},
+    },
 };
 
 /// How long a pod may be unschedulable, and how long it may be pending before a stop is free.
@@ -65,6 +68,8 @@ impl Pods<'_> {
         let bundle = File::create(&archive)
             .and_then(|file| agent_bundle::archive(&folder.join("kit"), &file));
         let bundle = bundle.context("cannot pack the agent bundle").map_err(failed)?;
+        let claims =
+            self.claims().await.map_err(ours("the cluster did not make its volume's claim"))?;
         let plan = PodTemplate {
             settings,
             lease: &lease,
@@ -74,6 +79,7 @@ impl Pods<'_> {
             limits: self.spec.limits,
             cpu_millis: self.spec.hardware.cpu_millis,
             mounts: &mounts,
+            claims: &Vec::from_iter(claims.iter().map(|it| it.0.clone())),
             grace_s: job.grace_s(),
         };
         self.create(&plan, &source).await.map_err(ours("the cluster did not create its pod"))?;
@@ -101,6 +107,9 @@ impl Pods<'_> {
         let ready = timeout(longest, ready).await;
         let _ = fs::remove_file(archive);
         let addresses = ready.map_err(|_| late(settings.containers.blame(named), longest))??;
+        self.fill_claims(&claims)
+            .await
+            .map_err(ours("its volume's files did not reach their claim"))?;
         let (at_ms, image_env) = (clock::now_ms(), image.config.env);
         Ok(ResumeState { at_ms, bundle: bundle.command, command, cwd, image_env, addresses })
     }
@@ -140,7 +149,7 @@ impl Pods<'_> {
     async fn create(&self, plan: &PodTemplate<'_>, source: &Source) -> Result<()> {
         let (cluster, marker) = (&self.cluster, self.worker.folder.container());
         if marker.exists() {
-            removal::delete(cluster, plan.lease).await?;
+            copying::delete(cluster, plan.lease).await?;
             self.until(|pods| pods.iter().all(Option::is_none).then_some(())).await;
         }
         File::create(marker)?;
@@ -208,28 +217,46 @@ impl Pods<'_> {
     }
 
     async fn send_bundle(&self, rank: usize, plan: &PodTemplate<'_>, archive: &Path) -> Result<()> {
-        let folder = plan.bundle.0;
-        let mut archive = tokio::fs::File::open(archive).await?;
-        // Not every cluster forwards EOF, so `head` ends the input. `dd` drains what `tar` leaves.
-        let bytes = archive.metadata().await?.len();
-        let script = format!(
-            "cd {folder} && head -c {bytes} | {{ tar x && dd of=/dev/null; }} \
-             && mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS} \
-             && echo done && touch ready"
-        );
-        let mut command = Vec::from(["sh", "-c", &script, "sh"].map(str::to_owned));
-        for Mount { upload, is_file, .. } in plan.mounts {
-            command.push(format!("{DATA_FOLDER}/work/{upload}{}", if *is_file { "" } else { "/" }));
-        }
-        let mut process = self.cluster.exec(&self.name(rank), BUNDLE, command).await?;
-        let (mut from, mut to) =
-            process.stdout().zip(process.stdin()).context("it has no streams")?;
-        let mut said = Vec::new();
-        tokio::select! {
-            read = tokio::io::copy(&mut from, &mut said) => read?,
-            Err(error) = tokio::io::copy(&mut archive, &mut to) => return Err(error.into()),
+        let script = format!("mkdir {DATA_FOLDER}/work {DATA_FOLDER}/home && {MAKE_MOUNTS}");
+        let source = |Mount { upload, is_file, .. }: &Mount<'_>| {
+            format!("{DATA_FOLDER}/work/{upload}{}", if *is_file { "" } else { "/" })
         };
-        ensure!(said == b"done\n", "the helper image did not unpack the agent bundle");
+        let sources = plan.mounts.iter().map(source).collect();
+        copying::send_bundle(
+            &self.cluster,
+            (&self.name(rank), BUNDLE),
+            (archive, plan.bundle.0),
+            &script,
+            sources,
+        )
+        .await
+    }
+
+    /// Makes each volume's claim. Returns each with its volume, and whether it must be filled.
+    async fn claims(&self) -> Result<Vec<(ClaimMount, JobFolder, bool)>> {
+        let mut all = Vec::new();
+        for Attached { lease, path, size_mib } in &self.spec.volumes {
+            let (target, volume) = (
+                path.clone().context("a cluster starts no stopped box")?,
+                self.worker.folder.beside(*lease),
+            );
+            let (name, is_new) = self.cluster.claim_for(&volume, *size_mib).await?;
+            all.push((ClaimMount { name, target }, volume, is_new));
+        }
+        Ok(all)
+    }
+
+    async fn fill_claims(&self, claims: &[(ClaimMount, JobFolder, bool)]) -> Result<()> {
+        for (ClaimMount { target, .. }, volume, is_new) in claims {
+            if *is_new {
+                let link = self.bridges.borrow()[&0].link.clone();
+                let mut stream = link.open().await?;
+                let request = Request::Pod(pod::Request::UnpackAt(target.into()));
+                link::ask::<()>(&mut stream, &request).await?.map_err(|why| anyhow!(why))?;
+                send_folder(volume.work(), stream).await?;
+            }
+            claims::note_in_use(volume).await?;
+        }
         Ok(())
     }
 
@@ -248,12 +275,15 @@ impl Pods<'_> {
                 asked = ask().await;
             }
         }
-        let ((bridge, stream), work) = (asked?, self.worker.folder.work());
-        let mut to = SyncIoBridge::new(stream);
-        let send = move || (workdir::pack(&work, &mut to, u64::MAX), to.into_inner());
-        let (sent, mut stream) = tokio::task::spawn_blocking(send).await?;
-        let reply = link::receive::<Reply<()>>(&mut stream).await;
+        let (bridge, stream) = asked?;
         self.bridges.borrow_mut().insert(rank, bridge);
-        reply?.map_err(|why| anyhow!(why)).and(Ok(sent?))
+        send_folder(self.worker.folder.work(), stream).await
     }
+}
+
+async fn send_folder(folder: PathBuf, stream: link::Stream) -> Result<()> {
+    let mut to = SyncIoBridge::new(stream);
+    let send = move || (workdir::pack(&folder, &mut to, u64::MAX), to.into_inner());
+    let (sent, mut stream) = tokio::task::spawn_blocking(send).await?;
+    link::receive::<Reply<()>>(&mut stream).await?.map_err(|why| anyhow!(why)).and(Ok(sent?))
 }

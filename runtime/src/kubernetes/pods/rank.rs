@@ -225,7 +225,8 @@ impl<'a> PodRank<'a> {
             let exit = heartbeat.exit.filter(|it| is_over(it) && !heartbeat.is_saving);
             let Some((code, ago_ms)) = exit else {
                 self.confirm(0, meter);
-                if is_stopping && self.resume.command.is_empty() && !heartbeat.is_saving {
+                let has_no_command = self.resume.command.is_empty() || spec.job.runs_tasks;
+                if is_stopping && has_no_command && !heartbeat.is_saving {
                     return Ok(EndReason::Stopped.into());
                 }
                 continue;

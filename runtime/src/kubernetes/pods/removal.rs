@@ -6,46 +6,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
-use gpumart_guest::{
-    link::{
-        Request,
-        pod::{self, DATA_FOLDER, DISMISSED},
-    },
-    workdir,
+use anyhow::{Result, anyhow, ensure};
+use gpumart_guest::link::{
+    Request,
+    pod::{self, DATA_FOLDER, DISMISSED},
 };
 use gpumart_protocol::{
     EndReason, MIB,
     log::{Frame, Stream},
     printable,
 };
-use k8s_openapi::api::{
-    core::v1::{Pod, Secret},
-    networking::v1::NetworkPolicy,
-};
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::unix::pipe,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
 use super::{Bridge, RESUME_FILE, ResumeState, status};
 use crate::{
     job::{JobFolder, Outcome},
     kubernetes::{
         Cluster, Kubernetes,
+        copying::{delete, fetch},
         manifest::{self, JOB, KEEPER},
     },
 };
 
 const POLL: Duration = Duration::from_millis(250);
 const QUIT_TIMEOUT: Duration = Duration::from_secs(20);
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// A pod that remains after this long is on a dead node, and is deleted by force.
-const DELETE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The space on this machine's disk that is kept free for the ledger.
-const SPARE_MIB: u64 = 1024;
 const FETCH_PAUSES_S: [u64; 5] = [1, 2, 5, 15, 30];
 const LOST: &str = "the job's files could not be fetched from its pod";
 
@@ -116,7 +102,8 @@ async fn keep_fetching(
         }
         let fetched = async {
             quit(cluster, &lease, bundle).await?;
-            fetch(cluster, folder, bundle).await
+            fetch(cluster, folder, bundle, manifest::most_disk_mib(&folder.spec()?.limits) * MIB)
+                .await
         };
         match (fetched.await, pauses.next()) {
             (Ok(left_out), _) => return Ok(Ok(left_out)),
@@ -151,47 +138,4 @@ async fn quit(cluster: &Cluster, lease: &str, bundle: &[String]) -> Result<()> {
         sleep(POLL).await;
     }
     Ok(())
-}
-
-/// The local work folder is replaced only after a complete download.
-async fn fetch(cluster: &Cluster, folder: &JobFolder, bundle: &[String]) -> Result<Vec<String>> {
-    let [new, old] = ["work.new", "work.old"].map(|name| JobFolder::at(folder.join(name)));
-    new.remove().await;
-    fs::create_dir(new.path())?;
-    let room_mib = (workdir::free_bytes(folder.path())? / MIB).saturating_sub(SPARE_MIB);
-    let most_bytes = room_mib.min(manifest::most_disk_mib(&folder.spec()?.limits)) * MIB;
-    let command = [bundle, &["pack".to_owned()]].concat();
-    let first = manifest::pod_name(&folder.name(), 0);
-    let mut process = cluster.exec(&first, KEEPER, command).await?;
-    let (mut from, mut input) =
-        process.stdout().zip(process.stdin()).context("it has no streams")?;
-    input.write_all(format!("{most_bytes}\n").as_bytes()).await?;
-
-    let ((reader, writer), into) = (std::io::pipe()?, new.path().to_owned());
-    let unpacking = tokio::task::spawn_blocking(move || workdir::unpack(reader, &into, most_bytes));
-    let (mut to, mut bytes) = (pipe::Sender::from_owned_fd(writer.into())?, vec![0; 64 * 1024]);
-    while let Ok(Ok(read @ 1..)) = timeout(STALL_TIMEOUT, from.read(&mut bytes)).await {
-        if to.write_all(&bytes[..read]).await.is_err() {
-            break;
-        }
-    }
-    drop(to);
-    let swapped = unpacking.await?.and_then(|left_out| {
-        fs::rename(folder.work(), old.path())?;
-        fs::rename(new.path(), folder.work()).map(|()| left_out)
-    });
-    tokio::join!(new.remove(), old.remove());
-    Ok(swapped?)
-}
-
-/// Returns once the devices are free. The policy goes last, so that no pod is ever without it.
-pub(super) async fn delete(cluster: &Cluster, lease: &str) -> Result<()> {
-    cluster.delete_pods(lease, 1).await?;
-    let began = Instant::now();
-    while !cluster.pods(lease).await?.is_empty() && began.elapsed() < DELETE_TIMEOUT {
-        sleep(POLL).await;
-    }
-    cluster.delete_pods(lease, 0).await?;
-    cluster.delete::<Secret>(&manifest::name(lease), None).await?;
-    cluster.delete::<NetworkPolicy>(&manifest::name(lease), None).await
 }
