@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Each crate, and those that it may import. It may also import whatever they may.
-const LAYERS: [(&str, &[&str]); 15] = [
+const LAYERS: [(&str, &[&str]); 16] = [
     ("protocol", &[]),
     ("market", &["protocol"]),
     ("attest", &["market"]),
@@ -21,7 +21,8 @@ const LAYERS: [(&str, &[&str]); 15] = [
     ("jobs", &["net"]),
     ("jobfile", &["jobs"]),
     ("storage", &["net"]),
-    ("buyer", &["jobfile", "attest", "storage"]),
+    ("transfer", &["storage"]),
+    ("buyer", &["jobfile", "attest", "transfer"]),
     ("buyer-cli", &["buyer"]),
     ("contracts-sim", &["protocol"]),
 ];

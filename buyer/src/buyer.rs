@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, ensure};
 use gpumart_jobs::Error;
-use gpumart_net::{Multiaddr, Network, Peer, Role, clock, node_client};
+use gpumart_net::{Contact, Multiaddr, Network, Peer, Role, clock, node_client};
 use gpumart_payments::{Chain, JobFilter, Ledger, LedgerEntry, PaymentPlan, Rail, Secret, Wallet};
 use gpumart_protocol::{
     Document, Identity, Image, Label, LeaseId, PeerKey, Signed, Terms, Usdc, printable,
@@ -12,7 +12,7 @@ use gpumart_protocol::{
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{changes::Changes, config::Config, lanes::Lanes, lock::Lock};
+use crate::{changes::Changes, client::LeaseClient, config::Config, lanes::Lanes, lock::Lock};
 
 /// What the ledger keeps of a lease, beside its channel. It holds secrets, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -180,6 +180,17 @@ impl Buyer {
     /// The balance that the wallet can deposit. With no chain, only a budget limits spending.
     pub(crate) async fn free(&self) -> anyhow::Result<Usdc> {
         Ok(self.rail.balance(self.wallet.address()).await?)
+    }
+
+    /// Until the lease has a token, its client can only create it.
+    pub(crate) fn client_of(&self, Lease { channel, record, .. }: &Lease) -> LeaseClient {
+        let contact =
+            Contact { peer: record.provider.peer_id(), addresses: record.addresses.clone() };
+        let client = LeaseClient::of_provider(&self.lanes, record.provider, contact);
+        match record.token {
+            Some(_) => client.at(&format!("/{}", channel.lease()), record.token.clone()),
+            None => client.at(if record.is_volume { "/volume" } else { "" }, None),
+        }
     }
 
     pub(crate) fn file(&self, id: LeaseId, kind: &str) -> anyhow::Result<PathBuf> {

@@ -112,6 +112,13 @@ impl Buyer {
             ),
         };
         let (lease, session) = self.connect(wanted).await?;
+        if lease.record.is_volume {
+            let is_absolute = paths.iter().any(|it| it.starts_with(&format!("{wanted}:/")));
+            ensure!(!is_absolute, "a path in a volume starts at its top, with no `/`");
+            let is_stopped =
+                lease.record.name.as_ref().map_or(Ok(false), |it| self.is_stopped(it))?;
+            ensure!(to.is_none() || !is_stopped, "a stopped box takes no files; start it first");
+        }
         // A volume must not move while it is being written to.
         let name = lease.record.name.as_ref().filter(|_| lease.record.is_volume && to.is_some());
         let _volume = OptionFuture::from(name.map(|it| self.lock_volume(it))).await.transpose()?;

@@ -1,14 +1,6 @@
 //! What a running operation reports, and the queue that carries it.
 
-use std::{
-    io,
-    path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{io, path::PathBuf, time::Duration};
 
 use gpumart_jobs::Error;
 use gpumart_market::VerdictView;
@@ -16,6 +8,7 @@ use gpumart_protocol::{
     Document, LeaseId, Usdc,
     log::{Frame, Stream},
 };
+pub(crate) use gpumart_transfer::progress::ByteCounter;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
@@ -164,7 +157,11 @@ impl Events {
     pub(crate) fn begin_transfer(&self, stage: Stage, detail: String, bytes: u64) -> ByteCounter {
         self.begin(stage, detail);
         self.progress(0, bytes);
-        ByteCounter { events: Some(self.0.downgrade()), bytes: Arc::default(), total_bytes: bytes }
+        // The sender is weak because a request's body can outlive its operation.
+        let sender = self.0.downgrade();
+        ByteCounter::new(move |done| {
+            sender.upgrade().into_iter().for_each(|it| Self(it).progress(done, bytes))
+        })
     }
 
     pub(crate) async fn output(&self, Frame { stream, bytes }: Frame) -> io::Result<()> {
@@ -174,24 +171,6 @@ impl Events {
         }
         let sent = self.0.send(Event::Output { stream, bytes }).await;
         sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
-}
-
-/// Reports a transfer's progress as events. The default counter reports nothing.
-#[derive(Clone, Default)]
-pub(crate) struct ByteCounter {
-    /// The sender is weak because a request's body can outlive its operation.
-    events: Option<mpsc::WeakSender<Event>>,
-    bytes: Arc<AtomicU64>,
-    total_bytes: u64,
-}
-
-impl ByteCounter {
-    pub(crate) fn inc(&self, more: u64) {
-        let bytes = self.bytes.fetch_add(more, Relaxed) + more;
-        if let Some(events) = self.events.as_ref().and_then(mpsc::WeakSender::upgrade) {
-            Events(events).progress(bytes, self.total_bytes);
-        }
     }
 }
 

@@ -13,7 +13,6 @@ use serde::Serialize;
 
 use crate::{
     buyer::{Buyer, Lease},
-    client::LeaseClient,
     handle::Handle,
     job::{FETCHED, Journal, Target},
     settle::{Probes, Recovered},
@@ -187,7 +186,7 @@ impl Buyer {
         if all_s.saturating_sub(passed_s) > BOX_WARNING_S {
             return Some(all_s - passed_s);
         }
-        let status = LeaseClient::of_lease(&self.lanes, &lease).status(0, None).await.ok()?;
+        let status = self.client_of(&lease).status(0, None).await.ok()?;
         Some(all_s.saturating_sub(status.seconds))
     }
 }

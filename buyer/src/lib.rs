@@ -8,7 +8,7 @@
 //! those things, in the process that submitted it or in the `engine`, which `launcher` starts. It
 //! finds offers through `market`, which ranks by `reputation` and `measured` speeds. `rent` tries
 //! the matches until a provider takes a payment, `payer` funds the lease, and `settle` checks the
-//! receipt. A [`Session`] is one lease, whose API `client` carries `files`, `ports` and `stdio`.
+//! receipt. A [`Session`] is one lease, whose API `gpumart-transfer` calls, for its files, `ports` and `stdio`.
 //! `examine` checks hardware for a job or an
 //! `audit`. `volumes` are leases that have no job.
 #![cfg_attr(
@@ -20,19 +20,16 @@ mod audit;
 mod budget;
 mod buyer;
 mod changes;
-mod client;
 mod config;
 mod copy;
 mod ending;
 mod engine;
 mod event;
 mod examine;
-mod files;
 mod handle;
 mod handoff;
 mod image;
 mod job;
-mod lanes;
 mod launcher;
 mod leases;
 mod lock;
@@ -56,6 +53,8 @@ mod sweep;
 mod text;
 mod trust;
 mod volumes;
+
+use gpumart_transfer::{client, files, lanes};
 
 pub use gpumart_jobfile::is_job_file;
 pub use gpumart_jobs::{Error, ErrorKind, JobStatus};

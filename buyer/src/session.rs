@@ -103,7 +103,7 @@ impl<'a> Session<'a> {
         Ok(Self {
             buyer,
             id: lease.channel.lease(),
-            client: LeaseClient::of_lease(&buyer.lanes, lease),
+            client: buyer.client_of(lease),
             voucher_key,
             cache_key: buyer.wallet.cache_key(lease.record.provider),
             min_charge: lease.record.plan.tariff.min_charge,
@@ -144,6 +144,10 @@ impl<'a> Session<'a> {
             fs::write(self.file(CANCELLED)?, self.now().to_string())?;
         }
         Ok(())
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.cancelled_at().is_some()
     }
 
     fn payers_lane(&self) -> Lane {

@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     buyer::{Buyer, Lease},
-    client::{LeaseClient, SHORT_TIMEOUT, retry, within},
+    client::{SHORT_TIMEOUT, retry, within},
     payer::{self, WalletEnv},
     reputation,
     session::Session,
@@ -141,7 +141,7 @@ impl Buyer {
         probes: &Probes,
     ) -> anyhow::Result<Recovered> {
         let probe = probes.lock().entry(lease.record.provider).or_default().clone();
-        let client = LeaseClient::of_lease(&self.lanes, lease);
+        let client = self.client_of(lease);
         let usual = Duration::from_millis(lease.record.answer_ms);
         let answers = async || {
             // Scale the timeout by how long the nodes and the quote took, to allow for slow links.

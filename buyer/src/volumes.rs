@@ -15,7 +15,7 @@ use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::{LeaseId, PeerKey, Usdc, printable, volume::KEEP_LAPSED_S};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::payment::{Offered, first_period};
+pub(crate) use self::payment::Offered;
 pub use self::upkeep::VolumeView;
 use crate::{
     buyer::Buyer,
@@ -61,6 +61,8 @@ pub(crate) struct VolumeRecord {
     discarded: Vec<LeaseId>,
     paid_until: u64,
     lapsed_at: Option<u64>,
+    /// Whether its host has ended it, so that it cannot be renewed.
+    is_evicted: bool,
     /// Why its upkeep last failed.
     problem: Option<String>,
 }
@@ -93,6 +95,7 @@ impl VolumeRecord {
         let (title, name) = (self.title(), printable(&self.name));
         let why = self.problem.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
         let renew = format!("`gpumart volumes extend {name}` raises its --budget or its --for");
+        let revive = if self.is_evicted { String::new() } else { format!(", and {renew}") };
         self.lease?;
         Some(match self.lapsed_at {
             None if self.paid_until > now + WARNING_S => return None,
@@ -103,7 +106,7 @@ impl VolumeRecord {
                 format!("{title} lapses in {}{why}\n  {renew}", rough_time(self.paid_until - now))
             }
             Some(at) if now < at + KEEP_LAPSED_S => format!(
-                "{title} lapsed at {}{why}\n  until {}, `gpumart cp {name}: DIR` fetches it, and {renew}",
+                "{title} lapsed at {}{why}\n  until {}, `gpumart cp {name}: DIR` fetches it{revive}",
                 format_time(at),
                 format_time(at + KEEP_LAPSED_S)
             ),
@@ -199,6 +202,7 @@ impl Buyer {
             discarded: Vec::new(),
             paid_until: 0,
             lapsed_at: None,
+            is_evicted: false,
             problem: None,
         });
         Ok(Some(Volume { buyer: self, record, _lock }))

@@ -16,7 +16,7 @@ use std::{
     fs::File,
     io,
     os::unix::fs::{fchown, lchown},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use cap_std::{
@@ -27,6 +27,7 @@ use gpumart_protocol::{
     WorkPath,
     api::{FileEntry, FileKind},
 };
+use rustix::fs::{AtFlags, Gid, Uid, chownat};
 
 pub(crate) use self::{
     hashing::{HashCache, Hashing},
@@ -131,14 +132,24 @@ impl WorkDir {
     }
 }
 
-/// Changes a whole folder's owner, without following symlinks. No job may be running in it.
+/// Changes a whole folder's owner. No symlink leads it outside, even one that appears meanwhile.
 pub fn chown_all(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+    let (WorkDir(root), owner) =
+        (WorkDir::open(folder)?, (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid))));
     // The folder comes first, since uploads copy its owner. Every entry is looked at, since an
     // earlier change may have been interrupted.
-    for entry in walkdir::WalkDir::new(folder) {
-        let entry = entry?;
-        if std::os::unix::fs::MetadataExt::uid(&entry.metadata()?) != uid {
-            lchown(entry.path(), Some(uid), Some(gid))?;
+    if root.dir_metadata()?.uid() != uid {
+        lchown(folder, Some(uid), Some(gid))?;
+    }
+    let mut left = vec![PathBuf::from(".")];
+    while let Some(path) = left.pop() {
+        let parent = root.open_dir(&path)?;
+        for entry in parent.entries()? {
+            let (name, found) = entry.and_then(|it| Ok((it.file_name(), it.metadata()?)))?;
+            if found.uid() != uid {
+                chownat(&parent, &name, owner.0, owner.1, AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            left.extend(found.is_dir().then(|| path.join(name)));
         }
     }
     Ok(())

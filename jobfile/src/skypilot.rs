@@ -13,7 +13,6 @@ use super::{
 
 const HEADER: [&str; 4] = ["name", "execution", "primary_tasks", "termination_delay"];
 const HONOURED: [&str; 11] = [
-    "volumes",
     "name",
     "pool",
     "workdir",
@@ -22,6 +21,7 @@ const HONOURED: [&str; 11] = [
     "envs",
     "secrets",
     "file_mounts",
+    "volumes",
     "setup",
     "run",
 ];

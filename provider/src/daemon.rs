@@ -162,12 +162,11 @@ impl Provider {
             secret,
             rail,
         };
-        // A host that is to leave could not keep what it is paid to.
         let keeps_boxes = env.config.containers.is_some();
         let has_claims = env.config.cluster.as_ref().is_some_and(|it| it.storage_class.is_some());
-        let sells_storage = (keeps_boxes || has_claims) && config.until.is_none();
         let storage_mib = config.storage_mib.unwrap_or(env.disk.balance().storage_mib());
-        let storage_mib = if sells_storage { storage_mib } else { 0 };
+        // A host that is to leave could not keep what it is paid to.
+        let storage_mib = if config.until.is_none() { storage_mib } else { 0 };
         let seller = Seller {
             network: id.clone(),
             host: host.clone(),
@@ -188,9 +187,9 @@ impl Provider {
         leases.adopt().await?;
         sweep::restore(&leases).await;
         let storage = Storage { price_per_gb_day: config.storage_price, free_mib: 0, keeps_boxes };
-        leases
-            .allocator
-            .send_modify(|it| it.selling.storage = (storage_mib > 0).then_some(storage));
+        leases.allocator.send_modify(|it| {
+            it.selling.storage = (storage_mib > 0 && (keeps_boxes || has_claims)).then_some(storage)
+        });
         sweep::offer_storage(&leases);
         api::resume_snapshots(&leases).await;
         let folders = leases.env.folder.clone();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use clap::{Args, Subcommand};
-use gpumart_buyer::{Handle, JobResult, VolumeLimits, VolumeView, human_bytes};
+use gpumart_buyer::{Handle, JobResult, Selection, VolumeLimits, VolumeView, human_bytes};
 use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::{MIB, Usdc, parse_mib};
 
@@ -39,6 +39,21 @@ impl From<LimitFlags> for VolumeLimits {
     }
 }
 
+#[derive(Debug, Args)]
+struct HostFlags {
+    /// More conditions on offers, such as 'country=DE'
+    #[arg(long = "where", value_name = "QUERY")]
+    query: Option<String>,
+    #[command(flatten)]
+    selection: SelectionFlags,
+}
+
+impl From<HostFlags> for (Selection, String) {
+    fn from(HostFlags { query, selection }: HostFlags) -> Self {
+        (selection.into(), query.unwrap_or_default())
+    }
+}
+
 /// List your volumes and stopped boxes, or change one
 #[derive(Debug, Args)]
 #[command(
@@ -59,11 +74,14 @@ enum Action {
         size: u64,
         #[command(flatten)]
         limits: LimitFlags,
-        /// More conditions on offers, such as 'country=DE'
-        #[arg(long = "where", value_name = "QUERY")]
-        query: Option<String>,
         #[command(flatten)]
-        selection: Box<SelectionFlags>,
+        host: Box<HostFlags>,
+    },
+    /// Copy a volume, through this machine, to the host of the best other offer that matches
+    Move {
+        name: String,
+        #[command(flatten)]
+        host: Box<HostFlags>,
     },
     /// Change a volume's limits or raise its size, and renew it if it has just lapsed
     Extend {
@@ -92,9 +110,12 @@ impl Volumes {
                 let all = follow(buyer.volumes(), context, None).await?.result?;
                 if context.json { print_json(&all) } else { print(&show(&all)) }
             }
-            Some(Action::Create { name, size, limits, query, selection }) => {
-                let hardware = ((*selection).into(), query.unwrap_or_default());
-                print_one(buyer.create_volume(name, size, limits.into(), hardware), context).await
+            Some(Action::Create { name, size, limits, host }) => {
+                print_one(buyer.create_volume(name, size, limits.into(), (*host).into()), context)
+                    .await
+            }
+            Some(Action::Move { name, host }) => {
+                print_one(buyer.move_volume(name, (*host).into()), context).await
             }
             Some(Action::Extend { name, budget, time, size }) => {
                 print_one(buyer.extend_volume(name, (budget, from_now(time)), size), context).await

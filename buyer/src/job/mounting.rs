@@ -4,7 +4,7 @@ use anyhow::{Context, bail, ensure};
 use axum::{body::Bytes, http::Method};
 use gpumart_jobs::ErrorKind;
 use gpumart_market::Listing;
-use gpumart_protocol::{Hidden, PeerKey, printable, volume::AttachVolume};
+use gpumart_protocol::{Hidden, PeerKey, Usdc, printable, volume::AttachVolume};
 
 use super::{prepare::ResolvedJob, search::Match};
 use crate::{
@@ -13,8 +13,11 @@ use crate::{
     event::Events,
     session::Session,
     spec::JobSpec,
-    volumes::{DEFAULT_SIZE_MIB, Offered, VolumeLimits, first_period},
+    volumes::{DEFAULT_SIZE_MIB, Offered, VolumeLimits},
 };
+
+/// Offers are ranked by their hardware's price, so a cheap card could otherwise hide dear storage.
+const MOST_PRICE: Usdc = Usdc::from_micros(50_000);
 
 /// A volume that a job needs.
 struct Wanted {
@@ -108,12 +111,16 @@ impl Places {
                 offered.storage.keeps_boxes || !volume.is_box,
                 "its host starts no stopped boxes"
             );
-            let free_mib = offered.storage.free_mib;
+            let (free_mib, price) = (offered.storage.free_mib, offered.storage.price_per_gb_day);
             ensure!(
                 needed_mib <= free_mib,
                 "its host has {free_mib} MiB of storage, and {needed_mib} are needed"
             );
-            first_period(&offered.tariff(volume.size_mib), volume.limits)?;
+            ensure!(
+                price <= MOST_PRICE,
+                "its host asks {price} USDC a GB-day, and a job pays {MOST_PRICE} at most"
+            );
+            offered.check(volume.size_mib, volume.limits, Usdc::MAX)?;
         }
         Ok(())
     }
@@ -124,7 +131,7 @@ impl Places {
         matches.retain(|it| self.check_fit(&it.0).is_ok());
         match first {
             Err(why) if matches.is_empty() => bail!(ErrorKind::NoMatch.because(format!(
-                "no offer that matches can have the job's volumes; of the best, {why}\n  `gpumart volumes create` sets a size and a budget"
+                "no offer that matches can have the job's volumes; of the best, {why}\n  `gpumart volumes create` and `move` take any price within a --budget"
             ))),
             _ => Ok(()),
         }

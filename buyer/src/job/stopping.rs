@@ -15,7 +15,7 @@ use crate::{
     handle::Handle,
     session::Session,
     spec::{JobSpec, StoppedBox},
-    volumes::{Offered, VolumeLimits, VolumeView, first_period},
+    volumes::{Offered, VolumeLimits, VolumeView},
 };
 
 /// The file in a box's folder with the spec that would start it again.
@@ -91,7 +91,7 @@ impl Buyer {
                 offered.storage.keeps_boxes,
                 "cannot stop the box: its host keeps no boxes' disks"
             );
-            first_period(&offered.tariff(1), limits)?;
+            offered.check(1, limits, buyer.free().await?).context("cannot stop the box")?;
 
             let keep = async {
                 let saved = stopper.until_stopped(session.save_disk(&events)).await;
@@ -115,6 +115,7 @@ impl Buyer {
                     .await
             };
             keep.await.context("the box is still up, though its processes have been ended")?;
+            session.cancel()?;
             buyer.revive_engine().await?;
             buyer.end(&id).await?;
             let receipt = buyer.receipt(&buyer.reload(session.id).await?);

@@ -175,32 +175,32 @@ impl<'a> LeaseRun<'a> {
         };
         let mut ended = false;
         tokio::select! {
-                    // This order reports the start before any event that follows it.
-                    biased;
-                    Err(error) = feeding => {
-                        // A broken link is not the job's end: the upload goes on once it is back.
-                        if job.role == Role::Unattended && !self.answers().await {
-                            return Err(error);
-                        }
-                        // Its host may take long to settle, as with a full disk.
-        self.events.notice("failed", format!("{error:#}"));
-                        self.fault.replace(Some(error));
-                    }
-                    paid = self.pay(&mut lease) => {
-                        paid?;
-                        if job.role == Role::Detaching && !job.stopper.is_stopped() && !self.never_served().await? {
-                            job.handover.cancel();
-                            job.stopper.stopped().await;
-                        }
-                        ended = true;
-                    }
-                    () = printing => {}
-                    () = job.ports.serve(&self.session.client) => {}
-                    gone = self.guard() => return Err(gone),
-                    () = self.keep_writing_back() => {}
-                    () = job.journal.until(|job| job.must_stop(id)) => {}
-                    () = job.stopper.stopped() => {}
+            // This order reports the start before any event that follows it.
+            biased;
+            Err(error) = feeding => {
+                // A broken link is not the job's end: the upload goes on once it is back.
+                if job.role == Role::Unattended && !self.answers().await {
+                    return Err(error);
                 }
+                // Its host may take long to settle, as with a full disk.
+                self.events.notice("failed", format!("{error:#}"));
+                self.fault.replace(Some(error));
+            }
+            paid = self.pay(&mut lease) => {
+                paid?;
+                if job.role == Role::Detaching && !job.stopper.is_stopped() && !self.never_served().await? {
+                    job.handover.cancel();
+                    job.stopper.stopped().await;
+                }
+                ended = true;
+            }
+            () = printing => {}
+            () = job.ports.serve(&self.session.client) => {}
+            gone = self.guard() => return Err(gone),
+            () = self.keep_writing_back() => {}
+            () = job.journal.until(|job| job.must_stop(id)) => {}
+            () = job.stopper.stopped() => {}
+        }
         if !ended {
             let printing = async {
                 if printed.is_none() {

@@ -65,6 +65,7 @@ impl Volume<'_> {
         let Some((id, source)) = self.record.lease.zip(self.record.source) else { return Ok(()) };
         let (own, source) = (self.buyer.reload(id).await?, self.buyer.reload(source).await?);
         let (session, from) = (Session::find(self.buyer, &own).await?, source.channel.lease());
+        let is_ending = Session::new(self.buyer, &source)?.is_cancelled();
         let take = TakeWork { lease: from, token: source.record.token.unwrap_or_default() };
         let body = Bytes::from(serde_json::to_vec(&take)?);
         let filled =
@@ -72,8 +73,13 @@ impl Volume<'_> {
         let is_refused = |error: &anyhow::Error| {
             error.downcast_ref().is_some_and(|it: &ApiError| it.status.is_client_error())
         };
+        // A box that has been told to end is waited for. Any other is still its user's to work in.
         match (&filled, source.record.is_volume) {
-            (Err(error), _) if !is_refused(error) => return filled.map(drop),
+            (Err(error), _)
+                if !is_refused(error) || (is_ending && has_code(error, "not_ended")) =>
+            {
+                return filled.map(drop);
+            }
             (Ok(_), is_volume) => self.record.discarded.extend(is_volume.then_some(from)),
             (Err(_), true) => self.record.discarded.extend(self.record.lease.replace(from)),
             (Err(_), false) => self.discard()?,
@@ -124,7 +130,6 @@ async fn listing(session: &Session<'_>) -> anyhow::Result<Vec<FileEntry>> {
     let bare = |it: FileEntry| FileEntry {
         modified_us: if it.kind == FileKind::File { it.modified_us } else { 0 },
         mode: None,
-        hash: None,
         ..it
     };
     Ok(files.into_iter().map(bare).collect())

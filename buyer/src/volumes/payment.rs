@@ -8,7 +8,7 @@ use gpumart_payments::{
     x402::{self, Header, PaymentRequired},
 };
 use gpumart_protocol::{
-    Announcement, B256, Label, LeaseId, MIB, PeerKey, Signed, Tariff, Terms, Usdc,
+    Announcement, B256, Label, LeaseId, MIB, Paused, PeerKey, Signed, Tariff, Terms, Usdc,
     api::CreateLease,
     volume::{CreateVolume, HARDWARE, Storage},
 };
@@ -46,6 +46,28 @@ impl Offered {
         Self::by(&listed.newest.context("its host is not on the market now")?)
     }
 
+    /// Refuses a volume that the host has no room for, or that the budget or the wallet cannot pay for.
+    pub(crate) fn check(
+        &self,
+        size_mib: u64,
+        limits: VolumeLimits,
+        free: Usdc,
+    ) -> anyhow::Result<u64> {
+        if let Some(Paused(why)) = self.host.addition() {
+            bail!("its host is not selling now: {why}");
+        }
+        let (tariff, free_mib) = (self.tariff(size_mib), self.storage.free_mib);
+        let seconds = first_period(&tariff, limits)?;
+        let cost = tariff.charge(seconds);
+        ensure!(cost <= free, "the wallet has {free} USDC, and its storage needs {cost}");
+        // The host's word is only roughly current.
+        ensure!(
+            size_mib <= free_mib.saturating_add(free_mib / 9),
+            "its host has {free_mib} MiB of storage, and {size_mib} are needed"
+        );
+        Ok(seconds)
+    }
+
     pub(crate) fn tariff(&self, size_mib: u64) -> Tariff {
         self.storage.tariff(size_mib, self.host.host.min_charge)
     }
@@ -57,7 +79,7 @@ fn covered(tariff: &Tariff, seconds: u64) -> u64 {
 }
 
 /// The time that a new lease is paid for, if the budget has that much.
-pub(crate) fn first_period(
+fn first_period(
     tariff: &Tariff,
     VolumeLimits { budget, until }: VolumeLimits,
 ) -> anyhow::Result<u64> {
@@ -108,13 +130,9 @@ impl Volume<'_> {
     ) -> anyhow::Result<Lease> {
         let (buyer, host, tariff) = (self.buyer, &offered.host, offered.tariff(size_mib));
         let budget = self.record.limits.budget.saturating_sub(self.spent(None).await?);
-        let seconds = first_period(&tariff, VolumeLimits { budget, ..self.record.limits })?;
-        let (plan, free) = (plan(tariff, seconds), buyer.free().await?);
-        ensure!(
-            plan.budget <= free,
-            "the wallet has {free} USDC, and its storage needs {}",
-            plan.budget
-        );
+        let limits = VolumeLimits { budget, ..self.record.limits };
+        let seconds = offered.check(size_mib, limits, buyer.free().await?)?;
+        let plan = plan(tariff, seconds);
 
         let (body, contact) =
             (serde_json::to_vec(&CreateVolume { size_mib, seconds })?, Contact::of(host));
@@ -170,7 +188,8 @@ impl Volume<'_> {
         record.discarded.retain(|it| *it != id);
         record.discarded.extend(record.lease.replace(id).filter(|old| Some(*old) != source));
         record.paid_until = lease.opened_at + lease.record.plan.first_seconds;
-        (record.source, record.lapsed_at, record.problem) = (source, None, None);
+        (record.source, record.lapsed_at, record.is_evicted, record.problem) =
+            (source, None, false, None);
         self.save()
     }
 

@@ -97,11 +97,24 @@ impl Volume<'_> {
             return self.discard();
         }
         let (now, limits) = (clock::now(), self.record.limits);
+        let is_recent = self.record.lapsed_at.is_none_or(|at| now < at + KEEP_LAPSED_S);
+        if is_recent
+            && Session::find(buyer, &lease)
+                .await?
+                .client
+                .status(0, None)
+                .await
+                .is_ok_and(|it| it.writer.is_some())
+        {
+            self.record.lapsed_at = Some(now);
+            anyhow::bail!("a job still uses it, and its three days begin when that ends");
+        }
         let lapsed_at = *self
             .record
             .lapsed_at
             .get_or_insert(receipt.as_ref().map_or(now, |it| it.ended_at.min(now)));
         if let Some(receipt) = receipt.filter(|it| it.end_reason == EndReason::Evicted) {
+            self.record.is_evicted = true;
             anyhow::bail!("its host ended it: {}", receipt.detail.as_deref().unwrap_or_default());
         }
         if now < lapsed_at + KEEP_LAPSED_S && limits.until.is_none_or(|until| now < until) {
@@ -237,6 +250,49 @@ impl Buyer {
         })
     }
 
+    async fn find_storage(
+        &self,
+        (selection, query): &(Selection, String),
+        size_mib: u64,
+        limits: VolumeLimits,
+        but: Option<PeerKey>,
+    ) -> anyhow::Result<Offered> {
+        let demand = selection.demand(query, false)?;
+        let found = self.market.search(&demand, MAX_OFFERS).await?;
+        let mut matches = found.book.matches(&demand, MAX_OFFERS, clock::now());
+        matches.retain(|it| it.standing.flag.is_none() && Some(it.announcement.signer()) != but);
+        let check = |offered: Offered| offered.check(size_mib, limits, Usdc::MAX).map(|_| offered);
+        let all =
+            Vec::from_iter(matches.iter().map(|it| Offered::by(it.announcement).and_then(check)));
+        let why = all
+            .iter()
+            .find_map(|it| Some(format!("; of the best, {}", it.as_ref().err()?)))
+            .unwrap_or_default();
+        let none = || {
+            ErrorKind::NoMatch.because(format!("no offer that matches can have the volume{why}"))
+        };
+        all.into_iter().flatten().next().ok_or_else(none)
+    }
+
+    /// Moves a volume to the host of the best other offer that matches and has room for it.
+    pub fn move_volume(
+        self: &Arc<Self>,
+        name: String,
+        hardware: (Selection, String),
+    ) -> Handle<VolumeView> {
+        let buyer = self.clone();
+        Handle::spawn(async move |events, _| {
+            let mut volume = buyer.lock_volume(&name).await?;
+            volume.tend(&events).await?;
+            let (provider, size_mib) = volume.place().await?;
+            let offered = buyer
+                .find_storage(&hardware, size_mib, volume.record.limits, Some(provider))
+                .await?;
+            volume.move_to(&offered, size_mib, &events).await?;
+            volume.report(&events).await
+        })
+    }
+
     /// Makes an empty volume, on the host of the best offer that matches and has room for it.
     pub fn create_volume(
         self: &Arc<Self>,
@@ -250,24 +306,9 @@ impl Buyer {
             volume_name(&name).map_err(|why| ErrorKind::InvalidSpec.because(why))?;
             let mut volume = buyer.lock_volume(&name).await?;
             ensure!(volume.record.lease.is_none(), "you have {} already", volume.record.title());
-            let demand = hardware.0.demand(&hardware.1, false)?;
-            let found = buyer.market.search(&demand, MAX_OFFERS).await?;
-            let matches = found.book.matches(&demand, MAX_OFFERS, clock::now());
-            let mut hosts = matches
-                .iter()
-                .filter(|it| it.standing.flag.is_none())
-                .filter_map(|it| Offered::by(it.announcement).ok());
-            let offered = hosts.find(|it| {
-                it.storage.free_mib >= size_mib
-                    && super::first_period(&it.tariff(size_mib), limits).is_ok()
-            });
-            let none = || {
-                ErrorKind::NoMatch.because(
-                    "no host of a matching offer sells that much storage within the --budget",
-                )
-            };
+            let offered = buyer.find_storage(&hardware, size_mib, limits, None).await?;
             volume.record.limits = limits;
-            volume.create(&offered.ok_or_else(none)?, size_mib, None, &events).await?;
+            volume.create(&offered, size_mib, None, &events).await?;
             volume.report(&events).await
         })
     }

@@ -56,6 +56,11 @@ fn size_bytes(volume: &Lease) -> u64 {
     volume.terms.limits.disk_mib.saturating_mul(MIB)
 }
 
+/// A job can overshoot a little before it is stopped, and that must not add up.
+fn is_far_over(volume: &Lease, bytes: u64) -> bool {
+    bytes > size_bytes(volume).saturating_mul(2).saturating_add(1024 * MIB)
+}
+
 pub(super) async fn delete(leases: &Leases, volume: &Lease) -> ApiResult<()> {
     let folder = &volume.job.folder;
     if folder.path().exists() && !folder.deleted().exists() {
@@ -84,9 +89,7 @@ pub(super) async fn attach(
     let AttachVolume { volume: id, token, path } = json_body(body).await?;
     let volume = find_other(&leases, id, &token.0).await?;
     check_is_open(&volume)?;
-    // Each job can overshoot a little before it is stopped, and that must not add up.
-    if used_bytes(&volume).await? > size_bytes(&volume).saturating_mul(2).saturating_add(1024 * MIB)
-    {
+    if is_far_over(&volume, used_bytes(&volume).await?) {
         return Err(ApiError::oversized(
             "the volume holds far more than its size; give it a larger one",
         ));
@@ -138,7 +141,7 @@ pub(super) async fn fill(
         (&source.job.folder, &volume.job.folder, leases.env.disk.evictions.lock().await);
     let layer = from.join(JobFolder::LAYER);
     // The note comes first, so that a move that a crash has cut short is finished by the next call.
-    if fs::read_to_string(to.taken()).ok() != Some(id.to_string()) {
+    if !volume.is_volume || fs::read_to_string(to.taken()).ok() != Some(id.to_string()) {
         check_is_open(&volume).and_then(|()| check_is_empty(&volume))?;
         let mut bytes = used_bytes(&source).await?;
         if !source.is_volume {
@@ -149,7 +152,7 @@ pub(super) async fn fill(
         }
         if from.trimmed().exists() || from.deleted().exists() || id == volume.terms.lease {
             return Err(folder_error(io::ErrorKind::NotFound.into()));
-        } else if bytes > size_bytes(&volume) {
+        } else if is_far_over(&volume, bytes) {
             return Err(ApiError::oversized(format!(
                 "it has {} MiB, and the volume is smaller",
                 bytes.div_ceil(MIB)

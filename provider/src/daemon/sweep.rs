@@ -16,6 +16,8 @@ use crate::{
 
 const CHECK_EVERY: Duration = Duration::from_secs(5);
 const CHECKS_PER_SWEEP: u32 = 120;
+/// When a job was last seen using a lapsed volume, whose three days begin only then.
+const LAST_USE: &str = "last-use";
 
 /// Accounts for the folders that an earlier daemon left. Call it once the leases are adopted.
 pub(super) async fn restore(leases: &Leases<SystemEnv>) {
@@ -90,9 +92,13 @@ async fn sweep(leases: &Leases<SystemEnv>) {
         let fetched_at = fetched.and_then(|it| it.duration_since(UNIX_EPOCH).ok());
         let is_volume = entry.record.is_volume();
         let is_over = match is_volume {
+            true if leases.writer_of(&folder).is_some() => {
+                let _ = fs::write(folder.join(LAST_USE), now.to_string());
+                false
+            }
             true => {
-                (folder.deleted().exists() || settled.at + KEEP_LAPSED_S < now)
-                    && leases.writer_of(&folder).is_none()
+                folder.deleted().exists()
+                    || settled.at.max(folder.read(LAST_USE).unwrap_or(0)) + KEEP_LAPSED_S < now
             }
             false => kept_until(settled.at, fetched_at.map(|it| it.as_secs())) < now,
         };

@@ -78,7 +78,7 @@ pub(super) async fn start(
         workdir::chown_all(&folder.mounts(), container.owner).map_err(failed)?;
         layers.folders.push(folder.mounts());
     }
-    volumes::hand_over(&of_volumes, container.owner).map_err(failed)?;
+    volumes::hand_over(folder, spec, container.owner).map_err(failed)?;
     let is_enforced = worker.disk.include(layers.folders, layers.processes)
         && layers.is_whole
         && of_volumes.is_empty();

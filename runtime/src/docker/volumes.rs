@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
     path::PathBuf,
 };
 
@@ -33,6 +32,8 @@ use crate::job::{Attached, JobFolder, Spec};
 
 /// The file with the digest of a lease's image.
 pub(super) const DIGEST: &str = "digest";
+/// The file with the user that all of a volume was last given to.
+const OWNER: &str = "owner";
 /// The host is asked for room each time that a layer has grown by this.
 const STEP_BYTES: u64 = 64 * MIB;
 
@@ -46,11 +47,15 @@ pub(super) fn mounts(folder: &JobFolder, spec: &Spec) -> Vec<(PathBuf, String)> 
     spec.volumes.iter().filter_map(mount).collect()
 }
 
-/// Gives the volumes to the job's user, unless they are that user's already.
-pub(super) fn hand_over(mounts: &[(PathBuf, String)], owner: (u32, u32)) -> io::Result<()> {
-    for (source, _) in mounts {
-        if fs::metadata(source)?.uid() != owner.0 {
-            workdir::chown_all(source, owner)?;
+/// Gives the volumes to the job's user, unless their last job had the same one.
+pub(super) fn hand_over(folder: &JobFolder, spec: &Spec, owner: (u32, u32)) -> io::Result<()> {
+    for volume in
+        spec.volumes.iter().filter(|it| it.path.is_some()).map(|it| folder.beside(it.lease))
+    {
+        if volume.read(OWNER) != Some(owner) {
+            let _ = fs::remove_file(volume.join(OWNER));
+            workdir::chown_all(&volume.work(), owner)?;
+            volume.replace(OWNER, &owner)?;
         }
     }
     Ok(())

@@ -146,6 +146,9 @@ fn a_volume_has_one_writer_draws_its_jobs_and_keeps_to_its_size() {
     );
     assert_eq!(market.volume("data")["provider"], cheaper.ready["peer_id"]);
     assert_eq!(market.json("host", "provide leases")["leases"], json!([]));
+    market.json("host", "provide resume");
+    until("its offers", || (market.offers(SLICE).len() == 2).then_some(()));
+    assert_eq!(market.json("buyer", "volumes move data")["provider"], host.ready["peer_id"]);
     market.assert_billed(&market.json("buyer", "volumes delete data"));
     assert_eq!(market.json("buyer", "volumes"), json!([]));
     until("the engine to leave", || market.json("buyer", "engine")["pid"].is_null().then_some(()));
@@ -159,7 +162,11 @@ fn a_volume_is_paid_a_week_at_a_time_within_its_budget_and_the_rest_is_refunded(
     let days =
         |it: &Value| (it["paid_until"].as_u64().unwrap() + 600 - gpumart_net::clock::now()) / DAY_S;
     assert_eq!(days(&market.json("buyer", "volumes create week --size 1GiB")), 7);
-    market.call("buyer", "volumes create large --size 3GiB").assert_refused(1, "");
+    market.call("buyer", "volumes create large --size 4GiB").assert_refused(1, "MiB of storage");
+    market
+        .script("--volume new:/new:1MiB", "true")
+        .finish()
+        .assert_refused(125, "pays 0.05 at most");
     assert_eq!(
         days(&market.json("buyer", "volumes create short --size 1GiB --for 1d --budget 0.6")),
         1

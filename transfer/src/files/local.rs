@@ -28,7 +28,7 @@ pub(super) fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
     FileEntry::new(path, kind, metadata.len(), modified_us, metadata.mode())
 }
 
-pub(crate) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
+pub(super) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
     tokio::task::spawn_blocking(move || hash_file(&file.ok()?, bytes).ok()).await.ok()?
 }
 
@@ -37,7 +37,7 @@ pub(super) async fn hash_in(folder: &Dir, path: &Path, bytes: u64) -> Option<B25
 }
 
 /// Waits until files that were just written would outlast a power cut.
-pub(crate) fn sync_files(paths: &[impl AsRef<Path>]) -> io::Result<()> {
+pub fn sync_files(paths: &[impl AsRef<Path>]) -> io::Result<()> {
     // Beyond this many, one sync of everything is quicker.
     const MAX_ONE_BY_ONE: usize = 256;
     if paths.len() > MAX_ONE_BY_ONE {
@@ -50,7 +50,7 @@ pub(crate) fn sync_files(paths: &[impl AsRef<Path>]) -> io::Result<()> {
 }
 
 /// Replaces a private JSON file, so that a power cut leaves either version whole.
-pub(crate) fn write_durably(path: &Path, value: &impl serde::Serialize) -> anyhow::Result<()> {
+pub fn write_durably(path: &Path, value: &impl serde::Serialize) -> anyhow::Result<()> {
     let write = || {
         let folder = path.parent().unwrap_or(path);
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;

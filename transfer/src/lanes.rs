@@ -4,7 +4,7 @@ use gpumart_net::Peer;
 use tokio::sync::Mutex;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub enum Lane {
     /// Quotes, files and output, all of which can resume on a new connection.
     Main,
     /// A lease's renewals, which must not wait behind an upload.
@@ -14,14 +14,14 @@ pub(crate) enum Lane {
 }
 
 /// Each lane has a swarm of its own, which is started at its first use.
-pub(crate) struct Lanes {
-    pub(crate) main: Peer,
+pub struct Lanes {
+    pub main: Peer,
     payments: Mutex<Option<Peer>>,
     sessions: Mutex<Option<Peer>>,
 }
 
 impl Lanes {
-    pub(crate) fn new(main: Peer) -> Self {
+    pub fn new(main: Peer) -> Self {
         Self { main, payments: Mutex::default(), sessions: Mutex::default() }
     }
 
@@ -33,7 +33,7 @@ impl Lanes {
         }
     }
 
-    pub(crate) async fn peer(&self, lane: Lane) -> anyhow::Result<Peer> {
+    pub async fn peer(&self, lane: Lane) -> anyhow::Result<Peer> {
         let Some(slot) = self.slot(lane) else { return Ok(self.main.clone()) };
         let mut slot = slot.lock().await;
         let peer = match slot.take() {
@@ -43,7 +43,7 @@ impl Lanes {
         Ok(slot.insert(peer).clone())
     }
 
-    pub(crate) async fn hang_up(&self) {
+    pub async fn hang_up(&self) {
         if let Some(peer) = &*self.sessions.lock().await {
             peer.hang_up().await;
         }
@@ -51,7 +51,7 @@ impl Lanes {
 
     /// Makes a lane's next request dial again. After an outage, that is quicker than waiting for
     /// the old connection to retransmit. Streams that are open on the old one continue.
-    pub(crate) async fn renew(&self, lane: Lane) {
+    pub async fn renew(&self, lane: Lane) {
         if let Some(slot) = self.slot(lane) {
             slot.lock().await.take();
         }

@@ -49,9 +49,9 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-pub(crate) use gpumart_protocol::checkpoint::Manifest;
+pub use gpumart_protocol::checkpoint::Manifest;
 
-pub(crate) use self::{
+pub use self::{
     buckets::is_worth_relisting,
     download::{Download, Saved},
     local::{sync_files, write_durably},
@@ -60,7 +60,7 @@ pub(crate) use self::{
 };
 use crate::{
     client::{ANSWER_TIMEOUT, BACKOFF, LeaseClient, has_code, retry, within},
-    event::ByteCounter,
+    progress::ByteCounter,
 };
 
 const TRANSFERS_AT_ONCE: usize = 8;
@@ -79,15 +79,15 @@ const MAX_LIST_BYTES: usize = 32 << 20;
 /// The limit on the total length of all paths in a listing.
 const MAX_PATHS_BYTES: usize = 256 << 20;
 /// What is never downloaded, in words.
-pub(crate) const OMITTED: &str = "links that lead outside, special files or odd names";
+pub const OMITTED: &str = "links that lead outside, special files or odd names";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
-pub(crate) fn manifest(entries: impl IntoIterator<Item = FileEntry>) -> Manifest {
+pub fn manifest(entries: impl IntoIterator<Item = FileEntry>) -> Manifest {
     entries.into_iter().map(|entry| (entry.path.clone(), entry)).collect()
 }
 
 /// Whether a job has created or changed an entry since `sent`. Modification times are ignored.
-pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
+pub fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
     sent.get(&entry.path).is_none_or(|sent| {
         let mode_differs =
             entry.mode.zip(sent.mode).is_some_and(|(now, then)| (now ^ then) & !0o700 != 0);
@@ -95,7 +95,7 @@ pub(crate) fn is_changed(entry: &FileEntry, sent: &Manifest) -> bool {
     })
 }
 
-pub(crate) fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
+pub fn parents(path: &WorkPath) -> impl Iterator<Item = WorkPath> {
     path.as_str().match_indices('/').filter_map(|(at, _)| path.as_str()[..at].parse().ok())
 }
 
@@ -119,7 +119,7 @@ fn batches<T>(
     })
 }
 
-pub(crate) struct Remote<'a> {
+pub struct Remote<'a> {
     client: &'a LeaseClient,
     /// Bytes that did not have to be sent again.
     resumed: AtomicU64,
@@ -128,13 +128,13 @@ pub(crate) struct Remote<'a> {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct RemoteListing {
-    pub(crate) files: Vec<FileEntry>,
+pub struct RemoteListing {
+    pub files: Vec<FileEntry>,
     /// The number of special files and invalid names that the host left out.
-    pub(crate) omitted: usize,
-    pub(crate) omitted_names: Vec<String>,
+    pub omitted: usize,
+    pub omitted_names: Vec<String>,
     /// Whether the host has deleted some files to make room.
-    pub(crate) trimmed: bool,
+    pub trimmed: bool,
 }
 
 fn escaped(path: &WorkPath) -> impl std::fmt::Display {
@@ -142,17 +142,17 @@ fn escaped(path: &WorkPath) -> impl std::fmt::Display {
 }
 
 /// Hashes any text to sixteen hex digits, for use in a file name.
-pub(crate) fn short_hash(text: &str) -> String {
+pub fn short_hash(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..8])
 }
 
 impl<'a> Remote<'a> {
-    pub(crate) fn of(client: &'a LeaseClient) -> Self {
+    pub fn of(client: &'a LeaseClient) -> Self {
         let buffers = Semaphore::new(ALL_BUFFERS_BYTES as usize);
         Self { client, resumed: AtomicU64::new(0), buffers }
     }
 
-    pub(crate) fn resumed_bytes(&self) -> u64 {
+    pub fn resumed_bytes(&self) -> u64 {
         self.resumed.load(Ordering::Relaxed)
     }
 
@@ -178,7 +178,7 @@ impl<'a> Remote<'a> {
     }
 
     /// Makes a call that may be slow, during which the provider sends spaces before its JSON.
-    pub(crate) async fn slow_call<T: DeserializeOwned>(
+    pub async fn slow_call<T: DeserializeOwned>(
         &self,
         method: Method,
         route: &str,
@@ -203,15 +203,12 @@ impl<'a> Remote<'a> {
     }
 
     /// Lists the entries at or below a path, or returns `None` if the path does not exist.
-    pub(crate) async fn list(
-        &self,
-        under: Option<&WorkPath>,
-    ) -> anyhow::Result<Option<RemoteListing>> {
+    pub async fn list(&self, under: Option<&WorkPath>) -> anyhow::Result<Option<RemoteListing>> {
         self.list_with(under, "").await
     }
 
     /// Lists a folder or a mount, with paths that start from it. Returns `None` if it is gone.
-    pub(crate) async fn list_root(
+    pub async fn list_root(
         &self,
         root: &WorkPath,
         hashes: bool,
@@ -223,20 +220,20 @@ impl<'a> Remote<'a> {
     }
 
     /// Whether a path is a folder, or a link to one.
-    pub(crate) async fn is_folder(&self, path: &WorkPath) -> anyhow::Result<bool> {
+    pub async fn is_folder(&self, path: &WorkPath) -> anyhow::Result<bool> {
         let options = format!("skip={}&", utf8_percent_encode(path.name(), ESCAPED));
         let listing = self.list_with(Some(path), &options).await?.unwrap_or_default();
         Ok(listing.files.first().is_some_and(|it| it.kind == FileKind::Folder))
     }
 
     /// Lists the whole folder, without the contents of the `skipped` folders.
-    pub(crate) async fn list_all(&self, skipped: &[&str]) -> anyhow::Result<RemoteListing> {
+    pub async fn list_all(&self, skipped: &[&str]) -> anyhow::Result<RemoteListing> {
         let options = format!("skip={}&", skipped.join(","));
         Ok(self.list_with(None, &options).await?.unwrap_or_default())
     }
 
     /// Like `list`, with each file's hash, and without the contents of the `skipped` folders.
-    pub(crate) async fn manifest(
+    pub async fn manifest(
         &self,
         under: Option<&WorkPath>,
         skipped: &[&str],

@@ -22,7 +22,7 @@ const MAX_COPIES: usize = 100;
 
 /// What to do when a local file has the same name as a download, and different content.
 #[derive(Clone, Copy)]
-pub(crate) enum Existing<'a> {
+pub enum Existing<'a> {
     /// Overwrite it, as `cp` does.
     Replace,
     /// Overwrite it, in a checkpoint folder. Skip any file that the running job changes too fast.
@@ -33,26 +33,26 @@ pub(crate) enum Existing<'a> {
 
 /// What a job has been sent, and the outputs of its earlier leases.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct FileHistory {
-    pub(crate) sent: Manifest,
-    pub(crate) earlier: BTreeMap<WorkPath, EarlierOutput>,
+pub struct FileHistory {
+    pub sent: Manifest,
+    pub earlier: BTreeMap<WorkPath, EarlierOutput>,
     /// The folder with the job's last checkpoint, which has much of what its outputs hold.
     #[serde(skip)]
-    pub(crate) checkpoint: Option<PathBuf>,
+    pub checkpoint: Option<PathBuf>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct EarlierOutput {
-    pub(crate) entry: FileEntry,
-    pub(crate) lease: LeaseId,
+pub struct EarlierOutput {
+    pub entry: FileEntry,
+    pub lease: LeaseId,
     /// Whether the next lease started with this file, from the checkpoint.
-    pub(crate) is_carried: bool,
+    pub is_carried: bool,
 }
 
 /// Returns the target for a link to be created at `to`, unless it could lead out of the folder.
 ///
 /// All `..` parts must come first, since a `..` after a name could climb out through another link.
-pub(crate) fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
+pub fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
     let text =
         link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?;
     let mut target = PathBuf::from(text);

@@ -17,7 +17,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use super::{Content, Remote, Upload};
-use crate::event::ByteCounter;
+use crate::progress::ByteCounter;
 
 const TRIES: u32 = 6;
 const BACKOFF: Backoff = Backoff::new(500, 15_000);
@@ -29,7 +29,7 @@ const REQUEST_BYTES: u64 = 128 << 20;
 const PART_BYTES: u64 = 64 << 20;
 
 /// Whether an import failed because its source is not what was listed.
-pub(crate) fn is_worth_relisting(error: &anyhow::Error) -> bool {
+pub fn is_worth_relisting(error: &anyhow::Error) -> bool {
     let kinds = [FailureKind::Changed, FailureKind::Mismatch];
     error.downcast_ref().is_some_and(|it: &Failure| kinds.contains(&it.kind))
 }
@@ -162,7 +162,7 @@ impl Remote<'_> {
 
     /// Has the host send files to a bucket, each under the name beside it. Returns whether each was
     /// sent, which one that has changed since it was listed is not.
-    pub(crate) async fn export(
+    pub async fn export(
         &self,
         root: Option<&WorkPath>,
         files: &[(FileEntry, String)],

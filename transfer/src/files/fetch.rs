@@ -40,7 +40,7 @@ use tokio::task::spawn_blocking;
 use super::{
     BATCHES_AT_ONCE, Fatal, FileProgress, Remote, batches, escaped, has_code, local, unreadable,
 };
-use crate::event::ByteCounter;
+use crate::progress::ByteCounter;
 
 /// Of a large file, about this many chunks are looked for at a time.
 const WINDOW_CHUNKS: usize = 1000;

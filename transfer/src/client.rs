@@ -26,18 +26,15 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{
-    buyer::Lease,
-    lanes::{Lane, Lanes},
-};
+use crate::lanes::{Lane, Lanes};
 
 /// How long a response may take to begin, in addition to any wait that the call asks for.
-pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(45);
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a payer waits for a status beyond the wait that it asked for, before it redials.
 const STATUS_SLACK: Duration = Duration::from_secs(10);
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
-pub(crate) const BACKOFF: Backoff = Backoff::new(250, 1000);
+pub const BACKOFF: Backoff = Backoff::new(250, 1000);
 const MAX_STATUS_BYTES: usize = 256 * 1024;
 
 /// A connection to one provider, and to one lease there once it has a token.
@@ -50,27 +47,17 @@ pub struct LeaseClient {
 }
 
 impl LeaseClient {
-    pub(crate) fn of_provider(lanes: &Arc<Lanes>, provider: PeerKey, contact: Contact) -> Self {
+    pub fn of_provider(lanes: &Arc<Lanes>, provider: PeerKey, contact: Contact) -> Self {
         let (lanes, base) = (lanes.clone(), "/v1/leases".to_owned());
         Self { lanes, provider, contact: Mutex::new(contact), base, token: None }
     }
 
-    /// Until the lease has a token, the client can only create it.
-    pub(crate) fn of_lease(lanes: &Arc<Lanes>, lease: &Lease) -> Self {
-        let record = &lease.record;
-        let contact =
-            Contact { peer: record.provider.peer_id(), addresses: record.addresses.clone() };
-        let mut client = Self::of_provider(lanes, record.provider, contact);
-        if record.token.is_some() {
-            client.base += &format!("/{}", lease.channel.lease());
-            client.token.clone_from(&record.token);
-        } else if record.is_volume {
-            client.base += "/volume";
-        }
-        client
+    /// Adds a route to all calls: that of a lease, or the one that creates it.
+    pub fn at(self, route: &str, token: Option<String>) -> Self {
+        Self { base: self.base + route, token, ..self }
     }
 
-    pub(crate) fn request(&self, method: Method, route: &str) -> Builder {
+    pub fn request(&self, method: Method, route: &str) -> Builder {
         let request = Request::builder().method(method).uri(format!("{}{route}", self.base));
         match &self.token {
             Some(token) => request.header(header::AUTHORIZATION, format!("Bearer {token}")),
@@ -78,12 +65,12 @@ impl LeaseClient {
         }
     }
 
-    pub(crate) fn addresses(&self) -> Vec<gpumart_net::Multiaddr> {
+    pub fn addresses(&self) -> Vec<gpumart_net::Multiaddr> {
         self.contact.lock().addresses.clone()
     }
 
     /// Asks the nodes for the provider's addresses, which may have changed with a restart.
-    pub(crate) async fn locate(&self) {
+    pub async fn locate(&self) {
         let listing = node_client::provider(&self.lanes.main, self.provider);
         if let Ok(Ok(listed)) = timeout(LOCATE_TIMEOUT, listing).await
             && let Some(host) = &listed.newest
@@ -93,7 +80,7 @@ impl LeaseClient {
     }
 
     /// Sends a request, and returns the response even if its status is an error.
-    pub(crate) async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
+    pub async fn send(&self, request: Builder, body: Body) -> anyhow::Result<Response> {
         self.send_on(Lane::Main, request, body).await
     }
 
@@ -108,7 +95,7 @@ impl LeaseClient {
     }
 
     /// Checks that the provider is reachable. Even an error response counts.
-    pub(crate) async fn ping(&self, limit: Duration) -> anyhow::Result<()> {
+    pub async fn ping(&self, limit: Duration) -> anyhow::Result<()> {
         within(limit, self.send(self.request(Method::GET, ""), Body::empty())).await.map(drop)
     }
 
@@ -153,7 +140,7 @@ impl LeaseClient {
     }
 
     /// Like `status`, with a short timeout, since a payer must soon notice a dead connection.
-    pub(crate) async fn watch(
+    pub async fn watch(
         &self,
         lane: Lane,
         wait_s: u64,
@@ -165,7 +152,7 @@ impl LeaseClient {
     }
 
     /// Sends a request that is answered with a status, and redials the lane if it is not answered.
-    pub(crate) async fn exchange(
+    pub async fn exchange(
         &self,
         lane: Lane,
         limit: Duration,
@@ -180,7 +167,7 @@ impl LeaseClient {
     }
 
     /// Makes a call with a JSON body, or none, and reads its JSON answer.
-    pub(crate) async fn json<T: DeserializeOwned>(
+    pub async fn json<T: DeserializeOwned>(
         &self,
         method: Method,
         route: &str,
@@ -189,11 +176,11 @@ impl LeaseClient {
         read_json(self.call(method, route, body).await?, MAX_STATUS_BYTES).await
     }
 
-    pub(crate) async fn start(&self) -> anyhow::Result<LeaseStatus> {
+    pub async fn start(&self) -> anyhow::Result<LeaseStatus> {
         self.status_call(Method::POST, "/start").await
     }
 
-    pub(crate) async fn end(&self) -> anyhow::Result<LeaseStatus> {
+    pub async fn end(&self) -> anyhow::Result<LeaseStatus> {
         self.status_call(Method::DELETE, "").await
     }
 

@@ -30,22 +30,22 @@ use super::{
 use crate::text::{amount, remark, some_of};
 
 #[derive(Clone)]
-pub(crate) struct Upload {
+pub struct Upload {
     /// A file's entry has a hash if that is known already.
-    pub(crate) entry: FileEntry,
-    pub(crate) content: Content,
+    pub entry: FileEntry,
+    pub content: Content,
     /// The stamp under which to remember the hash, once the upload has worked that out.
     stamp: Option<Stamp>,
 }
 
 impl Upload {
-    pub(crate) fn new(entry: FileEntry, content: Content) -> Self {
+    pub fn new(entry: FileEntry, content: Content) -> Self {
         Self { entry, content, stamp: None }
     }
 }
 
 #[derive(Clone)]
-pub(crate) enum Content {
+pub enum Content {
     Local(PathBuf),
     Memory(Bytes),
     /// The host fetches it.
@@ -65,17 +65,17 @@ impl From<Listed> for Upload {
 }
 
 #[derive(Default)]
-pub(crate) struct Scan {
-    pub(crate) uploads: Vec<Upload>,
+pub struct Scan {
+    pub uploads: Vec<Upload>,
     /// The paths that ignore files excluded. A folder is listed without its contents.
-    pub(crate) skipped: Vec<String>,
+    pub skipped: Vec<String>,
     /// Credentials that are left out because the user did not name them.
-    pub(crate) withheld: Vec<String>,
+    pub withheld: Vec<String>,
     /// Special files, and names that no work folder can have.
-    pub(crate) refused: Vec<String>,
+    pub refused: Vec<String>,
     /// Links that are sent even though their targets are not.
     loose_links: Vec<String>,
-    pub(crate) sources: Vec<PathBuf>,
+    pub sources: Vec<PathBuf>,
     /// The name of the ignore file that was applied.
     rules: &'static str,
     /// Folders from which nothing is sent.
@@ -88,7 +88,7 @@ pub(crate) struct Scan {
 
 impl Scan {
     /// Nothing is sent from gpumart's own folders, nor from `outputs`. All paths are canonical.
-    pub(crate) fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
+    pub fn new(home: &Home, outputs: Vec<PathBuf>, included: Vec<PathBuf>) -> Self {
         let lists = home.folder("buyer/hashes").ok();
         let roles = ["buyer", "provider", "node", "members"].into_iter();
         let own = roles.filter_map(|role| home.path().join(role).canonicalize().ok());
@@ -96,19 +96,19 @@ impl Scan {
     }
 
     /// Uploads that were listed earlier.
-    pub(crate) fn of(uploads: Vec<Upload>, sources: Vec<PathBuf>) -> Self {
+    pub fn of(uploads: Vec<Upload>, sources: Vec<PathBuf>) -> Self {
         Self { uploads, sources, ..Self::default() }
     }
 
-    pub(crate) fn files(&self) -> usize {
+    pub fn files(&self) -> usize {
         self.uploads.iter().filter(|upload| upload.entry.kind != FileKind::Folder).count()
     }
 
-    pub(crate) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.uploads.iter().map(|upload| upload.entry.bytes).sum()
     }
 
-    pub(crate) fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let sources: Vec<_> = self.sources.iter().map(|it| it.display().to_string()).collect();
         let from =
             (!sources.is_empty()).then(|| format!(" from {}", some_of(&sources, sources.len())));
@@ -116,7 +116,7 @@ impl Scan {
     }
 
     /// Returns a topic and a text for each kind of omission. `naming` says how to include a path.
-    pub(crate) fn remarks(&self, naming: &str) -> Vec<(&'static str, String)> {
+    pub fn remarks(&self, naming: &str) -> Vec<(&'static str, String)> {
         let ignored = format!("by {}; {naming} sends one, and --no-ignore all", self.rules);
         let secret = format!("credentials go only when named; {naming} sends one");
         let all = [
@@ -129,7 +129,7 @@ impl Scan {
     }
 
     /// Adds a file or a whole folder under the name `to`, replacing any upload of that name.
-    pub(crate) fn add(
+    pub fn add(
         &mut self,
         source: &Path,
         to: Option<&WorkPath>,
@@ -167,7 +167,7 @@ impl Scan {
     }
 
     /// Remembers the hashes that an upload has worked out.
-    pub(crate) fn remember(&self, sent: &Manifest) {
+    pub fn remember(&self, sent: &Manifest) {
         let record = |it: &Upload| Some((it.stamp?, sent.get(&it.entry.path)?.hash?));
         self.list().inspect(|list| known::append(list, self.uploads.iter().filter_map(record)));
     }

@@ -28,7 +28,7 @@ static RULES: LazyLock<[u8; 32]> =
     LazyLock::new(|| blake3::hash(include_bytes!("credentials.rs")).into());
 
 /// A hash of a file's path, inode, length and times. No change to the file keeps all of them.
-pub(crate) type Stamp = [u8; 16];
+pub(super) type Stamp = [u8; 16];
 
 /// Returns `None` for a file that has only just changed.
 pub(super) fn stamp(path: &Path, file: &Metadata) -> Option<Stamp> {

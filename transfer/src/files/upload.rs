@@ -28,7 +28,7 @@ use super::{
     BATCH_BYTES, BATCHES_AT_ONCE, Content, Fatal, FileProgress, MAX_LIST_BYTES, Manifest, Remote,
     TRANSFER_TIMEOUT, TRANSFERS_AT_ONCE, Upload, batches, has_code, manifest, retry,
 };
-use crate::event::ByteCounter;
+use crate::progress::ByteCounter;
 
 /// How much of a large file is named in one request, and how many such parts are under way.
 const WINDOW_BYTES: u64 = 64 << 20;
@@ -87,7 +87,7 @@ struct Outcome {
 
 impl Remote<'_> {
     /// Uploads whatever the host lacks, and returns the manifest of all the uploads.
-    pub(crate) async fn upload(
+    pub async fn upload(
         &self,
         uploads: &[Upload],
         cache_key: B256,
@@ -121,7 +121,7 @@ impl Remote<'_> {
     }
 
     /// Deletes files and links, and the folders that are then empty.
-    pub(crate) async fn remove(&self, mut paths: Vec<WorkPath>) -> anyhow::Result<()> {
+    pub async fn remove(&self, mut paths: Vec<WorkPath>) -> anyhow::Result<()> {
         paths.sort_by(|one, other| other.cmp(one));
         for remove in paths.chunks(ChangeTree::MAX_PATHS) {
             let change = ChangeTree { remove: remove.into(), entries: Vec::new() };

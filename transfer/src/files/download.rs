@@ -30,31 +30,31 @@ use super::{
     fetch::{Room, is_mismatch},
     local, local_target, short_hash, unreadable,
 };
-use crate::{event::ByteCounter, text::human_bytes};
+use crate::{progress::ByteCounter, text::human_bytes};
 
 /// The disk space that a download leaves free, since the ledger may be on the same disk.
 const SPARE_BYTES: u64 = 16 << 20;
 
-pub(crate) struct Download {
-    pub(crate) file: FileEntry,
+pub struct Download {
+    pub file: FileEntry,
     /// The path relative to the destination folder.
-    pub(crate) to: PathBuf,
+    pub to: PathBuf,
     /// A file on this machine that may have the same content, or much of it.
-    pub(crate) nearby: Option<PathBuf>,
+    pub nearby: Option<PathBuf>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Saved {
+pub struct Saved {
     /// Includes the hash of the content that was received.
-    pub(crate) entry: FileEntry,
+    pub entry: FileEntry,
     /// The path relative to the destination folder.
-    pub(crate) at: PathBuf,
+    pub at: PathBuf,
     /// The other file, if two files of the same name were both kept.
-    pub(crate) other: Option<PathBuf>,
+    pub other: Option<PathBuf>,
 }
 
 impl Download {
-    pub(crate) fn of(file: FileEntry) -> Self {
+    pub fn of(file: FileEntry) -> Self {
         Self { to: file.path.as_str().into(), file, nearby: None }
     }
 
@@ -77,14 +77,14 @@ impl Download {
         self.file.bytes.saturating_sub(length(&self.draft()).max(length(&self.to)))
     }
 
-    pub(crate) fn total_bytes(all: &[Self]) -> u64 {
+    pub fn total_bytes(all: &[Self]) -> u64 {
         all.iter().fold(0, |total, download| total.saturating_add(download.file.bytes))
     }
 }
 
 impl Remote<'_> {
     /// Saves entries in `out`. Each link must have a [`local_target`].
-    pub(crate) async fn download(
+    pub async fn download(
         &self,
         wanted: &[Download],
         limits: &Limits,
