@@ -34,6 +34,10 @@ impl VolumeMount {
     pub(crate) fn place(&mut self, command: Option<&mut Vec<String>>) -> anyhow::Result<()> {
         volume_name(&self.name)?;
         self.path = self.path.trim_end_matches('/').into();
+        ensure!(
+            !["", "/etc"].contains(&&*self.path),
+            "a volume needs a path other than / and /etc"
+        );
         let is_in =
             |folder: &str| self.path.strip_prefix(folder).is_some_and(|it| it.starts_with('/'));
         if let Some(command) =

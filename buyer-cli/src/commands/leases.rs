@@ -194,7 +194,10 @@ fn to_json(ended: &Ended) -> Value {
 fn show_ended(ended: &Ended) -> anyhow::Result<()> {
     let (receipt, out) = match ended {
         Ended::Lease(receipt, out) => (receipt, out),
-        Ended::Volume(receipt) => return print(&show_receipt(receipt)),
+        Ended::Volume(receipt) => {
+            note("The stopped box's disk is deleted.");
+            return print(&show_receipt(receipt));
+        }
         Ended::Job(job) => return print(&show_job(job)),
     };
     print(&show_receipt(receipt))?;

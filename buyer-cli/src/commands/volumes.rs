@@ -96,7 +96,7 @@ enum Action {
         #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
         size: Option<u64>,
     },
-    /// Delete a volume's files, and have its unused time refunded
+    /// Delete a volume's files, and have all but its used time or its minimum charge refunded
     #[command(alias = "rm")]
     Delete { name: String },
 }

@@ -234,7 +234,12 @@ impl<'a> Rental<'a> {
         match Box::pin(self.try_at(home.or(at), &places)).await? {
             Attempt::RetryLater(miss) if home.is_some() && self.want.wait_s.is_none() => {
                 self.search.avoided.extend(home);
-                match Box::pin(self.try_at(None, &places)).await? {
+                let own = || {
+                    format!(
+                        "the host of its volume cannot take the job: {miss:#}\n  another was tried"
+                    )
+                };
+                match Box::pin(self.try_at(None, &places)).await.with_context(own)? {
                     Attempt::RetryLater(other) if ErrorKind::NoMatch.is_of(&other) => {
                         Ok(Attempt::RetryLater(miss.context(
                             "the host of its volume cannot take the job, and no other can",

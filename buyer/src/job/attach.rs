@@ -39,6 +39,7 @@ impl Buyer {
     pub fn attach(self: &Arc<Self>, wanted: String, out: Option<PathBuf>) -> Handle<JobResult> {
         let buyer = self.clone();
         Handle::spawn(async move |events, stopper| {
+            buyer.check_not_stopped(&wanted).await?;
             let target = buyer.target(&wanted).await?;
             buyer.revive_engine().await?;
             let following = async {

@@ -61,6 +61,21 @@ impl Buyer {
         Ok(Target { job, lease: Some(lease) })
     }
 
+    /// Whether a name is that of a stopped box, and no job is starting or still ending it.
+    pub(crate) async fn is_at_rest(&self, name: &str) -> anyhow::Result<bool> {
+        let is_open = |it: Journal| !it.read(JobState::status).is_over();
+        Ok(self.is_stopped(name)? && !Journal::find(self, name).await?.is_some_and(is_open))
+    }
+
+    pub(crate) async fn check_not_stopped(&self, wanted: &str) -> anyhow::Result<()> {
+        let name = printable(wanted);
+        ensure!(
+            !self.is_at_rest(wanted).await?,
+            "`{name}` is stopped\n  `gpumart start {name}` starts it"
+        );
+        Ok(())
+    }
+
     /// Makes a job for each open lease that has none, and that no process is using.
     pub(crate) async fn adopt_leases(&self) -> anyhow::Result<()> {
         for lease in self.open_leases().await?.iter().filter(|it| is_unowned(it)) {
@@ -147,6 +162,7 @@ impl Buyer {
 
     /// Raises a job's limits, and returns once its leases have them.
     pub async fn extend(&self, wanted: &str, extension: Extension) -> Result<JobView, Error> {
+        self.check_not_stopped(wanted).await?;
         let journal = self.journal(wanted).await?;
         journal
             .read(|job| check(job, extension))

@@ -64,6 +64,11 @@ impl Places {
             let (mut volume, is_box, shown) =
                 (buyer.lock_volume(&name).await?, path.is_none(), printable(&name));
             let (status, mut place) = (volume.tend(events).await?, None);
+            let is_lost = spec.restarts.is_some() && !is_box && volume.record.lease.is_none();
+            ensure!(
+                !is_lost,
+                "its volume `{shown}` has been deleted\n  `gpumart volumes create {shown}` makes an empty one"
+            );
             if volume.record.lease.is_some() || is_box {
                 let (provider, old_mib) = volume.place().await?;
                 ensure!(

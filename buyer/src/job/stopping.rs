@@ -81,9 +81,11 @@ impl Buyer {
                 "a box that writes back to a bucket cannot be stopped"
             );
 
-            let name = journal.row.name.clone().unwrap_or(id.clone());
+            let name = journal.row.name.clone().unwrap_or(format!("box-{id:.8}"));
             let mut volume = buyer.lock_volume(&name).await?;
             volume.tend(&events).await?;
+            let is_again = volume.record.lease.is_some() && volume.record.stopped.is_some();
+            ensure!(!is_again, "`{}` has just been stopped or started", printable(&name));
             ensure!(volume.record.lease.is_none(), "a volume is named `{}` too", printable(&name));
             let offered =
                 Offered::at(&buyer, lease.record.provider).await.context("cannot stop the box")?;
@@ -93,11 +95,11 @@ impl Buyer {
             );
             offered.check(1, limits, buyer.free().await?).context("cannot stop the box")?;
 
+            stopper.commit();
             let keep = async {
                 let saved = stopper.until_stopped(session.save_disk(&events)).await;
                 let SavedDisk { bytes, digest, .. } =
                     saved.ok_or_else(|| ErrorKind::Stopped.because("interrupted"))??;
-                stopper.commit();
                 if let Some((stopped, image)) = spec.restarts.as_mut().zip(lease.record.image) {
                     let pinned =
                         digest.and_then(|it| format!("{}@{it}", image.repository()).parse().ok());
@@ -117,7 +119,7 @@ impl Buyer {
             keep.await.context("the box is still up, though its processes have been ended")?;
             session.cancel()?;
             buyer.revive_engine().await?;
-            buyer.end(&id).await?;
+            buyer.end(journal.id()).await?;
             let receipt = buyer.receipt(&buyer.reload(session.id).await?);
             events.send(Event::Ended { receipt, files: Vec::new(), kept_both: Vec::new() });
             volume.fill().await.with_context(|| format!("its disk is not in its volume yet; `gpumart cp {id}: DIR` fetches its work folder"))?;

@@ -109,6 +109,7 @@ impl Volume<'_> {
             self.record.lapsed_at = Some(now);
             anyhow::bail!("a job still uses it, and its three days begin when that ends");
         }
+        self.record.paid_until = self.record.paid_until.min(now);
         let lapsed_at = *self
             .record
             .lapsed_at

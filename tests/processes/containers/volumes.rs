@@ -100,11 +100,43 @@ fn a_lapsed_box_says_so_can_be_fetched_and_moves_when_its_host_is_busy() {
     market.json("other", "wallet fund 100");
     market.json("other", &format!("rent --slice 4g.24gb --image {}", image("busybox")));
     market.call("buyer", "start box").assert_refused(125, "cannot take the job, and no other can");
+    // This ends the job that waits, and leaves the disk.
+    market.json("buyer", "start box --wait 1h");
+    market.json("buyer", "down box");
+    assert_eq!(market.volume("box")["state"], "stopped");
     let second = market.provide("second", &host_flags(""));
     assert_eq!(market.json("buyer", "start box")["provider"], second.ready["peer_id"]);
     let kept = market.exec("buyer", "echo 4 >>notes; cat notes /tmp/kept /data/in-image-volume");
     assert_eq!(kept.output(), "1\n4\n2\n3\n");
     assert_eq!(market.json("host", "provide leases")["leases"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn a_stop_that_is_killed_leaves_its_box_up_or_stopped_and_an_unnamed_box_gets_a_name() {
+    let (market, _host) = selling("");
+    let line = format!("rent {SLICE} --image {} -- sh -c 'echo kept >/etc/mine'", image("busybox"));
+    let lease = market.json("buyer", &line)["lease"].take();
+    let name = format!("box-{:.8}", text(&lease));
+    assert_eq!(market.json("buyer", &format!("stop {}", text(&lease)))["name"], name);
+    market.json("buyer", &format!("start {name}"));
+    for pause_ms in [0, 100] {
+        let mut stop = market.spawn("buyer", &format!("stop {name}"));
+        stop.expect("is paid for");
+        std::thread::sleep(std::time::Duration::from_millis(pause_ms));
+        drop(stop);
+        let is_stopped = until("the engine", || match market.volume(&name) {
+            Value::Null => Some(false),
+            it => (it["state"] == "stopped" && it["problem"].is_null()).then_some(true),
+        });
+        if is_stopped {
+            market.json("buyer", &format!("start {name}"));
+        }
+        assert_eq!(
+            market.call("buyer", &format!("exec {name} -- cat /etc/mine")).output(),
+            "kept\n"
+        );
+    }
 }
 
 #[test]

@@ -85,7 +85,12 @@ pub(super) fn is_credential(path: &Path, content: &[u8]) -> bool {
     let is_listed = FILES.iter().any(|end| usual.ends_with(end));
     is_listed
         || ((is_dotenv || has_extension) && !is_template)
-        || looks_secret(&name, encoding_rs::UTF_8.decode(content).0.as_ref())
+        || (is_text(content) && looks_secret(&name, &encoding_rs::UTF_8.decode(content).0))
+}
+
+/// Decoding a data set's binary files would take longer than sending them.
+fn is_text(content: &[u8]) -> bool {
+    encoding_rs::Encoding::for_bom(content).is_some() || !content.contains(&0)
 }
 
 fn looks_secret(name: &str, text: &str) -> bool {
