@@ -25,7 +25,7 @@ use serde::Serialize;
 
 use self::{mounts::FileMount, yaml::Yaml};
 pub use self::{
-    mounts::{DataMount, GitSource, MOUNTS, SKY_WORKDIR, model_upload},
+    mounts::{DataMount, GitSource, MOUNTS, model_upload},
     volumes::{VolumeMount, volume_name},
 };
 

@@ -12,8 +12,6 @@ use super::JobFile;
 
 /// The folder inside the work folder that mounts are uploaded to.
 pub const MOUNTS: &str = ".gpumart-mounts";
-/// Where a task runs as root. Any other user gets a link to the work folder in its home.
-pub const SKY_WORKDIR: &str = "/root/sky_workdir";
 /// Folders that an image needs. A mount would hide their contents, so files are moved in instead.
 const SYSTEM_FOLDERS: [&str; 14] = [
     "/bin",

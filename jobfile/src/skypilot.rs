@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use gpumart_jobs::{StepRules, SweepRules};
-use gpumart_protocol::{api::CreateLease, parse_mib};
+use gpumart_protocol::{Job, api::CreateLease, parse_mib};
 
 use super::{
     GpuSpec, JobFile, Placement, Variables, VolumeMount, count, cpu_millis, model_name,
@@ -193,7 +193,7 @@ pub(crate) fn read(root: &Yaml, file: &mut JobFile) -> anyhow::Result<()> {
         resources(node, file)?;
     }
 
-    file.work_mount = Some(super::SKY_WORKDIR.to_owned());
+    file.work_mount = Some(Job::SKY_WORKDIR.to_owned());
     file.command = ["/bin/sh", "-c", SCRIPT, "sh"].map(str::to_owned).into();
     let [setup, run] = ["setup", "run"].map(|key| task.text(key));
     file.command.extend(file.scripts.insert([setup?, run?].map(str::to_owned)).clone());

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use gpumart_protocol::{Job, Label, WorkPath, parse_mib, printable};
 use serde::{Deserialize, Serialize};
 
-use crate::{JobFile, SKY_WORKDIR};
+use crate::JobFile;
 
 /// Where a volume is mounted if SkyPilot's start script then links it to its place.
 const LINKED: &str = "/mnt/gpumart-volumes";
@@ -41,7 +41,7 @@ impl VolumeMount {
         let is_in =
             |folder: &str| self.path.strip_prefix(folder).is_some_and(|it| it.starts_with('/'));
         if let Some(command) =
-            command.filter(|_| !is_in("") || is_in(Job::WORK_FOLDER) || is_in(SKY_WORKDIR))
+            command.filter(|_| !is_in("") || is_in(Job::WORK_FOLDER) || is_in(Job::SKY_WORKDIR))
         {
             let target = std::mem::replace(&mut self.path, format!("{LINKED}/{}", self.name));
             command.extend([format!("{}/", self.path), target]);

@@ -129,6 +129,8 @@ impl Wasm {
 impl Job {
     /// Where a container has its work folder.
     pub const WORK_FOLDER: &str = "/work";
+    /// Where a SkyPilot task that runs as root has it too. Any other user gets a link in its home.
+    pub const SKY_WORKDIR: &str = "/root/sky_workdir";
     /// The runtime of a WASI program.
     pub const WASM: &str = "wasm";
     /// The runtime of a WASI program that imports the CUDA interface.

@@ -17,7 +17,9 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 address, cdn, models = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-ROUTE = re.compile(r"/(?:api/models/|cdn/)?([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)")
+ROUTE = re.compile(
+    r"/(?:api/models/|cdn/)?([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
+)
 LARGE_BYTES = 1 << 20
 PAGE = 3
 
@@ -70,16 +72,25 @@ class Hub(BaseHTTPRequestHandler):
             about = {"id": name, "sha": commit, "private": False, "gated": gated}
             return self.answer(200, json.dumps(about).encode())
         if action == "tree":
-            at, paths = int(dict(parse_qsl(url.query)).get("cursor", 0)), sorted(model.rglob("*"))
-            page = json.dumps([describe(model, it) for it in paths[at : at + PAGE]]).encode()
+            at, paths = (
+                int(dict(parse_qsl(url.query)).get("cursor", 0)),
+                sorted(model.rglob("*")),
+            )
+            page = json.dumps(
+                [describe(model, it) for it in paths[at : at + PAGE]]
+            ).encode()
             link = f'<http://{address}{url.path}?recursive=true&cursor={at + PAGE}>; rel="next"'
-            return self.answer(200, page, **({"link": link} if at + PAGE < len(paths) else {}))
+            return self.answer(
+                200, page, **({"link": link} if at + PAGE < len(paths) else {})
+            )
         if url.path.startswith("/cdn/"):
             return self.answer(400) if token else self.send_file(model / file)
         if "gated" in name and token != "Bearer hf_sesame":
             return self.answer(401, x_error_code="GatedRepo")
         if (model / file).stat().st_size > LARGE_BYTES:
-            return self.answer(302, location=f"http://{cdn}/cdn{url.path}?Signature=signed")
+            return self.answer(
+                302, location=f"http://{cdn}/cdn{url.path}?Signature=signed"
+            )
         return self.send_file(model / file)
 
     do_HEAD = do_GET

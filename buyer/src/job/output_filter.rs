@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, ensure};
-use gpumart_jobfile::SKY_WORKDIR;
 use gpumart_protocol::{
     Job, WorkPath,
     api::{FileEntry, FileKind},
@@ -46,7 +45,7 @@ impl OutputFilter {
             let cannot = || format!("--outputs `{}`", printable(pattern));
             ensure!(!glob.trim().is_empty(), "{} is empty", cannot());
             ensure!(!glob.split('/').any(|it| it == ".."), "{} leaves the work folder", cannot());
-            let inside = [Job::WORK_FOLDER, SKY_WORKDIR, "."].into_iter().find_map(|start| {
+            let inside = [Job::WORK_FOLDER, Job::SKY_WORKDIR, "."].into_iter().find_map(|start| {
                 glob.strip_prefix(start).filter(|it| it.is_empty() || it.starts_with('/'))
             });
             let glob = inside.map_or(glob, |it| if it.len() > 1 { it } else { "*" });

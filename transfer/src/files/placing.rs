@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use cap_std::fs::Dir;
-use gpumart_jobfile::SKY_WORKDIR;
 use gpumart_protocol::{
     Job, LeaseId, WorkPath,
     api::{FileEntry, FileKind},
@@ -56,7 +55,9 @@ pub fn local_target(link: &FileEntry, to: &Path) -> Option<PathBuf> {
     let text =
         link.target.as_ref().filter(|it| !it.is_empty() && !it.contains(char::is_control))?;
     let mut target = PathBuf::from(text);
-    if let Ok(rest) = target.strip_prefix(Job::WORK_FOLDER).or(target.strip_prefix(SKY_WORKDIR)) {
+    if let Ok(rest) =
+        target.strip_prefix(Job::WORK_FOLDER).or(target.strip_prefix(Job::SKY_WORKDIR))
+    {
         let folder = Path::new(link.path.as_str()).parent()?;
         let shared = folder.iter().zip(rest).take_while(|(one, other)| one == other).count();
         let climb = folder.iter().skip(shared).map(|_| "..".as_ref());
