@@ -24,6 +24,7 @@ use std::{
     io::{self, Read},
     net::TcpStream,
     os::unix::fs::FileExt,
+    path::PathBuf,
     process::Command,
     thread::sleep,
     time::{Duration, Instant},
@@ -152,18 +153,16 @@ impl Rig {
             None => self.market.path(path),
         };
         let host = if self.is_far { "198.51.100.1:" } else { "127.0.0.1:" };
-        let theirs = |path: &str, suffix| {
-            format!(
-                "{}{}{suffix}/",
-                if path.starts_with(':') { host } else { "" },
-                here(path).display()
-            )
+        let theirs = |path: &str, folder: PathBuf| {
+            format!("{}{}/", if path.starts_with(':') { host } else { "" }, folder.display())
         };
+        // Outside the work folder, where they would count against the lease's limit on files.
+        let theirs_to = self.market.path(&format!("{}.rsync", to.replace(':', "host-")));
         let ssh = format!(
             "ssh -F none -i key -p {SSH_PORT} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
         );
         let mut rsync = Command::new("rsync");
-        rsync.args(["-a", "-e", &ssh, &theirs(from, ""), &theirs(to, ".rsync")]);
+        rsync.args(["-a", "-e", &ssh, &theirs(from, here(from)), &theirs(to, theirs_to)]);
         let rsync_s = self.time(&rsync)[0];
         namespaces::shell(&format!("diff -r {} {}", here(from).display(), here(to).display()));
         (case, [seconds, rsync_s, mib])
@@ -215,9 +214,7 @@ impl Rig {
         all.push(self.copy("large file, down, 1% changed", ":large", "back"));
         all.push(self.copy("large file, up, unchanged", "large", ":large"));
         let work = self.market.at_host(&self.lease, "work");
-        for folder in
-            ["back", "back.rsync", &format!("{work}/large"), &format!("{work}/large.rsync")]
-        {
+        for folder in ["back", "back.rsync", &format!("{work}/large"), "host-large.rsync"] {
             fs::remove_dir_all(self.market.path(folder)).unwrap();
         }
         all
