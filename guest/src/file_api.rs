@@ -20,7 +20,7 @@ use gpumart_protocol::{B256, Limits, WorkPath, api::LeaseState};
 use tokio::sync::{Mutex, Semaphore};
 use utoipa::OpenApi;
 
-pub use self::{remote::when_done, snapshots::resume_snapshots};
+pub use self::{fetch::binary_stream, remote::when_done, snapshots::resume_snapshots};
 use crate::{
     file_cache::BuyerCache,
     folder::DataFolder,

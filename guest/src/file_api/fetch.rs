@@ -3,8 +3,13 @@
 
 use std::io::Read;
 
-use axum::{Extension, body::Body, http::request::Parts};
-use futures::stream::try_unfold;
+use axum::{
+    BoxError, Extension,
+    body::{Body, Bytes},
+    http::{header::CONTENT_TYPE, request::Parts},
+    response::{IntoResponse, Response},
+};
+use futures::{TryStream, stream::try_unfold};
 use gpumart_net::{
     chunks::{self, Chunker},
     http::{ApiError, blocking, frames::Frames, path_part},
@@ -22,6 +27,13 @@ use crate::workdir::WorkDir;
 const PIECE_BYTES: usize = 512 << 10;
 const CUT_BYTES: u64 = 16 << 20;
 
+/// An answer of raw bytes, sent as they come.
+pub fn binary_stream(
+    pieces: impl TryStream<Ok: Into<Bytes>, Error: Into<BoxError>> + Send + 'static,
+) -> Response {
+    ([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response()
+}
+
 /// Downloads small files and chunks. The answer has a frame for each frame of the request.
 #[utoipa::path(
     post, path = "/v1/leases/{id}/fetch", security(("lease" = [])),
@@ -32,7 +44,7 @@ const CUT_BYTES: u64 = 16 << 20;
 pub(super) async fn fetch(
     Extension(files): Extension<Files>,
     body: Body,
-) -> Result<Body, ApiError> {
+) -> Result<Response, ApiError> {
     let (mut frames, mut wanted) = (Frames::of(body), Vec::<Get>::new());
     while let more = frames.next(0).await?
         && !more.is_empty()
@@ -43,7 +55,7 @@ pub(super) async fn fetch(
         }
     }
     let state = (work_dir(&files)?, wanted.into_iter(), activity(&files));
-    Ok(Body::from_stream(try_unfold(state, |(work, mut wanted, note_activity)| {
+    Ok(binary_stream(try_unfold(state, |(work, mut wanted, note_activity)| {
         blocking(move || {
             let mut piece = Vec::new();
             while piece.len() < PIECE_BYTES
@@ -83,13 +95,13 @@ fn read(work: &WorkDir, wanted: &Get) -> Option<(Got, Vec<u8>)> {
 pub(super) async fn recipe(
     Extension(files): Extension<Files>,
     mut parts: Parts,
-) -> Result<Body, ApiError> {
+) -> Result<Response, ApiError> {
     let path = work_path(&path_part(&mut parts, "path").await?)?;
     let (file, bytes) = work_dir(&files)?.read(&path).map_err(|_| no_file(&path))?;
     let mut start = Vec::new();
     write_frame(&mut start, &Recipe::Length(bytes), &[]);
     let state = Some((start, Chunker::new(file, bytes), activity(&files)));
-    Ok(Body::from_stream(try_unfold(state, |state| {
+    Ok(binary_stream(try_unfold(state, |state| {
         blocking(move || {
             let Some((mut piece, mut chunker, note_activity)) = state else { return Ok(None) };
             note_activity(0);

@@ -9,7 +9,7 @@ use std::{
 use axum::{Json, body::Body, extract::State, http::StatusCode, response::Response};
 use futures::TryStreamExt;
 use gpumart_guest::{
-    file_api::{folder_error, not_held, run_scan, when_done},
+    file_api::{binary_stream, folder_error, not_held, run_scan, when_done},
     workdir::{self, Bounds, WorkDir},
 };
 use gpumart_net::http::{ApiError, blocking};
@@ -179,13 +179,13 @@ pub(super) async fn fill(
     params(("id" = LeaseId, Path)),
     responses((status = OK, content_type = "application/octet-stream")),
 )]
-pub(super) async fn pack(State(leases): State<Arc<Leases>>, volume: Lease) -> ApiResult<Body> {
+pub(super) async fn pack(State(leases): State<Arc<Leases>>, volume: Lease) -> ApiResult<Response> {
     let turn = take_turn(&leases, &volume)?;
     leases.stage(&volume, true).await?;
     let (reader, writer) = tokio::io::duplex(PIPE_BYTES);
     let (writer, work) = (SyncIoBridge::new(writer), volume.job.folder.work());
     tokio::task::spawn_blocking(move || (workdir::pack(&work, writer, u64::MAX), turn).0);
-    Ok(Body::from_stream(ReaderStream::with_capacity(reader, PIPE_BYTES)))
+    Ok(binary_stream(ReaderStream::with_capacity(reader, PIPE_BYTES)))
 }
 
 /// Each copy takes a thread, so a volume has one at a time.
