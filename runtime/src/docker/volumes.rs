@@ -4,16 +4,21 @@ use std::{
     fs::{self, File},
     io,
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
-use bollard::models::ChangeType;
+use axum::body::Body;
+use bollard::models::{ChangeType, FilesystemChange};
 use gpumart_guest::{
     link::{self, Change, Request},
     workdir::{self, Bounds, WorkDir},
 };
 use gpumart_net::{
-    http::tunnel::{Duplex, read_packet, write_packet},
+    http::{
+        self,
+        tunnel::{Duplex, read_packet, write_packet},
+    },
     socket,
 };
 use gpumart_protocol::{
@@ -27,7 +32,7 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::{Container, DockerConfig, Engine, engine_name};
+use super::{CALL_TIMEOUT_S, Container, DockerConfig, Engine, engine_name};
 use crate::job::{Attached, JobFolder, Spec};
 
 /// The file with the digest of a lease's image.
@@ -130,6 +135,20 @@ async fn run(
 }
 
 impl DockerConfig {
+    /// Lists what a container has changed. Podman puts each name's own bytes in its JSON, and
+    /// bollard refuses the whole answer if one is not in UTF-8.
+    async fn changes(&self, id: &str) -> anyhow::Result<Vec<FilesystemChange>> {
+        let request =
+            axum::http::Request::get(format!("/containers/{id}/changes")).body(Body::empty())?;
+        let asking = http::exchange(socket::connect(&self.settings.socket).await?, request);
+        let answer = tokio::time::timeout(Duration::from_secs(CALL_TIMEOUT_S), asking).await??;
+        let (status, body) =
+            (answer.status(), http::read_body(answer.into_body(), usize::MAX).await?);
+        let text = String::from_utf8_lossy(&body);
+        ensure!(status.is_success(), "the engine does not list its changes: {}", text.trim());
+        Ok(serde_json::from_str::<Option<_>>(&text)?.unwrap_or_default())
+    }
+
     /// Ends a running box's processes, and saves its changes to its image in its folder.
     pub async fn save_disk<F: Future<Output = bool>>(
         &self,
@@ -148,7 +167,7 @@ impl DockerConfig {
             ChangeType::_1 => Change::Added,
             ChangeType::_2 => Change::Deleted,
         };
-        let changes = engine.docker.container_changes(&id).await?.unwrap_or_default();
+        let changes = self.changes(&id).await?;
         let mounts = engine.docker.inspect_container(&id, None).await?.mounts.unwrap_or_default();
         let of_image =
             mounts.into_iter().filter(|it| it.name.as_ref().is_some_and(|it| !it.is_empty()));
