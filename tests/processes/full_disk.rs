@@ -94,9 +94,10 @@ fn cheap_leases_neither_fill_a_host_nor_end_their_neighbour() {
     market.json("buyer", "cp data neighbour:");
     assert_eq!(market.lease("neighbour")["state"], "running");
 
-    // Some files are there. Of the others, a buyer is told that they are not.
+    // Some files are there. Of the others, a buyer is told that they are not. A new folder makes
+    // `attach` ask the host, whether or not the engine has saved the files in time.
     let attach = |lease: &serde_json::Value| {
-        market.call("buyer", &format!("attach --json {}", text(&lease["lease"])))
+        market.call("buyer", &format!("attach --json {0} --out {0}", text(&lease["lease"])))
     };
     let told = Vec::from_iter(
         ended
