@@ -1,6 +1,6 @@
 //! Transfers folders, each described by a [`Manifest`], to and from a lease's work folder.
 //!
-//! `scan` lists what to `upload`, leaving out `credentials` and reading no file that is `known`.
+//! `scan` lists what to `upload`, and `inspect` finds `credentials`, reading no file that is `known`.
 //! Only what the other side lacks is sent: small files in batches, and large ones in chunks. A
 //! `download` gets those through `fetch`. `placing` decides where each goes, so that no local file
 //! is lost and no link leads outside the folder. What is in `buckets` goes straight to or from the host.
@@ -9,8 +9,10 @@ mod buckets;
 mod credentials;
 mod download;
 mod fetch;
+mod inspect;
 mod known;
 mod local;
+mod lookalike;
 mod placing;
 mod scan;
 #[cfg(test)]

@@ -4,7 +4,7 @@
 use std::{
     cell::{Cell, RefCell},
     fs::{self, File, Permissions},
-    io::{self, Read, Write},
+    io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     rc::Rc,
@@ -24,11 +24,14 @@ use gpumart_protocol::{
     api::{FileEntry, FileKind},
     batch::{Get, Got, SMALL_FILE_BYTES},
 };
+use tokio::task::spawn_blocking;
 
 use super::{
     BATCHES_AT_ONCE, Existing, FileProgress, Remote, TRANSFERS_AT_ONCE, batches,
     fetch::{Room, is_mismatch},
-    local, local_target, short_hash, unreadable,
+    local, local_target,
+    lookalike::{self, Candidate, Lookalike, Source},
+    short_hash, unreadable,
 };
 use crate::{progress::ByteCounter, text::human_bytes};
 
@@ -200,19 +203,15 @@ impl Place<'_> {
     /// Accepts the file that is there, which has the right content.
     fn keep_old(&self, hash: B256) -> Saved {
         let (file, mode) = (&self.download.file, self.old.as_ref().map(Metadata::mode));
-        // The file may belong to another user, so setting its mode may fail.
-        let _ = self.open_old().map(|it| set_attributes(&it, file, mode));
+        let is_set =
+            |old: &Metadata| old.mode() & 0o7777 == mode_of(file, mode) && has_time_of(old, file);
+        if !self.old.as_ref().is_some_and(is_set) {
+            // The file may belong to another user, so setting its mode may fail.
+            let _ = self.open_old().map(|it| set_attributes(&it, file, mode));
+        }
         let entry = FileEntry { hash: Some(hash), ..file.clone() };
         Saved { entry, at: self.parent.made.join(self.name), other: None }
     }
-}
-
-/// A small file on this machine that has the length of one that is wanted.
-struct Lookalike {
-    content: Vec<u8>,
-    hash: B256,
-    /// Whether it is at the destination.
-    is_in_place: bool,
 }
 
 impl Saver<'_> {
@@ -251,28 +250,12 @@ impl Saver<'_> {
             // Sync before replacing a file, so that a power cut cannot lose both versions.
             if old_mode.is_some() {
                 let draft = draft.try_clone()?;
-                tokio::task::spawn_blocking(move || draft.sync_data()).await??;
+                spawn_blocking(move || draft.sync_data()).await??;
             }
         }
         let (at, other) =
             self.existing.place(opened, &place.draft(), &entry, &made.join(place.name)).await?;
         Ok(Saved { entry, at, other })
-    }
-
-    fn lookalike(&self, download: &Download) -> anyhow::Result<Option<Lookalike>> {
-        let (place, bytes) = (self.place(download)?, download.file.bytes);
-        let read = |(file, is_in_place): (Option<File>, bool)| {
-            let (file, mut content) = (file?, Vec::new());
-            file.metadata().ok().filter(|it| it.len() == bytes)?;
-            file.take(bytes).read_to_end(&mut content).ok()?;
-            let hash = chunks::hash(&content);
-            download.file.hash.is_none_or(|it| it == hash).then_some(Lookalike {
-                content,
-                hash,
-                is_in_place,
-            })
-        };
-        Ok(read((place.open_old(), true)).or_else(|| read((download.open_nearby(), false))))
     }
 
     /// Saves a batch of small files. Returns those that were saved, and those that did not come.
@@ -281,14 +264,19 @@ impl Saver<'_> {
         batch: Vec<&'a Download>,
     ) -> anyhow::Result<(Vec<Saved>, Vec<&'a Download>)> {
         let (mut saved, mut asked) = (Vec::new(), Vec::new());
-        for download in batch {
-            match self.lookalike(download).with_context(|| download.cannot())? {
-                Some(same) if download.file.hash.is_some() => {
-                    saved.push(
-                        self.reuse(download, &same).await.with_context(|| download.cannot())?,
-                    );
+        let (folder, candidates) =
+            (self.folder.try_clone()?, Vec::from_iter(batch.iter().copied().map(Candidate::of)));
+        let found = spawn_blocking(move || lookalike::find(&folder, &candidates)).await?;
+        for (download, maybe) in batch.into_iter().zip(found) {
+            let reused = match maybe.as_ref().filter(|_| download.file.hash.is_some()) {
+                Some(same) => {
+                    self.reuse(download, same).await.with_context(|| download.cannot())?
                 }
-                maybe => asked.push((download, maybe)),
+                None => None,
+            };
+            match reused {
+                Some(done) => saved.push(done),
+                None => asked.push((download, maybe.filter(|_| download.file.hash.is_none()))),
             }
         }
         let get = |(download, maybe): &(&Download, Option<Lookalike>)| {
@@ -298,27 +286,36 @@ impl Saver<'_> {
         let take = async |at: usize, got, content: Bytes| {
             let (download, maybe) = &asked[at];
             let done = match (got, maybe) {
-                (Got::Content, _) => self.write(download, &content).await,
+                (Got::Content, _) => self.write(download, &content).await.map(Some),
                 (Got::Same, Some(same)) => self.reuse(download, same).await,
-                _ => {
-                    left.borrow_mut().push(*download);
-                    return Ok(());
-                }
+                _ => Ok(None),
             };
-            done.with_context(|| download.cannot()).map(|it| saved.borrow_mut().push(it))
+            match done.with_context(|| download.cannot())? {
+                Some(done) => saved.borrow_mut().push(done),
+                None => left.borrow_mut().push(*download),
+            }
+            Ok(())
         };
         let bytes = asked.iter().map(|it| it.0.file.bytes).sum();
         self.remote.fetch_batch(&Vec::from_iter(asked.iter().map(get)), bytes, take).await?;
         Ok((saved.take(), left.take()))
     }
 
-    async fn reuse(&self, download: &Download, same: &Lookalike) -> anyhow::Result<Saved> {
+    /// Returns `None` if the file that was read is no longer the one at the destination.
+    async fn reuse(&self, download: &Download, same: &Lookalike) -> anyhow::Result<Option<Saved>> {
+        let saved = match &same.source {
+            Source::Nearby(content) => self.write(download, content).await?,
+            Source::InPlace(version) => {
+                let place = self.place(download)?;
+                if place.old.as_ref().map(lookalike::version) != Some(*version) {
+                    return Ok(None);
+                }
+                self.bar.inc(download.file.bytes);
+                place.keep_old(same.hash)
+            }
+        };
         self.remote.note_resumed(download.file.bytes);
-        if !same.is_in_place {
-            return self.write(download, &same.content).await;
-        }
-        self.bar.inc(download.file.bytes);
-        Ok(self.place(download)?.keep_old(same.hash))
+        Ok(Some(saved))
     }
 
     async fn write(&self, download: &Download, content: &[u8]) -> anyhow::Result<Saved> {
@@ -342,8 +339,7 @@ impl Saver<'_> {
         let (folder, progress) = (&place.parent.opened, &FileProgress::of(self.bar));
         // With no hash in the listing, both sides have to read the file, so it must look unchanged.
         let may_be_same = |old: &Metadata| {
-            let time = old.modified().ok().map(|it| it.into_std());
-            old.len() == file.bytes && (file.hash.is_some() || time == Some(modified(file)))
+            old.len() == file.bytes && (file.hash.is_some() || has_time_of(old, file))
         };
         if place.old.as_ref().is_some_and(may_be_same)
             && let (Some(hash), theirs) =
@@ -396,11 +392,18 @@ fn modified(entry: &FileEntry) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_micros(entry.modified_us)
 }
 
+fn has_time_of(file: &Metadata, entry: &FileEntry) -> bool {
+    file.modified().is_ok_and(|it| it.into_std() == modified(entry))
+}
+
 /// Never makes a download world-writable, and keeps a private file private.
-fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io::Result<()> {
+fn mode_of(entry: &FileEntry, old_mode: Option<u32>) -> u32 {
     let mode = entry.mode.unwrap_or(if entry.executable { 0o755 } else { 0o644 }) & 0o775;
     let mode = if old_mode.is_some_and(|old| old & 0o077 == 0) { mode & 0o700 } else { mode };
-    let least = if entry.kind.is_file() { 0o400 } else { 0o700 };
-    opened.set_permissions(Permissions::from_mode(mode | least))?;
+    mode | if entry.kind.is_file() { 0o400 } else { 0o700 }
+}
+
+fn set_attributes(opened: &File, entry: &FileEntry, old_mode: Option<u32>) -> io::Result<()> {
+    opened.set_permissions(Permissions::from_mode(mode_of(entry, old_mode)))?;
     opened.set_modified(modified(entry))
 }

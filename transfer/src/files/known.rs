@@ -8,7 +8,10 @@ use std::{
     io::Write,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use gpumart_net::{chunks::id_of, clock, replace_file};
@@ -44,7 +47,7 @@ pub(super) fn stamp(path: &Path, file: &Metadata) -> Option<Stamp> {
 pub(super) struct KnownFiles {
     path: PathBuf,
     /// Each hash, and whether its file has been seen since the list was read.
-    hashes: HashMap<Stamp, (B256, bool)>,
+    hashes: HashMap<Stamp, (B256, AtomicBool)>,
     new: Vec<(Stamp, B256)>,
 }
 
@@ -56,7 +59,7 @@ impl KnownFiles {
     pub(super) fn load(path: PathBuf) -> Self {
         let text = fs::read(&path).unwrap_or_default();
         let read = |it: &[u8; RECORD_BYTES]| {
-            (std::array::from_fn(|at| it[at]), (B256::from_slice(&it[16..]), false))
+            (std::array::from_fn(|at| it[at]), (B256::from_slice(&it[16..]), false.into()))
         };
         // A write that was cut off would shift every later record.
         let (records, rest) = text.as_chunks();
@@ -66,9 +69,9 @@ impl KnownFiles {
         Self { path, hashes: records.iter().map(read).collect(), new: Vec::new() }
     }
 
-    pub(super) fn get(&mut self, stamp: &Stamp) -> Option<B256> {
-        let (hash, is_seen) = self.hashes.get_mut(stamp)?;
-        *is_seen = true;
+    pub(super) fn get(&self, stamp: &Stamp) -> Option<B256> {
+        let (hash, is_seen) = self.hashes.get(stamp)?;
+        is_seen.store(true, Relaxed);
         Some(*hash)
     }
 
@@ -77,7 +80,9 @@ impl KnownFiles {
     }
 
     pub(super) fn save(self) {
-        let seen = || self.hashes.iter().filter(|it| it.1.1).map(|(stamp, it)| (*stamp, it.0));
+        let seen = || {
+            self.hashes.iter().filter(|it| it.1.1.load(Relaxed)).map(|(stamp, it)| (*stamp, it.0))
+        };
         if self.hashes.len() > 2 * seen().count() + SPARE_RECORDS {
             let _ = replace_file(&self.path, records(seen()));
         }

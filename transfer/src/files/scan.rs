@@ -3,8 +3,7 @@
 use std::{
     collections::BTreeSet,
     ffi::OsStr,
-    fs::{self, File, Metadata},
-    io::Read,
+    fs, io,
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
     process::{Command, Stdio},
@@ -13,9 +12,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use axum::body::Bytes;
-use gpumart_net::{Home, chunks};
+use gpumart_net::Home;
 use gpumart_protocol::{
-    B256, Limits, WorkPath,
+    Limits, WorkPath,
     api::{FileEntry, FileKind},
 };
 use gpumart_storage::{Listed, Object, Source};
@@ -23,11 +22,14 @@ use ignore::WalkBuilder;
 
 use super::{
     Manifest,
-    credentials::{self, is_credential, is_credential_folder, is_for_credentials},
+    credentials::is_for_credentials,
+    inspect::{Inspected, inspect_all},
     known::{self, KnownFiles, Stamp},
     local,
 };
 use crate::text::{amount, remark, some_of};
+
+const INSPECTED_AT_ONCE: usize = 16_384;
 
 #[derive(Clone)]
 pub struct Upload {
@@ -144,15 +146,17 @@ impl Scan {
             let mut known = KnownFiles::load(self.list().unwrap_or_default());
             self.uploads.reserve(kept.len());
             let mut withheld_folder: Option<&Path> = None;
-            for path in &kept {
-                let withheld_parent = withheld_folder.filter(|it| path.starts_with(it));
-                if withheld_parent.is_some_and(|it| !self.is_included(path, it)) {
-                    continue;
-                }
-                let added = self.add_one(&root, path, to, &kept, &mut known);
-                let is_sent = added.with_context(|| format!("cannot read {path:?}"))?;
-                if !is_sent && withheld_parent.is_none() {
-                    withheld_folder = Some(path);
+            for paths in Vec::from_iter(&kept).chunks(INSPECTED_AT_ONCE) {
+                for (path, found) in paths.iter().zip(inspect_all(paths, &known)) {
+                    let withheld_parent = withheld_folder.filter(|it| path.starts_with(it));
+                    if withheld_parent.is_some_and(|it| !self.is_included(path, it)) {
+                        continue;
+                    }
+                    let added = self.add_one(&root, (path, found), to, &kept, &mut known);
+                    let is_sent = added.with_context(|| format!("cannot read {path:?}"))?;
+                    if !is_sent && withheld_parent.is_none() {
+                        withheld_folder = Some(path);
+                    }
                 }
             }
             known.save();
@@ -185,7 +189,7 @@ impl Scan {
     fn add_one(
         &mut self,
         root: &Path,
-        source: &Path,
+        (source, found): (&Path, io::Result<Inspected>),
         to: Option<&WorkPath>,
         kept: &BTreeSet<PathBuf>,
         known: &mut KnownFiles,
@@ -199,12 +203,14 @@ impl Scan {
             Some(to) => name.to_str().and_then(|name| format!("{to}/{name}").parse().ok()),
             None => name.to_str().and_then(|name| name.parse().ok()),
         };
-        let metadata = fs::symlink_metadata(source)?;
-        let is_ordinary = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
-        let Some(path) = path.filter(|_| is_ordinary) else {
+        let Some(path) = path.filter(|_| !found.as_ref().is_ok_and(Inspected::is_special)) else {
             self.refused.push(if is_root { root.display().to_string() } else { shown() });
             return Ok(false);
         };
+        let Inspected { metadata, is_secret, hash, mut stamp } = found?;
+        if let Some(hash) = hash {
+            stamp.take().inspect(|stamp| known.put(*stamp, hash));
+        }
 
         let mut target = None;
         if metadata.is_symlink() {
@@ -217,13 +223,6 @@ impl Scan {
                 }
             };
         }
-        let Inspected { is_secret, hash, stamp } = match metadata.is_file() {
-            true => inspect(source, &metadata, known)?,
-            false => Inspected {
-                is_secret: metadata.is_dir() && is_credential_folder(source),
-                ..Inspected::default()
-            },
-        };
         let is_named = || {
             is_root
                 || self.included.iter().any(|it| it == source)
@@ -297,31 +296,6 @@ impl Scan {
         });
         walk
     }
-}
-
-#[derive(Default)]
-struct Inspected {
-    is_secret: bool,
-    hash: Option<B256>,
-    /// Set if the hash should be remembered once it is known.
-    stamp: Option<Stamp>,
-}
-
-/// Opens a file unless it is known. One that has to be read, as it may be a key, is hashed too.
-fn inspect(path: &Path, metadata: &Metadata, known: &mut KnownFiles) -> anyhow::Result<Inspected> {
-    let stamp = known::stamp(path, metadata);
-    if let hash @ Some(_) = stamp.and_then(|it| known.get(&it)) {
-        return Ok(Inspected { hash, ..Inspected::default() });
-    }
-    let (mut file, mut hash, mut content) = (File::open(path)?, None, Vec::new());
-    if metadata.len() <= credentials::MAX_BYTES {
-        content.resize(metadata.len() as usize, 0);
-        hash = file.read_exact(&mut content).ok().map(|()| chunks::hash(&content));
-    }
-    let is_secret = is_credential(path, &content);
-    let stamp = stamp.filter(|_| !is_secret);
-    stamp.zip(hash).inspect(|(stamp, hash)| known.put(*stamp, *hash));
-    Ok(Inspected { is_secret, hash, stamp: stamp.filter(|_| hash.is_none()) })
 }
 
 /// Returns nothing if git is not installed.
