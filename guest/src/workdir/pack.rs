@@ -3,6 +3,7 @@
 //! files from a running pod's older executable.
 
 use std::{
+    collections::HashMap,
     fs::{File, Permissions},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     os::unix::fs::PermissionsExt,
@@ -21,8 +22,8 @@ const BUFFER_BYTES: usize = 256 * 1024;
 const ENTRY_BYTES: u64 = 256;
 /// Smaller files are sent first, so that a large one cannot use up their space.
 const LARGE_BYTES: u64 = 1 << 20;
-/// Bounds the memory for paths of folders whose modes and times are still to be set.
-const MAX_FOLDER_BYTES: usize = 64 << 20;
+/// Bounds the memory for paths: of files with hard links, and of folders whose modes are to be set.
+const MAX_PATHS_BYTES: usize = 64 << 20;
 const MAX_NAMED: usize = 10;
 
 #[derive(Serialize, Deserialize)]
@@ -31,6 +32,7 @@ enum Entry {
     Folder { path: String, mode_and_time: Option<(u32, SystemTime)> },
     File { path: String, bytes: u64, mode: u32, modified: SystemTime },
     Link { path: String, target: String },
+    HardLink { path: String, first: String },
     LeftOut { path: String },
     End,
 }
@@ -45,6 +47,7 @@ pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()
         content.map_or(Ok(0), |mut content| io::copy(&mut content, &mut to))
     };
     let (WorkDir(folder), mut entries, mut named) = (WorkDir::open(folder)?, 0, 0);
+    let (mut firsts, mut first_bytes) = (HashMap::<_, String>::new(), 0);
     for is_large in [false, true] {
         let mut left = names_in(&folder, Path::new(""))?;
         while let Some(path) = left.pop() {
@@ -56,12 +59,24 @@ pub fn pack(folder: &Path, to: impl Write, mut most_bytes: u64) -> io::Result<()
             if is_large != (bytes >= LARGE_BYTES) {
                 continue;
             }
+            let linked = metadata.as_ref().filter(|it| it.is_file() && it.nlink() > 1);
+            let inode = linked.map(|it| (it.dev(), it.ino()));
+            let first = inode.and_then(|it| firsts.get(&it).cloned());
+            let bytes = if first.is_some() { 0 } else { bytes };
             let fits =
                 bytes.max(ENTRY_BYTES) <= most_bytes && entries < Limits::MAX_CONTAINER_FILES;
             let known = path.to_str().zip(metadata).filter(|_| fits);
-            if let Some((entry, content)) =
-                known.and_then(|(path, it)| describe(&folder, path, &it))
-            {
+            let described = known.and_then(|(path, metadata)| match first {
+                Some(first) => Some((Entry::HardLink { path: path.into(), first }, None)),
+                None => describe(&folder, path, &metadata),
+            });
+            if let Some((entry, content)) = described {
+                if let (Entry::File { path, .. }, Some(inode)) = (&entry, inode)
+                    && first_bytes < MAX_PATHS_BYTES
+                {
+                    first_bytes += path.len();
+                    firsts.insert(inode, path.clone());
+                }
                 (most_bytes, entries) = (most_bytes - bytes.max(ENTRY_BYTES), entries + 1);
                 write(entry, content)?;
             } else if named < MAX_NAMED {
@@ -134,9 +149,10 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
             Entry::Folder { path, mode_and_time } => {
                 folder.create_dir_all(&path)?;
                 folder_bytes += path.len();
-                let kept = mode_and_time.filter(|_| folder_bytes < MAX_FOLDER_BYTES);
+                let kept = mode_and_time.filter(|_| folder_bytes < MAX_PATHS_BYTES);
                 folders.extend(kept.map(|it| (path, it)));
             }
+            Entry::HardLink { path, first } => folder.hard_link(first, folder, path)?,
             Entry::Link { path, target } => folder.symlink_contents(target, path)?,
             Entry::File { path, mode, modified, .. } => {
                 let mut file = folder
@@ -167,11 +183,13 @@ mod tests {
         fs::create_dir_all(from.path().join("a/empty")).unwrap();
         fs::write(from.path().join("a/run"), [7; 5000]).unwrap();
         fs::set_permissions(from.path().join("a/run"), Permissions::from_mode(0o4755)).unwrap();
+        fs::hard_link(from.path().join("a/run"), from.path().join("same")).unwrap();
         symlink("/usr/bin/python3", from.path().join("python")).unwrap();
         let mut packed = Vec::new();
         pack(from.path(), &mut packed, u64::MAX).unwrap();
 
-        unpack(&packed[..], to.path(), 1 << 20).unwrap();
+        unpack(&packed[..], to.path(), 9999).unwrap();
+        assert_eq!(fs::metadata(to.path().join("same")).unwrap().nlink(), 2);
         let tree = crate::workdir::ListQuery { tree: true, ..Default::default() };
         let [was, is] =
             [&from, &to].map(|it| WorkDir::open(it.path()).unwrap().list(&tree).unwrap());
@@ -208,5 +226,10 @@ mod tests {
             assert!(unpack(stream(file).as_bytes(), &work, 999).is_err());
         }
         assert!(!outer.path().join("x").exists());
+        fs::write(outer.path().join("key"), "").unwrap();
+        for first in ["../key", "up/key"] {
+            let link = Entry::HardLink { path: "stolen".into(), first: first.into() };
+            assert!(unpack(stream(link).as_bytes(), &work, 999).is_err());
+        }
     }
 }
