@@ -20,6 +20,7 @@ mod tests;
 mod upload;
 
 use std::{
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -66,8 +67,10 @@ use crate::{
 };
 
 const TRANSFERS_AT_ONCE: usize = 8;
-const BATCHES_AT_ONCE: usize = 6;
-const BATCH_BYTES: u64 = 4 << 20;
+const BATCHES_AT_ONCE: usize = 12;
+/// Each batch has a random size in this range. Batches of one size would share the link evenly, end
+/// together, and leave it idle for the two round trips in which the next ones begin.
+const BATCH_BYTES: Range<u64> = 256 << 10..2 << 20;
 /// The bytes in flight on one stream, and on all streams. A QUIC connection buffers 10 MB, and
 /// beyond that some streams starve for minutes on a slow link.
 const STREAM_BUFFER_BYTES: u32 = 4 << 20;
@@ -108,9 +111,9 @@ fn batches<T>(
 ) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.fuse();
     std::iter::from_fn(move || {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let (mut batch, mut bytes, enough) = (Vec::new(), 0, rand::random_range(BATCH_BYTES));
         // One frame is kept for the name of a large file.
-        while bytes < BATCH_BYTES
+        while bytes < enough
             && batch.len() < MAX_FRAMES - 1
             && let Some(item) = items.next()
         {

@@ -26,7 +26,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     BATCH_BYTES, BATCHES_AT_ONCE, Content, Fatal, FileProgress, MAX_LIST_BYTES, Manifest, Remote,
-    TRANSFER_TIMEOUT, TRANSFERS_AT_ONCE, Upload, batches, has_code, manifest, retry,
+    TRANSFER_TIMEOUT, TRANSFERS_AT_ONCE, Upload, batches, has_code, retry,
 };
 use crate::progress::ByteCounter;
 
@@ -99,15 +99,16 @@ impl Remote<'_> {
         let files = uploads.iter().filter(is_here);
         let all = stream::iter(batches(files, |it| it.weight()));
         let mut outcomes = all.map(|it| uploader.send_small(it)).buffered(BATCHES_AT_ONCE);
-        let (mut sent, mut large) = (Vec::with_capacity(uploads.len()), Vec::new());
+        let (mut sent, mut large) = (Manifest::new(), Vec::new());
+        let mut note =
+            |all: Vec<FileEntry>| sent.extend(all.into_iter().map(|it| (it.path.clone(), it)));
         while let Some(outcome) = outcomes.try_next().await? {
-            sent.extend(outcome.sent);
+            note(outcome.sent);
             large.extend(outcome.large);
         }
         let all = stream::iter(&large).map(|it| uploader.send_large(it));
-        sent.extend(all.buffer_unordered(TRANSFERS_AT_ONCE).try_collect::<Vec<_>>().await?);
-
-        sent.extend(self.import(uploads, bar).await?);
+        note(all.buffer_unordered(TRANSFERS_AT_ONCE).try_collect().await?);
+        note(self.import(uploads, bar).await?);
 
         // Creating an entry changes its folder's time, so folders come after their contents.
         let rest = uploads.iter().map(|it| &it.entry).filter(|it| !it.kind.is_file());
@@ -117,7 +118,8 @@ impl Remote<'_> {
             let body = naming(entries.iter().cloned().map(Put::Entry));
             retry(TRANSFER_TIMEOUT, || uploader.post(body.clone(), 0, drop)).await?;
         }
-        Ok(manifest(sent.into_iter().chain(rest)))
+        note(rest);
+        Ok(sent)
     }
 
     /// Deletes files and links, and the folders that are then empty.
@@ -323,7 +325,7 @@ fn pack(files: Vec<Upload>, mut outcome: Outcome) -> Result<(Vec<u8>, Outcome), 
     let (mut body, mut content) = (Vec::with_capacity(bytes_of(&files) as usize), Vec::new());
     for mut upload in files {
         // Files that have grown must not swell the batch.
-        if body.len() as u64 > 2 * BATCH_BYTES || !upload.read_small(&mut content)? {
+        if body.len() as u64 > 2 * BATCH_BYTES.end || !upload.read_small(&mut content)? {
             outcome.large.push(upload);
             continue;
         }
