@@ -3,18 +3,7 @@
 //!
 //! See docs/performance.md for the command. The two sides take turns. The last line is JSON.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/anvil.rs"]
-mod anvil;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/chain.rs"]
-mod chain;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/harness.rs"]
-mod harness;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/turns.rs"]
-mod turns;
+mod rig;
 
 use std::{
     env, fs,
@@ -25,6 +14,7 @@ use std::{
 };
 
 use harness::{Daemon, Market, peak_mib};
+use rig::*;
 use serde_json::{Value, json};
 use wasmtime::{Engine, Linker, Module, Store};
 use wasmtime_wasi::{FsPerms, WasiCtx, p1};

@@ -5,18 +5,7 @@
 //!
 //! The last line is JSON.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/anvil.rs"]
-mod anvil;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/chain.rs"]
-mod chain;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/harness.rs"]
-mod harness;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/turns.rs"]
-mod turns;
+mod rig;
 
 use std::{
     process::Command,
@@ -34,6 +23,7 @@ use gpumart_payments::{
 };
 use gpumart_protocol::Usdc;
 use harness::{Daemon, Market, Process, installed, program, text};
+use rig::*;
 use serde_json::{Value, json};
 
 const RUNS: u32 = 15;

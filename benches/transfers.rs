@@ -2,21 +2,7 @@
 //!
 //! See docs/performance.md for the command. The two sides take turns. Each line is JSON.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/anvil.rs"]
-mod anvil;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/chain.rs"]
-mod chain;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/harness.rs"]
-mod harness;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/namespaces.rs"]
-mod namespaces;
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/processes/turns.rs"]
-mod turns;
+mod rig;
 
 use std::{
     env,
@@ -31,6 +17,7 @@ use std::{
 };
 
 use harness::{Daemon, Market, Process, peak_mib, text, until};
+use rig::*;
 use serde_json::{Value, json};
 
 const SMALL_FILES: usize = 50_000;
@@ -144,14 +131,22 @@ impl Rig {
     fn copy(&self, case: &'static str, from: &str, to: &str) -> Timing {
         let ours =
             |path: &str| path.strip_prefix(':').map_or(path.into(), |it| format!("box:{it}"));
-        let [seconds, mib] =
-            self.time(&self.market.command("home", &format!("cp {}/. {}/", ours(from), ours(to))));
         let here = |path: &str| match path.strip_prefix(':') {
             Some(path) => {
                 self.market.path(&self.market.at_host(&self.lease, &format!("work/{path}")))
             }
             None => self.market.path(path),
         };
+        // Otherwise the first tool would read the disk, and leave the files in memory for the second.
+        let read_source = || {
+            namespaces::shell(&format!(
+                "find {} -type f -exec cat {{}} + >/dev/null",
+                here(from).display()
+            ))
+        };
+        read_source();
+        let [seconds, mib] =
+            self.time(&self.market.command("home", &format!("cp {}/. {}/", ours(from), ours(to))));
         let host = if self.is_far { "198.51.100.1:" } else { "127.0.0.1:" };
         let theirs = |path: &str, folder: PathBuf| {
             format!("{}{}/", if path.starts_with(':') { host } else { "" }, folder.display())
@@ -163,6 +158,7 @@ impl Rig {
         );
         let mut rsync = Command::new("rsync");
         rsync.args(["-a", "-e", &ssh, &theirs(from, here(from)), &theirs(to, theirs_to)]);
+        read_source();
         let rsync_s = self.time(&rsync)[0];
         namespaces::shell(&format!("diff -r {} {}", here(from).display(), here(to).display()));
         (case, [seconds, rsync_s, mib])

@@ -37,7 +37,7 @@ fn publish(url: &url::Url) -> url::Url {
     let listener = TcpListener::bind(("198.51.100.1", port)).unwrap();
     thread::spawn(move || {
         for outer in listener.incoming().flatten() {
-            let inner = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            let Ok(inner) = TcpStream::connect(("127.0.0.1", port)) else { continue };
             for (from, to) in [(&outer, &inner), (&inner, &outer)] {
                 let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
                 to.set_nodelay(true).unwrap();
