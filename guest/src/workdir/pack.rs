@@ -121,6 +121,7 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
     let (mut from, work) = (BufReader::with_capacity(BUFFER_BYTES, from), WorkDir::open(folder)?);
     let (folder, mut left_out, mut folders) = (&work.0, Vec::new(), Vec::new());
     let mut folder_bytes = 0;
+    let less = |left: u64, bytes| left.checked_sub(bytes).ok_or(io::ErrorKind::FileTooLarge);
     for _ in 0..=Limits::MAX_CONTAINER_FILES + MAX_NAMED {
         let mut line = String::new();
         from.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
@@ -131,7 +132,7 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
             Entry::End | Entry::LeftOut { .. } => (0, 0),
             _ => (0, ENTRY_BYTES),
         };
-        most_bytes = most_bytes.checked_sub(bytes.max(least)).ok_or(io::ErrorKind::FileTooLarge)?;
+        most_bytes = less(most_bytes, bytes.max(least))?;
         match entry {
             Entry::End => {
                 // Done last, since each new entry changes its folder's time. A failure is harmless.
@@ -152,7 +153,14 @@ pub fn unpack(from: impl Read, folder: &Path, mut most_bytes: u64) -> io::Result
                 let kept = mode_and_time.filter(|_| folder_bytes < MAX_PATHS_BYTES);
                 folders.extend(kept.map(|it| (path, it)));
             }
-            Entry::HardLink { path, first } => folder.hard_link(first, folder, path)?,
+            Entry::HardLink { path, first } => match folder.hard_link(&first, folder, &path) {
+                // A pod's mount of one file must keep its inode.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    most_bytes = less(most_bytes, folder.metadata(&first)?.len())?;
+                    folder.copy(first, folder, path)?;
+                }
+                linked => linked?,
+            },
             Entry::Link { path, target } => folder.symlink_contents(target, path)?,
             Entry::File { path, mode, modified, .. } => {
                 let mut file = folder
@@ -179,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_folder_arrives_as_it_was_or_not_at_all() {
-        let [from, to, small, cut] = [(); 4].map(|()| tempfile::tempdir().unwrap());
+        let [from, to, small, cut, pod] = [(); 5].map(|()| tempfile::tempdir().unwrap());
         fs::create_dir_all(from.path().join("a/empty")).unwrap();
         fs::write(from.path().join("a/run"), [7; 5000]).unwrap();
         fs::set_permissions(from.path().join("a/run"), Permissions::from_mode(0o4755)).unwrap();
@@ -196,6 +204,10 @@ mod tests {
         assert_eq!(was.page.items[..3], is.page.items[..3]);
         assert_eq!(fs::metadata(to.path().join("a/run")).unwrap().mode() & 0o7777, 0o755);
         assert!(to.path().join("a/empty").is_dir() && to.path().join("python").is_symlink());
+        fs::create_dir(pod.path().join("a")).unwrap();
+        let mounted = ["a/run", "same"].map(|it| File::create(pod.path().join(it)).unwrap());
+        unpack(&packed[..], pod.path(), 1 << 20).unwrap();
+        assert_eq!(mounted.map(|it| it.metadata().unwrap().len()), [5000; 2]);
         assert!(unpack(&packed[..], small.path(), 4999).is_err());
         assert!(unpack(&packed[..packed.len() - 3], cut.path(), 1 << 20).is_err());
     }
