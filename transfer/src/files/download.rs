@@ -70,8 +70,8 @@ impl Download {
         format!("cannot fetch {}", self.file.path)
     }
 
-    fn open_nearby(&self) -> Option<File> {
-        File::open(self.nearby.as_ref().filter(|it| it.is_file())?).ok()
+    fn candidate(&self) -> Candidate {
+        Candidate::new(&self.file, &self.to, self.nearby.clone())
     }
 
     /// The disk space that it needs beyond its partial file or the file that it replaces.
@@ -265,7 +265,7 @@ impl Saver<'_> {
     ) -> anyhow::Result<(Vec<Saved>, Vec<&'a Download>)> {
         let (mut saved, mut asked) = (Vec::new(), Vec::new());
         let (folder, candidates) =
-            (self.folder.try_clone()?, Vec::from_iter(batch.iter().copied().map(Candidate::of)));
+            (self.folder.try_clone()?, Vec::from_iter(batch.iter().map(|it| it.candidate())));
         let found = spawn_blocking(move || lookalike::find(&folder, &candidates)).await?;
         for (download, maybe) in batch.into_iter().zip(found) {
             let reused = match maybe.as_ref().filter(|_| download.file.hash.is_some()) {
@@ -353,8 +353,10 @@ impl Saver<'_> {
 
         let may_patch = Cell::new(file.bytes > SMALL_FILE_BYTES);
         let attempt = async || {
-            let (draft, bases) =
-                (place.open_draft(false)?, [place.open_old(), download.open_nearby()]);
+            let (draft, bases) = (
+                place.open_draft(false)?,
+                [place.open_old(), download.nearby.as_deref().and_then(local::open_regular)],
+            );
             let bases = Vec::from_iter(bases.into_iter().flatten());
             let received = match may_patch.get() && !bases.is_empty() {
                 true => remote.patch(file, (draft, bases), &self.room, progress).await,

@@ -28,6 +28,10 @@ pub(super) fn entry(path: WorkPath, metadata: &Metadata) -> FileEntry {
     FileEntry::new(path, kind, metadata.len(), modified_us, metadata.mode())
 }
 
+pub(super) fn open_regular(path: &Path) -> Option<File> {
+    path.is_file().then(|| File::open(path).ok())?
+}
+
 pub(super) async fn hash(file: io::Result<File>, bytes: u64) -> Option<B256> {
     tokio::task::spawn_blocking(move || hash_file(&file.ok()?, bytes).ok()).await.ok()?
 }

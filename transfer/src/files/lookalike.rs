@@ -8,9 +8,9 @@ use std::{
 
 use cap_std::fs::{Dir, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use gpumart_net::chunks;
-use gpumart_protocol::B256;
+use gpumart_protocol::{B256, api::FileEntry};
 
-use super::Download;
+use super::local;
 
 /// What a download wants, and where it may be already.
 pub(super) struct Candidate {
@@ -40,8 +40,8 @@ pub(super) fn version(file: &Metadata) -> Version {
 }
 
 impl Candidate {
-    pub(super) fn of(Download { file, to, nearby }: &Download) -> Self {
-        Self { to: to.clone(), nearby: nearby.clone(), bytes: file.bytes, hash: file.hash }
+    pub(super) fn new(file: &FileEntry, to: &Path, nearby: Option<PathBuf>) -> Self {
+        Self { to: to.into(), nearby, bytes: file.bytes, hash: file.hash }
     }
 
     fn read(&self, mut file: File) -> Option<(Metadata, Vec<u8>, B256)> {
@@ -67,7 +67,7 @@ impl Candidate {
     }
 
     fn nearby(&self) -> Option<Lookalike> {
-        let file = File::open(self.nearby.as_ref().filter(|it| it.is_file())?).ok()?;
+        let file = local::open_regular(self.nearby.as_ref()?)?;
         self.read(file)
             .map(|(_, content, hash)| Lookalike { hash, source: Source::Nearby(content) })
     }

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use axum::{
     body::{Body, Bytes},
     http::{Method, header},
@@ -177,18 +177,31 @@ impl Uploader<'_> {
         }
     }
 
-    /// Like `post`, for a batch with content. Meanwhile `progress` goes from `from` up by `bytes`.
-    async fn post_content(
+    /// Sends content in several batches at once, each of which `pack` makes into a body. Meanwhile
+    /// `progress` goes up from `position`. Returns what else `pack` gave.
+    async fn post_content<T: Send + 'static, U: Send + 'static>(
         &self,
-        body: Vec<u8>,
+        (items, bytes_of): (Vec<T>, fn(&T) -> u64),
+        pack: impl Fn(Vec<T>) -> Result<(Vec<u8>, U), Fatal> + Clone + Send + 'static,
         progress: &FileProgress,
-        (from, bytes): (u64, u64),
-    ) -> anyhow::Result<()> {
-        let moved = progress.clone();
-        let advance = move |share| moved.advance_to(from + bytes * share / 1000);
-        let missing = self.post(body.into(), bytes, advance).await?;
-        anyhow::ensure!(missing.is_empty(), Fatal("the provider refuses some content".into()));
-        Ok(())
+        mut position: u64,
+    ) -> anyhow::Result<Vec<U>> {
+        progress.advance_to(position);
+        let send = |part: Vec<T>| {
+            let (from, bytes) = (position, part.iter().map(bytes_of).sum::<u64>());
+            let (pack, moved) = (pack.clone(), progress.clone());
+            position += bytes;
+            async move {
+                let _permit = self.remote.reserve_buffer(bytes).await;
+                let (body, rest) = spawn_blocking(move || pack(part)).await??;
+                let advance = move |share| moved.advance_to(from + bytes * share / 1000);
+                let missing = self.post(body.into(), bytes, advance).await?;
+                ensure!(missing.is_empty(), Fatal("the provider refuses some content".into()));
+                Ok(rest)
+            }
+        };
+        let parts = stream::iter(batches(items.into_iter(), bytes_of));
+        parts.map(send).buffer_unordered(BATCHES_AT_ONCE).try_collect().await
     }
 
     /// Sends the small files of a batch, and finds out which of its large ones are in place.
@@ -221,15 +234,11 @@ impl Uploader<'_> {
                 }
             }
             let had_bytes = outcome.sent.iter().map(|it| it.bytes).sum();
-            let mut position = had_bytes;
-            progress.advance_to(position);
-            for part in batches(lacked.into_iter(), |it| it.entry.bytes) {
-                let part_bytes = bytes_of(&part);
-                let _permit = self.remote.reserve_buffer(part_bytes).await;
-                let body;
-                (body, outcome) = spawn_blocking(move || pack(part, outcome)).await??;
-                self.post_content(body, &progress, (position, part_bytes)).await?;
-                position += part_bytes;
+            for Outcome { sent, large } in
+                self.post_content((lacked, |it| it.entry.bytes), pack, &progress, had_bytes).await?
+            {
+                outcome.sent.extend(sent);
+                outcome.large.extend(large);
             }
             self.remote.note_resumed(had_bytes);
             Ok(outcome)
@@ -292,16 +301,12 @@ impl Uploader<'_> {
                     chunks.iter().copied().enumerate().filter(is_lacked).map(|it| it.1),
                 );
                 let had_bytes = length_of(&chunks) - length_of(&lacked);
-                let mut position = had_bytes;
-                progress.advance_to(position);
-                for part in batches(lacked.into_iter(), |it| it.bytes.into()) {
-                    let (part_bytes, draft, file) = (length_of(&part), draft.clone(), file.clone());
-                    let _permit = self.remote.reserve_buffer(part_bytes).await;
-                    let body = spawn_blocking(move || pack_chunks(&draft, &file, &part)).await?;
-                    let body = body.map_err(unreadable(path))?;
-                    self.post_content(body, &progress, (position, part_bytes)).await?;
-                    position += part_bytes;
-                }
+                let (draft, file, path) = (draft.clone(), file.clone(), path.clone());
+                let pack = move |part: Vec<Chunk>| {
+                    Ok((pack_chunks(&draft, &file, &part).map_err(unreadable(&path))?, ()))
+                };
+                self.post_content((lacked, |it| it.bytes.into()), pack, &progress, had_bytes)
+                    .await?;
                 Ok(had_bytes)
             };
             progress.retry_transfer(is_mismatch, attempt).await
@@ -320,8 +325,9 @@ fn length_of(chunks: &[Chunk]) -> u64 {
     chunks.iter().map(|it| u64::from(it.bytes)).sum()
 }
 
-/// Reads small files into a body, and adds them to the outcome.
-fn pack(files: Vec<Upload>, mut outcome: Outcome) -> Result<(Vec<u8>, Outcome), Fatal> {
+/// Reads small files into a body.
+fn pack(files: Vec<Upload>) -> Result<(Vec<u8>, Outcome), Fatal> {
+    let mut outcome = Outcome::default();
     let (mut body, mut content) = (Vec::with_capacity(bytes_of(&files) as usize), Vec::new());
     for mut upload in files {
         // Files that have grown must not swell the batch.
