@@ -133,7 +133,7 @@ impl Buyer {
         };
         let (files, bytes, refused) = match &to {
             Some(to) => copy.up(sources, to).await?,
-            None => copy.down(&from, target.as_ref()).await?,
+            None => copy.down(&from, target.as_ref(), lease.record.is_volume).await?,
         };
         let resumed_bytes = copy.remote.resumed_bytes();
         Ok(Copied { lease: Some(session.id), files, bytes, resumed_bytes, refused })
@@ -203,7 +203,12 @@ impl Copier<'_> {
         Ok((files, bytes, scan.refused.len() + scan.withheld.len()))
     }
 
-    async fn down(&self, sources: &[RemotePath<'_>], target: &Path) -> anyhow::Result<Totals> {
+    async fn down(
+        &self,
+        sources: &[RemotePath<'_>],
+        target: &Path,
+        is_volume: bool,
+    ) -> anyhow::Result<Totals> {
         let is_folder = target.as_os_str().to_string_lossy().ends_with('/') || sources.len() > 1;
         let (mut out, mut wanted, mut refused) = (target.to_owned(), Vec::new(), 0);
         for RemotePath { path, is_contents, .. } in sources {
@@ -246,7 +251,10 @@ impl Copier<'_> {
         ensure!(refused == 0 || !wanted.is_empty(), "not copied: {refused} {OMITTED}");
         let (files, bytes) = (files().count(), Download::total_bytes(&wanted));
         let bar = self.events.begin_transfer(Stage::Fetching, amount(files, bytes), bytes);
-        self.remote.download(&wanted, &self.terms.limits, &out, Existing::Replace, &bar).await?;
+        // A volume's files can add up to more than its size, through hard links or an overshoot.
+        let mut limits = self.terms.limits;
+        limits.disk_mib = if is_volume { u64::MAX } else { limits.disk_mib };
+        self.remote.download(&wanted, &limits, &out, Existing::Replace, &bar).await?;
         Ok((files, bytes, refused))
     }
 }

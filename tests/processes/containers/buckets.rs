@@ -71,12 +71,12 @@ fn a_failed_job_leaves_its_checkpoint_for_cp_and_outputs_replace_nothing() {
                  --checkpoint state --checkpoint-to s3://results/saves --checkpoint-every 1s";
     let script = "mkdir -p state/a; echo 7 >state/a/step; chmod 755 state/a/step; echo job >notes; : >'odd #name?'
         head -c 70000000 /dev/urandom >big; sha256sum big >sum
-        until [ -e /tmp/go ]; do sleep 0.1; done; exit 3";
+        until [ -e go ]; do sleep 0.1; done; exit 3";
     // One of the large file's parts is lost on its way.
     spoil(S3, "results/out/big", "cut", 1);
     let run = market.script(flags, script);
     until("a checkpoint", || bucket.keys().into_iter().find(|it| it.ends_with(".json")));
-    market.exec("buyer", "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &").output();
+    market.write(&market.at_host(&market.lease("box"), "work/go"), "");
     let ended = run.finish().json(3);
     let saved = |name: &str| {
         bucket.get(&format!("out/{name}")).unwrap_or_else(|| panic!("{name}: {:?}", bucket.keys()))
@@ -119,7 +119,7 @@ run: |
     until("a write-back", || bucket.get("old").and(named.get("a")));
     market.exec("buyer", "touch /work/go").output();
     until("another", || bucket.get("spare").filter(|it| it == b"again\n"));
-    market.exec("buyer", "(sleep 0.5; touch /work/on) >/dev/null 2>&1 &").output();
+    market.write(&market.at_host(&market.lease("box"), "work/on"), "");
     run.finish().json(0);
     assert_eq!(market.read("out/seen"), b"givengivengivenhello");
     // Only what the job itself made is ever deleted.

@@ -51,7 +51,7 @@ fn a_stopped_box_comes_back_whole_after_its_host_restarts_and_its_storage_is_bil
     let stopped = market.json("buyer", "stop box --for 1h --budget 5");
     let made = Instant::now();
     assert_eq!((text(&stopped["state"]), stopped["size_mib"].as_u64()), ("stopped", Some(45)));
-    assert_eq!(market.offers(SLICE)[0]["available"], 2);
+    market.await_free(SLICE, 2);
     market.exec("buyer", "true").assert_refused(125, "`box` is stopped");
     market.script("--name box", "true").finish().assert_refused(125, "a stopped box is named");
     drop(host);
@@ -83,18 +83,20 @@ fn a_stopped_box_comes_back_whole_after_its_host_restarts_and_its_storage_is_bil
 #[test]
 #[ignore = "needs an engine: run scripts/wider-tests"]
 fn a_lapsed_box_says_so_can_be_fetched_and_moves_when_its_host_is_busy() {
-    let (market, _host) = selling("--storage-price 43200");
+    let (market, _host) = selling("--storage-price 8640");
     market.rent("buyer", "user", "");
     market
         .exec("buyer", "echo 1 >notes; echo 2 >/tmp/kept; echo 3 >/data/in-image-volume")
         .output();
+    market.exec("buyer", "head -c 20000000 /dev/zero >first; ln first linked").output();
     market.call("buyer", "stop box").assert_refused(1, "its --budget has 10.00");
-    market.json("buyer", "stop box --for 8s");
+    market.json("buyer", "stop box --for 15s");
     assert!(market.call("buyer", "ps").stderr.contains("the disk of box `box` lapses in"));
     until("the lapse", || (market.volume("box")["state"] == "lapsed").then_some(()));
     market.call("buyer", "start box").assert_refused(125, "the disk of box `box` lapsed at");
     market.json("buyer", "cp box: saved");
     assert_eq!(market.read("saved/work/notes"), b"1\n");
+    assert_eq!(market.read("saved/work/linked").len(), 20_000_000);
     assert_eq!(market.json("buyer", "volumes extend box --for 10m")["state"], "stopped");
 
     market.json("other", "wallet fund 100");
@@ -108,6 +110,7 @@ fn a_lapsed_box_says_so_can_be_fetched_and_moves_when_its_host_is_busy() {
     assert_eq!(market.json("buyer", "start box")["provider"], second.ready["peer_id"]);
     let kept = market.exec("buyer", "echo 4 >>notes; cat notes /tmp/kept /data/in-image-volume");
     assert_eq!(kept.output(), "1\n4\n2\n3\n");
+    assert_eq!(market.exec("buyer", "stat -c %h linked").output(), "2\n");
     assert_eq!(market.json("host", "provide leases")["leases"].as_array().unwrap().len(), 1);
 }
 
