@@ -33,8 +33,7 @@ impl Buyer {
     /// Ends a job by its name or id, or a lease by the start of its id, together with its job.
     pub async fn end(&self, wanted: &str) -> Result<Ended, Error> {
         if self.is_at_rest(wanted).await? {
-            let unheard = "its host does not answer; the engine takes the rest of its deposit back";
-            return Ok(Ended::Volume(self.delete_volume(wanted).await?.context(unheard)?.into()));
+            return Ok(Ended::Volume(self.delete_volume(wanted).await?.into()));
         }
         let target = self.target(wanted).await?;
         let Some(journal) = target.followed() else {

@@ -29,6 +29,10 @@ const HEADROOM_PERCENT: u64 = 10;
 const CACHE_PERCENT: u64 = 20;
 const STORAGE_PERCENT: u64 = 30;
 
+pub(crate) fn too_little() -> io::Error {
+    io::Error::new(io::ErrorKind::QuotaExceeded, "the host has too little free disk")
+}
+
 /// The rate at which a lease earns kept storage, if `share_mib` of disk goes with its hardware.
 ///
 /// The leases that end on a card within a day have earned for two days at most, since the first
@@ -215,7 +219,7 @@ impl Disk {
             return Ok(());
         }
         self.release(id);
-        Err(io::Error::new(io::ErrorKind::QuotaExceeded, "the host has too little free disk"))
+        Err(too_little())
     }
 
     /// Makes room before a lease's first write, and returns whether there is enough.

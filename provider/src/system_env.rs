@@ -112,13 +112,11 @@ impl LeaseEnv for SystemEnv {
     }
 
     async fn lend_disk(&self, id: LeaseId, mib: u64) -> std::io::Result<()> {
-        let full = || {
-            std::io::Error::new(
-                std::io::ErrorKind::QuotaExceeded,
-                "the host has too little free disk",
-            )
-        };
-        self.disk.lend(id, mib.saturating_mul(MIB)).await.then_some(()).ok_or_else(full)
+        self.disk
+            .lend(id, mib.saturating_mul(MIB))
+            .await
+            .then_some(())
+            .ok_or_else(crate::disk::too_little)
     }
 
     fn release_disk(&self, id: LeaseId, sure_bytes: Option<u64>) {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::Context as _;
 use clap::{Args, Subcommand};
 use gpumart_buyer::{Handle, JobResult, Selection, VolumeLimits, VolumeView, human_bytes};
 use gpumart_net::clock::{self, format_time};
@@ -121,9 +120,7 @@ impl Volumes {
                 print_one(buyer.extend_volume(name, (budget, from_now(time)), size), context).await
             }
             Some(Action::Delete { name }) => {
-                let unheard =
-                    "its host does not answer; the engine takes the rest of its deposit back";
-                let receipt = buyer.delete_volume(&name).await?.context(unheard)?;
+                let receipt = buyer.delete_volume(&name).await?;
                 if context.json {
                     print_json(&receipt.document())
                 } else {

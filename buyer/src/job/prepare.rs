@@ -245,6 +245,11 @@ impl JobSpec {
         self.check_volumes(&resolved).map(|()| resolved)
     }
 
+    /// A stopped box's disk counts as one.
+    pub(super) fn has_volumes(&self, resolved: &ResolvedJob) -> bool {
+        self.restarts.is_some() || !resolved.file.volumes.is_empty()
+    }
+
     pub(super) fn check_volumes(
         &self,
         ResolvedJob { job, file, nodes, .. }: &ResolvedJob,
@@ -460,8 +465,8 @@ impl JobSpec {
 
     /// The request for a step's first lease, but for the job's name and id.
     pub(super) fn request(&self, resolved: &ResolvedJob, scan: &Scan) -> LeaseRequest {
-        let has_volumes = self.restarts.is_some() || !resolved.file.volumes.is_empty();
-        let is_held = !scan.uploads.is_empty() || self.resume.is_some() || has_volumes;
+        let is_held =
+            !scan.uploads.is_empty() || self.resume.is_some() || self.has_volumes(resolved);
         LeaseRequest {
             job: resolved.job.clone(),
             labels: self.labels_with(resolved),

@@ -128,7 +128,7 @@ impl JobSpec {
         }
         Ok(OfferSearch {
             demands,
-            has_volumes: self.restarts.is_some() || !file.volumes.is_empty(),
+            has_volumes: self.has_volumes(resolved),
             ordered: file.ordered,
             bid: self.bid,
             runtime: if resolved.nodes > 1 { Job::KUBERNETES } else { resolved.runtime },

@@ -343,9 +343,9 @@ impl Buyer {
         })
     }
 
-    /// Deletes a volume's files. Returns its receipt, unless its host does not answer: the engine
-    /// then takes the rest of its deposit back.
-    pub async fn delete_volume(&self, name: &str) -> Result<Option<Signed<Receipt>>, Error> {
+    /// Deletes a volume's files. Returns its receipt, and fails if its host does not answer: the
+    /// engine then takes the rest of its deposit back.
+    pub async fn delete_volume(&self, name: &str) -> Result<Signed<Receipt>, Error> {
         let delete = async {
             let mut volume = self.lock_volume(name).await?;
             let id = volume.record.lease.map_or_else(|| volume.record.usable(), Ok)?;
@@ -361,10 +361,9 @@ impl Buyer {
             volume.discard()?;
             volume.delete_discarded().await;
             self.revive_engine().await?;
-            Ok(self
-                .receipt(&self.reload(id).await?)
-                .map(|it| it.open(&self.network().id))
-                .transpose()?)
+            let unheard = "its host does not answer; the engine takes the rest of its deposit back";
+            let receipt = self.receipt(&self.reload(id).await?).context(unheard)?;
+            Ok(receipt.open(&self.network().id)?)
         };
         Ok(delete.await?)
     }

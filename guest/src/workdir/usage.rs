@@ -112,6 +112,12 @@ impl WorkDir {
         file.map_or(0, |it| it.blocks() * BLOCK_BYTES)
     }
 
+    /// What a volume's files count for. One that is too large to measure is past any limit.
+    pub fn volume_bytes(&self) -> u64 {
+        let usage = self.usage(Bounds::CONTAINER);
+        if usage.is_whole(Bounds::CONTAINER) { usage.bytes } else { u64::MAX }
+    }
+
     /// Measures the folder, stopping just past the bounds and following no symlinks. Entries that
     /// vanish are skipped. A sparse file counts at its full length, as a download of it would.
     pub fn usage(&self, bounds: Bounds) -> FolderUsage {

@@ -10,7 +10,7 @@ use axum::{Json, body::Body, extract::State, http::StatusCode, response::Respons
 use futures::TryStreamExt;
 use gpumart_guest::{
     file_api::{binary_stream, folder_error, not_held, run_scan, when_done},
-    workdir::{self, Bounds, WorkDir},
+    workdir::{self, WorkDir},
 };
 use gpumart_net::http::{ApiError, blocking};
 use gpumart_protocol::{
@@ -48,8 +48,7 @@ fn check_is_empty(volume: &Lease) -> ApiResult<()> {
 
 async fn used_bytes(lease: &Lease) -> ApiResult<u64> {
     let work = WorkDir::open(&lease.job.folder.work()).map_err(folder_error)?;
-    let usage = run_scan(move || Ok(work.usage(Bounds::CONTAINER))).await?;
-    Ok(if usage.is_whole(Bounds::CONTAINER) { usage.bytes } else { u64::MAX })
+    run_scan(move || Ok(work.volume_bytes())).await
 }
 
 fn size_bytes(volume: &Lease) -> u64 {

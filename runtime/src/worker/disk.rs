@@ -139,6 +139,5 @@ impl DiskUse {
 }
 
 fn volume_bytes(folder: &Path) -> u64 {
-    let found = WorkDir::open(folder).map(|it| it.usage(Bounds::CONTAINER)).unwrap_or_default();
-    if found.is_whole(Bounds::CONTAINER) { found.bytes } else { u64::MAX }
+    WorkDir::open(folder).map_or(0, |it| it.volume_bytes())
 }
