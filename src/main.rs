@@ -14,6 +14,7 @@ mod node;
 #[cfg(feature = "provider")]
 mod provide;
 mod report;
+mod selling;
 
 use std::{path::PathBuf, process};
 

@@ -13,18 +13,16 @@ use gpumart_buyer_cli::{
     terminal::describe,
 };
 use gpumart_net::{Home, Network, server::Listener};
-use gpumart_protocol::{Address, Host, Label, Score, ScoreBasis, Tariff, Usdc};
+use gpumart_protocol::{Address, Host, Score, ScoreBasis, Tariff, Usdc};
 use gpumart_provider::{Config, Inventory, PriceSource, Provider, Rates, SimulatedCards, Supply};
 use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
 
 pub(crate) use self::containers::EngineFlags;
-use crate::daemon;
+use crate::{daemon, selling::SellingFlags};
 
 pub(crate) const DEFAULT_PORT: u16 = 7421;
-/// This is a guess, which an operator can correct with `--eth-price`.
-const ASSUMED_ETH_PRICE: Usdc = Usdc::from_micros(3_000_000_000);
 
 /// List this host's GPUs, and run the leases that buyers pay for
 #[derive(Debug, Args)]
@@ -63,17 +61,8 @@ pub(crate) struct Provide {
     /// Sell this card even while other processes use it
     #[arg(long, value_name = "CARD", value_delimiter = ',')]
     sell_in_use: Vec<String>,
-    /// Where the host is, such as DE
-    #[arg(long, value_name = "CODE", value_parser = country)]
-    country: Option<Label>,
-    /// The address to be paid at [default: this provider's own key]
-    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
-    pay_to: Option<Address>,
-    /// The least that a lease costs, which covers your gas [default: 0.01 to 0.10, depending on
-    /// the price of gas, or 0 with no chain]
-    #[arg(long, value_name = "USDC")]
-    #[arg(value_parser = min_charge, allow_negative_numbers = true)]
-    min_charge: Option<Usdc>,
+    #[command(flatten)]
+    selling: SellingFlags,
     /// Declare one card's benchmark result, such as octanebench=1300
     #[arg(long, value_name = "NAME=VALUE", value_parser = score)]
     score: Vec<Score>,
@@ -86,12 +75,6 @@ pub(crate) struct Provide {
     /// Serve /metrics, /healthz and /readyz on this TCP address, to whoever reaches it
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
-    /// The most to pay for a unit of gas
-    #[arg(long, value_name = "GWEI", default_value = "10", value_parser = gwei)]
-    max_fee: u128,
-    /// USDC for one ETH, to weigh gas against the minimum charge [default: 3000 on Base, else 0]
-    #[arg(long, value_name = "USDC")]
-    eth_price: Option<Usdc>,
     /// How often to claim the metered charges of running leases
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     claim_every: Duration,
@@ -163,13 +146,11 @@ impl Provide {
             listener.public_url = self.public_url;
         }
         let least = if network.is_chainless() { Usdc::ZERO } else { Tariff::DEFAULT_MIN_CHARGE };
-        let eth_price = if network.is_on_base() { ASSUMED_ETH_PRICE } else { Usdc::ZERO };
         let flags =
             Rates { price: self.price, spot: self.spot_price, reserved: self.reserved_price };
         let listen = Some(self.listen).filter(|addresses| !addresses.is_empty());
         let config = Config {
-            max_fee_wei: self.max_fee,
-            eth_price: self.eth_price.unwrap_or(eth_price),
+            gas: self.selling.gas(network, least),
             claim_every: self.claim_every,
             supply,
             prices: PriceSource { flags, file: self.config },
@@ -178,11 +159,9 @@ impl Provide {
             storage_mib: self.storage,
             storage_price: self.storage_price,
             until: self.until,
-            min_charge: self.min_charge.unwrap_or(least),
-            max_min_charge: self.min_charge.unwrap_or(Tariff::MAX_MIN_CHARGE),
             scores: self.score,
-            country: self.country,
-            pay_to: self.pay_to,
+            country: self.selling.country,
+            pay_to: self.selling.pay_to,
             listen: listen.unwrap_or_else(|| network.default_listen(DEFAULT_PORT)),
             worker: std::env::current_exe().context("cannot find the gpumart executable")?,
         };
@@ -221,23 +200,6 @@ fn asking_price(text: &str) -> anyhow::Result<Usdc> {
     let price = Usdc::parse_price(text)?;
     ensure!(price > Usdc::ZERO, "a price must be above zero");
     Ok(price)
-}
-
-fn min_charge(text: &str) -> anyhow::Result<Usdc> {
-    let amount = text.parse()?;
-    ensure!(amount <= Tariff::MAX_MIN_CHARGE, "it must be at most {}", Tariff::MAX_MIN_CHARGE);
-    Ok(amount)
-}
-
-fn gwei(text: &str) -> anyhow::Result<u128> {
-    let gwei = text.trim().parse::<f64>().ok().filter(|gwei| (1e-9..1e9).contains(gwei));
-    Ok((gwei.context("write a number of gwei above zero")? * 1e9).round() as u128)
-}
-
-fn country(text: &str) -> anyhow::Result<Label> {
-    let is_code = text.len() == 2 && text.bytes().all(|letter| letter.is_ascii_alphabetic());
-    ensure!(is_code, "a country is its two-letter ISO code, such as DE");
-    Ok(text.to_ascii_uppercase().parse()?)
 }
 
 fn score(text: &str) -> anyhow::Result<Score> {

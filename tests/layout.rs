@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Each crate, and those that it may import. It may also import whatever they may.
-const LAYERS: [(&str, &[&str]); 18] = [
+const LAYERS: [(&str, &[&str]); 19] = [
     ("protocol", &[]),
     ("market", &["protocol"]),
     ("attest", &["market"]),
@@ -19,7 +19,8 @@ const LAYERS: [(&str, &[&str]); 18] = [
     ("node", &["balancer"]),
     ("guest", &["net"]),
     ("runtime", &["guest", "attest"]),
-    ("provider", &["runtime"]),
+    ("seller", &["net"]),
+    ("provider", &["runtime", "seller"]),
     ("jobs", &["net", "inference"]),
     ("jobfile", &["jobs"]),
     ("storage", &["net"]),

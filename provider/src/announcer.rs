@@ -3,18 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gpumart_net::{PeerEvent, Topic, clock};
-use gpumart_protocol::{
-    Additions, Announcement, Host, Identity, Label, MessageError, Sales, Signed,
-};
+use gpumart_protocol::{Additions, Host, Identity, Label, MessageError, Sales, Signed};
+use gpumart_seller::{Visibility, visibility::REPEAT_EVERY};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 
-use crate::{
-    allocator::{Allocator, HostOffers},
-    visibility::{LIFETIME_S, REPEAT_EVERY, Visibility},
-};
+use crate::allocator::{Allocator, HostOffers};
 
 /// Spaces out announcements, so that a burst of leases does not make one each.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -159,12 +155,9 @@ impl Announcer {
         let HostOffers {
             offers, mut sales, mut details, mut layout, mut trades, mut holdings, ..
         } = host_offers;
-        let (peer, reach) = (&self.visibility.peer, self.visibility.peer.reach().borrow().clone());
-        let addresses = reach.addresses().into_iter().filter_map(|it| it.to_string().parse().ok());
+        let peer = &self.visibility.peer;
         let host = Host {
             name: name.clone(),
-            addresses: addresses.take(Host::MAX_ADDRESSES).collect(),
-            relayed: !reach.relayed.is_empty(),
             driver: host_offers.software.driver,
             cuda: host_offers.software.cuda,
             min_charge: host_offers.min_charge,
@@ -174,13 +167,7 @@ impl Announcer {
         let spot = sales.spot.iter().map(|tier| &tier.offer);
         let listed = Vec::from_iter(spot.chain(&offers).chain(&sales.reserved).map(|it| it.id));
         details.0.retain(|(id, it)| *it != Default::default() && listed.contains(id));
-        let announcement = Announcement {
-            sequence: self.visibility.next_sequence(),
-            issued_at: clock::now(),
-            expires_at: clock::now() + LIFETIME_S,
-            host,
-            offers,
-        };
+        let announcement = self.visibility.announcement(host, offers);
         let signed = loop {
             let more = Additions::default()
                 .and(Some(&details).filter(|it| !it.0.is_empty()))

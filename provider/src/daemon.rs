@@ -2,23 +2,15 @@
 
 mod sweep;
 
-use std::{
-    fs, mem,
-    path::PathBuf,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{fs, mem, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use gpumart_guest::{file_cache::FileCache, internet::Internet};
 use gpumart_net::{
-    Home, Multiaddr, Network, Peer, Role, RoleLock, clock,
-    faucet::{self, FaucetRequest},
-    raise_file_limit,
-    revocations::keep_syncing_revocations,
-    server::Listener,
+    Home, Multiaddr, Network, Peer, Role, RoleLock, clock, raise_file_limit,
+    revocations::keep_syncing_revocations, server::Listener,
 };
-use gpumart_payments::{Ledger, Payee, Rail, Secret};
+use gpumart_payments::{Ledger, Payee, Secret};
 use gpumart_protocol::{
     Address, Host, Identity, Label, MIB, Offer, PeerKey, Right, Sales, Score, Usdc, volume::Storage,
 };
@@ -26,6 +18,10 @@ use gpumart_runtime::{
     RuntimeConfig,
     container::{AccessPolicy, Containers},
     job::JobFolder,
+};
+use gpumart_seller::{
+    GasPolicy, Visibility, connect,
+    quota::{DAY_S, Rule},
 };
 use tokio::{
     sync::oneshot,
@@ -38,16 +34,13 @@ use crate::{
     api,
     devices::{OpenSupply, Supply, SupplyOwner},
     disk::Disk,
-    gas::GasPolicy,
+    gas,
     lease::{KEEP_FILES_S, LeaseRecord, Leases, Seller},
     operator::{Control, Monitor},
     prices::{PriceSource, Prices},
-    quota::DAY_S,
     system_env::SystemEnv,
-    visibility::{self, Visibility},
 };
 
-const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
 const HOLDINGS_CHECK_EVERY: Duration = Duration::from_secs(15);
 const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
 
@@ -58,20 +51,14 @@ pub struct Config {
     pub supply: Supply,
     /// Where their prices come from.
     pub prices: PriceSource,
-    /// The minimum charge for a lease.
-    pub min_charge: Usdc,
-    /// How high the minimum charge may rise to cover a lease's gas.
-    pub max_min_charge: Usdc,
+    /// The minimum charge for a lease, and how it follows gas.
+    pub gas: GasPolicy,
     /// A whole card's benchmark scores, as the operator declares them.
     pub scores: Vec<Score>,
     /// The host's country code, as two capital letters.
     pub country: Option<Label>,
     /// The address that is paid. The default is the key that pays for gas.
     pub pay_to: Option<Address>,
-    /// The most to pay for a unit of gas.
-    pub max_fee_wei: u128,
-    /// The USDC price of one ETH, to compare gas with the minimum charge. Zero for test money.
-    pub eth_price: Usdc,
     /// How often to claim the metered charges of running leases.
     pub claim_every: Duration,
     /// A lower limit on the cache of uploads than its share of the disk.
@@ -119,7 +106,8 @@ impl Provider {
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
         let identity = Identity::from_seed(peer_key.bytes());
 
-        let (rail, prices) = (connect(network, &secret, &config).await?, config.prices.load()?);
+        let (rail, prices) =
+            (connect(network, &secret, config.gas.max_fee_wei).await?, config.prices.load()?);
         let cache = FileCache::open(home.folder("provider/cache")?);
         let cache_bytes = config.file_cache_mib.map_or(u64::MAX, |it| it.saturating_mul(MIB));
         let disk = Arc::new(Disk::open(home.folder("provider/leases")?, cache, cache_bytes));
@@ -137,7 +125,7 @@ impl Provider {
         let OpenSupply { allocator, devices, runtimes } = config.supply.open(owner).await?;
         allocator.send_modify(|allocator| {
             allocator.is_by_priority = network.ranks_by_priority();
-            allocator.selling.min_charge = MinCharge::fixed(config.min_charge);
+            allocator.selling.min_charge = MinCharge::fixed(config.gas.min_charge);
         });
         let containers = runtimes.runtimes().into_iter().find_map(|it| it.container_settings());
         let pay_to = config.pay_to.unwrap_or(secret.address());
@@ -158,7 +146,6 @@ impl Provider {
             disk,
             config: Arc::new(runtimes),
             devices,
-            started: tokio::time::Instant::now(),
             secret,
             rail,
         };
@@ -181,9 +168,7 @@ impl Provider {
         let mut tasks = JoinSet::new();
         let is_private = network.owner.is_some();
         reprice(&leases, &prices, is_private)?;
-        let Config { max_fee_wei, eth_price, min_charge, max_min_charge, .. } = config;
-        let gas = GasPolicy { max_fee_wei, eth_price, min_charge, max_min_charge };
-        gas.check(&leases).await;
+        gas::check(config.gas, &leases).await;
         leases.adopt().await?;
         sweep::restore(&leases).await;
         let storage = Storage { price_per_gb_day: config.storage_price, free_mib: 0, keeps_boxes };
@@ -209,7 +194,7 @@ impl Provider {
         tasks.spawn(control.start()?);
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(watch_holdings(leases.clone()));
-        tasks.spawn(gas.watch(leases.clone()));
+        tasks.spawn(gas::watch(config.gas, leases.clone()));
         tasks.spawn(claim_and_sweep(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
         tasks.spawn(async move { own.env.keep_refunding_unserved().await });
@@ -234,16 +219,9 @@ impl Provider {
                 _ = withdrawn => {}
             }
             announcer.withdraw().await;
-            let visibility = announcer.visibility;
-            if visibility.confirm(visibility.sequence(), false, WITHDRAWAL_TIMEOUT).await.is_err() {
-                tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
-            }
+            announcer.visibility.confirm_withdrawal().await;
         });
-        let listed = visibility.confirm(first, true, visibility::LIST_TIMEOUT).await;
-        if let Err(error) = &listed {
-            tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
-        }
-        visibility.is_listed.store(listed.is_ok(), Ordering::Relaxed);
+        visibility.await_listing(first).await;
         tasks.spawn(async move { visibility.watch().await });
         Ok(Self { leases, tasks, announcing, withdraw, _lock: lock })
     }
@@ -284,24 +262,8 @@ impl Provider {
     }
 }
 
-/// Checks the chain, if the network has one, and that gas can be paid on it.
-async fn connect(network: &Network, secret: &Secret, config: &Config) -> anyhow::Result<Rail> {
-    let rail = network.rail(secret)?.with_max_fee(config.max_fee_wei);
-    if let Ok(sender) = rail.sender() {
-        sender.chain().check().await?;
-        if sender.chain().gas_balance(sender.address()).await?.is_zero() {
-            let drip = FaucetRequest { to: sender.address(), amount: Usdc::ZERO };
-            faucet::ask(network, drip).await.context("this provider has no ETH to pay for gas")?;
-        }
-    }
-    Ok(rail)
-}
-
 fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
-    if let Some(rule) = prices.quotas.iter().find(|rule| rule.needs_members() && !is_private) {
-        let name = rule.name();
-        bail!("the quota of {name} needs a private network: here a buyer is a wallet, 0x…");
-    }
+    Rule::check_network(&prices.quotas, is_private)?;
     let mut remarks = Ok(Default::default());
     leases.allocator.send_modify(|allocator| remarks = allocator.pools.reprice(prices));
     remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
@@ -394,7 +356,7 @@ fn describe(
         runtimes: names.map(|it| Label::lossy(it)).collect(),
         available_until: config.until,
         keep_files_s: KEEP_FILES_S,
-        min_charge: config.min_charge,
+        min_charge: config.gas.min_charge,
         pay_to,
     }
 }

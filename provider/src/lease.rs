@@ -3,7 +3,6 @@
 mod accounts;
 mod admission;
 mod env;
-mod funding;
 mod handover;
 mod limit;
 mod payment;
@@ -38,7 +37,7 @@ use self::{
     usage::Utilization,
 };
 pub use self::{
-    env::{JobProcess, LeaseEnv, SendFuture},
+    env::{JobProcess, LeaseEnv},
     task::PayError,
 };
 pub(crate) use self::{seller::Seller, state::Event, task::Command, volume::VolumeOrder};

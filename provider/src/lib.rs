@@ -2,11 +2,11 @@
 //!
 //! `daemon` starts everything. `devices` finds and monitors each `card`. The `allocator` decides,
 //! by `placement`, which card or MIG slice a lease gets and what is left to offer. The `announcer`
-//! gossips that, and `visibility` checks that the nodes list it. `api` serves the lease API. Each
+//! gossips that. `api` serves the lease API. Each
 //! `lease` has a task that drives a pure state machine, takes payments and settles, through the
 //! clock, ledger and chain of `system_env`. Its job is a `worker_job`, a process that runs
 //! `gpumart-runtime`. `disk` budgets storage, `gas` tracks fees, and `unserved` refunds refused
-//! payments. `prices`, `quota` and `operator` are the operator's side.
+//! payments. `prices` and `operator` are the operator's side.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -24,12 +24,10 @@ mod lease;
 mod operator;
 mod placement;
 mod prices;
-mod quota;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 mod system_env;
 mod unserved;
-mod visibility;
 mod worker_job;
 mod writers;
 

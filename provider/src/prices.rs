@@ -12,7 +12,7 @@ use gpumart_net::read_text;
 use gpumart_protocol::{Label, Offer, Sales, Usdc};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::quota;
+use gpumart_seller::quota;
 
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 256 * 1024;

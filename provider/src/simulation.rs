@@ -22,7 +22,7 @@ use crate::{
     prices::Rates,
 };
 pub use crate::{
-    lease::{JobProcess, Lease, LeaseEnv, LeaseOrder, LeaseRecord, Leases, PayError, SendFuture},
+    lease::{JobProcess, Lease, LeaseEnv, LeaseOrder, LeaseRecord, Leases, PayError},
     placement::{Candidate, best_slice, span},
 };
 

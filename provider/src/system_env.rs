@@ -3,19 +3,15 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use gpumart_guest::internet::Internet;
-use gpumart_net::clock;
-use gpumart_payments::{
-    ChainError, Channel, Close, Ledger, Mined, OnChainState, PaidResponse, Payee, PaymentMethod,
-    Rail, Rejection, Secret, Transfer, TransferDryRun, VerifiedPayment,
-};
+use gpumart_payments::{Channel, Ledger, PaidResponse, Payee, Rail, Secret};
 use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
 use gpumart_runtime::RuntimeConfig;
-use tokio::time::Instant;
+use gpumart_seller::LiveSeller;
 
 use crate::{
     devices::Devices,
     disk::Disk,
-    lease::{LeaseEntry, LeaseEnv, SendFuture},
+    lease::{LeaseEntry, LeaseEnv},
     worker_job::WorkerJob,
 };
 
@@ -33,7 +29,6 @@ pub(crate) struct SystemEnv {
     pub(crate) internet: Option<Internet>,
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
-    pub(crate) started: Instant,
 }
 
 impl SystemEnv {
@@ -41,22 +36,19 @@ impl SystemEnv {
     pub(crate) fn token(&self, id: LeaseId) -> String {
         self.secret.derive("lease token", id.to_string().as_bytes()).to_hex().to_string()
     }
+}
 
-    /// Books a transaction's gas to a lease, and logs its failure.
-    async fn record_gas(
-        &self,
-        channel: &Channel,
-        sent: &Result<Mined, ChainError>,
-        shared_by: usize,
-    ) {
-        if let Err(error) = sent {
-            tracing::warn!(lease = %channel.lease(), "{error}");
-        }
-        let (Ok(mined) | Err(ChainError::Failed(mined))) = sent else { return };
-        let booked = self.ledger.add_gas(channel.lease(), mined.fee_wei / shared_by as u64).await;
-        if let Err(error) = booked {
-            tracing::warn!(lease = %channel.lease(), "its gas is not recorded: {error}");
-        }
+impl LiveSeller for SystemEnv {
+    fn payee(&self) -> &Payee {
+        &self.payee
+    }
+
+    fn rail(&self) -> &Rail {
+        &self.rail
+    }
+
+    fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 }
 
@@ -64,22 +56,6 @@ impl LeaseEnv for SystemEnv {
     type Job = WorkerJob;
     const TICK: Duration = Duration::from_millis(25);
     const QUIET_TICK: Duration = Duration::from_secs(2);
-
-    fn now(&self) -> u64 {
-        clock::now()
-    }
-
-    fn uptime(&self) -> Duration {
-        self.started.elapsed()
-    }
-
-    async fn sleep(&self, time: Duration) {
-        tokio::time::sleep(time).await;
-    }
-
-    fn spawn(&self, task: impl SendFuture<()> + 'static) {
-        tokio::spawn(task);
-    }
 
     fn job(&self, id: LeaseId) -> WorkerJob {
         WorkerJob::new(id, &self.folder, self.config.clone(), self.devices.clone())
@@ -140,53 +116,6 @@ impl LeaseEnv for SystemEnv {
 
     async fn answer(&self, id: LeaseId, request: B256) -> anyhow::Result<Option<PaidResponse>> {
         Ok(self.ledger.answer(id, request).await?)
-    }
-
-    fn method(&self, channel: &Channel) -> PaymentMethod {
-        self.rail.method(channel.scheme())
-    }
-
-    async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
-        self.rail.holdings(channel, async { Ok(channel.promised()) }).await
-    }
-
-    async fn dry_run_transfer(
-        &self,
-        payment: &VerifiedPayment,
-        transfer: &Transfer,
-    ) -> Result<TransferDryRun, ChainError> {
-        let Ok(sender) = self.rail.sender() else { return Ok(TransferDryRun::default()) };
-        let mut dry_run = sender.dry_run_transfer(payment, transfer).await?;
-        let channel = &payment.channel;
-        // A payment that is already mined counts only if no other lease has had it.
-        if dry_run.transaction.is_some()
-            && self.ledger.has_transfer(channel.payer(), transfer.salt).await.unwrap_or(false)
-        {
-            dry_run.refusal = Some(Rejection::spent(channel.scheme()));
-        }
-        Ok(dry_run)
-    }
-
-    async fn relay(
-        &self,
-        channel: &Channel,
-        transfer: &Transfer,
-        passed_dry_run: bool,
-    ) -> Result<Mined, ChainError> {
-        let sent = self.rail.sender()?.relay(channel, transfer, passed_dry_run).await;
-        self.record_gas(channel, &sent, 1).await;
-        sent
-    }
-
-    async fn close(
-        &self,
-        channel: &Channel,
-        close: Close,
-        seen: &OnChainState,
-    ) -> Result<Mined, ChainError> {
-        let sent = self.rail.sender()?.close(&self.payee, channel, close, seen).await;
-        self.record_gas(channel, &sent, 1).await;
-        sent
     }
 
     async fn claim(&self, claims: &[(Channel, Usdc)]) {

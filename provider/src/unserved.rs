@@ -14,9 +14,10 @@ use anyhow::{Context, ensure};
 use gpumart_net::clock;
 use gpumart_payments::{Channel, x402::Scheme};
 use gpumart_protocol::Usdc;
+use gpumart_seller::SellerEnv;
 use serde::{Deserialize, Serialize};
 
-use crate::{lease::LeaseEnv, system_env::SystemEnv};
+use crate::system_env::SystemEnv;
 
 const VERSION: u32 = 1;
 const CHECK_EVERY: Duration = Duration::from_secs(5);

@@ -10,9 +10,10 @@ use gpumart_payments::{
 use gpumart_protocol::{B256, EndReason, Label, LeaseId, Usdc};
 use gpumart_provider::{
     Inventory,
-    simulation::{self, LeaseEnv, LeaseRecord, Leases, SendFuture},
+    simulation::{self, LeaseEnv, LeaseRecord, Leases},
 };
 use gpumart_runtime::job::{Hardware, Outcome, Spec};
+use gpumart_seller::{SellerEnv, SendFuture};
 
 use crate::{
     chain::Call,
@@ -142,10 +143,7 @@ impl Daemon {
     }
 }
 
-impl LeaseEnv for Daemon {
-    type Job = Job;
-    const TICK: Duration = Duration::from_secs(2);
-
+impl SellerEnv for Daemon {
     fn now(&self) -> u64 {
         let early_s = if self.sim.has(Bug::ReservationStartsEarly) { 60 } else { 0 };
         EPOCH + self.sim.now_ms() / 1000 + self.skew_s + early_s - 30
@@ -161,65 +159,6 @@ impl LeaseEnv for Daemon {
 
     fn spawn(&self, task: impl SendFuture<()> + 'static) {
         drop(self.process.spawn(&self.sim, task));
-    }
-
-    fn job(&self, id: LeaseId) -> Job {
-        Job(self.sim.clone(), id)
-    }
-
-    fn has_disk(&self, _: Option<u64>, _: u64) -> bool {
-        true
-    }
-
-    async fn write(
-        &self,
-        entry: &LedgerEntry<LeaseRecord>,
-        answer: Option<PaidResponse>,
-    ) -> anyhow::Result<()> {
-        if answer.is_some() && self.sim.has(Bug::ProviderAcknowledgesBeforeWriting) {
-            return Ok(());
-        }
-        // As from a real disk, what is not stored does not come back.
-        let mut record = serde_json::to_value(&entry.record)?;
-        if self.sim.has(Bug::RestartForgetsASecondCard) {
-            record["places"].as_array_mut().unwrap().truncate(1);
-        }
-        let has_notice = !record["life"]["notice_ms"].is_null();
-        let record = serde_json::from_value(record)?;
-        let (id, entry) = (entry.channel.lease(), LedgerEntry { record, ..entry.clone() });
-        let crash = || {
-            self.process.crash();
-            self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
-        };
-        self.sim
-            .write("provider", crash, |state| {
-                state.host.ledger.insert(id, entry);
-                if let Some(run) = state.host.jobs.get_mut(&id).filter(|_| has_notice) {
-                    run.preempted_ms.get_or_insert(state.now_ms);
-                }
-                state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
-            })
-            .await
-    }
-
-    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<LeaseRecord>>> {
-        Ok(self.sim.state().host.ledger.get(&id).cloned())
-    }
-
-    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<LeaseRecord>>> {
-        Ok(self
-            .sim
-            .state()
-            .host
-            .ledger
-            .values()
-            .filter(|entry| !entry.is_final())
-            .cloned()
-            .collect())
-    }
-
-    async fn answer(&self, _: LeaseId, request: B256) -> anyhow::Result<Option<PaidResponse>> {
-        Ok(self.sim.state().host.answers.get(&request).cloned())
     }
 
     async fn holdings(&self, channel: &Channel) -> Result<OnChainState, ChainError> {
@@ -286,6 +225,70 @@ impl LeaseEnv for Daemon {
             close.refund = None;
         }
         self.send(channel, Call::Close(close, channel.signed(), seen.refund_nonce)).await
+    }
+}
+
+impl LeaseEnv for Daemon {
+    type Job = Job;
+    const TICK: Duration = Duration::from_secs(2);
+
+    fn job(&self, id: LeaseId) -> Job {
+        Job(self.sim.clone(), id)
+    }
+
+    fn has_disk(&self, _: Option<u64>, _: u64) -> bool {
+        true
+    }
+
+    async fn write(
+        &self,
+        entry: &LedgerEntry<LeaseRecord>,
+        answer: Option<PaidResponse>,
+    ) -> anyhow::Result<()> {
+        if answer.is_some() && self.sim.has(Bug::ProviderAcknowledgesBeforeWriting) {
+            return Ok(());
+        }
+        // As from a real disk, what is not stored does not come back.
+        let mut record = serde_json::to_value(&entry.record)?;
+        if self.sim.has(Bug::RestartForgetsASecondCard) {
+            record["places"].as_array_mut().unwrap().truncate(1);
+        }
+        let has_notice = !record["life"]["notice_ms"].is_null();
+        let record = serde_json::from_value(record)?;
+        let (id, entry) = (entry.channel.lease(), LedgerEntry { record, ..entry.clone() });
+        let crash = || {
+            self.process.crash();
+            self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
+        };
+        self.sim
+            .write("provider", crash, |state| {
+                state.host.ledger.insert(id, entry);
+                if let Some(run) = state.host.jobs.get_mut(&id).filter(|_| has_notice) {
+                    run.preempted_ms.get_or_insert(state.now_ms);
+                }
+                state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
+            })
+            .await
+    }
+
+    async fn entry(&self, id: LeaseId) -> anyhow::Result<Option<LedgerEntry<LeaseRecord>>> {
+        Ok(self.sim.state().host.ledger.get(&id).cloned())
+    }
+
+    async fn open_entries(&self) -> anyhow::Result<Vec<LedgerEntry<LeaseRecord>>> {
+        Ok(self
+            .sim
+            .state()
+            .host
+            .ledger
+            .values()
+            .filter(|entry| !entry.is_final())
+            .cloned()
+            .collect())
+    }
+
+    async fn answer(&self, _: LeaseId, request: B256) -> anyhow::Result<Option<PaidResponse>> {
+        Ok(self.sim.state().host.answers.get(&request).cloned())
     }
 
     async fn claim(&self, claims: &[(Channel, Usdc)]) {

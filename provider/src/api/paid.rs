@@ -23,10 +23,11 @@ use gpumart_protocol::{
     program::Program,
     volume::CreateVolume,
 };
+use gpumart_seller::SellerEnv;
 use sha2::{Digest, Sha256};
 
 use super::{ApiResult, Leases, PaidLease, parse_json};
-use crate::lease::{LeaseEnv, PayError, VolumeOrder};
+use crate::lease::{PayError, VolumeOrder};
 
 /// Fits the largest inline program in base64, plus the largest arguments.
 const MAX_CREATE_BYTES: usize = 1 << 20;

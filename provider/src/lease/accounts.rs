@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{LeaseEntry, LeaseEnv, task::LeaseTask};
-use crate::quota::{Customer, DAY_S, QuotaUse, Quotas};
+use gpumart_seller::quota::{Customer, DAY_S, QuotaUse, Quotas};
 
 /// The UTC day of a lease's last payment, and what it had signed before that day.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

@@ -11,13 +11,13 @@ use gpumart_protocol::{
     api::{CreateLease, LeaseState},
 };
 use gpumart_runtime::job::{Hardware, Place, Spec};
+use gpumart_seller::quota::{Customer, DAY_S, QuotaUse};
 
 use super::{KEEP_FILES_S, Lease, LeaseEnv, LeaseRecord, Leases, seller::bad, state::Lifecycle};
 use crate::{
     allocator::{Claim, Grant, Lot},
     disk,
     prices::Rates,
-    quota::{Customer, DAY_S, QuotaUse},
 };
 
 /// Leases that hold hardware and have no job running yet, for which the provider has paid gas.

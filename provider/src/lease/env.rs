@@ -4,37 +4,21 @@
 
 use std::{io, time::Duration};
 
-use gpumart_payments::{
-    ChainError, Channel, Close, Mined, OnChainState, PaidResponse, PaymentMethod, Transfer,
-    TransferDryRun, VerifiedPayment,
-};
+use gpumart_payments::{Channel, PaidResponse};
 use gpumart_protocol::{B256, LeaseId, Units, Usdc};
 use gpumart_runtime::job::{Outcome, Spec};
+use gpumart_seller::{SellerEnv, SendFuture};
 
 use super::LeaseEntry;
 
-/// Shorthand for a future that is `Send`.
-pub trait SendFuture<T>: Future<Output = T> + Send {}
-
-impl<T, F: Future<Output = T> + Send> SendFuture<T> for F {}
-
-/// The clock, disk, ledger and chain that leases use.
-pub trait LeaseEnv: Send + Sync + 'static {
+/// The disk and the ledger that leases use, beside a seller's clock and chain.
+pub trait LeaseEnv: SellerEnv {
     /// The handle to a lease's job.
     type Job: JobProcess;
     /// The shortest interval at which a lease polls its job.
     const TICK: Duration;
     /// The longest, for a lease that is held or whose job [signals its exit](JobProcess::exited).
     const QUIET_TICK: Duration = Self::TICK;
-
-    /// The time in Unix seconds.
-    fn now(&self) -> u64;
-    /// A monotonic clock.
-    fn uptime(&self) -> Duration;
-    /// Waits for `time` on the monotonic clock.
-    fn sleep(&self, time: Duration) -> impl SendFuture<()>;
-    /// Runs a task for as long as the daemon lives.
-    fn spawn(&self, task: impl SendFuture<()> + 'static);
 
     /// A lease's job, which need not exist yet.
     fn job(&self, id: LeaseId) -> Self::Job;
@@ -82,33 +66,6 @@ pub trait LeaseEnv: Send + Sync + 'static {
         request: B256,
     ) -> impl SendFuture<anyhow::Result<Option<PaidResponse>>>;
 
-    /// How a channel is paid.
-    fn method(&self, channel: &Channel) -> PaymentMethod {
-        channel.scheme().into()
-    }
-
-    /// Reads a channel's state on the chain, at a block no older than the channel has seen.
-    fn holdings(&self, channel: &Channel) -> impl SendFuture<Result<OnChainState, ChainError>>;
-    /// Tries a payment's transfer, at no cost.
-    fn dry_run_transfer(
-        &self,
-        payment: &VerifiedPayment,
-        transfer: &Transfer,
-    ) -> impl SendFuture<Result<TransferDryRun, ChainError>>;
-    /// Sends a transfer, and returns at its first receipt. After an error it may still be mined.
-    fn relay(
-        &self,
-        channel: &Channel,
-        transfer: &Transfer,
-        passed_dry_run: bool,
-    ) -> impl SendFuture<Result<Mined, ChainError>>;
-    /// Sends the transaction that closes a channel, and waits until it is mined.
-    fn close(
-        &self,
-        channel: &Channel,
-        close: Close,
-        seen: &OnChainState,
-    ) -> impl SendFuture<Result<Mined, ChainError>>;
     /// Raises each channel's claim to its total.
     fn claim(&self, claims: &[(Channel, Usdc)]) -> impl SendFuture<()>;
     /// The header that acknowledges a payment.

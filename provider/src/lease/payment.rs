@@ -10,13 +10,13 @@ use gpumart_payments::{
 };
 use gpumart_protocol::{B256, EndReason, Tariff, Tenant, Usdc};
 use gpumart_runtime::job::Outcome;
+use gpumart_seller::funding;
 use tokio::sync::{mpsc::error::TrySendError, oneshot};
 
 use super::{
     Event, Lease, LeaseEnv, LeaseRecord, Leases,
     admission::{LeaseOrder, price},
     env::JobProcess,
-    funding,
     seller::bad,
     status_of,
     task::{Command, LeaseTask, PayError, Purchase},

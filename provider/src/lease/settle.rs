@@ -3,36 +3,25 @@
 //! Each attempt begins by reading the escrow, so one that a crash, a time-out or a reorganisation
 //! cut short is finished by the next, and nothing is claimed or refunded twice.
 
-use std::time::Duration;
-
-use anyhow::{Context, ensure};
-use gpumart_payments::{FINALITY_S, Settlement};
+use anyhow::Context;
+use gpumart_payments::Settlement;
 use gpumart_protocol::{
-    Additions, B256, Backoff, BilledTo, Document, MeanUtilization, PeakMemory, Receipt, Signed,
+    Additions, B256, BilledTo, Document, MeanUtilization, PeakMemory, Receipt, Signed,
 };
+use gpumart_seller::funding;
 
-use super::{LeaseEnv, Seller, env::JobProcess, funding, task::LeaseTask};
-
-const BACKOFF: Backoff = Backoff::new(1000, 5000);
+use super::{LeaseEnv, Seller, env::JobProcess, task::LeaseTask};
 
 impl<E: LeaseEnv> LeaseTask<E> {
     /// Retries until the lease is settled and that is final.
     pub(super) async fn settle(&mut self) {
-        let (mut transaction, mut failures, mut last_fault) = (None, 0, String::new());
+        let (mut transaction, mut retries) = (None, funding::Retries::default());
         loop {
-            let pause = match self.try_settle(&mut transaction).await {
-                Ok(()) if self.entry.is_final() => return,
-                Ok(()) => Duration::from_secs(FINALITY_S),
-                Err(error) => {
-                    let fault = format!("{error:#}");
-                    if fault != last_fault {
-                        tracing::warn!(lease = %self.terms.lease, "not settled yet: {fault}");
-                    }
-                    (last_fault, failures) = (fault, failures + 1);
-                    BACKOFF.pause(failures - 1)
-                }
-            };
-            self.leases.env.sleep(pause).await;
+            let attempt = self.try_settle(&mut transaction).await;
+            if attempt.is_ok() && self.entry.is_final() {
+                return;
+            }
+            self.leases.env.sleep(retries.pause(self.terms.lease, attempt)).await;
         }
     }
 
@@ -47,23 +36,13 @@ impl<E: LeaseEnv> LeaseTask<E> {
             return Ok(settlement);
         }
         let charge = channel.finalize_charge(metered, state.is_providers_fault());
-        let holdings = funding::read(env, channel).await?;
-        let mut holdings = funding::restore(env, channel, holdings, drop).await?;
-        // An `exact` lease's money moves only once, so all of it must be there.
-        let is_whole = method.refunds_unused_time() || holdings.pending.is_empty();
-        if let Some(close) = channel.close(charge, &holdings).filter(|_| is_whole) {
+        let plan = funding::plan_close(env, channel, charge).await?;
+        if plan.0.is_some() {
             self.entry.settled = None;
             // Write first, so that a restart finds the same end and charge as the one claimed.
             env.write(&self.entry, None).await?;
-            let channel = &mut self.entry.channel;
-            let sent = env.close(channel, close, &holdings).await;
-            channel.note_sent(&sent);
-            *mined = Some(sent?.hash);
-            holdings = funding::read(env, channel).await?;
         }
-        ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
-        let money = holdings.settlement();
-        money.with_context(|| format!("the token refuses the refund of {}", holdings.locked()))
+        funding::close(env, &mut self.entry.channel, plan, mined).await
     }
 
     async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {

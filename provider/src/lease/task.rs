@@ -16,12 +16,12 @@ use gpumart_protocol::{
     api::{LeaseState, LeaseStatus},
 };
 use gpumart_runtime::job::{Outcome, Spec};
+use gpumart_seller::funding::{self, Lapse};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     LeaseEntry, LeaseEnv, LeaseRecord, Leases,
     env::JobProcess,
-    funding,
     state::{Effect, Event},
     status_of,
 };
@@ -128,7 +128,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
                             self.entry.channel.note_read(&holdings);
                         }
                         Ok(None) => {}
-                        Err(why) => self.apply(Event::End(why)).await,
+                        Err(Lapse(reason, why)) => self.apply(Event::End(Outcome::because(reason, why))).await,
                     }
                     audit.set(next_audit(self.entry.channel.clone(), is_sealed));
                 }

@@ -20,13 +20,13 @@ use gpumart_protocol::{
     Address, EndReason, Image, Label, LeaseId, PeerKey, Tenant, Usdc, api::LeaseState,
 };
 use gpumart_runtime::job::Outcome;
+use gpumart_seller::quota::DAY_S;
 use serde::{Deserialize, Serialize};
 
 use super::monitor::Monitor;
 use crate::{
     card::Card,
     lease::{Command, Event, Lease, LeaseRecord, Leases},
-    quota::DAY_S,
     system_env::SystemEnv,
 };
 

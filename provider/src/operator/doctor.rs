@@ -10,16 +10,14 @@ use gpumart_attest::report::{Check, CheckOutcome};
 use gpumart_payments::Chain;
 use gpumart_protocol::Address;
 use gpumart_runtime::has_cublas;
+use gpumart_seller::GAS_PER_CHANNEL;
 use serde::Serialize;
 
 pub use self::bench::TestRig;
 use super::control::CardState;
-use crate::{
-    devices::{
-        Inventory,
-        nvml::{Driver, GpuInstance, NO_RIGHTS, explain},
-    },
-    gas::GAS_PER_LEASE,
+use crate::devices::{
+    Inventory,
+    nvml::{Driver, GpuInstance, NO_RIGHTS, explain},
 };
 
 /// With gas for fewer leases than this, the open ones might not be closed.
@@ -123,7 +121,7 @@ pub async fn gas(chain: &Chain, key: Address) -> Diagnosis {
     let found = async {
         let (price_wei, balance) = tokio::try_join!(chain.gas_price(), chain.gas_balance(key))?;
         let leases =
-            balance.saturating_to::<u128>() / price_wei.saturating_mul(GAS_PER_LEASE).max(1);
+            balance.saturating_to::<u128>() / price_wei.saturating_mul(GAS_PER_CHANNEL).max(1);
         let text = format!("{key} has ETH for {leases} leases, at {} gwei", price_wei as f64 / 1e9);
         ensure!(leases >= MIN_LEASES_OF_GAS, text);
         Ok(text)

@@ -9,8 +9,9 @@ use gpumart_net::{
     server::Origin,
 };
 use gpumart_protocol::{PartState, api::LeaseState};
+use gpumart_seller::Visibility;
 
-use crate::{lease::Leases, system_env::SystemEnv, visibility::Visibility};
+use crate::{lease::Leases, system_env::SystemEnv};
 
 const NOT_LOCAL: &str =
     "on this port, only a program on the provider's own machine gets metrics: see --metrics";

@@ -7,19 +7,20 @@ use std::{
 
 use anyhow::{anyhow, bail};
 use gpumart_net::{Peer, clock, node_client};
-use gpumart_protocol::PeerKey;
+use gpumart_protocol::{Announcement, Host, Offer, PeerKey};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
 /// How long an announcement is valid.
-pub(crate) const LIFETIME_S: u64 = 90;
+const LIFETIME_S: u64 = 90;
 /// Two announcements in a row can be lost before the offers expire.
-pub(crate) const REPEAT_EVERY: Duration = Duration::from_secs(LIFETIME_S / 3 - 2);
+pub const REPEAT_EVERY: Duration = Duration::from_secs(LIFETIME_S / 3 - 2);
 const POLL: Duration = Duration::from_millis(20);
 const NUDGE_EVERY: Duration = Duration::from_secs(2);
-pub(crate) const LIST_TIMEOUT: Duration = Duration::from_secs(10);
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a node to dial us back, or to grant a relay reservation.
 const REACH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -31,42 +32,76 @@ struct NotListed;
 #[error("no node gets through to it, so buyers try it last. It is reachable {0}")]
 struct NotReachable(gpumart_net::Reach);
 
-pub(crate) struct Visibility {
-    pub(crate) peer: Peer,
+/// A seller's standing with the nodes.
+pub struct Visibility {
+    /// Its connection to them.
+    pub peer: Peer,
     key: PeerKey,
     /// The highest sequence number that this key is known to have used.
     sequence: AtomicU64,
     /// Asks for another announcement.
-    pub(crate) reannounce: Notify,
+    pub reannounce: Notify,
     /// Whether, at the last check, a node had the announcement and could reach this host.
-    pub(crate) is_listed: AtomicBool,
+    pub is_listed: AtomicBool,
 }
 
 impl Visibility {
-    pub(crate) fn new(peer: Peer, key: PeerKey) -> Self {
+    /// That of a seller that has announced nothing yet.
+    pub fn new(peer: Peer, key: PeerKey) -> Self {
         let (sequence, reannounce, is_listed) = Default::default();
         Self { peer, key, sequence, reannounce, is_listed }
     }
 
     /// Waits a little to learn where buyers should dial.
-    pub(crate) async fn learn_reach(&self) {
+    pub async fn learn_reach(&self) {
         if !self.peer.network().loopback_only {
             let _ = timeout(REACH_TIMEOUT, self.peer.reach().wait_for(|it| it.is_known())).await;
         }
     }
 
-    pub(crate) fn sequence(&self) -> u64 {
+    /// The number of its newest announcement.
+    pub fn sequence(&self) -> u64 {
         self.sequence.load(Relaxed)
     }
 
     /// Follows the clock, so that the sequence keeps rising across restarts, even with a new disk.
-    pub(crate) fn next_sequence(&self) -> u64 {
+    fn next_sequence(&self) -> u64 {
         self.sequence.fetch_max(clock::now_ms(), Relaxed);
         self.sequence.fetch_add(1, Relaxed) + 1
     }
 
+    /// The next announcement of a host, with the addresses at which it can be reached now.
+    pub fn announcement(&self, host: Host, offers: Vec<Offer>) -> Announcement {
+        let reach = self.peer.reach().borrow().clone();
+        let addresses = reach.addresses().into_iter().filter_map(|it| it.to_string().parse().ok());
+        let addresses = addresses.take(Host::MAX_ADDRESSES).collect();
+        Announcement {
+            sequence: self.next_sequence(),
+            issued_at: clock::now(),
+            expires_at: clock::now() + LIFETIME_S,
+            host: Host { addresses, relayed: !reach.relayed.is_empty(), ..host },
+            offers,
+        }
+    }
+
+    /// Waits a while for a node to list the announcement of this sequence, and warns if none does.
+    pub async fn await_listing(&self, sequence: u64) {
+        let listed = self.confirm(sequence, true, LIST_TIMEOUT).await;
+        if let Err(error) = &listed {
+            tracing::warn!("this host is not listed yet, and keeps trying: {error:#}");
+        }
+        self.is_listed.store(listed.is_ok(), Relaxed);
+    }
+
+    /// Waits a moment for a node to take the last announcement, which offers nothing.
+    pub async fn confirm_withdrawal(&self) {
+        if self.confirm(self.sequence(), false, WITHDRAWAL_TIMEOUT).await.is_err() {
+            tracing::warn!("no node has the withdrawal, so the offers stay until they expire");
+        }
+    }
+
     /// Waits until a node has the announcement of this sequence, or a later one.
-    pub(crate) async fn confirm(
+    pub async fn confirm(
         &self,
         mut sequence: u64,
         must_reach: bool,
@@ -116,7 +151,7 @@ impl Visibility {
     }
 
     /// Logs each change in how the host is reached or listed, and keeps learning of other nodes.
-    pub(crate) async fn watch(&self) {
+    pub async fn watch(&self) {
         let mut reach = self.peer.reach();
         let log_reach = async {
             loop {

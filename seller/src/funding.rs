@@ -1,21 +1,22 @@
-//! Sends a payment's transfer to the chain, and checks that it stays there.
+//! Sends a payment's transfer to the chain, checks that it stays there, and closes its channel.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
+use anyhow::{Context, ensure};
 use gpumart_payments::{
-    ChainError, Channel, OnChainState, Rejection, Transfer, TransferDryRun, VerifiedPayment,
-    x402::Scheme,
+    ChainError, Channel, Close, FINALITY_S, OnChainState, Rejection, Settlement, Transfer,
+    TransferDryRun, VerifiedPayment, x402::Scheme,
 };
-use gpumart_protocol::{B256, EndReason, Usdc};
-use gpumart_runtime::job::Outcome;
+use gpumart_protocol::{B256, Backoff, EndReason, LeaseId, Usdc};
 
-use super::LeaseEnv;
+use crate::SellerEnv;
 
 /// How long to keep asking the chain about a transfer that has been sent.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const BACKOFF: Backoff = Backoff::new(1000, 5000);
 const READ_POLL: Duration = Duration::from_secs(1);
 /// This is much shorter than a deposit's authorization and the escrow's withdrawal delay.
 const AUDIT_EVERY: Duration = Duration::from_secs(15);
@@ -23,9 +24,13 @@ const AUDIT_EVERY: Duration = Duration::from_secs(15);
 const SEALED_AFTER: Duration = Duration::from_millis(2500);
 const RESEND_TIMEOUT: Duration = Duration::from_millis(7500);
 
+/// Why a channel pays for nothing more.
+#[derive(Debug)]
+pub struct Lapse(pub EndReason, pub &'static str);
+
 /// Checks a payment's amounts, and dry-runs its transfer if that is new.
-pub(super) async fn verify(
-    env: &impl LeaseEnv,
+pub async fn verify(
+    env: &impl SellerEnv,
     payment: &VerifiedPayment,
     channel: &Channel,
     amount: Usdc,
@@ -43,8 +48,8 @@ pub(super) async fn verify(
 /// Gets a transfer mined, and credits the channel. One that was unsent at its dry run counts
 /// from our own first receipt. Otherwise the chain's state decides, since anyone may send it,
 /// and it can land after a timeout.
-pub(super) async fn mine(
-    env: &impl LeaseEnv,
+pub async fn mine(
+    env: &impl SellerEnv,
     channel: &mut Channel,
     transfer: &Transfer,
     is_unsent: bool,
@@ -71,7 +76,7 @@ pub(super) async fn mine(
 }
 
 async fn read_retrying(
-    env: &impl LeaseEnv,
+    env: &impl SellerEnv,
     channel: &mut Channel,
 ) -> Result<OnChainState, Rejection> {
     let deadline = env.uptime() + READ_TIMEOUT;
@@ -85,33 +90,30 @@ async fn read_retrying(
     }
 }
 
-pub(super) async fn read(
-    env: &impl LeaseEnv,
-    channel: &mut Channel,
-) -> Result<OnChainState, ChainError> {
+async fn read(env: &impl SellerEnv, channel: &mut Channel) -> Result<OnChainState, ChainError> {
     env.holdings(channel).await.inspect(|holdings| channel.note_read(holdings))
 }
 
 /// Reads a channel after a pause, which is short while its last transfer may be unsealed.
-/// Returns its state on the chain if that could be read, or why the lease must end. It works on a
+/// Returns its state on the chain if that could be read, or why nothing more may be served. It works on a
 /// copy and may be cancelled, so it raises `floor` to the block of each transfer that it resends.
-pub(super) async fn audit(
-    env: &impl LeaseEnv,
+pub async fn audit(
+    env: &impl SellerEnv,
     mut channel: Channel,
     is_sealed: bool,
     floor: &AtomicU64,
-) -> Result<Option<OnChainState>, Outcome> {
+) -> Result<Option<OnChainState>, Lapse> {
     env.sleep(if is_sealed { AUDIT_EVERY } else { SEALED_AFTER }).await;
     let holdings = match read(env, &mut channel).await {
         Ok(holdings) => holdings,
         Err(ChainError::Behind(_)) if !is_sealed => {
             let why = "the block with its payment was not sealed in time";
-            return Err(Outcome::because(EndReason::ProviderFailed, why));
+            return Err(Lapse(EndReason::ProviderFailed, why));
         }
         Err(_) => return Ok(None),
     };
     if holdings.withdrawal_begun_at.is_some() {
-        return Err(Outcome::because(EndReason::Unpaid, "the payer began a withdrawal"));
+        return Err(Lapse(EndReason::Unpaid, "the payer began a withdrawal"));
     }
     let on_sent = |block| _ = floor.fetch_max(block, Relaxed);
     let restored = tokio::select! {
@@ -121,15 +123,15 @@ pub(super) async fn audit(
     };
     // The balance decides, since an authorization that its payer has cancelled counts as used.
     match restored.filter(|holdings| holdings.balance >= channel.deposited()) {
-        None => Err(Outcome::because(EndReason::Unpaid, "the chain lost a deposit")),
+        None => Err(Lapse(EndReason::Unpaid, "the chain lost a deposit")),
         whole => Ok(whole),
     }
 }
 
 /// Resends the credited transfers that the chain has lost, if they have not expired. After each,
 /// `on_sent` gets the channel's new floor.
-pub(super) async fn restore(
-    env: &impl LeaseEnv,
+async fn restore(
+    env: &impl SellerEnv,
     channel: &mut Channel,
     holdings: OnChainState,
     on_sent: impl Fn(u64),
@@ -147,6 +149,58 @@ pub(super) async fn restore(
         }
     }
     read(env, channel).await
+}
+
+/// Reads a channel that is to close at `charge`, and returns what must still be sent for that.
+/// Each attempt begins here, so nothing is claimed or refunded twice.
+pub async fn plan_close(
+    env: &impl SellerEnv,
+    channel: &mut Channel,
+    charge: Usdc,
+) -> Result<(Option<Close>, OnChainState), ChainError> {
+    let holdings = read(env, channel).await?;
+    let holdings = restore(env, channel, holdings, drop).await?;
+    // An `exact` lease's money moves only once, so all of it must be there.
+    let is_whole = env.method(channel).refunds_unused_time() || holdings.pending.is_empty();
+    Ok((channel.close(charge, &holdings).filter(|_| is_whole), holdings))
+}
+
+/// Sends what [`plan_close`] returned, and gives the settlement. `mined` gets the transaction.
+pub async fn close(
+    env: &impl SellerEnv,
+    channel: &mut Channel,
+    (close, mut holdings): (Option<Close>, OnChainState),
+    mined: &mut Option<B256>,
+) -> anyhow::Result<Settlement> {
+    if let Some(close) = close {
+        let sent = env.close(channel, close, &holdings).await;
+        channel.note_sent(&sent);
+        *mined = Some(sent?.hash);
+        holdings = read(env, channel).await?;
+    }
+    ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
+    let money = holdings.settlement();
+    money.with_context(|| format!("the token refuses the refund of {}", holdings.locked()))
+}
+
+/// Spaces out the attempts to settle a channel, and logs each new reason why one fails.
+#[derive(Debug, Default)]
+pub struct Retries {
+    failures: u32,
+    last_fault: String,
+}
+
+impl Retries {
+    /// The pause after an attempt. One that succeeded is repeated once, to see that it has lasted.
+    pub fn pause(&mut self, lease: LeaseId, attempt: anyhow::Result<()>) -> Duration {
+        let Err(error) = attempt else { return Duration::from_secs(FINALITY_S) };
+        let fault = format!("{error:#}");
+        if fault != self.last_fault {
+            tracing::warn!(%lease, "not settled yet: {fault}");
+        }
+        (self.last_fault, self.failures) = (fault, self.failures + 1);
+        BACKOFF.pause(self.failures - 1)
+    }
 }
 
 fn check_usable(channel: &Channel, holdings: &OnChainState) -> Result<(), Rejection> {

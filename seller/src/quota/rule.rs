@@ -16,8 +16,9 @@ enum Subject {
     Buyer(Option<String>),
 }
 
+/// A team's or a buyer's limits.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Rule {
+pub struct Rule {
     whom: Subject,
     pub(super) gpus: Option<u32>,
     pub(super) lease_s: Option<u64>,
@@ -27,7 +28,7 @@ pub(crate) struct Rule {
 /// A `[[quota]]` table in the prices file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct RuleEntry {
+pub struct RuleEntry {
     team: Option<String>,
     buyer: Option<String>,
     gpus: Option<toml::Value>,
@@ -44,7 +45,8 @@ fn seconds(text: &str) -> Option<u64> {
 }
 
 impl Rule {
-    pub(crate) fn read_all(entries: Vec<RuleEntry>) -> anyhow::Result<Vec<Self>> {
+    /// Checks a file's tables.
+    pub fn read_all(entries: Vec<RuleEntry>) -> anyhow::Result<Vec<Self>> {
         let mut rules: Vec<Self> = Vec::new();
         for entry in entries {
             let rule = Self::read(entry)?;
@@ -89,11 +91,20 @@ impl Rule {
     }
 
     /// Whether it names members or teams, which an open network does not have.
-    pub(crate) fn needs_members(&self) -> bool {
+    fn needs_members(&self) -> bool {
         self.wallet().is_none() && self.whom != Subject::Buyer(None)
     }
 
-    pub(crate) fn name(&self) -> String {
+    /// Refuses the rules that could never apply on this kind of network.
+    pub fn check_network(rules: &[Self], is_private: bool) -> anyhow::Result<()> {
+        if let Some(rule) = rules.iter().find(|rule| rule.needs_members() && !is_private) {
+            let name = rule.name();
+            bail!("the quota of {name} needs a private network: here a buyer is a wallet, 0x…");
+        }
+        Ok(())
+    }
+
+    fn name(&self) -> String {
         match &self.whom {
             Subject::Team(team) => format!("team {}", team.as_deref().unwrap_or("*")),
             Subject::Buyer(buyer) => format!("buyer {}", buyer.as_deref().unwrap_or("*")),

@@ -8,29 +8,33 @@ use axum::http::StatusCode;
 use gpumart_net::http::ApiError;
 use gpumart_protocol::{Address, LeaseId, Tenant, Usdc};
 
-pub(crate) use self::rule::{Rule, RuleEntry};
+pub use self::rule::{Rule, RuleEntry};
 
-pub(crate) const DAY_S: u64 = 24 * 3600;
+/// The length of a day, by which spending is limited.
+pub const DAY_S: u64 = 24 * 3600;
 /// Slack on the length limit, since a buyer pays ahead and a slow start is metered too.
 const LENGTH_SLACK_S: u64 = 120;
 
+/// Whom a lease or a tab is for.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Customer {
-    pub(crate) tenant: Option<Tenant>,
+pub struct Customer {
+    /// The member, on a private network.
+    pub tenant: Option<Tenant>,
     /// Unknown until it pays.
-    pub(crate) payer: Option<Address>,
+    pub payer: Option<Address>,
 }
 
-/// What one lease counts for under the quotas.
+/// What one lease or tab counts for under the quotas.
 #[derive(Debug, Clone)]
-pub(crate) struct QuotaUse {
-    pub(crate) customer: Customer,
+pub struct QuotaUse {
+    /// Whose it is.
+    pub customer: Customer,
     /// A slice counts as one GPU, and an ended lease has none.
-    pub(crate) gpus: u32,
+    pub gpus: u32,
     /// The start and end of the time in which it holds them.
-    pub(crate) time: (u64, u64),
+    pub time: (u64, u64),
     /// The UTC day of its last payment, and what it has spent on that day.
-    pub(crate) spent: (u64, Usdc),
+    pub spent: (u64, Usdc),
 }
 
 impl QuotaUse {
@@ -39,9 +43,11 @@ impl QuotaUse {
     }
 }
 
+/// The rules, and what counts under them.
 #[derive(Debug, Default)]
-pub(crate) struct Quotas {
-    pub(crate) rules: Vec<Rule>,
+pub struct Quotas {
+    /// The operator's rules.
+    pub rules: Vec<Rule>,
     uses: BTreeMap<LeaseId, QuotaUse>,
 }
 
@@ -50,18 +56,20 @@ fn refusal(whose: &str, what: String) -> ApiError {
 }
 
 impl Quotas {
-    pub(crate) fn note(&mut self, lease: LeaseId, new: QuotaUse, now: u64) {
+    /// Sets what a lease or a tab counts for.
+    pub fn note(&mut self, lease: LeaseId, new: QuotaUse, now: u64) {
         self.uses.insert(lease, new);
         self.uses.retain(|_, it| it.gpus > 0 || it.spent_on(now / DAY_S) > Usdc::ZERO);
     }
 
     /// The longest lease that a customer may have, and whose limit that is.
-    pub(crate) fn longest_s(&self, customer: &Customer) -> Option<(u64, String)> {
+    pub fn longest_s(&self, customer: &Customer) -> Option<(u64, String)> {
         let rules = rule::for_customer(&self.rules, customer);
         rules.filter_map(|rule| Some((rule.lease_s?, rule.whose(customer)))).min()
     }
 
-    pub(crate) fn check(&self, new: &QuotaUse, seconds: u64, now: u64) -> Result<(), ApiError> {
+    /// Checks that a new lease of `seconds` fits.
+    pub fn check(&self, new: &QuotaUse, seconds: u64, now: u64) -> Result<(), ApiError> {
         let customer = &new.customer;
         if let Some((most_s, whose)) = self.longest_s(customer).filter(|it| seconds > it.0) {
             let mut refused = refusal(&whose, format!("lease for {most_s} s at a time"));
@@ -81,7 +89,7 @@ impl Quotas {
     }
 
     /// Checks that a lease may last for `seconds` in all, and so hold its GPUs for `time`.
-    pub(crate) fn check_longer(
+    pub fn check_longer(
         &mut self,
         lease: LeaseId,
         time: (u64, u64),
@@ -96,7 +104,7 @@ impl Quotas {
     }
 
     /// Checks that a lease may pay `amount` more, and so have paid for `paid_s`.
-    pub(crate) fn check_more(
+    pub fn check_more(
         &self,
         lease: LeaseId,
         (paid_s, amount): (u64, Usdc),
@@ -112,13 +120,14 @@ impl Quotas {
     }
 
     /// Counts a payment in progress, so that no other payment uses the same allowance meanwhile.
-    pub(crate) fn spend(&mut self, lease: LeaseId, amount: Usdc, now: u64) {
+    pub fn spend(&mut self, lease: LeaseId, amount: Usdc, now: u64) {
         let day = now / DAY_S;
         let add = |it: &mut QuotaUse| it.spent = (day, it.spent_on(day).saturating_add(amount));
         self.uses.entry(lease).and_modify(add);
     }
 
-    fn check_spend(&self, customer: &Customer, amount: Usdc, now: u64) -> Result<(), ApiError> {
+    /// Checks that a customer may spend `amount` more today.
+    pub fn check_spend(&self, customer: &Customer, amount: Usdc, now: u64) -> Result<(), ApiError> {
         for rule in rule::for_customer(&self.rules, customer) {
             let spent: Usdc = self.under(rule, customer).map(|it| it.spent_on(now / DAY_S)).sum();
             if let Some(most) = rule.per_day.filter(|most| spent.saturating_add(amount) > *most) {
