@@ -1,8 +1,10 @@
-//! `gpumart demo`: a whole market on loopback, and one lease on it.
+//! `gpumart demo`: a whole market on loopback, with one lease and one call on it.
 //!
 //! Each step prints a command and runs it in this process, so the demo also shows the commands.
 
 mod crowd;
+mod stand_in;
+mod tokens;
 
 use std::{fs, path::PathBuf};
 
@@ -84,6 +86,7 @@ impl Demo {
             ("in escrow", format!("{} USDC", after.escrowed)),
         ]));
         ensure!(exit_code == 0, "the demo's job failed");
+        let token_seller = tokens::sell_and_buy(&home("seller")?, &buyer).await?;
 
         if self.keep {
             let (sellers, mut crowd) = crowd::start(scratch.path(), &devnet).await?;
@@ -115,6 +118,7 @@ impl Demo {
             print_json(&finished)?;
         }
         futures::future::join_all(providers.into_iter().map(|provider| provider.stop())).await;
+        token_seller.stop().await;
         devnet.node.stop().await;
         Ok(())
     }
@@ -122,7 +126,7 @@ impl Demo {
 
 /// Prints a command as if a user had typed it, and parses its flags.
 fn echo_and_parse<T: Args>(command: &str, flags: &str) -> anyhow::Result<T> {
-    note(&format!("$ gpumart {command} {flags}"));
+    note(format!("$ gpumart {command} {flags}").trim_end());
     parse(flags, &[])
 }
 

@@ -13,7 +13,9 @@ mod network;
 mod node;
 #[cfg(feature = "provider")]
 mod provide;
+mod proxy;
 mod report;
+mod sell;
 mod selling;
 
 use std::{path::PathBuf, process};
@@ -23,8 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gpumart_buyer_cli::{
     commands::{
         Attach, Audit, Compare, Context, Cp, Down, EngineCommand, Exec, Extend, FAILURE_EXIT_CODE,
-        Forward, Jobs, Logs, Mcp, Offers, Ps, Rent, Run, Serve, Share, Size, Ssh, Start, Stop, Top,
-        Verify, Volumes, WalletCommand,
+        Forward, Jobs, Logs, Mcp, Models, Offers, Ps, Rent, Run, Serve, Share, Size, Ssh, Start,
+        Stop, Top, Verify, Volumes, WalletCommand,
     },
     terminal::note,
 };
@@ -81,6 +83,8 @@ enum Command {
     Rent(Box<Rent>),
     Serve(Box<Serve>),
     Size(Size),
+    Models(Models),
+    Proxy(Box<proxy::Proxy>),
     Compare(Box<Compare>),
     Attach(Attach),
     Jobs(Jobs),
@@ -101,13 +105,13 @@ enum Command {
     Audit(Audit),
     Verify(Verify),
     Wallet(WalletCommand),
-    /// Sum what your leases have cost
+    /// Sum what your leases and tokens have cost
     Costs(ReportFlags),
     Mcp(Mcp),
     #[cfg(feature = "provider")]
     Provide(Box<ProvideCommand>),
-    #[cfg(feature = "provider")]
-    /// Sum what this home's provider has earned, and its gas
+    Sell(Box<sell::Sell>),
+    /// Sum what this home has earned from leases and tokens, and its gas
     Earnings(ReportFlags),
     #[cfg(feature = "provider")]
     Doctor(doctor::Doctor),
@@ -157,7 +161,10 @@ fn main() {
         #[cfg(feature = "provider")]
         Command::Provide(_) | Command::Devnet(_) => logging::start(cli.log_format, true),
         Command::Engine(engine) => logging::start(cli.log_format, engine.is_daemon()),
-        command => logging::start(cli.log_format, matches!(command, Command::Node(_))),
+        command => logging::start(
+            cli.log_format,
+            matches!(command, Command::Node(_) | Command::Sell(_) | Command::Proxy(_)),
+        ),
     }
 
     let failure = match cli.command {
@@ -221,12 +228,12 @@ impl Cli {
             Command::Costs(report) => {
                 report.print(&context()?.buyer().await?.costs().await?, Side::Buyer, json)
             }
-            #[cfg(feature = "provider")]
-            Command::Earnings(report) => {
-                let Context { home, network, .. } = context()?;
-                let leases = gpumart_provider::earnings(&home, &network).await?;
-                report.print(&leases, Side::Provider, json)
+            Command::Earnings(flags) => {
+                flags.print(&report::earnings(&context()?).await?, Side::Provider, json)
             }
+            Command::Models(models) => models.run(&context()?).await,
+            Command::Proxy(proxy) => proxy.run(&context()?).await,
+            Command::Sell(sell) => sell.run(&context()?).await,
             Command::Network(command) => command.run(&home()?, context, json).await,
             #[cfg(feature = "provider")]
             Command::Demo(demo) => demo.run(json).await,

@@ -1,4 +1,4 @@
-//! `gpumart costs` and `earnings`: sums settled leases.
+//! `gpumart costs` and `earnings`: sums settled leases and tabs.
 
 use std::{collections::BTreeMap, str::FromStr, time::SystemTime};
 
@@ -6,17 +6,17 @@ use anyhow::{Context as _, bail};
 use clap::Args;
 use csv::{QuoteStyle, WriterBuilder};
 use gpumart_buyer_cli::{
-    commands::parse_label,
+    commands::{Context, parse_label},
     terminal::{eth, print, print_json, table},
 };
 use gpumart_net::clock;
 use gpumart_payments::Statement;
-use gpumart_protocol::{Label, Usdc};
+use gpumart_protocol::{Label, Usage, Usdc};
 use serde_json::{Map, Value, json};
 
 #[derive(Debug, Args)]
 pub(crate) struct ReportFlags {
-    /// What to sum by: day, gpu, provider (in earnings: payer), team, member, label or label:KEY
+    /// What to sum by: day, gpu, model, provider (in earnings: payer), team, member, label or label:KEY
     #[arg(long, value_name = "KEY,…", value_delimiter = ',', default_value = "day")]
     by: Vec<Key>,
     /// Only leases with this label
@@ -33,7 +33,6 @@ pub(crate) struct ReportFlags {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Buyer,
-    #[cfg_attr(not(feature = "provider"), allow(dead_code))]
     Provider,
 }
 
@@ -41,6 +40,7 @@ pub(crate) enum Side {
 enum Key {
     Day,
     Gpu,
+    Model,
     Party,
     Team,
     Member,
@@ -55,12 +55,15 @@ impl FromStr for Key {
         Ok(match (text.trim().to_ascii_lowercase().as_str(), text.trim().split_once(':')) {
             ("day", _) => Self::Day,
             ("gpu", _) => Self::Gpu,
+            ("model", _) => Self::Model,
             ("provider" | "payer", _) => Self::Party,
             ("team", _) => Self::Team,
             ("member", _) => Self::Member,
             ("label", _) => Self::Labels,
             (_, Some(("label", key))) => Self::Label(key.parse()?),
-            _ => bail!("the keys are day, gpu, provider, payer, team, member, label and label:KEY"),
+            _ => bail!(
+                "the keys are day, gpu, model, provider, payer, team, member, label and label:KEY"
+            ),
         })
     }
 }
@@ -70,6 +73,7 @@ impl Key {
         match (self, side) {
             (Self::Day, _) => "day".to_owned(),
             (Self::Gpu, _) => "gpu".to_owned(),
+            (Self::Model, _) => "model".to_owned(),
             (Self::Party, Side::Buyer) => "provider".to_owned(),
             (Self::Party, Side::Provider) => "payer".to_owned(),
             (Self::Team, _) => "team".to_owned(),
@@ -82,8 +86,10 @@ impl Key {
     fn of(&self, lease: &Statement) -> String {
         match self {
             Self::Day => clock::format_time(lease.opened_at)[..10].to_owned(),
-            Self::Gpu if let Some(slice) = &lease.slice => format!("{} {slice}", lease.gpu),
-            Self::Gpu => lease.gpu.to_string(),
+            Self::Gpu => {
+                Vec::from_iter(lease.gpu.iter().chain(&lease.slice).map(|it| &**it)).join(" ")
+            }
+            Self::Model => lease.tokens.iter().map(|it| &*it.0).collect(),
             Self::Party => lease.party.clone(),
             Self::Team => lease.tenant.iter().filter_map(|it| it.team.as_deref()).collect(),
             Self::Member => lease.tenant.iter().map(|it| &*it.member).collect(),
@@ -102,13 +108,37 @@ fn day_start(text: &str) -> anyhow::Result<u64> {
     Ok(time.duration_since(SystemTime::UNIX_EPOCH)?.as_secs())
 }
 
-/// Returns each total of these leases with its column heading.
-fn sums(leases: &[&Statement], side: Side) -> Vec<(String, Value)> {
+/// A statement for each lease and tab that a home has sold.
+pub(crate) async fn earnings(
+    Context { home, network, .. }: &Context,
+) -> anyhow::Result<Vec<Statement>> {
+    let tabs = gpumart_tokens::sell::earnings(home, network).await?;
+    #[cfg(feature = "provider")]
+    let tabs = tabs
+        .into_iter()
+        .chain(gpumart_provider::earnings(home, network).await?)
+        .reduce(|tabs, leases| [tabs, leases].concat());
+    tabs.with_context(|| format!("no provider has run in {}", home.path().display()))
+}
+
+/// Returns each total of these leases and tabs with its column heading.
+fn sums(leases: &[&Statement], side: Side, has_tabs: bool) -> Vec<(String, Value)> {
+    let tabs = Vec::from_iter(leases.iter().filter_map(|it| Some(it.tokens.as_ref()?.1)));
     let mut sums = vec![
-        ("leases".to_owned(), json!(leases.len())),
+        ("leases".to_owned(), json!(leases.len() - tabs.len())),
         ("seconds".to_owned(), json!(leases.iter().map(|lease| lease.seconds).sum::<u64>())),
         ("charged".to_owned(), json!(leases.iter().map(|lease| lease.charged).sum::<Usdc>())),
     ];
+    if has_tabs {
+        let Usage { input, cached, output } = tabs.iter().copied().sum();
+        let tokens = [
+            ("tabs", tabs.len() as u64),
+            ("input_tokens", input),
+            ("cached_tokens", cached),
+            ("output_tokens", output),
+        ];
+        sums.splice(2..2, tokens.map(|(heading, sum)| (heading.to_owned(), json!(sum))));
+    }
     if side == Side::Provider {
         let gas_wei = leases.iter().map(|lease| lease.gas_wei).sum();
         sums.push(("gas_eth".to_owned(), json!(eth(gas_wei))));
@@ -142,10 +172,11 @@ impl ReportFlags {
             let keys = self.by.iter().map(|key| key.of(lease)).collect();
             groups.entry(keys).or_default().push(lease);
         }
+        let has_tabs = leases.iter().any(|it| it.tokens.is_some());
         let row = |keys: Vec<String>, leases: &[&Statement]| -> Vec<(String, Value)> {
             let keys =
                 self.by.iter().zip(keys).map(|(key, value)| (key.heading(side), value.into()));
-            keys.chain(sums(leases, side)).collect()
+            keys.chain(sums(leases, side, has_tabs)).collect()
         };
         let rows: Vec<_> = groups.into_iter().map(|(keys, leases)| row(keys, &leases)).collect();
         if json {

@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Each crate, and those that it may import. It may also import whatever they may.
-const LAYERS: [(&str, &[&str]); 19] = [
+const LAYERS: [(&str, &[&str]); 20] = [
     ("protocol", &[]),
     ("market", &["protocol"]),
     ("attest", &["market"]),
@@ -25,7 +25,8 @@ const LAYERS: [(&str, &[&str]); 19] = [
     ("jobfile", &["jobs"]),
     ("storage", &["net"]),
     ("transfer", &["storage"]),
-    ("buyer", &["jobfile", "attest", "transfer", "balancer"]),
+    ("tokens", &["seller", "inference", "storage"]),
+    ("buyer", &["jobfile", "attest", "transfer", "balancer", "tokens"]),
     ("buyer-cli", &["buyer"]),
     ("contracts-sim", &["protocol"]),
 ];

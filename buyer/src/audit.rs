@@ -1,5 +1,6 @@
 //! Audits one host: rents all its free devices, checks them, and publishes the verdict.
 
+mod model;
 mod round;
 
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -11,7 +12,8 @@ use gpumart_jobs::ErrorKind;
 use gpumart_market::{Demand, Listing, compute_parts};
 use gpumart_net::{clock, node_client};
 use gpumart_protocol::{
-    Announcement, Finding, Identity, Job, Label, Offer, Signed, Usdc, Verdict, Wasm, printable,
+    Announcement, Finding, Identity, Job, Label, Offer, PeerKey, Signed, Usdc, Verdict, Wasm,
+    printable,
 };
 
 pub use self::round::AuditTarget;
@@ -28,6 +30,32 @@ use crate::{
 
 /// A provider lets one payer hold at most this many leases.
 const MAX_LEASES: usize = 32;
+/// A shorter suffix of a peer id could match a provider by chance.
+const MIN_SUFFIX: usize = 6;
+
+/// The provider with this peer id, or the one of `all` whose id ends so. The command `lister` shows them.
+async fn named(
+    wanted: &str,
+    all: impl AsyncFnOnce() -> anyhow::Result<Vec<PeerKey>>,
+    lister: &str,
+) -> anyhow::Result<PeerKey> {
+    let end = wanted.trim().trim_start_matches(['…', '.']);
+    if let Ok(provider) = end.parse() {
+        return Ok(provider);
+    }
+    ensure!(
+        end.len() >= MIN_SUFFIX,
+        "a provider is its peer id, or the last {MIN_SUFFIX} or more characters of it"
+    );
+    let (mut found, shown) = (all().await?, printable(wanted));
+    found.retain(|provider| provider.to_string().ends_with(end));
+    ensure!(found.len() <= 1, "more than one provider's id ends in `{shown}`: type more of it");
+    found.pop().with_context(|| {
+        format!(
+            "no provider with an offer has an id that ends in `{shown}`\n  see `gpumart {lister}`"
+        )
+    })
+}
 
 struct Auditor<'a> {
     buyer: &'a Buyer,

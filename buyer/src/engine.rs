@@ -1,4 +1,5 @@
-//! The engine: the process that drives every job whose own command does not, and pays for volumes.
+//! The engine: the process that drives every job whose own command does not, pays for volumes, and
+//! settles the tabs that a proxy has left.
 //!
 //! It keeps no state of its own. Each job is driven from its journal, on a thread of its own, so a
 //! crash loses nothing and a slow disk holds up no other job's payments.
@@ -29,6 +30,7 @@ use crate::{
     job::ENGINE,
     launcher::{EngineInfo, LOCK, LOG, SOCKET, installed_ms},
     lock::Lock,
+    tabs::TabEnv,
 };
 
 /// How often it looks for jobs whose commands have gone.
@@ -101,7 +103,8 @@ async fn run(config: Config, stays: bool) -> anyhow::Result<()> {
         let is_idle = || async {
             anyhow::Ok(
                 engine.buyer.ledger.open_jobs().await?.is_empty()
-                    && !engine.buyer.config.has_open_volumes(),
+                    && !engine.buyer.config.has_open_volumes()
+                    && engine.buyer.config.abandoned_tabs().await?.is_empty(),
             )
         };
         if is_stopped || lock.is_deleted() || is_idle().await? {
@@ -159,11 +162,21 @@ impl Engine {
         !open.is_empty()
     }
 
+    /// Settles the tabs that proxies have left. Each task holds the buyer, and so keeps the engine.
+    async fn adopt_tabs(&self) -> anyhow::Result<()> {
+        let Some(env) = TabEnv::find(&self.buyer)? else { return Ok(()) };
+        for id in self.buyer.config.abandoned_tabs().await? {
+            env.take(id).await?.map(|tab| tokio::spawn(env.clone().settle(tab)));
+        }
+        Ok(())
+    }
+
     /// Takes on each open job that nothing drives, and returns how many jobs are open.
     async fn scan(&self, driving: &mut Driving, adopts: bool) -> anyhow::Result<usize> {
         driving.retain(|_, it| !it.is_finished());
         if adopts {
             self.buyer.adopt_leases().await?;
+            self.adopt_tabs().await?;
         }
         let open = self.buyer.ledger.open_jobs().await?;
         for id in &open {

@@ -195,7 +195,9 @@ impl Config {
 
     async fn revive_with(&self, ledger: &Ledger) -> anyhow::Result<()> {
         let (jobs, leases) = tokio::try_join!(ledger.open_jobs(), ledger.list(u64::MAX))?;
-        let has_other_work = leases.iter().any(is_unowned) || self.has_open_volumes();
+        let has_other_work = leases.iter().any(is_unowned)
+            || self.has_open_volumes()
+            || !self.abandoned_tabs().await?.is_empty();
         if self.executable.is_none() || (jobs.is_empty() && !has_other_work) {
             return Ok(());
         }

@@ -132,8 +132,8 @@ impl Buyer {
         Some(lease.settled?.at + keep_s).filter(|at| has_run && !is_fetched && *at > clock::now())
     }
 
-    /// A statement for each settled lease that this wallet paid for.
-    pub async fn costs(&self) -> Result<Vec<Statement>, Error> {
+    /// A statement for each settled lease or tab that this wallet paid for.
+    pub async fn costs(self: &Arc<Self>) -> Result<Vec<Statement>, Error> {
         let statement = |(lease, _): (Lease, _)| {
             let settled = lease.settled.filter(|_| lease.record.voucher_key.is_none())?;
             let terms = lease.record.terms.as_ref().map(|it| it.open::<Terms>(&self.network().id));
@@ -142,7 +142,8 @@ impl Buyer {
                 opened_at: lease.opened_at,
                 seconds: receipt_of(self, &lease).map_or(0, |receipt| receipt.seconds),
                 party: lease.record.provider.to_string(),
-                gpu: lease.record.gpu,
+                gpu: Some(lease.record.gpu),
+                tokens: None,
                 slice: lease.record.slice,
                 labels: lease.record.labels,
                 charged: settled.money.charged,
@@ -153,6 +154,7 @@ impl Buyer {
             .await?
             .into_iter()
             .filter_map(statement)
+            .chain(self.tab_costs().await?)
             .collect())
     }
 

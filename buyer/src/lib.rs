@@ -12,6 +12,7 @@
 //! `examine` checks hardware for a job or an
 //! `audit`. `volumes` are leases that have no job. A `model` is sized before it is served, and
 //! `rightsize` finds cheaper hardware afterwards.
+//! `tokens` starts a proxy that buys inference, on the wallet and the ledger that `tabs` gives it.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -54,14 +55,17 @@ mod stagger;
 mod status;
 mod stdio;
 mod sweep;
+mod tabs;
 mod text;
+mod tokens;
 mod trust;
 mod volumes;
+mod withdrawal;
 
 use gpumart_transfer::{client, files, lanes};
 
 pub use gpumart_inference::size::Estimate;
-pub use gpumart_jobfile::{ServiceSpec, is_job_file};
+pub use gpumart_jobfile::{Sale, ServiceSpec, is_job_file};
 pub use gpumart_jobs::{Error, ErrorKind, JobStatus};
 
 pub use self::{
@@ -82,13 +86,15 @@ pub use self::{
     leases::{BOX_WARNING_S, LeaseRow},
     model::{Fit, ModelSpec, SizedModel},
     ports::{Mapping, Ports},
-    reclaim::Reclaim,
     selection::Selection,
     session::Session,
     spec::{CheckpointFolder, Input, JobSpec, Mode, StoppedBox},
     status::{ReplicaState, ReplicaView, ServiceStatus},
     stdio::is_closed_pipe,
     sweep::Axis,
+    tabs::{TabEnv, TabLock},
     text::{amount, describe, human_bytes, rough_time, show_finding},
+    tokens::{ProxySpec, TokenProxy, TokenSelection},
     volumes::{VolumeLimits, VolumeView},
+    withdrawal::Reclaim,
 };

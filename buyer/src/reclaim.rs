@@ -1,49 +1,34 @@
 //! Withdraws deposits from the escrow without the provider's help.
 
-use anyhow::Context;
+use std::sync::Arc;
+
 use futures::future::join_all;
 use gpumart_jobs::Error;
 use gpumart_net::{
     clock::{self, format_time},
-    keeper_api::{self, RelayWithdrawal},
     payer::{PayerEnv, RESTART_TIMEOUT_S},
 };
-use gpumart_payments::{ChainError, Channel, Secret, Withdrawal};
-use gpumart_protocol::{LeaseId, Terms, Usdc, api::LeaseState};
-use serde::Serialize;
+use gpumart_protocol::{Terms, Usdc, api::LeaseState};
+use gpumart_tokens::buy::{self, TabEntry, TabPayerEnv};
 
 use crate::{
     buyer::{Buyer, Lease},
     payer,
     session::Session,
     settle::Recovered,
+    tabs::TabEnv,
+    withdrawal::{Reclaim, step},
 };
 
-/// The progress of withdrawing one lease's deposit.
-#[derive(Debug, Serialize)]
-pub struct Reclaim {
-    lease: LeaseId,
-    amount: Usdc,
-    /// When the withdrawal can be completed, in Unix seconds, or `None` if it is complete.
-    ready_at: Option<u64>,
-}
-
-impl Reclaim {
-    /// Describes the progress in one sentence.
-    pub fn describe(&self) -> String {
-        let Self { lease, amount, ready_at } = self;
-        let Some(at) = ready_at else { return format!("{amount} USDC of lease {lease} is back") };
-        let at = format_time(*at);
-        format!("{amount} USDC of lease {lease} is being withdrawn, and can be taken from {at}")
-    }
-}
+/// These take about ten seconds.
+const TAB_STEPS: u32 = 12;
 
 impl Buyer {
     /// Takes the next withdrawal step for each lease that is not being served, or for the `named`
     /// lease whatever its provider says. With `since_block`, it includes channels that are on the
     /// chain but not in the ledger. `skipped` gets the reason for each lease that is left alone.
     pub async fn reclaim(
-        &self,
+        self: &Arc<Self>,
         named: Option<&str>,
         since_block: Option<u64>,
         skipped: impl Fn(&str),
@@ -60,12 +45,19 @@ impl Buyer {
         };
         unknown.retain(|channel| leases.iter().all(|lease| lease.channel.id() != channel.id()));
 
-        let known = leases.into_iter().map(|it| reclaim_lease(self, it, named.is_some(), &skipped));
+        let mut tabs = if named.is_none() { self.tabs(u64::MAX).await? } else { Vec::new() };
+        tabs.retain(|tab| tab.settled.is_none() && tab.channel.payer() == address);
+        unknown.retain(|channel| tabs.iter().all(|tab| tab.channel.id() != channel.id()));
+        let (env, skipped) = (TabEnv::find(self)?, &skipped);
+        let tabs = env
+            .iter()
+            .flat_map(|env| tabs.iter().map(move |it| reclaim_tab(self, env, it.clone(), skipped)));
+        let known = leases.into_iter().map(|it| reclaim_lease(self, it, named.is_some(), skipped));
         let found =
             unknown.iter().map(async |it| step(self, it, &self.wallet.voucher_key(it)).await);
         // Join them all, so that one failure does not cancel the others.
-        let (known, found) = tokio::join!(join_all(known), join_all(found));
-        let all = known.into_iter().chain(found).filter_map(Result::transpose);
+        let (known, found, tabs) = tokio::join!(join_all(known), join_all(found), join_all(tabs));
+        let all = known.into_iter().chain(found).chain(tabs).filter_map(Result::transpose);
         Ok(all.collect::<anyhow::Result<_>>()?)
     }
 }
@@ -110,51 +102,23 @@ async fn reclaim_lease(
     Ok(reclaim)
 }
 
-/// Sends a step with the wallet's own ETH, or else through a node.
-async fn send(
+/// Gives a tab's seller a moment to settle it, and then takes the next step of its withdrawal.
+async fn reclaim_tab(
     buyer: &Buyer,
-    channel: &Channel,
-    key: &Secret,
-    step: Withdrawal,
-) -> anyhow::Result<()> {
-    let (chain, address) = (buyer.chain()?, buyer.wallet.address());
-    if matches!(step, Withdrawal::WaitUntil(_)) {
-        return Ok(());
-    }
-    if channel.payer() == address && !chain.gas_balance(address).await?.is_zero() {
-        match buyer.rail.sender()?.withdraw(channel, step).await {
-            Err(ChainError::NoGas(_)) => {}
-            sent => return Ok(sent?),
-        }
-    }
-    let wanted = RelayWithdrawal {
-        channel: channel.bare(),
-        delegation: chain.delegate(channel, key).await?,
-    };
-    let relayed = keeper_api::relay_withdrawal(&buyer.market.peer, &wanted).await;
-    relayed.with_context(|| format!("{address} has no ETH for gas, and no node would pay it"))
-}
-
-/// Takes the next step of a channel's withdrawal. `key` is its voucher key.
-pub(crate) async fn step(
-    buyer: &Buyer,
-    channel: &Channel,
-    key: &Secret,
+    env: &TabEnv,
+    mut tab: TabEntry,
+    skipped: impl Fn(&str),
 ) -> anyhow::Result<Option<Reclaim>> {
-    let (chain, lease) = (buyer.chain()?, channel.lease());
-    let before = chain.holdings(channel).await?;
-    let Some(next) = channel.withdrawal(&before) else { return Ok(None) };
-    let sent = send(buyer, channel, key, next).await;
-    let after = chain.holdings(channel).await?;
-    let ready_at = match channel.withdrawal(&after) {
-        // The step fails if the provider settled meanwhile, but then the deposit is back too.
-        None => None,
-        Some(Withdrawal::WaitUntil(at)) => Some(at),
-        // A deposit came late, and needs a withdrawal of its own.
-        Some(_) => sent
-            .map(|()| Some(after.time))
-            .with_context(|| format!("cannot reclaim lease {lease}"))?,
-    };
-    let back = before.balance.saturating_sub(after.balance);
-    Ok(Some(Reclaim { lease, amount: ready_at.map_or(back, |_| after.locked()), ready_at }))
+    if env.is_in_use(&tab) {
+        skipped(&format!("Tab {} is in use by a proxy, and is left alone.", tab.channel.lease()));
+        return Ok(None);
+    }
+    let steps = if env.close(&tab).await.is_ok() { TAB_STEPS } else { 0 };
+    for number in 0..steps {
+        if buy::refresh(env, &mut tab).await? {
+            break;
+        }
+        tokio::time::sleep(buy::pause(&tab, number)).await;
+    }
+    step(buyer, &tab.channel, &buyer.wallet.voucher_key(&tab.channel)).await
 }

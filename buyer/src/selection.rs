@@ -53,6 +53,23 @@ pub struct Selection {
     pub trust: Vec<PeerKey>,
 }
 
+/// The conditions that `--country` and `--region` stand for.
+pub(crate) fn place_conditions(
+    countries: &[String],
+    region: Option<&str>,
+) -> anyhow::Result<Vec<String>> {
+    let countries = Some(countries.join(",")).filter(|list| !list.is_empty());
+    let named = [("country", countries.as_deref()), ("region", region)];
+    ensure!(
+        !named.iter().any(|it| it.1.is_some_and(|it| it.contains(']'))),
+        "a country or a region is a code, such as DE or EU"
+    );
+    Ok(named
+        .into_iter()
+        .filter_map(|(field, list)| Some(format!("{field} in [{}]", list?)))
+        .collect())
+}
+
 impl Selection {
     /// Returns the best `limit` offers that also match `query`, checked and ranked locally. It
     /// needs no wallet. If none match, the error is [`ErrorKind::NoMatch`] and says why.
@@ -120,16 +137,14 @@ impl Selection {
             all = read(&format!("{} {query}", model.condition(count)?))?.0;
         }
         let mut query = all;
-        let countries = Some(self.country.join(",")).filter(|list| !list.is_empty());
-        let is_list = countries.iter().chain(&self.region).any(|it| it.contains(']'));
-        ensure!(!is_list, "a country or a region is a code, such as DE or EU");
         let more = [
-            countries.as_ref().map(|list| format!("country in [{list}]")),
-            self.region.as_ref().map(|region| format!("region in [{region}]")),
             self.evidence.map(|level| format!("evidence={level}")),
             self.spot.then(|| SPOT.to_owned()),
         ];
-        for condition in more.into_iter().flatten() {
+        for condition in place_conditions(&self.country, self.region.as_deref())?
+            .into_iter()
+            .chain(more.into_iter().flatten())
+        {
             query.and(condition.parse()?);
         }
         let trust = self.trust.clone();

@@ -57,6 +57,9 @@ impl ReplicaView {
 pub struct ServiceStatus {
     /// Its public address, once the gateway has that.
     pub shared_url: Option<String>,
+    /// How the sale of its tokens stands, with `--sell`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sale: Option<String>,
     /// The version that it runs, or is rolling out.
     pub version: u32,
     /// How many replicas it should have.

@@ -29,7 +29,7 @@ use serde::Serialize;
 use self::{docker_run::DockerRun, mounts::FileMount, yaml::Yaml};
 pub use self::{
     mounts::{DataMount, GitSource, MOUNTS, model_upload},
-    service::ServiceSpec,
+    service::{Sale, ServiceSpec},
     volumes::{VolumeMount, volume_name},
 };
 

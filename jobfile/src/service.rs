@@ -1,9 +1,9 @@
 //! How a job is served: what a file or the command line says of it, and SkyPilot's `service`.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
-use gpumart_protocol::{Hidden, Usdc};
+use gpumart_protocol::{Hidden, Label, TokenPrices, Usdc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -62,6 +62,9 @@ pub struct ServiceSpec {
     pub no_api_key: bool,
     /// Whether it is a new version of the service that has its name.
     pub update: bool,
+    /// How its tokens are sold, if they are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sell: Option<Sale>,
     /// The fewest replicas, and the most.
     pub replicas: Option<[u32; 2]>,
     /// How many replicas to have beyond those that the load needs.
@@ -100,6 +103,18 @@ pub struct ServiceSpec {
     pub start_timeout: Option<Duration>,
     /// How long one that was ready may fail its probes.
     pub unready_timeout: Option<Duration>,
+}
+
+/// The terms on which a service's tokens are sold.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sale {
+    /// The model's name on the market, if not that of the model that is served.
+    pub model: Option<Label>,
+    /// Its prices.
+    pub prices: TokenPrices,
+    /// The absolute path of the folder with its tokenizer.
+    pub tokenizer: Option<PathBuf>,
 }
 
 impl ServiceSpec {

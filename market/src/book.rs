@@ -38,6 +38,8 @@ pub struct Book {
     pub(crate) established: BTreeSet<PeerKey>,
     /// The slots of the hosts whose provider is not established.
     unestablished: BTreeSet<u32>,
+    /// The slots of the hosts that sell tokens.
+    pub(crate) token_hosts: BTreeSet<u32>,
     /// The hosts evicted since the last [`Self::forget_expired`].
     evicted: Vec<HostKey>,
     allow_simulated: bool,
@@ -69,7 +71,8 @@ impl Book {
     /// serves only to reject replays of older ones.
     pub fn restore(&mut self, new: Signed<Announcement>) -> Result<(), BookError> {
         let (key, mut new) = ((new.signer(), new.host.name.clone()), Box::new(HostEntry::new(new)));
-        let simulated = new.listings().any(|it| it.offer.evidence == Evidence::Simulated);
+        let simulated = new.listings().any(|it| it.offer.evidence == Evidence::Simulated)
+            || new.tokens.as_ref().is_some_and(|it| it.simulated);
         if simulated && !self.allow_simulated {
             return Err(BookError::Simulated);
         }
@@ -93,6 +96,10 @@ impl Book {
         if is_new && !new.is_established {
             self.unestablished.insert(slot);
         }
+        match new.tokens {
+            Some(_) => self.token_hosts.insert(slot),
+            None => self.token_hosts.remove(&slot),
+        };
         let held = &mut self.slots[slot as usize];
         self.index.replace(slot, held.as_deref(), Some(&new));
         *held = Some(new);
@@ -126,6 +133,7 @@ impl Book {
         }
         self.hosts.remove(&key);
         self.unestablished.remove(&slot);
+        self.token_hosts.remove(&slot);
         self.free_slots.push(slot);
         key
     }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use gpumart_protocol::{Announcement, Label, Offer, OfferDetails, PeerKey, Sales, Signed, Verdict};
+use gpumart_protocol::{
+    Announcement, Label, Offer, OfferDetails, PeerKey, Sales, Signed, TokenOffer, Verdict,
+};
 
 use crate::{
     LeaseType::{OnDemand, Reserved, Spot},
@@ -26,6 +28,8 @@ pub(crate) struct HostEntry {
     pub(crate) audits: Box<[VerdictCoverage]>,
     /// Whether its provider has answered a quote request.
     pub(crate) is_established: bool,
+    /// The tokens that it sells.
+    pub(crate) tokens: Option<Box<TokenOffer>>,
     more: Option<Box<ExtraListings>>,
 }
 
@@ -69,8 +73,10 @@ impl ExtraListings {
 impl HostEntry {
     pub(crate) fn new(announcement: Signed<Announcement>) -> Self {
         let more = announcement.addition().map(|it| Box::new(ExtraListings::of(&announcement, it)));
+        let tokens =
+            announcement.addition().filter(|it: &TokenOffer| it.validate().is_ok()).map(Box::new);
         let (kinds, audits) = Default::default();
-        Self { announcement, kinds, audits, is_established: false, more }
+        Self { announcement, kinds, audits, is_established: false, tokens, more }
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -9,6 +9,7 @@
 //! The book also holds standing [`Bids`], which [`Book::clear`] pairs with hosts, and [`Verdicts`],
 //! which count for the listings in their `coverage` if the demand trusts their verifier. The
 //! `catalogue` has each [`Model`]'s data sheet, and a [`Census`] summarises the book.
+//! [`Book::token_offers`] finds the hosts that sell a model's tokens.
 
 mod bids;
 mod book;
@@ -30,6 +31,7 @@ mod score;
 mod search;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod verdicts;
 mod view;
 
@@ -46,5 +48,6 @@ pub use listing::{Flag, Listing, Sale, Standing};
 pub use miss::Miss;
 pub use query::{Query, QueryError, SortOrder};
 pub use score::{Basis, CHECKED_SCORE, Rate};
+pub use tokens::{TokenDemand, TokenListing, TokenOfferView};
 pub use verdicts::{VerdictKey, Verdicts};
 pub use view::{OfferView, VerdictView};

@@ -120,11 +120,19 @@ pub struct VerdictView {
     pub verifier: PeerKey,
     #[serde(flatten)]
     pub verdict: Verdict,
+    /// What an audit of a token seller found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<gpumart_protocol::ModelFinding>,
     signed: String,
 }
 
 impl From<&Signed<Verdict>> for VerdictView {
     fn from(signed: &Signed<Verdict>) -> Self {
-        Self { verifier: signed.signer(), verdict: Verdict::clone(signed), signed: signed.base64() }
+        Self {
+            verifier: signed.signer(),
+            verdict: Verdict::clone(signed),
+            model: signed.addition(),
+            signed: signed.base64(),
+        }
     }
 }

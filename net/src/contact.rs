@@ -28,6 +28,14 @@ impl Contact {
         }
     }
 
+    /// The same with only its TCP addresses, if it has any. TCP tells each side at once when the
+    /// other's process dies, which QUIC learns only from ten seconds of silence.
+    pub fn on_tcp(&self) -> Option<Self> {
+        let mut own = self.clone();
+        own.addresses.retain(|at| at.iter().any(|part| matches!(part, Protocol::Tcp(_))));
+        (!own.addresses.is_empty()).then_some(own)
+    }
+
     /// The contact of the provider that signed an announcement.
     pub fn of(announcement: &Signed<Announcement>) -> Self {
         let addresses = announcement.host.addresses.iter().filter_map(|text| text.parse().ok());

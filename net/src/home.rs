@@ -40,7 +40,12 @@ impl Home {
 
     /// Returns a role's folder and locks it. Fails if another daemon holds the lock.
     pub fn claim(&self, role: &str) -> anyhow::Result<(PathBuf, RoleLock)> {
-        let folder = self.folder(role)?;
+        self.claim_as(role, role)
+    }
+
+    /// Like [`Self::claim`], for a role whose folder is not named after it.
+    pub fn claim_as(&self, folder: &str, role: &str) -> anyhow::Result<(PathBuf, RoleLock)> {
+        let folder = self.folder(folder)?;
         let context = || format!("cannot lock {}", folder.display());
         let file = File::create(folder.join("lock")).with_context(context)?;
         match file.try_lock() {

@@ -8,7 +8,7 @@ use axum::{
     extract::Request,
     http::{Method, header::DATE},
 };
-use gpumart_market::{Book, Demand, Miss};
+use gpumart_market::{Book, Demand, Miss, TokenDemand, TokenListing};
 use gpumart_protocol::{
     Additions, Announcement, Bid, Identity, PeerKey, Signed, StandingBid, Verdict, Want,
 };
@@ -53,16 +53,45 @@ pub async fn bid(
     let more = Additions::default().and(Some(&preferences).filter(|it| **it != Default::default()));
     let bid = Signed::sign_with(&bid, more, &network.id, by)?;
     let route = format!("/v1/bids?limit={most}");
-    let keys: Vec<String> = demand.trust.iter().map(PeerKey::to_string).collect();
-    let route = if keys.is_empty() { route } else { format!("{route}&trust={}", keys.join(",")) };
+    let route = format!("{route}&trust={}", key_list(&demand.trust));
     let discovery = tokio::spawn({
         let peer = peer.clone();
         async move { tokio::join!(discover(&peer), sync_revocations(&peer)) }
     });
     let answers = fanout::ask::<Matches<Sealed>>(peer, Method::POST, &route, bid.bytes(), 0).await;
     let _ = timeout(DISCOVERY_TIMEOUT, discovery).await;
+    Ok(gather(peer, answers?, most))
+}
+
+/// Gathers the best `most` token offers of a few nodes, and checks and ranks them again.
+pub async fn token_offers(
+    peer: &Peer,
+    demand: &TokenDemand,
+    most: usize,
+) -> anyhow::Result<Vec<TokenListing>> {
+    let parameters = [
+        ("model", demand.model.clone()),
+        ("q", Some(demand.query())),
+        ("quantization", Some(demand.quantizations.join(","))),
+        ("context", Some(demand.context.to_string())),
+        ("max_price", demand.max_price.map(|it| it.to_string())),
+        ("trust", Some(key_list(&demand.trust))),
+        ("limit", Some(most.to_string())),
+    ];
+    let named = parameters.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(named).finish();
+    let answers = fanout::get(peer, &format!("/v1/token-offers?{query}")).await?;
+    Ok(gather(peer, answers, most).book.token_offers(demand, now()))
+}
+
+fn key_list(keys: &[PeerKey]) -> String {
+    Vec::from_iter(keys.iter().map(PeerKey::to_string)).join(",")
+}
+
+fn gather(peer: &Peer, answers: Vec<Matches<Sealed>>, most: usize) -> BidResults {
+    let network = peer.network();
     let mut found = BidResults { book: Book::new(network.allow_simulated), miss: None };
-    for mut answer in answers? {
+    for mut answer in answers {
         // One node must not crowd out the others.
         answer.items.truncate(most);
         answer.nearest.truncate(Miss::MAX_NEAREST);
@@ -75,7 +104,7 @@ pub async fn bid(
         }
         found.miss = found.miss.or(answer.miss);
     }
-    Ok(found)
+    found
 }
 
 /// Sends a standing bid to a few nodes, and waits a few seconds for its turn. Returns the provider

@@ -158,7 +158,7 @@ pub(crate) fn ranked<T>(
     Ok(Matches { items, next, miss, nearest: nearest.into_iter().map(show).collect(), verdicts })
 }
 
-fn verifiers(list: &str) -> Result<Vec<PeerKey>, ApiError> {
+pub(crate) fn verifiers(list: &str) -> Result<Vec<PeerKey>, ApiError> {
     let bad = |why: String| ApiError::bad_request("bad_parameter", format!("trust: {why}"));
     let keys = list.split(',').map(str::trim).filter(|key| !key.is_empty()).map(str::parse);
     let keys = keys.collect::<Result<Vec<PeerKey>, _>>().map_err(|error| bad(error.to_string()))?;

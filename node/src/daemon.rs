@@ -35,7 +35,7 @@ use crate::{
     nodes, probe,
     store::Store,
     sync::{Reconciler, Summaries},
-    verdicts, withdrawals,
+    tokens, verdicts, withdrawals,
 };
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -201,6 +201,7 @@ fn routes(peer: &Peer, store: &Arc<Store>, explorer: &Arc<Explorer>) -> Router {
         .into_iter()
         .chain(peer.members().cloned().map(revocations::router))
         .fold(api::router(store.clone()), Router::merge)
+        .merge(tokens::router(store.clone()))
         .merge(nodes::router(peer.clone()))
         .merge(explorer.router())
 }

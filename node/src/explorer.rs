@@ -26,7 +26,7 @@ use tokio::sync::watch;
 use utoipa::OpenApi;
 
 use self::{figures::Stats, history::PriceHistory};
-use crate::{api, bids, gateway, nodes, store::Store, verdicts};
+use crate::{api, bids, gateway, nodes, store::Store, tokens, verdicts};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -38,6 +38,7 @@ use crate::{api, bids, gateway, nodes, store::Store, verdicts};
         api::offers,
         api::bid,
         api::announcements,
+        tokens::list,
         bids::list,
         bids::stand,
         verdicts::list,

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use axum::response::sse::Event;
 use gpumart_protocol::{
-    Announcement, Label, Layout, MAX_CLOCK_SKEW_S, PeerKey, Sales, Signed, Trade, Trades, Usdc,
+    Announcement, Label, Layout, MAX_CLOCK_SKEW_S, PeerKey, Sales, Signed, TokenOffer, Trade,
+    Trades, Usdc,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -115,7 +116,9 @@ impl Feed {
 
     /// Whether an announcement is worth an event. Most only renew the previous one.
     pub(crate) fn is_news(old: Option<&Signed<Announcement>>, new: &Signed<Announcement>) -> bool {
-        let more = |it: &Signed<Announcement>| (it.addition::<Sales>(), it.addition::<Layout>());
+        let more = |it: &Signed<Announcement>| {
+            (it.addition::<Sales>(), it.addition::<Layout>(), it.addition::<TokenOffer>())
+        };
         let is_same = |old: &Signed<Announcement>| {
             old.expires_at > new.issued_at && old.offers == new.offers && more(old) == more(new)
         };

@@ -1,4 +1,4 @@
-//! Serves programs that speak only HTTP: quotes, x402's catalogue, [`forward`]ed lease calls, and
+//! Serves programs that speak only HTTP: quotes, x402's catalogue, [`forward`]ed lease and tab calls, and
 //! shared [`services`].
 
 mod forward;
@@ -73,6 +73,7 @@ pub(crate) fn router(gateway: Gateway) -> Router {
         .route("/discovery/resources", get(catalogue))
         .route("/v1/providers/{provider}/v1/leases", any(forward::lease_call))
         .route("/v1/providers/{provider}/v1/leases/{*rest}", any(forward::lease_call))
+        .route("/v1/providers/{provider}/v1/tabs/{*rest}", any(forward::tab_call))
         .route("/v1/providers/{provider}/v1/shares/{*rest}", any(forward::share_call))
         .with_state(gateway)
 }
@@ -82,7 +83,7 @@ pub(crate) fn location_router(url: Arc<OnceLock<url::Url>>) -> Router {
     Router::new().route("/v1/gateway", get(tell))
 }
 
-fn provider_url(headers: &HeaderMap, provider: PeerKey) -> String {
+pub(crate) fn provider_url(headers: &HeaderMap, provider: PeerKey) -> String {
     format!("{}/v1/providers/{provider}", base_url(headers))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpumart_protocol::{Label, Tenant, Usdc};
+use gpumart_protocol::{Label, Tenant, Usage, Usdc};
 
 use crate::{Channel, Settlement};
 
@@ -54,13 +54,37 @@ impl<R> LedgerEntry<R> {
         }
     }
 
+    /// Its statement as a tab, if it is settled and its deposit was ever taken.
+    pub fn tab_statement(
+        &self,
+        party: String,
+        tenant: Option<Tenant>,
+        tokens: (Label, Usage),
+    ) -> Option<Statement> {
+        let charged = self.settled.filter(|it| it.money.deposited > Usdc::ZERO)?.money.charged;
+        let (opened_at, (gpu, slice, labels, seconds, gas_wei)) =
+            (self.opened_at, Default::default());
+        Some(Statement {
+            opened_at,
+            party,
+            tenant,
+            gpu,
+            tokens: Some(tokens),
+            slice,
+            labels,
+            seconds,
+            charged,
+            gas_wei,
+        })
+    }
+
     /// Whether the outcome is final, so that the chain needs no more polling.
     pub fn is_final(&self) -> bool {
         self.settled.is_some_and(|settled| settled.is_final)
     }
 }
 
-/// A settled lease, for a report of costs or earnings.
+/// A settled lease or tab, for a report of costs or earnings.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Statement {
     /// When the lease began, in Unix seconds.
@@ -69,8 +93,10 @@ pub struct Statement {
     pub party: String,
     /// The tenant that held the lease, on a private network.
     pub tenant: Option<Tenant>,
-    /// The GPU model.
-    pub gpu: Label,
+    /// The GPU model. A tab has none.
+    pub gpu: Option<Label>,
+    /// A tab's model, and the tokens that were bought.
+    pub tokens: Option<(Label, Usage)>,
     /// The MIG profile, if it was a slice.
     pub slice: Option<Label>,
     /// The buyer's labels.

@@ -23,6 +23,7 @@ mod rail;
 #[doc(hidden)]
 pub mod sample;
 mod secret;
+mod shared;
 mod signature;
 mod spec;
 mod verified;
@@ -38,6 +39,7 @@ pub use payee::Payee;
 pub use plan::{Meter, PaymentPlan};
 pub use rail::{PaymentMethod, Rail};
 pub use secret::{KeyFileError, Secret, write_private};
+pub use shared::SharedState;
 pub use spec::{ChainSpec, Endpoints};
 pub use verified::{Rejection, TransferDryRun, VerifiedPayment};
 pub use wallet::{BadQuote, UnsignedPayment, Wallet};

@@ -66,6 +66,31 @@ impl Payee {
         required(url, schemes.map(|scheme| self.requirements(scheme, nonce)).collect(), amount)
     }
 
+    /// Quotes the first call of a tab, which only the escrow can pay for. A `nonce` that has had a
+    /// tab must never be used again, since that tab's vouchers stay valid.
+    pub fn quote_tab(
+        &self,
+        url: String,
+        amount: Usdc,
+        deposit: Usdc,
+        nonce: B256,
+    ) -> PaymentRequired {
+        let mut way = self.requirements(Scheme::BatchSettlement, nonce);
+        if let Some(extra) = way.extra.as_object_mut() {
+            extra.insert("minDeposit".to_owned(), json!(deposit.micros().to_string()));
+        }
+        required(url, vec![way], amount)
+    }
+
+    /// Encodes the `PAYMENT-RESPONSE` header for a call on a tab. It states no running total, since
+    /// a stock client ignores an answer whose total is not the next one, and answers overtake each other.
+    pub fn acknowledge_call(&self, payer: Address, amount: Usdc) -> String {
+        let (network, extra) =
+            (self.spec.caip2(), json!({ "chargedAmount": amount.micros().to_string() }));
+        PaymentResponse { success: true, transaction: String::new(), network, payer, extra }
+            .encode()
+    }
+
     /// Quotes a further payment on an open channel, with the state that a client needs to resync.
     pub fn quote_renewal(&self, url: String, amount: Usdc, channel: &Channel) -> PaymentRequired {
         let mut way = channel.quote.clone();
@@ -143,6 +168,7 @@ impl Payee {
             Scheme::BatchSettlement => self.escrowed(&payload, nonce, open)?,
             Scheme::Exact => self.exact(&payload, nonce, open)?,
         };
+        payment.quoted = Usdc::from_micros(accepted.amount.parse().unwrap_or(0));
         let VerifiedPayment { channel, transfer, .. } = &payment;
         let is_to_us = channel.config.receiver == pay_to;
         scheme.require(is_to_us, "receiver_mismatch", "it is for another payee")?;
@@ -204,7 +230,13 @@ impl Payee {
         scheme.require(signed, "voucher_signature", why)?;
         let voucher = Some((voucher.max_claimable_amount, voucher.signature));
         let transfer = deposit.map(Into::into);
-        Ok(VerifiedPayment { channel, voucher, transfer, is_signed_by_key: true })
+        Ok(VerifiedPayment {
+            channel,
+            voucher,
+            transfer,
+            quoted: Usdc::ZERO,
+            is_signed_by_key: true,
+        })
     }
 
     fn exact(&self, payload: &Value, nonce: B256, open: Option<&Channel>) -> AuthResult {
@@ -218,7 +250,13 @@ impl Payee {
         let (quote, pay_to) = (self.requirements(scheme, nonce), Some(self.pay_to));
         let channel = Channel { id, scheme, config, quote, pay_to, ..Channel::default() };
         let transfer = Some(payload.into());
-        Ok(VerifiedPayment { channel, voucher: None, transfer, is_signed_by_key: true })
+        Ok(VerifiedPayment {
+            channel,
+            voucher: None,
+            transfer,
+            quoted: Usdc::ZERO,
+            is_signed_by_key: true,
+        })
     }
 
     /// Encodes the `PAYMENT-RESPONSE` header for a payment of `amount` credited to `channel`.
@@ -264,7 +302,7 @@ impl Payee {
     ) -> Option<Vec<u8>> {
         let from = channel.config.receiver;
         let own = self.gas_key.clone().filter(|key| key.address() == from);
-        let key = own.unwrap_or_else(|| self.derived_receiver(quote_nonce(channel)));
+        let key = own.unwrap_or_else(|| self.derived_receiver(channel.quote_nonce()));
         let to = match payout {
             Payout::Forward => channel.forwards_to()?,
             Payout::Refund => channel.payer(),
@@ -280,13 +318,16 @@ impl Payee {
 
     fn approve(&self, channel: &Channel, what: &impl SolStruct) -> Bytes {
         let digest = what.eip712_signing_hash(&self.spec.escrow_domain());
-        sign(&self.authorizer(quote_nonce(channel)), digest)
+        sign(&self.authorizer(channel.quote_nonce()), digest)
     }
 }
 
-fn quote_nonce(channel: &Channel) -> B256 {
-    let nonce = channel.quote.extra.get("quoteNonce");
-    nonce.and_then(|nonce| B256::deserialize(nonce).ok()).unwrap_or_default()
+impl Channel {
+    /// The nonce of the quote that opened it.
+    pub fn quote_nonce(&self) -> B256 {
+        let nonce = self.quote.extra.get("quoteNonce");
+        nonce.and_then(|nonce| B256::deserialize(nonce).ok()).unwrap_or_default()
+    }
 }
 
 fn malformed(why: impl ToString) -> Rejection {

@@ -25,6 +25,7 @@ pub fn verified_payment(of: &Channel, promise: &UnsignedPayment) -> VerifiedPaym
         channel: Channel { id, scheme, config, quote, ..Channel::default() },
         voucher: Some((promise.total, Default::default())),
         transfer: promise.deposit.clone(),
+        quoted: promise.amount,
         is_signed_by_key: true,
     }
 }

@@ -93,6 +93,8 @@ pub struct VerifiedPayment {
     /// The cumulative amount and its signature. An `exact` payment has none.
     pub(crate) voucher: Option<(Usdc, Bytes)>,
     pub(crate) transfer: Option<Transfer>,
+    /// What its client says that it was asked for. Nothing signs this.
+    pub quoted: Usdc,
     /// Whether the payer's key signed the transfer. If not, it takes a simulation on the chain to
     /// verify that a smart wallet did.
     pub(crate) is_signed_by_key: bool,
@@ -169,6 +171,14 @@ impl VerifiedPayment {
             channel.voucher_signature = signature.clone();
         }
         Ok(())
+    }
+
+    /// Keeps its voucher, if that is the highest so far. A tab's calls arrive in any order, and
+    /// each is served as far as the highest voucher and the deposit go.
+    pub fn raise(&self, channel: &mut Channel) {
+        if let Some((total, signature)) = self.voucher.clone().filter(|it| it.0 > channel.signed) {
+            (channel.signed, channel.voucher_signature) = (total, signature);
+        }
     }
 
     /// The total paid on `channel`, including this payment.

@@ -117,7 +117,7 @@ impl Requirements {
     pub(crate) fn new(scheme: Scheme, spec: &ChainSpec, pay_to: Address, amount: Usdc) -> Self {
         let note = match scheme {
             Scheme::BatchSettlement => {
-                "Escrowed: only metered time is charged, and the rest is refunded."
+                "Escrowed: only what is metered is charged, and the rest is refunded."
             }
             Scheme::Exact => {
                 "No escrow: time that you leave unused is lost. A payment buys at most 600 s."

@@ -40,6 +40,7 @@ mod signed;
 mod size;
 mod tariff;
 mod text;
+mod tokens;
 mod tree;
 mod units;
 mod verdict;
@@ -72,6 +73,7 @@ pub use signed::{Document, Message, Signed};
 pub use size::{MIB, parse_mib};
 pub use tariff::Tariff;
 pub use text::{Label, printable};
+pub use tokens::{ModelFinding, TokenOffer, TokenPrices, Usage};
 pub use units::Units;
 pub use verdict::{Finding, Level, Verdict};
 

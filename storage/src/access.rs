@@ -257,7 +257,7 @@ impl Access {
     }
 
     /// A client of the hub, with the buyer's token if that is asked for and there is one.
-    pub(crate) fn hub(&self, with_token: bool) -> anyhow::Result<Hub> {
+    pub fn hub(&self, with_token: bool) -> anyhow::Result<Hub> {
         let cache = self.path("XDG_CACHE_HOME", "~/.cache").join("huggingface");
         let home = self.path("HF_HOME", &cache.to_string_lossy()).join("token");
         let stored = || {

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use gpumart_buyer::AuditTarget;
+use gpumart_buyer::{AuditTarget, ProxySpec};
 use gpumart_protocol::{Usdc, Verdict};
+use gpumart_tokens::{ModelServer, TokenizerFolder};
 
 use super::{follow::follow_paid, values::parse_duration};
 use crate::{context::Context, terminal::print_json};
 
-/// Rent a provider's free cards for a moment, check them, and publish a signed verdict
+/// Check a provider's free cards, or a token seller's model, and publish a signed verdict
 #[derive(Debug, Args)]
 #[command(
-    after_help = "Examples:\n  gpumart audit Xk3w9TqB\n  gpumart audit --watch --where gpu=H100 --budget 2"
+    after_help = "Examples:\n  gpumart audit Xk3w9TqB\n  gpumart audit --watch --where gpu=H100 --budget 2\n  gpumart audit Xk3w9TqB --reference http://127.0.0.1:8000/v1"
 )]
 pub struct Audit {
     /// Its peer id, or the end of it that `offers` shows
@@ -29,6 +30,15 @@ pub struct Audit {
     /// Audit only providers with such an offer
     #[arg(long = "where", value_name = "QUERY", conflicts_with = "provider")]
     query: Option<String>,
+    /// For a token seller: a server of your own with the same model, at full precision
+    #[arg(long, value_name = "URL", requires = "provider")]
+    reference: Option<String>,
+    /// The API key of that server
+    #[arg(long, value_name = "KEY", env = "GPUMART_SERVER_KEY", hide_env_values = true)]
+    reference_key: Option<String>,
+    /// The folder with that model's tokenizer.json [default: from Hugging Face]
+    #[arg(long, value_name = "DIR", requires = "reference")]
+    tokenizer: Vec<TokenizerFolder>,
     /// The most USDC to spend. Each lease costs its host's minimum charge
     #[arg(long, value_name = "USDC", default_value = "10", allow_negative_numbers = true)]
     budget: Usdc,
@@ -47,8 +57,18 @@ impl Audit {
     /// Runs the command. A single audit exits with 1 unless the host passed.
     pub async fn run(self, context: &Context) -> anyhow::Result<u8> {
         let market = AuditTarget::Market(self.query.unwrap_or_default(), self.every);
-        let target = self.provider.map_or(market, AuditTarget::Provider);
-        let audit = context.buyer().await?.audit(target, self.budget, self.valid);
+        let reference =
+            self.reference.map(|url| ModelServer::new(&url, self.reference_key)).transpose()?;
+        let (buyer, budget) = (context.buyer().await?, self.budget);
+        let audit = match (self.provider, reference) {
+            (Some(seller), Some(reference)) => {
+                let spec = ProxySpec { budget, tokenizer: self.tokenizer, ..ProxySpec::default() };
+                buyer.audit_model(seller, reference, spec, self.valid)
+            }
+            (provider, _) => {
+                buyer.audit(provider.map_or(market, AuditTarget::Provider), budget, self.valid)
+            }
+        };
         let followed = follow_paid(audit, context).await?;
         followed.output_error.map_or(Ok(()), Err)?;
         let reports = followed.result?;

@@ -160,6 +160,15 @@ fn show_audit(report: &AuditReport) -> String {
     match &verdict.failure {
         Some(why) => rows.push(("FAILED", why.clone())),
         None if unanswered.is_some() => {}
+        None if let Some(it) = &view.model => {
+            let like =
+                if &*it.weights == "same" { "the same".into() } else { it.weights.to_string() };
+            let distance = it.distance_micros as f64 / 1e6;
+            rows.push((
+                "passed",
+                format!("{} is {distance:.3} from the reference, as {like} weights are", it.model),
+            ));
+        }
         None => rows.extend(verdict.findings.iter().map(|it| ("passed", show_finding(it)))),
     }
     rows.extend([

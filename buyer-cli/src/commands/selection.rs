@@ -61,7 +61,8 @@ pub(super) struct WorkloadFlags {
     pub(super) quantization: Option<String>,
 }
 
-fn tokens(text: &str) -> anyhow::Result<u64> {
+/// Reads a number of tokens, such as `4096` or `32k`.
+pub fn tokens(text: &str) -> anyhow::Result<u64> {
     let digits = text.trim().replace([',', '_'], "");
     let (digits, scale) = digits.strip_suffix(['k', 'K']).map_or((&*digits, 1), |it| (it, 1024));
     digits

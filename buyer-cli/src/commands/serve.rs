@@ -1,18 +1,19 @@
 //! `gpumart serve`.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, bail, ensure};
 use clap::Args;
-use gpumart_buyer::{Detached, JobResult, JobSpec, Mode, ServiceSpec};
+use gpumart_buyer::{Detached, JobResult, JobSpec, Mode, ModelSpec, Sale, ServiceSpec};
 use gpumart_net::Home;
-use gpumart_protocol::{Hidden, Usdc};
+use gpumart_protocol::{Hidden, Label, Usdc};
 use serde_json::json;
 
 use super::{
     follow::follow_paid,
     parse_duration,
     run::{JobFlags, UnattendedFlags, handle, show_preview},
+    token_flags::PriceFlags,
     values::parse_delay,
 };
 use crate::{
@@ -59,6 +60,36 @@ pub struct Serve {
     replicas: ReplicaFlags,
     #[command(flatten)]
     unattended: UnattendedFlags,
+    #[command(flatten)]
+    sale: SaleFlags,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Selling")]
+struct SaleFlags {
+    /// Sell the service's tokens on the market too, while this machine is awake
+    #[arg(long, requires = "input_price")]
+    sell: bool,
+    /// The model's name on the market [default: that of --model]
+    #[arg(long, value_name = "NAME", requires = "sell")]
+    sell_as: Option<Label>,
+    #[command(flatten)]
+    prices: PriceFlags,
+    /// The folder with the model's tokenizer.json [default: that of --model, or from Hugging Face]
+    #[arg(long, value_name = "DIR", requires = "sell")]
+    tokenizer: Option<PathBuf>,
+}
+
+impl SaleFlags {
+    fn sale(self, model: Option<&ModelSpec>) -> anyhow::Result<Option<Sale>> {
+        let Some(prices) = self.prices.prices() else { return Ok(None) };
+        ensure!(self.sell, "prices for tokens need --sell");
+        let own = model
+            .map(|it| PathBuf::from(&it.model))
+            .filter(|it| it.join("tokenizer.json").exists());
+        let tokenizer = self.tokenizer.or(own).map(std::path::absolute).transpose()?;
+        Ok(Some(Sale { model: self.sell_as, prices, tokenizer }))
+    }
 }
 
 #[derive(Debug, Args)]
@@ -113,8 +144,17 @@ impl Serve {
     }
 
     fn spec(self) -> anyhow::Result<JobSpec> {
-        let Self { port, listen, api_key, no_api_key, update, flags, replicas: it, unattended } =
-            self;
+        let Self {
+            port,
+            listen,
+            api_key,
+            no_api_key,
+            update,
+            flags,
+            replicas: it,
+            unattended,
+            sale,
+        } = self;
         let service = ServiceSpec {
             api_key: api_key.filter(|it| !it.is_empty() && !no_api_key).map(Hidden),
             replicas: it.replicas,
@@ -134,7 +174,10 @@ impl Serve {
             update,
             ..ServiceSpec::default()
         };
-        Ok(unattended.add_to(flags.spec_of(Mode::Detached, Some(service))?))
+        let mut spec = unattended.add_to(flags.spec_of(Mode::Detached, Some(service))?);
+        let sale = sale.sale(spec.selection.model.as_ref())?;
+        spec.service = spec.service.map(|it| ServiceSpec { sell: sale, ..it });
+        Ok(spec)
     }
 
     /// Prints a preview of the service, and rents nothing.

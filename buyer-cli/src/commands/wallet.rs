@@ -3,9 +3,10 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, bail, ensure};
 use clap::{Args, Subcommand};
 use gpumart_buyer::{Buyer, Reclaim};
 use gpumart_net::{
@@ -84,7 +85,7 @@ pub struct Balances {
     pub address: String,
     /// The USDC that it can spend.
     pub free: Usdc,
-    /// The USDC in its leases' channels that is not yet claimed or refunded.
+    /// The USDC in its leases and tabs that is not yet claimed or refunded.
     pub escrowed: Usdc,
     /// The ETH that it has for gas.
     pub eth: String,
@@ -183,6 +184,9 @@ impl WalletCommand {
                 let (id, is_settled) = (lease.channel.lease(), lease.settled.is_some());
                 ensure!(is_settled, "lease {id} is not settled, and needs the current key");
             }
+            if let Some(tab) = buyer.tabs(u64::MAX).await?.iter().find(|it| it.settled.is_none()) {
+                bail!("tab {} is not settled, and needs the current key", tab.channel.lease());
+            }
             let kept = key_file.with_file_name(format!("wallet-{old}.key"));
             fs::rename(key_file, &kept)?;
             note(&format!("The key of {old} is kept in {}.", kept.display()));
@@ -191,10 +195,17 @@ impl WalletCommand {
     }
 }
 
-async fn balances(buyer: &Buyer, address: Address) -> anyhow::Result<Balances> {
+async fn balances(buyer: &Arc<Buyer>, address: Address) -> anyhow::Result<Balances> {
     let (chain, mut escrowed) = (buyer.chain()?, Usdc::ZERO);
-    for lease in buyer.open_leases().await?.iter().filter(|it| it.channel.payer() == address) {
-        escrowed = escrowed.saturating_add(chain.holdings(&lease.channel).await?.locked());
+    let tabs = buyer.tabs(u64::MAX).await?.into_iter().filter(|it| it.settled.is_none());
+    let channels = buyer
+        .open_leases()
+        .await?
+        .into_iter()
+        .map(|it| it.channel)
+        .chain(tabs.map(|it| it.channel));
+    for channel in channels.filter(|it| it.payer() == address) {
+        escrowed = escrowed.saturating_add(chain.holdings(&channel).await?.locked());
     }
     let (free, wei) = tokio::try_join!(chain.balance(address), chain.gas_balance(address))?;
     let (address, eth) = (address.to_string(), eth(wei.saturating_to()));

@@ -52,6 +52,7 @@ pub(crate) fn show_status(it: &ServiceStatus) -> String {
             (it.tokens > 0)
                 .then(|| format!("{} a second; {} in all", it.tokens_per_second, it.tokens)),
         ),
+        ("sale", it.sale.clone()),
         ("busy", it.utilization.map(|percent| format!("{percent}%"))),
         (
             "cost",

@@ -10,21 +10,18 @@ use anyhow::{Context, ensure};
 use gpumart_jobs::ErrorKind;
 use gpumart_market::{Demand, Listing};
 use gpumart_net::{clock, node_client};
-use gpumart_protocol::{PeerKey, Usdc, Verdict};
+use gpumart_protocol::{PeerKey, TokenOffer, Usdc, Verdict};
 use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    audit::{Auditor, least_cost},
+    audit::{Auditor, least_cost, named},
     budget::{Account, Budget},
     buyer::Buyer,
     event::{AuditReport, Event},
     handle::Handle,
     trust,
 };
-
-/// A shorter suffix of a peer id could match a provider by chance.
-const MIN_SUFFIX: usize = 6;
 
 /// Whom to audit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -55,7 +52,8 @@ impl Buyer {
             let mut auditor = Auditor { buyer: &buyer, verifier, budget, ttl_s, events, stopper };
             match target {
                 AuditTarget::Provider(wanted) => {
-                    Ok(vec![audit(&mut auditor, find(&buyer, &wanted, &any).await?).await?])
+                    let all = async || Ok(providers(&buyer, &any).await?.into_keys().collect());
+                    Ok(vec![audit(&mut auditor, named(&wanted, all, "offers").await?).await?])
                 }
                 AuditTarget::Market(query, every) => {
                     watch(&mut auditor, &Demand { query: query.parse()?, ..any }, every).await
@@ -130,28 +128,13 @@ async fn providers(buyer: &Buyer, demand: &Demand) -> anyhow::Result<BTreeMap<Pe
     Ok(found.book.matches(demand, usize::MAX, clock::now()).into_iter().map(cost).collect())
 }
 
-async fn find(buyer: &Buyer, wanted: &str, anything: &Demand) -> anyhow::Result<PeerKey> {
-    let end = wanted.trim().trim_start_matches(['…', '.']);
-    if let Ok(provider) = end.parse() {
-        return Ok(provider);
-    }
-    ensure!(
-        end.len() >= MIN_SUFFIX,
-        "a provider is its peer id, or the last {MIN_SUFFIX} or more characters of it"
-    );
-    let mut found = providers(buyer, anything).await?;
-    found.retain(|provider, _| provider.to_string().ends_with(end));
-    let shown = gpumart_protocol::printable(wanted);
-    ensure!(found.len() <= 1, "more than one provider's id ends in `{shown}`: type more of it");
-    found.into_keys().next().with_context(|| {
-        format!(
-            "no provider with an offer has an id that ends in `{shown}`\n  see `gpumart offers`"
-        )
-    })
-}
-
 async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey) -> anyhow::Result<AuditReport> {
     let hosts = node_client::hosts(&auditor.buyer.market.peer, provider).await?;
+    let sells_tokens = hosts.iter().any(|host| host.addition::<TokenOffer>().is_some());
+    ensure!(
+        !sells_tokens,
+        "{provider} sells tokens: name a server of the same model, with --reference"
+    );
     let chosen = hosts.iter().filter(|host| !host.offers.is_empty()).choose(&mut rand::rng());
     let host = chosen.with_context(|| format!("provider {provider} has nothing on offer now"))?;
     let report = auditor.audit(host).await?;

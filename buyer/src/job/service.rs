@@ -2,12 +2,13 @@
 //!
 //! Each `replica` lists itself with the balancer while it is ready. The `gateway` is told of them if
 //! the service is shared, and `metrics` sums up both balancers. Any process can `start` a service,
-//! update it, `share` it, or read its `logs`.
+//! update it, `share` it, or read its `logs`. Its tokens may be put on `sale`.
 
 mod gateway;
 mod logs;
 mod metrics;
 mod replica;
+mod sale;
 mod share;
 mod start;
 
@@ -87,6 +88,8 @@ pub(super) struct Service {
     versions: RefCell<BTreeMap<u32, Rc<Work>>>,
     replicas: RefCell<BTreeMap<LeaseId, ReplicaInfo>>,
     gateway: RefCell<GatewayLoad>,
+    /// How the sale of its tokens stands, in words.
+    sale: RefCell<Option<String>>,
 }
 
 pub(super) fn version_folder(job_folder: &Path, version: u32) -> PathBuf {
@@ -104,8 +107,8 @@ impl Service {
     pub(super) fn new() -> Self {
         let key_sha256 = Some(Default::default());
         let closed = Settings { key_sha256, balancing: Default::default(), max_requests: 0 };
-        let (versions, replicas, gateway) = Default::default();
-        Self { balancer: Balancer::new(closed), versions, replicas, gateway }
+        let (versions, replicas, gateway, sale) = Default::default();
+        Self { balancer: Balancer::new(closed), versions, replicas, gateway, sale }
     }
 }
 
@@ -167,7 +170,7 @@ impl JobRun<'_> {
         tokio::select! {
             biased;
             _ = serving => {}
-            _ = async { tokio::join!(closing, leaving) } => {}
+            _ = async { tokio::join!(closing, leaving, Box::pin(self.keep_selling(service))) } => {}
         }
         self.buyer.services.lock().remove(self.journal.id());
     }

@@ -8,9 +8,9 @@ use super::{JobRun, supervise::LeaseRun};
 use crate::{
     buyer::RentalRecord,
     client::{SHORT_TIMEOUT, within},
-    reclaim,
     session::Session,
     settle::{Probes, Recovered},
+    withdrawal,
 };
 
 /// How long a silent provider has to come back and refund a deposit, before it is withdrawn.
@@ -71,7 +71,7 @@ impl JobRun<'_> {
             return Ok(if is_given_up { Tidied::Settled(counted) } else { Tidied::NotYet });
         }
         if holdings.is_some_and(|it| it.locked() > Usdc::ZERO && is_due(it.time)) {
-            reclaim::step(buyer, &lease.channel, &session.voucher_key).await?;
+            withdrawal::step(buyer, &lease.channel, &session.voucher_key).await?;
             return Ok(Tidied::Withdrawing);
         }
         Ok(Tidied::NotYet)

@@ -224,6 +224,7 @@ impl Work {
             json!([
                 resolved.job,
                 resolved.withheld,
+                spec.service.as_ref().map(|it| &it.sell),
                 resolved.nodes,
                 resolved.file.volumes,
                 demands,

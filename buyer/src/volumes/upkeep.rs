@@ -21,10 +21,10 @@ use crate::{
     client::{SHORT_TIMEOUT, retry, within},
     event::Events,
     handle::Handle,
-    reclaim,
     selection::Selection,
     session::Session,
     settle::{Probes, Recovered},
+    withdrawal,
 };
 
 const AT_ONCE: usize = 8;
@@ -207,7 +207,7 @@ impl Buyer {
             && holdings.is_some_and(|it| it.locked() > Usdc::ZERO)
             && self.chain().is_ok()
         {
-            reclaim::step(self, &lease.channel, &session.voucher_key).await?;
+            withdrawal::step(self, &lease.channel, &session.voucher_key).await?;
         }
         Ok(lease.settled.is_some() || self.chain().is_err())
     }

@@ -94,6 +94,11 @@ impl Quantization {
         &self.name
     }
 
+    /// About how many bits a weight takes.
+    pub fn usual_bits(&self) -> f64 {
+        self.bits
+    }
+
     /// Whether only a GGUF file can have it.
     pub fn is_gguf(&self) -> bool {
         self.scope == Scope::Everything && self.bits < 16.0

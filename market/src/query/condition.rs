@@ -98,7 +98,7 @@ impl Condition {
         self.name.field.of(listing, count, now).is_none_or(|value| self.allows(value, count))
     }
 
-    pub(super) fn allows(&self, mut value: FieldValue<'_>, count: u32) -> bool {
+    pub(crate) fn allows(&self, mut value: FieldValue<'_>, count: u32) -> bool {
         if let FieldValue::Number(Some(number)) = &mut value {
             *number = number.saturating_mul(self.name.scale(count));
         }

@@ -76,7 +76,7 @@ fn right_for(method: &Method, path: &str) -> Right {
     let forwarded = path.strip_prefix("/v1/providers/").and_then(|it| it.get(it.find('/')?..));
     match forwarded.unwrap_or(path) {
         path if path.starts_with("/v1/sync") => Right::RunNode,
-        path if path.starts_with("/v1/leases") => Right::Lease,
+        path if path.starts_with("/v1/leases") || path.starts_with("/v1/tabs/") => Right::Lease,
         path if path.starts_with("/v1/shares/") || path.starts_with("/v1/services/") => Right::Read,
         "/v1/bids" | "/v1/quotes" | REVOCATIONS_ROUTE => Right::Read,
         _ if [Method::GET, Method::HEAD].contains(method) => Right::Read,

@@ -1,10 +1,10 @@
-//! Forwards lease calls and shared ports to providers. Nothing else is forwarded.
+//! Forwards lease calls, calls on tabs and shared ports to providers. Nothing else is forwarded.
 
 use std::time::Duration;
 
 use axum::{
     extract::{Request, State},
-    http::{StatusCode, Uri},
+    http::{HeaderValue, StatusCode, Uri},
     response::Response,
 };
 use gpumart_net::{
@@ -35,6 +35,8 @@ const LEASE_REQUEST_HEADERS: [&str; 6] = [
 const LEASE_ANSWER_HEADERS: [&str; 5] =
     ["content-length", "content-type", "upgrade", x402::PAYMENT_REQUIRED, x402::PAYMENT_RESPONSE];
 
+const TAB_ANSWER_HEADERS: [&str; 2] = ["retry-after", "x-should-retry"];
+
 type Relayed = Result<Response, ApiError>;
 
 pub(super) async fn lease_call(State(gateway): State<Gateway>, request: Request) -> Relayed {
@@ -42,6 +44,20 @@ pub(super) async fn lease_call(State(gateway): State<Gateway>, request: Request)
     let mut answer = forward(&gateway, request, sent).await?;
     let kept = |name: &str| LEASE_ANSWER_HEADERS.contains(&name);
     contain::contain(&mut answer, kept, "sandbox; default-src 'none'");
+    Ok(answer)
+}
+
+/// A client's `Authorization` may be its key for another service, so a seller does not get it.
+pub(super) async fn tab_call(State(gateway): State<Gateway>, request: Request) -> Relayed {
+    let _busy = ConnPriority::mark_busy(&request);
+    let sent =
+        |name: &str| ["content-length", "content-type", x402::PAYMENT_SIGNATURE].contains(&name);
+    let mut answer = forward(&gateway, request, sent).await?;
+    let kept =
+        |name: &str| LEASE_ANSWER_HEADERS.contains(&name) || TAB_ANSWER_HEADERS.contains(&name);
+    contain::contain(&mut answer, kept, "sandbox; default-src 'none'");
+    // nginx would buffer an event stream.
+    answer.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
     Ok(answer)
 }
 

@@ -1,12 +1,15 @@
 //! One quota rule: whom it applies to, and how it is parsed.
 
-use std::{fmt, mem::discriminant, time::Duration};
+use std::{fmt, mem::discriminant, path::Path, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use gpumart_net::read_text;
 use gpumart_protocol::{Address, Membership, Usdc, printable};
 use serde::Deserialize;
 
 use super::Customer;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Whom a rule applies to. `None` is `*`: each team or buyer that has no rule of its own.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,6 +57,17 @@ impl Rule {
             rules.push(rule);
         }
         Ok(rules)
+    }
+
+    /// Reads a file's `[[quota]]` tables. It may have other keys, as a provider's prices do.
+    pub fn read_file(path: &Path) -> anyhow::Result<Vec<Self>> {
+        #[derive(Deserialize)]
+        struct File {
+            quota: Vec<RuleEntry>,
+        }
+        let read =
+            || Self::read_all(toml::from_str::<File>(&read_text(path, MAX_FILE_BYTES)?)?.quota);
+        read().with_context(|| format!("cannot use the quotas in {}", path.display()))
     }
 
     fn read(entry: RuleEntry) -> anyhow::Result<Self> {

@@ -88,6 +88,7 @@ impl JobRun<'_> {
             .and_then(|it| it.spec.served_model()?.needs_mib.get(&cards?).copied());
         let Traffic { requests, refused, failed, retries, tokens, .. } = window.total;
         ServiceStatus {
+            sale: service.sale.borrow().clone(),
             shared_url: gateway.url.clone(),
             waiting: report.open.saturating_sub(in_flight),
             window_s: (now_ms - began_ms) / 1000,

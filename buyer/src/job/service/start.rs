@@ -36,6 +36,7 @@ pub(in crate::job) async fn start(
     stopper: Stopper,
 ) -> anyhow::Result<JobResult> {
     let asked = work.spec.service.clone().unwrap_or_default();
+    super::sale::prepare(buyer, &work).await.map_err(|why| ErrorKind::InvalidSpec.because(why))?;
     if asked.update {
         return update(buyer, work, events, stopper).await;
     }

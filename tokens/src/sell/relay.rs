@@ -1,0 +1,213 @@
+//! Passes a paid call to the seller's server, and its answer back with the bill.
+
+use std::{
+    sync::{
+        Arc, Once,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use axum::response::Response;
+use gpumart_inference::{Answer, Bill, Biller, Call, Counter};
+use gpumart_protocol::TokenOffer;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::{env::SystemEnv, tabs::OpenCall};
+use crate::{
+    error::CallError,
+    server::{ModelServer, failed, read_whole},
+    wire::{event_response, json_response},
+};
+
+/// How often a stream's tokens are counted, for the meter on disk.
+const COUNT_EVERY: Duration = Duration::from_secs(1);
+/// Calls wait for a slot until there are this many for each, and this many more.
+const WAITING_PER_SLOT: usize = 3;
+const MORE_WAITING: usize = 32;
+
+/// The server whose tokens are sold.
+pub(super) struct Backend {
+    pub(super) server: ModelServer,
+    pub(super) offer: TokenOffer,
+    /// The server's own name for the model.
+    served_as: String,
+    pub(super) counter: Arc<Counter>,
+    slots: Arc<Semaphore>,
+    /// A place for each call that runs or waits.
+    places: Arc<Semaphore>,
+    /// Tells of a failed call, so that the server's health is checked.
+    pub(super) failed: Notify,
+    pub(super) is_healthy: AtomicBool,
+    warning: Once,
+}
+
+impl Backend {
+    pub(super) fn new(
+        server: ModelServer,
+        offer: TokenOffer,
+        served_as: String,
+        counter: Arc<Counter>,
+    ) -> Self {
+        let slots = offer.concurrency as usize;
+        let [slots, places] = [slots, slots * (1 + WAITING_PER_SLOT) + MORE_WAITING]
+            .map(|it| Arc::new(Semaphore::new(it)));
+        Self {
+            server,
+            offer,
+            served_as,
+            counter,
+            slots,
+            places,
+            failed: Notify::new(),
+            is_healthy: true.into(),
+            warning: Once::new(),
+        }
+    }
+
+    pub(super) fn free(&self) -> u32 {
+        self.slots.available_permits() as u32
+    }
+
+    /// Refuses a call that could not be served, before any payment is taken for it.
+    pub(super) fn check_room(&self) -> Result<(), CallError> {
+        if !self.is_healthy.load(Relaxed) {
+            return Err(failed("is down"));
+        }
+        if self.places.available_permits() == 0 { Err(CallError::busy()) } else { Ok(()) }
+    }
+}
+
+/// One paid call.
+pub(super) struct Relay {
+    pub(super) backend: Arc<Backend>,
+    pub(super) call: Call,
+    pub(super) biller: Biller,
+    pub(super) answer: Answer,
+    /// It is `None` once the call has been billed.
+    pub(super) open: Option<OpenCall<SystemEnv>>,
+    pub(super) cancelled: CancellationToken,
+    /// Whatever else the call holds until it ends.
+    pub(super) held: Vec<Box<dyn Send + Sync>>,
+}
+
+fn cancelled() -> CallError {
+    CallError::unavailable("cancelled", "the call was cut short")
+}
+
+impl Relay {
+    /// Returns at the answer's first token, so that a failure before that has an HTTP status.
+    pub(super) async fn run(mut self, limit: u64) -> Result<Response, CallError> {
+        let cancel = self.cancelled.clone();
+        let begun = cancel.run_until_cancelled(self.begin(limit)).await.ok_or_else(cancelled)?;
+        let begun = begun.inspect_err(|error| {
+            // Any other bad call owes the minimum, or strangers could burn the seller's gas for nothing.
+            let is_excused = !error.blames_call()
+                || [CallError::CONTEXT, ModelServer::NO_ROUTE].contains(&&*error.code);
+            self.open.iter_mut().for_each(|it| it.is_excused = is_excused);
+            self.answer.has_begun = false;
+            if error.status.is_server_error() {
+                tracing::warn!("a call has failed: {error}");
+                self.backend.failed.notify_one();
+            }
+        });
+        let (first, stream) = begun?;
+        let Some(stream) = stream else { return Ok(json_response(first)) };
+        let rest = futures::stream::unfold(
+            (self, stream, Instant::now()),
+            async |(mut relay, mut stream, mut counted_at)| {
+                relay.open.as_ref()?;
+                let events = relay.next(&mut stream, &mut counted_at).await;
+                Some((events, (relay, stream, counted_at)))
+            },
+        );
+        Ok(event_response(futures::StreamExt::chain(futures::stream::iter([first]), rest)))
+    }
+
+    /// Returns a whole answer, or the start of a stream with the rest.
+    async fn begin(
+        &mut self,
+        limit: u64,
+    ) -> Result<(Vec<u8>, Option<reqwest::Response>), CallError> {
+        let backend = self.backend.clone();
+        let place = backend.places.clone().try_acquire_owned().map_err(|_| CallError::busy())?;
+        let slot: OwnedSemaphorePermit =
+            backend.slots.clone().acquire_owned().await.map_err(|_| cancelled())?;
+        self.held.push(Box::new((place, slot)));
+        let mut response =
+            backend.server.call(self.call.route, self.call.body(&backend.served_as, limit)).await?;
+        if !self.call.is_streamed {
+            let (whole, mut answer) = (read_whole(response).await?, Answer::to(&self.call));
+            let billed = answer.read_whole(&whole, |answer| self.finish(Some(answer)));
+            return Ok((billed.ok_or_else(|| failed("gave no answer"))?, None));
+        }
+        let mut first = Vec::new();
+        while !self.answer.has_begun {
+            let has_ended = self.answer.has_failed
+                || self.answer.is_done
+                || first.len() > crate::wire::MAX_CALL_BYTES;
+            let chunk = if has_ended { None } else { response.chunk().await.ok().flatten() };
+            first.extend(self.answer.read_stream(&chunk.ok_or_else(|| failed("gave no answer"))?));
+        }
+        Ok((first, Some(response)))
+    }
+
+    /// A stream's next events. The last ones have the bill.
+    async fn next(&mut self, stream: &mut reqwest::Response, counted_at: &mut Instant) -> Vec<u8> {
+        let error = loop {
+            if self.answer.is_done || self.answer.has_failed {
+                break self.answer.has_failed.then(|| failed("broke off"));
+            }
+            // Only now have the events before this been taken.
+            if let Some(open) = self.open.as_ref().filter(|_| counted_at.elapsed() >= COUNT_EVERY) {
+                open.deliver(self.biller.bill(&self.backend.counter, &self.call, &self.answer));
+                *counted_at = Instant::now();
+            }
+            if self.cancelled.is_cancelled() {
+                break Some(cancelled());
+            }
+            match self.cancelled.run_until_cancelled(stream.chunk()).await {
+                None => {}
+                Some(Ok(Some(chunk))) => match self.answer.read_stream(&chunk) {
+                    events if events.is_empty() => {}
+                    events => return events,
+                },
+                Some(ended) if ended.is_ok() && self.answer.stated.is_some() => {
+                    self.answer.is_done = true
+                }
+                Some(_) => self.answer.has_failed = true,
+            }
+        };
+        let bill = self.finish(None);
+        self.answer.last_events(&self.call, bill, error.map(|it| it.json()))
+    }
+
+    /// Bills the call and ends it. That must come before the buyer gets the bill, since its next
+    /// voucher no longer covers this call's ceiling.
+    fn finish(&mut self, whole: Option<&Answer>) -> Bill {
+        let (backend, answer) = (&self.backend, whole.unwrap_or(&self.answer));
+        let usage = self.biller.bill(&backend.counter, &self.call, answer);
+        self.open.take().inspect(|open| open.deliver(usage));
+        let lost =
+            answer.stated.filter(|it| it.tokens() > usage.tokens() + usage.tokens() / 20 + 8);
+        if let Some(stated) = lost.filter(|_| answer.is_done) {
+            backend.warning.call_once(|| {
+                tracing::warn!(
+                    "the server counted {} tokens in a call, and only {} could be billed: check that --tokenizer has the server's own tokenizer and chat template",
+                    stated.tokens(),
+                    usage.tokens()
+                );
+            });
+        }
+        Bill { usage, prices: backend.offer.prices }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        if self.open.is_some() {
+            self.finish(None);
+        }
+    }
+}
