@@ -70,6 +70,26 @@ export function speak(text) {
   byId("spoken").textContent = text;
 }
 
+/** A command with its Copy button, whose clicks the panel passes to `copy`. */
+export const commandBox = (command) =>
+  el("div", { class: "command", "data-key": "command" },
+    el("code", {}, command),
+    el("button", { class: "copy primary", "aria-label": "Copy the command" }, "Copy"));
+
+/** The clipboard API is missing on plain HTTP, where the text is selected and copied the old way. */
+export async function copy(button) {
+  const code = button.previousElementSibling;
+  let isCopied = true;
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch {
+    getSelection().selectAllChildren(code);
+    isCopied = document.execCommand("copy");
+  }
+  button.textContent = isCopied ? "Copied" : "Selected";
+  speak(isCopied ? "Copied" : "The command is selected, for you to copy");
+}
+
 /** Fills a list, or says why it is empty. */
 export function fill(list, items, whenEmpty) {
   patch(list, items.length ? items : [el(list.matches("ul") ? "li" : "p", { class: "empty" }, whenEmpty)]);

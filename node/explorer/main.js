@@ -11,9 +11,10 @@ import { charts } from "./charts.js";
 import { byId, setMessage, setText } from "./dom.js";
 import { offers } from "./offers.js";
 import { provider } from "./provider.js";
+import { tokens } from "./tokens.js";
 
 const REFRESH_MS = 1000;
-const PANELS = [offers, provider, capacity, charts, trades, bids];
+const PANELS = [offers, tokens, provider, capacity, charts, trades, bids];
 
 const loading = new Map();
 const problems = new Map();

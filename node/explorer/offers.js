@@ -1,7 +1,7 @@
 // The table of offers, with its filters, its sort, its pages and the command that rents each.
 
 import { get, quoted } from "./api.js";
-import { byId, counted, date, el, evidence, facts, figure, hardware, named, patch, providerLink } from "./dom.js";
+import { byId, commandBox, copy, counted, date, el, evidence, facts, figure, hardware, named, patch, providerLink } from "./dom.js";
 import { setMessage, size, speak, tag, unreached } from "./dom.js";
 
 const PAGE_ROWS = 50;
@@ -45,9 +45,7 @@ function command({ provider, id, price_per_hour: price, runtimes, type, preempts
 function details({ offer, isGone }) {
   return el("td", { colspan: 8 },
     isGone && el("p", { class: "muted" }, "This offer has left these results. It may have been taken."),
-    el("div", { class: "command", "data-key": "command" },
-      el("code", {}, command(offer)),
-      el("button", { class: "copy primary", "aria-label": "Copy the command" }, "Copy")),
+    commandBox(command(offer)),
     facts({
       Processors: figure(offer.cpu_millis / 1000),
       RAM: size(offer.ram_mib),
@@ -102,10 +100,11 @@ function keepInUse(fresh) {
 
 function explain(miss, route) {
   if (route.cursor) return [el("p", {}, "There are no more offers.")];
+  // A book with no card offers names no condition.
+  if (miss?.condition ? miss.condition.startsWith("provider") : route.provider) return [el("p", {}, "This provider has no cards on offer now.")];
   if (!miss?.condition) {
-    return [el("p", {}, queryOf(route) ? "No offer matches." : ["No offers yet. ", el("code", {}, "gpumart provide"), " lists a host."])];
+    return [el("p", {}, queryOf(route) ? "No offer matches." : ["No cards are on offer yet. ", el("code", {}, "gpumart provide"), " lists a host."])];
   }
-  if (miss.condition.startsWith("provider")) return [el("p", {}, "This provider has nothing on offer now.")];
   const instead = miss.instead.flatMap((value, at) => [at > 0 && ", ", named(value)]);
   return [
     el("p", {}, el("strong", {}, "No offer matches "), el("code", {}, miss.condition)),
@@ -164,20 +163,6 @@ async function load(route, signal, isLive) {
   byId("previous").setAttribute("aria-disabled", !route.cursor);
   byId("next").setAttribute("aria-disabled", !next);
   if (!isLive) speak(shown);
-}
-
-/** The clipboard API is missing on plain HTTP, where the text is selected and copied the old way. */
-async function copy(button) {
-  const code = button.previousElementSibling;
-  let isCopied = true;
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-  } catch {
-    getSelection().selectAllChildren(code);
-    isCopied = document.execCommand("copy");
-  }
-  button.textContent = isCopied ? "Copied" : "Selected";
-  speak(isCopied ? "Copied" : "The command is selected, for you to copy");
 }
 
 function toggle(key) {

@@ -40,13 +40,15 @@ function cardBar(card, index) {
 }
 
 function hostBlock(host) {
+  // A seller of tokens runs nothing for its buyers, so its machine's traits mean nothing to them.
+  const runsJobs = host.runtimes.length > 0;
   const traits = dotted(
     host.country,
-    host.arch,
+    runsJobs && host.arch,
     host.driver && `driver ${host.driver}`,
     host.cuda && `CUDA ${host.cuda}`,
-    host.runtimes.length > 0 && `runs ${host.runtimes.join(", ")}`,
-    host.internet ? "internet" : "no internet",
+    runsJobs && `runs ${host.runtimes.join(", ")}`,
+    runsJobs && (host.internet ? "internet" : "no internet"),
   );
   return el("article", { class: "host", "data-key": host.name },
     el("header", {},
@@ -56,7 +58,7 @@ function hostBlock(host) {
       el("p", { class: "muted" }, traits)),
     host.cards.length > 0
       ? el("div", { class: "cards" }, host.cards.map(cardBar))
-      : el("p", { class: "muted" }, "This host does not say how its cards are used."));
+      : el("p", { class: "muted" }, runsJobs ? "This host does not say how its cards are used." : "This host rents out no cards."));
 }
 
 function verdictRow({ verifier, host, issued_at, expires_at, findings, failure }) {

@@ -1,9 +1,12 @@
 // Drives the explorer page in the `chromium` on PATH.
-// Usage: node explorer.mjs URL [--shots DIR | --time]
+// Usage: node explorer.mjs URL [--tokens | --shots DIR | --time]
 //
 // With no option it checks a market of three providers: a MIG H100 in DE with one 1g.10gb slice
 // leased, RTX 4090s in SE at 0.34, and a host at 9.99 whose names are HOSTILE. Once it prints
 // "waiting for a new offer", an L4 at 0.11 must join.
+//
+// With --tokens it checks a market that starts empty. Once it prints "waiting for token sellers",
+// those of TOKEN_ROWS must join, and at "waiting for a seller to leave", the one in SE must stop.
 import assert from "node:assert/strict";
 import { existsSync } from "node:fs";
 import { delimiter, join } from "node:path";
@@ -13,12 +16,19 @@ import { parseArgs } from "node:util";
 import { chromium } from "playwright-core";
 
 const HOSTILE = `<img src=x onerror="window.hacked=1">'&`;
+/** The cells of each row but the provider's. By price alone, the first would come last. */
+const TOKEN_ROWS = [
+  [`${HOSTILE} simulated${HOSTILE} · revision ${HOSTILE}`, "4,096", "2 of 2", "–", "9.00", "9.00", "9.99"],
+  ["acme/chat simulatedq4_k_m · revision v2 · min charge 0.02 USDC a tab", "32,768", "8 of 8", "DE", "0.05", "0.01", "0.20"],
+  ["Acme/Chat simulated", "4,096", "2 of 2", "SE", "0.10", "0.10", "0.40"],
+];
 const TIMEOUT_MS = 60_000;
 const SCREENS = { desktop: { width: 1280, height: 900 }, phone: { width: 375, height: 812 } };
+const SMALLEST_PHONE = { width: 320, height: 568 };
 
 const { values: options, positionals } = parseArgs({
   allowPositionals: true,
-  options: { shots: { type: "string" }, time: { type: "boolean" } },
+  options: { tokens: { type: "boolean" }, shots: { type: "string" }, time: { type: "boolean" } },
 });
 const url = new URL(positionals[0]);
 const faults = [];
@@ -60,8 +70,8 @@ async function showsOnly(page, text) {
   await rows(page).filter({ hasNotText: text }).first().waitFor({ state: "detached" });
 }
 
-async function fitsAPhone(page) {
-  await page.setViewportSize(SCREENS.phone);
+async function fitsAPhone(page, size = SCREENS.phone) {
+  await page.setViewportSize(size);
   // A panel clips what is too wide for it, which the page's own width would not show.
   const tooWide = await page.locator("html, .panel").evaluateAll((boxes) =>
     boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.cloneNode().outerHTML));
@@ -129,7 +139,7 @@ async function keepsNamesAsText(page) {
   await page.locator("#models").getByRole("button", { name: HOSTILE }).click();
   await page.locator("#depth .model", { hasText: HOSTILE }).waitFor();
   await row.getByRole("button").click();
-  assert.match(await page.locator(".command code").textContent(), /^gpumart [\w. ]+ --where 'provider=\w+ offer=\w+' --max-price 9\.99$/);
+  assert.match(await page.locator("#offers .command code").textContent(), /^gpumart [\w. ]+ --where 'provider=\w+ offer=\w+' --max-price 9\.99$/);
   await fitsAPhone(page);
   assert.equal(await page.locator("main img").count(), 0);
 
@@ -158,6 +168,68 @@ async function check() {
   await page.goto(url.href);
   for (const text of ["H100", "RTX 4090", HOSTILE]) await rows(page, text).first().waitFor();
   for (const step of [hasCharts, filters, sorts, opensAProviderByKeyboard, keepsNamesAsText, seesANewOffer]) await step(page);
+}
+
+const tokenRows = (page, hasText) => page.locator("#tokens .token-offer", { hasText });
+
+async function hasTokenRows(page, count) {
+  await tokenRows(page).nth(count - 1).waitFor();
+  await tokenRows(page).nth(count).waitFor({ state: "detached" });
+}
+
+async function seesTokenSellersJoin(page) {
+  await page.getByText("No tokens are on sale.").waitFor();
+  await isLive(page);
+  stdout.write("waiting for token sellers\n");
+  await hasTokenRows(page, TOKEN_ROWS.length);
+  await tokenRows(page, "unreached").first().waitFor({ state: "detached" });
+  const cells = await Promise.all((await tokenRows(page).all()).map((row) => row.locator("td:not(:has(a))").allTextContents()));
+  assert.deepEqual(cells, TOKEN_ROWS);
+  assert.equal(await page.locator("main img").count(), 0);
+  assert.doesNotMatch(await page.content(), /v1\/tabs/, "the page holds a tab's URL");
+  await page.getByText("No cards are on offer yet.").waitFor();
+  await fitsAPhone(page, SMALLEST_PHONE);
+}
+
+async function copiesTheProxyCommand(page) {
+  await page.locator("#buy-tokens", { hasText: "reads its prompt" }).getByRole("button").click();
+  await page.locator("#spoken", { hasText: "Copied" }).waitFor();
+  assert.equal(await page.evaluate(() => globalThis.navigator.clipboard.readText()), "gpumart proxy --budget 5");
+}
+
+async function filtersTokensByCountry(page) {
+  const country = page.getByLabel("Country", { exact: true });
+  await country.fill("fr");
+  await page.getByText("No tokens are on sale in FR.").waitFor();
+  await country.fill("de");
+  await hasTokenRows(page, 1);
+  await tokenRows(page, "q4_k_m").waitFor();
+  await page.getByRole("button", { name: "Clear" }).click();
+  await hasTokenRows(page, TOKEN_ROWS.length);
+}
+
+async function opensATokenSeller(page) {
+  await tokenRows(page, HOSTILE).getByRole("link").click();
+  await page.getByText("This host rents out no cards.").waitFor();
+  await page.getByText("This provider has no cards on offer now.").waitFor();
+  await hasTokenRows(page, 1);
+  await tokenRows(page, HOSTILE).waitFor();
+  await fitsAPhone(page, SMALLEST_PHONE);
+  await page.goBack();
+  await hasTokenRows(page, TOKEN_ROWS.length);
+}
+
+async function seesATokenSellerLeave(page) {
+  stdout.write("waiting for a seller to leave\n");
+  await tokenRows(page, "0.40").waitFor({ state: "detached" });
+  await hasTokenRows(page, TOKEN_ROWS.length - 1);
+}
+
+async function checkTokens() {
+  const page = await newPage({ permissions: ["clipboard-read", "clipboard-write"] });
+  await page.goto(url.href);
+  for (const step of [seesTokenSellersJoin, copiesTheProxyCommand, filtersTokensByCountry, opensATokenSeller, seesATokenSellerLeave]) await step(page);
+  assert.equal(await page.evaluate(() => globalThis.hacked), undefined);
 }
 
 async function saveShots(dir) {
@@ -202,6 +274,7 @@ async function printTime() {
 try {
   if (options.shots) await saveShots(options.shots);
   else if (options.time) await printTime();
+  else if (options.tokens) await checkTokens();
   else await check();
 } catch (error) {
   // A page error is often why a step timed out, so both are reported.

@@ -19,6 +19,7 @@ pub(super) fn router() -> Router {
         "api.js",
         "dom.js",
         "offers.js",
+        "tokens.js",
         "charts.js",
         "provider.js",
         "activity.js",
