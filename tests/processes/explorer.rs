@@ -13,6 +13,7 @@ use crate::{
     agent::{Agent, Answer, request},
     chain::{block_on, http},
     harness::{Daemon, Market, ONE_SLICED_H100, Process, installed, text, until},
+    tokens::stand_in::StandIn,
 };
 
 const HOSTILE: &str = r#"<img src=x onerror="window.hacked=1">'&"#;
@@ -171,6 +172,35 @@ fn a_browser_filters_sorts_opens_a_provider_and_sees_a_new_offer() {
     let mut browser = Process::spawn(browser, market.scratch.path());
     browser.expect("waiting for a new offer");
     let _new = market.provide("new", "--simulate L4 --price 0.11");
+    let exit = browser.finish();
+    assert_eq!(exit.code, Some(0), "{}", exit.stderr);
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/wider-tests"]
+fn a_browser_sees_token_sellers_come_and_go() {
+    let (market, stand_in) = (Market::start(), StandIn::start());
+    let mut browser = Command::new("node");
+    browser.arg(installed("explorer.mjs")).args([text(&market.ready["http"]), "--tokens"]);
+    let mut browser = Process::spawn(browser, market.scratch.path());
+    browser.expect("waiting for token sellers");
+    let sell = |home, flags: &str| market.sell(home, &stand_in, flags);
+    let small = "--simulated --context 4096 --concurrency 2 --min-charge 0";
+    let dearer = sell(
+        "dearer",
+        &format!("--model Acme/Chat --input-price 0.10 --output-price 0.40 --country SE {small}"),
+    );
+    let _cheaper = sell(
+        "cheaper",
+        "--model acme/chat --revision v2 --quantization q4_k_m --input-price 0.05 \
+         --cached-input-price 0.01 --output-price 0.20 --min-charge 0.02 --country DE \
+         --simulated --context 32768 --concurrency 8",
+    );
+    let name = shlex::try_quote(HOSTILE).unwrap();
+    let names = format!("--model {name} --revision {name} --quantization {name}");
+    let _hostile = sell("hostile", &format!("{names} --input-price 9 --output-price 9.99 {small}"));
+    browser.expect("waiting for a seller to leave");
+    dearer.stop();
     let exit = browser.finish();
     assert_eq!(exit.code, Some(0), "{}", exit.stderr);
 }
