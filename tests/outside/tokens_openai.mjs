@@ -12,6 +12,8 @@ const PROMPTS = [
   "What do 🦀🚀 and 👩‍👩‍👧 mean?",
   "def fib(n):\n\tif n < 2:\n\t\treturn",
 ];
+// llama.cpp embeds no text that is longer than its batch, which may have only 16 tokens.
+const TEXTS = ["Good morning.", "Schöne Grüße", "北京", "البحر", "🦀🚀", "def fib(n):"];
 const CITY = { type: "string", enum: ["Oslo", "Paris", "Rome"] };
 const WEATHER = {
   name: "weather",
@@ -63,7 +65,7 @@ async function generate(number) {
 }
 
 async function embed(number) {
-  const input = number % 2 ? PROMPTS : PROMPTS[(number / 2) % PROMPTS.length];
+  const input = number % 2 ? TEXTS : TEXTS[(number / 2) % TEXTS.length];
   const [{ data }] = await call(client.embeddings, { input });
   const indices = data.map((it) => it.index);
   assert.deepEqual(indices, [...[input].flat().keys()]);

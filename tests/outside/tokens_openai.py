@@ -21,6 +21,8 @@ PROMPTS = [
     "What do 🦀🚀 and 👩‍👩‍👧 mean?",
     "def fib(n):\n\tif n < 2:\n\t\treturn",
 ]
+# llama.cpp embeds no text that is longer than its batch, which may have only 16 tokens.
+TEXTS = ["Good morning.", "Schöne Grüße", "北京", "البحر", "🦀🚀", "def fib(n):"]
 CITY = {"type": "string", "enum": ["Oslo", "Paris", "Rome"]}
 WEATHER = {
     "name": "weather",
@@ -90,10 +92,10 @@ def generate(number):
 
 
 def embed(number):
-    texts = PROMPTS if number % 2 else PROMPTS[number // 2 % len(PROMPTS)]
+    texts = TEXTS if number % 2 else TEXTS[number // 2 % len(TEXTS)]
     [answer] = call(embeddings, input=texts)
     assert [it.index for it in answer.data] == list(
-        range(len(PROMPTS) if number % 2 else 1)
+        range(len(TEXTS) if number % 2 else 1)
     )
     assert all(abs(sum(x * x for x in it.embedding) - 1) < 0.01 for it in answer.data)
 
