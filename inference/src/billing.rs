@@ -13,6 +13,8 @@ const INPUT_SLACK_PERCENT: u64 = 3;
 /// An estimate from characters is between a half and four times the true count.
 const MOST_PER_ESTIMATED: u64 = 2;
 const ESTIMATED_PER_TOKEN: u64 = 4;
+/// This much of a short chat's estimate may stand for a template that adds next to nothing.
+const TEMPLATE_TOKENS: u64 = 64;
 
 /// A seller's terms for one call.
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +43,9 @@ impl Biller {
     ) -> Option<Self> {
         let least = match (is_estimated, counter.is_exact()) {
             (true, true) => Counter::default().input(call).tokens,
-            (false, false) => self.counted_input / ESTIMATED_PER_TOKEN,
+            (false, false) => {
+                self.counted_input.saturating_sub(TEMPLATE_TOKENS) / ESTIMATED_PER_TOKEN
+            }
             _ => self.counted_input,
         };
         let is_enough = ceiling.input >= least - least * INPUT_SLACK_PERCENT / 100

@@ -18,6 +18,13 @@ pub fn channel(number: u8) -> Channel {
     Channel { id: B256::repeat_byte(number), config, quote, ..Channel::default() }
 }
 
+/// A channel that knows the nonce of its quote, as a tab's does.
+pub fn quoted_channel(number: u8, nonce: B256) -> Channel {
+    let mut channel = channel(number);
+    channel.quote.extra = serde_json::json!({ "quoteNonce": nonce });
+    channel
+}
+
 /// The payment that a provider would get by authenticating the signed `promise`.
 pub fn verified_payment(of: &Channel, promise: &UnsignedPayment) -> VerifiedPayment {
     let Channel { id, scheme, config, quote, .. } = of.clone();

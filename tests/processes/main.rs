@@ -60,6 +60,7 @@ mod spot;
 mod stock;
 mod stored;
 mod sweeps;
+mod tokens;
 mod trees;
 mod turns;
 mod units;

@@ -32,7 +32,7 @@ pub(crate) fn shell(line: &str) -> String {
 }
 
 /// Makes a loopback server's port one of 198.51.100.1 too, and gives its address there.
-fn publish(url: &url::Url) -> url::Url {
+pub(crate) fn publish(url: &url::Url) -> url::Url {
     let (port, mut public) = (url.port().unwrap(), url.clone());
     let listener = TcpListener::bind(("198.51.100.1", port)).unwrap();
     thread::spawn(move || {

@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::{
     harness::{Daemon, Market, Process, noise, program, text, until},
     namespaces::{is_inside, shell},
+    tokens::stand_in::StandIn,
 };
 
 const UPLOAD_BYTES: usize = 100_000_000;
@@ -121,6 +122,27 @@ fn with_no_hole_a_lease_is_relayed_and_outlives_its_relay() {
     assert!(!run.has_exited());
     internet.assert_delivered(run);
     assert!(bytes_to(places[1 - used]) > 20_000_000);
+}
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/wider-tests"]
+fn tokens_are_sold_from_behind_a_router() {
+    if !is_among_routers() {
+        return;
+    }
+    let ((internet, _nodes), server) = (Internet::start(1), StandIn::start());
+    let url = crate::namespaces::publish(&server.url.parse().unwrap());
+    let mut seller = internet
+        .daemon("home", &format!("sell --url {url} --model m --input-price 2 --output-price 10"));
+    seller.process.expect("this host is reachable through 1 relay");
+    let proxy = internet.daemon("office", "proxy --budget 1 --port 8400 --api-key key");
+    let call = r#"{"model": "m", "prompt": "one two", "max_tokens": 300, "stream": true}"#;
+    let ask = format!(
+        "ip netns exec office curl -sf --noproxy '*' -H 'Authorization: Bearer key' -d '{call}' 127.0.0.1:8400/v1/completions"
+    );
+    (0..20).for_each(|_| assert_eq!(shell(&ask).matches(" word").count(), 300));
+    proxy.stop();
+    assert_eq!(internet.0.balance(text(&seller.ready["pay_to"])), 20 * (2 * 2 + 10 * 300));
 }
 
 #[test]

@@ -83,14 +83,7 @@ pub(crate) async fn live(sim: Sim) {
     let inventory = Inventory::simulated(&[cards.parse().unwrap()], has_slices).unwrap();
     let skew_s = sim.between(0, 60);
     loop {
-        let (process, (crashed, on_crash)) = (Process::default(), oneshot::channel());
-        let daemon = Daemon {
-            sim: sim.clone(),
-            process: process.clone(),
-            crashed: Some(crashed).into(),
-            skew_s,
-            receipts: Default::default(),
-        };
+        let (daemon, process, on_crash) = Daemon::start(&sim, skew_s);
         let leases = simulation::host(daemon, &inventory, price);
         let capacity = leases.offers().iter().map(|offer| offer.available).collect();
         sim.state().host.capacity = capacity;
@@ -127,7 +120,7 @@ pub(crate) async fn live(sim: Sim) {
 }
 
 pub(crate) struct Daemon {
-    sim: Sim,
+    pub(crate) sim: Sim,
     process: Process,
     crashed: std::sync::Mutex<Option<oneshot::Sender<()>>>,
     skew_s: u64,
@@ -136,6 +129,22 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
+    /// Returns it with its process, and what tells of its crash at a write.
+    pub(crate) fn start(sim: &Sim, skew_s: u64) -> (Self, Process, oneshot::Receiver<()>) {
+        let (process, (crashed, on_crash)) = (Process::default(), oneshot::channel());
+        let (crashed, receipts) = (Some(crashed).into(), Default::default());
+        (
+            Self { sim: sim.clone(), process: process.clone(), crashed, skew_s, receipts },
+            process,
+            on_crash,
+        )
+    }
+
+    pub(crate) fn crash(&self) {
+        self.process.crash();
+        self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
+    }
+
     async fn send(&self, channel: &Channel, call: Call) -> Result<Mined, ChainError> {
         let mined = self.sim.send(channel.id(), call).await?;
         self.receipts.lock().unwrap().insert(channel.id(), mined.block);
@@ -256,18 +265,18 @@ impl LeaseEnv for Daemon {
         let has_notice = !record["life"]["notice_ms"].is_null();
         let record = serde_json::from_value(record)?;
         let (id, entry) = (entry.channel.lease(), LedgerEntry { record, ..entry.clone() });
-        let crash = || {
-            self.process.crash();
-            self.crashed.lock().unwrap().take().map(|crashed| crashed.send(()));
-        };
         self.sim
-            .write("provider", crash, |state| {
-                state.host.ledger.insert(id, entry);
-                if let Some(run) = state.host.jobs.get_mut(&id).filter(|_| has_notice) {
-                    run.preempted_ms.get_or_insert(state.now_ms);
-                }
-                state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
-            })
+            .write(
+                "provider",
+                || self.crash(),
+                |state| {
+                    state.host.ledger.insert(id, entry);
+                    if let Some(run) = state.host.jobs.get_mut(&id).filter(|_| has_notice) {
+                        run.preempted_ms.get_or_insert(state.now_ms);
+                    }
+                    state.host.answers.extend(answer.map(|answer| (answer.request, answer)));
+                },
+            )
             .await
     }
 

@@ -5,7 +5,7 @@
 //! doubled, clocks are skewed, blocks are slow, receipts come before their blocks, replicas lag, and the
 //! chain undoes its last seconds. Buyers rent cards and slices on demand, as spot and by
 //! reservation, hold them for uploads, and name images. Signatures are left out, and so are HTTP,
-//! SQLite and the contracts, which the other tests run. `jobs` does the like for whole jobs.
+//! SQLite and the contracts, which the other tests run. `jobs` does the like for whole jobs, and `tabs` for tokens.
 //!
 //! `GPUMART_SEEDS=100000` runs more seeds, and `GPUMART_SEED=17` runs one and tells its story.
 
@@ -15,6 +15,7 @@ mod host;
 mod jobs;
 mod order;
 mod rules;
+mod tabs;
 mod world;
 
 use std::{env, thread};
@@ -158,6 +159,53 @@ fn each_bug_planted_in_a_job_breaks_its_rule() {
     }
 }
 
+fn run_tabs(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+    tabs::simulate(Sim::new(seed, bug, true, setting("GPUMART_SEED").is_some()))
+}
+
+#[test]
+fn every_rule_of_a_tab_holds() {
+    let trials = [
+        "seller crashed at a write",
+        "proxy crashed at a write",
+        "seller killed",
+        "proxy killed",
+        "write failed",
+        "connection lost",
+        "deposit undone",
+        "close undone",
+        "mined after a time-out",
+        "budget spent",
+        "tab followed by another",
+        "count made up for a crash",
+        "deposit withdrawn",
+        "inflater left",
+        "stock call served",
+        "unpaid call refused",
+        "charged exactly",
+    ];
+    run_seeds(run_tabs, &trials);
+}
+
+#[test]
+fn each_bug_planted_in_a_tab_breaks_its_rule() {
+    for (bug, rule) in [
+        (Bug::ProviderAcknowledgesBeforeWriting, "not paid for on disk"),
+        (Bug::BuyerSignsBeforeWriting, "left before it was on disk"),
+        (Bug::UnminedDepositCounts, "with no deposit mined"),
+        (Bug::ClaimsAllThatWasSigned, "overcharged"),
+        (Bug::ClaimsOneMillionthLess, "undercharged"),
+        (Bug::RefundIsForgotten, "left in escrow"),
+        (Bug::RestartForgetsLeases, "left in escrow"),
+        (Bug::CountIsNotSent, "lost in a crash"),
+        (Bug::BillIsNotChecked, "still gets calls"),
+    ] {
+        let caught =
+            (0..3000).any(|seed| run_tabs(seed, Some(bug)).is_err_and(|why| why.contains(rule)));
+        assert!(caught, "{bug:?} was not caught as `{rule}`");
+    }
+}
+
 fn add(sum: &mut Tally, more: Tally) {
     for (what, count) in more {
         *sum.entry(what).or_default() += count;
@@ -209,5 +257,6 @@ fn a_seed_replays() {
     for seed in 0..20 {
         assert_eq!(run(seed, None), run(seed, None));
         assert_eq!(run_job(seed, None), run_job(seed, None));
+        assert_eq!(run_tabs(seed, None), run_tabs(seed, None));
     }
 }

@@ -16,7 +16,7 @@ use futures::{
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
-use crate::{buyer::Books, chain::Chain, host::Host};
+use crate::{buyer::Books, chain::Chain, host::Host, tabs::TabWorld};
 
 /// The chain's time at the start.
 pub(crate) const EPOCH: u64 = 1_800_000_000;
@@ -48,6 +48,8 @@ pub(crate) enum Bug {
     OutputsAreNotSynced,
     KeeperForgetsWhatItSigned,
     KeeperPaysTooLate,
+    CountIsNotSent,
+    BillIsNotChecked,
 }
 
 pub(crate) struct State {
@@ -55,6 +57,7 @@ pub(crate) struct State {
     pub(crate) chain: Chain,
     pub(crate) host: Host,
     pub(crate) buyers: BTreeMap<u8, Books>,
+    pub(crate) tabs: TabWorld,
     rng: SmallRng,
     /// Of a thousand: how often this seed's things go wrong.
     roughness: u64,
@@ -100,13 +103,14 @@ impl Sim {
     pub(crate) fn new(seed: u64, bug: Option<Bug>, is_varied: bool, tells: bool) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
         let roughness = [0, 10, 30, 100][rng.random_range(0..4)];
-        let (now_ms, chain, host, buyers, timers, timers_set, starting, tally, broken) =
+        let (now_ms, chain, host, buyers, tabs, timers, timers_set, starting, tally, broken) =
             Default::default();
         let state = State {
             now_ms,
             chain,
             host,
             buyers,
+            tabs,
             rng,
             roughness,
             timers,
@@ -170,7 +174,8 @@ impl Sim {
     pub(crate) fn verdict(&self) -> Result<Tally, String> {
         // The host holds this world, which holds the host.
         let host = std::mem::take(&mut self.state().host);
-        drop(host);
+        let tabs = std::mem::take(&mut self.state().tabs);
+        drop((host, tabs));
         let state = self.state();
         if state.broken.is_empty() { Ok(state.tally.clone()) } else { Err(state.broken.join("; ")) }
     }

@@ -140,7 +140,7 @@ impl SellConfig {
             self.server.clone(),
             offer,
             self.served_as.clone().unwrap_or(served.id),
-            tokenizers.of(&name).await,
+            tokenizers.of(&name, self.simulated).await,
         ))
     }
 }

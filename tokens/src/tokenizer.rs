@@ -69,12 +69,16 @@ impl Tokenizers {
         Ok(Self { named, home: home.clone(), loaded: Mutex::default() })
     }
 
-    /// The counter of `NAME` or `NAME@REVISION`. It estimates if no tokenizer is found.
-    pub async fn of(&self, model: &str) -> Arc<Counter> {
+    /// The counter of `NAME` or `NAME@REVISION`. It estimates if no tokenizer is found. The hub has
+    /// none for a stand-in.
+    pub async fn of(&self, model: &str, is_simulated: bool) -> Arc<Counter> {
         let (name, revision) = model.split_once('@').unwrap_or((model, "main"));
         let is_for = |own: &String| own.eq_ignore_ascii_case(name) || own == model;
         if let Some((_, counter)) = self.named.iter().find(|it| it.0.as_ref().is_none_or(is_for)) {
             return counter.clone();
+        }
+        if is_simulated {
+            return Arc::default();
         }
         let slot = {
             let mut loaded = self.loaded.lock();

@@ -199,3 +199,38 @@ fn a_local_model_is_served_on_the_cheapest_slice_that_fits() {
     assert_eq!(market.lease("smollm2-q8_0")["slice"], "1g.6gb");
     assert_eq!(market.json("buyer", "down smollm2-q8_0")["state"], "cancelled");
 }
+
+#[test]
+#[ignore = "needs an engine: run scripts/wider-tests"]
+fn a_services_tokens_are_sold_until_it_ends() {
+    let ((market, _host), tokenizer) = (selling(""), format!("--tokenizer {}", rig("LLAMA")));
+    let sale = format!("--sell --sell-as m --input-price 2 --output-price 10 {tokenizer}");
+    let line = format!(
+        "serve --name llm --model {} --image {} --context 256 {sale}",
+        model_file(),
+        image("llama")
+    );
+    market.call("buyer", &format!("{line} --replicas 0..1")).assert_refused(1, "at least 1");
+    market.json("buyer", &line);
+    let offer = until("the offer", || market.json("other", "models m").get(0).cloned());
+    assert_eq!(json!([offer["context"], offer["concurrency"]]), json!([256, 4]));
+    until("its status", || {
+        market.json("buyer", "top llm")["sale"]
+            .as_str()?
+            .contains(text(&offer["provider"]))
+            .then_some(())
+    });
+
+    market.json("other", "wallet fund 1");
+    let proxy = market.proxy("other", &format!("--budget 1 {tokenizer}"));
+    let call = json!({ "model": "m", "messages": [{ "role": "user", "content": "Count to ten." }], "max_tokens": 3 });
+    assert_eq!(proxy.seller_of(&call), offer["provider"]);
+    market.json("buyer", "down llm");
+    let earned = until("the settlement", || market.json("buyer", "earnings").get(0).cloned());
+    assert_eq!(
+        json!([earned["input_tokens"], earned["output_tokens"], earned["charged"]]),
+        json!([34, 3, "0.000098"])
+    );
+    assert_eq!(market.json("other", "models"), json!([]));
+    proxy.0.stop();
+}

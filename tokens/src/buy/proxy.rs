@@ -115,7 +115,8 @@ impl<E: TabPayerEnv> Proxy<E> {
         let call = on_text(body.len(), || Call::read(route, &body))?;
         let (steering, mut offers) =
             (Steering::of(&call)?, self.sellers.offers(&call.model, false).await?);
-        let counter = self.tokenizers.of(&call.model).await;
+        let counter =
+            self.tokenizers.of(&call.model, offers.iter().all(|it| it.offer.simulated)).await;
         let order = Order { input: on_text(body.len(), || counter.input(&call)), call, counter };
         let (Order { call, input, .. }, payer) = (&order, &self.payer);
         let cost = |it: &TokenListing| {

@@ -20,6 +20,8 @@ const STOPPING: &str = "it is stopping";
 const MAX_TABS: usize = 1024;
 /// Anyone can sign a payment, so only this many are checked against the chain at once.
 const MAX_OPENING: usize = 64;
+/// A buyer can make calls fail on purpose, and each tab that costs it nothing costs the seller gas.
+const MAX_WAIVED_PER_HOUR: usize = 8;
 /// Quotes that wait for their payments are remembered for this long, and only so many.
 const QUOTE_LIFETIME_S: u64 = 30;
 const MAX_QUOTED_NAMES: usize = 4096;
@@ -62,6 +64,8 @@ struct Registry {
     open: BTreeMap<B256, Arc<Tab>>,
     quoted: BTreeMap<B256, Quoted>,
     opening: usize,
+    /// When tabs that had been served nothing were let off their minimum charge.
+    waived_at: Vec<u64>,
     gas: GasState,
     quotas: Quotas,
 }
@@ -83,6 +87,21 @@ impl Registry {
         if !self.quotas.rules.is_empty() {
             self.quotas.note(tab.id, tab.state.with(|it| it.quota_use()), now);
         }
+    }
+
+    /// Fixes a tab's charge, and returns it.
+    fn close(&mut self, tab: &Tab, now: u64) -> Usdc {
+        self.waived_at.retain(|at| now < at + 3600);
+        let charge = tab.state.change(|it| {
+            let record = &mut it.entry.record;
+            if !record.owes_minimum && record.charge.is_none() {
+                record.owes_minimum = self.waived_at.len() >= MAX_WAIVED_PER_HOUR;
+                self.waived_at.extend((!record.owes_minimum).then_some(now));
+            }
+            it.close()
+        });
+        self.count(tab, now);
+        charge
     }
 
     fn check_room(&self) -> Result<(), CallError> {
@@ -116,8 +135,8 @@ impl<E: TabEnv> Tabs<E> {
         rules: Vec<Rule>,
         stored: Vec<LedgerEntry<SoldTab>>,
     ) -> Arc<Self> {
-        let (all, open, quoted, opening, quotas) = Default::default();
-        let mut registry = Registry { all, open, quoted, opening, gas, quotas };
+        let (all, open, quoted, opening, waived_at, quotas) = Default::default();
+        let mut registry = Registry { all, open, quoted, opening, waived_at, gas, quotas };
         registry.quotas.rules = rules;
         let tabs = Arc::new(Self { env, terms, registry: Mutex::new(registry) });
         for entry in stored {
@@ -324,8 +343,7 @@ impl<E: TabEnv> Tabs<E> {
             if !is_closed {
                 tab.stay_open(&self.env, self.terms.idle_s, retire).await;
             }
-            let charge = tab.state.change(TabState::close);
-            self.registry.lock().count(&tab, self.env.now());
+            let charge = self.registry.lock().close(&tab, self.env.now());
             tab.settle(&self.env, charge).await;
         } else {
             tab.charged.send_replace(Some(Usdc::ZERO));

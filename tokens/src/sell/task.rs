@@ -95,6 +95,7 @@ impl Tab {
             .unwrap_or_default();
         // Write first, so that after a crash we look for the deposit and refund it.
         payment.expect_transfer(&mut channel, &dry_run);
+        payment.raise(&mut channel);
         self.state.change(|it| it.entry.channel = channel.clone());
         self.save(env).await.map_err(not_recorded)?;
         let mined = funding::mine(env, &mut channel, transfer, dry_run.is_unsent).await;
