@@ -41,7 +41,7 @@ pub(crate) struct Sell {
     /// The model's commit, branch or tag
     #[arg(long)]
     revision: Option<Label>,
-    /// How its weights are stored, such as bf16 or q4_k_m. An audit holds you to this
+    /// How its weights are stored, such as bf16 or q4_k_m. An audit fails 4-bit weights that are offered as more
     #[arg(long, value_name = "Q")]
     quantization: Option<Label>,
     /// The most tokens of a prompt with its answer [default: what the server says, or 4096]

@@ -28,6 +28,7 @@ pub(crate) struct Output {
     pub(crate) tool_calls: u64,
     /// Whether the model ended it, and not its limit.
     pub(crate) has_stopped: bool,
+    has_finished: bool,
 }
 
 #[derive(Deserialize)]
@@ -78,6 +79,7 @@ struct Details {
 pub struct Answer {
     model: Box<RawValue>,
     choices: u64,
+    is_chat: bool,
     /// The start of a line whose end has not arrived.
     line: Vec<u8>,
     /// The fields that every event repeats.
@@ -105,6 +107,7 @@ impl Answer {
         Self {
             model,
             choices: call.choices,
+            is_chat: call.route == Route::Chat,
             line,
             head,
             text_bytes,
@@ -157,6 +160,8 @@ impl Answer {
     }
 
     fn add(&mut self, Choice { index, text, message, finish_reason }: Choice) {
+        // No client shows the other route's field, so it would be a place for padding.
+        let (text, message) = if self.is_chat { (None, message) } else { (text, None) };
         let (said, output) = (message.unwrap_or_default(), self.outputs.entry(index).or_default());
         let mut add = |to: &mut String, text: Option<String>| {
             self.text_bytes += text.as_ref().map_or(0, String::len);
@@ -170,6 +175,7 @@ impl Answer {
             output.tool_calls += u64::from(name.as_ref().is_some_and(|it| !it.is_empty()));
             [name, arguments].into_iter().for_each(|it| add(&mut output.tool_text, it));
         }
+        output.has_finished |= finish_reason.is_some();
         output.has_stopped |= finish_reason.as_ref().is_some_and(|it| it != "length");
         self.has_begun |= self.text_bytes > 0 || finish_reason.is_some();
     }
@@ -203,6 +209,7 @@ impl Answer {
                 continue;
             }
             let line = std::mem::take(&mut self.line);
+            self.has_failed |= line.starts_with(b"error:");
             let Some(data) =
                 line.strip_prefix(b"data:").map(<[u8]>::trim_ascii).filter(|it| !it.is_empty())
             else {
@@ -221,6 +228,13 @@ impl Answer {
             }
         }
         passed
+    }
+
+    /// Notes that a stream's connection has ended. Some servers send no `[DONE]`.
+    pub fn end_stream(&mut self) {
+        let finished = self.outputs.values().filter(|it| it.has_finished).count() as u64;
+        self.is_done |= !self.has_failed && finished == self.choices;
+        self.has_failed |= !self.is_done;
     }
 
     fn write_event<'a>(&'a self, fields: Object<'a>, to: &mut Vec<u8>) {

@@ -59,19 +59,24 @@ impl Biller {
         if !answer.has_begun {
             return Usage::default();
         }
-        let counted =
-            Usage { input: self.counted_input, cached: 0, output: counter.output(call, answer) };
-        let stated = answer.stated.filter(|_| answer.is_done);
-        let mut usage = match stated {
-            // For several answers to one call, llama.cpp states the usage of only one.
-            Some(stated) if counter.is_exact() && call.choices > 1 => {
-                Usage { cached: stated.cached, ..counted }
+        let shown = Usage { input: self.counted_input, cached: 0, output: counter.shown(answer) };
+        let mut usage = match answer.stated.filter(|_| answer.is_done) {
+            Some(stated) if counter.is_exact() => {
+                let usage = stated.at_most(Usage {
+                    output: shown.output + counter.hidden(call, answer),
+                    ..shown
+                });
+                // For several answers to one call, llama.cpp states the usage of only one.
+                if call.choices > 1 {
+                    Usage { input: shown.input, output: usage.output.max(shown.output), ..usage }
+                } else {
+                    usage
+                }
             }
-            Some(stated) if counter.is_exact() => stated.at_most(counted),
             Some(stated) => stated,
-            None if counter.is_exact() => counted,
+            None if counter.is_exact() => shown,
             None => {
-                Usage { output: answer.pieces.max(counted.output / ESTIMATED_PER_TOKEN), ..counted }
+                Usage { output: answer.pieces.max(shown.output / ESTIMATED_PER_TOKEN), ..shown }
             }
         };
         if self.is_estimated {
@@ -151,6 +156,49 @@ mod tests {
         for call in 0..10_000 {
             check.add(usage(9, 100 + [0, 0, 1, 0, 15][call % 5]), usage(9, 100)).unwrap();
         }
+    }
+
+    #[test]
+    fn no_field_of_a_message_goes_uncounted() {
+        let read = |more: &str| {
+            Call::read(
+                Route::Chat,
+                format!(r#"{{"model": "m", "messages": [{{"role": "assistant"{more}}}]}}"#)
+                    .as_bytes(),
+            )
+        };
+        let tokens = |more: &str| Counter::default().input(&read(more).unwrap()).tokens;
+        let long = "abc".repeat(1000);
+        for more in [
+            format!(r#", "tool_calls": [{{"\u0066unction": "{long}"}}]"#),
+            format!(r#", "reasoning_content": "{long}""#),
+        ] {
+            assert!(tokens(&more) > tokens("") + 1000);
+        }
+        assert_eq!(read(r#", "x": 1e999"#).unwrap_err().code, "invalid_value");
+    }
+
+    #[test]
+    fn a_stream_is_whole_only_if_it_ended_well_and_only_text_that_a_client_shows_counts() {
+        let call = Call::read(
+            Route::Chat,
+            br#"{"model": "m", "messages": [{"role": "user"}], "stream": true}"#,
+        )
+        .unwrap();
+        let ended = |rest: &str| {
+            let mut answer = Answer::to(&call);
+            answer.read_stream(
+                format!(
+                    "data: {}\r\n\r\n{rest}",
+                    json!({"choices": [{"delta": {"content": "abc"}, "text": "padding"}]})
+                )
+                .as_bytes(),
+            );
+            answer.end_stream();
+            (answer.is_done, Counter::default().shown(&answer))
+        };
+        assert_eq!(ended("data: {\"choices\": [{\"finish_reason\": \"length\"}]}\n\n"), (true, 1));
+        assert_eq!([ended(""), ended("error: {}\n\ndata: [DONE]\n\n")], [(false, 1); 2]);
     }
 
     #[test]

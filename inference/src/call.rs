@@ -11,6 +11,11 @@ use serde_json::value::{RawValue, to_raw_value};
 
 /// An answer's limit, if its call names none. All of it is signed for in advance.
 const DEFAULT_MAX_TOKENS: u64 = 8192;
+const LEAST_DEFAULT_TOKENS: u64 = 64;
+/// Several times what any real text has.
+const MAX_BYTES_PER_TOKEN: u64 = 24;
+/// The stop strings are counted along with each answer.
+const MAX_STOP_BYTES: usize = 2048;
 /// The most answers to one call.
 const MAX_CHOICES: u64 = 128;
 const MAX_INPUTS: usize = 2048;
@@ -141,6 +146,8 @@ pub(crate) struct Message {
     pub(crate) json: Box<RawValue>,
     pub(crate) is_answer: bool,
     pub(crate) text: String,
+    /// Its other fields as JSON, such as tool calls, if it has any.
+    pub(crate) rest: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -240,6 +247,13 @@ impl Call {
                 "is not a parameter that sellers take here",
             ));
         }
+        if call.field("stop").is_some_and(|it| it.len() > MAX_STOP_BYTES) {
+            return Err(BadCall::at(
+                "stop",
+                "invalid_value",
+                format!("is over {MAX_STOP_BYTES} bytes"),
+            ));
+        }
         call.check_template_arguments()?;
         call.read_source(source)?;
         Ok(call)
@@ -269,7 +283,7 @@ impl Call {
         if self.route == Route::Chat {
             let spoken: Vec<Spoken> = self.fields.require(source)?;
             for (Spoken { role, content }, json) in
-                spoken.into_iter().zip(self.fields.require::<Vec<_>>(source)?)
+                spoken.into_iter().zip(self.fields.require::<Vec<Box<RawValue>>>(source)?)
             {
                 let text_of = |Part { r#type, text }| {
                     let why = || {
@@ -287,7 +301,18 @@ impl Call {
                     Some(Content::Plain(text)) => text,
                     None => String::new(),
                 };
-                self.messages.push(Message { json, is_answer: role == "assistant", text });
+                // Whatever a server can read of a message must be read here too, or it would go uncounted.
+                let mut rest: serde_json::Map<_, _> = serde_json::from_str(RawValue::get(&json))
+                    .map_err(|_| bad("has a number or a nesting that is out of range".into()))?;
+                rest.retain(|name, value| {
+                    !["role", "content"].contains(&name.as_str()) && !value.is_null()
+                });
+                let rest = if rest.is_empty() {
+                    String::new()
+                } else {
+                    serde_json::Value::from(rest).to_string()
+                };
+                self.messages.push(Message { json, is_answer: role == "assistant", text, rest });
             }
         } else {
             self.prompts = match self.fields.require(source)? {
@@ -319,20 +344,39 @@ impl Call {
         self.fields.0.get(name).map(|it| it.get())
     }
 
-    /// The most tokens that each answer may have, after a prompt of `longest` in a `context`.
-    pub fn limit(&self, longest: u64, context: u64) -> Result<u64, BadCall> {
-        let wanted =
-            if self.choices == 0 { 0 } else { self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) };
-        if longest + wanted.min(1) > context {
-            return Err(BadCall {
-                code: "context_length_exceeded",
-                param: Some(if self.route == Route::Chat { "messages" } else { "prompt" }.into()),
-                message: format!(
-                    "the prompt has {longest} tokens, and this model's maximum context length is {context} with the answer"
-                ),
-            });
+    /// The most tokens that each answer may have in a `context`, after the longest prompt, whose
+    /// tokens are between `fewest` and `most`.
+    pub fn limit(&self, [fewest, most]: [u64; 2], context: u64) -> Result<u64, BadCall> {
+        // vLLM refuses a call whose prompt and limit together pass its context.
+        let usual = DEFAULT_MAX_TOKENS.min(context.saturating_sub(most).max(LEAST_DEFAULT_TOKENS));
+        let wanted = if self.choices == 0 { 0 } else { self.max_tokens.unwrap_or(usual) };
+        if fewest + wanted.min(1) > context {
+            return Err(self.too_long(format!("has {fewest} tokens"), context));
         }
-        Ok(wanted.min(context - longest))
+        Ok(wanted.min(context - fewest))
+    }
+
+    /// Refuses a prompt that is far too long for a `context`, without the work of counting it.
+    pub fn check_size(&self, context: u64) -> Result<(), BadCall> {
+        let texts =
+            self.prompts.iter().map(|it| if let Text::Plain(text) = it { text.len() } else { 0 });
+        let chat = ["messages", "tools"].iter().filter_map(|it| self.field(it)).map(str::len).sum();
+        match texts.fold(chat, usize::max) as u64 {
+            bytes if bytes > (context + 64) * MAX_BYTES_PER_TOKEN => {
+                Err(self.too_long(format!("has {bytes} bytes"), context))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn too_long(&self, how: String, context: u64) -> BadCall {
+        BadCall {
+            code: "context_length_exceeded",
+            param: Some(if self.route == Route::Chat { "messages" } else { "prompt" }.into()),
+            message: format!(
+                "the prompt {how}, and this model's maximum context length is {context} tokens with the answer"
+            ),
+        }
     }
 
     /// Whether it names its own limit.
@@ -406,13 +450,14 @@ mod tests {
     #[test]
     fn a_call_is_sent_on_with_one_limit_and_its_schemas_as_written() {
         let call = chat(r#", "user": "me", "stop": null, "max_tokens": 2, "max_completion_tokens": 50, "tools": [{"z":1,"a":2}]"#).unwrap();
-        assert_eq!([10, 80].map(|it| call.limit(it, 100).unwrap()), [50, 20]);
-        assert_eq!(call.limit(100, 100).unwrap_err().code, "context_length_exceeded");
+        assert_eq!([10, 80].map(|it| call.limit([it; 2], 100).unwrap()), [50, 20]);
+        assert_eq!(call.limit([100; 2], 100).unwrap_err().code, "context_length_exceeded");
         assert_eq!(
             String::from_utf8(call.body("own", 20)).unwrap(),
             r#"{"max_tokens":20,"messages":[{"role": "user", "content": "hi"}],"model":"own","tools":[{"z":1,"a":2}]}"#
         );
-        assert_eq!(chat(r#", "max_tokens": -1"#).unwrap().limit(0, 1 << 20), Ok(8192));
+        assert_eq!(chat(r#", "max_tokens": -1"#).unwrap().limit([0; 2], 1 << 20), Ok(8192));
+        assert_eq!(chat("").unwrap().limit([25, 100], 4096), Ok(3996));
     }
 
     #[test]

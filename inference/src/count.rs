@@ -21,8 +21,8 @@ const REASONING_TOKENS: u64 = 8;
 pub struct Input {
     /// Of all of them.
     pub tokens: u64,
-    /// Of the longest. Where tokens are only estimated, this is the fewest that it can well have.
-    pub longest: u64,
+    /// The fewest and the most that the longest can well have. They differ if tokens are only estimated.
+    pub longest: [u64; 2],
 }
 
 /// A model's tokenizer and chat template. The default has neither, and estimates from characters.
@@ -71,7 +71,7 @@ impl Counter {
         let longest = each.iter().copied().max().unwrap_or(0);
         Input {
             tokens: each.iter().sum(),
-            longest: if self.is_exact() { longest } else { longest / 2 },
+            longest: if self.is_exact() { [longest; 2] } else { [longest / 2, longest * 2] },
         }
     }
 
@@ -80,15 +80,25 @@ impl Counter {
             return self.text(&prompt, false);
         }
         let message = |it: &crate::call::Message| {
-            let has_calls = it.is_answer && it.json.get().contains("\"function\"");
-            self.text(if has_calls { it.json.get() } else { &it.text }, false) + MESSAGE_TOKENS
+            self.text(&it.text, false) + self.text(&it.rest, false) + MESSAGE_TOKENS
         };
         let tools = call.field("tools").map_or(0, |it| self.text(it, false));
         call.messages.iter().map(message).sum::<u64>() + tools + CHAT_TOKENS
     }
 
-    /// Counts what has come of an answer, with the tokens that a server leaves out of its text.
+    /// Counts the text that has come of an answer.
+    pub(crate) fn shown(&self, answer: &Answer) -> u64 {
+        let texts =
+            answer.outputs.values().flat_map(|it| [&it.content, &it.reasoning, &it.tool_text]);
+        texts.map(|text| self.text(text, false)).sum()
+    }
+
+    /// Counts what has come of an answer, with the most tokens that a server leaves out of its text.
     pub fn output(&self, call: &Call, answer: &Answer) -> u64 {
+        self.shown(answer) + self.hidden(call, answer)
+    }
+
+    pub(crate) fn hidden(&self, call: &Call, answer: &Answer) -> u64 {
         let stops =
             call.field("stop").and_then(|it| serde_json::from_str::<serde_json::Value>(it).ok());
         let stops = stops
@@ -96,11 +106,7 @@ impl Counter {
             .flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
         let ending = stops.filter_map(|it| Some(self.text(it.as_str()?, false))).fold(1, u64::max);
         let choice = |it: &crate::answer::Output| {
-            [&it.content, &it.reasoning, &it.tool_text]
-                .map(|text| self.text(text, false))
-                .iter()
-                .sum::<u64>()
-                + it.tool_calls * TOOL_CALL_TOKENS
+            it.tool_calls * TOOL_CALL_TOKENS
                 + u64::from(!it.reasoning.is_empty()) * REASONING_TOKENS
                 + u64::from(it.has_stopped) * ending
         };

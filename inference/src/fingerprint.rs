@@ -40,7 +40,7 @@ pub fn prompt(model: &str, mut pick: impl FnMut(usize) -> usize) -> Value {
         // Templates differ in what they say when a chat has no system message.
         "messages": [{"role": "system", "content": "You are a helpful assistant."}, {"role": "user", "content": asked}],
         "max_tokens": 1,
-        "temperature": 1,
+        "temperature": 0,
         "logprobs": true,
         "top_logprobs": ASKED,
     })

@@ -165,19 +165,22 @@ pub async fn plan_close(
     Ok((channel.close(charge, &holdings).filter(|_| is_whole), holdings))
 }
 
-/// Sends what [`plan_close`] returned, and gives the settlement. `mined` gets the transaction.
+/// Sends what [`plan_close`] returned, and gives the channel's state then. `mined` gets the transaction.
 pub async fn close(
     env: &impl SellerEnv,
     channel: &mut Channel,
-    (close, mut holdings): (Option<Close>, OnChainState),
+    (close, holdings): (Option<Close>, OnChainState),
     mined: &mut Option<B256>,
-) -> anyhow::Result<Settlement> {
-    if let Some(close) = close {
-        let sent = env.close(channel, close, &holdings).await;
-        channel.note_sent(&sent);
-        *mined = Some(sent?.hash);
-        holdings = read(env, channel).await?;
-    }
+) -> anyhow::Result<OnChainState> {
+    let Some(close) = close else { return Ok(holdings) };
+    let sent = env.close(channel, close, &holdings).await;
+    channel.note_sent(&sent);
+    *mined = Some(sent?.hash);
+    Ok(read(env, channel).await?)
+}
+
+/// A closed channel's settlement, or why it has none yet.
+pub fn settlement(holdings: &OnChainState) -> anyhow::Result<Settlement> {
     ensure!(holdings.pending.is_empty(), "a transfer may still be mined");
     let money = holdings.settlement();
     money.with_context(|| format!("the token refuses the refund of {}", holdings.locked()))

@@ -11,6 +11,8 @@ use gpumart_protocol::printable;
 use serde_json::{Value, json};
 
 const MAX_CODE_BYTES: usize = 80;
+/// How vLLM refuses a prompt that is too long, and llama.cpp a text that is too long to embed.
+const TOO_LONG: [&str; 2] = ["maximum context length", "is too large to process"];
 
 /// Why a call got no answer. Its message may quote the call, so only its code is ever logged.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -79,7 +81,8 @@ impl CallError {
             .or(error.as_str())
             .map_or(format!("HTTP {status}"), Into::into);
         let is_too_long = error["type"] == "exceed_context_size_error"
-            || message.contains("maximum context length");
+            || TOO_LONG.iter().any(|it| message.contains(it));
+        let status = if is_too_long { StatusCode::BAD_REQUEST } else { status };
         let code = if is_too_long {
             Self::CONTEXT
         } else {

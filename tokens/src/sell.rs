@@ -136,11 +136,17 @@ impl SellConfig {
             .revision
             .iter()
             .fold(self.model.to_string(), |name, revision| format!("{name}@{revision}"));
+        let counter = tokenizers.of(&name, self.simulated).await;
+        if !counter.is_exact() && !self.simulated {
+            tracing::warn!(
+                "so the server's own counts are billed, and buyers leave if those include tokens that it does not show"
+            );
+        }
         Ok(Backend::new(
             self.server.clone(),
             offer,
             self.served_as.clone().unwrap_or(served.id),
-            tokenizers.of(&name, self.simulated).await,
+            counter,
         ))
     }
 }
@@ -302,7 +308,8 @@ async fn settle(tabs: &Tabs<SystemEnv>, limit: Duration) -> usize {
 
 /// Returns whether ETH is running low.
 async fn check_gas(policy: GasPolicy, tabs: &Tabs<SystemEnv>) -> Option<bool> {
-    let (state, is_low) = policy.check(&tabs.env.rail, tabs.gas(), tabs.unsettled()).await?;
+    let old = Some(tabs.gas()).filter(|it| it.paused != Some(tabs::STOPPING))?;
+    let (state, is_low) = policy.check(&tabs.env.rail, old, tabs.unsettled()).await?;
     tabs.set_gas(state);
     Some(is_low)
 }

@@ -134,11 +134,19 @@ impl ModelServer {
     }
 
     /// Sends a call. Only a fault of the call itself is passed on in the server's own words.
-    pub(crate) async fn call(&self, route: Route, body: Vec<u8>) -> Result<Response, CallError> {
+    pub(crate) async fn call(
+        &self,
+        route: Route,
+        is_streamed: bool,
+        body: Vec<u8>,
+    ) -> Result<Response, CallError> {
         let request = self
             .client
             .post(self.url(route.path()))
             .header(header::CONTENT_TYPE, "application/json");
+        // llama.cpp closes a connection after a stream, though it says that it will not.
+        let request =
+            if is_streamed { request.header(header::CONNECTION, "close") } else { request };
         let answer = self.send(request.body(body)).await.map_err(|_| failed("does not answer"))?;
         match answer.status() {
             status if status.is_success() => Ok(answer),

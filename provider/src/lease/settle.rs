@@ -42,7 +42,7 @@ impl<E: LeaseEnv> LeaseTask<E> {
             // Write first, so that a restart finds the same end and charge as the one claimed.
             env.write(&self.entry, None).await?;
         }
-        funding::close(env, &mut self.entry.channel, plan, mined).await
+        funding::settlement(&funding::close(env, &mut self.entry.channel, plan, mined).await?)
     }
 
     async fn try_settle(&mut self, mined: &mut Option<B256>) -> anyhow::Result<()> {

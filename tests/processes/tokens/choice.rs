@@ -93,6 +93,37 @@ fn a_proxy_keeps_within_its_price_its_latency_and_its_countries() {
 }
 
 #[test]
+fn with_no_max_price_a_call_does_not_fail_over_to_a_seller_that_is_far_dearer() {
+    let (market, server) = (Market::start(), StandIn::start());
+    let cheap = market.sell_words("cheap", &server, "");
+    let dear = market.sell(
+        "dear",
+        &server,
+        &format!("--model m --input-price 500 --output-price 500 {}", market.words()),
+    );
+    let proxy = market.buy_words("--budget 1");
+    until("both to be reached", || {
+        market
+            .json("anyone", "models")
+            .as_array()?
+            .iter()
+            .all(|it| it["reachable"] == true)
+            .then_some(())
+    });
+    assert_eq!(proxy.seller_of(&chat(1)), cheap.ready["peer_id"]);
+    cheap.stop();
+    until("the refusal", || {
+        let answer = proxy.ask(&chat(1));
+        assert_ne!(answer.status, 200);
+        answer.body.contains("which only --max-price allows").then_some(())
+    });
+    assert_eq!(
+        market.buy_words("--budget 1 --max-price 500").seller_of(&chat(1)),
+        dear.ready["peer_id"]
+    );
+}
+
+#[test]
 fn a_seller_that_is_far_slower_loses_to_one_that_is_a_little_dearer() {
     let (market, [slow, fast]) = (Market::start(), [(); 2].map(|()| StandIn::start()));
     slow.knobs().token_time = Duration::from_millis(100);

@@ -24,6 +24,33 @@ fn a_client_that_hangs_up_pays_for_what_it_got_and_the_tab_goes_on() {
 }
 
 #[test]
+fn a_seller_that_stops_settles_with_a_client_that_has_stopped_reading() {
+    let (market, server) = (Market::start(), StandIn::start());
+    server.knobs().padding = 100_000;
+    let (seller, proxy) =
+        (market.sell_words("seller", &server, ""), market.buy_words("--budget 1"));
+    let _unread = proxy.begin(2000, 1);
+    seller.stop();
+    assert_eq!(market.balance(ESCROW), 0);
+    assert!((1..2000).contains(&market.tokens_by("seller", "earnings")[1]));
+}
+
+#[test]
+fn calls_with_no_limit_share_a_small_budget() {
+    let (market, server) = (Market::start(), StandIn::start());
+    server.knobs().stops_at = Some(10);
+    let (_seller, proxy) =
+        (market.sell_words("seller", &server, ""), market.buy_words("--budget 0.005"));
+    let call = with(chat(1), "max_tokens", Value::Null);
+    assert_eq!(
+        thread::scope(|scope| [(); 4]
+            .map(|()| scope.spawn(|| proxy.ask(&call).status))
+            .map(|it| it.join().unwrap())),
+        [200; 4]
+    );
+}
+
+#[test]
 fn a_seller_that_is_killed_in_mid_stream_is_paid_for_what_it_delivered() {
     let (market, server) = (Market::start(), holding_at(7));
     let (seller, proxy) =

@@ -40,6 +40,9 @@ pub(crate) struct Knobs {
     pub(crate) inflation_percent: u64,
     /// It holds each answer after this many tokens.
     pub(crate) holds_at: Option<u64>,
+    pub(crate) stops_at: Option<u64>,
+    /// It makes each event this much longer, so that a stream fills the buffers on its way.
+    pub(crate) padding: usize,
     pub(crate) token_time: Duration,
     pub(crate) fails: bool,
     /// What it takes from each log-probability.
@@ -117,7 +120,10 @@ async fn answer(State(knobs): State<Shared>, Json(call): Json<Value>) -> Respons
         .as_array()
         .map(|all| all.iter().map(|it| words(&it["content"]) + 1).sum::<u64>() + 1);
     let input = chat.unwrap_or(words(&call["prompt"]) + words(&call["input"]));
-    let output = call["max_tokens"].as_u64().unwrap_or(0);
+    let output = call["max_tokens"]
+        .as_u64()
+        .unwrap_or(0)
+        .min(knobs.lock().unwrap().stops_at.unwrap_or(u64::MAX));
     let (fails, percent, drift) = {
         let mut knobs = knobs.lock().unwrap();
         (knobs.calls, knobs.last_call) = (knobs.calls + 1, call.clone());
@@ -166,7 +172,9 @@ async fn answer(State(knobs): State<Shared>, Json(call): Json<Value>) -> Respons
         let open = open.clone();
         async move {
             await_token(&open.0, number).await;
-            say("delta", " word".into(), None)
+            let mut event = say("delta", " word".into(), None);
+            event["id"] = json!("1".repeat(1 + open.0.lock().unwrap().padding));
+            event
         }
     });
     let stated = (call["stream_options"]["include_usage"] == true)

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail};
-use futures::{StreamExt, TryStreamExt, stream};
+use anyhow::{Context, bail};
 use gpumart_inference::{
     Route,
     fingerprint::{self, Logprobs},
@@ -18,7 +17,12 @@ use crate::{
     wire::MAX_CALL_BYTES,
 };
 
-const AT_ONCE: usize = 2;
+/// llama.cpp gives no log-probabilities for a token that is part of a character, so some prompts are replaced.
+const MAX_SKIPPED: usize = 16;
+
+fn read(answer: &[u8]) -> Option<Logprobs> {
+    Logprobs::read(&serde_json::from_slice(answer).ok()?)
+}
 
 impl<E: TabPayerEnv> Proxy<E> {
     /// Buys the answers to some random prompts, and returns their mean distance from the reference's.
@@ -29,34 +33,31 @@ impl<E: TabPayerEnv> Proxy<E> {
     ) -> anyhow::Result<f64> {
         let unusable = || format!("cannot use the reference at {}", reference.address());
         let served = reference.find(&offer.model).await.with_context(unusable)?;
-        let prompts = Vec::from_iter(
-            (0..fingerprint::PROMPTS)
-                .map(|_| fingerprint::prompt(&served.id, |below| rand::random_range(..below))),
-        );
         let one = async |mut prompt: Value| {
             let own = async {
-                let answer =
-                    read_whole(reference.call(Route::Chat, prompt.to_string().into()).await?)
-                        .await?;
-                Logprobs::read(&serde_json::from_slice(&answer)?)
-                    .context("it gives no log-probabilities")
+                read_whole(reference.call(Route::Chat, false, prompt.to_string().into()).await?)
+                    .await
             };
-            let own = own.await.with_context(unusable)?;
+            let Some(own) = read(&own.await.with_context(unusable)?) else {
+                return Ok(Err("reference"));
+            };
             (prompt["model"], prompt["provider"]) =
                 (json!(offer.model), json!({ "only": [seller] }));
             let answer = self.call(Route::Chat, prompt.to_string().into()).await;
             if !answer.status().is_success() {
                 bail!("the seller gave no answer: {}", read_error(answer).await);
             }
-            let answer =
-                serde_json::from_slice(&read_body(answer.into_body(), MAX_CALL_BYTES).await?)?;
-            Ok(own.distance(
-                &Logprobs::read(&answer)
-                    .ok_or_else(|| anyhow!("the seller gives no log-probabilities"))?,
-            ))
+            let theirs = read(&read_body(answer.into_body(), MAX_CALL_BYTES).await?);
+            Ok(theirs.map(|it| own.distance(&it)).ok_or("seller"))
         };
-        let distances: Vec<f64> =
-            stream::iter(prompts).map(&one).buffer_unordered(AT_ONCE).try_collect().await?;
+        let (mut distances, mut skipped) = (Vec::new(), 0);
+        while distances.len() < fingerprint::PROMPTS {
+            match one(fingerprint::prompt(&served.id, |below| rand::random_range(..below))).await? {
+                Ok(distance) => distances.push(distance),
+                Err(_) if skipped < MAX_SKIPPED => skipped += 1,
+                Err(side) => bail!("the {side} gives no log-probabilities"),
+            }
+        }
         Ok(distances.iter().sum::<f64>() / distances.len() as f64)
     }
 }

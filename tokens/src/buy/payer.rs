@@ -21,6 +21,10 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 const USUAL_MOST_DEPOSIT: Usdc = Usdc::from_micros(10_000_000);
 /// A seller's minimum charges are spread over its calls so far, and this many more.
 const EXPECTED_CALLS: u64 = 20;
+/// A lost connection can swallow what a seller has sent, but one that cuts calls off on purpose would
+/// gain each one's ceiling.
+const MAX_UNSEEN_CLAIMS: u64 = 3;
+const CALLS_PER_UNSEEN_CLAIM: u64 = 1000;
 const MAX_ACCOUNTS: usize = 4096;
 
 struct Tab {
@@ -53,6 +57,8 @@ struct Account {
     calls: u64,
     /// What minimum charges have added to its tokens' cost.
     surcharges: Usdc,
+    /// For how many tabs it has claimed more than arrived of calls that were cut off.
+    unseen_claims: u64,
 }
 
 #[derive(Default)]
@@ -419,16 +425,22 @@ impl<E: TabPayerEnv> TabPayer<E> {
 
     /// Leaves a seller that has claimed more than its bills came to, and returns why.
     fn check_charge(&self, tab: &Tab, charged: Usdc) -> Option<String> {
-        let (fair, BoughtTab { seller, used, accusation, .. }) =
-            tab.state.with(|it| (it.fair_charge(), it.entry.record.clone()));
+        let ([counted, fair], BoughtTab { seller, used, accusation, .. }) =
+            tab.state.with(|it| (it.fair_charges(), it.entry.record.clone()));
         let mut state = self.state.lock();
         let account = state.account(tab.provider);
         account.surcharges =
             account.surcharges.saturating_add(charged.saturating_sub(seller.prices.charge(used)));
-        let why = || format!("it claimed {charged} USDC for a tab whose calls came to {fair}");
-        (charged > fair && accusation.is_none())
-            .then(why)
-            .inspect(|why| state.accuse(tab, why.clone()))
+        account.unseen_claims += u64::from(charged > counted);
+        let why = if charged > fair {
+            format!("it claimed {charged} USDC for a tab whose calls came to {fair}")
+        } else if account.unseen_claims > MAX_UNSEEN_CLAIMS + account.calls / CALLS_PER_UNSEEN_CLAIM
+        {
+            format!("it has claimed {} times for answers that never arrived", account.unseen_claims)
+        } else {
+            return None;
+        };
+        accusation.is_none().then_some(why).inspect(|why| state.accuse(tab, why.clone()))
     }
 }
 

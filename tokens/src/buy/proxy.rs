@@ -115,6 +115,7 @@ impl<E: TabPayerEnv> Proxy<E> {
         let call = on_text(body.len(), || Call::read(route, &body))?;
         let (steering, mut offers) =
             (Steering::of(&call)?, self.sellers.offers(&call.model, false).await?);
+        offers.iter().map(|it| it.offer.context).max().map(|it| call.check_size(it)).transpose()?;
         let counter =
             self.tokenizers.of(&call.model, offers.iter().all(|it| it.offer.simulated)).await;
         let order = Order { input: on_text(body.len(), || counter.input(&call)), call, counter };

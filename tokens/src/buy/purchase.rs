@@ -181,8 +181,18 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
 
     /// Fails only if nothing has been sent to the client, so that another seller can be tried.
     pub(super) async fn run(&self, reply: &mut Reply) -> Result<(), CallError> {
-        let (Order { call, counter, input }, seller, limit) =
-            (self.order, self.seller(), self.limit()?);
+        let mut limit = self.limit()?;
+        loop {
+            match self.run_within(limit, reply).await {
+                // Other calls have spent some of the budget while this one waited.
+                Err(error) if error.is_spent() && self.limit()? < limit => limit = self.limit()?,
+                ended => return ended,
+            }
+        }
+    }
+
+    async fn run_within(&self, limit: u64, reply: &mut Reply) -> Result<(), CallError> {
+        let (Order { call, counter, input }, seller) = (self.order, self.seller());
         let ceiling = Usage { input: input.tokens, cached: 0, output: limit * call.choices };
         let mut note = CallNote { id: 0, ceiling, estimated: !counter.is_exact() };
         let (link, body) =
@@ -323,15 +333,20 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
                 None => {
                     let counted = Biller::unchecked(counter, input.tokens, u64::MAX)
                         .bill(counter, call, answer);
-                    paid.cut_at(counted);
-                    counted
+                    // A seller that finishes an answer has no reason to claim more than it shows.
+                    if answer.is_done {
+                        paid.bill(counted, counted)
+                    } else {
+                        paid.cut_at(counted);
+                        counted
+                    }
                 }
             };
             Bill { usage: booked, prices: self.listing.offer.prices }
         };
         if let Some(whole) = whole {
             let body = answer.read_whole(&whole, book).ok_or_else(broke_off)?;
-            self.sellers.note_answer(seller, call);
+            self.sellers.note_answer(self.listing, call);
             reply.respond(Some(seller), json_response(body));
             return Ok(Some(booked));
         }
@@ -339,7 +354,7 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         let error =
             (!answer.is_done).then(if reply.gone.is_cancelled() { cut_short } else { broke_off });
         match &error {
-            None => self.sellers.note_answer(seller, call),
+            None => self.sellers.note_answer(self.listing, call),
             Some(error) if !reply.gone.is_cancelled() => self.sellers.note_failure(seller, error),
             Some(_) => {}
         }

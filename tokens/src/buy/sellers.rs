@@ -26,8 +26,11 @@ const MAX_SELLERS: usize = 4096;
 const MAX_CONVERSATIONS: usize = 50_000;
 /// A seller that has failed is tried last, for twice as long after each failure, up to this.
 const MAX_COOLING_S: u64 = 300;
-/// With no `--max-price`, no seller may ask more than this many times the cheapest that has answered.
+/// With no `--max-price`, no seller may ask more than this many times the lowest price that has been
+/// paid, or before that the lowest that is asked.
 const MAX_MARKUP: u64 = 10;
+const LEAST_USUAL_PRICE: Usdc = Usdc::from_micros(10_000);
+const DOUBLES_AFTER_S: u64 = 600;
 
 /// A call's `provider` parameter, in OpenRouter's words.
 #[derive(Default, Deserialize)]
@@ -92,6 +95,23 @@ struct Offers {
     listings: Arc<[TokenListing]>,
     fetched_at: Instant,
     is_fetching: bool,
+    lowest_paid: Option<Paid>,
+}
+
+/// A price at which a call was answered.
+#[derive(Clone, Copy)]
+struct Paid {
+    price: Usdc,
+    since: u64,
+}
+
+impl Paid {
+    /// It doubles as it ages, or a seller could answer once for nothing and so shut out all others.
+    fn at(self, now: u64) -> Usdc {
+        self.price
+            .max(LEAST_USUAL_PRICE)
+            .share(1 << (now.saturating_sub(self.since) / DOUBLES_AFTER_S).min(32), 1)
+    }
 }
 
 #[derive(Default)]
@@ -179,6 +199,7 @@ impl Sellers {
     async fn fetch(&self, model: &str) -> Result<Arc<[TokenListing]>, CallError> {
         let (found, offers) = (self.search(Some(model)).await, &mut self.state.lock().offers);
         let known = offers.remove(model);
+        let lowest_paid = known.as_ref().and_then(|it| it.lowest_paid);
         let listings = match (found, known) {
             (Ok(found), None) if found.is_empty() => {
                 return Err(CallError::no_model(format!(
@@ -196,7 +217,12 @@ impl Sellers {
         }
         offers.insert(
             model.into(),
-            Offers { listings: listings.clone(), fetched_at: Instant::now(), is_fetching: false },
+            Offers {
+                listings: listings.clone(),
+                fetched_at: Instant::now(),
+                is_fetching: false,
+                lowest_paid,
+            },
         );
         Ok(listings)
     }
@@ -230,7 +256,7 @@ impl Sellers {
     pub(super) fn rank(
         &self,
         offers: &[TokenListing],
-        (call, steering, longest): (&Call, &Steering, u64),
+        (call, steering, longest): (&Call, &Steering, [u64; 2]),
         accusation: impl Fn(PeerKey) -> Option<String>,
         cost: impl Fn(&TokenListing) -> f64,
     ) -> Result<Vec<TokenListing>, CallError> {
@@ -268,15 +294,21 @@ impl Sellers {
         let costs = BTreeMap::from_iter(found.iter().map(|it| (key(it), cost(it))));
         let (state, unknown) = (self.state.lock(), Standing::default());
         let standing = |it: &TokenListing| state.standings.get(&key(it)).unwrap_or(&unknown);
-        let cheapest = found
-            .iter()
-            .filter(|it| standing(it).has_answered)
-            .map(|it| it.offer.prices.blended())
-            .min();
-        let cap = cheapest
-            .filter(|_| self.max_price.is_none())
-            .map_or(Usdc::MAX, |it| it.share(MAX_MARKUP, 1));
-        found.retain(|it| it.offer.prices.blended() <= cap);
+        if self.max_price.is_none() && steering.only.is_empty() {
+            let listed = found
+                .iter()
+                .filter(|it| standing(it).failures == 0)
+                .min_by_key(|it| (!it.is_established, it.offer.prices.blended()));
+            let paid = state.offers.get(model).and_then(|it| it.lowest_paid).map(|it| it.at(now));
+            let usual = paid.or(listed.map(|it| it.offer.prices.blended()));
+            let cap = usual.map_or(Usdc::MAX, |it| it.max(LEAST_USUAL_PRICE).share(MAX_MARKUP, 1));
+            let why = |_: &TokenListing| {
+                format!(
+                    "all ask over {MAX_MARKUP} times what another did, which only --max-price allows"
+                )
+            };
+            keep(&mut found, model, why, |it| it.offer.prices.blended() <= cap)?;
+        }
         let p95_s = |it: &TokenListing| standing(it).speed.times(now).p95_s.unwrap_or(0.0);
         if let Some(most) = self.max_latency {
             let why = |it: &TokenListing| {
@@ -330,9 +362,16 @@ impl Sellers {
     }
 
     /// Notes an answer, so that the next turn of its conversation goes to the same seller.
-    pub(super) fn note_answer(&self, seller: PeerKey, call: &Call) {
+    pub(super) fn note_answer(&self, listing: &TokenListing, call: &Call) {
+        let (seller, paid) = (
+            listing.announcement.signer(),
+            Paid { price: listing.offer.prices.blended(), since: clock::now() },
+        );
         self.with(seller, |it| (it.has_answered, it.failures, it.cools_until) = (true, 0, 0));
-        let [newer, older] = &mut self.state.lock().conversations;
+        let State { offers, conversations: [newer, older], .. } = &mut *self.state.lock();
+        if let Some(Offers { lowest_paid, .. }) = offers.get_mut(&call.model) {
+            *lowest_paid = lowest_paid.filter(|it| it.at(paid.since) < paid.price).or(Some(paid));
+        }
         if newer.len() >= MAX_CONVERSATIONS {
             *older = std::mem::take(newer);
         }

@@ -9,6 +9,8 @@ use crate::wire::{USUAL_IDLE_S, idle_limit_s};
 
 /// A little less than a seller allows, so that no call meets a closed tab.
 const MAX_AGE_S: u64 = 3500;
+/// How many tokens may be on their way when a stream is cut off.
+const IN_TRANSIT_TOKENS: u64 = 64;
 /// A deposit's authorization lasts two minutes.
 const FUNDING_TIMEOUT_S: u64 = 100;
 
@@ -107,9 +109,13 @@ impl TabState {
             .map_or([self.charge(Usage::default()).min(signed), signed], |it| [it.money.charged; 2])
     }
 
-    /// The most that an honest seller claims.
-    pub(super) fn fair_charge(&self) -> Usdc {
-        self.charge(self.unknown)
+    /// The most that an honest seller claims: if all that it sent has arrived, and if not.
+    pub(super) fn fair_charges(&self) -> [Usdc; 2] {
+        [
+            self.unknown.at_most(Usage { output: IN_TRANSIT_TOKENS, ..Usage::default() }),
+            self.unknown,
+        ]
+        .map(|it| self.charge(it))
     }
 
     pub(super) fn room_for(&self, ceiling: Usage, now: u64) -> Room {

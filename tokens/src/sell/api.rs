@@ -51,6 +51,8 @@ pub(super) struct Api {
     /// The calls that can be cancelled, by their tabs' names and their ids.
     calls: Mutex<BTreeMap<(B256, u32), CancellationToken>>,
     unpaid_bytes: Semaphore,
+    /// Anyone can send long calls, so counting them may take only half of the processors.
+    counting: Semaphore,
 }
 
 /// Keeps a call cancellable while it lives.
@@ -79,12 +81,15 @@ pub(super) fn router(
         router = router.route(&format!("/v1/tabs/{{name}}/v1{}", route.path()), post(handler));
     }
     let unpaid_bytes = Semaphore::new(MAX_UNPAID_BYTES);
+    let counting =
+        Semaphore::new(std::thread::available_parallelism().map_or(1, |it| it.get().div_ceil(2)));
     router.with_state(Arc::new(Api {
         tabs,
         backend,
         stopping,
         calls: Mutex::default(),
         unpaid_bytes,
+        counting,
     }))
 }
 
@@ -142,6 +147,7 @@ impl Api {
                 offer.model
             )));
         }
+        call.check_size(offer.context)?;
         let input = counter.input(&call);
         let limit = call.limit(input.longest, offer.context)?;
         let biller = Biller::unchecked(counter, input.tokens, limit * call.choices);
@@ -176,7 +182,10 @@ impl Api {
         let note = note.map_err(|_| {
             CallError::new(StatusCode::BAD_REQUEST, "bad_header", "its Gpumart-Call is malformed")
         })?;
+        let turn =
+            if body.len() > SHORT_CALL_BYTES { self.counting.acquire().await.ok() } else { None };
         let (call, limit, biller) = on_text(body.len(), || self.read(route, &body, note))?;
+        drop(turn);
         self.backend.check_room()?;
 
         let member = parts.extensions.get::<Member>().map(|it| it.membership.clone());

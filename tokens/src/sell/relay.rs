@@ -5,24 +5,29 @@ use std::{
         Arc, Once,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::response::Response;
 use gpumart_inference::{Answer, Bill, Biller, Call, Counter};
 use gpumart_protocol::TokenOffer;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{Notify, Semaphore, mpsc},
+    time::{Instant, sleep, timeout_at},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{env::SystemEnv, tabs::OpenCall};
 use crate::{
     error::CallError,
     server::{ModelServer, failed, read_whole},
-    wire::{event_response, json_response},
+    wire::{CALL_TIMEOUT, MAX_CALL_BYTES, event_response, json_response},
 };
 
 /// How often a stream's tokens are counted, for the meter on disk.
 const COUNT_EVERY: Duration = Duration::from_secs(1);
+/// How long a call that is cut short has to take its bill.
+const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(3);
 /// Calls wait for a slot until there are this many for each, and this many more.
 const WAITING_PER_SLOT: usize = 3;
 const MORE_WAITING: usize = 32;
@@ -99,8 +104,9 @@ fn cancelled() -> CallError {
 impl Relay {
     /// Returns at the answer's first token, so that a failure before that has an HTTP status.
     pub(super) async fn run(mut self, limit: u64) -> Result<Response, CallError> {
-        let cancel = self.cancelled.clone();
-        let begun = cancel.run_until_cancelled(self.begin(limit)).await.ok_or_else(cancelled)?;
+        let (cancel, deadline) = (self.cancelled.clone(), Instant::now() + CALL_TIMEOUT);
+        let begun = timeout_at(deadline, cancel.run_until_cancelled(self.begin(limit))).await;
+        let begun = begun.ok().flatten().ok_or_else(cancelled)?;
         let begun = begun.inspect_err(|error| {
             // Any other bad call owes the minimum, or strangers could burn the seller's gas for nothing.
             let is_excused = !error.blames_call()
@@ -114,15 +120,37 @@ impl Relay {
         });
         let (first, stream) = begun?;
         let Some(stream) = stream else { return Ok(json_response(first)) };
-        let rest = futures::stream::unfold(
-            (self, stream, Instant::now()),
-            async |(mut relay, mut stream, mut counted_at)| {
-                relay.open.as_ref()?;
-                let events = relay.next(&mut stream, &mut counted_at).await;
-                Some((events, (relay, stream, counted_at)))
-            },
-        );
+        let (events, mut rest) = mpsc::channel(1);
+        tokio::spawn(self.pass_on(stream, events, deadline));
+        let rest = futures::stream::poll_fn(move |context| rest.poll_recv(context));
         Ok(event_response(futures::StreamExt::chain(futures::stream::iter([first]), rest)))
+    }
+
+    /// This is a task of its own, so that a buyer that stops reading cannot keep its tab from closing.
+    async fn pass_on(
+        mut self,
+        mut stream: reqwest::Response,
+        events: mpsc::Sender<Vec<u8>>,
+        deadline: Instant,
+    ) {
+        let (cancel, mut counted_at) = (self.cancelled.clone(), Instant::now());
+        let passing = async {
+            while self.open.is_some()
+                && let Ok(place) = events.reserve().await
+            {
+                place.send(self.next(&mut stream, &mut counted_at).await);
+            }
+        };
+        let overdue = async {
+            let _ = timeout_at(deadline, cancel.cancelled()).await;
+            cancel.cancel();
+            sleep(LAST_EVENTS_TIMEOUT).await;
+        };
+        tokio::select! {
+            () = passing => {}
+            () = events.closed() => {}
+            () = overdue => {}
+        }
     }
 
     /// Returns a whole answer, or the start of a stream with the rest.
@@ -132,11 +160,12 @@ impl Relay {
     ) -> Result<(Vec<u8>, Option<reqwest::Response>), CallError> {
         let backend = self.backend.clone();
         let place = backend.places.clone().try_acquire_owned().map_err(|_| CallError::busy())?;
-        let slot: OwnedSemaphorePermit =
-            backend.slots.clone().acquire_owned().await.map_err(|_| cancelled())?;
+        let slot = backend.slots.clone().acquire_owned().await.map_err(|_| cancelled())?;
         self.held.push(Box::new((place, slot)));
-        let mut response =
-            backend.server.call(self.call.route, self.call.body(&backend.served_as, limit)).await?;
+        let mut response = backend
+            .server
+            .call(self.call.route, self.call.is_streamed, self.call.body(&backend.served_as, limit))
+            .await?;
         if !self.call.is_streamed {
             let (whole, mut answer) = (read_whole(response).await?, Answer::to(&self.call));
             let billed = answer.read_whole(&whole, |answer| self.finish(Some(answer)));
@@ -144,9 +173,8 @@ impl Relay {
         }
         let mut first = Vec::new();
         while !self.answer.has_begun {
-            let has_ended = self.answer.has_failed
-                || self.answer.is_done
-                || first.len() > crate::wire::MAX_CALL_BYTES;
+            let has_ended =
+                self.answer.has_failed || self.answer.is_done || first.len() > MAX_CALL_BYTES;
             let chunk = if has_ended { None } else { response.chunk().await.ok().flatten() };
             first.extend(self.answer.read_stream(&chunk.ok_or_else(|| failed("gave no answer"))?));
         }
@@ -173,10 +201,7 @@ impl Relay {
                     events if events.is_empty() => {}
                     events => return events,
                 },
-                Some(ended) if ended.is_ok() && self.answer.stated.is_some() => {
-                    self.answer.is_done = true
-                }
-                Some(_) => self.answer.has_failed = true,
+                Some(_) => self.answer.end_stream(),
             }
         };
         let bill = self.finish(None);

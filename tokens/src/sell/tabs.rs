@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{error::CallError, wire::deposit_for};
 
-const STOPPING: &str = "it is stopping";
+pub(super) const STOPPING: &str = "it is stopping";
 const MAX_TABS: usize = 1024;
 /// Anyone can sign a payment, so only this many are checked against the chain at once.
 const MAX_OPENING: usize = 64;

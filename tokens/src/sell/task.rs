@@ -183,20 +183,25 @@ impl Tab {
         let mut channel = self.channel();
         let closing = async {
             if let Some(money) = env.method(&channel).instant_settlement(charge) {
-                return Ok(money);
+                return Ok((money, false));
             }
             let plan = funding::plan_close(env, &mut channel, charge).await?;
             if plan.0.is_some() {
                 self.state.change(|it| it.entry.settled = None);
             }
-            funding::close(env, &mut channel, plan, mined).await
+            let mut holdings = funding::close(env, &mut channel, plan, mined).await?;
+            // A stock client's spare deposits are watched until they expire, but nobody waits for that.
+            let has_spares =
+                holdings.used > Usdc::ZERO && !std::mem::take(&mut holdings.pending).is_empty();
+            funding::settlement(&holdings).map(|money| (money, has_spares))
         };
         let money = closing.await;
         self.state.with(|it| it.entry.channel = channel);
-        let money = money?;
+        let (money, has_spares) = money?;
         let (is_news, used) = self.state.change(|it| {
             let is_news = it.entry.settled.is_none_or(|old| old.money != money);
             it.entry.observe(Some(money), env.now());
+            it.entry.settled.iter_mut().for_each(|it| it.is_final &= !has_spares);
             (is_news, it.entry.record.used)
         });
         if is_news {
