@@ -132,14 +132,17 @@ fn tool_calls_and_embeddings_are_billed_as_llama_cpp_counts_them() {
 }
 
 #[test]
-#[ignore = "needs llama.cpp: run scripts/wider-tests"]
-fn an_audit_tells_f16_from_q4_and_from_another_model() {
+#[ignore = "takes minutes: run scripts/slow-tests tokens"]
+fn long_an_audit_tells_f16_from_q4_and_from_another_model() {
     let market = Market::with("");
     let reference = Llama::start(&market, "F16", "");
     market.json("buyer", "wallet fund 100");
-    for (weights, found, code) in
-        [("F16", "same", 0), ("Q4_0", "4-bit", 1), ("base-F16", "other model", 1)]
-    {
+    for (weights, found, code) in [
+        ("F16", "same", 0),
+        ("Q8_0", "8-bit", 0),
+        ("Q4_0", "4-bit", 1),
+        ("base-F16", "other model", 1),
+    ] {
         let server = Llama::start(&market, weights, "");
         let seller = market.sell_llama(weights, &server, "--quantization f16");
         let line = format!(
@@ -147,7 +150,10 @@ fn an_audit_tells_f16_from_q4_and_from_another_model() {
             text(&seller.ready["peer_id"]),
             reference.url
         );
-        let report = market.call("buyer", &line).json(code);
-        assert_eq!(report["model"]["weights"], found, "{report}");
+        for _ in 0..3 {
+            let report = market.call("buyer", &line).json(code);
+            assert_eq!(report["model"]["weights"], found, "{report}");
+            println!("{weights} is {} millionths from F16.", report["model"]["distance_micros"]);
+        }
     }
 }

@@ -145,7 +145,7 @@ impl<E: TabEnv> Tabs<E> {
                 (Arc::new(Tab::new(TabState::new(entry, true, now))), tabs.registry.lock());
             registry.count(&tab, now);
             if !is_final {
-                tab.funded.send_replace(Some(Err(closed().into())));
+                let _ = tab.funded.set(Err(closed().into()));
                 registry.all.insert(tab.id, tab.clone());
                 tabs.env.spawn(tabs.clone().run(tab, None));
             }
@@ -253,9 +253,7 @@ impl<E: TabEnv> Tabs<E> {
     ) -> Result<OpenCall<E>, Refusal> {
         let funded = async {
             let tab = self.find_or_open(name, payment, ceiling, tenant)?;
-            let funded =
-                tab.funded.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
-            funded.ok().flatten().unwrap_or(Ok(())).map(|()| tab)
+            tab.funded.wait().await.clone().map(|()| tab.clone())
         };
         let funded = funded.await;
         let mut call = {
@@ -334,7 +332,7 @@ impl<E: TabEnv> Tabs<E> {
         if let Some(payment) = first {
             let funded = tab.fund(&self.env, &payment).await.inspect_err(|_| retire());
             self.registry.lock().opening -= 1;
-            tab.funded.send_replace(Some(funded));
+            let _ = tab.funded.set(funded);
         }
         let (has_deposit, is_closed) = tab.state.with(|it| {
             (!it.entry.channel.transfers().is_empty(), it.entry.record.charge.is_some())
@@ -346,7 +344,7 @@ impl<E: TabEnv> Tabs<E> {
             let charge = self.registry.lock().close(&tab, self.env.now());
             tab.settle(&self.env, charge).await;
         } else {
-            tab.charged.send_replace(Some(Usdc::ZERO));
+            let _ = tab.charged.set(Usdc::ZERO);
         }
         self.registry.lock().all.remove(&tab.id);
     }
@@ -368,9 +366,7 @@ impl<E: TabEnv> Tabs<E> {
             })
         };
         match (found, id) {
-            (Some(tab), _) => {
-                Ok(tab.charged.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it))
-            }
+            (Some(tab), _) => Ok(Some(*tab.charged.wait().await)),
             (None, Some(id)) => {
                 let entry = self.env.entry(id).await.map_err(not_recorded)?;
                 Ok(entry.filter(|it| it.record.name == name).and_then(|it| it.record.charge))

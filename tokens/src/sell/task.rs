@@ -5,7 +5,7 @@ use std::{sync::atomic::AtomicU64, time::Duration};
 use gpumart_payments::{Channel, LedgerEntry, Rejection, SharedState, VerifiedPayment};
 use gpumart_protocol::{B256, LeaseId, Usdc};
 use gpumart_seller::{SellerEnv, SendFuture, funding};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, SetOnce};
 
 use super::tab::{SoldTab, TabState, closed};
 use crate::error::CallError;
@@ -55,9 +55,9 @@ pub(super) struct Tab {
     /// Tells its task that it may be time to close.
     pub(super) wake: Notify,
     /// The outcome of its deposit.
-    pub(super) funded: watch::Sender<Option<Result<(), Refusal>>>,
+    pub(super) funded: SetOnce<Result<(), Refusal>>,
     /// Its charge, once that is on disk.
-    pub(super) charged: watch::Sender<Option<Usdc>>,
+    pub(super) charged: SetOnce<Usdc>,
 }
 
 impl Tab {
@@ -179,7 +179,7 @@ impl Tab {
     ) -> anyhow::Result<()> {
         // Write first, so that a restart finds the same charge as the one claimed.
         self.save(env).await?;
-        self.charged.send_replace(Some(charge));
+        let _ = self.charged.set(charge);
         let mut channel = self.channel();
         let closing = async {
             if let Some(money) = env.method(&channel).instant_settlement(charge) {
