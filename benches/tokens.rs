@@ -154,12 +154,16 @@ fn with_llama_cpp() {
     let (_seller, proxy) = trade(&market, &server.url, 4);
     println!(
         "{}",
-        json!({ "llama_cpp_tokens_a_second": speeds([&server.url, text(&proxy.ready["url"])], 20, 128) })
+        json!({ "llama_cpp_tokens_a_second": speeds([&server.url, text(&proxy.ready["url"])], 8, 64) })
     );
     proxy.stop();
 }
 
 fn main() {
-    with_a_stand_in();
-    with_llama_cpp();
+    let parts: [(&str, fn()); 2] = [("stand-in", with_a_stand_in), ("llama", with_llama_cpp)];
+    let named = std::env::args().skip(1).find(|it| !it.starts_with('-'));
+    parts
+        .into_iter()
+        .filter(|it| named.as_deref().is_none_or(|name| name == it.0))
+        .for_each(|it| it.1());
 }
