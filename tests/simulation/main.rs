@@ -250,6 +250,8 @@ fn seeds_that_once_failed_pass() {
     }
     // A lost host comes back with the job's result, while the job waits for another.
     assert_eq!(run_job(3508, None).err(), None);
+    // A tab's close is undone twice, and its seller crashes in between.
+    assert_eq!(run_tabs(5938, None).err(), None);
 }
 
 #[test]

@@ -186,8 +186,9 @@ impl Tab {
                 return Ok((money, false));
             }
             let plan = funding::plan_close(env, &mut channel, charge).await?;
-            if plan.0.is_some() {
-                self.state.change(|it| it.entry.settled = None);
+            // A close that the chain has undone must last as long again before it is final.
+            if plan.0.is_some() && self.state.change(|it| it.entry.settled.take()).is_some() {
+                self.save(env).await?;
             }
             let mut holdings = funding::close(env, &mut channel, plan, mined).await?;
             // A stock client's spare deposits are watched until they expire, but nobody waits for that.
