@@ -18,9 +18,9 @@ import { chromium } from "playwright-core";
 const HOSTILE = `<img src=x onerror="window.hacked=1">'&`;
 /** The cells of each row but the provider's. By price alone, the first would come last. */
 const TOKEN_ROWS = [
-  [`${HOSTILE} simulated${HOSTILE} · revision ${HOSTILE}`, "4,096", "2 of 2", "–", "9.00", "9.00", "9.99"],
-  ["acme/chat simulatedq4_k_m · revision v2 · min charge 0.02 USDC a tab", "32,768", "8 of 8", "DE", "0.05", "0.01", "0.20"],
-  ["Acme/Chat simulated", "4,096", "2 of 2", "SE", "0.10", "0.10", "0.40"],
+  [`${HOSTILE} simulated${HOSTILE} · revision ${HOSTILE}`, "1,024", "2 of 2", "–", "9.00", "9.00", "9.99"],
+  ["acme/chat simulatedq4_k_m · revision v2 · min charge 0.02 USDC a tab", "2,048", "8 of 8", "DE", "0.05", "0.01", "0.20"],
+  ["Acme/Chat simulated", "1,024", "2 of 2", "SE", "0.10", "0.10", "0.40"],
 ];
 const TIMEOUT_MS = 60_000;
 const SCREENS = { desktop: { width: 1280, height: 900 }, phone: { width: 375, height: 812 } };

@@ -185,7 +185,7 @@ fn a_browser_sees_token_sellers_come_and_go() {
     let mut browser = Process::spawn(browser, market.scratch.path());
     browser.expect("waiting for token sellers");
     let sell = |home, flags: &str| market.sell(home, &stand_in, flags);
-    let small = "--simulated --context 4096 --concurrency 2 --min-charge 0";
+    let small = "--simulated --context 1024 --concurrency 2 --min-charge 0";
     let dearer = sell(
         "dearer",
         &format!("--model Acme/Chat --input-price 0.10 --output-price 0.40 --country SE {small}"),
@@ -194,7 +194,7 @@ fn a_browser_sees_token_sellers_come_and_go() {
         "cheaper",
         "--model acme/chat --revision v2 --quantization q4_k_m --input-price 0.05 \
          --cached-input-price 0.01 --output-price 0.20 --min-charge 0.02 --country DE \
-         --simulated --context 32768 --concurrency 8",
+         --simulated --context 2048 --concurrency 8",
     );
     let name = shlex::try_quote(HOSTILE).unwrap();
     let names = format!("--model {name} --revision {name} --quantization {name}");

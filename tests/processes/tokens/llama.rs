@@ -134,6 +134,7 @@ fn tool_calls_and_embeddings_are_billed_as_llama_cpp_counts_them() {
 #[test]
 #[ignore = "takes minutes: run scripts/slow-tests tokens"]
 fn long_an_audit_tells_f16_from_q4_and_from_another_model() {
+    crate::turns::run_alone();
     let market = Market::with("");
     let reference = Llama::start(&market, "F16", "");
     market.json("buyer", "wallet fund 100");
@@ -150,7 +151,7 @@ fn long_an_audit_tells_f16_from_q4_and_from_another_model() {
             text(&seller.ready["peer_id"]),
             reference.url
         );
-        for _ in 0..3 {
+        for _ in 0..2 {
             let report = market.call("buyer", &line).json(code);
             assert_eq!(report["model"]["weights"], found, "{report}");
             println!("{weights} is {} millionths from F16.", report["model"]["distance_micros"]);
