@@ -145,7 +145,8 @@ impl Market {
             (self.tokens_by("buyer", "costs")[2] == expected[2]).then_some(())
         });
         assert_eq!(self.tokens_by("buyer", "costs"), expected);
-        assert_eq!(usdc(&self.json("buyer", "wallet")["free"]), FUNDS - expected[2]);
+        let wallet = self.json("buyer", "wallet");
+        assert_eq!(self.balance(text(&wallet["address"])), FUNDS - expected[2]);
     }
 }
 
