@@ -43,6 +43,10 @@ impl CallError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
     }
 
+    pub(crate) fn cancelled() -> Self {
+        Self::unavailable("cancelled", "the call was cut short")
+    }
+
     pub(crate) fn busy() -> Self {
         Self::new(
             StatusCode::TOO_MANY_REQUESTS,

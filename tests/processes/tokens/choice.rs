@@ -11,6 +11,17 @@ struct Pair {
     market: Market,
 }
 
+fn await_reach(market: &Market) {
+    until("both to be reached", || {
+        market
+            .json("anyone", "models")
+            .as_array()?
+            .iter()
+            .all(|it| it["reachable"] == true)
+            .then_some(())
+    });
+}
+
 fn pair() -> Pair {
     let (market, servers) = (Market::start(), [(); 2].map(|()| StandIn::start()));
     let cheap = format!(
@@ -21,14 +32,7 @@ fn pair() -> Pair {
         market.sell("cheap", &servers[0], &cheap),
         market.sell_words("dear", &servers[1], "--country DE"),
     ];
-    until("both to be reached", || {
-        market
-            .json("anyone", "models")
-            .as_array()?
-            .iter()
-            .all(|it| it["reachable"] == true)
-            .then_some(())
-    });
+    await_reach(&market);
     Pair { servers, sellers, market }
 }
 
@@ -102,14 +106,7 @@ fn with_no_max_price_a_call_does_not_fail_over_to_a_seller_that_is_far_dearer() 
         &format!("--model m --input-price 500 --output-price 500 {}", market.words()),
     );
     let proxy = market.buy_words("--budget 1");
-    until("both to be reached", || {
-        market
-            .json("anyone", "models")
-            .as_array()?
-            .iter()
-            .all(|it| it["reachable"] == true)
-            .then_some(())
-    });
+    await_reach(&market);
     assert_eq!(proxy.seller_of(&chat(1)), cheap.ready["peer_id"]);
     cheap.stop();
     until("the refusal", || {

@@ -203,7 +203,7 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
             Ok::<_, CallError>((paid, link.open().await.map_err(unreachable)?))
         };
         let (mut paid, stream) =
-            reply.gone.run_until_cancelled(prepare).await.ok_or_else(cut_short)??;
+            reply.gone.run_until_cancelled(prepare).await.ok_or_else(CallError::cancelled)??;
         let payment = self
             .wallet
             .sign(&paid.channel, &paid.promise, &self.wallet.voucher_key(&paid.channel))
@@ -258,7 +258,7 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         };
         let received = tokio::select! {
             received = receiving => received,
-            () = cancelling => Err(cut_short()),
+            () = cancelling => Err(CallError::cancelled()),
         };
 
         let is_late = stop.is_cancelled() && !reply.gone.is_cancelled();
@@ -351,8 +351,11 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
             return Ok(Some(booked));
         }
         let (bill, events) = ({ book }(&answer), reply.events.take().ok_or_else(broke_off));
-        let error =
-            (!answer.is_done).then(if reply.gone.is_cancelled() { cut_short } else { broke_off });
+        let error = (!answer.is_done).then(if reply.gone.is_cancelled() {
+            CallError::cancelled
+        } else {
+            broke_off
+        });
         match &error {
             None => self.sellers.note_answer(self.listing, call),
             Some(error) if !reply.gone.is_cancelled() => self.sellers.note_failure(seller, error),
@@ -365,8 +368,4 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
 
 fn broke_off() -> CallError {
     CallError::new(StatusCode::BAD_GATEWAY, "broke_off", "the seller's answer broke off")
-}
-
-fn cut_short() -> CallError {
-    CallError::unavailable("cancelled", "the call was cut short")
 }

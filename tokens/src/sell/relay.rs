@@ -97,16 +97,12 @@ pub(super) struct Relay {
     pub(super) held: Vec<Box<dyn Send + Sync>>,
 }
 
-fn cancelled() -> CallError {
-    CallError::unavailable("cancelled", "the call was cut short")
-}
-
 impl Relay {
     /// Returns at the answer's first token, so that a failure before that has an HTTP status.
     pub(super) async fn run(mut self, limit: u64) -> Result<Response, CallError> {
         let (cancel, deadline) = (self.cancelled.clone(), Instant::now() + CALL_TIMEOUT);
         let begun = timeout_at(deadline, cancel.run_until_cancelled(self.begin(limit))).await;
-        let begun = begun.ok().flatten().ok_or_else(cancelled)?;
+        let begun = begun.ok().flatten().ok_or_else(CallError::cancelled)?;
         let begun = begun.inspect_err(|error| {
             // Any other bad call owes the minimum, or strangers could burn the seller's gas for nothing.
             let is_excused = !error.blames_call()
@@ -160,7 +156,8 @@ impl Relay {
     ) -> Result<(Vec<u8>, Option<reqwest::Response>), CallError> {
         let backend = self.backend.clone();
         let place = backend.places.clone().try_acquire_owned().map_err(|_| CallError::busy())?;
-        let slot = backend.slots.clone().acquire_owned().await.map_err(|_| cancelled())?;
+        let slot =
+            backend.slots.clone().acquire_owned().await.map_err(|_| CallError::cancelled())?;
         self.held.push(Box::new((place, slot)));
         let mut response = backend
             .server
@@ -193,7 +190,7 @@ impl Relay {
                 *counted_at = Instant::now();
             }
             if self.cancelled.is_cancelled() {
-                break Some(cancelled());
+                break Some(CallError::cancelled());
             }
             match self.cancelled.run_until_cancelled(stream.chunk()).await {
                 None => {}
