@@ -28,7 +28,7 @@ pub(crate) struct Proxy {
     /// The key that clients must send [default: a random one]
     #[arg(long, value_name = "KEY", env = "GPUMART_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
-    /// A folder with the tokenizer.json and chat template to check bills by [default: from Hugging Face]
+    /// A folder with the tokenizer.json and chat template to check bills by, or `none` to only estimate [default: from Hugging Face]
     #[arg(long, value_name = "[MODEL=]DIR")]
     tokenizer: Vec<TokenizerFolder>,
     /// Only sellers that begin 95% of their answers within this time, such as 800ms

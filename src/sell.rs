@@ -35,7 +35,7 @@ pub(crate) struct Sell {
     model: Label,
     #[command(flatten)]
     prices: PriceFlags,
-    /// The folder with the model's tokenizer.json and chat template [default: from Hugging Face]
+    /// The folder with the model's tokenizer.json and chat template, or `none` to trust others' counts [default: from Hugging Face]
     #[arg(long, value_name = "DIR")]
     tokenizer: Option<PathBuf>,
     /// The model's commit, branch or tag

@@ -84,8 +84,10 @@ impl Buyer {
             demand: spec.selection.demand(&self.config)?,
             max_latency: spec.max_latency,
         };
-        let (tokenizers, env) =
-            (Tokenizers::new(&spec.tokenizer, &self.config.home)?, TabEnv::open(self)?);
+        let (tokenizers, env) = (
+            Tokenizers::new(&spec.tokenizer, &self.config.home, self.network())?,
+            TabEnv::open(self)?,
+        );
         let earlier = env
             .ledger
             .list(clock::now() - ACCUSATION_LIFETIME_S)

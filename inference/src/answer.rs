@@ -67,11 +67,13 @@ struct Stated {
     prompt_tokens: u64,
     completion_tokens: Option<u64>,
     prompt_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
 }
 
 #[derive(Deserialize)]
 struct Details {
     cached_tokens: Option<u64>,
+    reasoning_tokens: Option<u64>,
 }
 
 /// An answer, or as much of a stream as has come.
@@ -90,6 +92,8 @@ pub struct Answer {
     pub(crate) pieces: u64,
     /// The last usage that its sender has stated.
     pub stated: Option<Usage>,
+    /// How much of that output is said to be reasoning.
+    pub(crate) stated_reasoning: u64,
     /// Whether it holds anything of use: some output, or a finished choice.
     pub has_begun: bool,
     /// Whether it is whole.
@@ -114,6 +118,7 @@ impl Answer {
             outputs,
             pieces: 0,
             stated,
+            stated_reasoning: 0,
             has_begun,
             is_done,
             has_failed,
@@ -141,6 +146,8 @@ impl Answer {
             fields.get("usage").and_then(|it| serde_json::from_str::<Stated>(it.get()).ok())
         {
             let cached = stated.prompt_tokens_details.and_then(|it| it.cached_tokens).unwrap_or(0);
+            self.stated_reasoning =
+                stated.completion_tokens_details.and_then(|it| it.reasoning_tokens).unwrap_or(0);
             self.stated = Some(Usage {
                 input: stated.prompt_tokens,
                 cached,

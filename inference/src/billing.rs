@@ -73,6 +73,10 @@ impl Biller {
                     usage
                 }
             }
+            // No buyer can count reasoning that it is not shown.
+            Some(stated) if answer.outputs.values().all(|it| it.reasoning.is_empty()) => {
+                Usage { output: stated.output.saturating_sub(answer.stated_reasoning), ..stated }
+            }
             Some(stated) => stated,
             None if counter.is_exact() => shown,
             None => {
@@ -199,6 +203,22 @@ mod tests {
         };
         assert_eq!(ended("data: {\"choices\": [{\"finish_reason\": \"length\"}]}\n\n"), (true, 1));
         assert_eq!([ended(""), ended("error: {}\n\ndata: [DONE]\n\n")], [(false, 1); 2]);
+    }
+
+    #[test]
+    fn with_no_tokenizer_reasoning_is_billed_only_if_it_is_shown() {
+        let call =
+            Call::read(Route::Chat, br#"{"model": "m", "messages": [{"role": "user"}]}"#).unwrap();
+        let billed = |reasoning: &str| {
+            let (counter, mut answer) = (Counter::default(), Answer::to(&call));
+            let event = json!({
+                "choices": [{"delta": {"content": "Yes", "reasoning": reasoning}}],
+                "usage": {"prompt_tokens": 5, "completion_tokens": 61, "completion_tokens_details": {"reasoning_tokens": 60}},
+            });
+            answer.read_stream(format!("data: {event}\n\ndata: [DONE]\n\n").as_bytes());
+            Biller::unchecked(&counter, 4, 100).bill(&counter, &call, &answer)
+        };
+        assert_eq!([billed(""), billed("Hm")], [usage(5, 1), usage(5, 61)]);
     }
 
     #[test]

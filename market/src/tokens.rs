@@ -58,11 +58,8 @@ impl TokenDemand {
             }
             _ => FieldValue::Word(country.unwrap_or(NONE)),
         };
-        let is_stored_as = |it: &String| {
-            offer.quantization.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(it))
-        };
         self.model.as_ref().is_none_or(|it| offer.is(it))
-            && (self.quantizations.is_empty() || self.quantizations.iter().any(is_stored_as))
+            && offer.is_stored_as(&self.quantizations)
             && offer.context >= self.context
             && self.max_price.is_none_or(|it| offer.prices.highest() <= it)
             && self.query.conditions.iter().all(|it| it.allows(value(it.name.field), 1))

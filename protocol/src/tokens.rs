@@ -135,6 +135,14 @@ impl TokenOffer {
         require((1..=4096).contains(&self.concurrency), || "a concurrency is 1 to 4096")
     }
 
+    /// Whether its weights are stored in one of these ways. With none named, any will do.
+    pub fn is_stored_as(&self, wanted: &[String]) -> bool {
+        let is_own = |it: &String| {
+            self.quantization.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(it))
+        };
+        wanted.is_empty() || wanted.iter().any(is_own)
+    }
+
     /// Whether it is the model that `wanted` names: `NAME`, or `NAME@REVISION`, in any letter case.
     pub fn is(&self, wanted: &str) -> bool {
         let is_at = |(name, revision): (&str, &str)| {

@@ -6,6 +6,7 @@
 mod announcer;
 mod api;
 mod env;
+mod presence;
 mod relay;
 mod tab;
 mod tabs;
@@ -136,17 +137,13 @@ impl SellConfig {
             .revision
             .iter()
             .fold(self.model.to_string(), |name, revision| format!("{name}@{revision}"));
-        let counter = tokenizers.of(&name, self.simulated).await;
-        if !counter.is_exact() && !self.simulated {
-            tracing::warn!(
-                "so the server's own counts are billed, and buyers leave if those include tokens that it does not show"
-            );
-        }
+        let counter = tokenizers.of(&name, self.simulated).await?;
+        let allows_estimates = tokenizers.may_estimate || !counter.is_exact();
         Ok(Backend::new(
             self.server.clone(),
             offer,
             self.served_as.clone().unwrap_or(served.id),
-            counter,
+            (counter, allows_estimates),
         ))
     }
 }
@@ -170,7 +167,7 @@ impl TokenSeller {
         let (wallet, rail) = open_wallet(home, network, config.gas).await?;
         Rule::check_network(&config.quotas, network.owner.is_some())?;
         raise_file_limit();
-        let tokenizers = Tokenizers::new(config.tokenizer.as_slice(), home)?;
+        let tokenizers = Tokenizers::new(config.tokenizer.as_slice(), home, network)?;
         let role = format!(
             "{SELLERS}/{}",
             &blake3::hash(config.model.to_lowercase().as_bytes()).to_hex()[..16]

@@ -151,10 +151,7 @@ impl ModelServer {
         match answer.status() {
             status if status.is_success() => Ok(answer),
             StatusCode::TOO_MANY_REQUESTS => Err(CallError::busy()),
-            StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED => {
-                let message = format!("the model's server does not answer at {}", route.path());
-                Err(CallError::new(StatusCode::BAD_REQUEST, Self::NO_ROUTE, message))
-            }
+            StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED => Err(Self::lacks(route)),
             status => {
                 let error = CallError::read(status, &read_short(answer).await);
                 Err(if error.blames_call() { error } else { failed(&format!("answers {status}")) })
@@ -163,6 +160,11 @@ impl ModelServer {
     }
 
     pub(crate) const NO_ROUTE: &str = "unsupported_route";
+
+    pub(crate) fn lacks(route: Route) -> CallError {
+        let message = format!("the model's server does not answer at {}", route.path());
+        CallError::new(StatusCode::BAD_REQUEST, Self::NO_ROUTE, message)
+    }
 }
 
 pub(crate) fn failed(how: &str) -> CallError {

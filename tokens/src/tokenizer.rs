@@ -8,9 +8,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use gpumart_inference::Counter;
-use gpumart_net::{Home, hub::Refused, read_text, replace_file};
+use gpumart_net::{Home, Network, hub::Refused, read_text, replace_file};
 use gpumart_storage::Access;
 use parking_lot::Mutex;
 use tokio::{
@@ -20,8 +20,8 @@ use tokio::{
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a model's tokens are estimated before the hub is asked again.
-const RETRY_AFTER: Duration = Duration::from_secs(600);
+/// How long after a failed download the hub is asked again.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A large tokenizer takes about 100 MB.
 const MAX_LOADED: usize = 16;
 
@@ -32,6 +32,11 @@ pub struct TokenizerFolder {
     pub model: Option<String>,
     /// The folder, or its `tokenizer.json`.
     pub path: PathBuf,
+}
+
+impl TokenizerFolder {
+    /// Named in place of a folder, it has tokens estimated from characters.
+    pub const NONE: &str = "none";
 }
 
 impl FromStr for TokenizerFolder {
@@ -45,20 +50,29 @@ impl FromStr for TokenizerFolder {
     }
 }
 
-/// A model's counter, and when it was looked for.
-type Slot = Arc<tokio::sync::Mutex<Option<(Arc<Counter>, Instant)>>>;
+/// A model's counter or why it has none, and when it was looked for.
+type Slot = Arc<tokio::sync::Mutex<Option<(Result<Arc<Counter>, String>, Instant)>>>;
 
 /// The counters of the models that one command uses.
 pub struct Tokenizers {
     named: Vec<(Option<String>, Arc<Counter>)>,
     home: Home,
+    /// Whether tokens are estimated unasked, as on a network for stand-ins.
+    pub(crate) may_estimate: bool,
     loaded: Mutex<BTreeMap<String, Slot>>,
 }
 
 impl Tokenizers {
     /// Reads the folders. What comes from the hub is kept in `home`.
-    pub fn new(folders: &[TokenizerFolder], home: &Home) -> anyhow::Result<Self> {
+    pub fn new(
+        folders: &[TokenizerFolder],
+        home: &Home,
+        network: &Network,
+    ) -> anyhow::Result<Self> {
         let read = |TokenizerFolder { model, path }: &TokenizerFolder| {
+            if path == Path::new(TokenizerFolder::NONE) {
+                return Ok((model.clone(), Arc::default()));
+            }
             let folder = path.parent().filter(|_| path.is_file()).unwrap_or(path);
             let counter = read_folder(folder)
                 .with_context(|| format!("cannot use the tokenizer in {}", path.display()))?;
@@ -66,19 +80,23 @@ impl Tokenizers {
         };
         let mut named = folders.iter().map(read).collect::<anyhow::Result<Vec<_>>>()?;
         named.sort_by_key(|it| it.0.is_none());
-        Ok(Self { named, home: home.clone(), loaded: Mutex::default() })
+        Ok(Self {
+            named,
+            home: home.clone(),
+            may_estimate: network.allow_simulated,
+            loaded: Mutex::default(),
+        })
     }
 
-    /// The counter of `NAME` or `NAME@REVISION`. It estimates if no tokenizer is found. The hub has
-    /// none for a stand-in.
-    pub async fn of(&self, model: &str, is_simulated: bool) -> Arc<Counter> {
+    /// The counter of `NAME` or `NAME@REVISION`. The hub has none for a stand-in.
+    pub async fn of(&self, model: &str, is_simulated: bool) -> anyhow::Result<Arc<Counter>> {
         let (name, revision) = model.split_once('@').unwrap_or((model, "main"));
         let is_for = |own: &String| own.eq_ignore_ascii_case(name) || own == model;
         if let Some((_, counter)) = self.named.iter().find(|it| it.0.as_ref().is_none_or(is_for)) {
-            return counter.clone();
+            return Ok(counter.clone());
         }
-        if is_simulated {
-            return Arc::default();
+        if is_simulated && self.may_estimate {
+            return Ok(Arc::default());
         }
         let slot = {
             let mut loaded = self.loaded.lock();
@@ -88,18 +106,27 @@ impl Tokenizers {
             loaded.entry(model.into()).or_default().clone()
         };
         let mut slot = slot.lock().await;
-        if let Some((counter, _)) =
-            slot.as_ref().filter(|it| it.0.is_exact() || it.1.elapsed() < RETRY_AFTER)
-        {
-            return counter.clone();
-        }
-        let counter = Arc::new(self.download(name, revision).await.unwrap_or_else(|why| {
-            if slot.is_none() {
-                tracing::warn!("the tokens of {name} are only estimated, since it has no --tokenizer and {why:#}");
+        let found = match slot.as_ref().filter(|it| it.0.is_ok() || it.1.elapsed() < RETRY_AFTER) {
+            Some((found, _)) => found,
+            None => {
+                let found = self.download(name, revision).await.map_err(|why| format!("{why:#}"));
+                if let Some(why) =
+                    found.as_ref().err().filter(|_| slot.is_none() && self.may_estimate)
+                {
+                    tracing::warn!(
+                        "the tokens of {name} are only estimated, since it has no --tokenizer and {why}"
+                    );
+                }
+                &slot.insert((found.map(Arc::new), Instant::now())).0
             }
-            Counter::default()
-        }));
-        slot.insert((counter, Instant::now())).0.clone()
+        };
+        match found {
+            Ok(counter) => Ok(counter.clone()),
+            Err(_) if self.may_estimate => Ok(Arc::default()),
+            Err(why) => bail!(
+                "the tokens of {name} cannot be counted, since it has no --tokenizer and {why}. Pass a folder with its tokenizer.json, or `--tokenizer none` to trust the other side's counts"
+            ),
+        }
     }
 
     async fn download(&self, name: &str, revision: &str) -> anyhow::Result<Counter> {

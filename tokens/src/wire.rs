@@ -18,6 +18,8 @@ pub(crate) const SHORT_CALL_BYTES: usize = 32 << 10;
 /// How long a call may take, and how long its server may be silent.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 pub(crate) const SILENCE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How often a buyer that sends a [`CallNote`] shows that it still waits for the call.
+pub(crate) const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 /// How long a tab may be idle before it is closed, unless the seller says otherwise.
 pub const USUAL_IDLE_S: u64 = 60;
 /// A tab that has cost under ten minimum charges stays open this many times longer.
@@ -30,7 +32,7 @@ const LEAST_DEPOSIT: Usdc = Usdc::from_micros(100_000);
 /// What a buyer that counts says of its call, as JSON in a header.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct CallNote {
-    /// By which it can cancel the call.
+    /// By which it keeps the call alive, or cancels it.
     pub(crate) id: u32,
     /// The most that the call may be billed for.
     pub(crate) ceiling: Usage,

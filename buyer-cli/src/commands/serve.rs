@@ -7,6 +7,7 @@ use clap::Args;
 use gpumart_buyer::{Detached, JobResult, JobSpec, Mode, ModelSpec, Sale, ServiceSpec};
 use gpumart_net::Home;
 use gpumart_protocol::{Hidden, Label, Usdc};
+use gpumart_tokens::TokenizerFolder;
 use serde_json::json;
 
 use super::{
@@ -75,7 +76,7 @@ struct SaleFlags {
     sell_as: Option<Label>,
     #[command(flatten)]
     prices: PriceFlags,
-    /// The folder with the model's tokenizer.json [default: that of --model, or from Hugging Face]
+    /// The folder with the model's tokenizer.json, or `none` to trust others' counts [default: that of --model, or from Hugging Face]
     #[arg(long, value_name = "DIR", requires = "sell")]
     tokenizer: Option<PathBuf>,
 }
@@ -87,7 +88,14 @@ impl SaleFlags {
         let own = model
             .map(|it| PathBuf::from(&it.model))
             .filter(|it| it.join("tokenizer.json").exists());
-        let tokenizer = self.tokenizer.or(own).map(std::path::absolute).transpose()?;
+        let absolute = |path: PathBuf| {
+            if path.as_os_str() == TokenizerFolder::NONE {
+                Ok(path)
+            } else {
+                std::path::absolute(path)
+            }
+        };
+        let tokenizer = self.tokenizer.or(own).map(absolute).transpose()?;
         Ok(Some(Sale { model: self.sell_as, prices, tokenizer }))
     }
 }

@@ -1,6 +1,8 @@
 //! Calls that are cut off, and sides that die.
 
-use std::io::Read;
+use std::{io::Read, time::Duration};
+
+use rustix::process::Signal;
 
 use super::*;
 
@@ -81,6 +83,32 @@ fn the_tab_of_a_proxy_that_is_killed_in_mid_stream_is_settled_unasked() {
     until("the refund", || (market.balance(ESCROW) == 0).then_some(()));
     assert_eq!(market.balance(text(&seller.ready["pay_to"])), 2 * 5 + 10 * 7);
     until("the buyer's ledger", || (market.tokens_by("buyer", "costs")[2] == 80).then_some(()));
+}
+
+#[test]
+fn a_buyer_that_goes_silent_is_billed_for_nothing_more_unless_it_comes_back() {
+    let (market, server) = (Market::start(), StandIn::start());
+    let (seller, proxy) =
+        (market.sell_words("seller", &server, "--idle 5s"), market.buy_words("--budget 1"));
+    // A stopped process keeps its connections open and answers nothing, like a link that is lost.
+    let finish_in_silence = || {
+        server.knobs().holds_at = Some(7);
+        let stream = proxy.begin(100, 7);
+        proxy.0.process.signal(Signal::STOP);
+        thread::sleep(Duration::from_secs(3));
+        server.knobs().holds_at = None;
+        until("the server's last token", || (server.knobs().streams_open == 0).then_some(()));
+        stream
+    };
+    let (mut stream, mut rest) = (finish_in_silence(), String::new());
+    proxy.0.process.signal(Signal::CONT);
+    stream.read_to_string(&mut rest).unwrap();
+    assert_eq!(rest.matches(" word").count(), 93);
+
+    let _stream = finish_in_silence();
+    drop(proxy);
+    until("the refund", || (market.balance(ESCROW) == 0).then_some(()));
+    assert_eq!(market.balance(text(&seller.ready["pay_to"])), 2 * 10 + 10 * 107);
 }
 
 #[test]

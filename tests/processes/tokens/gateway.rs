@@ -87,13 +87,13 @@ fn a_buyer_that_stops_paying_gets_no_more_than_it_has_signed_for() {
 }
 
 #[test]
-fn only_so_many_tabs_that_were_served_nothing_are_let_off_their_minimum() {
+fn tabs_that_were_served_nothing_are_free_and_a_wallet_gets_only_so_many() {
     let (market, server) = (Market::start(), StandIn::start());
     let (_seller, agent) =
         (market.sell_words("seller", &server, "--min-charge 0.01"), Agent::of(&market));
     server.knobs().fails = true;
     let charges =
-        [(); 9].map(|()| {
+        [(); 8].map(|()| {
             assert_eq!(
                 agent.ask(&chat(1), Some(&agent.pay(&chat(1), 10_000).1)).refusal(502),
                 "server_failed"
@@ -103,7 +103,10 @@ fn only_so_many_tabs_that_were_served_nothing_are_let_off_their_minimum() {
                     ["charged"],
             )
         });
-    assert_eq!(charges, [0, 0, 0, 0, 0, 0, 0, 0, 10_000]);
+    assert_eq!(charges, [0; 8]);
+    assert_eq!(agent.ask(&chat(1), Some(&agent.pay(&chat(1), 10_000).1)).refusal(503), "paused");
+    server.knobs().fails = false;
+    market.buy_words("--budget 1").ask(&chat(1)).json(200);
 }
 
 #[test]

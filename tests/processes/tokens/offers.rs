@@ -74,7 +74,9 @@ fn offers_are_filtered_and_compared_with_renting_and_follow_their_server() {
     assert_eq!(proxy.ask(&chat(1)).refusal(502), "server_failed");
     other.stop();
     until("both to be withdrawn", || (providers(&market, "anyone", "") == json!([])).then_some(()));
-    assert_eq!(proxy.ask(&chat(1)).refusal(503), "no_seller");
+    // A call that finds a seller in the proxy's own list of a moment ago gets that seller's error.
+    let refused = until("a new list", || Some(proxy.ask(&chat(1))).filter(|it| it.status != 502));
+    assert_eq!(refused.refusal(503), "no_seller");
     proxy.0.stop();
     assert_eq!(market.json("buyer", "wallet")["free"], "100.00");
 }
@@ -101,6 +103,26 @@ fn sell_names_what_is_wrong_with_its_flags() {
     let gone = market.call("a", &format!("sell --url {url} {PRICES}"));
     gone.assert_refused(1, "it does not answer");
     assert!(!gone.stderr.contains("password"), "{gone:?}");
+}
+
+#[test]
+fn where_money_is_real_tokens_are_estimated_only_if_both_sides_ask_for_that() {
+    let (market, server) = (Market::start(), StandIn::start());
+    let network = std::fs::read_to_string(text(&market.ready["network"])).unwrap();
+    market.write("real.toml", network.replace("allow_simulated = true", ""));
+    let sell = format!("sell --network real.toml --url {} {PRICES}", server.url);
+    market.call("a", &sell).assert_refused(1, "the tokens of m cannot be counted");
+
+    let _counting = market.sell_words("a", &server, "--network real.toml");
+    market.json("buyer", "wallet fund 100");
+    let [plain, estimating] = ["", "--tokenizer none"]
+        .map(|flag| market.proxy("buyer", &format!("--network real.toml --budget 1 {flag}")));
+    assert_eq!([&plain, &estimating].map(|it| it.ask(&chat(1)).refusal(409)), ["no_tokenizer"; 2]);
+    assert_eq!(server.knobs().calls, 0);
+
+    let trusting =
+        market.sell("b", &server, &format!("--network real.toml {PRICES} --tokenizer none"));
+    assert_eq!(estimating.seller_of(&chat(1)), trusting.ready["peer_id"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::Context;
 use axum::{
     body::{Body, Bytes},
     extract::Request,
-    http::{StatusCode, header},
+    http::{Method, StatusCode, header},
     response::Response,
 };
 use gpumart_inference::Route;
@@ -17,12 +17,12 @@ use gpumart_net::{
 };
 use gpumart_payments::x402;
 use gpumart_protocol::{B256, Usage, Usdc};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::tab::{SellerTerms, TabEntry};
 use crate::{
     error::CallError,
-    wire::{CallNote, ClosedTab},
+    wire::{CallNote, ClosedTab, HEARTBEAT_EVERY},
 };
 
 /// How long TCP is tried alone.
@@ -91,9 +91,12 @@ impl<'a> Link<'a> {
         http::exchange(stream, request.body(body.into())?).await
     }
 
-    async fn delete(&self, name: B256, rest: &str) -> anyhow::Result<Response> {
+    async fn ask(&self, method: Method, name: B256, rest: &str) -> anyhow::Result<Response> {
         let (request, stream) = (
-            Request::delete(format!("/v1/tabs/{name:x}{rest}")).body(Body::empty())?,
+            Request::builder()
+                .method(method)
+                .uri(format!("/v1/tabs/{name:x}{rest}"))
+                .body(Body::empty())?,
             self.open().await?,
         );
         timeout(ANSWER_TIMEOUT, http::exchange(stream, request))
@@ -103,7 +106,17 @@ impl<'a> Link<'a> {
 
     /// Asks the seller to end a call now. Its bill comes on the call's own stream.
     pub(super) async fn cancel(&self, name: B256, call: u32) {
-        let _ = self.delete(name, &format!("/calls/{call}")).await;
+        let _ = self.ask(Method::DELETE, name, &format!("/calls/{call}")).await;
+    }
+
+    /// Keeps telling the seller that a call is waited for. It never returns.
+    pub(super) async fn send_heartbeats(&self, name: B256, call: u32) {
+        let (path, mut next) = (format!("/calls/{call}"), Instant::now());
+        loop {
+            sleep_until(next + HEARTBEAT_EVERY).await;
+            next = Instant::now();
+            let _ = self.ask(Method::PUT, name, &path).await;
+        }
     }
 }
 
@@ -113,14 +126,14 @@ pub async fn close_at_seller(peer: &Peer, tab: &TabEntry) -> anyhow::Result<Usdc
     let query =
         format!("?id={}&input={input}&cached={cached}&output={output}", tab.channel.lease());
     let mut link = Link::to(peer, &record.seller);
-    let answer = match link.delete(record.name, &query).await {
+    let answer = match link.ask(Method::DELETE, record.name, &query).await {
         Ok(answer) => answer,
         // It may have come back at other addresses.
         Err(error) => {
             link.contact = Contact::of(
                 &node_client::provider(peer, record.seller.provider).await?.newest.ok_or(error)?,
             );
-            link.delete(record.name, &query).await?
+            link.ask(Method::DELETE, record.name, &query).await?
         }
     };
     match answer.status() {

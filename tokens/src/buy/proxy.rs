@@ -118,6 +118,8 @@ impl<E: TabPayerEnv> Proxy<E> {
         offers.iter().map(|it| it.offer.context).max().map(|it| call.check_size(it)).transpose()?;
         let counter =
             self.tokenizers.of(&call.model, offers.iter().all(|it| it.offer.simulated)).await;
+        let counter =
+            counter.map_err(|why| CallError::new(StatusCode::CONFLICT, "no_tokenizer", why))?;
         let order = Order { input: on_text(body.len(), || counter.input(&call)), call, counter };
         let (Order { call, input, .. }, payer) = (&order, &self.payer);
         let cost = |it: &TokenListing| {

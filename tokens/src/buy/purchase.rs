@@ -259,6 +259,7 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         let received = tokio::select! {
             received = receiving => received,
             () = cancelling => Err(CallError::cancelled()),
+            () = link.send_heartbeats(paid.name, paid.id) => Err(CallError::cancelled()),
         };
 
         let is_late = stop.is_cancelled() && !reply.gone.is_cancelled();

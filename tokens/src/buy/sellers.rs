@@ -70,12 +70,9 @@ impl Steering {
         let is_within = |price: Usdc, most: Option<f64>| {
             most.is_none_or(|it| price.micros() as f64 <= (it * 1e6).round())
         };
-        let is_stored_as = |it: &String| {
-            offer.quantization.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(it))
-        };
         (self.only.is_empty() || self.only.contains(&key))
             && !self.ignore.contains(&key)
-            && (self.quantizations.is_empty() || self.quantizations.iter().any(is_stored_as))
+            && offer.is_stored_as(&self.quantizations)
             && is_within(offer.prices.input_price, self.max_price.prompt)
             && is_within(offer.prices.output_price, self.max_price.completion)
     }

@@ -6,7 +6,7 @@ use axum::{
     Json, Router,
     body::HttpBody,
     extract::{Path, Request, State},
-    http::{HeaderValue, StatusCode},
+    http::{HeaderValue, Method, StatusCode},
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     env::SystemEnv,
+    presence::Presence,
     relay::{Backend, Relay},
     tabs::Tabs,
     task::Refusal,
@@ -48,8 +49,8 @@ pub(super) struct Api {
     backend: Arc<Backend>,
     /// Cuts every call short.
     stopping: CancellationToken,
-    /// The calls that can be cancelled, by their tabs' names and their ids.
-    calls: Mutex<BTreeMap<(B256, u32), CancellationToken>>,
+    /// The calls that have ids, by their tabs' names and those.
+    calls: Mutex<BTreeMap<(B256, u32), Presence>>,
     unpaid_bytes: Semaphore,
     /// Anyone can send long calls, so counting them may take only half of the processors.
     counting: Semaphore,
@@ -71,7 +72,7 @@ pub(super) fn router(
 ) -> Router {
     let mut router = Router::new()
         .route("/v1/tabs/{name}", delete(close))
-        .route("/v1/tabs/{name}/calls/{id}", delete(cancel))
+        .route("/v1/tabs/{name}/calls/{id}", delete(signal).put(signal))
         .route("/v1/tabs/{name}/v1/models", get(models));
     for route in Route::ALL {
         let handler =
@@ -111,11 +112,15 @@ async fn models(State(api): State<Arc<Api>>) -> Json<Value> {
     Json(json!({ "object": "list", "data": [model] }))
 }
 
-async fn cancel(
+/// Cancels a call, or takes its heartbeat.
+async fn signal(
     State(api): State<Arc<Api>>,
+    method: Method,
     Path((name, id)): Path<(String, u32)>,
 ) -> Reply<StatusCode> {
-    let found = api.calls.lock().get(&(hash(&name)?, id)).map(CancellationToken::cancel);
+    let found = api.calls.lock().get(&(hash(&name)?, id)).map(|it| {
+        if method == Method::DELETE { it.cancelled.cancel() } else { it.note_heartbeat() }
+    });
     Ok(found.map_or(StatusCode::NOT_FOUND, |()| StatusCode::NO_CONTENT))
 }
 
@@ -125,7 +130,7 @@ async fn close(
     Params(asked): Params<CloseTab>,
 ) -> Reply<Json<ClosedTab>> {
     let (name, CloseTab { id, input, cached, output }) = (hash(&name)?, asked);
-    api.calls.lock().range((name, 0)..=(name, u32::MAX)).for_each(|it| it.1.cancel());
+    api.calls.lock().range((name, 0)..=(name, u32::MAX)).for_each(|it| it.1.cancelled.cancel());
     let charged = api.tabs.close(name, id, Usage { input, cached, output }).await?;
     let unknown =
         || CallError::new(StatusCode::NOT_FOUND, "no_such_tab", "this seller has no such tab");
@@ -152,6 +157,11 @@ impl Api {
         let limit = call.limit(input.longest, offer.context)?;
         let biller = Biller::unchecked(counter, input.tokens, limit * call.choices);
         let Some(note) = note else { return Ok((call, limit, biller)) };
+        if note.estimated && !self.backend.allows_estimates {
+            let message =
+                "this seller counts with the model's tokenizer, so its buyers need it too";
+            return Err(CallError::new(StatusCode::CONFLICT, "no_tokenizer", message));
+        }
         let differs = || {
             let message = format!(
                 "the buyer counts {} tokens in the prompt, and the seller {}: their tokenizers or chat templates differ",
@@ -186,7 +196,7 @@ impl Api {
             if body.len() > SHORT_CALL_BYTES { self.counting.acquire().await.ok() } else { None };
         let (call, limit, biller) = on_text(body.len(), || self.read(route, &body, note))?;
         drop(turn);
-        self.backend.check_room()?;
+        self.backend.check_room(route)?;
 
         let member = parts.extensions.get::<Member>().map(|it| it.membership.clone());
         let tenant = member.map(|it| Tenant { member: it.name, team: it.team, priority: None });
@@ -213,9 +223,9 @@ impl Api {
             }
             Err(rejection) => return ask(Some(rejection)),
         };
-        let cancelled = self.stopping.child_token();
+        let presence = Presence::new(self.stopping.child_token(), note.is_some());
         let listed = note.map(|it| {
-            self.calls.lock().insert((name, it.id), cancelled.clone());
+            self.calls.lock().insert((name, it.id), presence.clone());
             Listed(self.clone(), (name, it.id))
         });
         let open = match self.tabs.admit(name, &payment, biller.ceiling, tenant.clone()).await {
@@ -227,7 +237,7 @@ impl Api {
 
         let (charged, answer) = (open.acknowledgement(&payment), Answer::to(&call));
         let (backend, held) = (self.backend.clone(), vec![Box::new((busy, listed)) as _]);
-        let relay = Relay { backend, call, biller, answer, open: Some(open), cancelled, held };
+        let relay = Relay { backend, call, biller, answer, open: Some(open), presence, held };
         // A failed call is acknowledged too, since its client must learn that its deposit was taken.
         let mut response = relay.run(limit).await.into_response();
         let acknowledgement =

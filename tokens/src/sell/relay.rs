@@ -1,6 +1,7 @@
 //! Passes a paid call to the seller's server, and its answer back with the bill.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc, Once,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -8,16 +9,16 @@ use std::{
     time::Duration,
 };
 
-use axum::response::Response;
-use gpumart_inference::{Answer, Bill, Biller, Call, Counter};
+use axum::{body::Bytes, response::Response};
+use gpumart_inference::{Answer, Bill, Biller, Call, Counter, Route};
 use gpumart_protocol::TokenOffer;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, Semaphore, mpsc},
     time::{Instant, sleep, timeout_at},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{env::SystemEnv, tabs::OpenCall};
+use super::{env::SystemEnv, presence::Presence, tabs::OpenCall};
 use crate::{
     error::CallError,
     server::{ModelServer, failed, read_whole},
@@ -28,6 +29,8 @@ use crate::{
 const COUNT_EVERY: Duration = Duration::from_secs(1);
 /// How long a call that is cut short has to take its bill.
 const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(3);
+/// For this long, calls to a route that the server lacks are refused before they open a tab.
+const RETRY_ROUTE_AFTER: Duration = Duration::from_secs(60);
 /// Calls wait for a slot until there are this many for each, and this many more.
 const WAITING_PER_SLOT: usize = 3;
 const MORE_WAITING: usize = 32;
@@ -39,6 +42,10 @@ pub(super) struct Backend {
     /// The server's own name for the model.
     served_as: String,
     pub(super) counter: Arc<Counter>,
+    /// Whether it serves buyers that have no tokenizer, and so bills no more than their estimates.
+    pub(super) allows_estimates: bool,
+    /// When the server last said that it lacks a route, or `None` once it has answered there.
+    routes: Mutex<HashMap<&'static str, Option<Instant>>>,
     slots: Arc<Semaphore>,
     /// A place for each call that runs or waits.
     places: Arc<Semaphore>,
@@ -53,7 +60,7 @@ impl Backend {
         server: ModelServer,
         offer: TokenOffer,
         served_as: String,
-        counter: Arc<Counter>,
+        (counter, allows_estimates): (Arc<Counter>, bool),
     ) -> Self {
         let slots = offer.concurrency as usize;
         let [slots, places] = [slots, slots * (1 + WAITING_PER_SLOT) + MORE_WAITING]
@@ -63,6 +70,8 @@ impl Backend {
             offer,
             served_as,
             counter,
+            allows_estimates,
+            routes: Mutex::default(),
             slots,
             places,
             failed: Notify::new(),
@@ -76,7 +85,17 @@ impl Backend {
     }
 
     /// Refuses a call that could not be served, before any payment is taken for it.
-    pub(super) fn check_room(&self) -> Result<(), CallError> {
+    pub(super) fn check_room(&self, route: Route) -> Result<(), CallError> {
+        if self
+            .routes
+            .lock()
+            .get(route.path())
+            .copied()
+            .flatten()
+            .is_some_and(|it| it.elapsed() < RETRY_ROUTE_AFTER)
+        {
+            return Err(ModelServer::lacks(route));
+        }
         if !self.is_healthy.load(Relaxed) {
             return Err(failed("is down"));
         }
@@ -92,7 +111,7 @@ pub(super) struct Relay {
     pub(super) answer: Answer,
     /// It is `None` once the call has been billed.
     pub(super) open: Option<OpenCall<SystemEnv>>,
-    pub(super) cancelled: CancellationToken,
+    pub(super) presence: Presence,
     /// Whatever else the call holds until it ends.
     pub(super) held: Vec<Box<dyn Send + Sync>>,
 }
@@ -100,7 +119,7 @@ pub(super) struct Relay {
 impl Relay {
     /// Returns at the answer's first token, so that a failure before that has an HTTP status.
     pub(super) async fn run(mut self, limit: u64) -> Result<Response, CallError> {
-        let (cancel, deadline) = (self.cancelled.clone(), Instant::now() + CALL_TIMEOUT);
+        let (cancel, deadline) = (self.presence.cancelled.clone(), Instant::now() + CALL_TIMEOUT);
         let begun = timeout_at(deadline, cancel.run_until_cancelled(self.begin(limit))).await;
         let begun = begun.ok().flatten().ok_or_else(CallError::cancelled)?;
         let begun = begun.inspect_err(|error| {
@@ -109,12 +128,21 @@ impl Relay {
                 || [CallError::CONTEXT, ModelServer::NO_ROUTE].contains(&&*error.code);
             self.open.iter_mut().for_each(|it| it.is_excused = is_excused);
             self.answer.has_begun = false;
+            if error.code == ModelServer::NO_ROUTE {
+                let (mut routes, now) = (self.backend.routes.lock(), Instant::now());
+                routes
+                    .entry(self.call.route.path())
+                    .or_insert(Some(now))
+                    .iter_mut()
+                    .for_each(|it| *it = now);
+            }
             if error.status.is_server_error() {
                 tracing::warn!("a call has failed: {error}");
                 self.backend.failed.notify_one();
             }
         });
         let (first, stream) = begun?;
+        self.backend.routes.lock().insert(self.call.route.path(), None);
         let Some(stream) = stream else { return Ok(json_response(first)) };
         let (events, mut rest) = mpsc::channel(1);
         tokio::spawn(self.pass_on(stream, events, deadline));
@@ -129,7 +157,7 @@ impl Relay {
         events: mpsc::Sender<Vec<u8>>,
         deadline: Instant,
     ) {
-        let (cancel, mut counted_at) = (self.cancelled.clone(), Instant::now());
+        let (cancel, mut counted_at) = (self.presence.cancelled.clone(), Instant::now());
         let passing = async {
             while self.open.is_some()
                 && let Ok(place) = events.reserve().await
@@ -165,6 +193,7 @@ impl Relay {
             .await?;
         if !self.call.is_streamed {
             let (whole, mut answer) = (read_whole(response).await?, Answer::to(&self.call));
+            self.presence.confirm().await;
             let billed = answer.read_whole(&whole, |answer| self.finish(Some(answer)));
             return Ok((billed.ok_or_else(|| failed("gave no answer"))?, None));
         }
@@ -172,10 +201,17 @@ impl Relay {
         while !self.answer.has_begun {
             let has_ended =
                 self.answer.has_failed || self.answer.is_done || first.len() > MAX_CALL_BYTES;
-            let chunk = if has_ended { None } else { response.chunk().await.ok().flatten() };
+            let chunk = if has_ended { None } else { self.read_chunk(&mut response).await };
             first.extend(self.answer.read_stream(&chunk.ok_or_else(|| failed("gave no answer"))?));
         }
         Ok((first, Some(response)))
+    }
+
+    /// The server's next bytes, once there is a buyer to take them.
+    async fn read_chunk(&self, stream: &mut reqwest::Response) -> Option<Bytes> {
+        let chunk = stream.chunk().await.ok().flatten()?;
+        self.presence.confirm().await;
+        Some(chunk)
     }
 
     /// A stream's next events. The last ones have the bill.
@@ -189,16 +225,16 @@ impl Relay {
                 open.deliver(self.biller.bill(&self.backend.counter, &self.call, &self.answer));
                 *counted_at = Instant::now();
             }
-            if self.cancelled.is_cancelled() {
+            if self.presence.cancelled.is_cancelled() {
                 break Some(CallError::cancelled());
             }
-            match self.cancelled.run_until_cancelled(stream.chunk()).await {
+            match self.presence.cancelled.run_until_cancelled(self.read_chunk(stream)).await {
                 None => {}
-                Some(Ok(Some(chunk))) => match self.answer.read_stream(&chunk) {
+                Some(Some(chunk)) => match self.answer.read_stream(&chunk) {
                     events if events.is_empty() => {}
                     events => return events,
                 },
-                Some(_) => self.answer.end_stream(),
+                Some(None) => self.answer.end_stream(),
             }
         };
         let bill = self.finish(None);

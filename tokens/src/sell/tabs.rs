@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use gpumart_payments::{LedgerEntry, VerifiedPayment};
-use gpumart_protocol::{B256, Label, LeaseId, Tenant, TokenPrices, Usage, Usdc};
+use gpumart_protocol::{Address, B256, Label, LeaseId, Tenant, TokenPrices, Usage, Usdc};
 use gpumart_seller::{
     GasState,
     quota::{Customer, Quotas, Rule},
@@ -21,7 +21,9 @@ const MAX_TABS: usize = 1024;
 /// Anyone can sign a payment, so only this many are checked against the chain at once.
 const MAX_OPENING: usize = 64;
 /// A buyer can make calls fail on purpose, and each tab that costs it nothing costs the seller gas.
-const MAX_WAIVED_PER_HOUR: usize = 8;
+/// With the first number of such tabs in an hour, their wallets get no more. With the second, nobody does.
+const MAX_FREE_TABS: [usize; 2] = [8, 64];
+const HOUR_S: u64 = 3600;
 /// Quotes that wait for their payments are remembered for this long, and only so many.
 const QUOTE_LIFETIME_S: u64 = 30;
 const MAX_QUOTED_NAMES: usize = 4096;
@@ -64,8 +66,8 @@ struct Registry {
     open: BTreeMap<B256, Arc<Tab>>,
     quoted: BTreeMap<B256, Quoted>,
     opening: usize,
-    /// When tabs that had been served nothing were let off their minimum charge.
-    waived_at: Vec<u64>,
+    /// The tabs that have cost gas and owe nothing, with their wallets and when they were opened.
+    free: BTreeMap<LeaseId, (Address, u64)>,
     gas: GasState,
     quotas: Quotas,
 }
@@ -91,17 +93,32 @@ impl Registry {
 
     /// Fixes a tab's charge, and returns it.
     fn close(&mut self, tab: &Tab, now: u64) -> Usdc {
-        self.waived_at.retain(|at| now < at + 3600);
-        let charge = tab.state.change(|it| {
-            let record = &mut it.entry.record;
-            if !record.owes_minimum && record.charge.is_none() {
-                record.owes_minimum = self.waived_at.len() >= MAX_WAIVED_PER_HOUR;
-                self.waived_at.extend((!record.owes_minimum).then_some(now));
-            }
-            it.close()
-        });
+        let charge = tab.state.change(TabState::close);
         self.count(tab, now);
+        self.note_if_free(tab, now);
         charge
+    }
+
+    fn note_if_free(&mut self, tab: &Tab, now: u64) {
+        let free_to = tab.state.with(|it| {
+            let LedgerEntry { channel, record, opened_at, .. } = &it.entry;
+            let is_free = !record.owes_minimum && record.min_charge > Usdc::ZERO;
+            (is_free && now < opened_at + HOUR_S).then(|| (channel.payer(), *opened_at))
+        });
+        match free_to {
+            Some(free_to) => self.free.insert(tab.id, free_to),
+            None => self.free.remove(&tab.id),
+        };
+    }
+
+    fn check_free_tabs(&mut self, payer: Address, now: u64) -> Result<(), CallError> {
+        self.free.retain(|_, it| now < it.1 + HOUR_S);
+        let has_had_one = self.free.values().any(|it| it.0 == payer);
+        if self.free.len() < MAX_FREE_TABS[usize::from(!has_had_one)] {
+            return Ok(());
+        }
+        let why = "the seller opens no tab for this wallet now: too many in the last hour had only calls that failed";
+        Err(CallError::unavailable("paused", why))
     }
 
     fn check_room(&self) -> Result<(), CallError> {
@@ -135,8 +152,8 @@ impl<E: TabEnv> Tabs<E> {
         rules: Vec<Rule>,
         stored: Vec<LedgerEntry<SoldTab>>,
     ) -> Arc<Self> {
-        let (all, open, quoted, opening, waived_at, quotas) = Default::default();
-        let mut registry = Registry { all, open, quoted, opening, waived_at, gas, quotas };
+        let (all, open, quoted, opening, free, quotas) = Default::default();
+        let mut registry = Registry { all, open, quoted, opening, free, gas, quotas };
         registry.quotas.rules = rules;
         let tabs = Arc::new(Self { env, terms, registry: Mutex::new(registry) });
         for entry in stored {
@@ -297,6 +314,7 @@ impl<E: TabEnv> Tabs<E> {
             return Err(closed().into());
         }
         registry.check_room()?;
+        registry.check_free_tabs(channel.payer(), now)?;
         let TabTerms { model, prices, .. } = self.terms.clone();
         let (min_charge, (used, owes_minimum, charge)) =
             (registry.gas.min_charge, Default::default());
@@ -407,7 +425,9 @@ impl<E: TabEnv> Drop for OpenCall<E> {
             it.end(self.number, self.is_excused, now);
             it.is_retired && !it.has_calls()
         });
-        self.tabs.registry.lock().count(&self.tab, now);
+        let mut registry = self.tabs.registry.lock();
+        registry.count(&self.tab, now);
+        registry.note_if_free(&self.tab, now);
         if is_last {
             self.tab.wake.notify_one();
         }

@@ -72,7 +72,9 @@ pub(super) async fn prepare(buyer: &Buyer, work: &Work) -> anyhow::Result<()> {
     open_wallet(home, buyer.network(), GasPolicy::usual(buyer.network(), Default::default()))
         .await
         .context("cannot sell")?;
-    Tokenizers::new(selling.tokenizer().as_slice(), home)?.of(&selling.model, false).await;
+    Tokenizers::new(selling.tokenizer().as_slice(), home, buyer.network())?
+        .of(&selling.model, false)
+        .await?;
     Ok(())
 }
 
