@@ -174,8 +174,12 @@ pub enum Entry {
     Unready { lease: LeaseId },
     /// A replica is given up: for a fault of its own, or with none if it is pre-empted.
     Unfit { lease: LeaseId, fault: Option<String> },
-    /// A service's autoscaler wants this many replicas.
-    Scaled { replicas: u32 },
+    /// A service's autoscaler wants this many replicas. Those that were `busy` then are kept first.
+    Scaled {
+        replicas: u32,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        busy: Vec<LeaseId>,
+    },
     /// A service has new rules. A new version replaces its replicas too.
     Updated { version: u32, rules: ServiceRules },
     /// A service is shared at a gateway, or no longer is.

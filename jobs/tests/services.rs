@@ -229,18 +229,31 @@ fn a_lower_cap_for_an_hour_retires_replicas() {
 }
 
 #[test]
+fn scaling_down_keeps_the_replica_that_has_a_request() {
+    for kept in 0..3 {
+        let mut world = World::new(rules(0, 3), 100, None);
+        world.record(Entry::Scaled { replicas: 3, busy: Vec::new() });
+        world.start_all(0);
+        let busy = world.live()[kept].id;
+        world.record(Entry::Scaled { replicas: 1, busy: vec![busy] });
+        world.settle();
+        assert_eq!(Vec::from_iter(world.live().iter().map(|it| it.id)), [busy]);
+    }
+}
+
+#[test]
 fn scaling_down_keeps_a_healthy_replica_and_sees_a_first_start_through() {
     let mut world = World::new(rules(0, 2), 100, None);
     for replicas in [1, 0] {
-        world.record(Entry::Scaled { replicas });
+        world.record(Entry::Scaled { replicas, busy: Vec::new() });
         world.settle();
         assert_eq!(world.fleet(), "1");
     }
-    world.record(Entry::Scaled { replicas: 2 });
+    world.record(Entry::Scaled { replicas: 2, busy: Vec::new() });
     world.start_all(0);
     let both = world.live();
     world.record(Entry::Unready { lease: both[0].id });
-    world.record(Entry::Scaled { replicas: 1 });
+    world.record(Entry::Scaled { replicas: 1, busy: Vec::new() });
     world.settle();
     assert_eq!(Vec::from_iter(world.live().iter().map(|it| it.id)), [both[1].id]);
 }
@@ -318,7 +331,10 @@ fn whatever_happens_it_keeps_to_its_limits_and_comes_to_its_target() {
             let lease = live.get(random.random_range(0..=live.len()));
             match (random.random_range(0..10), lease) {
                 (0, _) => world.record(Entry::Updated { version, rules: new_rules(&mut random) }),
-                (1, _) => world.record(Entry::Scaled { replicas: random.random_range(0..5) }),
+                (1, _) => world.record(Entry::Scaled {
+                    replicas: random.random_range(0..5),
+                    busy: Vec::new(),
+                }),
                 (2, _) => world.has_spot = random.random(),
                 (3, Some(lease)) => world.end(lease, EndReason::Preempted),
                 (4, Some(lease)) if lease.is_ready => world.end(lease, EndReason::Exited),

@@ -242,7 +242,8 @@ impl JobRun<'_> {
             (replicas != state.scale).then_some(replicas)
         });
         if let Some(replicas) = scaled {
-            self.journal.record(Entry::Scaled { replicas }).await?;
+            let busy = report.in_flight.iter().filter(|it| *it.1 > 0).map(|it| *it.0).collect();
+            self.journal.record(Entry::Scaled { replicas, busy }).await?;
             self.events.say(format!("it scales to {replicas}, with {} requests open", load.open));
         }
         self.delete_unused_versions(service);

@@ -201,7 +201,9 @@ impl JobState {
     fn surplus(&self, service: &ServiceState, now: u64) -> Option<&LeaseUse> {
         let (target, mut room) = (service.target() as usize, service.rules.split(service.target()));
         let mut all = Vec::from_iter(self.replicas());
-        all.sort_by_key(|it| (!it.is_ready, it.plan.tariff.hourly(), it.opened_at));
+        all.sort_by_key(|it| {
+            (!it.is_ready, !service.busy.contains(&it.id), it.plan.tariff.hourly(), it.opened_at)
+        });
         let is_current = |it: &LeaseUse| it.is_of(service.version, now);
         let (mut kept, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| {
             let room = &mut room[usize::from(it.is_spot())];

@@ -41,6 +41,8 @@ pub struct ServiceState {
     pub fallbacks: Vec<(u32, ServiceRules)>,
     /// How many replicas its autoscaler last asked for.
     pub scale: u32,
+    /// The replicas that had requests then.
+    pub(crate) busy: Vec<LeaseId>,
     /// The last failure, unless a replica of that version has got ready since.
     pub failure: Option<ReplicaFailure>,
     /// The gateway that it is shared at.
@@ -69,6 +71,7 @@ impl ServiceState {
             newest: 1,
             fallbacks,
             scale,
+            busy: Vec::new(),
             failure,
             shared,
             is_proven,
@@ -109,7 +112,7 @@ impl JobState {
     pub(super) fn apply_to_service(&mut self, entry: Entry, at: u64) {
         let Some(service) = &mut self.service else { return };
         match entry {
-            Entry::Scaled { replicas } => service.scale = replicas,
+            Entry::Scaled { replicas, busy } => (service.scale, service.busy) = (replicas, busy),
             Entry::Shared { at } => service.shared = at,
             Entry::Updated { version, rules } if version == service.version => {
                 service.rules = rules
