@@ -6,7 +6,9 @@ use std::{
 };
 
 use clap::ValueEnum;
-use gpumart_buyer_cli::terminal::note;
+use gpumart_buyer::Error;
+use gpumart_buyer_cli::terminal::{error_file, note};
+use serde_json::json;
 use tracing_subscriber::{EnvFilter, fmt::writer::MakeWriterExt};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -49,6 +51,10 @@ pub(crate) fn start(format: Format, is_daemon: bool) {
     }
 }
 
-pub(crate) fn fatal(error: &anyhow::Error) {
-    if is_json() { tracing::error!("{error:#}") } else { note(&format!("error: {error:#}")) }
+pub(crate) fn fatal(error: Error) {
+    match error_file() {
+        Some(path) => _ = std::fs::write(path, json!(error).to_string()),
+        None if is_json() => tracing::error!("{error}"),
+        None => note(&format!("error: {error}")),
+    }
 }

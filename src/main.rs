@@ -22,13 +22,14 @@ use std::{path::PathBuf, process};
 
 use anyhow::{Context as _, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
+use gpumart_buyer::ErrorKind;
 use gpumart_buyer_cli::{
     commands::{
         Attach, Audit, Compare, Context, Cp, Down, EngineCommand, Exec, Extend, FAILURE_EXIT_CODE,
         Forward, Jobs, Logs, Mcp, Models, Offers, Ps, Rent, Run, Serve, Share, Size, Ssh, Start,
         Stop, Top, Verify, Volumes, WalletCommand,
     },
-    terminal::note,
+    terminal::{error_file, note},
 };
 use gpumart_net::{Home, Network};
 use gpumart_payments::Endpoints;
@@ -141,6 +142,12 @@ enum Command {
 
 fn main() {
     let cli = Cli::try_parse().unwrap_or_else(|error| {
+        if error_file().is_some() && error.use_stderr() {
+            let text = error.to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            logging::fatal(ErrorKind::InvalidSpec.because(cause).into());
+            process::exit(error.exit_code());
+        }
         let _ = error.print();
         // A script must be able to tell a bad flag of `run` from a job that exits with 2.
         let named = Cli::command().ignore_errors(true).try_get_matches();
@@ -182,7 +189,7 @@ fn main() {
         finished
     });
     let code = finished.unwrap_or_else(|error| {
-        logging::fatal(&error);
+        logging::fatal(error.into());
         failure
     });
     process::exit(code.into())
@@ -264,6 +271,19 @@ impl Cli {
     }
 }
 
+fn no_network() -> anyhow::Error {
+    let devnet = match cfg!(feature = "provider") {
+        true => "`gpumart devnet --dir DIR` starts one",
+        false => "`gpumart devnet` starts one, in a build that can provide",
+    };
+    ErrorKind::NoNetwork.because(format!(
+        "no network is named\n  \
+         a public market: get its network.toml from whoever runs one of its nodes, and set GPUMART_NETWORK to that file, or pass --network FILE\n  \
+         a private one: `gpumart network join FILE` takes its owner's invitation\n  \
+         a trial on this machine, with test money: {devnet}"
+    ))
+}
+
 fn context(
     file: Option<PathBuf>,
     home: Home,
@@ -271,10 +291,7 @@ fn context(
     peers: &[Multiaddr],
     json: bool,
 ) -> anyhow::Result<Context> {
-    let file = file.or_else(|| network::joined_file(&home)).context(
-        "no network is named\n  pass --network FILE or set GPUMART_NETWORK; `gpumart devnet --dir \
-         DIR` starts a local one, and `gpumart network join FILE` takes an invitation",
-    )?;
+    let file = file.or_else(|| network::joined_file(&home)).ok_or_else(no_network)?;
     let mut network = Network::load(&file)?;
     let from_env = std::env::var("GPUMART_RPC").ok().filter(|url| !url.is_empty());
     let parse = |url: String| url.parse().map_err(|why| anyhow!("in GPUMART_RPC, {why}"));

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use gpumart_buyer::ProxySpec;
-use gpumart_buyer_cli::commands::{Context, SellerFlags};
+use gpumart_buyer::{ProxySpec, new_api_key};
+use gpumart_buyer_cli::commands::{Context, SellerFlags, parse_label};
 use gpumart_net::{raise_file_limit, server::Listener};
-use gpumart_protocol::{B256, Usdc};
+use gpumart_protocol::{Label, Usdc};
 use gpumart_tokens::TokenizerFolder;
 use serde_json::json;
 
@@ -22,6 +22,9 @@ pub(crate) struct Proxy {
     /// The most USDC that it spends, until it is stopped
     #[arg(long, value_name = "USDC", allow_negative_numbers = true)]
     budget: Usdc,
+    /// Label its tabs, for `gpumart costs`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(Label, Label)>,
     /// Its address on this machine [default: a free port on loopback]
     #[arg(short, long, visible_alias = "listen", value_name = "[HOST:]PORT")]
     port: Option<String>,
@@ -53,6 +56,7 @@ impl Proxy {
     pub(crate) fn spec(&self) -> ProxySpec {
         ProxySpec {
             budget: self.budget,
+            labels: self.label.iter().cloned().collect(),
             selection: self.sellers.clone().into(),
             max_latency: self.max_latency,
             tokenizer: self.tokenizer.clone(),
@@ -68,8 +72,7 @@ impl Proxy {
         let (proxy, budget, url) =
             (buyer.proxy(self.spec()).await?, self.budget, listener.origin() + "/v1");
         let stated = self.api_key.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
-        let api_key = stated
-            .unwrap_or_else(|| format!("gm-{:.48}", format!("{:x}", B256::new(rand::random()))));
+        let api_key = stated.unwrap_or_else(new_api_key);
         let banner = format!(
             "It spends up to {budget} USDC. The seller of a call reads its prompt. For OpenAI's clients:\n  export OPENAI_BASE_URL={url} OPENAI_API_KEY={api_key}"
         );

@@ -43,6 +43,16 @@ pub fn note(text: &str) {
     let _ = stages::LIVE.suspend(|| writeln!(io::stderr(), "{text}"));
 }
 
+/// The file to which the Python package has a command's failure written, as JSON.
+pub fn error_file() -> Option<std::ffi::OsString> {
+    std::env::var_os("GPUMART_ERROR_FILE")
+}
+
+/// A [`note`] on what to type next, which a Python program has no use for.
+pub(crate) fn hint(text: &str) {
+    error_file().is_none().then(|| note(text));
+}
+
 /// Formats rows as aligned columns with no borders.
 pub fn table(rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = Table::new();

@@ -58,7 +58,7 @@ use std::{
 use anyhow::{Context, ensure};
 use futures::FutureExt;
 use gpumart_jobfile::FileNote;
-use gpumart_jobs::{Entry, ErrorKind, drive};
+use gpumart_jobs::{Entry, ErrorKind, JobState, drive};
 use gpumart_market::Demand;
 use gpumart_net::clock;
 use gpumart_payments::{JobRow, write_private};
@@ -102,6 +102,7 @@ use crate::{
 const MAX_OPEN_JOBS: usize = 1000;
 /// After this long, a foreground job has the engine stand by, in case its command is killed.
 const STANDBY_AFTER: Duration = Duration::from_secs(5);
+const TIE_POLL: Duration = Duration::from_secs(1);
 /// The file in a job's folder with the URL of `--notify`, which may hold a secret.
 const NOTIFY: &str = "notify";
 const HISTORY: &str = "outputs.json";
@@ -146,7 +147,14 @@ impl Buyer {
         };
         let job = JobRun::new(self, work.as_ref(), journal, events, Stopper::default())?;
         let serving = Box::pin(job.run_service()).map(Ok);
-        job.journal.follow(self, async { tokio::try_join!(drive(&job), serving) }).await?;
+        let driving = async {
+            tokio::select! {
+                biased;
+                never = job.cancel_when_untied() => never,
+                driven = async { tokio::try_join!(drive(&job), serving) } => driven,
+            }
+        };
+        job.journal.follow(self, driving).await?;
         job.close(lock).await
     }
 }
@@ -373,6 +381,7 @@ impl<'a> JobRun<'a> {
                 () = journal.until(|job| job.is_finished() && !job.must_notify(clock::now())) => Ok(false),
                 never = tasks.keep_reporting() => never,
                 never = stopping => never,
+                never = self.cancel_when_untied() => never,
                 never = standing_by => never,
             }
         };
@@ -398,6 +407,17 @@ impl<'a> JobRun<'a> {
             _ => drop(buyer.config.wake_engine().await),
         }
         result
+    }
+
+    /// Cancels a job with a [tie](JobSpec::tie) once its owner has gone, however that came about.
+    async fn cancel_when_untied<T>(&self) -> T {
+        if let Some(tie) = &self.journal.header().tie {
+            let cancel = |job: &JobState| (!job.is_stopping()).then_some(Entry::Cancelled);
+            while Lock::holder(tie).is_some() || self.journal.record_with(cancel).await.is_err() {
+                sleep(TIE_POLL).await;
+            }
+        }
+        pending().await
     }
 
     async fn detach(&self) -> anyhow::Result<Detached> {

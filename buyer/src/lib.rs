@@ -77,6 +77,7 @@ pub use self::{
     ending::Ended,
     engine::run_engine,
     event::{AuditReport, Event, Stage, SweepProgress},
+    files::is_withheld,
     handle::{Handle, Stopper},
     job::{
         DEFAULT_OUT, Detached, Extension, FailureView, Finished, JobResult, JobView, Preview,
@@ -93,7 +94,7 @@ pub use self::{
     stdio::is_closed_pipe,
     sweep::Axis,
     tabs::{TabEnv, TabLock},
-    text::{amount, describe, human_bytes, rough_time, show_finding},
+    text::{amount, describe, human_bytes, new_api_key, rough_time, show_finding},
     tokens::{ProxySpec, TokenProxy, TokenSelection},
     volumes::{VolumeLimits, VolumeView},
     withdrawal::Reclaim,

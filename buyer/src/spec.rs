@@ -96,6 +96,9 @@ pub struct JobSpec {
     pub ports: Vec<Mapping>,
     /// The folder to upload. Nothing is uploaded unless this or `file` names it.
     pub workdir: Option<PathBuf>,
+    /// More files and folders to upload, each with its path in the work folder.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub uploads: Vec<(PathBuf, WorkPath)>,
     /// Uploads no folder, even if `file` names one.
     pub no_upload: bool,
     /// Paths to upload even if they are ignored, or are credentials.
@@ -126,6 +129,9 @@ pub struct JobSpec {
     pub no_restart: bool,
     /// Has only this machine pay for a detached job.
     pub no_keeper: bool,
+    /// A file that the job's owner keeps locked. The job is cancelled once nothing does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tie: Option<PathBuf>,
     /// The URL to post the job's end to.
     pub notify: Option<Hidden>,
     /// Makes it a service, as `gpumart serve` does. Its mode is then `Detached`.

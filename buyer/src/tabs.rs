@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use gpumart_jobs::Error;
 use gpumart_net::clock;
 use gpumart_payments::{Channel, Ledger, OnChainState, Statement};
-use gpumart_protocol::{LeaseId, Right, Tenant, Usdc};
+use gpumart_protocol::{Label, LeaseId, Right, Tenant, Usdc};
 use gpumart_seller::SendFuture;
 use gpumart_tokens::buy::{self, TabEntry, TabPayerEnv};
 
@@ -165,6 +165,14 @@ impl Config {
         Ok(path.exists().then(|| Ledger::open(&path, &self.network.id)).transpose()?)
     }
 
+    /// The most that the tabs with this label can cost in total.
+    pub(crate) async fn tabs_under(&self, key: &Label, value: &Label) -> anyhow::Result<Usdc> {
+        let Some(ledger) = self.tab_ledger()? else { return Ok(Usdc::ZERO) };
+        let all: Vec<TabEntry> = ledger.list(0).await?;
+        let own = all.iter().filter(|it| it.record.labels.get(key) == Some(value));
+        Ok(own.map(|tab| tab.settled.map_or(tab.channel.signed(), |it| it.money.charged)).sum())
+    }
+
     /// The tabs that are not settled, and that no process has.
     pub(crate) async fn abandoned_tabs(&self) -> anyhow::Result<Vec<LeaseId>> {
         let Some(ledger) = self.tab_ledger()? else { return Ok(Vec::new()) };
@@ -197,6 +205,7 @@ impl Buyer {
                 tenant.clone(),
                 (seller.model.clone(), tab.record.used),
             )
+            .map(|it| Statement { labels: tab.record.labels.clone(), ..it })
         };
         Ok(self.tabs(0).await?.into_iter().filter_map(statement).collect())
     }

@@ -30,3 +30,8 @@ pub fn rough_time(seconds: u64) -> String {
     let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
     humantime::format_duration(std::time::Duration::from_secs(rounded_s)).to_string()
 }
+
+/// A random key for the clients of a service or a proxy.
+pub fn new_api_key() -> String {
+    format!("gm-{}", hex::encode(rand::random::<[u8; 24]>()))
+}

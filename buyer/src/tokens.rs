@@ -1,11 +1,11 @@
 //! Finds token offers, and starts a proxy that buys from them.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use gpumart_jobs::{Error, ErrorKind};
 use gpumart_market::{Demand, TokenDemand, TokenListing};
 use gpumart_net::{clock, node_client};
-use gpumart_protocol::{PeerKey, Usdc};
+use gpumart_protocol::{Label, PeerKey, Usdc};
 use gpumart_tokens::{
     TokenizerFolder, Tokenizers,
     buy::{Proxy, ProxyLimits, TabPayer},
@@ -69,6 +69,7 @@ impl TokenSelection {
 #[allow(missing_docs)]
 pub struct ProxySpec {
     pub budget: Usdc,
+    pub labels: BTreeMap<Label, Label>,
     pub selection: TokenSelection,
     pub max_latency: Option<Duration>,
     pub tokenizer: Vec<TokenizerFolder>,
@@ -93,7 +94,7 @@ impl Buyer {
             .list(clock::now() - ACCUSATION_LIFETIME_S)
             .await
             .map_err(anyhow::Error::from)?;
-        let payer = TabPayer::new(env, spec.budget, &earlier);
+        let payer = TabPayer::new(env, spec.budget, spec.labels, &earlier);
         Ok(Proxy::new(payer, self.wallet.clone(), self.market.peer.clone(), limits, tokenizers))
     }
 

@@ -19,6 +19,10 @@ pub struct Error {
 pub enum ErrorKind {
     /// The job cannot run as it is specified. Nothing was paid.
     InvalidSpec,
+    /// No network file is named.
+    NoNetwork,
+    /// No job has that name or id.
+    NotFound,
     /// No offer matches, or a standing bid was not filled in time.
     NoMatch,
     /// Offers match, but none could be rented, within the budget or from its provider.

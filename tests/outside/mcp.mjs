@@ -2,38 +2,14 @@
 // Each lease must cost 0.01. Usage: node mcp.mjs GPUMART_BINARY PROGRAMS_DIR
 import assert from "node:assert/strict";
 import { resolve } from "node:path";
-import { argv, env, stdout } from "node:process";
+import { argv, stdout } from "node:process";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Client } from "@modelcontextprotocol/sdk/client/index.js";
-import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
+import { call, client, refused, withServer } from "./mcp_client.mjs";
 
-const [command, programs] = argv.slice(2);
+const flags = ["--budget", "0.05"];
 const signal = AbortSignal.timeout(120_000); // For the whole run.
-const job = (name, budget) => ({ program_path: resolve(programs, name), budget });
-let client;
-
-/** Runs `steps` against a new server. */
-async function withServer(steps) {
-  client = new Client({ name: "gpumart-tests", version: "1" });
-  await client.connect(new StdioClientTransport({ command, args: ["mcp", "--budget", "0.05"], env }));
-  try {
-    return await steps();
-  } finally {
-    await client.close();
-  }
-}
-
-async function call(name, args) {
-  const result = await client.callTool({ name, arguments: args });
-  assert.ok(!result.isError, `${name}: ${JSON.stringify(result.content)}`);
-  return result.structuredContent;
-}
-
-async function assertOverBudget(args) {
-  const result = await client.callTool({ name: "run_job", arguments: args });
-  assert.equal(result.isError, true, `a budget of ${args.budget} was not refused`);
-  assert.match(result.content[0].text, /budget/);
-}
+const job = (name, budget) => ({ program_path: resolve(argv[3], name), budget });
+const assertOverBudget = (args) => refused("run_job", args, /a budget of .* is over/);
 
 async function watchUntil(lease, wait_seconds, isDone) {
   for (;;) {
@@ -44,9 +20,15 @@ async function watchUntil(lease, wait_seconds, isDone) {
   }
 }
 
-await withServer(async () => {
+await withServer(flags, async () => {
   const { tools } = await client.listTools();
-  assert.deepEqual(tools.map((tool) => tool.name).sort(), ["end_lease", "run_job", "search_offers", "watch_lease"]);
+  const { properties, required } = tools.find((tool) => tool.name === "run_job").inputSchema;
+  assert.ok(["image", "gpu", "workdir", "each"].every((name) => name in properties));
+  assert.deepEqual(required, ["budget"]);
+
+  // With no folder, it learns nothing of a file that is no program.
+  await refused("run_job", job("../../README.md", "0.01"), /README.md is no WASI program$/);
+  await refused("read_file", { path: resolve(argv[3], "cat.wat") }, /outside this agent's folders/);
 
   const found = await call("search_offers", {});
   assert.ok(found.offers.length > 0, "no offers");
@@ -72,7 +54,7 @@ await withServer(async () => {
 });
 
 // A restart does not refill the budget.
-await withServer(async () => {
+await withServer(flags, async () => {
   await assertOverBudget(job("cat.wat", "0.04"));
   const { budget_left } = await call("search_offers", {});
   assert.equal(budget_left, "0.03");

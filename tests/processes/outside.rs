@@ -8,7 +8,17 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::harness::{Market, ONE_SLICED_H100, Process, installed, text};
+use crate::harness::{Exit, Market, ONE_SLICED_H100, Process, installed, text};
+
+impl Market {
+    /// Runs a script that drives `buyer`'s `gpumart mcp` with the official client.
+    pub(crate) fn mcp_agent(&self, script: &str, argument: &str) -> Exit {
+        let (server, mut agent) = (self.command("buyer", ""), Command::new("node"));
+        agent.arg(installed(script)).arg(server.get_program()).arg(argument);
+        agent.envs(server.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Process::spawn(agent, self.scratch.path()).finish()
+    }
+}
 
 #[test]
 #[ignore = "needs esbuild: run scripts/wider-tests"]

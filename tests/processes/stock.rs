@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     chain::ESCROW,
@@ -109,15 +109,8 @@ fn the_example_agents_rent_run_and_are_refunded() {
 #[ignore = "needs the official MCP client: run scripts/wider-tests"]
 fn an_mcp_agent_rents_within_a_budget_that_it_cannot_raise() {
     let (market, _host, _) = market("0.36");
-    let mut command = script("mcp.mjs");
-    command.args([
-        env!("CARGO_BIN_EXE_gpumart"),
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs"),
-    ]);
-    command
-        .env("GPUMART_HOME", market.path("buyer"))
-        .env("GPUMART_NETWORK", text(&market.ready["network"]));
-    let seen: Value = Process::spawn(command, market.scratch.path()).finish().json(0);
+    let seen =
+        market.mcp_agent("mcp.mjs", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs")).json(0);
     assert_eq!(seen["budget_left"], "0.03");
     assert_eq!(market.json("buyer", "costs --label mcp=agent")[0]["charged"], "0.02");
 }

@@ -340,3 +340,15 @@ fn a_private_market_counts_each_teams_tokens_within_its_quota() {
     assert_eq!(by_team("ada", "costs"), json!([["vision", 99, "0.001"]]));
     market.call("ada", &format!("sell --url {} {PRICES}", server.url)).assert_refused(1, "sell");
 }
+
+#[test]
+#[ignore = "needs the official MCP client: run scripts/wider-tests"]
+fn an_mcp_agent_buys_tokens_out_of_the_budget_for_its_jobs() {
+    let (market, server) = (Market::start(), StandIn::start());
+    let seller = market.sell_words("seller", &server, "");
+    market.json("buyer", "wallet fund 100");
+    let exit = market.mcp_agent("mcp_tokens.mjs", "");
+    assert_eq!(exit.code, Some(0), "{exit:?}");
+    market.assert_paid(&[("seller", &seller)], [4 * 5, 4 * 99]);
+    assert_eq!(market.json("buyer", "costs --label mcp=agent")[0]["charged"], "0.004");
+}

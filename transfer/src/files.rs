@@ -59,7 +59,7 @@ pub use self::{
     download::{Download, Saved},
     local::{sync_files, write_durably},
     placing::{EarlierOutput, Existing, FileHistory, local_target},
-    scan::{Content, Scan, Upload},
+    scan::{Content, Scan, Upload, is_withheld},
 };
 use crate::{
     client::{ANSWER_TIMEOUT, BACKOFF, LeaseClient, has_code, retry, within},

@@ -20,6 +20,9 @@ pub struct Jobs {
     /// List every job
     #[arg(short, long, conflicts_with = "name")]
     all: bool,
+    /// First wait until that job has ended, and its outputs are saved
+    #[arg(short, long, requires = "name")]
+    wait: bool,
 }
 
 impl Jobs {
@@ -27,6 +30,7 @@ impl Jobs {
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
         let jobs = match &self.name {
+            Some(name) if self.wait => vec![buyer.wait_for(name).await?],
             Some(name) => vec![buyer.job(name).await?],
             None => buyer.jobs(listed_since(self.all)).await?,
         };

@@ -20,7 +20,7 @@ pub(super) use self::flags::JobFlags;
 use super::follow::follow_paid;
 use crate::{
     context::Context,
-    terminal::{fields, note, print, print_json, show_job},
+    terminal::{fields, hint, note, print, print_json, show_job},
 };
 
 /// The exit code of `run` when gpumart, and not the job, has failed.
@@ -72,11 +72,19 @@ pub(super) struct UnattendedFlags {
     /// Post the job as JSON to this address when it ends
     #[arg(long, value_name = "URL")]
     notify: Option<String>,
+    /// Cancel the job once no process has this file locked
+    #[arg(long, value_name = "FILE", hide = true)]
+    tie: Option<PathBuf>,
 }
 
 impl UnattendedFlags {
     pub(super) fn add_to(self, spec: JobSpec) -> JobSpec {
-        JobSpec { no_keeper: self.no_keeper, notify: self.notify.map(Hidden), ..spec }
+        JobSpec {
+            no_keeper: self.no_keeper,
+            notify: self.notify.map(Hidden),
+            tie: self.tie,
+            ..spec
+        }
     }
 }
 
@@ -266,7 +274,7 @@ fn show_hints(detached: &Detached, is_box: bool) {
         ("keep it", format!("gpumart stop {name}")),
         ("end it", format!("gpumart down {name}")),
     ];
-    forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|hint| note(&fields([hint])));
+    forwards.chain(of_box.into_iter().filter(|_| is_box)).for_each(|it| hint(&fields([it])));
 }
 
 /// Prints the result of a command that leaves its job to the engine.
@@ -274,6 +282,6 @@ pub(super) fn print_detached(detached: &Detached, context: &Context) -> anyhow::
     let Detached { lease, most, out, .. } = detached;
     out.iter().for_each(|it| note(&fields([("outputs", it.display().to_string())])));
     let doing = if lease.is_some() { "Paying in the background," } else { "Queued, to spend" };
-    note(&format!("{doing} up to {most} USDC. See `gpumart attach {}`.", handle(detached)));
+    hint(&format!("{doing} up to {most} USDC. See `gpumart attach {}`.", handle(detached)));
     if context.json { print_json(detached) } else { print(&shown_id(detached)) }
 }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     context::Context,
-    terminal::{known_fields, note, print, print_json},
+    terminal::{hint, known_fields, print, print_json},
 };
 
 /// Flags of `run` that a service does not take.
@@ -203,7 +203,7 @@ impl Serve {
         let Detached { job, name, url, api_key, model, most, .. } = &*service;
         let base_url = url.as_ref().filter(|_| model.is_some()).map(|url| format!("{url}/v1"));
         let typed = handle(&service);
-        note(&format!(
+        hint(&format!(
             "\nThe engine on this machine serves it, for up to {most} USDC. Requests wait until a replica is ready.\n\
              Scaling and replacing need the engine: while this machine sleeps, only the address of\n\
              `gpumart share {typed}` works, with the replicas that it has. See `gpumart top {typed}` and `logs`.\n"

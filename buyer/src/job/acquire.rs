@@ -142,7 +142,7 @@ impl JobRun<'_> {
 
 fn check_not_empty(buyer: &Buyer, free: Usdc) -> anyhow::Result<()> {
     let faucet = buyer.network().faucet.as_ref();
-    let how = faucet.map_or("send it some", |_| "get test money with `gpumart wallet fund 10`");
+    let how = faucet.map_or("send USDC to that address, on this network's chain, which `gpumart wallet` names. It needs no ETH", |_| "get test money with `gpumart wallet fund 10`");
     let why = format!("the wallet is empty: {} has no USDC\n  {how}", buyer.wallet.address());
     ensure!(free > Usdc::ZERO, ErrorKind::EmptyWallet.because(why));
     Ok(())

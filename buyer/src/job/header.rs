@@ -47,6 +47,9 @@ pub(crate) struct Header {
     pub(crate) is_detached: bool,
     /// Whether it was made for a lease that had no job, as one from a handoff file has none.
     pub(crate) is_adopted: bool,
+    /// The absolute path of its [tie](crate::JobSpec::tie).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tie: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -25,6 +25,8 @@ use crate::{
 
 /// How long a command waits for a job's driver to catch up with what it knows.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often one that waits for a job makes sure that an engine has it.
+const REVIVE_EVERY: Duration = Duration::from_secs(5);
 const CLAIM_POLL: Duration = Duration::from_millis(50);
 /// A folder with no job is left by a command that was killed, once it is this old.
 const LITTER_AGE: Duration = Duration::from_secs(60);
@@ -160,12 +162,28 @@ impl Buyer {
     async fn journal(&self, wanted: &str) -> anyhow::Result<Journal> {
         let missing =
             format!("you have no job `{}`\n  `gpumart jobs --all` lists them", printable(wanted));
-        self.target(wanted).await.ok().and_then(|it| it.job).context(missing)
+        self.target(wanted)
+            .await
+            .ok()
+            .and_then(|it| it.job)
+            .ok_or_else(|| ErrorKind::NotFound.because(missing))
     }
 
     /// Finds a job by its name or id, or by one of its leases.
     pub async fn job(&self, wanted: &str) -> Result<JobView, Error> {
         Ok(self.view(&self.journal(wanted).await?))
+    }
+
+    /// Like [`Self::job`], once the job has ended and its outputs are saved.
+    pub async fn wait_for(&self, wanted: &str) -> Result<JobView, Error> {
+        let journal = self.journal(wanted).await?;
+        let waiting = async {
+            while timeout(REVIVE_EVERY, journal.until(JobState::is_finished)).await.is_err() {
+                self.revive_engine().await?;
+            }
+            Ok(self.view(&journal))
+        };
+        journal.follow(self, waiting).await
     }
 
     /// Raises a job's limits, and returns once its leases have them.
@@ -194,7 +212,7 @@ impl Buyer {
         Ok(self.view(&journal))
     }
 
-    /// The most that the jobs with this label can cost in total, according to the ledger alone.
+    /// The most that the jobs and the tabs with this label can cost in total, according to the ledger alone.
     pub async fn spent_under(&self, key: &Label, value: &Label) -> Result<Usdc, Error> {
         let spent = async {
             let of_lease = |lease: &Lease| match lease.settled {
@@ -223,7 +241,12 @@ impl Buyer {
             leases
                 .retain(|lease| open.iter().all(|it| lease.record.job.as_deref() != Some(it.id())));
             let budgets = open.iter().map(|it| it.read(|job| job.rules.budget));
-            anyhow::Ok(budgets.chain(leases.iter().map(of_lease)).sum())
+            anyhow::Ok(
+                budgets
+                    .chain(leases.iter().map(of_lease))
+                    .chain([self.config.tabs_under(key, value).await?])
+                    .sum(),
+            )
         };
         Ok(spent.await?)
     }

@@ -117,6 +117,7 @@ impl JobSpec {
         let (is_service, served_model) = (self.service.is_some(), self.served_model());
         is_service.then(|| file.serve());
         served_model.map(|it| self.start_server(it, &mut file)).transpose()?;
+        file.mounts.extend(self.uploads.iter().cloned());
         self.data.iter().try_for_each(|typed| file.add_data(typed))?;
         self.volumes.iter().try_for_each(|typed| file.add_volume(typed))?;
         missing.extend(file.fill(&mut env, &mut secrets)?);
@@ -303,8 +304,13 @@ impl JobSpec {
             Ok(())
         };
         let input = if let Input::File(path) = &self.stdin { Some(path) } else { None };
-        let own = [&self.file, &self.out, &self.out_parent, &self.handoff].into_iter().flatten();
-        own.chain(input).chain(&self.include).try_for_each(check)?;
+        let own = [&self.file, &self.out, &self.out_parent, &self.handoff, &self.tie]
+            .into_iter()
+            .flatten();
+        own.chain(input)
+            .chain(&self.include)
+            .chain(self.uploads.iter().map(|it| &it.0))
+            .try_for_each(check)?;
         let model = self.selection.model.as_ref().map(|it| PathBuf::from(&it.model));
         model
             .iter()

@@ -90,6 +90,9 @@ pub struct JobView {
     pub labels: BTreeMap<Label, Label>,
     /// Where it stands.
     pub state: JobStatus,
+    /// Whether it is a box.
+    #[serde(rename = "box", skip_serializing_if = "std::ops::Not::not")]
+    pub is_box: bool,
     /// When it was submitted, in Unix seconds.
     pub submitted_at: u64,
     /// When it ended.
@@ -213,6 +216,7 @@ pub(super) fn job(buyer: &Buyer, journal: &Journal, out: Option<&Out>) -> JobVie
             name: row.name.clone(),
             labels: header.labels.clone(),
             state,
+            is_box: job.rules.is_box,
             submitted_at: row.submitted_at,
             ended_at: job.ended_at,
             budget: job.rules.budget,

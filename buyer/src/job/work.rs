@@ -310,6 +310,7 @@ impl Work {
             has_pipe: is_piped && first.resolved.job.stdin && !(is_captured && spec.is_detached()),
             is_detached: spec.is_detached(),
             is_adopted: false,
+            tie: spec.tie.as_ref().map(std::path::absolute).transpose()?,
         })
     }
 

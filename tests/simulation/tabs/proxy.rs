@@ -93,7 +93,12 @@ pub(super) async fn live(sim: Sim) {
         it.proxies.len() - 1
     });
     let process = Process::default();
-    let payer = TabPayer::new(Env { sim: sim.clone(), process: process.clone() }, budget, &[]);
+    let payer = TabPayer::new(
+        Env { sim: sim.clone(), process: process.clone() },
+        budget,
+        Default::default(),
+        &[],
+    );
     let running = process.spawn(&sim, run(sim.clone(), payer, number));
     if sim.mishap(4) {
         futures::future::select(Box::pin(running), Box::pin(sim.sleep_ms(sim.between(0, 30_000))))

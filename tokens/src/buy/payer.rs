@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
 use gpumart_inference::BillCheck;
 use gpumart_payments::{Channel, SharedState, UnsignedPayment};
-use gpumart_protocol::{B256, LeaseId, PeerKey, Usage, Usdc};
+use gpumart_protocol::{B256, Label, LeaseId, PeerKey, Usage, Usdc};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -63,6 +63,7 @@ struct Account {
 
 #[derive(Default)]
 struct State {
+    budget: Usdc,
     /// The tabs that are not final, and what the others were charged.
     tabs: BTreeMap<LeaseId, Arc<Tab>>,
     spent: Usdc,
@@ -112,7 +113,7 @@ enum Step<E: TabPayerEnv> {
 pub struct TabPayer<E> {
     /// Its clock, ledger and chain.
     pub env: E,
-    budget: Usdc,
+    labels: BTreeMap<Label, Label>,
     state: Mutex<State>,
     changed: Notify,
     /// Ends the tabs' tasks.
@@ -137,8 +138,13 @@ fn cannot_pay(error: anyhow::Error) -> CallError {
 
 impl<E: TabPayerEnv> TabPayer<E> {
     /// It buys nothing from the sellers that the `earlier` tabs accuse.
-    pub fn new(env: E, budget: Usdc, earlier: &[TabEntry]) -> Arc<Self> {
-        let mut state = State::default();
+    pub fn new(
+        env: E,
+        budget: Usdc,
+        labels: BTreeMap<Label, Label>,
+        earlier: &[TabEntry],
+    ) -> Arc<Self> {
+        let mut state = State { budget, ..State::default() };
         for BoughtTab { seller, accusation, .. } in
             earlier.iter().map(|it| &it.record).filter(|it| it.accusation.is_some())
         {
@@ -146,7 +152,7 @@ impl<E: TabPayerEnv> TabPayer<E> {
         }
         Arc::new(Self {
             env,
-            budget,
+            labels,
             state: Mutex::new(state),
             changed: Notify::new(),
             released: CancellationToken::new(),
@@ -160,7 +166,14 @@ impl<E: TabPayerEnv> TabPayer<E> {
     }
 
     pub(super) fn left(&self) -> Usdc {
-        self.budget.saturating_sub(self.spent())
+        let state = self.state.lock();
+        state.budget.saturating_sub(state.cost()[0])
+    }
+
+    /// Sets its budget to what it has signed for so far, and `more`.
+    pub(super) fn allow(&self, more: Usdc) {
+        let mut state = self.state.lock();
+        state.budget = state.cost()[1].saturating_add(more);
     }
 
     /// Why it buys nothing from a seller, if that is so.
@@ -274,7 +287,7 @@ impl<E: TabPayerEnv> TabPayer<E> {
                 (first, first, None)
             }
         };
-        let (budget, left) = (self.budget, self.budget.saturating_sub(least));
+        let (budget, left) = (state.budget, state.budget.saturating_sub(least));
         if adds > left {
             return Err(CallError::spent(format!(
                 "the budget of {budget} USDC has {left} left, and this call may cost {adds}"
@@ -344,6 +357,7 @@ impl<E: TabPayerEnv> TabPayer<E> {
         let record = BoughtTab {
             name,
             seller: seller.clone(),
+            labels: self.labels.clone(),
             used,
             active_at: now,
             stated_charge,

@@ -79,6 +79,11 @@ impl<E: TabPayerEnv> Proxy<E> {
         self.payer.spent()
     }
 
+    /// Lets it sign for this much beyond what it has signed for so far, whatever its budget was.
+    pub fn allow(&self, more: Usdc) {
+        self.payer.allow(more);
+    }
+
     /// Cuts its calls short, and has its tabs settled. Returns how many are not settled after a while.
     pub async fn stop(&self) -> usize {
         self.stopping.cancel();

@@ -1,5 +1,7 @@
 //! One tab, as its buyer keeps it. It does no I/O and reads no clock.
 
+use std::collections::BTreeMap;
+
 use gpumart_net::Multiaddr;
 use gpumart_payments::{LedgerEntry, Transfer, UnsignedPayment};
 use gpumart_protocol::{B256, Label, PeerKey, TokenPrices, Usage, Usdc};
@@ -36,6 +38,9 @@ pub struct BoughtTab {
     pub name: B256,
     /// Its seller.
     pub seller: SellerTerms,
+    /// The labels that its cost is reported under.
+    #[serde(default)]
+    pub labels: BTreeMap<Label, Label>,
     /// The bills that were accepted, and the buyer's own count of the calls that got none.
     pub used: Usage,
     /// When it last had a call, in Unix seconds.

@@ -48,7 +48,7 @@ pub(super) fn inspect_all(paths: &[&PathBuf], known: &KnownFiles) -> Vec<io::Res
 }
 
 /// Opens a file unless it is known. One that has to be read, as it may be a key, is hashed too.
-fn inspect(path: &Path, known: &KnownFiles) -> io::Result<Inspected> {
+pub(super) fn inspect(path: &Path, known: &KnownFiles) -> io::Result<Inspected> {
     let metadata = fs::symlink_metadata(path)?;
     if !metadata.is_file() {
         let is_secret = metadata.is_dir() && is_credential_folder(path);

@@ -44,6 +44,7 @@ pub(super) fn stamp(path: &Path, file: &Metadata) -> Option<Stamp> {
 }
 
 /// The list of one source folder. It is only a cache, so failures to read or write it are ignored.
+#[derive(Default)]
 pub(super) struct KnownFiles {
     path: PathBuf,
     /// Each hash, and whether its file has been seen since the list was read.

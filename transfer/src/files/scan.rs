@@ -22,8 +22,8 @@ use ignore::WalkBuilder;
 
 use super::{
     Manifest,
-    credentials::is_for_credentials,
-    inspect::{Inspected, inspect_all},
+    credentials::{is_credential, is_for_credentials},
+    inspect::{Inspected, inspect, inspect_all},
     known::{self, KnownFiles, Stamp},
     local,
 };
@@ -296,6 +296,15 @@ impl Scan {
         });
         walk
     }
+}
+
+/// Whether a canonical path is a credential or one of gpumart's own files, or lies among such.
+pub fn is_withheld(home: &Home, path: &Path) -> bool {
+    let is_secret =
+        inspect(path, &KnownFiles::default()).map_or(is_credential(path, &[]), |it| it.is_secret);
+    is_secret
+        || path.ancestors().any(is_for_credentials)
+        || Scan::new(home, Vec::new(), Vec::new()).is_excluded(path)
 }
 
 /// Returns nothing if git is not installed.

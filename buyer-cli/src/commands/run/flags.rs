@@ -1,11 +1,18 @@
 //! The flags that `run`, `rent` and `compare` share, and the job that they specify.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Context;
 use clap::Args;
 use gpumart_buyer::{CheckpointFolder, JobSpec, Mode, ServiceSpec};
-use gpumart_protocol::{Hidden, Image, Label, Level, Login, Usdc, api::CreateLease, parse_mib};
+use gpumart_protocol::{
+    Hidden, Image, Label, Level, Login, Usdc, WorkPath, api::CreateLease, parse_mib,
+};
 
 use super::env_file;
 use crate::commands::{
@@ -152,6 +159,7 @@ impl JobFlags {
             offline: container.offline,
             no_image_check: container.no_image_check,
             workdir: if uploads_here { Some(std::env::current_dir()?) } else { files.workdir },
+            uploads: files.upload,
             no_upload: files.no_upload,
             include: files.include,
             no_ignore: files.no_ignore,
@@ -260,12 +268,29 @@ struct ContainerFlags {
     no_image_check: bool,
 }
 
+fn upload(text: &str) -> anyhow::Result<(PathBuf, WorkPath)> {
+    let (path, to) = match text.rsplit_once(':').filter(|_| !Path::new(text).exists()) {
+        Some((path, to)) => (path, to.strip_prefix("/work/").unwrap_or(to).trim_end_matches('/')),
+        None => (
+            text,
+            Path::new(text)
+                .file_name()
+                .and_then(OsStr::to_str)
+                .context("it has no name: write PATH:TO")?,
+        ),
+    };
+    Ok((path.into(), to.strip_prefix("./").unwrap_or(to).parse()?))
+}
+
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Files")]
 struct FileFlags {
     /// Upload this folder as the work folder [default: the current one, for `run --image`]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Upload this file or folder too, into the work folder [default TO: its own name]
+    #[arg(long, value_name = "PATH[:TO]", value_parser = upload)]
+    upload: Vec<(PathBuf, WorkPath)>,
     /// Upload no folder
     #[arg(long, conflicts_with = "workdir")]
     no_upload: bool,

@@ -21,6 +21,7 @@ use crate::{
         view::{self, JobResult},
         work::Work,
     },
+    text::new_api_key,
 };
 
 /// Below the ports that outgoing connections are given, so that none takes it between two engines.
@@ -52,8 +53,7 @@ pub(in crate::job) async fn start(
             !job.stopper.is_stopped(),
             ErrorKind::Stopped.because("interrupted before any payment")
         );
-        let random = || Some(format!("gm-{}", hex::encode(rand::random::<[u8; 24]>())));
-        store_api_key(&job.folder, stated_api_key(&work).unwrap_or_else(random))?;
+        store_api_key(&job.folder, stated_api_key(&work).unwrap_or_else(|| Some(new_api_key())))?;
         job.journal.save().await
     };
     if let Err(error) = saved.await {
