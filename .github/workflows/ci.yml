@@ -82,3 +82,35 @@ jobs:
           # The checkout belongs to the runner's user, and this is root.
           git config --global --add safe.directory "$PWD"
           CARGO_TARGET_DIR=$PWD/target .ci/run
+
+  wheel:
+    strategy:
+      matrix:
+        runner: [ubuntu-22.04, macos-15]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+
+      - uses: dtolnay/rust-toolchain@master
+        with:
+          toolchain: "1.95"
+
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+
+      - uses: Swatinem/rust-cache@v2
+
+      - name: Build the wheel, and test what needs no market
+        run: |
+          wheel=$(scripts/build-wheel)
+          pip install "$wheel" --requirement python/tests/requirements.txt
+          python -m pytest python/tests/test_{data,options,worker}.py
+
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.runner }}
+          path: target/wheels/*.whl

@@ -1,0 +1,85 @@
+"""What can go wrong."""
+
+
+class GpumartError(Exception):
+    """The base of all of gpumart's errors."""
+
+
+class InvalidSpec(GpumartError, ValueError):
+    """The job cannot run as it is specified. Nothing was paid."""
+
+
+class NoNetwork(GpumartError):
+    """No network file is named."""
+
+
+class NotFound(GpumartError, LookupError):
+    """No job has that name or id."""
+
+
+class NoMatch(GpumartError):
+    """No offer matches."""
+
+
+class NotRented(GpumartError):
+    """Offers match, but none could be rented, within the budget or from its provider."""
+
+
+class EmptyWallet(GpumartError):
+    """The wallet has no USDC."""
+
+
+class LeaseLost(GpumartError):
+    """A provider stopped answering."""
+
+
+class JobFailed(GpumartError):
+    """A job has failed, or was cancelled."""
+
+    job: str = ""
+    exit_code: int | None = None
+
+
+class CommandFailed(GpumartError):
+    """A command in a box has exited with a code other than 0."""
+
+    exit_code: int = 1
+    stdout: str = ""
+    stderr: str = ""
+
+
+class ImageError(GpumartError):
+    """A function's image has another Python, or its packages cannot be installed there."""
+
+
+class ArgumentError(GpumartError, TypeError):
+    """A function or one of its arguments cannot be sent."""
+
+
+class BadResult(GpumartError):
+    """A function's result is not data, or what its host sent is malformed."""
+
+
+class RemoteError(GpumartError):
+    """A function has raised an exception on its host, or its process has died there.
+
+    It is also an instance of that exception's built-in class, if that is a common one.
+    """
+
+    type_name: str = ""
+    remote_traceback: str = ""
+
+    def __str__(self) -> str:
+        # As a KeyError, it would show its message in quotes.
+        return Exception.__str__(self)
+
+
+BY_KIND: dict[str, type[GpumartError]] = {
+    "invalid_spec": InvalidSpec,
+    "no_network": NoNetwork,
+    "not_found": NotFound,
+    "no_match": NoMatch,
+    "not_rented": NotRented,
+    "empty_wallet": EmptyWallet,
+    "lease_lost": LeaseLost,
+}

@@ -1,0 +1,1 @@
+"""What runs in a function's container: a `worker` takes calls, and its `executor` runs them."""

@@ -1,0 +1,77 @@
+"""Keywords and errors, with the real executable and no market."""
+
+import json
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+
+import gpumart
+from gpumart import _options
+
+
+@pytest.fixture(autouse=True)
+def empty_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUMART_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("GPUMART_NETWORK", raising=False)
+
+
+def command(*words):
+    line = [sys.executable, "-m", "gpumart", *words]
+    return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("run", _options.RunOptions),
+        ("rent", _options.BoxOptions),
+        ("serve", _options.ServeOptions),
+        ("offers", _options.Hardware),
+    ],
+)
+def test_each_keyword_is_a_flag(name, options):
+    known = command(name, "--help").replace("[", " ").split()
+    keywords = dict.fromkeys(set(options.__annotations__) - {"secrets"}, True)
+    assert [it for it in _options.flags(keywords) if it not in known] == []
+
+
+def test_values_are_written_as_the_executable_reads_them():
+    options = {
+        "budget": 0.1 + 0.2,
+        "time": timedelta(minutes=1.5),
+        "env": {"A": "--json=1"},
+        "each": {"lr": [1e-7, "a,b"], "seed": range(2)},
+        "spot": False,
+        "gpu": None,
+        "replicas": (0, 3),
+    }
+    assert _options.flags(options) == [
+        "--budget=0.3",
+        "--for=90000ms",
+        "--env=A=--json=1",
+        "--each=lr=1e-07,a\\,b",
+        "--each=seed=0,1",
+        "--replicas=0..3",
+    ]
+    flags = _options.flags(options)[:-1]
+    assert json.loads(command("run", "--json", "--dry-run", "--image=a", *flags))
+
+
+def test_the_first_call_says_how_to_get_a_network():
+    with pytest.raises(gpumart.NoNetwork, match="set GPUMART_NETWORK"):
+        gpumart.run(image="a")
+
+
+def test_a_wrong_value_is_named():
+    with pytest.raises(gpumart.InvalidSpec, match="--max-price"):
+        gpumart.offers(max_price="cheap")
+    with pytest.raises(gpumart.InvalidSpec, match="unexpected argument '--gpus'"):
+        gpumart.offers(gpus="H100")
+    with pytest.raises(gpumart.InvalidSpec, match="the secret MISSING is no") as caught:
+        gpumart.run(image="a", secrets=["MISSING=hunter2"])
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(gpumart.InvalidSpec, match="`budget`"):
+        gpumart.function(budget="lots")
