@@ -1,16 +1,14 @@
 """Reads a host's answer to a call. A host is a stranger, so nothing in it is believed."""
 
 import asyncio
-import builtins
 import codecs
-import functools
 import json
 import pickle
 import sys
 from collections.abc import Collection
 
 from . import _data
-from ._errors import ArgumentError, BadResult, GpumartError, ImageError, RemoteError
+from ._errors import ArgumentError, BadResult, GpumartError, ImageError, remote_error
 from ._remote import frames
 
 MAX_TEXT_BYTES = 1 << 20
@@ -51,15 +49,6 @@ CATCHABLE = frozenset(
 )
 
 
-@functools.cache
-def _remote_error(base: str | None) -> type[RemoteError]:
-    if base is None:
-        return RemoteError
-    return type(
-        "RemoteError", (RemoteError, getattr(builtins, base)), {"__module__": "gpumart"}
-    )
-
-
 def _masked(text: str, secrets: Collection[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, "***") if len(secret) >= LEAST_MASKED else text
@@ -83,7 +72,7 @@ def _error(content: bytes, secrets: Collection[str]) -> GpumartError:
                 (it for it in map(str, [name, *bases]) if it in CATCHABLE), None
             )
             told = f"{message}\n\nOn the host:\n{trace}".rstrip() if trace else message
-            error = _remote_error(base)(_masked(told, secrets))
+            error = remote_error(base, _masked(told, secrets))
             error.type_name, error.remote_traceback = name, _masked(trace, secrets)
             return error
     return BadResult("the host's report of an error is malformed")

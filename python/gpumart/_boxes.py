@@ -14,6 +14,8 @@ from ._market import record
 from ._options import AnyPath, command_words, flags
 
 SHOWN_CHARACTERS = 2000
+# `gpumart exec` exits with this, as a shell does, if the program cannot be started.
+NOT_FOUND_EXIT_CODE = 127
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,12 @@ class Box(Job):
         """
         words = ["exec", *flags({"env": env}), self.id, *command_words(command)]
         sent = stdin.encode() if isinstance(stdin, str) else stdin
-        ended = record(ExecResult, await _command.call(*words, stdin=sent))
+        try:
+            ended = record(ExecResult, await _command.call(*words, stdin=sent))
+        except _command.NoOutput as why:
+            if why.exit_code != NOT_FOUND_EXIT_CODE:
+                raise
+            ended = ExecResult(NOT_FOUND_EXIT_CODE, "", why.stderr)
         if check and ended.exit_code != 0:
             said = (ended.stderr or ended.stdout)[-SHOWN_CHARACTERS:]
             error = CommandFailed(

@@ -17,6 +17,13 @@ from ._errors import BY_KIND, GpumartError
 PIECE_BYTES = 64 * 1024
 
 
+class NoOutput(GpumartError):
+    """The executable has ended with neither a result nor a report of an error."""
+
+    exit_code: int | None = None
+    stderr: str = ""
+
+
 @functools.cache
 def executable() -> str:
     """The one that was installed with this package, whatever is on `PATH`."""
@@ -72,9 +79,12 @@ async def call(
 ) -> Any:
     """Returns a command's JSON. What it says meanwhile goes to `sys.stderr`."""
 
-    async def relay(stream: asyncio.StreamReader | None) -> None:
+    async def relay(stream: asyncio.StreamReader | None) -> str:
+        last = ""
         async for text in text_of(stream):
             print(text, end="", file=sys.stderr, flush=True)
+            last = (last + text)[-PIECE_BYTES:]
+        return last
 
     async with _started(
         ["--json", *args], secrets or {}, asyncio.subprocess.PIPE
@@ -82,9 +92,11 @@ async def call(
         assert it.stdin and it.stdout
         it.stdin.write(stdin)
         it.stdin.close()
-        printed, _ = await asyncio.gather(it.stdout.read(), relay(it.stderr))
+        printed, said = await asyncio.gather(it.stdout.read(), relay(it.stderr))
     if not printed:
-        raise GpumartError(f"`gpumart {args[0]}` has ended with {it.returncode}")
+        error = NoOutput(f"`gpumart {args[0]}` has ended with {it.returncode}")
+        error.exit_code, error.stderr = it.returncode, said
+        raise error
     return json.loads(printed)
 
 

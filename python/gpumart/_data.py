@@ -17,6 +17,8 @@ from ._errors import BadResult
 LENGTH_BYTES = 8
 MAX_DEPTH = 100
 MAX_TREE_BYTES = 256 << 20
+# A longer integer goes as bytes. Python may refuse to convert over 640 digits to or from text.
+MAX_DECIMAL_BITS = 2048
 COLLECTIONS: dict[str, Callable[[Any], object]] = {
     "list": list,
     "tuple": tuple,
@@ -24,7 +26,9 @@ COLLECTIONS: dict[str, Callable[[Any], object]] = {
     "frozenset": frozenset,
 }
 # Booleans, numbers, texts and times. An array of objects would be one of pointers.
-ARRAY_TYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,12}\])?", re.ASCII)
+ARRAY_TYPE = re.compile(
+    r"[<>|][biufcSUMm]\d{1,9}(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?", re.ASCII
+)
 TENSOR_TYPE = re.compile(
     r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+|complex(64|128)"
 )
@@ -61,6 +65,9 @@ def encode(value: object) -> list[bytes]:
             if TENSOR_TYPE.fullmatch(name) and it.layout == torch.strided:
                 return ["tensor", name, list(it.shape), counted(_tensor_bytes(it))]
             kind += f" of {name}, laid out as {it.layout}"
+        if isinstance(it, int) and it.bit_length() > MAX_DECIMAL_BITS:
+            length = it.bit_length() // 8 + 1
+            return ["int", counted(it.to_bytes(length, "big", signed=True))]
         if it is None or isinstance(it, bool | int | float | str):
             return it
         if isinstance(it, complex):
@@ -69,7 +76,9 @@ def encode(value: object) -> list[bytes]:
             return ["bytes", counted(bytes(it))]
         if isinstance(it, dict):
             parts = (
-                (part, f"{path}[{key!r}]") for key in it for part in (key, it[key])
+                (part, f"{path}[{_shown(key)}]")
+                for key in it
+                for part in (key, it[key])
             )
             return ["dict", *(node(part, place, depth + 1) for part, place in parts)]
         for base in (list, tuple, set, frozenset):
@@ -85,6 +94,13 @@ def encode(value: object) -> list[bytes]:
 
     tree = json.dumps(node(value, "result", 0)).encode()
     return [len(tree).to_bytes(LENGTH_BYTES, "big"), tree, *pieces]
+
+
+def _shown(key: object) -> str:
+    try:
+        return repr(key)
+    except ValueError:
+        return "..."
 
 
 def _tensor_bytes(tensor: Any) -> bytes:
@@ -128,12 +144,18 @@ class _Reader:
                 return dict(zip(all_[::2], all_[1::2], strict=True))
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
+            case ["int", int(count)]:
+                return int.from_bytes(self.take(count), "big", signed=True)
             case ["bytes", int(count)]:
                 return bytes(self.take(count))
             case ["array" | "scalar" as tag, str(kind), list(shape), int(count)]:
                 if not ARRAY_TYPE.fullmatch(kind):
                     raise ValueError("an array has a type that is not data")
                 array = _library("numpy").frombuffer(bytearray(self.take(count)), kind)
+                if array.dtype.kind == "U":
+                    points = array.view(f"{array.dtype.str[0]}u4")
+                    if points.max(initial=0) > sys.maxunicode:
+                        raise ValueError("an array has text that is not Unicode")
                 return array.reshape(shape) if tag == "array" else array.reshape(())[()]
             case ["tensor", str(kind), list(shape), int(count)]:
                 if not TENSOR_TYPE.fullmatch(kind):

@@ -1,5 +1,8 @@
 """What can go wrong."""
 
+import builtins
+import functools
+
 
 class GpumartError(Exception):
     """The base of all of gpumart's errors."""
@@ -49,7 +52,7 @@ class CommandFailed(GpumartError):
 
 
 class ImageError(GpumartError):
-    """A function's image has another Python, or its packages cannot be installed there."""
+    """A function's image cannot be pulled, lacks this Python, or cannot install its packages."""
 
 
 class ArgumentError(GpumartError, TypeError):
@@ -72,6 +75,23 @@ class RemoteError(GpumartError):
     def __str__(self) -> str:
         # As a KeyError, it would show its message in quotes.
         return Exception.__str__(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A class with a built-in base is made at run time, so pickle cannot find it by its name.
+        bases = type(self).__bases__
+        base = bases[1].__name__ if len(bases) > 1 else None
+        return remote_error, (base, *self.args), vars(self)
+
+
+@functools.cache
+def _remote_class(base: str) -> type[RemoteError]:
+    bases = (RemoteError, getattr(builtins, base))
+    return type("RemoteError", bases, {"__module__": "gpumart"})
+
+
+def remote_error(base: str | None, *args: object) -> RemoteError:
+    """Makes one that is also of the built-in class `base`."""
+    return (_remote_class(base) if base else RemoteError)(*args)
 
 
 BY_KIND: dict[str, type[GpumartError]] = {

@@ -6,9 +6,12 @@ import asyncio
 import collections
 import concurrent.futures
 import functools
+import hashlib
 import inspect
 import itertools
+import os
 import re
+import types
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -19,17 +22,27 @@ from collections.abc import (
     Sequence,
 )
 from decimal import Decimal, InvalidOperation
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypeVar,
+    cast,
+    overload,
+)
 
-from ._errors import ArgumentError, BadResult, InvalidSpec, RemoteError
+from ._errors import ArgumentError, BadResult, InvalidSpec, LeaseLost, RemoteError
 from ._loop import Background, Blocking, BlockingMethod
 from ._options import Container, Money, Time, word
-from ._pool import PYTHON, Pool, Settings, pool_for
+from ._pool import CALLS_PER_LEASE, OWN_KEYWORDS, PYTHON, Pool, Settings, pool_for
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 P = ParamSpec("P")
+Rest = ParamSpec("Rest")
 R = TypeVar("R")
 
 # The most that a service takes in one request.
@@ -41,20 +54,32 @@ MAX_AHEAD = 1000
 class Function(Generic[P, R]):
     """A function with leases of its own. Calling it runs it on this machine."""
 
-    def __init__(
-        self, local: Callable[P, R], settings: Settings | None, parallel: int = 1
-    ) -> None:
+    def __init__(self, local: Callable[P, R], settings: Settings | None) -> None:
         functools.update_wrapper(self, local)
         self.local = local
         self._settings = settings
         self._signature = inspect.signature(local)
         self.remote: Blocking[P, R] = Blocking(self._remote)
         """Runs it on a host, and returns its result."""
-        self.map: Map[R] = Map(self._calls, parallel)
+        self.map: Map[R] = Map(self._calls, settings.parallel if settings else 1)
         """Runs it for each input, on several hosts, and yields the results in order."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.local(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Function[Concatenate[Any, Rest], R],
+        instance: object,
+        owner: type | None = None,
+    ) -> Function[Rest, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        """A method is sent with its instance. All instances share its leases and its budget."""
+        if instance is None or not inspect.isfunction(self.local):
+            return self
+        return Function(types.MethodType(self.local, instance), self._settings)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Its settings may hold secrets, and a host has no wallet to use them with.
@@ -73,12 +98,13 @@ class Function(Generic[P, R]):
 
         pool, settings = self._pool()
         sends_modules = "workdir" not in settings.options
-        function = pack_function(self.local, settings.name, sends_modules)
+        packed = pack_function(self.local, settings.name, sends_modules)
+        function = packed.content
 
         def call(
             args: Sequence[object], kwargs: Mapping[str, object]
         ) -> Coroutine[Any, Any, R]:
-            arguments = pack_arguments(self._signature, args, kwargs, sends_modules)
+            arguments = pack_arguments(self._signature, args, kwargs, packed).content
             if len(function) + len(arguments) > MAX_CALL_BYTES:
                 raise ArgumentError(
                     f"the arguments have {len(arguments) >> 20} MiB, {settings.name} with what it "
@@ -103,6 +129,10 @@ class Function(Generic[P, R]):
         await self._pool()[0].close()
 
 
+async def _fail(error: Exception) -> Any:
+    raise error
+
+
 class _Window(Generic[R]):
     """The calls of a map that have been made, and whose results have not been taken."""
 
@@ -124,7 +154,7 @@ class _Window(Generic[R]):
     def take(self) -> R:
         try:
             return self.made.popleft().result()
-        except (RemoteError, BadResult, ArgumentError) as error:
+        except (RemoteError, BadResult, ArgumentError, LeaseLost) as error:
             if self._keeps_errors:
                 return cast(R, error)
             raise
@@ -144,14 +174,20 @@ class Map(Generic[R]):
         self, calls: Callable[[], Callable[..., Coroutine[Any, Any, R]]], parallel: int
     ) -> None:
         self._calls = calls
-        # Calls that wait are what has the engine rent more, and what keeps each lease busy.
-        self._width = 2 * parallel
+        self._width = CALLS_PER_LEASE * parallel
 
     def _window(
         self, inputs: Sequence[Iterable[Any]], keeps_errors: bool
     ) -> _Window[R]:
         call = self._calls()
-        calls = (call(args, {}) for args in zip(*inputs, strict=False))
+
+        def call_or_fail(args: Sequence[object]) -> Coroutine[Any, Any, R]:
+            try:
+                return call(args, {})
+            except ArgumentError as error:
+                return _fail(error)
+
+        calls = map(call_or_fail, zip(*inputs, strict=False))
         return _Window(calls, self._width, keeps_errors)
 
     def __call__(
@@ -184,6 +220,28 @@ class Map(Generic[R]):
             window.cancel()
 
 
+def _behaviour(code: types.CodeType) -> tuple[object, ...]:
+    """Leaves out the file and the line, which change when a notebook's cell runs again."""
+    constants = [
+        _behaviour(it) if isinstance(it, types.CodeType) else it
+        for it in code.co_consts
+    ]
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+
+
+def _identity(local: Any) -> str:
+    """What tells a function from others, and stays the same when it is defined again."""
+    while isinstance(local, functools.partial):
+        local = local.func
+    named = local if hasattr(local, "__qualname__") else type(local)
+    identity = f"{getattr(named, '__module__', '')}:{named.__qualname__}"
+    if identity.endswith("<lambda>") and hasattr(local, "__code__"):
+        identity += hashlib.sha256(
+            ascii(_behaviour(local.__code__)).encode()
+        ).hexdigest()
+    return identity
+
+
 def function(
     *,
     pip: Sequence[str] = (),
@@ -210,10 +268,16 @@ def function(
         raise InvalidSpec(
             f"`budget` is a number of USDC above zero, and not {budget!r}"
         )
-    if parallel < 1:
-        raise InvalidSpec("`parallel` is at least 1")
+    if not isinstance(parallel, int) or parallel < 1:
+        raise InvalidSpec("`parallel` is a whole number, and at least 1")
     usual = {"image": f"python:{PYTHON}-slim", "internet": bool(packages)}
     given = {name: value for name, value in options.items() if value is not None}
+    if refused := sorted(OWN_KEYWORDS.intersection(given)):
+        raise InvalidSpec(
+            f"a function takes no `{refused[0]}`, since gpumart sets that itself"
+        )
+    if isinstance(given.get("uploads"), str | os.PathLike):
+        given["uploads"] = [given["uploads"]]
     all_options = {**usual, **given, "replicas": (0, parallel), "down_delay": idle}
 
     def decorate(local: Callable[P, R]) -> Function[P, R]:
@@ -225,8 +289,9 @@ def function(
             re.sub(r"\W", "", getattr(local, "__name__", ""), flags=re.ASCII)
             or "function"
         )
-        return Function(
-            local, Settings(name, packages, usdc, allow_pickle, all_options), parallel
+        settings = Settings(
+            name, _identity(local), packages, usdc, parallel, allow_pickle, all_options
         )
+        return Function(local, settings)
 
     return decorate

@@ -1,5 +1,6 @@
 """The keyword arguments that describe a job. Each is the flag of the same name."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -122,7 +123,17 @@ def word(value: object) -> str:
 def _axis(name: str, values: object) -> str:
     if isinstance(values, str) or not isinstance(values, Iterable):
         return f"{name}={values}"
-    return f"{name}=" + ",".join(str(it).replace(",", "\\,") for it in values)
+    # In a JSON array, no value is trimmed or taken for a range.
+    return f"{name}={json.dumps([str(it) for it in values])}"
+
+
+def _pairs(keyword: str, values: Mapping[str, object]) -> Iterable[tuple[str, object]]:
+    for name, value in values.items():
+        if value is None:
+            raise InvalidSpec(
+                f"`{keyword}` has None for {name}: give it a value, or leave it out"
+            )
+    return values.items()
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
@@ -136,7 +147,7 @@ def flags(options: Mapping[str, object]) -> list[str]:
             made.append(f"{flag}={'..'.join(map(word, value))}")
         elif isinstance(value, Mapping):
             pair = _axis if name == "each" else "{}={}".format
-            made += [f"{flag}={pair(*it)}" for it in value.items()]
+            made += [f"{flag}={pair(*it)}" for it in _pairs(name, value)]
         elif isinstance(value, list | tuple | set):
             made += [f"{flag}={word(it)}" for it in value]
         else:
@@ -147,7 +158,7 @@ def flags(options: Mapping[str, object]) -> list[str]:
 def secret_values(secrets: object) -> dict[str, str]:
     """Secrets go to the executable in its environment, where other users cannot see them."""
     if isinstance(secrets, Mapping):
-        return {str(name): str(value) for name, value in secrets.items()}
+        return {str(name): str(value) for name, value in _pairs("secrets", secrets)}
     names = [secrets] if isinstance(secrets, str) else secrets or []
     if not isinstance(names, Iterable):
         raise InvalidSpec("`secrets` is a list of names, or a dict")

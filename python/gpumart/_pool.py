@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import copy
 import os
+import re
 import secrets
 import shutil
+import socket
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -28,23 +32,45 @@ PORT = 47811
 MAX_TRIES = 3
 RETRY_PAUSE_S = 0.5
 REPORT_EVERY_S = (2, 30)
+# One runs, and one waits. Calls that wait are what has the engine rent more.
+CALLS_PER_LEASE = 2
+BAD_IMAGE = re.compile(r"ended as `bad_(image|program)`.*", re.DOTALL)
+WORKER_OPTIONS = {
+    "entrypoint": "python3",
+    "cwd": "/work",
+    "port": PORT,
+    "probe": "/ready",
+    "concurrency": 1,
+    "target_concurrency": 1,
+    "up_delay": 0,
+}
+OWN_KEYWORDS = frozenset(
+    [*WORKER_OPTIONS, "name", "no_upload", "no_keeper", "replicas", "down_delay"]
+)
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str
+    identity: str
     pip: tuple[str, ...]
     budget: Decimal
+    parallel: int
     allow_pickle: bool
     options: Mapping[str, object]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     job: str
     port: int
     key: str
     secrets: list[str]
+    found: Any = None
+    """The job at its last look-up, which began at `found_at`."""
+    found_at: float = float("-inf")
+    error: GpumartError | None = None
+    """Why it takes no more calls."""
 
 
 class _Unanswered(Exception):
@@ -62,6 +88,10 @@ class Pool:
         self._settings = settings
         self._running: _Running | None = None
         self._lock = asyncio.Lock()
+        self._looking = asyncio.Lock()
+        self._slots = asyncio.Semaphore(CALLS_PER_LEASE * settings.parallel)
+        self._failed_starts = 0
+        self._start_error: GpumartError | None = None
         self._jobs: list[str] = []
         self._calls = 0
         self._reporter: asyncio.Task[None] | None = None
@@ -78,13 +108,36 @@ class Pool:
             if running:
                 await _command.call("down", running.job)
 
+    def _spent(self, charged: Decimal) -> NotRented:
+        name, budget = self._settings.name, self._settings.budget
+        rest = ", and the rest is too little to go on" if charged < budget else ""
+        return NotRented(
+            f"{name} was charged {charged} of its budget of {budget} USDC{rest}"
+        )
+
+    async def _started(self) -> _Running:
+        """The calls that wait for a start share its error."""
+        failed_before = self._failed_starts
+        async with self._lock:
+            if self._running:
+                return self._running
+            if self._start_error and self._failed_starts > failed_before:
+                raise copy.copy(self._start_error)
+            try:
+                self._running = await self._start()
+            except GpumartError as error:
+                self._start_error = error
+                self._failed_starts += 1
+                raise
+            return self._running
+
     async def _start(self) -> _Running:
         import cloudpickle
 
-        own = self._settings
-        left = own.budget - await self.cost()
+        own, charged = self._settings, await self.cost()
+        left = own.budget - charged
         if left <= 0:
-            raise NotRented(f"{own.name} has spent its budget of {own.budget} USDC")
+            raise self._spent(charged)
         with tempfile.TemporaryDirectory(prefix="gpumart-") as folder:
             for package in (Path(__file__).parent, Path(cloudpickle.__file__).parent):
                 skipped = shutil.ignore_patterns("__pycache__")
@@ -96,13 +149,7 @@ class Pool:
                 "budget": left,
                 "uploads": [*uploads, f"{folder}:{RUNTIME}"],
                 "no_upload": "workdir" not in own.options,
-                "entrypoint": "python3",
-                "cwd": "/work",
-                "port": PORT,
-                "probe": "/ready",
-                "concurrency": 1,
-                "target_concurrency": 1,
-                "up_delay": 0,
+                **WORKER_OPTIONS,
             }
             worker = f"/work/{RUNTIME}/gpumart/_remote/worker.py"
             command = [worker, PORT, PYTHON, *own.pip]
@@ -117,8 +164,7 @@ class Pool:
         )
 
     async def call(self, function: bytes, arguments: bytes) -> object:
-        async with self._lock:
-            running = self._running = self._running or await self._start()
+        running = await self._started()
         kind = frames.PICKLE if self._settings.allow_pickle else frames.DATA
         body = [frames.HEAD.pack(kind, len(function)), function, arguments]
         self._calls += 1
@@ -126,9 +172,12 @@ class Pool:
             self._report(running.job)
         )
         try:
-            return await self._keep_trying(running, body)
-        except ImageError:
-            await self.close()
+            async with self._slots:
+                return await self._keep_trying(running, body)
+        except ImageError as error:
+            running.error = running.error or error
+            if self._running is running:
+                await self.close()
             raise
         finally:
             self._calls -= 1
@@ -136,22 +185,45 @@ class Pool:
                 self._reporter.cancel()
                 self._reporter = None
 
+    async def _check(self, running: _Running) -> Any:
+        """Returns the job as it is now, or raises why it has ended. Calls share its look-ups."""
+        asked_at = time.monotonic()
+        async with self._looking:
+            if not running.error and running.found_at < asked_at:
+                await asyncio.sleep(running.found_at + RETRY_PAUSE_S - time.monotonic())
+                began_at = time.monotonic()
+                # This also starts the engine again, if that has died.
+                job = await look_up(running.job)
+                if job["ended_at"] is not None:
+                    self._running = None if self._running is running else self._running
+                    running.error = running.error or await self._error_of(job)
+                running.found, running.found_at = job, began_at
+        if running.error:
+            raise copy.copy(running.error)
+        return running.found
+
+    async def _error_of(self, ended: Any) -> GpumartError:
+        detail, failure = ended["detail"] or "", ended["service"]["failure"]
+        if "is spent" in detail:
+            return self._spent(await self.cost())
+        why = failure["why"] if failure and ended["state"] == "failed" else ""
+        if cause := BAD_IMAGE.search(detail) or BAD_IMAGE.search(why):
+            own = self._settings
+            return ImageError(
+                f"{own.name} cannot start in {own.options['image']}: its lease {cause[0]}"
+            )
+        return await failure_of(ended)
+
     async def _keep_trying(self, running: _Running, body: list[bytes]) -> object:
         tries, name = 0, self._settings.name
         while True:
+            if running.error:
+                raise copy.copy(running.error)
             try:
                 return await self._send(running, body)
             except _Unanswered as unanswered:
                 why, tries = unanswered, tries + unanswered.has_run
-            # This also starts the engine again, if that has died.
-            job = await look_up(running.job)
-            if job["ended_at"] is not None:
-                self._running = None if self._running is running else self._running
-                if "is spent" in (job["detail"] or ""):
-                    raise NotRented(
-                        f"{name} has spent its budget of {self._settings.budget} USDC"
-                    )
-                raise await failure_of(job)
+            job = await self._check(running)
             if tries >= MAX_TRIES:
                 raise LeaseLost(f"a call of {name} was cut off {tries} times: {why}")
             if (
@@ -188,6 +260,9 @@ class Pool:
         ):
             raise _Unanswered("its host has stopped answering", has_run=True) from None
         finally:
+            # A forked child may have the socket too, and then closing it would not end the call.
+            with contextlib.suppress(OSError):
+                request.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
             request.transport.abort()
 
     async def _report(self, job: str) -> None:

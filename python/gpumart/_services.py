@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json as jsonlib
+import os
+import resource
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,18 @@ from ._jobs import Job, failure_of, look_up
 from ._loop import BlockingMethod
 
 MAX_ANSWER_BYTES = 1 << 30
+MAX_OPEN_REQUESTS = 1024
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Each open request has a thread and a socket. They may take half of the process's files."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = MAX_OPEN_REQUESTS if files == resource.RLIM_INFINITY else files // 2
+    return ThreadPoolExecutor(min(most, MAX_OPEN_REQUESTS), "gpumart-request")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,7 @@ class Service(Job):
             return Response(answer.status, content)
 
         try:
-            return await asyncio.to_thread(ask)
+            return await asyncio.get_running_loop().run_in_executor(_threads(), ask)
         except (OSError, HTTPException) as why:
             # This also starts the engine again, if that has died.
             job = await look_up(self.id)

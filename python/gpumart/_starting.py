@@ -37,10 +37,9 @@ async def submit(
     if not detach:
         # Keepers would pay on while this machine is off, with nothing left to end the job.
         own |= {"tie": owner.tie(), "no_keeper": True}
+    line = [*words, *flags(own), *command_words(command)]
     await owner.mention_open_jobs()
-    return await _command.call(
-        *words, *flags(own), *command_words(command), secrets=secrets
-    )
+    return await _command.call(*line, secrets=secrets)
 
 
 async def _start(

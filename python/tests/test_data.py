@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import pickle
 import random
 
@@ -41,6 +42,12 @@ def test_data_arrives_as_it_left(value):
     assert repr(decode(packed(value))) == repr(value)
 
 
+def test_an_integer_may_have_any_length():
+    huge = math.factorial(2000)
+    value = [huge, -huge, 2**2048 - 1, 2**2055, -(2**2055), {huge: (huge,)}]
+    assert decode(packed(value)) == value
+
+
 def test_an_array_can_be_changed_and_a_subclass_arrives_as_its_base():
     decode(packed(np.zeros(2)))[0] = 1
     point = collections.namedtuple("Point", "x y")(1, 2)
@@ -71,6 +78,9 @@ def test_what_is_not_data_is_named(value, said):
         forged(["array", "<f4", [2**62, 4], 4], b"AAAA"),
         forged(["array", "<U0", [2**40], 0]),
         forged(["array", "<f4", [["list"]], 4], b"AAAA"),
+        forged(["scalar", "<U1", [], 4], b"\xff" * 4),
+        forged(["array", ">U1", [1], 4], b"\0\x11\0\0"),
+        forged(["array", "<M8[0s]", [1], 8], b"A" * 8),
         forged(["tensor", "load", [1], 1], b"A"),
         forged(["bytes", 2**40]),
         forged(["bytes", -1], b"A"),

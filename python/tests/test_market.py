@@ -20,7 +20,7 @@ def leases_of(prefix):
 
 def test_an_empty_wallet_and_a_market_with_no_match_are_named(monkeypatch, tmp_path):
     with pytest.raises(gpumart.NoMatch, match="gpu=B200"):
-        gpumart.function(gpu="B200")(print).remote()
+        gpumart.function(gpu="B200")(lambda: None).remote()
     with pytest.raises(gpumart.NotFound):
         gpumart.job("nothing")
     monkeypatch.setenv("GPUMART_HOME", str(tmp_path))
@@ -49,10 +49,9 @@ def test_a_hostile_host_runs_no_code_here_and_an_idle_lease_ends(tmp_path):
 
     @gpumart.function(idle=2, secrets={"TOKEN": "open-sesame"}, **SMALL)
     def turncoat():
-        executor = sys.modules["__main__"]
-        executor.answer = lambda _: [
-            executor.frames.frame(executor.frames.PICKLE, evil)
-        ]
+        executor = sys._getframe(1).f_globals
+        frames = executor["frames"]
+        executor["answer"] = lambda _: [frames.frame(frames.PICKLE, evil)]
         return os.environ["TOKEN"]
 
     assert turncoat.remote() == "open-sesame"
@@ -79,6 +78,24 @@ def test_another_python_ends_the_lease(monkeypatch):
     ):
         modern.remote()
     assert leases_of("modern").status().state == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("image", "said"), [("missing", "bad_image"), ("busybox", "bad_program")]
+)
+def test_an_image_that_is_missing_or_has_no_python_is_named(image, said):
+    options = {**SMALL, "image": f"{os.environ['REGISTRY']}/{image}"}
+    with pytest.raises(
+        gpumart.ImageError, match=f"/{image}: its lease ended as `{said}`"
+    ):
+        gpumart.function(**options)(lambda: None).remote()
+
+
+def test_a_program_that_a_box_lacks_is_a_failed_command():
+    with gpumart.rent(no_upload=True, **SMALL) as box:
+        assert box.exec(["nosuch"], check=False).exit_code == 127
+        with pytest.raises(gpumart.CommandFailed, match="cannot run `nosuch`"):
+            box.exec(["nosuch"])
 
 
 def test_a_function_stops_at_its_budget():

@@ -52,12 +52,31 @@ def test_values_are_written_as_the_executable_reads_them():
         "--budget=0.3",
         "--for=90000ms",
         "--env=A=--json=1",
-        "--each=lr=1e-07,a\\,b",
-        "--each=seed=0,1",
+        '--each=lr=["1e-07", "a,b"]',
+        '--each=seed=["0", "1"]',
         "--replicas=0..3",
     ]
     flags = _options.flags(options)[:-1]
     assert json.loads(command("run", "--json", "--dry-run", "--image=a", *flags))
+
+
+def test_a_sweeps_list_is_literal_and_its_text_is_as_on_the_command_line():
+    values = ["1..3", " c ", "a\\", "b"]
+    listed, text = _options.flags({"each": {"p": values, "q": "1..3"}})
+    assert json.loads(listed.removeprefix("--each=p=")) == values
+    assert text == "--each=q=1..3"
+
+
+@pytest.mark.parametrize("keyword", ["env", "labels", "secrets"])
+def test_none_is_no_value(keyword):
+    with pytest.raises(gpumart.InvalidSpec, match=f"`{keyword}` has None for A"):
+        gpumart.run(image="a", **{keyword: {"A": None}})
+
+
+@pytest.mark.parametrize("keyword", ["name", "port", "replicas", "entrypoint"])
+def test_a_function_refuses_what_its_pool_sets(keyword):
+    with pytest.raises(gpumart.InvalidSpec, match=f"takes no `{keyword}`"):
+        gpumart.function(**{keyword: "1"})
 
 
 def test_the_first_call_says_how_to_get_a_network():

@@ -3,10 +3,8 @@
 import asyncio
 import functools
 import os
+import pickle
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 from decimal import Decimal
@@ -16,64 +14,7 @@ import pytest
 
 import gpumart
 from gpumart import _answers, _loop, _pool
-from gpumart._remote import frames, worker
-
-
-class Host:
-    """A pool of one worker. It takes off the chunks, as the engine does for a client of HTTP/1.0."""
-
-    def __init__(self, *args):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        line = [sys.executable, worker.__file__, str(self.port), *args]
-        self.process = subprocess.Popen(line, cwd="/", env={})
-        while True:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
-            assert self.process.poll() is None
-            time.sleep(0.02)
-
-    async def call(self, function, arguments):
-        body = frames.HEAD.pack(self.form, len(function)) + function + arguments
-        answer, request = await asyncio.open_connection("127.0.0.1", self.port)
-        request.write(
-            b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-        )
-        plain = asyncio.StreamReader()
-
-        async def unchunk():
-            await answer.readuntil(b"\r\n\r\n")
-            while length := int(await answer.readline(), 16):
-                plain.feed_data((await answer.readexactly(length + 2))[:-2])
-            plain.feed_eof()
-
-        task = asyncio.create_task(unchunk())
-        try:
-            return await _answers.read(
-                plain, ["open-sesame"], self.form == frames.PICKLE
-            )
-        finally:
-            task.cancel()
-            request.close()
-
-
-@pytest.fixture
-def start(monkeypatch):
-    started = []
-
-    def start(python=_pool.PYTHON, *pip):
-        host = Host(python, *pip)
-        host.form = frames.DATA
-        started.append(host.process)
-        monkeypatch.setattr("gpumart._functions.pool_for", lambda _: host)
-        return host
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
+from gpumart._remote import frames
 
 remote = gpumart.function()
 
@@ -131,6 +72,65 @@ def test_an_exception_has_its_class_and_its_traceback(start):
         (gpumart.RemoteError, "SystemExit"),
         (gpumart.RemoteError, "StopIteration"),
     ]
+
+
+@pytest.mark.parametrize(
+    "raised", [KeyError("k"), FileNotFoundError(2, "no"), SystemExit(1)]
+)
+def test_an_exception_can_be_pickled(start, raised):
+    start()
+
+    @remote
+    def fail(error):
+        raise error
+
+    [error] = fail.map([raised], return_exceptions=True)
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+def test_a_map_yields_the_error_of_an_input_that_is_unsendable_or_cut_off(start):
+    host = start()
+    call = host.call
+
+    async def lose_one(function, arguments):
+        if b"lost" in arguments:
+            raise gpumart.LeaseLost("cut off")
+        return await call(function, arguments)
+
+    host.call = lose_one
+    inputs, same = [1, threading.Lock(), "lost", 4], remote(lambda it: it)
+    results = list(same.map(inputs, return_exceptions=True))
+    assert list(map(type, results)) == [
+        int,
+        gpumart.ArgumentError,
+        gpumart.LeaseLost,
+        int,
+    ]
+    strict = same.map(inputs)
+    assert next(strict) == 1
+    with pytest.raises(gpumart.ArgumentError):
+        next(strict)
+
+
+def test_a_method_is_sent_with_its_instance(start):
+    start()
+
+    class Scale:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @remote
+        def times(self, number):
+            return self.factor * number
+
+        @remote
+        def twice(self, number):
+            return self.times(self.times(number))
+
+    assert (Scale(2).times(3), Scale(3).twice.remote(1)) == (6, 9)
+    assert list(Scale(4).times.map([1, 2])) == [4, 8]
+    assert Scale.times.remote(Scale(5), 1) == 5
 
 
 def test_a_crash_and_a_cancelled_call_leave_the_lease_usable(start, tmp_path):

@@ -3,27 +3,15 @@
 import asyncio
 import inspect
 import os
-import pickle
 import socket
 import sys
 import traceback
-from typing import Any
 
 import cloudpickle
 
 from .. import _data
 from .._errors import BadResult
-from . import frames
-
-# The last function stays loaded, and with it whatever it has cached, such as a model.
-_loaded: dict[bytes, Any] = {}
-
-
-def _load(packed: bytes) -> Any:
-    if packed not in _loaded:
-        _loaded.clear()
-        _loaded[packed] = pickle.loads(packed)
-    return _loaded[packed]
+from . import frames, loading
 
 
 def _raised(error: BaseException) -> bytes:
@@ -40,9 +28,8 @@ def answer(call: bytes) -> list[bytes]:
     form, length = frames.HEAD.unpack_from(call)
     packed = memoryview(call)[frames.HEAD.size :]
     try:
-        function, (args, kwargs) = (
-            _load(bytes(packed[:length])),
-            pickle.loads(packed[length:]),
+        function, args, kwargs = loading.load_call(
+            bytes(packed[:length]), packed[length:]
         )
     except Exception as why:
         cause = "".join(traceback.format_exception_only(why)).strip()
@@ -79,6 +66,7 @@ def answer(call: bytes) -> list[bytes]:
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv.pop()))
     os.set_inheritable(channel.fileno(), False)
+    loading.install()
     calls, answers = channel.makefile("rb"), channel.makefile("wb")
     while head := calls.read(frames.HEAD.size):
         answers.writelines(answer(calls.read(frames.HEAD.unpack(head)[1])))
