@@ -59,6 +59,6 @@ export const bids = {
   events: ["bid"],
   async load(_route, signal) {
     const { items } = await get("bids", { limit: FEED_ROWS }, signal);
-    fill(byId("bids"), items.map(bidRow), ["No open bids. ", el("code", {}, "gpumart run --wait 1h"), " leaves one."]);
+    fill(byId("bids"), items.map(bidRow), ["No open bids. ", el("code", {}, "gpumart rent --gpu H100 --max-price 2 --wait 1h"), " leaves one if no offer matches."]);
   },
 };

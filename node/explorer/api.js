@@ -25,6 +25,8 @@ export class Refusal extends Error {
   }
 }
 
+export const hasToken = () => Boolean(token);
+
 export function setToken(text) {
   token = text;
   try {

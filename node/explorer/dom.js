@@ -98,7 +98,9 @@ export function fill(list, items, whenEmpty) {
 export const figure = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
 export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (part, whole) => `${Math.round(whole ? (100 * part) / whole : 0)}%`;
-export const size = (mib) => (mib < 1024 ? `${mib} MiB` : `${figure(mib / 1024)} GiB`);
+/** Sizes are in GB, as in filters and queries. They round down, so that a size typed as a minimum finds its offer. */
+export const gigabytes = (bytes) => `${figure(Math.floor(bytes / 1e8) / 10)} GB`;
+export const size = (mib) => gigabytes(mib * 2 ** 20);
 export const date = (at) => new Date(at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
 export function duration(seconds) {

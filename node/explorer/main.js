@@ -4,9 +4,12 @@
 // and may have the `view` that it is in, the parameters that it `reads`, the `events` that make it
 // stale, `bind(router)` to listen to its controls, `showControls(route)` to set them, and
 // `clear(route)`, so that what it shows never passes for another provider's while that loads.
+//
+// A history entry's state may hold the `place` at which the user left it by a link. That of a
+// provider's page also holds the `market` entry that led there, to which "← Market" returns.
 
 import { bids, capacity, trades } from "./activity.js";
-import { Refusal, follow, search, setToken } from "./api.js";
+import { Refusal, follow, hasToken, search, setToken } from "./api.js";
 import { charts } from "./charts.js";
 import { byId, setMessage, setText } from "./dom.js";
 import { offers } from "./offers.js";
@@ -66,8 +69,8 @@ function onEvent(name, data) {
 function onState(state) {
   byId("status").dataset.state = state;
   setText(byId("status"), state);
-  // Whatever happened before the stream opened was missed.
-  if (state === "live") onEvent("lagged", {});
+  // Events are missed while the stream is closed. If the node has gone, the reload says so.
+  if (state === "live" || state === "offline") onEvent("lagged", {});
 }
 
 function connect() {
@@ -80,7 +83,8 @@ function connect() {
 }
 
 function lock(refusal) {
-  setText(byId("gate-message"), refusal.message);
+  // A first visit has no token, which is no mistake of the visitor's.
+  setMessage(byId("gate-message"), hasToken() ? refusal.message : null);
   if (isLocked()) return;
   byId("views").hidden = true;
   byId("gate").hidden = false;
@@ -89,24 +93,40 @@ function lock(refusal) {
   connect();
 }
 
+const routeLinks = () => [...document.querySelectorAll("a[data-route]")];
+const rowOf = (link) => link.closest("[data-key]")?.dataset.key;
+
+function returnTo({ top, row }) {
+  if (row) routeLinks().find((link) => rowOf(link) === row)?.focus({ preventScroll: true });
+  scrollTo(0, top);
+}
+
 /** Shows what the URL says, loading only the panels that it changes. */
-function show(isFresh = false) {
+async function show(isFresh = false) {
   const before = route;
-  route = Object.fromEntries([...new URLSearchParams(location.search)].filter(([, value]) => value));
+  const shown = (route = Object.fromEntries([...new URLSearchParams(location.search)].filter(([, value]) => value)));
   const isNewView = route.provider !== before.provider;
   document.title = route.provider ? `Provider …${route.provider.slice(-8)} · gpumart` : "gpumart explorer";
+  byId("back").href = `./${history.state?.market?.query ?? ""}`;
   for (const part of document.querySelectorAll("[data-view]")) part.hidden = part.dataset.view !== viewOf(route);
+  const loads = [];
   for (const panel of PANELS) {
     if (isNewView) panel.clear?.(route);
     panel.showControls?.(route);
-    if (isFresh || isNewView || panel.reads?.some((name) => route[name] !== before[name])) load(panel, false);
+    if (isFresh || isNewView || panel.reads?.some((name) => route[name] !== before[name])) loads.push(load(panel, false));
   }
-  if (isNewView && !isFresh) document.querySelector(`[data-view=${viewOf(route)}] h1`).focus({ preventScroll: true });
+  if (!isNewView || isFresh) return;
+  document.querySelector(`[data-view=${viewOf(route)}] h1`).focus({ preventScroll: true });
+  // The page has its height back only once its panels have loaded.
+  await Promise.all(loads);
+  if (route === shown && history.state?.place) returnTo(history.state.place);
 }
 
-function go(query, state = null) {
+function go(query, state, { replace = false } = {}) {
   if (query === search(route)) return;
-  history.pushState(state, "", location.pathname + query);
+  const market = route.provider ? history.state?.market : { query: search(route), state: history.state };
+  const entry = { ...state, market: new URLSearchParams(query).has("provider") ? market : undefined };
+  history[replace ? "replaceState" : "pushState"](entry, "", location.pathname + query);
   show();
 }
 
@@ -117,15 +137,16 @@ function start() {
   connect();
 }
 
-const router = { route: () => route, change: (changes, state) => go(search({ ...route, ...changes }), state) };
+const router = { route: () => route, change: (changes, state, how) => go(search({ ...route, ...changes }), state, how) };
 for (const panel of PANELS) panel.bind?.(router);
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[data-route]");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
-  go(link.search);
-  scrollTo(0, 0);
+  history.replaceState({ ...history.state, place: { top: scrollY, row: rowOf(link) } }, "");
+  go(link.search, link.id === "back" ? history.state.market?.state : null);
+  if (link.dataset.route !== "in-place") scrollTo(0, 0);
 });
 byId("gate").addEventListener("submit", (event) => {
   event.preventDefault();

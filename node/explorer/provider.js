@@ -8,7 +8,8 @@ const MAX_HOSTS = 50;
 function part({ size, slice, state }) {
   const label = slice ? `${slice}, ${state}` : state;
   const element = el("li", { class: `part ${state}`, title: label },
-    el("span", {}, slice ?? state),
+    // A narrow part breaks a profile's name after its dot.
+    el("span", {}, (slice ?? state).split(/(?<=\.)/).map((piece, at) => [at > 0 && el("wbr"), piece])),
     slice && el("span", { class: "unseen" }, `, ${state}`));
   element.style.flexGrow = size;
   return element;
@@ -72,13 +73,15 @@ function verdictRow({ verifier, host, issued_at, expires_at, findings, failure }
 }
 
 async function load(route, signal) {
-  const { reachable, hosts, verdicts } = await get(`providers/${encodeURIComponent(route.provider)}`, { limit: MAX_HOSTS }, signal);
+  const { provider, reachable, hosts, verdicts } = await get(`providers/${encodeURIComponent(route.provider)}`, { limit: MAX_HOSTS }, signal);
   const cards = hosts.reduce((sum, host) => sum + host.cards.length, 0);
   const extent = `${hosts.length === MAX_HOSTS ? "its newest " : ""}${counted(hosts.length, "host")}, with ${counted(cards, "card")}`;
   patch(byId("standing"), hosts.length ? [reachable ? tag("reachable", "good") : unreached(), el("span", {}, ` ${extent}`)] : []);
   hosts.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   fill(byId("hosts"), hosts.map(hostBlock), "This node knows no host of this provider. It may have left the market.");
-  fill(byId("verdicts"), verdicts.map(verdictRow), ["No verdicts. ", el("code", {}, "gpumart audit"), " makes one."]);
+  // The peer id is the node's, since the URL's could carry shell syntax.
+  const hint = cards > 0 && [" ", el("code", {}, `gpumart audit ${provider}`), " checks its free cards, and makes one."];
+  fill(byId("verdicts"), verdicts.map(verdictRow), ["No verdicts.", hint]);
 }
 
 function clear({ provider = "" }) {

@@ -43,8 +43,14 @@ function offerRow(offer) {
 
 function explain({ country }) {
   if (country) return el("span", {}, "No tokens are on sale in ", named(country.toUpperCase()), ".");
-  return el("span", {}, "No tokens are on sale. ", el("code", {}, "gpumart sell"), " lists a model.");
+  return el("span", {}, "No tokens are on sale. ", el("code", {}, "gpumart sell --help"), " shows how to list a model.");
 }
+
+const cutOff = () =>
+  el("p", { class: "muted" },
+    `These are only the best ${MAX_ROWS} offers of all models together, so a dearer model may be missing. `,
+    el("code", {}, "gpumart models"), " lists up to 1,000, and a model’s name after it lists that model’s alone. ",
+    "The API’s ", el("code", {}, "/v1/token-offers"), " pages through all of them.");
 
 async function fetchPage(route, signal) {
   try {
@@ -64,7 +70,7 @@ async function load(route, signal) {
   patch(table, [table.tHead, ...items.toSorted(byModel).map(offerRow)]);
   patch(byId("no-tokens"), [problem ? named(problem) : explain(route)]);
   patch(byId("buy-tokens"), [
-    next && el("p", { class: "muted" }, `These are the best ${MAX_ROWS} offers. `, el("code", {}, "gpumart models MODEL"), " finds others."),
+    next && cutOff(),
     commandBox("gpumart proxy --budget 5"),
     el("p", { class: "muted" }, "It buys from this market for any OpenAI client, for up to 5 USDC. The seller of a call reads its prompt."),
   ].filter(Boolean));
