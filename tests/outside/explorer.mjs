@@ -8,12 +8,11 @@
 // With --tokens it checks a market that starts empty. Once it prints "waiting for token sellers",
 // those of TOKEN_ROWS must join, and at "waiting for a seller to leave", the one in SE must stop.
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
-import { delimiter, join } from "node:path";
-import { env, stdout } from "node:process";
+import { join } from "node:path";
+import { stdout } from "node:process";
 import { URL } from "node:url";
 import { parseArgs } from "node:util";
-import { chromium } from "playwright-core";
+import { SCREENS, fitsAPhone, hasParameter, isLive, newPage, rows, showsOnly, withBrowser } from "./explorer_browser.mjs";
 
 const HOSTILE = `<img src=x onerror="window.hacked=1">'&`;
 /** The cells of each row but the provider's. By price alone, the first would come last. */
@@ -22,61 +21,16 @@ const TOKEN_ROWS = [
   ["acme/chat simulatedq4_k_m · revision v2 · min charge 0.02 USDC a tab", "2,048", "8 of 8", "DE", "0.05", "0.01", "0.20"],
   ["Acme/Chat simulated", "1,024", "2 of 2", "SE", "0.10", "0.10", "0.40"],
 ];
-const TIMEOUT_MS = 60_000;
-const SCREENS = { desktop: { width: 1280, height: 900 }, phone: { width: 375, height: 812 } };
-const SMALLEST_PHONE = { width: 320, height: 568 };
 
 const { values: options, positionals } = parseArgs({
   allowPositionals: true,
   options: { tokens: { type: "boolean" }, shots: { type: "string" }, time: { type: "boolean" } },
 });
 const url = new URL(positionals[0]);
-const faults = [];
-
-const executablePath = env.PATH.split(delimiter).map((dir) => join(dir, "chromium")).find(existsSync);
-assert(executablePath, "there is no chromium on PATH");
-const browser = await chromium.launch({
-  executablePath,
-  args: ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"],
-});
-
-/** A page with an empty cache, whose errors and forbidden requests go into `faults`. */
-async function newPage(settings) {
-  const page = await browser.newPage({ viewport: SCREENS.desktop, ...settings });
-  page.setDefaultTimeout(TIMEOUT_MS);
-  page.on("pageerror", (error) => faults.push(`page error: ${error.stack}`));
-  page.on("request", (request) => {
-    if (new URL(request.url()).origin !== url.origin) faults.push(`request to ${request.url()}`);
-  });
-  await page.exposeFunction("reportFault", (fault) => faults.push(fault));
-  await page.addInitScript(() => {
-    globalThis.addEventListener("securitypolicyviolation", (event) =>
-      globalThis.reportFault(`CSP violation: ${event.violatedDirective} at ${event.sourceFile}:${event.lineNumber}`));
-  });
-  return page;
-}
-
-const rows = (page, hasText) => page.locator("#offers .offer", { hasText });
-const isLive = (page) => page.locator("#status[data-state=live]").waitFor();
-const hasParameter = (page, name, value) => page.waitForURL((at) => at.searchParams.get(name) === value);
 
 async function hasCharts(page) {
   await page.locator("#history canvas").waitFor();
   await page.locator("#depth canvas").waitFor();
-}
-
-async function showsOnly(page, text) {
-  await rows(page, text).first().waitFor();
-  await rows(page).filter({ hasNotText: text }).first().waitFor({ state: "detached" });
-}
-
-async function fitsAPhone(page, size = SCREENS.phone) {
-  await page.setViewportSize(size);
-  // A panel clips what is too wide for it, which the page's own width would not show.
-  const tooWide = await page.locator("html, .panel").evaluateAll((boxes) =>
-    boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.cloneNode().outerHTML));
-  assert.deepEqual(tooWide, [], `${page.url()} is too wide for a phone: ${tooWide}`);
-  await page.setViewportSize(SCREENS.desktop);
 }
 
 async function filters(page) {
@@ -113,7 +67,7 @@ async function sorts(page) {
 
 async function backToMarket(page) {
   await page.getByRole("link", { name: "Market" }).click();
-  await page.waitForURL((at) => at.search === "");
+  await hasParameter(page, "sort", "price-");
   for (const text of ["H100", "RTX 4090", HOSTILE]) await rows(page, text).first().waitFor();
 }
 
@@ -164,7 +118,7 @@ async function seesANewOffer(page) {
 }
 
 async function check() {
-  const page = await newPage();
+  const page = await newPage(url);
   await page.goto(url.href);
   for (const text of ["H100", "RTX 4090", HOSTILE]) await rows(page, text).first().waitFor();
   for (const step of [hasCharts, filters, sorts, opensAProviderByKeyboard, keepsNamesAsText, seesANewOffer]) await step(page);
@@ -188,7 +142,7 @@ async function seesTokenSellersJoin(page) {
   assert.equal(await page.locator("main img").count(), 0);
   assert.doesNotMatch(await page.content(), /v1\/tabs/, "the page holds a tab's URL");
   await page.getByText("No cards are on offer yet.").waitFor();
-  await fitsAPhone(page, SMALLEST_PHONE);
+  await fitsAPhone(page);
 }
 
 async function copiesTheProxyCommand(page) {
@@ -214,7 +168,7 @@ async function opensATokenSeller(page) {
   await page.getByText("This provider has no cards on offer now.").waitFor();
   await hasTokenRows(page, 1);
   await tokenRows(page, HOSTILE).waitFor();
-  await fitsAPhone(page, SMALLEST_PHONE);
+  await fitsAPhone(page);
   await page.goBack();
   await hasTokenRows(page, TOKEN_ROWS.length);
 }
@@ -226,7 +180,7 @@ async function seesATokenSellerLeave(page) {
 }
 
 async function checkTokens() {
-  const page = await newPage({ permissions: ["clipboard-read", "clipboard-write"] });
+  const page = await newPage(url, { permissions: ["clipboard-read", "clipboard-write"] });
   await page.goto(url.href);
   for (const step of [seesTokenSellersJoin, copiesTheProxyCommand, filtersTokensByCountry, opensATokenSeller, seesATokenSellerLeave]) await step(page);
   assert.equal(await page.evaluate(() => globalThis.hacked), undefined);
@@ -238,7 +192,7 @@ async function saveShots(dir) {
   assert(offer, "the market has no slice on offer");
   for (const [screen, viewport] of Object.entries(SCREENS)) {
     for (const colorScheme of ["light", "dark"]) {
-      const page = await newPage({ viewport, colorScheme });
+      const page = await newPage(url, { viewport, colorScheme });
       for (const [view, query, mark] of [["market", "", "#depth canvas"], ["provider", `?provider=${offer.provider}`, ".host"]]) {
         await page.goto(new URL(query, url).href);
         for (const shown of [mark, ".offer", "#trades li"]) await page.locator(shown).first().waitFor();
@@ -254,7 +208,7 @@ async function saveShots(dir) {
 async function printTime() {
   const times = [];
   while (times.length < 5) {
-    const page = await newPage();
+    const page = await newPage(url);
     await page.addInitScript(() => {
       const { document, performance, requestAnimationFrame } = globalThis;
       const look = () => {
@@ -271,15 +225,9 @@ async function printTime() {
   stdout.write(`${Math.round(times.sort((a, b) => a - b)[2])}\n`);
 }
 
-try {
+await withBrowser(async () => {
   if (options.shots) await saveShots(options.shots);
   else if (options.time) await printTime();
   else if (options.tokens) await checkTokens();
   else await check();
-} catch (error) {
-  // A page error is often why a step timed out, so both are reported.
-  faults.push(error.stack);
-} finally {
-  await browser.close();
-}
-assert(faults.length === 0, faults.join("\n"));
+});
