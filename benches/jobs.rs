@@ -39,6 +39,9 @@ fn main() {
             json!({ "idle_percent_of_a_core": idle(), "ms_with_a_dead_provider": lists() })
         );
     }
+    if env::args().any(|word| word == "vacate") {
+        return println!("{}", json!({ "start_ms": starts_after_idle_jobs() }));
+    }
     if env::args().any(|word| word == "sweep") {
         return println!("{}", json!({ "sweep": sweep(), "many_jobs": many_jobs() }));
     }
@@ -102,6 +105,22 @@ fn starts(flags: &str, network: &str) -> Value {
         [printed, printed - paid, time_lines(docker, &market, ["marker"])[0]]
     });
     json!({ "gpumart_run": whole, "once_paid": once_paid, "docker_run": docker, "more": whole - docker })
+}
+
+/// A lease's first line on an empty card, and on cards whose idle jobs obey and ignore `SIGTERM`.
+fn starts_after_idle_jobs() -> Value {
+    let jobs = ["", "--when-idle 'sleep 999'", r#"--when-idle 'trap "" TERM; sleep 999'"#];
+    let markets =
+        jobs.map(|job| (Market::selling(&format!("--simulate H100 --price 2 {job}")), job));
+    let [empty, obeys, ignores] = medians(STARTS, || {
+        markets.each_ref().map(|((market, _), job)| {
+            let has_job = || market.json("host", "provide cards")["cards"][0]["idle_job"] == true;
+            harness::until("the idle job", || (job.is_empty() || has_job()).then_some(()));
+            let line = format!("run '{}' --no-upload -- 0", harness::program("sleep"));
+            time_lines(market.command("buyer", &line), market, ["asleep"])[0]
+        })
+    });
+    json!({ "empty_card": empty, "job_obeys": obeys, "job_ignores_sigterm": ignores })
 }
 
 fn plain_wasmtime() {

@@ -94,7 +94,7 @@ impl Doctor {
         });
         match &bench {
             Some(bench) => bench.cuda().await?.into_iter().for_each(&mut report),
-            None => report(Diagnosis::skipped("cuda", "there is no driver")),
+            None => report(Diagnosis::skipped("cuda", "there is no NVIDIA driver")),
         }
         match &network {
             Some(network) => {
@@ -107,7 +107,7 @@ impl Doctor {
         }
         match bench.as_ref().filter(|_| self.gpu) {
             Some(bench) => bench.exercise(scratch.path(), &mut report).await?,
-            None if self.gpu => report(Diagnosis::skipped("gpu", "there is no driver")),
+            None if self.gpu => report(Diagnosis::skipped("gpu", "there is no NVIDIA driver")),
             None => {}
         }
 

@@ -7,6 +7,7 @@ mod demo;
 mod devnet;
 #[cfg(feature = "provider")]
 mod doctor;
+mod help;
 mod logging;
 mod manual;
 mod network;
@@ -21,7 +22,7 @@ mod selling;
 use std::{path::PathBuf, process};
 
 use anyhow::{Context as _, anyhow};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use gpumart_buyer::ErrorKind;
 use gpumart_buyer_cli::{
     commands::{
@@ -138,10 +139,17 @@ enum Command {
     Inside {
         task: Option<gpumart_guest::init::InitTask>,
     },
+    #[cfg(feature = "provider")]
+    /// Supervise a host's idle job. Only a provider starts this
+    #[command(hide = true)]
+    IdleJob {
+        job: String,
+    },
 }
 
 fn main() {
-    let cli = Cli::try_parse().unwrap_or_else(|error| {
+    let parsed = help::by_role(Cli::command()).try_get_matches();
+    let cli = parsed.and_then(|it| Cli::from_arg_matches(&it)).unwrap_or_else(|error| {
         if error_file().is_some() && error.use_stderr() {
             let text = error.to_string();
             let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
@@ -165,6 +173,11 @@ fn main() {
         Command::Worker { folder, task } => gpumart_runtime::run(folder, *task),
         #[cfg(feature = "provider")]
         Command::Inside { task } => gpumart_guest::init::run(*task),
+        #[cfg(feature = "provider")]
+        Command::IdleJob { job } => {
+            let ended = gpumart_provider::supervise_idle_job(job);
+            process::exit(ended.inspect_err(|error| note(&error.to_string())).map_or(1, i32::from))
+        }
         #[cfg(feature = "provider")]
         Command::Provide(_) | Command::Devnet(_) => logging::start(cli.log_format, true),
         Command::Engine(engine) => logging::start(cli.log_format, engine.is_daemon()),
@@ -263,7 +276,7 @@ impl Cli {
             #[cfg(feature = "provider")]
             Command::Devnet(devnet) => devnet.run(rpc, json).await,
             #[cfg(feature = "provider")]
-            Command::Worker { .. } | Command::Inside { .. } => {
+            Command::Worker { .. } | Command::Inside { .. } | Command::IdleJob { .. } => {
                 unreachable!("they start no runtime")
             }
         }

@@ -3,6 +3,8 @@
 mod actions;
 mod containers;
 mod kubernetes;
+mod set;
+mod show;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -14,7 +16,7 @@ use gpumart_buyer_cli::{
 };
 use gpumart_net::{Home, Network, server::Listener};
 use gpumart_protocol::{Address, Host, Score, ScoreBasis, Tariff, Usdc};
-use gpumart_provider::{Config, Inventory, PriceSource, Provider, Rates, SimulatedCards, Supply};
+use gpumart_provider::{Config, Inventory, Provider, Settings, SimulatedCards, Supply};
 use libp2p::Multiaddr;
 use serde_json::json;
 use url::Url;
@@ -36,10 +38,13 @@ pub(crate) struct ProvideCommand {
 
 #[derive(Debug, Args)]
 pub(crate) struct Provide {
-    /// USDC for an hour of one card. A slice costs its share of the compute
-    #[arg(long, value_parser = asking_price, allow_negative_numbers = true)]
+    /// USDC for an hour of one card, or `auto`. A slice costs its share of the compute
+    #[arg(long, value_parser = set::price_or_auto, allow_negative_numbers = true)]
     #[arg(required_unless_present_any = ["config", "spot_price"])]
-    price: Option<Usdc>,
+    price: Option<set::Price>,
+    /// The least that an automatic price can be
+    #[arg(long, value_name = "PRICE", value_parser = asking_price, requires = "price")]
+    floor: Option<Usdc>,
     /// Sell spot leases too, from this bid up. Higher bids and other leases pre-empt them
     #[arg(long, value_name = "PRICE", value_parser = asking_price, allow_negative_numbers = true)]
     spot_price: Option<Usdc>,
@@ -61,6 +66,12 @@ pub(crate) struct Provide {
     /// Sell this card even while other processes use it
     #[arg(long, value_name = "CARD", value_delimiter = ',')]
     sell_in_use: Vec<String>,
+    /// Run this shell command on each whole card that has no lease. A lease stops it at once
+    #[arg(long, value_name = "JOB", conflicts_with_all = ["kubernetes", "mig"])]
+    when_idle: Option<String>,
+    /// Post faults, low gas and lost reachability to this webhook
+    #[arg(long, value_name = "URL", env = "GPUMART_NOTIFY", hide_env_values = true)]
+    notify: Option<Url>,
     #[command(flatten)]
     selling: SellingFlags,
     /// Declare one card's benchmark result, such as octanebench=1300
@@ -130,12 +141,21 @@ impl Provide {
         home: &Home,
         network: &Network,
     ) -> anyhow::Result<(Provider, [Option<String>; 2])> {
+        let settings = Settings {
+            price: self.price.map(|it| it.with_floor(self.floor)).transpose()?,
+            spot_price: self.spot_price,
+            reserved_price: self.reserved_price,
+            until: self.until,
+            ..Settings::default()
+        };
+        let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
+        ensure!(self.notify.iter().all(is_http), "--notify takes an http or https address");
         let supply = if self.cluster.kubernetes {
             let containers = self.containers.for_pods(network.loopback_only)?;
             Supply::Cluster(self.cluster.config(containers))
         } else {
             let inventory = match self.simulate.is_empty() {
-                true => Inventory::from_nvml()?,
+                true => Inventory::of_this_host()?,
                 false => Inventory::simulated(&self.simulate, self.mig)?,
             };
             let containers = self.containers.config(!self.simulate.is_empty(), Some(network))?;
@@ -146,19 +166,19 @@ impl Provide {
             listener.public_url = self.public_url;
         }
         let least = if network.is_chainless() { Usdc::ZERO } else { Tariff::DEFAULT_MIN_CHARGE };
-        let flags =
-            Rates { price: self.price, spot: self.spot_price, reserved: self.reserved_price };
         let listen = Some(self.listen).filter(|addresses| !addresses.is_empty());
         let config = Config {
             gas: self.selling.gas(network, least),
             claim_every: self.claim_every,
             supply,
-            prices: PriceSource { flags, file: self.config },
+            settings,
+            price_file: self.config,
+            idle_job: self.when_idle,
+            notify: self.notify,
             refused_payers: self.refuse_payer,
             file_cache_mib: self.file_cache,
             storage_mib: self.storage,
             storage_price: self.storage_price,
-            until: self.until,
             scores: self.score,
             country: self.selling.country,
             pay_to: self.selling.pay_to,

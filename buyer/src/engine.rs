@@ -28,7 +28,7 @@ use crate::{
     event::Event,
     handle::Handle,
     job::ENGINE,
-    launcher::{EngineInfo, LOCK, LOG, SOCKET, installed_ms},
+    launcher::{EngineInfo, LOCK, LOG, SOCKET, build_id, installed_ms},
     lock::Lock,
     tabs::TabEnv,
 };
@@ -81,6 +81,7 @@ async fn run(config: Config, stays: bool) -> anyhow::Result<()> {
         socket: folder.join(SOCKET),
         log: folder.join(LOG),
         installed_ms: installed_ms(config.require_executable()?),
+        build: build_id(config.require_executable()?).unwrap_or_default(),
     };
     let (buyer, (woken, stopped)) = (Buyer::open(config).await?, Default::default());
     let engine = Arc::new(Engine { buyer, info, stays, woken, stopped });

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use anyhow::Context;
-use gpumart_market::{Listing, Model};
+use gpumart_market::{Listing, Model, Vendor};
 use gpumart_net::{
     Home,
     registry::{ImageInfo, Registry},
@@ -14,6 +14,8 @@ const REGISTRY_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const DEFAULT_IMAGE_BYTES: u64 = 10_000_000_000;
 /// It has CUDA, Python, pip and conda, which SkyPilot tasks assume.
 pub(crate) const DEFAULT_IMAGE: &str = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel";
+
+const DEFAULT_ROCM_IMAGE: &str = "rocm/pytorch:rocm7.0_ubuntu24.04_py3.12_pytorch_release_2.7.1";
 
 /// The major and minor version of CUDA or of a compute capability.
 type Version = (u32, u32);
@@ -38,6 +40,9 @@ fn version(text: &str) -> Option<Version> {
 /// Picks the default image for a listing. A detail that the host leaves out rules out no image.
 pub(crate) fn default_for(listing: &Listing<'_>) -> anyhow::Result<Image> {
     let (host, gpu) = (listing.host(), &listing.offer.gpu);
+    if Vendor::of(gpu) == Vendor::Amd {
+        return Ok(DEFAULT_ROCM_IMAGE.parse()?);
+    }
     let listed = Model::claimed_by(gpu).map(|it| (it.capability.0.into(), it.capability.1.into()));
     let capability = listing.details().compute_capability.as_deref().and_then(version).or(listed);
     let name = default_name(&host.arch, host.cuda.as_deref().and_then(version), capability);
@@ -101,6 +106,16 @@ impl ImageNeeds {
         if let Some((major, minor)) = driver {
             let why = format!("needs a driver for CUDA {major}.{minor} or later");
             conditions.push((format!("cuda>={major}.{minor}"), why));
+        }
+
+        let named = |word| image.full().to_ascii_lowercase().contains(word);
+        let has_any = |names: [&str; 2]| names.into_iter().any(|it| variable(it).is_some());
+        if driver.is_none() && (named("rocm") || has_any(["ROCM_VERSION", "ROCM_PATH"])) {
+            conditions.push(("gpu_arch=amd".into(), "is built for AMD's ROCm".into()));
+        } else if driver.is_none()
+            && (named("cuda") || has_any(["NVIDIA_VISIBLE_DEVICES", "CUDA_HOME"]))
+        {
+            conditions.push(("gpu_arch=nvidia".into(), "is built for NVIDIA's CUDA".into()));
         }
 
         let (mut least, mut below) = match built_with {
@@ -180,6 +195,9 @@ mod tests {
         let (amd, both) = (&["amd64"][..], &["amd64", "arm64"][..]);
         for (name, archs, env, expected) in [
             ("ubuntu", both, &[][..], ""),
+            ("rocm/vllm", &[], &[], "gpu_arch=amd"),
+            ("a", both, &["ROCM_PATH=/opt/rocm"], "gpu_arch=amd"),
+            ("pytorch/pytorch", both, &["NVIDIA_VISIBLE_DEVICES=all"], "gpu_arch=nvidia"),
             ("a", &["arm64", "s390x"], &[], "cpu_arch=arm64"),
             ("a", both, &["CUDA_VERSION=12.4.1", require], "cuda>=12.4 compute_cap<1000"),
             ("a", both, &ngc, "cuda>=13.0 compute_cap>=800"),

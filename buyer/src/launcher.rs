@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     fs::{self, File},
+    os::unix::fs::FileExt,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Stdio,
@@ -62,6 +63,21 @@ pub struct EngineInfo {
     pub log: PathBuf,
     /// When its executable was installed, in Unix milliseconds.
     pub installed_ms: u64,
+    /// The same for each copy of one build of the executable.
+    #[serde(default)]
+    pub build: String,
+}
+
+/// Hashes an executable's length and its two ends, where a linker puts its own id and its tables.
+pub(crate) fn build_id(executable: &Path) -> std::io::Result<String> {
+    let file = File::open(executable)?;
+    let (bytes, mut hash) = (file.metadata()?.len(), blake3::Hasher::new());
+    let mut part = vec![0; bytes.min(1 << 18) as usize];
+    for start in [0, bytes - part.len() as u64] {
+        file.read_exact_at(&mut part, start)?;
+        hash.update(&part);
+    }
+    Ok(hash.update(&bytes.to_le_bytes()).finalize().to_hex()[..16].to_owned())
 }
 
 /// Unlike its modification time, a file's change time is that of its installation.
@@ -157,6 +173,9 @@ impl Config {
         let executable = self.require_executable()?;
         match self.call_engine(Method::POST, "/v1/engine/wake").await {
             Ok(engine) if engine.installed_ms >= installed_ms(executable) => return Ok(true),
+            Ok(engine) if build_id(executable).is_ok_and(|it| it == engine.build) => {
+                return Ok(true);
+            }
             Ok(_) => drop(self.stop_engine().await),
             // One that is stopped or busy holds its socket, and will look when it can.
             Err(error) if error.is::<tokio::time::error::Elapsed>() => return Ok(true),

@@ -174,23 +174,38 @@ impl Buyer {
         })
     }
 
-    /// The seconds until money or its time limit ends a box, unless it is no box or has ended.
-    pub async fn box_time_left(&self, id: LeaseId) -> Option<u64> {
+    /// When a box will end, unless it is no box or has ended.
+    pub async fn box_end(&self, id: LeaseId) -> Option<BoxEnd> {
         let lease = self.reload(id).await.ok()?;
         let journal = Journal::find(self, lease.record.job.as_ref()?).await.ok()??;
-        let plan = journal
-            .read(|job| job.live().find(|it| job.rules.is_box && it.id == id).map(|it| it.plan))?;
+        let (plan, recalled_at) = journal.read(|job| {
+            job.live()
+                .find(|it| job.rules.is_box && it.id == id)
+                .map(|it| (it.plan, it.recalled_at))
+        })?;
         let (deposited, passed_s) =
             (lease.channel.authorized(), plan.passed_s(lease.opened_at, clock::now()));
         let free = if deposited < plan.most() { self.free().await.ok()? } else { Usdc::ZERO };
         let all_s = plan.job_seconds.min(plan.tariff.seconds_for(deposited.saturating_add(free)));
         // The meter lags the clock by the time that the start took, so ask when the end seems near.
-        if all_s.saturating_sub(passed_s) > BOX_WARNING_S {
-            return Some(all_s - passed_s);
+        let mut own_s = all_s.saturating_sub(passed_s);
+        if own_s <= BOX_WARNING_S {
+            own_s =
+                all_s.saturating_sub(self.client_of(&lease).status(0, None).await.ok()?.seconds);
         }
-        let status = self.client_of(&lease).status(0, None).await.ok()?;
-        Some(all_s.saturating_sub(status.seconds))
+        let hosts_s =
+            recalled_at.map(|at| at.saturating_sub(clock::now())).filter(|it| *it < own_s);
+        Some(BoxEnd { left_s: hosts_s.unwrap_or(own_s), is_by_host: hosts_s.is_some() })
     }
+}
+
+/// When a box will end.
+#[derive(Debug, Clone, Copy)]
+pub struct BoxEnd {
+    /// The seconds until then.
+    pub left_s: u64,
+    /// Whether its host ends it, before its money or its time limit would.
+    pub is_by_host: bool,
 }
 
 /// Refreshes leases for listing, and leaves out payments that never became a lease.

@@ -84,7 +84,7 @@ pub use self::{
         ServiceView, TaskView, Trial,
     },
     launcher::EngineInfo,
-    leases::{BOX_WARNING_S, LeaseRow},
+    leases::{BOX_WARNING_S, BoxEnd, LeaseRow},
     model::{Fit, ModelSpec, SizedModel},
     ports::{Mapping, Ports},
     selection::Selection,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpumart_market::{Demand, Listing, Model, slice_share};
+use gpumart_market::{Demand, Listing, Model, Vendor, slice_share};
 use gpumart_net::clock;
 use gpumart_protocol::{Job, Label, LeaseId, MeanUtilization, PeakMemory, Receipt, Tenure};
 
@@ -43,9 +43,12 @@ impl Buyer {
             }
         };
         let terms = self.terms(&lease)?;
-        let (Some(busy), Some(peak_mib), Some(model), MIN_SECONDS..) =
-            (busy, needs_mib.or(peak_mib), Model::claimed_by(&terms.gpu), seconds)
-        else {
+        let (Some(busy), Some(peak_mib), Some(model), MIN_SECONDS..) = (
+            busy,
+            needs_mib.or(peak_mib),
+            Model::claimed_by(&terms.gpu).filter(|it| it.vendor == Vendor::Nvidia),
+            seconds,
+        ) else {
             return Ok(None);
         };
         let gflops = |model: &Model, slice: &Option<Label>| {

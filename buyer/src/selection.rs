@@ -182,7 +182,7 @@ fn reason(demand: &Demand, miss: Option<Miss>) -> String {
     let paused = (!paused.is_empty()).then(|| printable(&paused.join("; ")));
     let Some(condition) = condition else {
         let why = paused.map(|why| format!("providers have paused selling: {why}"));
-        let why = why.as_deref().unwrap_or("every card is leased, or no provider is up");
+        let why = why.as_deref().unwrap_or("every card is leased or sold only on other terms, such as --spot, or no provider is up");
         return format!("{text}\n  nothing is on offer now: {why}");
     };
     let left = match offers {

@@ -27,6 +27,10 @@ impl FromStr for Axis {
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (name, list) = text.split_once('=').context("write NAME=A,B,C or NAME=1..5")?;
         let mut axis = Self { name: name.trim().to_owned(), values: Vec::new() };
+        if let Ok(values) = serde_json::from_str(list) {
+            axis.values = values;
+            return axis.check().map(|()| axis);
+        }
         // No argument can hold a NUL, so it can stand for a comma that is part of a value.
         for item in list.replace("\\,", "\0").split(',') {
             axis.values.extend(expand(&item.trim().replace('\0', ","))?);
@@ -141,6 +145,7 @@ mod tests {
             ("shard=08..10", &["08", "09", "10"]),
             ("data=../1,a..b,x=y", &["../1", "a..b", "x=y"]),
             ("size=64\\,64,8", &["64,64", "8"]),
+            (r#"p=["1..3", " c ", "a\\", "b,"]"#, &["1..3", " c ", "a\\", "b,"]),
         ] {
             assert_eq!(typed.parse::<Axis>().unwrap().values, values, "{typed}");
         }

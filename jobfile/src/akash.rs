@@ -193,11 +193,10 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     let Some(count) = gpu.read("units", count)?.filter(|count| *count > 0) else { return Ok(()) };
     let vendors =
         gpu.fields("attributes", &["vendor"])?.fields("vendor", &["nvidia", "amd", "intel"])?;
-    let has_nvidia = vendors.get("nvidia").is_some();
-    for other in ["amd", "intel"] {
-        file.note(vendors.get(other), "only NVIDIA's cards are sold", !has_nvidia);
-    }
-    for node in vendors.items("nvidia") {
+    let has_others = vendors.get("nvidia").or(vendors.get("amd")).is_some();
+    file.note(vendors.get("intel"), "only NVIDIA's and AMD's cards are sold", !has_others);
+    let of = |vendor| vendors.items(vendor).iter().map(move |node| (node, vendor == "amd"));
+    for (node, is_amd) in of("nvidia").chain(of("amd")) {
         let card = node.fields(&["model", "ram", "interface"])?;
         let model = card.read("model", |it| (it != "*").then(|| model_name(it)).transpose())?;
         let form = card.read("interface", |text| {
@@ -207,10 +206,11 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let (model, vram_mib) = (model.flatten(), card.read("ram", nominal_mib)?);
         let has_forms = |model: &String| IN_TWO_FORMS.iter().any(|it| model.starts_with(it));
         let form = form.filter(|_| model.as_ref().is_some_and(has_forms)).map(str::to_owned);
-        file.add_gpu(GpuSpec { model, form, vram_mib, count, ..GpuSpec::default() });
+        file.add_gpu(GpuSpec { model, form, is_amd, vram_mib, count, ..GpuSpec::default() });
     }
     if file.gpus.is_empty() {
-        file.add_gpu(GpuSpec { count, ..GpuSpec::default() });
+        let is_amd = vendors.get("amd").is_some() && vendors.get("nvidia").is_none();
+        file.add_gpu(GpuSpec { count, is_amd, ..GpuSpec::default() });
     }
     Ok(())
 }

@@ -108,6 +108,8 @@ pub struct JobFile {
 pub struct GpuSpec {
     /// The model in upper case, or `None` for any.
     pub model: Option<String>,
+    /// Whether the file asks for AMD's cards, with or without a model.
+    pub is_amd: bool,
     /// `SXM` or `PCIE`.
     pub form: Option<String>,
     pub vram_mib: Option<u64>,

@@ -86,7 +86,7 @@ const SCRIPT: &str = include_str!("skypilot.sh");
 pub(crate) const RUN_ARGUMENT: usize = 5;
 /// SkyPilot's idle time for `autostop: true`.
 const DEFAULT_IDLE_S: u64 = 300;
-const NOT_NVIDIAS: [&str; 6] = ["TPU", "MI2", "MI3", "GAUDI", "TRAINIUM", "INFERENTIA"];
+const NOT_SOLD: [&str; 4] = ["TPU", "GAUDI", "TRAINIUM", "INFERENTIA"];
 
 fn fields<'a>(
     node: &'a Yaml,
@@ -500,16 +500,19 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
         }
     }
     let is_others = |gpu: &GpuSpec| {
-        gpu.model.as_ref().is_some_and(|it| NOT_NVIDIAS.iter().any(|start| it.starts_with(start)))
+        gpu.model.as_ref().is_some_and(|it| NOT_SOLD.iter().any(|start| it.starts_with(start)))
     };
-    file.refuse(file.gpus.iter().all(is_others).then_some(node), "only NVIDIA's cards are sold");
+    file.refuse(
+        file.gpus.iter().all(is_others).then_some(node),
+        "only NVIDIA's and AMD's cards are sold",
+    );
     Ok(true)
 }
 
-/// Reads `H100`, `H100:8`, `H100:0.5` or `80GB+`, with an optional `nvidia:` prefix.
+/// Reads `H100`, `H100:8`, `H100:0.5` or `80GB+`, with an optional `nvidia:` or `amd:`.
 fn accelerator(text: &str) -> anyhow::Result<GpuSpec> {
     let mut parts = text.split(':').map(str::trim).peekable();
-    parts.next_if(|vendor| vendor.eq_ignore_ascii_case("nvidia"));
+    parts.next_if(|vendor| ["nvidia", "amd"].iter().any(|it| vendor.eq_ignore_ascii_case(it)));
     let (name, number) = (parts.next().unwrap_or_default(), parts.next().unwrap_or("1"));
     let fraction = number.parse().ok().filter(|it: &f64| *it > 0.0 && *it < 1.0);
     let count =

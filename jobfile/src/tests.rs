@@ -59,6 +59,7 @@ fn accelerators_read_in_each_spelling() {
         ("accelerators: 24GB+", "22889:1", false),
         ("accelerators: 24 GiB", "22889:1", false),
         ("accelerators: nvidia:24Gi:2", "22889:2", false),
+        ("accelerators: amd:MI300X:2", "MI300X:2", false),
         ("accelerators: 3090Ti", "3090TI:1", false),
         ("accelerators: 4090", "4090:1", false),
         ("ordered: [{accelerators: L4}, {accelerators: T4}]", "L4:1 T4:1", true),
@@ -67,6 +68,23 @@ fn accelerators_read_in_each_spelling() {
     ] {
         assert_eq!(gpus(typed), (read.to_owned(), ordered), "{typed}");
     }
+}
+
+#[test]
+fn amd_cards_are_taken_and_other_makers_refused() {
+    assert_eq!(notes("resources:\n  accelerators: MI300X:8"), []);
+    assert!(notes("resources:\n  accelerators: tpu-v5p-8")[0].2);
+    let of = |vendor: &str| {
+        let start = SDL.find("nvidia: [").unwrap();
+        let line = SDL[start..].lines().next().unwrap();
+        JobFile::parse(&SDL.replace(line, vendor)).unwrap()
+    };
+    for (vendor, model) in [("amd: [{model: mi300x}]", Some("MI300X")), ("amd:", None)] {
+        let file = of(vendor);
+        assert_eq!((file.gpus[0].model.as_deref(), file.gpus[0].is_amd), (model, true), "{vendor}");
+        assert!(file.notes.iter().all(|it| !it.refused));
+    }
+    assert!(of("intel: [{model: max1100}]").notes.iter().any(|it| it.refused));
 }
 
 #[test]
@@ -118,6 +136,7 @@ fn variables_fill_paths_and_leave_scripts_alone() {
 fn an_sdl_gives_its_service_and_its_profile() {
     let file = JobFile::parse(SDL).unwrap();
     let card = |model: &str, form: Option<&str>, vram_mib| GpuSpec {
+        is_amd: false,
         model: Some(model.into()),
         form: form.map(Into::into),
         vram_mib,

@@ -133,6 +133,17 @@ pub struct LeaseEnd {
     pub charged: Usdc,
     /// What failed on the buyer's side, such as saving the outputs.
     pub fault: Option<Error>,
+    /// The receipt's words on the reason.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+impl LeaseEnd {
+    /// Says how it ended, with the cause if the receipt has one.
+    pub fn describe(&self) -> String {
+        let detail = self.detail.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
+        format!("ended as `{}`{detail}", self.reason)
+    }
 }
 
 /// One thing that has happened to a job.
@@ -147,6 +158,8 @@ pub enum Entry {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         replica: Option<ReplicaKind>,
     },
+    /// The lease's host will end it at this time, or with none, no longer plans to.
+    Recalled { lease: LeaseId, ends_at: Option<u64> },
     /// That payment opened no lease, but its provider may still take what was `signed`.
     Refused { lease: LeaseId, signed: Usdc },
     /// No lease could be rented.

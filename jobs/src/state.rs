@@ -80,6 +80,8 @@ pub struct LeaseUse {
     /// The time limit that its provider has agreed to, and why it would not raise that.
     pub granted_s: u64,
     pub denial: Option<String>,
+    /// When its host has said that it will end it.
+    pub recalled_at: Option<u64>,
     /// Its current task, and when that was assigned.
     pub running: Option<(Assignment, u64)>,
     pub is_withdrawing: bool,
@@ -287,6 +289,7 @@ impl JobState {
             | Entry::Ready { lease }
             | Entry::Unready { lease }
             | Entry::Unfit { lease, .. }
+            | Entry::Recalled { lease, .. }
             | Entry::Ended { lease, .. }
             | Entry::Lost { lease, .. }
             | Entry::Withdrawing { lease }
@@ -345,6 +348,7 @@ impl JobState {
                 let is_preempted = fault.is_none();
                 self.lose_replica(place, fault, is_preempted, at);
             }
+            Entry::Recalled { ends_at, .. } => lease.recalled_at = ends_at,
             Entry::Withdrawing { .. } => lease.is_withdrawing = true,
             Entry::Refused { signed, .. } if is_live => {
                 (lease.phase, lease.signed, lease.ended_at) = (Phase::Refused, signed, Some(at));
@@ -414,6 +418,7 @@ impl JobState {
             dismissed: Vec::new(),
             granted_s: plan.job_seconds,
             denial: None,
+            recalled_at: None,
             running: None,
             is_withdrawing: false,
             replica,

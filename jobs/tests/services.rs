@@ -84,7 +84,7 @@ impl World {
             ((reason == EndReason::Exited).then_some(1), lease.plan.tariff.charge(seconds));
         self.record(Entry::Ended {
             lease: lease.id,
-            end: LeaseEnd { reason, exit_code, seconds, charged, fault: None },
+            end: LeaseEnd { reason, exit_code, seconds, charged, fault: None, detail: None },
         });
     }
 
@@ -256,6 +256,24 @@ fn scaling_down_keeps_a_healthy_replica_and_sees_a_first_start_through() {
     world.record(Entry::Scaled { replicas: 1, busy: Vec::new() });
     world.settle();
     assert_eq!(Vec::from_iter(world.live().iter().map(|it| it.id)), [both[1].id]);
+}
+
+#[test]
+fn a_recalled_replica_serves_until_its_replacement_is_ready() {
+    let mut world = World::new(rules(1, 1), 100, None);
+    world.start_all(0);
+    let (old, ends_at) = (world.live()[0].id, Some(3600));
+    world.record(Entry::Recalled { lease: old, ends_at });
+    world.pass(2900);
+    assert_eq!(world.live().len(), 1);
+    world.pass(200);
+    assert_eq!((world.live().len(), world.ready()), (2, 1));
+
+    // The only host there is gives the replacement the same end, which must not start a loop.
+    let new = world.live()[1].id;
+    world.record(Entry::Recalled { lease: new, ends_at });
+    world.start_all(0);
+    assert_eq!(Vec::from_iter(world.live().iter().map(|it| it.id)), [new]);
 }
 
 #[test]

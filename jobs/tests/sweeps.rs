@@ -23,7 +23,14 @@ fn is_blamed(count: u32, reason: EndReason) -> bool {
         let assignment = Assignment { task: Some(task), number: u64::from(task) + 1 };
         job.apply(Entry::Assigned { lease, assignment }, 0);
     }
-    let end = LeaseEnd { reason, exit_code: None, seconds: 1, charged: Usdc::ZERO, fault: None };
+    let end = LeaseEnd {
+        reason,
+        exit_code: None,
+        seconds: 1,
+        charged: Usdc::ZERO,
+        fault: None,
+        detail: None,
+    };
     job.apply(Entry::Ended { lease, end }, 1);
     assert_eq!(job.tasks.last().unwrap().is_done, job.want(1).is_none());
     job.tasks.last().unwrap().is_done
@@ -59,7 +66,14 @@ fn the_last_tasks_get_the_spare_budget_before_the_machine_can_sleep() {
     }
     let (lease, reason) = (leases[0], EndReason::Stopped);
     job.apply(Entry::TaskEnded { lease, number: 1, exit_code: 0, ms: 1 }, 1);
-    let end = LeaseEnd { reason, exit_code: None, seconds: 1, charged: Usdc::ZERO, fault: None };
+    let end = LeaseEnd {
+        reason,
+        exit_code: None,
+        seconds: 1,
+        charged: Usdc::ZERO,
+        fault: None,
+        detail: None,
+    };
     job.apply(Entry::Ended { lease, end }, 1);
     while let Some(entry) = job.decision(1) {
         job.apply(entry, 1);

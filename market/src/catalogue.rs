@@ -1,5 +1,5 @@
-//! Loads the GPU models that can be named, scored and simulated from `cards.csv`. A real card's
-//! sizes come from its driver instead.
+//! Loads the GPU models that can be named, scored and simulated from `cards.csv` and `amd.csv`. A
+//! real NVIDIA card's sizes come from its driver instead.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -22,11 +22,29 @@ const SEVENTHS: &[Geometry] = &[
 const QUARTERS: &[Geometry] =
     &[(0, 14, 1, 1, &[0, 1, 2, 3]), (1, 5, 2, 2, &[0, 2]), (3, 0, 4, 4, &[0])];
 
+/// A maker of cards, as offers and queries name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+impl Vendor {
+    /// The maker of the model that an offer names. A model that is not in the catalogue is NVIDIA's.
+    pub fn of(gpu: &str) -> Self {
+        Model::claimed_by(gpu).map_or(Self::Nvidia, |model| model.vendor)
+    }
+}
+
 /// A model of card.
 #[derive(Debug)]
 pub struct Model {
     /// The model's name, including its variant.
     pub name: &'static str,
+    /// Its maker.
+    pub vendor: Vendor,
     /// Its memory.
     pub vram_mib: u64,
     /// Dense FP16 tensor throughput, with FP32 accumulation.
@@ -35,13 +53,15 @@ pub struct Model {
     pub int8_gops: u64,
     /// Its memory's bandwidth, in gigabytes a second.
     pub memory_gbs: u64,
-    /// Its compute capability, major and minor.
+    /// Its compute capability, major and minor. An AMD card has (0, 0).
     pub capability: (u8, u8),
     geometry: &'static [Geometry],
     /// For each row of the geometry: the profile's name, and its real MiB.
     slices: Vec<(&'static str, u64)>,
     /// NVML's names for it, with `|` between them.
     reported_as: &'static str,
+    /// An AMD card's compute dies, and its PCI device ids with `|` between them.
+    amd: Option<(u32, &'static str)>,
 }
 
 /// A size of MIG slice.
@@ -65,8 +85,10 @@ pub struct SliceModel {
 
 /// Order matters: a name without a variant simulates the first variant that is listed.
 static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
-    let rows = include_str!("catalogue/cards.csv").lines().filter(|line| !line.starts_with('#'));
-    rows.skip(1).map(|row| Model::read(row).expect("a test reads each row")).collect()
+    let rows = |table: &'static str| table.lines().filter(|line| !line.starts_with('#')).skip(1);
+    let nvidia = rows(include_str!("catalogue/cards.csv")).map(Model::read);
+    let amd = rows(include_str!("catalogue/amd.csv")).map(Model::read_amd);
+    nvidia.chain(amd).map(|model| model.expect("a test reads each row")).collect()
 });
 static BY_NAME: LazyLock<BTreeMap<GpuName, &Model>> = LazyLock::new(|| {
     let names = |it: &'static Model| {
@@ -98,7 +120,39 @@ impl Model {
             geometry: [SEVENTHS, QUARTERS, &[]].into_iter().find(|it| it.len() == slices.len())?,
             slices,
             reported_as,
+            vendor: Vendor::Nvidia,
+            amd: None,
         })
+    }
+
+    fn read_amd(row: &'static str) -> Option<Self> {
+        let [name, vram_mib, fp16, memory_gbs, xccs, pci_ids] =
+            Vec::from_iter(row.split(',')).try_into().ok()?;
+        let gflops = fp16.parse::<u64>().ok()? * 1000;
+        Some(Self {
+            name,
+            vendor: Vendor::Amd,
+            vram_mib: vram_mib.parse().ok()?,
+            gflops,
+            int8_gops: gflops,
+            memory_gbs: memory_gbs.parse().ok()?,
+            capability: (0, 0),
+            geometry: &[],
+            slices: Vec::new(),
+            reported_as: name,
+            amd: Some((xccs.parse().ok()?, pci_ids)),
+        })
+    }
+
+    /// Finds an AMD card by its PCI device id, such as `74a1`.
+    pub fn with_pci_id(id: &str) -> Option<&'static Self> {
+        let has = |ids: &str| ids.split('|').any(|it| it.eq_ignore_ascii_case(id));
+        MODELS.iter().find(|model| model.amd.is_some_and(|(_, ids)| has(ids)))
+    }
+
+    /// How many compute slices or dies a whole card has.
+    pub fn compute(&self) -> u32 {
+        whole_compute(Some(self))
     }
 
     /// The whole catalogue.
@@ -154,7 +208,8 @@ impl Model {
 
 /// How many compute slices a whole card has. A model with no known MIG profiles counts as seven.
 pub(crate) fn whole_compute(model: Option<&Model>) -> u32 {
-    model.and_then(|it| it.geometry.iter().map(|row| row.2).max()).unwrap_or(7)
+    let of = |it: &Model| it.geometry.iter().map(|row| row.2).chain(it.amd.map(|it| it.0)).max();
+    model.and_then(of).unwrap_or(7)
 }
 
 /// Scales a whole card's figure by a slice's share of the card's compute.

@@ -1,4 +1,4 @@
-//! Summarises the book by GPU model: cards, prices and bids.
+//! Summarises the book by GPU model: cards and prices.
 //!
 //! Amounts of hardware are thousandths of a card, and a slice's price is scaled up to its card's.
 
@@ -8,14 +8,13 @@ use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
 
 use crate::{
     Book, HostKey, LeaseType, Model, catalogue::whole_compute, compute_parts, host::HostEntry,
-    name::GpuName,
 };
 
 /// Providers can invent models, so their number is capped. Catalogue models are always counted.
 const MAX_MODELS: usize = 256;
 const MAX_NEW_MODELS_PER_PROVIDER: usize = 8;
 /// The most of one model that counts for one host, however much the host claims.
-const MAX_HOST_MILLIS: u64 = 64_000;
+pub(crate) const MAX_HOST_MILLIS: u64 = 64_000;
 /// Hosts per call of [`Census::count`], which bounds how long the book stays locked.
 const HOSTS_PER_BATCH: usize = 256;
 
@@ -47,7 +46,9 @@ impl ModelTotals {
     pub fn prices(&self) -> Option<[Usdc; 3]> {
         let mut lows = Vec::from_iter(self.lows.values().copied());
         lows.sort_unstable();
-        Some([*lows.first()?, lows[(lows.len() - 1) / 2], *lows.last()?])
+        let (low, high) = (*lows.first()?, *lows.last()?);
+        let [below, above] = [lows.len() - 1, lows.len()].map(|it| lows[it / 2].micros());
+        Some([low, Usdc::from_micros(below.midpoint(above)), high])
     }
 
     fn parts(&self, slice: Option<&Label>) -> u64 {
@@ -94,7 +95,7 @@ impl ModelTotals {
 }
 
 /// Rounds to three significant digits, which bounds the number of price levels.
-fn level(price: Usdc) -> Usdc {
+pub(crate) fn level(price: Usdc) -> Usdc {
     let unit = 10_u64.pow(price.micros().checked_ilog10().unwrap_or(0).saturating_sub(2));
     Usdc::from_micros((price.micros() + unit / 2) / unit * unit)
 }
@@ -102,15 +103,16 @@ fn level(price: Usdc) -> Usdc {
 /// The totals of one pass over the book.
 #[derive(Debug, Default)]
 pub struct Census {
-    /// How many providers have an unexpired announcement.
+    /// How many providers have a host that has not withdrawn.
     pub providers: usize,
-    /// How many hosts have an unexpired announcement.
+    /// How many hosts are announced and have not withdrawn.
     pub hosts: usize,
     /// How many offers there are, of all lease types.
     pub offers: usize,
     /// The totals by model. If any provider is established, only established ones are counted.
     pub models: BTreeMap<Label, ModelTotals>,
     last: Option<HostKey>,
+    last_provider: Option<PeerKey>,
     /// How many models outside the catalogue the current provider has added.
     new_models: usize,
 }
@@ -118,17 +120,20 @@ pub struct Census {
 impl Census {
     /// Counts the next batch of hosts. Returns `false` once none is left.
     pub fn count(&mut self, book: &Book, now: u64) -> bool {
-        let (mut last, mut provider) = (None, self.last.as_ref().map(|it| it.0));
+        let mut last = None;
         for host in book.hosts_after(self.last.take(), now).take(HOSTS_PER_BATCH) {
+            last = Some(&host.announcement);
+            if host.has_withdrawn() {
+                continue;
+            }
             let signer = host.announcement.signer();
-            if provider.replace(signer) != Some(signer) {
+            if self.last_provider.replace(signer) != Some(signer) {
                 (self.providers, self.new_models) = (self.providers + 1, 0);
             }
             (self.hosts, self.offers) = (self.hosts + 1, self.offers + host.len());
             if host.is_established || book.established.is_empty() {
                 self.add(host);
             }
-            last = Some(&host.announcement);
         }
         self.last = last.map(|it| (it.signer(), it.host.name.clone()));
         last.is_some()
@@ -152,22 +157,6 @@ impl Census {
                 tally.add(gpu, host, &cards);
             }
         }
-    }
-}
-
-impl Book {
-    /// The amount bid at each price for whole cards of a model. Bids with no limit are left out.
-    pub fn bid_depth(&self, gpu: &Label, now: u64) -> BTreeMap<Usdc, u64> {
-        let (name, mut levels) = (GpuName::held(gpu), BTreeMap::new());
-        for open in self.bids.open(now) {
-            let hourly = open.demands.iter().filter(|it| it.per.is_none());
-            let fits = hourly.filter(|it| it.query.allows_card(gpu, &name));
-            if let Some((limit, count)) = fits.filter_map(|it| Some((it.limit?, it.count))).max() {
-                *levels.entry(level(limit)).or_default() +=
-                    (u64::from(count) * 1000).min(MAX_HOST_MILLIS);
-            }
-        }
-        levels
     }
 }
 
@@ -206,6 +195,26 @@ mod tests {
         }
         (40..60).for_each(|seed| put(&mut book, seed, 0, sample::offer(GPU, None, "2"), None));
         assert_eq!(census(&book).models[&Label::lossy(GPU)].providers, 20);
+    }
+
+    #[test]
+    fn neither_of_two_providers_sets_the_index_alone() {
+        let mut book = Book::new(false);
+        put(&mut book, 1, 0, sample::offer(GPU, None, "1"), None);
+        put(&mut book, 2, 0, sample::offer(GPU, None, "3"), None);
+        let prices = census(&book).models[&Label::lossy(GPU)].prices().unwrap();
+        assert_eq!(prices.map(|it| it.to_string()), ["1.00", "2.00", "3.00"]);
+    }
+
+    #[test]
+    fn a_host_that_has_withdrawn_is_not_counted() {
+        let mut book = Book::new(false);
+        put(&mut book, 1, 0, sample::offer(GPU, None, "1"), None);
+        let gone = sample::announcement(1, Vec::new());
+        let gone = Signed::sign(&gone, &sample::network(), &sample::identity(2)).unwrap();
+        book.insert(gone, NOW).unwrap();
+        let all = census(&book);
+        assert_eq!([all.providers, all.hosts], [1, 1]);
     }
 
     #[test]

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use gpumart_protocol::{
-    Announcement, Label, Offer, OfferDetails, PeerKey, Sales, Signed, TokenOffer, Verdict,
+    Announcement, Label, Layout, Offer, OfferDetails, Paused, PeerKey, Sales, Signed, TokenOffer,
+    Verdict,
 };
 
 use crate::{
@@ -81,6 +82,14 @@ impl HostEntry {
 
     pub(crate) fn len(&self) -> usize {
         self.more.as_ref().map_or(self.announcement.offers.len(), |more| more.sales.len())
+    }
+
+    /// Whether it has stopped, as opposed to being full or paused.
+    pub(crate) fn has_withdrawn(&self) -> bool {
+        self.len() == 0
+            && self.tokens.is_none()
+            && self.announcement.addition::<Layout>().is_none()
+            && self.announcement.addition::<Paused>().is_none()
     }
 
     /// Returns a listing as its provider announced it, with no verdicts applied.

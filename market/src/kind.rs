@@ -31,6 +31,22 @@ pub(crate) struct OfferShape {
 }
 
 impl OfferShape {
+    /// How a catalogue model would be offered: whole, and as each of its slices.
+    pub(crate) fn all_of(model: &Model, lease_type: LeaseType) -> Vec<Self> {
+        let shape = |slice, vram_mib| Self {
+            lease_type,
+            vram_mib,
+            gpu: Label::lossy(model.name),
+            slice,
+            vendor: Label::lossy(&model.vendor.to_string()),
+            capability: None,
+            confidential: false,
+        };
+        let slices = model.slices().into_iter();
+        let slices = slices.map(|it| shape(Some(Label::lossy(&it.name)), it.vram_mib));
+        [shape(None, model.vram_mib)].into_iter().chain(slices).collect()
+    }
+
     pub(crate) fn of(offer: &Offer, lease_type: LeaseType, details: Option<&Details>) -> Self {
         Self {
             lease_type,
@@ -61,7 +77,8 @@ impl From<OfferShape> for OfferKind {
         let (model, slice) = (Model::claimed_by(&shape.gpu), shape.slice.as_ref());
         let reported = shape.capability.as_ref().and_then(|text| text.split_once('.'));
         let reported = reported.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
-        let capability: Option<(u8, u8)> = reported.or(model.map(|model| model.capability));
+        let capability: Option<(u8, u8)> =
+            reported.or(model.map(|model| model.capability).filter(|it| *it != (0, 0)));
         let mut name = GpuName::held(&shape.gpu);
         // Some models come in several sizes under one name.
         if slice.is_none() && !shape.gpu.to_ascii_lowercase().ends_with("gb") {

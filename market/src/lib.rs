@@ -18,6 +18,7 @@ mod census;
 mod clearing;
 mod coverage;
 mod demand;
+mod depth;
 mod error;
 mod hardware;
 mod host;
@@ -37,9 +38,12 @@ mod view;
 
 pub use bids::{Award, Bids};
 pub use book::Book;
-pub use catalogue::{Model, SliceModel, compute_parts, is_within, matches_model, slice_share};
+pub use catalogue::{
+    Model, SliceModel, Vendor, compute_parts, is_within, matches_model, slice_share,
+};
 pub use census::{Census, ModelTotals};
 pub use demand::Demand;
+pub use depth::BidDepth;
 pub use error::BookError;
 pub use hardware::{HardwareSpec, WHOLE_CARDS};
 pub use host::HostKey;

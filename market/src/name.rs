@@ -5,7 +5,18 @@ use std::collections::BTreeSet;
 /// Bounds the size words added to a name, since a provider can claim any amount of memory.
 const MAX_SIZES: usize = 64;
 /// Words that do not help to identify the card.
-const NOISE: [&str; 7] = ["nvidia", "geforce", "tesla", "quadro", "q", "generation", "edition"];
+const NOISE: [&str; 10] = [
+    "amd",
+    "instinct",
+    "oam",
+    "nvidia",
+    "geforce",
+    "tesla",
+    "quadro",
+    "q",
+    "generation",
+    "edition",
+];
 /// Parts of a model's name that are written in any order.
 const TAGS: [&str; 4] = ["ada", "pro", "s", "ti"];
 pub(crate) const FORMS: [&str; 4] = ["sxm", "pcie", "nvl", "fhhl"];

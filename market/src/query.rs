@@ -8,7 +8,7 @@ mod values;
 
 use std::{cmp::Reverse, fmt, str::FromStr};
 
-use gpumart_protocol::{Label, Usdc, printable};
+use gpumart_protocol::{Usdc, printable};
 
 pub(crate) use self::{
     condition::{Condition, Literal, Predicate},
@@ -17,7 +17,6 @@ pub(crate) use self::{
 use crate::{
     Listing,
     kind::{OfferKind, OfferShape},
-    name::GpuName,
 };
 
 const MAX_QUERY_BYTES: usize = 1024;
@@ -50,12 +49,6 @@ impl Query {
         self.conditions.iter().any(|it| fields.contains(&it.name.field) && !it.name.is_total)
     }
 
-    /// Whether a whole card of a model could pass it.
-    pub(crate) fn allows_card(&self, gpu: &Label, name: &GpuName) -> bool {
-        self.on(Field::Gpu).all(|it| it.allows(FieldValue::Model(gpu, name), 1))
-            && self.on(Field::Slice).all(|it| it.allows(FieldValue::Word(NONE), 1))
-    }
-
     /// The conditions on a field.
     pub(crate) fn on(&self, field: Field) -> impl Iterator<Item = &Condition> {
         self.conditions.iter().filter(move |condition| condition.name.field == field)
@@ -72,6 +65,13 @@ impl Query {
     /// Whether it tests `reliability`, which needs the buyer's own record of providers.
     pub fn tests_reliability(&self) -> bool {
         self.on(Field::Reliability).next().is_some()
+    }
+
+    /// Whether it names the offers, the models or the maker that it wants.
+    pub fn names_hardware(&self) -> bool {
+        let fields = [Field::Gpu, Field::Vendor, Field::Offer];
+        let names = |it: &Condition| matches!(it.test, Predicate::OneOf(_));
+        self.conditions.iter().any(|it| fields.contains(&it.name.field) && names(it))
     }
 
     /// Whether it chooses between on-demand, spot and reserved offers.

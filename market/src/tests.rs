@@ -1,6 +1,7 @@
 //! Tests the book as a whole.
 
 mod clearing;
+mod depth;
 mod ranking;
 mod scan;
 

@@ -1,6 +1,9 @@
 //! Calls the nodes' API. No message from a node is trusted until its signature has been checked.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anyhow::Context;
 use axum::{
@@ -8,10 +11,12 @@ use axum::{
     extract::Request,
     http::{Method, header::DATE},
 };
-use gpumart_market::{Book, Demand, Miss, TokenDemand, TokenListing};
+use gpumart_market::{Bids, Book, Demand, Miss, TokenDemand, TokenListing};
 use gpumart_protocol::{
-    Additions, Announcement, Bid, Identity, PeerKey, Signed, StandingBid, Verdict, Want,
+    Additions, Announcement, Bid, Identity, Label, PeerKey, Signed, StandingBid, Usdc, Verdict,
+    Want, api::Page,
 };
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 pub use crate::fanout::discover;
@@ -172,6 +177,47 @@ async fn newest_hosts(
         is_reachable |= answer.reachable;
     }
     Ok((book.hosts_of(provider, now()).cloned().collect(), is_reachable))
+}
+
+/// A node's figures for one model, as in `/v1/prices`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct MarketPrice {
+    pub gpu: Label,
+    pub index: Option<Usdc>,
+    pub low: Option<Usdc>,
+    pub high: Option<Usdc>,
+    pub providers: usize,
+    pub cards: f64,
+    pub leased: f64,
+}
+
+/// Each model's figures, from whichever of a few nodes has the middle index. Nothing proves them.
+pub async fn prices(peer: &Peer) -> anyhow::Result<Vec<MarketPrice>> {
+    let route = format!("/v1/prices?limit={MAX_PAGE}");
+    let mut models = BTreeMap::<Label, Vec<MarketPrice>>::new();
+    for page in fanout::get::<Page<MarketPrice>>(peer, &route).await? {
+        // One row for each model, so that no node has two votes.
+        let rows = BTreeMap::from_iter(page.items.into_iter().map(|it| (it.gpu.clone(), it)));
+        rows.into_iter().for_each(|(gpu, row)| models.entry(gpu).or_default().push(row));
+    }
+    let middle = |mut rows: Vec<MarketPrice>| {
+        rows.sort_by_key(|it| it.index);
+        rows.swap_remove(rows.len() / 2)
+    };
+    Ok(models.into_values().map(middle).collect())
+}
+
+/// The open standing bids that a few nodes have, up to a page from each.
+pub async fn standing_bids(peer: &Peer) -> anyhow::Result<Vec<Signed<StandingBid>>> {
+    let pages = fanout::get::<Page<Sealed>>(peer, &format!("/v1/bids?limit={MAX_PAGE}")).await?;
+    let mut bids = Bids::default();
+    for item in pages.iter().flat_map(|page| page.items.iter().take(MAX_PAGE)) {
+        if let Ok(bid) = Signed::open_base64(&item.signed, &peer.network().id) {
+            let _ = bids.insert(bid, now());
+        }
+    }
+    Ok(bids.list(None, now()).cloned().collect())
 }
 
 /// The addresses that a few nodes give for their own gateways.

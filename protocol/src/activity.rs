@@ -91,6 +91,15 @@ pub struct Trade {
     pub seconds: u64,
 }
 
+/// Marks a host whose cards are simulated, which its offers cannot say while it has none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Simulated;
+
+impl Addition for Simulated {
+    type Of = Announcement;
+    const TAG: u16 = 19;
+}
+
 /// The provider's reason for pausing sales on a running host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paused(pub Label);

@@ -162,6 +162,9 @@ pub struct LeaseStatus {
     /// Whether it is a spot lease that has been given notice.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub preempted: bool,
+    /// When the host's owner will end it, in Unix seconds, as for maintenance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ends_at: Option<u64>,
     /// The progress of the image pull, while one is running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pull: Option<Pull>,

@@ -48,7 +48,7 @@ pub mod volume;
 
 pub use alloy_primitives::{Address, B256, b256};
 
-pub use activity::{CardUse, Layout, Part, PartState, Paused, Trade, Trades};
+pub use activity::{CardUse, Layout, Part, PartState, Paused, Simulated, Trade, Trades};
 pub use announcement::{
     Announcement, Details, Evidence, Host, Offer, OfferDetails, Score, ScoreBasis,
 };

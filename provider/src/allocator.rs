@@ -2,12 +2,14 @@
 
 mod activity;
 mod claim;
+mod deadlines;
 mod description;
 mod grants;
 mod health;
 mod pools;
 mod sales;
 mod selling;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,6 +18,7 @@ use gpumart_runtime::job::{Place, Span};
 
 pub(crate) use self::{
     claim::{Claim, Rank},
+    deadlines::Deadlines,
     description::{Description, HOST_NAME},
     grants::Grant,
     health::Withheld,
@@ -58,6 +61,7 @@ pub(crate) struct Allocator {
     pub(crate) grants: Grants,
     pub(crate) health: Health,
     pub(crate) selling: Selling,
+    pub(crate) deadlines: Deadlines,
     /// Whether spot leases are ranked by priority instead of by bid.
     pub(crate) is_by_priority: bool,
 }
@@ -163,7 +167,7 @@ impl Allocator {
     pub(crate) fn conditions(&self) -> Vec<(&Card, Option<String>)> {
         let why = |card: &Card| match self.health.fault_on(&card.uuid) {
             Some(why) => Some(format!("it is delisted: {why}")),
-            None if card.is_kept => Some("its owner keeps it".to_owned()),
+            None if self.pools.kept.contains(&card.uuid) => Some("its owner keeps it".to_owned()),
             None => self.health.withheld.get(&card.uuid).map(|withheld| withheld.why.clone()),
         };
         let mut all: Vec<_> = self.pools.cards.values().map(|card| (card, why(card))).collect();
@@ -184,10 +188,15 @@ impl Allocator {
             it.claim.blocks(claim, now) || ceiling.is_some_and(|most| it.claim.rank() > Some(most))
         };
         let is_open = |place: &&Place| {
-            let is_withheld = self.health.unsold(&place.card) & place.span != 0;
+            let is_withheld = self.unsold(&place.card) & place.span != 0;
             !is_withheld && !self.grants.on(place).any(stands)
         };
         sku.places.iter().filter(is_open).collect()
+    }
+
+    /// The part of a card that is not for sale.
+    fn unsold(&self, card: &Label) -> Span {
+        if self.pools.kept.contains(card) { WHOLE_CARD } else { self.health.unsold(card) }
     }
 
     fn spot_ranks(&self, sku: &Sku) -> BTreeSet<Rank> {

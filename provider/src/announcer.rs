@@ -161,6 +161,7 @@ impl Announcer {
             driver: host_offers.software.driver,
             cuda: host_offers.software.cuda,
             min_charge: host_offers.min_charge,
+            available_until: host_offers.until,
             runtimes: self.runtimes.clone(),
             ..self.common.clone()
         };
@@ -176,6 +177,7 @@ impl Announcer {
                 .and(Some(&trades).filter(|it| !it.0.is_empty()))
                 .and(Some(&holdings).filter(|it| **it != Default::default()))
                 .and(host_offers.paused.as_ref())
+                .and(host_offers.simulated.as_ref().filter(|_| announcement.offers.is_empty()))
                 .and(host_offers.storage.as_ref());
             let has_activity =
                 !layout.0.is_empty() || !trades.0.is_empty() || !holdings.ids.is_empty();

@@ -2,29 +2,30 @@
 
 use std::collections::BTreeSet;
 
-use gpumart_market::{Model, SliceModel};
+use gpumart_market::{Model, SliceModel, Vendor};
 use gpumart_protocol::{Details, Label, MIB};
 use gpumart_runtime::job::{Hardware, Instance, Span};
 
-use crate::placement::span;
+use crate::{allocator::WHOLE_CARD, placement::span};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Card {
     /// Its number in `nvidia-smi`.
     pub(crate) index: u32,
     pub(crate) uuid: Label,
-    /// The N of its `/dev/nvidiaN`.
+    /// The N of its `/dev/nvidiaN` or `/dev/dri/renderDN`.
     pub(crate) minor: Option<u32>,
+    pub(crate) vendor: Vendor,
     pub(crate) model: Label,
     pub(crate) vram_mib: u64,
     /// Dense FP16 tensor throughput from its data sheet, if we know the model.
     pub(crate) gflops: Option<u64>,
-    /// Empty unless it is in MIG mode.
+    /// Empty unless it is in MIG mode, or is itself a slice or a partition.
     pub(crate) profiles: Vec<Profile>,
     pub(crate) details: Details,
-    /// The cards that NVLink joins it to.
+    /// The cards that NVLink or Infinity Fabric joins it to.
     pub(crate) links: BTreeSet<Label>,
-    /// Whether its owner keeps it off the market.
+    /// Whether its owner keeps it off the market at the start. The allocator knows of changes.
     pub(crate) is_kept: bool,
     /// Whether its owner sells it even while something else uses it.
     pub(crate) is_sold_in_use: bool,
@@ -37,6 +38,7 @@ impl Card {
             index: 0,
             uuid: Label::lossy(uuid),
             minor: None,
+            vendor: known.map_or(Vendor::Nvidia, |model| model.vendor),
             model: Label::lossy(known.map_or(name.trim_start_matches("NVIDIA "), |it| it.name)),
             vram_mib,
             gflops: known.map(|model| model.gflops),
@@ -45,6 +47,30 @@ impl Card {
             links: BTreeSet::new(),
             is_kept: false,
             is_sold_in_use: false,
+        }
+    }
+
+    /// An AMD card, or with fewer compute dies than its model has, one partition of it.
+    pub(crate) fn amd(model: &Model, xccs: Option<u32>) -> Self {
+        let partition = xccs.filter(|it| *it < model.compute()).map(|compute| {
+            let vram_mib = model.vram_mib * u64::from(compute) / u64::from(model.compute());
+            let name = Label::lossy(&format!("{compute}g.{}gb", vram_mib.div_ceil(1024)));
+            Profile { name, id: 0, vram_mib, compute, placements: vec![WHOLE_CARD] }
+        });
+        let profiles = partition.into_iter().collect();
+        Self { profiles, ..Self::new(model.name, model.name, Some(model), model.vram_mib) }
+    }
+
+    pub(crate) fn has_mig(&self) -> bool {
+        self.vendor == Vendor::Nvidia && !self.profiles.is_empty()
+    }
+
+    /// The variable that shows a program of the host's own only this card.
+    pub(crate) fn visibility(&self) -> (&'static str, String) {
+        match self.vendor {
+            Vendor::Nvidia => ("CUDA_VISIBLE_DEVICES", self.uuid.to_string()),
+            // A card's partitions share its UUID.
+            Vendor::Amd => ("ROCR_VISIBLE_DEVICES", self.index.to_string()),
         }
     }
 

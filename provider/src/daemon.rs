@@ -19,10 +19,7 @@ use gpumart_runtime::{
     container::{AccessPolicy, Containers},
     job::JobFolder,
 };
-use gpumart_seller::{
-    GasPolicy, Visibility, connect,
-    quota::{DAY_S, Rule},
-};
+use gpumart_seller::{GasPolicy, Visibility, connect, quota::DAY_S};
 use tokio::{
     sync::oneshot,
     task::{JoinHandle, JoinSet, spawn_blocking},
@@ -35,9 +32,10 @@ use crate::{
     devices::{OpenSupply, Supply, SupplyOwner},
     disk::Disk,
     gas,
+    idle::IdleJobs,
     lease::{KEEP_FILES_S, LeaseRecord, Leases, Seller},
-    operator::{Control, Monitor},
-    prices::{PriceSource, Prices},
+    operator::{Control, EnergyMeter, Monitor, Settings, Steering, Stored},
+    prices::Prices,
     system_env::SystemEnv,
 };
 
@@ -49,8 +47,14 @@ const ENGINE_CHECK_EVERY: Duration = Duration::from_secs(3);
 pub struct Config {
     /// The cards to sell.
     pub supply: Supply,
-    /// Where their prices come from.
-    pub prices: PriceSource,
+    /// The prices, and the time to leave. The kept cards are those of `supply`.
+    pub settings: Settings,
+    /// A file of prices and quotas. It overrules the settings, and is read again when it changes.
+    pub price_file: Option<PathBuf>,
+    /// A line for `sh`, to run on each whole card that has no lease.
+    pub idle_job: Option<String>,
+    /// A webhook that is told of faults, low gas and lost reachability.
+    pub notify: Option<reqwest::Url>,
     /// The minimum charge for a lease, and how it follows gas.
     pub gas: GasPolicy,
     /// A whole card's benchmark scores, as the operator declares them.
@@ -69,12 +73,11 @@ pub struct Config {
     pub storage_mib: Option<u64>,
     /// Wallets that are refused leases.
     pub refused_payers: Vec<Address>,
-    /// When the host leaves the market, in Unix seconds.
-    pub until: Option<u64>,
     /// Where to listen for libp2p.
     pub listen: Vec<Multiaddr>,
     /// The executable that calls [`gpumart_runtime::run`] when given `worker FOLDER
-    /// [TASK]`, and [`gpumart_guest::init::run`] when given `inside [TASK]`.
+    /// [TASK]`, [`gpumart_guest::init::run`] when given `inside [TASK]`, and
+    /// [`crate::supervise_idle_job`] when given `idle-job JOB`.
     pub worker: PathBuf,
 }
 
@@ -94,7 +97,7 @@ impl Provider {
     pub async fn start(
         home: &Home,
         network: &Network,
-        config: Config,
+        mut config: Config,
         (http, metrics): (Option<Listener>, Option<Listener>),
     ) -> anyhow::Result<Self> {
         let (id, is_simulated) = (&network.id, config.supply.is_simulated());
@@ -106,8 +109,11 @@ impl Provider {
         let secret = Secret::load_or_create(&folder.join("wallet.key"))?;
         let identity = Identity::from_seed(peer_key.bytes());
 
-        let (rail, prices) =
-            (connect(network, &secret, config.gas.max_fee_wei).await?, config.prices.load()?);
+        let rail = connect(network, &secret, config.gas.max_fee_wei).await?;
+        let prices = Prices::load(config.price_file.as_deref())?;
+        let flags = Settings { kept: config.supply.kept(), ..config.settings.clone() };
+        let settings = Stored::open(&folder, flags)?;
+        config.supply.keep_only(&settings.current.kept);
         let cache = FileCache::open(home.folder("provider/cache")?);
         let cache_bytes = config.file_cache_mib.map_or(u64::MAX, |it| it.saturating_mul(MIB));
         let disk = Arc::new(Disk::open(home.folder("provider/leases")?, cache, cache_bytes));
@@ -138,7 +144,9 @@ impl Provider {
         // Hosts may share a wallet, and must not accept each other's quotes or tokens.
         let (secret, own) = (secret.derive("host", identity.key().to_string().as_bytes()), secret);
         let internet = host.internet.then(|| Internet::new(host.network_mbps, false));
+        let paths = (config.worker.clone(), folder.join("idle"));
         let env = SystemEnv {
+            idle: IdleJobs::new(config.idle_job, paths, allocator.clone(), devices.clone()),
             internet: internet.transpose().context("cannot prepare for leases' downloads")?,
             payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).with_key(own),
             ledger,
@@ -152,8 +160,6 @@ impl Provider {
         let keeps_boxes = env.config.containers.is_some();
         let has_claims = env.config.cluster.as_ref().is_some_and(|it| it.storage_class.is_some());
         let storage_mib = config.storage_mib.unwrap_or(env.disk.balance().storage_mib());
-        // A host that is to leave could not keep what it is paid to.
-        let storage_mib = if config.until.is_none() { storage_mib } else { 0 };
         let seller = Seller {
             network: id.clone(),
             host: host.clone(),
@@ -167,7 +173,12 @@ impl Provider {
         }
         let mut tasks = JoinSet::new();
         let is_private = network.owner.is_some();
-        reprice(&leases, &prices, is_private)?;
+        let steering = Steering::start(
+            leases.clone(),
+            folder.clone(),
+            is_private,
+            (settings, prices.clone()),
+        )?;
         gas::check(config.gas, &leases).await;
         leases.adopt().await?;
         sweep::restore(&leases).await;
@@ -190,16 +201,27 @@ impl Provider {
         tasks.spawn(inbox.streams.serve(router.clone()));
         tasks.spawn(keep_syncing_revocations(peer));
         let members = network.members()?;
-        let control = Control { leases: leases.clone(), folder, members, monitor: monitor.clone() };
-        tasks.spawn(control.start()?);
+        let energy = EnergyMeter::open(folder.join("energy.json"));
+        tasks.spawn(energy.clone().keep_reading(devices.clone()));
+        let control = Control {
+            leases: leases.clone(),
+            steering: steering.clone(),
+            members,
+            monitor: monitor.clone(),
+            energy,
+            gas: config.gas,
+        };
+        tasks.spawn(control.start(&folder)?);
+        tasks.spawn(leases.env.idle.clone().keep_running());
         tasks.spawn(watch_engine(leases.clone()));
         tasks.spawn(watch_holdings(leases.clone()));
         tasks.spawn(gas::watch(config.gas, leases.clone()));
         tasks.spawn(claim_and_sweep(leases.clone(), config.claim_every, sold_mib));
         let own = leases.clone();
         tasks.spawn(async move { own.env.keep_refunding_unserved().await });
-        let own = leases.clone();
-        tasks.spawn(config.prices.watch(prices, move |prices| reprice(&own, prices, is_private)));
+        if let Some((path, own)) = config.price_file.zip(Some(steering.clone())) {
+            tasks.spawn(prices.watch(path, move |prices| own.use_file(prices)));
+        }
         if let Some(listener) = http {
             let router = router.merge(monitor.router(true));
             tasks.spawn(listener.of_provider(identity.key()).serve(router));
@@ -209,6 +231,7 @@ impl Provider {
         }
 
         visibility.learn_reach().await;
+        steering.follow_market(&visibility.peer, false).await;
         let mut announcer =
             Announcer::new(visibility.clone(), identity, host, leases.allocator.subscribe());
         announcer.announce_due().await.context("cannot announce this host")?;
@@ -223,6 +246,10 @@ impl Provider {
         });
         visibility.await_listing(first).await;
         tasks.spawn(async move { visibility.watch().await });
+        if let Some(url) = config.notify {
+            tasks.spawn(monitor.clone().keep_notifying(reqwest::Client::builder().build()?, url));
+        }
+        tasks.spawn(steering.keep_following_market(monitor));
         Ok(Self { leases, tasks, announcing, withdraw, _lock: lock })
     }
 
@@ -260,21 +287,6 @@ impl Provider {
             open => tracing::warn!("{open} leases are open: start again soon, to bill and settle"),
         }
     }
-}
-
-fn reprice(leases: &Leases<SystemEnv>, prices: &Prices, is_private: bool) -> anyhow::Result<()> {
-    Rule::check_network(&prices.quotas, is_private)?;
-    let mut remarks = Ok(Default::default());
-    leases.allocator.send_modify(|allocator| remarks = allocator.pools.reprice(prices));
-    remarks?.iter().for_each(|remark| tracing::warn!("in the prices: {remark}"));
-    let earlier = mem::replace(&mut leases.accounts.quotas.lock().rules, prices.quotas.clone());
-    if earlier != prices.quotas {
-        prices.quotas.iter().for_each(|rule| tracing::info!("the quota of {rule}"));
-        if prices.quotas.is_empty() {
-            tracing::warn!("all quotas have been removed");
-        }
-    }
-    Ok(())
 }
 
 async fn claim_and_sweep(leases: Arc<Leases<SystemEnv>>, claim_every: Duration, sold_mib: u64) {
@@ -354,7 +366,7 @@ fn describe(
         network_mbps: internet.and_then(|internet| internet.mbps),
         internet: internet.is_some(),
         runtimes: names.map(|it| Label::lossy(it)).collect(),
-        available_until: config.until,
+        available_until: None,
         keep_files_s: KEEP_FILES_S,
         min_charge: config.gas.min_charge,
         pay_to,

@@ -1,14 +1,16 @@
 //! Finds a daemon's cards, and operates on them.
 //!
-//! Each kind of card implements [`Devices`]: `nvidia` (through `nvml`), simulated cards, and the
-//! nodes of a `cluster`. [`Supply::open`] is the only place that chooses among them.
+//! Each kind of card implements [`Devices`]: `nvidia` (through `nvml`), `amd`, simulated cards,
+//! and the nodes of a `cluster`. [`Supply::open`] is the only place that chooses among them.
 
+pub(crate) mod amd;
 mod cluster;
 mod inventory;
 pub(crate) mod nvidia;
 pub(crate) mod nvml;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fmt::Debug,
     io,
     path::{Path, PathBuf},
@@ -24,13 +26,16 @@ use gpumart_protocol::{
 use gpumart_runtime::{
     RuntimeConfig,
     container::Containers,
-    job::{Hardware, Instance, Place},
+    job::{DeviceFile, Hardware, Instance, Place},
     kubernetes::Kubernetes,
 };
 use tokio::sync::watch;
 
 pub use self::inventory::{Inventory, SimulatedCards};
-use self::nvidia::{NvidiaDevices, TrialSlice};
+use self::{
+    amd::AmdDevices,
+    nvidia::{NvidiaDevices, TrialSlice},
+};
 use crate::{allocator::Allocator, card::Resources};
 
 /// Is called with each lease whose devices are busy.
@@ -60,6 +65,11 @@ pub(crate) trait Devices: Send + Sync {
         Ok(None)
     }
 
+    /// The files that a container needs for these devices, if no toolkit names them.
+    fn device_files(&self, _devices: &[Label]) -> Vec<DeviceFile> {
+        Vec::new()
+    }
+
     /// Finds a slice on which to try the container engine. `None` if no card is sold in slices.
     fn trial_slice(self: Arc<Self>) -> anyhow::Result<Option<TrialSlice>> {
         Ok(None)
@@ -67,6 +77,16 @@ pub(crate) trait Devices: Send + Sync {
 
     /// Destroys the slices of ended leases, and tells the allocator what cannot be sold.
     fn tidy(&self) {}
+
+    /// Describes what is using a whole card now, unless it is sold in use.
+    fn user_of(&self, _card: &Label) -> Option<String> {
+        None
+    }
+
+    /// The power that each card draws, of those that say.
+    fn watts(&self) -> BTreeMap<Label, u32> {
+        BTreeMap::new()
+    }
 
     /// A lease's latest readings, if there are any.
     fn readings(&self, _: LeaseId) -> Option<Vec<Reading>> {
@@ -90,6 +110,11 @@ pub(crate) trait Devices: Send + Sync {
     fn relist(&self, _card: &str) -> io::Result<bool> {
         Ok(false)
     }
+}
+
+/// The root of the driver's `/dev`, `/proc` and `/sys`. This is `/` except for a fake driver.
+fn driver_root() -> PathBuf {
+    std::env::var_os("GPUMART_TEST_DRIVER_ROOT").unwrap_or("/".into()).into()
 }
 
 pub(crate) struct Simulated;
@@ -123,6 +148,16 @@ pub(crate) struct SupplyOwner<'a> {
 }
 
 impl Supply {
+    pub(crate) fn kept(&self) -> BTreeSet<Label> {
+        if let Self::Cards(inventory, _) = self { inventory.kept() } else { BTreeSet::new() }
+    }
+
+    pub(crate) fn keep_only(&mut self, kept: &BTreeSet<Label>) {
+        if let Self::Cards(inventory, _) = self {
+            inventory.cards.iter_mut().for_each(|card| card.is_kept = kept.contains(&card.uuid));
+        }
+    }
+
     pub(crate) fn is_simulated(&self) -> bool {
         matches!(self, Self::Cards(it, _) if it.evidence == Evidence::Simulated)
     }
@@ -138,9 +173,10 @@ impl Supply {
         let description = inventory.describe(owner.provider, owner.declared, resources);
         let allocator = watch::Sender::new(inventory.allocator(&description));
         let nvidia = NvidiaDevices::open(inventory, &allocator, owner.folder, Default::default())?;
-        let devices: Arc<dyn Devices> = match nvidia {
-            Some(nvidia) => Arc::new(nvidia),
-            None => Arc::new(Simulated),
+        let devices: Arc<dyn Devices> = match (nvidia, inventory.amd_root.clone()) {
+            (Some(nvidia), _) => Arc::new(nvidia),
+            (_, Some(root)) => Arc::new(AmdDevices::new(root, inventory.cards.clone(), &allocator)),
+            _ => Arc::new(Simulated),
         };
         let mut runtimes = inventory.runtime_config(owner.worker, owner.folder);
         if let Some(chosen) = containers {

@@ -19,7 +19,7 @@ pub(crate) async fn check(policy: GasPolicy, leases: &Leases<SystemEnv>) -> Opti
         if new.min_charge != old.min_charge {
             allocator.selling.min_charge.set(new.min_charge, clock::now());
         }
-        allocator.selling.paused = new.paused;
+        (allocator.selling.paused, allocator.selling.is_gas_low) = (new.paused, is_low);
         new != old
     });
     Some(is_low)

@@ -117,6 +117,7 @@ fn status_of(entry: &LeaseEntry) -> LeaseStatus {
         paid_seconds: state.paid_seconds(),
         waiting: state.is_waiting(),
         preempted: state.has_notice(),
+        ends_at: None,
         pull: None,
         writer: None,
         mean_utilization: usage.mean(),

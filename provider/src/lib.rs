@@ -6,7 +6,7 @@
 //! `lease` has a task that drives a pure state machine, takes payments and settles, through the
 //! clock, ledger and chain of `system_env`. Its job is a `worker_job`, a process that runs
 //! `gpumart-runtime`. `disk` budgets storage, `gas` tracks fees, and `unserved` refunds refused
-//! payments. `prices` and `operator` are the operator's side.
+//! payments. `prices`, `operator` and the `idle` job are the operator's side.
 #![cfg_attr(
     not(feature = "simulation"),
     allow(unreachable_pub, reason = "the simulation uses them")
@@ -20,6 +20,7 @@ mod daemon;
 mod devices;
 mod disk;
 mod gas;
+mod idle;
 mod lease;
 mod operator;
 mod placement;
@@ -34,6 +35,9 @@ mod writers;
 pub use self::{
     daemon::{Config, Provider},
     devices::{Inventory, SimulatedCards, Supply},
-    operator::{CardState, ControlCommand, MarketStatus, OpenLease, Report, doctor, earnings},
-    prices::{PriceSource, Rates},
+    idle::supervisor::supervise_idle_job,
+    operator::{
+        AskingPrice, CardState, Change, ControlCommand, HostPage, MarketStatus, OpenLease,
+        PriceRow, Problem, Report, Settings, doctor, earnings,
+    },
 };

@@ -1,5 +1,7 @@
 //! The operator's prices for each model, profile and pool, and the file of prices and quotas.
 
+pub(crate) mod auto;
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -21,13 +23,13 @@ const POLL_EVERY: Duration = Duration::from_millis(500);
 
 /// Prices in USDC an hour. A type of lease that has no price is not sold.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Rates {
+pub(crate) struct Rates {
     /// The on-demand price.
-    pub price: Option<Usdc>,
+    pub(crate) price: Option<Usdc>,
     /// The minimum spot bid.
-    pub spot: Option<Usdc>,
+    pub(crate) spot: Option<Usdc>,
     /// The price by reservation.
-    pub reserved: Option<Usdc>,
+    pub(crate) reserved: Option<Usdc>,
 }
 
 impl Rates {
@@ -150,18 +152,29 @@ pub(crate) struct Prices {
     pools: Vec<Pool>,
     pub(crate) booking_percent: u8,
     pub(crate) quotas: Vec<quota::Rule>,
+    /// The automatic price of each model, for what the file leaves out.
+    pub(crate) auto: BTreeMap<Label, Usdc>,
+    /// For what is still left out.
+    pub(crate) flags: Rates,
 }
 
 impl From<Rates> for Prices {
-    fn from(any_card: Rates) -> Self {
-        let (rules, pools, quotas) = Default::default();
-        Self { any_card, rules, pools, booking_percent: DEFAULT_BOOKING_PERCENT, quotas }
+    fn from(flags: Rates) -> Self {
+        let (any_card, rules, pools, quotas, auto) = Default::default();
+        Self {
+            any_card,
+            rules,
+            pools,
+            booking_percent: DEFAULT_BOOKING_PERCENT,
+            quotas,
+            auto,
+            flags,
+        }
     }
 }
 
 impl Prices {
-    /// What the file leaves out is taken from `flags`.
-    fn parse(text: &str, flags: Rates) -> anyhow::Result<Self> {
+    fn parse(text: &str) -> anyhow::Result<Self> {
         let version = text.parse::<toml::Table>()?.get("version").and_then(|it| it.as_integer());
         if let Some(version) = version.filter(|version| *version != VERSION) {
             bail!("it has version {version}, and this gpumart reads version {VERSION}");
@@ -186,13 +199,13 @@ impl Prices {
             rules.insert(at, rule);
         }
         let booking_percent = file.booking_percent.map_or(Ok(DEFAULT_BOOKING_PERCENT), percent)?;
-        let any_card = rates([file.price, file.spot_price, file.reserved_price]).or(flags);
+        let any_card = rates([file.price, file.spot_price, file.reserved_price]);
         let pool = |it: PoolEntry| {
             Pool::new(it.nodes, rates([it.price, it.spot_price, it.reserved_price]))
         };
         let pools = file.pool.into_iter().map(pool).collect::<Result<_, _>>()?;
         let quotas = quota::Rule::read_all(file.quota)?;
-        Ok(Self { any_card, rules, pools, booking_percent, quotas })
+        Ok(Self { any_card, rules, pools, booking_percent, quotas, ..Rates::default().into() })
     }
 
     /// Like [`rates`](Self::rates), but overridden by the first pool that the node is in.
@@ -214,7 +227,9 @@ impl Prices {
             let rules = self.rules.iter().filter(|rule| rule.is_for(gpu, slice));
             rules.fold(Rates::default(), |rates, rule| rates.or(rule.rates))
         };
-        let share = of(None).or(self.any_card).share(parts, whole);
+        let price = self.auto.iter().find(|it| **it.0 == *gpu).map(|it| *it.1);
+        let auto = Rates { price, ..Rates::default() };
+        let share = of(None).or(self.any_card).or(auto).or(self.flags).share(parts, whole);
         slice.map_or(share, |_| of(slice).or(share))
     }
 
@@ -241,34 +256,20 @@ impl PriceRule {
     }
 }
 
-/// Where prices come from.
-#[derive(Debug, Clone)]
-pub struct PriceSource {
-    /// The prices from the command line, which apply to any whole card.
-    pub flags: Rates,
-    /// A file that overrides the flags, and is read again when it changes.
-    pub file: Option<PathBuf>,
-}
-
-impl PriceSource {
-    pub(crate) fn load(&self) -> anyhow::Result<Prices> {
-        let Some(path) = &self.file else { return Ok(self.flags.into()) };
-        self.read(path)
-    }
-
-    fn read(&self, path: &Path) -> anyhow::Result<Prices> {
-        let read = read_text(path, MAX_FILE_BYTES).and_then(|it| Prices::parse(&it, self.flags));
+impl Prices {
+    pub(crate) fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = file else { return Ok(Rates::default().into()) };
+        let read = read_text(path, MAX_FILE_BYTES).and_then(|it| Self::parse(&it));
         read.with_context(|| format!("cannot read the prices in {}", path.display()))
     }
 
     /// Applies each change to the file once two reads agree, since an editor empties a file before
     /// it fills it. After an error, the earlier prices stay.
-    pub(crate) async fn watch(self, first: Prices, apply: impl Fn(&Prices) -> anyhow::Result<()>) {
-        let Some(path) = &self.file else { return };
-        let (mut handled, mut seen) = (Ok(first.clone()), Ok(first));
+    pub(crate) async fn watch(self, path: PathBuf, apply: impl Fn(&Self) -> anyhow::Result<()>) {
+        let (mut handled, mut seen) = (Ok(self.clone()), Ok(self));
         loop {
             tokio::time::sleep(POLL_EVERY).await;
-            let now = self.read(path).map_err(|error| format!("{error:#}"));
+            let now = Self::load(Some(&path)).map_err(|error| format!("{error:#}"));
             if now == seen && now != handled {
                 match now.clone().and_then(|it| apply(&it).map_err(|error| error.to_string())) {
                     Ok(()) => tracing::info!("the prices in {} now hold", path.display()),

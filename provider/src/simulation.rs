@@ -44,7 +44,7 @@ fn allocator(inventory: &Inventory, price_per_hour: Usdc) -> watch::Sender<Alloc
     let mut allocator = inventory.allocator(&description);
     let price = Some(price_per_hour);
     let rates = Rates { price, spot: Some(price_per_hour.share(1, 2)), reserved: price };
-    allocator.pools.reprice(&rates.into()).expect("every card has a price");
+    allocator.pools.reprice(&rates.into());
     allocator.selling.min_charge = MinCharge::fixed(Tariff::DEFAULT_MIN_CHARGE);
     watch::Sender::new(allocator)
 }

@@ -5,12 +5,13 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use gpumart_guest::internet::Internet;
 use gpumart_payments::{Channel, Ledger, PaidResponse, Payee, Rail, Secret};
 use gpumart_protocol::{B256, LeaseId, MIB, Usdc};
-use gpumart_runtime::RuntimeConfig;
+use gpumart_runtime::{RuntimeConfig, job::Place};
 use gpumart_seller::LiveSeller;
 
 use crate::{
     devices::Devices,
     disk::Disk,
+    idle::IdleJobs,
     lease::{LeaseEntry, LeaseEnv},
     worker_job::WorkerJob,
 };
@@ -29,6 +30,7 @@ pub(crate) struct SystemEnv {
     pub(crate) internet: Option<Internet>,
     pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) devices: Arc<dyn Devices>,
+    pub(crate) idle: Arc<IdleJobs>,
 }
 
 impl SystemEnv {
@@ -81,6 +83,10 @@ impl LeaseEnv for SystemEnv {
         // A pod writes to its node's disk, and its files come here only at the end.
         self.disk.make_room(mib.min(REMOTE_DISK_MIB) * MIB).await;
         Ok(())
+    }
+
+    async fn vacate(&self, places: &[Place]) -> std::io::Result<()> {
+        self.idle.vacate(&Vec::from_iter(places.iter().map(|it| it.card.clone()))).await
     }
 
     async fn has_spare_disk(&self, mib: u64) -> bool {

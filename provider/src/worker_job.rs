@@ -149,6 +149,7 @@ impl JobProcess for WorkerJob {
     async fn equip(&self) -> io::Result<()> {
         let Self { lease, folder, devices, .. } = self.clone();
         let make = move |spec: &mut Spec| {
+            spec.hardware.files = devices.device_files(&spec.hardware.devices);
             let Some((place, profile)) = &spec.hardware.slice else { return Ok(()) };
             let no_slice = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
             spec.hardware.instance =

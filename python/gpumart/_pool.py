@@ -144,6 +144,8 @@ class Pool:
                 shutil.copytree(package, Path(folder, package.name), ignore=skipped)
             uploads: Any = own.options.get("uploads", [])
             options = {
+                # A budget sets this time aside, and the worker has nothing to save.
+                "grace": 1,
                 **own.options,
                 "name": f"{own.name[:40]}-{secrets.token_hex(2)}",
                 "budget": left,

@@ -52,7 +52,7 @@ pub struct DockerConfig {
     pub(crate) settings: Containers,
     /// A folder with one file for each image that a lease pulled.
     image_index: PathBuf,
-    /// The file with the CDI spec of NVIDIA's toolkit. `None` if the cards are simulated.
+    /// The file with the CDI spec of NVIDIA's toolkit. `None` for other cards.
     toolkit_file: Option<PathBuf>,
     #[serde(default)]
     is_podman: bool,
@@ -112,7 +112,7 @@ impl DockerConfig {
         self.toolkit_file.as_ref().is_some_and(|it| toolkit::read_current(it).is_none())
     }
 
-    /// Returns the toolkit's CDI spec, regenerated if it is stale. `None` for simulated cards.
+    /// Returns the toolkit's CDI spec, regenerated if it is stale. `None` for other cards.
     pub async fn toolkit(&self) -> anyhow::Result<Option<CdiSpec>> {
         let Some(file) = &self.toolkit_file else { return Ok(None) };
         match toolkit::read_current(file) {

@@ -317,6 +317,11 @@ impl JobFolder {
         self.join("stop").exists()
     }
 
+    /// The job's time limit, if its buyer has raised that.
+    pub fn raised_limit_s(&self) -> Option<u64> {
+        self.read("limit")
+    }
+
     pub(crate) fn paid_seconds(&self) -> Option<u64> {
         self.read("paid")
     }

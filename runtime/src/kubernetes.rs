@@ -209,8 +209,14 @@ impl Cluster {
 /// The prefix of NVIDIA's resource names and node labels.
 pub const VENDOR: &str = "nvidia.com/";
 
-/// The taint that keeps pods with no use for a GPU off a node.
-pub const GPU_TAINT: &str = "nvidia.com/gpu";
+/// The prefix of AMD's resource names.
+pub const AMD_VENDOR: &str = "amd.com/";
+
+/// What stands for that prefix in a device's name, such as `node-7/amd-gpu/0`.
+pub const AMD_KIND: &str = "amd-";
+
+/// The taints that keep pods with no use for a GPU off a node.
+pub const GPU_TAINTS: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
 
 /// Whether a node's `Ready` condition is true.
 pub fn is_ready(node: &Node) -> bool {

@@ -240,7 +240,7 @@ impl Worker {
             }
             paid_seconds = self.folder.paid_seconds().unwrap_or(paid_seconds);
             let ran = self.progress.lock().started.map_or(Duration::ZERO, |at| at.elapsed());
-            self.limit_s.fetch_max(self.folder.read("limit").unwrap_or(0), Relaxed);
+            self.limit_s.fetch_max(self.folder.raised_limit_s().unwrap_or(0), Relaxed);
             let limit_s = self.limit_s.load(Relaxed);
             let left = Duration::from_secs(limit_s).saturating_sub(ran);
             let task_left = self.enforce_task_limit();

@@ -68,6 +68,11 @@ impl GasPolicy {
         }
     }
 
+    /// What an amount of ETH is worth, at the operator's price.
+    pub fn worth(&self, wei: u128) -> Usdc {
+        Usdc::checked(wei.saturating_mul(self.eth_price.into()) / WEI_PER_ETH).unwrap_or(Usdc::MAX)
+    }
+
     fn lease_micros(&self, fees: Fees) -> u128 {
         fees.lease_wei().saturating_mul(self.eth_price.into()) / WEI_PER_ETH
     }

@@ -3,10 +3,17 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use gpumart_buyer_cli::terminal::{fields, hanging, note, print, print_json, table};
-use gpumart_net::Home;
-use gpumart_protocol::{LeaseId, api::LeaseState};
-use gpumart_provider::{CardState, ControlCommand, MarketStatus, OpenLease, Report};
+use gpumart_buyer_cli::{
+    commands::parse_moment,
+    terminal::{note, print, print_json},
+};
+use gpumart_net::{Home, clock::format_time};
+use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
+use gpumart_provider::{ControlCommand, HostPage, OpenLease};
+use serde_json::json;
+
+use super::{set::SetFlags, show};
+use crate::daemon;
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -14,7 +21,18 @@ const POLL: Duration = Duration::from_millis(200);
 pub(crate) enum Action {
     /// Show how the running provider is doing: its reachability, earnings, cards and leases
     Status,
-    /// List the running provider's open leases
+    /// Serve a page on this machine with its cards, earnings, prices and the demand that it misses
+    Page {
+        /// The port on 127.0.0.1 [default: any that is free]
+        #[arg(long)]
+        port: Option<u16>,
+        /// What you pay for a kilowatt-hour, in USDC
+        #[arg(long, value_name = "USDC", value_parser = Usdc::parse_price)]
+        power_price: Option<Usdc>,
+    },
+    /// Change its prices, its kept cards or its time to leave, with no restart
+    Set(SetFlags),
+    /// List its open leases, with their prices and ends
     Leases,
     /// List its cards, and why any is not for sale
     Cards,
@@ -28,6 +46,9 @@ pub(crate) enum Action {
         /// Return only when the last one is settled. Volumes stay
         #[arg(long)]
         wait: bool,
+        /// End those that are left at this time, and tell their tenants now: 2h, or 2027-01-31T18:00Z
+        #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+        deadline: Option<u64>,
     },
     /// Sell again after a drain
     Resume,
@@ -43,7 +64,7 @@ pub(crate) enum Action {
 impl Action {
     pub(crate) async fn run(self, home: &Home, json: bool) -> anyhow::Result<()> {
         let is_awaited = |open: &OpenLease| match &self {
-            Self::Drain { wait } => *wait && open.volume_mib.is_none(),
+            Self::Drain { wait, .. } => *wait && open.volume_mib.is_none(),
             Self::Evict { lease, .. } => open.lease == *lease && open.state != LeaseState::Ended,
             _ => false,
         };
@@ -51,87 +72,67 @@ impl Action {
             Self::Status => ControlCommand::Status,
             Self::Leases | Self::Cards => ControlCommand::Report,
             Self::Relist { card } => ControlCommand::Relist(card.clone()),
-            Self::Drain { .. } => ControlCommand::Drain(true),
+            Self::Page { port, power_price } => {
+                return serve_page(home, port.unwrap_or(0), *power_price, json).await;
+            }
+            Self::Set(flags) => ControlCommand::Set(flags.changes()?),
+            Self::Drain { deadline, .. } => {
+                deadline.map_or(ControlCommand::Drain(true), ControlCommand::DrainBy)
+            }
             Self::Resume => ControlCommand::Drain(false),
             Self::Evict { lease, reason } => {
                 ControlCommand::Evict { lease: *lease, reason: reason.clone() }
             }
         };
-        let mut report = instruction.send(home).await?;
-        while report.leases.iter().any(is_awaited) {
+        let (mut report, mut told) = (instruction.send(home).await?, 0);
+        while let open @ [_, ..] =
+            &Vec::from_iter(report.leases.iter().filter(|it| is_awaited(it)))[..]
+        {
+            if matches!(self, Self::Drain { .. })
+                && std::mem::replace(&mut told, open.len()) != told
+            {
+                note(&drain_progress(open));
+            }
             tokio::time::sleep(POLL).await;
             report = ControlCommand::Report.send(home).await?;
         }
         match self {
             _ if json => print_json(&report),
-            Self::Cards | Self::Relist { .. } => show_cards(report.cards),
+            Self::Cards | Self::Relist { .. } => show::cards(report.cards),
+            Self::Set(_) => show::settings(&report),
             Self::Status if let Some(standing) = report.standing.take() => {
-                show_status(standing, report)
+                show::status(standing, report)
             }
             Self::Resume => print("The host sells again."),
-            _ => show(report),
+            _ => show::leases(report.draining, report.leases),
         }
     }
 }
 
-fn show_status(standing: MarketStatus, mut report: Report) -> anyhow::Result<()> {
-    /// Longer lists are left out, since a cluster can have thousands of cards.
-    const MAX_CARDS: usize = 16;
-
-    let MarketStatus { peer_id, network, paused, reach, earned_today, earned } = standing;
-    let cards = std::mem::take(&mut report.cards);
-    let count = |is: fn(&CardState) -> bool| cards.iter().filter(|card| is(card)).count();
-    let (leased, held_back) = (count(|it| it.leases > 0), count(|it| it.held_back.is_some()));
-    let rows = fields([
-        ("selling", paused.map_or("yes".to_owned(), |why| format!("no: {why}"))),
-        ("reachable", reach),
-        ("earned", format!("{earned_today} USDC today, and {earned} in all")),
-        ("cards", format!("{}: {leased} in use, {held_back} held back", cards.len())),
-        ("leases", format!("{} open", report.leases.len())),
-    ]);
-    print(&format!("Provider {peer_id}, on {network}\n{rows}"))?;
-    if cards.len() <= MAX_CARDS {
-        print("").and_then(|()| show_cards(cards))?;
+/// Says how many leases a drain still waits for, and by when they end.
+fn drain_progress(open: &[&OpenLease]) -> String {
+    let leases =
+        if open.len() == 1 { "1 lease".to_owned() } else { format!("{} leases", open.len()) };
+    match open.iter().filter_map(|it| it.ends_by).max() {
+        Some(end) => format!("Waiting for {leases} to end, by {} at the latest.", format_time(end)),
+        None => format!("Waiting for {leases} to be settled."),
     }
-    if !report.leases.is_empty() {
-        print("").and_then(|()| show(Report { draining: false, ..report }))?;
-    }
-    Ok(())
 }
 
-fn show_cards(cards: Vec<CardState>) -> anyhow::Result<()> {
-    let head = ["CARD", "GPU", "MIG", "LEASES", "UUID"].map(str::to_owned);
-    let row = |CardState { index, uuid, gpu, mig, leases, .. }: &CardState| {
-        let mig = if *mig { "on" } else { "off" };
-        [index.to_string(), gpu.to_string(), mig.to_owned(), leases.to_string(), uuid.to_string()]
-    };
-    let mut text = table([head].into_iter().chain(cards.iter().map(row)));
-    // Each node of a cluster numbers its cards from 0, so name those by UUID.
-    let is_cluster = cards.iter().skip(1).any(|it| it.index == 0);
-    let name = |it: &CardState| if is_cluster { it.uuid.to_string() } else { it.index.to_string() };
-    for alike in cards.chunk_by(|a, b| a.held_back == b.held_back && a.index + 1 == b.index) {
-        let which = match alike {
-            [first, .., last] => format!("Each of cards {} to {}", name(first), name(last)),
-            _ => format!("Card {}", name(&alike[0])),
-        };
-        let line = |why| format!("\n{}", hanging(&format!("{which} is held back: "), why));
-        text.extend(alike[0].held_back.as_deref().map(line));
+async fn serve_page(
+    home: &Home,
+    port: u16,
+    power_price: Option<Usdc>,
+    json: bool,
+) -> anyhow::Result<()> {
+    let (url, serving) = HostPage::open(home.clone(), port, power_price).await?;
+    let stopped = daemon::stop_signal()?;
+    match json {
+        true => print_json(&json!({ "url": url })),
+        false => print(&format!("The host's page is at {url}, until Ctrl-C.")),
+    }?;
+    tokio::select! {
+        () = serving => anyhow::bail!("the page's port takes no more connections"),
+        () = stopped => Ok(()),
     }
-    print(&text)
-}
-
-fn show(Report { draining, leases, .. }: Report) -> anyhow::Result<()> {
-    if draining {
-        note("This host is not selling, until `gpumart provide resume`.");
-    }
-    let head = ["LEASE", "STATE", "SECONDS", "PAYER", "DEVICES", "IMAGE"].map(str::to_owned);
-    let row = |OpenLease { lease, state, payer, member, devices, volume_mib, image, seconds }| {
-        let volume = volume_mib.map(|mib| format!("a volume of {mib} MiB"));
-        let devices =
-            Vec::from_iter(devices.iter().map(|device| &**device).chain(volume.as_deref()));
-        let image = image.map_or("-".to_owned(), |image| image.to_string());
-        let payer = member.map_or(payer.to_string(), |member| member.to_string());
-        [lease.to_string(), state.to_string(), seconds.to_string(), payer, devices.join(","), image]
-    };
-    print(&table([head].into_iter().chain(leases.into_iter().map(row))))
 }

@@ -11,7 +11,7 @@ pub(super) struct KubernetesFlags {
     #[arg(long, conflicts_with_all = ["simulate", "keep", "sell_in_use"])]
     #[arg(conflicts_with_all = ["engine", "cdi_dir", "bandwidth", "image_cache"])]
     pub(super) kubernetes: bool,
-    /// Which nodes, by their labels
+    /// Which nodes, by their labels. AMD's have amd.com/gpu.device-id
     #[arg(long, value_name = "SELECTOR", requires = "kubernetes")]
     #[arg(default_value = "nvidia.com/gpu.product")]
     selector: String,

@@ -7,6 +7,7 @@ mod cluster;
 mod failures;
 mod far;
 mod finetune;
+mod hosting;
 mod isolation;
 mod mcp;
 mod models;

@@ -272,11 +272,17 @@ fn a_newer_executable_replaces_the_engine_and_the_job_goes_on() {
     let command = market.command("buyer", "jobs");
     fs::copy(command.get_program(), market.path("newer")).unwrap();
     // Another test's fork may hold the copy open for a moment.
-    until("the copy to run", || {
+    let run_copy = || {
         let mut newer = Command::new(market.path("newer"));
         newer.arg("jobs").envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         newer.stdout(File::create(market.path("listed")).unwrap()).status().ok()
-    });
+    };
+    until("the copy to run", run_copy);
+    assert_eq!(market.json("buyer", "engine")["pid"], old, "the same build replaced it");
+    let changed = File::options().append(true).open(market.path("newer")).unwrap();
+    changed.set_len(changed.metadata().unwrap().len() + 1).unwrap();
+    drop(changed);
+    until("another build to run", run_copy);
     let new = until("its engine", || {
         market.json("buyer", "engine")["pid"].as_u64().filter(|it| old != *it)
     });

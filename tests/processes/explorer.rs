@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 use crate::{
     agent::{Agent, Answer, request},
     chain::{block_on, http},
-    harness::{Daemon, Market, ONE_SLICED_H100, Process, installed, text, until},
+    harness::{Daemon, Market, ONE_SLICED_H100, Process, gpumart, installed, text, until},
     tokens::stand_in::StandIn,
 };
 
@@ -24,7 +24,7 @@ pub(crate) fn get(daemon: &Value, route: &str) -> Answer {
 
 impl Market {
     /// Waits until a route's answer is as wished.
-    fn shows(&self, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    pub(crate) fn shows(&self, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
         until(route, || Some(get(&self.ready, route).json(200)).filter(&holds))
     }
 
@@ -174,6 +174,27 @@ fn a_browser_filters_sorts_opens_a_provider_and_sees_a_new_offer() {
     let _new = market.provide("new", "--simulate L4 --price 0.11");
     let exit = browser.finish();
     assert_eq!(exit.code, Some(0), "{}", exit.stderr);
+}
+
+/// Runs a script that starts a market of its own.
+fn browse(script: &str) {
+    let (scratch, mut browser) = (tempfile::tempdir().unwrap(), Command::new("node"));
+    browser.arg(installed(script)).arg(gpumart("").get_program());
+    browser.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs"));
+    let output = browser.current_dir(scratch.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/wider-tests"]
+fn a_browser_shows_true_prices_history_and_depth() {
+    browse("explorer_figures.mjs");
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/wider-tests"]
+fn a_browser_keeps_its_place_and_copies_commands_that_work() {
+    browse("explorer_navigation.mjs");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Whole `gpumart` processes against each other, on loopback. One binary, to link only once.
 
 mod agent;
+mod amd;
 mod anvil;
 mod attestation;
 mod audit;
@@ -29,6 +30,8 @@ mod gateway;
 mod gossip;
 mod harness;
 mod health;
+mod host_page;
+mod idle;
 mod job_files;
 mod jobs;
 mod keepers;
@@ -57,6 +60,7 @@ mod sizing;
 mod slice_churn;
 mod smart_wallets;
 mod spot;
+mod steering;
 mod stock;
 mod stored;
 mod sweeps;

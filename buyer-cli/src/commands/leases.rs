@@ -47,8 +47,9 @@ impl Ps {
         for id in
             rows.iter().filter(|it| it.is_box && it.charged.is_none()).filter_map(|it| it.lease)
         {
-            let left_s = buyer.box_time_left(id).await.filter(|it| *it <= BOX_WARNING_S);
-            left_s.inspect(|it| note(&box_warning(id, *it)));
+            let end =
+                buyer.box_end(id).await.filter(|it| it.is_by_host || it.left_s <= BOX_WARNING_S);
+            end.inspect(|it| note(&box_warning(id, *it)));
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ impl Mcp {
             context: context.clone(),
             name: self.name,
             budget: self.budget,
-            folders: Folders::new(&self.folder, self.out, &context.home)?,
+            folders: Folders::new(&self.folder, self.out, &context.home, &context.network_file)?,
             secrets: self.secret.into_iter().map(|(name, value)| (name, Hidden(value))).collect(),
             tokenizer: self.tokenizer,
             trust: self.trust.into_iter().flat_map(|Verifiers(keys)| keys).collect(),

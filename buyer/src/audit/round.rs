@@ -8,9 +8,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use gpumart_jobs::ErrorKind;
-use gpumart_market::{Demand, Listing};
+use gpumart_market::{Demand, Listing, Vendor};
 use gpumart_net::{clock, node_client};
-use gpumart_protocol::{PeerKey, TokenOffer, Usdc, Verdict};
+use gpumart_protocol::{Offer, PeerKey, TokenOffer, Usdc, Verdict};
 use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +125,8 @@ async fn affordable(
 async fn providers(buyer: &Buyer, demand: &Demand) -> anyhow::Result<BTreeMap<PeerKey, Usdc>> {
     let found = buyer.market.ask(demand, node_client::MAX_OFFERS).await?;
     let cost = |it: Listing<'_>| (it.announcement.signer(), least_cost(it.announcement));
-    Ok(found.book.matches(demand, usize::MAX, clock::now()).into_iter().map(cost).collect())
+    let all = found.book.matches(demand, usize::MAX, clock::now()).into_iter();
+    Ok(all.filter(|it| Vendor::of(&it.offer.gpu) == Vendor::Nvidia).map(cost).collect())
 }
 
 async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey) -> anyhow::Result<AuditReport> {
@@ -135,7 +136,12 @@ async fn audit(auditor: &mut Auditor<'_>, provider: PeerKey) -> anyhow::Result<A
         !sells_tokens,
         "{provider} sells tokens: name a server of the same model, with --reference"
     );
-    let chosen = hosts.iter().filter(|host| !host.offers.is_empty()).choose(&mut rand::rng());
+    let offers = || hosts.iter().flat_map(|host| &host.offers);
+    let is_nvidias = |offer: &Offer| Vendor::of(&offer.gpu) == Vendor::Nvidia;
+    let can_answer = offers().next().is_none() || offers().any(is_nvidias);
+    ensure!(can_answer, "{provider} sells AMD cards, for which there are no challenges");
+    let chosen =
+        hosts.iter().filter(|it| it.offers.iter().any(is_nvidias)).choose(&mut rand::rng());
     let host = chosen.with_context(|| format!("provider {provider} has nothing on offer now"))?;
     let report = auditor.audit(host).await?;
     auditor.events.send(Event::Audited(report.clone().into()));

@@ -12,7 +12,7 @@ use axum::{body::Bytes, http::Method};
 use gpumart_jobs::{Concluded, Error, JobState, LeaseEnd, LeaseOutcome};
 use gpumart_net::{clock, replace_file};
 use gpumart_payments::{ChainError, LedgerError, x402::Scheme};
-use gpumart_protocol::{Document, EndReason, LeaseId, Receipt, Signed, Terms};
+use gpumart_protocol::{Document, EndReason, LeaseId, Receipt, Signed, Terms, printable};
 use serde::{Deserialize, Serialize};
 
 use super::{HISTORY, JobRun, Role, outputs, supervise::LeaseRun};
@@ -302,8 +302,9 @@ impl LeaseRun<'_> {
                 Err(error) => return Ok(Concluded::Disputed(error.into())),
             };
         let Receipt { exit_code, seconds, charged, .. } = *receipt;
-        let end =
-            LeaseEnd { reason: receipt.end_reason.clone(), exit_code, seconds, charged, fault };
+        let (reason, detail) =
+            (receipt.end_reason.clone(), receipt.detail.as_deref().map(printable));
+        let end = LeaseEnd { reason, exit_code, seconds, charged, fault, detail };
         let plan = job.journal.read(|job| job.lease(id).map(|it| it.plan));
         if let Some(plan) = plan
             .filter(|it| !is_trial && end.reason == EndReason::TimeLimit && it.is_bound_by_budget())

@@ -39,6 +39,8 @@ pub(super) struct OfferSearch {
     /// The price to pay, whatever an offer asks.
     bid: Option<Usdc>,
     runtime: &'static str,
+    /// Whether the hardware must answer challenges, as only NVIDIA's can.
+    is_challenged: bool,
     nodes: u32,
     /// Whether a dearer host may be the better one: for the job's volumes, or to spread its replicas.
     is_wide: bool,
@@ -157,6 +159,7 @@ impl JobSpec {
             ordered: file.ordered,
             bid,
             runtime: if resolved.nodes > 1 { Job::KUBERNETES } else { resolved.runtime },
+            is_challenged: self.verify.is_some(),
             nodes: resolved.nodes,
             implied: Vec::new(),
             avoided: Vec::new(),
@@ -168,6 +171,7 @@ impl JobSpec {
 fn conditions(gpu: &GpuSpec) -> String {
     let form = gpu.form.as_ref().map(|form| format!("-{form}")).unwrap_or_default();
     let model = gpu.model.as_ref().map(|model| format!("gpu={}{form}", model.replace(' ', "_")));
+    let model = model.or(gpu.is_amd.then(|| "gpu_arch=amd".to_owned()));
     let Some(share_millis) = gpu.share_millis else {
         let vram = gpu.vram_mib.map(|mib| format!("vram>={mib}MiB"));
         return Vec::from_iter(model.into_iter().chain(vram).chain([WHOLE_CARDS.into()])).join(" ");
@@ -204,7 +208,14 @@ impl OfferSearch {
         more.extend(self.implied.iter().map(|(condition, _)| condition.clone()));
         let more: Query = more.join(" ").parse()?;
         let mut asked = self.demands.clone();
-        asked.iter_mut().for_each(|demand| demand.query.and(more.clone()));
+        for demand in &mut asked {
+            demand.query.and(more.clone());
+            // An image that does not say what it is for will most likely install CUDA's packages.
+            let is_image = [Job::CONTAINER, Job::KUBERNETES].contains(&self.runtime);
+            if self.is_challenged || (is_image && !demand.query.names_hardware()) {
+                demand.query.and("gpu_arch=nvidia".parse()?);
+            }
+        }
         Ok(asked)
     }
 

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use futures::FutureExt;
 use gpumart_jobs::{Entry, Error, ErrorKind, JobState};
-use gpumart_net::{http::ApiError, node_client, payer};
+use gpumart_net::{clock::format_time, http::ApiError, node_client, payer};
 use gpumart_payments::PaymentPlan;
 use gpumart_protocol::{
     LeaseId, Sales, Signed, Terms, Usdc,
@@ -333,9 +333,33 @@ impl<'a> LeaseRun<'a> {
             }
         };
         let watch = async {
-            let mut is_reported = false;
+            let (lease, mut is_reported) = (self.session.id, false);
+            let mut told_end = self.job.journal.read(|job| job.lease(lease)?.recalled_at);
             loop {
                 match within(patience, retry(patience, || client.status(0, None))).await {
+                    Ok(status)
+                        if status.ends_at != told_end && status.state != LeaseState::Ended =>
+                    {
+                        told_end = status.ends_at;
+                        let _ = self
+                            .job
+                            .journal
+                            .record(Entry::Recalled { lease, ends_at: told_end })
+                            .await;
+                        self.events.notice(
+                            "notice",
+                            match told_end.map(format_time) {
+                                Some(time) => {
+                                    format!("the host's owner will end this lease at {time}")
+                                }
+                                None => {
+                                    "the host's owner no longer plans to end this lease".to_owned()
+                                }
+                            },
+                        );
+                        // A host that keeps changing its mind must not fill the journal.
+                        sleep(WATCH_EVERY).await;
+                    }
                     Ok(status) if status.preempted && !is_reported => {
                         is_reported = true;
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);

@@ -2,7 +2,7 @@
 
 use gpumart_jobs::{Concluded, LeaseEnd, Phase, Tidied};
 use gpumart_net::clock;
-use gpumart_protocol::{LeaseId, Receipt, Usdc, api::LeaseState};
+use gpumart_protocol::{LeaseId, Receipt, Usdc, api::LeaseState, printable};
 
 use super::{JobRun, supervise::LeaseRun};
 use crate::{
@@ -37,7 +37,7 @@ impl JobRun<'_> {
             let _ = within(SHORT_TIMEOUT, session.finish()).await;
         }
         if let Some(receipt) = buyer.receipt(&lease) {
-            let Receipt { ref end_reason, exit_code, seconds, charged, .. } =
+            let Receipt { ref end_reason, ref detail, exit_code, seconds, charged, .. } =
                 *receipt.open(&buyer.network().id)?;
             if !saves_outputs {
                 return Ok(Tidied::Ended(LeaseEnd {
@@ -46,6 +46,7 @@ impl JobRun<'_> {
                     seconds,
                     charged,
                     fault: None,
+                    detail: detail.as_deref().map(printable),
                 }));
             }
             if let Ok(run) = LeaseRun::connect(self, id).await?

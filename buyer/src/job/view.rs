@@ -5,7 +5,7 @@ use std::{cell::Cell, collections::BTreeMap, fs, path::PathBuf, time::Duration};
 use anyhow::Context;
 use gpumart_jobs::{ErrorKind, JobState, JobStatus, LeaseUse, Phase};
 use gpumart_net::clock;
-use gpumart_protocol::{Label, LeaseId, PeerKey, Tariff, Usdc};
+use gpumart_protocol::{EndReason, Label, LeaseId, PeerKey, Tariff, Usdc};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -198,9 +198,14 @@ pub(super) fn job(buyer: &Buyer, journal: &Journal, out: Option<&Out>) -> JobVie
                 .ok()
                 .and_then(|it| fs::read_to_string(it.join(WAITING)).ok()),
             JobStatus::Failed => {
-                let reason = end
-                    .filter(|it| it.exit_code.is_none())
-                    .map(|it| format!("its lease ended as `{}`", it.reason));
+                let is_spent = last.is_some_and(|it| it.plan.is_bound_by_budget());
+                let reason = end.and_then(|end| match end.reason {
+                    EndReason::TimeLimit if is_spent => {
+                        Some(format!("its budget of {} USDC bought no more time", job.rules.budget))
+                    }
+                    EndReason::Exited => None,
+                    _ => Some(format!("its lease {}", end.describe())),
+                });
                 let is_lost = last.is_some_and(|it| matches!(it.phase, Phase::Lost(_)));
                 let cut =
                     if is_lost { Some("its host fell silent".into()) } else { reason.clone() };

@@ -44,8 +44,11 @@ impl LeaseUse {
 
     fn is_expiring(&self, now: u64) -> bool {
         let lead_s = REPLACE_LEAD_S.min(self.plan.job_seconds / 2);
-        (self.denial.is_some() || self.plan.job_seconds >= Limits::MAX_SECONDS)
-            && now.saturating_add(lead_s) >= self.ends_at()
+        let is_used_up = (self.denial.is_some() || self.plan.job_seconds >= Limits::MAX_SECONDS)
+            && now.saturating_add(lead_s) >= self.ends_at();
+        // One that was rented within the lead is itself a replacement, from the only host there is.
+        let due = self.recalled_at.map(|at| at.saturating_sub(REPLACE_LEAD_S));
+        is_used_up || due.is_some_and(|due| self.opened_at < due && due <= now)
     }
 
     /// Whether it is of this version, and will last.
@@ -145,6 +148,8 @@ impl JobState {
             let shunned = service.failed_at.iter().filter(|it| now < it.1.saturating_add(SHUN_S));
             let shunned =
                 shunned.map(|it| (it.0, if it.2 { PREEMPTED_WEIGHT } else { FAILED_WEIGHT }));
+            let leaving = self.replicas().filter(|it| it.recalled_at.is_some());
+            let shunned = shunned.chain(leaving.map(|it| (it.provider, FAILED_WEIGHT)));
             let staying = self.replicas().filter(|it| it.is_of(service.version, now));
             for (provider, weight) in staying.map(|it| (it.provider, REPLICA_WEIGHT)).chain(shunned)
             {

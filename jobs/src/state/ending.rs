@@ -70,12 +70,7 @@ impl JobState {
             }
             self.leave(place, end.seconds, at);
             let id = self.leases[place].id;
-            let unfit = || {
-                other(format!(
-                    "lease {id} ended as `{}`: `gpumart down {id}` shows why",
-                    end.reason
-                ))
-            };
+            let unfit = || other(format!("lease {id} {}", end.describe()));
             match end.fault.clone().or(matches!(end.reason, BadProgram | BadImage).then(unfit)) {
                 Some(error) => self.fail(Some(error)),
                 None => self.cut_short(place, Some(&end), None),

@@ -157,7 +157,7 @@ impl JobState {
                 Some("exited with 0, and a server must stay in the foreground".into())
             }
             Some((_, EndReason::Exited, Some(code))) => Some(format!("exited with {code}")),
-            Some((_, reason, _)) => Some(format!("ended as `{reason}`")),
+            Some(_) => own.map(LeaseEnd::describe),
             None => None,
         };
         let is_preempted = end.is_some_and(|it| it.reason == EndReason::Preempted);

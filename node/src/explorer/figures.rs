@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use axum::{Json, extract::State};
-use gpumart_market::{Census, Model, ModelTotals};
+use gpumart_market::{BidDepth, Census, Model, ModelTotals};
 use gpumart_net::{clock::now, http::Params};
 use gpumart_protocol::{Label, Usdc, api::Page};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ const EVERY: Duration = Duration::from_secs(2);
 /// Pauses this many times as long as a census took, to limit its share of a CPU.
 const REST_FACTOR: u32 = 30;
 /// Caps the pause, since a census also seems slow when the whole machine has stalled.
-const MAX_REST: Duration = Duration::from_secs(60);
+pub(super) const MAX_REST: Duration = Duration::from_secs(60);
 
 pub(super) fn cards(millis: u64) -> f64 {
     millis as f64 / 1000.0
@@ -50,7 +50,7 @@ pub(crate) struct ModelPrices {
     pub(super) low: Option<Usdc>,
     pub(super) high: Option<Usdc>,
     pub(super) providers: usize,
-    hosts: usize,
+    pub(super) hosts: usize,
     pub(super) cards: f64,
     pub(super) free: f64,
     pub(super) leased: f64,
@@ -71,6 +71,7 @@ pub(super) struct Stats {
     /// Sorted with the most cards first.
     pub(super) models: Vec<ModelPrices>,
     asks: BTreeMap<Label, BTreeMap<Usdc, u64>>,
+    bids: BTreeMap<Label, BidDepth>,
 }
 
 impl Stats {
@@ -85,7 +86,7 @@ impl Stats {
         tallies.sort_by_key(|(_, tally)| Reverse(tally.millis));
         let models = tallies.iter().map(|(gpu, it)| ModelPrices::new(gpu.clone(), it)).collect();
         let asks = tallies.into_iter().map(|(gpu, it)| (gpu, it.asks)).collect();
-        Self { capacity, models, asks }
+        Self { capacity, models, asks, bids: BTreeMap::new() }
     }
 }
 
@@ -102,7 +103,9 @@ impl Explorer {
         let mut census = Census::default();
         while census.count(&self.store.book(), now()) {}
         let bids = self.store.book().bids.list(None, now()).count();
-        let figures = Arc::new(Stats::of(census, &self.store.network, bids));
+        let depth = self.store.book().bid_depth(&census, now());
+        let figures = Stats { bids: depth, ..Stats::of(census, &self.store.network, bids) };
+        let figures = Arc::new(figures);
         self.history.lock().add(&figures.models, now());
         self.figures.send_replace(figures.clone());
         self.store.feed.emit("capacity", || &figures.capacity);
@@ -158,7 +161,9 @@ pub(super) struct OfModel {
 pub(super) struct Depth {
     gpu: Label,
     asks: Vec<PriceLevel>,
+    /// The bids for on-demand leases.
     bids: Vec<PriceLevel>,
+    spot_bids: Vec<PriceLevel>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -176,7 +181,9 @@ pub(super) async fn depth(
     let gpu = explorer.full_name(gpu);
     let level =
         |(price, millis): (&Usdc, &u64)| PriceLevel { price: *price, cards: cards(*millis) };
-    let asks = explorer.figures().asks.get(&gpu).into_iter().flatten().map(level).collect();
-    let bids = explorer.store.book().bid_depth(&gpu, now()).iter().rev().map(level).collect();
-    Json(Depth { gpu, asks, bids })
+    let (figures, none) = (explorer.figures(), BidDepth::default());
+    let asks = figures.asks.get(&gpu).into_iter().flatten().map(level).collect();
+    let BidDepth { on_demand, spot } = figures.bids.get(&gpu).unwrap_or(&none);
+    let [bids, spot_bids] = [on_demand, spot].map(|it| it.iter().rev().map(level).collect());
+    Json(Depth { gpu, asks, bids, spot_bids })
 }

@@ -13,7 +13,7 @@ use gpumart_net::{
     node_api::MAX_PAGE,
 };
 use gpumart_protocol::{
-    Announcement, CardUse, Evidence, Label, Layout, PeerKey, Signed, Verdict, api::Page,
+    Announcement, CardUse, Evidence, Label, Layout, PeerKey, Signed, Simulated, Verdict, api::Page,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -34,7 +34,7 @@ pub(super) struct ProviderSummary {
     /// The models that it offers on demand now.
     gpus: BTreeSet<Label>,
     countries: BTreeSet<Label>,
-    /// The weakest evidence that it claims for those offers.
+    /// The weakest evidence that it claims. A simulated host says so even while it is full.
     evidence: Option<Evidence>,
     /// The number of verdicts on its hosts, by any verifier.
     verdict_count: usize,
@@ -42,7 +42,10 @@ pub(super) struct ProviderSummary {
 }
 
 fn evidence<'a>(hosts: impl Iterator<Item = &'a Signed<Announcement>>) -> Option<Evidence> {
-    let claims = hosts.flat_map(|it| &it.offers).map(|it| it.evidence);
+    let claims = hosts.flat_map(|host| {
+        let when_full = host.addition().map(|Simulated| Evidence::Simulated);
+        host.offers.iter().map(|it| it.evidence).chain(when_full)
+    });
     claims.min_by_key(|it| *it != Evidence::Simulated)
 }
 

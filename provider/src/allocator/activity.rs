@@ -21,7 +21,10 @@ impl Allocator {
 
     pub(super) fn layout(&self, pool: &HostPool) -> Layout {
         let cards = pool.cards.iter().map(|uuid| &self.pools.cards[uuid]);
-        Layout(cards.filter(|card| !card.is_kept).map(|card| self.card_use(card)).collect())
+        let is_shown = |card: &&Card| {
+            !self.pools.kept.contains(&card.uuid) || self.grants.leases_on(&card.uuid) > 0
+        };
+        Layout(cards.filter(is_shown).map(|card| self.card_use(card)).collect())
     }
 
     fn card_use(&self, card: &Card) -> CardUse {
@@ -38,7 +41,7 @@ impl Allocator {
             }
         }
         let is_closed = self.selling.pause_reason().is_some();
-        let unsold = if is_closed { WHOLE_CARD } else { self.health.unsold(&card.uuid) } & !leased;
+        let unsold = if is_closed { WHOLE_CARD } else { self.unsold(&card.uuid) } & !leased;
         let state = PartState::Withheld;
         for start in (0..size).filter(|start| unsold >> start & 1 == 1) {
             match parts.last_mut().filter(|it| it.state == state && it.start + it.size == start) {

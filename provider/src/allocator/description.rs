@@ -36,7 +36,7 @@ impl<'a> Description<'a> {
         let sku = format!("{}/{}/{vram_mib}", card.model, slice.as_deref().unwrap_or_default());
         let offer = Offer {
             id: OfferId::derive(self.provider, &self.host, &sku),
-            vendor: Label::lossy("nvidia"),
+            vendor: Label::lossy(&card.vendor.to_string()),
             gpu: card.model.clone(),
             slice,
             vram_mib,

@@ -1,6 +1,6 @@
 //! Which parts of which cards cannot be sold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpumart_protocol::{Label, LeaseId};
 use gpumart_runtime::job::{Place, Span};
@@ -12,11 +12,17 @@ use super::WHOLE_CARD;
 pub(crate) struct Withheld {
     pub(crate) span: Span,
     pub(crate) why: String,
+    /// Whether something is broken, and not just in use.
+    pub(crate) is_fault: bool,
 }
 
 impl Withheld {
     pub(crate) fn all(why: String) -> Self {
-        Self { span: WHOLE_CARD, why }
+        Self { span: WHOLE_CARD, why, is_fault: false }
+    }
+
+    pub(crate) fn broken(why: String) -> Self {
+        Self { is_fault: true, ..Self::all(why) }
     }
 }
 
@@ -26,6 +32,8 @@ pub(crate) struct Health {
     pub(crate) withheld: BTreeMap<Label, Withheld>,
     /// A fault delists its whole card, and ends the leases on its place.
     pub(crate) faults: Vec<(Place, String)>,
+    /// The cards that the owner's idle job is on.
+    pub(crate) idle_jobs: BTreeSet<Label>,
     /// The leases whose MIG slices have disappeared.
     pub(crate) vanished: Vec<LeaseId>,
     /// Whether a card can leave the listing while its lease runs on, as a cluster's can.

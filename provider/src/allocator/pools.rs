@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
+use gpumart_market::Vendor;
 use gpumart_protocol::{Details, Label, Offer, OfferId, Trade, Trades};
 use gpumart_runtime::job::Place;
 
 use super::{Description, WHOLE_CARD};
 use crate::{
     card::Card,
+    operator::PriceRow,
     prices::{NodeLabels, Prices, Rates},
 };
 
@@ -19,13 +21,17 @@ pub(super) struct Sku {
     pub(super) details: Details,
     pub(super) places: Vec<Place>,
     /// Its share of a card's price, as a numerator and a denominator.
-    share: (u64, u64),
+    pub(super) share: (u64, u64),
     /// The offer's disk size when the daemon started.
     first_disk_mib: u64,
     pub(super) rates: Rates,
 }
 
 impl Sku {
+    fn is_sold(&self, kept: &BTreeSet<Label>) -> bool {
+        self.places.iter().any(|it| !kept.contains(&it.card))
+    }
+
     /// Whether this is another host's offer that is at least as good as `first`, at equal prices.
     pub(super) fn can_join(&self, first: &Self) -> bool {
         let (ours, theirs) = (&self.offer, &first.offer);
@@ -96,6 +102,8 @@ impl HostPool {
 pub(crate) struct Pools {
     pub(super) hosts: BTreeMap<Label, HostPool>,
     pub(super) cards: BTreeMap<Label, Card>,
+    /// The cards that their owner keeps off the market.
+    pub(crate) kept: BTreeSet<Label>,
     /// The host of each offer.
     host_of: BTreeMap<OfferId, Label>,
     prices: Option<Prices>,
@@ -108,6 +116,14 @@ impl Pools {
         self.sku(id).map(|sku| (sku.offer.clone(), sku.rates))
     }
 
+    pub(crate) fn card_named(&self, name: &str) -> Option<Label> {
+        self.cards.values().find(|card| card.is_named(name)).map(|card| card.uuid.clone())
+    }
+
+    pub(crate) fn models(&self) -> BTreeSet<Label> {
+        self.cards.values().map(|card| card.model.clone()).collect()
+    }
+
     pub(crate) fn card_count(&self) -> u64 {
         self.cards.len() as u64
     }
@@ -116,13 +132,17 @@ impl Pools {
         self.cards[&one.card].links.contains(&other.card)
     }
 
-    /// Names the interconnect: whether NVLink joins every pair of these cards, or only some.
+    /// Names the interconnect: whether a fast link joins every pair of these cards, or only some.
     pub(super) fn interconnect(&self, free: &[&Place]) -> Option<Label> {
         let links = |one: &&Place| free.iter().filter(|other| self.is_linked(one, other)).count();
+        let name = match self.cards[&free.first()?.card].vendor {
+            Vendor::Nvidia => "nvlink",
+            Vendor::Amd => "xgmi",
+        };
         match free.iter().map(links).sum::<usize>() {
             0 => None,
-            all if all == free.len() * (free.len() - 1) => Some(Label::lossy("nvlink")),
-            _ => Some(Label::lossy("nvlink-partial")),
+            all if all == free.len() * (free.len() - 1) => Some(Label::lossy(name)),
+            _ => Some(Label::lossy(&format!("{name}-partial"))),
         }
     }
 
@@ -146,7 +166,7 @@ impl Pools {
         let name = &description.host;
         let trades = self.remove_host(name);
         let mut pool = HostPool { software, labels, trades, ..HostPool::default() };
-        cards.iter().filter(|card| !card.is_kept).for_each(|card| pool.add(card, description));
+        cards.iter().for_each(|card| pool.add(card, description));
         self.prices.iter().for_each(|prices| pool.reprice(prices));
         pool.cards = cards.iter().map(|card| card.uuid.clone()).collect();
         self.cards.extend(cards.iter().map(|card| (card.uuid.clone(), card.clone())));
@@ -190,10 +210,44 @@ impl Pools {
         self.prices.as_ref().map_or(0, |prices| prices.booking_percent)
     }
 
-    /// Sets the prices for new leases, and returns warnings for the operator.
-    pub(crate) fn reprice(&mut self, prices: &Prices) -> anyhow::Result<BTreeSet<String>> {
-        let rates = self.hosts.values().flat_map(|pool| pool.rates(prices));
-        let all = Vec::from_iter(self.skus().map(|sku| &sku.offer).zip(rates));
+    /// Sets the prices for new leases.
+    pub(crate) fn reprice(&mut self, prices: &Prices) {
+        self.hosts.values_mut().for_each(|pool| pool.reprice(prices));
+        self.prices = Some(prices.clone());
+    }
+
+    fn rates(&self, prices: &Prices) -> Vec<Rates> {
+        self.hosts.values().flat_map(|pool| pool.rates(prices)).collect()
+    }
+
+    /// Whether any price differs between two sets of flags, despite the file.
+    pub(crate) fn depends_on_flags(&self, file: &Prices, flags: [Rates; 2]) -> bool {
+        let [one, other] = flags.map(|flags| {
+            let mut prices = file.clone();
+            (prices.flags, prices.auto) = (flags, BTreeMap::new());
+            self.rates(&prices)
+        });
+        one != other || one.is_empty()
+    }
+
+    pub(crate) fn price_rows(&self) -> Vec<PriceRow> {
+        let rows =
+            self.skus().filter(|it| it.is_sold(&self.kept)).map(|Sku { offer, rates, .. }| {
+                let Rates { price, spot: spot_price, reserved: reserved_price } = *rates;
+                let (gpu, slice) = (offer.gpu.clone(), offer.slice.clone());
+                PriceRow { gpu, slice, price, spot_price, reserved_price }
+            });
+        BTreeSet::from_iter(rows).into_iter().collect()
+    }
+
+    /// Fails if nothing could be sold at these prices, and otherwise returns any warnings.
+    pub(crate) fn check(
+        &self,
+        prices: &Prices,
+        kept: &BTreeSet<Label>,
+    ) -> anyhow::Result<BTreeSet<String>> {
+        let sold = self.skus().zip(self.rates(prices)).filter(|it| it.0.is_sold(kept));
+        let all = Vec::from_iter(sold.map(|(sku, rates)| (&sku.offer, rates)));
         if let Some((Offer { gpu, .. }, _)) = all.first() {
             let is_priced = all.iter().any(|(_, rates)| *rates != Rates::default());
             ensure!(is_priced, "no card has a price: give one for {gpu}");
@@ -206,14 +260,11 @@ impl Pools {
             let is_upside_down = rates.spot? > rates.price?;
             is_upside_down.then(|| format!("{} costs more as spot than on demand", offer.gpu))
         };
-        let skus = Vec::from_iter(all.iter().map(|(it, _)| (&it.gpu, it.slice.as_ref())));
+        let skus = Vec::from_iter(self.skus().map(|it| (&it.offer.gpu, it.offer.slice.as_ref())));
         let unused = prices.unused(&skus).into_iter().map(|it| format!("this host has no {it}"));
         let nodes = Vec::from_iter(self.hosts.values().map(|pool| &pool.labels));
         let empty = prices.empty_pools(&nodes).map(|it| format!("no node has the labels `{it}`"));
-        let remarks = unused.chain(empty).chain(all.iter().filter_map(remark)).collect();
-        self.hosts.values_mut().for_each(|pool| pool.reprice(prices));
-        self.prices = Some(prices.clone());
-        Ok(remarks)
+        Ok(unused.chain(empty).chain(all.iter().filter_map(remark)).collect())
     }
 }
 

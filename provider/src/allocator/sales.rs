@@ -1,8 +1,8 @@
 //! Lists what each host offers: on demand, as spot, and by reservation.
 
 use gpumart_protocol::{
-    Gap, Holdings, Label, Layout, Offer, OfferDetails, Paused, Sales, SpotOffer, Terms, Trades,
-    Usdc, volume::Storage,
+    Evidence, Gap, Holdings, Label, Layout, Offer, OfferDetails, Paused, Sales, Simulated,
+    SpotOffer, Terms, Trades, Usdc, volume::Storage,
 };
 
 use super::{Allocator, Claim, Rank, Sku, Software};
@@ -23,16 +23,24 @@ pub(crate) struct HostOffers {
     pub(crate) trades: Trades,
     pub(crate) min_charge: Usdc,
     pub(crate) paused: Option<Paused>,
+    pub(crate) simulated: Option<Simulated>,
     pub(crate) holdings: Holdings,
     pub(crate) storage: Option<Storage>,
+    pub(crate) until: Option<u64>,
 }
 
 impl Allocator {
+    /// A host that is to leave sells no storage, since it could not keep what it is paid to.
+    pub(crate) fn storage(&self) -> Option<Storage> {
+        self.selling.storage.filter(|_| self.deadlines.until.is_none())
+    }
+
     pub(crate) fn host_offers(&self, host: &Label, now: u64) -> HostOffers {
         let Some(pool) = self.pools.hosts.get(host) else { return HostOffers::default() };
         let skus = if self.selling.pause_reason().is_none() { &pool.skus[..] } else { &[] };
         let list = |it: &Sku| Some(self.list(it, Self::shortest_lease(now), it.rates.price?, now));
         let details = skus.iter().map(|it| (it.offer.id, it.details.clone()));
+        let is_simulated = pool.skus.iter().any(|it| it.offer.evidence == Evidence::Simulated);
         HostOffers {
             offers: skus.iter().filter_map(list).filter(|offer| offer.available > 0).collect(),
             sales: self.sales(skus, now),
@@ -40,8 +48,10 @@ impl Allocator {
             software: pool.software.clone(),
             layout: self.layout(pool),
             trades: Self::trades(pool, now),
+            simulated: is_simulated.then_some(Simulated),
             holdings: self.selling.holdings.clone(),
-            storage: self.selling.storage,
+            storage: self.storage(),
+            until: self.deadlines.until,
             min_charge: self.selling.min_charge.current,
             paused: self.selling.pause_reason().map(|why| Paused(Label::lossy(why))),
         }

@@ -11,11 +11,12 @@ pub(crate) struct Selling {
     pub(crate) closed: Option<&'static str>,
     /// Why gas has paused selling, if it has.
     pub(crate) paused: Option<&'static str>,
+    pub(crate) is_gas_low: bool,
     /// Why a problem with the cluster has paused selling, if one has.
     pub(crate) cluster_fault: Option<&'static str>,
     /// Whether other files have filled the disk, or the part of it that running leases need.
     pub(crate) is_disk_full: bool,
-    /// Whether CUDA starts only outside the confinement of WASI jobs.
+    /// Whether the cards have no CUDA, or it starts only outside the confinement of WASI jobs.
     pub(crate) lacks_wasm_cuda: bool,
     /// Whether the container engine or the cluster is unavailable.
     pub(crate) is_engine_down: bool,

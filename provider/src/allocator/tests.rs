@@ -10,7 +10,7 @@ fn allocator(cards: &str, mig: bool) -> Allocator {
     let description = inventory.describe(Identity::from_seed(&[1; 32]).key(), &[], resources);
     let mut allocator = inventory.allocator(&description);
     let [price, spot, reserved] = ["2.10", "0.70", "1.40"].map(|price| price.parse().ok());
-    allocator.pools.reprice(&Rates { price, spot, reserved }.into()).unwrap();
+    allocator.pools.reprice(&Rates { price, spot, reserved }.into());
     allocator
 }
 
@@ -87,7 +87,10 @@ fn small_slices_leave_room_for_large_ones() {
 #[test]
 fn onlookers_are_shown_each_part_of_a_card_that_is_not_free() {
     let (allocator, card) = (&mut allocator("H100", true), Label::lossy("GPU-simulated-0"));
-    allocator.health.withheld.insert(card, Withheld { span: 0b1100_0000, why: String::new() });
+    allocator
+        .health
+        .withheld
+        .insert(card, Withheld { span: 0b1100_0000, why: String::new(), is_fault: false });
     assert!(take(allocator, 1, "4g.40gb") && take(allocator, 2, "1g.20gb"));
     let [card] = &allocator.host_offers(&Label::lossy(HOST_NAME), 0).layout.0[..] else { panic!() };
     let parts = card.parts.iter().map(|it| {

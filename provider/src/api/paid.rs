@@ -95,7 +95,9 @@ pub(super) async fn create(
     let image_bytes = header(CreateLease::IMAGE_BYTES_HEADER).and_then(|it| it.parse().ok());
     let upload_bytes = header(CreateLease::UPLOAD_BYTES_HEADER).and_then(|it| it.parse().ok());
     let call = PaidCall::read(request, MAX_CREATE_BYTES).await?;
-    let mut order = leases.order(parse_json(&call.body)?, sha256(&call.body), min_charge)?;
+    let missed = |error: &ApiError| leases.accounts.note_refusal(error);
+    let order = leases.order(parse_json(&call.body)?, sha256(&call.body), min_charge);
+    let mut order = order.inspect_err(missed)?;
     if let Some(Extension(member)) = member {
         order.place_for(&member.membership, leases.allocator.borrow().is_by_priority);
     }
@@ -106,7 +108,7 @@ pub(super) async fn create(
     let quote = || payee.quote(call.url.clone(), amount, seconds, B256::new(rand::random()));
 
     let Some(payment) = &call.payment else {
-        leases.check_room(&mut order, payer)?;
+        leases.check_room(&mut order, payer).inspect_err(missed)?;
         if let Some(bytes) = upload_bytes
             && !leases.env.disk.has_spare(bytes).await
         {

@@ -1,6 +1,7 @@
 //! Sells the cards of a Kubernetes cluster. It reads each `node` and the `amounts` that pods
 //! request, and limits the allocator to what the scheduler would let a lease have.
 
+mod amd;
 mod amounts;
 mod node;
 

@@ -1,13 +1,14 @@
-//! The cards of the daemon's own host: detected through NVML, or simulated.
+//! The cards of the daemon's own host: NVIDIA's, AMD's, or simulated ones.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
 };
 
 use anyhow::{Context, anyhow, ensure};
-use gpumart_market::Model;
+use gpumart_market::{Model, Vendor};
 use gpumart_protocol::{Evidence, Label, PeerKey, Score, printable};
 use gpumart_runtime::{
     RuntimeConfig,
@@ -16,7 +17,7 @@ use gpumart_runtime::{
     job::{Hardware, MAX_CARDS},
 };
 
-use super::{Devices, nvml::Driver};
+use super::{Devices, amd, driver_root, nvml::Driver};
 use crate::{
     allocator::{Allocator, Description, HOST_NAME, Software},
     card::{Card, Profile, Resources},
@@ -36,6 +37,8 @@ pub struct Inventory {
     /// Why each card that the driver counts is missing from `cards`.
     pub(crate) left_out: Vec<String>,
     pub(crate) nvml: Option<Arc<Driver>>,
+    /// Where the driver's files are, if the cards are AMD's.
+    pub(crate) amd_root: Option<PathBuf>,
 }
 
 /// Some cards of one model, written as `H100` or `H100:8`.
@@ -60,17 +63,46 @@ impl FromStr for SimulatedCards {
 }
 
 impl Inventory {
-    /// The cards that NVML reports.
-    pub fn from_nvml() -> anyhow::Result<Self> {
+    /// The cards that NVML reports or, if there are none, AMD's.
+    pub fn of_this_host() -> anyhow::Result<Self> {
         let hint = |error| anyhow!("{error}\n  with no GPU, try --simulate H100 on a devnet");
-        Self::detect(Driver::load().map_err(hint)?)
+        let nvidia = Driver::load().map_err(hint).and_then(Self::detect);
+        nvidia.or_else(|error| Self::of_amd().ok_or(error))
+    }
+
+    /// `None` if the host has no AMD card.
+    pub(crate) fn of_amd() -> Option<Self> {
+        let root = driver_root();
+        let (mut cards, left_out) = amd::topology::detect(&root);
+        if cards.is_empty() {
+            return None;
+        }
+        cards.truncate(MAX_CARDS as usize);
+        let version = std::fs::read_to_string(root.join("sys/module/amdgpu/version"));
+        let driver = version.ok().and_then(|it| it.trim().parse().ok());
+        let (evidence, amd_root) = (Evidence::Reported, Some(root));
+        Some(Self { cards, evidence, driver, cuda: None, left_out, nvml: None, amd_root })
+    }
+
+    /// Fails if containers could not open the host's AMD cards.
+    pub(crate) fn check_amd_nodes(&self) -> anyhow::Result<()> {
+        let files = self.amd_root.as_ref().map(|root| amd::device_files(root, self.cards.iter()));
+        amd::check_modes(&files.unwrap_or_default())
     }
 
     pub(crate) fn detect(nvml: Driver) -> anyhow::Result<Self> {
         let [driver, cuda] = nvml.versions();
         let (nvml, cards, left_out) = nvml.detect()?;
         let nvml = Some(Arc::new(nvml));
-        Ok(Self { cards, evidence: Evidence::Reported, driver, cuda, left_out, nvml })
+        Ok(Self {
+            cards,
+            evidence: Evidence::Reported,
+            driver,
+            cuda,
+            left_out,
+            nvml,
+            amd_root: None,
+        })
     }
 
     /// Keeps cards off the market, each by its index or its UUID.
@@ -98,6 +130,10 @@ impl Inventory {
         Ok(self)
     }
 
+    pub(crate) fn kept(&self) -> BTreeSet<Label> {
+        self.cards.iter().filter(|card| card.is_kept).map(|card| card.uuid.clone()).collect()
+    }
+
     fn card_to(&mut self, verb: &str, name: &str) -> anyhow::Result<&mut Card> {
         let unknown =
             || format!("cannot {verb} `{}`: no card has that index or UUID", printable(name));
@@ -112,14 +148,24 @@ impl Inventory {
         resources: Resources,
     ) -> Description<'a> {
         let host = Label::lossy(HOST_NAME);
-        let resources = resources.share(1, self.cards.len() as u64);
-        Description { provider, host, declared, evidence: self.evidence, resources, compute: 1 }
+        // Each of an AMD card's partitions is listed, and counts as its part of one.
+        let amd = self.cards.iter().filter(|card| card.vendor == Vendor::Amd);
+        let compute = amd.filter_map(|it| Some(Model::claimed_by(&it.model)?.compute())).max();
+        let compute = compute.unwrap_or(1);
+        let parts = |card: &Card| {
+            card.profiles.first().filter(|_| !card.has_mig()).map_or(compute, |it| it.compute)
+        };
+        let all = self.cards.iter().map(parts).sum::<u32>();
+        let resources = resources.share(compute.into(), all.into());
+        Description { provider, host, declared, evidence: self.evidence, resources, compute }
     }
 
     pub(crate) fn allocator(&self, description: &Description<'_>) -> Allocator {
         let software = Software { driver: self.driver.clone(), cuda: self.cuda.clone() };
         let mut allocator = Allocator::default();
         allocator.pools.put_host(description, &self.cards, software, NodeLabels::new());
+        allocator.pools.kept = self.kept();
+        allocator.selling.lacks_wasm_cuda = self.cards.iter().any(|it| it.vendor == Vendor::Amd);
         allocator
     }
 
@@ -139,13 +185,17 @@ impl Inventory {
         chosen: Containers,
         folder: &Path,
     ) -> anyhow::Result<DockerConfig> {
-        let sold = self.cards.iter().filter(|card| !card.is_kept);
+        // A host that has taken all its cards back may sell one again.
+        let are_all_kept = self.cards.iter().all(|card| card.is_kept);
+        let sold = self.cards.iter().filter(|card| !card.is_kept || are_all_kept);
         let whole = sold.filter(|card| self.nvml.is_none() || card.profiles.is_empty());
         let whole = Vec::from_iter(whole.map(|card| card.uuid.clone()));
+        self.check_amd_nodes().map_err(|why| anyhow!("{why:#}: {}", amd::OPEN_THE_NODES))?;
+        let files = devices.device_files(&whole);
         let slice = tokio::task::spawn_blocking(|| devices.trial_slice()).await?;
         // A card that cannot make a slice is held back, and the whole ones are still sold.
         let slice = slice.or_else(|why| if whole.is_empty() { Err(why) } else { Ok(None) })?;
-        let base = Hardware { cpu_millis: 1000, ..Hardware::default() };
+        let base = Hardware { cpu_millis: 1000, files, ..Hardware::default() };
         let trial = |devices, instance| Hardware { devices, instance, ..base.clone() };
         let mut trials = Vec::from_iter((!whole.is_empty()).then(|| trial(whole, None)));
         let instances = slice.iter().map(|it| &it.instance);
@@ -168,8 +218,10 @@ impl Inventory {
             }
         }
         ensure!(cards.len() <= MAX_CARDS as usize, "a host has at most {MAX_CARDS} cards");
-        let (driver, left_out, nvml) = Default::default();
-        let cuda = Some(Label::lossy(SIMULATED_CUDA));
-        Ok(Self { cards, evidence: Evidence::Simulated, driver, cuda, left_out, nvml })
+        let are_nvidias = |is| cards.iter().all(|card| (card.vendor == Vendor::Nvidia) == is);
+        ensure!(are_nvidias(true) || are_nvidias(false), "a host sells the cards of one maker");
+        let (driver, left_out, nvml, amd_root) = Default::default();
+        let cuda = are_nvidias(true).then(|| Label::lossy(SIMULATED_CUDA));
+        Ok(Self { cards, evidence: Evidence::Simulated, driver, cuda, left_out, nvml, amd_root })
     }
 }

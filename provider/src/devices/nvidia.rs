@@ -28,10 +28,7 @@ use tokio::sync::watch::Sender;
 
 use self::{boot_state::BootState, cuda::Suspect, health::Fault, slices::Slices};
 pub(crate) use self::{cuda::CudaCheck, trial::TrialSlice};
-use super::{
-    inventory::Inventory,
-    nvml::{self, Driver},
-};
+use super::{Devices, inventory::Inventory, nvml::Driver};
 use crate::{
     allocator::{Allocator, WHOLE_CARD, Withheld},
     card::Card,
@@ -81,6 +78,7 @@ impl NvidiaDevices {
         timeouts: SliceTimeouts,
     ) -> anyhow::Result<Option<Self>> {
         let Some(driver) = inventory.nvml.clone() else { return Ok(None) };
+        allocator.send_modify(|it| it.pools.kept = inventory.kept());
         let boot = boot_state::boot_id(&driver.root);
         let nvidia = Self {
             slices: Mutex::new(Slices::open(folder, &boot)?),
@@ -109,14 +107,22 @@ impl NvidiaDevices {
         self.allocator.borrow().grants.leases_on(&card.uuid) > 0
     }
 
-    /// Describes what other than a lease is using a whole card.
-    pub(crate) fn other_use(&self, card: &Card) -> Option<String> {
-        (!card.is_sold_in_use && !self.is_leased(card))
-            .then(|| nvml::other_use(&self.driver, card))?
+    fn is_kept(&self, card: &Card) -> bool {
+        self.allocator.borrow().pools.kept.contains(&card.uuid)
     }
 
-    fn cuda_fault(&self, card: &Card) -> Option<String> {
-        self.suspects.lock().get(&card.uuid).map(|suspect| suspect.why.clone())
+    /// Describes what other than a lease or the idle job is using a whole card.
+    pub(crate) fn other_use(&self, card: &Card) -> Option<String> {
+        let is_ours = || {
+            self.is_leased(card) || self.allocator.borrow().health.idle_jobs.contains(&card.uuid)
+        };
+        // Ask again afterwards, since the driver's answer may be of a job that began meanwhile.
+        (!is_ours()).then(|| self.user_of(&card.uuid))?.filter(|_| !is_ours())
+    }
+
+    fn cuda_fault(&self, card: &Card) -> Option<Withheld> {
+        let why = self.suspects.lock().get(&card.uuid)?.why.clone();
+        Some(Withheld { is_fault: why != cuda::UNTRIED, ..Withheld::all(why) })
     }
 
     fn tidy_slices(&self, card: &Card) {
@@ -125,11 +131,11 @@ impl NvidiaDevices {
         let mut open = Vec::from_iter(self.allocator.borrow().grants.leased().into_keys());
         open.extend(self.trials.lock().iter());
         let found = slices.sweep(&self.driver, card, |lease| open.contains(&lease));
-        let unlisted = |why| Some(Withheld::all(format!("its slices cannot be listed: {why}")));
+        let unlisted = |why| Some(Withheld::broken(format!("its slices cannot be listed: {why}")));
         let found = found.unwrap_or_else(unlisted);
         let cooldown = self.cooldowns.lock().get(&card.uuid).cloned();
         let cooldown = cooldown.map(|(_, why)| format!("it could not make a slice: {why}"));
-        self.withhold(card, cooldown.or(self.cuda_fault(card)).map(Withheld::all).or(found));
+        self.withhold(card, cooldown.map(Withheld::broken).or(self.cuda_fault(card)).or(found));
         *self.instances.lock() = slices.ready();
         self.allocator.send_if_modified(|allocator| {
             allocator.health.vanished = slices.vanished();
@@ -141,7 +147,7 @@ impl NvidiaDevices {
         self.allocator.send_if_modified(|allocator| {
             let is_news = allocator.health.withheld.remove(&card.uuid) != new;
             match &new {
-                _ if !is_news || card.is_kept => {}
+                _ if !is_news || allocator.pools.kept.contains(&card.uuid) => {}
                 Some(new) => tracing::info!("{} is held back: {}", card.uuid, new.why),
                 None => tracing::info!("{} is no longer held back", card.uuid),
             }

@@ -55,8 +55,7 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(crate) fn load() -> anyhow::Result<Self> {
-        let root = std::env::var_os("GPUMART_TEST_DRIVER_ROOT").unwrap_or("/".into());
-        Self::load_from(Path::new("libnvidia-ml.so.1"), root.into())
+        Self::load_from(Path::new("libnvidia-ml.so.1"), super::driver_root())
     }
 
     pub(crate) fn load_from(library: &Path, root: PathBuf) -> anyhow::Result<Self> {

@@ -32,9 +32,17 @@ pub(crate) struct Accounts {
     pub(crate) quotas: Mutex<Quotas>,
     /// The number of settled leases and their total charge, by end reason.
     pub(crate) totals: Mutex<BTreeMap<String, (u64, Usdc)>>,
+    /// The number of requests for a lease that the host could not serve, by error code.
+    pub(crate) refused: Mutex<BTreeMap<String, u64>>,
 }
 
 impl Accounts {
+    pub(crate) fn note_refusal(&self, error: &ApiError) {
+        if matches!(error.status.as_u16(), 409 | 503) {
+            *self.refused.lock().entry(error.code.clone()).or_default() += 1;
+        }
+    }
+
     /// An open lease counts for all that it has signed, and a settled one for its charge.
     pub(crate) fn count(&self, entry: &LeaseEntry, terms: &Signed<Terms>, now: u64) {
         let LeaseEntry { channel, record, settled, .. } = entry;
@@ -74,7 +82,8 @@ impl<E: LeaseEnv> LeaseTask<E> {
 
     /// Checks a further payment against the quotas, and holds it until the next `count`.
     pub(super) fn allow(&self, seconds: u64, amount: Usdc) -> Result<(), ApiError> {
-        if self.entry.record.is_volume() && self.leases.seller.storage_mib == 0 {
+        let is_leaving = self.leases.allocator.borrow().deadlines.until.is_some();
+        if self.entry.record.is_volume() && (self.leases.seller.storage_mib == 0 || is_leaving) {
             return Err(ApiError::conflict("not_sold", "this host no longer sells storage"));
         }
         let (lease, now) = (self.terms.lease, self.leases.env.now());

@@ -191,7 +191,7 @@ impl<E: LeaseEnv> Leases<E> {
         }
         let now = self.env.now();
         if let Some(Tenure::Reserved(window)) = order.tenure {
-            self.seller.check_window(window, now)?;
+            self.seller.check_window(window, self.allocator.borrow().deadlines.until, now)?;
         }
         let longest = self.accounts.quotas.lock().longest_s(&order.customer);
         if let (None, Some((longest_s, _))) = (order.request.job.limits.seconds, longest) {
@@ -262,6 +262,7 @@ impl<E: LeaseEnv> Leases<E> {
                 cpu_millis: offer.cpu_millis.saturating_mul(request.count),
                 slice: places.first().cloned().zip(offer.slice),
                 instance: None,
+                files: Vec::new(),
                 provider: Some(self.seller.identity.key()),
             };
             let record = LeaseRecord {

@@ -6,7 +6,7 @@ use std::{io, time::Duration};
 
 use gpumart_payments::{Channel, PaidResponse};
 use gpumart_protocol::{B256, LeaseId, Units, Usdc};
-use gpumart_runtime::job::{Outcome, Spec};
+use gpumart_runtime::job::{Outcome, Place, Spec};
 use gpumart_seller::{SellerEnv, SendFuture};
 
 use super::LeaseEntry;
@@ -36,6 +36,10 @@ pub trait LeaseEnv: SellerEnv {
         _mib: u64,
         _is_held: bool,
     ) -> impl SendFuture<io::Result<()>> {
+        async { Ok(()) }
+    }
+    /// Returns once the owner's idle job has left the cards that a lease has been granted.
+    fn vacate(&self, _: &[Place]) -> impl SendFuture<io::Result<()>> {
         async { Ok(()) }
     }
     /// Whether a volume of this size would leave room for all the disk that is sold with hardware.

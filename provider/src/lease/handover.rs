@@ -71,11 +71,12 @@ impl<E: LeaseEnv> LeaseTask<E> {
         }
     }
 
-    /// Reserves the disk and makes the slice, for a lease that has its hardware.
+    /// Clears the cards, reserves the disk and makes the slice, for a lease that has its hardware.
     pub(super) async fn equip(&self) -> std::io::Result<()> {
         if self.entry.record.is_volume() {
             return self.leases.env.lend_disk(self.terms.lease, self.terms.limits.disk_mib).await;
         }
+        self.leases.env.vacate(&self.entry.record.places).await?;
         let is_held = self.entry.record.state.is_held();
         self.leases.env.reserve_disk(self.terms.lease, self.terms.limits.disk_mib, is_held).await?;
         self.job.equip().await

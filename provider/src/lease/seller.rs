@@ -38,12 +38,17 @@ impl Seller {
         Err(bad(why))
     }
 
-    pub(super) fn check_window(&self, window: Window, now: u64) -> Result<(), ApiError> {
+    pub(super) fn check_window(
+        &self,
+        window: Window,
+        until: Option<u64>,
+        now: u64,
+    ) -> Result<(), ApiError> {
         let starts = now.saturating_sub(MAX_CLOCK_SKEW_S)..=now + Window::HORIZON_S;
         if !starts.contains(&window.start) || window.end() <= now {
             return Err(bad("a reservation starts between now and 30 days from now"));
         }
-        if self.host.available_until.is_some_and(|until| until < window.end()) {
+        if until.is_some_and(|until| until < window.end()) {
             return Err(ApiError::conflict("sold_out", "this host leaves before that time ends"));
         }
         Ok(())

@@ -292,11 +292,14 @@ impl<E: LeaseEnv> LeaseTask<E> {
     pub(super) fn publish(&self) {
         let LeaseRecord { state, receipt, .. } = &self.entry.record;
         let now = (state.phase(), state.seconds(), state.paid_seconds(), receipt);
+        let deadline = self.leases.allocator.borrow().deadline(self.terms.lease);
+        let ends_at = deadline.map(|it| it.0).filter(|_| state.outcome().is_none());
         self.status.send_if_modified(|shown| {
-            let changed = now != (shown.state, shown.seconds, shown.paid_seconds, &shown.receipt)
+            let changed = ends_at != shown.ends_at
+                || now != (shown.state, shown.seconds, shown.paid_seconds, &shown.receipt)
                 || (state.is_waiting(), state.has_notice()) != (shown.waiting, shown.preempted);
             if changed {
-                *shown = status_of(&self.entry);
+                *shown = LeaseStatus { ends_at, ..status_of(&self.entry) };
             }
             changed
         });

@@ -64,15 +64,17 @@ impl<E: LeaseEnv> Leases<E> {
         request_sha256: B256,
         min_charge: Option<Usdc>,
     ) -> Result<VolumeOrder, ApiError> {
-        let selling = &self.allocator.borrow().selling;
-        let storage = selling
-            .storage
+        let allocator = self.allocator.borrow();
+        let storage = allocator
+            .storage()
             .ok_or_else(|| ApiError::conflict("not_sold", "this host sells no volumes"))?;
         if request.size_mib == 0 {
             return Err(bad("a volume has 1 MiB or more"));
         }
-        let tariff = storage
-            .tariff(request.size_mib, selling.min_charge.for_buyer(min_charge, self.env.now()));
+        let tariff = storage.tariff(
+            request.size_mib,
+            allocator.selling.min_charge.for_buyer(min_charge, self.env.now()),
+        );
         let amount = price(&tariff, Usdc::ZERO, &new_state(), request.seconds)?;
         Ok(VolumeOrder { request, amount, request_sha256, tariff, member: None })
     }

@@ -1,6 +1,6 @@
 //! The commands that an operator sends to a running daemon, over a socket in its folder.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{
@@ -10,30 +10,29 @@ use axum::{
     http::header,
     routing::post,
 };
-use gpumart_net::socket;
 use gpumart_net::{
     Home, Members, clock,
     http::{self, ApiError},
-    server,
+    server, socket,
 };
-use gpumart_protocol::{
-    Address, EndReason, Image, Label, LeaseId, PeerKey, Tenant, Usdc, api::LeaseState,
-};
+use gpumart_protocol::{EndReason, LeaseId, Tenant};
 use gpumart_runtime::job::Outcome;
-use gpumart_seller::quota::DAY_S;
+use gpumart_seller::{GasPolicy, quota::DAY_S};
 use serde::{Deserialize, Serialize};
 
-use super::monitor::Monitor;
+use super::{
+    CardState, MarketStatus, OpenLease, Report, energy::EnergyMeter, monitor::Monitor,
+    settings::Change, steering::Steering,
+};
 use crate::{
-    card::Card,
     lease::{Command, Event, Lease, LeaseRecord, Leases},
     system_env::SystemEnv,
 };
 
 const SOCKET: &str = "control.sock";
-/// A marker file, so that a host that is being drained does not sell again after a crash.
-const DRAINING: &str = "draining";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// The wall clock is polled, since one long sleep would not follow its changes.
+const CHECK_EVERY: Duration = Duration::from_millis(250);
 
 /// An operator's command.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,8 +42,14 @@ pub enum ControlCommand {
     Report,
     /// Asks for a report that includes the provider's [`MarketStatus`].
     Status,
+    /// Asks for all that the host's page shows.
+    Overview,
     /// Stops selling, or with `false` sells again.
     Drain(bool),
+    /// Stops selling, and ends the leases that are still open at this time.
+    DrainBy(u64),
+    /// Changes settings: all of these, or none.
+    Set(Vec<Change>),
     /// Sells a delisted card again, by its index or its UUID.
     Relist(String),
     /// Ends a lease.
@@ -54,77 +59,6 @@ pub enum ControlCommand {
         /// The reason to put in its receipt.
         reason: String,
     },
-}
-
-/// A daemon's answer to any instruction.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
-    /// Whether it has stopped selling.
-    pub draining: bool,
-    /// The leases that are not settled.
-    pub leases: Vec<OpenLease>,
-    /// The host's cards.
-    pub cards: Vec<CardState>,
-    /// Present only in answer to [`ControlCommand::Status`].
-    #[serde(flatten)]
-    pub standing: Option<MarketStatus>,
-}
-
-/// How a provider is doing in the market.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct MarketStatus {
-    /// The provider's peer id.
-    pub peer_id: PeerKey,
-    /// The id of its network.
-    pub network: Label,
-    /// Why it is not selling.
-    pub paused: Option<String>,
-    /// How it is reached, in words.
-    pub reach: String,
-    /// The charges of the leases that were settled on this UTC day.
-    pub earned_today: Usdc,
-    /// The charges of all settled leases.
-    pub earned: Usdc,
-}
-
-/// A card, as its provider's operator sees it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct CardState {
-    /// Its number in `nvidia-smi`.
-    pub index: u32,
-    /// Its UUID, or in a cluster a name such as `node-7/gpu/0`.
-    pub uuid: Label,
-    /// Its model.
-    pub gpu: Label,
-    /// Whether it is in MIG mode.
-    pub mig: bool,
-    /// How many leases are on it.
-    pub leases: usize,
-    /// Why all or some of it is not for sale.
-    pub held_back: Option<String>,
-    /// Whether a fault has delisted it.
-    pub delisted: bool,
-}
-
-/// A lease, as its provider's operator sees it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct OpenLease {
-    /// Its id.
-    pub lease: LeaseId,
-    /// Its current state.
-    pub state: LeaseState,
-    /// The wallet that pays for it.
-    pub payer: Address,
-    /// The member who holds it, on a private network.
-    pub member: Option<Label>,
-    /// Its cards or its slice.
-    pub devices: Vec<Label>,
-    /// Its size, if it is a volume.
-    pub volume_mib: Option<u64>,
-    /// Its job's container image, if it has one.
-    pub image: Option<Image>,
-    /// The time metered so far.
-    pub seconds: u64,
 }
 
 impl ControlCommand {
@@ -142,51 +76,39 @@ impl ControlCommand {
 #[derive(Clone)]
 pub(crate) struct Control {
     pub(crate) leases: Arc<Leases<SystemEnv>>,
-    pub(crate) folder: PathBuf,
+    pub(crate) steering: Arc<Steering>,
     pub(crate) members: Option<Arc<Members>>,
     pub(crate) monitor: Monitor,
+    pub(crate) energy: Arc<EnergyMeter>,
+    pub(crate) gas: GasPolicy,
 }
 
 impl Control {
-    /// Restores any drain. Returns the task that serves instructions, and that ends leases when the
-    /// host leaves the market or their members are revoked.
-    pub(crate) fn start(self) -> anyhow::Result<impl Future<Output = ()>> {
-        let listener = socket::listen(&self.folder.join(SOCKET))?;
-        if self.update_selling() {
-            tracing::warn!("this host is drained: `gpumart provide resume` sells again");
-        }
+    /// Returns the task that serves instructions, and that ends leases when their deadlines come or
+    /// their members are revoked.
+    pub(crate) fn start(self, folder: &Path) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+        let listener = socket::listen(&folder.join(SOCKET))?;
         let router = Router::new().route("/", post(execute)).with_state(self.clone());
         Ok(async move {
             let serve = server::serve_socket(listener, router);
-            _ = tokio::join!(serve, self.leave_on_time(), self.evict_revoked());
+            _ = tokio::join!(serve, self.keep_deadlines(), self.evict_revoked());
         })
     }
 
-    /// Closes or opens sales, and returns whether the host is being drained.
-    fn update_selling(&self) -> bool {
-        let draining = self.folder.join(DRAINING).exists();
-        let closed = match self.leases.seller.host.available_until {
-            Some(until) if clock::now() >= until => Some("it has left the market"),
-            _ => draining.then_some("it is being drained"),
-        };
-        self.leases.allocator.send_if_modified(|allocator| {
-            std::mem::replace(&mut allocator.selling.closed, closed) != closed
-        });
-        draining
-    }
-
-    async fn leave_on_time(&self) {
-        let Some(until) = self.leases.seller.host.available_until else { return };
-        // Poll the wall clock, since one long sleep would not follow its changes.
-        while clock::now() < until {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-        self.update_selling();
-        tracing::info!("the time of --until has come: selling stops, and open leases end");
-        let open: Vec<LeaseId> = self.leases.live.lock().keys().copied().collect();
-        let reason = "the host has left the market, at the time that its offer gave";
-        for lease in open {
-            self.evict(lease, reason).await;
+    async fn keep_deadlines(&self) {
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            if self.leases.allocator.borrow().deadlines.is_empty() {
+                continue;
+            }
+            self.steering.update_selling();
+            for lease in self.leases.unsettled() {
+                let deadline = self.leases.allocator.borrow().deadline(lease.terms.lease);
+                if let Some((_, why)) = deadline.filter(|it| it.0 <= clock::now()) {
+                    // A lease that is busy gets it at the next check, and holds up no other.
+                    let _ = lease.commands.try_send(eviction(why));
+                }
+            }
         }
     }
 
@@ -206,9 +128,8 @@ impl Control {
         }
     }
 
-    async fn standing(&self) -> Result<MarketStatus, ApiError> {
-        let ledger = &self.leases.env.ledger;
-        let entries = ledger.list::<LeaseRecord>(0).await.map_err(ApiError::internal)?;
+    async fn standing(&self) -> anyhow::Result<MarketStatus> {
+        let entries = self.leases.env.ledger.list::<LeaseRecord>(0).await?;
         let settled = || entries.iter().filter_map(|it| it.settled);
         let earned = |since| settled().filter(|it| it.at >= since).map(|it| it.money.charged).sum();
         Ok(MarketStatus {
@@ -218,63 +139,55 @@ impl Control {
             reach: self.monitor.visibility.peer.reach().borrow().to_string(),
             earned_today: earned(clock::now() / DAY_S * DAY_S),
             earned: earned(0),
+            problems: self.monitor.problems(),
         })
-    }
-
-    fn cards(&self) -> Vec<CardState> {
-        let allocator = self.leases.allocator.borrow();
-        let state = |(card, held_back): (&Card, _)| CardState {
-            index: card.index,
-            uuid: card.uuid.clone(),
-            gpu: card.model.clone(),
-            mig: !card.profiles.is_empty(),
-            leases: allocator.grants.leases_on(&card.uuid),
-            held_back,
-            delisted: allocator.health.fault_on(&card.uuid).is_some(),
-        };
-        allocator.conditions().into_iter().map(state).collect()
     }
 
     /// Ends a lease, and returns whether it was open.
     async fn evict(&self, id: LeaseId, reason: &str) -> bool {
         let Some(lease) = self.leases.live.lock().get(&id).cloned() else { return false };
-        let end = Event::End(Outcome::because(EndReason::Evicted, reason));
-        lease.commands.send(Command::Apply(end)).await.is_ok()
+        lease.commands.send(eviction(reason)).await.is_ok()
     }
+
+    async fn execute(&self, instruction: ControlCommand) -> anyhow::Result<Report> {
+        let (steering, mut standing, mut overview) = (&self.steering, None, None);
+        match instruction {
+            ControlCommand::Report => {}
+            ControlCommand::Status => standing = Some(self.standing().await?),
+            ControlCommand::Overview => {
+                (standing, overview) = (Some(self.standing().await?), Some(self.overview().await?));
+            }
+            ControlCommand::Drain(true) => steering.drain(None)?,
+            ControlCommand::DrainBy(deadline) => steering.drain(Some(deadline))?,
+            ControlCommand::Drain(false) => steering.resume()?,
+            ControlCommand::Set(all) => steering.set(all, &self.monitor.visibility.peer).await?,
+            ControlCommand::Evict { lease, reason } => {
+                let was_open = self.evict(lease, &reason).await;
+                anyhow::ensure!(was_open, "lease {lease} is not open on this host");
+            }
+            ControlCommand::Relist(name) => {
+                let was_delisted = self.leases.env.devices.relist(&name)?;
+                anyhow::ensure!(was_delisted, "no delisted card has the index or UUID `{name}`");
+            }
+        }
+        let describe = |it: &Lease<_>| OpenLease::of(it, &self.leases, clock::now());
+        let leases = self.leases.unsettled().iter().map(describe).collect();
+        let (draining, settings) = (steering.is_draining(), steering.stored().current);
+        let allocator = self.leases.allocator.borrow();
+        let cards = CardState::all(&allocator, |card| self.energy.watts(card));
+        let prices = allocator.pools.price_rows();
+        Ok(Report { draining, leases, cards, settings, prices, standing, overview })
+    }
+}
+
+fn eviction(reason: &str) -> Command {
+    Command::Apply(Event::End(Outcome::because(EndReason::Evicted, reason)))
 }
 
 async fn execute(
     State(control): State<Control>,
     Json(instruction): Json<ControlCommand>,
 ) -> Result<Json<Report>, ApiError> {
-    let (marker, devices) = (control.folder.join(DRAINING), &control.leases.env.devices);
-    let mut standing = None;
-    match instruction {
-        ControlCommand::Status => standing = Some(control.standing().await?),
-        ControlCommand::Drain(true) => fs::write(marker, "").map_err(ApiError::internal)?,
-        ControlCommand::Drain(false) if marker.exists() => {
-            fs::remove_file(marker).map_err(ApiError::internal)?;
-        }
-        ControlCommand::Evict { lease, reason } if !control.evict(lease, &reason).await => {
-            let message = format!("lease {lease} is not open on this host");
-            return Err(ApiError::not_found(message));
-        }
-        ControlCommand::Relist(name) if !devices.relist(&name).map_err(ApiError::internal)? => {
-            let message = format!("no delisted card has the index or UUID `{name}`");
-            return Err(ApiError::not_found(message));
-        }
-        _ => {}
-    }
-    let leases = control.leases.unsettled().into_iter().map(|lease| OpenLease {
-        lease: lease.terms.lease,
-        state: lease.state(),
-        payer: lease.channel.payer(),
-        member: lease.terms.addition().map(|tenant: Tenant| tenant.member),
-        devices: lease.terms.devices.clone(),
-        volume_mib: lease.is_volume.then_some(lease.terms.limits.disk_mib),
-        image: lease.job.folder.spec().ok().and_then(|spec| spec.job.image),
-        seconds: lease.status.borrow().seconds,
-    });
-    let (draining, cards) = (control.update_selling(), control.cards());
-    Ok(Json(Report { draining, leases: leases.collect(), cards, standing }))
+    let report = control.execute(instruction).await;
+    report.map(Json).map_err(|error| ApiError::bad_request("refused", format!("{error:#}")))
 }

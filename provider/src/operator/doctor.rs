@@ -14,11 +14,12 @@ use gpumart_seller::GAS_PER_CHANNEL;
 use serde::Serialize;
 
 pub use self::bench::TestRig;
-use super::control::CardState;
+use super::CardState;
 use crate::devices::{
     Inventory,
     nvml::{Driver, GpuInstance, NO_RIGHTS, explain},
 };
+use crate::{card::Card, devices::amd::OPEN_THE_NODES};
 
 /// With gas for fewer leases than this, the open ones might not be closed.
 const MIN_LEASES_OF_GAS: u128 = 10;
@@ -54,6 +55,11 @@ pub fn driver() -> (Vec<Diagnosis>, Option<Inventory>) {
                    `provide --simulate H100` sells on a devnet";
     let inventory = match Driver::load().and_then(Inventory::detect) {
         Ok(inventory) => inventory,
+        Err(_) if let Some(amd) = Inventory::of_amd() => {
+            let nodes = amd.check_amd_nodes().map(|()| "containers can open them".to_owned());
+            let listed = Diagnosis::ran("driver", Ok(list(&amd, "amdgpu".to_owned())), "");
+            return (vec![listed, Diagnosis::ran("devices", nodes, OPEN_THE_NODES)], None);
+        }
         Err(error) => {
             let skipped = |name| Diagnosis::skipped(name, "there is no driver");
             let failed = Diagnosis::ran("driver", Err(error), install);
@@ -82,11 +88,19 @@ fn describe(inventory: &Inventory) -> anyhow::Result<String> {
     ensure!(unread.is_empty(), "{}", unread.join("; "));
     let [driver, cuda] =
         [&inventory.driver, &inventory.cuda].map(|it| it.as_deref().unwrap_or("unknown"));
-    let mut text = format!("version {driver}, CUDA {cuda}");
-    for alike in inventory.cards.chunk_by(|one, other| one.model == other.model) {
-        let _ = write!(text, ", {} × {}", alike.len(), alike[0].model);
+    Ok(list(inventory, format!("version {driver}, CUDA {cuda}")))
+}
+
+/// Appends the cards to `text`.
+fn list(inventory: &Inventory, mut text: String) -> String {
+    let partition = |card: &Card| {
+        card.profiles.first().filter(|_| !card.has_mig()).map(|it| format!(" {}", it.name))
+    };
+    let name = |card: &Card| format!("{}{}", card.model, partition(card).unwrap_or_default());
+    for alike in inventory.cards.chunk_by(|one, other| name(one) == name(other)) {
+        let _ = write!(text, ", {} × {}", alike.len(), name(&alike[0]));
     }
-    Ok(text)
+    text
 }
 
 /// Listing instances takes the same right as making them.

@@ -21,7 +21,7 @@ price = 0.45
 
 #[test]
 fn each_card_and_slice_has_the_price_of_its_own_narrowest_entry() {
-    let prices = Prices::parse(FILE, Rates::default()).unwrap();
+    let prices = Prices::parse(FILE).unwrap();
     for (gpu, slice, parts, wanted) in [
         ("L4", None, 7, "1.00 0.35 -"),
         ("H100 SXM 80GB", None, 7, "2.10 0.35 1.40"),
@@ -53,7 +53,7 @@ fn a_fault_is_named() {
         ("[[gpu]]\nmodel = 'L4'", "L4 has no price"),
         ("gpu = [{model = 'rtx4090', price = 1}, {model = 'RTX 4090', price = 2}]", "two entries"),
     ] {
-        let error = Prices::parse(text, Rates::default()).unwrap_err().to_string();
+        let error = Prices::parse(text).unwrap_err().to_string();
         assert!(error.contains(why), "{text}: {error}");
     }
 }
@@ -61,7 +61,7 @@ fn a_fault_is_named() {
 #[test]
 fn a_percentage_may_be_quoted() {
     for text in ["15", "'15'", "'15 %'"] {
-        let prices = Prices::parse(&format!("booking_percent = {text}"), Rates::default());
+        let prices = Prices::parse(&format!("booking_percent = {text}"));
         assert_eq!(prices.unwrap().booking_percent, 15);
     }
 }

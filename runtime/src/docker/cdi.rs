@@ -76,8 +76,11 @@ impl CdiSpec {
     /// A slice's entry is built here, since the toolkit's goes stale whenever slices change.
     pub(super) fn new(name: &str, hardware: &Hardware, toolkit: Option<&Self>) -> Result<Self> {
         let mut devices = Vec::new();
-        for (index, uuid) in hardware.devices.iter().enumerate() {
+        // AMD's cards share a node, so one entry has all of their files.
+        let entries = if hardware.files.is_empty() { usize::MAX } else { 1 };
+        for (index, uuid) in hardware.devices.iter().enumerate().take(entries) {
             let container_edits = match (&hardware.instance, toolkit) {
+                _ if !hardware.files.is_empty() => Edits::of(&hardware.files),
                 (Some(instance), _) => Edits::of(&instance.nodes),
                 (None, Some(toolkit)) => {
                     let card = toolkit.devices.iter().find(|card| card.name == **uuid);

@@ -23,9 +23,9 @@ pub async fn prepare(
 ) -> anyhow::Result<DockerConfig> {
     let is_root = rustix::process::geteuid().is_root();
     ensure!(is_root, "the daemon must run as root, to manage files that jobs make as any user");
-    let is_real = !trials.iter().any(Hardware::is_simulated);
+    let is_nvidias = trials.iter().all(|it| !it.is_simulated() && it.files.is_empty());
     let image_index = folder.join("images");
-    let toolkit_file = is_real.then(|| folder.join("toolkit.json"));
+    let toolkit_file = is_nvidias.then(|| folder.join("toolkit.json"));
     fs::create_dir_all(&image_index)?;
     if let Some(file) = &toolkit_file {
         toolkit::generate(file).await?;

@@ -65,6 +65,9 @@ pub struct Hardware {
     pub slice: Option<(Place, Label)>,
     /// The slice's MIG instance, if the card is real.
     pub instance: Option<Instance>,
+    /// The device files of AMD cards. NVIDIA's come from its toolkit.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<DeviceFile>,
 }
 
 impl Hardware {

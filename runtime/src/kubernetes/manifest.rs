@@ -18,7 +18,7 @@ use k8s_openapi::api::{
 use kube::Resource;
 use serde_json::{Result, Value, from_value, json};
 
-use super::{GPU_TAINT, Kubernetes, VENDOR};
+use super::{AMD_KIND, AMD_VENDOR, GPU_TAINTS, Kubernetes, VENDOR};
 use crate::{
     container::{NOT_PUBLIC, Pinned, blanked_variables},
     job::Hardware,
@@ -49,6 +49,21 @@ pub(crate) struct NodeShare {
 }
 
 impl NodeShare {
+    fn resource(&self) -> String {
+        match self.kind.strip_prefix(AMD_KIND) {
+            Some(name) => format!("{AMD_VENDOR}{name}"),
+            None => format!("{VENDOR}{}", self.kind),
+        }
+    }
+
+    fn taint(&self) -> &'static str {
+        GPU_TAINTS[usize::from(self.is_amd())]
+    }
+
+    pub(super) fn is_amd(&self) -> bool {
+        self.kind.starts_with(AMD_KIND)
+    }
+
     /// Lists the nodes in rank order. It is empty for devices of the daemon's own host.
     pub(crate) fn all(Hardware { devices, per_node, .. }: &Hardware) -> Vec<Self> {
         let share = |devices: &[Label]| {
@@ -146,7 +161,7 @@ impl PodTemplate<'_> {
         let dns = settings.containers.internet.iter().flat_map(|it| &it.dns).take(3);
         let mut dns = Vec::from_iter(dns.map(ToString::to_string));
         dns.extend(dns.is_empty().then(|| "127.0.0.1".to_owned()));
-        let taints = settings.tolerations.iter().map(String::as_str).chain([GPU_TAINT]);
+        let taints = settings.tolerations.iter().map(String::as_str).chain([share.taint()]);
         let tolerations =
             Vec::from_iter(taints.map(|key| json!({ "key": key, "operator": "Exists" })));
         let secret = self.has_login.then(|| json!({ "name": name(self.lease) }));
@@ -245,7 +260,7 @@ impl PodTemplate<'_> {
                 "cpu": format!("{}m", self.cpu_millis),
                 "memory": mebibytes(self.limits.memory_mib),
                 "ephemeral-storage": mebibytes(disk_mib),
-                format!("{VENDOR}{}", share.kind): share.devices.len().to_string(),
+                share.resource(): share.devices.len().to_string(),
             })
         };
         let (least_mib, most_mib) = (self.limits.disk_mib, most_disk_mib(&self.limits));

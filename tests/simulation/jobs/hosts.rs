@@ -136,6 +136,7 @@ impl HostedLease {
             seconds,
             charged: self.settlement(now_ms)?,
             fault: None,
+            detail: None,
         })
     }
 
@@ -218,6 +219,7 @@ impl Scene {
                 paid_seconds: lease.paid_s,
                 waiting: false,
                 preempted: false,
+                ends_at: None,
                 pull: None,
                 mean_utilization: None,
                 peak_memory_mib: None,

@@ -9,6 +9,7 @@ use axum::{
     http::{Method, StatusCode, header},
     response::Response,
 };
+use futures::{StreamExt, stream::FuturesUnordered};
 use gpumart_inference::Route;
 use gpumart_net::{
     Contact, Peer,
@@ -111,11 +112,17 @@ impl<'a> Link<'a> {
 
     /// Keeps telling the seller that a call is waited for. It never returns.
     pub(super) async fn send_heartbeats(&self, name: B256, call: u32) {
-        let (path, mut next) = (format!("/calls/{call}"), Instant::now());
+        let (path, mut next) = (format!("/calls/{call}"), Instant::now() + HEARTBEAT_EVERY);
+        // One that stalls must not hold up the next.
+        let mut sending = FuturesUnordered::new();
         loop {
-            sleep_until(next + HEARTBEAT_EVERY).await;
-            next = Instant::now();
-            let _ = self.ask(Method::PUT, name, &path).await;
+            tokio::select! {
+                () = sleep_until(next) => {
+                    next = Instant::now() + HEARTBEAT_EVERY;
+                    sending.push(timeout(2 * TCP_TIMEOUT, self.ask(Method::PUT, name, &path)));
+                }
+                Some(_) = sending.next() => {}
+            }
         }
     }
 }

@@ -17,7 +17,7 @@ const FOLDERS: [&str; 11] = [
     ".sky",
     ".ssh",
 ];
-const FILES: [&str; 26] = [
+const FILES: [&str; 29] = [
     ".boto",
     ".cargo/credentials",
     ".cargo/credentials.toml",
@@ -25,6 +25,7 @@ const FILES: [&str; 26] = [
     ".env",
     ".envrc",
     ".git-credentials",
+    ".mcp.json",
     ".modal.toml",
     ".netrc",
     ".pgpass",
@@ -34,6 +35,7 @@ const FILES: [&str; 26] = [
     ".vast_api_key",
     ".vault-token",
     "_netrc",
+    "claude_desktop_config.json",
     "containers/auth.json",
     "huggingface/stored_tokens",
     "huggingface/token",
@@ -43,6 +45,7 @@ const FILES: [&str; 26] = [
     "id_ed25519",
     "id_rsa",
     "kaggle.json",
+    "mcp.json",
     "rclone.conf",
 ];
 const EXTENSIONS: [&str; 6] = ["env", "jks", "p12", "pfx", "ppk", "tfstate"];

@@ -93,7 +93,12 @@ fn write(path: &Path, text: String, replaces: Option<String>) -> Answer {
 impl ToolCall {
     pub(super) async fn read_file(self, ReadFile { path, offset }: ReadFile) -> Answer {
         let real = self.agent.folders.readable(&path)?;
-        read_part(&real, offset).with_context(|| format!("cannot read {}", path.display()))
+        let part = read_part(&real, offset);
+        let mut part = part.with_context(|| format!("cannot read {}", path.display()))?;
+        if let Some(text) = part["text"].as_str() {
+            part["text"] = self.shown(text.as_bytes()).into();
+        }
+        Ok(part)
     }
 
     pub(super) async fn write_file(self, WriteFile { path, text, replaces }: WriteFile) -> Answer {

@@ -6,12 +6,18 @@ use anyhow::{Context, ensure};
 use gpumart_buyer::{DEFAULT_OUT, is_withheld};
 use gpumart_net::Home;
 
+/// A hook or a setting in one of these would run a program on this machine, or change the agent's
+/// own limits.
+const SETTINGS: [&str; 8] =
+    [".claude", ".codex", ".cursor", ".gemini", ".git", ".idea", ".vscode", ".zed"];
+
 pub(super) struct Folders {
     /// Canonical. A relative path starts in the first.
     pub(super) given: Vec<PathBuf>,
     /// The folder of its jobs' outputs, which it may read.
     pub(super) out: PathBuf,
     home: Home,
+    network_file: PathBuf,
 }
 
 /// Follows the links in as much of an absolute path as exists.
@@ -25,6 +31,7 @@ impl Folders {
         given: &[PathBuf],
         out: Option<PathBuf>,
         home: &Home,
+        network_file: &Path,
     ) -> anyhow::Result<Self> {
         let real = |path: &PathBuf| {
             let found = path.canonicalize().ok().filter(|it| it.is_dir());
@@ -33,7 +40,8 @@ impl Folders {
         let given: Vec<_> = given.iter().map(real).collect::<anyhow::Result<_>>()?;
         let out =
             out.unwrap_or_else(|| given.first().cloned().unwrap_or_default().join(DEFAULT_OUT));
-        Ok(Self { given, out: resolve(&std::path::absolute(out)?), home: home.clone() })
+        let (out, network_file) = (resolve(&std::path::absolute(out)?), resolve(network_file));
+        Ok(Self { given, out, home: home.clone(), network_file })
     }
 
     /// The real path of what the agent may read or upload.
@@ -44,9 +52,12 @@ impl Folders {
     /// The real path of what it may write.
     pub(super) fn writable(&self, path: &Path) -> anyhow::Result<PathBuf> {
         let real = self.within(path, None)?;
-        // A hook or a setting there would run a program on this machine.
-        let is_gits = real.iter().any(|it| it.eq_ignore_ascii_case(".git"));
-        ensure!(!is_gits, "{} is one of git's own files", path.display());
+        let is_setting = real == self.network_file
+            || self.given.iter().filter_map(|it| real.strip_prefix(it).ok()).any(|within| {
+                within.iter().any(|part| SETTINGS.iter().any(|it| part.eq_ignore_ascii_case(it)))
+            });
+        let owners = "git, an editor, an agent or gpumart";
+        ensure!(!is_setting, "{} holds settings of {owners}", path.display());
         Ok(real)
     }
 
@@ -97,7 +108,13 @@ mod tests {
             symlink(to, top.join("given").join(link)).unwrap();
         }
         let home = Home::new(Some(top.join("given/home"))).unwrap();
-        let folders = Folders::new(&[top.join("given")], Some(top.join("out")), &home).unwrap();
+        let folders = Folders::new(
+            &[top.join("given")],
+            Some(top.join("out")),
+            &home,
+            &top.join("given/net.toml"),
+        )
+        .unwrap();
         let allows = |path: &str| {
             let path = PathBuf::from(path.replace('^', top.to_str().unwrap()));
             [folders.readable(&path).is_ok(), folders.writable(&path).is_ok()]
@@ -105,12 +122,27 @@ mod tests {
         for path in ["a.py", "./near", "new/deep/file", "^/given", "."] {
             assert_eq!(allows(path), [true; 2], "{path}");
         }
-        for path in ["^/out/c", ".git/hooks/pre-commit", "sub/.GIT/config"] {
+        for path in [
+            "^/out/c",
+            ".git/hooks/pre-commit",
+            "sub/.GIT/config",
+            ".claude/settings.json",
+            "net.toml",
+        ] {
             assert_eq!(allows(path), [true, false], "{path}");
         }
         let outside =
             ["^/given2/b", "../given2/b", "new/../../given2/b", "away/b", "away/new", "/"];
-        let keys = [".env", "alias", "notes", ".ssh/config", "sub/.env", "home/buyer/ledger"];
+        let keys = [
+            ".env",
+            "alias",
+            "notes",
+            ".ssh/config",
+            "sub/.env",
+            "home/buyer/ledger",
+            ".mcp.json",
+            ".cursor/mcp.json",
+        ];
         for path in outside.into_iter().chain(keys) {
             assert_eq!(allows(path), [false; 2], "{path}");
         }

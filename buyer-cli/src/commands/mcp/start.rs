@@ -54,7 +54,7 @@ struct Hardware {
     /// More conditions, such as `country in [DE,SE] price<2`
     query: Option<String>,
     /// The most USDC for a GPU-hour, such as `2.50`
-    max_price: Option<String>,
+    max_price: Option<Amount>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -66,11 +66,29 @@ pub(super) struct Search {
     limit: Option<u16>,
 }
 
+/// USDC, as text or as a number.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "an amount of USDC, such as 0.50")]
+#[schemars(inline)]
+enum Amount {
+    Text(String),
+    Number(f64),
+}
+
+impl Amount {
+    fn text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(number) => number.to_string(),
+        }
+    }
+}
+
 /// What jobs, boxes and services have in common.
 #[derive(Deserialize, JsonSchema)]
 struct Rental {
     /// The most USDC to spend, such as `0.50`. All of it counts until the job has ended
-    budget: String,
+    budget: Amount,
     /// A name to find it by
     name: Option<String>,
     /// A container image, such as `pytorch/pytorch`
@@ -156,7 +174,7 @@ impl ToolCall {
         &self,
         Hardware { gpu, slice, vram, query, max_price }: Hardware,
     ) -> anyhow::Result<(Selection, Option<String>)> {
-        let max_price = max_price.as_deref().map(Usdc::parse_price).transpose()?;
+        let max_price = max_price.map(|it| Usdc::parse_price(&it.text())).transpose()?;
         let trust = self.agent.trust.clone();
         Ok((Selection { gpu, slice, vram, max_price, trust, ..Selection::default() }, query))
     }
@@ -187,7 +205,7 @@ impl ToolCall {
         };
         Ok(JobSpec {
             mode,
-            budget: rental.budget.parse().context("budget")?,
+            budget: rental.budget.text().parse().context("budget")?,
             name: rental.name.map(|it| it.parse()).transpose().context("name")?,
             image: rental.image.map(|it| it.parse()).transpose()?,
             args: rental.args,

@@ -66,7 +66,8 @@ fn cause(job: &JobView) -> String {
         format!("{failed} of its {all} tasks failed, and `stderr` has the log of {}", first.name)
     });
     let code = job.exit_code.filter(|it| *it != 0).map(|it| format!("it exited with {it}"));
-    let causes = [job.detail.clone(), tasks, code, failure.map(|it| it.why.clone())];
+    let is_new = |why: &String| job.detail.as_ref().is_none_or(|it| !it.contains(why));
+    let causes = [job.detail.clone(), tasks, code, failure.map(|it| it.why.clone()).filter(is_new)];
     format!("the job has failed: {}", Vec::from_iter(causes.into_iter().flatten()).join("; "))
 }
 

@@ -1,4 +1,4 @@
-//! Reads a node as a host, from the labels that NVIDIA's GPU operator puts on it.
+//! Reads a node as a host, from the labels that NVIDIA's or AMD's GPU operator puts on it.
 //!
 //! Kubernetes counts a node's devices and picks among them itself, so each card or slice has only a
 //! number here, in a name such as `node-7/gpu/0` or `node-7/mig-1g.10gb/3`.
@@ -9,13 +9,16 @@ use gpumart_runtime::{
     container::oci_arch,
     job::MAX_CARDS,
     kubernetes::{
-        GPU_TAINT, VENDOR, is_ready,
+        AMD_KIND, AMD_VENDOR, GPU_TAINTS, VENDOR, is_ready,
         manifest::{KEEPER_CPU_MILLIS, KEEPER_RAM_MIB},
     },
 };
 use k8s_openapi::api::core::v1::Node;
 
-use super::amounts::{Amounts, ONE};
+use super::{
+    amd,
+    amounts::{Amounts, ONE},
+};
 use crate::{
     allocator::{Software, WHOLE_CARD},
     card::{Card, Profile, Resources},
@@ -44,7 +47,9 @@ pub(super) struct GpuNode {
 fn obstacle(node: &Node, tolerations: &[String]) -> Option<String> {
     let mut taints = node.spec.iter().flat_map(|it| &it.taints).flatten();
     let taint = taints.find(|it| {
-        it.effect != "PreferNoSchedule" && it.key != GPU_TAINT && !tolerations.contains(&it.key)
+        it.effect != "PreferNoSchedule"
+            && !GPU_TAINTS.contains(&&*it.key)
+            && !tolerations.contains(&it.key)
     });
     if !is_ready(node) {
         Some("its node is not ready".to_owned())
@@ -120,17 +125,25 @@ pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String
     let (facts, mut cards, mut whole) = (GpuLabels(&labels), Vec::new(), SEVENTHS);
     for (resource, count) in capacity.0.iter().filter(|(_, count)| **count >= ONE) {
         let is_gpu = |kind: &&str| kind.starts_with("gpu") || kind.starts_with("mig-");
-        let Some(kind) = resource.strip_prefix(VENDOR).filter(is_gpu) else { continue };
-        let card;
-        (card, whole) = facts.card(kind)?;
+        let is_amds = |kind: &&str| *kind == "gpu" || kind.contains("px_nps");
+        let (kind, card);
+        (kind, (card, whole)) = if let Some(kind) = resource.strip_prefix(VENDOR).filter(is_gpu) {
+            (kind.to_owned(), facts.card(kind)?)
+        } else if let Some(kind) = resource.strip_prefix(AMD_VENDOR).filter(is_amds) {
+            (format!("{AMD_KIND}{kind}"), amd::card(&labels, kind)?)
+        } else {
+            continue;
+        };
         for number in 0..(count / ONE).min(MAX_CARDS.into()) {
             let uuid = Label::lossy(&format!("{name}/{kind}/{number}"));
             cards.push((Card { index: cards.len() as u32, uuid, ..card.clone() }, resource));
         }
     }
     if cards.is_empty() {
-        let why = format!("it has no {VENDOR}gpu or {VENDOR}mig-*: is the GPU operator running?");
-        return Err(why);
+        let names = format!("{VENDOR}gpu, {VENDOR}mig-* or {AMD_VENDOR}gpu");
+        return Err(format!("it has no {names}: is the GPU operator running?"));
+    } else if cards.iter().any(|it| it.0.vendor != cards[0].0.vendor) {
+        return Err("it has cards of two makers".to_owned());
     }
 
     let sold = |name: &str, unit: u64| {
@@ -154,6 +167,7 @@ pub(super) fn read(node: Node, tolerations: &[String]) -> Result<GpuNode, String
     };
     let driver =
         facts.version("cuda.driver-version.full", "cuda.driver", &["major", "minor", "rev"]);
+    let driver = driver.or_else(|| labels.get("amd.com/gpu.driver-version")?.parse().ok());
     let cuda = facts.version("cuda.runtime-version.full", "cuda.runtime", &["major", "minor"]);
     let software = Software { driver, cuda };
     let cards = cards.into_iter().map(with_requests).collect();

@@ -35,7 +35,7 @@ impl Fixture {
     fn new() -> Self {
         let mut allocator = Allocator::default();
         let price = Some(Usdc::from_micros(2_100_000));
-        allocator.pools.reprice(&Rates { price, ..Rates::default() }.into()).unwrap();
+        allocator.pools.reprice(&Rates { price, ..Rates::default() }.into());
         let provider = sample::identity(1).key();
         Self(Lister { provider, declared: vec![], listed: Nodes::new() }, allocator)
     }
@@ -52,6 +52,34 @@ impl Fixture {
         };
         self.1.offers(0).into_iter().map(line).collect()
     }
+}
+
+#[test]
+fn amd_cards_and_partitions_are_read_under_both_naming_strategies() {
+    let amd = |name: &str, labels: &[(&str, &str)], resource: (&str, u32)| {
+        let text = node(name, labels, &[resource]).to_string().replace("nvidia.com", "amd.com");
+        serde_json::from_str::<Value>(&text).unwrap()
+    };
+    let mi300x = ("gpu.device-id", "74a1");
+    let nodes = [
+        amd("a", &[("gpu.device-id", "740f")], ("gpu", 8)),
+        amd("b", &[mi300x, ("gpu.vram", "192G")], ("gpu", 8)),
+        amd("c", &[mi300x, ("gpu.compute-memory-partition", "cpx_nps4")], ("gpu", 64)),
+        amd("d", &[mi300x], ("dpx_nps1", 16)),
+        amd("e", &[mi300x, ("gpu.vram", "24G")], ("gpu", 8)),
+        amd("unsure", &[mi300x], ("gpu", 8)),
+        amd("unknown", &[("gpu.device-id", "164e")], ("gpu", 1)),
+    ];
+    assert_eq!(
+        Fixture::new().show(&nodes, &[]),
+        [
+            "8 × MI210, 10000m, 2.10",
+            "8 × MI300X, 10000m, 2.10",
+            "64 × MI300X 1g.24gb, 1250m, 0.2625",
+            "16 × MI300X 4g.96gb, 5000m, 1.05",
+            "8 × MI300X 1g.24gb, 10000m, 0.2625",
+        ]
+    );
 }
 
 #[test]

@@ -33,11 +33,12 @@ impl NvidiaDevices {
         self.suspects.lock().insert(card.clone(), Suspect { why, due });
     }
 
-    /// Checks in parallel the suspect cards that are due and that nothing is using.
+    /// Checks in parallel the suspect cards that are due, for sale, and that nothing is using.
     pub(crate) fn check_suspects(self: &Arc<Self>, check: &CudaCheck) {
         let is_due = |card: &&Card| {
             self.suspects.lock().get(&card.uuid).is_some_and(|it| it.due <= Instant::now())
                 && !self.is_failed(&card.uuid)
+                && !self.is_kept(card)
                 && !(card.profiles.is_empty()
                     && (self.is_leased(card) || self.other_use(card).is_some()))
         };

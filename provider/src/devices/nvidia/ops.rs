@@ -1,6 +1,7 @@
 //! The daemon's operations on NVIDIA cards.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,7 +27,7 @@ use super::{
 use crate::{
     allocator::Withheld,
     card::Card,
-    devices::{Devices, OnBusy},
+    devices::{Devices, OnBusy, nvml},
 };
 
 /// A failed report request can hang a card, so requests are spaced out, more so after a failure.
@@ -95,12 +96,24 @@ impl Devices for NvidiaDevices {
         self.cooldowns.lock().retain(|_, (since, _)| since.elapsed() < self.timeouts.cooldown);
         for card in self.cards.iter().filter(|card| !self.is_failed(&card.uuid)) {
             if card.profiles.is_empty() {
-                let why = self.other_use(card).or(self.cuda_fault(card));
-                self.withhold(card, why.map(Withheld::all));
+                let in_use = self.other_use(card).map(Withheld::all);
+                self.withhold(card, in_use.or(self.cuda_fault(card)));
             } else {
                 self.tidy_slices(card);
             }
         }
+    }
+
+    fn user_of(&self, card: &Label) -> Option<String> {
+        nvml::other_use(&self.driver, self.card(card).ok().filter(|it| !it.is_sold_in_use)?)
+    }
+
+    fn watts(&self) -> BTreeMap<Label, u32> {
+        let read = |card: &Card| {
+            let milliwatts = self.driver.device(&card.uuid).ok()?.power_usage().ok()?;
+            Some((card.uuid.clone(), (milliwatts + 500) / 1000))
+        };
+        self.cards.iter().filter(|card| !self.is_failed(&card.uuid)).filter_map(read).collect()
     }
 
     fn readings(&self, lease: LeaseId) -> Option<Vec<Reading>> {
@@ -133,7 +146,7 @@ impl Devices for NvidiaDevices {
     }
 
     fn recheck_idle_cards(&self) {
-        for card in self.cards.iter().filter(|card| !card.is_kept && !self.is_leased(card)) {
+        for card in self.cards.iter().filter(|card| !self.is_leased(card)) {
             let suspect = Suspect { why: UNTRIED.to_owned(), due: Instant::now() };
             self.suspects.lock().insert(card.uuid.clone(), suspect);
         }
@@ -141,7 +154,9 @@ impl Devices for NvidiaDevices {
 
     fn trial_slice(self: Arc<Self>) -> anyhow::Result<Option<TrialSlice>> {
         let mut found = Ok(None);
-        for card in self.cards.iter().filter(|card| !card.is_kept && !card.profiles.is_empty()) {
+        for card in
+            self.cards.iter().filter(|card| !self.is_kept(card) && !card.profiles.is_empty())
+        {
             let made = self.trial_on(card).transpose();
             found = made.unwrap_or_else(|| self.borrow_slice(card)).map(Some);
             if found.is_ok() {

@@ -161,7 +161,7 @@ impl Slices {
             (0, _) => "some of it is in slices that this provider did not make",
             _ => "the slice of a lease that has ended is still in use",
         };
-        Ok(Some(Withheld { span: stuck | others, why: why.to_owned() }))
+        Ok(Some(Withheld { span: stuck | others, why: why.to_owned(), is_fault: false }))
     }
 
     /// Returns the spans of our slices that could not be destroyed, and of others' slices.

@@ -18,7 +18,7 @@ use crate::{
         Devices, Inventory, Simulated,
         nvidia::{CudaCheck, NvidiaDevices, SliceTimeouts},
     },
-    operator::control::CardState,
+    operator::CardState,
 };
 
 const LAST_CHECK_TIMEOUT: Duration = Duration::from_secs(20);

@@ -26,7 +26,7 @@ use crate::{
     job::{Attached, JobFolder, MAX_CARDS, Outcome},
     kubernetes::{
         claims, copying,
-        manifest::{self, BUNDLE, ClaimMount, JOB, Mount, PodTemplate},
+        manifest::{self, BUNDLE, ClaimMount, JOB, Mount, NodeShare, PodTemplate},
     },
 };
 
@@ -44,9 +44,13 @@ fn ours(words: &'static str) -> impl Fn(anyhow::Error) -> Outcome {
 }
 
 /// Without NVIDIA's runtime a pod still starts, but with no cards or with all of them.
-async fn check_devices(link: &Link, leased: usize) -> Result<()> {
-    let cards = (0..MAX_CARDS).map(|minor| format!("/dev/nvidia{minor}"));
-    let devices = cards.chain(["/dev/nvidiactl".to_owned()]).map(PathBuf::from).collect();
+async fn check_devices(link: &Link, share: &NodeShare) -> Result<()> {
+    let (card, minors, shared) = match share.is_amd() {
+        true => ("/dev/dri/renderD", 128..256, "/dev/kfd"),
+        false => ("/dev/nvidia", 0..MAX_CARDS, "/dev/nvidiactl"),
+    };
+    let (cards, leased) = (minors.map(|minor| format!("{card}{minor}")), share.devices.len());
+    let devices = cards.chain([shared.to_owned()]).map(PathBuf::from).collect();
     let GuestInfo { mut devices, .. } = link.call(&Request::Survey { devices }).await?;
     let (has_driver, found) = (devices.pop().flatten().is_some(), devices.iter().flatten().count());
     let is_right = has_driver && found == leased;
@@ -212,7 +216,7 @@ impl Pods<'_> {
         let sent = self.send_files(rank, plan.bundle.1).await;
         sent.map_err(ours("its files did not reach its pod"))?;
         let link = self.bridges.borrow()[&rank].link.clone();
-        check_devices(&link, self.shares[rank].devices.len()).await.map_err(failed)?;
+        check_devices(&link, &self.shares[rank]).await.map_err(failed)?;
         Ok(address)
     }
 
