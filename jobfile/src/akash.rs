@@ -193,8 +193,8 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
     let Some(count) = gpu.read("units", count)?.filter(|count| *count > 0) else { return Ok(()) };
     let vendors =
         gpu.fields("attributes", &["vendor"])?.fields("vendor", &["nvidia", "amd", "intel"])?;
-    let has_others = vendors.get("nvidia").or(vendors.get("amd")).is_some();
-    file.note(vendors.get("intel"), "only NVIDIA's and AMD's cards are sold", !has_others);
+    let has_others = vendors.named("nvidia").or(vendors.named("amd")).is_some();
+    file.note(vendors.named("intel"), "only NVIDIA's and AMD's cards are sold", !has_others);
     let of = |vendor| vendors.items(vendor).iter().map(move |node| (node, vendor == "amd"));
     for (node, is_amd) in of("nvidia").chain(of("amd")) {
         let card = node.fields(&["model", "ram", "interface"])?;
@@ -209,7 +209,7 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         file.add_gpu(GpuSpec { model, form, is_amd, vram_mib, count, ..GpuSpec::default() });
     }
     if file.gpus.is_empty() {
-        let is_amd = vendors.get("amd").is_some() && vendors.get("nvidia").is_none();
+        let is_amd = vendors.named("amd").is_some() && vendors.named("nvidia").is_none();
         file.add_gpu(GpuSpec { count, is_amd, ..GpuSpec::default() });
     }
     Ok(())

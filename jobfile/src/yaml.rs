@@ -45,6 +45,11 @@ enum Value {
 pub(crate) struct Fields<'a>(&'a [(String, Yaml)]);
 
 impl<'a> Fields<'a> {
+    /// Like `get`, for a key that means something even with no value.
+    pub(crate) fn named(&self, key: &str) -> Option<&'a Yaml> {
+        self.0.iter().find(|(name, _)| name == key).map(|(_, node)| node)
+    }
+
     /// A key with no value counts as left out.
     pub(crate) fn get(&self, key: &str) -> Option<&'a Yaml> {
         self.0.iter().find(|(name, node)| name == key && !node.is_null()).map(|(_, node)| node)

@@ -265,8 +265,10 @@ fn a_recalled_replica_serves_until_its_replacement_is_ready() {
     let (old, ends_at) = (world.live()[0].id, Some(3600));
     world.record(Entry::Recalled { lease: old, ends_at });
     world.pass(2900);
+    world.settle();
     assert_eq!(world.live().len(), 1);
     world.pass(200);
+    world.settle();
     assert_eq!((world.live().len(), world.ready()), (2, 1));
 
     // The only host there is gives the replacement the same end, which must not start a loop.

@@ -6,7 +6,7 @@ use gpumart_market::{Model, SliceModel, Vendor};
 use gpumart_protocol::{Details, Label, MIB};
 use gpumart_runtime::job::{Hardware, Instance, Span};
 
-use crate::{allocator::WHOLE_CARD, placement::span};
+use crate::placement::span;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Card {
@@ -55,7 +55,7 @@ impl Card {
         let partition = xccs.filter(|it| *it < model.compute()).map(|compute| {
             let vram_mib = model.vram_mib * u64::from(compute) / u64::from(model.compute());
             let name = Label::lossy(&format!("{compute}g.{}gb", vram_mib.div_ceil(1024)));
-            Profile { name, id: 0, vram_mib, compute, placements: vec![WHOLE_CARD] }
+            Profile { name, id: 0, vram_mib, compute, placements: vec![Span::MAX] }
         });
         let profiles = partition.into_iter().collect();
         Self { profiles, ..Self::new(model.name, model.name, Some(model), model.vram_mib) }

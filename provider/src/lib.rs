@@ -37,7 +37,8 @@ pub use self::{
     devices::{Inventory, SimulatedCards, Supply},
     idle::supervisor::supervise_idle_job,
     operator::{
-        AskingPrice, CardState, Change, ControlCommand, HostPage, MarketStatus, OpenLease,
-        PriceRow, Problem, Report, Settings, doctor, earnings,
+        AskingPrice, CardState, Change, ControlCommand, HostPage, MarketStatus, OpenLease, Problem,
+        Report, Settings, doctor, earnings,
     },
+    prices::PriceRow,
 };

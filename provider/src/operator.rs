@@ -21,7 +21,7 @@ pub use self::{
     control::ControlCommand,
     earnings::earnings,
     page::HostPage,
-    report::{CardState, MarketStatus, OpenLease, PriceRow, Report},
+    report::{CardState, MarketStatus, OpenLease, Report},
     settings::{AskingPrice, Change, Settings},
 };
 pub(crate) use self::{

@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use gpumart_market::{is_within, matches_model};
 use gpumart_net::read_text;
 use gpumart_protocol::{Label, Offer, Sales, Usdc};
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use gpumart_seller::quota;
 
@@ -46,6 +46,17 @@ impl Rates {
             .map(|rate| rate.map(|rate| rate.share(parts, whole)));
         Self { price, spot, reserved }
     }
+}
+
+/// The prices of an hour of one card or slice. A type of lease with none is not sold.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct PriceRow {
+    pub gpu: Label,
+    pub slice: Option<Label>,
+    pub price: Option<Usdc>,
+    pub spot_price: Option<Usdc>,
+    pub reserved_price: Option<Usdc>,
 }
 
 /// A price as it is typed, in quotes or as a number.

@@ -129,7 +129,7 @@ async fn serve_page(
     let stopped = daemon::stop_signal()?;
     match json {
         true => print_json(&json!({ "url": url })),
-        false => print(&format!("The host's page is at {url}, until Ctrl-C.")),
+        false => print(&format!("Until Ctrl-C, the host's page is at {url}")),
     }?;
     tokio::select! {
         () = serving => anyhow::bail!("the page's port takes no more connections"),

@@ -57,7 +57,9 @@ fn a_webhook_hears_of_a_fault_and_of_its_end_even_if_it_fails_at_first() {
 
 /// A host with a settled lease, an open one, a delisted card, a rival, and two bids that it misses.
 fn busy_host(market: &Market) -> (Vec<Daemon>, Vec<Process>, String) {
-    let rig = Rig::new(market, "host", &Machine::of(&[H100; 4]));
+    let mut machine = Machine::of(&[H100; 4]);
+    machine.cards.iter_mut().for_each(|card| card.milliwatts = Some(71_000));
+    let rig = Rig::new(market, "host", &machine);
     let hosts =
         vec![rig.provide("--keep 3"), market.provide("rival", "--simulate H100 --price 2.90")];
     market.json("buyer", "wallet fund 100");

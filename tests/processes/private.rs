@@ -206,7 +206,7 @@ fn over_http_each_route_refuses_each_outsider_with_the_reason() {
 #[test]
 fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
     let market = Market::private();
-    let host = market.provide("host", CARDS);
+    let mut host = market.provide("host", CARDS);
     market.admit("old", "--for 8s");
     market.admit("viewer", "--role viewer");
     market.admit("ada", "");
@@ -254,11 +254,10 @@ fn over_libp2p_outsiders_cannot_connect_and_a_viewer_cannot_lease() {
         (market.json("host", "provide leases")["leases"] == json!([])).then_some(())
     });
     market.admit("ada", "");
-    let receipt = market.json("ada", &format!("down {}", text(&lease["lease"])));
-    assert_eq!(
-        json!([receipt["end_reason"], receipt["detail"]]),
-        json!(["evicted", "its member is revoked"])
-    );
+    host.process.expect(r#"reason="evicted" detail="its member is revoked""#);
+    // It has the receipt, or its own refusal if its engine has met that first.
+    let ended = market.json("ada", &format!("down {}", text(&lease["lease"])));
+    assert!(text(&ended["detail"]).ends_with("is revoked"), "{ended}");
     until("the expiry", || {
         market.call("old", "offers").stderr.contains("membership of old expired").then_some(())
     });

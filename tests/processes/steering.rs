@@ -30,6 +30,8 @@ fn prices_and_kept_cards_change_at_once_and_outlast_a_restart() {
     let lease = market.json("host", "provide leases")["leases"][0].take();
     assert_eq!(json!([lease["price_per_hour"], lease["type"]]), json!(["36.00", "on-demand"]));
     assert!(lease["ends_by"].is_u64(), "{lease}");
+    market.json("host", "provide set --keep 0 --deadline 1h");
+    run.expect("the host's owner will end this lease at 20");
     let receipt = run.finish().json(0);
     assert_eq!(receipt["price_per_hour"], "36.00");
     market.assert_billed(&receipt);

@@ -197,7 +197,7 @@ impl Run {
 pub(super) async fn show_preview(mut spec: JobSpec, home: &Home, json: bool) -> anyhow::Result<()> {
     spec.selection.size_model().await?;
     let Preview { runnable, details, rows } = spec.preview(home)?;
-    let verdict = if runnable { "This job can run." } else { "This job cannot run as it is." };
+    let verdict = if runnable { "This job is valid." } else { "This job cannot run as it is." };
     let text = format!("{}\n{verdict} Nothing was rented.", fields(rows));
     if json { print_json(&details) } else { print(&text) }
 }

@@ -37,7 +37,7 @@ pub(crate) fn show_status(it: &ServiceStatus) -> String {
         .map(|cost| format!(", {:.2} for a million tokens", cost.micros() as f64 / 1e6));
     let figures = known_fields([
         ("replicas", Some(format!("{ready} ready, of {} wanted", it.target))),
-        ("now", Some(format!("{} requests in flight, {} waiting", it.in_flight, it.waiting))),
+        ("now", Some(format!("{} in flight, {} waiting", it.in_flight, it.waiting))),
         (
             "requests",
             Some(format!(

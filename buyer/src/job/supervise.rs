@@ -44,6 +44,7 @@ use crate::{
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Prevents a busy loop if a provider answers a long poll at once.
 pub(super) const PULL_PAUSE: Duration = Duration::from_millis(20);
+const RECALL_CHECK_EVERY: Duration = Duration::from_secs(5);
 const WATCH_EVERY: Duration = Duration::from_secs(2);
 const WRITE_BACK_EVERY: Duration = Duration::from_secs(30);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -204,6 +205,7 @@ impl<'a> LeaseRun<'a> {
             () = job.ports.serve(&self.session.client) => {}
             gone = self.guard() => return Err(gone),
             () = self.keep_writing_back() => {}
+            () = Box::pin(self.watch_for_recall()) => {}
             () = Box::pin(self.until_unneeded()) => {}
             () = job.stopper.stopped() => {}
         }
@@ -301,6 +303,25 @@ impl<'a> LeaseRun<'a> {
         }
     }
 
+    /// Keeps recording when the host's owner plans to end the lease. It never returns.
+    async fn watch_for_recall(&self) {
+        let (lease, journal) = (self.session.id, &self.job.journal);
+        let mut told = journal.read(|job| job.lease(lease)?.recalled_at);
+        loop {
+            sleep(RECALL_CHECK_EVERY).await;
+            let status = within(SHORT_TIMEOUT, self.session.client.status(0, None)).await.ok();
+            let news = status.filter(|it| it.state != LeaseState::Ended && it.ends_at != told);
+            let Some(LeaseStatus { ends_at, .. }) = news else { continue };
+            told = ends_at;
+            let _ = journal.record(Entry::Recalled { lease, ends_at }).await;
+            let text = match ends_at.map(format_time) {
+                Some(time) => format!("the host's owner will end this lease at {time}"),
+                None => "the host's owner no longer plans to end this lease".to_owned(),
+            };
+            self.events.notice("notice", text);
+        }
+    }
+
     /// Pulls checkpoints periodically. Returns only once the provider has been silent too long.
     async fn guard(&self) -> anyhow::Error {
         let Some(patience) = self.job.journal.header().patience_s.map(Duration::from_secs) else {
@@ -333,33 +354,9 @@ impl<'a> LeaseRun<'a> {
             }
         };
         let watch = async {
-            let (lease, mut is_reported) = (self.session.id, false);
-            let mut told_end = self.job.journal.read(|job| job.lease(lease)?.recalled_at);
+            let mut is_reported = false;
             loop {
                 match within(patience, retry(patience, || client.status(0, None))).await {
-                    Ok(status)
-                        if status.ends_at != told_end && status.state != LeaseState::Ended =>
-                    {
-                        told_end = status.ends_at;
-                        let _ = self
-                            .job
-                            .journal
-                            .record(Entry::Recalled { lease, ends_at: told_end })
-                            .await;
-                        self.events.notice(
-                            "notice",
-                            match told_end.map(format_time) {
-                                Some(time) => {
-                                    format!("the host's owner will end this lease at {time}")
-                                }
-                                None => {
-                                    "the host's owner no longer plans to end this lease".to_owned()
-                                }
-                            },
-                        );
-                        // A host that keeps changing its mind must not fill the journal.
-                        sleep(WATCH_EVERY).await;
-                    }
                     Ok(status) if status.preempted && !is_reported => {
                         is_reported = true;
                         let why = format!("pre-empted: the job has {} s to save", Sales::NOTICE_S);

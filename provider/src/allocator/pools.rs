@@ -10,8 +10,7 @@ use gpumart_runtime::job::Place;
 use super::{Description, WHOLE_CARD};
 use crate::{
     card::Card,
-    operator::PriceRow,
-    prices::{NodeLabels, Prices, Rates},
+    prices::{NodeLabels, PriceRow, Prices, Rates},
 };
 
 /// An offer, and every place that could serve it.

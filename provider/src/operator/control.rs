@@ -155,7 +155,10 @@ impl Control {
             ControlCommand::Report => {}
             ControlCommand::Status => standing = Some(self.standing().await?),
             ControlCommand::Overview => {
-                (standing, overview) = (Some(self.standing().await?), Some(self.overview().await?));
+                (standing, overview) = (
+                    Some(self.standing().await?),
+                    Some(self.monitor.overview(&self.energy, self.gas).await?),
+                );
             }
             ControlCommand::Drain(true) => steering.drain(None)?,
             ControlCommand::DrainBy(deadline) => steering.drain(Some(deadline))?,

@@ -8,10 +8,13 @@ use gpumart_net::{
     node_client::{self, MarketPrice},
 };
 use gpumart_protocol::{Signed, StandingBid, Usdc, printable};
-use gpumart_seller::quota::DAY_S;
+use gpumart_seller::{GasPolicy, quota::DAY_S};
 use serde::{Deserialize, Serialize};
 
-use super::{Control, energy::DAYS};
+use super::{
+    energy::{DAYS, EnergyMeter},
+    monitor::Monitor,
+};
 use crate::lease::LeaseRecord;
 
 const MAX_MISSED: usize = 20;
@@ -74,18 +77,26 @@ fn missed(own: &Book, bids: &[Signed<StandingBid>], now: u64) -> Vec<MissedBids>
     all
 }
 
-impl Control {
-    pub(super) async fn overview(&self) -> anyhow::Result<Overview> {
+impl Monitor {
+    pub(super) async fn overview(
+        &self,
+        energy: &EnergyMeter,
+        gas: GasPolicy,
+    ) -> anyhow::Result<Overview> {
         let market = tokio::time::timeout(MARKET_TIMEOUT, self.market()).await;
         let refused = self.leases.accounts.refused.lock().clone();
-        Ok(Overview { days: self.days().await?, market: market.ok().and_then(Result::ok), refused })
+        Ok(Overview {
+            days: self.days(energy, gas).await?,
+            market: market.ok().and_then(Result::ok),
+            refused,
+        })
     }
 
-    async fn days(&self) -> anyhow::Result<Vec<Day>> {
+    async fn days(&self, energy: &EnergyMeter, policy: GasPolicy) -> anyhow::Result<Vec<Day>> {
         let (ledger, today) = (&self.leases.env.ledger, clock::now() / DAY_S);
         let day = |number| Day {
             number,
-            kilowatt_hours: self.energy.kilowatt_hours(number),
+            kilowatt_hours: energy.kilowatt_hours(number),
             ..Day::default()
         };
         let mut days = Vec::from_iter((0..DAYS).map(|ago| day(today - ago)));
@@ -96,7 +107,7 @@ impl Control {
                 let wei = gas.get(&entry.channel.lease()).copied().unwrap_or_default();
                 day.leases += 1;
                 day.earned = day.earned.saturating_add(settled.money.charged);
-                day.gas = day.gas.saturating_add(self.gas.worth(wei));
+                day.gas = day.gas.saturating_add(policy.worth(wei));
             }
         }
         let last = days.iter().rposition(|it| it.leases > 0 || it.kilowatt_hours.is_some());
@@ -105,7 +116,7 @@ impl Control {
     }
 
     async fn market(&self) -> anyhow::Result<(Vec<MarketPrice>, Vec<MissedBids>)> {
-        let peer = &self.monitor.visibility.peer;
+        let peer = &self.visibility.peer;
         let (prices, bids, hosts) = tokio::try_join!(
             node_client::prices(peer),
             node_client::standing_bids(peer),

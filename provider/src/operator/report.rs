@@ -10,6 +10,7 @@ use crate::{
     allocator::{Allocator, Claim},
     card::Card,
     lease::{Lease, Leases},
+    prices::PriceRow,
     system_env::SystemEnv,
     worker_job::WorkerJob,
 };
@@ -55,17 +56,6 @@ pub struct MarketStatus {
     /// What needs the operator's attention.
     #[serde(default)]
     pub problems: Vec<Problem>,
-}
-
-/// The prices of an hour of one card or slice. A type of lease with none is not sold.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct PriceRow {
-    pub gpu: Label,
-    pub slice: Option<Label>,
-    pub price: Option<Usdc>,
-    pub spot_price: Option<Usdc>,
-    pub reserved_price: Option<Usdc>,
 }
 
 /// A card, as its provider's operator sees it.

@@ -18,7 +18,10 @@ fn engine() -> String {
 fn an_ssh_session_stays_up_while_a_price_changes_and_a_recalled_cards_job_moves() {
     let (market, _host) = Market::selling(&format!("--simulate L4:2 --price 36 {}", engine()));
     market.json("tenant", "wallet fund 100");
-    market.json("tenant", &format!("rent --gpu L4 --name box --image {}", image("busybox")));
+    market.json(
+        "tenant",
+        &format!("rent --gpu L4 --budget 50 --name box --image {}", image("busybox")),
+    );
     let mut ssh = market.spawn("tenant", "ssh box -- cat");
     ssh.send("before\n");
     ssh.expect("before\n");
@@ -30,14 +33,15 @@ fn an_ssh_session_stays_up_while_a_price_changes_and_a_recalled_cards_job_moves(
     job.expect("working");
     let _other = market.provide("other", &format!("--simulate L4 --price 50 {}", engine()));
     market.json("host", "provide set --price 72");
-    market.json("host", "provide set --keep 1 --deadline 5s");
+    market.json("host", "provide set --keep 1 --deadline 1h");
     job.expect("the host's owner will end this lease at");
+    market.json("host", "provide set --keep 1 --deadline 2s");
     assert_eq!(job.finish().output(), "working\nsaved\n");
 
     ssh.send("after\n");
     ssh.expect("after\n");
     assert!(!market.call("tenant", "ps").stderr.contains("hardware back"));
-    market.json("host", "provide drain --deadline 2h");
+    market.json("host", "provide drain --deadline 10m");
     until("the warning", || {
         market.call("tenant", "ps").stderr.contains("hardware back").then_some(())
     });
