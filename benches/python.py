@@ -61,6 +61,14 @@ def main() -> None:
         ),
         bare=lambda: subprocess.run([sys.executable, "-c", "pass"], check=True),
     )
+    report(
+        "import of all",
+        40,
+        gpumart=lambda: subprocess.run(
+            [sys.executable, "-c", "from gpumart import *"], check=True
+        ),
+        bare=lambda: subprocess.run([sys.executable, "-c", "pass"], check=True),
+    )
     engine, cdi, registry = (
         os.environ[f"GPUMART_TEST_{it}"] for it in ("ENGINE", "CDI", "REGISTRY")
     )

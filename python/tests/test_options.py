@@ -94,3 +94,8 @@ def test_a_wrong_value_is_named():
     assert "hunter2" not in str(caught.value)
     with pytest.raises(gpumart.InvalidSpec, match="`budget`"):
         gpumart.function(budget="lots")
+
+
+def test_each_public_name_loads_and_the_import_alone_loads_no_asyncio():
+    script = "import sys, gpumart; assert 'asyncio' not in sys.modules; from gpumart import *"
+    subprocess.run([sys.executable, "-c", script], check=True)
