@@ -34,7 +34,7 @@ from typing import (
 )
 
 from ._errors import ArgumentError, BadResult, InvalidSpec, LeaseLost, RemoteError
-from ._loop import Background, Blocking, BlockingMethod
+from ._loop import SIGNAL_CHECK_S, Background, Blocking, BlockingMethod
 from ._options import Container, Money, Time, word
 from ._pool import CALLS_PER_LEASE, OWN_KEYWORDS, PYTHON, Pool, Settings, pool_for
 
@@ -197,7 +197,7 @@ class Map(Generic[R]):
         try:
             while (running := window.fill()) or window.made:
                 if running:
-                    concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
+                    concurrent.futures.wait(running, SIGNAL_CHECK_S, "FIRST_COMPLETED")
                 else:
                     yield window.take()
         finally:

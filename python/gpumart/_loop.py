@@ -6,6 +6,7 @@ Blocking also works where a loop is running already, as in a notebook.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
 import threading
@@ -15,6 +16,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 P = ParamSpec("P")
 T = TypeVar("T")
 Owner = TypeVar("Owner")
+
+SIGNAL_CHECK_S = 0.2
 
 _starting = threading.Lock()
 
@@ -52,12 +55,18 @@ class Background(Generic[T]):
     def cancel(self) -> None:
         self._loop.call_soon_threadsafe(lambda: self._task.cancel())
 
+    def _wait(self) -> None:
+        # Python acts on a signal that comes just before a lock's wait only once that wait ends.
+        while not self.ended.done():
+            with contextlib.suppress(concurrent.futures.TimeoutError):
+                self.ended.result(SIGNAL_CHECK_S)
+
     def result(self) -> T:
         try:
-            self.ended.result()
+            self._wait()
         except BaseException:
             self.cancel()
-            self.ended.result()
+            self._wait()
             raise
         return self._task.result()
 

@@ -99,3 +99,22 @@ def test_a_wrong_value_is_named():
 def test_each_public_name_loads_and_the_import_alone_loads_no_asyncio():
     script = "import sys, gpumart; assert 'asyncio' not in sys.modules; from gpumart import *"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_signal_that_wakes_no_wait_still_interrupts_a_call():
+    # `interrupt_main` marks a signal as pending, as one that comes just before a wait does.
+    script = """
+import _thread, asyncio, signal
+from gpumart._loop import Background
+signal.signal(signal.SIGINT, signal.default_int_handler)
+async def work():
+    await asyncio.sleep(0.3)
+    _thread.interrupt_main()
+    await asyncio.sleep(30)
+    print("not interrupted")
+Background(work()).result()
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert (ended.stdout, "KeyboardInterrupt" in ended.stderr) == ("", True)
