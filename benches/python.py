@@ -17,11 +17,16 @@ from concurrent.futures import ProcessPoolExecutor
 import gpumart
 
 COMMAND = [sys.executable, "-m", "gpumart", "--json"]
+IMPORTS = {"import": "import gpumart", "import of all": "from gpumart import *"}
 LARGE = bytes(32 << 20)
 
 
 def echo(value: object) -> object:
     return value
+
+
+def in_new_python(line: str) -> Callable[[], object]:
+    return lambda: subprocess.run([sys.executable, "-c", line], check=True)
 
 
 def report(what: str, times: int, **sides: Callable[[], object]) -> None:
@@ -53,22 +58,8 @@ def daemon(*words: str) -> Iterator[dict[str, str]]:
 
 
 def main() -> None:
-    report(
-        "import",
-        40,
-        gpumart=lambda: subprocess.run(
-            [sys.executable, "-c", "import gpumart"], check=True
-        ),
-        bare=lambda: subprocess.run([sys.executable, "-c", "pass"], check=True),
-    )
-    report(
-        "import of all",
-        40,
-        gpumart=lambda: subprocess.run(
-            [sys.executable, "-c", "from gpumart import *"], check=True
-        ),
-        bare=lambda: subprocess.run([sys.executable, "-c", "pass"], check=True),
-    )
+    for what, line in IMPORTS.items():
+        report(what, 40, gpumart=in_new_python(line), bare=in_new_python("pass"))
     engine, cdi, registry = (
         os.environ[f"GPUMART_TEST_{it}"] for it in ("ENGINE", "CDI", "REGISTRY")
     )
