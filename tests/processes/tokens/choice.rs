@@ -132,10 +132,11 @@ fn a_seller_that_is_far_slower_loses_to_one_that_is_a_little_dearer() {
     let (fast, proxy) = (market.sell_words("fast", &fast, ""), market.buy_words("--budget 1"));
     let only_fast = with(streamed(40), "provider", json!({ "only": [fast.ready["peer_id"]] }));
     let by_price = with(streamed(40), "provider", json!({ "sort": "price" }));
-    // A tab's first call waits for its deposit, and so is not timed.
-    for call in [&only_fast, &only_fast, &with(by_price.clone(), "max_tokens", json!(1)), &by_price]
-    {
+    // A tab's first call waits for its deposit, and so is not timed. Speed is a median, and so
+    // one stall of the fast seller does not count.
+    let opening = with(by_price.clone(), "max_tokens", json!(1));
+    for call in [&only_fast; 4].into_iter().chain([&opening, &by_price]) {
         assert_eq!(proxy.seller_of(call) == fast.ready["peer_id"], *call == only_fast);
     }
-    assert_eq!(proxy.seller_of(&chat(300)), fast.ready["peer_id"]);
+    assert_eq!(proxy.seller_of(&chat(40)), fast.ready["peer_id"]);
 }

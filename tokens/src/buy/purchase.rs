@@ -265,17 +265,16 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         let is_late = stop.is_cancelled() && !reply.gone.is_cancelled();
         let (whole_s, first_token_s) =
             (began.elapsed().as_secs_f64(), first_token_s.get().copied());
-        let concluded = self.conclude(paid, received, answer, reply);
-        match concluded {
-            _ if is_first => {}
-            Ok(Some(usage)) => self.sellers.note_time(
-                seller.provider,
-                first_token_s,
-                whole_s,
-                usage.output / call.choices.max(1),
-            ),
-            Err(_) if is_late => self.sellers.note_time(seller.provider, Some(whole_s), whole_s, 0),
-            _ => {}
+        let note_time = |first_token_s, tokens| {
+            if !is_first {
+                self.sellers.note_time(seller.provider, first_token_s, whole_s, tokens);
+            }
+        };
+        let note_whole =
+            |usage: Usage| note_time(first_token_s, usage.output / call.choices.max(1));
+        let concluded = self.conclude(paid, received, answer, reply, note_whole);
+        if is_late && concluded.is_err() {
+            note_time(Some(whole_s), 0);
         }
         let late = || {
             CallError::new(
@@ -284,7 +283,7 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
                 format!("the seller had not answered after {whole_s:.1} s"),
             )
         };
-        concluded.map(drop).map_err(|error| if is_late { late() } else { error })
+        concluded.map_err(|error| if is_late { late() } else { error })
     }
 
     /// Returns when the seller has had enough time.
@@ -302,14 +301,16 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         let _ = timeout(CALL_TIMEOUT, for_first_token).await;
     }
 
-    /// Books the call, and ends the client's answer. Returns its usage if the answer is whole.
+    /// Books the call, and ends the client's answer. A whole answer is noted before it ends, so that
+    /// it counts in the choice for the client's next call.
     fn conclude(
         &self,
         mut paid: Reservation<E>,
         received: Result<Received, CallError>,
         mut answer: Answer,
         reply: &mut Reply,
-    ) -> Result<Option<Usage>, CallError> {
+        note_whole: impl FnOnce(Usage),
+    ) -> Result<(), CallError> {
         let (Order { call, counter, input }, seller) =
             (self.order, self.listing.announcement.signer());
         let whole = match received {
@@ -348,8 +349,9 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
         if let Some(whole) = whole {
             let body = answer.read_whole(&whole, book).ok_or_else(broke_off)?;
             self.sellers.note_answer(self.listing, call);
+            note_whole(booked);
             reply.respond(Some(seller), json_response(body));
-            return Ok(Some(booked));
+            return Ok(());
         }
         let (bill, events) = ({ book }(&answer), reply.events.take().ok_or_else(broke_off));
         let error = (!answer.is_done).then(if reply.gone.is_cancelled() {
@@ -358,12 +360,15 @@ impl<E: TabPayerEnv> Purchase<'_, E> {
             broke_off
         });
         match &error {
-            None => self.sellers.note_answer(self.listing, call),
+            None => {
+                self.sellers.note_answer(self.listing, call);
+                note_whole(booked);
+            }
             Some(error) if !reply.gone.is_cancelled() => self.sellers.note_failure(seller, error),
             Some(_) => {}
         }
         let _ = events?.try_send(answer.last_events(call, bill, error.map(|it| it.json())));
-        Ok(answer.is_done.then_some(booked))
+        Ok(())
     }
 }
 
