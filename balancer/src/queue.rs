@@ -174,6 +174,11 @@ impl Balancer {
         });
     }
 
+    /// The requests that are in flight or waiting.
+    pub fn open(&self) -> u32 {
+        self.0.lock().open
+    }
+
     /// The requests that a replica has.
     pub fn in_flight(&self, lease: LeaseId) -> u32 {
         self.0.lock().replicas.values().find(|it| it.lease == lease).map_or(0, |it| it.load)

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, ensure};
+use gpumart_balancer::Balancer;
 use gpumart_jobs::Error;
 use gpumart_net::{Contact, Multiaddr, Network, Peer, Role, clock, node_client};
 use gpumart_payments::{Chain, JobFilter, Ledger, LedgerEntry, PaymentPlan, Rail, Secret, Wallet};
@@ -148,8 +149,14 @@ pub struct Buyer {
     pub(crate) changes: Changes,
     pub(crate) config: Config,
     pub(crate) rail: Rail,
-    /// The services whose addresses this process serves, by their jobs' ids.
-    pub(crate) services: Mutex<BTreeMap<String, Arc<Mutex<ServiceStatus>>>>,
+    /// By their jobs' ids.
+    pub(crate) services: Mutex<BTreeMap<String, Served>>,
+}
+
+/// A service whose address this process serves.
+pub(crate) struct Served {
+    pub(crate) status: Arc<Mutex<ServiceStatus>>,
+    pub(crate) balancer: Arc<Balancer>,
 }
 
 impl Buyer {

@@ -82,6 +82,7 @@ async fn run(config: Config, stays: bool) -> anyhow::Result<()> {
         log: folder.join(LOG),
         installed_ms: installed_ms(config.require_executable()?),
         build: build_id(config.require_executable()?).unwrap_or_default(),
+        open_requests: 0,
     };
     let (buyer, (woken, stopped)) = (Buyer::open(config).await?, Default::default());
     let engine = Arc::new(Engine { buyer, info, stays, woken, stopped });

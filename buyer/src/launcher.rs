@@ -66,6 +66,9 @@ pub struct EngineInfo {
     /// The same for each copy of one build of the executable.
     #[serde(default)]
     pub build: String,
+    /// The requests that it is passing to services, which stopping it would cut off.
+    #[serde(default)]
+    pub open_requests: u32,
 }
 
 /// Hashes an executable's length and its two ends, where a linker puts its own id and its tables.
@@ -168,10 +171,11 @@ impl Config {
     }
 
     /// Has the engine look at the ledger, and returns whether one did. If none runs, or an older
-    /// executable's does, it starts one and does not wait for that.
+    /// executable's does and has no request open, it starts one and does not wait for that.
     pub(crate) async fn wake_engine(&self) -> anyhow::Result<bool> {
         let executable = self.require_executable()?;
         match self.call_engine(Method::POST, "/v1/engine/wake").await {
+            Ok(engine) if engine.open_requests > 0 => return Ok(true),
             Ok(engine) if engine.installed_ms >= installed_ms(executable) => return Ok(true),
             Ok(engine) if build_id(executable).is_ok_and(|it| it == engine.build) => {
                 return Ok(true);

@@ -336,6 +336,22 @@ impl Market {
         self.spawn("buyer", &format!("run '{}' --json --vram 1GB {flags}", program(name)))
     }
 
+    /// Has the copy of the executable at `copy` list `buyer`'s jobs.
+    pub(crate) fn run_copy(&self, copy: &str) {
+        let own = self.command("buyer", "jobs");
+        let mut command = Command::new(self.path(copy));
+        command.arg("jobs").envs(own.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.stdout(File::create(self.path("listed")).unwrap());
+        // Another test's fork may hold the copy open for a moment.
+        assert!(until("the copy to run", || command.status().ok()).success());
+    }
+
+    /// Copies the executable to `copy`. With `extra` bytes, it counts as another build.
+    pub(crate) fn install_copy(&self, copy: &str, extra: u64) {
+        let bytes = fs::copy(self.command("buyer", "jobs").get_program(), self.path(copy)).unwrap();
+        File::options().append(true).open(self.path(copy)).unwrap().set_len(bytes + extra).unwrap();
+    }
+
     /// Signals the engine that a command of ours started in `home`, and returns its id.
     pub(crate) fn signal_engine(&self, home: &str, signal: Signal) -> Pid {
         let pid = until("an engine", || self.json(home, "engine")["pid"].as_i64());

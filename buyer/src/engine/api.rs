@@ -51,22 +51,23 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
 }
 
 async fn info(State(engine): Shared) -> Json<EngineInfo> {
-    Json(engine.info.clone())
+    let open_requests = engine.buyer.services.lock().values().map(|it| it.balancer.open()).sum();
+    Json(EngineInfo { open_requests, ..engine.info.clone() })
 }
 
 async fn wake(State(engine): Shared) -> Json<EngineInfo> {
     engine.woken.notify_one();
-    Json(engine.info.clone())
+    info(State(engine)).await
 }
 
 async fn stop(State(engine): Shared) -> Json<EngineInfo> {
     // The answer leaves before the process does.
-    let info = engine.info.clone();
+    let info = info(State(engine.clone())).await;
     tokio::spawn(async move {
         tokio::time::sleep(std::time::Duration::from_millis(50)).await;
         engine.stopped.cancel();
     });
-    Json(info)
+    info
 }
 
 async fn list(State(engine): Shared) -> Answer<Vec<JobView>> {
@@ -78,7 +79,7 @@ async fn show(State(engine): Shared, Path(name): Path<String>) -> Answer<JobView
 }
 
 async fn status(State(engine): Shared, Path(name): Path<String>) -> Answer<ServiceStatus> {
-    let served = |id: &str| Some(Json(engine.buyer.services.lock().get(id)?.lock().clone()));
+    let served = |id: &str| Some(Json(engine.buyer.services.lock().get(id)?.status.lock().clone()));
     match served(&name) {
         Some(status) => Ok(status),
         None => {

@@ -47,7 +47,7 @@ use super::{
     service_view::{API_KEY, shortfall},
     work::{VERSIONS, Work},
 };
-use crate::status::ServiceStatus;
+use crate::{buyer::Served, status::ServiceStatus};
 
 const TICK: Duration = Duration::from_secs(1);
 /// The time for the last answers to leave, once the service has ended.
@@ -202,7 +202,8 @@ impl JobRun<'_> {
         let answer = axum::routing::any(answer);
         let router = Router::new().route("/", answer.clone()).route("/{*path}", answer);
         let _serving = AbortOnDropHandle::new(tokio::spawn(listener.serve(router)));
-        self.buyer.services.lock().insert(self.journal.id().to_owned(), status.clone());
+        let served = Served { status: status.clone(), balancer: service.balancer.clone() };
+        self.buyer.services.lock().insert(self.journal.id().to_owned(), served);
         pending().await
     }
 

@@ -166,6 +166,18 @@ fn the_address_has_a_key_and_limits_and_outlasts_the_engine_and_an_update() {
         "{metrics}"
     );
 
+    // A newer build replaces the engine only once it has no request open.
+    let (old, held) = (market.json("buyer", "engine")["pid"].take(), api.open(600));
+    held.peek(&mut [0]).unwrap();
+    market.install_copy("newer", 1);
+    market.run_copy("newer");
+    assert_eq!(market.json("buyer", "engine")["pid"], old);
+    drop(held);
+    until("another engine", || {
+        market.run_copy("newer");
+        market.json("buyer", "engine")["pid"].as_u64().filter(|it| old != *it)
+    });
+
     market.signal_engine("buyer", Signal::KILL);
     let replica = market.await_replicas("api", 1);
     assert_eq!(api.get("/").json(200)["VERSION"], "1");
