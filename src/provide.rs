@@ -38,7 +38,7 @@ pub(crate) struct ProvideCommand {
 
 #[derive(Debug, Args)]
 pub(crate) struct Provide {
-    /// USDC for an hour of one card, or `auto`. A slice costs its share of the compute
+    /// USDC for an hour of one card, or `auto`. A slice costs the share of the card that it blocks
     #[arg(long, value_parser = set::price_or_auto, allow_negative_numbers = true)]
     #[arg(required_unless_present_any = ["config", "spot_price"])]
     price: Option<set::Price>,

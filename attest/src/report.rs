@@ -57,7 +57,7 @@ pub enum CheckOutcome {
     Passed,
     #[strum(to_string = "FAILED")]
     Failed,
-    #[strum(to_string = "not made")]
+    #[strum(to_string = "skipped")]
     NotMade,
 }
 

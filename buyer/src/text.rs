@@ -25,8 +25,11 @@ pub fn show_finding(finding: &Finding) -> String {
     format!("{several}{}, {level}: {rate}", describe(*count, gpu, slice.as_ref()))
 }
 
-/// A length of time, in whole minutes once it is long.
+/// A length of time, in whole minutes once it is long, and in days from a month on.
 pub fn rough_time(seconds: u64) -> String {
+    if let days @ 30.. = seconds / 86_400 {
+        return format!("{days} days");
+    }
     let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
     humantime::format_duration(std::time::Duration::from_secs(rounded_s)).to_string()
 }

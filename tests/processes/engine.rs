@@ -1,7 +1,7 @@
 //! Jobs that the engine queues, recovers and carries on.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     os::unix::{fs::PermissionsExt, net::UnixStream},
@@ -42,6 +42,11 @@ fn a_queued_job_is_listed_and_runs_what_was_submitted_after_its_engine_is_killed
     market.write("work/in.txt", "edited afterwards");
 
     let rows = market.json("buyer", "ps --label team=a");
+    assert_eq!(
+        market.json("buyer", &format!("ps {}", text(&rows[0]["job"]))).as_array().unwrap().len(),
+        1
+    );
+    market.call("buyer", "ps nobody").assert_refused(1, "the name or the id `nobody`");
     assert_eq!(
         json!([rows[0]["name"], rows[0]["state"], rows[0]["lease"], rows[1]]),
         json!(["first", "queued", null, null])
@@ -269,20 +274,11 @@ fn a_newer_executable_replaces_the_engine_and_the_job_goes_on() {
     let (market, _host) = Market::selling(HOST);
     market.run("sleep", "-d --name long -- 600").finish().json(0);
     let old = market.json("buyer", "engine")["pid"].take();
-    let command = market.command("buyer", "jobs");
-    fs::copy(command.get_program(), market.path("newer")).unwrap();
-    // Another test's fork may hold the copy open for a moment.
-    let run_copy = || {
-        let mut newer = Command::new(market.path("newer"));
-        newer.arg("jobs").envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        newer.stdout(File::create(market.path("listed")).unwrap()).status().ok()
-    };
-    until("the copy to run", run_copy);
+    market.install_copy("same", 0);
+    market.run_copy("same");
     assert_eq!(market.json("buyer", "engine")["pid"], old, "the same build replaced it");
-    let changed = File::options().append(true).open(market.path("newer")).unwrap();
-    changed.set_len(changed.metadata().unwrap().len() + 1).unwrap();
-    drop(changed);
-    until("another build to run", run_copy);
+    market.install_copy("newer", 1);
+    market.run_copy("newer");
     let new = until("its engine", || {
         market.json("buyer", "engine")["pid"].as_u64().filter(|it| old != *it)
     });

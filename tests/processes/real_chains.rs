@@ -138,4 +138,6 @@ fn a_provider_whose_eth_runs_low_is_warned() {
     let mut host = market.provide("host", ONE_SLICED_H100);
     host.process.expect(&format!("gas is running low: send ETH to {}", key.address()));
     assert_eq!(market.offers("").len(), 6);
+    let problems = market.json("host", "provide status")["problems"].take();
+    assert!(problems.as_array().unwrap().iter().any(|it| it["kind"] == "low_gas"), "{problems}");
 }

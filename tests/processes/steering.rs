@@ -126,3 +126,16 @@ fn an_automatic_price_starts_at_the_index_and_never_under_its_floor() {
     let prices = market.json("host", "provide cards")["prices"].take();
     assert_eq!(json!([prices[0]["price"], prices[1]["price"]]), json!(["2.00", "1.50"]));
 }
+
+#[test]
+#[ignore = "takes ten minutes: run scripts/slow-tests prices"]
+fn long_an_idle_hosts_automatic_price_falls_by_one_step_in_ten_minutes() {
+    let market = Market::start();
+    let _other = market.provide("other", "--simulate L4 --price 2");
+    market.shows("/v1/prices", |it| it["items"][0]["index"] == "2.00");
+    let host = market.provide("host", "--simulate L4 --price auto --floor 0.80");
+    let own = format!("'provider={}'", text(&host.ready["peer_id"]));
+    std::thread::sleep(std::time::Duration::from_secs(540));
+    market.await_offers(&own, json!([["2.00", 1]]));
+    market.await_offers(&own, json!([["1.981", 1]]));
+}

@@ -29,6 +29,8 @@ pub(super) fn listed_since(shows_all: bool) -> u64 {
 /// List your open leases and queued jobs, and the leases that ended in the last day
 #[derive(Debug, Args)]
 pub struct Ps {
+    /// List only those of this job, by its name or its id, or this lease
+    name: Option<String>,
     /// List every lease
     #[arg(short, long)]
     all: bool,
@@ -41,7 +43,14 @@ impl Ps {
     /// Runs the command.
     pub async fn run(self, context: &Context) -> anyhow::Result<()> {
         let buyer = context.buyer().await?;
-        let mut rows = buyer.leases(listed_since(self.all)).await?;
+        let mut rows = buyer.leases(listed_since(self.all || self.name.is_some())).await?;
+        if let Some(name) = &self.name {
+            rows.retain(|row| {
+                let lease = row.lease.map(|it| it.to_string());
+                [&row.name, &row.job, &lease].iter().any(|it| it.as_ref() == Some(name))
+            });
+            anyhow::ensure!(!rows.is_empty(), "no lease has the name or the id `{name}`");
+        }
         rows.retain(|row| self.label.iter().all(|(key, value)| row.labels.get(key) == Some(value)));
         if context.json { print_json(&rows) } else { print(&show_leases(&rows)) }?;
         for id in

@@ -61,7 +61,7 @@ impl Models {
                 Some(_) => {
                     "Nobody sells that model on those terms now. `gpumart models` lists all."
                 }
-                None => "No tokens are on sale on those terms now.",
+                None => "No seller of tokens was found. `gpumart sell` makes you one.",
             });
         }
         if context.json {

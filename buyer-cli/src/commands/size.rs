@@ -108,8 +108,11 @@ fn show_fits(fits: &[Fit], shown: usize) -> String {
         ]
     };
     let price = if fits[0].price_per_hour.is_some() { "USDC/H" } else { "" };
-    let more = (fits.len() > shown)
-        .then(|| format!("\nand {} more, which --all lists", fits.len() - shown));
+    let more = fits.get(shown).map(|next| {
+        let are_unsold = !price.is_empty() && next.price_per_hour.is_none();
+        let unsold = if are_unsold { " that nobody offers now" } else { "" };
+        format!("\nand {} more{unsold}; --all lists them", fits.len() - shown)
+    });
     table(with_head(["FITS", "EACH", price], fits[..shown].iter().map(row)))
         + &more.unwrap_or_default()
 }
