@@ -208,9 +208,12 @@ fn resources(resources: &Fields<'_>, file: &mut JobFile) -> anyhow::Result<()> {
         let form = form.filter(|_| model.as_ref().is_some_and(has_forms)).map(str::to_owned);
         file.add_gpu(GpuSpec { model, form, is_amd, vram_mib, count, ..GpuSpec::default() });
     }
-    if file.gpus.is_empty() {
-        let is_amd = vendors.named("amd").is_some() && vendors.named("nvidia").is_none();
-        file.add_gpu(GpuSpec { count, is_amd, ..GpuSpec::default() });
+    // A vendor with no list stands for any of its cards.
+    for vendor in ["nvidia", "amd"] {
+        let is_any = vendors.named(vendor).is_some() && vendors.items(vendor).is_empty();
+        if is_any || (vendor == "nvidia" && !has_others) {
+            file.add_gpu(GpuSpec { count, is_amd: vendor == "amd", ..GpuSpec::default() });
+        }
     }
     Ok(())
 }

@@ -512,7 +512,9 @@ fn choice(resources: &Fields<'_>, place: Placement, file: &mut JobFile) -> anyho
 /// Reads `H100`, `H100:8`, `H100:0.5` or `80GB+`, with an optional `nvidia:` or `amd:`.
 fn accelerator(text: &str) -> anyhow::Result<GpuSpec> {
     let mut parts = text.split(':').map(str::trim).peekable();
-    parts.next_if(|vendor| ["nvidia", "amd"].iter().any(|it| vendor.eq_ignore_ascii_case(it)));
+    let vendor =
+        parts.next_if(|vendor| ["nvidia", "amd"].iter().any(|it| vendor.eq_ignore_ascii_case(it)));
+    let is_amd = vendor.is_some_and(|it| it.eq_ignore_ascii_case("amd"));
     let (name, number) = (parts.next().unwrap_or_default(), parts.next().unwrap_or("1"));
     let fraction = number.parse().ok().filter(|it: &f64| *it > 0.0 && *it < 1.0);
     let count =
@@ -522,13 +524,7 @@ fn accelerator(text: &str) -> anyhow::Result<GpuSpec> {
     let size = name.trim_end_matches('+');
     let is_size =
         size.starts_with(|c: char| c.is_ascii_digit()) && size.contains(['G', 'g', 'M', 'm']);
-    match nominal_mib(size).ok().filter(|_| is_size) {
-        Some(mib) => Ok(GpuSpec { vram_mib: Some(mib), count, share_millis, ..GpuSpec::default() }),
-        None => Ok(GpuSpec {
-            model: Some(model_name(name)?),
-            count,
-            share_millis,
-            ..GpuSpec::default()
-        }),
-    }
+    let vram_mib = nominal_mib(size).ok().filter(|_| is_size);
+    let model = vram_mib.is_none().then(|| model_name(name)).transpose()?;
+    Ok(GpuSpec { model, is_amd, vram_mib, count, share_millis, ..GpuSpec::default() })
 }

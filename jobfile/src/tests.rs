@@ -84,6 +84,10 @@ fn amd_cards_are_taken_and_other_makers_refused() {
         assert_eq!((file.gpus[0].model.as_deref(), file.gpus[0].is_amd), (model, true), "{vendor}");
         assert!(file.notes.iter().all(|it| !it.refused));
     }
+    let vendors = |file: JobFile| Vec::from_iter(file.gpus.iter().map(|it| it.is_amd));
+    let both = SDL.replace("nvidia: [", "amd:\n              nvidia: [");
+    assert_eq!(vendors(JobFile::parse(&both).unwrap()).last(), Some(&true));
+    assert_eq!(vendors(JobFile::parse("resources:\n  accelerators: amd:80GB+").unwrap()), [true]);
     assert!(of("intel: [{model: max1100}]").notes.iter().any(|it| it.refused));
 }
 
