@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A real cluster of one node, `rig`, which says that it has four H100s. There is no controller
+# A real cluster of one node, `rig`, which says that it has four H100s, or with
+# GPUMART_TEST_MAKER=amd, four MI300Xs. There is no controller
 # manager, so nothing evicts pods, taints nodes or collects garbage unasked. As on k3s, a pod gets
 # its cards only with the RuntimeClass `nvidia`. cluster/nvidia-runtime says how to break that, and
 # cluster/network_policy.py how network policies are enforced.
@@ -91,6 +92,8 @@ END
     --hostname-override rig --node-ip 192.168.77.2
 }
 
+rig_maker=${GPUMART_TEST_MAKER:-nvidia}
+
 start_plugins() {
   local grpc=$rig_engines/grpc/usr/lib
   serve network-policy python3 "$rig_scripts/cluster/network_policy.py" \
@@ -98,8 +101,8 @@ start_plugins() {
   # The kubelet clears this folder as it starts.
   await_that "the kubelet" test -S /var/lib/kubelet/device-plugins/kubelet.sock
   serve device-plugin env PYTHONPATH="$grpc/python3/dist-packages" \
-    LD_LIBRARY_PATH="$grpc/$(uname -m)-linux-gnu" python3 -B "$rig_scripts/cluster/device_plugin.py"
-  await_that "the device plugin" test -S /var/lib/kubelet/device-plugins/nvidia.sock
+    LD_LIBRARY_PATH="$grpc/$(uname -m)-linux-gnu" python3 -B "$rig_scripts/cluster/device_plugin.py" "$rig_maker"
+  await_that "the device plugin" test -S "/var/lib/kubelet/device-plugins/$rig_maker.sock"
   await_that "network policies" test -e /run/network-policy.applied
 }
 
@@ -118,8 +121,11 @@ start_kubernetes() {
     kubectl create --filename - <<<'{"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass",
       "metadata": {"name": "nvidia"}, "handler": "nvidia"}'
     kubectl wait node/rig --for condition=Ready --timeout 60s
-    kubectl label node rig pool=real nvidia.com/gpu.{product=NVIDIA-H100-80GB-HBM3,memory=81559}
-    kubectl wait node/rig --for 'jsonpath={.status.allocatable.nvidia\.com/gpu}=4' --timeout 60s
+    case $rig_maker in
+      amd) kubectl label node rig pool=real amd.com/gpu.{device-id=74a1,vram=192G} ;;
+      *) kubectl label node rig pool=real nvidia.com/gpu.{product=NVIDIA-H100-80GB-HBM3,memory=81559} ;;
+    esac
+    kubectl wait node/rig --for "jsonpath={.status.allocatable.$rig_maker\.com/gpu}=4" --timeout 60s
   } >/dev/null
   write_kubeconfig "$GPUMART_TEST_KUBECONFIG" "$(kubectl create token provider --namespace gpumart --duration 24h)"
 }

@@ -18,7 +18,7 @@ use k8s_openapi::api::{
 use kube::Resource;
 use serde_json::{Result, Value, from_value, json};
 
-use super::{AMD_KIND, AMD_VENDOR, GPU_TAINTS, Kubernetes, VENDOR};
+use super::{AMD_KIND, AMD_VENDOR, GPU_TAINTS, Kubernetes, NVIDIA_RUNTIME, VENDOR};
 use crate::{
     container::{NOT_PUBLIC, Pinned, blanked_variables},
     job::Hardware,
@@ -174,13 +174,16 @@ impl PodTemplate<'_> {
             ORPHAN_TIMEOUT_S * 10
         );
         let keep = format!("until [ -e {DATA_FOLDER}/{DISMISSED} ]; do sleep 0.5; done");
+        // In a cluster of both makers' cards, AMD's nodes have no handler for NVIDIA's class.
+        let runtime = settings.containers.runtime.as_ref();
+        let runtime = runtime.filter(|it| !share.is_amd() || *it != NVIDIA_RUNTIME);
         let mut spec = json!({
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "terminationGracePeriodSeconds": self.grace_s + FETCH_S,
             "activeDeadlineSeconds": limits.seconds + pull_s + 2 * ORPHAN_TIMEOUT_S,
-            "runtimeClassName": settings.containers.runtime,
+            "runtimeClassName": runtime,
             // The cluster's own name server would reveal all its services to the job.
             "dnsPolicy": "None",
             "dnsConfig": { "nameservers": dns },

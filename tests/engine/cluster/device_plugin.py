@@ -1,10 +1,14 @@
-"""Offers the kubelet four `nvidia.com/gpu`, and hands them out as NVIDIA's plugin does by default.
+"""Offers the kubelet four cards, and hands them out as their maker's plugin does by default.
 
-That is by NVIDIA_VISIBLE_DEVICES alone, which means nothing to any runtime but nvidia-runtime.
+Usage: device_plugin.py nvidia|amd
+
+NVIDIA's only sets NVIDIA_VISIBLE_DEVICES, which means nothing to any runtime but nvidia-runtime.
+AMD's names /dev/kfd and two nodes for each card, which are all /dev/zero here.
 The messages are those of the kubelet's deviceplugin/v1beta1. They are so few and so short that they
 are encoded here, which saves a protobuf compiler.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +17,15 @@ import grpc
 from add_devices import CARDS, VARIABLE
 
 FOLDER = "unix:///var/lib/kubelet/device-plugins"
-SOCKET = "nvidia.sock"
+MAKER = sys.argv[1]
+SOCKET = f"{MAKER}.sock"
 
 
 def field(number: int, value: bytes | str) -> bytes:
     data = value.encode() if isinstance(value, str) else value
-    assert len(data) < 128, "the length must fit in one byte"
-    return bytes([number << 3 | 2, len(data)]) + data
+    high, low = divmod(len(data), 128)
+    length = [low | 128, high] if high else [low]
+    return bytes([number << 3 | 2, *length]) + data
 
 
 def items(message: bytes) -> Iterator[bytes]:
@@ -35,11 +41,21 @@ def list_and_watch(_request: bytes, _context: object) -> Iterator[bytes]:
     threading.Event().wait()
 
 
+def by_variable(cards: list[bytes]) -> bytes:
+    return field(1, field(1, VARIABLE) + field(2, b",".join(cards)))
+
+
+def by_nodes(cards: list[bytes]) -> bytes:
+    paths = ["/dev/kfd"]
+    for number in (CARDS.index(card.decode()) for card in cards):
+        paths += [f"/dev/dri/card{number + 1}", f"/dev/dri/renderD{number + 128}"]
+    specs = (field(1, it) + field(2, "/dev/zero") + field(3, "rw") for it in paths)
+    return b"".join(field(3, spec) for spec in specs)
+
+
 def allocate(request: bytes, _context: object) -> bytes:
-    entries = (
-        field(1, VARIABLE) + field(2, b",".join(items(it))) for it in items(request)
-    )
-    return b"".join(field(1, field(1, entry)) for entry in entries)
+    give = by_nodes if MAKER == "amd" else by_variable
+    return b"".join(field(1, give(list(items(it)))) for it in items(request))
 
 
 def main() -> None:
@@ -53,7 +69,7 @@ def main() -> None:
     server.add_insecure_port(f"{FOLDER}/{SOCKET}")
     server.start()
     with grpc.insecure_channel(f"{FOLDER}/kubelet.sock") as kubelet:
-        request = field(1, "v1beta1") + field(2, SOCKET) + field(3, "nvidia.com/gpu")
+        request = field(1, "v1beta1") + field(2, SOCKET) + field(3, f"{MAKER}.com/gpu")
         kubelet.unary_unary("/v1beta1.Registration/Register")(
             request, wait_for_ready=True
         )

@@ -127,6 +127,26 @@ fn a_pod_is_reached_by_the_ordinary_commands_is_confined_and_is_paid() {
 }
 
 #[test]
+#[ignore = "needs a cluster with AMD's cards: run scripts/slow-tests amd"]
+fn long_an_amd_pod_gets_its_own_nodes_and_not_nvidias_runtime() {
+    let market = Market::for_cluster();
+    let _host = market.sell_cluster(&rig("KUBECONFIG"));
+    let image = image("busybox");
+    let refused = market.call("buyer", &format!("run --no-upload --image {image} -- true"));
+    assert_eq!(refused.code, Some(125), "an image that may need CUDA was matched: {refused:?}");
+    market.json("buyer", &format!("rent --gpu MI300X:2 --name box --image {image}"));
+    market.until_free(2);
+    let nodes = "test -r /dev/kfd -a -w /dev/kfd && ls /dev/dri | grep -c renderD";
+    assert_eq!(market.exec("buyer", nodes).output(), "2\n");
+    let pods: Value = serde_json::from_str(&market.kubectl("get pods -o json")).unwrap();
+    let spec = &pods["items"][0]["spec"];
+    assert_eq!(spec["containers"][0]["resources"]["limits"]["amd.com/gpu"], "2");
+    assert!(spec["runtimeClassName"].is_null(), "{spec}");
+    market.assert_billed(&market.json("buyer", "down box"));
+    market.assert_nothing_is_left();
+}
+
+#[test]
 #[ignore = "needs a cluster: run scripts/wider-tests"]
 fn two_pods_exchange_a_message_and_one_that_fails_ends_both() {
     let market = Market::for_cluster();
