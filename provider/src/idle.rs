@@ -115,6 +115,7 @@ impl IdleJobs {
         let log = File::options().create(true).append(true).open(log)?;
         let mut command = Command::new(&self.executable);
         command.args(["idle-job", "--", job]).process_group(0).stdin(Stdio::piped());
+        command.env_remove("GPUMART_NOTIFY");
         command.envs([card.visibility(), ("GPUMART_CARD", card.index.to_string())]);
         let supervisor = command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
         Ok(State::Running(supervisor, log))

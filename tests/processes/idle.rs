@@ -4,6 +4,7 @@
 use std::{fs, path::Path};
 
 use gpumart_nvml_sim::Machine;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::{
@@ -61,6 +62,23 @@ fn a_lease_finds_nothing_of_the_idle_job_which_comes_back_and_dies_with_the_daem
     until("the kept card to clear", || (!second.iter().any(|it| is_alive(it))).then_some(()));
     drop(host);
     until("the job to follow its daemon", || (!again.iter().any(|it| is_alive(it))).then_some(()));
+}
+
+#[test]
+fn a_signal_to_the_supervisor_ends_the_job_and_sigterm_reaches_each_of_its_groups() {
+    let market = Market::start();
+    // `timeout` leads a process group of its own.
+    let inner =
+        "trap 'echo > termed; exit' TERM; echo $$ > orphan.0; while :; do sleep 1 & wait; done";
+    market.write("inner.sh", inner);
+    market
+        .write("job.sh", "trap : TERM; timeout 300 sh inner.sh & echo $PPID > shell.0; wait; wait");
+    let _host = market.provide("host", "--simulate L4 --price 36 --when-idle 'exec sh job.sh'");
+    let [supervisor, inner] = market.idle_job(0);
+    let pid = Pid::from_raw(supervisor["/proc/".len()..].parse().unwrap()).unwrap();
+    kill_process(pid, Signal::TERM).unwrap();
+    until("the job to end", || (!is_alive(&inner)).then_some(()));
+    assert!(market.path("termed").exists());
 }
 
 #[test]
