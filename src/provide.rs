@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use anyhow::{Context as _, ensure};
 use clap::Args;
 use gpumart_buyer_cli::{
-    commands::{Context, parse_address, parse_duration, parse_moment},
+    commands::{Context, parse_address, parse_duration},
     terminal::describe,
 };
 use gpumart_net::{Home, Network, server::Listener};
@@ -68,6 +68,7 @@ pub(crate) struct Provide {
     sell_in_use: Vec<String>,
     /// Run this shell command on each whole card that has no lease. A lease stops it at once
     #[arg(long, value_name = "JOB", conflicts_with_all = ["kubernetes", "mig"])]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     when_idle: Option<String>,
     /// Post faults, low gas and lost reachability to this webhook
     #[arg(long, value_name = "URL", env = "GPUMART_NOTIFY", hide_env_values = true)]
@@ -93,8 +94,8 @@ pub(crate) struct Provide {
     #[arg(long, value_name = "MULTIADDR")]
     listen: Vec<Multiaddr>,
     /// When this host leaves the market, and its leases end: 12h, or 2027-01-31T18:00Z
-    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
-    until: Option<u64>,
+    #[arg(long, value_name = "TIME", value_parser = set::parse_until)]
+    until: Option<(u64, String)>,
     /// The most disk space for buyers' uploads, kept for their next jobs [default: a fifth]
     #[arg(long, value_name = "SIZE", value_parser = cache_size)]
     file_cache: Option<u64>,
@@ -141,11 +142,12 @@ impl Provide {
         home: &Home,
         network: &Network,
     ) -> anyhow::Result<(Provider, [Option<String>; 2])> {
+        let (until, until_flag) = self.until.unzip();
         let settings = Settings {
             price: self.price.map(|it| it.with_floor(self.floor)).transpose()?,
             spot_price: self.spot_price,
             reserved_price: self.reserved_price,
-            until: self.until,
+            until,
             ..Settings::default()
         };
         let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
@@ -172,6 +174,7 @@ impl Provide {
             claim_every: self.claim_every,
             supply,
             settings,
+            until_flag: until_flag.unwrap_or_default(),
             price_file: self.config,
             idle_job: self.when_idle,
             notify: self.notify,

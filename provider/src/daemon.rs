@@ -49,6 +49,8 @@ pub struct Config {
     pub supply: Supply,
     /// The prices, and the time to leave. The kept cards are those of `supply`.
     pub settings: Settings,
+    /// The time to leave as the operator typed it, or nothing.
+    pub until_flag: String,
     /// A file of prices and quotas. It overrules the settings, and is read again when it changes.
     pub price_file: Option<PathBuf>,
     /// A line for `sh`, to run on each whole card that has no lease.
@@ -112,7 +114,7 @@ impl Provider {
         let rail = connect(network, &secret, config.gas.max_fee_wei).await?;
         let prices = Prices::load(config.price_file.as_deref())?;
         let flags = Settings { kept: config.supply.kept(), ..config.settings.clone() };
-        let settings = Stored::open(&folder, flags)?;
+        let settings = Stored::open(&folder, flags, &config.until_flag)?;
         config.supply.keep_only(&settings.current.kept);
         let cache = FileCache::open(home.folder("provider/cache")?);
         let cache_bytes = config.file_cache_mib.map_or(u64::MAX, |it| it.saturating_mul(MIB));

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use gpumart_buyer_cli::{
-    commands::parse_moment,
-    terminal::{note, print, print_json},
-};
+use gpumart_buyer_cli::terminal::{note, print, print_json};
 use gpumart_net::{Home, clock::format_time};
 use gpumart_protocol::{LeaseId, Usdc, api::LeaseState};
 use gpumart_provider::{ControlCommand, HostPage, OpenLease};
 use serde_json::json;
 
-use super::{set::SetFlags, show};
+use super::{
+    set::{SetFlags, parse_deadline},
+    show,
+};
 use crate::daemon;
 
 const POLL: Duration = Duration::from_millis(200);
@@ -43,11 +43,11 @@ pub(crate) enum Action {
     },
     /// Stop selling, and let the open leases finish
     Drain {
-        /// Return only when the last one is settled. Volumes stay
+        /// Return only when the last one is settled. Volumes and later reservations stay
         #[arg(long)]
         wait: bool,
         /// End those that are left at this time, and tell their tenants now: 2h, or 2027-01-31T18:00Z
-        #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+        #[arg(long, value_name = "TIME", value_parser = parse_deadline)]
         deadline: Option<u64>,
     },
     /// Sell again after a drain
@@ -64,7 +64,9 @@ pub(crate) enum Action {
 impl Action {
     pub(crate) async fn run(self, home: &Home, json: bool) -> anyhow::Result<()> {
         let is_awaited = |open: &OpenLease| match &self {
-            Self::Drain { wait, .. } => *wait && open.volume_mib.is_none(),
+            Self::Drain { wait, .. } => {
+                *wait && open.volume_mib.is_none() && open.starts_at.is_none()
+            }
             Self::Evict { lease, .. } => open.lease == *lease && open.state != LeaseState::Ended,
             _ => false,
         };

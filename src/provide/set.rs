@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
-use gpumart_buyer_cli::commands::parse_moment;
+use gpumart_buyer_cli::commands::{parse_moment, parse_time};
 use gpumart_protocol::Usdc;
 use gpumart_provider::{AskingPrice, Change};
 
@@ -27,6 +27,18 @@ fn or_word<T>(
 
 pub(super) fn price_or_auto(text: &str) -> anyhow::Result<Price> {
     or_word("auto", asking_price)(text)
+}
+
+/// Reads a time at which leases end. `2`, meant as hours, must not end them in two seconds.
+pub(super) fn parse_deadline(text: &str) -> anyhow::Result<u64> {
+    let is_bare = text.trim().parse::<f64>().is_ok() && parse_time(text).is_err();
+    ensure!(!is_bare, "give it a unit, as in {0}m or {0}h", text.trim());
+    parse_moment(text)
+}
+
+/// Reads the daemon's `--until`, and keeps its text. At a restart, it may have passed.
+pub(super) fn parse_until(text: &str) -> anyhow::Result<(u64, String)> {
+    Ok((parse_time(text).or_else(|_| parse_deadline(text))?, text.to_owned()))
 }
 
 impl Price {
@@ -57,13 +69,13 @@ pub(crate) struct SetFlags {
     #[arg(long, group = "change", value_name = "CARD", value_delimiter = ',')]
     keep: Vec<String>,
     /// End the leases on those cards at this time, and tell their tenants now: 2h, or 2027-01-31T18:00Z
-    #[arg(long, value_name = "TIME", value_parser = parse_moment, requires = "keep")]
+    #[arg(long, value_name = "TIME", value_parser = parse_deadline, requires = "keep")]
     deadline: Option<u64>,
     /// Sell a kept card again
     #[arg(long, group = "change", value_name = "CARD", value_delimiter = ',')]
     sell: Vec<String>,
     /// When the host leaves the market and its leases and volumes end, or `never`
-    #[arg(long, group = "change", value_name = "TIME", value_parser = or_word("never", parse_moment))]
+    #[arg(long, group = "change", value_name = "TIME", value_parser = or_word("never", parse_deadline))]
     until: Option<OrWord<u64>>,
     /// Go back to the flags with which the daemon was started
     #[arg(long, group = "change")]
@@ -72,6 +84,8 @@ pub(crate) struct SetFlags {
 
 impl SetFlags {
     pub(super) fn changes(&self) -> anyhow::Result<Vec<Change>> {
+        let both = self.keep.iter().find(|card| self.sell.contains(card));
+        ensure!(both.is_none(), "a card cannot be given to both --keep and --sell");
         let price = self.price.map(|it| it.with_floor(self.floor)).transpose()?;
         let single = [
             self.reset.then_some(Change::Reset),

@@ -70,7 +70,7 @@ pub(super) fn leases(draining: bool, leases: Vec<OpenLease>) -> anyhow::Result<(
         let devices = it.devices.iter().map(|device| &**device).chain(volume.as_deref());
         [
             it.lease.to_string(),
-            it.state.to_string(),
+            it.starts_at.map_or(it.state.to_string(), |at| format!("from {}", format_time(at))),
             it.seconds.to_string(),
             it.price_per_hour.to_string(),
             it.charged.to_string(),

@@ -72,8 +72,8 @@ fn only_a_host_that_stays_is_rented_and_at_its_time_it_leaves() {
     market.assert_billed(&receipt);
     until("the withdrawal", || market.offers("").is_empty().then_some(()));
     market
-        .call("late", "provide --price 1 --until 2020-01-01T10:00Z")
-        .assert_refused(2, "has passed");
+        .call("late", "provide --simulate L4 --price 1 --until 2020-01-01T10:00Z")
+        .assert_refused(1, "has passed");
 }
 
 #[test]

@@ -60,7 +60,10 @@ fn a_change_that_cannot_hold_is_refused_whole() {
         ("host", "--floor 1", 1, "add --price auto"),
         ("host", "--price 0", 2, "above zero"),
         ("host", "--price 1 --deadline 1h", 2, "--keep"),
+        ("host", "--keep 0 --deadline 2", 2, "as in 2m or 2h"),
+        ("host", "--keep 0 --sell 0", 1, "both --keep and --sell"),
         ("filed", "--price 5", 1, "overrules this"),
+        ("filed", "--price auto --floor 5 --spot-price 1", 1, "overrules this"),
     ] {
         market.call(home, &format!("provide set {flags}")).assert_refused(code, why);
     }
@@ -96,6 +99,24 @@ fn maintenance_is_announced_and_a_checkpointed_job_moves() {
 }
 
 #[test]
+fn maintenance_spares_a_reservation_that_begins_later() {
+    let (market, _host) = Market::selling("--simulate L4:2 --price 36 --reserved-price 36");
+    market.run("hello", "--start 3d --for 10m -d --name booked").finish().json(0);
+    let mut run = market.run("sleep", "--no-restart -- 999");
+    run.expect("asleep");
+    market.json("host", "provide set --keep 0,1 --deadline 1s");
+    let left = market.json("host", "provide drain --wait --deadline 1s")["leases"].take();
+    assert_eq!(left.as_array().unwrap().len(), 1, "{left}");
+    let [start, end] = ["starts_at", "ends_by"].map(|it| left[0][it].as_u64().unwrap());
+    assert_eq!(start - end, 60);
+    market.json("host", "provide resume");
+    assert_eq!(market.json("host", "provide status")["paused"], "every card is kept");
+    let resumed = market.json("host", "provide set --sell 0,1");
+    assert_eq!(resumed["leases"][0]["ends_by"], start + 600);
+    market.json("buyer", "down booked");
+}
+
+#[test]
 fn a_time_to_leave_is_in_the_offers_and_resume_ends_it_once_it_has_passed() {
     let (market, _host) = Market::selling(TWO_CARDS);
     market.json("host", "provide set --until 1h");
@@ -117,6 +138,7 @@ fn an_automatic_price_starts_at_the_index_and_never_under_its_floor() {
     let host = market.provide("host", flags);
     let own = format!("'provider={}'", text(&host.ready["peer_id"]));
     market.await_offers(&own, json!([["0.80", 1], ["2.00", 1]]));
+    market.json("host", "provide set --floor 15");
     market.json("host", "provide set --floor 1.50");
     market.await_offers(&own, json!([["1.50", 1], ["2.00", 1]]));
 

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use gpumart_protocol::{Label, LeaseId};
 
-use super::Allocator;
+use super::{Allocator, Claim};
+
+/// A booking that begins after a deadline ends this long before its start, if the deadline still stands.
+const BOOKING_LEAD_S: u64 = 60;
 
 #[derive(Debug, Default)]
 pub(crate) struct Deadlines {
@@ -25,12 +28,23 @@ impl Allocator {
     /// When the operator ends a lease, and the reason for its receipt.
     pub(crate) fn deadline(&self, lease: LeaseId) -> Option<(u64, &'static str)> {
         let Deadlines { until, drain, recalls } = &self.deadlines;
-        let places = self.grants.by_lease.get(&lease).map_or(&[][..], |it| &it.places);
+        let grant = self.grants.by_lease.get(&lease);
+        let places = grant.map_or(&[][..], |it| &it.places);
+        let spared = |at: u64| match grant.map(|it| it.claim) {
+            Some(Claim::Reserved { from, .. }) => at.max(from.saturating_sub(BOOKING_LEAD_S)),
+            _ => at,
+        };
         let recall = places.iter().filter_map(|it| recalls.get(&it.card)).min();
         let all = [
             (*until, "the host has left the market, at the time that it gave"),
-            (drain.filter(|_| !places.is_empty()), "the host's announced maintenance has begun"),
-            (recall.copied(), "the owner has taken the card back, at the time that it gave"),
+            (
+                drain.filter(|_| !places.is_empty()).map(spared),
+                "the host's announced maintenance has begun",
+            ),
+            (
+                recall.copied().map(spared),
+                "the owner has taken the card back, at the time that it gave",
+            ),
         ];
         all.into_iter().filter_map(|(at, why)| Some((at?, why))).min()
     }

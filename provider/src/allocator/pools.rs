@@ -229,6 +229,10 @@ impl Pools {
         one != other || one.is_empty()
     }
 
+    pub(crate) fn are_all_kept(&self) -> bool {
+        !self.kept.is_empty() && !self.skus().any(|it| it.is_sold(&self.kept))
+    }
+
     pub(crate) fn price_rows(&self) -> Vec<PriceRow> {
         let rows =
             self.skus().filter(|it| it.is_sold(&self.kept)).map(|Sku { offer, rates, .. }| {

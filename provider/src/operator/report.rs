@@ -127,6 +127,8 @@ pub struct OpenLease {
     /// What it has cost so far.
     #[serde(default)]
     pub charged: Usdc,
+    /// When it begins, if it is a reservation that has not yet.
+    pub starts_at: Option<u64>,
     /// About when its time limit or the operator's deadline ends it. It may end sooner.
     pub ends_by: Option<u64>,
 }
@@ -136,9 +138,9 @@ impl OpenLease {
         let (terms, status) = (&lease.terms, lease.status.borrow().clone());
         let folder = &lease.job.folder;
         let limit_s = folder.raised_limit_s().unwrap_or(terms.limits.seconds);
-        let own_end = match Claim::of(terms, limit_s) {
-            Claim::Reserved { until, .. } => until,
-            _ => now + limit_s.saturating_sub(status.seconds),
+        let (starts_at, own_end) = match Claim::of(terms, limit_s) {
+            Claim::Reserved { from, until } => (Some(from).filter(|it| *it > now), until),
+            _ => (None, now + limit_s.saturating_sub(status.seconds)),
         };
         let deadline = leases.allocator.borrow().deadline(terms.lease).map(|it| it.0);
         let ends = deadline.into_iter().chain((!lease.is_volume).then_some(own_end));
@@ -154,6 +156,7 @@ impl OpenLease {
             lease_type: Tenure::name(terms.addition()).to_owned(),
             price_per_hour: terms.tariff().hourly(),
             charged: terms.tariff().charge(status.seconds),
+            starts_at,
             ends_by: ends.min().filter(|_| status.state != LeaseState::Ended),
         }
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use gpumart_net::clock;
 use gpumart_protocol::{Label, Usdc};
 use serde::{Deserialize, Serialize};
 
@@ -83,6 +84,9 @@ pub(crate) struct Stored {
     version: u32,
     /// The flags of the daemon's latest start.
     flags: Settings,
+    /// That start's `--until` as it was typed, since a length gives another time at each start.
+    #[serde(default)]
+    until_flag: String,
     pub(crate) current: Settings,
     /// When the leases on each kept card end.
     pub(crate) recalls: BTreeMap<Label, u64>,
@@ -94,26 +98,35 @@ pub(crate) struct Stored {
 impl Stored {
     /// Reads the file in a provider's folder. A flag that differs from that of the last start is
     /// the operator's latest word, so it replaces what was set.
-    pub(crate) fn open(folder: &Path, flags: Settings) -> anyhow::Result<Self> {
+    pub(crate) fn open(folder: &Path, flags: Settings, until_flag: &str) -> anyhow::Result<Self> {
         let path = folder.join(FILE);
         let old = Self::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         fn pick<T: PartialEq + Clone>(flag: &T, old_flag: T, set: T) -> T {
             if *flag == old_flag { set } else { flag.clone() }
         }
         let Self { flags: was, current: set, .. } = old.clone();
+        // A daemon that restarts after its time must still come up, to claim what it has earned.
+        let is_new_and_past = flags.until != was.until && flags.until.is_some_and(has_passed);
+        ensure!(!is_new_and_past, "the time of --until has passed");
+        let is_until_set = set.until != was.until && !set.until.is_some_and(has_passed);
+        let (added, removed) = (&flags.kept - &was.kept, &was.kept - &flags.kept);
         let current = Settings {
             price: pick(&flags.price, was.price, set.price),
             spot_price: pick(&flags.spot_price, was.spot_price, set.spot_price),
             reserved_price: pick(&flags.reserved_price, was.reserved_price, set.reserved_price),
-            kept: pick(&flags.kept, was.kept, set.kept),
-            until: pick(&flags.until, was.until, set.until),
+            kept: &(&set.kept | &added) - &removed,
+            until: match is_until_set && until_flag == old.until_flag {
+                true => set.until,
+                false => pick(&flags.until, was.until, set.until),
+            },
         };
         if current != flags {
             let undo = "`gpumart provide set --reset` undoes that";
             tracing::warn!("what was set with `provide set` overrules the flags: {undo}");
         }
-        let mut new = Self { version: VERSION, flags, current, ..old };
-        new.drop_unused();
+        let (old_floor, until_flag) = (old.current.floor(), until_flag.to_owned());
+        let mut new = Self { version: VERSION, flags, until_flag, current, ..old };
+        new.drop_unused(old_floor);
         Ok(new)
     }
 
@@ -142,9 +155,14 @@ impl Stored {
         change: Change,
         uuid_of: impl Fn(&str) -> anyhow::Result<Label>,
     ) -> anyhow::Result<()> {
-        let current = &mut self.current;
+        let (old_floor, current) = (self.current.floor(), &mut self.current);
         match change {
-            Change::Reset => *current = self.flags.clone(),
+            Change::Reset => {
+                // Going back to a time that has passed would end every lease with no notice.
+                let is_past = self.flags.until.is_some_and(has_passed);
+                let until = if is_past { current.until } else { self.flags.until };
+                *current = Settings { until, ..self.flags.clone() };
+            }
             Change::Price(price) => current.price = Some(price),
             Change::Floor(floor) if current.floor().is_some() => {
                 current.price = Some(AskingPrice::Auto { floor });
@@ -154,21 +172,27 @@ impl Stored {
             Change::ReservedPrice(price) => current.reserved_price = price,
             Change::Keep { card, deadline } => {
                 let uuid = uuid_of(&card)?;
-                self.recalls.remove(&uuid);
                 self.recalls.extend(deadline.map(|at| (uuid.clone(), at)));
                 current.kept.insert(uuid);
             }
             Change::Sell(card) => _ = current.kept.remove(&uuid_of(&card)?),
             Change::Until(time) => current.until = time,
         }
-        self.drop_unused();
+        self.drop_unused(old_floor);
         Ok(())
     }
 
-    fn drop_unused(&mut self) {
+    /// A price that only a higher floor held up, as after a typo, starts anew.
+    fn drop_unused(&mut self, old_floor: Option<Usdc>) {
         self.recalls.retain(|card, _| self.current.kept.contains(card));
-        self.auto.retain(|_, _| self.current.floor().is_some());
+        let floor = self.current.floor();
+        let lowered = old_floor.filter(|old| Some(*old) > floor);
+        self.auto.retain(|_, it| floor.is_some() && !lowered.is_some_and(|old| it.rests_on(old)));
     }
+}
+
+fn has_passed(time: u64) -> bool {
+    time <= clock::now()
 }
 
 #[cfg(test)]
@@ -184,7 +208,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let start = |price| {
             let flags = Settings { price: at(price), ..Settings::default() };
-            let stored = Stored::open(folder.path(), flags).unwrap();
+            let stored = Stored::open(folder.path(), flags, "").unwrap();
             stored.save(folder.path()).map(|()| stored).unwrap()
         };
         let (mut stored, named) = (start("1"), |name: &str| Ok(Label::lossy(name)));
@@ -200,7 +224,49 @@ mod tests {
         assert!(changed.current.kept.is_empty() && changed.recalls.is_empty());
 
         fs::write(folder.path().join(FILE), r#"{"version": 2}"#).unwrap();
-        let error = Stored::open(folder.path(), Settings::default()).unwrap_err();
+        let error = Stored::open(folder.path(), Settings::default(), "").unwrap_err();
         assert!(format!("{error:#}").contains("it has version 2"));
+    }
+
+    /// Starts with these flags, makes the changes, and returns what then holds.
+    fn run(folder: &Path, flags: Settings, until: &str, changes: &[Change]) -> Stored {
+        let mut stored = Stored::open(folder, flags, until).unwrap();
+        for change in changes {
+            stored.change(change.clone(), |name| Ok(Label::lossy(name))).unwrap();
+        }
+        stored.save(folder).map(|()| stored).unwrap()
+    }
+
+    #[test]
+    fn a_time_to_leave_counts_from_each_start_unless_it_was_set_and_never_goes_back() {
+        let (folder, soon) = (tempfile::tempdir().unwrap(), clock::now() + 999);
+        let leaving = |at| Settings { until: Some(at), ..Settings::default() };
+        let until =
+            |at, text, changes| run(folder.path(), leaving(at), text, changes).current.until;
+        assert_eq!(until(soon, "12h", &[]), Some(soon));
+        assert_eq!(until(soon + 1, "12h", &[]), Some(soon + 1));
+        assert_eq!(until(soon + 2, "12h", &[Change::Until(None)]), None);
+        assert_eq!(until(soon + 3, "12h", &[]), None);
+        assert_eq!(until(soon + 4, "6h", &[Change::Until(Some(1))]), Some(1));
+        assert_eq!(until(soon + 5, "6h", &[]), Some(soon + 5));
+
+        assert!(Stored::open(folder.path(), leaving(1), "1970-01-01").is_err());
+        let mut left = Stored::read(&folder.path().join(FILE)).unwrap();
+        (left.flags, left.current) = (leaving(1), leaving(1));
+        left.save(folder.path()).unwrap();
+        assert_eq!(until(1, "1970-01-01", &[]), Some(1));
+        assert_eq!(until(1, "1970-01-01", &[Change::Until(None), Change::Reset]), None);
+    }
+
+    #[test]
+    fn a_card_that_was_taken_back_stays_so_with_its_deadline() {
+        let folder = tempfile::tempdir().unwrap();
+        let cards = |names: &str| BTreeSet::from_iter(names.split(',').map(Label::lossy));
+        let keeping = |names| Settings { kept: cards(names), ..Settings::default() };
+        let twice = [Some(9), None].map(|deadline| Change::Keep { card: "b".into(), deadline });
+        run(folder.path(), keeping("a"), "", &twice);
+        let stored = run(folder.path(), keeping("c"), "", &[]);
+        assert_eq!(stored.current.kept, cards("b,c"));
+        assert_eq!(stored.recalls, [(Label::lossy("b"), 9)].into());
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     lease::Leases,
     prices::{
         Prices, Rates,
-        auto::{AutoPrice, STEP_S, Signals},
+        auto::{AutoPrice, STEP_S, Signals, units},
     },
     system_env::SystemEnv,
 };
@@ -33,10 +33,6 @@ pub(crate) struct Steering {
     is_private: bool,
     /// The settings, and the price file as it was last read.
     state: Mutex<(Stored, Prices)>,
-}
-
-fn units(price: Usdc) -> f64 {
-    price.micros() as f64 / 1e6
 }
 
 /// Rounds to a tenth of a cent, so that a host is not announced again for less.
@@ -83,7 +79,13 @@ impl Steering {
         let floor = stored.current.floor().unwrap_or_default();
         let auto = stored.auto.iter().map(|(gpu, it)| (gpu.clone(), rounded(it.price).max(floor)));
         (prices.flags, prices.auto) = (stored.current.rates(), auto.collect());
-        let remarks = self.leases.allocator.borrow().pools.check(&prices, &stored.current.kept)?;
+        let mut remarks =
+            self.leases.allocator.borrow().pools.check(&prices, &stored.current.kept)?;
+        let flags = [prices.flags, Rates { price: None, ..prices.flags }];
+        let is_heard = self.leases.allocator.borrow().pools.depends_on_flags(&prices, flags);
+        if stored.current.floor().is_some() && !is_heard {
+            remarks.insert("the file of --config overrules --price auto, and its --floor".into());
+        }
         if stored != state.0 {
             stored.save(&self.folder).context("cannot save the settings")?;
         }
@@ -159,7 +161,8 @@ impl Steering {
             card.with_context(|| format!("no card has the index or UUID `{}`", printable(name)))
         };
         // Ask first, so that a price that becomes automatic is never at its floor for a moment.
-        let is_auto = |it: &Change| matches!(it, Change::Reset | Change::Price(_));
+        let is_auto =
+            |it: &Change| matches!(it, Change::Reset | Change::Price(_) | Change::Floor(_));
         let may_start = changes.iter().any(is_auto);
         let index = if may_start { node_client::prices(peer).await.ok() } else { None };
         self.update(|stored, file| {
@@ -167,9 +170,16 @@ impl Steering {
             let sets_prices = !changes.iter().any(|it| matches!(it, Change::Reset));
             changes.into_iter().try_for_each(|it| stored.change(it, uuid_of))?;
             let new = stored.current.rates();
-            let is_heard = self.leases.allocator.borrow().pools.depends_on_flags(file, [old, new]);
+            let each = [
+                Rates { price: new.price, ..old },
+                Rates { spot: new.spot, ..old },
+                Rates { reserved: new.reserved, ..old },
+            ];
+            let is_heard = each.into_iter().filter(|it| *it != old).all(|changed| {
+                self.leases.allocator.borrow().pools.depends_on_flags(file, [old, changed])
+            });
             let why = "the file of --config prices every card, and overrules this: edit that";
-            ensure!(old == new || is_heard || !sets_prices, why);
+            ensure!(is_heard || !sets_prices, why);
             index.iter().for_each(|index| self.start_prices(stored, index));
             Ok(())
         })

@@ -7,6 +7,7 @@
 #[cfg(test)]
 mod week;
 
+use gpumart_protocol::Usdc;
 use serde::{Deserialize, Serialize};
 
 /// The seconds between two steps.
@@ -25,6 +26,10 @@ const MAX_TILT: f64 = 1.1;
 const MEAN_STEPS: f64 = 144.0;
 /// A first price is the index, but at most this many times the floor.
 const MAX_START: f64 = 4.0;
+
+pub(crate) fn units(price: Usdc) -> f64 {
+    price.micros() as f64 / 1e6
+}
 
 /// What a host sees of one model. Prices are for an hour of a whole card.
 #[derive(Debug, Clone, Copy, Default)]
@@ -47,6 +52,10 @@ impl AutoPrice {
     pub(crate) fn new(floor: f64, index: Option<f64>) -> Self {
         let price = index.unwrap_or(floor).clamp(floor, MAX_START * floor);
         Self { price, base: price, mean_index: None }
+    }
+
+    pub(crate) fn rests_on(&self, floor: Usdc) -> bool {
+        self.base <= units(floor)
     }
 
     pub(crate) fn step(&mut self, floor: f64, Signals { index, used, sold_at }: Signals) {
