@@ -33,6 +33,8 @@ pub struct ModelTotals {
     pub leased_millis: u64,
     /// The amount available on demand at each price, rounded to three significant digits.
     pub asks: BTreeMap<Usdc, u64>,
+    /// Whether any host sells it in slices.
+    pub(crate) is_sliced: bool,
     /// Each provider's lowest price.
     lows: BTreeMap<PeerKey, Usdc>,
     last_provider: Option<PeerKey>,
@@ -77,6 +79,7 @@ impl ModelTotals {
 
         let (mut all, mut taken, mut leased) = (if cards.is_empty() { on_sale } else { 0 }, 0, 0);
         for card in cards.iter().filter(|it| it.gpu == *gpu) {
+            self.is_sliced |= card.size > 1 || card.slice.is_some();
             let millis = 1000 * self.parts(card.slice.as_ref()) / self.compute;
             let share = |states: &[PartState]| {
                 let size: u64 = states.iter().map(|state| card.size_in(*state)).sum();

@@ -37,7 +37,7 @@ struct Wanted<'a> {
 
 impl Demand {
     /// The most that it pays for an hour of a card or slice, if it names that.
-    fn hourly_limit(&self) -> Option<Usdc> {
+    pub fn hourly_limit(&self) -> Option<Usdc> {
         let in_query = Some(self.prices().1).filter(|most| *most < u64::MAX);
         let own = self.limit.filter(|_| self.per.is_none());
         own.into_iter().chain(in_query.map(Usdc::from_micros)).min()
@@ -53,7 +53,7 @@ impl Demand {
 impl Book {
     /// The standing bids that have an hourly limit, by model. Each counts once, for what it would
     /// rent at any price. If that is sold out, it counts for the smallest hardware that would do,
-    /// and for a model in `census` before any other.
+    /// and for hardware that `census` has before any other. A bid for one offer that has gone is left out.
     pub fn bid_depth(&self, census: &Census, now: u64) -> BTreeMap<Label, BidDepth> {
         let mut models = BTreeMap::<Label, BidDepth>::new();
         for open in self.bids.open(now) {
@@ -86,7 +86,14 @@ impl Book {
 }
 
 fn smallest(demand: &Demand, census: &Census) -> Option<Wanted<'static>> {
+    if demand.query.conditions.iter().any(|it| it.name.field == Field::Offer) {
+        return None;
+    }
     let fits = KINDS.iter().filter(|kind| demand.admits(kind)).map(|kind| &kind.shape);
-    let best = fits.min_by_key(|it| (!census.models.contains_key(&it.gpu), it.vram_mib))?;
+    let best = fits.min_by_key(|shape| {
+        let totals = census.models.get(&shape.gpu);
+        let is_sold = totals.is_some_and(|it| shape.slice.is_none() || it.is_sliced);
+        (totals.is_none(), !is_sold, shape.vram_mib)
+    })?;
     Some(Wanted { gpu: &best.gpu, slice: best.slice.as_ref(), lease_type: best.lease_type })
 }

@@ -14,7 +14,7 @@ export const capacity = {
     byId("network").textContent = network;
     patch(byId("figures"), [
       headline("Providers", figure(providers), `with ${counted(hosts, "host")}`),
-      headline("Cards", figure(cards), `${figure(free)} free, in ${counted(offers, "offer")}`),
+      headline("Cards", figure(cards), free > 0 ? `${figure(free)} free, in ${counted(offers, "offer")}` : "none free"),
       headline("Leased", percent(leased, cards), counted(leased, "card")),
       headline("Open bids", figure(bids), "waiting for capacity"),
     ]);

@@ -74,6 +74,8 @@ function ends(plot, index) {
 /** Widens each gap by a line's width, which hides the step from the price before it. */
 const gaps = (_plot, _index, _from, _to, found) => found.map(([left, right]) => [left, right + 2 * devicePixelRatio]);
 
+const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 240, 360, 720, 1440, 2880, 5760, 11_520, 21_600].map((minutes) => minutes * 60);
+
 /** The first and the last time on the history's axis. */
 let historySpan = [null, null];
 
@@ -82,7 +84,7 @@ const drawHistory = chart("history", {
     x: { range: () => historySpan },
     y: { range: (_, low, high) => [(low ?? 0) * 0.9, (high || 1) * 1.1] },
   },
-  axes: [axis({ size: 28, space: 70, values: clock, grid: { show: false } }), axis({ size: 50, values: ticks(price) })],
+  axes: [axis({ size: 28, space: 70, incrs: TICK_SECONDS, values: clock, grid: { show: false } }), axis({ size: 50, values: ticks(price) })],
   series: [
     // The legend gives the time of its figures, which stays true if the node or the model goes.
     series("Time", "--muted", moment, last),
@@ -129,7 +131,8 @@ function cumulative(levels, prices) {
 function showDepth(gpu, { asks, bids, spot_bids: spotBids }) {
   const levels = [...asks, ...bids, ...spotBids].map((level) => Number(level.price)).sort((a, b) => a - b);
   // Margins give the outermost steps a width.
-  const prices = levels.length ? [...new Set([first(levels) * 0.9, ...levels, last(levels) * 1.1 || 1])] : [];
+  const margin = last(levels) * 0.1 || 1;
+  const prices = levels.length ? [...new Set([Math.max(first(levels) - margin, 0), ...levels, last(levels) + margin])] : [];
   const asked = cumulative(asks, prices);
   const [wanted, wantedSpot] = [bids, spotBids].map((side) => cumulative(side, prices.toReversed()).reverse());
   const summary = levels.length > 0 &&
@@ -175,6 +178,7 @@ async function load(route, signal) {
   // The depth names the model in full. One that is not in a table with more pages may be on those.
   showHistory(gpu, points, Boolean(next) || items.some((model) => model.gpu === depth.gpu));
   showDepth(gpu, depth);
+  if (depth.gpu !== gpu) patch(byId("models"), items.map((model) => modelRow(model, depth.gpu)));
 }
 
 function showControls(route) {

@@ -175,7 +175,7 @@ function explainCondition({ condition, offers, instead }) {
   return [
     el("p", {}, el("strong", {}, "No offer matches "), el("code", {}, condition)),
     el("p", {},
-      `That condition removed the last ${counted(offers, "offer")}.`,
+      `That condition removed the last ${offers === 1 ? "offer" : counted(offers, "offer")}.`,
       values.length > 0 && [" On offer instead: ", [...new Set(values)].map((value, at) => [at > 0 && ", ", named(value)]), "."]),
   ];
 }
@@ -239,12 +239,13 @@ async function fetchPage(route, signal) {
 }
 
 async function load(route, signal, isLive) {
+  // First, since the click that applies a typed query may open a row meanwhile.
+  if (!isLive) opened.clear();
   const page = await fetchPage(route, signal);
   const isMiss = page.items.length === 0 && !page.problem;
   const explanation = isMiss ? await explain(page.miss, route, signal) : [];
   const fresh = keyed(page.items, cardCount(route.q ?? ""));
   if (isLive) keepInUse(fresh);
-  else opened.clear();
   rows = fresh;
   next = page.next;
   draw();

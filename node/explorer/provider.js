@@ -73,9 +73,11 @@ function verdictRow({ verifier, host, issued_at, expires_at, findings, failure }
 }
 
 async function load(route, signal) {
-  const { provider, reachable, hosts, verdicts } = await get(`providers/${encodeURIComponent(route.provider)}`, { limit: MAX_HOSTS }, signal);
+  const { provider, reachable, hosts: announced, verdicts } = await get(`providers/${encodeURIComponent(route.provider)}`, { limit: MAX_HOSTS }, signal);
+  // A host that leaves announces that it has nothing. A seller of tokens has no runtimes.
+  const hosts = announced.filter((host) => host.cards.length > 0 || host.evidence || host.runtimes.length === 0);
   const cards = hosts.reduce((sum, host) => sum + host.cards.length, 0);
-  const extent = `${hosts.length === MAX_HOSTS ? "its newest " : ""}${counted(hosts.length, "host")}, with ${counted(cards, "card")}`;
+  const extent = `${announced.length === MAX_HOSTS ? "its newest " : ""}${counted(hosts.length, "host")}, with ${counted(cards, "card")}`;
   patch(byId("standing"), hosts.length ? [reachable ? tag("reachable", "good") : unreached(), el("span", {}, ` ${extent}`)] : []);
   hosts.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   fill(byId("hosts"), hosts.map(hostBlock), "This node knows no host of this provider. It may have left the market.");

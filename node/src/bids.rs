@@ -8,7 +8,7 @@ use axum::{
     extract::State,
     routing::{get, post},
 };
-use gpumart_market::{Award, BookError};
+use gpumart_market::{Award, BookError, Demand};
 use gpumart_net::{
     Peer, Topic,
     clock::now,
@@ -52,6 +52,8 @@ impl From<&Signed<StandingBid>> for BidView {
     fn from(bid: &Signed<StandingBid>) -> Self {
         let view = |want: &Want| {
             let Want { query, count, seconds, per, limit, .. } = want.clone();
+            let in_query = || Demand::read(want.clone(), Default::default()).ok()?.hourly_limit();
+            let limit = if per.is_none() { in_query().or(limit) } else { limit };
             WantView { query, count, seconds, per, limit }
         };
         let wants = bid.wants.iter().map(view).collect();

@@ -117,7 +117,9 @@ async function hintsWorkAsTyped(page) {
 }
 
 async function rentsAsManyCardsAsTheQuery(page) {
-  await open(page, { q: "num_gpus>=4" });
+  // The click both applies the typed query and opens the row.
+  await open(page, { gpu: "4090" });
+  await page.locator("[name=q]").fill("num_gpus>=4");
   await rent(page, "RTX 4090");
   await page.getByText("4 cards, each at this price").waitFor();
   const { count, exit_code: code, price_per_hour: price } = await json("buyer", await copied(page));

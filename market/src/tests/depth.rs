@@ -47,6 +47,13 @@ fn a_bid_that_several_models_fit_counts_once_for_the_one_it_would_take() {
 }
 
 #[test]
+fn a_sold_out_bid_is_no_slice_where_none_is_sold_and_one_for_a_lost_offer_is_left_out() {
+    let offers = || vec![sample::offer(H100, None, "3")];
+    assert_eq!(depth(offers(), "gpu=H100 type=spot", Some("1")), ["H100 SXM 80GB spot 1.00 1000"]);
+    assert!(depth(offers(), "offer=00000000000000ff type=spot", Some("1")).is_empty());
+}
+
+#[test]
 fn spot_bids_are_apart_and_a_bid_with_no_limit_has_no_price() {
     let offers = || vec![sample::offer(H100, None, "3")];
     let query = "gpu=H100 slice=none type=spot";

@@ -39,7 +39,7 @@ pub(super) struct Point {
     cards: f64,
     free: f64,
     leased: f64,
-    /// Whether nothing is known of some time between the previous point and this one.
+    /// Whether no index is known for some time between the previous point and this one.
     #[serde(default)]
     gap: bool,
 }
@@ -58,6 +58,8 @@ impl Track {
         self.has_gap |= point.gap;
         self.points.drain(..self.points.partition_point(|it| it.at + keep_s < point.at));
         let is_due = self.points.back().is_none_or(|last| last.at / step_s < point.at / step_s);
+        // A sell-out between two points must break the line too.
+        self.has_gap |= !is_due && point.index.is_none();
         is_due.then(|| self.push(point))
     }
 
@@ -211,6 +213,18 @@ mod tests {
 
     fn model(name: &str) -> ModelPrices {
         ModelPrices::new(Label::lossy(name), &Default::default())
+    }
+
+    #[test]
+    fn a_sell_out_between_two_points_breaks_the_line() {
+        let db = sled::Config::new().temporary(true).open().unwrap();
+        let mut history = PriceHistory::load(db.open_tree("history").unwrap());
+        for at in (6000..=7200).step_by(2) {
+            let index = (at != 6100).then_some(Usdc::from_micros(1));
+            history.add(&[ModelPrices { index, ..model("H200") }], at);
+        }
+        let points = history.since(&Label::lossy("H200"), 0, 7200).map(|it| (it.at, it.gap));
+        assert_eq!(Vec::from_iter(points), [(6000, false), (6600, true), (7200, false)]);
     }
 
     #[test]
