@@ -156,6 +156,16 @@ fn main() {
             logging::fatal(ErrorKind::InvalidSpec.because(cause).into());
             process::exit(error.exit_code());
         }
+        let unknown = error.get(clap::error::ContextKind::InvalidSubcommand);
+        if let Some(name @ ("demo" | "devnet" | "doctor" | "provide")) =
+            unknown.map(ToString::to_string).as_deref().filter(|_| !cfg!(feature = "provider"))
+        {
+            note(&format!(
+                "error: this is the buyer's build of gpumart, which has no `{name}`\n  \
+                 the full one is for Linux: install the .deb, or run `cargo install --locked --path .`"
+            ));
+            process::exit(error.exit_code());
+        }
         let _ = error.print();
         // A script must be able to tell a bad flag of `run` from a job that exits with 2.
         let named = Cli::command().ignore_errors(true).try_get_matches();

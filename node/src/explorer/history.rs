@@ -223,7 +223,8 @@ mod tests {
             let index = (at != 6100).then_some(Usdc::from_micros(1));
             history.add(&[ModelPrices { index, ..model("H200") }], at);
         }
-        let points = history.since(&Label::lossy("H200"), 0, 7200).map(|it| (it.at, it.gap));
+        let gpu = Label::lossy("H200");
+        let points = history.since(&gpu, 0, 7200).map(|it| (it.at, it.gap));
         assert_eq!(Vec::from_iter(points), [(6000, false), (6600, true), (7200, false)]);
     }
 
