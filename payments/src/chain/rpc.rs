@@ -89,7 +89,7 @@ impl Rpc {
         params: Value,
     ) -> (Result<T, ChainError>, bool) {
         let (began, mut is_repeat, mut tries) = (Instant::now(), false, 0);
-        let mut failing_since = None;
+        let (mut failing_since, mut limited_rounds, mut failed_rounds) = (None, 0, 0);
         loop {
             let (turn, sent_at) = (self.current.load(Relaxed), Instant::now());
             let (url, client) = &self.servers[turn % self.servers.len()];
@@ -115,7 +115,14 @@ impl Rpc {
                 return (Err(unreachable(url, &error)), is_repeat);
             }
             let hint = RateLimitRetryPolicy::default().backoff_hint(&error).unwrap_or_default();
-            let pause = BACKOFF.pause((tries / self.servers.len() - 1) as u32);
+            // Nor must it lengthen their pauses, which would leave them few tries.
+            let rounds = if timeout == RETRY_RATE_LIMITED_FOR {
+                &mut limited_rounds
+            } else {
+                &mut failed_rounds
+            };
+            let pause = BACKOFF.pause(*rounds);
+            *rounds += 1;
             // Add jitter, so that clients that share a rate limit do not keep colliding.
             let pause = pause.mul_f64(rand::random_range(0.5..1.5));
             sleep(hint.min(RETRY_FAILING_FOR).max(pause)).await;
@@ -183,15 +190,13 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_failure_during_a_long_rate_limit_is_retried() {
-        let [limited, dead] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let urls = [&limited, &dead].map(|it| format!("http://{}", it.local_addr().unwrap()));
-        drop(dead);
-        // The pauses after six refusals are longer than an unreachable server is tried for.
-        let statuses = ["429 Slow"; 6].into_iter().chain(["200 OK"]);
+    /// The address of a server that refuses with each of these statuses in turn, and then answers 7.
+    fn refusing(statuses: Vec<&'static str>) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let statuses = statuses.into_iter().chain(["200 OK"]);
         std::thread::spawn(move || {
-            for (status, stream) in statuses.zip(limited.incoming().flatten()) {
+            for (status, stream) in statuses.zip(listener.incoming().flatten()) {
                 let mut reader = BufReader::new(&stream);
                 (&mut reader).lines().map(Result::unwrap).find(String::is_empty);
                 let mut bodies = serde_json::Deserializer::from_reader(reader).into_iter::<Value>();
@@ -201,7 +206,25 @@ mod tests {
                 write!(&stream, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{body}").unwrap();
             }
         });
-        let rpc = Rpc::new(&urls.join(",").parse().unwrap()).unwrap();
-        assert_eq!(rpc.ask::<u8>("eth_chainId", Value::Array(Vec::new())).await.unwrap(), 7);
+        url
+    }
+
+    async fn ask(urls: &str) -> u8 {
+        let rpc = Rpc::new(&urls.parse().unwrap()).unwrap();
+        rpc.ask("eth_chainId", Value::Array(Vec::new())).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_failure_during_a_long_rate_limit_is_retried() {
+        // The pauses after six refusals are longer than an unreachable server is tried for.
+        let limited = refusing(vec!["429 Slow"; 6]);
+        let dead = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        assert_eq!(ask(&format!("{limited},http://{dead}")).await, 7);
+    }
+
+    #[tokio::test]
+    async fn failures_after_a_rate_limit_get_all_their_tries() {
+        let statuses = [vec!["429 Slow"; 5], vec!["502 Bad Gateway"; 7]].concat();
+        assert_eq!(ask(&refusing(statuses)).await, 7);
     }
 }
