@@ -148,7 +148,13 @@ impl Provider {
         let internet = host.internet.then(|| Internet::new(host.network_mbps, false));
         let paths = (config.worker.clone(), folder.join("idle"));
         let env = SystemEnv {
-            idle: IdleJobs::new(config.idle_job, paths, allocator.clone(), devices.clone()),
+            idle: IdleJobs::new(
+                config.idle_job,
+                identity.key(),
+                paths,
+                allocator.clone(),
+                devices.clone(),
+            ),
             internet: internet.transpose().context("cannot prepare for leases' downloads")?,
             payee: Payee::new(secret.clone(), host.pay_to, network.paid_on()?).with_key(own),
             ledger,

@@ -1,18 +1,20 @@
 //! Runs the owner's own job on each whole card that has no lease, and clears it away for a lease.
 
+mod processes;
 pub(crate) mod supervisor;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io,
+    os::unix::process::ExitStatusExt,
     path::PathBuf,
-    process::Stdio,
+    process::{ExitStatus, Stdio},
     sync::Arc,
     time::Duration,
 };
 
-use gpumart_protocol::Label;
+use gpumart_protocol::{Label, PeerKey};
 use tokio::{
     process::{Child, Command},
     sync::{Mutex, watch},
@@ -30,17 +32,24 @@ const RESTART_AFTER: Duration = Duration::from_secs(60);
 const CLEAR_TIMEOUT: Duration = Duration::from_secs(5);
 const CLEAR_POLL: Duration = Duration::from_millis(20);
 const MAX_LOG_BYTES: u64 = 16 << 20;
+/// The variables that tell a job its provider and its card, and by which its processes are found.
+const PROVIDER: &str = "GPUMART_IDLE_PROVIDER";
+const CARD: &str = "GPUMART_CARD";
 
 enum State {
     /// The job starts at this time.
     Due(Instant),
-    /// Its supervisor, and its log.
-    Running(Child, File),
+    Running {
+        supervisor: Child,
+        log: File,
+        index: u32,
+    },
 }
 
 pub(crate) struct IdleJobs {
     /// A line for `sh`.
     job: Option<String>,
+    provider: PeerKey,
     /// The executable that calls [`supervisor::supervise_idle_job`] when given `idle-job JOB`.
     executable: PathBuf,
     logs: PathBuf,
@@ -56,15 +65,19 @@ pub(crate) struct IdleJobs {
 impl IdleJobs {
     pub(crate) fn new(
         job: Option<String>,
+        provider: PeerKey,
         (executable, logs): (PathBuf, PathBuf),
         allocator: watch::Sender<Allocator>,
         devices: Arc<dyn Devices>,
     ) -> Arc<Self> {
         let (cards, stuck) = Default::default();
-        Arc::new(Self { job, executable, logs, allocator, devices, cards, stuck })
+        Arc::new(Self { job, provider, executable, logs, allocator, devices, cards, stuck })
     }
 
     pub(crate) async fn keep_running(self: Arc<Self>) {
+        if self.logs.exists() {
+            self.kill_orphans(None).await;
+        }
         let Some(job) = &self.job else { return };
         loop {
             sleep(CHECK_EVERY).await;
@@ -76,7 +89,7 @@ impl IdleJobs {
             for card in &vacant {
                 let first = State::Due(Instant::now() + START_AFTER);
                 let state = states.entry(card.uuid.clone()).or_insert(first);
-                if let Err(error) = self.tend(job, card, state) {
+                if let Err(error) = self.tend(job, card, state).await {
                     tracing::warn!("the idle job on card {} {error}", card.index);
                     *state = State::Due(Instant::now() + RESTART_AFTER);
                     self.mark(&card.uuid, false);
@@ -86,7 +99,7 @@ impl IdleJobs {
     }
 
     /// Starts the job if it is due. Fails if it cannot, or if it has ended.
-    fn tend(&self, job: &str, card: &Card, state: &mut State) -> anyhow::Result<()> {
+    async fn tend(&self, job: &str, card: &Card, state: &mut State) -> anyhow::Result<()> {
         let path = self.logs.join(format!("{}.log", card.index));
         match state {
             State::Due(at) if *at > Instant::now() => {}
@@ -98,8 +111,9 @@ impl IdleJobs {
                 *state = started.map_err(|why| anyhow::anyhow!("cannot start: {why}"))?;
                 tracing::info!("the idle job runs on card {}", card.index);
             }
-            State::Running(supervisor, log) => {
+            State::Running { supervisor, log, index } => {
                 if let Some(status) = supervisor.try_wait()? {
+                    self.clean_up_after(status, *index).await;
                     let log = path.display();
                     anyhow::bail!("has ended ({status}), and starts again in a minute: see {log}");
                 } else if log.metadata()?.len() > MAX_LOG_BYTES {
@@ -116,9 +130,26 @@ impl IdleJobs {
         let mut command = Command::new(&self.executable);
         command.args(["idle-job", "--", job]).process_group(0).stdin(Stdio::piped());
         command.env_remove("GPUMART_NOTIFY");
-        command.envs([card.visibility(), ("GPUMART_CARD", card.index.to_string())]);
+        command.envs([card.visibility(), (CARD, card.index.to_string())]);
+        command.env(PROVIDER, self.provider.to_string());
         let supervisor = command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
-        Ok(State::Running(supervisor, log))
+        Ok(State::Running { supervisor, log, index: card.index })
+    }
+
+    /// A supervisor that was killed, as for lack of memory, has left its job running.
+    async fn clean_up_after(&self, supervisor: ExitStatus, index: u32) {
+        if supervisor.signal().is_some() {
+            self.kill_orphans(Some(index)).await;
+        }
+    }
+
+    /// Kills what is left of the job on one card, or on all.
+    async fn kill_orphans(&self, index: Option<u32>) {
+        let mut marks = vec![(PROVIDER, self.provider.to_string())];
+        marks.extend(index.map(|it| (CARD, it.to_string())));
+        if let Ok(Err(error)) = spawn_blocking(move || processes::kill_marked(&marks)).await {
+            tracing::warn!("cannot look for what the idle job has left: {error}");
+        }
     }
 
     fn mark(&self, card: &Label, is_running: bool) {
@@ -132,13 +163,15 @@ impl IdleJobs {
     /// Stops the jobs on some cards, all at once.
     async fn stop(&self, states: &mut BTreeMap<Label, State>, cards: &[Label]) {
         let running = cards.iter().filter_map(|card| match states.remove(card)? {
-            State::Running(supervisor, _) => Some((card, supervisor)),
+            State::Running { supervisor, index, .. } => Some((card, supervisor, index)),
             State::Due(_) => None,
         });
-        let stop = async |(card, mut supervisor): (&Label, Child)| {
+        let stop = async |(card, mut supervisor, index): (&Label, Child, u32)| {
             let clearing = async {
                 // This closes its standard input, which is its signal to stop.
-                let _ = supervisor.wait().await;
+                if let Ok(status) = supervisor.wait().await {
+                    self.clean_up_after(status, index).await;
+                }
                 while self.user_of(card).await.is_some() {
                     sleep(CLEAR_POLL).await;
                 }

@@ -1,7 +1,7 @@
 //! A host's own job on the cards that nobody has rented.
 #![cfg(target_os = "linux")]
 
-use std::{fs, path::Path};
+use std::fs;
 
 use gpumart_nvml_sim::Machine;
 use rustix::process::{Pid, Signal, kill_process};
@@ -32,7 +32,13 @@ impl Market {
 }
 
 fn is_alive(process: &str) -> bool {
-    Path::new(process).exists()
+    // An orphan stays a zombie where the first process reaps nothing.
+    fs::read_to_string(format!("{process}/stat")).is_ok_and(|it| !it.contains(") Z "))
+}
+
+fn signal(process: &str, signal: Signal) {
+    let pid = Pid::from_raw(process["/proc/".len()..].parse().unwrap());
+    kill_process(pid.unwrap(), signal).unwrap();
 }
 
 #[test]
@@ -75,10 +81,30 @@ fn a_signal_to_the_supervisor_ends_the_job_and_sigterm_reaches_each_of_its_group
         .write("job.sh", "trap : TERM; timeout 300 sh inner.sh & echo $PPID > shell.0; wait; wait");
     let _host = market.provide("host", "--simulate L4 --price 36 --when-idle 'exec sh job.sh'");
     let [supervisor, inner] = market.idle_job(0);
-    let pid = Pid::from_raw(supervisor["/proc/".len()..].parse().unwrap()).unwrap();
-    kill_process(pid, Signal::TERM).unwrap();
+    signal(&supervisor, Signal::TERM);
     until("the job to end", || (!is_alive(&inner)).then_some(()));
     assert!(market.path("termed").exists());
+}
+
+#[test]
+fn the_job_of_a_killed_supervisor_is_ended_by_its_daemon_or_else_by_the_next() {
+    let market = Market::start();
+    market.write("job.sh", &format!("echo $PPID > supervisor.$GPUMART_CARD\n{STUBBORN}"));
+    let host = market.provide("host", "--simulate L4:2 --price 36 --when-idle 'exec sh job.sh'");
+    let [first, second] = [0, 1].map(|card| market.idle_job(card));
+    let [first_supervisor, second_supervisor] = [0, 1].map(|card| {
+        let pid = fs::read_to_string(market.path(&format!("supervisor.{card}"))).unwrap();
+        format!("/proc/{}", pid.trim())
+    });
+    signal(&first_supervisor, Signal::KILL);
+    until("the first job to end", || (!first.iter().any(|it| is_alive(it))).then_some(()));
+
+    // As if both were killed at once: neither can end the job.
+    signal(&second_supervisor, Signal::STOP);
+    drop(host);
+    assert!(second.iter().all(|it| is_alive(it)));
+    let _host = market.provide("host", "--simulate L4:2 --price 36");
+    until("the second job to end", || (!second.iter().any(|it| is_alive(it))).then_some(()));
 }
 
 #[test]

@@ -2,8 +2,7 @@
 //! its standard input closes, as that also does when the daemon dies, or it is told to stop itself.
 
 use std::{
-    collections::BTreeMap,
-    fs, io,
+    io,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
     thread,
@@ -15,6 +14,8 @@ use tokio::{
     runtime::Builder,
     signal::unix::{SignalKind, signal},
 };
+
+use super::processes::descendants;
 
 /// How long the job has after `SIGTERM`. A lease is waiting.
 const GRACE: Duration = Duration::from_millis(500);
@@ -35,7 +36,7 @@ pub fn supervise_idle_job(job: &str) -> io::Result<u8> {
     let (mut signal, since) = (Some(Signal::TERM), Instant::now());
     while reap(shell, &mut code) {
         if let Some(signal) = signal.take().or((since.elapsed() > GRACE).then_some(Signal::KILL)) {
-            descendants()?.into_iter().for_each(|it| _ = kill_process(it, signal));
+            descendants(&[getpid()])?.into_iter().for_each(|it| _ = kill_process(it, signal));
         }
         thread::sleep(POLL);
     }
@@ -68,26 +69,4 @@ fn reap(shell: Pid, code: &mut Option<u8>) -> bool {
             Err(_) => return false,
         }
     }
-}
-
-fn descendants() -> io::Result<Vec<Pid>> {
-    let with_parent = |entry: io::Result<fs::DirEntry>| {
-        let entry = entry.ok()?;
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The process's name is in brackets, and may hold anything.
-        let stat = String::from_utf8_lossy(&stat);
-        let parent: i32 = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
-        Some((parent, pid))
-    };
-    let mut children = BTreeMap::<_, Vec<_>>::new();
-    for (parent, pid) in fs::read_dir("/proc")?.filter_map(with_parent) {
-        children.entry(parent).or_default().push(pid);
-    }
-    let (mut found, mut next) = (vec![getpid()], 0);
-    while let Some(parent) = found.get(next) {
-        found.extend(children.remove(&parent.as_raw_pid()).unwrap_or_default());
-        next += 1;
-    }
-    Ok(found.split_off(1))
 }
