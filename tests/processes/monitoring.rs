@@ -46,6 +46,10 @@ fn status_metrics_health_and_logs_follow_a_provider() {
     assert_eq!(proxied.refusal(403), "not_local");
     let health = |daemon| ["/healthz", "/readyz"].map(|route| get(daemon, route).status);
     until("its listing", || (health(&host.ready) == [200, 200]).then_some(()));
+    market.json("host", "provide set --keep 0");
+    assert_eq!(health(&host.ready), [200, 503]);
+    market.json("host", "provide set --sell 0");
+    assert_eq!(health(&host.ready), [200, 200]);
     market.json("host", "provide drain");
     assert_eq!([health(&market.ready), health(&host.ready)], [[200, 200], [200, 503]]);
 

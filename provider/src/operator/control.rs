@@ -132,12 +132,10 @@ impl Control {
         let entries = self.leases.env.ledger.list::<LeaseRecord>(0).await?;
         let settled = || entries.iter().filter_map(|it| it.settled);
         let earned = |since| settled().filter(|it| it.at >= since).map(|it| it.money.charged).sum();
-        let all_kept = self.leases.allocator.borrow().pools.are_all_kept();
-        let paused = self.monitor.pause_reason().or(all_kept.then_some("every card is kept"));
         Ok(MarketStatus {
             peer_id: self.leases.seller.identity.key(),
             network: self.leases.seller.network.clone(),
-            paused: paused.map(str::to_owned),
+            paused: self.monitor.pause_reason().map(str::to_owned),
             reach: self.monitor.visibility.peer.reach().borrow().to_string(),
             earned_today: earned(clock::now() / DAY_S * DAY_S),
             earned: earned(0),

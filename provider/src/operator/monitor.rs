@@ -40,7 +40,9 @@ impl Monitor {
     pub(crate) fn pause_reason(&self) -> Option<&'static str> {
         let unlisted =
             (!self.visibility.is_listed.load(Relaxed)).then_some("no node lists it as reachable");
-        self.leases.allocator.borrow().selling.pause_reason().or(unlisted)
+        let allocator = self.leases.allocator.borrow();
+        let all_kept = allocator.pools.are_all_kept().then_some("every card is kept");
+        allocator.selling.pause_reason().or(unlisted).or(all_kept)
     }
 
     fn metrics(&self) -> Scrape {

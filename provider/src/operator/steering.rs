@@ -82,8 +82,8 @@ impl Steering {
         let mut remarks =
             self.leases.allocator.borrow().pools.check(&prices, &stored.current.kept)?;
         let flags = [prices.flags, Rates { price: None, ..prices.flags }];
-        let is_heard = self.leases.allocator.borrow().pools.depends_on_flags(&prices, flags);
-        if stored.current.floor().is_some() && !is_heard {
+        let is_heard = || self.leases.allocator.borrow().pools.depends_on_flags(&prices, flags);
+        if stored.current.floor().is_some() && !is_heard() {
             remarks.insert("the file of --config overrules --price auto, and its --floor".into());
         }
         if stored != state.0 {
