@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use anyhow::Context;
-use gpumart_market::{Listing, Model, Vendor};
+use gpumart_market::{Listing, Model, Query, Vendor};
 use gpumart_net::{
     Home,
     registry::{ImageInfo, Registry},
@@ -50,6 +50,13 @@ pub(crate) fn default_for(listing: &Listing<'_>) -> anyhow::Result<Image> {
     let none =
         || format!("no default image runs on {gpu}, {}, CUDA {cuda}: name an --image", host.arch);
     Ok(name.with_context(none)?.parse()?)
+}
+
+/// The default image that a dry run shows for a query.
+pub(crate) fn likely_default(query: &Query) -> &'static str {
+    let mut vendors = Model::all().iter().filter(|it| query.allows_model(it)).map(|it| it.vendor);
+    let is_amd = vendors.next() == Some(Vendor::Amd) && vendors.all(|it| it == Vendor::Amd);
+    if is_amd { DEFAULT_ROCM_IMAGE } else { DEFAULT_IMAGE }
 }
 
 fn default_name(
@@ -208,6 +215,13 @@ mod tests {
         ] {
             assert_eq!(conditions(name, archs, env), expected, "{name} {env:?}");
         }
+    }
+
+    #[test]
+    fn a_dry_run_shows_the_rocm_image_only_if_each_card_that_it_allows_is_amds() {
+        let is_rocm = |query: &str| likely_default(&query.parse().unwrap()) == DEFAULT_ROCM_IMAGE;
+        assert_eq!(["gpu=MI300X", "gpu_arch=amd vram>=80GB"].map(is_rocm), [true; 2]);
+        assert_eq!(["", "gpu in [MI210,H100]", "gpu=Z9"].map(is_rocm), [false; 3]);
     }
 
     #[test]

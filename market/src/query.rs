@@ -8,15 +8,16 @@ mod values;
 
 use std::{cmp::Reverse, fmt, str::FromStr};
 
-use gpumart_protocol::{Usdc, printable};
+use gpumart_protocol::{Label, Usdc, printable};
 
 pub(crate) use self::{
     condition::{Condition, Literal, Predicate},
     field::{Field, FieldRef, FieldValue, NONE},
 };
 use crate::{
-    Listing,
+    Listing, Model,
     kind::{OfferKind, OfferShape},
+    name::GpuName,
 };
 
 const MAX_QUERY_BYTES: usize = 1024;
@@ -72,6 +73,14 @@ impl Query {
         let fields = [Field::Gpu, Field::Vendor, Field::Offer];
         let names = |it: &Condition| matches!(it.test, Predicate::OneOf(_));
         self.conditions.iter().any(|it| fields.contains(&it.name.field) && names(it))
+    }
+
+    /// Whether a model and its maker pass the conditions on those.
+    pub fn allows_model(&self, model: &Model) -> bool {
+        let (name, parsed) = (Label::lossy(model.name), GpuName::held(model.name));
+        let vendor = model.vendor.to_string();
+        self.on(Field::Gpu).all(|it| it.allows(FieldValue::Model(&name, &parsed), 1))
+            && self.on(Field::Vendor).all(|it| it.allows(FieldValue::Word(&vendor), 1))
     }
 
     /// Whether it chooses between on-demand, spot and reserved offers.

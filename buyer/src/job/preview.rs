@@ -13,7 +13,7 @@ use super::{
     prepare::{INCLUDING, ResolvedJob},
     service_plan::ServicePlan,
 };
-use crate::{spec::JobSpec, sweep};
+use crate::{image, spec::JobSpec, sweep};
 
 /// The result of a dry run.
 #[derive(Debug)]
@@ -102,11 +102,15 @@ impl JobSpec {
         let data =
             file.data.iter().map(|it| (shown(&it.url), Some(it.target.clone()), it.writes_back));
         let data = Vec::from_iter(data.chain(models));
+        let image = match resolved.has_default_image {
+            true => Some(image::likely_default(&search.demands[0].query).to_owned()),
+            false => job.image.as_ref().map(ToString::to_string),
+        };
         let mut details = json!({
             "gpus": gpus,
             "count": search.demands[0].count,
             "nodes": resolved.nodes,
-            "image": job.image,
+            "image": image,
             "default_image": resolved.has_default_image,
             "unsupported": unsupported,
             "notes": file.notes,
@@ -162,8 +166,7 @@ impl JobSpec {
         if resolved.nodes > 1 {
             rows.push(("hosts", format!("{}, each with that", resolved.nodes)));
         }
-        let image = job.image.as_ref().map(|image| ("image", image.to_string()));
-        rows.push(image.unwrap_or(("runtime", resolved.runtime.into())));
+        rows.push(image.map_or(("runtime", resolved.runtime.into()), |it| ("image", it)));
         if resolved.has_default_image {
             rows.push(("", "or the default that suits the card".into()));
         }
