@@ -283,6 +283,11 @@ impl Book {
         hosts.filter(move |held| held.expires_at > now)
     }
 
+    /// Whether a host's newest announcement says that it has stopped.
+    pub fn has_withdrawn(&self, host: &HostKey) -> bool {
+        self.hosts.get(host).is_some_and(|slot| self.host(*slot).has_withdrawn())
+    }
+
     #[cfg(test)]
     pub(crate) fn hosts(&self) -> impl Iterator<Item = &HostEntry> {
         self.slots.iter().flatten().map(|host| &**host)

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use gpumart_protocol::{CardUse, Label, Layout, PartState, PeerKey, Usdc};
+use gpumart_protocol::{CardUse, Job, Label, Layout, PartState, PeerKey, Usdc};
 
 use crate::{
     Book, HostKey, LeaseType, Model, catalogue::whole_compute, compute_parts, host::HostEntry,
@@ -110,6 +110,8 @@ pub struct Census {
     pub providers: usize,
     /// How many hosts are announced and have not withdrawn.
     pub hosts: usize,
+    /// How many of those run containers.
+    pub container_hosts: usize,
     /// How many offers there are, of all lease types.
     pub offers: usize,
     /// The totals by model. If any provider is established, only established ones are counted.
@@ -134,6 +136,8 @@ impl Census {
                 (self.providers, self.new_models) = (self.providers + 1, 0);
             }
             (self.hosts, self.offers) = (self.hosts + 1, self.offers + host.len());
+            let runtimes = &host.announcement.host.runtimes;
+            self.container_hosts += usize::from(runtimes.iter().any(|it| &**it == Job::CONTAINER));
             if host.is_established || book.established.is_empty() {
                 self.add(host);
             }
@@ -218,6 +222,18 @@ mod tests {
         book.insert(gone, NOW).unwrap();
         let all = census(&book);
         assert_eq!([all.providers, all.hosts], [1, 1]);
+    }
+
+    #[test]
+    fn hosts_that_run_containers_are_counted_apart() {
+        let mut book = Book::new(false);
+        put(&mut book, 1, 0, sample::offer(GPU, None, "1"), None);
+        let mut it = sample::announcement(1, vec![sample::offer(GPU, None, "1")]);
+        it.host.runtimes.push(Label::lossy(Job::CONTAINER));
+        book.insert(Signed::sign(&it, &sample::network(), &sample::identity(2)).unwrap(), NOW)
+            .unwrap();
+        let all = census(&book);
+        assert_eq!([all.hosts, all.container_hosts], [2, 1]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 import { get, now } from "./api.js";
 import { ago, byId, counted, dotted, duration, el, expiry, figure, fill, hardware, named, patch } from "./dom.js";
-import { percent, providerLink, shortKey } from "./dom.js";
+import { percent, providerLink, shortKey, waitCommand } from "./dom.js";
 
 const FEED_ROWS = 10;
 
@@ -59,6 +59,7 @@ export const bids = {
   events: ["bid"],
   async load(_route, signal) {
     const { items } = await get("bids", { limit: FEED_ROWS }, signal);
-    fill(byId("bids"), items.map(bidRow), ["No open bids. ", el("code", {}, "gpumart rent --gpu H100 --max-price 2 --wait 1h"), " leaves one if no offer matches."]);
+    const hint = items.length === 0 && waitCommand(await get("capacity", {}, signal));
+    fill(byId("bids"), items.map(bidRow), ["No open bids. ", hint, " leaves one if no offer matches."]);
   },
 };

@@ -76,6 +76,13 @@ export const commandBox = (command) =>
     el("code", {}, command),
     el("button", { class: "copy primary", "aria-label": "Copy the command" }, "Copy"));
 
+/** The start of a command that takes a card. A host that runs no containers cannot be rented as a box. */
+export const renting = (runsContainers) => `gpumart ${runsContainers ? "rent" : "run job.wasm"}`;
+
+/** A command that waits for a card, in a form that the hosts of a market with this capacity can run. */
+export const waitCommand = ({ hosts, container_hosts: containerHosts }) =>
+  el("code", {}, `${renting(hosts === 0 || containerHosts > 0)} --max-price 2 --wait 1h`);
+
 /** The clipboard API is missing on plain HTTP, where the text is selected and copied the old way. */
 export async function copy(button) {
   const code = button.previousElementSibling;

@@ -2,7 +2,7 @@
 
 import { get, now, quoted, search } from "./api.js";
 import { byId, commandBox, copy, counted, date, el, evidence, facts, figure, gigabytes, hardware, named, patch } from "./dom.js";
-import { providerLink, setMessage, size, speak, tag, unreached } from "./dom.js";
+import { providerLink, renting, setMessage, size, speak, tag, unreached, waitCommand } from "./dom.js";
 
 const PAGE_ROWS = 50;
 const TYPING_MS = 350;
@@ -74,7 +74,7 @@ function command({ offer, count }, booking) {
     // The default budget would refuse most terms.
     terms += ` --start ${start} --for ${booking.hours}h --budget ${cost(offer, count * booking.hours)}${isBox ? "" : " -d"}`;
   }
-  return `gpumart ${isBox ? "rent" : "run job.wasm"} --where 'provider=${provider} offer=${id}${count > 1 ? ` num_gpus=${count}` : ""}' ${terms}`;
+  return `${renting(isBox)} --where 'provider=${provider} offer=${id}${count > 1 ? ` num_gpus=${count}` : ""}' ${terms}`;
 }
 
 /** Says what a reservation's time still lacks, if anything. */
@@ -181,7 +181,8 @@ function explainCondition({ condition, offers, instead }) {
 }
 
 /** Explains a market in which nothing is on offer on demand, whatever the filters. */
-function explainMarket({ cards, free, leased }, paused, hasOtherTypes) {
+function explainMarket(capacity, paused, hasOtherTypes) {
+  const { cards, free, leased } = capacity;
   if (cards === 0 && !hasOtherTypes) {
     return [el("p", {}, "No cards are on offer yet. ", el("code", {}, "gpumart provide --price 1.50"), " lists a host’s cards at that price.")];
   }
@@ -191,7 +192,7 @@ function explainMarket({ cards, free, leased }, paused, hasOtherTypes) {
   return [
     el("p", {}, state),
     paused.map((why) => el("p", {}, "A host has paused its sales: ", named(why))),
-    el("p", {}, el("code", {}, "gpumart rent --max-price 2 --wait 1h"), " waits for a card at that price or less. Any job can wait in this way."),
+    el("p", {}, waitCommand(capacity), " waits for a card at that price or less. Any job can wait in this way."),
   ].flat();
 }
 

@@ -74,8 +74,7 @@ function verdictRow({ verifier, host, issued_at, expires_at, findings, failure }
 
 async function load(route, signal) {
   const { provider, reachable, hosts: announced, verdicts } = await get(`providers/${encodeURIComponent(route.provider)}`, { limit: MAX_HOSTS }, signal);
-  // A host that leaves announces that it has nothing. A seller of tokens has no runtimes.
-  const hosts = announced.filter((host) => host.cards.length > 0 || host.evidence || host.runtimes.length === 0);
+  const hosts = announced.filter((host) => !host.withdrawn);
   const cards = hosts.reduce((sum, host) => sum + host.cards.length, 0);
   const extent = `${announced.length === MAX_HOSTS ? "its newest " : ""}${counted(hosts.length, "host")}, with ${counted(cards, "card")}`;
   patch(byId("standing"), hosts.length ? [reachable ? tag("reachable", "good") : unreached(), el("span", {}, ` ${extent}`)] : []);

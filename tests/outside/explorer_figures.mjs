@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { URL } from "node:url";
 import { fitsAPhone, hasParameter, isLive, newPage, rows } from "./explorer_browser.mjs";
-import { daemon, eventually, json, provide, run, runSteps, withMarket } from "./explorer_market.mjs";
+import { daemon, eventually, json, provide, run, runSteps, start, withMarket } from "./explorer_market.mjs";
 
 const H100 = "H100 SXM 80GB";
 
@@ -82,6 +82,11 @@ async function aSpotOnlyMarketSaysSo(page) {
   await page.goBack();
   await host.stop();
   await page.getByText("No cards are on offer yet.").waitFor();
+
+  await page.goto(`${node.http}/?provider=${host.peer_id}`);
+  await page.getByText("It may have left the market.").waitFor();
+  await page.getByRole("link", { name: "Market" }).click();
+  await page.getByText("No cards are on offer yet.").waitFor();
 }
 
 async function aSoldOutMarketSaysSo(page) {
@@ -91,7 +96,9 @@ async function aSoldOutMarketSaysSo(page) {
   await page.getByText("The market is sold out. Leases hold 1 of its 1 card.").waitFor();
   await hasIndex(page, "L4", "sold out");
   await eventually(async () => assert.equal((await legend(page))[1], "–"));
-  assert((await json("buyer", `${await hint(page, "#miss")} --dry-run`)).runnable);
+  await eventually(async () => assert.equal(await hint(page, "#bids"), await hint(page, "#miss")));
+  const waiting = start("buyer", await hint(page, "#miss"));
+  await page.locator("#bids .price").waitFor();
   await fitsAPhone(page);
 
   await page.goto(`${node.http}/?provider=${host.peer_id}`);
@@ -99,6 +106,7 @@ async function aSoldOutMarketSaysSo(page) {
   assert.deepEqual(await page.locator(".host header .tag").allTextContents(), ["simulated"], "a full host lost its tag");
   await page.getByRole("link", { name: "Market" }).click();
   await run("buyer", "gpumart down sleeper");
+  assert.equal(await waiting.exit, 0, waiting.stderr);
   await hasIndex(page, "L4", "1.50");
 }
 

@@ -34,6 +34,8 @@ pub(crate) struct Capacity {
     at: u64,
     pub(super) providers: usize,
     pub(super) hosts: usize,
+    /// How many of the hosts run containers.
+    container_hosts: usize,
     pub(super) offers: usize,
     pub(super) bids: usize,
     cards: f64,
@@ -77,11 +79,21 @@ pub(super) struct Stats {
 impl Stats {
     fn of(census: Census, network: &Label, bids: usize) -> Self {
         let sum = |of: fn(&ModelTotals) -> u64| cards(census.models.values().map(of).sum());
-        let Census { providers, hosts, offers, .. } = census;
+        let Census { providers, hosts, container_hosts, offers, .. } = census;
         let (network, at, cards) = (network.to_string(), now(), sum(|it| it.millis));
         let (free, leased) = (sum(|it| it.free_millis), sum(|it| it.leased_millis));
-        let capacity =
-            Capacity { network, at, providers, hosts, offers, bids, cards, free, leased };
+        let capacity = Capacity {
+            network,
+            at,
+            providers,
+            hosts,
+            container_hosts,
+            offers,
+            bids,
+            cards,
+            free,
+            leased,
+        };
         let mut tallies = Vec::from_iter(census.models);
         tallies.sort_by_key(|(_, tally)| Reverse(tally.millis));
         let models = tallies.iter().map(|(gpu, it)| ModelPrices::new(gpu.clone(), it)).collect();

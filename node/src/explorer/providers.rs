@@ -102,6 +102,8 @@ struct HostView {
     runtimes: Vec<Label>,
     internet: bool,
     relayed: bool,
+    /// Whether it has stopped, as opposed to being full or paused.
+    withdrawn: bool,
     expires_at: u64,
     evidence: Option<Evidence>,
     /// The use of each card. Empty if the host does not announce it.
@@ -111,9 +113,10 @@ struct HostView {
 }
 
 impl HostView {
-    fn of(it: &Signed<Announcement>) -> Self {
+    fn of(it: &Signed<Announcement>, book: &Book) -> Self {
         let (host, Layout(cards)) = (it.host.clone(), it.addition().unwrap_or_default());
         Self {
+            withdrawn: book.has_withdrawn(&(it.signer(), host.name.clone())),
             name: host.name,
             country: host.country,
             arch: host.arch,
@@ -166,6 +169,6 @@ pub(super) async fn one(
     let mut verdicts = verdicts_on(&book, &hosts);
     verdicts.sort_by_key(|it| Reverse(it.issued_at));
     let verdicts = verdicts.into_iter().take(MAX_SHOWN).map(VerdictView::from).collect();
-    let hosts = hosts.into_iter().map(HostView::of).collect();
+    let hosts = hosts.into_iter().map(|it| HostView::of(it, &book)).collect();
     Ok(Json(ProviderView { provider: key, hosts, reachable: book.is_established(key), verdicts }))
 }
