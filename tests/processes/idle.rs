@@ -89,7 +89,7 @@ fn a_signal_to_the_supervisor_ends_the_job_and_sigterm_reaches_each_of_its_group
 #[test]
 fn the_job_of_a_killed_supervisor_is_ended_by_its_daemon_or_else_by_the_next() {
     let market = Market::start();
-    market.write("job.sh", &format!("echo $PPID > supervisor.$GPUMART_CARD\n{STUBBORN}"));
+    market.write("job.sh", format!("echo $PPID > supervisor.$GPUMART_CARD\n{STUBBORN}"));
     let host = market.provide("host", "--simulate L4:2 --price 36 --when-idle 'exec sh job.sh'");
     let [first, second] = [0, 1].map(|card| market.idle_job(card));
     let [first_supervisor, second_supervisor] = [0, 1].map(|card| {
