@@ -166,7 +166,7 @@ impl Steering {
         let may_start = changes.iter().any(is_auto);
         let index = if may_start { node_client::prices(peer).await.ok() } else { None };
         self.update(|stored, file| {
-            let old = stored.current.rates();
+            let (old, was_auto) = (stored.current.rates(), stored.auto.clone());
             let sets_prices = !changes.iter().any(|it| matches!(it, Change::Reset));
             changes.into_iter().try_for_each(|it| stored.change(it, uuid_of))?;
             let new = stored.current.rates();
@@ -180,7 +180,11 @@ impl Steering {
             });
             let why = "the file of --config prices every card, and overrules this: edit that";
             ensure!(is_heard || !sets_prices, why);
-            index.iter().for_each(|index| self.start_prices(stored, index));
+            if let Some(mut market) = index {
+                let restarted = market.iter_mut().filter(|it| was_auto.contains_key(&it.gpu));
+                restarted.for_each(|it| it.index = index_among_others(it));
+                self.start_prices(stored, &market);
+            }
             Ok(())
         })
     }
@@ -228,6 +232,16 @@ impl Steering {
             let steps = is_due && monitor.pause_reason().is_none();
             self.follow_market(&monitor.visibility.peer, steps).await;
         }
+    }
+}
+
+/// The index for a host whose own offer, at a floor that it has just lowered, is counted in it.
+/// Among three providers or more, that offer moves the median by half a place at most.
+fn index_among_others(price: &node_client::MarketPrice) -> Option<Usdc> {
+    match price.providers {
+        0 | 1 => None,
+        2 => price.low,
+        _ => price.index,
     }
 }
 
