@@ -59,7 +59,7 @@ function hostBlock(host) {
       el("p", { class: "muted" }, traits)),
     host.cards.length > 0
       ? el("div", { class: "cards" }, host.cards.map(cardBar))
-      : el("p", { class: "muted" }, runsJobs ? "This host does not say how its cards are used." : "This host rents out no cards."));
+      : el("p", { class: "muted" }, runsJobs ? "This host shows no cards." : "This host rents out no cards."));
 }
 
 function verdictRow({ verifier, host, issued_at, expires_at, findings, failure }) {

@@ -173,14 +173,13 @@ impl Announcer {
             let more = Additions::default()
                 .and(Some(&details).filter(|it| !it.0.is_empty()))
                 .and(Some(&sales).filter(|it| **it != Sales::default()))
-                .and(Some(&layout).filter(|it| !it.0.is_empty()))
+                .and(layout.as_ref())
                 .and(Some(&trades).filter(|it| !it.0.is_empty()))
                 .and(Some(&holdings).filter(|it| **it != Default::default()))
                 .and(host_offers.paused.as_ref())
                 .and(host_offers.simulated.as_ref().filter(|_| announcement.offers.is_empty()))
                 .and(host_offers.storage.as_ref());
-            let has_activity =
-                !layout.0.is_empty() || !trades.0.is_empty() || !holdings.ids.is_empty();
+            let has_activity = layout.is_some() || !trades.0.is_empty() || !holdings.ids.is_empty();
             match Signed::sign_with(&announcement, more, &peer.network().id, &self.identity) {
                 Err(MessageError::Oversized(_)) if has_activity => {
                     (layout, trades, holdings) = Default::default()

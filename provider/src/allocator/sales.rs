@@ -19,7 +19,8 @@ pub(crate) struct HostOffers {
     /// The details that every card behind each offer meets.
     pub(crate) details: OfferDetails,
     pub(crate) software: Software,
-    pub(crate) layout: Layout,
+    /// A host that is on the market has one, even if it shows no card.
+    pub(crate) layout: Option<Layout>,
     pub(crate) trades: Trades,
     pub(crate) min_charge: Usdc,
     pub(crate) paused: Option<Paused>,
@@ -46,7 +47,7 @@ impl Allocator {
             sales: self.sales(skus, now),
             details: OfferDetails(details.collect()),
             software: pool.software.clone(),
-            layout: self.layout(pool),
+            layout: Some(self.layout(pool)),
             trades: Self::trades(pool, now),
             simulated: is_simulated.then_some(Simulated),
             holdings: self.selling.holdings.clone(),

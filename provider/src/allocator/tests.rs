@@ -92,7 +92,9 @@ fn onlookers_are_shown_each_part_of_a_card_that_is_not_free() {
         .withheld
         .insert(card, Withheld { span: 0b1100_0000, why: String::new(), is_fault: false });
     assert!(take(allocator, 1, "4g.40gb") && take(allocator, 2, "1g.20gb"));
-    let [card] = &allocator.host_offers(&Label::lossy(HOST_NAME), 0).layout.0[..] else { panic!() };
+    let [card] = &allocator.host_offers(&Label::lossy(HOST_NAME), 0).layout.unwrap().0[..] else {
+        panic!()
+    };
     let parts = card.parts.iter().map(|it| {
         format!("{}+{} {:?} {}", it.start, it.size, it.state, it.slice.as_deref().unwrap_or("-"))
     });
