@@ -72,7 +72,7 @@ pub(crate) struct Provide {
     when_idle: Option<String>,
     /// Post faults, low gas and lost reachability to this webhook
     #[arg(long, value_name = "URL", env = "GPUMART_NOTIFY", hide_env_values = true)]
-    notify: Option<Url>,
+    notify: Option<String>,
     #[command(flatten)]
     selling: SellingFlags,
     /// Declare one card's benchmark result, such as octanebench=1300
@@ -151,7 +151,11 @@ impl Provide {
             ..Settings::default()
         };
         let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
-        ensure!(self.notify.iter().all(is_http), "--notify takes an http or https address");
+        // The address is a secret, which clap's own error would repeat.
+        let webhook = |text: String| {
+            text.parse().ok().filter(is_http).context("--notify takes an http or https address")
+        };
+        let notify = self.notify.map(webhook).transpose()?;
         let supply = if self.cluster.kubernetes {
             let containers = self.containers.for_pods(network.loopback_only)?;
             Supply::Cluster(self.cluster.config(containers))
@@ -177,7 +181,7 @@ impl Provide {
             until_flag: until_flag.unwrap_or_default(),
             price_file: self.config,
             idle_job: self.when_idle,
-            notify: self.notify,
+            notify,
             refused_payers: self.refuse_payer,
             file_cache_mib: self.file_cache,
             storage_mib: self.storage,

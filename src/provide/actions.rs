@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Subcommand;
 use gpumart_buyer_cli::terminal::{note, print, print_json};
 use gpumart_net::{Home, clock::format_time};
@@ -16,6 +17,7 @@ use super::{
 use crate::daemon;
 
 const POLL: Duration = Duration::from_millis(200);
+const STOPPED_MEANWHILE: &str = "the provider took the command, and then stopped; once it runs again, repeat the command to wait";
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
@@ -96,7 +98,7 @@ impl Action {
                 note(&drain_progress(open));
             }
             tokio::time::sleep(POLL).await;
-            report = ControlCommand::Report.send(home).await?;
+            report = ControlCommand::Report.send(home).await.context(STOPPED_MEANWHILE)?;
         }
         match self {
             _ if json => print_json(&report),

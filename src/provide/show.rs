@@ -1,7 +1,7 @@
 //! Prints a running provider's report.
 
 use gpumart_buyer_cli::terminal::{describe, fields, hanging, note, print, table};
-use gpumart_net::clock::format_time;
+use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::Usdc;
 use gpumart_provider::{AskingPrice, CardState, MarketStatus, OpenLease, PriceRow, Report};
 
@@ -63,6 +63,7 @@ pub(super) fn leases(draining: bool, leases: Vec<OpenLease>) -> anyhow::Result<(
     if leases.is_empty() {
         return print("No lease is open.");
     }
+    warn_of_reservations(&leases);
     let head =
         ["LEASE", "STATE", "SECONDS", "USDC/H", "SO FAR", "ENDS BY", "PAYER", "DEVICES", "IMAGE"];
     let row = |it: OpenLease| {
@@ -83,8 +84,20 @@ pub(super) fn leases(draining: bool, leases: Vec<OpenLease>) -> anyhow::Result<(
     print(&table([head.map(str::to_owned)].into_iter().chain(leases.into_iter().map(row))))
 }
 
+fn warn_of_reservations(leases: &[OpenLease]) {
+    for it in leases {
+        if let Some(end) = it.ends_by.filter(|end| it.starts_at.is_some_and(|start| *end < start)) {
+            let (lease, end) = (it.lease, format_time(end));
+            note(&format!(
+                "Reservation {lease} is cancelled at {end}, unless its cards are for sale again by then."
+            ));
+        }
+    }
+}
+
 /// Shows what `set` can change.
 pub(super) fn settings(report: &Report) -> anyhow::Result<()> {
+    warn_of_reservations(&report.leases);
     let row = |it: &PriceRow| {
         let shown = |price: Option<Usdc>| price.map_or("-".to_owned(), |it| it.to_string());
         let what = describe(1, &it.gpu, it.slice.as_ref());
@@ -107,7 +120,10 @@ pub(super) fn settings(report: &Report) -> anyhow::Result<()> {
         let state = last.map_or("it has no lease".to_owned(), when);
         lines.push(format!("Card {} is kept, and {state}.", card.index));
     }
-    let leaving = |until| format!("The host leaves the market at {}.", format_time(until));
+    let leaving = |until| match until > clock::now() {
+        true => format!("The host leaves the market at {}.", format_time(until)),
+        false => "The host has left the market, until `gpumart provide resume`.".to_owned(),
+    };
     lines.extend(report.settings.until.map(leaving));
     print(&lines.join("\n"))
 }
