@@ -64,8 +64,10 @@ pub struct LeaseRow {
     pub keepers: Vec<String>,
     /// How long it is paid for if this machine sleeps now, in Unix seconds.
     pub paid_until: Option<u64>,
-    /// When its budget or its time limit ends it.
+    /// When its budget, its time limit or its host's owner ends it.
     pub ends_at: Option<u64>,
+    /// When its host's owner will end it, if that is announced.
+    pub recalled_at: Option<u64>,
     /// How long its host may keep the outputs that nobody has fetched.
     pub files_until: Option<u64>,
     /// Its hardware, or that which a waiting job has asked for, in words.
@@ -243,6 +245,7 @@ fn row(
     let (plan, keepers) =
         used.as_ref().map_or((record.plan, Vec::new()), |it| (it.plan, it.keepers.clone()));
     let open = status.as_ref().filter(|_| state != Some(LeaseState::Ended) && !record.is_volume);
+    let recalled_at = open.map_or(used.as_ref().and_then(|it| it.recalled_at), |it| it.ends_at);
     let when = |seconds: u64| {
         open.map(|it| {
             now.max(plan.starts_at.unwrap_or(0))
@@ -280,7 +283,8 @@ fn row(
         exit_code: receipt.and_then(|receipt| receipt.exit_code),
         keepers,
         paid_until: when(kept_s.max(open.map_or(0, |it| it.paid_seconds))),
-        ends_at: when(u64::MAX),
+        ends_at: when(u64::MAX).into_iter().chain(recalled_at).min(),
+        recalled_at,
         files_until,
         is_box: journal.is_some_and(|it| it.header().rules.is_box),
     }

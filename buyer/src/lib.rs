@@ -94,7 +94,7 @@ pub use self::{
     stdio::is_closed_pipe,
     sweep::Axis,
     tabs::{TabEnv, TabLock},
-    text::{amount, describe, human_bytes, new_api_key, rough_time, show_finding},
+    text::{amount, describe, human_bytes, new_api_key, recall_notice, rough_time, show_finding},
     tokens::{ProxySpec, TokenProxy, TokenSelection},
     volumes::{VolumeLimits, VolumeView},
     withdrawal::Reclaim,

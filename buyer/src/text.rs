@@ -1,5 +1,6 @@
 //! Formats hardware, sizes and lists for people.
 
+use gpumart_net::clock::format_time;
 use gpumart_protocol::{Finding, Label, Level, volume::HARDWARE};
 pub use gpumart_transfer::text::{amount, human_bytes};
 pub(crate) use gpumart_transfer::text::{remark, some_of};
@@ -32,6 +33,14 @@ pub fn rough_time(seconds: u64) -> String {
     }
     let rounded_s = if seconds < 600 { seconds } else { seconds / 60 * 60 };
     humantime::format_duration(std::time::Duration::from_secs(rounded_s)).to_string()
+}
+
+/// Says when a host's owner will end a lease, or that this is called off.
+pub fn recall_notice(at: Option<u64>) -> String {
+    match at.map(format_time) {
+        Some(time) => format!("the host's owner will end this lease at {time}"),
+        None => "the host's owner no longer plans to end this lease".to_owned(),
+    }
 }
 
 /// A random key for the clients of a service or a proxy.

@@ -1,5 +1,6 @@
 //! Changing a running provider: its prices, its cards, and its maintenance.
 
+use gpumart_net::clock::format_time;
 use serde_json::{Value, json};
 
 use crate::harness::{Market, text, until};
@@ -77,6 +78,8 @@ fn maintenance_is_announced_and_a_checkpointed_job_moves() {
     market.write("project/input", "given");
     let mut run = market.run("sleep", "--workdir project --checkpoint state --name job -- 999");
     run.expect("asleep");
+    let mut logs = market.spawn("buyer", "logs -f job");
+    logs.expect("asleep");
     let work = market.newest_work("host");
     std::fs::create_dir_all(work.join("state")).unwrap();
     std::fs::write(work.join("state/step"), "41").unwrap();
@@ -89,6 +92,9 @@ fn maintenance_is_announced_and_a_checkpointed_job_moves() {
     let drain = market.call("host", "provide drain --wait --deadline 3s");
     assert!(drain.stderr.contains("Waiting for 1 lease to end, by 20"), "{drain:?}");
     until("the next lease", || (run.stderr().matches("asleep").count() > 1).then_some(()));
+    until("the log to follow", || {
+        ((logs.stdout() + &logs.stderr()).matches("asleep").count() > 1).then_some(())
+    });
     assert!(run.stderr().contains("announced maintenance"), "{}", run.stderr());
     assert_eq!(std::fs::read(market.newest_work("other").join("state/step")).unwrap(), b"41");
     market.json("buyer", "down job");
@@ -99,13 +105,44 @@ fn maintenance_is_announced_and_a_checkpointed_job_moves() {
 }
 
 #[test]
+fn a_detached_jobs_owner_sees_maintenance_wherever_they_look() {
+    let (market, _host) = Market::selling("--simulate L4 --price 1");
+    market.run("sleep", "-d --name job -- 9999").finish().json(0);
+    let at = market.json("host", "provide drain --deadline 10m")["leases"][0]["ends_by"].take();
+    let time = format_time(at.as_u64().unwrap());
+    let mut attached = market.spawn("buyer", "attach job");
+    attached.expect(&format!("will end this lease at {time}"));
+    let row = market.json("buyer", "ps")[0].take();
+    assert_eq!([&row["recalled_at"], &row["ends_at"]], [&at; 2]);
+    assert_eq!(market.json("buyer", "jobs job")[0]["recalled_at"], at);
+    for line in ["ps", "jobs", "jobs job"] {
+        assert!(market.call("buyer", line).stdout.contains(&format!("lease at {time}")), "{line}");
+    }
+    market.json("host", "provide resume");
+    attached.expect("no longer plans");
+    assert!(!market.call("buyer", "ps").stdout.contains("owner"));
+    market.json("buyer", "down job");
+}
+
+#[test]
+fn a_host_that_keeps_every_card_has_not_left_the_market() {
+    let (market, host) = Market::selling(TWO_CARDS);
+    market.json("host", "provide set --keep 0,1");
+    let route = format!("/v1/providers/{}", text(&host.ready["peer_id"]));
+    let shown = market.shows(&route, |it| it["hosts"][0]["cards"] == json!([]));
+    assert_eq!(shown["hosts"][0]["withdrawn"], false);
+}
+
+#[test]
 fn maintenance_spares_a_reservation_that_begins_later() {
     let (market, _host) = Market::selling("--simulate L4:2 --price 36 --reserved-price 36");
     market.run("hello", "--start 3d --for 10m -d --name booked").finish().json(0);
     let mut run = market.run("sleep", "--no-restart -- 999");
     run.expect("asleep");
     market.json("host", "provide set --keep 0,1 --deadline 1s");
-    let left = market.json("host", "provide drain --wait --deadline 1s")["leases"].take();
+    let drained = market.call("host", "provide drain --wait --deadline 1s");
+    assert!(drained.stderr.contains("unless its cards are for sale again"), "{drained:?}");
+    let left = market.json("host", "provide leases")["leases"].take();
     assert_eq!(left.as_array().unwrap().len(), 1, "{left}");
     let [start, end] = ["starts_at", "ends_by"].map(|it| left[0][it].as_u64().unwrap());
     assert_eq!(start - end, 60);
@@ -139,14 +176,15 @@ fn an_automatic_price_starts_at_the_index_and_never_under_its_floor() {
     let own = format!("'provider={}'", text(&host.ready["peer_id"]));
     market.await_offers(&own, json!([["0.80", 1], ["2.00", 1]]));
     market.json("host", "provide set --floor 15");
+    market.shows("/v1/prices", |it| it["items"][1]["index"] == "15.00");
     market.json("host", "provide set --floor 1.50");
-    market.await_offers(&own, json!([["1.50", 1], ["2.00", 1]]));
+    market.await_offers(&own, json!([["1.50", 1], ["3.00", 1]]));
 
     market.json("b", "provide set --price 9");
     drop(host);
     let _host = market.provide("host", flags);
     let prices = market.json("host", "provide cards")["prices"].take();
-    assert_eq!(json!([prices[0]["price"], prices[1]["price"]]), json!(["2.00", "1.50"]));
+    assert_eq!(json!([prices[0]["price"], prices[1]["price"]]), json!(["3.00", "1.50"]));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use anyhow::ensure;
 use clap::Args;
 use futures::{StreamExt, stream};
-use gpumart_buyer::{BOX_WARNING_S, Ended, Event, JobStatus, LeaseRow, is_closed_pipe, rough_time};
+use gpumart_buyer::{
+    BOX_WARNING_S, Ended, Event, JobStatus, LeaseRow, is_closed_pipe, recall_notice, rough_time,
+};
 use gpumart_net::clock::{self, format_time};
 use gpumart_protocol::{Label, log::Frame};
 use serde_json::{Value, json};
@@ -83,8 +85,19 @@ fn show_leases(rows: &[LeaseRow]) -> String {
         ]
     });
     let table = fitted_table(with_head(head, lines), &["USDC/H", "SECONDS"]);
-    let remarks = Vec::from_iter(rows.iter().filter_map(|it| remark(it, rows)));
+    let recall = |row: &LeaseRow| {
+        Some(format!("{}: {}", short_name(row, rows)?, recall_notice(Some(row.recalled_at?))))
+    };
+    let remarks =
+        Vec::from_iter(rows.iter().flat_map(|it| [recall(it), remark(it, rows)]).flatten());
     if remarks.is_empty() { table } else { format!("{table}\n\n{}", remarks.join("\n")) }
+}
+
+/// An open lease's name, or its id if another open one has that name too.
+fn short_name(row: &LeaseRow, rows: &[LeaseRow]) -> Option<String> {
+    let is_unique =
+        rows.iter().filter(|it| it.name == row.name && it.paid_until.is_some()).count() == 1;
+    row.name.clone().filter(|_| is_unique).or(row.lease.map(|id| id.to_string()))
 }
 
 /// Who pays for an open lease and until when, or how long an ended one's files wait.
@@ -93,10 +106,7 @@ fn remark(row: &LeaseRow, rows: &[LeaseRow]) -> Option<String> {
     if let Some(until) = row.files_until {
         return Some(format!("`gpumart attach {id}` saves its files until {}", format_time(until)));
     }
-    let until = row.paid_until?;
-    let is_unique =
-        rows.iter().filter(|it| it.name == row.name && it.paid_until.is_some()).count() == 1;
-    let name = row.name.clone().filter(|_| is_unique).unwrap_or(id.to_string());
+    let (until, name) = (row.paid_until?, short_name(row, rows)?);
     let payer = match row.payer.as_deref() {
         Some("engine") => "the engine pays",
         Some(_) => "its command pays",
@@ -145,7 +155,8 @@ impl Logs {
         let mut logs = buyer.logs(self.lease, self.follow);
         let mut json = context.json.then(|| JsonLog::new(id)).transpose()?;
         let print = async {
-            while let Some(Event::Output { stream, bytes }) = logs.next_event().await {
+            while let Some(event) = logs.next_event().await {
+                let Event::Output { stream, bytes } = event else { continue };
                 let frame = Frame { stream, bytes };
                 match &mut json {
                     Some(json) => json.add(&frame)?,

@@ -57,7 +57,16 @@ pub(crate) fn show_jobs(jobs: &[JobView]) -> String {
             job.budget.to_string(),
         ]
     });
-    fitted_table(with_head(head, rows), &["LEASES", "HARDWARE", "TIME"])
+    let table = fitted_table(with_head(head, rows), &["LEASES", "HARDWARE", "TIME"]);
+    let remark = |job: &JobView| {
+        Some(format!("{}: {}", job.name.as_ref().unwrap_or(&job.job), recall(job)?))
+    };
+    let remarks = Vec::from_iter(jobs.iter().filter_map(remark));
+    if remarks.is_empty() { table } else { format!("{table}\n\n{}", remarks.join("\n")) }
+}
+
+fn recall(job: &JobView) -> Option<String> {
+    job.recalled_at.map(|at| format!("a host's owner will end a lease at {}", format_time(at)))
 }
 
 /// All about one job, with a row for each of its tasks.
@@ -98,6 +107,7 @@ pub(crate) fn show_job(job: &JobView) -> String {
                 Vec::from_iter(it.lines().map(|it| printable(it.trim()))).join("\n             ")
             }),
         ),
+        ("notice", recall(job)),
         ("tasks", (!counts.is_empty()).then(|| counts.join(", "))),
         ("url", service.and_then(|it| it.url.clone())),
         ("shared at", service.and_then(|it| it.shared_url.clone())),

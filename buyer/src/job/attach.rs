@@ -28,6 +28,7 @@ use crate::{
     session::Session,
     spec::is_in_bucket,
     stdio::{self, is_closed_pipe},
+    text::recall_notice,
 };
 
 const OPENING_POLL: Duration = Duration::from_millis(100);
@@ -276,8 +277,24 @@ async fn print_leases(buyer: &Buyer, journal: &Journal, events: &Events) -> anyh
                 Ok(()) => {}
             },
             () = journal.until(|job| matches!(phase(job), Some(Phase::Lost(_)))) => {}
+            () = report_recalls(journal, id, events) => {}
         }
         journal.until(|job| phase(job) != Some(Phase::Live)).await;
+    }
+}
+
+/// Says when the host's owner will end a live lease, now and at each change. It never returns.
+async fn report_recalls(journal: &Journal, id: LeaseId, events: &Events) {
+    let mut told = None;
+    loop {
+        let news = |job: &JobState| {
+            Some(job.live().find(|it| it.id == id)?.recalled_at).filter(|it| *it != told)
+        };
+        journal.until(|job| news(job).is_some()).await;
+        if let Some(at) = journal.read(news) {
+            told = at;
+            events.notice("notice", recall_notice(at));
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use futures::FutureExt;
 use gpumart_jobs::{Entry, Error, ErrorKind, JobState};
-use gpumart_net::{clock::format_time, http::ApiError, node_client, payer};
+use gpumart_net::{http::ApiError, node_client, payer};
 use gpumart_payments::PaymentPlan;
 use gpumart_protocol::{
     LeaseId, Sales, Signed, Terms, Usdc,
@@ -38,6 +38,7 @@ use crate::{
     session::Session,
     spec::Mode,
     stdio::{self, is_closed_pipe},
+    text::recall_notice,
 };
 
 /// After a stop, how long the rest of the output may delay the receipt.
@@ -314,11 +315,7 @@ impl<'a> LeaseRun<'a> {
             let Some(LeaseStatus { ends_at, .. }) = news else { continue };
             told = ends_at;
             let _ = journal.record(Entry::Recalled { lease, ends_at }).await;
-            let text = match ends_at.map(format_time) {
-                Some(time) => format!("the host's owner will end this lease at {time}"),
-                None => "the host's owner no longer plans to end this lease".to_owned(),
-            };
-            self.events.notice("notice", text);
+            self.events.notice("notice", recall_notice(ends_at));
         }
     }
 

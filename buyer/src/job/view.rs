@@ -97,6 +97,8 @@ pub struct JobView {
     pub submitted_at: u64,
     /// When it ended.
     pub ended_at: Option<u64>,
+    /// The earliest time at which a host's owner will end one of its open leases.
+    pub recalled_at: Option<u64>,
     /// The most that it may cost.
     pub budget: Usdc,
     /// What its settled leases have cost.
@@ -224,6 +226,7 @@ pub(super) fn job(buyer: &Buyer, journal: &Journal, out: Option<&Out>) -> JobVie
             is_box: job.rules.is_box,
             submitted_at: row.submitted_at,
             ended_at: job.ended_at,
+            recalled_at: job.live().filter_map(|it| it.recalled_at).min(),
             budget: job.rules.budget,
             charged: job.charged(),
             estimate: job.estimate(clock::now()),

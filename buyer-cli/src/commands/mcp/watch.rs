@@ -132,7 +132,8 @@ impl ToolCall {
         }
         let (mut logs, mut tails) =
             (self.buyer.logs(job.job.clone(), false), [Vec::new(), Vec::new()]);
-        while let Some(Event::Output { stream, bytes }) = logs.next_event().await {
+        while let Some(event) = logs.next_event().await {
+            let Event::Output { stream, bytes } = event else { continue };
             keep_end(&mut tails[usize::from(stream == Stream::Stderr)], &bytes);
         }
         [seen["stdout"], seen["stderr"]] = tails.map(|it| self.shown(&it).into());
