@@ -10,6 +10,7 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     process::Command,
+    thread,
     time::Instant,
 };
 
@@ -23,6 +24,7 @@ use serde_json::{Value, json};
 const REQUESTS: usize = 2000;
 const REPLICAS: usize = 10;
 const STREAMS: usize = 2000;
+const OPENERS: usize = 20;
 /// Each stream has an event a second.
 const EVENTS: usize = 60;
 
@@ -127,12 +129,18 @@ fn streams() {
     let service = serve(&market, "many", REPLICAS, &flags);
     let engine = market.json("buyer", "engine")["pid"].as_u64().unwrap() as u32;
     let (idle_mib, began) = (peak_mib(engine), Instant::now());
-    let mut open = Vec::from_iter((0..STREAMS).map(|_| {
+    let stream = |_| {
         let mut client = Client::of(&service);
         let head = client.ask(&format!("/stream/{EVENTS}"));
         assert!(head.starts_with("http/1.1 200"), "{head}");
         client
-    }));
+    };
+    // One client at a time could take longer than the first stream lasts.
+    let mut open = thread::scope(|scope| {
+        let share = || Vec::from_iter((0..STREAMS / OPENERS).map(stream));
+        let openers = Vec::from_iter((0..OPENERS).map(|_| scope.spawn(share)));
+        Vec::from_iter(openers.into_iter().flat_map(|it| it.join().unwrap()))
+    });
     let opening_s = began.elapsed().as_secs_f64();
     until("all to be counted", || {
         (market.json("buyer", "top many")["in_flight"] == STREAMS).then_some(())
